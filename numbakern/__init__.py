@@ -1,0 +1,1 @@
+"""Fast GPU kernels for NumPy users, written in Python."""

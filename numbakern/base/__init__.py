@@ -1,0 +1,1 @@
+"""Dtypes, errors, options and the records that every layer shares."""

@@ -1,0 +1,13 @@
+"""The library's own exceptions and warnings. Bad arguments raise plain `ValueError` or `TypeError`."""
+
+
+class DeviceError(RuntimeError):
+    """A fault of the machine: the GPU, its driver, its memory or the CUDA toolchain. The message has the remedy."""
+
+
+class CompileError(TypeError):
+    """Python that cannot be compiled for the GPU. The message points at the line."""
+
+
+class BackendWarning(RuntimeWarning):
+    """No usable GPU was found, so the `numpy` back end runs instead."""

@@ -1,0 +1,48 @@
+"""What a kernel's author needs to know about a card, as plain data."""
+
+from dataclasses import dataclass, replace
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A description of one GPU. Choosing and compiling a kernel need only this, never the card itself."""
+
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_per_block: int
+    """The most shared memory that one block may ask for, in bytes."""
+    shared_per_multiprocessor: int
+    threads_per_multiprocessor: int
+    l2_bytes: int
+    bandwidth: float
+    """Peak memory bandwidth, in bytes a second."""
+
+    @property
+    def hopper(self) -> bool:
+        """Whether the card has wgmma, which neither older nor newer ones do."""
+        return self.capability == (9, 0)
+
+    @property
+    def architecture(self) -> str:
+        """The name to compile for, such as `sm_80` or `sm_90a`."""
+        return "sm_{}{}".format(*self.capability) + "a" * self.hopper
+
+
+T4 = Hardware("Tesla T4", (7, 5), 40, 64 * KIB, 64 * KIB, 1024, 4 << 20, 320e9)
+A100 = Hardware("NVIDIA A100", (8, 0), 108, 163 * KIB, 164 * KIB, 2048, 40 << 20, 2039e9)
+RTX_4090 = Hardware("NVIDIA GeForce RTX 4090", (8, 9), 128, 99 * KIB, 100 * KIB, 1536, 72 << 20, 1008e9)
+H100 = Hardware("NVIDIA H100 80GB HBM3", (9, 0), 132, 227 * KIB, 228 * KIB, 2048, 50 << 20, 3352e9)
+B200 = Hardware("NVIDIA B200", (10, 0), 148, 227 * KIB, 228 * KIB, 2048, 126 << 20, 7672e9)
+RTX_5090 = Hardware("NVIDIA GeForce RTX 5090", (12, 0), 170, 99 * KIB, 100 * KIB, 1536, 96 << 20, 1792e9)
+
+KNOWN = (T4, A100, RTX_4090, H100, B200, RTX_5090)
+"""One card for each architecture that the compile checks cover."""
+
+# Few multiprocessors, so that a small problem already takes a persistent kernel round its loop.
+EMULATED = {
+    target: replace(card, name=f"emulated {target}", multiprocessors=4)
+    for target, card in {"sm_75": T4, "sm_80": A100, "sm_89": RTX_4090, "sm_90": H100}.items()
+}

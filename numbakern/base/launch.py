@@ -1,0 +1,56 @@
+"""The records that pass from the compiler, through a plan, to a device."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+Dimensions = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What ptxas reported for a kernel."""
+
+    registers: int
+    spilled_bytes: int
+    stack_bytes: int
+    static_shared_bytes: int
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Binary:
+    """A compiled kernel."""
+
+    name: str
+    """The entry's name in `ptx` and `cubin`."""
+    architecture: str
+    parameters: tuple[str, ...]
+    """A `struct` code for each parameter, in order. A tensor map's is `128s`."""
+    ptx: str
+    cubin: bytes
+    resources: Resources
+
+
+class Geometry(NamedTuple):
+    """The shape of one launch."""
+
+    grid: Dimensions
+    block: Dimensions
+    shared_bytes: int = 0
+    """Dynamic shared memory."""
+    cluster: int = 1
+    """Blocks in a cluster, along x."""
+    early: bool = False
+    """Programmatic dependent launch: the kernel may start before the previous one ends, and waits for it itself."""
+
+
+class TensorLayout(NamedTuple):
+    """All of a TMA tensor map but its address. Axes run innermost first, as in CUDA."""
+
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes, for every axis but the first, which is dense."""
+    box: tuple[int, ...]
+    swizzle: int
+    """0, 32, 64 or 128 bytes."""
