@@ -1,0 +1,139 @@
+"""The state of a launch, and of the blocks that are running."""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from numbakern.base.hardware import Hardware
+from numbakern.base.launch import Binary, Geometry
+from numbakern.emulator.faults import Violation
+from numbakern.emulator.formats import POISON, Array, poisoned
+from numbakern.emulator.memory import GlobalMemory
+from numbakern.emulator.program import Program, Trait, round_up
+
+SHARED_START = 1024
+"""The address of a block's first byte of shared memory. As on the hardware, what lies below is reserved."""
+RANK_SHIFT = 24
+"""A shared address holds the block's rank in its cluster from this bit up."""
+GRANULE = 16
+"""The bytes that swizzles, bulk copies and matrix rows move as one."""
+
+_State = TypeVar("_State")
+_NOBODY = -1
+
+
+@dataclass(eq=False)
+class Launch:
+    """One run of a kernel."""
+
+    binary: Binary
+    program: Program
+    geometry: Geometry
+    hardware: Hardware
+    memory: GlobalMemory
+    symbols: dict[str, int]
+    """The address of each parameter and module variable."""
+    order: random.Random
+    clock: int
+    """Nanoseconds."""
+    progress: int = 0
+    """Counts the events that could end another thread's wait."""
+    _templates: dict[int, list[Array]] = field(default_factory=dict)
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.geometry.block)
+
+    @property
+    def shared_bytes(self) -> int:
+        if not self.geometry.shared_bytes:
+            return self.program.static_shared_bytes
+        return self.program.dynamic_shared_offset + self.geometry.shared_bytes
+
+    def fresh_registers(self, width: int) -> list[Array]:
+        """A register file for `width` lanes, with the constants in place and poison elsewhere."""
+        if width not in self._templates:
+            poison = {dtype: poisoned(width, dtype) for dtype in set(self.program.dtypes)}
+            registers = self._templates[width] = [poison[dtype] for dtype in self.program.dtypes]
+            for slot, value in self.program.constants.items():
+                registers[slot] = value.repeat(width)
+        return list(self._templates[width])
+
+
+class Stateful:
+    """Lets each group of instructions keep its own state here, without this class knowing of it."""
+
+    def __init__(self) -> None:
+        self._states: dict[Any, Any] = {}
+
+    def state(self, kind: Callable[[Any], _State]) -> _State:
+        """This object's instance of `kind`, made by `kind(self)` on first use."""
+        if kind not in self._states:
+            self._states[kind] = kind(self)
+        return self._states[kind]
+
+
+class Batch(Stateful):
+    """Blocks that start together. Their shared memories lie end to end in one array."""
+
+    def __init__(self, launch: Launch, blocks: list[int]) -> None:
+        super().__init__()
+        self.launch = launch
+        self.blocks = np.array(blocks)
+        """The linear index in the grid of each block. In a cluster, a block's position here is its rank."""
+        self.shared_bytes = launch.shared_bytes
+        self.stride = round_up(self.shared_bytes, SHARED_START)
+        self.shared = np.full(len(blocks) * self.stride, POISON, np.uint8)
+        self.live = np.full(len(blocks), launch.threads)
+        """The threads of each block that have not exited."""
+        self.exits = 0
+        self.on_block_exit: list[Callable[[int], None]] = []
+        self.recent = RecentWrites(self) if Trait.ASYNC_READS in launch.program.traits else None
+
+    def retire(self, blocks: Array) -> None:
+        """Note the exit of one thread for each entry of `blocks`."""
+        leaving = np.bincount(blocks, minlength=len(self.live))
+        self.live -= leaving
+        self.exits += 1
+        self.launch.progress += 1
+        for callback in self.on_block_exit:
+            for block in np.flatnonzero((self.live == 0) & (leaving > 0)).tolist():
+                callback(block)
+
+
+class RecentWrites:
+    """Ordinary writes to shared memory that wgmma and bulk copies may not see yet.
+
+    Any thread's fence or barrier counts for its whole block, so this never objects to a correct kernel.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        self._per_block = batch.stride // GRANULE
+        self._unfenced = np.zeros(batch.shared.size // GRANULE, np.bool_)
+        self._writer = np.full(batch.shared.size // GRANULE, _NOBODY, np.int8)
+
+    def note(self, granules: Array, warps: Array) -> None:
+        self._unfenced[granules] = True
+        self._writer[granules] = warps
+
+    def forget(self, granules: Array) -> None:
+        self._unfenced[granules] = False
+        self._writer[granules] = _NOBODY
+
+    def fence(self, block: int) -> None:
+        self._unfenced[block * self._per_block : (block + 1) * self._per_block] = False
+
+    def synchronise(self, block: int) -> None:
+        self._writer[block * self._per_block : (block + 1) * self._per_block] = _NOBODY
+
+    def check(self, granules: Array, warps: Array | int) -> None:
+        """Raise unless the asynchronous proxy may read these granules on behalf of `warps`."""
+        if np.count_nonzero(self._unfenced.take(granules)):
+            raise Violation("it reads shared memory that was written with no fence.proxy.async since")
+        writers = self._writer.take(granules)
+        if np.count_nonzero((writers != _NOBODY) & (writers != warps)):
+            raise Violation("it reads shared memory that another warp wrote, with no barrier since")

@@ -1,0 +1,137 @@
+"""A warp's matrices: how they lie across its lanes, `ldmatrix` and its kin, and `mma.sync`.
+
+Every layout is made of tiles of 8 rows. Lanes 4r to 4r + 3 hold row r, each a run of neighbouring elements.
+"""
+
+import numpy as np
+
+from numbakern.emulator import spaces
+from numbakern.emulator.blocks import GRANULE
+from numbakern.emulator.crew import Crew, Lanes
+from numbakern.emulator.faults import Violation
+from numbakern.emulator.formats import DTYPES, UNITS, WARP, Array, widen
+from numbakern.emulator.instructions.integers import clamp
+from numbakern.emulator.instructions.warps import WHOLE_WARPS
+from numbakern.emulator.operands import Instruction
+from numbakern.emulator.program import Action
+from numbakern.emulator.rounding import narrow
+from numbakern.emulator.table import instruction
+
+TILE = 8
+_QUAD = 4
+_MMA_SHAPES = {
+    "f16": ("m16n8k8", "m16n8k16"),
+    "bf16": ("m16n8k8", "m16n8k16"),
+    "tf32": ("m16n8k4", "m16n8k8"),
+    "f64": ("m8n8k4", "m16n8k4", "m16n8k8", "m16n8k16"),
+    **dict.fromkeys(("s8", "u8"), ("m8n8k16", "m16n8k16", "m16n8k32")),
+    **dict.fromkeys(("s4", "u4"), ("m8n8k32", "m16n8k32", "m16n8k64")),
+    **dict.fromkeys(("e4m3", "e5m2"), ("m16n8k16", "m16n8k32")),
+}
+
+
+def factor_values(bits: Array, kind: str) -> Array:
+    """The elements of a factor, in a float type that holds their products and sums. tf32 is truncated."""
+    values = widen(bits, kind)
+    return values if values.dtype.kind == "f" else values.astype(np.float64)
+
+
+def factor_matrices(registers: Array, kind: str, rows: int) -> Array:
+    """Each warp's `rows` x K factor. Its registers step through the tiles of rows first, then along K."""
+    warps, tiles = registers.shape[1] // WARP, rows // TILE
+    values = factor_values(registers, kind).reshape(len(registers) // tiles, tiles, warps, TILE, -1)
+    return values.transpose(2, 1, 3, 0, 4).reshape(warps, rows, -1)
+
+
+def accumulate(products: Array, addend: Array | None, kind: str, saturates: bool) -> Array:
+    """Add each warp's M x N product to the accumulator's registers, of which `addend` has one in each row."""
+    warps, rows, columns = products.shape
+    tiles = products.reshape(warps, rows // TILE, TILE, columns // TILE, _QUAD, 2)
+    if kind == "f16":  # a register holds both of a lane's neighbouring elements
+        total = tiles.transpose(3, 1, 0, 2, 4, 5).reshape(-1, 2 * warps * WARP)
+        return narrow(total if addend is None else total + widen(addend, kind), kind).view(np.uint32)
+    total = np.ascontiguousarray(tiles.transpose(3, 1, 5, 0, 2, 4)).reshape(-1, warps * WARP)
+    if addend is not None:
+        total = total + addend
+    if kind == "s32":
+        return clamp(total.astype(np.int64), kind) if saturates else total.astype(np.int64).astype(np.int32)
+    return total.astype(DTYPES[kind], copy=False)
+
+
+def accumulator_register(kind: str) -> str:
+    return "b32" if kind == "f16" else kind
+
+
+@instruction("mma.sync.aligned")
+def multiply_accumulate(op: Instruction) -> list[Action]:
+    result, left, right, addend = op.types
+    shape = op.choice(_MMA_SHAPES.get(left, ()))
+    if [word for word in op.qualifiers if word in ("row", "col")] != ["row", "col"] or result != addend:
+        raise Violation("the emulator knows only .row.col, with the same type for C and D")
+    op.has("row", "col", "rn")
+    rows, saturates = 16 if shape.startswith("m16") else TILE, op.has("satfinite")
+    word, register = "f64" if left == "f64" else "b32", accumulator_register(result)
+    a, b, c = op.read_all(1, word), op.read_all(2, word), op.read_all(3, register)
+    targets = op.targets(0, register)
+
+    def step(crew: Crew) -> None:
+        registers = crew.registers
+        products = factor_matrices(a(registers), left, rows) @ factor_matrices(b(registers), right, TILE).swapaxes(1, 2)
+        for target, values in zip(targets, accumulate(products, c(registers), result, saturates), strict=True):
+            target.write(crew, values)
+
+    return [WHOLE_WARPS, step]
+
+
+def _transposed(words: Array) -> Array:
+    """Transpose each 8 x 8 tile of 16-bit elements, given as 32 consecutive words."""
+    tiles = words.view(np.uint16).reshape(-1, TILE, TILE)
+    return np.ascontiguousarray(tiles.swapaxes(1, 2)).view(np.uint32).reshape(words.shape)
+
+
+def _tile_count(op: Instruction) -> int:
+    op.has("sync", "aligned")
+    op.choice(("m8n8",))
+    return int(op.choice(("x1", "x2", "x4"))[1])
+
+
+def _row_lanes(crew: Crew, tiles: int) -> Lanes:
+    """The active lanes whose addresses are used: each gives one row of one tile."""
+    return crew.lanes if tiles * TILE == WARP else (crew.mask & (crew.lane < tiles * TILE)).nonzero()[0]
+
+
+@instruction("ldmatrix", types=("b16",))
+def load_matrices(op: Instruction) -> list[Action]:
+    tiles, transposes, source, targets = _tile_count(op), op.has("trans"), spaces.place(op, 1), op.targets(0, "b32")
+
+    def step(crew: Crew) -> None:
+        if crew.launch.hardware.capability < (8, 0):  # there, even the unused addresses must be valid
+            source.locate(crew, GRANULE)
+        words = spaces.load(source.locate(crew, GRANULE, _row_lanes(crew, tiles)), GRANULE).view(np.uint32)
+        by_tile = (_transposed(words) if transposes else words).reshape(-1, tiles, WARP).swapaxes(0, 1)
+        for target, values in zip(targets, np.ascontiguousarray(by_tile).reshape(tiles, -1), strict=True):
+            target.scatter(crew, values)
+
+    return [WHOLE_WARPS, step]
+
+
+@instruction("stmatrix", types=("b16",))
+def store_matrices(op: Instruction) -> list[Action]:
+    tiles, transposes, destination, source = (
+        _tile_count(op),
+        op.has("trans"),
+        spaces.place(op, 0),
+        op.read_all(1, "b32"),
+    )
+
+    def step(crew: Crew) -> None:
+        words = source(crew.registers)[:, crew.lanes].reshape(tiles, -1, WARP).swapaxes(0, 1).flatten()
+        lanes, rows = _row_lanes(crew, tiles), (_transposed(words) if transposes else words).view(UNITS[GRANULE])
+        spaces.store(crew, lanes, destination.locate(crew, GRANULE, lanes), rows)
+
+    return [WHOLE_WARPS, step]
+
+
+@instruction("movmatrix.sync.aligned.m8n8.trans")
+def move_matrix(op: Instruction) -> list[Action]:
+    return [WHOLE_WARPS, op.compute(_transposed, "b32")]
