@@ -83,7 +83,7 @@ class Batch(Stateful):
     def __init__(self, launch: Launch, blocks: list[int]) -> None:
         super().__init__()
         self.launch = launch
-        self.blocks = np.array(blocks)
+        self.blocks: Array = np.array(blocks)
         """The linear index in the grid of each block. In a cluster, a block's position here is its rank."""
         self.shared_bytes = launch.shared_bytes
         self.stride = round_up(self.shared_bytes, SHARED_START)

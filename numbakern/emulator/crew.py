@@ -50,6 +50,8 @@ class Crew(Stateful):
         """The lanes that stand at the start of each segment, by its rank."""
         self.spinning = False
         """Set by an instruction that looked for a change and found none. The loop around it then gives way."""
+        self.late_moves: list[tuple[Array, Array, Array, Array]] | None = None
+        """While wgmma is in flight: each move by only some lanes, as its result, mask, source and old value."""
         self._stalled: set[int] = set()
         self._observations: set[int] = set()
         self.select(self.live)

@@ -93,6 +93,9 @@ class Instruction:
         text = self.operands[position]
         return split_operands(text[1:-1]) if text[0] in "{[" else text.split("|")
 
+    def is_constant(self, position: int) -> bool:
+        return self.scope.find(self.operands[position]) is None
+
     def constant(self, position: int) -> int:
         return int(number(self.operands[position]))
 

@@ -116,8 +116,11 @@ def exact_residual(nearest: Array, operands: tuple[Array, ...], residual: Callab
 
 
 def _to_odd(nearest: Array, residual: Array) -> Array:
-    truncated = redirect(nearest, residual, "rz")
-    return (truncated.view(UNITS[nearest.itemsize]) | (np.abs(residual) > 0)).view(nearest.dtype)
+    inexact = np.abs(residual) > 0
+    if not np.count_nonzero(inexact):
+        return nearest
+    too_far = inexact & (np.signbit(residual) ^ np.signbit(nearest))
+    return (nearest.view(UNITS[nearest.itemsize]) - too_far | inexact).view(nearest.dtype)
 
 
 def _split(values: Array) -> tuple[Array, Array]:

@@ -19,8 +19,8 @@ _MAX_BOX = 256
 _MAX_LENGTH = 1 << 32
 _STRIDE_LIMIT = 1 << 40
 _SIGNATURE = b"emulated"
-# Signature, address, item size, rank, swizzle, then shape, strides and box, each padded to the greatest rank.
-_ENCODING = struct.Struct("<8sQ3H5Q4Q5H24x")
+# Signature, address, item size, rank, swizzle, rounding, then shape, strides and box, padded to the greatest rank.
+_ENCODING = struct.Struct("<8sQ3H?5Q4Q5H23x")
 
 
 class Window(NamedTuple):
@@ -43,16 +43,19 @@ def encode(address: int, layout: TensorLayout) -> bytes:
         raise DeviceError(f"cannot encode a tensor map of {layout} at {address:#x}: {problem}")
     padding = (0,) * (_MAX_RANK - len(layout.shape))
     axes = (*layout.shape, *padding, *layout.strides, *padding, *layout.box, *padding)
-    return _ENCODING.pack(_SIGNATURE, address, layout.itemsize, len(layout.shape), layout.swizzle, *axes)
+    header = _SIGNATURE, address, layout.itemsize, len(layout.shape), layout.swizzle, layout.round_to_tf32
+    return _ENCODING.pack(*header, *axes)
 
 
 @lru_cache(256)
 def decode(encoded: bytes) -> tuple[int, TensorLayout]:
-    signature, address, itemsize, rank, swizzle, *axes = _ENCODING.unpack(encoded)
+    signature, address, itemsize, rank, swizzle, rounds, *axes = _ENCODING.unpack(encoded)
     if signature != _SIGNATURE:
         raise Violation("its tensor map operand does not point at a tensor map")
     shape, strides, box = axes[:_MAX_RANK], axes[_MAX_RANK:-_MAX_RANK], axes[-_MAX_RANK:]
-    return address, TensorLayout(itemsize, tuple(shape[:rank]), tuple(strides[: rank - 1]), tuple(box[:rank]), swizzle)
+    return address, TensorLayout(
+        itemsize, tuple(shape[:rank]), tuple(strides[: rank - 1]), tuple(box[:rank]), swizzle, rounds
+    )
 
 
 def window(memory: GlobalMemory, address: int, layout: TensorLayout, corner: list[int]) -> Window | None:
@@ -80,6 +83,7 @@ def _problem(address: int, layout: TensorLayout) -> str | None:
     row = layout.box[0] * layout.itemsize
     rules = {
         "the item size must be 1, 2, 4 or 8": layout.itemsize in (1, 2, 4, 8),
+        "only items of 4 bytes can be rounded to tf32": layout.itemsize == 4 or not layout.round_to_tf32,
         f"the address must be a multiple of {GRANULE}, and not null": address > 0 and address % GRANULE == 0,
         "each length must be 1 to 2**32": all(1 <= length <= _MAX_LENGTH for length in layout.shape),
         f"each stride must be a multiple of {GRANULE} below 2**40": all(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from numbakern.emulator.formats import DTYPES, UNITS, Array, bit_count, unsigned
+from numbakern.emulator.instructions.moves import interleaved
 from numbakern.emulator.operands import Instruction
 from numbakern.emulator.program import Step
 from numbakern.emulator.table import instruction
@@ -13,6 +14,7 @@ LOGIC: dict[str, Callable[..., Array]] = {"and": np.bitwise_and, "or": np.bitwis
 
 _REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
 _NIBBLE_SHIFTS = np.array([0, 4, 8, 12], np.uint32)
+_SIGN_SELECTORS = 0x8888
 # The selector that each mode of prmt stands for, by the low two bits of its third operand.
 _PERMUTE_MODES = {
     "f4e": (0x3210, 0x4321, 0x5432, 0x6543),
@@ -61,7 +63,7 @@ def look_up_table(op: Instruction) -> Step:
 @instruction("shl", "shr")
 def shift(op: Instruction) -> Step:
     function, width = np.left_shift if op.name == "shl" else np.right_shift, bit_count(op.kind)
-    if width == 32 or (op.operands[2].isdecimal() and op.constant(2) <= width):
+    if width == 32 or (op.is_constant(2) and 0 <= op.constant(2) <= width):
         return op.compute(function, op.kind)
     return op.compute(lambda a, count: function(a, np.minimum(count, width).astype(a.dtype)), op.kind, op.kind, "u32")
 
@@ -80,6 +82,13 @@ def funnel_shift(op: Instruction) -> Step:
 @instruction("prmt")
 def permute(op: Instruction) -> Step:
     mode = op.choice(_PERMUTE_MODES, "")
+    if not mode and op.is_constant(3) and not op.constant(3) & _SIGN_SELECTORS:
+        picks = op.constant(3) % (1 << 16) >> _NIBBLE_SHIFTS & 7
+
+        def pick(low: Array, high: Array) -> Array:
+            return interleaved([low, high]).view(np.uint8).take(picks, axis=1).view(np.uint32).reshape(-1)
+
+        return op.assign(op.target(0, "b32"), pick, [op.read(1, "b32"), op.read(2, "b32")])
 
     def function(low: Array, high: Array, selector: Array) -> Array:
         if mode:

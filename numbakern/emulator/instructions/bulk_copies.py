@@ -18,6 +18,7 @@ from numbakern.emulator.crew import Crew
 from numbakern.emulator.faults import Violation
 from numbakern.emulator.formats import DTYPES, UNITS, Array, poisoned
 from numbakern.emulator.instructions.atomics import UPDATES, update_function
+from numbakern.emulator.instructions.conversions import to_tf32
 from numbakern.emulator.instructions.mbarriers import MBarriers, barrier_offsets, per_lane
 from numbakern.emulator.operands import Instruction
 from numbakern.emulator.program import Step, Trait
@@ -28,8 +29,8 @@ _SHARED = ("shared::cluster", "shared::cta", "shared")
 _BOX_ALIGNMENT = 128
 _MAP_ALIGNMENT = 64
 _POISON = poisoned(1, UNITS[GRANULE])
-# A tensor map is described by its item size alone, and only these sizes leave no doubt about the type.
-_REDUCED_TYPES = {4: "f32"}
+# A reduction takes its type from the tensor map, and the runtime makes maps of unsigned integers.
+_REDUCED_TYPES = {4: "u32", 8: "u64"}
 
 
 class _Region(NamedTuple):
@@ -40,6 +41,7 @@ class _Region(NamedTuple):
     itemsize: int = 1
     swizzle: int = 0
     alignment: int = GRANULE
+    round_to_tf32: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -50,6 +52,8 @@ class _Region(NamedTuple):
         box = np.zeros(self.shape, UNITS[self.itemsize])
         if self.window:
             box[self.window.within] = self.window.elements
+        if self.round_to_tf32:
+            box = to_tf32(box.view(np.float32), "rn")
         return box.reshape(-1).view(UNITS[GRANULE])
 
 
@@ -75,10 +79,10 @@ class _Stores:
         batch.on_block_exit.append(self._finish_block)
 
     def wait(self, threads: set[tuple[int, int]], allowed: int, only_read: bool) -> None:
+        cells = self.batch.shared.view(UNITS[GRANULE])
         for store in list(self.pending):
             if store.thread in threads and store.group < self.committed.get(store.thread, 0) - allowed:
-                late = self.batch.shared.view(UNITS[GRANULE]).take(store.granules)
-                if not store.has_read and late.tobytes() != store.early.tobytes():
+                if not store.has_read and cells.take(store.granules).tobytes() != store.early.tobytes():
                     raise Violation(f"shared memory was overwritten while {store.statement} was reading it")
                 store.has_read = True
                 if not only_read:
@@ -161,7 +165,7 @@ def _tensor_regions(op: Instruction, position: int, storing: bool) -> Callable[[
         if layout.swizzle not in (0, layout.box[0] * layout.itemsize):
             raise Violation("the emulator does not know the layout of a box whose rows are shorter than its swizzle")
         window = tensor_maps.window(crew.launch.memory, address, layout, corner)
-        return _Region(window, layout.box[::-1], layout.itemsize, layout.swizzle, _BOX_ALIGNMENT)
+        return _Region(window, layout.box[::-1], layout.itemsize, layout.swizzle, _BOX_ALIGNMENT, layout.round_to_tf32)
 
     return lambda crew: [
         region(crew, address, corner)
@@ -241,8 +245,8 @@ def _store(op: Instruction, regions: Callable[[Crew], list[_Region]]) -> Step:
         offsets = source.locate(crew, GRANULE)[0].offsets.tolist()
         for lane, thread, region, offset in zip(crew.active(), _threads(crew), regions(crew), offsets, strict=True):
             kind = op.kind if op.types else _REDUCED_TYPES.get(region.itemsize)
-            if reduction and not kind:
-                raise Violation("the emulator reduces only into tensors of float32")
+            if reduction and (not kind or region.round_to_tf32):
+                raise Violation("the emulator reduces only into tensors of 32-bit and 64-bit integers")
             granules = _granules(batch, offset, region)
             if batch.recent:
                 batch.recent.check(granules, int(crew.warp[lane]))

@@ -111,7 +111,7 @@ def _between_floats(op: Instruction, result: str, source: str) -> _Conversion:
         largest = _TF32_LARGEST if result == "tf32" else float(ml_dtypes.finfo(FLOAT_FORMATS[result]).max)
         stages.append(lambda a: np.minimum(np.maximum(a, -largest), largest))
     if result == "tf32":
-        stages.append(lambda a: _to_tf32(a, mode))
+        stages.append(lambda a: to_tf32(a, mode))
     elif result != "f32" or source == "f64":
         stages.append(lambda a: rounding.narrow(a, result, mode))
     if flushes and result == "f32":
@@ -125,7 +125,7 @@ def _between_floats(op: Instruction, result: str, source: str) -> _Conversion:
     return function
 
 
-def _to_tf32(a: Array, mode: str) -> Array:
+def to_tf32(a: Array, mode: str) -> Array:
     bits: Array = a.view(np.uint32)
     half = 1 << _TF32_DROPPED_BITS - 1
     if mode != "rz":

@@ -31,7 +31,7 @@ def move(op: Instruction) -> Step:
     if op.operands[1] in _CLOCKS:
         return _read_clock(op, kind)
     if len(outputs) == len(inputs) == 1:
-        return op.compute(unchanged, kind)
+        return _move_whole(op, kind)
     part = f"b{bit_count(kind) // max(len(outputs), len(inputs))}"
     if len(inputs) > 1:
         readers = [op.read(text, part) for text in inputs]
@@ -44,6 +44,23 @@ def move(op: Instruction) -> Step:
             target.write(crew, values)
 
     return unpack
+
+
+def _move_whole(op: Instruction, kind: str) -> Step:
+    source, target = op.read(1, kind), op.target(0, kind)
+    slot, convert = target.slot, target.convert or unchanged
+
+    def step(crew: Crew) -> None:
+        registers = crew.registers
+        values = convert(source(registers))
+        if not crew.alone:
+            merged = np.where(crew.mask, values, registers[slot])
+            if crew.late_moves is not None:
+                crew.late_moves.append((merged, crew.mask, values, registers[slot]))
+            values = merged
+        registers[slot] = values
+
+    return step
 
 
 def _read_clock(op: Instruction, kind: str) -> Step:

@@ -2,7 +2,7 @@
 
 An accumulator in flight is an array of poison that is filled in place when its group is waited for. Moves share
 arrays, so a copy that the compiler makes meanwhile gets the result too, as it does once ptxas has merged the two
-registers. Any arithmetic on it sees the poison.
+registers. A move by only some lanes is made again once the result is there. Any arithmetic sees the poison.
 """
 
 from dataclasses import dataclass, field
@@ -186,6 +186,7 @@ def multiply_accumulate(op: Instruction) -> list[Action]:
             addend = current if adds else None
             chain = _Chain(pipeline.committed, result, saturates, addend, product, values, tuple(values))
             pipeline.chains.append(chain)
+            crew.late_moves = crew.late_moves or []
             pipeline.latest[slots[0]] = chain
             for slot, row in zip(slots, chain.rows, strict=True):
                 registers[slot] = row
@@ -202,6 +203,18 @@ def _land(batch: Batch, chain: _Chain) -> None:
     addend = np.concatenate(chain.addend).view(dtype).reshape(-1, WARPGROUP) if chain.addend else None
     products = chain.total.reshape(_WARPS, _ROWS // _WARPS, -1)
     chain.result.view(dtype)[...] = accumulate(products, addend, chain.kind, chain.saturates)
+
+
+def _repeat_moves(crew: Crew, in_flight: list[_Chain]) -> None:
+    """Make the crew's late moves again, and keep those that still depend on a product in flight."""
+    awaited, kept = {id(chain.result) for chain in in_flight}, []
+    for move in crew.late_moves or ():
+        merged, mask, *sources = move
+        merged[...] = np.where(mask, *sources)
+        if any(id(source) in awaited or id(source.base) in awaited for source in sources):
+            awaited.add(id(merged))
+            kept.append(move)
+    crew.late_moves = kept
 
 
 @instruction("wgmma.fence")
@@ -228,7 +241,9 @@ def wait(op: Instruction) -> list[Action]:
         pipeline = crew.state(_Pipeline)
         while pipeline.chains and pipeline.chains[0].group < pipeline.committed - allowed:
             _land(crew.batch, pipeline.chains.pop(0))
-            pipeline.fenced = pipeline.fenced and bool(pipeline.chains)
+            _repeat_moves(crew, pipeline.chains)
+            if not pipeline.chains:
+                pipeline.fenced, crew.late_moves = False, None
 
     return [_gate(op), step]
 
