@@ -54,3 +54,18 @@ class TensorLayout(NamedTuple):
     box: tuple[int, ...]
     swizzle: int
     """0, 32, 64 or 128 bytes."""
+    round_to_tf32: bool = False
+    """Whether a load rounds float32 to the nearest tf32. wgmma itself would truncate."""
+
+
+class Pointer(NamedTuple):
+    """An argument that is known only at launch: `offset` bytes into the call's buffer number `slot`."""
+
+    slot: int
+    offset: int
+    layout: TensorLayout | None = None
+    """If given, the argument is a tensor map of that address, not the address itself."""
+
+
+Argument = bytes | Pointer
+"""A kernel argument: packed already, or to be filled in at launch."""

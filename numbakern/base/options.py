@@ -1,0 +1,55 @@
+"""Settings that hold for the current thread or task."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from numbakern.base.hardware import EMULATED, Hardware
+
+BACKENDS = ("cuda", "numpy", *(f"emulator:{target}" for target in EMULATED))
+
+
+class Options(NamedTuple):
+    """`backend` and `kernel` are public. The rest serve tuning, `explain` and `capture`."""
+
+    backend: str | None = None
+    kernel: str | None = None
+    config: Hashable | None = None
+    """Used in place of the forced kernel's own choice."""
+    hardware: Hardware | None = None
+    """The card that `explain` plans for, in place of the back end's."""
+    explaining: bool = False
+    capture: Any = None
+    """The graph that calls are being recorded into."""
+
+
+current: ContextVar[Options] = ContextVar("numbakern options", default=Options())  # noqa: B039 (it is immutable)
+
+
+def check_backend(name: str, backend: object) -> None:
+    if backend not in BACKENDS:
+        raise ValueError(f"{name} is {backend!r}; expected one of {', '.join(BACKENDS)}")
+
+
+@contextmanager
+def override(**changes: Any) -> Iterator[None]:
+    """Change any fields of the current `Options` for the length of a `with` block."""
+    token = current.set(current.get()._replace(**changes))
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+def options(*, backend: str | None = None, kernel: str | None = None) -> AbstractContextManager[None]:
+    """Choose the back end, or force a kernel by name, for the current thread or task.
+
+    `backend` is `"cuda"`, `"numpy"` or an emulator such as `"emulator:sm_90"`. A back end that was asked for never
+    falls back to another. `nk.explain` lists an op's kernels. What is left out keeps its value from outside.
+    """
+    if backend is not None:
+        check_backend("backend", backend)
+    if not isinstance(kernel, str | None):
+        raise TypeError(f"kernel is {kernel!r}; expected a kernel's name")
+    return override(**{name: value for name, value in (("backend", backend), ("kernel", kernel)) if value is not None})

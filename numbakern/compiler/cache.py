@@ -1,0 +1,122 @@
+"""Compiled kernels, from memory, from disk or from the compiler. Only the last imports Numba.
+
+An entry on disk is one file, named for the digest of everything that shapes its code. It holds the SHA-256 of the
+rest, a line of JSON, and then the cubin. Numba's own `cache=True` misses edits to helpers and ignores options.
+"""
+
+import hashlib
+import importlib
+import json
+import threading
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+from numbakern.base.files import cache_directory, write_atomically
+from numbakern.base.launch import Binary, Resources
+from numbakern.base.recent import Recent
+from numbakern.compiler import sources, toolchain
+
+_SUFFIX = ".kernel"
+_CHECKSUM_BYTES = 32
+_in_memory: Recent["Request", Binary] = Recent(512)
+_compiling = threading.RLock()
+
+
+class Request(NamedTuple):
+    """What to compile. It pickles, so that other processes can fill the disk cache."""
+
+    builder: str
+    """A module with a `build(config)` that returns the `@cuda.jit` function, or `module:function`."""
+    config: Hashable
+    """Its `repr` must show everything that `build` reads from it."""
+    architecture: str
+
+
+def load(request: Request) -> Binary:
+    """The compiled kernel."""
+    binary = _in_memory.get(request)
+    if binary is None:
+        with _compiling:
+            binary = _in_memory.get(request) or _in_memory.remember(request, _load_or_compile(request))
+    return binary
+
+
+def compile_afresh(request: Request) -> Binary:
+    """Compile, with no cache involved."""
+    from numbakern.compiler.frontend import compile_kernel
+
+    module, _, function = request.builder.partition(":")
+    built = getattr(importlib.import_module(module), function or "build")(request.config)
+    return compile_kernel(built, request.architecture)
+
+
+def stored(identity: str, make: Callable[[], Binary], keep: Callable[[], bool] = lambda: True) -> Binary:
+    """The binary that `identity` names with this toolchain. On a miss, `make` it and, if `keep()`, store it."""
+    key = hashlib.sha256(f"{identity} {toolchain.fingerprint()}".encode()).hexdigest()
+    path = directory() / (key + _SUFFIX)
+    binary = _read(path)
+    if binary is None:
+        binary = make()
+        if keep():
+            _write(path, binary)
+    return binary
+
+
+def directory() -> Path:
+    return cache_directory() / "kernels"
+
+
+def entries() -> list[Path]:
+    return sorted(directory().glob("*" + _SUFFIX))
+
+
+def clear() -> int:
+    """Remove every entry, and any draft that a killed process left. Returns the number of entries."""
+    found = entries()
+    for path in (*found, *directory().glob(f".*{_SUFFIX}.*.tmp")):
+        path.unlink(missing_ok=True)
+    return len(found)
+
+
+def _load_or_compile(request: Request) -> Binary:
+    module = request.builder.partition(":")[0]
+    # A file that was edited while this process ran no longer matches its digest, so that binary is not kept.
+    identity = f"{request!r} {sources.digest(module)}"
+    return stored(identity, lambda: compile_afresh(request), lambda: sources.unchanged(module))
+
+
+def _read(path: Path) -> Binary | None:
+    try:
+        contents = path.read_bytes()
+    except OSError:
+        return None
+    checksum, body = contents[:_CHECKSUM_BYTES], contents[_CHECKSUM_BYTES:]
+    if _checksum(path, body) != checksum:
+        return None
+    header, _, cubin = body.partition(b"\n")
+    fields = json.loads(header)
+    resources = Resources(**fields["resources"] | {"warnings": tuple(fields["resources"]["warnings"])})
+    return Binary(**fields | {"parameters": tuple(fields["parameters"]), "resources": resources, "cubin": cubin})
+
+
+def _write(path: Path, binary: Binary) -> None:
+    fields = asdict(binary)
+    body = b"\n".join((json.dumps(fields | {"cubin": None}).encode(), binary.cubin))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, _checksum(path, body), body)
+    except OSError as error:
+        warnings.warn(
+            f"Compiled kernels cannot be kept in {path.parent} ({error.strerror}), so each process compiles again. "
+            "Set NUMBAKERN_CACHE_DIR to a folder that can be written.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def _checksum(path: Path, body: bytes) -> bytes:
+    """It covers the name too, so that an entry under another's name is refused."""
+    return hashlib.sha256(path.name.encode() + body).digest()

@@ -1,0 +1,93 @@
+"""A `@cuda.jit` function to a `Binary`, for a named architecture and with no GPU."""
+
+import inspect
+import re
+import typing
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numba.cuda import compiler, types
+from numba.cuda.cudadrv import nvvm
+from numba.cuda.cudadrv.error import NvvmError
+from numba.cuda.np import numpy_support
+
+from numbakern.base.errors import DeviceError
+from numbakern.base.launch import Binary
+from numbakern.compiler import intrinsics, toolchain
+from numbakern.compiler.assembler import assemble
+from numbakern.compiler.diagnostics import short_errors
+from numbakern.compiler.parameters import TENSOR_MAP
+from numbakern.compiler.startup import compiling_for
+
+# Every kernel starts with this on Hopper and later, so that every launch may overlap the end of the one before.
+_WAIT_FOR_PREVIOUS = "\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;\n"
+
+
+def compile_kernel(kernel: Any, architecture: str) -> Binary:
+    """Compile a `@cuda.jit` function whose parameters are annotated as in `parameters`."""
+    described = [_describe(parameter.annotation) for parameter in inspect.signature(kernel.py_func).parameters.values()]
+    codes = tuple(code for _, codes in described for code in codes)
+    return compile_typed(kernel, [kind for kind, _ in described], codes, architecture)
+
+
+def compile_typed(kernel: Any, arguments: Sequence[Any], codes: tuple[str, ...], architecture: str) -> Binary:
+    """Compile for the given Numba types. `codes` has a `struct` code for each scalar that they flatten into."""
+    number = int(re.sub(r"\D", "", architecture))
+    capability = divmod(number, 10)
+    with compiling_for(capability), short_errors():
+        library, _ = compiler._compile_pyfunc_with_fixup(
+            kernel.py_func,
+            tuple(arguments),
+            debug=False,
+            device=False,
+            cc=capability,
+            opt=True,
+            abi="numba",
+            launch_bounds=kernel.targetoptions.get("launch_bounds"),
+        )
+        modules = [intrinsics.finish_module(text, number) for text in library.llvm_strs]
+        try:
+            ptx = nvvm.compile_ir(modules, arch=architecture.replace("sm", "compute"), opt=3).decode()
+        except NvvmError as error:
+            raise DeviceError(f"NVVM could not compile for {architecture}: {error}\n{toolchain.REMEDY}") from None
+    name = "nk_" + re.sub(r"\W", "", kernel.py_func.__name__, flags=re.ASCII)
+    ptx = ptx.rstrip("\0").replace(re.findall(r"\.entry (\S+?)\(", ptx)[0], name)
+    ptx = re.sub(r"^\.common \.global .*NumbaEnv.*\n", "", ptx, flags=re.MULTILINE)  # one for each function, never read
+    for index in _tensor_maps(codes):
+        ptx = _pass_by_value(ptx, f"{name}_param_{index}")
+    if capability >= (9, 0):
+        ptx = _wait_for_previous(ptx)
+    return assemble(ptx, name, architecture, codes)
+
+
+def _describe(annotation: Any) -> tuple[Any, tuple[str, ...]]:
+    """The Numba type of an annotation, or of its metadata, and the codes of the scalars that it flattens into."""
+    if isinstance(annotation, str):
+        return numpy_support.from_dtype(np.dtype("q" if annotation == TENSOR_MAP else annotation)), (annotation,)
+    if typing.get_origin(annotation) is typing.Annotated:
+        return _describe(annotation.__metadata__[0])
+    named = hasattr(annotation, "_fields")
+    if not named and not isinstance(annotation, tuple):
+        raise TypeError(f"A kernel's parameter is annotated as {annotation!r}; see numbakern.compiler.parameters")
+    fields = [_describe(field) for field in (annotation.__annotations__.values() if named else annotation)]
+    kind = types.BaseTuple.from_types([kind for kind, _ in fields], annotation if named else None)
+    return kind, tuple(code for _, codes in fields for code in codes)
+
+
+def _tensor_maps(codes: tuple[str, ...]) -> Iterator[int]:
+    return (index for index, code in enumerate(codes) if code == TENSOR_MAP)
+
+
+def _pass_by_value(ptx: str, parameter: str) -> str:
+    """Widen a 64-bit parameter to a tensor map, and make each read of it take its address instead."""
+    ptx = re.sub(rf"\.param \.[ub]64 {parameter}\b", f".param .align 64 .b8 {parameter}[128]", ptx)
+    address = rf"mov.u64 \1, {parameter};\n\tcvta.param.u64 \1, \1;"
+    return re.sub(rf"ld\.param\.[ub]64\s+(%\w+), \[{parameter}\];", address, ptx)
+
+
+def _wait_for_previous(ptx: str) -> str:
+    """Insert `_WAIT_FOR_PREVIOUS` after the entry's declarations."""
+    start = re.search(r"\.entry [^{]*\{(?:\s*(?:\.[^;]*;|//.*))*\n", ptx)
+    assert start is not None
+    return ptx[: start.end()] + _WAIT_FOR_PREVIOUS + ptx[start.end() :]

@@ -1,0 +1,68 @@
+"""The words that kernels are written in, beside `numba.cuda` itself. docs/kernels.md introduces them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numba import cuda
+
+from numbakern.base.functions import UserFunction
+from numbakern.compiler import intrinsics
+from numbakern.compiler.instruction import instruction
+from numbakern.compiler.static import Static
+
+__all__ = [
+    "Registers",
+    "Static",
+    "architecture",
+    "device",
+    "f32",
+    "f64",
+    "i32",
+    "i64",
+    "instruction",
+    "on_device",
+    "part",
+    "registers",
+    "reinterpret",
+    "shared_memory",
+    "u32",
+    "u64",
+    "unrolled",
+]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Registers = Any
+"""A thread's own array. It stays in registers as long as every index is a constant once loops are unrolled."""
+
+# Numba widens `int32 + int32` to int64, and `float32 * 2` to float64. These casts narrow a value again.
+i32, u32, i64, u64 = cast("list[Callable[[Any], int]]", [np.int32, np.uint32, np.int64, np.uint64])
+f32, f64 = cast("list[Callable[[Any], float]]", [np.float32, np.float64])
+
+registers: Callable[[int, Any], Registers] = intrinsics.registers
+"""`registers(count, f32)`: uninitialised, and with no bounds or negative indices."""
+
+part: Callable[[Registers, int], Registers] = intrinsics.part
+"""`part(values, start)`: the same registers from `start` on."""
+
+reinterpret: Callable[[Any, Any], Any] = intrinsics.reinterpret
+"""`reinterpret(x, u32)`: the bits of a value, or of registers, as another dtype."""
+
+unrolled: Callable[[int], range] = intrinsics.unrolled
+"""`for i in unrolled(count)`: `range(count)`, unrolled whatever its size. `count` must fold to a constant."""
+
+shared_memory: Callable[[], int] = intrinsics.shared_memory
+"""The 32-bit address of the block's dynamic shared memory, which is aligned to 1024 bytes."""
+
+architecture: Callable[[], int] = intrinsics.architecture
+"""The target as a constant, such as 75 or 90. A branch that it rules out may hold instructions the target lacks."""
+
+
+def device(function: Function) -> Function:
+    """A device function, or a method of a `Static`, that is always inlined."""
+    return cast("Function", cuda.jit(device=True, forceinline=True)(function))
+
+
+def on_device(function: UserFunction) -> Callable[..., Any]:
+    """A user's plain function, with the helpers that it calls, as a device function."""
+    return cast("Callable[..., Any]", function.rebuilt(device))

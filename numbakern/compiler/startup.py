@@ -1,0 +1,35 @@
+"""Loading numba-cuda so that it compiles under any NumPy, and with no GPU."""
+
+import contextlib
+from collections.abc import Iterator
+from types import SimpleNamespace
+
+import numpy as np
+from numba.cuda import dispatcher
+from numba.cuda.core.compiler_lock import global_compiler_lock
+from numba.cuda.cudadrv import nvvm
+from numba.cuda.cudadrv.error import NvvmSupportError
+
+from numbakern.base.errors import DeviceError
+from numbakern.compiler import toolchain
+
+
+@contextlib.contextmanager
+def compiling_for(capability: tuple[int, int]) -> Iterator[None]:
+    """Hold Numba's compiler lock, with its two reads of the outside world answered.
+
+    Compiling a call to a device function asks the driver for the current device. And numba-cuda reads
+    `np.row_stack`, which NumPy 2.5 removed, when it loads its registries on the first compile.
+    """
+    with global_compiler_lock, contextlib.ExitStack() as undo:
+        try:
+            nvvm.NVVM()
+            nvvm.LibDevice()
+        except (NvvmSupportError, RuntimeError, OSError) as error:
+            raise DeviceError(f"The CUDA compiler, NVVM, could not be loaded ({error}). {toolchain.REMEDY}") from None
+        if not hasattr(np, "row_stack"):
+            vars(np)["row_stack"] = np.vstack
+            undo.callback(delattr, np, "row_stack")
+        undo.callback(setattr, dispatcher, "get_current_device", dispatcher.get_current_device)
+        dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+        yield
