@@ -1,0 +1,34 @@
+"""Arithmetic that Numba would spell more slowly, or with another meaning."""
+
+import math
+from collections.abc import Callable
+
+from numbakern.compiler.language import device, f32, i32, i64, instruction, u32, u64
+
+Unary = Callable[[float], float]
+
+LOG2_E = f32(math.log2(math.e))
+
+# float32, within 2 units in the last place, with subnormal numbers flushed to zero.
+exp2: Unary = instruction("ex2.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
+log2: Unary = instruction("lg2.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
+reciprocal: Unary = instruction("rcp.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
+rsqrt: Unary = instruction("rsqrt.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
+
+# These return the other operand for a NaN.
+maximum: Callable[[float, float], float] = instruction("max.f32 $0, $1, $2;", "f f", "f", pure=True)
+minimum: Callable[[float, float], float] = instruction("min.f32 $0, $1, $2;", "f f", "f", pure=True)
+
+
+@device
+def divide(count: int, size: int) -> tuple[int, int]:
+    """`divmod` for values from 0 to 2³¹ - 1. Python's signed one takes 30 instructions more."""
+    quotient = i32(u32(count) // u32(size))
+    return quotient, i32(count - quotient * size)
+
+
+@device
+def divide_wide(count: int, size: int) -> tuple[int, int]:
+    """`divmod` for any values that are not negative. It is as quick as `divide` while they fit in 32 bits."""
+    quotient = i64(u64(count) // u64(size))
+    return quotient, count - quotient * size

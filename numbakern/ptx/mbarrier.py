@@ -1,0 +1,31 @@
+"""Barriers in shared memory. A phase ends when all its arrivals, and all the bytes that it expects, have come."""
+
+from collections.abc import Callable
+
+from numbakern.compiler.language import instruction
+
+BYTES = 8
+
+init: Callable[[int, int], None] = instruction("mbarrier.init.shared::cta.b64 [$0], $1;", "r r")
+"""`init(barrier, arrivals)`."""
+
+publish: Callable[[], None] = instruction("fence.mbarrier_init.release.cluster;")
+"""After `init` and before the block or cluster synchronises: lets TMA and other blocks see the barriers."""
+
+arrive: Callable[[int], None] = instruction("mbarrier.arrive.shared::cta.b64 _, [$0];", "r")
+
+arrive_expecting: Callable[[int, int], None] = instruction(
+    "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", "r r"
+)
+"""`arrive_expecting(barrier, nbytes)`."""
+
+arrive_at: Callable[[int, int], None] = instruction(
+    "{ .reg .u32 there; mapa.shared::cluster.u32 there, $0, $1; mbarrier.arrive.shared::cluster.b64 _, [there]; }",
+    "r r",
+)
+"""`arrive_at(barrier, rank)`: at the same barrier in another block of the cluster."""
+
+wait: Callable[[int, int], None] = instruction(
+    "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra AGAIN; }", "r r"
+)
+"""`wait(barrier, parity)` for the phase of that parity to end. On a fresh barrier, parity 1 passes at once."""

@@ -1,0 +1,83 @@
+"""Loads and stores. Global addresses are 64-bit byte addresses, and shared ones are 32-bit.
+
+They move raw bytes between memory and `registers` of any dtype. An access must be aligned to its size, up to 16.
+"""
+
+from collections.abc import Callable
+
+from numbakern.compiler.language import Registers, architecture, device, instruction, registers, u32, unrolled
+
+Load = Callable[[Registers, int], None]
+Store = Callable[[int, Registers], None]
+
+_UNITS = {1: ("u8", "b"), 2: ("b16", "h"), 4: ("b32", "r"), 8: ("f64", "d")}
+_ADDRESSES = {"global": "l", "shared": "r"}
+
+
+def _accesses(nbytes: int, unit: int, operand: int) -> tuple[str, list[tuple[str, str, int]]]:
+    """The registers' word for `instruction`, and the type, values and offset of each access of at most 16 bytes."""
+    unit = min(unit, nbytes)
+    kind, letter = _UNITS[unit]
+    width = min(nbytes, 16) // unit
+    pieces = []
+    for first in range(0, nbytes // unit, width):
+        names = ", ".join(f"${operand}.{first + i}" for i in range(width))
+        pieces.append((f"v{width}.{kind}", f"{{{names}}}", first * unit) if width > 1 else (kind, names, first * unit))
+    return f"{nbytes // unit}{letter}", pieces
+
+
+def load(space: str, nbytes: int, *, unit: int = 4, hints: str = "") -> Load:
+    """`load(registers, address)` from `"global"` or `"shared"`. A `unit` of 8 keeps float64 values whole."""
+    word, pieces = _accesses(nbytes, unit, 0)
+    text = " ".join(f"ld.{space}{hints}.{kind} {names}, [$1+{offset}];" for kind, names, offset in pieces)
+    return instruction(text, f"={word} {_ADDRESSES[space]}")
+
+
+def store(space: str, nbytes: int, *, unit: int = 4, hints: str = "") -> Store:
+    """`store(address, registers)`."""
+    word, pieces = _accesses(nbytes, unit, 1)
+    text = " ".join(f"st.{space}{hints}.{kind} [$0+{offset}], {names};" for kind, names, offset in pieces)
+    return instruction(text, f"{_ADDRESSES[space]} {word}")
+
+
+READ_ONCE = ".L1::no_allocate"
+"""A hint for a load of data that this multiprocessor will not read again."""
+
+prefetch_to_l2: Callable[[int], None] = instruction("prefetch.global.L2 [$0];", "l")
+
+_copy_async = instruction("cp.async.cg.shared.global [$0], [$1], 16, $2;", "r l r")
+_commit = instruction("cp.async.commit_group;")
+_load_16, _store_16 = load("global", 16), store("shared", 16)
+
+
+@device
+def copy_async(target: int, source: int, valid: bool) -> None:
+    """Start copying 16 bytes from global to shared memory, or zeros if not `valid`. sm_75 copies at once."""
+    if architecture() >= 80:
+        _copy_async(target, source, 16 if valid else 0)
+    else:
+        words = registers(4, u32)
+        for i in unrolled(4):
+            words[i] = 0
+        if valid:
+            _load_16(words, source)
+        _store_16(target, words)
+
+
+@device
+def commit_copies() -> None:
+    """Close a group of this thread's `copy_async` calls."""
+    if architecture() >= 80:
+        _commit()
+
+
+def wait_for_copies(pending: int) -> Callable[[], None]:
+    """`wait()` until at most `pending` of this thread's groups are unfinished. Other threads need a barrier too."""
+    wait_group = instruction(f"cp.async.wait_group {pending};")
+
+    @device
+    def wait() -> None:
+        if architecture() >= 80:
+            wait_group()
+
+    return wait

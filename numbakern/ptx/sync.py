@@ -1,0 +1,23 @@
+"""Named barriers, clusters, and moving registers between warpgroups."""
+
+from collections.abc import Callable
+
+from numbakern.compiler.language import instruction
+
+barrier_sync: Callable[[int, int], None] = instruction("bar.sync $0, $1;", "r r")
+"""`barrier_sync(name, threads)`: arrive, and wait until `threads` have. Names run to 15; `syncthreads` uses 0."""
+
+barrier_arrive: Callable[[int, int], None] = instruction("bar.arrive $0, $1;", "r r")
+
+cluster_rank: Callable[[], int] = instruction("mov.u32 $0, %cluster_ctarank;", returns="i", pure=True)
+cluster_sync: Callable[[], None] = instruction("barrier.cluster.arrive; barrier.cluster.wait;")
+
+
+def give_up_registers(count: int) -> Callable[[], None]:
+    """Shrink this warpgroup's threads to `count` registers. The kernel needs `launch_bounds=(threads, 1)`."""
+    return instruction(f"setmaxnreg.dec.sync.aligned.u32 {count};")
+
+
+def take_registers(count: int) -> Callable[[], None]:
+    """Grow them to `count`, once others have given enough up."""
+    return instruction(f"setmaxnreg.inc.sync.aligned.u32 {count};")

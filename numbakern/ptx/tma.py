@@ -1,0 +1,44 @@
+"""The tensor memory accelerator: one thread copies a box between global and shared memory.
+
+Coordinates run innermost first. What lies outside the tensor loads as zero, and is not stored.
+"""
+
+from collections.abc import Callable
+
+from numbakern.compiler.language import instruction
+
+
+def _coordinates(first: int, rank: int) -> str:
+    return "{" + ", ".join(f"${first + axis}" for axis in range(rank)) + "}"
+
+
+def load(rank: int) -> Callable[..., None]:
+    """`load(target, map, barrier, *coordinates)`. The barrier is told of the bytes as they land."""
+    kind = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    return instruction(f"{kind} [$0], [$1, {_coordinates(3, rank)}], [$2];", "r l r" + " i" * rank)
+
+
+def multicast(rank: int) -> Callable[..., None]:
+    """`multicast(target, map, barrier, mask, *coordinates)`: `load` into each block of the cluster in `mask`."""
+    kind = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+    return instruction(f"{kind} [$0], [$1, {_coordinates(4, rank)}], [$2], $3;", "r l r h" + " i" * rank)
+
+
+def store(rank: int) -> Callable[..., None]:
+    """`store(source, map, *coordinates)`."""
+    kind = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"
+    return instruction(f"{kind} [$1, {_coordinates(2, rank)}], [$0];", "r l" + " i" * rank)
+
+
+commit_stores: Callable[[], None] = instruction("cp.async.bulk.commit_group;")
+
+
+def wait_for_stores(pending: int) -> Callable[[], None]:
+    """`wait()` until at most `pending` of this thread's groups of stores still read shared memory."""
+    return instruction(f"cp.async.bulk.wait_group.read {pending};")
+
+
+publish_shared: Callable[[], None] = instruction("fence.proxy.async.shared::cta;")
+"""Lets TMA and wgmma see this thread's ordinary stores to shared memory. It goes before the barrier."""
+
+prefetch_map: Callable[[int], None] = instruction("prefetch.tensormap [$0];", "l")

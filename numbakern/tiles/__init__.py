@@ -1,0 +1,1 @@
+"""The vocabulary that keeps kernels short: elements, tiles in shared memory, rings, orders and reductions."""

@@ -1,0 +1,70 @@
+"""Activations in a kernel: by name, or a user's function."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from numbakern.base import dtypes
+from numbakern.base.activations import TANH_CUBIC, TANH_SCALE, Activation
+from numbakern.base.dtypes import DType
+from numbakern.compiler.language import device, f32, on_device, unrolled
+from numbakern.ptx.arithmetic import LOG2_E, exp2, reciprocal
+
+# log2 Φ(-t) for t ≥ 0, highest power first: a minimax fit, weighted by the error that it leaves in GELU, which is
+# under 5e-8. Past the fitted range it keeps falling, so t needs no clamp.
+_LOG_TAIL = tuple(
+    map(
+        f32,
+        (
+            -2.1180413e-06,
+            3.1336986e-05,
+            -1.5085125e-04,
+            -2.14479e-04,
+            7.153181e-03,
+            -0.052549213,
+            -0.4591941,
+            -1.1511064,
+            -1,
+        ),
+    )
+)
+
+
+@device
+def sigmoid(x: float) -> float:
+    """In float32."""
+    return reciprocal(f32(1) + exp2(x * -LOG2_E))
+
+
+@device
+def normal_cdf(x: float) -> float:
+    """Φ(x) in float32, in half the instructions of `erf`."""
+    logarithm = _LOG_TAIL[0]
+    for i in unrolled(len(_LOG_TAIL) - 1):
+        logarithm = logarithm * abs(x) + _LOG_TAIL[i + 1]
+    tail = exp2(logarithm)
+    return f32(1) - tail if x > f32(0) else tail
+
+
+_SINGLE = {
+    "relu": device(lambda x: f32(0) if x < f32(0) else x),
+    "gelu": device(lambda x: x * normal_cdf(x)),
+    "gelu_tanh": device(lambda x: x * sigmoid(x * (f32(2 * TANH_SCALE) + f32(2 * TANH_SCALE * TANH_CUBIC) * x * x))),
+    "silu": device(lambda x: x * sigmoid(x)),
+}
+_DOUBLE = {
+    "relu": device(lambda x: 0.0 if x < 0.0 else x),
+    "gelu": device(lambda x: x * 0.5 * math.erfc(x * -math.sqrt(0.5))),
+    "gelu_tanh": device(lambda x: x / (1.0 + math.exp(-2 * TANH_SCALE * (x + TANH_CUBIC * x * x * x)))),
+    "silu": device(lambda x: x / (1.0 + math.exp(-x))),
+}
+_identity = device(lambda x: x)
+
+
+def activation_function(activation: Activation | None, dtype: DType) -> Callable[[Any], Any]:
+    """The device function for values of float32 or float64. A user's may return any numeric type."""
+    if activation is None:
+        return _identity
+    if isinstance(activation, str):
+        return (_DOUBLE if dtype == dtypes.FLOAT64 else _SINGLE)[activation]
+    return on_device(activation)

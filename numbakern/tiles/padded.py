@@ -1,0 +1,105 @@
+"""Tiles in shared memory for `mma.sync`: filled by `cp.async`, and read as fragments."""
+
+from dataclasses import dataclass
+
+from numba import cuda
+
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.base.padding import padded_pitch
+from numbakern.compiler.language import Registers, Static, device, f32, i32, part, reinterpret, unrolled
+from numbakern.ptx import convert, memory, mma
+from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.warp import lane
+
+_load_matrices, _load_transposed = mma.load_matrices(), mma.load_matrices(transposed=True)
+
+
+@dataclass(frozen=True)
+class PaddedTile(Static):
+    """`rows` by `columns`, with each row padded so that a fragment's rows lie in different banks.
+
+    As an operand its rows are M or N and its columns K, unless it is `transposed`, which 8-bit types cannot be.
+    """
+
+    dtype: DType
+    rows: int
+    columns: int
+    transposed: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def pitch(self) -> int:
+        return padded_pitch(self.columns, self.size, self.transposed)
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.pitch
+
+    @device
+    def address(self, tile: int, row: int, column: int) -> int:
+        return i32(tile + row * self.pitch + column * self.size)
+
+    @device
+    def load(self, tile: int, source: int, stride: int, rows: int, columns: int, threads: int) -> None:
+        """All `threads` start copying the tile from `source`. Past the first `rows` and `columns` it gets zeros.
+
+        `source`, `stride` and the bytes of `columns` must be multiples of 16.
+        """
+        across = self.columns * self.size // 16
+        for turn in unrolled((self.rows * across + threads - 1) // threads):
+            if threads % across == 0:  # the same sums, but in a form whose constants fold
+                row, piece = divide(cuda.threadIdx.x, across)
+                row = i32(row + turn * (threads // across))
+            else:
+                row, piece = divide(cuda.threadIdx.x + turn * threads, across)
+            if self.rows * across % threads == 0 or row < self.rows:
+                valid = (row < rows) & (piece * (16 // self.size) < columns)
+                memory.copy_async(tile + row * self.pitch + 16 * piece, source + row * stride + 16 * piece, valid)
+
+    @device
+    def load_a(self, words: Registers, tile: int, first: int, step: int) -> None:
+        """A's 4 words for the 16 of M from `first` on, at one step of K."""
+        self._load_fragment(words, tile, first, step, False)
+
+    @device
+    def load_b(self, words: Registers, tile: int, first: int, step: int) -> None:
+        """B's 2 words for each 8 of the 16 of N from `first` on."""
+        self._load_fragment(words, tile, first, step, True)
+
+    @device
+    def _load_fragment(self, words: Registers, tile: int, first: int, step: int, k_first: bool) -> None:
+        """A fragment is four quarters of 8 by 16 bytes. A lists them down M first, and B along K first."""
+        half, k = 16 // self.size, step * (mma.STEP_BYTES // self.size)
+        if self._by_matrices:
+            odd, upper = lane() >> 3 & 1, lane() >> 4
+            first, k = first + 8 * (upper if k_first else odd), k + half * (odd if k_first else upper)
+            if self.transposed:
+                _load_transposed(words, self.address(tile, k + (lane() & 7), first))
+            else:
+                _load_matrices(words, self.address(tile, first + (lane() & 7), k))
+        else:
+            for i in unrolled(half):
+                far, deep = (i >> 1, i & 1) if k_first and self.size == 4 else (i & 1, i >> 1)
+                outer, inner = first + (lane() >> 2) + 8 * far, k + (lane() & 3) + 4 * deep
+                place = self.address(tile, inner, outer) if self.transposed else self.address(tile, outer, inner)
+                self._load_element(part(words, i * (self.size // 4)), place)
+        if self._tf32:
+            for i in unrolled(4):
+                words[i] = convert.round_to_tf32(reinterpret(words[i], f32))
+
+    @property
+    def _by_matrices(self) -> bool:
+        """`ldmatrix` transposes only 16-bit values, and would split a float64."""
+        return self.size == 2 or (self.size != 8 and not self.transposed)
+
+    @property
+    def _load_element(self) -> memory.Load:
+        return memory.load("shared", self.size, unit=self.size)
+
+    @property
+    def _tf32(self) -> bool:
+        return self.dtype == dtypes.FLOAT32

@@ -1,0 +1,71 @@
+"""Combining one value from each thread of a warp or a block, always in the same order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from numba import cuda
+
+from numbakern.base.dtypes import DType
+from numbakern.compiler.language import Registers, Static, device, registers, unrolled
+from numbakern.ptx.warp import LANES, lane, shuffle
+from numbakern.tiles.elements import Elements
+
+add = device(lambda first, second: first + second)
+larger = device(lambda first, second: first if first > second or first != first else second)
+"""The maximum, which is NaN if either is."""
+
+
+@dataclass(frozen=True)
+class Reduction(Static):
+    """Over groups of `threads` neighbouring threads, a power of two. Each thread gets its group's result.
+
+    `dtype` has at least 4 bytes, and `combine` is a commutative device function. Whole warps must take part. With
+    more than 32 `threads` the whole block must, and it needs `dtype.itemsize` bytes of shared memory for each warp.
+    """
+
+    combine: Callable[[Any, Any], Any]
+    dtype: DType
+    threads: int = LANES
+
+    @device
+    def in_warp(self, value: Any) -> Any:
+        return self._butterfly(value, self._warp_rounds)
+
+    @device
+    def in_block(self, value: Any, scratch: int) -> Any:
+        """Two calls in a row need different `scratch`, or a barrier between them."""
+        result = self.in_warp(value)
+        if self.threads > LANES:
+            warp, warps = cuda.threadIdx.x >> 5, self.threads // LANES
+            if lane() == 0:
+                self._shared.write(scratch + warp * self._shared.size, result)
+            cuda.syncthreads()
+            partial = self._shared.read(scratch + ((warp & -warps) + (lane() & warps - 1)) * self._shared.size)
+            result = self._butterfly(partial, self._block_rounds)
+        return result
+
+    @device
+    def _butterfly(self, value: Any, rounds: int) -> Any:
+        mine, theirs = registers(1, self._shared.value), registers(1, self._shared.value)
+        mine[0] = value
+        for i in unrolled(rounds):
+            self._exchange(theirs, mine, 1 << i)
+            mine[0] = self.combine(mine[0], theirs[0])
+        return mine[0]
+
+    @property
+    def _shared(self) -> Elements:
+        return Elements(self.dtype, 1, "shared")
+
+    @property
+    def _exchange(self) -> Callable[[Registers, Registers, int], None]:
+        return shuffle("bfly", self.dtype.itemsize // 4)
+
+    @property
+    def _warp_rounds(self) -> int:
+        return min(self.threads, LANES).bit_length() - 1
+
+    @property
+    def _block_rounds(self) -> int:
+        return (self.threads // LANES).bit_length() - 1

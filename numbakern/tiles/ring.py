@@ -1,0 +1,69 @@
+"""A ring of stages in shared memory, which a producer fills by TMA and consumer warps empty."""
+
+from dataclasses import dataclass
+
+from numbakern.compiler.language import Static, device, i32, shared_memory, unrolled
+from numbakern.ptx import mbarrier
+from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.warp import lane
+
+
+@dataclass(frozen=True)
+class Ring(Static):
+    """Each side counts its own `turn` from 0. A stage has a barrier for being full and one for being empty."""
+
+    stages: int
+    stage_bytes: int
+    start: int
+    """Of the first stage, from the start of shared memory."""
+    barriers: int
+    """Of the barriers, which take 16 bytes a stage."""
+    warps: int
+    """In one block, the consumer warps that release each stage."""
+    cluster: int = 1
+    """Blocks that fill each other's stages, so that a stage is empty only once all of them have released it."""
+
+    @device
+    def init(self) -> None:
+        """One thread calls this. The block, or the cluster, must then synchronise."""
+        for stage in unrolled(self.stages):
+            mbarrier.init(self.full(stage), 1)
+            mbarrier.init(self._empty(stage), self.warps * self.cluster)
+        mbarrier.publish()
+
+    @device
+    def claim(self, turn: int) -> tuple[int, int]:
+        """The producer waits for an empty stage. Returns its address, and the barrier to give to the loads."""
+        lap, stage = divide(turn, self.stages)
+        mbarrier.wait(self._empty(stage), lap & 1 ^ 1)
+        mbarrier.arrive_expecting(self.full(stage), self.stage_bytes)
+        return self._address(stage), self.full(stage)
+
+    @device
+    def wait_full(self, turn: int) -> int:
+        """A consumer waits for a stage's loads to land. Returns its address."""
+        lap, stage = divide(turn, self.stages)
+        mbarrier.wait(self.full(stage), lap & 1)
+        return self._address(stage)
+
+    @device
+    def release(self, turn: int) -> None:
+        """Each consumer warp calls this once it has finished reading the stage."""
+        barrier = self._empty(divide(turn, self.stages)[1])
+        if lane() < self.cluster:
+            if self.cluster > 1:
+                mbarrier.arrive_at(barrier, lane())
+            else:
+                mbarrier.arrive(barrier)
+
+    @device
+    def full(self, stage: int) -> int:
+        return i32(shared_memory() + self.barriers + mbarrier.BYTES * stage)
+
+    @device
+    def _empty(self, stage: int) -> int:
+        return self.full(self.stages + stage)
+
+    @device
+    def _address(self, stage: int) -> int:
+        return i32(shared_memory() + self.start + stage * self.stage_bytes)
