@@ -1,0 +1,1 @@
+"""Devices, memory, streams and launches, and `Array` on top of them."""

@@ -1,0 +1,137 @@
+"""`Array`: a strided view of a device's memory."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbakern.base.dtypes import DType
+from numbakern.base.integers import as_shape
+from numbakern.runtime import exporting
+from numbakern.runtime import strides as arithmetic
+from numbakern.runtime.device import Device, Storage
+from numbakern.runtime.strided import Strided
+from numbakern.runtime.strides import Shape
+
+
+class Array(Strided):
+    """An array on the GPU, or in the memory of another back end. Make one with `nk.asarray` or `nk.empty`.
+
+    Views share memory, as NumPy's do, and `strides` are in bytes. The methods that run kernels are added by the
+    layers above, through `register`.
+    """
+
+    __slots__ = ("__weakref__", "_address", "_signature", "_storage", "_writable")
+    __module__ = "numbakern"
+    __array_priority__ = 100
+
+    def __init__(
+        self, storage: Storage, address: int, shape: Shape, strides: Shape, dtype: DType, writable: bool = True
+    ) -> None:
+        self._storage, self._address, self._writable = storage, address, writable
+        self.shape, self.strides, self.dtype = shape, strides, dtype
+        self._signature = shape, strides, dtype, address & 15  # all that a plan may depend on
+
+    def _derive(self, offset: int, shape: Shape, strides: Shape, dtype: DType) -> Self:
+        return type(self)(self._storage, self._address + offset, shape, strides, dtype, self._writable)
+
+    @property
+    def device(self) -> int:
+        """The number of the GPU that holds the array."""
+        return self._storage.device.index
+
+    def reshape(self, *shape: Any) -> "Array":
+        """The same elements in another shape: a view where the strides allow it, or else a copy."""
+        target = as_shape(shape[0] if len(shape) == 1 else shape)
+        view = self._reshaped(target)
+        return self.copy().reshape(target) if view is None else view
+
+    def __getitem__(self, key: Any) -> "Array":
+        key = key if isinstance(key, tuple) else (key,)
+        return self._indexed(key) if arithmetic.is_basic(key) else self._gather(key)
+
+    def _gather(self, key: tuple[Any, ...]) -> "Array":
+        raise TypeError(f"the index is {key!r}; expected integers, slices, None or ...")
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("an array with no axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Array"]:
+        return (self[index] for index in range(len(self)))
+
+    def item(self) -> Any:
+        """The only element, as a Python scalar. This waits for the GPU."""
+        if self.size != 1:
+            raise ValueError(f"the array has shape {self.shape}; expected one element")
+        return np.asarray(self).item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __repr__(self) -> str:
+        return f"Array(shape={self.shape}, dtype={self.dtype}, on {self._storage.device})"
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return exporting.dlpack_device(self._storage.device)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            raise BufferError(f"dl_device is {dl_device}; expected {self.__dlpack_device__()}. Use nk.asnumpy to copy")
+        # PyTorch ends the process on a negative stride, so such a view is copied unless that was ruled out.
+        source = self.copy() if copy or (copy is None and min(self.strides, default=0) < 0) else self
+        return exporting.to_dlpack(source, source._storage, source._address, source._writable, stream, max_version)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return exporting.to_interface(self, self._storage, self._address, self._writable)
+
+    if TYPE_CHECKING:
+
+        def copy(self) -> "Array": ...
+        def astype(self, dtype: Any, *, copy: bool = True) -> "Array": ...
+        def __setitem__(self, key: Any, value: Any) -> None: ...
+        def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]: ...
+        def __matmul__(self, other: Any) -> "Array": ...
+        def __rmatmul__(self, other: Any) -> "Array": ...
+
+
+def register(**methods: Callable[..., Any]) -> None:
+    """Give `Array` methods that are built on the layers above this one."""
+    for name, method in methods.items():
+        setattr(Array, name, method)
+
+
+def allocate(device: Device, shape: Shape, dtype: DType, stream: int) -> Array:
+    """An uninitialised, C-contiguous array."""
+    strides = arithmetic.dense(shape, dtype.itemsize)
+    storage = device.allocate(arithmetic.span(shape, strides, dtype.itemsize)[1], stream)
+    return Array(storage, storage.address, shape, strides, dtype)
+
+
+def host_view(array: Array) -> NDArray[Any]:
+    """An array of the `numpy` back end as a NumPy array on the same memory."""
+    return exporting.on_host(array, array._storage, array._address)
+
+
+def overlap(first: Array, second: Array) -> bool:
+    """Whether two arrays may share a byte. Like `np.may_share_memory`, it compares only their bounds."""
+    if first._storage is not second._storage and first._storage.owner is None and second._storage.owner is None:
+        return False
+    (low, high), (start, end) = (arithmetic.span(x.shape, x.strides, x.itemsize) for x in (first, second))
+    return max(first._address + low, second._address + start) < min(first._address + high, second._address + end)

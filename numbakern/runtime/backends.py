@@ -1,0 +1,94 @@
+"""Which back end is in force, and its devices. Nothing here starts CUDA until a device is asked for."""
+
+import importlib
+import os
+import threading
+import warnings
+
+from numbakern.base import options
+from numbakern.base.errors import BackendWarning, DeviceError
+from numbakern.runtime.device import Device
+from numbakern.runtime.host import HostDevice
+
+HOST = HostDevice()
+_devices: dict[tuple[str, int], Device] = {("numpy", 0): HOST}
+_default: str | None = None
+_lock = threading.RLock()
+
+
+def backend() -> str:
+    """The name of the back end that a call would use now, such as `"cuda"`."""
+    return options.current.get().backend or _default or _choose_default()
+
+
+def _choose_default() -> str:
+    """`NUMBAKERN_BACKEND` is read once, at the first call that needs it."""
+    global _default
+    with _lock:
+        if _default is None:
+            if asked := os.environ.get("NUMBAKERN_BACKEND"):
+                options.check_backend("NUMBAKERN_BACKEND", asked)
+                _default = asked
+            elif reason := why_no_gpu():
+                _default = "numpy"
+                warnings.warn(f"numbakern is running on the CPU, with NumPy. {reason}", BackendWarning, stacklevel=2)
+            else:
+                _default = "cuda"
+        return _default
+
+
+def why_no_gpu() -> str | None:
+    """What keeps the `cuda` back end from running, with the remedy."""
+    from numbakern.runtime.cuda import driver
+
+    if driver.forked:
+        driver.start()  # raises: quietly computing on the CPU would hide the mistake
+    try:
+        driver.start()
+    except DeviceError as error:
+        return str(error)
+    return None
+
+
+def device(index: int | None = None) -> Device:
+    """A device of the current back end: by default, the GPU that is current in this thread."""
+    name = backend()
+    if name == "cuda" and index is None:
+        from numbakern.runtime.cuda import driver
+
+        index = driver.current_index()
+    key = name, index or 0
+    if key not in _devices:
+        with _lock:
+            if key not in _devices:
+                _devices[key] = _open(*key)
+    return _devices[key]
+
+
+def opened() -> list[Device]:
+    """The devices of the current back end that this process has used."""
+    name = backend()
+    return [each for each in list(_devices.values()) if each.backend == name]
+
+
+def _open(name: str, index: int) -> Device:
+    if name == "cuda":
+        from numbakern.runtime.cuda.device import CudaDevice
+
+        return CudaDevice(index)
+    if index:
+        raise ValueError(f"device is {index}; expected 0, the only device of the {name} back end")
+    # The emulator stands behind this layer's interface, so it is found by name.
+    return importlib.import_module("numbakern.emulator.device").EmulatedDevice(name)
+
+
+def synchronize() -> None:
+    """Wait for all work on every GPU that numbakern has used."""
+    for each in opened():
+        each.synchronize()
+
+
+def release_memory() -> None:
+    """Give pooled device and pinned memory that no array uses back to the driver, for other libraries to use."""
+    for each in opened():
+        each.release_memory()

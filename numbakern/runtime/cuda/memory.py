@@ -1,0 +1,141 @@
+"""Device memory: the driver's stream-ordered pool, with a few small blocks kept in front of it."""
+
+import collections
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from numbakern.base.errors import DeviceError
+from numbakern.runtime.cuda import driver
+from numbakern.runtime.cuda.context import Context, Event
+from numbakern.runtime.cuda.driver import checked
+from numbakern.runtime.device import Storage
+
+_SMALLEST_BITS, _LARGEST_BITS = 9, 20
+_BLOCKS_OF_A_SIZE = 16
+_OUT_OF_MEMORY = cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+
+
+def size_class(nbytes: int) -> int:
+    """Small blocks come in powers of two. This is the exponent."""
+    return max((nbytes - 1).bit_length(), _SMALLEST_BITS)
+
+
+class Pool:
+    """Freed memory stays in the pool until `trim`, since taking it from the driver again costs milliseconds."""
+
+    def __init__(self, context: Context, index: int) -> None:
+        self._context = context
+        self._total = int(checked(cu.cuDeviceTotalMem(index)))
+        self._reclaiming = context.new_stream()
+        self._small: dict[int, list[int]] = {bits: [] for bits in range(_SMALLEST_BITS, _LARGEST_BITS + 1)}
+        self._borrowed: collections.deque[tuple[Event, Any]] = collections.deque()
+        self._handle = None
+        if driver.attribute(index, "MEMORY_POOLS_SUPPORTED"):
+            properties = cu.CUmemPoolProps()
+            properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+            properties.location.type, properties.location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, index
+            self._handle = checked(cu.cuMemPoolCreate(properties))
+            threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+            checked(cu.cuMemPoolSetAttribute(self._handle, threshold, cu.cuuint64_t(2**64 - 1)))
+
+    def take(self, nbytes: int, stream: int) -> int:
+        bits = size_class(nbytes)
+        if bits <= _LARGEST_BITS:
+            nbytes = 1 << bits
+            if not stream and (blocks := self._small[bits]):
+                try:
+                    return blocks.pop()
+                except IndexError:  # another thread took the last one
+                    pass
+        with self._context.current():
+            status, address = self._ask(nbytes, stream)
+            if status == _OUT_OF_MEMORY:
+                self.trim()
+                status, address = self._ask(nbytes, stream)
+            if status == _OUT_OF_MEMORY:
+                raise self.exhausted(nbytes)
+            return int(checked((status, address)))
+
+    def exhausted(self, nbytes: int) -> DeviceError:
+        free = checked(cu.cuMemGetInfo())[0]
+        return DeviceError(
+            f"The GPU is out of memory: {nbytes / 2**30:.2f} GiB were asked for, and {free / 2**30:.2f} of "
+            f"{self._total / 2**30:.2f} GiB are free. Free some arrays, or work in smaller pieces."
+        )
+
+    def _ask(self, nbytes: int, stream: int) -> tuple[Any, Any]:
+        if nbytes > self._total:
+            return _OUT_OF_MEMORY, None
+        if self._handle is None:
+            return cu.cuMemAlloc(nbytes)
+        return cu.cuMemAllocFromPoolAsync(nbytes, self._handle, stream)
+
+    def give(self, storage: Storage) -> None:
+        """Free our own memory, or let go of another library's, after the work that uses it."""
+        if storage.usage is None and storage.owner is None:
+            blocks = self._small.get(size_class(storage.nbytes))
+            if blocks is not None and len(blocks) < _BLOCKS_OF_A_SIZE:
+                blocks.append(storage.address)
+                return
+        with self._context.current():
+            stream = 0 if storage.usage is None else self._gather(storage)
+            if storage.owner is None:
+                self._free(storage.address, stream)
+            else:
+                self.return_borrowed()
+                self._borrowed.append((Event(self._context, stream), storage.owner))
+
+    def _gather(self, storage: Storage) -> int:
+        """A stream that comes after every use. It is our own, because a user's may be gone by now."""
+        events = storage.usage.events()
+        if storage.usage.unknown_streams:
+            events.append(Event(self._context, None))
+        elif storage.producer is not None and storage.owner is None:
+            events.append(Event(self._context, 0))
+        for event in events:
+            event.precede(self._reclaiming)
+        return self._reclaiming
+
+    def _free(self, address: int, stream: int) -> None:
+        if self._handle is None:
+            cu.cuMemFree(address)
+        else:
+            cu.cuMemFreeAsync(address, stream)
+
+    def return_borrowed(self) -> None:
+        """Drop the foreign arrays that the GPU has finished with."""
+        while self._borrowed:
+            try:
+                oldest = self._borrowed.popleft()
+            except IndexError:
+                return
+            if not oldest[0].reached():
+                self._borrowed.appendleft(oldest)
+                return
+
+    def trim(self) -> None:
+        for blocks in self._small.values():
+            while blocks:
+                self._free(blocks.pop(), 0)
+        checked(cu.cuCtxSynchronize())
+        self.return_borrowed()
+        if self._handle is not None:
+            checked(cu.cuMemPoolTrimTo(self._handle, 0))
+
+    def peak(self, *, reset: bool = False) -> int:
+        """The most bytes that were in use at once since the last reset."""
+        if self._handle is None:
+            return 0
+        high = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH
+        if reset:
+            checked(cu.cuMemPoolSetAttribute(self._handle, high, cu.cuuint64_t(0)))
+        return int(checked(cu.cuMemPoolGetAttribute(self._handle, high)))
+
+    def in_use(self) -> int:
+        """The bytes that are taken from the driver's pool now."""
+        if self._handle is None:
+            return 0
+        return int(
+            checked(cu.cuMemPoolGetAttribute(self._handle, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT))
+        )

@@ -1,0 +1,95 @@
+"""What a back end provides. Streams are integer handles, and 0 is the default stream."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from numbakern.base.hardware import Hardware
+from numbakern.base.launch import Argument, Binary, Geometry
+
+Bytes = NDArray[Any]
+"""A flat, contiguous array of uint8."""
+
+Launch = Callable[[Sequence[int], int], None]
+"""A kernel with its arguments bound. It takes the address of each of the call's buffers, and a stream."""
+
+
+class Storage:
+    """One allocation, which goes back to its device when the last view of it dies."""
+
+    __slots__ = ("address", "device", "nbytes", "owner", "producer", "usage")
+
+    def __init__(self, device: "Device", address: int, nbytes: int, owner: Any = None) -> None:
+        self.device, self.address, self.nbytes = device, address, nbytes
+        self.owner = owner
+        """What keeps the memory alive, if the device did not allocate it."""
+        self.producer: Callable[[], int] | None = None
+        """If another library shares the memory, this gives the stream that it works on."""
+        self.usage: Any = None
+        """The device's record of work on other streams. None while only the default stream has been involved."""
+
+    def __del__(self) -> None:
+        self.device.free(self)
+
+
+class Device(ABC):
+    """One GPU, real or emulated, or the host. The methods about streams do nothing where there are none."""
+
+    backend: str
+    index = 0
+    hardware: Hardware | None = None
+    """None where no kernels run."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int, stream: int) -> Storage:
+        """Uninitialised memory, aligned to 256 bytes, for use on `stream`."""
+
+    @abstractmethod
+    def free(self, storage: Storage) -> None:
+        """Take memory back once the work that uses it has ended. Any thread may call this at any time."""
+
+    def on_host(self, storage: Storage) -> Bytes:
+        """The memory itself, where the host can reach it."""
+        raise NotImplementedError
+
+    def upload(self, storage: Storage, source: Bytes, stream: int) -> None:
+        """Fill fresh storage. `source` may be changed as soon as this returns."""
+        self.on_host(storage)[:] = source
+
+    def download(self, storage: Storage, address: int, nbytes: int, stream: int, into: Bytes | None = None) -> Bytes:
+        """Wait for, and return, the bytes at `address`."""
+        start = address - storage.address
+        source = self.on_host(storage)[start : start + nbytes]
+        if into is None:
+            return source.copy()
+        into[:] = source
+        return into
+
+    def bind(self, binary: Binary, geometry: Geometry, arguments: Sequence[Argument]) -> Launch:
+        raise NotImplementedError(f"The {self.backend} back end runs no kernels")
+
+    def run(
+        self,
+        launches: Sequence[Launch],
+        addresses: Sequence[int],
+        stream: int,
+        reads: Sequence[Storage],
+        writes: Sequence[Storage],
+    ) -> None:
+        """Queue launches after all earlier work that conflicts with what they read and write."""
+        for launch in launches:
+            launch(addresses, stream)
+
+    def share(self, storage: Storage, stream: int | None) -> None:  # noqa: B027
+        """Hand storage to another library, which will use it on `stream`."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for all work."""
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Give back whatever is pooled but not in use."""
+
+    def __repr__(self) -> str:
+        return f"cuda:{self.index}" if self.backend == "cuda" else self.backend

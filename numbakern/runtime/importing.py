@@ -1,0 +1,134 @@
+"""Reading an argument as a NumPy array on the host, or as an `Array` on another library's GPU memory."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbakern.base.dtypes import DType, as_dtype
+from numbakern.runtime import backends, streams
+from numbakern.runtime import strides as arithmetic
+from numbakern.runtime.array import Array
+from numbakern.runtime.device import Storage
+from numbakern.runtime.exporting import DLPACK_CUDA, DLPACK_MANAGED
+from numbakern.runtime.strides import Shape
+
+Operand = Array | NDArray[Any]
+
+
+def adopt(name: str, value: Any) -> Operand:
+    """The argument `name` where it lies, never copied between the host and a GPU."""
+    if isinstance(value, Array):
+        return value
+    if not isinstance(value, np.ndarray | np.generic | list | tuple | float | int):
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(value, torch.Tensor):
+            return _from_torch(name, value, torch)
+        if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (DLPACK_CUDA, DLPACK_MANAGED):
+            return _from_dlpack(name, value)
+        if hasattr(value, "__cuda_array_interface__"):
+            return _from_interface(name, value)
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            value = np.from_dlpack(value)
+    if type(value) is not np.ndarray:
+        value = _from_array_like(name, value)
+    as_dtype(name, value.dtype)
+    return value
+
+
+def _from_array_like(name: str, value: Any) -> NDArray[Any]:
+    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost; expected `{name}.filled(...)`")
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be read as an array: {error}") from None
+    if array.dtype == object and not array.ndim:
+        raise TypeError(f"{name} is {type(value).__name__ if value is not None else None}; expected an array")
+    return array
+
+
+def _from_torch(name: str, tensor: Any, torch: Any) -> Operand:
+    """Read a tensor's fields ourselves: `StridedMemoryView` misses its lazy flags, and refuses fp8."""
+    if tensor.requires_grad:
+        raise ValueError(
+            f"{name} is a tensor that requires a gradient, which this call would lose; expected `{name}.detach()`"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError(f"{name} is lazily conjugated or negated; expected `{name}.resolve_conj().resolve_neg()`")
+    if tensor.layout != torch.strided or not (tensor.is_cuda or tensor.is_cpu):
+        raise TypeError(f"{name} is a {tensor.layout} tensor on {tensor.device}; expected a dense one, on CUDA or CPU")
+    dtype = as_dtype(name, str(tensor.dtype).removeprefix("torch."))
+    if tensor.is_cpu:
+        bits = {1: torch.uint8, 2: torch.int16}.get(dtype.itemsize, tensor.dtype)
+        return tensor.view(bits).numpy().view(dtype)
+    index = tensor.get_device()
+    strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+
+    def producer() -> int:
+        return int(torch._C._cuda_getCurrentRawStream(index))
+
+    # The storage, and not the tensor, which can be given other memory while our work is queued.
+    return _foreign(
+        name, tensor.untyped_storage(), index, tensor.data_ptr(), tuple(tensor.shape), strides, dtype, producer
+    )
+
+
+def _from_dlpack(name: str, value: Any) -> Array:
+    from cuda.core.utils import StridedMemoryView
+
+    _require_cuda(name)
+    # The producer orders the default stream after its work, and the device orders any other stream after that.
+    view = StridedMemoryView.from_dlpack(value, streams.LEGACY)
+    dtype, shape = as_dtype(name, view.dtype), tuple(view.shape)
+    strides = None if view.strides is None else tuple(stride * dtype.itemsize for stride in view.strides)
+    writable = not view.readonly and not type(value).__module__.startswith("jax")
+    return _foreign(name, view, view.device_id, view.ptr, shape, strides, dtype, lambda: _stream_of(value), writable)
+
+
+def _from_interface(name: str, value: Any) -> Array:
+    from numbakern.runtime.cuda import driver
+
+    _require_cuda(name)
+    interface = value.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise TypeError(f"{name} has a mask, which would be lost; expected a plain array")
+    dtype, (address, readonly) = np.dtype(interface["typestr"]), interface["data"]
+    as_dtype(name, dtype)
+    index = driver.index_of(name, address) if address else None
+    shape, strides = tuple(interface["shape"]), interface.get("strides")
+    return _foreign(name, value, index, address or 0, shape, strides, dtype, lambda: _stream_of(value), not readonly)
+
+
+def _stream_of(value: Any) -> int:
+    """The stream that a producer says it works on. JAX names none, and raises for dtypes that have no typestr."""
+    try:
+        return streams.handle_of(value.__cuda_array_interface__.get("stream") or 0)
+    except (AttributeError, RuntimeError, TypeError):
+        return 0
+
+
+def _require_cuda(name: str) -> None:
+    if backends.backend() != "cuda":
+        raise ValueError(f"{name} is on a GPU; expected an array of the {backends.backend()} back end, or of NumPy")
+
+
+def _foreign(
+    name: str,
+    owner: Any,
+    index: int | None,
+    address: int,
+    shape: Shape,
+    strides: Shape | None,
+    dtype: DType,
+    producer: Callable[[], int],
+    writable: bool = True,
+) -> Array:
+    _require_cuda(name)
+    strides = arithmetic.dense(shape, dtype.itemsize) if strides is None else tuple(strides)
+    low, high = arithmetic.span(shape, strides, dtype.itemsize)
+    storage = Storage(backends.device(index), address + low, high - low, owner)
+    storage.producer = producer
+    return Array(storage, address, shape, strides, dtype, writable)

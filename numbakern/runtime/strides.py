@@ -1,0 +1,130 @@
+"""The arithmetic of views, with NumPy's meanings. Strides and offsets are in bytes."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+def dense(shape: Shape, itemsize: int) -> Shape:
+    """The strides of a C-contiguous array."""
+    strides = []
+    for extent in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= max(extent, 1)
+    return tuple(reversed(strides))
+
+
+def is_dense(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    for extent, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if extent != 1 and stride != itemsize:
+            return 0 in shape
+        itemsize *= extent
+    return True
+
+
+def span(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
+    """The offsets of a view's lowest byte, and of the one past its highest."""
+    if 0 in shape:
+        return 0, 0
+    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    return sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0) + itemsize
+
+
+def merged(shape: Shape, *strides: Shape) -> tuple[Shape, list[Shape]]:
+    """Drop axes of length 1, and join neighbours that are one run in every set of strides."""
+    axes: list[list[int]] = []
+    for extent, *steps in zip(shape, *strides, strict=True):
+        if extent == 1:
+            continue
+        if axes and axes[-1][1:] == [step * extent for step in steps]:
+            axes[-1] = [axes[-1][0] * extent, *steps]
+        else:
+            axes.append([extent, *steps])
+    return tuple(axis[0] for axis in axes), [tuple(axis[1 + i] for axis in axes) for i in range(len(strides))]
+
+
+def complete(shape: Shape, size: int) -> Shape:
+    """`shape` with its -1 worked out, if it holds `size` elements."""
+    known = math.prod(extent for extent in shape if extent != -1)
+    if shape.count(-1) == 1 and known > 0:
+        full = tuple(size // known if extent == -1 else extent for extent in shape)
+    else:
+        full = shape
+    if math.prod(full) != size or min(full, default=0) < 0:
+        raise ValueError(f"shape is {shape}; expected one that holds {size} elements")
+    return full
+
+
+def reshaped(shape: Shape, strides: Shape, itemsize: int, target: Shape) -> Shape | None:
+    """The strides that show the same elements with the shape `target`, or None if that takes a copy."""
+    if is_dense(shape, strides, itemsize):
+        return dense(target, itemsize)
+    extents, (steps,) = merged(shape, strides)
+    runs = list(zip(extents, steps, strict=True))
+    result, left, step = [], 1, itemsize
+    for extent in reversed(target):
+        if left == 1 and extent != 1:
+            left, step = runs.pop()
+        if left % extent:
+            return None
+        result.append(step)
+        left, step = left // extent, step * extent
+    return tuple(reversed(result))
+
+
+def broadcast(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
+    """The strides that repeat a view to the shape `target`, or None if it does not broadcast."""
+    added = len(target) - len(shape)
+    if added < 0 or any(extent not in (1, want) for extent, want in zip(shape, target[added:], strict=True)):
+        return None
+    return (0,) * added + tuple(0 if extent == 1 else stride for extent, stride in zip(shape, strides, strict=True))
+
+
+def is_basic(key: Sequence[Any]) -> bool:
+    """Whether an index gives a view: it has only integers, slices, `None` and `...`."""
+    return all(
+        item is None or item is Ellipsis or (isinstance(item, int | np.integer | slice) and not isinstance(item, bool))
+        for item in key
+    )
+
+
+def indexed(shape: Shape, strides: Shape, key: Sequence[Any]) -> tuple[int, Shape, Shape]:
+    """The offset, shape and strides that a basic index selects."""
+    ellipses = sum(item is Ellipsis for item in key)
+    skipped = len(shape) - sum(item is not None for item in key) + ellipses
+    if skipped < 0 or ellipses > 1:
+        raise IndexError(f"the index {tuple(key)} does not fit an array of shape {shape}")
+    offset, axis = 0, 0
+    extents: list[int] = []
+    steps: list[int] = []
+    for item in key if ellipses else (*key, ...):
+        if item is None:
+            extents.append(1)
+            steps.append(0)
+        elif item is Ellipsis:
+            extents += shape[axis : axis + skipped]
+            steps += strides[axis : axis + skipped]
+            axis += skipped
+        elif isinstance(item, slice):
+            chosen = range(shape[axis])[item]
+            offset += chosen.start * strides[axis] if chosen else 0
+            extents.append(len(chosen))
+            steps.append(strides[axis] * (chosen.step if chosen else 1))
+            axis += 1
+        else:
+            if not -shape[axis] <= item < shape[axis]:
+                raise IndexError(f"index {item} is out of bounds for axis {axis} with size {shape[axis]}")
+            offset += operator.index(item) % shape[axis] * strides[axis]
+            axis += 1
+    return offset, tuple(extents), tuple(steps)
+
+
+def repeats(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    """Whether two elements surely share memory, as in a broadcast or a sliding window."""
+    low, high = span(shape, strides, itemsize)
+    return math.prod(shape) * itemsize > high - low or any(n > 1 and not s for n, s in zip(shape, strides, strict=True))
