@@ -1,0 +1,1 @@
+"""What every op shares: planning, staging, `out=`, streams, and the strided copy."""

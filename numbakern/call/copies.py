@@ -1,0 +1,197 @@
+"""Planning strided copies, casts and fills, for `Array` and for ops that must repack an operand."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.base.integers import ceil_div, round_up
+from numbakern.call.program import Program
+from numbakern.call.view import VECTOR_BYTES, Spec, View
+from numbakern.compiler.parameters import as_scalar
+from numbakern.runtime import strides as arithmetic
+from numbakern.runtime.strides import Shape
+
+THREADS = 256
+_SHORTEST_TRANSPOSED = 16
+
+
+@dataclass(frozen=True)
+class RowsConfig:
+    source: DType
+    target: DType
+    rank: int
+    """Of the axes before the last."""
+    count: int
+    """Elements for each thread."""
+    vector_load: bool
+    vector_store: bool
+    constant: bool = False
+    """Whether the source is one value, passed as an argument."""
+
+
+@dataclass(frozen=True)
+class TransposeConfig:
+    source: DType
+    target: DType
+    rank: int
+    """Of the axes before the last two."""
+
+    @property
+    def side(self) -> int:
+        return 64 if self.source.itemsize <= 4 else 32
+
+    @property
+    def pitch(self) -> int:
+        """In bytes. An odd number of banks, or of elements, keeps a column's reads apart."""
+        return self.side * self.source.itemsize + max(self.source.itemsize, 4)
+
+
+def copy(program: Program, target: View, source: View) -> None:
+    """Record `target[...] = source`, for views of one shape that do not overlap."""
+    assert target.shape == source.shape
+    if not target.size:
+        return
+    if target.dtype == source.dtype:
+        target, source = (view.view(dtypes.bits_of(view.dtype)) for view in (target, source))
+    target, source = _simplified(target, source)
+    # An axis along which the source is contiguous, though the target is not.
+    crossing = [axis for axis in range(source.ndim - 1) if abs(source.strides[axis]) == source.itemsize]
+    if crossing and abs(source.strides[-1]) > source.itemsize:
+        moved = target.moveaxis(crossing[0], -2), source.moveaxis(crossing[0], -2)
+        if min(moved[0].shape[-2:]) >= _SHORTEST_TRANSPOSED:
+            _transpose(program, *moved)
+            return
+    whole = VECTOR_BYTES // target.itemsize
+    if target.dtype == source.dtype and target.vectorizable(whole) and source.vectorizable(whole):
+        target, source = (view.view(dtypes.COMPLEX128) for view in (target, source))  # one kernel for every dtype
+    _rows(program, target, source, b"")
+
+
+def fill(program: Program, target: View, value: bytes | float = 0) -> None:
+    """Record `target[...] = value`, for a number or the bytes of one element."""
+    if target.size:
+        raw = value if isinstance(value, bytes) else np.asarray(value, target.dtype).tobytes()
+        _rows(program, *_simplified(*[target.view(dtypes.bits_of(target.dtype))] * 2), raw)
+
+
+def contiguous(program: Program, view: View, dtype: DType | None = None) -> View:
+    """`view` if it is C-contiguous, aligned and of `dtype` already, or else such a copy in scratch memory."""
+    dtype = view.dtype if dtype is None else dtype
+    if view.contiguous and view.offset % VECTOR_BYTES == 0 and view.dtype == dtype:
+        return view
+    packed = program.scratch(view.shape, dtype)
+    copy(program, packed, view)
+    return packed
+
+
+def reshape(program: Program, view: View, *shape: int) -> View:
+    """`view` in another shape, through a copy only if its strides need one."""
+    return view.try_reshape(*shape) or contiguous(program, view).reshape(*shape)
+
+
+def repack(program: Program, view: View, dtype: DType | None = None, *, zero_padding: bool = False) -> View:
+    """A copy whose rows are contiguous and start on 16 bytes. Axes before the last two that repeat stay repeats.
+
+    With `zero_padding`, the last axis is lengthened with zeros to a whole number of 16-byte vectors.
+    """
+    dtype = view.dtype if dtype is None else dtype
+    source = view.restride((*view.distinct().shape[:-2], *view.shape[-2:]), view.strides)
+    width = view.shape[-1]
+    packed = program.scratch((*source.shape[:-1], round_up(width, VECTOR_BYTES // dtype.itemsize)), dtype)
+    copy(program, packed[..., :width], source)
+    if zero_padding:
+        fill(program, packed[..., width:])
+    else:
+        packed = packed[..., :width]
+    return packed.broadcast_to((*view.shape[:-1], packed.shape[-1]))
+
+
+def _simplified(target: View, source: View) -> tuple[View, View]:
+    """The same copy over the fewest axes, at least one, in the order of the target's memory."""
+    order = sorted(range(target.ndim), key=lambda axis: -abs(target.strides[axis]))
+    target, source = target.transpose(order), source.transpose(order)
+    shape, (first, second) = arithmetic.merged(target.shape, target.strides, source.strides)
+    if not shape:
+        return target.reshape(1), source.reshape(1)
+    return target.restride(shape, first), source.restride(shape, second)
+
+
+def _outer(extents: Shape, filler: int) -> Shape:
+    """Leading axes, padded to a rank of 1 or 3 so that few kernels are compiled."""
+    return (filler,) * ((1 if len(extents) <= 1 else 3) - len(extents)) + extents
+
+
+def _rows(program: Program, target: View, source: View, constant: bytes) -> None:
+    count = VECTOR_BYTES // max(target.itemsize, source.itemsize)
+
+    def aligned(view: View) -> bool:
+        return count > 1 and view.unit_stride() and view.row_alignment() >= count * view.itemsize
+
+    shape, vector_store = _outer(target.shape[:-1], 1), aligned(target)
+    vector_load = vector_store and aligned(source) and not constant
+    config = RowsConfig(source.dtype, target.dtype, len(shape), count, vector_load, vector_store, bool(constant))
+    chunks = ceil_div(target.shape[-1], count)
+    total = chunks * math.prod(shape)
+    places = [(view, _outer(view.strides[:-1], 0), view.strides[-1]) for view in (target, source)]
+    arguments = (*places, as_scalar(constant), shape, target.shape[-1], chunks, total)
+    program.launch("numbakern.call.copy_rows", config, arguments, grid=ceil_div(total, THREADS), block=THREADS)
+
+
+def _transpose(program: Program, target: View, source: View) -> None:
+    shape, (rows, columns) = _outer(target.shape[:-2], 1), target.shape[-2:]
+    config = TransposeConfig(source.dtype, target.dtype, len(shape))
+    places = [(view, _outer(view.strides[:-2], 0), view.strides[-2:]) for view in (target, source)]
+    grid = math.prod(shape) * ceil_div(rows, config.side) * ceil_div(columns, config.side)
+    arguments, shared = (*places, shape, rows, columns), config.side * config.pitch
+    program.launch("numbakern.call.copy_transposed", config, arguments, grid=grid, block=THREADS, shared=shared)
+
+
+def native(view: View) -> View:
+    """The view as an op's checks see it, whatever its byte order."""
+    if view.dtype.isnative:
+        return view
+    return View(view.slot, view.shape, view.strides, view.dtype.newbyteorder("="), view.offset)
+
+
+def usable(program: Program, view: View) -> View:
+    """`view` if its elements are aligned and in native byte order, as kernels assume, or else such a copy."""
+    steps = (stride for extent, stride in zip(view.shape, view.strides, strict=True) if extent > 1)
+    if view.dtype.isnative and math.gcd(view.offset, *steps) % view.itemsize == 0:
+        return view
+    packed = program.scratch(view.shape, native(view).dtype)
+    copy(program, _as_bytes(packed), _as_bytes(view))
+    return packed
+
+
+def restore(program: Program, view: View, packed: View) -> None:
+    """Write back the copy that `usable` made."""
+    copy(program, _as_bytes(view), _as_bytes(packed))
+
+
+def _as_bytes(view: View) -> View:
+    """With two more axes: the parts of a complex number, and each part's bytes from the least significant."""
+    parts = 2 if view.dtype.kind == "c" else 1
+    size = view.itemsize // parts
+    raw = View(view.slot, (*view.shape, parts, size), (*view.strides, size, 1), dtypes.UINT8, view.offset)
+    return raw if view.dtype.isnative else raw[..., ::-1]
+
+
+def check_cast(x: View, dtype: DType) -> Spec:
+    if x.dtype != dtype:
+        dtypes.require_dtype("the array", x.dtype, dtypes.NUMBERS)
+        dtypes.require_dtype("the result", dtype, dtypes.NUMBERS)
+    return Spec(x.shape, dtype)
+
+
+def check_assignment(destination: View, value: View) -> None:
+    check_cast(value.broadcast_to(destination.shape, "value"), destination.dtype)
+
+
+def cast_on_host(x: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """NumPy's `astype`, which drops an imaginary part."""
+    return (x.real if x.dtype.kind == "c" and dtype.kind not in "bc" else x).astype(dtype, order="C")

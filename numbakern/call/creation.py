@@ -1,0 +1,155 @@
+"""Making arrays, moving them to and from the host, and the methods of `Array` that copy."""
+
+import functools
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbakern.base import options
+from numbakern.base.dtypes import as_dtype
+from numbakern.base.integers import as_shape
+from numbakern.call import copies
+from numbakern.call.op import ASSIGN, CAST, Op
+from numbakern.runtime import backends, staging, streams
+from numbakern.runtime import strides as arithmetic
+from numbakern.runtime.array import Array, allocate, register
+from numbakern.runtime.device import Device
+from numbakern.runtime.importing import adopt
+
+_FILL = Op(
+    "fill",
+    ("destination",),
+    lambda destination, value: None,
+    lambda destination, value: destination.fill(np.frombuffer(value, destination.dtype.newbyteorder("="))[0]),
+    lambda program, _, destination, value: copies.fill(program, destination, value),
+    updates=("destination",),
+)
+
+
+@functools.singledispatch
+def _move(x: Any, dtype: Any, device: int | None, stream: Any) -> Any:
+    array, handle = adopt("x", x), streams.for_call(stream)
+    dtype = as_dtype("dtype", array.dtype if dtype is None else dtype)
+    if isinstance(array, Array):
+        holder = array._storage.device
+        if holder.backend != backends.backend():
+            raise ValueError(f"x is an array of the {holder.backend} back end; expected {backends.backend()}")
+        if device is not None and _device(device) is not holder:
+            return _move(asnumpy(array, stream=stream), dtype, device, stream)
+    else:
+        if not isinstance(x, np.ndarray) and array.flags.owndata:  # Python's numbers have no dtype to keep
+            array = np.asarray(x, dtype)
+        elif 0 in array.strides:  # the result can be written, so a broadcast is spelled out
+            array = np.array(array, order="C")
+        array = staging.upload(_device(device), array, handle)
+    return array if array.dtype == dtype else CAST(array, dtype=dtype, stream=stream)
+
+
+register_container = _move.register
+"""Lets a class that holds arrays say how `asarray` moves it: `move(x, dtype, device, stream)`."""
+
+
+def asarray(x: Any, dtype: Any = None, *, device: int | None = None, stream: Any = None) -> Any:
+    """`x` as an `Array` on GPU number `device`: by default the one that holds it, or else the current one.
+
+    An array that is there already, of any library, is not copied unless `dtype` differs.
+    """
+    return _move(x, dtype, device, stream)
+
+
+def asnumpy(x: Any, *, stream: Any = None) -> NDArray[Any]:
+    """`x` as a NumPy array. This waits for the work that writes it."""
+    array = adopt("x", x)
+    if not isinstance(array, Array):
+        return array
+    order = staging.memory_order(array)
+    packed = array._permuted(order)
+    if not packed._dense:
+        order = list(range(array.ndim))
+        with options.override(backend=array._storage.device.backend):
+            packed = CAST(array, dtype=as_dtype("x", array.dtype), stream=stream)
+    return staging.download(packed, streams.for_call(stream)).transpose(np.argsort(order))
+
+
+def empty(shape: Any, dtype: Any = np.float64, *, device: int | None = None, stream: Any = None) -> Array:
+    """An uninitialised array."""
+    extents = as_shape(shape)
+    if min(extents, default=0) < 0:
+        raise ValueError(f"shape is {extents}; expected no negative length")
+    holder, handle = _device(device), streams.for_call(stream)
+    array = allocate(holder, extents, as_dtype("dtype", dtype), handle)
+    if handle:  # other streams must wait for the allocation itself
+        holder.run((), (), handle, (), [array._storage])
+    return array
+
+
+def zeros(shape: Any, dtype: Any = np.float64, *, device: int | None = None, stream: Any = None) -> Array:
+    """An array of zeros."""
+    return full(shape, 0, dtype, device=device, stream=stream)
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: int | None = None, stream: Any = None) -> Array:
+    """An array that holds `fill_value` everywhere, by default in that value's dtype."""
+    array = empty(
+        shape, adopt("fill_value", fill_value).dtype if dtype is None else dtype, device=device, stream=stream
+    )
+    assign(array, fill_value, stream=stream)
+    return array
+
+
+def assign(destination: Array, value: Any, *, stream: Any = None) -> None:
+    """`destination[...] = value`. A scalar travels as the kernel's argument, with no transfer."""
+    if isinstance(value, int | float | complex | np.generic):
+        _FILL(destination, value=np.asarray(value, as_dtype("x", destination.dtype)).tobytes(), stream=stream)
+        return
+    source = adopt("value", value)
+    while source.ndim > destination.ndim and source.shape[0] == 1:
+        source = source[0, ...]
+    ASSIGN(destination, source, stream=stream)
+
+
+def _device(index: Any) -> Device:
+    if isinstance(index, bool) or not isinstance(index, int | np.integer | None):
+        raise TypeError(f"device is {index!r}; expected a GPU's number")
+    return backends.device(None if index is None else operator.index(index))
+
+
+def _astype(self: Array, dtype: Any, *, copy: bool = True) -> Array:
+    """A contiguous copy in another dtype. With `copy=False`, the array itself if it has that dtype already."""
+    dtype = as_dtype("dtype", dtype)
+    return self if not copy and dtype == self.dtype else CAST(self, dtype=dtype)
+
+
+def _copy(self: Array) -> Array:
+    """A contiguous copy."""
+    return _astype(self, self.dtype)
+
+
+def _set(self: Array, key: Any, value: Any) -> None:
+    if not arithmetic.is_basic(key if isinstance(key, tuple) else (key,)):
+        raise TypeError(f"the index of an assignment is {key!r}; expected integers, slices, None or ...")
+    target = self[key]
+    same = isinstance(value, Array) and (value._address, value._signature) == (target._address, target._signature)
+    if not same or value._storage is not target._storage:  # `x[i] += y` assigns a view to itself
+        assign(target, value)
+
+
+def _to_numpy(self: Array, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+    if copy is False:
+        raise ValueError("copy is False, but an Array reaches NumPy only as a copy")
+    return np.asarray(asnumpy(self), dtype)
+
+
+register(
+    astype=_astype,
+    copy=_copy,
+    __copy__=_copy,
+    __deepcopy__=lambda self, memo: _copy(self),
+    __setitem__=_set,
+    __array__=_to_numpy,
+    # It is pickled as a NumPy array, and unpickled onto the reader's current device.
+    __reduce__=lambda self: (asarray, (asnumpy(self),)),
+)
+asarray.__module__ = "numbakern"  # pickles name it, so they must not depend on this file's place

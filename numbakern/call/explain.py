@@ -1,0 +1,67 @@
+"""Seeing what a call would do, without running it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from numbakern.base import options
+from numbakern.base.hardware import Hardware
+from numbakern.call.op import Planned
+from numbakern.call.program import Program, Step
+from numbakern.compiler.cache import Request
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The plan of one call."""
+
+    kernel: str
+    """The name that `nk.options(kernel=...)` takes. It is `"numpy"` on that back end, and `""` if nothing is to do."""
+    config: Any = None
+    declined: dict[str, str] = field(default_factory=dict)
+    """For each kernel that was passed over, why."""
+    launches: tuple[str, ...] = ()
+    """Every launch in order, with repacking and reductions."""
+    scratch_bytes: int = 0
+    _main: Step | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def ptx(self) -> str:
+        """The chosen kernel's PTX. Reading it compiles the kernel."""
+        return self._main.binary().ptx if self._main else ""
+
+
+def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """The plan that `op(*args, **kwargs)` would follow. Nothing is run, and no data is read or moved."""
+    program = program_of(op, args, kwargs)
+    if program is None or not program.steps:
+        return Explanation("numpy" if program is None else "")
+    launches = tuple(map(_name, program.steps))
+    if not program.choices:
+        main = program.steps[-1]
+        return Explanation(launches[-1], _config(main), {}, launches, program.scratch_bytes, main)
+    choice = next((each for each in program.choices if each.kernel.name == program.options.kernel), program.choices[-1])
+    main = next((step for step in program.steps if _config(step) == choice.config), program.steps[-1])
+    return Explanation(choice.kernel.name, choice.config, choice.declined, launches, program.scratch_bytes, main)
+
+
+def program_of(
+    op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], hardware: Hardware | None = None
+) -> Program | None:
+    """Record the first op that `op` calls: for `hardware`, which need not be present, or else for the back end."""
+    try:
+        with options.override(explaining=True, hardware=hardware or options.current.get().hardware):
+            op(*args, **kwargs)
+    except Planned as planned:
+        return planned.program
+    raise TypeError(f"op is {op!r}; expected one of numbakern's ops")
+
+
+def _config(step: Step) -> Any:
+    return step.source.config if isinstance(step.source, Request) else None
+
+
+def _name(step: Step) -> str:
+    if not isinstance(step.source, Request):
+        return step.source.name
+    return step.source.builder.rpartition(".")[2].replace(":build_", "_")

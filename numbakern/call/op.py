@@ -1,0 +1,331 @@
+"""`Op`: the path from a public function's arguments to its result, written once for every op and back end."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbakern.base import options
+from numbakern.base.hardware import Hardware
+from numbakern.base.recent import Recent
+from numbakern.call import copies, results
+from numbakern.call.program import Program
+from numbakern.call.view import Spec, View
+from numbakern.runtime import backends, staging, streams
+from numbakern.runtime import strides as arithmetic
+from numbakern.runtime.array import Array, allocate, host_view, overlap
+from numbakern.runtime.device import Device, Launch
+from numbakern.runtime.host import as_bytes
+from numbakern.runtime.importing import Operand, adopt
+
+Operands = Sequence[Operand | None]
+
+
+class Plan(NamedTuple):
+    """All that a repeated call needs. Its buffers are the operands, then the results, then the scratch."""
+
+    template: Any
+    results: list[tuple[Spec, arithmetic.Shape, int]]
+    """Each with its strides and its size in bytes."""
+    scratch_bytes: int
+    launches: list[Launch]
+
+
+class Planned(BaseException):
+    """Carries a program out of a public function, to `explain`. None means the `numpy` back end."""
+
+    def __init__(self, program: Program | None) -> None:
+        self.program = program
+
+
+plans: Recent[tuple[Any, ...], Plan] = Recent(2048)
+
+
+class Op:
+    """One operation. Its public function calls it with the arrays by position, and hashable settings by keyword.
+
+    - `operands` names the arrays, for errors. The last name covers any further ones, and a name that ends in `?`
+      may be None.
+    - `check(*views, **settings)` raises for bad arguments. It returns a `Spec`, or a tuple of these trees, or None.
+    - `reference(*arrays, **settings)` is the definition in NumPy. It returns arrays in a tree of the same form.
+    - `lower(program, result, *views, **settings)` records the launches. Results are contiguous and aligned, and
+      overlap no operand. It is not called when there is nothing to write.
+    - `updates` names operands that are changed in place.
+    - `check_values(*arrays, **settings)` sees the operands that are on the host, and None for the others.
+    - `elementwise` lets `out` be the very same view as an operand, with no temporary.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        operands: tuple[str, ...],
+        check: Callable[..., Any],
+        reference: Callable[..., Any],
+        lower: Callable[..., None],
+        *,
+        updates: tuple[str, ...] = (),
+        check_values: Callable[..., None] | None = None,
+        elementwise: bool = False,
+    ) -> None:
+        self.name, self.operands = name, operands
+        self.check, self.reference, self.lower = check, reference, lower
+        self.check_values, self.elementwise = check_values, elementwise
+        self._updated = [operands.index(name) for name in updates]
+
+    def __call__(self, *given: Any, out: Any = None, stream: Any = None, **settings: Any) -> Any:
+        chosen = options.current.get()
+        # The usual call, on arrays of one device and with a plan that is already made, is looked up and launched.
+        if out is None and not self._updated and chosen.capture is None:
+            key: list[Any] = [self, chosen, *settings.items()]
+            device = None
+            for array in given:
+                if type(array) is Array and (device is None or array._storage.device is device):
+                    device = array._storage.device
+                    key.append(array._signature)
+                elif array is None:
+                    key.append(None)
+                else:
+                    break
+            else:
+                plan = plans.get((device, *key))
+                if plan is not None and device is not None:
+                    arrays = self._run(device, plan, given, (), 0 if stream is None else streams.handle_of(stream))
+                    return arrays[0] if type(plan.template) is Spec else results.rebuild(plan.template, iter(arrays))
+        return self._call_generally(given, out, streams.for_call(stream), settings, chosen)
+
+    def _call_generally(
+        self, given: tuple[Any, ...], out: Any, stream: int, settings: dict[str, Any], chosen: options.Options
+    ) -> Any:
+        operands = [self._adopt(index, value) for index, value in enumerate(given)]
+        for index in self._updated:
+            results.check_writable(self._name(index), given[index], operands[index])
+        outs = {id(leaf): adopt("out", leaf) for leaf in _arrays_in(out)}
+        resident = [(self._name(i), x) for i, x in enumerate(operands) if isinstance(x, Array)]
+        resident += [("out", x) for x in outs.values() if isinstance(x, Array)]
+        signatures = [_signature(operand) for operand in operands]
+        if chosen.explaining:
+            hardware = chosen.hardware or _device_of(resident).hardware
+            raise Planned(self._record(hardware, signatures, settings, chosen)[1])
+        device = _device_of(resident)
+        plan = self._plan(device, signatures, settings, chosen)
+
+        wanted = list(results.leaves(plan.template, out))
+        targets = [None if leaf is None else outs.get(id(leaf)) for _, _, leaf in wanted]
+        for (name, spec, leaf), target in zip(wanted, targets, strict=True):
+            if leaf is not None:
+                if target is None:
+                    raise TypeError(f"{name} is a tuple; expected an array of shape {spec.shape}")
+                results.check_writable(name, leaf, target)
+                results.check_out(name, target, spec)
+        if device.hardware is None:
+            operands = [host_view(x) if isinstance(x, Array) else x for x in operands]
+        if self.check_values is not None:
+            self.check_values(*(None if isinstance(x, Array) else x for x in operands), **settings)
+
+        if device.hardware is None:
+            values = self._on_host(plan, operands, targets, settings, bool(resident))
+        else:
+            values = self._on_device(device, plan, operands, targets, stream, bool(resident))
+        finished = (value if leaf is None else leaf for (_, _, leaf), value in zip(wanted, values, strict=True))
+        return results.rebuild(plan.template, finished)
+
+    def _name(self, index: int) -> str:
+        last = len(self.operands) - 1
+        return (
+            self.operands[index].rstrip("?") if index <= last else f"{self.operands[last].rstrip('?')}[{index - last}]"
+        )
+
+    def _adopt(self, index: int, value: Any) -> Any:
+        if value is None and self.operands[min(index, len(self.operands) - 1)].endswith("?"):
+            return None
+        return adopt(self._name(index), value)
+
+    def _plan(self, device: Device, signatures: list[Any], settings: dict[str, Any], chosen: options.Options) -> Plan:
+        key = (device, self, chosen._replace(capture=None), *settings.items(), *signatures)
+        plan = plans.get(key)
+        if plan is None:
+            template, program = self._record(device.hardware, signatures, settings, chosen)
+            layouts = []
+            for _, spec, _ in results.leaves(template, None):
+                strides = arithmetic.dense(spec.shape, spec.dtype.itemsize)
+                layouts.append((spec, strides, arithmetic.span(spec.shape, strides, spec.dtype.itemsize)[1]))
+            if program is None:
+                return Plan(template, layouts, 0, [])
+            launches = [step.bind(device) for step in program.steps]
+            plan = plans.remember(key, Plan(template, layouts, program.scratch_bytes, launches))
+        return plan
+
+    def _record(
+        self, hardware: Hardware | None, signatures: list[Any], settings: dict[str, Any], chosen: options.Options
+    ) -> tuple[Any, Program | None]:
+        views = [signature and View(slot, *signature) for slot, signature in enumerate(signatures)]
+        template = self.check(*(view and copies.native(view) for view in views), **settings)
+        if hardware is None:
+            return template, None
+        specs = [spec for _, spec, _ in results.leaves(template, None)]
+        outputs = [
+            View(slot, shape, arithmetic.dense(shape, dtype.itemsize), dtype)
+            for slot, (shape, dtype) in enumerate(specs, len(views))
+        ]
+        program = Program(hardware, chosen, len(views) + len(outputs))
+        if any(view.size for view in (*outputs, *(views[index] for index in self._updated))):
+            usable = [view and copies.usable(program, view) for view in views]
+            self.lower(program, results.rebuild(template, iter(outputs)), *usable, **settings)
+            for index in self._updated:
+                if usable[index] is not views[index]:
+                    copies.restore(program, views[index], usable[index])
+        names = [kernel.name for choice in program.choices for kernel in choice.kernels]
+        if names and chosen.kernel is not None and chosen.kernel not in names:
+            raise ValueError(f"kernel is {chosen.kernel!r}; expected one of {self.name}'s: {', '.join(names)}")
+        return template, program
+
+    def _run(
+        self, device: Device, plan: Plan, operands: Sequence[Any], targets: Sequence[Array | None], stream: int
+    ) -> list[Array]:
+        """Launch a plan, into `targets` where they are given, and else into fresh arrays."""
+        addresses, reads, writes, arrays = [], [], [], []
+        for operand in operands:
+            if operand is None:
+                addresses.append(0)
+            else:
+                addresses.append(operand._address & ~15)  # the low bits are in the plan
+                reads.append(operand._storage)
+        for index, ((shape, dtype), strides, nbytes) in enumerate(plan.results):
+            array = targets[index] if targets else None
+            if array is None:
+                storage = device.allocate(nbytes, stream)
+                array = Array(storage, storage.address, shape, strides, dtype)
+            arrays.append(array)
+            addresses.append(array._address)
+            writes.append(array._storage)
+        if plan.scratch_bytes:
+            writes.append(device.allocate(plan.scratch_bytes, stream))
+            addresses.append(writes[-1].address)
+        for index in self._updated:
+            writes.append(operands[index]._storage)
+        device.run(plan.launches, addresses, stream, reads, writes)
+        return arrays
+
+    def _on_device(
+        self, device: Device, plan: Plan, operands: Operands, targets: Operands, stream: int, resident: bool
+    ) -> list[Any]:
+        staged: list[Any] = [staging.upload(device, x, stream) if isinstance(x, np.ndarray) else x for x in operands]
+        for index, operand in enumerate(staged):
+            read_only = operand is not None and index not in self._updated
+            if read_only and any(overlap(operand, staged[i]) for i in self._updated):
+                staged[index] = _snapshot(operand, stream)
+        direct: list[Array | None] = []
+        for target, (spec, _, _) in zip(targets, plan.results, strict=True):
+            direct.append(target if isinstance(target, Array) and self._takes(target, spec, staged, direct) else None)
+        arrays = self._run(device, plan, staged, direct, stream)
+
+        for index in self._updated:
+            if isinstance(operands[index], np.ndarray):
+                deliver(staged[index], operands[index], stream)
+        values: list[Any] = []
+        for array, target in zip(arrays, targets, strict=True):
+            if target is not None and target is not array:
+                deliver(array, target, stream)
+            values.append(array if resident or target is not None else staging.download(array, stream)[()])
+        return values
+
+    def _takes(self, target: Array, spec: Spec, operands: Sequence[Any], earlier: Sequence[Array | None]) -> bool:
+        """Whether the kernels can write straight into `target`."""
+        if target.dtype != spec.dtype or target._address & 15 or not target._dense:
+            return False
+        for other in (*operands, *earlier):
+            if other is not None and overlap(other, target):
+                same = other._address == target._address and other._signature == target._signature
+                if not (self.elementwise and same):
+                    return False
+        return True
+
+    def _on_host(
+        self, plan: Plan, operands: Sequence[Any], targets: Operands, settings: dict[str, Any], resident: bool
+    ) -> list[Any]:
+        updated = [operands[index] for index in self._updated]
+        inputs = [
+            x if x is None or index in self._updated else _readable(x, updated) for index, x in enumerate(operands)
+        ]
+        with np.errstate(all="ignore"):
+            computed = list(results.leaves(plan.template, self.reference(*inputs, **settings)))
+            arrays = [_readable(np.asarray(value, spec.dtype, order="C"), operands) for _, spec, value in computed]
+            values: list[Any] = []
+            for array, target, (spec, strides, _) in zip(arrays, targets, plan.results, strict=True):
+                assert array.shape == spec.shape, f"the reference of {self.name} gave {array.shape}, not {spec.shape}"
+                if target is not None:
+                    (host_view(target) if isinstance(target, Array) else target)[...] = array
+                if resident:
+                    storage = backends.HOST.adopt(as_bytes(array))
+                    values.append(Array(storage, storage.address, spec.shape, strides, spec.dtype))
+                else:
+                    values.append(array[()])
+        return values
+
+
+def _arrays_in(tree: Any) -> list[Any]:
+    if isinstance(tree, tuple):
+        return [leaf for branch in tree for leaf in _arrays_in(branch)]
+    return [] if tree is None else [tree]
+
+
+def _signature(operand: Operand | None) -> Any:
+    if operand is None:
+        return None
+    return operand._signature if isinstance(operand, Array) else staging.layout_on_device(operand)
+
+
+def _device_of(arrays: list[tuple[str, Array]]) -> Device:
+    """The device that holds all the arrays, or the current one if there are none."""
+    if not arrays:
+        return backends.device()
+    first, device = arrays[0][0], arrays[0][1]._storage.device
+    for name, array in arrays:
+        other = array._storage.device
+        if other.backend != backends.backend():
+            raise ValueError(f"{name} is an array of the {other.backend} back end; expected {backends.backend()}")
+        if other is not device:
+            raise ValueError(f"{name} is on {other}; expected it on {device}, where {first} is")
+    return device
+
+
+def _readable(array: Any, written: Sequence[Any]) -> Any:
+    """A NumPy array in native byte order that shares no memory with any of `written`."""
+    shared = any(other is not None and np.may_share_memory(array, other) for other in written)
+    return array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), copy=shared)
+
+
+def _snapshot(array: Array, stream: int) -> Array:
+    """A private copy of all the bytes under an array, viewed with the same signature so that its plan still holds."""
+    low, high = arithmetic.span(array.shape, array.strides, array.itemsize)
+    device, start = array._storage.device, (array._address + low) & 15
+    room = allocate(device, (start + high - low,), np.dtype(np.uint8), stream)
+    ASSIGN(room[start:], array._derive(low, (high - low,), (1,), room.dtype), stream=stream)
+    return room._derive(start - low, array.shape, array.strides, array.dtype)
+
+
+def deliver(array: Any, target: Any, stream: int) -> None:
+    """Copy an `Array` into an array on the same device or on the host, casting on the device."""
+    if isinstance(target, Array):
+        ASSIGN(target, array, stream=stream)
+        return
+    dtype = target.dtype if target.dtype.isnative else target.dtype.newbyteorder("=")
+    if array.dtype != dtype or not array._dense:
+        array = CAST(array, dtype=dtype, stream=stream)
+    staging.download(array, stream, target)
+
+
+ASSIGN = Op(
+    "assign",
+    ("destination", "value"),
+    copies.check_assignment,
+    lambda destination, value: np.copyto(destination, copies.cast_on_host(value, destination.dtype)),
+    lambda program, _, destination, value: copies.copy(program, destination, value.broadcast_to(destination.shape)),
+    updates=("destination",),
+)
+"""`destination[...] = value`."""
+
+CAST = Op(
+    "astype", ("x",), copies.check_cast, copies.cast_on_host, lambda program, y, x, dtype: copies.copy(program, y, x)
+)
+"""A contiguous copy, in `dtype`."""

@@ -1,0 +1,118 @@
+"""The launches of one call, recorded once for its shapes and then replayed with each call's addresses."""
+
+import math
+import struct
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from numbakern.base.dtypes import DType
+from numbakern.base.hardware import Hardware
+from numbakern.base.integers import round_up
+from numbakern.base.launch import Argument, Binary, Dimensions, Geometry, Pointer
+from numbakern.base.options import Options
+from numbakern.call.view import VECTOR_BYTES, View
+from numbakern.compiler import cache
+from numbakern.dispatch.kernel import Kernel
+from numbakern.dispatch.selection import Choice, select
+from numbakern.runtime import strides as arithmetic
+from numbakern.runtime.device import Device, Launch
+from numbakern.runtime.strides import Shape
+
+_SCRATCH_ALIGNMENT = 256
+_MOST_BLOCKS = (2**31 - 1, 65535, 65535)
+
+
+class Step(NamedTuple):
+    """One launch."""
+
+    source: cache.Request | Binary
+    geometry: Geometry
+    arguments: tuple[Any, ...]
+
+    def binary(self) -> Binary:
+        return self.source if isinstance(self.source, Binary) else cache.load(self.source)
+
+    def bind(self, device: Device) -> Launch:
+        binary = self.binary()
+        values = list(_flatten(self.arguments))
+        assert len(values) == len(binary.parameters), f"{binary.name} takes {binary.parameters}, not {values}"
+        return device.bind(binary, self.geometry, list(map(_pack, binary.parameters, values)))
+
+
+class Program:
+    """What an op's `lower` writes to. Recording is pure: it needs no GPU, and compiles and allocates nothing."""
+
+    def __init__(self, hardware: Hardware, options: Options, scratch_slot: int) -> None:
+        self.hardware, self.options = hardware, options
+        self.steps: list[Step] = []
+        self.choices: list[Choice] = []
+        self.scratch_bytes = 0
+        self._scratch_slot = scratch_slot
+
+    def scratch(self, shape: Shape, dtype: DType, *, aligned_rows: bool = False) -> View:
+        """Uninitialised memory for the length of the call. With `aligned_rows`, each row starts on 16 bytes."""
+        padded = (*shape[:-1], round_up(shape[-1], VECTOR_BYTES // dtype.itemsize)) if aligned_rows else shape
+        start = round_up(self.scratch_bytes, _SCRATCH_ALIGNMENT)
+        self.scratch_bytes = start + math.prod(padded) * dtype.itemsize
+        return View(self._scratch_slot, shape, arithmetic.dense(padded, dtype.itemsize), dtype, start)
+
+    def dispatch(self, kernels: Sequence[Kernel[Any, Any]], problem: Any, operands: Any) -> None:
+        """Choose one of `kernels` for the problem, and record its launches."""
+        choice = select(kernels, problem, self.hardware, self.options)
+        self.choices.append(choice)
+        choice.kernel.launch(self, problem, choice.config, operands)
+
+    def launch(
+        self,
+        builder: str | Binary,
+        config: Hashable,
+        arguments: tuple[Any, ...],
+        *,
+        grid: int | Shape,
+        block: int | Shape,
+        shared: int = 0,
+        cluster: int = 1,
+    ) -> None:
+        """Record a launch of the kernel that the module `builder` builds from `config`. An empty grid does nothing.
+
+        Arguments are numbers, views (their addresses), tensor maps, None (0) and tuples of these.
+        """
+        blocks = _dimensions(grid)
+        if any(count > most for count, most in zip(blocks, _MOST_BLOCKS, strict=True)):
+            raise ValueError(f"the arrays need a grid of {blocks} blocks; expected at most {_MOST_BLOCKS}")
+        if 0 in blocks:
+            return
+        # What we compile waits for the previous kernel itself, so it may be launched before that one ends.
+        early = isinstance(builder, str) and self.hardware.capability >= (9, 0)
+        source = cache.Request(builder, config, self.hardware.architecture) if isinstance(builder, str) else builder
+        self.steps.append(Step(source, Geometry(blocks, _dimensions(block), shared, cluster, early), arguments))
+
+
+def _dimensions(extent: int | Shape) -> Dimensions:
+    x, y, z, *_ = (*(extent if isinstance(extent, tuple) else (extent,)), 1, 1)
+    return x, y, z
+
+
+def _flatten(values: tuple[Any, ...]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, View):
+            yield Pointer(value.slot, value.offset)
+        elif isinstance(value, tuple) and not isinstance(value, Pointer):
+            yield from _flatten(value)
+        else:
+            yield value
+
+
+def _pack(code: str, value: Any) -> Argument:
+    if isinstance(value, Pointer | bytes):
+        return value
+    if value is None:
+        return bytes(struct.calcsize(code))
+    try:
+        return struct.pack("=" + code, value)
+    except OverflowError:  # a float beyond float32 rounds to infinity, as in NumPy
+        return struct.pack("=" + code, math.copysign(math.inf, value))
+    except struct.error:
+        raise ValueError(
+            f"a length or scalar is {value!r}; expected one that fits {struct.calcsize(code)} bytes"
+        ) from None

@@ -1,0 +1,37 @@
+"""What a family tells dispatch about each of its kernels."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, ClassVar, Generic, TypeVar
+
+from numbakern.base.hardware import Hardware
+
+Problem = TypeVar("Problem")
+Config = TypeVar("Config")
+
+
+class Kernel(ABC, Generic[Problem, Config]):
+    """One technique for one kind of problem. Problems and configs are frozen dataclasses, and every method is pure."""
+
+    name: ClassVar[str]
+    """What `nk.options(kernel=...)` and `nk.explain` call it."""
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        """Why it cannot run the problem on this card, if it cannot."""
+        return None
+
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        """Why a later kernel suits the problem better, if one does. It still runs the problem when forced."""
+        return None
+
+    @abstractmethod
+    def choose(self, problem: Problem, hardware: Hardware) -> Config:
+        """The config that a cost model expects to be fastest."""
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterable[Config]:
+        """The configs that are valid for the problem and worth timing, that of `choose` among them."""
+        return [self.choose(problem, hardware)]
+
+    @abstractmethod
+    def launch(self, program: Any, problem: Problem, config: Config, operands: Any) -> None:
+        """Add the launches that solve the problem to a `Program`. `operands` is the family's own record of views."""
