@@ -1,4 +1,5 @@
 import pytest
+
 from numbakern.base.options import options
 from numbakern.runtime import backends
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from numbakern.compiler.assembler import assemble
-from numbakern.runtime import backends
 
 from numbakern.base.launch import Geometry, Pointer, TensorLayout
+from numbakern.compiler.assembler import assemble
+from numbakern.runtime import backends
 
 SHARED_ALIGNMENT = 1024
 

@@ -1,0 +1,1 @@
+"""Products of dense matrices: `matmul`, `addmm` and `linear`."""

@@ -1,0 +1,132 @@
+"""From operands of any rank and strides to one batch of matrices, and on to a kernel."""
+
+import math
+
+from numbakern.base import dtypes
+from numbakern.base.activations import Activation
+from numbakern.base.dtypes import DType
+from numbakern.base.integers import ceil_div, round_up
+from numbakern.call import copies
+from numbakern.call.program import Program
+from numbakern.call.view import View
+from numbakern.gemm.dense.plans.gemv import MOST_ROWS, Gemv
+from numbakern.gemm.dense.plans.mma import Mma
+from numbakern.gemm.dense.plans.simt import Simt
+from numbakern.gemm.dense.plans.wgmma import Wgmma
+from numbakern.gemm.dense.problem import Operands, Problem, is_transposed, vectorized
+from numbakern.gemm.dense.reference import accumulator_for
+from numbakern.gemm.outputs import Output, as_matrices, partial_output, reduce_partials
+
+KERNELS = (Gemv(), Wgmma(), Mma(), Simt())
+"""In order of preference."""
+
+SPLIT_THREADS = 256
+_LONGEST = 2**31 - 2**16
+"""Kernels count rows, columns and K in 32 bits, with room for a tile past the end."""
+
+
+def lower_product(
+    program: Program,
+    result: View,
+    a: View,
+    b: View,
+    *,
+    bias: View | None = None,
+    residual: View | None = None,
+    activation: Activation | None = None,
+    alpha: complex = 1,
+    beta: complex = 1,
+    precision: str = "highest",
+) -> None:
+    """Record `result = activation(alpha * a @ b + bias) + beta * residual`, with `np.matmul`'s rules for shapes."""
+    dtype = dtypes.promote(a.dtype, b.dtype)
+    # Give every view two axes of its own, and the batch axes of the result.
+    shape = result.shape
+    missing = (..., *((None,) if a.ndim == 1 else (slice(None),)), *((None,) if b.ndim == 1 else (slice(None),)))
+    results = [view and view.broadcast_to(shape)[missing] for view in (result, bias, residual)]
+    a, b = a[None] if a.ndim == 1 else a, b[None] if b.ndim == 1 else b.mT
+    *batch, m, n = results[0].shape  # type: ignore[union-attr]
+    a, b = (view.broadcast_to((*batch, *view.shape[-2:])) for view in (a, b))
+
+    # With one B for the whole batch, the batch is just more rows.
+    count = math.prod(batch)
+    if math.prod(b.distinct().shape[:-2]) <= 1 and all(
+        view is None or view.try_reshape(count * m, view.shape[-1]) for view in (a, *results)
+    ):
+        count, m, b = 1, count * m, b[(0,) * len(batch)]
+    a, b = _batched(program, a, count, m), _batched(program, b, count, n)
+    out, bias, residual = (view and _batched(program, view, count, m) for view in results)
+    assert out is not None
+    output = Output(out, accumulator_for(dtype, result.dtype), bias, residual, activation, alpha, beta)
+    _multiply(program, Operands(a, b, output), dtype, precision)
+
+
+def _batched(program: Program, view: View, count: int, rows: int) -> View:
+    """With one batch axis. Batch axes that broadcast in part have no single stride, and are spelled out."""
+    shape = count, rows, view.shape[-1]
+    if (direct := view.try_reshape(*shape)) is not None:
+        return direct
+    if is_transposed(view):
+        return copies.reshape(program, view.mT, count, view.shape[-1], rows).mT
+    return copies.reshape(program, view, *shape)
+
+
+def _multiply(program: Program, operands: Operands, dtype: DType, precision: str) -> None:
+    a, b, output = operands
+    (batch, m, k), n = a.shape, b.shape[1]
+    if k == 0:
+        zeros = program.scratch((1, 1, n), output.accumulator)
+        copies.fill(program, zeros)
+        reduce_partials(program, zeros.broadcast_to((batch, m, n)), output)
+    elif max(m, n) > _LONGEST:
+        _in_halves(program, operands, dtype, precision)
+    elif k > _LONGEST:
+        pieces = ceil_div(k, _LONGEST)
+        shares = partial_output(program, output, pieces).result
+        for i in range(pieces):
+            stretch, share = slice(i * _LONGEST, (i + 1) * _LONGEST), shares[i * batch : (i + 1) * batch]
+            _multiply(program, Operands(a[..., stretch], b[..., stretch], Output(share, share.dtype)), dtype, precision)
+        reduce_partials(program, shares, output)
+    else:
+        if not _uses_tf32(program, dtype, precision, min(m, n), k):
+            precision = "highest"
+        if precision == "tf32x3":
+            a, b = _split(program, a, low_first=True), _split(program, b, low_first=False)
+        problem = Problem(batch, m, n, a.shape[2], dtype, precision, is_transposed(a), is_transposed(b), output.finish)
+        program.dispatch(KERNELS, problem, Operands(a, b, output))
+
+
+def _uses_tf32(program: Program, dtype: DType, precision: str, narrowest: int, k: int) -> bool:
+    """A lower precision is a permission. Where it would gain nothing, the product is exact."""
+    if dtype != dtypes.FLOAT32 or program.hardware.capability < (8, 0) or 4 * k > _LONGEST:
+        return False
+    return program.options.kernel in ("wgmma", "mma") or (program.options.kernel is None and narrowest > MOST_ROWS)
+
+
+def _in_halves(program: Program, operands: Operands, dtype: DType, precision: str) -> None:
+    a, b, output = operands
+    by_rows = a.shape[1] > b.shape[1]
+    middle = round_up(max(a.shape[1], b.shape[1]) // 2, 256)
+    for half in (slice(middle), slice(middle, None)):
+        key = (slice(None), half) if by_rows else (..., half)
+        result, bias, residual = (view and view[key] for view in (output.result, output.bias, output.residual))
+        assert result is not None
+        pair = (a[:, half], b) if by_rows else (a, b[:, half])
+        _multiply(
+            program, Operands(*pair, output._replace(result=result, bias=bias, residual=residual)), dtype, precision
+        )
+
+
+def _split(program: Program, view: View, *, low_first: bool) -> View:
+    """The operand's tf32 parts side by side along K. See split.py."""
+    distinct = view[:1] if view.strides[0] == 0 else view
+    source = vectorized(program, distinct, dtypes.FLOAT32, transposable=False)
+    (batch, rows, k), run = source.shape, 4
+    runs = ceil_div(k, run)
+    parts = program.scratch((batch, rows, 3 * runs * run), dtypes.FLOAT32)
+    arguments, grid = (
+        (as_matrices(parts), as_matrices(source), batch, rows, runs),
+        ceil_div(batch * rows * runs, SPLIT_THREADS),
+    )
+    program.launch("numbakern.gemm.dense.split", low_first, arguments, grid=grid, block=SPLIT_THREADS)
+    return parts.broadcast_to((view.shape[0], *parts.shape[1:]))

@@ -1,0 +1,115 @@
+"""The product on the tensor cores of any card: `cp.async` fills a ring of stages, and each warp runs `mma.sync`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numba import cuda
+
+from numbakern.base.dtypes import DType
+from numbakern.compiler.language import Registers, Static, device, i32, part, registers, shared_memory, u32, unrolled
+from numbakern.compiler.parameters import I32
+from numbakern.gemm.dense.plans.mma import MmaConfig
+from numbakern.gemm.dense.problem import Variant
+from numbakern.gemm.epilogue import Destination, Epilogue, Matrices
+from numbakern.gemm.work import Work, locate
+from numbakern.ptx import memory, mma
+from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.warp import lane, warp
+from numbakern.tiles.elements import fill
+from numbakern.tiles.padded import PaddedTile
+
+
+@dataclass(frozen=True)
+class Operand(Static):
+    """One step of A or of B in shared memory."""
+
+    dtype: DType
+    extent: int
+    depth: int
+    transposed: bool
+    threads: int
+
+    @property
+    def tile(self) -> PaddedTile:
+        rows, columns = (self.depth, self.extent) if self.transposed else (self.extent, self.depth)
+        return PaddedTile(self.dtype, rows, columns, self.transposed)
+
+    @device
+    def load(self, tile: int, source: Matrices, batch: int, first: int, rows: int, step: int, k: int) -> None:
+        corner = source.address + batch * source.batch_stride + first * source.row_stride
+        rows_left, depth_left = i32(rows - first), i32(k - step * self.depth)
+        if self.transposed:
+            start = corner + step * self.depth * source.column_stride
+            self.tile.load(tile, start, source.column_stride, depth_left, rows_left, self.threads)
+        else:
+            start = corner + step * (self.depth * self.tile.size)
+            self.tile.load(tile, start, source.row_stride, rows_left, depth_left, self.threads)
+
+
+def build(variant: Variant[MmaConfig]) -> Any:
+    config, promote = variant.config, variant.promote
+    block_m, block_n, stages, warps_n = config.block_m, config.block_n, config.stages, config.warps_n
+    depth, steps_in_stage = config.depth_bytes // variant.dtype.itemsize, config.depth_bytes // mma.STEP_BYTES
+    down, across = block_m // config.warps_m // 16, block_n // warps_n // 8  # a warp's tile, in fragments
+    count = 4 * down * across
+
+    left = Operand(variant.dtype, block_m, depth, variant.a_transposed, config.threads)
+    right = Operand(variant.dtype, block_n, depth, variant.b_transposed, config.threads)
+    stage_bytes = left.tile.nbytes + right.tile.nbytes
+    epilogue = Epilogue(variant.finish, 2)
+    multiply, wait_for_oldest = mma.multiply(variant.dtype), memory.wait_for_copies(stages - 2)
+
+    @device
+    def stage_of(step: int) -> int:
+        return i32(shared_memory() + divide(step, stages)[1] * stage_bytes)
+
+    @device
+    def multiply_stage(total: Registers, stage: int, row: int, column: int) -> None:
+        a, b = registers(4 * down, u32), registers(2 * across, u32)
+        for step in unrolled(steps_in_stage):
+            for i in unrolled(down):
+                left.tile.load_a(part(a, 4 * i), stage, row + 16 * i, step)
+            for j in unrolled(across // 2):
+                right.tile.load_b(part(b, 4 * j), stage + left.tile.nbytes, column + 16 * j, step)
+            for i in unrolled(down):
+                for j in unrolled(across):
+                    multiply(part(total, 4 * (i * across + j)), part(a, 4 * i), part(b, 2 * j))
+
+    @cuda.jit(launch_bounds=(config.threads, 1))
+    def gemm_mma(a: Matrices, b: Matrices, to: Destination, work: Work, k: I32) -> None:
+        tile = locate(work, cuda.blockIdx.x)
+        top, first = i32(tile.down * block_m), i32(tile.across * block_n)
+        warp_row, warp_column = divide(warp(), warps_n)
+        row, column = warp_row * 16 * down, warp_column * 8 * across
+        total = registers(count, epilogue.value)
+        fill(total, count, 0)
+
+        # Each turn loads one step, and multiplies the one that was loaded `stages - 1` turns before.
+        for turn in range(i32(tile.steps + stages - 1)):
+            wait_for_oldest()
+            cuda.syncthreads()
+            if turn < tile.steps:
+                step = tile.first_step + turn
+                left.load(stage_of(turn), a, tile.batch, top, to.rows, step, k)
+                right.load(stage_of(turn) + left.tile.nbytes, b, tile.batch, first, to.columns, step, k)
+            memory.commit_copies()
+            if turn >= stages - 1:
+                if promote:
+                    partial = registers(count, epilogue.value)
+                    fill(partial, count, 0)
+                    multiply_stage(partial, stage_of(turn + 1), row, column)
+                    for i in unrolled(count):
+                        total[i] += partial[i]
+                else:
+                    multiply_stage(total, stage_of(turn + 1), row, column)
+
+        # A thread holds pairs of neighbours. They are finished and stored one row at a time.
+        for line in unrolled(2 * down):
+            own_row, own_column = top + row + 8 * line + (lane() >> 2), first + column + 2 * (lane() & 3)
+            pairs = part(total, 4 * across * (line >> 1) + 2 * (line & 1))
+            for j in unrolled(across):
+                epilogue.apply(part(pairs, 4 * j), to, tile.matrix, own_row, own_column + 8 * j)
+            for j in unrolled(across):
+                epilogue.store(part(pairs, 4 * j), to, tile.matrix, own_row, own_column + 8 * j)
+
+    return gemm_mma

@@ -1,0 +1,202 @@
+"""`matmul`, `addmm` and `linear`."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from numbakern.base import dtypes
+from numbakern.base.activations import Activation, as_activation
+from numbakern.base.dtypes import DType
+from numbakern.call.op import Op
+from numbakern.call.program import Program
+from numbakern.call.view import Spec, View
+from numbakern.gemm.dense import reference
+from numbakern.gemm.dense.lowering import lower_product
+from numbakern.runtime.array import register
+
+PRECISIONS = ("highest", "tf32x3", "tf32")
+
+
+def matmul(
+    a: Any, b: Any, *, out_dtype: Any = None, precision: str = "highest", out: Any = None, stream: Any = None
+) -> Any:
+    """`np.matmul`: (..., M, K) by (..., K, N) gives (..., M, N). Batches broadcast, and an operand may be a vector.
+
+    The result has the operands' promoted dtype, or `out_dtype`, except that int8 by int8 gives int32. Half types add
+    up in float32. For float32, `precision` lets tensor cores trade accuracy for speed: `"tf32x3"` keeps about 21 bits
+    of each product, and `"tf32"` about 10.
+    """
+    return _MATMUL(a, b, out=out, stream=stream, out_dtype=_dtype(out_dtype), precision=_precision(precision))
+
+
+def addmm(
+    c: Any,
+    a: Any,
+    b: Any,
+    *,
+    alpha: complex = 1,
+    beta: complex = 1,
+    out_dtype: Any = None,
+    precision: str = "highest",
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`alpha * a @ b + beta * c` in one kernel. `c` broadcasts to the product, and with `beta=0` it is not read."""
+    alpha, beta = _number("alpha", alpha), _number("beta", beta)
+    settings = {"alpha": alpha, "beta": beta, "out_dtype": _dtype(out_dtype), "precision": _precision(precision)}
+    return _ADDMM(c, a, b, out=out, stream=stream, **settings)
+
+
+def linear(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    activation: Any = None,
+    residual: Any = None,
+    out_dtype: Any = None,
+    precision: str = "highest",
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`activation(x @ weight.T + bias) + residual` in one kernel, rounded once.
+
+    `x` is (..., K) and `weight` is (N, K). `bias` and `residual` broadcast to the result, (..., N). `activation` is
+    `"relu"`, `"gelu"`, `"gelu_tanh"`, `"silu"`, or a Python function of one float, which is compiled in.
+    """
+    settings = {
+        "activation": as_activation(activation),
+        "out_dtype": _dtype(out_dtype),
+        "precision": _precision(precision),
+    }
+    return _LINEAR(x, weight, bias, residual, out=out, stream=stream, **settings)
+
+
+def _dtype(out_dtype: Any) -> DType | None:
+    return None if out_dtype is None else dtypes.as_dtype("out_dtype", out_dtype, dtypes.NUMBERS)
+
+
+def _precision(precision: Any) -> str:
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise ValueError(f"precision is {precision!r}; expected one of {', '.join(PRECISIONS)}")
+    return precision
+
+
+def _number(name: str, value: Any) -> complex:
+    """As the simplest Python type that holds it, so that `2.0` scales integers."""
+    number = value.item() if isinstance(value, np.generic | np.ndarray) and value.ndim == 0 else value
+    if not isinstance(number, numbers.Complex):
+        raise TypeError(f"{name} is {value!r}; expected a number")
+    if isinstance(number, numbers.Integral):
+        return int(number)
+    number = complex(number)
+    return (
+        number if number.imag else int(number.real) if number.real.is_integer() and abs(number) < 2**53 else number.real
+    )
+
+
+def _result_dtype(names: tuple[str, str], a: View, b: View, out_dtype: DType | None) -> DType:
+    for name, view in zip(names, (a, b), strict=True):
+        dtypes.require_dtype(name, view.dtype, dtypes.NUMBERS)
+        if not view.ndim:
+            raise ValueError(f"{name} is a scalar; expected an array with at least one axis")
+    natural = reference.result_dtype(a.dtype, b.dtype)
+    if out_dtype is not None and not dtypes.can_cast(natural, out_dtype):
+        raise TypeError(f"out_dtype is {out_dtype}; expected one that {natural} casts to as 'same_kind'")
+    return natural if out_dtype is None else out_dtype
+
+
+def check_term(name: str, term: View | None, shape: tuple[int, ...], accumulator: DType) -> None:
+    """Check something that is added to a product."""
+    if term is not None:
+        term.broadcast_to(shape, name)
+        if not dtypes.can_cast(term.dtype, accumulator):
+            raise TypeError(f"{name} has dtype {term.dtype}; expected one that can be added to {accumulator} sums")
+
+
+def _check_matmul(a: View, b: View, *, out_dtype: DType | None, precision: str) -> Spec:
+    dtype = _result_dtype(("a", "b"), a, b, out_dtype)
+    if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        axis = "only" if b.ndim == 1 else "second to last"
+        raise ValueError(
+            f"b has shape {b.shape}; expected its {axis} axis to be {a.shape[-1]}, as a has shape {a.shape}"
+        )
+    try:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(
+            f"b has shape {b.shape}; expected batch axes that broadcast with those of a, {a.shape}"
+        ) from None
+    return Spec((*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ())), dtype)
+
+
+def _check_addmm(c: View, a: View, b: View, *, alpha: complex, beta: complex, **settings: Any) -> Spec:
+    result = _check_matmul(a, b, **settings)
+    accumulator = reference.accumulator_for(dtypes.promote(a.dtype, b.dtype), result.dtype)
+    check_term("c", c, result.shape, accumulator)
+    for name, scale in (("alpha", alpha), ("beta", beta)):
+        if not isinstance(scale, {"c": int | float | complex, "f": int | float}.get(accumulator.kind, int)):
+            raise TypeError(f"{name} is {scale!r}; expected a number that can scale {accumulator} sums")
+    return result
+
+
+def _check_linear(
+    x: View,
+    weight: View,
+    bias: View | None,
+    residual: View | None,
+    *,
+    activation: Activation | None,
+    out_dtype: DType | None,
+    precision: str,
+) -> Spec:
+    dtype = _result_dtype(("x", "weight"), x, weight, out_dtype)
+    if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
+        raise ValueError(f"weight has shape {weight.shape}; expected (N, {x.shape[-1]}), as x has shape {x.shape}")
+    shape = (*x.shape[:-1], weight.shape[0])
+    accumulator = reference.accumulator_for(dtypes.promote(x.dtype, weight.dtype), dtype)
+    check_term("bias", bias, shape, accumulator)
+    check_term("residual", residual, shape, accumulator)
+    if activation is not None and accumulator.kind != "f":
+        raise TypeError(f"x and weight have dtypes {x.dtype} and {weight.dtype}; an activation expects real floats")
+    return Spec(shape, dtype)
+
+
+def _reference(a: Any, b: Any, *, out_dtype: DType | None, precision: str, **terms: Any) -> Any:
+    return reference.product(
+        a, b, reference.result_dtype(a.dtype, b.dtype) if out_dtype is None else out_dtype, **terms
+    )
+
+
+def _lower(program: Program, result: View, a: View, b: View, *, out_dtype: DType | None, **terms: Any) -> None:
+    lower_product(program, result, a, b, **terms)
+
+
+def _scaled(c: Any, *, beta: complex, **settings: Any) -> dict[str, Any]:
+    return settings | ({"residual": c, "beta": beta} if beta else {})
+
+
+_MATMUL = Op("matmul", ("a", "b"), _check_matmul, _reference, _lower)
+_ADDMM = Op(
+    "addmm",
+    ("c", "a", "b"),
+    _check_addmm,
+    lambda c, a, b, **settings: _reference(a, b, **_scaled(c, **settings)),
+    lambda program, y, c, a, b, **settings: _lower(program, y, a, b, **_scaled(c, **settings)),
+)
+_LINEAR = Op(
+    "linear",
+    ("x", "weight", "bias?", "residual?"),
+    _check_linear,
+    lambda x, weight, bias, residual, **settings: _reference(x, weight.T, bias=bias, residual=residual, **settings),
+    lambda program, y, x, weight, bias, residual, **settings: _lower(
+        program, y, x, weight.T, bias=bias, residual=residual, **settings
+    ),
+)
+
+register(
+    __matmul__=lambda self, other: matmul(self, other),
+    __rmatmul__=lambda self, other: matmul(other, self),
+    __imatmul__=lambda self, other: matmul(self, other, out=self),
+)

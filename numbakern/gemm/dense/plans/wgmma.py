@@ -1,0 +1,178 @@
+"""Planning the Hopper kernel."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numbakern.base import dtypes
+from numbakern.base.hardware import H100, Hardware
+from numbakern.base.integers import ceil_div
+from numbakern.call import copies
+from numbakern.call.program import Program
+from numbakern.call.view import View
+from numbakern.gemm.dense.problem import (
+    DenseKernel,
+    Operands,
+    Problem,
+    Variant,
+    fitting_splits,
+    is_transposed,
+    work_for,
+)
+
+DEPTH_BYTES = 128
+STAGING_BYTES = 4 * 4096
+"""For each consumer warpgroup's `FragmentStore`s."""
+
+_MOST_STAGES = 8
+_BARRIER_BYTES = 16 * _MOST_STAGES
+
+
+@dataclass(frozen=True)
+class WgmmaConfig:
+    block_m: int
+    block_n: int
+    consumers: int = 2
+    """Warpgroups that multiply. One more loads."""
+    pingpong: bool = False
+    """Whether two consumers take whole tiles in turn, so that one multiplies while the other stores."""
+    cluster_m: int = 1
+    cluster_n: int = 1
+    """Neighbouring blocks along M or N, which share the loads of the operand that they have in common."""
+    splits: int = 1
+
+    @property
+    def rows(self) -> int:
+        """Of one consumer."""
+        return self.block_m if self.pingpong else self.block_m // self.consumers
+
+    @property
+    def cluster(self) -> int:
+        return self.cluster_m * self.cluster_n
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.consumers + 1)
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.block_m + self.block_n) * DEPTH_BYTES
+
+    @property
+    def stages(self) -> int:
+        room = H100.shared_per_block - self.consumers * STAGING_BYTES - _BARRIER_BYTES
+        return min(room // self.stage_bytes, _MOST_STAGES)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes + self.consumers * STAGING_BYTES + _BARRIER_BYTES
+
+
+_TILES = (
+    WgmmaConfig(128, 256),
+    WgmmaConfig(128, 192),
+    WgmmaConfig(128, 128, pingpong=True),
+    WgmmaConfig(128, 128),
+    WgmmaConfig(128, 64),
+    WgmmaConfig(64, 128, consumers=1),
+    WgmmaConfig(64, 64, consumers=1),
+)
+
+
+class Wgmma(DenseKernel[WgmmaConfig]):
+    name = "wgmma"
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        if not hardware.hopper:
+            return "it needs compute capability 9.0"
+        if problem.dtype not in (*dtypes.HALVES, dtypes.INT8) and problem.precision == "highest":
+            return "it takes bfloat16, float16, int8, and float32 at a tf32 precision"
+        if problem.dtype == dtypes.INT8 and problem.finish.accumulator != dtypes.INT32:
+            return "tensor cores add int8 in 32 bits"
+        return None
+
+    def choose(self, problem: Problem, hardware: Hardware) -> WgmmaConfig:
+        return min(self.candidates(problem, hardware), key=lambda config: self._cycles(problem, hardware, config))
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
+        for tile in _TILES:
+            if problem.precision == "tf32x3" and tile.rows * tile.block_n > 64 * 128:
+                continue  # it keeps two accumulators
+            yield tile
+            tiles = problem.tiles(tile.block_m, tile.block_n)
+            if tile.block_n >= 128 and tile.block_m >= 128 and 2 * tiles > hardware.multiprocessors:
+                if problem.m > tile.block_m:
+                    yield replace(tile, cluster_m=2)
+                if problem.n > tile.block_n:
+                    yield replace(tile, cluster_n=2)
+            splits = fitting_splits(problem.k, 4 * self.depth(problem, tile), hardware.multiprocessors // tiles)
+            if splits > 1 and not tile.pingpong:
+                yield replace(tile, splits=splits)
+
+    def _cycles(self, problem: Problem, hardware: Hardware, config: WgmmaConfig) -> float:
+        """A multiprocessor's time, from rates measured on an H100."""
+        tiles = problem.tiles(config.block_m * config.cluster_m, config.block_n * config.cluster_n) * config.cluster
+        waves = ceil_div(tiles * config.splits, hardware.multiprocessors)
+        steps = ceil_div(ceil_div(problem.k, self.depth(problem, config)), config.splits)
+        area = config.block_m * config.block_n
+        multiplying = area / 32 * (1 + 16 / config.block_n)
+        loading = (min(config.block_m, problem.m) / config.cluster_n + config.block_n / config.cluster_m) * 3.2
+        heavy = problem.finish.activation is not None or problem.finish.residual is not None
+        main, finishing = steps * max(multiplying, loading), 300 + area / (4 if heavy else 24)
+        if config.pingpong:
+            cycles = waves * max(main, (main + 1.5 * finishing) / 2) + 1.5 * finishing
+        else:
+            cycles = waves * (main + finishing)
+        reducing = 3000 + config.splits * problem.batch * problem.m * problem.n / 500
+        return cycles + reducing * (config.splits > 1) + 300 * (config.cluster > 1)
+
+    def depth(self, problem: Problem, config: WgmmaConfig) -> int:
+        return DEPTH_BYTES // problem.dtype.itemsize
+
+    def prepare(self, program: Program, problem: Problem, config: WgmmaConfig, view: View) -> View:
+        transposed = is_transposed(view) and problem.dtype in dtypes.HALVES
+        stored = view.mT if transposed else view
+        if not stored.mappable or stored.dtype != problem.dtype or stored.distinct().shape[1:] != stored.shape[1:]:
+            stored = copies.repack(program, stored, problem.dtype)
+        return stored.mT if transposed else stored
+
+    def multiply(
+        self, program: Program, problem: Problem, variant: Variant[WgmmaConfig], operands: Operands, splits: int
+    ) -> None:
+        config, (a, b, output) = variant.config, operands
+        # TMA stores the result. One that it cannot describe goes through scratch memory.
+        result = stored = output.result
+        if not result.mappable or result.itemsize not in (2, 4):
+            dtype = result.dtype if result.itemsize in (2, 4) else output.accumulator
+            stored = program.scratch(result.shape, dtype, aligned_rows=True)
+        output = output._replace(result=stored)
+
+        def operand(view: View, extent: int, sharers: int) -> tuple[Any, bool]:
+            depth, rounded = self.depth(problem, config), problem.precision == "tf32"
+            batched = view.distinct().shape[0] > 1
+            if is_transposed(view):
+                return view.mT.tensor_map((1, depth // sharers, depth)), batched
+            return view.tensor_map((1, extent // sharers, depth), round_to_tf32=rounded), batched
+
+        block_m, block_n = config.block_m * config.cluster_m, config.block_n * config.cluster_n
+        work = work_for(problem, block_m, block_n, self.depth(problem, config), splits)
+        arguments = (
+            operand(a, config.block_m, config.cluster_n),
+            operand(b, config.block_n, config.cluster_m),
+            stored.tensor_map((1, 16, DEPTH_BYTES // stored.itemsize)),
+            output.argument,
+            work,
+        )
+        reads = output.bias is not None or output.residual is not None
+        finish = output.finish.in_runs_of(2 if reads else 1)
+        program.launch(
+            "numbakern.gemm.dense.wgmma",
+            replace(variant, finish=finish, promote=problem.precision == "tf32x3"),
+            arguments,
+            grid=config.cluster * min(work[0], program.hardware.multiprocessors // config.cluster),
+            block=config.threads,
+            shared=config.shared_bytes,
+            cluster=config.cluster,
+        )
+        if stored is not result:
+            copies.copy(program, result, stored)

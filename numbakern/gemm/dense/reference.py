@@ -1,0 +1,62 @@
+"""The dense products in plain NumPy, and their rules for dtypes."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbakern.base import dtypes
+from numbakern.base.activations import Activation, activate
+from numbakern.base.dtypes import DType
+
+
+def result_dtype(a: DType, b: DType) -> DType:
+    return dtypes.INT32 if a == b == dtypes.INT8 else dtypes.promote(a, b)
+
+
+def accumulator_for(operands: DType, result: DType) -> DType:
+    """Floats add up in at least float32. Integers add up in 32 bits, or in 64 where the result could tell."""
+    if operands.kind not in "biu":
+        return dtypes.computed_as(operands)
+    wide = result.itemsize == 8 if result.kind in "iu" else operands.itemsize > 1
+    return np.dtype(f"{'u' if operands.kind == 'u' else 'i'}{8 if wide or operands.itemsize == 8 else 4}")
+
+
+def product(
+    a: NDArray[Any],
+    b: NDArray[Any],
+    dtype: DType,
+    *,
+    bias: NDArray[Any] | None = None,
+    residual: NDArray[Any] | None = None,
+    activation: Activation | None = None,
+    alpha: complex = 1,
+    beta: complex = 1,
+) -> NDArray[Any]:
+    """`activation(alpha * a @ b + bias) + beta * residual`, rounded to `dtype` once, at the end."""
+    operands = dtypes.promote(a.dtype, b.dtype)
+    accumulator = accumulator_for(operands, dtype)
+    left, right = (x.astype(operands, copy=False).astype(accumulator, copy=False) for x in (a, b))
+    return finished(np.asarray(left @ right), dtype, bias, residual, activation, alpha, beta)
+
+
+def finished(
+    total: NDArray[Any],
+    dtype: DType,
+    bias: NDArray[Any] | None = None,
+    residual: NDArray[Any] | None = None,
+    activation: Activation | None = None,
+    alpha: complex = 1,
+    beta: complex = 1,
+) -> NDArray[Any]:
+    """The epilogue, in the dtype of `total`."""
+    accumulator = total.dtype
+    if alpha != 1:
+        total = total * np.array(alpha).astype(accumulator)
+    if bias is not None:
+        total = total + bias.astype(accumulator)
+    total = activate(activation, np.asarray(total))
+    if residual is not None:
+        term = residual.astype(accumulator)
+        total = total + (term if beta == 1 else np.array(beta).astype(accumulator) * term)
+    return np.asarray(total).astype(dtype, copy=False)

@@ -1,0 +1,179 @@
+"""The product on Hopper's tensor cores: persistent blocks, in which one warp loads and warpgroups multiply.
+
+The loads run ahead through a ring of stages, into the next tile while this one is still being stored.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numba import cuda
+
+from numbakern.base.dtypes import DType
+from numbakern.compiler.language import Registers, Static, device, i32, part, registers, shared_memory, unrolled
+from numbakern.compiler.parameters import I32, TensorMap
+from numbakern.gemm.dense.plans.wgmma import DEPTH_BYTES, STAGING_BYTES, WgmmaConfig
+from numbakern.gemm.dense.problem import Variant
+from numbakern.gemm.epilogue import Destination, Epilogue
+from numbakern.gemm.work import Tile, Work, locate
+from numbakern.ptx import sync, tma
+from numbakern.ptx.warp import WARPGROUP, lane, warp, warpgroup
+from numbakern.tiles.elements import fill
+from numbakern.tiles.ring import Ring
+from numbakern.tiles.swizzled import SwizzledTile
+from numbakern.tiles.warpgroup import FragmentStore, Product, wait_all, wait_all_but_one
+
+
+class Source(NamedTuple):
+    map: TensorMap
+    batched: I32
+    """1, or 0 if one matrix serves the whole batch."""
+
+
+@dataclass(frozen=True)
+class Operand(Static):
+    """One step of A or of B in shared memory."""
+
+    dtype: DType
+    extent: int
+    transposed: bool
+    sharers: int
+
+    @property
+    def depth(self) -> int:
+        return DEPTH_BYTES // self.dtype.itemsize
+
+    @property
+    def tile(self) -> SwizzledTile:
+        rows, columns = (self.depth, self.extent) if self.transposed else (self.extent, self.depth)
+        return SwizzledTile(self.dtype, rows, columns, rank=3, sharers=self.sharers)
+
+    @device
+    def load(self, tile: int, source: Source, barrier: int, batch: int, first: int, step: int) -> None:
+        row, column = (step * self.depth, first) if self.transposed else (first, step * self.depth)
+        self.tile.load(tile, source.map, barrier, row, column, (batch * source.batched,))
+
+
+def build(variant: Variant[WgmmaConfig]) -> Any:
+    config, promote = variant.config, variant.promote
+    block_m, block_n, rows, consumers = config.block_m, config.block_n, config.rows, config.consumers
+    cluster, cluster_m, cluster_n, pingpong = config.cluster, config.cluster_m, config.cluster_n, config.pingpong
+
+    left = Operand(variant.dtype, block_m, variant.a_transposed, cluster_n)
+    right = Operand(variant.dtype, block_n, variant.b_transposed, cluster_m)
+    product = Product(left.tile, right.tile, rows, left.transposed, right.transposed)
+    epilogue, outlet = Epilogue(variant.finish, 2), FragmentStore(variant.finish.dtype, rank=3)
+    staging = config.stages * config.stage_bytes
+    releasing_warps = 4 if pingpong else 4 * consumers
+    ring = Ring(config.stages, config.stage_bytes, 0, staging + consumers * STAGING_BYTES, releasing_warps, cluster)
+    give_up_registers, take_registers = sync.give_up_registers(40), sync.take_registers(232)
+
+    @device
+    def corner(tile: Tile) -> tuple[int, int]:
+        rank = sync.cluster_rank() if cluster > 1 else 0
+        down, across = tile.down * cluster_m + rank % cluster_m, tile.across * cluster_n + rank // cluster_m
+        return i32(down * block_m), i32(across * block_n)
+
+    @device
+    def produce(a: Source, b: Source, work: Work) -> None:
+        index, turn = i32(cuda.blockIdx.x // cluster), i32(0)
+        while index < work.tiles:
+            tile = locate(work, index)
+            row, column = corner(tile)
+            for step in range(tile.first_step, i32(tile.first_step + tile.steps)):
+                stage, landed = ring.claim(turn)
+                left.load(stage, a, landed, tile.batch, row, step)
+                right.load(stage + left.tile.nbytes, b, landed, tile.batch, column, step)
+                turn = i32(turn + 1)
+            index = i32(index + cuda.gridDim.x // cluster)
+
+    @device
+    def multiply(total: Registers, first_row: int, turn: int, steps: int) -> None:
+        """Start all of a tile's steps. Each stage is released once the step after it has started."""
+        for step in range(steps):
+            stage = ring.wait_full(turn + step)
+            product.start(total, stage, first_row, stage + left.tile.nbytes, step > 0)
+            wait_all_but_one()
+            if step > 0:
+                ring.release(turn + step - 1)
+
+    @device
+    def multiply_promoting(total: Registers, first_row: int, turn: int, steps: int) -> None:
+        partial = registers(product.count, product.value)
+        fill(total, product.count, 0)
+        for step in range(steps):
+            stage = ring.wait_full(turn + step)
+            product.start(partial, stage, first_row, stage + left.tile.nbytes, False)
+            wait_all()
+            product.pin(partial)
+            ring.release(turn + step)
+            for i in unrolled(product.count):
+                total[i] += partial[i]
+
+    @device
+    def finish(total: Registers, result: int, to: Destination, matrix: int, row: int, column: int, turn: int) -> None:
+        """Each warp finishes and stores its own 16 rows of each 64, a chunk of columns at a time."""
+        buffer = shared_memory() + staging + warp() * outlet.nbytes
+        for chunk in unrolled(product.count // outlet.count):
+            block, across = chunk // (block_n // outlet.columns), chunk % (block_n // outlet.columns)
+            top, first = row + 64 * block + 16 * (warp() & 3), column + across * outlet.columns
+            values = part(total, chunk * outlet.count)
+            if not epilogue.plain:
+                for i in unrolled(outlet.count // 2):
+                    own = top + (lane() >> 2) + 8 * (i & 1), first + 8 * (i >> 1) + 2 * (lane() & 3)
+                    epilogue.apply(part(values, 2 * i), to, matrix, own[0], own[1])
+            outlet.store(buffer, turn * (product.count // outlet.count) + chunk, values, result, top, first, (matrix,))
+
+    @device
+    def consume(result: int, to: Destination, work: Work, group: int) -> None:
+        total = registers(product.count, product.value)
+        first_row = 0 if pingpong else group * rows
+        index, turn, seen, done = i32(cuda.blockIdx.x // cluster), i32(0), i32(0), i32(0)
+        while index < work.tiles:
+            tile = locate(work, index)
+            index = i32(index + cuda.gridDim.x // cluster)
+            if not pingpong or seen & 1 == group:
+                if pingpong and seen > 0:  # wait until the other consumer has started all its steps
+                    sync.barrier_sync(1 + group, 2 * WARPGROUP)
+                if promote:
+                    multiply_promoting(total, first_row, turn, tile.steps)
+                else:
+                    multiply(total, first_row, turn, tile.steps)
+                if pingpong and index < work.tiles:
+                    sync.barrier_arrive(2 - group, 2 * WARPGROUP)
+                if not promote:
+                    wait_all()
+                    product.pin(total)
+                    ring.release(turn + tile.steps - 1)
+                row, column = corner(tile)
+                finish(total, result, to, tile.matrix, row + first_row, column, done)
+                done = i32(done + 1)
+            turn, seen = i32(turn + tile.steps), i32(seen + 1)
+        outlet.drain()
+
+    @cuda.jit(launch_bounds=(config.threads, 1))
+    def gemm_wgmma(a: Source, b: Source, result: TensorMap, to: Destination, work: Work) -> None:
+        loader = cuda.threadIdx.x == consumers * WARPGROUP
+        if loader:
+            tma.prefetch_map(a.map)
+            tma.prefetch_map(b.map)
+            tma.prefetch_map(result)
+            ring.init()
+        if cluster > 1:
+            sync.cluster_sync()
+        else:
+            cuda.syncthreads()
+
+        group = warpgroup()
+        if group == consumers:
+            if consumers > 1:
+                give_up_registers()
+            if loader:
+                produce(a, b, work)
+        else:
+            if consumers > 1:
+                take_registers()
+            consume(result, to, work, group)
+        if cluster > 1:
+            sync.cluster_sync()  # a block must outlive the arrivals that its neighbour sends it
+
+    return gemm_wgmma

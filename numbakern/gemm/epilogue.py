@@ -1,0 +1,129 @@
+"""The end of every product's kernel: `activation(alpha * product + bias) + beta * residual`, and the store."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from numbakern.compiler.language import Registers, Static, device, i32, part, registers, unrolled
+from numbakern.compiler.parameters import I32, I64, Address, Scalar
+from numbakern.gemm.outputs import Finish
+from numbakern.tiles.activations import activation_function
+from numbakern.tiles.elements import Elements, scalar
+
+
+class Matrices(NamedTuple):
+    """A batch of matrices, with strides in bytes."""
+
+    address: Address
+    batch_stride: I64
+    row_stride: I64
+    column_stride: I64
+
+
+class Destination(NamedTuple):
+    result: Matrices
+    bias: Matrices
+    residual: Matrices
+    alpha: Scalar
+    beta: Scalar
+    rows: I32
+    columns: I32
+
+
+@dataclass(frozen=True)
+class Epilogue(Static):
+    """For a thread that holds `count` neighbours along a row, from a column that is a multiple of `count`.
+
+    A load cannot pass an earlier store, so a kernel should `apply` to many values before it `store`s any.
+    """
+
+    finish: Finish
+    count: int
+
+    @property
+    def value(self) -> Any:
+        return self.finish.accumulator.type
+
+    @property
+    def plain(self) -> bool:
+        """Whether `apply` does nothing."""
+        return not (self._has_bias or self._has_residual or self._scaled or self.finish.activation)
+
+    @device
+    def apply(self, values: Registers, to: Destination, batch: int, row: int, column: int) -> None:
+        """Finish values in place. Past an edge it reads the last element again, which spares a branch."""
+        for i in unrolled(self.count // self._run):
+            if self._has_bias:
+                bias = registers(self._run, self._bias.value)
+                self._bias.load(bias, self._nearest(to.bias, self._bias, to, batch, row, column + i * self._run))
+            if self._has_residual:
+                residual = registers(self._run, self._residual.value)
+                place = self._nearest(to.residual, self._residual, to, batch, row, column + i * self._run)
+                self._residual.load(residual, place)
+            run = part(values, i * self._run)
+            for j in unrolled(self._run):
+                if self._scaled:
+                    run[j] *= scalar(to.alpha, self.value)
+                if self._has_bias:
+                    run[j] += self.value(bias[j])
+                run[j] = self._activate(run[j])
+                if self._has_residual:
+                    term = self.value(residual[j])
+                    run[j] += scalar(to.beta, self.value) * term if self._scaled else term
+
+    @device
+    def store(self, values: Registers, to: Destination, batch: int, row: int, column: int) -> None:
+        """Store finished values, those that lie inside the result."""
+        for i in unrolled(self.count // self._run):
+            first = column + i * self._run
+            if (row < to.rows) & (first < to.columns):
+                self._result.store(
+                    self._locate(to.result, self._result, batch, row, first), part(values, i * self._run)
+                )
+
+    @device
+    def _nearest(
+        self, matrices: Matrices, elements: Elements, to: Destination, batch: int, row: int, column: int
+    ) -> int:
+        inside = min(i32(row), i32(to.rows - 1)), min(i32(column), i32(to.columns - self._run))
+        return self._locate(matrices, elements, batch, inside[0], inside[1])
+
+    @device
+    def _locate(self, matrices: Matrices, elements: Elements, batch: int, row: int, column: int) -> int:
+        step = elements.size if self._run > 1 else matrices.column_stride
+        return matrices.address + batch * matrices.batch_stride + row * matrices.row_stride + column * step
+
+    @property
+    def _run(self) -> int:
+        return min(self.count, self.finish.run)
+
+    @property
+    def _scaled(self) -> bool:
+        return self.finish.scaled
+
+    @property
+    def _has_bias(self) -> bool:
+        return self.finish.bias is not None
+
+    @property
+    def _has_residual(self) -> bool:
+        return self.finish.residual is not None
+
+    @property
+    def _result(self) -> Elements:
+        return Elements(self.finish.dtype, self._run)
+
+    @property
+    def _bias(self) -> Elements:
+        assert self.finish.bias is not None
+        return Elements(self.finish.bias, self._run)
+
+    @property
+    def _residual(self) -> Elements:
+        assert self.finish.residual is not None
+        return Elements(self.finish.residual, self._run)
+
+    @cached_property
+    def _activate(self) -> Callable[[Any], Any]:
+        return activation_function(self.finish.activation, self.finish.accumulator)

@@ -1,0 +1,92 @@
+"""Planning the way from a product's accumulators to its result, for dense and quantized kernels alike.
+
+The result is `activation(alpha * product + bias) + beta * residual`. epilogue.py is the kernels' side of it.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbakern.base.activations import Activation
+from numbakern.base.dtypes import DType
+from numbakern.base.integers import ceil_div
+from numbakern.call.program import Program
+from numbakern.call.view import View
+from numbakern.compiler.parameters import as_scalar
+
+REDUCE_THREADS = 256
+LONGEST_RUN = 4
+
+
+@dataclass(frozen=True)
+class Finish:
+    """What an epilogue is compiled for."""
+
+    accumulator: DType
+    dtype: DType
+    bias: DType | None = None
+    residual: DType | None = None
+    activation: Activation | None = None
+    scaled: bool = False
+    """Whether `alpha` and `beta` may differ from 1."""
+    run: int = 1
+    """How many neighbours along a row can be read and written as one vector: 1, 2 or 4."""
+
+    def in_runs_of(self, run: int) -> "Finish":
+        """The same for a kernel that has no use for longer runs, so that it is not compiled again for them."""
+        return replace(self, run=min(self.run, run))
+
+
+class Output(NamedTuple):
+    """Where a product goes, and what joins it on the way. Every view has the shape (batch, M, N)."""
+
+    result: View
+    accumulator: DType
+    bias: View | None = None
+    residual: View | None = None
+    activation: Activation | None = None
+    alpha: complex = 1
+    beta: complex = 1
+
+    @property
+    def finish(self) -> Finish:
+        views = [view for view in (self.result, self.bias, self.residual) if view is not None]
+        run = next(count for count in (LONGEST_RUN, 2, 1) if all(view.vectorizable(count) for view in views))
+        bias, residual = (None if view is None else view.dtype for view in (self.bias, self.residual))
+        scaled = self.alpha != 1 or self.beta != 1
+        return Finish(self.accumulator, self.result.dtype, bias, residual, self.activation, scaled, run)
+
+    @property
+    def argument(self) -> tuple[Any, ...]:
+        """As a kernel's `Destination`."""
+        scales = (as_scalar(np.array(scale).astype(self.accumulator).tobytes()) for scale in (self.alpha, self.beta))
+        return (*map(as_matrices, (self.result, self.bias, self.residual)), *scales, *self.result.shape[1:])
+
+    def transposed(self) -> "Output":
+        """The output of the transposed product."""
+        result, bias, residual = (view and view.mT for view in (self.result, self.bias, self.residual))
+        return self._replace(result=result, bias=bias, residual=residual)  # type: ignore[arg-type]
+
+
+def as_matrices(view: View | None) -> tuple[Any, ...]:
+    """A view of three axes as a kernel's `Matrices`."""
+    return (None, 0, 0, 0) if view is None else (view, *view.strides)
+
+
+def partial_output(program: Program, output: Output, splits: int) -> Output:
+    """Where a kernel that splits K writes: matrix `split * batch + i` is a share of matrix `i`, not yet finished."""
+    batch, rows, columns = output.result.shape
+    shares = program.scratch((splits * batch, rows, columns), output.accumulator, aligned_rows=True)
+    return Output(shares, output.accumulator)
+
+
+def reduce_partials(program: Program, shares: View, output: Output) -> None:
+    """Add up the shares in a fixed order, so that the bits repeat, and finish the sums."""
+    batch, rows, columns = output.result.shape
+    finish = output.finish
+    runs = batch * rows * (columns // finish.run)
+    arguments = as_matrices(shares), output.argument, batch, shares.shape[0] // batch
+    program.launch(
+        "numbakern.gemm.reduce", finish, arguments, grid=ceil_div(runs, REDUCE_THREADS), block=REDUCE_THREADS
+    )

@@ -1,0 +1,24 @@
+"""Compile checks: what a call would launch on a card that need not be present."""
+
+import re
+
+from numbakern.call.explain import program_of
+
+
+def compiled(hardware, op, *args, **kwargs):
+    """The binaries of `op(*args, **kwargs)`, each checked to fit the card and to be free of slow surprises."""
+    binaries = []
+    for step in program_of(op, args, kwargs, hardware).steps:
+        binary = step.binary()
+        resources, (x, y, z) = binary.resources, step.geometry.block
+        assert binary.architecture == hardware.architecture
+        assert (resources.spilled_bytes, resources.stack_bytes, resources.warnings) == (0, 0, ()), binary.name
+        assert step.geometry.shared_bytes + resources.static_shared_bytes <= hardware.shared_per_block
+        assert resources.registers * x * y * z <= 65536
+        binaries.append(binary)
+    return binaries
+
+
+def float64_arithmetic(binary):
+    """The float64 instructions in a kernel. In one for narrower types, each is a missing `f32(...)`."""
+    return re.findall(r"^\s*((?:add|sub|mul|fma|div|max|min|setp|cvt|neg|abs)\.\S*f64\S*)", binary.ptx, re.MULTILINE)
