@@ -1,0 +1,1 @@
+"""Prefix scans, and the recurrences of sequence models."""
