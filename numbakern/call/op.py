@@ -19,6 +19,7 @@ from numbakern.runtime.host import as_bytes
 from numbakern.runtime.importing import Operand, adopt
 
 Operands = Sequence[Operand | None]
+Words = Sequence[int]
 
 
 class Plan(NamedTuple):
@@ -53,6 +54,9 @@ class Op:
     - `updates` names operands that are changed in place.
     - `check_values(*arrays, **settings)` sees the operands that are on the host, and None for the others.
     - `elementwise` lets `out` be the very same view as an operand, with no temporary.
+
+    A call's `words` are int64 values that are no part of the plan's key, for scalars that change from call to call.
+    A kernel gets one through `program.word`, and `reference` gets them all as the setting `words`.
     """
 
     def __init__(
@@ -72,10 +76,10 @@ class Op:
         self.check_values, self.elementwise = check_values, elementwise
         self._updated = [operands.index(name) for name in updates]
 
-    def __call__(self, *given: Any, out: Any = None, stream: Any = None, **settings: Any) -> Any:
+    def __call__(self, *given: Any, out: Any = None, stream: Any = None, words: Any = (), **settings: Any) -> Any:
         chosen = options.current.get()
         # The usual call, on arrays of one device and with a plan that is already made, is looked up and launched.
-        if out is None and not self._updated and chosen.capture is None:
+        if (out is None or type(out) is Array) and not self._updated and chosen.capture is None:
             key: list[Any] = [self, chosen, *settings.items()]
             device = None
             for array in given:
@@ -88,13 +92,26 @@ class Op:
                     break
             else:
                 plan = plans.get((device, *key))
-                if plan is not None and device is not None:
-                    arrays = self._run(device, plan, given, (), 0 if stream is None else streams.handle_of(stream))
+                if plan is not None and device is not None and (out is None or self._fits(out, device, plan, given)):
+                    handle = 0 if stream is None else streams.handle_of(stream)
+                    arrays = self._run(device, plan, given, () if out is None else (out,), handle, words)
                     return arrays[0] if type(plan.template) is Spec else results.rebuild(plan.template, iter(arrays))
-        return self._call_generally(given, out, streams.for_call(stream), settings, chosen)
+        return self._call_generally(given, out, streams.for_call(stream), settings, chosen, words)
+
+    def _fits(self, out: Array, device: Device, plan: Plan, operands: Sequence[Any]) -> bool:
+        """Whether `out` needs none of the general path's checks and copies."""
+        spec = plan.template
+        usable = type(spec) is Spec and out.shape == spec.shape and out._writable and out._storage.device is device
+        return usable and self._takes(out, spec, operands, ())
 
     def _call_generally(
-        self, given: tuple[Any, ...], out: Any, stream: int, settings: dict[str, Any], chosen: options.Options
+        self,
+        given: tuple[Any, ...],
+        out: Any,
+        stream: int,
+        settings: dict[str, Any],
+        chosen: options.Options,
+        words: Words,
     ) -> Any:
         operands = [self._adopt(index, value) for index, value in enumerate(given)]
         for index in self._updated:
@@ -123,9 +140,11 @@ class Op:
             self.check_values(*(None if isinstance(x, Array) else x for x in operands), **settings)
 
         if device.hardware is None:
-            values = self._on_host(plan, operands, targets, settings, bool(resident))
+            values = self._on_host(
+                plan, operands, targets, settings | {"words": words} if words else settings, bool(resident)
+            )
         else:
-            values = self._on_device(device, plan, operands, targets, stream, bool(resident))
+            values = self._on_device(device, plan, operands, targets, stream, bool(resident), words)
         finished = (value if leaf is None else leaf for (_, _, leaf), value in zip(wanted, values, strict=True))
         return results.rebuild(plan.template, finished)
 
@@ -180,7 +199,13 @@ class Op:
         return template, program
 
     def _run(
-        self, device: Device, plan: Plan, operands: Sequence[Any], targets: Sequence[Array | None], stream: int
+        self,
+        device: Device,
+        plan: Plan,
+        operands: Sequence[Any],
+        targets: Sequence[Array | None],
+        stream: int,
+        words: Words = (),
     ) -> list[Array]:
         """Launch a plan, into `targets` where they are given, and else into fresh arrays."""
         addresses, reads, writes, arrays = [], [], [], []
@@ -203,11 +228,20 @@ class Op:
             addresses.append(writes[-1].address)
         for index in self._updated:
             writes.append(operands[index]._storage)
+        if words:
+            addresses += words[::-1]
         device.run(plan.launches, addresses, stream, reads, writes)
         return arrays
 
     def _on_device(
-        self, device: Device, plan: Plan, operands: Operands, targets: Operands, stream: int, resident: bool
+        self,
+        device: Device,
+        plan: Plan,
+        operands: Operands,
+        targets: Operands,
+        stream: int,
+        resident: bool,
+        words: Words,
     ) -> list[Any]:
         staged: list[Any] = [staging.upload(device, x, stream) if isinstance(x, np.ndarray) else x for x in operands]
         for index, operand in enumerate(staged):
@@ -217,7 +251,7 @@ class Op:
         direct: list[Array | None] = []
         for target, (spec, _, _) in zip(targets, plan.results, strict=True):
             direct.append(target if isinstance(target, Array) and self._takes(target, spec, staged, direct) else None)
-        arrays = self._run(device, plan, staged, direct, stream)
+        arrays = self._run(device, plan, staged, direct, stream, words)
 
         for index in self._updated:
             if isinstance(operands[index], np.ndarray):
@@ -234,9 +268,9 @@ class Op:
         if target.dtype != spec.dtype or target._address & 15 or not target._dense:
             return False
         for other in (*operands, *earlier):
-            if other is not None and overlap(other, target):
+            if other is not None:
                 same = other._address == target._address and other._signature == target._signature
-                if not (self.elementwise and same):
+                if not (self.elementwise and same) and overlap(other, target):
                     return False
         return True
 

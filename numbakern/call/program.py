@@ -56,6 +56,10 @@ class Program:
         self.scratch_bytes = start + math.prod(padded) * dtype.itemsize
         return View(self._scratch_slot, shape, arithmetic.dense(padded, dtype.itemsize), dtype, start)
 
+    def word(self, index: int) -> Pointer:
+        """The argument that is number `index` of each call's `words`. They travel after its addresses, last first."""
+        return Pointer(-1 - index, 0)
+
     def dispatch(self, kernels: Sequence[Kernel[Any, Any]], problem: Any, operands: Any) -> None:
         """Choose one of `kernels` for the problem, and record its launches."""
         choice = select(kernels, problem, self.hardware, self.options)
