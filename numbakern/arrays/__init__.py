@@ -1,0 +1,1 @@
+"""The glue between kernels: operators, gathers, reductions and NumPy's dispatch."""

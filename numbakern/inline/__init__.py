@@ -1,0 +1,1 @@
+"""Kernels made of users' own code, and the elementwise engine."""

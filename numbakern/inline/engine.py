@@ -1,0 +1,121 @@
+"""`Elementwise`: a broadcasting op from a function of scalars. Operators, activations and users' functions use it."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.call.op import Op
+from numbakern.call.program import Program
+from numbakern.call.view import Spec, View
+from numbakern.inline import scalars
+from numbakern.inline.plans import Constant, record_elementwise
+from numbakern.inline.scalars import Kind
+from numbakern.runtime.array import Array
+from numbakern.runtime.importing import adopt
+
+
+class Loop(NamedTuple):
+    """The dtypes that the function takes and gives."""
+
+    inputs: tuple[DType, ...]
+    results: tuple[DType, ...]
+
+
+class Elementwise:
+    """Call it with arrays and scalars by position, and with `out` and `stream`.
+
+    - `resolve(*kinds)` returns the `Loop`, or raises. A kind is a dtype, or `int`, `float` or `complex` for a Python
+      scalar, which is weak.
+    - `reference(*arrays)` is the definition in NumPy. Like the device function it gets the loop's dtypes, with float32
+      for the half types.
+    - `builder` names a module whose `build(config)` returns `elementwise_kernel(config, function)`, and `operation`
+      reaches it as `config.operation`.
+
+    Scalars are arguments of the launch, so a new value needs neither a new kernel nor a new plan.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        operands: tuple[str, ...],
+        resolve: Callable[..., Loop],
+        reference: Callable[..., Any],
+        builder: str,
+        operation: Hashable,
+    ) -> None:
+        self.name, self.operands = name, operands
+        self.resolve, self.reference = resolve, reference
+        self.builder, self.operation = builder, operation
+        self._variants: dict[tuple[Any, ...], _Variant] = {}
+
+    def __call__(self, *given: Any, out: Any = None, stream: Any = None) -> Any:
+        key: list[Any] = []
+        arrays: list[Any] = []
+        for value in given:
+            if type(value) is not Array:
+                if scalars.is_scalar(value):
+                    key.append((type(value), getattr(value, "dtype", None)))
+                    arrays.append(None)
+                    continue
+                value = adopt(self._name(len(key)), value)
+            key.append(value.dtype)
+            arrays.append(value)
+        variant = self._variants.get(tuple(key))
+        if variant is None:
+            variant = self._variants[tuple(key)] = _Variant(self, given, arrays)
+        words: list[int] = []
+        for index, dtype in variant.constants:
+            words += scalars.as_words(self.operands[index], given[index], dtype)
+        return variant.op(*arrays, out=out, stream=stream, words=words)
+
+    def _name(self, index: int) -> str:
+        return self.operands[index] if index < len(self.operands) else f"argument {index + 1}"
+
+
+class _Variant:
+    """The op for one choice of dtypes, and of the operands that are scalars. Those are None among the arrays."""
+
+    def __init__(self, parent: Elementwise, given: Sequence[Any], arrays: Sequence[Any]) -> None:
+        if len(given) != len(parent.operands):
+            raise TypeError(f"{parent.name} was given {len(given)} arguments; expected ({', '.join(parent.operands)})")
+        kinds: list[Kind] = [
+            scalars.kind_of(name, value) if array is None else dtypes.as_dtype(name, array.dtype)
+            for name, value, array in zip(parent.operands, given, arrays, strict=True)
+        ]
+        self._parent, self._loop = parent, parent.resolve(*kinds)
+        self.constants = [(index, self._loop.inputs[index]) for index, array in enumerate(arrays) if array is None]
+        names = tuple(f"{name}?" for name in parent.operands)
+        # With several results, an `out` could also be the very same view as another `out`.
+        alone = len(self._loop.results) == 1
+        self.op = Op(parent.name, names, self._check, self._reference, self._lower, elementwise=alone)
+
+    def _check(self, *views: View | None) -> Any:
+        shapes = {name: view.shape for name, view in zip(self._parent.operands, views, strict=True) if view}
+        specs = tuple(Spec(broadcast_shape(shapes), dtype) for dtype in self._loop.results)
+        return specs[0] if len(specs) == 1 else specs
+
+    def _reference(self, *arrays: Any, words: Sequence[int] = ()) -> Any:
+        values = list(arrays)
+        for order, (index, dtype) in enumerate(self.constants):
+            values[index] = scalars.from_words(words[2 * order : 2 * order + 2], dtype)
+        inputs = zip(values, self._loop.inputs, strict=True)
+        return self._parent.reference(*(np.asarray(value, dtypes.computed_as(dtype)) for value, dtype in inputs))
+
+    def _lower(self, program: Program, result: Any, *views: Any) -> None:
+        operands = list(views)
+        for order, (index, dtype) in enumerate(self.constants):
+            operands[index] = Constant(dtype, program.word(2 * order), program.word(2 * order + 1))
+        results = result if isinstance(result, tuple) else (result,)
+        record_elementwise(program, self._parent.builder, self._parent.operation, results, operands, self._loop.inputs)
+
+
+def broadcast_shape(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+    """The shape that the named arguments broadcast to."""
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        listed = ", ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
+        raise ValueError(f"{listed}; expected shapes that broadcast together") from None

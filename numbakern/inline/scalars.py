@@ -1,0 +1,54 @@
+"""Scalar arguments: their place in promotion, and their bytes as the words of a launch."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+
+Kind = DType | type
+"""A dtype, or the type of a Python scalar, which is weak as in NumPy 2: it has a kind but no precision."""
+
+_SCALARS = (float, int, np.generic, complex)
+_WORDS = struct.Struct("<qq")
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, _SCALARS) or (type(value) is np.ndarray and not value.ndim)
+
+
+def kind_of(name: str, value: Any) -> Kind:
+    if isinstance(value, np.generic | np.ndarray | bool):
+        return dtypes.as_dtype(name, np.asarray(value).dtype)
+    return next(kind for kind in (int, float, complex) if isinstance(value, kind))
+
+
+def is_weak(kind: Kind) -> bool:
+    return isinstance(kind, type)
+
+
+def promote(*kinds: Kind) -> DType:
+    """NumPy's promotion, in which a weak scalar counts only if it is of a higher kind than every array."""
+    strong = [kind for kind in kinds if not isinstance(kind, type)]
+    weak = [kind() for kind in kinds if isinstance(kind, type)]
+    if not strong:
+        return np.result_type(*weak)
+    common = dtypes.promote(*strong)
+    if common == dtypes.BFLOAT16:
+        return dtypes.COMPLEX64 if any(isinstance(value, complex) for value in weak) else common
+    return np.result_type(common, *weak)
+
+
+def as_words(name: str, value: Any, dtype: DType) -> tuple[int, ...]:
+    """A scalar in `dtype`, as two int64."""
+    try:
+        return _WORDS.unpack(np.asarray(value, dtype).tobytes().ljust(_WORDS.size, b"\0"))
+    except OverflowError:
+        raise ValueError(f"{name} is {value!r}; expected a number that fits {dtype}") from None
+
+
+def from_words(words: Sequence[int], dtype: DType) -> Any:
+    return np.frombuffer(_WORDS.pack(*words), dtype, 1)[0]
