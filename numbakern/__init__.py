@@ -8,6 +8,7 @@ from numbakern.call.capture import capture
 from numbakern.call.creation import asarray, asnumpy, empty, full, zeros
 from numbakern.call.explain import explain
 from numbakern.gemm.dense.op import addmm, linear, matmul
+from numbakern.quantization.array import QuantizedArray
 from numbakern.runtime.array import Array
 from numbakern.runtime.backends import backend, release_memory, synchronize
 
@@ -16,6 +17,7 @@ __all__ = [
     "BackendWarning",
     "CompileError",
     "DeviceError",
+    "QuantizedArray",
     "__version__",
     "addmm",
     "asarray",

@@ -1,0 +1,179 @@
+"""`QuantizedArray`: a scheme, and the arrays that hold its codes and scales."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbakern.base.dtypes import UINT8, require_dtype
+from numbakern.base.integers import as_shape
+from numbakern.call import creation
+from numbakern.quantization import gguf_blocks
+from numbakern.quantization.formats import FORMATS, SYMMETRIC, Format, GroupSize, format_named
+from numbakern.quantization.scheme import Parts, Scheme, scheme_for
+from numbakern.runtime.array import Array
+from numbakern.runtime.importing import adopt
+
+
+class QuantizedArray:
+    """An array in a low-bit format, on the host or on the GPU. `nk.quantize` makes one, and `nk.asarray` moves it.
+
+    The constructor wraps parts that were made elsewhere, with no copy. docs/quantization.md gives their shapes and
+    dtypes. Do not change the parts afterwards, since a matmul may keep a reordered copy of them.
+    """
+
+    __slots__ = ("__weakref__", "_parts", "_reordered", "_scheme")
+    __module__ = "numbakern"
+
+    _scheme: Scheme
+    _parts: Parts
+    _reordered: Any
+    """None, or whatever a matmul keeps here. It is never pickled or saved."""
+
+    def __init__(
+        self,
+        format: str,
+        shape: Any,
+        codes: Any,
+        scales: Any,
+        zeros: Any = None,
+        global_scale: Any = None,
+        high_codes: Any = None,
+        block_scales: Any = None,
+        group_size: GroupSize | None = None,
+    ) -> None:
+        described = format_named(format)
+        if zeros is None:
+            described = SYMMETRIC.get(format, described)
+        given = Parts(codes, scales, zeros, global_scale, high_codes, block_scales)._asdict()
+        self._parts = Parts(*(None if part is None else adopt(name, part) for name, part in given.items()))
+        self._scheme, self._reordered = scheme_for(described, as_shape(shape), group_size, "the array"), None
+        self._scheme.check(self._parts)
+
+    @classmethod
+    def _assemble(cls, scheme: Scheme, parts: Parts) -> Self:
+        """From parts that are known to fit."""
+        self = object.__new__(cls)
+        self._scheme, self._parts, self._reordered = scheme, parts, None
+        return self
+
+    def _mapped(self, change: Callable[[Any], Any]) -> Self:
+        return self._assemble(self._scheme, Parts(*(None if part is None else change(part) for part in self._parts)))
+
+    @property
+    def format(self) -> str:
+        return self._scheme.format.name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the values."""
+        return self._scheme.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def group_size(self) -> GroupSize:
+        """What shares a scale: a length, a (rows, columns) block, `"row"` or `"tensor"`."""
+        return self._scheme.group_size
+
+    @property
+    def symmetric(self) -> bool:
+        """Whether no zero points or minima are stored."""
+        return self._parts.zeros is None
+
+    @property
+    def codes(self) -> Any:
+        """Packed along the last axis, low bits first, if they have under 8 bits."""
+        return self._parts.codes
+
+    @property
+    def scales(self) -> Any:
+        """One for each group."""
+        return self._parts.scales
+
+    @property
+    def zeros(self) -> Any:
+        """Each group's zero point or minimum, or None. Symmetric int4's are all 8, and take no room in the array."""
+        format, scales = self._scheme.format, self.scales
+        if format != SYMMETRIC.get(format.name):
+            return self._parts.zeros
+        if isinstance(scales, Array):
+            return creation.full(scales.shape, format.bias, UINT8, device=scales.device)
+        return np.full(scales.shape, format.bias, UINT8)
+
+    @property
+    def global_scale(self) -> Any:
+        """nvfp4's float32 for each matrix, or None."""
+        return self._parts.global_scale
+
+    @property
+    def high_codes(self) -> Any:
+        """The bits above the fourth of 5-bit and 6-bit codes, packed as `codes` are, or None."""
+        return self._parts.high_codes
+
+    @property
+    def block_scales(self) -> Any:
+        """A K-quant's float16 factors for every 256 elements, or None."""
+        return self._parts.block_scales
+
+    @property
+    def nbytes(self) -> int:
+        """Of all the parts."""
+        return sum(part.nbytes for part in self._parts if part is not None)
+
+    @classmethod
+    def from_gguf(cls, data: Any, format: str, shape: Any) -> Self:
+        """Read GGUF's blocks, given as bytes or uint8. `shape` is in NumPy's order, the reverse of the file's.
+
+        The bits are rearranged on the host. Blocks that were on the GPU give an array on that GPU.
+        """
+        scheme = scheme_for(_in_gguf(format_named(format), "format"), as_shape(shape), name="the array")
+        given = np.frombuffer(data, np.uint8) if isinstance(data, bytes | bytearray) else adopt("data", data)
+        require_dtype("data", given.dtype, (UINT8,))
+        nbytes = math.prod(gguf_blocks.blocks_shape(scheme))
+        if given.size != nbytes:
+            raise ValueError(f"data has {given.size} bytes; expected {nbytes} for {format} of shape {scheme.shape}")
+        result = cls._assemble(scheme, gguf_blocks.split(creation.asnumpy(given), scheme))
+        return creation.asarray(result, device=given.device) if isinstance(given, Array) else result
+
+    def to_gguf(self) -> NDArray[np.uint8]:
+        """GGUF's blocks, on the host. The last axis holds the bytes of one row."""
+        _in_gguf(self._scheme.format, "the array's format")
+        return gguf_blocks.join(self.to_host()._parts, self._scheme)
+
+    def to_host(self) -> Self:
+        """The same array with NumPy parts. This waits for the work that writes them."""
+        return self._mapped(creation.asnumpy)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        raise TypeError(f"a QuantizedArray ({self._scheme}) is not a dense array; nk.dequantize gives its values")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.format, self.shape, *self._parts, self.group_size)
+
+    def __repr__(self) -> str:
+        place = f", on {self.codes._storage.device}" if isinstance(self.codes, Array) else ""
+        return f"QuantizedArray({self.format!r}, shape={self.shape}, group_size={self.group_size!r}{place})"
+
+
+def _in_gguf(format: Format, name: str) -> Format:
+    if not format.gguf:
+        known = ", ".join(other.name for other in FORMATS.values() if other.gguf)
+        raise ValueError(f"{name} is {format.name!r}; expected one of GGUF's: {known}")
+    return format
+
+
+@creation.register_container(QuantizedArray)
+def _move(x: QuantizedArray, dtype: Any, device: int | None, stream: Any) -> QuantizedArray:
+    if dtype is not None:
+        raise TypeError(f"dtype is {dtype!r}; expected None for a QuantizedArray. nk.dequantize gives its values")
+    moved = x._mapped(lambda part: creation.asarray(part, device=device, stream=stream))
+    return x if all(new is old for new, old in zip(moved._parts, x._parts, strict=True)) else moved

@@ -1,0 +1,149 @@
+"""Every format, as data. In each one an element's value is `level(code) * scale + minimum`, in float32."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from numbakern.base.dtypes import FLOAT16, FLOAT32, FP8_E4M3, FP8_E5M2, INT8, UINT8, DType
+
+GroupSize = int | tuple[int, int] | Literal["row", "tensor"]
+
+E2M1, E8M0 = np.dtype(ml_dtypes.float4_e2m1fn), np.dtype(ml_dtypes.float8_e8m0fnu)
+
+SUPER_BLOCK = 256
+"""The elements that share a K-quant's `block_scales`."""
+
+
+class Field(NamedTuple):
+    """A stretch of a GGUF block, and the part that it holds."""
+
+    part: str
+    nbytes: int
+    span: int = 1
+    """Of codes under 8 bits: how many neighbours take the low bits of a byte each, before the next take higher bits."""
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    bits: int
+    """Of one code. Of 5 or 6 bits, the low 4 are in `codes` and the rest in `high_codes`."""
+    code: DType
+    """What the bits of a code spell: an unsigned integer, an int8, or a small float."""
+    scale: DType
+    group_size: GroupSize
+    """The default."""
+    rule: str | None
+    """The name of the way in which `quantize` finds scales and codes. None if the format can only be read."""
+    largest: int = 0
+    """The level to which the rule maps a group's largest magnitude, or its range."""
+    bias: int = 0
+    gain: int = 1
+    """An unsigned code's level is `gain * code - bias`."""
+    zeros: Literal["point", "minimum", "scaled minimum"] | None = None
+    """What `zeros` holds: a uint8 that takes the place of `bias`, the float16 minimum, or a uint8 that gives the
+    minimum when it is multiplied by minus the second of the `block_scales`."""
+    global_scale: bool = False
+    """Whether each matrix has a float32 that multiplies its scales."""
+    block_scales: int = 0
+    """How many float16 each `SUPER_BLOCK` has. The first multiplies its scales."""
+    gguf: tuple[Field, ...] = field(default=(), repr=False)
+    """The layout of a GGUF block, if GGUF has the format."""
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @property
+    def low_bits(self) -> int:
+        """Of each code, in `codes`."""
+        return 4 if 4 < self.bits < 8 else self.bits
+
+    @property
+    def high_bits(self) -> int:
+        """Of each code, in `high_codes`."""
+        return self.bits - self.low_bits
+
+    @property
+    def codes_dtype(self) -> DType:
+        return self.code if self.bits == 8 else UINT8
+
+    @property
+    def zeros_dtype(self) -> DType:
+        return FLOAT16 if self.zeros == "minimum" else UINT8
+
+    @property
+    def gguf_block(self) -> int:
+        """The elements of a GGUF block."""
+        return SUPER_BLOCK if self.block_scales else 32
+
+
+def _small_block(name: str, bits: int, rule: str | None, *, largest: int = 0, bias: int = 0) -> Format:
+    """One of GGUF's 4-bit and 5-bit types for 32 elements. Those with no bias have a minimum."""
+    fields = [Field("scales", 2)]
+    fields += [] if bias else [Field("zeros", 2)]
+    fields += [Field("high_codes", 4)] if bits == 5 else []
+    layout = (*fields, Field("codes", 16, span=16))
+    return Format(name, bits, UINT8, FLOAT16, 32, rule, largest, bias, zeros=None if bias else "minimum", gguf=layout)
+
+
+def _super_block(name: str, bits: int) -> Format:
+    """GGUF's 4-bit or 5-bit K-quant."""
+    high = [Field("high_codes", 32, span=32)] if bits == 5 else []
+    layout = (Field("block_scales", 4), Field("scales and zeros", 12), *high, Field("codes", 128, span=32))
+    return Format(name, bits, UINT8, UINT8, 32, None, zeros="scaled minimum", block_scales=2, gguf=layout)
+
+
+_Q8_0 = (Field("scales", 2), Field("codes", 32))
+_Q6_K = (Field("codes", 128, span=64), Field("high_codes", 64, span=32), Field("scales", 16), Field("block_scales", 2))
+
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("int8", 8, INT8, FLOAT32, "row", "absmax", 127),
+        Format("int4", 4, UINT8, FLOAT16, 32, "range", 15, zeros="point"),
+        Format("fp8_e4m3", 8, FP8_E4M3, FLOAT32, "row", "floored absmax", 448),
+        Format("fp8_e5m2", 8, FP8_E5M2, FLOAT32, "row", "floored absmax", 57344),
+        Format("nvfp4", 4, E2M1, FP8_E4M3, 16, "two levels", 6, global_scale=True),
+        Format("mxfp4", 4, E2M1, E8M0, 32, "power of two", 6),
+        Format("ternary", 2, UINT8, FLOAT32, "tensor", "mean", bias=1),
+        Format("binary", 1, UINT8, FLOAT32, "tensor", "mean", bias=1, gain=2),
+        Format("q8_0", 8, INT8, FLOAT16, 32, "gguf absmax", 127, gguf=_Q8_0),
+        _small_block("q4_0", 4, "gguf extreme", largest=-8, bias=8),
+        _small_block("q4_1", 4, "gguf range", largest=15),
+        _small_block("q5_0", 5, None, bias=16),
+        _small_block("q5_1", 5, None),
+        _super_block("q4_k", 4),
+        _super_block("q5_k", 5),
+        Format("q6_k", 6, UINT8, INT8, 16, None, bias=32, block_scales=1, gguf=_Q6_K),
+    )
+}
+
+SYMMETRIC = {"int4": replace(FORMATS["int4"], rule="absmax", largest=7, bias=8, zeros=None)}
+"""What `symmetric=True` selects, for the formats that have both kinds."""
+
+LEAST_ABSMAX = np.float32(1e-10)
+"""Of the rule "floored absmax"."""
+LARGEST_E4M3 = 448
+E2M1_EXPONENT = 2
+"""Of the largest e2m1 value."""
+DEFAULT_THRESHOLD = 0.5
+
+
+def format_named(name: Any, symmetric: Any = None) -> Format:
+    """Read the arguments `format` and `symmetric`."""
+    if not isinstance(name, str):
+        raise TypeError(f"format is {name!r}; expected the name of one: {', '.join(FORMATS)}")
+    if name not in FORMATS:
+        raise ValueError(f"format is {name!r}; expected one of {', '.join(FORMATS)}")
+    format = FORMATS[name]
+    if symmetric is None:
+        return format
+    if not isinstance(symmetric, bool | np.bool_):
+        raise TypeError(f"symmetric is {symmetric!r}; expected True, False or None")
+    if symmetric and name in SYMMETRIC:
+        return SYMMETRIC[name]
+    if symmetric != (format.zeros is None):
+        raise ValueError(f"symmetric is {symmetric}; expected {not symmetric}, which {name} always is")
+    return format

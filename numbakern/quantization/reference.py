@@ -1,0 +1,192 @@
+"""The definition of each format in NumPy. The kernels give the same bits, so every rounding here is deliberate."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbakern.base.dtypes import FLOAT32, INT8, UINT8, DType
+from numbakern.quantization import formats
+from numbakern.quantization.formats import SUPER_BLOCK, Format
+from numbakern.quantization.packing import pack, unpack
+from numbakern.quantization.scheme import Parts, Scheme
+
+Values = NDArray[Any]
+f32 = np.float32
+
+
+class _Groups:
+    """Moves between one value for each element, laid out as `Scheme.stack`, and one for each group."""
+
+    def __init__(self, scheme: Scheme) -> None:
+        self.extents, self.group = scheme.stack[1:], scheme.group
+
+    def reduce(self, combine: np.ufunc, values: Values, dtype: Any = None) -> Values:
+        for axis in (1, 0):
+            starts = np.arange(0, self.extents[axis], self.group[axis])
+            values = combine.reduceat(values, starts, axis=axis + 1, dtype=dtype)
+        return values
+
+    def spread(self, values: Values) -> Values:
+        """The result broadcasts against the elements."""
+        for axis in (0, 1):
+            if values.shape[axis + 1] not in (1, self.extents[axis]):
+                values = values.take(np.arange(self.extents[axis]) // self.group[axis], axis=axis + 1)
+        return values
+
+    def absmax(self, x: Values) -> Values:
+        return self.reduce(np.maximum, np.abs(x))
+
+    def divide(self, x: Values, scales: Values) -> Values:
+        """Zeros where the scale is zero or not finite."""
+        divisors = self.spread(scales.astype(f32))
+        return np.divide(x, divisors, out=np.zeros_like(x), where=np.isfinite(divisors) & (divisors != 0))
+
+
+class _Fit(NamedTuple):
+    """What a rule finds. Levels are not yet rounded to codes."""
+
+    levels: Values
+    scales: Values
+    zeros: Values | None = None
+    global_scale: Values | None = None
+
+
+def _finite(scales: Values, dtype: DType = FLOAT32) -> Values:
+    """In `dtype`, with one and the same NaN for every scale that is not finite there."""
+    rounded = scales.astype(dtype)
+    return np.where(np.isfinite(rounded), rounded, np.asarray(np.nan, dtype))
+
+
+def _absmax(x: Values, format: Format, groups: _Groups, threshold: float) -> _Fit:
+    least = formats.LEAST_ABSMAX if format.rule == "floored absmax" else f32(0)
+    scales = _finite(np.maximum(groups.absmax(x), least) / f32(format.largest), format.scale)
+    return _Fit(groups.divide(x, scales), scales)
+
+
+def _range(x: Values, format: Format, groups: _Groups, threshold: float) -> _Fit:
+    above, below = (np.abs(np.maximum(groups.reduce(np.maximum, side), 0)) for side in (x, -x))
+    scales = _finite((above + below) / f32(format.largest), format.scale)
+    zeros = np.where(scales > 0, np.minimum(np.rint(below / scales.astype(f32)), format.largest), 0)
+    return _Fit(np.rint(groups.divide(x, scales)) + groups.spread(zeros), scales, zeros)
+
+
+def _two_levels(x: Values, format: Format, groups: _Groups, threshold: float) -> _Fit:
+    absmax = groups.absmax(x)
+    overall = _finite(absmax.max(axis=(1, 2), keepdims=True) / f32(format.largest * formats.LARGEST_E4M3))
+    wanted = np.where(overall == 0, 0, absmax / f32(format.largest) / overall)
+    scales = _finite(np.minimum(wanted, formats.LARGEST_E4M3), format.scale)
+    return _Fit(groups.divide(x, scales.astype(f32) * overall), scales, global_scale=overall)
+
+
+def _power_of_two(x: Values, format: Format, groups: _Groups, threshold: float) -> _Fit:
+    absmax = groups.absmax(x)
+    exponents = np.maximum((absmax.view(np.int32) >> 23) - formats.E2M1_EXPONENT, 0)  # biased, as e8m0's are
+    scales = np.where(np.isfinite(absmax), exponents, 255).astype(np.uint8).view(format.scale)
+    return _Fit(groups.divide(x, scales), scales)
+
+
+def _mean(x: Values, format: Format, groups: _Groups, threshold: float) -> _Fit:
+    counts = groups.reduce(np.add, np.broadcast_to(1, (1, *x.shape[1:])))
+    scales = _finite(groups.reduce(np.add, np.abs(x), np.float64) / counts)
+    x = np.where(groups.spread(np.isnan(scales)), 0, x)
+    if format.bits == 1:
+        return _Fit(np.where(x >= 0, f32(1), f32(-1)), scales)
+    return _Fit(np.where(np.abs(x) < groups.spread(f32(threshold) * scales), 0, np.sign(x)), scales)
+
+
+def _times_inverse(x: Values, scales: Values, groups: _Groups) -> Values:
+    """GGUF multiplies by the inverse of the scale as it was before it was rounded to float16."""
+    inverses = groups.spread(f32(1) / scales)
+    return np.where(np.isfinite(inverses), x * inverses, 0)
+
+
+def _gguf_absmax(x: Values, format: Format, groups: _Groups, threshold: float) -> _Fit:
+    scales = _finite(groups.absmax(x) / f32(format.largest))
+    levels = _times_inverse(x, scales, groups)
+    return _Fit(np.trunc(levels + np.copysign(np.float64(0.5), levels)), scales)
+
+
+def _gguf_extreme(x: Values, format: Format, groups: _Groups, threshold: float) -> _Fit:
+    blocks = x.reshape(*x.shape[:2], -1, format.gguf_block)
+    extremes = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=-1, keepdims=True), axis=-1)[..., 0]
+    scales = _finite(extremes / f32(format.largest))
+    return _Fit(np.trunc(_times_inverse(x, scales, groups) + f32(format.bias + 0.5)) - format.bias, scales)
+
+
+def _gguf_range(x: Values, format: Format, groups: _Groups, threshold: float) -> _Fit:
+    least = groups.reduce(np.minimum, x)
+    least = np.where(groups.reduce(np.logical_or, np.signbit(x)), -np.abs(least), least)  # -0 is less than 0
+    scales = _finite(np.abs(groups.reduce(np.maximum, x) - least) / f32(format.largest))
+    levels = np.trunc(_times_inverse(x - groups.spread(least), scales, groups) + f32(0.5))
+    return _Fit(levels, scales, np.where(np.isnan(scales), 0, least))
+
+
+_RULES: dict[str | None, Callable[[Values, Format, _Groups, float], _Fit]] = {
+    "absmax": _absmax,
+    "floored absmax": _absmax,
+    "range": _range,
+    "two levels": _two_levels,
+    "power of two": _power_of_two,
+    "mean": _mean,
+    "gguf absmax": _gguf_absmax,
+    "gguf extreme": _gguf_extreme,
+    "gguf range": _gguf_range,
+}
+
+
+def _codes(levels: Values, format: Format) -> Values:
+    """The nearest codes, with ties to even, saturating."""
+    if format.code == UINT8:
+        codes = np.clip((np.rint(levels) + format.bias) / format.gain, 0, 2**format.bits - 1).astype(np.uint8)
+    else:
+        clipped = np.clip(np.rint(levels) if format.code == INT8 else levels, -format.largest, format.largest)
+        codes = clipped.astype(format.code)
+    return codes if format.bits == 8 else pack(codes.view(np.uint8), format.bits)
+
+
+def quantize(x: Values, scheme: Scheme, threshold: float = formats.DEFAULT_THRESHOLD) -> Parts:
+    """The parts of `x`, which is first rounded to float32."""
+    if not x.size:
+        return Parts(*(spec and np.zeros(*spec) for spec in scheme.specs))
+    format = scheme.format
+    with np.errstate(all="ignore"):
+        fit = _RULES[format.rule](np.asarray(x, f32).reshape(scheme.stack), format, _Groups(scheme), threshold)
+        found = Parts(_codes(fit.levels, format), *fit[1:])
+        pairs = zip(found, scheme.specs, strict=True)
+        return Parts(*(spec and part.astype(spec.dtype, copy=False).reshape(spec.shape) for part, spec in pairs))
+
+
+def _levels(parts: Parts, scheme: Scheme) -> Values:
+    format, codes, columns = scheme.format, parts.codes, scheme.shape[-1]
+    if format.bits < 8:
+        codes = unpack(codes, format.low_bits)[..., :columns]
+        if format.high_bits:
+            codes |= unpack(parts.high_codes, format.high_bits)[..., :columns] << format.low_bits
+    levels = codes.view(format.code).astype(f32).reshape(scheme.stack)
+    return levels * f32(format.gain) - f32(format.bias) if format.bias else levels
+
+
+def dequantize(parts: Parts, scheme: Scheme) -> Values:
+    """The values, in float32."""
+    if not parts.codes.size:
+        return np.zeros(scheme.shape, f32)
+    format, groups = scheme.format, _Groups(scheme)
+    with np.errstate(all="ignore"):
+        levels, scales = _levels(parts, scheme), parts.scales.astype(f32).reshape(scheme.groups)
+        zeros: Any = format.zeros and parts.zeros.astype(f32).reshape(scheme.groups)
+        if format.global_scale:
+            scales *= np.reshape(parts.global_scale, (-1, 1, 1))
+        if format.block_scales:
+            factors = parts.block_scales.astype(f32).reshape(*scheme.stack[:2], -1, format.block_scales)
+            factors = factors.repeat(SUPER_BLOCK // scheme.group[1], axis=2)
+            scales *= factors[..., 0]
+            if format.zeros:
+                zeros *= -factors[..., 1]
+        if format.zeros == "point":
+            levels -= groups.spread(zeros)
+        levels *= groups.spread(scales)
+        if format.zeros not in (None, "point"):
+            levels += groups.spread(zeros)
+    return levels.reshape(scheme.shape)
