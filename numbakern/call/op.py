@@ -170,7 +170,7 @@ class Op:
                 layouts.append((spec, strides, arithmetic.span(spec.shape, strides, spec.dtype.itemsize)[1]))
             if program is None:
                 return Plan(template, layouts, 0, [])
-            launches = [step.bind(device) for step in program.steps]
+            launches = device.launches_for(program)
             plan = plans.remember(key, Plan(template, layouts, program.scratch_bytes, launches))
         return plan
 

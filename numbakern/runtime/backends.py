@@ -65,6 +65,11 @@ def device(index: int | None = None) -> Device:
     return _devices[key]
 
 
+def install(stand_in: Device) -> None:
+    """Make a device the only one of a private back end, which `options.override` can then name."""
+    _devices[stand_in.backend, 0] = stand_in
+
+
 def opened() -> list[Device]:
     """The devices of the current back end that this process has used."""
     name = backend()

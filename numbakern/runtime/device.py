@@ -70,6 +70,10 @@ class Device(ABC):
     def bind(self, binary: Binary, geometry: Geometry, arguments: Sequence[Argument]) -> Launch:
         raise NotImplementedError(f"The {self.backend} back end runs no kernels")
 
+    def launches_for(self, program: Any) -> list[Launch]:
+        """Compile and bind the steps of a `Program`."""
+        return [step.bind(self) for step in program.steps]
+
     def run(
         self,
         launches: Sequence[Launch],
