@@ -1,0 +1,56 @@
+"""Finding benchmarks: the library's own, or those of a user's files."""
+
+import fnmatch
+import importlib
+import pkgutil
+import runpy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from numbakern.bench import cases
+from numbakern.bench.axes import Override
+from numbakern.bench.definition import Benchmark, Case
+
+_FIRST = ("gemm", "quantization", "attention")
+"""The order of the families in reports. The others follow by name."""
+
+
+def built_in() -> list[Benchmark]:
+    names = [module.name for module in pkgutil.iter_modules(cases.__path__)]
+    names.sort(key=lambda name: (_FIRST.index(name) if name in _FIRST else len(_FIRST), name))
+    modules = (importlib.import_module(f"{cases.__name__}.{name}") for name in names)
+    return list(dict.fromkeys(benchmark for module in modules for benchmark in _among(vars(module))))
+
+
+def from_file(path: Path) -> list[Benchmark]:
+    if not path.is_file():
+        raise ValueError(f"--file is {path}; expected a Python file")
+    found = _among(runpy.run_path(str(path), run_name=path.stem))
+    if not found:
+        raise ValueError(f"{path} defines no benchmark; expected a function under @nk.bench.benchmark")
+    return found
+
+
+def _among(names: Mapping[str, Any]) -> list[Benchmark]:
+    return [value for value in names.values() if isinstance(value, Benchmark)]
+
+
+def select(
+    benchmarks: Sequence[Benchmark], patterns: Sequence[str] = (), overrides: Sequence[Override] = ()
+) -> list[Case]:
+    """The cases whose names hold any of the patterns. `*` and `?` are wild, and brackets stand for themselves."""
+    every = [case for benchmark in benchmarks for case in benchmark.cases(overrides)]
+    chosen: dict[str, Case] = {}
+    for pattern in patterns or ("",):
+        matches = [case for case in every if fnmatch.fnmatchcase(case.name, f"*{pattern.replace('[', '[[]')}*")]
+        if not matches:
+            raise ValueError(f"pattern is {pattern!r}; expected part of a name that `numbakern bench --list` shows")
+        for case in matches:
+            if chosen.setdefault(case.name, case) is not case:
+                raise ValueError(f"two benchmarks are called {case.benchmark.name}; expected distinct names")
+    axes = {axis for case in chosen.values() for axis in case.values}
+    for override in overrides:
+        if override.name not in axes:
+            raise ValueError(f"--axis names {override.name}; expected one of {', '.join(sorted(axes)) or 'none'}")
+    return [case for case in every if chosen.get(case.name) is case]

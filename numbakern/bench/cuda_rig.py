@@ -1,0 +1,123 @@
+"""The timer's hold on a real stream. It only launches kernels and records events: no setting of the card changes."""
+
+import struct
+import threading
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from numbakern.base.hardware import Hardware
+from numbakern.base.integers import ceil_div
+from numbakern.base.launch import Geometry, Pointer
+from numbakern.bench.rig import Reading, Rig
+from numbakern.compiler import cache
+from numbakern.runtime import backends
+from numbakern.runtime.cuda import driver
+from numbakern.runtime.cuda.driver import checked
+
+STAMP = np.dtype([("nanoseconds", "i8"), ("cycles", "i8"), ("multiprocessor", "i8"), ("expired", "i8")])
+
+_MAILBOX = np.dtype([("released", "i8"), ("before", STAMP), ("after", STAMP)])
+_SWEEP_THREADS = 512
+_SWEEPS_OF_L2 = 3
+"""L2 does not evict strictly by age, so a buffer of its own size would leave some lines."""
+_SHORTEST_CLOCK_SPAN = 10_000
+"""In nanoseconds. Before Hopper the GPU's timer moves in steps of a microsecond."""
+
+_per_thread = threading.local()
+
+
+def requests(hardware: Hardware) -> tuple[cache.Request, cache.Request]:
+    """The blocker and the sweep."""
+    return (
+        cache.Request("numbakern.bench.kernels:build_blocker", None, hardware.architecture),
+        cache.Request("numbakern.bench.kernels:build_sweep", _SWEEP_THREADS, hardware.architecture),
+    )
+
+
+class _Instruments:
+    """The events and the page of host memory that one thread times one GPU with."""
+
+    def __init__(self, device: Any) -> None:
+        self._context = device.context
+        with self._context.current():
+            self.events = [checked(cu.cuEventCreate(0)) for _ in range(2)]
+            self._host = int(checked(cu.cuMemHostAlloc(_MAILBOX.itemsize, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
+            self.address = int(checked(cu.cuMemHostGetDevicePointer(self._host, 0)))
+        memory = np.ctypeslib.as_ctypes_type(np.uint8) * _MAILBOX.itemsize
+        self.mailbox = np.frombuffer(memory.from_address(self._host), _MAILBOX)
+
+    def __del__(self) -> None:
+        if hasattr(self, "mailbox") and driver.alive():
+            with self._context.current():
+                cu.cuMemFreeHost(self._host)
+                for event in self.events:
+                    cu.cuEventDestroy(event)
+
+
+class CudaRig(Rig):
+    def __init__(self, stream: int) -> None:
+        device: Any = backends.device()
+        self._device, self.stream = device, stream
+        self.full_clock = driver.attribute(device.index, "CLOCK_RATE") * 1e3
+        self.peak_bandwidth = device.hardware.bandwidth
+        kept = vars(_per_thread)
+        if str(device) not in kept:
+            kept[str(device)] = _Instruments(device)
+        self._instruments: _Instruments = kept[str(device)]
+        self._mailbox = self._instruments.mailbox
+        self._blockers: dict[tuple[str, float], Any] = {}
+        self._sweep: Any = None
+
+    def synchronize(self) -> None:
+        self._device.synchronize()
+
+    def flush(self) -> None:
+        device = self._device
+        if self._sweep is None:
+            blocks = ceil_div(_SWEEPS_OF_L2 * device.hardware.l2_bytes, 16 * _SWEEP_THREADS)
+            self._zeros = device.allocate(blocks * 16 * _SWEEP_THREADS, 0)
+            with device.context.current():
+                checked(cu.cuMemsetD8(self._zeros.address, 0, self._zeros.nbytes))
+            device.synchronize()
+            geometry = Geometry((blocks, 1, 1), (_SWEEP_THREADS, 1, 1))
+            self._sweep = device.bind(cache.load(requests(device.hardware)[1]), geometry, [Pointer(0, 0)])
+        device.run([self._sweep], [self._zeros.address], self.stream, (), ())
+
+    def start(self, hold: float) -> None:
+        self._blocker("after", 0)  # loading a module waits for the GPU, so it cannot be done behind the blocker
+        self._mailbox["released"] = 0
+        self._stamp("before", hold)
+        self._record(0)
+
+    def stop(self) -> None:
+        self._record(1)
+        self._stamp("after", 0)
+
+    def release(self) -> None:
+        self._mailbox["released"] = 1
+
+    def read(self) -> Reading:
+        with self._device.context.current():
+            checked(cu.cuStreamSynchronize(self.stream))
+            milliseconds = checked(cu.cuEventElapsedTime(*self._instruments.events))
+        _, (began, first, place, expired), (ended, last, other_place, _) = self._mailbox.item()
+        readable = place == other_place and ended - began >= _SHORTEST_CLOCK_SPAN
+        return Reading(milliseconds / 1e3, (last - first) / (ended - began) * 1e9 if readable else None, bool(expired))
+
+    def _record(self, index: int) -> None:
+        with self._device.context.current():
+            checked(cu.cuEventRecord(self._instruments.events[index], self.stream))
+
+    def _stamp(self, stamp: str, hold: float) -> None:
+        self._device.run([self._blocker(stamp, hold)], [self._instruments.address], self.stream, (), ())
+
+    def _blocker(self, stamp: str, hold: float) -> Any:
+        if (stamp, hold) not in self._blockers:
+            assert _MAILBOX.fields is not None
+            limit = struct.pack("=q", min(round(hold * 1e9), 2**62))
+            arguments = [Pointer(0, 0), Pointer(0, _MAILBOX.fields[stamp][1]), limit]
+            binary = cache.load(requests(self._device.hardware)[0])
+            self._blockers[stamp, hold] = self._device.bind(binary, Geometry((1, 1, 1), (1, 1, 1)), arguments)
+        return self._blockers[stamp, hold]

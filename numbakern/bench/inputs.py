@@ -1,0 +1,34 @@
+"""Large random inputs, made quickly: a block from the host is repeated on the device."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbakern.base.dtypes import DType
+from numbakern.call.creation import asarray, empty
+from numbakern.runtime.array import Array
+
+PERIOD = 262_139
+"""A prime, so that the rows of a matrix do not repeat until there are this many."""
+
+
+@functools.cache
+def _draws(uniform: bool) -> NDArray[np.float64]:
+    generator = np.random.default_rng(0)
+    return generator.random(2 * PERIOD) if uniform else generator.standard_normal(2 * PERIOD)
+
+
+def random_array(shape: tuple[int, ...], dtype: DType, uniform: bool, scale: float, shift: float, seed: int) -> Array:
+    """`shift + scale * draws`, which are standard normal or in [0, 1). Integers are rounded down."""
+    size = math.prod(shape)
+    start = int(np.random.default_rng(seed).integers(PERIOD))
+    values: Any = shift + scale * _draws(uniform)[start : start + min(size, PERIOD)]
+    block = asarray((np.floor(values) if dtype.kind in "iub" else values).astype(dtype))
+    if size <= PERIOD:
+        return block.reshape(shape)
+    repeated = empty((-(-size // PERIOD), PERIOD), dtype)
+    repeated[...] = block
+    return repeated.reshape(-1)[:size].reshape(shape)

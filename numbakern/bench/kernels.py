@@ -1,0 +1,43 @@
+"""The timer's own kernels: one holds a stream, and one sweeps L2."""
+
+from typing import Any
+
+from numba import cuda
+
+from numbakern.compiler.language import registers, u32
+from numbakern.compiler.parameters import I64, Address
+from numbakern.ptx.clocks import cycles, load_volatile, multiprocessor, nanoseconds, store_volatile
+from numbakern.ptx.memory import load
+
+
+def build_blocker(config: None) -> Any:
+    @cuda.jit(launch_bounds=1)
+    def hold_stream(released: Address, stamp: Address, limit: I64) -> None:
+        """Spin until the host sets `released`, or for `limit` nanoseconds. Then write a `cuda_rig.STAMP`."""
+        deadline = nanoseconds() + limit
+        expired = 0
+        while limit > 0 and load_volatile(released) == 0:
+            if nanoseconds() > deadline:
+                expired = 1
+                break
+        time, count = nanoseconds(), cycles()
+        store_volatile(stamp, time)
+        store_volatile(stamp + 8, count)
+        store_volatile(stamp + 16, multiprocessor())
+        store_volatile(stamp + 24, expired)
+
+    return hold_stream
+
+
+def build_sweep(threads: int) -> Any:
+    load_vector = load("global", 16)
+
+    @cuda.jit(launch_bounds=threads)
+    def sweep_l2(zeros: Address) -> None:
+        """Read 16 bytes a thread. Writing would leave dirty lines, and the timed kernel would pay to evict them."""
+        words = registers(4, u32)
+        load_vector(words, zeros + 16 * (cuda.blockIdx.x * threads + cuda.threadIdx.x))
+        if words[0] | words[1] | words[2] | words[3]:  # never, but it keeps the load
+            store_volatile(zeros, 0)
+
+    return sweep_l2

@@ -1,0 +1,86 @@
+"""Running a case with no GPU and no data, to learn which kernels it would launch."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbakern.base import options
+from numbakern.base.hardware import Hardware
+from numbakern.bench.definition import Case
+from numbakern.bench.state import State, Work, play
+from numbakern.call.program import Program
+from numbakern.compiler.cache import Request
+from numbakern.runtime import backends
+from numbakern.runtime.device import Bytes, Device, Launch, Storage
+
+_ALIGNMENT = 256
+
+
+class _Stage(Device):
+    """It hands out addresses with no memory behind them, and notes each program in place of running it."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.backend, self.hardware = f"rehearsal:{hardware!r}", hardware
+        self.programs: list[Program] = []
+        self._next = _ALIGNMENT
+
+    def allocate(self, nbytes: int, stream: int) -> Storage:
+        address, self._next = self._next, self._next + nbytes + -nbytes % _ALIGNMENT
+        return Storage(self, address, nbytes)
+
+    def free(self, storage: Storage) -> None:
+        pass
+
+    def upload(self, storage: Storage, source: Bytes, stream: int) -> None:
+        pass
+
+    def download(self, storage: Storage, address: int, nbytes: int, stream: int, into: Bytes | None = None) -> Bytes:
+        return np.zeros(nbytes, np.uint8) if into is None else into
+
+    def launches_for(self, program: Any) -> list[Launch]:
+        return [lambda addresses, stream: self.programs.append(program)]
+
+
+class Rehearsal(NamedTuple):
+    timed: list[Program]
+    """Those of our timed call."""
+    others: list[Program]
+    """Those of the set-up, and of peers that are our own ops."""
+    mode: str
+
+    def requests(self) -> list[Request]:
+        return requests_of([*self.timed, *self.others])
+
+
+def requests_of(programs: Sequence[Program]) -> list[Request]:
+    sources = (step.source for program in programs for step in program.steps)
+    return list(dict.fromkeys(source for source in sources if isinstance(source, Request)))
+
+
+@functools.cache
+def _stage(hardware: Hardware) -> _Stage:
+    stage = _Stage(hardware)
+    backends.install(stage)
+    return stage
+
+
+def rehearse(case: Case, hardware: Hardware) -> Rehearsal:
+    """Nothing is compiled, and no check or other library runs. What the case raises, `Skipped` too, is passed on."""
+    stage = _stage(hardware)
+    found: list[Rehearsal] = []
+
+    def perform(state: State, work: Work) -> None:
+        for peer in state._peers:
+            if peer.make is not None and not peer.needs:
+                peer.make()()
+        others, stage.programs = stage.programs, []
+        if not work.reports:
+            work.subject.run()
+        found.append(Rehearsal(list(stage.programs), others, work.mode))
+
+    stage.programs = []
+    with options.override(backend=stage.backend):
+        play(case, perform)
+    return found[0]

@@ -1,0 +1,148 @@
+"""Sampling callables in turn until the stopping rule is met."""
+
+import contextlib
+import dataclasses
+import gc
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from numbakern.bench.measurement import MODES, Measurement
+from numbakern.bench.rig import Rig, rig_for
+from numbakern.bench.sampling import Sample, Sampler, Subject
+from numbakern.bench.stopping import MOST_SAMPLES, Criterion, Settings, check_amount
+from numbakern.runtime import streams
+
+_FEWEST_SAMPLES = 5
+"""Even the timeout waits for so many, unless fewer were asked for."""
+_RECOVERY_SECONDS = 0.01
+
+
+def measure(
+    fn: Callable[[], Any],
+    *,
+    mode: str = "cold",
+    bytes: float | None = None,
+    flops: float | None = None,
+    elements: float | None = None,
+    stream: Any = None,
+    sync: bool = False,
+    **settings: Any,
+) -> Measurement:
+    """Time `fn()`, which queues work on the default stream, or on `stream`.
+
+    `mode` is `"cold"` (one call after a flush of L2), `"batch"` (calls back to back), `"host"` (the time to queue a
+    call) or `"wall"` (a call and the wait for it, by the host's clock). Pass `sync=True` if `fn` waits for the GPU.
+    `bytes`, `flops` and `elements` are the work of one call. `settings` are `stopping` (`"noise"`, `"entropy"` or
+    `"count"`), `min_samples`, `min_time`, `max_noise`, `max_angle`, `samples`, `timeout`, `throttle_threshold` and
+    `deadlock_timeout`. Giving `samples` alone selects `"count"`.
+    """
+    work: dict[str, Any] = {"bytes": bytes, "flops": flops, "elements": elements}
+    return measure_in_turn({"fn": fn}, mode=mode, stream=stream, sync=sync, **work, **settings)["fn"]
+
+
+def measure_in_turn(
+    fns: Mapping[str, Callable[[], Any]],
+    *,
+    mode: str = "cold",
+    bytes: float | None = None,
+    flops: float | None = None,
+    elements: float | None = None,
+    stream: Any = None,
+    sync: bool = False,
+    **settings: Any,
+) -> dict[str, Measurement]:
+    """`measure` for several named callables. They take turns, so all meet the same clocks and their ratios hold."""
+    if not isinstance(fns, Mapping) or not fns:
+        raise TypeError(f"fns is {fns!r}; expected a dictionary from names to callables, with at least one")
+    for name, fn in fns.items():
+        if not callable(fn):
+            raise TypeError(f"{name} is {fn!r}; expected a callable that takes no arguments")
+    known = [field.name for field in dataclasses.fields(Settings)]
+    if unknown := [name for name in settings if name not in known]:
+        raise TypeError(f"a keyword is {unknown[0]!r}; expected one of {', '.join(known)}")
+    check_mode(mode)
+    work = checked_work(bytes=bytes, flops=flops, elements=elements)
+    rule = Settings(**({"stopping": "count"} if "samples" in settings else {}) | settings)
+    rig = rig_for(0 if stream is None else streams.handle_of(stream))
+    found = time_in_turn(rig, [Subject(fn, sync=sync) for fn in fns.values()], mode, rule)
+    return {name: dataclasses.replace(each, **work) for name, each in zip(fns, found, strict=True)}
+
+
+def check_mode(mode: object) -> None:
+    if mode not in MODES:
+        raise ValueError(f"mode is {mode!r}; expected one of {', '.join(MODES)}")
+
+
+def checked_work(**work: float | None) -> dict[str, Any]:
+    for name, amount in work.items():
+        if amount is not None:
+            check_amount(name, amount)
+    return {name: float(amount) for name, amount in work.items() if amount is not None}
+
+
+def time_in_turn(rig: Rig, subjects: Sequence[Subject], mode: str, settings: Settings) -> list[Measurement]:
+    """A round is one sample of each subject. If one was throttled the whole round is dropped, to keep ratios fair."""
+    samplers = [Sampler(rig, subject, mode, settings.deadlock_timeout) for subject in subjects]
+    criteria = [Criterion(settings) for _ in subjects]
+    slowest_clock = settings.throttle_threshold * (rig.full_clock or 0)
+    fewest = min(_FEWEST_SAMPLES, settings.samples if settings.stopping == "count" else settings.min_samples)
+    kept: list[list[Sample]] = []
+    dropped: list[list[Sample]] = []
+    for sampler in samplers:
+        sampler.warm_up()
+
+    with _no_collection():
+        if mode == "cold":
+            _round(samplers, 0)  # it loads the timer's own kernels
+        deadline = rig.now() + settings.timeout * len(subjects)
+        while True:
+            count = len(kept) + len(dropped)
+            if all(criterion.met() for criterion in criteria):
+                stopped_by = settings.stopping
+                break
+            if count >= fewest and (rig.now() >= deadline or len(kept) >= MOST_SAMPLES):
+                stopped_by = "timeout"
+                break
+            samples = _round(samplers, count)
+            if any(sample.clock is not None and sample.clock < slowest_clock for sample in samples):
+                dropped.append(samples)
+                rig.sleep(_RECOVERY_SECONDS)
+                continue
+            kept.append(samples)
+            for criterion, sample in zip(criteria, samples, strict=True):
+                criterion.add(sample.seconds)
+
+    rounds = kept if len(kept) >= fewest else kept + dropped
+    return [_summarise(rig, column, mode, stopped_by, len(dropped)) for column in zip(*rounds, strict=True)]
+
+
+def _round(samplers: Sequence[Sampler], number: int) -> list[Sample]:
+    """Every other round runs backwards, so that no subject always inherits the same one's heat."""
+    direction = -1 if number % 2 else 1
+    return [sampler.sample() for sampler in samplers[::direction]][::direction]
+
+
+def _summarise(rig: Rig, samples: Sequence[Sample], mode: str, stopped_by: str, throttled: int) -> Measurement:
+    clocks = [sample.clock for sample in samples if sample.clock is not None]
+    return Measurement(
+        tuple(sample.seconds for sample in samples),
+        mode,
+        cpu_time=statistics.median(sample.cpu_seconds for sample in samples),
+        stopped_by=stopped_by,
+        throttled=throttled,
+        clock=statistics.median(clocks) if clocks else None,
+        peak_bandwidth=rig.peak_bandwidth,
+    )
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """A collection is a pause, and may free something that waits for the held stream."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
