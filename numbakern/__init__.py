@@ -1,5 +1,8 @@
 """Fast GPU kernels for NumPy users, written in Python."""
 
+import importlib as _importlib
+import typing as _typing
+
 from numbakern.base.dtypes import bfloat16
 from numbakern.base.errors import BackendWarning, CompileError, DeviceError
 from numbakern.base.options import options
@@ -35,3 +38,13 @@ __all__ = [
     "synchronize",
     "zeros",
 ]
+
+if _typing.TYPE_CHECKING:
+    from numbakern import bench as bench
+else:
+
+    def __getattr__(name: str) -> object:
+        """`nk.bench` is imported at its first use."""
+        if name == "bench":
+            return _importlib.import_module("numbakern.bench")
+        raise AttributeError(f"module 'numbakern' has no attribute {name!r}")
