@@ -11,6 +11,8 @@ from numbakern.call.capture import capture
 from numbakern.call.creation import asarray, asnumpy, empty, full, zeros
 from numbakern.call.explain import explain
 from numbakern.gemm.dense.op import addmm, linear, matmul
+from numbakern.nn.activations import gelu, gelu_and_mul, relu, silu, silu_and_mul
+from numbakern.nn.rows.op import layer_norm, log_softmax, normalize, rms_norm, softmax
 from numbakern.quantization.array import QuantizedArray
 from numbakern.runtime.array import Array
 from numbakern.runtime.backends import backend, release_memory, synchronize
@@ -31,10 +33,20 @@ __all__ = [
     "empty",
     "explain",
     "full",
+    "gelu",
+    "gelu_and_mul",
+    "layer_norm",
     "linear",
+    "log_softmax",
     "matmul",
+    "normalize",
     "options",
     "release_memory",
+    "relu",
+    "rms_norm",
+    "silu",
+    "silu_and_mul",
+    "softmax",
     "synchronize",
     "zeros",
 ]

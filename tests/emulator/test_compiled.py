@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from numba import cuda
 from numba.cuda.np.numpy_support import from_dtype
-from numbakern.compiler.frontend import compile_typed
-from numbakern.runtime import backends
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import gammaln
 
 from numbakern.base.launch import Geometry, Pointer
+from numbakern.compiler.frontend import compile_typed
+from numbakern.runtime import backends
 from tests.emulator.harness import launch
 
 pytestmark = pytest.mark.usefixtures("backend")

@@ -1,0 +1,91 @@
+"""`relu`, `silu` and `gelu`, and the gated forms `silu_and_mul` and `gelu_and_mul`."""
+
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from numbakern.base import dtypes
+from numbakern.base.activations import activate
+from numbakern.call.op import Op
+from numbakern.call.program import Program
+from numbakern.call.view import Spec, View
+from numbakern.inline.plans import record_elementwise
+
+_BUILDER = "numbakern.nn.activation_kernel"
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+class Operation(NamedTuple):
+    activation: str
+    gated: bool
+
+
+def relu(x: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """`max(x, 0)`. NaN stays NaN."""
+    return _PLAIN(x, out=out, stream=stream, activation="relu")
+
+
+def silu(x: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """`x * sigmoid(x)`."""
+    return _PLAIN(x, out=out, stream=stream, activation="silu")
+
+
+def gelu(x: Any, approximate: str = "none", *, out: Any = None, stream: Any = None) -> Any:
+    """`x * Φ(x)`, or with `approximate="tanh"` its approximation by `tanh`."""
+    return _PLAIN(x, out=out, stream=stream, activation=_gelu(approximate))
+
+
+def silu_and_mul(x: Any, *, reverse: bool = False, out: Any = None, stream: Any = None) -> Any:
+    """`silu(x[..., :D]) * x[..., D:]` for `x` of shape (..., 2 D), rounded once. `reverse` swaps the halves' roles."""
+    return _GATED(x, out=out, stream=stream, activation="silu", reverse=bool(reverse))
+
+
+def gelu_and_mul(
+    x: Any, approximate: str = "none", *, reverse: bool = False, out: Any = None, stream: Any = None
+) -> Any:
+    """As `silu_and_mul`, with `gelu`."""
+    return _GATED(x, out=out, stream=stream, activation=_gelu(approximate), reverse=bool(reverse))
+
+
+def _gelu(approximate: Any) -> str:
+    if not isinstance(approximate, str) or approximate not in _GELUS:
+        raise ValueError(f"approximate is {approximate!r}; expected 'none' or 'tanh'")
+    return _GELUS[approximate]
+
+
+def _check_plain(x: View, **_: Any) -> Spec:
+    dtypes.require_dtype("x", x.dtype, dtypes.FLOATS)
+    return Spec(x.shape, x.dtype)
+
+
+def _plain_reference(x: NDArray[Any], *, activation: str) -> NDArray[Any]:
+    return activate(activation, x.astype(dtypes.computed_as(x.dtype)))
+
+
+def _lower_plain(program: Program, y: View, x: View, *, activation: str) -> None:
+    record_elementwise(program, _BUILDER, Operation(activation, False), (y,), (x,), (x.dtype,))
+
+
+def _halves(x: Any, reverse: bool) -> tuple[Any, Any]:
+    """The gate, then the values that it scales."""
+    first, second = x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]
+    return (second, first) if reverse else (first, second)
+
+
+def _check_gated(x: View, *, reverse: bool, **_: Any) -> Spec:
+    if not x.ndim or x.shape[-1] % 2:
+        raise ValueError(f"x has shape {x.shape}; expected a last axis of even length")
+    return _check_plain(_halves(x, reverse)[0])
+
+
+def _gated_reference(x: NDArray[Any], *, activation: str, reverse: bool) -> NDArray[Any]:
+    gate, values = _halves(x.astype(dtypes.computed_as(x.dtype)), reverse)
+    return activate(activation, gate) * values
+
+
+def _lower_gated(program: Program, y: View, x: View, *, activation: str, reverse: bool) -> None:
+    record_elementwise(program, _BUILDER, Operation(activation, True), (y,), _halves(x, reverse), (x.dtype,) * 2)
+
+
+_PLAIN = Op("activation", ("x",), _check_plain, _plain_reference, _lower_plain, elementwise=True)
+_GATED = Op("gated activation", ("x",), _check_gated, _gated_reference, _lower_gated)

@@ -1,0 +1,134 @@
+"""`rms_norm`, `layer_norm`, `softmax`, `log_softmax` and `normalize`."""
+
+import math
+import numbers
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_index
+
+from numbakern.base import dtypes
+from numbakern.base.axes import as_integer
+from numbakern.call import copies
+from numbakern.call.op import Op
+from numbakern.call.program import Program
+from numbakern.call.view import Spec, View
+from numbakern.nn.rows import reference
+from numbakern.nn.rows.plans import Operands, lower_rows
+
+_REALS = (*dtypes.FLOATS, *dtypes.INTEGERS)
+
+
+def rms_norm(
+    x: Any,
+    weight: Any = None,
+    *,
+    eps: float = 1e-6,
+    residual: Any = None,
+    return_sum: bool = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`s / sqrt(mean(s²) + eps) * weight` along the last axis, where `s` is `x + residual`.
+
+    `x` is (..., D), `weight` is (D,), and `residual` broadcasts to `x`. With `return_sum` the result is `(y, s)`.
+    Both have the dtype of `x`, and `y` is computed from `s` before that is rounded.
+    """
+    settings = {"formula": "rms_norm", "eps": _eps(eps), "return_sum": bool(return_sum)}
+    return _NORM(x, weight, None, residual, out=out, stream=stream, **settings)
+
+
+def layer_norm(
+    x: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    eps: float = 1e-5,
+    residual: Any = None,
+    return_sum: bool = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`(s - mean(s)) / sqrt(var(s) + eps) * weight + bias` along the last axis, where `s` is `x + residual`.
+
+    `bias` is (D,), and the rest is as in `rms_norm`. The variance is the biased one.
+    """
+    settings = {"formula": "layer_norm", "eps": _eps(eps), "return_sum": bool(return_sum)}
+    return _NORM(x, weight, bias, residual, out=out, stream=stream, **settings)
+
+
+def softmax(x: Any, axis: int = -1, *, out: Any = None, stream: Any = None) -> Any:
+    """`exp(x) / sum(exp(x))` along `axis`. An entry of -inf gives 0, but a row of nothing else gives NaN."""
+    return _ALONG_AXIS(x, out=out, stream=stream, formula="softmax", axis=as_integer("axis", axis), eps=0.0)
+
+
+def log_softmax(x: Any, axis: int = -1, *, out: Any = None, stream: Any = None) -> Any:
+    """`x - log(sum(exp(x)))` along `axis`."""
+    return _ALONG_AXIS(x, out=out, stream=stream, formula="log_softmax", axis=as_integer("axis", axis), eps=0.0)
+
+
+def normalize(x: Any, axis: int = -1, *, eps: float = 1e-12, out: Any = None, stream: Any = None) -> Any:
+    """`x / max(‖x‖₂, eps)` along `axis`."""
+    return _ALONG_AXIS(x, out=out, stream=stream, formula="normalize", axis=as_integer("axis", axis), eps=_eps(eps))
+
+
+def _eps(eps: Any) -> float:
+    if type(eps) is not float and not isinstance(eps, numbers.Real):
+        raise TypeError(f"eps is {eps!r}; expected a number")
+    if not 0 <= float(eps) < math.inf:
+        raise ValueError(f"eps is {eps!r}; expected a finite number that is not negative")
+    return float(eps)
+
+
+def _check_rows(x: View) -> Spec:
+    dtypes.require_dtype("x", x.dtype, dtypes.FLOATS)
+    if not x.ndim:
+        raise ValueError("x has shape (); expected at least one axis")
+    return Spec(x.shape, x.dtype)
+
+
+def _check_norm(
+    x: View, weight: View | None, bias: View | None, residual: View | None, *, return_sum: bool, **_: Any
+) -> Spec | tuple[Spec, Spec]:
+    spec = _check_rows(x)
+    for name, view in (("weight", weight), ("bias", bias), ("residual", residual)):
+        if view is not None and view.dtype not in _REALS:
+            raise TypeError(f"{name} has dtype {view.dtype}; expected a float or integer dtype")
+    for name, view in (("weight", weight), ("bias", bias)):
+        if view is not None and view.shape != x.shape[-1:]:
+            raise ValueError(f"{name} has shape {view.shape}; expected {x.shape[-1:]}, as x has shape {x.shape}")
+    if residual is not None:
+        residual.broadcast_to(x.shape, "residual")
+    return (spec, spec) if return_sum else spec
+
+
+def _lower_norm(
+    program: Program,
+    result: Any,
+    x: View,
+    weight: View | None,
+    bias: View | None,
+    residual: View | None,
+    *,
+    formula: str,
+    eps: float,
+    return_sum: bool,
+) -> None:
+    y, total = result if return_sum else (result, None)
+    weight, bias = (view and copies.contiguous(program, view) for view in (weight, bias))
+    residual = residual and residual.broadcast_to(x.shape)
+    lower_rows(program, formula, Operands(x, y, residual, total, weight, bias, math.sqrt(eps)))
+
+
+def _check_along_axis(x: View, *, axis: int, **_: Any) -> Spec:
+    spec = _check_rows(x)
+    normalize_axis_index(axis, x.ndim)
+    return spec
+
+
+def _lower_along_axis(program: Program, y: View, x: View, *, formula: str, axis: int, eps: float) -> None:
+    lower_rows(program, formula, Operands(x, y, floor=eps), axis)
+
+
+# A thread reads each element before it writes it, so `out` may be an input.
+_NORM = Op("norm", ("x", "weight?", "bias?", "residual?"), _check_norm, reference.norm, _lower_norm, elementwise=True)
+_ALONG_AXIS = Op("softmax", ("x",), _check_along_axis, reference.along_axis, _lower_along_axis, elementwise=True)

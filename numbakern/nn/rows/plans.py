@@ -1,0 +1,226 @@
+"""Planning the row kernel. A row is held by one team, or in pieces by a cluster, or else read twice."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.base.hardware import Hardware
+from numbakern.base.integers import ceil_div, next_power_of_two
+from numbakern.call import copies
+from numbakern.call.lines import LANES, MOST_THREADS, TeamShape, as_lines, interleaved, lines_argument
+from numbakern.call.program import Program
+from numbakern.call.view import VECTOR_BYTES, View
+from numbakern.dispatch.kernel import Kernel
+
+SUMMARY_FIELDS = 4
+_HELD_BYTES = 128
+"""Of values in a thread's registers: half of the 64 registers that a block of 1024 threads leaves to each."""
+_NARROW_RUNS = 8
+_PIECE_THREADS, _MERGE_THREADS, _MOST_CLUSTERED = 256, 256, 8
+_COLUMN_BYTES = 64
+"""Of neighbouring columns that a warp reads together."""
+
+
+class Operands(NamedTuple):
+    x: View
+    y: View
+    residual: View | None = None
+    total: View | None = None
+    """Where `x + residual` goes."""
+    weight: View | None = None
+    bias: View | None = None
+    floor: float = 0.0
+    """`eps` in the units of `x`."""
+
+
+@dataclass(frozen=True)
+class Features:
+    """What is compiled in, whichever kernel runs. An absent operand has no dtype."""
+
+    formula: str
+    dtype: DType
+    residual: DType | None
+    weight: DType | None
+    bias: DType | None
+    return_sum: bool
+    run: int
+    """Elements in one access: 16 bytes of `x`, or 1 where rows are not aligned and contiguous."""
+    rank: int
+
+    @property
+    def computed(self) -> DType:
+        return dtypes.computed_as(self.dtype)
+
+    def most_threads(self, runs: int) -> int:
+        """A block of the largest size has too few registers for loads in flight that outgrow the values."""
+        loaded = sum(max(self.run * dtype.itemsize, 4) for dtype in (self.dtype, self.residual) if dtype is not None)
+        held = self.run * self.computed.itemsize
+        roomy = runs * max(loaded, held) <= _HELD_BYTES and self.dtype != dtypes.FLOAT64
+        return MOST_THREADS if roomy else MOST_THREADS // 2
+
+
+@dataclass(frozen=True)
+class Problem:
+    features: Features
+    rows: int
+    width: int
+    abreast: int
+    """Rows that are read together because they are really columns."""
+
+    @property
+    def runs(self) -> int:
+        return self.width // self.features.run
+
+    @property
+    def most_runs(self) -> int:
+        """For each thread."""
+        return _HELD_BYTES // (self.features.run * self.features.computed.itemsize)
+
+    @property
+    def capacity(self) -> int:
+        """The runs of one row that a block can hold."""
+        return self.most_runs * self.features.most_threads(self.most_runs) // self.abreast
+
+
+@dataclass(frozen=True)
+class RowConfig:
+    runs: int
+    """That each thread holds."""
+    pieces: int = 1
+    """Of a row, each in a block of its own."""
+
+    def teams(self, problem: Problem) -> TeamShape:
+        least = 1 if self.pieces == 1 else LANES // problem.abreast + 1  # a piece's team must be a whole block
+        return TeamShape.of_at_least(max(ceil_div(problem.runs, self.runs * self.pieces), least), problem.abreast)
+
+
+@dataclass(frozen=True)
+class Variant:
+    features: Features
+    runs: int
+    technique: str
+
+
+@dataclass(frozen=True)
+class MergeVariant:
+    formula: str
+    computed: DType
+
+
+class _RowKernel(Kernel[Problem, RowConfig]):
+    def choose(self, problem: Problem, hardware: Hardware) -> RowConfig:
+        return next(iter(self.candidates(problem, hardware)))
+
+    def launch(self, program: Program, problem: Problem, config: RowConfig, operands: Operands) -> None:
+        features, teams = problem.features, config.teams(problem)
+        x, y, residual, total, weight, bias, floor = operands
+        lines = [lines_argument(view, features.rank) for view in (x, y, residual)]
+        length = ceil_div(problem.runs, config.pieces) * features.run
+        pieces = ceil_div(problem.width, length)
+        extent = (problem.rows, problem.width, pieces, length)
+
+        def run(summaries: View | None, merged: View | None) -> None:
+            program.launch(
+                "numbakern.nn.rows.resident",
+                Variant(features, config.runs, self.name),
+                (*lines, total, weight, bias, x.shape[:-1], extent, teams.argument, floor, summaries, merged),
+                grid=ceil_div(problem.rows, teams.per_block) * pieces,
+                block=teams.threads,
+                shared=teams.shared_bytes,
+                cluster=pieces if self.name == Cluster.name else 1,
+            )
+
+        if self.name == Registers.name:
+            run(None, None)
+            return
+        summaries = program.scratch((problem.rows, pieces, SUMMARY_FIELDS), features.computed)
+        run(summaries, None)
+        if self.name == TwoPasses.name:
+            merged = program.scratch((problem.rows, SUMMARY_FIELDS), features.computed)
+            mergers = TeamShape.of_at_least(min(pieces, _MERGE_THREADS))
+            program.launch(
+                "numbakern.nn.rows.merge",
+                MergeVariant(features.formula, features.computed),
+                (summaries, merged, extent, mergers.argument),
+                grid=ceil_div(problem.rows, mergers.per_block),
+                block=mergers.threads,
+                shared=mergers.shared_bytes,
+            )
+            run(None, merged)
+
+
+class Registers(_RowKernel):
+    name = "registers"
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        if problem.runs > problem.capacity:
+            return f"a block holds at most {problem.capacity * problem.features.run} elements of such a row"
+        return None
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[RowConfig]:
+        most, few = problem.most_runs, max(problem.most_runs // _NARROW_RUNS, 1)
+        narrow = problem.runs <= _NARROW_RUNS * few
+        for runs in dict.fromkeys((few if narrow else most, 2 * most, most, most // 2, few)):
+            if RowConfig(runs).teams(problem).threads <= problem.features.most_threads(runs):
+                yield RowConfig(runs)
+
+
+def _pieces_for(problem: Problem, threads: int) -> int:
+    return max(ceil_div(problem.runs, problem.most_runs * threads // problem.abreast), 2)
+
+
+class Cluster(_RowKernel):
+    name = "cluster"
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        if hardware.capability < (9, 0):
+            return "it needs compute capability 9.0"
+        if problem.runs > _MOST_CLUSTERED * problem.capacity:
+            most = _MOST_CLUSTERED * problem.capacity * problem.features.run
+            return f"a cluster holds at most {most} elements of such a row"
+        return None
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[RowConfig]:
+        most = problem.features.most_threads(problem.most_runs)
+        counts = (next_power_of_two(_pieces_for(problem, threads)) for threads in (_PIECE_THREADS, most // 2, most))
+        for pieces in dict.fromkeys(min(count, _MOST_CLUSTERED) for count in counts):
+            yield RowConfig(problem.most_runs, pieces)
+
+
+class TwoPasses(_RowKernel):
+    name = "two_passes"
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[RowConfig]:
+        for pieces in dict.fromkeys(_pieces_for(problem, threads) for threads in (_PIECE_THREADS, 2 * _PIECE_THREADS)):
+            yield RowConfig(problem.most_runs, pieces)
+
+
+KERNELS = (Registers(), Cluster(), TwoPasses())
+
+
+def lower_rows(program: Program, formula: str, operands: Operands, axis: int = -1) -> None:
+    """Record `formula` along `axis`. `y` and `total` are contiguous, and so are `weight` and `bias`."""
+    x, y, residual, total, weight, bias, _ = operands
+    columns = math.prod(y.shape[axis:][1:]) if y.shape[axis] > 1 else 1
+
+    def along(view: View) -> View:
+        """Lines of the view. It is first laid out like `y` if it would otherwise be read across its grain."""
+        moved = view.moveaxis(axis, -1)
+        outer = sum(extent > 1 for extent in view.shape) > 4  # more axes than the kernel may walk
+        if interleaved(moved) != (columns > 1) or (outer and columns > 1):
+            return copies.contiguous(program, view).moveaxis(axis, -1)
+        return moved
+
+    x, y, *added = as_lines(program, along(x), y.moveaxis(axis, -1), *([along(residual)] if residual else []))
+    run = VECTOR_BYTES // x.itemsize
+    if not all(view.vectorizable(run) for view in (x, y, *added)):
+        run = 1
+    residual = added[0] if added else None
+    extras = [view and view.dtype for view in (residual, weight, bias)]
+    features = Features(formula, x.dtype, extras[0], extras[1], extras[2], total is not None, run, x.ndim - 1)
+    abreast = min(next_power_of_two(columns), _COLUMN_BYTES // x.itemsize)
+    problem = Problem(features, math.prod(x.shape[:-1]), x.shape[-1], abreast)
+    program.dispatch(KERNELS, problem, operands._replace(x=x, y=y, residual=residual))
