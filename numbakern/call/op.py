@@ -53,6 +53,7 @@ class Op:
       overlap no operand. It is not called when there is nothing to write.
     - `updates` names operands that are changed in place.
     - `check_values(*arrays, **settings)` sees the operands that are on the host, and None for the others.
+      With `sees_shapes` it gets the others as `Array`s, of which it must read no data.
     - `elementwise` lets `out` be the very same view as an operand, with no temporary.
 
     A call's `words` are int64 values that are no part of the plan's key, for scalars that change from call to call.
@@ -69,11 +70,12 @@ class Op:
         *,
         updates: tuple[str, ...] = (),
         check_values: Callable[..., None] | None = None,
+        sees_shapes: bool = False,
         elementwise: bool = False,
     ) -> None:
         self.name, self.operands = name, operands
         self.check, self.reference, self.lower = check, reference, lower
-        self.check_values, self.elementwise = check_values, elementwise
+        self.check_values, self.sees_shapes, self.elementwise = check_values, sees_shapes, elementwise
         self._updated = [operands.index(name) for name in updates]
 
     def __call__(self, *given: Any, out: Any = None, stream: Any = None, words: Any = (), **settings: Any) -> Any:
@@ -137,7 +139,8 @@ class Op:
         if device.hardware is None:
             operands = [host_view(x) if isinstance(x, Array) else x for x in operands]
         if self.check_values is not None:
-            self.check_values(*(None if isinstance(x, Array) else x for x in operands), **settings)
+            seen = (None if isinstance(x, Array) and not self.sees_shapes else x for x in operands)
+            self.check_values(*seen, **settings)
 
         if device.hardware is None:
             values = self._on_host(
