@@ -1,0 +1,74 @@
+"""The convolution as it is defined, for any number of taps. It alone knows of states and of packed sequences.
+
+It is the one-token step, and it mends the first tokens of each sequence after the sliding kernel.
+"""
+
+from typing import Any
+
+from numba import cuda
+
+from numbakern.compiler.language import device, i32
+from numbakern.compiler.parameters import I32, I64, Address
+from numbakern.ptx.arithmetic import divide_wide
+from numbakern.scans.convolution.plans import THREADS, Filter
+from numbakern.scans.origins import origin
+from numbakern.scans.sequences import Packing
+from numbakern.scans.spans import span
+from numbakern.scans.streams import Stream
+from numbakern.tiles.activations import activation_function
+from numbakern.tiles.elements import Elements
+
+
+def build(kind: Filter) -> Any:
+    xs, weights, biases, states = map(Elements, (kind.x, kind.weight, kind.bias, kind.working))
+    real, activation = kind.working.type, activation_function(kind.activation, kind.working)
+
+    @device
+    def value_at(first: int, stride: int, history: int, pitch: int, token: int) -> float:
+        """Tokens before the first come from the initial state, which ends at `history`, or else are zero."""
+        if token >= 0:
+            return xs.read(first + token * stride)
+        return states.read(history + token * pitch) if history else real(0)
+
+    @cuda.jit(launch_bounds=THREADS)
+    def convolve_directly(
+        y: Stream,
+        x: Stream,
+        weight: Address,
+        bias: Address,
+        initial: Address,
+        final: Address,
+        packing: Packing,
+        channels: I32,
+        taps: I32,
+        tokens: I32,
+        slots: I32,
+        total: I64,
+    ) -> None:
+        index = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
+        if index >= total:
+            return
+        rest, channel = divide_wide(index, channels)
+        sequence, slot = divide_wide(rest, slots)
+        batch, start, length = span(packing, sequence)
+
+        first, pitch = origin(x, batch, start, 0, channel), channels * states.size
+        state = sequence * (taps - 1) * pitch + channel * states.size
+        history = initial + state + (taps - 1) * pitch if initial else 0
+
+        token = slot
+        while token < min(tokens, length):
+            result = real(biases.read(bias + channel * biases.size)) if bias else real(0)
+            for tap in range(taps):
+                factor = real(weights.read(weight + (channel * taps + tap) * weights.size))
+                result += factor * value_at(first, x.time, history, pitch, i32(token - taps + 1 + tap))
+            xs.write(origin(y, batch, start + token, 0, channel), activation(result))
+            token += slots
+        row = slot
+        while final and row < taps - 1:
+            states.write(
+                final + state + row * pitch, value_at(first, x.time, history, pitch, i32(length - taps + 1 + row))
+            )
+            row += slots
+
+    return convolve_directly

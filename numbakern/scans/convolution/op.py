@@ -1,0 +1,82 @@
+"""`causal_conv1d`."""
+
+from typing import Any
+
+from numbakern.base import dtypes
+from numbakern.base.activations import Activation, as_activation
+from numbakern.call import copies
+from numbakern.call.op import Op
+from numbakern.call.program import Program
+from numbakern.call.view import Spec, View
+from numbakern.scans import sequences
+from numbakern.scans.convolution import reference
+from numbakern.scans.convolution.plans import KERNELS, RUN, Filter, Operands, Problem
+from numbakern.scans.streams import walkable
+
+
+def _check(
+    x: View,
+    weight: View,
+    bias: View | None,
+    initial_state: View | None,
+    cu_seqlens: View | None,
+    activation: Activation | None,
+    return_state: bool,
+) -> Any:
+    channels = sequences.check_axes("x", x, "B, T, C")[2]
+    taps = sequences.check_axes("weight", weight, "C, K")[1]
+    sequences.check_shape("weight", weight, (channels, max(taps, 1)))
+    sequences.check_shape("bias", bias, (channels,))
+    y = Spec(x.shape, x.dtype)
+    state = sequences.check_state(y, (taps - 1, channels), initial_state, cu_seqlens)
+    return sequences.with_state(y, state, return_state)
+
+
+def _lower(
+    program: Program,
+    result: Any,
+    x: View,
+    weight: View,
+    bias: View | None,
+    initial: View | None,
+    cu_seqlens: View | None,
+    activation: Activation | None,
+    return_state: bool,
+) -> None:
+    y, final = sequences.split_result(result, return_state)
+    x, weight, bias = (
+        walkable(program, x),
+        copies.contiguous(program, weight),
+        bias and copies.contiguous(program, bias),
+    )
+    initial = initial and copies.contiguous(program, initial, dtypes.computed_as(x.dtype))
+    packing = sequences.packing(program, *x.shape[:2], cu_seqlens)
+    kind = Filter(x.dtype, weight.dtype, (bias or weight).dtype, activation)
+    problem = Problem(kind, *x.shape, weight.shape[1], x.vectorizable(RUN))
+    program.dispatch(KERNELS, problem, Operands(y, x, weight, bias, initial, final, packing, cu_seqlens is not None))
+
+
+_OPERANDS = ("x", "weight", "bias?", "initial_state?", "cu_seqlens?")
+_CONVOLUTION = Op("causal_conv1d", _OPERANDS, _check, reference.causal_conv1d, _lower)
+
+
+def causal_conv1d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    activation: Any = None,
+    initial_state: Any = None,
+    return_state: bool = False,
+    cu_seqlens: Any = None,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`y[t] = activation(bias + Σ_j weight[j] x[t - K + 1 + j])`, for each channel.
+
+    `x` is (B, T, C), `weight` is (C, K) and `bias` is (C,). The state is the last K - 1 tokens, oldest first, of shape
+    (B, K - 1, C). `activation` is as in `linear`: a name such as `"silu"`, or a Python function of one float.
+    """
+    operands = (x, weight, bias, initial_state, sequences.checked_boundaries(cu_seqlens, x))
+    settings = {"activation": as_activation(activation), "return_state": bool(return_state)}
+    return _CONVOLUTION(*operands, out=out, stream=stream, **settings)

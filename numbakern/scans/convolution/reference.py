@@ -1,0 +1,36 @@
+"""The causal convolution in NumPy."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from numbakern.base.activations import Activation, activate
+from numbakern.scans import sequences
+from numbakern.scans.sequences import Values
+
+
+def causal_conv1d(
+    x: Values,
+    weight: Values,
+    bias: Values | None = None,
+    initial_state: Values | None = None,
+    cu_seqlens: Values | None = None,
+    *,
+    activation: Activation | None = None,
+    return_state: bool = False,
+) -> Any:
+    dtype, (channels, taps) = x.dtype, weight.shape
+    x, weight, bias = sequences.widened(dtype, x, weight, bias)
+    y = np.zeros_like(x) if bias is None else np.broadcast_to(bias, x.shape).copy()
+    state = sequences.starting_state(initial_state, y, (taps - 1, channels), cu_seqlens)
+    sequences.check_boundaries(cu_seqlens, x.shape[1])
+    for index, (start, end) in enumerate(
+        itertools.pairwise([0, x.shape[1]] if cu_seqlens is None else cu_seqlens.tolist())
+    ):
+        rows = slice(None) if cu_seqlens is None else slice(index, index + 1)
+        history = np.concatenate([state[rows], x[:, start:end]], axis=1)
+        for tap in range(taps):
+            y[:, start:end] += weight[:, tap] * history[:, tap : tap + end - start]
+        state[rows] = history[:, end - start :]
+    return sequences.with_state(activate(activation, y).astype(dtype), state, return_state)

@@ -1,0 +1,226 @@
+"""`cumsum` and its kin, `associative_scan` and `linear_recurrence`."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from numbakern.arrays.protocols import implements
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.base.functions import UserFunction
+from numbakern.call import copies
+from numbakern.call.op import Op
+from numbakern.call.program import Program
+from numbakern.call.view import Spec, View
+from numbakern.runtime.importing import adopt
+from numbakern.scans.prefix import reference
+from numbakern.scans.prefix.plans import Component, Operands, Scan, record_scan
+
+_ORDERED = tuple(dtype for dtype in dtypes.NUMBERS if dtype.kind != "c")
+_LOGICAL = {"sum": "max", "product": "min"}
+"""What a sum and a product are for bool."""
+_MOST_ARRAYS = 8
+
+
+def _as_axis(axis: Any) -> int:
+    try:
+        return operator.index(axis)
+    except TypeError:
+        raise TypeError(f"axis is {axis!r}; expected an integer") from None
+
+
+def _check_axis(axis: int, shape: tuple[int, ...]) -> int:
+    if not -len(shape) <= axis < len(shape):
+        raise np.exceptions.AxisError(f"axis is {axis}; expected one of the {len(shape)} axes of shape {shape}")
+    return normalize_axis_index(axis, len(shape))
+
+
+def _check_cumulative(x: View, combine: str, axis: int | None, dtype: DType | None, **_: bool) -> Spec:
+    dtypes.require_dtype("x", x.dtype, dtypes.NUMBERS if combine in _LOGICAL else _ORDERED)
+    result = reference.result_dtype(combine, x.dtype, dtype)
+    if combine not in _LOGICAL:
+        dtypes.require_dtype("the result", result, dtypes.FLOATS if combine == "logsumexp" else _ORDERED)
+    shape = (x.size,) if axis is None or x.ndim == 0 else x.shape
+    _check_axis(axis or 0, shape)
+    return Spec(shape, result)
+
+
+def _lower_cumulative(
+    program: Program, y: View, x: View, combine: str, axis: int | None, dtype: Any, reverse: bool, exclusive: bool
+) -> None:
+    if dtypes.promote(x.dtype, y.dtype) != y.dtype:  # a cast that loses something comes first, as in NumPy
+        x = copies.contiguous(program, x, y.dtype)
+    value = dtypes.computed_as(y.dtype)
+    combine = _LOGICAL.get(combine, combine) if value == dtypes.BOOL else combine
+    scan = Scan(combine, (Component(x.dtype, value, y.dtype),), exclusive=exclusive)
+    source = x if x.shape == y.shape else copies.reshape(program, x, *y.shape)
+    operands = Operands((source,), (y,), reference.identity(combine, value).tobytes(), None, None)
+    record_scan(program, scan, operands, (axis or 0) % y.ndim, reverse)
+
+
+def _cumulative(name: str, combine: str, summary: str) -> Callable[..., Any]:
+    op = Op(name, ("x",), _check_cumulative, reference.cumulative, _lower_cumulative)
+
+    def scan(
+        x: Any,
+        axis: int | None = None,
+        *,
+        dtype: Any = None,
+        reverse: bool = False,
+        exclusive: bool = False,
+        out: Any = None,
+        stream: Any = None,
+    ) -> Any:
+        return op(
+            x,
+            out=out,
+            stream=stream,
+            combine=combine,
+            axis=None if axis is None else _as_axis(axis),
+            dtype=None if dtype is None else dtypes.as_dtype("dtype", dtype, dtypes.NUMBERS),
+            reverse=bool(reverse),
+            exclusive=bool(exclusive),
+        )
+
+    scan.__name__ = scan.__qualname__ = name
+    scan.__doc__ = f"""{summary}
+
+    `axis=None` flattens `x`, and `dtype` is that of the result. Half types accumulate in float32. `reverse` scans
+    from the end. `exclusive` leaves each element out of its own result, so that the first is the identity.
+    """
+    return scan
+
+
+cumsum = _cumulative("cumsum", "sum", "The running sum along `axis`. Integers widen to 64 bits, as in NumPy.")
+cumprod = _cumulative("cumprod", "product", "The running product along `axis`. Integers widen to 64 bits, as in NumPy.")
+cummax = _cumulative("cummax", "max", "The running maximum along `axis`. It is NaN from the first NaN on.")
+cummin = _cumulative("cummin", "min", "The running minimum along `axis`. It is NaN from the first NaN on.")
+logcumsumexp = _cumulative("logcumsumexp", "logsumexp", "`log(cumsum(exp(x)))` along `axis`, without overflow.")
+implements(np.cumsum, cumsum)
+implements(np.cumprod, cumprod)
+
+
+def _check_associative(*arrays: View, axis: int, tupled: bool, **_: Any) -> Any:
+    for index, array in enumerate(arrays):
+        name = f"x[{index}]" if tupled else "x"
+        dtypes.require_dtype(name, array.dtype, dtypes.NUMBERS)
+        if array.shape != arrays[0].shape:
+            raise ValueError(f"{name} has shape {array.shape}; expected {arrays[0].shape}, as x[0] has")
+    _check_axis(axis, arrays[0].shape)
+    specs = tuple(Spec(array.shape, array.dtype) for array in arrays)
+    return specs if tupled else specs[0]
+
+
+def _lower_associative(
+    program: Program, result: Any, *arrays: View, combine: UserFunction, axis: int, reverse: bool, tupled: bool
+) -> None:
+    components = tuple(Component(x.dtype, dtypes.computed_as(x.dtype), x.dtype) for x in arrays)
+    operands = Operands(arrays, result if tupled else (result,), b"", None, None)
+    record_scan(program, Scan(combine, components, tupled), operands, axis % arrays[0].ndim, reverse)
+
+
+_ASSOCIATIVE = Op("associative_scan", ("x",), _check_associative, reference.associative_scan, _lower_associative)
+
+
+def associative_scan(
+    combine: Callable[[Any, Any], Any],
+    x: Any,
+    axis: int = -1,
+    *,
+    reverse: bool = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """The running result of `combine(earlier, later)` along `axis`.
+
+    `combine` is a Python function of scalars, which is compiled into the kernel. It must be associative, but need
+    not commute or have an identity. If `x` is a tuple of arrays of one shape, `combine` takes two tuples and returns
+    one, and so the result is a tuple. Dtypes are kept. With `reverse`, "earlier" is nearer the end.
+    """
+    function = UserFunction("combine", combine)
+    function.require_arguments(2)
+    tupled = isinstance(x, tuple)
+    if tupled and not 0 < len(x) <= _MOST_ARRAYS:
+        raise ValueError(f"x is a tuple of {len(x)}; expected 1 to {_MOST_ARRAYS} arrays")
+    arrays = x if tupled else (x,)
+    settings = {"combine": function, "axis": _as_axis(axis), "reverse": bool(reverse), "tupled": tupled}
+    return _ASSOCIATIVE(*arrays, out=out, stream=stream, **settings)
+
+
+def _check_recurrence(
+    a: View, b: View, initial_state: View | None, axis: int, return_state: bool, weak: bool, **_: bool
+) -> Any:
+    dtypes.require_dtype("a", a.dtype, dtypes.NUMBERS)
+    dtypes.require_dtype("b", b.dtype, dtypes.NUMBERS)
+    try:
+        shape = np.broadcast_shapes(a.shape, b.shape)
+    except ValueError:
+        raise ValueError(f"a has shape {a.shape}; expected one that broadcasts against b's {b.shape}") from None
+    axis = _check_axis(axis, shape)
+    result, working = reference.recurrence_dtypes(a.dtype, b.dtype, weak)
+    state = Spec(shape[:axis] + shape[axis + 1 :], working)
+    if initial_state is not None:
+        initial_state.broadcast_to(state.shape, "initial_state")
+        dtypes.require_dtype("initial_state", initial_state.dtype, dtypes.NUMBERS if working.kind == "c" else _ORDERED)
+    return (Spec(shape, result), state) if return_state else Spec(shape, result)
+
+
+def _lower_recurrence(
+    program: Program,
+    result: Any,
+    a: View,
+    b: View,
+    initial: View | None,
+    axis: int,
+    reverse: bool,
+    return_state: bool,
+    weak: bool,
+) -> None:
+    y, final = result if return_state else (result, None)
+    axis, working = axis % y.ndim, dtypes.computed_as(y.dtype)
+    initial = initial and initial.broadcast_to(y.shape[:axis] + y.shape[axis + 1 :])
+    if not y.size:
+        return copies.fill(program, final) if initial is None else copies.copy(program, final, initial)
+    # Real gains stay real, even where the values are complex.
+    gain = working if a.dtype.kind == "c" else np.finfo(working).dtype
+    scan = Scan("linear", (Component(a.dtype, gain, None), Component(b.dtype, working, y.dtype)), True, stateful=True)
+    sources = a.broadcast_to(y.shape), b.broadcast_to(y.shape)
+    initial = initial and copies.contiguous(program, initial, working)
+    operands = Operands(sources, (None, y), np.ones((), gain).tobytes(), initial, final)
+    return record_scan(program, scan, operands, axis, reverse)
+
+
+_RECURRENCE = Op(
+    "linear_recurrence", ("a", "b", "initial_state?"), _check_recurrence, reference.linear_recurrence, _lower_recurrence
+)
+
+
+def linear_recurrence(
+    a: Any,
+    b: Any,
+    *,
+    axis: int = -1,
+    reverse: bool = False,
+    initial_state: Any = None,
+    return_state: bool = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """Every `h` of `h = a * h + b` along `axis`, computed in parallel along it. Values may be complex.
+
+    `a` broadcasts against `b`, and their dtypes promote; a Python number for `a` does so weakly, as in NumPy. `h`
+    starts from `initial_state`, which broadcasts to their shape without `axis`, or from zero. With `return_state`
+    the result is `(all of h, the last h)`, and for half types the last is in float32.
+    """
+    if type(a) in (int, float, complex):
+        b = adopt("b", b)
+        working = dtypes.computed_as(dtypes.as_dtype("b", b.dtype, dtypes.NUMBERS))
+        weak = b.dtype in dtypes.HALVES and type(a) is not complex
+        a = np.asarray(a, np.result_type(working, a))
+    else:
+        weak = False
+    settings = {"axis": _as_axis(axis), "reverse": bool(reverse), "return_state": bool(return_state), "weak": weak}
+    return _RECURRENCE(a, b, initial_state, out=out, stream=stream, **settings)

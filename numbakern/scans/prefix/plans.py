@@ -1,0 +1,227 @@
+"""Planning the one kernel behind every prefix scan.
+
+A *line* is one independent scan. A block takes a few lines and a *tile* of their steps. It either walks along its
+lines tile by tile, or takes one tile and looks back at the totals of the earlier ones.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.base.functions import UserFunction
+from numbakern.base.hardware import Hardware
+from numbakern.base.integers import ceil_div, next_power_of_two, round_up
+from numbakern.call import copies
+from numbakern.call.program import Program
+from numbakern.call.view import VECTOR_BYTES, View
+from numbakern.compiler.parameters import as_scalar
+from numbakern.dispatch.kernel import Kernel
+from numbakern.runtime import strides as arithmetic
+
+LANES, WARPS = 32, 8
+THREADS = LANES * WARPS
+RECORD_BYTES = 8
+"""A word of a published total, and beside it the flag that says it is there."""
+
+_WORDS_PER_THREAD = 32
+_SHORT_LINE, _MEDIUM_LINE = 32, 2048
+_LANES_PER_CACHE_LINE = 8
+
+
+class Component(NamedTuple):
+    """One of the arrays that are scanned together."""
+
+    source: DType
+    value: DType
+    """What it is computed in."""
+    result: DType | None
+    """None if it is not stored."""
+
+
+@dataclass(frozen=True)
+class Scan:
+    """What is computed, whatever the shapes."""
+
+    combine: str | UserFunction
+    components: tuple[Component, ...]
+    tupled: bool = False
+    """Whether `combine` takes and returns tuples."""
+    exclusive: bool = False
+    stateful: bool = False
+    """Whether the last component may start from a state, and leave one."""
+
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        """The word at which each component starts in an item, and last the words of a whole item."""
+        sizes = [ceil_div(component.value.itemsize, 4) for component in self.components]
+        starts, end = [], 0
+        for size in sizes:
+            starts.append(round_up(end, size))
+            end = starts[-1] + size
+        return (*starts, round_up(end, max(sizes)))
+
+    @property
+    def vector(self) -> int:
+        """Elements in one access."""
+        stored = [dtype for each in self.components for dtype in (each.source, each.result) if dtype is not None]
+        fitting = max(_WORDS_PER_THREAD // 2 // next_power_of_two(self.offsets[-1]), 1)
+        return min(VECTOR_BYTES // max(2, *(dtype.itemsize for dtype in stored)), fitting)
+
+
+@dataclass(frozen=True)
+class Problem:
+    scan: Scan
+    length: int
+    outer: int
+    width: int
+    """The lines are `outer` sets of `width`. Within a set they are evenly spaced in every array."""
+    rows: bool
+    """Whether the steps of a line are neighbours in the result. Otherwise its lines are."""
+    reverse: bool
+
+    @property
+    def columns(self) -> int:
+        """Lines for each thread."""
+        return 1 if self.rows else self.scan.vector
+
+
+class Operands(NamedTuple):
+    """Views of shape (..., width, length). The states are contiguous, with an element for each line."""
+
+    sources: tuple[View, ...]
+    results: tuple[View | None, ...]
+    identity: bytes
+    """The first component's value before the first step, if the scan is exclusive or has a state."""
+    initial: View | None
+    final: View | None
+
+
+@dataclass(frozen=True)
+class ScanConfig:
+    lanes_along: int
+    """Lanes of a warp that share a line. The others take other lines."""
+    warps_along: int
+    accesses: int
+    """Vectors that a thread loads from each array, for each tile."""
+    look_back: bool = False
+    resident: int = 1
+    """Blocks that a multiprocessor must have the registers for."""
+
+    @property
+    def lanes_across(self) -> int:
+        return LANES // self.lanes_along
+
+    @property
+    def threads_across(self) -> int:
+        return self.lanes_across * WARPS // self.warps_along
+
+    def tile(self, problem: Problem) -> int:
+        return self.lanes_along * self.warps_along * self.accesses * (problem.scan.vector if problem.rows else 1)
+
+    def line_blocks(self, problem: Problem) -> int:
+        return ceil_div(problem.outer * ceil_div(problem.width, problem.columns), self.threads_across)
+
+
+@dataclass(frozen=True)
+class Variant:
+    scan: Scan
+    config: ScanConfig
+    rows: bool
+    flipped: bool
+    """Whether a vector holds its steps last to first."""
+    rank: int
+
+
+class OnePass(Kernel[Problem, ScanConfig]):
+    name = "one_pass"
+
+    def choose(self, problem: Problem, hardware: Hardware) -> ScanConfig:
+        scan = problem.scan
+        words = scan.offsets[-1]
+        accesses = max(_WORDS_PER_THREAD // (scan.vector * words), 1)
+        groups = problem.outer * ceil_div(problem.width, problem.columns)
+        if problem.length <= _SHORT_LINE:
+            return ScanConfig(4, 1, min(accesses, 2)) if problem.rows else ScanConfig(1, 1, accesses)
+        if problem.rows and problem.length <= _MEDIUM_LINE:
+            by_warp = ScanConfig(LANES, 1, min(accesses, 2))
+            if problem.length <= 2 * by_warp.tile(problem) or groups >= WARPS * hardware.multiprocessors:
+                return by_warp
+        across = 1 if problem.rows else min(next_power_of_two(groups), _LANES_PER_CACHE_LINE)
+        # Only our own functions of float32 are known to fit a tighter budget of registers.
+        light = scan.combine in ("sum", "linear") and all(each.value == dtypes.FLOAT32 for each in scan.components)
+        config = ScanConfig(LANES // across, WARPS, accesses, resident=(3 if problem.rows else 2) if light else 1)
+        starved = config.line_blocks(problem) < 2 * hardware.multiprocessors
+        return replace(config, look_back=starved and problem.length > 2 * config.tile(problem))
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[ScanConfig]:
+        chosen = self.choose(problem, hardware)
+        for accesses in sorted({chosen.accesses, ceil_div(chosen.accesses, 2)}):
+            for look_back in (False, True) if chosen.warps_along == WARPS else (False,):
+                yield replace(chosen, accesses=accesses, look_back=look_back)
+
+    def launch(self, program: Program, problem: Problem, config: ScanConfig, operands: Operands) -> None:
+        scan, shape = problem.scan, operands.sources[0].shape
+        tiles, line_blocks = ceil_div(problem.length, config.tile(problem)), config.line_blocks(problem)
+        words = scan.offsets[-1] * problem.columns * config.lanes_across
+        records, levels = None, 0
+        if config.look_back:
+            levels = ceil_div((tiles - 1).bit_length(), config.lanes_along.bit_length() - 1)
+            records = program.scratch((line_blocks, 2 * tiles, words), dtypes.INT64)
+            copies.fill(program, records)
+        sources, results = ([_place(view, problem, len(shape)) for view in views] for views in operands[:2])
+        lines = (shape[:-2], problem.outer, problem.width, problem.length, tiles, line_blocks)
+        ends = (as_scalar(operands.identity), operands.initial, operands.final)
+        program.launch(
+            "numbakern.scans.prefix.one_pass",
+            Variant(scan, config, problem.rows, problem.rows and problem.reverse, len(shape) - 2),
+            (tuple(sources), tuple(results), *lines, *ends, records, levels),
+            grid=line_blocks * (tiles if config.look_back else 1),
+            block=THREADS,
+            shared=4 * words * (WARPS + max(WARPS, levels)) * (config.warps_along > 1),
+        )
+
+
+def _place(view: View | None, problem: Problem, ndim: int) -> tuple[object, ...]:
+    """The kernel's `Place` for an array."""
+    if view is None:
+        return None, (0,) * (ndim - 2), 0, 0, False
+    axis, nbytes = -1 if problem.rows else -2, problem.scan.vector * view.itemsize
+    whole = view.unit_stride(axis) and view.row_alignment(axis) >= nbytes
+    if problem.reverse:
+        whole = whole and not (problem.rows and problem.length % problem.scan.vector)
+        view = view[..., ::-1]
+    return view, view.strides[:-2], *view.strides[-2:], whole
+
+
+KERNELS = (OnePass(),)
+
+
+def record_scan(program: Program, scan: Scan, operands: Operands, axis: int, reverse: bool) -> None:
+    """Record a scan along `axis` of views that all have one shape. The results are contiguous."""
+    shape = operands.sources[0].shape
+    rows = math.prod(shape[axis + 1 :]) == 1
+    sources = [copies.contiguous(program, view) if rows and _crosses(view, axis) else view for view in operands.sources]
+    views = [view and view.moveaxis(axis, -1) for view in (*sources, *operands.results)]
+    present = [view for view in views if view is not None]
+    lines, strides = arithmetic.merged(present[0].shape[:-1], *(view.strides[:-1] for view in present))
+    padding = max(2 - len(lines), 0)
+    lines = (1,) * padding + lines
+    merged = (
+        view.restride((*lines, shape[axis]), (*(0,) * padding, *steps, view.strides[-1]))
+        for view, steps in zip(present, strides, strict=True)
+    )
+    results = [view and next(merged) for view in views]
+    sources = [view for view in results[: len(sources)] if view is not None]
+    problem = Problem(scan, shape[axis], math.prod(lines[:-1]), lines[-1], rows, reverse)
+    program.dispatch(
+        KERNELS, problem, operands._replace(sources=tuple(sources), results=tuple(results[len(sources) :]))
+    )
+
+
+def _crosses(view: View, axis: int) -> bool:
+    """Whether long lines run across the grain of memory, so that a transposing copy pays for itself."""
+    grain = any(n >= LANES and abs(step) == view.itemsize for n, step in zip(view.shape, view.strides, strict=True))
+    return grain and view.shape[axis] > _SHORT_LINE and abs(view.strides[axis]) > view.itemsize

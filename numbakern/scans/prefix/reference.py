@@ -1,0 +1,113 @@
+"""The prefix scans in NumPy."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.base.functions import UserFunction
+from numbakern.call.copies import cast_on_host
+
+Values = NDArray[Any]
+
+_UFUNCS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "product": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+    "logsumexp": np.logaddexp,
+}
+
+
+def result_dtype(combine: str, source: DType, asked: DType | None) -> DType:
+    """Sums and products of integers widen, as in NumPy, and a `logcumsumexp` of them is a float."""
+    if asked is not None:
+        return asked
+    if source.kind not in "biu" or combine in ("max", "min"):
+        return source
+    if combine == "logsumexp":
+        return dtypes.promote(source, dtypes.FLOAT32)
+    return np.dtype(np.uint64 if source.kind == "u" else np.int64)
+
+
+def identity(combine: str, dtype: DType) -> Values:
+    """What an exclusive scan starts with."""
+    if combine in ("sum", "product"):
+        return np.asarray(combine == "product", dtype)
+    if dtype.kind in "iu":
+        return np.asarray(np.iinfo(dtype).max if combine == "min" else np.iinfo(dtype).min, dtype)
+    if dtype == dtypes.BOOL:
+        return np.asarray(combine == "min")
+    return np.asarray(np.inf if combine == "min" else -np.inf, dtype)
+
+
+def recurrence_dtypes(a: DType, b: DType, weak: bool) -> tuple[DType, DType]:
+    """Of `linear_recurrence`'s result and of its state. A `weak` gain leaves a half type as it is."""
+    result = b if weak else dtypes.promote(a, b)
+    result = dtypes.FLOAT64 if result.kind in "biu" else result
+    return result, dtypes.computed_as(result)
+
+
+def _steps_first(x: Values, axis: int, reverse: bool) -> Values:
+    return np.moveaxis(x, axis, 0)[:: -1 if reverse else 1]
+
+
+def cumulative(
+    x: Values, combine: str, axis: int | None, dtype: DType | None, reverse: bool, exclusive: bool
+) -> Values:
+    if axis is None or x.ndim == 0:
+        x, axis = x.reshape(-1), 0
+    result = result_dtype(combine, x.dtype, dtype)
+    y = cast_on_host(cast_on_host(x, result), dtypes.computed_as(result))
+    steps = _steps_first(y, axis, reverse)
+    # float32 is summed in float64, since a plain running sum loses far more than the kernel's tree does.
+    wide = np.promote_types(y.dtype, np.float64) if y.dtype.kind in "fc" else y.dtype
+    totals = _UFUNCS[combine].accumulate(steps, axis=0, dtype=wide)
+    if exclusive:
+        steps[1:], steps[:1] = totals[:-1], identity(combine, y.dtype)
+    else:
+        steps[...] = totals
+    return y.astype(result)
+
+
+def associative_scan(*arrays: Values, combine: UserFunction, axis: int, reverse: bool, tupled: bool) -> Any:
+    """By doubling: after each round, an element covers twice as many steps."""
+    results = [array.astype(dtypes.computed_as(array.dtype)) for array in arrays]
+    steps = [_steps_first(result, axis, reverse) for result in results]
+    reach = 1
+    while reach < len(steps[0]) and steps[0].size:
+        earlier, later = [each[:-reach] for each in steps], [each[reach:] for each in steps]
+        if tupled:
+            combined = combine.on_host(_zipped(earlier), _zipped(later))
+            columns = [np.frompyfunc(lambda item, i=i: item[i], 1, 1)(combined) for i in range(len(steps))]
+        else:
+            columns = [combine.on_host(earlier[0], later[0])]
+        for target, column in zip(later, columns, strict=True):
+            target[...] = np.array(column.tolist()).astype(target.dtype)
+        reach *= 2
+    finished = tuple(result.astype(array.dtype) for result, array in zip(results, arrays, strict=True))
+    return finished if tupled else finished[0]
+
+
+def _zipped(arrays: list[Values]) -> Values:
+    """An array of tuples."""
+    items = zip(*(array.flat for array in arrays), strict=True)
+    return np.fromiter(items, object, arrays[0].size).reshape(arrays[0].shape)
+
+
+def linear_recurrence(
+    a: Values, b: Values, initial_state: Values | None, axis: int, reverse: bool, return_state: bool, weak: bool
+) -> Any:
+    result, working = recurrence_dtypes(a.dtype, b.dtype, weak)
+    a, b = np.broadcast_arrays(a.astype(working), b.astype(working))
+    y = np.empty(b.shape, result)
+    gains, inputs, outputs = (_steps_first(array, axis, reverse) for array in (a, b, y))
+    state = np.zeros(inputs.shape[1:], working)
+    if initial_state is not None:
+        state[...] = initial_state
+    for step in range(len(inputs)):
+        state = inputs[step] if step == 0 and initial_state is None else gains[step] * state + inputs[step]
+        outputs[step] = state
+    return (y, state) if return_state else y

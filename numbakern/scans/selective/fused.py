@@ -1,0 +1,280 @@
+"""Mamba-1's scan with the state in registers: one exponential for each entry and token, which is what bounds it.
+
+A few lanes share a channel's state, and take turns at its tokens' Δ and gate. While a chunk of tokens is computed,
+the next is on its way into registers. B and C, which all the block's channels share, pass through shared memory.
+
+Where there are too few channels to fill the card, time is cut into segments. A first launch summarizes each one from
+a zero state, and the second starts each from the summaries before it.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numba import cuda
+
+from numbakern.base.dtypes import DType
+from numbakern.base.integers import ceil_div
+from numbakern.compiler.language import (
+    Registers,
+    Static,
+    device,
+    i32,
+    i64,
+    part,
+    registers,
+    shared_memory,
+    u32,
+    unrolled,
+)
+from numbakern.compiler.parameters import I32, Address
+from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.predicated import store_if
+from numbakern.ptx.warp import lane, shuffle
+from numbakern.scans.origins import origin
+from numbakern.scans.selective.gates import Gates, Parameters, Tokens
+from numbakern.scans.selective.plans import FusedConfig, FusedVariant
+from numbakern.scans.sequences import Packing
+from numbakern.scans.spans import span
+from numbakern.scans.streams import Stream
+from numbakern.tiles.elements import Elements, fill
+
+
+@dataclass(frozen=True)
+class Column(Static):
+    """A thread's `count` elements of one array for one chunk, `spacing` tokens apart."""
+
+    dtype: DType
+    count: int
+    spacing: int
+
+    @property
+    def words(self) -> int:
+        return self.count * self._one.words
+
+    @device
+    def fetch(self, words: Registers, address: int, stride: int, token: int, last: int) -> None:
+        """Start the loads. Past the `last` token they read that again."""
+        for i in unrolled(self.count):
+            clamped = min(i32(token + i * self.spacing), last)
+            self._one.fetch(part(words, i * self._one.words), address + i64(clamped) * i64(stride))
+
+    @device
+    def value(self, words: Registers, index: int) -> float:
+        values = registers(1, self._one.value)
+        self._one.unpack(values, part(words, index * self._one.words))
+        return values[0]
+
+    @device
+    def store(self, address: int, value: float, wanted: bool) -> None:
+        values, words = registers(1, self._one.value), registers(self._one.words, u32)
+        values[0] = value
+        self._one.pack(words, values)
+        self._store_if(address, words, wanted)
+
+    @property
+    def _one(self) -> Elements:
+        return Elements(self.dtype)
+
+    @property
+    def _store_if(self) -> Any:
+        return store_if(self.dtype.itemsize)
+
+
+def _lane_sums(config: FusedConfig, working: DType) -> Any:
+    """`add_up(sums, position)`: each lane has a part of `lanes` sums, and is left the whole of its own in `sums[0]`."""
+    lanes, rounds, real = config.lanes, config.lanes.bit_length() - 1, working.type
+    exchange = shuffle("bfly", working.itemsize // 4)
+
+    @device
+    def add_up(sums: Registers, position: int) -> None:
+        sent, received = registers(1, real), registers(1, real)
+        for turn in unrolled(rounds):
+            half = lanes >> turn + 1
+            for i in unrolled(lanes // 2):
+                if i < half:
+                    low, high = sums[i], sums[i + half]
+                    sent[0] = low if position & half else high
+                    exchange(received, sent, half)
+                    sums[i] = (high if position & half else low) + received[0]
+
+    return add_up
+
+
+def build(variant: FusedVariant) -> Any:
+    features, config, working = variant.features, variant.config, variant.features.working
+    lanes, entries, chunk, threads, size = config.lanes, config.entries, config.chunk, config.threads, config.size
+    summarizes, continues, finishes = variant.summarizes, variant.continues, variant.finishes
+    gates, real, turns = Gates(features), working.type, chunk // lanes
+    gated, state = gates.gated and finishes, gates.state
+    xs, dts, zs, sums = (
+        Column(dtype, turns, lanes) for dtype in (features.x, features.dt, features.z or features.x, working)
+    )
+    rows_at_once = threads // size
+    projections = Column(features.projections, ceil_div(chunk, rows_at_once), rows_at_once)
+    staged, row_bytes = Elements(working, entries, "shared"), size * working.itemsize
+    tile_bytes = chunk * row_bytes
+    add_up, take_from = _lane_sums(config, working), shuffle("idx", working.itemsize // 2)
+
+    @device
+    def fetch(words: Any, origins: Any, tokens: Tokens, staged_token: int, own_token: int, last: int) -> None:
+        """Start loading a chunk of B, C, dt, x and z."""
+        projections.fetch(words[0], origins[0], tokens.B.time, staged_token, last)
+        if not summarizes:
+            projections.fetch(words[1], origins[1], tokens.C.time, staged_token, last)
+        dts.fetch(words[2], origins[2], tokens.dt.time, own_token, last)
+        xs.fetch(words[3], origins[3], tokens.x.time, own_token, last)
+        if gated:
+            zs.fetch(words[4], origins[4], tokens.z.time, own_token, last)
+
+    @device
+    def stage(tile: int, words: Registers, row: int, entry: int, rows: int, valid: bool) -> None:
+        """Put this thread's share of B or C in shared memory, with zeros past its ends."""
+        for i in unrolled(projections.count):
+            own = i32(row + i * rows_at_once)
+            value = real(projections.value(words, i))
+            if rows_at_once <= chunk or own < chunk:
+                staged.write(tile + own * row_bytes + entry * staged.size, value if valid & (own < rows) else real(0))
+
+    @device
+    def advance(h: Registers, rates: Registers, delta: float, weight: float, row: int) -> float:
+        """One token. The result is this thread's part of h · C."""
+        B, C = registers(entries, real), registers(entries, real)
+        staged.load(B, row)
+        for n in unrolled(entries):
+            h[n] = gates.decay(delta * rates[n]) * h[n] + weight * B[n]
+        if summarizes:
+            return real(0)
+        staged.load(C, row + tile_bytes)
+        total = h[0] * C[0]
+        for n in unrolled(entries - 1):
+            total += h[n + 1] * C[n + 1]
+        return total
+
+    @cuda.jit(launch_bounds=(threads, 1))
+    def selective_scan(
+        tokens: Tokens,
+        parameters: Parameters,
+        earlier_sums: Stream,
+        added: Address,
+        elapsed: Address,
+        packing: Packing,
+        channels: I32,
+        groups: I32,
+        blocks_per_group: I32,
+        state_size: I32,
+        first_entry: I32,
+        segments: I32,
+        segment_length: I32,
+    ) -> None:
+        # Which channel, entries and tokens
+        rest, block = divide(cuda.blockIdx.x, blocks_per_group)
+        rest, group = divide(rest, groups)
+        sequence, segment = divide(rest, segments)
+        batch, start, length = span(packing, sequence)
+        token = i32(segment * segment_length)
+        end = i32(min(length, token + segment_length))
+        if (end == length) if summarizes else (segment > 0 and token >= length):
+            return
+        member, position = divide(cuda.threadIdx.x, lanes)
+        member, members = i32(member + block * (threads // lanes)), divide(channels, groups)[0]
+        active = member < members
+        channel = group * members + min(member, i32(members - 1))
+        entry = i32(first_entry + position * entries)
+        staged_row, staged_entry = divide(cuda.threadIdx.x, size)
+        staging = first_entry + staged_entry < state_size
+        shared_entry = min(first_entry + staged_entry, state_size - 1)
+
+        # The state at the segment's start
+        h, rates = registers(entries, real), registers(entries, real)
+        row = (i64(sequence) * channels + channel) * state_size + entry
+        for n in unrolled(entries):
+            h[n], rates[n] = 0, 0
+            if entry + n < state_size:
+                rates[n] = gates.rate(gates.optional(parameters.A, channel * state_size + entry + n))
+                if not summarizes:
+                    h[n] = gates.optional(parameters.initial, row + n)
+        summary = i64(sequence) * segments * channels + channel
+        for _ in range(segment):
+            if not summarizes:
+                passed = state.read(elapsed + summary * state.size)
+                for n in unrolled(entries):
+                    if entry + n < state_size:
+                        more = state.read(added + (summary * state_size + entry + n) * state.size)
+                        h[n] = gates.decay(passed * rates[n]) * h[n] + more
+            summary += channels
+        skip, bias = gates.optional(parameters.D, channel), gates.optional(parameters.dt_bias, channel)
+
+        x_at, dt_at = origin(tokens.x, batch, start, 0, channel), origin(tokens.dt, batch, start, 0, channel)
+        y_at, z_at = origin(tokens.y, batch, start, 0, channel), origin(tokens.z, batch, start, 0, channel)
+        B_at = origin(tokens.B, batch, start, group, shared_entry)
+        C_at = origin(tokens.C, batch, start, group, shared_entry)
+        sums_at = origin(earlier_sums, batch, start, 0, channel)
+        x_words, dt_words, z_words = registers(xs.words, u32), registers(dts.words, u32), registers(zs.words, u32)
+        B_words, C_words = registers(projections.words, u32), registers(projections.words, u32)
+        x, z, delta = registers(turns, real), registers(turns, real), registers(turns, real)
+        parts, own, pair = registers(lanes, real), registers(2, real), registers(2, real)
+        fill(x_words, xs.words, 0)
+        fill(dt_words, dts.words, 0)
+        fill(z_words, zs.words, 0)
+        fill(B_words, projections.words, 0)
+        fill(C_words, projections.words, 0)
+        last, tile, total_delta = i32(end - 1), shared_memory(), real(0)
+
+        words, origins = (B_words, C_words, dt_words, x_words, z_words), (B_at, C_at, dt_at, x_at, z_at)
+        if token < end:
+            fetch(words, origins, tokens, token + staged_row, token + position, last)
+        while token < end:
+            # Take this chunk from the registers that it was loaded into, and start loading the next.
+            left = i32(end - token)
+            stage(tile, B_words, staged_row, staged_entry, left, staging)
+            if not summarizes:
+                stage(tile + tile_bytes, C_words, staged_row, staged_entry, left, staging)
+            for turn in unrolled(turns):
+                x[turn], z[turn] = xs.value(x_words, turn), zs.value(z_words, turn)
+                delta[turn] = real(dts.value(dt_words, turn)) + bias
+            fetch(words, origins, tokens, token + chunk + staged_row, token + chunk + position, last)
+            cuda.syncthreads()
+
+            for turn in unrolled(turns):
+                inside = i32(turn * lanes + position) < left
+                step = gates.step_size(delta[turn])
+                own[0] = step * real(inside)
+                own[1] = own[0] * x[turn]
+                total_delta += own[0]
+                for i in unrolled(lanes):
+                    if lanes > 1:
+                        take_from(pair, own, (lane() & -lanes) + i)
+                    else:
+                        pair[0], pair[1] = own[0], own[1]
+                    place = tile + (turn * lanes + i) * row_bytes + position * staged.nbytes
+                    parts[i] = advance(h, rates, pair[0], pair[1], place)
+                if not summarizes:
+                    add_up(parts, position)
+                    y, t = parts[0], i64(i32(token + turn * lanes + position))
+                    if continues and inside & active:
+                        y += state.read(sums_at + t * earlier_sums.time)
+                    if finishes:
+                        y += skip * x[turn]
+                        if gated:
+                            y *= gates.silu(z[turn])
+                        xs.store(y_at + t * tokens.y.time, y, inside & active)
+                    else:
+                        sums.store(sums_at + t * earlier_sums.time, y, inside & active)
+            token = i32(token + chunk)
+            tile = i32(2 * shared_memory() + 2 * tile_bytes - tile)
+
+        # The state at its end
+        if summarizes:
+            fill(parts, lanes, total_delta)
+            add_up(parts, position)
+            if active and position == 0:
+                state.write(elapsed + summary * state.size, parts[0])
+        target = (
+            added + (summary * state_size + entry) * state.size if summarizes else parameters.final + row * state.size
+        )
+        if active and (summarizes or (parameters.final != 0 and end == length)):
+            for n in unrolled(entries):
+                if entry + n < state_size:
+                    state.write(target + n * state.size, h[n])
+
+    return selective_scan

@@ -1,0 +1,114 @@
+"""`mamba1_scan`."""
+
+from typing import Any
+
+from numbakern.base import dtypes
+from numbakern.call import copies
+from numbakern.call.op import Op
+from numbakern.call.program import Program
+from numbakern.call.view import Spec, View
+from numbakern.scans import mamba, sequences
+from numbakern.scans.selective import reference
+from numbakern.scans.selective.plans import KERNELS, Features, Operands, Problem
+from numbakern.scans.streams import walkable
+
+Optional = View | None
+
+
+def _check(
+    x: View,
+    dt: View,
+    A: View,
+    B: View,
+    C: View,
+    D: Optional,
+    z: Optional,
+    dt_bias: Optional,
+    initial_state: Optional,
+    cu_seqlens: Optional,
+    dt_softplus: bool,
+    return_state: bool,
+) -> Any:
+    channels = sequences.check_axes("x", x, "B, T, E")[2]
+    mamba.check_gates(x, dt, D, z, dt_bias)
+    size = mamba.check_projections(x, B, C, "channels")[1]
+    sequences.check_shape("A", A, (channels, size))
+    y = Spec(x.shape, x.dtype)
+    return sequences.with_state(y, sequences.check_state(y, A.shape, initial_state, cu_seqlens), return_state)
+
+
+def _lower(
+    program: Program,
+    result: Any,
+    x: View,
+    dt: View,
+    A: View,
+    B: View,
+    C: View,
+    D: Optional,
+    z: Optional,
+    dt_bias: Optional,
+    initial: Optional,
+    cu_seqlens: Optional,
+    dt_softplus: bool,
+    return_state: bool,
+) -> None:
+    y, final = sequences.split_result(result, return_state)
+    working = dtypes.computed_as(x.dtype)
+    A = copies.contiguous(program, A, working)
+    D, dt_bias, initial = (view and copies.contiguous(program, view, working) for view in (D, dt_bias, initial))
+    if not y.size:
+        return copies.fill(program, final) if initial is None else copies.copy(program, final, initial)
+    B, C = mamba.grouped(B), mamba.grouped(C)
+    if not A.size:  # a state of no entries gives what one entry that stays zero gives
+        zero = program.scratch((), working)
+        copies.fill(program, zero)
+        A = copies.contiguous(program, zero.broadcast_to((x.shape[2], 1)))
+        B = C = zero.broadcast_to((*x.shape[:2], 1, 1))
+        initial = final = None
+    shared = dtypes.promote(B.dtype, C.dtype)
+    x, dt, B, C = (
+        walkable(program, x),
+        walkable(program, dt),
+        walkable(program, B, shared),
+        walkable(program, C, shared),
+    )
+    z = z and walkable(program, z)
+    packing = sequences.packing(program, *x.shape[:2], cu_seqlens)
+    features = Features(x.dtype, dt.dtype, shared, z and z.dtype, dt_softplus)
+    problem = Problem(features, packing.sequences, *x.shape[1:], *B.shape[2:], cu_seqlens is not None)
+    return program.dispatch(KERNELS, problem, Operands(y, x, dt, z, A, B, C, D, dt_bias, initial, final, packing))
+
+
+_OPERANDS = ("x", "dt", "A", "B", "C", "D?", "z?", "dt_bias?", "initial_state?", "cu_seqlens?")
+_MAMBA1 = Op("mamba1_scan", _OPERANDS, _check, reference.mamba1_scan, _lower)
+
+
+def mamba1_scan(
+    x: Any,
+    dt: Any,
+    A: Any,
+    B: Any,
+    C: Any,
+    *,
+    D: Any = None,
+    z: Any = None,
+    dt_bias: Any = None,
+    dt_softplus: bool = False,
+    initial_state: Any = None,
+    return_state: bool = False,
+    cu_seqlens: Any = None,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """The selective scan of Mamba-1. For each channel and step:
+
+        Δ = dt + dt_bias, through softplus if `dt_softplus`
+        h = exp(Δ A) ⊙ h + Δ x B
+        y = (h · C + D x) silu(z)
+
+    `x`, `dt` and `z` are (B, T, E), `A` is (E, N), and `D` and `dt_bias` are (E,). `B` and `C` are (B, T, N), or
+    (B, T, G, N) where each of G groups serves E / G neighbouring channels. The state is (B, E, N).
+    """
+    operands = (x, dt, A, B, C, D, z, dt_bias, initial_state, sequences.checked_boundaries(cu_seqlens, x))
+    return _MAMBA1(*operands, out=out, stream=stream, dt_softplus=bool(dt_softplus), return_state=bool(return_state))
