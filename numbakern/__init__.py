@@ -16,6 +16,9 @@ from numbakern.nn.rows.op import layer_norm, log_softmax, normalize, rms_norm, s
 from numbakern.quantization.array import QuantizedArray
 from numbakern.runtime.array import Array
 from numbakern.runtime.backends import backend, release_memory, synchronize
+from numbakern.scans.convolution.op import causal_conv1d
+from numbakern.scans.prefix.op import associative_scan, cummax, cummin, cumprod, cumsum, linear_recurrence, logcumsumexp
+from numbakern.scans.selective.op import mamba1_scan
 
 __all__ = [
     "Array",
@@ -27,9 +30,15 @@ __all__ = [
     "addmm",
     "asarray",
     "asnumpy",
+    "associative_scan",
     "backend",
     "bfloat16",
     "capture",
+    "causal_conv1d",
+    "cummax",
+    "cummin",
+    "cumprod",
+    "cumsum",
     "empty",
     "explain",
     "full",
@@ -37,7 +46,10 @@ __all__ = [
     "gelu_and_mul",
     "layer_norm",
     "linear",
+    "linear_recurrence",
     "log_softmax",
+    "logcumsumexp",
+    "mamba1_scan",
     "matmul",
     "normalize",
     "options",
