@@ -1,11 +1,12 @@
 """Addresses in a `Stream`, for kernels."""
 
-from numbakern.compiler.language import device, i64
+from numbakern.compiler.language import device
+from numbakern.ptx.addresses import advanced
 from numbakern.scans.streams import Stream
 
 
 @device
 def origin(stream: Stream, batch: int, token: int, head: int, channel: int) -> int:
     """The address of one element."""
-    row = stream.address + batch * stream.batch + i64(token) * i64(stream.time)
+    row = advanced(stream.address + batch * stream.batch, token, stream.time)
     return row + head * stream.head + channel * stream.channel

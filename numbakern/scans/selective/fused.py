@@ -27,6 +27,7 @@ from numbakern.compiler.language import (
     unrolled,
 )
 from numbakern.compiler.parameters import I32, Address
+from numbakern.ptx.addresses import advanced
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.predicated import store_if
 from numbakern.ptx.warp import lane, shuffle
@@ -56,7 +57,7 @@ class Column(Static):
         """Start the loads. Past the `last` token they read that again."""
         for i in unrolled(self.count):
             clamped = min(i32(token + i * self.spacing), last)
-            self._one.fetch(part(words, i * self._one.words), address + i64(clamped) * i64(stride))
+            self._one.fetch(part(words, i * self._one.words), advanced(address, clamped, stride))
 
     @device
     def value(self, words: Registers, index: int) -> float:
@@ -211,7 +212,7 @@ def build(variant: FusedVariant) -> Any:
         sums_at = origin(earlier_sums, batch, start, 0, channel)
         x_words, dt_words, z_words = registers(xs.words, u32), registers(dts.words, u32), registers(zs.words, u32)
         B_words, C_words = registers(projections.words, u32), registers(projections.words, u32)
-        x, z, delta = registers(turns, real), registers(turns, real), registers(turns, real)
+        x, gate, delta = registers(turns, real), registers(turns, real), registers(turns, real)
         parts, own, pair = registers(lanes, real), registers(2, real), registers(2, real)
         fill(x_words, xs.words, 0)
         fill(dt_words, dts.words, 0)
@@ -230,16 +231,17 @@ def build(variant: FusedVariant) -> Any:
             if not summarizes:
                 stage(tile + tile_bytes, C_words, staged_row, staged_entry, left, staging)
             for turn in unrolled(turns):
-                x[turn], z[turn] = xs.value(x_words, turn), zs.value(z_words, turn)
-                delta[turn] = real(dts.value(dt_words, turn)) + bias
+                step = gates.step_size(real(dts.value(dt_words, turn)) + bias)
+                delta[turn] = step * real(i32(turn * lanes + position) < left)
+                x[turn] = xs.value(x_words, turn)
+                if gated:
+                    gate[turn] = gates.silu(real(zs.value(z_words, turn)))
             fetch(words, origins, tokens, token + chunk + staged_row, token + chunk + position, last)
             cuda.syncthreads()
 
             for turn in unrolled(turns):
                 inside = i32(turn * lanes + position) < left
-                step = gates.step_size(delta[turn])
-                own[0] = step * real(inside)
-                own[1] = own[0] * x[turn]
+                own[0], own[1] = delta[turn], delta[turn] * x[turn]
                 total_delta += own[0]
                 for i in unrolled(lanes):
                     if lanes > 1:
@@ -250,16 +252,16 @@ def build(variant: FusedVariant) -> Any:
                     parts[i] = advance(h, rates, pair[0], pair[1], place)
                 if not summarizes:
                     add_up(parts, position)
-                    y, t = parts[0], i64(i32(token + turn * lanes + position))
+                    y, t = parts[0], token + turn * lanes + position
                     if continues and inside & active:
-                        y += state.read(sums_at + t * earlier_sums.time)
+                        y += state.read(advanced(sums_at, t, earlier_sums.time))
                     if finishes:
                         y += skip * x[turn]
                         if gated:
-                            y *= gates.silu(z[turn])
-                        xs.store(y_at + t * tokens.y.time, y, inside & active)
+                            y *= gate[turn]
+                        xs.store(advanced(y_at, t, tokens.y.time), y, inside & active)
                     else:
-                        sums.store(sums_at + t * earlier_sums.time, y, inside & active)
+                        sums.store(advanced(sums_at, t, earlier_sums.time), y, inside & active)
             token = i32(token + chunk)
             tile = i32(2 * shared_memory() + 2 * tile_bytes - tile)
 
