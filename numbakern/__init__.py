@@ -14,6 +14,7 @@ from numbakern.gemm.dense.op import addmm, linear, matmul
 from numbakern.nn.activations import gelu, gelu_and_mul, relu, silu, silu_and_mul
 from numbakern.nn.rows.op import layer_norm, log_softmax, normalize, rms_norm, softmax
 from numbakern.quantization.array import QuantizedArray
+from numbakern.quantization.op import dequantize, quantize
 from numbakern.runtime.array import Array
 from numbakern.runtime.backends import backend, release_memory, synchronize
 from numbakern.scans.convolution.op import causal_conv1d
@@ -39,6 +40,7 @@ __all__ = [
     "cummin",
     "cumprod",
     "cumsum",
+    "dequantize",
     "empty",
     "explain",
     "full",
@@ -53,6 +55,7 @@ __all__ = [
     "matmul",
     "normalize",
     "options",
+    "quantize",
     "release_memory",
     "relu",
     "rms_norm",

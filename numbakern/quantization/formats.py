@@ -66,6 +66,14 @@ class Format:
         return self.bits - self.low_bits
 
     @property
+    def has_zeros(self) -> bool:
+        return self.zeros is not None
+
+    @property
+    def has_zero_points(self) -> bool:
+        return self.zeros == "point"
+
+    @property
     def codes_dtype(self) -> DType:
         return self.code if self.bits == 8 else UINT8
 

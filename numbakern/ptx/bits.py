@@ -1,0 +1,24 @@
+"""Moving bits and bytes about, within registers and to and from memory."""
+
+from collections.abc import Callable
+
+from numbakern.compiler.language import instruction
+
+permute: Callable[[int, int, int], int] = instruction("prmt.b32 $0, $1, $2, $3;", "r r r", "r", pure=True)
+"""`permute(low, high, selector)`: each of the selector's low four nibbles picks one of the eight bytes."""
+
+mask_and_set: Callable[[int, int, int], int] = instruction("lop3.b32 $0, $1, $2, $3, 0xEA;", "r r r", "r", pure=True)
+"""`word & mask | bits`."""
+
+shift_in: Callable[[int, int, int], int] = instruction("shf.l.wrap.b32 $0, $2, $1, $3;", "r r r", "r", pure=True)
+"""`shift_in(word, other, count)`: `word << count`, filled with the top bits of `other`."""
+
+
+def load_word(nbytes: int) -> Callable[[int], int]:
+    """`load(address)`: 1, 2 or 4 bytes of global memory, extended with zeros."""
+    return instruction(f"ld.global.u{8 * nbytes} $0, [$1];", "l", "r")
+
+
+def store_word(nbytes: int) -> Callable[[int, int], None]:
+    """`store(address, word)`: its low 1, 2 or 4 bytes, to global memory."""
+    return instruction(f"st.global.u{8 * nbytes} [$0], $1;", "l r")

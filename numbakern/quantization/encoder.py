@@ -1,0 +1,212 @@
+"""Device code that reads runs of a dense array, and turns them into packed codes."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from numbakern.base.dtypes import INT8, UINT8, DType
+from numbakern.compiler.language import Registers, Static, device, f32, i64, part, registers, reinterpret, u32, unrolled
+from numbakern.ptx import exact
+from numbakern.ptx.arithmetic import maximum, minimum
+from numbakern.ptx.bits import load_word
+from numbakern.quantization.formats import E2M1
+from numbakern.quantization.small_floats import Float8, pack_e2m1
+from numbakern.quantization.source import Decoding, Dense, Source
+from numbakern.quantization.storage import Constant, Plane
+from numbakern.tiles.elements import Elements, fill
+
+_ZERO_BITS = 0x4B400000
+_ZERO = 1.5 * 2.0**23
+"""An integer code is carried as this float plus the code. Adding it rounds a small number of either sign."""
+_INT8_BIAS = 128
+_LEAST_STEP, _BOOST = 2.0**-60, 2.0**90
+"""A smaller step, with its values, is multiplied by the boost, so that no part of the division underflows."""
+_TINIEST = 2.0**-149
+
+
+@dataclass(frozen=True)
+class Runs(Static):
+    """Runs of `count` elements of a `Dense`. Unless they are `whole` and aligned, each element is loaded alone."""
+
+    dtype: DType
+    count: int
+    whole: bool
+
+    @property
+    def elements(self) -> Elements:
+        return Elements(self.dtype, self.count)
+
+    @property
+    def words(self) -> int:
+        return self.elements.words
+
+    @device
+    def fetch(self, words: Registers, x: Dense, row: int, column: int, left: int) -> None:
+        """All but the first `left` elements are zeros."""
+        address = x.address + i64(row) * x.row_stride + i64(column) * self.elements.size
+        fill(words, self.words, 0)
+        if self.whole:
+            if left > 0:
+                self.elements.fetch(words, address)
+        else:
+            for i in unrolled(self.count):
+                first = i * self.elements.size
+                if i < left:
+                    words[first >> 2] |= u32(self._load(address + first) << 8 * (first & 3))
+
+    @property
+    def _load(self) -> Callable[[int], int]:
+        return load_word(self.dtype.itemsize)
+
+
+@device
+def _divide(values: Registers, count: int, step: float) -> None:
+    """In place, and correctly rounded. A step of 0 or NaN gives zeros."""
+    if not step >= f32(_LEAST_STEP):
+        for i in unrolled(count):
+            values[i] = exact.multiply(values[i], f32(_BOOST)) if step > f32(0) else f32(0)
+        step = exact.multiply(step, f32(_BOOST)) if step > f32(0) else f32(1)
+    reciprocal = exact.inverse(step)
+    for i in unrolled(count):
+        values[i] = exact.divide_by_known(values[i], step, reciprocal)
+
+
+@device
+def _times_inverse(values: Registers, count: int, step: float) -> None:
+    """In place, as GGUF does. A step whose inverse is not finite gives zeros."""
+    reciprocal = exact.inverse(step)
+    if not exact.magnitude(reciprocal) < f32(math.inf):
+        fill(values, count, 0)
+        reciprocal = f32(0)
+    for i in unrolled(count):
+        values[i] = exact.multiply(values[i], reciprocal)
+
+
+@dataclass(frozen=True)
+class Encoder(Static):
+    """The inverse of `decoder.Decoder`, for runs of 8, 16 or 32: `round` every value, then `store` each run."""
+
+    decoding: Decoding
+
+    @property
+    def round(self) -> Callable[..., None]:
+        """`round(encoder, values, count, step, offset, threshold)`, in place, for values of one group."""
+        rule = self.decoding.format.rule or ""
+        if rule == "mean":
+            return _to_sign if self.decoding.format.bits == 1 else _to_ternary
+        return _GGUF.get(rule, _to_integer if self._integers else _to_quotient)
+
+    @device
+    def store(self, values: Registers, to: Source, row: int, column: int) -> None:
+        words = registers(self._plane.words, u32)
+        for i in unrolled(self._plane.words):
+            some = part(values, i * self._per_word)
+            words[i] = self._pack_integers(some) if self._integers else self._pack_floats(some)
+        self._plane.put(words, to.codes, to.columns, row, column)
+
+    @device
+    def _pack_integers(self, values: Registers) -> int:
+        word, excess = u32(0), u32(0)
+        for i in unrolled(self._per_word):
+            word = u32(word + u32(reinterpret(values[i], u32) << i * self.format.bits))
+            excess = u32(excess + (_ZERO_BITS << i * self.format.bits))
+        return u32(u32(word - excess) ^ self._sign_bits)
+
+    @property
+    def format(self) -> Any:
+        return Constant(self.decoding.format)
+
+    @property
+    def bias(self) -> int:
+        """int8 codes are packed as unsigned ones, and then have their top bits flipped."""
+        return _INT8_BIAS if self.format.code == INT8 else self.format.bias
+
+    @property
+    def least_code(self) -> int:
+        return int(self.format.code == INT8)
+
+    @property
+    def largest_code(self) -> int:
+        return (1 << self.format.bits) - 1
+
+    @property
+    def _sign_bits(self) -> int:
+        return 0x80808080 if self.format.code == INT8 else 0
+
+    @property
+    def _integers(self) -> bool:
+        return self.format.code in (INT8, UINT8)
+
+    @property
+    def _pack_floats(self) -> Callable[[Registers], int]:
+        return pack_e2m1 if self.format.code == E2M1 else _packer(Float8(self.format.code))
+
+    @property
+    def _per_word(self) -> int:
+        return min(32 // self.format.bits, self.decoding.count)
+
+    @property
+    def _plane(self) -> Plane:
+        return Plane(self.format.bits, self.decoding.count, self.decoding.ragged)
+
+
+@functools.cache
+def _packer(kind: Float8) -> Callable[[Registers], int]:
+    return device(lambda values: kind.pack(values))
+
+
+@device
+def _to_quotient(encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float) -> None:
+    """Small floats are rounded as they are packed."""
+    _divide(values, count, step)
+
+
+@device
+def _to_integer(encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float) -> None:
+    _divide(values, count, step)
+    for i in unrolled(count):
+        code = exact.add(values[i], f32(_ZERO + encoder.bias))  # the bias is even, so ties still go to even levels
+        if encoder.format.has_zero_points:
+            code = exact.add(code, offset)
+        values[i] = minimum(maximum(code, f32(_ZERO + encoder.least_code)), f32(_ZERO + encoder.largest_code))
+
+
+@device
+def _to_ternary(encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float) -> None:
+    limit = exact.maximum_or_nan(exact.multiply(threshold, step), f32(_TINIEST))
+    for i in unrolled(count):
+        sign = exact.copy_sign(f32(1), values[i])
+        values[i] = exact.fma(f32(exact.magnitude(values[i]) >= limit), sign, f32(_ZERO + 1))
+
+
+@device
+def _to_sign(encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float) -> None:
+    limit = exact.multiply(step, f32(0))  # NaN if the step is
+    for i in unrolled(count):
+        values[i] = f32(_ZERO) if values[i] < limit else f32(_ZERO + 1)
+
+
+@device
+def _to_gguf_8(encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float) -> None:
+    """Halves round away from zero."""
+    _times_inverse(values, count, step)
+    for i in unrolled(count):
+        level = exact.truncate(exact.add_towards_zero(values[i], exact.copy_sign(f32(0.5), values[i])))
+        values[i] = reinterpret(u32(level + (_ZERO_BITS + _INT8_BIAS)), f32)
+
+
+@device
+def _to_gguf_4(encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float) -> None:
+    """Halves round up."""
+    if encoder.format.has_zeros:
+        for i in unrolled(count):
+            values[i] = exact.add(values[i], exact.negate(offset))
+    _times_inverse(values, count, step)
+    for i in unrolled(count):
+        code = exact.add_towards_zero(exact.add(values[i], f32(encoder.bias + 0.5)), f32(_ZERO))
+        values[i] = minimum(code, f32(_ZERO + encoder.largest_code))
+
+
+_GGUF = {"gguf absmax": _to_gguf_8, "gguf extreme": _to_gguf_4, "gguf range": _to_gguf_4}

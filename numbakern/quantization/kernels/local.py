@@ -1,0 +1,62 @@
+"""Quantization in one pass: a team of threads holds a group in registers while it finds the scale."""
+
+from typing import Any
+
+from numba import cuda
+
+from numbakern.compiler.language import device, f32, i32, part, registers, u32, unrolled
+from numbakern.compiler.parameters import F32, I32
+from numbakern.ptx.arithmetic import divide
+from numbakern.quantization.encoder import Encoder, Runs
+from numbakern.quantization.plans import LocalVariant
+from numbakern.quantization.rules import Rule
+from numbakern.quantization.source import Dense, Divisor, Source
+from numbakern.quantization.storage import Groups, divided
+
+
+def build(variant: LocalVariant) -> Any:
+    config, decoding = variant.config, variant.decoding
+    count, runs, team, repeats, threads = config.count, config.runs, config.team, config.repeats, config.threads
+    teams, tall = threads // team, decoding.tall
+    reader, groups = Runs(variant.dtype, count, variant.whole), Groups(tall)
+    rule, encoder = Rule(decoding.format, team), Encoder(decoding)
+
+    @device
+    def locate(bounds: tuple[int, int, int, int], slot: int, runs_across: Divisor) -> tuple[int, int, int]:
+        """The row and the column of a group's run number `slot`, and the group's elements from there to its edge."""
+        row, column, height, width = bounds
+        down, along = divided(slot, runs_across) if tall else (i32(0), i32(slot))
+        return i32(row + down), i32(column + along * count), i32(width - along * count) if down < height else i32(0)
+
+    @cuda.jit(launch_bounds=(threads, config.resident))
+    def quantize_local(x: Dense, to: Source, total: I32, runs_across: Divisor, threshold: F32) -> None:
+        own_team, member = divide(cuda.threadIdx.x, team)
+        first = i32(cuda.blockIdx.x * (teams * repeats) + own_team)
+        words, overall = registers(repeats * runs * reader.words, u32), registers(repeats, f32)
+        values, summary = registers(runs * count, f32), registers(2, rule.kind)
+
+        # Teams past the end repeat the last group, and write nothing.
+        for repeat in unrolled(repeats):
+            bounds = groups.bounds(to, min(i32(first + repeat * teams), i32(total - 1)))
+            for run in unrolled(runs):
+                row, column, left = locate(bounds, member + run * team, runs_across)
+                reader.fetch(part(words, (repeat * runs + run) * reader.words), x, row, column, left)
+            overall[repeat] = rule.fetch_global_scale(to, bounds[0])
+
+        for repeat in unrolled(repeats):
+            group = i32(first + repeat * teams)
+            bounds = groups.bounds(to, min(group, i32(total - 1)))
+            for run in unrolled(runs):
+                reader.elements.unpack(part(values, run * count), part(words, (repeat * runs + run) * reader.words))
+            rule.clear(summary)
+            rule.include(summary, values, runs * count)
+            rule.share(summary)
+            writes = member == 0 and group < total
+            step, offset = rule.settle(summary, bounds[2] * bounds[3], overall[repeat], to, group, writes)
+            encoder.round(encoder, values, runs * count, step, offset, threshold)
+            for run in unrolled(runs):
+                row, column, left = locate(bounds, member + run * team, runs_across)
+                if left > 0 and group < total:
+                    encoder.store(part(values, run * count), to, row, column)
+
+    return quantize_local

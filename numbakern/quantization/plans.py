@@ -1,0 +1,293 @@
+"""Recording a quantization or a dequantization in a `Program`, which may be another op's."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from numbakern.base.dtypes import FLOAT32, FLOAT64, HALVES, UINT8, DType
+from numbakern.base.hardware import Hardware
+from numbakern.base.integers import ceil_div, next_power_of_two
+from numbakern.call import copies
+from numbakern.call.program import Program
+from numbakern.call.view import VECTOR_BYTES, View
+from numbakern.dispatch.kernel import Kernel
+from numbakern.quantization.formats import DEFAULT_THRESHOLD, FORMATS, LARGEST_E4M3, Format
+from numbakern.quantization.scheme import Parts, Scheme
+from numbakern.quantization.source import Decoding, as_source, decoding_for, divisor, source_of
+
+THREADS = 256
+MEASURED_RUNS = 4
+"""The loads that a thread of the measuring kernel has in flight."""
+SUMMARY_BYTES = 8
+SHARED_BYTES = 256
+"""A summary for each warp."""
+
+_KERNELS = "numbakern.quantization.kernels."
+_WARP, _MOST_THREADS = 32, 1024
+_SHORTEST_RUN = 8
+"""It fills whole bytes in every format."""
+_HELD = 32
+"""The values that a thread holds at once."""
+_TASKS_WANTED = 32
+"""Of the measuring kernel's blocks, for each multiprocessor."""
+_MOST_INDEXED = 2**31 - 2**16
+"""Kernels count rows, columns and groups in 32 bits, and their last block counts a little further."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    scheme: Scheme
+    dtype: DType
+    aligned: bool
+    """Whether each row of the dense array starts on 16 bytes."""
+
+    def longest_run(self, most: int) -> int:
+        """Up to `most`, the longest that divides every row and group, or else the shortest that there is."""
+        return max(math.gcd(most, self.scheme.shape[-1], self.scheme.group[1]), _SHORTEST_RUN)
+
+    def whole(self, count: int) -> bool:
+        """Whether each run of `count` elements of a row is aligned and full."""
+        return self.aligned and self.scheme.shape[-1] % count == 0
+
+    def slots(self, count: int) -> int:
+        """The runs in a group."""
+        return self.scheme.group[0] * ceil_div(self.scheme.group[1], count)
+
+
+class Operands(NamedTuple):
+    dense: View
+    """A matrix with contiguous rows."""
+    parts: Parts
+    threshold: float = DEFAULT_THRESHOLD
+
+
+@dataclass(frozen=True)
+class LocalConfig:
+    count: int
+    """The elements of a run."""
+    runs: int
+    """Of one group, for each thread."""
+    team: int
+    """The threads that share a group."""
+    repeats: int
+    """The groups for each team."""
+
+    @property
+    def threads(self) -> int:
+        return max(self.team, THREADS // 2)
+
+    @property
+    def resident(self) -> int:
+        """The blocks that a multiprocessor must have the registers for."""
+        return _MOST_THREADS // self.threads
+
+
+@dataclass(frozen=True)
+class LocalVariant:
+    config: LocalConfig
+    decoding: Decoding
+    dtype: DType
+    whole: bool
+
+
+@dataclass(frozen=True)
+class SweepConfig:
+    count: int
+    runs: int
+    """For each thread."""
+
+
+@dataclass(frozen=True)
+class SweepVariant:
+    decoding: Decoding
+    dtype: DType
+    whole: bool
+    runs: int
+
+
+@dataclass(frozen=True)
+class MeasureVariant:
+    format: Format
+    dtype: DType
+    count: int
+    whole: bool
+    team: int
+
+
+@dataclass(frozen=True)
+class SettleVariant:
+    format: Format
+    team: int
+
+    @property
+    def threads(self) -> int:
+        return max(self.team, THREADS)
+
+
+class Local(Kernel[Problem, LocalConfig]):
+    name = "local"
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        scheme = problem.scheme
+        if scheme.group[1] % _SHORTEST_RUN and scheme.groups[2] > 1:
+            return f"a group's width is no multiple of {_SHORTEST_RUN}"
+        if problem.slots(_SHORTEST_RUN) * _SHORTEST_RUN > _MOST_THREADS * _HELD:
+            return f"a group has more than {_MOST_THREADS * _HELD} elements"
+        return None
+
+    def choose(self, problem: Problem, hardware: Hardware) -> LocalConfig:
+        return next(self.candidates(problem, hardware))
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[LocalConfig]:
+        lengths = (32,) if problem.scheme.format.rule == "gguf extreme" else (16, 32, 8)
+        for count in dict.fromkeys(map(problem.longest_run, lengths)):
+            slots = problem.slots(count)
+            runs = min(_HELD // count, next_power_of_two(slots))
+            team = next_power_of_two(ceil_div(slots, runs))
+            yield LocalConfig(count, runs, team, min(_HELD // (count * runs), 2))
+
+    def launch(self, program: Program, problem: Problem, config: LocalConfig, operands: Operands) -> None:
+        scheme, (x, parts, threshold) = problem.scheme, operands
+        total, runs_across = math.prod(scheme.groups), divisor(ceil_div(scheme.group[1], config.count))
+        decoding = replace(decoding_for(scheme, config.count), row_alignment=1)
+        program.launch(
+            _KERNELS + "local",
+            LocalVariant(config, decoding, x.dtype, problem.whole(config.count)),
+            ((x, x.strides[0]), source_of(parts, scheme), total, runs_across, threshold),
+            grid=ceil_div(total, config.threads // config.team * config.repeats),
+            block=config.threads,
+            shared=SHARED_BYTES,
+        )
+
+
+class Staged(Kernel[Problem, SweepConfig]):
+    """It reads the array twice: once for the scales and once for the codes."""
+
+    name = "staged"
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        return "GGUF's codes depend on a scale that is not stored" if problem.scheme.format.gguf else None
+
+    def choose(self, problem: Problem, hardware: Hardware) -> SweepConfig:
+        return next(self.candidates(problem, hardware))
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[SweepConfig]:
+        for count in dict.fromkeys(map(problem.longest_run, (16, 32, 8))):
+            plain = problem.whole(count) and decoding_for(problem.scheme, count).piece == count
+            yield SweepConfig(count, _HELD // count if plain else 1)
+
+    def launch(self, program: Program, problem: Problem, config: SweepConfig, operands: Operands) -> None:
+        _find_scales(program, problem, operands)
+        _sweep(program, "encode", problem, config, operands, operands.threshold)
+
+
+class Decode(Kernel[Problem, SweepConfig]):
+    name = "decode"
+
+    def choose(self, problem: Problem, hardware: Hardware) -> SweepConfig:
+        return next(self.candidates(problem, hardware))
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[SweepConfig]:
+        count = 8 if problem.dtype in HALVES else 4
+        plain = problem.whole(count) and decoding_for(problem.scheme, count).piece == count
+        for runs in (4, 8, 2) if plain else (1,):
+            yield SweepConfig(count, runs)
+
+    def launch(self, program: Program, problem: Problem, config: SweepConfig, operands: Operands) -> None:
+        _sweep(program, "decode", problem, config, operands)
+
+
+QUANTIZERS, DEQUANTIZERS = (Local(), Staged()), (Decode(),)
+
+
+def _sweep(
+    program: Program, kernel: str, problem: Problem, config: SweepConfig, operands: Operands, *more: float
+) -> None:
+    dense, (rows, columns) = operands.dense, operands.dense.shape
+    decoding, source = as_source(program, operands.parts, problem.scheme, config.count)
+    runs_across = ceil_div(columns, config.count)
+    program.launch(
+        _KERNELS + kernel,
+        SweepVariant(decoding, dense.dtype, problem.whole(config.count), config.runs),
+        ((dense, dense.strides[0]), source, rows, divisor(runs_across), *more),
+        grid=ceil_div(rows * runs_across, config.runs * THREADS),
+        block=THREADS,
+    )
+
+
+def _find_scales(program: Program, problem: Problem, operands: Operands) -> None:
+    scheme, x, vector = problem.scheme, operands.dense, VECTOR_BYTES // problem.dtype.itemsize
+    whole = problem.whole(vector) and scheme.group[1] % vector == 0
+    count = vector if whole else 1
+    groups, slots, source = math.prod(scheme.groups), problem.slots(count), source_of(operands.parts, scheme)
+    team = next((team for team in (THREADS, _WARP) if slots >= team * MEASURED_RUNS // 2), 1)
+    all_steps = ceil_div(slots, team * MEASURED_RUNS)
+    wanted = ceil_div(_TASKS_WANTED * program.hardware.multiprocessors, groups) if team == THREADS else 1
+    steps = ceil_div(all_steps, wanted)
+    splits = ceil_div(all_steps, steps)
+    summaries = program.scratch((groups, splits, SUMMARY_BYTES), UINT8)
+    runs_across = divisor(ceil_div(scheme.group[1], count))
+    program.launch(
+        _KERNELS + "measure",
+        MeasureVariant(_summarised_as(scheme.format), x.dtype, count, whole, team),
+        ((x, x.strides[0]), source, summaries, groups * splits, divisor(splits), steps, runs_across),
+        grid=ceil_div(groups * splits, THREADS // team),
+        block=THREADS,
+        shared=SHARED_BYTES,
+    )
+    settle = SettleVariant(scheme.format, 1 if splits == 1 else _MOST_THREADS)
+    grid, arguments = ceil_div(groups, settle.threads // settle.team), (source, summaries, groups, splits)
+    program.launch(_KERNELS + "settle", settle, arguments, grid=grid, block=settle.threads, shared=SHARED_BYTES)
+
+
+def _summarised_as(format: Format) -> Format:
+    """Formats whose groups have the same summary share a measuring kernel."""
+    return FORMATS["binary" if format.rule == "mean" else "int4" if format.has_zeros else "int8"]
+
+
+def _problem(scheme: Scheme, dense: View) -> Problem:
+    if max(*dense.shape, math.prod(scheme.groups)) > _MOST_INDEXED:
+        raise ValueError(f"the array is {scheme}; expected at most {_MOST_INDEXED} rows, columns and groups")
+    return Problem(scheme, dense.dtype, dense.row_alignment() == VECTOR_BYTES)
+
+
+def _as_rows(view: View) -> View | None:
+    """As a matrix with contiguous rows, if its strides allow that."""
+    return view.try_reshape(math.prod(view.shape[:-1]), view.shape[-1]) if view.unit_stride() else None
+
+
+def record_quantize(
+    program: Program, x: View, scheme: Scheme, parts: Parts | None = None, threshold: float = DEFAULT_THRESHOLD
+) -> Parts:
+    """Quantize `x`, of any layout and float dtype, into `parts`, which are contiguous and aligned, or into scratch."""
+    if parts is None:
+        parts = Parts(*(spec and program.scratch(*spec) for spec in scheme.specs))
+    if not x.size:
+        if parts.global_scale is not None:
+            copies.fill(program, parts.global_scale)
+        return parts
+    rows = _as_rows(x) if x.dtype != FLOAT64 else None
+    if rows is None:
+        rows = copies.contiguous(program, x, FLOAT32 if x.dtype == FLOAT64 else x.dtype).reshape(-1, x.shape[-1])
+    problem = _problem(scheme, rows)
+    if scheme.format.global_scale:
+        # It is the absmax scale of a group that is the whole matrix.
+        overall = replace(FORMATS["int8"], largest=scheme.format.largest * LARGEST_E4M3)
+        matrices = replace(problem, scheme=Scheme(overall, scheme.stack, scheme.stack[1:]))
+        _find_scales(program, matrices, Operands(rows, Parts(None, parts.global_scale)))
+    program.dispatch(QUANTIZERS, problem, Operands(rows, parts, threshold))
+    return parts
+
+
+def record_dequantize(program: Program, target: View, parts: Parts, scheme: Scheme) -> None:
+    """Write the values to `target`, of any float dtype. Views may have any layout."""
+    if not target.size:
+        return
+    rows = _as_rows(target)
+    if rows is None:
+        dense = program.scratch(target.shape, target.dtype)
+        record_dequantize(program, dense, parts, scheme)
+        copies.copy(program, target, dense)
+    else:
+        program.dispatch(DEQUANTIZERS, _problem(scheme, rows), Operands(rows, parts))
