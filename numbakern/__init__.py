@@ -3,6 +3,8 @@
 import importlib as _importlib
 import typing as _typing
 
+from numbakern.arrays.reductions.op import argmax, argmin, max, mean, min, sum
+from numbakern.arrays.topk.op import topk
 from numbakern.base.dtypes import bfloat16
 from numbakern.base.errors import BackendWarning, CompileError, DeviceError
 from numbakern.base.options import options
@@ -29,6 +31,8 @@ __all__ = [
     "QuantizedArray",
     "__version__",
     "addmm",
+    "argmax",
+    "argmin",
     "asarray",
     "asnumpy",
     "associative_scan",
@@ -53,6 +57,9 @@ __all__ = [
     "logcumsumexp",
     "mamba1_scan",
     "matmul",
+    "max",
+    "mean",
+    "min",
     "normalize",
     "options",
     "quantize",
@@ -62,7 +69,9 @@ __all__ = [
     "silu",
     "silu_and_mul",
     "softmax",
+    "sum",
     "synchronize",
+    "topk",
     "zeros",
 ]
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from numbakern.base.dtypes import DType
+from numbakern.base.dtypes import INT32, DType
 from numbakern.compiler.language import Registers, Static, device, i32, registers, shared_memory, unrolled
 from numbakern.compiler.parameters import I32
 from numbakern.ptx.warp import LANES, lane, shuffle
@@ -108,3 +108,31 @@ class TeamReduction(Static):
     @property
     def _exchange(self) -> Callable[[Registers, Registers, int], None]:
         return shuffle("bfly", self.dtype.itemsize // 4)
+
+
+_counts = Elements(INT32, 1, "shared")
+_exchange_count = shuffle("bfly", 1)
+
+
+@device
+def running_count(teams: Teams, count: int, turn: int) -> tuple[int, int]:
+    """The sum of `count` over the earlier members, and over all. Teams must not stand abreast."""
+    total, theirs = registers(1, i32), registers(1, i32)
+    total[0], before = count, i32(0)
+    for i in unrolled(LANE_BITS):
+        if i < teams.span_bits:
+            _exchange_count(theirs, total, 1 << i)
+            before = i32(before + (theirs[0] if lane() >> i & 1 else 0))
+            total[0] += theirs[0]
+    if teams.span_bits > LANE_BITS:
+        warp, warps = cuda.threadIdx.x >> LANE_BITS, cuda.blockDim.x >> LANE_BITS
+        buffer = shared_memory() + (turn & 1) * warps * _SLOT_BYTES
+        if lane() == 0:
+            _counts.write(buffer + warp * _counts.size, total[0])
+        cuda.syncthreads()
+        total[0] = 0
+        for other in range(warps):
+            theirs[0] = _counts.read(buffer + other * _counts.size)
+            before = i32(before + (theirs[0] if other < warp else 0))
+            total[0] += theirs[0]
+    return before, total[0]

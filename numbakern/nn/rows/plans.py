@@ -219,7 +219,7 @@ def lower_rows(program: Program, formula: str, operands: Operands, axis: int = -
     if not all(view.vectorizable(run) for view in (x, y, *added)):
         run = 1
     residual = added[0] if added else None
-    extras = [view and view.dtype for view in (residual, weight, bias)]
+    extras = [view.dtype if view else None for view in (residual, weight, bias)]
     features = Features(formula, x.dtype, extras[0], extras[1], extras[2], total is not None, run, x.ndim - 1)
     abreast = min(next_power_of_two(columns), _COLUMN_BYTES // x.itemsize)
     problem = Problem(features, math.prod(x.shape[:-1]), x.shape[-1], abreast)
