@@ -22,6 +22,8 @@ class Options(NamedTuple):
     explaining: bool = False
     capture: Any = None
     """The graph that calls are being recorded into."""
+    pins: tuple[Any, ...] | None = None
+    """The tuner's choices for exact problems. They take the place of the tuned tables, so `()` turns those off."""
 
 
 current: ContextVar[Options] = ContextVar("numbakern options", default=Options())  # noqa: B039 (it is immutable)

@@ -36,17 +36,22 @@ def _among(names: Mapping[str, Any]) -> list[Benchmark]:
     return [value for value in names.values() if isinstance(value, Benchmark)]
 
 
+def matches(case: Case, pattern: str) -> bool:
+    """Whether its name holds the pattern. `*` and `?` are wild, and brackets stand for themselves."""
+    return fnmatch.fnmatchcase(case.name, f"*{pattern.replace('[', '[[]')}*")
+
+
 def select(
     benchmarks: Sequence[Benchmark], patterns: Sequence[str] = (), overrides: Sequence[Override] = ()
 ) -> list[Case]:
-    """The cases whose names hold any of the patterns. `*` and `?` are wild, and brackets stand for themselves."""
+    """The cases that match any of the patterns, or all if there are none."""
     every = [case for benchmark in benchmarks for case in benchmark.cases(overrides)]
     chosen: dict[str, Case] = {}
     for pattern in patterns or ("",):
-        matches = [case for case in every if fnmatch.fnmatchcase(case.name, f"*{pattern.replace('[', '[[]')}*")]
-        if not matches:
+        matching = [case for case in every if matches(case, pattern)]
+        if not matching:
             raise ValueError(f"pattern is {pattern!r}; expected part of a name that `numbakern bench --list` shows")
-        for case in matches:
+        for case in matching:
             if chosen.setdefault(case.name, case) is not case:
                 raise ValueError(f"two benchmarks are called {case.benchmark.name}; expected distinct names")
     axes = {axis for case in chosen.values() for axis in case.values}

@@ -44,6 +44,8 @@ def to_torch(value: Any) -> Any:
     """An `Array` as a tensor on the same memory, for use on the default stream. Anything else is left as it is."""
     if not isinstance(value, Array):
         return value
+    if value._storage.device.backend != "cuda":
+        raise ValueError("value is an array with no GPU under it; expected one of the cuda back end")
     import torch
 
     flat = torch.as_tensor(_Bytes(value), device=f"cuda:{value.device}").view(getattr(torch, value.dtype.name))

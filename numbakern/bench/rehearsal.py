@@ -1,5 +1,6 @@
 """Running a case with no GPU and no data, to learn which kernels it would launch."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 
 from numbakern.base import options
 from numbakern.base.hardware import Hardware
+from numbakern.bench.checks import errors
 from numbakern.bench.definition import Case
 from numbakern.bench.state import State, Work, play
 from numbakern.call.program import Program
@@ -66,8 +68,11 @@ def _stage(hardware: Hardware) -> _Stage:
     return stage
 
 
-def rehearse(case: Case, hardware: Hardware) -> Rehearsal:
-    """Nothing is compiled, and no check or other library runs. What the case raises, `Skipped` too, is passed on."""
+def rehearse(case: Case, hardware: Hardware, *, checks: bool = False) -> Rehearsal:
+    """Nothing is compiled. What the case raises, `Skipped` too, is passed on.
+
+    With `checks`, those are called as well, as far as they get on zeros, to find the copies that they make.
+    """
     stage = _stage(hardware)
     found: list[Rehearsal] = []
 
@@ -76,9 +81,12 @@ def rehearse(case: Case, hardware: Hardware) -> Rehearsal:
             if peer.make is not None and not peer.needs:
                 peer.make()()
         others, stage.programs = stage.programs, []
-        if not work.reports:
-            work.subject.run()
-        found.append(Rehearsal(list(stage.programs), others, work.mode))
+        result = None if work.reports else work.subject.run()
+        timed, stage.programs = stage.programs, others
+        for check in state._checks if checks else ():
+            with contextlib.suppress(Exception), np.errstate(all="ignore"):
+                errors(*check.pair(result))
+        found.append(Rehearsal(timed, list(others), work.mode))
 
     stage.programs = []
     with options.override(backend=stage.backend):

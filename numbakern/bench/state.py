@@ -40,7 +40,7 @@ class State:
         """Read and written, at the least."""
         self.elements: float | None = None
         self.target: Target | None = case.benchmark.target
-        self._values, self._perform = case.values, perform
+        self._case, self._values, self._perform = case, case.values, perform
         self._peers: list[Peer] = []
         self._checks: list[Check] = []
         self._arrays = 0
@@ -185,11 +185,12 @@ class State:
         if self._executed:
             raise ValueError(f"{what} came after state.exec; expected one exec, at the end of the case")
 
+    def _play(self) -> None:
+        self._case.benchmark.function(self)
+        if not self._executed:
+            raise ValueError(f"{self._case.name} returned without calling state.exec or state.skip")
 
-def play(case: Case, perform: Callable[[State, Work], None]) -> State:
+
+def play(case: Case, perform: Callable[[State, Work], None]) -> None:
     """Run a case's function, with `perform` in the place of its `exec`."""
-    state = State(case, perform)
-    case.benchmark.function(state)
-    if not state._executed:
-        raise ValueError(f"{case.name} returned without calling state.exec or state.skip")
-    return state
+    State(case, perform)._play()

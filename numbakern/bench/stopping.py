@@ -4,7 +4,8 @@ import collections
 import math
 import numbers
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 
@@ -49,6 +50,15 @@ class Settings:
             raise ValueError(f"throttle_threshold is {self.throttle_threshold!r}; expected a share, from 0 to 1")
         if not self.deadlock_timeout:
             raise ValueError("deadlock_timeout is 0; expected a positive number of seconds")
+
+    def changed(self, **changes: Any) -> "Settings":
+        """Giving `samples` alone selects `count`."""
+        known = [field.name for field in fields(self)]
+        if unknown := [name for name in changes if name not in known]:
+            raise TypeError(f"a keyword is {unknown[0]!r}; expected one of {', '.join(known)}")
+        if "samples" in changes:
+            changes.setdefault("stopping", "count")
+        return replace(self, **changes)
 
 
 def check_amount(name: str, value: object) -> None:

@@ -58,12 +58,9 @@ def measure_in_turn(
     for name, fn in fns.items():
         if not callable(fn):
             raise TypeError(f"{name} is {fn!r}; expected a callable that takes no arguments")
-    known = [field.name for field in dataclasses.fields(Settings)]
-    if unknown := [name for name in settings if name not in known]:
-        raise TypeError(f"a keyword is {unknown[0]!r}; expected one of {', '.join(known)}")
     check_mode(mode)
     work = checked_work(bytes=bytes, flops=flops, elements=elements)
-    rule = Settings(**({"stopping": "count"} if "samples" in settings else {}) | settings)
+    rule = Settings().changed(**settings)
     rig = rig_for(0 if stream is None else streams.handle_of(stream))
     found = time_in_turn(rig, [Subject(fn, sync=sync) for fn in fns.values()], mode, rule)
     return {name: dataclasses.replace(each, **work) for name, each in zip(fns, found, strict=True)}

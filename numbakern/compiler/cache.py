@@ -44,6 +44,11 @@ def load(request: Request) -> Binary:
     return binary
 
 
+def has(request: Request) -> bool:
+    """Whether the disk holds an entry for it."""
+    return _path(_identity(request)).is_file()
+
+
 def compile_afresh(request: Request) -> Binary:
     """Compile, with no cache involved."""
     from numbakern.compiler.frontend import compile_kernel
@@ -55,8 +60,7 @@ def compile_afresh(request: Request) -> Binary:
 
 def stored(identity: str, make: Callable[[], Binary], keep: Callable[[], bool] = lambda: True) -> Binary:
     """The binary that `identity` names with this toolchain. On a miss, `make` it and, if `keep()`, store it."""
-    key = hashlib.sha256(f"{identity} {toolchain.fingerprint()}".encode()).hexdigest()
-    path = directory() / (key + _SUFFIX)
+    path = _path(identity)
     binary = _read(path)
     if binary is None:
         binary = make()
@@ -81,11 +85,18 @@ def clear() -> int:
     return len(found)
 
 
+def _identity(request: Request) -> str:
+    return f"{request!r} {sources.digest(request.builder.partition(':')[0])}"
+
+
+def _path(identity: str) -> Path:
+    return directory() / (hashlib.sha256(f"{identity} {toolchain.fingerprint()}".encode()).hexdigest() + _SUFFIX)
+
+
 def _load_or_compile(request: Request) -> Binary:
     module = request.builder.partition(":")[0]
     # A file that was edited while this process ran no longer matches its digest, so that binary is not kept.
-    identity = f"{request!r} {sources.digest(module)}"
-    return stored(identity, lambda: compile_afresh(request), lambda: sources.unchanged(module))
+    return stored(_identity(request), lambda: compile_afresh(request), lambda: sources.unchanged(module))
 
 
 def _read(path: Path) -> Binary | None:

@@ -114,10 +114,13 @@ class Pool:
                 self._borrowed.appendleft(oldest)
                 return
 
-    def trim(self) -> None:
+    def drop_small_blocks(self) -> None:
         for blocks in self._small.values():
             while blocks:
                 self._free(blocks.pop(), 0)
+
+    def trim(self) -> None:
+        self.drop_small_blocks()
         checked(cu.cuCtxSynchronize())
         self.return_borrowed()
         if self._handle is not None:

@@ -1,0 +1,173 @@
+"""Running one case: its peers, its checks, its memory and its samples."""
+
+import dataclasses
+import functools
+import gc
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numbakern.bench import peers
+from numbakern.bench.checks import Check
+from numbakern.bench.definition import Case
+from numbakern.bench.measurement import Measurement
+from numbakern.bench.peers import Peer
+from numbakern.bench.results import PeerResult, Result
+from numbakern.bench.rig import has_gpu, rig_for
+from numbakern.bench.sampling import Subject
+from numbakern.bench.state import Skipped, State, Work
+from numbakern.bench.stopping import Settings
+from numbakern.bench.timing import checked_work, time_in_turn
+from numbakern.runtime import backends
+
+
+class Method(NamedTuple):
+    """How a run times its cases."""
+
+    settings: Settings = Settings()
+    peers: bool = False
+    """Whether other libraries are timed. Limits, the copy and our own ops always are."""
+    without: tuple[str, ...] = ()
+    """Packages to treat as not installed."""
+    batches: bool = True
+
+
+class _Rival(NamedTuple):
+    result: PeerResult
+    subject: Subject
+    scale: float = 1.0
+    """From the work that it does to ours."""
+
+
+def run_case(case: Case, method: Method) -> Result:
+    """Whatever goes wrong in the case is in its result."""
+    result = Result(case.benchmark.name, case.values)
+    state = State(case, functools.partial(_perform, result, method))
+    try:
+        if not has_gpu() and _is_built_in(case):
+            state.skip("it needs a GPU")
+        state._play()
+    except Skipped as why:
+        result.status, result.reason = "skipped", str(why)
+    except Exception as error:
+        result.status, result.reason = "failed", describe(error)
+        result.measurement = result.batch = None
+    result.target = state.target
+    state._peers, state._checks = [], []  # they hold the arrays, and often the state itself
+    return result
+
+
+def _is_built_in(case: Case) -> bool:
+    """Ours are too large for the CPU even to set up."""
+    return case.benchmark.function.__module__.startswith("numbakern.")
+
+
+def describe(error: BaseException) -> str:
+    """One line, with the place that raised."""
+    text = " ".join(str(error).split())[:400]
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {text}{place}"
+
+
+def _perform(result: Result, method: Method, state: State, work: Work) -> None:
+    if work.mode in ("cold", "batch") and not has_gpu():
+        state.skip("it needs a GPU")
+    amounts = checked_work(bytes=state.bytes, flops=state.flops, elements=state.elements)
+    checks = list(state._checks)
+    rivals = [rival for peer in state._peers if (rival := _enter(peer, result, method, amounts, checks))]
+    if work.reports:
+        result.measurement = Measurement(tuple(map(float, work.subject.call())), work.mode, **amounts)
+        if not result.measurement.samples:
+            raise ValueError("state.report was given no samples; expected at least one time, in seconds")
+        return
+
+    output, result.peak_bytes = _with_peak_memory(work.subject.run)
+    result.error = max((check.error(output) for check in checks), default=None)
+    del output, checks
+
+    rig = rig_for(0)
+    ours, *theirs = time_in_turn(rig, [work.subject, *(rival.subject for rival in rivals)], work.mode, method.settings)
+    result.measurement = dataclasses.replace(ours, **amounts)
+    for rival, measurement in zip(rivals, theirs, strict=True):
+        rival.result.measurement, rival.result.seconds = measurement, measurement.median * rival.scale
+    if work.batched and method.batches:
+        result.batch = dataclasses.replace(time_in_turn(rig, [work.subject], "batch", method.settings)[0], **amounts)
+
+
+def _enter(peer: Peer, result: Result, method: Method, amounts: dict[str, float], checks: list[Check]) -> _Rival | None:
+    """Set a peer up and call it once. One that is missing or fails is noted, and ours is still timed."""
+    if peer.needs and not method.peers:
+        return None
+    noted = PeerResult(peer.name, peer.counts, seconds=peer.seconds)
+    result.peers.append(noted)
+    if peer.seconds is not None:
+        return None
+    if peer.make is None and "bytes" not in amounts:
+        raise ValueError("state.bytes is None; copy_peer expects the bytes that the call reads and writes")
+    try:
+        if peer.make is None:
+            if backends.backend() != "cuda":
+                raise Skipped("it needs a GPU")
+            copy, moved = peers.large_copy()
+            return _Rival(noted, Subject(copy), amounts["bytes"] / moved)
+        call = peer.make(*(_module(name, method) for name in peer.needs))
+        theirs = call()
+    except Skipped as why:
+        noted.status, noted.reason = "skipped", str(why)
+        return None
+    except Exception as error:
+        noted.status, noted.reason = "failed", describe(error)
+        return None
+    if peer.tolerance is not None:
+        checks.append(Check(lambda ours: (ours, theirs), peer.tolerance, peer.name))
+    return _Rival(noted, Subject(call, sync=peer.sync, may_sync=True))
+
+
+def _module(name: str, method: Method) -> Any:
+    package = name.partition(".")[0]
+    if package in method.without:
+        raise Skipped(f"{package} was left out")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the card
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise Skipped(f"{error.name or package} is not installed") from None
+
+
+def _with_peak_memory(call: Callable[[], Any]) -> tuple[Any, int | None]:
+    device: Any = backends.device()
+    if device.backend != "cuda":
+        return call(), None
+    with device.context.current():
+        device.synchronize()
+        device.pool.drop_small_blocks()  # the driver would count them as in use
+        device.synchronize()
+        before = device.pool.in_use()
+        device.pool.peak(reset=True)
+        output = call()
+        device.synchronize()
+        return output, max(device.pool.peak() - before, 0)
+
+
+def recover() -> bool:
+    """Between cases: if memory is short, give back what the pools hold. False if CUDA cannot go on."""
+    if backends.backend() != "cuda":
+        return True
+    from cuda.bindings import driver as cu
+
+    device: Any = backends.device()
+    with device.context.current():
+        if cu.cuCtxSynchronize()[0]:
+            return False
+        _, free, total = cu.cuMemGetInfo()
+    if 2 * free < total:
+        gc.collect()
+        device.release_memory()
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()
+    return True

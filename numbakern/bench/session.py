@@ -1,0 +1,128 @@
+"""Running many cases. They run in a child process, which is replaced if a kernel faults or hangs."""
+
+import contextlib
+import dataclasses
+import datetime
+import importlib.metadata
+import multiprocessing
+import platform
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numbakern.base import options
+from numbakern.base.hardware import Hardware
+from numbakern.base.version import __version__
+from numbakern.bench import catalogue, runner
+from numbakern.bench.axes import Override
+from numbakern.bench.definition import Case
+from numbakern.bench.results import Result, Run
+from numbakern.bench.runner import Method
+from numbakern.runtime import backends
+
+_PACKAGES = ("numpy", "numba-cuda", "torch", "cupy-cuda12x", "cupy-cuda13x", "fla-core", "transformers")
+
+
+class Selection(NamedTuple):
+    """Which cases. It pickles, as a user's benchmarks may not."""
+
+    patterns: Sequence[str] = ()
+    files: Sequence[Path] = ()
+    overrides: Sequence[Override] = ()
+    excluded: Sequence[str] = ()
+
+    def cases(self) -> list[Case]:
+        benchmarks = [each for path in self.files for each in catalogue.from_file(path)] or catalogue.built_in()
+        chosen = catalogue.select(benchmarks, self.patterns, self.overrides)
+        return [case for case in chosen if not any(catalogue.matches(case, pattern) for pattern in self.excluded)]
+
+
+def present_card() -> Hardware | None:
+    """The GPU that would be used. Asking opens no context on it."""
+    if backends.backend() != "cuda":
+        return None
+    from numbakern.runtime.cuda import driver
+
+    return driver.describe(driver.current_index())
+
+
+def new_run(method: Method) -> Run:
+    machine: dict[str, Any] = {"numbakern": __version__, "python": platform.python_version()}
+    if card := present_card():
+        from numbakern.runtime.cuda import driver
+
+        major, minor = divmod(driver.version() // 10, 100)
+        machine = {"card": card.name, "driver": f"CUDA {major}.{minor}"} | machine
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            if package.removesuffix("-core") not in method.without:
+                machine[package] = importlib.metadata.version(package)
+    created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    return Run(created, machine, dataclasses.asdict(method.settings))
+
+
+class Here(NamedTuple):
+    """Runs cases in this process, as a debugger or a profiler needs."""
+
+    method: Method
+
+    def run(self, case: Case) -> Result:
+        result = runner.run_case(case, self.method)
+        runner.recover()
+        return result
+
+    def close(self) -> None:
+        pass
+
+
+class Worker:
+    """A child that runs cases by name. It starts at once, so that it imports its peers while kernels compile."""
+
+    def __init__(self, selection: Selection, method: Method, patience: float) -> None:
+        self._arguments, self._patience = (selection, method, backends.backend()), patience
+        self._process: Any = None
+        self._start()
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, *self._arguments))
+        self._process.start()
+        theirs.close()
+
+    def run(self, case: Case) -> Result:
+        if self._process is None:
+            self._start()
+        try:
+            self._pipe.send(case.name)
+            if self._pipe.poll(self._patience):
+                result, healthy = self._pipe.recv()
+                if not healthy:
+                    self.close()
+                return result
+            reason = f"it did not end in {self._patience:g} s"
+        except (EOFError, OSError):
+            self._process.join(self._patience)
+            reason = f"its process ended with status {self._process.exitcode}"
+        self.close()
+        return Result(case.benchmark.name, case.values, "failed", reason, case.benchmark.target)
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.join()
+            self._pipe.close()
+            self._process = None
+
+
+def _serve(pipe: Any, selection: Selection, method: Method, backend: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
+    cases = {case.name: case for case in selection.cases()}
+    if method.peers and backend == "cuda" and "torch" not in method.without:
+        with contextlib.suppress(Exception):  # each peer reports it
+            importlib.import_module("torch")
+    with options.override(backend=backend), contextlib.suppress(EOFError):
+        while True:
+            result = runner.run_case(cases[pipe.recv()], method)
+            pipe.send((result, runner.recover()))

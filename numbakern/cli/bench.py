@@ -1,0 +1,154 @@
+"""Time the library's ops, or your own benchmarks, beside their peers."""
+
+import argparse
+import contextlib
+import time
+from pathlib import Path
+from typing import Any
+
+from numbakern.cli import selecting
+from numbakern.cli.selecting import positive, say
+
+_SETTINGS = {
+    "stopping": (str, "noise (the default), entropy or count"),
+    "samples": (int, "take exactly so many samples"),
+    "min_samples": (int, "the fewest samples that the rule may stop at"),
+    "min_time": (float, "the least sum of the samples, in seconds"),
+    "max_noise": (float, "stop at this standard deviation over the mean, such as 0.005"),
+    "timeout": (float, "seconds of sampling for each callable"),
+    "throttle_threshold": (float, "drop samples under this share of the full clock, such as 0.75"),
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    selecting.configure(parser)
+    add = parser.add_argument
+    add("--list", action="store_true", help="print the names of the cases, and run nothing")
+    add("--peers", action="store_true", help="also time other libraries, where they are installed")
+    add("--without", action="append", default=[], metavar="PACKAGE", help="skip the peers that need it, such as fla")
+    add("--load", nargs="+", type=Path, metavar="JSON", help="run nothing, and report these saved results")
+    add("--compile-only", action="store_true", help="fill the cache, and time nothing")
+    add("--in-process", action="store_true", help="run the cases in this process, for a debugger or a profiler")
+    add("--case-timeout", type=positive, default=600, metavar="SECONDS", help="fail a case that takes longer")
+
+    add = parser.add_argument_group("sampling").add_argument
+    add("--quick", action="store_true", help="about 15 samples of each callable, and no batches")
+    for name, (kind, text) in _SETTINGS.items():
+        add(f"--{name.replace('_', '-')}", type=kind, help=text)
+
+    add = parser.add_argument_group("files to write").add_argument
+    add("--json", type=Path, help="every sample, for `compare` and --load; saved after each case")
+    add("--markdown", type=Path, help="the tables that are printed")
+    add("--csv", type=Path, help="the summaries, in seconds and bytes")
+    add("--plot", type=Path, help="an .svg, .png or .pdf; it needs matplotlib")
+    add("--report", type=Path, help="a page of ratios, floors and goals, with its plot beside it")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from numbakern.bench import results
+
+    _check_outputs(arguments)
+    if arguments.load:
+        if arguments.patterns or arguments.exclude or arguments.axis or arguments.file:
+            raise ValueError("--load came with a choice of cases; expected only files to write, as it runs nothing")
+        _report(results.merge(list(map(results.load, arguments.load))), arguments)
+        return 0
+
+    selection, method = selecting.selection(arguments), _method(arguments)
+    cases = selection.cases()
+    if arguments.list:
+        print("\n".join(case.name for case in cases))
+        return 0
+    if arguments.compile_only:
+        _compile(cases, arguments)
+        return 0
+    finished = _measure(selection, cases, method, arguments)
+    _report(finished, arguments)
+    return 130 if len(finished.cases) < len(cases) else int(any(case.status == "failed" for case in finished.cases))
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    from numbakern.bench import plots
+
+    drawings = [path for path in (arguments.plot, arguments.report and arguments.report.with_suffix(".svg")) if path]
+    paths = [path for path in (arguments.json, arguments.markdown, arguments.csv, arguments.report, *drawings) if path]
+    for path in drawings:
+        plots.check(path)
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise ValueError(f"the files to write are {', '.join(map(str, paths))}; expected each once")
+    for path in paths:
+        selecting.check_writable(path)
+
+
+def _method(arguments: argparse.Namespace) -> Any:
+    from numbakern.bench.runner import Method
+    from numbakern.bench.stopping import QUICK, Settings
+
+    given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
+    settings = (QUICK if arguments.quick else Settings()).changed(**given)
+    return Method(settings, arguments.peers, tuple(arguments.without), batches=not arguments.quick)
+
+
+def _compile(cases: list[Any], arguments: argparse.Namespace) -> None:
+    from numbakern.bench import compiling, session
+
+    if card := session.present_card():
+        # A user's function may call other libraries as it sets up, so only ours are rehearsed.
+        requests = compiling.requests_for([] if arguments.file else cases, card)
+        compiling.compile_ahead(requests, card, arguments.jobs or compiling.default_jobs(), say)
+
+
+def _measure(selection: Any, cases: list[Any], method: Any, arguments: argparse.Namespace) -> Any:
+    from numbakern.bench import results, session
+
+    finished = session.new_run(method)
+    try:
+        with contextlib.closing(_results(selection, cases, method, arguments)) as arriving:
+            for result in arriving:
+                finished.cases.append(result)
+                if arguments.json:
+                    results.save(arguments.json, finished)
+    except KeyboardInterrupt:
+        say("Interrupted. These are the results so far.")
+    return finished
+
+
+def _results(selection: Any, cases: list[Any], method: Any, arguments: argparse.Namespace) -> Any:
+    from numbakern.bench import session, tables
+    from numbakern.bench.results import Result
+
+    deadline = time.monotonic() + arguments.budget
+    worker = session.Here(method) if arguments.in_process else session.Worker(selection, method, arguments.case_timeout)
+    with contextlib.closing(worker):
+        _compile(cases, arguments)
+        for number, case in enumerate(cases, 1):
+            began = time.monotonic()
+            if began > deadline:
+                yield Result(case.benchmark.name, case.values, "skipped", "the time ran out", case.benchmark.target)
+                continue
+            result = worker.run(case)
+            outcome = f"{result.status}: {result.reason}"
+            if result.measurement:
+                peers = (tables.peer_cell(result, peer) or f"{peer.name} {peer.status}" for peer in result.peers)
+                outcome = ", ".join([tables.duration(result.measurement.median), *peers])
+            say(f"[{number}/{len(cases)}, {time.monotonic() - began:.1f} s] {case.name}: {outcome}")
+            yield result
+
+
+def _report(finished: Any, arguments: argparse.Namespace) -> None:
+    from numbakern.bench import page, plots, results, tables
+
+    text = f"# {finished.card}\n\n{tables.as_markdown(finished.cases)}"
+    if arguments.json and (finished.cases or arguments.load):
+        results.save(arguments.json, finished)
+    if arguments.markdown:
+        arguments.markdown.write_text(text, encoding="utf-8")
+    if arguments.csv:
+        arguments.csv.write_text(tables.as_csv(finished.cases), encoding="utf-8")
+    print(text, end="")
+    if (arguments.plot or arguments.report) and not any(case.measurement for case in finished.cases):
+        raise ValueError("no case was timed, so the plot and the report were left as they were")
+    if arguments.plot:
+        plots.draw(arguments.plot, finished)
+    if arguments.report:
+        page.write(arguments.report, finished)

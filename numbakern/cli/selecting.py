@@ -1,0 +1,52 @@
+"""The arguments with which `bench` and `tune` choose their cases."""
+
+import argparse
+import math
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("patterns", nargs="*", metavar="pattern", help="part of a case's name; * and ? are wild")
+    add = parser.add_argument
+    add("-x", "--exclude", action="append", default=[], metavar="PATTERN", help="leave these cases out")
+    add("-f", "--file", action="append", default=[], type=Path, help="your own benchmarks, in place of the library's")
+    add("-a", "--axis", action="append", default=[], help="override an axis: n=1,2 or n=1:9:2 or 'n[pow2]=10:20'")
+    add("-j", "--jobs", type=positive_integer, help="processes that compile (default: one for each core)")
+    add("--budget", type=positive, default=math.inf, metavar="SECONDS", help="start no case after so long")
+
+
+def selection(arguments: argparse.Namespace) -> Any:
+    from numbakern.bench.axes import Override
+    from numbakern.bench.session import Selection
+
+    return Selection(arguments.patterns, arguments.file, list(map(Override.parse, arguments.axis)), arguments.exclude)
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < 1e6:
+        raise argparse.ArgumentTypeError(f"{text} is not a number between 0 and a million")
+    return float(text)
+
+
+def positive_integer(text: str) -> int:
+    positive(text)
+    return int(text)
+
+
+def say(message: str) -> None:
+    """Progress goes to the standard error, so that the tables can be piped."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def check_writable(path: Path) -> None:
+    """Raise now, and not after the run."""
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder; expected a file to write")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise ValueError(f"{path} cannot be written: {error.strerror}") from None

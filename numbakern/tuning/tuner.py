@@ -1,0 +1,133 @@
+"""Holding a contest: check every candidate, time them all briefly, then time the leaders against the heuristic."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbakern.base import options
+from numbakern.bench.checks import Check, WrongResult
+from numbakern.bench.rig import rig_for
+from numbakern.bench.sampling import Subject
+from numbakern.bench.state import State, Work, play
+from numbakern.bench.stopping import Settings
+from numbakern.bench.timing import time_in_turn
+from numbakern.call import op
+from numbakern.call.creation import asnumpy
+from numbakern.dispatch import tables
+from numbakern.dispatch.selection import Pin
+from numbakern.dispatch.tables import Entry, Table
+from numbakern.runtime import backends
+from numbakern.runtime.array import Array
+from numbakern.tuning.trials import Contest
+
+MARGIN = 1.02
+"""A candidate must be so much faster than the heuristic's to take its place."""
+
+_HEATS = Settings("count", samples=3, timeout=0.05, throttle_threshold=0)
+_FINAL = Settings("count", samples=21, timeout=0.1, throttle_threshold=0)
+_FINALISTS = 3
+_COMPARED_ELEMENTS = 1 << 16
+_TOLERANCES = {8: 1e-10, 4: 1e-4}
+_HALF_TOLERANCE = 2e-2
+
+
+class Outcome(NamedTuple):
+    entry: Entry
+    seconds: dict[Pin, float]
+    """Of each candidate that was right."""
+    rejected: dict[Pin, str]
+
+
+def hold(contest: Contest) -> Outcome:
+    """It raises if the heuristic's own result is wrong, or if the GPU faults."""
+    outcomes = []
+    with options.override(pins=()):
+        play(contest.case, lambda state, work: outcomes.append(_hold(contest.pins, state, work)))
+    return outcomes[0]
+
+
+def _hold(pins: list[Pin], state: State, work: Work) -> Outcome:
+    heuristic, rejected = pins[0], {}
+    subjects = {pin: _pinned(work.subject, pin) for pin in pins}
+    checks = state._checks or [_agreement(subjects[heuristic].run())]
+    for pin in pins:
+        try:
+            _check(subjects[pin].run(), checks)
+        except Exception as error:
+            backends.synchronize()  # after a fault this raises, as nothing more can run
+            if pin is heuristic:
+                raise
+            rejected[pin] = str(error) if isinstance(error, WrongResult) else f"{type(error).__name__}: {error}"
+
+    def race(entrants: list[Pin], settings: Settings) -> dict[Pin, float]:
+        found = time_in_turn(rig_for(0), [subjects[pin] for pin in entrants], work.mode, settings)
+        return {pin: measurement.median for pin, measurement in zip(entrants, found, strict=True)}
+
+    heats = race([pin for pin in pins if pin not in rejected], _HEATS)
+    leaders = sorted(heats, key=heats.__getitem__)[:_FINALISTS]
+    final = race(list(dict.fromkeys([heuristic, *leaders])), _FINAL)
+    best = min(final, key=final.__getitem__)
+    if final[best] * MARGIN > final[heuristic]:
+        best = heuristic
+    entry = Entry(tables.describe(best.problem), best.pick(), heuristic.pick(), final[heuristic] / final[best])
+    return Outcome(entry, heats | final, rejected)
+
+
+def _pinned(subject: Subject, pin: Pin) -> Subject:
+    def call(*arguments: Any) -> Any:
+        with options.override(pins=(pin,)):
+            return subject.call(*arguments)
+
+    return subject._replace(call=call)
+
+
+def _check(result: Any, checks: list[Check]) -> None:
+    try:
+        for check in checks:
+            check.error(result)
+    finally:
+        _spoil(result)
+
+
+def _spoil(result: Any) -> None:
+    """The next candidate may be given the same memory, and must not pass on what this one wrote."""
+    for array in _arrays(result):
+        if array.size and array._writable:
+            array[...] = array.dtype.type(1 if array.dtype.kind in "iub" else np.nan)
+
+
+def _agreement(expected: Any) -> Check:
+    """For a case with no check of its own: a spread of the elements that the heuristic's config gives."""
+
+    def spread(result: Any) -> list[Any]:
+        return [asnumpy(x.reshape(-1)[:: x.size // _COMPARED_ELEMENTS | 1]) for x in _arrays(result)]
+
+    want = spread(expected)
+    if not want:
+        raise ValueError("the case has no check and returns no array, so its candidates cannot be checked")
+    return Check(
+        lambda result: (spread(result), want),
+        max(_TOLERANCES.get(x.itemsize, _HALF_TOLERANCE) for x in want),
+        "that of the heuristic's config",
+    )
+
+
+def _arrays(result: Any) -> Iterator[Array]:
+    if isinstance(result, Array):
+        yield result
+    elif isinstance(result, tuple | list | dict):
+        for member in result.values() if isinstance(result, dict) else result:
+            yield from _arrays(member)
+
+
+def save(path: Path, table: Table) -> None:
+    tables.write(path, table)
+    forget()
+
+
+def forget() -> None:
+    """Make this process read the tables again, and plan its calls afresh."""
+    tables.in_force.cache_clear()
+    op.plans.clear()
