@@ -1,0 +1,54 @@
+"""Mamba-3's rotation of a chunk's q and k, in place. A lane has one pair of keys in each 32."""
+
+from numba.cuda import libdevice
+
+from numbakern.compiler.language import Registers, device, f32, i32, part, registers, unrolled
+from numbakern.ptx.lanes import from_lane
+from numbakern.ptx.sync import barrier_sync
+from numbakern.ptx.warp import LANES, lane, sync_warp
+from numbakern.scans.chunked.layout import CHUNK
+from numbakern.scans.chunked.tiles import SINGLE, Chunk, TokenTile
+
+_PREPARERS = 1
+"""The name of the barrier between the preparing warps."""
+
+
+@device
+def _turn(tile: TokenTile, slot: int, pair: int, sines: Registers, cosines: Registers) -> None:
+    values = registers(2 * CHUNK, f32)
+    for t in unrolled(CHUNK):
+        tile.pair.load(part(values, 2 * t), tile.address(slot, t, 2 * pair))
+    for t in unrolled(CHUNK):
+        first, second = values[2 * t], values[2 * t + 1]
+        values[2 * t] = first * cosines[t] - second * sines[t]
+        values[2 * t + 1] = first * sines[t] + second * cosines[t]
+        tile.pair.store(tile.address(slot, t, 2 * pair), part(values, 2 * t))
+
+
+@device
+def rotate(chunk: Chunk, phases: Registers, slot: int, own: int, step: float, pairs: int) -> None:
+    """All the preparing warps call this together, and each moves its `phases` on by all their chunks.
+
+    `own` is the warp's chunk, and lane t has the `step` of token t.
+    """
+    turned, sines, cosines = registers(CHUNK, f32), registers(CHUNK, f32), registers(CHUNK, f32)
+    for group in unrolled(chunk.pairs // LANES):
+        pair, total = i32(LANES * group + lane()), f32(0)
+        for t in unrolled(CHUNK):
+            total += f32(chunk.angles.pair.read(chunk.angles.address(slot, t, pair))) * from_lane(step, t)
+            turned[t] = total
+        SINGLE.write(chunk.workspace(own) + chunk.turned + 4 * pair, total)
+        barrier_sync(_PREPARERS, LANES * chunk.chunks)
+
+        start = end = phases[group]
+        for other in unrolled(chunk.chunks):
+            start = end if other == own else start
+            end += SINGLE.read(chunk.workspace(other) + chunk.turned + 4 * pair)
+        phases[group] = chunk.form.phases.wrap(end)
+        if pair < pairs:
+            for t in unrolled(CHUNK):
+                sines[t], cosines[t] = libdevice.fast_sinf(start + turned[t]), libdevice.fast_cosf(start + turned[t])
+            _turn(chunk.k, slot, pair, sines, cosines)
+            if chunk.form.outputs:
+                _turn(chunk.q, slot, pair, sines, cosines)
+    sync_warp()

@@ -1,0 +1,112 @@
+"""Launching a recurrence, with each sequence cut into segments where there are too few to fill the card.
+
+A segment takes the state S to `S M + L`. A first pass, the summary, finds L by starting from zero. It finds M from
+extra rows of the state, the probes, whose values are 0: they start as the identity, or as one row of ones where M is
+diagonal. A small kernel joins the summaries into each segment's starting state, and the last pass gives the outputs.
+"""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+from numbakern.base.dtypes import DType
+from numbakern.base.integers import ceil_div, round_up
+from numbakern.call import copies
+from numbakern.call.program import Program
+from numbakern.dispatch.kernel import Kernel
+from numbakern.scans.recurrent.parameters import Sizes, as_tensors
+from numbakern.scans.recurrent.problem import Form, Operands, Problem, State
+from numbakern.scans.sequences import packing
+
+Config = TypeVar("Config")
+
+SEGMENT_MULTIPLE = 16
+JOINED_ROWS = 8
+"""Of the state, for each block of the joining kernel."""
+MOST_JOINED_KEYS = 1024
+"""It has a thread for each key."""
+
+
+@dataclass(frozen=True)
+class JoinConfig:
+    dtype: DType
+    dense: bool
+    rotates: bool
+
+
+class Pass(NamedTuple):
+    """How one pass is launched."""
+
+    module: str
+    config: Any
+    rows_in_block: int
+    threads: int
+    shared: int
+
+
+def choose_segments(problem: Problem, spare: int, shortest: int) -> int:
+    """`spare` is how many times over the card could hold the work, and no segment is under `shortest` tokens.
+
+    Two passes take twice the time of one, and probes for a dense M as much again. Joining takes time for each segment.
+    """
+    count = min(spare, problem.mean_length // shortest, math.isqrt(problem.mean_length))
+    return count if count >= (4 if problem.form.corrects else 3) and problem.keys <= MOST_JOINED_KEYS else 1
+
+
+class SegmentedKernel(Kernel[Problem, Config]):
+    """A kernel of the recurrence. Its config has a field `segments`."""
+
+    @abstractmethod
+    def prepare(self, program: Program, problem: Problem, operands: Operands) -> Operands:
+        """The operands in a layout that the kernel takes. If `y` is another view, it is copied back."""
+
+    @abstractmethod
+    def plan_pass(
+        self, program: Program, problem: Problem, config: Config, operands: Operands, form: Form, rows: int
+    ) -> Pass:
+        """For a state of `rows` rows."""
+
+    def launch(self, program: Program, problem: Problem, config: Any, operands: Operands) -> None:
+        y, operands = operands.y, self.prepare(program, problem, operands)
+        inputs, segments = operands.inputs, config.segments
+        form = replace(problem.form, types=inputs.types)
+        where = packing(program, y.shape[0], y.shape[1], operands.cu_seqlens)
+        group = problem.heads // inputs.k.shape[2]
+
+        def run(form: Form, rows: int, starts: State, final: State) -> Sizes:
+            plan = self.plan_pass(program, problem, config, operands, form, rows)
+            slices = max(ceil_div(rows, plan.rows_in_block), 1)
+            sizes = Sizes(problem.heads, group, problem.keys, problem.values, problem.pairs, rows, slices, segments)
+            states = as_tensors(*operands.initial, *starts, *final)
+            arguments = (as_tensors(*inputs, operands.y), states, where, sizes, operands.scale)
+            grid = problem.sequences * (segments - form.summary) * problem.heads * slices
+            program.launch(plan.module, plan.config, arguments, grid=grid, block=plan.threads, shared=plan.shared)
+            return sizes
+
+        starts = State()
+        if segments > 1:
+            rows = problem.values + (problem.keys if form.corrects else 1)
+            summaries, starts = (_scratch(program, problem, segments, count) for count in (rows, problem.values))
+            _join(program, problem, summaries, starts, run(replace(form, summary=True), rows, State(), summaries))
+        run(form, problem.values, starts, operands.final)
+        if operands.y is not y:
+            copies.copy(program, y, operands.y)
+
+
+def _scratch(program: Program, problem: Problem, segments: int, rows: int) -> State:
+    outer, dtype = (problem.sequences * (segments - 1), problem.heads), problem.form.accumulator
+    phase = program.scratch((*outer, 1, problem.pairs), dtype) if problem.form.rotates else None
+    return State(program.scratch((*outer, rows, problem.keys), dtype), phase)
+
+
+def _join(program: Program, problem: Problem, summaries: State, starts: State, sizes: Sizes) -> None:
+    form, slices = problem.form, ceil_div(problem.values, JOINED_ROWS)
+    program.launch(
+        "numbakern.scans.recurrent.join",
+        JoinConfig(form.accumulator, form.corrects, form.rotates),
+        (as_tensors(*summaries, *starts), sizes._replace(slices=slices)),
+        grid=problem.sequences * problem.heads * slices,
+        block=round_up(problem.keys, 32),
+        shared=problem.keys * JOINED_ROWS * form.accumulator.itemsize,
+    )
