@@ -19,7 +19,9 @@ from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.op import dequantize, quantize
 from numbakern.runtime.array import Array
 from numbakern.runtime.backends import backend, release_memory, synchronize
+from numbakern.scans.chunked.op import linear_attention, mamba2_scan, mamba3_scan
 from numbakern.scans.convolution.op import causal_conv1d
+from numbakern.scans.delta.op import gated_delta_rule, rwkv7
 from numbakern.scans.prefix.op import associative_scan, cummax, cummin, cumprod, cumsum, linear_recurrence, logcumsumexp
 from numbakern.scans.selective.op import mamba1_scan
 
@@ -48,14 +50,18 @@ __all__ = [
     "empty",
     "explain",
     "full",
+    "gated_delta_rule",
     "gelu",
     "gelu_and_mul",
     "layer_norm",
     "linear",
+    "linear_attention",
     "linear_recurrence",
     "log_softmax",
     "logcumsumexp",
     "mamba1_scan",
+    "mamba2_scan",
+    "mamba3_scan",
     "matmul",
     "max",
     "mean",
@@ -66,6 +72,7 @@ __all__ = [
     "release_memory",
     "relu",
     "rms_norm",
+    "rwkv7",
     "silu",
     "silu_and_mul",
     "softmax",
