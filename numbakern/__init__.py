@@ -24,6 +24,7 @@ from numbakern.scans.convolution.op import causal_conv1d
 from numbakern.scans.delta.op import gated_delta_rule, rwkv7
 from numbakern.scans.prefix.op import associative_scan, cummax, cummin, cumprod, cumsum, linear_recurrence, logcumsumexp
 from numbakern.scans.selective.op import mamba1_scan
+from numbakern.scans.wide.op import dense_causal_attention, recurrent_attention, rwkv8
 
 __all__ = [
     "Array",
@@ -46,6 +47,7 @@ __all__ = [
     "cummin",
     "cumprod",
     "cumsum",
+    "dense_causal_attention",
     "dequantize",
     "empty",
     "explain",
@@ -69,10 +71,12 @@ __all__ = [
     "normalize",
     "options",
     "quantize",
+    "recurrent_attention",
     "release_memory",
     "relu",
     "rms_norm",
     "rwkv7",
+    "rwkv8",
     "silu",
     "silu_and_mul",
     "softmax",

@@ -7,7 +7,6 @@ Where there are too few channels to fill the card, time is cut into segments. A 
 a zero state, and the second starts each from the summaries before it.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 from numba import cuda
@@ -16,11 +15,9 @@ from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div
 from numbakern.compiler.language import (
     Registers,
-    Static,
     device,
     i32,
     i64,
-    part,
     registers,
     shared_memory,
     u32,
@@ -29,8 +26,8 @@ from numbakern.compiler.language import (
 from numbakern.compiler.parameters import I32, Address
 from numbakern.ptx.addresses import advanced
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.predicated import store_if
 from numbakern.ptx.warp import lane, shuffle
+from numbakern.scans.columns import Column
 from numbakern.scans.origins import origin
 from numbakern.scans.selective.gates import Gates, Parameters, Tokens
 from numbakern.scans.selective.plans import FusedConfig, FusedVariant
@@ -38,47 +35,6 @@ from numbakern.scans.sequences import Packing
 from numbakern.scans.spans import span
 from numbakern.scans.streams import Stream
 from numbakern.tiles.elements import Elements, fill
-
-
-@dataclass(frozen=True)
-class Column(Static):
-    """A thread's `count` elements of one array for one chunk, `spacing` tokens apart."""
-
-    dtype: DType
-    count: int
-    spacing: int
-
-    @property
-    def words(self) -> int:
-        return self.count * self._one.words
-
-    @device
-    def fetch(self, words: Registers, address: int, stride: int, token: int, last: int) -> None:
-        """Start the loads. Past the `last` token they read that again."""
-        for i in unrolled(self.count):
-            clamped = min(i32(token + i * self.spacing), last)
-            self._one.fetch(part(words, i * self._one.words), advanced(address, clamped, stride))
-
-    @device
-    def value(self, words: Registers, index: int) -> float:
-        values = registers(1, self._one.value)
-        self._one.unpack(values, part(words, index * self._one.words))
-        return values[0]
-
-    @device
-    def store(self, address: int, value: float, wanted: bool) -> None:
-        values, words = registers(1, self._one.value), registers(self._one.words, u32)
-        values[0] = value
-        self._one.pack(words, values)
-        self._store_if(address, words, wanted)
-
-    @property
-    def _one(self) -> Elements:
-        return Elements(self.dtype)
-
-    @property
-    def _store_if(self) -> Any:
-        return store_if(self.dtype.itemsize)
 
 
 def _lane_sums(config: FusedConfig, working: DType) -> Any:

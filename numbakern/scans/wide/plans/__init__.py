@@ -1,0 +1,1 @@
+"""Planning the kernels of the wide-key ops."""
