@@ -3,6 +3,10 @@
 import importlib as _importlib
 import typing as _typing
 
+from numbakern.arrays import layout as _layout  # noqa: F401 (it registers NumPy's functions)
+from numbakern.arrays.gathers import take, take_along_axis
+from numbakern.arrays.joining import concatenate
+from numbakern.arrays.operators import where
 from numbakern.arrays.reductions.op import argmax, argmin, max, mean, min, sum
 from numbakern.arrays.topk.op import topk
 from numbakern.base.dtypes import bfloat16
@@ -13,6 +17,9 @@ from numbakern.call.capture import capture
 from numbakern.call.creation import asarray, asnumpy, empty, full, zeros
 from numbakern.call.explain import explain
 from numbakern.gemm.dense.op import addmm, linear, matmul
+from numbakern.inline.cpp_kernels import cuda_kernel
+from numbakern.inline.launchers import kernel, parallel_for
+from numbakern.inline.user_elementwise import elementwise
 from numbakern.nn.activations import gelu, gelu_and_mul, relu, silu, silu_and_mul
 from numbakern.nn.rows.op import layer_norm, log_softmax, normalize, rms_norm, softmax
 from numbakern.quantization.array import QuantizedArray
@@ -43,18 +50,22 @@ __all__ = [
     "bfloat16",
     "capture",
     "causal_conv1d",
+    "concatenate",
+    "cuda_kernel",
     "cummax",
     "cummin",
     "cumprod",
     "cumsum",
     "dense_causal_attention",
     "dequantize",
+    "elementwise",
     "empty",
     "explain",
     "full",
     "gated_delta_rule",
     "gelu",
     "gelu_and_mul",
+    "kernel",
     "layer_norm",
     "linear",
     "linear_attention",
@@ -70,6 +81,7 @@ __all__ = [
     "min",
     "normalize",
     "options",
+    "parallel_for",
     "quantize",
     "recurrent_attention",
     "release_memory",
@@ -82,7 +94,10 @@ __all__ = [
     "softmax",
     "sum",
     "synchronize",
+    "take",
+    "take_along_axis",
     "topk",
+    "where",
     "zeros",
 ]
 

@@ -40,19 +40,20 @@ class EmulatedDevice(Device):
             return self.machine.memory(storage.address, storage.nbytes) if storage.nbytes else np.empty(0, np.uint8)
 
     def bind(self, binary: Binary, geometry: Geometry, arguments: Sequence[Argument]) -> Launch:
-        def pack(argument: Argument, addresses: Sequence[int]) -> bytes:
+        def pack(argument: Argument, code: str, addresses: Sequence[int]) -> bytes:
             if not isinstance(argument, Pointer):
                 return argument
             address = addresses[argument.slot] + argument.offset
             return (
                 self.machine.encode_tensor_map(address, argument.layout)
                 if argument.layout
-                else struct.pack("q", address)
+                else struct.pack("q", address)[: struct.calcsize(code)]  # a scalar may travel as an address does
             )
 
         def launch(addresses: Sequence[int], stream: int) -> None:
             with self._lock:
                 self._bury()
-                self.machine.launch(binary, geometry, [pack(argument, addresses) for argument in arguments])
+                packed = [pack(*pair, addresses) for pair in zip(arguments, binary.parameters, strict=True)]
+                self.machine.launch(binary, geometry, packed)
 
         return launch

@@ -82,7 +82,7 @@ class _Variant:
         if len(given) != len(parent.operands):
             raise TypeError(f"{parent.name} was given {len(given)} arguments; expected ({', '.join(parent.operands)})")
         kinds: list[Kind] = [
-            scalars.kind_of(name, value) if array is None else dtypes.as_dtype(name, array.dtype)
+            scalars.kind_of(name, value) if array is None else dtypes.as_dtype(name, array.dtype, dtypes.NUMBERS)
             for name, value, array in zip(parent.operands, given, arrays, strict=True)
         ]
         self._parent, self._loop = parent, parent.resolve(*kinds)

@@ -22,12 +22,8 @@ def is_scalar(value: Any) -> bool:
 
 def kind_of(name: str, value: Any) -> Kind:
     if isinstance(value, np.generic | np.ndarray | bool):
-        return dtypes.as_dtype(name, np.asarray(value).dtype)
+        return dtypes.as_dtype(name, np.asarray(value).dtype, dtypes.NUMBERS)
     return next(kind for kind in (int, float, complex) if isinstance(value, kind))
-
-
-def is_weak(kind: Kind) -> bool:
-    return isinstance(kind, type)
 
 
 def promote(*kinds: Kind) -> DType:

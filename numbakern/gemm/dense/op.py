@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from numbakern.arrays.protocols import implements
 from numbakern.base import dtypes
 from numbakern.base.activations import Activation, as_activation
 from numbakern.base.dtypes import DType
@@ -195,6 +196,7 @@ _LINEAR = Op(
     ),
 )
 
+implements(np.matmul, matmul)
 register(
     __matmul__=lambda self, other: matmul(self, other),
     __rmatmul__=lambda self, other: matmul(other, self),

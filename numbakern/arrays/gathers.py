@@ -1,0 +1,228 @@
+"""`take`, `take_along_axis`, and indexing with arrays of integers."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import NDArray
+
+from numbakern.arrays.protocols import implements
+from numbakern.base import dtypes
+from numbakern.call import copies
+from numbakern.call.op import CAST, Op
+from numbakern.call.program import Program
+from numbakern.call.view import VECTOR_BYTES, Spec, View
+from numbakern.inline.engine import broadcast_shape
+from numbakern.inline.plans import Addresses, Constant, record_elementwise
+from numbakern.runtime.array import Array, register
+from numbakern.runtime.importing import Operand, adopt
+from numbakern.runtime.strides import Shape
+
+_BUILDER = "numbakern.arrays.gather_kernels"
+
+
+class OutOfRangeError(IndexError, ValueError):
+    """An index that the host could see. It is what NumPy raises, and what our other checks do."""
+
+
+class _Step(NamedTuple):
+    """Indices that broadcast to the result, and the axis of the source that they move along."""
+
+    indices: View
+    length: int
+    stride: int
+
+
+def take(x: Any, indices: Any, axis: int | None = None, *, out: Any = None, stream: Any = None) -> Any:
+    """`np.take`: `axis` of `x` is replaced by the axes of `indices`. With no axis, `x` is flattened.
+
+    Negative indices count from the end. An index that is out of range is an error if `indices` is on the host,
+    and gives zeros if it is on the GPU.
+    """
+    x, indices = adopt("x", x), _as_indices(indices)
+    axis = None if axis is None else _as_axis(axis, x)
+    lengths = (x.size if axis is None else x.shape[axis],)
+    if isinstance(indices, np.ndarray) and not indices.ndim:  # it needs no transfer, so a graph can hold it
+        _check_range(None, indices, lengths=lengths)
+        index = int(indices) % lengths[0]
+        key = np.unravel_index(index, x.shape) if axis is None else (*(slice(None),) * axis, index)
+        return CAST(x[(*key, ...)], dtype=dtypes.as_dtype("x", x.dtype), out=out, stream=stream)
+    axes = None if axis is None else (axis,)
+    return _TAKE(x, indices, out=out, stream=stream, axes=axes, place=axis or 0, lengths=lengths)
+
+
+def take_along_axis(x: Any, indices: Any, axis: int | None = -1, *, out: Any = None, stream: Any = None) -> Any:
+    """`np.take_along_axis`: each lane of `x` along `axis` is indexed by its own lane of `indices`.
+
+    The two have the same number of axes, and their other axes broadcast. Indices are treated as in `take`.
+    """
+    x, indices = adopt("x", x), _as_indices(indices)
+    if indices.ndim != (expected := 1 if axis is None else x.ndim):
+        raise ValueError(f"indices has shape {indices.shape}; expected {expected} axes")
+    if axis is None:
+        return take(x, indices, out=out, stream=stream)
+    axis = _as_axis(axis, x)
+    return _TAKE_ALONG(x, indices, out=out, stream=stream, axis=axis, lengths=(x.shape[axis],))
+
+
+def _as_axis(axis: Any, x: Operand) -> int:
+    if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
+        raise TypeError(f"axis is {axis!r}; expected an integer or None")
+    return normalize_axis_index(operator.index(axis), x.ndim)
+
+
+def _as_indices(value: Any) -> Operand:
+    indices = adopt("indices", value)
+    if isinstance(value, list | tuple) and not indices.size:
+        return np.empty(indices.shape, np.int64)
+    dtypes.require_dtype("indices", dtypes.as_dtype("indices", indices.dtype), dtypes.INTEGERS)
+    return indices
+
+
+def _check_range(x: Any, *indices: NDArray[Any] | None, lengths: Shape, **_: Any) -> None:
+    for array, length in zip(indices, lengths, strict=True):
+        for index in () if array is None or not array.size else (int(array.min()), int(array.max())):
+            if not -length <= index < length:
+                raise OutOfRangeError(f"index {index} is out of bounds for an axis with size {length}")
+
+
+def _record(program: Program, result: View, base: View, steps: list[_Step]) -> None:
+    """Each element comes from the same place in `base`, moved along by every step."""
+    base = base.broadcast_to(result.shape)
+    steps = [step._replace(indices=step.indices.broadcast_to(result.shape)) for step in steps]
+    whole = VECTOR_BYTES // result.itemsize
+    rows = result.ndim and all(not step.indices.strides[-1] and step.stride % VECTOR_BYTES == 0 for step in steps)
+    unit = dtypes.bits_of(result.dtype)
+    if rows and base.vectorizable(whole):  # whole rows move, 16 bytes at a time, with one kernel for every dtype
+        unit = dtypes.COMPLEX128
+        steps = [step._replace(indices=step.indices[..., :1]) for step in steps]
+    result, base = result.view(unit), base.view(unit)
+
+    offsets: View | Constant = Constant(dtypes.INT64, 0)
+    for number, (indices, length, stride) in enumerate(steps, 1):
+        operands = [offsets, indices, Constant(dtypes.INT64, length), Constant(dtypes.INT64, stride)]
+        given = [dtypes.INT64, indices.dtype, dtypes.INT64, dtypes.INT64]
+        if number == len(steps):
+            record_elementwise(
+                program, _BUILDER, "read", [result], [Addresses(base), *operands], [dtypes.INT64, *given]
+            )
+        else:
+            shape = np.broadcast_shapes(*(step.indices.distinct().shape for step in steps[:number]))
+            offsets = program.scratch(shape, dtypes.INT64)
+            operands[1] = indices.distinct()
+            record_elementwise(program, _BUILDER, "advance", [offsets], operands, given)
+
+
+def _check_take(x: View, *indices: View, axes: Shape | None, place: int, lengths: Shape) -> Spec:
+    """The indices' axes stand at `place` among those of `x` that are not in `axes`."""
+    chosen = broadcast_shape({f"index array {number}": view.shape for number, view in enumerate(indices)})
+    kept = () if axes is None else tuple(extent for axis, extent in enumerate(x.shape) if axis not in axes)
+    return Spec((*kept[:place], *chosen, *kept[place:]), x.dtype)
+
+
+def _take_on_host(x: NDArray[Any], *indices: NDArray[Any], axes: Shape | None, place: int, lengths: Shape) -> Any:
+    front = x.reshape(-1) if axes is None else np.moveaxis(x, axes, range(len(axes)))
+    count = max(array.ndim for array in indices)
+    return np.moveaxis(front[(*indices, ...)], range(count), range(place, place + count))
+
+
+def _lower_take(
+    program: Program, result: View, x: View, *indices: View, axes: Shape | None, place: int, lengths: Shape
+) -> None:
+    if axes is None:
+        x, axes = copies.reshape(program, x, x.size), (0,)
+    kept = tuple(stride for axis, stride in enumerate(x.strides) if axis not in axes)
+    base = x.restride(result.shape, (*kept[:place], *(0,) * (result.ndim - len(kept)), *kept[place:]))
+    padding = (..., *(None,) * (len(kept) - place))
+    steps = [_Step(view[padding], x.shape[axis], x.strides[axis]) for view, axis in zip(indices, axes, strict=True)]
+    _record(program, result, base, steps)
+
+
+def _replaced(values: Shape, axis: int, value: int) -> Shape:
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+def _check_along(x: View, indices: View, axis: int, lengths: Shape) -> Spec:
+    try:
+        return Spec(np.broadcast_shapes(_replaced(x.shape, axis, 1), indices.shape), x.dtype)
+    except ValueError:
+        raise ValueError(
+            f"indices has shape {indices.shape}; expected one that broadcasts with {x.shape}, but for axis {axis}"
+        ) from None
+
+
+def _lower_along(program: Program, result: View, x: View, indices: View, axis: int, lengths: Shape) -> None:
+    base = x.restride(_replaced(x.shape, axis, 1), x.strides)
+    _record(program, result, base, [_Step(indices, x.shape[axis], x.strides[axis])])
+
+
+_TAKE = Op("take", ("x", "indices"), _check_take, _take_on_host, _lower_take, check_values=_check_range)
+_TAKE_ALONG = Op(
+    "take_along_axis",
+    ("x", "indices"),
+    _check_along,
+    lambda x, indices, axis, lengths: np.take_along_axis(x, indices, axis),
+    _lower_along,
+    check_values=_check_range,
+)
+
+
+def _read_item(item: Any) -> Any:
+    """An item of an index as a basic one, an array of integers, or a mask on the host."""
+    if item is None or item is Ellipsis or isinstance(item, slice):
+        return item
+    array = adopt("the index", item)
+    if array.dtype != dtypes.BOOL:
+        array = _as_indices(item if isinstance(item, list | tuple) else array)
+        return int(array) if isinstance(array, np.ndarray) and not array.ndim else array
+    if isinstance(array, Array) or not array.ndim:
+        raise TypeError(
+            f"the index is {item!r}; expected integers, or a mask in a NumPy array. "
+            "A mask on the GPU would make the result's shape depend on data there: use nk.where."
+        )
+    return array
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, np.ndarray) and item.dtype == dtypes.BOOL
+
+
+def _gather(self: Array, key: Sequence[Any]) -> Array:
+    """NumPy's advanced indexing: the basic items make a view, and the arrays then index its axes."""
+    items = [_read_item(item) for item in key]
+    widths = [item.ndim if _is_mask(item) else int(item is not None and item is not Ellipsis) for item in items]
+    basic: list[Any] = []
+    indices: list[Operand] = []
+    axes: list[int] = []
+    masks: list[tuple[int, Shape]] = []
+    advanced: list[tuple[int, int]] = []  # for each array and integer, its number and its place in the view
+    axis = 0
+    for number, (item, width) in enumerate(zip(items, widths, strict=True)):
+        if isinstance(item, int | np.ndarray | Array):
+            advanced.append((number, axis))
+        if isinstance(item, np.ndarray | Array):
+            masks += [(axis, item.shape)] * _is_mask(item)
+            indices += np.nonzero(item) if _is_mask(item) else [item]
+            axes += range(axis, axis + width)
+            basic += [slice(None)] * width
+            axis += width
+        else:
+            basic.append(item)
+            axis += self.ndim - sum(widths) if item is Ellipsis else not isinstance(item, int)
+    view = self[tuple(basic)]
+    for start, shape in masks:
+        if (covered := view.shape[start : start + len(shape)]) != shape:
+            raise IndexError(f"a mask has shape {shape}; expected {covered}")
+    if not indices:
+        return view.copy()
+    # Arrays that stand together keep their place. If anything parts them, their axes come first.
+    together = advanced[-1][0] - advanced[0][0] == len(advanced) - 1
+    lengths = tuple(view.shape[axis] for axis in axes)
+    return _TAKE(view, *indices, axes=tuple(axes), place=advanced[0][1] if together else 0, lengths=lengths)
+
+
+register(_gather=_gather, take=take)
+implements(np.take, take)
+implements(np.take_along_axis, take_along_axis)

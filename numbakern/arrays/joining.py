@@ -1,0 +1,78 @@
+"""`concatenate`."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import NDArray
+
+from numbakern.arrays.protocols import implements
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.call import copies
+from numbakern.call.op import Op
+from numbakern.call.program import Program
+from numbakern.call.view import Spec, View
+
+
+def concatenate(
+    arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = None, out: Any = None, stream: Any = None
+) -> Any:
+    """`np.concatenate`: join arrays along an axis that they have, or flattened if `axis` is None."""
+    if not hasattr(arrays, "__len__"):
+        raise TypeError(f"arrays is {type(arrays).__name__}; expected a sequence of arrays")
+    if not len(arrays):
+        raise ValueError("arrays is empty; expected at least one array")
+    if isinstance(axis, bool) or not isinstance(axis, int | np.integer | None):
+        raise TypeError(f"axis is {axis!r}; expected an integer or None")
+    axis = None if axis is None else operator.index(axis)
+    dtype = None if dtype is None else dtypes.as_dtype("dtype", dtype)
+    return _CONCATENATE(*arrays, out=out, stream=stream, axis=axis, dtype=dtype)
+
+
+def _result_dtype(found: list[DType], dtype: DType | None) -> DType:
+    if dtype is None and len(set(found)) == 1:
+        return found[0]
+    for number, each in enumerate(found):
+        if dtype is None:
+            dtypes.require_dtype(f"arrays[{number}]", each, dtypes.NUMBERS)
+        elif not dtypes.can_cast(each, dtype):
+            raise TypeError(f"arrays[{number}] has dtype {each}; expected one that casts to {dtype} as 'same_kind'")
+    return dtypes.promote(*found) if dtype is None else dtype
+
+
+def _check(*views: View, axis: int | None, dtype: DType | None) -> Spec:
+    dtype = _result_dtype([view.dtype for view in views], dtype)
+    if axis is None:
+        return Spec((sum(view.size for view in views),), dtype)
+    first = views[0].shape
+    if not first:
+        raise ValueError("arrays[0] is a scalar; expected an array with at least one axis")
+    axis = normalize_axis_index(axis, len(first))
+    before, after = first[:axis], first[axis + 1 :]
+    for number, view in enumerate(views):
+        if (view.ndim, view.shape[:axis], view.shape[axis + 1 :]) != (len(first), before, after):
+            raise ValueError(f"arrays[{number}] has shape {view.shape}; expected {first}, but for axis {axis}")
+    return Spec((*before, sum(view.shape[axis] for view in views), *after), dtype)
+
+
+def _reference(*arrays: NDArray[Any], axis: int | None, dtype: DType | None) -> NDArray[Any]:
+    dtype = _result_dtype([array.dtype for array in arrays], dtype)
+    return np.concatenate([copies.cast_on_host(array, dtype) for array in arrays], axis)
+
+
+def _lower(program: Program, result: View, *views: View, axis: int | None, dtype: DType | None) -> None:
+    start = 0
+    for view in views:
+        if axis is None:
+            copies.copy(program, result[start : start + view.size].reshape(*view.shape), view)
+            start += view.size
+        else:
+            copies.copy(program, result.moveaxis(axis, 0)[start : start + view.shape[axis]], view.moveaxis(axis, 0))
+            start += view.shape[axis]
+
+
+_CONCATENATE = Op("concatenate", ("arrays",), _check, _reference, _lower)
+implements(np.concatenate, concatenate)

@@ -1,0 +1,164 @@
+"""`Array`'s operators, the NumPy ufuncs behind them, and `where`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from numbakern.arrays.protocols import implements
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.inline import scalars
+from numbakern.inline.engine import Elementwise, Loop
+from numbakern.inline.scalars import Kind
+from numbakern.runtime.array import Array, register
+
+_BUILDER = "numbakern.arrays.operator_kernels"
+
+_ARITHMETIC = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "pow": np.power,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
+}
+_COMPARISONS = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+_UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
+_LOGICAL = (np.logical_and, np.logical_or, np.logical_xor, np.logical_not)
+_OTHERS = (np.maximum, np.minimum, np.square, np.sqrt, np.exp, np.log, np.sin, np.cos, np.tanh, np.isnan, np.isfinite)
+_FOR_COMPLEX = (
+    np.add,
+    np.subtract,
+    np.multiply,
+    np.divide,
+    np.square,
+    np.negative,
+    np.positive,
+    np.absolute,
+    np.equal,
+    np.not_equal,
+)
+
+
+def _describe(kinds: tuple[Kind, ...]) -> str:
+    return " and ".join(f"a Python {kind.__name__}" if isinstance(kind, type) else str(kind) for kind in kinds)
+
+
+def _resolve(ufunc: np.ufunc, kinds: tuple[Kind, ...]) -> Loop:
+    """NumPy's own choice of a loop, with float16 standing in for bfloat16."""
+    strong = [kind for kind in kinds if not isinstance(kind, type)]
+    if ufunc in _LOGICAL:
+        return Loop((dtypes.BOOL,) * len(kinds), (dtypes.BOOL,))
+    if ufunc in _COMPARISONS.values() and any(kind is int for kind in kinds) and all(x.kind in "biu" for x in strong):
+        # A Python integer is compared by its value, even where the array's dtype cannot hold it.
+        widest = (kind if not isinstance(kind, type) and kind == np.uint64 else dtypes.INT64 for kind in kinds)
+        return Loop(tuple(widest), (dtypes.BOOL,))
+    half = dtypes.FLOAT16
+    if dtypes.BFLOAT16 in strong:
+        half = dtypes.FLOAT32 if dtypes.FLOAT16 in strong else dtypes.BFLOAT16
+    known = [np.dtype(kind) for kind in kinds] if not strong else kinds
+    stand_ins = [dtypes.FLOAT16 if not isinstance(x, type) and x == dtypes.BFLOAT16 else x for x in known]
+    try:
+        loop = [half if dtype == dtypes.FLOAT16 else dtype for dtype in ufunc.resolve_dtypes((*stand_ins, None))]
+    except TypeError:
+        raise TypeError(f"{ufunc.__name__} was given {_describe(kinds)}; expected dtypes that NumPy's takes") from None
+    if loop[0].kind == "c" and ufunc not in _FOR_COMPLEX:
+        raise TypeError(f"{ufunc.__name__} was given {_describe(kinds)}; expected real numbers")
+    # NumPy has two names for a 64-bit integer. One is enough for the cache's keys.
+    loop = [np.dtype(dtype.name) if dtype.kind in "iu" else dtype for dtype in loop]
+    return Loop(tuple(loop[:-1]), (loop[-1],))
+
+
+def _from_ufunc(ufunc: np.ufunc) -> Elementwise:
+    operands = ("x",) if ufunc.nin == 1 else ("x1", "x2")
+    return Elementwise(ufunc.__name__, operands, lambda *kinds: _resolve(ufunc, kinds), ufunc, _BUILDER, ufunc.__name__)
+
+
+def _kind(value: Any) -> str:
+    return value.dtype.kind if isinstance(getattr(value, "dtype", None), np.dtype) else ""
+
+
+def _comparing(op: Callable[..., Any]) -> Callable[..., Any]:
+    def comparable(value: Any, other: Any) -> Any:
+        if type(value) is not int or -(2**63) <= value < 2**63 or _kind(other) not in ("b", "i", "u"):
+            return value
+        return np.uint64(value) if 0 < value < 2**64 else math.inf if value > 0 else -math.inf
+
+    def compare(x1: Any, x2: Any, *, out: Any = None, stream: Any = None) -> Any:
+        return op(comparable(x1, x2), comparable(x2, x1), out=out, stream=stream)
+
+    return compare
+
+
+def _power(x1: Any, x2: Any, *, out: Any = None, stream: Any = None) -> Any:
+    if type(x2) is int and x2 < 0 and _kind(x1) in ("b", "i", "u"):
+        raise ValueError(f"the exponent is {x2}; expected one that is not negative, since the base is an integer")
+    if type(x2) in (int, float) and x2 == 2 and _kind(x1) not in ("", "b", "i", "u"):
+        return UFUNCS[np.square](x1, out=out, stream=stream)
+    return _POWER(x1, x2, out=out, stream=stream)
+
+
+_POWER = _from_ufunc(np.power)
+UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
+    **{ufunc: _from_ufunc(ufunc) for ufunc in (*_ARITHMETIC.values(), *_UNARY.values(), *_LOGICAL, *_OTHERS)},
+    **{ufunc: _comparing(_from_ufunc(ufunc)) for ufunc in _COMPARISONS.values()},
+    np.power: _power,
+}
+"""The op for each of NumPy's ufuncs that has one."""
+
+
+def _resolve_where(condition: Kind, x: Kind, y: Kind) -> Loop:
+    common: DType = scalars.promote(x, y)
+    return Loop((dtypes.BOOL, common, common), (common,))
+
+
+_WHERE = Elementwise("where", ("condition", "x", "y"), _resolve_where, np.where, _BUILDER, "where")
+
+
+def where(condition: Any, x: Any, y: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """`x` where `condition` holds, and `y` elsewhere. All three broadcast, and any may be a scalar."""
+    return _WHERE(condition, x, y, out=out, stream=stream)
+
+
+def _binary_methods(name: str, op: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    return {
+        f"__{name}__": lambda self, other: op(self, other),
+        f"__r{name}__": lambda self, other: op(other, self),
+        f"__i{name}__": lambda self, other: op(self, other, out=self),
+    }
+
+
+def _comparison_method(op: Callable[..., Any]) -> Callable[[Array, Any], Any]:
+    return lambda self, other: NotImplemented if other is None or isinstance(other, str) else op(self, other)
+
+
+def _unary_method(op: Callable[..., Any]) -> Callable[[Array], Any]:
+    return lambda self: op(self)
+
+
+def _install() -> None:
+    for name, ufunc in _ARITHMETIC.items():
+        register(**_binary_methods(name, UFUNCS[ufunc]))
+    register(**{f"__{name}__": _comparison_method(UFUNCS[ufunc]) for name, ufunc in _COMPARISONS.items()})
+    register(**{f"__{name}__": _unary_method(UFUNCS[ufunc]) for name, ufunc in _UNARY.items()})
+    for ufunc, op in UFUNCS.items():
+        implements(ufunc, op)
+    implements(np.where, where)
+
+
+_install()

@@ -1,0 +1,87 @@
+"""Compiling users' own Python: the types of its arguments and results."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numba.core.errors import NumbaError
+from numba.cuda import types
+from numba.cuda.np import numpy_support
+
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.base.errors import CompileError, DeviceError
+from numbakern.base.functions import UserFunction
+from numbakern.base.hardware import T4
+from numbakern.base.launch import Binary
+from numbakern.compiler.diagnostics import short_errors
+from numbakern.compiler.frontend import compile_typed
+from numbakern.compiler.halves import StoredHalf
+from numbakern.compiler.kinds import ArrayKind, TupleKind, parameter_codes
+from numbakern.compiler.literals import with_weak_literals
+from numbakern.compiler.startup import compiling_for
+
+
+@contextlib.contextmanager
+def _located_errors() -> Iterator[None]:
+    """`short_errors`, also for a failure that Numba reports with no line. The frames that it came through have one."""
+    with short_errors():
+        try:
+            yield
+        except NumbaError as error:
+            workers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+            places = [worker.loc for worker in reversed(workers) if getattr(worker, "loc", None)]
+            lines = [f'File "{place.filename}", line {place.line}' for place in places]
+            raise NumbaError("\n".join([str(error), *lines])) from error
+
+
+def numba_type(kind: Any) -> Any:
+    if isinstance(kind, TupleKind):
+        items = [numba_type(item) for item in kind.items]
+        return types.BaseTuple.from_types(items, None if kind.kind is tuple else kind.kind)
+    if isinstance(kind, ArrayKind):
+        return types.Array(numba_type(kind.dtype), kind.ndim, "C" if kind.contiguous else "A", not kind.writable)
+    if kind is None:
+        return types.none
+    return StoredHalf(kind.name) if kind in dtypes.HALVES else numpy_support.from_dtype(kind)
+
+
+def compile_for_kinds(kernel: Any, kinds: Sequence[Any], architecture: str) -> Binary:
+    """Compile a `@cuda.jit` function for arguments that are described as in `kinds`."""
+    codes = tuple(code for kind in kinds for code in parameter_codes(kind))
+    with _located_errors():
+        return compile_typed(kernel, [numba_type(kind) for kind in kinds], codes, architecture)
+
+
+def returned_dtypes(function: UserFunction, given: Sequence[DType]) -> tuple[DType, ...]:
+    """The dtype of what a function of scalars returns, or of each item of the tuple that it returns."""
+    arguments = tuple(map(numba_type, given))
+    try:
+        with compiling_for(T4.capability), _located_errors():
+            returned = function.rebuilt(with_weak_literals).compile_device(arguments).signature.return_type
+    except DeviceError:  # the `numpy` back end needs no CUDA compiler, and Numba's own for the host infers alike
+        import numba
+
+        with short_errors():
+            dispatcher = function.rebuilt(numba.njit)
+            dispatcher.compile(arguments)
+        returned = dispatcher.nopython_signatures[0].return_type
+    items = [types.unliteral(item) for item in (returned if isinstance(returned, types.BaseTuple) else [returned])]
+    single = isinstance(returned, types.BaseTuple) and len(items) < 2
+    if single or not all(isinstance(item, types.Number | types.Boolean) for item in items):
+        code = function.function.__code__
+        raise CompileError(
+            f'This cannot be compiled for the GPU:\n  File "{code.co_filename}", line {code.co_firstlineno}\n'
+            f"{function.name} returns {returned}; expected a number, or a tuple of two or more, on every path"
+        )
+    return tuple(np.dtype(item.name) for item in items)
+
+
+def cuda_on_host() -> SimpleNamespace:
+    """A stand-in for `numba.cuda` with what makes sense in a plain loop: atomics and local arrays."""
+    from numba.cuda.simulator import kernelapi
+
+    return SimpleNamespace(atomic=kernelapi.FakeCUDAAtomic(), local=kernelapi.FakeCUDALocal())

@@ -1,0 +1,186 @@
+"""`parallel_for` and `@nk.kernel`, and the launch shapes that `cuda_kernel` shares with the latter."""
+
+import functools
+import itertools
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from numbakern.base import options
+from numbakern.base.functions import UserFunction
+from numbakern.base.hardware import Hardware
+from numbakern.base.integers import ceil_div, round_up
+from numbakern.base.launch import Binary, Geometry
+from numbakern.base.recent import Recent
+from numbakern.call.op import Planned
+from numbakern.call.program import Step
+from numbakern.compiler import cache, sources
+from numbakern.inline import tracking
+from numbakern.inline.arguments import Arguments, describe
+from numbakern.inline.host_loop import run_on_host
+from numbakern.inline.plans import THREADS
+from numbakern.inline.user_elementwise import BUILDER
+
+_WARP = 32
+_MOST_BLOCKS, _MOST_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
+_BLOCK_THREADS, _BLOCK_REGISTERS, _REGISTER_GRAIN = 1024, 1 << 16, 8
+
+_binaries: Recent[tuple[Any, ...], Binary] = Recent(512)
+
+
+def parallel_for(n: int, body: Callable[..., Any], /, *args: Any, stream: Any = None) -> None:
+    """Call `body(i, *args)` for each `i` in `range(n)`, in parallel and in no order.
+
+    `args` are arrays, scalars, None, and tuples or named tuples of these. The body may write any array that is not
+    read-only. NumPy arrays are copied to the GPU and back, so a call with one waits.
+    """
+    if isinstance(n, bool) or not isinstance(n, int | np.integer):
+        raise TypeError(f"n is {n!r}; expected an integer")
+    if not 0 <= n <= _MOST_BLOCKS[0] * THREADS:
+        raise ValueError(f"n is {n}; expected a count from 0 to {_MOST_BLOCKS[0] * THREADS}")
+    function = tracking.current("body", tracking.python_function("body", body))
+    function.require_arguments(1 + len(args))
+    count, values = int(n), _with_defaults(function, (int(n), *args))
+    names = function.function.__code__.co_varnames[: len(values)]
+    arguments = Arguments(values, names)
+    device = arguments.device()
+    if device.hardware is None and options.current.get().hardware is None:
+        if options.current.get().explaining:
+            raise Planned(None)
+        run_on_host(count, function, values[1:], names[1:])
+    elif count:
+
+        def plan(hardware: Hardware) -> Step:
+            # Smaller blocks spread a short loop over every multiprocessor.
+            threads = min(THREADS, round_up(ceil_div(count, hardware.multiprocessors), _WARP))
+            geometry = Geometry((ceil_div(count, threads), 1, 1), (threads, 1, 1))
+            return _step("compile_loop", function, arguments, names, geometry, hardware)
+
+        arguments.launch(device, (function.digest, count), plan, stream)
+
+
+class Launchable(ABC):
+    """`kernel[grid, block](*args)`, or as in Numba `kernel[grid, block, stream, shared_bytes](*args)`."""
+
+    name: str
+
+    @abstractmethod
+    def _launch(self, geometry: Geometry, args: tuple[Any, ...], stream: Any) -> None: ...
+
+    def __getitem__(self, shape: tuple[Any, ...]) -> Callable[..., None]:
+        if not isinstance(shape, tuple) or not 2 <= len(shape) <= 4:
+            raise TypeError(f"the launch is [{shape!r}]; expected [grid, block] or [grid, block, stream, shared_bytes]")
+        grid, block, default_stream, shared = (*shape, *(None, 0)[len(shape) - 2 :])
+        geometry = _geometry(
+            tuple(grid) if type(grid) is list else grid, tuple(block) if type(block) is list else block, shared
+        )
+
+        def launch(*args: Any, stream: Any = default_stream) -> None:
+            self._launch(geometry, args, stream)
+
+        return launch
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError(f"{self.name} was called with no launch shape; expected `{self.name}[grid, block](...)`")
+
+    def _refuse_host(self) -> ValueError:
+        return ValueError(
+            f"the back end is numpy; expected cuda or an emulator, since {self.name} is written for blocks of threads. "
+            "nk.parallel_for and nk.elementwise run on every back end."
+        )
+
+
+class PythonKernel(Launchable):
+    def __init__(self, function: Any) -> None:
+        self.py_func = tracking.python_function("function", function)
+        functools.update_wrapper(self, self.py_func)
+        self.name = self.py_func.__name__
+
+    def _launch(self, geometry: Geometry, args: tuple[Any, ...], stream: Any) -> None:
+        function = tracking.current(self.name, self.py_func)
+        function.require_arguments(len(args))
+        values = _with_defaults(function, args)
+        names = self.py_func.__code__.co_varnames[: len(values)]
+        arguments = Arguments(values, names)
+        device = arguments.device()
+        if device.hardware is None and options.current.get().hardware is None:
+            raise self._refuse_host()
+        if 0 not in geometry.grid:
+            plan = functools.partial(_step, "compile_whole", function, arguments, names, geometry)
+            arguments.launch(device, (function.digest, geometry), plan, stream)
+
+
+def kernel(function: Callable[..., Any], /) -> PythonKernel:
+    """A Numba-CUDA kernel on numbakern's cache and launcher: `k[grid, block](*args, stream=None)`.
+
+    It takes what `parallel_for` does, and may call plain Python functions. It needs `cuda` or an emulator.
+    """
+    return PythonKernel(function)
+
+
+def _with_defaults(function: UserFunction, values: tuple[Any, ...]) -> tuple[Any, ...]:
+    missing = function.function.__code__.co_argcount - len(values)
+    return (*values, *function.function.__defaults__[-missing:]) if missing else values
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _geometry(grid: Any, block: Any, shared: Any) -> Geometry:
+    blocks, threads = _dimensions("grid", grid, 0, _MOST_BLOCKS), _dimensions("block", block, 1, _MOST_THREADS)
+    if math.prod(threads) > _BLOCK_THREADS:
+        raise ValueError(f"block is {block!r}; expected at most {_BLOCK_THREADS} threads")
+    if not isinstance(shared, int | np.integer) or shared < 0:
+        raise ValueError(f"shared_bytes is {shared!r}; expected a number of bytes")
+    return Geometry(blocks, threads, int(shared))
+
+
+def _dimensions(name: str, value: Any, least: int, most: tuple[int, ...]) -> tuple[int, int, int]:
+    try:
+        extents = [operator.index(extent) for extent in (value if isinstance(value, tuple) else (value,))]
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; expected an integer, or a tuple of up to three") from None
+    x, y, z, *_ = (*extents, 1, 1, 1)
+    if not 1 <= len(extents) <= 3 or not all(least <= n <= top for n, top in zip((x, y, z), most, strict=True)):
+        raise ValueError(f"{name} is {value!r}; expected one to three lengths, from {least} up to {most}")
+    return x, y, z
+
+
+def require_fit(binary: Binary, geometry: Geometry, hardware: Hardware) -> None:
+    """Raise for a block that the card cannot hold, in place of the driver's bare refusal."""
+    resources, threads = binary.resources, math.prod(geometry.block)
+    most = _BLOCK_REGISTERS // round_up(max(resources.registers, 1), _REGISTER_GRAIN) // _WARP * _WARP
+    if threads > most:
+        raise ValueError(
+            f"block has {threads} threads; expected at most {most}, at {resources.registers} registers each"
+        )
+    if geometry.shared_bytes > (room := hardware.shared_per_block - resources.static_shared_bytes):
+        raise ValueError(f"shared_bytes is {geometry.shared_bytes}; expected at most {room} on the {hardware.name}")
+
+
+def _step(
+    compiler: str,
+    function: UserFunction,
+    arguments: Arguments,
+    names: Sequence[str],
+    geometry: Geometry,
+    hardware: Hardware,
+) -> Step:
+    """`compiler` names a function of `user_kernels`, which is imported only if the caches miss."""
+    slots = itertools.count()
+    described = [describe(name, node, slots) for name, node in zip(names, arguments.layout, strict=True)]
+    key = compiler, function, tuple(kind for kind, _ in described), hardware.architecture
+
+    def compile_afresh() -> Binary:
+        from numbakern.inline import user_kernels
+
+        return getattr(user_kernels, compiler)(*key[1:])
+
+    binary = _binaries.get(key) or _binaries.remember(
+        key, cache.stored(f"{key!r} {sources.digest(BUILDER)}", compile_afresh, lambda: sources.unchanged(BUILDER))
+    )
+    require_fit(binary, geometry, hardware)
+    parameters = tuple(value for _, flat in described for value in flat)
+    return Step(binary, geometry._replace(early=hardware.capability >= (9, 0)), parameters)

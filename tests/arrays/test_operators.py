@@ -1,0 +1,262 @@
+"""Operators, ufuncs and `where`, against NumPy."""
+
+import itertools
+import operator
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import mutually_broadcastable_shapes
+
+import numbakern as nk
+from numbakern.arrays.operators import UFUNCS
+from numbakern.base import dtypes, hardware
+from numbakern.call import op
+from numbakern.call.explain import program_of
+from numbakern.compiler import cache
+from numbakern.inline import plans
+from tests.support.checks import guarded, random
+from tests.support.compiling import compiled, float64_arithmetic
+from tests.support.strategies import assert_same, seeded, twins
+
+everywhere = pytest.mark.targets("numpy", "sm_90")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+NUMPY_DTYPES = [dtype for dtype in dtypes.NUMBERS if dtype != dtypes.BFLOAT16]
+BINARY = [getattr(operator, name) for name in "add sub mul truediv floordiv mod and_ xor lshift eq lt ge".split()]  # noqa: SIM905
+ROUNDED = (np.power, np.exp, np.log, np.sin, np.cos, np.tanh)
+
+
+def edges(dtype):
+    dtype = np.dtype(dtype)
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        values = (limits.min, -7, -2, -1, 0, 1, 2, 3, 7, 31, 32, 63, 64, limits.max)
+        return np.array([value for value in values if value >= limits.min], dtype)
+    if dtype.kind == "c":
+        return np.array([0, 1, -2j, 3 + 4j, -0.5 + 7j, 1e15 + 1e14j], dtype)
+    return np.array([-np.inf, -7.5, -1, -0.0, 0, 1e-40, 0.1, 1, 2, 3, 1000, np.inf, np.nan]).astype(dtype)
+
+
+def check_edges(ufunc, *kinds):
+    arrays = [grid.ravel() for grid in np.meshgrid(*map(edges, kinds))]
+    if ufunc is np.power and arrays[1].dtype.kind == "i":
+        arrays[1] = np.maximum(arrays[1], 0)
+    got, want = ufunc(*map(nk.asarray, arrays)), ufunc(*arrays)
+    if (ufunc in ROUNDED and want.dtype.kind == "f") or arrays[0].dtype.kind == "c":
+        assert got.dtype == want.dtype
+        np.testing.assert_allclose(nk.asnumpy(got), want, rtol=4 * np.finfo(np.result_type(want, "e")).eps, atol=1e-38)
+    elif ufunc in (np.maximum, np.minimum):  # which zero wins is left open
+        np.testing.assert_array_equal(nk.asnumpy(got), want, strict=True)
+    else:
+        assert_same(got, want)
+
+
+EDGES = [
+    *((name, "f4") for name in ("divide", "floor_divide", "remainder", "power", "maximum", "negative", "isfinite")),
+    *((name, "i4") for name in ("floor_divide", "remainder", "power", "left_shift", "right_shift", "absolute")),
+    *((name, "c8") for name in ("divide", "multiply", "absolute")),
+    ("floor_divide", "i8"),
+    ("remainder", "u8"),
+    ("add", "?"),
+    ("invert", "?"),
+    ("logical_and", "f4"),
+    ("exp", "f2"),
+]
+
+
+@pytest.mark.parametrize(("name", "dtype"), EDGES)
+def test_edge_values(backend, name, dtype):
+    ufunc = getattr(np, name)
+    check_edges(ufunc, *[dtype] * ufunc.nin)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", ["?", "i1", "u4", "i8", "u8", "f2", "f4", "f8", "c16"])
+@pytest.mark.parametrize("ufunc", UFUNCS, ids=lambda ufunc: ufunc.__name__)
+def test_every_ufunc(backend, ufunc, dtype):
+    try:
+        nk.explain(UFUNCS[ufunc], *[np.ones(1, dtype)] * ufunc.nin)
+    except TypeError:
+        pytest.skip("it takes no such dtype")
+    check_edges(ufunc, *[dtype] * ufunc.nin)
+
+
+def test_signed_and_unsigned_are_compared_exactly(backend):
+    check_edges(np.less, "i8", "u8")
+    check_edges(np.greater_equal, "u8", "i8")
+
+
+@everywhere
+@seeded(25)
+@given(data=st.data(), shapes=mutually_broadcastable_shapes(num_shapes=2, max_dims=4, min_side=0, max_side=8))
+def test_shapes_and_strides(backend, data, shapes):
+    (a, x), (b, y) = (data.draw(twins(shape, "f4")) for shape in shapes.input_shapes)
+    with guarded(shapes.result_shape, "f4") as out:
+        assert np.subtract(x, y, out=out) is out
+        assert_same(out, a - b)
+
+
+@pytest.mark.targets("numpy", gpu=False)
+@seeded(500)
+@given(
+    function=st.sampled_from(BINARY),
+    first=st.sampled_from(NUMPY_DTYPES),
+    second=st.sampled_from([*NUMPY_DTYPES, True, 3, 2.5, np.float32(0.1), np.int16(3), np.array(2.0)]),
+    swap=st.booleans(),
+)
+def test_promotion(backend, function, first, second, swap):
+    rng = np.random.default_rng(0)
+    host = [random(rng, 5, first), random(rng, 5, second) if isinstance(second, np.dtype) else second][
+        :: -1 if swap else 1
+    ]
+    device = [nk.asarray(x) if np.ndim(x) else x for x in host]
+    try:
+        want = function(*host)
+        if any(np.iscomplexobj(x) for x in host) and function in (operator.lt, operator.ge):
+            raise TypeError
+    except TypeError:
+        with pytest.raises(TypeError, match="was given"):
+            function(*device)
+    else:
+        assert_same(function(*device), want)
+
+
+@seeded(10)
+@given(data=st.data(), kinds=st.tuples(*[st.sampled_from(NUMPY_DTYPES)] * 2), width=st.integers(1, 70))
+def test_mixed_dtypes(backend, data, kinds, width):
+    (a, x), (b, y) = (data.draw(twins((3, width), dtype)) for dtype in kinds)
+    assert_same(x + y, a + b)
+
+
+@everywhere
+def test_bfloat16_stands_where_float16_would(backend, rng):
+    a = random(rng, 77, nk.bfloat16)
+    x, tenth = nk.asarray(a), np.float32(nk.bfloat16(0.1))
+    assert_same(x * 0.1, (a.astype("f4") * tenth).astype(nk.bfloat16))
+    assert_same(x * x.astype("f2"), a.astype("f4") * a.astype("f2"))
+    assert_same(x > 0, a.astype("f4") > 0)
+
+
+@everywhere
+def test_scalars_are_arguments_of_one_plan(backend):
+    a = np.array([1, -2, 3], "f4")
+    x = nk.asarray(a)
+    x * 1.5
+    before = len(op.plans), len(cache._in_memory)
+    for value in (0.0, -0.0, 0.1, float("inf")):
+        assert_same(x * value, a * value)
+    assert (len(op.plans), len(cache._in_memory)) == before
+    counts = nk.asarray(np.arange(3, dtype="i4"))
+    assert [(counts * one).dtype for one in (1, 1.0, True)] == ["i4", "f8", "i4"]
+
+
+@everywhere
+def test_python_integers_beyond_the_dtype(backend):
+    a = np.array([0, 200, 255], "u1")
+    x = nk.asarray(a)
+    for value in (-1, 200, 300, 2**63, 2**70):
+        assert_same(x < value, a < value)
+    with pytest.raises(ValueError, match="x2 is 300; expected a number that fits uint8"):
+        x + 300
+    with pytest.raises(ValueError, match="exponent is -1"):
+        x**-1
+
+
+def test_negative_integer_exponents_on_the_device(backend):
+    base, exponent = np.array([[2, 1, -1, -1, 0], [-1, -5, -3, -2, -1]], "i4")
+    assert_same(nk.asarray(base) ** nk.asarray(exponent), np.array([0, 1, -1, 1, 0], "i4"))
+
+
+@everywhere
+def test_in_place(backend, rng):
+    a = random(rng, (6, 8), "f4")
+    x = alias = nk.asarray(a)
+    for array in (a, x):
+        for _ in range(2):
+            array -= 0.5
+            array -= array[::-1]
+            array -= np.arange(8, dtype="f4")
+            array[1:] -= array[:-1]
+            array[:, 2:6] *= 3
+    assert x is alias
+    assert_same(x, a)
+
+
+@everywhere
+def test_bad_calls_write_nothing(backend):
+    x = nk.asarray(np.arange(3, dtype="i4"))
+    with pytest.raises(TypeError, match="out has dtype int32"):
+        x *= 1.0
+    with pytest.raises(ValueError, match=r"x1 has shape \(3,\), x2 has shape \(2,\)"):
+        x += np.ones(2, "i4")
+    with pytest.raises(TypeError, match="x2 is None"):
+        x + None
+    assert (x == None) is False  # noqa: E711
+    assert_same(x, np.arange(3, dtype="i4"))
+
+
+@everywhere
+@seeded(8)
+@given(data=st.data(), shapes=mutually_broadcastable_shapes(num_shapes=3, max_dims=3, max_side=9))
+def test_where(backend, data, shapes):
+    pairs = [
+        data.draw(twins(shape, dtype)) for shape, dtype in zip(shapes.input_shapes, ("?", "f4", "i2"), strict=True)
+    ]
+    host, device = zip(*pairs, strict=True)
+    assert_same(np.where(*device), np.where(*host))
+
+
+@everywhere
+def test_where_with_scalars_and_host_arrays(backend):
+    a = np.array([1, 0, np.nan, 2], "f2")
+    got = nk.where(a, a, -np.inf)
+    assert isinstance(got, np.ndarray)
+    assert_same(got, np.where(a, a, -np.inf))
+
+
+def test_a_large_transposed_operand_is_repacked(backend, rng, monkeypatch):
+    monkeypatch.setattr(plans, "_SMALLEST_REPACKED", 1000)
+    a = random(rng, (33, 47), "f4")
+    assert nk.explain(np.negative, nk.asarray(a).T).launches == ("copy_transposed", "operator_kernels")
+    assert_same(-nk.asarray(a).T, -a.T)
+
+
+@given(divisor=st.integers(1, 2**31 - 1), count=st.integers(0, 2**31 - 1))
+@seeded(300)
+def test_division_by_multiplying(divisor, count):
+    multiplier, shift = plans._reciprocal(divisor)
+    assert multiplier < 2**32
+    for n in (count, 2**31 - 1, max((2**31 - 1) // divisor * divisor - 1, 0)):
+        assert n * multiplier >> shift == n // divisor
+
+
+def test_wide_positions(backend, rng, monkeypatch):
+    monkeypatch.setattr(plans, "_NARROW_BITS", 4)
+    a, b = random(rng, (11, 13), "i1"), random(rng, 13, "i1")
+    assert nk.explain(UFUNCS[np.add], a, b).config.wide
+    assert_same(nk.asarray(a) + b, a + b)
+
+
+@pytest.mark.parametrize("card", [hardware.T4, hardware.H100], ids=lambda card: card.architecture)
+def test_vectors_and_no_float64(card):
+    x = np.empty((64, 4096), nk.bfloat16)
+    (binary,) = compiled(card, UFUNCS[np.multiply], x, x[0])
+    assert binary.ptx.count("ld.global.v4") == 2 and "st.global.v4" in binary.ptx
+    assert not float64_arithmetic(binary)
+
+
+def test_lengths_share_a_kernel():
+    calls = itertools.product(range(2, 300, 7), (0.5, 2))
+    steps = [program_of(UFUNCS[np.add], (np.empty(n, "f4"), value), {}, hardware.H100).steps for n, value in calls]
+    assert len({step.source for (step,) in steps}) == 1
+
+
+@pytest.mark.gpu
+def test_past_32_bits():
+    row = np.arange(4099).astype("i1")
+    total = nk.zeros((2**20 + 1, 1), "i1") + nk.asarray(row)
+    total += 1
+    assert_same(total[-1], row + np.int8(1))
+    assert_same(total[:, -1], np.full(2**20 + 1, row[-1] + 1, "i1"))
