@@ -1,0 +1,172 @@
+"""Attention by `mma.sync`, for prefill on any card with tensor cores and for decoding on all of them.
+
+The rows of a tile run over the heads of a group and then over the queries, so a group reads its keys once. With many
+rows, each warp takes 16 of them. With few, the warps share the rows and part the keys, and blocks split them further.
+"""
+
+import math
+from typing import Any
+
+from numba import cuda
+
+from numbakern.attention.flash.cache import ROW_LANES, Cache, Inputs, copy_row, load_queries
+from numbakern.attention.flash.results import Output, Results, folded_row
+from numbakern.attention.flash.scores import Scores, Scoring
+from numbakern.attention.flash.sequences import Schedule, Sequences, Tile, Tiling, query_of, share_of, unfold
+from numbakern.attention.flash.softmax import PEAK, STATE, TOTAL, Softmax
+from numbakern.attention.flash.variants import MmaConfig, Variant
+from numbakern.base import dtypes
+from numbakern.base.integers import ceil_div
+from numbakern.compiler.language import Registers, device, f32, i32, i64, part, registers, shared_memory, u32, unrolled
+from numbakern.ptx import memory, mma
+from numbakern.ptx.arithmetic import LOG2_E, divide, exp2, maximum
+from numbakern.ptx.warp import LANES, lane, warp
+from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.padded import PaddedTile
+
+_VECTOR = Elements(dtypes.FLOAT32, 4, "shared")
+
+
+def build(variant: Variant[MmaConfig]) -> Any:
+    features, config, split_keys = variant.features, variant.config, variant.split
+    dtype, depth, width = features.dtype, features.depth, features.width
+    rows, keys, stages, row_warps, key_warps = (
+        config.rows,
+        config.keys,
+        config.stages,
+        config.row_warps,
+        config.key_warps,
+    )
+    own_keys, rows_at_once = keys // key_warps, config.threads // ROW_LANES
+    threads, key_turns = config.threads, ceil_div(keys, rows_at_once)
+    resident = depth + width <= 256  # whether the queries' fragments fit in registers beside the sums
+
+    q_tile, k_tile = PaddedTile(dtype, rows, depth), PaddedTile(dtype, keys, depth)
+    v_tile = PaddedTile(dtype, keys, width, transposed=True)
+    tiling, cache = Tiling(rows, features.packed), Cache(features.paged)
+    scorer, softmax, results = Scores(features, own_keys), Softmax(dtype, own_keys, width), Results(dtype, width)
+    multiply = mma.multiply(dtype)
+    wait_for_oldest, wait_for_all = memory.wait_for_copies(stages - 2), memory.wait_for_copies(0)
+    wait_for_queries = memory.wait_for_copies(stages - 1)
+
+    @device
+    def stage_of(step: int) -> int:
+        return i32(shared_memory() + q_tile.nbytes + divide(step, stages)[1] * (k_tile.nbytes + v_tile.nbytes))
+
+    @device
+    def load_keys(inputs: Inputs, tile: Tile, first: int, step: int, steps: int) -> None:
+        if step < steps:
+            stage, row = stage_of(step), cuda.threadIdx.x // ROW_LANES
+            sources, valid = registers(2 * key_turns, i64), registers(key_turns, i32)
+            for turn in unrolled(key_turns):  # every page is looked up before any copy waits for one
+                key = i32(first + step * keys + turn * rows_at_once + row)
+                sources[2 * turn], sources[2 * turn + 1], valid[turn] = cache.find(inputs, tile, key)
+            for turn in unrolled(key_turns):
+                own, readable = turn * rows_at_once + row, valid[turn] != 0
+                if keys % rows_at_once == 0 or own < keys:
+                    copy_row(k_tile, stage, own, sources[2 * turn], inputs.depth, readable)
+                    copy_row(v_tile, stage + k_tile.nbytes, own, sources[2 * turn + 1], inputs.width, readable)
+        memory.commit_copies()
+
+    @device
+    def multiply_keys(scores: Registers, fragments: Registers, first_row: int, stage: int, first_key: int) -> None:
+        right = registers(4, u32)
+        fill(scores, own_keys // 2, 0)
+        for step in unrolled(depth // 16):
+            left = part(fragments, 4 * step)
+            if not resident:
+                q_tile.load_a(left, shared_memory(), first_row, step)
+            for i in unrolled(own_keys // 16):
+                k_tile.load_b(right, stage, first_key + 16 * i, step)
+                multiply(part(scores, 8 * i), left, right)
+                multiply(part(scores, 8 * i + 4), left, part(right, 2))
+
+    @device
+    def multiply_values(sums: Registers, scores: Registers, stage: int, first_key: int) -> None:
+        weights, right = registers(own_keys // 4, u32), registers(4, u32)
+        softmax.round(weights, scores)
+        for step in unrolled(own_keys // 16):
+            for i in unrolled(width // 16):
+                v_tile.load_b(right, v_tile.address(stage + k_tile.nbytes, first_key, 0), 16 * i, step)
+                multiply(part(sums, 8 * i), part(weights, 4 * step), right)
+                multiply(part(sums, 8 * i + 4), part(weights, 4 * step), part(right, 2))
+
+    @device
+    def slot_of(key_warp: int, row_warp: int, vector: int) -> int:
+        first = ((key_warp - 1) * row_warps + row_warp) * (width // 8 + 1)
+        return i32(shared_memory() + ((first + vector) * LANES + lane()) * _VECTOR.nbytes)
+
+    @device
+    def merge_warps(sums: Registers, finished: Registers, unit: float, key_warp: int, row_warp: int) -> None:
+        """The first warp along the keys adds in the others' sums, in order."""
+        wait_for_all()
+        cuda.syncthreads()
+        if key_warp > 0:
+            _VECTOR.store(slot_of(key_warp, row_warp, width // 8), finished)
+            for i in unrolled(width // 8):
+                _VECTOR.store(slot_of(key_warp, row_warp, i), part(sums, 4 * i))
+        cuda.syncthreads()
+        if key_warp == 0:
+            theirs, factors = registers(4, f32), registers(4, f32)
+            for other in range(1, key_warps):
+                _VECTOR.load(theirs, slot_of(other, row_warp, width // 8))
+                for half in unrolled(2):
+                    peak = maximum(finished[PEAK + half], theirs[PEAK + half])
+                    base = peak if peak > f32(-math.inf) else f32(0)
+                    factors[half] = exp2((finished[PEAK + half] - base) * unit * LOG2_E)
+                    factors[2 + half] = exp2((theirs[PEAK + half] - base) * unit * LOG2_E)
+                    total = finished[TOTAL + half] * factors[half] + theirs[TOTAL + half] * factors[2 + half]
+                    finished[PEAK + half], finished[TOTAL + half] = peak, total
+                for i in unrolled(width // 8):
+                    _VECTOR.load(theirs, slot_of(other, row_warp, i))
+                    for j in unrolled(4):
+                        sums[4 * i + j] = sums[4 * i + j] * factors[j >> 1] + theirs[j] * factors[2 + (j >> 1)]
+
+    @cuda.jit(launch_bounds=(threads, 1))
+    def attention_mma(inputs: Inputs, to: Output, scoring: Scoring, sequences: Sequences, schedule: Schedule) -> None:
+        split, index = divide(cuda.blockIdx.x, schedule.tiles)
+        tile = tiling.locate(sequences, schedule, index)
+        if tile.first_row >= tile.rows:
+            return
+        begin, end = tiling.keys_of(sequences, tile, sequences.group)
+        first, steps = share_of(begin, end, keys, split, to.splits)
+        load_queries(q_tile, inputs, sequences, tile, threads)
+        for step in range(stages - 1):
+            load_keys(inputs, tile, first, step, steps)
+
+        key_warp, row_warp = divide(warp(), row_warps)
+        row, unit = 16 * row_warp + (lane() >> 2), scorer.unit(scoring)
+        upper, lower = unfold(sequences, tile, row), unfold(sequences, tile, row + 8)
+        queries = query_of(sequences, tile, upper[0], upper[1]), query_of(sequences, tile, lower[0], lower[1])
+        scores, sums, state = registers(own_keys // 2, f32), registers(width // 2, f32), registers(STATE, f32)
+        fragments, finished = registers(depth // 4, u32), registers(4, f32)
+        fill(sums, width // 2, 0)
+        softmax.reset(state)
+        wait_for_queries()
+        cuda.syncthreads()
+        if resident:
+            for i in unrolled(depth // 16):
+                q_tile.load_a(part(fragments, 4 * i), shared_memory(), 16 * row_warp, i)
+
+        for step in range(steps):
+            wait_for_oldest()
+            cuda.syncthreads()
+            load_keys(inputs, tile, first, step + stages - 1, steps)
+            multiply_keys(scores, fragments, 16 * row_warp, stage_of(step), key_warp * own_keys)
+            scorer.finish(scores, scoring, tile.batch, queries, i32(first + step * keys + key_warp * own_keys))
+            if softmax.weigh(state, scores, unit):
+                softmax.rescale(state, sums)
+            multiply_values(sums, scores, stage_of(step), key_warp * own_keys)
+
+        softmax.gather(finished, state)
+        if key_warps > 1:
+            merge_warps(sums, finished, unit, key_warp, row_warp)
+        if key_warp == 0:
+            own_rows = folded_row(sequences, tile, row), folded_row(sequences, tile, row + 8)
+            if split_keys:
+                results.store_split(sums, finished, unit, to, own_rows, split)
+            else:
+                results.normalise(sums, finished, unit, to, own_rows)
+                results.store(sums, to, own_rows)
+
+    return attention_mma

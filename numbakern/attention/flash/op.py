@@ -1,0 +1,262 @@
+"""`scaled_dot_product_attention`, `varlen_attention` and `paged_attention`."""
+
+from typing import Any
+
+import numpy as np
+
+from numbakern.attention.flash import reference
+from numbakern.attention.flash.lowering import lower_attention
+from numbakern.attention.flash.problem import LONGEST
+from numbakern.attention.flash.rule import Rule, as_rule
+from numbakern.attention.indices import check_indices, check_page_table, check_range, on_host
+from numbakern.base import dtypes
+from numbakern.call.op import Op
+from numbakern.call.program import Program
+from numbakern.call.view import Spec, View
+
+LARGEST_HEAD = 512
+
+
+def scaled_dot_product_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    mask: Any = None,
+    window: Any = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    q_lengths: Any = None,
+    kv_lengths: Any = None,
+    score_mod: Any = None,
+    return_lse: bool = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`softmax(q @ k.mT * scale) @ v`, with no S×S buffer.
+
+    `q` is (B, Hq, Sq, D), `k` is (B, Hkv, Sk, D) and `v` is (B, Hkv, Sk, Dv), where Hq is a multiple of Hkv. The
+    result is (B, Hq, Sq, Dv). `return_lse` adds the natural log of each softmax's denominator, (B, Hq, Sq).
+
+    `q_lengths` and `kv_lengths`, (B,), say how much of each sequence is real. Query i stands at key position
+    `i + kv_length - q_length`. `causal` hides the keys after that position, and `window=(left, right)` those further
+    from it than that. A query that sees no key gives zeros.
+
+    A score is scaled (by D^-½ unless `scale` is given), capped to `softcap * tanh(score / softcap)`, passed through
+    `score_mod(score, batch, head, q_index, k_index)`, which is compiled in, and masked. `mask` broadcasts to
+    (B, Hq, Sq, Sk): True admits a key, and a float is added to the score.
+    """
+    rule = as_rule(causal, window, scale, softcap, score_mod, return_lse)
+    return _DENSE(q, k, v, mask, q_lengths, kv_lengths, out=out, stream=stream, rule=rule)
+
+
+def varlen_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    *,
+    causal: bool = False,
+    window: Any = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    score_mod: Any = None,
+    return_lse: bool = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`scaled_dot_product_attention` of sequences that are packed end to end.
+
+    `q` is (Tq, Hq, D), `k` is (Tk, Hkv, D) and `v` is (Tk, Hkv, Dv). Sequence b has the tokens from `cu_seqlens[b]`
+    up to `cu_seqlens[b + 1]`. The result is (Tq, Hq, Dv), with zeros after the last sequence, and the lse (Hq, Tq).
+    """
+    rule = as_rule(causal, window, scale, softcap, score_mod, return_lse)
+    return _PACKED(q, k, v, cu_seqlens_q, cu_seqlens_k, out=out, stream=stream, rule=rule)
+
+
+def paged_attention(
+    q: Any,
+    k_pages: Any,
+    v_pages: Any,
+    page_table: Any,
+    kv_lengths: Any,
+    *,
+    causal: bool = True,
+    mask: Any = None,
+    window: Any = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    q_lengths: Any = None,
+    score_mod: Any = None,
+    return_lse: bool = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`scaled_dot_product_attention` over a cache that is kept in pages.
+
+    `q` is (B, Hq, Sq, D), `k_pages` is (P, page_size, Hkv, D) and `v_pages` is (P, page_size, Hkv, Dv). Key j of
+    sequence b is in slot `j % page_size` of page `page_table[b, j // page_size]`, for j below `kv_lengths[b]`.
+    """
+    rule = as_rule(causal, window, scale, softcap, score_mod, return_lse)
+    return _PAGED(q, k_pages, v_pages, page_table, kv_lengths, mask, q_lengths, out=out, stream=stream, rule=rule)
+
+
+def _check_heads(views: dict[str, View], layouts: tuple[str, str], kv_axis: int, lse_shape: Any, rule: Rule) -> Any:
+    """The checks that every layout shares. `layouts` spell the axes of q and of k, and `kv_axis` is k's of heads."""
+    for (name, view), layout in zip(views.items(), (*layouts, layouts[1] + "v"), strict=True):
+        dtypes.require_dtype(name, view.dtype, dtypes.FLOATS)
+        if view.ndim != layout.count(",") + 1:
+            raise ValueError(f"{name} has shape {view.shape}; expected ({layout})")
+        if not 1 <= view.shape[-1] <= LARGEST_HEAD:
+            raise ValueError(f"{name} has shape {view.shape}; expected a head size from 1 to {LARGEST_HEAD}")
+    (_, k_name, v_name), (q, k, v) = views, views.values()
+    if k.shape[-1] != q.shape[-1]:
+        raise ValueError(
+            f"{k_name} has shape {k.shape}; expected a head size of {q.shape[-1]}, as q has shape {q.shape}"
+        )
+    if v.shape[:-1] != k.shape[:-1]:
+        raise ValueError(f"{v_name} has shape {v.shape}; expected it to start with {k.shape[:-1]}, as {k_name} does")
+    heads, kv_heads = q.shape[1], k.shape[kv_axis]
+    if heads % kv_heads if kv_heads else heads:
+        raise ValueError(f"{k_name} has {kv_heads} heads; expected a number that divides the {heads} heads of q")
+    _check_tokens("q", q.shape[0 if q.ndim == 3 else 2] * (heads // max(kv_heads, 1)))
+    result = Spec((*q.shape[:-1], v.shape[-1]), dtypes.promote(q.dtype, k.dtype, v.dtype))
+    return (result, Spec(lse_shape, dtypes.computed_as(result.dtype))) if rule.return_lse else result
+
+
+def _check_tokens(name: str, count: int) -> None:
+    if count >= LONGEST:
+        raise ValueError(f"{name} has {count} rows for each head of keys; expected fewer than {LONGEST}")
+
+
+def _check_extras(q: View, keys: int, mask: View | None, q_lengths: View | None, kv_lengths: View | None) -> None:
+    if mask is not None:
+        if mask.dtype not in (dtypes.BOOL, *dtypes.FLOATS):
+            raise TypeError(f"mask has dtype {mask.dtype}; expected bool, where True admits a key, or floats to add")
+        mask.broadcast_to((*q.shape[:3], keys), "mask")
+    check_indices("q_lengths", q_lengths, q.shape[:1], "a length for each sequence")
+    check_indices("kv_lengths", kv_lengths, q.shape[:1], "a length for each sequence")
+
+
+def _check_dense(q: View, k: View, v: View, mask: Any, q_lengths: Any, kv_lengths: Any, *, rule: Rule) -> Any:
+    specs = _check_heads({"q": q, "k": k, "v": v}, ("B, Hq, Sq, D", "B, Hkv, Sk, D"), 1, q.shape[:3], rule)
+    if k.shape[0] != q.shape[0]:
+        raise ValueError(f"k has shape {k.shape}; expected a batch of {q.shape[0]}, as q has shape {q.shape}")
+    _check_tokens("k", k.shape[2])
+    _check_extras(q, k.shape[2], mask, q_lengths, kv_lengths)
+    return specs
+
+
+def _check_packed(q: View, k: View, v: View, cu_seqlens_q: View, cu_seqlens_k: View, *, rule: Rule) -> Any:
+    specs = _check_heads({"q": q, "k": k, "v": v}, ("Tq, Hq, D", "Tk, Hkv, D"), 1, q.shape[1::-1], rule)
+    _check_tokens("k", k.shape[0])
+    for name, starts in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+        dtypes.require_dtype(name, starts.dtype, dtypes.INTEGERS)
+        if starts.ndim != 1 or not starts.size:
+            raise ValueError(f"{name} has shape {starts.shape}; expected (sequences + 1,)")
+    if cu_seqlens_k.shape != cu_seqlens_q.shape:
+        raise ValueError(
+            f"cu_seqlens_k has shape {cu_seqlens_k.shape}; expected {cu_seqlens_q.shape}, as cu_seqlens_q has"
+        )
+    return specs
+
+
+def _check_paged(
+    q: View, k: View, v: View, page_table: View, kv_lengths: View, mask: Any, q_lengths: Any, *, rule: Rule
+) -> Any:
+    views = {"q": q, "k_pages": k, "v_pages": v}
+    specs = _check_heads(views, ("B, Hq, Sq, D", "P, page_size, Hkv, D"), 2, q.shape[:3], rule)
+    check_page_table(page_table, q.shape[0])
+    _check_tokens("page_table", page_table.shape[1] * k.shape[1])
+    _check_extras(q, page_table.shape[1] * k.shape[1], mask, q_lengths, kv_lengths)
+    return specs
+
+
+def _check_dense_values(q: Any, k: Any, v: Any, mask: Any, q_lengths: Any, kv_lengths: Any, *, rule: Rule) -> None:
+    check_range("q_lengths", on_host(q_lengths), q.shape[2], "the tokens of q")
+    check_range("kv_lengths", on_host(kv_lengths), k.shape[2], "the tokens of k")
+
+
+def _check_packed_values(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, *, rule: Rule) -> None:
+    for name, starts, tokens in (("q", on_host(cu_seqlens_q), q), ("k", on_host(cu_seqlens_k), k)):
+        check_range(f"cu_seqlens_{name}", starts, tokens.shape[0], f"the tokens of {name}")
+        if starts is not None and (starts[0] != 0 or (starts[1:] < starts[:-1]).any()):
+            raise ValueError(f"cu_seqlens_{name} is {starts}; expected it to start at 0 and never to fall")
+
+
+def _check_paged_values(
+    q: Any, k: Any, v: Any, page_table: Any, kv_lengths: Any, mask: Any, q_lengths: Any, *, rule: Rule
+) -> None:
+    (count, size), table, lengths = k.shape[:2], on_host(page_table), on_host(kv_lengths)
+    check_range("q_lengths", on_host(q_lengths), q.shape[2], "the tokens of q")
+    check_range("kv_lengths", lengths, page_table.shape[1] * size, "the tokens that page_table has room for")
+    if table is not None and lengths is not None:
+        used = np.arange(table.shape[1]) * size < np.broadcast_to(lengths, len(table))[:, None]
+        check_range("page_table", table[used], count - 1, "the pages of k_pages")
+
+
+def _both(results: Any) -> tuple[View, View | None]:
+    return results if isinstance(results, tuple) else (results, None)
+
+
+def _lower_dense(
+    program: Program, results: Any, q: View, k: View, v: View, mask: Any, q_lengths: Any, kv_lengths: Any, *, rule: Rule
+) -> None:
+    lower_attention(program, _both(results), (q, k, v), rule, mask=mask, q_lengths=q_lengths, kv_lengths=kv_lengths)
+
+
+def _lower_packed(
+    program: Program, results: Any, q: View, k: View, v: View, q_starts: View, k_starts: View, *, rule: Rule
+) -> None:
+    result, lse = _both(results)
+    result, q, k, v = (view.swapaxes(0, 1)[None] for view in (result, q, k, v))
+    outputs = result, lse and lse[None]
+    lower_attention(program, outputs, (q, k, v), rule, q_lengths=q_starts, kv_lengths=k_starts, packed=True)
+
+
+def _lower_paged(
+    program: Program,
+    results: Any,
+    q: View,
+    k: View,
+    v: View,
+    page_table: View,
+    kv_lengths: View,
+    mask: Any,
+    q_lengths: Any,
+    *,
+    rule: Rule,
+) -> None:
+    extras = {"mask": mask, "q_lengths": q_lengths, "kv_lengths": kv_lengths, "page_table": page_table}
+    lower_attention(program, _both(results), (q, k.swapaxes(1, 2), v.swapaxes(1, 2)), rule, **extras)
+
+
+_DENSE = Op(
+    "scaled_dot_product_attention",
+    ("q", "k", "v", "mask?", "q_lengths?", "kv_lengths?"),
+    _check_dense,
+    reference.dense,
+    _lower_dense,
+    check_values=_check_dense_values,
+    sees_shapes=True,
+)
+_PACKED = Op(
+    "varlen_attention",
+    ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"),
+    _check_packed,
+    reference.packed,
+    _lower_packed,
+    check_values=_check_packed_values,
+    sees_shapes=True,
+)
+_PAGED = Op(
+    "paged_attention",
+    ("q", "k_pages", "v_pages", "page_table", "kv_lengths", "mask?", "q_lengths?"),
+    _check_paged,
+    reference.paged,
+    _lower_paged,
+    check_values=_check_paged_values,
+    sees_shapes=True,
+)

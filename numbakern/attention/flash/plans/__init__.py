@@ -1,0 +1,1 @@
+"""For each kernel: which problems it takes, its tiles, and its launches."""

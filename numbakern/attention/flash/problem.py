@@ -1,0 +1,125 @@
+"""One attention call as the kernels see it, and the arguments that all of them take."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbakern.attention.flash.variants import MERGE_COLUMNS, MERGE_THREADS, STATISTICS, Features
+from numbakern.attention.indices import as_heads, as_indices
+from numbakern.base.hardware import Hardware
+from numbakern.base.integers import ceil_div
+from numbakern.call import copies
+from numbakern.call.program import Program
+from numbakern.call.view import VECTOR_BYTES, View
+from numbakern.compiler.parameters import as_scalar
+
+LONGEST = 2**29
+"""Tokens, so that sums of positions and windows fit in 32 bits."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    features: Features
+    batch: int
+    heads: int
+    kv_heads: int
+    queries: int
+    keys: int
+    """The room for each sequence, or for all of them if they are packed."""
+    left: int = LONGEST
+    right: int = LONGEST
+    ragged: bool = False
+    """Whether lengths are read on the device."""
+    page_size: int = 0
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def typical_queries(self) -> int:
+        return ceil_div(self.queries, self.batch) if self.features.packed else self.queries
+
+    @property
+    def typical_keys(self) -> int:
+        """That one sequence's queries see between them."""
+        keys = ceil_div(self.keys, self.batch) if self.features.packed else self.keys
+        return min(keys, self.left + self.typical_queries)
+
+    @property
+    def uneven(self) -> bool:
+        """Whether some tiles of queries see more keys than others."""
+        return self.ragged or self.right < self.queries
+
+    def schedule(self, hardware: Hardware, rows: int, fold: int) -> tuple[int, ...]:
+        """The argument `sequences.Schedule`, for tiles of `rows` that `fold` heads share."""
+        heads, packed = self.heads // fold, self.features.packed
+        lanes = heads if packed else self.batch * heads
+        tiles = self.queries * fold // rows + self.batch if packed else ceil_div(self.queries * fold, rows)
+        band = self.group // fold
+        if self.uneven:  # as many lanes as have their keys and values in half of L2, in bands of equal size
+            lane_bytes = self.keys * (self.features.depth + self.features.width) * self.features.dtype.itemsize
+            bands = ceil_div(lanes // band, max(hardware.l2_bytes // 2 // lane_bytes, 1))
+            band *= ceil_div(lanes // band, bands)
+        return lanes * tiles, lanes, tiles, band, heads, fold
+
+
+class Operands(NamedTuple):
+    """Views as (batch, heads, tokens, size). Packed sequences are one batch, and pages stand for the batch."""
+
+    result: View
+    lse: View | None
+    q: View
+    k: View
+    v: View
+    mask: View | None
+    q_lengths: View | None
+    kv_lengths: View | None
+    page_table: View | None
+    scale: float
+    softcap: float | None
+
+
+def scoring(problem: Problem, operands: Operands) -> tuple[Any, ...]:
+    """The argument `scores.Scoring`."""
+    cap, mask = operands.softcap or 1.0, operands.mask
+    with np.errstate(over="ignore"):
+        scalars = [as_scalar(np.array(x, problem.features.accumulator).tobytes()) for x in (operands.scale / cap, cap)]
+    return *scalars, as_heads(mask), mask.strides[-1] if mask else 0
+
+
+def sequences(program: Program, problem: Problem, operands: Operands) -> tuple[Any, ...]:
+    """The argument `sequences.Sequences`."""
+    count = problem.batch + problem.features.packed
+    lengths = [as_indices(program, view, count) for view in (operands.q_lengths, operands.kv_lengths)]
+    return problem.batch, problem.queries, problem.keys, *lengths, problem.group, problem.left, problem.right
+
+
+def pages(program: Program, problem: Problem, operands: Operands) -> tuple[Any, ...]:
+    """The argument `addressing.Pages`."""
+    table = operands.page_table
+    return as_indices(program, table, *(table.shape if table else ())), problem.page_size, operands.k.shape[0]
+
+
+def with_output(
+    program: Program, problem: Problem, operands: Operands, launch: Callable[[View, Any], None], splits: int = 1
+) -> None:
+    """Call `launch` with a view to write and the argument `results.Output`, and record what must follow it."""
+    result, lse, features = operands.result, as_heads(operands.lse), problem.features
+    batch, heads, tokens, width = result.shape
+    if splits > 1:
+        parts = program.scratch((splits, batch, heads, tokens, features.width + STATISTICS), features.accumulator)
+        rest = width, splits, parts.strides[0]
+        launch(parts[0], (as_heads(parts[0]), as_heads(None), *rest))
+        warps = batch * heads * tokens * features.width // MERGE_COLUMNS
+        arguments = as_heads(parts[0]), (as_heads(result), lse, *rest), heads, tokens, features.width, warps
+        grid = ceil_div(32 * warps, MERGE_THREADS)
+        program.launch("numbakern.attention.flash.merge", features.dtype, arguments, grid=grid, block=MERGE_THREADS)
+        return
+    whole = result.vectorizable(VECTOR_BYTES // result.itemsize)
+    stored = result if whole else program.scratch(result.shape, result.dtype, aligned_rows=True)
+    launch(stored, (as_heads(stored), lse, width, 1, 0))
+    if not whole:
+        copies.copy(program, result, stored)

@@ -1,0 +1,47 @@
+"""Planning `rope`."""
+
+from dataclasses import dataclass
+
+from numbakern.attention.indices import as_heads, as_indices
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.base.integers import ceil_div
+from numbakern.call import copies
+from numbakern.call.program import Program
+from numbakern.call.view import VECTOR_BYTES, View
+
+THREADS = 128
+HEADS = 4
+"""That one thread turns by the same angles, which it reads once."""
+
+
+@dataclass(frozen=True)
+class RopeConfig:
+    dtype: DType
+    table: DType
+    count: int
+    """Pairs for each thread. With more than one, every access is a vector."""
+    interleaved: bool
+
+
+def lower(
+    program: Program, result: View, x: View, cos: View, sin: View, positions: View | None, *, interleaved: bool
+) -> None:
+    (batch, heads, tokens, size), (rows, pairs) = x.shape, cos.shape
+    table = dtypes.promote(cos.dtype, sin.dtype)
+    cos, sin = (view if view.dtype == table else copies.contiguous(program, view, table) for view in (cos, sin))
+    count = VECTOR_BYTES // x.itemsize
+    if not all(view.vectorizable(count) for view in (x, cos, sin)):
+        count = 1
+    runs = (size - pairs) // count  # one for each run of pairs, and one for each run of the rest
+    shape = batch, ceil_div(heads, HEADS), tokens, runs
+    total = batch * shape[1] * tokens * runs
+    tables = [(view, *view.strides) for view in (cos, sin)]
+    arguments = as_heads(result), as_heads(x), x.strides[3], *tables, as_indices(program, positions, batch, tokens)
+    program.launch(
+        "numbakern.attention.rope.pairs",
+        RopeConfig(x.dtype, table, count, interleaved),
+        (*arguments, (total, heads, tokens, runs, rows, pairs)),
+        grid=ceil_div(total, THREADS),
+        block=THREADS,
+    )

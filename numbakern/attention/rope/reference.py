@@ -1,0 +1,24 @@
+"""Rotary position embedding in NumPy."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def rope(x: NDArray[Any], cos: NDArray[Any], sin: NDArray[Any], positions: Any, *, interleaved: bool) -> NDArray[Any]:
+    batch, _, tokens, _ = x.shape
+    rows = np.broadcast_to(np.arange(tokens) if positions is None else positions, (batch, tokens))
+    cosine, sine = (table[rows][:, None].astype(np.float64) for table in (cos, sin))
+    pairs = cos.shape[1]
+    first, second = (
+        (np.s_[..., 0 : 2 * pairs : 2], np.s_[..., 1 : 2 * pairs : 2])
+        if interleaved
+        else (np.s_[..., :pairs], np.s_[..., pairs : 2 * pairs])
+    )
+    result = x.astype(np.float64)
+    result[first], result[second] = (
+        result[first] * cosine - result[second] * sine,
+        result[second] * cosine + result[first] * sine,
+    )
+    return result
