@@ -44,7 +44,7 @@ def _check(k_cache: View, v_cache: View, k: View, v: View, positions: View, page
     for name, cache, new in (("k", k_cache, k), ("v", v_cache, v)):
         if cache.shape != (*leading, new.shape[3]):
             raise ValueError(
-                f"{name}_cache has shape {cache.shape}; expected {(*leading, new.shape[3])}, as {name} has shape {new.shape}"
+                f"{name}_cache has shape {cache.shape}; expected {(*leading, new.shape[3])}, as {name} is {new.shape}"
             )
     check_indices("positions", positions, (batch,), "a position for each sequence")
     if page_table:
