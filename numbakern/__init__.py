@@ -9,6 +9,9 @@ from numbakern.arrays.joining import concatenate
 from numbakern.arrays.operators import where
 from numbakern.arrays.reductions.op import argmax, argmin, max, mean, min, sum
 from numbakern.arrays.topk.op import topk
+from numbakern.attention.append.op import append_kv
+from numbakern.attention.flash.op import paged_attention, scaled_dot_product_attention, varlen_attention
+from numbakern.attention.rope.op import rope
 from numbakern.base.dtypes import bfloat16
 from numbakern.base.errors import BackendWarning, CompileError, DeviceError
 from numbakern.base.options import options
@@ -41,6 +44,7 @@ __all__ = [
     "QuantizedArray",
     "__version__",
     "addmm",
+    "append_kv",
     "argmax",
     "argmin",
     "asarray",
@@ -81,14 +85,17 @@ __all__ = [
     "min",
     "normalize",
     "options",
+    "paged_attention",
     "parallel_for",
     "quantize",
     "recurrent_attention",
     "release_memory",
     "relu",
     "rms_norm",
+    "rope",
     "rwkv7",
     "rwkv8",
+    "scaled_dot_product_attention",
     "silu",
     "silu_and_mul",
     "softmax",
@@ -97,6 +104,7 @@ __all__ = [
     "take",
     "take_along_axis",
     "topk",
+    "varlen_attention",
     "where",
     "zeros",
 ]
