@@ -7,7 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from numbakern.base.dtypes import INT8, UINT8, DType
-from numbakern.compiler.language import Registers, Static, device, f32, i64, part, registers, reinterpret, u32, unrolled
+from numbakern.compiler.language import (
+    Registers,
+    Static,
+    device,
+    f32,
+    i64,
+    instruction,
+    part,
+    registers,
+    reinterpret,
+    u32,
+    unrolled,
+)
 from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import maximum, minimum
 from numbakern.ptx.bits import load_word
@@ -24,6 +36,7 @@ _INT8_BIAS = 128
 _LEAST_STEP, _BOOST = 2.0**-60, 2.0**90
 """A smaller step, with its values, is multiplied by the boost, so that no part of the division underflows."""
 _TINIEST = 2.0**-149
+_ones_if_positive = instruction("set.gt.u32.f32 $0, $1, 0f00000000;", "f", "r", pure=True)
 
 
 @dataclass(frozen=True)
@@ -65,8 +78,10 @@ class Runs(Static):
 def _divide(values: Registers, count: int, step: float) -> None:
     """In place, and correctly rounded. A step of 0 or NaN gives zeros."""
     if not step >= f32(_LEAST_STEP):
+        # With a choice in place of the mask, the assembler keeps two copies of the values, and spills.
+        kept = _ones_if_positive(step)
         for i in unrolled(count):
-            values[i] = exact.multiply(values[i], f32(_BOOST)) if step > f32(0) else f32(0)
+            values[i] = reinterpret(u32(reinterpret(exact.multiply(values[i], f32(_BOOST)), u32) & kept), f32)
         step = exact.multiply(step, f32(_BOOST)) if step > f32(0) else f32(1)
     reciprocal = exact.inverse(step)
     for i in unrolled(count):
@@ -77,11 +92,9 @@ def _divide(values: Registers, count: int, step: float) -> None:
 def _times_inverse(values: Registers, count: int, step: float) -> None:
     """In place, as GGUF does. A step whose inverse is not finite gives zeros."""
     reciprocal = exact.inverse(step)
-    if not exact.magnitude(reciprocal) < f32(math.inf):
-        fill(values, count, 0)
-        reciprocal = f32(0)
+    usable = exact.magnitude(reciprocal) < f32(math.inf)
     for i in unrolled(count):
-        values[i] = exact.multiply(values[i], reciprocal)
+        values[i] = exact.multiply(values[i], reciprocal) if usable else f32(0)
 
 
 @dataclass(frozen=True)
