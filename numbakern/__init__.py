@@ -26,6 +26,7 @@ from numbakern.inline.user_elementwise import elementwise
 from numbakern.nn.activations import gelu, gelu_and_mul, relu, silu, silu_and_mul
 from numbakern.nn.rows.op import layer_norm, log_softmax, normalize, rms_norm, softmax
 from numbakern.quantization.array import QuantizedArray
+from numbakern.quantization.files import load_quantized, save_quantized
 from numbakern.quantization.op import dequantize, quantize
 from numbakern.runtime.array import Array
 from numbakern.runtime.backends import backend, release_memory, synchronize
@@ -74,6 +75,7 @@ __all__ = [
     "linear",
     "linear_attention",
     "linear_recurrence",
+    "load_quantized",
     "log_softmax",
     "logcumsumexp",
     "mamba1_scan",
@@ -95,6 +97,7 @@ __all__ = [
     "rope",
     "rwkv7",
     "rwkv8",
+    "save_quantized",
     "scaled_dot_product_attention",
     "silu",
     "silu_and_mul",

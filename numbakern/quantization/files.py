@@ -1,0 +1,129 @@
+"""Quantized arrays in a safetensors file. docs/quantization.md defines the layout."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from numbakern.base.dtypes import FLOAT16, FLOAT32, INT8, UINT8, DType
+from numbakern.base.files import write_atomically
+from numbakern.call.view import Spec
+from numbakern.quantization.array import QuantizedArray
+from numbakern.quantization.formats import format_named
+from numbakern.quantization.scheme import Parts, Scheme, scheme_for
+
+VERSION = 1
+
+_VERSION_KEY, _ARRAYS_KEY = "numbakern.version", "numbakern.arrays"
+_FIELDS = ("format", "shape", "group_size", "symmetric")
+_DTYPE_NAMES = {FLOAT32: "F32", FLOAT16: "F16", INT8: "I8", UINT8: "U8"}
+
+
+def save_quantized(path: str | os.PathLike[str], arrays: Mapping[str, QuantizedArray]) -> None:
+    """Write `{name: q}` to a safetensors file. A reader, or a crash, sees either the old file or all of the new one."""
+    path = _as_path(path)
+    if not isinstance(arrays, Mapping):
+        raise TypeError(f"arrays is {type(arrays).__name__}; expected a dictionary from names to QuantizedArrays")
+    tensors, descriptions = {}, {}
+    for name, array in arrays.items():
+        if not isinstance(name, str):
+            raise TypeError(f"arrays has the key {name!r}; expected a string")
+        if not isinstance(array, QuantizedArray):
+            raise TypeError(f"arrays[{name!r}] is {type(array).__name__}; expected a QuantizedArray")
+        descriptions[name] = {field: getattr(array, field) for field in _FIELDS}
+        for part_name, part, spec in zip(Parts._fields, array.to_host()._parts, array._scheme.specs, strict=True):
+            if spec is not None:
+                tensors[f"{name}.{part_name}"] = np.asarray(part, spec.dtype, order="C").view(_stored(spec.dtype))
+    metadata = {_VERSION_KEY: str(VERSION), _ARRAYS_KEY: json.dumps(descriptions)}
+    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+
+
+def load_quantized(path: str | os.PathLike[str]) -> dict[str, QuantizedArray]:
+    """Read what `save_quantized` wrote, onto the host.
+
+    A file that is cut off, inconsistent or of a newer version raises `ValueError` before any array is allocated.
+    """
+    path = _as_path(path)
+    path.open("rb").close()  # for Python's own errors, which name the file
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            schemes = _schemes(file.metadata() or {})
+            _check_tensors(file, schemes)
+            return {name: _read(file, name, scheme) for name, scheme in schemes.items()}
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is cut off, damaged or not a safetensors file ({error})") from None
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be loaded: {error}") from None
+
+
+def _as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path is {type(path).__name__}; expected a string or a path")
+    return Path(path)
+
+
+def _stored(dtype: DType) -> DType:
+    """The 8-bit floats are stored as bytes, which every reader of safetensors knows."""
+    return dtype if dtype in _DTYPE_NAMES else UINT8
+
+
+def _schemes(metadata: dict[str, str]) -> dict[str, Scheme]:
+    version = metadata.get(_VERSION_KEY)
+    if version is None:
+        raise ValueError(f"its metadata has no {_VERSION_KEY}, so save_quantized did not write it")
+    if version != str(VERSION):
+        newer = version.isdecimal() and int(version) > VERSION
+        remedy = ", so it needs a newer numbakern" if newer else ""
+        raise ValueError(f"its format version is {version!r}; expected {VERSION}{remedy}")
+    try:
+        descriptions = json.loads(metadata.get(_ARRAYS_KEY, ""))
+    except (ValueError, RecursionError):
+        descriptions = None
+    if not isinstance(descriptions, dict):
+        raise ValueError(f"the {_ARRAYS_KEY} of its metadata is missing or damaged; expected a JSON object")
+    return {name: _scheme(name, description) for name, description in descriptions.items()}
+
+
+def _scheme(name: str, description: Any) -> Scheme:
+    if not isinstance(description, dict) or description.keys() != set(_FIELDS) or None in description.values():
+        raise ValueError(f"{name!r} is described as {description!r:.200}; expected its {', '.join(_FIELDS)}")
+    format, shape, group_size, symmetric = (description[field] for field in _FIELDS)
+    try:
+        if not isinstance(shape, list) or any(type(extent) is not int for extent in shape):
+            raise TypeError(f"shape is {shape!r:.200}; expected a list of integers")
+        return scheme_for(format_named(format, symmetric), tuple(shape), group_size, "the array")
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"in {name!r}, {error}") from None
+
+
+def _check_tensors(file: Any, schemes: dict[str, Scheme]) -> None:
+    """Compare the header with the descriptions. safetensors has compared it with the file's length."""
+    unclaimed = set(file.keys())
+    for name, scheme in schemes.items():
+        for key, spec in _tensors(name, scheme).items():
+            if spec is None:
+                continue
+            if key not in unclaimed:
+                raise ValueError(f"the tensor {key!r} is missing; expected it for {scheme}")
+            unclaimed.remove(key)
+            header = file.get_slice(key)
+            found = header.get_dtype(), tuple(header.get_shape())
+            wanted = _DTYPE_NAMES[_stored(spec.dtype)], spec.shape
+            if found != wanted:
+                raise ValueError(f"the tensor {key!r} has dtype and shape {found}; expected {wanted} for {scheme}")
+    if unclaimed:
+        raise ValueError(f"the tensor {min(unclaimed)!r} is part of no array that the metadata describes")
+
+
+def _tensors(name: str, scheme: Scheme) -> dict[str, Spec | None]:
+    return {f"{name}.{part}": spec for part, spec in scheme.specs._asdict().items()}
+
+
+def _read(file: Any, name: str, scheme: Scheme) -> QuantizedArray:
+    parts = (spec and file.get_tensor(key).view(spec.dtype) for key, spec in _tensors(name, scheme).items())
+    return QuantizedArray._assemble(scheme, Parts(*parts))
