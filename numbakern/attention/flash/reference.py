@@ -70,7 +70,7 @@ def _batched(
 def _attend(q: Floats, k: Floats, v: Floats, mask: Any, batch: int, rule: Rule, result: Floats, lse: Floats) -> None:
     """Fill in one sequence's result and lse. The arrays are (heads, tokens, size)."""
     (heads, queries, depth), (kv_heads, keys, _), (left, right) = q.shape, k.shape, rule.reach
-    if not keys:
+    if not (keys and heads):
         return
     k, v = k.astype(np.float64), v.astype(np.float64)
     step = max(_SCORES_AT_ONCE // max(heads * keys, 1), 1)

@@ -1,0 +1,99 @@
+"""Attention's forward pass and decoding, in bfloat16, beside PyTorch's fused back ends."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import numbakern as nk
+from numbakern.bench import State, Target, benchmark
+
+_TOKENS, _MODEL_WIDTH = 16384, 2048
+_HEADS, _KV_HEADS, _DEPTH, _PAGE_SIZE = 32, 8, 128, 16
+_CACHES = ["32x8192", "1x65536"]
+"""Sequences by keys."""
+_TOLERANCE = 5e-3
+"""About twice the RMS error of rounding the weights and the result to bfloat16."""
+_CHECKED_QUERIES = 16
+
+
+def _add_peers(state: State, q: nk.Array, k: nk.Array, v: nk.Array, *, causal: bool = False) -> None:
+    def on(backend: str) -> Callable[..., Any]:
+        def attend(torch: Any, q: Any, k: Any, v: Any) -> Any:
+            with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, backend)):
+                grouped = q.shape[1] != k.shape[1]
+                return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
+
+        return attend
+
+    state.torch_peer("cuDNN", on("CUDNN_ATTENTION"), q, k, v, tolerance=_TOLERANCE)
+    state.torch_peer("FlashAttention-2", on("FLASH_ATTENTION"), q, k, v)
+
+
+def _check_last_queries(state: State, q: nk.Array, k: nk.Array, v: nk.Array, *, causal: bool = False) -> None:
+    """Those of the last head of the last sequence, against float64 on the host."""
+    last = np.s_[-1:, -1:, -_CHECKED_QUERIES:]
+
+    def pair(result: Any) -> tuple[Any, Any]:
+        arrays = [nk.asnumpy(x).astype(np.float64) for x in (q[last], k[-1:, -1:], v[-1:, -1:])]
+        with nk.options(backend="numpy"):
+            want = nk.scaled_dot_product_attention(*arrays, causal=causal)
+        return result[last], want
+
+    state.check(pair, _TOLERANCE)
+
+
+def _prefill(state: State, shape: tuple[int, int, int, int], causal: bool) -> list[nk.Array]:
+    batch, heads, length, depth = shape
+    q, k, v = (state.normal(shape, nk.bfloat16) for _ in range(3))
+    state.flops = (2 if causal else 4) * batch * heads * length**2 * depth
+    state.bytes = 4 * q.nbytes
+    _add_peers(state, q, k, v, causal=causal)
+    _check_last_queries(state, q, k, v, causal=causal)
+    return [q, k, v]
+
+
+@benchmark(
+    axes={"head_size": [64, 128, 256], "length": [1024, 4096, 16384], "causal": [False, True]},
+    target=Target("Attention forward", floor=0.92, goal=1.1, worst=(0.75, 0.75)),
+)
+def forward(state: State) -> None:
+    depth, length, causal = state["head_size"], state["length"], state["causal"]
+    q, k, v = _prefill(state, (max(_TOKENS // length, 1), _MODEL_WIDTH // depth, length, depth), causal)
+    state.exec(lambda launch: nk.scaled_dot_product_attention(q, k, v, causal=causal))
+
+
+@benchmark(axes={"length": [131072]})
+def long_context(state: State) -> None:
+    """Four causal heads, whose scores alone would take 128 GiB."""
+    q, k, v = _prefill(state, (1, 4, state["length"], _DEPTH), causal=True)
+    state.exec(lambda launch: nk.scaled_dot_product_attention(q, k, v, causal=True), batched=False)
+
+
+def _decoding(state: State) -> list[nk.Array]:
+    batch, keys = state.extents()
+    q = state.normal((batch, _HEADS, 1, _DEPTH), nk.bfloat16)
+    k, v = (state.normal((batch, _KV_HEADS, keys, _DEPTH), nk.bfloat16) for _ in range(2))
+    state.bytes = 2 * q.nbytes + k.nbytes + v.nbytes
+    _add_peers(state, q, k, v)
+    _check_last_queries(state, q, k, v)
+    return [q, k, v]
+
+
+@benchmark(axes={"shape": _CACHES}, target=Target("Decode, dense", floor=0.9, goal=1.05))
+def decode(state: State) -> None:
+    q, k, v = _decoding(state)
+    state.exec(lambda launch: nk.scaled_dot_product_attention(q, k, v))
+
+
+@benchmark(axes={"shape": _CACHES}, target=Target("Decode, paged", floor=0.9, goal=1.05))
+def decode_paged(state: State) -> None:
+    """The pages are shuffled. The peers read the same keys from a dense cache."""
+    q, k, v = _decoding(state)
+    batch, keys = state.extents()
+    count = batch * keys // _PAGE_SIZE
+    table = nk.asarray(np.random.default_rng(0).permutation(count).astype(np.int32).reshape(batch, -1))
+    k_pages, v_pages = (nk.empty((count, _PAGE_SIZE, _KV_HEADS, _DEPTH), dtype=nk.bfloat16) for _ in range(2))
+    nk.append_kv(k_pages, v_pages, k, v, 0, page_table=table)
+    lengths = nk.asarray(np.full(batch, keys, np.int32))
+    state.exec(lambda launch: nk.paged_attention(q, k_pages, v_pages, table, lengths))
