@@ -61,7 +61,7 @@ def test_aligned_rows_of_every_team_size(backend, rng, name):
 @everywhere
 @pytest.mark.parametrize("name", ["layer_norm", "softmax"])
 def test_odd_and_tiny_widths(backend, rng, name):
-    for width in [1, 3, 31, 33, 257, 1025, 5001]:
+    for width in [1, 3, 31, 33, 255, 257, 1025, 5002, 50257]:
         check(name, random(rng, (7, width), np.float32))
 
 
@@ -118,7 +118,7 @@ def test_any_strides(backend, rng):
 
 
 @everywhere
-@pytest.mark.parametrize("width", [200, pytest.param(201, marks=exhaustive), pytest.param(300000, marks=exhaustive)])
+@pytest.mark.parametrize("width", [200, 301, *(pytest.param(n, marks=exhaustive) for n in (201, 50257, 300000))])
 def test_weight_bias_and_residual(backend, rng, width):
     x, residual = random(rng, (2, 3, 3, width), np.float16)
     weight, bias = random(rng, (2, width), np.float32)

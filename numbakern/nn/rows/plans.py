@@ -18,7 +18,7 @@ from numbakern.dispatch.kernel import Kernel
 SUMMARY_FIELDS = 4
 _HELD_BYTES = 128
 """Of values in a thread's registers: half of the 64 registers that a block of 1024 threads leaves to each."""
-_NARROW_RUNS = 8
+_NARROW_RUNS, _SHORTEST_RAGGED = 8, 256
 _PIECE_THREADS, _MERGE_THREADS, _MOST_CLUSTERED = 256, 256, 8
 _COLUMN_BYTES = 64
 """Of neighbouring columns that a warp reads together."""
@@ -47,7 +47,9 @@ class Features:
     bias: DType | None
     return_sum: bool
     run: int
-    """Elements in one access: 16 bytes of `x`, or 1 where rows are not aligned and contiguous."""
+    """Elements in one access: 16 bytes of `x`, or 1 where rows are not contiguous."""
+    ragged: bool
+    """Whether rows start or end between vectors. Then each thread may hold one more element, from either edge."""
     rank: int
 
     @property
@@ -55,10 +57,11 @@ class Features:
         return dtypes.computed_as(self.dtype)
 
     def most_threads(self, runs: int) -> int:
-        """A block of the largest size has too few registers for loads in flight that outgrow the values."""
+        """The largest block leaves 64 registers to each thread, which the hungrier variants would spill from."""
         loaded = sum(max(self.run * dtype.itemsize, 4) for dtype in (self.dtype, self.residual) if dtype is not None)
         held = self.run * self.computed.itemsize
-        roomy = runs * max(loaded, held) <= _HELD_BYTES and self.dtype != dtypes.FLOAT64
+        awkward = self.dtype == dtypes.FLOAT64 or self.run == 1 or (self.ragged and self.weight is not None)
+        roomy = runs * max(loaded, held) <= _HELD_BYTES and not awkward
         return MOST_THREADS if roomy else MOST_THREADS // 2
 
 
@@ -72,7 +75,7 @@ class Problem:
 
     @property
     def runs(self) -> int:
-        return self.width // self.features.run
+        return ceil_div(self.width, self.features.run)
 
     @property
     def most_runs(self) -> int:
@@ -94,7 +97,9 @@ class RowConfig:
 
     def teams(self, problem: Problem) -> TeamShape:
         least = 1 if self.pieces == 1 else LANES // problem.abreast + 1  # a piece's team must be a whole block
-        return TeamShape.of_at_least(max(ceil_div(problem.runs, self.runs * self.pieces), least), problem.abreast)
+        edges = 2 * (problem.features.run - 1) * problem.features.ragged
+        size = max(ceil_div(problem.runs, self.runs * self.pieces), least, edges)
+        return TeamShape.of_at_least(size, problem.abreast)
 
 
 @dataclass(frozen=True)
@@ -118,7 +123,7 @@ class _RowKernel(Kernel[Problem, RowConfig]):
         features, teams = problem.features, config.teams(problem)
         x, y, residual, total, weight, bias, floor = operands
         lines = [lines_argument(view, features.rank) for view in (x, y, residual)]
-        length = ceil_div(problem.runs, config.pieces) * features.run
+        length = min(ceil_div(problem.runs, config.pieces) * features.run, problem.width)
         pieces = ceil_div(problem.width, length)
         extent = (problem.rows, problem.width, pieces, length)
 
@@ -201,6 +206,13 @@ class TwoPasses(_RowKernel):
 KERNELS = (Registers(), Cluster(), TwoPasses())
 
 
+def _in_phase(first: View, second: View) -> bool:
+    """Whether each row is contiguous in both views, with the same elements on the boundaries of vectors."""
+    places = zip((first.offset, *first.strides), (second.offset, *second.strides), strict=True)
+    contiguous = first.unit_stride() and second.unit_stride() and first.itemsize == second.itemsize
+    return contiguous and all((one - other) % VECTOR_BYTES == 0 for one, other in places)
+
+
 def lower_rows(program: Program, formula: str, operands: Operands, axis: int = -1) -> None:
     """Record `formula` along `axis`. `y` and `total` are contiguous, and so are `weight` and `bias`."""
     x, y, residual, total, weight, bias, _ = operands
@@ -216,11 +228,12 @@ def lower_rows(program: Program, formula: str, operands: Operands, axis: int = -
 
     x, y, *added = as_lines(program, along(x), y.moveaxis(axis, -1), *([along(residual)] if residual else []))
     run = VECTOR_BYTES // x.itemsize
-    if not all(view.vectorizable(run) for view in (x, y, *added)):
-        run = 1
+    aligned = all(view.vectorizable(run) for view in (x, y, *added))
+    ragged = not aligned and y.shape[-1] >= _SHORTEST_RAGGED and all(_in_phase(view, y) for view in (x, *added))
+    run = run if aligned or ragged else 1
     residual = added[0] if added else None
     extras = [view.dtype if view else None for view in (residual, weight, bias)]
-    features = Features(formula, x.dtype, extras[0], extras[1], extras[2], total is not None, run, x.ndim - 1)
+    features = Features(formula, x.dtype, extras[0], extras[1], extras[2], total is not None, run, ragged, x.ndim - 1)
     abreast = min(next_power_of_two(columns), _COLUMN_BYTES // x.itemsize)
     problem = Problem(features, math.prod(x.shape[:-1]), x.shape[-1], abreast)
     program.dispatch(KERNELS, problem, operands._replace(x=x, y=y, residual=residual))

@@ -2,19 +2,32 @@
 
 from typing import Annotated, Any, NamedTuple
 
+import numpy as np
 from numba import cuda
 
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, device, i32, i64, part, registers, u32, unrolled
+from numbakern.compiler.language import Registers, device, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import F32, F64, I64, Address
 from numbakern.nn.rows.plans import Cluster, TwoPasses, Variant
 from numbakern.nn.rows.statistics import Extent, piece_length, statistic_for
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.opaque import settled
 from numbakern.ptx.sync import cluster_sync
-from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.elements import Elements
 from numbakern.tiles.order import offset_of
 from numbakern.tiles.teams import Teams, place, within_warp
+
+
+class Share(NamedTuple):
+    """A thread's part of a piece: every `team`-th of its runs, from number `member`, and an element at an edge."""
+
+    member: int
+    team: int
+    head: int
+    """Elements before the first run."""
+    runs: int
+    edge: int
 
 
 def build(variant: Variant) -> Any:
@@ -29,7 +42,8 @@ def build(variant: Variant) -> Any:
     residuals = Elements(features.residual if features.residual is not None else features.dtype, run, hints=hints)
     weights, biases = (Elements(features.dtype if dtype is None else dtype, run) for dtype in extras[1:])
     bounded = features.dtype == residuals.dtype == dtypes.FLOAT16
-    statistic = statistic_for(features.formula, features.computed, runs, run, bounded)
+    ragged, held = features.ragged, runs * run + features.ragged
+    statistic = statistic_for(features.formula, features.computed, held, run, bounded)
     real, axes = statistic.real, ("q",) * features.rank
     Real: Any = F64 if features.dtype == dtypes.FLOAT64 else F32
 
@@ -39,17 +53,74 @@ def build(variant: Variant) -> Any:
         step: I64
 
     @device
-    def run_step(elements: Elements, lines: Lines) -> int:
-        return elements.nbytes if vectorized else lines.step
+    def locate(lines: Lines, row: int, shape: tuple[int, ...], first: int) -> int:
+        return lines.address + offset_of(row, shape, lines.strides) + first * lines.step
 
     @device
-    def fetch(elements: Elements, words: Registers, start: int, step: int, member: int, size: int, last: int) -> None:
-        """Start all of a thread's loads. Past the piece's end, its last run is read again."""
+    def fetch(elements: Elements, words: Registers, start: int, step: int, share: Share, live: Registers) -> None:
+        """Start all of a thread's loads. Past the piece's end, an earlier run is read again."""
+        run_step = elements.nbytes if vectorized else step
+        address = start + share.head * elements.size + (share.member if live[0] else 0) * run_step
         for i in unrolled(runs):
             if elements.nbytes < 4:
                 words[i] = 0
-            index = i64(u32(min(i32(member + i * size), last)))
-            elements.fetch(part(words, i * elements.words), start + index * step)
+            if i > 0:
+                address = settled(address + (share.team * run_step if live[i] else 0))
+            elements.fetch(part(words, i * elements.words), address)
+
+    @device
+    def read(values: Registers, x: int, x_step: int, residual: int, step: int, share: Share, live: Registers) -> None:
+        """The thread's part of `x + residual`."""
+        words, added = registers(runs * xs.words, u32), registers(runs * residuals.words, u32)
+        if not ragged or share.runs > 0:
+            fetch(xs, words, x, x_step, share, live)
+            if has_residual:
+                fetch(residuals, added, residual, step, share, live)
+        if ragged:
+            edge = share.edge * xs.size if live[runs] else 0
+            values[runs * run] = xs.read(x + edge)
+            if has_residual:
+                values[runs * run] += real(residuals.read(residual + edge))
+        addends = registers(run, residuals.value)
+        for i in unrolled(runs):
+            xs.unpack(part(values, i * run), part(words, i * xs.words))
+            if has_residual:
+                residuals.unpack(addends, part(added, i * residuals.words))
+                for j in unrolled(run):
+                    values[i * run + j] += real(addends[j])
+
+    @device
+    def apply_affine(values: Registers, count: int, weight: int, bias: int, column: int) -> None:
+        """Beside a ragged row `weight` and `bias` are not aligned, so they are read singly."""
+        gains, shifts = registers(run, weights.value), registers(run, biases.value)
+        gains_at, shifts_at = weight + column * weights.size, bias + column * biases.size
+        if has_weight and not ragged:
+            weights.load(gains, gains_at)
+        if has_bias and not ragged:
+            biases.load(shifts, shifts_at)
+        for j in unrolled(count):
+            if has_weight:
+                values[j] *= real(weights.read(gains_at + j * weights.size) if ragged else gains[j])
+            if has_bias:
+                values[j] += real(biases.read(shifts_at + j * biases.size) if ragged else shifts[j])
+
+    @device
+    def write(
+        start: int, step: int, values: Registers, share: Share, live: Registers, final: bool, weight: int, bias: int
+    ) -> None:
+        """Store the thread's part of a result. Only the `final` one takes the weight and bias."""
+        column, run_step = share.head + share.member * run, xs.nbytes if vectorized else step
+        address = start + share.head * xs.size + share.member * run_step
+        for i in unrolled(runs):
+            address = settled(address + (share.team * run_step if i else 0))
+            if live[i]:
+                if final:
+                    apply_affine(part(values, i * run), run, weight, bias, i32(column + i * run * share.team))
+                xs.store(address, part(values, i * run))
+        if ragged and live[runs]:
+            if final:
+                apply_affine(part(values, runs * run), 1, weight, bias, share.edge)
+            xs.write(start + share.edge * xs.size, values[runs * run])
 
     @cuda.jit(launch_bounds=features.most_threads(runs))
     def normalize_rows(
@@ -72,37 +143,28 @@ def build(variant: Variant) -> Any:
         wanted = group * teams.per_block + team
         row, first = min(wanted, extent.rows - 1), piece * extent.length
         length = i32(piece_length(extent, piece)) if in_pieces else extent.length
-        count = divide(length, run)[0]
-        spare = i32(count - member)
+        source, target = locate(x, row, shape, first), locate(y, row, shape, first)
+        head = i32(min(divide(-source & xs.nbytes - 1, xs.size)[0], length)) if ragged else i32(0)
+        count = divide(length - head, run)[0]
+        share = Share(member, teams.size, head, count, i32(member if member < head else member + count * run))
+        live = registers(runs + 1, np.uint8)
+        for i in unrolled(runs):
+            live[i] = i32(i * teams.size) < i32(count - member)
+        live[runs] = share.edge < length
 
         # Read it, and add the residual.
-        words, added = registers(runs * xs.words, u32), registers(runs * residuals.words, u32)
-        start = x.address + offset_of(row, shape, x.strides) + first * x.step
-        fetch(xs, words, start, run_step(xs, x), member, teams.size, i32(count - 1))
-        if has_residual:
-            start = residual.address + offset_of(row, shape, residual.strides) + first * residual.step
-            fetch(residuals, added, start, run_step(residuals, residual), member, teams.size, i32(count - 1))
-        values, addends = registers(runs * run, real), registers(run, residuals.value)
-        for i in unrolled(runs):
-            xs.unpack(part(values, i * run), part(words, i * xs.words))
-            if has_residual:
-                residuals.unpack(addends, part(added, i * residuals.words))
-                for j in unrolled(run):
-                    values[i * run + j] += real(addends[j])
-        step = run_step(xs, y)
-        target, stride = offset_of(row, shape, y.strides) + first * y.step + member * step, teams.size * step
-        writable = spare if wanted < extent.rows and not (twice and merged == 0) else i32(0)
-        if return_sum:
-            for i in unrolled(runs):
-                if i32(i * teams.size) < writable:
-                    xs.store(total + target + i * stride, part(values, i * run))
-        if i32((runs - 1) * teams.size) >= spare:
-            for i in unrolled(runs):
-                if i32(i * teams.size) >= spare:
-                    fill(part(values, i * run), run, statistic.padding)
+        values = registers(held, real)
+        read(values, source, x.step, locate(residual, row, shape, first), residual.step, share, live)
+        if return_sum and wanted < extent.rows and not (twice and merged == 0):
+            write(total + (target - y.address), y.step, values, share, live, False, 0, 0)
+        if not live[runs - 1]:
+            for i in unrolled(runs * run):
+                values[i] = values[i] if live[i // run] else real(statistic.padding)
+        if ragged and not live[runs]:
+            values[runs * run] = statistic.padding
 
         # Measure the piece, and learn about the whole row.
-        own = statistic.measure(values, spare, length, teams, floor)
+        own = statistic.measure(values, live, length, teams, floor)
         whole = own
         if in_pieces:
             if summaries != 0 and member == 0 and wanted < extent.rows:
@@ -118,19 +180,7 @@ def build(variant: Variant) -> Any:
 
         # Write the results.
         statistic.finish(values, own, whole, extent.width, floor)
-        gains, shifts = registers(run, weights.value), registers(run, biases.value)
-        for i in unrolled(runs):
-            if i32(i * teams.size) < writable:
-                column = first + i64(u32((member + i * teams.size) * run))
-                if has_weight:
-                    weights.load(gains, weight + column * weights.size)
-                if has_bias:
-                    biases.load(shifts, bias + column * biases.size)
-                for j in unrolled(run):
-                    if has_weight:
-                        values[i * run + j] *= real(gains[j])
-                    if has_bias:
-                        values[i * run + j] += real(shifts[j])
-                xs.store(y.address + target + i * stride, part(values, i * run))
+        if wanted < extent.rows:
+            write(target, y.step, values, share, live, True, weight + first * weights.size, bias + first * biases.size)
 
     return normalize_rows

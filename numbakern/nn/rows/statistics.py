@@ -54,7 +54,8 @@ def piece_length(extent: Extent, piece: int) -> int:
 class _Statistic(Static):
     formula: str
     dtype: DType
-    runs: int
+    count: int
+    """Of the values in each thread."""
     run: int
 
     @property
@@ -110,14 +111,14 @@ class Exponentials(_Statistic):
     padding = -math.inf
 
     @device
-    def measure(self, values: Registers, spare: int, length: int, teams: Teams, floor: float) -> Summary:
+    def measure(self, values: Registers, live: Registers, length: int, teams: Teams, floor: float) -> Summary:
         peak = values[0]
-        for i in unrolled(self.runs * self.run - 1):
+        for i in unrolled(self.count - 1):
             peak = self._larger(peak, values[i + 1])
         peak = self._maximum.over(teams, peak, -math.inf, 0)
         base = self.real(0) if peak == self.real(-math.inf) else peak  # other pieces may have finite values
         total = self.real(0)
-        for i in unrolled(self.runs * self.run):
+        for i in unrolled(self.count):
             power = self._exp(values[i] - base)
             values[i] = values[i] - base if self._logarithm else power
             total += power
@@ -137,11 +138,11 @@ class Exponentials(_Statistic):
     def finish(self, values: Registers, own: Summary, whole: Summary, width: int, floor: float) -> None:
         if self._logarithm:
             shift = own.peak - whole.peak - math.log(whole.total)
-            for i in unrolled(self.runs * self.run):
+            for i in unrolled(self.count):
                 values[i] += shift
         else:
             gain = self._exp(own.peak - whole.peak) / whole.total
-            for i in unrolled(self.runs * self.run):
+            for i in unrolled(self.count):
                 values[i] *= gain
 
     @property
@@ -167,33 +168,30 @@ class Moments(_Statistic):
     padding = 0.0
 
     @device
-    def measure(self, values: Registers, spare: int, length: int, teams: Teams, floor: float) -> Summary:
-        """Run `i` of the values is padding unless `i * teams.size < spare`."""
+    def measure(self, values: Registers, live: Registers, length: int, teams: Teams, floor: float) -> Summary:
+        """`live` has a flag for each run of the values, which is 0 for padding."""
         unit, zero = self.real(1), self.real(0)
         if not self.bounded:
             peak = self._larger(floor, self._tiny)
-            for i in unrolled(self.runs * self.run):
+            for i in unrolled(self.count):
                 peak = self._larger(peak, abs(values[i]))
             peak = min(self._maximum.over(teams, peak, 0, 0), self._largest_unit)
             unit = reinterpret(self._bits(reinterpret(peak, self._bits) & self._exponent_mask), self.real)
         scale, total = self._inverse(unit), zero
         if not self._centred:
-            for i in unrolled(self.runs * self.run):
+            for i in unrolled(self.count):
                 values[i] *= scale
                 total += values[i] * values[i]
             return Summary(unit, self._sum.over(teams, total, 0, 1), zero, zero)
 
-        for i in unrolled(self.runs * self.run):
+        for i in unrolled(self.count):
             total += values[i] * scale
         centre = self._sum.over(teams, total, 0, 1) / self.real(length)
         deviations, squares = zero, zero
-        for i in unrolled(self.runs):
-            shift = centre if i * teams.size < spare else zero
-            for j in unrolled(self.run):
-                deviation = values[i * self.run + j] * scale - shift
-                values[i * self.run + j] = deviation
-                deviations += deviation
-                squares += deviation * deviation
+        for i in unrolled(self.count):
+            values[i] = values[i] * scale - (centre if live[i // self.run] else zero)
+            deviations += values[i]
+            squares += values[i] * values[i]
         return self._corrected(unit, centre, deviations, squares, length, teams)
 
     @device
@@ -233,7 +231,7 @@ class Moments(_Statistic):
             # Beside huge values `eps` underflows, yet it must still keep a constant row from 0 / 0.
             gain = self._rsqrt(self._tiny if variance < self._tiny and floor > self.real(0) else variance)
         shift = (own.centre * ratio - whole.centre) - whole.drift
-        for i in unrolled(self.runs * self.run):
+        for i in unrolled(self.count):
             values[i] = (values[i] * ratio + shift) * gain if self._centred else values[i] * (ratio * gain)
 
     @device
@@ -288,8 +286,8 @@ class Moments(_Statistic):
         return 1 / self._tiny
 
 
-def statistic_for(formula: str, dtype: DType, runs: int = 1, run: int = 1, bounded: bool = False) -> Any:
-    """For a thread that holds `runs` runs of `run` values of `dtype`, which is float32 or float64."""
+def statistic_for(formula: str, dtype: DType, count: int = 1, run: int = 1, bounded: bool = False) -> Any:
+    """For a thread that holds `count` values of float32 or float64, in runs of `run`."""
     if formula in ("softmax", "log_softmax"):
-        return Exponentials(formula, dtype, runs, run)
-    return Moments(formula, dtype, runs, run, bounded)
+        return Exponentials(formula, dtype, count, run)
+    return Moments(formula, dtype, count, run, bounded)
