@@ -33,3 +33,8 @@ def compiling_for(capability: tuple[int, int]) -> Iterator[None]:
         undo.callback(setattr, dispatcher, "get_current_device", dispatcher.get_current_device)
         dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
         yield
+
+
+def nvvm_version() -> str:
+    with compiling_for((0, 0)):
+        return "{}.{}".format(*nvvm.NVVM().get_version())

@@ -1,0 +1,51 @@
+# Each target sets up what it needs, in .venv. Use `make CUDA=cu12 ...` with a driver older than 580.
+PYTHON ?= python3
+CUDA ?= cu13
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-all test-gpu sanitize install-check lint format clean
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[$(CUDA),dev]"
+	touch $@
+
+demo: $(VENV)/.installed
+	$(BIN)/numbakern demo
+
+# The kernels run on the emulator, and on the GPU too where there is one.
+test: $(VENV)/.installed
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist loadfile
+
+test-all: $(VENV)/.installed
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto -m ""
+
+test-gpu: $(VENV)/.installed
+	$(BIN)/python -m pytest -q -n auto -m gpu
+
+# compute-sanitizer comes with the CUDA toolkit. TOOL may also be racecheck or synccheck.
+TOOL ?= memcheck
+sanitize: $(VENV)/.installed
+	compute-sanitizer --tool $(TOOL) --error-exitcode 1 --report-api-errors no --kernel-name regex=^nk_ \
+		$(BIN)/python -m pytest -q -m "gpu and not exhaustive" -k cuda
+
+# Builds the wheel, and runs the demo from it outside the checkout.
+install-check: $(VENV)/.installed
+	rm -rf build/install-check
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir build/install-check .
+	$(BIN)/python -m pip install --quiet --no-deps --target build/install-check/site build/install-check/*.whl
+	cd build/install-check/site && test -f numbakern/py.typed && $(abspath $(BIN))/python -m numbakern demo --size 256
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+clean:
+	rm -rf $(VENV) build dist .asv .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
