@@ -1,0 +1,104 @@
+"""The cubin cache never races and never goes stale."""
+
+import math
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import numbakern as nk
+from numbakern.base.functions import UserFunction
+from numbakern.base.launch import Binary, Resources
+from numbakern.compiler import cache, toolchain
+from tests.support.processes import ROOT, finish, run_python, start_python
+
+CALL = """
+import sys, numbakern as nk
+print(nk.asnumpy(nk.asarray([1, 2]).astype("f4")).tolist(), "numba" in sys.modules)
+"""
+EMULATOR = {"NUMBAKERN_BACKEND": "emulator:sm_80"}
+BINARY = Binary("kernel", "sm_80", ("q", "128s"), "text\n", b"\n\0cubin", Resources(32, 0, 0, 0, ("warning",)))
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBAKERN_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_racing_processes_and_then_a_warm_start_without_numba(folder):
+    racers = [start_python("-c", CALL, **EMULATOR) for _ in range(8)]
+    assert all(finish(racer).stdout.startswith("[1.0, 2.0]") for racer in racers)
+    assert len(list(cache.directory().iterdir())) == 1
+    assert run_python(CALL, **EMULATOR).stdout == "[1.0, 2.0] False\n"
+
+
+def test_an_edited_helper_is_compiled_again(folder, tmp_path):
+    shutil.copytree(ROOT / "numbakern", tmp_path / "numbakern")
+    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r})" + CALL
+    assert run_python(code, **EMULATOR).stdout == "[1.0, 2.0] True\n"
+    helper = tmp_path / "numbakern/tiles/elements.py"
+    helper.write_text(helper.read_text().replace("[i] = values[i].real", "[i] = -values[i].real"))
+    assert run_python(code, **EMULATOR).stdout == "[-1.0, -2.0] True\n"
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"", lambda data: data.replace(b"32", b"33")])
+def test_a_damaged_entry_is_made_again(folder, damage):
+    made = []
+
+    def fetch():
+        return cache.stored("identity", lambda: made.append(1) or BINARY)
+
+    fetch()
+    assert vars(fetch()) == vars(BINARY) and len(made) == 1
+    (entry,) = cache.entries()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert vars(fetch()) == vars(fetch()) == vars(BINARY) and len(made) == 2
+
+
+def test_other_tools_get_other_entries(folder, monkeypatch):
+    assert "numba_cuda-" in toolchain.fingerprint()
+    cache.stored("identity", lambda: BINARY)
+    monkeypatch.setattr(toolchain, "fingerprint", lambda: "newer")
+    cache.stored("identity", lambda: BINARY)
+    assert cache.clear() == 2 and not cache.entries()
+
+
+def test_a_folder_that_cannot_be_written_only_warns(folder):
+    folder.write_text("a file, which not even root can write into")
+    with pytest.warns(RuntimeWarning, match="NUMBAKERN_CACHE_DIR"):
+        assert cache.stored("identity", lambda: BINARY) is BINARY
+
+
+def test_threads_make_their_first_calls_at_once():
+    def work(value):
+        with nk.options(backend="emulator:sm_89"):
+            return nk.asnumpy(nk.asarray(np.full(40, value, np.int16)).astype(np.uint32)).tolist() == [value] * 40
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, range(8)))
+
+
+def test_a_function_is_known_by_all_that_it_reads():
+    def digest(source="lambda x: helper(x) * scale + table[0]", **changes):
+        scope = {"math": math, "scale": 2.0, "table": np.arange(2000.0), "inner": 1} | changes
+        exec("def helper(x): return math.exp(x) + inner", scope)
+        return UserFunction("f", eval(source, scope)).digest
+
+    table = np.arange(2000.0)
+    table[1000] = 0
+    others = [digest(scale=2), digest(scale=np.float32(2)), digest(inner=2), digest(table=table), digest("lambda x: x")]
+    assert digest() == digest() and len({digest(), *others}) == 6
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "cause"),
+    [
+        ("import cuda.pathfinder as p; p.find_nvidia_binary_utility = lambda name: None", "ptxas, was not found"),
+        ("from numba.cuda.cudadrv import nvvm\ndef fail(name): raise OSError(name)\nnvvm.open_cudalib = fail", "NVVM"),
+    ],
+)
+def test_a_missing_tool_names_the_remedy(folder, sabotage, cause):
+    last = run_python(sabotage + CALL, check=False, **EMULATOR).stderr.splitlines()[-1]
+    assert "DeviceError" in last and cause in last and "cu13" in last
