@@ -25,7 +25,7 @@ def powers_of_two(first: int, last: int, step: int = 1) -> tuple[int, ...]:
 
 
 def as_axis(name: str, given: Iterable[Any]) -> tuple[Value, ...]:
-    """Distinct values of one type: integers, floats or strings."""
+    """Distinct values of one type: integers, floats, strings or booleans."""
     if not isinstance(name, str) or not name.isidentifier():
         raise ValueError(f"an axis is called {name!r}; expected an identifier")
     if isinstance(given, str) or not isinstance(given, Iterable):
@@ -34,8 +34,8 @@ def as_axis(name: str, given: Iterable[Any]) -> tuple[Value, ...]:
     kinds = {type(value) for value in values}
     if kinds == {int, float}:
         values = [float(value) for value in values]
-    elif kinds not in ({int}, {float}, {str}):
-        raise TypeError(f"axis {name} is {values!r}; expected one or more integers, floats or strings, of one type")
+    elif kinds not in ({int}, {float}, {str}, {bool}):
+        raise TypeError(f"axis {name} is {values!r}; expected one or more integers, floats, strings or booleans")
     if float in kinds and not all(map(math.isfinite, values)):
         raise ValueError(f"axis {name} is {values!r}; expected finite numbers")
     return tuple(dict.fromkeys(values))
@@ -70,6 +70,8 @@ class Override(NamedTuple):
 
 
 def _expand(piece: str, kind: type) -> list[Any]:
+    if kind is bool:
+        return [bool(("false", "true").index(piece.lower()))]
     if kind is str or ":" not in piece:
         return [kind(piece)]
     first, last, step = map(kind, piece.split(":") + ["1"] * (piece.count(":") == 1))

@@ -68,7 +68,7 @@ def test_bad_overrides(text, message):
         catalogue.select([sweep], overrides=[Override.parse(text)])
 
 
-@pytest.mark.parametrize("values", [[], "abc", [1, "a"], [None], [True], 4])
+@pytest.mark.parametrize("values", [[], "abc", [1, "a"], [None], [True, 2], 4])
 def test_bad_axes(values):
     with pytest.raises(TypeError, match="axis n is"):
         benchmark(axes={"n": values})
