@@ -4,7 +4,7 @@ CUDA ?= cu13
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-gpu sanitize install-check lint format clean
+.PHONY: demo test test-all test-gpu sanitize install-check asv-quick lint format clean
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -36,6 +36,13 @@ install-check: $(VENV)/.installed
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir build/install-check .
 	$(BIN)/python -m pip install --quiet --no-deps --target build/install-check/site build/install-check/*.whl
 	cd build/install-check/site && test -f numbakern/py.typed && $(abspath $(BIN))/python -m numbakern demo --size 256
+
+# A sample of each part of the asv suite, run once and not saved. asv keeps its file about the machine in HOME.
+asv-quick: $(VENV)/.installed
+	mkdir -p .asv/home
+	HOME=$(CURDIR)/.asv/home $(BIN)/python -m asv machine --yes > /dev/null
+	HOME=$(CURDIR)/.asv/home ASV_PYTHONPATH=$(CURDIR) $(BIN)/python -m asv run --environment existing:same \
+		--quick --dry-run --show-stderr --bench 'startup|gpu.gemm_int8|kernels.*gemm.dense.gemv'
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
