@@ -84,7 +84,7 @@ def _bound(owner: Static, method: Any) -> Primitive:
 @register_rewrite("before-inference")
 class _FoldConstants(Rewrite):
     def __init__(self, state: Any) -> None:
-        self.arguments = state.args
+        self.arguments = state.args or ()  # None for a nested function that Numba is about to inline
         self.done = False
 
     def match(self, function: Any, block: Any, typemap: Any, calltypes: Any) -> bool:
@@ -112,7 +112,7 @@ class _FoldConstants(Rewrite):
             return node.value
         if isinstance(node, ir.Var):
             return known.get(node.name, NotImplemented)
-        if isinstance(node, ir.Arg) and isinstance(self.arguments[node.index], _StaticType):
+        if isinstance(node, ir.Arg) and self.arguments and isinstance(self.arguments[node.index], _StaticType):
             return self.arguments[node.index].value
         if isinstance(node, ir.Expr):
             values = [known.get(variable.name, NotImplemented) for variable in node.list_vars()]
