@@ -42,7 +42,8 @@ _APPROXIMATE: dict[str, Function] = {
     "rcp.approx": np.reciprocal,
     "sqrt.approx": np.sqrt,
     "div.full": np.divide,
-    "div.approx": lambda a, b: a * rounding.flush(np.reciprocal(b)),
+    # A huge divisor's reciprocal is flushed. A subnormal one is scaled first, so its own does not overflow.
+    "div.approx": lambda a, b: np.where(abs(b) > 2.0**126, a * np.copysign(0, b), a / b),
 }
 
 
