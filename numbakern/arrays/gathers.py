@@ -125,7 +125,8 @@ def _check_take(x: View, *indices: View, axes: Shape | None, place: int, lengths
 def _take_on_host(x: NDArray[Any], *indices: NDArray[Any], axes: Shape | None, place: int, lengths: Shape) -> Any:
     front = x.reshape(-1) if axes is None else np.moveaxis(x, axes, range(len(axes)))
     count = max(array.ndim for array in indices)
-    return np.moveaxis(front[(*indices, ...)], range(count), range(place, place + count))
+    key: Any = (*indices, ...)
+    return np.moveaxis(front[key], range(count), range(place, place + count))
 
 
 def _lower_take(

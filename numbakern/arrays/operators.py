@@ -156,8 +156,8 @@ def _install() -> None:
         register(**_binary_methods(name, UFUNCS[ufunc]))
     register(**{f"__{name}__": _comparison_method(UFUNCS[ufunc]) for name, ufunc in _COMPARISONS.items()})
     register(**{f"__{name}__": _unary_method(UFUNCS[ufunc]) for name, ufunc in _UNARY.items()})
-    for ufunc, op in UFUNCS.items():
-        implements(ufunc, op)
+    for function, op in UFUNCS.items():
+        implements(function, op)
     implements(np.where, where)
 
 

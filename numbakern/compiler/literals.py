@@ -2,6 +2,8 @@
 
 A value is weak if it comes only from Python numbers. Where one meets a value that is not, in an operator or in a
 call of `min`, `max` or a `math` function, a rewrite first casts it to that value's precision.
+
+The rewrite also makes a complex divisor of zero NaN. Numba would raise, which ends a thread with its work undone.
 """
 
 import collections
@@ -9,12 +11,13 @@ import operator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 from numba.cuda import types
 from numba.cuda.core import ir
 from numba.cuda.core.rewrites import Rewrite, register_rewrite
 
 from numbakern.compiler.language import device
-from numbakern.compiler.primitive import Primitive
+from numbakern.compiler.primitive import Primitive, Site
 
 _MARK = "numbakern has weak literals here"
 _NUMBERS = (int, float, complex)
@@ -37,9 +40,40 @@ def _matched_type(weak: Any, other: Any) -> Any:
 _match = Primitive("match", _matched_type, lambda site: site.cast(0, _matched_type(*site.types)))
 
 
+def _emit_divisor(site: Site) -> Any:
+    kind, (value,), builder = site.types[0], site.values, site.builder
+    if not isinstance(kind, types.Complex):
+        return value
+    not_a_number = site.context.get_constant_generic(builder, kind, complex("nan"))
+    return builder.select(site.context.is_true(builder, kind, value), value, not_a_number)
+
+
+_divisor = Primitive("divisor", types.unliteral, _emit_divisor)
+
+
+def _call(function: Any, block: Any, primitive: Primitive, operands: list[Any], place: Any) -> list[Any]:
+    """The statements of a call. The last one's target is its result."""
+    callee, result = (block.scope.redefine(f"${primitive.name}", place) for _ in range(2))
+    steps = [
+        ir.Assign(ir.Global(primitive.name, primitive, place), callee, place),
+        ir.Assign(ir.Expr.call(callee, operands, (), place), result, place),
+    ]
+    function._definitions.update({step.target.name: [step.value] for step in steps})
+    return steps
+
+
+def _guards(function: Any, block: Any, step: Any) -> list[Any]:
+    node = step.value if isinstance(step, ir.Assign) else None
+    if not (isinstance(node, ir.Expr) and node.op in _OPERATORS and node.fn in (operator.truediv, operator.itruediv)):
+        return []
+    steps = _call(function, block, _divisor, [node.rhs], step.loc)
+    node.rhs = steps[-1].target
+    return steps
+
+
 def _keeps_weakness(callee: Any) -> bool:
     in_math = isinstance(callee, BuiltinFunctionType) and callee.__module__ == "math" and callee.__name__ != "ldexp"
-    return in_math or callee is min or callee is max or callee is abs
+    return in_math or isinstance(callee, np.ufunc) or callee is min or callee is max or callee is abs
 
 
 @register_rewrite("before-inference")
@@ -57,6 +91,8 @@ class _WeakenLiterals(Rewrite):
                     self.definitions[step.target.name].append(step.value)
             for each in function.blocks.values():
                 each.body = [new for step in each.body for new in (*self._casts(function, each, step), step)]
+            for each in function.blocks.values():
+                each.body = [new for step in each.body for new in (*_guards(function, each, step), step)]
         return False
 
     def _constant(self, node: Any) -> Any:
@@ -98,12 +134,8 @@ class _WeakenLiterals(Rewrite):
             return []  # Numba multiplies it out, in the base's type
         strong, casts = operands[weak.index(False)], []
         for index in (index for index, flag in enumerate(weak) if flag):
-            callee, cast = (block.scope.redefine("$weak", step.loc) for _ in range(2))
-            casts.append(ir.Assign(ir.Global("match", _match, step.loc), callee, step.loc))
-            casts.append(ir.Assign(ir.Expr.call(callee, [operands[index], strong], (), step.loc), cast, step.loc))
-            operands[index] = cast
-        for cast in casts:
-            function._definitions[cast.target.name] = [cast.value]
+            casts += _call(function, block, _match, [operands[index], strong], step.loc)
+            operands[index] = casts[-1].target
         if node.op == "call":
             node.args = operands
         else:

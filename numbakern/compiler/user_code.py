@@ -1,14 +1,17 @@
 """Compiling users' own Python: the types of its arguments and results."""
 
 import contextlib
+import dis
+import linecache
 import traceback
 from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numba.core.errors import NumbaError
 from numba.cuda import types
+from numba.cuda.core.ir import Loc
 from numba.cuda.np import numpy_support
 
 from numbakern.base import dtypes
@@ -22,6 +25,7 @@ from numbakern.compiler.frontend import compile_typed
 from numbakern.compiler.halves import StoredHalf
 from numbakern.compiler.kinds import ArrayKind, TupleKind, parameter_codes
 from numbakern.compiler.literals import with_weak_literals
+from numbakern.compiler.numpy_scalars import compilable
 from numbakern.compiler.startup import compiling_for
 
 
@@ -31,11 +35,36 @@ def _located_errors() -> Iterator[None]:
     with short_errors():
         try:
             yield
-        except NumbaError as error:
+        except (CompileError, DeviceError):
+            raise
+        except Exception as error:  # what Numba lacks may fail as any kind of error
             workers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
-            places = [worker.loc for worker in reversed(workers) if getattr(worker, "loc", None)]
+            places = [worker.loc for worker in reversed(workers) if isinstance(getattr(worker, "loc", None), Loc)]
+            if not places:
+                raise
             lines = [f'File "{place.filename}", line {place.line}' for place in places]
-            raise NumbaError("\n".join([str(error), *lines])) from error
+            raise NumbaError(
+                "\n".join([str(error) if isinstance(error, NumbaError) else f"Numba lacks this ({error!r})", *lines])
+            ) from error
+
+
+def _refusal(function: FunctionType, line: int, cause: str) -> CompileError:
+    file = function.__code__.co_filename
+    text = linecache.getline(file, line).strip()
+    return CompileError(f'This cannot be compiled for the GPU:\n  File "{file}", line {line}\n    {text}\n{cause}')
+
+
+def _without_raising(function: FunctionType) -> Any:
+    for step in dis.get_instructions(function):
+        if step.opname == "RAISE_VARARGS":
+            line = (step.positions and step.positions.lineno) or function.__code__.co_firstlineno
+            raise _refusal(function, line, "A GPU cannot report `raise` or `assert`. Return or store a flag instead.")
+    return with_weak_literals(function)
+
+
+def scalar_function(function: UserFunction) -> Any:
+    """The device function for `elementwise` or `parallel_for`: typed as in NumPy, and sure to run to its end."""
+    return function.rebuilt(_without_raising, compilable)
 
 
 def numba_type(kind: Any) -> Any:
@@ -61,7 +90,7 @@ def returned_dtypes(function: UserFunction, given: Sequence[DType]) -> tuple[DTy
     arguments = tuple(map(numba_type, given))
     try:
         with compiling_for(T4.capability), _located_errors():
-            returned = function.rebuilt(with_weak_literals).compile_device(arguments).signature.return_type
+            returned = scalar_function(function).compile_device(arguments).signature.return_type
     except DeviceError:  # the `numpy` back end needs no CUDA compiler, and Numba's own for the host infers alike
         import numba
 
@@ -72,11 +101,8 @@ def returned_dtypes(function: UserFunction, given: Sequence[DType]) -> tuple[DTy
     items = [types.unliteral(item) for item in (returned if isinstance(returned, types.BaseTuple) else [returned])]
     single = isinstance(returned, types.BaseTuple) and len(items) < 2
     if single or not all(isinstance(item, types.Number | types.Boolean) for item in items):
-        code = function.function.__code__
-        raise CompileError(
-            f'This cannot be compiled for the GPU:\n  File "{code.co_filename}", line {code.co_firstlineno}\n'
-            f"{function.name} returns {returned}; expected a number, or a tuple of two or more, on every path"
-        )
+        cause = f"{function.name} returns {returned}; expected a number, or a tuple of two or more, on every path"
+        raise _refusal(function.function, function.function.__code__.co_firstlineno, cause)
     return tuple(np.dtype(item.name) for item in items)
 
 

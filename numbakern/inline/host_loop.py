@@ -51,5 +51,5 @@ def run_on_host(count: int, function: UserFunction, values: Sequence[Any], names
     arguments = list(map(_on_host, names, values))
     body = function.rebuilt(lambda plain: plain, _stand_in)
     with np.errstate(all="ignore"):
-        for index in range(count):
+        for index in map(np.int64, range(count)):
             body(index, *arguments)

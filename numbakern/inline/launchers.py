@@ -28,6 +28,7 @@ from numbakern.inline.user_elementwise import BUILDER
 _WARP = 32
 _MOST_BLOCKS, _MOST_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
 _BLOCK_THREADS, _BLOCK_REGISTERS, _REGISTER_GRAIN = 1024, 1 << 16, 8
+_LAUNCH_DEFAULTS: tuple[Any, ...] = (None, 0)  # the stream, and the shared memory
 
 _binaries: Recent[tuple[Any, ...], Binary] = Recent(512)
 
@@ -74,7 +75,7 @@ class Launchable(ABC):
     def __getitem__(self, shape: tuple[Any, ...]) -> Callable[..., None]:
         if not isinstance(shape, tuple) or not 2 <= len(shape) <= 4:
             raise TypeError(f"the launch is [{shape!r}]; expected [grid, block] or [grid, block, stream, shared_bytes]")
-        grid, block, default_stream, shared = (*shape, *(None, 0)[len(shape) - 2 :])
+        grid, block, default_stream, shared = shape + _LAUNCH_DEFAULTS[len(shape) - 2 :]
         geometry = _geometry(
             tuple(grid) if type(grid) is list else grid, tuple(block) if type(block) is list else block, shared
         )

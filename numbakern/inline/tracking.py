@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.base.functions import UserFunction, _captured, _from_library, _globals, _members, _unwrap
+from numbakern.base.functions import UserFunction, _captured, _from_library, _names, _unwrap
 from numbakern.base.recent import Recent
 
 
@@ -31,10 +31,12 @@ class _Watch:
                 self._visit(item, callers)
         elif isinstance(value, FunctionType | ModuleType) and not _from_library(value) and value not in callers:
             if isinstance(value, ModuleType):
-                scope, named, cells = vars(value), list(_members(value, callers)), []
+                reader = next(caller for caller in reversed(callers) if isinstance(caller, FunctionType))
+                scope, names, cells = vars(value), tuple(_names(reader.__code__)[1]), []
             else:
-                scope, named = value.__globals__, list(_globals(value))
+                scope, names = value.__globals__, _names(value.__code__)[0]
                 cells = list(zip(value.__closure__ or (), _captured(value), strict=True))
+            named = [(name, scope.get(name)) for name in names]  # one that is missing may be defined later
             self.names += [(scope, name, item) for name, item in named]
             self.cells += cells
             for _, item in (*named, *cells):

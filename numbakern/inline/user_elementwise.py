@@ -81,9 +81,11 @@ def _make_op(function: UserFunction, operands: tuple[str, ...], results: tuple[D
     def reference(*arrays: Any) -> Any:
         found = returned[tuple(array.dtype for array in arrays)]
         values = op.operation.on_host(*arrays, results=len(found))
-        if len(found) == 1:
-            return np.asarray(values, found[0])
-        return tuple(np.asarray(value, dtype) for value, dtype in zip(values, found, strict=True))
+        objects = [np.asarray(value, object) for value in (values if len(found) > 1 else (values,))]
+        if any(item is None for array in objects for item in array.flat):  # as a stub of `numba.cuda` returns
+            raise TypeError(f"{op.name} calls a function that only a GPU has; expected those of `math` or NumPy")
+        typed = tuple(array.astype(dtype) for array, dtype in zip(objects, found, strict=True))
+        return typed if len(found) > 1 else typed[0]
 
     op: Any = Elementwise(function.name, operands, resolve, reference, BUILDER, function)
     return op

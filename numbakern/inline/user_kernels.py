@@ -10,20 +10,19 @@ from numbakern.base.functions import UserFunction
 from numbakern.base.launch import Binary
 from numbakern.compiler.kinds import TupleKind
 from numbakern.compiler.language import device, i64
-from numbakern.compiler.literals import with_weak_literals
-from numbakern.compiler.user_code import compile_for_kinds
+from numbakern.compiler.user_code import compile_for_kinds, scalar_function
 from numbakern.inline.elementwise_kernel import elementwise_kernel
 from numbakern.inline.plans import THREADS, ElementwiseConfig
 
 
 def build(config: ElementwiseConfig) -> Any:
     assert isinstance(config.operation, UserFunction)
-    return elementwise_kernel(config, config.operation.rebuilt(with_weak_literals))
+    return elementwise_kernel(config, scalar_function(config.operation))
 
 
 def compile_loop(function: UserFunction, kinds: Sequence[Any], architecture: str) -> Binary:
     """The kernel of `parallel_for`. The first of `kinds` is that of the count."""
-    body = function.rebuilt(with_weak_literals)
+    body = scalar_function(function)
 
     @cuda.jit(launch_bounds=THREADS)
     def parallel_for(count: int, arguments: tuple[Any, ...]) -> None:

@@ -94,6 +94,23 @@ def test_helpers_and_half_types(backend, rng):
     assert_close(got, x * x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))), 4e-3)
 
 
+@everywhere
+def test_numpy_functions_and_nested_ones(backend):
+    def mixed(x):
+        def shifted(y):
+            return y + 0.5
+
+        return np.where(x > 1, np.sqrt(np.abs(x)), np.clip(np.sign(x) * np.square(shifted(x)), -1, 1))
+
+    assert_same(nk.elementwise(mixed)(np.array([-3, 0, 0.25, 9], "f4")), np.array([-1, 0, 0.5625, 3], "f4"))
+
+
+def test_a_complex_zero_divisor_spoils_only_its_own_element(backend):
+    out = nk.zeros(2, "c8")
+    got = nk.asnumpy(nk.elementwise(lambda z: 1 / z)(np.array([0, 2j], "c8"), out=out))
+    assert np.isnan(got[0]) and got[1] == -0.5j
+
+
 def test_literals_do_not_bring_in_float64():
     (binary,) = compiled(hardware.H100, gelu, np.empty(1000, "f4"))
     assert not float64_arithmetic(binary)
@@ -129,11 +146,38 @@ def test_errors_point_at_the_line(backend):
     assert len(str(caught.value).splitlines()) <= 5
     with pytest.raises(nk.CompileError, match="expected a number"):
         nk.elementwise(lambda x: x if x > 0 else None)([1.0])
+
+    def strict(x):
+        if x < 0:
+            raise ValueError
+        return x
+
+    with pytest.raises(nk.CompileError, match="raise ValueError\nA GPU cannot report"):
+        nk.elementwise(lambda x: strict(x))([1.0])
+
+    def guarded(x):
+        try:
+            return 1 / x
+        except Exception:
+            return 0
+
+    with pytest.raises(nk.CompileError, match="Numba lacks this"):
+        nk.elementwise(guarded)([1.0])
     table = nk.zeros(3)
     with pytest.raises(TypeError, match="expected it as an argument"):
         nk.elementwise(lambda x: x + table[0])([1.0])
     with pytest.raises(TypeError, match="plain parameters"):
         nk.elementwise(lambda *x: 0)
+
+
+@pytest.mark.targets("numpy", gpu=False)
+def test_a_name_that_is_defined_after_a_failed_call(backend, monkeypatch):
+    op = nk.elementwise(lambda x: x * LATER)  # noqa: F821
+    with pytest.raises(nk.CompileError, match="LATER"):
+        op([1])
+    for value in (2, 0.5):
+        monkeypatch.setitem(globals(), "LATER", value)
+        assert op([1])[0] == value
 
 
 def test_types_are_inferred_with_no_cuda_compiler(monkeypatch):

@@ -1,0 +1,69 @@
+"""Operators, gathers and a user's own function, against the rate of a copy. A shape is rows x width."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import numbakern as nk
+from numbakern.bench import State, benchmark
+
+LARGE = "16384x8192"
+_HALF_ERROR = 4e-3
+_LAST_ROWS = slice(-4, None)
+
+
+def _last_rows(x: nk.Array) -> Any:
+    return nk.asnumpy(x if x.ndim == 1 else x[_LAST_ROWS]).astype(np.float64)
+
+
+def _elementwise(state: State, op: Callable[..., Any], eager: Callable[..., Any], *arrays: nk.Array) -> None:
+    def pair(result: nk.Array) -> tuple[Any, Any]:
+        with nk.options(backend="numpy"):
+            return result[_LAST_ROWS], op(*map(_last_rows, arrays))
+
+    state.bytes = arrays[0].nbytes + sum(x.nbytes for x in arrays)
+    state.copy_peer()
+    state.torch_peer("PyTorch", eager, *arrays, counts=False)
+    state.check(pair, _HALF_ERROR)
+    state.exec(lambda launch: op(*arrays))
+
+
+@benchmark(axes={"shape": [LARGE], "other": ["matrix", "row", "column"]})
+def add(state: State) -> None:
+    rows, width = state.extents()
+    other = {"matrix": (rows, width), "row": (width,), "column": (rows, 1)}[state["other"]]
+    arrays = state.normal((rows, width), nk.bfloat16), state.normal(other, nk.bfloat16)
+    _elementwise(state, lambda x, y: x + y, lambda torch, x, y: x + y, *arrays)
+
+
+@nk.elementwise
+def _gated(x: float, gate: float) -> float:
+    return 0.5 * x * math.tanh(gate) + 1
+
+
+@benchmark(axes={"shape": [LARGE]})
+def own_function(state: State) -> None:
+    arrays = [state.normal(state.extents(), nk.bfloat16) for _ in range(2)]
+    _elementwise(state, _gated, lambda torch, x, gate: 0.5 * x * gate.tanh() + 1, *arrays)
+
+
+@benchmark(axes={"shape": [LARGE]})
+def take_rows(state: State) -> None:
+    table = state.normal(state.extents(), nk.bfloat16)
+    order = np.random.default_rng(0).permutation(len(table))
+    indices = nk.asarray(order)
+    state.bytes = 2 * table.nbytes
+    state.copy_peer()
+    state.torch_peer("PyTorch", lambda torch, table, indices: table[indices], table, indices, counts=False)
+    state.check(lambda rows: (rows[-1], nk.asnumpy(table[int(order[-1])])), tolerance=0)
+    state.exec(lambda launch: table[indices])
+
+
+@benchmark(axes={"shape": ["32x32"]})
+def host_time(state: State) -> None:
+    x, y = (state.normal(state.extents(), np.float32) for _ in range(2))
+    state.torch_peer("PyTorch", lambda torch, x, y: x + y, x, y)
+    state.check(lambda total: (total, nk.asnumpy(x) + nk.asnumpy(y)), tolerance=0)
+    state.exec(lambda launch: x + y, mode="host")
