@@ -20,7 +20,7 @@ from numbakern.base.errors import CompileError, DeviceError
 from numbakern.base.functions import UserFunction
 from numbakern.base.hardware import T4
 from numbakern.base.launch import Binary
-from numbakern.compiler.diagnostics import short_errors
+from numbakern.compiler.diagnostics import _ERRORS, short_errors
 from numbakern.compiler.frontend import compile_typed
 from numbakern.compiler.halves import StoredHalf
 from numbakern.compiler.kinds import ArrayKind, TupleKind, parameter_codes
@@ -38,14 +38,13 @@ def _located_errors() -> Iterator[None]:
         except (CompileError, DeviceError):
             raise
         except Exception as error:  # what Numba lacks may fail as any kind of error
-            workers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
-            places = [worker.loc for worker in reversed(workers) if isinstance(getattr(worker, "loc", None), Loc)]
-            if not places:
+            frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
+            found = [getattr(names.get(name), "loc", None) for names in reversed(frames) for name in ("inst", "self")]
+            lines = [f'File "{place.filename}", line {place.line}' for place in found if isinstance(place, Loc)]
+            if not lines:
                 raise
-            lines = [f'File "{place.filename}", line {place.line}' for place in places]
-            raise NumbaError(
-                "\n".join([str(error) if isinstance(error, NumbaError) else f"Numba lacks this ({error!r})", *lines])
-            ) from error
+            cause = str(error) if isinstance(error, _ERRORS) else f"Numba lacks this ({error!r})"
+            raise NumbaError("\n".join([cause, *lines])) from error
 
 
 def _refusal(function: FunctionType, line: int, cause: str) -> CompileError:
