@@ -109,7 +109,7 @@ class Encoder(Static):
         rule = self.decoding.format.rule or ""
         if rule == "mean":
             return _to_sign if self.decoding.format.bits == 1 else _to_ternary
-        return _GGUF.get(rule, _to_integer if self._integers else _to_quotient)
+        return _SPECIAL.get(rule, _to_integer if self._integers else _to_quotient)
 
     @device
     def store(self, values: Registers, to: Source, row: int, column: int) -> None:
@@ -177,6 +177,17 @@ def _to_quotient(encoder: Encoder, values: Registers, count: int, step: float, o
 
 
 @device
+def _to_saturated(
+    encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float
+) -> None:
+    """A fixed step says nothing of the values, so they are cut to a size whose division cannot overflow."""
+    least = exact.multiply(step, f32(-2 * encoder.format.largest))
+    for i in unrolled(count):
+        values[i] = exact.negate(exact.maximum_or_nan(exact.negate(exact.maximum_or_nan(values[i], least)), least))
+    _divide(values, count, step)
+
+
+@device
 def _to_integer(encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float) -> None:
     _divide(values, count, step)
     for i in unrolled(count):
@@ -222,4 +233,4 @@ def _to_gguf_4(encoder: Encoder, values: Registers, count: int, step: float, off
         values[i] = minimum(code, f32(_ZERO + encoder.largest_code))
 
 
-_GGUF = {"gguf absmax": _to_gguf_8, "gguf extreme": _to_gguf_4, "gguf range": _to_gguf_4}
+_SPECIAL = {"fixed": _to_saturated, "gguf absmax": _to_gguf_8, "gguf extreme": _to_gguf_4, "gguf range": _to_gguf_4}

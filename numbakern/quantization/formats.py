@@ -134,6 +134,8 @@ SYMMETRIC = {"int4": replace(FORMATS["int4"], rule="absmax", largest=7, bias=8, 
 LEAST_ABSMAX = np.float32(1e-10)
 """Of the rule "floored absmax"."""
 LARGEST_E4M3 = 448
+FP8_NAN = 0x7F
+"""The code that stands for every NaN, in both fp8 formats."""
 E2M1_EXPONENT = 2
 """Of the largest e2m1 value."""
 DEFAULT_THRESHOLD = 0.5

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.base.dtypes import FLOATS, DType, as_dtype, require_dtype
+from numbakern.base.dtypes import FLOATS, FP8_E4M3, FP8_E5M2, DType, as_dtype, require_dtype
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
@@ -15,7 +15,7 @@ from numbakern.quantization.formats import DEFAULT_THRESHOLD, FORMATS, Format, G
 from numbakern.quantization.scheme import Parts, Scheme, operand_names, scheme_for
 from numbakern.runtime.importing import adopt
 
-_LARGEST_THRESHOLD = float(np.finfo(np.float32).max)
+_THRESHOLDS, _SCALES = (0.0, 1e38), (1e-18, 1e18)
 
 
 def quantize(
@@ -25,6 +25,7 @@ def quantize(
     group_size: GroupSize | None = None,
     symmetric: bool | None = None,
     threshold: float | None = None,
+    scale: float | None = None,
     out: QuantizedArray | None = None,
     stream: Any = None,
 ) -> QuantizedArray:
@@ -34,21 +35,24 @@ def quantize(
     (rows, columns) block, `"row"` or `"tensor"`. Each format has its default. `symmetric=True` gives int4 a fixed
     zero point. In `"ternary"`, magnitudes under `threshold` (0.5) times the scale become 0.
 
-    A group that holds NaN or an infinity gets a NaN scale, so all of it dequantizes to NaN.
+    A group that holds NaN or an infinity gets a NaN scale, so all of it dequantizes to NaN. The fp8 formats can take
+    one fixed `scale` for the whole tensor instead. Then what is too large saturates, and NaN stays NaN.
     """
     described = format_named(format, symmetric)
     if described.rule is None:
         writable = ", ".join(name for name, other in FORMATS.items() if other.rule)
         raise ValueError(f"format is {format!r}, which can only be read; expected one of {writable}")
     x = adopt("x", x)
-    scheme, threshold = scheme_for(described, x.shape, group_size), _as_threshold(threshold, described)
+    threshold, scale = _as_threshold(threshold, described), _as_scale(scale, described)
+    scheme = scheme_for(described, x.shape, "tensor" if group_size is None and scale else group_size)
     if out is None:
-        return QuantizedArray._assemble(scheme, _QUANTIZE(x, scheme=scheme, threshold=threshold, stream=stream))
+        parts = _QUANTIZE(x, scheme=scheme, threshold=threshold, scale=scale, stream=stream)
+        return QuantizedArray._assemble(scheme, parts)
     if not isinstance(out, QuantizedArray):
         raise TypeError(f"out is {type(out).__name__}; expected a QuantizedArray, as the result is")
     if out._scheme != scheme:
         raise ValueError(f"out is {out._scheme}; expected {scheme}")
-    _QUANTIZE(x, scheme=scheme, threshold=threshold, out=out._parts, stream=stream)
+    _QUANTIZE(x, scheme=scheme, threshold=threshold, scale=scale, out=out._parts, stream=stream)
     out._reordered = None
     return out
 
@@ -65,14 +69,26 @@ def _as_threshold(threshold: Any, format: Format) -> float:
         return DEFAULT_THRESHOLD
     if format.name != "ternary":
         raise ValueError(f"threshold is {threshold!r}; expected None, since only ternary has one, not {format.name}")
-    if not isinstance(threshold, numbers.Real):
-        raise TypeError(f"threshold is {threshold!r}; expected a number")
-    if not 0 <= float(threshold) <= _LARGEST_THRESHOLD:
-        raise ValueError(f"threshold is {threshold!r}; expected a finite number that is not negative")
-    return float(threshold)
+    return _within("threshold", threshold, *_THRESHOLDS)
 
 
-def _check_quantize(x: View, scheme: Scheme, threshold: float) -> Parts:
+def _as_scale(scale: Any, format: Format) -> float | None:
+    if scale is None:
+        return None
+    if format.code not in (FP8_E4M3, FP8_E5M2):
+        raise ValueError(f"scale is {scale!r}; expected None, since only fp8 takes a fixed one, not {format.name}")
+    return _within("scale", scale, *_SCALES)
+
+
+def _within(name: str, value: Any, least: float, most: float) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}; expected a number")
+    if not least <= float(value) <= most:
+        raise ValueError(f"{name} is {value!r}; expected a number from {least:g} to {most:g}")
+    return float(value)
+
+
+def _check_quantize(x: View, scheme: Scheme, threshold: float, scale: float | None) -> Parts:
     require_dtype("x", x.dtype, FLOATS)
     return scheme.specs
 
@@ -82,8 +98,8 @@ def _check_dequantize(*parts: View | None, scheme: Scheme, dtype: DType) -> Spec
     return Spec(scheme.shape, dtype)
 
 
-def _lower_quantize(program: Program, parts: Parts, x: View, scheme: Scheme, threshold: float) -> None:
-    plans.record_quantize(program, x, scheme, parts, threshold)
+def _lower_quantize(program: Program, parts: Parts, x: View, scheme: Scheme, **settings: Any) -> None:
+    plans.record_quantize(program, x, scheme, parts, **settings)
 
 
 _QUANTIZE = Op("quantize", ("x",), _check_quantize, reference.quantize, _lower_quantize)

@@ -130,6 +130,8 @@ class Local(Kernel[Problem, LocalConfig]):
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         scheme = problem.scheme
+        if scheme.format.rule == "fixed":
+            return "the scale is fixed"
         if scheme.group[1] % _SHORTEST_RUN and scheme.groups[2] > 1:
             return f"a group's width is no multiple of {_SHORTEST_RUN}"
         if problem.slots(_SHORTEST_RUN) * _SHORTEST_RUN > _MOST_THREADS * _HELD:
@@ -162,7 +164,7 @@ class Local(Kernel[Problem, LocalConfig]):
 
 
 class Staged(Kernel[Problem, SweepConfig]):
-    """It reads the array twice: once for the scales and once for the codes."""
+    """It reads the array twice: once for the scales, unless they are fixed, and once for the codes."""
 
     name = "staged"
 
@@ -178,7 +180,8 @@ class Staged(Kernel[Problem, SweepConfig]):
             yield SweepConfig(count, _HELD // count if plain else 1)
 
     def launch(self, program: Program, problem: Problem, config: SweepConfig, operands: Operands) -> None:
-        _find_scales(program, problem, operands)
+        if problem.scheme.format.rule != "fixed":
+            _find_scales(program, problem, operands)
         _sweep(program, "encode", problem, config, operands, operands.threshold)
 
 
@@ -258,7 +261,12 @@ def _as_rows(view: View) -> View | None:
 
 
 def record_quantize(
-    program: Program, x: View, scheme: Scheme, parts: Parts | None = None, threshold: float = DEFAULT_THRESHOLD
+    program: Program,
+    x: View,
+    scheme: Scheme,
+    parts: Parts | None = None,
+    threshold: float = DEFAULT_THRESHOLD,
+    scale: float | None = None,
 ) -> Parts:
     """Quantize `x`, of any layout and float dtype, into `parts`, which are contiguous and aligned, or into scratch."""
     if parts is None:
@@ -271,7 +279,10 @@ def record_quantize(
     if rows is None:
         rows = copies.contiguous(program, x, FLOAT32 if x.dtype == FLOAT64 else x.dtype).reshape(-1, x.shape[-1])
     problem = _problem(scheme, rows)
-    if scheme.format.global_scale:
+    if scale is not None:
+        copies.fill(program, parts.scales, scale)
+        problem = replace(problem, scheme=replace(scheme, format=replace(scheme.format, rule="fixed")))
+    elif scheme.format.global_scale:
         # It is the absmax scale of a group that is the whole matrix.
         overall = replace(FORMATS["int8"], largest=scheme.format.largest * LARGEST_E4M3)
         matrices = replace(problem, scheme=Scheme(overall, scheme.stack, scheme.stack[1:]))

@@ -146,11 +146,22 @@ def _codes(levels: Values, format: Format) -> Values:
     return codes if format.bits == 8 else pack(codes.view(np.uint8), format.bits)
 
 
-def quantize(x: Values, scheme: Scheme, threshold: float = formats.DEFAULT_THRESHOLD) -> Parts:
+def _at_fixed_scale(x: Values, scheme: Scheme, scale: np.float32) -> Parts:
+    with np.errstate(all="ignore"):
+        codes = _codes(np.asarray(x, f32) / scale, scheme.format)
+    codes.view(np.uint8)[np.isnan(x)] = formats.FP8_NAN
+    return Parts(codes, np.full(scheme.specs.scales.shape, scale))
+
+
+def quantize(
+    x: Values, scheme: Scheme, threshold: float = formats.DEFAULT_THRESHOLD, scale: float | None = None
+) -> Parts:
     """The parts of `x`, which is first rounded to float32."""
     if not x.size:
         return Parts(*(spec and np.zeros(*spec) for spec in scheme.specs))
     format = scheme.format
+    if scale is not None:
+        return _at_fixed_scale(x, scheme, f32(scale))
     with np.errstate(all="ignore"):
         fit = _RULES[format.rule](np.asarray(x, f32).reshape(scheme.stack), format, _Groups(scheme), threshold)
         found = Parts(_codes(fit.levels, format), *fit[1:])

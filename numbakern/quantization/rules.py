@@ -21,7 +21,7 @@ from numbakern.compiler.language import (
 from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import minimum
 from numbakern.ptx.convert import pack_float16
-from numbakern.quantization.formats import E2M1_EXPONENT, LARGEST_E4M3, LEAST_ABSMAX, Format
+from numbakern.quantization.formats import E2M1_EXPONENT, FP8_NAN, LARGEST_E4M3, LEAST_ABSMAX, Format
 from numbakern.quantization.small_floats import UNITS, Float8
 from numbakern.quantization.source import Source
 from numbakern.quantization.storage import Constant, Number, divided
@@ -29,7 +29,7 @@ from numbakern.tiles.elements import fill
 from numbakern.tiles.reductions import Reduction, add
 
 _NAN, _INFINITY = f32(math.nan), f32(math.inf)
-_FLOAT16_NAN, _E4M3_NAN, _E8M0_NAN = 0x7E00, 0x7F, 0xFF
+_FLOAT16_NAN, _E8M0_NAN = 0x7E00, 0xFF
 _E4M3, _E4M3_NUMBER, _FLOAT32_NUMBER = Float8(FP8_E4M3), Number(FP8_E4M3), Number(FLOAT32)
 _SECOND_SCRATCH = 128
 
@@ -188,7 +188,7 @@ def _two_levels(rule: Rule, summary: Registers, size: int, overall: float) -> Fi
     fill(wanted, 4, 0)
     if overall > f32(0):
         wanted[0] = minimum(exact.divide(rule.per_level(summary[0]), overall), f32(LARGEST_E4M3))
-    word = u32(_E4M3.pack(wanted) if overall == overall else u32(_E4M3_NAN))
+    word = u32(_E4M3.pack(wanted) if overall == overall else u32(FP8_NAN))
     return word, 0, exact.multiply(_E4M3_NUMBER.value(word), overall), f32(0)
 
 

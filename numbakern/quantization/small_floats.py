@@ -21,6 +21,7 @@ from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import maximum, minimum
 from numbakern.ptx.bits import permute, shift_in
 from numbakern.ptx.convert import unpack_float16
+from numbakern.quantization.formats import FP8_NAN
 
 UNITS_BITS = 0x4B000000
 UNITS = 2.0**23
@@ -97,7 +98,7 @@ def pack_e2m1(values: Registers) -> int:
 
 @dataclass(frozen=True)
 class Float8(Static):
-    """Rounds finite float32 to the nearest e4m3 or e5m2, saturating."""
+    """Rounds float32 to the nearest e4m3 or e5m2, saturating."""
 
     dtype: DType
 
@@ -119,7 +120,8 @@ class Float8(Static):
         units = reinterpret(u32((exponent + 23 - self._mantissa) << 23), f32)
         steps = u32(reinterpret(exact.add(size, units), u32) & 0xFF)
         sign = u32(u32(reinterpret(value, u32) >> 24) & 0x80)
-        return u32(sign | u32(((exponent - self._least_exponent) << self._mantissa) + steps))
+        code = u32(sign | u32(((exponent - self._least_exponent) << self._mantissa) + steps))
+        return code if value == value else u32(FP8_NAN)
 
     @property
     def _convert(self) -> Callable[..., int]:

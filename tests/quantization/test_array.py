@@ -109,6 +109,8 @@ def test_gguf_blocks_from_anywhere(backend, rng):
         (lambda: nk.quantize(X, "int4", symmetric="yes"), TypeError, "symmetric is 'yes'"),
         (lambda: nk.quantize(X, "int8", threshold=0.5), ValueError, "only ternary"),
         (lambda: nk.quantize(X, "ternary", threshold=np.nan), ValueError, "threshold is nan"),
+        (lambda: nk.quantize(X, "int4", scale=1), ValueError, "only fp8"),
+        (lambda: nk.quantize(X, "fp8_e4m3", scale=0), ValueError, "scale is 0"),
         (lambda: nk.quantize(X, "int8", out=X), TypeError, "out is ndarray"),
         (lambda: nk.quantize(X, "int8", out=nk.quantize(X, "int4")), ValueError, "out is int4"),
         (lambda: nk.dequantize(X), TypeError, "q is ndarray"),

@@ -4,7 +4,12 @@ import numpy as np
 import pytest
 
 import numbakern as nk
+from numbakern.base.dtypes import FLOAT32
+from numbakern.call.op import Op
+from numbakern.call.view import Spec
+from numbakern.quantization import plans
 from numbakern.quantization.formats import FORMATS
+from numbakern.quantization.scheme import Parts, operand_names
 from tests.quantization.samples import WRITTEN, assert_same_bits, assert_same_values, awkward, on_host, random_bits
 from tests.support.checks import guarded
 
@@ -70,3 +75,72 @@ def test_ragged_groups_decode(backend, rng, format, shape, group_size, dtype):
 def test_fp8_without_its_instructions(backend, rng, format):
     check_quantize(awkward(rng, (64, 128), np.float32), format)
     check_dequantize(random_bits(rng, format, (16, 128)), np.float32)
+
+
+@pytest.mark.targets("numpy", "sm_75", "sm_90")
+@pytest.mark.parametrize(("format", "largest"), [("fp8_e4m3", 448), pytest.param("fp8_e5m2", 57344, marks=exhaustive)])
+def test_a_fixed_scale_saturates(backend, rng, format, largest):
+    x = np.array([1, 1.04, 2.25, -1e30, np.inf, -np.inf, np.nan, 0], np.float32) * largest
+    q = nk.quantize(x, format, scale=1)
+    assert (q.group_size, q.scales.tolist()) == ("tensor", [1])
+    np.testing.assert_array_equal(q.codes.astype(np.float32), np.array([1, 1, 1, -1, 1, -1, np.nan, 0]) * largest)
+    for scale in (1e-18, 0.003, 1e18):
+        check_quantize(awkward(rng, (15, 24), np.float32), format, scale=scale, group_size="row")
+
+
+@pytest.mark.parametrize("format", ["ternary", "fp8_e5m2"])
+def test_a_group_that_many_blocks_share(backend, rng, format):
+    x = awkward(rng, (70, 1040), nk.bfloat16, extremes=False)
+    x[-1, -1] = 100
+    assert nk.explain(nk.quantize, x, format, group_size="tensor").kernel == "staged"
+    check_quantize(x, format, group_size="tensor")
+
+
+def decoded_in_runs(program, y, *parts, scheme, count):
+    problem, config = plans.Problem(scheme, y.dtype, aligned=False), plans.SweepConfig(count, 1)
+    plans.Decode().launch(program, problem, config, plans.Operands(y, Parts(*parts)))
+
+
+IN_RUNS = Op(
+    "decode", operand_names("q"), lambda *parts, scheme, count: Spec(scheme.shape, FLOAT32), None, decoded_in_runs
+)
+
+
+@pytest.mark.parametrize(
+    ("format", "count"),
+    [
+        pytest.param(
+            format, count, marks=() if (format, count) in [("q6_k", 32), ("int4", 32), ("q5_k", 16)] else exhaustive
+        )
+        for format in FORMATS
+        for count in (8, 16, 32)
+    ],
+)
+def test_the_longer_runs_of_other_kernels(backend, rng, format, count):
+    for columns in (512,) if FORMATS[format].gguf else (512, 88):
+        q = random_bits(rng, format, (3, columns))
+        assert_same_values(IN_RUNS(*q._parts, scheme=q._scheme, count=count), on_host(nk.dequantize, q))
+
+
+@exhaustive
+@pytest.mark.targets("sm_75", "sm_90")
+@pytest.mark.parametrize("format", [format for format in WRITTEN if not FORMATS[format].gguf])
+@pytest.mark.parametrize("group_size", [1, 12, 24, (3, 16), (2, 5), "row", "tensor"])
+@pytest.mark.parametrize(("columns", "dtype"), [(72, np.float16), (51, np.float32)])
+def test_every_kind_of_group(backend, rng, format, group_size, columns, dtype):
+    if (format, group_size) == ("nvfp4", "tensor"):
+        pytest.skip("nvfp4 has a global scale already")
+    for extremes in (False, True):
+        x = awkward(rng, (2, 16, columns), dtype, extremes=extremes)
+        for kernel in (None, "staged"):
+            with nk.options(kernel=kernel):
+                check_quantize(x, format, group_size=group_size)
+    check_dequantize(random_bits(rng, format, x.shape, group_size), dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", WRITTEN)
+def test_a_large_array(rng, format):
+    x = awkward(rng, (515, 4096), nk.bfloat16, extremes=False) * rng.lognormal(0, 3, (515, 1)).astype(nk.bfloat16)
+    check_quantize(x, format)
+    check_dequantize(on_host(nk.quantize, x, format), nk.bfloat16)
