@@ -33,7 +33,7 @@ class Indices(NamedTuple):
 class Pages(NamedTuple):
     table: Indices
     size: I32
-    count: I32
+    total: I32
 
 
 @device
@@ -60,4 +60,4 @@ def find_page(pages: Pages, batch: int, token: int) -> tuple[int, int, bool]:
     """The page that holds a sequence's token, its slot there, and whether that page exists."""
     entry, slot = divide(token, pages.size)
     page = index_at(pages.table, batch, entry)
-    return page, slot, (page >= 0) & (page < pages.count)
+    return page, slot, (page >= 0) & (page < pages.total)

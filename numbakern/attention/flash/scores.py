@@ -89,13 +89,13 @@ class Scores(Static):
         if self._masked:
             entries = registers(self.run, self._mask.value)
             step = self._mask.size if self.run > 1 else scoring.mask_key_stride
-            self._mask.load(entries, row_of(scoring.mask, batch, query.head, query.index) + inside * step)
+            self._mask.load(entries, row_of(scoring.mask, batch, query.head, query.token) + inside * step)
         for i in unrolled(self.run):
             score = scores[i] * scalar(scoring.scale, self.value)
             if self._capped:
                 score = scalar(scoring.cap, self.value) * self._tanh(score)
             if self._has_score_mod:
-                score = self.value(self._score_mod(score, i64(batch), i64(query.head), i64(query.index), inside + i))
+                score = self.value(self._score_mod(score, i64(batch), i64(query.head), i64(query.token), inside + i))
             scores[i] = self._apply_mask(score, entries[i]) if self._masked else score
 
     @device

@@ -14,7 +14,7 @@ from numbakern.tiles.order import banded
 
 
 class Sequences(NamedTuple):
-    count: I32
+    batch: I32
     queries: I32
     keys: I32
     """The room for each sequence, or for all of them if they are packed."""
@@ -55,7 +55,7 @@ class Tile(NamedTuple):
 
 class Query(NamedTuple):
     head: int
-    index: int
+    token: int
     """In its sequence."""
     first_key: int
     end_key: int
@@ -80,7 +80,7 @@ class Tiling(Static):
 
     @device
     def _locate_packed(self, sequences: Sequences, fold: int, head: int, slot: int) -> Tile:
-        batch, beyond = i32(0), sequences.count
+        batch, beyond = i32(0), sequences.batch
         while beyond - batch > 1:
             middle = i32(batch + beyond >> 1)
             if self._first_slot(sequences, fold, middle) <= slot:
@@ -89,7 +89,7 @@ class Tiling(Static):
                 beyond = middle
         q_start, q_length = _span(sequences.q_lengths, batch, sequences.queries)
         k_start, kv_length = _span(sequences.kv_lengths, batch, sequences.keys)
-        room = i32(sequences.queries - q_start) if batch == sequences.count - 1 else q_length
+        room = i32(sequences.queries - q_start) if batch == sequences.batch - 1 else q_length
         first_row = i32((slot - self._first_slot(sequences, fold, batch)) * self.rows)
         return Tile(batch, head, first_row, i32(room * fold), q_start, q_length, k_start, kv_length)
 

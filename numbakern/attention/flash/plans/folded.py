@@ -52,10 +52,10 @@ class FoldedKernel(Kernel[Problem, Config], Generic[Config]):
                 return view
             return copies.repack(program, view, features.dtype, zero_padding=True)
 
-        q, k, v = map(readable, (operands.q, operands.k, operands.v))
-        inputs = *map(as_heads, (q, k, v)), pages(program, problem, operands), q.shape[-1], v.shape[-1]
+        q, k, v = readable(operands.q), readable(operands.k), readable(operands.v)
+        inputs: tuple[Any, ...] = *map(as_heads, (q, k, v)), pages(program, problem, operands), q.shape[-1], v.shape[-1]
         schedule = problem.schedule(program.hardware, config.rows, problem.group)
-        rest = scoring(problem, operands), sequences(program, problem, operands), schedule
+        rest: tuple[Any, ...] = scoring(problem, operands), sequences(program, problem, operands), schedule
 
         def launch(_: View, output: Any) -> None:
             program.launch(

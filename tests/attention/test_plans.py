@@ -1,0 +1,83 @@
+"""What attention would launch on real cards."""
+
+import numpy as np
+import pytest
+
+import numbakern as nk
+from numbakern.base import options
+from numbakern.base.hardware import A100, H100, KIB, KNOWN, RTX_4090, T4
+from numbakern.call.explain import program_of
+from tests.support.compiling import compiled, float64_arithmetic
+
+attention = nk.scaled_dot_product_attention
+exhaustive = pytest.mark.exhaustive
+
+
+def arrays(queries, keys, depth, dtype=nk.bfloat16, batch=2):
+    return tuple(
+        np.empty((batch, heads, length, depth), dtype) for heads, length in ((8, queries), (2, keys), (2, keys))
+    )
+
+
+@pytest.mark.parametrize(
+    ("card", "queries", "depth", "dtype", "kernel"),
+    [
+        (H100, 512, 128, nk.bfloat16, "wgmma"),
+        (H100, 1, 128, nk.bfloat16, "decode"),
+        (H100, 512, 272, np.float16, "tiled"),
+        (H100, 1, 64, np.float32, "tiled"),
+        (A100, 512, 80, nk.bfloat16, "mma"),
+        (T4, 512, 64, np.float16, "mma"),
+        (T4, 512, 64, nk.bfloat16, "tiled"),
+    ],
+)
+def test_every_feature_stays_on_the_kernel_of_its_shape(card, queries, depth, dtype, kernel):
+    features = {"mask": np.ones(600, bool), "softcap": 9, "kv_lengths": [1, 2], "score_mod": lambda s, b, h, i, j: s}
+    for settings in ({}, features):
+        assert (
+            program_of(attention, arrays(queries, 600, depth, dtype), settings, card).choices[0].kernel.name == kernel
+        )
+
+
+@pytest.mark.parametrize("card", KNOWN, ids=lambda card: card.architecture)
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_tiles_fit_shared_memory(card, dtype):
+    for depth in (1, 64, 96, 128, 192, 256, 512):
+        for queries in (1, 7, 500):
+            for step in program_of(attention, arrays(queries, 500, depth, dtype), {}, card).steps:
+                assert step.geometry.shared_bytes <= card.shared_per_block
+
+
+def test_the_largest_head_fits_48_kib():
+    card = type(T4)(**vars(T4) | {"shared_per_block": 48 * KIB})
+    (step,) = program_of(attention, arrays(500, 500, 512, np.float64), {}, card).steps
+    assert step.geometry.shared_bytes <= 48 * KIB
+
+
+def test_lengths_share_a_few_kernels():
+    programs = [program_of(attention, arrays(n, n, 64), {"causal": True}, H100) for n in range(1, 300)]
+    assert len({step.source for program in programs for step in program.steps}) <= 6
+
+
+@pytest.mark.parametrize("card", [H100, A100, T4], ids=lambda card: card.architecture)
+def test_a_long_sequence_takes_no_scratch(card):
+    x = np.empty((1, 1, 131072, 64), np.float16)
+    assert program_of(attention, (x, x, x), {"causal": True}, card).scratch_bytes < KIB
+
+
+@pytest.mark.parametrize(
+    ("card", "kernel", "depth", "instruction"),
+    [
+        *((H100, "wgmma", depth, "wgmma.mma_async") for depth in (64, 128, 256)),
+        (H100, "decode", 64, "mma.sync"),
+        (H100, "tiled", 64, "fma.rn.f32"),
+        *(pytest.param(card, "mma", depth, "mma.sync", marks=exhaustive) for card in KNOWN[1:] for depth in (128, 256)),
+        pytest.param(RTX_4090, "decode", 256, "mma.sync", marks=exhaustive),
+        pytest.param(T4, "tiled", 512, "fma.rn.f32", marks=exhaustive),
+    ],
+)
+def test_kernels_compile_cleanly(card, kernel, depth, instruction):
+    with options.override(kernel=kernel):
+        (binary,) = compiled(card, attention, *arrays(1 if kernel == "decode" else 200, 200, depth))
+    assert instruction in binary.ptx
+    assert not float64_arithmetic(binary)
