@@ -35,7 +35,7 @@ def record_readers(program: Program, operands: Operands, initial: View | None, f
     """`initial` and `final` are the states of n."""
     q, working, sequences = operands.q, dtypes.computed_as(operands.y.dtype), operands.packing.sequences
     (batch, length, heads, keys), rows = q.shape, math.prod(q.shape[:3])
-    scales, readers = program.scratch(q.shape[:3], working), program.scratch(q.shape, working)
+    scales, readers = program.scratch((max(rows, 1),), working), program.scratch(q.shape, working)
     config = TotalsConfig(q.dtype, working, MOST_THREADS if keys >= _WIDE_ROW else LANES)
     program.launch(
         "numbakern.scans.wide.normalizers:build_totals",

@@ -181,7 +181,9 @@ class Panels(Kernel[Problem, PanelsConfig]):
         rows, pitch = min(config.rows, problem.length), round_up(problem.length, MASK_RUN)
         scores = program.scratch((q.shape[0], rows, pitch), problem.working)
         masked = scores if rounded == problem.working else program.scratch(scores.shape, rounded)
+        lasting = most = program.scratch_bytes
         for first in range(0, problem.length, rows):
+            program.scratch_bytes = lasting  # launches run in order, so each panel's products reuse the same scratch
             end = min(first + rows, problem.length)
             height, runs = end - first, ceil_div(end, MASK_RUN)
             lower_product(program, scores[:, :height, :end], q[:, first:end], q[:, :end].mT)
@@ -194,6 +196,8 @@ class Panels(Kernel[Problem, PanelsConfig]):
                 block=MASK_THREADS,
             )
             lower_product(program, y[:, first:end], masked[:, :height, :end], v[:, :end])
+            most = max(most, program.scratch_bytes)
+        program.scratch_bytes = most
         if direct is None:
             copies.copy(program, by_head, y.reshape(*by_head.shape))
         record_final_state(program, problem, operands)
