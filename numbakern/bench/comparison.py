@@ -26,13 +26,8 @@ class Change(NamedTuple):
 
 
 def compare(old: Run, new: Run, threshold: float) -> list[Change]:
-    before, after = ({_key(result): result for result in run.cases} for run in (old, new))
+    before, after = ({result.key: result for result in run.cases} for run in (old, new))
     return [_change(before.get(key), after.get(key), threshold) for key in before | after]
-
-
-def _key(result: Result) -> tuple[str, frozenset[tuple[str, object]]]:
-    """The order of the axes does not matter: a tool may have sorted them."""
-    return result.benchmark, frozenset(result.axes.items())
 
 
 def _change(old: Result | None, new: Result | None, threshold: float) -> Change:

@@ -31,6 +31,11 @@ class Benchmark:
     target: Target | None = None
     tunable: bool = True
 
+    @property
+    def built_in(self) -> bool:
+        """The library's own can be rehearsed, and are too large for the CPU even to set up."""
+        return self.function.__module__.startswith("numbakern.")
+
     def cases(self, overrides: Sequence[Override] = ()) -> list["Case"]:
         axes = dict(self.axes)
         for override in overrides:

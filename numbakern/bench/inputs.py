@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.base.dtypes import DType
+from numbakern.base.integers import ceil_div
 from numbakern.call.creation import asarray, empty
 from numbakern.runtime.array import Array
 
@@ -21,14 +22,19 @@ def _draws(uniform: bool) -> NDArray[np.float64]:
     return generator.random(2 * PERIOD) if uniform else generator.standard_normal(2 * PERIOD)
 
 
+@functools.lru_cache(maxsize=32)  # the tuner rehearses a case once for each candidate
+def _block(size: int, dtype: DType, uniform: bool, scale: float, shift: float, seed: int) -> NDArray[Any]:
+    start = int(np.random.default_rng(seed).integers(PERIOD))
+    values = shift + scale * _draws(uniform)[start : start + size]
+    return (np.floor(values) if dtype.kind in "iub" else values).astype(dtype)
+
+
 def random_array(shape: tuple[int, ...], dtype: DType, uniform: bool, scale: float, shift: float, seed: int) -> Array:
     """`shift + scale * draws`, which are standard normal or in [0, 1). Integers are rounded down."""
     size = math.prod(shape)
-    start = int(np.random.default_rng(seed).integers(PERIOD))
-    values: Any = shift + scale * _draws(uniform)[start : start + min(size, PERIOD)]
-    block = asarray((np.floor(values) if dtype.kind in "iub" else values).astype(dtype))
+    block = asarray(_block(min(size, PERIOD), dtype, uniform, scale, shift, seed))
     if size <= PERIOD:
         return block.reshape(shape)
-    repeated = empty((-(-size // PERIOD), PERIOD), dtype)
+    repeated = empty((ceil_div(size, PERIOD), PERIOD), dtype)
     repeated[...] = block
     return repeated.reshape(-1)[:size].reshape(shape)

@@ -10,7 +10,7 @@ import numpy as np
 from numbakern.base import options
 from numbakern.base.hardware import Hardware
 from numbakern.bench.checks import errors
-from numbakern.bench.definition import Case
+from numbakern.bench.definition import Case, Target
 from numbakern.bench.state import State, Work, play
 from numbakern.call.program import Program
 from numbakern.compiler.cache import Request
@@ -92,3 +92,12 @@ def rehearse(case: Case, hardware: Hardware, *, checks: bool = False) -> Rehears
     with options.override(backend=stage.backend):
         play(case, perform)
     return found[0]
+
+
+def target_of(case: Case, hardware: Hardware) -> Target | None:
+    """That of a case with no result, so that a set is never judged without it. Its function may set it."""
+    state = State(case, lambda state, work: None)
+    if case.benchmark.built_in:
+        with contextlib.suppress(Exception), options.override(backend=_stage(hardware).backend):
+            state._play()
+    return state.target

@@ -1,5 +1,6 @@
 """The results of a run, and their file. docs/benchmarking.md has the format."""
 
+from collections.abc import Hashable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,11 @@ class Result:
         return case_name(self.benchmark, self.axes)
 
     @property
+    def key(self) -> Hashable:
+        """What makes two results the same case. The order of the axes does not matter: a tool may have sorted them."""
+        return self.benchmark, frozenset(self.axes.items())
+
+    @property
     def best_peer(self) -> PeerResult | None:
         timed = [peer for peer in self.peers if peer.counts and peer.seconds]
         return min(timed, key=lambda peer: peer.seconds or 0, default=None)
@@ -90,10 +96,10 @@ def _as_plain(result: Result) -> dict[str, Any]:
 
 def load(path: Path) -> Run:
     root = FORMAT.read(path)
-    cases: dict[str, Result] = {}
+    cases: dict[Hashable, Result] = {}
     for node in root.items("cases"):
         result = _read_result(node)
-        if cases.setdefault(result.name, result) is not result:
+        if cases.setdefault(result.key, result) is not result:
             raise ValueError(f"{path}: {node.place} is {result.name} again; expected each case once")
     return Run(root.get("created", str), root.scalars("machine"), root.scalars("settings"), list(cases.values()))
 
@@ -103,11 +109,11 @@ def merge(runs: list[Run]) -> Run:
     cards = sorted({run.card for run in runs})
     if len(cards) > 1:
         raise ValueError(f"the files come from {' and '.join(cards)}; expected one kind of card, as times differ")
-    cases: dict[str, Result] = {}
+    cases: dict[Hashable, Result] = {}
     machine: dict[str, Any] = {}
     for run in runs:
         machine |= run.machine
-        cases |= {each.name: each for each in run.cases if each.status != "skipped" or each.name not in cases}
+        cases |= {each.key: each for each in run.cases if each.status != "skipped" or each.key not in cases}
     return Run(runs[-1].created, machine, runs[-1].settings, list(cases.values()))
 
 

@@ -48,7 +48,7 @@ def run_case(case: Case, method: Method) -> Result:
     result = Result(case.benchmark.name, case.values)
     state = State(case, functools.partial(_perform, result, method))
     try:
-        if not has_gpu() and _is_built_in(case):
+        if not has_gpu() and case.benchmark.built_in:
             state.skip("it needs a GPU")
         state._play()
     except Skipped as why:
@@ -59,11 +59,6 @@ def run_case(case: Case, method: Method) -> Result:
     result.target = state.target
     state._peers, state._checks = [], []  # they hold the arrays, and often the state itself
     return result
-
-
-def _is_built_in(case: Case) -> bool:
-    """Ours are too large for the CPU even to set up."""
-    return case.benchmark.function.__module__.startswith("numbakern.")
 
 
 def describe(error: BaseException) -> str:

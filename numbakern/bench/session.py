@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from numbakern.base import options
-from numbakern.base.hardware import Hardware
+from numbakern.base.hardware import H100, Hardware
 from numbakern.base.version import __version__
 from numbakern.bench import catalogue, runner
 from numbakern.bench.axes import Override
 from numbakern.bench.definition import Case
+from numbakern.bench.rehearsal import target_of
 from numbakern.bench.results import Result, Run
 from numbakern.bench.runner import Method
 from numbakern.runtime import backends
@@ -60,6 +61,10 @@ def new_run(method: Method) -> Run:
                 machine[package] = importlib.metadata.version(package)
     created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     return Run(created, machine, dataclasses.asdict(method.settings))
+
+
+def without_result(case: Case, status: str, reason: str) -> Result:
+    return Result(case.benchmark.name, case.values, status, reason, target_of(case, present_card() or H100))
 
 
 class Here(NamedTuple):
@@ -106,7 +111,7 @@ class Worker:
             self._process.join(self._patience)
             reason = f"its process ended with status {self._process.exitcode}"
         self.close()
-        return Result(case.benchmark.name, case.values, "failed", reason, case.benchmark.target)
+        return without_result(case, "failed", reason)
 
     def close(self) -> None:
         if self._process is not None:

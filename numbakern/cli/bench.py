@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import signal
 import time
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from numbakern.cli import selecting
 from numbakern.cli.selecting import positive, say
 
+_INTERRUPTED = "the run was interrupted"
 _SETTINGS = {
     "stopping": (str, "noise (the default), entropy or count"),
     "samples": (int, "take exactly so many samples"),
@@ -64,7 +66,9 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     finished = _measure(selection, cases, method, arguments)
     _report(finished, arguments)
-    return 130 if len(finished.cases) < len(cases) else int(any(case.status == "failed" for case in finished.cases))
+    if any(case.reason == _INTERRUPTED for case in finished.cases):
+        return 128 + signal.SIGINT
+    return int(any(case.status == "failed" for case in finished.cases))
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:
@@ -94,7 +98,7 @@ def _compile(cases: list[Any], arguments: argparse.Namespace) -> None:
 
     if card := session.present_card():
         # A user's function may call other libraries as it sets up, so only ours are rehearsed.
-        requests = compiling.requests_for([] if arguments.file else cases, card)
+        requests = compiling.requests_for([case for case in cases if case.benchmark.built_in], card)
         compiling.compile_ahead(requests, card, arguments.jobs or compiling.default_jobs(), say)
 
 
@@ -110,12 +114,14 @@ def _measure(selection: Any, cases: list[Any], method: Any, arguments: argparse.
                     results.save(arguments.json, finished)
     except KeyboardInterrupt:
         say("Interrupted. These are the results so far.")
+        finished.cases += [
+            session.without_result(case, "skipped", _INTERRUPTED) for case in cases[len(finished.cases) :]
+        ]
     return finished
 
 
 def _results(selection: Any, cases: list[Any], method: Any, arguments: argparse.Namespace) -> Any:
     from numbakern.bench import session, tables
-    from numbakern.bench.results import Result
 
     deadline = time.monotonic() + arguments.budget
     worker = session.Here(method) if arguments.in_process else session.Worker(selection, method, arguments.case_timeout)
@@ -124,7 +130,7 @@ def _results(selection: Any, cases: list[Any], method: Any, arguments: argparse.
         for number, case in enumerate(cases, 1):
             began = time.monotonic()
             if began > deadline:
-                yield Result(case.benchmark.name, case.values, "skipped", "the time ran out", case.benchmark.target)
+                yield session.without_result(case, "skipped", "the time ran out")
                 continue
             result = worker.run(case)
             outcome = f"{result.status}: {result.reason}"
@@ -139,7 +145,7 @@ def _report(finished: Any, arguments: argparse.Namespace) -> None:
     from numbakern.bench import page, plots, results, tables
 
     text = f"# {finished.card}\n\n{tables.as_markdown(finished.cases)}"
-    if arguments.json and (finished.cases or arguments.load):
+    if arguments.json:
         results.save(arguments.json, finished)
     if arguments.markdown:
         arguments.markdown.write_text(text, encoding="utf-8")

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
@@ -20,6 +21,8 @@ def main(words: Sequence[str] | None = None) -> int:
         summary = (module.__doc__ or "").partition("\n")[0]
         module.configure(commands.add_parser(name, help=summary, description=module.__doc__))
     arguments = parser.parse_args(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal may lack µ and ×
     try:
         return int(modules[arguments.command].run(arguments))
     except (DeviceError, OSError, ValueError) as error:

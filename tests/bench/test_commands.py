@@ -13,6 +13,7 @@ from numbakern.bench import Measurement, Target, comparison, results, standings,
 from numbakern.bench.results import PeerResult, Result
 from numbakern.cli import bench, compare
 from tests.bench.commands import run
+from tests.support.processes import finish, start_python
 
 VERSION_1 = Path(__file__).with_name("data") / "results-v1.json"
 
@@ -204,3 +205,22 @@ def test_a_malformed_file_is_named_with_its_cause(tmp_path, damage, message):
     (tmp_path / "bad.json").write_text(damage(VERSION_1.read_text()))
     with pytest.raises(ValueError, match=r"bad\.json.*" + re.escape(message)):
         run(compare, VERSION_1, tmp_path / "bad.json")
+
+
+def test_cases_that_the_budget_leaves_out_still_belong_to_their_set(tmp_path):
+    with nk.options(backend="numpy"):
+        assert run(bench, "half[dtype=bfloat16", "--in-process", "--budget", 1e-9, "--json", tmp_path / "a.json") == 0
+    (row,) = standings.standings(results.load(tmp_path / "a.json").cases)
+    assert (row.label, len(row.results), row.results[-1].reason) == ("bfloat16 GEMM", 14, "the time ran out")
+
+
+def test_an_interrupted_run_keeps_its_results(gpu_clock, tmp_path):
+    source = SIMULATED.format(seconds=1e-4) + "    if state['n'] == 2:\n        raise KeyboardInterrupt\n"
+    (tmp_path / "mine.py").write_text(source)
+    assert run(bench, "-f", tmp_path / "mine.py", "--in-process", "--quick", "--json", tmp_path / "a.json") == 130
+    assert [case.status for case in results.load(tmp_path / "a.json").cases] == ["ok", "skipped"]
+
+
+def test_results_print_in_an_ascii_locale():
+    printed = finish(start_python("-m", "numbakern", "bench", "--load", VERSION_1, PYTHONIOENCODING="ascii")).stdout
+    assert "100 ?s" in printed
