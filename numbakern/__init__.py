@@ -20,6 +20,7 @@ from numbakern.call.capture import capture
 from numbakern.call.creation import asarray, asnumpy, empty, full, zeros
 from numbakern.call.explain import explain
 from numbakern.gemm.dense.op import addmm, linear, matmul
+from numbakern.gemm.quantized.op import bitlinear
 from numbakern.inline.cpp_kernels import cuda_kernel
 from numbakern.inline.launchers import kernel, parallel_for
 from numbakern.inline.user_elementwise import elementwise
@@ -53,6 +54,7 @@ __all__ = [
     "associative_scan",
     "backend",
     "bfloat16",
+    "bitlinear",
     "capture",
     "causal_conv1d",
     "concatenate",

@@ -21,6 +21,15 @@ class Matrices(NamedTuple):
     column_stride: I64
 
 
+class Scales(NamedTuple):
+    """As `outputs.Scales`."""
+
+    address: Address
+    shift: I32
+    across: I32
+    width: I32
+
+
 class Destination(NamedTuple):
     result: Matrices
     bias: Matrices
@@ -29,6 +38,8 @@ class Destination(NamedTuple):
     beta: Scalar
     rows: I32
     columns: I32
+    a_scales: Scales
+    b_scales: Scales
 
 
 @dataclass(frozen=True)

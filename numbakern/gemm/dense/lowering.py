@@ -58,7 +58,7 @@ def lower_product(
     out, bias, residual = (view and _batched(program, view, count, m) for view in results)
     assert out is not None
     output = Output(out, accumulator_for(dtype, result.dtype), bias, residual, activation, alpha, beta)
-    _multiply(program, Operands(a, b, output), dtype, precision)
+    multiply(program, Operands(a, b, output), dtype, precision)
 
 
 def _batched(program: Program, view: View, count: int, rows: int) -> View:
@@ -71,7 +71,8 @@ def _batched(program: Program, view: View, count: int, rows: int) -> View:
     return copies.reshape(program, view, *shape)
 
 
-def _multiply(program: Program, operands: Operands, dtype: DType, precision: str) -> None:
+def multiply(program: Program, operands: Operands, dtype: DType, precision: str) -> None:
+    """Record the product of two batches of matrices, whose elements are taken as `dtype`."""
     a, b, output = operands
     (batch, m, k), n = a.shape, b.shape[1]
     if k == 0:
@@ -85,7 +86,7 @@ def _multiply(program: Program, operands: Operands, dtype: DType, precision: str
         shares = partial_output(program, output, pieces).result
         for i in range(pieces):
             stretch, share = slice(i * _LONGEST, (i + 1) * _LONGEST), shares[i * batch : (i + 1) * batch]
-            _multiply(program, Operands(a[..., stretch], b[..., stretch], Output(share, share.dtype)), dtype, precision)
+            multiply(program, Operands(a[..., stretch], b[..., stretch], Output(share, share.dtype)), dtype, precision)
         reduce_partials(program, shares, output)
     else:
         if not _uses_tf32(program, dtype, precision, min(m, n), k):
@@ -112,7 +113,7 @@ def _in_halves(program: Program, operands: Operands, dtype: DType, precision: st
         result, bias, residual = (view and view[key] for view in (output.result, output.bias, output.residual))
         assert result is not None
         pair = (a[:, half], b) if by_rows else (a, b[:, half])
-        _multiply(
+        multiply(
             program, Operands(*pair, output._replace(result=result, bias=bias, residual=residual)), dtype, precision
         )
 

@@ -6,11 +6,23 @@ from typing import Any
 from numba import cuda
 
 from numbakern.base.dtypes import DType
-from numbakern.compiler.language import Registers, Static, device, i32, part, registers, shared_memory, u32, unrolled
+from numbakern.compiler.language import (
+    Registers,
+    Static,
+    device,
+    f32,
+    i32,
+    part,
+    registers,
+    shared_memory,
+    u32,
+    unrolled,
+)
 from numbakern.compiler.parameters import I32
 from numbakern.gemm.dense.plans.mma import MmaConfig
 from numbakern.gemm.dense.problem import Variant
 from numbakern.gemm.epilogue import Destination, Epilogue, Matrices
+from numbakern.gemm.scaling import Scaler
 from numbakern.gemm.work import Work, locate
 from numbakern.ptx import memory, mma
 from numbakern.ptx.arithmetic import divide
@@ -56,7 +68,9 @@ def build(variant: Variant[MmaConfig]) -> Any:
     left = Operand(variant.dtype, block_m, depth, variant.a_transposed, config.threads)
     right = Operand(variant.dtype, block_n, depth, variant.b_transposed, config.threads)
     stage_bytes = left.tile.nbytes + right.tile.nbytes
-    epilogue = Epilogue(variant.finish, 2)
+    epilogue, scaler = Epilogue(variant.finish, 2), Scaler(variant.finish.scaling, 8 * across)
+    sum_type = mma.accumulator_of(variant.dtype).type
+    total_type = epilogue.value if promote else sum_type
     multiply, wait_for_oldest = mma.multiply(variant.dtype), memory.wait_for_copies(stages - 2)
 
     @device
@@ -81,7 +95,7 @@ def build(variant: Variant[MmaConfig]) -> Any:
         top, first = i32(tile.down * block_m), i32(tile.across * block_n)
         warp_row, warp_column = divide(warp(), warps_n)
         row, column = warp_row * 16 * down, warp_column * 8 * across
-        total = registers(count, epilogue.value)
+        total = registers(count, total_type)
         fill(total, count, 0)
 
         # Each turn loads one step, and multiplies the one that was loaded `stages - 1` turns before.
@@ -95,18 +109,23 @@ def build(variant: Variant[MmaConfig]) -> Any:
             memory.commit_copies()
             if turn >= stages - 1:
                 if promote:
-                    partial = registers(count, epilogue.value)
+                    partial, factors = registers(count, sum_type), registers(scaler.factors, f32)
                     fill(partial, count, 0)
                     multiply_stage(partial, stage_of(turn + 1), row, column)
-                    for i in unrolled(count):
-                        total[i] += partial[i]
+                    deep = (tile.first_step + turn - (stages - 1)) * depth
+                    for i in unrolled(down):
+                        scaler.fetch(factors, to, top + row + 16 * i, first + column, deep)
+                        scaler.add(part(total, 4 * across * i), part(partial, 4 * across * i), factors)
                 else:
                     multiply_stage(total, stage_of(turn + 1), row, column)
 
         # A thread holds pairs of neighbours. They are finished and stored one row at a time.
+        strip = registers(4 * across, epilogue.value)
         for line in unrolled(2 * down):
+            if line & 1 == 0:
+                scaler.finish(strip, part(total, 2 * across * line), to, top + row + 8 * line, first + column)
             own_row, own_column = top + row + 8 * line + (lane() >> 2), first + column + 2 * (lane() & 3)
-            pairs = part(total, 4 * across * (line >> 1) + 2 * (line & 1))
+            pairs = part(strip, 2 * (line & 1))
             for j in unrolled(across):
                 epilogue.apply(part(pairs, 4 * j), to, tile.matrix, own_row, own_column + 8 * j)
             for j in unrolled(across):

@@ -14,6 +14,9 @@ from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.gemm.dense import reference
 from numbakern.gemm.dense.lowering import lower_product
+from numbakern.gemm.outputs import check_term
+from numbakern.gemm.quantized.op import quantized_linear
+from numbakern.quantization.array import QuantizedArray
 from numbakern.runtime.array import register
 
 PRECISIONS = ("highest", "tf32x3", "tf32")
@@ -65,12 +68,16 @@ def linear(
 
     `x` is (..., K) and `weight` is (N, K). `bias` and `residual` broadcast to the result, (..., N). `activation` is
     `"relu"`, `"gelu"`, `"gelu_tanh"`, `"silu"`, or a Python function of one float, which is compiled in.
+
+    `weight`, `x` or both may be a `QuantizedArray`. The dense ones set the dtype, which is float32 if there is none.
     """
     settings = {
         "activation": as_activation(activation),
         "out_dtype": _dtype(out_dtype),
         "precision": _precision(precision),
     }
+    if type(weight) is QuantizedArray or type(x) is QuantizedArray:
+        return quantized_linear(x, weight, bias, residual, out=out, stream=stream, **settings)
     return _LINEAR(x, weight, bias, residual, out=out, stream=stream, **settings)
 
 
@@ -106,14 +113,6 @@ def _result_dtype(names: tuple[str, str], a: View, b: View, out_dtype: DType | N
     if out_dtype is not None and not dtypes.can_cast(natural, out_dtype):
         raise TypeError(f"out_dtype is {out_dtype}; expected one that {natural} casts to as 'same_kind'")
     return natural if out_dtype is None else out_dtype
-
-
-def check_term(name: str, term: View | None, shape: tuple[int, ...], accumulator: DType) -> None:
-    """Check something that is added to a product."""
-    if term is not None:
-        term.broadcast_to(shape, name)
-        if not dtypes.can_cast(term.dtype, accumulator):
-            raise TypeError(f"{name} has dtype {term.dtype}; expected one that can be added to {accumulator} sums")
 
 
 def _check_matmul(a: View, b: View, *, out_dtype: DType | None, precision: str) -> Spec:

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from numbakern.base.dtypes import DType
+from numbakern.base.dtypes import INT8, DType
 from numbakern.base.integers import ceil_div
 from numbakern.call import copies
 from numbakern.call.program import Program
@@ -15,6 +15,7 @@ from numbakern.gemm.outputs import Finish, Output, partial_output, reduce_partia
 Config = TypeVar("Config", bound=Any)
 
 _BAND_ROWS = 2048
+_LONGEST_INT8_SUM = 2**17 - 1
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,14 @@ class Problem:
     b_transposed: bool
     """An operand is transposed if its contiguous axis is not K. Neither is in `x @ w.T`."""
     finish: Finish
+
+    @property
+    def promotes(self) -> bool:
+        """Whether sums must leave the tensor cores at each step: for accuracy, to be scaled, or before int32 wraps."""
+        scaling = self.finish.scaling
+        if scaling is None:
+            return self.precision == "tf32x3"
+        return scaling.stepwise or self.dtype != INT8 or self.k > _LONGEST_INT8_SUM
 
     def tiles(self, block_m: int, block_n: int) -> int:
         return self.batch * ceil_div(self.m, block_m) * ceil_div(self.n, block_n)
@@ -96,7 +105,8 @@ class DenseKernel(Kernel[Problem, Config]):
         splits = fitting_splits(problem.k, self.depth(problem, config), config.splits)
         output = operands.output if splits == 1 else partial_output(program, operands.output, splits)
         # The splits are a run-time argument, so they are left out of what is compiled.
-        variant = Variant(replace(config, splits=1), problem.dtype, is_transposed(a), is_transposed(b), output.finish)
+        layout = is_transposed(a), is_transposed(b)
+        variant = Variant(replace(config, splits=1), problem.dtype, *layout, output.finish, problem.promotes)
         self.multiply(program, problem, variant, Operands(a, b, output), splits)
         if splits > 1:
             reduce_partials(program, output.result, operands.output)

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from numba import cuda
 
 from numbakern.base.dtypes import DType
-from numbakern.compiler.language import Registers, Static, device, i32, part, registers, shared_memory, unrolled
+from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, shared_memory, unrolled
 from numbakern.compiler.parameters import I32, TensorMap
 from numbakern.gemm.dense.plans.wgmma import DEPTH_BYTES, STAGING_BYTES, WgmmaConfig
 from numbakern.gemm.dense.problem import Variant
 from numbakern.gemm.epilogue import Destination, Epilogue
+from numbakern.gemm.scaling import Scaler
 from numbakern.gemm.work import Tile, Work, locate
 from numbakern.ptx import sync, tma
 from numbakern.ptx.warp import WARPGROUP, lane, warp, warpgroup
@@ -62,6 +63,8 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     right = Operand(variant.dtype, block_n, variant.b_transposed, cluster_m)
     product = Product(left.tile, right.tile, rows, left.transposed, right.transposed)
     epilogue, outlet = Epilogue(variant.finish, 2), FragmentStore(variant.finish.dtype, rank=3)
+    step_scaler, chunk_scaler = Scaler(variant.finish.scaling, block_n), Scaler(variant.finish.scaling, outlet.columns)
+    total_type = epilogue.value if promote else product.value
     staging = config.stages * config.stage_bytes
     releasing_warps = 4 if pingpong else 4 * consumers
     ring = Ring(config.stages, config.stage_bytes, 0, staging + consumers * STAGING_BYTES, releasing_warps, cluster)
@@ -97,17 +100,21 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                 ring.release(turn + step - 1)
 
     @device
-    def multiply_promoting(total: Registers, first_row: int, turn: int, steps: int) -> None:
-        partial = registers(product.count, product.value)
+    def multiply_promoting(total: Registers, first_row: int, turn: int, tile: Tile, to: Destination) -> None:
+        """Each step is summed apart, and then scaled and added. The two consumers fill each other's pauses."""
+        partial, factors = registers(product.count, product.value), registers(step_scaler.factors, f32)
         fill(total, product.count, 0)
-        for step in range(steps):
+        row, column = corner(tile)
+        for step in range(tile.steps):
+            step_scaler.fetch(
+                factors, to, row + first_row + 16 * (warp() & 3), column, (tile.first_step + step) * left.depth
+            )
             stage = ring.wait_full(turn + step)
             product.start(partial, stage, first_row, stage + left.tile.nbytes, False)
             wait_all()
             product.pin(partial)
             ring.release(turn + step)
-            for i in unrolled(product.count):
-                total[i] += partial[i]
+            step_scaler.add(total, partial, factors)
 
     @device
     def finish(total: Registers, result: int, to: Destination, matrix: int, row: int, column: int, turn: int) -> None:
@@ -116,7 +123,8 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         for chunk in unrolled(product.count // outlet.count):
             block, across = chunk // (block_n // outlet.columns), chunk % (block_n // outlet.columns)
             top, first = row + 64 * block + 16 * (warp() & 3), column + across * outlet.columns
-            values = part(total, chunk * outlet.count)
+            values = registers(outlet.count, epilogue.value)
+            chunk_scaler.finish(values, part(total, chunk * outlet.count), to, top, first)
             if not epilogue.plain:
                 for i in unrolled(outlet.count // 2):
                     own = top + (lane() >> 2) + 8 * (i & 1), first + 8 * (i >> 1) + 2 * (lane() & 3)
@@ -125,7 +133,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
 
     @device
     def consume(result: int, to: Destination, work: Work, group: int) -> None:
-        total = registers(product.count, product.value)
+        total = registers(product.count, total_type)
         first_row = 0 if pingpong else group * rows
         index, turn, seen, done = i32(cuda.blockIdx.x // cluster), i32(0), i32(0), i32(0)
         while index < work.tiles:
@@ -135,7 +143,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                 if pingpong and seen > 0:  # wait until the other consumer has started all its steps
                     sync.barrier_sync(1 + group, 2 * WARPGROUP)
                 if promote:
-                    multiply_promoting(total, first_row, turn, tile.steps)
+                    multiply_promoting(total, first_row, turn, tile, to)
                 else:
                     multiply(total, first_row, turn, tile.steps)
                 if pingpong and index < work.tiles:

@@ -48,6 +48,8 @@ class Gemv(DenseKernel[GemvConfig]):
     name = "gemv"
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        if problem.finish.scaling is not None:
+            return "it takes no scales"
         if min(problem.m, problem.n) > MOST_ROWS:
             return f"it takes at most {MOST_ROWS} rows or columns"
         return None

@@ -45,6 +45,8 @@ class Mma(DenseKernel[MmaConfig]):
     name = "mma"
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        if problem.finish.scaling is not None:
+            return None
         if problem.dtype not in (*dtypes.HALVES, dtypes.INT8, dtypes.FLOAT64) and problem.precision == "highest":
             return "it takes bfloat16, float16, int8, float64, and float32 at a tf32 precision"
         if problem.dtype == dtypes.INT8 and problem.finish.accumulator != dtypes.INT32:
@@ -61,7 +63,7 @@ class Mma(DenseKernel[MmaConfig]):
         return min(self.candidates(problem, hardware), key=cycles)
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[MmaConfig]:
-        wide = problem.dtype == dtypes.FLOAT64 or problem.precision == "tf32x3"
+        wide = problem.dtype == dtypes.FLOAT64 or problem.promotes
         for tile in _WIDE_TILES if wide else _TILES:
             while tile.stages >= 2 and self._most_shared(problem, tile) > hardware.shared_per_block:
                 tile = replace(tile, stages=tile.stages - 1)
@@ -85,7 +87,7 @@ class Mma(DenseKernel[MmaConfig]):
         work = work_for(problem, config.block_m, config.block_n, self.depth(problem, config), splits)
         program.launch(
             "numbakern.gemm.dense.mma",
-            replace(variant, finish=variant.finish.in_runs_of(2), promote=problem.precision == "tf32x3"),
+            replace(variant, finish=variant.finish.in_runs_of(2)),
             (as_matrices(a), as_matrices(b), output.argument, work, problem.k),
             grid=work[0],
             block=config.threads,

@@ -47,6 +47,9 @@ _FOUR_BYTE_TILES = (SimtConfig(128, 128, 8, 8, 16), SimtConfig(128, 128, 8, 8, 8
 class Simt(DenseKernel[SimtConfig]):
     name = "simt"
 
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        return None if problem.finish.scaling is None else "it takes no scales"
+
     def choose(self, problem: Problem, hardware: Hardware) -> SimtConfig:
         def cycles(config: SimtConfig) -> float:
             # Each multiply-add needs its operands from shared memory, and a larger share of registers needs fewer.

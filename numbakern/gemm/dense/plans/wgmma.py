@@ -85,6 +85,8 @@ class Wgmma(DenseKernel[WgmmaConfig]):
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if not hardware.hopper:
             return "it needs compute capability 9.0"
+        if problem.finish.scaling is not None:
+            return None
         if problem.dtype not in (*dtypes.HALVES, dtypes.INT8) and problem.precision == "highest":
             return "it takes bfloat16, float16, int8, and float32 at a tf32 precision"
         if problem.dtype == dtypes.INT8 and problem.finish.accumulator != dtypes.INT32:
@@ -96,7 +98,7 @@ class Wgmma(DenseKernel[WgmmaConfig]):
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
         for tile in _TILES:
-            if problem.precision == "tf32x3" and tile.rows * tile.block_n > 64 * 128:
+            if problem.promotes and (tile.rows > 64 or tile.block_n > 192):
                 continue  # it keeps two accumulators
             yield tile
             tiles = problem.tiles(tile.block_m, tile.block_n)
@@ -167,7 +169,7 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         finish = output.finish.in_runs_of(2 if reads else 1)
         program.launch(
             "numbakern.gemm.dense.wgmma",
-            replace(variant, finish=finish, promote=problem.precision == "tf32x3"),
+            replace(variant, finish=finish),
             arguments,
             grid=config.cluster * min(work[0], program.hardware.multiprocessors // config.cluster),
             block=config.threads,

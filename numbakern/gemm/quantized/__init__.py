@@ -1,0 +1,1 @@
+"""Products with quantized operands: `linear` on a `QuantizedArray`, and `bitlinear`."""

@@ -1,0 +1,209 @@
+"""A half-precision `x` times a quantized weight that is decoded in registers, on tensor cores.
+
+The weight is `mma.sync`'s A, so that few rows of `x` waste little. A sum does not care about the order of K, so each
+thread simply loads a run of 32 neighbouring codes from each of its 4 rows, straight from their stored form, and
+arrange.py has put `x` in the matching order. Warps run alone until they add up their shares of K at the end.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numba import cuda
+
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.compiler.language import (
+    Registers,
+    Static,
+    device,
+    f32,
+    i32,
+    part,
+    registers,
+    shared_memory,
+    u32,
+    unrolled,
+)
+from numbakern.compiler.parameters import I32, Address
+from numbakern.gemm.epilogue import Destination, Epilogue
+from numbakern.gemm.quantized.plans import RUN, WARP_ROWS, MmaVariant
+from numbakern.gemm.quantized.problem import STEP
+from numbakern.gemm.scaling import scale_at
+from numbakern.ptx import convert, memory, mma, pairs
+from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.bits import mask_and_set
+from numbakern.ptx.warp import lane, shuffle, warp
+from numbakern.quantization.decoder import Decoder
+from numbakern.quantization.source import Source
+from numbakern.tiles.elements import Elements, fill
+
+_PITCH = WARP_ROWS + 4
+_sums = Elements(dtypes.FLOAT32, 1, "shared")
+_load_fragments = memory.load("global", 16)
+
+
+@dataclass(frozen=True)
+class Unpacker(Static):
+    """From a run's words to pairs of halves: its levels if sums are scaled, and else its values."""
+
+    decoder: Decoder
+    dtype: DType
+    scales_sums: bool
+    pair_distance: int
+
+    @device
+    def unpack(self, halves: Registers, words: Registers, source: Source, column: int) -> None:
+        if self.pair_distance > 1:
+            # Two codes, 16 bits apart, are masked into the mantissas of a power of two. One fma undoes their place.
+            for i in unrolled(RUN // 2):
+                place = i % self.pair_distance % self._places * self._bits
+                word = words[i // self.pair_distance] >> i % self.pair_distance * self._bits - place
+                raised = mask_and_set(
+                    word, 0x10001 * ((1 << self._bits) - 1) << place, self._pack(self._base, self._base)
+                )
+                weight = f32(1) / f32(1 << place)
+                offset = -self._base * weight - self.decoder.zero_point(words, 0)
+                halves[i] = self._fma(raised, self._pack(weight, weight), self._pack(offset, offset))
+        else:
+            values = registers(RUN, f32)
+            if self.scales_sums:
+                self.decoder.levels(values, words)
+            else:
+                self.decoder.decode(values, words, source, 0, column)
+            for i in unrolled(RUN // 2):
+                halves[i] = self._pack(values[2 * i], values[2 * i + 1])
+
+    @property
+    def _bits(self) -> int:
+        return self.decoder.decoding.format.bits
+
+    @property
+    def _mantissa(self) -> int:
+        return 10 if self.dtype == dtypes.FLOAT16 else 7
+
+    @property
+    def _places(self) -> int:
+        return self._mantissa // self._bits
+
+    @property
+    def _base(self) -> float:
+        return f32(1 << self._mantissa)
+
+    @property
+    def _pack(self) -> Any:
+        return convert.pack_float16 if self.dtype == dtypes.FLOAT16 else convert.pack_bfloat16
+
+    @property
+    def _fma(self) -> Any:
+        return pairs.fma(self.dtype)
+
+
+def build(variant: MmaVariant) -> Any:
+    rows, scales_sums, x_is_scaled = variant.config.rows, variant.scales_sums, variant.finish.scaling is not None
+    decoder, epilogue, multiply = Decoder(variant.decoding), Epilogue(variant.finish, 1), mma.multiply(variant.dtype)
+    unpacker = Unpacker(decoder, variant.dtype, scales_sums, variant.pair_distance)
+    tiles, size, code_words = rows // 8, decoder.words, variant.decoding.format.bits
+    count, share_scales = 8 * tiles, shuffle("idx", size - code_words)
+
+    @device
+    def place(source: Source, to: Destination, first: int, line: int, step: int, run: int) -> tuple[int, int]:
+        """The row and column of one of a thread's 4 runs. Past an edge it is the last one, and `x` is zero."""
+        row = min(i32(first + (lane() >> 2) + 8 * line), i32(to.columns - 1))
+        return row, min(i32(step * STEP + run * RUN), i32(source.columns - 1 & -RUN))
+
+    @device
+    def fetch(words: Registers, source: Source, to: Destination, first: int, step: int) -> None:
+        for line in unrolled(4):
+            row, column = place(source, to, first, line, step, lane() & 3)
+            decoder.fetch_codes(part(words, line * size), source, row, column)
+            if not scales_sums:
+                decoder.fetch_scales(part(words, line * size), source, row, column)
+
+    @device
+    def fetch_scales(words: Registers, source: Source, to: Destination, first: int, step: int) -> None:
+        """Four lanes share a row, so each takes the scales of one of four steps."""
+        for line in unrolled(4):
+            row, column = place(source, to, first, line, step + (lane() & 3), 0)
+            decoder.fetch_scales(part(words, line * size), source, row, column)
+
+    @device
+    def multiply_step(total: Registers, words: Registers, x: int, stride: int, source: Source, column: int) -> None:
+        sums, a, b = registers(count, f32) if scales_sums else total, registers(16, u32), registers(4, u32)
+        if scales_sums:
+            fill(sums, count, 0)
+        halves = registers(4 * RUN // 2, u32)
+        for line in unrolled(4):
+            unpacker.unpack(part(halves, line * RUN // 2), part(words, line * size), source, column)
+        for quarter in unrolled(4):
+            for i in unrolled(16):  # 2 tiles of 16 rows by 2 steps of `mma`, of 4 words each
+                line, index = 2 * (i >> 3) + (i & 1), 4 * quarter + (i >> 1 & 3)
+                a[i] = halves[line * RUN // 2 + index]
+            for tile in unrolled(tiles):
+                _load_fragments(b, x + tile * stride + 512 * quarter)
+                for i in unrolled(4):
+                    half, upper = i >> 1, i & 1
+                    multiply(part(sums, 8 * tile + 4 * upper), part(a, 8 * upper + 4 * half), part(b, 2 * half))
+        if scales_sums:
+            for i in unrolled(count):
+                total[i] += sums[i] * decoder.affine(part(words, (i >> 1 & 3) * size), 0)[0]
+
+    @cuda.jit(launch_bounds=(32 * variant.config.most_warps, 1))
+    def linear_decoding_mma(
+        x: Address,
+        source: Source,
+        to: Destination,
+        steps: I32,
+        steps_each: I32,
+        row_warps: I32,
+        k_warps: I32,
+        row_blocks: I32,
+    ) -> None:
+        (across, down), (k_warp, row_warp) = divide(cuda.blockIdx.x, row_blocks), divide(warp(), row_warps)
+        first, step = i32((across * row_warps + row_warp) * WARP_ROWS), i32(k_warp * steps_each)
+        end, stride = min(steps, i32(step + steps_each)), steps * (16 * STEP)
+        fragments = x + down * tiles * stride + 16 * lane()
+        total, words = registers(count, f32), registers(2 * 4 * size, u32)
+        scales, next_scales = registers(4 * size, u32), registers(4 * size, u32)
+        fill(total, count, 0)
+        fill(next_scales, 4 * size, 0)
+
+        # Loads run two steps ahead of their use.
+        for turn in unrolled(2):
+            fetch(part(words, 4 * size * turn), source, to, first, step + turn)
+        if scales_sums:
+            fetch_scales(next_scales, source, to, first, step)
+        while step < end:
+            if scales_sums and step & 3 == 0:
+                for i in unrolled(4 * size):
+                    scales[i] = next_scales[i]
+                fetch_scales(next_scales, source, to, first, step + 4)
+            for turn in unrolled(2):
+                own = part(words, 4 * size * turn)
+                if scales_sums:
+                    for line in unrolled(4):
+                        at = line * size + code_words
+                        share_scales(part(own, at), part(scales, at), lane() & -4 | step & 3)
+                if step < end:
+                    column = step * STEP + (lane() & 3) * RUN
+                    multiply_step(total, own, fragments + step * (16 * STEP), stride, source, column)
+                fetch(own, source, to, first, min(i32(step + 2), i32(end - 1)))
+                step = i32(step + 1)
+
+        # The shares of K meet in shared memory, transposed so that a warp stores along a row of the result.
+        for i in unrolled(count):
+            row, line = 8 * (i >> 3) + 2 * (lane() & 3) + (i & 1), (lane() >> 2) + 8 * (i >> 1 & 3)
+            _sums.write(shared_memory() + 4 * ((warp() * rows + row) * _PITCH + line), total[i])
+        cuda.syncthreads()
+        value, row = registers(1, f32), k_warp
+        while row < rows and down * rows + row < to.rows:
+            value[0] = 0
+            for other in range(k_warps):
+                slot = ((other * row_warps + row_warp) * rows + row) * _PITCH + lane()
+                value[0] += _sums.read(shared_memory() + 4 * slot)
+            if x_is_scaled:
+                value[0] *= scale_at(to.a_scales, down * rows + row, to.rows, 0)
+            epilogue.apply(value, to, 0, down * rows + row, first + lane())
+            epilogue.store(value, to, 0, down * rows + row, first + lane())
+            row += k_warps
+
+    return linear_decoding_mma

@@ -1,0 +1,134 @@
+"""`linear` with a quantized operand, and `bitlinear`. Each operand travels as a dense array or as its six parts."""
+
+from typing import Any
+
+import numpy as np
+
+from numbakern.base import dtypes
+from numbakern.base.activations import Activation, as_activation
+from numbakern.base.dtypes import DType
+from numbakern.call.op import Op
+from numbakern.call.program import Program
+from numbakern.call.view import Spec, View
+from numbakern.gemm.dense.reference import product
+from numbakern.gemm.outputs import check_term
+from numbakern.gemm.quantized.lowering import lower_linear
+from numbakern.gemm.quantized.problem import Operand, working_dtype
+from numbakern.quantization import reference
+from numbakern.quantization.array import QuantizedArray
+from numbakern.quantization.formats import FORMATS
+from numbakern.quantization.plans import record_quantize
+from numbakern.quantization.scheme import Parts, Scheme, operand_names, scheme_for
+
+BIT_FORMATS = ("ternary", "binary", "int8")
+_ABSENT = (None,) * len(Parts._fields)
+
+
+def quantized_linear(x: Any, weight: Any, bias: Any, residual: Any, *, precision: str, **settings: Any) -> Any:
+    return _call(x, weight, bias, residual, precision=precision, on_the_fly=None, **settings)
+
+
+def bitlinear(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    weight_format: str = "ternary",
+    activation: Any = None,
+    residual: Any = None,
+    out_dtype: Any = None,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """BitNet's layer: `linear` of `x`, quantized to int8 by row, and `weight`, quantized to `weight_format`.
+
+    `x` is (..., K) and `weight` is (N, K). The format is `"ternary"`, `"binary"` or `"int8"`, with its default group.
+    A `weight` that is a `QuantizedArray` is used as it is, which spares quantizing it on every call.
+    """
+    if not isinstance(weight_format, str) or weight_format not in BIT_FORMATS:
+        raise ValueError(f"weight_format is {weight_format!r}; expected one of {', '.join(BIT_FORMATS)}")
+    dtype = None if out_dtype is None else dtypes.as_dtype("out_dtype", out_dtype)
+    settings = {"activation": as_activation(activation), "out_dtype": dtype, "precision": "highest"}
+    return _call(x, weight, bias, residual, on_the_fly=weight_format, out=out, stream=stream, **settings)
+
+
+def _call(x: Any, weight: Any, bias: Any, residual: Any, **settings: Any) -> Any:
+    arrays: list[Any] = []
+    schemes = []
+    for name, operand in (("x", x), ("weight", weight)):
+        if operand is None:
+            raise TypeError(f"{name} is None; expected an array")
+        quantized = isinstance(operand, QuantizedArray)
+        arrays += (None, *operand._parts) if quantized else (operand, *_ABSENT)
+        schemes.append(operand._scheme if quantized else None)
+    return _LINEAR(*arrays, bias, residual, schemes=tuple(schemes), **settings)
+
+
+def _unflatten(arrays: tuple[Any, ...], schemes: tuple[Scheme | None, ...]) -> tuple[Operand, Operand, Any, Any]:
+    count = 1 + len(_ABSENT)
+    x, weight = (
+        Operand(arrays[i * count], Parts(*arrays[i * count + 1 : (i + 1) * count]), schemes[i]) for i in (0, 1)
+    )
+    return x, weight, arrays[-2], arrays[-1]
+
+
+def _result_dtype(x: Operand, weight: Operand, out_dtype: DType | None) -> DType:
+    return working_dtype(x, weight) if out_dtype is None else out_dtype
+
+
+def _check(*views: View | None, schemes: Any, out_dtype: DType | None, **settings: Any) -> Spec:
+    x, weight, bias, residual = _unflatten(views, schemes)
+    for name, operand in (("x", x), ("weight", weight)):
+        if operand.scheme is None:
+            dtypes.require_dtype(name, operand.dense.dtype, dtypes.FLOATS)
+    if not x.shape:
+        raise ValueError("x is a scalar; expected an array with at least one axis")
+    if len(weight.shape) != 2 or weight.shape[1] != x.shape[-1]:
+        raise ValueError(f"weight has shape {weight.shape}; expected (N, {x.shape[-1]}), as x has shape {x.shape}")
+    if out_dtype is not None and out_dtype not in dtypes.FLOATS:
+        raise TypeError(f"out_dtype is {out_dtype}; expected a real float")
+    shape = (*x.shape[:-1], weight.shape[0])
+    for name, term in (("bias", bias), ("residual", residual)):
+        check_term(name, term, shape, dtypes.computed_as(working_dtype(x, weight)))
+    return Spec(shape, _result_dtype(x, weight, out_dtype))
+
+
+def _quantized_on_the_fly(x: Operand, weight: Operand, format: str | None, quantize: Any) -> list[Operand]:
+    """`quantize(dense, scheme)` gives the parts."""
+    operands = []
+    for operand, name in ((x, "int8"), (weight, format)):
+        if format is not None and name is not None and operand.scheme is None:
+            scheme = scheme_for(FORMATS[name], operand.shape)
+            operand = Operand(None, quantize(operand.dense, scheme), scheme)
+        operands.append(operand)
+    return operands
+
+
+def _reference(
+    *arrays: Any, schemes: Any, on_the_fly: str | None, out_dtype: DType | None, precision: str, **settings: Any
+) -> Any:
+    x, weight, bias, residual = _unflatten(arrays, schemes)
+    a, b = (
+        np.asarray(each.dense if each.scheme is None else reference.dequantize(each.parts, each.scheme))
+        for each in _quantized_on_the_fly(x, weight, on_the_fly, reference.quantize)
+    )
+    return product(a, b.T, _result_dtype(x, weight, out_dtype), bias=bias, residual=residual, **settings)
+
+
+def _lower(
+    program: Program,
+    result: View,
+    *views: View | None,
+    schemes: Any,
+    on_the_fly: str | None,
+    out_dtype: DType | None,
+    activation: Activation | None,
+    precision: str,
+) -> None:
+    x, weight, bias, residual = _unflatten(views, schemes)
+    x, weight = _quantized_on_the_fly(x, weight, on_the_fly, lambda *given: record_quantize(program, *given))
+    lower_linear(program, result, x, weight, bias, residual, activation, precision)
+
+
+_NAMES = ("x?", *operand_names("x"), "weight?", *operand_names("weight"), "bias?", "residual?")
+_LINEAR = Op("linear", _NAMES, _check, _reference, _lower)

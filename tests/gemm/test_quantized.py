@@ -1,0 +1,165 @@
+"""Products with quantized operands, against float64 products of the values that they stand for."""
+
+import numpy as np
+import pytest
+
+import numbakern as nk
+from numbakern.base import options
+from numbakern.base.hardware import A100, B200, H100, RTX_4090, T4
+from numbakern.gemm.quantized.plans import MmaConfig
+from numbakern.quantization.formats import FORMATS
+from tests.quantization.samples import random_bits
+from tests.support.checks import assert_close, epsilon, guarded, random, wide
+from tests.support.compiling import compiled, float64_arithmetic
+
+BF16, F16, F32, F64 = nk.bfloat16, np.float16, np.float32, np.float64
+exhaustive = pytest.mark.exhaustive
+
+
+def quantized(rng, shape, format, group_size=None):
+    """With rows and stretches of K of different sizes, so that a scale from the wrong place shows."""
+    values = rng.standard_normal(shape) * rng.uniform(0.3, 1, (*shape[:-1], 1)) * np.linspace(0.3, 1, shape[-1])
+    with nk.options(backend="numpy"):
+        return nk.quantize(values.astype(F32), format, **({} if group_size is None else {"group_size": group_size}))
+
+
+def values(operand):
+    with nk.options(backend="numpy"):
+        return wide(nk.dequantize(operand) if isinstance(operand, nk.QuantizedArray) else operand)
+
+
+def check(kernel, x, weight, rms, config=None):
+    want = values(x) @ values(weight).T
+    with options.override(kernel=kernel, config=config), guarded(want.shape, getattr(x, "dtype", F32)) as out:
+        nk.linear(x, weight, out=out)
+    assert_close(out, want, rms, 20 * rms)
+
+
+@pytest.mark.parametrize(
+    ("format", "group_size", "dtype", "shape", "config"),
+    [
+        ("int4", 128, BF16, (13, 75, 1216), MmaConfig(16, 2, 2)),
+        ("int4", 128, F16, (70, 40, 576), None),
+        ("ternary", None, BF16, (1, 75, 333), None),
+        ("fp8_e4m3", (16, 128), F16, (5, 40, 576), None),
+        ("nvfp4", None, BF16, (5, 40, 208), None),
+    ],
+)
+def test_decoding_mma(backend, rng, format, group_size, dtype, shape, config):
+    m, n, k = shape
+    check(
+        "decoding_mma",
+        random(rng, (m, k), dtype),
+        quantized(rng, (n, k), format, group_size),
+        epsilon(dtype) * 0.6,
+        config,
+    )
+
+
+@pytest.mark.parametrize(
+    "format", [name if name in ("q4_k", "q4_0") else pytest.param(name, marks=exhaustive) for name in FORMATS]
+)
+@pytest.mark.parametrize(("kernel", "dtype", "rms"), [("decoding_mma", BF16, 5e-3), ("decoding_gemv", F32, 5e-7)])
+def test_every_format(backend, rng, format, kernel, dtype, rms):
+    weight = quantized(rng, (37, 512), format) if FORMATS[format].rule else random_bits(rng, format, (37, 512))
+    check(kernel, random(rng, (3, 512), dtype), weight, rms)
+
+
+@pytest.mark.targets("sm_75")
+@pytest.mark.parametrize(("dtype", "m"), [(F16, 1), (F64, 9)])
+def test_decoding_gemv_takes_anything(backend, rng, dtype, m):
+    check("decoding_gemv", random(rng, (m, 333), dtype), quantized(rng, (21, 333), "int4", 128), 2 * epsilon(dtype))
+
+
+def test_many_rows_go_through_a_dense_copy(backend, rng):
+    x, weight = random(rng, (2, 70, 192), BF16), quantized(rng, (72, 192), "int4")
+    assert nk.explain(nk.linear, x, weight).launches == ("decode", "wgmma")
+    check(None, x, weight, 5e-3)
+
+
+# Hopper adds the 128 fp8 products of one step with about 14 bits.
+@pytest.mark.parametrize(
+    ("format", "x_group", "weight_group", "rms"),
+    [
+        ("int8", "row", "row", 3e-7),
+        ("int8", 128, 256, 3e-7),
+        ("fp8_e4m3", 128, (128, 128), 3e-4),
+        ("fp8_e5m2", "tensor", "row", 3e-4),
+    ],
+)
+@pytest.mark.targets("sm_89", "sm_90")
+def test_both_sides_quantized(backend, rng, format, x_group, weight_group, rms):
+    x, weight = quantized(rng, (2, 35, 576), format, x_group), quantized(rng, (200, 576), format, weight_group)
+    check("scaled", x, weight, rms)
+    if backend == "cuda":
+        check("mma", x, weight, rms)
+
+
+@pytest.mark.targets("numpy", "sm_90")
+def test_other_pairs_are_decoded(backend, rng):
+    x = quantized(rng, (3, 512), "int4")
+    check(None, x, quantized(rng, (37, 512), "q4_0"), 5e-7)
+    check(None, x, random(rng, (37, 512), F32), 1e-6)
+
+
+@pytest.mark.targets("numpy", "sm_90")
+@pytest.mark.parametrize(("format", "m"), [("ternary", 5), ("binary", 130), ("int8", 130)])
+def test_bitlinear(backend, rng, format, m):
+    x, weight = random(rng, (m, 256), F32), random(rng, (72, 256), F32)
+    with nk.options(backend="numpy"):
+        stored = nk.quantize(weight, format)
+        want = values(nk.quantize(x, "int8")) @ values(stored).T
+    for each in (weight, stored):
+        assert_close(nk.bitlinear(x, each, weight_format=format), want, 1e-6)
+
+
+@pytest.mark.targets("numpy", "sm_90")
+@pytest.mark.parametrize("x_format", [None, "int8"])
+def test_the_epilogue_is_that_of_dense_linear(backend, rng, x_format):
+    x = quantized(rng, (2, 3, 256), x_format) if x_format else random(rng, (2, 3, 256), F16)
+    weight, bias, residual = quantized(rng, (40, 256), "int8"), random(rng, 40, F32), random(rng, (3, 40), F32)
+    got = nk.linear(x, nk.asarray(weight), bias, activation="relu", residual=residual, out_dtype=F32)
+    assert isinstance(got, nk.Array) and got.dtype == F32
+    assert_close(got, np.maximum(values(x) @ values(weight).T + bias, 0) + residual, 1e-6)
+
+
+@pytest.mark.targets("numpy", "sm_90")
+def test_by_hand_and_empty(backend):
+    weight = nk.QuantizedArray("int8", (2, 2), np.array([[1, 2], [3, -4]], np.int8), np.array([[0.5], [2]], F32))
+    assert nk.linear(np.array([10, 1], F32), weight).tolist() == [6, 52]
+    assert nk.linear(np.ones((0, 2), F32), weight).shape == (0, 2)
+    assert nk.linear(np.ones((1, 0), F32), nk.quantize(np.ones((2, 0), F32), "int8")).tolist() == [[0, 0]]
+
+
+@pytest.mark.targets("numpy")
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda q: nk.linear(np.ones((2, 31)), q), ValueError, r"weight has shape \(4, 32\); expected \(N, 31\)"),
+        (lambda q: nk.linear(np.ones((2, 32), int), q), TypeError, "x has dtype int64"),
+        (lambda q: nk.linear(None, q), TypeError, "x is None"),
+        (lambda q: nk.linear(q, q, np.ones(3)), ValueError, r"bias has shape \(3,\)"),
+        (lambda q: nk.linear(q, q, out_dtype=int), TypeError, "out_dtype is int64"),
+        (lambda q: nk.bitlinear(q, q, weight_format="int4"), ValueError, "weight_format is 'int4'"),
+        (lambda q: nk.matmul(q, q), TypeError, "nk.dequantize"),
+    ],
+)
+def test_bad_arguments(backend, rng, call, error, message):
+    with pytest.raises(error, match=message):
+        call(quantized(rng, (4, 32), "int4"))
+
+
+@pytest.mark.parametrize("hardware", [T4, A100, RTX_4090, H100, B200], ids=lambda card: card.architecture)
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_up_to_128_rows_make_no_dense_copy(rng, hardware, dtype):
+    weight = quantized(rng, (2048, 512), "int4", 128)
+    with options.override(hardware=hardware):
+        assert nk.explain(nk.linear, np.empty((128, 512), dtype), weight).scratch_bytes <= 128 * 512 * 2
+
+
+@pytest.mark.parametrize(
+    ("hardware", "m"), [(H100, 16), (H100, 64), *(pytest.param(card, 1, marks=exhaustive) for card in (T4, A100, B200))]
+)
+def test_int4_compiles_cleanly(rng, hardware, m):
+    for binary in compiled(hardware, nk.linear, np.empty((m, 512), BF16), quantized(rng, (64, 512), "int4", 128)):
+        assert not float64_arithmetic(binary)
