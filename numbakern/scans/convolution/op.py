@@ -50,9 +50,9 @@ def _lower(
         bias and copies.contiguous(program, bias),
     )
     initial = initial and copies.contiguous(program, initial, dtypes.computed_as(x.dtype))
-    packing = sequences.packing(program, *x.shape[:2], cu_seqlens)
+    packing = sequences.packing(program, x.shape[0], x.shape[1], cu_seqlens)
     kind = Filter(x.dtype, weight.dtype, (bias or weight).dtype, activation)
-    problem = Problem(kind, *x.shape, weight.shape[1], x.vectorizable(RUN))
+    problem = Problem(kind, x.shape[0], x.shape[1], x.shape[2], weight.shape[1], x.vectorizable(RUN))
     program.dispatch(KERNELS, problem, Operands(y, x, weight, bias, initial, final, packing, cu_seqlens is not None))
 
 

@@ -18,6 +18,7 @@ from numbakern.call.view import Spec, View
 from numbakern.runtime.importing import adopt
 from numbakern.scans.prefix import reference
 from numbakern.scans.prefix.plans import Component, Operands, Scan, record_scan
+from numbakern.scans.sequences import split_result
 
 _ORDERED = tuple(dtype for dtype in dtypes.NUMBERS if dtype.kind != "c")
 _LOGICAL = {"sum": "max", "product": "min"}
@@ -179,7 +180,7 @@ def _lower_recurrence(
     return_state: bool,
     weak: bool,
 ) -> None:
-    y, final = result if return_state else (result, None)
+    y, final = split_result(result, return_state)
     axis, working = axis % y.ndim, dtypes.computed_as(y.dtype)
     initial = initial and initial.broadcast_to(y.shape[:axis] + y.shape[axis + 1 :])
     if not y.size:

@@ -74,9 +74,10 @@ def _lower(
         walkable(program, C, shared),
     )
     z = z and walkable(program, z)
-    packing = sequences.packing(program, *x.shape[:2], cu_seqlens)
-    features = Features(x.dtype, dt.dtype, shared, z and z.dtype, dt_softplus)
-    problem = Problem(features, packing.sequences, *x.shape[1:], *B.shape[2:], cu_seqlens is not None)
+    packing = sequences.packing(program, x.shape[0], x.shape[1], cu_seqlens)
+    features = Features(x.dtype, dt.dtype, shared, None if z is None else z.dtype, dt_softplus)
+    (_, length, channels), (groups, size) = x.shape, B.shape[2:]
+    problem = Problem(features, packing.sequences, length, channels, groups, size, cu_seqlens is not None)
     return program.dispatch(KERNELS, problem, Operands(y, x, dt, z, A, B, C, D, dt_bias, initial, final, packing))
 
 

@@ -71,7 +71,9 @@ def _operands(
         view and copies.contiguous(program, view, dtypes.computed_as(y.dtype)) for view in (decay, initial)
     )
     q, v = walkable(program, q), walkable(program, v).broadcast_to(y.shape)
-    return Operands(y, q, None, v, decay, initial, final, sequences.packing(program, *q.shape[:2], cu_seqlens))
+    return Operands(
+        y, q, None, v, decay, initial, final, sequences.packing(program, q.shape[0], q.shape[1], cu_seqlens)
+    )
 
 
 def _attend(program: Program, operands: Operands, *, dense: bool = False) -> None:

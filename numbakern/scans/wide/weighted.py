@@ -37,6 +37,8 @@ def build(variant: ApplyVariant) -> Any:
         bottom = i32(min(top + rows, length) - 1)
         v_at = origin(v, batch, 0, head, min(value, values - 1))
         decay = _NUMBERS.read(gamma + head * 4) if gamma else f32(1)
+        own_scores = scores + (((i64(matrix) * splits + group) * length + top) * side + column) * 4
+        between_splits = groups * length * side * 4
         weights, shares = shared_memory(), shared_memory() + shares_at + column * 4
 
         total, sums = registers(rows, f32), registers(rows, f32)
@@ -49,15 +51,15 @@ def build(variant: ApplyVariant) -> Any:
 
             # The groups share out the splits of one tile of scores.
             fill(sums, rows, 0)
-            split = group
+            split, corner = group, own_scores + left * 4
             while split < splits:
                 for i in unrolled(batched):
-                    own = split + i * groups
-                    corner = scores + (((i64(matrix) * splits + own) * length + top) * side + left + column) * 4
                     for row in unrolled(rows):
                         loaded[i * rows + row] = 0
-                        if (own < splits) & (left + column < top + row) & (top + row < length):
-                            loaded[i * rows + row] = _NUMBERS.read(corner + row * side * 4)
+                        seen = (i32(left + column) < i32(top + row)) & (i32(top + row) < length)
+                        if seen & (i32(split + i * groups) < splits):
+                            loaded[i * rows + row] = _NUMBERS.read(corner + i32(row * side * 4))
+                    corner += between_splits
                 for i in unrolled(batched * rows):
                     sums[i % rows] += loaded[i]
                 split = i32(split + batched * groups)

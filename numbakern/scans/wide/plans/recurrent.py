@@ -106,7 +106,9 @@ def _launch(
 ) -> None:
     q, v, working = operands.q, operands.v, problem.working
     tile = replace(config, segments=1)
-    variant = RecurrentVariant(tile, q.dtype, v.dtype, working, problem.normalised, result and result.dtype)
+    variant = RecurrentVariant(
+        tile, q.dtype, v.dtype, working, problem.normalised, None if result is None else result.dtype
+    )
     streams = (as_stream(q), as_stream(operands.readers), as_stream(v))
     states = (operands.decay, operands.initial, operands.final, added, operands.packing)
     cuts = (splits, config.segments, segment_length(problem.length, config.segments, CHUNK))
