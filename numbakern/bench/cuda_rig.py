@@ -1,5 +1,6 @@
 """The timer's hold on a real stream. It only launches kernels and records events: no setting of the card changes."""
 
+import functools
 import struct
 import threading
 from typing import Any
@@ -9,9 +10,10 @@ from cuda.bindings import driver as cu
 
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
-from numbakern.base.launch import Geometry, Pointer
+from numbakern.base.launch import Binary, Geometry, Pointer
 from numbakern.bench.rig import Reading, Rig
 from numbakern.compiler import cache
+from numbakern.compiler.assembler import assemble
 from numbakern.runtime import backends
 from numbakern.runtime.cuda import driver
 from numbakern.runtime.cuda.driver import checked
@@ -34,6 +36,15 @@ def requests(hardware: Hardware) -> tuple[cache.Request, cache.Request]:
         cache.Request("numbakern.bench.kernels:build_blocker", None, hardware.architecture),
         cache.Request("numbakern.bench.kernels:build_sweep", _SWEEP_THREADS, hardware.architecture),
     )
+
+
+@functools.cache
+def blocker(hardware: Hardware) -> Binary:
+    """Our kernels let the next one start early. This one must not, or ours would have a head start on their peers."""
+    built = cache.load(requests(hardware)[0])
+    ptx = built.ptx.replace("griddepcontrol.launch_dependents;", "")
+    identity = f"{built.architecture} {ptx}"
+    return cache.stored(identity, lambda: assemble(ptx, built.name, built.architecture, built.parameters))
 
 
 class _Instruments:
@@ -102,8 +113,8 @@ class CudaRig(Rig):
         with self._device.context.current():
             checked(cu.cuStreamSynchronize(self.stream))
             milliseconds = checked(cu.cuEventElapsedTime(*self._instruments.events))
-        _, (began, first, place, expired), (ended, last, other_place, _) = self._mailbox.item()
-        readable = place == other_place and ended - began >= _SHORTEST_CLOCK_SPAN
+        _, (began, first, _, expired), (ended, last, _, _) = self._mailbox.item()
+        readable = ended - began >= _SHORTEST_CLOCK_SPAN  # an old stamp, which no block replaced, lies before
         return Reading(milliseconds / 1e3, (last - first) / (ended - began) * 1e9 if readable else None, bool(expired))
 
     def _record(self, index: int) -> None:
@@ -115,9 +126,11 @@ class CudaRig(Rig):
 
     def _blocker(self, stamp: str, hold: float) -> Any:
         if (stamp, hold) not in self._blockers:
-            assert _MAILBOX.fields is not None
+            hardware, fields = self._device.hardware, _MAILBOX.fields
+            assert fields is not None and STAMP.fields is not None
+            offsets = fields["released"][1], fields[stamp][1], fields["before"][1] + STAMP.fields["multiprocessor"][1]
             limit = struct.pack("=q", min(round(hold * 1e9), 2**62))
-            arguments = [Pointer(0, 0), Pointer(0, _MAILBOX.fields[stamp][1]), limit]
-            binary = cache.load(requests(self._device.hardware)[0])
-            self._blockers[stamp, hold] = self._device.bind(binary, Geometry((1, 1, 1), (1, 1, 1)), arguments)
+            geometry = Geometry((1 if stamp == "before" else hardware.multiprocessors, 1, 1), (1, 1, 1))
+            arguments = [*(Pointer(0, offset) for offset in offsets), limit]
+            self._blockers[stamp, hold] = self._device.bind(blocker(hardware), geometry, arguments)
         return self._blockers[stamp, hold]

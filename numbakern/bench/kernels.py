@@ -12,8 +12,13 @@ from numbakern.ptx.memory import load
 
 def build_blocker(config: None) -> Any:
     @cuda.jit(launch_bounds=1)
-    def hold_stream(released: Address, stamp: Address, limit: I64) -> None:
-        """Spin until the host sets `released`, or for `limit` nanoseconds. Then write a `cuda_rig.STAMP`."""
+    def hold_stream(released: Address, stamp: Address, place: Address, limit: I64) -> None:
+        """Spin until the host sets `released`, or for `limit` nanoseconds. Then write a `cuda_rig.STAMP`.
+
+        Each multiprocessor counts its own cycles, so in a grid of several blocks only the one on `place` writes.
+        """
+        if cuda.gridDim.x > 1 and load_volatile(place) != multiprocessor():
+            return
         deadline = nanoseconds() + limit
         expired = 0
         while limit > 0 and load_volatile(released) == 0:

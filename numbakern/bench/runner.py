@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from numbakern.base.errors import DeviceError
 from numbakern.bench import peers
 from numbakern.bench.checks import Check
 from numbakern.bench.definition import Case
@@ -156,9 +157,11 @@ def recover() -> bool:
     from cuda.bindings import driver as cu
 
     device: Any = backends.device()
+    try:
+        device.synchronize()
+    except DeviceError:
+        return False
     with device.context.current():
-        if cu.cuCtxSynchronize()[0]:
-            return False
         _, free, total = cu.cuMemGetInfo()
     if 2 * free < total:
         gc.collect()

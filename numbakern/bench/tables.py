@@ -32,7 +32,11 @@ def duration(seconds: float | None) -> str:
 
 
 def size(nbytes: float | None) -> str:
-    return _scaled(nbytes, ("B", "KiB", "MiB", "GiB"), base=1024)
+    return (
+        f"{nbytes:.0f} B"
+        if nbytes is not None and nbytes < 1024
+        else _scaled(nbytes, ("B", "KiB", "MiB", "GiB"), base=1024)
+    )
 
 
 def rate(per_second: float | None, unit: str) -> str:

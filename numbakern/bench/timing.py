@@ -89,26 +89,25 @@ def time_in_turn(rig: Rig, subjects: Sequence[Subject], mode: str, settings: Set
     for sampler in samplers:
         sampler.warm_up()
 
-    with _no_collection():
-        if mode == "cold":
-            _round(samplers, 0)  # it loads the timer's own kernels
-        deadline = rig.now() + settings.timeout * len(subjects)
-        while True:
-            count = len(kept) + len(dropped)
-            if all(criterion.met() for criterion in criteria):
-                stopped_by = settings.stopping
-                break
-            if count >= fewest and (rig.now() >= deadline or len(kept) >= MOST_SAMPLES):
-                stopped_by = "timeout"
-                break
-            samples = _round(samplers, count)
-            if any(sample.clock is not None and sample.clock < slowest_clock for sample in samples):
-                dropped.append(samples)
-                rig.sleep(_RECOVERY_SECONDS)
-                continue
-            kept.append(samples)
-            for criterion, sample in zip(criteria, samples, strict=True):
-                criterion.add(sample.seconds)
+    if mode == "cold":
+        _round(samplers, 0)  # it loads the timer's own kernels
+    deadline = rig.now() + settings.timeout * len(subjects)
+    while True:
+        count = len(kept) + len(dropped)
+        if all(criterion.met() for criterion in criteria):
+            stopped_by = settings.stopping
+            break
+        if count >= fewest and (rig.now() >= deadline or len(kept) >= MOST_SAMPLES):
+            stopped_by = "timeout"
+            break
+        samples = _round(samplers, count)
+        if any(sample.clock is not None and sample.clock < slowest_clock for sample in samples):
+            dropped.append(samples)
+            rig.sleep(_RECOVERY_SECONDS)
+            continue
+        kept.append(samples)
+        for criterion, sample in zip(criteria, samples, strict=True):
+            criterion.add(sample.seconds)
 
     rounds = kept if len(kept) >= fewest else kept + dropped
     return [_summarise(rig, column, mode, stopped_by, len(dropped)) for column in zip(*rounds, strict=True)]
@@ -117,7 +116,8 @@ def time_in_turn(rig: Rig, subjects: Sequence[Subject], mode: str, settings: Set
 def _round(samplers: Sequence[Sampler], number: int) -> list[Sample]:
     """Every other round runs backwards, so that no subject always inherits the same one's heat."""
     direction = -1 if number % 2 else 1
-    return [sampler.sample() for sampler in samplers[::direction]][::direction]
+    with _no_collection():
+        return [sampler.sample() for sampler in samplers[::direction]][::direction]
 
 
 def _summarise(rig: Rig, samples: Sequence[Sample], mode: str, stopped_by: str, throttled: int) -> Measurement:

@@ -10,7 +10,7 @@ import pytest
 from pytest import approx
 
 import numbakern as nk
-from numbakern.base.hardware import KNOWN, T4
+from numbakern.base.hardware import KNOWN
 from numbakern.bench import DeadlockError, Measurement, cuda_rig, measure, measure_in_turn
 from numbakern.compiler import cache
 from tests.bench.simulated import FULL_CLOCK, LAUNCH_SECONDS
@@ -154,9 +154,11 @@ def test_with_no_gpu_only_the_host_has_a_clock():
             measure(3)
 
 
-@pytest.mark.parametrize("card", [T4, *(pytest.param(card, marks=pytest.mark.exhaustive) for card in KNOWN[1:])])
+@pytest.mark.parametrize(
+    "card", [pytest.param(card, marks=() if card.hopper else pytest.mark.exhaustive) for card in KNOWN]
+)
 def test_the_timers_kernels_compile(card):
-    blocker, sweep = map(cache.load, cuda_rig.requests(card))
-    assert "%globaltimer" in blocker.ptx and "ld.volatile" in blocker.ptx
+    blocker, sweep = cuda_rig.blocker(card), cache.load(cuda_rig.requests(card)[1])
+    assert "%globaltimer" in blocker.ptx and "ld.volatile" in blocker.ptx and "launch_dependents" not in blocker.ptx
     assert "ld.global.v4" in sweep.ptx
     assert not blocker.resources.stack_bytes and not sweep.resources.stack_bytes

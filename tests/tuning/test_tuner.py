@@ -112,6 +112,7 @@ def test_every_familys_candidates_can_be_planned_and_told_apart():
 
 
 @pytest.mark.gpu
+@pytest.mark.exhaustive
 def test_tuning_a_product_on_the_gpu(folders):
     assert run(tune, "gemm.float64", "--axis", "shape=256x256x256", "--jobs", 2) == 0
     x = np.ones((256, 256))
