@@ -68,9 +68,8 @@ def _summary(row: Standing) -> dict[str, str]:
     if target.worst:
         floor, goal = f"{floor}, worst {target.worst[0]:g}", f"{goal}, worst {target.worst[1]:g}"
         ratio += f", worst {min(row.ratios):.2f} ({len(row.ratios)} of {len(row.results)} cases)" if ratio else ""
-    peers = dict.fromkeys(result.best_peer.name for result in row.results if result.best_peer)
     verdict = f"**{row.verdict}**" if row.verdict in (standings.UNDER, standings.FAILED) else row.verdict
-    return {"Op": row.label, "Peer": ", ".join(peers), "Ratio": ratio, "Floor": floor, "Goal": goal, "Verdict": verdict}
+    return {"Op": row.label, "Peer": row.peers, "Ratio": ratio, "Floor": floor, "Goal": goal, "Verdict": verdict}
 
 
 def _detail(result: Result) -> dict[str, str]:

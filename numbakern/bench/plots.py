@@ -13,7 +13,7 @@ SUFFIXES = (".svg", ".png", ".pdf")
 
 _COLOURS = {standings.GOAL: "#0072b2", standings.FLOOR: "#009e73", standings.UNDER: "#d55e00"}
 _GREY = "#777777"
-_WIDTH, _ROW_HEIGHT, _MARGINS = 10, 0.24, 1.6
+_WIDTH, _ROW_HEIGHT, _MARGINS = 12, 0.22, 1.6
 
 
 def check(path: Path) -> None:
@@ -64,7 +64,7 @@ def _draw_ratios(axes: Any, rows: Sequence[Standing]) -> None:
             axes.plot(row.ratios, [y] * len(row.ratios), "|", color=_GREY, label="a case of a set")
         if row.ratio:
             axes.plot(row.ratio, y, "o", color=colour, label=row.verdict)
-        text = f"{row.ratio:.2f}×" if row.ratio and row.verdict != standings.FAILED else row.verdict
+        text = f"{row.ratio:.2f}× {row.peers}" if row.ratio and row.verdict != standings.FAILED else row.verdict
         axes.text(1.01, y, text, color=colour, va="center", transform=axes.get_yaxis_transform())
     axes.xaxis.set_major_locator(LogLocator(2))
     axes.xaxis.set_major_formatter("{x:g}×")

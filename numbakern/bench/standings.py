@@ -29,6 +29,11 @@ class Standing(NamedTuple):
         return statistics.geometric_mean(self.ratios) if self.ratios else None
 
     @property
+    def peers(self) -> str:
+        """Those that the ratios are to."""
+        return ", ".join(dict.fromkeys(result.best_peer.name for result in self.results if result.best_peer))
+
+    @property
     def verdict(self) -> str:
         if any(result.status == "failed" for result in self.results):
             return FAILED
