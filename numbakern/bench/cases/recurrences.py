@@ -1,0 +1,142 @@
+"""The recurrences on a matrix state. A shape is batch x time x heads x keys x values."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import numbakern as nk
+from numbakern.bench import State, Target, benchmark
+from numbakern.bench.peers import to_torch
+
+MAMBA, DELTA, RWKV = "4x4096x32x128x64", "4x4096x32x128x128", "4x4096x32x64x64"
+_TOLERANCES = {"bfloat16": 8e-3, "float32": 4e-6}
+_PEER_TOLERANCE = 2e-2
+"""Both sides round their operands to bfloat16."""
+
+Arguments = tuple[Any, ...]
+
+
+def _mamba2(state: State, dtype: str = "bfloat16") -> Arguments:
+    *tokens, keys, values = state.extents()
+    B, C = (state.normal((*tokens, keys), dtype) for _ in range(2))
+    dt, A = state.uniform(tokens, "float32", 0.001, 0.1), state.uniform(tokens[2], "float32", -4, -0.1)
+    return state.normal((*tokens, values), dtype), dt, A, B, C
+
+
+def _mamba3(state: State) -> Arguments:
+    *tokens, keys, _ = state.extents()
+    return *_mamba2(state), state.uniform(tokens, "float32"), state.normal((*tokens, keys // 4), "float32")
+
+
+def _linear(state: State, dtype: str = "bfloat16") -> Arguments:
+    *tokens, keys, values = state.extents()
+    q, k = state.normal((*tokens, keys), dtype), nk.normalize(state.normal((*tokens, keys), dtype))
+    return q, k, state.normal((*tokens, values), dtype), state.uniform(tokens, "float32", -0.1, 0)
+
+
+def _delta(state: State, dtype: str = "bfloat16") -> Arguments:
+    return *_linear(state, dtype), state.uniform(state.extents()[:3], dtype)
+
+
+def _rwkv7(state: State, dtype: str = "bfloat16") -> Arguments:
+    r, removed, v, _ = _linear(state, dtype)
+    log_decay = state.uniform(r.shape, dtype, -np.exp(-0.5), 0)  # all that the model's gate can give
+    return r, log_decay, state.normal(r.shape, dtype), v, -removed, removed * state.uniform(r.shape, dtype)
+
+
+_MODELS = {"mamba2_scan": _mamba2, "gated_delta_rule": _delta}
+
+
+def _last_head(array: Any) -> Any:
+    return array[-1:] if array.ndim == 1 else array[-1:, :, -1:]
+
+
+def _check(state: State, op: Callable[..., Any], arguments: Arguments) -> None:
+    """The last head of the last sequence, against float64 on the host."""
+
+    def pair(result: Any) -> tuple[Any, Any]:
+        given = [nk.asnumpy(_last_head(array)).astype(np.float64) for array in arguments]
+        with nk.options(backend="numpy"):
+            want = op(*given)
+        return _last_head(result), want
+
+    state.check(pair, _TOLERANCES[arguments[0].dtype.name])
+
+
+def _run(state: State, op: Callable[..., Any], arguments: Arguments) -> None:
+    batch, length, heads, _, values = state.extents()
+    state.bytes = sum(array.nbytes for array in arguments) + batch * length * heads * values * arguments[0].itemsize
+    _check(state, op, arguments)
+    state.exec(lambda launch: op(*arguments))
+
+
+def _fla_peer(state: State, family: str, arguments: Callable[[], Arguments], **keywords: Any) -> None:
+    """flash-linear-attention's chunked kernels. `arguments` is worked out before the timing."""
+    name = f"chunk_{family}"
+
+    def make(torch: Any, module: Any) -> Callable[[], Any]:
+        call = functools.partial(getattr(module, name), *map(to_torch, arguments()), **keywords)
+        return lambda: call()[0]
+
+    state.peer(f"fla {name}", make, needs=("torch", f"fla.ops.{family}"), tolerance=_PEER_TOLERANCE)
+
+
+@benchmark(axes={"shape": [MAMBA]}, target=Target("Mamba-2", floor=1.3, goal=3))
+def mamba2(state: State) -> None:
+    arguments = x, dt, A, B, C = _mamba2(state)
+    _fla_peer(state, "simple_gla", lambda: (C, B, (x * dt[..., None]).astype(x.dtype), dt * A), scale=1.0)
+    _run(state, nk.mamba2_scan, arguments)
+
+
+@benchmark(axes={"shape": [MAMBA]}, target=Target("linear_attention", floor=1.3, goal=3))
+def linear_attention(state: State) -> None:
+    arguments = _linear(state)
+    _fla_peer(state, "simple_gla", lambda: arguments)
+    _run(state, nk.linear_attention, arguments)
+
+
+@benchmark(axes={"shape": [MAMBA]}, target=Target("Mamba-3", floor=0.5, goal=0.85))
+def mamba3(state: State) -> None:
+    arguments = _mamba3(state)
+    state.peer("our Mamba-2", lambda: functools.partial(nk.mamba2_scan, *arguments[:5]))
+    _run(state, nk.mamba3_scan, arguments)
+
+
+@benchmark(axes={"shape": [DELTA]}, target=Target("Gated delta rule", floor=1.0, goal=2))
+def gated_delta_rule(state: State) -> None:
+    arguments = _delta(state)
+    _fla_peer(state, "gated_delta_rule", lambda: arguments)
+    _run(state, nk.gated_delta_rule, arguments)
+
+
+@benchmark(axes={"shape": [RWKV]}, target=Target("RWKV-7", floor=1.2, goal=3))
+def rwkv7(state: State) -> None:
+    arguments = _rwkv7(state)
+    _fla_peer(state, "rwkv7", lambda: arguments)
+    _run(state, nk.rwkv7, arguments)
+
+
+@benchmark(axes={"op": list(_MODELS), "shape": ["1x32768x4x128x128"]})
+def long_sequence(state: State) -> None:
+    state.copy_peer()
+    _run(state, getattr(nk, state["op"]), _MODELS[state["op"]](state))
+
+
+@benchmark(axes={"op": list(_MODELS), "shape": [MAMBA]})
+def float32(state: State) -> None:
+    state.copy_peer()
+    _run(state, getattr(nk, state["op"]), _MODELS[state["op"]](state, "float32"))
+
+
+@benchmark(axes={"op": list(_MODELS), "shape": ["256x1x32x128x64"]})
+def step(state: State) -> None:
+    """The second of two equal tokens."""
+    op, arguments = getattr(nk, state["op"]), _MODELS[state["op"]](state)
+    before = op(*arguments, return_state=True)[1]
+    state.bytes = 2 * before.nbytes
+    state.copy_peer()
+    twice = tuple(x if x.ndim == 1 else nk.concatenate([x, x], axis=1) for x in arguments)
+    state.check(lambda result: (result[0], op(*twice)[:, 1:]), _TOLERANCES["bfloat16"])
+    state.exec(lambda launch: op(*arguments, initial_state=before, return_state=True))
