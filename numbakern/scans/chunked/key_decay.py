@@ -7,10 +7,9 @@ start, and k and b by the decay until its end.
 """
 
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
+from numbakern.compiler.language import Registers, device, f32, i32, part, registers, reinterpret, u32, unrolled
 from numbakern.ptx import mma
 from numbakern.ptx.arithmetic import exp2, maximum
-from numbakern.ptx.convert import round_to_tf32
 from numbakern.ptx.lanes import in_any_lane
 from numbakern.ptx.warp import LANES, lane, sync_warp
 from numbakern.scans.chunked.head_decay import clamped_log2
@@ -21,6 +20,8 @@ from numbakern.tiles.elements import fill
 
 _STEEPEST = f32(80)
 """The log2 of the largest factor. It leaves the operands 46 bits of float32's range either way."""
+_TRUNCATED = f32(2**-10)
+"""Tensor cores truncate both sides to tf32. This is the log2 of what that takes from a product, on average."""
 _QK, _QB, _AK, _AB, _SCORES = (FRAGMENT * i for i in range(5))
 _multiply_tf32 = mma.multiply(dtypes.FLOAT32)
 
@@ -75,7 +76,7 @@ def _rescale(tile: TokenTile, words: Registers, slot: int, key: int, kept: Regis
     for i in unrolled(2):
         tile.pair.load(part(values, 2 * i), tile.address(slot, row_of(2 * i), key))
     for i in unrolled(4):
-        words[i] = round_to_tf32(values[i] * scored[i])
+        words[i] = reinterpret(values[i] * scored[i], u32)
         values[i] *= kept[i]
     for i in unrolled(2):
         tile.pair.store(tile.address(slot, row_of(2 * i), key), part(values, 2 * i))
@@ -91,34 +92,32 @@ def _score(scores: Registers, readers: Registers, writers: Registers) -> None:
 
 
 @device
-def _rescale_and_score(chunk: Chunk, scores: Registers, slot: int, sums: int) -> None:
+def _rescale_and_score(chunk: Chunk, scores: Registers, slot: int, sums: int, key: int) -> None:
+    """For 8 keys, of which the lane has `key` and the next."""
     q, k, a, b = registers(4, u32), registers(4, u32), registers(4, u32), registers(4, u32)
     after, before, undone, until_end = registers(4, f32), registers(4, f32), registers(4, f32), registers(4, f32)
     total = registers(2, f32)
-    fill(scores, _SCORES, f32(0))
-    for step in unrolled(chunk.keys // 8):
-        key = i32(8 * step + column_of(0))
-        PAIR.load(total, sums + CHUNK * chunk.sums_pitch + 4 * key)
-        for i in unrolled(2):
-            row = sums + row_of(2 * i) * chunk.sums_pitch + 4 * key
-            PAIR.load(part(after, 2 * i), row + chunk.sums_pitch)
-            if chunk.form.rwkv:
-                PAIR.load(part(before, 2 * i), row)
-        for i in unrolled(4):
-            undone[i], until_end[i], after[i] = exp2(-after[i]), exp2(total[i & 1] - after[i]), exp2(after[i])
-        _rescale(chunk.k, k, slot, key, until_end, undone)
-        if chunk.form.outputs:
-            _rescale(chunk.q, q, slot, key, after, after)
-            _score(part(scores, _QK), q, k)
+    PAIR.load(total, sums + CHUNK * chunk.sums_pitch + 4 * key)
+    for i in unrolled(2):
+        row = sums + row_of(2 * i) * chunk.sums_pitch + 4 * key
+        PAIR.load(part(after, 2 * i), row + chunk.sums_pitch)
         if chunk.form.rwkv:
-            for i in unrolled(4):
-                before[i] = exp2(before[i])
-            _rescale(chunk.a, a, slot, key, before, before)
-            _rescale(chunk.b, b, slot, key, until_end, undone)
-            _score(part(scores, _AK), a, k)
-            _score(part(scores, _AB), a, b)
-            if chunk.form.outputs:
-                _score(part(scores, _QB), q, b)
+            PAIR.load(part(before, 2 * i), row)
+    for i in unrolled(4):
+        undone[i], until_end[i], after[i] = exp2(_TRUNCATED - after[i]), exp2(total[i & 1] - after[i]), exp2(after[i])
+    _rescale(chunk.k, k, slot, key, until_end, undone)
+    if chunk.form.outputs:
+        _rescale(chunk.q, q, slot, key, after, after)
+        _score(part(scores, _QK), q, k)
+    if chunk.form.rwkv:
+        for i in unrolled(4):
+            before[i] = exp2(before[i])
+        _rescale(chunk.a, a, slot, key, before, before)
+        _rescale(chunk.b, b, slot, key, until_end, undone)
+        _score(part(scores, _AK), a, k)
+        _score(part(scores, _AB), a, b)
+        if chunk.form.outputs:
+            _score(part(scores, _QB), q, b)
 
 
 @device
@@ -135,7 +134,9 @@ def prepare(chunk: Chunk, slot: int, workspace: int, scale: float) -> None:
             if chunk.form.outputs:
                 _score_exactly(chunk, part(exact, _QB), slot, sums, chunk.q, chunk.b, 0)
         sync_warp()
-    _rescale_and_score(chunk, scores, slot, sums)
+    fill(scores, _SCORES, f32(0))
+    for step in unrolled(chunk.keys // 8):
+        _rescale_and_score(chunk, scores, slot, sums, i32(8 * step + column_of(0)))
 
     for i in unrolled(_SCORES):
         t, s = row_of(i % FRAGMENT), column_of(i % FRAGMENT)

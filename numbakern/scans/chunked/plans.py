@@ -20,7 +20,7 @@ _OPERANDS = ("q", "k", "v", "z", "a", "b")
 _SHORTEST = 4
 """Tokens in a sequence, on average. Below that, the time goes on moving the state."""
 _SHORTEST_SEGMENT = 256
-_PIPELINES = ((4, 3), (2, 3), (1, 3))
+_PIPELINES = ((4, 3), (3, 3), (2, 3), (1, 3))
 """Chunks and stages, best first."""
 
 
@@ -94,8 +94,8 @@ class Chunked(SegmentedKernel[ChunkedConfig]):
 
     def _shapes(self, problem: Problem, hardware: Hardware) -> Iterator[ChunkedConfig]:
         most = _most_row_warps(problem)
-        for chunks, stages in _PIPELINES:
-            for warps in dict.fromkeys(_even_share(problem.values, count) for count in (most, most // 2)):
+        for warps in dict.fromkeys(_even_share(problem.values, count) for count in (most, most // 2)):
+            for chunks, stages in _PIPELINES:
                 config = ChunkedConfig(warps, chunks, stages)
                 if _layout(problem, problem.form, config).shared_bytes <= hardware.shared_per_block:
                     yield config

@@ -26,29 +26,33 @@ def _turn(tile: TokenTile, slot: int, pair: int, sines: Registers, cosines: Regi
 
 
 @device
+def _rotate_pair(chunk: Chunk, phase: float, slot: int, own: int, step: float, pair: int, pairs: int) -> float:
+    turned, sines, cosines, total = registers(CHUNK, f32), registers(CHUNK, f32), registers(CHUNK, f32), f32(0)
+    for t in unrolled(CHUNK):
+        total += f32(chunk.angles.pair.read(chunk.angles.address(slot, t, pair))) * from_lane(step, t)
+        turned[t] = total
+    SINGLE.write(chunk.workspace(own) + chunk.turned + 4 * pair, total)
+    barrier_sync(_PREPARERS, LANES * chunk.chunks)
+
+    start = end = phase
+    for other in unrolled(chunk.chunks):
+        start = end if other == own else start
+        end += SINGLE.read(chunk.workspace(other) + chunk.turned + 4 * pair)
+    if pair < pairs:
+        for t in unrolled(CHUNK):
+            sines[t], cosines[t] = libdevice.fast_sinf(start + turned[t]), libdevice.fast_cosf(start + turned[t])
+        _turn(chunk.k, slot, pair, sines, cosines)
+        if chunk.form.outputs:
+            _turn(chunk.q, slot, pair, sines, cosines)
+    return chunk.form.phases.wrap(end)
+
+
+@device
 def rotate(chunk: Chunk, phases: Registers, slot: int, own: int, step: float, pairs: int) -> None:
     """All the preparing warps call this together, and each moves its `phases` on by all their chunks.
 
     `own` is the warp's chunk, and lane t has the `step` of token t.
     """
-    turned, sines, cosines = registers(CHUNK, f32), registers(CHUNK, f32), registers(CHUNK, f32)
     for group in unrolled(chunk.pairs // LANES):
-        pair, total = i32(LANES * group + lane()), f32(0)
-        for t in unrolled(CHUNK):
-            total += f32(chunk.angles.pair.read(chunk.angles.address(slot, t, pair))) * from_lane(step, t)
-            turned[t] = total
-        SINGLE.write(chunk.workspace(own) + chunk.turned + 4 * pair, total)
-        barrier_sync(_PREPARERS, LANES * chunk.chunks)
-
-        start = end = phases[group]
-        for other in unrolled(chunk.chunks):
-            start = end if other == own else start
-            end += SINGLE.read(chunk.workspace(other) + chunk.turned + 4 * pair)
-        phases[group] = chunk.form.phases.wrap(end)
-        if pair < pairs:
-            for t in unrolled(CHUNK):
-                sines[t], cosines[t] = libdevice.fast_sinf(start + turned[t]), libdevice.fast_cosf(start + turned[t])
-            _turn(chunk.k, slot, pair, sines, cosines)
-            if chunk.form.outputs:
-                _turn(chunk.q, slot, pair, sines, cosines)
+        phases[group] = _rotate_pair(chunk, phases[group], slot, own, step, i32(LANES * group + lane()), pairs)
     sync_warp()

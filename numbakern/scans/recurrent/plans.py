@@ -11,11 +11,11 @@ from numbakern.scans.recurrent.segments import Pass, SegmentedKernel, choose_seg
 
 RUN = 4
 """Neighbouring keys that a thread holds together."""
-MOST_THREADS = 256
+THREADS, MOST_THREADS = 128, 256
+"""In a block: as a rule, and where all of it shares one row."""
 REDUCTION_BYTES = 8 * MOST_THREADS // 32
 """Of shared memory, for one sum over a block."""
 
-_THREADS = 128
 _BUSY_THREADS = 512
 """On a multiprocessor, enough to hide the wait for each token's loads."""
 _SHORTEST_SEGMENT = 64
@@ -39,6 +39,17 @@ class Steps:
     state_axis: int | None
     """The axis along which those of every state are, if any."""
 
+    @property
+    def blocks(self) -> int:
+        """That share a multiprocessor, at the least. It caps the registers."""
+        light = _is_light(self.form) and self.vectors and self.runs <= 2 and self.lanes <= 32
+        return _BUSY_THREADS // THREADS if light else 1
+
+
+def _is_light(form: Form) -> bool:
+    """Whether a thread can do with 128 registers. The other forms take up to twice as many."""
+    return not (form.rotates or form.keyed_decay) and form.accumulator.itemsize == 4
+
 
 def _share(keys: int) -> tuple[int, int, int]:
     """The lanes, runs and rows of `Steps`."""
@@ -55,7 +66,8 @@ class Recurrent(SegmentedKernel[RecurrentConfig]):
     def choose(self, problem: Problem, hardware: Hardware) -> RecurrentConfig:
         lanes, _, rows = _share(problem.keys)
         threads = problem.sequences * problem.heads * round_up(lanes * ceil_div(problem.values, rows), 32)
-        spare = hardware.multiprocessors * _BUSY_THREADS // threads if threads and problem.keys else 1
+        resident = _BUSY_THREADS if _is_light(problem.form) else _BUSY_THREADS // 2
+        spare = hardware.multiprocessors * resident // threads if threads and problem.keys else 1
         return RecurrentConfig(choose_segments(problem, spare, _SHORTEST_SEGMENT))
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[RecurrentConfig]:
@@ -77,6 +89,6 @@ class Recurrent(SegmentedKernel[RecurrentConfig]):
         axes = (axis for axis in (3, 2) if all(view.vectorizable(RUN, axis) for view in matrices))
         state_axis = next(axes, None) if config.segments == 1 else None
         steps = Steps(form, lanes, runs, own_rows, vectors, state_axis)
-        threads = max(min(round_up(lanes * ceil_div(rows, own_rows), 32), _THREADS), lanes, 32)
+        threads = max(min(round_up(lanes * ceil_div(rows, own_rows), 32), THREADS), lanes, 32)
         shared = 4 * REDUCTION_BYTES if lanes > 32 else 0
         return Pass("numbakern.scans.recurrent.steps", steps, threads // lanes * own_rows, threads, shared)

@@ -11,7 +11,7 @@ from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.memory import prefetch_to_l2
 from numbakern.scans.recurrent.access import Place, Run, at_token, locate
 from numbakern.scans.recurrent.parameters import Sizes, States, Tensor, Tokens
-from numbakern.scans.recurrent.plans import MOST_THREADS, REDUCTION_BYTES, RUN, Steps
+from numbakern.scans.recurrent.plans import REDUCTION_BYTES, RUN, THREADS, Steps
 from numbakern.scans.recurrent.recurrence import GATE_WORDS, Recurrence
 from numbakern.scans.recurrent.states import Share
 from numbakern.scans.sequences import Packing
@@ -79,7 +79,7 @@ def build(steps: Steps) -> Any:
         """The number of a thread's pair `i` of keys."""
         return i32((key + i // (RUN // 2) * run_step >> 1) + i % (RUN // 2))
 
-    @cuda.jit(launch_bounds=(MOST_THREADS, 1))
+    @cuda.jit(launch_bounds=(max(lanes, THREADS), steps.blocks))
     def recurrent_steps(tokens: Tokens, states: States, packing: Packing, sizes: Sizes, scale: Scale) -> None:
         place = locate(packing, sizes, form.summary)
         team, member = divide(cuda.threadIdx.x, lanes)
