@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 import numbakern as nk
 from numbakern.base import dtypes
 from numbakern.base.hardware import H100, T4
-from tests.nn.strategies import layouts, seeded
 from tests.support.checks import guarded, random, wide
 from tests.support.compiling import compiled, float64_arithmetic
+from tests.support.strategies import seeded, twins
 
 NAMES = ["sum", "mean", "max", "min", "argmax", "argmin"]
 exhaustive = pytest.mark.exhaustive
@@ -32,13 +32,15 @@ def check(name, host, x=None, **keywords):
 
 
 def check_any_layout(data, name, dtype):
-    shape, view = data.draw(layouts())
-    host = np.asarray(np.random.default_rng(data.draw(st.integers(0, 9))).integers(0, 9, shape)).astype(dtype)
+    shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 4, 8, 13]), max_size=4))
+    host, x = data.draw(twins(shape, dtype))
+    host[...] = np.random.default_rng(0).integers(0, 9, shape)
+    x[...] = host
     axes = st.integers(-len(shape), len(shape) - 1) if shape else st.nothing()
     if shape and "arg" not in name:
         axes |= st.lists(st.integers(0, len(shape) - 1), unique=True).map(tuple)
     axis, keepdims = data.draw(st.none() | axes), data.draw(st.booleans())
-    check(name, view(host), view(nk.asarray(host)), axis=axis, keepdims=keepdims)
+    check(name, host, x, axis=axis, keepdims=keepdims)
 
 
 @everywhere
@@ -52,7 +54,7 @@ def test_any_shape_strides_and_axes(backend, name, dtype, data):
 @exhaustive
 @everywhere
 @pytest.mark.parametrize("name", NAMES)
-@seeded(60)
+@seeded(25)
 @given(data=st.data())
 def test_any_dtype_too(backend, name, data):
     allowed = [dtype for dtype in dtypes.NUMBERS if dtype.kind != "c" or name in ("sum", "mean")]

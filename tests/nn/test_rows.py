@@ -3,12 +3,17 @@
 import numpy as np
 import pytest
 import scipy.special
+from hypothesis import given
+from hypothesis import strategies as st
 
 import numbakern as nk
 from numbakern.base import hardware as cards
+from numbakern.base import options
 from numbakern.call.explain import program_of
+from numbakern.nn.rows.plans import RowConfig
 from tests.support.checks import assert_close, epsilon, guarded, hardware, random, wide
 from tests.support.compiling import compiled, float64_arithmetic
+from tests.support.strategies import seeded, twins
 
 BF16 = nk.bfloat16
 exhaustive = pytest.mark.exhaustive
@@ -104,6 +109,22 @@ def test_float64_keeps_its_digits(backend, rng, name):
 def test_any_axis(backend, rng):
     for shape, axis in [((70, 37), 0), ((3, 50, 2), 1), ((2, 33, 5, 9), -3), ((2100, 19), 0), ((1, 40), 0)]:
         check("softmax", random(rng, shape, np.float32), axis=axis)
+
+
+@everywhere
+@seeded(40)
+@given(data=st.data())
+def test_any_layout(backend, data):
+    shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 5]), max_size=4))
+    axis = data.draw(st.integers(0, len(shape)))
+    shape.insert(axis, data.draw(st.sampled_from([1, 7, 64, 259])))
+    check("softmax", data.draw(twins(shape, np.float32))[1], axis=axis)
+
+
+def test_a_last_piece_shorter_than_a_vector(backend, rng):
+    x = random(rng, (4, 321), np.float32)
+    with options.override(kernel="two_passes", config=RowConfig(runs=8, pieces=11)):  # 10 of 32 elements, and 1
+        check("layer_norm", x)
 
 
 @everywhere

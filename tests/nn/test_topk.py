@@ -2,15 +2,15 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 import numbakern as nk
 from numbakern.base import dtypes
 from numbakern.base.hardware import H100
-from tests.nn.strategies import layouts, seeded
 from tests.support.checks import guarded, random
 from tests.support.compiling import compiled
+from tests.support.strategies import seeded, twins
 
 everywhere = pytest.mark.targets("numpy", "sm_90")
 
@@ -34,12 +34,11 @@ def check(host, k, axis=-1, largest=True, x=None):
 @seeded(40)
 @given(data=st.data())
 def test_any_shape_strides_and_k(backend, data):
-    shape, view = data.draw(layouts(most_axes=3))
-    assume(shape)
-    host = np.random.default_rng(data.draw(st.integers(0, 9))).integers(-5, 5, shape).astype(np.float32)
+    shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 8, 70]), min_size=1, max_size=3))
+    host, x = data.draw(twins(shape, np.int32))
     axis = data.draw(st.integers(-len(shape), len(shape) - 1))
-    k = data.draw(st.integers(0, view(host).shape[axis]))
-    check(view(host), k, axis, data.draw(st.booleans()), view(nk.asarray(host)))
+    k = data.draw(st.integers(0, shape[axis]))
+    check(host, k, axis, data.draw(st.booleans()), x)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ SUMMARY_FIELDS = 4
 _HELD_BYTES = 128
 """Of values in a thread's registers: half of the 64 registers that a block of 1024 threads leaves to each."""
 _NARROW_RUNS, _SHORTEST_RAGGED = 8, 256
+_DOUBLED_RUNS = range(256, 2049)
 _PIECE_THREADS, _MERGE_THREADS, _MOST_CLUSTERED = 256, 256, 8
 _COLUMN_BYTES = 64
 """Of neighbouring columns that a warp reads together."""
@@ -165,10 +166,21 @@ class Registers(_RowKernel):
             return f"a block holds at most {problem.capacity * problem.features.run} elements of such a row"
         return None
 
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        alone = self.choose(problem, hardware).teams(problem).threads > MOST_THREADS // 2
+        if alone and problem.rows > hardware.multiprocessors and hardware.capability >= (9, 0):
+            return "a block would fill a multiprocessor, so its loads could not overlap another's arithmetic"
+        return None
+
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[RowConfig]:
-        most, few = problem.most_runs, max(problem.most_runs // _NARROW_RUNS, 1)
-        narrow = problem.runs <= _NARROW_RUNS * few
-        for runs in dict.fromkeys((few if narrow else most, 2 * most, most, most // 2, few)):
+        features, most = problem.features, problem.most_runs
+        few = max(most // _NARROW_RUNS, 1)
+        first = few if problem.runs <= _NARROW_RUNS * few else most
+        # A thread of `layer_norm` spends more instructions on its three reductions than on 64 bytes of a row.
+        busy = features.formula == "layer_norm" and features.dtype in dtypes.HALVES and features.residual is None
+        if busy and features.run > 1 and not features.ragged and problem.runs in _DOUBLED_RUNS:
+            first = 2 * most
+        for runs in dict.fromkeys((first, 2 * most, most, most // 2, few)):
             if RowConfig(runs).teams(problem).threads <= problem.features.most_threads(runs):
                 yield RowConfig(runs)
 
