@@ -3,6 +3,7 @@
 import contextlib
 import linecache
 import re
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,6 +28,7 @@ def short_errors() -> Iterator[None]:
     except _ERRORS as error:
         text = re.sub(r"\x1b\[[\d;]*m", "", str(error))
         places = [(Path(file).resolve(), int(line)) for file, line in re.findall(r'File "([^"]+)", line (\d+)', text)]
+        places += _functions_being_compiled(error)
         theirs = [(str(path), line) for path, line in places if not any(map(path.is_relative_to, _LIBRARIES))]
         if not theirs:
             raise
@@ -37,3 +39,10 @@ def short_errors() -> Iterator[None]:
             f'This cannot be compiled for the GPU:\n  File "{file}", line {line}\n'
             f"    {linecache.getline(file, line).strip()}\n{cause[0][:300]} {detail[:200]}".rstrip()
         ) from None
+
+
+def _functions_being_compiled(error: Exception) -> list[tuple[Path, int]]:
+    """The lines that type inference had reached, innermost first. Numba's text names none for a failed overload."""
+    holders = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    locations = [getattr(error, "loc", None), *reversed([getattr(holder, "loc", None) for holder in holders])]
+    return [(Path(each.filename).resolve(), each.line) for each in locations if each and hasattr(each, "filename")]

@@ -54,6 +54,7 @@ def compile_typed(kernel: Any, arguments: Sequence[Any], codes: tuple[str, ...],
     name = "nk_" + re.sub(r"\W", "", kernel.py_func.__name__, flags=re.ASCII)
     ptx = ptx.rstrip("\0").replace(re.findall(r"\.entry (\S+?)\(", ptx)[0], name)
     ptx = re.sub(r"^\.common \.global .*NumbaEnv.*\n", "", ptx, flags=re.MULTILINE)  # one for each function, never read
+    ptx = re.sub(r"\t// begin inline asm\n\s*// end inline asm\n", "", ptx)
     for index in _tensor_maps(codes):
         ptx = _pass_by_value(ptx, f"{name}_param_{index}")
     if capability >= (9, 0):

@@ -71,17 +71,34 @@ def finish_module(text: str, target: int) -> str:
     loops = 0
 
     def mark_loops(function: re.Match[str]) -> str:
-        # A loop's head is the first of Numba's own blocks, B0, B1, ..., that is jumped to after the marker.
         nonlocal loops
         body = function[0]
-        for head in re.findall(rf'call i32 @"{_UNROLL}"\(\)[\s\S]*?br label %"(B\d+)"', body):
+        for head in _unrolled_heads(body):
             loops += 1
-            body = re.sub(
-                rf'^\s*br .*label %"{head}".*', rf"\g<0>, !llvm.loop !{_FIRST_LOOP_ID + loops}", body, flags=re.M
-            )
+            # The mark is on the branch back to the head. If that block were empty, LLVM would fold it into the end of
+            # an inner loop, and lose the mark when it unrolls that one.
+            marked = rf'  call void asm sideeffect "", ""()\n\g<0>, !llvm.loop !{_FIRST_LOOP_ID + loops}'
+            body = re.sub(rf'^ *br .*label %"{head}".*', marked, body, flags=re.M)
         return re.sub(rf'.*call i32 @"{_UNROLL}"\(\).*', "", body)
 
     text = re.sub(r"^define .*?^}", mark_loops, text, flags=re.M | re.S)
     identities = range(_FIRST_LOOP_ID + 1, _FIRST_LOOP_ID + loops + 1)
     lines = [f"!{identity} = distinct !{{!{identity}, !{_FIRST_LOOP_ID}}}" for identity in identities]
     return "\n".join([text, f'!{_FIRST_LOOP_ID} = !{{!"llvm.loop.unroll.full"}}', *lines])
+
+
+def _unrolled_heads(function: str) -> list[str]:
+    """A loop's head is the first of Numba's own blocks, B0, B1, ..., that control reaches after its marker."""
+    _, *pieces = re.split(r'^"?([\w.-]+)"?:$', function, flags=re.M)
+    blocks = dict(zip(pieces[::2], pieces[1::2], strict=True))
+    heads = []
+    for name in (name for name, text in blocks.items() if _UNROLL in text):
+        reached = [name]
+        for block in reached:
+            terminator = blocks[block].rstrip("}\n ").rpartition("\n")[2]
+            following = re.findall(r'label %"([^"]+)"', terminator)
+            if head := next((label for label in following if re.fullmatch(r"B\d+", label)), None):
+                heads.append(head)
+                break
+            reached += [label for label in following if label not in reached]
+    return heads

@@ -96,7 +96,7 @@ def test_a_function_is_known_by_all_that_it_reads():
     ("sabotage", "cause"),
     [
         ("import cuda.pathfinder as p; p.find_nvidia_binary_utility = lambda name: None", "ptxas, was not found"),
-        ("from numba.cuda.cudadrv import nvvm\ndef fail(name): raise OSError(name)\nnvvm.open_cudalib = fail", "NVVM"),
+        ("from numba.cuda.cudadrv import nvvm\ndef fail(): raise OSError('gone')\nnvvm.NVVM = fail", "NVVM"),
     ],
 )
 def test_a_missing_tool_names_the_remedy(folder, sabotage, cause):
