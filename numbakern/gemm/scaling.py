@@ -21,7 +21,7 @@ def scale_at(scales: Scales, row: int, rows: int, group: int) -> float:
 
 @dataclass(frozen=True)
 class Scaler(Static):
-    """For a warp's strip of 16 rows by `columns`. A scale that changes along K goes on each step, and others at the end.
+    """For a warp's strip of 16 rows by `columns`. A scale that changes along K goes on each step, others at the end.
 
     With no `scaling` it only adds and copies.
     """

@@ -62,6 +62,9 @@ def test_decoding_mma(backend, rng, format, group_size, dtype, shape, config):
 @pytest.mark.parametrize(("kernel", "dtype", "rms"), [("decoding_mma", BF16, 5e-3), ("decoding_gemv", F32, 5e-7)])
 def test_every_format(backend, rng, format, kernel, dtype, rms):
     weight = quantized(rng, (37, 512), format) if FORMATS[format].rule else random_bits(rng, format, (37, 512))
+    if not FORMATS[format].rule:  # random bits would give NaN for some of the float16 factors
+        parts = (part if part is None or part.dtype != F16 else random(rng, part.shape, F16) for part in weight._parts)
+        weight = nk.QuantizedArray(format, weight.shape, *parts)
     check(kernel, random(rng, (3, 512), dtype), weight, rms)
 
 

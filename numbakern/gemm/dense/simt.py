@@ -10,7 +10,18 @@ from typing import Any
 from numba import cuda
 
 from numbakern.base.dtypes import DType
-from numbakern.compiler.language import Registers, Static, device, i32, part, registers, shared_memory, u32, unrolled
+from numbakern.compiler.language import (
+    Registers,
+    Static,
+    device,
+    i32,
+    i64,
+    part,
+    registers,
+    shared_memory,
+    u32,
+    unrolled,
+)
 from numbakern.compiler.parameters import I32
 from numbakern.gemm.dense.plans.simt import PADDING, SimtConfig
 from numbakern.gemm.dense.problem import Variant
@@ -55,19 +66,25 @@ class Operand(Static):
         return self.depth * self.pitch
 
     @device
-    def fetch(self, words: Registers, source: Matrices, batch: int, first: int, rows: int, start: int, k: int) -> None:
-        """Start this thread's loads. Past the last row it reads that again, and past K it gets zeros."""
+    def aim(self, addresses: Registers, source: Matrices, batch: int, first: int, rows: int, start: int) -> None:
+        """Point this thread's loads at their first step. Past the last row they read that again."""
+        last = (rows - 1) & -self.width if self.transposed else rows - 1
         for load in unrolled(self.loads):
             row, deep = self._place(load)
-            last = (rows - 1) & -self.width if self.transposed else rows - 1
-            address = (
-                source.address + batch * source.batch_stride + min(i32(first + row), i32(last)) * source.row_stride
+            down = min(i32(first + row), i32(last)) * source.row_stride
+            addresses[load] = (
+                source.address + batch * source.batch_stride + down + (start + deep) * source.column_stride
             )
-            fill(part(words, load * self._source.words), self._source.words, 0)
-            if i32(start + deep) < k:
-                self._source.fetch(
-                    part(words, load * self._source.words), address + (start + deep) * source.column_stride
-                )
+
+    @device
+    def fetch(self, words: Registers, addresses: Registers, source: Matrices, left: int) -> None:
+        """Start the loads of one step, and move on. With `left` of K to go, those past it get zeros."""
+        for load in unrolled(self.loads):
+            own = part(words, load * self._source.words)
+            fill(own, self._source.words, 0)
+            if self._place(load)[1] < left:
+                self._source.fetch(own, addresses[load])
+            addresses[load] += self.depth * source.column_stride
 
     @device
     def deposit(self, tile: int, words: Registers) -> None:
@@ -130,7 +147,10 @@ def build(variant: Variant[SimtConfig]) -> Any:
         row = warp_row * down * LANES_M + RUN * ((lane() & 1) + (lane() >> 4 << 1))
         column = warp_column * across * LANES_N + RUN * (lane() >> 1 & 7)
         start = i32(tile.first_step * depth)
-        end = min(k, i32(start + tile.steps * depth))
+        remaining = min(i32(k - start), i32(tile.steps * depth))
+        a_addresses, b_addresses = registers(left.loads, i64), registers(right.loads, i64)
+        left.aim(a_addresses, a, tile.batch, top, to.rows, start)
+        right.aim(b_addresses, b, tile.batch, first, to.columns, start)
 
         total = registers(down * across, epilogue.value)
         a_words, b_words = registers(left.words, u32), registers(right.words, u32)
@@ -138,18 +158,18 @@ def build(variant: Variant[SimtConfig]) -> Any:
         a_values, b_values = registers(2 * down, epilogue.value), registers(2 * across, epilogue.value)
         fill(total, down * across, 0)
         stage = i32(0)
-        left.fetch(a_words, a, tile.batch, top, to.rows, start, end)
-        right.fetch(b_words, b, tile.batch, first, to.columns, start, end)
+        left.fetch(a_words, a_addresses, a, remaining)
+        right.fetch(b_words, b_addresses, b, remaining)
         left.deposit(shared_memory(), a_words)
         right.deposit(shared_memory() + left.nbytes, b_words)
         cuda.syncthreads()
         left.read(a_values, shared_memory(), row, 0, down, LANES_M)
         right.read(b_values, shared_memory() + left.nbytes, column, 0, across, LANES_N)
 
-        while start < end:
-            start = i32(start + depth)
-            left.fetch(a_words, a, tile.batch, top, to.rows, start, end)
-            right.fetch(b_words, b, tile.batch, first, to.columns, start, end)
+        while remaining > 0:
+            remaining = i32(remaining - depth)
+            left.fetch(a_words, a_addresses, a, remaining)
+            right.fetch(b_words, b_addresses, b, remaining)
             for deep in unrolled(depth):
                 if deep == depth - 1:
                     stage = i32(stage_bytes - stage)

@@ -68,7 +68,9 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     staging = config.stages * config.stage_bytes
     releasing_warps = 4 if pingpong else 4 * consumers
     ring = Ring(config.stages, config.stage_bytes, 0, staging + consumers * STAGING_BYTES, releasing_warps, cluster)
-    give_up_registers, take_registers = sync.give_up_registers(40), sync.take_registers(232)
+    loader_registers = 40 if promote else 56  # and the consumers have the rest of the block's 168 a thread
+    give_up_registers = sync.give_up_registers(loader_registers)
+    take_registers = sync.take_registers((3 * 168 - loader_registers) // 2)
 
     @device
     def corner(tile: Tile) -> tuple[int, int]:
@@ -82,22 +84,25 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         while index < work.tiles:
             tile = locate(work, index)
             row, column = corner(tile)
-            for step in range(tile.first_step, i32(tile.first_step + tile.steps)):
+            step = tile.first_step
+            while step < i32(tile.first_step + tile.steps):
                 stage, landed = ring.claim(turn)
                 left.load(stage, a, landed, tile.batch, row, step)
                 right.load(stage + left.tile.nbytes, b, landed, tile.batch, column, step)
-                turn = i32(turn + 1)
+                step, turn = i32(step + 1), i32(turn + 1)
             index = i32(index + cuda.gridDim.x // cluster)
 
     @device
     def multiply(total: Registers, first_row: int, turn: int, steps: int) -> None:
         """Start all of a tile's steps. Each stage is released once the step after it has started."""
-        for step in range(steps):
-            stage = ring.wait_full(turn + step)
-            product.start(total, stage, first_row, stage + left.tile.nbytes, step > 0)
+        now = turn
+        while now < i32(turn + steps):
+            stage = ring.wait_full(now)
+            product.start(total, stage, first_row, stage + left.tile.nbytes, now != turn)
             wait_all_but_one()
-            if step > 0:
-                ring.release(turn + step - 1)
+            if now != turn:
+                ring.release(now - 1)
+            now = i32(now + 1)
 
     @device
     def multiply_promoting(total: Registers, first_row: int, turn: int, tile: Tile, to: Destination) -> None:

@@ -85,7 +85,7 @@ def _in_simple_bands(scheme: Scheme) -> bool:
 @dataclass(frozen=True)
 class MmaConfig:
     rows: int
-    """Of `x`, for each block: 8, 16, 32 or 64."""
+    """Of `x`, for each block: 8, 16 or 32."""
     row_warps: int = 1
     """Warps that take different rows of the weight, and share their reads of `x` in L1."""
     k_warps: int = 1
@@ -94,7 +94,7 @@ class MmaConfig:
     @property
     def most_warps(self) -> int:
         """That a multiprocessor has the registers for."""
-        return 16 if self.rows <= 16 else 8
+        return {8: 16, 16: 12, 32: 8}[self.rows]
 
 
 @dataclass(frozen=True)
@@ -139,10 +139,10 @@ class DecodingMma(Kernel[Problem, MmaConfig]):
         return min(self.candidates(problem, hardware), key=cycles)
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[MmaConfig]:
-        base = MmaConfig(min(max(next_power_of_two(problem.m), 8), 64))
+        base = MmaConfig(min(max(next_power_of_two(problem.m), 8), 32))
         for row_warps in range(1, 9):
             most = min(base.most_warps // row_warps, ceil_div(problem.k, 4 * STEP))
-            for k_warps in sorted({1 << most.bit_length() - 1, max(1 << most.bit_length() - 1 >> 1, 1)}):
+            for k_warps in sorted({most, 1 << most.bit_length() - 1, max(most // 2, 1)}):
                 yield replace(base, row_warps=row_warps, k_warps=k_warps)
 
     def launch(self, program: Program, problem: Problem, config: MmaConfig, operands: Operands) -> None:
