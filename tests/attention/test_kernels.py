@@ -215,13 +215,14 @@ def test_head_sizes(backend, rng, kernel, depth):
 @exhaustive
 @every_kernel
 @pytest.mark.parametrize("depth", [64, 128, 256])
-def test_every_candidate(backend, rng, kernel, depth):
-    arrays = inputs(rng, 1, 3, 1, 400 if kernel != "decode" else 7, 420, depth)
+@pytest.mark.parametrize("causal", [False, True])
+def test_every_candidate(backend, rng, kernel, depth, causal):
+    arrays = inputs(rng, 1, hardware().multiprocessors - 1, 1, 300 if kernel != "decode" else 7, 420, depth)
     with forcing(kernel):
-        choice = program_of(attention, tuple(arrays), {"causal": True}).choices[0]
+        choice = program_of(attention, tuple(arrays), {"causal": causal}).choices[0]
     for config in choice.kernel.candidates(choice.problem, hardware()):
         with options.override(config=config):
-            check(kernel, attention, *arrays, causal=True)
+            check(kernel, attention, *arrays, causal=causal)
 
 
 @exhaustive

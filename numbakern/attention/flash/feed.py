@@ -16,7 +16,7 @@ from numbakern.base import dtypes
 from numbakern.base.integers import round_up
 from numbakern.compiler.language import Static, device, i32, registers, shared_memory, unrolled
 from numbakern.compiler.parameters import I32, TensorMap
-from numbakern.ptx import mbarrier, tma
+from numbakern.ptx import mbarrier, sync, tma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.votes import draw_ticket
 from numbakern.ptx.warp import LANES, lane, sync_warp
@@ -64,12 +64,12 @@ class OpenRing(Ring):
 class Feed(Static):
     variant: Variant[WgmmaConfig]
 
-    def _tile(self, rows: int, columns: int) -> SwizzledTile:
-        return SwizzledTile(self.variant.features.dtype, rows, round_up(columns, BOX_COLUMNS), rank=4)
+    def _tile(self, rows: int, columns: int, sharers: int = 1) -> SwizzledTile:
+        return SwizzledTile(self.variant.features.dtype, rows, round_up(columns, BOX_COLUMNS), rank=4, sharers=sharers)
 
     def _ring(self, stages: int, tile: SwizzledTile, start: int, number: int) -> OpenRing:
         warps = 4 * self.variant.config.consumers
-        return OpenRing(stages, tile.nbytes, start, self._control + number * _RING_BYTES, warps)
+        return OpenRing(stages, tile.nbytes, start, self._control + number * _RING_BYTES, warps, tile.sharers)
 
     @property
     def q_tile(self) -> SwizzledTile:
@@ -77,11 +77,11 @@ class Feed(Static):
 
     @property
     def k_tile(self) -> SwizzledTile:
-        return self._tile(self._keys, self.variant.features.depth)
+        return self._tile(self._keys, self.variant.features.depth, self._cluster)
 
     @property
     def v_tile(self) -> SwizzledTile:
-        return self._tile(self._keys, self.variant.features.width)
+        return self._tile(self._keys, self.variant.features.width, self._cluster)
 
     @property
     def queries(self) -> OpenRing:
@@ -124,7 +124,7 @@ class Feed(Static):
     def run(
         self, q: Source, k: Source, v: Source, pages: Pages, sequences: Sequences, schedule: Schedule, counter: int
     ) -> None:
-        index, rounds, number, turn = i32(cuda.blockIdx.x), i32(0), i32(0), i32(0)
+        index, rounds, number, turn = i32(cuda.blockIdx.x // self._cluster), i32(0), i32(0), i32(0)
         zero, trimmed = i32(0), i32(0)
         behind = Stretch(zero, zero, zero, zero, zero)
         while index < schedule.tiles:
@@ -174,19 +174,21 @@ class Feed(Static):
     @device
     def _next_index(self, rounds: int, counter: int) -> int:
         """A fixed share runs back and forth across the blocks, which evens out tiles that shrink steadily."""
+        place, places = cuda.blockIdx.x // self._cluster, cuda.gridDim.x // self._cluster
         if counter:
-            return i32(cuda.gridDim.x + draw_ticket(counter))
-        place = cuda.gridDim.x - 1 - cuda.blockIdx.x if rounds & 1 else cuda.blockIdx.x
-        return i32(rounds * cuda.gridDim.x + place)
+            return i32(places + draw_ticket(counter))
+        return i32(rounds * places + (places - 1 - place if rounds & 1 else place))
 
     @device
     def _load_queries(self, q: Source, number: int, tile: Tile, key: int, steps: int) -> None:
         stage, landed = self.queries.reserve(number)
+        first_row = i32(tile.first_row + (sync.cluster_rank() * self.q_tile.rows if self._cluster > 1 else 0))
         if lane() == 0:
-            self._write_note(number, tile, key, steps)
+            own = tile.batch, tile.head, first_row, tile.rows, tile.q_start, tile.q_length, tile.k_start, tile.kv_length
+            self._write_note(number, own, key, steps)
             mbarrier.arrive_expecting(landed, self.q_tile.nbytes)
             outer = tile.head * q.headed, tile.batch * q.batched
-            self.q_tile.load(stage, q.map, landed, tile.q_start + tile.first_row, 0, outer)
+            self.q_tile.load(stage, q.map, landed, tile.q_start + first_row, 0, outer)
         sync_warp()
 
     @device
@@ -252,7 +254,11 @@ class Feed(Static):
 
     @property
     def _tiling(self) -> Tiling:
-        return Tiling(self.variant.config.rows, self.variant.features.packed)
+        return Tiling(self.variant.config.rows * self._cluster, self.variant.features.packed)
+
+    @property
+    def _cluster(self) -> int:
+        return self.variant.config.cluster
 
     @property
     def _keys(self) -> int:

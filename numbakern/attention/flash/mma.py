@@ -54,18 +54,19 @@ def build(variant: Variant[MmaConfig]) -> Any:
         return i32(shared_memory() + q_tile.nbytes + divide(step, stages)[1] * (k_tile.nbytes + v_tile.nbytes))
 
     @device
-    def load_keys(inputs: Inputs, tile: Tile, first: int, step: int, steps: int) -> None:
+    def find_keys(sources: Registers, valid: Registers, inputs: Inputs, tile: Tile, first: int) -> None:
+        for turn in unrolled(key_turns):
+            key = i32(first + turn * rows_at_once + cuda.threadIdx.x // ROW_LANES)
+            sources[2 * turn], sources[2 * turn + 1], valid[turn] = cache.find(inputs, tile, key)
+
+    @device
+    def load_keys(sources: Registers, valid: Registers, inputs: Inputs, step: int, steps: int) -> None:
         if step < steps:
-            stage, row = stage_of(step), cuda.threadIdx.x // ROW_LANES
-            sources, valid = registers(2 * key_turns, i64), registers(key_turns, i32)
-            for turn in unrolled(key_turns):  # every page is looked up before any copy waits for one
-                key = i32(first + step * keys + turn * rows_at_once + row)
-                sources[2 * turn], sources[2 * turn + 1], valid[turn] = cache.find(inputs, tile, key)
             for turn in unrolled(key_turns):
-                own, readable = turn * rows_at_once + row, valid[turn] != 0
-                if keys % rows_at_once == 0 or own < keys:
-                    copy_row(k_tile, stage, own, sources[2 * turn], inputs.depth, readable)
-                    copy_row(v_tile, stage + k_tile.nbytes, own, sources[2 * turn + 1], inputs.width, readable)
+                row, readable = turn * rows_at_once + cuda.threadIdx.x // ROW_LANES, valid[turn] != 0
+                if keys % rows_at_once == 0 or row < keys:
+                    copy_row(k_tile, stage_of(step), row, sources[2 * turn], inputs.depth, readable)
+                    copy_row(v_tile, stage_of(step) + k_tile.nbytes, row, sources[2 * turn + 1], inputs.width, readable)
         memory.commit_copies()
 
     @device
@@ -131,8 +132,10 @@ def build(variant: Variant[MmaConfig]) -> Any:
         begin, end = tiling.keys_of(sequences, tile, sequences.group)
         first, steps = share_of(begin, end, keys, split, to.splits)
         load_queries(q_tile, inputs, sequences, tile, threads)
+        sources, valid = registers(2 * key_turns, i64), registers(key_turns, i32)
         for step in range(stages - 1):
-            load_keys(inputs, tile, first, step, steps)
+            find_keys(sources, valid, inputs, tile, first + step * keys)
+            load_keys(sources, valid, inputs, step, steps)
 
         key_warp, row_warp = divide(warp(), row_warps)
         row, unit = 16 * row_warp + (lane() >> 2), scorer.unit(scoring)
@@ -149,9 +152,11 @@ def build(variant: Variant[MmaConfig]) -> Any:
                 q_tile.load_a(part(fragments, 4 * i), shared_memory(), 16 * row_warp, i)
 
         for step in range(steps):
+            # Pages are looked up first, while the loads that are in flight hide the delay.
+            find_keys(sources, valid, inputs, tile, first + (step + stages - 1) * keys)
             wait_for_oldest()
             cuda.syncthreads()
-            load_keys(inputs, tile, first, step + stages - 1, steps)
+            load_keys(sources, valid, inputs, step + stages - 1, steps)
             multiply_keys(scores, fragments, 16 * row_warp, stage_of(step), key_warp * own_keys)
             scorer.finish(scores, scoring, tile.batch, queries, i32(first + step * keys + key_warp * own_keys))
             if softmax.weigh(state, scores, unit):

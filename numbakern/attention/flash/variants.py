@@ -74,6 +74,8 @@ class WgmmaConfig:
     """Whether the consumers take turns on the tensor cores."""
     overlap: bool = True
     """Whether exponentials run beside the warpgroup's own product with the values."""
+    cluster: int = 1
+    """Blocks with neighbouring queries, which share the loads of keys and values. Their tiles must all be alike."""
     dynamic: bool = False
     """Whether blocks draw tiles from a counter. Otherwise each takes a fixed share."""
 

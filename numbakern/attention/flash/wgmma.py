@@ -37,7 +37,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     by_values = Product(None, replace(feed.v_tile, columns=width), b_transposed=True)
     scorer, softmax = Scores(features, keys), Softmax(features.dtype, keys, width)
     results, outlet = Results(features.dtype, width), FragmentStore(features.dtype, rank=4)
-    chunks = feed.v_tile.columns // BOX_COLUMNS
+    cluster, chunks = config.cluster, feed.v_tile.columns // BOX_COLUMNS
     load_matrices, pin_weights = mma.load_matrices(), wgmma.pin(keys // 4, features.dtype)
     give_up_registers = sync.give_up_registers(_REGISTERS[consumers][0])
     take_registers = sync.take_registers(_REGISTERS[consumers][1])
@@ -167,7 +167,10 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             tma.prefetch_map(k.map)
             tma.prefetch_map(v.map)
             feed.init()
-        cuda.syncthreads()
+        if cluster > 1:
+            sync.cluster_sync()
+        else:
+            cuda.syncthreads()
 
         group = warpgroup()
         if group == consumers:
@@ -177,5 +180,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         else:
             take_registers()
             consume(target, to, scoring, sequences, group)
+        if cluster > 1:
+            sync.cluster_sync()  # a block must outlive the arrivals that its neighbour sends it
 
     return attention_wgmma

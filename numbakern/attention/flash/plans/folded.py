@@ -21,8 +21,10 @@ _LEAST_KEYS_IN_SPLIT = 256
 _MOST_RESIDENT_THREADS = 384
 """With the registers that these kernels take."""
 _MOST_WAVES = 4
-_SATURATING = 0.75
-"""The share of the resident blocks that keeps memory busy."""
+_LEAST_WAVE = 0.75
+"""The time of a wave that is nearly empty, as a share of a full one's."""
+_STRAGGLING = 0.1
+"""Waves that are lost to the longest sequence, where lengths differ."""
 
 
 class FoldedKernel(Kernel[Problem, Config], Generic[Config]):
@@ -78,7 +80,11 @@ def _splits(problem: Problem, rows: int, slots: int) -> int:
     def cost(splits: int) -> float:
         """In keys. Each block pays to start and to finish, and the merge costs a launch."""
         full, rest = divmod(tiles * splits, slots)
-        waves = full + (max(rest / slots, _SATURATING) if rest else 0)
+        waves = (
+            full
+            + (_LEAST_WAVE + (1 - _LEAST_WAVE) * rest / slots if rest else 0)
+            + _STRAGGLING * (problem.ragged and problem.batch > 1)
+        )
         return waves * (problem.typical_keys / splits + _LEAST_KEYS_IN_SPLIT / 2) + _LEAST_KEYS_IN_SPLIT * (splits > 1)
 
     return min(range(1, most + 1), key=cost)

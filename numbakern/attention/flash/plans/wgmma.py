@@ -1,7 +1,7 @@
 """Planning the Hopper kernel."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,29 +10,32 @@ from numbakern.attention.flash.problem import Operands, Problem, pages, scoring,
 from numbakern.attention.flash.variants import BOX_COLUMNS, Variant, WgmmaConfig
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
+from numbakern.base.integers import ceil_div
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
 
 _SWIZZLED_ROWS = 8
+_LEAST_KEYS_TO_SPLIT = 2048
+_SHARING = 0.99
+"""The relative speed of two blocks that share their keys."""
 
-# For the greatest head size that each suits, the best first.
+# For the greatest head size that each suits: tiles, and their speeds on whole tiles relative to each other.
 _TILES = {
-    64: (
-        WgmmaConfig(128, queries_in_registers=True, staged=True, stages=3),
-        WgmmaConfig(128, consumers=3, query_stages=2, staged=True, stages=3),
-    ),
-    128: (
-        WgmmaConfig(128, queries_in_registers=True, staged=True),
-        WgmmaConfig(128, query_stages=2, staged=True),
-        WgmmaConfig(176),
-    ),
-    192: (WgmmaConfig(96, staged=True),),
-    256: (WgmmaConfig(80), WgmmaConfig(64, staged=True)),
+    64: {
+        WgmmaConfig(128, stages=3, queries_in_registers=True, staged=True): 1.0,
+        WgmmaConfig(128, consumers=3, stages=3, query_stages=2, staged=True): 1.1,
+    },
+    128: {
+        WgmmaConfig(128, queries_in_registers=True, staged=True): 1.0,
+        WgmmaConfig(128, query_stages=2, staged=True): 0.98,
+    },
+    192: {WgmmaConfig(96, staged=True): 1.0},
+    256: {WgmmaConfig(80): 1.0, WgmmaConfig(64, staged=True): 0.93},
 }
-_MODIFIED = WgmmaConfig(64, staged=True)
-"""Masks and `score_mod` need registers of their own."""
+_MODIFIED = {WgmmaConfig(64, staged=True): 1.0}
+"""Masks, caps and `score_mod` need registers of their own."""
 
 
 class Wgmma(Kernel[Problem, WgmmaConfig]):
@@ -45,16 +48,31 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
             return f"it needs a page size that is a multiple of {_SWIZZLED_ROWS}"
         return declines_tensor_cores(problem, hardware)
 
-    def choose(self, problem: Problem, hardware: Hardware) -> WgmmaConfig:
-        return next(self.candidates(problem, hardware))
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        tiles = problem.batch * problem.heads * ceil_div(problem.typical_queries, 128)
+        if 4 * tiles <= hardware.multiprocessors and problem.typical_keys >= _LEAST_KEYS_TO_SPLIT:
+            return "it cannot split the keys, and so few queries would leave most of the card idle"
+        return None
 
-    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
-        features = problem.features
+    def choose(self, problem: Problem, hardware: Hardware) -> WgmmaConfig:
+        speeds = self._speeds(problem, hardware)
+        return min(speeds, key=lambda config: _scores_computed(problem, hardware, config) / speeds[config])
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterable[WgmmaConfig]:
+        return list(self._speeds(problem, hardware))
+
+    def _speeds(self, problem: Problem, hardware: Hardware) -> dict[WgmmaConfig, float]:
+        features, speeds = problem.features, {}
         tiles = next(tiles for size, tiles in _TILES.items() if max(features.depth, features.width) <= size)
-        for tile in (_MODIFIED,) if features.mask is not None or features.score_mod else tiles:
+        for tile, speed in (_MODIFIED if features.prescaled else tiles).items():
+            if tile.consumers > 2 and (features.packed or features.paged):
+                continue  # the loading warp would be short of registers
             several_waves = problem.schedule(hardware, tile.rows, 1)[0] > hardware.multiprocessors
-            # TMA would store a packed sequence's last tile over the start of the next.
-            yield replace(tile, staged=tile.staged and not features.packed, dynamic=problem.uneven and several_waves)
+            staged = tile.staged and not features.packed  # TMA would store a last tile over the next sequence
+            speeds[replace(tile, staged=staged, dynamic=problem.uneven and several_waves)] = speed
+            if several_waves and not (problem.uneven or features.windowed):
+                speeds[replace(tile, cluster=2)] = speed * _SHARING
+        return speeds
 
     def launch(self, program: Program, problem: Problem, config: WgmmaConfig, operands: Operands) -> None:
         features = problem.features
@@ -66,8 +84,8 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
             return view.tensor_map((1, 1, rows, BOX_COLUMNS)), *(extent > 1 for extent in view.distinct().shape[:2])
 
         q = source(operands.q, config.rows)
-        k, v = (source(view, page_rows or config.keys) for view in (operands.k, operands.v))
-        schedule = problem.schedule(program.hardware, config.rows, 1)
+        k, v = (source(view, page_rows or config.keys // config.cluster) for view in (operands.k, operands.v))
+        schedule = problem.schedule(program.hardware, config.rows * config.cluster, 1)
         rest = scoring(problem, operands), sequences(program, problem, operands), schedule
         counter = program.scratch((1,), dtypes.INT32) if config.dynamic else None
         if counter:
@@ -79,9 +97,21 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
                 "numbakern.attention.flash.wgmma",
                 Variant(features, replace(config, dynamic=False), page_rows=page_rows),
                 (q, k, v, target, output, *rest, pages(program, problem, operands), counter),
-                grid=min(schedule[0], program.hardware.multiprocessors),
+                grid=config.cluster * min(schedule[0], program.hardware.multiprocessors // config.cluster),
+                cluster=config.cluster,
                 block=config.threads,
                 shared=config.shared_bytes(features),
             )
 
         with_output(program, problem, operands, launch)
+
+
+def _scores_computed(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> float:
+    """By the busiest multiprocessor, with those that are masked. Storing a tile counts as half a step."""
+    queries, keys = problem.typical_queries, problem.typical_keys
+    tiles = config.cluster * ceil_div(queries, config.rows * config.cluster)
+    waves = problem.batch * problem.heads * tiles / hardware.multiprocessors
+    if problem.right < queries:
+        keys = min(max(keys - queries // 2, 0) + config.rows // 2, problem.left + config.rows) + problem.right
+    steps = ceil_div(keys, config.keys) + 0.5
+    return (waves if config.dynamic else math.ceil(waves)) * config.rows * steps * config.keys
