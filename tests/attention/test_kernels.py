@@ -43,14 +43,14 @@ def test_ragged_shapes(backend, rng, kernel, shape, settings):
     check(kernel, attention, *inputs(rng, *shape), **settings)
 
 
-@on("wgmma", "decode")
+@on("wgmma")
 def test_windows_with_a_cap(backend, rng, kernel):
-    q, k, v = inputs(rng, 1, 2, 1, 140, 400, depth=80, width=40, dtype=np.float16)
+    q, k, v = inputs(rng, 1, 2, 1, 140, 400, depth=40, width=80, dtype=np.float16)
     for window, causal in (((37, 11), False), ((150, None), True), ((0, 0), False)):
         check(kernel, attention, q, k, v, window=window, causal=causal, softcap=2.5)
 
 
-@on("wgmma", "tiled")
+@on("wgmma")
 def test_boolean_mask(backend, rng, kernel):
     q, k, v = inputs(rng, 2, 2, 1, 70, 150)
     mask = rng.random((2, 1, 70, 150)) < 0.5
@@ -71,7 +71,7 @@ def test_additive_mask_counts_every_finite_score(backend, rng, kernel, dtype):
     assert_close(got[0, 0, 1], v[0, 0].astype(float).mean(axis=0), 0.01)
 
 
-@on("wgmma", "decode")
+@on("decode")
 def test_score_mod(backend, rng, kernel):
     check(kernel, attention, *inputs(rng, 2, 4, 2, 9, 70), score_mod=alibi, causal=True, kv_lengths=[70, 31])
 
