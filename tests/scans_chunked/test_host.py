@@ -173,7 +173,7 @@ HEADS = {"mamba2": (128, 64), "mamba3": (128, 64), "keyed": (128, 128), "delta":
             model,
             card,
             id=f"{model}-{card.architecture}",
-            marks=[] if card is hardware.H100 and model in ("mamba3", "delta", "rwkv7") else pytest.mark.exhaustive,
+            marks=[] if card is hardware.H100 and model in ("mamba3", "delta") else pytest.mark.exhaustive,
         )
         for model in HEADS
         for card in hardware.KNOWN

@@ -8,8 +8,9 @@ import math
 
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, part, registers, u32, unrolled
-from numbakern.ptx.lanes import from_lane, in_any_lane
-from numbakern.scans.chunked.tiles import FRAGMENT, PAIR, Chunk, TokenTile, column_index, column_of, gather
+from numbakern.ptx.lanes import from_lane
+from numbakern.ptx.votes import any_lane
+from numbakern.scans.chunked.tiles import FRAGMENT, PAIR, Chunk, column_index, column_of, gather
 from numbakern.tiles.activations import activation_function
 from numbakern.tiles.elements import fill
 
@@ -27,11 +28,11 @@ def _read(chunk: Chunk, seen: Registers, state: Registers, slot: int, shrink: fl
             scaled[i] = state[FRAGMENT * step + i] * shrink
         chunk.fragment.pack(rows, scaled)
         if chunk.form.outputs:
-            chunk.q.plain.load_b(queries, slot + chunk.q.offset, 0, step)
+            chunk.key_tile.plain.load_b(queries, slot + chunk.q, 0, step)
             chunk.multiply(seen, rows, queries)
             chunk.multiply(part(seen, 4), rows, part(queries, 2))
         if chunk.form.corrects:
-            chunk.k.plain.load_b(queries, slot + (chunk.a.offset if chunk.form.rwkv else chunk.k.offset), 0, step)
+            chunk.key_tile.plain.load_b(queries, slot + (chunk.a if chunk.form.rwkv else chunk.k), 0, step)
             chunk.multiply(part(seen, FRAGMENT), rows, queries)
             chunk.multiply(part(seen, FRAGMENT + 4), rows, part(queries, 2))
 
@@ -44,17 +45,17 @@ def _read_without_overflow(chunk: Chunk, seen: Registers, state: Registers, slot
         total, again = f32(0), registers(2 * FRAGMENT, f32)
         for i in unrolled(2 * FRAGMENT):
             total += seen[i]
-        if in_any_lane(not math.isfinite(total)):
+        if any_lane(not math.isfinite(total)):
             _read(chunk, again, state, slot, _SHRINK)
             for i in unrolled(2 * FRAGMENT):
                 seen[i] = seen[i] if math.isfinite(seen[i]) else again[i] * _GROW
 
 
 @device
-def _write(chunk: Chunk, state: Registers, slot: int, vectors: Registers, tile: TokenTile) -> None:
+def _write(chunk: Chunk, state: Registers, vectors: Registers, tile: int) -> None:
     keys = registers(4, u32)
     for step in unrolled(chunk.keys // 16):
-        tile.by_token.load_b(keys, slot + tile.offset, 16 * step, 0)
+        chunk.key_tile.by_token.load_b(keys, tile, 16 * step, 0)
         chunk.multiply(part(state, FRAGMENT * step), vectors, keys)
         chunk.multiply(part(state, FRAGMENT * step + 4), vectors, part(keys, 2))
 
@@ -66,7 +67,7 @@ def advance(chunk: Chunk, state: Registers, slot: int, row: int, scale: float, s
     seen, values = registers(2 * FRAGMENT, f32), registers(FRAGMENT, f32)
     y, correction = seen, part(seen, FRAGMENT)
     v, u, decays, weights = registers(4, u32), registers(4, u32), registers(4, f32), registers(4, f32)
-    chunk.v.by_token.load_a(v, slot + chunk.v.offset, row, 0)
+    chunk.value_tile.by_token.load_a(v, slot + chunk.v, row, 0)
     chunk.fragment.unpack(values, v)
     if not form.keyed_decay:
         gather(decays, slot + chunk.decays)
@@ -89,36 +90,36 @@ def advance(chunk: Chunk, state: Registers, slot: int, row: int, scale: float, s
     # Solve for what the tokens write: under the delta rule in place of v, and in RWKV-7 beside it.
     if form.corrects:
         if form.rwkv:
-            chunk.ak.apply(correction, slot, v)
+            chunk.mixing.apply(correction, slot + chunk.ak, v)
         else:
             for i in unrolled(FRAGMENT):
                 correction[i] = values[i] - correction[i]
         chunk.fragment.pack(u, correction)
         fill(values, FRAGMENT, f32(0))
-        chunk.inverse.apply(values, slot, u)
+        chunk.mixing.apply(values, slot + chunk.inverse, u)
         chunk.fragment.pack(u if form.rwkv else v, values)
 
     if form.keyed_decay:
-        _write(chunk, state, slot, v, chunk.k)
+        _write(chunk, state, v, slot + chunk.k)
         if form.rwkv:
-            _write(chunk, state, slot, u, chunk.b)
+            _write(chunk, state, u, slot + chunk.b)
     else:
         weighted, words = registers(FRAGMENT, f32), registers(4, u32)
         for i in unrolled(FRAGMENT):
             weighted[i] = values[i] * weights[column_index(i)]
         chunk.fragment.pack(words, weighted)
-        _write(chunk, state, slot, words, chunk.k)
+        _write(chunk, state, words, slot + chunk.k)
 
     if form.outputs:
         for i in unrolled(FRAGMENT):
             y[i] = y[i] * scale + skip * values[i] if form.skips else y[i] * scale
-        chunk.qk.apply(y, slot, v)
+        chunk.mixing.apply(y, slot + chunk.qk, v)
         if form.rwkv:
-            chunk.qb.apply(y, slot, u)
+            chunk.mixing.apply(y, slot + chunk.qb, u)
         if form.gated:
-            chunk.z.by_token.load_a(u, slot + chunk.z.offset, row, 0)
+            chunk.value_tile.by_token.load_a(u, slot + chunk.z, row, 0)
             chunk.fragment.unpack(values, u)
             for i in unrolled(FRAGMENT):
                 y[i] *= _silu(values[i])
         chunk.fragment.pack(u, y)
-        chunk.v.put_transposed(slot, row, u)
+        chunk.value_tile.put_transposed(slot + chunk.v, row, u)

@@ -27,9 +27,9 @@ def _multiply_keys(chunk: Chunk, qk: Registers, kk: Registers, slot: int) -> Non
     fill(qk, FRAGMENT, f32(0))
     fill(kk, FRAGMENT, f32(0))
     for step in unrolled(chunk.keys // 16):
-        chunk.k.plain.load_b(k, slot + chunk.k.offset, 0, step)
+        chunk.key_tile.plain.load_b(k, slot + chunk.k, 0, step)
         if chunk.form.outputs:
-            chunk.q.plain.load_a(q, slot + chunk.q.offset, 0, step)
+            chunk.key_tile.plain.load_a(q, slot + chunk.q, 0, step)
             chunk.multiply(qk, q, k)
             chunk.multiply(part(qk, 4), q, part(k, 2))
         if chunk.form.delta:
@@ -63,7 +63,7 @@ def prepare(chunk: Chunk, slot: int, workspace: int, gates: Gates, scale: float)
             qk[i] = qk[i] * factor * scale if s <= t else f32(0)
             kk[i] *= -factor
     if chunk.form.outputs:
-        chunk.qk.put(slot, qk)
+        chunk.mixing.put(slot + chunk.qk, qk)
     if chunk.form.delta:
         invert(kk, workspace + chunk.solver)
-        chunk.inverse.put(slot, kk)
+        chunk.mixing.put(slot + chunk.inverse, kk)

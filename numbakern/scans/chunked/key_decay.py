@@ -10,7 +10,7 @@ from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, reinterpret, u32, unrolled
 from numbakern.ptx import mma
 from numbakern.ptx.arithmetic import exp2, maximum
-from numbakern.ptx.lanes import in_any_lane
+from numbakern.ptx.votes import any_lane
 from numbakern.ptx.warp import LANES, lane, sync_warp
 from numbakern.scans.chunked.head_decay import clamped_log2
 from numbakern.scans.chunked.layout import CHUNK
@@ -27,14 +27,14 @@ _multiply_tf32 = mma.multiply(dtypes.FLOAT32)
 
 
 @device
-def _sum_decays(chunk: Chunk, slot: int, sums: int) -> int:
+def _sum_decays(chunk: Chunk, slot: int, sums: int) -> bool:
     """Row t of `sums` gets the log2 of the decay before token t. Returns whether any is too steep."""
     steps, summed, largest = registers(2 * CHUNK, f32), registers(2, f32), f32(0)
     for turn in unrolled((chunk.keys + 2 * LANES - 1) // (2 * LANES)):
         key = i32(2 * (lane() + LANES * turn))
         if chunk.keys >= 2 * LANES or key < chunk.keys:
             for t in unrolled(CHUNK):
-                chunk.log_decay.pair.load(part(steps, 2 * t), chunk.log_decay.address(slot, t, key))
+                chunk.decay_tile.pair.load(part(steps, 2 * t), chunk.decay_tile.address(slot + chunk.log_decay, t, key))
             fill(summed, 2, f32(0))
             PAIR.store(sums + 4 * key, summed)
             for t in unrolled(CHUNK):
@@ -45,13 +45,11 @@ def _sum_decays(chunk: Chunk, slot: int, sums: int) -> int:
             summed[0], summed[1] = exp2(summed[0]), exp2(summed[1])
             PAIR.store(slot + chunk.decays + 4 * key, summed)
     sync_warp()
-    return in_any_lane(largest > _STEEPEST)
+    return any_lane(largest > _STEEPEST)
 
 
 @device
-def _score_exactly(
-    chunk: Chunk, scores: Registers, slot: int, sums: int, reader: TokenTile, writer: TokenTile, lag: int
-) -> None:
+def _score_exactly(chunk: Chunk, scores: Registers, sums: int, reader: int, writer: int, lag: int) -> None:
     """With a `lag` of 1, the reader sees the state before its own token's decay."""
     read, written, until, since = registers(2, f32), registers(2, f32), registers(2, f32), registers(2, f32)
     fill(scores, FRAGMENT, f32(0))
@@ -60,8 +58,8 @@ def _score_exactly(
         for i in unrolled(FRAGMENT):
             if i >> 1 != 2:
                 t, s = row_of(i), column_of(i)
-                reader.pair.load(read, reader.address(slot, t, key))
-                writer.pair.load(written, writer.address(slot, s, key))
+                chunk.key_tile.pair.load(read, chunk.key_tile.address(reader, t, key))
+                chunk.key_tile.pair.load(written, chunk.key_tile.address(writer, s, key))
                 PAIR.load(until, sums + (t + 1 - lag) * chunk.sums_pitch + 4 * key)
                 PAIR.load(since, sums + (s + 1) * chunk.sums_pitch + 4 * key)
                 for j in unrolled(2):
@@ -70,16 +68,16 @@ def _score_exactly(
 
 
 @device
-def _rescale(tile: TokenTile, words: Registers, slot: int, key: int, kept: Registers, scored: Registers) -> None:
+def _rescale(keys: TokenTile, words: Registers, tile: int, key: int, kept: Registers, scored: Registers) -> None:
     """A lane's two keys of two tokens: times `kept` in the tile, and times `scored` in `words`."""
     values = registers(4, f32)
     for i in unrolled(2):
-        tile.pair.load(part(values, 2 * i), tile.address(slot, row_of(2 * i), key))
+        keys.pair.load(part(values, 2 * i), keys.address(tile, row_of(2 * i), key))
     for i in unrolled(4):
         words[i] = reinterpret(values[i] * scored[i], u32)
         values[i] *= kept[i]
     for i in unrolled(2):
-        tile.pair.store(tile.address(slot, row_of(2 * i), key), part(values, 2 * i))
+        keys.pair.store(keys.address(tile, row_of(2 * i), key), part(values, 2 * i))
 
 
 @device
@@ -105,15 +103,15 @@ def _rescale_and_score(chunk: Chunk, scores: Registers, slot: int, sums: int, ke
             PAIR.load(part(before, 2 * i), row)
     for i in unrolled(4):
         undone[i], until_end[i], after[i] = exp2(_TRUNCATED - after[i]), exp2(total[i & 1] - after[i]), exp2(after[i])
-    _rescale(chunk.k, k, slot, key, until_end, undone)
+    _rescale(chunk.key_tile, k, slot + chunk.k, key, until_end, undone)
     if chunk.form.outputs:
-        _rescale(chunk.q, q, slot, key, after, after)
+        _rescale(chunk.key_tile, q, slot + chunk.q, key, after, after)
         _score(part(scores, _QK), q, k)
     if chunk.form.rwkv:
         for i in unrolled(4):
             before[i] = exp2(before[i])
-        _rescale(chunk.a, a, slot, key, before, before)
-        _rescale(chunk.b, b, slot, key, until_end, undone)
+        _rescale(chunk.key_tile, a, slot + chunk.a, key, before, before)
+        _rescale(chunk.key_tile, b, slot + chunk.b, key, until_end, undone)
         _score(part(scores, _AK), a, k)
         _score(part(scores, _AB), a, b)
         if chunk.form.outputs:
@@ -127,12 +125,12 @@ def prepare(chunk: Chunk, slot: int, workspace: int, scale: float) -> None:
     fill(exact, _SCORES, f32(0))
     if steep:
         if chunk.form.outputs:
-            _score_exactly(chunk, part(exact, _QK), slot, sums, chunk.q, chunk.k, 0)
+            _score_exactly(chunk, part(exact, _QK), sums, slot + chunk.q, slot + chunk.k, i32(0))
         if chunk.form.rwkv:
-            _score_exactly(chunk, part(exact, _AK), slot, sums, chunk.a, chunk.k, 1)
-            _score_exactly(chunk, part(exact, _AB), slot, sums, chunk.a, chunk.b, 1)
+            _score_exactly(chunk, part(exact, _AK), sums, slot + chunk.a, slot + chunk.k, i32(1))
+            _score_exactly(chunk, part(exact, _AB), sums, slot + chunk.a, slot + chunk.b, i32(1))
             if chunk.form.outputs:
-                _score_exactly(chunk, part(exact, _QB), slot, sums, chunk.q, chunk.b, 0)
+                _score_exactly(chunk, part(exact, _QB), sums, slot + chunk.q, slot + chunk.b, i32(0))
         sync_warp()
     fill(scores, _SCORES, f32(0))
     for step in unrolled(chunk.keys // 8):
@@ -143,10 +141,10 @@ def prepare(chunk: Chunk, slot: int, workspace: int, scale: float) -> None:
         score = exact[i] if steep else scores[i]
         scores[i] = (score * scale if s <= t else f32(0)) if i < _AK else (score if s < t else f32(0))
     if chunk.form.outputs:
-        chunk.qk.put(slot, part(scores, _QK))
+        chunk.mixing.put(slot + chunk.qk, part(scores, _QK))
     if chunk.form.rwkv:
         if chunk.form.outputs:
-            chunk.qb.put(slot, part(scores, _QB))
-        chunk.ak.put(slot, part(scores, _AK))
+            chunk.mixing.put(slot + chunk.qb, part(scores, _QB))
+        chunk.mixing.put(slot + chunk.ak, part(scores, _AK))
         invert(part(scores, _AB), workspace + chunk.solver)
-        chunk.inverse.put(slot, part(scores, _AB))
+        chunk.mixing.put(slot + chunk.inverse, part(scores, _AB))

@@ -39,19 +39,19 @@ def build(layout: Layout) -> Any:
     @device
     def load(tokens: Tokens, sizes: Sizes, place: Place, slot: int, first: int) -> None:
         start, row = i32(0), i32(place.slice * rows)
-        chunk.k.load(slot, tokens.k, place, first, place.group, start, sizes.keys)
-        chunk.v.load(slot, tokens.v, place, first, place.head, row, sizes.values)
+        chunk.key_tile.load(slot + chunk.k, tokens.k, place, first, place.group, start, sizes.keys)
+        chunk.value_tile.load(slot + chunk.v, tokens.v, place, first, place.head, row, sizes.values)
         if form.outputs:
-            chunk.q.load(slot, tokens.q, place, first, place.group, start, sizes.keys)
+            chunk.key_tile.load(slot + chunk.q, tokens.q, place, first, place.group, start, sizes.keys)
         if form.gated:
-            chunk.z.load(slot, tokens.z, place, first, place.head, row, sizes.values)
+            chunk.value_tile.load(slot + chunk.z, tokens.z, place, first, place.head, row, sizes.values)
         if form.keyed_decay:
-            chunk.log_decay.load(slot, tokens.log_decay, place, first, place.head, start, sizes.keys)
+            chunk.decay_tile.load(slot + chunk.log_decay, tokens.log_decay, place, first, place.head, start, sizes.keys)
         if form.rwkv:
-            chunk.a.load(slot, tokens.a, place, first, place.group, start, sizes.keys)
-            chunk.b.load(slot, tokens.b, place, first, place.group, start, sizes.keys)
+            chunk.key_tile.load(slot + chunk.a, tokens.a, place, first, place.group, start, sizes.keys)
+            chunk.key_tile.load(slot + chunk.b, tokens.b, place, first, place.group, start, sizes.keys)
         if form.rotates:
-            chunk.angles.load(slot, tokens.angles, place, first, place.head, start, sizes.pairs)
+            chunk.angle_tile.load(slot + chunk.angles, tokens.angles, place, first, place.head, start, sizes.pairs)
 
     @device
     def prepare_chunks(tokens: Tokens, states: States, sizes: Sizes, place: Place, turns: int, scale: float) -> None:
@@ -69,7 +69,7 @@ def build(layout: Layout) -> Any:
             if form.outputs:  # noqa: SIM102 (the outer test is folded away)
                 if turn >= 2:
                     done = i32(first - 2 * CHUNK * chunks)
-                    chunk.v.store(slot, tokens.y, place, done, i32(place.slice * rows), sizes.values)
+                    chunk.value_tile.store(slot + chunk.v, tokens.y, place, done, i32(place.slice * rows), sizes.values)
             if turn + ahead < turns:
                 load(tokens, sizes, place, slot, i32(first + ahead * CHUNK * chunks))
             memory.commit_copies()

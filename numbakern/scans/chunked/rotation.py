@@ -14,22 +14,25 @@ _PREPARERS = 1
 
 
 @device
-def _turn(tile: TokenTile, slot: int, pair: int, sines: Registers, cosines: Registers) -> None:
+def _turn(keys: TokenTile, tile: int, pair: int, sines: Registers, cosines: Registers) -> None:
     values = registers(2 * CHUNK, f32)
     for t in unrolled(CHUNK):
-        tile.pair.load(part(values, 2 * t), tile.address(slot, t, 2 * pair))
+        keys.pair.load(part(values, 2 * t), keys.address(tile, t, 2 * pair))
     for t in unrolled(CHUNK):
         first, second = values[2 * t], values[2 * t + 1]
         values[2 * t] = first * cosines[t] - second * sines[t]
         values[2 * t + 1] = first * sines[t] + second * cosines[t]
-        tile.pair.store(tile.address(slot, t, 2 * pair), part(values, 2 * t))
+        keys.pair.store(keys.address(tile, t, 2 * pair), part(values, 2 * t))
 
 
 @device
 def _rotate_pair(chunk: Chunk, phase: float, slot: int, own: int, step: float, pair: int, pairs: int) -> float:
     turned, sines, cosines, total = registers(CHUNK, f32), registers(CHUNK, f32), registers(CHUNK, f32), f32(0)
     for t in unrolled(CHUNK):
-        total += f32(chunk.angles.pair.read(chunk.angles.address(slot, t, pair))) * from_lane(step, t)
+        angle = chunk.angle_tile.pair.read(chunk.angle_tile.address(slot + chunk.angles, t, pair))
+        total += f32(angle) * from_lane(
+            step, t
+        )
         turned[t] = total
     SINGLE.write(chunk.workspace(own) + chunk.turned + 4 * pair, total)
     barrier_sync(_PREPARERS, LANES * chunk.chunks)
@@ -41,9 +44,9 @@ def _rotate_pair(chunk: Chunk, phase: float, slot: int, own: int, step: float, p
     if pair < pairs:
         for t in unrolled(CHUNK):
             sines[t], cosines[t] = libdevice.fast_sinf(start + turned[t]), libdevice.fast_cosf(start + turned[t])
-        _turn(chunk.k, slot, pair, sines, cosines)
+        _turn(chunk.key_tile, slot + chunk.k, pair, sines, cosines)
         if chunk.form.outputs:
-            _turn(chunk.q, slot, pair, sines, cosines)
+            _turn(chunk.key_tile, slot + chunk.q, pair, sines, cosines)
     return chunk.form.phases.wrap(end)
 
 

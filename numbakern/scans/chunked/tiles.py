@@ -57,11 +57,10 @@ def column_index(i: int) -> int:
 
 @dataclass(frozen=True)
 class TokenTile(Static):
-    """A row for each token of a chunk, at `offset` in a slot. One warp moves it."""
+    """A row for each token of a chunk. One warp moves it."""
 
     dtype: DType
     columns: int
-    offset: int
 
     @property
     def plain(self) -> PaddedTile:
@@ -78,42 +77,42 @@ class TokenTile(Static):
         return Elements(self.dtype, 2, "shared")
 
     @device
-    def address(self, slot: int, token: int, column: int) -> int:
-        return self.plain.address(slot + self.offset, token, column)
+    def address(self, tile: int, token: int, column: int) -> int:
+        return self.plain.address(tile, token, column)
 
     @device
-    def load(self, slot: int, tensor: Tensor, place: Place, first: int, head: int, column: int, columns: int) -> None:
+    def load(self, tile: int, tensor: Tensor, place: Place, first: int, head: int, column: int, columns: int) -> None:
         """Start copying from token `first` and from `column` on. Past the segment and past `columns` it gets zeros."""
         source = at_token(tensor, place, first, head, column)
         for turn in unrolled(self._turns):
             token, own = self._piece(turn)
             valid = (token < place.length - first) & (own < columns - column)
             memory.copy_async(
-                self.address(slot, token, own), source + token * tensor.second + own * self.plain.size, valid
+                self.address(tile, token, own), source + token * tensor.second + own * self.plain.size, valid
             )
 
     @device
-    def store(self, slot: int, tensor: Tensor, place: Place, first: int, column: int, columns: int) -> None:
+    def store(self, tile: int, tensor: Tensor, place: Place, first: int, column: int, columns: int) -> None:
         """The reverse of `load`. Each lane reads just the pieces that it would load."""
         target, words = at_token(tensor, place, first, place.head, column), registers(4 * self._turns, u32)
         for turn in unrolled(self._turns):
             token, own = self._piece(turn)
-            _load_shared(part(words, 4 * turn), self.address(slot, token, own))
+            _load_shared(part(words, 4 * turn), self.address(tile, token, own))
         for turn in unrolled(self._turns):
             token, own = self._piece(turn)
             if (token < place.length - first) & (own < columns - column):
                 _store_global(target + token * tensor.second + own * self.plain.size, part(words, 4 * turn))
 
     @device
-    def put_transposed(self, slot: int, column: int, words: Registers) -> None:
+    def put_transposed(self, tile: int, column: int, words: Registers) -> None:
         """Write a fragment of 16 columns by the tokens."""
         if architecture() >= 90:
-            _store_transposed(self.address(slot, (lane() & 7) + (lane() >> 4) * 8, column + (lane() & 8)), words)
+            _store_transposed(self.address(tile, (lane() & 7) + (lane() >> 4) * 8, column + (lane() & 8)), words)
         else:
             for i in unrolled(4):
                 words[i] = transpose_matrix(words[i])
                 own = column + 8 * (i & 1) + 2 * (lane() & 3)
-                _store_word(self.address(slot, (lane() >> 2) + 4 * (i & 2), own), part(words, i))
+                _store_word(self.address(tile, (lane() >> 2) + 4 * (i & 2), own), part(words, i))
 
     @device
     def _piece(self, turn: int) -> tuple[int, int]:
@@ -139,20 +138,19 @@ class Mixing(Static):
     """How much each token of a chunk, a row, takes from each other one. It is kept as the lanes' B fragments."""
 
     dtype: DType
-    offset: int
 
     @device
-    def put(self, slot: int, values: Registers) -> None:
+    def put(self, matrix: int, values: Registers) -> None:
         words = registers(4, u32)
         self._fragment.pack(words, values)
         words[1], words[2] = words[2], words[1]
-        _store_shared(slot + self.offset + 16 * lane(), words)
+        _store_shared(matrix + 16 * lane(), words)
 
     @device
-    def apply(self, total: Registers, slot: int, vectors: Registers) -> None:
+    def apply(self, total: Registers, matrix: int, vectors: Registers) -> None:
         """Add the mixture of `vectors`, an A fragment of rows of the state by tokens."""
         words = registers(4, u32)
-        _load_shared(words, slot + self.offset + 16 * lane())
+        _load_shared(words, matrix + 16 * lane())
         self._multiply(total, vectors, words)
         self._multiply(part(total, 4), vectors, part(words, 2))
 
@@ -174,41 +172,51 @@ class Chunk(Static):
     pairs: int
     chunks: int
     stages: int
+    sums_pitch: int
     slot_bytes: int
     workspace_bytes: int
-    q: TokenTile
-    k: TokenTile
-    a: TokenTile
-    b: TokenTile
-    v: TokenTile
-    z: TokenTile
-    log_decay: TokenTile
-    angles: TokenTile
-    qk: Mixing
-    qb: Mixing
-    ak: Mixing
-    inverse: Mixing
+    key_tile: TokenTile
+    value_tile: TokenTile
+    decay_tile: TokenTile
+    angle_tile: TokenTile
+    q: int
+    """This and the rest are offsets: in a slot, and from `solver` on in a workspace."""
+    k: int
+    a: int
+    b: int
+    v: int
+    z: int
+    log_decay: int
+    angles: int
+    qk: int
+    qb: int
+    ak: int
+    inverse: int
     decays: int
     """From the chunk's start to each token, in `spread`'s order; or of each key over the whole chunk."""
     weights: int
     """With which each token is in the state at the chunk's end, in `spread`'s order."""
     solver: int
     sums: int
-    sums_pitch: int
     turned: int
 
     @classmethod
     def of(cls, layout: Layout) -> Self:
         form, slot, workspace = layout.form, layout.slot, layout.workspace
-        tiles = {name: TokenTile(form.dtype, layout.keys, slot[name]) for name in "qkab"}
-        tiles |= {name: TokenTile(form.dtype, layout.rows, slot[name]) for name in "vz"}
-        for name, columns in (("log_decay", layout.keys), ("angles", layout.pairs)):
-            tiles[name] = TokenTile(form.type_of(name), columns, slot[name])
-        mixings = {name: Mixing(form.dtype, slot[name]) for name in ("qk", "qb", "ak", "inverse")}
+        tiles = {
+            "key_tile": TokenTile(form.dtype, layout.keys),
+            "value_tile": TokenTile(form.dtype, layout.rows),
+            "decay_tile": TokenTile(form.type_of("log_decay"), layout.keys),
+            "angle_tile": TokenTile(form.type_of("angles"), layout.pairs),
+        }
         sizes = {name: getattr(layout, name) for name in ("keys", "pairs", "chunks", "stages", "sums_pitch")}
-        parts: dict[str, Any] = {**slot, **workspace, **tiles, **mixings, **sizes}
+        parts: dict[str, Any] = {**slot, **workspace, **tiles, **sizes}
         del parts["end"]
         return cls(Recurrence.of(form), slot_bytes=slot["end"], workspace_bytes=workspace["end"], **parts)
+
+    @property
+    def mixing(self) -> Mixing:
+        return Mixing(self.form.dtype)
 
     @property
     def narrow(self) -> bool:
