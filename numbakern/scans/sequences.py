@@ -16,6 +16,8 @@ from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.compiler.parameters import I32, I64, Address
+from numbakern.runtime.array import Array
+from numbakern.runtime.importing import adopt
 from numbakern.runtime.strides import Shape
 
 Values = NDArray[Any]
@@ -94,7 +96,7 @@ def split_result(result: Any, return_state: bool) -> tuple[View, Any]:
 
 
 def check_boundaries(cu_seqlens: Values | None, tokens: int) -> None:
-    """For an op's `check_values`, where `cu_seqlens` is None unless it is on the host."""
+    """The values of a `cu_seqlens` on the host."""
     if cu_seqlens is None:
         return
     if cu_seqlens[0] != 0 or cu_seqlens[-1] != tokens or (cu_seqlens[1:] < cu_seqlens[:-1]).any():
@@ -102,15 +104,15 @@ def check_boundaries(cu_seqlens: Values | None, tokens: int) -> None:
 
 
 def checked_boundaries(cu_seqlens: Any, x: Any) -> Any:
-    """`cu_seqlens`, with its values checked if it is on the host. `x` is (B, T, ...), and may be anywhere.
-
-    A public function calls this, since `check_values` cannot see the length of an `x` on the GPU.
-    """
-    if isinstance(cu_seqlens, np.ndarray | list | tuple | range):
-        boundaries, shape = np.asarray(cu_seqlens), x.shape if hasattr(x, "shape") else np.shape(x)
+    """`cu_seqlens`, with its values checked if it is on the host. `x` is (B, T, ...), and may be anywhere."""
+    if cu_seqlens is None or isinstance(cu_seqlens, Array) or hasattr(cu_seqlens, "__cuda_array_interface__"):
+        return cu_seqlens
+    boundaries = adopt("cu_seqlens", cu_seqlens)
+    if isinstance(boundaries, np.ndarray):
+        shape = x.shape if hasattr(x, "shape") else np.shape(x)
         if boundaries.ndim == 1 and boundaries.size and boundaries.dtype.kind in "iu" and len(shape) > 1:
             check_boundaries(boundaries, shape[1])
-    return cu_seqlens
+    return boundaries
 
 
 def packing(program: Program, batch: int, length: int, cu_seqlens: View | None) -> Packing:

@@ -1,5 +1,7 @@
 """Each kernel, forced, against the float64 definition. Most tests keep to one size, so that they share binaries."""
 
+import array
+
 import numpy as np
 import pytest
 
@@ -59,6 +61,13 @@ def test_a_neighbouring_sequence_cannot_leak_in(backend, rng, model, dtype):
         if np.ndim(value) >= 3:
             value[:, 13:] = np.nan
     assert_close(OPS[model](**given)[:, :13], clean[:, :13], 0)
+
+
+@pytest.mark.parametrize("kind", [list, np.array, lambda values: array.array("i", values)])
+def test_boundaries_on_the_host_are_checked(backend, rng, kind):
+    given = {name: nk.asarray(value) for name, value in inputs(rng, "delta", BF16, length=20).items()}
+    with pytest.raises(ValueError, match="rise from 0 to the 20 tokens"):
+        nk.gated_delta_rule(**given, cu_seqlens=kind([0, 7, 21]))
 
 
 def test_boundaries_on_the_device_are_clamped(backend, rng, dtype):

@@ -30,9 +30,7 @@ def _rotate_pair(chunk: Chunk, phase: float, slot: int, own: int, step: float, p
     turned, sines, cosines, total = registers(CHUNK, f32), registers(CHUNK, f32), registers(CHUNK, f32), f32(0)
     for t in unrolled(CHUNK):
         angle = chunk.angle_tile.pair.read(chunk.angle_tile.address(slot + chunk.angles, t, pair))
-        total += f32(angle) * from_lane(
-            step, t
-        )
+        total += f32(angle) * from_lane(step, t)
         turned[t] = total
     SINGLE.write(chunk.workspace(own) + chunk.turned + 4 * pair, total)
     barrier_sync(_PREPARERS, LANES * chunk.chunks)
