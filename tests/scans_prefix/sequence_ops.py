@@ -55,9 +55,11 @@ def with_random_state(rng, model, given):
     return given | {"initial_state": each(lambda part: rng.random(part.shape).astype(np.float32), state)}
 
 
-def assert_same_run(got, want, dtype):
+def assert_same_run(model, got, want, dtype):
     """`y` is rounded to `dtype`, and a state never to less than float32."""
-    exact = 8 * epsilon(np.float64 if dtype == np.float64 else np.float32)
+    # A card's float32 exponential is good to 2 units in the last place, and Mamba's decays compound that.
+    roundings = max(8, want[0].shape[1] / 2) if model is mamba1_scan and dtype != np.float64 else 8
+    exact = roundings * epsilon(np.float64 if dtype == np.float64 else np.float32)
     for index, (ours, theirs) in enumerate(zip(arrays_of(got), arrays_of(want), strict=True)):
         bound = exact if index else max(exact, epsilon(dtype) / 2)
         assert_close(ours, theirs, bound, 40 * bound)
@@ -67,5 +69,5 @@ def check(model, given):
     dtype, want = given.get("x", given.get("q")).dtype, expected(model, given)
     with guarded(want[0].shape, dtype) as y:
         got = getattr(nk, model.__name__)(**given, return_state=True, out=(y, None))
-        assert_same_run(got, want, dtype)
+        assert_same_run(model, got, want, dtype)
     assert all(part.dtype == (np.float64 if dtype == np.float64 else np.float32) for part in arrays_of(got[1]))

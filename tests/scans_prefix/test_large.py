@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 def test_a_line_longer_than_32_bits_count():
     length = 2**31 + 5000
-    y = nk.cumsum(np.broadcast_to(np.uint8(1), length), dtype=np.uint8)
+    y = nk.cumsum(nk.full(length, 1, dtype=np.uint8), dtype=np.uint8)
     np.testing.assert_array_equal(y[-9000:], (np.arange(length - 9000, length) + 1).astype(np.uint8))
 
 

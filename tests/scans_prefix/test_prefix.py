@@ -170,6 +170,7 @@ def test_a_tuple_of_mixed_dtypes(backend, rng):
 
 
 @both
+@exhaustive
 def test_three_arrays_down_columns(backend, rng):
     def combine(earlier, later):
         return max(earlier[0], later[0]), earlier[1] + later[1], earlier[2]

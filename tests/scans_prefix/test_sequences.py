@@ -23,7 +23,7 @@ def test_whole_split_and_stepped_runs_agree(backend, rng, model, cuts):
         piece = tokens_of(given, start, end) | {"initial_state": state}
         y, state = getattr(nk, model.__name__)(**piece, return_state=True)
         pieces.append(y)
-    assert_same_run((np.concatenate(pieces, 1), state), expected(model, given), np.float32)
+    assert_same_run(model, (np.concatenate(pieces, 1), state), expected(model, given), np.float32)
 
 
 @both
@@ -38,13 +38,13 @@ def test_packed_sequences_equal_each_run_alone(backend, rng, model):
             return part[index : index + 1]
 
         alone = expected(model, tokens_of(given, start, end) | {"initial_state": each(row, given["initial_state"])})
-        assert_same_run((y[:, start:end], each(row, state)), alone, np.float32)
+        assert_same_run(model, (y[:, start:end], each(row, state)), alone, np.float32)
 
 
 def test_bad_boundaries_on_the_device_stay_in_bounds(backend, rng, model):
     given = model(rng, np.float32, 1, 20)
     got = getattr(nk, model.__name__)(**given, cu_seqlens=nk.asarray([0, -5, 999, 7]), return_state=True)
-    assert_same_run(got, expected(model, given | {"cu_seqlens": [0, 0, 20, 20]}), np.float32)
+    assert_same_run(model, got, expected(model, given | {"cu_seqlens": [0, 0, 20, 20]}), np.float32)
 
 
 def test_a_long_sequence_of_a_small_batch(backend, rng, model):
@@ -58,7 +58,7 @@ def test_any_strides_and_poison_beside_them(backend, rng, model):
         room = np.full((*given[name].shape[::-1], 2), np.nan, np.float32)
         room[::-1, ..., 1] = given[name].T
         given[name] = nk.asarray(room)[::-1, ..., 1].T
-    assert_same_run(getattr(nk, model.__name__)(**given, return_state=True), want, np.float32)
+    assert_same_run(model, getattr(nk, model.__name__)(**given, return_state=True), want, np.float32)
 
 
 @both

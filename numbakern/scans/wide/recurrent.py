@@ -78,11 +78,11 @@ def build(variant: RecurrentVariant) -> Any:
             rho[key * across + e] *= factor
 
     @device
-    def advance(rho: Registers, decays: Registers, token: int) -> None:
+    def advance(rho: Registers, decays: Registers, token: int, own_warp: int) -> None:
         """One token of the chunk. In a summary the writers have their decay already, and nothing is read."""
         writers, readers = registers(down, real), registers(down, real)
         v, y = registers(across, real), registers(across, real)
-        keys = shared_memory() + token * key_pitch + warp() * own_keys.nbytes
+        keys = shared_memory() + token * key_pitch + own_warp * own_keys.nbytes
         own_keys.load(writers, keys)
         own_values.load(v, shared_memory() + values_at + token * value_pitch + lane() * own_values.nbytes)
         if not summarizes:
@@ -96,16 +96,16 @@ def build(variant: RecurrentVariant) -> Any:
                     y[e] += readers[k] * rho[k * across + e]
                     rho[k * across + e] = decays[k] * rho[k * across + e] + writers[k] * v[e]
         if not summarizes:
-            share = shares_at + (token * WARPS + warp()) * value_pitch + lane() * own_values.nbytes
+            share = shares_at + (token * WARPS + own_warp) * value_pitch + lane() * own_values.nbytes
             own_values.store(shared_memory() + share, y)
 
     @device
-    def emit(address: int, values_left: int, accumulates: bool) -> None:
+    def emit(address: int, values_left: int, accumulates: bool, own_warp: int) -> None:
         """Sum the warps' shares of the results. Each warp takes one token of the chunk."""
         y, share = registers(across, real), registers(across, real)
         fill(y, across, 0)
         for other in unrolled(WARPS):
-            place = shares_at + (warp() * WARPS + other) * value_pitch + lane() * own_values.nbytes
+            place = shares_at + (own_warp * WARPS + other) * value_pitch + lane() * own_values.nbytes
             own_values.load(share, shared_memory() + place)
             for e in unrolled(across):
                 y[e] += share[e]
@@ -141,13 +141,13 @@ def build(variant: RecurrentVariant) -> Any:
         first, end = i32(segment * segment_length), i32(min(length, (segment + 1) * segment_length))
         if (segments > 1 and end == length) if summarizes else (segment > 0 and first >= length):
             return
-        value, last = strip * block_values + lane(), i32(end - 1)
+        value, last, own_warp = strip * block_values + lane(), i32(end - 1), warp()
         values_left, state_bytes = i32(values - value), i64(packing.sequences) * heads * keys * values * size
         key_row, key_column = divide(cuda.threadIdx.x, block_keys)
         value_row, value_column = divide(cuda.threadIdx.x, block_values)
         value_slot = values_at + ((value_column & LANES - 1) * across + value_column // LANES) * size
         v_at = origin(v, batch, start, head, min(strip * block_values + value_column, values - 1))
-        y_at = split * result_size + ((i64(batch) * packing.length + start + warp()) * heads + head) * values + value
+        y_at = split * result_size + ((i64(batch) * packing.length + start + own_warp) * heads + head) * values + value
 
         rho, decays = registers(down * across, real), registers(down, real)
         q_words, v_words = registers(qs.words, u32), registers(vs.words, u32)
@@ -157,7 +157,7 @@ def build(variant: RecurrentVariant) -> Any:
         fill(reader_words, readers_in.words, 0)
         first_key = i32(split * block_keys)
         while first_key < keys:
-            key, staged_key = first_key + warp() * down, min(first_key + key_column, keys - 1)
+            key, staged_key = first_key + own_warp * down, min(first_key + key_column, keys - 1)
             keys_left, state = i32(keys - key), ((i64(row) * keys + key) * values + value) * size
             q_at, readers_from = (
                 origin(q, batch, start, head, staged_key),
@@ -198,11 +198,11 @@ def build(variant: RecurrentVariant) -> Any:
                         for k in unrolled(down):
                             scale_state(rho, k, _short_power(decays[k], count, real(1)))
                     for step in range(count):
-                        advance(rho, decays, step)
+                        advance(rho, decays, step, own_warp)
                     cuda.syncthreads()
-                    if not summarizes and warp() < count:
+                    if not summarizes and own_warp < count:
                         place = result + (y_at + i64(token) * heads * values) * results.size
-                        emit(place, values_left, first_key >= splits * block_keys)
+                        emit(place, values_left, first_key >= splits * block_keys, own_warp)
                 elif not summarizes:
                     for earlier in range(0 if initial else 1, segment + 1):
                         source = added + (earlier - 1) * state_bytes if earlier else initial
