@@ -59,8 +59,9 @@ class _Instruments:
         memory = np.ctypeslib.as_ctypes_type(np.uint8) * _MAILBOX.itemsize
         self.mailbox = np.frombuffer(memory.from_address(self._host), _MAILBOX)
 
+    @driver.finaliser
     def __del__(self) -> None:
-        if hasattr(self, "mailbox") and driver.alive():
+        if hasattr(self, "mailbox"):
             with self._context.current():
                 cu.cuMemFreeHost(self._host)
                 for event in self.events:

@@ -74,8 +74,9 @@ class Event:
     def wait(self) -> None:
         checked(cu.cuEventSynchronize(self.handle))
 
+    @driver.finaliser
     def __del__(self) -> None:
-        if not hasattr(self, "handle") or not driver.alive():
+        if not hasattr(self, "handle"):
             return
         if len(self._spares) < _SPARE_EVENTS:
             self._spares.append(self.handle)

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from cuda.bindings import driver as cu
 
@@ -46,8 +46,9 @@ class CudaDevice(Device):
         storage.usage = ordering.Usage()
         return storage
 
-    def free(self, storage: Storage, alive: Callable[[], bool] = driver.alive) -> None:
-        if not storage.nbytes or not alive():
+    @driver.finaliser
+    def free(self, storage: Storage) -> None:
+        if not storage.nbytes:
             return
         if type(storage.owner) is Arena:
             storage.owner.give(storage)

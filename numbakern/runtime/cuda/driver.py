@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -44,9 +45,15 @@ def failure(status: Any) -> DeviceError:
     return DeviceError(f"CUDA reported {status.name}. {_REMEDIES.get(status.name, 'Run `numbakern info`.')}")
 
 
-def alive() -> bool:
-    """Whether a finaliser may still call the driver."""
-    return not forked and not sys.is_finalizing()
+def finaliser(method: Callable[..., None]) -> Callable[..., None]:
+    """Skip a clean-up in a forked child, and at exit, when even this module's names may be gone."""
+    exiting = sys.is_finalizing
+
+    def guarded(*arguments: Any) -> None:
+        if not exiting() and not forked:
+            method(*arguments)
+
+    return guarded
 
 
 def start() -> None:

@@ -43,8 +43,9 @@ class Arena:
         """A graph's launches run in order, so a later one may reuse what an earlier one is done with."""
         self._spare.setdefault(round_up(storage.nbytes, _ALIGNMENT), []).append(storage.address)
 
+    @driver.finaliser
     def __del__(self) -> None:
-        if self._slabs and driver.alive():
+        if self._slabs:
             with self._context.current():
                 for slab in self._slabs:
                     cu.cuMemFree(slab)  # it waits for a replay in flight
@@ -87,6 +88,7 @@ class Graph:
     def __call__(self, addresses: Sequence[int], stream: int) -> None:
         checked(cu.cuGraphLaunch(self._executable, stream))
 
+    @driver.finaliser
     def __del__(self) -> None:
-        if self._executable is not None and driver.alive():
+        if self._executable is not None:
             cu.cuGraphExecDestroy(self._executable)

@@ -30,8 +30,9 @@ class Module:
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(cu.cuFuncSetAttribute(self.function, limit, shared_per_block - binary.resources.static_shared_bytes))
 
+    @driver.finaliser
     def __del__(self) -> None:
-        if hasattr(self, "_handle") and driver.alive():
+        if hasattr(self, "_handle"):
             with self._context.current():
                 cu.cuModuleUnload(self._handle)  # it waits for the kernel's launches
 

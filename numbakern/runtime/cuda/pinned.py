@@ -30,8 +30,9 @@ class Block:
         # If the system refuses to lock more pages, copies from the block are slower, but still right.
         self._locked = not cu.cuMemHostRegister(self.address, nbytes, cu.CU_MEMHOSTREGISTER_PORTABLE)[0]
 
+    @driver.finaliser
     def __del__(self) -> None:
-        if getattr(self, "_locked", False) and driver.alive():
+        if getattr(self, "_locked", False):
             with self._context.current():
                 if self.busy is not None:
                     self.busy.wait()
