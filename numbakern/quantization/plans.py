@@ -31,8 +31,8 @@ _HELD = 32
 """The values that a thread holds at once."""
 _TASKS_WANTED = 32
 """Of the measuring kernel's blocks, for each multiprocessor."""
-_MOST_INDEXED = 2**31 - 2**16
-"""Kernels count rows, columns and groups in 32 bits, and their last block counts a little further."""
+_MOST_INDEXED = 2**31 - 2**26
+"""Kernels count rows, columns and groups in 32 bits, and a block counts on past the last."""
 
 
 @dataclass(frozen=True)

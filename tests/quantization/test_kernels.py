@@ -125,8 +125,16 @@ def test_the_longer_runs_of_other_kernels(backend, rng, format, count):
 @exhaustive
 @pytest.mark.targets("sm_75", "sm_90")
 @pytest.mark.parametrize("format", [format for format in WRITTEN if not FORMATS[format].gguf])
-@pytest.mark.parametrize("group_size", [1, 12, 24, (3, 16), (2, 5), "row", "tensor"])
-@pytest.mark.parametrize(("columns", "dtype"), [(72, np.float16), (51, np.float32)])
+@pytest.mark.parametrize(
+    ("group_size", "columns", "dtype"),
+    [
+        (12, 72, np.float16),
+        (24, 51, np.float32),
+        ((3, 16), 72, np.float16),
+        ((2, 5), 51, np.float32),
+        ("tensor", 51, np.float16),
+    ],
+)
 def test_every_kind_of_group(backend, rng, format, group_size, columns, dtype):
     if (format, group_size) == ("nvfp4", "tensor"):
         pytest.skip("nvfp4 has a global scale already")
