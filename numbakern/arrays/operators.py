@@ -64,7 +64,8 @@ def _resolve(ufunc: np.ufunc, kinds: tuple[Kind, ...]) -> Loop:
     strong = [kind for kind in kinds if not isinstance(kind, type)]
     if ufunc in _LOGICAL:
         return Loop((dtypes.BOOL,) * len(kinds), (dtypes.BOOL,))
-    if ufunc in _COMPARISONS.values() and any(kind is int for kind in kinds) and all(x.kind in "biu" for x in strong):
+    integers = bool(strong) and all(dtype.kind in "biu" for dtype in strong)
+    if ufunc in _COMPARISONS.values() and integers and any(kind is int for kind in kinds):
         # A Python integer is compared by its value, even where the array's dtype cannot hold it.
         widest = (kind if not isinstance(kind, type) and kind == np.uint64 else dtypes.INT64 for kind in kinds)
         return Loop(tuple(widest), (dtypes.BOOL,))

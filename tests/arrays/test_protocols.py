@@ -81,6 +81,6 @@ def test_a_pipeline_in_a_graph(backend, rng):
     replay = nk.capture(lambda x, tokens: step(x, tokens, table, total), weights[:2], np.arange(3))
     for _ in range(2):
         x, tokens = random(rng, (2, 8), "f4"), rng.integers(0, 9, 3)
-        table * 7.0  # another value through the same plan must not reach the graph
+        total * 7.0  # another value through the same plan must not reach the graph
         assert_same(replay(x, tokens), step(x, tokens, weights, expected_total))
     assert_same(total, expected_total)
