@@ -192,6 +192,8 @@ def _is_mask(item: Any) -> bool:
 
 def _gather(self: Array, key: Sequence[Any]) -> Array:
     """NumPy's advanced indexing: the basic items make a view, and the arrays then index its axes."""
+    if len(key) == 1 and type(key[0]) is Array and key[0].dtype.kind == "i" and self.shape:  # the usual call
+        return _TAKE(self, key[0], axes=(0,), place=0, lengths=self.shape[:1])
     items = [_read_item(item) for item in key]
     widths = [item.ndim if _is_mask(item) else int(item is not None and item is not Ellipsis) for item in items]
     basic: list[Any] = []

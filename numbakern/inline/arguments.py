@@ -22,6 +22,7 @@ from numbakern.runtime.device import Device, Launch
 from numbakern.runtime.importing import adopt
 
 _WORD, _DOUBLE = struct.Struct("<q"), struct.Struct("<d")
+_PASSED_AS_THEY_ARE = {dtypes.computed_as(dtype).type for dtype in dtypes.NUMBERS}
 _launches: Recent[tuple[Any, ...], Launch] = Recent(1024)
 
 
@@ -110,6 +111,8 @@ class Arguments:
 
 def as_scalar(name: str, value: Any) -> Any:
     """As the NumPy scalar that the kernel gets."""
+    if type(value) in _PASSED_AS_THEY_ARE:
+        return value
     array = np.asarray(value)
     if array.dtype == object:
         raise ValueError(f"{name} is {value!r}; expected a number that fits 64 bits")

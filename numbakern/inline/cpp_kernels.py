@@ -8,88 +8,94 @@ import numpy as np
 from numbakern.base import dtypes, options
 from numbakern.base.hardware import Hardware
 from numbakern.base.launch import Binary, Geometry, Pointer
-from numbakern.call.op import _device_of
 from numbakern.call.program import Step
 from numbakern.compiler import cache, cpp, sources
 from numbakern.inline import scalars
 from numbakern.inline.arguments import Arguments, as_array, read_only, require_aligned
 from numbakern.inline.launchers import Launchable, require_fit
 from numbakern.runtime.array import Array
+from numbakern.runtime.device import Device
 
 _COMPILER = "numbakern.compiler.cpp"
+_WHOLE_NUMBERS = (int, np.integer, np.bool_)
 
 
 class CppKernel(Launchable):
     def __init__(self, source: str, name: str, flags: tuple[str, ...]) -> None:
         self.name, self._source, self._flags = name, source, flags
-        self._compiled: dict[str, tuple[Binary, list[cpp.Parameter], list[str]]] = {}
+        self._binaries: dict[str, Binary] = {}
+        self._parameters: list[cpp.Parameter] | None = None
+        self._names: list[str] = []
 
-    def _load(self, architecture: str) -> tuple[Binary, list[cpp.Parameter], list[str]]:
-        if architecture not in self._compiled:
-            request = self._source, self.name, self._flags, architecture
+    def _binary(self, hardware: Hardware) -> Binary:
+        if hardware.architecture not in self._binaries:
+            request = self._source, self.name, self._flags, hardware.architecture
             identity = f"{request!r} {sources.digest(_COMPILER)}"
             binary = cache.stored(identity, lambda: cpp.compile_cpp(*request), lambda: sources.unchanged(_COMPILER))
-            parameters = cpp.parameters_of(binary.ptx)
-            self._compiled[architecture] = binary, parameters, [f"argument {i + 1}" for i in range(len(parameters))]
-        return self._compiled[architecture]
+            self._binaries[hardware.architecture] = binary
+        return self._binaries[hardware.architecture]
 
-    def _launch(self, geometry: Geometry, args: tuple[Any, ...], stream: Any) -> None:
-        given = [
-            value
-            if type(value) is Array or value is None or scalars.is_scalar(value)
-            else as_array(f"argument {number}", value)
-            for number, value in enumerate(args, 1)
-        ]
-        device = _device_of([(f"argument {i}", value) for i, value in enumerate(given, 1) if isinstance(value, Array)])
+    def _hardware(self, device: Device) -> Hardware:
         hardware = options.current.get().hardware or device.hardware
         if hardware is None:
             raise self._refuse_host()
-        binary, parameters, names = self._load(hardware.architecture)
-        if len(given) != len(parameters):
-            raise TypeError(f"{self.name} was given {len(given)} arguments; expected {len(parameters)}")
-        values = list(map(_convert, names, parameters, given))
+        return hardware
+
+    def _launch(self, geometry: Geometry, args: tuple[Any, ...], stream: Any) -> None:
+        if self._parameters is None:  # they are the same for every card
+            names = [f"argument {number}" for number in range(1, len(args) + 1)]
+            found = cpp.parameters_of(self._binary(self._hardware(Arguments(args, names).device())).ptx)
+            self._names, self._parameters = [f"argument {number}" for number in range(1, len(found) + 1)], found
+        if len(args) != len(self._parameters):
+            raise TypeError(f"{self.name} was given {len(args)} arguments; expected {len(self._parameters)}")
+        values = list(map(_convert, self._names, self._parameters, args))
         # The kernel knows nothing of strides, so a NumPy array in another order goes through a contiguous copy.
-        packed = [
-            np.array(x, order="C") if isinstance(x, np.ndarray) and not x.flags.c_contiguous else x for x in values
-        ]
-        arguments = Arguments(packed, names)
+        packed = [x.copy() if isinstance(x, np.ndarray) and not x.flags.c_contiguous else x for x in values]
+        arguments = Arguments(packed, self._names)
+        device = arguments.device()
+        self._hardware(device)
 
         def plan(hardware: Hardware) -> Step:
+            for name, value in zip(self._names, values, strict=True):
+                if isinstance(value, Array):
+                    _require_plain(name, value)
+            binary = self._binary(hardware)
             require_fit(binary, geometry, hardware)
-            return Step(binary, geometry, tuple(Pointer(slot, 0) for slot in range(len(parameters))))
+            return Step(binary, geometry, tuple(Pointer(slot, 0) for slot in range(len(values))))
 
         if 0 not in geometry.grid:
-            arguments.launch(device, (binary, geometry), plan, stream)
+            arguments.launch(device, (self._source, self.name, self._flags, geometry), plan, stream)
             for value, copy in zip(values, packed, strict=True):
                 if copy is not value and value.flags.writeable:
                     value[...] = copy
 
 
+def _require_plain(name: str, array: Array) -> None:
+    require_aligned(name, array._signature)
+    if not array._dense:
+        raise ValueError(f"{name} has strides {array.strides}; expected a C-contiguous array, as from `.copy()`")
+
+
 def _convert(name: str, parameter: cpp.Parameter, value: Any) -> Any:
     """The argument as its parameter's type."""
+    dtype = parameter.dtype
     if not parameter.pointer:
-        assert parameter.dtype is not None
-        whole = isinstance(value, int | np.integer | np.bool_)
-        if not (whole or (parameter.dtype.kind == "f" and _is_real(value))):
-            raise TypeError(f"{name} is {value!r}; expected a number of the parameter's type, {parameter.dtype}")
+        assert dtype is not None
+        whole = isinstance(value, _WHOLE_NUMBERS)
+        if not (whole or (dtype.kind == "f" and _is_real(value))):
+            raise TypeError(f"{name} is {value!r}; expected a number of the parameter's type, {dtype}")
         try:
-            return parameter.dtype.type(int(value) if whole else value)
+            return dtype.type(int(value) if whole else value)
         except OverflowError:
-            raise ValueError(f"{name} is {value!r}; expected a number that fits {parameter.dtype}") from None
-    if value is None:
-        return 0
-    if not isinstance(value, Array | np.ndarray):
-        raise TypeError(f"{name} is {value!r}; expected an array or None, since the parameter is a pointer")
-    if (
-        parameter.dtype is not None
-        and value.dtype != parameter.dtype
-        and not _may_point_at(parameter.dtype, value.dtype)
-    ):
-        raise TypeError(f"{name} has dtype {value.dtype}; expected {parameter.dtype}, which the parameter points to")
-    if isinstance(value, Array):
-        require_aligned(name, value._signature)
-        if not value._dense:
-            raise ValueError(f"{name} has strides {value.strides}; expected a C-contiguous array, as from `.copy()`")
+            raise ValueError(f"{name} is {value!r}; expected a number that fits {dtype}") from None
+    if type(value) is not Array:
+        if value is None:
+            return 0
+        if scalars.is_scalar(value) and not isinstance(value, np.ndarray):
+            raise TypeError(f"{name} is {value!r}; expected an array or None, since the parameter is a pointer")
+        value = as_array(name, value)
+    if dtype is not None and value.dtype != dtype and not _may_point_at(dtype, value.dtype):
+        raise TypeError(f"{name} has dtype {value.dtype}; expected {dtype}, which the parameter points to")
     if not parameter.writable:
         return read_only(value)
     if not (value._writable if isinstance(value, Array) else value.flags.writeable):

@@ -77,7 +77,7 @@ class Operands(Static):
             )
         else:
             for i in unrolled(self.count):
-                address = self._locate(place, axes, min(first + i, last))
+                address = self._locate(place, axes, first + i if whole else min(first + i, last))
                 if self._address:
                     reinterpret(words, i64)[i] = address
                 else:

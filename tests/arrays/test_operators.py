@@ -239,6 +239,13 @@ def test_wide_positions(backend, rng, monkeypatch):
     assert_same(nk.asarray(a) + b, a + b)
 
 
+def test_several_chunks_for_each_thread(backend, rng, monkeypatch):
+    monkeypatch.setattr(plans, "ROUNDS", 2)
+    a, b = random(rng, (1531, 3), "f4"), random(rng, (1531, 1), "f4")
+    with guarded(a.shape, "f4") as out:
+        assert_same(np.subtract(nk.asarray(a), b, out=out), a - b)
+
+
 @pytest.mark.parametrize("card", [hardware.T4, hardware.H100], ids=lambda card: card.architecture)
 def test_vectors_and_no_float64(card):
     x = np.empty((64, 4096), nk.bfloat16)
