@@ -37,8 +37,9 @@ class _StaticType(types.Dummy):
         super().__init__(f"{type(value).__name__}_{hash(value) % 2**32:x}")
 
     @property
-    def key(self) -> Static:
-        return self.value
+    def key(self) -> tuple[int, Static]:
+        # NumPy's float64 dtype equals None, and Numba compares types without hashing them.
+        return hash(self.value), self.value
 
 
 class _Failure:

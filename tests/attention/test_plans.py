@@ -81,3 +81,14 @@ def test_kernels_compile_cleanly(card, kernel, depth, instruction):
         (binary,) = compiled(card, attention, *arrays(1 if kernel == "decode" else 200, 200, depth))
     assert instruction in binary.ptx
     assert not float64_arithmetic(binary)
+
+
+def test_a_float64_mask_is_not_mistaken_for_none():
+    """NumPy's float64 dtype equals None, yet their kernels must not share compiled methods."""
+    from numba.cuda.typing.typeof import typeof
+
+    from numbakern.attention.flash.scores import Scores
+    from numbakern.attention.flash.variants import Features
+
+    masked, plain = (Scores(Features(np.dtype("f4"), 16, 16, mask=mask)) for mask in (np.dtype("f8"), None))
+    assert typeof(masked) != typeof(plain)
