@@ -34,7 +34,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     pingpong, overlap, staged, resident = config.pingpong, config.overlap, config.staged, config.queries_in_registers
 
     by_keys = Product(None if resident else feed.q_tile, replace(feed.k_tile, columns=depth))
-    by_values = Product(None, replace(feed.v_tile, columns=width), b_transposed=True)
+    by_values = Product(None, feed.v_tile, b_transposed=True)  # a transposed operand comes in whole boxes
     scorer, softmax = Scores(features, keys), Softmax(features.dtype, keys, width)
     results, outlet = Results(features.dtype, width), FragmentStore(features.dtype, rank=4)
     cluster, chunks = config.cluster, feed.v_tile.columns // BOX_COLUMNS
@@ -93,7 +93,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     @device
     def consume(target: int, to: Output, scoring: Scoring, sequences: Sequences, group: int) -> None:
         scores, weights = registers(keys // 2, f32), registers(keys // 4, u32)
-        sums, fragments = registers(chunks * outlet.count, f32), registers(depth // 4, u32)
+        sums, fragments = registers(by_values.count, f32), registers(depth // 4, u32)
         state, finished, unit = registers(STATE, f32), registers(4, f32), scorer.unit(scoring)
         fill(weights, keys // 4, 0)
         softmax.reset(state)
