@@ -173,3 +173,17 @@ def test_typical_calls_compile_cleanly(hardware, call):
     _, op, arguments, keywords = call
     for binary in compiled(hardware, op, *arguments, **keywords):
         assert not float64_arithmetic(binary), binary.name
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    ("model", "others"),
+    [
+        (ops.mamba1_scan, {"z": np.float64, "dt": np.float16, "B": nk.bfloat16, "A": np.float16}),
+        (ops.causal_conv1d, {"weight": np.float64, "bias": np.float16}),
+        (ops.rwkv8, {"v": nk.bfloat16, "decay": np.float64}),
+    ],
+)
+def test_other_operands_do_not_set_the_dtype(backend, rng, model, others):
+    given = model(rng, np.float32, 2, 19)
+    check(model, given | {name: given[name].astype(dtype) for name, dtype in others.items()})
