@@ -208,3 +208,10 @@ def test_gates_and_states_of_other_dtypes(backend, rng, model, gates, dtype):
     for name in {"dt", "A", "trapezoid", "angles", "D", "log_decay", "initial_state"} & set(given):
         given[name] = each_part(lambda part: wide(part).astype(gates), given[name])
     check(model, given)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("config", [ChunkedConfig(2, 3), ChunkedConfig(1, 1), ChunkedConfig(2, 2, 4)], ids=str)
+def test_other_pipelines(backend, rng, config):
+    with override(kernel="chunked", config=config):
+        check("mamba3", inputs(rng, "mamba3", BF16, length=277, **SIZE))
