@@ -1,10 +1,11 @@
 """Filling the disk cache in parallel processes, before any time on the GPU is spent."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
-from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 
 from numbakern.base.hardware import Hardware
 from numbakern.bench.definition import Case
@@ -17,29 +18,28 @@ def default_jobs() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def requests_for(cases: Iterable[Case], hardware: Hardware) -> list[Request]:
-    requests: list[Request] = []
-    for case in cases:
-        with contextlib.suppress(Exception):  # the case reports it when it runs
-            requests += rehearse(case, hardware, checks=True).requests()
-    return requests
+def requests_for(cases: Sequence[Case], hardware: Hardware) -> Iterator[Request]:
+    """Those of the checks come last. They are slow to find, and the others compile meanwhile."""
+    for checks in (False, True):
+        for case in cases:
+            with contextlib.suppress(Exception):  # the case reports it when it runs
+                yield from rehearse(case, hardware, checks=checks).requests()
 
 
 def compile_ahead(requests: Iterable[Request], hardware: Hardware, jobs: int, say: Callable[[str], None]) -> None:
     """Compile what the cache lacks, the timer's kernels too. What fails here fails again, with its error, when used."""
     from numbakern.bench import cuda_rig
 
-    missing = [
-        request for request in dict.fromkeys((*requests, *cuda_rig.requests(hardware))) if not cache.has(request)
-    ]
-    if not missing:
-        return
-    jobs = min(jobs, len(missing))
-    say(f"Compiling {len(missing)} kernels in {jobs} processes")
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
+    futures: dict[Request, Future[None]] = {}
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))  # it starts processes as it needs them
     try:
-        futures = [pool.submit(_compile, request) for request in missing]
-        failures = sum(future.exception() is not None for future in as_completed(futures))
+        with contextlib.suppress(BrokenExecutor):
+            for request in itertools.chain(cuda_rig.requests(hardware), requests):
+                if request not in futures and not cache.has(request):
+                    futures[request] = pool.submit(_compile, request)
+        if futures:
+            say(f"Compiling {len(futures)} kernels in {min(jobs, len(futures))} processes")
+        failures = sum(future.exception() is not None for future in futures.values())
     finally:
         pool.shutdown(cancel_futures=True)
     if failures:

@@ -1,6 +1,7 @@
 """Time each kernel's configs on this GPU, and save the best for later calls to use."""
 
 import argparse
+import itertools
 import time
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,8 @@ def _tune(card: Any, path: Path, arguments: argparse.Namespace) -> int:
     contests, faults = trials.contests(cases, card, all_kernels=arguments.all_kernels)
     for name, error in faults.items():
         say(f"{name} failed: {runner.describe(error)}")
-    requests = [request for contest in contests for request in contest.requests]
+    of_checks = compiling.requests_for([contest.case for contest in contests], card)
+    requests = itertools.chain(*(contest.requests for contest in contests), of_checks)
     compiling.compile_ahead(requests, card, arguments.jobs or compiling.default_jobs(), say)
 
     table = tables.usable(path, card) or tables.Table.empty(card)

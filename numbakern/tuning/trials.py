@@ -40,7 +40,7 @@ def contests(
 
 def _contests_of(case: Case, hardware: Hardware, all_kernels: bool, seen: set[Any]) -> Iterator[Contest]:
     with options.override(pins=()):
-        rehearsal = rehearse(case, hardware, checks=True)
+        rehearsal = rehearse(case, hardware)
     if rehearsal.mode not in ("cold", "batch"):
         return
     for choice in (choice for program in rehearsal.timed for choice in program.choices):
