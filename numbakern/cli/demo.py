@@ -59,7 +59,9 @@ def _jobs(size: int) -> Iterator[Job]:
     rows, weight = a[:16].astype(nk.bfloat16), nk.quantize(b, "int4", group_size=128)
     yield Job(f"linear, int4 weight, 16 x {size}", nk.linear, (rows, weight), lambda x, weight: x @ weight.T)
     heads = tuple(random((1, 4, max(size // 2, 1), 64)).astype(np.float16) for _ in range(3))
-    yield Job(f"attention, float16, 4 heads of {heads[0].shape[2]} x 64", nk.scaled_dot_product_attention, heads, _attend)
+    yield Job(
+        f"attention, float16, 4 heads of {heads[0].shape[2]} x 64", nk.scaled_dot_product_attention, heads, _attend
+    )
     yield Job(f"softmax, float32, {size} x {size}", nk.softmax, (a,), _softmax)
     along_rows = functools.partial(nk.cumsum, axis=1)
     yield Job(f"cumsum, float32, {size} x {size}", along_rows, (a,), lambda x: x.cumsum(axis=1))

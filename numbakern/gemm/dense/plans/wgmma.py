@@ -112,7 +112,7 @@ class Wgmma(DenseKernel[WgmmaConfig]):
                 yield replace(tile, splits=splits)
 
     def _cycles(self, problem: Problem, hardware: Hardware, config: WgmmaConfig) -> float:
-        """A multiprocessor's time, from rates measured on an H100."""
+        """An estimate of a multiprocessor's time."""
         tiles = problem.tiles(config.block_m * config.cluster_m, config.block_n * config.cluster_n) * config.cluster
         waves = ceil_div(tiles * config.splits, hardware.multiprocessors)
         steps = ceil_div(ceil_div(problem.k, self.depth(problem, config)), config.splits)

@@ -1,0 +1,64 @@
+"""`linear` with quantized operands. A shape is M x N x K."""
+
+from typing import Any
+
+import numpy as np
+
+import numbakern as nk
+from numbakern.bench import State, Target, benchmark
+
+_CHECKED = 64
+"""The last so many rows and columns are checked."""
+
+
+def _run(state: State, x: Any, weight: nk.QuantizedArray) -> None:
+    m, n, k = state.extents()
+    state.flops, state.bytes = 2 * m * n * k, x.nbytes + weight.nbytes + 2 * m * n
+
+    def last_rows(operand: Any) -> Any:
+        dense = nk.dequantize(operand) if isinstance(operand, nk.QuantizedArray) else operand
+        return nk.asnumpy(dense[-_CHECKED:]).astype(np.float64)
+
+    state.check(lambda y: (y[-_CHECKED:, -_CHECKED:], last_rows(x) @ last_rows(weight).T), 4e-3)
+    state.exec(lambda launch: nk.linear(x, weight, out_dtype=nk.bfloat16))
+
+
+def _dense(state: State) -> tuple[nk.Array, nk.Array]:
+    m, n, k = state.extents()
+    return state.normal((m, k), nk.bfloat16), state.normal((n, k), nk.bfloat16, std=k**-0.5)
+
+
+def _weight_only(state: State, format: str, group_size: Any) -> None:
+    x, weight = _dense(state)
+    state.torch_peer("cuBLAS bfloat16", lambda torch, x, weight: x @ weight.T, x, weight)
+    _run(state, x, nk.quantize(weight, format, group_size=group_size))
+
+
+@benchmark(axes={"shape": [f"{m}x28672x8192" for m in (1, 16, 64)]})
+def int4(state: State) -> None:
+    few = state.extents()[0] <= 16
+    state.target = Target("int4 weights, group 128", *((2.8, 3.7) if few else (1.6, 3.0)))
+    _weight_only(state, "int4", 128)
+
+
+@benchmark(axes={"shape": ["1x28672x8192"]}, target=Target("Ternary weights", floor=4.5, goal=7))
+def ternary(state: State) -> None:
+    _weight_only(state, "ternary", "tensor")
+
+
+@benchmark(axes={"shape": ["4096x4096x4096"]}, target=Target("fp8 GEMM", floor=0.9, goal=1.1))
+def fp8(state: State) -> None:
+    x, weight = (nk.quantize(dense, "fp8_e4m3", group_size="tensor") for dense in _dense(state))
+
+    def scaled(torch: Any, a: Any, b: Any, a_scale: Any, b_scale: Any) -> Any:
+        return torch._scaled_mm(a, b.T, a_scale.reshape(()), b_scale.reshape(()), out_dtype=torch.bfloat16)
+
+    state.torch_peer("torch._scaled_mm", scaled, x.codes, weight.codes, x.scales, weight.scales)
+    _run(state, x, weight)
+
+
+@benchmark(axes={"shape": ["4096x4096x4096"]})
+def scaled_int8(state: State) -> None:
+    x, weight = (nk.quantize(dense, "int8") for dense in _dense(state))
+    state.torch_peer("torch._int_mm", lambda torch, a, b: torch._int_mm(a, b.T), x.codes, weight.codes)
+    _run(state, x, weight)
