@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _jobs(size: int) -> Iterator[Job]:
-    random = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    random: Callable[..., Any] = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     a, b = random((size, size)), random((size, size))
     yield Job(f"matmul, float32, {size} x {size}", nk.matmul, (a, b), np.matmul)
     halves = a.astype(nk.bfloat16), b.astype(nk.bfloat16)

@@ -24,8 +24,8 @@ BIT_FORMATS = ("ternary", "binary", "int8")
 _ABSENT = (None,) * len(Parts._fields)
 
 
-def quantized_linear(x: Any, weight: Any, bias: Any, residual: Any, *, precision: str, **settings: Any) -> Any:
-    return _call(x, weight, bias, residual, precision=precision, on_the_fly=None, **settings)
+def quantized_linear(x: Any, weight: Any, bias: Any, residual: Any, **settings: Any) -> Any:
+    return _call(x, weight, bias, residual, on_the_fly=None, **settings)
 
 
 def bitlinear(
