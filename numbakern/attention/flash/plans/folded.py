@@ -54,7 +54,9 @@ class FoldedKernel(Kernel[Problem, Config], Generic[Config]):
                 return view
             return copies.repack(program, view, features.dtype, zero_padding=True)
 
-        q, k, v = readable(operands.q), readable(operands.k), readable(operands.v)
+        q: View = readable(operands.q)
+        k: View = readable(operands.k)
+        v: View = readable(operands.v)
         inputs: tuple[Any, ...] = *map(as_heads, (q, k, v)), pages(program, problem, operands), q.shape[-1], v.shape[-1]
         schedule = problem.schedule(program.hardware, config.rows, problem.group)
         rest: tuple[Any, ...] = scoring(problem, operands), sequences(program, problem, operands), schedule
