@@ -21,7 +21,7 @@ _LEAST_KEYS_TO_SPLIT = 2048
 _SHARING = 0.99
 """The relative speed of two blocks that share their keys."""
 
-# For the greatest head size that each suits: tiles, and estimates of their speeds on whole tiles relative to each other.
+# For the greatest head size that each suits: tiles, and estimates of their relative speeds when nothing is masked.
 _TILES = {
     64: {
         WgmmaConfig(128, stages=3, queries_in_registers=True, staged=True): 1.0,
