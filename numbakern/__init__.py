@@ -12,6 +12,7 @@ from numbakern.arrays.topk.op import topk
 from numbakern.attention.append.op import append_kv
 from numbakern.attention.flash.op import paged_attention, scaled_dot_product_attention, varlen_attention
 from numbakern.attention.rope.op import rope
+from numbakern.autodiff.vjp import vjp
 from numbakern.base.dtypes import bfloat16
 from numbakern.base.errors import BackendWarning, CompileError, DeviceError
 from numbakern.base.options import options
@@ -110,6 +111,7 @@ __all__ = [
     "take_along_axis",
     "topk",
     "varlen_attention",
+    "vjp",
     "where",
     "zeros",
 ]

@@ -145,4 +145,9 @@ def _describe(value: Any, callers: tuple[Any, ...]) -> str:
         return f"{value.__module__}.{value.__qualname__}{getattr(value, '_fields', '')}"
     if isinstance(value, ModuleType | FunctionType):
         return f"{getattr(value, '__module__', '')}.{value.__name__}"
+    if hasattr(type(value), "__dlpack__") or hasattr(type(value), "__cuda_array_interface__"):
+        raise TypeError(
+            f"a compiled function reads an array of type {type(value).__name__} from outside itself; expected a NumPy "
+            "array, which is compiled in as a constant"
+        )
     return repr(value)

@@ -11,7 +11,7 @@ BACKENDS = ("cuda", "numpy", *(f"emulator:{target}" for target in EMULATED))
 
 
 class Options(NamedTuple):
-    """`backend` and `kernel` are public. The rest serve tuning, `explain` and `capture`."""
+    """`backend` and `kernel` are public. The rest serve tuning, `explain`, `capture` and `vjp`."""
 
     backend: str | None = None
     kernel: str | None = None
@@ -22,6 +22,8 @@ class Options(NamedTuple):
     explaining: bool = False
     capture: Any = None
     """The graph that calls are being recorded into."""
+    stream: int = 0
+    """That of the calls that name none."""
     pins: tuple[Any, ...] | None = None
     """The tuner's choices for exact problems. They take the place of the tuned tables, so `()` turns those off."""
 

@@ -9,6 +9,7 @@ from numbakern.base.hardware import Hardware
 from numbakern.call.op import Planned
 from numbakern.call.program import Program, Step
 from numbakern.compiler.cache import Request
+from numbakern.dispatch.selection import Choice
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,24 @@ def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     if not program.choices:
         main = program.steps[-1]
         return Explanation(launches[-1], _config(main), {}, launches, program.scratch_bytes, main)
-    choice = next((each for each in program.choices if each.kernel.name == program.options.kernel), program.choices[-1])
-    main = next((step for step in program.steps if _config(step) == choice.config), program.steps[-1])
+    choice, steps = _main_choice(program)
+    main = max(steps or program.steps, key=lambda step: _closeness(step, choice))
     return Explanation(choice.kernel.name, choice.config, choice.declined, launches, program.scratch_bytes, main)
+
+
+def _main_choice(program: Program) -> tuple[Choice, list[Step]]:
+    """The forced one, or else the last that is no part of another."""
+    forced = program.options.kernel
+    choice, span = max(
+        zip(program.choices, program.spans, strict=True), key=lambda pair: (pair[0].kernel.name == forced, pair[1].stop)
+    )
+    return choice, program.steps[span]
+
+
+def _closeness(step: Step, choice: Choice) -> tuple[bool, bool, bool]:
+    """Ranks a choice's launches, so that its own kernel comes before the copies and reductions around it."""
+    config, name = _config(step), _name(step)
+    return choice.config in (config, getattr(config, "config", None)), choice.kernel.name in name, "copy" not in name
 
 
 def program_of(

@@ -95,7 +95,7 @@ class Op:
             else:
                 plan = plans.get((device, *key))
                 if plan is not None and device is not None and (out is None or self._fits(out, device, plan, given)):
-                    handle = 0 if stream is None else streams.handle_of(stream)
+                    handle = chosen.stream if stream is None else streams.handle_of(stream)
                     arrays = self._run(device, plan, given, () if out is None else (out,), handle, words)
                     return arrays[0] if type(plan.template) is Spec else results.rebuild(plan.template, iter(arrays))
         return self._call_generally(given, out, streams.for_call(stream), settings, chosen, words)

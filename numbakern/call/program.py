@@ -46,6 +46,8 @@ class Program:
         self.hardware, self.options = hardware, options
         self.steps: list[Step] = []
         self.choices: list[Choice] = []
+        self.spans: list[slice] = []
+        """The steps of each choice. They take in those of the choices that its kernel makes in turn."""
         self.scratch_bytes = 0
         self._scratch_slot = scratch_slot
 
@@ -53,7 +55,7 @@ class Program:
         """Uninitialised memory for the length of the call. With `aligned_rows`, each row starts on 16 bytes."""
         padded = (*shape[:-1], round_up(shape[-1], VECTOR_BYTES // dtype.itemsize)) if aligned_rows else shape
         start = round_up(self.scratch_bytes, _SCRATCH_ALIGNMENT)
-        self.scratch_bytes = start + math.prod(padded) * dtype.itemsize
+        self.scratch_bytes = start + max(math.prod(padded) * dtype.itemsize, 1)  # an empty view needs an address too
         return View(self._scratch_slot, shape, arithmetic.dense(padded, dtype.itemsize), dtype, start)
 
     def word(self, index: int) -> Pointer:
@@ -63,8 +65,11 @@ class Program:
     def dispatch(self, kernels: Sequence[Kernel[Any, Any]], problem: Any, operands: Any) -> None:
         """Choose one of `kernels` for the problem, and record its launches."""
         choice = select(kernels, problem, self.hardware, self.options)
+        place, first = len(self.choices), len(self.steps)
         self.choices.append(choice)
+        self.spans.append(slice(first, first))
         choice.kernel.launch(self, problem, choice.config, operands)
+        self.spans[place] = slice(first, len(self.steps))
 
     def launch(
         self,

@@ -101,12 +101,16 @@ class _FoldConstants(Rewrite):
         known: dict[str, Any] = {}
         for step in assignments:
             value = self._evaluate(step.value, known)
-            if value is not NotImplemented and counts[step.target.name] == 1:
+            if value is NotImplemented:
+                continue
+            if counts[step.target.name] == 1:
                 known[step.target.name] = value
-                if isinstance(step.value, ir.Expr):
-                    plain = value is None or type(value) in (bool, int)
-                    step.value = ir.Const(value, step.loc) if plain else ir.Global("constant", value, step.loc)
-                    function._definitions[step.target.name] = [step.value]
+            if isinstance(step.value, ir.Expr):
+                plain = value is None or type(value) in (bool, int)
+                folded = ir.Const(value, step.loc) if plain else ir.Global("constant", value, step.loc)
+                definitions = function._definitions[step.target.name]
+                definitions[:] = [*(other for other in definitions if other is not step.value), folded]
+                step.value = folded
 
     def _evaluate(self, node: Any, known: dict[str, Any]) -> Any:
         if isinstance(node, ir.Const | ir.Global | ir.FreeVar):

@@ -29,6 +29,6 @@ def handle_of(stream: Any) -> int:
 
 def for_call(stream: Any) -> int:
     """The stream that a call's work goes to. While a graph is being captured, that is the graph's."""
-    handle = 0 if stream is None else handle_of(stream)
-    capture = options.current.get().capture
-    return handle if capture is None else capture.stream
+    chosen = options.current.get()
+    handle = chosen.stream if stream is None else handle_of(stream)
+    return handle if chosen.capture is None else chosen.capture.stream
