@@ -174,7 +174,7 @@ class Panels(Kernel[Problem, PanelsConfig]):
     def launch(self, program: Program, problem: Problem, config: PanelsConfig, operands: Operands) -> None:
         # Scores may be far beyond float16's range, though the result is not.
         rounded = dtypes.FLOAT32 if problem.dtype == dtypes.FLOAT16 else problem.dtype
-        q, v = _by_head(program, operands.q, problem.dtype), _by_head(program, operands.v, rounded)
+        q, v = heads_as_batch(program, operands.q, problem.dtype), heads_as_batch(program, operands.v, rounded)
         by_head, shape = operands.y.moveaxis(2, 1), (q.shape[0], problem.length, problem.values)
         direct = by_head.try_reshape(*shape)
         y = program.scratch(shape, problem.dtype) if direct is None else direct
@@ -203,7 +203,7 @@ class Panels(Kernel[Problem, PanelsConfig]):
         record_final_state(program, problem, operands)
 
 
-def _by_head(program: Program, view: View, dtype: DType) -> View:
+def heads_as_batch(program: Program, view: View, dtype: DType) -> View:
     """As (B H, T, width), with rows that the products need not copy again for each panel."""
     by_head = view.moveaxis(2, 1)
     shape = (by_head.shape[0] * by_head.shape[1], *by_head.shape[2:])
