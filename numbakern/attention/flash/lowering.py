@@ -34,22 +34,29 @@ def lower_attention(
 ) -> None:
     """Views are as in `Operands`. For packed sequences the lengths are their `cu_seqlens`."""
     (result, lse), (q, k, v) = results, inputs
+    scale = rule.scale_for(q.shape[-1])
+    operands = Operands(result, lse, q, k, v, mask, q_lengths, kv_lengths, page_table, scale, rule.softcap)
+    if posed := pose(operands, rule, packed):
+        program.dispatch(KERNELS, *posed)
+    else:
+        copies.fill(program, result)
+        if lse:
+            copies.fill(program, lse, -math.inf)
+
+
+def pose(operands: Operands, rule: Rule, packed: bool) -> tuple[Problem, Operands] | None:
+    """The problem, and its operands with the mask broadcast. None if there are no keys."""
+    result, _, q, k, v, mask, q_lengths, kv_lengths, page_table, scale, _ = operands
     batch, heads, queries, depth = q.shape
     page_size = k.shape[2] if page_table else 0
     keys = page_table.shape[1] * page_size if page_table else k.shape[2]
     if packed and q_lengths:
         batch = q_lengths.shape[0] - 1
     if not (batch and keys and k.size):
-        copies.fill(program, result)
-        if lse:
-            copies.fill(program, lse, -math.inf)
-        return
+        return None
 
     mask = mask and mask.broadcast_to((batch, heads, queries, keys))
-    scale, (left, right) = (
-        rule.scale_for(depth),
-        (LONGEST if side is None else min(side, LONGEST) for side in rule.reach),
-    )
+    left, right = (LONGEST if side is None else min(side, LONGEST) for side in rule.reach)
     ordinary = _ORDINARY_SCALES[0] < scale < _ORDINARY_SCALES[1] and result.dtype in dtypes.HALVES
     features = Features(
         result.dtype,
@@ -67,5 +74,4 @@ def lower_attention(
     problem = Problem(
         features, batch, heads, k.shape[1], queries, keys, left, right, bool(q_lengths or kv_lengths), page_size
     )
-    operands = Operands(result, lse, q, k, v, mask, q_lengths, kv_lengths, page_table, scale, rule.softcap)
-    program.dispatch(KERNELS, problem, operands)
+    return problem, operands._replace(mask=mask)

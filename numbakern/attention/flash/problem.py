@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.attention.flash.variants import MERGE_COLUMNS, MERGE_THREADS, STATISTICS, Features
+from numbakern.attention.flash.variants import BOX_COLUMNS, MERGE_COLUMNS, MERGE_THREADS, STATISTICS, Features
 from numbakern.attention.indices import as_heads, as_indices
+from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
 from numbakern.call import copies
@@ -80,6 +81,20 @@ class Operands(NamedTuple):
     page_table: View | None
     scale: float
     softcap: float | None
+
+
+def readable(program: Program, view: View, dtype: DType) -> View:
+    """`view`, or a copy of it, whose rows are whole vectors of `dtype`."""
+    if view.dtype == dtype and view.vectorizable(VECTOR_BYTES // view.itemsize):
+        return view
+    return copies.repack(program, view, dtype, zero_padding=True)
+
+
+def source(program: Program, view: View, dtype: DType, rows: int) -> tuple[Any, ...]:
+    """The argument `feed.Source`, for boxes of `rows`."""
+    if not view.mappable or view.dtype != dtype or view.distinct().shape[2:] != view.shape[2:]:
+        view = copies.repack(program, view, dtype)
+    return view.tensor_map((1, 1, rows, BOX_COLUMNS)), *(extent > 1 for extent in view.distinct().shape[:2])
 
 
 def scoring(problem: Problem, operands: Operands) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """Attention in NumPy, computed in float64 for a few queries at a time."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -57,22 +58,36 @@ def _batched(
 ) -> Any:
     result, lse = np.zeros((*q.shape[:3], width)), np.full(q.shape[:3], -np.inf)
     for batch in range(len(q)):
-        queries, keys = (
-            most if lengths is None else min(max(int(np.broadcast_to(lengths, len(q))[batch]), 0), most)
-            for lengths, most in ((q_lengths, q.shape[2]), (kv_lengths, room))
-        )
+        queries, keys = length_of(q_lengths, batch, len(q), q.shape[2]), length_of(kv_lengths, batch, len(q), room)
         k, v = (x[:, :keys] for x in cache_of(batch, keys))
         own_mask = None if mask is None else np.broadcast_to(mask, (*q.shape[:3], room))[batch, :, :queries, :keys]
         _attend(q[batch, :, :queries], k, v, own_mask, batch, rule, result[batch, :, :queries], lse[batch, :, :queries])
     return (result, lse) if rule.return_lse else result
 
 
+def length_of(lengths: Any, batch: int, count: int, room: int) -> int:
+    return room if lengths is None else min(max(int(np.broadcast_to(lengths, count)[batch]), 0), room)
+
+
 def _attend(q: Floats, k: Floats, v: Floats, mask: Any, batch: int, rule: Rule, result: Floats, lse: Floats) -> None:
     """Fill in one sequence's result and lse. The arrays are (heads, tokens, size)."""
+    heads, (kv_heads, keys, _) = len(q), k.shape
+    v = v.astype(np.float64)
+    for rows, scores, _ in scored(q, k, mask, batch, rule):
+        peak = scores.max(axis=-1, keepdims=True)
+        weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
+        total = weights.sum(axis=-1, keepdims=True)
+        sums = (weights.reshape(kv_heads, -1, keys) @ v).reshape(heads, -1, v.shape[-1])
+        result[:, rows] = np.where(total == 0, 0, sums / total)
+        lse[:, rows] = (peak + np.log(total))[..., 0]
+
+
+def scored(q: Floats, k: Floats, mask: Any, batch: int, rule: Rule) -> Iterator[tuple[slice, Floats, Floats]]:
+    """For a few queries at a time: their rows, their final scores, and those scores as the cap left them."""
     (heads, queries, depth), (kv_heads, keys, _), (left, right) = q.shape, k.shape, rule.reach
     if not (keys and heads):
         return
-    k, v = k.astype(np.float64), v.astype(np.float64)
+    k = k.astype(np.float64)
     step = max(_SCORES_AT_ONCE // max(heads * keys, 1), 1)
     for first in range(0, queries, step):
         rows = slice(first, first + step)
@@ -81,6 +96,7 @@ def _attend(q: Floats, k: Floats, v: Floats, mask: Any, batch: int, rule: Rule, 
         scores = (grouped @ k.mT).reshape(heads, index.size, keys) * rule.scale_for(depth)
         if rule.softcap is not None:
             scores = rule.softcap * np.tanh(scores / rule.softcap)
+        capped = scores
         if rule.score_mod is not None:
             scores = rule.score_mod.on_host(scores, batch, head, index, key).astype(np.float64)
         if mask is not None:
@@ -88,11 +104,4 @@ def _attend(q: Floats, k: Floats, v: Floats, mask: Any, batch: int, rule: Rule, 
             scores = np.where(own, scores, -np.inf) if mask.dtype == bool else scores + own.astype(np.float64)
         ahead = key - (index + keys - queries)
         hidden = (ahead < (-np.inf if left is None else -left)) | (ahead > (np.inf if right is None else right))
-        scores = np.where(hidden, -np.inf, scores)
-
-        peak = scores.max(axis=-1, keepdims=True)
-        weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
-        total = weights.sum(axis=-1, keepdims=True)
-        sums = (weights.reshape(kv_heads, -1, keys) @ v).reshape(heads, index.size, -1)
-        result[:, rows] = np.where(total == 0, 0, sums / total)
-        lse[:, rows] = (peak + np.log(total))[..., 0]
+        yield rows, np.where(hidden, -np.inf, scores), capped

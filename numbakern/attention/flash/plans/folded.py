@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, TypeVar
 
-from numbakern.attention.flash.problem import Operands, Problem, pages, scoring, sequences, with_output
+from numbakern.attention.flash.problem import Operands, Problem, pages, readable, scoring, sequences, with_output
 from numbakern.attention.flash.variants import MmaConfig, TiledConfig, Variant
 from numbakern.attention.indices import as_heads
 from numbakern.base.hardware import KIB, Hardware
 from numbakern.base.integers import ceil_div
-from numbakern.call import copies
 from numbakern.call.program import Program
-from numbakern.call.view import VECTOR_BYTES, View
+from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
 
 Config = TypeVar("Config", MmaConfig, TiledConfig)
@@ -48,15 +47,9 @@ class FoldedKernel(Kernel[Problem, Config], Generic[Config]):
 
     def launch(self, program: Program, problem: Problem, config: Config, operands: Operands) -> None:
         features = problem.features
-
-        def readable(view: View) -> View:
-            if view.dtype == features.dtype and view.vectorizable(VECTOR_BYTES // view.itemsize):
-                return view
-            return copies.repack(program, view, features.dtype, zero_padding=True)
-
-        q: View = readable(operands.q)
-        k: View = readable(operands.k)
-        v: View = readable(operands.v)
+        q: View = readable(program, operands.q, features.dtype)
+        k: View = readable(program, operands.k, features.dtype)
+        v: View = readable(program, operands.v, features.dtype)
         inputs: tuple[Any, ...] = *map(as_heads, (q, k, v)), pages(program, problem, operands), q.shape[-1], v.shape[-1]
         schedule = problem.schedule(program.hardware, config.rows, problem.group)
         rest: tuple[Any, ...] = scoring(problem, operands), sequences(program, problem, operands), schedule

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from numbakern.attention.flash.plans.mma import declines_tensor_cores
-from numbakern.attention.flash.problem import Operands, Problem, pages, scoring, sequences, with_output
+from numbakern.attention.flash.problem import Operands, Problem, pages, scoring, sequences, source, with_output
 from numbakern.attention.flash.variants import BOX_COLUMNS, Variant, WgmmaConfig
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
@@ -77,14 +77,9 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
     def launch(self, program: Program, problem: Problem, config: WgmmaConfig, operands: Operands) -> None:
         features = problem.features
         page_rows = math.gcd(problem.page_size, config.keys) if features.paged else 0
-
-        def source(view: View, rows: int) -> tuple[Any, ...]:
-            if not view.mappable or view.dtype != features.dtype or view.distinct().shape[2:] != view.shape[2:]:
-                view = copies.repack(program, view, features.dtype)
-            return view.tensor_map((1, 1, rows, BOX_COLUMNS)), *(extent > 1 for extent in view.distinct().shape[:2])
-
-        q = source(operands.q, config.rows)
-        k, v = (source(view, page_rows or config.keys // config.cluster) for view in (operands.k, operands.v))
+        key_rows = page_rows or config.keys // config.cluster
+        q = source(program, operands.q, features.dtype, config.rows)
+        k, v = (source(program, view, features.dtype, key_rows) for view in (operands.k, operands.v))
         schedule = problem.schedule(program.hardware, config.rows * config.cluster, 1)
         rest = scoring(problem, operands), sequences(program, problem, operands), schedule
         counter = program.scratch((1,), dtypes.INT32) if config.dynamic else None
