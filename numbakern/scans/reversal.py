@@ -1,0 +1,35 @@
+"""Sequences read from their ends, for backward passes. Reversing packed tokens reverses the order of the sequences."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numbakern.base import dtypes
+from numbakern.base.integers import ceil_div
+from numbakern.call.program import Program
+from numbakern.call.view import View
+from numbakern.scans.sequences import Packing, Values, packing, run_steps
+
+THREADS = 128
+
+
+def is_packed(sequences: Packing) -> bool:
+    return isinstance(sequences.boundaries, View)
+
+
+def reversed_packing(program: Program, sequences: Packing) -> Packing:
+    """Where the sequences lie in `tokens[:, ::-1]`."""
+    if not is_packed(sequences):
+        return sequences
+    boundaries = program.scratch((sequences.sequences + 1,), dtypes.INT32)
+    grid = ceil_div(boundaries.size, THREADS)
+    program.launch("numbakern.scans.mirror", None, (boundaries, sequences), grid=grid, block=THREADS)
+    return packing(program, 1, sequences.length, boundaries)
+
+
+def run_steps_backward(
+    step: Callable[..., Values], y: Values, states: Sequence[Values], inputs: Sequence[Values], cu_seqlens: Any
+) -> None:
+    """`run_steps`, from each sequence's last token to its first."""
+    if cu_seqlens is not None:
+        states, cu_seqlens = [state[::-1] for state in states], y.shape[1] - cu_seqlens[::-1].astype(dtypes.INT64)
+    run_steps(step, y[:, ::-1], states, [x[:, ::-1] for x in inputs], cu_seqlens)
