@@ -49,7 +49,7 @@ def _even_share(rows: int, most_warps: int) -> int:
     return ceil_div(warps, ceil_div(warps, most_warps))
 
 
-def _aligned(program: Program, view: View, dtype: DType) -> View:
+def aligned_operand(program: Program, view: View, dtype: DType) -> View:
     if view.dtype == dtype and view.vectorizable(VECTOR_BYTES // dtype.itemsize):
         return view
     source = view.restride((*view.distinct().shape[:3], view.shape[3]), view.strides)
@@ -104,9 +104,9 @@ class Chunked(SegmentedKernel[ChunkedConfig]):
         form, inputs = problem.form, operands.inputs._asdict()
         for name, view in inputs.items():
             if view is not None and name in _OPERANDS:
-                inputs[name] = _aligned(program, view, form.dtype)
+                inputs[name] = aligned_operand(program, view, form.dtype)
             elif view is not None and (name == "angles" or (name == "log_decay" and form.keyed_decay)):
-                inputs[name] = _aligned(program, view, view.dtype)
+                inputs[name] = aligned_operand(program, view, view.dtype)
         y = operands.y
         if not y.vectorizable(_VECTOR):
             y = program.scratch(y.shape, y.dtype, aligned_rows=True)

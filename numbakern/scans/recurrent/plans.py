@@ -51,7 +51,7 @@ def _is_light(form: Form) -> bool:
     return not (form.rotates or form.keyed_decay) and form.accumulator.itemsize == 4
 
 
-def _share(keys: int) -> tuple[int, int, int]:
+def share_keys(keys: int) -> tuple[int, int, int]:
     """The lanes, runs and rows of `Steps`."""
     runs = next_power_of_two(ceil_div(keys, RUN))
     if runs <= 4 * 32:
@@ -64,7 +64,7 @@ class Recurrent(SegmentedKernel[RecurrentConfig]):
     name = "recurrent"
 
     def choose(self, problem: Problem, hardware: Hardware) -> RecurrentConfig:
-        lanes, _, rows = _share(problem.keys)
+        lanes, _, rows = share_keys(problem.keys)
         threads = problem.sequences * problem.heads * round_up(lanes * ceil_div(problem.values, rows), 32)
         resident = _BUSY_THREADS if _is_light(problem.form) else _BUSY_THREADS // 2
         spare = hardware.multiprocessors * resident // threads if threads and problem.keys else 1
@@ -80,7 +80,7 @@ class Recurrent(SegmentedKernel[RecurrentConfig]):
     def plan_pass(
         self, program: Program, problem: Problem, config: RecurrentConfig, operands: Operands, form: Form, rows: int
     ) -> Pass:
-        lanes, runs, own_rows = _share(problem.keys)
+        lanes, runs, own_rows = share_keys(problem.keys)
         given = operands.inputs
         wide = (operands.y, given.q, given.k, given.v, given.z, given.a, given.b)
         views = (*wide, given.log_decay if form.keyed_decay else None)
