@@ -1,0 +1,1 @@
+"""The backward pass of the recurrence on a matrix state, which five ops share."""

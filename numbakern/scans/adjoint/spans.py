@@ -1,0 +1,50 @@
+"""Spans: the runs of tokens between two checkpoints. Each sequence starts a new one.
+
+Each span has a slot in the arrays of checkpoints. A packed sequence's first is `start // span + sequence`, which
+leaves a few unused, but needs no table.
+"""
+
+from numba import cuda
+
+from numbakern.compiler.language import device, i32
+from numbakern.ptx.arithmetic import divide
+from numbakern.scans import spans
+from numbakern.scans.recurrent.access import Place
+from numbakern.scans.recurrent.parameters import Sizes
+from numbakern.scans.sequences import Packing
+
+
+@device
+def first_slot(packing: Packing, sequence: int, span: int) -> int:
+    if packing.boundaries == 0:
+        return i32(sequence * divide(packing.length + span - 1, span)[0])
+    return i32(divide(spans.boundary(packing, sequence), span)[0] + sequence)
+
+
+@device
+def _owner(packing: Packing, slot: int, span: int) -> int:
+    """The last sequence whose slots start at or before this one."""
+    if packing.boundaries == 0:
+        return divide(slot, divide(packing.length + span - 1, span)[0])[0]
+    low, high = i32(0), packing.sequences
+    while high - low > 1:
+        middle = i32(low + (high - low >> 1))
+        if first_slot(packing, middle, span) <= slot:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+@device
+def locate_span(packing: Packing, sizes: Sizes, span: int) -> tuple[Place, int]:
+    """For a grid of slots by heads by slices: the span as a segment, and its slot. An unused one has a length of 0."""
+    rest, own_slice = divide(cuda.blockIdx.x, sizes.slices)
+    slot, head = divide(rest, sizes.heads)
+    sequence = _owner(packing, slot, span)
+    batch, first, total = spans.span(packing, sequence)
+    index = i32(slot - first_slot(packing, sequence, span))
+    skipped = min(index * span, total)
+    left, group = i32(total - skipped), divide(head, sizes.heads_in_group)[0]
+    start, length = i32(first + skipped), i32(min(span, left))
+    return Place(sequence, index, head, group, own_slice, batch, start, length, left, total), slot
