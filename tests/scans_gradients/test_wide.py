@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 import numbakern as nk
-from numbakern.base import options
-from numbakern.call.op import plans
 from numbakern.scans.wide.backward.plans.quadratic import Panels, Triangle, TriangleConfig
 from numbakern.scans.wide.backward.plans.recurrent import Recurrent, RecurrentConfig
 from numbakern.scans.wide.plans.quadratic import PanelsConfig
@@ -20,19 +18,6 @@ both_ops = pytest.mark.parametrize("model", [ops.recurrent_attention, ops.rwkv8]
 def positive(given):
     """Keys near zero make `rwkv8`'s gradients the difference of far larger terms."""
     return given | {"q": (abs(given["q"]) + 0.5).astype(given["q"].dtype)}
-
-
-@pytest.fixture
-def choose(monkeypatch):
-    """Forces a kernel with a config, while the forward kernel of that name keeps its own."""
-
-    def force(kernel, config):
-        monkeypatch.setattr(kernel, "choose", lambda *_: config)
-        return options.override(kernel=kernel.name)
-
-    plans.clear()
-    yield force
-    plans.clear()
 
 
 @both_ops

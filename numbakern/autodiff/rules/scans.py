@@ -3,6 +3,8 @@
 from typing import Any
 
 from numbakern.autodiff.rule import Backward, Rule
+from numbakern.scans.selective.backward.op import mamba1_gradients
+from numbakern.scans.selective.op import mamba1_scan
 from numbakern.scans.sequences import state_parts
 from numbakern.scans.wide.backward.op import wide_gradients
 from numbakern.scans.wide.op import dense_causal_attention, recurrent_attention, rwkv8
@@ -12,6 +14,15 @@ from numbakern.scans.wide.reference import Rwkv8State
 def _cotangents(step: Backward) -> tuple[Any, Any]:
     """Of the result and of the final state."""
     return step.cotangent if step.arguments.get("return_state") else (step.cotangent, None)
+
+
+_MAMBA1 = ("x", "dt", "A", "B", "C", "D", "z", "dt_bias", "initial_state")
+
+
+def _mamba1(step: Backward) -> dict[str, Any]:
+    operands = (step.arguments[name] for name in (*_MAMBA1, "cu_seqlens"))
+    found = mamba1_gradients(*_cotangents(step), *operands, dt_softplus=bool(step.arguments["dt_softplus"]))
+    return dict(zip(_MAMBA1, found, strict=True))
 
 
 def _bdh(step: Backward) -> dict[str, Any]:
@@ -31,6 +42,7 @@ def _rwkv8(step: Backward) -> dict[str, Any]:
 
 
 RULES = (
+    Rule(mamba1_scan, _MAMBA1, _mamba1),
     Rule(dense_causal_attention, ("q", "v", "decay"), _bdh),
     Rule(recurrent_attention, ("q", "v", "decay", "initial_state"), _bdh),
     Rule(rwkv8, ("q", "v", "decay", "initial_state"), _rwkv8),

@@ -1,0 +1,1 @@
+"""The gradients of Mamba-1's scan."""

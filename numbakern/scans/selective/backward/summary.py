@@ -1,0 +1,65 @@
+"""What a segment of time does to the state and to its cotangent, so that the segments can run side by side.
+
+Both are multiplied by the product of its decays. To the state it adds its last state from zero, and to the
+cotangent each token's `g C`, decayed back to its start.
+"""
+
+from typing import Any
+
+from numba import cuda
+
+from numbakern.compiler.language import i32, registers, u32, unrolled
+from numbakern.compiler.parameters import Address
+from numbakern.scans.selective.backward.chunks import Chunks, Shape, find_place
+from numbakern.scans.selective.backward.plans import ENTRIES, GradientVariant
+from numbakern.scans.selective.gates import Parameters, Tokens
+from numbakern.scans.sequences import Packing
+from numbakern.tiles.elements import fill
+
+
+def build(variant: GradientVariant) -> Any:
+    chunks = Chunks.of(variant)
+    gates, real, entries, channels = chunks.gates, chunks.real, chunks.entries, chunks.channels
+
+    @cuda.jit(launch_bounds=(chunks.threads, 1))
+    def selective_summary(
+        tokens: Tokens, parameters: Parameters, packing: Packing, shape: Shape, summaries: Address
+    ) -> None:
+        place, words = find_place(packing, shape, chunks.width), registers(6 * chunks.words, u32)
+        rates, product, h, G = (
+            registers(entries, real),
+            registers(entries, real),
+            registers(entries, real),
+            registers(entries, real),
+        )
+        steps, gated = registers(2 * channels, real), registers(channels, real)
+        B, C = registers(ENTRIES, real), registers(ENTRIES, real)
+        fill(words, 6 * chunks.words, 0)
+        fill(product, entries, 1)
+        fill(h, entries, 0)
+        fill(G, entries, 0)
+        chunks.load_rates(rates, parameters, shape, place)
+        token, bias = place.first, gates.optional(parameters.dt_bias, chunks.column_channel(place))
+        if token < place.end:
+            chunks.fetch(words, tokens, shape, place, token, True)
+        while token < place.end:
+            chunks.stage(words, shape, place, token, bias, True)
+            token = i32(token + chunks.tokens)
+            chunks.fetch(words, tokens, shape, place, token, True)
+            cuda.syncthreads()
+            for t in unrolled(chunks.tokens):
+                chunks.load_steps(steps, B, t)
+                chunks.load_readings(gated, C, t)
+                for i in unrolled(entries):
+                    c, n = i // ENTRIES, i % ENTRIES
+                    decay = gates.decay(steps[2 * c] * rates[i])
+                    h[i] = decay * h[i] + steps[2 * c + 1] * B[n]
+                    product[i] *= decay
+                    G[i] += product[i] * gated[c] * C[n]
+            cuda.syncthreads()
+        row = 3 * (place.sequence * shape.segments + place.segment)
+        chunks.states.store(chunks.state_at(summaries, shape, place, row), product)
+        chunks.states.store(chunks.state_at(summaries, shape, place, row + 1), h)
+        chunks.states.store(chunks.state_at(summaries, shape, place, row + 2), G)
+
+    return selective_summary
