@@ -16,7 +16,7 @@ def check_projections(x: View, B: View, C: View, members: str) -> tuple[int, int
     check_shape("B", B, (*x.shape[:2], *B.shape[2:]))
     check_shape("C", C, B.shape)
     groups = B.shape[2] if B.ndim == 4 else 1
-    if not groups or x.shape[2] % groups:
+    if x.shape[2] % groups if groups else x.shape[2]:
         raise ValueError(f"B has shape {B.shape}; expected groups that divide the {x.shape[2]} {members} of x")
     return groups, B.shape[-1]
 
@@ -37,7 +37,7 @@ def grouped(projection: View) -> View:
 def spread_groups(projection: Values, members: int) -> Values:
     """One token's B or C, (B, N) or (B, G, N), with a row for each head or channel."""
     groups = projection if projection.ndim == 3 else projection[:, None]
-    return np.repeat(groups, members // groups.shape[1], axis=1)
+    return np.repeat(groups, members // max(groups.shape[1], 1), axis=1)
 
 
 def step_sizes(dt: Values, dt_bias: Values | None, dt_softplus: bool) -> Values:
