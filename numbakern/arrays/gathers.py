@@ -85,7 +85,7 @@ def _check_range(x: Any, *indices: NDArray[Any] | None, lengths: Shape, **_: Any
     for array, length in zip(indices, lengths, strict=True):
         for index in () if array is None or not array.size else (int(array.min()), int(array.max())):
             if not -length <= index < length:
-                raise OutOfRangeError(f"index {index} is out of bounds for an axis with size {length}")
+                raise OutOfRangeError(f"indices holds {index}, which is out of bounds for an axis with size {length}")
 
 
 def _record(program: Program, result: View, base: View, steps: list[_Step]) -> None:
