@@ -74,5 +74,5 @@ def _lower(program: Program, result: View, *views: View, axis: int | None, dtype
             start += view.shape[axis]
 
 
-_CONCATENATE = Op("concatenate", ("arrays",), _check, _reference, _lower)
+_CONCATENATE = Op("concatenate", ("arrays[]",), _check, _reference, _lower)
 implements(np.concatenate, concatenate)

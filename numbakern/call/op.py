@@ -46,7 +46,7 @@ class Op:
     """One operation. Its public function calls it with the arrays by position, and hashable settings by keyword.
 
     - `operands` names the arrays, for errors. The last name covers any further ones, and a name that ends in `?`
-      may be None.
+      may be None. A last name that ends in `[]` is a sequence, whose first member gets an index too.
     - `check(*views, **settings)` raises for bad arguments. It returns a `Spec`, or a tuple of these trees, or None.
     - `reference(*arrays, **settings)` is the definition in NumPy. It returns arrays in a tree of the same form.
     - `lower(program, result, *views, **settings)` records the launches. Results are contiguous and aligned, and
@@ -153,9 +153,10 @@ class Op:
 
     def _name(self, index: int) -> str:
         last = len(self.operands) - 1
-        return (
-            self.operands[index].rstrip("?") if index <= last else f"{self.operands[last].rstrip('?')}[{index - last}]"
-        )
+        name = self.operands[min(index, last)].rstrip("?")
+        if name.endswith("[]"):
+            return f"{name[:-2]}[{index - last}]"
+        return name if index <= last else f"{name}[{index - last}]"
 
     def _adopt(self, index: int, value: Any) -> Any:
         if value is None and self.operands[min(index, len(self.operands) - 1)].endswith("?"):
