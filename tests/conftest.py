@@ -6,13 +6,15 @@ is a GPU it runs there too, and `-m gpu` selects those runs.
 
 import functools
 
+import hypothesis
 import numpy as np
 import pytest
 
 import numbakern as nk
 from numbakern.runtime import backends
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.hardening.catalogue")
+hypothesis.settings.register_profile("long", max_examples=1000)  # ten times the examples of every `seeded` test
 
 
 @functools.cache
@@ -26,6 +28,8 @@ def pytest_generate_tests(metafunc):
         names = [
             f"emulator:{name}" if name.startswith("sm_") else name for name in (marker.args if marker else ["sm_90"])
         ]
+        slow = marker.kwargs.get("exhaustive", ()) if marker else ()
+        names += [pytest.param(f"emulator:{name}", marks=pytest.mark.exhaustive) for name in slow]
         if not why_no_gpu() and (marker is None or marker.kwargs.get("gpu", True)):
             names.append(pytest.param("cuda", marks=pytest.mark.gpu))
         metafunc.parametrize("backend", names, indirect=True)

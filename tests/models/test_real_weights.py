@@ -39,7 +39,7 @@ def test_minilm_gives_the_recorded_embeddings(backend, dtype, tolerance):
 
 @pytest.mark.gpu
 @PRECISIONS
-def test_minilm_matches_transformers_on_cuda(dtype, tolerance):
+def test_minilm_matches_transformers(dtype, tolerance):
     folder = folder_of(semantic_search, "MINILM_FOLDER")
     error = np.abs(embeddings(folder, dtype) - embeddings_in_transformers(folder)).max()
     print(f"MiniLM in {dtype}: worst error {error:.1e}")

@@ -83,7 +83,7 @@ def test_the_kernels_run_both_models(backend, rng):
 @pytest.mark.parametrize(
     ("dtype", "quantize", "tolerance"), [("float32", None, 2e-5), ("bfloat16", None, 6e-2), ("bfloat16", "int4", 6e-2)]
 )
-def test_smollm_matches_transformers_on_cuda(rng, dtype, quantize, tolerance):
+def test_smollm_matches_transformers(rng, dtype, quantize, tolerance):
     """The whole architecture, with its captured step. transformers reads the finished text at once, in float32."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     decoder, weights = llama(models.SMOLLM, dtype, 100, quantize)

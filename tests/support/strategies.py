@@ -8,11 +8,13 @@ import numbakern as nk
 from tests.support.checks import random
 
 
-def seeded(examples):
-    """The same examples in every run. A back end holds for a whole test, and a compile takes its time."""
-    return settings(
-        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-    )
+def seeded(examples, **more):
+    """The same examples in every run, and ten times as many with `--hypothesis-profile=long`.
+
+    A back end holds for a whole test, and a compile takes its time.
+    """
+    patient = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
+    return settings(max_examples=examples * settings().max_examples // 100, derandomize=True, **patient, **more)
 
 
 @st.composite
