@@ -1,6 +1,6 @@
 """The examples' two models, whole, beside transformers. The weights are seeded, so nothing is downloaded.
 
-The time is a user's: the stream is not held, so it takes in the host's work between kernels, on both sides.
+The time is a user's, by the wall clock, so on both sides it takes in the host's work between kernels.
 """
 
 import runpy
@@ -137,7 +137,7 @@ def _add_peer(state: State, config: Config, weights: Any, make: Callable[..., An
         tensors = {name: to_torch(weight) for name, weight in weights.items()}
         return make(torch, in_transformers(torch, transformers, config, tensors))
 
-    state.peer("transformers", peer, needs=("torch", "transformers"), tolerance=tolerance, sync=True)
+    state.peer("transformers", peer, needs=("torch", "transformers"), tolerance=tolerance)
 
 
 @benchmark(axes={"shape": ["256x128"]}, target=Target("MiniLM encoding", floor=1.3, goal=2.5), tunable=False)
@@ -157,7 +157,7 @@ def minilm(state: State) -> None:
     _add_peer(state, MINILM, weights, make, _TOLERANCES["float16"])
     state.check(lambda vectors: (vectors[-2:], encoder(tokens[-2:], lengths[-2:])), _TOLERANCES["float16"])
     state.elements = batch * length
-    state.exec(lambda launch: encoder(tokens, lengths), batched=False, sync=True)
+    state.exec(lambda launch: encoder(tokens, lengths), mode="wall")
 
 
 @benchmark(axes={"weights": ["bfloat16", "int4"]}, tunable=False)
@@ -187,4 +187,4 @@ def smollm(state: State) -> None:
     _add_peer(state, SMOLLM, weights, make, None if quantize else _TOLERANCES["bfloat16"])
     state.check(lambda logits: (logits, in_one_pass), _TOLERANCES["bfloat16"])
     state.elements = _STEPS
-    state.exec(decode, batched=False, sync=True)
+    state.exec(decode, mode="wall")
