@@ -33,6 +33,7 @@ _PLAIN: dict[str, Function] = {
     "logical_not": lambda a: not a,
     "invert": lambda a: ~a,
     "negative": lambda a: -a,
+    "conjugate": lambda a: a.conjugate(),
     "positive": lambda a: a,
     "absolute": lambda a: abs(a),
     "square": lambda a: a * a,

@@ -40,7 +40,8 @@ _COMPARISONS = {
 }
 _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
 _LOGICAL = (np.logical_and, np.logical_or, np.logical_xor, np.logical_not)
-_OTHERS = (np.maximum, np.minimum, np.square, np.sqrt, np.exp, np.log, np.sin, np.cos, np.tanh, np.isnan, np.isfinite)
+_ELEMENTARY = (np.square, np.sqrt, np.exp, np.log, np.sin, np.cos, np.tanh)
+_OTHERS = (np.maximum, np.minimum, np.conjugate, *_ELEMENTARY, np.isnan, np.isfinite)
 _FOR_COMPLEX = (
     np.add,
     np.subtract,
@@ -50,6 +51,7 @@ _FOR_COMPLEX = (
     np.negative,
     np.positive,
     np.absolute,
+    np.conjugate,
     np.equal,
     np.not_equal,
 )

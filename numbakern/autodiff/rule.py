@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from numbakern.autodiff.shaping import shaped_like
+from numbakern.base import options
 
 Arguments = Mapping[str, Any]
 """All of an op's parameters by name, with their defaults, except `out` and `stream`."""
@@ -36,6 +37,11 @@ class Rule:
     """The result, and further arrays to save for the backward pass. By default the op is called, and none are."""
     refuses: Callable[[Arguments], str | None] = lambda arguments: None
     """Why these arguments have no gradient, if so, as in `"activation is a function; expected a name"`."""
+    unread: Callable[[Arguments], tuple[str, ...]] = lambda arguments: ()
+    """What `backward` needs only the shape and dtype of: parameters, `"y"` (the first result), `"state"` (the rest).
+
+    `numbakern.torch` does not keep these, which frees their memory and lets them be changed in place.
+    """
 
     def run_forward(self, arguments: Arguments) -> tuple[Any, tuple[Any, ...]]:
         if reason := self.refuses(arguments):
@@ -46,4 +52,5 @@ class Rule:
         """The wanted gradients, each with the shape and dtype of its argument."""
         found = self.backward(backward)
         wanted = (name for name in self.parameters if name in backward.wanted)
-        return {name: shaped_like(found[name], backward.arguments[name]) for name in wanted}
+        with options.override(kernel=None, config=None):  # a forced kernel is the op's own, and none of the sums'
+            return {name: shaped_like(found[name], backward.arguments[name]) for name in wanted}

@@ -17,6 +17,13 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return tree._make(branches) if hasattr(tree, "_make") else tuple(branches)
 
 
+def leaves(tree: Any) -> list[Any]:
+    """In order, and without those that are None."""
+    if isinstance(tree, tuple):
+        return [leaf for branch in tree for leaf in leaves(branch)]
+    return [] if tree is None else [tree]
+
+
 def shaped_like(gradient: Any, argument: Any) -> Any:
     """Sum over the axes along which the argument was broadcast, and cast."""
     return map_leaves(lambda leaf, found: _summed(found, leaf.shape, leaf.dtype), argument, gradient)
@@ -25,8 +32,8 @@ def shaped_like(gradient: Any, argument: Any) -> Any:
 def _summed(gradient: Any, shape: tuple[int, ...], dtype: dtypes.DType) -> Any:
     padded = (1,) * (gradient.ndim - len(shape)) + shape
     if axes := tuple(axis for axis, extent in enumerate(padded) if extent != gradient.shape[axis]):
-        gradient = add_up(gradient, axes, dtype=dtypes.computed_as(dtypes.promote(gradient.dtype, dtype)))
-    return gradient.reshape(shape).astype(dtype, copy=False)
+        gradient = add_up(gradient, axes, dtype=dtypes.promote(gradient.dtype, dtype))
+    return (gradient if gradient.shape == shape else gradient.reshape(shape)).astype(dtype, copy=False)
 
 
 def as_cotangent(name: str, given: Any, result: Any) -> Any:

@@ -1,20 +1,22 @@
 """`vjp`: an op's result, and the function that carries gradients back through it."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from numbakern.autodiff import rules
 from numbakern.autodiff.rule import Backward
-from numbakern.autodiff.shaping import as_cotangent, map_leaves
-from numbakern.base import options
-from numbakern.call.creation import asarray, asnumpy
+from numbakern.autodiff.shaping import as_cotangent, leaves, map_leaves
+from numbakern.base import dtypes, options
+from numbakern.call.creation import asarray, asnumpy, zeros
+from numbakern.quantization.array import QuantizedArray
 from numbakern.runtime import streams
 from numbakern.runtime.array import Array
 from numbakern.runtime.importing import adopt
 
-_INEXACT = "fcV"
-"""Kinds of dtype. bfloat16 is a V."""
+_INEXACT = (*dtypes.FLOATS, dtypes.COMPLEX64, dtypes.COMPLEX128)
+_signature = functools.cache(inspect.signature)
 
 
 def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Callable[..., dict[str, Any]]]:
@@ -25,56 +27,73 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
     the arguments and the result have not been changed. With `deterministic=False` it may vary its bits for speed.
     """
     rule = rules.find(op)
-    bound = inspect.signature(op).bind(*args, **kwargs)
+    bound = _signature(op).bind(*args, **kwargs)
     bound.apply_defaults()
     arguments = dict(bound.arguments)
     if arguments.pop("out", None) is not None:
         raise ValueError("out is given; expected None, as the backward pass may read the result")
     stream = streams.for_call(arguments.pop("stream", None))
 
-    given = {name: _adopted(name, value) for name, value in arguments.items() if name in rule.parameters}
-    wanted = frozenset(name for name, value in given.items() if value is not None and _inexact(value))
-    resident = _any_resident((*given.values(), *arguments.values()))
+    given = {name: _adopted(name, arguments[name]) for name in rule.parameters}
+    given = {name: value for name, value in given.items() if value is not None}
+    wanted = frozenset(name for name, value in given.items() if all(map(_inexact, leaves(value))))
+    if not wanted:
+        names = ", ".join(rule.parameters)
+        raise TypeError(f"this call of {op.__name__} has no gradient: expected an array of floats among {names}")
+    device = _device_of(tuple((arguments | given).values()))
     with options.override(stream=stream):
-        arguments |= {name: map_leaves(asarray, given[name]) for name in wanted}
+        # An array that is on another GPU stays there, for the op to refuse.
+        arguments |= {name: map_leaves(lambda x: _moved(x, device), value) for name, value in given.items()}
         result, saved = rule.run_forward(arguments)
-        returned = result if resident else map_leaves(_to_host, result)
+        returned = map_leaves(_to_host, result) if device is None else result
     backend = options.current.get().backend
 
     def pullback(dy: Any, dstate: Any = None, *, deterministic: bool = True, stream: Any = stream) -> dict[str, Any]:
-        if dy is None:
+        if dy is None and dstate is None:
             raise TypeError("dy is None; expected an array with the result's shape")
         if dstate is not None and not isinstance(result, tuple):
             raise TypeError(f"dstate is given; expected None, as this call of {op.__name__} has one result")
         with options.override(backend=backend, stream=streams.for_call(stream)):
             if isinstance(result, tuple):
-                cotangent = as_cotangent("dy", dy, result[0]), as_cotangent("dstate", dstate, result[1])
+                y = result[0]
+                first = zeros(y.shape, y.dtype, device=y.device) if dy is None else as_cotangent("dy", dy, y)
+                cotangent = first, as_cotangent("dstate", dstate, result[1])
             else:
                 cotangent = as_cotangent("dy", dy, result)
             found = rule.run_backward(Backward(arguments, result, saved, cotangent, wanted, bool(deterministic)))
-            stays = resident or _any_resident((dy, dstate))
-            return found if stays else {name: map_leaves(_to_host, value) for name, value in found.items()}
+            if device is None and _device_of((dy, dstate)) is None:
+                return {name: map_leaves(_to_host, value) for name, value in found.items()}
+            return found
 
     return returned, pullback
 
 
 def _adopted(name: str, value: Any) -> Any:
     """A Python number is a constant, and a state may be a tuple of arrays."""
-    if isinstance(value, int | float | complex) and not hasattr(value, "dtype"):
+    if value is None or (isinstance(value, int | float | complex) and not hasattr(value, "dtype")):
         return None
     if isinstance(value, tuple | list) and name == "initial_state" and all(hasattr(part, "shape") for part in value):
         return map_leaves(lambda part: adopt(name, part), value if isinstance(value, tuple) else tuple(value))
-    return None if value is None else adopt(name, value)
+    return value if isinstance(value, QuantizedArray) else adopt(name, value)
 
 
-def _inexact(value: Any) -> bool:
-    return all(map(_inexact, value)) if isinstance(value, tuple) else value.dtype.kind in _INEXACT
+def _inexact(array: Any) -> bool:
+    return not isinstance(array, QuantizedArray) and dtypes.as_dtype("an argument", array.dtype) in _INEXACT
 
 
-def _any_resident(tree: Any) -> bool:
-    if isinstance(tree, tuple):
-        return any(map(_any_resident, tree))
-    return hasattr(tree, "__dlpack__") and isinstance(adopt("an argument", tree), Array)
+def _moved(array: Any, device: int | None) -> Any:
+    return asarray(array, device=device if _device_of(array) is None else None)
+
+
+def _device_of(tree: Any) -> int | None:
+    """The GPU of the first array that is on one."""
+    for leaf in leaves(tree):
+        array = leaf.codes if isinstance(leaf, QuantizedArray) else leaf
+        if type(array) is not Array and (hasattr(array, "__dlpack__") or hasattr(array, "__cuda_array_interface__")):
+            array = adopt("an argument", array)
+        if isinstance(array, Array):
+            return array.device
+    return None
 
 
 def _to_host(array: Any) -> Any:

@@ -28,6 +28,28 @@ DEFINITIONS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
     "silu": lambda x: _gate(x, x),
 }
 
+FLAT = 1000.0
+"""Beyond this magnitude every slope is 0 or 1. Stopping there keeps 0 from meeting an infinity."""
+
+
+def _gate_slope(x: NDArray[Any], logit: NDArray[Any], rate: Any) -> NDArray[Any]:
+    return (1 + x * rate / (1 + np.exp(logit))) / (1 + np.exp(-logit))
+
+
+def _clipped(slope: Callable[[NDArray[Any]], NDArray[Any]]) -> Callable[[NDArray[Any]], NDArray[Any]]:
+    return lambda x: slope(np.clip(x, -FLAT, FLAT))
+
+
+SLOPES: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
+    "relu": lambda x: np.where(x <= 0, 0.0, 1.0),
+    "gelu": _clipped(lambda x: 0.5 * _erfc(x / -math.sqrt(2)) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)),
+    "gelu_tanh": _clipped(
+        lambda x: _gate_slope(x, 2 * TANH_SCALE * (x + TANH_CUBIC * x**3), 2 * TANH_SCALE * (1 + 3 * TANH_CUBIC * x**2))
+    ),
+    "silu": _clipped(lambda x: _gate_slope(x, x, 1)),
+}
+"""The derivatives, for float64."""
+
 
 def as_activation(activation: Any) -> Activation | None:
     """Read an `activation` argument as a hashable setting."""

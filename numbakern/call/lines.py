@@ -76,3 +76,9 @@ def interleaved(view: View) -> bool:
     """Whether some neighbouring lines are closer in memory than neighbours within a line, as columns are."""
     axes = zip(view.shape[:-1], view.strides[:-1], strict=True)
     return view.shape[-1] > 1 and any(n > 1 and 0 < abs(stride) < abs(view.strides[-1]) for n, stride in axes)
+
+
+def as_rows(program: Program, view: View, run: int) -> View:
+    """The view as a matrix whose rows are contiguous, aligned runs of `run` elements, through a copy if need be."""
+    view = copies.reshape(program, view, math.prod(view.shape[:-1]), view.shape[-1])
+    return view if view.unit_stride() and view.vectorizable(run) else copies.contiguous(program, view)

@@ -32,7 +32,7 @@ def silu(x: Any, *, out: Any = None, stream: Any = None) -> Any:
 
 def gelu(x: Any, approximate: str = "none", *, out: Any = None, stream: Any = None) -> Any:
     """`x * Φ(x)`, or with `approximate="tanh"` its approximation by `tanh`."""
-    return _PLAIN(x, out=out, stream=stream, activation=_gelu(approximate))
+    return _PLAIN(x, out=out, stream=stream, activation=gelu_named(approximate))
 
 
 def silu_and_mul(x: Any, *, reverse: bool = False, out: Any = None, stream: Any = None) -> Any:
@@ -44,10 +44,10 @@ def gelu_and_mul(
     x: Any, approximate: str = "none", *, reverse: bool = False, out: Any = None, stream: Any = None
 ) -> Any:
     """As `silu_and_mul`, with `gelu`."""
-    return _GATED(x, out=out, stream=stream, activation=_gelu(approximate), reverse=bool(reverse))
+    return _GATED(x, out=out, stream=stream, activation=gelu_named(approximate), reverse=bool(reverse))
 
 
-def _gelu(approximate: Any) -> str:
+def gelu_named(approximate: Any) -> str:
     if not isinstance(approximate, str) or approximate not in _GELUS:
         raise ValueError(f"approximate is {approximate!r}; expected 'none' or 'tanh'")
     return _GELUS[approximate]
@@ -66,7 +66,7 @@ def _lower_plain(program: Program, y: View, x: View, *, activation: str) -> None
     record_elementwise(program, _BUILDER, Operation(activation, False), (y,), (x,), (x.dtype,))
 
 
-def _halves(x: Any, reverse: bool) -> tuple[Any, Any]:
+def halves(x: Any, reverse: bool) -> tuple[Any, Any]:
     """The gate, then the values that it scales."""
     first, second = x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]
     return (second, first) if reverse else (first, second)
@@ -75,16 +75,16 @@ def _halves(x: Any, reverse: bool) -> tuple[Any, Any]:
 def _check_gated(x: View, *, reverse: bool, **_: Any) -> Spec:
     if not x.ndim or x.shape[-1] % 2:
         raise ValueError(f"x has shape {x.shape}; expected a last axis of even length")
-    return _check_plain(_halves(x, reverse)[0])
+    return _check_plain(halves(x, reverse)[0])
 
 
 def _gated_reference(x: NDArray[Any], *, activation: str, reverse: bool) -> NDArray[Any]:
-    gate, values = _halves(x.astype(dtypes.computed_as(x.dtype)), reverse)
+    gate, values = halves(x.astype(dtypes.computed_as(x.dtype)), reverse)
     return activate(activation, gate) * values
 
 
 def _lower_gated(program: Program, y: View, x: View, *, activation: str, reverse: bool) -> None:
-    record_elementwise(program, _BUILDER, Operation(activation, True), (y,), _halves(x, reverse), (x.dtype,) * 2)
+    record_elementwise(program, _BUILDER, Operation(activation, True), (y,), halves(x, reverse), (x.dtype,) * 2)
 
 
 _PLAIN = Op("activation", ("x",), _check_plain, _plain_reference, _lower_plain, elementwise=True)

@@ -9,14 +9,8 @@ import inspect
 import numpy as np
 
 import numbakern as nk
-from numbakern.autodiff.shaping import map_leaves
+from numbakern.autodiff.shaping import leaves, map_leaves
 from tests.support.checks import assert_close, random, wide
-
-
-def leaves(tree):
-    if isinstance(tree, tuple):
-        return [leaf for branch in tree for leaf in leaves(branch)]
-    return [] if tree is None else [tree]
 
 
 def check_differences(op, *args, expect=None, only_dy=False, step=1e-6, tolerance=1e-6, **kwargs):

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 Values = NDArray[Any]
 
 
-def _rescaled(x: Values, axis: int, floor: float) -> tuple[Values, Values]:
-    """`x` and `floor` over a power of two near each row's largest magnitude, so that their squares stay in range."""
+def rescaled(x: Values, axis: int, floor: float) -> tuple[Values, Values, Values]:
+    """`x` and `floor` over a power of two near each row's peak, so that squares stay in range; then its exponent."""
     peak = np.max(np.abs(x), axis, keepdims=True, initial=floor, where=np.isfinite(x))
     exponent = np.frexp(peak)[1]
-    return np.ldexp(x, -exponent), np.ldexp(floor, -exponent)
+    return np.ldexp(x, -exponent), np.ldexp(floor, -exponent), exponent
 
 
 def norm(
@@ -27,7 +27,7 @@ def norm(
     return_sum: bool,
 ) -> Values | tuple[Values, Values]:
     total = x.astype(np.float64) if residual is None else x.astype(np.float64) + residual.astype(np.float64)
-    y, floor = _rescaled(total, -1, math.sqrt(eps))
+    y, floor, _ = rescaled(total, -1, math.sqrt(eps))
     if formula == "layer_norm":
         for _ in range(2):  # the second turn removes the first mean's rounding error
             y = y - y.sum(-1, keepdims=True) / x.shape[-1]
@@ -44,7 +44,7 @@ def along_axis(x: Values, *, formula: str, axis: int, eps: float) -> Values:
     """`softmax`, `log_softmax` or `normalize`."""
     x = x.astype(np.float64)
     if formula == "normalize":
-        y, floor = _rescaled(x, axis, eps)
+        y, floor, _ = rescaled(x, axis, eps)
         return y / np.maximum(np.sqrt((y * y).sum(axis, keepdims=True)), floor)
     shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
     powers = np.exp(shifted)
