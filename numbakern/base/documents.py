@@ -1,7 +1,6 @@
 """Versioned JSON files: writing them whole, and reading them with errors that name the cause."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +8,8 @@ from numbakern.base.files import write_atomically
 
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false", int: "an integer"}
 _REQUIRED: Any = object()
+_SMALLEST, _LARGEST = 1e-100, 1e100
+"""Between these, no square or quotient of two numbers overflows."""
 
 
 class Node(NamedTuple):
@@ -26,10 +27,12 @@ class Node(NamedTuple):
     def read(self, kind: type) -> Any:
         """The value, which must be of this kind. A `float` is any finite number that is not negative."""
         if kind is float:
-            if type(self.value) not in (int, float) or not 0 <= self.value < 1e300:
-                raise self.fault("a finite number that is not negative")
-            return float(self.value)
-        if kind is int and type(self.value) is float and self.value.is_integer():
+            if type(self.value) not in (int, float) or not 0 <= self.value < _LARGEST:
+                raise self.fault(f"a finite number that is not negative, and under {_LARGEST:g}")
+            return float(self.value) if self.value >= _SMALLEST else 0.0
+        if kind is int and (type(self.value) is int or (type(self.value) is float and self.value.is_integer())):
+            if abs(self.value) >= 2**64:
+                raise self.fault("an integer of at most 64 bits")
             return int(self.value)
         if type(self.value) is not kind:
             raise self.fault(_KINDS[kind])
@@ -62,7 +65,7 @@ class Node(NamedTuple):
         """A field that is an object of numbers, strings, booleans and nulls."""
         field = self.child(name)
         for key, value in field.read(dict).items():
-            if isinstance(value, dict | list) or (isinstance(value, float) and not math.isfinite(value)):
+            if isinstance(value, dict | list) or (isinstance(value, int | float) and not abs(value) < _LARGEST):
                 raise field.child(key).fault("a finite number, a string, true, false or null")
         return dict(field.value)
 
@@ -85,6 +88,9 @@ class Format(NamedTuple):
             raise ValueError(f"{path} is empty; expected a {self.name} file")
         try:
             root = Node(json.loads(contents, object_pairs_hook=_without_repeats), path)
+            json.dumps(root.value, ensure_ascii=False).encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"{path} holds {error.object[error.start]!a}, which is half of a character") from None
         except RecursionError:
             raise ValueError(f"{path} is nested too deeply to be a {self.name} file") from None
         except UnicodeDecodeError as error:

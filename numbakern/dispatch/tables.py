@@ -115,8 +115,6 @@ def read(path: Path) -> Table:
 
 def _read_entry(node: Node) -> Entry:
     sizes = {name: node.child("sizes").get(name, int) for name in node.get("sizes", dict)}
-    if any(abs(size) >= 2**64 for size in sizes.values()):
-        raise node.child("sizes").fault("integers of at most 64 bits")
     picks = (node.child(name) for name in ("best", "heuristic"))
     best, heuristic = (Pick(pick.get("kernel", str), pick.scalars("config")) for pick in picks)
     problem = Description(node.get("family", str), node.scalars("traits"), sizes)
