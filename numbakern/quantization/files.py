@@ -1,6 +1,7 @@
 """Quantized arrays in a safetensors file. docs/quantization.md defines the layout."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +22,7 @@ VERSION = 1
 
 _VERSION_KEY, _ARRAYS_KEY = "numbakern.version", "numbakern.arrays"
 _FIELDS = ("format", "shape", "group_size", "symmetric")
+_MOST_AXES, _MOST_ELEMENTS = 64, 2**60
 _DTYPE_NAMES = {FLOAT32: "F32", FLOAT16: "F16", INT8: "I8", UINT8: "U8"}
 
 
@@ -96,6 +98,8 @@ def _scheme(name: str, description: Any) -> Scheme:
     try:
         if not isinstance(shape, list) or any(type(extent) is not int for extent in shape):
             raise TypeError(f"shape is {shape!r:.200}; expected a list of integers")
+        if len(shape) > _MOST_AXES or math.prod(max(abs(extent), 1) for extent in shape) >= _MOST_ELEMENTS:
+            raise ValueError(f"shape is {shape!r:.200}; expected one that an array can have")
         return scheme_for(format_named(format, symmetric), tuple(shape), group_size, "the array")
     except (TypeError, ValueError) as error:
         raise ValueError(f"in {name!r}, {error}") from None
