@@ -1,10 +1,11 @@
 """Sequences read from their ends, for backward passes. Reversing packed tokens reverses the order of the sequences."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from numbakern.base import dtypes
 from numbakern.base.integers import ceil_div
+from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.scans.sequences import Packing, Values, packing, run_steps
@@ -33,3 +34,13 @@ def run_steps_backward(
     if cu_seqlens is not None:
         states, cu_seqlens = [state[::-1] for state in states], y.shape[1] - cu_seqlens[::-1].astype(dtypes.INT64)
     run_steps(step, y[:, ::-1], states, [x[:, ::-1] for x in inputs], cu_seqlens)
+
+
+def record_no_tokens(
+    program: Program, found: Iterable[View | None], dinitial: View | None, dfinal: View | None
+) -> None:
+    """The gradients when nothing touches the state: zeros, but for the initial state's."""
+    for view in filter(None, found):
+        copies.fill(program, view)
+    if dinitial is not None and dfinal is not None:
+        copies.copy(program, dinitial, dfinal)

@@ -136,6 +136,14 @@ def starting_state(initial_state: Values | None, y: Values, row: Shape, cu_seqle
     return np.zeros((len(y) if cu_seqlens is None else len(cu_seqlens) - 1, *row), y.dtype)
 
 
+def spans_of(cu_seqlens: Values | None, length: int) -> list[tuple[slice, int, int]]:
+    """The rows of the state that run together, with their first token and the end of their tokens."""
+    if cu_seqlens is None:
+        return [(slice(None), 0, length)]
+    check_boundaries(cu_seqlens, length)
+    return [(slice(i, i + 1), start, end) for i, (start, end) in enumerate(itertools.pairwise(cu_seqlens.tolist()))]
+
+
 def run_steps(
     step: Callable[..., Values],
     y: Values,
@@ -147,13 +155,7 @@ def run_steps(
 
     `y` and the inputs are (B, T, ...). `step` sees them without T, and a packed sequence as a batch of one.
     """
-    length = y.shape[1]
-    if cu_seqlens is None:
-        spans = [(slice(None), 0, length)]
-    else:
-        check_boundaries(cu_seqlens, length)
-        spans = [(slice(i, i + 1), *ends) for i, ends in enumerate(itertools.pairwise(cu_seqlens.tolist()))]
-    for rows, start, end in spans:
+    for rows, start, end in spans_of(cu_seqlens, y.shape[1]):
         own = [state[rows] for state in states]
         for t in range(start, end):
             y[:, t] = step(*own, *(None if x is None else x[:, t] for x in inputs))

@@ -169,7 +169,7 @@ def _check_recurrence(
     return (Spec(shape, result), state) if return_state else Spec(shape, result)
 
 
-def _lower_recurrence(
+def lower_recurrence(
     program: Program,
     result: Any,
     a: View,
@@ -195,8 +195,17 @@ def _lower_recurrence(
 
 
 _RECURRENCE = Op(
-    "linear_recurrence", ("a", "b", "initial_state?"), _check_recurrence, reference.linear_recurrence, _lower_recurrence
+    "linear_recurrence", ("a", "b", "initial_state?"), _check_recurrence, reference.linear_recurrence, lower_recurrence
 )
+
+
+def as_gain(a: Any, b: Any) -> tuple[Any, Any, bool]:
+    """`a` and `b`, with a Python number for `a` made an array, and whether that must leave b's half type as it is."""
+    if type(a) not in (int, float, complex):
+        return a, b, False
+    b = adopt("b", b)
+    working = dtypes.computed_as(dtypes.as_dtype("b", b.dtype, dtypes.NUMBERS))
+    return np.asarray(a, np.result_type(working, a)), b, b.dtype in dtypes.HALVES and type(a) is not complex
 
 
 def linear_recurrence(
@@ -216,12 +225,6 @@ def linear_recurrence(
     starts from `initial_state`, which broadcasts to their shape without `axis`, or from zero. With `return_state`
     the result is `(all of h, the last h)`, and for half types the last is in float32.
     """
-    if type(a) in (int, float, complex):
-        b = adopt("b", b)
-        working = dtypes.computed_as(dtypes.as_dtype("b", b.dtype, dtypes.NUMBERS))
-        weak = b.dtype in dtypes.HALVES and type(a) is not complex
-        a = np.asarray(a, np.result_type(working, a))
-    else:
-        weak = False
+    a, b, weak = as_gain(a, b)
     settings = {"axis": _as_axis(axis), "reverse": bool(reverse), "return_state": bool(return_state), "weak": weak}
     return _RECURRENCE(a, b, initial_state, out=out, stream=stream, **settings)

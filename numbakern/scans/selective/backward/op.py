@@ -8,6 +8,7 @@ from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans import mamba, sequences
+from numbakern.scans.reversal import record_no_tokens
 from numbakern.scans.selective import plans as forward
 from numbakern.scans.selective.backward import reference
 from numbakern.scans.selective.backward.plans import KERNELS, GradientProblem, Operands
@@ -27,10 +28,7 @@ def _lower(program: Program, found: Gradients, dy: View, dfinal: Any, *operands:
     x, dt, A, B, C, D, z, dt_bias, initial, cu_seqlens = operands
     working = dtypes.computed_as(dy.dtype)
     if not x.size:
-        for view in filter(None, found):
-            copies.fill(program, view)
-        if initial is not None and dfinal is not None:
-            copies.copy(program, found.initial_state, dfinal)
+        record_no_tokens(program, found, found.initial_state, dfinal)
         return
     A, D, dt_bias, initial, dfinal = (
         view and copies.contiguous(program, view, working) for view in (A, D, dt_bias, initial, dfinal)

@@ -45,10 +45,7 @@ def gradients(dy: Values, dfinal: Values | None, *operands: Any, dt_softplus: bo
     def by_group(each_channel: Values) -> Values:
         return each_channel.reshape(len(x), groups, len(A) // groups, A.shape[1]).sum(2).reshape(len(x), *B.shape[2:])
 
-    for index, (start, end) in enumerate(
-        itertools.pairwise([0, x.shape[1]] if cu_seqlens is None else cu_seqlens.tolist())
-    ):
-        rows = slice(None) if cu_seqlens is None else slice(index, index + 1)
+    for rows, start, end in sequences.spans_of(cu_seqlens, x.shape[1]):
         every = itertools.accumulate(range(start, end), advanced, initial=states[rows])
         checkpoints, G = list(itertools.islice(every, 0, end - start, _CHUNK)), adjoints[rows]
         for first in reversed(range(start, end, _CHUNK)):

@@ -8,6 +8,7 @@ from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans import sequences
+from numbakern.scans.reversal import record_no_tokens
 from numbakern.scans.streams import walkable
 from numbakern.scans.wide.backward import reference
 from numbakern.scans.wide.backward.plans.common import finish, shares_for
@@ -62,11 +63,7 @@ def _lower(
     # Nothing passes through ρ, though it may still do so through n.
     zeros = [program.scratch(q.shape, working) for _ in range(2)] if problem.normalised else [found.q] * 2
     shares = shares_for(program, problem, 0)
-    for view in (*zeros, found.v, found.rho):
-        if view is not None:
-            copies.fill(program, view)
-    if found.rho is not None and drho is not None:
-        copies.copy(program, found.rho, drho)
+    record_no_tokens(program, (*zeros, found.v, found.rho), found.rho, drho)
     finish(program, problem, operands, zeros[0], zeros[1], shares)
 
 
