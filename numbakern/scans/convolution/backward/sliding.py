@@ -30,7 +30,7 @@ def build(variant: SlidingVariant) -> Any:
     xs, tap_runs, biases, sums = (Elements(dtype, run) for dtype in (kind.x, kind.weight, kind.bias, kind.working))
     real, newest, slope = kind.working.type, (taps - 1) * run, through_activation(kind)
 
-    @cuda.jit(launch_bounds=(THREADS, 2))
+    @cuda.jit(launch_bounds=(THREADS, 3))
     def sliding_gradients(inputs: Inputs, results: Results, cuts: Cuts) -> None:
         if is_idle(cuts):
             return

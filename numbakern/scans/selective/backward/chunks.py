@@ -21,7 +21,7 @@ from numbakern.scans.selective.gates import Gates, Parameters, Tokens
 from numbakern.scans.sequences import Packing
 from numbakern.scans.spans import span
 from numbakern.tiles.activations import sigmoid
-from numbakern.tiles.elements import Elements
+from numbakern.tiles.elements import Elements, fill
 
 
 class Shape(NamedTuple):
@@ -147,6 +147,7 @@ class Chunks(Static):
         """Start loading x, dt and B, and if `whole`, dy, z and C. The loads are those of `stage`."""
         row, last, channel = token + self.column()[0], i32(place.end - 1), self.column_channel(place)
         batch, start = place.batch, place.start
+        fill(words, 6 * self.words, 0)  # or a half would be merged into its word's old value, which would stay live
         shared_row, entry = divide(cuda.threadIdx.x, SLICE)
         shared_row, entry = shared_row + token, max(min(shape.first_entry + entry, shape.size - 1), 0)
         self.dy.fetch(words, origin(tokens.x, batch, start, 0, channel), tokens.x.time, row, last)

@@ -227,7 +227,7 @@ def build(variant: GradientVariant) -> Any:
             chunks.load_readings(operands[2], operands[3], chunk - 1)
             for step in unrolled(chunk):
                 retreat(G, dA, history, rates, operands, chunk - 1 - step)
-                if step == chunk // 2 - 1:  # by now the states have freed enough registers for the next chunk
+                if step == chunk - 3:  # by now the states have freed enough registers for the next chunk
                     slot = i32(slot - (token > place.first))
                     chunks.states.load(h, chunks.state_at(checkpoints, shape, place, slot))
                     chunks.fetch(words, tokens, shape, place, max(i32(token - chunk), place.first), True)

@@ -72,7 +72,7 @@ class Triangle(_LikeForward[TriangleConfig]):
         return large if fills else small
 
     def candidates(self, problem: GradientProblem, hardware: Hardware) -> Iterator[TriangleConfig]:
-        yield from (TriangleConfig(2, 128), TriangleConfig(1, 64), TriangleConfig(1, 256))
+        yield from (TriangleConfig(2, 128), TriangleConfig(1, 64), TriangleConfig(1, 128))
 
     def launch(self, program: Program, problem: GradientProblem, config: TriangleConfig, operands: Operands) -> None:
         given, found, tiles = operands.given, operands.found, ceil_div(problem.length, TILE)
