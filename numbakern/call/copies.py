@@ -18,6 +18,8 @@ from numbakern.runtime.strides import Shape
 
 THREADS = 256
 _SHORTEST_TRANSPOSED = 16
+_LINE_BYTES = 128
+"""Long rows are repacked onto cache lines, so that a tile of them touches no more lines than it must."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,9 @@ def repack(program: Program, view: View, dtype: DType | None = None, *, zero_pad
     dtype = view.dtype if dtype is None else dtype
     source = view.restride((*view.distinct().shape[:-2], *view.shape[-2:]), view.strides)
     width = view.shape[-1]
-    packed = program.scratch((*source.shape[:-1], round_up(width, VECTOR_BYTES // dtype.itemsize)), dtype)
+    alignment = _LINE_BYTES if width * dtype.itemsize >= 8 * _LINE_BYTES else VECTOR_BYTES
+    packed = program.scratch((*source.shape[:-1], round_up(width, alignment // dtype.itemsize)), dtype)
+    packed = packed[..., : round_up(width, VECTOR_BYTES // dtype.itemsize)]
     copy(program, packed[..., :width], source)
     if zero_padding:
         fill(program, packed[..., width:])

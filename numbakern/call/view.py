@@ -98,6 +98,11 @@ class View(Strided):
         fits = all(0 <= stride < _TMA_STRIDE for n, stride in zip(self.shape, self.strides, strict=True) if n > 1)
         return fits and self.unit_stride() and self.row_alignment() == VECTOR_BYTES and max(self.shape) < _TMA_EXTENT
 
+    @property
+    def storable(self) -> bool:
+        """Whether TMA can write it. A store fills the last 16 bytes of a row whole, even past the row's end."""
+        return self.mappable and self.shape[-1] * self.itemsize % VECTOR_BYTES == 0
+
     def tensor_map(self, box: Shape, swizzle: int = 128, *, round_to_tf32: bool = False) -> Pointer:
         """A `TensorMap` argument that moves boxes of shape `box`. Both are in NumPy's order of axes.
 

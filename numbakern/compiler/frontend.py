@@ -20,7 +20,7 @@ from numbakern.compiler.diagnostics import short_errors
 from numbakern.compiler.parameters import TENSOR_MAP
 from numbakern.compiler.startup import compiling_for
 
-# Every kernel starts with this on Hopper and later, so that every launch may overlap the end of the one before.
+# On Hopper and later a kernel starts with this, or places it itself, so that its launch may overlap the one before.
 _WAIT_FOR_PREVIOUS = "\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;\n"
 
 
@@ -57,7 +57,7 @@ def compile_typed(kernel: Any, arguments: Sequence[Any], codes: tuple[str, ...],
     ptx = re.sub(r"\t// begin inline asm\n\s*// end inline asm\n", "", ptx)
     for index in _tensor_maps(codes):
         ptx = _pass_by_value(ptx, f"{name}_param_{index}")
-    if capability >= (9, 0):
+    if capability >= (9, 0) and "griddepcontrol.wait" not in ptx:
         ptx = _wait_for_previous(ptx)
     return assemble(ptx, name, architecture, codes)
 

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from numbakern.base.hardware import Hardware
+from numbakern.base.integers import round_up
 from numbakern.base.launch import Binary, Geometry
 from numbakern.emulator.faults import Violation
 from numbakern.emulator.formats import POISON, Array, poisoned
 from numbakern.emulator.memory import GlobalMemory
-from numbakern.emulator.program import Program, Trait, round_up
+from numbakern.emulator.program import Program, Trait
 
 SHARED_START = 1024
 """The address of a block's first byte of shared memory. As on the hardware, what lies below is reserved."""

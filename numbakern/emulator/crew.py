@@ -4,10 +4,11 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from numbakern.base.integers import round_up
 from numbakern.emulator.blocks import RANK_SHIFT, SHARED_START, Batch, Launch, Stateful
 from numbakern.emulator.faults import KernelFault, Violation
 from numbakern.emulator.formats import POISON, UNITS, WARP, Array
-from numbakern.emulator.program import EXIT, Segment, round_up
+from numbakern.emulator.program import EXIT, Segment
 from numbakern.emulator.specials import coordinates
 from numbakern.emulator.syntax import Statement
 

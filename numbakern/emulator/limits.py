@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from functools import cache
 
+from numbakern.base.integers import round_up
 from numbakern.emulator.blocks import SHARED_START, Launch
 from numbakern.emulator.faults import Violation
 from numbakern.emulator.formats import WARP
-from numbakern.emulator.program import round_up
 
 REGISTER_GRAIN = 8
 _MAX_GRID = (2**31 - 1, 65535, 65535)

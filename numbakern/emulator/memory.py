@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from numbakern.base.errors import DeviceError
+from numbakern.base.integers import round_up
 from numbakern.emulator.faults import Violation
 from numbakern.emulator.formats import POISON, UNITS, Array
-from numbakern.emulator.program import round_up
 
 CAPACITY = 8 << 30
 _FIRST_ADDRESS = 0x7_0000_0000

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from numbakern.base.integers import round_up
 from numbakern.emulator.formats import Array
 from numbakern.emulator.syntax import Declaration, Function, Statement
 
@@ -97,10 +98,6 @@ class Program:
     @property
     def dynamic_shared_offset(self) -> int:
         return round_up(self.static_shared_bytes, self.dynamic_alignment)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 def ranked(segments: list[Segment]) -> list[Segment]:

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from numbakern.base.integers import round_up
 from numbakern.emulator.faults import Violation
 from numbakern.emulator.formats import DTYPES, Array, literal, unsigned
-from numbakern.emulator.program import Program, Segment, round_up
+from numbakern.emulator.program import Program, Segment
 from numbakern.emulator.specials import SPECIAL_REGISTERS
 from numbakern.emulator.syntax import Declaration
 

@@ -5,11 +5,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from numba import cuda
+
 from numbakern.compiler.language import Registers, Static, device, i32, part, registers, unrolled
 from numbakern.compiler.parameters import I32, I64, Address, Scalar
 from numbakern.gemm.outputs import Finish
+from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.memory import prefetch_to_l2
 from numbakern.tiles.activations import activation_function
 from numbakern.tiles.elements import Elements, scalar
+
+_LINE_BYTES = 128
 
 
 class Matrices(NamedTuple):
@@ -92,6 +98,18 @@ class Epilogue(Static):
                 self._result.store(
                     self._locate(to.result, self._result, batch, row, first), part(values, i * self._run)
                 )
+
+    @device
+    def prefetch(self, to: Destination, batch: int, row: int, column: int, rows: int, columns: int, team: int) -> None:
+        """A `team` of threads asks L2 for a tile of the residual, ahead of `apply`."""
+        if self._has_residual:
+            index, in_line = i32(cuda.threadIdx.x & team - 1), _LINE_BYTES // self._residual.size
+            while index < rows * columns // in_line:
+                down, across = divide(index, columns // in_line)
+                prefetch_to_l2(
+                    self._nearest(to.residual, self._residual, to, batch, row + down, column + across * in_line)
+                )
+                index = i32(index + team)
 
     @device
     def _nearest(

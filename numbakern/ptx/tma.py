@@ -1,6 +1,7 @@
 """The tensor memory accelerator: one thread copies a box between global and shared memory.
 
-Coordinates run innermost first. What lies outside the tensor loads as zero, and is not stored.
+Coordinates run innermost first. What lies outside the tensor loads as zero. It is not stored, except that a store
+fills the last 16 bytes of a row whole.
 """
 
 from collections.abc import Callable

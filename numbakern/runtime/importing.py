@@ -83,9 +83,14 @@ def _from_dlpack(name: str, value: Any) -> Array:
     # The producer orders the default stream after its work, and the device orders any other stream after that.
     view = StridedMemoryView.from_dlpack(value, streams.LEGACY)
     dtype, shape = as_dtype(name, view.dtype), tuple(view.shape)
-    strides = None if view.strides is None else tuple(stride * dtype.itemsize for stride in view.strides)
+    strides = None if view.strides is None else tuple(_signed(stride * dtype.itemsize) for stride in view.strides)
     writable = not view.readonly and not type(value).__module__.startswith("jax")
     return _foreign(name, view, view.device_id, view.ptr, shape, strides, dtype, lambda: _stream_of(value), writable)
+
+
+def _signed(stride: int) -> int:
+    """CuPy divides a negative stride by the item size as if it were unsigned, so its bytes come out modulo 2⁶⁴."""
+    return (stride + 2**63) % 2**64 - 2**63
 
 
 def _from_interface(name: str, value: Any) -> Array:

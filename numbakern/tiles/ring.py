@@ -37,6 +37,11 @@ class Ring(Static):
         lap, stage = divide(turn, self.stages)
         mbarrier.wait(self._empty(stage), lap & 1 ^ 1)
         mbarrier.arrive_expecting(self.full(stage), self.stage_bytes)
+        return self.locate(stage)
+
+    @device
+    def locate(self, stage: int) -> tuple[int, int]:
+        """What `claim` returns for a turn of the first lap."""
         return self._address(stage), self.full(stage)
 
     @device

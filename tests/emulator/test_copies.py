@@ -102,14 +102,14 @@ def test_tensor_load_rounds_to_tf32():
 
 @pytest.mark.parametrize("span", [0, 32, 64, 128])
 @pytest.mark.parametrize("row_length", [16, 13])
-def test_tensor_store_unswizzles_and_clips(row_length, span):
+def test_tensor_store_unswizzles_and_clips_to_16_bytes(row_length, span):
     needs(9)
     box = counting(np.uint16, 16, (span or 48) // 2)
     body = f"""{copy_words("image", box.nbytes, True)} fence.proxy.async; bar.sync 0; setp.eq.u32 %p0, %thread, 0;
         @%p0 cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%out, {{8, 3}}], [%shared]; {STORE_AND_WAIT}"""
     expected = np.zeros((14, 24), np.uint16)
     out = Mapped(expected.copy(), box.shape[::-1], span, row_length=row_length)
-    expected[3:, 8:row_length] = box[:11, : row_length - 8]
+    expected[3:, 8:16] = box[:11, :8]
     assert_array_equal(run(body, threads=64, shared=SHARED, image=swizzle_rows(box, span), out=out).out, expected)
 
 

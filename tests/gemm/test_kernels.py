@@ -61,6 +61,15 @@ def test_wgmma(backend, rng, config, dtype, layout):
     check("wgmma", config, *operands(rng, dtype, 17, 65, 329, layout, batch=(2,)))
 
 
+def test_a_single_row_is_not_stored_past_its_end(backend, rng):
+    check("wgmma", WgmmaConfig(64, 64, consumers=1), *operands(rng, BF16, 1, 13, 64, "kk"))
+
+
+@pytest.mark.parametrize("promotion", [1, 2])
+def test_promotion(backend, rng, promotion):
+    check("wgmma", WgmmaConfig(128, 128, promotion=promotion), *operands(rng, F32, 300, 260, 72, "kk"), "tf32x3")
+
+
 @pytest.mark.parametrize("precision", ["tf32", "tf32x3"])
 @pytest.mark.parametrize("kernel", ["wgmma", "mma"])
 def test_tf32(backend, rng, kernel, precision):

@@ -6,10 +6,11 @@ import pytest
 import numbakern as nk
 from numbakern.base import options
 from numbakern.base.hardware import A100, B200, H100, RTX_4090, T4
-from numbakern.gemm.quantized.plans import MmaConfig
+from numbakern.gemm.quantized.plans.decoding import MmaConfig
+from numbakern.gemm.quantized.plans.wgmma import DecodingConfig
 from numbakern.quantization.formats import FORMATS
 from tests.quantization.samples import random_bits
-from tests.support.checks import assert_close, epsilon, guarded, random, wide
+from tests.support.checks import assert_close, epsilon, guarded, random, skip_unless_hopper, wide
 from tests.support.compiling import compiled, float64_arithmetic
 
 BF16, F16, F32, F64 = nk.bfloat16, np.float16, np.float32, np.float64
@@ -54,6 +55,23 @@ def test_decoding_mma(backend, rng, format, group_size, dtype, shape, config):
         epsilon(dtype) * 0.6,
         config,
     )
+
+
+@pytest.mark.parametrize(
+    ("format", "group_size", "dtype", "shape", "config"),
+    [
+        ("int4", 128, BF16, (13, 300, 3616), DecodingConfig(16)),
+        ("int4", 256, F16, (70, 75, 1216), DecodingConfig(64, splits=2)),
+        ("int4", None, BF16, (5, 140, 607), None),
+        ("ternary", None, BF16, (1, 75, 1344), None),
+        ("fp8_e4m3", (16, 128), F16, (5, 40, 592), None),
+    ],
+)
+def test_decoding_wgmma(backend, rng, format, group_size, dtype, shape, config):
+    skip_unless_hopper()
+    m, n, k = shape
+    x, weight = random(rng, (m, k), dtype), quantized(rng, (n, k), format, group_size)
+    check("decoding_wgmma", x, weight, epsilon(dtype) * 0.6, config)
 
 
 @pytest.mark.parametrize(

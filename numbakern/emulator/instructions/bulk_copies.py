@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numbakern.base.integers import round_up
 from numbakern.emulator import spaces, tensor_maps
 from numbakern.emulator.blocks import GRANULE, Batch
 from numbakern.emulator.crew import Crew
@@ -164,6 +165,9 @@ def _tensor_regions(op: Instruction, position: int, storing: bool) -> Callable[[
             raise Violation(f"a box that is stored cannot start at the negative coordinates {corner}")
         if layout.swizzle not in (0, layout.box[0] * layout.itemsize):
             raise Violation("the emulator does not know the layout of a box whose rows are shorter than its swizzle")
+        if storing:  # the card fills the last granule of a row whole
+            whole = round_up(layout.shape[0], GRANULE // layout.itemsize)
+            layout = layout._replace(shape=(whole, *layout.shape[1:]))
         window = tensor_maps.window(crew.launch.memory, address, layout, corner)
         return _Region(window, layout.box[::-1], layout.itemsize, layout.swizzle, _BOX_ALIGNMENT, layout.round_to_tf32)
 

@@ -4,12 +4,13 @@ import re
 
 import numpy as np
 
+from numbakern.base.integers import round_up
 from numbakern.emulator import spaces
 from numbakern.emulator.crew import Crew
 from numbakern.emulator.faults import Violation
 from numbakern.emulator.formats import DTYPES, Array
 from numbakern.emulator.operands import Instruction
-from numbakern.emulator.program import Action, Step, round_up
+from numbakern.emulator.program import Action, Step
 from numbakern.emulator.table import instruction
 
 _CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d+)?)(h*|l*)([diuxXocpeEfgGs%])")

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numbakern.base.integers import round_up
 from numbakern.emulator.blocks import GRANULE, SHARED_START, Batch
 from numbakern.emulator.crew import Crew
 from numbakern.emulator.faults import Violation
@@ -25,7 +26,7 @@ from numbakern.emulator.instructions.matrices import (
 )
 from numbakern.emulator.limits import REGISTER_GRAIN
 from numbakern.emulator.operands import Instruction
-from numbakern.emulator.program import Action, Gate, Reader, Trait, round_up
+from numbakern.emulator.program import Action, Gate, Reader, Trait
 from numbakern.emulator.syntax import Statement
 from numbakern.emulator.table import instruction
 from numbakern.emulator.tensor_maps import swizzled

@@ -68,6 +68,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     staging = config.stages * config.stage_bytes
     releasing_warps = 4 if pingpong else 4 * consumers
     ring = Ring(config.stages, config.stage_bytes, 0, staging + consumers * STAGING_BYTES, releasing_warps, cluster)
+    ordered, paired = config.promotion == 1, config.promotion == 2
     loader_registers = 40 if promote else 56  # and the consumers have the rest of the block's 168 a thread
     give_up_registers = sync.give_up_registers(loader_registers)
     take_registers = sync.take_registers((3 * 168 - loader_registers) // 2)
@@ -110,12 +111,36 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         partial, factors = registers(product.count, product.value), registers(step_scaler.factors, f32)
         fill(total, product.count, 0)
         row, column = corner(tile)
-        for step in range(tile.steps):
+        if paired:
+            other, other_factors = registers(product.count, product.value), registers(step_scaler.factors, f32)
+            for pair in range(tile.steps >> 1):
+                deep, top = (tile.first_step + 2 * pair) * left.depth, row + first_row + 16 * (warp() & 3)
+                step_scaler.fetch(factors, to, top, column, deep)
+                step_scaler.fetch(other_factors, to, top, column, deep + left.depth)
+                stage = ring.wait_full(turn + 2 * pair)
+                product.start(partial, stage, first_row, stage + left.tile.nbytes, False)
+                stage = ring.wait_full(turn + 2 * pair + 1)
+                product.start(other, stage, first_row, stage + left.tile.nbytes, False)
+                wait_all_but_one()
+                product.pin(partial)
+                ring.release(turn + 2 * pair)
+                step_scaler.add(total, partial, factors)
+                product.pin(total)
+                ring.wait_full(turn + 2 * pair + 1)
+                wait_all()
+                product.pin(other)
+                ring.release(turn + 2 * pair + 1)
+                step_scaler.add(total, other, other_factors)
+        for step in range(tile.steps & -2 if paired else 0, tile.steps):
             step_scaler.fetch(
                 factors, to, row + first_row + 16 * (warp() & 3), column, (tile.first_step + step) * left.depth
             )
             stage = ring.wait_full(turn + step)
+            if ordered:
+                sync.barrier_sync(1 + first_row // rows, 2 * WARPGROUP)
             product.start(partial, stage, first_row, stage + left.tile.nbytes, False)
+            if ordered:
+                sync.barrier_arrive(2 - first_row // rows, 2 * WARPGROUP)
             wait_all()
             product.pin(partial)
             ring.release(turn + step)
@@ -141,10 +166,14 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         total = registers(product.count, total_type)
         first_row = 0 if pingpong else group * rows
         index, turn, seen, done = i32(cuda.blockIdx.x // cluster), i32(0), i32(0), i32(0)
+        if ordered and group == 1:
+            sync.barrier_arrive(1, 2 * WARPGROUP)
         while index < work.tiles:
             tile = locate(work, index)
             index = i32(index + cuda.gridDim.x // cluster)
             if not pingpong or seen & 1 == group:
+                row, column = corner(tile)
+                epilogue.prefetch(to, tile.matrix, row + first_row, column, rows, block_n, WARPGROUP)
                 if pingpong and seen > 0:  # wait until the other consumer has started all its steps
                     sync.barrier_sync(1 + group, 2 * WARPGROUP)
                 if promote:
@@ -157,10 +186,11 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                     wait_all()
                     product.pin(total)
                     ring.release(turn + tile.steps - 1)
-                row, column = corner(tile)
                 finish(total, result, to, tile.matrix, row + first_row, column, done)
                 done = i32(done + 1)
             turn, seen = i32(turn + tile.steps), i32(seen + 1)
+        if ordered and group == 0:
+            sync.barrier_sync(1, 2 * WARPGROUP)
         outlet.drain()
 
     @cuda.jit(launch_bounds=(config.threads, 1))

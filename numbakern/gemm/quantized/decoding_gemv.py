@@ -10,7 +10,7 @@ from numba import cuda
 from numbakern.compiler.language import f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32
 from numbakern.gemm.epilogue import Destination, Epilogue, Matrices
-from numbakern.gemm.quantized.plans import GEMV_COLUMNS, GEMV_RUN, GEMV_WARPS, GemvVariant
+from numbakern.gemm.quantized.plans.decoding import GEMV_COLUMNS, GEMV_RUN, GEMV_WARPS, GemvVariant
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, warp
 from numbakern.quantization.decoder import Decoder

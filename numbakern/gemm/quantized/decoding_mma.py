@@ -5,16 +5,13 @@ thread simply loads a run of 32 neighbouring codes from each of its 4 rows, stra
 arrange.py has put `x` in the matching order. Warps run alone until they add up their shares of K at the end.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 from numba import cuda
 
 from numbakern.base import dtypes
-from numbakern.base.dtypes import DType
 from numbakern.compiler.language import (
     Registers,
-    Static,
     device,
     f32,
     i32,
@@ -26,14 +23,14 @@ from numbakern.compiler.language import (
 )
 from numbakern.compiler.parameters import I32, Address
 from numbakern.gemm.epilogue import Destination, Epilogue
-from numbakern.gemm.quantized.plans import RUN, WARP_ROWS, MmaVariant
+from numbakern.gemm.quantized.plans.decoding import WARP_ROWS, MmaVariant
+from numbakern.gemm.quantized.plans.unpacking import RUN
 from numbakern.gemm.quantized.problem import STEP
+from numbakern.gemm.quantized.unpacker import Unpacker
 from numbakern.gemm.scaling import scale_at
-from numbakern.ptx import convert, memory, mma, pairs
+from numbakern.ptx import memory, mma
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.bits import mask_and_set
 from numbakern.ptx.warp import lane, shuffle, warp
-from numbakern.quantization.decoder import Decoder
 from numbakern.quantization.source import Source
 from numbakern.tiles.elements import Elements, fill
 
@@ -42,67 +39,11 @@ _sums = Elements(dtypes.FLOAT32, 1, "shared")
 _load_fragments = memory.load("global", 16)
 
 
-@dataclass(frozen=True)
-class Unpacker(Static):
-    """From a run's words to pairs of halves: its levels if sums are scaled, and else its values."""
-
-    decoder: Decoder
-    dtype: DType
-    scales_sums: bool
-    pair_distance: int
-
-    @device
-    def unpack(self, halves: Registers, words: Registers, source: Source, column: int) -> None:
-        if self.pair_distance > 1:
-            # Two codes, 16 bits apart, are masked into the mantissas of a power of two. One fma undoes their place.
-            for i in unrolled(RUN // 2):
-                place = i % self.pair_distance % self._places * self._bits
-                word = words[i // self.pair_distance] >> i % self.pair_distance * self._bits - place
-                raised = mask_and_set(
-                    word, 0x10001 * ((1 << self._bits) - 1) << place, self._pack(self._base, self._base)
-                )
-                weight = f32(1) / f32(1 << place)
-                offset = -self._base * weight - self.decoder.zero_point(words, 0)
-                halves[i] = self._fma(raised, self._pack(weight, weight), self._pack(offset, offset))
-        else:
-            values = registers(RUN, f32)
-            if self.scales_sums:
-                self.decoder.levels(values, words)
-            else:
-                self.decoder.decode(values, words, source, 0, column)
-            for i in unrolled(RUN // 2):
-                halves[i] = self._pack(values[2 * i], values[2 * i + 1])
-
-    @property
-    def _bits(self) -> int:
-        return self.decoder.decoding.format.bits
-
-    @property
-    def _mantissa(self) -> int:
-        return 10 if self.dtype == dtypes.FLOAT16 else 7
-
-    @property
-    def _places(self) -> int:
-        return self._mantissa // self._bits
-
-    @property
-    def _base(self) -> float:
-        return f32(1 << self._mantissa)
-
-    @property
-    def _pack(self) -> Any:
-        return convert.pack_float16 if self.dtype == dtypes.FLOAT16 else convert.pack_bfloat16
-
-    @property
-    def _fma(self) -> Any:
-        return pairs.fma(self.dtype)
-
-
 def build(variant: MmaVariant) -> Any:
-    rows, scales_sums, x_is_scaled = variant.config.rows, variant.scales_sums, variant.finish.scaling is not None
-    decoder, epilogue, multiply = Decoder(variant.decoding), Epilogue(variant.finish, 1), mma.multiply(variant.dtype)
-    unpacker = Unpacker(decoder, variant.dtype, scales_sums, variant.pair_distance)
-    tiles, size, code_words = rows // 8, decoder.words, variant.decoding.format.bits
+    rows, unpacking, x_is_scaled = variant.config.rows, variant.unpacking, variant.finish.scaling is not None
+    unpacker, epilogue, multiply = Unpacker(unpacking), Epilogue(variant.finish, 1), mma.multiply(unpacking.dtype)
+    decoder, scales_sums = unpacker.decoder, unpacking.scales_sums
+    tiles, size, code_words = rows // 8, decoder.words, unpacking.decoding.format.bits
     count, share_scales = 8 * tiles, shuffle("idx", size - code_words)
 
     @device

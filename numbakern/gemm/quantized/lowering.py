@@ -8,8 +8,13 @@ from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.gemm.outputs import Output
-from numbakern.gemm.quantized.plans import KERNELS, multiply_dense
+from numbakern.gemm.quantized.plans.decoding import DecodingGemv, DecodingMma
+from numbakern.gemm.quantized.plans.dense import Dequantized, Scaled, multiply_dense
+from numbakern.gemm.quantized.plans.wgmma import DecodingWgmma
 from numbakern.gemm.quantized.problem import Operand, Operands, Problem, working_dtype
+
+KERNELS = (Scaled(), DecodingWgmma(), DecodingMma(), DecodingGemv(), Dequantized())
+"""In order of preference."""
 
 
 def lower_linear(

@@ -58,6 +58,8 @@ class Mma(DenseKernel[MmaConfig]):
     def choose(self, problem: Problem, hardware: Hardware) -> MmaConfig:
         def cycles(config: MmaConfig) -> float:
             rate = 128 if problem.dtype == dtypes.FLOAT64 else 2048 / problem.dtype.itemsize
+            # With two blocks on a multiprocessor, one multiplies while the other is at its barrier.
+            rate *= 1.2 if 2 * self._most_shared(problem, config) < hardware.shared_per_multiprocessor else 1
             return estimated_cycles(problem, hardware, config, self.depth(problem, config), rate)
 
         return min(self.candidates(problem, hardware), key=cycles)

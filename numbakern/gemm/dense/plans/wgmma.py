@@ -40,6 +40,7 @@ class WgmmaConfig:
     cluster_n: int = 1
     """Neighbouring blocks along M or N, which share the loads of the operand that they have in common."""
     splits: int = 1
+    promotion: int = 0
 
     @property
     def rows(self) -> int:
@@ -101,6 +102,11 @@ class Wgmma(DenseKernel[WgmmaConfig]):
             if problem.promotes and (tile.rows > 64 or tile.block_n > 192):
                 continue  # it keeps two accumulators
             yield tile
+            if problem.promotes and tile.consumers == 2 and tile.block_n >= 128:
+                for cn in (1, 2):
+                    yield replace(tile, promotion=1, cluster_n=cn)
+                    if tile.block_n == 128:
+                        yield replace(tile, promotion=2, cluster_n=cn)
             tiles = problem.tiles(tile.block_m, tile.block_n)
             if tile.block_n >= 128 and tile.block_m >= 128 and 2 * tiles > hardware.multiprocessors:
                 if problem.m > tile.block_m:
@@ -118,15 +124,21 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         steps = ceil_div(ceil_div(problem.k, self.depth(problem, config)), config.splits)
         area = config.block_m * config.block_n
         multiplying = area / 32 * (1 + 16 / config.block_n)
-        loading = (min(config.block_m, problem.m) / config.cluster_n + config.block_n / config.cluster_m) * 3.2
+        line = (
+            2.0 if problem.k * problem.dtype.itemsize % DEPTH_BYTES == 0 else 3.2
+        )  # a step may span two
+        loading = (min(config.block_m, problem.m) / config.cluster_n + config.block_n / config.cluster_m) * line
         heavy = problem.finish.activation is not None or problem.finish.residual is not None
-        main, finishing = steps * max(multiplying, loading), 300 + area / (4 if heavy else 24)
+        main, finishing = (
+            steps * max(multiplying, loading),
+            300 + area / (4 if heavy else 48 / problem.finish.dtype.itemsize),
+        )
         if config.pingpong:
             cycles = waves * max(main, (main + 1.5 * finishing) / 2) + 1.5 * finishing
         else:
             cycles = waves * (main + finishing)
         reducing = 3000 + config.splits * problem.batch * problem.m * problem.n / 500
-        return cycles + reducing * (config.splits > 1) + 300 * (config.cluster > 1)
+        return cycles + reducing * (config.splits > 1) + 1500 * (config.cluster > 1)
 
     def depth(self, problem: Problem, config: WgmmaConfig) -> int:
         return DEPTH_BYTES // problem.dtype.itemsize
@@ -144,7 +156,7 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         config, (a, b, output) = variant.config, operands
         # TMA stores the result. One that it cannot describe goes through scratch memory.
         result = stored = output.result
-        if not result.mappable or result.itemsize not in (2, 4):
+        if not result.storable or result.itemsize not in (2, 4):
             dtype = result.dtype if result.itemsize in (2, 4) else output.accumulator
             stored = program.scratch(result.shape, dtype, aligned_rows=True)
         output = output._replace(result=stored)

@@ -1,0 +1,51 @@
+"""What the kernels that decode a weight for tensor cores share."""
+
+from dataclasses import dataclass
+
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.call.program import Program
+from numbakern.call.view import View
+from numbakern.gemm.outputs import Output, Scales
+from numbakern.gemm.quantized.plans.dense import in_simple_bands
+from numbakern.gemm.quantized.problem import Operands, Problem, scales_sums
+from numbakern.quantization.source import Decoding, Source, as_source
+
+RUN = 32
+"""The elements of one weight row that a thread decodes in a step."""
+ARRANGE_THREADS = 128
+
+
+@dataclass(frozen=True)
+class Unpacking:
+    """What `unpacker.Unpacker` is compiled for."""
+
+    dtype: DType
+    decoding: Decoding
+    scales_sums: bool
+
+    @property
+    def pair_distance(self) -> int:
+        """How far apart the two elements that share a register are. Small unsigned codes are masked out in pairs."""
+        format = self.decoding.format
+        plain = self.decoding.piece == RUN and format.zeros in (None, "point")
+        return 16 // format.bits if plain and format.code == dtypes.UINT8 and format.bits in (2, 4) else 1
+
+
+def declines_tensor_cores(problem: Problem) -> str | None:
+    if problem.x is None:
+        return None if problem.dtype in dtypes.HALVES else f"tensor cores would round {problem.dtype}"
+    by_row = problem.x.format.name == "int8" and problem.x.groups[2] == 1 and in_simple_bands(problem.x)
+    return None if by_row and scales_sums(problem.weight) else "tensor cores would round these scaled values"
+
+
+def prepare(program: Program, problem: Problem, operands: Operands) -> tuple[View, Unpacking, Source, Output]:
+    """`x` as a matrix, how and where the weight is read, and the output with the scales of `x`, if it has any."""
+    x, weight, output, _ = operands
+    if x.scheme is None:
+        rows, dtype = x.rows(program, problem.dtype), problem.dtype
+    else:  # bfloat16 holds each code exactly
+        rows, dtype = x.codes(program), dtypes.BFLOAT16
+        output = output._replace(scales=(x.scales(program), Scales()))
+    decoding, source = as_source(program, weight.parts, problem.weight, RUN)
+    return rows, Unpacking(dtype, decoding, scales_sums(problem.weight)), source, output

@@ -1,0 +1,151 @@
+"""Planning the Hopper kernel that decodes a weight in registers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numbakern.base.hardware import KIB, Hardware
+from numbakern.base.integers import ceil_div, next_power_of_two, round_up
+from numbakern.call.program import Program
+from numbakern.call.view import VECTOR_BYTES
+from numbakern.dispatch.kernel import Kernel
+from numbakern.gemm.outputs import Finish, as_matrices, partial_output, reduce_partials
+from numbakern.gemm.quantized.plans.unpacking import ARRANGE_THREADS, Unpacking, declines_tensor_cores, prepare
+from numbakern.gemm.quantized.problem import STEP, Operands, Problem
+
+TILE_ROWS = 64
+SHARED_STEPS = 4
+"""So many lanes share a row of the weight, and each fetches the scales of one step for all."""
+
+_MOST_ROWS = 512
+_MOST_STAGES = 8
+_BARRIER_BYTES = 16 * _MOST_STAGES
+_LOADER_REGISTERS = 24
+
+
+@dataclass(frozen=True)
+class DecodingConfig:
+    rows: int
+    """Of `x`, for each block: 8, 16, 32 or 64."""
+    consumers: int = 2
+    tiles: int = 2
+    """Of the weight's rows, for each consumer."""
+    resident: int = 1
+    """Blocks on a multiprocessor."""
+    sides: int = 2
+    steps: int = 2
+    """In a stage."""
+    splits: int = 1
+    shared_kib: int = 228
+
+    @property
+    def block_n(self) -> int:
+        return self.consumers * self.tiles * TILE_ROWS
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.consumers + 1)
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """Of a thread that loads, and of one that multiplies."""
+        each = 512 // (self.resident * (self.consumers + 1)) & -8
+        return _LOADER_REGISTERS, min((each * (self.consumers + 1) - _LOADER_REGISTERS) // self.consumers & -8, 240)
+
+    def code_bytes(self, bits: int) -> int:
+        """Of one row of the weight in a stage."""
+        return self.steps * STEP * bits // 8
+
+    def stage_bytes(self, bits: int) -> int:
+        return self.block_n * self.code_bytes(bits) + self.rows * self.steps * STEP * 2
+
+    def stages(self, bits: int) -> int:
+        room = self.shared_kib * KIB // self.resident - KIB - _BARRIER_BYTES
+        return min(room // self.stage_bytes(bits), _MOST_STAGES)
+
+
+@dataclass(frozen=True)
+class DecodingVariant:
+    config: DecodingConfig
+    unpacking: Unpacking
+    stepwise: bool
+    """Whether a row's scale changes along K."""
+    finish: Finish
+
+
+class DecodingWgmma(Kernel[Problem, DecodingConfig]):
+    name = "decoding_wgmma"
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        if not hardware.hopper:
+            return "it needs compute capability 9.0"
+        if problem.weight.format.high_bits:
+            return "it takes codes of 1, 2, 4 or 8 bits"
+        if problem.weight.specs.codes.shape[-1] % VECTOR_BYTES:
+            return f"a row of codes must be a multiple of {VECTOR_BYTES} bytes"
+        return declines_tensor_cores(problem)
+
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        return f"past {_MOST_ROWS} rows it would decode the weight too often" if problem.m > _MOST_ROWS else None
+
+    def choose(self, problem: Problem, hardware: Hardware) -> DecodingConfig:
+        return min(self.candidates(problem, hardware), key=lambda config: _cycles(problem, hardware, config))
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[DecodingConfig]:
+        rows, bits = min(max(next_power_of_two(problem.m), 8), 64), problem.weight.format.bits
+        shapes = (
+            [(2, 2, 1, 2), (2, 2, 1, 1)] + [(4, 1, 1, 1), (1, 1, 4, 1)] * (rows <= 32) + [(4, 1, 1, 2)] * (rows <= 8)
+        )
+        for shape in shapes:
+            for steps, kib in ((2, 228), (4, 228), (2, 130)):
+                config = DecodingConfig(rows, *shape, steps=steps, shared_kib=kib)
+                if config.stages(bits) >= 2 and (kib == 228 or shape in ((2, 2, 1, 2), (4, 1, 1, 1))):
+                    yield config
+                    spare = hardware.multiprocessors * config.resident // _blocks(problem, config)
+                    if (splits := min(spare, problem.k // (SHARED_STEPS * STEP))) > 1:
+                        yield replace(config, splits=splits)
+
+    def launch(self, program: Program, problem: Problem, config: DecodingConfig, operands: Operands) -> None:
+        rows, unpacking, source, output = prepare(program, problem, operands)
+        steps, bits = ceil_div(problem.k, STEP), problem.weight.format.bits
+
+        # This must be the launch just before the product, which reads the weight without waiting for it.
+        blocks = ceil_div(problem.m * steps * STEP, 8 * ARRANGE_THREADS)
+        arranged = program.scratch((blocks * 8 * ARRANGE_THREADS,), unpacking.dtype)
+        arrangement = rows.dtype, unpacking.dtype, unpacking.pair_distance
+        arguments: Any = arranged, as_matrices(rows[None]), problem.m, problem.k, steps
+        program.launch(
+            "numbakern.gemm.quantized.arrange:build_rows", arrangement, arguments, grid=blocks, block=ARRANGE_THREADS
+        )
+
+        steps_each = round_up(ceil_div(steps, config.splits), SHARED_STEPS)
+        splits = ceil_div(steps, steps_each)
+        target = partial_output(program, output, splits) if splits > 1 else output
+        x = arranged[: problem.m * steps * STEP].reshape(problem.m, steps * STEP)
+        codes: Any = source.codes
+        maps = (
+            x.tensor_map((config.rows, 64)),
+            codes.tensor_map((config.block_n, min(config.code_bytes(bits), 128)), min(config.code_bytes(bits), 128)),
+        )
+        stepwise = problem.weight.groups[2] > 1
+        program.launch(
+            "numbakern.gemm.quantized.decoding_wgmma",
+            DecodingVariant(replace(config, splits=1), unpacking, stepwise, target.finish.in_runs_of(2)),
+            (*maps, source, target.argument, steps, steps_each, ceil_div(problem.m, config.rows)),
+            grid=(_blocks(problem, config), splits),
+            block=config.threads,
+            shared=config.stages(bits) * config.stage_bytes(bits) + _BARRIER_BYTES,
+        )
+        if splits > 1:
+            reduce_partials(program, target.result, output)
+
+
+def _blocks(problem: Problem, config: DecodingConfig) -> int:
+    return ceil_div(problem.n, config.block_n) * ceil_div(problem.m, config.rows)
+
+
+def _cycles(problem: Problem, hardware: Hardware, config: DecodingConfig) -> float:
+    """An estimate for the busiest multiprocessor."""
+    each = ceil_div(_blocks(problem, config) * config.splits, hardware.multiprocessors)
+    steps = ceil_div(problem.k, STEP * config.splits) + 4
+    return each * steps * config.block_n * max(2.5, config.rows / 14) + 4000 * (config.splits > 1)
