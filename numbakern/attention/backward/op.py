@@ -1,0 +1,63 @@
+"""The backward passes of the attention ops. They take the arguments and results of a forward call, which checked them.
+
+Each returns the gradients of `q`, `k` and `v`, in the result's dtype.
+"""
+
+from typing import Any
+
+from numbakern.attention.backward import reference
+from numbakern.attention.backward.plans.wgmma import Wgmma
+from numbakern.attention.backward.problem import Operands, Problem
+from numbakern.attention.flash import problem as flash
+from numbakern.attention.flash.lowering import pose
+from numbakern.attention.flash.rule import Rule
+from numbakern.call import copies
+from numbakern.call.op import Op
+from numbakern.call.program import Program
+from numbakern.call.view import Spec, View
+
+KERNELS = (Wgmma(),)
+
+_COMMON = ("q", "k", "v", "result", "lse", "d_result", "d_lse?")
+
+
+def _check(q: View, k: View, v: View, result: View, lse: View, d_result: View, d_lse: Any, *_: Any, **__: Any) -> Any:
+    for name, cotangent, view in (("d_result", d_result, result), ("d_lse", d_lse or lse, lse)):
+        if (cotangent.shape, cotangent.dtype) != (view.shape, view.dtype):
+            found = f"{name} has shape {cotangent.shape} and dtype {cotangent.dtype}"
+            raise ValueError(f"{found}; expected {view.shape} and {view.dtype}, as the forward pass gave")
+    return tuple(Spec(view.shape, result.dtype) for view in (q, k, v))
+
+
+def _lower(
+    program: Program, gradients: Any, *views: Any, rule: Rule, deterministic: bool, packed: bool = False
+) -> None:
+    q, k, v, result, lse, d_result, d_lse, mask, q_lengths, kv_lengths = views
+    scale = rule.scale_for(q.shape[-1])
+    forward = flash.Operands(result, lse, q, k, v, mask, q_lengths, kv_lengths, None, scale, rule.softcap)
+    if q.size and (posed := pose(forward, rule, packed)):
+        problem = Problem(**vars(posed[0]), deterministic=deterministic)
+        program.dispatch(KERNELS, problem, Operands(posed[1], d_result, d_lse, *gradients))
+    else:
+        for view in gradients:
+            copies.fill(program, view)
+
+
+def _lower_packed(program: Program, gradients: Any, *views: Any, rule: Rule, deterministic: bool) -> None:
+    def batched(view: View | None) -> View | None:
+        return view and (view.swapaxes(0, 1) if view.ndim == 3 else view)[None]
+
+    given = *map(batched, views[: len(_COMMON)]), None, *views[len(_COMMON) :]
+    _lower(program, tuple(map(batched, gradients)), *given, rule=rule, deterministic=deterministic, packed=True)
+
+
+DENSE = Op(
+    "scaled_dot_product_attention_backward",
+    (*_COMMON, "mask?", "q_lengths?", "kv_lengths?"),
+    _check,
+    reference.dense,
+    _lower,
+)
+PACKED = Op(
+    "varlen_attention_backward", (*_COMMON, "cu_seqlens_q", "cu_seqlens_k"), _check, reference.packed, _lower_packed
+)

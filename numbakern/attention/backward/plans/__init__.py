@@ -1,0 +1,1 @@
+"""Planning the backward kernels."""

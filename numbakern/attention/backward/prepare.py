@@ -1,0 +1,121 @@
+"""The kernel that runs first: each query's statistics, and zeros for whatever the next kernel adds to."""
+
+import math
+from typing import Any, NamedTuple
+
+from numba import cuda
+
+from numbakern.attention.addressing import Heads, row_of
+from numbakern.attention.backward.blocks import Blocks, Scratch, visible
+from numbakern.attention.backward.variants import PART_BYTES, PARTS, ROW_THREADS, RowsConfig
+from numbakern.attention.backward.weights import MEAN, SHIFT, TIES, Weights
+from numbakern.attention.flash.cache import ROW_LANES
+from numbakern.attention.flash.scores import Scoring
+from numbakern.attention.flash.sequences import Schedule, Sequences, Tile
+from numbakern.attention.flash.variants import Variant
+from numbakern.base import dtypes
+from numbakern.base.integers import ceil_div
+from numbakern.compiler.language import device, i32, part, registers, u32, unrolled
+from numbakern.compiler.parameters import I32
+from numbakern.ptx.arithmetic import LOG2_E
+from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.reductions import Reduction, add
+
+_COUNTER, _ZEROS = Elements(dtypes.INT32), Elements(dtypes.INT32, 4)
+
+
+class Forward(NamedTuple):
+    """What the forward pass gave, and the cotangents. That of the lse may have the address 0."""
+
+    result: Heads
+    lse: Heads
+    d_result: Heads
+    d_lse: Heads
+    width: I32
+
+
+def build(variant: Variant[RowsConfig]) -> Any:
+    features, rows = variant.features, variant.config.rows
+    blocks, weights, value = Blocks(rows, features.packed), Weights(features), features.accumulator.type
+    vector, single = Elements(features.dtype, 16 // features.dtype.itemsize), Elements(features.accumulator)
+    row_sum, vectors = Reduction(add, features.accumulator, ROW_LANES), ceil_div(features.width, vector.count)
+    rounds, together = ceil_div(vectors, ROW_LANES), min(ceil_div(vectors, ROW_LANES), 2)
+    swamped = value(-(2.0**28 if single.size == 4 else 2.0**57))  # neighbouring floats are 32 apart
+
+    @device
+    def own_products(forward: Forward, tile: Tile, query: int, member: int) -> Any:
+        """This thread's part of dO · O."""
+        outputs, cotangents = registers(together * vector.count, value), registers(together * vector.count, value)
+        words, total = registers(8 * together, u32), value(0)
+        for first in range(0, rounds, together):
+            fill(words, 8 * together, 0)
+            for i in unrolled(together):
+                column = ((first + i) * ROW_LANES + member) * vector.count
+                if (query < tile.q_length) & (column < forward.width):
+                    for j in unrolled(2):
+                        row = row_of(
+                            forward.d_result if j else forward.result, tile.batch, tile.head, tile.q_start + query
+                        )
+                        vector.fetch(part(words, 8 * i + 4 * j), row + column * vector.size)
+            for i in unrolled(together):
+                vector.unpack(part(outputs, i * vector.count), part(words, 8 * i))
+                vector.unpack(part(cotangents, i * vector.count), part(words, 8 * i + 4))
+            for i in unrolled(together * vector.count):
+                total += outputs[i] * cotangents[i]
+        return total
+
+    @device
+    def own_ties(scoring: Scoring, sequences: Sequences, tile: Tile, row: int, member: int, lse: Any) -> Any:
+        """A row that is masked throughout by a huge number has that for its lse, however many keys share its weight."""
+        count = value(0)
+        if lse <= swamped:
+            first, end = visible(sequences, tile, row)
+            key = i32(first + member)
+            while key < end:
+                entry = weights.mask_entry(scoring, tile.batch, tile.head, tile.first_row + row, key)
+                count += value(weights.masked(value(0), entry) >= lse)
+                key = i32(key + ROW_LANES)
+        return count
+
+    @device
+    def clear(scratch: Scratch, number: int) -> None:
+        if scratch.turns:
+            if cuda.threadIdx.x < PARTS:
+                _COUNTER.write(scratch.turns + (number * PARTS + cuda.threadIdx.x) * _COUNTER.size, 0)
+        elif scratch.sums:
+            zeros, start = registers(_ZEROS.count, i32), scratch.sums + number * (PARTS * PART_BYTES)
+            fill(zeros, _ZEROS.count, 0)
+            for i in unrolled(PARTS * PART_BYTES // (ROW_THREADS * _ZEROS.nbytes)):
+                _ZEROS.store(start + (i * ROW_THREADS + cuda.threadIdx.x) * _ZEROS.nbytes, zeros)
+
+    @cuda.jit(launch_bounds=ROW_THREADS)
+    def attention_prepare(
+        forward: Forward, scratch: Scratch, scoring: Scoring, sequences: Sequences, schedule: Schedule
+    ) -> None:
+        if (cuda.blockIdx.x == 0) & (cuda.threadIdx.x == 0) & (scratch.tickets != 0):
+            _COUNTER.write(scratch.tickets, 0)
+        tile = blocks.locate(sequences, schedule, cuda.blockIdx.x)
+        if tile.first_row >= tile.rows:
+            return
+        number = blocks.number(scratch, tile.batch, tile.head, tile.q_start, tile.first_row)
+        clear(scratch, number)
+        row, member = i32(cuda.threadIdx.x // ROW_LANES), i32(cuda.threadIdx.x & ROW_LANES - 1)
+        while row < rows:
+            query, lse, d_lse = i32(tile.first_row + row), value(-math.inf), value(0)
+            if query < tile.q_length:
+                lse = single.read(row_of(forward.lse, tile.batch, tile.head, tile.q_start + query))
+                if forward.d_lse.address:
+                    d_lse = single.read(row_of(forward.d_lse, tile.batch, tile.head, tile.q_start + query))
+            mean = row_sum.in_warp(own_products(forward, tile, query, member)) - d_lse
+            dead, shift = lse == value(-math.inf), lse * LOG2_E if weights.plain else lse
+            target = scratch.statistics + (number * weights.planes * rows + row) * single.size
+            if member == 0:
+                single.write(target + SHIFT * rows * single.size, value(math.inf) if dead else shift)
+                single.write(target + MEAN * rows * single.size, value(0) if dead else mean)
+            if weights.planes > TIES:
+                ties = row_sum.in_warp(own_ties(scoring, sequences, tile, row, member, value(0) if dead else lse))
+                if member == 0:
+                    single.write(target + TIES * rows * single.size, math.log(max(ties, value(1))))
+            row = i32(row + ROW_THREADS // ROW_LANES)
+
+    return attention_prepare

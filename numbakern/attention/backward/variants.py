@@ -1,0 +1,59 @@
+"""What is compiled into the backward kernels, beside the features of the call."""
+
+from dataclasses import dataclass
+
+from numbakern.attention.flash.variants import Features
+from numbakern.base import dtypes
+
+KEYS = 128
+"""In a tile of the Hopper kernel: 64 for each of its two warpgroups."""
+PART_BYTES = 64 * 64 * 4
+"""Of the float32 sums for dQ that one of those warpgroups makes at each step."""
+PARTS = 2
+CONTROL_BYTES = 1024
+"""For the Hopper kernel's barriers and notes."""
+STAGING_BYTES = 16 * 128
+"""Of shared memory, for each warp that stores a gradient from accumulators."""
+ROW_THREADS = 256
+"""In a block of the kernels that run before and after."""
+
+
+def planes_of(features: Features) -> int:
+    """The statistics of each query: its shift and its mean slope, and with an additive mask its ties."""
+    return 3 if features.mask is not None and features.mask != dtypes.BOOL else 2
+
+
+@dataclass(frozen=True)
+class RowsConfig:
+    """Of the kernels that run before and after, which take a block of queries each."""
+
+    rows: int
+
+
+@dataclass(frozen=True)
+class WgmmaConfig:
+    size: int
+    """Both head sizes are padded to this: 64 or 128."""
+    ordered: bool
+    """Whether the tiles of keys add to dQ in a fixed order."""
+    stages: int = 3
+    key_stages: int = 1
+    staged: bool = True
+    """Whether dQ leaves through shared memory and TMA. Otherwise each thread adds its own, in no order."""
+    values_in_registers: bool = False
+    band_mib: int = 16
+    """Heads are worked on together while their queries, cotangents and sums fit in so much of L2."""
+
+    @property
+    def rows(self) -> int:
+        """The queries of one step."""
+        return PARTS * 64 * 64 // self.size
+
+    @property
+    def threads(self) -> int:
+        return 128 * (PARTS + 1)
+
+    def shared_bytes(self, features: Features) -> int:
+        inputs = 4 * self.size * (self.key_stages * KEYS + self.stages * self.rows)
+        slopes, statistics = 4 * KEYS * self.rows, self.stages * planes_of(features) * 4 * self.rows
+        return inputs + slopes + self.staged * PARTS * PART_BYTES + statistics + CONTROL_BYTES

@@ -1,0 +1,116 @@
+"""The softmax's weights, recomputed, and the slopes of the loss along the scores.
+
+With `pull = dO · v`, a score's slope is `weight * (pull - mean)`. Each query has these statistics:
+
+| Plane | Holds |
+|---|---|
+| `SHIFT` | The lse, times log₂e unless scores are prescaled. It is +inf if the query sees nothing |
+| `MEAN` | `dO · O`, which is the weighted mean of its pulls, less the cotangent of the lse |
+| `TIES` | With an additive mask, the part of the lse that a huge entry has rounded away |
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from numbakern.attention.addressing import row_of
+from numbakern.attention.backward.variants import planes_of
+from numbakern.attention.flash.scores import Scores, Scoring
+from numbakern.base import dtypes
+from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
+from numbakern.ptx.arithmetic import LOG2_E, exp2
+from numbakern.ptx.warp import lane
+from numbakern.tiles.elements import Elements, scalar
+
+SHIFT, MEAN, TIES = range(3)
+_PAIR = Elements(dtypes.FLOAT32, 2, "shared")
+
+
+@dataclass(frozen=True)
+class Weights(Scores):
+    """`weigh` suits any layout. The rest are for a warp's 16 rows by `keys` columns, in a tensor core's accumulator."""
+
+    @property
+    def planes(self) -> int:
+        return planes_of(self.features)
+
+    @property
+    def plain(self) -> bool:
+        """Whether `exponentiate` and `slope` can stand for `weigh`."""
+        return not self.features.prescaled
+
+    @device
+    def mask_entry(self, scoring: Scoring, batch: int, head: int, query: int, key: int) -> Any:
+        if self._masked:
+            return self._mask.read(row_of(scoring.mask, batch, head, query) + key * scoring.mask_key_stride)
+        return 0
+
+    @device
+    def masked(self, score: Any, entry: Any) -> Any:
+        return self._apply_mask(score, entry) if self._masked else score
+
+    @device
+    def weigh(self, product: Any, pull: Any, entry: Any, statistics: Registers, scoring: Scoring) -> tuple[Any, Any]:
+        """A weight, and the slope along its scaled product."""
+        score, slope = product * scalar(scoring.scale, self.value), pull - statistics[MEAN]
+        if self._capped:
+            bent = self._tanh(score)
+            score, slope = scalar(scoring.cap, self.value) * bent, slope * (self.value(1) - bent * bent)
+        exponent = self.masked(score, entry) - statistics[SHIFT]
+        exponent = self.value(0) if exponent > self.value(0) else exponent  # a huge score may round another way
+        if self.planes > TIES:
+            exponent -= statistics[TIES]
+        weight = exp2(exponent * LOG2_E) if self._half else math.exp(exponent)
+        return weight, weight * slope
+
+    @device
+    def exponentiate(self, scores: Registers, scoring: Scoring, statistics: int) -> None:
+        """Products to weights, where the columns are queries whose statistics lie in shared memory."""
+        scale, shifts = self.unit(scoring) * LOG2_E, registers(2, f32)
+        for i in unrolled(self.keys // 8):
+            _PAIR.load(shifts, self._statistic(statistics, SHIFT, i))
+            for j in unrolled(4):
+                scores[4 * i + j] = exp2(scores[4 * i + j] * scale - shifts[j & 1])
+
+    @device
+    def slope(self, pulls: Registers, weights: Registers, statistics: int) -> None:
+        """Pulls to slopes, likewise."""
+        means = registers(2, f32)
+        for i in unrolled(self.keys // 8):
+            _PAIR.load(means, self._statistic(statistics, MEAN, i))
+            for j in unrolled(4):
+                pulls[4 * i + j] = weights[4 * i + j] * (pulls[4 * i + j] - means[j & 1])
+
+    @device
+    def weigh_columns(
+        self, scores: Registers, pulls: Registers, scoring: Scoring, statistics: int, place: tuple[int, ...]
+    ) -> None:
+        """Both of those, for any features. `place` is the batch, head, first and last query, and the rows' keys."""
+        batch, head, first, last, upper, lower = place
+        own = registers(self.planes, f32)
+        for i in unrolled(self.keys // 4):
+            query = min(i32(first + 8 * (i >> 1) + 2 * (lane() & 3) + (i & 1)), i32(last))
+            for plane in unrolled(self.planes):
+                own[plane] = _PAIR.read(self._statistic(statistics, plane, i >> 1) + 4 * (i & 1))
+            for half in unrolled(2):
+                at = 4 * (i >> 1) + 2 * half + (i & 1)
+                entry = self.mask_entry(scoring, batch, head, query, lower if half else upper)
+                scores[at], pulls[at] = self.weigh(scores[at], pulls[at], entry, own, scoring)
+
+    @device
+    def hide(self, values: Registers, column: int, upper: tuple[int, int], lower: tuple[int, int]) -> None:
+        """Zero all but the columns that each of the thread's rows sees. The tile starts at `column`."""
+        for half in unrolled(2):
+            first, end = lower if half else upper
+            start, count = i32(first - column - 2 * (lane() & 3)), max(i32(end - first), i32(0))
+            for i in unrolled(self.keys // 4):
+                own, offset = part(values, 4 * (i >> 1) + 2 * half + (i & 1)), 8 * (i >> 1) + (i & 1)
+                own[0] = own[0] if u32(offset - start) < u32(count) else f32(0)
+
+    @device
+    def _statistic(self, statistics: int, plane: int, eighth: int) -> int:
+        return i32(statistics + 4 * (plane * self.keys + 8 * eighth) + 8 * (lane() & 3))
+
+    @property
+    def _half(self) -> bool:
+        return self.features.dtype in dtypes.HALVES
