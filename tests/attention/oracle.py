@@ -10,7 +10,7 @@ KERNELS = ["wgmma", "mma", "decode", "tiled"]
 
 
 def forcing(kernel):
-    if kernel == "wgmma" and not hardware().hopper:
+    if kernel in ("wgmma", "stream") and not hardware().hopper:
         pytest.skip("it needs a Hopper GPU")
     return nk.options(kernel=kernel)
 

@@ -45,7 +45,7 @@ def test_prefill_agrees_with_pytorch_and_with_itself(torch, kernel, depth, causa
     assert all(torch.equal(results[0], other) for other in results)
 
 
-@pytest.mark.parametrize(("kernel", "queries"), [("decode", 1), ("wgmma", 300)])
+@pytest.mark.parametrize(("kernel", "queries"), [("stream", 1), ("decode", 1), ("wgmma", 300)])
 def test_ragged_pages(torch, kernel, queries):
     q, k, v = normal(torch, (5, 8, queries, 64), (5, 2, 4096, 64), (5, 2, 4096, 64))
     lengths, order = torch.tensor([4096, 301, 2049, 777, 3000], device="cuda"), torch.randperm(5 * 256, device="cuda")
@@ -57,6 +57,17 @@ def test_ragged_pages(torch, kernel, queries):
     assert worst_row(torch, got, want) < 0.008
 
 
+@pytest.mark.parametrize("batch", [1, 70])
+def test_streamed_keys_agree_with_pytorch_and_with_themselves(torch, batch):
+    q, k, v = normal(torch, (batch, 8, 1, 128), (batch, 2, 3000, 128), (batch, 2, 3000, 128))
+    lengths = 3000 - torch.arange(batch, device="cuda") * 997 % 3000
+    want = by_torch(torch, q, k, v, attn_mask=torch.arange(3000, device="cuda") < lengths[:, None, None, None])
+    with forcing("stream"):
+        results = [torch.from_dlpack(attention(q, k, v, kv_lengths=lengths)) for _ in range(5)]
+    assert worst_row(torch, results[0], want) < 0.008
+    assert all(torch.equal(results[0], other) for other in results)
+
+
 @pytest.mark.parametrize("kernel", ["wgmma", "decode", "tiled"])
 @pytest.mark.parametrize("shape", [(65537, 1, 2, 64), (1, 65537, 2, 64)])
 def test_more_than_65535_sequences_or_heads(torch, kernel, shape):
@@ -65,7 +76,7 @@ def test_more_than_65535_sequences_or_heads(torch, kernel, shape):
         assert worst_row(torch, attention(q, k, v), by_torch(torch, q, k, v)) < 0.008
 
 
-@pytest.mark.parametrize("kernel", ["wgmma", "decode", "tiled"])
+@pytest.mark.parametrize("kernel", ["wgmma", "stream", "decode", "tiled"])
 def test_offsets_beyond_32_bits(torch, kernel):
     (small,) = normal(torch, (1, 1, 3, 64))
     spread = torch.empty(2**31 + 64, device="cuda", dtype=small.dtype).as_strided(small.shape, (0, 0, 2**30, 1))

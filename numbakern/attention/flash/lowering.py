@@ -3,6 +3,7 @@
 import math
 
 from numbakern.attention.flash.plans.mma import Decode, Mma
+from numbakern.attention.flash.plans.stream import Stream
 from numbakern.attention.flash.plans.tiled import Tiled
 from numbakern.attention.flash.plans.wgmma import Wgmma
 from numbakern.attention.flash.problem import LONGEST, Operands, Problem
@@ -14,7 +15,7 @@ from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
 
-KERNELS = (Decode(), Wgmma(), Mma(), Tiled())
+KERNELS = (Stream(), Decode(), Wgmma(), Mma(), Tiled())
 
 _ORDINARY_SCALES = (1e-12, 1e12)
 """A scale between these can wait until the exponential: it keeps the scores' order, and nothing over- or underflows."""

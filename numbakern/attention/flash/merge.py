@@ -1,29 +1,44 @@
-"""Merging the splits of the keys, in a fixed order. A warp takes 16 columns of a row, and 8 splits at a time."""
+"""Merging the splits of the keys, in a fixed order. A warp takes some columns of a row, of several splits at once."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import cuda
 
 from numbakern.attention.addressing import Heads, row_of
 from numbakern.attention.flash.results import Output
-from numbakern.attention.flash.variants import MERGE_COLUMNS, MERGE_THREADS
+from numbakern.attention.flash.variants import MERGE_THREADS, MergeConfig
 from numbakern.base import dtypes
-from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, device, i32, part, registers, unrolled
-from numbakern.compiler.parameters import I32, I64
+from numbakern.compiler.parameters import I32, I64, Address
 from numbakern.ptx.arithmetic import divide, divide_wide
 from numbakern.ptx.warp import LANES, lane, shuffle
 from numbakern.tiles.elements import Elements, fill
 
 _RUN = 4
-_SPLIT_LANES = LANES * _RUN // MERGE_COLUMNS
 _IN_FLIGHT = 4
+_SPAN = Elements(dtypes.INT32, 2)
 _PEAK, _TOTAL, _ENTRY = _RUN, _RUN + 1, _RUN + 2
 """An entry is a run of sums, their peak and their total."""
 
 
-def build(dtype: DType) -> Any:
+class Parts(NamedTuple):
+    sums: Heads
+    splits: I32
+    stride: I64
+    spans: Address
+    """0, or for each set of heads and each sequence, the slot of its first split and its count of them.
+
+    Slots then stand for the batch in `sums`. A count of 1 means that the result is already written.
+    """
+    heads: I32
+    """In a set."""
+
+
+def build(config: MergeConfig) -> Any:
+    dtype, columns = config.dtype, config.columns
+    split_lanes = LANES * _RUN // columns
+    exchanges = split_lanes.bit_length() - 1
     accumulator = dtypes.computed_as(dtype)
     value, sums, statistics = accumulator.type, Elements(accumulator, _RUN), Elements(accumulator, 2)
     result, exchange = Elements(dtype), shuffle("bfly", _ENTRY * accumulator.itemsize // 4)
@@ -37,33 +52,42 @@ def build(dtype: DType) -> Any:
             mine[i] = peak if i == _PEAK else mine[i] * own + theirs[i] * other
 
     @cuda.jit(launch_bounds=MERGE_THREADS)
-    def attention_merge(parts: Heads, to: Output, heads: I32, tokens: I32, padded: I32, warps: I64) -> None:
+    def attention_merge(
+        parts: Parts, to: Output, batches: I32, heads: I32, tokens: I32, padded: I32, warps: I64
+    ) -> None:
         index = cuda.blockIdx.x * (MERGE_THREADS // LANES) + (cuda.threadIdx.x >> 5)
         if index >= warps:
             return
-        row, chunk = divide_wide(index, padded // MERGE_COLUMNS)
+        row, chunk = divide_wide(index, (padded + columns - 1) // columns)
         matrix, token = divide_wide(row, tokens)
         batch, head = divide_wide(matrix, heads)
-        split, run = divide(lane(), LANES // _SPLIT_LANES)
-        column, source = chunk * MERGE_COLUMNS + run * _RUN, row_of(parts, batch, head, token)
+        split, run = divide(lane(), LANES // split_lanes)
+        column, source, splits = chunk * columns + run * _RUN, row_of(parts.sums, batch, head, token), parts.splits
+        if parts.spans:
+            span = registers(2, i32)
+            head_set, member = divide(head, parts.heads)
+            _SPAN.load(span, parts.spans + (head_set * batches + batch) * _SPAN.nbytes)
+            source, splits = row_of(parts.sums, span[0], member, token), span[1]
+        if splits == 1:
+            return
 
         mine, theirs = registers(_ENTRY, value), registers(_IN_FLIGHT * _ENTRY, value)
         fill(mine, _ENTRY, 0)
         mine[_PEAK] = -math.inf
-        while split < to.splits:
+        while split < splits:
             for i in unrolled(_IN_FLIGHT):
-                address = source + min(split + i * _SPLIT_LANES, to.splits - 1) * to.split_stride
-                sums.load(part(theirs, i * _ENTRY), address + column * sums.size)
+                address = source + min(split + i * split_lanes, splits - 1) * parts.stride
+                sums.load(part(theirs, i * _ENTRY), address + min(column, padded - _RUN) * sums.size)
                 statistics.load(part(theirs, i * _ENTRY + _PEAK), address + padded * sums.size)
             for i in unrolled(_IN_FLIGHT):
-                if split + i * _SPLIT_LANES < to.splits:
+                if split + i * split_lanes < splits:
                     absorb(mine, part(theirs, i * _ENTRY))
-            split = i32(split + _IN_FLIGHT * _SPLIT_LANES)
-        for i in unrolled(3):
-            exchange(theirs, mine, LANES // _SPLIT_LANES << i)
+            split = i32(split + _IN_FLIGHT * split_lanes)
+        for i in unrolled(exchanges):
+            exchange(theirs, mine, LANES // split_lanes << i)
             absorb(mine, theirs)
 
-        if lane() < LANES // _SPLIT_LANES:
+        if lane() < LANES // split_lanes:
             total, target = (
                 value(1) if mine[_TOTAL] == value(0) else mine[_TOTAL],
                 row_of(to.values, batch, head, token),

@@ -4,27 +4,24 @@ The rows of a tile run over the heads of a group and then over the queries, so a
 rows, each warp takes 16 of them. With few, the warps share the rows and part the keys, and blocks split them further.
 """
 
-import math
 from typing import Any
 
 from numba import cuda
 
 from numbakern.attention.flash.cache import ROW_LANES, Cache, Inputs, copy_row, load_queries
+from numbakern.attention.flash.handover import Handover
 from numbakern.attention.flash.results import Output, Results, folded_row
 from numbakern.attention.flash.scores import Scores, Scoring
 from numbakern.attention.flash.sequences import Schedule, Sequences, Tile, Tiling, query_of, share_of, unfold
-from numbakern.attention.flash.softmax import PEAK, STATE, TOTAL, Softmax
+from numbakern.attention.flash.softmax import STATE, Softmax
 from numbakern.attention.flash.variants import MmaConfig, Variant
-from numbakern.base import dtypes
 from numbakern.base.integers import ceil_div
 from numbakern.compiler.language import Registers, device, f32, i32, i64, part, registers, shared_memory, u32, unrolled
 from numbakern.ptx import memory, mma
-from numbakern.ptx.arithmetic import LOG2_E, divide, exp2, maximum
-from numbakern.ptx.warp import LANES, lane, warp
-from numbakern.tiles.elements import Elements, fill
+from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.warp import lane, warp
+from numbakern.tiles.elements import fill
 from numbakern.tiles.padded import PaddedTile
-
-_VECTOR = Elements(dtypes.FLOAT32, 4, "shared")
 
 
 def build(variant: Variant[MmaConfig]) -> Any:
@@ -45,7 +42,7 @@ def build(variant: Variant[MmaConfig]) -> Any:
     v_tile = PaddedTile(dtype, keys, width, transposed=True)
     tiling, cache = Tiling(rows, features.packed), Cache(features.paged)
     scorer, softmax, results = Scores(features, own_keys), Softmax(dtype, own_keys, width), Results(dtype, width)
-    multiply = mma.multiply(dtype)
+    multiply, handover = mma.multiply(dtype), Handover(row_warps, key_warps, width)
     wait_for_oldest, wait_for_all = memory.wait_for_copies(stages - 2), memory.wait_for_copies(0)
     wait_for_queries = memory.wait_for_copies(stages - 1)
 
@@ -92,37 +89,6 @@ def build(variant: Variant[MmaConfig]) -> Any:
                 multiply(part(sums, 8 * i), part(weights, 4 * step), right)
                 multiply(part(sums, 8 * i + 4), part(weights, 4 * step), part(right, 2))
 
-    @device
-    def slot_of(key_warp: int, row_warp: int, vector: int) -> int:
-        first = ((key_warp - 1) * row_warps + row_warp) * (width // 8 + 1)
-        return i32(shared_memory() + ((first + vector) * LANES + lane()) * _VECTOR.nbytes)
-
-    @device
-    def merge_warps(sums: Registers, finished: Registers, unit: float, key_warp: int, row_warp: int) -> None:
-        """The first warp along the keys adds in the others' sums, in order."""
-        wait_for_all()
-        cuda.syncthreads()
-        if key_warp > 0:
-            _VECTOR.store(slot_of(key_warp, row_warp, width // 8), finished)
-            for i in unrolled(width // 8):
-                _VECTOR.store(slot_of(key_warp, row_warp, i), part(sums, 4 * i))
-        cuda.syncthreads()
-        if key_warp == 0:
-            theirs, factors = registers(4, f32), registers(4, f32)
-            for other in range(1, key_warps):
-                _VECTOR.load(theirs, slot_of(other, row_warp, width // 8))
-                for half in unrolled(2):
-                    peak = maximum(finished[PEAK + half], theirs[PEAK + half])
-                    base = peak if peak > f32(-math.inf) else f32(0)
-                    factors[half] = exp2((finished[PEAK + half] - base) * unit * LOG2_E)
-                    factors[2 + half] = exp2((theirs[PEAK + half] - base) * unit * LOG2_E)
-                    total = finished[TOTAL + half] * factors[half] + theirs[TOTAL + half] * factors[2 + half]
-                    finished[PEAK + half], finished[TOTAL + half] = peak, total
-                for i in unrolled(width // 8):
-                    _VECTOR.load(theirs, slot_of(other, row_warp, i))
-                    for j in unrolled(4):
-                        sums[4 * i + j] = sums[4 * i + j] * factors[j >> 1] + theirs[j] * factors[2 + (j >> 1)]
-
     @cuda.jit(launch_bounds=(threads, 1))
     def attention_mma(inputs: Inputs, to: Output, scoring: Scoring, sequences: Sequences, schedule: Schedule) -> None:
         split, index = divide(cuda.blockIdx.x, schedule.tiles)
@@ -165,7 +131,8 @@ def build(variant: Variant[MmaConfig]) -> Any:
 
         softmax.gather(finished, state)
         if key_warps > 1:
-            merge_warps(sums, finished, unit, key_warp, row_warp)
+            wait_for_all()
+            handover.merge(sums, finished, unit, key_warp, row_warp)
         if key_warp == 0:
             own_rows = folded_row(sequences, tile, row), folded_row(sequences, tile, row + 8)
             if split_keys:

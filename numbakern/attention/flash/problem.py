@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.attention.flash.variants import BOX_COLUMNS, MERGE_COLUMNS, MERGE_THREADS, STATISTICS, Features
+from numbakern.attention.flash.variants import BOX_COLUMNS, MERGE_THREADS, STATISTICS, Features, MergeConfig
 from numbakern.attention.indices import as_heads, as_indices
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
@@ -18,6 +18,7 @@ from numbakern.compiler.parameters import as_scalar
 
 LONGEST = 2**29
 """Tokens, so that sums of positions and windows fit in 32 bits."""
+_FEW_SPLITS = 4
 
 
 @dataclass(frozen=True)
@@ -90,11 +91,12 @@ def readable(program: Program, view: View, dtype: DType) -> View:
     return copies.repack(program, view, dtype, zero_padding=True)
 
 
-def source(program: Program, view: View, dtype: DType, rows: int) -> tuple[Any, ...]:
-    """The argument `feed.Source`, for boxes of `rows`."""
-    if not view.mappable or view.dtype != dtype or view.distinct().shape[2:] != view.shape[2:]:
+def source(program: Program, view: View, dtype: DType, rows: int, heads: int = 1) -> tuple[Any, ...]:
+    """The argument `feed.Source`, for boxes of `heads` by `rows`."""
+    boxed = 1 if heads > 1 else 2
+    if not view.mappable or view.dtype != dtype or view.distinct().shape[boxed:] != view.shape[boxed:]:
         view = copies.repack(program, view, dtype)
-    return view.tensor_map((1, 1, rows, BOX_COLUMNS)), *(extent > 1 for extent in view.distinct().shape[:2])
+    return view.tensor_map((1, heads, rows, BOX_COLUMNS)), *(extent > 1 for extent in view.distinct().shape[:2])
 
 
 def scoring(problem: Problem, operands: Operands) -> tuple[Any, ...]:
@@ -128,13 +130,24 @@ def with_output(
         parts = program.scratch((splits, batch, heads, tokens, features.width + STATISTICS), features.accumulator)
         rest = width, splits, parts.strides[0]
         launch(parts[0], (as_heads(parts[0]), as_heads(None), *rest))
-        warps = batch * heads * tokens * features.width // MERGE_COLUMNS
-        arguments = as_heads(parts[0]), (as_heads(result), lse, *rest), heads, tokens, features.width, warps
-        grid = ceil_div(32 * warps, MERGE_THREADS)
-        program.launch("numbakern.attention.flash.merge", features.dtype, arguments, grid=grid, block=MERGE_THREADS)
+        merge(program, problem, parts[0], (as_heads(result), lse, *rest), splits, parts.strides[0])
         return
     whole = result.vectorizable(VECTOR_BYTES // result.itemsize)
     stored = result if whole else program.scratch(result.shape, result.dtype, aligned_rows=True)
     launch(stored, (as_heads(stored), lse, width, 1, 0))
     if not whole:
         copies.copy(program, result, stored)
+
+
+def merge(
+    program: Program, problem: Problem, parts: View, output: Any, splits: int, stride: int, spans: View | None = None
+) -> None:
+    """Record the merge of `splits` that lie `stride` bytes apart. With `spans`, that is only their usual count."""
+    features = problem.features
+    batch = 1 if features.packed else problem.batch
+    config = MergeConfig(features.dtype, 128 if splits <= _FEW_SPLITS else 16)
+    warps = batch * problem.heads * problem.queries * ceil_div(features.width, config.columns)
+    layout = as_heads(parts), splits, stride, spans, parts.shape[1]
+    arguments = layout, output, batch, problem.heads, problem.queries, features.width, warps
+    grid = ceil_div(32 * warps, MERGE_THREADS)
+    program.launch("numbakern.attention.flash.merge", config, arguments, grid=grid, block=MERGE_THREADS)

@@ -108,6 +108,14 @@ class Tiling(Static):
 
 
 @device
+def whole_sequence(sequences: Sequences, batch: int, head: int) -> Tile:
+    """The tile of all the queries that a group's heads have in a sequence that is not packed."""
+    q_length = _length(sequences.q_lengths, batch, sequences.queries)
+    kv_length = _length(sequences.kv_lengths, batch, sequences.keys)
+    return Tile(batch, head, i32(0), i32(sequences.queries * sequences.group), i32(0), q_length, i32(0), kv_length)
+
+
+@device
 def query_of(sequences: Sequences, tile: Tile, head: int, index: int) -> Query:
     """A row past the sequence's queries stands in for its last query. What it computes is never stored."""
     inside = clamp(index, 0, tile.q_length - 1)

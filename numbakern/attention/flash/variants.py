@@ -21,8 +21,7 @@ STATISTICS = 4
 """Columns after the values of a split's row: its peak, its total, and padding."""
 TEAM = 16
 """Threads of the tiled kernel that share rows."""
-MERGE_COLUMNS, MERGE_THREADS = 16, 128
-"""Of a warp of the merge, and of its blocks."""
+MERGE_THREADS = 256
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,11 @@ class Features:
     def accumulator(self) -> DType:
         return dtypes.computed_as(self.dtype)
 
+    @property
+    def staged(self) -> bool:
+        """Whether `wgmma` stores through shared memory and TMA, which would run over into the next packed sequence."""
+        return not self.packed
+
 
 @dataclass(frozen=True)
 class Variant(Generic[Config]):
@@ -68,12 +72,6 @@ class WgmmaConfig:
     stages: int = 2
     query_stages: int = 1
     queries_in_registers: bool = False
-    staged: bool = False
-    """Whether results leave through shared memory and TMA."""
-    pingpong: bool = True
-    """Whether the consumers take turns on the tensor cores."""
-    overlap: bool = True
-    """Whether exponentials run beside the warpgroup's own product with the values."""
     cluster: int = 1
     """Blocks with neighbouring queries, which share the loads of keys and values. Their tiles must all be alike."""
     dynamic: bool = False
@@ -90,7 +88,7 @@ class WgmmaConfig:
     def shared_bytes(self, features: Features) -> int:
         depth, width = (2 * round_up(size, BOX_COLUMNS) for size in (features.depth, features.width))
         tiles = self.query_stages * self.rows * depth + self.stages * self.keys * (depth + width)
-        return tiles + self.staged * 4 * self.consumers * STAGING_BYTES + CONTROL_BYTES
+        return tiles + features.staged * 4 * self.consumers * STAGING_BYTES + CONTROL_BYTES
 
 
 @dataclass(frozen=True)
@@ -114,8 +112,53 @@ class MmaConfig:
 
     def shared_bytes(self, features: Features) -> int:
         depth, width = padded_pitch(features.depth, 2), padded_pitch(features.width, 2)
-        handed_over = (self.key_warps - 1) * self.rows * (features.width + 8) * 4
+        handed_over = _handed_over(features, self.rows, self.key_warps)
         return max(self.rows * depth + self.stages * self.keys * (depth + width), handed_over)
+
+
+@dataclass(frozen=True)
+class StreamConfig:
+    row_warps: int
+    key_warps: int
+    """Both are as in `MmaConfig`, for each head."""
+    heads: int
+    """Neighbouring heads of keys that a block takes together."""
+    keys: int
+    """In one step."""
+    stages: int
+    once: bool = False
+    """Whether L2 is told to evict the keys and values first."""
+    blocks: int = 0
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.row_warps
+
+    @property
+    def warps(self) -> int:
+        """That multiply."""
+        return self.heads * self.row_warps * self.key_warps
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.warps + 1)
+
+    def shared_bytes(self, features: Features) -> int:
+        key_bytes = sum(2 * round_up(size, BOX_COLUMNS) for size in (features.depth, features.width))
+        ring = self.stages * self.heads * self.keys * key_bytes
+        return ring + _handed_over(features, self.heads * self.rows, self.key_warps) + CONTROL_BYTES
+
+
+def _handed_over(features: Features, rows: int, key_warps: int) -> int:
+    """The bytes that `handover.Handover` needs."""
+    return (key_warps - 1) * rows * (features.width + 8) * 4
+
+
+@dataclass(frozen=True)
+class MergeConfig:
+    dtype: DType
+    columns: int
+    """Of a row, that one warp takes. With fewer, it reads more splits at once."""
 
 
 def chunk_columns(features: Features) -> int:

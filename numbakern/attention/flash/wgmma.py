@@ -31,7 +31,7 @@ _REGISTERS = {2: (40, 232), 3: (32, 160)}
 def build(variant: Variant[WgmmaConfig]) -> Any:
     features, config, feed = variant.features, variant.config, Feed(variant)
     consumers, keys, depth, width = config.consumers, config.keys, features.depth, features.width
-    pingpong, overlap, staged, resident = config.pingpong, config.overlap, config.staged, config.queries_in_registers
+    staged, resident = features.staged, config.queries_in_registers
 
     by_keys = Product(None if resident else feed.q_tile, replace(feed.k_tile, columns=depth))
     by_values = Product(None, feed.v_tile, b_transposed=True)  # a transposed operand comes in whole boxes
@@ -52,12 +52,10 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     ) -> None:
         """Start a step's two products, and wait for the scores."""
         k_stage = feed.keys.wait_full(turn)
-        if pingpong:
-            sync.barrier_sync(1 + group, 2 * WARPGROUP)
+        sync.barrier_sync(1 + group, 2 * WARPGROUP)
         by_keys.start(scores, q, wgmma.ROWS * group, k_stage, False)
         by_values.start(sums, weights, 0, feed.values.wait_full(turn), add)
-        if pingpong:
-            sync.barrier_arrive(1 if group == consumers - 1 else 2 + group, 2 * WARPGROUP)
+        sync.barrier_arrive(1 if group == consumers - 1 else 2 + group, 2 * WARPGROUP)
         wait_all_but_one()
         by_keys.pin(scores)
         feed.keys.release(turn)
@@ -65,8 +63,8 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     @device
     def wait_for_sums(scores: Registers, sums: Registers, weights: Registers, turn: int) -> None:
         by_keys.pin(scores)
-        if overlap:  # this passes at once, but as a branch it keeps ptxas from putting the wait before the exponentials
-            feed.values.wait_full(turn)
+        # This passes at once, but as a branch it keeps ptxas from putting the wait before the exponentials.
+        feed.values.wait_full(turn)
         wait_all()
         by_values.pin(sums)
         pin_weights(weights)
@@ -97,7 +95,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         state, finished, unit = registers(STATE, f32), registers(4, f32), scorer.unit(scoring)
         fill(weights, keys // 4, 0)
         softmax.reset(state)
-        if pingpong and group == consumers - 1:
+        if group == consumers - 1:
             sync.barrier_arrive(1, 2 * WARPGROUP)
 
         number, turn, add = i32(0), i32(0), False
@@ -144,7 +142,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                 turn, add = i32(turn + 1), True
             number = i32(number + 1)
 
-        if pingpong and group == 0:
+        if group == 0:
             sync.barrier_sync(1, 2 * WARPGROUP)  # the turn that the last consumer has passed on
         if staged:
             outlet.drain()

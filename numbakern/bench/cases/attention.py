@@ -75,7 +75,6 @@ def _decoding(state: State) -> list[nk.Array]:
     q = state.normal((batch, _HEADS, 1, _DEPTH), nk.bfloat16)
     k, v = (state.normal((batch, _KV_HEADS, keys, _DEPTH), nk.bfloat16) for _ in range(2))
     state.bytes = 2 * q.nbytes + k.nbytes + v.nbytes
-    _add_peers(state, q, k, v)
     _check_last_queries(state, q, k, v)
     return [q, k, v]
 
@@ -83,6 +82,7 @@ def _decoding(state: State) -> list[nk.Array]:
 @benchmark(axes={"shape": _CACHES}, target=Target("Decode, dense", floor=0.9, goal=1.05))
 def decode(state: State) -> None:
     q, k, v = _decoding(state)
+    _add_peers(state, q, k, v)
     state.exec(lambda launch: nk.scaled_dot_product_attention(q, k, v))
 
 
@@ -90,10 +90,27 @@ def decode(state: State) -> None:
 def decode_paged(state: State) -> None:
     """The pages are shuffled. The peers read the same keys from a dense cache."""
     q, k, v = _decoding(state)
+    _add_peers(state, q, k, v)
     batch, keys = state.extents()
+    pages, lengths = _in_pages(k, v), nk.asarray(np.full(batch, keys, np.int32))
+    state.exec(lambda launch: nk.paged_attention(q, *pages, lengths))
+
+
+@benchmark(axes={"shape": ["48x8192", "5x32768", "256x1024", "1x4096"]})
+def decode_ragged(state: State) -> None:
+    """Shuffled pages, of which the last sequence fills its room and the others a random part of theirs."""
+    q, k, v = _decoding(state)
+    batch, keys = state.extents()
+    counts = np.append(np.random.default_rng(0).integers(1, keys, batch - 1), keys).astype(np.int32)
+    state.bytes = 2 * q.nbytes + int(counts.sum()) * (k.nbytes + v.nbytes) // (batch * keys)
+    pages, lengths = _in_pages(k, v), nk.asarray(counts)
+    state.exec(lambda launch: nk.paged_attention(q, *pages, lengths))
+
+
+def _in_pages(k: nk.Array, v: nk.Array) -> tuple[nk.Array, nk.Array, nk.Array]:
+    batch, _, keys, _ = k.shape
     count = batch * keys // _PAGE_SIZE
     table = nk.asarray(np.random.default_rng(0).permutation(count).astype(np.int32).reshape(batch, -1))
     k_pages, v_pages = (nk.empty((count, _PAGE_SIZE, _KV_HEADS, _DEPTH), dtype=nk.bfloat16) for _ in range(2))
     nk.append_kv(k_pages, v_pages, k, v, 0, page_table=table)
-    lengths = nk.asarray(np.full(batch, keys, np.int32))
-    state.exec(lambda launch: nk.paged_attention(q, k_pages, v_pages, table, lengths))
+    return k_pages, v_pages, table

@@ -9,7 +9,7 @@ from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
 
 _LARGEST_HEAD = 256
-_MOST_DECODED_ROWS = 64
+MOST_DECODED_ROWS = 64
 
 
 def declines_tensor_cores(problem: Problem, hardware: Hardware) -> str | None:
@@ -43,8 +43,8 @@ class Decode(Mma):
     name = "decode"
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
-        if problem.typical_queries * problem.group > _MOST_DECODED_ROWS:
-            return f"a group's heads have more than {_MOST_DECODED_ROWS} queries between them"
+        if problem.typical_queries * problem.group > MOST_DECODED_ROWS:
+            return f"a group's heads have more than {MOST_DECODED_ROWS} queries between them"
         return None
 
     def tiles(self, problem: Problem) -> Iterator[MmaConfig]:

@@ -1,6 +1,7 @@
 """Planning the Hopper kernel."""
 
 import math
+import statistics
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -18,35 +19,37 @@ from numbakern.dispatch.kernel import Kernel
 
 _SWIZZLED_ROWS = 8
 _LEAST_KEYS_TO_SPLIT = 2048
-_SHARING = 0.99
-"""The relative speed of two blocks that share their keys."""
+_SAMPLED_TILES = 32
 
-# For the greatest head size that each suits: tiles, and estimates of their relative speeds when nothing is masked.
+# For the greatest head size that each suits: tiles, and their relative speeds on an H200.
 _TILES = {
     64: {
-        WgmmaConfig(128, stages=3, queries_in_registers=True, staged=True): 1.0,
-        WgmmaConfig(128, consumers=3, stages=3, query_stages=2, staged=True): 1.1,
+        WgmmaConfig(128, stages=3, queries_in_registers=True): 1.0,
+        WgmmaConfig(128, stages=3, queries_in_registers=True, cluster=2): 1.03,
+        WgmmaConfig(128, consumers=3, stages=3, query_stages=2): 1.17,
+        WgmmaConfig(128, consumers=3, stages=3, query_stages=2, cluster=2): 1.195,
     },
-    128: {
-        WgmmaConfig(128, queries_in_registers=True, staged=True): 1.0,
-        WgmmaConfig(128, query_stages=2, staged=True): 0.98,
-    },
-    192: {WgmmaConfig(96, staged=True): 1.0},
-    256: {WgmmaConfig(80): 1.0, WgmmaConfig(64, staged=True): 0.93},
+    128: {WgmmaConfig(128, queries_in_registers=True): 1.0},
+    192: {WgmmaConfig(96): 1.0},
+    256: {WgmmaConfig(64): 1.0},
 }
-_MODIFIED = {WgmmaConfig(64, staged=True): 1.0}
+_MODIFIED = {WgmmaConfig(64): 1.0}
 """Masks, caps and `score_mod` need registers of their own."""
+
+
+def declines_tma(problem: Problem, hardware: Hardware) -> str | None:
+    if not hardware.hopper:
+        return "it needs compute capability 9.0"
+    if problem.page_size % _SWIZZLED_ROWS:
+        return f"it needs a page size that is a multiple of {_SWIZZLED_ROWS}"
+    return declines_tensor_cores(problem, hardware)
 
 
 class Wgmma(Kernel[Problem, WgmmaConfig]):
     name = "wgmma"
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
-        if not hardware.hopper:
-            return "it needs compute capability 9.0"
-        if problem.page_size % _SWIZZLED_ROWS:
-            return f"it needs a page size that is a multiple of {_SWIZZLED_ROWS}"
-        return declines_tensor_cores(problem, hardware)
+        return declines_tma(problem, hardware)
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         tiles = problem.batch * problem.heads * ceil_div(problem.typical_queries, 128)
@@ -68,10 +71,8 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
             if tile.consumers > 2 and (features.packed or features.paged):
                 continue  # the loading warp would be short of registers
             several_waves = problem.schedule(hardware, tile.rows, 1)[0] > hardware.multiprocessors
-            staged = tile.staged and not features.packed  # TMA would store a last tile over the next sequence
-            speeds[replace(tile, staged=staged, dynamic=problem.uneven and several_waves)] = speed
-            if several_waves and not (problem.uneven or features.windowed):
-                speeds[replace(tile, cluster=2)] = speed * _SHARING
+            if tile.cluster == 1 or (several_waves and not (problem.uneven or features.windowed)):
+                speeds[replace(tile, dynamic=problem.uneven and several_waves)] = speed
         return speeds
 
     def launch(self, program: Program, problem: Problem, config: WgmmaConfig, operands: Operands) -> None:
@@ -106,7 +107,10 @@ def _scores_computed(problem: Problem, hardware: Hardware, config: WgmmaConfig) 
     queries, keys = problem.typical_queries, problem.typical_keys
     tiles = config.cluster * ceil_div(queries, config.rows * config.cluster)
     waves = problem.batch * problem.heads * tiles / hardware.multiprocessors
-    if problem.right < queries:
-        keys = min(max(keys - queries // 2, 0) + config.rows // 2, problem.left + config.rows) + problem.right
-    steps = ceil_div(keys, config.keys) + 0.5
+    ends = range(config.rows, queries + config.rows, config.rows * ceil_div(tiles, _SAMPLED_TILES))
+    seen = [
+        min(max(keys - queries + end + problem.right, 1), keys, problem.left + config.rows + problem.right)
+        for end in ends
+    ]
+    steps = statistics.fmean(ceil_div(count, config.keys) for count in seen) + 0.5
     return (waves if config.dynamic else math.ceil(waves)) * config.rows * steps * config.keys
