@@ -6,7 +6,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 import numbakern
+from numbakern.bench.definition import Target
+from numbakern.bench.state import State
 
 _TIMEOUT = 120
 _SCRIPT = """
@@ -20,6 +24,16 @@ began = time.perf_counter()
 nk.synchronize()
 print(time.perf_counter() - began)
 """
+
+
+def time_first_call(state: State, setup: str, call: str) -> None:
+    """The body of a case whose axis `cache` is `"cold"` or `"warm"`."""
+    warm = state["cache"] == "warm"
+    floor, goal = (0.3, 0.05) if warm else (6.0, 2.0)
+    state.target = Target(f"First call, {state['cache']} cache", floor=1, goal=floor / goal)
+    state.limit(f"{floor:g} s", floor)
+    exec(f"{setup}\n{call}", {"np": np, "nk": numbakern})  # fills the cache
+    state.report(lambda: first_call(setup, call, warm=warm))
 
 
 def first_call(setup: str, call: str, *, warm: bool) -> list[float]:

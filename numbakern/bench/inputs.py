@@ -2,6 +2,7 @@
 
 import functools
 import math
+import random
 from typing import Any
 
 import numpy as np
@@ -38,3 +39,8 @@ def random_array(shape: tuple[int, ...], dtype: DType, uniform: bool, scale: flo
     repeated = empty((ceil_div(size, PERIOD), PERIOD), dtype)
     repeated[...] = block
     return repeated.reshape(-1)[:size].reshape(shape)
+
+
+def log_uniform(draw: random.Random, least: int, most: int, step: int = 1) -> int:
+    """A multiple of `step`. It uses only `random()`, whose sequence Python keeps from version to version."""
+    return step * round(least * (most / least) ** draw.random() / step)

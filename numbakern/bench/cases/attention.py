@@ -1,5 +1,6 @@
 """Attention's forward pass and decoding, in bfloat16, beside PyTorch's fused back ends."""
 
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 import numbakern as nk
 from numbakern.bench import State, Target, benchmark
+from numbakern.bench.inputs import log_uniform
 
 _TOKENS, _MODEL_WIDTH = 16384, 2048
 _HEADS, _KV_HEADS, _DEPTH, _PAGE_SIZE = 32, 8, 128, 16
@@ -61,6 +63,26 @@ def forward(state: State) -> None:
     depth, length, causal = state["head_size"], state["length"], state["causal"]
     q, k, v = _prefill(state, (max(_TOKENS // length, 1), _MODEL_WIDTH // depth, length, depth), causal)
     state.exec(lambda launch: nk.scaled_dot_product_attention(q, k, v, causal=causal))
+
+
+def _random_shape(seed: int) -> str:
+    """Batch, heads, length and head size: any length from 256 to 16384, and about 2048 to 32768 tokens."""
+    draw = random.Random(seed)
+    length, tokens, heads = log_uniform(draw, 256, 16384), log_uniform(draw, 2048, 32768), log_uniform(draw, 4, 48)
+    depth = (64, 80, 96, 128, 128, 256)[int(6 * draw.random())]
+    return f"{max(round(tokens / length), 1)}x{heads}x{length}x{depth}" + ":causal" * (seed % 2)
+
+
+@benchmark(
+    axes={"shape": map(_random_shape, range(20))},
+    target=Target("Attention forward, random shapes", floor=0.92, goal=1.1, worst=(0.75, 0.75)),
+    tunable=False,
+)
+def random_shapes(state: State) -> None:
+    extents, _, causal = state["shape"].partition(":")
+    batch, heads, length, depth = map(int, extents.split("x"))
+    q, k, v = _prefill(state, (batch, heads, length, depth), bool(causal))
+    state.exec(lambda launch: nk.scaled_dot_product_attention(q, k, v, causal=bool(causal)))
 
 
 @benchmark(axes={"length": [131072]})

@@ -1,6 +1,7 @@
 """Dense products. A shape is M x N x K, or batch x M x N x K."""
 
 import math
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,8 @@ import numpy as np
 
 import numbakern as nk
 from numbakern.bench import State, Target, benchmark
-from numbakern.bench.first_call import first_call
+from numbakern.bench.first_call import time_first_call
+from numbakern.bench.inputs import log_uniform
 
 CUBE = "4096x4096x4096"
 GEMM_SET = (
@@ -95,6 +97,25 @@ def half(state: State) -> None:
     state.exec(lambda launch: nk.matmul(a, b))
 
 
+def _random_shape(seed: int) -> str:
+    """M from 16 and the others from 256, up to 16384. N and K are multiples of 8, which cuBLAS needs to be fast."""
+    draw = random.Random(seed)
+    m, n, k = (log_uniform(draw, least, 16384, step) for least, step in ((16, 1), (256, 8), (256, 8)))
+    return f"{m}x{n}x{k}"
+
+
+@benchmark(
+    axes={"shape": map(_random_shape, range(20))},
+    target=Target("bfloat16 GEMM, random shapes", floor=0.95, goal=1.05, worst=(0.75, 0.95)),
+    tunable=False,
+)
+def random_shapes(state: State) -> None:
+    a, b = _operands(state, "bfloat16")
+    _cublas(state, a, b)
+    _check_product(state, a, b, _TOLERANCES["bfloat16"])
+    state.exec(lambda launch: nk.matmul(a, b))
+
+
 @benchmark(axes={"shape": ["4096x14336x4096", "8192x1536x384"]})
 def linear(state: State) -> None:
     m, n, k = state.extents()
@@ -172,11 +193,4 @@ def from_numpy(state: State) -> None:
 
 @benchmark(axes={"cache": ["cold", "warm"]})
 def first_matmul(state: State) -> None:
-    warm = state["cache"] == "warm"
-    floor, goal = (0.3, 0.05) if warm else (6.0, 2.0)
-    state.target = Target(f"First call, {state['cache']} cache", floor=1, goal=floor / goal)
-    state.limit(f"{floor:g} s", floor)
-    x = nk.asarray(np.ones((1024, 1024), nk.bfloat16))
-    nk.matmul(x, x.T)  # fills the cache
-    setup = "x = nk.asarray(np.ones((1024, 1024), nk.bfloat16))"
-    state.report(lambda: first_call(setup, "nk.matmul(x, x.T)", warm=warm))
+    time_first_call(state, "x = nk.asarray(np.ones((1024, 1024), nk.bfloat16))", "nk.matmul(x, x.T)")

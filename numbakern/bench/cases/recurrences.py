@@ -8,6 +8,7 @@ import numpy as np
 
 import numbakern as nk
 from numbakern.bench import State, Target, benchmark
+from numbakern.bench.first_call import time_first_call
 from numbakern.bench.peers import to_torch
 
 MAMBA, DELTA, RWKV = "4x4096x32x128x64", "4x4096x32x128x128", "4x4096x32x64x64"
@@ -140,3 +141,9 @@ def step(state: State) -> None:
     twice = tuple(x if x.ndim == 1 else nk.concatenate([x, x], axis=1) for x in arguments)
     state.check(lambda result: (result[0], op(*twice)[:, 1:]), _TOLERANCES["bfloat16"])
     state.exec(lambda launch: op(*arguments, initial_state=before, return_state=True))
+
+
+@benchmark(axes={"cache": ["cold", "warm"]})
+def first_rwkv7(state: State) -> None:
+    """Its kernel is the slowest of the forward ones to compile."""
+    time_first_call(state, "x = nk.zeros((4, 256, 32, 64), nk.bfloat16)", "nk.rwkv7(x, x, x, x, x, x)")

@@ -124,9 +124,7 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         steps = ceil_div(ceil_div(problem.k, self.depth(problem, config)), config.splits)
         area = config.block_m * config.block_n
         multiplying = area / 32 * (1 + 16 / config.block_n)
-        line = (
-            2.0 if problem.k * problem.dtype.itemsize % DEPTH_BYTES == 0 else 3.2
-        )  # a step may span two
+        line = 2.0 if problem.k * problem.dtype.itemsize % DEPTH_BYTES == 0 else 3.2  # a step may span two
         loading = (min(config.block_m, problem.m) / config.cluster_n + config.block_n / config.cluster_m) * line
         heavy = problem.finish.activation is not None or problem.finish.residual is not None
         main, finishing = (
