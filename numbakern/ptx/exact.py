@@ -10,10 +10,14 @@ Binary = Callable[[float, float], float]
 add: Binary = instruction("add.rn.f32 $0, $1, $2;", "f f", "f", pure=True)
 add_towards_zero: Binary = instruction("add.rz.f32 $0, $1, $2;", "f f", "f", pure=True)
 multiply: Binary = instruction("mul.rn.f32 $0, $1, $2;", "f f", "f", pure=True)
+multiply_towards_zero: Binary = instruction("mul.rz.f32 $0, $1, $2;", "f f", "f", pure=True)
 divide: Binary = instruction("div.rn.f32 $0, $1, $2;", "f f", "f", pure=True)
 inverse: Callable[[float], float] = instruction("rcp.rn.f32 $0, $1;", "f", "f", pure=True)
 fma: Callable[[float, float, float], float] = instruction("fma.rn.f32 $0, $1, $2, $3;", "f f f", "f", pure=True)
-truncate: Callable[[float], int] = instruction("cvt.rzi.s32.f32 $0, $1;", "f", "i", pure=True)
+fma_saturated: Callable[[float, float, float], float] = instruction(
+    "fma.rn.sat.f32 $0, $1, $2, $3;", "f f f", "f", pure=True
+)
+"""Clamped to the range from 0 to 1."""
 copy_sign: Binary = instruction("copysign.f32 $0, $2, $1;", "f f", "f", pure=True)
 """`copy_sign(magnitude, sign)`."""
 negate: Callable[[float], float] = instruction("neg.f32 $0, $1;", "f", "f", pure=True)

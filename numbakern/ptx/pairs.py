@@ -10,3 +10,13 @@ from numbakern.ptx.mma import TYPES
 def fma(dtype: DType) -> Callable[[int, int, int], int]:
     """`fma(a, b, c)` is `a * b + c`, rounded once. bfloat16 needs sm_80."""
     return instruction(f"fma.rn.{TYPES[dtype]}x2 $0, $1, $2, $3;", "r r r", "r", pure=True)
+
+
+def extremum(name: str, dtype: DType) -> Callable[[int, int], int]:
+    """`"max"` or `"min"`, which is NaN if either is. It needs sm_80."""
+    return instruction(f"{name}.NaN.{TYPES[dtype]}x2 $0, $1, $2;", "r r", "r", pure=True)
+
+
+def larger_magnitude(dtype: DType) -> Callable[[int, int], int]:
+    """With either sign, and NaN if either is. It needs sm_86."""
+    return instruction(f"max.NaN.xorsign.abs.{TYPES[dtype]}x2 $0, $1, $2;", "r r", "r", pure=True)

@@ -25,7 +25,7 @@ from numbakern.ptx.arithmetic import maximum, minimum
 from numbakern.ptx.bits import load_word
 from numbakern.quantization.formats import E2M1
 from numbakern.quantization.small_floats import Float8, pack_e2m1
-from numbakern.quantization.source import Decoding, Dense, Source
+from numbakern.quantization.source import Decoding, Dense
 from numbakern.quantization.storage import Constant, Plane
 from numbakern.tiles.elements import Elements, fill
 
@@ -36,6 +36,8 @@ _INT8_BIAS = 128
 _LEAST_STEP, _BOOST = 2.0**-60, 2.0**90
 """A smaller step, with its values, is multiplied by the boost, so that no part of the division underflows."""
 _TINIEST = 2.0**-149
+"""The bits of a small multiple of it are that integer, with the sign apart."""
+_NEARLY_HALF, _OVER_HALF = 0.499, 0.5 + 2.0**-20
 _ones_if_positive = instruction("set.gt.u32.f32 $0, $1, 0f00000000;", "f", "r", pure=True)
 
 
@@ -75,31 +77,41 @@ class Runs(Static):
 
 
 @device
+def _masked(value: float, mask: int) -> float:
+    """With a choice in place of the mask, the assembler keeps two copies of the values, and spills."""
+    return reinterpret(u32(reinterpret(value, u32) & mask), f32)
+
+
+@device
 def _divide(values: Registers, count: int, step: float) -> None:
     """In place, and correctly rounded. A step of 0 or NaN gives zeros."""
-    if not step >= f32(_LEAST_STEP):
-        # With a choice in place of the mask, the assembler keeps two copies of the values, and spills.
+    small = not step >= f32(_LEAST_STEP)
+    boosted = exact.multiply(step, f32(_BOOST)) if step > f32(0) else f32(1)
+    divisor = boosted if small else step
+    reciprocal = exact.inverse(divisor)
+    if small:
         kept = _ones_if_positive(step)
         for i in unrolled(count):
-            values[i] = reinterpret(u32(reinterpret(exact.multiply(values[i], f32(_BOOST)), u32) & kept), f32)
-        step = exact.multiply(step, f32(_BOOST)) if step > f32(0) else f32(1)
-    reciprocal = exact.inverse(step)
+            values[i] = _masked(exact.multiply(values[i], f32(_BOOST)), kept)
     for i in unrolled(count):
-        values[i] = exact.divide_by_known(values[i], step, reciprocal)
+        values[i] = exact.divide_by_known(values[i], divisor, reciprocal)
 
 
 @device
 def _times_inverse(values: Registers, count: int, step: float) -> None:
     """In place, as GGUF does. A step whose inverse is not finite gives zeros."""
     reciprocal = exact.inverse(step)
-    usable = exact.magnitude(reciprocal) < f32(math.inf)
     for i in unrolled(count):
-        values[i] = exact.multiply(values[i], reciprocal) if usable else f32(0)
+        values[i] = exact.multiply(values[i], reciprocal)
+    if not exact.magnitude(reciprocal) < f32(math.inf):
+        kept = _ones_if_positive(f32(math.inf) - exact.magnitude(reciprocal))
+        for i in unrolled(count):
+            values[i] = _masked(values[i], kept)
 
 
 @dataclass(frozen=True)
 class Encoder(Static):
-    """The inverse of `decoder.Decoder`, for runs of 8, 16 or 32: `round` every value, then `store` each run."""
+    """The inverse of `decoder.Decoder`, for runs of 8, 16 or 32: `round` and `clamp` values, then `store` them."""
 
     decoding: Decoding
 
@@ -112,12 +124,26 @@ class Encoder(Static):
         return _SPECIAL.get(rule, _to_integer if self._integers else _to_quotient)
 
     @device
-    def store(self, values: Registers, to: Source, row: int, column: int) -> None:
+    def fits(self, above: float, below: float, step: float, offset: float) -> bool:
+        """Whether values from `-below` to `above` are sure to need no `clamp`."""
+        origin = f32(self.bias) + offset if self.format.has_zero_points else f32(self.bias)
+        room_above = f32(self.largest_code + _NEARLY_HALF) - origin
+        return (above < room_above * step) & (below < (origin + f32(_NEARLY_HALF - self.least_code)) * step)
+
+    @device
+    def clamp(self, values: Registers, count: int) -> None:
+        if self._overshoots:
+            for i in unrolled(count):
+                code = maximum(values[i], f32(_ZERO + self.least_code))
+                values[i] = minimum(code, f32(_ZERO + self.largest_code))
+
+    @device
+    def store(self, values: Registers, codes: int, columns: int, row: int, column: int) -> None:
         words = registers(self._plane.words, u32)
         for i in unrolled(self._plane.words):
             some = part(values, i * self._per_word)
             words[i] = self._pack_integers(some) if self._integers else self._pack_floats(some)
-        self._plane.put(words, to.codes, to.columns, row, column)
+        self._plane.put(words, codes, columns, row, column)
 
     @device
     def _pack_integers(self, values: Registers) -> int:
@@ -153,6 +179,10 @@ class Encoder(Static):
         return self.format.code in (INT8, UINT8)
 
     @property
+    def _overshoots(self) -> bool:
+        return self.round is _to_integer
+
+    @property
     def _pack_floats(self) -> Callable[[Registers], int]:
         return pack_e2m1 if self.format.code == E2M1 else _packer(Float8(self.format.code))
 
@@ -177,6 +207,12 @@ def _to_quotient(encoder: Encoder, values: Registers, count: int, step: float, o
 
 
 @device
+def _to_shifted(encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float) -> None:
+    """A power of two has an exact inverse."""
+    _times_inverse(values, count, step)
+
+
+@device
 def _to_saturated(
     encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float
 ) -> None:
@@ -192,9 +228,7 @@ def _to_integer(encoder: Encoder, values: Registers, count: int, step: float, of
     _divide(values, count, step)
     for i in unrolled(count):
         code = exact.add(values[i], f32(_ZERO + encoder.bias))  # the bias is even, so ties still go to even levels
-        if encoder.format.has_zero_points:
-            code = exact.add(code, offset)
-        values[i] = minimum(maximum(code, f32(_ZERO + encoder.least_code)), f32(_ZERO + encoder.largest_code))
+        values[i] = exact.add(code, offset) if encoder.format.has_zero_points else code
 
 
 @device
@@ -214,11 +248,12 @@ def _to_sign(encoder: Encoder, values: Registers, count: int, step: float, offse
 
 @device
 def _to_gguf_8(encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float) -> None:
-    """Halves round away from zero."""
+    """Halves round away from zero: the whole halves in a value are counted, and each is taken for a little more."""
     _times_inverse(values, count, step)
     for i in unrolled(count):
-        level = exact.truncate(exact.add_towards_zero(values[i], exact.copy_sign(f32(0.5), values[i])))
-        values[i] = reinterpret(u32(level + (_ZERO_BITS + _INT8_BIAS)), f32)
+        halves = exact.multiply_towards_zero(values[i], f32(2 * _TINIEST))
+        code = exact.fma(halves, f32(_OVER_HALF), f32(_INT8_BIAS * _TINIEST))
+        values[i] = reinterpret(u32(reinterpret(code, u32) + _ZERO_BITS), f32)
 
 
 @device
@@ -233,4 +268,10 @@ def _to_gguf_4(encoder: Encoder, values: Registers, count: int, step: float, off
         values[i] = minimum(code, f32(_ZERO + encoder.largest_code))
 
 
-_SPECIAL = {"fixed": _to_saturated, "gguf absmax": _to_gguf_8, "gguf extreme": _to_gguf_4, "gguf range": _to_gguf_4}
+_SPECIAL = {
+    "fixed": _to_saturated,
+    "gguf absmax": _to_gguf_8,
+    "gguf extreme": _to_gguf_4,
+    "gguf range": _to_gguf_4,
+    "power of two": _to_shifted,
+}

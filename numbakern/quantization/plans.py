@@ -89,6 +89,8 @@ class LocalVariant:
     decoding: Decoding
     dtype: DType
     whole: bool
+    flat: bool
+    """Whether each group fills its team and follows the last in memory. The kernel then takes a group for a row."""
 
 
 @dataclass(frozen=True)
@@ -143,20 +145,32 @@ class Local(Kernel[Problem, LocalConfig]):
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[LocalConfig]:
         lengths = (32,) if problem.scheme.format.rule == "gguf extreme" else (16, 32, 8)
-        for count in dict.fromkeys(map(problem.longest_run, lengths)):
-            slots = problem.slots(count)
-            runs = min(_HELD // count, next_power_of_two(slots))
-            team = next_power_of_two(ceil_div(slots, runs))
-            yield LocalConfig(count, runs, team, min(_HELD // (count * runs), 2))
+        paired = problem.dtype in HALVES and hardware.capability >= (8, 6) and problem.scheme.format.rule != "mean"
+        for held in (_HELD, 2 * _HELD) if paired else (_HELD,):
+            for count in dict.fromkeys(map(problem.longest_run, lengths)):
+                slots = problem.slots(count)
+                runs = min(held // count, next_power_of_two(slots))
+                team = next_power_of_two(ceil_div(slots, runs))
+                yield LocalConfig(count, runs, team, min(held // (count * runs), 4))
 
     def launch(self, program: Program, problem: Problem, config: LocalConfig, operands: Operands) -> None:
         scheme, (x, parts, threshold) = problem.scheme, operands
         total, runs_across = math.prod(scheme.groups), divisor(ceil_div(scheme.group[1], config.count))
         decoding = replace(decoding_for(scheme, config.count), row_alignment=1)
+        whole, size, source = (
+            problem.whole(config.count),
+            config.count * config.runs * config.team,
+            source_of(parts, scheme),
+        )
+        flat = (
+            whole and scheme.group == (1, size) and x.shape[1] % size == 0 and x.strides[0] == x.shape[1] * x.itemsize
+        )
+        if flat:
+            source = source._replace(rows=divisor(math.prod(scheme.groups[1:])))
         program.launch(
             _KERNELS + "local",
-            LocalVariant(config, decoding, x.dtype, problem.whole(config.count)),
-            ((x, x.strides[0]), source_of(parts, scheme), total, runs_across, threshold),
+            LocalVariant(config, decoding, x.dtype, whole, flat),
+            ((x, x.strides[0]), source, total, runs_across, threshold),
             grid=ceil_div(total, config.threads // config.team * config.repeats),
             block=config.threads,
             shared=SHARED_BYTES,

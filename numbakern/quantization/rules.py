@@ -5,33 +5,36 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from numbakern.base.dtypes import FLOAT16, FLOAT32, FLOAT64, FP8_E4M3
+from numbakern.base.dtypes import FLOAT16, FLOAT32, FLOAT64, FP8_E4M3, HALVES
 from numbakern.compiler.language import (
     Registers,
     Static,
+    architecture,
     device,
     f32,
     f64,
+    part,
     registers,
     reinterpret,
     shared_memory,
     u32,
     unrolled,
 )
-from numbakern.ptx import exact
+from numbakern.ptx import exact, pairs
 from numbakern.ptx.arithmetic import minimum
 from numbakern.ptx.convert import pack_float16
 from numbakern.quantization.formats import E2M1_EXPONENT, FP8_NAN, LARGEST_E4M3, LEAST_ABSMAX, Format
 from numbakern.quantization.small_floats import UNITS, Float8
 from numbakern.quantization.source import Source
 from numbakern.quantization.storage import Constant, Number, divided
-from numbakern.tiles.elements import fill
+from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.reductions import Reduction, add
 
 _NAN, _INFINITY = f32(math.nan), f32(math.inf)
 _FLOAT16_NAN, _E8M0_NAN = 0x7E00, 0xFF
 _E4M3, _E4M3_NUMBER, _FLOAT32_NUMBER = Float8(FP8_E4M3), Number(FP8_E4M3), Number(FLOAT32)
 _SECOND_SCRATCH = 128
+_SINGLES = Elements(FLOAT32)
 
 Fit = tuple[int, int, float, float]
 """The bits of a group's scale and of its zero, then the step and the offset that `encoder.Encoder` takes."""
@@ -58,6 +61,8 @@ class Rule(Static):
 
     described: Format
     team: int
+    elements: Elements = _SINGLES
+    """The runs that `include` is given."""
 
     @property
     def kind(self) -> Any:
@@ -68,7 +73,41 @@ class Rule(Static):
         fill(summary, 2, self._start)
 
     @device
-    def include(self, summary: Registers, values: Registers, count: int) -> None:
+    def include(self, summary: Registers, words: Registers, runs: int) -> None:
+        """Add `runs` of `elements`, as they were fetched."""
+        values = registers(self.elements.count, f32)
+        if self._in_pairs and architecture() >= 86:
+            self._include_pairs(summary, words, runs * self.elements.words)
+        else:
+            for run in unrolled(runs):
+                self.elements.unpack(values, part(words, run * self.elements.words))
+                self._include_values(summary, values, self.elements.count)
+        if self._signed:
+            self.elements.unpack(values, words)
+            largest = summary[0]
+            for i in unrolled(self.elements.count):
+                value = values[self.elements.count - 1 - i]
+                summary[0] = value if exact.magnitude(value) == largest else summary[0]
+
+    @device
+    def _include_pairs(self, summary: Registers, words: Registers, count: int) -> None:
+        """Half types are compared two at a time."""
+        extremes, values = registers(2, u32), registers(4, f32)
+        extremes[0] = extremes[1] = words[0]
+        for i in unrolled(count - 1):
+            extremes[0] = self._larger_pair(extremes[0], words[i + 1])
+            if self._two_sided:
+                extremes[1] = self._smaller_pair(extremes[1], words[i + 1])
+        self._two_pairs.unpack(values, extremes)
+        if self._two_sided:
+            for i in unrolled(2):
+                summary[0] = exact.maximum_or_nan(summary[0], values[i])
+                summary[1] = exact.maximum_or_nan(summary[1], exact.negate(values[2 + i]))
+        else:
+            self._include_values(summary, values, 2)
+
+    @device
+    def _include_values(self, summary: Registers, values: Registers, count: int) -> None:
         for i in unrolled(count):
             if self._sums:
                 summary[0] += f64(exact.magnitude(values[i]))
@@ -77,11 +116,6 @@ class Rule(Static):
                 summary[1] = exact.maximum_or_nan(summary[1], exact.negate(values[i]))
             else:
                 summary[0] = exact.maximum_or_nan(summary[0], exact.magnitude(values[i]))
-        if self._signed:
-            largest = summary[0]
-            for i in unrolled(count):
-                value = values[count - 1 - i]
-                summary[0] = value if exact.magnitude(value) == largest else summary[0]
 
     @device
     def merge(self, summary: Registers, other: Registers) -> None:
@@ -93,6 +127,11 @@ class Rule(Static):
         """Merge the team's summaries. A team of several warps may do so once, in `plans.SHARED_BYTES`."""
         for i in unrolled(1 + self._two_sided):
             summary[i] = self._reduction.in_block(summary[i], shared_memory() + i * _SECOND_SCRATCH)
+
+    @device
+    def reach(self, summary: Registers) -> tuple[float, float]:
+        """How far above and below zero a group's values go, if its summary is of their extremes."""
+        return f32(summary[0]), f32(summary[1 if self._two_sided else 0])
 
     @device
     def fetch_global_scale(self, to: Source, row: int) -> float:
@@ -145,6 +184,23 @@ class Rule(Static):
     @property
     def _two_sided(self) -> bool:
         return self.described.has_zeros
+
+    @property
+    def _in_pairs(self) -> bool:
+        return self.elements.dtype in HALVES and self.elements.count > 1 and not self._sums
+
+    @property
+    def _two_pairs(self) -> Elements:
+        return Elements(self.elements.dtype, 4)
+
+    @property
+    def _larger_pair(self) -> Callable[[int, int], int]:
+        dtype = self.elements.dtype
+        return pairs.extremum("max", dtype) if self._two_sided else pairs.larger_magnitude(dtype)
+
+    @property
+    def _smaller_pair(self) -> Callable[[int, int], int]:
+        return pairs.extremum("min", self.elements.dtype)
 
     @property
     def _signed(self) -> bool:

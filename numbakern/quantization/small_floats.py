@@ -84,13 +84,17 @@ def unpack_e2m1(values: Registers, word: int) -> None:
 
 @device
 def pack_e2m1(values: Registers) -> int:
-    """The nearest codes of eight finite values. A magnitude's code is the least of four straight lines, rounded."""
+    """The nearest codes of eight finite values.
+
+    Magnitudes from 0 to 2 take four codes, those to 4 two more, and those to 6 the last. The share of each stretch
+    is exact, and only one is a fraction, so the sum is rounded once. Comparisons would run at half the rate.
+    """
     word, excess = u32(0), u32(0)
     for i in unrolled(8):
-        value = values[7 - i]
-        size = exact.magnitude(value)
-        below_4 = minimum(exact.fma(size, f32(2), f32(UNITS)), exact.add(size, f32(UNITS + 2)))
-        code = minimum(below_4, minimum(exact.fma(size, f32(0.5), f32(UNITS + 4)), f32(UNITS + 7)))
+        value, code = values[7 - i], f32(UNITS)
+        for stretch in unrolled(3):
+            share = exact.fma_saturated(exact.magnitude(value), f32(0.5), f32(-stretch))
+            code = exact.fma(share, f32(4 >> stretch), code)
         word = u32(shift_in(word, reinterpret(value, u32), 1) * 8 + reinterpret(code, u32))
         excess = u32(excess * 16 + UNITS_BITS)
     return u32(word - excess)

@@ -14,6 +14,7 @@ from tests.quantization.samples import WRITTEN, assert_same_bits, assert_same_va
 from tests.support.checks import guarded
 
 exhaustive = pytest.mark.exhaustive
+PAIRED = [("int4", nk.bfloat16), ("q8_0", np.float16), ("nvfp4", nk.bfloat16)]
 
 
 def check_quantize(x, format, **settings):
@@ -39,6 +40,22 @@ def test_every_format_in_one_pass(backend, rng, format):
     with nk.options(kernel="local"):
         check_quantize(x, format, **settings)
         check_quantize(np.abs(x[1:]).round(2), format, **settings)
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    [
+        pytest.param(format, dtype, marks=() if (format, dtype) in PAIRED else exhaustive)
+        for format in WRITTEN
+        for dtype in (nk.bfloat16, np.float16)
+    ],
+)
+def test_half_types_are_compared_in_pairs(backend, rng, format, dtype):
+    x = awkward(rng, (3, 15, 576), dtype)
+    x[1] = rng.integers(-254, 255, x.shape[1:]) / 2  # ties, at a step of 1 in the 8-bit formats
+    x[1, :, ::32] = 127
+    x[2] *= dtype(2.0**-20)  # float16 scales are then coarse, so codes need the clamp
+    check_quantize(x, format, **({"group_size": 64} if FORMATS[format].group_size in ("row", "tensor") else {}))
 
 
 @pytest.mark.parametrize(

@@ -32,8 +32,9 @@ def build(variant: SweepVariant) -> Any:
             for piece in unrolled(decoder.pieces):
                 step, offset = decoder.affine(own, piece)[0], decoder.zero_point(own, piece)
                 encoder.round(encoder, part(values, piece * decoder.piece), decoder.piece, step, offset, threshold)
+            encoder.clamp(values, decoder.count)
             row, column = sweep.locate(start, run, runs_across)
             if row < rows:
-                encoder.store(values, to, row, column)
+                encoder.store(values, to.codes, to.columns, row, column)
 
     return quantize_encode

@@ -4,7 +4,7 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.compiler.language import f32, i32, i64, part, registers, u32, unrolled
+from numbakern.compiler.language import i32, i64, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Address
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide, divide_wide
@@ -17,7 +17,8 @@ from numbakern.quantization.storage import Groups, divided
 
 def build(variant: MeasureVariant) -> Any:
     count, team = variant.count, variant.team
-    reader, groups, rule = Runs(variant.dtype, count, variant.whole), Groups(True), Rule(variant.format, team)
+    reader, groups = Runs(variant.dtype, count, variant.whole), Groups(True)
+    rule = Rule(variant.format, team, reader.elements)
     put = memory.store("global", SUMMARY_BYTES)
 
     @cuda.jit(launch_bounds=(THREADS, 1))
@@ -30,8 +31,7 @@ def build(variant: MeasureVariant) -> Any:
         group, split = divided(min(task, i32(total - 1)), splits)
         row, column, height, width = groups.bounds(to, group)
         first_down, first_along = divide_wide(i64(split) * steps * (MEASURED_RUNS * team), runs_across.value)
-        words, values = registers(MEASURED_RUNS * reader.words, u32), registers(count, f32)
-        summary = registers(2, rule.kind)
+        words, summary = registers(MEASURED_RUNS * reader.words, u32), registers(2, rule.kind)
         rule.clear(summary)
 
         for step in range(steps):
@@ -40,9 +40,7 @@ def build(variant: MeasureVariant) -> Any:
                 down = i32(first_down + further)
                 left = i32(width - along * count) if down < height else i32(0)
                 reader.fetch(part(words, run * reader.words), x, i32(row + down), i32(column + along * count), left)
-            for run in unrolled(MEASURED_RUNS):
-                reader.elements.unpack(values, part(words, run * reader.words))
-                rule.include(summary, values, count)
+            rule.include(summary, words, MEASURED_RUNS)
 
         rule.share(summary)
         if member == 0 and task < total:
