@@ -45,6 +45,9 @@ READ_ONCE = ".L1::no_allocate"
 
 prefetch_to_l2: Callable[[int], None] = instruction("prefetch.global.L2 [$0];", "l")
 
+prefetch_span: Callable[[int, int], None] = instruction("cp.async.bulk.prefetch.L2.global [$0], $1;", "l r")
+"""`prefetch_span(address, nbytes)`, by one thread. Both are multiples of 16. It needs sm_90."""
+
 _copy_async = instruction("cp.async.cg.shared.global [$0], [$1], 16, $2;", "r l r")
 _commit = instruction("cp.async.commit_group;")
 _load_16, _store_16 = load("global", 16), store("shared", 16)

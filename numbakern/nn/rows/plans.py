@@ -95,6 +95,8 @@ class RowConfig:
     """That each thread holds."""
     pieces: int = 1
     """Of a row, each in a block of its own."""
+    ahead: int = 0
+    """Rows between the one that a team reads and the one that it asks the L2 cache for, if it asks."""
 
     def teams(self, problem: Problem) -> TeamShape:
         least = 1 if self.pieces == 1 else LANES // problem.abreast + 1  # a piece's team must be a whole block
@@ -108,6 +110,7 @@ class Variant:
     features: Features
     runs: int
     technique: str
+    prefetches: bool
 
 
 @dataclass(frozen=True)
@@ -127,12 +130,13 @@ class _RowKernel(Kernel[Problem, RowConfig]):
         length = min(ceil_div(problem.runs, config.pieces) * features.run, problem.width)
         pieces = ceil_div(problem.width, length)
         extent = (problem.rows, problem.width, pieces, length)
+        arguments = (*lines, total, weight, bias, x.shape[:-1], extent, teams.argument, floor)
 
         def run(summaries: View | None, merged: View | None) -> None:
             program.launch(
                 "numbakern.nn.rows.resident",
-                Variant(features, config.runs, self.name),
-                (*lines, total, weight, bias, x.shape[:-1], extent, teams.argument, floor, summaries, merged),
+                Variant(features, config.runs, self.name, config.ahead > 0),
+                (*arguments, summaries, merged, config.ahead),
                 grid=ceil_div(problem.rows, teams.per_block) * pieces,
                 block=teams.threads,
                 shared=teams.shared_bytes,
@@ -183,6 +187,14 @@ class Registers(_RowKernel):
         for runs in dict.fromkeys((first, 2 * most, most, most // 2, few)):
             if RowConfig(runs).teams(problem).threads <= problem.features.most_threads(runs):
                 yield RowConfig(runs)
+                if runs >= most and problem.width >= 1024:
+                    yield from (RowConfig(runs, 1, ahead) for ahead in _distances(problem, hardware))
+
+
+def _distances(problem: Problem, hardware: Hardware) -> list[int]:
+    if hardware.capability < (9, 0) or problem.features.run == 1:
+        return []
+    return [ceil_div(nbytes, problem.runs * VECTOR_BYTES) for nbytes in (2 << 20, 6 << 20)]
 
 
 def _pieces_for(problem: Problem, threads: int) -> int:
@@ -204,7 +216,7 @@ class Cluster(_RowKernel):
         most = problem.features.most_threads(problem.most_runs)
         counts = (next_power_of_two(_pieces_for(problem, threads)) for threads in (_PIECE_THREADS, most // 2, most))
         for pieces in dict.fromkeys(min(count, _MOST_CLUSTERED) for count in counts):
-            yield RowConfig(problem.most_runs, pieces)
+            yield from (RowConfig(problem.most_runs, pieces, ahead) for ahead in (0, *_distances(problem, hardware)))
 
 
 class TwoPasses(_RowKernel):

@@ -6,8 +6,9 @@ import numpy as np
 from numba import cuda
 
 from numbakern.base import dtypes
+from numbakern.call.view import VECTOR_BYTES
 from numbakern.compiler.language import Registers, device, i32, part, registers, u32, unrolled
-from numbakern.compiler.parameters import F32, F64, I64, Address
+from numbakern.compiler.parameters import F32, F64, I32, I64, Address
 from numbakern.nn.rows.plans import Cluster, TwoPasses, Variant
 from numbakern.nn.rows.statistics import Extent, piece_length, statistic_for
 from numbakern.ptx import memory
@@ -34,6 +35,7 @@ def build(variant: Variant) -> Any:
     features, runs, run = variant.features, variant.runs, variant.features.run
     clustered, twice = variant.technique == Cluster.name, variant.technique == TwoPasses.name
     in_pieces, return_sum, vectorized = clustered or twice, features.return_sum, run > 1
+    prefetches = variant.prefetches
     extras = features.residual, features.weight, features.bias
     has_residual, has_weight, has_bias = (dtype is not None for dtype in extras)
     # Single elements share their sectors with other loads, so only whole vectors bypass the L1 cache.
@@ -55,6 +57,14 @@ def build(variant: Variant) -> Any:
     @device
     def locate(lines: Lines, row: int, shape: tuple[int, ...], first: int) -> int:
         return lines.address + offset_of(row, shape, lines.strides) + first * lines.step
+
+    @device
+    def prefetch(lines: Lines, row: int, shape: tuple[int, ...], first: int, nbytes: int) -> None:
+        """Ask the L2 cache for the whole vectors of a piece that a later block will read."""
+        start = locate(lines, row, shape, first)
+        skipped = -start & VECTOR_BYTES - 1
+        if nbytes - skipped >= VECTOR_BYTES:
+            memory.prefetch_span(start + skipped, nbytes - skipped & -VECTOR_BYTES)
 
     @device
     def fetch(elements: Elements, words: Registers, start: int, step: int, share: Share, live: Registers) -> None:
@@ -136,6 +146,7 @@ def build(variant: Variant) -> Any:
         floor: Real,
         summaries: Address,
         merged: Address,
+        ahead: I32,
     ) -> None:
         # Find this thread's row and piece. A team beyond the last row repeats that row, but writes nothing.
         team, member = place(teams)
@@ -153,6 +164,10 @@ def build(variant: Variant) -> Any:
         live[runs] = share.edge < length
 
         # Read it, and add the residual.
+        if prefetches and member == 0 and wanted + ahead < extent.rows:
+            prefetch(x, wanted + ahead, shape, first, length * xs.size)
+            if has_residual:
+                prefetch(residual, wanted + ahead, shape, first, length * residuals.size)
         values = registers(held, real)
         read(values, source, x.step, locate(residual, row, shape, first), residual.step, share, live)
         if return_sum and wanted < extent.rows and not (twice and merged == 0):

@@ -37,9 +37,11 @@ def build(variant: Variant) -> Any:
     identity_type = Elements(first_field.dtype).value
     layout = (items.item_words, config.accesses, scan.vector, along * steps if rows else 1, rows, variant.flipped)
     components = list(enumerate(scan.components))
-    load = all_of([Transfer(each.source, fields[i], i, *layout) for i, each in components], storing=False)
+    loaded = [Transfer(each.source, fields[i], i, *layout) for i, each in components]
     stored = [Transfer(each.result, fields[i], i, *layout) for i, each in components if each.result is not None]
-    store = all_of(stored, storing=True)
+    load, store = all_of(loaded, Transfer.load), all_of(stored, Transfer.store)
+    prefetches = config.ahead > 0
+    prefetch = all_of(loaded, Transfer.prefetch_warp if config.bulk else Transfer.prefetch)
     axes = ("q",) * variant.rank
 
     class Place(NamedTuple):
@@ -120,6 +122,7 @@ def build(variant: Variant) -> Any:
         final: Address,
         records: Address,
         levels: I32,
+        ahead: I64,
     ) -> None:
         # Which lines, and which steps of each tile
         tile, line_block = divide(cuda.blockIdx.x, line_blocks) if looks_back else (i32(0), i32(cuda.blockIdx.x))
@@ -147,6 +150,9 @@ def build(variant: Variant) -> Any:
             step = (tile * warps_along + warp_position) * warp_steps + position * steps
             steps_left = i32(max(min(length - step, warp_steps + 1), 0) if columns_left else 0)
             cursor = Cursor(shape, outer, column, step, columns_left, steps_left)
+            if prefetches:
+                left = i32(max(min(length - step - ahead, warp_steps + 1), 0) if columns_left else 0)
+                prefetch(values, sources, Cursor(shape, outer, column, step + ahead, columns_left, left))
             load(values, sources, cursor)
 
             scan_warp(before_run, total, values, position)

@@ -109,6 +109,10 @@ class ScanConfig:
     look_back: bool = False
     resident: int = 1
     """Blocks that a multiprocessor must have the registers for."""
+    ahead: int = 0
+    """Tiles between the one that a block loads and the one that it asks the L2 cache for, if it asks."""
+    bulk: bool = False
+    """Whether a warp asks for its whole share at once."""
 
     @property
     def lanes_across(self) -> int:
@@ -158,9 +162,17 @@ class OnePass(Kernel[Problem, ScanConfig]):
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[ScanConfig]:
         chosen = self.choose(problem, hardware)
-        for accesses in sorted({chosen.accesses, ceil_div(chosen.accesses, 2)}):
-            for look_back in (False, True) if chosen.warps_along == WARPS else (False,):
-                yield replace(chosen, accesses=accesses, look_back=look_back)
+        yield chosen
+        if chosen.warps_along < WARPS:
+            return
+        can = problem.rows and not problem.reverse and hardware.capability >= (9, 0) and problem.scan.vector >= 4
+        for bulk in (False, True) if can else (False,):
+            if not chosen.look_back:
+                yield replace(chosen, ahead=1, bulk=bulk)
+                continue
+            for blocks in (64, 160, 400):
+                yield replace(chosen, ahead=ceil_div(blocks, chosen.line_blocks(problem)), bulk=bulk)
+            yield replace(chosen, ahead=ceil_div(160, chosen.line_blocks(problem)), bulk=bulk, resident=4)
 
     def launch(self, program: Program, problem: Problem, config: ScanConfig, operands: Operands) -> None:
         scan, shape = problem.scan, operands.sources[0].shape
@@ -174,10 +186,11 @@ class OnePass(Kernel[Problem, ScanConfig]):
         sources, results = ([_place(view, problem, len(shape)) for view in views] for views in operands[:2])
         lines = (shape[:-2], problem.outer, problem.width, problem.length, tiles, line_blocks)
         ends = (as_scalar(operands.identity), operands.initial, operands.final)
+        compiled = replace(config, ahead=min(config.ahead, 1))
         program.launch(
             "numbakern.scans.prefix.one_pass",
-            Variant(scan, config, problem.rows, problem.rows and problem.reverse, len(shape) - 2),
-            (tuple(sources), tuple(results), *lines, *ends, records, levels),
+            Variant(scan, compiled, problem.rows, problem.rows and problem.reverse, len(shape) - 2),
+            (tuple(sources), tuple(results), *lines, *ends, records, levels, config.ahead * config.tile(problem)),
             grid=line_blocks * (tiles if config.look_back else 1),
             block=THREADS,
             shared=4 * words * (WARPS + max(WARPS, levels)) * (config.warps_along > 1),

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, Static, device, i32, part, registers, u32, unrolled
+from numbakern.ptx.memory import prefetch_span, prefetch_to_l2
+from numbakern.ptx.warp import lane
 from numbakern.scans.prefix.items import Field
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.order import offset_of
@@ -82,6 +84,21 @@ class Transfer(Static):
                 address += self.gap * place.along
 
     @device
+    def prefetch(self, items: Registers, places: Any, cursor: Cursor) -> None:
+        """Ask the L2 cache for a share that is to be loaded later."""
+        place = places[self.index]
+        if self._whole(place, cursor):
+            address = self._start(place, cursor)
+            for access in unrolled(self.accesses):
+                prefetch_to_l2(self._vector_at(address, place, access))
+
+    @device
+    def prefetch_warp(self, items: Registers, places: Any, cursor: Cursor) -> None:
+        place = places[self.index]
+        if place.whole != 0 and lane() == 0 and cursor.steps_left >= self.accesses * self.gap:
+            prefetch_span(self._start(place, cursor), self.accesses * self.gap * self._run.size)
+
+    @device
     def _start(self, place: Any, cursor: Cursor) -> int:
         line = place.address + offset_of(cursor.outer, cursor.shape, place.strides) + cursor.column * place.across
         return line + cursor.step * place.along
@@ -119,17 +136,14 @@ class Transfer(Static):
         return Elements(self.dtype, self.vector)
 
 
-def all_of(transfers: list[Transfer], *, storing: bool) -> Move:
-    """`move(items, places, cursor)` for every array in turn."""
+def all_of(transfers: list[Transfer], method: Callable[..., None]) -> Move:
+    """`move(items, places, cursor)`, which calls a method of each transfer in turn."""
     last = transfers[-1]
-    earlier = all_of(transfers[:-1], storing=storing) if transfers[1:] else device(lambda items, places, cursor: None)
+    earlier = all_of(transfers[:-1], method) if transfers[1:] else device(lambda items, places, cursor: None)
 
     @device
     def move(items: Registers, places: Any, cursor: Cursor) -> None:
         earlier(items, places, cursor)
-        if storing:
-            last.store(items, places, cursor)
-        else:
-            last.load(items, places, cursor)
+        method(last, items, places, cursor)
 
     return move
