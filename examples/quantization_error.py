@@ -2,7 +2,7 @@
 
     python examples/quantization_error.py [weights.safetensors]
 
-With no argument it downloads SmolLM2-135M-Instruct (270 MB), which needs `pip install numbakern[examples]`.
+With no argument it downloads SmolLM2-135M-Instruct (270 MB), which needs the `examples` extra.
 """
 
 import argparse

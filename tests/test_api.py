@@ -1,0 +1,62 @@
+"""docs/api.md pins the public names and their signatures. What it lists is released: add to it, and change nothing."""
+
+import inspect
+import re
+
+import numpy as np
+
+import numbakern as nk
+from tests.support.processes import ROOT
+
+WITH_MEMBERS = (nk.Array, nk.QuantizedArray, nk.bench.Measurement, nk.bench.State, nk.bench.Timer, nk.bench.Launch)
+CONSTRUCTED = (nk.QuantizedArray, nk.bench.Target)
+
+
+def spelled(function, *, bound=False):
+    parameters = list(inspect.signature(function).parameters.values())[bound:]
+    text = str(inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters]))
+    return re.sub(r"<class 'numpy\.(\w+)'>", r"np.\1", text).replace("'", '"')
+
+
+def members(kind):
+    names = sorted(name for name in {*dir(kind), *getattr(kind, "__dataclass_fields__", ())} if name[0] != "_")
+    methods = {name: member for name in names if callable(member := getattr(kind, name, None))}
+    if attributes := [name for name in names if name not in methods]:
+        yield " has " + ", ".join(attributes)
+    yield from (f".{name}{spelled(method, bound=inspect.isfunction(method))}" for name, method in methods.items())
+
+
+def described(module, prefix=""):
+    for name in module.__all__:
+        value = getattr(module, name)
+        if inspect.isfunction(value) or any(value is kind for kind in CONSTRUCTED):
+            yield prefix + name + spelled(value)
+        elif isinstance(value, type) and issubclass(value, Exception):
+            yield f"{prefix}{name}: {value.__base__.__name__}"
+        elif not any(value is kind for kind in WITH_MEMBERS):
+            yield prefix + name
+        if any(value is kind for kind in WITH_MEMBERS):
+            yield from (prefix + name + member for member in members(value))
+
+
+def documented():
+    """A line that starts with a space continues the one before."""
+    blocks = re.findall(r"```text\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
+    return re.sub(r"\n +", " ", "".join(blocks)).splitlines()
+
+
+def test_the_page_has_every_public_name_and_signature():
+    assert sorted(documented()) == sorted([*described(nk), *described(nk.bench, "bench.")])
+
+
+def test_nothing_else_is_public():
+    assert {name for name, value in vars(nk).items() if name[0] != "_" and not inspect.ismodule(value)} <= {*nk.__all__}
+
+
+def test_the_names_in_results_that_are_tuples():
+    x, gate = np.ones((1, 1, 1, 2)), np.ones((1, 1, 1))
+    with nk.options(backend="numpy"):
+        assert nk.topk(x, 1)._fields == ("values", "indices")
+        assert nk.rwkv8(x, x, x[0, 0], return_state=True)[1]._fields == ("rho", "n")
+        state = nk.mamba3_scan(x, gate, -gate, x, x, gate, x[..., :1], return_state=True)[1]
+        assert state._fields == ("phase", "matrix", "last_k", "last_x")
