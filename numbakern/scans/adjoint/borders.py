@@ -7,8 +7,8 @@ from numba import cuda
 from numbakern.compiler.language import device, i32, registers, shared_memory, u32
 from numbakern.ptx.arithmetic import divide_wide
 from numbakern.ptx.warp import LANES, lane, warp
+from numbakern.scans.adjoint.frame import THREADS, Variant
 from numbakern.scans.adjoint.parameters import Ends
-from numbakern.scans.adjoint.plans.frame import THREADS, Variant
 from numbakern.scans.recurrent.access import Place, Run, at, at_token, locate
 from numbakern.scans.recurrent.parameters import Sizes, Tensor, Tokens
 from numbakern.scans.recurrent.recurrence import GATE_WORDS, Recurrence

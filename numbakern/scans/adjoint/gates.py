@@ -10,7 +10,7 @@ from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, device, i32, i64, registers, unrolled
 from numbakern.compiler.parameters import I32
 from numbakern.ptx.arithmetic import divide_wide
-from numbakern.scans.adjoint.plans.frame import GATED_RUN, THREADS, Variant
+from numbakern.scans.adjoint.frame import GATED_RUN, THREADS, Variant
 from numbakern.scans.adjoint.problem import SUMS
 from numbakern.scans.recurrent.access import Run, at
 from numbakern.scans.recurrent.parameters import Tensor, Tokens

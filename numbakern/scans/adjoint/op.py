@@ -10,13 +10,14 @@ from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans.adjoint import reference
-from numbakern.scans.adjoint.plans.recurrent import Recurrent
+from numbakern.scans.adjoint.chunked.plans import Chunked
 from numbakern.scans.adjoint.problem import Operands, Problem
+from numbakern.scans.adjoint.recurrent.plans import Recurrent
 from numbakern.scans.adjoint.shapes import inputs_on_four_axes, repeats, split_operands, state_on_four_axes
 from numbakern.scans.recurrent.problem import Form, Inputs, Rule, State
 from numbakern.scans.sequences import count_sequences
 
-KERNELS = (Recurrent(),)
+KERNELS = (Chunked(), Recurrent())
 _VECTORS = ("q", "k", "v", "z", "a", "b", "angles")
 
 

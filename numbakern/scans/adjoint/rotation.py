@@ -14,8 +14,8 @@ from numbakern.compiler.language import Registers, Static, device, i32, part, re
 from numbakern.compiler.parameters import I32
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane
+from numbakern.scans.adjoint.frame import Variant
 from numbakern.scans.adjoint.parameters import Ends
-from numbakern.scans.adjoint.plans.frame import Variant
 from numbakern.scans.adjoint.spans import first_slot, locate_span
 from numbakern.scans.recurrent.access import Place, Run, at, at_token, locate
 from numbakern.scans.recurrent.parameters import Sizes, Tensor, Tokens

@@ -47,7 +47,7 @@ class Layout:
         """The offset of each part, and of the `"end"`."""
         form = self.form
         keys, values = (CHUNK * padded_pitch(columns, 2) for columns in (self.keys, self.rows))
-        return _offsets(
+        return offsets(
             q=keys * form.outputs,
             k=keys,
             a=keys * form.rwkv,
@@ -66,7 +66,7 @@ class Layout:
 
     @cached_property
     def workspace(self) -> dict[str, int]:
-        return _offsets(
+        return offsets(
             solver=CHUNK * SOLVER_PITCH * self.form.corrects,
             sums=(CHUNK + 1) * self.sums_pitch * self.form.keyed_decay,
             turned=4 * self.pairs,
@@ -77,5 +77,5 @@ class Layout:
         return self.chunks * (self.stages * self.slot["end"] + self.workspace["end"])
 
 
-def _offsets(**sizes: int) -> dict[str, int]:
+def offsets(**sizes: int) -> dict[str, int]:
     return dict(zip((*sizes, "end"), accumulate(sizes.values(), initial=0), strict=True))

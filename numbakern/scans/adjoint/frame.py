@@ -41,8 +41,18 @@ class Frame(NamedTuple):
     problem: Problem
     where: Packing
     span: int
-    slots: int
     scale: float
+
+    @property
+    def slots(self) -> int:
+        return self.count_slots(self.span)
+
+    def count_slots(self, span: int) -> int:
+        """Of checkpoints that are `span` tokens apart. `spans` says where each lies."""
+        where = self.where
+        if isinstance(where.boundaries, View):
+            return where.length // span + where.sequences
+        return where.sequences * ceil_div(where.length, span)
 
     def sizes(self, inputs: Inputs, slices: int) -> Sizes:
         problem = self.problem
@@ -74,10 +84,7 @@ class AdjointKernel(Kernel[Problem, Config]):
 
     def launch(self, program: Program, problem: Problem, config: Any, operands: Operands) -> None:
         (batch, length, heads, _), form, span = operands.dy.shape, problem.form, config.span
-        slots = batch * ceil_div(length, span) if operands.cu_seqlens is None else length // span + problem.sequences
-        frame = Frame(
-            program, problem, packing(program, batch, length, operands.cu_seqlens), span, slots, operands.scale
-        )
+        frame = Frame(program, problem, packing(program, batch, length, operands.cu_seqlens), span, operands.scale)
         sums = program.scratch((batch, length, heads, SUMS * self.count_parts(problem, config)), form.accumulator)
 
         dy = _undo_gate(frame, operands, self.operand_dtype(form)) if form.gated else operands.dy

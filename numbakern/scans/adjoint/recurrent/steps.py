@@ -10,9 +10,9 @@ from numbakern.compiler.language import Registers, Static, device, i32, part, re
 from numbakern.compiler.parameters import F32, F64, I32
 from numbakern.ptx.arithmetic import divide
 from numbakern.scans.adjoint.parameters import Work
-from numbakern.scans.adjoint.plans.recurrent import Steps
 from numbakern.scans.adjoint.problem import SUMS
-from numbakern.scans.adjoint.shares import Share, Vector
+from numbakern.scans.adjoint.recurrent.plans import Steps
+from numbakern.scans.adjoint.recurrent.shares import Share, Vector
 from numbakern.scans.adjoint.spans import first_slot
 from numbakern.scans.recurrent.access import Place, Run, at, at_token, locate
 from numbakern.scans.recurrent.parameters import Sizes, Tokens

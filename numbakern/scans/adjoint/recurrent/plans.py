@@ -6,7 +6,7 @@ from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, round_up
 from numbakern.call import copies
-from numbakern.scans.adjoint.plans.frame import AdjointKernel, Frame
+from numbakern.scans.adjoint.frame import AdjointKernel, Frame
 from numbakern.scans.adjoint.problem import Core, Problem
 from numbakern.scans.recurrent.parameters import as_tensors
 from numbakern.scans.recurrent.plans import REDUCTION_BYTES, RUN, THREADS, share_keys
@@ -73,7 +73,7 @@ class Recurrent(AdjointKernel[RecurrentConfig]):
             slices = max(ceil_div(count, threads // lanes * held), 1)
             work = as_tensors(written, dwritten, *states, core.sums, core.twists)
             frame.launch(
-                f"steps:build_{name}",
+                f"recurrent.steps:build_{name}",
                 Steps(form, core.dy.dtype, lanes, runs, held, vectors),
                 *(*tensors, work, frame.where, frame.sizes(core.inputs, slices), frame.span, frame.scale),
                 grid=problem.sequences * problem.heads * slices,

@@ -1,0 +1,201 @@
+"""The pass by keys through one chunk, where the decay is one number for each token.
+
+A token's product with itself is kept out of the rounded matrices. It cancels in the decay's gradient, and would
+leave its rounding error there.
+"""
+
+from numbakern.base import dtypes
+from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
+from numbakern.ptx.arithmetic import exp2
+from numbakern.ptx.lanes import from_lane
+from numbakern.ptx.warp import LANES, lane, shuffle_xor
+from numbakern.scans.adjoint.chunked.tiles import Span, Spot
+from numbakern.scans.adjoint.problem import SUMS
+from numbakern.scans.chunked.head_decay import clamped_log2
+from numbakern.scans.chunked.layout import CHUNK
+from numbakern.scans.chunked.tiles import FRAGMENT, SINGLE, column_index, column_of, row_of
+from numbakern.scans.recurrent.access import Place, at_token
+from numbakern.scans.recurrent.parameters import Tensor, Tokens
+from numbakern.scans.recurrent.recurrence import Gates
+from numbakern.tiles.elements import Elements, fill
+
+_READ, _WEIGHT, _CARRY = range(3)
+"""A warp's sums over its keys: what the readers add to the decay's gradient, and the gradients of the two weights."""
+_RECORD = Elements(dtypes.FLOAT32, SUMS)
+
+
+@device
+def prepare(span: Span, spot: Spot, gates: Gates, scale: float) -> None:
+    """Each half of the warp has the gates of the chunk's tokens, one in each lane."""
+    token, summed, factors = lane() & CHUNK - 1, clamped_log2(gates.log_decay), registers(FRAGMENT, f32)
+    for i in unrolled(4):
+        earlier = from_lane(summed, token - (1 << i) & CHUNK - 1)
+        summed += earlier if token >= 1 << i else f32(0)
+    until, entry = exp2(from_lane(summed, CHUNK - 1) - summed), span.table(spot.stage, spot.chunk) + 4 * token
+    if lane() < CHUNK:
+        SINGLE.write(entry + span.since, exp2(summed))
+        SINGLE.write(entry + span.until, until)
+        SINGLE.write(entry + span.weight, gates.weight)
+        SINGLE.write(entry + span.lasting, gates.weight + gates.carry)
+    for i in unrolled(FRAGMENT):
+        factors[i] = exp2(from_lane(summed, row_of(i)) - from_lane(summed, column_of(i)))
+    span.prepare_matrices(spot, factors, scale)
+
+
+@device
+def _sum_at(span: Span, own: int, which: int, token: int) -> int:
+    return i32(own + span.sums + 4 * (which * span.chunks * CHUNK + token))
+
+
+@device
+def _put_sums(span: Span, spot: Spot, which: int, terms: Registers) -> None:
+    """Add up a lane's terms for its four tokens over the warp's keys. Each exchange halves what a lane has to carry."""
+    far, odd = lane() & 16 != 0, lane() & 8 != 0
+    for i in unrolled(2):
+        terms[i] = (terms[i + 2] if far else terms[i]) + shuffle_xor(terms[i] if far else terms[i + 2], 16)
+    total = (terms[1] if odd else terms[0]) + shuffle_xor(terms[0] if odd else terms[1], 8)
+    total += shuffle_xor(total, 4)
+    if lane() & 4 == 0:
+        token = CHUNK * spot.chunk + column_of(0) + (lane() >> 1 & 8) + (lane() >> 3 & 1)
+        SINGLE.write(_sum_at(span, spot.own, which, i32(token)), total)
+
+
+@device
+def _mix(span: Span, total: Registers, keys: Registers, spot: Spot, matrix: int, backward: bool) -> None:
+    rows, words = registers(4, u32), registers(4, u32)
+    span.fragment.pack(rows, keys)
+    span.load_matrix(words, spot, matrix, backward)
+    span.state.multiply(total, rows, words)
+
+
+@device
+def advance(span: Span, state: Registers, spot: Spot, found: Tokens, place: Place, scale: float) -> None:
+    """q's gradient. Under the delta rule it also keeps what reading the state takes from k's."""
+    q, k, weighted, seen = (
+        registers(FRAGMENT, f32),
+        registers(FRAGMENT, f32),
+        registers(FRAGMENT, f32),
+        registers(16, f32),
+    )
+    since, until, weight, lasting = registers(4, f32), registers(4, f32), registers(4, f32), registers(4, f32)
+    dq, taken, diagonal, terms = seen, part(seen, FRAGMENT), registers(4, f32), registers(4, f32)
+    span.load_keys(q, spot, span.q)
+    span.load_keys(k, spot, span.k)
+    span.gather(since, spot, span.since)
+    span.gather(until, spot, span.until)
+    span.gather(weight, spot, span.weight)
+    span.gather(lasting, spot, span.lasting if span.form.rotates else span.weight)
+    span.gather(diagonal, spot, span.diagonals)
+    whole = SINGLE.read(span.table(spot.stage, spot.chunk) + span.since + 4 * (CHUNK - 1))
+
+    span.state.read(seen, state, span.values(spot, span.dy), span.values(spot, span.du))
+    span.state.decay(state, whole, whole)
+    for i in unrolled(FRAGMENT):
+        weighted[i] = k[i] * (lasting[column_index(i)] * until[column_index(i)])
+    span.state.write(state, weighted, span.values(spot, span.v))
+
+    for i in unrolled(FRAGMENT):
+        t = column_index(i)
+        weighted[i] = k[i] * lasting[t]
+        dq[i] = dq[i] * (scale * since[t]) + k[i] * (scale * weight[t] * diagonal[t])
+        if span.form.delta:
+            taken[i] *= since[t]
+    _mix(span, dq, weighted, spot, 0, False)
+    if span.form.delta:
+        _mix(span, taken, weighted, spot, 1, False)
+        span.fragment.store(span.kept_at(spot, 0), taken)
+    fill(terms, 4, f32(0))
+    for i in unrolled(FRAGMENT):
+        terms[column_index(i)] += q[i] * dq[i] - k[i] * taken[i] if span.form.delta else q[i] * dq[i]
+    _put_sums(span, spot, _READ, terms)
+    span.store_keys(dq, spot, found.q, place)
+
+
+@device
+def retreat(span: Span, dstate: Registers, spot: Spot, found: Tokens, place: Place, scale: float) -> None:
+    """k's gradient, and those of its weights."""
+    q, k, dk = registers(FRAGMENT, f32), registers(FRAGMENT, f32), registers(FRAGMENT, f32)
+    since, until, weight, lasting = registers(4, f32), registers(4, f32), registers(4, f32), registers(4, f32)
+    weighted, diagonal, dweight, dcarry = (
+        registers(FRAGMENT, f32),
+        registers(4, f32),
+        registers(4, f32),
+        registers(4, f32),
+    )
+    span.load_keys(q, spot, span.q)
+    span.load_keys(k, spot, span.k)
+    span.gather(since, spot, span.since)
+    span.gather(until, spot, span.until)
+    span.gather(weight, spot, span.weight)
+    span.gather(diagonal, spot, span.diagonals)
+    whole = SINGLE.read(span.table(spot.stage, spot.chunk) + span.since + 4 * (CHUNK - 1))
+
+    span.dstate.read(dk, dstate, span.values(spot, span.v), spot.stage)
+    if spot.chunk:
+        span.dstate.decay(dstate, whole, whole)
+        for i in unrolled(FRAGMENT):
+            weighted[i] = q[i] * (scale * since[column_index(i)])
+        span.dstate.write(dstate, weighted, span.values(spot, span.dy))
+        if span.form.delta:
+            for i in unrolled(FRAGMENT):
+                weighted[i] = -k[i] * since[column_index(i)]
+            span.dstate.write(dstate, weighted, span.values(spot, span.du))
+
+    for i in unrolled(FRAGMENT):
+        dk[i], weighted[i] = dk[i] * until[column_index(i)], -k[i]
+    _mix(span, dk, q, spot, 0, True)
+    if span.form.delta:
+        _mix(span, dk, weighted, spot, 1, True)
+        span.fragment.load(weighted, span.kept_at(spot, 0))
+    if span.form.rotates:
+        span.gather(lasting, spot, span.lasting)
+    fill(dweight, 4, f32(0))
+    fill(dcarry, 4, f32(0))
+    for i in unrolled(FRAGMENT):
+        t = column_index(i)
+        later, with_own = dk[i], dk[i] + q[i] * (scale * diagonal[t])
+        dweight[t] += k[i] * with_own
+        dk[i] = weight[t] * with_own
+        if span.form.rotates:
+            dcarry[t] += k[i] * later
+            dk[i] += (lasting[t] - weight[t]) * later
+        if span.form.delta:
+            dk[i] -= weighted[i]
+    _put_sums(span, spot, _WEIGHT, dweight)
+    if span.form.rotates:
+        _put_sums(span, spot, _CARRY, dcarry)
+    span.store_keys(dk, spot, found.k, place)
+
+
+@device
+def _over_warps(span: Span, which: int, token: int) -> float:
+    total = f32(0)
+    for warp in unrolled(span.warps):
+        total += SINGLE.read(_sum_at(span, span.own(warp), which, token))
+    return total
+
+
+@device
+def finish(span: Span, stage: int, sums: Tensor, place: Place, first: int) -> None:
+    """One warp writes the sums of a span's tokens, from the last to the one that is the segment's `first`."""
+    record, later = registers(SUMS, f32), f32(0)
+    for warp in unrolled(span.warps):
+        later += SINGLE.read(span.own(warp) + span.anchor)
+    for turn in unrolled((span.chunks + 1) // 2):
+        token, change = i32(CHUNK * span.chunks - 1 - LANES * turn - lane()), f32(0)
+        valid = (token >= 0) & (first + token < place.length)
+        fill(record, SUMS, f32(0))
+        if valid:
+            entry = span.table(stage, token >> 4) + 4 * (token & CHUNK - 1)
+            weight, record[1] = SINGLE.read(entry + span.weight), _over_warps(span, _WEIGHT, token)
+            change = _over_warps(span, _READ, token) - weight * record[1]
+            if span.form.rotates:
+                record[2] = _over_warps(span, _CARRY, token) if first + token + 1 < place.left else f32(0)
+                change -= (SINGLE.read(entry + span.lasting) - weight) * record[2]
+            record[3] = f32(0) if place.slice else SINGLE.read(entry + span.diagonals)
+        for i in unrolled(5):
+            other = from_lane(change, lane() - (1 << i) & LANES - 1)
+            change += other if lane() >= 1 << i else f32(0)
+        record[0], later = later + change, later + from_lane(change, LANES - 1)
+        if valid:
+            _RECORD.store(at_token(sums, place, i32(first + token), place.head, i32(SUMS * place.slice)), record)
