@@ -33,7 +33,7 @@ def _rule(op: Callable[..., Any], settings: Callable[[Arguments], dict[str, Any]
         dinitial = Mamba3State(phase, matrix, *last) if op is mamba3_scan else matrix
         return {name: getattr(found, role) for role, name in names.items()} | {"initial_state": dinitial}
 
-    return Rule(op, (*names.values(), "initial_state"), backward)
+    return Rule(op, (*names.values(), "initial_state"), backward, unread=lambda _: ("y", "state"))
 
 
 def _queried(rule: str) -> Callable[[Arguments], dict[str, Any]]:

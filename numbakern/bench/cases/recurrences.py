@@ -19,38 +19,38 @@ _PEER_TOLERANCE = 2e-2
 Arguments = tuple[Any, ...]
 
 
-def _mamba2(state: State, dtype: str = "bfloat16") -> Arguments:
+def mamba2_inputs(state: State, dtype: str = "bfloat16") -> Arguments:
     *tokens, keys, values = state.extents()
     B, C = (state.normal((*tokens, keys), dtype) for _ in range(2))
     dt, A = state.uniform(tokens, "float32", 0.001, 0.1), state.uniform(tokens[2], "float32", -4, -0.1)
     return state.normal((*tokens, values), dtype), dt, A, B, C
 
 
-def _mamba3(state: State) -> Arguments:
+def mamba3_inputs(state: State) -> Arguments:
     *tokens, keys, _ = state.extents()
-    return *_mamba2(state), state.uniform(tokens, "float32"), state.normal((*tokens, keys // 4), "float32")
+    return *mamba2_inputs(state), state.uniform(tokens, "float32"), state.normal((*tokens, keys // 4), "float32")
 
 
-def _linear(state: State, dtype: str = "bfloat16") -> Arguments:
+def linear_inputs(state: State, dtype: str = "bfloat16") -> Arguments:
     *tokens, keys, values = state.extents()
     q, k = state.normal((*tokens, keys), dtype), nk.normalize(state.normal((*tokens, keys), dtype))
     return q, k, state.normal((*tokens, values), dtype), state.uniform(tokens, "float32", -0.1, 0)
 
 
-def _delta(state: State, dtype: str = "bfloat16") -> Arguments:
-    return *_linear(state, dtype), state.uniform(state.extents()[:3], dtype)
+def delta_inputs(state: State, dtype: str = "bfloat16") -> Arguments:
+    return *linear_inputs(state, dtype), state.uniform(state.extents()[:3], dtype)
 
 
-def _rwkv7(state: State, dtype: str = "bfloat16") -> Arguments:
-    r, removed, v, _ = _linear(state, dtype)
+def rwkv7_inputs(state: State, dtype: str = "bfloat16") -> Arguments:
+    r, removed, v, _ = linear_inputs(state, dtype)
     log_decay = state.uniform(r.shape, dtype, -np.exp(-0.5), 0)  # all that the model's gate can give
     return r, log_decay, state.normal(r.shape, dtype), v, -removed, removed * state.uniform(r.shape, dtype)
 
 
-_MODELS = {"mamba2_scan": _mamba2, "gated_delta_rule": _delta}
+_MODELS = {"mamba2_scan": mamba2_inputs, "gated_delta_rule": delta_inputs}
 
 
-def _last_head(array: Any) -> Any:
+def last_head(array: Any) -> Any:
     return array[-1:] if array.ndim == 1 else array[-1:, :, -1:]
 
 
@@ -58,10 +58,10 @@ def _check(state: State, op: Callable[..., Any], arguments: Arguments) -> None:
     """The last head of the last sequence, against float64 on the host."""
 
     def pair(result: Any) -> tuple[Any, Any]:
-        given = [nk.asnumpy(_last_head(array)).astype(np.float64) for array in arguments]
+        given = [nk.asnumpy(last_head(array)).astype(np.float64) for array in arguments]
         with nk.options(backend="numpy"):
             want = op(*given)
-        return _last_head(result), want
+        return last_head(result), want
 
     state.check(pair, _TOLERANCES[arguments[0].dtype.name])
 
@@ -86,35 +86,35 @@ def _fla_peer(state: State, family: str, arguments: Callable[[], Arguments], **k
 
 @benchmark(axes={"shape": [MAMBA]}, target=Target("Mamba-2", floor=1.3, goal=3))
 def mamba2(state: State) -> None:
-    arguments = x, dt, A, B, C = _mamba2(state)
+    arguments = x, dt, A, B, C = mamba2_inputs(state)
     _fla_peer(state, "simple_gla", lambda: (C, B, (x * dt[..., None]).astype(x.dtype), dt * A), scale=1.0)
     _run(state, nk.mamba2_scan, arguments)
 
 
 @benchmark(axes={"shape": [MAMBA]}, target=Target("linear_attention", floor=1.3, goal=3))
 def linear_attention(state: State) -> None:
-    arguments = _linear(state)
+    arguments = linear_inputs(state)
     _fla_peer(state, "simple_gla", lambda: arguments)
     _run(state, nk.linear_attention, arguments)
 
 
 @benchmark(axes={"shape": [MAMBA]}, target=Target("Mamba-3", floor=0.5, goal=0.85))
 def mamba3(state: State) -> None:
-    arguments = _mamba3(state)
+    arguments = mamba3_inputs(state)
     state.peer("our Mamba-2", lambda: functools.partial(nk.mamba2_scan, *arguments[:5]))
     _run(state, nk.mamba3_scan, arguments)
 
 
 @benchmark(axes={"shape": [DELTA]}, target=Target("Gated delta rule", floor=1.0, goal=2))
 def gated_delta_rule(state: State) -> None:
-    arguments = _delta(state)
+    arguments = delta_inputs(state)
     _fla_peer(state, "gated_delta_rule", lambda: arguments)
     _run(state, nk.gated_delta_rule, arguments)
 
 
 @benchmark(axes={"shape": [RWKV]}, target=Target("RWKV-7", floor=1.2, goal=3))
 def rwkv7(state: State) -> None:
-    arguments = _rwkv7(state)
+    arguments = rwkv7_inputs(state)
     _fla_peer(state, "rwkv7", lambda: arguments)
     _run(state, nk.rwkv7, arguments)
 

@@ -1,7 +1,7 @@
 """The pass by keys through one chunk, where the decay is one number for each token.
 
-A token's product with itself is kept out of the rounded matrices. It cancels in the decay's gradient, and would
-leave its rounding error there.
+Each product of two tokens is added to the decay's gradient at the reader, and taken off again at the writer. What
+fails to cancel stays for the rest of the span, so within a chunk both sweeps use the same matrices and exact keys.
 """
 
 from numbakern.base import dtypes
@@ -78,6 +78,7 @@ def advance(span: Span, state: Registers, spot: Spot, found: Tokens, place: Plac
         registers(16, f32),
     )
     since, until, weight, lasting = registers(4, f32), registers(4, f32), registers(4, f32), registers(4, f32)
+    rounded, words = registers(FRAGMENT, f32), registers(4, u32)
     dq, taken, diagonal, terms = seen, part(seen, FRAGMENT), registers(4, f32), registers(4, f32)
     span.load_keys(q, spot, span.q)
     span.load_keys(k, spot, span.k)
@@ -100,9 +101,15 @@ def advance(span: Span, state: Registers, spot: Spot, found: Tokens, place: Plac
         dq[i] = dq[i] * (scale * since[t]) + k[i] * (scale * weight[t] * diagonal[t])
         if span.form.delta:
             taken[i] *= since[t]
-    _mix(span, dq, weighted, spot, 0, False)
+    for _ in unrolled(2):  # the second time, with what rounding took from the first
+        _mix(span, dq, weighted, spot, 0, False)
+        if span.form.delta:
+            _mix(span, taken, weighted, spot, 1, False)
+        span.fragment.pack(words, weighted)
+        span.fragment.unpack(rounded, words)
+        for i in unrolled(FRAGMENT):
+            weighted[i] -= rounded[i]
     if span.form.delta:
-        _mix(span, taken, weighted, spot, 1, False)
         span.fragment.store(span.kept_at(spot, 0), taken)
     fill(terms, 4, f32(0))
     for i in unrolled(FRAGMENT):
