@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from numbakern.base import dtypes
-from numbakern.compiler.language import device, i32
+from numbakern.compiler.language import Registers, device, i32, part
 from numbakern.compiler.parameters import I32, I64, Address
 from numbakern.ptx.arithmetic import divide
 from numbakern.tiles.elements import Elements
@@ -61,3 +61,19 @@ def find_page(pages: Pages, batch: int, token: int) -> tuple[int, int, bool]:
     entry, slot = divide(token, pages.size)
     page = index_at(pages.table, batch, entry)
     return page, slot, (page >= 0) & (page < pages.total)
+
+
+@device
+def fetch_page(words: Registers, pages: Pages, batch: int, token: int) -> None:
+    """The first half of `find_page`, which does not wait: it loads the entry's first and last int32."""
+    table = pages.table
+    address = table.address + batch * table.row_stride + divide(token, pages.size)[0] * table.column_stride
+    _NARROW.fetch(words, address)
+    _NARROW.fetch(part(words, 1), address + 4 * table.wide)
+
+
+@device
+def fetched_page(words: Registers, pages: Pages, token: int) -> tuple[int, int, bool]:
+    """The second half."""
+    fits = (words[1] == 0) | (pages.table.wide == 0)
+    return words[0], divide(token, pages.size)[1], fits & (words[0] >= 0) & (words[0] < pages.total)

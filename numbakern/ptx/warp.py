@@ -17,6 +17,9 @@ uniform: Callable[[int], int] = instruction("shfl.sync.idx.b32 $0, $1, 0, 31, -1
 shuffle_xor: Callable[[float, int], float] = instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "f r", "f")
 """`shuffle_xor(value, mask)`: the float32 of lane `lane ^ mask`."""
 
+sum_lanes: Callable[[int], int] = instruction("redux.sync.add.s32 $0, $1, -1;", "i", "i")
+"""The sum of every lane's int32. It needs sm_80."""
+
 
 def shuffle(mode: str, words: int) -> Callable[[Registers, Registers, int], None]:
     """`shuffle(received, sent, lane)` for registers of any dtype. `mode` is `"idx"`, `"bfly"`, `"up"` or `"down"`."""

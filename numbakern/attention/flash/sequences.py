@@ -73,8 +73,8 @@ class Tiling(Static):
         if self.packed:
             return self._locate_packed(sequences, schedule.fold, lane, slot)
         batch, head = divide(lane, schedule.heads)
-        q_length = _length(sequences.q_lengths, batch, sequences.queries)
-        kv_length = _length(sequences.kv_lengths, batch, sequences.keys)
+        q_length = length_of(sequences.q_lengths, batch, sequences.queries)
+        kv_length = length_of(sequences.kv_lengths, batch, sequences.keys)
         rows = i32(sequences.queries * schedule.fold)
         return Tile(batch, head, i32(slot * self.rows), rows, i32(0), q_length, i32(0), kv_length)
 
@@ -110,8 +110,8 @@ class Tiling(Static):
 @device
 def whole_sequence(sequences: Sequences, batch: int, head: int) -> Tile:
     """The tile of all the queries that a group's heads have in a sequence that is not packed."""
-    q_length = _length(sequences.q_lengths, batch, sequences.queries)
-    kv_length = _length(sequences.kv_lengths, batch, sequences.keys)
+    q_length = length_of(sequences.q_lengths, batch, sequences.queries)
+    kv_length = length_of(sequences.kv_lengths, batch, sequences.keys)
     return Tile(batch, head, i32(0), i32(sequences.queries * sequences.group), i32(0), q_length, i32(0), kv_length)
 
 
@@ -141,7 +141,7 @@ def share_of(begin: int, end: int, step: int, split: int, splits: int) -> tuple[
 
 
 @device
-def _length(lengths: Indices, batch: int, room: int) -> int:
+def length_of(lengths: Indices, batch: int, room: int) -> int:
     return clamp(index_at(lengths, batch, 0), 0, room) if lengths.address else room
 
 

@@ -10,15 +10,12 @@ from typing import NamedTuple
 
 from numba import cuda
 
-from numbakern.attention.flash.sequences import Sequences, Tile, Tiling, whole_sequence
-from numbakern.base import dtypes
+from numbakern.attention.flash.sequences import Sequences, length_of
 from numbakern.compiler.language import Static, device, i32, registers, unrolled
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import LANES, lane, shuffle
-from numbakern.tiles.reductions import Reduction, add
+from numbakern.ptx.warp import LANES, lane, shuffle, sum_lanes
 
-_SUM = Reduction(add, dtypes.INT32)
-_from_below, _from_lane = shuffle("up", 1), shuffle("idx", 1)
+_from_below = shuffle("up", 1)
 
 
 class Place(NamedTuple):
@@ -34,8 +31,11 @@ class Place(NamedTuple):
 
 
 class Piece(NamedTuple):
-    tile: Tile
-    """Its head is the first of the set."""
+    batch: int
+    head: int
+    """The first of the set."""
+    length: int
+    """Of the sequence."""
     key: int
     steps: int
     """None or fewer once the block's share is done."""
@@ -44,38 +44,39 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Shares(Static):
-    rows: int
     keys: int
     """In one step."""
     heads: int
     """In one set."""
+    windowed: bool
 
     @device
     def first_place(self, sequences: Sequences, sets: int) -> Place:
-        """All of a warp's threads must call it."""
-        own = i32(0)
-        for turn in range(divide(sequences.batch + LANES - 1, LANES)[0]):
-            own = i32(own + self._steps_of(sequences, i32(turn * LANES + lane())))
-        set_steps = _SUM.in_warp(own)
+        """All of a warp's threads must call it. No load of keys can start until it returns, so it is kept short."""
+        first, own = i32(0), i32(0)
+        while first < sequences.batch:
+            first, own = i32(first + LANES), i32(own + self._steps_of(sequences, i32(first + lane())))
+        set_steps = sum_lanes(own)
         share = divide(set_steps * sets + cuda.gridDim.x - 1, cuda.gridDim.x)[0]
         heads, offset = divide(cuda.blockIdx.x * share, set_steps)
 
-        first, seen, passed, passed_steps = i32(0), i32(0), i32(0), i32(0)
-        while seen < offset:
-            steps = self._steps_of(sequences, i32(first + lane()))
-            end, total = _running_sum(steps)
-            if seen + end <= offset:
-                passed, passed_steps = i32(passed + 1), i32(passed_steps + steps)
-            first, seen = i32(first + LANES), i32(seen + total)
-        return Place(heads, _SUM.in_warp(passed), i32(heads * set_steps + _SUM.in_warp(passed_steps)), share)
+        batch, passed, count = i32(0), i32(0), i32(LANES)
+        while count == LANES:
+            steps = self._steps_of(sequences, i32(batch + lane()))
+            behind = i32(passed + _running_sum(steps)) <= offset
+            count = sum_lanes(i32(behind))
+            batch, passed = i32(batch + count), i32(passed + sum_lanes(steps if behind else i32(0)))
+        return Place(heads, batch, i32(heads * set_steps + passed), share)
 
     @device
     def piece_at(self, sequences: Sequences, sets: int, place: Place) -> Piece:
-        tile = whole_sequence(sequences, place.batch, i32(place.heads * self.heads))
-        key, lane_steps = self._span(sequences, tile)
+        length, key, lane_steps = self._span(sequences, place.batch)
         begin = i32(cuda.blockIdx.x * place.share - place.start)
         skipped, end = max(begin, i32(0)), min(i32(begin + place.share), lane_steps)
-        return Piece(tile, i32(key + skipped * self.keys), i32(end - skipped if place.heads < sets else 0), lane_steps)
+        steps = i32(end - skipped if place.heads < sets else 0)
+        return Piece(
+            place.batch, i32(place.heads * self.heads), length, i32(key + skipped * self.keys), steps, lane_steps
+        )
 
     @device
     def next_place(self, sequences: Sequences, place: Place, piece: Piece) -> Place:
@@ -91,28 +92,23 @@ class Shares(Static):
 
     @device
     def _steps_of(self, sequences: Sequences, batch: int) -> int:
-        tile = whole_sequence(sequences, min(batch, i32(sequences.batch - 1)), i32(0))
-        return self._span(sequences, tile)[1] if batch < sequences.batch else i32(0)
+        return self._span(sequences, batch)[2] if batch < sequences.batch else i32(0)
 
     @device
-    def _span(self, sequences: Sequences, tile: Tile) -> tuple[int, int]:
-        """A lane's first key and its steps. One with no keys takes a step too, so that some block writes its zeros."""
-        begin, end = self._tiling.keys_of(sequences, tile, sequences.group)
-        key = i32(begin & -self.keys)
-        return key, divide(max(end - key, 1) + self.keys - 1, self.keys)[0]
-
-    @property
-    def _tiling(self) -> Tiling:
-        return Tiling(self.rows, packed=False)
+    def _span(self, sequences: Sequences, batch: int) -> tuple[int, int, int]:
+        """A lane's length, first key and steps. One with no keys takes a step too, so that a block writes its zeros."""
+        length, key = length_of(sequences.kv_lengths, batch, sequences.keys), i32(0)
+        if self.windowed:
+            key = i32(max(i32(length - sequences.queries - sequences.left), key) & -self.keys)
+        return length, key, max(divide(length - key + self.keys - 1, self.keys)[0], i32(1))
 
 
 @device
-def _running_sum(value: int) -> tuple[int, int]:
-    """Over a warp's threads up to this one, and over all of them."""
+def _running_sum(value: int) -> int:
+    """Over a warp's threads up to this one."""
     mine, theirs = registers(1, i32), registers(1, i32)
     mine[0] = value
     for i in unrolled(5):
         _from_below(theirs, mine, 1 << i)
         mine[0] += theirs[0] if lane() >= 1 << i else 0
-    _from_lane(theirs, mine, LANES - 1)
-    return mine[0], theirs[0]
+    return mine[0]

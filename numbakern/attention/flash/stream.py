@@ -8,7 +8,7 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.attention.addressing import Heads, Pages, find_page, row_of
+from numbakern.attention.addressing import Heads, Pages, fetch_page, fetched_page, row_of
 from numbakern.attention.flash.feed import OpenRing, Source
 from numbakern.attention.flash.handover import Handover
 from numbakern.attention.flash.results import Output, Results, Row, folded_row
@@ -42,7 +42,7 @@ def build(variant: Variant[StreamConfig]) -> Any:
     stage_bytes = k_tile.nbytes + v_tile.nbytes
     ring = OpenRing(config.stages, stage_bytes, 0, config.shared_bytes(features) - CONTROL_BYTES, warps)
     shares, handover = (
-        Shares(config.rows, keys, heads),
+        Shares(keys, heads, features.windowed),
         Handover(heads * row_warps, key_warps, width, config.stages * stage_bytes),
     )
     scorer, softmax, results = Scores(features, own_keys), Softmax(dtype, own_keys, width), Results(dtype, width)
@@ -57,13 +57,14 @@ def build(variant: Variant[StreamConfig]) -> Any:
         return i32((box * heads + head) * box_rows + inside)
 
     @device
-    def find_box(pages: Pages, piece: Piece, step: int) -> tuple[int, int, bool]:
-        """The matrix and the first row of this thread's box, among those from `step` on, and whether it exists."""
-        key = i32(piece.key + step * keys + lane() * box_rows)
-        matrix, row, exists = piece.tile.batch, key, key < piece.tile.kv_length
-        if paged and exists:
-            matrix, row, exists = find_page(pages, piece.tile.batch, key)
-        return matrix, row, exists
+    def box_key(piece: Piece, step: int) -> int:
+        """The first key of this thread's box, among those from `step` on."""
+        return i32(piece.key + step * keys + lane() * box_rows)
+
+    @device
+    def start_lookup(entry: Registers, pages: Pages, piece: Piece, step: int) -> None:
+        if paged and box_key(piece, step) < piece.length:
+            fetch_page(entry, pages, piece.batch, box_key(piece, step))
 
     @device
     def load_boxes(shape: SwizzledTile, target: int, landed: int, source: Source, head: int, box: Any) -> None:
@@ -75,22 +76,29 @@ def build(variant: Variant[StreamConfig]) -> Any:
 
     @device
     def load_piece(k: Source, v: Source, pages: Pages, piece: Piece, turn: int) -> None:
-        """Each thread finds one box, so one wait for the page table serves many steps."""
+        """The threads take the boxes in turn, and each looks its page up a whole round ahead."""
         own_step, own_box = divide(lane(), boxes)
-        first, ahead = i32(0), find_box(pages, piece, 0)
+        entry, first = registers(2, i32), i32(0)
+        fill(entry, 2, 0)
+        start_lookup(entry, pages, piece, 0)
         while first < piece.steps:
-            box, ahead = ahead, find_box(pages, piece, first + steps_at_once)
-            for step in range(min(steps_at_once, piece.steps - first)):
-                stage, landed = ring.reserve(turn + first + step)
+            key = box_key(piece, first)
+            matrix, row, exists = fetched_page(entry, pages, key) if paged else (piece.batch, key, True)
+            box = matrix, row, exists & (key < piece.length)
+            start_lookup(entry, pages, piece, first + steps_at_once)
+            step, end = first, min(i32(first + steps_at_once), piece.steps)
+            while step < end:
+                stage, landed = ring.reserve(turn + step)
                 if lane() == 0:
                     mbarrier.arrive_expecting(landed, stage_bytes)
                 sync_warp()
-                if step == own_step:
+                if step == i32(first + own_step):
                     target = stage + stage_row(0, own_box * box_rows) * k_tile.swizzle
-                    load_boxes(k_tile, target, landed, k, piece.tile.head, box)
-                    load_boxes(v_tile, target + k_tile.nbytes, landed, v, piece.tile.head, box)
+                    load_boxes(k_tile, target, landed, k, piece.head, box)
+                    load_boxes(v_tile, target + k_tile.nbytes, landed, v, piece.head, box)
                 sync_warp()
-            first = i32(first + steps_at_once)
+                step = i32(step + 1)
+            first = end
 
     @device
     def load_queries(fragments: Registers, q: Heads, columns: int, rows: tuple[Row, Row]) -> None:
@@ -148,7 +156,7 @@ def build(variant: Variant[StreamConfig]) -> Any:
     ) -> None:
         key_warp, member = divide(warp(), heads * row_warps)
         head, row_warp = divide(member, row_warps)
-        tile: Tile = whole_sequence(sequences, piece.tile.batch, i32(piece.tile.head + head))
+        tile: Tile = whole_sequence(sequences, piece.batch, i32(piece.head + head))
         row, unit, first_key = 16 * row_warp + (lane() >> 2), scorer.unit(scoring), i32(key_warp * own_keys)
         rows = folded_row(sequences, tile, row), folded_row(sequences, tile, row + 8)
         upper, lower = unfold(sequences, tile, row), unfold(sequences, tile, row + 8)
@@ -176,7 +184,7 @@ def build(variant: Variant[StreamConfig]) -> Any:
                 results.normalise(sums, finished, unit, to, rows)
                 results.store(sums, to, rows)
             else:
-                first_head = piece.tile.head * sequences.group
+                first_head = piece.head * sequences.group
                 slots = in_slot(rows[0], slot, first_head), in_slot(rows[1], slot, first_head)
                 results.store_split(sums, finished, unit, parts, slots, 0)
 
