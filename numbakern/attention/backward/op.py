@@ -6,6 +6,7 @@ Each returns the gradients of `q`, `k` and `v`, in the result's dtype.
 from typing import Any
 
 from numbakern.attention.backward import reference
+from numbakern.attention.backward.plans.sweeps import Mma, Tiled
 from numbakern.attention.backward.plans.wgmma import Wgmma
 from numbakern.attention.backward.problem import Operands, Problem
 from numbakern.attention.flash import problem as flash
@@ -16,7 +17,7 @@ from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 
-KERNELS = (Wgmma(),)
+KERNELS = (Wgmma(), Mma(), Tiled())
 
 _COMMON = ("q", "k", "v", "result", "lse", "d_result", "d_lse?")
 

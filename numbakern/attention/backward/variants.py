@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from numbakern.attention.flash.variants import Features
+from numbakern.attention.flash.variants import TEAM, Features, chunk_columns
 from numbakern.base import dtypes
+from numbakern.base.integers import ceil_div
+from numbakern.base.padding import padded_pitch
 
 KEYS = 128
 """In a tile of the Hopper kernel: 64 for each of its two warpgroups."""
@@ -14,6 +16,8 @@ CONTROL_BYTES = 1024
 """For the Hopper kernel's barriers and notes."""
 STAGING_BYTES = 16 * 128
 """Of shared memory, for each warp that stores a gradient from accumulators."""
+SWEEP_BLOCK = 64
+"""Queries in a block of the statistics that sweeps read."""
 ROW_THREADS = 256
 """In a block of the kernels that run before and after."""
 
@@ -57,3 +61,56 @@ class WgmmaConfig:
         inputs = 4 * self.size * (self.key_stages * KEYS + self.stages * self.rows)
         slopes, statistics = 4 * KEYS * self.rows, self.stages * planes_of(features) * 4 * self.rows
         return inputs + slopes + self.staged * PARTS * PART_BYTES + statistics + CONTROL_BYTES
+
+
+@dataclass(frozen=True)
+class MmaSweep:
+    wanted: str
+    """Whose gradients it finds: `"q"`, `"kv"`, or for large heads `"k"` and `"v"` apart."""
+    warps: int
+    """Each takes 16 rows."""
+    columns: int
+    """Of one step."""
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.warps
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    def slabs(self, features: Features) -> int:
+        return 1
+
+    def shared_bytes(self, features: Features) -> int:
+        pitch = padded_pitch(features.depth, 2) + padded_pitch(features.width, 2)
+        tiles = self.rows * pitch + 2 * self.columns * (pitch + 4 * planes_of(features))
+        return max(tiles, self.warps * STAGING_BYTES)
+
+
+@dataclass(frozen=True)
+class TiledSweep:
+    wanted: str
+    """`"q"` or `"kv"`."""
+    rows: int
+    """And the columns of one step."""
+    chunks: int
+    """In a slab: the entries of each gradient that one block finds. A wider head takes several blocks."""
+
+    @property
+    def threads(self) -> int:
+        return TEAM * TEAM
+
+    def slabs(self, features: Features) -> int:
+        size = features.depth if self.wanted == "q" else max(features.depth, features.width)
+        return ceil_div(size, self.chunks * chunk_columns(features))
+
+    def shared_bytes(self, features: Features) -> int:
+        chunk = padded_pitch(chunk_columns(features), features.dtype.itemsize)
+        return self.rows * (4 * chunk + 2 * padded_pitch(self.rows, features.accumulator.itemsize))
+
+
+@dataclass(frozen=True)
+class SweepsConfig:
+    sweeps: tuple[MmaSweep | TiledSweep, ...]

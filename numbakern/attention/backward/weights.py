@@ -98,6 +98,17 @@ class Weights(Scores):
                 scores[at], pulls[at] = self.weigh(scores[at], pulls[at], entry, own, scoring)
 
     @device
+    def weigh_rows(
+        self, scores: Registers, pulls: Registers, scoring: Scoring, statistics: Registers, place: tuple[int, ...]
+    ) -> None:
+        """As `weigh_columns`, but the rows are the queries, and `statistics` has those of one and then of the other."""
+        batch, head, first, last, upper, lower = place
+        for i in unrolled(self.keys // 2):
+            key, half = min(i32(first + 8 * (i >> 2) + 2 * (lane() & 3) + (i & 1)), i32(last)), i >> 1 & 1
+            entry = self.mask_entry(scoring, batch, head, lower if half else upper, key)
+            scores[i], pulls[i] = self.weigh(scores[i], pulls[i], entry, part(statistics, half * self.planes), scoring)
+
+    @device
     def hide(self, values: Registers, column: int, upper: tuple[int, int], lower: tuple[int, int]) -> None:
         """Zero all but the columns that each of the thread's rows sees. The tile starts at `column`."""
         for half in unrolled(2):

@@ -46,8 +46,6 @@ def _check_last_queries(state: State, arrays: list[nk.Array], causal: bool) -> N
 
 
 def _time(state: State, *, deterministic: bool) -> None:
-    if not state.hardware.hopper:
-        state.skip("it needs a Hopper GPU")
     depth, length, causal = state["head_size"], state["length"], state["causal"]
     batch, heads = max(_TOKENS // length, 1), _MODEL_WIDTH // depth
     q, k, v, dy = arrays = [state.normal((batch, heads, length, depth), nk.bfloat16) for _ in range(4)]

@@ -12,7 +12,7 @@ from numbakern.base import dtypes
 from tests.attention.oracle import expected, forcing
 from tests.support.checks import assert_close, epsilon, guarded, random, wide
 
-KERNELS = ["wgmma"]
+KERNELS = ["wgmma", "mma", "tiled"]
 attention = nk.scaled_dot_product_attention
 
 
