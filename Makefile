@@ -4,7 +4,7 @@ CUDA ?= cu13
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-gpu sanitize install-check asv-quick lint format clean
+.PHONY: demo test test-all test-gpu test-properties sanitize install-check toolchain-check asv-quick lint format clean
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -24,6 +24,10 @@ test-all: $(VENV)/.installed
 test-gpu: $(VENV)/.installed
 	$(BIN)/python -m pytest -q -n auto -m gpu
 
+# Ten times the examples of each property test, on the GPU.
+test-properties: $(VENV)/.installed
+	$(BIN)/python -m pytest -q -n auto -m "gpu and hypothesis" --hypothesis-profile=long
+
 # compute-sanitizer comes with the CUDA toolkit. TOOL may also be racecheck or synccheck.
 TOOL ?= memcheck
 sanitize: $(VENV)/.installed
@@ -36,6 +40,19 @@ install-check: $(VENV)/.installed
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir build/install-check .
 	$(BIN)/python -m pip install --quiet --no-deps --target build/install-check/site build/install-check/*.whl
 	cd build/install-check/site && test -f numbakern/py.typed && $(abspath $(BIN))/python -m numbakern demo --size 256
+
+# Compiles kernels from the wheel, with nothing but its own dependencies: under NumPy 2.5, and under the cu12 extra.
+define compile_with
+	rm -rf build/toolchain
+	"$(1)" -m venv build/toolchain
+	build/toolchain/bin/python -m pip install --quiet "$$(echo build/install-check/*.whl)[$(2)]"
+	build/toolchain/bin/python -I .ci/compile_check.py $(2) $(3)
+	rm -rf build/toolchain
+endef
+
+toolchain-check: install-check
+	$(call compile_with,$$(.ci/newer-python),cu13,2.5.0)
+	$(call compile_with,$(PYTHON),cu12,2.2.0)
 
 # A sample of each part of the asv suite, run once and not saved. asv keeps its file about the machine in HOME.
 asv-quick: $(VENV)/.installed

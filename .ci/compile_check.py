@@ -1,0 +1,25 @@
+"""Compile kernels with the installed wheel and its toolchain, and run them on the emulator.
+
+Usage: python compile_check.py CUDA_EXTRA OLDEST_NUMPY
+"""
+
+import re
+import sys
+
+import numpy as np
+
+import numbakern as nk
+
+extra, oldest = sys.argv[1:]
+if np.lib.NumpyVersion(np.__version__) < oldest:
+    raise SystemExit(f"NumPy is {np.__version__}; expected {oldest} or newer")
+
+ones = np.ones((64, 64), np.float16)
+with nk.options(backend="emulator:sm_90", kernel="wgmma"):
+    np.testing.assert_array_equal(nk.matmul(ones, ones.T), 64)
+    release = re.findall(r"release (\d+)\.", nk.explain(nk.matmul, ones, ones.T).ptx)[0]
+with nk.options(backend="emulator:sm_75"):
+    np.testing.assert_array_equal(nk.elementwise(lambda x: 2 * x + 1)(ones), 3)
+if f"cu{release}" != extra:
+    raise SystemExit(f"CUDA {release} compiled the kernels; expected {extra}")
+print(f"Kernels compile and run under Python {sys.version.split()[0]}, NumPy {np.__version__} and CUDA {release}")
