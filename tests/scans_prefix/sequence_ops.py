@@ -57,12 +57,15 @@ def with_random_state(rng, model, given):
 
 def assert_same_run(model, got, want, dtype):
     """`y` is rounded to `dtype`, and a state never to less than float32."""
-    # A card's float32 exponential is good to 2 units in the last place, and Mamba's decays compound that.
-    roundings = max(8, want[0].shape[1] / 2) if model is mamba1_scan and dtype != np.float64 else 8
-    exact = roundings * epsilon(np.float64 if dtype == np.float64 else np.float32)
+    exact = 8 * epsilon(np.float64 if dtype == np.float64 else np.float32)
     for index, (ours, theirs) in enumerate(zip(arrays_of(got), arrays_of(want), strict=True)):
         bound = exact if index else max(exact, epsilon(dtype) / 2)
-        assert_close(ours, theirs, bound, 40 * bound)
+        if model is mamba1_scan and bound > exact and theirs.size:
+            # Its largest results are 100 times their RMS, so each is allowed its own rounding.
+            assert_close(ours, theirs, bound, np.inf)
+            np.testing.assert_allclose(wide(ours), theirs, rtol=bound, atol=bound * np.sqrt(np.mean(theirs**2)))
+        else:
+            assert_close(ours, theirs, bound, 40 * bound)
 
 
 def check(model, given):
