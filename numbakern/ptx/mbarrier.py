@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from numbakern.compiler.language import instruction
+from numbakern.compiler.language import Registers, instruction
 
 BYTES = 8
 
@@ -24,6 +24,13 @@ arrive_at: Callable[[int, int], None] = instruction(
     "r r",
 )
 """`arrive_at(barrier, rank)`: at the same barrier in another block of the cluster."""
+
+send: Callable[[int, Registers, int, int], None] = instruction(
+    "{ .reg .u32 to, signal; mapa.shared::cluster.u32 to, $0, $3; mapa.shared::cluster.u32 signal, $2, $3; "
+    "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {$1.0, $1.1, $1.2, $1.3}, [signal]; }",
+    "r 4r r r",
+)
+"""`send(address, registers, barrier, rank)`: 16 bytes to a block of the cluster, whose barrier is told of them."""
 
 wait: Callable[[int, int], None] = instruction(
     "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra AGAIN; }", "r r"

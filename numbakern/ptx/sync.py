@@ -17,6 +17,9 @@ Before it, only TMA may read global memory, and only what that launch does not w
 
 cluster_rank: Callable[[], int] = instruction("mov.u32 $0, %cluster_ctarank;", returns="i", pure=True)
 cluster_sync: Callable[[], None] = instruction("barrier.cluster.arrive; barrier.cluster.wait;")
+cluster_arrive: Callable[[], None] = instruction("barrier.cluster.arrive.relaxed;")
+"""The first half of `cluster_sync`, without its slow fence. It passes on only what `mbarrier.publish` has."""
+cluster_wait: Callable[[], None] = instruction("barrier.cluster.wait;")
 
 
 def give_up_registers(count: int) -> Callable[[], None]:

@@ -74,7 +74,7 @@ class TeamReduction(Static):
             result = self._shared.value(identity)
             if lane() < slots:
                 result = self._shared.read(buffer + lane() * self._shared.size)
-            if slots > LANES:
+            if teams.abreast_bits > 0 and slots > LANES:
                 slot = i32(lane() + LANES)
                 while slot < slots:
                     result = self._shared.value(

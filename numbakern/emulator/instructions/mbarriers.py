@@ -1,6 +1,7 @@
 """Barriers in shared memory. A copy that signals one lands only when some thread sees its phase complete."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,9 @@ from numbakern.emulator import spaces
 from numbakern.emulator.blocks import Batch, Launch
 from numbakern.emulator.crew import Crew
 from numbakern.emulator.faults import Violation
+from numbakern.emulator.formats import DTYPES, UNITS, unsigned
 from numbakern.emulator.instructions.barriers import publish_writes
-from numbakern.emulator.instructions.loads import ignore_hints
+from numbakern.emulator.instructions.loads import ignore_hints, vector_length
 from numbakern.emulator.operands import Instruction
 from numbakern.emulator.program import Action, Pause, Step, Trait
 from numbakern.emulator.syntax import Statement
@@ -26,7 +28,7 @@ class Delivery(NamedTuple):
     phase: int
     land: Callable[[], None]
     bulk: Statement | None
-    """The instruction, if it is a bulk copy, which its block must outlive."""
+    """The instruction, if it is a bulk copy or a store from afar, which its block must outlive."""
 
 
 class MBarrier:
@@ -158,6 +160,27 @@ def arrive(op: Instruction) -> list[Action]:
             token.scatter(crew, np.array(phases, np.uint64))
 
     return [step] if expects else [step, Pause()]
+
+
+@instruction("st.async", types=DTYPES)
+def store_and_signal(op: Instruction) -> Step:
+    ignore_hints(op)
+    op.choice(("mbarrier::complete_tx::bytes",))
+    space, kind, statement = op.choice(("shared::cluster",)), unsigned(op.kind), op.statement
+    size = vector_length(op, 1) * DTYPES[kind].itemsize
+    destination, signals = spaces.place(op, 0, space), barrier_offsets(op, 2, space)
+    readers = [op.read(part, kind) for part in op.parts(1)]
+
+    def step(crew: Crew) -> None:
+        batch, cells = crew.batch, crew.batch.shared.view(UNITS[size])
+        values = np.stack([read(crew.registers)[crew.lanes] for read in readers], axis=1).view(UNITS[size])
+        offsets = destination.locate(crew, size)[0].offsets.tolist()
+        for offset, signal, value in zip(offsets, signals(crew), values, strict=True):
+            if offset // batch.stride != signal // batch.stride:
+                raise Violation("its mbarrier and its destination lie in different blocks")
+            batch.state(MBarriers).at(signal).deliver(partial(cells.put, offset // size, value), size, statement)
+
+    return step
 
 
 @instruction("mbarrier.try_wait", "mbarrier.test_wait")

@@ -15,12 +15,12 @@ from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.dispatch.kernel import Kernel
 
-SUMMARY_FIELDS = 4
+SUMMARY_FIELDS, MOST_CLUSTERED = 4, 8
 _HELD_BYTES = 128
 """Of values in a thread's registers: half of the 64 registers that a block of 1024 threads leaves to each."""
 _NARROW_RUNS, _SHORTEST_RAGGED = 8, 256
 _DOUBLED_RUNS = range(256, 2049)
-_PIECE_THREADS, _MERGE_THREADS, _MOST_CLUSTERED = 256, 256, 8
+_PIECE_THREADS, _MERGE_THREADS = 256, 256
 _COLUMN_BYTES = 64
 """Of neighbouring columns that a warp reads together."""
 
@@ -110,6 +110,8 @@ class Variant:
     features: Features
     runs: int
     technique: str
+    alone: bool
+    """Whether a block is one team of several warps. Knowing so takes a third off each reduction."""
     prefetches: bool
 
 
@@ -131,35 +133,38 @@ class _RowKernel(Kernel[Problem, RowConfig]):
         pieces = ceil_div(problem.width, length)
         extent = (problem.rows, problem.width, pieces, length)
         arguments = (*lines, total, weight, bias, x.shape[:-1], extent, teams.argument, floor)
+        # A cluster of one block may not use the instruction that sends a summary.
+        technique = Registers.name if self.name == Cluster.name and pieces == 1 else self.name
+        clustered = technique == Cluster.name
+        mailbox_bytes = VECTOR_BYTES + teams.per_block * pieces * SUMMARY_FIELDS * features.computed.itemsize
 
         def run(summaries: View | None, merged: View | None) -> None:
             program.launch(
                 "numbakern.nn.rows.resident",
-                Variant(features, config.runs, self.name, config.ahead > 0),
-                (*arguments, summaries, merged, config.ahead),
+                Variant(features, config.runs, technique, teams.per_block == 1, config.ahead > 0),
+                (*arguments, summaries, merged, teams.shared_bytes, config.ahead),
                 grid=ceil_div(problem.rows, teams.per_block) * pieces,
                 block=teams.threads,
-                shared=teams.shared_bytes,
-                cluster=pieces if self.name == Cluster.name else 1,
+                shared=teams.shared_bytes + clustered * mailbox_bytes,
+                cluster=pieces if clustered else 1,
             )
 
-        if self.name == Registers.name:
+        if self.name != TwoPasses.name:
             run(None, None)
             return
         summaries = program.scratch((problem.rows, pieces, SUMMARY_FIELDS), features.computed)
+        merged = program.scratch((problem.rows, SUMMARY_FIELDS), features.computed)
+        mergers = TeamShape.of_at_least(min(pieces, _MERGE_THREADS))
         run(summaries, None)
-        if self.name == TwoPasses.name:
-            merged = program.scratch((problem.rows, SUMMARY_FIELDS), features.computed)
-            mergers = TeamShape.of_at_least(min(pieces, _MERGE_THREADS))
-            program.launch(
-                "numbakern.nn.rows.merge",
-                MergeVariant(features.formula, features.computed),
-                (summaries, merged, extent, mergers.argument),
-                grid=ceil_div(problem.rows, mergers.per_block),
-                block=mergers.threads,
-                shared=mergers.shared_bytes,
-            )
-            run(None, merged)
+        program.launch(
+            "numbakern.nn.rows.merge",
+            MergeVariant(features.formula, features.computed),
+            (summaries, merged, extent, mergers.argument),
+            grid=ceil_div(problem.rows, mergers.per_block),
+            block=mergers.threads,
+            shared=mergers.shared_bytes,
+        )
+        run(None, merged)
 
 
 class Registers(_RowKernel):
@@ -207,15 +212,15 @@ class Cluster(_RowKernel):
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if hardware.capability < (9, 0):
             return "it needs compute capability 9.0"
-        if problem.runs > _MOST_CLUSTERED * problem.capacity:
-            most = _MOST_CLUSTERED * problem.capacity * problem.features.run
+        if problem.runs > MOST_CLUSTERED * problem.capacity:
+            most = MOST_CLUSTERED * problem.capacity * problem.features.run
             return f"a cluster holds at most {most} elements of such a row"
         return None
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[RowConfig]:
         most = problem.features.most_threads(problem.most_runs)
         counts = (next_power_of_two(_pieces_for(problem, threads)) for threads in (_PIECE_THREADS, most // 2, most))
-        for pieces in dict.fromkeys(min(count, _MOST_CLUSTERED) for count in counts):
+        for pieces in dict.fromkeys(min(count, MOST_CLUSTERED) for count in counts):
             yield from (RowConfig(problem.most_runs, pieces, ahead) for ahead in (0, *_distances(problem, hardware)))
 
 

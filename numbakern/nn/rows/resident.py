@@ -6,18 +6,21 @@ import numpy as np
 from numba import cuda
 
 from numbakern.base import dtypes
+from numbakern.call.lines import MOST_THREADS
 from numbakern.call.view import VECTOR_BYTES
-from numbakern.compiler.language import Registers, device, i32, part, registers, u32, unrolled
+from numbakern.compiler.language import Registers, device, i32, part, registers, shared_memory, u32, unrolled
 from numbakern.compiler.parameters import F32, F64, I32, I64, Address
-from numbakern.nn.rows.plans import Cluster, TwoPasses, Variant
+from numbakern.nn.rows.mailbox import Mailbox
+from numbakern.nn.rows.plans import MOST_CLUSTERED, Cluster, TwoPasses, Variant
 from numbakern.nn.rows.statistics import Extent, piece_length, statistic_for
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.opaque import settled
-from numbakern.ptx.sync import cluster_sync
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.order import offset_of
 from numbakern.tiles.teams import Teams, place, within_warp
+
+_BLOCK_BITS = MOST_THREADS.bit_length() - 1
 
 
 class Share(NamedTuple):
@@ -35,7 +38,7 @@ def build(variant: Variant) -> Any:
     features, runs, run = variant.features, variant.runs, variant.features.run
     clustered, twice = variant.technique == Cluster.name, variant.technique == TwoPasses.name
     in_pieces, return_sum, vectorized = clustered or twice, features.return_sum, run > 1
-    prefetches = variant.prefetches
+    alone, prefetches = variant.alone, variant.prefetches
     extras = features.residual, features.weight, features.bias
     has_residual, has_weight, has_bias = (dtype is not None for dtype in extras)
     # Single elements share their sectors with other loads, so only whole vectors bypass the L1 cache.
@@ -45,7 +48,10 @@ def build(variant: Variant) -> Any:
     weights, biases = (Elements(features.dtype if dtype is None else dtype, run) for dtype in extras[1:])
     bounded = features.dtype == residuals.dtype == dtypes.FLOAT16
     ragged, held = features.ragged, runs * run + features.ragged
-    statistic = statistic_for(features.formula, features.computed, held, run, bounded)
+    statistic = statistic_for(
+        features.formula, features.computed, held, run, bounded, "shared" if clustered else "global"
+    )
+    mailbox = Mailbox(features.computed)
     real, axes = statistic.real, ("q",) * features.rank
     Real: Any = F64 if features.dtype == dtypes.FLOAT64 else F32
 
@@ -142,14 +148,16 @@ def build(variant: Variant) -> Any:
         bias: Address,
         shape: Annotated[tuple[int, ...], axes],
         extent: Extent,
-        teams: Teams,
+        planned: Teams,
         floor: Real,
         summaries: Address,
         merged: Address,
+        mailbox_offset: I32,
         ahead: I32,
     ) -> None:
         # Find this thread's row and piece. A team beyond the last row repeats that row, but writes nothing.
-        team, member = place(teams)
+        teams = Teams(planned.size, i32(1), i32(0), i32(_BLOCK_BITS)) if alone else planned
+        team, member = (i32(0), i32(cuda.threadIdx.x)) if alone else place(teams)
         group, piece = divide(cuda.blockIdx.x, extent.pieces) if in_pieces else (i32(cuda.blockIdx.x), i32(0))
         wanted = group * teams.per_block + team
         row, first = min(wanted, extent.rows - 1), piece * extent.length
@@ -162,6 +170,10 @@ def build(variant: Variant) -> Any:
         for i in unrolled(runs):
             live[i] = i32(i * teams.size) < i32(count - member)
         live[runs] = share.edge < length
+
+        mail = i32(shared_memory() + mailbox_offset)
+        if clustered:
+            mailbox.open(mail, teams, extent.pieces)
 
         # Read it, and add the residual.
         if prefetches and member == 0 and wanted + ahead < extent.rows:
@@ -181,17 +193,16 @@ def build(variant: Variant) -> Any:
         # Measure the piece, and learn about the whole row.
         own = statistic.measure(values, live, length, teams, floor)
         whole = own
-        if in_pieces:
-            if summaries != 0 and member == 0 and wanted < extent.rows:
-                statistic.write(summaries, row * extent.pieces + piece, own)
-            if clustered:
-                cluster_sync()
-                start = summaries + row * extent.pieces * statistic.summaries.nbytes
-                whole = statistic.merge(start, extent, within_warp(teams))
-            elif merged == 0:
+        if clustered:
+            start = mailbox.exchange(mail, own, teams, piece, extent.pieces)
+            few = Extent(extent.rows, extent.width, min(extent.pieces, i32(MOST_CLUSTERED)), extent.length)
+            whole = statistic.merge(start, few, within_warp(teams))  # with the bound, its loops compile to one turn
+        elif twice:
+            if merged == 0:
+                if member == 0 and wanted < extent.rows:
+                    statistic.write(summaries, row * extent.pieces + piece, own)
                 return
-            else:
-                whole = statistic.read(merged, row)
+            whole = statistic.read(merged, row)
 
         # Write the results.
         statistic.finish(values, own, whole, extent.width, floor)

@@ -16,7 +16,7 @@ from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, Static, device, registers, reinterpret, unrolled
 from numbakern.compiler.parameters import I32, I64
 from numbakern.nn.rows.plans import SUMMARY_FIELDS
-from numbakern.ptx import arithmetic
+from numbakern.ptx import arithmetic, exact
 from numbakern.ptx.arithmetic import LOG2_E, exp2
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.reductions import add
@@ -42,6 +42,7 @@ class Summary(NamedTuple):
 
 
 _exp_single, _exp_double = device(lambda x: exp2(x * LOG2_E)), device(lambda x: math.exp(x))
+_fma_double = device(lambda a, b, c: a * b + c)
 _larger_double, _rsqrt_double = device(lambda a, b: max(a, b)), device(lambda x: 1.0 / math.sqrt(x))
 
 
@@ -57,6 +58,8 @@ class _Statistic(Static):
     count: int
     """Of the values in each thread."""
     run: int
+    space: str
+    """Where summaries are kept."""
 
     @property
     def real(self) -> Any:
@@ -64,7 +67,7 @@ class _Statistic(Static):
 
     @property
     def summaries(self) -> Elements:
-        return Elements(self.dtype, SUMMARY_FIELDS)
+        return Elements(self.dtype, SUMMARY_FIELDS, self.space)
 
     @device
     def read(self, address: int, index: int) -> Summary:
@@ -185,11 +188,11 @@ class Moments(_Statistic):
             return Summary(unit, self._sum.over(teams, total, 0, 1), zero, zero)
 
         for i in unrolled(self.count):
-            total += values[i] * scale
+            total = self._fma(values[i], scale, total)
         centre = self._sum.over(teams, total, 0, 1) / self.real(length)
         deviations, squares = zero, zero
         for i in unrolled(self.count):
-            values[i] = values[i] * scale - (centre if live[i // self.run] else zero)
+            values[i] = self._fma(values[i], scale, -centre if live[i // self.run] else zero)
             deviations += values[i]
             squares += values[i] * values[i]
         return self._corrected(unit, centre, deviations, squares, length, teams)
@@ -262,6 +265,11 @@ class Moments(_Statistic):
         return TeamReduction(add, dtypes.COMPLEX64 if self._single else dtypes.COMPLEX128)
 
     @property
+    def _fma(self) -> Callable[[float, float, float], float]:
+        """Left to itself, the compiler shares a product between two sums, which takes an instruction more."""
+        return exact.fma if self._single else _fma_double
+
+    @property
     def _rsqrt(self) -> Callable[[float], float]:
         return arithmetic.rsqrt if self._single else _rsqrt_double
 
@@ -286,8 +294,10 @@ class Moments(_Statistic):
         return 1 / self._tiny
 
 
-def statistic_for(formula: str, dtype: DType, count: int = 1, run: int = 1, bounded: bool = False) -> Any:
+def statistic_for(
+    formula: str, dtype: DType, count: int = 1, run: int = 1, bounded: bool = False, space: str = "global"
+) -> Any:
     """For a thread that holds `count` values of float32 or float64, in runs of `run`."""
     if formula in ("softmax", "log_softmax"):
-        return Exponentials(formula, dtype, count, run)
-    return Moments(formula, dtype, count, run, bounded)
+        return Exponentials(formula, dtype, count, run, space)
+    return Moments(formula, dtype, count, run, space, bounded)
