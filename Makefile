@@ -2,6 +2,8 @@
 PYTHON ?= python3
 CUDA ?= cu13
 VENV ?= .venv
+# What the tests of numbakern.torch run on. `make TORCH= test` leaves them out. PyPI's build of it needs CUDA 13.
+TORCH ?= $(if $(filter cu13,$(CUDA)),torch==2.13.0)
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-all test-gpu test-properties sanitize install-check toolchain-check asv-quick lint format clean
@@ -11,17 +13,20 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable ".[$(CUDA),dev]"
 	touch $@
 
+$(VENV)/.tested-with: $(VENV)/.installed
+	$(if $(TORCH),$(BIN)/python -m pip install --quiet "$(TORCH)" && touch $@)
+
 demo: $(VENV)/.installed
 	$(BIN)/numbakern demo
 
 # The kernels run on the emulator, and on the GPU too where there is one.
-test: $(VENV)/.installed
+test: $(VENV)/.tested-with
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist loadfile
 
-test-all: $(VENV)/.installed
+test-all: $(VENV)/.tested-with
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto -m ""
 
-test-gpu: $(VENV)/.installed
+test-gpu: $(VENV)/.tested-with
 	$(BIN)/python -m pytest -q -n auto -m gpu
 
 # Ten times the examples of each property test, on the GPU.

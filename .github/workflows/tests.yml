@@ -28,3 +28,5 @@ jobs:
           cache: pip
           cache-dependency-path: pyproject.toml
       - run: .ci/run
+        env:
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # PyTorch's build without CUDA

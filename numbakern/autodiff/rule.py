@@ -24,6 +24,11 @@ class Backward(NamedTuple):
     deterministic: bool
 
 
+def results_unread(arguments: Arguments) -> tuple[str, ...]:
+    """The `Rule.unread` of a backward pass that works from the arguments alone."""
+    return "y", "state"
+
+
 @dataclass(frozen=True)
 class Rule:
     """A rule only calls ops, with no `stream`, and reads no values, so it can be captured and traced."""

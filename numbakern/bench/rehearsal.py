@@ -15,31 +15,16 @@ from numbakern.bench.state import State, Work, play
 from numbakern.call.program import Program
 from numbakern.compiler.cache import Request
 from numbakern.runtime import backends
-from numbakern.runtime.device import Bytes, Device, Launch, Storage
+from numbakern.runtime.device import Launch
+from numbakern.runtime.stage import Stage
 
-_ALIGNMENT = 256
 
-
-class _Stage(Device):
-    """It hands out addresses with no memory behind them, and notes each program in place of running it."""
+class _Stage(Stage):
+    """It notes each program in place of running it."""
 
     def __init__(self, hardware: Hardware) -> None:
-        self.backend, self.hardware = f"rehearsal:{hardware!r}", hardware
+        super().__init__(f"rehearsal:{hardware!r}", hardware)
         self.programs: list[Program] = []
-        self._next = _ALIGNMENT
-
-    def allocate(self, nbytes: int, stream: int) -> Storage:
-        address, self._next = self._next, self._next + nbytes + -nbytes % _ALIGNMENT
-        return Storage(self, address, nbytes)
-
-    def free(self, storage: Storage) -> None:
-        pass
-
-    def upload(self, storage: Storage, source: Bytes, stream: int) -> None:
-        pass
-
-    def download(self, storage: Storage, address: int, nbytes: int, stream: int, into: Bytes | None = None) -> Bytes:
-        return np.zeros(nbytes, np.uint8) if into is None else into
 
     def launches_for(self, program: Any) -> list[Launch]:
         return [lambda addresses, stream: self.programs.append(program)]

@@ -167,7 +167,8 @@ class Op:
         key = (device, self, chosen._replace(capture=None), *settings.items(), *signatures)
         plan = plans.get(key)
         if plan is None:
-            template, program = self._record(device.hardware, signatures, settings, chosen)
+            hardware = device.hardware if device.lowers else None
+            template, program = self._record(hardware, signatures, settings, chosen)
             layouts = []
             for _, spec, _ in results.leaves(template, None):
                 strides = arithmetic.dense(spec.shape, spec.dtype.itemsize)

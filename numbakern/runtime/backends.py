@@ -67,7 +67,7 @@ def device(index: int | None = None) -> Device:
 
 def install(stand_in: Device) -> None:
     """Make a device the only one of a private back end, which `options.override` can then name."""
-    _devices[stand_in.backend, 0] = stand_in
+    _devices[stand_in.backend, 0] = _devices[stand_in.backend, stand_in.index] = stand_in
 
 
 def opened() -> list[Device]:

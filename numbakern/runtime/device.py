@@ -41,6 +41,8 @@ class Device(ABC):
     index = 0
     hardware: Hardware | None = None
     """None where no kernels run."""
+    lowers = True
+    """False where ops are only checked, and no kernel is chosen."""
 
     @abstractmethod
     def allocate(self, nbytes: int, stream: int) -> Storage:

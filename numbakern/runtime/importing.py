@@ -54,7 +54,8 @@ def _from_torch(name: str, tensor: Any, torch: Any) -> Operand:
     """Read a tensor's fields ourselves: `StridedMemoryView` misses its lazy flags, and refuses fp8."""
     if tensor.requires_grad:
         raise ValueError(
-            f"{name} is a tensor that requires a gradient, which this call would lose; expected `{name}.detach()`"
+            f"{name} is a tensor that requires a gradient, which this call would lose; expected `{name}.detach()`. "
+            "The ops of numbakern.torch keep gradients"
         )
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError(f"{name} is lazily conjugated or negated; expected `{name}.resolve_conj().resolve_neg()`")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from numbakern.autodiff.rule import Arguments, Backward, Rule
+from numbakern.autodiff.rule import Arguments, Backward, Rule, results_unread
 from numbakern.nn.activations import gelu, gelu_and_mul, gelu_named, relu, silu, silu_and_mul
 from numbakern.nn.rows.backward.op import along_axis_backward, norm_backward
 from numbakern.nn.rows.op import layer_norm, log_softmax, normalize, rms_norm, softmax
@@ -59,7 +59,7 @@ RULES = (
     _norm(layer_norm, "weight", "bias"),
     _softmax(softmax),
     _softmax(log_softmax),
-    Rule(normalize, ("x",), _normalize, unread=lambda _: ("y",)),
+    Rule(normalize, ("x",), _normalize, unread=results_unread),
     Rule(relu, ("x",), _relu, unread=lambda _: ("x",)),
-    *(Rule(op, ("x",), _smooth, unread=lambda _: ("y",)) for op in (silu, gelu, silu_and_mul, gelu_and_mul)),
+    *(Rule(op, ("x",), _smooth, unread=results_unread) for op in (silu, gelu, silu_and_mul, gelu_and_mul)),
 )

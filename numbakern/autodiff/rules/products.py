@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from numbakern.arrays.operators import UFUNCS
-from numbakern.autodiff.rule import Arguments, Backward, Rule
+from numbakern.autodiff.rule import Arguments, Backward, Rule, results_unread
 from numbakern.base import dtypes
 from numbakern.base.activations import SLOPES, as_activation
 from numbakern.base.dtypes import DType
@@ -144,7 +144,7 @@ def _layer(op: Callable[..., Any], backward: Callable[[Backward], dict[str, Any]
 
 
 RULES = (
-    Rule(matmul, ("a", "b"), _matmul, unread=lambda _: ("y",)),
+    Rule(matmul, ("a", "b"), _matmul, unread=results_unread),
     Rule(addmm, ("c", "a", "b"), _addmm, unread=lambda _: ("c", "y")),
     _layer(linear, _linear),
     _layer(bitlinear, lambda step: _linear(step, ("int8", step.arguments["weight_format"]))),

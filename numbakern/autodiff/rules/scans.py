@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from numbakern.autodiff.rule import Arguments, Backward, Rule
+from numbakern.autodiff.rule import Arguments, Backward, Rule, results_unread
 from numbakern.base import dtypes
 from numbakern.scans.convolution.backward.op import convolution_gradients
 from numbakern.scans.convolution.op import causal_conv1d
@@ -85,11 +85,11 @@ def _rwkv8(step: Backward) -> dict[str, Any]:
 
 
 RULES = (
-    Rule(cumsum, ("x",), _cumsum, refuses=_refuse_cumsum),
-    Rule(linear_recurrence, ("a", "b", "initial_state"), _recurrence),
-    Rule(causal_conv1d, _CONVOLUTION, _convolution, refuses=_refuse_convolution),
-    Rule(mamba1_scan, _MAMBA1, _mamba1),
-    Rule(dense_causal_attention, ("q", "v", "decay"), _bdh),
-    Rule(recurrent_attention, ("q", "v", "decay", "initial_state"), _bdh),
-    Rule(rwkv8, ("q", "v", "decay", "initial_state"), _rwkv8),
+    Rule(cumsum, ("x",), _cumsum, refuses=_refuse_cumsum, unread=lambda _: ("x", "y")),
+    Rule(linear_recurrence, ("a", "b", "initial_state"), _recurrence, unread=lambda _: ("b", "state")),
+    Rule(causal_conv1d, _CONVOLUTION, _convolution, refuses=_refuse_convolution, unread=results_unread),
+    Rule(mamba1_scan, _MAMBA1, _mamba1, unread=results_unread),
+    Rule(dense_causal_attention, ("q", "v", "decay"), _bdh, unread=results_unread),
+    Rule(recurrent_attention, ("q", "v", "decay", "initial_state"), _bdh, unread=results_unread),
+    Rule(rwkv8, ("q", "v", "decay", "initial_state"), _rwkv8, unread=results_unread),
 )

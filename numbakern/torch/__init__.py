@@ -1,0 +1,26 @@
+"""Every op for PyTorch: tensors in and out, with autograd and `torch.compile`. See docs/torch.md."""
+
+import inspect as _inspect
+import typing as _typing
+
+import numbakern as _nk
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"numbakern.torch needs PyTorch ({error}): pip install torch", name=error.name) from error
+
+from numbakern.torch.backward import set_deterministic
+from numbakern.torch.library import define as _define
+from numbakern.torch.quantized import QuantizedTensor
+
+_public = (getattr(_nk, name) for name in _nk.__all__)
+_ops = [op for op in _public if _inspect.isfunction(op) and "out" in _inspect.signature(op).parameters]
+globals().update({op.__name__: _define(op) for op in _ops})
+
+__all__ = ["QuantizedTensor", "set_deterministic"]
+__all__ += [op.__name__ for op in _ops]
+
+if _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _typing.Callable[..., _typing.Any]: ...

@@ -1,0 +1,138 @@
+"""Each op of `numbakern.torch` against the op itself, and under PyTorch's own checks and compiler."""
+
+import numpy as np
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import numbakern as nk
+import numbakern.torch as nkt
+from numbakern.autodiff import rules
+from tests.hardening.catalogue import OPS, leaves
+from tests.support.checks import random
+
+pytestmark = pytest.mark.targets("numpy", gpu=False)
+PLAIN = [op for op in OPS if op.function is getattr(nk, op.name)]
+SMALL = {"B": 2, "H": 3, "T": 5, "S": 30, "D": 8, "E": 6}
+TRACED = ("linear", "scaled_dot_product_attention", "mamba3_scan", "rms_norm", "silu_and_mul", "topk")
+each_op = pytest.mark.parametrize("op", PLAIN, ids=repr)
+some_ops = pytest.mark.parametrize(
+    "op", [pytest.param(op, marks=() if op.name in TRACED else pytest.mark.exhaustive) for op in PLAIN], ids=repr
+)
+
+
+def tensors_for(op, **sizes):
+    rule = rules.every().get(op.function)
+    arrays = op.inputs(np.float64, **SMALL | sizes)
+    return {name: torch.tensor(x, requires_grad=bool(rule) and name in rule.parameters) for name, x in arrays.items()}
+
+
+def through_torch(op, choice=0):
+    function, options = getattr(nkt, op.name), {name: values[choice] for name, values in op.options.items()}
+    return lambda tensors: function(**tensors, **options)
+
+
+def gradients_of(result, tensors, cotangents):
+    tracked = {name: x for name, x in tensors.items() if x.requires_grad}
+    found = torch.autograd.grad(leaves(result), list(tracked.values()), cotangents) if tracked else ()
+    return dict(zip(tracked, found, strict=True))
+
+
+def test_every_op_is_there(backend):
+    assert set(nkt.__all__) >= {op.name for op in OPS} - {"elementwise"}
+
+
+@each_op
+@pytest.mark.parametrize("choice", [0, -1])
+def test_results_and_gradients_are_the_ops_own(backend, rng, op, choice):
+    tensors, options = tensors_for(op), {name: values[choice] for name, values in op.options.items()}
+    arrays = {name: x.detach().numpy() for name, x in tensors.items()}
+    got, want = through_torch(op, choice)(tensors), op.function(**arrays, **options)
+    assert type(got) is (type(want) if isinstance(want, tuple) else torch.Tensor)
+    for ours, theirs in zip(leaves(got), leaves(want), strict=True):
+        assert ours.is_contiguous() and not ours._is_view()
+        np.testing.assert_allclose(ours.detach().numpy(), theirs, 1e-12, strict=True)
+    if op.function in rules.every():
+        cotangents = [random(rng, x.shape, x.dtype) for x in leaves(want)]
+        state = cotangents[1] if len(cotangents) == 2 else tuple(cotangents[1:]) or None
+        wanted = nk.vjp(op.function, **arrays, **options)[1](cotangents[0], state)
+        found = gradients_of(got, tensors, list(map(torch.tensor, cotangents)))
+        assert found.keys() == wanted.keys()
+        for name in wanted:
+            np.testing.assert_array_equal(found[name].numpy(), wanted[name], strict=True)
+
+
+class Operators(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        self.calls = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "namespace", None) == "numbakern":
+            self.calls.append((function, args))
+        return function(*args, **kwargs or {})
+
+
+@some_ops
+def test_opcheck(backend, op):
+    with Operators() as operators:
+        through_torch(op)(tensors_for(op))
+    ((operator, args),) = operators.calls
+    torch.library.opcheck(operator, args)
+
+
+@some_ops
+def test_one_trace_serves_every_length(backend, op):
+    counter, eager = CompileCounterWithBackend("aot_eager"), through_torch(op, -1)
+    compiled = torch.compile(eager, backend=counter, fullgraph=True, dynamic=True)
+    traces = []
+    for length in (7, 21):
+        tensors = tensors_for(op, T=length)
+        got, want = compiled(tensors), eager(tensors)
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
+        cotangents = [torch.ones_like(x) for x in leaves(want)]
+        torch.testing.assert_close(*(gradients_of(y, tensors, cotangents) for y in (got, want)), rtol=0, atol=0)
+        traces.append(counter.frame_count)
+    assert traces[0] == traces[1]
+
+
+def test_append_kv_changes_its_caches(backend):
+    def step(cache, k, positions):
+        nkt.append_kv(cache[0], cache[1], k, 2 * k, positions)
+        return cache.sum()
+
+    k, positions = torch.ones(2, 1, 2, 4), torch.tensor([0, 3])
+    for function in (step, torch.compile(step, backend="aot_eager", fullgraph=True)):
+        cache = torch.zeros(2, 2, 1, 6, 4)
+        assert function(cache, k, positions) == 48 and cache._version > 0
+        assert cache[1, :, 0, :, 0].tolist() == [[2, 2, 0, 0, 0, 0], [0, 0, 0, 2, 2, 0]]
+    with Operators() as operators:
+        nkt.append_kv(cache[0].clone(), cache[1].clone(), k, k, positions)
+    torch.library.opcheck(*operators.calls[0])
+
+
+@pytest.mark.parametrize(("format", "keywords"), [("int4", {}), ("nvfp4", {}), ("fp8_e4m3", {"scale": 0.5})])
+def test_quantized_weights(backend, rng, format, keywords):
+    def layer(x, weight):
+        quantized = nkt.quantize(weight, format, **keywords)
+        return nkt.linear(x, quantized), nkt.dequantize(quantized)
+
+    x, weight = random(rng, (3, 64), "f"), random(rng, (5, 64), "f")
+    quantized, tensor = nk.quantize(weight, format, **keywords), torch.tensor(x, requires_grad=True)
+    for function in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
+        y, values = function(tensor, torch.tensor(weight))
+        np.testing.assert_array_equal(values, nk.dequantize(quantized))
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), tensor)[0], values.sum(0).expand(3, 64))
+    torch.testing.assert_close(nkt.linear(tensor, nkt.QuantizedTensor.from_array(quantized, "cpu")), y)
+
+
+def test_sequences_of_tensors(backend):
+    def joined(x, y):
+        sums = nkt.associative_scan(lambda a, b: (a[0] + b[0], a[1] * b[1]), (x, x))
+        return nkt.concatenate([*sums, y]), nkt.cumsum(x[None].expand(2, -1))
+
+    compiled = torch.compile(joined, backend="aot_eager", fullgraph=True, dynamic=True)
+    for length in (3, 4):
+        x, y = torch.arange(1.0, length + 1), torch.zeros(2)
+        want = torch.cat([x.cumsum(0), x.cumprod(0), y]), x.repeat(2).cumsum(0)
+        torch.testing.assert_close(joined(x, y), want)
+        torch.testing.assert_close(compiled(x, y), want)

@@ -1,0 +1,59 @@
+"""Streams, the caching allocator and CUDA graphs."""
+
+import pytest
+import torch
+
+import numbakern.torch as nkt
+from numbakern.runtime import backends
+
+pytestmark = pytest.mark.gpu
+DELAY = 100_000_000  # cycles
+
+
+def step(x, weight):
+    y = nkt.linear(nkt.rms_norm(x), weight, activation="silu")
+    return y.detach(), *torch.autograd.grad(y, (x, weight), y.detach())
+
+
+@pytest.fixture
+def inputs():
+    """With their step compiled, so that no compile hides a missing wait."""
+    tensors = [torch.randn(rows, 48, device="cuda", dtype=torch.bfloat16, requires_grad=True) for rows in (40, 56)]
+    step(*tensors)
+    torch.cuda.synchronize()
+    return tensors
+
+
+def test_both_passes_run_on_the_current_stream(inputs):
+    want, side = step(*inputs), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        late = [torch.zeros_like(x) for x in inputs]
+        torch.cuda._sleep(DELAY)
+        got = step(*(y.copy_(x.detach()).requires_grad_() for x, y in zip(inputs, late, strict=True)))
+        assert all(map(torch.equal, got, want))
+
+
+def test_memory_is_pytorchs_and_nothing_is_copied():
+    x, pool = torch.ones(1024, 512, device="cuda", dtype=torch.bfloat16)[:, :256], backends.device().pool
+    before, ours = torch.cuda.memory_allocated(), pool.in_use()
+    torch.cuda.reset_peak_memory_stats()
+    y = nkt.rms_norm(x)
+    assert torch.cuda.max_memory_allocated() - before == y.nbytes and pool.in_use() <= ours
+    del y
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_a_cuda_graph_replays_both_passes(inputs):
+    graph, static = torch.cuda.CUDAGraph(), [torch.zeros_like(x, requires_grad=True) for x in inputs]
+    with torch.cuda.graph(graph):
+        got = step(*static)
+    for x, y in zip(inputs, static, strict=True):
+        y.detach().copy_(x.detach())
+    graph.replay()
+    assert all(map(torch.equal, got, step(*inputs)))
+
+
+def test_floats_on_the_cpu_are_not_moved_unasked(inputs):
+    with pytest.raises(ValueError, match="a tensor is on cpu; expected it on cuda:0"):
+        nkt.rms_norm(inputs[0], torch.ones(48))
