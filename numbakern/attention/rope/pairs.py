@@ -8,7 +8,7 @@ from numba import cuda
 from numbakern.attention.addressing import Heads, Indices, index_at, row_of
 from numbakern.attention.rope.plans import HEADS, THREADS, RopeConfig
 from numbakern.compiler.language import Registers, device, part, registers, u32, unrolled
-from numbakern.compiler.parameters import I32, I64, Address
+from numbakern.compiler.parameters import F32, I32, I64, Address
 from numbakern.ptx.arithmetic import divide_wide
 from numbakern.tiles.elements import Elements, fill
 
@@ -41,7 +41,9 @@ def build(config: RopeConfig) -> Any:
             fill(values, count, math.nan)
 
     @cuda.jit(launch_bounds=THREADS)
-    def rope(result: Heads, x: Heads, step: I64, cos: Table, sin: Table, positions: Indices, extents: Extents) -> None:
+    def rope(
+        result: Heads, x: Heads, step: I64, cos: Table, sin: Table, positions: Indices, extents: Extents, sense: F32
+    ) -> None:
         index = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
         if index >= extents.threads:
             return
@@ -76,7 +78,8 @@ def build(config: RopeConfig) -> Any:
                     entries.unpack(part(values, half * count), part(words, (2 * head + half) * entries.words))
                 for i in unrolled(count):
                     first, second = (2 * i, 2 * i + 1) if interleaved else (i, i + count)
-                    real, imaginary, cosine, sine = values[first], values[second], value(cosines[i]), value(sines[i])
+                    real, imaginary = values[first], values[second]
+                    cosine, sine = value(cosines[i]), value(sines[i]) * value(sense)
                     values[first], values[second] = real * cosine - imaginary * sine, imaginary * cosine + real * sine
                 for half in unrolled(2):
                     entries.store(

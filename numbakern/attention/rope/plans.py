@@ -25,8 +25,17 @@ class RopeConfig:
 
 
 def lower(
-    program: Program, result: View, x: View, cos: View, sin: View, positions: View | None, *, interleaved: bool
+    program: Program,
+    result: View,
+    x: View,
+    cos: View,
+    sin: View,
+    positions: View | None,
+    *,
+    interleaved: bool,
+    sense: int = 1,
 ) -> None:
+    """A `sense` of -1 turns the other way."""
     (batch, heads, tokens, size), (rows, pairs) = x.shape, cos.shape
     table = dtypes.promote(cos.dtype, sin.dtype)
     cos, sin = (view if view.dtype == table else copies.contiguous(program, view, table) for view in (cos, sin))
@@ -41,7 +50,7 @@ def lower(
     program.launch(
         "numbakern.attention.rope.pairs",
         RopeConfig(x.dtype, table, count, interleaved),
-        (*arguments, (total, heads, tokens, runs, rows, pairs)),
+        (*arguments, (total, heads, tokens, runs, rows, pairs), sense),
         grid=ceil_div(total, THREADS),
         block=THREADS,
     )

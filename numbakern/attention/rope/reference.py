@@ -10,15 +10,17 @@ def rope(x: NDArray[Any], cos: NDArray[Any], sin: NDArray[Any], positions: Any, 
     batch, _, tokens, _ = x.shape
     rows = np.broadcast_to(np.arange(tokens) if positions is None else positions, (batch, tokens))
     cosine, sine = (table[rows][:, None].astype(np.float64) for table in (cos, sin))
-    pairs = cos.shape[1]
-    first, second = (
-        (np.s_[..., 0 : 2 * pairs : 2], np.s_[..., 1 : 2 * pairs : 2])
-        if interleaved
-        else (np.s_[..., :pairs], np.s_[..., pairs : 2 * pairs])
-    )
+    first, second = halves(cos.shape[1], interleaved)
     result = x.astype(np.float64)
     result[first], result[second] = (
         result[first] * cosine - result[second] * sine,
         result[second] * cosine + result[first] * sine,
     )
     return result
+
+
+def halves(pairs: int, interleaved: bool) -> tuple[Any, Any]:
+    """Indices of the first entry of each pair, and of the second."""
+    if interleaved:
+        return np.s_[..., 0 : 2 * pairs : 2], np.s_[..., 1 : 2 * pairs : 2]
+    return np.s_[..., :pairs], np.s_[..., pairs : 2 * pairs]

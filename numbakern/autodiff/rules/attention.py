@@ -7,6 +7,8 @@ from typing import Any
 from numbakern.attention.backward.op import DENSE, PACKED
 from numbakern.attention.flash.op import scaled_dot_product_attention, varlen_attention
 from numbakern.attention.flash.rule import as_flag, as_rule
+from numbakern.attention.rope.backward import ROPE_INPUT, ROPE_TABLES
+from numbakern.attention.rope.op import rope
 from numbakern.autodiff.rule import Arguments, Backward, Rule
 from numbakern.call.op import Op
 
@@ -38,7 +40,18 @@ def _attention_rule(op: Callable[..., Any], backward: Op, *extras: str) -> Rule:
     return Rule(op, _INPUTS, partial(_attention, backward, extras), partial(_attend, op), _refuses)
 
 
+def _rope(step: Backward) -> dict[str, Any]:
+    x, cos, sin, positions = (step.arguments[name] for name in ("x", "cos", "sin", "positions"))
+    found, interleaved = {}, bool(step.arguments["interleaved"])
+    if "x" in step.wanted:
+        found["x"] = ROPE_INPUT(step.cotangent, cos, sin, positions, interleaved=interleaved)
+    if step.wanted - {"x"}:
+        found["cos"], found["sin"] = ROPE_TABLES(step.cotangent, x, positions, shape=cos.shape, interleaved=interleaved)
+    return found
+
+
 RULES = (
+    Rule(rope, ("x", "cos", "sin"), _rope, unread=lambda _: ("y",)),
     _attention_rule(scaled_dot_product_attention, DENSE, "mask", "q_lengths", "kv_lengths"),
     _attention_rule(varlen_attention, PACKED, "cu_seqlens_q", "cu_seqlens_k"),
 )

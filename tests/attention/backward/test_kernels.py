@@ -127,6 +127,25 @@ def test_packed_sequences(backend, rng, kernel):
             assert nk.asnumpy(dq).shape == q.shape
 
 
+@pytest.mark.targets("sm_75")
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "depth", "width"),
+    [
+        ("tiled", np.float64, 512, 300),
+        pytest.param("tiled", np.float32, 1, 3, marks=exhaustive),
+        pytest.param("mma", np.float16, 96, 40, marks=exhaustive),
+    ],
+)
+def test_the_oldest_card(backend, rng, kernel, dtype, depth, width):
+    check(kernel, *inputs(rng, 1, 1, 1, 37, 50, depth, width, dtype), causal=True)
+
+
+@exhaustive
+@pytest.mark.parametrize(("depth", "width"), [(256, 256), (192, 128)])
+def test_large_heads_take_a_sweep_for_each_gradient(backend, rng, depth, width):
+    check("mma", *inputs(rng, 1, 2, 1, 70, 100, depth, width), causal=True)
+
+
 @exhaustive
 @every_kernel
 @pytest.mark.parametrize("depth", [64, 128])

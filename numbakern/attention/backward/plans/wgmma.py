@@ -34,12 +34,12 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
         features = problem.features
         size = next(size for size in _SIZES if max(features.depth, features.width) <= size)
         usual = WgmmaConfig(size, problem.deterministic, values_in_registers=size == 64 and not features.prescaled)
-        configs = [usual, replace(usual, band_mib=32)]
-        if size == 64:
-            configs += [replace(usual, stages=2, key_stages=2), replace(usual, values_in_registers=False)]
+        key_stages = 2 if size == 64 else 1
+        configs = [usual, replace(usual, stages=2, key_stages=key_stages), replace(usual, band_mib=32)]
+        if usual.values_in_registers:
+            configs.append(replace(usual, values_in_registers=False))
         if not problem.deterministic:
-            configs += [replace(usual, ordered=True), replace(usual, staged=False, key_stages=2 if size == 64 else 1)]
-        configs = [*dict.fromkeys(configs if size == 64 else [*configs, replace(usual, stages=2)])]
+            configs += [replace(usual, ordered=True), replace(usual, staged=False, key_stages=key_stages)]
         return (config for config in configs if config.shared_bytes(features) <= hardware.shared_per_block)
 
     def launch(self, program: Program, problem: Problem, config: WgmmaConfig, operands: Operands) -> None:
