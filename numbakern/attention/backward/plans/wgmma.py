@@ -34,7 +34,7 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
         features = problem.features
         size = next(size for size in _SIZES if max(features.depth, features.width) <= size)
         usual = WgmmaConfig(size, problem.deterministic, values_in_registers=size == 64 and not features.prescaled)
-        key_stages = 2 if size == 64 else 1
+        key_stages = 2 if size == 64 and not features.prescaled else 1
         configs = [usual, replace(usual, stages=2, key_stages=key_stages), replace(usual, band_mib=32)]
         if usual.values_in_registers:
             configs.append(replace(usual, values_in_registers=False))
