@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import numbakern as nk
+from numbakern.autodiff.shaping import leaves
 from tests.scans_chunked.models import OPS, inputs, with_random_state
-from tests.support.gradients import check_differences, leaves
+from tests.support.gradients import check_differences
 
 SIZE = {"keys": 7, "values": 3}
 

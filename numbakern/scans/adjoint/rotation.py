@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from numba import cuda
+from numba.cuda import libdevice
 
 from numbakern.compiler.language import Registers, Static, device, i32, part, registers, unrolled
 from numbakern.compiler.parameters import I32
@@ -53,6 +54,11 @@ class _Rotation(Static):
     def real(self) -> Any:
         return self.entry.dtype.type
 
+    @property
+    def coarse(self) -> bool:
+        """Whether the rotated keys are rounded to a half type, for which the quick sine is enough."""
+        return self.turned.dtype.itemsize == 2
+
     @device
     def load_angles(
         self, angles: Registers, steps: Registers, tokens: Tokens, sizes: Sizes, place: Place, first: int
@@ -91,7 +97,11 @@ class _Rotation(Static):
 
     @device
     def rotate(self, pair: Registers, phase: float) -> None:
-        pair[0], pair[1] = self.phases.rotate(pair[0], pair[1], phase)
+        if self.coarse:
+            sine, cosine = libdevice.fast_sinf(phase), libdevice.fast_cosf(phase)
+            pair[0], pair[1] = pair[0] * cosine - pair[1] * sine, pair[0] * sine + pair[1] * cosine
+        else:
+            pair[0], pair[1] = self.phases.rotate(pair[0], pair[1], phase)
 
 
 @device
