@@ -14,6 +14,7 @@ from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, device, i32, i64, part, registers, shared_memory, unrolled
 from numbakern.compiler.parameters import I32
 from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.opaque import settled
 from numbakern.scans.columns import Column
 from numbakern.scans.origins import origin
 from numbakern.scans.selective.backward.plans import ENTRIES, SHARING, SLICE, GradientVariant
@@ -28,6 +29,8 @@ class Shape(NamedTuple):
     channels: I32
     groups: I32
     blocks_per_group: I32
+    threads_per_group: I32
+    """Those that have a channel."""
     size: I32
     first_entry: I32
     segments: I32
@@ -140,7 +143,8 @@ class Chunks(Static):
 
     @device
     def column_channel(self, place: Place) -> int:
-        return place.channel + min(self.column()[1], i32(place.channels_left - 1))
+        """Addresses are found from it anew for each chunk, as the states leave no registers to keep them in."""
+        return settled(place.channel + min(self.column()[1], i32(place.channels_left - 1)))
 
     @device
     def fetch(self, words: Registers, tokens: Tokens, shape: Shape, place: Place, token: int, whole: bool) -> None:
@@ -223,7 +227,7 @@ class Chunks(Static):
         """The index of the thread's entry `i` in an array of (rows, E, N), or -1 if there is no such entry."""
         member, position = divide(cuda.threadIdx.x, SHARING)
         channel, entry = member * self.channels + i // ENTRIES, shape.first_entry + position * ENTRIES + i % ENTRIES
-        index = (i64(row) * shape.channels + place.channel + channel) * shape.size + entry
+        index = (settled(row) * shape.channels + place.channel + channel) * shape.size + entry
         return index if channel < place.channels_left and entry < shape.size else -1
 
     @device
@@ -239,10 +243,25 @@ class Chunks(Static):
             rates[i] = self.gates.rate(rates[i])
 
     @device
-    def state_at(self, address: int, shape: Shape, place: Place, row: int) -> int:
-        """The thread's entries in a row of checkpoints or of summaries."""
-        block = (i64(row) * shape.groups + place.group) * shape.blocks_per_group + place.block
-        return address + (block * self.threads + cuda.threadIdx.x) * self.states.nbytes
+    def load_state(self, values: Registers, address: int, shape: Shape, place: Place, row: int) -> None:
+        """From a row of checkpoints or of summaries."""
+        fill(values, self.entries, 0)
+        if self._has_channels(place):
+            self.states.load(values, self._state_at(address, shape, place, row))
+
+    @device
+    def store_state(self, values: Registers, address: int, shape: Shape, place: Place, row: int) -> None:
+        if self._has_channels(place):
+            self.states.store(self._state_at(address, shape, place, row), values)
+
+    @device
+    def _has_channels(self, place: Place) -> bool:
+        return divide(cuda.threadIdx.x, SHARING)[0] * self.channels < place.channels_left
+
+    @device
+    def _state_at(self, address: int, shape: Shape, place: Place, row: int) -> int:
+        thread = (i64(row) * shape.groups + place.group) * shape.threads_per_group + place.block * self.threads
+        return address + (thread + cuda.threadIdx.x) * self.states.nbytes
 
     @property
     def _softplus(self) -> bool:

@@ -83,8 +83,8 @@ def build(variant: GradientVariant) -> Any:
             registers(entries, real),
             place.sequence * shape.segments + segment,
         )
-        chunks.states.load(product, chunks.state_at(summaries, shape, place, 3 * row))
-        chunks.states.load(added, chunks.state_at(summaries, shape, place, 3 * row + which))
+        chunks.load_state(product, summaries, shape, place, 3 * row)
+        chunks.load_state(added, summaries, shape, place, 3 * row + which)
         for i in unrolled(entries):
             state[i] = product[i] * state[i] + added[i]
 
@@ -121,10 +121,8 @@ def build(variant: GradientVariant) -> Any:
                 one.write(outputs.at(t, member * channels + position * channels // SHARING), total)
 
     @device
-    def put(column: Column, stream: Stream, place: Place, token: int, value: float, wanted: bool) -> None:
-        address = advanced(
-            origin(stream, place.batch, place.start, 0, chunks.column_channel(place)), token, stream.time
-        )
+    def put(column: Column, line: int, stride: int, token: int, value: float, wanted: bool) -> None:
+        address = advanced(line, token, stride)
         if accumulates and wanted:
             value += numbers.read(address)
         column.store(address, value, wanted)
@@ -132,6 +130,9 @@ def build(variant: GradientVariant) -> Any:
     @device
     def finish_columns(results: Results, place: Place, token: int, skip: float, constants: Registers) -> None:
         (row, column), kept, dstep = chunks.column(), registers(4, real), registers(2, real)
+        batch, start, channel = place.batch, place.start, chunks.column_channel(place)
+        x_at, dt_at = origin(results.x, batch, start, 0, channel), origin(results.dt, batch, start, 0, channel)
+        z_at = origin(results.z, batch, start, 0, channel)
         rows_left = i32(place.end - token) if column < place.channels_left else i32(0)
         for i in unrolled(chunks.dy.count):
             own = i32(row + i * chunks.dy.spacing)
@@ -139,11 +140,16 @@ def build(variant: GradientVariant) -> Any:
             dsteps.numbers.load(dstep, dsteps.at(own, column))
             x, gated, inside = kept[0], one.read(chunks.gated.at(own, column)), own < rows_left
             ddt = (dstep[0] * rate_unit + dstep[1] * x) * kept[2]
-            put(dxs, results.x, place, token + own, dstep[1] * kept[1] + skip * gated, inside)
-            put(ddts, results.dt, place, token + own, ddt, inside)
+            put(dxs, x_at, results.x.time, token + own, dstep[1] * kept[1] + skip * gated, inside)
+            put(ddts, dt_at, results.dt.time, token + own, ddt, inside)
             if gates.gated:
                 put(
-                    dzs, results.z, place, token + own, (one.read(outputs.at(own, column)) + skip * x) * kept[3], inside
+                    dzs,
+                    z_at,
+                    results.z.time,
+                    token + own,
+                    (one.read(outputs.at(own, column)) + skip * x) * kept[3],
+                    inside,
                 )
             if inside:
                 constants[0] += gated * x
@@ -186,7 +192,7 @@ def build(variant: GradientVariant) -> Any:
         if token < place.end:
             chunks.fetch(words, tokens, shape, place, token, False)
         while token + chunk < place.end:
-            chunks.states.store(chunks.state_at(checkpoints, shape, place, slot), h)
+            chunks.store_state(h, checkpoints, shape, place, slot)
             chunks.stage(words, shape, place, token, bias, False)
             token, slot = i32(token + chunk), i32(slot + 1)
             chunks.fetch(words, tokens, shape, place, token, False)
@@ -214,7 +220,7 @@ def build(variant: GradientVariant) -> Any:
         )
         line = results.projections + (rows + place.start) * pitch + (place.group * LANES + lane()) * numbers.size
         if token < place.end:
-            chunks.states.store(chunks.state_at(checkpoints, shape, place, slot), h)
+            chunks.store_state(h, checkpoints, shape, place, slot)
             chunks.fetch(words, tokens, shape, place, token, True)
         while place.first <= token < place.end:
             chunks.stage(words, shape, place, token, bias, True)
@@ -229,7 +235,7 @@ def build(variant: GradientVariant) -> Any:
                 retreat(G, dA, history, rates, operands, chunk - 1 - step)
                 if step == chunk - 3:  # by now the states have freed enough registers for the next chunk
                     slot = i32(slot - (token > place.first))
-                    chunks.states.load(h, chunks.state_at(checkpoints, shape, place, slot))
+                    chunks.load_state(h, checkpoints, shape, place, slot)
                     chunks.fetch(words, tokens, shape, place, max(i32(token - chunk), place.first), True)
             cuda.syncthreads()
             finish_columns(results, place, token, skip, constants)
@@ -246,7 +252,7 @@ def build(variant: GradientVariant) -> Any:
                         results.initial + chunks.entry_at(shape, place, place.sequence, i) * numbers.size, G[i]
                     )
         if column < place.channels_left:
-            index = (piece * chunks.dy.spacing + row) * shape.channels + channel
+            index = (piece * chunks.dy.spacing + row) * shape.channels + chunks.column_channel(place)
             numbers.write(results.D + index * numbers.size, constants[0])
             numbers.write(results.dt_bias + index * numbers.size, constants[1])
 

@@ -102,7 +102,8 @@ class Checkpointed(Kernel[GradientProblem, GradientConfig]):
             sums = [view and program.scratch(view.shape, working) for view in results]
             for view in filter(None, sums):
                 copies.fill(program, view)
-        state = (problem.groups * blocks, config.width, SLICE)
+        threads = ceil_div(problem.channels // problem.groups, config.channels) * SHARING
+        state = (problem.groups, threads, config.channels * ENTRIES)
         chunks = batch * ceil_div(problem.length, config.chunk) + problem.sequences * problem.packed
         checkpoints = program.scratch((chunks, *state), working)
         summaries = program.scratch((pieces, 3, *state), working) if config.segments > 1 else None
@@ -117,7 +118,7 @@ class Checkpointed(Kernel[GradientProblem, GradientConfig]):
         lasting = program.scratch_bytes
         for index in range(slices):
             program.scratch_bytes, first = lasting, index * SLICE
-            shape = (problem.channels, problem.groups, blocks, problem.size, first, *cuts)
+            shape = (problem.channels, problem.groups, blocks, threads, problem.size, first, *cuts)
             parameters = (given.A, None if index else given.D, given.dt_bias, given.initial, given.final)
             common = (tokens, parameters, given.packing, shape, summaries)
             written = (

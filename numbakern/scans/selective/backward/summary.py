@@ -58,8 +58,8 @@ def build(variant: GradientVariant) -> Any:
                     G[i] += product[i] * gated[c] * C[n]
             cuda.syncthreads()
         row = 3 * (place.sequence * shape.segments + place.segment)
-        chunks.states.store(chunks.state_at(summaries, shape, place, row), product)
-        chunks.states.store(chunks.state_at(summaries, shape, place, row + 1), h)
-        chunks.states.store(chunks.state_at(summaries, shape, place, row + 2), G)
+        chunks.store_state(product, summaries, shape, place, row)
+        chunks.store_state(h, summaries, shape, place, row + 1)
+        chunks.store_state(G, summaries, shape, place, row + 2)
 
     return selective_summary
