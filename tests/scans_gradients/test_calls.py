@@ -73,6 +73,9 @@ def test_the_quadratic_form_needs_no_more_than_linear_memory():
     assert long < 9 * short
 
 
+SPILLS = {"nk_selective_gradients": 160}
+"""It keeps 136 entries of states in registers, and reads a few addresses back once for each chunk."""
+
 CALLS = {
     "mamba1": (nk.mamba1_scan, mamba1(nk.bfloat16)),
     "convolution": (nk.causal_conv1d, convolution(nk.bfloat16)),
@@ -101,6 +104,8 @@ def test_compiled(call):
     assert binaries
     for binary in binaries.values():
         resources = binary.resources
-        assert (resources.spilled_bytes, resources.stack_bytes, resources.warnings) == (0, 0, ()), binary.name
+        spill = SPILLS.get(binary.name, 0)
+        assert resources.spilled_bytes <= spill and resources.stack_bytes <= spill, binary.name
+        assert not resources.warnings
         assert set(float64_arithmetic(binary)) <= {"cvt.rn.f32.f64"}  # eps is passed as a float64
         assert "atom." not in binary.ptx

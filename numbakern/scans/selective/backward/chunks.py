@@ -150,7 +150,7 @@ class Chunks(Static):
     def fetch(self, words: Registers, tokens: Tokens, shape: Shape, place: Place, token: int, whole: bool) -> None:
         """Start loading x, dt and B, and if `whole`, dy, z and C. The loads are those of `stage`."""
         row, last, channel = token + self.column()[0], i32(place.end - 1), self.column_channel(place)
-        batch, start = place.batch, place.start
+        batch, start = settled(place.batch), place.start
         fill(words, 6 * self.words, 0)  # or a half would be merged into its word's old value, which would stay live
         shared_row, entry = divide(cuda.threadIdx.x, SLICE)
         shared_row, entry = shared_row + token, max(min(shape.first_entry + entry, shape.size - 1), 0)

@@ -15,6 +15,7 @@ from numbakern.compiler.language import Registers, device, i32, i64, part, regis
 from numbakern.compiler.parameters import I32, Address
 from numbakern.ptx.addresses import advanced
 from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.opaque import settled
 from numbakern.ptx.warp import LANES, lane, shuffle
 from numbakern.scans.columns import Column
 from numbakern.scans.origins import origin
@@ -66,12 +67,14 @@ def build(variant: GradientVariant) -> Any:
     dxs, ddts, dzs = (
         Column(working if accumulates else column.dtype, 1, 1) for column in (chunks.dy, chunks.dt, chunks.z)
     )
-    rate_unit = real(1 if working == dtypes.FLOAT64 else math.log(2))
+    shares, rate_unit = Column(working, 1, 1), real(1 if working == dtypes.FLOAT64 else math.log(2))
     # The sums over entries: h · C, and the gradients of Δx and of Δ. Then each warp's sums over channels.
     plane_bytes, one = chunk * width * working.itemsize, Elements(working, 1, "shared")
     outputs = Plane(one, width, chunks.shared_bytes)
     dsteps = Plane(chunks.steps.numbers, width, chunks.shared_bytes + plane_bytes)
     dprojections = Plane(one, warps * 2 * SLICE, chunks.shared_bytes + 3 * plane_bytes)
+    # dA waits there too while the states fill the registers. The assembler would otherwise put off adding to it.
+    parked = Plane(Elements(working, entries, "shared"), threads, dprojections.offset + chunk * threads * one.size)
     sum_outputs, sum_steps = (_sharing_out(count, SHARING, 1, working) for count in (channels, 2 * channels))
     sum_projections = _sharing_out(2 * ENTRIES, LANES // SHARING, SHARING, working)
 
@@ -130,7 +133,7 @@ def build(variant: GradientVariant) -> Any:
     @device
     def finish_columns(results: Results, place: Place, token: int, skip: float, constants: Registers) -> None:
         (row, column), kept, dstep = chunks.column(), registers(4, real), registers(2, real)
-        batch, start, channel = place.batch, place.start, chunks.column_channel(place)
+        batch, start, channel = settled(place.batch), place.start, chunks.column_channel(place)
         x_at, dt_at = origin(results.x, batch, start, 0, channel), origin(results.dt, batch, start, 0, channel)
         z_at = origin(results.z, batch, start, 0, channel)
         rows_left = i32(place.end - token) if column < place.channels_left else i32(0)
@@ -151,9 +154,8 @@ def build(variant: GradientVariant) -> Any:
                     (one.read(outputs.at(own, column)) + skip * x) * kept[3],
                     inside,
                 )
-            if inside:
-                constants[0] += gated * x
-                constants[1] += ddt
+            constants[0] += gated * x if inside else real(0)
+            constants[1] += ddt if inside else real(0)
 
     @device
     def finish_projections(line: int, pitch: int, place: Place, token: int) -> None:
@@ -162,8 +164,7 @@ def build(variant: GradientVariant) -> Any:
             total = one.read(dprojections.at(own, lane()))
             for other in unrolled(warps - 1):
                 total += one.read(dprojections.at(own, (other + 1) * LANES + lane()))
-            if token + own < place.end:
-                numbers.write(line + (token + own) * pitch, total)
+            shares.store(line + (token + own) * pitch, total, token + own < place.end)
 
     @cuda.jit(launch_bounds=(threads, 2 if channels == 2 or working == dtypes.FLOAT64 else 1))
     def selective_gradients(
@@ -210,6 +211,7 @@ def build(variant: GradientVariant) -> Any:
             registers(ENTRIES, real),
         )
         fill(dA, entries, 0)
+        parked.numbers.store(parked.at(0, cuda.threadIdx.x), dA)
         fill(constants, 2, 0)
         chunks.load_entries(G, parameters.final, shape, place, place.sequence)
         for segment in range(shape.segments - 1, place.segment, -1):
@@ -231,18 +233,21 @@ def build(variant: GradientVariant) -> Any:
                 chunks.advance(part(history, (t + 1) * entries), part(history, t * entries), rates, t)
             chunks.load_steps(operands[0], operands[1], chunk - 1)
             chunks.load_readings(operands[2], operands[3], chunk - 1)
+            parked.numbers.load(dA, parked.at(0, cuda.threadIdx.x))
             for step in unrolled(chunk):
                 retreat(G, dA, history, rates, operands, chunk - 1 - step)
                 if step == chunk - 3:  # by now the states have freed enough registers for the next chunk
                     slot = i32(slot - (token > place.first))
                     chunks.load_state(h, checkpoints, shape, place, slot)
                     chunks.fetch(words, tokens, shape, place, max(i32(token - chunk), place.first), True)
+            parked.numbers.store(parked.at(0, cuda.threadIdx.x), dA)
             cuda.syncthreads()
             finish_columns(results, place, token, skip, constants)
             finish_projections(line, pitch, place, token)
             token = i32(token - chunk)
 
         piece, (row, column) = place.sequence * shape.segments + place.segment, chunks.column()
+        parked.numbers.load(dA, parked.at(0, cuda.threadIdx.x))
         for i in unrolled(entries):
             index = chunks.entry_at(shape, place, piece, i)
             if index >= 0:
