@@ -3,6 +3,7 @@
 import numpy as np
 
 import numbakern as nk
+from numbakern.base import options
 from numbakern.bench.rehearsal import _stage
 from tests.scans_prefix.sequence_ops import with_random_state
 from tests.support.checks import epsilon
@@ -37,7 +38,7 @@ def _as_float64(value):
 def backward_programs(hardware, op, given):
     """What a pullback would launch on a card that need not be present. Arrays may be given as (shape, dtype)."""
     stage = _stage(hardware)
-    with nk.options(backend=stage.backend):
+    with options.override(backend=stage.backend):
         arrays = {name: nk.empty(value[0], dtype=value[1]) for name, value in given.items() if type(value) is tuple}
         y, pullback = nk.vjp(op, **given | arrays)
         stage.programs = []

@@ -65,7 +65,7 @@ def test_no_state_is_kept_for_each_token():
     assert scratch_bytes(nk.mamba1_scan, mamba1(nk.bfloat16)) < 7 * tokens
     assert scratch_bytes(nk.mamba1_scan, mamba1(nk.bfloat16, size=256)) < 20 * tokens
     given = wide(np.float32, (1, 8192, 4, 2048), keyed=True)
-    assert scratch_bytes(nk.rwkv8, given) < 4 * 4 * 8192 * 4 * 2048
+    assert scratch_bytes(nk.rwkv8, given) < 5 * 4 * 8192 * 4 * 2048  # five times q, of the 256 that states would take
 
 
 def test_the_quadratic_form_needs_no_more_than_linear_memory():

@@ -152,3 +152,20 @@ def rwkv8(state: State) -> None:
 
     state.check(pair, _SINGLE_TOLERANCE)
     _time(state, nk.rwkv8, dy, q=q, v=v, decay=decay)
+
+
+@benchmark(axes={"shape": ["2x1024x4x2048x256"], "start": ["zero", "state"]})
+def long_bdh_attention(state: State) -> None:
+    """In bfloat16. From a zero state it runs on tensor cores, and from a given one token by token."""
+    batch, length, heads, keys, values = state.extents()
+    q, decay = state.normal((batch, length, heads, keys), nk.bfloat16), state.uniform(heads, "float32", 0.9, 1.0)
+    v, dy = (state.normal((batch, length, heads, values), nk.bfloat16) for _ in range(2))
+    rho = state.normal((batch, heads, keys, values), "float32") if state["start"] == "state" else None
+
+    def pair(found: Any) -> tuple[Any, Any]:
+        initial = None if rho is None else rho[:, :, _LAST]
+        wanted = _on_host(nk.recurrent_attention, dy, q=q[..., _LAST], v=v, decay=decay, initial_state=initial)
+        return _pairs(found, wanted, q=(..., _LAST))
+
+    state.check(pair, _HALF_TOLERANCE)
+    _time(state, nk.recurrent_attention, dy, q=q, v=v, decay=decay, initial_state=rho)
