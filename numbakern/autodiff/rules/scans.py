@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from numbakern.autodiff.rule import Arguments, Backward, Rule
+from numbakern.autodiff.rule import Arguments, Backward, Rule, results_unread
 from numbakern.base import dtypes
 from numbakern.scans.convolution.backward.op import convolution_gradients
 from numbakern.scans.convolution.op import causal_conv1d
@@ -82,16 +82,12 @@ def _rwkv8(step: Backward) -> dict[str, Any]:
     return found._asdict() | {"initial_state": Rwkv8State(found.rho, found.n)}
 
 
-def _results(arguments: Arguments) -> tuple[str, ...]:
-    return "y", "state"
-
-
 RULES = (
     Rule(cumsum, ("x",), _cumsum, refuses=_refuse_cumsum, unread=lambda _: ("x", "y")),
     Rule(linear_recurrence, ("a", "b", "initial_state"), _recurrence, unread=lambda _: ("b", "state")),
-    Rule(causal_conv1d, _CONVOLUTION, _convolution, refuses=_refuse_convolution, unread=_results),
-    Rule(mamba1_scan, _MAMBA1, _mamba1, unread=_results),
-    Rule(dense_causal_attention, ("q", "v", "decay"), _bdh, unread=_results),
-    Rule(recurrent_attention, ("q", "v", "decay", "initial_state"), _bdh, unread=_results),
-    Rule(rwkv8, ("q", "v", "decay", "initial_state"), _rwkv8, unread=_results),
+    Rule(causal_conv1d, _CONVOLUTION, _convolution, refuses=_refuse_convolution, unread=results_unread),
+    Rule(mamba1_scan, _MAMBA1, _mamba1, unread=results_unread),
+    Rule(dense_causal_attention, ("q", "v", "decay"), _bdh, unread=results_unread),
+    Rule(recurrent_attention, ("q", "v", "decay", "initial_state"), _bdh, unread=results_unread),
+    Rule(rwkv8, ("q", "v", "decay", "initial_state"), _rwkv8, unread=results_unread),
 )

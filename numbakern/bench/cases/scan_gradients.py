@@ -109,7 +109,8 @@ def mamba1(state: State) -> None:
         """They need every channel, so only the last tokens are run, from the state that ours finds for them."""
         timed, end, shared = tokens | {"B": B, "C": C}, (slice(None), _LAST), constants | {"dt_softplus": True}
         before = {name: array[:, : _LAST.start] for name, array in timed.items()}
-        initial = nk.mamba1_scan(**before, **shared, return_state=True)[1]
+        arguments: dict[str, Any] = before | shared
+        initial = nk.mamba1_scan(**arguments, return_state=True)[1]
         arrays = {name: array[end] for name, array in timed.items()}
         return _pairs(found, _on_host(nk.mamba1_scan, dy[end], **arrays, **shared, initial_state=initial), B=end, C=end)
 

@@ -31,10 +31,11 @@ def _lower(program: Program, found: Gradients, dy: View, dfinal: Any, *operands:
     initial, dfinal = (
         view and copies.contiguous(program, view, dtypes.computed_as(x.dtype)) for view in (initial, dfinal)
     )
-    packing = sequences.packing(program, *x.shape[:2], cu_seqlens)
+    batch, length, channels = x.shape
+    packing = sequences.packing(program, batch, length, cu_seqlens)
     kind = forward.Filter(x.dtype, weight.dtype, (bias or weight).dtype, activation)
     aligned = x.vectorizable(forward.RUN) and dy.vectorizable(forward.RUN)
-    problem = GradientProblem(kind, *x.shape, weight.shape[1], aligned, packing.sequences)  # type: ignore[call-arg]
+    problem = GradientProblem(kind, batch, length, channels, weight.shape[1], aligned, packing.sequences)
     given = forward.Operands(dy, x, weight, bias, initial, dfinal, packing, cu_seqlens is not None)
     program.dispatch(KERNELS, problem, Operands(given, found))
 

@@ -41,9 +41,10 @@ def _lower(program: Program, found: Gradients, dy: View, dfinal: Any, *operands:
         copies.fill(program, zero)
         B = C = zero.broadcast_to((*B.shape[:3], 1))
     dy, x, dt, z = (view and walkable(program, view) for view in (dy, x, dt, z))
-    packing = sequences.packing(program, *x.shape[:2], cu_seqlens)
+    batch, length, channels = x.shape
+    packing = sequences.packing(program, batch, length, cu_seqlens)
     features = forward.Features(x.dtype, dt.dtype, shared, None if z is None else z.dtype, dt_softplus)
-    problem = GradientProblem(features, packing.sequences, *x.shape[1:], groups, size, cu_seqlens is not None)
+    problem = GradientProblem(features, packing.sequences, length, channels, groups, size, cu_seqlens is not None)
     given = forward.Operands(dy, x, dt, z, A, B, C, D, dt_bias, initial, dfinal, packing)
     program.dispatch(KERNELS, problem, Operands(given, found))
 

@@ -47,7 +47,7 @@ def _lower(
     program: Program, found: Gradients, dy: View, *views: Any, eps: float | None, dense: bool, **_: bool
 ) -> None:
     drho, dn, q, v, decay, rho, n, cu_seqlens = views
-    working, packing = dtypes.computed_as(dy.dtype), sequences.packing(program, *dy.shape[:2], cu_seqlens)
+    working, packing = dtypes.computed_as(dy.dtype), sequences.packing(program, dy.shape[0], dy.shape[1], cu_seqlens)
     drho, dn, decay, rho, n = (view and copies.contiguous(program, view, working) for view in (drho, dn, decay, rho, n))
     dy, v = walkable(program, dy), walkable(program, v, dy.dtype).broadcast_to(dy.shape)
     q = walkable(program, q, dy.dtype if eps is None else working)
