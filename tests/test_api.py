@@ -4,6 +4,7 @@ import inspect
 import re
 
 import numpy as np
+import pytest
 
 import numbakern as nk
 from tests.support.processes import ROOT
@@ -46,7 +47,20 @@ def documented():
 
 
 def test_the_page_has_every_public_name_and_signature():
-    assert sorted(documented()) == sorted([*described(nk), *described(nk.bench, "bench.")])
+    listed = [line for line in documented() if not line.startswith("torch.")]
+    assert sorted(listed) == sorted([*described(nk), *described(nk.bench, "bench.")])
+
+
+def test_the_names_for_pytorch():
+    module, ending = pytest.importorskip("numbakern.torch"), ", out=None, stream=None)"
+    ops = {line.removesuffix(ending).removesuffix(", *") + ")" for line in documented() if line.endswith(ending)}
+    others = {line.removeprefix("torch.") for line in documented() if line.startswith("torch.")}
+    found = {name + spelled(getattr(module, name)) for name in module.__all__}
+    for name in vars(module.QuantizedTensor).keys() - module.QuantizedTensor._fields:
+        if name[0] != "_":
+            method = getattr(module.QuantizedTensor, name)
+            found.add(f"QuantizedTensor.{name}{spelled(method, bound=inspect.isfunction(method))}")
+    assert found == {line for line in ops if not line.startswith("Array.")} | others
 
 
 def test_nothing_else_is_public():

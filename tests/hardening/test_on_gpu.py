@@ -43,7 +43,7 @@ def test_tensors_are_read_as_they_are_or_refused(torch, op):
     assert same_bits(op(given), usual_result(op))
     for name, tensor in given.items():
         if tensor.is_floating_point():
-            with pytest.raises(ValueError, match="requires a gradient"):
+            with pytest.raises(ValueError, match=r"requires a gradient.*numbakern\.torch"):
                 op(given | {name: tensor.clone().requires_grad_()})
 
 
