@@ -101,6 +101,9 @@ class PythonKernel(Launchable):
         functools.update_wrapper(self, self.py_func)
         self.name = self.py_func.__name__
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PythonKernel, (tracking.for_pickling(self),)
+
     def _launch(self, geometry: Geometry, args: tuple[Any, ...], stream: Any) -> None:
         function = tracking.current(self.name, self.py_func)
         function.require_arguments(len(args))

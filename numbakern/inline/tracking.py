@@ -1,5 +1,6 @@
 """A user's function as it is now, without digesting it again at every call."""
 
+import sys
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -72,3 +73,11 @@ def current(name: str, function: FunctionType) -> UserFunction:
     if watch is None or not watch.holds():
         watch = _watches.remember(key, _Watch(name, function))
     return watch.function
+
+
+def for_pickling(wrapper: Any) -> Any:
+    """The wrapper's `py_func`. Pickle finds a function by its name, which a decorator has given to the wrapper."""
+    function = wrapper.py_func
+    if getattr(sys.modules.get(function.__module__), function.__qualname__, None) is wrapper:
+        function.__qualname__ += ".py_func"
+    return function

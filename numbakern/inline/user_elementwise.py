@@ -36,6 +36,9 @@ class ElementwiseFunction:
             raise TypeError(f"{self._name} takes {self._signature}; expected one or more plain parameters")
         self._last: tuple[UserFunction | None, Any] = None, None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ElementwiseFunction, (tracking.for_pickling(self), self._results)
+
     def __call__(self, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> Any:
         if kwargs or len(args) != len(self._operands):
             bound = self._signature.bind(*args, **kwargs)

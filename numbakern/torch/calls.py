@@ -23,6 +23,7 @@ from numbakern.torch.quantized import QuantizedTensor
 _NAMES = {"inf": math.inf, "nan": math.nan} | {dtype.name: dtype for dtype in TORCH_DTYPES}
 _DTYPE_NAMES = {theirs: ours.name for ours, theirs in TORCH_DTYPES.items()}
 _functions: dict[str, Any] = {}
+"""By digest: one for each function that a kernel was compiled for. A traced graph may name any of them."""
 
 
 def spell(name: str, value: Any, tensors: list[Any]) -> str:

@@ -18,6 +18,12 @@ from numbakern.torch.results import assemble, distinct, flatten, resolved
 _UPDATED = {"append_kv": ("k_cache", "v_cache")}
 """The first parameters of the ops that change them in place."""
 _POSITIONS = ("argmax", "argmin")
+_AUTOCAST = {
+    **dict.fromkeys(("matmul", "addmm"), ("a", "b")),
+    **dict.fromkeys(("scaled_dot_product_attention", "varlen_attention"), ("q", "k", "v")),
+    "linear": ("x", "weight"),
+}
+"""The operands that `torch.autocast` casts, as it does those of PyTorch's own such ops."""
 
 
 def define(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -27,7 +33,7 @@ def define(op: Callable[..., Any]) -> Callable[..., Any]:
     )
     known = tuple(signature.parameters)
     positional = tuple(p.name for p in signature.parameters.values() if p.kind is not p.KEYWORD_ONLY)
-    updated = _UPDATED.get(name, ())
+    updated, cast = _UPDATED.get(name, ()), _AUTOCAST.get(name, ())
     operator = _updating(op, len(updated)) if updated else _returning(op)
 
     def function(*args: Any, **kwargs: Any) -> Any:
@@ -38,6 +44,8 @@ def define(op: Callable[..., Any]) -> Callable[..., Any]:
             if key not in known or key in arguments:
                 raise TypeError(f"{name} was given {key}; expected each of {', '.join(known)} at most once")
             arguments[key] = value
+        if cast and torch._C._is_any_autocast_enabled():
+            arguments = {key: _autocast(value) if key in cast else value for key, value in arguments.items()}
         tensors: list[Any] = []
         text = ", ".join([f"{key}={spell(key, arguments[key], tensors)}" for key in known if key in arguments])
         for key in updated or known[:1] * (not tensors):
@@ -57,6 +65,11 @@ def define(op: Callable[..., Any]) -> Callable[..., Any]:
     function.__module__, function.__doc__ = "numbakern.torch", op.__doc__
     function.__signature__ = signature  # type: ignore[attr-defined]
     return function
+
+
+def _autocast(x: Any) -> Any:
+    eligible = isinstance(x, torch.Tensor) and x.is_floating_point() and x.dtype != torch.float64
+    return x.to(torch.get_autocast_dtype(x.device.type)) if eligible and torch.is_autocast_enabled(x.device.type) else x
 
 
 def _tracked(tensors: Sequence[Any]) -> bool:

@@ -1,5 +1,7 @@
 """Each op of `numbakern.torch` against the op itself, and under PyTorch's own checks and compiler."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -40,6 +42,7 @@ def gradients_of(result, tensors, cotangents):
 
 def test_every_op_is_there(backend):
     assert set(nkt.__all__) >= {op.name for op in OPS} - {"elementwise"}
+    assert pickle.loads(pickle.dumps(nkt.matmul)) is nkt.matmul
 
 
 @each_op

@@ -104,6 +104,18 @@ def test_the_deterministic_switch(backend, monkeypatch):
     assert seen == [True, False, True]
 
 
+def test_autocast_gives_the_products_half_precision(backend):
+    def layer(x, weight):
+        return nkt.linear(nkt.rms_norm(x), weight)
+
+    x, weight = tracked(3, 4), tracked(5, 4)
+    for function in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
+        with torch.autocast("cpu", torch.bfloat16):
+            y = function(x, weight)
+        assert torch.equal(y, nkt.linear(nkt.rms_norm(x).bfloat16(), weight.bfloat16())) and y.dtype == torch.bfloat16
+        assert torch.autograd.grad(y.sum(), weight)[0].dtype == function(x, weight).dtype == torch.float32
+
+
 def test_each_function_gets_its_own_trace(backend):
     def scaling(factor):
         return lambda value: factor * value

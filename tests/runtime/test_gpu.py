@@ -83,6 +83,9 @@ def test_jax_shares_memory_but_is_never_written(monkeypatch):
     jax = pytest.importorskip("jax")
     x = jax.device_put(np.ones((8, 8), nk.bfloat16))
     np.testing.assert_array_equal(np.asarray(jax.dlpack.from_dlpack(nk.matmul(x, x)), F32), 8)
+    product = nk.matmul(x, x)
+    assert nk.asarray(x)._address == x.unsafe_buffer_pointer()
+    assert jax.dlpack.from_dlpack(product).unsafe_buffer_pointer() == product._address
     with pytest.raises(ValueError, match="out is read-only"):
         nk.matmul(x, x, out=x)
 
