@@ -54,7 +54,7 @@ def test_other_dtypes(backend, rng, dtype):
 
 
 @exhaustive
-@pytest.mark.parametrize("config", [(1, 128, 16), (1, 256, 16), (2, 128, 8)])
+@pytest.mark.parametrize("config", [(1, 128, 16), (2, 128, 8)])
 def test_other_configs(backend, rng, choose, config):
     with choose(Checkpointed, GradientConfig(*config)):
         check(model, carried(rng, model, model(rng, nk.bfloat16, 2, 37, 134)))

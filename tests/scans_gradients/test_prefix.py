@@ -59,6 +59,7 @@ def test_constants_and_a_broadcast_input(rng):
     [
         ("f", "f", SHAPE, 1, False),
         ("f", "f", (20,), 1, True),
+        ("f", "f", (21, 20), 1, True),
         ("F", "F", SHAPE, 0, True),
         *(
             pytest.param(*case, marks=exhaustive)
@@ -76,6 +77,7 @@ def test_kernels(backend, rng, a_dtype, b_dtype, a_shape, axis, reverse):
     given = recurrence(rng, a_dtype, b_dtype, a_shape, axis) | {"reverse": reverse}
     rms = epsilon(b_dtype) * (1 if np.dtype(b_dtype).itemsize == 2 else 8)
     check_against_numpy(nk.linear_recurrence, **given, rms=rms, worst=40 * rms)
+    check_against_numpy(nk.linear_recurrence, **given, only_dy=True, rms=rms, worst=40 * rms)
     check_against_numpy(nk.linear_recurrence, **given | {"initial_state": None}, only_dy=True, rms=rms, worst=40 * rms)
 
 

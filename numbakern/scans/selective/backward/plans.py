@@ -70,7 +70,6 @@ class GradientVariant:
 _SINGLE = (
     GradientConfig(2, 128, 16),
     GradientConfig(1, 128, 16),
-    GradientConfig(1, 256, 16),
     GradientConfig(2, 128, 8),
 )
 _DOUBLE = (GradientConfig(1, 128, 8),)
