@@ -19,14 +19,6 @@ def load(rank: int) -> Callable[..., None]:
     return instruction(f"{kind} [$0], [$1, {_coordinates(3, rank)}], [$2];", "r l r" + " i" * rank)
 
 
-def load_once(rank: int) -> Callable[..., None]:
-    """`load`, of data that will not be read again. L2 evicts it first."""
-    policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-    kind = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-    text = f"{{ {policy} {kind} [$0], [$1, {_coordinates(3, rank)}], [$2], policy; }}"
-    return instruction(text, "r l r" + " i" * rank)
-
-
 def multicast(rank: int) -> Callable[..., None]:
     """`multicast(target, map, barrier, mask, *coordinates)`: `load` into each block of the cluster in `mask`."""
     kind = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"

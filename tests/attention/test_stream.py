@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
+from numbakern.attention.flash.variants import StreamConfig
 from numbakern.base import options
 from numbakern.base.hardware import A100, H100
 from numbakern.call.explain import program_of
@@ -48,6 +49,13 @@ def test_more_sequences_than_a_warp_has_threads(backend, rng):
 def test_without_lengths(backend, rng, batch, depth, width):
     q, k, v = inputs(rng, batch, 3, 1, 1, 600, depth, width)
     check("stream", attention, q, k, np.broadcast_to(v[:1], v.shape))
+
+
+def test_two_heads_that_share_their_keys(backend, rng):
+    q, k, v = inputs(rng, 3, 8, 4, 1, 200)
+    k = np.broadcast_to(k[:, :1], k.shape)
+    with options.override(config=StreamConfig(1, 2, 2, 64, 4, blocks=5)):
+        check("stream", attention, q, k, v, kv_lengths=[200, 7, 130])
 
 
 @pytest.mark.parametrize("page_size", [16, *(pytest.param(size, marks=exhaustive) for size in (8, 48, 384))])

@@ -9,9 +9,11 @@ from numbakern.attention.addressing import Heads, row_of
 from numbakern.attention.flash.results import Output
 from numbakern.attention.flash.variants import MERGE_THREADS, MergeConfig
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, device, i32, part, registers, unrolled
+from numbakern.compiler.language import Registers, architecture, device, i32, part, registers, unrolled
 from numbakern.compiler.parameters import I32, I64, Address
+from numbakern.ptx import sync
 from numbakern.ptx.arithmetic import divide, divide_wide
+from numbakern.ptx.opaque import settled
 from numbakern.ptx.warp import LANES, lane, shuffle
 from numbakern.tiles.elements import Elements, fill
 
@@ -62,12 +64,17 @@ def build(config: MergeConfig) -> Any:
         matrix, token = divide_wide(row, tokens)
         batch, head = divide_wide(matrix, heads)
         split, run = divide(lane(), LANES // split_lanes)
-        column, source, splits = chunk * columns + run * _RUN, row_of(parts.sums, batch, head, token), parts.splits
+        head_set, member = divide(head, parts.heads)
+        column, splits = chunk * columns + run * _RUN, parts.splits
+        source = settled(row_of(parts.sums, 0 if parts.spans else batch, member, token))
+        span_at = settled(parts.spans + (head_set * batches + batch) * _SPAN.nbytes)
+        target = settled(row_of(to.values, batch, head, token))
+        if architecture() >= 90:  # the addresses are worked out while the splits are still being summed
+            sync.wait_for_previous()
         if parts.spans:
             span = registers(2, i32)
-            head_set, member = divide(head, parts.heads)
-            _SPAN.load(span, parts.spans + (head_set * batches + batch) * _SPAN.nbytes)
-            source, splits = row_of(parts.sums, span[0], member, token), span[1]
+            _SPAN.load(span, span_at)
+            source, splits = source + span[0] * parts.stride, span[1]
         if splits == 1:
             return
 
@@ -88,10 +95,7 @@ def build(config: MergeConfig) -> Any:
             absorb(mine, theirs)
 
         if lane() < LANES // split_lanes:
-            total, target = (
-                value(1) if mine[_TOTAL] == value(0) else mine[_TOTAL],
-                row_of(to.values, batch, head, token),
-            )
+            total = value(1) if mine[_TOTAL] == value(0) else mine[_TOTAL]
             for i in unrolled(_RUN):
                 if column + i < to.width:
                     result.write(target + (column + i) * result.size, mine[i] / total)

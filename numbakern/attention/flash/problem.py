@@ -93,8 +93,7 @@ def readable(program: Program, view: View, dtype: DType) -> View:
 
 def source(program: Program, view: View, dtype: DType, rows: int, heads: int = 1) -> tuple[Any, ...]:
     """The argument `feed.Source`, for boxes of `heads` by `rows`."""
-    boxed = 1 if heads > 1 else 2
-    if not view.mappable or view.dtype != dtype or view.distinct().shape[boxed:] != view.shape[boxed:]:
+    if not view.mappable or view.dtype != dtype or view.distinct().shape[2:] != view.shape[2:]:
         view = copies.repack(program, view, dtype)
     return view.tensor_map((1, heads, rows, BOX_COLUMNS)), *(extent > 1 for extent in view.distinct().shape[:2])
 

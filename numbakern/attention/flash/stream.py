@@ -21,13 +21,15 @@ from numbakern.base import dtypes
 from numbakern.base.integers import round_up
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Address
-from numbakern.ptx import mbarrier, memory, mma, tma
+from numbakern.ptx import mbarrier, memory, mma, sync, tma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, sync_warp, warp
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.swizzled import SwizzledTile
 
 _SPAN = Elements(dtypes.INT32, 2)
+_TABLE_RUN = 8
+"""Entries of a page table in a sector."""
 
 
 def build(variant: Variant[StreamConfig]) -> Any:
@@ -47,7 +49,7 @@ def build(variant: Variant[StreamConfig]) -> Any:
     )
     scorer, softmax, results = Scores(features, own_keys), Softmax(dtype, own_keys, width), Results(dtype, width)
     multiply, load_word = mma.multiply(dtype), memory.load("global", 4)
-    load_box = tma.load_once(4) if config.once else tma.load(4)
+    load_box = tma.load(4)
     load_matrices, load_transposed = mma.load_matrices(), mma.load_matrices(transposed=True)
 
     @device
@@ -73,6 +75,27 @@ def build(variant: Variant[StreamConfig]) -> Any:
         outer = head * source.headed, matrix * source.batched if exists else -1
         for i in unrolled(shape.columns // BOX_COLUMNS):
             load_box(target + i * shape.box_bytes, source.map, landed, i * BOX_COLUMNS, row, *outer)
+
+    @device
+    def prefetch_queries(q: Heads, columns: int, sequences: Sequences, piece: Piece) -> None:
+        """The ring is several steps ahead of the warps that will wait for these."""
+        row = lane()
+        while row < heads * sequences.group * sequences.queries:
+            head, token = divide(row, sequences.queries)
+            address = row_of(q, piece.batch, piece.head * sequences.group + head, token)
+            for i in unrolled((depth + 31) // 32):
+                if 32 * i < columns:
+                    memory.prefetch_to_l2(address + 64 * i)
+            row = i32(row + LANES)
+
+    @device
+    def prefetch_table(pages: Pages, sequences: Sequences) -> None:
+        """Between them the blocks fetch the start of the page table, while the lengths are still on their way."""
+        entries = divide(sequences.keys, pages.size)[0]
+        batch, entry = divide(_TABLE_RUN * (cuda.threadIdx.x * cuda.gridDim.x + cuda.blockIdx.x), entries)
+        if batch < sequences.batch:
+            table = pages.table
+            memory.prefetch_to_l2(table.address + batch * table.row_stride + entry * table.column_stride)
 
     @device
     def load_piece(k: Source, v: Source, pages: Pages, piece: Piece, turn: int) -> None:
@@ -146,6 +169,7 @@ def build(variant: Variant[StreamConfig]) -> Any:
     def attend(
         q: Heads,
         columns: int,
+        headed: tuple[int, int],
         to: Output,
         parts: Output,
         scoring: Scoring,
@@ -169,11 +193,11 @@ def build(variant: Variant[StreamConfig]) -> Any:
 
         for step in range(piece.steps):
             stage, key = ring.wait_full(turn + step), i32(piece.key + step * keys + first_key)
-            multiply_keys(scores, fragments, stage, head, first_key)
+            multiply_keys(scores, fragments, stage, head * headed[0], first_key)
             scorer.finish(scores, scoring, tile.batch, queries, key)
             if softmax.weigh(state, scores, unit):
                 softmax.rescale(state, sums)
-            multiply_values(sums, scores, stage, head, first_key, tile.kv_length - key)
+            multiply_values(sums, scores, stage, head * headed[1], first_key, tile.kv_length - key)
             ring.release(turn + step)
 
         softmax.gather(finished, state)
@@ -215,19 +239,24 @@ def build(variant: Variant[StreamConfig]) -> Any:
             tma.prefetch_map(k.map)
             tma.prefetch_map(v.map)
             ring.init()
-        place, turn = shares.first_place(sequences, sets), i32(0)
         cuda.syncthreads()
+        sync.wait_for_previous()
+        if paged and warp() < warps:
+            prefetch_table(pages, sequences)
+        place, turn = shares.first_place(sequences, sets), i32(0)
         while True:
             piece = shares.piece_at(sequences, sets, place)
             if piece.steps <= 0:
                 break
             if warp() == warps:
+                if turn > 0:
+                    prefetch_queries(q, columns, sequences, piece)
                 load_piece(k, v, pages, piece, turn)
             else:
                 number = i32(place.heads * sequences.batch + place.batch)
                 write_span(spans, number, place, piece)
                 slot = i32(number + cuda.blockIdx.x)  # along the line, one or the other grows from piece to piece
-                attend(q, columns, to, parts, scoring, sequences, piece, slot, turn)
+                attend(q, columns, (k.headed, v.headed), to, parts, scoring, sequences, piece, slot, turn)
             place, turn = shares.next_place(sequences, place, piece), i32(turn + piece.steps)
 
     return attention_stream

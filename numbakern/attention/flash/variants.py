@@ -126,8 +126,6 @@ class StreamConfig:
     keys: int
     """In one step."""
     stages: int
-    once: bool = False
-    """Whether L2 is told to evict the keys and values first."""
     blocks: int = 0
 
     @property

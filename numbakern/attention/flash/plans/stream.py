@@ -27,6 +27,11 @@ from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
 
+_WARPS = 4
+_RING_PARTS = 16
+"""One warp's keys for one step are a part. On an H200, a deeper ring gains nothing."""
+_ROOM_FOR_MERGE = 4 * KIB
+"""So that its blocks can wait beside these."""
 _MOST_STEPS = 2**30
 _MOST_SEQUENCES = 1024
 _LEAST_KEYS = 1024
@@ -59,24 +64,16 @@ class Stream(Kernel[Problem, StreamConfig]):
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[StreamConfig]:
         features, rows = problem.features, problem.queries * problem.group
         row_warps = 1 if rows <= 16 else 2 if rows <= 32 else 4
-        key_warps, size = 4 // row_warps, max(features.depth, features.width)
-        keys = 128 if size <= 64 else 64 if size <= 128 else 16 * key_warps
-        first = StreamConfig(row_warps, key_warps, 1, keys, 4)
-        tiles = [first]
-        if size == 128 and row_warps == 1:
-            tiles += [replace(first, stages=3), replace(first, stages=6), replace(first, once=True)]
-            tiles += [StreamConfig(1, 4, 1, 128, 3)]
-            if features.paged and problem.kv_heads % 8 == 0:
-                tiles += [StreamConfig(1, 2, 2, 32, 4), StreamConfig(1, 1, 4, 16, 4), StreamConfig(1, 1, 8, 16, 3)]
-            else:
-                tiles += [replace(first, stages=2), replace(first, stages=6, once=True)]
-        for tile in tiles:
-            while tile.shared_bytes(features) > hardware.shared_per_block - 4 * KIB:
-                tile = replace(tile, stages=tile.stages - 1)
-            yield replace(tile, blocks=_blocks(problem, hardware, tile))
-        if len(tiles) > 1:
-            yield replace(first, blocks=hardware.multiprocessors)
-            yield replace(first, stages=2, blocks=2 * _blocks(problem, hardware, first))
+        warps, size = _WARPS // row_warps, max(features.depth, features.width)
+        own_keys = 32 if size <= 64 else 16
+        # Two heads read longer runs of a page and halve a block's pieces, but they double the splits of a long lane.
+        many = problem.batch * problem.kv_heads > 2 * hardware.multiprocessors
+        for heads in (2, 1, 4) if many or (features.paged and problem.batch > 1) else (1, 2):
+            if warps % heads == 0 and problem.kv_heads % heads == 0:
+                tile = StreamConfig(row_warps, warps // heads, heads, own_keys * warps // heads, _RING_PARTS // warps)
+                while tile.shared_bytes(features) > hardware.shared_per_block - _ROOM_FOR_MERGE:
+                    tile = replace(tile, stages=tile.stages - 1)
+                yield replace(tile, blocks=_blocks(problem, hardware, tile))
 
     def launch(self, program: Program, problem: Problem, config: StreamConfig, operands: Operands) -> None:
         features, sets = problem.features, problem.kv_heads // config.heads
