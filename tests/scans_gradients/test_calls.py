@@ -73,8 +73,8 @@ def test_the_quadratic_form_needs_no_more_than_linear_memory():
     assert long < 9 * short
 
 
-SPILLS = {"nk_selective_gradients": 160}
-"""It keeps 136 entries of states in registers, and reads a few addresses back once for each chunk."""
+SPILLS = {"nk_selective_gradients": 160, "nk_recurrent_gradients": 64, "nk_triangle_gradients": 64}
+"""In bytes. These fill the registers with states or sums, and keep a few addresses in memory between chunks."""
 
 CALLS = {
     "mamba1": (nk.mamba1_scan, mamba1(nk.bfloat16)),
@@ -96,7 +96,7 @@ def test_plans_fit_each_card(hardware, call):
 
 
 @pytest.mark.parametrize(
-    "call", [name if i < 3 else pytest.param(name, marks=exhaustive) for i, name in enumerate(CALLS)]
+    "call", [name if i < 2 else pytest.param(name, marks=exhaustive) for i, name in enumerate(CALLS)]
 )
 def test_compiled(call):
     steps = [step for program in backward_programs(H100, *CALLS[call]) for step in program.steps]

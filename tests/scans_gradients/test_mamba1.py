@@ -40,6 +40,7 @@ def test_segments(backend, rng, choose):
         check(model, carried(rng, model, model(rng, np.float32, 1, 90), [0, 70, 70, 90]), ROUNDINGS)
 
 
+@exhaustive
 def test_a_state_of_several_slices(backend, rng):
     check(model, carried(rng, model, model(rng, np.float32, 1, 19, 6, 37)), ROUNDINGS)
 

@@ -55,7 +55,7 @@ class Recurrent(Kernel[GradientProblem, RecurrentConfig]):
 
     def choose(self, problem: GradientProblem, hardware: Hardware) -> RecurrentConfig:
         large = _cut(_LARGE, problem, hardware)
-        fills = large.blocks(problem) * large.segments >= hardware.multiprocessors
+        fills = 2 * large.blocks(problem) * large.segments >= hardware.multiprocessors
         covered = 2 * problem.keys > large.keys * LANES and 2 * problem.values > large.values * WARPS
         return large if fills and covered and problem.working == dtypes.FLOAT32 else _cut(_SMALL, problem, hardware)
 
