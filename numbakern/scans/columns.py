@@ -4,10 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from numbakern.base.dtypes import DType
-from numbakern.compiler.language import Registers, Static, device, i32, part, registers, u32, unrolled
+from numbakern.compiler.language import Registers, Static, device, i32, i64, part, registers, u32, unrolled
 from numbakern.ptx.addresses import advanced
+from numbakern.ptx.bits import load_word
+from numbakern.ptx.opaque import settled
 from numbakern.ptx.predicated import store_if
 from numbakern.tiles.elements import Elements
+
+_load_half = load_word(2)
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,15 @@ class Column(Static):
         """Start the loads. Past the `last` token they read that again."""
         for i in unrolled(self.count):
             clamped = min(i32(token + i * self.spacing), last)
-            self._one.fetch(part(words, i * self._one.words), advanced(address, clamped, stride))
+            self._fetch_one(words, i, advanced(address, clamped, stride))
+
+    @device
+    def fetch_inside(self, words: Registers, address: int, stride: int, token: int) -> None:
+        """`fetch` where no token is past the last, in half the instructions."""
+        at = advanced(address, token, stride)
+        for i in unrolled(self.count):
+            self._fetch_one(words, i, at)
+            at = settled(at + i64(stride) * self.spacing)
 
     @device
     def value(self, words: Registers, index: int) -> float:
@@ -41,6 +53,13 @@ class Column(Static):
         values[0] = value
         self._one.pack(words, values)
         self._store_if(address, words, wanted)
+
+    @device
+    def _fetch_one(self, words: Registers, index: int, address: int) -> None:
+        if self._one.size == 2:
+            words[index] = _load_half(address)
+        else:
+            self._one.fetch(part(words, index * self._one.words), address)
 
     @property
     def _one(self) -> Elements:

@@ -2,6 +2,8 @@
 
 A few lanes share a channel's state, and take turns at its tokens' Δ and gate. While a chunk of tokens is computed,
 the next is on its way into registers. B and C, which all the block's channels share, pass through shared memory.
+So do Δ, the gate and the lanes' parts of the results. Otherwise the assembler puts all the work of a token in one
+chain, and the few warps that there are cannot hide its latency.
 
 Where there are too few channels to fill the card, time is cut into segments. A first launch summarizes each one from
 a zero state, and the second starts each from the summaries before it.
@@ -11,13 +13,13 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div
 from numbakern.compiler.language import (
     Registers,
     device,
     i32,
     i64,
+    part,
     registers,
     shared_memory,
     u32,
@@ -26,35 +28,17 @@ from numbakern.compiler.language import (
 from numbakern.compiler.parameters import I32, Address
 from numbakern.ptx.addresses import advanced
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import lane, shuffle
+from numbakern.ptx.opaque import settled
+from numbakern.ptx.warp import sync_warp
 from numbakern.scans.columns import Column
 from numbakern.scans.origins import origin
 from numbakern.scans.selective.gates import Gates, Parameters, Tokens
-from numbakern.scans.selective.plans import FusedConfig, FusedVariant
+from numbakern.scans.selective.plans import FusedVariant
 from numbakern.scans.sequences import Packing
 from numbakern.scans.spans import span
 from numbakern.scans.streams import Stream
 from numbakern.tiles.elements import Elements, fill
-
-
-def _lane_sums(config: FusedConfig, working: DType) -> Any:
-    """`add_up(sums, position)`: each lane has a part of `lanes` sums, and is left the whole of its own in `sums[0]`."""
-    lanes, rounds, real = config.lanes, config.lanes.bit_length() - 1, working.type
-    exchange = shuffle("bfly", working.itemsize // 4)
-
-    @device
-    def add_up(sums: Registers, position: int) -> None:
-        sent, received = registers(1, real), registers(1, real)
-        for turn in unrolled(rounds):
-            half = lanes >> turn + 1
-            for i in unrolled(lanes // 2):
-                if i < half:
-                    low, high = sums[i], sums[i + half]
-                    sent[0] = low if position & half else high
-                    exchange(received, sent, half)
-                    sums[i] = (high if position & half else low) + received[0]
-
-    return add_up
+from numbakern.tiles.reductions import Reduction, add
 
 
 def build(variant: FusedVariant) -> Any:
@@ -70,18 +54,32 @@ def build(variant: FusedVariant) -> Any:
     projections = Column(features.projections, ceil_div(chunk, rows_at_once), rows_at_once)
     staged, row_bytes = Elements(working, entries, "shared"), size * working.itemsize
     tile_bytes = chunk * row_bytes
-    add_up, take_from = _lane_sums(config, working), shuffle("idx", working.itemsize // 2)
+    own_step, shared_steps = Elements(working, 2, "shared"), Elements(working, 2 * lanes, "shared")
+    shares, over_lanes = Elements(working, turns, "shared"), Reduction(add, working, lanes)
+    turn_bytes = threads * own_step.nbytes
+    steps_offset, gates_offset, shares_offset, shares_pitch, _ = config.layout(working)
+    reach = max(chunk, projections.count * rows_at_once)
 
     @device
-    def fetch(words: Any, origins: Any, tokens: Tokens, staged_token: int, own_token: int, last: int) -> None:
+    def fetch(words: Any, origins: Any, tokens: Tokens, token: int, row: int, position: int, last: int) -> None:
         """Start loading a chunk of B, C, dt, x and z."""
-        projections.fetch(words[0], origins[0], tokens.B.time, staged_token, last)
-        if not summarizes:
-            projections.fetch(words[1], origins[1], tokens.C.time, staged_token, last)
-        dts.fetch(words[2], origins[2], tokens.dt.time, own_token, last)
-        xs.fetch(words[3], origins[3], tokens.x.time, own_token, last)
-        if gated:
-            zs.fetch(words[4], origins[4], tokens.z.time, own_token, last)
+        staged_token, own_token = i32(token + row), i32(token + position)
+        if i32(last - token) >= i32(reach - 1):
+            projections.fetch_inside(words[0], origins[0], tokens.B.time, staged_token)
+            if not summarizes:
+                projections.fetch_inside(words[1], origins[1], tokens.C.time, staged_token)
+            dts.fetch_inside(words[2], origins[2], tokens.dt.time, own_token)
+            xs.fetch_inside(words[3], origins[3], tokens.x.time, own_token)
+            if gated:
+                zs.fetch_inside(words[4], origins[4], tokens.z.time, own_token)
+        else:
+            projections.fetch(words[0], origins[0], tokens.B.time, staged_token, last)
+            if not summarizes:
+                projections.fetch(words[1], origins[1], tokens.C.time, staged_token, last)
+            dts.fetch(words[2], origins[2], tokens.dt.time, own_token, last)
+            xs.fetch(words[3], origins[3], tokens.x.time, own_token, last)
+            if gated:
+                zs.fetch(words[4], origins[4], tokens.z.time, own_token, last)
 
     @device
     def stage(tile: int, words: Registers, row: int, entry: int, rows: int, valid: bool) -> None:
@@ -106,6 +104,19 @@ def build(variant: FusedVariant) -> Any:
         for n in unrolled(entries - 1):
             total += h[n + 1] * C[n + 1]
         return total
+
+    @device
+    def add_up(totals: Registers, parts: Registers, position: int) -> None:
+        """Each lane has `parts` of h · C for all the tokens, `turns` for each lane. It is left its own `totals`."""
+        first = i32(shared_memory() + shares_offset + (cuda.threadIdx.x - position) * shares.nbytes)
+        theirs = registers(turns, real)
+        for i in unrolled(lanes):
+            shares.store(first + i * shares_pitch + position * shares.nbytes, part(parts, i * turns))
+        sync_warp()
+        for i in unrolled(lanes):
+            shares.load(theirs, first + position * shares_pitch + i * shares.nbytes)
+            for turn in unrolled(turns):
+                totals[turn] = totals[turn] + theirs[turn] if i else theirs[turn]
 
     @cuda.jit(launch_bounds=(threads, 1))
     def selective_scan(
@@ -168,8 +179,10 @@ def build(variant: FusedVariant) -> Any:
         sums_at = origin(earlier_sums, batch, start, 0, channel)
         x_words, dt_words, z_words = registers(xs.words, u32), registers(dts.words, u32), registers(zs.words, u32)
         B_words, C_words = registers(projections.words, u32), registers(projections.words, u32)
-        x, gate, delta = registers(turns, real), registers(turns, real), registers(turns, real)
-        parts, own, pair = registers(lanes, real), registers(2, real), registers(2, real)
+        x, gate, totals = registers(turns, real), registers(turns, real), registers(turns, real)
+        parts, own, steps = registers(chunk, real), registers(2, real), registers(2 * lanes, real)
+        steps_at = i32(shared_memory() + steps_offset + (cuda.threadIdx.x - position) * own_step.nbytes)
+        gates_at = i32(shared_memory() + gates_offset + cuda.threadIdx.x * shares.nbytes)
         fill(x_words, xs.words, 0)
         fill(dt_words, dts.words, 0)
         fill(z_words, zs.words, 0)
@@ -179,54 +192,60 @@ def build(variant: FusedVariant) -> Any:
 
         words, origins = (B_words, C_words, dt_words, x_words, z_words), (B_at, C_at, dt_at, x_at, z_at)
         if token < end:
-            fetch(words, origins, tokens, token + staged_row, token + position, last)
+            fetch(words, origins, tokens, token, staged_row, position, last)
         while token < end:
             # Take this chunk from the registers that it was loaded into, and start loading the next.
             left = i32(end - token)
             stage(tile, B_words, staged_row, staged_entry, left, staging)
             if not summarizes:
                 stage(tile + tile_bytes, C_words, staged_row, staged_entry, left, staging)
+            sync_warp()
             for turn in unrolled(turns):
                 step = gates.step_size(real(dts.value(dt_words, turn)) + bias)
-                delta[turn] = step * real(i32(turn * lanes + position) < left)
                 x[turn] = xs.value(x_words, turn)
+                own[0] = step * real(i32(turn * lanes + position) < left)
+                own[1] = own[0] * x[turn]
+                own_step.store(steps_at + turn * turn_bytes + position * own_step.nbytes, own)
+                total_delta += own[0]
                 if gated:
                     gate[turn] = gates.silu(real(zs.value(z_words, turn)))
-            fetch(words, origins, tokens, token + chunk + staged_row, token + chunk + position, last)
+            if gated:
+                shares.store(gates_at, gate)
+            fetch(words, origins, tokens, i32(token + chunk), staged_row, position, last)
             cuda.syncthreads()
 
             for turn in unrolled(turns):
-                inside = i32(turn * lanes + position) < left
-                own[0], own[1] = delta[turn], delta[turn] * x[turn]
-                total_delta += own[0]
+                shared_steps.load(steps, steps_at + turn * turn_bytes)
                 for i in unrolled(lanes):
-                    if lanes > 1:
-                        take_from(pair, own, (lane() & -lanes) + i)
-                    else:
-                        pair[0], pair[1] = own[0], own[1]
                     place = tile + (turn * lanes + i) * row_bytes + position * staged.nbytes
-                    parts[i] = advance(h, rates, pair[0], pair[1], place)
-                if not summarizes:
-                    add_up(parts, position)
-                    y, t = parts[0], token + turn * lanes + position
-                    if continues and inside & active:
-                        y += state.read(advanced(sums_at, t, earlier_sums.time))
+                    parts[i * turns + turn] = advance(h, rates, steps[2 * i], steps[2 * i + 1], place)
+
+            if not summarizes:
+                result = tokens.y.time if finishes else earlier_sums.time
+                target = advanced(y_at if finishes else sums_at, token + position, result)
+                add_up(totals, parts, position)
+                if gated:
+                    shares.load(gate, gates_at)
+                for turn in unrolled(turns):
+                    y, wanted = totals[turn], i32(turn * lanes + position) < (left if active else i32(0))
+                    if continues and wanted:
+                        y += state.read(advanced(sums_at, token + turn * lanes + position, earlier_sums.time))
                     if finishes:
                         y += skip * x[turn]
                         if gated:
                             y *= gate[turn]
-                        xs.store(advanced(y_at, t, tokens.y.time), y, inside & active)
+                        xs.store(target, y, wanted)
                     else:
-                        sums.store(advanced(sums_at, t, earlier_sums.time), y, inside & active)
+                        sums.store(target, y, wanted)
+                    target = settled(target + i64(result) * lanes)
             token = i32(token + chunk)
             tile = i32(2 * shared_memory() + 2 * tile_bytes - tile)
 
         # The state at its end
         if summarizes:
-            fill(parts, lanes, total_delta)
-            add_up(parts, position)
+            total_delta = over_lanes.in_warp(total_delta)
             if active and position == 0:
-                state.write(elapsed + summary * state.size, parts[0])
+                state.write(elapsed + summary * state.size, total_delta)
         target = (
             added + (summary * state_size + entry) * state.size if summarizes else parameters.final + row * state.size
         )

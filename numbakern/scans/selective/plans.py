@@ -9,7 +9,7 @@ from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two
 from numbakern.call.program import Program
-from numbakern.call.view import View
+from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.dispatch.kernel import Kernel
 from numbakern.scans.sequences import Packing
 from numbakern.scans.streams import as_stream, segment_length, segments_to_fill
@@ -62,6 +62,18 @@ class Operands(NamedTuple):
     packing: Packing
 
 
+class Layout(NamedTuple):
+    """Of shared memory, in bytes. It starts with two buffers of B and C."""
+
+    steps: int
+    """Δ and Δx of each token and channel."""
+    gates: int
+    shares: int
+    """The parts of the results, in a row for each lane that adds some up."""
+    shares_pitch: int
+    nbytes: int
+
+
 @dataclass(frozen=True)
 class FusedConfig:
     lanes: int
@@ -77,6 +89,12 @@ class FusedConfig:
     @property
     def size(self) -> int:
         return self.lanes * self.entries
+
+    def layout(self, working: DType) -> Layout:
+        steps = 4 * self.chunk * self.size * working.itemsize
+        row = self.chunk // self.lanes * self.threads * working.itemsize
+        shares, pitch = steps + 3 * row, row + VECTOR_BYTES
+        return Layout(steps, steps + 2 * row, shares, pitch, shares + self.lanes * pitch)
 
     def blocks_per_group(self, problem: Problem) -> int:
         return ceil_div(problem.channels // problem.groups, self.threads // self.lanes)
@@ -113,8 +131,8 @@ class Fused(Kernel[Problem, FusedConfig]):
         chosen = self.choose(problem, hardware)
         yield chosen
         if problem.features.working == dtypes.FLOAT32:
-            for lanes in (1, 2, 4, 8):
-                for chunk in (8, 16):
+            for lanes in (2, 4, 8):
+                for chunk in (8, 16, 32) if lanes == 2 else (16,):
                     config = replace(chosen, lanes=lanes, entries=chosen.size // lanes, chunk=chunk)
                     if 4 <= config.entries <= 16 and config != chosen:
                         yield config
@@ -138,7 +156,7 @@ class Fused(Kernel[Problem, FusedConfig]):
                     (*arguments, *shape, first, config.segments, span),
                     grid=config.blocks(problem) * config.segments,
                     block=config.threads,
-                    shared=4 * config.chunk * config.size * working.itemsize,
+                    shared=config.layout(working).nbytes,
                 )
 
 
