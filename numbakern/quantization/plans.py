@@ -29,6 +29,7 @@ _SHORTEST_RUN = 8
 """It fills whole bytes in every format."""
 _HELD = 32
 """The values that a thread holds at once."""
+_SMALL_GROUP = 128
 _TASKS_WANTED = 32
 """Of the measuring kernel's blocks, for each multiprocessor."""
 _MOST_INDEXED = 2**31 - 2**26
@@ -127,6 +128,14 @@ class SettleVariant:
         return max(self.team, THREADS)
 
 
+def _holding(problem: Problem, count: int, held: int) -> LocalConfig:
+    """With runs of `count` elements, and at most `held` in a thread."""
+    slots = problem.slots(count)
+    runs = min(held // count, next_power_of_two(slots))
+    team = next_power_of_two(ceil_div(slots, runs))
+    return LocalConfig(count, runs, team, held // max(count * runs, 2 * _SHORTEST_RUN))
+
+
 class Local(Kernel[Problem, LocalConfig]):
     name = "local"
 
@@ -144,27 +153,25 @@ class Local(Kernel[Problem, LocalConfig]):
         return next(self.candidates(problem, hardware))
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[LocalConfig]:
-        lengths = (32,) if problem.scheme.format.rule == "gguf extreme" else (16, 32, 8)
-        paired = problem.dtype in HALVES and hardware.capability >= (8, 6) and problem.scheme.format.rule != "mean"
-        for held in (_HELD, 2 * _HELD) if paired else (_HELD,):
-            for count in dict.fromkeys(map(problem.longest_run, lengths)):
-                slots = problem.slots(count)
-                runs = min(held // count, next_power_of_two(slots))
-                team = next_power_of_two(ceil_div(slots, runs))
-                yield LocalConfig(count, runs, team, min(held // (count * runs), 4))
+        rule, size = problem.scheme.format.rule, math.prod(problem.scheme.group)
+        # A small team's stores fill whole sectors only if its runs are long.
+        lengths = (32,) if rule == "gguf extreme" else (32, 16) if size <= _SMALL_GROUP else (16, 32)
+        counts = list(dict.fromkeys(map(problem.longest_run, lengths)))
+        configs = [_holding(problem, count, _HELD) for count in counts]
+        # Half types that are compared in pairs stay packed, so a thread has room for twice as many.
+        paired = problem.dtype in HALVES and hardware.capability >= (8, 6) and rule != "mean"
+        if paired and problem.whole(counts[0]):
+            doubled = _holding(problem, counts[0], 2 * _HELD)
+            configs.insert(0 if configs[0].team > THREADS else len(configs), doubled)
+        return iter(configs)
 
     def launch(self, program: Program, problem: Problem, config: LocalConfig, operands: Operands) -> None:
         scheme, (x, parts, threshold) = problem.scheme, operands
         total, runs_across = math.prod(scheme.groups), divisor(ceil_div(scheme.group[1], config.count))
         decoding = replace(decoding_for(scheme, config.count), row_alignment=1)
-        whole, size, source = (
-            problem.whole(config.count),
-            config.count * config.runs * config.team,
-            source_of(parts, scheme),
-        )
-        flat = (
-            whole and scheme.group == (1, size) and x.shape[1] % size == 0 and x.strides[0] == x.shape[1] * x.itemsize
-        )
+        whole, source = problem.whole(config.count), source_of(parts, scheme)
+        size, columns = config.count * config.runs * config.team, x.shape[1]
+        flat = whole and scheme.group == (1, size) and columns % size == 0 and x.strides[0] == columns * x.itemsize
         if flat:
             source = source._replace(rows=divisor(math.prod(scheme.groups[1:])))
         program.launch(

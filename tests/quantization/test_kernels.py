@@ -58,6 +58,11 @@ def test_half_types_are_compared_in_pairs(backend, rng, format, dtype):
     check_quantize(x, format, **({"group_size": 64} if FORMATS[format].group_size in ("row", "tensor") else {}))
 
 
+def test_whole_groups_in_rows_that_lie_apart(backend, rng):
+    x = awkward(rng, (2, 15, 96), nk.bfloat16, extremes=False)
+    assert_same_bits(nk.quantize(nk.asarray(x)[..., :64], "int4"), on_host(nk.quantize, x[..., :64], "int4"))
+
+
 @pytest.mark.parametrize(
     ("format", "shape", "dtype", "settings"),
     [

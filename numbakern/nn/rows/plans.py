@@ -19,7 +19,8 @@ SUMMARY_FIELDS, MOST_CLUSTERED = 4, 8
 _HELD_BYTES = 128
 """Of values in a thread's registers: half of the 64 registers that a block of 1024 threads leaves to each."""
 _NARROW_RUNS, _SHORTEST_RAGGED = 8, 256
-_DOUBLED_RUNS = range(256, 2049)
+_PREFETCHED_SHARE = 16
+"""Rows that are yet to be read take one part in so many of the L2 cache."""
 _PIECE_THREADS, _MERGE_THREADS = 256, 256
 _COLUMN_BYTES = 64
 """Of neighbouring columns that a warp reads together."""
@@ -111,7 +112,7 @@ class Variant:
     runs: int
     technique: str
     alone: bool
-    """Whether a block is one team of several warps. Knowing so takes a third off each reduction."""
+    """Whether a block is one team of several warps. Knowing so shortens each reduction."""
     prefetches: bool
 
 
@@ -184,22 +185,23 @@ class Registers(_RowKernel):
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[RowConfig]:
         features, most = problem.features, problem.most_runs
         few = max(most // _NARROW_RUNS, 1)
-        first = few if problem.runs <= _NARROW_RUNS * few else most
-        # A thread of `layer_norm` spends more instructions on its three reductions than on 64 bytes of a row.
-        busy = features.formula == "layer_norm" and features.dtype in dtypes.HALVES and features.residual is None
-        if busy and features.run > 1 and not features.ragged and problem.runs in _DOUBLED_RUNS:
-            first = 2 * most
-        for runs in dict.fromkeys((first, 2 * most, most, most // 2, few)):
-            if RowConfig(runs).teams(problem).threads <= problem.features.most_threads(runs):
-                yield RowConfig(runs)
-                if runs >= most and problem.width >= 1024:
-                    yield from (RowConfig(runs, 1, ahead) for ahead in _distances(problem, hardware))
+        # A team of a short row is still wide enough to read a whole cache line at once.
+        choices = (few, most // 2) if features.run > 1 else (few,)
+        first = next((runs for runs in choices if problem.runs <= _NARROW_RUNS * runs), most)
+        configs = [RowConfig(runs) for runs in dict.fromkeys((first, most, most // 2, 2 * most))]
+        configs = [each for each in configs if each.teams(problem).threads <= features.most_threads(each.runs)]
+        if (ahead := _rows_ahead(problem, hardware)) and configs[0].teams(problem).block_wide:
+            # The three reductions of `layer_norm` leave too few loads in flight.
+            wanted = features.formula == "layer_norm" and features.dtype in dtypes.HALVES and features.residual is None
+            configs.insert(0 if wanted else 1, RowConfig(configs[0].runs, ahead=ahead))
+        return iter(configs)
 
 
-def _distances(problem: Problem, hardware: Hardware) -> list[int]:
+def _rows_ahead(problem: Problem, hardware: Hardware) -> int:
+    """How far ahead to prefetch, where one instruction can."""
     if hardware.capability < (9, 0) or problem.features.run == 1:
-        return []
-    return [ceil_div(nbytes, problem.runs * VECTOR_BYTES) for nbytes in (2 << 20, 6 << 20)]
+        return 0
+    return ceil_div(hardware.l2_bytes // _PREFETCHED_SHARE, problem.runs * VECTOR_BYTES)
 
 
 def _pieces_for(problem: Problem, threads: int) -> int:
@@ -221,7 +223,7 @@ class Cluster(_RowKernel):
         most = problem.features.most_threads(problem.most_runs)
         counts = (next_power_of_two(_pieces_for(problem, threads)) for threads in (_PIECE_THREADS, most // 2, most))
         for pieces in dict.fromkeys(min(count, MOST_CLUSTERED) for count in counts):
-            yield from (RowConfig(problem.most_runs, pieces, ahead) for ahead in (0, *_distances(problem, hardware)))
+            yield RowConfig(problem.most_runs, pieces, _rows_ahead(problem, hardware))
 
 
 class TwoPasses(_RowKernel):

@@ -20,7 +20,8 @@ RUN = 4
 """Neighbouring channels that a thread of the sliding kernel takes, where they are aligned."""
 
 _MOST_TAPS = 8
-_MOST_CHUNKS = 4
+_MOST_TOKENS = 32
+"""For each thread."""
 
 
 @dataclass(frozen=True)
@@ -82,15 +83,15 @@ class Sliding(Kernel[Problem, SlidingConfig]):
         return "there are too few tokens to slide over" if problem.length <= problem.taps else None
 
     def choose(self, problem: Problem, hardware: Hardware) -> SlidingConfig:
-        config = SlidingConfig(RUN if problem.aligned and problem.filter.working == dtypes.FLOAT32 else 1)
+        run = RUN if problem.aligned and problem.filter.working == dtypes.FLOAT32 else 1
+        config = SlidingConfig(run, 16 if run > 1 and problem.filter.x in dtypes.HALVES else 8)
         threads = problem.batch * ceil_div(problem.length, config.chunk) * problem.channels // config.run
         waves = threads // (hardware.multiprocessors * hardware.threads_per_multiprocessor)
-        return replace(config, chunks=min(max(waves, 1), _MOST_CHUNKS))
+        return replace(config, chunks=min(max(waves, 1), _MOST_TOKENS // config.chunk))
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[SlidingConfig]:
         chosen = self.choose(problem, hardware)
-        for chunk in (8, 16):
-            yield from (replace(chosen, chunk=chunk, chunks=chunks) for chunks in sorted({1, 2, 4, 8, chosen.chunks}))
+        return (replace(chosen, chunks=chunks) for chunks in sorted({1, 2, 4, chosen.chunks}))
 
     def launch(self, program: Program, problem: Problem, config: SlidingConfig, operands: Operands) -> None:
         runs, pieces = problem.channels // config.run, ceil_div(problem.length, config.chunk * config.chunks)

@@ -40,8 +40,7 @@ def build(variant: Variant) -> Any:
     loaded = [Transfer(each.source, fields[i], i, *layout) for i, each in components]
     stored = [Transfer(each.result, fields[i], i, *layout) for i, each in components if each.result is not None]
     load, store = all_of(loaded, Transfer.load), all_of(stored, Transfer.store)
-    prefetches = config.ahead > 0
-    prefetch = all_of(loaded, Transfer.prefetch_warp if config.bulk else Transfer.prefetch)
+    prefetches, prefetch = config.ahead > 0, all_of(loaded, Transfer.prefetch)
     axes = ("q",) * variant.rank
 
     class Place(NamedTuple):

@@ -29,6 +29,7 @@ RECORD_BYTES = 8
 _WORDS_PER_THREAD = 32
 _SHORT_LINE, _MEDIUM_LINE = 32, 2048
 _LANES_PER_CACHE_LINE = 8
+_FEW_LINES = 16
 
 
 class Component(NamedTuple):
@@ -111,8 +112,6 @@ class ScanConfig:
     """Blocks that a multiprocessor must have the registers for."""
     ahead: int = 0
     """Tiles between the one that a block loads and the one that it asks the L2 cache for, if it asks."""
-    bulk: bool = False
-    """Whether a warp asks for its whole share at once."""
 
     @property
     def lanes_across(self) -> int:
@@ -157,22 +156,20 @@ class OnePass(Kernel[Problem, ScanConfig]):
         # Only our own functions of float32 are known to fit a tighter budget of registers.
         light = scan.combine in ("sum", "linear") and all(each.value == dtypes.FLOAT32 for each in scan.components)
         config = ScanConfig(LANES // across, WARPS, accesses, resident=(3 if problem.rows else 2) if light else 1)
-        starved = config.line_blocks(problem) < 2 * hardware.multiprocessors
-        return replace(config, look_back=starved and problem.length > 2 * config.tile(problem))
+        blocks = config.line_blocks(problem)
+        look_back = blocks < 2 * hardware.multiprocessors and problem.length > 2 * config.tile(problem)
+        if look_back and light and words == 1 and problem.rows and blocks < _FEW_LINES:
+            # Blocks spend half their time waiting for each other, and meanwhile load nothing.
+            config = replace(config, resident=4, ahead=ceil_div(hardware.multiprocessors, blocks))
+        return replace(config, look_back=look_back)
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[ScanConfig]:
         chosen = self.choose(problem, hardware)
         yield chosen
-        if chosen.warps_along < WARPS:
-            return
-        can = problem.rows and not problem.reverse and hardware.capability >= (9, 0) and problem.scan.vector >= 4
-        for bulk in (False, True) if can else (False,):
-            if not chosen.look_back:
-                yield replace(chosen, ahead=1, bulk=bulk)
-                continue
-            for blocks in (64, 160, 400):
-                yield replace(chosen, ahead=ceil_div(blocks, chosen.line_blocks(problem)), bulk=bulk)
-            yield replace(chosen, ahead=ceil_div(160, chosen.line_blocks(problem)), bulk=bulk, resident=4)
+        if chosen.ahead:
+            yield from (replace(chosen, ahead=ahead) for ahead in (ceil_div(chosen.ahead, 2), 2 * chosen.ahead))
+        elif chosen.warps_along == WARPS:
+            yield replace(chosen, look_back=not chosen.look_back)
 
     def launch(self, program: Program, problem: Problem, config: ScanConfig, operands: Operands) -> None:
         scan, shape = problem.scan, operands.sources[0].shape

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, Static, device, i32, part, registers, u32, unrolled
-from numbakern.ptx.memory import prefetch_span, prefetch_to_l2
-from numbakern.ptx.warp import lane
+from numbakern.ptx.memory import prefetch_to_l2
 from numbakern.scans.prefix.items import Field
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.order import offset_of
@@ -91,12 +90,6 @@ class Transfer(Static):
             address = self._start(place, cursor)
             for access in unrolled(self.accesses):
                 prefetch_to_l2(self._vector_at(address, place, access))
-
-    @device
-    def prefetch_warp(self, items: Registers, places: Any, cursor: Cursor) -> None:
-        place = places[self.index]
-        if place.whole != 0 and lane() == 0 and cursor.steps_left >= self.accesses * self.gap:
-            prefetch_span(self._start(place, cursor), self.accesses * self.gap * self._run.size)
 
     @device
     def _start(self, place: Any, cursor: Cursor) -> int:

@@ -132,7 +132,7 @@ class Fused(Kernel[Problem, FusedConfig]):
         yield chosen
         if problem.features.working == dtypes.FLOAT32:
             for lanes in (2, 4, 8):
-                for chunk in (8, 16, 32) if lanes == 2 else (16,):
+                for chunk in (8, 16) if lanes == chosen.lanes else (16,):
                     config = replace(chosen, lanes=lanes, entries=chosen.size // lanes, chunk=chunk)
                     if 4 <= config.entries <= 16 and config != chosen:
                         yield config
