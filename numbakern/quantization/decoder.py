@@ -21,6 +21,7 @@ from numbakern.compiler.language import (
 from numbakern.ptx import exact
 from numbakern.ptx.bits import load_word, mask_and_set, permute
 from numbakern.ptx.convert import unpack_float16
+from numbakern.ptx.memory import prefetch_to_l2
 from numbakern.quantization.formats import E2M1, SUPER_BLOCK
 from numbakern.quantization.small_floats import UNITS, UNITS_BITS, unpack_e2m1, unpack_e4m3, unpack_e5m2
 from numbakern.quantization.source import Decoding, Source
@@ -102,6 +103,14 @@ class Decoder(Static):
         if self.format.block_scales:
             block = i64(row) * i32(u32(source.columns) // SUPER_BLOCK) + i32(u32(column) // SUPER_BLOCK)
             words[self._outer_at] = self._load_outer(source.block_scales + block * 2 * self.format.block_scales)
+
+    @device
+    def prefetch_scales(self, source: Source, row: int, column: int) -> None:
+        """Ask L2 for what `fetch_scales` starts with."""
+        group = i64(self._groups.first_of_row(source, row) + divided(column, source.width)[0])
+        prefetch_to_l2(source.scales + group * self._scale.size)
+        if self.format.has_zeros:
+            prefetch_to_l2(source.zeros + group * self._zero.size)
 
     @device
     def decode(self, values: Registers, words: Registers, source: Source, row: int, column: int) -> None:

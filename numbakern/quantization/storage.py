@@ -188,11 +188,11 @@ class Number(Static):
 
     @device
     def fetch(self, start: int, group: int) -> int:
-        return self._load(start + i64(group) * self._size)
+        return self._load(start + i64(group) * self.size)
 
     @device
     def put(self, start: int, group: int, word: int) -> None:
-        self._store(start + i64(group) * self._size, word)
+        self._store(start + i64(group) * self.size, word)
 
     @property
     def value(self) -> Callable[[int], float]:
@@ -200,16 +200,16 @@ class Number(Static):
         return _VALUE_OF[self.dtype]
 
     @property
-    def _size(self) -> int:
+    def size(self) -> int:
         return self.dtype.itemsize
 
     @property
     def _load(self) -> Callable[[int], int]:
-        return load_word(self._size)
+        return load_word(self.size)
 
     @property
     def _store(self) -> Callable[[int, int], None]:
-        return store_word(self._size)
+        return store_word(self.size)
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ class Product(Static):
 
 @dataclass(frozen=True)
 class FragmentStore(Static):
-    """Stores a warp's 16 rows of an accumulator by TMA, 128 bytes of columns at a time. No other warp is involved.
+    """Stores a warp's 16 rows of an accumulator by TMA, `row_bytes` of each at a time. No other warp is involved.
 
     Each warp needs 4 KiB of shared memory: two chunks, so that one is filled while the other leaves. The tensor map's
     box is `(1, ..., 16, columns)`, and `dtype` has 2 or 4 bytes.
@@ -101,10 +101,11 @@ class FragmentStore(Static):
 
     dtype: DType
     rank: int = 2
+    row_bytes: int = 128
 
     @property
     def columns(self) -> int:
-        return 128 // self.dtype.itemsize
+        return self.row_bytes // self.dtype.itemsize
 
     @property
     def count(self) -> int:
@@ -146,7 +147,7 @@ class FragmentStore(Static):
 
     @property
     def _tile(self) -> SwizzledTile:
-        return SwizzledTile(self.dtype, 16, self.columns, self.rank)
+        return SwizzledTile(self.dtype, 16, self.columns, self.rank, self.row_bytes)
 
     @property
     def _eight(self) -> Elements:

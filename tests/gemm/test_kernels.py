@@ -53,6 +53,7 @@ def check(kernel, config, a, b, precision="highest"):
         (WgmmaConfig(128, 192, cluster_n=2), F16, "mn"),
         (WgmmaConfig(128, 128, pingpong=True, cluster_m=2), BF16, "kn"),
         (WgmmaConfig(64, 64, consumers=1, splits=3), BF16, "mk"),
+        (WgmmaConfig(128, 160, cluster_m=2), F16, "kk"),
         (WgmmaConfig(128, 64), np.int8, "kn"),
     ],
 )
@@ -63,11 +64,6 @@ def test_wgmma(backend, rng, config, dtype, layout):
 
 def test_a_single_row_is_not_stored_past_its_end(backend, rng):
     check("wgmma", WgmmaConfig(64, 64, consumers=1), *operands(rng, BF16, 1, 13, 64, "kk"))
-
-
-@pytest.mark.parametrize("promotion", [1, 2])
-def test_promotion(backend, rng, promotion):
-    check("wgmma", WgmmaConfig(128, 128, promotion=promotion), *operands(rng, F32, 300, 260, 72, "kk"), "tf32x3")
 
 
 @pytest.mark.parametrize("precision", ["tf32", "tf32x3"])

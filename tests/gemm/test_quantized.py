@@ -64,6 +64,7 @@ def test_decoding_mma(backend, rng, format, group_size, dtype, shape, config):
         ("int4", 256, F16, (70, 75, 1216), DecodingConfig(64, splits=2)),
         ("int4", None, BF16, (5, 140, 607), None),
         ("ternary", None, BF16, (1, 75, 1344), None),
+        ("binary", 128, F16, (19, 75, 1280), None),
         ("fp8_e4m3", (16, 128), F16, (5, 40, 592), None),
     ],
 )
@@ -72,6 +73,15 @@ def test_decoding_wgmma(backend, rng, format, group_size, dtype, shape, config):
     m, n, k = shape
     x, weight = random(rng, (m, k), dtype), quantized(rng, (n, k), format, group_size)
     check("decoding_wgmma", x, weight, epsilon(dtype) * 0.6, config)
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_raw_codes_keep_the_range_and_precision_of_x(backend, rng, size):
+    """`x` is of one sign, so the zero points cancel most of each sum."""
+    skip_unless_hopper()
+    x, weight = (size * rng.random((13, 3616))).astype(BF16), quantized(rng, (300, 3616), "int4", 128)
+    x[0] = 0
+    check("decoding_wgmma", x, weight, epsilon(BF16) * 0.3, DecodingConfig(16))
 
 
 @pytest.mark.parametrize(

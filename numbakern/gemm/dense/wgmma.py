@@ -62,13 +62,16 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     left = Operand(variant.dtype, block_m, variant.a_transposed, cluster_n)
     right = Operand(variant.dtype, block_n, variant.b_transposed, cluster_m)
     product = Product(left.tile, right.tile, rows, left.transposed, right.transposed)
-    epilogue, outlet = Epilogue(variant.finish, 2), FragmentStore(variant.finish.dtype, rank=3)
+    epilogue, outlet = (
+        Epilogue(variant.finish, 2),
+        FragmentStore(variant.finish.dtype, 3, config.store_bytes(variant.finish.dtype)),
+    )
     step_scaler, chunk_scaler = Scaler(variant.finish.scaling, block_n), Scaler(variant.finish.scaling, outlet.columns)
     total_type = epilogue.value if promote else product.value
     staging = config.stages * config.stage_bytes
     releasing_warps = 4 if pingpong else 4 * consumers
     ring = Ring(config.stages, config.stage_bytes, 0, staging + consumers * STAGING_BYTES, releasing_warps, cluster)
-    ordered, paired = config.promotion == 1, config.promotion == 2
+    together = 2 if block_n <= 128 and step_scaler.factors <= 4 else 1  # partial sums that there are registers for
     loader_registers = 40 if promote else 56  # and the consumers have the rest of the block's 168 a thread
     give_up_registers = sync.give_up_registers(loader_registers)
     take_registers = sync.take_registers((3 * 168 - loader_registers) // 2)
@@ -105,46 +108,44 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                 ring.release(now - 1)
             now = i32(now + 1)
 
+    def promoting(count: int) -> Any:
+        @device
+        def take_steps(total: Registers, first_row: int, turn: int, own: Any, deep: int, to: Destination) -> None:
+            """`count` steps are summed apart, and each is scaled and added while the next one runs."""
+            partials = registers(count * product.count, product.value)
+            factors = registers(count * step_scaler.factors, f32)
+            for i in unrolled(count):
+                step_scaler.fetch(part(factors, i * step_scaler.factors), to, own[0], own[1], deep + i * left.depth)
+            for i in unrolled(count):
+                stage = ring.wait_full(turn + i)
+                product.start(part(partials, i * product.count), stage, first_row, stage + left.tile.nbytes, False)
+            for i in unrolled(count):
+                if i < count - 1:
+                    wait_all_but_one()
+                else:
+                    if count > 1:  # this passes at once, but as a branch it keeps the additions before the wait
+                        product.pin(total)
+                        ring.wait_full(turn + i)
+                    wait_all()
+                product.pin(part(partials, i * product.count))
+                ring.release(turn + i)
+                step_scaler.add(total, part(partials, i * product.count), part(factors, i * step_scaler.factors))
+
+        return take_steps
+
+    take_several, take_one = promoting(together), promoting(1)
+
     @device
     def multiply_promoting(total: Registers, first_row: int, turn: int, tile: Tile, to: Destination) -> None:
-        """Each step is summed apart, and then scaled and added. The two consumers fill each other's pauses."""
-        partial, factors = registers(product.count, product.value), registers(step_scaler.factors, f32)
         fill(total, product.count, 0)
         row, column = corner(tile)
-        if paired:
-            other, other_factors = registers(product.count, product.value), registers(step_scaler.factors, f32)
-            for pair in range(tile.steps >> 1):
-                deep, top = (tile.first_step + 2 * pair) * left.depth, row + first_row + 16 * (warp() & 3)
-                step_scaler.fetch(factors, to, top, column, deep)
-                step_scaler.fetch(other_factors, to, top, column, deep + left.depth)
-                stage = ring.wait_full(turn + 2 * pair)
-                product.start(partial, stage, first_row, stage + left.tile.nbytes, False)
-                stage = ring.wait_full(turn + 2 * pair + 1)
-                product.start(other, stage, first_row, stage + left.tile.nbytes, False)
-                wait_all_but_one()
-                product.pin(partial)
-                ring.release(turn + 2 * pair)
-                step_scaler.add(total, partial, factors)
-                product.pin(total)
-                ring.wait_full(turn + 2 * pair + 1)
-                wait_all()
-                product.pin(other)
-                ring.release(turn + 2 * pair + 1)
-                step_scaler.add(total, other, other_factors)
-        for step in range(tile.steps & -2 if paired else 0, tile.steps):
-            step_scaler.fetch(
-                factors, to, row + first_row + 16 * (warp() & 3), column, (tile.first_step + step) * left.depth
-            )
-            stage = ring.wait_full(turn + step)
-            if ordered:
-                sync.barrier_sync(1 + first_row // rows, 2 * WARPGROUP)
-            product.start(partial, stage, first_row, stage + left.tile.nbytes, False)
-            if ordered:
-                sync.barrier_arrive(2 - first_row // rows, 2 * WARPGROUP)
-            wait_all()
-            product.pin(partial)
-            ring.release(turn + step)
-            step_scaler.add(total, partial, factors)
+        own, step = (row + first_row + 16 * (warp() & 3), column), i32(0)
+        while step + together <= tile.steps:
+            take_several(total, first_row, turn + step, own, (tile.first_step + step) * left.depth, to)
+            step = i32(step + together)
+        if together > 1:  # noqa: SIM102 (the outer test is folded away)
+            if step < tile.steps:
+                take_one(total, first_row, turn + step, own, (tile.first_step + step) * left.depth, to)
 
     @device
     def finish(total: Registers, result: int, to: Destination, matrix: int, row: int, column: int, turn: int) -> None:
@@ -166,8 +167,6 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         total = registers(product.count, total_type)
         first_row = 0 if pingpong else group * rows
         index, turn, seen, done = i32(cuda.blockIdx.x // cluster), i32(0), i32(0), i32(0)
-        if ordered and group == 1:
-            sync.barrier_arrive(1, 2 * WARPGROUP)
         while index < work.tiles:
             tile = locate(work, index)
             index = i32(index + cuda.gridDim.x // cluster)
@@ -189,11 +188,9 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                 finish(total, result, to, tile.matrix, row + first_row, column, done)
                 done = i32(done + 1)
             turn, seen = i32(turn + tile.steps), i32(seen + 1)
-        if ordered and group == 0:
-            sync.barrier_sync(1, 2 * WARPGROUP)
         outlet.drain()
 
-    @cuda.jit(launch_bounds=(config.threads, 1))
+    @cuda.jit(launch_bounds=(config.threads, config.resident))
     def gemm_wgmma(a: Source, b: Source, result: TensorMap, to: Destination, work: Work) -> None:
         loader = cuda.threadIdx.x == consumers * WARPGROUP
         if loader:

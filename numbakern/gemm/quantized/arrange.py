@@ -7,17 +7,19 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.base.dtypes import DType
-from numbakern.compiler.language import device, f32, registers, unrolled
+from numbakern.base.dtypes import FLOAT32, DType
+from numbakern.compiler.language import Registers, device, f32, i32, registers, reinterpret, unrolled
 from numbakern.compiler.parameters import I32, Address
 from numbakern.gemm.epilogue import Matrices
-from numbakern.gemm.quantized.plans.unpacking import ARRANGE_THREADS, RUN
-from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import lane
+from numbakern.gemm.quantized.plans.unpacking import ARRANGE_THREADS, RAW_GAIN, RAW_TOP, RUN
+from numbakern.ptx.arithmetic import divide, maximum
+from numbakern.ptx.warp import lane, shuffle_xor
 from numbakern.tiles.elements import Elements
 
 Arrangement = tuple[DType, DType, int]
 """The dtypes of `x` and of its copy, and the distance within a pair."""
+
+_notes = Elements(FLOAT32, 2)
 
 
 def build_fragments(arrangement: Arrangement) -> Any:
@@ -31,29 +33,79 @@ def build_fragments(arrangement: Arrangement) -> Any:
     return _build(arrangement, locate)
 
 
+@device
+def _in_rows(steps: int, i: int) -> tuple[int, int, int]:
+    row, step = divide(cuda.blockIdx.x * (ARRANGE_THREADS // 16) + (cuda.threadIdx.x >> 4), steps)
+    return row, 4 * step + i, cuda.threadIdx.x & 15
+
+
 def build_rows(arrangement: Arrangement) -> Any:
     """For wgmma: (row, step, pair, run), which is a plain matrix."""
+    return _build(arrangement, _in_rows)
 
-    @device
-    def locate(steps: int, i: int) -> tuple[int, int, int]:
-        row, step = divide(cuda.blockIdx.x * (ARRANGE_THREADS // 16) + (cuda.threadIdx.x >> 4), steps)
-        return row, 4 * step + i, cuda.threadIdx.x & 15
 
-    return _build(arrangement, locate)
+def build_raw(arrangement: Arrangement) -> Any:
+    """The same, for codes that are multiplied raw.
+
+    A code that is masked where it lies in a half's low byte is a subnormal number: the code, times the worth of its
+    place, times the least half. So each step of `x` is scaled to the top of the halves' range, and each element divided
+    by the worth of its code's place. `notes` has (step, row): the step's sum, for the zero point, and its scale.
+    """
+    gather, target, (_, dtype, distance) = _gathering(arrangement, _in_rows), Elements(arrangement[1], 8), arrangement
+    top, gain = f32(2.0 ** RAW_TOP[dtype]), f32(RAW_GAIN[dtype])
+
+    @cuda.jit(launch_bounds=ARRANGE_THREADS)
+    def arrange_raw(arranged: Address, x: Matrices, rows: I32, k: I32, steps: I32, notes: Address, pitch: I32) -> None:
+        values, note, largest = registers(8, f32), registers(2, f32), f32(0)
+        gather(values, x, rows, k, steps)
+        for i in unrolled(8):
+            largest = maximum(largest, abs(values[i]))
+        for i in unrolled(4):
+            largest = maximum(largest, shuffle_xor(largest, 1 << i))
+        exponent = min(max(reinterpret(largest, i32) >> 23, 1), 253)
+        row, run, pair = _in_rows(steps, 0)
+        place = pair % distance * (16 // distance) & 7
+        note[0], note[1] = 0, _power_of_two(exponent)
+        for i in unrolled(8):
+            values[i] *= _power_of_two(254 - exponent)
+            note[0] += values[i] / gain
+            values[i] *= top * _power_of_two(127 - place)
+        for i in unrolled(4):
+            note[0] += shuffle_xor(note[0], 1 << i)
+        target.store(arranged + (cuda.blockIdx.x * ARRANGE_THREADS + cuda.threadIdx.x) * target.nbytes, values)
+        if pair == 0 and row < rows:
+            _notes.store(notes + (run >> 2) * pitch + row * _notes.nbytes, note)
+
+    return arrange_raw
+
+
+@device
+def _power_of_two(biased_exponent: int) -> float:
+    return reinterpret(i32(biased_exponent << 23), f32)
 
 
 def _build(arrangement: Arrangement, locate: Any) -> Any:
-    """`locate(steps, i)` gives the row, the run and the number in it of each of the 4 pairs that a thread writes."""
-    source, target, distance = Elements(arrangement[0]), Elements(arrangement[1], 8), arrangement[2]
+    gather, target = _gathering(arrangement, locate), Elements(arrangement[1], 8)
 
     @cuda.jit(launch_bounds=ARRANGE_THREADS)
     def arrange(arranged: Address, x: Matrices, rows: I32, k: I32, steps: I32) -> None:
         values = registers(8, f32)
+        gather(values, x, rows, k, steps)
+        target.store(arranged + (cuda.blockIdx.x * ARRANGE_THREADS + cuda.threadIdx.x) * target.nbytes, values)
+
+    return arrange
+
+
+def _gathering(arrangement: Arrangement, locate: Any) -> Any:
+    """`locate(steps, i)` gives the row, the run and the number in it of each of the 4 pairs that a thread writes."""
+    source, distance = Elements(arrangement[0]), arrangement[2]
+
+    @device
+    def gather(values: Registers, x: Matrices, rows: int, k: int, steps: int) -> None:
         for i in unrolled(8):
             row, run, pair = locate(steps, i >> 1)
             column = run * RUN + pair // distance * 2 * distance + pair % distance + (i & 1) * distance
             value = source.read(x.address + min(row, rows - 1) * x.row_stride + min(column, k - 1) * x.column_stride)
             values[i] = f32(value) if (row < rows) & (column < k) else f32(0)
-        target.store(arranged + (cuda.blockIdx.x * ARRANGE_THREADS + cuda.threadIdx.x) * target.nbytes, values)
 
-    return arrange
+    return gather

@@ -74,7 +74,8 @@ def build(variant: MmaVariant) -> Any:
             fill(sums, count, 0)
         halves = registers(4 * RUN // 2, u32)
         for line in unrolled(4):
-            unpacker.unpack(part(halves, line * RUN // 2), part(words, line * size), source, column)
+            own = part(words, line * size)
+            unpacker.unpack(part(halves, line * RUN // 2), own, decoder.zero_point(own, 0), source, column)
         for quarter in unrolled(4):
             for i in unrolled(16):  # 2 tiles of 16 rows by 2 steps of `mma`, of 4 words each
                 line, index = 2 * (i >> 3) + (i & 1), 4 * quarter + (i >> 1 & 3)

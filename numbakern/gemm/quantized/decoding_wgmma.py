@@ -2,7 +2,7 @@
 
 The weight is wgmma's A, from registers, so that few rows of `x` waste little. A sum does not care about the order of
 K, so a thread takes 32 neighbouring codes of each of its rows as they are stored, and arrange.py has put `x` in the
-matching order. One tile's step is multiplied while the next is decoded.
+matching order. A *unit* of work is one step of K for one tile of 64 rows.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, TensorMap
 from numbakern.gemm.epilogue import Destination, Epilogue
-from numbakern.gemm.quantized.plans.unpacking import RUN
+from numbakern.gemm.quantized.plans.unpacking import RAW_GAIN, RUN
 from numbakern.gemm.quantized.plans.wgmma import SHARED_STEPS, TILE_ROWS, DecodingVariant
 from numbakern.gemm.quantized.problem import STEP
 from numbakern.gemm.quantized.unpacker import Unpacker
@@ -22,31 +22,31 @@ from numbakern.ptx import memory, sync, tma, wgmma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import WARPGROUP, lane, shuffle, warpgroup
 from numbakern.quantization.source import Source
-from numbakern.tiles.elements import fill
+from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.ring import Ring
 from numbakern.tiles.swizzled import SwizzledTile
 from numbakern.tiles.warpgroup import Product, wait_all, wait_all_but_one
 
 _FRAGMENTS = RUN
-"""Words of A in a step: the pairs of a run of each of two rows."""
+"""Words of A in a unit: the pairs of a run of each of two rows."""
+_two_notes, _load_notes, _share_factors = Elements(dtypes.FLOAT32, 4, "shared"), tma.load(2), shuffle("idx", 2)
 
 
 def build(variant: DecodingVariant) -> Any:
-    config, unpacking, stepwise = variant.config, variant.unpacking, variant.stepwise
-    rows, consumers, tiles, block_n = config.rows, config.consumers, config.tiles, config.block_n
-    unpacker, epilogue = Unpacker(unpacking), Epilogue(variant.finish, 2)
-    decoder, bits, x_is_scaled = unpacker.decoder, unpacking.decoding.format.bits, variant.finish.scaling is not None
-    by_step, by_run = stepwise and unpacking.scales_sums, not unpacking.scales_sums
-    size, lines, steps_in_stage = decoder.words, 2 * tiles, config.steps
-    sets, sides = steps_in_stage if by_run else 1, config.sides
+    config, unpacking, format = variant.config, variant.unpacking, variant.unpacking.decoding.format
+    rows, consumers, tiles, sides, block_n = config.rows, config.consumers, config.tiles, config.sides, config.block_n
+    unpacker, epilogue, x_is_scaled = Unpacker(unpacking), Epilogue(variant.finish, 2), bool(variant.finish.scaling)
+    decoder, bits, raw, scales_sums = unpacker.decoder, format.bits, unpacking.raw, unpacking.scales_sums
+    stepwise, has_points = variant.stepwise and scales_sums, format.has_zero_points
+    size, lines, steps_in_stage, units = decoder.words, 2 * tiles, config.steps, config.steps * tiles
+    gain, raw_gain = f32(format.gain if raw else 1), f32(RAW_GAIN[unpacking.dtype])
 
-    stages, stage_bytes, code_bytes = config.stages(bits), config.stage_bytes(bits), config.code_bytes(bits)
+    stages, stage_bytes, code_bytes = config.stages(bits, raw), config.stage_bytes(bits, raw), config.code_bytes(bits)
     codes_tile = SwizzledTile(dtypes.UINT8, block_n, code_bytes, swizzle=min(code_bytes, 128))
     x_tile, x_step = (SwizzledTile(unpacking.dtype, rows, count * STEP) for count in (steps_in_stage, 1))
     ring, product = Ring(stages, stage_bytes, 0, stages * stage_bytes, 4 * consumers), Product(None, x_step)
-    count, piece = product.count, min(4 * bits, 16)
-    load_codes, share_scales = memory.load("shared", piece), shuffle("idx", size - bits)
-    pin_fragments = wgmma.pin(_FRAGMENTS, unpacking.dtype)
+    count, piece, notes_at = product.count, min(4 * bits, 16), codes_tile.nbytes + x_tile.nbytes
+    load_codes, pin_fragments = memory.load("shared", piece), wgmma.pin(_FRAGMENTS, unpacking.dtype)
     give_up_registers = sync.give_up_registers(config.registers[0])
     take_registers = sync.take_registers(config.registers[1])
 
@@ -58,107 +58,114 @@ def build(variant: DecodingVariant) -> Any:
         return i32(first + (line >> 1) * TILE_ROWS + (line & 1))
 
     @device
-    def produce(x: int, codes: int, top: int, first: int, start: int, turns: int) -> None:
-        """The weight is older than the launch that arranges `x`, so its first loads need not wait for that."""
-        for turn in range(min(turns, stages)):
-            stage, landed = ring.claim(turn)
-            codes_tile.load(stage, codes, landed, first, (start + turn * steps_in_stage) * (STEP * bits // 8), ())
-        sync.wait_for_previous()
-        for turn in range(turns):
-            step = start + turn * steps_in_stage
-            stage, landed = ring.claim(turn) if turn >= stages else ring.locate(turn)
-            if turn >= stages:
-                codes_tile.load(stage, codes, landed, first, step * (STEP * bits // 8), ())
+    def inside(source: Source, to: Destination, row: int, column: int) -> tuple[int, int]:
+        """Past an edge, the last run's scales stand in, and `x` is zero."""
+        return min(i32(row), i32(to.columns - 1)), min(i32(column), i32(source.columns - 1 & -RUN))
+
+    @device
+    def produce(x: int, notes: int, codes: int, top: int, first: int, start: int, turns: int) -> None:
+        turn = i32(0)
+        while turn < turns:
+            (stage, landed), step = ring.claim(turn), start + turn * steps_in_stage
+            codes_tile.load(stage, codes, landed, first, step * (STEP * bits // 8), ())
+            if turn == 0:  # the weight is older than the launch that arranges `x`
+                sync.wait_for_previous()
             x_tile.load(stage + codes_tile.nbytes, x, landed, top, step * STEP, ())
+            if raw:
+                _load_notes(stage + notes_at, notes, landed, 2 * top, step)
+            turn = i32(turn + 1)
 
     @device
     def fetch_scales(words: Registers, source: Source, to: Destination, first: int, tile: int, column: int) -> None:
-        """Of one tile's two rows. Past an edge they are the last ones, and `x` is zero."""
         for line in unrolled(2):
-            row = min(i32(first + own_row(2 * tile + line)), i32(to.columns - 1))
-            decoder.fetch_scales(
-                part(words, line * size), source, row, min(i32(column), i32(source.columns - 1 & -RUN))
-            )
+            row, within = inside(source, to, first + own_row(2 * tile + line), column)
+            decoder.fetch_scales(part(words, line * size), source, row, within)
 
     @device
-    def decode(a: Registers, words: Registers, stage: int, tile: int, within: int, source: Source, step: int) -> None:
+    def decode(a: Registers, words: Registers, zeros: Registers, stage: int, unit: int, source: Source, k: int) -> None:
         halves = registers(RUN // 2, u32)
         for line in unrolled(2):
-            own = part(words, line * size)
+            own, row = part(words, line * size), own_row(2 * (unit % tiles) + line)
             for i in unrolled(4 * bits // piece):
-                byte = (4 * within + (lane() & 3)) * 4 * bits + i * piece
-                load_codes(part(own, 4 * i), codes_tile.address(stage, own_row(2 * tile + line), byte))
-            unpacker.unpack(halves, own, source, step * STEP + (lane() & 3) * RUN)
+                byte = (4 * (unit // tiles) + (lane() & 3)) * 4 * bits + i * piece
+                load_codes(part(own, 4 * i), codes_tile.address(stage, row, byte))
+            zero = zeros[2 * line + 1] if scales_sums else decoder.zero_point(own, 0)
+            unpacker.unpack(halves, own, zero, source, k)
             for i in unrolled(RUN // 2):
                 a[2 * i + line] = halves[i]
+        pin_fragments(a)
 
     @device
-    def settle(total: Registers, sums: Registers, fragments: Registers, factors: Registers, unit: int) -> None:
-        """After the wait for a unit's product."""
-        side = unit % sides
-        pin_fragments(part(fragments, side * _FRAGMENTS))
-        if by_step:
+    def settle(total: Registers, sums: Registers, a: Registers, factors: Registers, stage: int, unit: int) -> None:
+        """After the wait for a unit's product. `factors` has each line's scale and zero point."""
+        side, notes = unit % sides, registers(4, f32)
+        pin_fragments(part(a, side * _FRAGMENTS))
+        if scales_sums:
             product.pin(part(sums, side * count))
             for i in unrolled(count):
-                total[unit % tiles * count + i] += sums[side * count + i] * factors[2 * side + (i >> 1 & 1)]
+                term, own = sums[side * count + i], part(factors, 4 * side + (i & 2))
+                if raw:
+                    if i & 3 == 0:
+                        _two_notes.load(notes, stage + notes_at + 8 * (unit // tiles * rows + 2 * i + 2 * (lane() & 3)))
+                    term = (term - own[1] * notes[2 * (i & 1)]) * notes[2 * (i & 1) + 1]
+                total[unit % tiles * count + i] += term * own[0] if stepwise else term
 
     @device
     def consume(total: Registers, source: Source, to: Destination, first: int, start: int, turns: int) -> None:
-        words, fragments = registers(sets * lines * size, u32), registers(2 * _FRAGMENTS, u32)
-        scales, next_scales = registers(lines * size, u32), registers(lines * size, u32)
-        sums, factors = registers(2 * count, f32), registers(4, f32)
+        # A scale of a sum is fetched by one of the four lanes of a row. That of a run is fetched a stage ahead.
+        words, scales = registers(2 * units * size, u32), registers(lines * size, u32)
+        fetched, factors = registers(2 * lines, f32), registers(4 * sides, f32)
+        a, sums, run = registers(sides * _FRAGMENTS, u32), registers(sides * count, f32), (lane() & 3) * RUN
         fill(total, tiles * count, 0)
-        fill(next_scales, lines * size, 0)
-        for unit in unrolled(sets * tiles):
-            column = (start + (lane() & 3)) * STEP if by_step else (start + unit // tiles) * STEP + (lane() & 3) * RUN
+        for unit in unrolled(tiles if scales_sums else units):
+            column = (start + (lane() & 3)) * STEP if scales_sums else (start + unit // tiles) * STEP + run
             fetch_scales(
-                part(next_scales if by_step else words, 2 * unit * size), source, to, first, unit % tiles, column
+                part(scales if scales_sums else words, 2 * unit * size), source, to, first, unit % tiles, column
             )
 
         for turn in range(turns):
             step = i32(start + turn * steps_in_stage)
-            if by_step and step % SHARED_STEPS == 0:
-                for i in unrolled(lines * size):
-                    scales[i] = next_scales[i]
-                for tile in unrolled(tiles):
+            if scales_sums and (not stepwise or step % SHARED_STEPS == 0):
+                for line in unrolled(lines):
+                    own = part(scales, line * size)
+                    fetched[2 * line], fetched[2 * line + 1] = (
+                        decoder.affine(own, 0)[0],
+                        decoder.zero_point(own, 0) / gain,
+                    )
+                for tile in unrolled(tiles * stepwise):
                     column = (step + SHARED_STEPS + (lane() & 3)) * STEP
-                    fetch_scales(part(next_scales, 2 * tile * size), source, to, first, tile, column)
+                    fetch_scales(part(scales, 2 * tile * size), source, to, first, tile, column)
             stage = ring.wait_full(turn)
-            # A unit is one step of one tile. They take turns with two sets of registers.
-            for unit in unrolled(steps_in_stage * tiles):
+            for unit in unrolled(units):
                 within, tile, side = unit // tiles, unit % tiles, unit % sides
-                own, a = part(words, 2 * (unit if by_run else tile) * size), part(fragments, side * _FRAGMENTS)
-                if by_step:
-                    for line in unrolled(2):
-                        holder = lane() & -4 | step + within & SHARED_STEPS - 1
-                        share_scales(
-                            part(own, line * size + bits), part(scales, (2 * tile + line) * size + bits), holder
-                        )
-                        factors[2 * side + line] = decoder.affine(part(own, line * size), 0)[0]
-                decode(a, own, stage, tile, within, source, step + within)
-                pin_fragments(a)
+                own, own_factors = part(words, 2 * unit * size), part(factors, 4 * side)
+                for line in unrolled(2 * scales_sums):
+                    sent, holder = part(fetched, 4 * tile + 2 * line), lane() & -4 | step + within & SHARED_STEPS - 1
+                    if stepwise:
+                        _share_factors(part(own_factors, 2 * line), sent, holder)
+                    if not stepwise or not has_points:
+                        own_factors[2 * line + 1] = sent[1]
+                decode(part(a, side * _FRAGMENTS), own, own_factors, stage, unit, source, (step + within) * STEP + run)
+                into = part(sums, side * count) if scales_sums else part(total, tile * count)
                 b = stage + codes_tile.nbytes + within * x_step.nbytes
-                product.start(part(sums, side * count) if by_step else part(total, tile * count), a, 0, b, not by_step)
-                if by_run:
-                    column = (step + within + steps_in_stage) * STEP + (lane() & 3) * RUN
-                    fetch_scales(own, source, to, first, tile, column)
-                if sides == 1:
-                    wait_all()
-                    settle(total, sums, fragments, factors, unit)
-                elif unit > 0:
+                product.start(into, part(a, side * _FRAGMENTS), 0, b, not scales_sums)
+                if not scales_sums:
+                    fetch_scales(own, source, to, first, tile, (step + within + steps_in_stage) * STEP + run)
+                if sides > 1 and unit > 0:
                     wait_all_but_one()
-                    settle(total, sums, fragments, factors, unit - 1)
-            if sides > 1:
-                wait_all()
-                settle(total, sums, fragments, factors, steps_in_stage * tiles - 1)
+                    settle(total, sums, a, factors, stage, unit - 1)
+                if sides == 1 or unit == units - 1:
+                    wait_all()
+                    settle(total, sums, a, factors, stage, unit)
             ring.release(turn)
-            if not by_step:
-                for tile in unrolled(tiles):
-                    product.pin(part(total, tile * count))
+            for tile in unrolled(0 if scales_sums else tiles):
+                product.pin(part(total, tile * count))
 
-        if not stepwise:
-            for i in unrolled(tiles * count):
-                total[i] *= decoder.affine(part(words, (i // count * 2 + (i >> 1 & 1)) * size), 0)[0]
+        for i in unrolled(tiles * count):
+            if scales_sums and not stepwise:
+                total[i] *= decoder.affine(part(scales, (i // count * 2 + (i >> 1 & 1)) * size), 0)[0]
+            if raw:
+                total[i] *= gain * raw_gain
 
     @device
     def finish(total: Registers, to: Destination, top: int, first: int) -> None:
@@ -175,24 +182,35 @@ def build(variant: DecodingVariant) -> Any:
                     values[2 * i], values[2 * i + 1] = total[at] * factor, total[at + 2] * factor
                     epilogue.apply(part(values, 2 * i), to, cuda.blockIdx.y, row, column)
 
-    @cuda.jit(launch_bounds=(config.threads, config.resident))
+    @cuda.jit(launch_bounds=(config.threads, 1))
     def linear_decoding_wgmma(
-        x: TensorMap, codes: TensorMap, source: Source, to: Destination, steps: I32, steps_each: I32, row_blocks: I32
+        x: TensorMap,
+        notes: TensorMap,
+        codes: TensorMap,
+        source: Source,
+        to: Destination,
+        steps: I32,
+        steps_each: I32,
+        row_blocks: I32,
     ) -> None:
         loader = cuda.threadIdx.x == consumers * WARPGROUP
         if loader:
             tma.prefetch_map(codes)
             tma.prefetch_map(x)
+            tma.prefetch_map(notes)
             ring.init()
-        cuda.syncthreads()
-
         across, down = divide(cuda.blockIdx.x, row_blocks)
         top, first, start = i32(down * rows), i32(across * block_n), i32(cuda.blockIdx.y * steps_each)
         turns = divide(min(steps_each, i32(steps - start)) + steps_in_stage - 1, steps_in_stage)[0]
+        if cuda.threadIdx.x < block_n:
+            row, column = inside(source, to, first + cuda.threadIdx.x, start * STEP)
+            decoder.prefetch_scales(source, row, column)
+        cuda.syncthreads()
+
         if warpgroup() == consumers:
             give_up_registers()
             if loader:
-                produce(x, codes, top, first, start, turns)
+                produce(x, notes, codes, top, first, start, turns)
         else:
             take_registers()
             sync.wait_for_previous()

@@ -16,7 +16,7 @@ from numbakern.quantization.storage import Constant
 
 @dataclass(frozen=True)
 class Unpacker(Static):
-    """From a run's words to pairs of halves: its levels if sums are scaled, and else its values."""
+    """From a run's words to pairs of halves: its raw codes, its levels if sums are scaled, and else its values."""
 
     unpacking: Unpacking
 
@@ -25,9 +25,15 @@ class Unpacker(Static):
         return Decoder(self.unpacking.decoding)
 
     @device
-    def unpack(self, halves: Registers, words: Registers, source: Source, column: int) -> None:
-        if self._is.pair_distance > 1:
-            self._mask_out_pairs(halves, words)
+    def unpack(self, halves: Registers, words: Registers, zero: float, source: Source, column: int) -> None:
+        """`zero` is the run's zero point."""
+        if self._is.raw:
+            for i in unrolled(RUN // 2):
+                first = i % self._is.pair_distance * self._bits
+                word = words[i // self._is.pair_distance] >> (first & 8)
+                halves[i] = word & 0x10001 * ((1 << self._bits) - 1) << (first & 7)
+        elif self._is.pair_distance > 1:
+            self._mask_out_pairs(halves, words, zero)
             if not self._is.scales_sums:
                 self._scale_pairs(halves, self.decoder.affine(words, 0)[0])
         else:
@@ -40,7 +46,7 @@ class Unpacker(Static):
                 halves[i] = self._pack(values[2 * i], values[2 * i + 1])
 
     @device
-    def _mask_out_pairs(self, halves: Registers, words: Registers) -> None:
+    def _mask_out_pairs(self, halves: Registers, words: Registers, zero: float) -> None:
         """Two codes, 16 bits apart, are masked into the mantissas of a power of two. One fma undoes their place."""
         for i in unrolled(RUN // 2):
             first = i % self._is.pair_distance
@@ -48,7 +54,7 @@ class Unpacker(Static):
             word = words[i // self._is.pair_distance] >> first * self._bits - place
             raised = mask_and_set(word, 0x10001 * ((1 << self._bits) - 1) << place, self._twice(self._base))
             weight = f32(1) / f32(1 << place)
-            offset = -self._base * weight - self.decoder.zero_point(words, 0)
+            offset = -self._base * weight - zero
             halves[i] = self._fma(raised, self._twice(weight), self._twice(offset))
 
     @device

@@ -1,11 +1,13 @@
 """Planning the Hopper kernel."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from numbakern.base import dtypes
-from numbakern.base.hardware import H100, Hardware
+from numbakern.base.dtypes import DType
+from numbakern.base.hardware import H100, KIB, Hardware
 from numbakern.base.integers import ceil_div
 from numbakern.call import copies
 from numbakern.call.program import Program
@@ -40,7 +42,8 @@ class WgmmaConfig:
     cluster_n: int = 1
     """Neighbouring blocks along M or N, which share the loads of the operand that they have in common."""
     splits: int = 1
-    promotion: int = 0
+    resident: int = 1
+    """Blocks on a multiprocessor."""
 
     @property
     def rows(self) -> int:
@@ -61,12 +64,16 @@ class WgmmaConfig:
 
     @property
     def stages(self) -> int:
-        room = H100.shared_per_block - self.consumers * STAGING_BYTES - _BARRIER_BYTES
+        room = H100.shared_per_multiprocessor // self.resident - KIB - self.consumers * STAGING_BYTES - _BARRIER_BYTES
         return min(room // self.stage_bytes, _MOST_STAGES)
 
     @property
     def shared_bytes(self) -> int:
         return self.stages * self.stage_bytes + self.consumers * STAGING_BYTES + _BARRIER_BYTES
+
+    def store_bytes(self, dtype: DType) -> int:
+        """Of each row, in one store of the result."""
+        return math.gcd(self.block_n * dtype.itemsize, 128)
 
 
 _TILES = (
@@ -77,7 +84,17 @@ _TILES = (
     WgmmaConfig(128, 64),
     WgmmaConfig(64, 128, consumers=1),
     WgmmaConfig(64, 64, consumers=1),
+    WgmmaConfig(64, 64, consumers=1, resident=2),
 )
+_FILLING_TILES = (
+    WgmmaConfig(128, 224),
+    WgmmaConfig(128, 160),
+    WgmmaConfig(128, 96),
+    WgmmaConfig(128, 32),
+    WgmmaConfig(64, 96, consumers=1),
+    WgmmaConfig(64, 32, consumers=1, resident=2),
+)
+"""Further widths, to fill the last wave. A transposed B, and scales by blocks, come in multiples of 64."""
 
 
 class Wgmma(DenseKernel[WgmmaConfig]):
@@ -98,22 +115,18 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         return min(self.candidates(problem, hardware), key=lambda config: self._cycles(problem, hardware, config))
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
-        for tile in _TILES:
+        fills = not problem.b_transposed and problem.finish.scaling is None
+        for tile in _TILES + _FILLING_TILES * fills:
             if problem.promotes and (tile.rows > 64 or tile.block_n > 192):
                 continue  # it keeps two accumulators
             yield tile
-            if problem.promotes and tile.consumers == 2 and tile.block_n >= 128:
-                for cn in (1, 2):
-                    yield replace(tile, promotion=1, cluster_n=cn)
-                    if tile.block_n == 128:
-                        yield replace(tile, promotion=2, cluster_n=cn)
-            tiles = problem.tiles(tile.block_m, tile.block_n)
-            if tile.block_n >= 128 and tile.block_m >= 128 and 2 * tiles > hardware.multiprocessors:
-                if problem.m > tile.block_m:
-                    yield replace(tile, cluster_m=2)
+            tiles, places = problem.tiles(tile.block_m, tile.block_n), hardware.multiprocessors * tile.resident
+            if tile.block_n >= 96 and tile.block_m >= 128 and 2 * tiles > places:
                 if problem.n > tile.block_n:
                     yield replace(tile, cluster_n=2)
-            splits = fitting_splits(problem.k, 4 * self.depth(problem, tile), hardware.multiprocessors // tiles)
+                if problem.m > tile.block_m:
+                    yield replace(tile, cluster_m=2)
+            splits = fitting_splits(problem.k, 4 * self.depth(problem, tile), places // tiles)
             if splits > 1 and not tile.pingpong:
                 yield replace(tile, splits=splits)
 
@@ -168,10 +181,11 @@ class Wgmma(DenseKernel[WgmmaConfig]):
 
         block_m, block_n = config.block_m * config.cluster_m, config.block_n * config.cluster_n
         work = work_for(problem, block_m, block_n, self.depth(problem, config), splits)
+        store_bytes = config.store_bytes(stored.dtype)
         arguments = (
             operand(a, config.block_m, config.cluster_n),
             operand(b, config.block_n, config.cluster_m),
-            stored.tensor_map((1, 16, DEPTH_BYTES // stored.itemsize)),
+            stored.tensor_map((1, 16, store_bytes // stored.itemsize), store_bytes),
             output.argument,
             work,
         )
@@ -181,7 +195,7 @@ class Wgmma(DenseKernel[WgmmaConfig]):
             "numbakern.gemm.dense.wgmma",
             replace(variant, finish=finish),
             arguments,
-            grid=config.cluster * min(work[0], program.hardware.multiprocessors // config.cluster),
+            grid=config.cluster * min(work[0], config.resident * program.hardware.multiprocessors // config.cluster),
             block=config.threads,
             shared=config.shared_bytes,
             cluster=config.cluster,

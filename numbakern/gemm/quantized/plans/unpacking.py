@@ -14,6 +14,10 @@ from numbakern.quantization.source import Decoding, Source, as_source
 RUN = 32
 """The elements of one weight row that a thread decodes in a step."""
 ARRANGE_THREADS = 128
+RAW_TOP = {dtypes.FLOAT16: 14, dtypes.BFLOAT16: 126}
+"""The exponent that the largest `x` of a step is given, for raw codes."""
+RAW_GAIN = {dtypes.FLOAT16: 2 ** (24 - 14), dtypes.BFLOAT16: 2 ** (133 - 126)}
+"""It undoes that exponent and the least half's."""
 
 
 @dataclass(frozen=True)
@@ -23,11 +27,15 @@ class Unpacking:
     dtype: DType
     decoding: Decoding
     scales_sums: bool
+    raw: bool = False
+    """Whether codes are multiplied as they are, as the bits of subnormal halves. See arrange.py."""
 
     @property
     def pair_distance(self) -> int:
         """How far apart the two elements that share a register are. Small unsigned codes are masked out in pairs."""
         format = self.decoding.format
+        if self.raw:
+            return 16 // format.bits
         plain = self.decoding.piece == RUN and format.zeros in (None, "point")
         return 16 // format.bits if plain and format.code == dtypes.UINT8 and format.bits in (2, 4) else 1
 

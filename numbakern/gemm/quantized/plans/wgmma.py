@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from numbakern.base import dtypes
 from numbakern.base.hardware import KIB, Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
 from numbakern.call.program import Program
-from numbakern.call.view import VECTOR_BYTES
+from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.outputs import Finish, as_matrices, partial_output, reduce_partials
 from numbakern.gemm.quantized.plans.unpacking import ARRANGE_THREADS, Unpacking, declines_tensor_cores, prepare
-from numbakern.gemm.quantized.problem import STEP, Operands, Problem
+from numbakern.gemm.quantized.problem import STEP, Operands, Problem, scales_sums
 
 TILE_ROWS = 64
 SHARED_STEPS = 4
@@ -21,6 +22,8 @@ _MOST_ROWS = 512
 _MOST_STAGES = 8
 _BARRIER_BYTES = 16 * _MOST_STAGES
 _LOADER_REGISTERS = 24
+_NOTE_BYTES = 1024
+"""More than a stage's notes on `x` need, which keeps the next stage aligned."""
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,12 @@ class DecodingConfig:
     consumers: int = 2
     tiles: int = 2
     """Of the weight's rows, for each consumer."""
-    resident: int = 1
-    """Blocks on a multiprocessor."""
     sides: int = 2
+    """Sets of registers. With two, a consumer decodes one tile's step while the last is multiplied."""
     steps: int = 2
     """In a stage."""
     splits: int = 1
-    shared_kib: int = 228
+    shared_kib: int = 227
 
     @property
     def block_n(self) -> int:
@@ -49,19 +51,19 @@ class DecodingConfig:
     @property
     def registers(self) -> tuple[int, int]:
         """Of a thread that loads, and of one that multiplies."""
-        each = 512 // (self.resident * (self.consumers + 1)) & -8
+        each = 512 // (self.consumers + 1) & -8
         return _LOADER_REGISTERS, min((each * (self.consumers + 1) - _LOADER_REGISTERS) // self.consumers & -8, 240)
 
     def code_bytes(self, bits: int) -> int:
         """Of one row of the weight in a stage."""
         return self.steps * STEP * bits // 8
 
-    def stage_bytes(self, bits: int) -> int:
-        return self.block_n * self.code_bytes(bits) + self.rows * self.steps * STEP * 2
+    def stage_bytes(self, bits: int, raw: bool) -> int:
+        return self.block_n * self.code_bytes(bits) + self.rows * self.steps * STEP * 2 + _NOTE_BYTES * raw
 
-    def stages(self, bits: int) -> int:
-        room = self.shared_kib * KIB // self.resident - KIB - _BARRIER_BYTES
-        return min(room // self.stage_bytes(bits), _MOST_STAGES)
+    def stages(self, bits: int, raw: bool) -> int:
+        room = self.shared_kib * KIB - _BARRIER_BYTES
+        return min(room // self.stage_bytes(bits, raw), _MOST_STAGES)
 
 
 @dataclass(frozen=True)
@@ -93,40 +95,30 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[DecodingConfig]:
         rows, bits = min(max(next_power_of_two(problem.m), 8), 64), problem.weight.format.bits
-        shapes = (
-            [(2, 2, 1, 2), (2, 2, 1, 1)] + [(4, 1, 1, 1), (1, 1, 4, 1)] * (rows <= 32) + [(4, 1, 1, 2)] * (rows <= 8)
-        )
-        for shape in shapes:
-            for steps, kib in ((2, 228), (4, 228), (2, 130)):
+        for shape in (
+            [(4, 1, 1)] * (rows <= 32) + [(2, 2, 2)] + [(2, 1, 2)] * (problem.n < 128 * hardware.multiprocessors)
+        ):
+            for steps, kib in ((4, 227), (2, 227), (2, 130)):
                 config = DecodingConfig(rows, *shape, steps=steps, shared_kib=kib)
-                if config.stages(bits) >= 2 and (kib == 228 or shape in ((2, 2, 1, 2), (4, 1, 1, 1))):
+                if config.stages(bits, _is_raw(problem, config)) >= 2 and (steps == 2 or scales_sums(problem.weight)):
                     yield config
-                    spare = hardware.multiprocessors * config.resident // _blocks(problem, config)
+                    spare = hardware.multiprocessors // _blocks(problem, config)
                     if (splits := min(spare, problem.k // (SHARED_STEPS * STEP))) > 1:
                         yield replace(config, splits=splits)
 
     def launch(self, program: Program, problem: Problem, config: DecodingConfig, operands: Operands) -> None:
         rows, unpacking, source, output = prepare(program, problem, operands)
-        steps, bits = ceil_div(problem.k, STEP), problem.weight.format.bits
-
-        # This must be the launch just before the product, which reads the weight without waiting for it.
-        blocks = ceil_div(problem.m * steps * STEP, 8 * ARRANGE_THREADS)
-        arranged = program.scratch((blocks * 8 * ARRANGE_THREADS,), unpacking.dtype)
-        arrangement = rows.dtype, unpacking.dtype, unpacking.pair_distance
-        arguments: Any = arranged, as_matrices(rows[None]), problem.m, problem.k, steps
-        program.launch(
-            "numbakern.gemm.quantized.arrange:build_rows", arrangement, arguments, grid=blocks, block=ARRANGE_THREADS
-        )
+        steps, bits, raw = ceil_div(problem.k, STEP), problem.weight.format.bits, _is_raw(problem, config)
+        unpacking = replace(unpacking, raw=raw)
+        x, notes = _arrange(program, rows, unpacking)  # the product relies on this being the launch just before it
 
         steps_each = round_up(ceil_div(steps, config.splits), SHARED_STEPS)
         splits = ceil_div(steps, steps_each)
         target = partial_output(program, output, splits) if splits > 1 else output
-        x = arranged[: problem.m * steps * STEP].reshape(problem.m, steps * STEP)
         codes: Any = source.codes
-        maps = (
-            x.tensor_map((config.rows, 64)),
-            codes.tensor_map((config.block_n, min(config.code_bytes(bits), 128)), min(config.code_bytes(bits), 128)),
-        )
+        box_bytes, x_map = min(config.code_bytes(bits), 128), x.tensor_map((config.rows, 64))
+        notes_map = notes.tensor_map((_NOTE_BYTES // (8 * config.rows), 2 * config.rows), 0) if notes else x_map
+        maps = x_map, notes_map, codes.tensor_map((config.block_n, box_bytes), box_bytes)
         stepwise = problem.weight.groups[2] > 1
         program.launch(
             "numbakern.gemm.quantized.decoding_wgmma",
@@ -134,10 +126,32 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
             (*maps, source, target.argument, steps, steps_each, ceil_div(problem.m, config.rows)),
             grid=(_blocks(problem, config), splits),
             block=config.threads,
-            shared=config.stages(bits) * config.stage_bytes(bits) + _BARRIER_BYTES,
+            shared=config.stages(bits, raw) * config.stage_bytes(bits, raw) + _BARRIER_BYTES,
         )
         if splits > 1:
             reduce_partials(program, target.result, output)
+
+
+def _arrange(program: Program, x: View, unpacking: Unpacking) -> tuple[View, View | None]:
+    """`x` in the kernel's order, and for raw codes the notes on its steps."""
+    (m, k), steps = x.shape, ceil_div(x.shape[1], STEP)
+    blocks = ceil_div(m * steps * STEP, 8 * ARRANGE_THREADS)
+    arranged = program.scratch((blocks * 8 * ARRANGE_THREADS,), unpacking.dtype)
+    notes = program.scratch((steps, 2 * m), dtypes.FLOAT32, aligned_rows=True) if unpacking.raw else None
+    program.launch(
+        "numbakern.gemm.quantized.arrange:" + ("build_raw" if notes else "build_rows"),
+        (x.dtype, unpacking.dtype, unpacking.pair_distance),
+        (arranged, as_matrices(x[None]), m, k, steps, (notes, notes.strides[0]) if notes else ()),
+        grid=blocks,
+        block=ARRANGE_THREADS,
+    )
+    return arranged[: m * steps * STEP].reshape(m, steps * STEP), notes
+
+
+def _is_raw(problem: Problem, config: DecodingConfig) -> bool:
+    """Raw codes cost less to decode but more for each sum, so they suit few rows."""
+    format = problem.weight.format
+    return scales_sums(problem.weight) and format.code == dtypes.UINT8 and config.rows <= 32
 
 
 def _blocks(problem: Problem, config: DecodingConfig) -> int:
