@@ -146,7 +146,7 @@ def test_a_state_may_outgrow_float16(backend, rng):
 
 
 @exhaustive
-@pytest.mark.parametrize("config", [ChunkedConfig(48, 4, 1, 2), ChunkedConfig(16, 8, 2, 1, 4)], ids=repr)
+@pytest.mark.parametrize("config", [ChunkedConfig(48, 4, 1, 2), ChunkedConfig(16, 8, 2)], ids=repr)
 @pytest.mark.parametrize("model", ["linear", "rwkv7"])
 def test_other_pipelines(backend, rng, model, config):
     given = inputs(rng, model, BF16, length=277, **SIZE)

@@ -20,7 +20,8 @@ Config = TypeVar("Config")
 THREADS = 256
 """In a block of the kernels that have a thread for each token, or for each run of values."""
 GATED_RUN = 8
-PAIRS_IN_WARP = 32
+LANE_PAIRS, TEAM = 4, 8
+"""Pairs of keys that a lane rotates, and lanes that take one head together."""
 _PACKAGE = "numbakern.scans.adjoint"
 _SCALARS = ("dt", "dt_bias", "blend", "D")
 
@@ -98,8 +99,8 @@ class AdjointKernel(Kernel[Problem, Config]):
 
     def _launch_rotated(self, frame: Frame, config: Config, operands: Operands, core: Core) -> None:
         program, problem, inputs, tokens = frame.program, frame.problem, operands.inputs, operands.dy.shape[:3]
-        accumulator, warps = problem.form.accumulator, max(ceil_div(problem.keys, 2 * PAIRS_IN_WARP), 1)
-        turning = ceil_div(problem.pairs, PAIRS_IN_WARP)
+        accumulator, teams = problem.form.accumulator, max(ceil_div(problem.keys, 2 * LANE_PAIRS * TEAM), 1)
+        turning = ceil_div(problem.pairs, LANE_PAIRS * TEAM)
         phases, twists = (program.scratch((frame.slots, problem.heads, 1, problem.pairs), accumulator) for _ in "pt")
         shape, dtype = (*tokens, problem.keys), self.operand_dtype(problem.form)
         q, k = (program.scratch(shape, dtype, aligned_rows=True) for _ in "qk")
@@ -108,27 +109,28 @@ class AdjointKernel(Kernel[Problem, Config]):
         states = as_tensors(*operands.initial, *operands.dfinal, *operands.dinitial)
         wide = (inputs.q, inputs.k, operands.gradients.q, operands.gradients.k)
         form = replace(frame.form_of(inputs, "q", "k", "dt", "angles"), dtype=dtype)
-        variant = Variant(form, all(view.vectorizable(2) for view in wide))
+        angles = all(view.vectorizable(LANE_PAIRS) for view in (inputs.angles, operands.gradients.angles) if view)
+        variant = Variant(form, angles and all(view.vectorizable(2 * LANE_PAIRS) for view in wide))
 
         def rotation(stage: str, outer: int, slices: int) -> None:
             arguments = given, gradients, states, as_tensors(q, k, phases, twists, steps), frame.where
-            sizes, grid = frame.sizes(inputs, slices), outer * problem.heads * slices
-            frame.launch(f"rotation:build_{stage}", variant, *arguments, sizes, frame.span, grid=grid, block=32)
+            sizes, grid = frame.sizes(inputs, slices), outer * ceil_div(problem.heads, 32 // TEAM) * slices
+            frame.launch(f"mamba3.rotation:build_{stage}", variant, *arguments, sizes, frame.span, grid=grid, block=32)
 
         def border(stage: str, matrix: View | None) -> None:
             variant = Variant(frame.form_of(inputs, "v", "dt", "blend", "angles"))
             arguments = given, gradients, states, as_tensors(matrix), frame.where, frame.sizes(inputs, 1)
             grid, shared = problem.sequences * problem.heads, THREADS // 32 * accumulator.itemsize
-            frame.launch(f"borders:build_{stage}", variant, *arguments, grid=grid, block=THREADS, shared=shared)
+            frame.launch(f"mamba3.borders:build_{stage}", variant, *arguments, grid=grid, block=THREADS, shared=shared)
 
         rotation("totals", frame.slots, turning)
         rotation("phases", problem.sequences, turning)
-        rotation("turn", frame.slots, warps)
+        rotation("turn", frame.slots, teams)
         if core.initial is not None:
             core = core._replace(initial=program.scratch(core.initial.shape, accumulator))
             border("carry", core.initial)
         self.launch_core(frame, config, core._replace(inputs=core.inputs._replace(q=q, k=k), twists=twists))
-        rotation("unturn", frame.slots, warps if operands.dfinal.last_k else turning)
+        rotation("unturn", frame.slots, teams if operands.dfinal.last_k else turning)
         _finish_gates(frame, operands, core.sums, steps)
         if core.initial is not None or operands.dfinal.last_v is not None:
             border("gradients", None)

@@ -37,39 +37,34 @@ _wait_for_copies = memory.wait_for_copies(0)
 def build(layout: SpanLayout) -> Any:
     span, threads, length, keys = Span.of(layout), LANES * layout.warps, CHUNK * layout.chunks, layout.keys
     form, strip, carries = span.form, span.state, layout.carries
-    key_tile, value_tile, decay_tile = (
-        PaddedTile(tile.dtype, length, tile.columns) for tile in (span.key_tile, span.value_tile, span.decay_tile)
-    )
+    key_tile, value_tile, decay_tile = span.key_tile.plain, span.value_tile.plain, span.decay_tile.plain
 
     @device
-    def load_keys(
-        tile: PaddedTile, target: int, tensor: Tensor, sizes: Sizes, place: Place, first: int, head: int
-    ) -> None:
-        key = i32(place.slice * keys)
-        source = at_token(tensor, place, first, head, key)
-        tile.load(target, source, tensor.second, i32(place.length - first), i32(sizes.keys - key), threads)
+    def load_keys(tile: PaddedTile, offset: int, tensor: Tensor, place: Place, spot: Spot, head: int) -> None:
+        key, target = i32(place.slice * keys), tile.address(spot.stage + offset, CHUNK * spot.chunk, 0)
+        source = at_token(tensor, place, spot.first, head, key)
+        tile.load(target, source, tensor.second, i32(place.length - spot.first), i32(spot.keys - key), threads)
 
     @device
-    def load_values(target: int, tensor: Tensor, sizes: Sizes, place: Place, first: int) -> None:
-        source = at_token(tensor, place, first, place.head, 0)
-        value_tile.load(target, source, tensor.second, i32(place.length - first), sizes.values, threads)
+    def load_values(offset: int, tensor: Tensor, place: Place, spot: Spot, values: int) -> None:
+        source, left = at_token(tensor, place, spot.first, place.head, 0), i32(place.length - spot.first)
+        value_tile.load(span.values(spot, offset), source, tensor.second, left, values, threads)
 
     @device
-    def load(tokens: Tokens, work: Work, sizes: Sizes, place: Place, index: int) -> None:
-        stage, first = span.stage(index), i32(index * length)
-        if first < place.length:
-            load_values(i32(stage + span.dy), tokens.y, sizes, place, first)
-            load_values(i32(stage + span.v), work.written if form.delta else tokens.v, sizes, place, first)
-            load_keys(key_tile, i32(stage + span.q), tokens.q, sizes, place, first, place.group)
-            load_keys(key_tile, i32(stage + span.k), tokens.k, sizes, place, first, place.group)
-            if form.corrects:
-                load_values(i32(stage + span.du), work.dwritten, sizes, place, first)
-            if form.rwkv:
-                load_values(i32(stage + span.u), work.written, sizes, place, first)
-                load_keys(key_tile, i32(stage + span.a), tokens.a, sizes, place, first, place.group)
-                load_keys(key_tile, i32(stage + span.b), tokens.b, sizes, place, first, place.group)
-            if form.keyed_decay:
-                load_keys(decay_tile, i32(stage + span.log_decay), tokens.log_decay, sizes, place, first, place.head)
+    def load(tokens: Tokens, work: Work, place: Place, spot: Spot, values: int) -> None:
+        """The whole block starts to copy one chunk."""
+        load_values(span.dy, tokens.y, place, spot, values)
+        load_values(span.v, work.written if form.delta else tokens.v, place, spot, values)
+        load_keys(key_tile, span.q, tokens.q, place, spot, place.group)
+        load_keys(key_tile, span.k, tokens.k, place, spot, place.group)
+        if form.corrects:
+            load_values(span.du, work.dwritten, place, spot, values)
+        if form.rwkv:
+            load_values(span.u, work.written, place, spot, values)
+            load_keys(key_tile, span.a, tokens.a, place, spot, place.group)
+            load_keys(key_tile, span.b, tokens.b, place, spot, place.group)
+        if form.keyed_decay:
+            load_keys(decay_tile, span.log_decay, tokens.log_decay, place, spot, place.head)
         memory.commit_copies()
 
     @device
@@ -118,26 +113,25 @@ def build(layout: SpanLayout) -> Any:
         state, dstate, later = registers(strip.count, f32), registers(strip.count, f32), registers(2, f32)
         stored, words = registers(strip.stored_words, u32), registers(GATE_WORDS, u32)
         token = i32(CHUNK * own + (lane() & CHUNK - 1))
-        if span.stages > 1:
-            load(tokens, work, sizes, place, i32(0))
         form.fetch_gates(words, tokens, place, token)
         strip.fetch(stored, work.states, start, place.head, key, values)
         strip.restore(state, stored)
 
         for index in range(i32(spans + 1 if carries else 2)):
-            # With the last span done, start to load another, and write the last one's sums.
+            # With the last span done, write its sums. With one stage, the next span can only now be loaded.
+            ended = index == (spans if carries else 1)
             if span.stages > 1:
                 _wait_for_copies()
             cuda.syncthreads()
-            load(tokens, work, sizes, place, i32(index + span.stages - 1))
+            loads = not ended and (span.stages == 1 or index == 0)
+            for chunk in range(i32(span.chunks if loads else 0)):
+                load(tokens, work, place, spot_of(sizes, place, own, index, chunk), sizes.values)
             if not form.keyed_decay:  # noqa: SIM102 (the outer test is folded away)
                 if index > 0 and own == span.warps - 1:
                     head_decay.finish(span, span.stage(index - 1), work.sums, place, i32((index - 1) * length))
-            if index == (spans if carries else 1):
+            if ended:
                 break
-            if carries:
-                strip.fetch(stored, work.dstates, i32(slots + index), place.head, key, values)
-            if span.stages == 1:
+            if loads:
                 _wait_for_copies()
                 cuda.syncthreads()
 
@@ -145,13 +139,20 @@ def build(layout: SpanLayout) -> Any:
                 if form.keyed_decay:
                     key_decay.prepare(span, spot_of(sizes, place, own, index, own), scale)
                 else:
-                    gates, token = form.gates(words, bias, token < place.length), i32(token + length)
-                    form.fetch_gates(words, tokens, place, token)
+                    gates = form.gates(words, bias, token < place.length)
                     head_decay.prepare(span, spot_of(sizes, place, own, index, own), gates, scale)
             cuda.syncthreads()
+            token = i32(token + length)
+            if own < span.chunks:
+                form.fetch_gates(words, tokens, place, token)
+            if carries:
+                strip.fetch(stored, work.dstates, i32(slots + index), place.head, key, values)
 
             chunks = i32(min(place.length - index * length + CHUNK - 1 >> 4, span.chunks))
             for chunk in range(chunks):
+                # A whole span's copies at once would hold up every other access behind them.
+                if span.stages > 1 and index + 1 < spans:
+                    load(tokens, work, place, spot_of(sizes, place, own, i32(index + 1), chunk), sizes.values)
                 spot = spot_of(sizes, place, own, index, chunk)
                 if form.keyed_decay:
                     key_decay.advance(span, state, spot, found, place, scale)

@@ -15,12 +15,10 @@ from numbakern.scans.adjoint.problem import Core, Problem
 from numbakern.scans.chunked import plans as forward
 from numbakern.scans.chunked.layout import CHUNK, MATRIX_BYTES, WARP_ROWS, Layout
 from numbakern.scans.recurrent.parameters import as_tensors
-from numbakern.scans.recurrent.problem import Form, Inputs, State
+from numbakern.scans.recurrent.problem import Form, State
 
 _MOST_VALUES, _MOST_CARRIED = 256, 128
 """Those for which a warp's columns of one matrix fit in its registers, and of two."""
-_ENOUGH_WARPS = 8
-"""On a multiprocessor. They may then have 255 registers each."""
 _RESERVED_SHARED = 1024
 """For each block, by the driver."""
 _VECTOR = 8
@@ -28,14 +26,13 @@ _VECTOR = 8
 
 @dataclass(frozen=True)
 class ChunkedConfig:
-    """The first four are of the pass by keys."""
+    """Of the pass by keys."""
 
     span: int
     warps: int
     stages: int
     blocks: int = 1
     """On a multiprocessor."""
-    row_stages: int = 3
 
 
 def _span_layout(problem: Problem, form: Form, config: ChunkedConfig) -> SpanLayout:
@@ -44,14 +41,14 @@ def _span_layout(problem: Problem, form: Form, config: ChunkedConfig) -> SpanLay
     return SpanLayout(form, values, config.warps, chunks, config.stages, values <= _MOST_CARRIED, config.blocks)
 
 
-def _row_layout(problem: Problem, form: Form, stages: int, hardware: Hardware) -> Layout | None:
+def _row_layout(problem: Problem, form: Form, hardware: Hardware) -> Layout | None:
     """The forward kernel's, so that it can prepare the chunks. RWKV-7's second result takes the place of z."""
     types = form.types + (("z", form.dtype),) * form.rwkv
     form, keys = replace(form, types=types), max(next_power_of_two(problem.keys), 32)
     warps = min(max(next_power_of_two(problem.values) // WARP_ROWS, 2), 8 if keys < forward.MOST_KEYS else 4)
     if warps > 4 and 2 * problem.sequences * problem.heads <= hardware.multiprocessors:
         warps = 4
-    layouts = (Layout(form, keys, 0, warps, *shape) for shape in ((4, stages), (4, 3), (3, 3), (2, 3), (1, 3)))
+    layouts = (Layout(form, keys, 0, warps, chunks, 3) for chunks in (4, 3, 2, 1))
     return next((layout for layout in layouts if layout.shared_bytes <= hardware.shared_per_block), None)
 
 
@@ -70,7 +67,7 @@ class Chunked(AdjointKernel[ChunkedConfig]):
             return reason
         if problem.values > _MOST_VALUES:
             return f"its backward pass takes up to {_MOST_VALUES} values"
-        if not (any(self._shapes(problem, hardware)) and _row_layout(problem, _as_operands(problem.form), 3, hardware)):
+        if not (any(self._shapes(problem, hardware)) and _row_layout(problem, _as_operands(problem.form), hardware)):
             return "a chunk does not fit in shared memory"
         return None
 
@@ -81,10 +78,10 @@ class Chunked(AdjointKernel[ChunkedConfig]):
         return next(self._shapes(problem, hardware))
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[ChunkedConfig]:
-        best, kinds = self.choose(problem, hardware), dict[tuple[int, int, int], ChunkedConfig]()
+        kinds: dict[tuple[int, int, int], ChunkedConfig] = {}
         for config in self._shapes(problem, hardware):
             kinds.setdefault((config.warps, config.stages, config.blocks), config)
-        yield from (*list(kinds.values())[:5], replace(best, row_stages=4))
+        yield from list(kinds.values())[:3]
 
     def _shapes(self, problem: Problem, hardware: Hardware) -> Iterator[ChunkedConfig]:
         """Best first: enough warps, then loads that overlap the work, then long spans, which have fewer checkpoints."""
@@ -156,9 +153,9 @@ def _launch_passes(frame: Frame, config: ChunkedConfig, core: Core, layout: Span
     ends = core.initial, core.dfinal, core.dinitial
     work = as_tensors(written, dwritten, *ends, checkpoints(segment), checkpoints(frame.span), core.sums, core.twists)
     dy = forward.aligned_operand(program, core.dy, form.dtype)
-    tensors = as_tensors(*core.inputs, dy), as_tensors(*Inputs(*core.gradients), None), work, frame.where
+    tensors = as_tensors(*core.inputs, dy), as_tensors(*core.gradients, None), work, frame.where
 
-    rows = _row_layout(problem, form, config.row_stages, program.hardware)
+    rows = _row_layout(problem, form, program.hardware)
     assert rows is not None
     state_only = replace(frame.form_of(core.inputs._replace(D=None)), summary=True)
     for own, first, last, every in (

@@ -1,0 +1,1 @@
+"""What Mamba-3 adds around the core: its rotation, and the token that its state holds."""
