@@ -132,9 +132,6 @@ def retreat(span: Span, dstate: Registers, spot: Spot, found: Tokens, place: Pla
     span.load_keys(q, spot, span.q)
     span.load_keys(k, spot, span.k)
     span.gather(since, spot, span.since)
-    span.gather(until, spot, span.until)
-    span.gather(weight, spot, span.weight)
-    span.gather(diagonal, spot, span.diagonals)
     whole = SINGLE.read(span.table(spot.stage, spot.chunk) + span.since + 4 * (CHUNK - 1))
 
     span.dstate.read(dk, dstate, span.values(spot, span.v), spot.stage)
@@ -148,6 +145,7 @@ def retreat(span: Span, dstate: Registers, spot: Spot, found: Tokens, place: Pla
                 weighted[i] = -k[i] * since[column_index(i)]
             span.dstate.write(dstate, weighted, span.values(spot, span.du))
 
+    span.gather(until, spot, span.until)
     for i in unrolled(FRAGMENT):
         dk[i], weighted[i] = dk[i] * until[column_index(i)], -k[i]
     _mix(span, dk, q, spot, 0, True)
@@ -156,6 +154,8 @@ def retreat(span: Span, dstate: Registers, spot: Spot, found: Tokens, place: Pla
         span.fragment.load(weighted, span.kept_at(spot, 0))
     if span.form.rotates:
         span.gather(lasting, spot, span.lasting)
+    span.gather(weight, spot, span.weight)
+    span.gather(diagonal, spot, span.diagonals)
     fill(dweight, 4, f32(0))
     fill(dcarry, 4, f32(0))
     for i in unrolled(FRAGMENT):

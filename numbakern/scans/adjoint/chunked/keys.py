@@ -139,12 +139,11 @@ def build(layout: SpanLayout) -> Any:
                 if form.keyed_decay:
                     key_decay.prepare(span, spot_of(sizes, place, own, index, own), scale)
                 else:
-                    gates = form.gates(words, bias, token < place.length)
+                    gates = form.gates(words, bias, token + index * length < place.length)
                     head_decay.prepare(span, spot_of(sizes, place, own, index, own), gates, scale)
             cuda.syncthreads()
-            token = i32(token + length)
             if own < span.chunks:
-                form.fetch_gates(words, tokens, place, token)
+                form.fetch_gates(words, tokens, place, i32(token + (index + 1) * length))
             if carries:
                 strip.fetch(stored, work.dstates, i32(slots + index), place.head, key, values)
 
