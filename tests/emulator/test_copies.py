@@ -12,6 +12,7 @@ BARRIER = "%shared+8192"
 SHARED = 8200
 CLUSTER_SYNC = "barrier.cluster.arrive; barrier.cluster.wait;"
 LOAD = "shared::cluster.global.mbarrier::complete_tx::bytes"
+SIGNALLING = "weak.shared::cluster.mbarrier::complete_tx::bytes"
 STORE_AND_WAIT = "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
 
 
@@ -137,6 +138,16 @@ def test_multicast_reaches_each_block_of_the_cluster():
     x = counting(np.uint32, 4, 32)
     out = run(body, 64, 4, SHARED, cluster=2, x=Mapped(x, (32, 1)), out=np.zeros(256, np.uint32)).out
     assert_array_equal(out.reshape(4, 64), x.reshape(2, 64).repeat(2, axis=0))
+
+
+def test_a_store_to_another_block_signals_its_mbarrier():
+    needs(9)
+    body = f"""{start()} {expect(128)} mov.u32 %r1, %cluster_ctarank; xor.b32 %r1, %r1, 1;
+        mad.lo.u32 %r2, %thread, 4, %shared; mapa.shared::cluster.u32 %r3, %r2, %r1;
+        mapa.shared::cluster.u32 %r4, %shared, %r1; st.async.{SIGNALLING}.b32 [%r3], %id, [%r4+8192];
+        {wait_for(BARRIER)} ld.shared.u32 %r0, [%r2]; st.global.u32 [%my_out], %r0;"""
+    out = run(body, 32, 4, SHARED, cluster=2, out=np.zeros(128, np.uint32)).out
+    assert_array_equal(out, np.arange(128) ^ 32)
 
 
 def test_blocks_of_a_cluster_share_memory_and_mbarriers():
