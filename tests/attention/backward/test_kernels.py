@@ -58,7 +58,8 @@ def test_a_cotangent_for_the_lse(backend, rng, kernel):
     assert not dq[:, :, :20].any()
 
 
-@on("wgmma")
+@exhaustive
+@every_kernel
 def test_a_cap_and_a_boolean_mask(backend, rng, kernel):
     q, k, v = inputs(rng, 2, 2, 1, 70, 150, depth=40, width=80, dtype=np.float16)
     mask = rng.random((2, 1, 70, 150)) < 0.5
@@ -68,13 +69,13 @@ def test_a_cap_and_a_boolean_mask(backend, rng, kernel):
     check(kernel, q, k, v, mask=mask[0, 0, 0], softcap=2.5, causal=True)
 
 
-@on("mma")
+@on("wgmma")
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=exhaustive)])
 def test_additive_mask_counts_every_finite_score(backend, rng, kernel, dtype):
     """The lse of a row that is masked by the lowest float has lost the number of its keys."""
     mask = random(rng, (2, 20, 91), dtype)
     mask[0, 0], mask[0, 1:9], mask[1, :, :70] = -np.inf, np.finfo(np.float32).min, -1e30
-    dq, _, _ = check(kernel, *inputs(rng, 1, 2, 2, 20, 91), mask=mask, causal=True)
+    dq, _, _ = check(kernel, *inputs(rng, 1, 2, 2, 20, 91), mask=mask, causal=True, softcap=4)
     assert not dq[0, 0, 0].any()
 
 
@@ -131,8 +132,9 @@ def test_packed_sequences(backend, rng, kernel):
 @pytest.mark.parametrize(
     ("kernel", "dtype", "depth", "width"),
     [
-        ("tiled", np.float64, 512, 300),
-        pytest.param("tiled", np.float32, 1, 3, marks=exhaustive),
+        ("tiled", np.float64, 512, 512),
+        pytest.param("tiled", np.float32, 300, 3, marks=exhaustive),
+        pytest.param("tiled", np.float32, 1, 70, marks=exhaustive),
         pytest.param("mma", np.float16, 96, 40, marks=exhaustive),
     ],
 )

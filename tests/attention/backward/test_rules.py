@@ -42,7 +42,7 @@ def test_packed_attention_has_its_slopes(backend, rng, only_dy):
 
 @pytest.mark.targets("sm_75")
 def test_float64_kernels_have_the_slopes(backend, rng):
-    arrays = inputs(rng, 1, 2, 1, 9, 40, 5, 3, np.float64)
+    arrays = inputs(rng, 1, 1, 1, 5, 9, 512, 512, np.float64)
     check_differences(attention, *arrays, causal=True, return_lse=True)
 
 
