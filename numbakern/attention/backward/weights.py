@@ -30,6 +30,8 @@ _PAIR = Elements(dtypes.FLOAT32, 2, "shared")
 class Weights(Scores):
     """`weigh` suits any layout. The rest are for a warp's 16 rows by `keys` columns, in a tensor core's accumulator."""
 
+    early: int = 0
+
     @property
     def planes(self) -> int:
         return planes_of(self.features)
@@ -64,17 +66,24 @@ class Weights(Scores):
         return weight, weight * slope
 
     @device
-    def exponentiate(self, scores: Registers, scoring: Scoring, statistics: int) -> None:
-        """Products to weights, where the columns are queries whose statistics lie in shared memory."""
-        scale, shifts = self.unit(scoring) * LOG2_E, registers(2, f32)
+    def load_shifts(self, shifts: Registers, statistics: int) -> None:
+        """Of the first `early` runs of 8 columns. The columns are queries, whose statistics are in shared memory."""
+        for i in unrolled(self.early):
+            _PAIR.load(part(shifts, 2 * i), self._statistic(statistics, SHIFT, i))
+
+    @device
+    def exponentiate(self, scores: Registers, scoring: Scoring, shifts: Registers, statistics: int) -> None:
+        """Products to weights. It loads the rest of the shifts."""
+        scale = self.unit(scoring) * LOG2_E
         for i in unrolled(self.keys // 8):
-            _PAIR.load(shifts, self._statistic(statistics, SHIFT, i))
+            if i >= self.early:
+                _PAIR.load(part(shifts, 2 * i), self._statistic(statistics, SHIFT, i))
             for j in unrolled(4):
-                scores[4 * i + j] = exp2(scores[4 * i + j] * scale - shifts[j & 1])
+                scores[4 * i + j] = exp2(scores[4 * i + j] * scale - shifts[2 * i + (j & 1)])
 
     @device
     def slope(self, pulls: Registers, weights: Registers, statistics: int) -> None:
-        """Pulls to slopes, likewise."""
+        """Pulls to slopes."""
         means = registers(2, f32)
         for i in unrolled(self.keys // 8):
             _PAIR.load(means, self._statistic(statistics, MEAN, i))

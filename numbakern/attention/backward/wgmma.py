@@ -39,7 +39,8 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     for_scores, for_pulls = Product(key_tile, query_tile), Product(None if resident else key_tile, query_tile)
     for_keys = Product(None, query_tile, b_transposed=True)
     for_queries = Product(slope_tile, replace(key_tile, columns=BOX_COLUMNS), a_transposed=True, b_transposed=True)
-    weigher, gradients = Weights(features, rows), Gradients(features.dtype, size)
+    weigher = Weights(features, rows, early=0 if size == 64 else 8)  # 128 queries a step leave no registers for it
+    gradients = Gradients(features.dtype, size)
     halves, pin_words = Elements(features.dtype, rows // 2), wgmma.pin(rows // 4, features.dtype)
 
     @device
@@ -58,15 +59,13 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         weigher.hide(values, step.query, visible(sequences, tile, own_row()), visible(sequences, tile, own_row() + 8))
 
     @device
-    def weigh(
-        scores: Registers, pulls: Registers, scoring: Scoring, sequences: Sequences, number: int, turn: int
-    ) -> None:
+    def weigh(found: Any, scoring: Scoring, sequences: Sequences, step: Step, number: int, turn: int) -> None:
         """Wait for the products and the pulls, and turn them into weights and slopes."""
-        step, statistics = feed.read_step(turn), feed.statistics(turn)
+        (scores, pulls, shifts), statistics = found, feed.statistics(turn)
         if weigher.plain:
             wait_all_but_one()
             for_scores.pin(scores)
-            weigher.exponentiate(scores, scoring, statistics)
+            weigher.exponentiate(scores, scoring, shifts, statistics)
             if step.edge:
                 hide(scores, sequences, step, number)
             for_scores.pin(scores)
@@ -101,9 +100,12 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         weights, slopes = registers(rows // 4, u32), registers(rows // 4, u32)
         queries = feed.queries.wait_full(turn)
         cotangents, values = queries + query_tile.nbytes, fragments if resident else keys + key_tile.nbytes
+        step, shifts = feed.read_step(turn), registers(rows // 4, f32)
+        if weigher.plain:  # once the products have started, a load waits long behind their reads of shared memory
+            weigher.load_shifts(shifts, feed.statistics(turn))
         for_scores.start(scores, keys, wgmma.ROWS * group, queries, False)
         for_pulls.start(pulls, values, wgmma.ROWS * group, cotangents, False)
-        weigh(scores, pulls, scoring, sequences, number, turn)
+        weigh((scores, pulls, shifts), scoring, sequences, step, number, turn)
         halves.pack(weights, scores)
         halves.pack(slopes, pulls)
         pin_words(weights)

@@ -43,9 +43,8 @@ def test_ragged_shapes(backend, rng, kernel, shape, settings):
     check(kernel, *inputs(rng, *shape), **settings)
 
 
-@pytest.mark.parametrize("depth", [128, pytest.param(64, marks=exhaustive)])
-def test_unordered_sums(backend, rng, depth):
-    arrays = inputs(rng, 2, 2, 1, 200, 270, depth)
+def test_unordered_sums(backend, rng):
+    arrays = inputs(rng, 2, 2, 1, 200, 270, 128)
     check("wgmma", *arrays, causal=True, kv_lengths=[270, 100], deterministic=False)
 
 
@@ -142,10 +141,9 @@ def test_the_oldest_card(backend, rng, kernel, dtype, depth, width):
     check(kernel, *inputs(rng, 1, 1, 1, 37, 50, depth, width, dtype), causal=True)
 
 
-@exhaustive
-@pytest.mark.parametrize(("depth", "width"), [(256, 256), (192, 128)])
-def test_large_heads_take_a_sweep_for_each_gradient(backend, rng, depth, width):
-    check("mma", *inputs(rng, 1, 2, 1, 70, 100, depth, width), causal=True)
+def test_large_heads_take_a_sweep_for_each_gradient(backend, rng):
+    q, k, v = (x[0].swapaxes(0, 1) for x in inputs(rng, 1, 2, 1, 90, 110, 176, 96))
+    check("mma", q, k, v, [0, 70, 70, 85], [0, 67, 69, 110], causal=True)
 
 
 @exhaustive

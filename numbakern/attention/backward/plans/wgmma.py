@@ -34,13 +34,11 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
         features = problem.features
         size = next(size for size in _SIZES if max(features.depth, features.width) <= size)
         usual = WgmmaConfig(size, problem.deterministic, values_in_registers=size == 64 and not features.prescaled)
-        key_stages = 2 if size == 64 and not features.prescaled else 1
-        configs = [usual, replace(usual, stages=2, key_stages=key_stages), replace(usual, band_mib=32)]
-        if usual.values_in_registers:
-            configs.append(replace(usual, values_in_registers=False))
+        if usual.shared_bytes(features) > hardware.shared_per_block:
+            usual = replace(usual, stages=2)
+        yield from (usual, replace(usual, band_mib=32))
         if not problem.deterministic:
-            configs += [replace(usual, ordered=True), replace(usual, staged=False, key_stages=key_stages)]
-        return (config for config in configs if config.shared_bytes(features) <= hardware.shared_per_block)
+            yield from (replace(usual, ordered=True), replace(usual, staged=False, key_stages=2 if size == 64 else 1))
 
     def launch(self, program: Program, problem: Problem, config: WgmmaConfig, operands: Operands) -> None:
         features = replace(problem.features, depth=config.size, width=config.size, windowed=False, mask_run=1)
