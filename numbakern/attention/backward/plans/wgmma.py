@@ -34,11 +34,12 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
         features = problem.features
         size = next(size for size in _SIZES if max(features.depth, features.width) <= size)
         usual = WgmmaConfig(size, problem.deterministic, values_in_registers=size == 64 and not features.prescaled)
-        if usual.shared_bytes(features) > hardware.shared_per_block:
-            usual = replace(usual, stages=2)
-        yield from (usual, replace(usual, band_mib=32))
+        # The statistics of 128 queries a step leave no room for a third stage, unless dQ needs none.
+        rings = usual, replace(usual, stages=2, key_stages=2), replace(usual, stages=2)
+        staged = next(config for config in rings if config.shared_bytes(features) <= hardware.shared_per_block)
+        yield from (staged, replace(staged, band_mib=32))
         if not problem.deterministic:
-            yield from (replace(usual, ordered=True), replace(usual, staged=False, key_stages=2 if size == 64 else 1))
+            yield from (replace(staged, ordered=True), replace(usual, staged=False))
 
     def launch(self, program: Program, problem: Problem, config: WgmmaConfig, operands: Operands) -> None:
         features = replace(problem.features, depth=config.size, width=config.size, windowed=False, mask_run=1)
