@@ -30,10 +30,12 @@ def shaped_like(gradient: Any, argument: Any) -> Any:
 
 
 def _summed(gradient: Any, shape: tuple[int, ...], dtype: dtypes.DType) -> Any:
+    if gradient.shape == shape and gradient.dtype == dtype:
+        return gradient
     padded = (1,) * (gradient.ndim - len(shape)) + shape
     if axes := tuple(axis for axis, extent in enumerate(padded) if extent != gradient.shape[axis]):
         gradient = add_up(gradient, axes, dtype=dtypes.promote(gradient.dtype, dtype))
-    return (gradient if gradient.shape == shape else gradient.reshape(shape)).astype(dtype, copy=False)
+    return gradient.reshape(shape).astype(dtype, copy=False)
 
 
 def as_cotangent(name: str, given: Any, result: Any) -> Any:

@@ -51,6 +51,9 @@ class Gradient:
     def _layout(self, text: str) -> tuple[Call, int, frozenset[int]]:
         """The call, its number of results, and the places among its tensors and results that are not read again."""
         call = parse(self.rule.op, text)
+        for name in set(self.rule.parameters) - call.varying.keys():
+            if isinstance(call.constants[name], tuple):
+                raise TypeError(f"{name} is a list; expected a tensor, as the backward pass may read it")
         count = len(leaves(assemble(self.name, call.constants, range(_MOST_RESULTS))))
         names, unread = (*call.owners, "y", *("state",) * (count - 1)), self.rule.unread(call.constants)
         return call, count, frozenset(index for index, name in enumerate(names) if name in unread)

@@ -13,7 +13,6 @@ import torch
 from numpy.typing import NDArray
 
 from numbakern.base import dtypes, options
-from numbakern.base.launch import Argument, Binary, Geometry
 from numbakern.runtime import backends
 from numbakern.runtime.array import Array
 from numbakern.runtime.device import Bytes, Device, Launch, Storage
@@ -60,7 +59,7 @@ class _Lent(Device):
         return Storage(self, memory.data_ptr(), memory.nbytes(), memory)
 
     def allocate(self, nbytes: int, stream: int) -> Storage:
-        return self.borrow(torch.empty(nbytes, dtype=torch.uint8, device=self._place).untyped_storage())
+        return self.borrow(torch.UntypedStorage(nbytes, device=self._place))
 
     def free(self, storage: Storage) -> None:
         """The allocator reuses memory only for later work of the same stream."""
@@ -68,8 +67,8 @@ class _Lent(Device):
     def upload(self, storage: Storage, source: Bytes, stream: int) -> None:
         _viewed(storage.owner, source, self._place).copy_(from_host(source.copy()))
 
-    def bind(self, binary: Binary, geometry: Geometry, arguments: Sequence[Argument]) -> Launch:
-        return self._inner.bind(binary, geometry, arguments)
+    def launches_for(self, program: Any) -> list[Launch]:
+        return self._inner.launches_for(program)
 
     def run(self, launches: Sequence[Launch], addresses: Sequence[int], stream: int, reads: Any, writes: Any) -> None:
         self._inner.run(launches, addresses, stream, (), ())

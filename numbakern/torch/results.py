@@ -40,11 +40,11 @@ def distinct(arrays: Sequence[Any], given: Sequence[Any], results: int = 0) -> l
     None, and an array that is simply one of those, becomes a *marker* that `resolved` reads: an empty array of shape
     (0, 0, 0, place + 1). The first `results` are the user's, so they are copied instead.
     """
-    known, returned = list(given), []
+    known, returned = [id(array) for array in given], []
     taken = {array._storage for array in given if type(array) is Array}
     for array in arrays:
-        place = -1 if array is None else next((index for index, other in enumerate(known) if other is array), None)
-        known.append(array)
+        place = -1 if array is None else known.index(id(array)) if id(array) in known else None
+        known.append(id(array))
         if place is not None and (array is None or len(returned) >= results):
             array = empty((0, 0, 0, place + 1), bool)
         elif array._storage in taken or not array._dense or array.nbytes != array._storage.nbytes:

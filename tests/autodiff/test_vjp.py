@@ -56,6 +56,7 @@ def test_either_cotangent_of_two_may_be_left_out(backend, rng):
         (nk.linear, (ONES, ONES), {"activation": lambda x: x}, ValueError, "no gradient: activation is a function"),
         (nk.linear, (ONES, ONES), {"activation": "swish"}, ValueError, "activation is 'swish'"),
         (nk.linear, (ONES, ONES), {"activation": "gelu", "residual": np.ones(3)}, ValueError, "residual has shape"),
+        (nk.linear, (None, ONES), {"activation": "gelu"}, TypeError, "x is None; expected an array"),
         (nk.matmul, ([[1]], [[2]]), {}, TypeError, "no gradient: expected an array of floats among a, b"),
         (nk.matmul, (ONES, ONES), {"out": ONES.copy()}, ValueError, "out is given"),
     ],

@@ -32,8 +32,7 @@ def example(client, gpus):
     return names
 
 
-@pytest.mark.compiles
-@pytest.mark.targets("numpy", "sm_90")
+@pytest.mark.targets("numpy", exhaustive=["sm_90"], gpu=False)
 def test_the_example(backend, client):
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     gpus = [first, first if backend == "cuda" else "7"]
@@ -41,6 +40,13 @@ def test_the_example(backend, client):
     assert errors.keys() == {"matmul", "scan"} and max(errors.values()) < 1e-6
     assert sorted(client.run(os.getenv, "CUDA_VISIBLE_DEVICES").values()) == sorted(gpus)
     assert set(client.run(nk.backend).values()) == {backend}
+
+
+@pytest.mark.gpu
+@pytest.mark.exhaustive
+@pytest.mark.targets("cuda", gpu=False)
+def test_the_example_on_one_gpu(backend, client):
+    test_the_example(backend, client)
 
 
 @pytest.mark.targets("sm_90", gpu=False)

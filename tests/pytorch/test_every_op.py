@@ -16,7 +16,7 @@ from tests.support.checks import random
 pytestmark = pytest.mark.targets("numpy", gpu=False)
 PLAIN = [op for op in OPS if op.function is getattr(nk, op.name)]
 SMALL = {"B": 2, "H": 3, "T": 5, "S": 30, "D": 8, "E": 6}
-TRACED = ("linear", "scaled_dot_product_attention", "mamba3_scan", "rms_norm", "silu_and_mul", "topk")
+TRACED = ("linear", "scaled_dot_product_attention", "rwkv8", "silu_and_mul")
 each_op = pytest.mark.parametrize("op", PLAIN, ids=repr)
 some_ops = pytest.mark.parametrize(
     "op", [pytest.param(op, marks=() if op.name in TRACED else pytest.mark.exhaustive) for op in PLAIN], ids=repr

@@ -1,5 +1,7 @@
 """Streams, the caching allocator and CUDA graphs."""
 
+import gc
+
 import pytest
 import torch
 
@@ -36,6 +38,7 @@ def test_both_passes_run_on_the_current_stream(inputs):
 
 def test_memory_is_pytorchs_and_nothing_is_copied():
     x, pool = torch.ones(1024, 512, device="cuda", dtype=torch.bfloat16)[:, :256], backends.device().pool
+    gc.collect()
     before, ours = torch.cuda.memory_allocated(), pool.in_use()
     torch.cuda.reset_peak_memory_stats()
     y = nkt.rms_norm(x)

@@ -28,7 +28,7 @@ def test_views_at_any_offset(device):
     torch.testing.assert_close(*gradients, rtol=3e-2, atol=0.1)
 
 
-@pytest.mark.targets("numpy", "sm_90")
+@pytest.mark.targets("numpy", exhaustive=["sm_90"])
 def test_numbers_and_lists_reach_the_device(device):
     x = torch.arange(6.0, device=device)
     assert nkt.take(x, [4, 1]).tolist() == nkt.take(x, torch.tensor([4, 1])).tolist() == [4, 1]
@@ -149,6 +149,7 @@ X = torch.ones(2, 2)
         (lambda: nk.relu(tracked(3)), ValueError, "numbakern.torch"),
         (lambda: nkt.matmul(X, np.ones(2)), TypeError, "b is ndarray; expected a tensor"),
         (lambda: nkt.linear(X, nk.quantize(X, "int8")), TypeError, "QuantizedTensor.from_array"),
+        (lambda: nkt.matmul(tracked(2), [1.0, 2.0]), TypeError, "b is a list; expected a tensor"),
         (lambda: nkt.relu(1.0), TypeError, "x is float; expected a tensor"),
         (lambda: nkt.relu(X, out=X), TypeError, "relu was given out"),
         (lambda: nkt.relu(X, X), TypeError, "relu was given 2 arguments"),

@@ -26,6 +26,8 @@ from numbakern.runtime.importing import adopt
 def _working_dtype(*operands: Any) -> DType:
     """That of the product's operands, which a cotangent is rounded to so that it can use the same tensor cores."""
     dense = [operand.dtype for operand in operands if not isinstance(operand, QuantizedArray)]
+    if len(set(dense)) == 1:
+        return dense[0]
     return dtypes.promote(*dense) if dense else dtypes.FLOAT32
 
 
@@ -33,36 +35,40 @@ def _conjugate(x: Any) -> Any:
     return UFUNCS[np.conjugate](x) if x.dtype.kind == "c" else x
 
 
-def _contract(left: Any, right: Any, like: Any, precision: str) -> Any:
-    """`left.mT @ right`, summed over the batch axes that `like` lacks. They join the axis that the product sums."""
-    rank = max(left.ndim, right.ndim)
-    left, right = (x[(None,) * (rank - x.ndim)] for x in (left, right))
-    own = (1,) * (rank - like.ndim) + like.shape
-    summed = [axis for axis in range(rank - 2) if own[axis] == 1]
-    kept = [axis for axis in range(rank - 2) if own[axis] != 1]
+def _shaped(x: Any, shape: tuple[int, ...]) -> Any:
+    """A view costs the host as much as a launch, so none is made in vain."""
+    return x if x.shape == shape else x.reshape(shape)
 
-    def folded(x: Any) -> Any:
-        length = math.prod(x.shape[axis] for axis in (*summed, -2))
-        moved = x.transpose((*kept, *summed, rank - 2, rank - 1))
-        return moved.reshape((*moved.shape[: len(kept)], length, x.shape[-1]))
 
-    direct = dtypes.can_cast(dtypes.promote(left.dtype, right.dtype), like.dtype)
-    product = matmul(folded(left).mT, folded(right), out_dtype=like.dtype if direct else None, precision=precision)
-    return product.reshape(like.shape)
+def _fold(x: Any, batch: tuple[int, ...]) -> Any:
+    """The matrices of `x`, one above the other along each axis where `batch` has a single one."""
+    x, axes = _shaped(x, (1,) * (len(batch) + 2 - x.ndim) + x.shape), range(len(batch))
+    kept, summed = [axis for axis in axes if batch[axis] != 1], [axis for axis in axes if batch[axis] == 1]
+    if not summed:
+        return x
+    shape = (*(x.shape[axis] for axis in kept), math.prod(x.shape[axis] for axis in (*summed, -2)), x.shape[-1])
+    return x.transpose((*kept, *summed, -2, -1)).reshape(shape)
+
+
+def _product(left: Any, right: Any, like: Any, precision: str) -> Any:
+    """`left @ right` in the shape of `like`, and in its dtype unless that is real and the product is not."""
+    direct = like.dtype.kind == "c" or "c" not in (left.dtype.kind, right.dtype.kind)
+    return _shaped(matmul(left, right, out_dtype=like.dtype if direct else None, precision=precision), like.shape)
 
 
 def _matmul(step: Backward) -> dict[str, Any]:
+    """The batch axes that an operand lacks join the axis that its gradient's product sums."""
     a, b, precision = (step.arguments[name] for name in ("a", "b", "precision"))
-    left, right, dy = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, step.cotangent
-    dy = dy[..., None] if b.ndim == 1 else dy
-    dy = dy[..., None, :] if a.ndim == 1 else dy
-    found = {}
-    if step.wanted & {"a", "b"}:
-        dy = dy.astype(_working_dtype(a, b), copy=False)
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    dy, rank, found = step.cotangent.astype(_working_dtype(a, b), copy=False), max(left.ndim, right.ndim), {}
+    dy = _shaped(dy, (*dy.shape[: rank - 2], left.shape[-2], right.shape[-1]))
     if "a" in step.wanted:
-        found["a"] = _contract(dy.mT, _conjugate(right).mT, left, precision).reshape(a.shape)
+        batch = (1,) * (rank - left.ndim) + left.shape[:-2]
+        rows = _fold(dy.mT, batch).mT if 1 in batch else dy
+        found["a"] = _product(rows, _fold(_conjugate(right).mT, batch), a, precision)
     if "b" in step.wanted:
-        found["b"] = _contract(_conjugate(left), dy, right, precision).reshape(b.shape)
+        batch = (1,) * (rank - right.ndim) + right.shape[:-2]
+        found["b"] = _product(_fold(_conjugate(left), batch).mT, _fold(dy, batch), b, precision)
     return found
 
 
@@ -86,9 +92,12 @@ def _keeps_slope(arguments: Arguments) -> bool:
 
 def _linear_forward(op: Callable[..., Any], arguments: Arguments) -> tuple[Any, tuple[Any, ...]]:
     """With an activation, the sums leave the product unrounded, so that the result is still rounded once."""
-    working = _working_dtype(arguments["x"], arguments["weight"])
-    if not _keeps_slope(arguments) or working not in dtypes.FLOATS:
+    if not _keeps_slope(arguments):
         return op(**arguments), ()
+    dense = [name for name in ("x", "weight") if not isinstance(arguments[name], QuantizedArray)]
+    working = _working_dtype(*(adopt(name, arguments[name]) for name in dense))
+    if working not in dtypes.FLOATS:
+        return op(**arguments), ()  # which says why not
     name, residual, out_dtype = (arguments[name] for name in ("activation", "residual", "out_dtype"))
     dtype = working if out_dtype is None else dtypes.as_dtype("out_dtype", out_dtype, dtypes.FLOATS)
     sums = op(**{**arguments, "activation": None, "residual": None, "out_dtype": dtypes.computed_as(working)})
@@ -117,12 +126,12 @@ def _linear(step: Backward, formats: tuple[str | None, str | None] = (None, None
         dsums = dy
     found = {"residual": dy, "bias": dsums}
     if step.wanted & {"x", "weight"}:
-        dsums = dsums.astype(working, copy=False).reshape(math.prod(dy.shape[:-1]), dy.shape[-1])
+        dsums = _shaped(dsums.astype(working, copy=False), (math.prod(dy.shape[:-1]), dy.shape[-1]))
     if "x" in step.wanted:
-        found["x"] = matmul(dsums, values(weight, formats[1]), precision=precision).reshape(x.shape)
+        found["x"] = _product(dsums, values(weight, formats[1]), x, precision)
     if "weight" in step.wanted:
-        rows = values(x, formats[0]).reshape(dsums.shape[0], x.shape[-1])
-        found["weight"] = _contract(dsums, rows, weight, precision)
+        rows = _shaped(values(x, formats[0]), (dsums.shape[0], x.shape[-1]))
+        found["weight"] = _product(dsums.T, rows, weight, precision)
     return found
 
 
