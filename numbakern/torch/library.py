@@ -57,7 +57,7 @@ def define(op: Callable[..., Any]) -> Callable[..., Any]:
         if name == "quantize":
             group = arguments.get("group_size")
             group = "tensor" if group is None and arguments.get("scale") else group
-            return QuantizedTensor(arguments["format"], tuple(tensors[0].shape), *resolved(flat, ()), group)
+            return QuantizedTensor(*[arguments["format"], tuple(tensors[0].shape), *resolved(flat, ()), group])
         return assemble(name, arguments, flat)
 
     function.__code__ = function.__code__.replace(co_name=name)  # torch.compile limits its traces for each code
@@ -87,7 +87,7 @@ def _no_gradient(op: Callable[..., Any], tensors: Sequence[Any], text: str) -> V
 
 def _returning(op: Callable[..., Any]) -> Any:
     name, rule = op.__name__, rules.every().get(op)
-    gradient = rule and Gradient(rule)
+    gradient = None if rule is None else Gradient(rule)
 
     def work(text: str, arrays: Sequence[Any]) -> list[Array]:
         flat = flatten(op(**parse(op, text).arguments(arrays)))

@@ -31,4 +31,5 @@ class QuantizedTensor(NamedTuple):
 
     def to(self, device: Any) -> "QuantizedTensor":
         """The same parts on another device."""
-        return self._make(field.to(device) if isinstance(field, torch.Tensor) else field for field in self)
+        fields: list[Any] = list(self)
+        return QuantizedTensor(*(field.to(device) if isinstance(field, torch.Tensor) else field for field in fields))

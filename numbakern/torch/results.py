@@ -40,7 +40,8 @@ def distinct(arrays: Sequence[Any], given: Sequence[Any], results: int = 0) -> l
     None, and an array that is simply one of those, becomes a *marker* that `resolved` reads: an empty array of shape
     (0, 0, 0, place + 1). The first `results` are the user's, so they are copied instead.
     """
-    known, returned = [id(array) for array in given], []
+    known = [id(array) for array in given]
+    returned: list[Array] = []
     taken = {array._storage for array in given if type(array) is Array}
     for array in arrays:
         place = -1 if array is None else known.index(id(array)) if id(array) in known else None

@@ -64,7 +64,7 @@ def infer(work: Work, tensors: Sequence[Any]) -> list[Any]:
     for group in trials:
         for key in group[1:]:
             torch._check(symbols[key] == symbols[group[0]])
-    shapes = [[None] * array.ndim for array in base]
+    shapes: list[list[Any]] = [[None] * array.ndim for array in base]
     for index, array in enumerate(base):
         for axis, length in enumerate(array.shape):
             seen = [(hints, length)] + [

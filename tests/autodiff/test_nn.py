@@ -10,6 +10,7 @@ from tests.support.gradients import check_against_numpy, check_differences
 
 on_host, exhaustive = pytest.mark.targets("numpy", gpu=False), pytest.mark.exhaustive
 BF16 = np.dtype(nk.bfloat16)
+OTHER_MOMENTS = [nk.rms_norm, nk.normalize]
 ALONG_AXIS = [nk.softmax, nk.log_softmax, nk.normalize]
 ACTIVATIONS = [
     (nk.relu, {}),
@@ -71,7 +72,7 @@ def test_norms(backend, rng, op, shape):
 
 
 @pytest.mark.targets("sm_75")
-@pytest.mark.parametrize("kernel", ["registers", "streamed"])
+@pytest.mark.parametrize("kernel", [pytest.param("registers", marks=exhaustive), "streamed"])
 def test_teams_take_many_rows(backend, rng, kernel):
     x, residual, dy, dsum = (
         nk.asarray(random(rng, (7, 4201), np.float32))[:, :: 1 + (kernel == "registers")] for _ in range(4)
@@ -87,7 +88,7 @@ def test_teams_take_many_rows(backend, rng, kernel):
 
 
 @pytest.mark.targets("numpy", "sm_90")
-@pytest.mark.parametrize("op", [nk.layer_norm, pytest.param(nk.rms_norm, marks=exhaustive), nk.normalize])
+@pytest.mark.parametrize("op", [nk.layer_norm, *(pytest.param(op, marks=exhaustive) for op in OTHER_MOMENTS)])
 def test_rows_of_any_size_or_mean(backend, rng, op):
     x, dy = random(rng, (2, 7, 64), np.float32)
     x = (x * [[1], [1e30], [1e-30], [1], [0], [0], [1e-8]] + [[0], [0], [0], [1e5], [0], [3e37], [0]]).astype("f")
@@ -103,8 +104,8 @@ def test_rows_of_any_size_or_mean(backend, rng, op):
     ("op", "shape", "axis"),
     [
         (nk.softmax, (5, 264), -1),
-        (nk.softmax, (2, 24, 5), 1),
-        (nk.log_softmax, (2, 4099), -1),
+        pytest.param(nk.softmax, (2, 24, 5), 1, marks=exhaustive),
+        pytest.param(nk.log_softmax, (2, 4099), -1, marks=exhaustive),
         pytest.param(nk.normalize, (3, 16392), -1, marks=exhaustive),
     ],
 )
@@ -123,6 +124,7 @@ def test_activations(backend, rng, op, keywords):
     check_against_numpy(op, x, **keywords, rms=4 * epsilon("f"), worst=50 * epsilon("f"))
 
 
+@pytest.mark.targets(exhaustive=["sm_90"])
 def test_the_sums_for_the_weight_repeat_their_bits(backend, rng):
     arguments = norm_arguments(rng, nk.layer_norm, (600, 24), BF16)
     y, pullback = nk.vjp(nk.layer_norm, **arguments)

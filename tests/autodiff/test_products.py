@@ -56,7 +56,7 @@ def test_complex_kernels(backend, rng):
     check_differences(nk.matmul, random(rng, (2, 9, 12), "D"), random(rng, (12, 10), "D"))
 
 
-@pytest.mark.targets("numpy", "sm_90")
+@pytest.mark.targets("numpy", exhaustive=["sm_90"])
 @pytest.mark.parametrize("activation", ["silu", pytest.param("relu", marks=pytest.mark.exhaustive)])
 def test_linear_in_half_precision(backend, rng, activation):
     x, weight, bias = (random(rng, shape, nk.bfloat16) for shape in ((2, 20, 48), (56, 48), 56))
