@@ -106,6 +106,25 @@ def test_sizes_that_are_no_whole_vectors(backend, rng):
 
 
 @exhaustive
+def test_float16_with_more_values_than_a_warp_can_carry(backend, rng):
+    given = inputs(rng, "linear", np.float16, length=101, heads=1, keys=8, values=130)
+    with nk.options(kernel="chunked"):
+        check("linear", with_random_state(rng, "linear", given))
+
+
+@exhaustive
+@pytest.mark.parametrize(("keys", "values"), [(0, 24), (24, 0)])
+def test_a_head_with_no_keys_or_no_values(backend, rng, keys, values):
+    check("linear", inputs(rng, "linear", np.float32, length=3, keys=keys, values=values))
+
+
+@exhaustive
+def test_float64_with_a_block_for_each_column(backend, rng):
+    given = inputs(rng, "delta", np.float64, length=3, heads=1, keys=3, values=520)
+    check("delta", with_random_state(rng, "delta", given))
+
+
+@exhaustive
 @pytest.mark.parametrize("model", OPS)
 @pytest.mark.parametrize(("keys", "values"), [(5, 3), (72, 130), (136, 40)])
 def test_other_sizes(backend, rng, model, dtype, keys, values):

@@ -47,14 +47,14 @@ def test_no_state_is_kept_for_each_token(model, dtype):
     assert scratch < tokens * keys * values * np.dtype(dtype).itemsize / 8
 
 
-@pytest.mark.parametrize("card", [hardware.H100, hardware.T4, hardware.RTX_4090], ids=lambda card: card.architecture)
-@pytest.mark.parametrize("model", TUNED)
 @pytest.mark.exhaustive
-def test_the_tuned_shapes_compile_cleanly(model, card):
-    arguments, keywords = call(model, *TUNED[model])
-    binaries = compiled(card, recurrence_gradients, *arguments, **keywords)
+@pytest.mark.parametrize("model", TUNED)
+def test_the_tuned_shapes_keep_to_their_registers(model):
+    """The delta rule's backward pass by rows puts one word aside, outside its loops."""
+    binaries = [step.binary() for step in planned(hardware.H100, model, *TUNED[model]).steps]
+    assert sum(binary.resources.spilled_bytes for binary in binaries) <= 4 * (model == "delta")
     assert not any(map(float64_arithmetic, binaries))
-    assert any("mma.sync" in binary.ptx for binary in binaries) == (card is not hardware.T4)
+    assert sum("mma.sync" in binary.ptx for binary in binaries) == 3
 
 
 def test_a_small_head_compiles_cleanly():

@@ -39,11 +39,11 @@ def recurrence_gradients(
     `transposed` says that the op keeps its state as keys by values.
     """
     settings = {"rule": rule, "scale": scale, "softplus": softplus, "transposed": transposed}
-    return _GRADIENTS(dy, *inputs, *initial, *dfinal, cu_seqlens, **settings)  # type: ignore[no-any-return]
+    return _GRADIENTS(dy, *inputs, *initial, *dfinal, cu_seqlens, **settings)
 
 
 def _check(*operands: Any, **_: Any) -> Any:
-    trees = split_operands(operands)[1:3]
+    trees: tuple[Any, ...] = split_operands(operands)[1:3]
     return tuple(tree._make(view and Spec(view.shape, view.dtype) for view in tree) for tree in trees)
 
 

@@ -120,7 +120,8 @@ def _filled(state: Any, shapes: list[tuple[int, ...]], dtype: Any) -> _Carried:
 
 def gradients(*operands: Any, rule: Rule, scale: float, softplus: bool, transposed: bool) -> tuple[Inputs, State]:
     dy, given, initial, dfinal, cu_seqlens = split_operands(operands)
-    dy, *rest = widened(dy.dtype, dy, *inputs_on_four_axes(given))
+    arrays: tuple[Any, ...] = inputs_on_four_axes(given)
+    dy, *rest = widened(dy.dtype, dy, *arrays)
     narrow = Inputs(*rest)
     inputs, definition = _for_each_head(narrow, dy), _Definition(rule, scale, softplus, given.angles is not None)
     found = {name: np.zeros(x.shape, dy.dtype) for name, x in inputs.items() if getattr(given, name) is not None}

@@ -167,6 +167,6 @@ def _launch_passes(frame: Frame, config: ChunkedConfig, core: Core, layout: Span
         grid = problem.sequences * problem.heads * sizes.slices
         frame.launch("chunked.rows", own, *arguments, grid=grid, block=own.threads, shared=own.shared_bytes)
 
-    arguments = *tensors, frame.sizes(core.inputs, slices), segment, frame.scale
+    by_keys = *tensors, frame.sizes(core.inputs, slices), segment, frame.scale
     grid = frame.count_slots(segment) * problem.heads * slices
-    frame.launch("chunked.keys", layout, *arguments, grid=grid, block=32 * layout.warps, shared=layout.shared_bytes)
+    frame.launch("chunked.keys", layout, *by_keys, grid=grid, block=32 * layout.warps, shared=layout.shared_bytes)
