@@ -57,7 +57,8 @@ def define(op: Callable[..., Any]) -> Callable[..., Any]:
         if name == "quantize":
             group = arguments.get("group_size")
             group = "tensor" if group is None and arguments.get("scale") else group
-            return QuantizedTensor(*[arguments["format"], tuple(tensors[0].shape), *resolved(flat, ()), group])
+            fields: list[Any] = [arguments["format"], tuple(tensors[0].shape), *resolved(flat, ()), group]
+            return QuantizedTensor(*fields)
         return assemble(name, arguments, flat)
 
     function.__code__ = function.__code__.replace(co_name=name)  # torch.compile limits its traces for each code
