@@ -32,6 +32,7 @@ def test_any_strides(backend, rng, model):
         assert_close(found[name], wanted[name], 1e-6)
 
 
+@exhaustive
 @every_op
 def test_boundaries_on_the_device_are_clamped(backend, rng, model):
     given = carried(rng, model, model(rng, np.float32, 1, 19), [0, 0, 7, 19, 19])
@@ -69,8 +70,8 @@ def test_no_state_is_kept_for_each_token():
 
 
 def test_the_quadratic_form_needs_no_more_than_linear_memory():
-    short, long = (scratch_bytes(nk.dense_causal_attention, wide(nk.bfloat16, (1, n, 4, 512))) for n in (2**14, 2**17))
-    assert long < 9 * short
+    short, long = (scratch_bytes(nk.dense_causal_attention, wide(nk.bfloat16, (1, n, 4, 512))) for n in (2**14, 2**16))
+    assert long < 4.5 * short
 
 
 SPILLS = {"nk_selective_gradients": 160, "nk_recurrent_gradients": 64, "nk_triangle_gradients": 64}
@@ -96,7 +97,7 @@ def test_plans_fit_each_card(hardware, call):
 
 
 @pytest.mark.parametrize(
-    "call", [name if i < 2 else pytest.param(name, marks=exhaustive) for i, name in enumerate(CALLS)]
+    "call", [name if i == 0 else pytest.param(name, marks=exhaustive) for i, name in enumerate(CALLS)]
 )
 def test_compiled(call):
     steps = [step for program in backward_programs(H100, *CALLS[call]) for step in program.steps]

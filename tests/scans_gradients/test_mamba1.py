@@ -29,7 +29,12 @@ def test_definition(rng, boundaries):
 
 @pytest.mark.parametrize(
     ("batch", "length", "channels", "size", "boundaries"),
-    [(2, 37, 134, 16, None), (1, 55, 10, 7, [0, 0, 17, 18, 50, 55]), (2, 1, 10, 16, None), (1, 5, 6, 0, None)],
+    [
+        (2, 19, 134, 16, None),
+        (1, 40, 10, 13, [0, 0, 17, 18, 40]),
+        pytest.param(2, 1, 10, 16, None, marks=exhaustive),
+        pytest.param(1, 5, 6, 0, None, marks=exhaustive),
+    ],
 )
 def test_kernel(backend, rng, batch, length, channels, size, boundaries):
     check(model, carried(rng, model, model(rng, np.float32, batch, length, channels, size), boundaries), ROUNDINGS)

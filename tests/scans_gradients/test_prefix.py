@@ -58,13 +58,13 @@ def test_constants_and_a_broadcast_input(rng):
     ("a_dtype", "b_dtype", "a_shape", "axis", "reverse"),
     [
         ("f", "f", SHAPE, 1, False),
-        ("f", "f", (20,), 1, True),
-        ("f", "f", (21, 20), 1, True),
         ("F", "F", SHAPE, 0, True),
         *(
             pytest.param(*case, marks=exhaustive)
             for case in [
                 ("f", "f", SHAPE, 2, False),
+                ("f", "f", (20,), 1, True),
+                ("f", "f", (21, 20), 1, True),
                 ("f", "F", (21, 1), 2, True),
                 ("D", "f", (), 1, False),
                 (nk.bfloat16, nk.bfloat16, SHAPE, 1, False),

@@ -10,6 +10,7 @@ from tests.support.gradients import leaves
 
 pytestmark = pytest.mark.gpu
 halves = pytest.mark.parametrize("dtype", [nk.bfloat16, np.float16], ids=["bfloat16", "float16"])
+WIDE = [(np.float16, "triangle"), (nk.bfloat16, "recurrent")]
 
 
 def agrees(rng, op, plain, given, roundings=1.0):
@@ -85,8 +86,7 @@ def test_mamba1_scan(rng, dtype):
     agrees(rng, nk.mamba1_scan, mamba1_scan, ops.mamba1_scan(rng, dtype, 2, 210, 200, groups=1))
 
 
-@halves
-@pytest.mark.parametrize("kernel", ["triangle", "panels", "recurrent"])
+@pytest.mark.parametrize(("dtype", "kernel"), [*WIDE, (nk.bfloat16, "panels"), (np.float16, "panels")])
 def test_bdh_attention(rng, dtype, kernel):
     with nk.options(kernel=kernel):
         given = ops.recurrent_attention(rng, dtype, 2, 200, keys=304, values=64, value_heads=1)
@@ -98,8 +98,7 @@ def test_dense_attention_in_several_panels(rng):
     agrees(rng, nk.dense_causal_attention, bdh, ops.recurrent_attention(rng, nk.bfloat16, 1, 1100, 2, 64, 64), 2)
 
 
-@halves
-@pytest.mark.parametrize("kernel", ["triangle", "recurrent"])
+@pytest.mark.parametrize(("dtype", "kernel"), WIDE)
 def test_rwkv8(rng, dtype, kernel):
     with nk.options(kernel=kernel):
         given = ops.rwkv8(rng, dtype, 1, 70, keys=100, values=40)

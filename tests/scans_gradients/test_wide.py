@@ -42,7 +42,11 @@ def test_definition_of_the_dense_form(rng):
 
 @both_ops
 @pytest.mark.parametrize(
-    ("length", "sizes"), [(53, {"value_heads": 1}), (7, {"heads": 1, "keys": 70, "values": 131, "value_heads": 1})]
+    ("length", "sizes"),
+    [
+        (53, {"value_heads": 1}),
+        pytest.param(7, {"heads": 1, "keys": 70, "values": 131, "value_heads": 1}, marks=exhaustive),
+    ],
 )
 def test_triangle(backend, rng, model, length, sizes):
     given = positive(model(rng, np.float32, 2, length, **sizes))
@@ -69,15 +73,16 @@ def test_panels(backend, rng, choose, dtype):
 
 
 @both_ops
-@pytest.mark.parametrize("boundaries", [None, [0, 0, 3, 4, 21, 21]])
+@pytest.mark.parametrize("boundaries", [pytest.param(None, marks=exhaustive), [0, 0, 3, 4, 21, 21]])
 def test_recurrent(backend, rng, model, boundaries):
     given = positive(model(rng, np.float32, 1 if boundaries else 2, 21, values=70))
     given["decay"].flat[0] = 0
     check(model, carried(rng, model, given, boundaries), 30)
 
 
-@pytest.mark.parametrize("model", [ops.rwkv8, pytest.param(ops.recurrent_attention, marks=exhaustive)])
-@pytest.mark.parametrize("tile", [(1, 8), pytest.param((4, 16), marks=exhaustive)])
+@exhaustive
+@both_ops
+@pytest.mark.parametrize("tile", [(1, 8), (4, 16)])
 def test_recurrent_in_segments(backend, rng, choose, model, tile):
     given = positive(model(rng, np.float32, 1, 61, keys=140 if tile[0] > 1 else 9, value_heads=1))
     with choose(Recurrent, RecurrentConfig(*tile, 4)):
@@ -92,6 +97,7 @@ def test_recurrent_in_other_dtypes(backend, rng, model, dtype):
     check(model, carried(rng, model, positive(model(rng, dtype, 1, 12)), [0, 5, 12]), 30)
 
 
+@exhaustive
 @both_ops
 @pytest.mark.parametrize(
     "sizes", [(0, 3, 2, 4, 3), (2, 0, 2, 4, 3), (2, 3, 0, 4, 3), (2, 3, 2, 0, 3), (2, 3, 2, 4, 0)], ids=list("BTHLE")
