@@ -34,14 +34,14 @@ class Ring(Static):
     @device
     def claim(self, turn: int) -> tuple[int, int]:
         """The producer waits for an empty stage. Returns its address, and the barrier to give to the loads."""
-        lap, stage = divide(turn, self.stages)
-        mbarrier.wait(self._empty(stage), lap & 1 ^ 1)
-        mbarrier.arrive_expecting(self.full(stage), self.stage_bytes)
-        return self.locate(stage)
+        return self.claim_part(turn, self.stage_bytes)
 
     @device
-    def locate(self, stage: int) -> tuple[int, int]:
-        """What `claim` returns for a turn of the first lap."""
+    def claim_part(self, turn: int, nbytes: int) -> tuple[int, int]:
+        """The same, for loads that bring only so many bytes."""
+        lap, stage = divide(turn, self.stages)
+        mbarrier.wait(self._empty(stage), lap & 1 ^ 1)
+        mbarrier.arrive_expecting(self.full(stage), nbytes)
         return self._address(stage), self.full(stage)
 
     @device

@@ -30,6 +30,16 @@ class Source(NamedTuple):
     """1, or 0 if one matrix serves the whole batch."""
 
 
+class Edges(NamedTuple):
+    """TMA is several times slower for a row outside its tensor than for one inside, so no tile has many of those."""
+
+    last_row: I32
+    last_column: I32
+    """The last tile starts here. Where it overlaps the one before, both store the same bits."""
+    stage_bytes: I32
+    """Fewer than a stage holds if the box of an operand is cut to its few rows."""
+
+
 @dataclass(frozen=True)
 class Operand(Static):
     """One step of A or of B in shared memory."""
@@ -77,20 +87,20 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     take_registers = sync.take_registers((3 * 168 - loader_registers) // 2)
 
     @device
-    def corner(tile: Tile) -> tuple[int, int]:
+    def corner(tile: Tile, edges: Edges) -> tuple[int, int]:
         rank = sync.cluster_rank() if cluster > 1 else 0
         down, across = tile.down * cluster_m + rank % cluster_m, tile.across * cluster_n + rank // cluster_m
-        return i32(down * block_m), i32(across * block_n)
+        return min(i32(down * block_m), edges.last_row), min(i32(across * block_n), edges.last_column)
 
     @device
-    def produce(a: Source, b: Source, work: Work) -> None:
+    def produce(a: Source, b: Source, work: Work, edges: Edges) -> None:
         index, turn = i32(cuda.blockIdx.x // cluster), i32(0)
         while index < work.tiles:
             tile = locate(work, index)
-            row, column = corner(tile)
+            row, column = corner(tile, edges)
             step = tile.first_step
             while step < i32(tile.first_step + tile.steps):
-                stage, landed = ring.claim(turn)
+                stage, landed = ring.claim_part(turn, edges.stage_bytes)
                 left.load(stage, a, landed, tile.batch, row, step)
                 right.load(stage + left.tile.nbytes, b, landed, tile.batch, column, step)
                 step, turn = i32(step + 1), i32(turn + 1)
@@ -136,10 +146,11 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     take_several, take_one = promoting(together), promoting(1)
 
     @device
-    def multiply_promoting(total: Registers, first_row: int, turn: int, tile: Tile, to: Destination) -> None:
+    def multiply_promoting(
+        total: Registers, first_row: int, turn: int, tile: Tile, origin: Any, to: Destination
+    ) -> None:
         fill(total, product.count, 0)
-        row, column = corner(tile)
-        own, step = (row + first_row + 16 * (warp() & 3), column), i32(0)
+        own, step = (origin[0] + first_row + 16 * (warp() & 3), origin[1]), i32(0)
         while step + together <= tile.steps:
             take_several(total, first_row, turn + step, own, (tile.first_step + step) * left.depth, to)
             step = i32(step + together)
@@ -163,7 +174,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             outlet.store(buffer, turn * (product.count // outlet.count) + chunk, values, result, top, first, (matrix,))
 
     @device
-    def consume(result: int, to: Destination, work: Work, group: int) -> None:
+    def consume(result: int, to: Destination, work: Work, edges: Edges, group: int) -> None:
         total = registers(product.count, total_type)
         first_row = 0 if pingpong else group * rows
         index, turn, seen, done = i32(cuda.blockIdx.x // cluster), i32(0), i32(0), i32(0)
@@ -171,12 +182,12 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             tile = locate(work, index)
             index = i32(index + cuda.gridDim.x // cluster)
             if not pingpong or seen & 1 == group:
-                row, column = corner(tile)
+                row, column = corner(tile, edges)
                 epilogue.prefetch(to, tile.matrix, row + first_row, column, rows, block_n, WARPGROUP)
                 if pingpong and seen > 0:  # wait until the other consumer has started all its steps
                     sync.barrier_sync(1 + group, 2 * WARPGROUP)
                 if promote:
-                    multiply_promoting(total, first_row, turn, tile, to)
+                    multiply_promoting(total, first_row, turn, tile, (row, column), to)
                 else:
                     multiply(total, first_row, turn, tile.steps)
                 if pingpong and index < work.tiles:
@@ -191,7 +202,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         outlet.drain()
 
     @cuda.jit(launch_bounds=(config.threads, config.resident))
-    def gemm_wgmma(a: Source, b: Source, result: TensorMap, to: Destination, work: Work) -> None:
+    def gemm_wgmma(a: Source, b: Source, result: TensorMap, to: Destination, work: Work, edges: Edges) -> None:
         loader = cuda.threadIdx.x == consumers * WARPGROUP
         if loader:
             tma.prefetch_map(a.map)
@@ -208,11 +219,11 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             if consumers > 1:
                 give_up_registers()
             if loader:
-                produce(a, b, work)
+                produce(a, b, work, edges)
         else:
             if consumers > 1:
                 take_registers()
-            consume(result, to, work, group)
+            consume(result, to, work, edges, group)
         if cluster > 1:
             sync.cluster_sync()  # a block must outlive the arrivals that its neighbour sends it
 

@@ -73,7 +73,7 @@ def build_raw(arrangement: Arrangement) -> Any:
         for i in unrolled(4):
             note[0] += shuffle_xor(note[0], 1 << i)
         target.store(arranged + (cuda.blockIdx.x * ARRANGE_THREADS + cuda.threadIdx.x) * target.nbytes, values)
-        if pair == 0 and row < rows:
+        if pair == 0:
             _notes.store(notes + (run >> 2) * pitch + row * _notes.nbytes, note)
 
     return arrange_raw

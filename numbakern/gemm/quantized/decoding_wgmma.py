@@ -10,7 +10,7 @@ from typing import Any
 from numba import cuda
 
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
+from numbakern.compiler.language import Registers, device, f32, i32, instruction, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, TensorMap
 from numbakern.gemm.epilogue import Destination, Epilogue
 from numbakern.gemm.quantized.plans.unpacking import RAW_GAIN, RUN
@@ -30,6 +30,7 @@ from numbakern.tiles.warpgroup import Product, wait_all, wait_all_but_one
 _FRAGMENTS = RUN
 """Words of A in a unit: the pairs of a run of each of two rows."""
 _two_notes, _load_notes, _share_factors = Elements(dtypes.FLOAT32, 4, "shared"), tma.load(2), shuffle("idx", 2)
+_prefetch = instruction("cp.async.bulk.prefetch.tensor.2d.L2.global [$0, {$1, $2}];", "l i i")
 
 
 def build(variant: DecodingVariant) -> Any:
@@ -46,6 +47,7 @@ def build(variant: DecodingVariant) -> Any:
     x_tile, x_step = (SwizzledTile(unpacking.dtype, rows, count * STEP) for count in (steps_in_stage, 1))
     ring, product = Ring(stages, stage_bytes, 0, stages * stage_bytes, 4 * consumers), Product(None, x_step)
     count, piece, notes_at = product.count, min(4 * bits, 16), codes_tile.nbytes + x_tile.nbytes
+    loaded_bytes, ahead = notes_at + raw * steps_in_stage * rows * _two_notes.nbytes // 2, config.ahead
     load_codes, pin_fragments = memory.load("shared", piece), wgmma.pin(_FRAGMENTS, unpacking.dtype)
     give_up_registers = sync.give_up_registers(config.registers[0])
     take_registers = sync.take_registers(config.registers[1])
@@ -66,13 +68,17 @@ def build(variant: DecodingVariant) -> Any:
     def produce(x: int, notes: int, codes: int, top: int, first: int, start: int, turns: int) -> None:
         turn = i32(0)
         while turn < turns:
-            (stage, landed), step = ring.claim(turn), start + turn * steps_in_stage
+            (stage, landed), step = ring.claim_part(turn, loaded_bytes), start + turn * steps_in_stage
             codes_tile.load(stage, codes, landed, first, step * (STEP * bits // 8), ())
             if turn == 0:  # the weight is older than the launch that arranges `x`
                 sync.wait_for_previous()
             x_tile.load(stage + codes_tile.nbytes, x, landed, top, step * STEP, ())
             if raw:
                 _load_notes(stage + notes_at, notes, landed, 2 * top, step)
+            for i in unrolled(ahead):
+                if (turn + 1) % ahead == stages % ahead and turn + 1 >= stages and turn + 1 + i < turns:
+                    for box in unrolled(max(code_bytes // 128, 1)):
+                        _prefetch(codes, (step + (1 + i) * steps_in_stage) * (STEP * bits // 8) + 128 * box, first)
             turn = i32(turn + 1)
 
     @device
@@ -200,7 +206,8 @@ def build(variant: DecodingVariant) -> Any:
             tma.prefetch_map(notes)
             ring.init()
         across, down = divide(cuda.blockIdx.x, row_blocks)
-        top, first, start = i32(down * rows), i32(across * block_n), i32(cuda.blockIdx.y * steps_each)
+        first = min(i32(across * block_n), i32(max(to.columns - block_n, 0) + 1 & -2))  # TMA is slow past an edge
+        top, start = i32(down * rows), i32(cuda.blockIdx.y * steps_each)
         turns = divide(min(steps_each, i32(steps - start)) + steps_in_stage - 1, steps_in_stage)[0]
         if cuda.threadIdx.x < block_n:
             row, column = inside(source, to, first + cuda.threadIdx.x, start * STEP)

@@ -8,7 +8,7 @@ from typing import Any
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import H100, KIB, Hardware
-from numbakern.base.integers import ceil_div
+from numbakern.base.integers import ceil_div, round_up
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
@@ -26,6 +26,8 @@ DEPTH_BYTES = 128
 STAGING_BYTES = 4 * 4096
 """For each consumer warpgroup's `FragmentStore`s."""
 
+_CORNER_ALIGNMENT = 8
+"""Elements. A box starts on 16 bytes along its contiguous axis."""
 _MOST_STAGES = 8
 _BARRIER_BYTES = 16 * _MOST_STAGES
 
@@ -172,22 +174,33 @@ class Wgmma(DenseKernel[WgmmaConfig]):
             stored = program.scratch(result.shape, dtype, aligned_rows=True)
         output = output._replace(result=stored)
 
+        def loaded_rows(view: View, extent: int, sharers: int) -> int:
+            return extent if sharers > 1 or is_transposed(view) else min(extent, view.shape[1])
+
         def operand(view: View, extent: int, sharers: int) -> tuple[Any, bool]:
             depth, rounded = self.depth(problem, config), problem.precision == "tf32"
             batched = view.distinct().shape[0] > 1
             if is_transposed(view):
                 return view.mT.tensor_map((1, depth // sharers, depth)), batched
-            return view.tensor_map((1, extent // sharers, depth), round_to_tf32=rounded), batched
+            box = 1, loaded_rows(view, extent, sharers) // sharers, depth
+            return view.tensor_map(box, round_to_tf32=rounded), batched
 
+        sides = (a, config.block_m, config.cluster_n), (b, config.block_n, config.cluster_m)
+        scaling = output.finish.scaling
+        edges = (
+            round_up(max(problem.m - config.block_m, 0), _CORNER_ALIGNMENT if is_transposed(a) else 1),
+            round_up(max(problem.n - config.block_n, 0), max(_CORNER_ALIGNMENT, scaling.b_granule if scaling else 1)),
+            DEPTH_BYTES * sum(loaded_rows(*side) for side in sides),
+        )
         block_m, block_n = config.block_m * config.cluster_m, config.block_n * config.cluster_n
         work = work_for(problem, block_m, block_n, self.depth(problem, config), splits)
         store_bytes = config.store_bytes(stored.dtype)
         arguments = (
-            operand(a, config.block_m, config.cluster_n),
-            operand(b, config.block_n, config.cluster_m),
+            *(operand(*side) for side in sides),
             stored.tensor_map((1, 16, store_bytes // stored.itemsize), store_bytes),
             output.argument,
             work,
+            edges,
         )
         reads = output.bias is not None or output.residual is not None
         finish = output.finish.in_runs_of(2 if reads else 1)

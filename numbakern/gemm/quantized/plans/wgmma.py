@@ -39,6 +39,7 @@ class DecodingConfig:
     """In a stage."""
     splits: int = 1
     shared_kib: int = 227
+    ahead: int = 0
 
     @property
     def block_n(self) -> int:
@@ -98,8 +99,10 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
         for shape in (
             [(4, 1, 1)] * (rows <= 32) + [(2, 2, 2)] + [(2, 1, 2)] * (problem.n < 128 * hardware.multiprocessors)
         ):
-            for steps, kib in ((4, 227), (2, 227), (2, 130)):
-                config = DecodingConfig(rows, *shape, steps=steps, shared_kib=kib)
+            for steps, kib, ahead in ((4, 227, 0), (2, 227, 0), (2, 130, 0), (4, 227, 1), (4, 227, 2), (2, 130, 2))[
+                : 6 if shape[0] == 4 else 1 if rows < 64 else 2
+            ]:
+                config = DecodingConfig(rows, *shape, steps=steps, shared_kib=kib, ahead=ahead)
                 if config.stages(bits, _is_raw(problem, config)) >= 2 and (steps == 2 or scales_sums(problem.weight)):
                     yield config
                     spare = hardware.multiprocessors // _blocks(problem, config)
@@ -110,14 +113,16 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
         rows, unpacking, source, output = prepare(program, problem, operands)
         steps, bits, raw = ceil_div(problem.k, STEP), problem.weight.format.bits, _is_raw(problem, config)
         unpacking = replace(unpacking, raw=raw)
-        x, notes = _arrange(program, rows, unpacking)  # the product relies on this being the launch just before it
+        x, notes = _arrange(
+            program, rows, unpacking, config.rows
+        )  # the product relies on this being the launch just before it
 
         steps_each = round_up(ceil_div(steps, config.splits), SHARED_STEPS)
         splits = ceil_div(steps, steps_each)
         target = partial_output(program, output, splits) if splits > 1 else output
         codes: Any = source.codes
         box_bytes, x_map = min(config.code_bytes(bits), 128), x.tensor_map((config.rows, 64))
-        notes_map = notes.tensor_map((_NOTE_BYTES // (8 * config.rows), 2 * config.rows), 0) if notes else x_map
+        notes_map = notes.tensor_map((config.steps, 2 * config.rows), 0) if notes else x_map
         maps = x_map, notes_map, codes.tensor_map((config.block_n, box_bytes), box_bytes)
         stepwise = problem.weight.groups[2] > 1
         program.launch(
@@ -132,20 +137,19 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
             reduce_partials(program, target.result, output)
 
 
-def _arrange(program: Program, x: View, unpacking: Unpacking) -> tuple[View, View | None]:
-    """`x` in the kernel's order, and for raw codes the notes on its steps."""
+def _arrange(program: Program, x: View, unpacking: Unpacking, block_rows: int) -> tuple[View, View | None]:
+    """`x` in the kernel's order and in whole blocks of rows, and for raw codes the notes on its steps."""
     (m, k), steps = x.shape, ceil_div(x.shape[1], STEP)
-    blocks = ceil_div(m * steps * STEP, 8 * ARRANGE_THREADS)
-    arranged = program.scratch((blocks * 8 * ARRANGE_THREADS,), unpacking.dtype)
-    notes = program.scratch((steps, 2 * m), dtypes.FLOAT32, aligned_rows=True) if unpacking.raw else None
+    arranged = program.scratch((round_up(m, block_rows), steps * STEP), unpacking.dtype)
+    notes = program.scratch((steps, 2 * arranged.shape[0]), dtypes.FLOAT32) if unpacking.raw else None
     program.launch(
         "numbakern.gemm.quantized.arrange:" + ("build_raw" if notes else "build_rows"),
         (x.dtype, unpacking.dtype, unpacking.pair_distance),
         (arranged, as_matrices(x[None]), m, k, steps, (notes, notes.strides[0]) if notes else ()),
-        grid=blocks,
+        grid=arranged.size // (8 * ARRANGE_THREADS),
         block=ARRANGE_THREADS,
     )
-    return arranged[: m * steps * STEP].reshape(m, steps * STEP), notes
+    return arranged, notes
 
 
 def _is_raw(problem: Problem, config: DecodingConfig) -> bool:
