@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from numbakern.compiler.language import Static, device, i32, shared_memory, unrolled
-from numbakern.ptx import mbarrier
+from numbakern.ptx import mbarrier, tma
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import lane
+from numbakern.ptx.warp import lane, sync_warp
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,20 @@ class Ring(Static):
 
     @device
     def release(self, turn: int) -> None:
-        """Each consumer warp calls this once it has finished reading the stage."""
+        """Each consumer warp calls this once its products have finished reading the stage."""
         barrier = self._empty(divide(turn, self.stages)[1])
         if lane() < self.cluster:
             if self.cluster > 1:
                 mbarrier.arrive_at(barrier, lane())
             else:
                 mbarrier.arrive(barrier)
+
+    @device
+    def release_read(self, turn: int) -> None:
+        """`release`, after loads from the stage whose values may not have been used yet. An arrival can pass those."""
+        tma.publish_shared()
+        sync_warp()
+        self.release(turn)
 
     @device
     def full(self, stage: int) -> int:

@@ -6,6 +6,7 @@ import pytest
 import numbakern as nk
 from numbakern.base import options
 from numbakern.base.hardware import A100, B200, H100, RTX_4090, T4
+from numbakern.bench.inputs import random_array
 from numbakern.gemm.quantized.plans.decoding import MmaConfig
 from numbakern.gemm.quantized.plans.wgmma import DecodingConfig
 from numbakern.quantization.formats import FORMATS
@@ -60,7 +61,7 @@ def test_decoding_mma(backend, rng, format, group_size, dtype, shape, config):
 @pytest.mark.parametrize(
     ("format", "group_size", "dtype", "shape", "config"),
     [
-        ("int4", 128, BF16, (13, 300, 3616), DecodingConfig(16)),
+        ("int4", 128, BF16, (13, 300, 3616), DecodingConfig(16, 4, 1, 1, 4)),
         ("int4", 256, F16, (70, 75, 1216), DecodingConfig(64, splits=2)),
         ("int4", None, BF16, (5, 140, 607), None),
         ("ternary", None, BF16, (1, 75, 1344), None),
@@ -81,13 +82,24 @@ def test_raw_codes_keep_the_range_and_precision_of_x(backend, rng, size):
     skip_unless_hopper()
     x, weight = (size * rng.random((13, 3616))).astype(BF16), quantized(rng, (300, 3616), "int4", 128)
     x[0] = 0
-    check("decoding_wgmma", x, weight, epsilon(BF16) * 0.3, DecodingConfig(16))
+    check("decoding_wgmma", x, weight, epsilon(BF16) * 0.3, DecodingConfig(16, 4, 1, 1, 4))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "group_size", "m"), [("int4", 128, 1), ("int4", 128, 16), ("ternary", "tensor", 1)])
+def test_a_large_product_repeats_its_bits(format, group_size, m):
+    """Each weight is fresh from the launch before, and the memory is busy while stages are refilled."""
+    x, dense = (random_array((rows, 8192), np.dtype(BF16), False, 1, 0, rows) for rows in (m, 28672))
+    results = [nk.linear(x, nk.quantize(dense, format, group_size=group_size)) for _ in range(300)]
+    assert len({nk.asnumpy(result).tobytes() for result in results}) == 1
 
 
 @pytest.mark.parametrize(
     "format", [name if name in ("q4_k", "q4_0") else pytest.param(name, marks=exhaustive) for name in FORMATS]
 )
-@pytest.mark.parametrize(("kernel", "dtype", "rms"), [("decoding_mma", BF16, 5e-3), ("decoding_gemv", F32, 5e-7)])
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "rms"), [(None, BF16, 5e-3), ("decoding_mma", BF16, 5e-3), ("decoding_gemv", F32, 5e-7)]
+)
 def test_every_format(backend, rng, format, kernel, dtype, rms):
     weight = quantized(rng, (37, 512), format) if FORMATS[format].rule else random_bits(rng, format, (37, 512))
     if not FORMATS[format].rule:  # random bits would give NaN for some of the float16 factors

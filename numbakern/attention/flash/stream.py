@@ -198,7 +198,7 @@ def build(variant: Variant[StreamConfig]) -> Any:
             if softmax.weigh(state, scores, unit):
                 softmax.rescale(state, sums)
             multiply_values(sums, scores, stage, head * headed[1], first_key, tile.kv_length - key)
-            ring.release(turn + step)
+            ring.release_read(turn + step)
 
         softmax.gather(finished, state)
         if key_warps > 1:

@@ -6,6 +6,7 @@ import numpy as np
 
 import numbakern as nk
 from numbakern.bench import State, Target, benchmark
+from numbakern.quantization.formats import FORMATS
 
 _CHECKED = 64
 """The last so many rows and columns are checked."""
@@ -44,6 +45,11 @@ def int4(state: State) -> None:
 @benchmark(axes={"shape": ["1x28672x8192"]}, target=Target("Ternary weights", floor=4.5, goal=7))
 def ternary(state: State) -> None:
     _weight_only(state, "ternary", "tensor")
+
+
+@benchmark(axes={"format": ["int4", "int8", "nvfp4"], "shape": ["16x28672x8192", "16x4096x4096"]}, tunable=False)
+def default_groups(state: State) -> None:
+    _weight_only(state, state["format"], FORMATS[state["format"]].group_size)
 
 
 @benchmark(axes={"shape": ["4096x4096x4096"]}, target=Target("fp8 GEMM", floor=0.9, goal=1.1))

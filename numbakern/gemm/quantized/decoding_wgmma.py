@@ -10,7 +10,7 @@ from typing import Any
 from numba import cuda
 
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, device, f32, i32, instruction, part, registers, u32, unrolled
+from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, TensorMap
 from numbakern.gemm.epilogue import Destination, Epilogue
 from numbakern.gemm.quantized.plans.unpacking import RAW_GAIN, RUN
@@ -30,7 +30,6 @@ from numbakern.tiles.warpgroup import Product, wait_all, wait_all_but_one
 _FRAGMENTS = RUN
 """Words of A in a unit: the pairs of a run of each of two rows."""
 _two_notes, _load_notes, _share_factors = Elements(dtypes.FLOAT32, 4, "shared"), tma.load(2), shuffle("idx", 2)
-_prefetch = instruction("cp.async.bulk.prefetch.tensor.2d.L2.global [$0, {$1, $2}];", "l i i")
 
 
 def build(variant: DecodingVariant) -> Any:
@@ -47,7 +46,7 @@ def build(variant: DecodingVariant) -> Any:
     x_tile, x_step = (SwizzledTile(unpacking.dtype, rows, count * STEP) for count in (steps_in_stage, 1))
     ring, product = Ring(stages, stage_bytes, 0, stages * stage_bytes, 4 * consumers), Product(None, x_step)
     count, piece, notes_at = product.count, min(4 * bits, 16), codes_tile.nbytes + x_tile.nbytes
-    loaded_bytes, ahead = notes_at + raw * steps_in_stage * rows * _two_notes.nbytes // 2, config.ahead
+    loaded_bytes = notes_at + raw * steps_in_stage * rows * _two_notes.nbytes // 2
     load_codes, pin_fragments = memory.load("shared", piece), wgmma.pin(_FRAGMENTS, unpacking.dtype)
     give_up_registers = sync.give_up_registers(config.registers[0])
     take_registers = sync.take_registers(config.registers[1])
@@ -75,10 +74,6 @@ def build(variant: DecodingVariant) -> Any:
             x_tile.load(stage + codes_tile.nbytes, x, landed, top, step * STEP, ())
             if raw:
                 _load_notes(stage + notes_at, notes, landed, 2 * top, step)
-            for i in unrolled(ahead):
-                if (turn + 1) % ahead == stages % ahead and turn + 1 >= stages and turn + 1 + i < turns:
-                    for box in unrolled(max(code_bytes // 128, 1)):
-                        _prefetch(codes, (step + (1 + i) * steps_in_stage) * (STEP * bits // 8) + 128 * box, first)
             turn = i32(turn + 1)
 
     @device
@@ -88,84 +83,112 @@ def build(variant: DecodingVariant) -> Any:
             decoder.fetch_scales(part(words, line * size), source, row, within)
 
     @device
-    def decode(a: Registers, words: Registers, zeros: Registers, stage: int, unit: int, source: Source, k: int) -> None:
-        halves = registers(RUN // 2, u32)
+    def read_codes(words: Registers, stage: int, unit: int) -> None:
         for line in unrolled(2):
-            own, row = part(words, line * size), own_row(2 * (unit % tiles) + line)
+            row = own_row(2 * (unit % tiles) + line)
             for i in unrolled(4 * bits // piece):
                 byte = (4 * (unit // tiles) + (lane() & 3)) * 4 * bits + i * piece
-                load_codes(part(own, 4 * i), codes_tile.address(stage, row, byte))
-            zero = zeros[2 * line + 1] if scales_sums else decoder.zero_point(own, 0)
-            unpacker.unpack(halves, own, zero, source, k)
+                load_codes(part(words, (2 * unit + line) * size + 4 * i), codes_tile.address(stage, row, byte))
+
+    @device
+    def read_notes(notes: Registers, stage: int, unit: int) -> None:
+        """The sum and the scale of the step, for each of this thread's rows of `x`."""
+        for i in unrolled(rows // 8):
+            first = unit // tiles * rows + 8 * i + 2 * (lane() & 3)
+            _two_notes.load(part(notes, unit % sides * count + 4 * i), stage + notes_at + 8 * first)
+
+    @device
+    def decode(a: Registers, words: Registers, factors: Registers, source: Source, column: int) -> None:
+        halves = registers(RUN // 2, u32)
+        for line in unrolled(2):
+            own = part(words, line * size)
+            zero = factors[2 * line + 1] if scales_sums else decoder.zero_point(own, 0)
+            unpacker.unpack(halves, own, zero, source, column)
             for i in unrolled(RUN // 2):
                 a[2 * i + line] = halves[i]
         pin_fragments(a)
 
     @device
-    def settle(total: Registers, sums: Registers, a: Registers, factors: Registers, stage: int, unit: int) -> None:
+    def settle(
+        total: Registers, sums: Registers, a: Registers, factors: Registers, notes: Registers, unit: int
+    ) -> None:
         """After the wait for a unit's product. `factors` has each line's scale and zero point."""
-        side, notes = unit % sides, registers(4, f32)
+        side = unit % sides
         pin_fragments(part(a, side * _FRAGMENTS))
         if scales_sums:
             product.pin(part(sums, side * count))
             for i in unrolled(count):
                 term, own = sums[side * count + i], part(factors, 4 * side + (i & 2))
                 if raw:
-                    if i & 3 == 0:
-                        _two_notes.load(notes, stage + notes_at + 8 * (unit // tiles * rows + 2 * i + 2 * (lane() & 3)))
-                    term = (term - own[1] * notes[2 * (i & 1)]) * notes[2 * (i & 1) + 1]
+                    note = part(notes, side * count + (i & -4) + 2 * (i & 1))
+                    term = (term - own[1] * note[0]) * note[1]
                 total[unit % tiles * count + i] += term * own[0] if stepwise else term
 
     @device
+    def multiply_stage(
+        total: Registers, words: Registers, fetched: Registers, stage: int, step: int, weight: Any
+    ) -> None:
+        """Shared memory is read while the tensor cores work. Each unit then fetches its scales for the next stage."""
+        a, sums = registers(sides * _FRAGMENTS, u32), registers(sides * count, f32)
+        factors, notes, (source, to, first) = registers(4 * sides, f32), registers(sides * count, f32), weight
+        read_codes(words, stage, 0)
+        for unit in unrolled(units):
+            within, tile, side = unit // tiles, unit % tiles, unit % sides
+            own, own_factors = part(words, 2 * unit * size), part(factors, 4 * side)
+            column = (step + within) * STEP + (lane() & 3) * RUN
+            for line in unrolled(2 * scales_sums):
+                sent, holder = part(fetched, 4 * tile + 2 * line), lane() & -4 | step + within & SHARED_STEPS - 1
+                if stepwise:
+                    _share_factors(part(own_factors, 2 * line), sent, holder)
+                if not stepwise or not has_points:
+                    own_factors[2 * line + 1] = sent[1]
+            decode(part(a, side * _FRAGMENTS), own, own_factors, source, column)
+            if raw:
+                read_notes(notes, stage, unit)
+            if unit < units - 1:
+                read_codes(words, stage, unit + 1)
+            into = part(sums, side * count) if scales_sums else part(total, tile * count)
+            b = stage + codes_tile.nbytes + within * x_step.nbytes
+            product.start(into, part(a, side * _FRAGMENTS), 0, b, not scales_sums)
+            if not scales_sums:
+                fetch_scales(own, source, to, first, tile, column + steps_in_stage * STEP)
+            if sides > 1 and unit > 0:
+                wait_all_but_one()
+                settle(total, sums, a, factors, notes, unit - 1)
+            if sides == 1 or unit == units - 1:
+                wait_all()
+                settle(total, sums, a, factors, notes, unit)
+        for tile in unrolled(0 if scales_sums else tiles):
+            product.pin(part(total, tile * count))
+
+    @device
     def consume(total: Registers, source: Source, to: Destination, first: int, start: int, turns: int) -> None:
-        # A scale of a sum is fetched by one of the four lanes of a row. That of a run is fetched a stage ahead.
-        words, scales = registers(2 * units * size, u32), registers(lines * size, u32)
-        fetched, factors = registers(2 * lines, f32), registers(4 * sides, f32)
-        a, sums, run = registers(sides * _FRAGMENTS, u32), registers(sides * count, f32), (lane() & 3) * RUN
+        """A sum's scale is fetched, into `scales`, by one of the four lanes of a row. A run's goes into `words`."""
+        words, scales, fetched = (
+            registers(2 * units * size, u32),
+            registers(lines * size, u32),
+            registers(2 * lines, f32),
+        )
         fill(total, tiles * count, 0)
         for unit in unrolled(tiles if scales_sums else units):
-            column = (start + (lane() & 3)) * STEP if scales_sums else (start + unit // tiles) * STEP + run
-            fetch_scales(
-                part(scales if scales_sums else words, 2 * unit * size), source, to, first, unit % tiles, column
-            )
+            into = scales if scales_sums else words
+            column = (start + unit // tiles) * STEP + (lane() & 3) * (STEP if scales_sums else RUN)
+            fetch_scales(part(into, 2 * unit * size), source, to, first, unit % tiles, column)
 
         for turn in range(turns):
             step = i32(start + turn * steps_in_stage)
             if scales_sums and (not stepwise or step % SHARED_STEPS == 0):
                 for line in unrolled(lines):
-                    own = part(scales, line * size)
-                    fetched[2 * line], fetched[2 * line + 1] = (
-                        decoder.affine(own, 0)[0],
-                        decoder.zero_point(own, 0) / gain,
-                    )
+                    fetched[2 * line] = decoder.affine(part(scales, line * size), 0)[0]
+                    fetched[2 * line + 1] = decoder.zero_point(part(scales, line * size), 0) / gain
                 for tile in unrolled(tiles * stepwise):
                     column = (step + SHARED_STEPS + (lane() & 3)) * STEP
                     fetch_scales(part(scales, 2 * tile * size), source, to, first, tile, column)
-            stage = ring.wait_full(turn)
-            for unit in unrolled(units):
-                within, tile, side = unit // tiles, unit % tiles, unit % sides
-                own, own_factors = part(words, 2 * unit * size), part(factors, 4 * side)
-                for line in unrolled(2 * scales_sums):
-                    sent, holder = part(fetched, 4 * tile + 2 * line), lane() & -4 | step + within & SHARED_STEPS - 1
-                    if stepwise:
-                        _share_factors(part(own_factors, 2 * line), sent, holder)
-                    if not stepwise or not has_points:
-                        own_factors[2 * line + 1] = sent[1]
-                decode(part(a, side * _FRAGMENTS), own, own_factors, stage, unit, source, (step + within) * STEP + run)
-                into = part(sums, side * count) if scales_sums else part(total, tile * count)
-                b = stage + codes_tile.nbytes + within * x_step.nbytes
-                product.start(into, part(a, side * _FRAGMENTS), 0, b, not scales_sums)
-                if not scales_sums:
-                    fetch_scales(own, source, to, first, tile, (step + within + steps_in_stage) * STEP + run)
-                if sides > 1 and unit > 0:
-                    wait_all_but_one()
-                    settle(total, sums, a, factors, stage, unit - 1)
-                if sides == 1 or unit == units - 1:
-                    wait_all()
-                    settle(total, sums, a, factors, stage, unit)
-            ring.release(turn)
-            for tile in unrolled(0 if scales_sums else tiles):
-                product.pin(part(total, tile * count))
+            multiply_stage(total, words, fetched, ring.wait_full(turn), step, (source, to, first))
+            if raw:
+                ring.release_read(turn)
+            else:
+                ring.release(turn)
 
         for i in unrolled(tiles * count):
             if scales_sums and not stepwise:

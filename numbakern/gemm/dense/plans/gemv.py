@@ -81,7 +81,7 @@ class Gemv(DenseKernel[GemvConfig]):
             config = GemvConfig(rows, threads_k, threads_n, lines if problem.dtype.itemsize > 1 else min(lines, 4))
             columns = config.patch(problem.dtype, problem.b_transposed)[0] * threads_n
             wanted = _BLOCKS_WANTED * hardware.multiprocessors // (problem.batch * ceil_div(problem.n, columns))
-            splits = fitting_splits(problem.k, 4 * self.depth(problem, config), min(wanted, _MOST_SPLITS))
+            splits = fitting_splits(problem.k, 8 * self.depth(problem, config), min(wanted, _MOST_SPLITS))
             yield replace(config, splits=splits)
 
     def launch(self, program: Program, problem: Problem, config: GemvConfig, operands: Operands) -> None:

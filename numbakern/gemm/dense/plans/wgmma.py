@@ -86,13 +86,11 @@ _TILES = (
     WgmmaConfig(128, 64),
     WgmmaConfig(64, 128, consumers=1),
     WgmmaConfig(64, 64, consumers=1),
-    WgmmaConfig(64, 64, consumers=1, resident=2),
 )
 _FILLING_TILES = (
     WgmmaConfig(128, 224),
     WgmmaConfig(128, 160),
     WgmmaConfig(128, 96),
-    WgmmaConfig(128, 32),
     WgmmaConfig(64, 96, consumers=1),
     WgmmaConfig(64, 32, consumers=1, resident=2),
 )
@@ -133,25 +131,24 @@ class Wgmma(DenseKernel[WgmmaConfig]):
                 yield replace(tile, splits=splits)
 
     def _cycles(self, problem: Problem, hardware: Hardware, config: WgmmaConfig) -> float:
-        """An estimate of a multiprocessor's time."""
+        """A multiprocessor's time. The constants were fitted to rank the configs of 63 shapes on an H200."""
         tiles = problem.tiles(config.block_m * config.cluster_m, config.block_n * config.cluster_n) * config.cluster
         waves = ceil_div(tiles * config.splits, hardware.multiprocessors)
         steps = ceil_div(ceil_div(problem.k, self.depth(problem, config)), config.splits)
         area = config.block_m * config.block_n
-        multiplying = area / 32 * (1 + 16 / config.block_n)
-        line = 2.0 if problem.k * problem.dtype.itemsize % DEPTH_BYTES == 0 else 3.2  # a step may span two
-        loading = (min(config.block_m, problem.m) / config.cluster_n + config.block_n / config.cluster_m) * line
+        multiplying = area / 32 * (1 + 43 / config.block_n)
+        rows = min(config.block_m, problem.m) / config.cluster_n + min(config.block_n, problem.n) / config.cluster_m
+        on_cache_lines = problem.k * problem.dtype.itemsize % DEPTH_BYTES == 0
+        loading = 12 + rows * (1.7 if on_cache_lines else 4)
+        main = steps * (max(multiplying, loading) + 0.04 * min(multiplying, loading))
         heavy = problem.finish.activation is not None or problem.finish.residual is not None
-        main, finishing = (
-            steps * max(multiplying, loading),
-            300 + area / (4 if heavy else 48 / problem.finish.dtype.itemsize),
-        )
+        finishing = 2600 + area * (problem.finish.dtype.itemsize / 15 + 0.2 * heavy)
         if config.pingpong:
             cycles = waves * max(main, (main + 1.5 * finishing) / 2) + 1.5 * finishing
         else:
             cycles = waves * (main + finishing)
-        reducing = 3000 + config.splits * problem.batch * problem.m * problem.n / 500
-        return cycles + reducing * (config.splits > 1) + 1500 * (config.cluster > 1)
+        reducing = 6500 + config.splits * problem.batch * problem.m * problem.n / 540
+        return cycles + reducing * (config.splits > 1) + 3600 * (config.cluster > 1)
 
     def depth(self, problem: Problem, config: WgmmaConfig) -> int:
         return DEPTH_BYTES // problem.dtype.itemsize

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from numbakern.base import dtypes
-from numbakern.base.hardware import KIB, Hardware
+from numbakern.base.hardware import H100, Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
@@ -18,6 +18,8 @@ TILE_ROWS = 64
 SHARED_STEPS = 4
 """So many lanes share a row of the weight, and each fetches the scales of one step for all."""
 
+_SHAPES = ((4, 1, 1), (2, 2, 2), (2, 1, 2))
+"""Consumers, tiles and sides."""
 _MOST_ROWS = 512
 _MOST_STAGES = 8
 _BARRIER_BYTES = 16 * _MOST_STAGES
@@ -38,8 +40,6 @@ class DecodingConfig:
     steps: int = 2
     """In a stage."""
     splits: int = 1
-    shared_kib: int = 227
-    ahead: int = 0
 
     @property
     def block_n(self) -> int:
@@ -63,7 +63,7 @@ class DecodingConfig:
         return self.block_n * self.code_bytes(bits) + self.rows * self.steps * STEP * 2 + _NOTE_BYTES * raw
 
     def stages(self, bits: int, raw: bool) -> int:
-        room = self.shared_kib * KIB - _BARRIER_BYTES
+        room = H100.shared_per_block - _BARRIER_BYTES
         return min(room // self.stage_bytes(bits, raw), _MOST_STAGES)
 
 
@@ -96,18 +96,16 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[DecodingConfig]:
         rows, bits = min(max(next_power_of_two(problem.m), 8), 64), problem.weight.format.bits
-        for shape in (
-            [(4, 1, 1)] * (rows <= 32) + [(2, 2, 2)] + [(2, 1, 2)] * (problem.n < 128 * hardware.multiprocessors)
-        ):
-            for steps, kib, ahead in ((4, 227, 0), (2, 227, 0), (2, 130, 0), (4, 227, 1), (4, 227, 2), (2, 130, 2))[
-                : 6 if shape[0] == 4 else 1 if rows < 64 else 2
-            ]:
-                config = DecodingConfig(rows, *shape, steps=steps, shared_kib=kib, ahead=ahead)
-                if config.stages(bits, _is_raw(problem, config)) >= 2 and (steps == 2 or scales_sums(problem.weight)):
-                    yield config
-                    spare = hardware.multiprocessors // _blocks(problem, config)
-                    if (splits := min(spare, problem.k // (SHARED_STEPS * STEP))) > 1:
-                        yield replace(config, splits=splits)
+        for config in (DecodingConfig(rows, *shape) for shape in _SHAPES):
+            if config.consumers > 2 and not _is_raw(problem, config):
+                continue  # so many threads have too few registers to decode
+            longer = replace(config, steps=4)  # longer pieces of each row suit the memory, and need fewer barriers
+            if scales_sums(problem.weight) and longer.stages(bits, _is_raw(problem, config)) >= 2:
+                config = longer
+            yield config
+            spare = hardware.multiprocessors // _blocks(problem, config)
+            if (splits := min(spare, problem.k // (SHARED_STEPS * STEP))) > 1:
+                yield replace(config, splits=splits)
 
     def launch(self, program: Program, problem: Problem, config: DecodingConfig, operands: Operands) -> None:
         rows, unpacking, source, output = prepare(program, problem, operands)
@@ -163,7 +161,10 @@ def _blocks(problem: Problem, config: DecodingConfig) -> int:
 
 
 def _cycles(problem: Problem, hardware: Hardware, config: DecodingConfig) -> float:
-    """An estimate for the busiest multiprocessor."""
+    """An estimate for the busiest multiprocessor, from the time of a step of a tile on an H200."""
     each = ceil_div(_blocks(problem, config) * config.splits, hardware.multiprocessors)
     steps = ceil_div(problem.k, STEP * config.splits) + 4
-    return each * steps * config.block_n * max(2.5, config.rows / 14) + 4000 * (config.splits > 1)
+    unit = max(50 * problem.weight.format.bits, 140) + 3 * config.rows
+    if config.consumers == 2:
+        unit *= 1.2 if config.tiles == 1 else 1.05 if problem.weight.format.bits > 2 else 0.96
+    return each * steps * config.block_n // TILE_ROWS * unit + 4000 * (config.splits > 1)
