@@ -164,7 +164,7 @@ def _cycles(problem: Problem, hardware: Hardware, config: DecodingConfig) -> flo
     """An estimate for the busiest multiprocessor, from the time of a step of a tile on an H200."""
     each = ceil_div(_blocks(problem, config) * config.splits, hardware.multiprocessors)
     steps = ceil_div(problem.k, STEP * config.splits) + 4
-    unit = max(50 * problem.weight.format.bits, 140) + 3 * config.rows
+    unit: float = max(50 * problem.weight.format.bits, 140) + 3 * config.rows
     if config.consumers == 2:
         unit *= 1.2 if config.tiles == 1 else 1.05 if problem.weight.format.bits > 2 else 0.96
     return each * steps * config.block_n // TILE_ROWS * unit + 4000 * (config.splits > 1)
