@@ -5,7 +5,8 @@ from collections.abc import Callable
 from numbakern.compiler.language import instruction
 
 publish: Callable[[int, int], None] = instruction(
-    "{ .reg .b64 both; .reg .b32 flag; mov.b32 flag, 1; mov.b64 both, {$1, flag}; st.relaxed.gpu.global.b64 [$0], both; }",
+    "{ .reg .b64 both; .reg .b32 flag; mov.b32 flag, 1; mov.b64 both, {$1, flag}; "
+    "st.relaxed.gpu.global.b64 [$0], both; }",
     "l r",
 )
 """`publish(address, word)`, into 8 bytes that were zero when the kernel began."""
