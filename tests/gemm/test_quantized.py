@@ -115,7 +115,7 @@ def test_decoding_gemv_takes_anything(backend, rng, dtype, m):
 
 
 def test_many_rows_go_through_a_dense_copy(backend, rng):
-    x, weight = random(rng, (2, 70, 192), BF16), quantized(rng, (72, 192), "int4")
+    x, weight = random(rng, (2, 260, 192), BF16), quantized(rng, (72, 192), "int4")
     assert nk.explain(nk.linear, x, weight).launches == ("decode", "wgmma")
     check(None, x, weight, 5e-3)
 

@@ -26,8 +26,8 @@ from numbakern.scans.recurrent.recurrence import GATE_WORDS
 from numbakern.scans.recurrent.states import Share
 from numbakern.scans.sequences import Packing
 
-_TURN = 0
-"""The name of the barrier that ends a turn."""
+_TURN = 2
+"""The name of the barrier that ends a turn. Number 0 is for threads that all wait at one place."""
 
 
 def build(layout: Layout) -> Any:

@@ -30,8 +30,8 @@ from numbakern.scans.recurrent.states import Share
 from numbakern.scans.sequences import Packing
 from numbakern.tiles.elements import fill
 
-_TURN = 0
-"""The name of the barrier that ends a turn."""
+_TURN = 2
+"""The name of the barrier that ends a turn. Number 0 is for threads that all wait at one place."""
 _load_matrix, _store_matrix = memory.load("shared", 16), memory.store("shared", 16)
 
 
