@@ -4,6 +4,7 @@ An entry on disk is one file, named for the digest of everything that shapes its
 rest, a line of JSON, and then the cubin. Numba's own `cache=True` misses edits to helpers and ignores options.
 """
 
+import gc
 import hashlib
 import importlib
 import json
@@ -51,11 +52,17 @@ def has(request: Request) -> bool:
 
 def compile_afresh(request: Request) -> Binary:
     """Compile, with no cache involved."""
-    from numbakern.compiler.frontend import compile_kernel
+    collecting = gc.isenabled()
+    gc.disable()  # Numba makes so many objects that collecting among them takes up to a fifth of the time
+    try:
+        from numbakern.compiler.frontend import compile_kernel
 
-    module, _, function = request.builder.partition(":")
-    built = getattr(importlib.import_module(module), function or "build")(request.config)
-    return compile_kernel(built, request.architecture)
+        module, _, function = request.builder.partition(":")
+        built = getattr(importlib.import_module(module), function or "build")(request.config)
+        return compile_kernel(built, request.architecture)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def stored(identity: str, make: Callable[[], Binary], keep: Callable[[], bool] = lambda: True) -> Binary:
