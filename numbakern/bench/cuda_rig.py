@@ -56,7 +56,7 @@ class _Instruments:
             self.events = [checked(cu.cuEventCreate(0)) for _ in range(2)]
             self._host = int(checked(cu.cuMemHostAlloc(_MAILBOX.itemsize, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
             self.address = int(checked(cu.cuMemHostGetDevicePointer(self._host, 0)))
-        memory = np.ctypeslib.as_ctypes_type(np.uint8) * _MAILBOX.itemsize
+        memory: Any = np.ctypeslib.as_ctypes_type(np.uint8) * _MAILBOX.itemsize
         self.mailbox = np.frombuffer(memory.from_address(self._host), _MAILBOX)
 
     @driver.finaliser

@@ -16,7 +16,7 @@ from numbakern.emulator.program import Step, Trait
 from numbakern.emulator.rounding import flush, narrow
 from numbakern.emulator.table import instruction
 
-Update = Callable[..., Array]
+Update = Callable[..., Any]
 
 UPDATES: dict[str, Update] = {
     **LOGIC,
