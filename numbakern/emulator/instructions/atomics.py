@@ -1,6 +1,7 @@
 """Atomic operations. Lanes that name the same address take effect one after another."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
