@@ -115,7 +115,8 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         return min(self.candidates(problem, hardware), key=lambda config: self._cycles(problem, hardware, config))
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
-        fills = not problem.b_transposed and problem.finish.scaling is None
+        deep = problem.k * problem.dtype.itemsize >= 4 * DEPTH_BYTES  # else one more kernel would not repay its compile
+        fills = deep and not problem.b_transposed and problem.finish.scaling is None
         for tile in _TILES + _FILLING_TILES * fills:
             if problem.promotes and (tile.rows > 64 or tile.block_n > 192):
                 continue  # it keeps two accumulators
