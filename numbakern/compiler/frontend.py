@@ -47,8 +47,10 @@ def compile_typed(kernel: Any, arguments: Sequence[Any], codes: tuple[str, ...],
             launch_bounds=kernel.targetoptions.get("launch_bounds"),
         )
         modules = [intrinsics.finish_module(text, number) for text in library.llvm_strs]
+        # From Blackwell on, NVVM runs a newer LLVM that leaves marked loops rolled. ptxas takes older targets' PTX.
+        virtual = architecture.replace("sm", "compute") if capability < (10, 0) else "compute_90"
         try:
-            ptx = nvvm.compile_ir(modules, arch=architecture.replace("sm", "compute"), opt=3).decode()
+            ptx = nvvm.compile_ir(modules, arch=virtual, opt=3).decode()
         except NvvmError as error:
             raise DeviceError(f"NVVM could not compile for {architecture}: {error}\n{toolchain.REMEDY}") from None
     name = "nk_" + re.sub(r"\W", "", kernel.py_func.__name__, flags=re.ASCII)

@@ -93,6 +93,7 @@ def test_lengths_share_a_few_kernels():
         (H100, F32, ["fma.rn.f32", "ld.shared.v4"]),
         (H100, F64, ["mma.sync.aligned.m16n8k4"]),
         (B200, BF16, ["mma.sync.aligned.m16n8k16"]),
+        (B200, F64, ["mma.sync.aligned.m16n8k4"]),
         (RTX_5090, F16, ["mma.sync.aligned.m16n8k16"]),
     ],
     ids=lambda value: getattr(value, "architecture", None),
