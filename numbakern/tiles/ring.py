@@ -32,13 +32,8 @@ class Ring(Static):
         mbarrier.publish()
 
     @device
-    def claim(self, turn: int) -> tuple[int, int]:
-        """The producer waits for an empty stage. Returns its address, and the barrier to give to the loads."""
-        return self.claim_part(turn, self.stage_bytes)
-
-    @device
-    def claim_part(self, turn: int, nbytes: int) -> tuple[int, int]:
-        """The same, for loads that bring only so many bytes."""
+    def claim(self, turn: int, nbytes: int) -> tuple[int, int]:
+        """The producer waits for an empty stage. Returns its address, and the barrier for loads of `nbytes` in all."""
         lap, stage = divide(turn, self.stages)
         mbarrier.wait(self._empty(stage), lap & 1 ^ 1)
         mbarrier.arrive_expecting(self.full(stage), nbytes)

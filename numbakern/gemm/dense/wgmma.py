@@ -100,7 +100,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             row, column = corner(tile, edges)
             step = tile.first_step
             while step < i32(tile.first_step + tile.steps):
-                stage, landed = ring.claim_part(turn, edges.stage_bytes)
+                stage, landed = ring.claim(turn, edges.stage_bytes)
                 left.load(stage, a, landed, tile.batch, row, step)
                 right.load(stage + left.tile.nbytes, b, landed, tile.batch, column, step)
                 step, turn = i32(step + 1), i32(turn + 1)

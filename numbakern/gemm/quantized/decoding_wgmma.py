@@ -67,7 +67,7 @@ def build(variant: DecodingVariant) -> Any:
     def produce(x: int, notes: int, codes: int, top: int, first: int, start: int, turns: int) -> None:
         turn = i32(0)
         while turn < turns:
-            (stage, landed), step = ring.claim_part(turn, loaded_bytes), start + turn * steps_in_stage
+            (stage, landed), step = ring.claim(turn, loaded_bytes), start + turn * steps_in_stage
             codes_tile.load(stage, codes, landed, first, step * (STEP * bits // 8), ())
             if turn == 0:  # the weight is older than the launch that arranges `x`
                 sync.wait_for_previous()

@@ -111,9 +111,8 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
         rows, unpacking, source, output = prepare(program, problem, operands)
         steps, bits, raw = ceil_div(problem.k, STEP), problem.weight.format.bits, _is_raw(problem, config)
         unpacking = replace(unpacking, raw=raw)
-        x, notes = _arrange(
-            program, rows, unpacking, config.rows
-        )  # the product relies on this being the launch just before it
+        # The product relies on this being the launch just before it.
+        x, notes = _arrange(program, rows, unpacking, config.rows)
 
         steps_each = round_up(ceil_div(steps, config.splits), SHARED_STEPS)
         splits = ceil_div(steps, steps_each)
