@@ -40,6 +40,13 @@ class Ring(Static):
         return self._address(stage), self.full(stage)
 
     @device
+    def drain(self, turn: int) -> None:
+        """After its last claim, the producer waits for every release. A block must outlive those of its neighbours."""
+        for last in range(max(turn - self.stages, 0), turn):
+            lap, stage = divide(last, self.stages)
+            mbarrier.wait(self._empty(stage), lap & 1)
+
+    @device
     def wait_full(self, turn: int) -> int:
         """A consumer waits for a stage's loads to land. Returns its address."""
         lap, stage = divide(turn, self.stages)

@@ -105,6 +105,8 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                 right.load(stage + left.tile.nbytes, b, landed, tile.batch, column, step)
                 step, turn = i32(step + 1), i32(turn + 1)
             index = i32(index + cuda.gridDim.x // cluster)
+        if cluster > 1:
+            ring.drain(turn)
 
     @device
     def multiply(total: Registers, first_row: int, turn: int, steps: int) -> None:
@@ -210,9 +212,10 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             tma.prefetch_map(result)
             ring.init()
         if cluster > 1:
-            sync.cluster_sync()
-        else:
-            cuda.syncthreads()
+            sync.cluster_arrive()
+            sync.cluster_wait()
+        cuda.syncthreads()
+        sync.wait_for_previous()
 
         group = warpgroup()
         if group == consumers:
@@ -224,7 +227,5 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             if consumers > 1:
                 take_registers()
             consume(result, to, work, edges, group)
-        if cluster > 1:
-            sync.cluster_sync()  # a block must outlive the arrivals that its neighbour sends it
 
     return gemm_wgmma

@@ -28,7 +28,7 @@ STAGING_BYTES = 4 * 4096
 
 _CORNER_ALIGNMENT = 8
 """Elements. A box starts on 16 bytes along its contiguous axis."""
-_MOST_STAGES = 8
+_MOST_STAGES = 16
 _BARRIER_BYTES = 16 * _MOST_STAGES
 
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
+from numbakern.base.hardware import Hardware
 from numbakern.call.program import Program
-from numbakern.call.view import View
+from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.gemm.outputs import Output, Scales
 from numbakern.gemm.quantized.plans.dense import in_simple_bands
 from numbakern.gemm.quantized.problem import Operands, Problem, scales_sums
@@ -45,6 +46,16 @@ def declines_tensor_cores(problem: Problem) -> str | None:
         return None if problem.dtype in dtypes.HALVES else f"tensor cores would round {problem.dtype}"
     by_row = problem.x.format.name == "int8" and problem.x.groups[2] == 1 and in_simple_bands(problem.x)
     return None if by_row and scales_sums(problem.weight) else "tensor cores would round these scaled values"
+
+
+def declines_tma(problem: Problem, hardware: Hardware) -> str | None:
+    if not hardware.hopper:
+        return "it needs compute capability 9.0"
+    if problem.weight.format.high_bits:
+        return "it takes codes of 1, 2, 4 or 8 bits"
+    if problem.weight.specs.codes.shape[-1] % VECTOR_BYTES:
+        return f"a row of codes must be a multiple of {VECTOR_BYTES} bytes"
+    return declines_tensor_cores(problem)
 
 
 def prepare(program: Program, problem: Problem, operands: Operands) -> tuple[View, Unpacking, Source, Output]:

@@ -8,10 +8,10 @@ from numbakern.base import dtypes
 from numbakern.base.hardware import H100, Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
 from numbakern.call.program import Program
-from numbakern.call.view import VECTOR_BYTES, View
+from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.outputs import Finish, as_matrices, partial_output, reduce_partials
-from numbakern.gemm.quantized.plans.unpacking import ARRANGE_THREADS, Unpacking, declines_tensor_cores, prepare
+from numbakern.gemm.quantized.plans.unpacking import ARRANGE_THREADS, Unpacking, declines_tma, prepare
 from numbakern.gemm.quantized.problem import STEP, Operands, Problem, scales_sums
 
 TILE_ROWS = 64
@@ -80,13 +80,7 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
     name = "decoding_wgmma"
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
-        if not hardware.hopper:
-            return "it needs compute capability 9.0"
-        if problem.weight.format.high_bits:
-            return "it takes codes of 1, 2, 4 or 8 bits"
-        if problem.weight.specs.codes.shape[-1] % VECTOR_BYTES:
-            return f"a row of codes must be a multiple of {VECTOR_BYTES} bytes"
-        return declines_tensor_cores(problem)
+        return declines_tma(problem, hardware)
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         return f"past {_MOST_ROWS} rows it would decode the weight too often" if problem.m > _MOST_ROWS else None
