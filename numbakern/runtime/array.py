@@ -14,6 +14,9 @@ from numbakern.runtime.device import Device, Storage
 from numbakern.runtime.strided import Strided
 from numbakern.runtime.strides import Shape
 
+Signature = tuple[Shape, Shape, DType, int]
+"""All of an array that a plan may depend on: its shape, strides and dtype, and its address modulo 16."""
+
 
 class Array(Strided):
     """An array on the GPU, or in the memory of another back end. Make one with `nk.asarray` or `nk.empty`.
@@ -31,7 +34,7 @@ class Array(Strided):
     ) -> None:
         self._storage, self._address, self._writable = storage, address, writable
         self.shape, self.strides, self.dtype = shape, strides, dtype
-        self._signature = shape, strides, dtype, address & 15  # all that a plan may depend on
+        self._signature: Signature = shape, strides, dtype, address & 15
 
     def _derive(self, offset: int, shape: Shape, strides: Shape, dtype: DType) -> Self:
         return type(self)(self._storage, self._address + offset, shape, strides, dtype, self._writable)
@@ -134,6 +137,14 @@ def register(**methods: Callable[..., Any]) -> None:
     """Give `Array` methods that are built on the layers above this one."""
     for name, method in methods.items():
         setattr(Array, name, method)
+
+
+def filling(storage: Storage, signature: Signature) -> Array:
+    """The array that fills fresh storage. Each result is made here, which is quicker than `Array(...)`."""
+    array = object.__new__(Array)
+    array._storage, array._address, array._writable = storage, storage.address, True
+    array.shape, array.strides, array.dtype, _ = array._signature = signature
+    return array
 
 
 def allocate(device: Device, shape: Shape, dtype: DType, stream: int) -> Array:

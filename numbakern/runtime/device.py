@@ -1,5 +1,6 @@
 """What a back end provides. Streams are integer handles, and 0 is the default stream."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,8 +31,9 @@ class Storage:
         self.usage: Any = None
         """The device's record of work on other streams. None while only the default stream has been involved."""
 
-    def __del__(self) -> None:
-        self.device.free(self)
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not exiting():  # at exit, even a module's names may be gone
+            self.device.free(self)
 
 
 class Device(ABC):

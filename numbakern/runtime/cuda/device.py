@@ -39,16 +39,15 @@ class CudaDevice(Device):
         if not nbytes:
             return Storage(self, 0, 0)
         if not stream:
-            return Storage(self, self.pool.take(nbytes, 0), nbytes)
+            return self.pool.for_default_stream(self, nbytes)
         if graph := self._recording.get(stream):
             return Storage(self, graph.arena.take(nbytes), nbytes, graph.arena)
         storage = Storage(self, self.pool.take(nbytes, stream), nbytes)
         storage.usage = ordering.Usage()
         return storage
 
-    @driver.finaliser
     def free(self, storage: Storage) -> None:
-        if not storage.nbytes:
+        if not storage.nbytes or driver.forked:
             return
         if type(storage.owner) is Arena:
             storage.owner.give(storage)
@@ -79,7 +78,7 @@ class CudaDevice(Device):
         if module is None:
             with self.context.current():
                 module = self._modules[binary] = Module(self.context, binary, self.hardware.shared_per_block)
-        return BoundLaunch(module, geometry, arguments)
+        return BoundLaunch(module, geometry, arguments).launch
 
     def run(
         self,
@@ -90,7 +89,10 @@ class CudaDevice(Device):
         writes: Sequence[Storage],
     ) -> None:
         ordered = stream != 0
-        for storage in (*reads, *writes):
+        for storage in reads:
+            if storage.usage is not None or storage.producer is not None:
+                ordered = True
+        for storage in writes:
             if storage.usage is not None or storage.producer is not None:
                 ordered = True
         if stream and (graph := self._recording.get(stream)):

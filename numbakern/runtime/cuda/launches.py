@@ -3,8 +3,8 @@
 Numba's own launcher takes 50 µs a call, and `cuda.core`'s takes no raw bytes and at most 48 KiB of shared memory.
 """
 
+import collections
 import ctypes
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,19 +60,18 @@ class _TensorMap:
         self._address = address
 
 
-class BoundLaunch:
-    """A launch that lacks only its addresses. Those that did not change since the last call are not written again."""
+class _Packed:
+    """A launch's arguments and configuration, as the driver reads them."""
 
-    def __init__(self, module: Module, geometry: Geometry, arguments: Sequence[Argument]) -> None:
-        self.module = module
-        self._config = _configure(geometry)
-        self._lock = threading.Lock()
-        self._stream, self._addresses = 0, None
+    def __init__(self, geometry: Geometry, arguments: Sequence[Argument]) -> None:
+        self.config = _configure(geometry)
+        self.stream = 0
+        self.addresses: Sequence[int] | None = None
         self._cells: list[tuple[Any, int, int]] = []
         self._maps: list[_TensorMap] = []
         self._values = [self._hold(argument) for argument in arguments]
         self._table = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self._values))
-        self._parameters = ctypes.addressof(self._table)
+        self.parameters = ctypes.addressof(self._table)
 
     def _hold(self, argument: Argument) -> Any:
         if not isinstance(argument, Pointer):
@@ -84,23 +83,38 @@ class BoundLaunch:
         self._maps.append(tensor_map := _TensorMap(argument))
         return tensor_map.bytes
 
-    def __call__(self, addresses: Sequence[int], stream: int) -> None:
-        with self._lock:  # the driver reads the arguments with the GIL released
-            if addresses != self._addresses:
-                self._point_at(addresses)
-            if stream != self._stream:
-                self._config.hStream = self._stream = stream
-            (status,) = cu.cuLaunchKernelEx(self._config, self.module.function, self._parameters, 0)
-        if status:
-            raise driver.failure(status)
-
-    def _point_at(self, addresses: Any) -> None:
-        self._addresses = None
+    def point_at(self, addresses: Sequence[int]) -> None:
         for cell, slot, offset in self._cells:
             cell.value = addresses[slot] + offset
         for tensor_map in self._maps:
             tensor_map.point_at(addresses)
-        self._addresses = addresses
+        self.addresses = addresses
+
+
+class BoundLaunch:
+    """A launch that lacks only its addresses. If they did not change since the last call, they are not written again.
+
+    The driver reads the arguments with the GIL released, so a call takes them for itself, and one that finds none idle
+    packs more. That is quicker than a lock. A call that is interrupted drops its own, which may be half written.
+    """
+
+    def __init__(self, module: Module, geometry: Geometry, arguments: Sequence[Argument]) -> None:
+        self._module, self._geometry, self._arguments = module, geometry, arguments
+        self._idle = collections.deque([_Packed(geometry, arguments)])
+
+    def launch(self, addresses: Sequence[int], stream: int) -> None:
+        try:
+            packed = self._idle.pop()
+        except IndexError:
+            packed = _Packed(self._geometry, self._arguments)
+        if addresses != packed.addresses:
+            packed.point_at(addresses)
+        if stream != packed.stream:
+            packed.config.hStream = packed.stream = stream
+        (status,) = cu.cuLaunchKernelEx(packed.config, self._module.function, packed.parameters, 0)
+        self._idle.append(packed)
+        if status:
+            raise driver.failure(status)
 
 
 def _configure(geometry: Geometry) -> Any:

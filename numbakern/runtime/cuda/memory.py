@@ -1,6 +1,8 @@
 """Device memory: the driver's stream-ordered pool, with a few small blocks kept in front of it."""
 
 import collections
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -9,16 +11,27 @@ from numbakern.base.errors import DeviceError
 from numbakern.runtime.cuda import driver
 from numbakern.runtime.cuda.context import Context, Event
 from numbakern.runtime.cuda.driver import checked
-from numbakern.runtime.device import Storage
+from numbakern.runtime.device import Device, Storage
 
 _SMALLEST_BITS, _LARGEST_BITS = 9, 20
+"""Small blocks come in powers of two, between these exponents."""
 _BLOCKS_OF_A_SIZE = 16
 _OUT_OF_MEMORY = cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
 
 
-def size_class(nbytes: int) -> int:
-    """Small blocks come in powers of two. This is the exponent."""
-    return max((nbytes - 1).bit_length(), _SMALLEST_BITS)
+class _Block(Storage):
+    """Small storage. If only the default stream used it, its address joins the spares of its size when it dies."""
+
+    __slots__ = ("spares",)
+    spares: collections.deque[int]
+
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if exiting():
+            return
+        if self.usage is None and len(self.spares) < _BLOCKS_OF_A_SIZE:
+            self.spares.append(self.address)
+        else:
+            self.device.free(self)
 
 
 class Pool:
@@ -28,7 +41,9 @@ class Pool:
         self._context = context
         self._total = int(checked(cu.cuDeviceTotalMem(index)))
         self._reclaiming = context.new_stream()
-        self._small: dict[int, list[int]] = {bits: [] for bits in range(_SMALLEST_BITS, _LARGEST_BITS + 1)}
+        self._small = {bits: collections.deque[int]() for bits in range(_SMALLEST_BITS, _LARGEST_BITS + 1)}
+        """The spare blocks for `nbytes`, under `(nbytes - 1).bit_length()`. The smallest sizes share theirs."""
+        self._small |= dict.fromkeys(range(_SMALLEST_BITS), self._small[_SMALLEST_BITS])
         self._borrowed: collections.deque[tuple[Event, Any]] = collections.deque()
         self._handle = None
         if driver.attribute(index, "MEMORY_POOLS_SUPPORTED"):
@@ -39,16 +54,24 @@ class Pool:
             threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
             checked(cu.cuMemPoolSetAttribute(self._handle, threshold, cu.cuuint64_t(2**64 - 1)))
 
+    def for_default_stream(self, device: Device, nbytes: int) -> Storage:
+        spares = self._small.get((nbytes - 1).bit_length())
+        if spares is None:
+            return Storage(device, self.take(nbytes, 0), nbytes)
+        try:
+            address = spares.pop() if spares else self.take(nbytes, 0)
+        except IndexError:  # another thread took the last one
+            address = self.take(nbytes, 0)
+        block = _Block(device, address, nbytes)
+        block.spares = spares
+        return block
+
     def take(self, nbytes: int, stream: int) -> int:
-        bits = size_class(nbytes)
-        if bits <= _LARGEST_BITS:
-            nbytes = 1 << bits
-            if not stream and (blocks := self._small[bits]):
-                try:
-                    return blocks.pop()
-                except IndexError:  # another thread took the last one
-                    pass
-        with self._context.current():
+        """The address of new memory from the driver's pool."""
+        if (bits := (nbytes - 1).bit_length()) <= _LARGEST_BITS:
+            nbytes = 1 << max(bits, _SMALLEST_BITS)
+        pushed = self._context.enter()
+        try:
             status, address = self._ask(nbytes, stream)
             if status == _OUT_OF_MEMORY:
                 self.trim()
@@ -56,6 +79,9 @@ class Pool:
             if status == _OUT_OF_MEMORY:
                 raise self.exhausted(nbytes)
             return int(checked((status, address)))
+        finally:
+            if pushed:
+                self._context.leave()
 
     def exhausted(self, nbytes: int) -> DeviceError:
         free = checked(cu.cuMemGetInfo())[0]
@@ -73,18 +99,17 @@ class Pool:
 
     def give(self, storage: Storage) -> None:
         """Free our own memory, or let go of another library's, after the work that uses it."""
-        if storage.usage is None and storage.owner is None:
-            blocks = self._small.get(size_class(storage.nbytes))
-            if blocks is not None and len(blocks) < _BLOCKS_OF_A_SIZE:
-                blocks.append(storage.address)
-                return
-        with self._context.current():
+        pushed = self._context.enter()
+        try:
             stream = 0 if storage.usage is None else self._gather(storage)
             if storage.owner is None:
                 self._free(storage.address, stream)
             else:
                 self.return_borrowed()
                 self._borrowed.append((Event(self._context, stream), storage.owner))
+        finally:
+            if pushed:
+                self._context.leave()
 
     def _gather(self, storage: Storage) -> int:
         """A stream that comes after every use. It is our own, because a user's may be gone by now."""
