@@ -1,5 +1,6 @@
 """`Array`'s operators, the NumPy ufuncs behind them, and `where`."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from numbakern.inline.scalars import Kind
 from numbakern.runtime.array import Array, register
 
 _BUILDER = "numbakern.arrays.operator_kernels"
+_NUMBERS = (float, int)
 
 _ARITHMETIC = {
     "add": np.add,
@@ -87,9 +89,40 @@ def _resolve(ufunc: np.ufunc, kinds: tuple[Kind, ...]) -> Loop:
     return Loop(tuple(loop[:-1]), (loop[-1],))
 
 
-def _from_ufunc(ufunc: np.ufunc) -> Elementwise:
-    operands = ("x",) if ufunc.nin == 1 else ("x1", "x2")
-    return Elementwise(ufunc.__name__, operands, lambda *kinds: _resolve(ufunc, kinds), ufunc, _BUILDER, ufunc.__name__)
+class _Ufunc(Elementwise):
+    """The op for one of NumPy's ufuncs."""
+
+    def __init__(self, ufunc: np.ufunc) -> None:
+        name, operands = ufunc.__name__, ("x",) if ufunc.nin == 1 else ("x1", "x2")
+        super().__init__(name, operands, lambda *kinds: _resolve(ufunc, kinds), ufunc, _BUILDER, name)
+
+    def with_short_cuts(self) -> Callable[..., Any]:
+        """A binary op as a function, which goes straight to a known variant for `Array`s and Python numbers."""
+        variants = self._variants
+
+        def call(x1: Any, x2: Any, *, out: Any = None, stream: Any = None) -> Any:
+            first, second = type(x1), type(x2)
+            if first is Array and second is Array and (variant := variants.get((x1.dtype, x2.dtype))):
+                return variant.op.apply((x1, x2), (), out, stream)
+            if first is Array and second in _NUMBERS and (variant := variants.get((x1.dtype, (second, None)))):
+                return variant.op.apply((x1, None), (), out, stream, _words("x2", x2, variant.constants[0][1]))
+            if second is Array and first in _NUMBERS and (variant := variants.get(((first, None), x2.dtype))):
+                return variant.op.apply((None, x2), (), out, stream, _words("x1", x1, variant.constants[0][1]))
+            return self(x1, x2, out=out, stream=stream)
+
+        return call
+
+
+_recent_words = functools.lru_cache(256, typed=True)(scalars.as_words)
+
+
+def _words(name: str, number: float, dtype: DType) -> tuple[int, ...]:
+    """Remembered only within float16's normal range, where no cast warns and equal numbers have equal bits."""
+    return (_recent_words if 1e-4 < abs(number) < 6e4 else scalars.as_words)(name, number, dtype)
+
+
+def _from_ufunc(ufunc: np.ufunc) -> Callable[..., Any]:
+    return _Ufunc(ufunc) if ufunc.nin == 1 else _Ufunc(ufunc).with_short_cuts()
 
 
 def _kind(value: Any) -> str:
@@ -103,7 +136,9 @@ def _comparing(op: Callable[..., Any]) -> Callable[..., Any]:
         return np.uint64(value) if 0 < value < 2**64 else math.inf if value > 0 else -math.inf
 
     def compare(x1: Any, x2: Any, *, out: Any = None, stream: Any = None) -> Any:
-        return op(comparable(x1, x2), comparable(x2, x1), out=out, stream=stream)
+        if type(x1) is int or type(x2) is int:
+            x1, x2 = comparable(x1, x2), comparable(x2, x1)
+        return op(x1, x2, out=out, stream=stream)
 
     return compare
 
@@ -140,7 +175,7 @@ def where(condition: Any, x: Any, y: Any, *, out: Any = None, stream: Any = None
 
 def _binary_methods(name: str, op: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     return {
-        f"__{name}__": lambda self, other: op(self, other),
+        f"__{name}__": op,
         f"__r{name}__": lambda self, other: op(other, self),
         f"__i{name}__": lambda self, other: op(self, other, out=self),
     }

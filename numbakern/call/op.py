@@ -1,7 +1,8 @@
 """`Op`: the path from a public function's arguments to its result, written once for every op and back end."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,23 +14,27 @@ from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.runtime import backends, staging, streams
 from numbakern.runtime import strides as arithmetic
-from numbakern.runtime.array import Array, allocate, host_view, overlap
+from numbakern.runtime.array import Array, Signature, allocate, filling, host_view, overlap
 from numbakern.runtime.device import Device, Launch
 from numbakern.runtime.host import as_bytes
 from numbakern.runtime.importing import Operand, adopt
 
 Operands = Sequence[Operand | None]
 Words = Sequence[int]
+Settings = Collection[tuple[str, Any]]
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Plan:
     """All that a repeated call needs. Its buffers are the operands, then the results, then the scratch."""
 
     template: Any
-    results: list[tuple[Spec, arithmetic.Shape, int]]
-    """Each with its strides and its size in bytes."""
+    results: list[tuple[Signature, int]]
+    """Each with its size in bytes."""
     scratch_bytes: int
     launches: list[Launch]
+    simple: bool = False
+    """Whether all that it writes is its one result."""
 
 
 class Planned(BaseException):
@@ -79,32 +84,67 @@ class Op:
         self._updated = [operands.index(name) for name in updates]
 
     def __call__(self, *given: Any, out: Any = None, stream: Any = None, words: Any = (), **settings: Any) -> Any:
-        chosen = options.current.get()
-        # The usual call, on arrays of one device and with a plan that is already made, is looked up and launched.
-        if (out is None or type(out) is Array) and not self._updated and chosen.capture is None:
-            key: list[Any] = [self, chosen, *settings.items()]
-            device = None
-            for array in given:
-                if type(array) is Array and (device is None or array._storage.device is device):
-                    device = array._storage.device
-                    key.append(array._signature)
-                elif array is None:
-                    key.append(None)
-                else:
-                    break
-            else:
-                plan = plans.get((device, *key))
-                if plan is not None and device is not None and (out is None or self._fits(out, device, plan, given)):
-                    handle = chosen.stream if stream is None else streams.handle_of(stream)
-                    arrays = self._run(device, plan, given, () if out is None else (out,), handle, words)
-                    return arrays[0] if type(plan.template) is Spec else results.rebuild(plan.template, iter(arrays))
-        return self._call_generally(given, out, streams.for_call(stream), settings, chosen, words)
+        return self.apply(given, settings.items(), out, stream, words)
 
-    def _fits(self, out: Array, device: Device, plan: Plan, operands: Sequence[Any]) -> bool:
+    def apply(self, given: tuple[Any, ...], settings: Settings, out: Any, stream: Any, words: Words = ()) -> Any:
+        """The same as calling the op, with the settings as pairs. It saves packing keywords and unpacking them.
+
+        The usual call, on arrays of one device and with a plan that is already made, is looked up and launched here.
+        """
+        chosen = options.current.get()
+        key: list[Any] = [self, chosen, *settings]
+        addresses, reads = [], []
+        device = None
+        for array in given:
+            if type(array) is Array and (device is None or array._storage.device is device):
+                device = array._storage.device
+                key.append(array._signature)
+                addresses.append(array._address & ~15)  # the low bits are in the plan
+                reads.append(array._storage)
+            elif array is None:
+                key.append(None)
+                addresses.append(0)
+            else:
+                device = None
+                break
+        key.append(device)
+        if device is not None and chosen.capture is None and (plan := plans.get(tuple(key))) is not None:
+            handle = chosen.stream if stream is None else streams.handle_of(stream)
+            if plan.simple and out is None:  # this is `_run`, with all that a simple plan lacks left out
+                signature, nbytes = plan.results[0]
+                storage = device.allocate(nbytes, handle)
+                addresses.append(storage.address)
+                if words:
+                    addresses += words[::-1]
+                device.run(plan.launches, addresses, handle, reads, (storage,))
+                return filling(storage, signature)
+            fits = out is None or self._fits(out, device, plan, given)
+            if fits and (not self._updated or self._updates_directly(given, dict(settings))):
+                arrays = self._run(device, plan, given, () if out is None else (out,), handle, words)
+                return arrays[0] if type(plan.template) is Spec else results.rebuild(plan.template, iter(arrays))
+        return self._call_generally(given, out, streams.for_call(stream), dict(settings), chosen, words)
+
+    def _fits(self, out: Any, device: Device, plan: Plan, operands: Sequence[Any]) -> bool:
         """Whether `out` needs none of the general path's checks and copies."""
-        spec = plan.template
-        usable = type(spec) is Spec and out.shape == spec.shape and out._writable and out._storage.device is device
-        return usable and self._takes(out, spec, operands, ())
+        usable = type(out) is Array and type(plan.template) is Spec and out._writable and out._storage.device is device
+        return usable and self._takes(out, plan.results[0][0], operands)
+
+    def _updates_directly(self, operands: Sequence[Any], settings: dict[str, Any]) -> bool:
+        """The same, for the operands that are changed in place. Their strides were checked before the plan was made."""
+        for index in self._updated:
+            target = operands[index]
+            if not target._writable:
+                return False
+            for place, other in enumerate(operands):
+                if place != index and other is not None and overlap(other, target):
+                    return False
+        self._check_values(operands, settings)
+        return True
+
+    def _check_values(self, operands: Sequence[Any], settings: dict[str, Any]) -> None:
+        if self.check_values is not None:
+            seen = [None if isinstance(x, Array) and not self.sees_shapes else x for x in operands]
+            self.check_values(*seen, **settings)
 
     def _call_generally(
         self,
@@ -138,9 +178,7 @@ class Op:
                 results.check_out(name, target, spec)
         if device.hardware is None:
             operands = [host_view(x) if isinstance(x, Array) else x for x in operands]
-        if self.check_values is not None:
-            seen = (None if isinstance(x, Array) and not self.sees_shapes else x for x in operands)
-            self.check_values(*seen, **settings)
+        self._check_values(operands, settings)
 
         if device.hardware is None:
             values = self._on_host(
@@ -164,19 +202,20 @@ class Op:
         return adopt(self._name(index), value)
 
     def _plan(self, device: Device, signatures: list[Any], settings: dict[str, Any], chosen: options.Options) -> Plan:
-        key = (device, self, chosen._replace(capture=None), *settings.items(), *signatures)
+        key = (self, chosen._replace(capture=None), *settings.items(), *signatures, device)
         plan = plans.get(key)
         if plan is None:
             hardware = device.hardware if device.lowers else None
             template, program = self._record(hardware, signatures, settings, chosen)
             layouts = []
-            for _, spec, _ in results.leaves(template, None):
-                strides = arithmetic.dense(spec.shape, spec.dtype.itemsize)
-                layouts.append((spec, strides, arithmetic.span(spec.shape, strides, spec.dtype.itemsize)[1]))
+            for _, (shape, dtype), _ in results.leaves(template, None):
+                strides = arithmetic.dense(shape, dtype.itemsize)
+                layouts.append(((shape, strides, dtype, 0), arithmetic.span(shape, strides, dtype.itemsize)[1]))
             if program is None:
                 return Plan(template, layouts, 0, [])
             launches = device.launches_for(program)
-            plan = plans.remember(key, Plan(template, layouts, program.scratch_bytes, launches))
+            simple = type(template) is Spec and not program.scratch_bytes and not self._updated
+            plan = plans.remember(key, Plan(template, layouts, program.scratch_bytes, launches, simple))
         return plan
 
     def _record(
@@ -213,18 +252,18 @@ class Op:
         words: Words = (),
     ) -> list[Array]:
         """Launch a plan, into `targets` where they are given, and else into fresh arrays."""
-        addresses, reads, writes, arrays = [], [], [], []
+        addresses, reads, writes = [], [], []
+        arrays: list[Array] = []
         for operand in operands:
             if operand is None:
                 addresses.append(0)
             else:
                 addresses.append(operand._address & ~15)  # the low bits are in the plan
                 reads.append(operand._storage)
-        for index, ((shape, dtype), strides, nbytes) in enumerate(plan.results):
-            array = targets[index] if targets else None
+        for signature, nbytes in plan.results:
+            array = targets[len(arrays)] if targets else None
             if array is None:
-                storage = device.allocate(nbytes, stream)
-                array = Array(storage, storage.address, shape, strides, dtype)
+                array = filling(device.allocate(nbytes, stream), signature)
             arrays.append(array)
             addresses.append(array._address)
             writes.append(array._storage)
@@ -254,8 +293,9 @@ class Op:
             if read_only and any(overlap(operand, staged[i]) for i in self._updated):
                 staged[index] = _snapshot(operand, stream)
         direct: list[Array | None] = []
-        for target, (spec, _, _) in zip(targets, plan.results, strict=True):
-            direct.append(target if isinstance(target, Array) and self._takes(target, spec, staged, direct) else None)
+        for target, (signature, _) in zip(targets, plan.results, strict=True):
+            others = [*staged, *direct]
+            direct.append(target if isinstance(target, Array) and self._takes(target, signature, others) else None)
         arrays = self._run(device, plan, staged, direct, stream, words)
 
         for index in self._updated:
@@ -268,11 +308,13 @@ class Op:
             values.append(array if resident or target is not None else staging.download(array, stream)[()])
         return values
 
-    def _takes(self, target: Array, spec: Spec, operands: Sequence[Any], earlier: Sequence[Array | None]) -> bool:
-        """Whether the kernels can write straight into `target`."""
-        if target.dtype != spec.dtype or target._address & 15 or not target._dense:
-            return False
-        for other in (*operands, *earlier):
+    def _takes(self, target: Array, result: Signature, others: Sequence[Any]) -> bool:
+        """Whether the kernels can write a result straight into `target`, while they use the `others`."""
+        if target._signature != result:  # it may differ only in strides that do not matter
+            shape, _, dtype, _ = result
+            if target.shape != shape or target.dtype != dtype or target._address & 15 or not target._dense:
+                return False
+        for other in others:
             if other is not None:
                 same = other._address == target._address and other._signature == target._signature
                 if not (self.elementwise and same) and overlap(other, target):
@@ -290,13 +332,13 @@ class Op:
             computed = list(results.leaves(plan.template, self.reference(*inputs, **settings)))
             arrays = [_readable(np.asarray(value, spec.dtype, order="C"), operands) for _, spec, value in computed]
             values: list[Any] = []
-            for array, target, (spec, strides, _) in zip(arrays, targets, plan.results, strict=True):
-                assert array.shape == spec.shape, f"the reference of {self.name} gave {array.shape}, not {spec.shape}"
+            for array, target, ((shape, strides, dtype, _), _) in zip(arrays, targets, plan.results, strict=True):
+                assert array.shape == shape, f"the reference of {self.name} gave {array.shape}, not {shape}"
                 if target is not None:
                     (host_view(target) if isinstance(target, Array) else target)[...] = array
                 if resident:
                     storage = backends.HOST.adopt(as_bytes(array))
-                    values.append(Array(storage, storage.address, spec.shape, strides, spec.dtype))
+                    values.append(Array(storage, storage.address, shape, strides, dtype))
                 else:
                     values.append(array[()])
         return values

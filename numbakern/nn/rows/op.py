@@ -33,8 +33,8 @@ def rms_norm(
     `x` is (..., D), `weight` is (D,), and `residual` broadcasts to `x`. With `return_sum` the result is `(y, s)`.
     Both have the dtype of `x`, and `y` is computed from `s` before that is rounded.
     """
-    settings = {"formula": "rms_norm", "eps": _eps(eps), "return_sum": bool(return_sum)}
-    return _NORM(x, weight, None, residual, out=out, stream=stream, **settings)
+    settings = ("formula", "rms_norm"), ("eps", _eps(eps)), ("return_sum", bool(return_sum))
+    return _NORM.apply((x, weight, None, residual), settings, out, stream)
 
 
 def layer_norm(
@@ -52,31 +52,34 @@ def layer_norm(
 
     `bias` is (D,), and the rest is as in `rms_norm`. The variance is the biased one.
     """
-    settings = {"formula": "layer_norm", "eps": _eps(eps), "return_sum": bool(return_sum)}
-    return _NORM(x, weight, bias, residual, out=out, stream=stream, **settings)
+    settings = ("formula", "layer_norm"), ("eps", _eps(eps)), ("return_sum", bool(return_sum))
+    return _NORM.apply((x, weight, bias, residual), settings, out, stream)
 
 
 def softmax(x: Any, axis: int = -1, *, out: Any = None, stream: Any = None) -> Any:
     """`exp(x) / sum(exp(x))` along `axis`. An entry of -inf gives 0, but a row of nothing else gives NaN."""
-    return _ALONG_AXIS(x, out=out, stream=stream, formula="softmax", axis=as_integer("axis", axis), eps=0.0)
+    settings = ("formula", "softmax"), ("axis", as_integer("axis", axis)), ("eps", 0.0)
+    return _ALONG_AXIS.apply((x,), settings, out, stream)
 
 
 def log_softmax(x: Any, axis: int = -1, *, out: Any = None, stream: Any = None) -> Any:
     """`x - log(sum(exp(x)))` along `axis`."""
-    return _ALONG_AXIS(x, out=out, stream=stream, formula="log_softmax", axis=as_integer("axis", axis), eps=0.0)
+    settings = ("formula", "log_softmax"), ("axis", as_integer("axis", axis)), ("eps", 0.0)
+    return _ALONG_AXIS.apply((x,), settings, out, stream)
 
 
 def normalize(x: Any, axis: int = -1, *, eps: float = 1e-12, out: Any = None, stream: Any = None) -> Any:
     """`x / max(‖x‖₂, eps)` along `axis`."""
-    return _ALONG_AXIS(x, out=out, stream=stream, formula="normalize", axis=as_integer("axis", axis), eps=_eps(eps))
+    settings = ("formula", "normalize"), ("axis", as_integer("axis", axis)), ("eps", _eps(eps))
+    return _ALONG_AXIS.apply((x,), settings, out, stream)
 
 
 def _eps(eps: Any) -> float:
     if type(eps) is not float and not isinstance(eps, numbers.Real):
         raise TypeError(f"eps is {eps!r}; expected a number")
-    if not 0 <= float(eps) < math.inf:
+    if not 0.0 <= (number := float(eps)) < math.inf:
         raise ValueError(f"eps is {eps!r}; expected a finite number that is not negative")
-    return float(eps)
+    return number
 
 
 def _check_rows(x: View) -> Spec:

@@ -1,0 +1,43 @@
+"""A repeated call skips the general path, and keeps its checks."""
+
+import numpy as np
+import pytest
+
+import numbakern as nk
+from numbakern.call.op import Op
+from numbakern.inline.arguments import read_only
+from numbakern.inline.engine import Elementwise
+from tests.support.strategies import assert_same
+
+VALUES = np.arange(8, dtype="f4")
+
+
+def test_a_repeat_goes_straight_to_its_plan(backend, monkeypatch):
+    def work(values, number):
+        x, y = nk.asarray(values), nk.empty(8, "f4")
+        y[...] = number * (x * number)
+        y *= x
+        assert_same(y * x, number * (values * number) * values * values)
+
+    work(VALUES, 2.0)
+    monkeypatch.delattr(Op, "_call_generally")
+    monkeypatch.delattr(Elementwise, "__call__")
+    work(VALUES + 1, -3.0)
+
+
+def test_a_repeated_update_still_minds_overlap_and_read_only_arrays(backend):
+    want = np.arange(2**14, dtype="f4")
+    x, other = nk.asarray(want), nk.empty(want.shape, "f4")
+    other[...] = x[::-1]
+    x[...] = x[::-1]
+    assert_same(x, want[::-1])
+    with pytest.raises(ValueError, match="is read-only"):
+        read_only(other)[...] = x[::-1]
+
+
+def test_a_repeated_scalar_keeps_its_sign_and_its_warning(backend):
+    x = nk.asarray(VALUES + 1)
+    for zero in (0.0, -0.0, 0.0, -0.0):
+        assert (np.signbit(nk.asnumpy(x * zero)) == np.signbit(zero)).all()
+        with pytest.warns(RuntimeWarning, match="overflow"):
+            x * 1e300
