@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 import numbakern as nk
-from numbakern.bench import State, benchmark
+from numbakern.bench import State, Target, benchmark
 
-LARGE = "16384x8192"
+LARGE, SMALL = "16384x8192", "32x32"
 _HALF_ERROR = 4e-3
 _LAST_ROWS = slice(-4, None)
 
@@ -61,9 +61,17 @@ def take_rows(state: State) -> None:
     state.exec(lambda launch: table[indices])
 
 
-@benchmark(axes={"shape": ["32x32"]})
+@benchmark(axes={"shape": [SMALL]}, target=Target("Host time of a small a + b", floor=0.8, goal=1.0))
 def host_time(state: State) -> None:
     x, y = (state.normal(state.extents(), np.float32) for _ in range(2))
     state.torch_peer("PyTorch", lambda torch, x, y: x + y, x, y)
     state.check(lambda total: (total, nk.asnumpy(x) + nk.asnumpy(y)), tolerance=0)
     state.exec(lambda launch: x + y, mode="host")
+
+
+@benchmark(axes={"shape": [SMALL]}, target=Target("Host time of a small a * 2.0", floor=0.8, goal=1.0))
+def host_time_scalar(state: State) -> None:
+    x = state.normal(state.extents(), np.float32)
+    state.torch_peer("PyTorch", lambda torch, x: x * 2.0, x)
+    state.check(lambda doubled: (doubled, nk.asnumpy(x) * 2.0), tolerance=0)
+    state.exec(lambda launch: x * 2.0, mode="host")

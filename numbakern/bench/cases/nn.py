@@ -8,13 +8,17 @@ import numpy as np
 import numbakern as nk
 from numbakern.bench import State, Target, benchmark
 
-HIDDEN = "32768x8192"
+HIDDEN, SMALL = "32768x8192", "32x32"
 _HALF_ERROR, _SUM_ERROR = 4e-3, 1e-6
 _CHECKED = 16
 
 
 def _target(name: str) -> Target:
     return Target(name, floor=0.85, goal=0.97)
+
+
+def _host_target(name: str) -> Target:
+    return Target(f"Host time of a small {name}", floor=0.8, goal=1.0)
 
 
 def _check(state: State, op: Callable[..., Any], *arrays: nk.Array, tolerance: float = _HALF_ERROR) -> None:
@@ -102,3 +106,20 @@ def topk(state: State) -> None:
     state.torch_peer("PyTorch", lambda torch, x: x.topk(k).values, x)
     _check(state, lambda rows: nk.topk(rows, k).values, x, tolerance=0)
     state.exec(lambda launch: nk.topk(x, k).values)
+
+
+@benchmark(axes={"shape": [SMALL]}, target=_host_target("softmax"))
+def host_time_softmax(state: State) -> None:
+    x = state.normal(state.extents(), np.float32)
+    state.torch_peer("PyTorch", lambda torch, x: torch.softmax(x, -1), x)
+    _check(state, nk.softmax, x, tolerance=_SUM_ERROR)
+    state.exec(lambda launch: nk.softmax(x), mode="host")
+
+
+@benchmark(axes={"shape": [SMALL]}, target=_host_target("rms_norm"))
+def host_time_rms_norm(state: State) -> None:
+    rows, width = state.extents()
+    x, weight = state.normal((rows, width), np.float32), state.normal(width, np.float32)
+    state.torch_peer("PyTorch", lambda torch, x, weight: torch.rms_norm(x, (width,), weight, 1e-6), x, weight)
+    _check(state, nk.rms_norm, x, weight, tolerance=_SUM_ERROR)
+    state.exec(lambda launch: nk.rms_norm(x, weight), mode="host")
