@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from numbakern.compiler.language import device, f32, i32, i64, instruction, u32, u64
+from numbakern.compiler.language import device, f32, i32, i64, instruction, reinterpret, u32, u64
 
 Unary = Callable[[float], float]
 
@@ -18,6 +18,11 @@ rsqrt: Unary = instruction("rsqrt.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
 # These return the other operand for a NaN.
 maximum: Callable[[float, float], float] = instruction("max.f32 $0, $1, $2;", "f f", "f", pure=True)
 minimum: Callable[[float, float], float] = instruction("min.f32 $0, $1, $2;", "f f", "f", pure=True)
+
+
+@device
+def power_of_two(biased_exponent: int) -> float:
+    return reinterpret(i32(biased_exponent << 23), f32)
 
 
 @device

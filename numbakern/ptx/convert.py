@@ -26,6 +26,8 @@ round_to_float16: Callable[[float], float] = instruction(
 )
 """A float64 rounded once, where going through float32 would round twice."""
 
+round_to_int32: Callable[[float], int] = instruction("cvt.rni.s32.f32 $0, $1;", "f", "i", pure=True)
+
 round_to_tf32: Callable[[float], int] = instruction("cvt.rna.tf32.f32 $0, $1;", "f", "r", pure=True)
 """The bits of the nearest float32 with 10 bits of mantissa. It needs sm_80."""
 

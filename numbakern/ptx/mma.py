@@ -75,6 +75,10 @@ def multiply(dtype: DType) -> Step:
     return step
 
 
+multiply_unsigned: Step = instruction("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 $0, $1, $2, $0;", "+4i 4r 2r")
+"""The step for int8, with an A of uint8. It needs sm_80."""
+
+
 def load_matrices(count: int = 4, *, transposed: bool = False) -> Callable[[Registers, int], None]:
     """`load(words, address)` 8×8 matrices of 16-bit values. Lane `8 i + r` gives the address of row r of matrix i."""
     words = "$0" if count > 1 else "{$0}"

@@ -25,6 +25,11 @@ def multicast(rank: int) -> Callable[..., None]:
     return instruction(f"{kind} [$0], [$1, {_coordinates(4, rank)}], [$2], $3;", "r l r h" + " i" * rank)
 
 
+def prefetch(rank: int) -> Callable[..., None]:
+    """`prefetch(map, *coordinates)`: a box, as far as L2."""
+    return instruction(f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global [$0, {_coordinates(1, rank)}];", "l" + " i" * rank)
+
+
 def store(rank: int) -> Callable[..., None]:
     """`store(source, map, *coordinates)`."""
     kind = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"

@@ -12,7 +12,7 @@ from numbakern.compiler.language import Registers, device, f32, i32, registers, 
 from numbakern.compiler.parameters import I32, Address
 from numbakern.gemm.epilogue import Matrices
 from numbakern.gemm.quantized.plans.unpacking import ARRANGE_THREADS, RAW_GAIN, RAW_TOP, RUN
-from numbakern.ptx.arithmetic import divide, maximum
+from numbakern.ptx.arithmetic import divide, maximum, power_of_two
 from numbakern.ptx.warp import lane, shuffle_xor
 from numbakern.tiles.elements import Elements
 
@@ -65,11 +65,11 @@ def build_raw(arrangement: Arrangement) -> Any:
         exponent = min(max(reinterpret(largest, i32) >> 23, 1), 253)
         row, run, pair = _in_rows(steps, 0)
         place = pair % distance * (16 // distance) & 7
-        note[0], note[1] = 0, _power_of_two(exponent)
+        note[0], note[1] = 0, power_of_two(exponent)
         for i in unrolled(8):
-            values[i] *= _power_of_two(254 - exponent)
+            values[i] *= power_of_two(254 - exponent)
             note[0] += values[i] / gain
-            values[i] *= top * _power_of_two(127 - place)
+            values[i] *= top * power_of_two(127 - place)
         for i in unrolled(4):
             note[0] += shuffle_xor(note[0], 1 << i)
         target.store(arranged + (cuda.blockIdx.x * ARRANGE_THREADS + cuda.threadIdx.x) * target.nbytes, values)
@@ -77,11 +77,6 @@ def build_raw(arrangement: Arrangement) -> Any:
             _notes.store(notes + (run >> 2) * pitch + row * _notes.nbytes, note)
 
     return arrange_raw
-
-
-@device
-def _power_of_two(biased_exponent: int) -> float:
-    return reinterpret(i32(biased_exponent << 23), f32)
 
 
 def _build(arrangement: Arrangement, locate: Any) -> Any:

@@ -13,8 +13,8 @@ from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, TensorMap
 from numbakern.gemm.epilogue import Destination, Epilogue
-from numbakern.gemm.quantized.plans.unpacking import RAW_GAIN, RUN
-from numbakern.gemm.quantized.plans.wgmma import SHARED_STEPS, TILE_ROWS, DecodingVariant
+from numbakern.gemm.quantized.plans.unpacking import RAW_GAIN, RUN, SHARED_STEPS
+from numbakern.gemm.quantized.plans.wgmma import TILE_ROWS, DecodingVariant
 from numbakern.gemm.quantized.problem import STEP
 from numbakern.gemm.quantized.unpacker import Unpacker
 from numbakern.gemm.scaling import scale_at

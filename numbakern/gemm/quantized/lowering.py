@@ -10,11 +10,11 @@ from numbakern.call.view import View
 from numbakern.gemm.outputs import Output
 from numbakern.gemm.quantized.plans.decoding import DecodingGemv, DecodingMma
 from numbakern.gemm.quantized.plans.dense import Dequantized, Scaled, multiply_dense
-from numbakern.gemm.quantized.plans.stream import DecodingStream
+from numbakern.gemm.quantized.plans.streaming import StreamingDigits, StreamingHalves
 from numbakern.gemm.quantized.plans.wgmma import DecodingWgmma
 from numbakern.gemm.quantized.problem import Operand, Operands, Problem, working_dtype
 
-KERNELS = (Scaled(), DecodingStream(), DecodingWgmma(), DecodingMma(), DecodingGemv(), Dequantized())
+KERNELS = (Scaled(), StreamingDigits(), StreamingHalves(), DecodingWgmma(), DecodingMma(), DecodingGemv(), Dequantized())
 """In order of preference."""
 
 

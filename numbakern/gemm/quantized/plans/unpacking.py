@@ -14,6 +14,8 @@ from numbakern.quantization.source import Decoding, Source, as_source
 
 RUN = 32
 """The elements of one weight row that a thread decodes in a step."""
+SHARED_STEPS = 4
+"""So many lanes share a row of the weight, and each fetches the scales of one step for all."""
 ARRANGE_THREADS = 128
 RAW_TOP = {dtypes.FLOAT16: 14, dtypes.BFLOAT16: 126}
 """The exponent that the largest `x` of a step is given, for raw codes."""

@@ -11,12 +11,10 @@ from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.outputs import Finish, as_matrices, partial_output, reduce_partials
-from numbakern.gemm.quantized.plans.unpacking import ARRANGE_THREADS, Unpacking, declines_tma, prepare
+from numbakern.gemm.quantized.plans.unpacking import ARRANGE_THREADS, SHARED_STEPS, Unpacking, declines_tma, prepare
 from numbakern.gemm.quantized.problem import STEP, Operands, Problem, scales_sums
 
 TILE_ROWS = 64
-SHARED_STEPS = 4
-"""So many lanes share a row of the weight, and each fetches the scales of one step for all."""
 
 _SHAPES = ((4, 1, 1), (2, 2, 2), (2, 1, 2))
 """Consumers, tiles and sides."""

@@ -1,0 +1,186 @@
+"""Planning the Hopper kernels for a few rows of `x`."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numbakern.base import dtypes
+from numbakern.base.hardware import KIB, Hardware
+from numbakern.base.integers import ceil_div, round_up
+from numbakern.call import copies
+from numbakern.call.program import Program
+from numbakern.call.view import View
+from numbakern.dispatch.kernel import Kernel
+from numbakern.gemm.outputs import Finish
+from numbakern.gemm.quantized.plans.unpacking import SHARED_STEPS, Unpacking, declines_tma, prepare
+from numbakern.gemm.quantized.problem import STEP, Operands, Problem, scales_sums
+
+X_COLUMNS = 64
+"""Halves of `x` are folded into rows of so many, which lets lanes read their runs from different banks."""
+DIGIT_STEP_BYTES = 4 * STEP + 16
+
+_MOST_STAGES = 16
+_BARRIER_BYTES = 16 * _MOST_STAGES
+
+
+@dataclass(frozen=True)
+class StreamConfig:
+    tiles: int
+    """Of 16 rows of the weight, for each warp."""
+    warps: int
+    """That multiply, in each team. One more loads."""
+    teams: int
+    steps: int
+    """In a stage."""
+    stages: int
+    """Each team has the same number to itself."""
+    rows: int = 8
+    """Of the accumulators."""
+
+    @property
+    def block_n(self) -> int:
+        return 16 * self.tiles * self.warps
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.warps + 1) * self.teams
+
+    def code_bytes(self, bits: int) -> int:
+        """Of one row of the weight in a stage."""
+        return self.steps * STEP * bits // 8
+
+
+@dataclass(frozen=True)
+class StreamVariant:
+    config: StreamConfig
+    unpacking: Unpacking
+    stepwise: bool
+    """Whether a row's scale changes along K."""
+    x_bytes: int
+    """In a stage, after the codes."""
+    finish: Finish
+
+    @property
+    def bits(self) -> int:
+        return self.unpacking.decoding.format.bits
+
+    @property
+    def x_at(self) -> int:
+        return round_up(self.config.block_n * self.config.code_bytes(self.bits), KIB)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.x_at + self.x_bytes
+
+    @property
+    def ring_bytes(self) -> int:
+        return self.config.stages * self.stage_bytes + _BARRIER_BYTES
+
+
+class _Streaming(Kernel[Problem, StreamConfig]):
+    most_rows: int
+    shapes: tuple[tuple[int, int, int], ...]
+    """Tiles, warps and teams."""
+
+    @abstractmethod
+    def x_bytes(self, rows: int, steps: int) -> int:
+        """That a stage has of `x`."""
+
+    @abstractmethod
+    def resident_bytes(self, problem: Problem) -> int:
+        """That a block keeps of `x` beside its stages."""
+
+    @abstractmethod
+    def pass_x(self, program: Program, x: View, unpacking: Unpacking) -> tuple[Any, Unpacking]:
+        """The kernel's argument, and what it is compiled for."""
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        if problem.m > self.most_rows:
+            return f"it takes up to {self.most_rows} rows"
+        if problem.k % X_COLUMNS:
+            return f"K must be a multiple of {X_COLUMNS}"
+        return declines_tma(problem, hardware)
+
+    def choose(self, problem: Problem, hardware: Hardware) -> StreamConfig:
+        """The narrowest blocks that need the fewest waves."""
+        return min(self.candidates(problem, hardware), key=lambda each: (_waves(problem, hardware, each), each.block_n))
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[StreamConfig]:
+        """Each shape with the longest stages, up to 128 bytes of a row, of which a team can have two."""
+        bits, room = problem.weight.format.bits, hardware.shared_per_block - _BARRIER_BYTES - self.resident_bytes(problem)
+        for shape in self.shapes:
+            for steps in (each for each in (SHARED_STEPS, 2, 1) if 2 <= each * bits <= 8):
+                config = StreamConfig(*shape, steps, 0, round_up(problem.m, 8))
+                stage = round_up(config.block_n * config.code_bytes(bits), KIB) + self.x_bytes(config.rows, steps)
+                if (each := min(room // stage, _MOST_STAGES) // config.teams) >= 2:
+                    yield replace(config, stages=each * config.teams)
+                    break
+
+    def launch(self, program: Program, problem: Problem, config: StreamConfig, operands: Operands) -> None:
+        rows, unpacking, source, output = prepare(program, problem, operands)
+        x, unpacking = self.pass_x(program, rows, unpacking)
+        stepwise, x_bytes = problem.weight.groups[2] > 1, self.x_bytes(config.rows, config.steps)
+        variant = StreamVariant(config, unpacking, stepwise, x_bytes, output.finish.in_runs_of(1))
+
+        width = ceil_div(problem.n, _waves(problem, program.hardware, config) * program.hardware.multiprocessors)
+        codes: Any = source.codes
+        row_bytes = config.code_bytes(variant.bits)
+        stream = (
+            codes.tensor_map((width, row_bytes), row_bytes),
+            width,
+            round_up(ceil_div(problem.k, STEP * config.teams), config.steps),
+            width * row_bytes + self.x_bytes(problem.m, config.steps),
+        )
+        program.launch(
+            "numbakern.gemm.quantized." + self.name.replace("_", "."),
+            variant,
+            (x, stream, source, output.argument),
+            grid=ceil_div(problem.n, width),
+            block=config.threads,
+            shared=variant.ring_bytes + self.resident_bytes(problem),
+        )
+
+
+class StreamingDigits(_Streaming):
+    name, most_rows = "streaming_digits", 2
+    shapes = ((4, 4, 2), (2, 4, 4), (2, 2, 4), (2, 1, 8))
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        if reason := super().declines(problem, hardware):
+            return reason
+        if problem.weight.format.code != dtypes.UINT8 or not scales_sums(problem.weight):
+            return f"it takes unsigned codes, whose scale holds for {STEP} columns"
+        return None if any(self.candidates(problem, hardware)) else "x must fit in shared memory"
+
+    def x_bytes(self, rows: int, steps: int) -> int:
+        return 0
+
+    def resident_bytes(self, problem: Problem) -> int:
+        return problem.m * round_up(ceil_div(problem.k, STEP), SHARED_STEPS) * DIGIT_STEP_BYTES
+
+    def pass_x(self, program: Program, x: View, unpacking: Unpacking) -> tuple[Any, Unpacking]:
+        if not x.vectorizable(8):
+            x = copies.repack(program, x, x.dtype)
+        return (x, x.strides[0]), replace(unpacking, dtype=x.dtype)
+
+
+class StreamingHalves(_Streaming):
+    name, most_rows = "streaming_halves", 16
+    shapes = ((2, 4, 3), (2, 2, 4), (2, 1, 8), (2, 1, 4))
+
+    def x_bytes(self, rows: int, steps: int) -> int:
+        return rows * steps * STEP * 2
+
+    def resident_bytes(self, problem: Problem) -> int:
+        return 0
+
+    def pass_x(self, program: Program, x: View, unpacking: Unpacking) -> tuple[Any, Unpacking]:
+        if not x.mappable or x.dtype != unpacking.dtype or x.distinct().shape != x.shape:
+            x = copies.repack(program, x, unpacking.dtype)
+        m, k = x.shape
+        return x.reshape(m, k // X_COLUMNS, X_COLUMNS).tensor_map((m, STEP // X_COLUMNS, X_COLUMNS)), unpacking
+
+
+def _waves(problem: Problem, hardware: Hardware, config: StreamConfig) -> int:
+    return ceil_div(problem.n, config.block_n * hardware.multiprocessors)

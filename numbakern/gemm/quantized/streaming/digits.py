@@ -1,0 +1,144 @@
+"""Multiplying in integers, for one or two rows of `x`: a code takes one mask to decode, for four at a time.
+
+Each step of `x` becomes 29-bit integers under one power of two, and each integer four signed bytes, its *digits*. The
+four digits of two rows are the eight columns of `mma.sync`'s B. A code is masked where it lies in its byte, so the
+element that it meets is first divided by the worth of that place. The sums are exact.
+"""
+
+from typing import Any
+
+from numba import cuda
+
+from numbakern.base import dtypes
+from numbakern.compiler.language import (
+    Registers,
+    device,
+    f32,
+    i32,
+    part,
+    registers,
+    reinterpret,
+    shared_memory,
+    u32,
+    unrolled,
+)
+from numbakern.gemm.epilogue import Destination
+from numbakern.gemm.quantized.plans.streaming import DIGIT_STEP_BYTES, StreamVariant
+from numbakern.gemm.quantized.plans.unpacking import RUN
+from numbakern.gemm.quantized.problem import STEP
+from numbakern.gemm.quantized.streaming.block import Multiplier, Stream, streaming
+from numbakern.ptx import memory, mma, sync
+from numbakern.ptx.arithmetic import divide, maximum, power_of_two
+from numbakern.ptx.bits import permute
+from numbakern.ptx.convert import round_to_int32
+from numbakern.ptx.warp import LANES, lane
+from numbakern.quantization.decoder import Decoder
+from numbakern.quantization.source import Dense, Source
+from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.reductions import Reduction, add
+
+_DIGITS, _FRAGMENTS = 4, RUN // 4
+_TOP = 28
+"""The exponent that the largest element of a step is given."""
+_CENTRE = 0x808080
+"""Adding it, and then flipping its bits, makes the three low bytes signed."""
+_NOTES_AT = _DIGITS * STEP
+"""A step of a row is (half of a run, digit, run, 4 fragments). Then, for its low and its high digits, a weight and a sum."""
+
+_largest, _sum = Reduction(device(lambda a, b: maximum(a, b)), dtypes.FLOAT32, 4), Reduction(add, dtypes.FLOAT32, 4)
+_load_words, _store_words, _load_note = memory.load("shared", 16), memory.store("shared", 16), memory.load("shared", 8)
+
+
+def build(variant: StreamVariant) -> Any:
+    config, bits, decoder = variant.config, variant.bits, Decoder(variant.unpacking.decoding)
+    places, threads, steps_in_stage = 8 // bits, LANES * config.teams * config.warps, config.steps
+    eight, gain, digits_at = Elements(variant.unpacking.dtype, 8), f32(decoder.format.gain), variant.ring_bytes
+
+    @device
+    def locate(step: int, row: int, last_row: int) -> int:
+        return i32(shared_memory() + digits_at + (step * (last_row + 1) + min(i32(row), last_row)) * DIGIT_STEP_BYTES)
+
+    @device
+    def write_digits(target: int, values: Registers) -> None:
+        """Fragment f has the elements whose codes have place `f % places` in word `f // places`."""
+        whole, digits = registers(4, u32), registers(_DIGITS * _FRAGMENTS, u32)
+        for f in unrolled(_FRAGMENTS):
+            worth = power_of_two(127 + _TOP - f % places * bits)
+            for i in unrolled(4):
+                whole[i] = round_to_int32(values[(f // places * 4 + i) * places + f % places] * worth) + _CENTRE
+            for digit in unrolled(_DIGITS):
+                pick = 0x7362 if digit >> 1 else 0x5140
+                low, high = permute(whole[0], whole[1], pick), permute(whole[2], whole[3], pick)
+                column = permute(low, high, 0x7632 if digit & 1 else 0x5410)
+                digits[digit * _FRAGMENTS + f] = column ^ 0x80808080 if digit < 3 else column
+        for i in unrolled(2 * _DIGITS):
+            _store_words(target + 256 * (i & 1) + 64 * (i >> 1), part(digits, 4 * i))
+
+    @device
+    def write_run(target: int, run: int, values: Registers) -> None:
+        """Four neighbouring lanes have the runs of a step."""
+        largest, total, notes = f32(0), f32(0), registers(4, f32)
+        for i in unrolled(RUN):
+            largest = maximum(largest, abs(values[i]))
+        exponent = min(max(reinterpret(_largest.in_warp(largest), i32) >> 23, _TOP - 22), 253)
+        for i in unrolled(RUN):
+            values[i] *= power_of_two(254 - exponent)
+            total += values[i]
+        total = _sum.in_warp(total)
+        write_digits(target + 16 * run, values)
+        notes[0], notes[1] = power_of_two(exponent) * (power_of_two(127 - _TOP) * gain), 0
+        notes[2] = notes[0] * f32(1 << 16)
+        notes[3] = total * (power_of_two(127 + _TOP - 16) / gain) + (total - total)  # NaN, for an infinity too
+        if run == 0:
+            _store_words(target + _NOTES_AT, notes)
+
+    @device
+    def prepare_x(x: Dense, rows: int, k: int) -> None:
+        """All of it, with zeros up to a whole number of stages. Spare lanes repeat the last step, and store the same."""
+        loaded, values = registers(RUN, eight.value), registers(RUN, f32)
+        count = divide(k + steps_in_stage * STEP - 1, steps_in_stage * STEP)[0] * steps_in_stage * rows
+        first = i32(cuda.threadIdx.x >> 5 << 3)
+        while first < count:
+            (step, row), run = divide(min(i32(first + (lane() >> 2)), i32(count - 1)), rows), lane() & 3
+            column = i32(step * STEP + run * RUN)
+            address = x.address + row * x.row_stride + min(column, i32(k - RUN)) * eight.size
+            for i in unrolled(RUN // 8):
+                eight.load(part(loaded, 8 * i), address + i * eight.nbytes)
+            for i in unrolled(RUN):
+                values[i] = f32(loaded[i]) if column < k else f32(0)
+            write_run(locate(step, row, i32(rows - 1)), run, values)
+            first = i32(first + threads // 4)
+        sync.barrier_sync(1, threads)
+
+    @device
+    def load_x(x: Dense, stage: int, landed: int, step: int) -> None:
+        """It is all there already."""
+
+    @device
+    def read_x(b: Registers, stage: int, within: int, step: int, last_row: int) -> None:
+        """A lane supplies one digit of one row, and is given the sums of two digits of one row."""
+        for half in unrolled(2):
+            _load_words(part(b, 4 * half), locate(step, lane() >> 4, last_row) + 256 * half + 16 * (lane() & 15))
+        _load_note(part(b, _FRAGMENTS), locate(step, lane() >> 1 & 1, last_row) + _NOTES_AT + 8 * (lane() & 1))
+
+    @device
+    def multiply(total: Registers, words: Registers, factors: Registers, b: Registers, source: Source) -> None:
+        a, sums = registers(4, u32), registers(4, i32)
+        fill(sums, 4, 0)
+        for j in unrolled(_FRAGMENTS // 2):
+            for i in unrolled(4):
+                f = 2 * j + (i >> 1)
+                a[i] = words[(i & 1) * decoder.words + f // places] & 0x01010101 * ((1 << bits) - 1) << f % places * bits
+            mma.multiply_unsigned(sums, a, part(b, 2 * j))
+        weight, step_sum = reinterpret(b[_FRAGMENTS], f32), reinterpret(b[_FRAGMENTS + 1], f32)
+        for line in unrolled(2):
+            both = f32(i32(sums[2 * line] + 256 * sums[2 * line + 1]))
+            total[2 * line] += (both - factors[2 * line + 1] * step_sum) * weight * factors[2 * line]
+
+    run = streaming(variant, Multiplier(prepare_x, load_x, read_x, multiply, _FRAGMENTS + 2, _DIGITS))
+
+    @cuda.jit(launch_bounds=(config.threads, 1))
+    def linear_streaming_digits(x: Dense, stream: Stream, source: Source, to: Destination) -> None:
+        run(x, stream, source, to)
+
+    return linear_streaming_digits
