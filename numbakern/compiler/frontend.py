@@ -16,7 +16,10 @@ from numbakern.base.errors import DeviceError
 from numbakern.base.launch import Binary
 from numbakern.compiler import intrinsics, toolchain
 from numbakern.compiler.assembler import assemble
+from numbakern.compiler.contexts import configured
 from numbakern.compiler.diagnostics import short_errors
+from numbakern.compiler.inference import infer
+from numbakern.compiler.lowering import lower
 from numbakern.compiler.parameters import TENSOR_MAP
 from numbakern.compiler.startup import compiling_for
 
@@ -28,13 +31,24 @@ def compile_kernel(kernel: Any, architecture: str) -> Binary:
     """Compile a `@cuda.jit` function whose parameters are annotated as in `parameters`."""
     described = [_describe(parameter.annotation) for parameter in inspect.signature(kernel.py_func).parameters.values()]
     codes = tuple(code for _, codes in described for code in codes)
-    return compile_typed(kernel, [kind for kind, _ in described], codes, architecture)
+    with compiling_for(_capability(architecture)), configured(_capability(architecture)), short_errors():
+        typed = infer(kernel.py_func, tuple(kind for kind, _ in described))
+        if typed.result != types.none:
+            raise TypeError(f"The kernel {kernel.py_func.__name__} returns {typed.result}; expected nothing")
+        library, descriptor = lower(typed, inline=False)
+        entry = library.get_function(descriptor.mangled_name)
+        compiler.kernel_fixup(entry, debug=False)
+        nvvm.set_launch_bounds(entry, kernel.targetoptions.get("launch_bounds"))
+        modules = _modules(library)
+    return _binary(modules, kernel.py_func.__name__, codes, architecture)
 
 
 def compile_typed(kernel: Any, arguments: Sequence[Any], codes: tuple[str, ...], architecture: str) -> Binary:
-    """Compile for the given Numba types. `codes` has a `struct` code for each scalar that they flatten into."""
-    number = int(re.sub(r"\D", "", architecture))
-    capability = divmod(number, 10)
+    """Compile a user's kernel, by Numba's whole pipeline, for the given Numba types.
+
+    `codes` has a `struct` code for each scalar that they flatten into.
+    """
+    capability = _capability(architecture)
     with compiling_for(capability), short_errors():
         library, _ = compiler._compile_pyfunc_with_fixup(
             kernel.py_func,
@@ -46,14 +60,29 @@ def compile_typed(kernel: Any, arguments: Sequence[Any], codes: tuple[str, ...],
             abi="numba",
             launch_bounds=kernel.targetoptions.get("launch_bounds"),
         )
-        modules = [intrinsics.finish_module(text, number) for text in library.llvm_strs]
-        # From Blackwell on, NVVM runs a newer LLVM that leaves marked loops rolled. ptxas takes older targets' PTX.
-        virtual = architecture.replace("sm", "compute") if capability < (10, 0) else "compute_90"
-        try:
-            ptx = nvvm.compile_ir(modules, arch=virtual, opt=3).decode()
-        except NvvmError as error:
-            raise DeviceError(f"NVVM could not compile for {architecture}: {error}\n{toolchain.REMEDY}") from None
-    name = "nk_" + re.sub(r"\W", "", kernel.py_func.__name__, flags=re.ASCII)
+        modules = _modules(library)
+    return _binary(modules, kernel.py_func.__name__, codes, architecture)
+
+
+def _capability(architecture: str) -> tuple[int, int]:
+    return divmod(int(re.sub(r"\D", "", architecture)), 10)
+
+
+def _modules(library: Any) -> list[str]:
+    """The text of each LLVM module. Numba lists one again for every chain of calls that reaches it."""
+    return [str(module) for module in dict.fromkeys(library.modules)]
+
+
+def _binary(modules: Sequence[str], name: str, codes: tuple[str, ...], architecture: str) -> Binary:
+    major, minor = capability = _capability(architecture)
+    modules = [intrinsics.finish_module(text, 10 * major + minor) for text in modules]
+    # From Blackwell on, NVVM runs a newer LLVM that leaves marked loops rolled. ptxas takes older targets' PTX.
+    virtual = architecture.replace("sm", "compute") if capability < (10, 0) else "compute_90"
+    try:
+        ptx = nvvm.compile_ir(modules, arch=virtual, opt=3).decode()
+    except NvvmError as error:
+        raise DeviceError(f"NVVM could not compile for {architecture}: {error}\n{toolchain.REMEDY}") from None
+    name = "nk_" + re.sub(r"\W", "", name, flags=re.ASCII)
     ptx = ptx.rstrip("\0").replace(re.findall(r"\.entry (\S+?)\(", ptx)[0], name)
     ptx = re.sub(r"^\.common \.global .*NumbaEnv.*\n", "", ptx, flags=re.MULTILINE)  # one for each function, never read
     ptx = re.sub(r"\t// begin inline asm\n\s*// end inline asm\n", "", ptx)

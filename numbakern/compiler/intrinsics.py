@@ -68,6 +68,8 @@ def _marker(builder: Any, name: str) -> Any:
 def finish_module(text: str, target: int) -> str:
     """Resolve the markers in a module's LLVM text. Numba reuses a device function's text for every target."""
     text = re.sub(rf'call i32 @"{_ARCHITECTURE}"\(\)', f"add i32 0, {target}", text)
+    if _UNROLL not in text:
+        return text
     loops = 0
 
     def mark_loops(function: re.Match[str]) -> str:
@@ -79,7 +81,7 @@ def finish_module(text: str, target: int) -> str:
             # an inner loop, and lose the mark when it unrolls that one.
             marked = rf'  call void asm sideeffect "", ""()\n\g<0>, !llvm.loop !{_FIRST_LOOP_ID + loops}'
             body = re.sub(rf'^ *br .*label %"{head}".*', marked, body, flags=re.M)
-        return re.sub(rf'.*call i32 @"{_UNROLL}"\(\).*', "", body)
+        return re.sub(rf'^ *\S+ = call i32 @"{_UNROLL}"\(\).*', "", body, flags=re.M)
 
     text = re.sub(r"^define .*?^}", mark_loops, text, flags=re.M | re.S)
     identities = range(_FIRST_LOOP_ID + 1, _FIRST_LOOP_ID + loops + 1)

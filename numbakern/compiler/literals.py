@@ -16,7 +16,7 @@ from numba.cuda import types
 from numba.cuda.core import ir
 from numba.cuda.core.rewrites import Rewrite, register_rewrite
 
-from numbakern.compiler.language import device
+from numbakern.compiler.language import users_device
 from numbakern.compiler.primitive import Primitive, Site
 
 _MARK = "numbakern has weak literals here"
@@ -27,7 +27,7 @@ _OPERATORS = ("binop", "inplace_binop")
 def with_weak_literals(function: FunctionType) -> Any:
     """A device function. `function` must have globals of its own, as `UserFunction.rebuilt` gives it."""
     function.__globals__[_MARK] = True
-    return device(function)
+    return users_device(function)
 
 
 def _matched_type(weak: Any, other: Any) -> Any:

@@ -12,10 +12,9 @@ from numba.cuda import types
 from numba.cuda.core import ir
 from numba.cuda.core.rewrites import Rewrite, register_rewrite
 from numba.cuda.datamodel import models
-from numba.cuda.descriptor import cuda_target
-from numba.cuda.dispatcher import CUDADispatcher
 from numba.cuda.extending import register_model, typeof_impl
 
+from numbakern.compiler.functions import DeviceFunction
 from numbakern.compiler.primitive import Primitive, Site
 
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg)
@@ -60,7 +59,7 @@ typeof_impl.register(_Failure)(_fail)
 
 def _attribute(owner: Static, name: str) -> Any:
     method = getattr(type(owner), name, None)
-    if isinstance(method, CUDADispatcher):
+    if isinstance(method, DeviceFunction):
         return _bound(owner, method)
     try:
         return getattr(owner, name)
@@ -68,18 +67,16 @@ def _attribute(owner: Static, name: str) -> Any:
         return _Failure(error)
 
 
-def _bound(owner: Static, method: Any) -> Primitive:
-    callee = cuda_target.typing_context.resolve_value_type(method)
-
-    def resolve(given: Any) -> Any:
-        return callee.get_call_type(cuda_target.typing_context, (_StaticType(owner), *map(types.unliteral, given)), {})
+def _bound(owner: Static, method: DeviceFunction) -> Primitive:
+    def arguments(given: Any) -> tuple[Any, ...]:
+        return (_StaticType(owner), *map(types.unliteral, given))
 
     def emit(site: Site) -> Any:
-        inner = resolve(site.types)
-        values = [site.cast(index, kind) for index, kind in enumerate(inner.args[1:])]
-        return site.context.get_function(callee, inner)(site.builder, [site.context.get_dummy_value(), *values])
+        kinds = arguments(site.types)
+        values = [site.context.get_dummy_value(), *(site.cast(index, kind) for index, kind in enumerate(kinds[1:]))]
+        return method.emit(site._replace(types=kinds, values=values))
 
-    return Primitive(method.__qualname__, lambda *given: resolve(given).return_type, emit)
+    return Primitive(method.name, lambda *given: method.result(*arguments(given)), emit)
 
 
 @register_rewrite("before-inference")

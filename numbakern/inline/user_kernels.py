@@ -9,7 +9,7 @@ from numbakern.base import dtypes
 from numbakern.base.functions import UserFunction
 from numbakern.base.launch import Binary
 from numbakern.compiler.kinds import TupleKind
-from numbakern.compiler.language import device, i64
+from numbakern.compiler.language import i64, on_device
 from numbakern.compiler.user_code import compile_for_kinds, scalar_function
 from numbakern.inline.elementwise_kernel import elementwise_kernel
 from numbakern.inline.plans import THREADS, ElementwiseConfig
@@ -35,4 +35,4 @@ def compile_loop(function: UserFunction, kinds: Sequence[Any], architecture: str
 
 def compile_whole(function: UserFunction, kinds: Sequence[Any], architecture: str) -> Binary:
     """The kernel of `@nk.kernel`, with Numba's own typing."""
-    return compile_for_kinds(function.rebuilt(device), kinds, architecture)
+    return compile_for_kinds(on_device(function), kinds, architecture)
