@@ -49,6 +49,12 @@ class _TargetContext(CUDATargetContext):
 
         return emit
 
+    def pair_first(self, builder: Any, pair: Any, kind: Any) -> Any:
+        return builder.extract_value(pair, 0)
+
+    def pair_second(self, builder: Any, pair: Any, kind: Any) -> Any:
+        return builder.extract_value(pair, 1)
+
 
 @functools.cache
 def target_context() -> Any:
