@@ -4,13 +4,15 @@ An entry on disk is one file, named for the digest of everything that shapes its
 rest, a line of JSON, and then the cubin. Numba's own `cache=True` misses edits to helpers and ignores options.
 """
 
+import contextlib
 import gc
 import hashlib
 import importlib
 import json
+import sys
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +24,8 @@ from numbakern.compiler import sources, toolchain
 
 _SUFFIX = ".kernel"
 _CHECKSUM_BYTES = 32
+_FROZEN_BY_PYTHON = 1000
+"""Python 3.12 starts with a few hundred frozen objects. With more, the program has called `gc.freeze` itself."""
 _in_memory: Recent["Request", Binary] = Recent(512)
 _compiling = threading.RLock()
 
@@ -52,16 +56,27 @@ def has(request: Request) -> bool:
 
 def compile_afresh(request: Request) -> Binary:
     """Compile, with no cache involved."""
-    collecting = gc.isenabled()
-    gc.disable()  # Numba makes so many objects that collecting among them takes up to a fifth of the time
-    try:
+    with _collector_paused():
         from numbakern.compiler.frontend import compile_kernel
 
         module, _, function = request.builder.partition(":")
         built = getattr(importlib.import_module(module), function or "build")(request.config)
         return compile_kernel(built, request.architecture)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Numba makes so many objects that collecting among them takes up to a fifth of the time."""
+    collecting, importing = gc.isenabled(), "numba.cuda" not in sys.modules
+    gc.disable()
+    try:
+        yield
     finally:
         if collecting:
+            if importing and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+                # Numba's modules are here to stay. This moves them to the oldest generation without visiting them.
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
 
 

@@ -79,7 +79,7 @@ def _binary(modules: Sequence[str], name: str, codes: tuple[str, ...], architect
     # From Blackwell on, NVVM runs a newer LLVM that leaves marked loops rolled. ptxas takes older targets' PTX.
     virtual = architecture.replace("sm", "compute") if capability < (10, 0) else "compute_90"
     try:
-        ptx = nvvm.compile_ir(modules, arch=virtual, opt=3).decode()
+        ptx = _optimise(modules, virtual)
     except NvvmError as error:
         raise DeviceError(f"NVVM could not compile for {architecture}: {error}\n{toolchain.REMEDY}") from None
     name = "nk_" + re.sub(r"\W", "", name, flags=re.ASCII)
@@ -91,6 +91,17 @@ def _binary(modules: Sequence[str], name: str, codes: tuple[str, ...], architect
     if capability >= (9, 0) and "griddepcontrol.wait" not in ptx:
         ptx = _wait_for_previous(ptx)
     return assemble(ptx, name, architecture, codes)
+
+
+def _optimise(modules: Sequence[str], virtual_architecture: str) -> str:
+    """LLVM text to PTX. Reading libdevice takes as long as a small kernel, so it is linked only where it is called."""
+    unit = nvvm.CompilationUnit({"arch": virtual_architecture, "opt": 3})
+    for text in modules:
+        unit.add_module(nvvm.llvm_replace(text).encode())
+    unit.verify()
+    if any("__nv_" in text for text in modules):
+        unit.lazy_add_module(nvvm.LibDevice().get())
+    return bytes(unit.compile()).decode()
 
 
 def _describe(annotation: Any) -> tuple[Any, tuple[str, ...]]:

@@ -1,7 +1,10 @@
 """Loading numba-cuda so that it compiles under any NumPy, and with no GPU."""
 
 import contextlib
+import functools
+import importlib
 from collections.abc import Iterator
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import numpy as np
@@ -32,7 +35,22 @@ def compiling_for(capability: tuple[int, int]) -> Iterator[None]:
             undo.callback(delattr, np, "row_stack")
         undo.callback(setattr, dispatcher, "get_current_device", dispatcher.get_current_device)
         dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+        _load_array_functions()
         yield
+
+
+@functools.cache
+def _load_array_functions() -> None:
+    """As it loads, this registry imports a hundred modules of SciPy's, only to learn whether SciPy is there."""
+    from numba.cuda.np import linalg
+
+    ensure_blas = linalg.ensure_blas
+    if find_spec("scipy"):
+        linalg.ensure_blas = lambda: None
+    try:
+        importlib.import_module("numba.cuda.np.arraymath")
+    finally:
+        linalg.ensure_blas = ensure_blas
 
 
 def nvvm_version() -> str:
