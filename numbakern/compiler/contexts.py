@@ -21,7 +21,7 @@ _implementation_keys: dict[tuple[Any, tuple[Any, ...]], Any] = {}
 """As they were when each signature was found. Numba's record changes when others compile with other flags."""
 
 
-@functools.cache
+@functools.lru_cache(maxsize=8192)
 def call_signature(callee: Any, arguments: tuple[Any, ...]) -> Any:
     """The signature of a call with no keywords, or None."""
     signature = cuda_target.typing_context.resolve_function_type(callee, arguments, {})
@@ -31,6 +31,8 @@ def call_signature(callee: Any, arguments: tuple[Any, ...]) -> Any:
 
 
 class _TargetContext(CUDATargetContext):
+    """Numba inspects an implementation's Python signature at each use, and reads a pair through the stack."""
+
     def get_function(self, callee: Any, signature: Any, _firstcall: bool = True) -> Callable[..., Any]:
         signature = signature.as_function()
         key = callee

@@ -28,10 +28,11 @@ _WAIT_FOR_PREVIOUS = "\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents
 
 
 def compile_kernel(kernel: Any, architecture: str) -> Binary:
-    """Compile a `@cuda.jit` function whose parameters are annotated as in `parameters`."""
+    """Compile a `@cuda.jit` function of ours, whose parameters are annotated as in `parameters`."""
     described = [_describe(parameter.annotation) for parameter in inspect.signature(kernel.py_func).parameters.values()]
     codes = tuple(code for _, codes in described for code in codes)
-    with compiling_for(_capability(architecture)), configured(_capability(architecture)), short_errors():
+    capability = _capability(architecture)
+    with compiling_for(capability), configured(capability), short_errors():
         typed = infer(kernel.py_func, tuple(kind for kind, _ in described))
         if typed.result != types.none:
             raise TypeError(f"The kernel {kernel.py_func.__name__} returns {typed.result}; expected nothing")

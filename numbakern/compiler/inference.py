@@ -21,6 +21,7 @@ from numbakern.compiler.contexts import call_signature
 _CONSTANTS = (ir.Const, ir.Global, ir.FreeVar)
 _PEEPHOLES = (interpreter.peep_hole_list_to_tuple,)  # for `f(a, *b)`
 _UNFILTERED = SimpleNamespace(catch_warnings=lambda **place: contextlib.nullcontext())
+"""In place of Numba's `WarningsFixer`, which resets the warning filters around each statement."""
 
 
 class Typed(NamedTuple):
@@ -33,6 +34,7 @@ class Typed(NamedTuple):
 
 
 def infer(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Typed:
+    """Type a function for these Numba types. Every parameter needs an argument."""
     identity = bytecode.FunctionIdentity.from_function(function)
     if len(arguments) != identity.arg_count:
         raise TypingError(f"{identity.func_qualname} takes {identity.arg_count} arguments, not {len(arguments)}")

@@ -48,7 +48,7 @@ def _emit_shared_memory(site: Site) -> Any:
 
 
 class _Counter(types.SimpleIteratorType):
-    """What `unrolled` gives. Numba's `range` takes a hundred instructions, and may raise."""
+    """What `unrolled` gives. It counts as Numba's `range` does, which takes far more instructions and may raise."""
 
     def __init__(self) -> None:
         super().__init__("unrolled", types.int64)
@@ -69,15 +69,15 @@ def _emit_unrolled(site: Site) -> Any:
 
 @lower_builtin("iternext", _Counter)
 def _emit_next(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    places = cgutils.unpack_tuple(builder, values[0], 2)
-    left = builder.load(places[1])
+    index_at, left_at = cgutils.unpack_tuple(builder, values[0], 2)
+    left = builder.load(left_at)
     more = builder.icmp_signed(">", left, _INT64(0))
     result = cgutils.alloca_once_value(builder, _INT64(0))
     with builder.if_then(more):
-        index = builder.load(places[0])
+        index = builder.load(index_at)
         builder.store(index, result)
-        builder.store(builder.sub(left, _INT64(1), flags=["nsw"]), places[1])
-        builder.store(builder.add(index, _INT64(1)), places[0])
+        builder.store(builder.sub(left, _INT64(1), flags=["nsw"]), left_at)
+        builder.store(builder.add(index, _INT64(1)), index_at)
     return cgutils.make_anonymous_struct(builder, [builder.load(result), more])
 
 

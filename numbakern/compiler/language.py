@@ -60,7 +60,7 @@ architecture: Callable[[], int] = intrinsics.architecture
 
 
 def device(function: Function) -> Function:
-    """A device function, or a method of a `Static`, that is always inlined."""
+    """A device function, or a method of a `Static`, that is always inlined. See `inference` for its limits."""
     return cast("Function", DeviceFunction(function))
 
 

@@ -25,6 +25,7 @@ class Lowered(NamedTuple):
 
 
 def lower(typed: Typed, *, inline: bool) -> Lowered:
+    """The functions that it calls are lowered on the way, if they have not been."""
     context = target_context()
     convention = _Convention(context)
     descriptor = funcdesc.PythonFunctionDescriptor.from_specialized_function(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from numba.cuda import types
+from numba.cuda.core.errors import TypingError
 from numba.cuda.datamodel import models
 from numba.cuda.extending import lower_builtin, register_model, typeof_impl
 from numba.cuda.typing import signature
@@ -43,7 +44,9 @@ class _PrimitiveType(types.Dummy, types.Callable):
         super().__init__(f"primitive_{id(primitive):x}")
 
     def get_call_type(self, context: Any, arguments: Any, keywords: Any) -> Any:
-        return None if keywords else signature(self.primitive.result(*arguments), *arguments, recvr=self)
+        if keywords:
+            raise TypingError(f"{self.primitive.name} takes no keywords")
+        return signature(self.primitive.result(*arguments), *arguments, recvr=self)
 
     def get_call_signatures(self) -> tuple[tuple[()], bool]:
         return (), True

@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass
 
+import pytest
 from numba import cuda
 
 from numbakern.base.dtypes import FLOAT32
+from numbakern.base.errors import CompileError
 from numbakern.compiler.frontend import compile_kernel
 from numbakern.compiler.language import Static, architecture, device, f32, instruction, part, registers, unrolled
 from numbakern.compiler.parameters import Address
@@ -56,3 +58,41 @@ def test_only_the_branches_that_constants_allow_are_compiled():
         choice.run()
 
     assert ["fence.proxy" in compile_kernel(kernel, target).ptx for target in ("sm_90a", "sm_75")] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda address: address.missing, "Unknown attribute 'missing'"),
+        (lambda address: single.read(address, 4), "Elements.read takes 2 arguments, not 3"),
+        (lambda address: single.read(address=address), "Elements.read takes no keywords"),
+        (lambda address: registers(address, f32), "must be known when compiling"),
+    ],
+)
+def test_a_mistake_in_a_device_function_is_reported_with_its_line(mistake, message):
+    helper = device(mistake)
+
+    @cuda.jit
+    def kernel(address: Address):
+        helper(address)
+
+    with pytest.raises(CompileError, match=message) as caught:
+        compile_kernel(kernel, "sm_80")
+    assert f"line {mistake.__code__.co_firstlineno}\n" in str(caught.value)
+
+
+def test_a_thread_ends_where_a_nested_device_function_raises():
+    @device
+    def check(address):
+        if address == 0:
+            raise ValueError
+
+    outer = device(lambda address: check(address))
+
+    @cuda.jit
+    def kernel(address: Address):
+        outer(address)
+        single.write(address, f32(1))
+
+    ptx = compile_kernel(kernel, "sm_80").ptx
+    assert ptx.index("bra") < ptx.index("st.global")
