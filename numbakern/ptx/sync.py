@@ -7,6 +7,9 @@ from numbakern.compiler.language import instruction
 barrier_sync: Callable[[int, int], None] = instruction("bar.sync $0, $1;", "r r")
 """`barrier_sync(name, threads)`: arrive, and wait until `threads` have. Names run to 15; `syncthreads` uses 0."""
 
+barrier_meet: Callable[[int, int], None] = instruction("barrier.sync $0, $1;", "r r")
+"""The same for warps that wait at different places in the code. `barrier_sync` promises that all wait at one."""
+
 barrier_arrive: Callable[[int, int], None] = instruction("bar.arrive $0, $1;", "r r")
 
 wait_for_previous: Callable[[], None] = instruction("griddepcontrol.wait; griddepcontrol.launch_dependents;")

@@ -13,7 +13,7 @@ from numbakern.compiler.language import device, f32, i32, registers, u32, unroll
 from numbakern.compiler.parameters import F32
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.sync import barrier_sync
+from numbakern.ptx.sync import barrier_meet
 from numbakern.ptx.warp import LANES, lane, sync_warp, warp
 from numbakern.scans.chunked import head_decay, key_decay
 from numbakern.scans.chunked.advance import advance
@@ -87,7 +87,7 @@ def build(layout: Layout) -> Any:
                 else:
                     head_decay.prepare(chunk, slot, chunk.workspace(own), gates, scale)
             if 0 <= turn <= turns:
-                barrier_sync(_TURN, threads)
+                barrier_meet(_TURN, threads)
 
         if form.rotates:  # noqa: SIM102
             if own == 0 and place.slice == 0:
@@ -99,13 +99,13 @@ def build(layout: Layout) -> Any:
         first_row, skip = i32(WARP_ROWS * (warp() - chunks)), form.head_constants(tokens, place)[1]
         row, state = i32(place.slice * rows + first_row + row_of(0)), registers(share.count, f32)
         share.load(state, tokens, states, sizes, place, row, column_of(0))
-        barrier_sync(_TURN, threads)
+        barrier_meet(_TURN, threads)
         for turn in range(turns):
             slot, left = chunk.slot(turn, 0), i32(min(place.length - turn * CHUNK * chunks, CHUNK * chunks))
             while left > 0:
                 advance(chunk, state, slot, first_row, scale, skip)
                 slot, left = i32(slot + chunk.slot_bytes), i32(left - CHUNK)
-            barrier_sync(_TURN, threads)
+            barrier_meet(_TURN, threads)
         share.store(state, tokens, states, sizes, place, row, column_of(0))
 
     @cuda.jit(launch_bounds=(threads, 1))

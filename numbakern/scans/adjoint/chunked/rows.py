@@ -15,7 +15,7 @@ from numbakern.compiler.parameters import F32, I32
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.lanes import from_lane
-from numbakern.ptx.sync import barrier_sync
+from numbakern.ptx.sync import barrier_meet
 from numbakern.ptx.warp import lane, sync_warp, warp
 from numbakern.scans.adjoint.chunked.strips import Strip, transpose
 from numbakern.scans.adjoint.parameters import Work
@@ -202,7 +202,7 @@ def build(layout: Layout) -> Any:
                         _transpose_mixing(i32(slot + chunk.qb))
                         _transpose_mixing(i32(slot + chunk.ak))
             if 0 <= turn <= turns:
-                barrier_sync(_TURN, threads)
+                barrier_meet(_TURN, threads)
 
     @device
     def hold_state(
@@ -222,7 +222,7 @@ def build(layout: Layout) -> Any:
         share.load(state, tokens, states, sizes, place, i32(row + row_of(0)), column_of(0))
         checkpoints, wanted = work.dstates if backward else work.states, i32(sizes.keys if row < sizes.values else 0)
         due = divide(place.length + every - 1, every)[0] if backward else i32(0)
-        barrier_sync(_TURN, threads)
+        barrier_meet(_TURN, threads)
         for turn in range(turns):
             slot, index = chunk.slot(turn, 0), i32(turn * chunks)
             while index < (turn + 1) * chunks and CHUNK * index < place.length:
@@ -238,7 +238,7 @@ def build(layout: Layout) -> Any:
                         due = i32(due + 1)
                     _advance(chunk, strip, state, slot, own_row)
                 slot, index = i32(slot + chunk.slot_bytes), i32(index + 1)
-            barrier_sync(_TURN, threads)
+            barrier_meet(_TURN, threads)
         if backward:
             share.store(state, tokens, states, sizes, place, i32(row + row_of(0)), column_of(0))
         elif place.length < place.total:
