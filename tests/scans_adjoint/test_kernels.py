@@ -7,7 +7,7 @@ import numbakern as nk
 from numbakern.autodiff.shaping import leaves
 from numbakern.base.options import override
 from numbakern.scans.adjoint.chunked.plans import ChunkedConfig
-from tests.scans_adjoint.bounds import check
+from tests.scans_adjoint.bounds import check, rms_bounds
 from tests.scans_chunked.models import BF16, OPS, inputs, main_operand, with_random_state
 from tests.support.checks import assert_close, epsilon, random, wide
 from tests.support.gradients import check_differences
@@ -51,6 +51,37 @@ def test_shared_inputs_sum_their_gradients(backend, rng, model, dtype):
     if model == "mamba3":
         given |= {"A": given["A"][0, 0], "angles": given["angles"][:, :, :1]}
     check(model, given, only_dy=True)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_mamba3_with_no_states_rotates_in_the_core(backend, rng, packed):
+    given = inputs(rng, "mamba3", BF16, length=277, heads=1, **SIZE)  # three segments, or sequences that cut chunks
+    check("mamba3", given | ({"cu_seqlens": [0, 0, 3, 150, 277]} if packed else {}), only_dy=True)
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    ("dtype", "keys", "values", "pairs", "config"),
+    [
+        (BF16, 128, 64, 32, ChunkedConfig(96, 8, 2)),
+        (BF16, 136, 40, 68, ChunkedConfig(32, 8, 2)),
+        (np.float16, 100, 130, 40, ChunkedConfig(48, 4, 1)),
+        (BF16, 72, 24, 8, ChunkedConfig(16, 4, 1, 2)),
+    ],
+)
+def test_mamba3_with_no_states_in_other_sizes(backend, rng, dtype, keys, values, pairs, config):
+    given = inputs(rng, "mamba3", dtype, length=277, heads=1, keys=keys, values=values)
+    del given["z"]  # its forward pass would be given the config too
+    given["angles"] = rng.uniform(-2, 3, (1, 277, 1, pairs)).astype(np.float32 if pairs % 8 or pairs == 32 else dtype)
+    dy = random(rng, given["x"].shape, dtype)
+    with nk.options(backend="numpy"):
+        wanted = gradients("mamba3", {name: wide(value) for name, value in given.items()}, wide(dy))
+    pullback, bounds = nk.vjp(nk.mamba3_scan, **given)[1], rms_bounds(dtype)
+    with override(kernel="chunked", config=config):
+        got = pullback(dy)
+    for name, want in wanted.items():
+        rms = bounds.get(name, bounds[...])
+        assert_close(got[name], want, rms, 25 * rms)
 
 
 @pytest.mark.parametrize("model", ["delta", "rwkv7", pytest.param("keyed", marks=exhaustive)])

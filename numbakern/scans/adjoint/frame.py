@@ -80,6 +80,10 @@ class AdjointKernel(Kernel[Problem, Config]):
     def count_parts(self, problem: Problem, config: Config) -> int:
         """Those in which the core leaves each of a token's sums."""
 
+    def rotates_in_core(self, problem: Problem, operands: Operands) -> bool:
+        """Whether `launch_core` takes Mamba-3's q and k as they are, and finds the gradients of the angles."""
+        return False
+
     @abstractmethod
     def launch_core(self, frame: Frame, config: Config, core: Core) -> None: ...
 
@@ -90,12 +94,15 @@ class AdjointKernel(Kernel[Problem, Config]):
 
         dy = _undo_gate(frame, operands, self.operand_dtype(form)) if form.gated else operands.dy
         states = operands.initial.matrix, operands.dfinal.matrix, operands.dinitial.matrix
-        core = Core(dy, operands.inputs._replace(z=None), *states, operands.gradients, sums, None)
+        core = Core(dy, operands.inputs._replace(z=None), *states, operands.gradients, sums)
         if form.rotates:
+            parts = ceil_div(problem.pairs, LANE_PAIRS * TEAM)
+            core = core._replace(steps=program.scratch((batch, length, heads, parts), form.accumulator))
+        if form.rotates and not self.rotates_in_core(problem, operands):
             self._launch_rotated(frame, config, operands, core)
         else:
             self.launch_core(frame, config, core)
-            _finish_gates(frame, operands, sums, None)
+            _finish_gates(frame, operands, sums, core.steps)
 
     def _launch_rotated(self, frame: Frame, config: Config, operands: Operands, core: Core) -> None:
         program, problem, inputs, tokens = frame.program, frame.problem, operands.inputs, operands.dy.shape[:3]
@@ -104,7 +111,7 @@ class AdjointKernel(Kernel[Problem, Config]):
         phases, twists = (program.scratch((frame.slots, problem.heads, 1, problem.pairs), accumulator) for _ in "pt")
         shape, dtype = (*tokens, problem.keys), self.operand_dtype(problem.form)
         q, k = (program.scratch(shape, dtype, aligned_rows=True) for _ in "qk")
-        steps = program.scratch((*tokens, turning), accumulator)
+        steps, core = core.steps, core._replace(steps=None)
         given, gradients = as_tensors(*inputs, None), as_tensors(*operands.gradients, None)
         states = as_tensors(*operands.initial, *operands.dfinal, *operands.dinitial)
         wide = (inputs.q, inputs.k, operands.gradients.q, operands.gradients.k)

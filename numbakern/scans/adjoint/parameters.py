@@ -20,6 +20,9 @@ class Work(NamedTuple):
     dstates: Tensor
     sums: Tensor
     twists: Tensor
+    steps: Tensor
+    phases: Tensor
+    """(slots, H, 1, R): those at the start of each chunk, where the core rotates."""
 
 
 class Ends(NamedTuple):

@@ -51,5 +51,7 @@ class Core(NamedTuple):
     """Of which the core writes the vectors."""
     sums: View
     """(B, T, H, parts · SUMS)."""
-    twists: View | None
+    twists: View | None = None
     """(slots, H, 1, R): how the loss would change if each pair of the state's keys were rotated at a span's end."""
+    steps: View | None = None
+    """(B, T, H, parts): Δ's gradient through the angles. A core that is given it does the whole rotation itself."""

@@ -115,7 +115,7 @@ def advance(span: Span, state: Registers, spot: Spot, found: Tokens, place: Plac
     for i in unrolled(FRAGMENT):
         terms[column_index(i)] += q[i] * dq[i] - k[i] * taken[i] if span.form.delta else q[i] * dq[i]
     _put_sums(span, spot, _READ, terms)
-    span.store_keys(dq, spot, found.q, place)
+    span.put_gradient(dq, spot, span.dq, found.q, place)
 
 
 @device
@@ -171,7 +171,7 @@ def retreat(span: Span, dstate: Registers, spot: Spot, found: Tokens, place: Pla
     _put_sums(span, spot, _WEIGHT, dweight)
     if span.form.rotates:
         _put_sums(span, spot, _CARRY, dcarry)
-    span.store_keys(dk, spot, found.k, place)
+    span.put_gradient(dk, spot, span.dk, found.k, place)
 
 
 @device

@@ -14,9 +14,11 @@ from numbakern.compiler.parameters import F32, I32
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, shuffle_xor, warp
-from numbakern.scans.adjoint.chunked import head_decay, key_decay
+from numbakern.scans.adjoint.chunked import head_decay, key_decay, twists
 from numbakern.scans.adjoint.chunked.layout import WARP_KEYS, SpanLayout
+from numbakern.scans.adjoint.chunked.rotation import first_phases
 from numbakern.scans.adjoint.chunked.tiles import Span, Spot
+from numbakern.scans.adjoint.frame import LANE_PAIRS
 from numbakern.scans.adjoint.parameters import Work
 from numbakern.scans.adjoint.spans import first_slot, locate_span
 from numbakern.scans.chunked.layout import CHUNK
@@ -30,7 +32,6 @@ from numbakern.tiles.padded import PaddedTile
 from numbakern.tiles.reductions import Reduction, add
 
 _ALONG_LINE, _OVER_WARP = Reduction(add, dtypes.FLOAT32, 4), Reduction(add, dtypes.FLOAT32)
-_TWIST = Elements(dtypes.FLOAT32)
 _wait_for_copies = memory.wait_for_copies(0)
 
 
@@ -38,6 +39,9 @@ def build(layout: SpanLayout) -> Any:
     span, threads, length, keys = Span.of(layout), LANES * layout.warps, CHUNK * layout.chunks, layout.keys
     form, strip, carries = span.form, span.state, layout.carries
     key_tile, value_tile, decay_tile = span.key_tile.plain, span.value_tile.plain, span.decay_tile.plain
+    rotation, turns = span.rotation, layout.pairs > 0
+    angle_words, lane_phases = max(rotation.words, 1), max(LANE_PAIRS * rotation.groups, 1)
+    twist_entry = Elements(dtypes.FLOAT32, space="shared" if turns else "global")
 
     @device
     def load_keys(tile: PaddedTile, offset: int, tensor: Tensor, place: Place, spot: Spot, head: int) -> None:
@@ -75,8 +79,27 @@ def build(layout: SpanLayout) -> Any:
         )
 
     @device
+    def fetch_turn(
+        angles: Registers,
+        phases: Registers,
+        tokens: Tokens,
+        work: Work,
+        packing: Packing,
+        sizes: Sizes,
+        place: Place,
+        first: int,
+    ) -> None:
+        """Start the loads for rotating the chunk that begins at token `first`."""
+        pair = i32(place.slice * (keys // 2))
+        rotation.fetch_angles(angles, tokens.angles, place, first, pair, sizes.pairs)
+        source = first_phases(work.phases, packing, place) + (first >> 4) * work.phases.first + 4 * pair
+        rotation.fetch_phases(phases, source, i32(sizes.pairs - pair if first < place.length else 0))
+
+    @device
     def put_twists(state: Registers, dstate: Registers, target: int, key: int, pairs: int) -> None:
         """A pair's two keys are in lanes four apart."""
+        if key >= 2 * pairs:
+            return
         halves = registers(2, f32)
         fill(halves, 2, f32(0))
         for i in unrolled(strip.count):
@@ -85,7 +108,7 @@ def build(layout: SpanLayout) -> Any:
             half, pair = _ALONG_LINE.in_warp(halves[line]), key + row_of(2 * line) >> 1
             twist = half - shuffle_xor(half, 4)
             if lane() & 7 == 0 and pair < pairs:
-                _TWIST.write(target + 4 * pair, twist)
+                twist_entry.write(target + 4 * pair, twist)
 
     @device
     def anchor(later: Registers, state: Registers, dstate: Registers, own: int) -> None:
@@ -114,6 +137,10 @@ def build(layout: SpanLayout) -> Any:
         stored, words = registers(strip.stored_words, u32), registers(GATE_WORDS, u32)
         token = i32(CHUNK * own + (lane() & CHUNK - 1))
         form.fetch_gates(words, tokens, place, token)
+        angles, phases, step = registers(angle_words, u32), registers(lane_phases, f32), f32(0)
+        if turns:  # noqa: SIM102 (the outer test is folded away)
+            if own < span.chunks:
+                fetch_turn(angles, phases, tokens, work, packing, sizes, place, i32(CHUNK * own))
         strip.fetch(stored, work.states, start, place.head, key, values)
         strip.restore(state, stored)
 
@@ -123,10 +150,16 @@ def build(layout: SpanLayout) -> Any:
             if span.stages > 1:
                 _wait_for_copies()
             cuda.syncthreads()
+            if turns:
+                if index > 0 and own < span.chunks:
+                    spot = spot_of(sizes, place, own, i32(index - 1), own)
+                    twists.turn_gradients(span, spot, step, found, work.steps, place, sizes.pairs)
+                if span.stages == 1:
+                    cuda.syncthreads()
             loads = not ended and (span.stages == 1 or index == 0)
             for chunk in range(i32(span.chunks if loads else 0)):
                 load(tokens, work, place, spot_of(sizes, place, own, index, chunk), sizes.values)
-            if not form.keyed_decay:  # noqa: SIM102 (the outer test is folded away)
+            if not form.keyed_decay:  # noqa: SIM102
                 if index > 0 and own == span.warps - 1:
                     head_decay.finish(span, span.stage(index - 1), work.sums, place, i32((index - 1) * length))
             if ended:
@@ -141,6 +174,9 @@ def build(layout: SpanLayout) -> Any:
                 else:
                     gates = form.gates(words, bias, token + index * length < place.length)
                     head_decay.prepare(span, spot_of(sizes, place, own, index, own), gates, scale)
+                    if turns:
+                        step = gates.step
+                        twists.turn(span, spot_of(sizes, place, own, index, own), angles, phases, step)
             cuda.syncthreads()
             if own < span.chunks:
                 form.fetch_gates(words, tokens, place, i32(token + (index + 1) * length))
@@ -162,7 +198,11 @@ def build(layout: SpanLayout) -> Any:
                 strip.fetch(stored, work.dstates, i32(slots + index), place.head, key, values)
             strip.restore(dstate, stored)
             anchor(later, state, dstate, own)
-            if form.rotates:
+            if turns:
+                put_twists(state, dstate, span.state_twists(), i32(WARP_KEYS * own), span.pairs)
+                first = i32((index + 1) * length + CHUNK * own if own < span.chunks else place.length)
+                fetch_turn(angles, phases, tokens, work, packing, sizes, place, first)
+            elif form.rotates:
                 put_twists(state, dstate, at(work.twists, slots + index, place.head, 0, 0), key, sizes.pairs)
             for done in range(chunks):
                 spot = spot_of(sizes, place, own, index, i32(chunks - 1 - done))

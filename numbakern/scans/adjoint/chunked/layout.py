@@ -11,6 +11,8 @@ from numbakern.scans.recurrent.problem import Form
 
 WARP_KEYS = 16
 """Columns of the state that one warp holds."""
+GROUP_PAIRS = 32
+"""Pairs of keys that one warp rotates at a time."""
 VECTOR_BYTES = 4 * CHUNK
 """Of a float32 for each token of a chunk."""
 
@@ -36,6 +38,8 @@ class SpanLayout:
     """That share a multiprocessor, at the least. It caps the registers."""
     staged_decay: bool = False
     """Whether the gradient of each key's decay has the dtype and alignment of the others."""
+    pairs: int = 0
+    """Of a block's keys, that it rotates itself. They are whole groups."""
 
     @property
     def keys(self) -> int:
@@ -77,6 +81,14 @@ class SpanLayout:
             anchor=16,
         )
 
+    @cached_property
+    def turning(self) -> dict[str, int]:
+        """Each chunk's, where there are `pairs`. The twists of the state come after the last."""
+        keys = CHUNK * padded_pitch(2 * self.pairs, 2)
+        angles = CHUNK * padded_pitch(self.pairs, self.form.type_of("angles").itemsize)
+        return offsets(dq=keys, dk=keys, angles=angles, phases=4 * self.pairs, twists=4 * self.pairs)
+
     @property
     def shared_bytes(self) -> int:
-        return self.stages * self.stage["end"] + self.warps * self.own["end"]
+        turning = self.chunks * self.turning["end"] + 4 * self.pairs if self.pairs else 0
+        return self.stages * self.stage["end"] + self.warps * self.own["end"] + turning

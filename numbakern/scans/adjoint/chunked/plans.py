@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
-from numbakern.base.integers import ceil_div, next_power_of_two
+from numbakern.base.integers import ceil_div, next_power_of_two, round_up
 from numbakern.call import copies
-from numbakern.call.view import View
-from numbakern.scans.adjoint.chunked.layout import WARP_KEYS, SpanLayout, planes
-from numbakern.scans.adjoint.frame import AdjointKernel, Frame
-from numbakern.scans.adjoint.problem import Core, Problem
+from numbakern.call.view import VECTOR_BYTES, View
+from numbakern.scans.adjoint.chunked.layout import GROUP_PAIRS, WARP_KEYS, SpanLayout, planes
+from numbakern.scans.adjoint.frame import LANE_PAIRS, AdjointKernel, Frame
+from numbakern.scans.adjoint.problem import Core, Operands, Problem
 from numbakern.scans.chunked import plans as forward
 from numbakern.scans.chunked.layout import CHUNK, MATRIX_BYTES, WARP_ROWS, Layout
 from numbakern.scans.recurrent.parameters import as_tensors
@@ -37,8 +37,9 @@ class ChunkedConfig:
 
 def _span_layout(problem: Problem, form: Form, config: ChunkedConfig) -> SpanLayout:
     values = max(next_power_of_two(problem.values), 32)
-    chunks = config.span // CHUNK
-    return SpanLayout(form, values, config.warps, chunks, config.stages, values <= _MOST_CARRIED, config.blocks)
+    chunks, pairs = config.span // CHUNK, min(round_up(problem.pairs, GROUP_PAIRS), WARP_KEYS // 2 * config.warps)
+    carries = values <= _MOST_CARRIED
+    return SpanLayout(form, values, config.warps, chunks, config.stages, carries, config.blocks, pairs=pairs)
 
 
 def _row_layout(problem: Problem, form: Form, hardware: Hardware) -> Layout | None:
@@ -48,7 +49,7 @@ def _row_layout(problem: Problem, form: Form, hardware: Hardware) -> Layout | No
     warps = min(max(next_power_of_two(problem.values) // WARP_ROWS, 2), 8 if keys < forward.MOST_KEYS else 4)
     if warps > 4 and 2 * problem.sequences * problem.heads <= hardware.multiprocessors:
         warps = 4
-    layouts = (Layout(form, keys, 0, warps, chunks, 3) for chunks in (4, 3, 2, 1))
+    layouts = (Layout(form, keys, round_up(problem.pairs, GROUP_PAIRS), warps, chunks, 3) for chunks in (4, 3, 2, 1))
     return next((layout for layout in layouts if layout.shared_bytes <= hardware.shared_per_block), None)
 
 
@@ -86,7 +87,11 @@ class Chunked(AdjointKernel[ChunkedConfig]):
     def _shapes(self, problem: Problem, hardware: Hardware) -> Iterator[ChunkedConfig]:
         """Best first: enough warps, then loads that overlap the work, then long spans, which have fewer checkpoints."""
         form, carries = _as_operands(problem.form), problem.values <= _MOST_CARRIED
-        lean = problem.values <= 64 and not (form.keyed_decay or form.corrects or form.dtype == dtypes.FLOAT16)
+        lean = (
+            problem.values <= 64
+            and not (form.keyed_decay or form.corrects or form.rotates)
+            and form.dtype != dtypes.FLOAT16
+        )
         wide = [(8, 2, 1), *[(8, 1, 2)] * lean] if problem.keys > 4 * WARP_KEYS else []
         shapes = (*wide, (4, 2, 2), (4, 1, 2), *[(8, 1, 1)] * bool(wide), (4, 2, 1), (4, 1, 1))
         for spans in ((96, 64), (48,), (32,), (16,)):
@@ -103,6 +108,12 @@ class Chunked(AdjointKernel[ChunkedConfig]):
 
     def count_parts(self, problem: Problem, config: ChunkedConfig) -> int:
         return 0 if problem.form.keyed_decay else ceil_div(problem.keys, WARP_KEYS * config.warps)
+
+    def rotates_in_core(self, problem: Problem, operands: Operands) -> bool:
+        """With a state at either end, the phases and their gradients depend on the whole sequence."""
+        angles = operands.inputs.angles, operands.gradients.angles
+        vectors = all(view and view.vectorizable(max(LANE_PAIRS, VECTOR_BYTES // view.itemsize)) for view in angles)
+        return vectors and problem.pairs > 0 and not any((*operands.initial, *operands.dfinal))
 
     def launch_core(self, frame: Frame, config: ChunkedConfig, core: Core) -> None:
         program, problem, dtype = frame.program, frame.problem, frame.problem.form.dtype
@@ -121,6 +132,7 @@ class Chunked(AdjointKernel[ChunkedConfig]):
         }
         core = core._replace(inputs=core.inputs._replace(**given), gradients=core.gradients._replace(**found))
         layout = _span_layout(problem, frame.form_of(core.inputs), config)
+        layout = layout if core.steps else replace(layout, pairs=0)
         staged_decay = problem.form.keyed_decay and is_staged(core.gradients.log_decay)
         _launch_passes(frame, config, core, replace(layout, staged_decay=staged_decay))
         for name, view in targets.items():
@@ -151,16 +163,19 @@ def _launch_passes(frame: Frame, config: ChunkedConfig, core: Core, layout: Span
     written = program.scratch(core.dy.shape, form.dtype, aligned_rows=True) if form.corrects else None
     dwritten = program.scratch(core.dy.shape, form.dtype, aligned_rows=True) if form.rwkv else core.gradients.v
     ends = core.initial, core.dfinal, core.dinitial
-    work = as_tensors(written, dwritten, *ends, checkpoints(segment), checkpoints(frame.span), core.sums, core.twists)
+    chunks = (frame.count_slots(CHUNK), problem.heads, 1, problem.pairs)
+    turning = core.twists, core.steps, program.scratch(chunks, dtypes.FLOAT32) if layout.pairs else None
+    work = as_tensors(written, dwritten, *ends, checkpoints(segment), checkpoints(frame.span), core.sums, *turning)
     dy = forward.aligned_operand(program, core.dy, form.dtype)
     tensors = as_tensors(*core.inputs, dy), as_tensors(*core.gradients, None), work, frame.where
 
     rows = _row_layout(problem, form, program.hardware)
     assert rows is not None
+    rows = rows if layout.pairs else replace(rows, pairs=0)
     state_only = replace(frame.form_of(core.inputs._replace(D=None)), summary=True)
     for own, first, last, every in (
+        (rows, core.dfinal, core.dinitial, frame.span),  # first, as it finds the phases
         (replace(rows, form=state_only), core.initial, None, segment),
-        (rows, core.dfinal, core.dinitial, frame.span),
     ):
         sizes = frame.sizes(core.inputs, ceil_div(problem.values, own.rows))
         arguments = *tensors, sizes, as_tensors(*State(first), *State(), *State(last)), every, frame.scale

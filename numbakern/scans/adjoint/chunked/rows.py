@@ -17,7 +17,9 @@ from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.lanes import from_lane
 from numbakern.ptx.sync import barrier_meet
 from numbakern.ptx.warp import lane, sync_warp, warp
+from numbakern.scans.adjoint.chunked.rotation import Rotation, first_phases
 from numbakern.scans.adjoint.chunked.strips import Strip, transpose
+from numbakern.scans.adjoint.frame import LANE_PAIRS
 from numbakern.scans.adjoint.parameters import Work
 from numbakern.scans.adjoint.spans import first_slot
 from numbakern.scans.chunked import head_decay, key_decay
@@ -137,6 +139,8 @@ def build(layout: Layout) -> Any:
     plain = replace(form, types=(), summary=False)
     share = Share(plain, rows=2, row_step=8, run=2, runs=layout.keys // 8, run_step=8)
     strip, wait_for_oldest = Strip(chunk.key_tile, 1 + (backward and form.rwkv)), memory.wait_for_copies(ahead)
+    rotation, rotates = Rotation(chunk.key_tile, chunk.angle_tile, queries=backward), layout.pairs > 0
+    lane_phases = max(LANE_PAIRS * rotation.groups, 1)
 
     @device
     def first_token(place: Place, index: int) -> int:
@@ -158,6 +162,8 @@ def build(layout: Layout) -> Any:
             keys.load(slot + chunk.b, tokens.b, place, first, place.group, start, sizes.keys)
         if form.keyed_decay:
             chunk.decay_tile.load(slot + chunk.log_decay, tokens.log_decay, place, first, place.head, start, sizes.keys)
+        if rotates:
+            chunk.angle_tile.load(slot + chunk.angles, tokens.angles, place, first, place.head, start, sizes.pairs)
 
     @device
     def store(found: Tokens, work: Work, sizes: Sizes, place: Place, slot: int, first: int) -> None:
@@ -170,12 +176,44 @@ def build(layout: Layout) -> Any:
             values.store(slot + chunk.v, work.written, place, first, row, sizes.values)
 
     @device
+    def rotate(
+        phases: Registers,
+        work: Work,
+        origin: int,
+        sizes: Sizes,
+        place: Place,
+        slot: int,
+        index: int,
+        own: int,
+        step: float,
+    ) -> None:
+        """Backward it finds the chunk's phases, which lie from `origin` on. Forward it fetches those of the next."""
+        first = first_token(place, index if backward else i32(index + chunks))
+        address, pairs = origin + (first >> 4) * work.phases.first, i32(sizes.pairs if first < place.length else 0)
+        if backward:
+            rotation.turn_back(chunk, slot, own, phases, step, address, i32(0 if place.slice else pairs))
+        else:
+            rotation.turn(slot, i32(slot + chunk.k), i32(slot + chunk.angles), phases, step)
+            rotation.fetch_phases(phases, address, pairs)
+
+    @device
     def prepare_chunks(
-        tokens: Tokens, found: Tokens, work: Work, sizes: Sizes, place: Place, turns: int, scale: float
+        tokens: Tokens,
+        found: Tokens,
+        work: Work,
+        packing: Packing,
+        sizes: Sizes,
+        place: Place,
+        turns: int,
+        scale: float,
     ) -> None:
         own, bias, words = warp(), form.head_constants(tokens, place)[0], registers(GATE_WORDS, u32)
         token = i32(first_token(place, own) + (lane() & CHUNK - 1))
         form.fetch_gates(words, tokens, place, token)
+        phases, origin = registers(lane_phases, f32), first_phases(work.phases, packing, place)
+        if rotates:
+            pairs = i32(0 if backward or CHUNK * own >= place.length else sizes.pairs)
+            rotation.fetch_phases(phases, origin + own * work.phases.first, pairs)
         for turn in range(i32(-ahead), i32(turns + 2)):
             index, slot = i32(turn * chunks + own), chunk.slot(turn + ahead, own)
             if turn >= 2:
@@ -190,6 +228,8 @@ def build(layout: Layout) -> Any:
                 form.fetch_gates(words, tokens, place, token)
                 wait_for_oldest()
                 sync_warp()
+                if rotates:
+                    rotate(phases, work, origin, sizes, place, slot, index, own, gates.step)
                 if form.keyed_decay:
                     key_decay.prepare(chunk, slot, chunk.workspace(own), scale)
                 else:
@@ -265,7 +305,7 @@ def build(layout: Layout) -> Any:
         )
         turns = divide(length + CHUNK * chunks - 1, CHUNK * chunks)[0]
         if warp() < chunks:
-            prepare_chunks(tokens, found, work, sizes, place, turns, scale)
+            prepare_chunks(tokens, found, work, packing, sizes, place, turns, scale)
         else:
             slots = first_slot(packing, place.sequence, every)
             hold_state(tokens, work, states, sizes, place, turns, slots, every, scale)

@@ -18,10 +18,11 @@ from numbakern.compiler.language import (
 from numbakern.ptx import memory, mma
 from numbakern.ptx.warp import lane, sync_warp
 from numbakern.scans.adjoint.chunked.layout import VECTOR_BYTES, WARP_KEYS, SpanLayout
+from numbakern.scans.adjoint.chunked.rotation import LANE_KEYS, Rotation
 from numbakern.scans.adjoint.chunked.strips import Strip
 from numbakern.scans.chunked.layout import CHUNK, MATRIX_BYTES
 from numbakern.scans.chunked.tiles import FRAGMENT, PAIR, SINGLE, TokenTile, column_of, row_of
-from numbakern.scans.recurrent.access import Place
+from numbakern.scans.recurrent.access import Place, Run
 from numbakern.scans.recurrent.parameters import Tensor
 from numbakern.scans.recurrent.recurrence import Recurrence
 from numbakern.tiles.elements import Elements, fill
@@ -58,9 +59,11 @@ class Span(Static):
     chunks: int
     stages: int
     staged_decay: bool
+    pairs: int
     stage_bytes: int
     table_bytes: int
     own_bytes: int
+    turning_bytes: int
     key_tile: TokenTile
     value_tile: TokenTile
     decay_tile: TokenTile
@@ -90,15 +93,22 @@ class Span(Static):
     """Fragments that the forward sweep leaves for the backward one."""
     sums: int
     anchor: int
+    dq: int
+    """This and the rest are offsets in a chunk's `turning`. The gradients are those of the rotated keys."""
+    dk: int
+    angles: int
+    phases: int
+    twists: int
 
     @classmethod
     def of(cls, layout: SpanLayout) -> Self:
         form, stage, table, own = layout.form, layout.stage, layout.table, layout.own
-        parts: dict[str, Any] = {**stage, **table, **own}
+        parts: dict[str, Any] = {**stage, **table, **own, **layout.turning}
         del parts["end"]
         keys, values = (TokenTile(form.dtype, columns) for columns in (layout.keys, layout.values))
-        counts = layout.warps, layout.chunks, layout.stages, layout.staged_decay
-        sizes, decays = (stage["end"], table["end"], own["end"]), TokenTile(form.type_of("log_decay"), layout.keys)
+        counts = layout.warps, layout.chunks, layout.stages, layout.staged_decay, layout.pairs
+        sizes = stage["end"], table["end"], own["end"], layout.turning["end"]
+        decays = TokenTile(form.type_of("log_decay"), layout.keys)
         return cls(Recurrence.of(form), *counts, *sizes, keys, values, decays, **parts)
 
     @property
@@ -131,6 +141,18 @@ class Span(Static):
     def decay_entry(self) -> Elements:
         return Elements(self.decay_tile.dtype)
 
+    @property
+    def rotation(self) -> Rotation:
+        return Rotation(self.key_tile, TokenTile(self.form.type_of("angles"), self.pairs), queries=True)
+
+    @property
+    def turned_tile(self) -> TokenTile:
+        return TokenTile(self.form.dtype, 2 * self.pairs)
+
+    @property
+    def outgoing_keys(self) -> Run:
+        return Run(self.form.dtype, LANE_KEYS, vector=True)
+
     @device
     def stage(self, index: int) -> int:
         return i32(shared_memory() + (index & self.stages - 1) * self.stage_bytes)
@@ -138,6 +160,14 @@ class Span(Static):
     @device
     def own(self, warp: int) -> int:
         return i32(shared_memory() + self.stages * self.stage_bytes + warp * self.own_bytes)
+
+    @device
+    def turning(self, chunk: int) -> int:
+        return i32(self.own(self.warps) + chunk * self.turning_bytes)
+
+    @device
+    def state_twists(self) -> int:
+        return self.turning(self.chunks)
 
     @device
     def table(self, stage: int, chunk: int) -> int:
@@ -163,6 +193,17 @@ class Span(Static):
         self._outgoing.put_transposed(spot.own + self.outgoing, 0, words)
         sync_warp()
         self._outgoing.store(spot.own + self.outgoing, tensor, place, spot.first, spot.key, spot.keys)
+
+    @device
+    def put_gradient(self, values: Registers, spot: Spot, tile: int, tensor: Tensor, place: Place) -> None:
+        """Of q or k. Where the keys are rotated, it waits in the chunk's `tile` to be turned back."""
+        if self.pairs:  # noqa: SIM102 (the outer test is folded away)
+            if spot.column < 2 * self.pairs:
+                words = registers(4, u32)
+                self.fragment.pack(words, values)
+                self.turned_tile.put_transposed(self.turning(spot.chunk) + tile, spot.column, words)
+                return
+        self.store_keys(values, spot, tensor, place)
 
     @device
     def kept_at(self, spot: Spot, index: int) -> int:

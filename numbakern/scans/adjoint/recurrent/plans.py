@@ -71,7 +71,7 @@ class Recurrent(AdjointKernel[RecurrentConfig]):
                 states = tuple(view and view.swapaxes(2, 3) for view in states)  # type: ignore[assignment]
             threads = max(min(round_up(lanes * ceil_div(count, held), 32), THREADS), lanes, 32)
             slices = max(ceil_div(count, threads // lanes * held), 1)
-            work = as_tensors(written, dwritten, *states, core.sums, core.twists)
+            work = as_tensors(written, dwritten, *states, core.sums, core.twists, None, None)
             frame.launch(
                 f"recurrent.steps:build_{name}",
                 Steps(form, core.dy.dtype, lanes, runs, held, vectors),

@@ -1,0 +1,205 @@
+"""Mamba-3's rotation of a chunk in shared memory, by one warp, for calls with no state at either end.
+
+Only differences of phases matter then, so the backward pass by rows counts them from 0 at the sequence's end. It
+leaves those at the start of each chunk for the other passes.
+
+The pairs of keys are taken in groups of 32. A team of lanes has four of the chunk's tokens, and a lane four pairs.
+"""
+
+from dataclasses import dataclass
+
+from numba.cuda import libdevice
+
+from numbakern.base import dtypes
+from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, unrolled
+from numbakern.ptx.lanes import from_lane
+from numbakern.ptx.sync import barrier_sync
+from numbakern.ptx.warp import LANES, lane, shuffle_xor, sync_warp
+from numbakern.scans.adjoint.chunked.layout import GROUP_PAIRS
+from numbakern.scans.adjoint.frame import LANE_PAIRS, TEAM
+from numbakern.scans.adjoint.spans import first_slot
+from numbakern.scans.chunked.layout import CHUNK
+from numbakern.scans.chunked.tiles import QUAD, Chunk, TokenTile
+from numbakern.scans.recurrent.access import Place, Run, at, at_token
+from numbakern.scans.recurrent.parameters import Tensor
+from numbakern.scans.recurrent.phases import Phases
+from numbakern.scans.sequences import Packing
+from numbakern.tiles.elements import Elements, fill
+
+TEAM_TOKENS, LANE_KEYS = CHUNK * TEAM // LANES, 2 * LANE_PAIRS
+CHUNK_WARPS = 1
+"""The name of the barrier between the warps that have a chunk each."""
+_STORED, _PHASES = Run(dtypes.FLOAT32, LANE_PAIRS, vector=True), Phases(dtypes.FLOAT32)
+
+
+@device
+def own_token(i: int) -> int:
+    return i32((lane() >> 3) * TEAM_TOKENS + i)
+
+
+@device
+def own_pair(group: int) -> int:
+    """The lane's first."""
+    return i32(GROUP_PAIRS * group + LANE_PAIRS * (lane() & TEAM - 1))
+
+
+@device
+def add_over_teams(totals: Registers, others: Registers, later: bool) -> None:
+    """Sum the lane's `totals` over the warp's teams. `others` gets the part of the earlier teams, or the `later`."""
+    fill(others, LANE_PAIRS, f32(0))
+    for level in unrolled(2):
+        for j in unrolled(LANE_PAIRS):
+            other = shuffle_xor(totals[j], TEAM << level)
+            totals[j] += other
+            if (lane() & TEAM << level == 0) == later:
+                others[j] += other
+
+
+@device
+def rotate_keys(keys: Registers, phase: Registers, sign: float) -> None:
+    """A token's q and then its k, or their gradients."""
+    for j in unrolled(LANE_PAIRS):
+        cosine, sine = libdevice.fast_cosf(phase[j]), sign * libdevice.fast_sinf(phase[j])
+        for which in unrolled(2):
+            pair = part(keys, LANE_KEYS * which + 2 * j)
+            pair[0], pair[1] = pair[0] * cosine - pair[1] * sine, pair[0] * sine + pair[1] * cosine
+
+
+@device
+def first_phases(phases: Tensor, packing: Packing, place: Place) -> int:
+    """The address of those of the segment's first chunk."""
+    return at(phases, first_slot(packing, place.sequence, CHUNK) + (place.total - place.left >> 4), place.head, 0, 0)
+
+
+@dataclass(frozen=True)
+class Rotation(Static):
+    """The lane's angles pass through registers as `words`: by group, and in each by token."""
+
+    key_tile: TokenTile
+    angle_tile: TokenTile
+    queries: bool
+    """Whether there is a tile of q beside that of k."""
+
+    @property
+    def groups(self) -> int:
+        return self.angle_tile.columns // GROUP_PAIRS
+
+    @property
+    def words(self) -> int:
+        return self.groups * TEAM_TOKENS * self.angles.words
+
+    @property
+    def keys(self) -> Elements:
+        return Elements(self.key_tile.dtype, LANE_KEYS, "shared")
+
+    @property
+    def angles(self) -> Elements:
+        return Elements(self.angle_tile.dtype, LANE_PAIRS, "shared")
+
+    @property
+    def global_angles(self) -> Run:
+        return Run(self.angle_tile.dtype, LANE_PAIRS, vector=True)
+
+    @device
+    def fetch_angles(self, words: Registers, angles: Tensor, place: Place, first: int, pair: int, pairs: int) -> None:
+        """Start the loads for `put_angles`, from token `first` and from `pair` on."""
+        source = at_token(angles, place, i32(first + own_token(0)), place.head, i32(pair + own_pair(0)))
+        for group in unrolled(self.groups):
+            for i in unrolled(TEAM_TOKENS):
+                valid = (own_token(i) < place.length - first) & (own_pair(group) < pairs - pair)
+                address = source + i * angles.second + group * GROUP_PAIRS * self.angles.size
+                self.global_angles.fetch(self._part(words, group, i), address, 0, i32(valid))
+
+    @device
+    def put_angles(self, tile: int, words: Registers) -> None:
+        for group in unrolled(self.groups):
+            for i in unrolled(TEAM_TOKENS):
+                self.angles.put(self.angle_at(tile, group, i), self._part(words, group, i))
+
+    @device
+    def angle_at(self, tile: int, group: int, i: int) -> int:
+        return self.angle_tile.address(tile, own_token(i), own_pair(group))
+
+    @device
+    def fetch_phases(self, phases: Registers, address: int, pairs: int) -> None:
+        for group in unrolled(self.groups):
+            pair = own_pair(group)
+            _STORED.load(part(phases, LANE_PAIRS * group), address + 4 * pair, 0, i32(pairs - pair))
+
+    @device
+    def sweep(self, turned: Registers, total: Registers, tile: int, group: int, step: float) -> None:
+        """The turn from the chunk's start to each of the lane's tokens, and to its end. Lane t has token t's `step`."""
+        angles, earlier = registers(LANE_PAIRS, f32), registers(LANE_PAIRS, f32)
+        fill(total, LANE_PAIRS, f32(0))
+        for i in unrolled(TEAM_TOKENS):
+            self.angles.load(angles, self.angle_at(tile, group, i))
+            own = from_lane(step, own_token(i))
+            for j in unrolled(LANE_PAIRS):
+                total[j] += angles[j] * own
+                turned[LANE_PAIRS * i + j] = total[j]
+        add_over_teams(total, earlier, False)
+        for i in unrolled(TEAM_TOKENS * LANE_PAIRS):
+            turned[i] += earlier[i % LANE_PAIRS]
+
+    @device
+    def turn(self, q: int, k: int, angles: int, phases: Registers, step: float) -> None:
+        """Rotate the tiles in place, from the `phases` at the chunk's start."""
+        turned, total = registers(TEAM_TOKENS * LANE_PAIRS, f32), registers(LANE_PAIRS, f32)
+        for group in unrolled(self.groups):
+            self.sweep(turned, total, angles, group, step)
+            self._turn_group(q, k, group, part(phases, LANE_PAIRS * group), turned)
+        sync_warp()
+
+    @device
+    def turn_back(
+        self, chunk: Chunk, slot: int, own: int, phases: Registers, step: float, target: int, pairs: int
+    ) -> None:
+        """The same for all the preparing warps together, which take `phases` back over their chunks, last first.
+
+        Of those at the start of the warp's `own` chunk, the first `pairs` are written to `target`.
+        """
+        turned, total = registers(TEAM_TOKENS * LANE_PAIRS, f32), registers(LANE_PAIRS, f32)
+        start = registers(LANE_PAIRS, f32)
+        for group in unrolled(self.groups):
+            pair, phase = own_pair(group), part(phases, LANE_PAIRS * group)
+            self.sweep(turned, total, i32(slot + chunk.angles), group, step)
+            if lane() < TEAM:
+                QUAD.store(chunk.workspace(own) + chunk.turned + 4 * pair, total)
+            barrier_sync(CHUNK_WARPS, LANES * chunk.chunks)
+            for other in unrolled(chunk.chunks):
+                QUAD.load(total, chunk.workspace(other) + chunk.turned + 4 * pair)
+                for j in unrolled(LANE_PAIRS):
+                    phase[j] -= total[j]
+                    start[j] = phase[j] if other == 0 or other == own else start[j]
+            for j in unrolled(LANE_PAIRS):
+                phase[j] = _PHASES.wrap(phase[j])
+            _STORED.store(target + 4 * pair, 0, i32(pairs - pair if lane() < TEAM else 0), start)
+            self._turn_group(i32(slot + chunk.q), i32(slot + chunk.k), group, start, turned)
+        sync_warp()
+
+    @device
+    def _turn_group(self, q: int, k: int, group: int, start: Registers, turned: Registers) -> None:
+        keys, pair = registers(TEAM_TOKENS * 2 * LANE_KEYS, f32), own_pair(group)
+        if self._narrow and 2 * pair >= self.key_tile.columns:
+            return
+        fill(keys, TEAM_TOKENS * 2 * LANE_KEYS, f32(0))
+        for i in unrolled(TEAM_TOKENS):
+            for which in unrolled(1 + self.queries):
+                address = self.key_tile.address(q if which else k, own_token(i), 2 * pair)
+                self.keys.load(part(keys, LANE_KEYS * (2 * i + which)), address)
+        for i in unrolled(TEAM_TOKENS):
+            for j in unrolled(LANE_PAIRS):
+                turned[LANE_PAIRS * i + j] += start[j]
+            rotate_keys(part(keys, 2 * LANE_KEYS * i), part(turned, LANE_PAIRS * i), f32(1))
+            for which in unrolled(1 + self.queries):
+                address = self.key_tile.address(q if which else k, own_token(i), 2 * pair)
+                self.keys.store(address, part(keys, LANE_KEYS * (2 * i + which)))
+
+    @device
+    def _part(self, words: Registers, group: int, i: int) -> Registers:
+        return part(words, (TEAM_TOKENS * group + i) * self.angles.words)
+
+    @property
+    def _narrow(self) -> bool:
+        """Whether the tiles end within a group."""
+        return self.key_tile.columns < 2 * self.angle_tile.columns
