@@ -21,6 +21,7 @@ from numbakern.compiler.language import (
 from numbakern.ptx import memory, mma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.lanes import transpose_matrix
+from numbakern.ptx.opaque import settled
 from numbakern.ptx.warp import LANES, lane
 from numbakern.scans.chunked.layout import CHUNK, Layout
 from numbakern.scans.recurrent.access import Place, at_token
@@ -83,24 +84,34 @@ class TokenTile(Static):
     @device
     def load(self, tile: int, tensor: Tensor, place: Place, first: int, head: int, column: int, columns: int) -> None:
         """Start copying from token `first` and from `column` on. Past the segment and past `columns` it gets zeros."""
-        source = at_token(tensor, place, first, head, column)
-        for turn in unrolled(self._turns):
-            token, own = self._piece(turn)
-            valid = (token < place.length - first) & (own < columns - column)
-            memory.copy_async(
-                self.address(tile, token, own), source + token * tensor.second + own * self.plain.size, valid
-            )
+        if self._regular:
+            token, own = self._piece(0)
+            source = settled(at_token(tensor, place, i32(first + token), head, i32(column + own)))
+            left = i32(place.length - first - token if i32(column + own) < columns else 0)
+            for turn in unrolled(self._turns):
+                down = i32(turn * (LANES // self._across))
+                memory.copy_async(self.address(tile, token + down, own), source, down < left)
+                source += LANES // self._across * tensor.second
+        else:
+            source = at_token(tensor, place, first, head, column)
+            for turn in unrolled(self._turns):
+                token, own = self._piece(turn)
+                valid = (token < place.length - first) & (own < columns - column)
+                memory.copy_async(
+                    self.address(tile, token, own), source + token * tensor.second + own * self.plain.size, valid
+                )
 
     @device
     def store(self, tile: int, tensor: Tensor, place: Place, first: int, column: int, columns: int) -> None:
         """The reverse of `load`. Each lane reads just the pieces that it would load."""
-        target, words = at_token(tensor, place, first, place.head, column), registers(4 * self._turns, u32)
+        target, words = settled(at_token(tensor, place, first, place.head, column)), registers(4 * self._turns, u32)
+        tokens, width = i32(place.length - first), i32(columns - column)
         for turn in unrolled(self._turns):
             token, own = self._piece(turn)
             _load_shared(part(words, 4 * turn), self.address(tile, token, own))
         for turn in unrolled(self._turns):
             token, own = self._piece(turn)
-            if (token < place.length - first) & (own < columns - column):
+            if (token < tokens) & (own < width):
                 _store_global(target + token * tensor.second + own * self.plain.size, part(words, 4 * turn))
 
     @device
@@ -117,12 +128,17 @@ class TokenTile(Static):
     @device
     def _piece(self, turn: int) -> tuple[int, int]:
         """The token and the column of the 16 bytes that this lane moves."""
-        if LANES % self._across == 0:  # the same sums, but in a form whose constants fold
+        if self._regular:  # the same sums, but in a form whose constants fold
             token, piece = divide(lane(), self._across)
             token = i32(token + turn * (LANES // self._across))
         else:
             token, piece = divide(lane() + turn * LANES, self._across)
         return token, i32(piece * (16 // self.plain.size))
+
+    @property
+    def _regular(self) -> bool:
+        """Whether a lane's pieces are all in one column."""
+        return LANES % self._across == 0
 
     @property
     def _across(self) -> int:
@@ -241,11 +257,17 @@ class Chunk(Static):
 
 
 @device
+def spread_index(token: int) -> int:
+    """Where a vector of tokens keeps each, so that `gather` gives each lane those of its four columns."""
+    return i32(2 * (token & 6) + (token >> 3) * 2 + (token & 1))
+
+
+@device
 def spread(address: int, value: float) -> None:
-    """Lane `t` writes token `t`'s value, so that `gather` gives each lane those of its four columns."""
+    """Lane `t` writes token `t`'s value."""
     token = lane()
     if token < CHUNK:
-        SINGLE.write(address + 4 * (2 * (token & 6) + (token >> 3) * 2 + (token & 1)), value)
+        SINGLE.write(address + 4 * spread_index(token), value)
 
 
 @device
