@@ -13,12 +13,12 @@ from numbakern.ptx.lanes import from_lane
 from numbakern.ptx.votes import any_lane
 from numbakern.ptx.warp import lane
 from numbakern.scans.adjoint.chunked.layout import VECTOR_BYTES
-from numbakern.scans.adjoint.chunked.tiles import Span, Spot
+from numbakern.scans.adjoint.chunked.tiles import Span, Spot, Targets
 from numbakern.scans.chunked.head_decay import clamped_log2
 from numbakern.scans.chunked.layout import CHUNK
-from numbakern.scans.chunked.tiles import FRAGMENT, column_index, column_of, row_of
+from numbakern.scans.chunked.tiles import FRAGMENT, QUAD, column_index, column_of, row_of
 from numbakern.scans.recurrent.access import Place, at_token
-from numbakern.scans.recurrent.parameters import Tokens
+from numbakern.scans.recurrent.parameters import Tensor
 from numbakern.tiles.elements import fill
 
 _STEEPEST = f32(60)
@@ -121,7 +121,7 @@ def _mix(
 
 
 @device
-def advance(span: Span, state: Registers, spot: Spot, found: Tokens, place: Place, scale: float) -> None:
+def advance(span: Span, state: Registers, spot: Spot, found: Targets, scale: float) -> None:
     """The gradients of q and a. They are also kept, without what a token takes from itself."""
     logs, keys, seen, weighted = (
         registers(_BOTH, f32),
@@ -144,20 +144,20 @@ def advance(span: Span, state: Registers, spot: Spot, found: Tokens, place: Plac
     for n in unrolled(span.writers):
         span.fragment.store(span.kept_at(spot, n), part(seen, n * FRAGMENT))
     for n in unrolled(span.writers):
-        span.gather(diagonal, spot, span.diagonals + n * VECTOR_BYTES)
+        QUAD.load(diagonal, span.vectors(spot) + span.diagonals + n * VECTOR_BYTES)
         for i in unrolled(FRAGMENT):
             seen[i] += keys[n * FRAGMENT + i] * (scale * diagonal[column_index(i)])
-    span.store_keys(seen, spot, found.q, place)
+    span.store_keys(seen, spot, found.q)
     if span.form.rwkv:
-        span.store_keys(part(seen, FRAGMENT), spot, found.a, place)
+        span.store_keys(part(seen, FRAGMENT), spot, found.a)
 
 
 @device
-def _store_decays(span: Span, dlog: Registers, spot: Spot, found: Tokens, place: Place) -> None:
+def _store_decays(span: Span, dlog: Registers, spot: Spot, found: Targets, tensor: Tensor, place: Place) -> None:
     if span.staged_decay:
-        span.store_keys(dlog, spot, found.log_decay, place)
+        span.store_keys(dlog, spot, found.log_decay)
     else:
-        corner, tensor = at_token(found.log_decay, place, spot.first, place.head, spot.key), found.log_decay
+        corner = at_token(tensor, place, spot.first, place.head, spot.key)
         for i in unrolled(FRAGMENT):
             if (column_of(i) < place.length - spot.first) & (row_of(i) < spot.keys - spot.key):
                 span.decay_entry.write(corner + column_of(i) * tensor.second + row_of(i) * tensor.last, dlog[i])
@@ -165,7 +165,14 @@ def _store_decays(span: Span, dlog: Registers, spot: Spot, found: Tokens, place:
 
 @device
 def retreat(
-    span: Span, dstate: Registers, later: Registers, spot: Spot, found: Tokens, place: Place, scale: float
+    span: Span,
+    dstate: Registers,
+    later: Registers,
+    spot: Spot,
+    found: Targets,
+    decays: Tensor,
+    place: Place,
+    scale: float,
 ) -> None:
     """The gradients of k, b and the decay. `later` is `Σ G ⊙ S` of the lane's keys, and moves to the chunk's start."""
     logs, keys, seen, weighted = (
@@ -198,15 +205,15 @@ def retreat(
         own = part(seen, n * FRAGMENT)
         span.load_keys(weighted, spot, span.b if n else span.k)
         span.fragment.load(kept, span.kept_at(spot, n))
-        span.gather(diagonal, spot, span.diagonals + n * VECTOR_BYTES)
+        QUAD.load(diagonal, span.vectors(spot) + span.diagonals + n * VECTOR_BYTES)
         for i in unrolled(FRAGMENT):
             kept[i] *= keys[n * FRAGMENT + i]
             dlog[i] += kept[i] - weighted[i] * own[i]
             own[i] += keys[i] * (scale * diagonal[column_index(i)])
-        span.store_keys(own, spot, found.b if n else found.k, place)
+        span.store_keys(own, spot, found.b if n else found.k)
     _running_sums(dlog, later, True)
     for i in unrolled(FRAGMENT):
         if span.form.rwkv:  # `a` reads the state before its own token's decay
             dlog[i] -= kept[i]
         dlog[i] = f32(0) if logs[i] - logs[FRAGMENT + i] < _VANISHED else dlog[i]
-    _store_decays(span, dlog, spot, found, place)
+    _store_decays(span, dlog, spot, found, decays, place)

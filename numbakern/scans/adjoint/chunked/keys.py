@@ -4,96 +4,97 @@ A warp holds 16 columns of the state. It takes them forward through the span, an
 state's gradient back through it, from the checkpoint at its end. The warps share only the span's tiles and tables.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import cuda
 
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, device, f32, i32, registers, u32, unrolled
+from numbakern.compiler.language import Registers, device, f32, i32, registers, shared_memory, u32, unrolled
 from numbakern.compiler.parameters import F32, I32
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import LANES, lane, shuffle_xor, warp
+from numbakern.ptx.warp import LANES, lane, shuffle_xor, uniform, warp
 from numbakern.scans.adjoint.chunked import head_decay, key_decay, twists
+from numbakern.scans.adjoint.chunked.cursors import Copier, Cursor
 from numbakern.scans.adjoint.chunked.layout import WARP_KEYS, SpanLayout
-from numbakern.scans.adjoint.chunked.rotation import first_phases
 from numbakern.scans.adjoint.chunked.tiles import Span, Spot
 from numbakern.scans.adjoint.frame import LANE_PAIRS
 from numbakern.scans.adjoint.parameters import Work
 from numbakern.scans.adjoint.spans import first_slot, locate_span
 from numbakern.scans.chunked.layout import CHUNK
 from numbakern.scans.chunked.tiles import SINGLE, row_of
-from numbakern.scans.recurrent.access import Place, at, at_token
-from numbakern.scans.recurrent.parameters import Sizes, Tensor, Tokens
+from numbakern.scans.recurrent.access import Place, at
+from numbakern.scans.recurrent.parameters import Sizes, Tokens
 from numbakern.scans.recurrent.recurrence import GATE_WORDS
 from numbakern.scans.sequences import Packing
 from numbakern.tiles.elements import Elements, fill
-from numbakern.tiles.padded import PaddedTile
 from numbakern.tiles.reductions import Reduction, add
 
 _ALONG_LINE, _OVER_WARP = Reduction(add, dtypes.FLOAT32, 4), Reduction(add, dtypes.FLOAT32)
 _wait_for_copies = memory.wait_for_copies(0)
 
 
+class _Sources(NamedTuple):
+    """Of a stage's tiles."""
+
+    q: Cursor
+    k: Cursor
+    a: Cursor
+    b: Cursor
+    log_decay: Cursor
+    v: Cursor
+    dy: Cursor
+    u: Cursor
+    du: Cursor
+
+
 def build(layout: SpanLayout) -> Any:
     span, threads, length, keys = Span.of(layout), LANES * layout.warps, CHUNK * layout.chunks, layout.keys
     form, strip, carries = span.form, span.state, layout.carries
-    key_tile, value_tile, decay_tile = span.key_tile.plain, span.value_tile.plain, span.decay_tile.plain
+    key_copier, value_copier = Copier(span.key_tile, threads), Copier(span.value_tile, threads)
+    decay_copier = Copier(span.decay_tile, threads)
     rotation, turns = span.rotation, layout.pairs > 0
     angle_words, lane_phases = max(rotation.words, 1), max(LANE_PAIRS * rotation.groups, 1)
     twist_entry = Elements(dtypes.FLOAT32, space="shared" if turns else "global")
 
     @device
-    def load_keys(tile: PaddedTile, offset: int, tensor: Tensor, place: Place, spot: Spot, head: int) -> None:
-        key, target = i32(place.slice * keys), tile.address(spot.stage + offset, CHUNK * spot.chunk, 0)
-        source = at_token(tensor, place, spot.first, head, key)
-        tile.load(target, source, tensor.second, i32(place.length - spot.first), i32(spot.keys - key), threads)
-
-    @device
-    def load_values(offset: int, tensor: Tensor, place: Place, spot: Spot, values: int) -> None:
-        source, left = at_token(tensor, place, spot.first, place.head, 0), i32(place.length - spot.first)
-        value_tile.load(span.values(spot, offset), source, tensor.second, left, values, threads)
-
-    @device
-    def load(tokens: Tokens, work: Work, place: Place, spot: Spot, values: int) -> None:
-        """The whole block starts to copy one chunk."""
-        load_values(span.dy, tokens.y, place, spot, values)
-        load_values(span.v, work.written if form.delta else tokens.v, place, spot, values)
-        load_keys(key_tile, span.q, tokens.q, place, spot, place.group)
-        load_keys(key_tile, span.k, tokens.k, place, spot, place.group)
-        if form.corrects:
-            load_values(span.du, work.dwritten, place, spot, values)
-        if form.rwkv:
-            load_values(span.u, work.written, place, spot, values)
-            load_keys(key_tile, span.a, tokens.a, place, spot, place.group)
-            load_keys(key_tile, span.b, tokens.b, place, spot, place.group)
-        if form.keyed_decay:
-            load_keys(decay_tile, span.log_decay, tokens.log_decay, place, spot, place.head)
-        memory.commit_copies()
-
-    @device
-    def spot_of(sizes: Sizes, place: Place, own: int, index: int, chunk: int) -> Spot:
-        column, first = i32(WARP_KEYS * own), i32(index * length + CHUNK * chunk)
-        return Spot(
-            span.stage(index), span.own(own), chunk, first, column, i32(place.slice * keys + column), sizes.keys
+    def sources_of(tokens: Tokens, work: Work, sizes: Sizes, place: Place) -> _Sources:
+        key, head, group, start = i32(place.slice * keys), place.head, place.group, i32(0)
+        return _Sources(
+            key_copier.cursor(tokens.q, place, group, key, sizes.keys),
+            key_copier.cursor(tokens.k, place, group, key, sizes.keys),
+            key_copier.cursor(tokens.a, place, group, key, sizes.keys),
+            key_copier.cursor(tokens.b, place, group, key, sizes.keys),
+            decay_copier.cursor(tokens.log_decay, place, head, key, sizes.keys),
+            value_copier.cursor(work.written if form.delta else tokens.v, place, head, start, sizes.values),
+            value_copier.cursor(tokens.y, place, head, start, sizes.values),
+            value_copier.cursor(work.written, place, head, start, sizes.values),
+            value_copier.cursor(work.dwritten, place, head, start, sizes.values),
         )
 
     @device
-    def fetch_turn(
-        angles: Registers,
-        phases: Registers,
-        tokens: Tokens,
-        work: Work,
-        packing: Packing,
-        sizes: Sizes,
-        place: Place,
-        first: int,
-    ) -> None:
-        """Start the loads for rotating the chunk that begins at token `first`."""
-        pair = i32(place.slice * (keys // 2))
-        rotation.fetch_angles(angles, tokens.angles, place, first, pair, sizes.pairs)
-        source = first_phases(work.phases, packing, place) + (first >> 4) * work.phases.first + 4 * pair
-        rotation.fetch_phases(phases, source, i32(sizes.pairs - pair if first < place.length else 0))
+    def load(sources: _Sources, spot: Spot) -> None:
+        """The whole block starts to copy one chunk."""
+        key_copier.load(span.keys(spot, span.q), sources.q, spot.first)
+        key_copier.load(span.keys(spot, span.k), sources.k, spot.first)
+        if form.rwkv:
+            key_copier.load(span.keys(spot, span.a), sources.a, spot.first)
+            key_copier.load(span.keys(spot, span.b), sources.b, spot.first)
+        if form.keyed_decay:
+            decays = span.decay_tile.address(spot.stage + span.log_decay, CHUNK * spot.chunk, 0)
+            decay_copier.load(decays, sources.log_decay, spot.first)
+        value_copier.load(span.values(spot, span.dy), sources.dy, spot.first)
+        value_copier.load(span.values(spot, span.v), sources.v, spot.first)
+        if form.corrects:
+            value_copier.load(span.values(spot, span.du), sources.du, spot.first)
+        if form.rwkv:
+            value_copier.load(span.values(spot, span.u), sources.u, spot.first)
+        memory.commit_copies()
+
+    @device
+    def spot_of(home: Spot, index: int, chunk: int) -> Spot:
+        stage, first = span.stage(home.shared, index), i32(index * length + CHUNK * chunk)
+        return Spot(home.shared, stage, home.own, chunk, first, home.column, home.key, home.keys)
 
     @device
     def put_twists(state: Registers, dstate: Registers, target: int, key: int, pairs: int) -> None:
@@ -121,7 +122,7 @@ def build(layout: SpanLayout) -> Any:
         else:
             total = _OVER_WARP.in_warp(later[0] + later[1])
             if lane() == 0:
-                SINGLE.write(span.own(own) + span.anchor, total)
+                SINGLE.write(own + span.anchor, total)
 
     @cuda.jit(launch_bounds=(threads, layout.blocks))
     def adjoint_keys(
@@ -133,14 +134,20 @@ def build(layout: SpanLayout) -> Any:
         spans, key = divide(place.length + length - 1, length)[0], i32(place.slice * keys + WARP_KEYS * own)
         slots = i32(first_slot(packing, place.sequence, length) + divide(place.total - place.left, length)[0])
         values, bias = i32(sizes.values if key < sizes.keys else 0), form.head_constants(tokens, place)[0]
+        # Through `uniform` they stay in registers. The assembler would work them out again at each use.
+        shared = uniform(shared_memory())
+        home = Spot(
+            shared, shared, uniform(span.own(shared, own)), i32(0), i32(0), i32(WARP_KEYS * own), key, sizes.keys
+        )
         state, dstate, later = registers(strip.count, f32), registers(strip.count, f32), registers(2, f32)
         stored, words = registers(strip.stored_words, u32), registers(GATE_WORDS, u32)
         token = i32(CHUNK * own + (lane() & CHUNK - 1))
         form.fetch_gates(words, tokens, place, token)
         angles, phases, step = registers(angle_words, u32), registers(lane_phases, f32), f32(0)
-        if turns:  # noqa: SIM102 (the outer test is folded away)
-            if own < span.chunks:
-                fetch_turn(angles, phases, tokens, work, packing, sizes, place, i32(CHUNK * own))
+        sources, targets = sources_of(tokens, work, sizes, place), span.targets(found, place, key, sizes.keys)
+        if turns:
+            turning = twists.cursors(span, tokens, found, work, packing, sizes, place, own)
+            twists.fetch(span, angles, phases, turning, i32(0))
         strip.fetch(stored, work.states, start, place.head, key, values)
         strip.restore(state, stored)
 
@@ -152,16 +159,18 @@ def build(layout: SpanLayout) -> Any:
             cuda.syncthreads()
             if turns:
                 if index > 0 and own < span.chunks:
-                    spot = spot_of(sizes, place, own, i32(index - 1), own)
-                    twists.turn_gradients(span, spot, step, found, work.steps, place, sizes.pairs)
+                    spot = spot_of(home, i32(index - 1), own)
+                    twists.turn_gradients(span, spot, step, turning, place)
                 if span.stages == 1:
                     cuda.syncthreads()
             loads = not ended and (span.stages == 1 or index == 0)
             for chunk in range(i32(span.chunks if loads else 0)):
-                load(tokens, work, place, spot_of(sizes, place, own, index, chunk), sizes.values)
-            if not form.keyed_decay:  # noqa: SIM102
+                load(sources, spot_of(home, index, chunk))
+            if not form.keyed_decay:  # noqa: SIM102 (the outer test is folded away)
                 if index > 0 and own == span.warps - 1:
-                    head_decay.finish(span, span.stage(index - 1), work.sums, place, i32((index - 1) * length))
+                    head_decay.finish(
+                        span, shared, span.stage(shared, index - 1), work.sums, place, i32((index - 1) * length)
+                    )
             if ended:
                 break
             if loads:
@@ -170,13 +179,13 @@ def build(layout: SpanLayout) -> Any:
 
             if own < span.chunks:
                 if form.keyed_decay:
-                    key_decay.prepare(span, spot_of(sizes, place, own, index, own), scale)
+                    key_decay.prepare(span, spot_of(home, index, own), scale)
                 else:
                     gates = form.gates(words, bias, token + index * length < place.length)
-                    head_decay.prepare(span, spot_of(sizes, place, own, index, own), gates, scale)
+                    head_decay.prepare(span, spot_of(home, index, own), gates, scale)
                     if turns:
                         step = gates.step
-                        twists.turn(span, spot_of(sizes, place, own, index, own), angles, phases, step)
+                        twists.turn(span, spot_of(home, index, own), angles, phases, step)
             cuda.syncthreads()
             if own < span.chunks:
                 form.fetch_gates(words, tokens, place, i32(token + (index + 1) * length))
@@ -184,31 +193,33 @@ def build(layout: SpanLayout) -> Any:
                 strip.fetch(stored, work.dstates, i32(slots + index), place.head, key, values)
 
             chunks = i32(min(place.length - index * length + CHUNK - 1 >> 4, span.chunks))
-            for chunk in range(chunks):
+            chunk = i32(0)
+            while chunk < chunks:
                 # A whole span's copies at once would hold up every other access behind them.
                 if span.stages > 1 and index + 1 < spans:
-                    load(tokens, work, place, spot_of(sizes, place, own, i32(index + 1), chunk), sizes.values)
-                spot = spot_of(sizes, place, own, index, chunk)
+                    load(sources, spot_of(home, i32(index + 1), chunk))
+                spot = spot_of(home, index, chunk)
                 if form.keyed_decay:
-                    key_decay.advance(span, state, spot, found, place, scale)
+                    key_decay.advance(span, state, spot, targets, scale)
                 else:
-                    head_decay.advance(span, state, spot, found, place, scale)
+                    head_decay.advance(span, state, spot, targets, scale)
+                chunk = i32(chunk + 1)
 
             if not carries:
                 strip.fetch(stored, work.dstates, i32(slots + index), place.head, key, values)
             strip.restore(dstate, stored)
-            anchor(later, state, dstate, own)
+            anchor(later, state, dstate, home.own)
             if turns:
-                put_twists(state, dstate, span.state_twists(), i32(WARP_KEYS * own), span.pairs)
-                first = i32((index + 1) * length + CHUNK * own if own < span.chunks else place.length)
-                fetch_turn(angles, phases, tokens, work, packing, sizes, place, first)
+                put_twists(state, dstate, span.state_twists(shared), home.column, span.pairs)
+                twists.fetch(span, angles, phases, turning, i32((index + 1) * length))
             elif form.rotates:
                 put_twists(state, dstate, at(work.twists, slots + index, place.head, 0, 0), key, sizes.pairs)
-            for done in range(chunks):
-                spot = spot_of(sizes, place, own, index, i32(chunks - 1 - done))
+            while chunk > 0:
+                chunk = i32(chunk - 1)
+                spot = spot_of(home, index, chunk)
                 if form.keyed_decay:
-                    key_decay.retreat(span, dstate, later, spot, found, place, scale)
+                    key_decay.retreat(span, dstate, later, spot, targets, found.log_decay, place, scale)
                 else:
-                    head_decay.retreat(span, dstate, spot, found, place, scale)
+                    head_decay.retreat(span, dstate, spot, targets, scale)
 
     return adjoint_keys

@@ -49,7 +49,7 @@ class SpanLayout:
     def table(self) -> dict[str, int]:
         """What is prepared for one chunk: the offset of each part, and of the `"end"`."""
         form = self.form
-        gates = dict.fromkeys(("since", "until", "weight", "lasting"), VECTOR_BYTES * (not form.keyed_decay))
+        gates = dict.fromkeys(("since", "until", "written", "weight", "lasting"), VECTOR_BYTES * (not form.keyed_decay))
         matrices = (1 + form.corrects) * (1 + form.rwkv)
         return offsets(matrices=MATRIX_BYTES * matrices, diagonals=VECTOR_BYTES * (1 + form.rwkv), **gates)
 

@@ -20,7 +20,7 @@ from numbakern.scans.adjoint.frame import LANE_PAIRS, TEAM
 from numbakern.scans.adjoint.spans import first_slot
 from numbakern.scans.chunked.layout import CHUNK
 from numbakern.scans.chunked.tiles import QUAD, Chunk, TokenTile
-from numbakern.scans.recurrent.access import Place, Run, at, at_token
+from numbakern.scans.recurrent.access import Place, Run, at
 from numbakern.scans.recurrent.parameters import Tensor
 from numbakern.scans.recurrent.phases import Phases
 from numbakern.scans.sequences import Packing
@@ -101,20 +101,10 @@ class Rotation(Static):
         return Run(self.angle_tile.dtype, LANE_PAIRS, vector=True)
 
     @device
-    def fetch_angles(self, words: Registers, angles: Tensor, place: Place, first: int, pair: int, pairs: int) -> None:
-        """Start the loads for `put_angles`, from token `first` and from `pair` on."""
-        source = at_token(angles, place, i32(first + own_token(0)), place.head, i32(pair + own_pair(0)))
-        for group in unrolled(self.groups):
-            for i in unrolled(TEAM_TOKENS):
-                valid = (own_token(i) < place.length - first) & (own_pair(group) < pairs - pair)
-                address = source + i * angles.second + group * GROUP_PAIRS * self.angles.size
-                self.global_angles.fetch(self._part(words, group, i), address, 0, i32(valid))
-
-    @device
     def put_angles(self, tile: int, words: Registers) -> None:
         for group in unrolled(self.groups):
             for i in unrolled(TEAM_TOKENS):
-                self.angles.put(self.angle_at(tile, group, i), self._part(words, group, i))
+                self.angles.put(self.angle_at(tile, group, i), self.words_of(words, group, i))
 
     @device
     def angle_at(self, tile: int, group: int, i: int) -> int:
@@ -196,7 +186,7 @@ class Rotation(Static):
                 self.keys.store(address, part(keys, LANE_KEYS * (2 * i + which)))
 
     @device
-    def _part(self, words: Registers, group: int, i: int) -> Registers:
+    def words_of(self, words: Registers, group: int, i: int) -> Registers:
         return part(words, (TEAM_TOKENS * group + i) * self.angles.words)
 
     @property

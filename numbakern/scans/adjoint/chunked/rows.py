@@ -145,7 +145,7 @@ def build(layout: Layout) -> Any:
     @device
     def first_token(place: Place, index: int) -> int:
         """Of the chunk that is taken as number `index`. If there is none, it is past the end."""
-        first = (place.length - 1 & -CHUNK) - CHUNK * index if backward else CHUNK * index
+        first = i32((place.length - 1 & -CHUNK) - CHUNK * index if backward else CHUNK * index)
         return i32(first if first >= 0 else place.length)
 
     @device
@@ -189,9 +189,10 @@ def build(layout: Layout) -> Any:
     ) -> None:
         """Backward it finds the chunk's phases, which lie from `origin` on. Forward it fetches those of the next."""
         first = first_token(place, index if backward else i32(index + chunks))
-        address, pairs = origin + (first >> 4) * work.phases.first, i32(sizes.pairs if first < place.length else 0)
+        address = origin + (first >> 4) * work.phases.first
+        pairs = i32(sizes.pairs * ((first < place.length) & (place.slice * backward == 0)))
         if backward:
-            rotation.turn_back(chunk, slot, own, phases, step, address, i32(0 if place.slice else pairs))
+            rotation.turn_back(chunk, slot, own, phases, step, address, pairs)
         else:
             rotation.turn(slot, i32(slot + chunk.k), i32(slot + chunk.angles), phases, step)
             rotation.fetch_phases(phases, address, pairs)
@@ -260,26 +261,29 @@ def build(layout: Layout) -> Any:
         own_row, skip = i32(WARP_ROWS * (warp() - chunks)), form.head_constants(tokens, place)[1]
         row, state = i32(place.slice * rows + own_row), registers(share.count, f32)
         share.load(state, tokens, states, sizes, place, i32(row + row_of(0)), column_of(0))
+        strip.as_floats(state)
         checkpoints, wanted = work.dstates if backward else work.states, i32(sizes.keys if row < sizes.values else 0)
         due = divide(place.length + every - 1, every)[0] if backward else i32(0)
         barrier_meet(_TURN, threads)
         for turn in range(turns):
             slot, index = chunk.slot(turn, 0), i32(turn * chunks)
-            while index < (turn + 1) * chunks and CHUNK * index < place.length:
+            end = i32(min(index + chunks, place.length + CHUNK - 1 >> 4))
+            while index < end:
                 first = first_token(place, index)
                 if backward:
-                    if first < due * every:
+                    if first < i32(due * every):
                         due = i32(due - 1)
                         strip.save(state, checkpoints, i32(slots + due), place.head, row, wanted)
                     _retreat(chunk, strip, state, slot, own_row, scale, skip)
                 else:
-                    if first == due * every:
+                    if first == i32(due * every):
                         strip.save(state, checkpoints, i32(slots + due), place.head, row, wanted)
                         due = i32(due + 1)
                     _advance(chunk, strip, state, slot, own_row)
                 slot, index = i32(slot + chunk.slot_bytes), i32(index + 1)
             barrier_meet(_TURN, threads)
         if backward:
+            strip.as_floats(state)
             share.store(state, tokens, states, sizes, place, i32(row + row_of(0)), column_of(0))
         elif place.length < place.total:
             strip.save(state, checkpoints, i32(slots + due), place.head, row, wanted)

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, Static, device, f32, part, registers, u32, unrolled
+from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, u32, unrolled
 from numbakern.ptx import mma
 from numbakern.ptx.lanes import transpose_matrix
+from numbakern.ptx.opaque import settled
 from numbakern.ptx.votes import any_lane
 from numbakern.ptx.warp import lane
 from numbakern.scans.adjoint.chunked.layout import planes
@@ -19,6 +20,13 @@ from numbakern.tiles.elements import Elements, fill
 
 _SHRINK, _GROW = f32(2.0**-24), f32(2.0**24)
 _PLANE = Elements(dtypes.BFLOAT16, FRAGMENT)
+_load_plain, _load_transposed = mma.load_matrices(), mma.load_matrices(transposed=True)
+
+
+@device
+def settled_shared(address: int) -> int:
+    """Constants that are added to the result end up in the accesses themselves, not in the lane's own terms."""
+    return i32(settled(address))
 
 
 @device
@@ -75,8 +83,9 @@ class Strip(Static):
         """Add each token's row of `tile`, times its column of the fragment `weights`."""
         lines, words = registers(4, u32), registers(4, u32)
         self.fragment.pack(lines, weights)
+        own = settled_shared(self.tile.address(tile, lane() & 15, (lane() >> 4) * 8))
         for block in unrolled(self.blocks):
-            self.tile.by_token.load_b(words, tile, 16 * block, 0)
+            _load_transposed(words, self.tile.address(own, 0, 16 * block))
             self.multiply(part(strip, FRAGMENT * block), lines, words)
 
     @device
@@ -126,17 +135,27 @@ class Strip(Static):
                 _PLANE.unpack(rest, part(words, 8 * block + 4))
                 for i in unrolled(FRAGMENT):
                     strip[FRAGMENT * block + i] += rest[i]
+        if self.planes == 1:
+            self.as_floats(strip)
+
+    @device
+    def as_floats(self, strip: Registers) -> None:
+        """Loops carry a strip that starts or ends as bits in integer registers, and copy it at each turn."""
+        for i in unrolled(self.count):
+            strip[i] += f32(0)
 
     @device
     def _read(self, seen: Registers, strip: Registers, first: int, second: int, shrink: float) -> None:
         lines, words, scaled = registers(4, u32), registers(4, u32), registers(FRAGMENT, f32)
         fill(seen, self.readers * FRAGMENT, f32(0))
+        token, column = (lane() & 7) + (lane() >> 4) * 8, lane() & 8
+        own = settled_shared(self.tile.address(first, token, column))
         for block in unrolled(self.blocks):
             for i in unrolled(FRAGMENT):
                 scaled[i] = strip[FRAGMENT * block + i] * shrink
             self.fragment.pack(lines, scaled)
             for reader in unrolled(self.readers):
-                self.tile.plain.load_b(words, second if reader else first, 0, block)
+                _load_plain(words, self.tile.address(own + reader * (second - first), 0, 16 * block))
                 self.multiply(part(seen, FRAGMENT * reader), lines, words)
 
     @property

@@ -11,19 +11,19 @@ from numbakern.compiler.language import (
     i32,
     part,
     registers,
-    shared_memory,
     u32,
     unrolled,
 )
 from numbakern.ptx import memory, mma
-from numbakern.ptx.warp import lane, sync_warp
+from numbakern.ptx.warp import LANES, lane, sync_warp
+from numbakern.scans.adjoint.chunked.cursors import Copier, Cursor
 from numbakern.scans.adjoint.chunked.layout import VECTOR_BYTES, WARP_KEYS, SpanLayout
-from numbakern.scans.adjoint.chunked.rotation import LANE_KEYS, Rotation
-from numbakern.scans.adjoint.chunked.strips import Strip
+from numbakern.scans.adjoint.chunked.rotation import Rotation
+from numbakern.scans.adjoint.chunked.strips import Strip, settled_shared
 from numbakern.scans.chunked.layout import CHUNK, MATRIX_BYTES
-from numbakern.scans.chunked.tiles import FRAGMENT, PAIR, SINGLE, TokenTile, column_of, row_of
-from numbakern.scans.recurrent.access import Place, Run
-from numbakern.scans.recurrent.parameters import Tensor
+from numbakern.scans.chunked.tiles import FRAGMENT, SINGLE, TokenTile, column_of, row_of, spread_index
+from numbakern.scans.recurrent.access import Place
+from numbakern.scans.recurrent.parameters import Tokens
 from numbakern.scans.recurrent.recurrence import Recurrence
 from numbakern.tiles.elements import Elements, fill
 
@@ -37,8 +37,9 @@ _store_word, _load_plain, _load_transposed = (
 class Spot(NamedTuple):
     """Where a warp is working."""
 
+    shared: int
+    """The address of the block's memory, as `own` is that of the warp's."""
     stage: int
-    """Its address, as `own` is that of the warp's memory."""
     own: int
     chunk: int
     """Of the span."""
@@ -48,6 +49,16 @@ class Spot(NamedTuple):
     """The warp's first key in the tiles, and `key` in the arrays."""
     key: int
     keys: int
+
+
+class Targets(NamedTuple):
+    """Of the gradients of a warp's keys."""
+
+    q: Cursor
+    k: Cursor
+    a: Cursor
+    b: Cursor
+    log_decay: Cursor
 
 
 @dataclass(frozen=True)
@@ -86,6 +97,8 @@ class Span(Static):
     since: int
     """The decay from the chunk's start to each token, and `until` from there to its end."""
     until: int
+    written: int
+    """With which a token is in the state at the chunk's end."""
     weight: int
     lasting: int
     outgoing: int
@@ -149,25 +162,21 @@ class Span(Static):
     def turned_tile(self) -> TokenTile:
         return TokenTile(self.form.dtype, 2 * self.pairs)
 
-    @property
-    def outgoing_keys(self) -> Run:
-        return Run(self.form.dtype, LANE_KEYS, vector=True)
+    @device
+    def stage(self, shared: int, index: int) -> int:
+        return i32(shared + (index & self.stages - 1) * self.stage_bytes)
 
     @device
-    def stage(self, index: int) -> int:
-        return i32(shared_memory() + (index & self.stages - 1) * self.stage_bytes)
+    def own(self, shared: int, warp: int) -> int:
+        return i32(shared + self.stages * self.stage_bytes + warp * self.own_bytes)
 
     @device
-    def own(self, warp: int) -> int:
-        return i32(shared_memory() + self.stages * self.stage_bytes + warp * self.own_bytes)
+    def turning(self, shared: int, chunk: int) -> int:
+        return i32(self.own(shared, self.warps) + chunk * self.turning_bytes)
 
     @device
-    def turning(self, chunk: int) -> int:
-        return i32(self.own(self.warps) + chunk * self.turning_bytes)
-
-    @device
-    def state_twists(self) -> int:
-        return self.turning(self.chunks)
+    def state_twists(self, shared: int) -> int:
+        return self.turning(shared, self.chunks)
 
     @device
     def table(self, stage: int, chunk: int) -> int:
@@ -179,51 +188,63 @@ class Span(Static):
         return self.value_tile.address(spot.stage + tile, CHUNK * spot.chunk, 0)
 
     @device
+    def keys(self, spot: Spot, tile: int) -> int:
+        return self.key_tile.address(spot.stage + tile, CHUNK * spot.chunk, 0)
+
+    @device
+    def targets(self, found: Tokens, place: Place, key: int, keys: int) -> Targets:
+        return Targets(
+            self._outgoing.cursor(found.q, place, place.head, key, keys),
+            self._outgoing.cursor(found.k, place, place.head, key, keys),
+            self._outgoing.cursor(found.a, place, place.head, key, keys),
+            self._outgoing.cursor(found.b, place, place.head, key, keys),
+            self._outgoing.cursor(found.log_decay, place, place.head, key, keys),
+        )
+
+    @device
     def load_keys(self, values: Registers, spot: Spot, tile: int) -> None:
         words = registers(4, u32)
         self.key_tile.by_token.load_a(words, spot.stage + tile, spot.column, spot.chunk)
         self.fragment.unpack(values, words)
 
     @device
-    def store_keys(self, values: Registers, spot: Spot, tensor: Tensor, place: Place) -> None:
+    def store_keys(self, values: Registers, spot: Spot, target: Cursor) -> None:
         """By way of shared memory, so that each lane writes 16 bytes."""
         words = registers(4, u32)
         self.fragment.pack(words, values)
         sync_warp()
-        self._outgoing.put_transposed(spot.own + self.outgoing, 0, words)
+        self._outgoing.tile.put_transposed(spot.own + self.outgoing, 0, words)
         sync_warp()
-        self._outgoing.store(spot.own + self.outgoing, tensor, place, spot.first, spot.key, spot.keys)
+        self._outgoing.store(spot.own + self.outgoing, target, spot.first)
 
     @device
-    def put_gradient(self, values: Registers, spot: Spot, tile: int, tensor: Tensor, place: Place) -> None:
+    def put_gradient(self, values: Registers, spot: Spot, tile: int, target: Cursor) -> None:
         """Of q or k. Where the keys are rotated, it waits in the chunk's `tile` to be turned back."""
         if self.pairs:  # noqa: SIM102 (the outer test is folded away)
             if spot.column < 2 * self.pairs:
                 words = registers(4, u32)
                 self.fragment.pack(words, values)
-                self.turned_tile.put_transposed(self.turning(spot.chunk) + tile, spot.column, words)
+                self.turned_tile.put_transposed(self.turning(spot.shared, spot.chunk) + tile, spot.column, words)
                 return
-        self.store_keys(values, spot, tensor, place)
+        self.store_keys(values, spot, target)
 
     @device
     def kept_at(self, spot: Spot, index: int) -> int:
         return i32(spot.own + self.kept + (index * self.chunks + spot.chunk) * MATRIX_BYTES + 16 * lane())
 
     @device
-    def gather(self, values: Registers, spot: Spot, vector: int) -> None:
-        """A vector of the chunk's table, at the lane's four tokens."""
-        for half in unrolled(2):
-            PAIR.load(part(values, 2 * half), self.table(spot.stage, spot.chunk) + vector + 4 * column_of(4 * half))
+    def vectors(self, spot: Spot) -> int:
+        """Add the offset of a vector in the chunk's table, and `QUAD` finds it at the lane's four tokens."""
+        return settled_shared(self.table(spot.stage, spot.chunk) + 16 * (lane() & 3))
 
     @device
     def load_matrix(self, words: Registers, spot: Spot, index: int, backward: bool) -> None:
         """As a B operand that takes from earlier tokens, or `backward` from later ones."""
-        matrix = self.table(spot.stage, spot.chunk) + self.matrices + index * MATRIX_BYTES + 16 * lane()
+        matrix = self.table(spot.stage, spot.chunk) + self.matrices + index * MATRIX_BYTES
         if backward:
-            _load_transposed(words, matrix)
-        else:
-            _load_plain(words, matrix)
-            words[1], words[2] = words[2], words[1]
+            _load_transposed(words, matrix + 16 * lane())
+        else:  # the two middle quarters change places
+            _load_plain(words, matrix + 16 * (lane() & 7 | (lane() & 8) << 1 | (lane() & 16) >> 1))
 
     @device
     def prepare_matrices(self, spot: Spot, factors: Registers, scale: float) -> None:
@@ -245,7 +266,7 @@ class Span(Static):
             product = part(products, n * FRAGMENT)
             for i in unrolled(FRAGMENT):
                 if n < self.writers and row_of(i) == column_of(i):
-                    SINGLE.write(table + self.diagonals + n * VECTOR_BYTES + 4 * row_of(i), product[i])
+                    SINGLE.write(table + self.diagonals + n * VECTOR_BYTES + 4 * spread_index(row_of(i)), product[i])
                 scaled = product[i] * factors[i] * (scale if n < self.writers else f32(1))
                 product[i] = scaled if column_of(i) < row_of(i) else f32(0)
             self.fragment.pack(words, product)
@@ -253,5 +274,5 @@ class Span(Static):
                 _store_word(table + self.matrices + n * MATRIX_BYTES + 128 * i + 4 * lane(), part(words, i))
 
     @property
-    def _outgoing(self) -> TokenTile:
-        return TokenTile(self.form.dtype, WARP_KEYS)
+    def _outgoing(self) -> Copier:
+        return Copier(TokenTile(self.form.dtype, WARP_KEYS), LANES)

@@ -4,78 +4,134 @@ The sweeps leave the gradients of the rotated keys in shared memory, and they ar
 phase's gradient is the sum of the later tokens' twists, and at the span's end that is the state's twist, negated.
 """
 
+from typing import NamedTuple
+
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, device, f32, i32, part, registers, unrolled
+from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
+from numbakern.ptx import memory
 from numbakern.ptx.lanes import from_lane
+from numbakern.ptx.opaque import settled
 from numbakern.ptx.sync import barrier_sync
 from numbakern.ptx.warp import LANES, lane
+from numbakern.scans.adjoint.chunked.cursors import Cursor, cursor_at, seek
+from numbakern.scans.adjoint.chunked.head_decay import add_four
+from numbakern.scans.adjoint.chunked.layout import GROUP_PAIRS
 from numbakern.scans.adjoint.chunked.rotation import (
     CHUNK_WARPS,
     LANE_KEYS,
     TEAM_TOKENS,
     add_over_teams,
+    first_phases,
     own_pair,
     own_token,
     rotate_keys,
 )
 from numbakern.scans.adjoint.chunked.tiles import Span, Spot
 from numbakern.scans.adjoint.frame import LANE_PAIRS, TEAM
+from numbakern.scans.adjoint.parameters import Work
 from numbakern.scans.chunked.layout import CHUNK
 from numbakern.scans.chunked.tiles import QUAD
-from numbakern.scans.recurrent.access import Place, at_token
-from numbakern.scans.recurrent.parameters import Tensor, Tokens
+from numbakern.scans.recurrent.access import Place
+from numbakern.scans.recurrent.parameters import Sizes, Tokens
+from numbakern.scans.sequences import Packing
 from numbakern.tiles.elements import Elements, fill
-from numbakern.tiles.reductions import Reduction, add
 
-_OVER_TEAM, _STEP = Reduction(add, dtypes.FLOAT32, TEAM), Elements(dtypes.FLOAT32)
+_STEP, _store_global = Elements(dtypes.FLOAT32), memory.store("global", 16)
+
+
+class Turning(NamedTuple):
+    """A lane's cursors, at its first token and pair. Those that it reads start at its warp's chunk."""
+
+    angles: Cursor
+    phases: Cursor
+    """It counts chunks."""
+    dq: Cursor
+    dk: Cursor
+    dangles: Cursor
+    steps: Cursor
+    """At the token whose sum the lane gets from `add_four`."""
+    pairs: int
+    """That the arrays have from the block's first on, and likewise `keys`."""
+    keys: int
+
+
+@device
+def cursors(
+    span: Span, tokens: Tokens, found: Tokens, work: Work, packing: Packing, sizes: Sizes, place: Place, own: int
+) -> Turning:
+    """`own` is the warp. One that has no chunk reads nothing."""
+    first, head, token = i32(place.slice * (span.key_tile.columns // 2)), place.head, own_token(0)
+    pair, pairs = i32(first + own_pair(0)), i32(sizes.pairs if own < span.chunks else 0)
+    phases = first_phases(work.phases, packing, place) + own * work.phases.first + 4 * first
+    return Turning(
+        cursor_at(tokens.angles, place, i32(CHUNK * own + token), head, pair, pairs),
+        Cursor(settled(phases), work.phases.first, i32((place.length + CHUNK - 1 >> 4) - own)),
+        cursor_at(found.q, place, token, head, i32(2 * pair), sizes.keys),
+        cursor_at(found.k, place, token, head, i32(2 * pair), sizes.keys),
+        cursor_at(found.angles, place, token, head, pair, pairs),
+        cursor_at(work.steps, place, own_token(lane() >> 1 & 3), head, i32(first >> 5), sizes.pairs),
+        i32(pairs - first),
+        i32(sizes.keys - 2 * first),
+    )
+
+
+@device
+def fetch(span: Span, words: Registers, phases: Registers, turning: Turning, first: int) -> None:
+    """Start the loads for `turn`, of the span that begins at token `first`."""
+    on = span.rotation
+    for group in unrolled(on.groups):
+        for i in unrolled(TEAM_TOKENS):
+            source, valid = seek(turning.angles, first + i)
+            valid &= own_pair(group) < turning.pairs
+            source += group * GROUP_PAIRS * on.angles.size
+            on.global_angles.fetch(on.words_of(words, group, i), source, 0, i32(valid))
+    source, valid = seek(turning.phases, first >> 4)
+    on.fetch_phases(phases, source, i32(turning.pairs if valid else 0))
 
 
 @device
 def turn(span: Span, spot: Spot, words: Registers, phases: Registers, step: float) -> None:
     """Rotate the chunk's q and k, and keep its angles and its first `phases` for `turn_gradients`."""
-    on, angles = span.rotation, span.turning(spot.chunk) + span.angles
+    on, angles = span.rotation, span.turning(spot.shared, spot.chunk) + span.angles
     on.put_angles(angles, words)
     for group in unrolled(on.groups):
         if lane() < TEAM:
-            QUAD.store(span.turning(spot.chunk) + span.phases + 4 * own_pair(group), part(phases, LANE_PAIRS * group))
-    on.turn(_rows(span, spot, span.q), _rows(span, spot, span.k), angles, phases, step)
+            QUAD.store(
+                span.turning(spot.shared, spot.chunk) + span.phases + 4 * own_pair(group),
+                part(phases, LANE_PAIRS * group),
+            )
+    on.turn(span.keys(spot, span.q), span.keys(spot, span.k), angles, phases, step)
 
 
 @device
-def _rows(span: Span, spot: Spot, tile: int) -> int:
-    return span.key_tile.address(spot.stage + tile, CHUNK * spot.chunk, 0)
-
-
-@device
-def _put_keys(span: Span, twists: Registers, spot: Spot, group: int, step: float, found: Tokens, place: Place) -> None:
+def _put_keys(span: Span, twists: Registers, spot: Spot, group: int, step: float, turning: Turning) -> None:
     """Write dq and dk. `twists` gets those of each of the lane's tokens."""
-    on, own, column = span.rotation, span.turning(spot.chunk), i32(2 * own_pair(group))
+    on, own, column = span.rotation, span.turning(spot.shared, spot.chunk), i32(2 * own_pair(group))
     phase, start = registers(TEAM_TOKENS * LANE_PAIRS, f32), registers(LANE_PAIRS, f32)
-    keys, both = registers(LANE_KEYS, f32), registers(2 * LANE_KEYS, f32)
+    keys, both, words = registers(LANE_KEYS, f32), registers(2 * LANE_KEYS, f32), registers(8 * TEAM_TOKENS, u32)
     on.sweep(phase, start, i32(own + span.angles), group, step)
     QUAD.load(start, own + span.phases + 2 * column)
-    token, key = i32(spot.first + own_token(0)), i32(spot.key - spot.column + column)
-    dq, dk = at_token(found.q, place, token, place.head, key), at_token(found.k, place, token, place.head, key)
     for i in unrolled(TEAM_TOKENS):
         for which in unrolled(2):
             gradient, staged = part(both, LANE_KEYS * which), own + (span.dk if which else span.dq)
             on.keys.load(gradient, span.turned_tile.address(staged, own_token(i), column))
-            on.keys.load(
-                keys, on.key_tile.address(_rows(span, spot, span.k if which else span.q), own_token(i), column)
-            )
+            on.keys.load(keys, on.key_tile.address(span.keys(spot, span.k if which else span.q), own_token(i), column))
             for j in unrolled(LANE_PAIRS):
                 twists[LANE_PAIRS * i + j] += keys[2 * j] * gradient[2 * j + 1]
                 twists[LANE_PAIRS * i + j] -= keys[2 * j + 1] * gradient[2 * j]
         for j in unrolled(LANE_PAIRS):
             phase[LANE_PAIRS * i + j] += start[j]
         rotate_keys(both, part(phase, LANE_PAIRS * i), f32(-1))
-        valid = i32((token + i < place.length) & (key < spot.keys))
-        span.outgoing_keys.store(dq + i * found.q.second, 0, valid, both)
-        span.outgoing_keys.store(dk + i * found.k.second, 0, valid, part(both, LANE_KEYS))
+        for which in unrolled(2):
+            on.keys.pack(part(words, 4 * (2 * i + which)), part(both, LANE_KEYS * which))
+    for i in unrolled(2 * TEAM_TOKENS):
+        target, valid = seek(turning.dk if i & 1 else turning.dq, spot.first + (i >> 1))
+        if valid & (column < turning.keys):
+            _store_global(target + group * 2 * GROUP_PAIRS * on.keys.size, part(words, 4 * i))
 
 
 @device
-def _later_twists(span: Span, dphase: Registers, twists: Registers, chunk: int, group: int) -> None:
+def _later_twists(span: Span, dphase: Registers, twists: Registers, spot: Spot, group: int) -> None:
     """The gradient of the phase after the lane's last token. All the chunks' warps call this together."""
     total, offset = registers(LANE_PAIRS, f32), 4 * own_pair(group)
     for j in unrolled(LANE_PAIRS):
@@ -84,42 +140,43 @@ def _later_twists(span: Span, dphase: Registers, twists: Registers, chunk: int, 
             total[j] += twists[LANE_PAIRS * (i + 1) + j]
     add_over_teams(total, dphase, True)
     if lane() < TEAM:
-        QUAD.store(span.turning(chunk) + span.twists + offset, total)
+        QUAD.store(span.turning(spot.shared, spot.chunk) + span.twists + offset, total)
     barrier_sync(CHUNK_WARPS, LANES * span.chunks)
     for other in unrolled(span.chunks - 1):
-        if other + 1 > chunk:
-            QUAD.load(total, span.turning(other + 1) + span.twists + offset)
-            for j in unrolled(LANE_PAIRS):
-                dphase[j] += total[j]
-    QUAD.load(total, span.state_twists() + offset)
+        QUAD.load(total, span.turning(spot.shared, other + 1) + span.twists + offset)
+        for j in unrolled(LANE_PAIRS):
+            dphase[j] = dphase[j] + total[j] if other + 1 > spot.chunk else dphase[j]
+    QUAD.load(total, span.state_twists(spot.shared) + offset)
     for j in unrolled(LANE_PAIRS):
         dphase[j] -= total[j]
 
 
 @device
-def turn_gradients(span: Span, spot: Spot, step: float, found: Tokens, steps: Tensor, place: Place, pairs: int) -> None:
-    """Write the chunk's dq and dk, and the gradients of its angles. `steps` gets each group's part of that of Δ."""
+def turn_gradients(span: Span, spot: Spot, step: float, turning: Turning, place: Place) -> None:
+    """Write the chunk's dq and dk, the gradients of its angles, and each group's part of that of Δ."""
     on, twists, dphase = span.rotation, registers(TEAM_TOKENS * LANE_PAIRS, f32), registers(LANE_PAIRS, f32)
-    angles, dangles, token = registers(LANE_PAIRS, f32), registers(LANE_PAIRS, f32), i32(spot.first + own_token(0))
+    angles, dangles = registers(TEAM_TOKENS * LANE_PAIRS, f32), registers(LANE_PAIRS, f32)
+    steps, dsteps = registers(TEAM_TOKENS, f32), registers(TEAM_TOKENS, f32)
     for group in unrolled(on.groups):
         fill(twists, TEAM_TOKENS * LANE_PAIRS, f32(0))
         if spot.first < place.length:
-            _put_keys(span, twists, spot, group, step, found, place)
-        _later_twists(span, dphase, twists, spot.chunk, group)
+            _put_keys(span, twists, spot, group, step, turning)
+        for i in unrolled(TEAM_TOKENS):
+            steps[i], dsteps[i] = from_lane(step, own_token(i)), f32(0)
+            on.angles.load(
+                part(angles, LANE_PAIRS * i), on.angle_at(span.turning(spot.shared, spot.chunk) + span.angles, group, i)
+            )
+        _later_twists(span, dphase, twists, spot, group)
 
-        pair, member, dstep = i32((spot.key - spot.column >> 1) + own_pair(group)), lane() & TEAM - 1, f32(0)
-        target = at_token(found.angles, place, token, place.head, pair)
         for back in unrolled(TEAM_TOKENS):
             i = TEAM_TOKENS - 1 - back
-            own, through = from_lane(step, own_token(i)), f32(0)
-            on.angles.load(angles, on.angle_at(span.turning(spot.chunk) + span.angles, group, i))
             for j in unrolled(LANE_PAIRS):
                 dphase[j] += twists[LANE_PAIRS * i + j]
-                dangles[j] = dphase[j] * own
-                through += dphase[j] * angles[j]
-            valid = i32((token + i < place.length) & (pair < pairs))
-            on.global_angles.store(target + i * found.angles.second, 0, valid, dangles)
-            through = _OVER_TEAM.in_warp(through)
-            dstep = through if member == i else dstep
-        if (member < TEAM_TOKENS) & (token + member < place.length) & (pair - LANE_PAIRS * member < pairs):
-            _STEP.write(at_token(steps, place, i32(token + member), place.head, pair >> 5), dstep)
+                dangles[j] = dphase[j] * steps[i]
+                dsteps[i] += dphase[j] * angles[LANE_PAIRS * i + j]
+            target, valid = seek(turning.dangles, spot.first + i)
+            valid &= own_pair(group) < turning.pairs
+            on.global_angles.store(target + group * GROUP_PAIRS * on.angles.size, 0, i32(valid), dangles)
+        dstep, (target, valid) = add_four(dsteps, 1), seek(turning.steps, spot.first)
+        if valid & (lane() & 1 == 0) & (GROUP_PAIRS * group < turning.pairs):
+            _STEP.write(target + 4 * group, dstep)
