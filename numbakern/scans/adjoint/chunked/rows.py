@@ -261,9 +261,11 @@ def build(layout: Layout) -> Any:
         own_row, skip = i32(WARP_ROWS * (warp() - chunks)), form.head_constants(tokens, place)[1]
         row, state = i32(place.slice * rows + own_row), registers(share.count, f32)
         share.load(state, tokens, states, sizes, place, i32(row + row_of(0)), column_of(0))
-        strip.as_floats(state)
         checkpoints, wanted = work.dstates if backward else work.states, i32(sizes.keys if row < sizes.values else 0)
-        due = divide(place.length + every - 1, every)[0] if backward else i32(0)
+        last = divide(max(place.total - 1, 0), every)[0]
+        saved = last if backward else i32(0)
+        if place.total:
+            strip.save(state, checkpoints, i32(slots + saved), place.head, row, wanted)
         barrier_meet(_TURN, threads)
         for turn in range(turns):
             slot, index = chunk.slot(turn, 0), i32(turn * chunks)
@@ -271,22 +273,18 @@ def build(layout: Layout) -> Any:
             while index < end:
                 first = first_token(place, index)
                 if backward:
-                    if first < i32(due * every):
-                        due = i32(due - 1)
-                        strip.save(state, checkpoints, i32(slots + due), place.head, row, wanted)
                     _retreat(chunk, strip, state, slot, own_row, scale, skip)
+                    due = (first == i32(saved * every)) & (saved > 0)
                 else:
-                    if first == i32(due * every):
-                        strip.save(state, checkpoints, i32(slots + due), place.head, row, wanted)
-                        due = i32(due + 1)
                     _advance(chunk, strip, state, slot, own_row)
+                    due = (i32(first + CHUNK) == i32((saved + 1) * every)) & (saved < last)
+                if due:
+                    saved = i32(saved - 1 if backward else saved + 1)
+                    strip.save(state, checkpoints, i32(slots + saved), place.head, row, wanted)
                 slot, index = i32(slot + chunk.slot_bytes), i32(index + 1)
             barrier_meet(_TURN, threads)
         if backward:
-            strip.as_floats(state)
             share.store(state, tokens, states, sizes, place, i32(row + row_of(0)), column_of(0))
-        elif place.length < place.total:
-            strip.save(state, checkpoints, i32(slots + due), place.head, row, wanted)
 
     whole = backward or form.corrects
 

@@ -135,14 +135,9 @@ class Strip(Static):
                 _PLANE.unpack(rest, part(words, 8 * block + 4))
                 for i in unrolled(FRAGMENT):
                     strip[FRAGMENT * block + i] += rest[i]
-        if self.planes == 1:
-            self.as_floats(strip)
-
-    @device
-    def as_floats(self, strip: Registers) -> None:
-        """Loops carry a strip that starts or ends as bits in integer registers, and copy it at each turn."""
-        for i in unrolled(self.count):
-            strip[i] += f32(0)
+            else:  # loops would carry a strip that starts as bits in integer registers, and copy it at each turn
+                for i in unrolled(FRAGMENT):
+                    strip[FRAGMENT * block + i] += f32(0)
 
     @device
     def _read(self, seen: Registers, strip: Registers, first: int, second: int, shrink: float) -> None:
