@@ -15,9 +15,11 @@ from numbakern.compiler.parameters import F32, I32
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.lanes import from_lane
-from numbakern.ptx.sync import barrier_sync
+from numbakern.ptx.sync import barrier_meet
 from numbakern.ptx.warp import lane, sync_warp, warp
+from numbakern.scans.adjoint.chunked.rotation import Rotation, first_phases
 from numbakern.scans.adjoint.chunked.strips import Strip, transpose
+from numbakern.scans.adjoint.frame import LANE_PAIRS
 from numbakern.scans.adjoint.parameters import Work
 from numbakern.scans.adjoint.spans import first_slot
 from numbakern.scans.chunked import head_decay, key_decay
@@ -137,11 +139,13 @@ def build(layout: Layout) -> Any:
     plain = replace(form, types=(), summary=False)
     share = Share(plain, rows=2, row_step=8, run=2, runs=layout.keys // 8, run_step=8)
     strip, wait_for_oldest = Strip(chunk.key_tile, 1 + (backward and form.rwkv)), memory.wait_for_copies(ahead)
+    rotation, rotates = Rotation(chunk.key_tile, chunk.angle_tile, queries=backward), layout.pairs > 0
+    lane_phases = max(LANE_PAIRS * rotation.groups, 1)
 
     @device
     def first_token(place: Place, index: int) -> int:
         """Of the chunk that is taken as number `index`. If there is none, it is past the end."""
-        first = (place.length - 1 & -CHUNK) - CHUNK * index if backward else CHUNK * index
+        first = i32((place.length - 1 & -CHUNK) - CHUNK * index if backward else CHUNK * index)
         return i32(first if first >= 0 else place.length)
 
     @device
@@ -158,6 +162,8 @@ def build(layout: Layout) -> Any:
             keys.load(slot + chunk.b, tokens.b, place, first, place.group, start, sizes.keys)
         if form.keyed_decay:
             chunk.decay_tile.load(slot + chunk.log_decay, tokens.log_decay, place, first, place.head, start, sizes.keys)
+        if rotates:
+            chunk.angle_tile.load(slot + chunk.angles, tokens.angles, place, first, place.head, start, sizes.pairs)
 
     @device
     def store(found: Tokens, work: Work, sizes: Sizes, place: Place, slot: int, first: int) -> None:
@@ -170,12 +176,45 @@ def build(layout: Layout) -> Any:
             values.store(slot + chunk.v, work.written, place, first, row, sizes.values)
 
     @device
+    def rotate(
+        phases: Registers,
+        work: Work,
+        origin: int,
+        sizes: Sizes,
+        place: Place,
+        slot: int,
+        index: int,
+        own: int,
+        step: float,
+    ) -> None:
+        """Backward it finds the chunk's phases, which lie from `origin` on. Forward it fetches those of the next."""
+        first = first_token(place, index if backward else i32(index + chunks))
+        address = origin + (first >> 4) * work.phases.first
+        pairs = i32(sizes.pairs * ((first < place.length) & (place.slice * backward == 0)))
+        if backward:
+            rotation.turn_back(chunk, slot, own, phases, step, address, pairs)
+        else:
+            rotation.turn(slot, i32(slot + chunk.k), i32(slot + chunk.angles), phases, step)
+            rotation.fetch_phases(phases, address, pairs)
+
+    @device
     def prepare_chunks(
-        tokens: Tokens, found: Tokens, work: Work, sizes: Sizes, place: Place, turns: int, scale: float
+        tokens: Tokens,
+        found: Tokens,
+        work: Work,
+        packing: Packing,
+        sizes: Sizes,
+        place: Place,
+        turns: int,
+        scale: float,
     ) -> None:
         own, bias, words = warp(), form.head_constants(tokens, place)[0], registers(GATE_WORDS, u32)
         token = i32(first_token(place, own) + (lane() & CHUNK - 1))
         form.fetch_gates(words, tokens, place, token)
+        phases, origin = registers(lane_phases, f32), first_phases(work.phases, packing, place)
+        if rotates:
+            pairs = i32(0 if backward or CHUNK * own >= place.length else sizes.pairs)
+            rotation.fetch_phases(phases, origin + own * work.phases.first, pairs)
         for turn in range(i32(-ahead), i32(turns + 2)):
             index, slot = i32(turn * chunks + own), chunk.slot(turn + ahead, own)
             if turn >= 2:
@@ -190,6 +229,8 @@ def build(layout: Layout) -> Any:
                 form.fetch_gates(words, tokens, place, token)
                 wait_for_oldest()
                 sync_warp()
+                if rotates:
+                    rotate(phases, work, origin, sizes, place, slot, index, own, gates.step)
                 if form.keyed_decay:
                     key_decay.prepare(chunk, slot, chunk.workspace(own), scale)
                 else:
@@ -202,7 +243,7 @@ def build(layout: Layout) -> Any:
                         _transpose_mixing(i32(slot + chunk.qb))
                         _transpose_mixing(i32(slot + chunk.ak))
             if 0 <= turn <= turns:
-                barrier_sync(_TURN, threads)
+                barrier_meet(_TURN, threads)
 
     @device
     def hold_state(
@@ -221,28 +262,29 @@ def build(layout: Layout) -> Any:
         row, state = i32(place.slice * rows + own_row), registers(share.count, f32)
         share.load(state, tokens, states, sizes, place, i32(row + row_of(0)), column_of(0))
         checkpoints, wanted = work.dstates if backward else work.states, i32(sizes.keys if row < sizes.values else 0)
-        due = divide(place.length + every - 1, every)[0] if backward else i32(0)
-        barrier_sync(_TURN, threads)
+        last = divide(max(place.total - 1, 0), every)[0]
+        saved = last if backward else i32(0)
+        if place.total:
+            strip.save(state, checkpoints, i32(slots + saved), place.head, row, wanted)
+        barrier_meet(_TURN, threads)
         for turn in range(turns):
             slot, index = chunk.slot(turn, 0), i32(turn * chunks)
-            while index < (turn + 1) * chunks and CHUNK * index < place.length:
+            end = i32(min(index + chunks, place.length + CHUNK - 1 >> 4))
+            while index < end:
                 first = first_token(place, index)
                 if backward:
-                    if first < due * every:
-                        due = i32(due - 1)
-                        strip.save(state, checkpoints, i32(slots + due), place.head, row, wanted)
                     _retreat(chunk, strip, state, slot, own_row, scale, skip)
+                    due = (first == i32(saved * every)) & (saved > 0)
                 else:
-                    if first == due * every:
-                        strip.save(state, checkpoints, i32(slots + due), place.head, row, wanted)
-                        due = i32(due + 1)
                     _advance(chunk, strip, state, slot, own_row)
+                    due = (i32(first + CHUNK) == i32((saved + 1) * every)) & (saved < last)
+                if due:
+                    saved = i32(saved - 1 if backward else saved + 1)
+                    strip.save(state, checkpoints, i32(slots + saved), place.head, row, wanted)
                 slot, index = i32(slot + chunk.slot_bytes), i32(index + 1)
-            barrier_sync(_TURN, threads)
+            barrier_meet(_TURN, threads)
         if backward:
             share.store(state, tokens, states, sizes, place, i32(row + row_of(0)), column_of(0))
-        elif place.length < place.total:
-            strip.save(state, checkpoints, i32(slots + due), place.head, row, wanted)
 
     whole = backward or form.corrects
 
@@ -265,7 +307,7 @@ def build(layout: Layout) -> Any:
         )
         turns = divide(length + CHUNK * chunks - 1, CHUNK * chunks)[0]
         if warp() < chunks:
-            prepare_chunks(tokens, found, work, sizes, place, turns, scale)
+            prepare_chunks(tokens, found, work, packing, sizes, place, turns, scale)
         else:
             slots = first_slot(packing, place.sequence, every)
             hold_state(tokens, work, states, sizes, place, turns, slots, every, scale)
