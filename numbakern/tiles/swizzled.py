@@ -49,6 +49,12 @@ class SwizzledTile(Static):
         return i32(tile + column // self.box_columns * self.box_bytes + (inside ^ inside >> 3 & self.swizzle - 16))
 
     @device
+    def moved(self, address: int, rows: int, columns: int) -> int:
+        """From one element's address to another's, if its row and column share no bit with these constants."""
+        inside = rows * self.swizzle + (columns & self.box_columns - 1) * self.size
+        return i32((address ^ inside ^ inside >> 3 & self.swizzle - 16) + columns // self.box_columns * self.box_bytes)
+
+    @device
     def load(self, tile: int, source: int, barrier: int, row: int, column: int, outer: tuple[int, ...]) -> None:
         """Start loading from (`row`, `column`) of a tensor map. `outer` has its other coordinates, innermost first."""
         share = sync.cluster_rank() * (self.rows // self.sharers) if self.sharers > 1 else 0

@@ -3,23 +3,59 @@
 In each step of K, lane `4 g + t` has run t, and unpacks it into 16 pairs. There are zeros past every edge.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import cuda
 
 from numbakern.base.dtypes import FLOAT32, DType
 from numbakern.compiler.language import Registers, device, f32, i32, registers, reinterpret, unrolled
-from numbakern.compiler.parameters import I32, Address
+from numbakern.compiler.parameters import I32, Address, TensorMap
 from numbakern.gemm.epilogue import Matrices
 from numbakern.gemm.quantized.plans.unpacking import ARRANGE_THREADS, RAW_GAIN, RAW_TOP, RUN
+from numbakern.ptx import tma
 from numbakern.ptx.arithmetic import divide, maximum, power_of_two
+from numbakern.ptx.memory import prefetch_span
 from numbakern.ptx.warp import lane, shuffle_xor
 from numbakern.tiles.elements import Elements
 
 Arrangement = tuple[DType, DType, int]
 """The dtypes of `x` and of its copy, and the distance within a pair."""
 
-_notes = Elements(FLOAT32, 2)
+_notes, _prefetch_box = Elements(FLOAT32, 2), tma.prefetch(2)
+
+
+class HeadStart(NamedTuple):
+    """What the product will want first. The memory would otherwise stand idle until that launch begins."""
+
+    codes: TensorMap
+    boxes: I32
+    down: I32
+    box_rows: I32
+    box_bytes: I32
+    scales: Address
+    scale_bytes: I32
+    zeros: Address
+    zero_bytes: I32
+
+
+@device
+def _prefetch(head: HeadStart) -> None:
+    if cuda.threadIdx.x == 0:
+        box = i32(cuda.blockIdx.x)
+        while box < head.boxes:
+            across, down = divide(box, head.down)
+            _prefetch_box(head.codes, across * head.box_bytes, down * head.box_rows)
+            box = i32(box + cuda.gridDim.x)
+    if cuda.threadIdx.x == 32:
+        _prefetch_share(head.scales, head.scale_bytes)
+        _prefetch_share(head.zeros, head.zero_bytes)
+
+
+@device
+def _prefetch_share(address: int, nbytes: int) -> None:
+    share = i32(divide(nbytes, cuda.gridDim.x)[0] & -16)
+    if share > 0:
+        prefetch_span(address + cuda.blockIdx.x * share, share)
 
 
 def build_fragments(arrangement: Arrangement) -> Any:
@@ -55,9 +91,12 @@ def build_raw(arrangement: Arrangement) -> Any:
     top, gain = f32(2.0 ** RAW_TOP[dtype]), f32(RAW_GAIN[dtype])
 
     @cuda.jit(launch_bounds=ARRANGE_THREADS)
-    def arrange_raw(arranged: Address, x: Matrices, rows: I32, k: I32, steps: I32, notes: Address, pitch: I32) -> None:
+    def arrange_raw(
+        arranged: Address, x: Matrices, rows: I32, k: I32, steps: I32, notes: Address, pitch: I32, head: HeadStart
+    ) -> None:
         values, note, largest = registers(8, f32), registers(2, f32), f32(0)
         gather(values, x, rows, k, steps)
+        _prefetch(head)
         for i in unrolled(8):
             largest = maximum(largest, abs(values[i]))
         for i in unrolled(4):

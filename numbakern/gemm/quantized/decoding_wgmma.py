@@ -83,12 +83,13 @@ def build(variant: DecodingVariant) -> Any:
             decoder.fetch_scales(part(words, line * size), source, row, within)
 
     @device
-    def read_codes(words: Registers, stage: int, unit: int) -> None:
+    def read_codes(words: Registers, first_run: int, unit: int) -> None:
+        """`first_run` is the address of the first unit's first line."""
         for line in unrolled(2):
-            row = own_row(2 * (unit % tiles) + line)
             for i in unrolled(4 * bits // piece):
-                byte = (4 * (unit // tiles) + (lane() & 3)) * 4 * bits + i * piece
-                load_codes(part(words, (2 * unit + line) * size + 4 * i), codes_tile.address(stage, row, byte))
+                address = codes_tile.moved(first_run, line, unit // tiles * 16 * bits + i * piece)
+                tile = unit % tiles * TILE_ROWS * codes_tile.swizzle
+                load_codes(part(words, (2 * unit + line) * size + 4 * i), address + tile)
 
     @device
     def read_notes(notes: Registers, stage: int, unit: int) -> None:
@@ -130,14 +131,14 @@ def build(variant: DecodingVariant) -> Any:
     ) -> None:
         """Shared memory is read while the tensor cores work. Each unit then fetches its scales for the next stage."""
         a, sums = registers(sides * _FRAGMENTS, u32), registers(sides * count, f32)
-        factors, notes, (source, to, first) = registers(4 * sides, f32), registers(sides * count, f32), weight
-        read_codes(words, stage, 0)
+        factors, notes, (source, to, first, run) = registers(4 * sides, f32), registers(sides * count, f32), weight
+        read_codes(words, i32(stage + run), 0)
         for unit in unrolled(units):
             within, tile, side = unit // tiles, unit % tiles, unit % sides
             own, own_factors = part(words, 2 * unit * size), part(factors, 4 * side)
             column = (step + within) * STEP + (lane() & 3) * RUN
             for line in unrolled(2 * scales_sums):
-                sent, holder = part(fetched, 4 * tile + 2 * line), lane() & -4 | step + within & SHARED_STEPS - 1
+                sent, holder = part(fetched, 4 * tile + 2 * line), lane() & -4 | step & SHARED_STEPS - steps_in_stage | within
                 if stepwise:
                     _share_factors(part(own_factors, 2 * line), sent, holder)
                 if not stepwise or not has_points:
@@ -146,7 +147,7 @@ def build(variant: DecodingVariant) -> Any:
             if raw:
                 read_notes(notes, stage, unit)
             if unit < units - 1:
-                read_codes(words, stage, unit + 1)
+                read_codes(words, i32(stage + run), unit + 1)
             into = part(sums, side * count) if scales_sums else part(total, tile * count)
             b = stage + codes_tile.nbytes + within * x_step.nbytes
             product.start(into, part(a, side * _FRAGMENTS), 0, b, not scales_sums)
@@ -175,20 +176,22 @@ def build(variant: DecodingVariant) -> Any:
             column = (start + unit // tiles) * STEP + (lane() & 3) * (STEP if scales_sums else RUN)
             fetch_scales(part(into, 2 * unit * size), source, to, first, unit % tiles, column)
 
-        for turn in range(turns):
+        run, turn = codes_tile.address(0, own_row(0), (lane() & 3) * 4 * bits), i32(0)
+        while turn < turns:
             step = i32(start + turn * steps_in_stage)
-            if scales_sums and (not stepwise or step % SHARED_STEPS == 0):
+            if scales_sums and (not stepwise or step & SHARED_STEPS - steps_in_stage == 0):
                 for line in unrolled(lines):
                     fetched[2 * line] = decoder.affine(part(scales, line * size), 0)[0]
                     fetched[2 * line + 1] = decoder.zero_point(part(scales, line * size), 0) / gain
                 for tile in unrolled(tiles * stepwise):
                     column = (step + SHARED_STEPS + (lane() & 3)) * STEP
                     fetch_scales(part(scales, 2 * tile * size), source, to, first, tile, column)
-            multiply_stage(total, words, fetched, ring.wait_full(turn), step, (source, to, first))
+            multiply_stage(total, words, fetched, ring.wait_full(turn), step, (source, to, first, run))
             if raw:
                 ring.release_read(turn)
             else:
                 ring.release(turn)
+            turn = i32(turn + 1)
 
         for i in unrolled(tiles * count):
             if scales_sums and not stepwise:

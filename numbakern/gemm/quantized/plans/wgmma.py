@@ -19,6 +19,7 @@ TILE_ROWS = 64
 _SHAPES = ((4, 1, 1), (2, 2, 2), (2, 1, 2))
 """Consumers, tiles and sides."""
 _MOST_ROWS = 512
+_HEAD = (0, 0)
 _MOST_STAGES = 8
 _BARRIER_BYTES = 16 * _MOST_STAGES
 _LOADER_REGISTERS = 24
@@ -103,16 +104,21 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
         rows, unpacking, source, output = prepare(program, problem, operands)
         steps, bits, raw = ceil_div(problem.k, STEP), problem.weight.format.bits, _is_raw(problem, config)
         unpacking = replace(unpacking, raw=raw)
+        codes: Any = source.codes
+        box_bytes, down = min(config.code_bytes(bits), 128), ceil_div(problem.n, config.block_n)
+        codes_map = codes.tensor_map((config.block_n, box_bytes), box_bytes)
+        across, most = _HEAD
+        spans = ((part, min(part.size * part.itemsize, most) if part else 0) for part in (source.scales, source.zeros))
+        head_start = codes_map, down * across, down, config.block_n, box_bytes, *spans
         # The product relies on this being the launch just before it.
-        x, notes = _arrange(program, rows, unpacking, config.rows)
+        x, notes = _arrange(program, rows, unpacking, config.rows, head_start)
 
         steps_each = round_up(ceil_div(steps, config.splits), SHARED_STEPS)
         splits = ceil_div(steps, steps_each)
         target = partial_output(program, output, splits) if splits > 1 else output
-        codes: Any = source.codes
-        box_bytes, x_map = min(config.code_bytes(bits), 128), x.tensor_map((config.rows, 64))
+        x_map = x.tensor_map((config.rows, 64))
         notes_map = notes.tensor_map((config.steps, 2 * config.rows), 0) if notes else x_map
-        maps = x_map, notes_map, codes.tensor_map((config.block_n, box_bytes), box_bytes)
+        maps = x_map, notes_map, codes_map
         stepwise = problem.weight.groups[2] > 1
         program.launch(
             "numbakern.gemm.quantized.decoding_wgmma",
@@ -126,7 +132,7 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
             reduce_partials(program, target.result, output)
 
 
-def _arrange(program: Program, x: View, unpacking: Unpacking, block_rows: int) -> tuple[View, View | None]:
+def _arrange(program: Program, x: View, unpacking: Unpacking, block_rows: int, head_start: Any) -> tuple[View, View | None]:
     """`x` in the kernel's order and in whole blocks of rows, and for raw codes the notes on its steps."""
     (m, k), steps = x.shape, ceil_div(x.shape[1], STEP)
     arranged = program.scratch((round_up(m, block_rows), steps * STEP), unpacking.dtype)
@@ -134,7 +140,7 @@ def _arrange(program: Program, x: View, unpacking: Unpacking, block_rows: int) -
     program.launch(
         "numbakern.gemm.quantized.arrange:" + ("build_raw" if notes else "build_rows"),
         (x.dtype, unpacking.dtype, unpacking.pair_distance),
-        (arranged, as_matrices(x[None]), m, k, steps, (notes, notes.strides[0]) if notes else ()),
+        (arranged, as_matrices(x[None]), m, k, steps, (notes, notes.strides[0], head_start) if notes else ()),
         grid=arranged.size // (8 * ARRANGE_THREADS),
         block=ARRANGE_THREADS,
     )

@@ -104,10 +104,10 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
 
     @device
     def read_codes(words: Registers, first_run: int, within: int) -> None:
-        """`first_run` is the address of the first line's first. The swizzle makes moving along a row an exclusive or."""
+        """`first_run` is the address of the first line's first."""
         for line in unrolled(lines):
             for i in unrolled(4 * bits // piece):
-                address = i32(first_run ^ within * 16 * bits + i * piece)
+                address = codes_tile.moved(first_run, 0, within * 16 * bits + i * piece)
                 load_codes(part(words, line * size + 4 * i), address + line * 8 * codes_tile.swizzle)
 
     @device
