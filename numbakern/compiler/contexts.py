@@ -8,8 +8,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from numba.core.target_extension import target_override
-from numba.cuda import types
+from numba.cuda import types, utils
 from numba.cuda.core import callconv
 from numba.cuda.core.errors import NumbaNotImplementedError
 from numba.cuda.core.targetconfig import ConfigStack
@@ -73,7 +72,7 @@ def configured(capability: tuple[int, int]) -> Iterator[None]:
     flags = CUDAFlags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
     flags.error_model, flags.compute_capability = "numpy", capability
-    with target_override("cuda"), ConfigStack().enter(flags):
+    with utils.numba_target_override(), ConfigStack().enter(flags):
         cuda_target.typing_context.refresh()
         cuda_target.target_context.refresh()
         yield
