@@ -50,9 +50,8 @@ def test_no_state_is_kept_for_each_token(model, dtype):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("model", TUNED)
 def test_the_tuned_shapes_keep_to_their_registers(model):
-    """The delta rule's backward pass by rows puts one word aside, outside its loops."""
     binaries = [step.binary() for step in planned(hardware.H100, model, *TUNED[model]).steps]
-    assert sum(binary.resources.spilled_bytes for binary in binaries) <= 4 * (model == "delta")
+    assert not any(binary.resources.spilled_bytes for binary in binaries)
     assert not any(map(float64_arithmetic, binaries))
     assert sum("mma.sync" in binary.ptx for binary in binaries) == 3
 

@@ -127,7 +127,7 @@ def advance(span: Span, state: Registers, spot: Spot, found: Targets, scale: flo
     for i in unrolled(FRAGMENT):
         terms[column_index(i)] += q[i] * dq[i] - k[i] * taken[i] if span.form.delta else q[i] * dq[i]
     _put_sums(span, spot, _READ, add_four(terms, 4))
-    span.put_gradient(dq, spot, span.dq, found.q)
+    span.put_gradient(dq, spot, found.q, False)
 
 
 @device
@@ -185,7 +185,7 @@ def retreat(span: Span, dstate: Registers, spot: Spot, found: Targets, scale: fl
     _put_sums(span, spot, _WEIGHT, sums[0])
     if span.form.rotates:
         _put_sums(span, spot, _CARRY, sums[1])
-    span.put_gradient(dk, spot, span.dk, found.k)
+    span.put_gradient(dk, spot, found.k, True)
 
 
 @device

@@ -38,8 +38,14 @@ class SpanLayout:
     """That share a multiprocessor, at the least. It caps the registers."""
     staged_decay: bool = False
     """Whether the gradient of each key's decay has the dtype and alignment of the others."""
+    crews: int = 1
+    """Of `warps` each. With two, the sweeps run side by side."""
     pairs: int = 0
     """Of a block's keys, that it rotates itself. They are whole groups."""
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps * self.crews
 
     @property
     def keys(self) -> int:
@@ -72,10 +78,10 @@ class SpanLayout:
 
     @cached_property
     def own(self) -> dict[str, int]:
-        """Each warp's."""
+        """Each warp's, or that of the two which have the same keys."""
         form = self.form
         return offsets(
-            outgoing=CHUNK * padded_pitch(WARP_KEYS, 2),
+            outgoing=self.crews * MATRIX_BYTES,
             kept=self.chunks * MATRIX_BYTES * (form.keyed_decay + form.corrects),
             sums=self.chunks * VECTOR_BYTES * (2 + form.rotates) * (not form.keyed_decay),
             anchor=16,
@@ -86,7 +92,9 @@ class SpanLayout:
         """Each chunk's, where there are `pairs`. The twists of the state come after the last."""
         keys = CHUNK * padded_pitch(2 * self.pairs, 2)
         angles = CHUNK * padded_pitch(self.pairs, self.form.type_of("angles").itemsize)
-        return offsets(dq=keys, dk=keys, angles=angles, phases=4 * self.pairs, twists=4 * self.pairs)
+        return offsets(
+            dq=keys, dk=keys, angles=angles, steps=VECTOR_BYTES, phases=4 * self.pairs, twists=4 * self.pairs
+        )
 
     @property
     def shared_bytes(self) -> int:

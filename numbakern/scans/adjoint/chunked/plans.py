@@ -35,11 +35,17 @@ class ChunkedConfig:
     """On a multiprocessor."""
 
 
+def _is_lean(problem: Problem) -> bool:
+    """Whether the sweeps by keys are independent, and need no more than 128 registers."""
+    form = problem.form
+    return problem.values <= 64 and not (form.keyed_decay or form.corrects or form.dtype == dtypes.FLOAT16)
+
+
 def _span_layout(problem: Problem, form: Form, config: ChunkedConfig) -> SpanLayout:
     values = max(next_power_of_two(problem.values), 32)
     chunks, pairs = config.span // CHUNK, min(round_up(problem.pairs, GROUP_PAIRS), WARP_KEYS // 2 * config.warps)
-    carries = values <= _MOST_CARRIED
-    return SpanLayout(form, values, config.warps, chunks, config.stages, carries, config.blocks, pairs=pairs)
+    shape = config.warps, chunks, config.stages, values <= _MOST_CARRIED, config.blocks
+    return SpanLayout(form, values, *shape, crews=2 if config.stages > 1 and _is_lean(problem) else 1, pairs=pairs)
 
 
 def _row_layout(problem: Problem, form: Form, hardware: Hardware) -> Layout | None:
@@ -87,11 +93,7 @@ class Chunked(AdjointKernel[ChunkedConfig]):
     def _shapes(self, problem: Problem, hardware: Hardware) -> Iterator[ChunkedConfig]:
         """Best first: enough warps, then loads that overlap the work, then long spans, which have fewer checkpoints."""
         form, carries = _as_operands(problem.form), problem.values <= _MOST_CARRIED
-        lean = (
-            problem.values <= 64
-            and not (form.keyed_decay or form.corrects or form.rotates)
-            and form.dtype != dtypes.FLOAT16
-        )
+        lean = _is_lean(problem) and not form.rotates
         wide = [(8, 2, 1), *[(8, 1, 2)] * lean] if problem.keys > 4 * WARP_KEYS else []
         shapes = (*wide, (4, 2, 2), (4, 1, 2), *[(8, 1, 1)] * bool(wide), (4, 2, 1), (4, 1, 1))
         for spans in ((96, 64), (48,), (32,), (16,)):
@@ -184,4 +186,4 @@ def _launch_passes(frame: Frame, config: ChunkedConfig, core: Core, layout: Span
 
     by_keys = *tensors, frame.sizes(core.inputs, slices), segment, frame.scale
     grid = frame.count_slots(segment) * problem.heads * slices
-    frame.launch("chunked.keys", layout, *by_keys, grid=grid, block=32 * layout.warps, shared=layout.shared_bytes)
+    frame.launch("chunked.keys", layout, *by_keys, grid=grid, block=layout.threads, shared=layout.shared_bytes)

@@ -44,6 +44,13 @@ def own_pair(group: int) -> int:
 
 
 @device
+def own_steps(steps: Registers, step: float) -> None:
+    """Lane t has the `step` of token t."""
+    for i in unrolled(TEAM_TOKENS):
+        steps[i] = from_lane(step, own_token(i))
+
+
+@device
 def add_over_teams(totals: Registers, others: Registers, later: bool) -> None:
     """Sum the lane's `totals` over the warp's teams. `others` gets the part of the earlier teams, or the `later`."""
     fill(others, LANE_PAIRS, f32(0))
@@ -104,11 +111,13 @@ class Rotation(Static):
     def put_angles(self, tile: int, words: Registers) -> None:
         for group in unrolled(self.groups):
             for i in unrolled(TEAM_TOKENS):
-                self.angles.put(self.angle_at(tile, group, i), self.words_of(words, group, i))
+                self.angles.put(self._angle_at(tile, group, i), self.words_of(words, group, i))
 
     @device
-    def angle_at(self, tile: int, group: int, i: int) -> int:
-        return self.angle_tile.address(tile, own_token(i), own_pair(group))
+    def get_angles(self, words: Registers, tile: int) -> None:
+        for group in unrolled(self.groups):
+            for i in unrolled(TEAM_TOKENS):
+                self.angles.fetch(self.words_of(words, group, i), self._angle_at(tile, group, i))
 
     @device
     def fetch_phases(self, phases: Registers, address: int, pairs: int) -> None:
@@ -117,32 +126,39 @@ class Rotation(Static):
             _STORED.load(part(phases, LANE_PAIRS * group), address + 4 * pair, 0, i32(pairs - pair))
 
     @device
-    def sweep(self, turned: Registers, total: Registers, tile: int, group: int, step: float) -> None:
-        """The turn from the chunk's start to each of the lane's tokens, and to its end. Lane t has token t's `step`."""
+    def sweep(self, turned: Registers, total: Registers, words: Registers, steps: Registers, group: int) -> None:
+        """The turn from the chunk's start to each of the lane's tokens, and to its end."""
         angles, earlier = registers(LANE_PAIRS, f32), registers(LANE_PAIRS, f32)
         fill(total, LANE_PAIRS, f32(0))
         for i in unrolled(TEAM_TOKENS):
-            self.angles.load(angles, self.angle_at(tile, group, i))
-            own = from_lane(step, own_token(i))
+            self.angles.unpack(angles, self.words_of(words, group, i))
             for j in unrolled(LANE_PAIRS):
-                total[j] += angles[j] * own
+                total[j] += angles[j] * steps[i]
                 turned[LANE_PAIRS * i + j] = total[j]
         add_over_teams(total, earlier, False)
         for i in unrolled(TEAM_TOKENS * LANE_PAIRS):
             turned[i] += earlier[i % LANE_PAIRS]
 
     @device
-    def turn(self, q: int, k: int, angles: int, phases: Registers, step: float) -> None:
+    def turn(self, q: int, k: int, words: Registers, steps: Registers, phases: Registers) -> None:
         """Rotate the tiles in place, from the `phases` at the chunk's start."""
         turned, total = registers(TEAM_TOKENS * LANE_PAIRS, f32), registers(LANE_PAIRS, f32)
         for group in unrolled(self.groups):
-            self.sweep(turned, total, angles, group, step)
+            self.sweep(turned, total, words, steps, group)
             self._turn_group(q, k, group, part(phases, LANE_PAIRS * group), turned)
         sync_warp()
 
     @device
     def turn_back(
-        self, chunk: Chunk, slot: int, own: int, phases: Registers, step: float, target: int, pairs: int
+        self,
+        chunk: Chunk,
+        slot: int,
+        own: int,
+        words: Registers,
+        steps: Registers,
+        phases: Registers,
+        target: int,
+        pairs: int,
     ) -> None:
         """The same for all the preparing warps together, which take `phases` back over their chunks, last first.
 
@@ -152,7 +168,7 @@ class Rotation(Static):
         start = registers(LANE_PAIRS, f32)
         for group in unrolled(self.groups):
             pair, phase = own_pair(group), part(phases, LANE_PAIRS * group)
-            self.sweep(turned, total, i32(slot + chunk.angles), group, step)
+            self.sweep(turned, total, words, steps, group)
             if lane() < TEAM:
                 QUAD.store(chunk.workspace(own) + chunk.turned + 4 * pair, total)
             barrier_sync(CHUNK_WARPS, LANES * chunk.chunks)
@@ -169,21 +185,23 @@ class Rotation(Static):
 
     @device
     def _turn_group(self, q: int, k: int, group: int, start: Registers, turned: Registers) -> None:
-        keys, pair = registers(TEAM_TOKENS * 2 * LANE_KEYS, f32), own_pair(group)
-        if self._narrow and 2 * pair >= self.key_tile.columns:
+        keys, column = registers(2 * LANE_KEYS, f32), i32(2 * own_pair(group))
+        if self._narrow and column >= self.key_tile.columns:
             return
-        fill(keys, TEAM_TOKENS * 2 * LANE_KEYS, f32(0))
+        fill(keys, 2 * LANE_KEYS, f32(0))
         for i in unrolled(TEAM_TOKENS):
+            offset = self.key_tile.address(0, own_token(i), column)
             for which in unrolled(1 + self.queries):
-                address = self.key_tile.address(q if which else k, own_token(i), 2 * pair)
-                self.keys.load(part(keys, LANE_KEYS * (2 * i + which)), address)
-        for i in unrolled(TEAM_TOKENS):
+                self.keys.load(part(keys, LANE_KEYS * which), offset + (q if which else k))
             for j in unrolled(LANE_PAIRS):
                 turned[LANE_PAIRS * i + j] += start[j]
-            rotate_keys(part(keys, 2 * LANE_KEYS * i), part(turned, LANE_PAIRS * i), f32(1))
+            rotate_keys(keys, part(turned, LANE_PAIRS * i), f32(1))
             for which in unrolled(1 + self.queries):
-                address = self.key_tile.address(q if which else k, own_token(i), 2 * pair)
-                self.keys.store(address, part(keys, LANE_KEYS * (2 * i + which)))
+                self.keys.store(offset + (q if which else k), part(keys, LANE_KEYS * which))
+
+    @device
+    def _angle_at(self, tile: int, group: int, i: int) -> int:
+        return self.angle_tile.address(tile, own_token(i), own_pair(group))
 
     @device
     def words_of(self, words: Registers, group: int, i: int) -> Registers:

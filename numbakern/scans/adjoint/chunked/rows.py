@@ -15,9 +15,10 @@ from numbakern.compiler.parameters import F32, I32
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.lanes import from_lane
+from numbakern.ptx.opaque import settled
 from numbakern.ptx.sync import barrier_meet
 from numbakern.ptx.warp import lane, sync_warp, warp
-from numbakern.scans.adjoint.chunked.rotation import Rotation, first_phases
+from numbakern.scans.adjoint.chunked.rotation import TEAM_TOKENS, Rotation, first_phases, own_steps
 from numbakern.scans.adjoint.chunked.strips import Strip, transpose
 from numbakern.scans.adjoint.frame import LANE_PAIRS
 from numbakern.scans.adjoint.parameters import Work
@@ -191,10 +192,13 @@ def build(layout: Layout) -> Any:
         first = first_token(place, index if backward else i32(index + chunks))
         address = origin + (first >> 4) * work.phases.first
         pairs = i32(sizes.pairs * ((first < place.length) & (place.slice * backward == 0)))
+        angles, steps = registers(rotation.words, u32), registers(TEAM_TOKENS, f32)
+        rotation.get_angles(angles, i32(slot + chunk.angles))
+        own_steps(steps, step)
         if backward:
-            rotation.turn_back(chunk, slot, own, phases, step, address, pairs)
+            rotation.turn_back(chunk, slot, own, angles, steps, phases, address, pairs)
         else:
-            rotation.turn(slot, i32(slot + chunk.k), i32(slot + chunk.angles), phases, step)
+            rotation.turn(slot, i32(slot + chunk.k), angles, steps, phases)
             rotation.fetch_phases(phases, address, pairs)
 
     @device
@@ -283,8 +287,8 @@ def build(layout: Layout) -> Any:
                     strip.save(state, checkpoints, i32(slots + saved), place.head, row, wanted)
                 slot, index = i32(slot + chunk.slot_bytes), i32(index + 1)
             barrier_meet(_TURN, threads)
-        if backward:
-            share.store(state, tokens, states, sizes, place, i32(row + row_of(0)), column_of(0))
+        if backward:  # if it shared the columns' numbers with the load, they would take up registers throughout
+            share.store(state, tokens, states, sizes, place, i32(row + row_of(0)), i32(settled(column_of(0))))
 
     whole = backward or form.corrects
 

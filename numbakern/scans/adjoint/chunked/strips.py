@@ -103,16 +103,15 @@ class Strip(Static):
     @device
     def save(self, strip: Registers, checkpoints: Tensor, slot: int, head: int, row: int, keys: int) -> None:
         """Write a strip of rows, so that `fetch` finds strips of columns. A block is kept as the lanes' fragments."""
-        address = at(checkpoints, slot, head, 0, 0) + (row >> 4) * self.planes * MATRIX_BYTES + 16 * lane()
+        address = settled(at(checkpoints, slot, head, 0, 0) + (row >> 4) * self.planes * MATRIX_BYTES) + 16 * lane()
         rest, kept, words = registers(FRAGMENT, f32), registers(FRAGMENT, f32), registers(4, u32)
         for block in unrolled(self.blocks):
-            for i in unrolled(FRAGMENT):
-                rest[i] = strip[FRAGMENT * block + i]
+            own = part(strip, FRAGMENT * block)
             for plane in unrolled(self.planes):
-                _PLANE.pack(words, rest)
+                _PLANE.pack(words, rest if plane else own)
                 _PLANE.unpack(kept, words)
                 for i in unrolled(FRAGMENT):
-                    rest[i] -= kept[i]
+                    rest[i] = own[i] - kept[i]
                 transpose(words)
                 if 16 * block < keys:
                     _PLANE.put(address + block * checkpoints.third + plane * MATRIX_BYTES, words)
@@ -120,7 +119,7 @@ class Strip(Static):
     @device
     def fetch(self, words: Registers, checkpoints: Tensor, slot: int, head: int, key: int, values: int) -> None:
         """Start the loads for `restore`."""
-        address = at(checkpoints, slot, head, key >> 4, 0) + 16 * lane()
+        address = settled(at(checkpoints, slot, head, key >> 4, 0)) + 16 * lane()
         fill(words, self.stored_words, 0)
         for i in unrolled(self.planes * self.blocks):
             if 16 * (i // self.planes) < values:
@@ -135,7 +134,7 @@ class Strip(Static):
                 _PLANE.unpack(rest, part(words, 8 * block + 4))
                 for i in unrolled(FRAGMENT):
                     strip[FRAGMENT * block + i] += rest[i]
-            else:  # loops would carry a strip that starts as bits in integer registers, and copy it at each turn
+            else:  # a strip that starts as bits would stay in integer registers, to be moved at each turn of a loop
                 for i in unrolled(FRAGMENT):
                     strip[FRAGMENT * block + i] += f32(0)
 
@@ -146,9 +145,12 @@ class Strip(Static):
         token, column = (lane() & 7) + (lane() >> 4) * 8, lane() & 8
         own = settled_shared(self.tile.address(first, token, column))
         for block in unrolled(self.blocks):
-            for i in unrolled(FRAGMENT):
-                scaled[i] = strip[FRAGMENT * block + i] * shrink
-            self.fragment.pack(lines, scaled)
+            if self.planes > 1:
+                for i in unrolled(FRAGMENT):
+                    scaled[i] = strip[FRAGMENT * block + i] * shrink
+                self.fragment.pack(lines, scaled)
+            else:  # a plain copy, too, would put the strip in integer registers
+                self.fragment.pack(lines, part(strip, FRAGMENT * block))
             for reader in unrolled(self.readers):
                 _load_plain(words, self.tile.address(own + reader * (second - first), 0, 16 * block))
                 self.multiply(part(seen, FRAGMENT * reader), lines, words)

@@ -62,11 +62,21 @@ class Targets(NamedTuple):
 
 
 @dataclass(frozen=True)
+class _Outgoing(TokenTile):
+    """A warp's keys. In place of padding, the halves of a row change places in every other four rows."""
+
+    @device
+    def address(self, tile: int, token: int, column: int) -> int:
+        return i32(tile + 2 * (WARP_KEYS * token + (column ^ (token & 4) << 1)))
+
+
+@dataclass(frozen=True)
 class Span(Static):
     """The parts of a `SpanLayout`. Those that its form lacks must not be used."""
 
     form: Recurrence
     warps: int
+    crews: int
     chunks: int
     stages: int
     staged_decay: bool
@@ -110,6 +120,7 @@ class Span(Static):
     """This and the rest are offsets in a chunk's `turning`. The gradients are those of the rotated keys."""
     dk: int
     angles: int
+    steps: int
     phases: int
     twists: int
 
@@ -119,7 +130,7 @@ class Span(Static):
         parts: dict[str, Any] = {**stage, **table, **own, **layout.turning}
         del parts["end"]
         keys, values = (TokenTile(form.dtype, columns) for columns in (layout.keys, layout.values))
-        counts = layout.warps, layout.chunks, layout.stages, layout.staged_decay, layout.pairs
+        counts = layout.warps, layout.crews, layout.chunks, layout.stages, layout.staged_decay, layout.pairs
         sizes = stage["end"], table["end"], own["end"], layout.turning["end"]
         decays = TokenTile(form.type_of("log_decay"), layout.keys)
         return cls(Recurrence.of(form), *counts, *sizes, keys, values, decays, **parts)
@@ -209,24 +220,19 @@ class Span(Static):
 
     @device
     def store_keys(self, values: Registers, spot: Spot, target: Cursor) -> None:
-        """By way of shared memory, so that each lane writes 16 bytes."""
-        words = registers(4, u32)
-        self.fragment.pack(words, values)
-        sync_warp()
-        self._outgoing.tile.put_transposed(spot.own + self.outgoing, 0, words)
-        sync_warp()
-        self._outgoing.store(spot.own + self.outgoing, target, spot.first)
+        self._send(values, i32(spot.own + self.outgoing), target, spot.first)
 
     @device
-    def put_gradient(self, values: Registers, spot: Spot, tile: int, target: Cursor) -> None:
-        """Of q or k. Where the keys are rotated, it waits in the chunk's `tile` to be turned back."""
+    def put_gradient(self, values: Registers, spot: Spot, target: Cursor, backward: bool) -> None:
+        """Of q, or `backward` of k. Where the keys are rotated, it waits in shared memory to be turned back."""
         if self.pairs:  # noqa: SIM102 (the outer test is folded away)
             if spot.column < 2 * self.pairs:
-                words = registers(4, u32)
+                words, tile = registers(4, u32), self.dk if backward else self.dq
                 self.fragment.pack(words, values)
                 self.turned_tile.put_transposed(self.turning(spot.shared, spot.chunk) + tile, spot.column, words)
                 return
-        self.store_keys(values, spot, target)
+        crew = self.crews - 1 if backward else 0
+        self._send(values, i32(spot.own + self.outgoing + crew * MATRIX_BYTES), target, spot.first)
 
     @device
     def kept_at(self, spot: Spot, index: int) -> int:
@@ -273,6 +279,16 @@ class Span(Static):
             for i in unrolled(4):  # each quarter is a matrix for `ldmatrix`
                 _store_word(table + self.matrices + n * MATRIX_BYTES + 128 * i + 4 * lane(), part(words, i))
 
+    @device
+    def _send(self, values: Registers, tile: int, target: Cursor, first: int) -> None:
+        """By way of shared memory, so that each lane writes 16 bytes."""
+        words = registers(4, u32)
+        self.fragment.pack(words, values)
+        sync_warp()
+        self._outgoing.tile.put_transposed(tile, 0, words)
+        sync_warp()
+        self._outgoing.store(tile, target, first)
+
     @property
     def _outgoing(self) -> Copier:
-        return Copier(TokenTile(self.form.dtype, WARP_KEYS), LANES)
+        return Copier(_Outgoing(self.form.dtype, WARP_KEYS), LANES)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.ptx import memory
-from numbakern.ptx.lanes import from_lane
 from numbakern.ptx.opaque import settled
 from numbakern.ptx.sync import barrier_sync
 from numbakern.ptx.warp import LANES, lane
@@ -23,6 +22,7 @@ from numbakern.scans.adjoint.chunked.rotation import (
     add_over_teams,
     first_phases,
     own_pair,
+    own_steps,
     own_token,
     rotate_keys,
 )
@@ -30,7 +30,7 @@ from numbakern.scans.adjoint.chunked.tiles import Span, Spot
 from numbakern.scans.adjoint.frame import LANE_PAIRS, TEAM
 from numbakern.scans.adjoint.parameters import Work
 from numbakern.scans.chunked.layout import CHUNK
-from numbakern.scans.chunked.tiles import QUAD
+from numbakern.scans.chunked.tiles import QUAD, SINGLE
 from numbakern.scans.recurrent.access import Place
 from numbakern.scans.recurrent.parameters import Sizes, Tokens
 from numbakern.scans.sequences import Packing
@@ -91,25 +91,30 @@ def fetch(span: Span, words: Registers, phases: Registers, turning: Turning, fir
 
 @device
 def turn(span: Span, spot: Spot, words: Registers, phases: Registers, step: float) -> None:
-    """Rotate the chunk's q and k, and keep its angles and its first `phases` for `turn_gradients`."""
-    on, angles = span.rotation, span.turning(spot.shared, spot.chunk) + span.angles
-    on.put_angles(angles, words)
-    for group in unrolled(on.groups):
-        if lane() < TEAM:
-            QUAD.store(
-                span.turning(spot.shared, spot.chunk) + span.phases + 4 * own_pair(group),
-                part(phases, LANE_PAIRS * group),
-            )
-    on.turn(span.keys(spot, span.q), span.keys(spot, span.k), angles, phases, step)
+    """Rotate the chunk's q and k. Lane t has the `step` of token t."""
+    steps = registers(TEAM_TOKENS, f32)
+    own_steps(steps, step)
+    span.rotation.turn(span.keys(spot, span.q), span.keys(spot, span.k), words, steps, phases)
 
 
 @device
-def _put_keys(span: Span, twists: Registers, spot: Spot, group: int, step: float, turning: Turning) -> None:
-    """Write dq and dk. `twists` gets those of each of the lane's tokens."""
+def keep(span: Span, spot: Spot, words: Registers, phases: Registers, step: float) -> None:
+    """What `turn` was given, for `turn_gradients`. That must have finished with the span before."""
+    own = span.turning(spot.shared, spot.chunk)
+    span.rotation.put_angles(i32(own + span.angles), words)
+    if lane() < CHUNK:
+        SINGLE.write(own + span.steps + 4 * lane(), step)
+    for group in unrolled(span.rotation.groups):
+        if lane() < TEAM:
+            QUAD.store(own + span.phases + 4 * own_pair(group), part(phases, LANE_PAIRS * group))
+
+
+@device
+def _put_keys(span: Span, twists: Registers, turned: Registers, spot: Spot, group: int, turning: Turning) -> None:
+    """Write dq and dk, given how far the lane's tokens are `turned` within the chunk. `twists` gets theirs."""
     on, own, column = span.rotation, span.turning(spot.shared, spot.chunk), i32(2 * own_pair(group))
-    phase, start = registers(TEAM_TOKENS * LANE_PAIRS, f32), registers(LANE_PAIRS, f32)
-    keys, both, words = registers(LANE_KEYS, f32), registers(2 * LANE_KEYS, f32), registers(8 * TEAM_TOKENS, u32)
-    on.sweep(phase, start, i32(own + span.angles), group, step)
+    start, keys, both = registers(LANE_PAIRS, f32), registers(LANE_KEYS, f32), registers(2 * LANE_KEYS, f32)
+    words = registers(4, u32)
     QUAD.load(start, own + span.phases + 2 * column)
     for i in unrolled(TEAM_TOKENS):
         for which in unrolled(2):
@@ -120,14 +125,13 @@ def _put_keys(span: Span, twists: Registers, spot: Spot, group: int, step: float
                 twists[LANE_PAIRS * i + j] += keys[2 * j] * gradient[2 * j + 1]
                 twists[LANE_PAIRS * i + j] -= keys[2 * j + 1] * gradient[2 * j]
         for j in unrolled(LANE_PAIRS):
-            phase[LANE_PAIRS * i + j] += start[j]
-        rotate_keys(both, part(phase, LANE_PAIRS * i), f32(-1))
+            turned[LANE_PAIRS * i + j] += start[j]
+        rotate_keys(both, part(turned, LANE_PAIRS * i), f32(-1))
         for which in unrolled(2):
-            on.keys.pack(part(words, 4 * (2 * i + which)), part(both, LANE_KEYS * which))
-    for i in unrolled(2 * TEAM_TOKENS):
-        target, valid = seek(turning.dk if i & 1 else turning.dq, spot.first + (i >> 1))
-        if valid & (column < turning.keys):
-            _store_global(target + group * 2 * GROUP_PAIRS * on.keys.size, part(words, 4 * i))
+            on.keys.pack(words, part(both, LANE_KEYS * which))
+            target, valid = seek(turning.dk if which else turning.dq, spot.first + i)
+            if valid & (column < turning.keys):
+                _store_global(target + group * 2 * GROUP_PAIRS * on.keys.size, words)
 
 
 @device
@@ -152,28 +156,30 @@ def _later_twists(span: Span, dphase: Registers, twists: Registers, spot: Spot, 
 
 
 @device
-def turn_gradients(span: Span, spot: Spot, step: float, turning: Turning, place: Place) -> None:
+def turn_gradients(span: Span, spot: Spot, turning: Turning, place: Place) -> None:
     """Write the chunk's dq and dk, the gradients of its angles, and each group's part of that of Δ."""
-    on, twists, dphase = span.rotation, registers(TEAM_TOKENS * LANE_PAIRS, f32), registers(LANE_PAIRS, f32)
-    angles, dangles = registers(TEAM_TOKENS * LANE_PAIRS, f32), registers(LANE_PAIRS, f32)
-    steps, dsteps = registers(TEAM_TOKENS, f32), registers(TEAM_TOKENS, f32)
+    on, own = span.rotation, span.turning(spot.shared, spot.chunk)
+    twists, turned = registers(TEAM_TOKENS * LANE_PAIRS, f32), registers(TEAM_TOKENS * LANE_PAIRS, f32)
+    words, steps, dsteps = registers(on.words, u32), registers(TEAM_TOKENS, f32), registers(TEAM_TOKENS, f32)
+    dphase, angles, dangles = registers(LANE_PAIRS, f32), registers(LANE_PAIRS, f32), registers(LANE_PAIRS, f32)
+    QUAD.load(steps, own + span.steps + 4 * own_token(0))
     for group in unrolled(on.groups):
         fill(twists, TEAM_TOKENS * LANE_PAIRS, f32(0))
         if spot.first < place.length:
-            _put_keys(span, twists, spot, group, step, turning)
-        for i in unrolled(TEAM_TOKENS):
-            steps[i], dsteps[i] = from_lane(step, own_token(i)), f32(0)
-            on.angles.load(
-                part(angles, LANE_PAIRS * i), on.angle_at(span.turning(spot.shared, spot.chunk) + span.angles, group, i)
-            )
+            on.get_angles(words, i32(own + span.angles))
+            on.sweep(turned, dphase, words, steps, group)
+            _put_keys(span, twists, turned, spot, group, turning)
         _later_twists(span, dphase, twists, spot, group)
 
+        on.get_angles(words, i32(own + span.angles))  # again, to spare the registers
+        fill(dsteps, TEAM_TOKENS, f32(0))
         for back in unrolled(TEAM_TOKENS):
             i = TEAM_TOKENS - 1 - back
+            on.angles.unpack(angles, on.words_of(words, group, i))
             for j in unrolled(LANE_PAIRS):
                 dphase[j] += twists[LANE_PAIRS * i + j]
                 dangles[j] = dphase[j] * steps[i]
-                dsteps[i] += dphase[j] * angles[LANE_PAIRS * i + j]
+                dsteps[i] += dphase[j] * angles[j]
             target, valid = seek(turning.dangles, spot.first + i)
             valid &= own_pair(group) < turning.pairs
             on.global_angles.store(target + group * GROUP_PAIRS * on.angles.size, 0, i32(valid), dangles)
