@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from numbakern.base.dtypes import DType
-from numbakern.compiler.language import Static, device, i32, unrolled
+from numbakern.compiler.language import Static, device, i32, u32, unrolled
 from numbakern.ptx import sync, tma, wgmma
 from numbakern.ptx.mma import STEP_BYTES
 
@@ -24,7 +24,9 @@ class SwizzledTile(Static):
     rank: int = 2
     swizzle: int = 128
     sharers: int = 1
-    """Blocks of a cluster that want the same tile. Each loads its share of the rows for all of them."""
+    """Blocks of a cluster that want the same tile, a power of two. Each loads its share of the rows for all of them."""
+    apart: int = 1
+    """From the rank of one sharer to that of the next."""
 
     @property
     def size(self) -> int:
@@ -57,13 +59,18 @@ class SwizzledTile(Static):
     @device
     def load(self, tile: int, source: int, barrier: int, row: int, column: int, outer: tuple[int, ...]) -> None:
         """Start loading from (`row`, `column`) of a tensor map. `outer` has its other coordinates, innermost first."""
-        share = sync.cluster_rank() * (self.rows // self.sharers) if self.sharers > 1 else 0
+        share = self.first_own_row()
         for box in unrolled(self.columns // self.box_columns):
             target, left = tile + box * self.box_bytes + share * self.swizzle, column + box * self.box_columns
             if self.sharers > 1:
-                self._multicast(target, source, barrier, (1 << self.sharers) - 1, left, row + share, *outer)
+                self._multicast(target, source, barrier, self._sharer_mask(), left, row + share, *outer)
             else:
                 self._load(target, source, barrier, left, row, *outer)
+
+    @device
+    def first_own_row(self) -> int:
+        """Of the share that this block loads."""
+        return i32(self._sharer() * (self.rows // self.sharers))
 
     @device
     def store(self, tile: int, target: int, row: int, column: int, outer: tuple[int, ...]) -> None:
@@ -83,6 +90,18 @@ class SwizzledTile(Static):
         """The same of the columns from `column` on, for a transposed operand, whose K runs down each column."""
         first = self._describe_columns(tile + column // self.box_columns * self.box_bytes)
         return first + step * (STEP_BYTES // self.size * self.swizzle >> 4)
+
+    @device
+    def _sharer(self) -> int:
+        return i32(u32(sync.cluster_rank()) // u32(self.apart) & self.sharers - 1) if self.sharers > 1 else i32(0)
+
+    @device
+    def _sharer_mask(self) -> int:
+        return i32(self._first_sharers << sync.cluster_rank() - self._sharer() * self.apart)
+
+    @property
+    def _first_sharers(self) -> int:
+        return sum(1 << i * self.apart for i in range(self.sharers))
 
     @property
     def _describe_rows(self) -> Callable[[int], int]:

@@ -11,7 +11,7 @@ from numba import cuda
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, shared_memory, unrolled
 from numbakern.compiler.parameters import I32, TensorMap
-from numbakern.gemm.dense.plans.wgmma import DEPTH_BYTES, STAGING_BYTES, WgmmaConfig
+from numbakern.gemm.dense.plans.wgmma import DEPTH_BYTES, WgmmaConfig
 from numbakern.gemm.dense.problem import Variant
 from numbakern.gemm.epilogue import Destination, Epilogue
 from numbakern.gemm.scaling import Scaler
@@ -28,6 +28,8 @@ class Source(NamedTuple):
     map: TensorMap
     batched: I32
     """1, or 0 if one matrix serves the whole batch."""
+    loaded: I32
+    """Of a tile's rows. Few rows leave a box cut short, or a block of a cluster with no share to load."""
 
 
 class Edges(NamedTuple):
@@ -37,7 +39,7 @@ class Edges(NamedTuple):
     last_column: I32
     """The last tile starts here. Where it overlaps the one before, both store the same bits."""
     stage_bytes: I32
-    """Fewer than a stage holds if the box of an operand is cut to its few rows."""
+    """That are loaded."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Operand(Static):
     extent: int
     transposed: bool
     sharers: int
+    apart: int
 
     @property
     def depth(self) -> int:
@@ -56,12 +59,13 @@ class Operand(Static):
     @property
     def tile(self) -> SwizzledTile:
         rows, columns = (self.depth, self.extent) if self.transposed else (self.extent, self.depth)
-        return SwizzledTile(self.dtype, rows, columns, rank=3, sharers=self.sharers)
+        return SwizzledTile(self.dtype, rows, columns, rank=3, sharers=self.sharers, apart=self.apart)
 
     @device
     def load(self, tile: int, source: Source, barrier: int, batch: int, first: int, step: int) -> None:
         row, column = (step * self.depth, first) if self.transposed else (first, step * self.depth)
-        self.tile.load(tile, source.map, barrier, row, column, (batch * source.batched,))
+        if self.sharers == 1 or self.tile.first_own_row() < source.loaded:
+            self.tile.load(tile, source.map, barrier, row, column, (batch * source.batched,))
 
 
 def build(variant: Variant[WgmmaConfig]) -> Any:
@@ -69,8 +73,8 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     block_m, block_n, rows, consumers = config.block_m, config.block_n, config.rows, config.consumers
     cluster, cluster_m, cluster_n, pingpong = config.cluster, config.cluster_m, config.cluster_n, config.pingpong
 
-    left = Operand(variant.dtype, block_m, variant.a_transposed, cluster_n)
-    right = Operand(variant.dtype, block_n, variant.b_transposed, cluster_m)
+    left = Operand(variant.dtype, block_m, variant.a_transposed, cluster_n, cluster_m)
+    right = Operand(variant.dtype, block_n, variant.b_transposed, cluster_m, 1)
     product = Product(left.tile, right.tile, rows, left.transposed, right.transposed)
     epilogue, outlet = (
         Epilogue(variant.finish, 2),
@@ -80,11 +84,11 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     total_type = epilogue.value if promote else product.value
     staging = config.stages * config.stage_bytes
     releasing_warps = 4 if pingpong else 4 * consumers
-    ring = Ring(config.stages, config.stage_bytes, 0, staging + consumers * STAGING_BYTES, releasing_warps, cluster)
+    ring = Ring(config.stages, config.stage_bytes, 0, staging + config.staging_bytes, releasing_warps, cluster)
     together = 2 if block_n <= 128 and step_scaler.factors <= 4 else 1  # partial sums that there are registers for
-    loader_registers = 40 if promote else 56  # and the consumers have the rest of the block's 168 a thread
+    loader_registers, each = 40 if promote else 56, 512 // (consumers + 1) & -8  # the consumers have the rest
     give_up_registers = sync.give_up_registers(loader_registers)
-    take_registers = sync.take_registers((3 * 168 - loader_registers) // 2)
+    take_registers = sync.take_registers(min(each + (each - loader_registers) // consumers & -8, 240))
 
     @device
     def corner(tile: Tile, edges: Edges) -> tuple[int, int]:

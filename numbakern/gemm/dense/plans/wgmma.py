@@ -23,8 +23,6 @@ from numbakern.gemm.dense.problem import (
 )
 
 DEPTH_BYTES = 128
-STAGING_BYTES = 4 * 4096
-"""For each consumer warpgroup's `FragmentStore`s."""
 
 _CORNER_ALIGNMENT = 8
 """Elements. A box starts on 16 bytes along its contiguous axis."""
@@ -66,16 +64,26 @@ class WgmmaConfig:
 
     @property
     def stages(self) -> int:
-        room = H100.shared_per_multiprocessor // self.resident - KIB - self.consumers * STAGING_BYTES - _BARRIER_BYTES
+        room = H100.shared_per_multiprocessor // self.resident - KIB - self.staging_bytes - _BARRIER_BYTES
         return min(room // self.stage_bytes, _MOST_STAGES)
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes + self.consumers * STAGING_BYTES + _BARRIER_BYTES
+        return self.stages * self.stage_bytes + self.staging_bytes + _BARRIER_BYTES
 
     def store_bytes(self, dtype: DType) -> int:
         """Of each row, in one store of the result."""
-        return math.gcd(self.block_n * dtype.itemsize, 128)
+        return math.gcd(self.block_n * dtype.itemsize, self._widest_store)
+
+    @property
+    def staging_bytes(self) -> int:
+        """Each warp's `FragmentStore` has two chunks of 16 rows."""
+        return 4 * self.consumers * 2 * 16 * self._widest_store
+
+    @property
+    def _widest_store(self) -> int:
+        """Three consumers make do with less, to keep a fourth stage."""
+        return 64 if self.consumers == 3 and self.block_n > 160 else 128
 
 
 _TILES = (
@@ -173,15 +181,17 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         output = output._replace(result=stored)
 
         def loaded_rows(view: View, extent: int, sharers: int) -> int:
-            return extent if sharers > 1 or is_transposed(view) else min(extent, view.shape[1])
+            if is_transposed(view):
+                return extent
+            return min(extent, round_up(view.shape[1], extent // sharers if sharers > 1 else 1))
 
-        def operand(view: View, extent: int, sharers: int) -> tuple[Any, bool]:
+        def operand(view: View, extent: int, sharers: int) -> tuple[Any, bool, int]:
             depth, rounded = self.depth(problem, config), problem.precision == "tf32"
             batched = view.distinct().shape[0] > 1
             if is_transposed(view):
-                return view.mT.tensor_map((1, depth // sharers, depth)), batched
-            box = 1, loaded_rows(view, extent, sharers) // sharers, depth
-            return view.tensor_map(box, round_to_tf32=rounded), batched
+                return view.mT.tensor_map((1, depth // sharers, depth)), batched, depth
+            rows = loaded_rows(view, extent, sharers)
+            return view.tensor_map((1, min(rows, extent // sharers), depth), round_to_tf32=rounded), batched, rows
 
         sides = (a, config.block_m, config.cluster_n), (b, config.block_n, config.cluster_m)
         scaling = output.finish.scaling
@@ -206,10 +216,16 @@ class Wgmma(DenseKernel[WgmmaConfig]):
             "numbakern.gemm.dense.wgmma",
             replace(variant, finish=finish),
             arguments,
-            grid=config.cluster * min(work[0], config.resident * program.hardware.multiprocessors // config.cluster),
+            grid=config.cluster * min(work[0], _places(program.hardware, config) // config.cluster),
             block=config.threads,
             shared=config.shared_bytes,
             cluster=config.cluster,
         )
         if stored is not result:
             copies.copy(program, result, stored)
+
+
+def _places(hardware: Hardware, config: WgmmaConfig) -> int:
+    """Blocks that run at once. A cluster lies within one group of multiprocessors, so large ones leave some out."""
+    usable = hardware.multiprocessors if config.cluster <= 2 else hardware.multiprocessors * 10 // 11
+    return config.resident * config.cluster * max(usable // config.cluster, 1)

@@ -117,8 +117,9 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
         words, ahead, b = registers(lines * size, u32), registers(lines * size, u32), registers(x_words, u32)
         factors, fetched = registers(2 * lines, f32), registers(2 * lines, f32)
         fill(ahead, lines * size, 0)
-        fetch_scales(ahead, source, to, first, start)
         prepare_x(x, to.rows, source.columns)
+        fetch_scales(ahead, source, to, first, start)
+        sync.barrier_sync(1, 32 * teams * warps)
         if not stepwise:
             take_factors(factors, ahead)
         first_run, turn, step = codes_tile.address(0, own_row(0), (lane() & 3) * 4 * bits), team, start

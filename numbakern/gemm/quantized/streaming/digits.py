@@ -27,7 +27,7 @@ from numbakern.gemm.quantized.plans.streaming import DIGIT_STEP_BYTES, StreamVar
 from numbakern.gemm.quantized.plans.unpacking import RUN
 from numbakern.gemm.quantized.problem import STEP
 from numbakern.gemm.quantized.streaming.block import Multiplier, Stream, streaming
-from numbakern.ptx import memory, mma, sync
+from numbakern.ptx import memory, mma
 from numbakern.ptx.arithmetic import divide, maximum, power_of_two
 from numbakern.ptx.bits import permute
 from numbakern.ptx.convert import round_to_int32
@@ -108,7 +108,6 @@ def build(variant: StreamVariant) -> Any:
                 values[i] = f32(loaded[i]) if column < k else f32(0)
             write_run(locate(step, row, i32(rows - 1)), run, values)
             first = i32(first + threads // 4)
-        sync.barrier_sync(1, threads)
 
     @device
     def load_x(x: Dense, stage: int, landed: int, step: int) -> None:
