@@ -8,6 +8,7 @@ from numbakern.base import options
 from numbakern.base.hardware import A100, B200, H100, RTX_4090, T4
 from numbakern.bench.inputs import random_array
 from numbakern.gemm.quantized.plans.decoding import MmaConfig
+from numbakern.gemm.quantized.plans.streaming import StreamConfig
 from numbakern.gemm.quantized.plans.wgmma import DecodingConfig
 from numbakern.quantization.formats import FORMATS
 from tests.quantization.samples import random_bits
@@ -76,6 +77,72 @@ def test_decoding_wgmma(backend, rng, format, group_size, dtype, shape, config):
     check("decoding_wgmma", x, weight, epsilon(dtype) * 0.6, config)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "format", "group_size", "dtype", "shape", "config"),
+    [
+        ("streaming_digits", "int4", 128, BF16, (2, 700, 2496), StreamConfig(4, 4, 2, 2, 4)),
+        ("streaming_digits", "ternary", None, F16, (1, 75, 1344), None),
+        ("streaming_halves", "int4", 128, BF16, (13, 170, 3648), StreamConfig(2, 2, 4, 2, 8, 16)),
+        ("streaming_halves", "int4", None, F16, (5, 75, 576), None),
+        pytest.param("streaming_digits", "binary", 128, BF16, (2, 3, 5248), None, marks=exhaustive),
+        pytest.param("streaming_digits", "int4", 256, F16, (1, 300, 64), None, marks=exhaustive),
+        pytest.param("streaming_digits", "int4", "row", BF16, (1, 1, 5248), None, marks=exhaustive),
+        pytest.param("streaming_halves", "binary", 128, F16, (16, 75, 1280), None, marks=exhaustive),
+        pytest.param("streaming_halves", "fp8_e4m3", (16, 128), F16, (5, 40, 5184), None, marks=exhaustive),
+        pytest.param("streaming_halves", "nvfp4", None, BF16, (9, 1, 64), None, marks=exhaustive),
+    ],
+)
+def test_streaming(backend, rng, kernel, format, group_size, dtype, shape, config):
+    skip_unless_hopper()
+    m, n, k = shape
+    weight, x = quantized(rng, (n, k), format, group_size), nk.asarray(random(rng, (m, k + 8), dtype))
+    for view in (x[:, :k], x[::-1, 1 : k + 1], x[:1, :k]):
+        check(kernel, view, weight, epsilon(dtype) * 0.6, config)
+
+
+def digits_in_float32(x, weight):
+    skip_unless_hopper()
+    with options.override(kernel="streaming_digits"):
+        return wide(nk.linear(x, weight, out_dtype=F32))
+
+
+@pytest.mark.parametrize("size", [1e-37, 1, 1e35])
+def test_digits_keep_the_range_and_precision_of_x(backend, rng, size):
+    """One row is of one sign, so the zero points cancel most of each sum. The other spans 20 binades in each step."""
+    spread = rng.standard_normal(512) * 2.0 ** rng.integers(-20, 1, 512)
+    x, weight = (size * np.stack([rng.random(512), spread])).astype(BF16), quantized(rng, (40, 512), "int4", 128)
+    for got, want in zip(digits_in_float32(x, weight), wide(x) @ values(weight).T, strict=True):
+        assert_close(got / size, want / size, 2e-6)
+
+
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
+def test_digits_turn_what_is_not_finite_into_nan_in_its_own_row(backend, rng, value):
+    x = np.zeros((2, 512), BF16)
+    x[1, 300] = value
+    got = digits_in_float32(x, quantized(rng, (40, 512), "int4", 128))
+    assert (got[0] == 0).all() and np.isnan(got[1]).all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "group_size", "launches"),
+    [
+        ((1, 28672, 8192), 128, ("digits",)),
+        ((2, 4096, 28672), 128, ("arrange", "decoding_wgmma", "reduce")),
+        ((1, 4096, 4096), 32, ("halves",)),
+        ((16, 4096, 4096), 128, ("halves",)),
+        ((16, 28672, 8192), 128, ("arrange", "decoding_wgmma")),
+        ((17, 4096, 4096), 128, ("arrange", "decoding_wgmma", "reduce")),
+    ],
+)
+def test_the_launches_for_a_few_rows_on_hopper(shape, group_size, launches):
+    m, n, k = shape
+    groups = n, k // group_size
+    parts = np.empty((n, k // 2), np.uint8), np.zeros(groups, F16), np.zeros(groups, np.uint8)
+    weight = nk.QuantizedArray("int4", (n, k), *parts, group_size=group_size)
+    with options.override(hardware=H100):
+        assert nk.explain(nk.linear, np.empty((m, k), BF16), weight).launches == launches
+
+
 @pytest.mark.parametrize("size", [1e-30, 1e30])
 def test_raw_codes_keep_the_range_and_precision_of_x(backend, rng, size):
     """`x` is of one sign, so the zero points cancel most of each sum."""
@@ -87,9 +154,10 @@ def test_raw_codes_keep_the_range_and_precision_of_x(backend, rng, size):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("format", "group_size", "m"), [("int4", 128, 1), ("int4", 128, 16), ("ternary", "tensor", 1)])
-def test_a_large_product_repeats_its_bits(format, group_size, m):
+@pytest.mark.parametrize("n", [2048, 28672])
+def test_a_large_product_repeats_its_bits(format, group_size, m, n):
     """Each weight is fresh from the launch before, and the memory is busy while stages are refilled."""
-    x, dense = (random_array((rows, 8192), np.dtype(BF16), False, 1, 0, rows) for rows in (m, 28672))
+    x, dense = (random_array((rows, 8192), np.dtype(BF16), False, 1, 0, rows) for rows in (m, n))
     results = [nk.linear(x, nk.quantize(dense, format, group_size=group_size)) for _ in range(300)]
     assert len({nk.asnumpy(result).tobytes() for result in results}) == 1
 
@@ -201,7 +269,7 @@ def test_up_to_128_rows_make_no_dense_copy(rng, hardware, dtype):
 
 
 @pytest.mark.parametrize(
-    ("hardware", "m"), [(H100, 16), (H100, 64), *(pytest.param(card, 1, marks=exhaustive) for card in (T4, A100, B200))]
+    ("hardware", "m"), [(H100, 1), (H100, 16), (H100, 64), *(pytest.param(card, 1, marks=exhaustive) for card in (T4, A100, B200))]
 )
 def test_int4_compiles_cleanly(rng, hardware, m):
     for binary in compiled(hardware, nk.linear, np.empty((m, 512), BF16), quantized(rng, (64, 512), "int4", 128)):
