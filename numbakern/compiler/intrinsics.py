@@ -6,13 +6,11 @@ from typing import Any
 from llvmlite import ir
 from numba.cuda import cgutils, types
 from numba.cuda.core.errors import TypingError
-from numba.cuda.datamodel import models
-from numba.cuda.extending import lower_builtin, register_model
 
 from numbakern.compiler.primitive import Primitive, Site
 
 _UNROLL, _ARCHITECTURE, _SHARED = "numbakern_unroll", "numbakern_architecture", "numbakern_shared"
-_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
+_INT32 = ir.IntType(32)
 _SHARED_SPACE = 3
 _FIRST_LOOP_ID = 900_000  # above any metadata number of Numba's
 
@@ -47,38 +45,10 @@ def _emit_shared_memory(site: Site) -> Any:
     return site.builder.ptrtoint(module.globals[_SHARED], _INT32)
 
 
-class _Counter(types.SimpleIteratorType):
-    """What `unrolled` gives. It counts as Numba's `range` does, which takes far more instructions and may raise."""
-
-    def __init__(self) -> None:
-        super().__init__("unrolled", types.int64)
-
-
-@register_model(_Counter)
-class _CounterModel(models.StructModel):
-    def __init__(self, manager: Any, kind: _Counter) -> None:
-        super().__init__(manager, kind, [(name, types.EphemeralPointer(types.int64)) for name in ("index", "left")])
-
-
 def _emit_unrolled(site: Site) -> Any:
-    builder, count = site.builder, site.cast(0, types.int64)
-    _marker(builder, _UNROLL)
-    left = builder.select(builder.icmp_signed(">", count, _INT64(0)), count, _INT64(0))
-    return cgutils.make_anonymous_struct(builder, [cgutils.alloca_once_value(builder, x) for x in (_INT64(0), left)])
-
-
-@lower_builtin("iternext", _Counter)
-def _emit_next(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    index_at, left_at = cgutils.unpack_tuple(builder, values[0], 2)
-    left = builder.load(left_at)
-    more = builder.icmp_signed(">", left, _INT64(0))
-    result = cgutils.alloca_once_value(builder, _INT64(0))
-    with builder.if_then(more):
-        index = builder.load(index_at)
-        builder.store(index, result)
-        builder.store(builder.sub(left, _INT64(1), flags=["nsw"]), left_at)
-        builder.store(builder.add(index, _INT64(1)), index_at)
-    return cgutils.make_anonymous_struct(builder, [builder.load(result), more])
+    _marker(site.builder, _UNROLL)
+    make_range = site.context.get_function(range, types.range_state64_type(types.int64))
+    return make_range(site.builder, [site.cast(0, types.int64)])
 
 
 registers = Primitive("registers", _registers_type, _emit_registers)
@@ -88,7 +58,7 @@ part = Primitive(
 reinterpret = Primitive("reinterpret", _reinterpreted_type, _emit_reinterpret)
 shared_memory = Primitive("shared_memory", lambda: types.int32, _emit_shared_memory)
 architecture = Primitive("architecture", lambda: types.int32, lambda site: _marker(site.builder, _ARCHITECTURE))
-unrolled = Primitive("unrolled", lambda count: _Counter(), _emit_unrolled)
+unrolled = Primitive("unrolled", lambda count: types.range_state64_type, _emit_unrolled)
 
 
 def _marker(builder: Any, name: str) -> Any:

@@ -27,9 +27,8 @@ class Lowered(NamedTuple):
 def lower(typed: Typed, *, inline: bool) -> Lowered:
     """The functions that it calls are lowered on the way, if they have not been."""
     context = target_context()
-    convention = _Convention(context)
     descriptor = funcdesc.PythonFunctionDescriptor.from_specialized_function(
-        *typed, _short_name, inline, noalias=False, abi_tags=(), call_conv=convention, abi_info={}
+        *typed, _short_name, inline, noalias=False, abi_tags=(), call_conv=_Convention(context), abi_info={}
     )
     library = context.codegen().create_library(descriptor.qualname)
     with context.push_code_library(library):
@@ -43,17 +42,9 @@ def _short_name(name: str, arguments: Any, *, abi_tags: Any, uid: int) -> str:
 
 
 class _Convention(callconv.CUDACallConv):
-    """That of one function. Its callers check its status only if it can return any but success."""
+    """Numba's, less a global variable for each function."""
 
     needs_env = False
-    always_succeeds = True
-
-    def _return_errcode_raw(self, builder: Any, code: Any) -> None:
-        self.always_succeeds &= code is callconv.RETCODE_OK
-        super()._return_errcode_raw(builder, code)
-
-    def _get_return_status(self, builder: Any, code: Any) -> Any:
-        return None if self.always_succeeds else super()._get_return_status(builder, code)
 
 
 class _Lower(lowering.Lower):
