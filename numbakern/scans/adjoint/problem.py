@@ -40,7 +40,7 @@ class Operands(NamedTuple):
 
 
 class Core(NamedTuple):
-    """What is left once the gate is undone, q and k are rotated, and the initial state holds its carry."""
+    """What is left once the gate is undone and, unless it has `steps`, q and k are rotated and the carry is added."""
 
     dy: View
     inputs: Inputs

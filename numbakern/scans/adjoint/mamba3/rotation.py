@@ -1,5 +1,7 @@
 """Mamba-3's rotation: applied to q and k before the core, and taken out of their gradients after it.
 
+These kernels serve the calls that the core cannot rotate by itself, as `chunked.rotation` does.
+
 A lane takes a few pairs of keys of one head through one span. An angle moves the phase of every later token, so its
 gradient is a sum over them. Rotating all their keys together with the state changes only the final state, so at a
 span's end that sum is the final state's twist less the twist there. Rounding thus piles up over one span at most.
