@@ -80,7 +80,7 @@ def _build_crew(layout: SpanLayout, forward: bool, backward: bool) -> Any:
 
     @device
     def load(sources: _Sources, spot: Spot) -> None:
-        """The whole block starts to copy one chunk."""
+        """The whole crew starts to copy one chunk."""
         key_copier.load(span.keys(spot, span.q), sources.q, spot.first)
         key_copier.load(span.keys(spot, span.k), sources.k, spot.first)
         if form.rwkv:

@@ -93,10 +93,12 @@ class Chunked(AdjointKernel[ChunkedConfig]):
     def _shapes(self, problem: Problem, hardware: Hardware) -> Iterator[ChunkedConfig]:
         """Best first: enough warps, then loads that overlap the work, then long spans, which have fewer checkpoints."""
         form, carries = _as_operands(problem.form), problem.values <= _MOST_CARRIED
-        lean = _is_lean(problem) and not form.rotates
-        wide = [(8, 2, 1), *[(8, 1, 2)] * lean] if problem.keys > 4 * WARP_KEYS else []
+        lean = _is_lean(problem)
+        # Rotating takes more registers than one crew in two blocks has, and room that is best found in a shorter span.
+        tiers = ((96, 64, 48), (32,), (16,)) if lean and form.rotates else ((96, 64), (48,), (32,), (16,))
+        wide = [(8, 2, 1), *[(8, 1, 2)] * (lean and not form.rotates)] if problem.keys > 4 * WARP_KEYS else []
         shapes = (*wide, (4, 2, 2), (4, 1, 2), *[(8, 1, 1)] * bool(wide), (4, 2, 1), (4, 1, 1))
-        for spans in ((96, 64), (48,), (32,), (16,)):
+        for spans in tiers:
             for warps, stages, blocks in shapes:
                 room = min(hardware.shared_per_multiprocessor // blocks - _RESERVED_SHARED, hardware.shared_per_block)
                 for span in spans:
