@@ -27,7 +27,9 @@ def multicast(rank: int) -> Callable[..., None]:
 
 def prefetch(rank: int) -> Callable[..., None]:
     """`prefetch(map, *coordinates)`: a box, as far as L2."""
-    return instruction(f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global [$0, {_coordinates(1, rank)}];", "l" + " i" * rank)
+    return instruction(
+        f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global [$0, {_coordinates(1, rank)}];", "l" + " i" * rank
+    )
 
 
 def store(rank: int) -> Callable[..., None]:

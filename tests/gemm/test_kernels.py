@@ -11,7 +11,7 @@ from numbakern.call.explain import program_of
 from numbakern.gemm.dense.plans.gemv import GemvConfig
 from numbakern.gemm.dense.plans.mma import MmaConfig
 from numbakern.gemm.dense.plans.simt import SimtConfig
-from numbakern.gemm.dense.plans.wgmma import WgmmaConfig
+from numbakern.gemm.dense.plans.wgmma_model import WgmmaConfig
 from tests.support.checks import assert_close, epsilon, guarded, hardware, random, skip_unless_hopper, wide
 
 BF16, F16, F32, F64 = nk.bfloat16, np.float16, np.float32, np.float64

@@ -11,7 +11,7 @@ from numba import cuda
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, shared_memory, unrolled
 from numbakern.compiler.parameters import I32, TensorMap
-from numbakern.gemm.dense.plans.wgmma import DEPTH_BYTES, WgmmaConfig
+from numbakern.gemm.dense.plans.wgmma_model import DEPTH_BYTES, WgmmaConfig
 from numbakern.gemm.dense.problem import Variant
 from numbakern.gemm.epilogue import Destination, Epilogue
 from numbakern.gemm.scaling import Scaler

@@ -138,7 +138,8 @@ def build(variant: DecodingVariant) -> Any:
             own, own_factors = part(words, 2 * unit * size), part(factors, 4 * side)
             column = (step + within) * STEP + (lane() & 3) * RUN
             for line in unrolled(2 * scales_sums):
-                sent, holder = part(fetched, 4 * tile + 2 * line), lane() & -4 | step & SHARED_STEPS - steps_in_stage | within
+                sent = part(fetched, 4 * tile + 2 * line)
+                holder = lane() & -4 | step & SHARED_STEPS - steps_in_stage | within
                 if stepwise:
                     _share_factors(part(own_factors, 2 * line), sent, holder)
                 if not stepwise or not has_points:

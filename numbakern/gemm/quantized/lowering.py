@@ -14,7 +14,15 @@ from numbakern.gemm.quantized.plans.streaming import StreamingDigits, StreamingH
 from numbakern.gemm.quantized.plans.wgmma import DecodingWgmma
 from numbakern.gemm.quantized.problem import Operand, Operands, Problem, working_dtype
 
-KERNELS = (Scaled(), StreamingDigits(), StreamingHalves(), DecodingWgmma(), DecodingMma(), DecodingGemv(), Dequantized())
+KERNELS = (
+    Scaled(),
+    StreamingDigits(),
+    StreamingHalves(),
+    DecodingWgmma(),
+    DecodingMma(),
+    DecodingGemv(),
+    Dequantized(),
+)
 """In order of preference."""
 
 

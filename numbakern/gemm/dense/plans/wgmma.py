@@ -1,17 +1,16 @@
 """Planning the Hopper kernel."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from numbakern.base import dtypes
-from numbakern.base.dtypes import DType
-from numbakern.base.hardware import H100, KIB, Hardware
-from numbakern.base.integers import ceil_div, round_up
+from numbakern.base.hardware import Hardware
+from numbakern.base.integers import round_up
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
+from numbakern.gemm.dense.plans.wgmma_model import DEPTH_BYTES, WgmmaConfig, blocks, cycles, places
 from numbakern.gemm.dense.problem import (
     DenseKernel,
     Operands,
@@ -22,69 +21,9 @@ from numbakern.gemm.dense.problem import (
     work_for,
 )
 
-DEPTH_BYTES = 128
-
 _CORNER_ALIGNMENT = 8
 """Elements. A box starts on 16 bytes along its contiguous axis."""
-_MOST_STAGES = 16
-_BARRIER_BYTES = 16 * _MOST_STAGES
-
-
-@dataclass(frozen=True)
-class WgmmaConfig:
-    block_m: int
-    block_n: int
-    consumers: int = 2
-    """Warpgroups that multiply. One more loads."""
-    pingpong: bool = False
-    """Whether two consumers take whole tiles in turn, so that one multiplies while the other stores."""
-    cluster_m: int = 1
-    cluster_n: int = 1
-    """Neighbouring blocks along M or N, which share the loads of the operand that they have in common."""
-    splits: int = 1
-    resident: int = 1
-    """Blocks on a multiprocessor."""
-
-    @property
-    def rows(self) -> int:
-        """Of one consumer."""
-        return self.block_m if self.pingpong else self.block_m // self.consumers
-
-    @property
-    def cluster(self) -> int:
-        return self.cluster_m * self.cluster_n
-
-    @property
-    def threads(self) -> int:
-        return 128 * (self.consumers + 1)
-
-    @property
-    def stage_bytes(self) -> int:
-        return (self.block_m + self.block_n) * DEPTH_BYTES
-
-    @property
-    def stages(self) -> int:
-        room = H100.shared_per_multiprocessor // self.resident - KIB - self.staging_bytes - _BARRIER_BYTES
-        return min(room // self.stage_bytes, _MOST_STAGES)
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes + self.staging_bytes + _BARRIER_BYTES
-
-    def store_bytes(self, dtype: DType) -> int:
-        """Of each row, in one store of the result."""
-        return math.gcd(self.block_n * dtype.itemsize, self._widest_store)
-
-    @property
-    def staging_bytes(self) -> int:
-        """Each warp's `FragmentStore` has two chunks of 16 rows."""
-        return 4 * self.consumers * 2 * 16 * self._widest_store
-
-    @property
-    def _widest_store(self) -> int:
-        """Three consumers make do with less, to keep a fourth stage."""
-        return 64 if self.consumers == 3 and self.block_n > 160 else 128
-
+_BEST_CANDIDATES = 8
 
 _TILES = (
     WgmmaConfig(128, 256),
@@ -96,13 +35,33 @@ _TILES = (
     WgmmaConfig(64, 64, consumers=1),
 )
 _FILLING_TILES = (
-    WgmmaConfig(128, 224),
-    WgmmaConfig(128, 160),
-    WgmmaConfig(128, 96),
-    WgmmaConfig(64, 96, consumers=1),
-    WgmmaConfig(64, 32, consumers=1, resident=2),
+    *(WgmmaConfig(192, width, consumers=3) for width in (176, 160, 128, 96)),
+    *(WgmmaConfig(128, width) for width in (240, 224, 160, 96)),
+    *(WgmmaConfig(64, width, consumers=1) for width in (192, 160, 96, 32)),
 )
-"""Further widths, to fill the last wave. A transposed B, and scales by blocks, come in multiples of 64."""
+"""Further shapes, to fill the last wave. A transposed B, and scales by blocks, come in multiples of 64."""
+
+
+def _clustered(tiles: tuple[WgmmaConfig, ...], *clusters: tuple[int, int]) -> list[WgmmaConfig]:
+    """A block's share of B must be a multiple of 8 rows."""
+    every = (replace(tile, cluster_m=down, cluster_n=across) for tile in tiles for down, across in clusters)
+    return [each for each in every if each.block_n % (8 * each.cluster_m) == 0]
+
+
+_USUAL = dict.fromkeys(_clustered(_TILES, (1, 1), (2, 1), (1, 2)), 0)
+_RARE = dict.fromkeys(
+    _clustered(_FILLING_TILES, (1, 1), (2, 1), (1, 2))
+    + _clustered(tuple(tile for tile in _TILES + _FILLING_TILES if not tile.pingpong), (2, 2), (4, 1), (1, 4)),
+    200,
+)
+"""Each with the cycles that it must save to repay one more compile."""
+
+
+def _suits(problem: Problem, config: WgmmaConfig) -> bool:
+    if problem.promotes and (config.rows > 64 or config.block_n > 192 or config.consumers > 2):
+        return False  # it keeps two accumulators
+    tall = config.block_m * (config.cluster_m - 1) >= problem.m or config.block_m >= problem.m + 128
+    return not tall and config.block_n * (config.cluster_n - 1) < problem.n
 
 
 class Wgmma(DenseKernel[WgmmaConfig]):
@@ -120,44 +79,26 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         return None
 
     def choose(self, problem: Problem, hardware: Hardware) -> WgmmaConfig:
-        return min(self.candidates(problem, hardware), key=lambda config: self._cycles(problem, hardware, config))
+        return self._ranked(problem, hardware)[0]
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
+        """The model's best, and the usual configs whatever it makes of them."""
+        for rank, config in enumerate(self._ranked(problem, hardware)):
+            if rank < _BEST_CANDIDATES or config in _USUAL:
+                yield config
+
+    def _ranked(self, problem: Problem, hardware: Hardware) -> list[WgmmaConfig]:
         deep = problem.k * problem.dtype.itemsize >= 4 * DEPTH_BYTES  # else one more kernel would not repay its compile
         fills = deep and not problem.b_transposed and problem.finish.scaling is None
-        for tile in _TILES + _FILLING_TILES * fills:
-            if problem.promotes and (tile.rows > 64 or tile.block_n > 192):
-                continue  # it keeps two accumulators
-            yield tile
-            tiles, places = problem.tiles(tile.block_m, tile.block_n), hardware.multiprocessors * tile.resident
-            if tile.block_n >= 96 and tile.block_m >= 128 and 2 * tiles > places:
-                if problem.n > tile.block_n:
-                    yield replace(tile, cluster_n=2)
-                if problem.m > tile.block_m:
-                    yield replace(tile, cluster_m=2)
-            splits = fitting_splits(problem.k, 4 * self.depth(problem, tile), places // tiles)
-            if splits > 1 and not tile.pingpong:
-                yield replace(tile, splits=splits)
-
-    def _cycles(self, problem: Problem, hardware: Hardware, config: WgmmaConfig) -> float:
-        """A multiprocessor's time. The constants were fitted to rank the configs of 63 shapes on an H200."""
-        tiles = problem.tiles(config.block_m * config.cluster_m, config.block_n * config.cluster_n) * config.cluster
-        waves = ceil_div(tiles * config.splits, hardware.multiprocessors)
-        steps = ceil_div(ceil_div(problem.k, self.depth(problem, config)), config.splits)
-        area = config.block_m * config.block_n
-        multiplying = area / 32 * (1 + 43 / config.block_n)
-        rows = min(config.block_m, problem.m) / config.cluster_n + min(config.block_n, problem.n) / config.cluster_m
-        on_cache_lines = problem.k * problem.dtype.itemsize % DEPTH_BYTES == 0
-        loading = 12 + rows * (1.7 if on_cache_lines else 4)
-        main = steps * (max(multiplying, loading) + 0.04 * min(multiplying, loading))
-        heavy = problem.finish.activation is not None or problem.finish.residual is not None
-        finishing = 2600 + area * (problem.finish.dtype.itemsize / 15 + 0.2 * heavy)
-        if config.pingpong:
-            cycles = waves * max(main, (main + 1.5 * finishing) / 2) + 1.5 * finishing
-        else:
-            cycles = waves * (main + finishing)
-        reducing = 6500 + config.splits * problem.batch * problem.m * problem.n / 540
-        return cycles + reducing * (config.splits > 1) + 3600 * (config.cluster > 1)
+        costs = {}
+        for config, handicap in (_USUAL | _RARE if fills else _USUAL).items():
+            if _suits(problem, config):
+                costs[config] = cycles(problem, hardware, config) + handicap
+                spare = places(hardware, config) // blocks(problem, config)
+                if spare > 1 and not config.pingpong:
+                    split = replace(config, splits=fitting_splits(problem.k, 4 * self.depth(problem, config), spare))
+                    costs[split] = cycles(problem, hardware, split) + handicap
+        return sorted(costs, key=costs.__getitem__)
 
     def depth(self, problem: Problem, config: WgmmaConfig) -> int:
         return DEPTH_BYTES // problem.dtype.itemsize
@@ -216,16 +157,10 @@ class Wgmma(DenseKernel[WgmmaConfig]):
             "numbakern.gemm.dense.wgmma",
             replace(variant, finish=finish),
             arguments,
-            grid=config.cluster * min(work[0], _places(program.hardware, config) // config.cluster),
+            grid=config.cluster * min(work[0], places(program.hardware, config) // config.cluster),
             block=config.threads,
             shared=config.shared_bytes,
             cluster=config.cluster,
         )
         if stored is not result:
             copies.copy(program, result, stored)
-
-
-def _places(hardware: Hardware, config: WgmmaConfig) -> int:
-    """Blocks that run at once. A cluster lies within one group of multiprocessors, so large ones leave some out."""
-    usable = hardware.multiprocessors if config.cluster <= 2 else hardware.multiprocessors * 10 // 11
-    return config.resident * config.cluster * max(usable // config.cluster, 1)

@@ -13,12 +13,14 @@ from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.outputs import Finish
-from numbakern.gemm.quantized.plans.unpacking import SHARED_STEPS, Unpacking, declines_tma, prepare
+from numbakern.gemm.quantized.plans.unpacking import RUN, SHARED_STEPS, Unpacking, declines_tma, prepare
 from numbakern.gemm.quantized.problem import STEP, Operands, Problem, scales_sums
 
 X_COLUMNS = 64
 """Halves of `x` are folded into rows of so many, which lets lanes read their runs from different banks."""
 DIGIT_STEP_BYTES = 4 * STEP + 16
+PREPARED_COLUMNS = 32 * RUN
+"""A warp turns so many into digits at once."""
 
 _MOST_STAGES = 16
 _BARRIER_BYTES = 16 * _MOST_STAGES
@@ -49,6 +51,9 @@ class StreamConfig:
     def code_bytes(self, bits: int) -> int:
         """Of one row of the weight in a stage."""
         return self.steps * STEP * bits // 8
+
+    def box_bytes(self, bits: int) -> int:
+        return min(self.code_bytes(bits), 128)
 
 
 @dataclass(frozen=True)
@@ -108,7 +113,8 @@ class _Streaming(Kernel[Problem, StreamConfig]):
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[StreamConfig]:
         """Each shape with the longest stages, up to 128 bytes of a row, of which a team can have two."""
-        bits, room = problem.weight.format.bits, hardware.shared_per_block - _BARRIER_BYTES - self.resident_bytes(problem)
+        bits = problem.weight.format.bits
+        room = hardware.shared_per_block - _BARRIER_BYTES - self.resident_bytes(problem)
         for shape in self.shapes:
             for steps in (each for each in (SHARED_STEPS, 2, 1) if 2 <= each * bits <= 8):
                 config = StreamConfig(*shape, steps, 0, round_up(problem.m, 8))
@@ -125,9 +131,9 @@ class _Streaming(Kernel[Problem, StreamConfig]):
 
         width = ceil_div(problem.n, _waves(problem, program.hardware, config) * program.hardware.multiprocessors)
         codes: Any = source.codes
-        row_bytes = config.code_bytes(variant.bits)
+        row_bytes, box_bytes = config.code_bytes(variant.bits), config.box_bytes(variant.bits)
         stream = (
-            codes.tensor_map((width, row_bytes), row_bytes),
+            codes.tensor_map((width, box_bytes), box_bytes),
             width,
             round_up(ceil_div(problem.k, STEP * config.teams), config.steps),
             width * row_bytes + self.x_bytes(problem.m, config.steps),
@@ -157,7 +163,7 @@ class StreamingDigits(_Streaming):
         return 0
 
     def resident_bytes(self, problem: Problem) -> int:
-        return problem.m * round_up(ceil_div(problem.k, STEP), SHARED_STEPS) * DIGIT_STEP_BYTES
+        return problem.m * round_up(problem.k, PREPARED_COLUMNS) // STEP * DIGIT_STEP_BYTES
 
     def pass_x(self, program: Program, x: View, unpacking: Unpacking) -> tuple[Any, Unpacking]:
         if not x.vectorizable(8):

@@ -19,7 +19,7 @@ TILE_ROWS = 64
 _SHAPES = ((4, 1, 1), (2, 2, 2), (2, 1, 2))
 """Consumers, tiles and sides."""
 _MOST_ROWS = 512
-_HEAD = (0, 0)
+_HEAD = (1, 1 << 23)
 _MOST_STAGES = 8
 _BARRIER_BYTES = 16 * _MOST_STAGES
 _LOADER_REGISTERS = 24
@@ -132,7 +132,9 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
             reduce_partials(program, target.result, output)
 
 
-def _arrange(program: Program, x: View, unpacking: Unpacking, block_rows: int, head_start: Any) -> tuple[View, View | None]:
+def _arrange(
+    program: Program, x: View, unpacking: Unpacking, block_rows: int, head_start: Any
+) -> tuple[View, View | None]:
     """`x` in the kernel's order and in whole blocks of rows, and for raw codes the notes on its steps."""
     (m, k), steps = x.shape, ceil_div(x.shape[1], STEP)
     arranged = program.scratch((round_up(m, block_rows), steps * STEP), unpacking.dtype)

@@ -1,8 +1,8 @@
 """What a block does, however it multiplies: TMA streams some rows of the weight, and warps take the codes as they land.
 
-The block's *teams* of warps each have a stretch of K. The weight is `mma.sync`'s A, so that few rows of `x` waste little.
-A sum does not care about the order of K, so a thread takes a run of 32 neighbouring codes of each of its rows, its
-*lines*, as they are stored.
+The block's *teams* of warps each have a stretch of K. The weight is `mma.sync`'s A, so that few rows of `x` waste
+little. A sum does not care about the order of K, so a thread takes a run of 32 neighbouring codes of each of its rows,
+its *lines*, as they are stored.
 """
 
 from collections.abc import Callable
@@ -44,7 +44,7 @@ class Multiplier(NamedTuple):
     """The device functions in which the kernels differ."""
 
     prepare_x: Callable[..., None]
-    """`(x, rows, k)`, once, by the warps that multiply."""
+    """`(x, rows, k)`, once, by the warps that multiply. A barrier follows."""
     load_x: Callable[..., None]
     """`(x, stage, landed, step)`, by the thread that fills a stage."""
     read_x: Callable[..., None]
@@ -70,7 +70,7 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
     pitch, piece = block_n + 4, min(4 * bits, 16)
 
     ring = Ring(config.stages, variant.stage_bytes, 0, config.stages * variant.stage_bytes, warps)
-    codes_tile = SwizzledTile(dtypes.UINT8, block_n, config.code_bytes(bits), swizzle=config.code_bytes(bits))
+    codes_tile = SwizzledTile(dtypes.UINT8, block_n, config.code_bytes(bits), swizzle=config.box_bytes(bits))
     load_codes = memory.load("shared", piece)
 
     @device
@@ -124,13 +124,13 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
             take_factors(factors, ahead)
         first_run, turn, step = codes_tile.address(0, own_row(0), (lane() & 3) * 4 * bits), team, start
         while step < end:
-            if scales_sums and stepwise and step - start & SHARED_STEPS - 1 == 0:
+            if scales_sums and stepwise and step - start & SHARED_STEPS - steps == 0:
                 take_factors(fetched, ahead)
                 fetch_scales(ahead, source, to, first, step + SHARED_STEPS)
             stage = ring.wait_full(turn)
             for within in unrolled(steps):
                 for line in unrolled(lines * scales_sums * stepwise):
-                    holder = lane() & -4 | step - start + within & SHARED_STEPS - 1
+                    holder = lane() & -4 | step - start & SHARED_STEPS - steps | within
                     _share_factors(part(factors, 2 * line), part(fetched, 2 * line), holder)
                 if not scales_sums:
                     for i in unrolled(lines * size):
@@ -139,7 +139,8 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
                 read_x(b, stage, within, step + within, i32(to.rows - 1))
                 read_codes(words, i32(stage + first_run), within)
                 for tile in unrolled(tiles):
-                    multiply(part(total, tile * count), part(words, 2 * tile * size), part(factors, 4 * tile), b, source)
+                    own = part(words, 2 * tile * size)
+                    multiply(part(total, tile * count), own, part(factors, 4 * tile), b, source)
             ring.release_read(turn)
             turn, step = i32(turn + teams), i32(step + steps)
 

@@ -23,7 +23,7 @@ from numbakern.compiler.language import (
     unrolled,
 )
 from numbakern.gemm.epilogue import Destination
-from numbakern.gemm.quantized.plans.streaming import DIGIT_STEP_BYTES, StreamVariant
+from numbakern.gemm.quantized.plans.streaming import DIGIT_STEP_BYTES, PREPARED_COLUMNS, StreamVariant
 from numbakern.gemm.quantized.plans.unpacking import RUN
 from numbakern.gemm.quantized.problem import STEP
 from numbakern.gemm.quantized.streaming.block import Multiplier, Stream, streaming
@@ -43,7 +43,7 @@ _TOP = 28
 _CENTRE = 0x808080
 """Adding it, and then flipping its bits, makes the three low bytes signed."""
 _NOTES_AT = _DIGITS * STEP
-"""A step of a row is (half of a run, digit, run, 4 fragments). Then, for its low and its high digits, a weight and a sum."""
+"""A step of a row is (half of a run, digit, run, 4 fragments), and then a weight and a sum for each pair of digits."""
 
 _largest, _sum = Reduction(device(lambda a, b: maximum(a, b)), dtypes.FLOAT32, 4), Reduction(add, dtypes.FLOAT32, 4)
 _load_words, _store_words, _load_note = memory.load("shared", 16), memory.store("shared", 16), memory.load("shared", 8)
@@ -51,7 +51,8 @@ _load_words, _store_words, _load_note = memory.load("shared", 16), memory.store(
 
 def build(variant: StreamVariant) -> Any:
     config, bits, decoder = variant.config, variant.bits, Decoder(variant.unpacking.decoding)
-    places, threads, steps_in_stage = 8 // bits, LANES * config.teams * config.warps, config.steps
+    places, threads = 8 // bits, LANES * config.teams * config.warps
+    mask = 0x01010101 * ((1 << bits) - 1)
     eight, gain, digits_at = Elements(variant.unpacking.dtype, 8), f32(decoder.format.gain), variant.ring_bytes
 
     @device
@@ -94,12 +95,12 @@ def build(variant: StreamVariant) -> Any:
 
     @device
     def prepare_x(x: Dense, rows: int, k: int) -> None:
-        """All of it, with zeros up to a whole number of stages. Spare lanes repeat the last step, and store the same."""
+        """All of it, with zeros up to a whole number of runs for each warp."""
         loaded, values = registers(RUN, eight.value), registers(RUN, f32)
-        count = divide(k + steps_in_stage * STEP - 1, steps_in_stage * STEP)[0] * steps_in_stage * rows
-        first = i32(cuda.threadIdx.x >> 5 << 3)
-        while first < count:
-            (step, row), run = divide(min(i32(first + (lane() >> 2)), i32(count - 1)), rows), lane() & 3
+        count = divide(k + PREPARED_COLUMNS - 1, PREPARED_COLUMNS)[0] * (PREPARED_COLUMNS // RUN) * rows
+        index = i32(cuda.threadIdx.x)
+        while index < count:
+            (step, row), run = divide(index >> 2, rows), lane() & 3
             column = i32(step * STEP + run * RUN)
             address = x.address + row * x.row_stride + min(column, i32(k - RUN)) * eight.size
             for i in unrolled(RUN // 8):
@@ -107,7 +108,7 @@ def build(variant: StreamVariant) -> Any:
             for i in unrolled(RUN):
                 values[i] = f32(loaded[i]) if column < k else f32(0)
             write_run(locate(step, row, i32(rows - 1)), run, values)
-            first = i32(first + threads // 4)
+            index = i32(index + threads)
 
     @device
     def load_x(x: Dense, stage: int, landed: int, step: int) -> None:
@@ -127,7 +128,7 @@ def build(variant: StreamVariant) -> Any:
         for j in unrolled(_FRAGMENTS // 2):
             for i in unrolled(4):
                 f = 2 * j + (i >> 1)
-                a[i] = words[(i & 1) * decoder.words + f // places] & 0x01010101 * ((1 << bits) - 1) << f % places * bits
+                a[i] = words[(i & 1) * decoder.words + f // places] & mask << f % places * bits
             mma.multiply_unsigned(sums, a, part(b, 2 * j))
         weight, step_sum = reinterpret(b[_FRAGMENTS], f32), reinterpret(b[_FRAGMENTS + 1], f32)
         for line in unrolled(2):
