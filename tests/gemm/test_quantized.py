@@ -269,7 +269,8 @@ def test_up_to_128_rows_make_no_dense_copy(rng, hardware, dtype):
 
 
 @pytest.mark.parametrize(
-    ("hardware", "m"), [(H100, 1), (H100, 16), (H100, 64), *(pytest.param(card, 1, marks=exhaustive) for card in (T4, A100, B200))]
+    ("hardware", "m"),
+    [(H100, 1), (H100, 16), (H100, 64), *(pytest.param(card, 1, marks=exhaustive) for card in (T4, A100, B200))],
 )
 def test_int4_compiles_cleanly(rng, hardware, m):
     for binary in compiled(hardware, nk.linear, np.empty((m, 512), BF16), quantized(rng, (64, 512), "int4", 128)):

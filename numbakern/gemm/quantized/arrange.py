@@ -29,9 +29,8 @@ class HeadStart(NamedTuple):
 
     codes: TensorMap
     boxes: I32
-    down: I32
     box_rows: I32
-    box_bytes: I32
+    """Of the first column of boxes."""
     scales: Address
     scale_bytes: I32
     zeros: Address
@@ -43,8 +42,7 @@ def _prefetch(head: HeadStart) -> None:
     if cuda.threadIdx.x == 0:
         box = i32(cuda.blockIdx.x)
         while box < head.boxes:
-            across, down = divide(box, head.down)
-            _prefetch_box(head.codes, across * head.box_bytes, down * head.box_rows)
+            _prefetch_box(head.codes, 0, box * head.box_rows)
             box = i32(box + cuda.gridDim.x)
     if cuda.threadIdx.x == 32:
         _prefetch_share(head.scales, head.scale_bytes)

@@ -55,6 +55,10 @@ class StreamConfig:
     def box_bytes(self, bits: int) -> int:
         return min(self.code_bytes(bits), 128)
 
+    def x_at(self, bits: int) -> int:
+        """In a stage, after the codes."""
+        return round_up(self.block_n * self.code_bytes(bits), KIB)
+
 
 @dataclass(frozen=True)
 class StreamVariant:
@@ -63,7 +67,7 @@ class StreamVariant:
     stepwise: bool
     """Whether a row's scale changes along K."""
     x_bytes: int
-    """In a stage, after the codes."""
+    """In a stage."""
     finish: Finish
 
     @property
@@ -71,12 +75,8 @@ class StreamVariant:
         return self.unpacking.decoding.format.bits
 
     @property
-    def x_at(self) -> int:
-        return round_up(self.config.block_n * self.config.code_bytes(self.bits), KIB)
-
-    @property
     def stage_bytes(self) -> int:
-        return self.x_at + self.x_bytes
+        return self.config.x_at(self.bits) + self.x_bytes
 
     @property
     def ring_bytes(self) -> int:
@@ -85,6 +85,8 @@ class StreamVariant:
 
 class _Streaming(Kernel[Problem, StreamConfig]):
     most_rows: int
+    most_code_bytes: int
+    most_ring_bytes: int
     shapes: tuple[tuple[int, int, int], ...]
     """Tiles, warps and teams."""
 
@@ -112,14 +114,15 @@ class _Streaming(Kernel[Problem, StreamConfig]):
         return min(self.candidates(problem, hardware), key=lambda each: (_waves(problem, hardware, each), each.block_n))
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[StreamConfig]:
-        """Each shape with the longest stages, up to 128 bytes of a row, of which a team can have two."""
+        """Each shape with the longest stages of which a team can have two."""
         bits = problem.weight.format.bits
-        room = hardware.shared_per_block - _BARRIER_BYTES - self.resident_bytes(problem)
+        room = min(hardware.shared_per_block - _BARRIER_BYTES - self.resident_bytes(problem), self.most_ring_bytes)
         for shape in self.shapes:
-            for steps in (each for each in (SHARED_STEPS, 2, 1) if 2 <= each * bits <= 8):
+            for steps in (SHARED_STEPS, 2, 1):
                 config = StreamConfig(*shape, steps, 0, round_up(problem.m, 8))
-                stage = round_up(config.block_n * config.code_bytes(bits), KIB) + self.x_bytes(config.rows, steps)
-                if (each := min(room // stage, _MOST_STAGES) // config.teams) >= 2:
+                stage = config.x_at(bits) + self.x_bytes(config.rows, steps)
+                each = min(room // stage, _MOST_STAGES) // config.teams
+                if each >= 2 and 32 <= config.code_bytes(bits) <= self.most_code_bytes:
                     yield replace(config, stages=each * config.teams)
                     break
 
@@ -149,8 +152,9 @@ class _Streaming(Kernel[Problem, StreamConfig]):
 
 
 class StreamingDigits(_Streaming):
-    name, most_rows = "streaming_digits", 2
-    shapes = ((4, 4, 2), (2, 4, 4), (2, 2, 4), (2, 1, 8))
+    name, most_rows, most_code_bytes = "streaming_digits", 2, 256
+    most_ring_bytes = 128 * KIB  # with more in flight, the loads of `x` and of the scales wait longer behind it
+    shapes = ((2, 8, 1), (2, 4, 2), (2, 2, 4), (1, 2, 8))
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if reason := super().declines(problem, hardware):
@@ -166,14 +170,19 @@ class StreamingDigits(_Streaming):
         return problem.m * round_up(problem.k, PREPARED_COLUMNS) // STEP * DIGIT_STEP_BYTES
 
     def pass_x(self, program: Program, x: View, unpacking: Unpacking) -> tuple[Any, Unpacking]:
-        if not x.vectorizable(8):
+        if not x.vectorizable(RUN):
             x = copies.repack(program, x, x.dtype)
         return (x, x.strides[0]), replace(unpacking, dtype=x.dtype)
 
 
 class StreamingHalves(_Streaming):
-    name, most_rows = "streaming_halves", 16
-    shapes = ((2, 4, 3), (2, 2, 4), (2, 1, 8), (2, 1, 4))
+    name, most_rows, most_code_bytes, most_ring_bytes = "streaming_halves", 16, 128, 226 * KIB
+    shapes = ((2, 2, 4), (2, 1, 8), (2, 1, 4))
+
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        """It saves a launch or two, but wgmma decodes with fewer instructions."""
+        large = problem.n > 64 * hardware.multiprocessors or problem.n * problem.k > 2**26
+        return "a weight this large is quicker on wgmma" if large else None
 
     def x_bytes(self, rows: int, steps: int) -> int:
         return rows * steps * STEP * 2

@@ -19,7 +19,8 @@ TILE_ROWS = 64
 _SHAPES = ((4, 1, 1), (2, 2, 2), (2, 1, 2))
 """Consumers, tiles and sides."""
 _MOST_ROWS = 512
-_HEAD = (1, 1 << 23)
+_MOST_PREFETCHED_BYTES = 8 << 20
+"""Of scales, and of zero points. More would leave L2 before it was used."""
 _MOST_STAGES = 8
 _BARRIER_BYTES = 16 * _MOST_STAGES
 _LOADER_REGISTERS = 24
@@ -107,9 +108,7 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
         codes: Any = source.codes
         box_bytes, down = min(config.code_bytes(bits), 128), ceil_div(problem.n, config.block_n)
         codes_map = codes.tensor_map((config.block_n, box_bytes), box_bytes)
-        across, most = _HEAD
-        spans = ((part, min(part.size * part.itemsize, most) if part else 0) for part in (source.scales, source.zeros))
-        head_start = codes_map, down * across, down, config.block_n, box_bytes, *spans
+        head_start = codes_map, down, config.block_n, *map(_prefetched, (source.scales, source.zeros))
         # The product relies on this being the launch just before it.
         x, notes = _arrange(program, rows, unpacking, config.rows, head_start)
 
@@ -147,6 +146,10 @@ def _arrange(
         block=ARRANGE_THREADS,
     )
     return arranged, notes
+
+
+def _prefetched(part: Any) -> tuple[View | None, int]:
+    return part, min(part.size * part.itemsize, _MOST_PREFETCHED_BYTES) if part else 0
 
 
 def _is_raw(problem: Problem, config: DecodingConfig) -> bool:

@@ -27,7 +27,7 @@ def build(variant: StreamVariant) -> Any:
     unpacking, rows, steps = variant.unpacking, variant.config.rows, variant.config.steps
     unpacker, multiply_step = Unpacker(unpacking), mma.multiply(unpacking.dtype)
     decoder, scales_sums, distance, count = unpacker.decoder, unpacking.scales_sums, unpacking.pair_distance, rows // 2
-    x_tile, x_at = SwizzledTile(unpacking.dtype, rows * _FOLDS, X_COLUMNS, rank=3), variant.x_at
+    x_tile, x_at = SwizzledTile(unpacking.dtype, rows * _FOLDS, X_COLUMNS, rank=3), variant.config.x_at(variant.bits)
 
     @device
     def prepare_x(x: int, rows: int, k: int) -> None:
