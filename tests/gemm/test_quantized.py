@@ -82,8 +82,11 @@ def test_decoding_wgmma(backend, rng, format, group_size, dtype, shape, config):
     [
         ("streaming_digits", "int4", 128, BF16, (2, 700, 2496), StreamConfig(4, 4, 2, 2, 4)),
         ("streaming_digits", "ternary", None, F16, (1, 75, 1344), None),
+        ("streaming_digits", "int4", None, BF16, (1, 75, 2624), None),
         ("streaming_halves", "int4", 128, BF16, (13, 170, 3648), StreamConfig(2, 2, 4, 2, 8, 16)),
         ("streaming_halves", "int4", None, F16, (5, 75, 576), None),
+        pytest.param("streaming_digits", "q4_1", None, F16, (1, 200, 1216), None, marks=exhaustive),
+        pytest.param("streaming_digits", "binary", 32, BF16, (1, 20, 1152), None, marks=exhaustive),
         pytest.param("streaming_digits", "binary", 128, BF16, (2, 3, 5248), None, marks=exhaustive),
         pytest.param("streaming_digits", "int4", 256, F16, (1, 300, 64), None, marks=exhaustive),
         pytest.param("streaming_digits", "int4", "row", BF16, (1, 1, 5248), None, marks=exhaustive),
@@ -127,11 +130,12 @@ def test_digits_turn_what_is_not_finite_into_nan_in_its_own_row(backend, rng, va
     ("shape", "group_size", "launches"),
     [
         ((1, 28672, 8192), 128, ("digits",)),
-        ((2, 4096, 28672), 128, ("arrange", "decoding_wgmma", "reduce")),
-        ((1, 4096, 4096), 32, ("halves",)),
+        ((2, 4096, 28672), 128, ("arrange_raw", "decoding_wgmma", "reduce")),
+        ((1, 4096, 4096), 32, ("digits",)),
+        ((2, 4096, 4096), 32, ("halves",)),
         ((16, 4096, 4096), 128, ("halves",)),
-        ((16, 28672, 8192), 128, ("arrange", "decoding_wgmma")),
-        ((17, 4096, 4096), 128, ("arrange", "decoding_wgmma", "reduce")),
+        ((16, 28672, 8192), 128, ("arrange_raw", "decoding_wgmma")),
+        ((17, 4096, 4096), 128, ("arrange_raw", "decoding_wgmma", "reduce")),
     ],
 )
 def test_the_launches_for_a_few_rows_on_hopper(shape, group_size, launches):
@@ -173,7 +177,10 @@ def test_every_format(backend, rng, format, kernel, dtype, rms):
     if not FORMATS[format].rule:  # random bits would give NaN for some of the float16 factors
         parts = (part if part is None or part.dtype != F16 else random(rng, part.shape, F16) for part in weight._parts)
         weight = nk.QuantizedArray(format, weight.shape, *parts)
-    check(kernel, random(rng, (3, 512), dtype), weight, rms)
+    x = random(rng, (3, 512), dtype)
+    check(kernel, x, weight, rms)
+    if kernel is None:
+        check(kernel, x[:1], weight, rms)
 
 
 @pytest.mark.targets("sm_75")

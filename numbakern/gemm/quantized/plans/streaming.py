@@ -15,10 +15,11 @@ from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.outputs import Finish
 from numbakern.gemm.quantized.plans.unpacking import RUN, SHARED_STEPS, Unpacking, declines_tma, prepare
 from numbakern.gemm.quantized.problem import STEP, Operands, Problem, scales_sums
+from numbakern.quantization.source import decoding_for
 
 X_COLUMNS = 64
 """Halves of `x` are folded into rows of so many, which lets lanes read their runs from different banks."""
-DIGIT_STEP_BYTES = 4 * STEP + 16
+DIGIT_STEP_BYTES = 4 * STEP + 32
 PREPARED_COLUMNS = 32 * RUN
 """A warp turns so many into digits at once."""
 
@@ -154,13 +155,15 @@ class _Streaming(Kernel[Problem, StreamConfig]):
 class StreamingDigits(_Streaming):
     name, most_rows, most_code_bytes = "streaming_digits", 2, 256
     most_ring_bytes = 128 * KIB  # with more in flight, the loads of `x` and of the scales wait longer behind it
-    shapes = ((2, 8, 1), (2, 4, 2), (2, 2, 4), (1, 2, 8))
+    shapes = ((2, 8, 1), (2, 4, 2), (2, 2, 4), (1, 2, 4))
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if reason := super().declines(problem, hardware):
             return reason
-        if problem.weight.format.code != dtypes.UINT8 or not scales_sums(problem.weight):
-            return f"it takes unsigned codes, whose scale holds for {STEP} columns"
+        if problem.weight.format.code != dtypes.UINT8:
+            return "it takes unsigned codes"
+        if not scales_sums(problem.weight) and (problem.m > 1 or decoding_for(problem.weight, RUN).piece < RUN):
+            return f"a scale must hold for {STEP} columns, with no minimum, or for {RUN} if x has one row"
         return None if any(self.candidates(problem, hardware)) else "x must fit in shared memory"
 
     def x_bytes(self, rows: int, steps: int) -> int:

@@ -67,7 +67,7 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
     decoder, scales_sums = Decoder(variant.unpacking.decoding), variant.unpacking.scales_sums
     epilogue, x_is_scaled = Epilogue(variant.finish, 1), bool(variant.finish.scaling)
     size, lines, count, steps, threads = decoder.words, 2 * tiles, rows // 2, config.steps, config.threads
-    pitch, piece = block_n + 4, min(4 * bits, 16)
+    pitch, piece, fetches = block_n + 4, min(4 * bits, 16), lines * (1 if scales_sums else steps)
 
     ring = Ring(config.stages, variant.stage_bytes, 0, config.stages * variant.stage_bytes, warps)
     codes_tile = SwizzledTile(dtypes.UINT8, block_n, config.code_bytes(bits), swizzle=config.box_bytes(bits))
@@ -90,11 +90,11 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
 
     @device
     def fetch_scales(words: Registers, source: Source, to: Destination, first: int, step: int) -> None:
-        """A lane fetches those of its run or, if sums are scaled, of one of four steps. Past an edge, `x` is zero."""
-        column = min(i32(step * STEP + (lane() & 3) * (STEP if scales_sums else RUN)), i32(source.columns - RUN))
-        for line in unrolled(lines):
-            row = min(i32(first + own_row(line)), i32(to.columns - 1))
-            decoder.fetch_scales(part(words, line * size), source, row, column)
+        """A lane fetches those of its runs in a stage or, if sums are scaled, those of one of four steps."""
+        for i in unrolled(fetches):
+            column = (step + i // lines) * STEP + (lane() & 3) * (STEP if scales_sums else RUN)
+            row = min(i32(first + own_row(i % lines)), i32(to.columns - 1))  # past an edge, `x` is zero
+            decoder.fetch_scales(part(words, i * size), source, row, min(i32(column), i32(source.columns - RUN)))
 
     @device
     def take_factors(factors: Registers, words: Registers) -> None:
@@ -114,9 +114,9 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
     def consume(
         total: Registers, x: Any, source: Source, to: Destination, team: int, first: int, start: int, end: int
     ) -> None:
-        words, ahead, b = registers(lines * size, u32), registers(lines * size, u32), registers(x_words, u32)
+        words, ahead, b = registers(fetches * size, u32), registers(fetches * size, u32), registers(x_words, u32)
         factors, fetched = registers(2 * lines, f32), registers(2 * lines, f32)
-        fill(ahead, lines * size, 0)
+        fill(ahead, fetches * size, 0)
         prepare_x(x, to.rows, source.columns)
         fetch_scales(ahead, source, to, first, start)
         sync.barrier_sync(1, 32 * teams * warps)
@@ -127,20 +127,20 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
             if scales_sums and stepwise and step - start & SHARED_STEPS - steps == 0:
                 take_factors(fetched, ahead)
                 fetch_scales(ahead, source, to, first, step + SHARED_STEPS)
+            if not scales_sums:
+                for i in unrolled(fetches * size):
+                    words[i] = ahead[i]
+                fetch_scales(ahead, source, to, first, step + steps)
             stage = ring.wait_full(turn)
             for within in unrolled(steps):
                 for line in unrolled(lines * scales_sums * stepwise):
                     holder = lane() & -4 | step - start & SHARED_STEPS - steps | within
                     _share_factors(part(factors, 2 * line), part(fetched, 2 * line), holder)
-                if not scales_sums:
-                    for i in unrolled(lines * size):
-                        words[i] = ahead[i]
-                    fetch_scales(ahead, source, to, first, step + within + 1)
+                own = part(words, within * lines % fetches * size)
                 read_x(b, stage, within, step + within, i32(to.rows - 1))
-                read_codes(words, i32(stage + first_run), within)
+                read_codes(own, i32(stage + first_run), within)
                 for tile in unrolled(tiles):
-                    own = part(words, 2 * tile * size)
-                    multiply(part(total, tile * count), own, part(factors, 4 * tile), b, source)
+                    multiply(part(total, tile * count), part(own, 2 * tile * size), part(factors, 4 * tile), b, source)
             ring.release_read(turn)
             turn, step = i32(turn + teams), i32(step + steps)
 
