@@ -1,6 +1,5 @@
 """`Array`'s operators, the NumPy ufuncs behind them, and `where`."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,6 @@ from numbakern.inline.scalars import Kind
 from numbakern.runtime.array import Array, register
 
 _BUILDER = "numbakern.arrays.operator_kernels"
-_NUMBERS = (float, int)
 
 _ARITHMETIC = {
     "add": np.add,
@@ -89,40 +87,9 @@ def _resolve(ufunc: np.ufunc, kinds: tuple[Kind, ...]) -> Loop:
     return Loop(tuple(loop[:-1]), (loop[-1],))
 
 
-class _Ufunc(Elementwise):
-    """The op for one of NumPy's ufuncs."""
-
-    def __init__(self, ufunc: np.ufunc) -> None:
-        name, operands = ufunc.__name__, ("x",) if ufunc.nin == 1 else ("x1", "x2")
-        super().__init__(name, operands, lambda *kinds: _resolve(ufunc, kinds), ufunc, _BUILDER, name)
-
-    def with_short_cuts(self) -> Callable[..., Any]:
-        """A binary op as a function, which goes straight to a known variant for `Array`s and Python numbers."""
-        variants = self._variants
-
-        def call(x1: Any, x2: Any, *, out: Any = None, stream: Any = None) -> Any:
-            first, second = type(x1), type(x2)
-            if first is Array and second is Array and (variant := variants.get((x1.dtype, x2.dtype))):
-                return variant.op.apply((x1, x2), (), out, stream)
-            if first is Array and second in _NUMBERS and (variant := variants.get((x1.dtype, (second, None)))):
-                return variant.op.apply((x1, None), (), out, stream, _words("x2", x2, variant.constants[0][1]))
-            if second is Array and first in _NUMBERS and (variant := variants.get(((first, None), x2.dtype))):
-                return variant.op.apply((None, x2), (), out, stream, _words("x1", x1, variant.constants[0][1]))
-            return self(x1, x2, out=out, stream=stream)
-
-        return call
-
-
-_recent_words = functools.lru_cache(256, typed=True)(scalars.as_words)
-
-
-def _words(name: str, number: float, dtype: DType) -> tuple[int, ...]:
-    """Remembered only within float16's normal range, where no cast warns and equal numbers have equal bits."""
-    return (_recent_words if 1e-4 < abs(number) < 6e4 else scalars.as_words)(name, number, dtype)
-
-
 def _from_ufunc(ufunc: np.ufunc) -> Callable[..., Any]:
-    return _Ufunc(ufunc) if ufunc.nin == 1 else _Ufunc(ufunc).with_short_cuts()
+    name, operands = ufunc.__name__, ("x",) if ufunc.nin == 1 else ("x1", "x2")
+    return Elementwise(name, operands, lambda *kinds: _resolve(ufunc, kinds), ufunc, _BUILDER, name).as_function()
 
 
 def _kind(value: Any) -> str:
@@ -185,15 +152,11 @@ def _comparison_method(op: Callable[..., Any]) -> Callable[[Array, Any], Any]:
     return lambda self, other: NotImplemented if other is None or isinstance(other, str) else op(self, other)
 
 
-def _unary_method(op: Callable[..., Any]) -> Callable[[Array], Any]:
-    return lambda self: op(self)
-
-
 def _install() -> None:
     for name, ufunc in _ARITHMETIC.items():
         register(**_binary_methods(name, UFUNCS[ufunc]))
     register(**{f"__{name}__": _comparison_method(UFUNCS[ufunc]) for name, ufunc in _COMPARISONS.items()})
-    register(**{f"__{name}__": _unary_method(UFUNCS[ufunc]) for name, ufunc in _UNARY.items()})
+    register(**{f"__{name}__": UFUNCS[ufunc] for name, ufunc in _UNARY.items()})
     for function, op in UFUNCS.items():
         implements(function, op)
     implements(np.where, where)

@@ -1,7 +1,8 @@
 """`Op`: the path from a public function's arguments to its result, written once for every op and back end."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,32 +10,18 @@ import numpy as np
 from numbakern.base import options
 from numbakern.base.hardware import Hardware
 from numbakern.base.recent import Recent
-from numbakern.call import copies, results
+from numbakern.call import copies, references, results
+from numbakern.call.plan import Plan, Words
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.runtime import backends, staging, streams
 from numbakern.runtime import strides as arithmetic
-from numbakern.runtime.array import Array, Signature, allocate, filling, host_view, overlap
-from numbakern.runtime.device import Device, Launch
-from numbakern.runtime.host import as_bytes
+from numbakern.runtime.array import Array, Signature, allocate, host_view, overlap
+from numbakern.runtime.device import Device
 from numbakern.runtime.importing import Operand, adopt
 
 Operands = Sequence[Operand | None]
-Words = Sequence[int]
-Settings = Collection[tuple[str, Any]]
-
-
-@dataclass(frozen=True, slots=True)
-class Plan:
-    """All that a repeated call needs. Its buffers are the operands, then the results, then the scratch."""
-
-    template: Any
-    results: list[tuple[Signature, int]]
-    """Each with its size in bytes."""
-    scratch_bytes: int
-    launches: list[Launch]
-    simple: bool = False
-    """Whether all that it writes is its one result."""
+Settings = tuple[tuple[str, Any], ...]
 
 
 class Planned(BaseException):
@@ -45,6 +32,7 @@ class Planned(BaseException):
 
 
 plans: Recent[tuple[Any, ...], Plan] = Recent(2048)
+"""Under `(op, options, settings, *signatures, device)`. No key's options capture, so a captured call finds none."""
 
 
 class Op:
@@ -84,22 +72,22 @@ class Op:
         self._updated = [operands.index(name) for name in updates]
 
     def __call__(self, *given: Any, out: Any = None, stream: Any = None, words: Any = (), **settings: Any) -> Any:
-        return self.apply(given, settings.items(), out, stream, words)
+        return self.apply(given, tuple(settings.items()), out, stream, words)
 
-    def apply(self, given: tuple[Any, ...], settings: Settings, out: Any, stream: Any, words: Words = ()) -> Any:
+    def apply(self, given: Sequence[Any], settings: Settings, out: Any, stream: Any, words: Words = ()) -> Any:
         """The same as calling the op, with the settings as pairs. It saves packing keywords and unpacking them.
 
         The usual call, on arrays of one device and with a plan that is already made, is looked up and launched here.
         """
         chosen = options.current.get()
-        key: list[Any] = [self, chosen, *settings]
+        key: list[Any] = [self, chosen, settings]
         addresses, reads = [], []
         device = None
         for array in given:
             if type(array) is Array and (device is None or array._storage.device is device):
                 device = array._storage.device
                 key.append(array._signature)
-                addresses.append(array._address & ~15)  # the low bits are in the plan
+                addresses.append(array._address)
                 reads.append(array._storage)
             elif array is None:
                 key.append(None)
@@ -108,26 +96,43 @@ class Op:
                 device = None
                 break
         key.append(device)
-        if device is not None and chosen.capture is None and (plan := plans.get(tuple(key))) is not None:
-            handle = chosen.stream if stream is None else streams.handle_of(stream)
-            if plan.simple and out is None:  # this is `_run`, with all that a simple plan lacks left out
-                signature, nbytes = plan.results[0]
-                storage = device.allocate(nbytes, handle)
-                addresses.append(storage.address)
-                if words:
-                    addresses += words[::-1]
-                device.run(plan.launches, addresses, handle, reads, (storage,))
-                return filling(storage, signature)
-            fits = out is None or self._fits(out, device, plan, given)
+        if device is not None and (plan := plans.get(tuple(key))) is not None:
+            if plan.simple and out is None:
+                return plan.run_simply(addresses, reads, stream, words)
+            handle = plan.stream if stream is None else streams.handle_of(stream)
+            fits = out is None or self._fits(out, plan, given)
             if fits and (not self._updated or self._updates_directly(given, dict(settings))):
-                arrays = self._run(device, plan, given, () if out is None else (out,), handle, words)
+                arrays = plan.run(given, () if out is None else (out,), handle, words)
                 return arrays[0] if type(plan.template) is Spec else results.rebuild(plan.template, iter(arrays))
         return self._call_generally(given, out, streams.for_call(stream), dict(settings), chosen, words)
 
-    def _fits(self, out: Any, device: Device, plan: Plan, operands: Sequence[Any]) -> bool:
+    def apply_to_one(self, x: Any, settings: Settings, out: Any, stream: Any) -> Any:
+        """`apply` for one operand, with no loop before a simple plan."""
+        if out is None and type(x) is Array:
+            plan = plans.get((self, options.current.get(), settings, x._signature, x._storage.device))
+            if plan is not None and plan.simple:
+                return plan.run_simply([x._address], (x._storage,), stream)
+        return self.apply((x,), settings, out, stream)
+
+    def apply_to_two(self, x1: Array, x2: Array, out: Any, stream: Any) -> Any:
+        """The same for two `Array`s and no settings, and also for `x1 += x2` and its like."""
+        first, second = reads = x1._storage, x2._storage
+        if (out is None or out is x1) and first.device is second.device:
+            plan = plans.get((self, options.current.get(), (), x1._signature, x2._signature, first.device))
+            if plan is not None and plan.simple:
+                if out is None:
+                    return plan.run_simply([x1._address, x2._address], reads, stream)
+                if plan.in_place and stream is None and x1._writable and not overlap(x1, x2):
+                    plan.device.run(
+                        plan.launches, [x1._address, x2._address, x1._address], plan.stream, reads, (first,)
+                    )
+                    return x1
+        return self.apply((x1, x2), (), out, stream)
+
+    def _fits(self, out: Any, plan: Plan, operands: Sequence[Any]) -> bool:
         """Whether `out` needs none of the general path's checks and copies."""
-        usable = type(out) is Array and type(plan.template) is Spec and out._writable and out._storage.device is device
-        return usable and self._takes(out, plan.results[0][0], operands)
+        usable = type(out) is Array and type(plan.template) is Spec and out._writable
+        return usable and out._storage.device is plan.device and self._takes(out, plan.results[0][0], operands)
 
     def _updates_directly(self, operands: Sequence[Any], settings: dict[str, Any]) -> bool:
         """The same, for the operands that are changed in place. Their strides were checked before the plan was made."""
@@ -148,7 +153,7 @@ class Op:
 
     def _call_generally(
         self,
-        given: tuple[Any, ...],
+        given: Sequence[Any],
         out: Any,
         stream: int,
         settings: dict[str, Any],
@@ -181,9 +186,8 @@ class Op:
         self._check_values(operands, settings)
 
         if device.hardware is None:
-            values = self._on_host(
-                plan, operands, targets, settings | {"words": words} if words else settings, bool(resident)
-            )
+            reference = functools.partial(self.reference, **(settings | {"words": words} if words else settings))
+            values = references.evaluate(self.name, reference, plan, operands, targets, bool(resident))
         else:
             values = self._on_device(device, plan, operands, targets, stream, bool(resident), words)
         finished = (value if leaf is None else leaf for (_, _, leaf), value in zip(wanted, values, strict=True))
@@ -202,7 +206,7 @@ class Op:
         return adopt(self._name(index), value)
 
     def _plan(self, device: Device, signatures: list[Any], settings: dict[str, Any], chosen: options.Options) -> Plan:
-        key = (self, chosen._replace(capture=None), *settings.items(), *signatures, device)
+        key = (self, chosen._replace(capture=None), tuple(settings.items()), *signatures, device)
         plan = plans.get(key)
         if plan is None:
             hardware = device.hardware if device.lowers else None
@@ -211,11 +215,19 @@ class Op:
             for _, (shape, dtype), _ in results.leaves(template, None):
                 strides = arithmetic.dense(shape, dtype.itemsize)
                 layouts.append(((shape, strides, dtype, 0), arithmetic.span(shape, strides, dtype.itemsize)[1]))
+            plan = Plan(device, chosen.stream, template, layouts, self._updated)
             if program is None:
-                return Plan(template, layouts, 0, [])
-            launches = device.launches_for(program)
-            simple = type(template) is Spec and not program.scratch_bytes and not self._updated
-            plan = plans.remember(key, Plan(template, layouts, program.scratch_bytes, launches, simple))
+                return plan
+            aligned = not any(signature[3] for signature in signatures if signature)
+            simple = aligned and type(template) is Spec and not program.scratch_bytes and not self._updated
+            plan = dataclasses.replace(
+                plan,
+                scratch_bytes=program.scratch_bytes,
+                launches=device.launches_for(program),
+                simple=simple,
+                in_place=simple and self.elementwise and signatures[:1] == [layouts[0][0]],
+            )
+            plans.remember(key, plan)
         return plan
 
     def _record(
@@ -242,41 +254,6 @@ class Op:
             raise ValueError(f"kernel is {chosen.kernel!r}; expected one of {self.name}'s: {', '.join(names)}")
         return template, program
 
-    def _run(
-        self,
-        device: Device,
-        plan: Plan,
-        operands: Sequence[Any],
-        targets: Sequence[Array | None],
-        stream: int,
-        words: Words = (),
-    ) -> list[Array]:
-        """Launch a plan, into `targets` where they are given, and else into fresh arrays."""
-        addresses, reads, writes = [], [], []
-        arrays: list[Array] = []
-        for operand in operands:
-            if operand is None:
-                addresses.append(0)
-            else:
-                addresses.append(operand._address & ~15)  # the low bits are in the plan
-                reads.append(operand._storage)
-        for signature, nbytes in plan.results:
-            array = targets[len(arrays)] if targets else None
-            if array is None:
-                array = filling(device.allocate(nbytes, stream), signature)
-            arrays.append(array)
-            addresses.append(array._address)
-            writes.append(array._storage)
-        if plan.scratch_bytes:
-            writes.append(device.allocate(plan.scratch_bytes, stream))
-            addresses.append(writes[-1].address)
-        for index in self._updated:
-            writes.append(operands[index]._storage)
-        if words:
-            addresses += words[::-1]
-        device.run(plan.launches, addresses, stream, reads, writes)
-        return arrays
-
     def _on_device(
         self,
         device: Device,
@@ -296,7 +273,7 @@ class Op:
         for target, (signature, _) in zip(targets, plan.results, strict=True):
             others = [*staged, *direct]
             direct.append(target if isinstance(target, Array) and self._takes(target, signature, others) else None)
-        arrays = self._run(device, plan, staged, direct, stream, words)
+        arrays = plan.run(staged, direct, stream, words)
 
         for index in self._updated:
             if isinstance(operands[index], np.ndarray):
@@ -320,28 +297,6 @@ class Op:
                 if not (self.elementwise and same) and overlap(other, target):
                     return False
         return True
-
-    def _on_host(
-        self, plan: Plan, operands: Sequence[Any], targets: Operands, settings: dict[str, Any], resident: bool
-    ) -> list[Any]:
-        updated = [operands[index] for index in self._updated]
-        inputs = [
-            x if x is None or index in self._updated else _readable(x, updated) for index, x in enumerate(operands)
-        ]
-        with np.errstate(all="ignore"):
-            computed = list(results.leaves(plan.template, self.reference(*inputs, **settings)))
-            arrays = [_readable(np.asarray(value, spec.dtype, order="C"), operands) for _, spec, value in computed]
-            values: list[Any] = []
-            for array, target, ((shape, strides, dtype, _), _) in zip(arrays, targets, plan.results, strict=True):
-                assert array.shape == shape, f"the reference of {self.name} gave {array.shape}, not {shape}"
-                if target is not None:
-                    (host_view(target) if isinstance(target, Array) else target)[...] = array
-                if resident:
-                    storage = backends.HOST.adopt(as_bytes(array))
-                    values.append(Array(storage, storage.address, shape, strides, dtype))
-                else:
-                    values.append(array[()])
-        return values
 
 
 def _arrays_in(tree: Any) -> list[Any]:
@@ -368,12 +323,6 @@ def _device_of(arrays: list[tuple[str, Array]]) -> Device:
         if other is not device:
             raise ValueError(f"{name} is on {other}; expected it on {device}, where {first} is")
     return device
-
-
-def _readable(array: Any, written: Sequence[Any]) -> Any:
-    """A NumPy array in native byte order that shares no memory with any of `written`."""
-    shared = any(other is not None and np.may_share_memory(array, other) for other in written)
-    return array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), copy=shared)
 
 
 def _snapshot(array: Array, stream: int) -> Array:

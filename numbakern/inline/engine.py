@@ -1,5 +1,6 @@
-"""`Elementwise`: a broadcasting op from a function of scalars. Operators, activations and users' functions use it."""
+"""`Elementwise`: a broadcasting op from a function of scalars. Operators and users' functions use it."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from numbakern.inline.plans import Constant, record_elementwise
 from numbakern.inline.scalars import Kind
 from numbakern.runtime.array import Array
 from numbakern.runtime.importing import adopt
+
+_NUMBERS = (float, int)
 
 
 class Loop(NamedTuple):
@@ -68,8 +71,32 @@ class Elementwise:
             variant = self._variants[tuple(key)] = _Variant(self, given, arrays)
         words: list[int] = []
         for index, dtype in variant.constants:
-            words += scalars.as_words(self.operands[index], given[index], dtype)
-        return variant.op(*arrays, out=out, stream=stream, words=words)
+            words += _words(self.operands[index], given[index], dtype)
+        return variant.op.apply(arrays, (), out, stream, words)
+
+    def as_function(self) -> Callable[..., Any]:
+        """An op of one or two operands as a plain function, which can be a method of `Array`.
+
+        For `Array`s and Python numbers of kinds that it has met before, it goes straight to their variant.
+        """
+        variants, names = self._variants, self.operands
+
+        def unary(x: Any, *, out: Any = None, stream: Any = None) -> Any:
+            if type(x) is Array and (variant := variants.get((x.dtype,))):
+                return variant.op.apply_to_one(x, (), out, stream)
+            return self(x, out=out, stream=stream)
+
+        def binary(x1: Any, x2: Any, *, out: Any = None, stream: Any = None) -> Any:
+            first, second = type(x1), type(x2)
+            if first is Array and second is Array and (variant := variants.get((x1.dtype, x2.dtype))):
+                return variant.op.apply_to_two(x1, x2, out, stream)
+            if first is Array and second in _NUMBERS and (variant := variants.get((x1.dtype, (second, None)))):
+                return variant.op.apply((x1, None), (), out, stream, _words(names[1], x2, variant.constants[0][1]))
+            if second is Array and first in _NUMBERS and (variant := variants.get(((first, None), x2.dtype))):
+                return variant.op.apply((None, x2), (), out, stream, _words(names[0], x1, variant.constants[0][1]))
+            return self(x1, x2, out=out, stream=stream)
+
+        return unary if len(names) == 1 else binary
 
     def _name(self, index: int) -> str:
         return self.operands[index] if index < len(self.operands) else f"argument {index + 1}"
@@ -110,6 +137,15 @@ class _Variant:
             operands[index] = Constant(dtype, program.word(2 * order), program.word(2 * order + 1))
         results = result if isinstance(result, tuple) else (result,)
         record_elementwise(program, self._parent.builder, self._parent.operation, results, operands, self._loop.inputs)
+
+
+_recent_words = functools.lru_cache(256, typed=True)(scalars.as_words)
+
+
+def _words(name: str, value: Any, dtype: DType) -> tuple[int, ...]:
+    """Remembered only within float16's normal range, where no cast warns and equal numbers have equal bits."""
+    usual = type(value) in _NUMBERS and 1e-4 < abs(value) < 6e4
+    return (_recent_words if usual else scalars.as_words)(name, value, dtype)
 
 
 def broadcast_shape(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:

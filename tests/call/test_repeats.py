@@ -18,6 +18,7 @@ def test_a_repeat_goes_straight_to_its_plan(backend, monkeypatch):
         y[...] = number * (x * number)
         y *= x
         assert_same(y * x, number * (values * number) * values * values)
+        assert_same(-x, -values)
 
     work(VALUES, 2.0)
     monkeypatch.delattr(Op, "_call_generally")
@@ -33,6 +34,34 @@ def test_a_repeated_update_still_minds_overlap_and_read_only_arrays(backend):
     assert_same(x, want[::-1])
     with pytest.raises(ValueError, match="is read-only"):
         read_only(other)[...] = x[::-1]
+
+
+def test_a_repeated_augmented_assignment_still_minds_overlap_and_read_only_arrays(backend):
+    want = np.arange(2**14 + 4, dtype="f4") % 5
+    x, other = nk.asarray(want), nk.asarray(want)
+    for source in (other, other, x):
+        target = alias = x[4:]
+        target *= source[:-4]
+        assert target is alias
+    want[4:] *= want[:-4] ** 2
+    want[4:] *= want[:-4]
+    assert_same(x, want)
+    target = read_only(x[4:])
+    with pytest.raises(ValueError, match="is read-only"):
+        target *= other[:-4]
+
+
+def test_a_repeated_augmented_assignment_still_minds_the_result_s_shape(backend):
+    row, rows = nk.asarray(VALUES), nk.asarray(np.stack([VALUES, VALUES]))
+    assert_same(row * rows, np.stack([VALUES, VALUES]) ** 2)
+    with pytest.raises(ValueError, match="shape"):
+        row *= rows
+
+
+def test_a_repeat_on_views_that_are_not_aligned(backend):
+    x = nk.asarray(VALUES)
+    for _ in range(2):
+        assert_same(x[1:] * x[:-1], VALUES[1:] * VALUES[:-1])
 
 
 def test_a_repeated_scalar_keeps_its_sign_and_its_warning(backend):

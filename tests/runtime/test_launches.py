@@ -1,4 +1,4 @@
-"""Packed launches and spare blocks, on a model of the driver that needs no GPU."""
+"""Packed launches, spare blocks and the current context, on a model of the driver that needs no GPU."""
 
 import ctypes
 import itertools
@@ -10,7 +10,7 @@ from cuda.bindings import driver as cu
 
 import numbakern as nk
 from numbakern.base.launch import Geometry, Pointer
-from numbakern.runtime.cuda import driver, launches, memory, ordering
+from numbakern.runtime.cuda import context, driver, launches, memory, ordering
 
 SUCCESS = cu.CUresult.CUDA_SUCCESS
 
@@ -89,3 +89,13 @@ def test_spares_are_few_and_were_never_used_by_another_stream(heap):
     assert heap.freed == [shared]
     blocks.clear()
     assert len(heap.freed) == 20 - memory._BLOCKS_OF_A_SIZE
+
+
+@pytest.mark.parametrize(("current", "pushes"), [(16, False), (32, True), (0, True), (None, True)])
+def test_our_context_is_pushed_unless_it_is_current(monkeypatch, current, pushes):
+    pushed = []
+    monkeypatch.setattr(cu, "cuDevicePrimaryCtxRetain", lambda index: (SUCCESS, cu.CUcontext(16)))
+    monkeypatch.setattr(cu, "cuCtxGetCurrent", lambda: (SUCCESS, None if current is None else cu.CUcontext(current)))
+    monkeypatch.setattr(cu, "cuCtxPushCurrent", lambda handle: pushed.append(int(handle)) or (SUCCESS,))
+    assert context.Context(0).enter() is pushes
+    assert pushed == [16] * pushes

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from functools import partial
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
@@ -58,20 +59,17 @@ def layer_norm(
 
 def softmax(x: Any, axis: int = -1, *, out: Any = None, stream: Any = None) -> Any:
     """`exp(x) / sum(exp(x))` along `axis`. An entry of -inf gives 0, but a row of nothing else gives NaN."""
-    settings = ("formula", "softmax"), ("axis", as_integer("axis", axis)), ("eps", 0.0)
-    return _ALONG_AXIS.apply((x,), settings, out, stream)
+    return _SOFTMAX.apply_to_one(x, (("axis", as_integer("axis", axis)),), out, stream)
 
 
 def log_softmax(x: Any, axis: int = -1, *, out: Any = None, stream: Any = None) -> Any:
     """`x - log(sum(exp(x)))` along `axis`."""
-    settings = ("formula", "log_softmax"), ("axis", as_integer("axis", axis)), ("eps", 0.0)
-    return _ALONG_AXIS.apply((x,), settings, out, stream)
+    return _LOG_SOFTMAX.apply_to_one(x, (("axis", as_integer("axis", axis)),), out, stream)
 
 
 def normalize(x: Any, axis: int = -1, *, eps: float = 1e-12, out: Any = None, stream: Any = None) -> Any:
     """`x / max(‖x‖₂, eps)` along `axis`."""
-    settings = ("formula", "normalize"), ("axis", as_integer("axis", axis)), ("eps", _eps(eps))
-    return _ALONG_AXIS.apply((x,), settings, out, stream)
+    return _NORMALIZE.apply_to_one(x, (("axis", as_integer("axis", axis)), ("eps", _eps(eps))), out, stream)
 
 
 def _eps(eps: Any) -> float:
@@ -132,6 +130,14 @@ def _lower_along_axis(program: Program, y: View, x: View, *, formula: str, axis:
     lower_rows(program, formula, Operands(x, y, floor=eps), axis)
 
 
+def _along_axis(**fixed: Any) -> Op:
+    """An op with some settings fixed, so that its calls need not hash them."""
+    definition, lower = partial(reference.along_axis, **fixed), partial(_lower_along_axis, **fixed)
+    return Op("softmax", ("x",), _check_along_axis, definition, lower, elementwise=True)
+
+
 # A thread reads each element before it writes it, so `out` may be an input.
 _NORM = Op("norm", ("x", "weight?", "bias?", "residual?"), _check_norm, reference.norm, _lower_norm, elementwise=True)
-_ALONG_AXIS = Op("softmax", ("x",), _check_along_axis, reference.along_axis, _lower_along_axis, elementwise=True)
+_SOFTMAX = _along_axis(formula="softmax", eps=0.0)
+_LOG_SOFTMAX = _along_axis(formula="log_softmax", eps=0.0)
+_NORMALIZE = _along_axis(formula="normalize")

@@ -22,7 +22,9 @@ class Context:
         """Make this context current. If that returns True, `leave` must restore the caller's."""
         if driver.forked:
             driver.start()
-        if int(cu.cuCtxGetCurrent()[1] or 0) == self._number:
+        current = cu.cuCtxGetCurrent()[1]
+        # `==` is the quicker test, but bindings whose handles lack `__eq__` need the second.
+        if current == self.handle or int(current or 0) == self._number:
             return False
         checked(cu.cuCtxPushCurrent(self.handle))
         return True

@@ -24,6 +24,7 @@ class _Block(Storage):
 
     __slots__ = ("spares",)
     spares: collections.deque[int]
+    __init__ = object.__init__  # the pool fills in the fields, which is quicker than a call of `Storage.__init__`
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if exiting():
@@ -62,7 +63,9 @@ class Pool:
             address = spares.pop() if spares else self.take(nbytes, 0)
         except IndexError:  # another thread took the last one
             address = self.take(nbytes, 0)
-        block = _Block(device, address, nbytes)
+        block = _Block()
+        block.device, block.address, block.nbytes = device, address, nbytes
+        block.owner = block.producer = block.usage = None
         block.spares = spares
         return block
 

@@ -1,0 +1,69 @@
+"""`Plan`: the bound launches of one call, and how they are run on the arrays of each repeat."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numbakern.runtime import streams
+from numbakern.runtime.array import Array, Signature, filling
+from numbakern.runtime.device import Device, Launch, Storage
+
+Words = Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """All that a repeated call needs. Its buffers are the operands, then the results, then the scratch."""
+
+    device: Device
+    stream: int
+    """That of a call that names none."""
+    template: Any
+    results: list[tuple[Signature, int]]
+    """Each with its size in bytes."""
+    updated: Sequence[int] = ()
+    """The operands that are changed in place."""
+    scratch_bytes: int = 0
+    launches: Sequence[Launch] = ()
+    simple: bool = False
+    """Whether its operands are aligned to 16 bytes, and all that it writes is its one result."""
+    in_place: bool = False
+    """Whether it is simple, and its result may be written over its first operand."""
+
+    def run(self, operands: Sequence[Any], targets: Sequence[Array | None], stream: int, words: Words) -> list[Array]:
+        """Launch it, into `targets` where they are given, and else into fresh arrays."""
+        addresses, reads, writes = [], [], []
+        arrays: list[Array] = []
+        for operand in operands:
+            if operand is None:
+                addresses.append(0)
+            else:
+                addresses.append(operand._address & ~15)  # the low bits are in the plan
+                reads.append(operand._storage)
+        for signature, nbytes in self.results:
+            array = targets[len(arrays)] if targets else None
+            if array is None:
+                array = filling(self.device.allocate(nbytes, stream), signature)
+            arrays.append(array)
+            addresses.append(array._address)
+            writes.append(array._storage)
+        if self.scratch_bytes:
+            writes.append(self.device.allocate(self.scratch_bytes, stream))
+            addresses.append(writes[-1].address)
+        for index in self.updated:
+            writes.append(operands[index]._storage)
+        if words:
+            addresses += words[::-1]
+        self.device.run(self.launches, addresses, stream, reads, writes)
+        return arrays
+
+    def run_simply(self, addresses: list[int], reads: Sequence[Storage], stream: Any, words: Words = ()) -> Array:
+        """`run` for a simple plan and a fresh result, given the operands' addresses and the caller's `stream`."""
+        handle = self.stream if stream is None else streams.handle_of(stream)
+        signature, nbytes = self.results[0]
+        storage = self.device.allocate(nbytes, handle)
+        addresses.append(storage.address)
+        if words:
+            addresses += words[::-1]
+        self.device.run(self.launches, addresses, handle, reads, (storage,))
+        return filling(storage, signature)

@@ -1,0 +1,45 @@
+"""A call on the `numpy` back end, where an op's reference takes the place of its launches."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from numbakern.call import results
+from numbakern.call.plan import Plan
+from numbakern.runtime import backends
+from numbakern.runtime.array import Array, host_view
+from numbakern.runtime.host import as_bytes
+
+
+def evaluate(
+    name: str,
+    reference: Callable[..., Any],
+    plan: Plan,
+    operands: Sequence[Any],
+    targets: Sequence[Any],
+    resident: bool,
+) -> list[Any]:
+    """The results, also written into `targets` where they are given. They are `Array`s if the call is `resident`."""
+    updated = [operands[index] for index in plan.updated]
+    inputs = [x if x is None or index in plan.updated else _readable(x, updated) for index, x in enumerate(operands)]
+    with np.errstate(all="ignore"):
+        computed = list(results.leaves(plan.template, reference(*inputs)))
+        arrays = [_readable(np.asarray(value, spec.dtype, order="C"), operands) for _, spec, value in computed]
+        values: list[Any] = []
+        for array, target, ((shape, strides, dtype, _), _) in zip(arrays, targets, plan.results, strict=True):
+            assert array.shape == shape, f"the reference of {name} gave {array.shape}, not {shape}"
+            if target is not None:
+                (host_view(target) if isinstance(target, Array) else target)[...] = array
+            if resident:
+                storage = backends.HOST.adopt(as_bytes(array))
+                values.append(Array(storage, storage.address, shape, strides, dtype))
+            else:
+                values.append(array[()])
+    return values
+
+
+def _readable(array: Any, written: Sequence[Any]) -> Any:
+    """A NumPy array in native byte order that shares no memory with any of `written`."""
+    shared = any(other is not None and np.may_share_memory(array, other) for other in written)
+    return array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), copy=shared)
