@@ -123,7 +123,8 @@ class _Streaming(Kernel[Problem, StreamConfig]):
                 config = StreamConfig(*shape, steps, 0, round_up(problem.m, 8))
                 stage = config.x_at(bits) + self.x_bytes(config.rows, steps)
                 each = min(room // stage, _MOST_STAGES) // config.teams
-                if each >= 2 and 32 <= config.code_bytes(bits) <= self.most_code_bytes:
+                crowded = config.threads > 384 and steps > 1 and not scales_sums(problem.weight)  # it would spill
+                if each >= 2 and not crowded and 32 <= config.code_bytes(bits) <= self.most_code_bytes:
                     yield replace(config, stages=each * config.teams)
                     break
 
