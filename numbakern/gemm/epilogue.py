@@ -73,21 +73,28 @@ class Epilogue(Static):
         for i in unrolled(self.count // self._run):
             if self._has_bias:
                 bias = registers(self._run, self._bias.value)
-                self._bias.load(bias, self._nearest(to.bias, self._bias, to, batch, row, column + i * self._run))
+                self._bias.load(bias, self.nearest(to.bias, self._bias, to, batch, row, column + i * self._run))
             if self._has_residual:
                 residual = registers(self._run, self._residual.value)
-                place = self._nearest(to.residual, self._residual, to, batch, row, column + i * self._run)
+                place = self.nearest(to.residual, self._residual, to, batch, row, column + i * self._run)
                 self._residual.load(residual, place)
             run = part(values, i * self._run)
             for j in unrolled(self._run):
-                if self._scaled:
-                    run[j] *= scalar(to.alpha, self.value)
-                if self._has_bias:
-                    run[j] += self.value(bias[j])
-                run[j] = self._activate(run[j])
+                run[j] = self.activated(run[j], bias[j] if self._has_bias else 0, to)
                 if self._has_residual:
-                    term = self.value(residual[j])
-                    run[j] += scalar(to.beta, self.value) * term if self._scaled else term
+                    run[j] = self.with_residual(run[j], residual[j], to)
+
+    @device
+    def activated(self, product: Any, bias: Any, to: Destination) -> Any:
+        """The first half of `apply`, for one value. `bias` is ignored if there is none."""
+        scaled = self.value(product * scalar(to.alpha, self.value)) if self._scaled else product
+        return self.value(self._activate(self.value(scaled + self.value(bias)) if self._has_bias else scaled))
+
+    @device
+    def with_residual(self, value: Any, residual: Any, to: Destination) -> Any:
+        """The second half."""
+        term = self.value(residual)
+        return value + (scalar(to.beta, self.value) * term if self._scaled else term)
 
     @device
     def store(self, values: Registers, to: Destination, batch: int, row: int, column: int) -> None:
@@ -107,15 +114,16 @@ class Epilogue(Static):
             while index < rows * columns // in_line:
                 down, across = divide(index, columns // in_line)
                 prefetch_to_l2(
-                    self._nearest(to.residual, self._residual, to, batch, row + down, column + across * in_line)
+                    self.nearest(to.residual, self._residual, to, batch, row + down, column + across * in_line)
                 )
                 index = i32(index + team)
 
     @device
-    def _nearest(
+    def nearest(
         self, matrices: Matrices, elements: Elements, to: Destination, batch: int, row: int, column: int
     ) -> int:
-        inside = min(i32(row), i32(to.rows - 1)), min(i32(column), i32(to.columns - self._run))
+        """The address of a run of `elements`, or past an edge that of the last one."""
+        inside = min(i32(row), i32(to.rows - 1)), min(i32(column), i32(to.columns - elements.count))
         return self._locate(matrices, elements, batch, inside[0], inside[1])
 
     @device

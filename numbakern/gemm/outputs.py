@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbakern.base.activations import Activation
-from numbakern.base.dtypes import DType, can_cast
+from numbakern.base.dtypes import FLOAT32, HALVES, DType, can_cast
 from numbakern.base.integers import ceil_div
 from numbakern.call.program import Program
 from numbakern.call.view import View
@@ -57,6 +57,8 @@ class Finish:
     run: int = 1
     """How many neighbours along a row can be read and written as one vector: 1, 2 or 4."""
     scaling: Scaling | None = None
+    coalesced: bool = False
+    """As `Output.coalesced`, for a kernel that has a use for it."""
 
     def in_runs_of(self, run: int) -> "Finish":
         """The same for a kernel that has no use for longer runs, so that it is not compiled again for them."""
@@ -85,6 +87,16 @@ class Output(NamedTuple):
         a, b = self.scales
         scaling = None if a.view is None else Scaling(a.across > 1, b.across > 1, 64 if b.shift >= 6 else 1)
         return Finish(self.accumulator, self.result.dtype, bias, residual, self.activation, scaled, run, scaling)
+
+    @property
+    def coalesced(self) -> bool:
+        """Whether there are terms that a warp can load whole: a bias of one row, a residual of halves by 16 bytes."""
+        bias, residual = self.bias, self.residual
+        if self.accumulator != FLOAT32 or self.finish.run == 1 or (bias is None and residual is None):
+            return False
+        return (bias is None or (bias.distinct().shape[1] == 1 and bias.dtype in (*HALVES, FLOAT32))) and (
+            residual is None or (residual.dtype in HALVES and self.result.dtype in HALVES and residual.vectorizable(8))
+        )
 
     @property
     def argument(self) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from numbakern.tiles.elements import Elements
 from numbakern.tiles.swizzled import SwizzledTile
 
 wait_all, wait_all_but_one = wgmma.wait(0), wgmma.wait(1)
-_store_matrices = mma.store_matrices()
+_load_matrices, _store_matrices = mma.load_matrices(), mma.store_matrices()
 _stores_read, _all_stores_but_one_read = tma.wait_for_stores(0), tma.wait_for_stores(1)
 
 
@@ -121,10 +121,7 @@ class FragmentStore(Static):
         self, buffer: int, turn: int, values: Registers, target: int, row: int, column: int, outer: tuple[int, ...]
     ) -> None:
         """Store one chunk. `turn` counts this warp's chunks."""
-        tile = buffer + (turn & 1) * self._tile.nbytes
-        if lane() == 0:
-            _all_stores_but_one_read()
-        sync_warp()
+        tile = self._claim(buffer, turn)
         if self._tile.size == 2:
             words = registers(4, u32)
             for i in unrolled(self.columns // 16):
@@ -140,10 +137,35 @@ class FragmentStore(Static):
             self._tile.store(tile, target, row, column, outer)
 
     @device
+    def piece(self, index: int) -> tuple[int, int]:
+        """The row and column of a lane's piece of 16 bytes, when neighbouring lanes hold neighbouring pieces."""
+        in_row = self.row_bytes // 16
+        return index * (32 // in_row) + lane() // in_row, (lane() & in_row - 1) * (16 // self._tile.size)
+
+    @device
+    def to_fragments(self, buffer: int, turn: int, words: Registers) -> None:
+        """Reorder a chunk of halves from `piece`s to an accumulator's order, in the memory that `store` uses next."""
+        tile = self._claim(buffer, turn)
+        for i in unrolled(self.columns // 16):
+            down, across = self.piece(i)
+            self._eight.put(self._tile.address(tile, down, across), part(words, 4 * i))
+        sync_warp()
+        for i in unrolled(self.columns // 16):
+            _load_matrices(part(words, 4 * i), self._tile.address(tile, lane() & 15, 16 * i + (lane() >> 4) * 8))
+
+    @device
     def drain(self) -> None:
         """Before the warp exits: its shared memory must outlive the stores."""
         if lane() == 0:
             _stores_read()
+
+    @device
+    def _claim(self, buffer: int, turn: int) -> int:
+        """A turn's chunk, once the store that last used it has read it."""
+        if lane() == 0:
+            _all_stores_but_one_read()
+        sync_warp()
+        return buffer + (turn & 1) * self._tile.nbytes
 
     @property
     def _tile(self) -> SwizzledTile:
@@ -151,7 +173,7 @@ class FragmentStore(Static):
 
     @property
     def _eight(self) -> Elements:
-        return Elements(self.dtype, 8)
+        return Elements(self.dtype, 8, "shared")
 
     @property
     def _pair(self) -> Elements:

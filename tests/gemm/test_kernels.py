@@ -174,6 +174,24 @@ def test_fused_epilogue(backend, rng, kernel, dtype, n, activation, definition):
     assert_close(out, definition(wide(x) @ wide(weight).T + bias) + wide(residual), bound(dtype, 72))
 
 
+@pytest.mark.parametrize(
+    ("config", "bias_dtype"),
+    [
+        (WgmmaConfig(128, 128, pingpong=True), F16),
+        pytest.param(WgmmaConfig(128, 160), F32, marks=exhaustive),
+        pytest.param(WgmmaConfig(128, 256, cluster_m=2), F16, marks=exhaustive),
+    ],
+)
+def test_wgmma_fetches_the_terms_of_each_chunk(backend, rng, config, bias_dtype):
+    skip_unless_hopper()
+    for m, n in ((264, 328), (21, 40)):
+        x, weight = random(rng, (2, m, 72), F16), random(rng, (n, 72), F16)
+        bias, residual = random(rng, n, bias_dtype), random(rng, (m, n), F16)
+        with options.override(kernel="wgmma", config=config), guarded((2, m, n), F16) as out:
+            nk.linear(x, weight, bias, residual=residual, out=out)
+        assert_close(out, wide(x) @ wide(weight).T + wide(bias) + wide(residual), bound(F16, 72))
+
+
 def test_split_k_finishes_once(backend, rng):
     c, a, b = random(rng, (20, 1), F32), random(rng, (20, 512), BF16), random(rng, (512, 72), BF16)
     with options.override(kernel="wgmma", config=WgmmaConfig(64, 64, consumers=1, splits=4)):

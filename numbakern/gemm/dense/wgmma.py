@@ -9,19 +9,34 @@ from typing import Any, NamedTuple
 from numba import cuda
 
 from numbakern.base.dtypes import DType
-from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, shared_memory, unrolled
+from numbakern.compiler.language import (
+    Registers,
+    Static,
+    device,
+    f32,
+    i32,
+    part,
+    registers,
+    shared_memory,
+    u32,
+    unrolled,
+)
 from numbakern.compiler.parameters import I32, TensorMap
 from numbakern.gemm.dense.plans.wgmma_model import DEPTH_BYTES, WgmmaConfig
 from numbakern.gemm.dense.problem import Variant
+from numbakern.gemm.dense.strips import StripEpilogue
 from numbakern.gemm.epilogue import Destination, Epilogue
 from numbakern.gemm.scaling import Scaler
 from numbakern.gemm.work import Tile, Work, locate
 from numbakern.ptx import sync, tma
-from numbakern.ptx.warp import WARPGROUP, lane, warp, warpgroup
+from numbakern.ptx.warp import WARPGROUP, warp, warpgroup
 from numbakern.tiles.elements import fill
 from numbakern.tiles.ring import Ring
 from numbakern.tiles.swizzled import SwizzledTile
 from numbakern.tiles.warpgroup import FragmentStore, Product, wait_all, wait_all_but_one
+
+_WORKING_REGISTERS = 56
+"""That a consumer needs beside its accumulator and the terms that it has fetched."""
 
 
 class Source(NamedTuple):
@@ -88,7 +103,11 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     together = 2 if block_n <= 128 and step_scaler.factors <= 4 else 1  # partial sums that there are registers for
     loader_registers, each = 40 if promote else 56, 512 // (consumers + 1) & -8  # the consumers have the rest
     give_up_registers = sync.give_up_registers(loader_registers)
-    take_registers = sync.take_registers(min(each + (each - loader_registers) // consumers & -8, 240))
+    consumer_registers = min(each + (each - loader_registers) // consumers & -8, 240)
+    take_registers = sync.take_registers(consumer_registers)
+    strips, chunks = StripEpilogue(variant.finish, outlet), product.count // outlet.count
+    spare_registers = consumer_registers - product.count - _WORKING_REGISTERS
+    ahead = min(max(spare_registers // strips.words, 2), chunks)  # chunks whose bias and residual are in flight
 
     @device
     def corner(tile: Tile, edges: Edges) -> tuple[int, int]:
@@ -165,30 +184,48 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                 take_one(total, first_row, turn + step, own, (tile.first_step + step) * left.depth, to)
 
     @device
-    def finish(total: Registers, result: int, to: Destination, matrix: int, row: int, column: int, turn: int) -> None:
-        """Each warp finishes and stores its own 16 rows of each 64, a chunk of columns at a time."""
+    def chunk_corner(origin: Any, chunk: int) -> tuple[int, int, int]:
+        """From a warp's `origin`, (matrix, row, column). It has 16 rows of each 64."""
+        block, across = chunk // (block_n // outlet.columns), chunk % (block_n // outlet.columns)
+        return origin[0], i32(origin[1] + 64 * block), i32(origin[2] + across * outlet.columns)
+
+    @device
+    def fetch_terms(terms: Registers, to: Destination, origin: Any, chunk: int) -> None:
+        matrix, top, first = chunk_corner(origin, chunk)
+        strips.fetch(part(terms, chunk * strips.words), to, matrix, top, first)
+
+    @device
+    def fetch_first_terms(terms: Registers, to: Destination, origin: Any) -> None:
+        for chunk in unrolled(ahead):
+            fetch_terms(terms, to, origin, chunk)
+
+    @device
+    def finish(total: Registers, terms: Registers, result: int, to: Destination, origin: Any, done: int) -> None:
+        """Finish and store a chunk of columns at a time. The terms of the first `ahead` are on their way."""
         buffer = shared_memory() + staging + warp() * outlet.nbytes
-        for chunk in unrolled(product.count // outlet.count):
-            block, across = chunk // (block_n // outlet.columns), chunk % (block_n // outlet.columns)
-            top, first = row + 64 * block + 16 * (warp() & 3), column + across * outlet.columns
+        for chunk in unrolled(chunks):
+            (matrix, top, first), turn = chunk_corner(origin, chunk), done * chunks + chunk
             values = registers(outlet.count, epilogue.value)
             chunk_scaler.finish(values, part(total, chunk * outlet.count), to, top, first)
-            if not epilogue.plain:
-                for i in unrolled(outlet.count // 2):
-                    own = top + (lane() >> 2) + 8 * (i & 1), first + 8 * (i >> 1) + 2 * (lane() & 3)
-                    epilogue.apply(part(values, 2 * i), to, matrix, own[0], own[1])
-            outlet.store(buffer, turn * (product.count // outlet.count) + chunk, values, result, top, first, (matrix,))
+            strips.apply(values, part(terms, chunk * strips.words), buffer, turn, to, (matrix, top, first))
+            outlet.store(buffer, turn, values, result, top, first, (matrix,))
+            if chunk + ahead < chunks:
+                fetch_terms(terms, to, origin, chunk + ahead)
 
     @device
     def consume(result: int, to: Destination, work: Work, edges: Edges, group: int) -> None:
         total = registers(product.count, total_type)
         first_row = 0 if pingpong else group * rows
+        own_row = i32(first_row + 16 * (warp() & 3))
         index, turn, seen, done = i32(cuda.blockIdx.x // cluster), i32(0), i32(0), i32(0)
         while index < work.tiles:
             tile = locate(work, index)
             index = i32(index + cuda.gridDim.x // cluster)
             if not pingpong or seen & 1 == group:
                 row, column = corner(tile, edges)
+                terms, origin = registers(chunks * strips.words, u32), (tile.matrix, row + own_row, column)
+                if not promote:
+                    fetch_first_terms(terms, to, origin)
                 epilogue.prefetch(to, tile.matrix, row + first_row, column, rows, block_n, WARPGROUP)
                 if pingpong and seen > 0:  # wait until the other consumer has started all its steps
                     sync.barrier_sync(1 + group, 2 * WARPGROUP)
@@ -198,11 +235,13 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                     multiply(total, first_row, turn, tile.steps)
                 if pingpong and index < work.tiles:
                     sync.barrier_arrive(2 - group, 2 * WARPGROUP)
-                if not promote:
+                if promote:  # only now are there registers for them
+                    fetch_first_terms(terms, to, origin)
+                else:
                     wait_all()
                     product.pin(total)
                     ring.release(turn + tile.steps - 1)
-                finish(total, result, to, tile.matrix, row + first_row, column, done)
+                finish(total, terms, result, to, origin, done)
                 done = i32(done + 1)
             turn, seen = i32(turn + tile.steps), i32(seen + 1)
         outlet.drain()

@@ -152,7 +152,7 @@ class Wgmma(DenseKernel[WgmmaConfig]):
             edges,
         )
         reads = output.bias is not None or output.residual is not None
-        finish = output.finish.in_runs_of(2 if reads else 1)
+        finish = replace(output.finish.in_runs_of(2 if reads else 1), coalesced=output.coalesced)
         program.launch(
             "numbakern.gemm.dense.wgmma",
             replace(variant, finish=finish),
