@@ -66,9 +66,11 @@ class Encoder:
         """Unit vectors in float32, (B, width), of `tokens`, (B, S). Row b is padding from `lengths[b]` on."""
         batch, longest = tokens.shape
         x = nk.layer_norm(self.words[tokens], *self.first_norm, eps=self.eps, residual=self.positions[:longest])
+        attended = nk.empty(x.shape, x.dtype)
+        by_heads = attended.reshape(batch, longest, self.heads, -1).swapaxes(1, 2)
         for layer in self.layers:
             q, k, v = nk.linear(x, *layer["qkv"]).reshape(batch, longest, 3, self.heads, -1).transpose(2, 0, 3, 1, 4)
-            attended = nk.scaled_dot_product_attention(q, k, v, kv_lengths=lengths).swapaxes(1, 2).reshape(x.shape)
+            nk.scaled_dot_product_attention(q, k, v, kv_lengths=lengths, out=by_heads)
             x = nk.layer_norm(nk.linear(attended, *layer["merge"], residual=x), *layer["middle_norm"], eps=self.eps)
             hidden = nk.linear(x, *layer["up"], activation="gelu")
             x = nk.layer_norm(nk.linear(hidden, *layer["down"], residual=x), *layer["last_norm"], eps=self.eps)

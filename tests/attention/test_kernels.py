@@ -43,6 +43,16 @@ def test_ragged_shapes(backend, rng, kernel, shape, settings):
     check(kernel, attention, *inputs(rng, *shape), **settings)
 
 
+@every_kernel
+def test_an_out_that_lies_by_tokens_is_written_directly(backend, rng, kernel):
+    q, k, v = map(nk.asarray, inputs(rng, 2, 4, 2, 5, 150))
+    out = nk.full((2, 5, 4, 64), np.nan, q.dtype).swapaxes(1, 2)
+    with forcing(kernel):
+        assert attention(q, k, v, out=out) is out
+        assert nk.asnumpy(out).tobytes() == nk.asnumpy(attention(q, k, v)).tobytes()
+        assert nk.explain(attention, q, k, v, out=out).kernel == kernel
+
+
 @on("wgmma")
 def test_windows_with_a_cap(backend, rng, kernel):
     q, k, v = inputs(rng, 1, 2, 1, 140, 400, depth=40, width=80, dtype=np.float16)

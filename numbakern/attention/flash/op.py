@@ -13,6 +13,7 @@ from numbakern.base import dtypes
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
+from numbakern.runtime.array import Array
 
 LARGEST_HEAD = 512
 
@@ -46,8 +47,13 @@ def scaled_dot_product_attention(
     A score is scaled (by D^-½ unless `scale` is given), capped to `softcap * tanh(score / softcap)`, passed through
     `score_mod(score, batch, head, q_index, k_index)`, which is compiled in, and masked. `mask` broadcasts to
     (B, Hq, Sq, Sk): True admits a key, and a float is added to the score.
+
+    An `out` that is a (B, Sq, Hq, Dv) array with its middle axes swapped is written with no copy.
     """
     rule = as_rule(causal, window, scale, softcap, score_mod, return_lse)
+    if not rule.return_lse and _lies_by_tokens(out, q, v):
+        _DENSE_BY_TOKENS(q, k, v, mask, q_lengths, kv_lengths, out=out.swapaxes(1, 2), stream=stream, rule=rule)
+        return out
     return _DENSE(q, k, v, mask, q_lengths, kv_lengths, out=out, stream=stream, rule=rule)
 
 
@@ -103,6 +109,13 @@ def paged_attention(
     return _PAGED(q, k_pages, v_pages, page_table, kv_lengths, mask, q_lengths, out=out, stream=stream, rule=rule)
 
 
+def _lies_by_tokens(out: Any, q: Any, v: Any) -> bool:
+    """Whether `out` has the result's shape, and holds each token's heads side by side."""
+    if not (isinstance(out, Array) and isinstance(q, Array) and isinstance(v, Array) and out.ndim == 4):
+        return False
+    return out.shape == q.shape[:-1] + v.shape[-1:] and out.strides[1] < out.strides[2]
+
+
 def _check_heads(views: dict[str, View], layouts: tuple[str, str], kv_axis: int, lse_shape: Any, rule: Rule) -> Any:
     """The checks that every layout shares. `layouts` spell the axes of q and of k, and `kv_axis` is k's of heads."""
     for (name, view), layout in zip(views.items(), (*layouts, layouts[1] + "v"), strict=True):
@@ -147,6 +160,12 @@ def _check_dense(q: View, k: View, v: View, mask: Any, q_lengths: Any, kv_length
     _check_tokens("k", k.shape[2])
     _check_extras(q, k.shape[2], mask, q_lengths, kv_lengths)
     return specs
+
+
+def _check_dense_by_tokens(*views: Any, rule: Rule) -> Spec:
+    result = _check_dense(*views, rule=rule)
+    batch, heads, tokens, width = result.shape
+    return Spec((batch, tokens, heads, width), result.dtype)
 
 
 def _check_packed(q: View, k: View, v: View, cu_seqlens_q: View, cu_seqlens_k: View, *, rule: Rule) -> Any:
@@ -239,6 +258,15 @@ _DENSE = Op(
     _check_dense,
     reference.dense,
     _lower_dense,
+    check_values=_check_dense_values,
+    sees_shapes=True,
+)
+_DENSE_BY_TOKENS = Op(
+    _DENSE.name,
+    _DENSE.operands,
+    _check_dense_by_tokens,
+    lambda *arrays, rule: reference.dense(*arrays, rule=rule).swapaxes(1, 2),
+    lambda program, result, *views, rule: _lower_dense(program, result.swapaxes(1, 2), *views, rule=rule),
     check_values=_check_dense_values,
     sees_shapes=True,
 )
