@@ -72,7 +72,9 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
                 continue  # the loading warp would be short of registers
             several_waves = problem.schedule(hardware, tile.rows, 1)[0] > hardware.multiprocessors
             if tile.cluster == 1 or (several_waves and not (problem.uneven or features.windowed)):
-                speeds[replace(tile, dynamic=problem.uneven and several_waves)] = speed
+                # With one step of keys at most, tiles take too alike a time to repay the launch that clears a counter.
+                dynamic = problem.uneven and several_waves and problem.keys > tile.keys
+                speeds[replace(tile, dynamic=dynamic)] = speed
         return speeds
 
     def launch(self, program: Program, problem: Problem, config: WgmmaConfig, operands: Operands) -> None:
