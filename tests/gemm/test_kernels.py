@@ -179,6 +179,7 @@ def test_fused_epilogue(backend, rng, kernel, dtype, n, activation, definition):
     [
         (WgmmaConfig(128, 128, pingpong=True), F16),
         pytest.param(WgmmaConfig(128, 160), F32, marks=exhaustive),
+        pytest.param(WgmmaConfig(192, 176, consumers=3), F16, marks=exhaustive),
         pytest.param(WgmmaConfig(128, 256, cluster_m=2), F16, marks=exhaustive),
     ],
 )
