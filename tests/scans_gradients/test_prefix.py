@@ -81,6 +81,18 @@ def test_kernels(backend, rng, a_dtype, b_dtype, a_shape, axis, reverse):
     check_against_numpy(nk.linear_recurrence, **given | {"initial_state": None}, only_dy=True, rms=rms, worst=40 * rms)
 
 
+@exhaustive
+@pytest.mark.targets("sm_90")
+@pytest.mark.parametrize(("shape", "reverse"), [((2, 12300), False), ((1, 4099), True), ((1, 700, 36), False)])
+def test_lines_of_many_tiles(backend, rng, shape, reverse):
+    a, b = rng.uniform(0.8, 1, shape).astype(np.float32), random(rng, shape, np.float32)
+    given, rms = {"a": a, "b": b, "axis": 1, "reverse": reverse}, 8 * epsilon(np.float32)
+    check_against_numpy(nk.linear_recurrence, **given, rms=rms, worst=40 * rms)
+    check_against_numpy(
+        nk.linear_recurrence, **given, initial_state=b[:, 0], return_state=True, rms=rms, worst=40 * rms
+    )
+
+
 @pytest.mark.targets("sm_90", "numpy")
 @pytest.mark.parametrize("length", [0, 1, 3])
 def test_hand_worked(backend, length):

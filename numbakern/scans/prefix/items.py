@@ -50,6 +50,7 @@ _FUNCTIONS = {
     "min": device(lambda first, second: first if first < second or first != first else second),
     "logsumexp": _log_add_exp,
     "linear": _compose,
+    "adjoint": _compose,
 }
 
 

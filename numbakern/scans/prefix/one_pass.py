@@ -12,6 +12,7 @@ from numbakern.compiler.language import Registers, device, i32, i64, part, regis
 from numbakern.compiler.parameters import I32, I64, Address, Scalar
 from numbakern.ptx.arithmetic import divide, divide_wide
 from numbakern.ptx.warp import lane, warp
+from numbakern.scans.prefix.adjoint import Adjoint
 from numbakern.scans.prefix.items import Items, combination, fields_of
 from numbakern.scans.prefix.look_back import LookBack
 from numbakern.scans.prefix.plans import RECORD_BYTES, THREADS, WARPS, Variant
@@ -34,6 +35,7 @@ def build(variant: Variant) -> Any:
     items = Items(combination(scan), scan.offsets[-1], columns, along, 1 if rows else across)
     look_back, words, fields = LookBack(items), items.words, fields_of(scan)
     first_field, last_field, states = fields[0], fields[-1], Elements(fields[-1].dtype)
+    is_adjoint, adjoint = scan.adjoint, Adjoint(items, first_field, last_field)
     identity_type = Elements(first_field.dtype).value
     layout = (items.item_words, config.accesses, scan.vector, along * steps if rows else 1, rows, variant.flipped)
     components = list(enumerate(scan.components))
@@ -59,7 +61,11 @@ def build(variant: Variant) -> Any:
         own, other = registers(words, u32), registers(words, u32)
         for run in unrolled(runs):
             for step in unrolled(steps):
-                items.extend(own, step > 0, part(values, (run * steps + step) * words))
+                value = part(values, (run * steps + step) * words)
+                if is_adjoint:
+                    adjoint.extend(own, step > 0, value)
+                else:
+                    items.extend(own, step > 0, value)
             items.scan_lanes(own, position)
             if run > 0:
                 items.combine(own, total, own)
@@ -90,12 +96,16 @@ def build(variant: Variant) -> Any:
                 items.extend(running, begun, part(before, run * words))
             for step in unrolled(steps):
                 value = part(values, (run * steps + step) * words)
-                items.copy(own, value)
-                if exclusive:
-                    items.copy(value, running)
-                items.extend(running, begun | (run + step > 0) | (position > 0), own)
-                if not exclusive:
-                    items.copy(value, running)
+                follows = begun | (run + step > 0) | (position > 0)
+                if is_adjoint:
+                    adjoint.advance(running, follows, value)
+                else:
+                    items.copy(own, value)
+                    if exclusive:
+                        items.copy(value, running)
+                    items.extend(running, follows, own)
+                    if not exclusive:
+                        items.copy(value, running)
 
     @device
     def leave_state(final: int, values: Registers, cursor: Cursor) -> None:

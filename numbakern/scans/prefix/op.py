@@ -179,6 +179,7 @@ def lower_recurrence(
     reverse: bool,
     return_state: bool,
     weak: bool,
+    combine: str = "linear",
 ) -> None:
     y, final = split_result(result, return_state)
     axis, working = axis % y.ndim, dtypes.computed_as(y.dtype)
@@ -187,7 +188,7 @@ def lower_recurrence(
         return copies.fill(program, final) if initial is None else copies.copy(program, final, initial)
     # Real gains stay real, even where the values are complex.
     gain = working if a.dtype.kind == "c" else np.finfo(working).dtype
-    scan = Scan("linear", (Component(a.dtype, gain, None), Component(b.dtype, working, y.dtype)), True, stateful=True)
+    scan = Scan(combine, (Component(a.dtype, gain, None), Component(b.dtype, working, y.dtype)), True, stateful=True)
     sources = a.broadcast_to(y.shape), b.broadcast_to(y.shape)
     initial = initial and copies.contiguous(program, initial, working)
     operands = Operands(sources, (None, y), np.ones((), gain).tobytes(), initial, final)

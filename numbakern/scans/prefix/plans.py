@@ -55,6 +55,11 @@ class Scan:
     """Whether the last component may start from a state, and leave one."""
 
     @property
+    def adjoint(self) -> bool:
+        """Whether it is the linear recurrence in which each step takes the conjugate gain of the step before."""
+        return self.combine == "adjoint"
+
+    @property
     def offsets(self) -> tuple[int, ...]:
         """The word at which each component starts in an item, and last the words of a whole item."""
         sizes = [ceil_div(component.value.itemsize, 4) for component in self.components]
@@ -154,7 +159,8 @@ class OnePass(Kernel[Problem, ScanConfig]):
                 return by_warp
         across = 1 if problem.rows else min(next_power_of_two(groups), _LANES_PER_CACHE_LINE)
         # Only our own functions of float32 are known to fit a tighter budget of registers.
-        light = scan.combine in ("sum", "linear") and all(each.value == dtypes.FLOAT32 for each in scan.components)
+        singles = all(each.value == dtypes.FLOAT32 for each in scan.components)
+        light = singles and scan.combine in ("sum", "linear", "adjoint")
         config = ScanConfig(LANES // across, WARPS, accesses, resident=(3 if problem.rows else 2) if light else 1)
         blocks = config.line_blocks(problem)
         look_back = blocks < 2 * hardware.multiprocessors and problem.length > 2 * config.tile(problem)

@@ -36,7 +36,7 @@ class Gradients(NamedTuple):
 @dataclass(frozen=True)
 class ShiftConfig:
     source: DType
-    factor: DType | None
+    factor: DType
     result: DType
 
 
@@ -88,52 +88,25 @@ def _lower(
     working, step = dtypes.computed_as(dy.dtype), -1 if reverse else 1
     lines = dy.shape[:axis] + dy.shape[axis + 1 :]
     first = found.initial_state and program.scratch(lines, working)
-    _record_cotangents(program, found, first, dy, dfinal, a.broadcast_to(dy.shape), axis, reverse)
+    # Every G goes to `found.b`, and that of the first step also to `first`, unrounded.
+    lower_recurrence(program, (found.b, first), a, dy, dfinal, axis, not reverse, True, False, "adjoint")
     if h is not None:
         edge = initial and copies.contiguous(program, initial.broadcast_to(lines), working)
-        _record_shift(program, found.a, h, found.b, edge, 0, axis, -step)
+        _record_shift(program, found.a, h, found.b, edge, axis, -step)
     if first is not None:
         own = a.broadcast_to(dy.shape).moveaxis(axis, 0)[-1 if reverse else 0]
-        _record_shift(program, found.initial_state[None], own[None], first, None, 0, 0, 0)
-
-
-def _record_cotangents(
-    program: Program, found: Gradients, first: Any, dy: View, dfinal: View | None, a: View, axis: int, reverse: bool
-) -> None:
-    """Every G goes to `found.b`, and that of the first step also to `first`, unrounded."""
-    G, length, gains = found.b, dy.shape[axis], a.distinct()
-    if a.dtype.kind == "c" or dfinal is not None or (gains.shape[axis] > 1 and math.prod(dy.shape[axis + 1 :]) == 1):
-        # The gains must be conjugated, or begin with a 1 for the final state, or stay aligned along the last axis.
-        shape = (*gains.shape[:axis], length, *gains.shape[axis + 1 :])
-        fits = found.a is not None and (found.a.shape, found.a.dtype) == (shape, a.dtype)
-        source, a = gains.broadcast_to(shape), found.a if fits else program.scratch(shape, a.dtype)
-        _record_shift(program, a, source, None, None, 1, axis, -1 if reverse else 1)
-    elif gains.shape[axis] > 1:
-        # Views can shift them. The last step's G is its dy, and the scan goes on from there.
-        earlier, later = (slice(1, None), slice(-1)) if reverse else (slice(-1), slice(1, None))
-        before, last = (slice(None),) * axis, 0 if reverse else -1
-        dfinal = dy[*before, last]
-        copies.copy(program, G[*before, last], dfinal)
-        G, dy, a = G[*before, earlier], dy[*before, earlier], a[*before, later]
-    lower_recurrence(program, (G, first), a, dy, dfinal, axis, not reverse, True, False)
+        _record_shift(program, found.initial_state[None], own[None], first, None, 0, 0)
 
 
 def _record_shift(
-    program: Program,
-    result: View,
-    source: View,
-    factor: View | None,
-    edge: View | None,
-    filler: int,
-    axis: int,
-    by: int,
+    program: Program, result: View, source: View, factor: View, edge: View | None, axis: int, by: int
 ) -> None:
-    """`result[t] = conj(source[t + by]) factor[t]` along `axis`. Past the end it takes `edge`, or else `filler`."""
+    """`result[t] = conj(source[t + by]) factor[t]` along `axis`. Past the end the source is `edge`, or else 0."""
     source, inner = copies.contiguous(program, source), math.prod(result.shape[axis + 1 :])
     program.launch(
         "numbakern.scans.prefix.backward.shift",
-        ShiftConfig(source.dtype, None if factor is None else factor.dtype, result.dtype),
-        (result, source, factor, edge, filler, by * inner, inner, inner * result.shape[axis], result.size),
+        ShiftConfig(source.dtype, factor.dtype, result.dtype),
+        (result, source, factor, edge, by * inner, inner, inner * result.shape[axis], result.size),
         grid=ceil_div(result.size, THREADS * ROUNDS),
         block=THREADS,
     )

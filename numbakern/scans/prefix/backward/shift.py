@@ -6,16 +6,16 @@ from numba import cuda
 
 from numbakern.base import dtypes
 from numbakern.compiler.language import registers, unrolled
-from numbakern.compiler.parameters import I32, I64, Address
+from numbakern.compiler.parameters import I64, Address
 from numbakern.ptx.arithmetic import divide_wide
 from numbakern.scans.prefix.backward.op import ROUNDS, THREADS, ShiftConfig
 from numbakern.tiles.elements import Elements
 
 
 def build(config: ShiftConfig) -> Any:
-    sources, factors, results = map(Elements, (config.source, config.factor or config.result, config.result))
+    sources, factors, results = map(Elements, (config.source, config.factor, config.result))
     edges, number = Elements(dtypes.computed_as(config.result)), results.value
-    multiplies, conjugates = config.factor is not None, config.result.kind == "c"
+    conjugates = config.result.kind == "c"
 
     @cuda.jit(launch_bounds=THREADS)
     def shift_conjugates(
@@ -23,7 +23,6 @@ def build(config: ShiftConfig) -> Any:
         source: Address,
         factor: Address,
         edge: Address,
-        filler: I32,
         offset: I64,
         inner: I64,
         line: I64,
@@ -35,8 +34,7 @@ def build(config: ShiftConfig) -> Any:
         for i in unrolled(ROUNDS):
             index = min(first + i * THREADS, total - 1)
             values[i] = sources.read(source + min(max(index + offset, 0), total - 1) * sources.size)
-            if multiplies:
-                weights[i] = factors.read(factor + index * factors.size)
+            weights[i] = factors.read(factor + index * factors.size)
         outer, place = divide_wide(first, line)
         for i in unrolled(ROUNDS):
             value, index = number(values[i]), first + i * THREADS
@@ -45,11 +43,10 @@ def build(config: ShiftConfig) -> Any:
             if index < total:
                 if not 0 <= place + offset < line:
                     own = outer * inner + divide_wide(place, inner)[1]
-                    value = number(edges.read(edge + own * edges.size)) if edge else number(filler)
+                    value = number(edges.read(edge + own * edges.size)) if edge else number(0)
                 if conjugates:
                     value = value.conjugate()
-                if multiplies:
-                    value *= weights[i]
+                value *= weights[i]
                 results.write(result + index * results.size, value)
             place += THREADS
 
