@@ -7,7 +7,7 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.compiler.language import i32, part, registers, u32, unrolled
+from numbakern.compiler.language import Registers, device, i32, part, registers, u32, unrolled
 from numbakern.ptx.addresses import advanced
 from numbakern.scans.convolution.backward.pieces import (
     Cuts,
@@ -23,12 +23,19 @@ from numbakern.scans.origins import origin
 from numbakern.tiles.elements import Elements, fill
 
 _CHUNK = 8
+_HALF = _CHUNK // 2
+"""While one half of a chunk is computed, the other half's registers are being loaded."""
 
 
 def build(variant: SlidingVariant) -> Any:
     kind, run, taps, stateful = variant.filter, variant.run, variant.taps, variant.stateful
     xs, tap_runs, biases, sums = (Elements(dtype, run) for dtype in (kind.x, kind.weight, kind.bias, kind.working))
     real, newest, slope = kind.working.type, (taps - 1) * run, through_activation(kind)
+
+    @device
+    def fetch_half(words: Registers, slot: int, line: int, stride: int, token: int, last: int) -> None:
+        for i in unrolled(_HALF):
+            xs.fetch(part(words, (slot + i) * xs.words), advanced(line, min(i32(token + i), last), stride))
 
     @cuda.jit(launch_bounds=(THREADS, 3))
     def sliding_gradients(inputs: Inputs, results: Results, cuts: Cuts) -> None:
@@ -71,12 +78,14 @@ def build(variant: SlidingVariant) -> Any:
         fill(dy_words, _CHUNK * xs.words, 0)
         token, dfinal = piece.first, registers(run, real)
         stop = i32(piece.end + taps - 1 if piece.first < piece.end or piece.leading else 0)
+        fetch_half(x_words, 0, x_at, inputs.x.time, token, last)
+        fetch_half(dy_words, 0, dy_at, inputs.dy.time, token, last)
         while token < stop:
-            for i in unrolled(_CHUNK):
-                xs.fetch(part(x_words, i * xs.words), advanced(x_at, min(i32(token + i), last), inputs.x.time))
-                xs.fetch(part(dy_words, i * xs.words), advanced(dy_at, min(i32(token + i), last), inputs.dy.time))
             for step in unrolled(_CHUNK):
                 t, done = i32(token + step), i32(token + step - taps + 1)
+                if step % _HALF == 0 and i32(t + _HALF) < stop:
+                    fetch_half(x_words, _HALF - step, x_at, inputs.x.time, t + _HALF, last)
+                    fetch_half(dy_words, _HALF - step, dy_at, inputs.dy.time, t + _HALF, last)
                 for i in unrolled(newest):
                     window[i], pulls[i] = window[i + run], pulls[i + run]
                 xs.unpack(part(window, newest), part(x_words, step * xs.words))
