@@ -78,7 +78,14 @@ class Plane(Static):
 
     @device
     def at(self, token: int, slot: int) -> int:
-        return shared_memory() + self.offset + (token * self.slots + slot) * self.numbers.nbytes
+        """The slot's part is settled, or each token's address is worked out anew and not given as an offset."""
+        column = settled(shared_memory() + slot * self.numbers.nbytes)
+        return column + self.offset + token * self.slots * self.numbers.nbytes
+
+    @device
+    def own(self, later: int) -> int:
+        """The thread's slot, so many tokens after its first, where the threads take the slots in order."""
+        return self.at(later, cuda.threadIdx.x)
 
 
 @dataclass(frozen=True)
@@ -177,12 +184,12 @@ class Chunks(Static):
             registers(4, self.real),
         )
         for i in unrolled(self.dy.count):
-            own = i32(row + i * self.dy.spacing)
-            inside, x = own < rows_left, self.real(self.dy.value(words, i))
+            later = i * self.dy.spacing
+            inside, x = i32(row + later) < rows_left, self.real(self.dy.value(words, i))
             biased = self.real(self.dt.value(part(words, self.words), i)) + bias
             delta = self.gates.step_size(biased)
             step[0], step[1] = delta if inside else zero, delta * x if inside else zero
-            self.steps.numbers.store(self.steps.at(own, column), step)
+            self.steps.numbers.store(self.steps.own(later), step)
             if whole:
                 dy = self.real(self.dy.value(part(words, 4 * self.words), i))
                 kept[0], kept[1], kept[3] = x, delta, zero
@@ -191,16 +198,16 @@ class Chunks(Static):
                     z = self.real(self.z.value(part(words, 5 * self.words), i))
                     opening = self._sigmoid(z)
                     kept[3], dy = dy * opening * (self.real(1) + z - z * opening), dy * opening * z
-                self.gated.numbers.write(self.gated.at(own, column), dy if inside else zero)
-                self.kept.numbers.store(self.kept.at(own, column), kept)
-        shared_row, entry = divide(cuda.threadIdx.x, SLICE)
+                self.gated.numbers.write(self.gated.own(later), dy if inside else zero)
+                self.kept.numbers.store(self.kept.own(later), kept)
+        entry = divide(cuda.threadIdx.x, SLICE)[1]
         for i in unrolled(self.projection.count):
-            own, inside = shared_row + i * self.projection.spacing, shape.first_entry + entry < shape.size
+            later, inside = i * self.projection.spacing, shape.first_entry + entry < shape.size
             B = self.real(self.projection.value(part(words, 2 * self.words), i))
-            self.B.numbers.write(self.B.at(own, entry), B if inside else zero)
+            self.B.numbers.write(self.B.own(later), B if inside else zero)
             if whole:
                 C = self.real(self.projection.value(part(words, 3 * self.words), i))
-                self.C.numbers.write(self.C.at(own, entry), C if inside else zero)
+                self.C.numbers.write(self.C.own(later), C if inside else zero)
 
     @device
     def load_steps(self, steps: Registers, B: Registers, token: int) -> None:

@@ -138,10 +138,11 @@ def build(variant: GradientVariant) -> Any:
         z_at = origin(results.z, batch, start, 0, channel)
         rows_left = i32(place.end - token) if column < place.channels_left else i32(0)
         for i in unrolled(chunks.dy.count):
-            own = i32(row + i * chunks.dy.spacing)
-            chunks.kept.numbers.load(kept, chunks.kept.at(own, column))
-            dsteps.numbers.load(dstep, dsteps.at(own, column))
-            x, gated, inside = kept[0], one.read(chunks.gated.at(own, column)), own < rows_left
+            later = i * chunks.dy.spacing
+            own = i32(row + later)
+            chunks.kept.numbers.load(kept, chunks.kept.own(later))
+            dsteps.numbers.load(dstep, dsteps.own(later))
+            x, gated, inside = kept[0], one.read(chunks.gated.own(later)), own < rows_left
             ddt = (dstep[0] * rate_unit + dstep[1] * x) * kept[2]
             put(dxs, x_at, results.x.time, token + own, dstep[1] * kept[1] + skip * gated, inside)
             put(ddts, dt_at, results.dt.time, token + own, ddt, inside)
@@ -151,7 +152,7 @@ def build(variant: GradientVariant) -> Any:
                     z_at,
                     results.z.time,
                     token + own,
-                    (one.read(outputs.at(own, column)) + skip * x) * kept[3],
+                    (one.read(outputs.own(later)) + skip * x) * kept[3],
                     inside,
                 )
             constants[0] += gated * x if inside else real(0)
@@ -159,12 +160,14 @@ def build(variant: GradientVariant) -> Any:
 
     @device
     def finish_projections(line: int, pitch: int, place: Place, token: int) -> None:
+        row = i32(cuda.threadIdx.x >> 5)
+        first = dprojections.at(0, row * threads + lane())
         for i in unrolled(chunk // warps):
-            own = i32((cuda.threadIdx.x >> 5) + i * warps)
-            total = one.read(dprojections.at(own, lane()))
+            own, parts = i32(token + row + i * warps), first + i * warps * threads * one.size
+            total = one.read(parts)
             for other in unrolled(warps - 1):
-                total += one.read(dprojections.at(own, (other + 1) * LANES + lane()))
-            shares.store(line + (token + own) * pitch, total, token + own < place.end)
+                total += one.read(parts + (other + 1) * LANES * one.size)
+            shares.store(line + own * pitch, total, own < place.end)
 
     @cuda.jit(launch_bounds=(threads, 2 if channels == 2 or working == dtypes.FLOAT64 else 1))
     def selective_gradients(
