@@ -2,6 +2,9 @@
 
 A thread has two parts to play. For what is elementwise it takes a few tokens of one channel, its *column*. For the
 state it takes `ENTRIES` entries of a few channels, at every token. Shared memory lies between the two.
+
+Each quarter of a warp holds its entries in an order of its own: register `n` has entry `n ^ quarter`. In a sum across
+the quarters, every lane then sends the same registers and keeps the same others, and need not select them.
 """
 
 import math
@@ -15,6 +18,7 @@ from numbakern.compiler.language import Registers, Static, device, i32, i64, par
 from numbakern.compiler.parameters import I32
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.opaque import settled
+from numbakern.ptx.warp import LANES, lane
 from numbakern.scans.columns import Column
 from numbakern.scans.origins import origin
 from numbakern.scans.selective.backward.plans import ENTRIES, SHARING, SLICE, GradientVariant
@@ -65,6 +69,12 @@ def find_place(packing: Packing, shape: Shape, width: int) -> Place:
     return Place(sequence, segment, batch, start, first, end, group, block, channel, i32(members - block * width))
 
 
+@device
+def quarter() -> int:
+    """Of its warp, the one that the thread is in."""
+    return divide(lane(), LANES // ENTRIES)[0]
+
+
 _wide_sigmoid = device(lambda x: 1.0 / (1.0 + math.exp(-x)))
 
 
@@ -107,6 +117,7 @@ class Chunks(Static):
     kept: Plane
     """What a column needs again at the end: x, Δ, Δ's slope, and dy times the gate's slope."""
     B: Plane
+    """Like `C`, it has a copy of the entries in each quarter's order."""
     C: Plane
 
     @classmethod
@@ -116,7 +127,7 @@ class Chunks(Static):
         columns = [Column(dtype, chunk // rows, rows) for dtype in (features.x, features.dt, features.z or features.x)]
         columns.append(Column(features.projections, chunk * SLICE // config.threads, config.threads // SLICE))
         planes, offset = [], 0
-        for run, slots in ((2, width), (1, width), (4, width), (1, SLICE), (1, SLICE)):
+        for run, slots in ((2, width), (1, width), (4, width), (1, ENTRIES * SLICE), (1, ENTRIES * SLICE)):
             planes.append(Plane(Elements(working, run, "shared"), slots, offset))
             offset += chunk * slots * run * working.itemsize
         return cls(Gates(features), config.channels, width, chunk, config.threads, *columns, *planes)  # type: ignore[arg-type]
@@ -204,22 +215,22 @@ class Chunks(Static):
         for i in unrolled(self.projection.count):
             later, inside = i * self.projection.spacing, shape.first_entry + entry < shape.size
             B = self.real(self.projection.value(part(words, 2 * self.words), i))
-            self.B.numbers.write(self.B.own(later), B if inside else zero)
+            self._write_copies(self.B, later, B if inside else zero)
             if whole:
                 C = self.real(self.projection.value(part(words, 3 * self.words), i))
-                self.C.numbers.write(self.C.own(later), C if inside else zero)
+                self._write_copies(self.C, later, C if inside else zero)
 
     @device
     def load_steps(self, steps: Registers, B: Registers, token: int) -> None:
         member, position = divide(cuda.threadIdx.x, SHARING)
         self._own_steps.load(steps, self.steps.at(token, member * self.channels))
-        self._own_entries.load(B, self.B.at(token, position * ENTRIES))
+        self._own_entries.load(B, self.B.at(token, quarter() * SLICE + position * ENTRIES))
 
     @device
     def load_readings(self, gated: Registers, C: Registers, token: int) -> None:
         member, position = divide(cuda.threadIdx.x, SHARING)
         self._own_channels.load(gated, self.gated.at(token, member * self.channels))
-        self._own_entries.load(C, self.C.at(token, position * ENTRIES))
+        self._own_entries.load(C, self.C.at(token, quarter() * SLICE + position * ENTRIES))
 
     @device
     def advance(self, after: Registers, before: Registers, rates: Registers, token: int) -> None:
@@ -233,7 +244,8 @@ class Chunks(Static):
     def entry_at(self, shape: Shape, place: Place, row: int, i: int) -> int:
         """The index of the thread's entry `i` in an array of (rows, E, N), or -1 if there is no such entry."""
         member, position = divide(cuda.threadIdx.x, SHARING)
-        channel, entry = member * self.channels + i // ENTRIES, shape.first_entry + position * ENTRIES + i % ENTRIES
+        channel = member * self.channels + i // ENTRIES
+        entry = shape.first_entry + position * ENTRIES + (i % ENTRIES ^ quarter())
         index = (settled(row) * shape.channels + place.channel + channel) * shape.size + entry
         return index if channel < place.channels_left and entry < shape.size else -1
 
@@ -260,6 +272,12 @@ class Chunks(Static):
     def store_state(self, values: Registers, address: int, shape: Shape, place: Place, row: int) -> None:
         if self._has_channels(place):
             self.states.store(self._state_at(address, shape, place, row), values)
+
+    @device
+    def _write_copies(self, plane: Plane, later: int, value: float) -> None:
+        row, entry = divide(cuda.threadIdx.x, SLICE)
+        for copy in unrolled(ENTRIES):
+            plane.numbers.write(plane.at(later, (row * ENTRIES + copy) * SLICE + (entry ^ copy)), value)
 
     @device
     def _has_channels(self, place: Place) -> bool:
