@@ -55,6 +55,18 @@ def test_look_back_over_several_levels(backend, rng, shape, axis, lanes):
         np.testing.assert_array_equal(nk.cumsum(x, axis), np.cumsum(x, axis))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.targets("sm_90")
+@pytest.mark.parametrize(
+    ("shape", "config"),
+    [((16384 * 2 + 5,), ScanConfig(32, 8, 16, True, 2, 1)), ((300, 70), ScanConfig(2, 8, 8, False, 2, 1))],
+)
+def test_tiles_that_only_the_tuner_picks(backend, rng, shape, config):
+    x = whole_numbers(rng, shape)
+    with options.override(kernel="one_pass", config=config):
+        np.testing.assert_array_equal(nk.cumsum(x, 0), np.cumsum(x, 0))
+
+
 def test_bits_do_not_depend_on_timing(backend, rng):
     x = nk.asarray(random(rng, 8192 * 5, np.float32))
     first = nk.asnumpy(nk.cumsum(x))

@@ -174,8 +174,14 @@ class OnePass(Kernel[Problem, ScanConfig]):
         yield chosen
         if chosen.ahead:
             yield from (replace(chosen, ahead=ahead) for ahead in (ceil_div(chosen.ahead, 2), 2 * chosen.ahead))
+            # Longer tiles look back less often, with as many bytes in the registers.
+            yield replace(chosen, accesses=2 * chosen.accesses, resident=2, ahead=ceil_div(chosen.ahead, 2))
         elif chosen.warps_along == WARPS:
             yield replace(chosen, look_back=not chosen.look_back)
+            if not chosen.look_back and chosen.lanes_across == _LANES_PER_CACHE_LINE:
+                # A walking block may read two cache lines of each step, or ask for its next tile early.
+                wider = replace(chosen, lanes_along=chosen.lanes_along // 2)
+                yield from (wider, replace(chosen, ahead=1), replace(wider, ahead=1))
 
     def launch(self, program: Program, problem: Problem, config: ScanConfig, operands: Operands) -> None:
         scan, shape = problem.scan, operands.sources[0].shape
