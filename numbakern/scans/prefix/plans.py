@@ -55,6 +55,11 @@ class Scan:
     """Whether the last component may start from a state, and leave one."""
 
     @property
+    def adjoint(self) -> bool:
+        """Whether it is the linear recurrence in which each step takes the conjugate gain of the step before."""
+        return self.combine == "adjoint"
+
+    @property
     def offsets(self) -> tuple[int, ...]:
         """The word at which each component starts in an item, and last the words of a whole item."""
         sizes = [ceil_div(component.value.itemsize, 4) for component in self.components]
@@ -154,7 +159,8 @@ class OnePass(Kernel[Problem, ScanConfig]):
                 return by_warp
         across = 1 if problem.rows else min(next_power_of_two(groups), _LANES_PER_CACHE_LINE)
         # Only our own functions of float32 are known to fit a tighter budget of registers.
-        light = scan.combine in ("sum", "linear") and all(each.value == dtypes.FLOAT32 for each in scan.components)
+        singles = all(each.value == dtypes.FLOAT32 for each in scan.components)
+        light = singles and scan.combine in ("sum", "linear", "adjoint")
         config = ScanConfig(LANES // across, WARPS, accesses, resident=(3 if problem.rows else 2) if light else 1)
         blocks = config.line_blocks(problem)
         look_back = blocks < 2 * hardware.multiprocessors and problem.length > 2 * config.tile(problem)
@@ -168,8 +174,14 @@ class OnePass(Kernel[Problem, ScanConfig]):
         yield chosen
         if chosen.ahead:
             yield from (replace(chosen, ahead=ahead) for ahead in (ceil_div(chosen.ahead, 2), 2 * chosen.ahead))
+            # Longer tiles look back less often, with as many bytes in the registers.
+            yield replace(chosen, accesses=2 * chosen.accesses, resident=2, ahead=ceil_div(chosen.ahead, 2))
         elif chosen.warps_along == WARPS:
             yield replace(chosen, look_back=not chosen.look_back)
+            if not chosen.look_back and chosen.lanes_across == _LANES_PER_CACHE_LINE:
+                # A walking block may read two cache lines of each step, or ask for its next tile early.
+                wider = replace(chosen, lanes_along=chosen.lanes_along // 2)
+                yield from (wider, replace(chosen, ahead=1), replace(wider, ahead=1))
 
     def launch(self, program: Program, problem: Problem, config: ScanConfig, operands: Operands) -> None:
         scan, shape = problem.scan, operands.sources[0].shape
