@@ -22,17 +22,17 @@ class Operation(NamedTuple):
 
 def relu(x: Any, *, out: Any = None, stream: Any = None) -> Any:
     """`max(x, 0)`. NaN stays NaN."""
-    return _PLAIN(x, out=out, stream=stream, activation="relu")
+    return _PLAIN.apply_to_one(x, (("activation", "relu"),), out, stream)
 
 
 def silu(x: Any, *, out: Any = None, stream: Any = None) -> Any:
     """`x * sigmoid(x)`."""
-    return _PLAIN(x, out=out, stream=stream, activation="silu")
+    return _PLAIN.apply_to_one(x, (("activation", "silu"),), out, stream)
 
 
 def gelu(x: Any, approximate: str = "none", *, out: Any = None, stream: Any = None) -> Any:
     """`x * Φ(x)`, or with `approximate="tanh"` its approximation by `tanh`."""
-    return _PLAIN(x, out=out, stream=stream, activation=gelu_named(approximate))
+    return _PLAIN.apply_to_one(x, (("activation", gelu_named(approximate)),), out, stream)
 
 
 def silu_and_mul(x: Any, *, reverse: bool = False, out: Any = None, stream: Any = None) -> Any:
