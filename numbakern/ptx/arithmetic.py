@@ -19,6 +19,11 @@ rsqrt: Unary = instruction("rsqrt.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
 maximum: Callable[[float, float], float] = instruction("max.f32 $0, $1, $2;", "f f", "f", pure=True)
 minimum: Callable[[float, float], float] = instruction("min.f32 $0, $1, $2;", "f f", "f", pure=True)
 
+choose: Callable[[bool, float, float], float] = instruction(
+    "{ .reg .pred first; setp.ne.b32 first, $1, 0; selp.f32 $0, $2, $3, first; }", "r f f", "f", pure=True
+)
+"""`choose(condition, a, b)`. After `a if condition else b`, NVVM may emit all that follows once for each."""
+
 
 @device
 def power_of_two(biased_exponent: int) -> float:
