@@ -55,6 +55,9 @@ def check(kernel, config, a, b, precision="highest"):
         (WgmmaConfig(64, 64, consumers=1, splits=3), BF16, "mk"),
         (WgmmaConfig(128, 160, cluster_m=2), F16, "kk"),
         (WgmmaConfig(128, 64), np.int8, "kn"),
+        (WgmmaConfig(192, 176, consumers=3, cluster_m=2, cluster_n=2), BF16, "mk"),
+        (WgmmaConfig(64, 96, consumers=1, cluster_n=4), F16, "kk"),
+        pytest.param(WgmmaConfig(64, 32, consumers=1, cluster_m=4, splits=2), BF16, "kk", marks=exhaustive),
     ],
 )
 def test_wgmma(backend, rng, config, dtype, layout):
