@@ -118,12 +118,13 @@ class _Streaming(Kernel[Problem, StreamConfig]):
         """Each shape with the longest stages of which a team can have two."""
         bits = problem.weight.format.bits
         room = min(hardware.shared_per_block - _BARRIER_BYTES - self.resident_bytes(problem), self.most_ring_bytes)
+        many_scales = not scales_sums(problem.weight) or (problem.m > 8 and problem.weight.groups[2] > 1)
         for shape in self.shapes:
             for steps in (SHARED_STEPS, 2, 1):
                 config = StreamConfig(*shape, steps, 0, round_up(problem.m, 8))
                 stage = config.x_at(bits) + self.x_bytes(config.rows, steps)
                 each = min(room // stage, _MOST_STAGES) // config.teams
-                crowded = config.threads > 384 and steps > 1 and not scales_sums(problem.weight)  # it would spill
+                crowded = config.threads > 384 and steps > 1 and many_scales  # it would spill
                 if each >= 2 and not crowded and 32 <= config.code_bytes(bits) <= self.most_code_bytes:
                     yield replace(config, stages=each * config.teams)
                     break
