@@ -18,6 +18,7 @@ from numbakern.runtime.array import Array, allocate, register
 from numbakern.runtime.device import Device
 from numbakern.runtime.importing import adopt
 
+_SCALARS = (int, float, complex, np.generic)
 _FILL = Op(
     "fill",
     ("destination",),
@@ -101,13 +102,13 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: int | None =
 
 def assign(destination: Array, value: Any, *, stream: Any = None) -> None:
     """`destination[...] = value`. A scalar travels as the kernel's argument, with no transfer."""
-    if isinstance(value, int | float | complex | np.generic):
+    if isinstance(value, _SCALARS):
         _FILL(destination, value=np.asarray(value, as_dtype("x", destination.dtype)).tobytes(), stream=stream)
         return
-    source = adopt("value", value)
-    while source.ndim > destination.ndim and source.shape[0] == 1:
+    source = value if type(value) is Array else adopt("value", value)
+    while len(source.shape) > len(destination.shape) and source.shape[0] == 1:
         source = source[0, ...]
-    ASSIGN(destination, source, stream=stream)
+    ASSIGN.apply((destination, source), (), None, stream)
 
 
 def _device(index: Any) -> Device:
@@ -128,10 +129,12 @@ def _copy(self: Array) -> Array:
 
 
 def _set(self: Array, key: Any, value: Any) -> None:
-    if not arithmetic.is_basic(key if isinstance(key, tuple) else (key,)):
-        raise TypeError(f"the index of an assignment is {key!r}; expected integers, slices, None or ...")
-    target = self[key]
-    same = isinstance(value, Array) and (value._address, value._signature) == (target._address, target._signature)
+    target, items = self, key if isinstance(key, tuple) else (key,)
+    if key is not Ellipsis:
+        if not arithmetic.is_basic(items):
+            raise TypeError(f"the index of an assignment is {key!r}; expected integers, slices, None or ...")
+        target = self._indexed(items)
+    same = isinstance(value, Array) and value._address == target._address and value._signature == target._signature
     if not same or value._storage is not target._storage:  # `x[i] += y` assigns a view to itself
         assign(target, value)
 

@@ -9,6 +9,8 @@ import numpy as np
 
 Shape = tuple[int, ...]
 
+_BASIC = (slice, int, type(None), type(Ellipsis), np.integer)
+
 
 def dense(shape: Shape, itemsize: int) -> Shape:
     """The strides of a C-contiguous array."""
@@ -87,16 +89,16 @@ def broadcast(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
 
 def is_basic(key: Sequence[Any]) -> bool:
     """Whether an index gives a view: it has only integers, slices, `None` and `...`."""
-    return all(
-        item is None or item is Ellipsis or (isinstance(item, int | np.integer | slice) and not isinstance(item, bool))
-        for item in key
-    )
+    for item in key:  # noqa: SIM110 (a generator takes twice as long)
+        if type(item) is bool or not isinstance(item, _BASIC):
+            return False
+    return True
 
 
 def indexed(shape: Shape, strides: Shape, key: Sequence[Any]) -> tuple[int, Shape, Shape]:
     """The offset, shape and strides that a basic index selects."""
-    ellipses = sum(item is Ellipsis for item in key)
-    skipped = len(shape) - sum(item is not None for item in key) + ellipses
+    ellipses = key.count(Ellipsis)
+    skipped = len(shape) - len(key) + key.count(None) + ellipses
     if skipped < 0 or ellipses > 1:
         raise IndexError(f"the index {tuple(key)} does not fit an array of shape {shape}")
     offset, axis = 0, 0
