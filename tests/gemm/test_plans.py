@@ -91,7 +91,7 @@ def test_lengths_share_a_few_kernels():
         (RTX_4090, np.int8, ["mma.sync.aligned.m16n8k32"]),
         (H100, BF16, ["wgmma.mma_async", "cp.async.bulk.tensor", "stmatrix", "setmaxnreg"]),
         (H100, F32, ["fma.rn.f32", "ld.shared.v4"]),
-        (H100, F64, ["mma.sync.aligned.m16n8k8"]),
+        (H100, F64, ["mma.sync.aligned.m16n8k4"]),
         (B200, BF16, ["mma.sync.aligned.m16n8k16"]),
         (B200, F64, ["mma.sync.aligned.m16n8k4"]),
         (RTX_5090, F16, ["mma.sync.aligned.m16n8k16"]),

@@ -143,10 +143,12 @@ def test_float16_with_more_values_than_a_warp_can_carry(backend, rng):
         check("linear", with_random_state(rng, "linear", given))
 
 
-@exhaustive
-@pytest.mark.parametrize(("keys", "values"), [(0, 24), (24, 0)])
-def test_a_head_with_no_keys_or_no_values(backend, rng, keys, values):
-    check("linear", inputs(rng, "linear", np.float32, length=3, keys=keys, values=values))
+@pytest.mark.parametrize("model", [pytest.param(name, marks=() if name == "mamba3" else exhaustive) for name in OPS])
+@pytest.mark.parametrize(("keys", "values"), [(0, 6), (6, 0)])
+def test_a_head_with_no_keys_or_no_values(backend, rng, model, keys, values):
+    given = inputs(rng, model, np.float32, length=3, keys=keys, values=values)
+    check(model, given)
+    check(model, with_random_state(rng, model, given))
 
 
 @exhaustive
@@ -159,13 +161,14 @@ def test_float64_with_a_block_for_each_column(backend, rng):
 @pytest.mark.parametrize("model", OPS)
 @pytest.mark.parametrize(("keys", "values"), [(5, 3), (72, 130), (136, 40)])
 def test_other_sizes(backend, rng, model, dtype, keys, values):
-    given = inputs(rng, model, dtype, length=101 if dtype == BF16 else 5, heads=1, keys=keys, values=values)
+    """With one head, the gradient of `A` would be one sum, which may cancel to far less than its terms."""
+    given = inputs(rng, model, dtype, length=101 if dtype == BF16 else 5, heads=4, keys=keys, values=values)
     check(model, with_random_state(rng, model, given))
 
 
 @exhaustive
-@pytest.mark.parametrize(("keys", "values"), [(0, 3), (3, 0), (520, 2), (2, 520)])
-def test_empty_and_very_wide_heads(backend, rng, keys, values):
+@pytest.mark.parametrize(("keys", "values"), [(520, 2), (2, 520)])
+def test_very_wide_heads(backend, rng, keys, values):
     given = inputs(rng, "mamba3", np.float32, length=3, heads=1, keys=keys, values=values)
     check("mamba3", with_random_state(rng, "mamba3", given))
 

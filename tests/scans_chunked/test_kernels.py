@@ -197,7 +197,8 @@ def test_more_keys_than_a_warp_holds(backend, rng, model):
 @pytest.mark.parametrize(("keys", "values"), [(1, 1), (60, 60), (256, 72), (320, 8)])
 @pytest.mark.parametrize("kind", [BF16, np.float16])
 def test_head_sizes(backend, rng, model, keys, values, kind):
-    check(model, with_random_state(rng, model, inputs(rng, model, kind, keys=keys, values=values)))
+    batch = max(8 // values, 1)  # the RMS of a few outputs is too noisy to bound closely
+    check(model, with_random_state(rng, model, inputs(rng, model, kind, batch, keys=keys, values=values)))
 
 
 @pytest.mark.exhaustive

@@ -88,7 +88,7 @@ def build_gradients(variant: Variant) -> Any:
     @cuda.jit(launch_bounds=THREADS)
     def border_gradients(tokens: Tokens, found: Tokens, ends: Ends, _: Tensor, packing: Packing, sizes: Sizes) -> None:
         place = locate(packing, sizes, False)
-        if ends.initial.matrix.address:
+        if ends.initial.last_k.address or ends.initial.last_v.address:  # one that is empty has no address
             undo_carry(tokens, found, ends, sizes, place)
         for row in range(cuda.threadIdx.x, sizes.values if place.length else 0, THREADS):
             dv = at_token(found.v, place, i32(place.length - 1), place.head, row)
