@@ -78,12 +78,6 @@ def multiply(dtype: DType) -> Step:
 multiply_unsigned: Step = instruction("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 $0, $1, $2, $0;", "+4i 4r 2r")
 """The step for int8, with an A of uint8. It needs sm_80."""
 
-multiply_two_float64: Callable[[Registers, Registers, Registers, Registers, Registers], None] = instruction(
-    "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 $0, {$1.0, $1.1, $3.0, $3.1}, {$2.0, $4.0}, $0;",
-    "+4d 2d 1d 2d 1d",
-)
-"""`multiply_two_float64(accumulator, a, b, next_a, next_b)` adds two steps. It needs sm_90."""
-
 
 def load_matrices(count: int = 4, *, transposed: bool = False) -> Callable[[Registers, int], None]:
     """`load(words, address)` 8×8 matrices of 16-bit values. Lane `8 i + r` gives the address of row r of matrix i."""

@@ -5,11 +5,10 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.base.dtypes import FLOAT64, DType
+from numbakern.base.dtypes import DType
 from numbakern.compiler.language import (
     Registers,
     Static,
-    architecture,
     device,
     f32,
     i32,
@@ -64,7 +63,7 @@ def build(variant: Variant[MmaConfig]) -> Any:
     block_m, block_n, stages, warps_n = config.block_m, config.block_n, config.stages, config.warps_n
     depth, steps_in_stage = config.depth_bytes // variant.dtype.itemsize, config.depth_bytes // mma.STEP_BYTES
     down, across = block_m // config.warps_m // 16, block_n // warps_n // 8  # a warp's tile, in fragments
-    count, doubles = 4 * down * across, variant.dtype == FLOAT64
+    count = 4 * down * across
 
     left = Operand(variant.dtype, block_m, depth, variant.a_transposed, config.threads)
     right = Operand(variant.dtype, block_n, depth, variant.b_transposed, config.threads)
@@ -79,32 +78,16 @@ def build(variant: Variant[MmaConfig]) -> Any:
         return i32(shared_memory() + divide(step, stages)[1] * stage_bytes)
 
     @device
-    def load_step(a: Registers, b: Registers, stage: int, row: int, column: int, step: int) -> None:
-        for i in unrolled(down):
-            left.tile.load_a(part(a, 4 * i), stage, row + 16 * i, step)
-        for j in unrolled(across // 2):
-            right.tile.load_b(part(b, 4 * j), stage + left.tile.nbytes, column + 16 * j, step)
-
-    @device
     def multiply_stage(total: Registers, stage: int, row: int, column: int) -> None:
         a, b = registers(4 * down, u32), registers(2 * across, u32)
-        if doubles and architecture() == 90:  # two steps in each instruction
-            next_a, next_b = registers(4 * down, u32), registers(2 * across, u32)
-            for pair in unrolled(steps_in_stage // 2):
-                load_step(a, b, stage, row, column, 2 * pair)
-                load_step(next_a, next_b, stage, row, column, 2 * pair + 1)
-                for i in unrolled(down):
-                    for j in unrolled(across):
-                        sums = part(total, 4 * (i * across + j))
-                        mma.multiply_two_float64(
-                            sums, part(a, 4 * i), part(b, 2 * j), part(next_a, 4 * i), part(next_b, 2 * j)
-                        )
-        else:
-            for step in unrolled(steps_in_stage):
-                load_step(a, b, stage, row, column, step)
-                for i in unrolled(down):
-                    for j in unrolled(across):
-                        multiply(part(total, 4 * (i * across + j)), part(a, 4 * i), part(b, 2 * j))
+        for step in unrolled(steps_in_stage):
+            for i in unrolled(down):
+                left.tile.load_a(part(a, 4 * i), stage, row + 16 * i, step)
+            for j in unrolled(across // 2):
+                right.tile.load_b(part(b, 4 * j), stage + left.tile.nbytes, column + 16 * j, step)
+            for i in unrolled(down):
+                for j in unrolled(across):
+                    multiply(part(total, 4 * (i * across + j)), part(a, 4 * i), part(b, 2 * j))
 
     @cuda.jit(launch_bounds=(config.threads, 1))
     def gemm_mma(a: Matrices, b: Matrices, to: Destination, work: Work, k: I32) -> None:
