@@ -75,16 +75,6 @@ def quarter() -> int:
     return divide(lane(), LANES // ENTRIES)[0]
 
 
-@device
-def _fetch_line(column: Column, words: Registers, line: int, stride: int, row: int, bounds: Any) -> None:
-    """For a full chunk that does not exist, it reads the sequence's first token."""
-    full, exists, last = bounds
-    if full:
-        column.fetch_inside(words, line, stride if exists else i32(0), row)
-    else:
-        column.fetch(words, line, stride, row, last)
-
-
 _wide_sigmoid = device(lambda x: 1.0 / (1.0 + math.exp(-x)))
 
 
@@ -177,12 +167,23 @@ class Chunks(Static):
     @device
     def fetch(self, words: Registers, tokens: Tokens, shape: Shape, place: Place, token: int, whole: bool) -> None:
         """Start loading x, dt and B, and if `whole`, dy, z and C. The loads are those of `stage`."""
-        self._fetch(words, tokens, shape, place, token, whole, False)
-
-    @device
-    def fetch_before(self, words: Registers, tokens: Tokens, shape: Shape, place: Place, token: int) -> None:
-        """A whole `fetch` of the chunk before this one. It is full if there is one, so its addresses are cheaper."""
-        self._fetch(words, tokens, shape, place, i32(token - self.tokens), True, True)
+        row, last, channel = token + self.column()[0], i32(place.end - 1), self.column_channel(place)
+        batch, start = settled(place.batch), place.start
+        fill(words, 6 * self.words, 0)  # or a half would be merged into its word's old value, which would stay live
+        shared_row, entry = divide(cuda.threadIdx.x, SLICE)
+        shared_row, entry = shared_row + token, max(min(shape.first_entry + entry, shape.size - 1), 0)
+        self.dy.fetch(words, origin(tokens.x, batch, start, 0, channel), tokens.x.time, row, last)
+        self.dt.fetch(part(words, self.words), origin(tokens.dt, batch, start, 0, channel), tokens.dt.time, row, last)
+        line = origin(tokens.B, batch, start, place.group, entry)
+        self.projection.fetch(part(words, 2 * self.words), line, tokens.B.time, shared_row, last)
+        if whole:
+            line = origin(tokens.C, batch, start, place.group, entry)
+            self.projection.fetch(part(words, 3 * self.words), line, tokens.C.time, shared_row, last)
+            line = origin(tokens.y, batch, start, 0, channel)
+            self.dy.fetch(part(words, 4 * self.words), line, tokens.y.time, row, last)
+            if self.gates.gated:
+                line = origin(tokens.z, batch, start, 0, channel)
+                self.z.fetch(part(words, 5 * self.words), line, tokens.z.time, row, last)
 
     @device
     def stage(self, words: Registers, shape: Shape, place: Place, token: int, bias: float, whole: bool) -> None:
@@ -271,29 +272,6 @@ class Chunks(Static):
     def store_state(self, values: Registers, address: int, shape: Shape, place: Place, row: int) -> None:
         if self._has_channels(place):
             self.states.store(self._state_at(address, shape, place, row), values)
-
-    @device
-    def _fetch(
-        self, words: Registers, tokens: Tokens, shape: Shape, place: Place, token: int, whole: bool, full: bool
-    ) -> None:
-        row, channel = token + self.column()[0], self.column_channel(place)
-        batch, start, bounds = settled(place.batch), place.start, (full, token >= place.first, i32(place.end - 1))
-        fill(words, 6 * self.words, 0)  # or a half would be merged into its word's old value, which would stay live
-        shared_row, entry = divide(cuda.threadIdx.x, SLICE)
-        shared_row, entry = shared_row + token, max(min(shape.first_entry + entry, shape.size - 1), 0)
-        _fetch_line(self.dy, words, origin(tokens.x, batch, start, 0, channel), tokens.x.time, row, bounds)
-        line = origin(tokens.dt, batch, start, 0, channel)
-        _fetch_line(self.dt, part(words, self.words), line, tokens.dt.time, row, bounds)
-        line = origin(tokens.B, batch, start, place.group, entry)
-        _fetch_line(self.projection, part(words, 2 * self.words), line, tokens.B.time, shared_row, bounds)
-        if whole:
-            line = origin(tokens.C, batch, start, place.group, entry)
-            _fetch_line(self.projection, part(words, 3 * self.words), line, tokens.C.time, shared_row, bounds)
-            line = origin(tokens.y, batch, start, 0, channel)
-            _fetch_line(self.dy, part(words, 4 * self.words), line, tokens.y.time, row, bounds)
-            if self.gates.gated:
-                line = origin(tokens.z, batch, start, 0, channel)
-                _fetch_line(self.z, part(words, 5 * self.words), line, tokens.z.time, row, bounds)
 
     @device
     def _write_copies(self, plane: Plane, later: int, value: float) -> None:

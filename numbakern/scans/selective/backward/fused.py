@@ -245,7 +245,7 @@ def build(variant: GradientVariant) -> Any:
                 if step == chunk - 3:  # by now the states have freed enough registers for the next chunk
                     slot = i32(slot - (token > place.first))
                     chunks.load_state(h, checkpoints, shape, place, slot)
-                    chunks.fetch_before(words, tokens, shape, place, token)
+                    chunks.fetch(words, tokens, shape, place, max(i32(token - chunk), place.first), True)
             parked.numbers.store(parked.at(0, cuda.threadIdx.x), dA)
             cuda.syncthreads()
             finish_columns(results, place, token, skip, constants)
