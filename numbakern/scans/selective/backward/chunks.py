@@ -2,9 +2,6 @@
 
 A thread has two parts to play. For what is elementwise it takes a few tokens of one channel, its *column*. For the
 state it takes `ENTRIES` entries of a few channels, at every token. Shared memory lies between the two.
-
-Each quarter of a warp holds its entries in an order of its own: register `n` has entry `n ^ quarter`. In a sum across
-the quarters, every lane then sends the same registers and keeps the same others, and need not select them.
 """
 
 import math
@@ -18,7 +15,6 @@ from numbakern.compiler.language import Registers, Static, device, i32, i64, par
 from numbakern.compiler.parameters import I32
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.opaque import settled
-from numbakern.ptx.warp import LANES, lane
 from numbakern.scans.columns import Column
 from numbakern.scans.origins import origin
 from numbakern.scans.selective.backward.plans import ENTRIES, SHARING, SLICE, GradientVariant
@@ -69,12 +65,6 @@ def find_place(packing: Packing, shape: Shape, width: int) -> Place:
     return Place(sequence, segment, batch, start, first, end, group, block, channel, i32(members - block * width))
 
 
-@device
-def quarter() -> int:
-    """Of its warp, the one that the thread is in."""
-    return divide(lane(), LANES // ENTRIES)[0]
-
-
 _wide_sigmoid = device(lambda x: 1.0 / (1.0 + math.exp(-x)))
 
 
@@ -88,14 +78,7 @@ class Plane(Static):
 
     @device
     def at(self, token: int, slot: int) -> int:
-        """The slot's part is settled, or each token's address is worked out anew and not given as an offset."""
-        column = settled(shared_memory() + slot * self.numbers.nbytes)
-        return column + self.offset + token * self.slots * self.numbers.nbytes
-
-    @device
-    def own(self, later: int) -> int:
-        """The thread's slot, so many tokens after its first, where the threads take the slots in order."""
-        return self.at(later, cuda.threadIdx.x)
+        return shared_memory() + self.offset + (token * self.slots + slot) * self.numbers.nbytes
 
 
 @dataclass(frozen=True)
@@ -117,7 +100,6 @@ class Chunks(Static):
     kept: Plane
     """What a column needs again at the end: x, Δ, Δ's slope, and dy times the gate's slope."""
     B: Plane
-    """Like `C`, it has a copy of the entries in each quarter's order."""
     C: Plane
 
     @classmethod
@@ -127,7 +109,7 @@ class Chunks(Static):
         columns = [Column(dtype, chunk // rows, rows) for dtype in (features.x, features.dt, features.z or features.x)]
         columns.append(Column(features.projections, chunk * SLICE // config.threads, config.threads // SLICE))
         planes, offset = [], 0
-        for run, slots in ((2, width), (1, width), (4, width), (1, ENTRIES * SLICE), (1, ENTRIES * SLICE)):
+        for run, slots in ((2, width), (1, width), (4, width), (1, SLICE), (1, SLICE)):
             planes.append(Plane(Elements(working, run, "shared"), slots, offset))
             offset += chunk * slots * run * working.itemsize
         return cls(Gates(features), config.channels, width, chunk, config.threads, *columns, *planes)  # type: ignore[arg-type]
@@ -195,12 +177,12 @@ class Chunks(Static):
             registers(4, self.real),
         )
         for i in unrolled(self.dy.count):
-            later = i * self.dy.spacing
-            inside, x = i32(row + later) < rows_left, self.real(self.dy.value(words, i))
+            own = i32(row + i * self.dy.spacing)
+            inside, x = own < rows_left, self.real(self.dy.value(words, i))
             biased = self.real(self.dt.value(part(words, self.words), i)) + bias
             delta = self.gates.step_size(biased)
             step[0], step[1] = delta if inside else zero, delta * x if inside else zero
-            self.steps.numbers.store(self.steps.own(later), step)
+            self.steps.numbers.store(self.steps.at(own, column), step)
             if whole:
                 dy = self.real(self.dy.value(part(words, 4 * self.words), i))
                 kept[0], kept[1], kept[3] = x, delta, zero
@@ -209,28 +191,28 @@ class Chunks(Static):
                     z = self.real(self.z.value(part(words, 5 * self.words), i))
                     opening = self._sigmoid(z)
                     kept[3], dy = dy * opening * (self.real(1) + z - z * opening), dy * opening * z
-                self.gated.numbers.write(self.gated.own(later), dy if inside else zero)
-                self.kept.numbers.store(self.kept.own(later), kept)
-        entry = divide(cuda.threadIdx.x, SLICE)[1]
+                self.gated.numbers.write(self.gated.at(own, column), dy if inside else zero)
+                self.kept.numbers.store(self.kept.at(own, column), kept)
+        shared_row, entry = divide(cuda.threadIdx.x, SLICE)
         for i in unrolled(self.projection.count):
-            later, inside = i * self.projection.spacing, shape.first_entry + entry < shape.size
+            own, inside = shared_row + i * self.projection.spacing, shape.first_entry + entry < shape.size
             B = self.real(self.projection.value(part(words, 2 * self.words), i))
-            self._write_copies(self.B, later, B if inside else zero)
+            self.B.numbers.write(self.B.at(own, entry), B if inside else zero)
             if whole:
                 C = self.real(self.projection.value(part(words, 3 * self.words), i))
-                self._write_copies(self.C, later, C if inside else zero)
+                self.C.numbers.write(self.C.at(own, entry), C if inside else zero)
 
     @device
     def load_steps(self, steps: Registers, B: Registers, token: int) -> None:
         member, position = divide(cuda.threadIdx.x, SHARING)
         self._own_steps.load(steps, self.steps.at(token, member * self.channels))
-        self._own_entries.load(B, self.B.at(token, quarter() * SLICE + position * ENTRIES))
+        self._own_entries.load(B, self.B.at(token, position * ENTRIES))
 
     @device
     def load_readings(self, gated: Registers, C: Registers, token: int) -> None:
         member, position = divide(cuda.threadIdx.x, SHARING)
         self._own_channels.load(gated, self.gated.at(token, member * self.channels))
-        self._own_entries.load(C, self.C.at(token, quarter() * SLICE + position * ENTRIES))
+        self._own_entries.load(C, self.C.at(token, position * ENTRIES))
 
     @device
     def advance(self, after: Registers, before: Registers, rates: Registers, token: int) -> None:
@@ -244,8 +226,7 @@ class Chunks(Static):
     def entry_at(self, shape: Shape, place: Place, row: int, i: int) -> int:
         """The index of the thread's entry `i` in an array of (rows, E, N), or -1 if there is no such entry."""
         member, position = divide(cuda.threadIdx.x, SHARING)
-        channel = member * self.channels + i // ENTRIES
-        entry = shape.first_entry + position * ENTRIES + (i % ENTRIES ^ quarter())
+        channel, entry = member * self.channels + i // ENTRIES, shape.first_entry + position * ENTRIES + i % ENTRIES
         index = (settled(row) * shape.channels + place.channel + channel) * shape.size + entry
         return index if channel < place.channels_left and entry < shape.size else -1
 
@@ -272,12 +253,6 @@ class Chunks(Static):
     def store_state(self, values: Registers, address: int, shape: Shape, place: Place, row: int) -> None:
         if self._has_channels(place):
             self.states.store(self._state_at(address, shape, place, row), values)
-
-    @device
-    def _write_copies(self, plane: Plane, later: int, value: float) -> None:
-        row, entry = divide(cuda.threadIdx.x, SLICE)
-        for copy in unrolled(ENTRIES):
-            plane.numbers.write(plane.at(later, (row * ENTRIES + copy) * SLICE + (entry ^ copy)), value)
 
     @device
     def _has_channels(self, place: Place) -> bool:

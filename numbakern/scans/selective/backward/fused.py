@@ -19,7 +19,7 @@ from numbakern.ptx.opaque import settled
 from numbakern.ptx.warp import LANES, lane, shuffle
 from numbakern.scans.columns import Column
 from numbakern.scans.origins import origin
-from numbakern.scans.selective.backward.chunks import Chunks, Place, Plane, Shape, find_place, quarter
+from numbakern.scans.selective.backward.chunks import Chunks, Place, Plane, Shape, find_place
 from numbakern.scans.selective.backward.plans import ENTRIES, SHARING, SLICE, GradientVariant
 from numbakern.scans.selective.gates import Parameters, Tokens
 from numbakern.scans.sequences import Packing
@@ -40,11 +40,8 @@ class Results(NamedTuple):
     projections: Address
 
 
-def _sharing_out(count: int, lanes: int, spacing: int, working: DType, ordered: int = 0) -> Any:
-    """`add_up(parts)`, over `lanes` lanes `spacing` apart. The p-th of them gets sum number `p * count // lanes`.
-
-    For the first `ordered` rounds, each lane must already have the half that it keeps before the half that it sends.
-    """
+def _sharing_out(count: int, lanes: int, spacing: int, working: DType) -> Any:
+    """`add_up(parts)`, over `lanes` lanes `spacing` apart. The p-th of them gets sum number `p * count // lanes`."""
     real, exchange, rounds = working.type, shuffle("bfly", working.itemsize // 4), lanes.bit_length() - 1
 
     @device
@@ -52,13 +49,12 @@ def _sharing_out(count: int, lanes: int, spacing: int, working: DType, ordered: 
         sent, received = registers(1, real), registers(1, real)
         for turn in unrolled(rounds):
             half, mask = count >> turn + 1, spacing * lanes >> turn + 1
-            swaps = (turn >= ordered) & (lane() & mask != 0)
             for i in unrolled((count + 1) // 2):
                 if i < half or i == 0:
                     low, high = parts[i], parts[i + half]
-                    sent[0] = low if swaps else high
+                    sent[0] = low if lane() & mask else high
                     exchange(received, sent, mask)
-                    parts[i] = (high if swaps else low) + received[0]
+                    parts[i] = (high if lane() & mask else low) + received[0]
         return parts[0]
 
     return add_up
@@ -80,7 +76,7 @@ def build(variant: GradientVariant) -> Any:
     # dA waits there too while the states fill the registers. The assembler would otherwise put off adding to it.
     parked = Plane(Elements(working, entries, "shared"), threads, dprojections.offset + chunk * threads * one.size)
     sum_outputs, sum_steps = (_sharing_out(count, SHARING, 1, working) for count in (channels, 2 * channels))
-    sum_projections = _sharing_out(2 * ENTRIES, LANES // SHARING, SHARING, working, ENTRIES.bit_length() - 1)
+    sum_projections = _sharing_out(2 * ENTRIES, LANES // SHARING, SHARING, working)
 
     @device
     def carry(state: Registers, summaries: int, shape: Shape, place: Place, segment: int, which: int) -> None:
@@ -105,8 +101,8 @@ def build(variant: GradientVariant) -> Any:
             G[i] += gated[c] * C[n]
             y[c] = y[c] + h * C[n] if n else h * C[n]
             dstep[2 * c + 1] = dstep[2 * c + 1] + G[i] * B[n] if n else G[i] * B[n]
-            shared[2 * n] = shared[2 * n] + G[i] * steps[2 * c + 1] if c else G[i] * steps[2 * c + 1]
-            shared[2 * n + 1] = shared[2 * n + 1] + h * gated[c] if c else h * gated[c]
+            shared[n] = shared[n] + G[i] * steps[2 * c + 1] if c else G[i] * steps[2 * c + 1]
+            shared[ENTRIES + n] = shared[ENTRIES + n] + h * gated[c] if c else h * gated[c]
             G[i] *= gates.decay(steps[2 * c] * rates[i])
             dexponent = G[i] * history[t * entries + i]
             dstep[2 * c] = dstep[2 * c] + dexponent * rates[i] if n else dexponent * rates[i]
@@ -116,8 +112,9 @@ def build(variant: GradientVariant) -> Any:
             chunks.load_readings(gated, C, t - 1)
 
         member, position = divide(cuda.threadIdx.x, SHARING)
-        slot = (cuda.threadIdx.x & -LANES) + member % 2 * SLICE + position * ENTRIES + quarter()
-        one.write(dprojections.at(t, slot), sum_projections(shared))
+        total, which = sum_projections(shared), lane() // SHARING
+        slot = (cuda.threadIdx.x & -LANES) + which // ENTRIES * SLICE + position * ENTRIES + which % ENTRIES
+        one.write(dprojections.at(t, slot), total)
         total, slot = sum_steps(dstep), position * 2 * channels // SHARING
         if channels == 2 or position % 2 == 0:
             one.write(dsteps.at(t, member * channels) + slot * one.size, total)
@@ -141,11 +138,10 @@ def build(variant: GradientVariant) -> Any:
         z_at = origin(results.z, batch, start, 0, channel)
         rows_left = i32(place.end - token) if column < place.channels_left else i32(0)
         for i in unrolled(chunks.dy.count):
-            later = i * chunks.dy.spacing
-            own = i32(row + later)
-            chunks.kept.numbers.load(kept, chunks.kept.own(later))
-            dsteps.numbers.load(dstep, dsteps.own(later))
-            x, gated, inside = kept[0], one.read(chunks.gated.own(later)), own < rows_left
+            own = i32(row + i * chunks.dy.spacing)
+            chunks.kept.numbers.load(kept, chunks.kept.at(own, column))
+            dsteps.numbers.load(dstep, dsteps.at(own, column))
+            x, gated, inside = kept[0], one.read(chunks.gated.at(own, column)), own < rows_left
             ddt = (dstep[0] * rate_unit + dstep[1] * x) * kept[2]
             put(dxs, x_at, results.x.time, token + own, dstep[1] * kept[1] + skip * gated, inside)
             put(ddts, dt_at, results.dt.time, token + own, ddt, inside)
@@ -155,7 +151,7 @@ def build(variant: GradientVariant) -> Any:
                     z_at,
                     results.z.time,
                     token + own,
-                    (one.read(outputs.own(later)) + skip * x) * kept[3],
+                    (one.read(outputs.at(own, column)) + skip * x) * kept[3],
                     inside,
                 )
             constants[0] += gated * x if inside else real(0)
@@ -163,14 +159,12 @@ def build(variant: GradientVariant) -> Any:
 
     @device
     def finish_projections(line: int, pitch: int, place: Place, token: int) -> None:
-        row = i32(cuda.threadIdx.x >> 5)
-        first = dprojections.at(0, row * threads + lane())
         for i in unrolled(chunk // warps):
-            own, parts = i32(token + row + i * warps), first + i * warps * threads * one.size
-            total = one.read(parts)
+            own = i32((cuda.threadIdx.x >> 5) + i * warps)
+            total = one.read(dprojections.at(own, lane()))
             for other in unrolled(warps - 1):
-                total += one.read(parts + (other + 1) * LANES * one.size)
-            shares.store(line + own * pitch, total, own < place.end)
+                total += one.read(dprojections.at(own, (other + 1) * LANES + lane()))
+            shares.store(line + (token + own) * pitch, total, token + own < place.end)
 
     @cuda.jit(launch_bounds=(threads, 2 if channels == 2 or working == dtypes.FLOAT64 else 1))
     def selective_gradients(

@@ -53,7 +53,7 @@ class GradientConfig:
 
     @property
     def shared_numbers(self) -> int:
-        return self.chunk * (10 * self.width + 2 * SLICE * (ENTRIES + self.threads // WARP)) + self.width * SLICE
+        return self.chunk * (10 * self.width + 2 * SLICE * (1 + self.threads // WARP)) + self.width * SLICE
 
     def blocks_per_group(self, problem: GradientProblem) -> int:
         return ceil_div(problem.channels // problem.groups, self.width)
