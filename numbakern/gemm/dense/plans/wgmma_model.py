@@ -85,7 +85,7 @@ def places(hardware: Hardware, config: WgmmaConfig) -> int:
 
 
 def cycles(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> float:
-    """An estimate, less the launch. It was fitted to 135 shapes on an H200, none of the benchmark's random ones."""
+    """An estimate, less the launch. It was fitted to 143 shapes on an H200, none of the benchmark's random ones."""
     (m, n), depth = (problem.m, problem.n), problem.k * problem.dtype.itemsize
     block_m, block_n, area = config.block_m, config.block_n, config.block_m * config.block_n
     waves = ceil_div(blocks(problem, config), places(hardware, config))
@@ -107,6 +107,8 @@ def cycles(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> float:
 
     reducing = 2750 + config.splits * (165 + problem.batch * m * n / 375)
     streaming = problem.batch * (m + n) * depth / 2350
+    if config.cluster > 1 and waves > 2:  # a late load from memory holds up the whole cluster
+        streaming *= 1.5
     return _slowest(working, streaming) + reducing * (config.splits > 1) + 630 * (config.cluster > 1)
 
 
