@@ -21,7 +21,7 @@ from numbakern.compiler.language import (
     u32,
     unrolled,
 )
-from numbakern.compiler.parameters import I32, TensorMap
+from numbakern.compiler.parameters import I32, Address, TensorMap
 from numbakern.gemm.dense.plans.wgmma_model import DEPTH_BYTES, WgmmaConfig
 from numbakern.gemm.dense.problem import Variant
 from numbakern.gemm.dense.strips import StripEpilogue
@@ -31,6 +31,7 @@ from numbakern.gemm.work import Tile, Work, locate
 from numbakern.ptx import sync, tma
 from numbakern.ptx.warp import WARPGROUP, warp, warpgroup
 from numbakern.tiles.elements import fill
+from numbakern.tiles.prefetch import prefetch_share
 from numbakern.tiles.ring import Ring
 from numbakern.tiles.swizzled import SwizzledTile
 from numbakern.tiles.warpgroup import FragmentStore, Product, wait_all, wait_all_but_one
@@ -45,6 +46,9 @@ class Source(NamedTuple):
     """1, or 0 if one matrix serves the whole batch."""
     loaded: I32
     """Of a tile's rows. Few rows leave a box cut short, or a block of a cluster with no share to load."""
+    address: Address
+    prefetched: I32
+    """Bytes. A small product asks for its operands whole, since the memory is quicker in order than by boxes."""
 
 
 class Edges(NamedTuple):
@@ -258,6 +262,9 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             sync.cluster_arrive()
             sync.cluster_wait()
         cuda.syncthreads()
+        if cuda.threadIdx.x == 0:
+            prefetch_share(a.address, a.prefetched)
+            prefetch_share(b.address, b.prefetched)
         sync.wait_for_previous()
 
         group = warpgroup()

@@ -14,9 +14,9 @@ from numbakern.gemm.epilogue import Matrices
 from numbakern.gemm.quantized.plans.unpacking import ARRANGE_THREADS, RAW_GAIN, RAW_TOP, RUN
 from numbakern.ptx import tma
 from numbakern.ptx.arithmetic import divide, maximum, power_of_two
-from numbakern.ptx.memory import prefetch_span
 from numbakern.ptx.warp import lane, shuffle_xor
 from numbakern.tiles.elements import Elements
+from numbakern.tiles.prefetch import prefetch_share
 
 Arrangement = tuple[DType, DType, int]
 """The dtypes of `x` and of its copy, and the distance within a pair."""
@@ -45,15 +45,8 @@ def _prefetch(head: HeadStart) -> None:
             _prefetch_box(head.codes, 0, box * head.box_rows)
             box = i32(box + cuda.gridDim.x)
     if cuda.threadIdx.x == 32:
-        _prefetch_share(head.scales, head.scale_bytes)
-        _prefetch_share(head.zeros, head.zero_bytes)
-
-
-@device
-def _prefetch_share(address: int, nbytes: int) -> None:
-    share = i32(divide(nbytes, cuda.gridDim.x)[0] & -16)
-    if share > 0:
-        prefetch_span(address + cuda.blockIdx.x * share, share)
+        prefetch_share(head.scales, head.scale_bytes)
+        prefetch_share(head.zeros, head.zero_bytes)
 
 
 def build_fragments(arrangement: Arrangement) -> Any:

@@ -24,6 +24,8 @@ from numbakern.gemm.dense.problem import (
 _CORNER_ALIGNMENT = 8
 """Elements. A box starts on 16 bytes along its contiguous axis."""
 _BEST_CANDIDATES = 8
+_MOST_PREFETCHED_BYTES = 6 << 20
+"""Of both operands. With more, the first steps wait longer behind the rest than the later ones gain."""
 
 _TILES = (
     WgmmaConfig(128, 256),
@@ -120,19 +122,23 @@ class Wgmma(DenseKernel[WgmmaConfig]):
             dtype = result.dtype if result.itemsize in (2, 4) else output.accumulator
             stored = program.scratch(result.shape, dtype, aligned_rows=True)
         output = output._replace(result=stored)
+        small = a.distinct().nbytes + b.distinct().nbytes <= _MOST_PREFETCHED_BYTES
 
         def loaded_rows(view: View, extent: int, sharers: int) -> int:
             if is_transposed(view):
                 return extent
             return min(extent, round_up(view.shape[1], extent // sharers if sharers > 1 else 1))
 
-        def operand(view: View, extent: int, sharers: int) -> tuple[Any, bool, int]:
+        def operand(view: View, extent: int, sharers: int) -> tuple[Any, ...]:
             depth, rounded = self.depth(problem, config), problem.precision == "tf32"
-            batched = view.distinct().shape[0] > 1
             if is_transposed(view):
-                return view.mT.tensor_map((1, depth // sharers, depth)), batched, depth
-            rows = loaded_rows(view, extent, sharers)
-            return view.tensor_map((1, min(rows, extent // sharers), depth), round_to_tf32=rounded), batched, rows
+                view, rows, box = view.mT, depth, (1, depth // sharers, depth)
+            else:
+                rows = loaded_rows(view, extent, sharers)
+                box = 1, min(rows, extent // sharers), depth
+            whole = view.distinct()
+            prefetched = whole.nbytes if small and whole.contiguous else 0
+            return view.tensor_map(box, round_to_tf32=rounded), whole.shape[0] > 1, rows, view, prefetched
 
         sides = (a, config.block_m, config.cluster_n), (b, config.block_n, config.cluster_m)
         scaling = output.finish.scaling
