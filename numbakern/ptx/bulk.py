@@ -41,3 +41,8 @@ pass_turn: Callable[[int, int], None] = instruction(
     "cp.async.bulk.wait_group 0; fence.proxy.async.global; red.release.gpu.global.max.s32 [$0], $1;", "l i"
 )
 """`pass_turn(counter, turn)`: once this thread's committed stores have landed, raise the counter to `turn`."""
+
+count_turn: Callable[[int], None] = instruction(
+    "fence.proxy.async.global; red.release.gpu.global.add.s32 [$0], 1;", "l"
+)
+"""`count_turn(counter)`: once the ordinary stores that come before it have landed, add 1."""

@@ -7,12 +7,13 @@ import numbakern as nk
 from numbakern.base import options
 from numbakern.base.hardware import A100, B200, H100, RTX_4090, T4
 from numbakern.bench.inputs import random_array
+from numbakern.call.explain import program_of
 from numbakern.gemm.quantized.plans.decoding import MmaConfig
 from numbakern.gemm.quantized.plans.streaming import StreamConfig
 from numbakern.gemm.quantized.plans.wgmma import DecodingConfig
 from numbakern.quantization.formats import FORMATS
 from tests.quantization.samples import random_bits
-from tests.support.checks import assert_close, epsilon, guarded, random, skip_unless_hopper, wide
+from tests.support.checks import assert_close, epsilon, guarded, hardware, random, skip_unless_hopper, wide
 from tests.support.compiling import compiled, float64_arithmetic
 
 BF16, F16, F32, F64 = nk.bfloat16, np.float16, np.float32, np.float64
@@ -75,6 +76,26 @@ def test_decoding_wgmma(backend, rng, format, group_size, dtype, shape, config):
     m, n, k = shape
     x, weight = random(rng, (m, k), dtype), quantized(rng, (n, k), format, group_size)
     check("decoding_wgmma", x, weight, epsilon(dtype) * 0.6, config)
+
+
+@pytest.mark.parametrize(
+    ("format", "group_size", "m", "config"),
+    [
+        ("int4", 128, 13, DecodingConfig(16, 4, 1, 1, 4)),
+        ("int4", None, 5, DecodingConfig(8, 2, 1)),
+        pytest.param("int4", "row", 13, DecodingConfig(16, 2, 2), marks=exhaustive),
+        pytest.param("int8", None, 40, DecodingConfig(64, 2, 1), marks=exhaustive),
+        pytest.param("fp8_e4m3", (16, 128), 16, DecodingConfig(16, 2, 2), marks=exhaustive),
+    ],
+)
+def test_spare_multiprocessors_help(backend, rng, format, group_size, m, config):
+    """There are three blocks for each spare one. The scales differ by rows, and the last block and step are ragged."""
+    skip_unless_hopper()
+    n, k = hardware().multiprocessors * 3 // 4 * config.block_n - 37, 38 * 128 + 64
+    x, weight = random(rng, (m, k), BF16), quantized(rng, (n, k), format, group_size)
+    with options.override(kernel="decoding_wgmma", config=config):
+        assert program_of(nk.linear, (x, weight), {}).steps[-1].geometry.grid[0] == hardware().multiprocessors
+    check("decoding_wgmma", x, weight, epsilon(BF16) * 0.6, config)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from numbakern.base.dtypes import FLOAT32, DType
+from numbakern.base.dtypes import FLOAT32, INT32, DType
 from numbakern.compiler.language import Registers, device, f32, i32, registers, reinterpret, unrolled
 from numbakern.compiler.parameters import I32, Address, TensorMap
 from numbakern.gemm.epilogue import Matrices
@@ -21,7 +21,7 @@ from numbakern.tiles.prefetch import prefetch_share
 Arrangement = tuple[DType, DType, int]
 """The dtypes of `x` and of its copy, and the distance within a pair."""
 
-_notes, _prefetch_box = Elements(FLOAT32, 2), tma.prefetch(2)
+_notes, _counter, _prefetch_box = Elements(FLOAT32, 2), Elements(INT32), tma.prefetch(2)
 
 
 class HeadStart(NamedTuple):
@@ -30,19 +30,25 @@ class HeadStart(NamedTuple):
     codes: TensorMap
     boxes: I32
     box_rows: I32
+    box_column: I32
     """Of the first column of boxes."""
     scales: Address
     scale_bytes: I32
     zeros: Address
     zero_bytes: I32
+    counters: Address
+    helpers: I32
+    """The counters, one for each helper, are cleared here to save a launch."""
 
 
 @device
-def _prefetch(head: HeadStart) -> None:
+def _prepare(head: HeadStart) -> None:
+    if cuda.blockIdx.x == 0 and cuda.threadIdx.x < head.helpers:
+        _counter.write(head.counters + _counter.size * cuda.threadIdx.x, 0)
     if cuda.threadIdx.x == 0:
         box = i32(cuda.blockIdx.x)
         while box < head.boxes:
-            _prefetch_box(head.codes, 0, box * head.box_rows)
+            _prefetch_box(head.codes, head.box_column, box * head.box_rows)
             box = i32(box + cuda.gridDim.x)
     if cuda.threadIdx.x == 32:
         prefetch_share(head.scales, head.scale_bytes)
@@ -57,7 +63,13 @@ def build_fragments(arrangement: Arrangement) -> Any:
         tile, step = divide(cuda.blockIdx.x, steps)
         return 8 * tile + (lane() >> 2), 4 * step + (lane() & 3), 4 * (cuda.threadIdx.x >> 5) + i
 
-    return _build(arrangement, locate)
+    write = _writing(arrangement, locate)
+
+    @cuda.jit(launch_bounds=ARRANGE_THREADS)
+    def arrange(arranged: Address, x: Matrices, rows: I32, k: I32, steps: I32) -> None:
+        write(arranged, x, rows, k, steps)
+
+    return arrange
 
 
 @device
@@ -68,7 +80,14 @@ def _in_rows(steps: int, i: int) -> tuple[int, int, int]:
 
 def build_rows(arrangement: Arrangement) -> Any:
     """For wgmma: (row, step, pair, run), which is a plain matrix."""
-    return _build(arrangement, _in_rows)
+    write = _writing(arrangement, _in_rows)
+
+    @cuda.jit(launch_bounds=ARRANGE_THREADS)
+    def arrange(arranged: Address, x: Matrices, rows: I32, k: I32, steps: I32, head: HeadStart) -> None:
+        _prepare(head)
+        write(arranged, x, rows, k, steps)
+
+    return arrange
 
 
 def build_raw(arrangement: Arrangement) -> Any:
@@ -87,7 +106,7 @@ def build_raw(arrangement: Arrangement) -> Any:
     ) -> None:
         values, note, largest = registers(8, f32), registers(2, f32), f32(0)
         gather(values, x, rows, k, steps)
-        _prefetch(head)
+        _prepare(head)
         for i in unrolled(8):
             largest = maximum(largest, abs(values[i]))
         for i in unrolled(4):
@@ -109,16 +128,16 @@ def build_raw(arrangement: Arrangement) -> Any:
     return arrange_raw
 
 
-def _build(arrangement: Arrangement, locate: Any) -> Any:
+def _writing(arrangement: Arrangement, locate: Any) -> Any:
     gather, target = _gathering(arrangement, locate), Elements(arrangement[1], 8)
 
-    @cuda.jit(launch_bounds=ARRANGE_THREADS)
-    def arrange(arranged: Address, x: Matrices, rows: I32, k: I32, steps: I32) -> None:
+    @device
+    def write(arranged: int, x: Matrices, rows: int, k: int, steps: int) -> None:
         values = registers(8, f32)
         gather(values, x, rows, k, steps)
         target.store(arranged + (cuda.blockIdx.x * ARRANGE_THREADS + cuda.threadIdx.x) * target.nbytes, values)
 
-    return arrange
+    return write
 
 
 def _gathering(arrangement: Arrangement, locate: Any) -> Any:

@@ -11,8 +11,9 @@ from numba import cuda
 
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
-from numbakern.compiler.parameters import I32, TensorMap
+from numbakern.compiler.parameters import TensorMap
 from numbakern.gemm.epilogue import Destination, Epilogue
+from numbakern.gemm.quantized.helping import Handover, Share, Work, is_helper, own_share
 from numbakern.gemm.quantized.plans.unpacking import RAW_GAIN, RUN, SHARED_STEPS
 from numbakern.gemm.quantized.plans.wgmma import TILE_ROWS, DecodingVariant
 from numbakern.gemm.quantized.problem import STEP
@@ -48,6 +49,10 @@ def build(variant: DecodingVariant) -> Any:
     count, piece, notes_at = product.count, min(4 * bits, 16), codes_tile.nbytes + x_tile.nbytes
     loaded_bytes = notes_at + raw * steps_in_stage * rows * _two_notes.nbytes // 2
     load_codes, pin_fragments = memory.load("shared", piece), wgmma.pin(_FRAGMENTS, unpacking.dtype)
+    handover, reach = (
+        Handover(ring, consumers * WARPGROUP, tiles * count),
+        SHARED_STEPS if scales_sums else config.steps,
+    )
     give_up_registers = sync.give_up_registers(config.registers[0])
     take_registers = sync.take_registers(config.registers[1])
 
@@ -64,17 +69,28 @@ def build(variant: DecodingVariant) -> Any:
         return min(i32(row), i32(to.columns - 1)), min(i32(column), i32(source.columns - 1 & -RUN))
 
     @device
-    def produce(x: int, notes: int, codes: int, top: int, first: int, start: int, turns: int) -> None:
-        turn = i32(0)
-        while turn < turns:
-            (stage, landed), step = ring.claim(turn, loaded_bytes), start + turn * steps_in_stage
-            codes_tile.load(stage, codes, landed, first, step * (STEP * bits // 8), ())
-            if turn == 0:  # the weight is older than the launch that arranges `x`
-                sync.wait_for_previous()
-            x_tile.load(stage + codes_tile.nbytes, x, landed, top, step * STEP, ())
-            if raw:
-                _load_notes(stage + notes_at, notes, landed, 2 * top, step)
-            turn = i32(turn + 1)
+    def corner(work: Work, to: Destination, block: int) -> tuple[int, int]:
+        """A block's first row of `x`, and of the weight. The last moves inside, since TMA is slow past an edge."""
+        across, down = divide(block, work.row_blocks)
+        return i32(down * rows), min(i32(across * block_n), i32(max(to.columns - block_n, 0) + 1 & -2))
+
+    @device
+    def produce(x: int, notes: int, codes: int, work: Work, to: Destination, share: Share) -> None:
+        block, turn = share.first, i32(0)
+        while block < share.end:
+            (top, first), step = corner(work, to, block), share.start
+            while step < i32(share.start + share.steps):
+                stage, landed = ring.claim(turn, loaded_bytes)
+                codes_tile.load(stage, codes, landed, first, step * (STEP * bits // 8), ())
+                if turn == 0:  # the weight is older than the launch that arranges `x`
+                    sync.wait_for_previous()
+                x_tile.load(stage + codes_tile.nbytes, x, landed, top, step * STEP, ())
+                if raw:
+                    _load_notes(stage + notes_at, notes, landed, 2 * top, step)
+                turn, step = i32(turn + 1), i32(step + steps_in_stage)
+            block = i32(block + 1)
+        if work.helpers > 0 and not is_helper(work):
+            handover.fetch(work, share.first, turn)
 
     @device
     def fetch_scales(words: Registers, source: Source, to: Destination, first: int, tile: int, column: int) -> None:
@@ -131,7 +147,7 @@ def build(variant: DecodingVariant) -> Any:
     ) -> None:
         """Shared memory is read while the tensor cores work. Each unit then fetches its scales for the next stage."""
         a, sums = registers(sides * _FRAGMENTS, u32), registers(sides * count, f32)
-        factors, notes, (source, to, first, run) = registers(4 * sides, f32), registers(sides * count, f32), weight
+        factors, notes, (source, to, ahead, run) = registers(4 * sides, f32), registers(sides * count, f32), weight
         read_codes(words, i32(stage + run), 0)
         for unit in unrolled(units):
             within, tile, side = unit // tiles, unit % tiles, unit % sides
@@ -153,7 +169,7 @@ def build(variant: DecodingVariant) -> Any:
             b = stage + codes_tile.nbytes + within * x_step.nbytes
             product.start(into, part(a, side * _FRAGMENTS), 0, b, not scales_sums)
             if not scales_sums:
-                fetch_scales(own, source, to, first, tile, column + steps_in_stage * STEP)
+                fetch_scales(own, source, to, ahead[0], tile, (ahead[1] + within) * STEP + (lane() & 3) * RUN)
             if sides > 1 and unit > 0:
                 wait_all_but_one()
                 settle(total, sums, a, factors, notes, unit - 1)
@@ -164,41 +180,41 @@ def build(variant: DecodingVariant) -> Any:
             product.pin(part(total, tile * count))
 
     @device
-    def consume(total: Registers, source: Source, to: Destination, first: int, start: int, turns: int) -> None:
-        """A sum's scale is fetched, into `scales`, by one of the four lanes of a row. A run's goes into `words`."""
-        words, scales, fetched = (
-            registers(2 * units * size, u32),
-            registers(lines * size, u32),
-            registers(2 * lines, f32),
-        )
-        fill(total, tiles * count, 0)
+    def fetch_first_scales(words: Registers, source: Source, to: Destination, first: int, start: int) -> None:
         for unit in unrolled(tiles if scales_sums else units):
-            into = scales if scales_sums else words
             column = (start + unit // tiles) * STEP + (lane() & 3) * (STEP if scales_sums else RUN)
-            fetch_scales(part(into, 2 * unit * size), source, to, first, unit % tiles, column)
+            fetch_scales(part(words, 2 * unit * size), source, to, first, unit % tiles, column)
 
-        run, turn = codes_tile.address(0, own_row(0), (lane() & 3) * 4 * bits), i32(0)
-        while turn < turns:
-            step = i32(start + turn * steps_in_stage)
+    @device
+    def multiply_block(total: Registers, held: Any, turn: int, share: Share, weight: Any) -> int:
+        """Returns the next turn. Scales are fetched `reach` steps ahead: at the end, those of the `following` block."""
+        (words, scales), (source, to, first, following), fetched = held, weight, registers(2 * lines, f32)
+        run, step = codes_tile.address(0, own_row(0), (lane() & 3) * 4 * bits), share.start
+        fill(total, tiles * count, 0)
+        while step < i32(share.start + share.steps):
+            wraps = i32(step + reach) >= i32(share.start + share.steps)
+            ahead = following if wraps else first, share.start if wraps else i32(step + reach)
             if scales_sums and (not stepwise or step & SHARED_STEPS - steps_in_stage == 0):
                 for line in unrolled(lines):
                     fetched[2 * line] = decoder.affine(part(scales, line * size), 0)[0]
                     fetched[2 * line + 1] = decoder.zero_point(part(scales, line * size), 0) / gain
-                for tile in unrolled(tiles * stepwise):
-                    column = (step + SHARED_STEPS + (lane() & 3)) * STEP
-                    fetch_scales(part(scales, 2 * tile * size), source, to, first, tile, column)
-            multiply_stage(total, words, fetched, ring.wait_full(turn), step, (source, to, first, run))
+                if stepwise:
+                    fetch_first_scales(scales, source, to, ahead[0], ahead[1])
+            multiply_stage(total, words, fetched, ring.wait_full(turn), step, (source, to, ahead, run))
             if raw:
                 ring.release_read(turn)
             else:
                 ring.release(turn)
-            turn = i32(turn + 1)
+            turn, step = i32(turn + 1), i32(step + steps_in_stage)
 
         for i in unrolled(tiles * count):
             if scales_sums and not stepwise:
                 total[i] *= decoder.affine(part(scales, (i // count * 2 + (i >> 1 & 1)) * size), 0)[0]
             if raw:
                 total[i] *= gain * raw_gain
+        if scales_sums and not stepwise:
+            fetch_first_scales(scales, source, to, following, share.start)
+        return turn
 
     @device
     def finish(total: Registers, to: Destination, top: int, first: int) -> None:
@@ -215,16 +231,31 @@ def build(variant: DecodingVariant) -> Any:
                     values[2 * i], values[2 * i + 1] = total[at] * factor, total[at + 2] * factor
                     epilogue.apply(part(values, 2 * i), to, cuda.blockIdx.y, row, column)
 
+    @device
+    def consume(source: Source, to: Destination, work: Work, share: Share) -> None:
+        """A sum's scale is fetched, into `scales`, by one of the four lanes of a row. A run's goes into `words`."""
+        words, scales = registers(2 * units * size, u32), registers(lines * size, u32)
+        total, block, turn = registers(tiles * count, f32), share.first, i32(0)
+        top, first = corner(work, to, block)
+        fetch_first_scales(scales if scales_sums else words, source, to, first, share.start)
+        while True:
+            following = corner(work, to, min(i32(block + 1), i32(share.end - 1)))[1]
+            turn = multiply_block(total, (words, scales), turn, share, (source, to, first, following))
+            if is_helper(work):
+                handover.send(work, block, total)
+            block, first = i32(block + 1), following
+            if block == share.end:
+                break
+        if is_helper(work):
+            handover.finish_sending(work)
+        else:
+            if work.helpers > 0:
+                handover.add(total, turn)
+            finish(total, to, top, first)
+
     @cuda.jit(launch_bounds=(config.threads, 1))
     def linear_decoding_wgmma(
-        x: TensorMap,
-        notes: TensorMap,
-        codes: TensorMap,
-        source: Source,
-        to: Destination,
-        steps: I32,
-        steps_each: I32,
-        row_blocks: I32,
+        x: TensorMap, notes: TensorMap, codes: TensorMap, source: Source, to: Destination, work: Work
     ) -> None:
         loader = cuda.threadIdx.x == consumers * WARPGROUP
         if loader:
@@ -232,24 +263,19 @@ def build(variant: DecodingVariant) -> Any:
             tma.prefetch_map(x)
             tma.prefetch_map(notes)
             ring.init()
-        across, down = divide(cuda.blockIdx.x, row_blocks)
-        first = min(i32(across * block_n), i32(max(to.columns - block_n, 0) + 1 & -2))  # TMA is slow past an edge
-        top, start = i32(down * rows), i32(cuda.blockIdx.y * steps_each)
-        turns = divide(min(steps_each, i32(steps - start)) + steps_in_stage - 1, steps_in_stage)[0]
+        share = own_share(work)
         if cuda.threadIdx.x < block_n:
-            row, column = inside(source, to, first + cuda.threadIdx.x, start * STEP)
+            row, column = inside(source, to, corner(work, to, share.first)[1] + cuda.threadIdx.x, share.start * STEP)
             decoder.prefetch_scales(source, row, column)
         cuda.syncthreads()
 
         if warpgroup() == consumers:
             give_up_registers()
             if loader:
-                produce(x, notes, codes, top, first, start, turns)
+                produce(x, notes, codes, work, to, share)
         else:
             take_registers()
             sync.wait_for_previous()
-            total = registers(tiles * count, f32)
-            consume(total, source, to, first, start, turns)
-            finish(total, to, top, first)
+            consume(source, to, work, share)
 
     return linear_decoding_wgmma

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from numbakern.base import dtypes
 from numbakern.base.hardware import H100, Hardware
@@ -24,6 +24,8 @@ _MOST_PREFETCHED_BYTES = 8 << 20
 _MOST_STAGES = 8
 _BARRIER_BYTES = 16 * _MOST_STAGES
 _LOADER_REGISTERS = 24
+_HANDOVER_STEPS = 6
+"""A helper ends so much earlier than the blocks that it helps, for its sums to reach them."""
 _NOTE_BYTES = 1024
 """More than a stage's notes on `x` need, which keeps the next stage aligned."""
 
@@ -76,6 +78,14 @@ class DecodingVariant:
     finish: Finish
 
 
+class Help(NamedTuple):
+    """As in `helping.Work`."""
+
+    helpers: int = 0
+    blocks_each: int = 1
+    steps: int = 0
+
+
 class DecodingWgmma(Kernel[Problem, DecodingConfig]):
     name = "decoding_wgmma"
 
@@ -108,7 +118,11 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
         codes: Any = source.codes
         box_bytes, down = min(config.code_bytes(bits), 128), ceil_div(problem.n, config.block_n)
         codes_map = codes.tensor_map((config.block_n, box_bytes), box_bytes)
-        head_start = codes_map, down, config.block_n, *map(_prefetched, (source.scales, source.zeros))
+        blocks, help = _blocks(problem, config), _help(problem, program.hardware, config)
+        sums = program.scratch((blocks, config.block_n, config.rows), dtypes.FLOAT32) if help.helpers else None
+        counters = program.scratch((help.helpers,), dtypes.INT32) if help.helpers else None
+        boxes = codes_map, down, config.block_n, help.steps * STEP * bits // 8
+        head_start = boxes, *map(_prefetched, (source.scales, source.zeros)), counters, help.helpers
         # The product relies on this being the launch just before it.
         x, notes = _arrange(program, rows, unpacking, config.rows, head_start)
 
@@ -119,11 +133,12 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
         notes_map = notes.tensor_map((config.steps, 2 * config.rows), 0) if notes else x_map
         maps = x_map, notes_map, codes_map
         stepwise = problem.weight.groups[2] > 1
+        work = blocks, ceil_div(problem.m, config.rows), steps, steps_each, *help, sums, counters
         program.launch(
             "numbakern.gemm.quantized.decoding_wgmma",
             DecodingVariant(replace(config, splits=1), unpacking, stepwise, target.finish.in_runs_of(2)),
-            (*maps, source, target.argument, steps, steps_each, ceil_div(problem.m, config.rows)),
-            grid=(_blocks(problem, config), splits),
+            (*maps, source, target.argument, work),
+            grid=(help.helpers + blocks, splits),
             block=config.threads,
             shared=config.stages(bits, raw) * config.stage_bytes(bits, raw) + _BARRIER_BYTES,
         )
@@ -141,7 +156,7 @@ def _arrange(
     program.launch(
         "numbakern.gemm.quantized.arrange:" + ("build_raw" if notes else "build_rows"),
         (x.dtype, unpacking.dtype, unpacking.pair_distance),
-        (arranged, as_matrices(x[None]), m, k, steps, (notes, notes.strides[0], head_start) if notes else ()),
+        (arranged, as_matrices(x[None]), m, k, steps, (notes, notes.strides[0]) if notes else (), head_start),
         grid=arranged.size // (8 * ARRANGE_THREADS),
         block=ARRANGE_THREADS,
     )
@@ -162,10 +177,21 @@ def _blocks(problem: Problem, config: DecodingConfig) -> int:
     return ceil_div(problem.n, config.block_n) * ceil_div(problem.m, config.rows)
 
 
+def _help(problem: Problem, hardware: Hardware, config: DecodingConfig) -> Help:
+    """The most that the spare multiprocessors can take off the blocks, if K is not split and the sums fit a stage."""
+    blocks, stage_bytes = _blocks(problem, config), config.stage_bytes(problem.weight.format.bits, False)
+    spare = min(hardware.multiprocessors - blocks, ARRANGE_THREADS)
+    if spare < 1 or config.splits > 1 or 4 * config.block_n * config.rows > stage_bytes:
+        return Help()
+    each = ceil_div(blocks, spare)
+    steps = (ceil_div(problem.k, STEP) - _HANDOVER_STEPS) // (each + 1) & -SHARED_STEPS
+    return Help(ceil_div(blocks, each), each, steps) if steps > 0 else Help()
+
+
 def _cycles(problem: Problem, hardware: Hardware, config: DecodingConfig) -> float:
     """An estimate for the busiest multiprocessor, from the time of a step of a tile on an H200."""
     each = ceil_div(_blocks(problem, config) * config.splits, hardware.multiprocessors)
-    steps = ceil_div(problem.k, STEP * config.splits) + 4
+    steps = ceil_div(problem.k, STEP * config.splits) + 4 - _help(problem, hardware, config).steps
     unit: float = max(50 * problem.weight.format.bits, 140) + 3 * config.rows
     if config.consumers == 2:
         unit *= 1.2 if config.tiles == 1 else 1.05 if problem.weight.format.bits > 2 else 0.96
