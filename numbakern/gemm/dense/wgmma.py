@@ -262,9 +262,6 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             sync.cluster_arrive()
             sync.cluster_wait()
         cuda.syncthreads()
-        if cuda.threadIdx.x == 0:
-            prefetch_share(a.address, a.prefetched)
-            prefetch_share(b.address, b.prefetched)
         sync.wait_for_previous()
 
         group = warpgroup()
@@ -276,6 +273,9 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         else:
             if consumers > 1:
                 take_registers()
+            if cuda.threadIdx.x == 0:
+                prefetch_share(a.address, a.prefetched)
+                prefetch_share(b.address, b.prefetched)
             consume(result, to, work, edges, group)
 
     return gemm_wgmma

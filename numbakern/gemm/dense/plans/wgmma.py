@@ -24,7 +24,7 @@ from numbakern.gemm.dense.problem import (
 _CORNER_ALIGNMENT = 8
 """Elements. A box starts on 16 bytes along its contiguous axis."""
 _BEST_CANDIDATES = 8
-_MOST_PREFETCHED_BYTES = 6 << 20
+_MOST_PREFETCHED_BYTES = 3 << 20
 """Of both operands. With more, the first steps wait longer behind the rest than the later ones gain."""
 
 _TILES = (

@@ -179,13 +179,15 @@ def _blocks(problem: Problem, config: DecodingConfig) -> int:
 
 def _help(problem: Problem, hardware: Hardware, config: DecodingConfig) -> Help:
     """The most that the spare multiprocessors can take off the blocks, if K is not split and the sums fit a stage."""
-    blocks, stage_bytes = _blocks(problem, config), config.stage_bytes(problem.weight.format.bits, False)
+    blocks, bits = _blocks(problem, config), problem.weight.format.bits
     spare = min(hardware.multiprocessors - blocks, ARRANGE_THREADS)
-    if spare < 1 or config.splits > 1 or 4 * config.block_n * config.rows > stage_bytes:
+    if spare < 1 or config.splits > 1 or 4 * config.block_n * config.rows > config.stage_bytes(bits, False):
         return Help()
+    if bits >= 4 and scales_sums(problem.weight) and config.rows <= 16 and 4 * blocks > 3 * hardware.multiprocessors:
+        return Help()  # so many blocks with so little to compute already saturate the memory
     each = ceil_div(blocks, spare)
     steps = (ceil_div(problem.k, STEP) - _HANDOVER_STEPS) // (each + 1) & -SHARED_STEPS
-    return Help(ceil_div(blocks, each), each, steps) if steps > 0 else Help()
+    return Help(ceil_div(blocks, each), each, steps) if steps > SHARED_STEPS else Help()
 
 
 def _cycles(problem: Problem, hardware: Hardware, config: DecodingConfig) -> float:
@@ -195,4 +197,5 @@ def _cycles(problem: Problem, hardware: Hardware, config: DecodingConfig) -> flo
     unit: float = max(50 * problem.weight.format.bits, 140) + 3 * config.rows
     if config.consumers == 2:
         unit *= 1.2 if config.tiles == 1 else 1.05 if problem.weight.format.bits > 2 else 0.96
-    return each * steps * config.block_n // TILE_ROWS * unit + 4000 * (config.splits > 1)
+    reducing = 3000 + config.splits * problem.m * problem.n / 200
+    return each * steps * config.block_n // TILE_ROWS * unit + reducing * (config.splits > 1)
