@@ -178,7 +178,10 @@ def test_raw_codes_keep_the_range_and_precision_of_x(backend, rng, size):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("format", "group_size", "m"), [("int4", 128, 1), ("int4", 128, 16), ("ternary", "tensor", 1)])
+@pytest.mark.parametrize(
+    ("format", "group_size", "m"),
+    [("int4", 128, 1), ("int4", 128, 16), ("int4", 128, 32), ("int4", 32, 64), ("ternary", "tensor", 1)],
+)
 @pytest.mark.parametrize("n", [2048, 28672])
 def test_a_large_product_repeats_its_bits(format, group_size, m, n):
     """Each weight is fresh from the launch before, and the memory is busy while stages are refilled."""

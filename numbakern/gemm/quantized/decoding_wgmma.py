@@ -49,10 +49,8 @@ def build(variant: DecodingVariant) -> Any:
     count, piece, notes_at = product.count, min(4 * bits, 16), codes_tile.nbytes + x_tile.nbytes
     loaded_bytes = notes_at + raw * steps_in_stage * rows * _two_notes.nbytes // 2
     load_codes, pin_fragments = memory.load("shared", piece), wgmma.pin(_FRAGMENTS, unpacking.dtype)
-    handover, reach = (
-        Handover(ring, consumers * WARPGROUP, tiles * count),
-        SHARED_STEPS if scales_sums else config.steps,
-    )
+    handover = Handover(ring, consumers * WARPGROUP, tiles * count)
+    reach = SHARED_STEPS if scales_sums else steps_in_stage
     give_up_registers = sync.give_up_registers(config.registers[0])
     take_registers = sync.take_registers(config.registers[1])
 

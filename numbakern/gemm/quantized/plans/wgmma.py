@@ -118,11 +118,11 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
         codes: Any = source.codes
         box_bytes, down = min(config.code_bytes(bits), 128), ceil_div(problem.n, config.block_n)
         codes_map = codes.tensor_map((config.block_n, box_bytes), box_bytes)
-        blocks, help = _blocks(problem, config), _help(problem, program.hardware, config)
-        sums = program.scratch((blocks, config.block_n, config.rows), dtypes.FLOAT32) if help.helpers else None
-        counters = program.scratch((help.helpers,), dtypes.INT32) if help.helpers else None
-        boxes = codes_map, down, config.block_n, help.steps * STEP * bits // 8
-        head_start = boxes, *map(_prefetched, (source.scales, source.zeros)), counters, help.helpers
+        blocks, helped = _blocks(problem, config), _help(problem, program.hardware, config)
+        sums = program.scratch((blocks, config.block_n, config.rows), dtypes.FLOAT32) if helped.helpers else None
+        counters = program.scratch((helped.helpers,), dtypes.INT32) if helped.helpers else None
+        boxes = codes_map, down, config.block_n, helped.steps * STEP * bits // 8
+        head_start = boxes, *map(_prefetched, (source.scales, source.zeros)), counters, helped.helpers
         # The product relies on this being the launch just before it.
         x, notes = _arrange(program, rows, unpacking, config.rows, head_start)
 
@@ -133,12 +133,12 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
         notes_map = notes.tensor_map((config.steps, 2 * config.rows), 0) if notes else x_map
         maps = x_map, notes_map, codes_map
         stepwise = problem.weight.groups[2] > 1
-        work = blocks, ceil_div(problem.m, config.rows), steps, steps_each, *help, sums, counters
+        work = blocks, ceil_div(problem.m, config.rows), steps, steps_each, *helped, sums, counters
         program.launch(
             "numbakern.gemm.quantized.decoding_wgmma",
             DecodingVariant(replace(config, splits=1), unpacking, stepwise, target.finish.in_runs_of(2)),
             (*maps, source, target.argument, work),
-            grid=(help.helpers + blocks, splits),
+            grid=(helped.helpers + blocks, splits),
             block=config.threads,
             shared=config.stages(bits, raw) * config.stage_bytes(bits, raw) + _BARRIER_BYTES,
         )
