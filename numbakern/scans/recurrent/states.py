@@ -140,7 +140,7 @@ class Share(Static):
         """The row of the final state that this segment writes, or -1."""
         if self.form.summary:
             return i32(place.sequence * (sizes.segments - 1) + place.segment)
-        return i32(place.sequence if place.segment == sizes.segments - 1 else -1)
+        return i32(place.sequence if place.segment == i32(sizes.segments - 1) else -1)
 
     @device
     def _find(self, row_stride: int, key_stride: int, rows: int, keys: int, j: int, n: int) -> tuple[int, int]:
