@@ -105,7 +105,7 @@ def assign(destination: Array, value: Any, *, stream: Any = None) -> None:
     if isinstance(value, _SCALARS):
         _FILL(destination, value=np.asarray(value, as_dtype("x", destination.dtype)).tobytes(), stream=stream)
         return
-    source = value if type(value) is Array else adopt("value", value)
+    source = adopt("value", value)
     while len(source.shape) > len(destination.shape) and source.shape[0] == 1:
         source = source[0, ...]
     ASSIGN.apply((destination, source), (), None, stream)

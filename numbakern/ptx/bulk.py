@@ -25,11 +25,6 @@ add: Callable[[int, int, int], None] = instruction(
 add_vector: Callable[[int, Registers], None] = instruction("red.global.add.v4.f32 [$0], $1;", "l 4f")
 """`add_vector(target, values)`: the same for four float32 in registers, without TMA."""
 
-prefetch_box: Callable[..., None] = instruction(
-    "cp.async.bulk.prefetch.tensor.4d.L2.global [$0, {$1, $2, $3, $4}];", "l i i i i"
-)
-"""`prefetch_box(map, *coordinates)` into L2, for a tensor of four axes."""
-
 wait_for_turn: Callable[[int, int], None] = instruction(
     "{ .reg .pred early; .reg .s32 seen; AGAIN: ld.acquire.gpu.global.s32 seen, [$0]; setp.lt.s32 early, seen, $1; "
     "@early bra AGAIN; fence.proxy.async.global; }",

@@ -23,6 +23,7 @@ from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.swizzled import SwizzledTile
 
 _VECTOR = Elements(dtypes.INT32, 4, "shared")
+_prefetch_box = tma.prefetch(4)
 
 
 class Sources(NamedTuple):
@@ -139,7 +140,7 @@ class Feed(Layout):
     def _prefetch(self, source: Source, tile: Tile, head: int) -> None:
         for box in unrolled(self.key_tile.columns // BOX_COLUMNS):
             token = tile.q_start + tile.first_row
-            bulk.prefetch_box(source.map, box * BOX_COLUMNS, token, head * source.headed, tile.batch * source.batched)
+            _prefetch_box(source.map, box * BOX_COLUMNS, token, head * source.headed, tile.batch * source.batched)
 
     @device
     def _trim(self, shape: SwizzledTile, stage: int, full: int, valid: int, ragged: bool, trims: int) -> int:

@@ -164,7 +164,7 @@ def _arrange(
 
 
 def _prefetched(part: Any) -> tuple[View | None, int]:
-    return part, min(part.size * part.itemsize, _MOST_PREFETCHED_BYTES) if part else 0
+    return part, min(part.nbytes, _MOST_PREFETCHED_BYTES) if part else 0
 
 
 def _is_raw(problem: Problem, config: DecodingConfig) -> bool:
