@@ -14,9 +14,9 @@ shift_in: Callable[[int, int, int], int] = instruction("shf.l.wrap.b32 $0, $2, $
 """`shift_in(word, other, count)`: `word << count`, filled with the top bits of `other`."""
 
 
-def load_word(nbytes: int) -> Callable[[int], int]:
+def load_word(nbytes: int, hints: str = "") -> Callable[[int], int]:
     """`load(address)`: 1, 2 or 4 bytes of global memory, extended with zeros."""
-    return instruction(f"ld.global.u{8 * nbytes} $0, [$1];", "l", "r")
+    return instruction(f"ld.global{hints}.u{8 * nbytes} $0, [$1];", "l", "r")
 
 
 def store_word(nbytes: int) -> Callable[[int, int], None]:

@@ -43,6 +43,9 @@ def store(space: str, nbytes: int, *, unit: int = 4, hints: str = "") -> Store:
 READ_ONCE = ".L1::no_allocate"
 """A hint for a load of data that this multiprocessor will not read again."""
 
+PAST_L1 = ".cg"
+"""A hint for a load that must not find a stale line in L1."""
+
 prefetch_to_l2: Callable[[int], None] = instruction("prefetch.global.L2 [$0];", "l")
 
 prefetch_span: Callable[[int, int], None] = instruction("cp.async.bulk.prefetch.L2.global [$0], $1;", "l r")

@@ -15,7 +15,7 @@ barrier_arrive: Callable[[int, int], None] = instruction("bar.arrive $0, $1;", "
 wait_for_previous: Callable[[], None] = instruction("griddepcontrol.wait; griddepcontrol.launch_dependents;")
 """Wait for the launch before this one to end. A kernel that does not call it starts with it.
 
-Before it, only TMA may read global memory, and only what that launch does not write.
+Before it, global memory may be read only by TMA or with `memory.PAST_L1`, and only what that launch does not write.
 """
 
 cluster_rank: Callable[[], int] = instruction("mov.u32 $0, %cluster_ctarank;", returns="i", pure=True)

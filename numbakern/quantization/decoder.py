@@ -25,7 +25,7 @@ from numbakern.ptx.memory import prefetch_to_l2
 from numbakern.quantization.formats import E2M1, SUPER_BLOCK
 from numbakern.quantization.small_floats import UNITS, UNITS_BITS, unpack_e2m1, unpack_e4m3, unpack_e5m2
 from numbakern.quantization.source import Decoding, Source
-from numbakern.quantization.storage import Constant, Groups, Number, Plane, divided
+from numbakern.quantization.storage import Constant, Groups, Number, Packed, Plane, divided
 
 _UNPACK_FOUR = {FP8_E4M3: unpack_e4m3, FP8_E5M2: unpack_e5m2, E2M1: unpack_e2m1}
 
@@ -46,6 +46,8 @@ class Decoder(Static):
     """
 
     decoding: Decoding
+    hints: str = ""
+    """For the loads of `fetch_packed_scales`."""
 
     @property
     def count(self) -> int:
@@ -98,6 +100,25 @@ class Decoder(Static):
             words[self._scales_at + i] = self._scale.fetch(source.scales, group)
             if self.format.has_zeros:
                 words[self._zeros_at + i] = self._zero.fetch(source.zeros, group)
+        self._fetch_outer(words, source, row, column)
+
+    @device
+    def fetch_packed_scales(self, words: Registers, source: Source, row: int, column: int) -> None:
+        """The same in fewer loads and registers, until `spread_scales`. Of several pieces, each must be a group."""
+        group = i32(self._groups.first_of_row(source, row) + divided(column, source.width)[0])
+        self._packed_scales.fetch(part(words, self._scales_at), source.scales, group)
+        if self.format.has_zeros:
+            self._packed_zeros.fetch(part(words, self._zeros_at), source.zeros, group)
+        self._fetch_outer(words, source, row, column)
+
+    @device
+    def spread_scales(self, words: Registers) -> None:
+        self._packed_scales.spread(part(words, self._scales_at))
+        if self.format.has_zeros:
+            self._packed_zeros.spread(part(words, self._zeros_at))
+
+    @device
+    def _fetch_outer(self, words: Registers, source: Source, row: int, column: int) -> None:
         if self.format.global_scale:
             words[self._outer_at] = self._load_outer(source.global_scale + divided(row, source.rows)[0] * 4)
         if self.format.block_scales:
@@ -220,7 +241,7 @@ class Decoder(Static):
 
     @property
     def _load_outer(self) -> Callable[[int], int]:
-        return load_word(2 * self.format.block_scales or 4)
+        return load_word(2 * self.format.block_scales or 4, self.hints)
 
     @property
     def _scale(self) -> Number:
@@ -229,6 +250,14 @@ class Decoder(Static):
     @property
     def _zero(self) -> Number:
         return Number(self.format.zeros_dtype)
+
+    @property
+    def _packed_scales(self) -> Packed:
+        return Packed(self._scale.size, self.pieces, self.hints)
+
+    @property
+    def _packed_zeros(self) -> Packed:
+        return Packed(self._zero.size, self.pieces, self.hints)
 
     @property
     def _floating(self) -> bool:

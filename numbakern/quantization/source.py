@@ -58,7 +58,7 @@ class Decoding:
 
     format: Format
     count: int
-    """The elements of a run: 4, 8, 16 or 32."""
+    """The elements of a run: 4, 8, 16 or 32, or more if only its scales are read."""
     piece: int
     """So many neighbours in a run are sure to share a scale."""
     tall: bool

@@ -213,6 +213,37 @@ class Number(Static):
 
 
 @dataclass(frozen=True)
+class Packed(Static):
+    """`count` neighbouring `Number`s of `size` bytes each, from a multiple of `count`, in one load."""
+
+    size: int
+    count: int
+    hints: str
+
+    @device
+    def fetch(self, words: Registers, start: int, group: int) -> None:
+        if self.size * self.count < 4:
+            words[0] = self._load_narrow(start + i64(group) * self.size)
+        else:
+            self._load_wide(words, start + i64(group) * self.size)
+
+    @device
+    def spread(self, words: Registers) -> None:
+        """Give each a word of its own."""
+        for i in unrolled(self.count * (self.count > 1)):
+            first = 8 * self.size * (self.count - 1 - i)
+            words[self.count - 1 - i] = words[first >> 5] >> (first & 31) & (1 << 8 * self.size) - 1
+
+    @property
+    def _load_narrow(self) -> Callable[[int], int]:
+        return load_word(self.size * self.count, self.hints)
+
+    @property
+    def _load_wide(self) -> memory.Load:
+        return memory.load("global", self.size * self.count, hints=self.hints)
+
+
+@dataclass(frozen=True)
 class Sweep(Static):
     """Deals out a matrix's runs of `count` elements in order: `runs` of them to each of a block's `threads`."""
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbakern.compiler.language import Static, device, i32, shared_memory, unrolled
 from numbakern.ptx import mbarrier, tma
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import lane, sync_warp
+from numbakern.ptx.warp import lane, sync_warp, uniform
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,15 @@ class Ring(Static):
         tma.publish_shared()
         sync_warp()
         self.release(turn)
+
+    @device
+    def release_after(self, turn: int, word: int) -> None:
+        """`release_read` for one block, without its fence. `word` must depend on every load not yet used.
+
+        It picks the lane that arrives, so the arrival cannot be issued until those loads have returned.
+        """
+        if lane() == uniform(word) & 31:
+            mbarrier.arrive(self._empty(divide(turn, self.stages)[1]))
 
     @device
     def full(self, stage: int) -> int:

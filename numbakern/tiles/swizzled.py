@@ -27,6 +27,8 @@ class SwizzledTile(Static):
     """Blocks of a cluster that want the same tile, a power of two. Each loads its share of the rows for all of them."""
     apart: int = 1
     """From the rank of one sharer to that of the next."""
+    once: bool = False
+    """Whether no other load of the launch wants the same data. It is not for tiles with sharers."""
 
     @property
     def size(self) -> int:
@@ -113,7 +115,7 @@ class SwizzledTile(Static):
 
     @property
     def _load(self) -> Callable[..., None]:
-        return tma.load(self.rank)
+        return tma.load(self.rank, once=self.once)
 
     @property
     def _multicast(self) -> Callable[..., None]:

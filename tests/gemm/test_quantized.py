@@ -1,5 +1,7 @@
 """Products with quantized operands, against float64 products of the values that they stand for."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -10,7 +12,7 @@ from numbakern.bench.inputs import random_array
 from numbakern.call.explain import program_of
 from numbakern.gemm.quantized.plans.decoding import MmaConfig
 from numbakern.gemm.quantized.plans.streaming import StreamConfig
-from numbakern.gemm.quantized.plans.wgmma import DecodingConfig
+from numbakern.gemm.quantized.plans.wgmma_config import DecodingConfig
 from numbakern.quantization.formats import FORMATS
 from tests.quantization.samples import random_bits
 from tests.support.checks import assert_close, epsilon, guarded, hardware, random, skip_unless_hopper, wide
@@ -25,6 +27,12 @@ def quantized(rng, shape, format, group_size=None):
     values = rng.standard_normal(shape) * rng.uniform(0.3, 1, (*shape[:-1], 1)) * np.linspace(0.3, 1, shape[-1])
     with nk.options(backend="numpy"):
         return nk.quantize(values.astype(F32), format, **({} if group_size is None else {"group_size": group_size}))
+
+
+def empty_int4(n, k, group_size):
+    groups = n, k // group_size
+    parts = np.empty((n, k // 2), np.uint8), np.zeros(groups, F16), np.zeros(groups, np.uint8)
+    return nk.QuantizedArray("int4", (n, k), *parts, group_size=group_size)
 
 
 def values(operand):
@@ -63,10 +71,9 @@ def test_decoding_mma(backend, rng, format, group_size, dtype, shape, config):
 @pytest.mark.parametrize(
     ("format", "group_size", "dtype", "shape", "config"),
     [
-        ("int4", 128, BF16, (13, 300, 3616), DecodingConfig(16, 4, 1, 1, 4)),
+        ("int4", 128, BF16, (29, 300, 1184), None),
         ("int4", 256, F16, (70, 75, 1216), DecodingConfig(64, splits=2)),
         ("int4", None, BF16, (5, 140, 607), None),
-        ("ternary", None, BF16, (1, 75, 1344), None),
         ("binary", 128, F16, (19, 75, 1280), None),
         ("fp8_e4m3", (16, 128), F16, (5, 40, 592), None),
     ],
@@ -78,12 +85,47 @@ def test_decoding_wgmma(backend, rng, format, group_size, dtype, shape, config):
     check("decoding_wgmma", x, weight, epsilon(dtype) * 0.6, config)
 
 
+WIDE, NARROW = DecodingConfig(16, 4, 1, 1, 4), DecodingConfig(8, 2, 1, 2, 4)
+
+
+@pytest.mark.parametrize(
+    ("format", "group_size", "dtype", "shape", "config"),
+    [
+        ("int4", 128, BF16, (13, 300, 4576), WIDE),  # a lane fetches the scales of four steps at once
+        ("int4", 128, F16, (5, 140, 3616), replace(NARROW, splits=2)),  # and of one
+        ("int4", 32, F16, (16, 270, 1664), WIDE),
+        ("q4_1", None, BF16, (3, 75, 1152), NARROW),
+        ("ternary", None, BF16, (1, 75, 1344), None),
+        pytest.param("int4", 128, BF16, (8, 33, 2816), replace(WIDE, rows=8), marks=exhaustive),
+        pytest.param("int4", 64, F16, (9, 230, 2560), replace(NARROW, rows=16), marks=exhaustive),
+        pytest.param("int4", 64, BF16, (3, 1, 1408), replace(WIDE, rows=8), marks=exhaustive),
+        pytest.param("int4", 384, F16, (8, 33, 3072), None, marks=exhaustive),
+        pytest.param("int4", "row", BF16, (16, 1, 32), None, marks=exhaustive),
+        pytest.param("binary", 128, F16, (16, 75, 1280), WIDE, marks=exhaustive),
+        pytest.param("binary", None, BF16, (4, 75, 2176), None, marks=exhaustive),
+        pytest.param("ternary", (16, 128), F16, (7, 75, 1280), None, marks=exhaustive),
+    ],
+)
+def test_raw_codes(backend, rng, format, group_size, dtype, shape, config):
+    """No weight is rounded, so the bound is that of rounding the result."""
+    skip_unless_hopper()
+    m, n, k = shape
+    weight, x = quantized(rng, (n, k), format, group_size), nk.asarray(random(rng, (m, k + 8), dtype))
+    with options.override(kernel="decoding_wgmma", config=config):
+        assert "raw_wgmma" in nk.explain(nk.linear, x[:, :k], weight).launches
+    for view in (x[:, :k], x[::-1, 1 : k + 1]):
+        check("decoding_wgmma", view, weight, epsilon(dtype) * 0.3, config)
+
+
 @pytest.mark.parametrize(
     ("format", "group_size", "m", "config"),
     [
-        ("int4", 128, 13, DecodingConfig(16, 4, 1, 1, 4)),
+        ("int4", 128, 13, WIDE),
         ("int4", None, 5, DecodingConfig(8, 2, 1)),
+        pytest.param("int4", 32, 5, NARROW, marks=exhaustive),
+        pytest.param("int4", "row", 13, WIDE, marks=exhaustive),
         pytest.param("int4", "row", 13, DecodingConfig(16, 2, 2), marks=exhaustive),
+        pytest.param("ternary", None, 5, NARROW, marks=exhaustive),
         pytest.param("int8", None, 40, DecodingConfig(64, 2, 1), marks=exhaustive),
         pytest.param("fp8_e4m3", (16, 128), 16, DecodingConfig(16, 2, 2), marks=exhaustive),
     ],
@@ -91,7 +133,7 @@ def test_decoding_wgmma(backend, rng, format, group_size, dtype, shape, config):
 def test_spare_multiprocessors_help(backend, rng, format, group_size, m, config):
     """There are three blocks for each spare one. The scales differ by rows, and the last block and step are ragged."""
     skip_unless_hopper()
-    n, k = hardware().multiprocessors * 3 // 4 * config.block_n - 37, 38 * 128 + 64
+    n, k = hardware().multiprocessors * 3 // 4 * config.block_n - 37, 39 * 128 - 64 * (group_size != 32)
     x, weight = random(rng, (m, k), BF16), quantized(rng, (n, k), format, group_size)
     with options.override(kernel="decoding_wgmma", config=config):
         assert program_of(nk.linear, (x, weight), {}).steps[-1].geometry.grid[0] == hardware().multiprocessors
@@ -151,36 +193,63 @@ def test_digits_turn_what_is_not_finite_into_nan_in_its_own_row(backend, rng, va
     ("shape", "group_size", "launches"),
     [
         ((1, 28672, 8192), 128, ("digits",)),
-        ((2, 4096, 28672), 128, ("arrange_raw", "decoding_wgmma", "reduce")),
+        ((2, 4096, 28672), 128, ("arrange_raw", "raw_wgmma", "reduce")),
         ((1, 4096, 4096), 32, ("digits",)),
         ((2, 4096, 4096), 32, ("halves",)),
         ((16, 4096, 4096), 128, ("halves",)),
-        ((16, 28672, 8192), 128, ("arrange_raw", "decoding_wgmma")),
-        ((17, 4096, 4096), 128, ("arrange_raw", "decoding_wgmma", "reduce")),
+        ((16, 28672, 8192), 128, ("arrange_raw", "raw_wgmma")),
+        ((16, 28672, 8192), 32, ("arrange_raw", "raw_wgmma")),
+        ((17, 4096, 4096), 128, ("arrange_rows", "decoding_wgmma", "reduce")),
     ],
 )
 def test_the_launches_for_a_few_rows_on_hopper(shape, group_size, launches):
     m, n, k = shape
-    groups = n, k // group_size
-    parts = np.empty((n, k // 2), np.uint8), np.zeros(groups, F16), np.zeros(groups, np.uint8)
-    weight = nk.QuantizedArray("int4", (n, k), *parts, group_size=group_size)
     with options.override(hardware=H100):
-        assert nk.explain(nk.linear, np.empty((m, k), BF16), weight).launches == launches
+        assert nk.explain(nk.linear, np.empty((m, k), BF16), empty_int4(n, k, group_size)).launches == launches
 
 
-@pytest.mark.parametrize("size", [1e-30, 1e30])
-def test_raw_codes_keep_the_range_and_precision_of_x(backend, rng, size):
-    """`x` is of one sign, so the zero points cancel most of each sum."""
+def raw_in_float32(x, weight):
     skip_unless_hopper()
-    x, weight = (size * rng.random((13, 3616))).astype(BF16), quantized(rng, (300, 3616), "int4", 128)
-    x[0] = 0
-    check("decoding_wgmma", x, weight, epsilon(BF16) * 0.3, DecodingConfig(16, 4, 1, 1, 4))
+    with options.override(kernel="decoding_wgmma", config=WIDE):
+        return wide(nk.linear(x, weight, out_dtype=F32))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes"), [(BF16, (1e-35, 1e-10, 1, 1e35)), pytest.param(F16, (1e-6, 1, 6e4), marks=exhaustive)]
+)
+@pytest.mark.parametrize("group_size", [128, pytest.param(32, marks=exhaustive)])
+def test_raw_codes_keep_the_range_and_precision_of_x(backend, rng, dtype, sizes, group_size):
+    """`x` is of one sign, so the zero points cancel most of each sum. Its rows differ in size, and rise along K."""
+    sizes = np.array([*sizes, 0])[:, None]
+    x = (sizes * rng.random((len(sizes), 3584)) * np.geomspace(1e-3, 1, 3584)).astype(dtype)
+    weight = quantized(rng, (300, 3584), "int4", group_size)
+    *got, zero = raw_in_float32(x, weight)
+    for row, want, size in zip(got, wide(x) @ values(weight).T, sizes, strict=False):
+        assert_close(row / size, want / size, 5e-5)
+    assert (zero == 0).all()
+
+
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+def test_raw_codes_keep_what_is_not_finite_in_its_own_row(backend, rng, value):
+    x, weight = np.ones((3, 3584), BF16), quantized(rng, (300, 3584), "int4", 128)
+    x[1, 700] = value
+    got = raw_in_float32(x, weight)
+    assert not np.isfinite(got[1]).any()
+    assert_close(got[::2], wide(x[::2]) @ values(weight).T, 5e-5)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("format", "group_size", "m"),
-    [("int4", 128, 1), ("int4", 128, 16), ("int4", 128, 32), ("int4", 32, 64), ("ternary", "tensor", 1)],
+    [
+        ("int4", 128, 1),
+        ("int4", 128, 16),
+        ("int4", 128, 32),
+        ("int4", 32, 8),
+        ("int4", 32, 16),
+        ("int4", 32, 64),
+        ("ternary", "tensor", 1),
+    ],
 )
 @pytest.mark.parametrize("n", [2048, 28672])
 def test_a_large_product_repeats_its_bits(format, group_size, m, n):
@@ -194,9 +263,14 @@ def test_a_large_product_repeats_its_bits(format, group_size, m, n):
     "format", [name if name in ("q4_k", "q4_0") else pytest.param(name, marks=exhaustive) for name in FORMATS]
 )
 @pytest.mark.parametrize(
-    ("kernel", "dtype", "rms"), [(None, BF16, 5e-3), ("decoding_mma", BF16, 5e-3), ("decoding_gemv", F32, 5e-7)]
+    ("kernel", "dtype", "rms"),
+    [(None, BF16, 5e-3), ("decoding_wgmma", BF16, 5e-3), ("decoding_mma", BF16, 5e-3), ("decoding_gemv", F32, 5e-7)],
 )
 def test_every_format(backend, rng, format, kernel, dtype, rms):
+    if kernel == "decoding_wgmma":
+        skip_unless_hopper()
+        if FORMATS[format].high_bits:
+            pytest.skip("it takes codes of 1, 2, 4 or 8 bits")
     weight = quantized(rng, (37, 512), format) if FORMATS[format].rule else random_bits(rng, format, (37, 512))
     if not FORMATS[format].rule:  # random bits would give NaN for some of the float16 factors
         parts = (part if part is None or part.dtype != F16 else random(rng, part.shape, F16) for part in weight._parts)
@@ -306,3 +380,10 @@ def test_up_to_128_rows_make_no_dense_copy(rng, hardware, dtype):
 def test_int4_compiles_cleanly(rng, hardware, m):
     for binary in compiled(hardware, nk.linear, np.empty((m, 512), BF16), quantized(rng, (64, 512), "int4", 128)):
         assert not float64_arithmetic(binary)
+
+
+@pytest.mark.parametrize(("m", "group_size"), [(16, 128), (8, 32)])
+def test_raw_codes_compile_without_a_spill(m, group_size):
+    """A spilled scale is waited for as soon as it is asked for, which costs a quarter of the speed."""
+    *_, product = compiled(H100, nk.linear, np.empty((m, 8192), BF16), empty_int4(28672, 8192, group_size))
+    assert product.name.endswith("raw_wgmma") and not product.resources.spilled_bytes

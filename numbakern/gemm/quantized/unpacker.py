@@ -16,7 +16,7 @@ from numbakern.quantization.storage import Constant
 
 @dataclass(frozen=True)
 class Unpacker(Static):
-    """From a run's words to pairs of halves: its raw codes, its levels if sums are scaled, and else its values."""
+    """From a run's words to pairs of halves: its levels if sums are scaled, and else its values."""
 
     unpacking: Unpacking
 
@@ -27,12 +27,7 @@ class Unpacker(Static):
     @device
     def unpack(self, halves: Registers, words: Registers, zero: float, source: Source, column: int) -> None:
         """`zero` is the run's zero point."""
-        if self._is.raw:
-            for i in unrolled(RUN // 2):
-                first = i % self._is.pair_distance * self._bits
-                word = words[i // self._is.pair_distance] >> (first & 8)
-                halves[i] = word & 0x10001 * ((1 << self._bits) - 1) << (first & 7)
-        elif self._is.pair_distance > 1:
+        if self._is.pair_distance > 1:
             self._mask_out_pairs(halves, words, zero)
             if not self._is.scales_sums:
                 self._scale_pairs(halves, self.decoder.affine(words, 0)[0])

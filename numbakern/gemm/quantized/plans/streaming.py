@@ -13,7 +13,7 @@ from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.outputs import Finish
-from numbakern.gemm.quantized.plans.unpacking import RUN, SHARED_STEPS, Unpacking, declines_tma, prepare
+from numbakern.gemm.quantized.plans.unpacking import RUN, SHARED_STEPS, Unpacking, box_bytes, declines_tma, prepare
 from numbakern.gemm.quantized.problem import STEP, Operands, Problem, scales_sums
 from numbakern.quantization.source import decoding_for
 
@@ -52,9 +52,6 @@ class StreamConfig:
     def code_bytes(self, bits: int) -> int:
         """Of one row of the weight in a stage."""
         return self.steps * STEP * bits // 8
-
-    def box_bytes(self, bits: int) -> int:
-        return min(self.code_bytes(bits), 128)
 
     def x_at(self, bits: int) -> int:
         """In a stage, after the codes."""
@@ -137,9 +134,9 @@ class _Streaming(Kernel[Problem, StreamConfig]):
 
         width = ceil_div(problem.n, _waves(problem, program.hardware, config) * program.hardware.multiprocessors)
         codes: Any = source.codes
-        row_bytes, box_bytes = config.code_bytes(variant.bits), config.box_bytes(variant.bits)
+        row_bytes = config.code_bytes(variant.bits)
         stream = (
-            codes.tensor_map((width, box_bytes), box_bytes),
+            codes.tensor_map((width, box_bytes(row_bytes)), box_bytes(row_bytes)),
             width,
             round_up(ceil_div(problem.k, STEP * config.teams), config.steps),
             width * row_bytes + self.x_bytes(problem.m, config.steps),

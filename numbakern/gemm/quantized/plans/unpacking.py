@@ -17,10 +17,6 @@ RUN = 32
 SHARED_STEPS = 4
 """So many lanes share a row of the weight, and each fetches the scales of one step for all."""
 ARRANGE_THREADS = 128
-RAW_TOP = {dtypes.FLOAT16: 14, dtypes.BFLOAT16: 126}
-"""The exponent that the largest `x` of a step is given, for raw codes."""
-RAW_GAIN = {dtypes.FLOAT16: 2 ** (24 - 14), dtypes.BFLOAT16: 2 ** (133 - 126)}
-"""It undoes that exponent and the least half's."""
 
 
 @dataclass(frozen=True)
@@ -30,17 +26,18 @@ class Unpacking:
     dtype: DType
     decoding: Decoding
     scales_sums: bool
-    raw: bool = False
-    """Whether codes are multiplied as they are, as the bits of subnormal halves. See arrange.py."""
 
     @property
     def pair_distance(self) -> int:
         """How far apart the two elements that share a register are. Small unsigned codes are masked out in pairs."""
         format = self.decoding.format
-        if self.raw:
-            return 16 // format.bits
         plain = self.decoding.piece == RUN and format.zeros in (None, "point")
         return 16 // format.bits if plain and format.code == dtypes.UINT8 and format.bits in (2, 4) else 1
+
+
+def box_bytes(row_bytes: int) -> int:
+    """The width in which TMA loads codes, and swizzles them."""
+    return min(row_bytes, 128)
 
 
 def declines_tensor_cores(problem: Problem) -> str | None:

@@ -15,7 +15,7 @@ from numbakern.compiler.language import Registers, device, f32, i32, part, regis
 from numbakern.compiler.parameters import I32, TensorMap
 from numbakern.gemm.epilogue import Destination, Epilogue
 from numbakern.gemm.quantized.plans.streaming import StreamVariant
-from numbakern.gemm.quantized.plans.unpacking import RUN, SHARED_STEPS
+from numbakern.gemm.quantized.plans.unpacking import RUN, SHARED_STEPS, box_bytes
 from numbakern.gemm.quantized.problem import STEP
 from numbakern.gemm.scaling import scale_at
 from numbakern.ptx import memory, sync, tma
@@ -70,7 +70,8 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
     pitch, piece, fetches = block_n + 4, min(4 * bits, 16), lines * (1 if scales_sums else steps)
 
     ring = Ring(config.stages, variant.stage_bytes, 0, config.stages * variant.stage_bytes, warps)
-    codes_tile = SwizzledTile(dtypes.UINT8, block_n, config.code_bytes(bits), swizzle=config.box_bytes(bits))
+    code_bytes = config.code_bytes(bits)
+    codes_tile = SwizzledTile(dtypes.UINT8, block_n, code_bytes, swizzle=box_bytes(code_bytes), once=True)
     load_codes = memory.load("shared", piece)
 
     @device

@@ -13,6 +13,7 @@ from numba import cuda
 from numbakern.base.dtypes import FLOAT32
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, unrolled
 from numbakern.compiler.parameters import I32, Address
+from numbakern.gemm.epilogue import Destination
 from numbakern.ptx import bulk
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, sync_warp
@@ -61,6 +62,12 @@ def own_share(work: Work) -> Share:
     return Share(first, i32(first + 1), start, min(work.steps_each, i32(work.steps - start)))
 
 
+@device
+def first_row(to: Destination, across: int, block_n: int) -> int:
+    """Of a block, in the weight. The last moves inside, since TMA is slow past an edge."""
+    return min(i32(across * block_n), i32(max(to.columns - block_n, 0) + 1 & -2))
+
+
 @dataclass(frozen=True)
 class Handover(Static):
     """Of `count` sums for each of the `threads` that multiply, from a thread of a helper to the same of a block."""
@@ -83,7 +90,7 @@ class Handover(Static):
 
     @device
     def fetch(self, work: Work, block: int, turn: int) -> None:
-        """By the producer, after its last stage of codes."""
+        """By the producer, after its last stage."""
         bulk.wait_for_turn(work.counters + 4 * divide(block, work.blocks_each)[0], self.threads // LANES)
         stage, landed = self.ring.claim(turn, self._nbytes)
         bulk.load(stage, work.sums + block * self._nbytes, self._nbytes, landed)

@@ -1,4 +1,4 @@
-"""A half-precision `x` times a quantized weight on Hopper: TMA streams the codes, and warpgroups decode them.
+"""Codes of any format, decoded into half precision in registers.
 
 The weight is wgmma's A, from registers, so that few rows of `x` waste little. A sum does not care about the order of
 K, so a thread takes 32 neighbouring codes of each of its rows as they are stored, and arrange.py has put `x` in the
@@ -13,46 +13,46 @@ from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import TensorMap
 from numbakern.gemm.epilogue import Destination, Epilogue
-from numbakern.gemm.quantized.helping import Handover, Share, Work, is_helper, own_share
-from numbakern.gemm.quantized.plans.unpacking import RAW_GAIN, RUN, SHARED_STEPS
-from numbakern.gemm.quantized.plans.wgmma import TILE_ROWS, DecodingVariant
+from numbakern.gemm.quantized.plans.unpacking import RUN, SHARED_STEPS, box_bytes
+from numbakern.gemm.quantized.plans.wgmma import DecodingVariant
+from numbakern.gemm.quantized.plans.wgmma_config import TILE_ROWS
 from numbakern.gemm.quantized.problem import STEP
 from numbakern.gemm.quantized.unpacker import Unpacker
+from numbakern.gemm.quantized.warpgroups.helping import Handover, Share, Work, first_row, is_helper, own_share
 from numbakern.gemm.scaling import scale_at
 from numbakern.ptx import memory, sync, tma, wgmma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import WARPGROUP, lane, shuffle, warpgroup
 from numbakern.quantization.source import Source
-from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.elements import fill
 from numbakern.tiles.ring import Ring
 from numbakern.tiles.swizzled import SwizzledTile
 from numbakern.tiles.warpgroup import Product, wait_all, wait_all_but_one
 
 _FRAGMENTS = RUN
 """Words of A in a unit: the pairs of a run of each of two rows."""
-_two_notes, _load_notes, _share_factors = Elements(dtypes.FLOAT32, 4, "shared"), tma.load(2), shuffle("idx", 2)
+_LOADER_REGISTERS = 24
+_share_factors = shuffle("idx", 2)
 
 
 def build(variant: DecodingVariant) -> Any:
     config, unpacking, format = variant.config, variant.unpacking, variant.unpacking.decoding.format
     rows, consumers, tiles, sides, block_n = config.rows, config.consumers, config.tiles, config.sides, config.block_n
     unpacker, epilogue, x_is_scaled = Unpacker(unpacking), Epilogue(variant.finish, 2), bool(variant.finish.scaling)
-    decoder, bits, raw, scales_sums = unpacker.decoder, format.bits, unpacking.raw, unpacking.scales_sums
+    decoder, bits, scales_sums = unpacker.decoder, format.bits, unpacking.scales_sums
     stepwise, has_points = variant.stepwise and scales_sums, format.has_zero_points
     size, lines, steps_in_stage, units = decoder.words, 2 * tiles, config.steps, config.steps * tiles
-    gain, raw_gain = f32(format.gain if raw else 1), f32(RAW_GAIN[unpacking.dtype])
 
-    stages, stage_bytes, code_bytes = config.stages(bits, raw), config.stage_bytes(bits, raw), config.code_bytes(bits)
-    codes_tile = SwizzledTile(dtypes.UINT8, block_n, code_bytes, swizzle=min(code_bytes, 128))
+    stages, stage_bytes, code_bytes = config.stages(bits), config.stage_bytes(bits), config.code_bytes(bits)
+    codes_tile = SwizzledTile(dtypes.UINT8, block_n, code_bytes, swizzle=box_bytes(code_bytes), once=variant.once)
     x_tile, x_step = (SwizzledTile(unpacking.dtype, rows, count * STEP) for count in (steps_in_stage, 1))
     ring, product = Ring(stages, stage_bytes, 0, stages * stage_bytes, 4 * consumers), Product(None, x_step)
-    count, piece, notes_at = product.count, min(4 * bits, 16), codes_tile.nbytes + x_tile.nbytes
-    loaded_bytes = notes_at + raw * steps_in_stage * rows * _two_notes.nbytes // 2
+    count, piece = product.count, min(4 * bits, 16)
     load_codes, pin_fragments = memory.load("shared", piece), wgmma.pin(_FRAGMENTS, unpacking.dtype)
     handover = Handover(ring, consumers * WARPGROUP, tiles * count)
     reach = SHARED_STEPS if scales_sums else steps_in_stage
-    give_up_registers = sync.give_up_registers(config.registers[0])
-    take_registers = sync.take_registers(config.registers[1])
+    give_up_registers = sync.give_up_registers(_LOADER_REGISTERS)
+    take_registers = sync.take_registers(config.registers_beside(_LOADER_REGISTERS))
 
     @device
     def own_row(line: int) -> int:
@@ -68,23 +68,21 @@ def build(variant: DecodingVariant) -> Any:
 
     @device
     def corner(work: Work, to: Destination, block: int) -> tuple[int, int]:
-        """A block's first row of `x`, and of the weight. The last moves inside, since TMA is slow past an edge."""
+        """A block's first row of `x`, and of the weight."""
         across, down = divide(block, work.row_blocks)
-        return i32(down * rows), min(i32(across * block_n), i32(max(to.columns - block_n, 0) + 1 & -2))
+        return i32(down * rows), first_row(to, across, block_n)
 
     @device
-    def produce(x: int, notes: int, codes: int, work: Work, to: Destination, share: Share) -> None:
+    def produce(x: int, codes: int, work: Work, to: Destination, share: Share) -> None:
         block, turn = share.first, i32(0)
         while block < share.end:
             (top, first), step = corner(work, to, block), share.start
             while step < i32(share.start + share.steps):
-                stage, landed = ring.claim(turn, loaded_bytes)
+                stage, landed = ring.claim(turn, stage_bytes)
                 codes_tile.load(stage, codes, landed, first, step * (STEP * bits // 8), ())
                 if turn == 0:  # the weight is older than the launch that arranges `x`
                     sync.wait_for_previous()
                 x_tile.load(stage + codes_tile.nbytes, x, landed, top, step * STEP, ())
-                if raw:
-                    _load_notes(stage + notes_at, notes, landed, 2 * top, step)
                 turn, step = i32(turn + 1), i32(step + steps_in_stage)
             block = i32(block + 1)
         if work.helpers > 0 and not is_helper(work):
@@ -106,13 +104,6 @@ def build(variant: DecodingVariant) -> Any:
                 load_codes(part(words, (2 * unit + line) * size + 4 * i), address + tile)
 
     @device
-    def read_notes(notes: Registers, stage: int, unit: int) -> None:
-        """The sum and the scale of the step, for each of this thread's rows of `x`."""
-        for i in unrolled(rows // 8):
-            first = unit // tiles * rows + 8 * i + 2 * (lane() & 3)
-            _two_notes.load(part(notes, unit % sides * count + 4 * i), stage + notes_at + 8 * first)
-
-    @device
     def decode(a: Registers, words: Registers, factors: Registers, source: Source, column: int) -> None:
         halves = registers(RUN // 2, u32)
         for line in unrolled(2):
@@ -124,9 +115,7 @@ def build(variant: DecodingVariant) -> Any:
         pin_fragments(a)
 
     @device
-    def settle(
-        total: Registers, sums: Registers, a: Registers, factors: Registers, notes: Registers, unit: int
-    ) -> None:
+    def settle(total: Registers, sums: Registers, a: Registers, factors: Registers, unit: int) -> None:
         """After the wait for a unit's product. `factors` has each line's scale and zero point."""
         side = unit % sides
         pin_fragments(part(a, side * _FRAGMENTS))
@@ -134,9 +123,6 @@ def build(variant: DecodingVariant) -> Any:
             product.pin(part(sums, side * count))
             for i in unrolled(count):
                 term, own = sums[side * count + i], part(factors, 4 * side + (i & 2))
-                if raw:
-                    note = part(notes, side * count + (i & -4) + 2 * (i & 1))
-                    term = (term - own[1] * note[0]) * note[1]
                 total[unit % tiles * count + i] += term * own[0] if stepwise else term
 
     @device
@@ -145,7 +131,7 @@ def build(variant: DecodingVariant) -> Any:
     ) -> None:
         """Shared memory is read while the tensor cores work. Each unit then fetches its scales for the next stage."""
         a, sums = registers(sides * _FRAGMENTS, u32), registers(sides * count, f32)
-        factors, notes, (source, to, ahead, run) = registers(4 * sides, f32), registers(sides * count, f32), weight
+        factors, (source, to, ahead, run) = registers(4 * sides, f32), weight
         read_codes(words, i32(stage + run), 0)
         for unit in unrolled(units):
             within, tile, side = unit // tiles, unit % tiles, unit % sides
@@ -159,8 +145,6 @@ def build(variant: DecodingVariant) -> Any:
                 if not stepwise or not has_points:
                     own_factors[2 * line + 1] = sent[1]
             decode(part(a, side * _FRAGMENTS), own, own_factors, source, column)
-            if raw:
-                read_notes(notes, stage, unit)
             if unit < units - 1:
                 read_codes(words, i32(stage + run), unit + 1)
             into = part(sums, side * count) if scales_sums else part(total, tile * count)
@@ -170,10 +154,10 @@ def build(variant: DecodingVariant) -> Any:
                 fetch_scales(own, source, to, ahead[0], tile, (ahead[1] + within) * STEP + (lane() & 3) * RUN)
             if sides > 1 and unit > 0:
                 wait_all_but_one()
-                settle(total, sums, a, factors, notes, unit - 1)
+                settle(total, sums, a, factors, unit - 1)
             if sides == 1 or unit == units - 1:
                 wait_all()
-                settle(total, sums, a, factors, notes, unit)
+                settle(total, sums, a, factors, unit)
         for tile in unrolled(0 if scales_sums else tiles):
             product.pin(part(total, tile * count))
 
@@ -195,22 +179,16 @@ def build(variant: DecodingVariant) -> Any:
             if scales_sums and (not stepwise or step & SHARED_STEPS - steps_in_stage == 0):
                 for line in unrolled(lines):
                     fetched[2 * line] = decoder.affine(part(scales, line * size), 0)[0]
-                    fetched[2 * line + 1] = decoder.zero_point(part(scales, line * size), 0) / gain
+                    fetched[2 * line + 1] = decoder.zero_point(part(scales, line * size), 0)
                 if stepwise:
                     fetch_first_scales(scales, source, to, ahead[0], ahead[1])
             multiply_stage(total, words, fetched, ring.wait_full(turn), step, (source, to, ahead, run))
-            if raw:
-                ring.release_read(turn)
-            else:
-                ring.release(turn)
+            ring.release(turn)
             turn, step = i32(turn + 1), i32(step + steps_in_stage)
 
-        for i in unrolled(tiles * count):
-            if scales_sums and not stepwise:
-                total[i] *= decoder.affine(part(scales, (i // count * 2 + (i >> 1 & 1)) * size), 0)[0]
-            if raw:
-                total[i] *= gain * raw_gain
         if scales_sums and not stepwise:
+            for i in unrolled(tiles * count):
+                total[i] *= decoder.affine(part(scales, (i // count * 2 + (i >> 1 & 1)) * size), 0)[0]
             fetch_first_scales(scales, source, to, following, share.start)
         return turn
 
@@ -252,14 +230,11 @@ def build(variant: DecodingVariant) -> Any:
             finish(total, to, top, first)
 
     @cuda.jit(launch_bounds=(config.threads, 1))
-    def linear_decoding_wgmma(
-        x: TensorMap, notes: TensorMap, codes: TensorMap, source: Source, to: Destination, work: Work
-    ) -> None:
+    def linear_decoding_wgmma(x: TensorMap, codes: TensorMap, source: Source, to: Destination, work: Work) -> None:
         loader = cuda.threadIdx.x == consumers * WARPGROUP
         if loader:
             tma.prefetch_map(codes)
             tma.prefetch_map(x)
-            tma.prefetch_map(notes)
             ring.init()
         share = own_share(work)
         if cuda.threadIdx.x < block_n:
@@ -270,7 +245,7 @@ def build(variant: DecodingVariant) -> Any:
         if warpgroup() == consumers:
             give_up_registers()
             if loader:
-                produce(x, notes, codes, work, to, share)
+                produce(x, codes, work, to, share)
         else:
             take_registers()
             sync.wait_for_previous()
