@@ -20,4 +20,6 @@ def as_axes(axis: Any) -> tuple[int, ...] | None:
     """An integer, a tuple of them, or None for every axis."""
     if axis is None:
         return None
+    if type(axis) is int:
+        return (axis,)
     return tuple(as_integer("axis", each) for each in (axis if isinstance(axis, tuple | list) else (axis,)))

@@ -77,7 +77,7 @@ def asnumpy(x: Any, *, stream: Any = None) -> NDArray[Any]:
 def empty(shape: Any, dtype: Any = np.float64, *, device: int | None = None, stream: Any = None) -> Array:
     """An uninitialised array."""
     extents = as_shape(shape)
-    if min(extents, default=0) < 0:
+    if extents and min(extents) < 0:
         raise ValueError(f"shape is {extents}; expected no negative length")
     holder, handle = _device(device), streams.for_call(stream)
     array = allocate(holder, extents, as_dtype("dtype", dtype), handle)
@@ -103,24 +103,30 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: int | None =
 def assign(destination: Array, value: Any, *, stream: Any = None) -> None:
     """`destination[...] = value`. A scalar travels as the kernel's argument, with no transfer."""
     if isinstance(value, _SCALARS):
-        _FILL(destination, value=np.asarray(value, as_dtype("x", destination.dtype)).tobytes(), stream=stream)
+        raw = np.asarray(value, as_dtype("x", destination.dtype)).tobytes()
+        _FILL.apply((destination,), (("value", raw),), None, stream)
         return
     source = adopt("value", value)
     while len(source.shape) > len(destination.shape) and source.shape[0] == 1:
         source = source[0, ...]
-    ASSIGN.apply((destination, source), (), None, stream)
+    if type(source) is Array:
+        ASSIGN.update(destination, source, stream)
+    else:
+        ASSIGN(destination, source, stream=stream)
 
 
 def _device(index: Any) -> Device:
-    if isinstance(index, bool) or not isinstance(index, int | np.integer | None):
+    if index is None:
+        return backends.device()
+    if isinstance(index, bool) or not isinstance(index, int | np.integer):
         raise TypeError(f"device is {index!r}; expected a GPU's number")
-    return backends.device(None if index is None else operator.index(index))
+    return backends.device(operator.index(index))
 
 
 def _astype(self: Array, dtype: Any, *, copy: bool = True) -> Array:
     """A contiguous copy in another dtype. With `copy=False`, the array itself if it has that dtype already."""
     dtype = as_dtype("dtype", dtype)
-    return self if not copy and dtype == self.dtype else CAST(self, dtype=dtype)
+    return self if not copy and dtype == self.dtype else CAST.apply_to_one(self, (("dtype", dtype),), None, None)
 
 
 def _copy(self: Array) -> Array:
@@ -129,8 +135,9 @@ def _copy(self: Array) -> Array:
 
 
 def _set(self: Array, key: Any, value: Any) -> None:
-    target, items = self, key if isinstance(key, tuple) else (key,)
+    target = self
     if key is not Ellipsis:
+        items = key if isinstance(key, tuple) else (key,)
         if not arithmetic.is_basic(items):
             raise TypeError(f"the index of an assignment is {key!r}; expected integers, slices, None or ...")
         target = self._indexed(items)

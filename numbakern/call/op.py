@@ -16,7 +16,7 @@ from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.runtime import backends, staging, streams
 from numbakern.runtime import strides as arithmetic
-from numbakern.runtime.array import Array, Signature, allocate, host_view, overlap
+from numbakern.runtime.array import Array, Signature, allocate, dense_layout, host_view, overlap
 from numbakern.runtime.device import Device
 from numbakern.runtime.importing import Operand, adopt
 
@@ -129,6 +129,16 @@ class Op:
                     return x1
         return self.apply((x1, x2), (), out, stream)
 
+    def update(self, target: Array, x: Array, stream: Any) -> None:
+        """The same for an op with no result, no settings and no `check_values`, that changes `target` by `x`."""
+        first, second = reads = target._storage, x._storage
+        if stream is None and first.device is second.device and target._writable and not overlap(target, x):
+            plan = plans.get((self, options.current.get(), (), target._signature, x._signature, first.device))
+            if plan is not None and not plan.scratch_bytes:
+                plan.device.run(plan.launches, [target._address & ~15, x._address & ~15], plan.stream, reads, (first,))
+                return
+        self.apply((target, x), (), None, stream)
+
     def _fits(self, out: Any, plan: Plan, operands: Sequence[Any]) -> bool:
         """Whether `out` needs none of the general path's checks and copies."""
         usable = type(out) is Array and type(plan.template) is Spec and out._writable
@@ -211,10 +221,7 @@ class Op:
         if plan is None:
             hardware = device.hardware if device.lowers else None
             template, program = self._record(hardware, signatures, settings, chosen)
-            layouts = []
-            for _, (shape, dtype), _ in results.leaves(template, None):
-                strides = arithmetic.dense(shape, dtype.itemsize)
-                layouts.append(((shape, strides, dtype, 0), arithmetic.span(shape, strides, dtype.itemsize)[1]))
+            layouts = [dense_layout(*spec) for _, spec, _ in results.leaves(template, None)]
             plan = Plan(device, chosen.stream, template, layouts, self._updated)
             if program is None:
                 return plan

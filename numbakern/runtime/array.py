@@ -1,5 +1,6 @@
 """`Array`: a strided view of a device's memory."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
@@ -147,11 +148,15 @@ def filling(storage: Storage, signature: Signature) -> Array:
     return array
 
 
+def dense_layout(shape: Shape, dtype: DType) -> tuple[Signature, int]:
+    """Of a fresh, C-contiguous array, with its size in bytes."""
+    return (shape, arithmetic.dense(shape, dtype.itemsize), dtype, 0), math.prod(shape) * dtype.itemsize
+
+
 def allocate(device: Device, shape: Shape, dtype: DType, stream: int) -> Array:
     """An uninitialised, C-contiguous array."""
-    strides = arithmetic.dense(shape, dtype.itemsize)
-    storage = device.allocate(arithmetic.span(shape, strides, dtype.itemsize)[1], stream)
-    return Array(storage, storage.address, shape, strides, dtype)
+    signature, nbytes = dense_layout(shape, dtype)
+    return filling(device.allocate(nbytes, stream), signature)
 
 
 def host_view(array: Array) -> NDArray[Any]:

@@ -1,9 +1,11 @@
 """Which back end is in force, and its devices. Nothing here starts CUDA until a device is asked for."""
 
+import functools
 import importlib
 import os
 import threading
 import warnings
+from typing import Any
 
 from numbakern.base import options
 from numbakern.base.errors import BackendWarning, DeviceError
@@ -37,10 +39,17 @@ def _choose_default() -> str:
         return _default
 
 
-def why_no_gpu() -> str | None:
-    """What keeps the `cuda` back end from running, with the remedy."""
+@functools.cache
+def _driver() -> Any:
+    """Imported at its first use. An `import` statement in each call would cost a microsecond."""
     from numbakern.runtime.cuda import driver
 
+    return driver
+
+
+def why_no_gpu() -> str | None:
+    """What keeps the `cuda` back end from running, with the remedy."""
+    driver = _driver()
     if driver.forked:
         driver.start()  # raises: quietly computing on the CPU would hide the mistake
     try:
@@ -54,9 +63,7 @@ def device(index: int | None = None) -> Device:
     """A device of the current back end: by default, the GPU that is current in this thread."""
     name = backend()
     if name == "cuda" and index is None:
-        from numbakern.runtime.cuda import driver
-
-        index = driver.current_index()
+        index = _driver().current_index()
     key = name, index or 0
     if key not in _devices:
         with _lock:

@@ -14,11 +14,11 @@ _BASIC = (slice, int, type(None), type(Ellipsis), np.integer)
 
 def dense(shape: Shape, itemsize: int) -> Shape:
     """The strides of a C-contiguous array."""
-    strides = []
-    for extent in reversed(shape):
-        strides.append(itemsize)
-        itemsize *= max(extent, 1)
-    return tuple(reversed(strides))
+    strides: Shape = ()
+    for extent in shape[::-1]:
+        strides = (itemsize, *strides)
+        itemsize *= extent or 1
+    return strides
 
 
 def is_dense(shape: Shape, strides: Shape, itemsize: int) -> bool:
@@ -52,12 +52,11 @@ def merged(shape: Shape, *strides: Shape) -> tuple[Shape, list[Shape]]:
 
 def complete(shape: Shape, size: int) -> Shape:
     """`shape` with its -1 worked out, if it holds `size` elements."""
-    known = math.prod(extent for extent in shape if extent != -1)
-    if shape.count(-1) == 1 and known > 0:
-        full = tuple(size // known if extent == -1 else extent for extent in shape)
-    else:
-        full = shape
-    if math.prod(full) != size or min(full, default=0) < 0:
+    full = shape
+    if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
+        place = shape.index(-1)
+        full = (*shape[:place], size // known, *shape[place + 1 :])
+    if math.prod(full) != size or (full and min(full) < 0):
         raise ValueError(f"shape is {shape}; expected one that holds {size} elements")
     return full
 

@@ -26,6 +26,16 @@ def test_a_repeat_goes_straight_to_its_plan(backend, monkeypatch):
     work(VALUES + 1, -3.0)
 
 
+def test_a_repeated_assignment_goes_straight_to_its_launch(backend, monkeypatch):
+    """Neither view is aligned."""
+    x, y = nk.asarray(VALUES), nk.zeros(8, "f4")
+    y[1:] = nk.zeros(9, "f4")[2:]
+    source = nk.concatenate([x[:1], x])[2:]
+    monkeypatch.delattr(Op, "apply")
+    y[1:] = source
+    assert_same(y, VALUES)
+
+
 def test_a_repeated_update_still_minds_overlap_and_read_only_arrays(backend):
     want = np.arange(2**14, dtype="f4")
     x, other = nk.asarray(want), nk.empty(want.shape, "f4")

@@ -58,7 +58,8 @@ def _reduce(name: str, x: Any, axis: Any, dtype: Any, keepdims: bool, out: Any, 
     dtype = None if dtype is None else dtypes.as_dtype("dtype", dtype, dtypes.NUMBERS)
     # A dtype compares equal to None if it is float64, so the plan's key holds it in a tuple.
     wanted = () if dtype is None else (dtype,)
-    return _REDUCE(x, out=out, stream=stream, name=name, axes=as_axes(axis), wanted=wanted, keepdims=bool(keepdims))
+    settings = ("name", name), ("axes", as_axes(axis)), ("wanted", wanted), ("keepdims", bool(keepdims))
+    return _REDUCE.apply_to_one(x, settings, out, stream)
 
 
 def _resolved(axes: Axes, ndim: int) -> tuple[int, ...]:

@@ -27,8 +27,8 @@ def topk(x: Any, k: int, axis: int = -1, *, largest: bool = True, out: Any = Non
     Equal entries come in the order of their positions. NaN is above every number, as in `np.sort`. With
     `largest=False` they are the smallest, in rising order.
     """
-    settings = {"k": as_integer("k", k), "axis": as_integer("axis", axis), "largest": bool(largest)}
-    return _TOPK(x, out=out, stream=stream, **settings)
+    settings = ("k", as_integer("k", k)), ("axis", as_integer("axis", axis)), ("largest", bool(largest))
+    return _TOPK.apply((x,), settings, out, stream)
 
 
 def _check(x: View, *, k: int, axis: int, largest: bool) -> TopK:

@@ -75,3 +75,30 @@ def host_time_scalar(state: State) -> None:
     state.torch_peer("PyTorch", lambda torch, x: x * 2.0, x)
     state.check(lambda doubled: (doubled, nk.asnumpy(x) * 2.0), tolerance=0)
     state.exec(lambda launch: x * 2.0, mode="host")
+
+
+def _assign(target: Any, key: Any, value: Any) -> Any:
+    target[key] = value
+    return target
+
+
+_SMALL_CALLS: dict[str, Callable[[Any, Any, Any], Any]] = {
+    "assign": lambda library, x, y: _assign(x, ..., y),
+    "fill": lambda library, x, y: _assign(x, ..., 1.0),
+    "fill_slice": lambda library, x, y: _assign(x, np.s_[:, 2:9], 0.0),
+    "negative": lambda library, x, y: -x,
+    "sum": lambda library, x, y: x.sum(-1),
+    "cumsum": lambda library, x, y: library.cumsum(x, -1),
+    "concatenate": lambda library, x, y: library.concatenate([x, y]),
+}
+"""Each is spelled alike in NumPy, numbakern and PyTorch."""
+
+
+@benchmark(axes={"call": list(_SMALL_CALLS), "shape": [SMALL]})
+def host_time_of(state: State) -> None:
+    call = _SMALL_CALLS[state["call"]]
+    x, y = (state.normal(state.extents(), np.float32) for _ in range(2))
+    want = call(np, nk.asnumpy(x).astype(np.float64), nk.asnumpy(y))
+    state.torch_peer("PyTorch", call, x, y)
+    state.check(lambda result: (result, want), tolerance=1e-6)
+    state.exec(lambda launch: call(nk, x, y), mode="host")
