@@ -85,8 +85,7 @@ def build(variant: DecodingVariant) -> Any:
                 x_tile.load(stage + codes_tile.nbytes, x, landed, top, step * STEP, ())
                 turn, step = i32(turn + 1), i32(step + steps_in_stage)
             block = i32(block + 1)
-        if work.helpers > 0 and not is_helper(work):
-            handover.fetch(work, share.first, turn)
+        handover.fetch(work, share.first, turn)
 
     @device
     def fetch_scales(words: Registers, source: Source, to: Destination, first: int, tile: int, column: int) -> None:
@@ -225,8 +224,7 @@ def build(variant: DecodingVariant) -> Any:
         if is_helper(work):
             handover.finish_sending(work)
         else:
-            if work.helpers > 0:
-                handover.add(total, turn)
+            handover.add(work, total, turn)
             finish(total, to, top, first)
 
     @cuda.jit(launch_bounds=(config.threads, 1))

@@ -90,18 +90,20 @@ class Handover(Static):
 
     @device
     def fetch(self, work: Work, block: int, turn: int) -> None:
-        """By the producer, after its last stage."""
-        bulk.wait_for_turn(work.counters + 4 * divide(block, work.blocks_each)[0], self.threads // LANES)
-        stage, landed = self.ring.claim(turn, self._nbytes)
-        bulk.load(stage, work.sums + block * self._nbytes, self._nbytes, landed)
+        """By the producer, after its last stage. Like `add`, it does nothing for a block that has no help."""
+        if work.helpers > 0 and not is_helper(work):
+            bulk.wait_for_turn(work.counters + 4 * divide(block, work.blocks_each)[0], self.threads // LANES)
+            stage, landed = self.ring.claim(turn, self._nbytes)
+            bulk.load(stage, work.sums + block * self._nbytes, self._nbytes, landed)
 
     @device
-    def add(self, total: Registers, turn: int) -> None:
-        stage, four = self.ring.wait_full(turn), registers(4, f32)
-        for i in unrolled(self.count // 4):
-            _received.load(four, stage + self._place(i))
-            for j in unrolled(4):
-                total[4 * i + j] += four[j]
+    def add(self, work: Work, total: Registers, turn: int) -> None:
+        if work.helpers > 0:
+            stage, four = self.ring.wait_full(turn), registers(4, f32)
+            for i in unrolled(self.count // 4):
+                _received.load(four, stage + self._place(i))
+                for j in unrolled(4):
+                    total[4 * i + j] += four[j]
 
     @device
     def _place(self, four: int) -> int:

@@ -80,8 +80,7 @@ def build(variant: RawVariant) -> Any:
                 bulk.load(stage, x + divide(step, SHARED_STEPS)[0] * x_bytes, x_bytes, landed)
                 turn, step = i32(turn + 1), i32(step + SHARED_STEPS)
             block = i32(block + 1)
-        if work.helpers > 0 and not is_helper(work):
-            handover.fetch(work, share.first, turn)
+        handover.fetch(work, share.first, turn)
 
     @device
     def read_note(values: Registers, x: int, index: int) -> None:
@@ -195,8 +194,7 @@ def build(variant: RawVariant) -> Any:
         if is_helper(work):
             handover.finish_sending(work)
         else:
-            if work.helpers > 0:
-                handover.add(total, turn)
+            handover.add(work, total, turn)
             finish(total, to, own_row(to, block - 1))
 
     @cuda.jit(launch_bounds=(config.threads, 1))
