@@ -63,7 +63,9 @@ def scratch_bytes(op, given):
 
 def test_no_state_is_kept_for_each_token():
     tokens = 4 * 4096 * 4096
-    assert scratch_bytes(nk.mamba1_scan, mamba1(nk.bfloat16)) < 7 * tokens
+    assert scratch_bytes(nk.mamba1_scan, mamba1(nk.bfloat16)) < 11 * tokens  # of the 64 that states would take
+    with nk.options(kernel="fused"):  # without the shipped table, which halves the chunk
+        assert scratch_bytes(nk.mamba1_scan, mamba1(nk.bfloat16)) < 7 * tokens
     assert scratch_bytes(nk.mamba1_scan, mamba1(nk.bfloat16, size=256)) < 20 * tokens
     given = wide(np.float32, (1, 8192, 4, 2048), keyed=True)
     assert scratch_bytes(nk.rwkv8, given) < 5 * 4 * 8192 * 4 * 2048  # five times q, of the 256 that states would take
