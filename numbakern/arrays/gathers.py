@@ -1,6 +1,5 @@
 """`take`, `take_along_axis`, and indexing with arrays of integers."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from numbakern.arrays.protocols import implements
 from numbakern.base import dtypes
+from numbakern.base.axes import as_axis_or_none
 from numbakern.call import copies
 from numbakern.call.op import CAST, Op
 from numbakern.call.program import Program
@@ -41,8 +41,8 @@ def take(x: Any, indices: Any, axis: int | None = None, *, out: Any = None, stre
     Negative indices count from the end. An index that is out of range is an error if `indices` is on the host,
     and gives zeros if it is on the GPU.
     """
-    x, indices = adopt("x", x), _as_indices(indices)
-    axis = None if axis is None else _as_axis(axis, x)
+    x, indices, axis = adopt("x", x), _as_indices(indices), as_axis_or_none(axis)
+    axis = None if axis is None else normalize_axis_index(axis, len(x.shape))
     lengths = (x.size if axis is None else x.shape[axis],)
     if isinstance(indices, np.ndarray) and not indices.ndim:  # it needs no transfer, so a graph can hold it
         _check_range(None, indices, lengths=lengths)
@@ -50,7 +50,7 @@ def take(x: Any, indices: Any, axis: int | None = None, *, out: Any = None, stre
         key = np.unravel_index(index, x.shape) if axis is None else (*(slice(None),) * axis, index)
         return CAST(x[(*key, ...)], dtype=dtypes.as_dtype("x", x.dtype), out=out, stream=stream)
     axes = None if axis is None else (axis,)
-    return _TAKE(x, indices, out=out, stream=stream, axes=axes, place=axis or 0, lengths=lengths)
+    return _TAKE.apply((x, indices), (("axes", axes), ("place", axis or 0), ("lengths", lengths)), out, stream)
 
 
 def take_along_axis(x: Any, indices: Any, axis: int | None = -1, *, out: Any = None, stream: Any = None) -> Any:
@@ -58,22 +58,18 @@ def take_along_axis(x: Any, indices: Any, axis: int | None = -1, *, out: Any = N
 
     The two have the same number of axes, and their other axes broadcast. Indices are treated as in `take`.
     """
-    x, indices = adopt("x", x), _as_indices(indices)
-    if indices.ndim != (expected := 1 if axis is None else x.ndim):
+    x, indices, axis = adopt("x", x), _as_indices(indices), as_axis_or_none(axis)
+    if len(indices.shape) != (expected := 1 if axis is None else len(x.shape)):
         raise ValueError(f"indices has shape {indices.shape}; expected {expected} axes")
     if axis is None:
         return take(x, indices, out=out, stream=stream)
-    axis = _as_axis(axis, x)
-    return _TAKE_ALONG(x, indices, out=out, stream=stream, axis=axis, lengths=(x.shape[axis],))
-
-
-def _as_axis(axis: Any, x: Operand) -> int:
-    if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
-        raise TypeError(f"axis is {axis!r}; expected an integer or None")
-    return normalize_axis_index(operator.index(axis), x.ndim)
+    axis = normalize_axis_index(axis, expected)
+    return _TAKE_ALONG.apply((x, indices), (("axis", axis), ("lengths", (x.shape[axis],))), out, stream)
 
 
 def _as_indices(value: Any) -> Operand:
+    if type(value) is Array and value.dtype.kind in "iu":
+        return value
     indices = adopt("indices", value)
     if isinstance(value, list | tuple) and not indices.size:
         return np.empty(indices.shape, np.int64)
@@ -193,7 +189,7 @@ def _is_mask(item: Any) -> bool:
 def _gather(self: Array, key: Sequence[Any]) -> Array:
     """NumPy's advanced indexing: the basic items make a view, and the arrays then index its axes."""
     if len(key) == 1 and type(key[0]) is Array and key[0].dtype.kind == "i" and self.shape:  # the usual call
-        return _TAKE(self, key[0], axes=(0,), place=0, lengths=self.shape[:1])
+        return _TAKE.apply((self, key[0]), (("axes", (0,)), ("place", 0), ("lengths", self.shape[:1])), None, None)
     items = [_read_item(item) for item in key]
     widths = [item.ndim if _is_mask(item) else int(item is not None and item is not Ellipsis) for item in items]
     basic: list[Any] = []

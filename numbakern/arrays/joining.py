@@ -1,7 +1,7 @@
 """`concatenate`."""
 
-import operator
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from numbakern.arrays.protocols import implements
 from numbakern.base import dtypes
+from numbakern.base.axes import as_axis_or_none
 from numbakern.base.dtypes import DType
 from numbakern.call import copies
 from numbakern.call.op import Op
@@ -25,11 +26,8 @@ def concatenate(
         raise TypeError(f"arrays is {type(arrays).__name__}; expected a sequence of arrays")
     if not len(arrays):
         raise ValueError("arrays is empty; expected at least one array")
-    if isinstance(axis, bool) or not isinstance(axis, int | np.integer | None):
-        raise TypeError(f"axis is {axis!r}; expected an integer or None")
-    axis = None if axis is None else operator.index(axis)
     dtype = None if dtype is None else dtypes.as_dtype("dtype", dtype)
-    return _CONCATENATE(*arrays, out=out, stream=stream, axis=axis, dtype=dtype)
+    return _CONCATENATE.apply(tuple(arrays), (("axis", as_axis_or_none(axis)), ("dtype", dtype)), out, stream)
 
 
 def _result_dtype(found: list[DType], dtype: DType | None) -> DType:
@@ -64,14 +62,10 @@ def _reference(*arrays: NDArray[Any], axis: int | None, dtype: DType | None) -> 
 
 
 def _lower(program: Program, result: View, *views: View, axis: int | None, dtype: DType | None) -> None:
-    start = 0
-    for view in views:
-        if axis is None:
-            copies.copy(program, result[start : start + view.size].reshape(*view.shape), view)
-            start += view.size
-        else:
-            copies.copy(program, result.moveaxis(axis, 0)[start : start + view.shape[axis]], view.moveaxis(axis, 0))
-            start += view.shape[axis]
+    lengths = [view.size if axis is None else view.shape[axis] for view in views]
+    before = (slice(None),) * ((axis or 0) % result.ndim)
+    targets = (result[*before, start:end] for start, end in pairwise(accumulate(lengths, initial=0)))
+    copies.copy_all(program, ((target.reshape(*view.shape), view) for target, view in zip(targets, views, strict=True)))
 
 
 _CONCATENATE = Op("concatenate", ("arrays[]",), _check, _reference, _lower)

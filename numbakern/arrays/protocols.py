@@ -57,6 +57,8 @@ def _array_function(self: Array, function: Any, types: Any, args: tuple[Any, ...
 def _array_ufunc(self: Array, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     if method != "__call__":
         return _call(None, f"numpy.{ufunc.__name__}.{method}", inputs, kwargs)
+    if not kwargs and (op := _OPS.get(ufunc)):
+        return op(*inputs)
     if len(kwargs.get("out", ())) == 1:
         kwargs["out"] = kwargs["out"][0]
     return _call(ufunc, f"numpy.{ufunc.__name__}", inputs, kwargs)

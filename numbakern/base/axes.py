@@ -3,6 +3,8 @@
 import operator
 from typing import Any
 
+import numpy as np
+
 
 def as_integer(name: str, value: Any) -> int:
     """A bool is refused, as NumPy refuses it for an axis."""
@@ -14,6 +16,14 @@ def as_integer(name: str, value: Any) -> int:
     except TypeError:
         pass
     raise TypeError(f"{name} is {value!r}; expected an integer")
+
+
+def as_axis_or_none(axis: Any) -> int | None:
+    if axis is None or type(axis) is int:
+        return axis
+    if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
+        raise TypeError(f"axis is {axis!r}; expected an integer or None")
+    return operator.index(axis)
 
 
 def as_axes(axis: Any) -> tuple[int, ...] | None:

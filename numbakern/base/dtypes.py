@@ -22,6 +22,8 @@ NUMBERS = (BOOL, *INTEGERS, *FLOATS, COMPLEX64, COMPLEX128)
 STORABLE = frozenset((*NUMBERS, FP8_E4M3, FP8_E5M2, np.dtype(ml_dtypes.float8_e8m0fnu)))
 """What an `Array` may hold. The 8-bit floats can only be moved, not computed with or cast."""
 
+_SPELLINGS = {spelling: dtype for dtype in STORABLE for spelling in (dtype, dtype.type)}
+_USUAL_TYPES = frozenset(map(type, _SPELLINGS))
 _GROUPS = {
     FLOATS: "float64, float32, float16 or bfloat16",
     INTEGERS: "an integer dtype",
@@ -31,6 +33,8 @@ _GROUPS = {
 
 def as_dtype(name: str, value: Any, allowed: tuple[DType, ...] | None = None) -> DType:
     """Read the argument `name` as a dtype in native byte order."""
+    if allowed is None and type(value) in _USUAL_TYPES and (dtype := _SPELLINGS.get(value)) is not None:
+        return dtype
     try:
         dtype = np.dtype(value)
     except TypeError:

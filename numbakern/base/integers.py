@@ -21,6 +21,12 @@ def next_power_of_two(count: int) -> int:
 
 def as_shape(shape: Any) -> tuple[int, ...]:
     """Read an integer, or a sequence of them, as a tuple."""
+    if type(shape) is tuple:
+        for extent in shape:
+            if type(extent) is not int:
+                break
+        else:
+            return shape
     try:
         return tuple(map(operator.index, shape)) if hasattr(shape, "__iter__") else (operator.index(shape),)
     except TypeError:

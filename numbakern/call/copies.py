@@ -1,15 +1,16 @@
 """Planning strided copies, casts and fills, for `Array` and for ops that must repack an operand."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.base.integers import ceil_div, round_up
+from numbakern.base.integers import ceil_div, next_power_of_two, round_up
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, Spec, View
 from numbakern.compiler.parameters import as_scalar
@@ -20,6 +21,10 @@ THREADS = 256
 _SHORTEST_TRANSPOSED = 16
 _LINE_BYTES = 128
 """Long rows are repacked onto cache lines, so that a tile of them touches no more lines than it must."""
+_SMALL_BYTES = 256 << 10
+"""A copy of no more than this takes less time than its launch, even with no vectors."""
+_MOST_TOGETHER = 8
+_NO_CONSTANT = as_scalar(b"")
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,16 @@ class RowsConfig:
     vector_store: bool
     constant: bool = False
     """Whether the source is one value, passed as an argument."""
+    together: int = 1
+    """The copies that a launch has arguments for."""
+
+
+class _Rows(NamedTuple):
+    """One copy, ready for its launch."""
+
+    config: RowsConfig
+    argument: tuple[Any, ...]
+    threads: int
 
 
 @dataclass(frozen=True)
@@ -58,8 +73,6 @@ def copy(program: Program, target: View, source: View) -> None:
     assert target.shape == source.shape
     if not target.size:
         return
-    if target.dtype == source.dtype:
-        target, source = (view.view(dtypes.bits_of(view.dtype)) for view in (target, source))
     target, source = _simplified(target, source)
     # An axis along which the source is contiguous, though the target is not.
     crossing = [axis for axis in range(source.ndim - 1) if abs(source.strides[axis]) == source.itemsize]
@@ -71,14 +84,33 @@ def copy(program: Program, target: View, source: View) -> None:
     whole = VECTOR_BYTES // target.itemsize
     if target.dtype == source.dtype and target.vectorizable(whole) and source.vectorizable(whole):
         target, source = (view.view(dtypes.COMPLEX128) for view in (target, source))  # one kernel for every dtype
-    _rows(program, target, source, b"")
+    _launch_rows(program, [_rows(target, source)])
+
+
+def copy_all(program: Program, pairs: Iterable[tuple[View, View]]) -> None:
+    """`copy` for each target and source. Small copies do without vectors, so that they can share a launch."""
+    small: dict[RowsConfig, list[_Rows]] = {}
+    for target, source in pairs:
+        if target.nbytes > _SMALL_BYTES:
+            copy(program, target, source)
+        elif target.size:
+            rows = _rows(*_simplified(target, source), vectors=False)
+            small.setdefault(rows.config, []).append(rows)
+    for alike in small.values():
+        for first in range(0, len(alike), _MOST_TOGETHER):
+            _launch_rows(program, alike[first : first + _MOST_TOGETHER])
 
 
 def fill(program: Program, target: View, value: bytes | float = 0) -> None:
     """Record `target[...] = value`, for a number or the bytes of one element."""
+    raw = value if isinstance(value, bytes) else np.asarray(value, target.dtype).tobytes()
+    fill_with(program, target, as_scalar(raw))
+
+
+def fill_with(program: Program, target: View, scalar: tuple[Any, Any]) -> None:
+    """The same, for the two words of a kernel's `Scalar`."""
     if target.size:
-        raw = value if isinstance(value, bytes) else np.asarray(value, target.dtype).tobytes()
-        _rows(program, *_simplified(*[target.view(dtypes.bits_of(target.dtype))] * 2), raw)
+        _launch_rows(program, [_rows(*_simplified(target, target), constant=True)], scalar)
 
 
 def contiguous(program: Program, view: View, dtype: DType | None = None) -> View:
@@ -116,7 +148,9 @@ def repack(program: Program, view: View, dtype: DType | None = None, *, zero_pad
 
 
 def _simplified(target: View, source: View) -> tuple[View, View]:
-    """The same copy over the fewest axes, at least one, in the order of the target's memory."""
+    """The same copy over the fewest axes, at least one, in the order of the target's memory. Bits are only moved."""
+    if target.dtype == source.dtype:
+        target, source = (view.view(dtypes.bits_of(view.dtype)) for view in (target, source))
     order = sorted(range(target.ndim), key=lambda axis: -abs(target.strides[axis]))
     target, source = target.transpose(order), source.transpose(order)
     shape, (first, second) = arithmetic.merged(target.shape, target.strides, source.strides)
@@ -130,20 +164,26 @@ def _outer(extents: Shape, filler: int) -> Shape:
     return (filler,) * ((1 if len(extents) <= 1 else 3) - len(extents)) + extents
 
 
-def _rows(program: Program, target: View, source: View, constant: bytes) -> None:
+def _rows(target: View, source: View, *, constant: bool = False, vectors: bool = True) -> _Rows:
     count = VECTOR_BYTES // max(target.itemsize, source.itemsize)
 
     def aligned(view: View) -> bool:
-        return count > 1 and view.unit_stride() and view.row_alignment() >= count * view.itemsize
+        return vectors and count > 1 and view.unit_stride() and view.row_alignment() >= count * view.itemsize
 
     shape, vector_store = _outer(target.shape[:-1], 1), aligned(target)
     vector_load = vector_store and aligned(source) and not constant
-    config = RowsConfig(source.dtype, target.dtype, len(shape), count, vector_load, vector_store, bool(constant))
+    config = RowsConfig(source.dtype, target.dtype, len(shape), count, vector_load, vector_store, constant)
     chunks = ceil_div(target.shape[-1], count)
     total = chunks * math.prod(shape)
     places = [(view, _outer(view.strides[:-1], 0), view.strides[-1]) for view in (target, source)]
-    arguments = (*places, as_scalar(constant), shape, target.shape[-1], chunks, total)
-    program.launch("numbakern.call.copy_rows", config, arguments, grid=ceil_div(total, THREADS), block=THREADS)
+    return _Rows(config, (*places, shape, target.shape[-1], chunks, total), total)
+
+
+def _launch_rows(program: Program, alike: Sequence[_Rows], scalar: tuple[Any, Any] = _NO_CONSTANT) -> None:
+    config = replace(alike[0].config, together=next_power_of_two(len(alike)))
+    arguments = tuple(alike[i % len(alike)].argument for i in range(config.together)), scalar
+    grid = ceil_div(max(rows.threads for rows in alike), THREADS), len(alike)
+    program.launch("numbakern.call.copy_rows", config, arguments, grid=grid, block=THREADS)
 
 
 def _transpose(program: Program, target: View, source: View) -> None:

@@ -1,4 +1,4 @@
-"""The strided copy and cast: each thread moves a few elements of one row."""
+"""The strided copy and cast: each thread moves a few elements of one row. Each row of the grid has one copy."""
 
 from typing import Annotated, Any, NamedTuple
 
@@ -35,23 +35,28 @@ def build(config: RowsConfig) -> Any:
         Elements(config.target),
     )
     adjust = rounding_once(config.source, config.target)
-    axes = ("q",) * config.rank
+    axes, together = ("q",) * config.rank, config.together
 
     class Rows(NamedTuple):
         address: Address
         strides: Annotated[tuple[int, ...], axes]
         step: I64
 
+    class Copy(NamedTuple):
+        target: Rows
+        source: Rows
+        shape: Annotated[tuple[int, ...], axes]
+        width: I64
+        chunks: I64
+        total: I64
+
     @cuda.jit(launch_bounds=THREADS)
-    def copy_rows(
-        target: Rows,
-        source: Rows,
-        value: Scalar,
-        shape: Annotated[tuple[int, ...], axes],
-        width: I64,
-        chunks: I64,
-        total: I64,
-    ) -> None:
+    def copy_rows(copies: Annotated[tuple[Copy, ...], (Copy,) * together], value: Scalar) -> None:
+        own = copies[0]
+        for i in unrolled(together):  # parameters that were indexed at run time would be copied to local memory
+            if cuda.blockIdx.y == i:
+                own = copies[i]
+        target, source, shape, width, chunks, total = own
         index = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
         if index >= total:
             return

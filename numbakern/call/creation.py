@@ -12,9 +12,10 @@ from numbakern.base.dtypes import as_dtype
 from numbakern.base.integers import as_shape
 from numbakern.call import copies
 from numbakern.call.op import ASSIGN, CAST, Op
+from numbakern.call.words import as_words, from_words
 from numbakern.runtime import backends, staging, streams
 from numbakern.runtime import strides as arithmetic
-from numbakern.runtime.array import Array, allocate, register
+from numbakern.runtime.array import Array, dense_layout, filling, register
 from numbakern.runtime.device import Device
 from numbakern.runtime.importing import adopt
 
@@ -22,9 +23,9 @@ _SCALARS = (int, float, complex, np.generic)
 _FILL = Op(
     "fill",
     ("destination",),
-    lambda destination, value: None,
-    lambda destination, value: destination.fill(np.frombuffer(value, destination.dtype.newbyteorder("="))[0]),
-    lambda program, _, destination, value: copies.fill(program, destination, value),
+    lambda destination: None,
+    lambda destination, words: destination.fill(from_words(words, destination.dtype.newbyteorder("="))),
+    lambda program, _, destination: copies.fill_with(program, destination, (program.word(0), program.word(1))),
     updates=("destination",),
 )
 
@@ -76,11 +77,9 @@ def asnumpy(x: Any, *, stream: Any = None) -> NDArray[Any]:
 
 def empty(shape: Any, dtype: Any = np.float64, *, device: int | None = None, stream: Any = None) -> Array:
     """An uninitialised array."""
-    extents = as_shape(shape)
-    if extents and min(extents) < 0:
-        raise ValueError(f"shape is {extents}; expected no negative length")
-    holder, handle = _device(device), streams.for_call(stream)
-    array = allocate(holder, extents, as_dtype("dtype", dtype), handle)
+    signature, nbytes = dense_layout(as_shape(shape), as_dtype("dtype", dtype))
+    holder, handle = backends.device() if device is None else _device(device), streams.for_call(stream)
+    array = filling(holder.allocate(nbytes, handle), signature)
     if handle:  # other streams must wait for the allocation itself
         holder.run((), (), handle, (), [array._storage])
     return array
@@ -93,9 +92,8 @@ def zeros(shape: Any, dtype: Any = np.float64, *, device: int | None = None, str
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: int | None = None, stream: Any = None) -> Array:
     """An array that holds `fill_value` everywhere, by default in that value's dtype."""
-    array = empty(
-        shape, adopt("fill_value", fill_value).dtype if dtype is None else dtype, device=device, stream=stream
-    )
+    dtype = adopt("fill_value", fill_value).dtype if dtype is None else dtype
+    array = empty(shape, dtype, device=device, stream=stream)
     assign(array, fill_value, stream=stream)
     return array
 
@@ -103,8 +101,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: int | None =
 def assign(destination: Array, value: Any, *, stream: Any = None) -> None:
     """`destination[...] = value`. A scalar travels as the kernel's argument, with no transfer."""
     if isinstance(value, _SCALARS):
-        raw = np.asarray(value, as_dtype("x", destination.dtype)).tobytes()
-        _FILL.apply((destination,), (("value", raw),), None, stream)
+        _FILL.update_alone(destination, as_words("value", value, as_dtype("x", destination.dtype)), stream)
         return
     source = adopt("value", value)
     while len(source.shape) > len(destination.shape) and source.shape[0] == 1:

@@ -139,6 +139,16 @@ class Op:
                 return
         self.apply((target, x), (), None, stream)
 
+    def update_alone(self, target: Array, words: Words, stream: Any) -> None:
+        """The same for an op that changes `target` by two `words`."""
+        if stream is None and target._writable:
+            storage = target._storage
+            plan = plans.get((self, options.current.get(), (), target._signature, storage.device))
+            if plan is not None and not plan.scratch_bytes:
+                plan.device.run(plan.launches, [target._address & ~15, words[1], words[0]], plan.stream, (), (storage,))
+                return
+        self.apply((target,), (), None, stream, words)
+
     def _fits(self, out: Any, plan: Plan, operands: Sequence[Any]) -> bool:
         """Whether `out` needs none of the general path's checks and copies."""
         usable = type(out) is Array and type(plan.template) is Spec and out._writable

@@ -1,6 +1,5 @@
 """`Elementwise`: a broadcasting op from a function of scalars. Operators and users' functions use it."""
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,13 +10,12 @@ from numbakern.base.dtypes import DType
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
+from numbakern.call.words import PYTHON_NUMBERS, as_words, from_words
 from numbakern.inline import scalars
 from numbakern.inline.plans import Constant, record_elementwise
 from numbakern.inline.scalars import Kind
 from numbakern.runtime.array import Array
 from numbakern.runtime.importing import adopt
-
-_NUMBERS = (float, int)
 
 
 class Loop(NamedTuple):
@@ -71,7 +69,7 @@ class Elementwise:
             variant = self._variants[tuple(key)] = _Variant(self, given, arrays)
         words: list[int] = []
         for index, dtype in variant.constants:
-            words += _words(self.operands[index], given[index], dtype)
+            words += as_words(self.operands[index], given[index], dtype)
         return variant.op.apply(arrays, (), out, stream, words)
 
     def as_function(self) -> Callable[..., Any]:
@@ -90,10 +88,10 @@ class Elementwise:
             first, second = type(x1), type(x2)
             if first is Array and second is Array and (variant := variants.get((x1.dtype, x2.dtype))):
                 return variant.op.apply_to_two(x1, x2, out, stream)
-            if first is Array and second in _NUMBERS and (variant := variants.get((x1.dtype, (second, None)))):
-                return variant.op.apply((x1, None), (), out, stream, _words(names[1], x2, variant.constants[0][1]))
-            if second is Array and first in _NUMBERS and (variant := variants.get(((first, None), x2.dtype))):
-                return variant.op.apply((None, x2), (), out, stream, _words(names[0], x1, variant.constants[0][1]))
+            if first is Array and second in PYTHON_NUMBERS and (variant := variants.get((x1.dtype, (second, None)))):
+                return variant.op.apply((x1, None), (), out, stream, as_words(names[1], x2, variant.constants[0][1]))
+            if second is Array and first in PYTHON_NUMBERS and (variant := variants.get(((first, None), x2.dtype))):
+                return variant.op.apply((None, x2), (), out, stream, as_words(names[0], x1, variant.constants[0][1]))
             return self(x1, x2, out=out, stream=stream)
 
         return unary if len(names) == 1 else binary
@@ -127,7 +125,7 @@ class _Variant:
     def _reference(self, *arrays: Any, words: Sequence[int] = ()) -> Any:
         values = list(arrays)
         for order, (index, dtype) in enumerate(self.constants):
-            values[index] = scalars.from_words(words[2 * order : 2 * order + 2], dtype)
+            values[index] = from_words(words[2 * order : 2 * order + 2], dtype)
         inputs = zip(values, self._loop.inputs, strict=True)
         return self._parent.reference(*(np.asarray(value, dtypes.computed_as(dtype)) for value, dtype in inputs))
 
@@ -137,15 +135,6 @@ class _Variant:
             operands[index] = Constant(dtype, program.word(2 * order), program.word(2 * order + 1))
         results = result if isinstance(result, tuple) else (result,)
         record_elementwise(program, self._parent.builder, self._parent.operation, results, operands, self._loop.inputs)
-
-
-_recent_words = functools.lru_cache(256, typed=True)(scalars.as_words)
-
-
-def _words(name: str, value: Any, dtype: DType) -> tuple[int, ...]:
-    """Remembered only within float16's normal range, where no cast warns and equal numbers have equal bits."""
-    usual = type(value) in _NUMBERS and 1e-4 < abs(value) < 6e4
-    return (_recent_words if usual else scalars.as_words)(name, value, dtype)
 
 
 def broadcast_shape(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:

@@ -1,7 +1,5 @@
-"""Scalar arguments: their place in promotion, and their bytes as the words of a launch."""
+"""Scalar arguments, and their place in promotion."""
 
-import struct
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,6 @@ Kind = DType | type
 """A dtype, or the type of a Python scalar, which is weak as in NumPy 2: it has a kind but no precision."""
 
 _SCALARS = (float, int, np.generic, complex)
-_WORDS = struct.Struct("<qq")
 
 
 def is_scalar(value: Any) -> bool:
@@ -36,15 +33,3 @@ def promote(*kinds: Kind) -> DType:
     if common == dtypes.BFLOAT16:
         return dtypes.COMPLEX64 if any(isinstance(value, complex) for value in weak) else common
     return np.result_type(common, *weak)
-
-
-def as_words(name: str, value: Any, dtype: DType) -> tuple[int, ...]:
-    """A scalar in `dtype`, as two int64."""
-    try:
-        return _WORDS.unpack(np.asarray(value, dtype).tobytes().ljust(_WORDS.size, b"\0"))
-    except OverflowError:
-        raise ValueError(f"{name} is {value!r}; expected a number that fits {dtype}") from None
-
-
-def from_words(words: Sequence[int], dtype: DType) -> Any:
-    return np.frombuffer(_WORDS.pack(*words), dtype, 1)[0]

@@ -1,5 +1,6 @@
 """`Array`: a strided view of a device's memory."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
@@ -38,7 +39,10 @@ class Array(Strided):
         self._signature: Signature = shape, strides, dtype, address & 15
 
     def _derive(self, offset: int, shape: Shape, strides: Shape, dtype: DType) -> Self:
-        return type(self)(self._storage, self._address + offset, shape, strides, dtype, self._writable)
+        view, address = object.__new__(type(self)), self._address + offset  # quicker than a call of `__init__`
+        view._storage, view._address, view._writable = self._storage, address, self._writable
+        view.shape, view.strides, view.dtype, _ = view._signature = shape, strides, dtype, address & 15
+        return view
 
     @property
     def device(self) -> int:
@@ -148,8 +152,11 @@ def filling(storage: Storage, signature: Signature) -> Array:
     return array
 
 
+@functools.lru_cache(arithmetic.REMEMBERED)
 def dense_layout(shape: Shape, dtype: DType) -> tuple[Signature, int]:
     """Of a fresh, C-contiguous array, with its size in bytes."""
+    if min(shape, default=0) < 0:
+        raise ValueError(f"shape is {shape}; expected no negative length")
     return (shape, arithmetic.dense(shape, dtype.itemsize), dtype, 0), math.prod(shape) * dtype.itemsize
 
 

@@ -1,9 +1,10 @@
 """The views that need no data: shared by `Array`, and by the stand-ins that ops plan with."""
 
 import math
+import operator
 from typing import Any, Self
 
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from numbakern.base.dtypes import DType, as_dtype
 from numbakern.runtime import strides as arithmetic
@@ -50,20 +51,16 @@ class Strided:
 
     def transpose(self, *axes: Any) -> Self:
         """A view with the axes in the given order, or reversed."""
-        order = axes[0] if len(axes) == 1 else axes or None
-        if order is None:
+        if len(axes) > 1:
+            return self._permuted(axes)
+        if not axes or axes[0] is None:
             return self.T
-        order = normalize_axis_tuple(order, self.ndim, "axes")
-        if len(order) != self.ndim:
-            raise ValueError(f"axes is {order}; expected an order for all {self.ndim} axes")
-        return self._permuted(order)
+        return self._permuted(axes[0] if type(axes[0]) is tuple else normalize_axis_tuple(axes[0], self.ndim, "axes"))
 
     def swapaxes(self, axis1: int, axis2: int) -> Self:
         """A view with two axes swapped."""
-        order = list(range(self.ndim))
-        first, second = normalize_axis_index(axis1, self.ndim), normalize_axis_index(axis2, self.ndim)
-        order[first], order[second] = second, first
-        return self._permuted(order)
+        shape, strides = arithmetic.swapped(self.shape, self.strides, operator.index(axis1), operator.index(axis2))
+        return self._derive(0, shape, strides, self.dtype)
 
     def view(self, dtype: Any) -> Self:
         """The same bytes as another dtype. If its size differs, the last axis must be contiguous."""
@@ -84,12 +81,13 @@ class Strided:
         return arithmetic.is_dense(self.shape, self.strides, self.dtype.itemsize)
 
     def _permuted(self, order: Any) -> Self:
-        return self._derive(0, tuple(self.shape[i] for i in order), tuple(self.strides[i] for i in order), self.dtype)
+        shape, strides = arithmetic.permuted(self.shape, self.strides, *map(operator.index, order))
+        return self._derive(0, shape, strides, self.dtype)
 
     def _reshaped(self, shape: Shape) -> Self | None:
-        shape = arithmetic.complete(shape, self.size)
-        strides = arithmetic.reshaped(self.shape, self.strides, self.itemsize, shape)
-        return None if strides is None else self._derive(0, shape, strides, self.dtype)
+        layout = arithmetic.reshaped(self.shape, self.strides, self.dtype.itemsize, shape)
+        return None if layout is None else self._derive(0, layout[0], layout[1], self.dtype)
 
     def _indexed(self, key: tuple[Any, ...]) -> Self:
-        return self._derive(*arithmetic.indexed(self.shape, self.strides, key), self.dtype)
+        offset, shape, strides = arithmetic.indexed(self.shape, self.strides, key)
+        return self._derive(offset, shape, strides, self.dtype)

@@ -1,13 +1,18 @@
 """The arithmetic of views, with NumPy's meanings. Strides and offsets are in bytes."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 Shape = tuple[int, ...]
+
+REMEMBERED = 512
+"""Answers that are kept by a function of layouts, since working one out takes as long as a launch."""
 
 _BASIC = (slice, int, type(None), type(Ellipsis), np.integer)
 
@@ -61,10 +66,12 @@ def complete(shape: Shape, size: int) -> Shape:
     return full
 
 
-def reshaped(shape: Shape, strides: Shape, itemsize: int, target: Shape) -> Shape | None:
-    """The strides that show the same elements with the shape `target`, or None if that takes a copy."""
+@functools.lru_cache(REMEMBERED)
+def reshaped(shape: Shape, strides: Shape, itemsize: int, wanted: Shape) -> tuple[Shape, Shape] | None:
+    """The shape and strides that show the same elements in the shape `wanted`, or None if that takes a copy."""
+    target = complete(wanted, math.prod(shape))
     if is_dense(shape, strides, itemsize):
-        return dense(target, itemsize)
+        return target, dense(target, itemsize)
     extents, (steps,) = merged(shape, strides)
     runs = list(zip(extents, steps, strict=True))
     result, left, step = [], 1, itemsize
@@ -75,7 +82,25 @@ def reshaped(shape: Shape, strides: Shape, itemsize: int, target: Shape) -> Shap
             return None
         result.append(step)
         left, step = left // extent, step * extent
-    return tuple(reversed(result))
+    return target, tuple(reversed(result))
+
+
+@functools.lru_cache(REMEMBERED)
+def permuted(shape: Shape, strides: Shape, *axes: int) -> tuple[Shape, Shape]:
+    """The shape and strides with the axes in the given order."""
+    order = normalize_axis_tuple(axes, len(shape), "axes")
+    if len(order) != len(shape):
+        raise ValueError(f"axes is {order}; expected an order for all {len(shape)} axes")
+    return tuple(shape[axis] for axis in order), tuple(strides[axis] for axis in order)
+
+
+@functools.lru_cache(REMEMBERED)
+def swapped(shape: Shape, strides: Shape, axis1: int, axis2: int) -> tuple[Shape, Shape]:
+    """The same, with two axes swapped."""
+    order = list(range(len(shape)))
+    first, second = normalize_axis_index(axis1, len(shape)), normalize_axis_index(axis2, len(shape))
+    order[first], order[second] = second, first
+    return permuted(shape, strides, *order)
 
 
 def broadcast(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
@@ -96,33 +121,39 @@ def is_basic(key: Sequence[Any]) -> bool:
 
 def indexed(shape: Shape, strides: Shape, key: Sequence[Any]) -> tuple[int, Shape, Shape]:
     """The offset, shape and strides that a basic index selects."""
-    ellipses = key.count(Ellipsis)
-    skipped = len(shape) - len(key) + key.count(None) + ellipses
-    if skipped < 0 or ellipses > 1:
-        raise IndexError(f"the index {tuple(key)} does not fit an array of shape {shape}")
-    offset, axis = 0, 0
-    extents: list[int] = []
-    steps: list[int] = []
-    for item in key if ellipses else (*key, ...):
+    offset, axis, rank = 0, 0, len(shape)
+    extents: Shape = ()
+    steps: Shape = ()
+    for item in key:
         if item is None:
-            extents.append(1)
-            steps.append(0)
+            extents += (1,)
+            steps += (0,)
         elif item is Ellipsis:
-            extents += shape[axis : axis + skipped]
-            steps += strides[axis : axis + skipped]
-            axis += skipped
-        elif isinstance(item, slice):
-            chosen = range(shape[axis])[item]
-            offset += chosen.start * strides[axis] if chosen else 0
-            extents.append(len(chosen))
-            steps.append(strides[axis] * (chosen.step if chosen else 1))
+            end = axis + rank - len(key) + key.count(None) + 1
+            if end < axis or key.count(Ellipsis) > 1:
+                raise _misfit(key, shape)
+            extents, steps, axis = extents + shape[axis:end], steps + strides[axis:end], end
+        elif axis == rank:
+            raise _misfit(key, shape)
+        elif type(item) is slice:
+            start, stop, step = item.indices(shape[axis])
+            if (count := -((start - stop) // step)) <= 0:
+                start, count, step = 0, 0, 1
+            offset += start * strides[axis]
+            extents += (count,)
+            steps += (step * strides[axis],)
             axis += 1
         else:
-            if not -shape[axis] <= item < shape[axis]:
-                raise IndexError(f"index {item} is out of bounds for axis {axis} with size {shape[axis]}")
-            offset += operator.index(item) % shape[axis] * strides[axis]
+            extent = shape[axis]
+            if not -extent <= item < extent:
+                raise IndexError(f"index {item} is out of bounds for axis {axis} with size {extent}")
+            offset += operator.index(item) % extent * strides[axis]
             axis += 1
-    return offset, tuple(extents), tuple(steps)
+    return offset, extents + shape[axis:], steps + strides[axis:]
+
+
+def _misfit(key: Sequence[Any], shape: Shape) -> IndexError:
+    return IndexError(f"the index {tuple(key)} does not fit an array of shape {shape}")
 
 
 def repeats(shape: Shape, strides: Shape, itemsize: int) -> bool:

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 import numbakern as nk
-from numbakern.base import dtypes
+from numbakern.base import dtypes, options
+from numbakern.base.hardware import H100
 from tests.support.checks import guarded, random
 from tests.support.strategies import assert_same, seeded, twins
 
@@ -134,6 +135,26 @@ def test_concatenate(backend, data, shape, lengths):
         *(data.draw(twins(each, data.draw(st.sampled_from(["f4", "i2"])))) for each in shapes), strict=True
     )
     assert_same(np.concatenate(device, axis), np.concatenate(host, axis))
+
+
+@everywhere
+@pytest.mark.parametrize("axis", [0, -1, None])
+def test_concatenate_many_small_arrays_and_a_large_one(backend, axis):
+    lengths = [3, 0, 1, 8, 250, 2, 5, 4, 7, 1, 6, 14000]
+    host = [np.arange(5 * n, dtype="f4").reshape(n, 5) + n for n in lengths]
+    device = [nk.asarray(x) for x in host]
+    if axis == -1:
+        host, device = ([x.T for x in arrays] for arrays in (host, device))
+    assert_same(nk.concatenate(device, axis), np.concatenate(host, axis))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "launches"), [([32, 32], 1), ([1, 2, 3, 5, 8], 1), ([4] * 17, 3), ([4, 2**20, 4], 2), ([0, 3], 1)]
+)
+def test_small_arrays_are_joined_by_few_launches(lengths, launches):
+    arrays = [np.empty(n, "f4") for n in lengths]
+    with options.override(hardware=H100):
+        assert len(nk.explain(nk.concatenate, arrays).launches) == launches
 
 
 @pytest.mark.targets("numpy", gpu=False)

@@ -80,3 +80,36 @@ def test_a_repeated_scalar_keeps_its_sign_and_its_warning(backend):
         assert (np.signbit(nk.asnumpy(x * zero)) == np.signbit(zero)).all()
         with pytest.warns(RuntimeWarning, match="overflow"):
             x * 1e300
+
+
+def test_a_new_value_to_fill_with_needs_no_new_plan(backend, monkeypatch):
+    """The view is not aligned, and a complex number takes both words."""
+    x = nk.zeros(8, "c16")
+    x[1:] = 1
+    y = nk.zeros(8, "f4")
+    y[1:] = 1
+    monkeypatch.delattr(Op, "apply")
+    for value in (0.0, -0.0, 0, 2.5, True, np.float16(3)):
+        y[1:] = value
+        assert nk.asnumpy(y).tobytes() == np.array([0, *[value] * 7], "f4").tobytes()
+    x[1:] = 2 - 3j
+    assert_same(x, np.array([0, *[2 - 3j] * 7]))
+
+
+def test_a_repeated_fill_keeps_its_checks(backend):
+    x = nk.full(8, 7, "u1")
+    with pytest.raises(ValueError, match="is read-only"):
+        read_only(x)[...] = 1
+    for kind in (OverflowError, ValueError):
+        with pytest.raises(kind, match="value is 300; expected a number that fits uint8"):
+            x[...] = 300
+    assert_same(x, np.full(8, 7, "u1"))
+
+
+def test_a_remembered_view_still_refuses_what_is_no_integer():
+    with nk.options(backend="numpy"):
+        x = nk.zeros((2, 3))
+    for view in (lambda one: x.reshape(one, 6), lambda one: x.transpose(one, 0), lambda one: x.swapaxes(0, one)):
+        assert view(1).size == 6
+        with pytest.raises(TypeError):
+            view(1.0)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,8 @@ def _lower_cumulative(
 
 
 def _cumulative(name: str, combine: str, summary: str) -> Callable[..., Any]:
-    op = Op(name, ("x",), _check_cumulative, reference.cumulative, _lower_cumulative)
+    parts = _check_cumulative, reference.cumulative, _lower_cumulative
+    op = Op(name, ("x",), *(partial(part, combine=combine) for part in parts))
 
     def scan(
         x: Any,
@@ -75,16 +77,10 @@ def _cumulative(name: str, combine: str, summary: str) -> Callable[..., Any]:
         out: Any = None,
         stream: Any = None,
     ) -> Any:
-        return op(
-            x,
-            out=out,
-            stream=stream,
-            combine=combine,
-            axis=None if axis is None else _as_axis(axis),
-            dtype=None if dtype is None else dtypes.as_dtype("dtype", dtype, dtypes.NUMBERS),
-            reverse=bool(reverse),
-            exclusive=bool(exclusive),
-        )
+        axis = axis if axis is None or type(axis) is int else _as_axis(axis)
+        dtype = None if dtype is None else dtypes.as_dtype("dtype", dtype, dtypes.NUMBERS)
+        settings = ("axis", axis), ("dtype", dtype), ("reverse", bool(reverse)), ("exclusive", bool(exclusive))
+        return op.apply_to_one(x, settings, out, stream)
 
     scan.__name__ = scan.__qualname__ = name
     scan.__doc__ = f"""{summary}
