@@ -141,7 +141,7 @@ def _with_peak_memory(call: Callable[[], Any]) -> tuple[Any, int | None]:
         return call(), None
     with device.context.current():
         device.synchronize()
-        device.pool.drop_small_blocks()  # the driver would count them as in use
+        device.pool.drop_spares()  # the driver would count them as in use
         device.synchronize()
         before = device.pool.in_use()
         device.pool.peak(reset=True)

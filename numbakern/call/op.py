@@ -100,6 +100,9 @@ class Op:
             if plan.simple and out is None:
                 return plan.run_simply(addresses, reads, stream, words)
             handle = plan.stream if stream is None else streams.handle_of(stream)
+            if plan.in_place and len(reads) == 1 and out is given[0] and out._writable:  # as in `x += 1`
+                device.run(plan.launches, [*addresses, out._address, *words[::-1]], handle, reads, reads)
+                return out
             fits = out is None or self._fits(out, plan, given)
             if fits and (not self._updated or self._updates_directly(given, dict(settings))):
                 arrays = plan.run(given, () if out is None else (out,), handle, words)

@@ -113,3 +113,15 @@ def test_a_remembered_view_still_refuses_what_is_no_integer():
         assert view(1).size == 6
         with pytest.raises(TypeError):
             view(1.0)
+
+
+def test_a_repeated_update_by_a_scalar(backend, monkeypatch):
+    x = alias = nk.asarray(VALUES)
+    x -= 1.0
+    frozen = read_only(x)
+    with pytest.raises(ValueError, match="is read-only"):
+        frozen -= 2.0
+    monkeypatch.delattr(Op, "_fits")
+    x -= 3.0
+    assert x is alias
+    assert_same(x, VALUES - 4)

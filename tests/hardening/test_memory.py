@@ -89,7 +89,7 @@ def test_100000_mixed_calls_leave_all_memory_flat():
         nk.synchronize()
         objects, device = python_objects(), backends.device()
         with device.context.current():
-            device.pool.drop_small_blocks()
+            device.pool.drop_spares()
             nk.synchronize()
             on_device = device.pool.in_use()
         locked = sum(each.memory.size for each in gc.get_objects() if type(each) is pinned.Block)

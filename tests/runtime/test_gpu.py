@@ -189,3 +189,20 @@ def test_calls_go_to_the_gpu_that_holds_the_arrays(ones):
     assert (there @ there).device == 1 and driver.current_index() == 0
     with pytest.raises(ValueError, match="b is on cuda:1; expected it on cuda:0"):
         nk.matmul(ones, there)
+
+
+def test_a_freed_block_serves_only_its_own_size_and_few_are_kept():
+    device, size = backends.device(), 2 << 20
+    gc.collect()
+    nk.release_memory()
+    before = device.pool.in_use()
+    first = nk.empty(size, "u1")._address
+    larger, again, second = nk.empty(size + 512, "u1"), nk.empty(size, "u1"), nk.empty(size, "u1")
+    assert again._address == first and first not in (larger._address, second._address)
+    del larger, again, second
+    for extra in range(40):
+        nk.empty(size + 512 * extra, "u1")
+    nk.synchronize()
+    assert device.pool.in_use() - before < 9 * size
+    nk.release_memory()
+    assert device.pool.in_use() <= before

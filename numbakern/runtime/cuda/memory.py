@@ -1,4 +1,4 @@
-"""Device memory: the driver's stream-ordered pool, with a few small blocks kept in front of it."""
+"""Device memory: the driver's stream-ordered pool, with a few freed blocks kept in front of it."""
 
 import collections
 import sys
@@ -16,6 +16,8 @@ from numbakern.runtime.device import Device, Storage
 _SMALLEST_BITS, _LARGEST_BITS = 9, 20
 """Small blocks come in powers of two, between these exponents."""
 _BLOCKS_OF_A_SIZE = 16
+_MEDIUM_BYTES, _MEDIUM_BLOCKS = 16 << 20, 8
+"""Larger blocks keep their exact size. Up to this one a kernel can be quicker than the driver's allocation."""
 _OUT_OF_MEMORY = cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
 
 
@@ -45,6 +47,8 @@ class Pool:
         self._small = {bits: collections.deque[int]() for bits in range(_SMALLEST_BITS, _LARGEST_BITS + 1)}
         """The spare blocks for `nbytes`, under `(nbytes - 1).bit_length()`. The smallest sizes share theirs."""
         self._small |= dict.fromkeys(range(_SMALLEST_BITS), self._small[_SMALLEST_BITS])
+        self._medium = collections.deque[tuple[int, int]]()
+        """The sizes and addresses of the last that were freed."""
         self._borrowed: collections.deque[tuple[Event, Any]] = collections.deque()
         self._handle = None
         if driver.attribute(index, "MEMORY_POOLS_SUPPORTED"):
@@ -58,7 +62,7 @@ class Pool:
     def for_default_stream(self, device: Device, nbytes: int) -> Storage:
         spares = self._small.get((nbytes - 1).bit_length())
         if spares is None:
-            return Storage(device, self.take(nbytes, 0), nbytes)
+            return Storage(device, self._medium_spare(nbytes) or self.take(nbytes, 0), nbytes)
         try:
             address = spares.pop() if spares else self.take(nbytes, 0)
         except IndexError:  # another thread took the last one
@@ -68,6 +72,16 @@ class Pool:
         block.owner = block.producer = block.usage = None
         block.spares = spares
         return block
+
+    def _medium_spare(self, nbytes: int) -> int:
+        for spare in reversed(self._medium.copy()):
+            if spare[0] == nbytes:
+                try:
+                    self._medium.remove(spare)
+                except ValueError:  # another thread took it
+                    continue
+                return spare[1]
+        return 0
 
     def take(self, nbytes: int, stream: int) -> int:
         """The address of new memory from the driver's pool."""
@@ -102,11 +116,20 @@ class Pool:
 
     def give(self, storage: Storage) -> None:
         """Free our own memory, or let go of another library's, after the work that uses it."""
+        address = storage.address
+        if storage.usage is None and storage.owner is None and 1 << _LARGEST_BITS < storage.nbytes <= _MEDIUM_BYTES:
+            self._medium.append((storage.nbytes, address))
+            if len(self._medium) <= _MEDIUM_BLOCKS:
+                return
+            try:
+                address = self._medium.popleft()[1]
+            except IndexError:  # other threads took them all
+                return
         pushed = self._context.enter()
         try:
             stream = 0 if storage.usage is None else self._gather(storage)
             if storage.owner is None:
-                self._free(storage.address, stream)
+                self._free(address, stream)
             else:
                 self.return_borrowed()
                 self._borrowed.append((Event(self._context, stream), storage.owner))
@@ -142,13 +165,15 @@ class Pool:
                 self._borrowed.appendleft(oldest)
                 return
 
-    def drop_small_blocks(self) -> None:
+    def drop_spares(self) -> None:
         for blocks in self._small.values():
             while blocks:
                 self._free(blocks.pop(), 0)
+        while self._medium:
+            self._free(self._medium.pop()[1], 0)
 
     def trim(self) -> None:
-        self.drop_small_blocks()
+        self.drop_spares()
         checked(cu.cuCtxSynchronize())
         self.return_borrowed()
         if self._handle is not None:
