@@ -32,6 +32,10 @@ class Kernel(ABC, Generic[Problem, Config]):
         """The configs that are valid for the problem and worth timing, that of `choose` among them."""
         return [self.choose(problem, hardware)]
 
+    def valid(self, problem: Problem, hardware: Hardware) -> Iterable[Config]:
+        """The candidates, and any configs that only the cost model keeps from being candidates."""
+        return self.candidates(problem, hardware)
+
     @abstractmethod
     def launch(self, program: Any, problem: Problem, config: Config, operands: Any) -> None:
         """Add the launches that solve the problem to a `Program`. `operands` is the family's own record of views."""

@@ -62,13 +62,13 @@ def _pinned(heuristic: Choice, pins: tuple[Pin, ...]) -> Choice:
 
 def _tuned(heuristic: Choice, hardware: Hardware) -> Choice:
     """The nearest entry of the first table that has one which is valid for the problem."""
-    problem = heuristic.problem
+    problem, described = heuristic.problem, tables.describe(heuristic.problem)
     for source, table in tables.in_force(hardware).items():
-        entry = table.nearest(tables.describe(problem), tables.Pick.of(heuristic.kernel.name, heuristic.config))
+        entry = table.nearest(described, tables.Pick.of(heuristic.kernel.name, heuristic.config))
         kernel = next((each for each in heuristic.kernels if entry and each.name == entry.best.kernel), None)
         if entry is None or kernel is None or kernel.declines(problem, hardware):
             continue
-        for config in kernel.candidates(problem, hardware):
+        for config in (kernel.valid if entry.problem == described else kernel.candidates)(problem, hardware):
             if tables.Pick.of(kernel.name, config) == entry.best:
                 declined = heuristic.declined | {heuristic.kernel.name: f"the {source} table prefers {kernel.name}"}
                 declined.pop(kernel.name, None)

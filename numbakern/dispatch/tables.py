@@ -1,6 +1,6 @@
 """Tuned tables: configs that were timed on a card, and the problems that they stand for. docs/tuning.md has the format.
 
-A config is never built from a file. An entry only picks among a kernel's own candidates, so no table can make a call
+A config is never built from a file. An entry only picks among a kernel's valid configs, so no table can make a call
 wrong.
 """
 
@@ -62,7 +62,7 @@ class Entry(NamedTuple):
     problem: Description
     best: Pick
     heuristic: Pick
-    """What the cost model chose. Where it chooses otherwise, the problem is of another regime, however near."""
+    """What the cost model chose. Where it chooses otherwise, another problem is of another regime, however near."""
     speedup: float
 
 
@@ -81,7 +81,9 @@ class Table(NamedTuple):
         return self._replace(entries=(*(old for old in self.entries if old.problem != entry.problem), entry))
 
     def nearest(self, problem: Description, heuristic: Pick) -> Entry | None:
-        distances = [(problem.distance(entry.problem), entry) for entry in self.entries if entry.heuristic == heuristic]
+        """An entry for the very problem was measured, so it holds whatever the cost model has come to choose."""
+        alike = (entry for entry in self.entries if entry.heuristic == heuristic or entry.problem == problem)
+        distances = [(problem.distance(entry.problem), entry) for entry in alike]
         within = [(distance, entry) for distance, entry in distances if distance is not None]
         return min(within, key=lambda pair: pair[0])[1] if within else None
 

@@ -94,6 +94,15 @@ def test_an_entry_serves_near_problems_of_its_kind_for_which_it_is_valid(folders
     assert chosen(problem) == expected
 
 
+def test_a_problems_own_entry_outlives_a_change_of_the_cost_model(folders, monkeypatch):
+    store(tables.user_path(H100), (1000, "tiled", 4))
+    monkeypatch.setattr(Tiled, "valid", Tiled.candidates, raising=False)
+    monkeypatch.setattr(Tiled, "choose", lambda *_: Config(2))
+    monkeypatch.setattr(Tiled, "candidates", lambda *_: [Config(2)])
+    assert chosen(Problem(1000)) == ("tiled", 4, "user")
+    assert chosen(Problem(1004)) == ("tiled", 2, None)
+
+
 def test_an_entry_may_change_the_kernel_only_to_one_that_takes_the_problem(folders):
     store(tables.user_path(H100), (1000, "other", 2), (100, "removed", 2), (10, "tiled", 10))
     assert chosen(Problem(1000)) == ("other", 2, "user")
