@@ -34,13 +34,15 @@ from numbakern.tiles.warpgroup import wait_all, wait_all_but_one
 _PAIRS = RUN // 2
 """That a thread has of one row, in a step."""
 _LOADER_REGISTERS = 32
+_SCALES_ASKED_FOR = 1
+"""A barrier that holds back the first codes. Behind those, the first scales would take 7 µs."""
 _load_codes = mma.load_matrices()
 
 
 def build(variant: RawVariant) -> Any:
     config, layout, bits, dtype = variant.config, variant.layout, variant.bits, variant.layout.dtype
     consumers, sides, block_n, count = config.consumers, config.sides, config.block_n, config.rows // 2
-    factors, first_factors = Factors(variant), Factors(variant, memory.PAST_L1)
+    threads, factors, first_factors = config.threads, Factors(variant), Factors(variant, memory.PAST_L1)
     epilogue, x_is_scaled = Epilogue(variant.finish, 1), bool(variant.finish.scaling)
     stepwise, has_minimum, x_bytes = variant.stepwise, factors.decoder.has_minimum, layout.nbytes
     groups, together, span = layout.groups, variant.groups_together, variant.unrolled_steps
@@ -173,7 +175,8 @@ def build(variant: RawVariant) -> Any:
         total, scales = registers(count, f32), registers(factors.words, u32)
         block, turn, end = share.first, i32(0), i32(share.start + share.steps)
         tile, piece = warpgroup(), codes_tile.address(0, (cuda.threadIdx.x >> 5 & 3) * 16 + (lane() & 15), lane() & 16)
-        first_factors.fetch(scales, source, to, own_row(to, block), share.start)  # ahead of most of the codes
+        first_factors.fetch(scales, source, to, own_row(to, block), share.start)
+        sync.barrier_arrive(_SCALES_ASKED_FOR, threads)
         sync.wait_for_previous()
         while True:
             step = share.start
@@ -197,7 +200,7 @@ def build(variant: RawVariant) -> Any:
             handover.add(work, total, turn)
             finish(total, to, own_row(to, block - 1))
 
-    @cuda.jit(launch_bounds=(config.threads, 1))
+    @cuda.jit(launch_bounds=(threads, 1))
     def linear_raw_wgmma(x: Address, codes: TensorMap, source: Source, to: Destination, work: Work) -> None:
         loader = cuda.threadIdx.x == consumers * WARPGROUP
         if loader:
@@ -209,6 +212,7 @@ def build(variant: RawVariant) -> Any:
         # Each branch finds its own share: a value that is alive across the change of registers tends to be spilled.
         if warpgroup() == consumers:
             give_up_registers()
+            sync.barrier_sync(_SCALES_ASKED_FOR, threads)
             if loader:
                 produce(x, codes, work, to, own_share(work))
         else:
