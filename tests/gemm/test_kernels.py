@@ -57,6 +57,10 @@ def check(kernel, config, a, b, precision="highest"):
         (WgmmaConfig(128, 64), np.int8, "kn"),
         (WgmmaConfig(192, 176, consumers=3, cluster_m=2, cluster_n=2), BF16, "mk"),
         (WgmmaConfig(64, 96, consumers=1, cluster_n=4), F16, "kk"),
+        (WgmmaConfig(128, 192, pingpong=True, cluster_n=2), F16, "kn"),
+        pytest.param(WgmmaConfig(128, 192, pingpong=True), np.int8, "kk", marks=exhaustive),
+        pytest.param(WgmmaConfig(128, 176, pingpong=True, cluster_m=2), BF16, "mk", marks=exhaustive),
+        pytest.param(WgmmaConfig(192, 192, consumers=3, cluster_n=4), BF16, "kk", marks=exhaustive),
         pytest.param(WgmmaConfig(64, 32, consumers=1, cluster_m=4, splits=2), BF16, "kk", marks=exhaustive),
     ],
 )
@@ -182,6 +186,7 @@ def test_fused_epilogue(backend, rng, kernel, dtype, n, activation, definition):
     [
         (WgmmaConfig(128, 128, pingpong=True), F16),
         pytest.param(WgmmaConfig(128, 160), F32, marks=exhaustive),
+        pytest.param(WgmmaConfig(128, 160, pingpong=True), F16, marks=exhaustive),
         pytest.param(WgmmaConfig(192, 176, consumers=3), F16, marks=exhaustive),
         pytest.param(WgmmaConfig(128, 256, cluster_m=2), F16, marks=exhaustive),
     ],

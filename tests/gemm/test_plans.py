@@ -104,6 +104,23 @@ def test_large_products_compile_cleanly(hardware, dtype, instructions):
     assert dtype == F64 or not float64_arithmetic(binary)
 
 
+@pytest.mark.parametrize(
+    ("terms", "widest"),
+    [
+        ({}, 192),
+        ({"bias": np.empty(1536, F32)}, 192),
+        ({"bias": np.empty(1536, BF16), "activation": "gelu"}, 160),
+        ({"residual": np.empty((32768, 1536), BF16)}, 160),
+    ],
+)
+def test_the_widest_ping_pong_tile_is_for_short_epilogues(terms, widest):
+    x, weight = pair(BF16, 32768, 1536, 384)
+    choice = program_of(nk.linear, (x, weight.T), terms, H100).choices[0]
+    assert max(each.block_n for each in choice.kernel.valid(choice.problem, H100) if each.pingpong) == widest
+    assert (choice.config.block_n, choice.config.pingpong) == (192, True) or widest < 192
+    compiled(H100, nk.linear, x, weight.T, **terms)
+
+
 def test_a_full_epilogue_compiles_cleanly():
     (x, weight), bias, residual = pair(BF16, 4096, 14336, 4096), np.empty(14336, BF16), np.empty((4096, 14336), BF16)
     (binary,) = compiled(H100, nk.linear, x, weight.T, bias, activation="gelu", residual=residual)

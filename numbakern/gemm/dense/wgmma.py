@@ -105,7 +105,8 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     releasing_warps = 4 if pingpong else 4 * consumers
     ring = Ring(config.stages, config.stage_bytes, 0, staging + config.staging_bytes, releasing_warps, cluster)
     together = 2 if block_n <= 128 and step_scaler.factors <= 4 else 1  # partial sums that there are registers for
-    loader_registers, each = 40 if promote else 56, 512 // (consumers + 1) & -8  # the consumers have the rest
+    loader_registers = 40 if promote or product.count > 176 else 56  # the consumers have the rest
+    each = 512 // (consumers + 1) & -8
     give_up_registers = sync.give_up_registers(loader_registers)
     consumer_registers = min(each + (each - loader_registers) // consumers & -8, 240)
     take_registers = sync.take_registers(consumer_registers)
@@ -118,6 +119,11 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         rank = sync.cluster_rank() if cluster > 1 else 0
         down, across = tile.down * cluster_m + rank % cluster_m, tile.across * cluster_n + rank // cluster_m
         return min(i32(down * block_m), edges.last_row), min(i32(across * block_n), edges.last_column)
+
+    @device
+    def own_row(first_row: int) -> int:
+        """Of this warp, from that of its warpgroup."""
+        return i32(first_row + 16 * (warp() & 3))
 
     @device
     def produce(a: Source, b: Source, work: Work, edges: Edges) -> None:
@@ -179,7 +185,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         total: Registers, first_row: int, turn: int, tile: Tile, origin: Any, to: Destination
     ) -> None:
         fill(total, product.count, 0)
-        own, step = (origin[0] + first_row + 16 * (warp() & 3), origin[1]), i32(0)
+        own, step = (origin[0] + own_row(first_row), origin[1]), i32(0)
         while step + together <= tile.steps:
             take_several(total, first_row, turn + step, own, (tile.first_step + step) * left.depth, to)
             step = i32(step + together)
@@ -220,14 +226,13 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     def consume(result: int, to: Destination, work: Work, edges: Edges, group: int) -> None:
         total = registers(product.count, total_type)
         first_row = 0 if pingpong else group * rows
-        own_row = i32(first_row + 16 * (warp() & 3))
         index, turn, seen, done = i32(cuda.blockIdx.x // cluster), i32(0), i32(0), i32(0)
         while index < work.tiles:
             tile = locate(work, index)
             index = i32(index + cuda.gridDim.x // cluster)
             if not pingpong or seen & 1 == group:
                 row, column = corner(tile, edges)
-                terms, origin = registers(chunks * strips.words, u32), (tile.matrix, row + own_row, column)
+                terms, origin = registers(chunks * strips.words, u32), (tile.matrix, row + own_row(first_row), column)
                 if not promote:
                     fetch_first_terms(terms, to, origin)
                 epilogue.prefetch(to, tile.matrix, row + first_row, column, rows, block_n, WARPGROUP)

@@ -30,6 +30,7 @@ _MOST_PREFETCHED_BYTES = 3 << 20
 _TILES = (
     WgmmaConfig(128, 256),
     WgmmaConfig(128, 192),
+    WgmmaConfig(128, 192, pingpong=True),
     WgmmaConfig(128, 128, pingpong=True),
     WgmmaConfig(128, 128),
     WgmmaConfig(128, 64),
@@ -37,7 +38,8 @@ _TILES = (
     WgmmaConfig(64, 64, consumers=1),
 )
 _FILLING_TILES = (
-    *(WgmmaConfig(192, width, consumers=3) for width in (176, 160, 128, 96)),
+    *(WgmmaConfig(192, width, consumers=3) for width in (192, 176, 160, 128, 96)),
+    *(WgmmaConfig(128, width, pingpong=True) for width in (176, 160)),
     *(WgmmaConfig(128, width) for width in (240, 224, 160, 96)),
     *(WgmmaConfig(64, width, consumers=1) for width in (192, 160, 96, 32)),
 )
@@ -62,6 +64,11 @@ _RARE = dict.fromkeys(
 def _suits(problem: Problem, config: WgmmaConfig) -> bool:
     if problem.promotes and (config.rows > 64 or config.block_n > 192 or config.consumers > 2):
         return False  # it keeps two accumulators
+    finish = problem.finish
+    crowded = (config.pingpong and config.block_n > 160) or (config.consumers == 3 and config.block_n > 176)
+    terms = finish.activation, finish.residual, finish.scaling, finish.bias if finish.run == 1 else None
+    if crowded and any(term is not None for term in terms):
+        return False  # it has registers left for an aligned bias, and no more
     tall = config.block_m * (config.cluster_m - 1) >= problem.m or config.block_m >= problem.m + 128
     return not tall and config.block_n * (config.cluster_n - 1) < problem.n
 
@@ -89,18 +96,23 @@ class Wgmma(DenseKernel[WgmmaConfig]):
             if rank < _BEST_CANDIDATES or config in _USUAL:
                 yield config
 
+    def valid(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
+        return (config for config, _ in self._handicapped(problem, hardware))
+
     def _ranked(self, problem: Problem, hardware: Hardware) -> list[WgmmaConfig]:
+        handicaps = dict(self._handicapped(problem, hardware))
+        return sorted(handicaps, key=lambda config: cycles(problem, hardware, config) + handicaps[config])
+
+    def _handicapped(self, problem: Problem, hardware: Hardware) -> Iterator[tuple[WgmmaConfig, int]]:
         deep = problem.k * problem.dtype.itemsize >= 4 * DEPTH_BYTES  # else one more kernel would not repay its compile
         fills = deep and not problem.b_transposed and problem.finish.scaling is None
-        costs = {}
         for config, handicap in (_USUAL | _RARE if fills else _USUAL).items():
             if _suits(problem, config):
-                costs[config] = cycles(problem, hardware, config) + handicap
+                yield config, handicap
                 spare = places(hardware, config) // blocks(problem, config)
                 if spare > 1 and not config.pingpong:
-                    split = replace(config, splits=fitting_splits(problem.k, 4 * self.depth(problem, config), spare))
-                    costs[split] = cycles(problem, hardware, split) + handicap
-        return sorted(costs, key=costs.__getitem__)
+                    splits = fitting_splits(problem.k, 4 * self.depth(problem, config), spare)
+                    yield replace(config, splits=splits), handicap
 
     def depth(self, problem: Problem, config: WgmmaConfig) -> int:
         return DEPTH_BYTES // problem.dtype.itemsize

@@ -12,8 +12,8 @@ DEPTH_BYTES = 128
 
 _MOST_STAGES = 16
 _BARRIER_BYTES = 16 * _MOST_STAGES
-_ROW_CYCLES = {16: 2.3, 32: 1.25, 64: 1.25}
-"""That L2 takes for a row of a step while every multiprocessor loads, by the rows' alignment. Whole lines take 0.75."""
+_ROW_CYCLES = {16: 3.35, 32: 1.4, 64: 1.2, 128: 0.8}
+"""That L2 takes for a row of a step while every multiprocessor loads, by the rows' alignment."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def places(hardware: Hardware, config: WgmmaConfig) -> int:
 
 
 def cycles(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> float:
-    """An estimate, less the launch. It was fitted to 143 shapes on an H200, none of the benchmark's random ones."""
+    """An estimate, less the launch. It was fitted on an H100 and an H200, to none of the benchmark's random shapes."""
     (m, n), depth = (problem.m, problem.n), problem.k * problem.dtype.itemsize
     block_m, block_n, area = config.block_m, config.block_n, config.block_m * config.block_n
     waves = ceil_div(blocks(problem, config), places(hardware, config))
@@ -94,27 +94,28 @@ def cycles(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> float:
     # One step waits on the tensor cores, on their reads of shared memory, or on the loads.
     asking = min(block_m / config.cluster_n, m) * _row_cycles(problem, m, problem.a_transposed)
     asking += block_n / config.cluster_m * _row_cycles(problem, n, problem.b_transposed)
-    loading = busy * asking + 1.1 * (min(block_m, m) + block_n)
-    main = ceil_div(depth, DEPTH_BYTES * config.splits) * _slowest(area / 31, 0.84 * (block_m + area / 64), loading)
+    loading = busy * asking + 1.35 * (min(block_m, m) + block_n)
+    main = ceil_div(depth, DEPTH_BYTES * config.splits) * _slowest(area / 31, 1.25 * (block_m + area / 64), loading)
 
     size = problem.finish.dtype.itemsize if config.splits == 1 else 4
-    heavy = config.splits == 1 and (problem.finish.activation is not None or problem.finish.residual is not None)
-    finishing = 850 + area * (size / 55 + 0.043 * (block_n * size % 128 > 0) + 0.2 * heavy)
-    if config.pingpong:
-        working = waves * max(main, (main + 1.3 * finishing) / 2) + 1.3 * finishing
+    terms = 0.062 * (problem.finish.activation is not None) + 0.072 * (problem.finish.residual is not None)
+    finishing = area * (size / 26 + 0.033 * (block_n * size % 128 > 0) + terms * (config.splits == 1))
+    if config.pingpong:  # one warpgroup finishes a tile, beside the other's products
+        working = waves * max(main, (main + 2.9 * finishing) / 2) + 1.4 * finishing
     else:
         working = waves * (main + finishing)
 
-    reducing = 2750 + config.splits * (165 + problem.batch * m * n / 375)
-    streaming = problem.batch * (m + n) * depth / 2350
+    reducing = 2600 + config.splits * (82 + problem.batch * m * n / 285)
+    streaming = problem.batch * (m + n) * depth / 2270
     if config.cluster > 1 and waves > 2:  # a late load from memory holds up the whole cluster
-        streaming *= 1.5
-    return _slowest(working, streaming) + reducing * (config.splits > 1) + 630 * (config.cluster > 1)
+        streaming *= 1.13
+    return _slowest(working, streaming) + reducing * (config.splits > 1) + 1200 * (config.cluster > 1)
 
 
 def _row_cycles(problem: Problem, rows: int, transposed: bool) -> float:
     """Rows that are not aligned even to 16 bytes are repacked."""
-    return _ROW_CYCLES.get(math.gcd((rows if transposed else problem.k) * problem.dtype.itemsize, 128), 0.75)
+    alignment = math.gcd((rows if transposed else problem.k) * problem.dtype.itemsize, 128)
+    return _ROW_CYCLES.get(alignment, _ROW_CYCLES[128])
 
 
 def _slowest(*limits: float) -> float:
