@@ -59,7 +59,7 @@ def check(kernel, config, a, b, precision="highest"):
         (WgmmaConfig(64, 96, consumers=1, cluster_n=4), F16, "kk"),
         (WgmmaConfig(128, 192, pingpong=True, cluster_n=2), F16, "kn"),
         pytest.param(WgmmaConfig(128, 192, pingpong=True), np.int8, "kk", marks=exhaustive),
-        pytest.param(WgmmaConfig(128, 176, pingpong=True, cluster_m=2), BF16, "mk", marks=exhaustive),
+        pytest.param(WgmmaConfig(128, 160, pingpong=True, cluster_m=2), BF16, "mk", marks=exhaustive),
         pytest.param(WgmmaConfig(192, 192, consumers=3, cluster_n=4), BF16, "kk", marks=exhaustive),
         pytest.param(WgmmaConfig(64, 32, consumers=1, cluster_m=4, splits=2), BF16, "kk", marks=exhaustive),
     ],

@@ -39,7 +39,7 @@ _TILES = (
 )
 _FILLING_TILES = (
     *(WgmmaConfig(192, width, consumers=3) for width in (192, 176, 160, 128, 96)),
-    *(WgmmaConfig(128, width, pingpong=True) for width in (176, 160)),
+    WgmmaConfig(128, 160, pingpong=True),
     *(WgmmaConfig(128, width) for width in (240, 224, 160, 96)),
     *(WgmmaConfig(64, width, consumers=1) for width in (192, 160, 96, 32)),
 )

@@ -99,7 +99,8 @@ def cycles(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> float:
 
     size = problem.finish.dtype.itemsize if config.splits == 1 else 4
     terms = 0.062 * (problem.finish.activation is not None) + 0.072 * (problem.finish.residual is not None)
-    finishing = area * (size / 26 + 0.033 * (block_n * size % 128 > 0) + terms * (config.splits == 1))
+    stores = 128 // math.gcd(block_n * size, 128)  # for each line of the result
+    finishing = area * (size / 26 + 0.033 * (stores - 1) + terms * (config.splits == 1))
     if config.pingpong:  # one warpgroup finishes a tile, beside the other's products
         working = waves * max(main, (main + 2.9 * finishing) / 2) + 1.4 * finishing
     else:
