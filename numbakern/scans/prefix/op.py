@@ -64,7 +64,7 @@ def _lower_cumulative(
 
 
 def _cumulative(name: str, combine: str, summary: str) -> Callable[..., Any]:
-    parts = _check_cumulative, reference.cumulative, _lower_cumulative
+    parts: tuple[Callable[..., Any], ...] = _check_cumulative, reference.cumulative, _lower_cumulative
     op = Op(name, ("x",), *(partial(part, combine=combine) for part in parts))
 
     def scan(
