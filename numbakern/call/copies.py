@@ -101,10 +101,9 @@ def copy_all(program: Program, pairs: Iterable[tuple[View, View]]) -> None:
             _launch_rows(program, alike[first : first + _MOST_TOGETHER])
 
 
-def fill(program: Program, target: View, value: bytes | float = 0) -> None:
-    """Record `target[...] = value`, for a number or the bytes of one element."""
-    raw = value if isinstance(value, bytes) else np.asarray(value, target.dtype).tobytes()
-    fill_with(program, target, as_scalar(raw))
+def fill(program: Program, target: View, value: float = 0) -> None:
+    """Record `target[...] = value`."""
+    fill_with(program, target, as_scalar(np.asarray(value, target.dtype).tobytes()))
 
 
 def fill_with(program: Program, target: View, scalar: tuple[Any, Any]) -> None:

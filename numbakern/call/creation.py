@@ -12,14 +12,13 @@ from numbakern.base.dtypes import as_dtype
 from numbakern.base.integers import as_shape
 from numbakern.call import copies
 from numbakern.call.op import ASSIGN, CAST, Op
-from numbakern.call.words import as_words, from_words
+from numbakern.call.words import SCALARS, as_words, from_words
 from numbakern.runtime import backends, staging, streams
 from numbakern.runtime import strides as arithmetic
-from numbakern.runtime.array import Array, dense_layout, filling, register
+from numbakern.runtime.array import Array, allocate, register
 from numbakern.runtime.device import Device
 from numbakern.runtime.importing import adopt
 
-_SCALARS = (int, float, complex, np.generic)
 _FILL = Op(
     "fill",
     ("destination",),
@@ -77,9 +76,8 @@ def asnumpy(x: Any, *, stream: Any = None) -> NDArray[Any]:
 
 def empty(shape: Any, dtype: Any = np.float64, *, device: int | None = None, stream: Any = None) -> Array:
     """An uninitialised array."""
-    signature, nbytes = dense_layout(as_shape(shape), as_dtype("dtype", dtype))
-    holder, handle = backends.device() if device is None else _device(device), streams.for_call(stream)
-    array = filling(holder.allocate(nbytes, handle), signature)
+    extents, holder, handle = as_shape(shape), _device(device), streams.for_call(stream)
+    array = allocate(holder, extents, as_dtype("dtype", dtype), handle)
     if handle:  # other streams must wait for the allocation itself
         holder.run((), (), handle, (), [array._storage])
     return array
@@ -100,7 +98,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: int | None =
 
 def assign(destination: Array, value: Any, *, stream: Any = None) -> None:
     """`destination[...] = value`. A scalar travels as the kernel's argument, with no transfer."""
-    if isinstance(value, _SCALARS):
+    if isinstance(value, SCALARS):
         _FILL.update_alone(destination, as_words("value", value, as_dtype("x", destination.dtype)), stream)
         return
     source = adopt("value", value)

@@ -11,6 +11,7 @@ import numpy as np
 from numbakern.base.dtypes import DType
 
 PYTHON_NUMBERS = (float, int)
+SCALARS = (*PYTHON_NUMBERS, np.generic, complex)
 _WORDS = struct.Struct("<qq")
 
 

@@ -6,15 +6,14 @@ import numpy as np
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
+from numbakern.call.words import SCALARS
 
 Kind = DType | type
 """A dtype, or the type of a Python scalar, which is weak as in NumPy 2: it has a kind but no precision."""
 
-_SCALARS = (float, int, np.generic, complex)
-
 
 def is_scalar(value: Any) -> bool:
-    return isinstance(value, _SCALARS) or (type(value) is np.ndarray and not value.ndim)
+    return isinstance(value, SCALARS) or (type(value) is np.ndarray and not value.ndim)
 
 
 def kind_of(name: str, value: Any) -> Kind:

@@ -77,7 +77,7 @@ def _cumulative(name: str, combine: str, summary: str) -> Callable[..., Any]:
         out: Any = None,
         stream: Any = None,
     ) -> Any:
-        axis = axis if axis is None or type(axis) is int else _as_axis(axis)
+        axis = None if axis is None else _as_axis(axis)
         dtype = None if dtype is None else dtypes.as_dtype("dtype", dtype, dtypes.NUMBERS)
         settings = ("axis", axis), ("dtype", dtype), ("reverse", bool(reverse)), ("exclusive", bool(exclusive))
         return op.apply_to_one(x, settings, out, stream)
