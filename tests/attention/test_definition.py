@@ -42,6 +42,20 @@ def test_a_score_is_scaled_capped_modified_and_masked_in_that_order():
     )
 
 
+def test_q_index_is_the_position_of_the_query():
+    def own_key(score, batch, head, q_index, k_index):
+        return score if q_index == k_index else -np.inf
+
+    q, v = column(0, 0), column(10, 11, 12, 13, 14, 15)
+    assert attention(q, v, v, score_mod=own_key).ravel().tolist() == [14, 15]
+    assert attention(q, v, v, score_mod=own_key, q_lengths=[1], kv_lengths=[3]).ravel().tolist() == [12, 0]
+    assert attention(q, v, v, score_mod=own_key, kv_lengths=[1]).ravel().tolist() == [0, 10]
+    q, v = q.reshape(2, 1, 1), v.reshape(6, 1, 1)
+    assert nk.varlen_attention(q, v, v, [0, 1, 2], [0, 2, 6], score_mod=own_key).ravel().tolist() == [11, 15]
+    q, pages = q.reshape(1, 1, 2, 1), v.reshape(3, 2, 1, 1)
+    assert nk.paged_attention(q, pages, pages, [[2, 0]], [3], score_mod=own_key).ravel().tolist() == [15, 10]
+
+
 @on_the_host
 def test_neighbouring_heads_share_their_keys():
     v = np.float32([5, 7]).reshape(1, 2, 1, 1)

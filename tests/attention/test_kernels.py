@@ -86,6 +86,18 @@ def test_score_mod(backend, rng, kernel):
     check(kernel, attention, *inputs(rng, 2, 4, 2, 9, 70), score_mod=alibi, causal=True, kv_lengths=[70, 31])
 
 
+@on("decode")
+def test_alibi_decoding_equals_prefill(backend, rng, kernel):
+    q, k, v = inputs(rng, 2, 4, 2, 40, 40)
+    prefill = expected(attention, q, k, v, score_mod=alibi, causal=True)[0]
+    with forcing(kernel):
+        for length in (40, 17):
+            last = np.s_[:, :, length - 1 : length]
+            assert_close(
+                attention(q[last], k, v, score_mod=alibi, causal=True, kv_lengths=length), prefill[last], 0.005
+            )
+
+
 @every_kernel
 @pytest.mark.parametrize("slope", [-40, -0.3, 0.3, 40])
 def test_scores_that_drift(backend, rng, kernel, slope):

@@ -45,8 +45,8 @@ def scaled_dot_product_attention(
     from it than that. A query that sees no key gives zeros.
 
     A score is scaled (by D^-½ unless `scale` is given), capped to `softcap * tanh(score / softcap)`, passed through
-    `score_mod(score, batch, head, q_index, k_index)`, which is compiled in, and masked. `mask` broadcasts to
-    (B, Hq, Sq, Sk): True admits a key, and a float is added to the score.
+    `score_mod(score, batch, head, q_index, k_index)`, which is compiled in, and masked. `q_index` is the query's
+    position. `mask` broadcasts to (B, Hq, Sq, Sk): True admits a key, and a float is added to the score.
 
     An `out` that is a (B, Sq, Hq, Dv) array with its middle axes swapped is written with no copy.
     """

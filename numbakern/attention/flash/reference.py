@@ -91,17 +91,17 @@ def scored(q: Floats, k: Floats, mask: Any, batch: int, rule: Rule) -> Iterator[
     step = max(_SCORES_AT_ONCE // max(heads * keys, 1), 1)
     for first in range(0, queries, step):
         rows = slice(first, first + step)
-        head, index, key = np.ix_(np.arange(heads), np.arange(queries)[rows], np.arange(keys))
+        head, position, key = np.ix_(np.arange(heads), np.arange(keys - queries, keys)[rows], np.arange(keys))
         grouped = q[:, rows].astype(np.float64).reshape(kv_heads, -1, depth)
-        scores = (grouped @ k.mT).reshape(heads, index.size, keys) * rule.scale_for(depth)
+        scores = (grouped @ k.mT).reshape(heads, position.size, keys) * rule.scale_for(depth)
         if rule.softcap is not None:
             scores = rule.softcap * np.tanh(scores / rule.softcap)
         capped = scores
         if rule.score_mod is not None:
-            scores = rule.score_mod.on_host(scores, batch, head, index, key).astype(np.float64)
+            scores = rule.score_mod.on_host(scores, batch, head, position, key).astype(np.float64)
         if mask is not None:
             own = mask[:, rows]
             scores = np.where(own, scores, -np.inf) if mask.dtype == bool else scores + own.astype(np.float64)
-        ahead = key - (index + keys - queries)
+        ahead = key - position
         hidden = (ahead < (-np.inf if left is None else -left)) | (ahead > (np.inf if right is None else right))
         yield rows, np.where(hidden, -np.inf, scores), capped

@@ -95,7 +95,7 @@ class Scores(Static):
             if self._capped:
                 score = scalar(scoring.cap, self.value) * self._tanh(score)
             if self._has_score_mod:
-                score = self.value(self._score_mod(score, i64(batch), i64(query.head), i64(query.token), inside + i))
+                score = self.value(self._score_mod(score, i64(batch), i64(query.head), i64(query.position), inside + i))
             scores[i] = self._apply_mask(score, entries[i]) if self._masked else score
 
     @device

@@ -57,6 +57,8 @@ class Query(NamedTuple):
     head: int
     token: int
     """In its sequence."""
+    position: int
+    """Among the sequence's keys: its last query stands at its last key."""
     first_key: int
     end_key: int
 
@@ -121,7 +123,7 @@ def query_of(sequences: Sequences, tile: Tile, head: int, index: int) -> Query:
     inside = clamp(index, 0, tile.q_length - 1)
     position = i32(inside + tile.kv_length - tile.q_length)
     first = max(i32(position - sequences.left), i32(0))
-    return Query(i32(head), inside, first, clamp(position + sequences.right + 1, 0, tile.kv_length))
+    return Query(i32(head), inside, position, first, clamp(position + sequences.right + 1, 0, tile.kv_length))
 
 
 @device
