@@ -19,6 +19,8 @@ class Hardware:
     l2_bytes: int
     bandwidth: float
     """Peak memory bandwidth, in bytes a second."""
+    max_cluster: int = 1
+    """The most blocks in a cluster that fit, at one block to a multiprocessor. A MIG slice may take fewer than 8."""
 
     @property
     def hopper(self) -> bool:
@@ -34,9 +36,9 @@ class Hardware:
 T4 = Hardware("Tesla T4", (7, 5), 40, 64 * KIB, 64 * KIB, 1024, 4 << 20, 320e9)
 A100 = Hardware("NVIDIA A100", (8, 0), 108, 163 * KIB, 164 * KIB, 2048, 40 << 20, 2039e9)
 RTX_4090 = Hardware("NVIDIA GeForce RTX 4090", (8, 9), 128, 99 * KIB, 100 * KIB, 1536, 72 << 20, 1008e9)
-H100 = Hardware("NVIDIA H100 80GB HBM3", (9, 0), 132, 227 * KIB, 228 * KIB, 2048, 50 << 20, 3352e9)
-B200 = Hardware("NVIDIA B200", (10, 0), 148, 227 * KIB, 228 * KIB, 2048, 126 << 20, 7672e9)
-RTX_5090 = Hardware("NVIDIA GeForce RTX 5090", (12, 0), 170, 99 * KIB, 100 * KIB, 1536, 96 << 20, 1792e9)
+H100 = Hardware("NVIDIA H100 80GB HBM3", (9, 0), 132, 227 * KIB, 228 * KIB, 2048, 50 << 20, 3352e9, 8)
+B200 = Hardware("NVIDIA B200", (10, 0), 148, 227 * KIB, 228 * KIB, 2048, 126 << 20, 7672e9, 8)
+RTX_5090 = Hardware("NVIDIA GeForce RTX 5090", (12, 0), 170, 99 * KIB, 100 * KIB, 1536, 96 << 20, 1792e9, 8)
 
 KNOWN = (T4, A100, RTX_4090, H100, B200, RTX_5090)
 """One card for each architecture that the compile checks cover."""

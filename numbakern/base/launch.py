@@ -67,5 +67,17 @@ class Pointer(NamedTuple):
     """If given, the argument is a tensor map of that address, not the address itself."""
 
 
+STATUS_BYTES = 4096
+"""The size and alignment of a status word's page."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An argument that lets a kernel raise `error` on the host. `message` may have the fields `value` and `limit`."""
+
+    error: type[Exception]
+    message: str
+
+
 Argument = bytes | Pointer
 """A kernel argument: packed already, or to be filled in at launch."""

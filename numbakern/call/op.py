@@ -262,7 +262,7 @@ class Op:
             View(slot, shape, arithmetic.dense(shape, dtype.itemsize), dtype)
             for slot, (shape, dtype) in enumerate(specs, len(views))
         ]
-        program = Program(hardware, chosen, len(views) + len(outputs))
+        program = Program(hardware, chosen, len(views) + len(outputs), self.name)
         if any(view.size for view in (*outputs, *(views[index] for index in self._updated))):
             usable = [view and copies.usable(program, view) for view in views]
             self.lower(program, results.rebuild(template, iter(outputs)), *usable, **settings)

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import round_up
-from numbakern.base.launch import Argument, Binary, Dimensions, Geometry, Pointer
+from numbakern.base.launch import Argument, Binary, Dimensions, Fault, Geometry, Pointer
 from numbakern.base.options import Options
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.compiler import cache
 from numbakern.dispatch.kernel import Kernel
 from numbakern.dispatch.selection import Choice, select
+from numbakern.runtime import status
 from numbakern.runtime import strides as arithmetic
 from numbakern.runtime.device import Device, Launch
 from numbakern.runtime.strides import Shape
@@ -36,14 +37,26 @@ class Step(NamedTuple):
         binary = self.binary()
         values = list(_flatten(self.arguments))
         assert len(values) == len(binary.parameters), f"{binary.name} takes {binary.parameters}, not {values}"
-        return device.bind(binary, self.geometry, list(map(_pack, binary.parameters, values)))
+        checks = any(isinstance(value, Fault) for value in values)
+        if checks:
+            values = list(map(_behind_status_word, values))
+        launch = device.bind(binary, self.geometry, list(map(_pack, binary.parameters, values)))
+        if not checks:
+            return launch
+
+        def checking(addresses: Sequence[int], stream: int) -> int:
+            word = device.status.for_launch()
+            launch([word.address, *addresses], stream)
+            return word.bit
+
+        return checking
 
 
 class Program:
     """What an op's `lower` writes to. Recording is pure: it needs no GPU, and compiles and allocates nothing."""
 
-    def __init__(self, hardware: Hardware, options: Options, scratch_slot: int) -> None:
-        self.hardware, self.options = hardware, options
+    def __init__(self, hardware: Hardware, options: Options, scratch_slot: int, name: str = "") -> None:
+        self.hardware, self.options, self.name = hardware, options, name
         self.steps: list[Step] = []
         self.choices: list[Choice] = []
         self.spans: list[slice] = []
@@ -61,6 +74,13 @@ class Program:
     def word(self, index: int) -> Pointer:
         """The argument that is number `index` of each call's `words`. They travel after its addresses, last first."""
         return Pointer(-1 - index, 0)
+
+    def fault(self, error: type[Exception], message: str) -> Fault:
+        """The `Address` argument with which `tiles.status.report` raises `error` at the host's next wait.
+
+        `message` is fixed text that names the argument. Its fields `{value}` and `{limit}` come from the kernel.
+        """
+        return Fault(error, f"{self.name}: {message}" if self.name else message)
 
     def dispatch(self, kernels: Sequence[Kernel[Any, Any]], problem: Any, operands: Any) -> None:
         """Choose one of `kernels` for the problem, and record its launches."""
@@ -84,7 +104,7 @@ class Program:
     ) -> None:
         """Record a launch of the kernel that the module `builder` builds from `config`. An empty grid does nothing.
 
-        Arguments are numbers, views (their addresses), tensor maps, None (0) and tuples of these.
+        Arguments are numbers, views (their addresses), tensor maps, faults, None (0) and tuples of these.
         """
         blocks = _dimensions(grid)
         if any(count > most for count, most in zip(blocks, _MOST_BLOCKS, strict=True)):
@@ -110,6 +130,13 @@ def _flatten(values: tuple[Any, ...]) -> Iterator[Any]:
             yield from _flatten(value)
         else:
             yield value
+
+
+def _behind_status_word(value: Any) -> Any:
+    """An argument of a launch whose buffer number 0 is the status word."""
+    if isinstance(value, Fault):
+        return Pointer(0, status.offset_of(value))
+    return value._replace(slot=value.slot + 1) if isinstance(value, Pointer) and value.slot >= 0 else value
 
 
 def _pack(code: str, value: Any) -> Argument:

@@ -95,9 +95,10 @@ def _open(name: str, index: int) -> Device:
 
 
 def synchronize() -> None:
-    """Wait for all work on every GPU that numbakern has used."""
+    """Wait for all work on every GPU that numbakern has used, and raise any error that a kernel found."""
     for each in opened():
         each.synchronize()
+        each.status.check()
 
 
 def release_memory() -> None:

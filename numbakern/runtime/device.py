@@ -1,5 +1,6 @@
 """What a back end provides. Streams are integer handles, and 0 is the default stream."""
 
+import functools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -9,18 +10,20 @@ from numpy.typing import NDArray
 
 from numbakern.base.hardware import Hardware
 from numbakern.base.launch import Argument, Binary, Geometry
+from numbakern.runtime.status import StatusWords
 
 Bytes = NDArray[Any]
 """A flat, contiguous array of uint8."""
 
-Launch = Callable[[Sequence[int], int], None]
-"""A kernel with its arguments bound. It takes the address of each of the call's buffers, and a stream."""
+Launch = Callable[[Sequence[int], int], int | None]
+"""A kernel with its arguments bound. It takes the address of each of the call's buffers, and a stream. If it can report
+a fault, it returns the bit of the status word that it was given."""
 
 
 class Storage:
     """One allocation, which goes back to its device when the last view of it dies."""
 
-    __slots__ = ("address", "device", "nbytes", "owner", "producer", "usage")
+    __slots__ = ("address", "device", "nbytes", "owner", "producer", "status", "usage")
 
     def __init__(self, device: "Device", address: int, nbytes: int, owner: Any = None) -> None:
         self.device, self.address, self.nbytes = device, address, nbytes
@@ -30,6 +33,8 @@ class Storage:
         """If another library shares the memory, this gives the stream that it works on."""
         self.usage: Any = None
         """The device's record of work on other streams. None while only the default stream has been involved."""
+        self.status = 0
+        """A bit for each status word that a kernel behind its contents could have reported to."""
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not exiting():  # at exit, even a module's names may be gone
@@ -45,6 +50,7 @@ class Device(ABC):
     """None where no kernels run."""
     lowers = True
     """False where ops are only checked, and no kernel is chosen."""
+    _pages: tuple[Any, ...] = ()
 
     @abstractmethod
     def allocate(self, nbytes: int, stream: int) -> Storage:
@@ -87,8 +93,23 @@ class Device(ABC):
         writes: Sequence[Storage],
     ) -> None:
         """Queue launches after all earlier work that conflicts with what they read and write."""
+        status = 0
+        for storage in reads:
+            status |= storage.status
         for launch in launches:
-            launch(addresses, stream)
+            status |= launch(addresses, stream) or 0
+        for storage in writes:
+            storage.status |= status
+
+    @functools.cached_property
+    def status(self) -> StatusWords:
+        return StatusWords(self.mapped_page, self.synchronize)
+
+    def mapped_page(self, nbytes: int) -> tuple[int, Bytes]:
+        """Host memory that kernels can write, with its address for them. It lasts as long as the device."""
+        storage = self.allocate(nbytes, 0)
+        self._pages = (*self._pages, storage)
+        return storage.address, self.on_host(storage)
 
     def share(self, storage: Storage, stream: int | None) -> None:  # noqa: B027
         """Hand storage to another library, which will use it on `stream`."""

@@ -48,6 +48,7 @@ def download(array: Array, stream: int, into: NDArray[Any] | None = None) -> NDA
     direct = into is not None and into.flags.c_contiguous and into.dtype == array.dtype
     target = as_bytes(into) if into is not None and direct else None
     result = storage.device.download(storage, array._address, array.nbytes, stream, target)
+    storage.device.status.check(storage.status)
     if into is None:
         return result.view(array.dtype).reshape(array.shape)
     if not direct:

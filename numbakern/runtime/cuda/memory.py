@@ -70,7 +70,7 @@ class Pool:
         block = _Block()
         block.device, block.address, block.nbytes = device, address, nbytes
         block.owner = block.producer = block.usage = None
-        block.spares = spares
+        block.spares, block.status = spares, 0
         return block
 
     def _medium_spare(self, nbytes: int) -> int:
