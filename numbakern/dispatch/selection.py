@@ -68,8 +68,9 @@ def _tuned(heuristic: Choice, hardware: Hardware) -> Choice:
         kernel = next((each for each in heuristic.kernels if entry and each.name == entry.best.kernel), None)
         if entry is None or kernel is None or kernel.declines(problem, hardware):
             continue
-        for config in (kernel.valid if entry.problem == described else kernel.candidates)(problem, hardware):
-            if tables.Pick.of(kernel.name, config) == entry.best:
+        exact = described.distance(entry.problem) == 0
+        for config in (kernel.valid if exact else kernel.candidates)(problem, hardware):
+            if tables.Pick.of(kernel.name, config).matches(entry.best):
                 declined = heuristic.declined | {heuristic.kernel.name: f"the {source} table prefers {kernel.name}"}
                 declined.pop(kernel.name, None)
                 return Choice(kernel, config, declined, problem, heuristic.kernels, source)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from numbakern.base.dtypes import FLOAT32, FLOAT64, HALVES, UINT8, DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
@@ -36,6 +37,7 @@ _MOST_INDEXED = 2**31 - 2**26
 """Kernels count rows, columns and groups in 32 bits, and a block counts on past the last."""
 
 
+@stable_ids("quantization")
 @dataclass(frozen=True)
 class Problem:
     scheme: Scheme

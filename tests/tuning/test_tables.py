@@ -8,6 +8,7 @@ import pytest
 
 from numbakern.base.hardware import H100
 from numbakern.base.options import Options
+from numbakern.base.stable_ids import stable_ids
 from numbakern.dispatch import tables
 from numbakern.dispatch.kernel import Kernel
 from numbakern.dispatch.selection import select
@@ -17,6 +18,7 @@ from numbakern.tuning import tuner
 VERSION_1 = Path(__file__).with_name("data") / "table-v1.json"
 
 
+@stable_ids("example")
 @dataclass(frozen=True)
 class Problem:
     length: int
@@ -113,15 +115,14 @@ def test_an_entry_may_change_the_kernel_only_to_one_that_takes_the_problem(folde
     ("damage", "message"),
     [
         (lambda text: text[:-20], "not valid JSON"),
-        (lambda text: text.replace('"version": 1', '"version": 9'), "newer numbakern"),
-        (lambda text: text.replace('"library": "', '"library": "0.0.'), "is stale"),
+        (lambda text: text.replace('"version": 2', '"version": 9'), "newer numbakern"),
         (lambda text: text.replace("132", "114"), "for another card"),
         (lambda text: text.replace("1000", '"long"'), r"entries\[0\].sizes.length"),
         (lambda text: text.replace("1000", "9" * 400), "at most 64 bits"),
         (lambda text: text + " " * (4 << 20), "over 4 MiB"),
     ],
 )
-def test_a_damaged_or_stale_table_is_ignored_with_one_warning(folders, damage, message):
+def test_a_damaged_table_is_ignored_with_one_warning(folders, damage, message):
     path = tables.user_path(H100)
     store(tables.shipped_path(H100), (1000, "tiled", 2))
     store(path, (1000, "tiled", 4))
@@ -129,6 +130,56 @@ def test_a_damaged_or_stale_table_is_ignored_with_one_warning(folders, damage, m
     with pytest.warns(RuntimeWarning, match=message) as warned:
         assert chosen(Problem(1000)) == chosen(Problem(1004)) == ("tiled", 2, "shipped")
     assert len(warned) == 1
+
+
+def test_a_users_table_serves_after_an_upgrade_wherever_its_entries_are_valid(folders, recwarn):
+    path = tables.user_path(H100)
+    store(path, (1000, "tiled", 4), (100, "removed", 2), (10, "tiled", 10))
+    tuner.save(path, tables.read(path)._replace(library="0.0.1"))
+    assert chosen(Problem(1000)) == ("tiled", 4, "user")
+    assert chosen(Problem(100)) == chosen(Problem(10)) == HEURISTIC
+    assert not recwarn
+
+
+def test_an_entry_outlives_renames_moves_and_new_fields_with_defaults(folders, monkeypatch):
+    store(tables.user_path(H100), (1000, "tiled", 4))
+
+    @stable_ids(None, {"single": "float32"}, element="/dtype", is_causal="/causal")
+    @dataclass(frozen=True)
+    class Traits:
+        element: str = "single"
+        is_causal: bool = False
+        bias: np.dtype | None = None
+
+    @stable_ids("example", seqlen="length")
+    @dataclass(frozen=True)
+    class Renamed:
+        seqlen: int
+        traits: Traits
+        window: int = 0
+
+    @stable_ids(block_n="tile")
+    @dataclass(frozen=True)
+    class Tile:
+        block_n: int
+        stages: int = 2
+
+    monkeypatch.setattr(Tiled, "choose", lambda *_: Tile(1))
+    monkeypatch.setattr(Tiled, "candidates", lambda *_: [Tile(1), Tile(4, 3), Tile(4)])
+
+    def config(problem):
+        return select([Tiled()], problem, H100, Options()).config
+
+    assert config(Renamed(1000, Traits())) == config(Renamed(1100, Traits())) == Tile(4)
+    assert config(Renamed(1000, Traits(), 1)) == config(Renamed(1000, Traits(bias=np.dtype("f8")))) == Tile(1)
+    table = tables.read(tables.user_path(H100))
+    again = table.entries[0]._replace(problem=tables.describe(Renamed(1000, Traits())))
+    assert table.including(again).entries == (again,)
+
+
+def test_an_id_for_a_field_that_is_gone_says_what_to_write():
+    with pytest.raises(TypeError, match="If it was renamed, write NEW_NAME='block_n'"):
+        stable_ids(width="block_n")(Config)
 
 
 def test_cards_of_one_chip_share_only_the_shipped_table():

@@ -9,6 +9,7 @@ from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call.lines import LANES, TeamShape, interleaved, lines_argument
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
@@ -53,6 +54,7 @@ class Variant:
     rank: int
 
 
+@stable_ids("reduction")
 @dataclass(frozen=True)
 class Problem:
     variant: Variant

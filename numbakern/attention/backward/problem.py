@@ -14,6 +14,7 @@ from numbakern.attention.indices import as_heads
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
@@ -23,6 +24,7 @@ _LEAST_WAVES = 2
 """With fewer tiles of keys, a group's heads are shared out."""
 
 
+@stable_ids("attention_backward")
 @dataclass(frozen=True)
 class Problem(flash.Problem):
     deterministic: bool = True

@@ -11,6 +11,7 @@ from numbakern.attention.indices import as_heads, as_indices
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
@@ -21,6 +22,7 @@ LONGEST = 2**29
 _FEW_SPLITS = 4
 
 
+@stable_ids("attention")
 @dataclass(frozen=True)
 class Problem:
     features: Features

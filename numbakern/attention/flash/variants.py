@@ -8,6 +8,7 @@ from numbakern.base.dtypes import DType
 from numbakern.base.functions import UserFunction
 from numbakern.base.integers import round_up
 from numbakern.base.padding import padded_pitch
+from numbakern.base.stable_ids import stable_ids
 
 Config = TypeVar("Config")
 
@@ -24,6 +25,7 @@ TEAM = 16
 MERGE_THREADS = 256
 
 
+@stable_ids(depth="head_dim", width="head_dim_v")
 @dataclass(frozen=True)
 class Features:
     dtype: DType
@@ -63,6 +65,7 @@ class Variant(Generic[Config]):
     """Keys that one TMA box takes from a page."""
 
 
+@stable_ids(keys="block_n")
 @dataclass(frozen=True)
 class WgmmaConfig:
     keys: int
@@ -91,6 +94,7 @@ class WgmmaConfig:
         return tiles + features.staged * 4 * self.consumers * STAGING_BYTES + CONTROL_BYTES
 
 
+@stable_ids(keys="block_n")
 @dataclass(frozen=True)
 class MmaConfig:
     row_warps: int
@@ -116,6 +120,7 @@ class MmaConfig:
         return max(self.rows * depth + self.stages * self.keys * (depth + width), handed_over)
 
 
+@stable_ids(keys="block_n")
 @dataclass(frozen=True)
 class StreamConfig:
     row_warps: int
@@ -164,6 +169,7 @@ def chunk_columns(features: Features) -> int:
     return TEAM * 16 // features.accumulator.itemsize
 
 
+@stable_ids(keys="block_n")
 @dataclass(frozen=True)
 class TiledConfig:
     teams: int

@@ -6,6 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from numbakern.base.dtypes import INT8, DType
 from numbakern.base.integers import ceil_div
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
@@ -18,6 +19,7 @@ _BAND_ROWS = 2048
 _LONGEST_INT8_SUM = 2**17 - 1
 
 
+@stable_ids("gemm", finish="epilogue")
 @dataclass(frozen=True)
 class Problem:
     batch: int

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
@@ -61,6 +62,7 @@ def scales_sums(scheme: Scheme) -> bool:
     return whole_steps and scheme.format.zeros in (None, "point")
 
 
+@stable_ids("quantized_gemm")
 @dataclass(frozen=True)
 class Problem:
     m: int

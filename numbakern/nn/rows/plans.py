@@ -9,6 +9,7 @@ from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.lines import LANES, MOST_THREADS, TeamShape, as_lines, interleaved, lines_argument
 from numbakern.call.program import Program
@@ -67,6 +68,7 @@ class Features:
         return MOST_THREADS if roomy else MOST_THREADS // 2
 
 
+@stable_ids("norm")
 @dataclass(frozen=True)
 class Problem:
     features: Features

@@ -14,6 +14,7 @@ from checkpoints. From there back it changes by `q ⊙ dq - k ⊙ dk` at each to
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call.view import View
 from numbakern.scans.recurrent import problem as forward
 from numbakern.scans.recurrent.problem import Inputs, State
@@ -22,6 +23,7 @@ SUMS = 4
 """A token's scalars: the gradients of its log decay, its weight, its carry and D. Each may be in several parts."""
 
 
+@stable_ids("linear_attention_backward")
 @dataclass(frozen=True)
 class Problem(forward.Problem):
     """A type of its own, so that a tuned table of the forward pass does not apply."""

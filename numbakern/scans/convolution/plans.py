@@ -9,6 +9,7 @@ from numbakern.base.activations import Activation
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
@@ -36,6 +37,7 @@ class Filter:
         return dtypes.computed_as(self.x)
 
 
+@stable_ids("causal_conv1d")
 @dataclass(frozen=True)
 class Problem:
     filter: Filter

@@ -14,6 +14,7 @@ from numbakern.base.dtypes import DType
 from numbakern.base.functions import UserFunction
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
@@ -77,6 +78,7 @@ class Scan:
         return min(VECTOR_BYTES // max(2, *(dtype.itemsize for dtype in stored)), fitting)
 
 
+@stable_ids("prefix_scan")
 @dataclass(frozen=True)
 class Problem:
     scan: Scan

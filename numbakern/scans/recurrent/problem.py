@@ -15,6 +15,7 @@ import numpy as np
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call.view import View
 
 Rule = Literal["additive", "delta", "rwkv"]
@@ -123,6 +124,7 @@ class Form:
         return self.outputs and self.type_of("z") != ABSENT
 
 
+@stable_ids("linear_attention")
 @dataclass(frozen=True)
 class Problem:
     form: Form

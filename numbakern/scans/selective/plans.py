@@ -8,6 +8,7 @@ from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.dispatch.kernel import Kernel
@@ -34,6 +35,7 @@ class Features:
         return dtypes.computed_as(self.x)
 
 
+@stable_ids("selective_scan")
 @dataclass(frozen=True)
 class Problem:
     features: Features

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
@@ -16,6 +17,7 @@ PADDING = 4
 """Elements after each row in shared memory, which spread the stores of a transposition over the banks."""
 
 
+@stable_ids(depth="block_k", resident="blocks_per_sm")
 @dataclass(frozen=True)
 class SimtConfig:
     block_m: int

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import H100, KIB, Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.stable_ids import stable_ids
 from numbakern.gemm.dense.problem import Problem
 
 DEPTH_BYTES = 128
@@ -16,6 +17,7 @@ _ROW_CYCLES = {16: 3.35, 32: 1.4, 64: 1.2, 128: 0.8}
 """That L2 takes for a row of a step while every multiprocessor loads, by the rows' alignment."""
 
 
+@stable_ids(resident="blocks_per_sm")
 @dataclass(frozen=True)
 class WgmmaConfig:
     block_m: int

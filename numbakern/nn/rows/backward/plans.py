@@ -10,6 +10,7 @@ from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.lines import TeamShape, as_rows
 from numbakern.call.program import Program
@@ -68,6 +69,7 @@ class Features:
         return count // self.run * (2 if "softmax" in self.formula and self.dtype in dtypes.HALVES else 1)
 
 
+@stable_ids("norm_backward")
 @dataclass(frozen=True)
 class Problem:
     features: Features

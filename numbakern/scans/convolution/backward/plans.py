@@ -8,6 +8,7 @@ from numbakern.arrays.reductions.lowering import lower_reduction
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call.program import Program
 from numbakern.dispatch.kernel import Kernel
 from numbakern.scans.convolution import plans as forward
@@ -18,6 +19,7 @@ from numbakern.scans.streams import as_stream
 _LONGEST_WALK, _WIDEST_WINDOW = 64, 16
 
 
+@stable_ids("causal_conv1d_backward")
 @dataclass(frozen=True)
 class GradientProblem(forward.Problem):
     sequences: int

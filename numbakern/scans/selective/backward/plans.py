@@ -12,6 +12,7 @@ from numbakern.arrays.reductions.lowering import lower_reduction
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.dispatch.kernel import Kernel
@@ -26,6 +27,7 @@ SLICE = SHARING * ENTRIES
 _SHORTEST_SEGMENT = 64
 
 
+@stable_ids("selective_scan_backward")
 @dataclass(frozen=True)
 class GradientProblem(forward.Problem):
     pass

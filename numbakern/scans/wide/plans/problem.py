@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call.view import View
 from numbakern.scans.sequences import Packing
 
@@ -25,6 +26,7 @@ class Operands(NamedTuple):
     packing: Packing
 
 
+@stable_ids("wide_keys")
 @dataclass(frozen=True)
 class Problem:
     dtype: DType

@@ -10,6 +10,7 @@ the state, and `dd_l` is the sum of `w_l σ_l · dy`.
 from dataclasses import asdict, dataclass
 from typing import NamedTuple, Self
 
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call.view import View
 from numbakern.scans.wide.backward.reference import Gradients
 from numbakern.scans.wide.plans import problem as forward
@@ -31,6 +32,7 @@ class Operands(NamedTuple):
         return self.given.readers or self.given.q
 
 
+@stable_ids("wide_keys_backward")
 @dataclass(frozen=True)
 class GradientProblem(forward.Problem):
     """It is not `fresh` if the final state has a cotangent."""
