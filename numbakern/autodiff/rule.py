@@ -45,7 +45,7 @@ class Rule:
     unread: Callable[[Arguments], tuple[str, ...]] = lambda arguments: ()
     """What `backward` needs only the shape and dtype of: parameters, `"y"` (the first result), `"state"` (the rest).
 
-    `numbakern.torch` does not keep these, which frees their memory and lets them be changed in place.
+    These are not kept: `vjp` makes no copy of them, and PyTorch lets them be changed in place.
     """
 
     def run_forward(self, arguments: Arguments) -> tuple[Any, tuple[Any, ...]]:

@@ -6,13 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from numbakern.autodiff import rules
-from numbakern.autodiff.rule import Backward
+from numbakern.autodiff.ownership import Snapshots, stand_in, storages, unshared
+from numbakern.autodiff.rule import Arguments, Backward, Rule
 from numbakern.autodiff.shaping import as_cotangent, leaves, map_leaves
 from numbakern.base import dtypes, options
 from numbakern.call.creation import asarray, asnumpy, zeros
 from numbakern.quantization.array import QuantizedArray
 from numbakern.runtime import streams
 from numbakern.runtime.array import Array
+from numbakern.runtime.device import Storage
 from numbakern.runtime.importing import adopt
 
 _INEXACT = (*dtypes.FLOATS, dtypes.COMPLEX64, dtypes.COMPLEX128)
@@ -23,15 +25,16 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
     """`op(*args, **kwargs)`, and its `pullback`.
 
     `pullback(dy)`, or `pullback(dy, dstate)` for a result of two parts, gives the gradient of each array of floats that
-    the op was given, by parameter name and in that array's shape and dtype. It may be called many times, as long as
-    the arguments and the result have not been changed. With `deterministic=False` it may vary its bits for speed.
+    the op was given, by parameter name and in that array's shape and dtype. It may be called many times, and it keeps
+    its own copy of what it reads, so the arguments and the result may change meanwhile. With `deterministic=False` it
+    may vary its bits for speed.
     """
     rule = rules.find(op)
     bound = _signature(op).bind(*args, **kwargs)
     bound.apply_defaults()
     arguments = dict(bound.arguments)
     if arguments.pop("out", None) is not None:
-        raise ValueError("out is given; expected None, as the backward pass may read the result")
+        raise ValueError("out is given; expected None, as vjp returns a new result")
     stream = streams.for_call(arguments.pop("stream", None))
 
     given = {name: _adopted(name, arguments[name]) for name in rule.parameters}
@@ -46,7 +49,9 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
         arguments |= {name: map_leaves(lambda x: _moved(x, device), value) for name, value in given.items()}
         result, saved = rule.run_forward(arguments)
         returned = map_leaves(_to_host, result) if device is None else result
-    backend = options.current.get().backend
+        private = storages(*(arguments[name] for name in given), result, saved) - storages(*given.values(), returned)
+        kept, result, saved = _keep(rule, arguments, result, saved, private)
+    backend, held = options.current.get().backend, storages(*kept.values(), result, saved)
 
     def pullback(dy: Any, dstate: Any = None, *, deterministic: bool = True, stream: Any = stream) -> dict[str, Any]:
         if dy is None and dstate is None:
@@ -60,12 +65,25 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
                 cotangent = first, as_cotangent("dstate", dstate, result[1])
             else:
                 cotangent = as_cotangent("dy", dy, result)
-            found = rule.run_backward(Backward(arguments, result, saved, cotangent, wanted, bool(deterministic)))
+            found = rule.run_backward(Backward(kept, result, saved, cotangent, wanted, bool(deterministic)))
             if device is None and _device_of((dy, dstate)) is None:
                 return {name: map_leaves(_to_host, value) for name, value in found.items()}
-            return found
+            return unshared(found, held | storages(cotangent))
 
     return returned, pullback
+
+
+def _keep(
+    rule: Rule, arguments: Arguments, result: Any, saved: tuple[Any, ...], private: set[Storage]
+) -> tuple[Arguments, Any, tuple[Any, ...]]:
+    """The arguments, result and saved arrays for the backward pass, in memory that no caller can write."""
+    unread, snapshots = rule.unread(arguments), Snapshots(private)
+
+    def keep(name: str, value: Any) -> Any:
+        return map_leaves(stand_in, value) if name in unread else snapshots.take(name, value)
+
+    result = (keep("y", result[0]), keep("state", result[1])) if isinstance(result, tuple) else keep("y", result)
+    return {name: keep(name, value) for name, value in arguments.items()}, result, snapshots.take("saved", saved)
 
 
 def _adopted(name: str, value: Any) -> Any:
