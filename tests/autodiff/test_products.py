@@ -106,3 +106,21 @@ def test_bitlinear_passes_gradients_straight_through(backend_name, rng, format):
     assert got.keys() == want.keys()
     for name in want:
         assert_close(got[name], want[name], 5e-6)
+
+
+@pytest.mark.targets("numpy", exhaustive=["sm_90"])
+@pytest.mark.parametrize("op", [nk.matmul, nk.linear])
+@pytest.mark.parametrize(("dy", "operand"), [(2.0**20, 2.0**-12), (2.0**-26, 2.0**12)])
+def test_a_wide_cotangent_keeps_its_range(backend, op, dy, operand):
+    x = np.full((16, 16), operand, np.float16)
+    for gradient in nk.vjp(op, x, x, out_dtype=np.float32)[1](np.full(x.shape, dy)).values():
+        assert gradient.dtype == np.float16 and (gradient == 16 * dy * operand).all()
+
+
+@pytest.mark.targets("numpy", exhaustive=["sm_90"])
+@pytest.mark.parametrize(("dy", "factor", "operand"), [(2.0**10, 2.0**10, 2.0**-12), (2.0**-13, 2.0**-13, 2.0**12)])
+def test_addmm_scales_unrounded_sums(backend, dy, factor, operand):
+    x = np.full((16, 16), operand, np.float16)
+    found = nk.vjp(nk.addmm, np.float32(0), x, x, alpha=factor, beta=factor)[1](np.full(x.shape, dy))
+    assert found["c"] == 256 * dy * factor
+    assert (found["a"] == 16 * dy * factor * operand).all() and (found["b"] == found["a"]).all()

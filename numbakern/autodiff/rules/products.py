@@ -24,11 +24,19 @@ from numbakern.runtime.importing import adopt
 
 
 def _working_dtype(*operands: Any) -> DType:
-    """That of the product's operands, which a cotangent is rounded to so that it can use the same tensor cores."""
+    """That of the product's operands."""
     dense = [operand.dtype for operand in operands if not isinstance(operand, QuantizedArray)]
     if len(set(dense)) == 1:
         return dense[0]
     return dtypes.promote(*dense) if dense else dtypes.FLOAT32
+
+
+def _backward_types(working: DType, dy: Any, precision: str) -> tuple[DType, str]:
+    """The dtype that `dy` is rounded to, so that it can use the forward pass's tensor cores, and their precision.
+
+    A wider `dy` could overflow or vanish in float16. tf32 has the same 10 bits, with float32's range.
+    """
+    return (dtypes.FLOAT32, "tf32") if working == dtypes.FLOAT16 and dy.dtype != working else (working, precision)
 
 
 def _conjugate(x: Any) -> Any:
@@ -50,37 +58,42 @@ def _fold(x: Any, batch: tuple[int, ...]) -> Any:
     return x.transpose((*kept, *summed, -2, -1)).reshape(shape)
 
 
-def _product(left: Any, right: Any, like: Any, precision: str) -> Any:
-    """`left @ right` in the shape of `like`, and in its dtype unless that is real and the product is not."""
+def _product(left: Any, right: Any, like: Any, precision: str, alpha: complex = 1) -> Any:
+    """`alpha * left @ right` in the shape of `like`, and in its dtype unless that is real and the product is not."""
     direct = like.dtype.kind == "c" or "c" not in (left.dtype.kind, right.dtype.kind)
-    return _shaped(matmul(left, right, out_dtype=like.dtype if direct else None, precision=precision), like.shape)
+    settings: dict[str, Any] = {"out_dtype": like.dtype if direct else None, "precision": precision}
+    if alpha == 1:
+        return _shaped(matmul(left, right, **settings), like.shape)
+    unread = empty((), left.dtype, device=left.device)
+    return _shaped(addmm(unread, left, right, alpha=alpha, beta=0, **settings), like.shape)
 
 
-def _matmul(step: Backward) -> dict[str, Any]:
+def _matmul(step: Backward, alpha: complex = 1) -> dict[str, Any]:
     """The batch axes that an operand lacks join the axis that its gradient's product sums."""
-    a, b, precision = (step.arguments[name] for name in ("a", "b", "precision"))
+    a, b = step.arguments["a"], step.arguments["b"]
+    dtype, precision = _backward_types(_working_dtype(a, b), step.cotangent, step.arguments["precision"])
     left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    dy, rank, found = step.cotangent.astype(_working_dtype(a, b), copy=False), max(left.ndim, right.ndim), {}
+    dy, rank, found = step.cotangent.astype(dtype, copy=False), max(left.ndim, right.ndim), {}
     dy = _shaped(dy, (*dy.shape[: rank - 2], left.shape[-2], right.shape[-1]))
     if "a" in step.wanted:
         batch = (1,) * (rank - left.ndim) + left.shape[:-2]
         rows = _fold(dy.mT, batch).mT if 1 in batch else dy
-        found["a"] = _product(rows, _fold(_conjugate(right).mT, batch), a, precision)
+        found["a"] = _product(rows, _fold(_conjugate(right).mT, batch), a, precision, alpha)
     if "b" in step.wanted:
         batch = (1,) * (rank - right.ndim) + right.shape[:-2]
-        found["b"] = _product(_fold(_conjugate(left), batch).mT, _fold(dy, batch), b, precision)
+        found["b"] = _product(_fold(_conjugate(left), batch).mT, _fold(dy, batch), b, precision, alpha)
     return found
 
 
 def _addmm(step: Backward) -> dict[str, Any]:
-    def scaled(name: str) -> Any:
-        factor = complex(step.arguments[name]).conjugate()
-        return step.cotangent if factor == 1 else step.cotangent * (factor if factor.imag else factor.real)
-
-    found = _matmul(step._replace(cotangent=scaled("alpha"))) if step.wanted & {"a", "b"} else {}
-    if "c" in step.wanted:
-        c = step.arguments["c"]
-        found["c"] = scaled("beta") if step.arguments["beta"] else zeros(c.shape, c.dtype, device=c.device)
+    """`alpha` and `beta` scale unrounded sums, since `alpha * dy` alone could overflow or vanish in a half type."""
+    alpha, beta = (complex(step.arguments[name]).conjugate() for name in ("alpha", "beta"))
+    c, dy = step.arguments["c"], step.cotangent
+    found = _matmul(step, alpha) if step.wanted & {"a", "b"} else {}
+    if "c" in step.wanted and beta in (0, 1):
+        found["c"] = dy if beta else zeros(c.shape, c.dtype, device=c.device)
+    elif "c" in step.wanted:
+        found["c"] = dy.astype(dtypes.computed_as(dy.dtype), copy=False) * (beta if beta.imag else beta.real)
     return found
 
 
@@ -111,7 +124,7 @@ def _linear_forward(op: Callable[..., Any], arguments: Arguments) -> tuple[Any, 
 def _linear(step: Backward, formats: tuple[str | None, str | None] = (None, None)) -> dict[str, Any]:
     """`formats` are those that `x` and `weight` were quantized to on the fly. Gradients pass straight through that."""
     x, weight, dy = step.arguments["x"], step.arguments["weight"], step.cotangent
-    working, precision = _working_dtype(x, weight), step.arguments.get("precision", "highest")
+    working, precision = _backward_types(_working_dtype(x, weight), dy, step.arguments.get("precision", "highest"))
 
     def values(operand: Any, format: str | None) -> Any:
         if format is not None and not isinstance(operand, QuantizedArray):
