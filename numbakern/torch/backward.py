@@ -14,7 +14,7 @@ from numbakern.runtime import backends
 from numbakern.runtime.array import Array
 from numbakern.torch import operators, shapes
 from numbakern.torch.calls import Call, parse
-from numbakern.torch.results import assemble, distinct, is_marker, resolved
+from numbakern.torch.results import assemble, distinct, resolved
 
 _MOST_RESULTS = 16
 _deterministic = True
@@ -78,14 +78,14 @@ class Gradient:
             call.arguments(arrays), result, tuple(outputs[count:]), cotangent, frozenset(names), deterministic
         )
         found = self.rule.run_backward(step)
-        return distinct([leaf for name in names for leaf in leaves(found[name])], arrays)
+        gradients = [leaf for name in names for leaf in leaves(found[name])]
+        return distinct(gradients, arrays, len(gradients))
 
     def _traced_backward(self, tensors: Sequence[Any], text: str, wanted: str) -> list[Any]:
-        call, given = self.layout(text)[0], [tensor for tensor in tensors if tensor is not None]
-        arrays = shapes.rehearse(functools.partial(self._backward, text, wanted), tensors)
+        call = self.layout(text)[0]
+        shapes.rehearse(functools.partial(self._backward, text, wanted), tensors)
         arguments = [tensors[place] for name in wanted.split() for place in call.places(name)]
-        found = [shapes.empty_like(array, array.shape, given) for array in arrays]
-        return [x if is_marker(x) else x.new_empty(like.shape) for x, like in zip(found, arguments, strict=True)]
+        return [argument.new_empty(argument.shape) for argument in arguments]
 
     def apply(self, tensors: Sequence[Any], text: str) -> list[Any]:
         call = self.layout(text)[0]
@@ -114,12 +114,13 @@ class _Numbakern(torch.autograd.Function):
         gradient, text, backend = context.call
         if torch.is_grad_enabled():
             raise RuntimeError(f"create_graph is True; expected False, as {gradient.name} has no second derivative")
-        call, tensors = gradient.layout(text)[0], [*context.saved_tensors, *cotangents]
+        dense = [dy if dy is None or dy.layout == torch.strided else dy.to_dense() for dy in cotangents]
+        call, tensors = gradient.layout(text)[0], [*context.saved_tensors, *dense]
         for place, (shape, dtype, device) in context.forms.items():
             tensors[place] = torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
         needs = context.needs_input_grad[2:]
         wanted = list(dict.fromkeys(name for name, needed in zip(call.owners, needs, strict=True) if needed))
         with options.override(backend=backend):  # autograd's own threads know nothing of the caller's options
-            found = resolved(gradient.backward(tensors, text, " ".join(wanted)), tensors)
+            found = gradient.backward(tensors, text, " ".join(wanted))
         by_place = dict(zip([place for name in wanted for place in call.places(name)], found, strict=True))
         return None, None, *[by_place[place] if needed else None for place, needed in enumerate(needs)]

@@ -23,7 +23,7 @@ from numbakern.torch.quantized import QuantizedTensor
 _NAMES = {"inf": math.inf, "nan": math.nan} | {dtype.name: dtype for dtype in TORCH_DTYPES}
 _DTYPE_NAMES = {theirs: ours.name for ours, theirs in TORCH_DTYPES.items()}
 _functions: dict[str, Any] = {}
-"""By digest: one for each function that a kernel was compiled for. A traced graph may name any of them."""
+"""The latest function of each digest, and each function that a traced graph names, by its digest and identity."""
 
 
 def spell(name: str, value: Any, tensors: list[Any]) -> str:
@@ -47,17 +47,21 @@ def spell(name: str, value: Any, tensors: list[Any]) -> str:
     if isinstance(value, (np.number, np.bool_)):
         return spell(name, value.item(), tensors)
     if callable(value) and not isinstance(value, type):
-        return f"function({_register(name, value, id(value))!r})"
+        identity = id(value) if torch.compiler.is_compiling() else None
+        return f"function({_register(name, value, identity)!r})"
     remedy = ". QuantizedTensor.from_array converts it" if isinstance(value, QuantizedArray) else ""
     raise TypeError(f"{name} is {type(value).__name__}; expected a tensor, a torch.dtype or a Python value{remedy}")
 
 
 @torch.compiler.assume_constant_result
-def _register(name: str, function: Any, identity: int) -> str:
-    """Asking for the identity makes `torch.compile` trace again for another function."""
-    digest = UserFunction(name, function).digest
-    _functions[digest] = function
-    return digest
+def _register(name: str, function: Any, identity: int | None) -> str:
+    """Asking for the identity makes `torch.compile` trace again for another function.
+
+    A graph keeps to that very function, since one that is equal today may capture another value tomorrow.
+    """
+    key = f"{UserFunction(name, function).digest} {identity}"
+    _functions[key] = function
+    return key
 
 
 class _Later:

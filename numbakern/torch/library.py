@@ -125,12 +125,13 @@ def _updating(op: Callable[..., Any], count: int) -> Any:
     def differentiated(*given: Any) -> None:
         if _tracked(tensors := [*given[:count], *given[count]]):
             raise _no_gradient(op, tensors, given[-1])
-        torch.autograd.graph.increment_version(given[:count])
         with torch._C._AutoDispatchBelowAutograd():
             operator(*given)
 
     written = "".join(f"Tensor(a{index}!) {name}, " for index, name in enumerate(_UPDATED[op.__name__]))
     schema = f"{op.__name__}({written}Tensor[] tensors, str call) -> ()"
-    operator = operators.define(schema, through(operators.run), through(shapes.rehearse))
+    operator = operators.define(
+        schema, through(functools.partial(operators.run, updated=count)), through(shapes.rehearse)
+    )
     operators.LIBRARY.impl(op.__name__, differentiated, "Autograd")
     return operator

@@ -16,15 +16,32 @@ def define(schema: str, real: Callable[..., Any], traced: Callable[..., Any]) ->
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     for key in ("CPU", "CUDA"):
         LIBRARY.impl(name, real, key)
+    for key in ("Conjugate", "Negative", "ZeroTensor"):  # `run` resolves these: PyTorch skips a list that may hold None
+        LIBRARY.impl(name, torch.library.fallthrough_kernel, key)
     torch.library.register_fake(f"numbakern::{name}", traced, lib=LIBRARY)
     return getattr(torch.ops.numbakern, name).default
 
 
-def run(work: Work, tensors: Sequence[Any]) -> list[Any]:
+def _materialized(tensor: Any) -> Any:
+    """A tensor whose memory holds its values. A lazy conjugate or negative's does not, and a lazy zero has none."""
+    if tensor is None or not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()):
+        return tensor
+    plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return plain.zero_() if tensor._is_zerotensor() else plain.copy_(tensor)
+
+
+def run(work: Work, tensors: Sequence[Any], updated: int = 0) -> list[Any]:
+    """`work` changes the first `updated` tensors in place."""
     place = place_of([tensor for tensor in tensors if tensor is not None])
+    plain = [_materialized(tensor) for tensor in tensors]
+    if updated:  # here, as autograd's own key is skipped in inference mode
+        torch.autograd.graph.increment_version(tensors[:updated])
     token = options.current.set(place.options())
     try:
-        arrays = work([None if tensor is None else place.array(tensor) for tensor in tensors])
+        arrays = work([None if tensor is None else place.array(tensor) for tensor in plain])
     finally:
         options.current.reset(token)
+    for index in range(updated):
+        if plain[index] is not tensors[index]:
+            tensors[index].copy_(plain[index])
     return [place.tensor(array) for array in arrays]

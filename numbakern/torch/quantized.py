@@ -26,10 +26,24 @@ class QuantizedTensor(NamedTuple):
         """A copy of `q`, such as one from `nk.load_quantized`, on a PyTorch device."""
         if not isinstance(q, QuantizedArray):
             raise TypeError(f"q is {type(q).__name__}; expected a QuantizedArray")
-        parts = [None if part is None else from_host(part.copy()).to(device) for part in q.to_host()._parts]
-        return cls._make((q.format, q.shape, *parts, q.group_size))
+        parts = [None if part is None else from_host(part.copy()) for part in q.to_host()._parts]
+        return cls._make((q.format, q.shape, *parts, q.group_size)).to(device)
 
-    def to(self, device: Any) -> "QuantizedTensor":
-        """The same parts on another device."""
+    def to(self, device: Any, dtype: None = None, *, non_blocking: bool = False) -> "QuantizedTensor":
+        """The same parts on another device. The format fixes their dtypes, so a dtype is an error."""
+        if dtype is not None:
+            raise TypeError(f"dtype is {dtype!r}; expected None for a QuantizedTensor. dequantize gives its values")
+        place = _as_device(device)
         fields: list[Any] = list(self)
-        return QuantizedTensor(*(field.to(device) if isinstance(field, torch.Tensor) else field for field in fields))
+        fields = [x.to(place, non_blocking=non_blocking) if isinstance(x, torch.Tensor) else x for x in fields]
+        return QuantizedTensor(*fields)
+
+
+def _as_device(device: Any) -> Any:
+    """`Tensor.to` would take a dtype, a Python type or another tensor in its place, and cast the codes."""
+    if isinstance(device, bool) or not isinstance(device, (str, int, torch.device)):
+        given = "a tensor" if isinstance(device, torch.Tensor) else repr(device)
+        raise TypeError(
+            f"device is {given}; expected a device. A QuantizedTensor is not cast: dequantize gives its values"
+        )
+    return device

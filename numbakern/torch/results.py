@@ -55,15 +55,15 @@ def distinct(arrays: Sequence[Any], given: Sequence[Any], results: int = 0) -> l
     return returned
 
 
-def is_marker(tensor: Any) -> bool:
-    """Only gradients, saved arrays and quantized parts can be markers, and none of those is an empty mask."""
+def _is_marker(tensor: Any) -> bool:
+    """Only saved arrays and quantized parts can be markers, and none of those is an empty mask."""
     return tensor.dtype is torch.bool and tensor.dim() == 4 and tensor.shape[0] == 0
 
 
 def resolved(tensors: Sequence[Any], given: Sequence[Any], results: int = 0) -> list[Any]:
     known = list(given)
     for index, tensor in enumerate(tensors):
-        if index >= results and is_marker(tensor):
+        if index >= results and _is_marker(tensor):
             tensor = known[tensor.shape[3] - 1] if tensor.shape[3] else None
         known.append(tensor)
     return known[len(given) :]

@@ -65,6 +65,24 @@ def test_results_and_gradients_are_the_ops_own(backend, rng, op, choice):
             np.testing.assert_array_equal(found[name].numpy(), wanted[name], strict=True)
 
 
+def assert_no_shared_memory(function, tensors):
+    result = function(tensors)
+    cotangents = [torch.ones_like(x) for x in leaves(result)]
+    everything = [*tensors.values(), *leaves(result), *cotangents, *gradients_of(result, tensors, cotangents).values()]
+    assert len({x.untyped_storage().data_ptr() for x in everything}) == len(everything)
+
+
+@each_op
+@pytest.mark.parametrize("choice", [0, -1])
+def test_no_two_tensors_share_memory(backend, op, choice):
+    assert_no_shared_memory(through_torch(op, choice), tensors_for(op))
+
+
+@some_ops
+def test_no_two_tensors_of_a_graph_share_memory(backend, op):
+    assert_no_shared_memory(torch.compile(through_torch(op), backend="aot_eager", fullgraph=True), tensors_for(op))
+
+
 class Operators(torch.overrides.TorchFunctionMode):
     def __init__(self):
         self.calls = []
@@ -111,6 +129,38 @@ def test_append_kv_changes_its_caches(backend):
     with Operators() as operators:
         nkt.append_kv(cache[0].clone(), cache[1].clone(), k, k, positions)
     torch.library.opcheck(*operators.calls[0])
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autograd_notices_append_kv(backend, mode, compiled):
+    q, k = torch.ones(1, 1, 1, 4, requires_grad=True), torch.ones(1, 1, 1, 4)
+    caches = torch.zeros(1, 1, 3, 4), torch.zeros(1, 1, 3, 4)
+    y = nkt.scaled_dot_product_attention(q, *caches)
+    with mode():
+        torch.compile(nkt.append_kv, backend="aot_eager", fullgraph=True, disable=not compiled)(*caches, k, k, [1])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("target", [(torch.bfloat16,), (float,), (torch.ones(1),), ("cpu", torch.float16)])
+def test_a_quantized_tensor_is_moved_but_never_cast(backend, target):
+    quantized = nkt.quantize(torch.ones(2, 64), "int8")
+    with pytest.raises(TypeError, match="dequantize gives its values"):
+        quantized.to(*target)
+    with pytest.raises(TypeError, match="dequantize gives its values"):
+        nkt.QuantizedTensor.from_array(nk.quantize(np.ones((2, 64)), "int8"), torch.float16)
+    moved = quantized.to("meta", non_blocking=True)
+    assert moved.codes.is_meta and moved.codes.dtype == torch.int8
+
+
+@pytest.mark.parametrize("format", ["int4", "int8", "fp8_e4m3", "nvfp4"])
+def test_quantized_parts_that_a_module_has_cast_are_refused(backend, format):
+    module, quantized = torch.nn.Module(), nkt.quantize(torch.ones(2, 64), format)
+    for name in ("codes", "scales"):
+        module.register_buffer(name, getattr(quantized, name))
+    with pytest.raises(TypeError, match=r"(codes|scales) has dtype bfloat16"):
+        nkt.dequantize(quantized._replace(**dict(module.bfloat16().named_buffers())))
 
 
 @pytest.mark.parametrize(("format", "keywords"), [("int4", {}), ("nvfp4", {}), ("fp8_e4m3", {"scale": 0.5})])

@@ -125,6 +125,17 @@ def test_each_function_gets_its_own_trace(backend):
     assert [compiled(scaling(factor)).sum().item() for factor in (2.0, 3.0)] == [4, 6]
 
 
+def test_a_graph_reads_its_own_functions_constants(backend):
+    def scaling(factor):
+        return lambda value: factor * value
+
+    x, traced, twin = torch.eye(2), scaling(2.0), scaling(2.0)
+    compiled = torch.compile(lambda x: nkt.linear(x, x, activation=traced), backend="eager", fullgraph=True)
+    assert compiled(x).sum() == nkt.linear(x, x, activation=twin).sum() == 4
+    traced.__closure__[0].cell_contents, twin.__closure__[0].cell_contents = 3.0, 5.0
+    assert compiled(x).sum() == 6
+
+
 def test_settings_that_vary_are_traced_as_constants(backend):
     def best(x, k, eps):
         return nkt.topk(nkt.normalize(x, eps=eps * x.shape[0] ** -0.5), k).values
