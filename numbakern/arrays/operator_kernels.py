@@ -12,6 +12,7 @@ from numbakern.base.dtypes import DType
 from numbakern.compiler.language import device, i64, u64
 from numbakern.inline.elementwise_kernel import elementwise_kernel
 from numbakern.inline.plans import ElementwiseConfig
+from numbakern.tiles.status import report
 
 Function = Callable[..., Any]
 
@@ -72,8 +73,6 @@ def _integer_functions(dtype: DType) -> dict[str, Function]:
         return wide(-wide(a)) if b < 0 and b == -1 else wide(a) // wide(b)
 
     def power(a: int, b: int) -> int:
-        if b < 0 and abs(i64(a)) != 1:
-            return u64(0)
         result, base, exponent = u64(1), u64(wide(a)), u64(wide(b))
         while exponent:
             if exponent & u64(1):
@@ -81,10 +80,17 @@ def _integer_functions(dtype: DType) -> dict[str, Function]:
             base, exponent = base * base, exponent >> u64(1)
         return result
 
+    unsigned_power = device(power)
+
+    def signed_power(a: int, b: int, fault: int) -> int:
+        if b < 0:
+            report(fault, b, 0)
+        return unsigned_power(a, b)
+
     return {
         "floor_divide": floor_divide,
         "remainder": lambda a, b: wide(0) if b == 0 or (b < 0 and b == -1) else wide(a) % wide(b),
-        "power": power,
+        "power": power if dtype.kind == "u" else signed_power,
         "left_shift": lambda a, b: wide(a) << wide(b) if 0 <= b < bits else wide(0),
         "right_shift": lambda a, b: wide(a) >> wide(b) if 0 <= b < bits else wide(-1 if a < 0 else 0),
         "absolute": lambda a: wide(-wide(a)) if a < 0 else wide(a),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from numbakern.arrays.protocols import implements
 from numbakern.base import dtypes
@@ -15,6 +16,7 @@ from numbakern.inline.scalars import Kind
 from numbakern.runtime.array import Array, register
 
 _BUILDER = "numbakern.arrays.operator_kernels"
+_NEGATIVE_EXPONENT = "the exponent is {value}; expected one that is not negative, since the base is an integer"
 
 _ARITHMETIC = {
     "add": np.add,
@@ -84,12 +86,14 @@ def _resolve(ufunc: np.ufunc, kinds: tuple[Kind, ...]) -> Loop:
         raise TypeError(f"{ufunc.__name__} was given {_describe(kinds)}; expected real numbers")
     # NumPy has two names for a 64-bit integer. One is enough for the cache's keys.
     loop = [np.dtype(dtype.name) if dtype.kind in "iu" else dtype for dtype in loop]
-    return Loop(tuple(loop[:-1]), (loop[-1],))
+    fault = (ValueError, _NEGATIVE_EXPONENT) if ufunc is np.power and loop[0].kind == "i" else None
+    return Loop(tuple(loop[:-1]), (loop[-1],), fault)
 
 
-def _from_ufunc(ufunc: np.ufunc) -> Callable[..., Any]:
+def _from_ufunc(ufunc: np.ufunc, reference: Callable[..., Any] | None = None) -> Callable[..., Any]:
     name, operands = ufunc.__name__, ("x",) if ufunc.nin == 1 else ("x1", "x2")
-    return Elementwise(name, operands, lambda *kinds: _resolve(ufunc, kinds), ufunc, _BUILDER, name).as_function()
+    op = Elementwise(name, operands, lambda *kinds: _resolve(ufunc, kinds), reference or ufunc, _BUILDER, name)
+    return op.as_function()
 
 
 def _kind(value: Any) -> str:
@@ -112,13 +116,20 @@ def _comparing(op: Callable[..., Any]) -> Callable[..., Any]:
 
 def _power(x1: Any, x2: Any, *, out: Any = None, stream: Any = None) -> Any:
     if type(x2) is int and x2 < 0 and _kind(x1) in ("b", "i", "u"):
-        raise ValueError(f"the exponent is {x2}; expected one that is not negative, since the base is an integer")
-    if type(x2) in (int, float) and x2 == 2 and _kind(x1) not in ("", "b", "i", "u"):
-        return UFUNCS[np.square](x1, out=out, stream=stream)
+        raise ValueError(_NEGATIVE_EXPONENT.format(value=x2))
+    # NumPy takes the same two short cuts. The root differs from `pow` at -0 and -inf.
+    if type(x2) in (int, float) and x2 in (2, 0.5) and _kind(x1) not in ("", "b", "i", "u"):
+        return UFUNCS[np.square if x2 == 2 else np.sqrt](x1, out=out, stream=stream)
     return _POWER(x1, x2, out=out, stream=stream)
 
 
-_POWER = _from_ufunc(np.power)
+def _power_on_host(x1: NDArray[Any], x2: NDArray[Any]) -> Any:
+    if x2.dtype.kind == "i" and x1.size and (least := x2.min(initial=0)) < 0:
+        raise ValueError(_NEGATIVE_EXPONENT.format(value=least))
+    return np.power(x1, x2)
+
+
+_POWER = _from_ufunc(np.power, _power_on_host)
 UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     **{ufunc: _from_ufunc(ufunc) for ufunc in (*_ARITHMETIC.values(), *_UNARY.values(), *_LOGICAL, *_OTHERS)},
     **{ufunc: _comparing(_from_ufunc(ufunc)) for ufunc in _COMPARISONS.values()},

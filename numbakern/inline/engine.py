@@ -23,6 +23,8 @@ class Loop(NamedTuple):
 
     inputs: tuple[DType, ...]
     results: tuple[DType, ...]
+    fault: tuple[type[Exception], str] | None = None
+    """The error that the device function may report. It then takes the `program.fault` as one more argument."""
 
 
 class Elementwise:
@@ -134,7 +136,11 @@ class _Variant:
         for order, (index, dtype) in enumerate(self.constants):
             operands[index] = Constant(dtype, program.word(2 * order), program.word(2 * order + 1))
         results = result if isinstance(result, tuple) else (result,)
-        record_elementwise(program, self._parent.builder, self._parent.operation, results, operands, self._loop.inputs)
+        given = self._loop.inputs
+        if self._loop.fault:
+            operands.append(Constant(dtypes.INT64, program.fault(*self._loop.fault)))
+            given += (dtypes.INT64,)
+        record_elementwise(program, self._parent.builder, self._parent.operation, results, operands, given)
 
 
 def broadcast_shape(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:

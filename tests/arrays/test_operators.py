@@ -164,9 +164,19 @@ def test_python_integers_beyond_the_dtype(backend):
         x**-1
 
 
+@everywhere
 def test_negative_integer_exponents_on_the_device(backend):
-    base, exponent = np.array([[2, 1, -1, -1, 0], [-1, -5, -3, -2, -1]], "i4")
-    assert_same(nk.asarray(base) ** nk.asarray(exponent), np.array([0, 1, -1, 1, 0], "i4"))
+    base = nk.asarray(np.array([2, 1, -1, 0, 5], "i4"))
+    for exponent in (nk.asarray(np.array([0, -3, 2, 1, 1], "i4")), np.int32(-3)):
+        with pytest.raises(ValueError, match="exponent is -3"):
+            nk.asnumpy(base**exponent)
+    assert_same(base ** abs(base), np.array([4, 1, -1, 1, 3125], "i4"))
+
+
+@everywhere
+def test_a_power_of_one_half_is_the_root(backend):
+    a = np.array([-np.inf, -0.0, 4, np.inf], "f4")
+    assert_same(nk.asarray(a) ** 0.5, a**0.5)
 
 
 @everywhere
