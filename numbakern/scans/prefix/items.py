@@ -37,20 +37,12 @@ def _log_add_exp(first: float, second: float) -> float:
     return top if math.isinf(top) else top + math.log1p(math.exp(-abs(first - second)))
 
 
-@device
-def _compose(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[Any, Any]:
-    """Two steps of `h = a h + b`, as one."""
-    return first[0] * second[0], second[0] * first[1] + second[1]
-
-
 _FUNCTIONS = {
     "sum": add,
     "product": device(lambda first, second: first * second),
     "max": larger,
     "min": device(lambda first, second: first if first < second or first != first else second),
     "logsumexp": _log_add_exp,
-    "linear": _compose,
-    "adjoint": _compose,
 }
 
 

@@ -12,10 +12,10 @@ from numbakern.compiler.language import Registers, device, i32, i64, part, regis
 from numbakern.compiler.parameters import I32, I64, Address, Scalar
 from numbakern.ptx.arithmetic import divide, divide_wide
 from numbakern.ptx.warp import lane, warp
-from numbakern.scans.prefix.adjoint import Adjoint
 from numbakern.scans.prefix.items import Items, combination, fields_of
 from numbakern.scans.prefix.look_back import LookBack
 from numbakern.scans.prefix.plans import RECORD_BYTES, THREADS, WARPS, Variant
+from numbakern.scans.prefix.products import Products
 from numbakern.scans.prefix.transfers import Cursor, Transfer, all_of
 from numbakern.tiles.elements import Elements, fill, scalar
 
@@ -28,16 +28,18 @@ def build(variant: Variant) -> Any:
         config.warps_along,
         config.look_back,
     )
-    runs, steps, columns = (config.accesses, scan.vector, 1) if rows else (1, config.accesses, scan.vector)
+    vector_size = scan.vector(rows)
+    runs, steps, columns = (config.accesses, vector_size, 1) if rows else (1, config.accesses, vector_size)
     exclusive, stateful, threads_across = scan.exclusive, scan.stateful, config.threads_across
     warp_steps = runs * along * steps
 
-    items = Items(combination(scan), scan.offsets[-1], columns, along, 1 if rows else across)
+    multiplies, products = scan.multiplies, Products(scan, steps, columns)
+    combine = device(lambda result, a, b: products.combine(result, a, b)) if multiplies else combination(scan)
+    items = Items(combine, scan.offsets[-1], columns, along, 1 if rows else across)
     look_back, words, fields = LookBack(items), items.words, fields_of(scan)
     first_field, last_field, states = fields[0], fields[-1], Elements(fields[-1].dtype)
-    is_adjoint, adjoint = scan.adjoint, Adjoint(items, first_field, last_field)
     identity_type = Elements(first_field.dtype).value
-    layout = (items.item_words, config.accesses, scan.vector, along * steps if rows else 1, rows, variant.flipped)
+    layout = (items.item_words, config.accesses, vector_size, along * steps if rows else 1, rows, variant.flipped)
     components = list(enumerate(scan.components))
     loaded = [Transfer(each.source, fields[i], i, *layout) for i, each in components]
     stored = [Transfer(each.result, fields[i], i, *layout) for i, each in components if each.result is not None]
@@ -62,8 +64,8 @@ def build(variant: Variant) -> Any:
         for run in unrolled(runs):
             for step in unrolled(steps):
                 value = part(values, (run * steps + step) * words)
-                if is_adjoint:
-                    adjoint.extend(own, step > 0, value)
+                if multiplies:
+                    products.extend(own, step, value)
                 else:
                     items.extend(own, step > 0, value)
             items.scan_lanes(own, position)
@@ -97,8 +99,8 @@ def build(variant: Variant) -> Any:
             for step in unrolled(steps):
                 value = part(values, (run * steps + step) * words)
                 follows = begun | (run + step > 0) | (position > 0)
-                if is_adjoint:
-                    adjoint.advance(running, follows, value)
+                if multiplies:
+                    products.advance(running, follows, step, value)
                 else:
                     items.copy(own, value)
                     if exclusive:

@@ -61,9 +61,14 @@ class Scan:
         return self.combine == "adjoint"
 
     @property
+    def multiplies(self) -> bool:
+        """Whether it multiplies the floats of its first component. An item then ends with their exponent."""
+        return self.combine in ("product", "linear", "adjoint") and self.components[0].value.kind in "fc"
+
+    @property
     def offsets(self) -> tuple[int, ...]:
-        """The word at which each component starts in an item, and last the words of a whole item."""
-        sizes = [ceil_div(component.value.itemsize, 4) for component in self.components]
+        """The word at which each component starts in an item, then any exponent, and last the words of a whole item."""
+        sizes = [ceil_div(component.value.itemsize, 4) for component in self.components] + [1] * self.multiplies
         starts, end = [], 0
         for size in sizes:
             starts.append(round_up(end, size))
@@ -71,10 +76,14 @@ class Scan:
         return (*starts, round_up(end, max(sizes)))
 
     @property
-    def vector(self) -> int:
-        """Elements in one access."""
+    def step_words(self) -> int:
+        """The registers that a loaded step takes. In a recurrence, only totals have an exponent."""
+        return self.offsets[-2 if self.multiplies and self.stateful else -1]
+
+    def vector(self, rows: bool) -> int:
+        """Elements in one access. If they lie across the lines, each has totals of its own."""
         stored = [dtype for each in self.components for dtype in (each.source, each.result) if dtype is not None]
-        fitting = max(_WORDS_PER_THREAD // 2 // next_power_of_two(self.offsets[-1]), 1)
+        fitting = max(_WORDS_PER_THREAD // 2 // next_power_of_two(self.step_words if rows else self.offsets[-1]), 1)
         return min(VECTOR_BYTES // max(2, *(dtype.itemsize for dtype in stored)), fitting)
 
 
@@ -93,7 +102,11 @@ class Problem:
     @property
     def columns(self) -> int:
         """Lines for each thread."""
-        return 1 if self.rows else self.scan.vector
+        return 1 if self.rows else self.vector
+
+    @property
+    def vector(self) -> int:
+        return self.scan.vector(self.rows)
 
 
 class Operands(NamedTuple):
@@ -129,7 +142,7 @@ class ScanConfig:
         return self.lanes_across * WARPS // self.warps_along
 
     def tile(self, problem: Problem) -> int:
-        return self.lanes_along * self.warps_along * self.accesses * (problem.scan.vector if problem.rows else 1)
+        return self.lanes_along * self.warps_along * self.accesses * (problem.vector if problem.rows else 1)
 
     def line_blocks(self, problem: Problem) -> int:
         return ceil_div(problem.outer * ceil_div(problem.width, problem.columns), self.threads_across)
@@ -150,8 +163,8 @@ class OnePass(Kernel[Problem, ScanConfig]):
 
     def choose(self, problem: Problem, hardware: Hardware) -> ScanConfig:
         scan = problem.scan
-        words = scan.offsets[-1]
-        accesses = max(_WORDS_PER_THREAD // (scan.vector * words), 1)
+        words = scan.step_words
+        accesses = max(_WORDS_PER_THREAD // (problem.vector * words), 1)
         groups = problem.outer * ceil_div(problem.width, problem.columns)
         if problem.length <= _SHORT_LINE:
             return ScanConfig(4, 1, min(accesses, 2)) if problem.rows else ScanConfig(1, 1, accesses)
@@ -212,10 +225,10 @@ def _place(view: View | None, problem: Problem, ndim: int) -> tuple[object, ...]
     """The kernel's `Place` for an array."""
     if view is None:
         return None, (0,) * (ndim - 2), 0, 0, False
-    axis, nbytes = -1 if problem.rows else -2, problem.scan.vector * view.itemsize
+    axis, nbytes = -1 if problem.rows else -2, problem.vector * view.itemsize
     whole = view.unit_stride(axis) and view.row_alignment(axis) >= nbytes
     if problem.reverse:
-        whole = whole and not (problem.rows and problem.length % problem.scan.vector)
+        whole = whole and not (problem.rows and problem.length % problem.vector)
         view = view[..., ::-1]
     return view, view.strides[:-2], *view.strides[-2:], whole
 

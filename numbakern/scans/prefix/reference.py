@@ -19,6 +19,8 @@ _UFUNCS: dict[str, np.ufunc] = {
     "min": np.minimum,
     "logsumexp": np.logaddexp,
 }
+_STEPS_IN_RANGE = 512
+"""The product of this many mantissas is a normal float64."""
 
 
 def result_dtype(combine: str, source: DType, asked: DType | None) -> DType:
@@ -54,6 +56,30 @@ def _steps_first(x: Values, axis: int, reverse: bool) -> Values:
     return np.moveaxis(x, axis, 0)[:: -1 if reverse else 1]
 
 
+def _ldexp(x: Values, exponents: Values) -> Values:
+    scaled = np.empty_like(x)
+    scaled.real = np.ldexp(x.real, exponents)
+    if x.dtype.kind == "c":
+        scaled.imag = np.ldexp(x.imag, exponents)
+    return scaled
+
+
+def _frexp(x: Values) -> tuple[Values, Values]:
+    exponents = np.frexp(np.maximum(abs(x.real), abs(x.imag)))[1].astype(np.int64)
+    return _ldexp(x, -exponents), exponents
+
+
+def _running_product(steps: Values) -> Values:
+    """Along the first axis, with the exponents apart as in the kernel, so that only a result can be out of range."""
+    mantissas, exponents = _frexp(steps)
+    for start in range(0, len(steps), _STEPS_IN_RANGE):
+        stretch = mantissas[max(start - 1, 0) : start + _STEPS_IN_RANGE]
+        np.multiply.accumulate(stretch, axis=0, out=stretch)
+        stretch[-1:], more = _frexp(stretch[-1:])
+        exponents[start : start + _STEPS_IN_RANGE][-1:] += more
+    return _ldexp(mantissas, np.cumsum(exponents, axis=0))
+
+
 def cumulative(
     x: Values, combine: str, axis: int | None, dtype: DType | None, reverse: bool, exclusive: bool
 ) -> Values:
@@ -64,7 +90,10 @@ def cumulative(
     steps = _steps_first(y, axis, reverse)
     # float32 is summed in float64, since a plain running sum loses far more than the kernel's tree does.
     wide = np.promote_types(y.dtype, np.float64) if y.dtype.kind in "fc" else y.dtype
-    totals = _UFUNCS[combine].accumulate(steps, axis=0, dtype=wide)
+    if combine == "product" and wide.kind in "fc":
+        totals = _running_product(steps.astype(wide))
+    else:
+        totals = _UFUNCS[combine].accumulate(steps, axis=0, dtype=wide)
     if exclusive:
         steps[1:], steps[:1] = totals[:-1], identity(combine, y.dtype)
     else:

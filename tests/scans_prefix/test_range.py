@@ -1,0 +1,84 @@
+"""The product of a stretch of steps may lie outside the dtype's range while the running value stays inside it."""
+
+import numpy as np
+import pytest
+
+import numbakern as nk
+
+exhaustive = pytest.mark.exhaustive
+pytestmark = pytest.mark.targets("sm_90", "numpy")
+LAYOUTS = [
+    (np.float32, 4000, 1, False),
+    *(
+        pytest.param(*case, marks=exhaustive)
+        for case in [
+            (np.float32, 13000, 1, True),
+            (np.float32, 900, 0, True),
+            (np.float32, 32, 0, False),
+            (np.float64, 4000, 1, False),
+            (np.complex64, 900, 0, False),
+            (np.complex128, 2100, 1, True),
+        ]
+    ),
+]
+
+
+def factors(dtype, length):
+    """Lines whose running products are all in range."""
+    info = np.finfo(dtype)
+    huge, tiny = 2.0 ** (info.maxexp - 8), 2.0 ** (8 - info.maxexp)
+    lines = np.ones((6, length), dtype)
+    lines[0], lines[0, 0] = 1.5, 0
+    lines[1], lines[1, 0] = info.max, 0
+    lines[2] = np.resize([huge, huge, tiny, tiny], length)
+    lines[3] = np.resize([tiny, tiny, huge, huge], length)
+    lines[2:4] = np.roll(lines[2:4], -1, axis=1)[::-1]
+    lines[4, 0], lines[4, -20:] = tiny, huge**0.1
+    lines[5, 0], lines[5, -20:] = info.max, tiny**0.1
+    if np.dtype(dtype).kind == "c":
+        lines[:5] *= 1j
+    return lines
+
+
+def laid_out(lines, axis, reverse):
+    return np.ascontiguousarray(np.moveaxis(lines[:, :: -1 if reverse else 1], 1, axis))
+
+
+def assert_same(found, lines, axis, reverse):
+    assert np.isfinite(lines).all()
+    np.testing.assert_allclose(nk.asnumpy(found), laid_out(lines, axis, reverse), rtol=40 * np.finfo(lines.dtype).eps)
+
+
+@pytest.mark.parametrize(("dtype", "length", "axis", "reverse"), LAYOUTS)
+def test_cumprod(backend, dtype, length, axis, reverse):
+    x = factors(dtype, length)
+    assert_same(nk.cumprod(laid_out(x, axis, reverse), axis, reverse=reverse), np.cumprod(x, 1), axis, reverse)
+
+
+@pytest.mark.parametrize(("dtype", "length", "axis", "reverse"), LAYOUTS)
+def test_linear_recurrence_and_its_gradient(backend, dtype, length, axis, reverse):
+    a = factors(dtype, length)
+    b = np.zeros_like(a)
+    b[:, 0] = a[:, 0]
+    h = nk.linear_recurrence(laid_out(a, axis, reverse), laid_out(b, axis, reverse), axis=axis, reverse=reverse)
+    assert_same(h, np.cumprod(a, 1), axis, reverse)
+
+    # The cotangent meets the same factors, from the other end.
+    gains, dy = laid_out(np.roll(a, -1, 1).conj(), axis, not reverse), laid_out(b, axis, not reverse)
+    found = nk.vjp(nk.linear_recurrence, gains, np.zeros_like(dy), axis=axis, reverse=reverse)[1](dy)
+    assert_same(found["b"], np.cumprod(a, 1), axis, not reverse)
+    assert not nk.asnumpy(found["a"]).any()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=exhaustive)])
+def test_a_product_comes_back_into_range(backend, dtype):
+    info = np.finfo(dtype)
+    huge, least = 2.0 ** (info.maxexp - 1), info.smallest_subnormal
+    x = np.ones((3, 4000), dtype)
+    x[0, :1400] = [huge] * 700 + [1 / huge] * 700
+    x[1, :30] = [least] * 10 + [huge] * 10 + [2.0 ** (info.nmant - 1)] * 10
+    x[2, :1400] = [-huge] * 1399 + [0]
+    y = nk.asnumpy(nk.cumprod(x, 1))
+    assert y[:, -1].tolist() == [1, 1, 0]
+    assert y[:, 0].tolist() == [huge, least, -huge]
+    assert y[:, 2].tolist() == [np.inf, 0, -np.inf]
