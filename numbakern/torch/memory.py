@@ -53,7 +53,7 @@ class _Lent(Device):
 
     def __init__(self, inner: Device, place: Any) -> None:
         self.backend, self.index, self.hardware = f"torch:{inner!r}", inner.index, inner.hardware
-        self._inner, self._place = inner, place
+        self._inner, self._place, self.status = inner, place, inner.status
 
     def borrow(self, memory: Any) -> Storage:
         return Storage(self, memory.data_ptr(), memory.nbytes(), memory)
@@ -91,6 +91,7 @@ class _Emulated(_Lent):
         for storage in writes:
             if storage.nbytes:
                 _bytes_of(storage.owner)[:] = twins[storage.address][0]
+        self.status.check(0)  # copying back is a wait
 
 
 class Place:
@@ -121,6 +122,10 @@ class Place:
                 raise ValueError(f"a tensor is on {tensor.device}; expected it on {self.place}, where the others are")
             return tensor.numpy()
         storage, size = self._borrow(tensor.untyped_storage()), dtype.itemsize
+        if not storage.nbytes and tensor.numel():
+            raise ValueError(
+                f"a tensor of shape {tuple(tensor.shape)} has a freed storage; expected one with its values"
+            )
         address = storage.address + tensor.storage_offset() * size
         return Array(storage, address, tuple(tensor.shape), tuple([step * size for step in tensor.stride()]), dtype)
 

@@ -174,6 +174,13 @@ def test_errors(backend, call, error, message):
         call()
 
 
+def test_a_tensor_whose_storage_was_freed_is_not_read(backend):
+    x = torch.ones(4)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed storage"):
+        nkt.relu(x)
+
+
 def test_the_cuda_back_end_takes_no_cpu_tensors():
     with nk.options(backend="cuda"), pytest.raises(ValueError, match="on cpu; expected CUDA tensors"):
         nkt.relu(X)
