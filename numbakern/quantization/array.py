@@ -138,9 +138,7 @@ class QuantizedArray:
         scheme = scheme_for(_in_gguf(format_named(format), "format"), as_shape(shape), name="the array")
         given = np.frombuffer(data, np.uint8) if isinstance(data, bytes | bytearray) else adopt("data", data)
         require_dtype("data", given.dtype, (UINT8,))
-        nbytes = math.prod(gguf_blocks.blocks_shape(scheme))
-        if given.size != nbytes:
-            raise ValueError(f"data has {given.size} bytes; expected {nbytes} for {format} of shape {scheme.shape}")
+        gguf_blocks.check(given.shape, scheme)
         result = cls._assemble(scheme, gguf_blocks.split(creation.asnumpy(given), scheme))
         return creation.asarray(result, device=given.device) if isinstance(given, Array) else result
 

@@ -21,6 +21,21 @@ def blocks_shape(scheme: Scheme) -> tuple[int, ...]:
     return (*scheme.shape[:-1], scheme.shape[-1] // format.gguf_block * sum(field.nbytes for field in format.gguf))
 
 
+def check(shape: tuple[int, ...], scheme: Scheme) -> None:
+    """Raise unless bytes of this shape are flat or have the scheme's rows. A transposed shape has as many bytes."""
+    wanted, format = blocks_shape(scheme), scheme.format
+    purpose = f"for {format.name} of shape {scheme.shape}"
+    if math.prod(shape) != math.prod(wanted):
+        raise ValueError(f"data has {math.prod(shape)} bytes; expected {math.prod(wanted)} {purpose}")
+    by_block = (*wanted[:-1], scheme.shape[-1] // format.gguf_block, sum(field.nbytes for field in format.gguf))
+    stacked_rows = min(len(shape), len(wanted)) <= 2 and shape[-1:] == wanted[-1:]
+    if len(shape) != 1 and shape not in (wanted, by_block) and not stacked_rows:
+        raise ValueError(
+            f"data has shape {shape}; expected {wanted}, or flat bytes, {purpose}. "
+            "Give the shape in NumPy's order, which is the reverse of a GGUF file's"
+        )
+
+
 def split(data: Bytes, scheme: Scheme) -> Parts:
     """The parts that `data` holds, as new arrays."""
     format, start = scheme.format, 0

@@ -5,6 +5,7 @@ import pytest
 
 import numbakern as nk
 from numbakern.quantization.formats import FORMATS
+from numbakern.quantization.scheme import scheme_for
 from tests.quantization.samples import GGUF, assert_same_values, awkward
 
 gguf = pytest.importorskip("gguf")
@@ -47,3 +48,28 @@ def test_we_write_its_bytes(backend, rng, format):
     x[20:40] = x[20:40].astype(nk.bfloat16)
     x[40] = np.tile([127, *(np.arange(31) - 15.5)], 18)
     np.testing.assert_array_equal(nk.quantize(x, format).to_gguf(), gguf.quantize(x, kind_of(format)), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("held", "shape"),
+    [((64, 144), (256, 64)), ((64, 144), (32, 512)), ((64, 144), (16384,)), ((4, 16, 144), (16, 4, 256))],
+)
+def test_a_shape_must_have_the_rows_of_the_bytes(held, shape):
+    with pytest.raises(ValueError, match=r"data has shape .* NumPy's order"):
+        nk.QuantizedArray.from_gguf(np.zeros(held, np.uint8), "q4_0", shape)
+
+
+@pytest.mark.parametrize("held", [(9216,), (64, 144), (4, 16, 144), (4, 16, 8, 18)])
+def test_bytes_may_be_flat_or_in_rows_or_in_blocks(rng, held):
+    data = rng.integers(0, 256, held, np.uint8)
+    assert nk.QuantizedArray.from_gguf(data, "q4_0", (4, 16, 256)).to_gguf().tobytes() == data.tobytes()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_constructor_refuses_a_transposed_shape(format):
+    group_size = None if FORMATS[format].gguf else nk.quantize(np.ones((256, 512), np.float32), format).group_size
+    specs = scheme_for(FORMATS[format], (256, 512), group_size).specs
+    parts = [spec and np.zeros(spec.shape, spec.dtype) for spec in specs]
+    assert nk.QuantizedArray(format, (256, 512), *parts, group_size).shape == (256, 512)
+    with pytest.raises(ValueError, match="codes has shape"):
+        nk.QuantizedArray(format, (512, 256), *parts, group_size)
