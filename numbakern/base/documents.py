@@ -1,6 +1,7 @@
 """Versioned JSON files: writing them whole, and reading them with errors that name the cause."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -116,7 +117,7 @@ class Format(NamedTuple):
             "{\n" + ",\n".join(f' "{name}": {spell(value)}' for name, value in fields.items()) + "\n}\n"
         ).encode()
         self._check_size(path, contents)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        Path(os.path.realpath(path)).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, contents)
 
     def _check_size(self, path: Path, contents: bytes) -> None:

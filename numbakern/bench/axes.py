@@ -11,7 +11,7 @@ Value = int | float | str
 
 _MOST_VALUES = 10_000
 _LARGEST_EXPONENT = 62
-_OVERRIDE = re.compile(r"(\w+)(\[pow2\])?=(.+)")
+_OVERRIDE = re.compile(r"\s*(\w+)\s*(\[pow2\])?\s*=(.+)", re.DOTALL)
 
 
 def powers_of_two(first: int, last: int, step: int = 1) -> tuple[int, ...]:
@@ -41,6 +41,14 @@ def as_axis(name: str, given: Iterable[Any]) -> tuple[Value, ...]:
     return tuple(dict.fromkeys(values))
 
 
+def split_list(text: str) -> list[str]:
+    """The items of `a,b`, also as people type it: `a, b,` or `["a", "b"]`."""
+    text = text.strip()
+    if text[:1] + text[-1:] in ("[]", "()", "{}"):
+        text = text[1:-1]
+    return [item for piece in text.split(",") if (item := piece.strip().strip("'\""))]
+
+
 class Override(NamedTuple):
     """`name=1,2`, `name=first:last[:step]`, or either with `[pow2]` after the name, to give exponents."""
 
@@ -60,7 +68,9 @@ class Override(NamedTuple):
         if self.exponents and kind is not int:
             raise ValueError(f"axis {self.name} holds {kind.__name__} values; [pow2] expects an axis of integers")
         try:
-            values = [value for piece in self.text.split(",") for value in _expand(piece, kind)]
+            values = [value for piece in split_list(self.text) for value in _expand(piece, kind)]
+            if not values:
+                raise ValueError(self.text)
         except (ValueError, OverflowError):
             raise ValueError(
                 f"axis {self.name} is {self.text!r}; expected {kind.__name__} values, "

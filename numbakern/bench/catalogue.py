@@ -3,13 +3,14 @@
 import fnmatch
 import importlib
 import pkgutil
+import re
 import runpy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from numbakern.bench import cases
-from numbakern.bench.axes import Override
+from numbakern.bench.axes import Override, split_list
 from numbakern.bench.definition import Benchmark, Case
 
 _FIRST = ("gemm", "quantization", "attention")
@@ -38,7 +39,17 @@ def _among(names: Mapping[str, Any]) -> list[Benchmark]:
 
 def matches(case: Case, pattern: str) -> bool:
     """Whether its name holds the pattern. `*` and `?` are wild, and brackets stand for themselves."""
-    return fnmatch.fnmatchcase(case.name, f"*{pattern.replace('[', '[[]')}*")
+    name, pattern = (re.sub(r"\s*([,=])\s*", r"\1", text.strip()) for text in (case.name, pattern))
+    return fnmatch.fnmatchcase(name, f"*{pattern.replace('[', '[[]')}*")
+
+
+def separate(patterns: Sequence[str], among: Sequence[Case]) -> list[str]:
+    """The patterns one by one. Names hold commas too, so `a,b` is a list only if it is no part of a name."""
+
+    def is_list(text: str) -> bool:
+        return "," in text and not {"[", "="} & set(text) and not any(matches(case, text) for case in among)
+
+    return [pattern for text in patterns for pattern in (split_list(text) if is_list(text) else [text])]
 
 
 def select(
@@ -47,7 +58,7 @@ def select(
     """The cases that match any of the patterns, or all if there are none."""
     every = [case for benchmark in benchmarks for case in benchmark.cases(overrides)]
     chosen: dict[str, Case] = {}
-    for pattern in patterns or ("",):
+    for pattern in separate(patterns, every) or ("",):
         matching = [case for case in every if matches(case, pattern)]
         if not matching:
             raise ValueError(f"pattern is {pattern!r}; expected part of a name that `numbakern bench --list` shows")

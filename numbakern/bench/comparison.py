@@ -36,6 +36,10 @@ def _change(old: Result | None, new: Result | None, threshold: float) -> Change:
         return Change(old.name, "removed", old.measurement)
     if old is None:
         return Change(new.name, "added", None, new.measurement)
+    if new.later_failure and old.measurement and not old.later_failure:
+        return Change(new.name, "broken", old.measurement)
+    if new.later_failure:
+        return Change(new.name, "not run", old.measurement)
     if old.measurement and new.measurement:
         verdict = judge(old.measurement, new.measurement, threshold)
     else:

@@ -38,9 +38,9 @@ class Benchmark:
 
     def cases(self, overrides: Sequence[Override] = ()) -> list["Case"]:
         axes = dict(self.axes)
-        for override in overrides:
-            if override.name in axes:
-                axes[override.name] = override.values(type(axes[override.name][0]))
+        for name, values in self.axes.items():
+            if given := [value for each in overrides if each.name == name for value in each.values(type(values[0]))]:
+                axes[name] = as_axis(name, given)
         return [Case(self, dict(zip(axes, values, strict=True))) for values in itertools.product(*axes.values())]
 
 

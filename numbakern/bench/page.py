@@ -3,6 +3,7 @@
 import collections
 from pathlib import Path
 
+from numbakern.base.files import write_atomically
 from numbakern.bench import plots, standings, tables
 from numbakern.bench.results import Result, Run
 from numbakern.bench.standings import Standing
@@ -28,7 +29,7 @@ _METHOD = """\
 def write(path: Path, run: Run) -> None:
     """The page, and its plot beside it."""
     plots.draw(path.with_suffix(".svg"), run)
-    path.write_text(render(run, path.with_suffix(".svg").name), encoding="utf-8")
+    write_atomically(path, render(run, path.with_suffix(".svg").name).encode())
 
 
 def render(run: Run, plot: str) -> str:

@@ -1,10 +1,12 @@
 """Plots, by matplotlib, which is optional. The path's suffix chooses the format."""
 
 import importlib.util
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from numbakern.base.files import write_atomically
 from numbakern.bench import standings
 from numbakern.bench.results import Run
 from numbakern.bench.standings import Standing
@@ -49,7 +51,9 @@ def draw(path: Path, run: Run) -> None:
         legend = dict(zip(names, handles, strict=True))
         if legend:
             figure.legend(legend.values(), legend, loc="outside upper right", ncols=6, frameon=False)
-        figure.savefig(path, dpi=130, metadata={"Date": None} if path.suffix == ".svg" else None)
+        drawing, format = io.BytesIO(), path.suffix.lower().removeprefix(".")
+        figure.savefig(drawing, format=format, dpi=130, metadata={"Date": None} if format == "svg" else None)
+    write_atomically(path, drawing.getvalue())
 
 
 def _draw_ratios(axes: Any, rows: Sequence[Standing]) -> None:

@@ -1,7 +1,7 @@
 """The results of a run, and their file. docs/benchmarking.md has the format."""
 
 from collections.abc import Hashable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,8 @@ class Result:
     """The largest relative RMS error of its checks. None if it was not checked."""
     peak_bytes: int | None = None
     """The most device memory that the call took at once, with its results and without its inputs."""
+    later_failure: str = ""
+    """Why the case failed in a later run, which left these times in their file."""
 
     @property
     def name(self) -> str:
@@ -78,6 +80,10 @@ class Run:
     @property
     def card(self) -> str:
         return str(self.machine.get("card") or "no GPU")
+
+    @property
+    def timed(self) -> bool:
+        return any(case.measurement for case in self.cases)
 
 
 def save(path: Path, run: Run) -> None:
@@ -117,6 +123,19 @@ def merge(runs: list[Run]) -> Run:
     return Run(runs[-1].created, machine, runs[-1].settings, list(cases.values()))
 
 
+def updated(saved: Run, run: Run) -> Run:
+    """What a file that holds `saved` is to hold after `run`, on the same card. Only a time replaces a time."""
+    cases = {case.key: case for case in saved.cases}
+    for case in run.cases:
+        old = cases.get(case.key)
+        if case.measurement or old is None or old.measurement is None:
+            cases[case.key] = case
+        elif case.status == "failed":
+            cases[case.key] = replace(old, later_failure=case.reason or "it failed")
+    described = replace(run, machine=saved.machine | run.machine) if run.timed else saved
+    return replace(described, cases=list(cases.values()))
+
+
 def _read_result(node: Node) -> Result:
     status = node.among("status", STATUSES)
     return Result(
@@ -130,6 +149,7 @@ def _read_result(node: Node) -> Result:
         list(map(_read_peer, node.items("peers"))) if node.has("peers") else [],
         node.get("error", float, None),
         node.get("peak_bytes", int, None),
+        node.get("later_failure", str, ""),
     )
 
 

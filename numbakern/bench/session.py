@@ -36,7 +36,8 @@ class Selection(NamedTuple):
     def cases(self) -> list[Case]:
         benchmarks = [each for path in self.files for each in catalogue.from_file(path)] or catalogue.built_in()
         chosen = catalogue.select(benchmarks, self.patterns, self.overrides)
-        return [case for case in chosen if not any(catalogue.matches(case, pattern) for pattern in self.excluded)]
+        excluded = catalogue.separate(self.excluded, chosen)
+        return [case for case in chosen if not any(catalogue.matches(case, pattern) for pattern in excluded)]
 
 
 def present_card() -> Hardware | None:

@@ -2,11 +2,13 @@
 
 import argparse
 import contextlib
+import os
 import signal
 import time
 from pathlib import Path
 from typing import Any
 
+from numbakern.base.files import write_atomically
 from numbakern.cli import selecting
 from numbakern.cli.selecting import positive, say
 
@@ -39,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         add(f"--{name.replace('_', '-')}", type=kind, help=text)
 
     add = parser.add_argument_group("files to write").add_argument
-    add("--json", type=Path, help="every sample, for `compare` and --load; saved after each case")
+    add("--json", type=Path, help="every sample, for `compare` and --load; added to the file after each case")
     add("--markdown", type=Path, help="the tables that are printed")
     add("--csv", type=Path, help="the summaries, in seconds and bytes")
     add("--plot", type=Path, help="an .svg, .png or .pdf; it needs matplotlib")
@@ -50,10 +52,15 @@ def run(arguments: argparse.Namespace) -> int:
     from numbakern.bench import results
 
     _check_outputs(arguments)
+    saved = results.load(arguments.json) if _has_contents(arguments.json) else None  # we replace no other kind of file
     if arguments.load:
         if arguments.patterns or arguments.exclude or arguments.axis or arguments.file:
             raise ValueError("--load came with a choice of cases; expected only files to write, as it runs nothing")
-        _report(results.merge(list(map(results.load, arguments.load))), arguments)
+        loaded = results.merge(list(map(results.load, arguments.load)))
+        for case in loaded.cases:
+            if case.later_failure:
+                say(f"Warning: {case.name} has failed since it was timed: {case.later_failure}")
+        _report(loaded, saved, arguments)
         return 0
 
     selection, method = selecting.selection(arguments), _method(arguments)
@@ -64,8 +71,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.compile_only:
         _compile(cases, arguments)
         return 0
-    finished = _measure(selection, cases, method, arguments)
-    _report(finished, arguments)
+    finished = _measure(selection, cases, method, saved, arguments)
+    _report(finished, saved, arguments)
     if any(case.reason == _INTERRUPTED for case in finished.cases):
         return 128 + signal.SIGINT
     return int(any(case.status == "failed" for case in finished.cases))
@@ -78,19 +85,40 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
     paths = [path for path in (arguments.json, arguments.markdown, arguments.csv, arguments.report, *drawings) if path]
     for path in drawings:
         plots.check(path)
-    if len({path.resolve() for path in paths}) < len(paths):
+    if len(set(map(os.path.realpath, paths))) < len(paths):
         raise ValueError(f"the files to write are {', '.join(map(str, paths))}; expected each once")
+    inputs = set(map(os.path.realpath, [*arguments.file, *(arguments.load or ())]))
     for path in paths:
+        if path is not arguments.json and os.path.realpath(path) in inputs:
+            raise ValueError(f"{path} is both read and written; expected another file to write")
         selecting.check_writable(path)
 
 
+def _has_contents(path: Path | None) -> bool:
+    return path is not None and path.is_file() and path.stat().st_size > 0
+
+
+def _save(path: Path, finished: Any, saved: Any) -> None:
+    """Add the run to the results that the file held before it. Times from two kinds of card never share a file."""
+    from numbakern.bench import results
+
+    if saved is None or not saved.timed:
+        results.save(path, finished)
+    elif saved.card == finished.card:
+        results.save(path, results.updated(saved, finished))
+    elif finished.timed or finished.machine.get("card"):
+        raise ValueError(f"{path} holds times from {saved.card}; expected another file for those from {finished.card}")
+
+
 def _method(arguments: argparse.Namespace) -> Any:
+    from numbakern.bench.axes import split_list
     from numbakern.bench.runner import Method
     from numbakern.bench.stopping import QUICK, Settings
 
     given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
     settings = (QUICK if arguments.quick else Settings()).changed(**given)
-    return Method(settings, arguments.peers, tuple(arguments.without), batches=not arguments.quick)
+    without = tuple(package for text in arguments.without for package in split_list(text))
+    return Method(settings, arguments.peers, without, batches=not arguments.quick)
 
 
 def _compile(cases: list[Any], arguments: argparse.Namespace) -> None:
@@ -102,16 +130,18 @@ def _compile(cases: list[Any], arguments: argparse.Namespace) -> None:
         compiling.compile_ahead(requests, card, arguments.jobs or compiling.default_jobs(), say)
 
 
-def _measure(selection: Any, cases: list[Any], method: Any, arguments: argparse.Namespace) -> Any:
-    from numbakern.bench import results, session
+def _measure(selection: Any, cases: list[Any], method: Any, saved: Any, arguments: argparse.Namespace) -> Any:
+    from numbakern.bench import session
 
     finished = session.new_run(method)
+    if saved and saved.timed:
+        _save(arguments.json, finished, saved)  # another card's file is refused now, and not after the compiles
     try:
         with contextlib.closing(_results(selection, cases, method, arguments)) as arriving:
             for result in arriving:
                 finished.cases.append(result)
                 if arguments.json:
-                    results.save(arguments.json, finished)
+                    _save(arguments.json, finished, saved)
     except KeyboardInterrupt:
         say("Interrupted. These are the results so far.")
         finished.cases += [
@@ -141,18 +171,22 @@ def _results(selection: Any, cases: list[Any], method: Any, arguments: argparse.
             yield result
 
 
-def _report(finished: Any, arguments: argparse.Namespace) -> None:
-    from numbakern.bench import page, plots, results, tables
+def _report(finished: Any, saved: Any, arguments: argparse.Namespace) -> None:
+    from numbakern.bench import page, plots, tables
 
     text = f"# {finished.card}\n\n{tables.as_markdown(finished.cases)}"
     if arguments.json:
-        results.save(arguments.json, finished)
-    if arguments.markdown:
-        arguments.markdown.write_text(text, encoding="utf-8")
-    if arguments.csv:
-        arguments.csv.write_text(tables.as_csv(finished.cases), encoding="utf-8")
+        _save(arguments.json, finished, saved)
+        timed = {case.key for case in finished.cases if case.measurement}
+        if saved and (kept := sum(bool(case.measurement) and case.key not in timed for case in saved.cases)):
+            say(f"{arguments.json} keeps its earlier times for the {kept} of its cases that were not timed again.")
+    for path, contents in ((arguments.markdown, text), (arguments.csv, tables.as_csv(finished.cases))):
+        if _has_contents(path) and not finished.timed:
+            say(f"No case was timed, so {path} was left as it was.")
+        elif path:
+            write_atomically(path, contents.encode())
     print(text, end="")
-    if (arguments.plot or arguments.report) and not any(case.measurement for case in finished.cases):
+    if (arguments.plot or arguments.report) and not finished.timed:
         raise ValueError("no case was timed, so the plot and the report were left as they were")
     if arguments.plot:
         plots.draw(arguments.plot, finished)

@@ -2,15 +2,15 @@
 
 import argparse
 import collections
-from pathlib import Path
 
+from numbakern.base.files import user_path
 from numbakern.cli.selecting import positive, say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("old", type=Path)
-    add("new", type=Path)
+    add("old", type=user_path)
+    add("new", type=user_path)
     add("--threshold", type=positive, default=5.0, metavar="PERCENT", help="the least change that counts (default: 5)")
     add("--fail-on-regression", action="store_true", help="exit with 1 if a case is slower or broken")
 

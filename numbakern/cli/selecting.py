@@ -2,13 +2,17 @@
 
 import argparse
 import math
+import os
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from numbakern.base.files import user_path
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.register("type", Path, user_path)  # for all of the command's paths: no shell expands the ~ of --json=~/a
     parser.add_argument("patterns", nargs="*", metavar="pattern", help="part of a case's name; * and ? are wild")
     add = parser.add_argument
     add("-x", "--exclude", action="append", default=[], metavar="PATTERN", help="leave these cases out")
@@ -45,8 +49,11 @@ def check_writable(path: Path) -> None:
     """Raise now, and not after the run."""
     if path.is_dir():
         raise ValueError(f"{path} is a folder; expected a file to write")
+    if path.exists() and not path.is_file():  # a pipe or a device
+        return
+    folder = Path(os.path.realpath(path)).parent
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise ValueError(f"{path} cannot be written: {error.strerror}") from None

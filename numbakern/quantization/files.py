@@ -12,7 +12,7 @@ import safetensors
 import safetensors.numpy
 
 from numbakern.base.dtypes import FLOAT16, FLOAT32, INT8, UINT8, DType
-from numbakern.base.files import write_atomically
+from numbakern.base.files import user_path, write_atomically
 from numbakern.call.view import Spec
 from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.formats import format_named
@@ -66,7 +66,7 @@ def load_quantized(path: str | os.PathLike[str]) -> dict[str, QuantizedArray]:
 def _as_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path is {type(path).__name__}; expected a string or a path")
-    return Path(path)
+    return user_path(path)
 
 
 def _stored(dtype: DType) -> DType:

@@ -85,7 +85,7 @@ def test_a_crash_or_a_hang_costs_one_case(tmp_path):
         exits, raises, works = results.load(tmp_path / "a.json").cases
         assert run(bench, *words, "hangs", "--case-timeout", 1) == 1
     assert "status 3" in exits.reason and "ZeroDivisionError" in raises.reason and len(works.measurement.samples) == 3
-    assert results.load(tmp_path / "a.json").cases[0].reason == "it did not end in 1 s"
+    assert results.load(tmp_path / "a.json").cases[-1].reason == "it did not end in 1 s"
 
 
 def test_with_no_gpu_the_cases_are_skipped_and_the_page_is_kept(tmp_path, capsys):
