@@ -2,7 +2,6 @@
 
 import argparse
 import platform
-import subprocess
 import warnings
 from collections.abc import Callable
 from importlib import metadata
@@ -10,10 +9,10 @@ from importlib import metadata
 from numbakern.base.errors import BackendWarning, DeviceError
 from numbakern.base.version import __version__
 from numbakern.cli.cache import summary
-from numbakern.compiler import toolchain
+from numbakern.compiler import guard, toolchain
 from numbakern.runtime import backends
 
-_PACKAGES = ("numpy", "numba", "numba-cuda", "cuda-bindings", "cuda-core")
+_PACKAGES = ("numpy", "numba", "numba-cuda", "cuda-bindings", "cuda-core", "cuda-pathfinder")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     for label, describe in lines.items():
         try:
             text = describe()
-        except DeviceError as error:
+        except (DeviceError, ImportError) as error:
             text = f"missing. {error}"
         print(f"{label:<10} {text}")
     return 0
@@ -56,12 +55,13 @@ def _cards() -> str:
 
 
 def _compiler() -> str:
-    from numbakern.compiler.startup import nvvm_version
+    with guard.compiling():
+        from numbakern.compiler.startup import nvvm_version
 
-    return f"NVVM {nvvm_version()}"
+        return f"NVVM {nvvm_version()}"
 
 
 def _assembler() -> str:
-    report = subprocess.run([toolchain.ptxas(), "--version"], check=False, capture_output=True, text=True).stdout
-    release = next((line for line in report.splitlines() if "release" in line), "of unknown version")
-    return f"ptxas {release.rpartition(' ')[2]}, at {toolchain.ptxas()}"
+    version, advice = ".".join(map(str, toolchain.ptxas_version())), toolchain.ptxas_advice()
+    text = f"ptxas {f'V{version}' if version else 'of unknown version'}, at {toolchain.ptxas()}"
+    return f"{text}. {advice}" if advice else text

@@ -25,6 +25,6 @@ def main(words: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # a terminal may lack µ and ×
     try:
         return int(modules[arguments.command].run(arguments))
-    except (DeviceError, OSError, ValueError) as error:
+    except (DeviceError, ImportError, OSError, ValueError) as error:
         print(f"numbakern {arguments.command}: {error}", file=sys.stderr)
         return 2

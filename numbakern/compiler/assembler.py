@@ -1,8 +1,9 @@
 """PTX to cubin, through ptxas."""
 
+import functools
 import re
-import subprocess
 import tempfile
+import warnings
 from pathlib import Path
 
 from numbakern.base.errors import DeviceError
@@ -12,20 +13,23 @@ from numbakern.compiler import toolchain
 
 def assemble(ptx: str, name: str, architecture: str, parameters: tuple[str, ...]) -> Binary:
     """Assemble the entry `name` of `ptx`. The driver gets cubins, since it may not read PTX newer than itself."""
+    _warn_once_if_old()
     with tempfile.TemporaryDirectory(prefix="numbakern-") as folder:
         source, target = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(ptx, encoding="utf-8")
-        command = [toolchain.ptxas(), "--verbose", f"-arch={architecture}", str(source), "-o", str(target)]
-        try:
-            done = subprocess.run(command, check=False, capture_output=True, text=True)
-        except OSError as error:
-            raise DeviceError(f"The CUDA assembler could not be run: {error}. {toolchain.REMEDY}") from None
+        done = toolchain.run_ptxas("--verbose", f"-arch={architecture}", str(source), "-o", str(target))
         report = done.stdout + done.stderr
         if done.returncode:
             mismatch = "Unsupported .version" in report or "gpu-name" in report
             advice = f"\nptxas must be at least as new as NVVM and the card. {toolchain.REMEDY}" if mismatch else ""
             raise DeviceError(f"ptxas refused the kernel {name} for {architecture}:\n{report[:2000].strip()}{advice}")
         return Binary(name, architecture, parameters, ptx, target.read_bytes(), _resources(report))
+
+
+@functools.cache
+def _warn_once_if_old() -> None:
+    if advice := toolchain.ptxas_advice():
+        warnings.warn(advice, RuntimeWarning, stacklevel=1)
 
 
 def _resources(report: str) -> Resources:

@@ -10,7 +10,6 @@ import hashlib
 import importlib
 import json
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import asdict
@@ -20,14 +19,15 @@ from typing import NamedTuple
 from numbakern.base.files import cache_directory, write_atomically
 from numbakern.base.launch import Binary, Resources
 from numbakern.base.recent import Recent
-from numbakern.compiler import sources, toolchain
+from numbakern.compiler import guard, sources, toolchain
 
 _SUFFIX = ".kernel"
 _CHECKSUM_BYTES = 32
 _FROZEN_BY_PYTHON = 1000
 """Python 3.12 starts with a few hundred frozen objects. With more, the program has called `gc.freeze` itself."""
+_FIRST_SETTINGS = toolchain.numba_settings()
+"""Numba reads some settings once and others at each compile. A key covers these and the present ones."""
 _in_memory: Recent["Request", Binary] = Recent(512)
-_compiling = threading.RLock()
 
 
 class Request(NamedTuple):
@@ -44,8 +44,8 @@ def load(request: Request) -> Binary:
     """The compiled kernel."""
     binary = _in_memory.get(request)
     if binary is None:
-        with _compiling:
-            binary = _in_memory.get(request) or _in_memory.remember(request, _load_or_compile(request))
+        found = _load_or_compile(request)
+        binary = _in_memory.get(request) or _in_memory.remember(request, found)
     return binary
 
 
@@ -56,7 +56,7 @@ def has(request: Request) -> bool:
 
 def compile_afresh(request: Request) -> Binary:
     """Compile, with no cache involved."""
-    with _collector_paused():
+    with guard.compiling(), _collector_paused():
         from numbakern.compiler.frontend import compile_kernel
 
         module, _, function = request.builder.partition(":")
@@ -85,9 +85,12 @@ def stored(identity: str, make: Callable[[], Binary], keep: Callable[[], bool] =
     path = _path(identity)
     binary = _read(path)
     if binary is None:
-        binary = make()
-        if keep():
-            _write(path, binary)
+        with guard.compiling():
+            binary = _read(path)  # the thread that this one waited for may have stored it
+            if binary is None:
+                binary = make()
+                if keep():
+                    _write(path, binary)
     return binary
 
 
@@ -112,7 +115,8 @@ def _identity(request: Request) -> str:
 
 
 def _path(identity: str) -> Path:
-    return directory() / (hashlib.sha256(f"{identity} {toolchain.fingerprint()}".encode()).hexdigest() + _SUFFIX)
+    key = f"{identity} {toolchain.fingerprint()} {_FIRST_SETTINGS} {toolchain.numba_settings()}"
+    return directory() / (hashlib.sha256(key.encode()).hexdigest() + _SUFFIX)
 
 
 def _load_or_compile(request: Request) -> Binary:

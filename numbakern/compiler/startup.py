@@ -14,7 +14,7 @@ from numba.cuda.cudadrv import nvvm
 from numba.cuda.cudadrv.error import NvvmSupportError
 
 from numbakern.base.errors import DeviceError
-from numbakern.compiler import toolchain
+from numbakern.compiler import guard, toolchain
 
 
 @contextlib.contextmanager
@@ -24,7 +24,7 @@ def compiling_for(capability: tuple[int, int]) -> Iterator[None]:
     Compiling a call to a device function asks the driver for the current device. And numba-cuda reads
     `np.row_stack`, which NumPy 2.5 removed, when it loads its registries on the first compile.
     """
-    with global_compiler_lock, contextlib.ExitStack() as undo:
+    with guard.compiling(), global_compiler_lock, contextlib.ExitStack() as undo:
         try:
             nvvm.NVVM()
             nvvm.LibDevice()

@@ -1,7 +1,10 @@
 """Finding the CUDA tools, and telling their versions apart without loading them."""
 
+import contextlib
 import functools
 import os
+import re
+import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +17,10 @@ REMEDY = (
 )
 
 _DISTRIBUTIONS = ("numba", "llvmlite", "nvidia_nvvm", "nvidia_cuda_nvcc", "nvidia_cuda_nvrtc", "numpy-")
+_OLDEST_PTXAS = (12, 9)
+_NUMBA_CONFIG = Path(".numba_config.yaml")
+_SHAPES_NO_CODE = re.compile(r"NUMBA_(CACHE_DIR|NUM_THREADS|THREADING_LAYER.*|CUDA_LOG_.*|.*_WARNINGS|COLOR_SCHEME)")
+"""Every other setting, known or not, is taken to shape code."""
 
 
 @functools.cache
@@ -25,6 +32,42 @@ def ptxas() -> str:
     if path is None:
         raise DeviceError(f"The CUDA assembler, ptxas, was not found. {REMEDY}")
     return str(path)
+
+
+def run_ptxas(*arguments: str) -> subprocess.CompletedProcess[str]:
+    """Run it in a session of its own, where the terminal's Ctrl-C, which the program may handle, does not kill it."""
+    try:
+        command = [ptxas(), *arguments]
+        return subprocess.run(command, check=False, capture_output=True, text=True, start_new_session=True)
+    except OSError as error:
+        raise DeviceError(f"The CUDA assembler could not be run: {error}. {REMEDY}") from None
+
+
+@functools.cache
+def ptxas_version() -> tuple[int, ...]:
+    """Such as (12, 9, 41), or empty if it does not say."""
+    found = re.search(r"\bV(\d+)\.(\d+)\.(\d+)", run_ptxas("--version").stdout)
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def ptxas_advice() -> str:
+    """What an old assembler costs, and the remedy. It is empty for one that is new enough."""
+    if not () < ptxas_version() < _OLDEST_PTXAS:
+        return ""
+    found, oldest = ("{}.{}".format(*version) for version in (ptxas_version(), _OLDEST_PTXAS))
+    return (
+        f"ptxas {found} is older than {oldest}. It serializes the wgmma instructions of attention on Hopper (C7515), "
+        f"which makes it slower. {REMEDY}"
+    )
+
+
+def numba_settings() -> str:
+    """The settings that may shape compiled code, read from where Numba reads them."""
+    names = sorted(name for name in os.environ if name.startswith("NUMBA_") and not _SHAPES_NO_CODE.fullmatch(name))
+    settings: list[object] = [(name, os.environ.get(name)) for name in names]
+    with contextlib.suppress(OSError):
+        settings.append(_NUMBA_CONFIG.read_bytes())
+    return repr(settings)
 
 
 @functools.cache
@@ -43,6 +86,7 @@ def fingerprint() -> str:
         if name.endswith(".dist-info") and name.startswith(_DISTRIBUTIONS) and not name.startswith("numbakern")
     )
     if not any(name.startswith("nvidia_cuda_nvcc") for name in wheels):
-        status = os.stat(ptxas())
-        wheels.append(f"ptxas {status.st_size} {status.st_mtime_ns}")
+        with contextlib.suppress(DeviceError):  # the `numpy` back end needs no assembler
+            status = os.stat(ptxas())
+            wheels.append(f"ptxas {status.st_size} {status.st_mtime_ns}")
     return f"Python {sys.version_info[:2]} {wheels}"

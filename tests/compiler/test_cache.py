@@ -65,6 +65,47 @@ def test_other_tools_get_other_entries(folder, monkeypatch):
     assert cache.clear() == 2 and not cache.entries()
 
 
+def test_numbas_settings_get_other_entries(folder, tmp_path, monkeypatch):
+    def entries():
+        cache.stored("identity", lambda: BINARY)
+        return len(cache.entries())
+
+    monkeypatch.chdir(tmp_path)
+    assert entries() == 1
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "1")
+    assert entries() == 1
+    monkeypatch.setenv("NUMBA_BOUNDSCHECK", "1")
+    assert entries() == 2
+    for count, text in enumerate(("opt: 0", "opt: 1"), 3):
+        (tmp_path / ".numba_config.yaml").write_text(text)
+        assert entries() == entries() == count
+
+
+@pytest.mark.parametrize("call", [CALL, "import numbakern as nk; nk.elementwise(lambda x: x + 1)(nk.zeros(2))"])
+def test_numbas_simulator_is_named(folder, call):
+    last = run_python(call, check=False, NUMBA_ENABLE_CUDASIM=1, **EMULATOR).stderr.splitlines()[-1]
+    assert "NUMBA_ENABLE_CUDASIM is set" in last
+
+
+@pytest.mark.parametrize(
+    ("version", "old"), [("12.6.85", True), ("12.8.93", True), ("12.9.41", False), ("13.0.48", False)]
+)
+def test_an_old_assembler_is_reported(tmp_path, version, old):
+    stand_in = tmp_path / "ptxas"
+    stand_in.write_text(f'#!/bin/sh\n[ "$1" = --version ] && echo "V{version}" || exec "{toolchain.ptxas()}" "$@"\n')
+    stand_in.chmod(0o755)
+    done = run_python(f"""
+from numbakern.cli import info
+from numbakern.compiler import assembler, toolchain
+toolchain.ptxas = lambda: {str(stand_in)!r}
+print(info._assembler())
+for _ in range(2):
+    assembler.assemble(".version 8.0\\n.target sm_90a\\n.address_size 64\\n.entry k() {{ret;}}", "k", "sm_90a", ())
+""")
+    assert version in done.stdout
+    assert done.stdout.count("older than 12.9") == done.stderr.count("older than 12.9") == old
+
+
 def test_a_folder_that_cannot_be_written_only_warns(folder):
     folder.write_text("a file, which not even root can write into")
     with pytest.warns(RuntimeWarning, match="NUMBAKERN_CACHE_DIR"):
