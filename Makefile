@@ -46,18 +46,22 @@ install-check: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --no-deps --target build/install-check/site build/install-check/*.whl
 	cd build/install-check/site && test -f numbakern/py.typed && $(abspath $(BIN))/python -m numbakern demo --size 256
 
-# Compiles kernels from the wheel, with nothing but its own dependencies: under NumPy 2.5, and under the cu12 extra.
+# Compiles kernels from the wheel, with nothing but its own dependencies. Its arguments are a Python, the extra, uv's
+# resolution, and the oldest NumPy to accept. Only requirements read from pyproject.toml itself count as direct.
 define compile_with
 	rm -rf build/toolchain
-	"$(1)" -m venv build/toolchain
-	build/toolchain/bin/python -m pip install --quiet "$$(echo build/install-check/*.whl)[$(2)]"
-	build/toolchain/bin/python -I .ci/compile_check.py $(2) $(3)
+	"$(1)" -m venv --without-pip build/toolchain
+	$(BIN)/uv pip install --quiet --python build/toolchain --resolution $(3) --requirement pyproject.toml --extra $(2) \
+		build/install-check/*.whl
+	build/toolchain/bin/python -I .ci/compile_check.py $(2) $(4)
 	rm -rf build/toolchain
 endef
 
+# The newest versions, which include NumPy 2.5, and then the lowest that pyproject.toml allows with each extra.
 toolchain-check: install-check
-	$(call compile_with,$$(.ci/newer-python),cu13,2.5.0)
-	$(call compile_with,$(PYTHON),cu12,2.2.0)
+	$(call compile_with,$$(.ci/newer-python),cu13,highest,2.5.0)
+	$(call compile_with,$(PYTHON),cu12,lowest-direct,2.2.0)
+	$(call compile_with,$(PYTHON),cu13,lowest-direct,2.2.0)
 
 # A sample of each part of the asv suite, run once and not saved. asv keeps its file about the machine in HOME.
 asv-quick: $(VENV)/.installed
