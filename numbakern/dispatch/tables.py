@@ -141,7 +141,7 @@ def _read_entry(node: Node) -> Entry:
 def _migrated(entry: Entry) -> Entry:
     """An entry of version 1, in stable ids."""
     name, traits, sizes = entry.problem
-    family = version_1.PROBLEMS.get(name, name)
+    family = version_1.problem_id(name, entry.best.kernel)
     problem = Description(family, version_1.problem_fields(family, traits), version_1.problem_fields(family, sizes))
     best, heuristic = (
         Pick(kernel, version_1.config_fields(family, config)) for kernel, config in (entry.best, entry.heuristic)

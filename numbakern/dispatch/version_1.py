@@ -6,7 +6,7 @@ This map is frozen: both of its sides are names in stored files, so no rename of
 from collections.abc import Mapping
 from typing import Any
 
-PROBLEMS = {
+_PROBLEMS = {
     "arrays.reductions.plans.Problem": "reduction",
     "attention.backward.problem.Problem": "attention_backward",
     "attention.flash.problem.Problem": "attention",
@@ -14,7 +14,7 @@ PROBLEMS = {
     "gemm.quantized.problem.Problem": "quantized_gemm",
     "nn.rows.backward.plans.Problem": "norm_backward",
     "nn.rows.plans.Problem": "norm",
-    "quantization.plans.Problem": "quantization",
+    "quantization.plans.Problem": "quantize",
     "scans.adjoint.problem.Problem": "linear_attention_backward",
     "scans.convolution.backward.plans.GradientProblem": "causal_conv1d_backward",
     "scans.convolution.plans.Problem": "causal_conv1d",
@@ -29,6 +29,12 @@ PROBLEMS = {
 _HEAD_DIMS = {"depth": "head_dim", "width": "head_dim_v"}
 _PROBLEM_FIELDS = {"attention": _HEAD_DIMS, "attention_backward": _HEAD_DIMS, "gemm": {"finish": "epilogue"}}
 _CONFIG_FIELDS = {"attention": {"keys": "block_n"}, "gemm": {"depth": "block_k", "resident": "blocks_per_sm"}}
+
+
+def problem_id(name: str, kernel: str) -> str:
+    """Version 1 has one name for quantizing and dequantizing, which only the kernel tells apart."""
+    found = _PROBLEMS.get(name, name)
+    return "dequantize" if (found, kernel) == ("quantize", "decode") else found
 
 
 def problem_fields(problem: str, fields: dict[str, Any]) -> dict[str, Any]:

@@ -37,7 +37,7 @@ _MOST_INDEXED = 2**31 - 2**26
 """Kernels count rows, columns and groups in 32 bits, and a block counts on past the last."""
 
 
-@stable_ids("quantization")
+@stable_ids("quantize")
 @dataclass(frozen=True)
 class Problem:
     scheme: Scheme
@@ -56,6 +56,11 @@ class Problem:
     def slots(self, count: int) -> int:
         """The runs in a group."""
         return self.scheme.group[0] * ceil_div(self.scheme.group[1], count)
+
+
+@stable_ids("dequantize")
+class DequantizeProblem(Problem):
+    """It has other kernels than quantizing the same array has, and so its own tuned entries."""
 
 
 class Operands(NamedTuple):
@@ -272,10 +277,10 @@ def _summarised_as(format: Format) -> Format:
     return FORMATS["binary" if format.rule == "mean" else "int4" if format.has_zeros else "int8"]
 
 
-def _problem(scheme: Scheme, dense: View) -> Problem:
+def _problem(kind: type[Problem], scheme: Scheme, dense: View) -> Problem:
     if max(*dense.shape, math.prod(scheme.groups)) > _MOST_INDEXED:
         raise ValueError(f"the array is {scheme}; expected at most {_MOST_INDEXED} rows, columns and groups")
-    return Problem(scheme, dense.dtype, dense.row_alignment() == VECTOR_BYTES)
+    return kind(scheme, dense.dtype, dense.row_alignment() == VECTOR_BYTES)
 
 
 def _as_rows(view: View) -> View | None:
@@ -301,7 +306,7 @@ def record_quantize(
     rows = _as_rows(x) if x.dtype != FLOAT64 else None
     if rows is None:
         rows = copies.contiguous(program, x, FLOAT32 if x.dtype == FLOAT64 else x.dtype).reshape(-1, x.shape[-1])
-    problem = _problem(scheme, rows)
+    problem = _problem(Problem, scheme, rows)
     if scale is not None:
         copies.fill(program, parts.scales, scale)
         problem = replace(problem, scheme=replace(scheme, format=replace(scheme.format, rule="fixed")))
@@ -324,4 +329,4 @@ def record_dequantize(program: Program, target: View, parts: Parts, scheme: Sche
         record_dequantize(program, dense, parts, scheme)
         copies.copy(program, target, dense)
     else:
-        program.dispatch(DEQUANTIZERS, _problem(scheme, rows), Operands(rows, parts))
+        program.dispatch(DEQUANTIZERS, _problem(DequantizeProblem, scheme, rows), Operands(rows, parts))

@@ -13,7 +13,7 @@ from numbakern.base.stable_ids import leaves, problem_id
 from numbakern.bench import catalogue
 from numbakern.bench.rehearsal import rehearse
 from numbakern.bench.state import Skipped
-from numbakern.dispatch import tables, version_1
+from numbakern.dispatch import tables
 from numbakern.dispatch.selection import select
 from numbakern.tuning import tuner
 
@@ -32,7 +32,7 @@ def choices():
     for case in catalogue.select(catalogue.built_in()):
         with contextlib.suppress(Skipped), options.override(pins=()):
             for program in rehearse(case, H100).timed:
-                found |= {(choice.problem, choice.kernel.name): choice for choice in program.choices}
+                found |= {choice.problem: choice for choice in program.choices}
     return list(found.values())
 
 
@@ -75,7 +75,6 @@ def test_every_entry_matches_its_benchmark_problem_and_is_what_dispatch_picks(ch
     assert len(entries) >= 157
     for entry in entries:
         own = [choice for problem, choice in described if problem.distance(entry.problem) == 0]
-        own = [choice for choice in own if entry.best.kernel in (kernel.name for kernel in choice.kernels)]
         assert own, f"No benchmark poses {entry.problem}. Was a field, or a string that one holds, renamed? {ADVICE}"
         choice = select(own[0].kernels, own[0].problem, H100, Options())
         picked = tables.Pick.of(choice.kernel.name, choice.config)
@@ -84,7 +83,8 @@ def test_every_entry_matches_its_benchmark_problem_and_is_what_dispatch_picks(ch
 
 def test_version_1_migrates_whole(tmp_path):
     table = tables.read(DATA / "shipped-v1.json")
-    assert {entry.problem.family for entry in table.entries} == set(version_1.PROBLEMS.values())
+    families = {entry.problem.family for entry in table.entries}
+    assert len(families) == 18 and families <= json.loads((DATA / "ids.json").read_text()).keys()
     assert table.entries[0].problem.sizes == {"batch": 1, "m": 1024, "n": 1024, "k": 1024, "epilogue.run": 4}
     tables.write(tmp_path / "again.json", table)
     assert json.loads((tmp_path / "again.json").read_text())["version"] == 2
