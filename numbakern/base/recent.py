@@ -1,7 +1,8 @@
 """A bounded cache whose hits cost one dictionary look-up."""
 
-import threading
 from typing import TypeVar
+
+from numbakern.base.locks import new_lock
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -13,7 +14,7 @@ class Recent(dict[Key, Value]):
     def __init__(self, capacity: int) -> None:
         super().__init__()
         self.capacity = capacity
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def remember(self, key: Key, value: Value) -> Value:
         with self._lock:

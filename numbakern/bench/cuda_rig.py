@@ -17,6 +17,8 @@ from numbakern.compiler.assembler import assemble
 from numbakern.runtime import backends
 from numbakern.runtime.cuda import driver
 from numbakern.runtime.cuda.driver import checked
+from numbakern.runtime.cuda.releases import Deferred
+from numbakern.runtime.streams import LEGACY
 
 STAMP = np.dtype([("nanoseconds", "i8"), ("cycles", "i8"), ("multiprocessor", "i8"), ("expired", "i8")])
 
@@ -47,7 +49,7 @@ def blocker(hardware: Hardware) -> Binary:
     return cache.stored(identity, lambda: assemble(ptx, built.name, built.architecture, built.parameters))
 
 
-class _Instruments:
+class _Instruments(Deferred):
     """The events and the page of host memory that one thread times one GPU with."""
 
     def __init__(self, device: Any) -> None:
@@ -59,8 +61,7 @@ class _Instruments:
         memory: Any = np.ctypeslib.as_ctypes_type(np.uint8) * _MAILBOX.itemsize
         self.mailbox = np.frombuffer(memory.from_address(self._host), _MAILBOX)
 
-    @driver.finaliser
-    def __del__(self) -> None:
+    def release(self) -> None:
         if hasattr(self, "mailbox"):
             with self._context.current():
                 cu.cuMemFreeHost(self._host)
@@ -112,7 +113,7 @@ class CudaRig(Rig):
 
     def read(self) -> Reading:
         with self._device.context.current():
-            checked(cu.cuStreamSynchronize(self.stream))
+            checked(cu.cuStreamSynchronize(self.stream or LEGACY))
             milliseconds = checked(cu.cuEventElapsedTime(*self._instruments.events))
         _, (began, first, _, expired), (ended, last, _, _) = self._mailbox.item()
         readable = ended - began >= _SHORTEST_CLOCK_SPAN  # an old stamp, which no block replaced, lies before
@@ -120,7 +121,7 @@ class CudaRig(Rig):
 
     def _record(self, index: int) -> None:
         with self._device.context.current():
-            checked(cu.cuEventRecord(self._instruments.events[index], self.stream))
+            checked(cu.cuEventRecord(self._instruments.events[index], self.stream or LEGACY))
 
     def _stamp(self, stamp: str, hold: float) -> None:
         self._device.run([self._blocker(stamp, hold)], [self._instruments.address], self.stream, (), ())

@@ -65,7 +65,7 @@ def large_copy() -> tuple[Callable[[], None], int]:
 
     def copy() -> None:
         with device.context.current():
-            checked(cu.cuMemcpyDtoDAsync(target._address, source._address, nbytes, 0))
+            checked(cu.cuMemcpyDtoDAsync(target._address, source._address, nbytes, cu.CU_STREAM_LEGACY))
 
     return copy, 2 * nbytes
 

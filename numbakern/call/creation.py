@@ -19,6 +19,9 @@ from numbakern.runtime.array import Array, allocate, register
 from numbakern.runtime.device import Device
 from numbakern.runtime.importing import adopt
 
+EACH_ARRAY = -1
+"""The key, in the memo of `copy.deepcopy`, of a function that takes the place of an `Array`'s copy."""
+
 _FILL = Op(
     "fill",
     ("destination",),
@@ -39,6 +42,8 @@ def _move(x: Any, dtype: Any, device: int | None, stream: Any) -> Any:
             raise ValueError(f"x is an array of the {holder.backend} back end; expected {backends.backend()}")
         if device is not None and _device(device) is not holder:
             return _move(asnumpy(array, stream=stream), dtype, device, stream)
+        if array is not x:  # the view may be used after its owner has moved on to another stream
+            holder.run((), (), handle, [array._storage], ())
     else:
         if not isinstance(x, np.ndarray) and array.flags.owndata:  # Python's numbers have no dtype to keep
             array = np.asarray(x, dtype)
@@ -151,7 +156,7 @@ register(
     astype=_astype,
     copy=_copy,
     __copy__=_copy,
-    __deepcopy__=lambda self, memo: _copy(self),
+    __deepcopy__=lambda self, memo: memo.get(EACH_ARRAY, _copy)(self),
     __setitem__=_set,
     __array__=_to_numpy,
     # It is pickled as a NumPy array, and unpickled onto the reader's current device.

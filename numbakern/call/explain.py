@@ -22,7 +22,7 @@ class Explanation:
     declined: dict[str, str] = field(default_factory=dict)
     """For each kernel that was passed over, why."""
     launches: tuple[str, ...] = ()
-    """Every launch in order, with repacking and reductions."""
+    """Every launch in order, with repacking, reductions, and the copies that `out` or an overlap calls for."""
     scratch_bytes: int = 0
     _main: Step | None = field(default=None, repr=False, compare=False)
 
@@ -37,13 +37,14 @@ def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     program = program_of(op, args, kwargs)
     if program is None or not program.steps:
         return Explanation("numpy" if program is None else "")
-    launches = tuple(map(_name, program.steps))
+    launches = tuple(map(_name, (*program.before, *program.steps, *program.after)))
+    scratch_bytes = program.scratch_bytes + program.temporary_bytes
     if not program.choices:
         main = program.steps[-1]
-        return Explanation(launches[-1], _config(main), {}, launches, program.scratch_bytes, main)
+        return Explanation(_name(main), _config(main), {}, launches, scratch_bytes, main)
     choice, steps = _main_choice(program)
     main = max(steps or program.steps, key=lambda step: _closeness(step, choice))
-    return Explanation(choice.kernel.name, choice.config, choice.declined, launches, program.scratch_bytes, main)
+    return Explanation(choice.kernel.name, choice.config, choice.declined, launches, scratch_bytes, main)
 
 
 def _main_choice(program: Program) -> tuple[Choice, list[Step]]:

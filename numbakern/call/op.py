@@ -1,23 +1,23 @@
 """`Op`: the path from a public function's arguments to its result, written once for every op and back end."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from numbakern.base import options
+from numbakern.base.dtypes import UINT8, as_dtype
 from numbakern.base.hardware import Hardware
 from numbakern.base.recent import Recent
 from numbakern.call import copies, references, results
 from numbakern.call.plan import Plan, Words
-from numbakern.call.program import Program
+from numbakern.call.program import Program, Step
 from numbakern.call.view import Spec, View
 from numbakern.runtime import backends, staging, streams
 from numbakern.runtime import strides as arithmetic
-from numbakern.runtime.array import Array, Signature, allocate, dense_layout, host_view, overlap
-from numbakern.runtime.device import Device
+from numbakern.runtime.array import Array, Signature, allocate, bounds, dense_layout, overlap
+from numbakern.runtime.device import Device, recordings
 from numbakern.runtime.importing import Operand, adopt
 
 Operands = Sequence[Operand | None]
@@ -192,7 +192,11 @@ class Op:
         signatures = [_signature(operand) for operand in operands]
         if chosen.explaining:
             hardware = chosen.hardware or _device_of(resident).hardware
-            raise Planned(self._record(hardware, signatures, settings, chosen)[1])
+            template, program = self._record(hardware, signatures, settings, chosen)
+            if program is not None:
+                targets = [outs.get(id(leaf)) for _, _, leaf in results.leaves(template, out)]
+                self._explain_copies(program, template, operands, targets)
+            raise Planned(program)
         device = _device_of(resident)
         plan = self._plan(device, signatures, settings, chosen)
 
@@ -205,13 +209,9 @@ class Op:
                 results.check_writable(name, leaf, target)
                 results.check_out(name, target, spec)
         if device.hardware is None:
-            operands = [host_view(x) if isinstance(x, Array) else x for x in operands]
-        self._check_values(operands, settings)
-
-        if device.hardware is None:
-            reference = functools.partial(self.reference, **(settings | {"words": words} if words else settings))
-            values = references.evaluate(self.name, reference, plan, operands, targets, bool(resident))
+            values = self._on_host(plan, operands, targets, stream, bool(resident), settings, words)
         else:
+            self._check_values(operands, settings)
             values = self._on_device(device, plan, operands, targets, stream, bool(resident), words)
         finished = (value if leaf is None else leaf for (_, _, leaf), value in zip(wanted, values, strict=True))
         return results.rebuild(plan.template, finished)
@@ -274,6 +274,24 @@ class Op:
             raise ValueError(f"kernel is {chosen.kernel!r}; expected one of {self.name}'s: {', '.join(names)}")
         return template, program
 
+    def _on_host(
+        self,
+        plan: Plan,
+        operands: Operands,
+        targets: Operands,
+        stream: int,
+        resident: bool,
+        settings: dict[str, Any],
+        words: Words,
+    ) -> list[Any]:
+        def reference(*arrays: Any) -> Any:
+            self._check_values(arrays, settings)
+            return self.reference(*arrays, **(settings | {"words": words} if words else settings))
+
+        if stream in recordings:
+            return references.record(self.name, reference, plan, operands, targets, stream)
+        return references.evaluate(self.name, reference, plan, operands, targets, resident)
+
     def _on_device(
         self,
         device: Device,
@@ -285,14 +303,9 @@ class Op:
         words: Words,
     ) -> list[Any]:
         staged: list[Any] = [staging.upload(device, x, stream) if isinstance(x, np.ndarray) else x for x in operands]
-        for index, operand in enumerate(staged):
-            read_only = operand is not None and index not in self._updated
-            if read_only and any(overlap(operand, staged[i]) for i in self._updated):
-                staged[index] = _snapshot(operand, stream)
-        direct: list[Array | None] = []
-        for target, (signature, _) in zip(targets, plan.results, strict=True):
-            others = [*staged, *direct]
-            direct.append(target if isinstance(target, Array) and self._takes(target, signature, others) else None)
+        for index in self._overwritten(operands):
+            staged[index] = _snapshot(staged[index], stream)
+        direct = self._direct(targets, [signature for signature, _ in plan.results], staged)
         arrays = plan.run(staged, direct, stream, words)
 
         for index in self._updated:
@@ -304,6 +317,43 @@ class Op:
                 deliver(array, target, stream)
             values.append(array if resident or target is not None else staging.download(array, stream)[()])
         return values
+
+    def _overwritten(self, operands: Operands) -> list[int]:
+        """The operands that are only read, but lie in one that is changed. The kernels get copies of them."""
+        updated = [x for index in self._updated if isinstance(x := operands[index], Array)]
+        return [
+            index
+            for index, x in enumerate(operands)
+            if index not in self._updated and isinstance(x, Array) and any(overlap(x, other) for other in updated)
+        ]
+
+    def _direct(self, targets: Operands, layouts: Sequence[Signature], operands: Operands) -> list[Array | None]:
+        """Each target that the kernels can write straight into, and None for each that gets a copy."""
+        direct: list[Array | None] = []
+        for target, layout in zip(targets, layouts, strict=True):
+            others = [x for x in (*operands, *direct) if isinstance(x, Array)]
+            direct.append(target if isinstance(target, Array) and self._takes(target, layout, others) else None)
+        return direct
+
+    def _explain_copies(self, program: Program, template: Any, operands: Sequence[Any], targets: Operands) -> None:
+        """Give a program the copies that `_on_device` would make around it."""
+
+        def copy(destination: Signature, source: Signature, nbytes: int) -> list[Step]:
+            program.temporary_bytes += nbytes
+            _, assignment = ASSIGN._record(program.hardware, [destination, source], {}, program.options)
+            return assignment.steps if assignment else []
+
+        for index in self._overwritten(operands):
+            low, high = bounds(operands[index])
+            span = ((high - low,), (1,), UINT8, low & 15)
+            program.before += copy(span, span, high - low)
+        layouts = [dense_layout(*spec) for _, spec, _ in results.leaves(template, None)]
+        direct = self._direct(targets, [layout for layout, _ in layouts], operands)
+        for target, taken, (layout, nbytes) in zip(targets, direct, layouts, strict=True):
+            if isinstance(target, Array) and taken is None:
+                program.after += copy(target._signature, layout, nbytes)
+            elif isinstance(target, np.ndarray) and (dtype := as_dtype("out", target.dtype)) != layout[2]:
+                program.after += copy(dense_layout(layout[0], dtype)[0], layout, target.nbytes)
 
     def _takes(self, target: Array, result: Signature, others: Sequence[Any]) -> bool:
         """Whether the kernels can write a result straight into `target`, while they use the `others`."""
@@ -349,7 +399,7 @@ def _snapshot(array: Array, stream: int) -> Array:
     """A private copy of all the bytes under an array, viewed with the same signature so that its plan still holds."""
     low, high = arithmetic.span(array.shape, array.strides, array.itemsize)
     device, start = array._storage.device, (array._address + low) & 15
-    room = allocate(device, (start + high - low,), np.dtype(np.uint8), stream)
+    room = allocate(device, (start + high - low,), UINT8, stream)
     ASSIGN(room[start:], array._derive(low, (high - low,), (1,), room.dtype), stream=stream)
     return room._derive(start - low, array.shape, array.strides, array.dtype)
 

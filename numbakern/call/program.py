@@ -62,6 +62,10 @@ class Program:
         self.spans: list[slice] = []
         """The steps of each choice. They take in those of the choices that its kernel makes in turn."""
         self.scratch_bytes = 0
+        self.before: list[Step] = []
+        self.after: list[Step] = []
+        self.temporary_bytes = 0
+        """With `before` and `after`, the copies that overlap and `out` call for. Only `explain` fills them in."""
         self._scratch_slot = scratch_slot
 
     def scratch(self, shape: Shape, dtype: DType, *, aligned_rows: bool = False) -> View:

@@ -8,8 +8,9 @@ import numpy as np
 from numbakern.call import results
 from numbakern.call.plan import Plan
 from numbakern.runtime import backends
-from numbakern.runtime.array import Array, host_view
+from numbakern.runtime.array import Array, filling, host_view
 from numbakern.runtime.host import as_bytes
+from numbakern.runtime.recording import refused_transfer
 
 
 def evaluate(
@@ -21,6 +22,7 @@ def evaluate(
     resident: bool,
 ) -> list[Any]:
     """The results, also written into `targets` where they are given. They are `Array`s if the call is `resident`."""
+    operands = _on_host(operands)
     updated = [operands[index] for index in plan.updated]
     inputs = [x if x is None or index in plan.updated else _readable(x, updated) for index, x in enumerate(operands)]
     with np.errstate(all="ignore"):
@@ -37,6 +39,37 @@ def evaluate(
             else:
                 values.append(array[()])
     return values
+
+
+def record(
+    name: str,
+    reference: Callable[..., Any],
+    plan: Plan,
+    operands: Sequence[Any],
+    targets: Sequence[Any],
+    stream: int,
+) -> list[Array]:
+    """The same inside `capture`: the results are only allocated, and each replay evaluates them."""
+    if any(isinstance(x, np.ndarray) for x in (*operands, *targets)):
+        raise refused_transfer("A NumPy array cannot be used")
+    arrays = [
+        filling(plan.device.allocate(nbytes, stream), signature) if target is None else target
+        for target, (signature, nbytes) in zip(targets, plan.results, strict=True)
+    ]
+    inputs, outputs = _on_host(operands), _on_host(arrays)
+
+    def launch(addresses: Sequence[int], stream: int) -> None:
+        evaluate(name, reference, plan, inputs, outputs, resident=False)
+
+    written = [*arrays, *(operands[index] for index in plan.updated)]
+    plan.device.run(
+        [launch], (), stream, [x._storage for x in operands if x is not None], [x._storage for x in written]
+    )
+    return arrays
+
+
+def _on_host(arrays: Sequence[Any]) -> list[Any]:
+    return [host_view(x) if isinstance(x, Array) else x for x in arrays]
 
 
 def _readable(array: Any, written: Sequence[Any]) -> Any:

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from numbakern.base.dtypes import can_cast
 from numbakern.call.view import Spec
 from numbakern.runtime import strides as arithmetic
 from numbakern.runtime.array import Array
-from numbakern.runtime.importing import Operand
+from numbakern.runtime.importing import Operand, adopt, note_write
 
 
 def leaves(template: Any, tree: Any, name: str = "out") -> Iterator[tuple[str, Spec, Any]]:
@@ -35,12 +36,21 @@ def rebuild(template: Any, values: Iterator[Any]) -> Any:
 
 def check_writable(name: str, given: Any, array: Operand) -> None:
     """`array` is what `given` was read as."""
-    if isinstance(array, np.ndarray) and array is not given and array.flags.owndata:
+    if isinstance(array, np.ndarray) and not shows(given, array):
         raise TypeError(f"{name} is {type(given).__name__}; expected an array that can be written in place")
     if not (array._writable if isinstance(array, Array) else array.flags.writeable):
         raise ValueError(f"{name} is read-only; expected an array that can be written")
     if array.size and arithmetic.repeats(array.shape, array.strides, array.itemsize):
         raise ValueError(f"{name} has strides {array.strides}, so its elements overlap; expected distinct elements")
+    if isinstance(array, np.ndarray):
+        note_write(array)
+
+
+def shows(given: Any, array: NDArray[Any]) -> bool:
+    """Whether `array`, which `given` was read as, is its own memory. A list or a mixed DataFrame gives a new copy."""
+    if isinstance(given, np.ndarray):
+        return True
+    return not array.flags.owndata if not array.size else bool(np.may_share_memory(array, adopt("out", given)))
 
 
 def check_out(name: str, array: Operand, spec: Spec) -> None:

@@ -1,16 +1,34 @@
 """The emulator behind the runtime's device interface."""
 
+import collections
 import os
 import struct
-import threading
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from numbakern.base.hardware import EMULATED
 from numbakern.base.launch import Argument, Binary, Geometry, Pointer
+from numbakern.base.locks import new_lock
 from numbakern.emulator.machine import Machine
-from numbakern.runtime.device import Bytes, Device, Launch, Storage
+from numbakern.runtime.device import Bytes, Device, Launch, Storage, joins, recordings
+
+_lock = new_lock()
+_dead: collections.deque[Any] = collections.deque()
+
+
+class _Allocation(Storage):
+    """It is freed before the next allocation or launch, since the collector may find it in the middle of one."""
+
+    __slots__ = ()
+    __del__ = joins(_dead)
+
+
+def _bury() -> None:
+    while _dead:
+        if hasattr(dead := _dead.pop(), "address"):
+            dead.device.machine.free(dead.address)
 
 
 class EmulatedDevice(Device):
@@ -19,24 +37,18 @@ class EmulatedDevice(Device):
     def __init__(self, backend: str) -> None:
         self.backend, self.hardware = backend, EMULATED[backend.partition(":")[2]]
         self.machine = Machine(self.hardware, int(os.environ.get("NUMBAKERN_EMULATOR_SEED", "0")))
-        self._lock = threading.RLock()
-        self._dead: list[int] = []
 
     def allocate(self, nbytes: int, stream: int) -> Storage:
-        with self._lock:
-            self._bury()
-            return Storage(self, self.machine.allocate(nbytes) if nbytes else 0, nbytes)
-
-    def free(self, storage: Storage) -> None:
-        if storage.nbytes:  # the collector may call this in the middle of a launch
-            self._dead.append(storage.address)
-
-    def _bury(self) -> None:
-        while self._dead:
-            self.machine.free(self._dead.pop())
+        if stream in recordings:
+            return recordings[stream].allocate(self, nbytes)
+        if not nbytes:
+            return Storage(self, 0, 0)
+        with _lock:
+            _bury()
+            return _Allocation(self, self.machine.allocate(nbytes), nbytes)
 
     def on_host(self, storage: Storage) -> Bytes:
-        with self._lock:
+        with _lock:
             return self.machine.memory(storage.address, storage.nbytes) if storage.nbytes else np.empty(0, np.uint8)
 
     def bind(self, binary: Binary, geometry: Geometry, arguments: Sequence[Argument]) -> Launch:
@@ -51,8 +63,8 @@ class EmulatedDevice(Device):
             )
 
         def launch(addresses: Sequence[int], stream: int) -> None:
-            with self._lock:
-                self._bury()
+            with _lock:
+                _bury()
                 packed = [pack(*pair, addresses) for pair in zip(arguments, binary.parameters, strict=True)]
                 self.machine.launch(binary, geometry, packed)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.base import dtypes
+from numbakern.base import dtypes, options
 from numbakern.base.dtypes import DType
 from numbakern.call.words import SCALARS
 
@@ -13,7 +13,10 @@ Kind = DType | type
 
 
 def is_scalar(value: Any) -> bool:
-    return isinstance(value, SCALARS) or (type(value) is np.ndarray and not value.ndim)
+    """Inside `capture` a 0-d array is no scalar, since it could change before a replay."""
+    if type(value) is np.ndarray:
+        return not value.ndim and options.current.get().capture is None
+    return isinstance(value, SCALARS)
 
 
 def kind_of(name: str, value: Any) -> Kind:

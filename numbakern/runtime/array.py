@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from numbakern.base import options
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import as_shape
-from numbakern.runtime import exporting
+from numbakern.runtime import dlpack, exporting
 from numbakern.runtime import strides as arithmetic
 from numbakern.runtime.device import Device, Storage
 from numbakern.runtime.strided import Strided
@@ -57,7 +58,16 @@ class Array(Strided):
 
     def __getitem__(self, key: Any) -> "Array":
         key = key if isinstance(key, tuple) else (key,)
-        return self._indexed(key) if arithmetic.is_basic(key) else self._gather(key)
+        if not arithmetic.is_basic(key):
+            return self._gather(key)
+        view = self._indexed(key)
+        # As in NumPy, an element is a copy, or else `x[0], x[1] = x[1], x[0]` would lose one.
+        return view if view.shape or Ellipsis in key else view._own_copy()
+
+    def _own_copy(self) -> "Array":
+        """A copy, whichever back end is in force."""
+        with options.override(backend=self._storage.device.backend):
+            return self.copy()
 
     def _gather(self, key: tuple[Any, ...]) -> "Array":
         raise TypeError(f"the index is {key!r}; expected integers, slices, None or ...")
@@ -100,10 +110,17 @@ class Array(Strided):
         copy: bool | None = None,
     ) -> Any:
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
-            raise BufferError(f"dl_device is {dl_device}; expected {self.__dlpack_device__()}. Use nk.asnumpy to copy")
+            if tuple(dl_device) != (dlpack.CPU, 0):
+                raise BufferError(f"dl_device is {dl_device}; expected {self.__dlpack_device__()}, or the CPU")
+            if copy is False:
+                raise BufferError("copy is False, but an Array reaches the CPU only as a copy")
+            host = np.asarray(self)
+            return exporting.capsule_of(host, host.ctypes.data, host, (dlpack.CPU, 0), True, max_version, True)
         # PyTorch ends the process on a negative stride, so such a view is copied unless that was ruled out.
-        source = self.copy() if copy or (copy is None and min(self.strides, default=0) < 0) else self
-        return exporting.to_dlpack(source, source._storage, source._address, source._writable, stream, max_version)
+        copied = bool(copy) or (copy is None and min(self.strides, default=0) < 0)
+        source = self._own_copy() if copied else self
+        storage, address = source._storage, source._address
+        return exporting.to_dlpack(source, storage, address, source._writable, stream, max_version, copied)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -175,5 +192,11 @@ def overlap(first: Array, second: Array) -> bool:
     """Whether two arrays may share a byte. Like `np.may_share_memory`, it compares only their bounds."""
     if first._storage is not second._storage and first._storage.owner is None and second._storage.owner is None:
         return False
-    (low, high), (start, end) = (arithmetic.span(x.shape, x.strides, x.itemsize) for x in (first, second))
-    return max(first._address + low, second._address + start) < min(first._address + high, second._address + end)
+    (low, high), (start, end) = bounds(first), bounds(second)
+    return max(low, start) < min(high, end)
+
+
+def bounds(array: Array) -> tuple[int, int]:
+    """The addresses of an array's lowest byte, and of the one past its highest."""
+    low, high = arithmetic.span(array.shape, array.strides, array.itemsize)
+    return array._address + low, array._address + high

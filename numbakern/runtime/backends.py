@@ -3,19 +3,20 @@
 import functools
 import importlib
 import os
-import threading
 import warnings
 from typing import Any
 
 from numbakern.base import options
 from numbakern.base.errors import BackendWarning, DeviceError
+from numbakern.base.locks import new_lock
 from numbakern.runtime.device import Device
 from numbakern.runtime.host import HostDevice
+from numbakern.runtime.recording import refused
 
 HOST = HostDevice()
 _devices: dict[tuple[str, int], Device] = {("numpy", 0): HOST}
 _default: str | None = None
-_lock = threading.RLock()
+_lock = new_lock()
 
 
 def backend() -> str:
@@ -96,6 +97,8 @@ def _open(name: str, index: int) -> Device:
 
 def synchronize() -> None:
     """Wait for all work on every GPU that numbakern has used, and raise any error that a kernel found."""
+    if options.current.get().capture is not None:
+        raise refused("The host cannot wait for the GPU", "Call nk.synchronize outside the function.")
     for each in opened():
         each.synchronize()
         each.status.check()

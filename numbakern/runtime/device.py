@@ -1,10 +1,10 @@
 """What a back end provides. Streams are integer handles, and 0 is the default stream."""
 
+import collections
 import functools
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -20,25 +20,41 @@ Launch = Callable[[Sequence[int], int], int | None]
 a fault, it returns the bit of the status word that it was given."""
 
 
-class Storage:
-    """One allocation, which goes back to its device when the last view of it dies."""
+recordings: dict[int, Any] = {}
+"""Each `Recording` that is in progress, under the handle that stands for its stream."""
 
-    __slots__ = ("address", "device", "nbytes", "owner", "producer", "status", "usage")
+
+def joins(queue: collections.deque[Any]) -> Any:
+    """A `__del__` that appends the dead object to `queue`, where it lives on until it is dropped again.
+
+    It runs no Python code. Python delivers Ctrl-C to whatever code is running, and ignores what a `__del__` raises.
+    """
+    return property(functools.partial(functools.partial, queue.append))
+
+
+class Sharer(NamedTuple):
+    """Another library that uses the same memory."""
+
+    streams: Callable[[], Iterable[int]]
+    """Gives the streams that it works on now."""
+    wrote: Callable[[], None] = lambda: None
+    """Tells it that we have written to the memory."""
+
+
+class Storage:
+    """One allocation. A device that must take it back when its last view dies hands out a subclass."""
+
+    __slots__ = ("address", "device", "nbytes", "owner", "sharer", "status", "usage")
 
     def __init__(self, device: "Device", address: int, nbytes: int, owner: Any = None) -> None:
         self.device, self.address, self.nbytes = device, address, nbytes
         self.owner = owner
         """What keeps the memory alive, if the device did not allocate it."""
-        self.producer: Callable[[], int] | None = None
-        """If another library shares the memory, this gives the stream that it works on."""
+        self.sharer: Sharer | None = None
         self.usage: Any = None
         """The device's record of work on other streams. None while only the default stream has been involved."""
         self.status = 0
         """A bit for each status word that a kernel behind its contents could have reported to."""
-
-    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not exiting():  # at exit, even a module's names may be gone
-            self.device.free(self)
 
 
 class Device(ABC):
@@ -56,9 +72,9 @@ class Device(ABC):
     def allocate(self, nbytes: int, stream: int) -> Storage:
         """Uninitialised memory, aligned to 256 bytes, for use on `stream`."""
 
-    @abstractmethod
-    def free(self, storage: Storage) -> None:
-        """Take memory back once the work that uses it has ended. Any thread may call this at any time."""
+    def borrow(self, address: int, nbytes: int, owner: Any) -> Storage:
+        """Memory that `owner` keeps alive."""
+        return Storage(self, address, nbytes, owner)
 
     def on_host(self, storage: Storage) -> Bytes:
         """The memory itself, where the host can reach it."""
@@ -93,6 +109,8 @@ class Device(ABC):
         writes: Sequence[Storage],
     ) -> None:
         """Queue launches after all earlier work that conflicts with what they read and write."""
+        if stream in recordings:
+            return recordings[stream].note(self, launches, addresses, reads, writes)
         status = 0
         for storage in reads:
             status |= storage.status
@@ -100,6 +118,11 @@ class Device(ABC):
             status |= launch(addresses, stream) or 0
         for storage in writes:
             storage.status |= status
+        return None
+
+    def graph(self, replay: Launch) -> Launch:
+        """The quickest way to repeat what `replay` launches."""
+        return replay
 
     @functools.cached_property
     def status(self) -> StatusWords:

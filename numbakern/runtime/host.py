@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.base.errors import DeviceError
-from numbakern.runtime.device import Bytes, Device, Storage
+from numbakern.runtime.device import Bytes, Device, Storage, recordings
 
 
 def as_bytes(array: NDArray[Any]) -> Bytes:
@@ -18,6 +18,8 @@ class HostDevice(Device):
     backend = "numpy"
 
     def allocate(self, nbytes: int, stream: int) -> Storage:
+        if stream in recordings:
+            return recordings[stream].allocate(self, nbytes)
         try:
             return self.adopt(np.empty(nbytes, np.uint8))
         except (MemoryError, ValueError):
@@ -25,9 +27,6 @@ class HostDevice(Device):
 
     def adopt(self, memory: Bytes) -> Storage:
         return Storage(self, memory.ctypes.data, memory.size, memory)
-
-    def free(self, storage: Storage) -> None:
-        """NumPy frees the memory with its owner."""
 
     def on_host(self, storage: Storage) -> Bytes:
         return storage.owner

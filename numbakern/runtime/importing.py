@@ -1,18 +1,19 @@
 """Reading an argument as a NumPy array on the host, or as an `Array` on another library's GPU memory."""
 
+import functools
 import sys
-from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from numbakern.base import options
 from numbakern.base.dtypes import DType, as_dtype
-from numbakern.runtime import backends, streams
+from numbakern.runtime import backends, dlpack, streams
 from numbakern.runtime import strides as arithmetic
 from numbakern.runtime.array import Array
-from numbakern.runtime.device import Storage
-from numbakern.runtime.exporting import DLPACK_CUDA, DLPACK_MANAGED
+from numbakern.runtime.device import Sharer
 from numbakern.runtime.strides import Shape
 
 Operand = Array | NDArray[Any]
@@ -26,12 +27,12 @@ def adopt(name: str, value: Any) -> Operand:
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(value, torch.Tensor):
             return _from_torch(name, value, torch)
-        if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (DLPACK_CUDA, DLPACK_MANAGED):
+        if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.MANAGED):
             return _from_dlpack(name, value)
         if hasattr(value, "__cuda_array_interface__"):
             return _from_interface(name, value)
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-            value = np.from_dlpack(value)
+            return _from_dlpack(name, value)
     if type(value) is not np.ndarray:
         value = _from_array_like(name, value)
     as_dtype(name, value.dtype)
@@ -68,25 +69,53 @@ def _from_torch(name: str, tensor: Any, torch: Any) -> Operand:
     index = tensor.get_device()
     strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
 
-    def producer() -> int:
-        return int(torch._C._cuda_getCurrentRawStream(index))
-
-    # The storage, and not the tensor, which can be given other memory while our work is queued.
-    return _foreign(
-        name, tensor.untyped_storage(), index, tensor.data_ptr(), tuple(tensor.shape), strides, dtype, producer
+    sharer = Sharer(
+        lambda: [torch._C._cuda_getCurrentRawStream(index)],
+        functools.partial(torch.autograd.graph.increment_version, tensor),
     )
+    # The storage, and not the tensor, which can be given other memory while our work is queued.
+    shape, memory = tuple(tensor.shape), tensor.untyped_storage()
+    return _foreign(name, memory, index, tensor.data_ptr(), shape, strides, dtype, sharer)
 
 
-def _from_dlpack(name: str, value: Any) -> Array:
-    from cuda.core.utils import StridedMemoryView
+def note_write(array: NDArray[Any]) -> None:
+    """If a NumPy array shows a tensor's memory, tell autograd that the tensor changes."""
+    base: Any = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    if (torch := sys.modules.get("torch")) is not None and isinstance(base, torch.Tensor):
+        torch.autograd.graph.increment_version(base)
 
-    _require_cuda(name)
-    # The producer orders the default stream after its work, and the device orders any other stream after that.
-    view = StridedMemoryView.from_dlpack(value, streams.LEGACY)
-    dtype, shape = as_dtype(name, view.dtype), tuple(view.shape)
-    strides = None if view.strides is None else tuple(_signed(stride * dtype.itemsize) for stride in view.strides)
-    writable = not view.readonly and not type(value).__module__.startswith("jax")
-    return _foreign(name, view, view.device_id, view.ptr, shape, strides, dtype, lambda: _stream_of(value), writable)
+
+def _from_dlpack(name: str, value: Any) -> Operand:
+    """The capsule is never marked as consumed, so it keeps the memory alive and calls the deleter itself."""
+    stream = None
+    if on_gpu := value.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.MANAGED):
+        _require_cuda(name)
+        # The producer orders the default stream after its work, and the device orders any other stream after that.
+        # Inside `capture` CuPy's stream is being watched, and each replay orders itself after CuPy's work.
+        watched = options.current.get().capture is not None and type(value).__module__.startswith("cupy")
+        stream = -1 if watched else streams.LEGACY
+    try:
+        capsule = value.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:  # the standard's way to tell a producer from before version 1
+        capsule = value.__dlpack__(stream=stream)
+    tensor, managed = dlpack.contents(capsule)
+    dtype, shape = dlpack.dtype_of(name, tensor), tuple(tensor.shape[: tensor.ndim])
+    strides = (
+        tuple(_signed(step * dtype.itemsize) for step in tensor.strides[: tensor.ndim]) if tensor.strides else None
+    )
+    address = (tensor.data or 0) + tensor.byte_offset
+    writable = not managed.flags & (dlpack.READ_ONLY | dlpack.IS_COPIED) and not type(value).__module__.startswith(
+        "jax"
+    )
+    if on_gpu:
+        sharer = Sharer(functools.partial(_streams_of, value, tensor.device_id))
+        return _foreign(name, capsule, tensor.device_id, address, shape, strides, dtype, sharer, writable)
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    interface = {"shape": shape, "strides": strides, "typestr": f"|V{dtype.itemsize}", "data": (address, not writable)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}, owner=capsule)).view(dtype)
 
 
 def _signed(stride: int) -> int:
@@ -105,15 +134,16 @@ def _from_interface(name: str, value: Any) -> Array:
     as_dtype(name, dtype)
     index = driver.index_of(name, address) if address else None
     shape, strides = tuple(interface["shape"]), interface.get("strides")
-    return _foreign(name, value, index, address or 0, shape, strides, dtype, lambda: _stream_of(value), not readonly)
+    sharer = Sharer(functools.partial(_streams_of, value, index or 0))
+    return _foreign(name, value, index, address or 0, shape, strides, dtype, sharer, not readonly)
 
 
-def _stream_of(value: Any) -> int:
-    """The stream that a producer says it works on. JAX names none, and raises for dtypes that have no typestr."""
+def _streams_of(value: Any, index: int) -> list[int]:
+    """The stream that a producer says it works on. JAX names none, and CuPy cannot speak of every dtype."""
     try:
-        return streams.handle_of(value.__cuda_array_interface__.get("stream") or 0)
+        return [streams.handle_of(value.__cuda_array_interface__.get("stream") or 0)]
     except (AttributeError, RuntimeError, TypeError):
-        return 0
+        return streams.of_other_libraries(index)
 
 
 def _require_cuda(name: str) -> None:
@@ -129,12 +159,12 @@ def _foreign(
     shape: Shape,
     strides: Shape | None,
     dtype: DType,
-    producer: Callable[[], int],
+    sharer: Sharer,
     writable: bool = True,
 ) -> Array:
     _require_cuda(name)
     strides = arithmetic.dense(shape, dtype.itemsize) if strides is None else tuple(strides)
     low, high = arithmetic.span(shape, strides, dtype.itemsize)
-    storage = Storage(backends.device(index), address + low, high - low, owner)
-    storage.producer = producer
+    storage = backends.device(index).borrow(address + low, high - low, owner)
+    storage.sharer = sharer
     return Array(storage, address, shape, strides, dtype, writable)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from numbakern.base.hardware import Hardware
-from numbakern.runtime.device import Bytes, Device, Storage
+from numbakern.runtime.device import Bytes, Device, Storage, recordings
 
 _ALIGNMENT = 256
 
@@ -16,11 +16,10 @@ class Stage(Device):
         self._next = _ALIGNMENT
 
     def allocate(self, nbytes: int, stream: int) -> Storage:
+        if stream in recordings:
+            return recordings[stream].allocate(self, nbytes)
         address, self._next = self._next, self._next + nbytes + -nbytes % _ALIGNMENT
         return Storage(self, address, nbytes)
-
-    def free(self, storage: Storage) -> None:
-        pass
 
     def upload(self, storage: Storage, source: Bytes, stream: int) -> None:
         pass

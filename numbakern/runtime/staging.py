@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from numbakern.base.dtypes import DType
 from numbakern.runtime import strides as arithmetic
 from numbakern.runtime.array import Array
-from numbakern.runtime.device import Device
+from numbakern.runtime.device import Device, recordings
 from numbakern.runtime.host import as_bytes
+from numbakern.runtime.recording import refused_transfer
 from numbakern.runtime.strided import Strided
 from numbakern.runtime.strides import Shape
 
@@ -32,6 +33,8 @@ def layout_on_device(array: NDArray[Any]) -> tuple[Shape, Shape, DType, int]:
 
 
 def upload(device: Device, array: NDArray[Any], stream: int) -> Array:
+    if stream in recordings:
+        raise refused_transfer("A NumPy array cannot be copied to the GPU")
     shape, strides, dtype, _ = layout_on_device(array)
     if not array.flags.c_contiguous:
         distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
@@ -44,6 +47,8 @@ def upload(device: Device, array: NDArray[Any], stream: int) -> Array:
 
 def download(array: Array, stream: int, into: NDArray[Any] | None = None) -> NDArray[Any]:
     """Copy a C-contiguous array to the host: into `into`, of the same shape and dtype, if that is given."""
+    if stream in recordings:
+        raise refused_transfer("An array cannot be copied to the host")
     storage = array._storage
     direct = into is not None and into.flags.c_contiguous and into.dtype == array.dtype
     target = as_bytes(into) if into is not None and direct else None

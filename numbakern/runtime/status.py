@@ -2,12 +2,16 @@
 
 Each thread that launches a checking kernel has a status word in host memory that the device can write. Only a kernel
 that finds a fault touches it. The host raises the error at that thread's next wait or next checking call, or when any
-thread reads an array that depends on the kernel, whichever comes first. The GPU stays usable.
+thread reads an array that depends on the kernel, or at exit, whichever comes first.
+The GPU stays usable.
 
 A word is a page of 16-byte slots. Slot `i` holds the `value` and `limit` of message `i`, and slot 0 the address of the
 slot that was written last, or 0. `tiles.status.report` is the kernel's half.
 """
 
+import atexit
+import itertools
+import os
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -44,7 +48,7 @@ class StatusWords:
 
     def __init__(self, page: Callable[[int], tuple[int, NDArray[np.uint8]]], wait: Callable[[], None]) -> None:
         self._page, self._wait = page, wait
-        self._bits = iter(range(1 << 30))
+        self._bits = itertools.count()
         self.words: dict[int, Word] = {}
         """Under each thread's identifier. Those are reused, so threads that come and go share a few words."""
 
@@ -52,6 +56,8 @@ class StatusWords:
         """This thread's word. An error that it already holds is raised, for users who never wait through us."""
         word = self.words.get(threading.get_ident())
         if word is None:
+            if not self.words:
+                atexit.register(self._at_exit, os.getpid())
             address, memory = self._page(2 * STATUS_BYTES)
             start = -address % STATUS_BYTES
             memory[:] = 0
@@ -66,6 +72,11 @@ class StatusWords:
         for thread, word in list(self.words.items()):
             if word.slots[0] and (word.bit & bits or thread == threading.get_ident()):
                 self._raise(word)
+
+    def _at_exit(self, process: int) -> None:
+        if process == os.getpid():
+            self._wait()
+            self.check()
 
     def _raise(self, word: Word) -> None:
         self._wait()  # or else the kernel's other threads would report the same fault again

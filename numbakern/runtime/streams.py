@@ -1,5 +1,6 @@
 """Other libraries' streams as integer handles."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,8 @@ import numpy as np
 from numbakern.base import options
 
 LEGACY, PER_THREAD = 1, 2
-"""CUDA's names for its two default streams. Here the legacy one is always 0."""
+"""CUDA's names for its two default streams. Here the legacy one is always 0, but the driver is given
+`stream or LEGACY`: with CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM set, the bindings take 0 for the other."""
 
 
 def handle_of(stream: Any) -> int:
@@ -25,6 +27,16 @@ def handle_of(stream: Any) -> int:
     if handle < 0:
         raise ValueError(f"stream is {stream!r}; expected a handle, which is never negative")
     return 0 if handle == LEGACY else int(handle)
+
+
+def of_other_libraries(index: int) -> list[int]:
+    """Where a library may be working on GPU number `index`: the default stream, and the libraries' current ones."""
+    found = [0]
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        found.append(handle_of(torch._C._cuda_getCurrentRawStream(index)))
+    if cupy := sys.modules.get("cupy"):
+        found.append(handle_of(cupy.cuda.get_current_stream(index).ptr))
+    return found
 
 
 def for_call(stream: Any) -> int:

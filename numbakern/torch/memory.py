@@ -55,14 +55,11 @@ class _Lent(Device):
         self.backend, self.index, self.hardware = f"torch:{inner!r}", inner.index, inner.hardware
         self._inner, self._place, self.status = inner, place, inner.status
 
-    def borrow(self, memory: Any) -> Storage:
-        return Storage(self, memory.data_ptr(), memory.nbytes(), memory)
+    def adopt(self, memory: Any) -> Storage:
+        return self.borrow(memory.data_ptr(), memory.nbytes(), memory)
 
     def allocate(self, nbytes: int, stream: int) -> Storage:
-        return self.borrow(torch.UntypedStorage(nbytes, device=self._place))
-
-    def free(self, storage: Storage) -> None:
-        """The allocator reuses memory only for later work of the same stream."""
+        return self.adopt(torch.UntypedStorage(nbytes, device=self._place))
 
     def upload(self, storage: Storage, source: Bytes, stream: int) -> None:
         _viewed(storage.owner, source, self._place).copy_(from_host(source.copy()))
@@ -107,7 +104,7 @@ class Place:
         self._borrow: Callable[[Any], Storage] = lambda memory: backends.HOST.adopt(_bytes_of(memory))
         if self.device.hardware is not None:
             lent = self.device = (_Lent if backend == "cuda" else _Emulated)(self.device, place)
-            self._borrow = lent.borrow
+            self._borrow = lent.adopt
             backends.install(lent)
 
     def options(self) -> options.Options:

@@ -61,7 +61,7 @@ class Planner(_Stage):
     """It plans every call for an H100, and runs nothing."""
 
     def launches_for(self, program):
-        return [lambda addresses, stream: program]
+        return [lambda addresses, stream: program and None]
 
 
 def test_host_memory_stays_flat(monkeypatch):

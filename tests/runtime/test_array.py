@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from hypothesis.extra import numpy as arrays
 
 import numbakern as nk
 from numbakern.base import dtypes
+from numbakern.runtime import dlpack
 from tests.support.checks import random
 
 pytestmark = pytest.mark.targets("numpy", "sm_90")
@@ -76,6 +78,22 @@ def test_the_copy_on_the_device_is_its_own(backend):
     assert nk.asarray(array) is array and nk.asnumpy(array).tolist() == [1] * 4
 
 
+def test_an_element_is_a_copy_and_an_ellipsis_gives_a_view(backend):
+    x = nk.asarray(np.array([[1, 2, 3]], np.float32))
+    x[0, 0], x[0, 1] = x[0, 1], x[0, 0]
+    view, elements = x[0, 2, ...], [*x[0], x[0, 2, ...][()]]
+    assert nk.asnumpy(x).tolist() == [[2, 1, 3]]
+    x[...] = 0
+    assert float(view) == 0 and [float(each) for each in elements] == [2, 1, 3, 3]
+
+
+def test_an_out_that_is_only_read_as_a_copy_is_refused(backend):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"a": np.zeros(2), "b": np.zeros(2, np.float32)})
+    with pytest.raises(TypeError, match="out is DataFrame; expected an array that can be written in place"):
+        nk.relu(np.ones((2, 2)), out=frame)
+
+
 def test_constructors(backend):
     assert nk.asnumpy(nk.zeros((2, 3))).tolist() == [[0] * 3] * 2
     assert nk.full(3, 7).dtype == np.int64 and nk.asnumpy(nk.full(3, 7)).tolist() == [7] * 3
@@ -100,6 +118,26 @@ def test_dlpack_shares_memory_and_keeps_it_alive(backend):
     del array
     nk.empty(1)
     assert shared.tolist() == [[0, 3], [9, 4], [2, 5]]
+
+
+def test_dlpack_copies_when_it_is_asked_to(backend):
+    array = nk.asarray(np.arange(6, dtype=np.float32).reshape(2, 3))
+    assert np.from_dlpack(array.T, device="cpu").tolist() == [[0, 3], [1, 4], [2, 5]]
+    for source, copy_, copied in ((array, None, False), (array, True, True), (array[::-1], None, True)):
+        capsule = source.__dlpack__(max_version=(1, 0), copy=copy_)
+        assert bool(dlpack.contents(capsule)[1].flags & dlpack.IS_COPIED) == copied
+    if backend == "cuda":
+        with pytest.raises(BufferError, match="only as a copy"):
+            np.from_dlpack(array, device="cpu", copy=False)
+
+
+@pytest.mark.parametrize("dtype", sorted(dtypes.STORABLE, key=str), ids=str)
+def test_every_dtype_comes_in_by_dlpack(backend, rng, dtype):
+    host = rng.integers(0, 2, (3, 5 * dtype.itemsize), np.uint8).view(dtype)
+    array = nk.asarray(host).T
+    foreign = SimpleNamespace(__dlpack__=array.__dlpack__, __dlpack_device__=array.__dlpack_device__)
+    back = nk.asnumpy(foreign)
+    assert back.dtype == dtype and back.tobytes() == host.T.tobytes()
 
 
 @pytest.mark.parametrize(

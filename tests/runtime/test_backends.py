@@ -52,3 +52,18 @@ def test_an_array_of_another_back_end_is_an_error():
         nk.matmul(x, x)
     with nk.options(backend="numpy"), pytest.raises(ValueError, match="a is an array of the emulator:sm_90 back end"):
         nk.matmul(x, x)
+
+
+def test_a_forked_child_finds_our_locks_free():
+    code = """
+import os, threading, numbakern as nk
+from numbakern.call.op import plans
+from numbakern.runtime import backends
+thread = threading.Thread(target=lambda: (backends._lock.acquire(), plans._lock.acquire()))
+thread.start(), thread.join()
+if not os.fork():
+    print(backends._lock.acquire(timeout=5), plans._lock.acquire(timeout=5), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert run_python(code).stdout.split() == ["True", "True"]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
+from numbakern.base import dtypes
 from numbakern.runtime import backends
 from numbakern.runtime.cuda import driver, pinned
 from tests.support.processes import run_python
@@ -108,6 +109,32 @@ def test_work_follows_the_producer_and_precedes_the_consumer(torch, ones, same_s
         x.fill_(1)
         nk.matmul(x, x, out=out, stream=side if same_stream else other)
         assert (out == 64).all().item()
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+@pytest.mark.parametrize("ours", [False, True], ids=["theirs", "exported"])
+@pytest.mark.parametrize("named", [False, True], ids=["default", "stream="])
+def test_the_owner_waits_for_our_reads(torch, library, ours, named):
+    module, busy = pytest.importorskip(library), torch.cuda.Stream() if named else torch.cuda.default_stream()
+    side = torch.cuda.stream(torch.cuda.Stream()) if library == "torch" else module.cuda.Stream(non_blocking=True)
+    for delay in (1, DELAY):  # the first turn loads every kernel
+        x = nk.full(64, 1, F32)
+        with side:
+            theirs = module.from_dlpack(x) if ours else module.from_dlpack(x) + 0
+            with torch.cuda.stream(busy):
+                torch.cuda._sleep(delay)
+            y = nk.relu(x if ours else theirs, stream=busy if named else None)
+            theirs *= 0
+        assert (nk.asnumpy(y) == 1).all()
+
+
+def test_jax_gives_8_bit_floats(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    for dtype in (dtypes.FP8_E4M3, dtypes.FP8_E5M2):
+        host = np.arange(6).reshape(2, 3).astype(dtype)
+        array = nk.asarray(jax.device_put(host))
+        assert array.dtype == dtype and nk.asnumpy(array).tobytes() == host.tobytes()
 
 
 def test_our_arrays_carry_their_order_across_streams(torch, ones):

@@ -11,6 +11,7 @@ from cuda.bindings import driver as cu
 import numbakern as nk
 from numbakern.base.launch import Geometry, Pointer
 from numbakern.runtime.cuda import context, driver, launches, memory, ordering
+from numbakern.runtime.streams import LEGACY
 
 SUCCESS = cu.CUresult.CUDA_SUCCESS
 
@@ -37,13 +38,13 @@ def test_each_launch_has_its_own_addresses_and_stream(kernel):
     calls = [(256, 0), (256, 0), (512, 0), (512, 7), (256, 0)]
     for address, stream in calls:
         kernel.launch([0, address], stream)
-    assert kernel.seen == [(address + 8, 5, stream) for address, stream in calls]
+    assert kernel.seen == [(address + 8, 5, stream or LEGACY) for address, stream in calls]
 
 
 def test_a_launch_in_the_middle_of_another_leaves_its_arguments_alone(kernel):
     kernel.meanwhile.append(lambda: kernel.launch([0, 512], 7))
     kernel.launch([0, 256], 0)
-    assert kernel.seen == [(520, 5, 7), (264, 5, 0)]
+    assert kernel.seen == [(520, 5, 7), (264, 5, LEGACY)]
 
 
 def test_a_launch_works_after_one_that_failed(kernel):
@@ -54,7 +55,7 @@ def test_a_launch_works_after_one_that_failed(kernel):
         kernel.launch([0, 256], 7)
     kernel.status = SUCCESS
     kernel.launch([0, 256], 0)
-    assert kernel.seen[-1] == (264, 5, 0)
+    assert kernel.seen[-1] == (264, 5, LEGACY)
 
 
 @pytest.fixture
@@ -70,14 +71,19 @@ def heap(monkeypatch):
     monkeypatch.setattr(cu, "cuMemAlloc", ask)
     monkeypatch.setattr(driver, "attribute", lambda index, name: 0)
     pool = memory.Pool(SimpleNamespace(new_stream=lambda: 9, enter=lambda: False), 0)
-    device = SimpleNamespace(free=lambda storage: freed.append(storage.address))
-    return SimpleNamespace(allocate=lambda nbytes: pool.for_default_stream(device, nbytes), sizes=sizes, freed=freed)
+    monkeypatch.setattr(pool, "give", lambda storage: freed.append(storage.address))
+    device = SimpleNamespace(pool=pool)
+    yield SimpleNamespace(
+        allocate=lambda nbytes: pool.for_default_stream(device, nbytes), sizes=sizes, freed=freed, collect=pool.collect
+    )
+    pool.collect(keep=0)
 
 
 def test_a_spare_block_serves_only_sizes_that_it_can_hold(heap):
     for nbytes in (1, 512, 2, 513, 1024, 1025, 2**20 - 1, 2**20, 2**20 + 1):
         assert heap.sizes[heap.allocate(nbytes).address] >= nbytes
     assert list(heap.sizes.values()) == [512, 1024, 2048, 2**20, 2**20 + 1]
+    heap.collect()
     assert [heap.sizes[address] for address in heap.freed] == [2**20 + 1]
 
 
@@ -86,9 +92,11 @@ def test_spares_are_few_and_were_never_used_by_another_stream(heap):
     assert len({block.address for block in blocks}) == 20
     blocks[-1].usage = ordering.Usage()
     shared = blocks.pop().address
-    assert heap.freed == [shared]
+    assert not heap.freed  # nothing is done at the moment of death
+    assert heap.allocate(100).address != shared and heap.freed == [shared]
     blocks.clear()
-    assert len(heap.freed) == 20 - memory._BLOCKS_OF_A_SIZE
+    heap.collect()
+    assert len(heap.freed) == 21 - memory._BLOCKS_OF_A_SIZE
 
 
 @pytest.mark.parametrize(("current", "pushes"), [(16, False), (32, True), (0, True), (None, True)])

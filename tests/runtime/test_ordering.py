@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from numbakern.runtime.cuda import ordering
+from numbakern.runtime.device import Sharer
 
 
 @pytest.fixture
@@ -25,18 +26,18 @@ def run(monkeypatch):
             return False
 
     def queue(name, stream, reads=(), writes=()):
-        ordering.before(None, stream, reads, writes)
+        foreign = ordering.before(None, stream, reads, writes)
         earlier = set(past[stream])
         past[stream].add(name)
-        ordering.after(None, stream, reads, writes)
+        ordering.after(None, stream, reads, writes, foreign)
         return earlier
 
     monkeypatch.setattr(ordering, "Event", Event)
     return queue
 
 
-def storage(producer=None):
-    return SimpleNamespace(usage=None, producer=producer)
+def storage(sharer=None):
+    return SimpleNamespace(usage=None, sharer=sharer, nbytes=1)
 
 
 def test_any_two_accesses_that_conflict_keep_their_order(run):
@@ -56,10 +57,12 @@ def test_readers_of_shared_weights_do_not_wait_for_each_other(run):
     assert run("second", 8, reads=weights) == {"load"}
 
 
-def test_foreign_memory_follows_its_producer_and_precedes_its_consumer(run):
-    tensor = [storage(producer=lambda: 7)]
+@pytest.mark.parametrize("access", ["reads", "writes"])
+@pytest.mark.parametrize("stream", [0, 8])
+def test_foreign_memory_follows_its_producer_and_precedes_its_consumer(run, access, stream):
+    tensor = [storage(Sharer(lambda: [7]))]
     run("theirs", 7)
-    assert "theirs" in run("ours", 8, writes=tensor)
+    assert "theirs" in run("ours", stream, **{access: tensor})
     assert "ours" in run("theirs again", 7)
 
 

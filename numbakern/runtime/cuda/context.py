@@ -1,5 +1,6 @@
 """A GPU's primary context, which PyTorch, CuPy and JAX use too, and its events."""
 
+import collections
 import contextlib
 from collections.abc import Iterator
 from typing import Any
@@ -8,8 +9,10 @@ from cuda.bindings import driver as cu
 
 from numbakern.runtime.cuda import driver
 from numbakern.runtime.cuda.driver import checked
+from numbakern.runtime.device import joins
+from numbakern.runtime.streams import LEGACY
 
-_SPARE_EVENTS = 256
+_dead_events: collections.deque["Event"] = collections.deque()
 
 
 class Context:
@@ -17,6 +20,7 @@ class Context:
         self.handle = checked(cu.cuDevicePrimaryCtxRetain(index))
         self._number = int(self.handle)
         self.spare_events: list[Any] = []
+        """The handles of dead events."""
 
     def enter(self) -> bool:
         """Make this context current. If that returns True, `leave` must restore the caller's."""
@@ -51,16 +55,21 @@ class Event:
     """The end of the work that a stream holds now. It stays valid after the stream is destroyed."""
 
     __slots__ = ("_spares", "handle", "stream")
+    __del__ = joins(_dead_events)
+    _spares: list[Any]
 
     def __init__(self, context: Context, stream: int | None) -> None:
         """With no stream, it marks the work of all streams."""
         self._spares, self.stream = context.spare_events, stream
         try:
+            while not self._spares:
+                if hasattr(dead := _dead_events.pop(), "handle"):
+                    dead._spares.append(dead.handle)
             self.handle = self._spares.pop()
         except IndexError:
             self.handle = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         if stream is not None:
-            checked(cu.cuEventRecord(self.handle, stream))
+            checked(cu.cuEventRecord(self.handle, stream or LEGACY))
         elif driver.version() >= 12050:
             checked(cu.cuCtxRecordEvent(context.handle, self.handle))
         else:
@@ -68,19 +77,10 @@ class Event:
 
     def precede(self, stream: int) -> None:
         """Order all later work of `stream` after the event."""
-        checked(cu.cuStreamWaitEvent(stream, self.handle, 0))
+        checked(cu.cuStreamWaitEvent(stream or LEGACY, self.handle, 0))
 
     def reached(self) -> bool:
         return bool(cu.cuEventQuery(self.handle)[0] != cu.CUresult.CUDA_ERROR_NOT_READY)
 
     def wait(self) -> None:
         checked(cu.cuEventSynchronize(self.handle))
-
-    @driver.finaliser
-    def __del__(self) -> None:
-        if not hasattr(self, "handle"):
-            return
-        if len(self._spares) < _SPARE_EVENTS:
-            self._spares.append(self.handle)
-        else:
-            cu.cuEventDestroy(self.handle)

@@ -1,20 +1,24 @@
 """One GPU."""
 
-import contextlib
+import ctypes
+import dataclasses
+import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 from cuda.bindings import driver as cu
 
 from numbakern.base.hardware import Hardware
 from numbakern.base.launch import Argument, Binary, Geometry
-from numbakern.runtime.cuda import driver, ordering
+from numbakern.runtime import streams
+from numbakern.runtime.cuda import clusters, driver, ordering, releases
 from numbakern.runtime.cuda.context import Context, Event
-from numbakern.runtime.cuda.graphs import Arena, Graph
+from numbakern.runtime.cuda.graphs import Graph
 from numbakern.runtime.cuda.launches import BoundLaunch, Module
-from numbakern.runtime.cuda.memory import Pool
+from numbakern.runtime.cuda.memory import Allocation, Pool
 from numbakern.runtime.cuda.transfers import Transfers
-from numbakern.runtime.device import Bytes, Device, Launch, Storage
+from numbakern.runtime.device import Bytes, Device, Launch, Sharer, Storage, recordings
 
 
 class CudaDevice(Device):
@@ -31,47 +35,42 @@ class CudaDevice(Device):
         self.context = Context(index)
         with self.context.current():
             self.pool = Pool(self.context, index)
+            self.hardware = dataclasses.replace(self.hardware, max_cluster=clusters.largest(self.hardware))
         self.transfers = Transfers(self.context)
         self._modules: weakref.WeakKeyDictionary[Binary, Module] = weakref.WeakKeyDictionary()
-        self._recording: dict[int, Graph] = {}
 
     def allocate(self, nbytes: int, stream: int) -> Storage:
         if not nbytes:
             return Storage(self, 0, 0)
         if not stream:
             return self.pool.for_default_stream(self, nbytes)
-        if graph := self._recording.get(stream):
-            return Storage(self, graph.arena.take(nbytes), nbytes, graph.arena)
-        storage = Storage(self, self.pool.take(nbytes, stream), nbytes)
+        if stream in recordings:
+            return recordings[stream].allocate(self, nbytes)
+        storage = Allocation(self, self.pool.take(nbytes, stream), nbytes)
         storage.usage = ordering.Usage()
         return storage
 
-    def free(self, storage: Storage) -> None:
-        if not storage.nbytes or driver.forked:
-            return
-        if type(storage.owner) is Arena:
-            storage.owner.give(storage)
-        else:
-            self.pool.give(storage)
+    def borrow(self, address: int, nbytes: int, owner: object) -> Storage:
+        if releases.pending:
+            releases.collect()
+        return (Allocation if nbytes else Storage)(self, address, nbytes, owner)
+
+    def mapped_page(self, nbytes: int) -> tuple[int, Bytes]:
+        with self.context.current():
+            host = int(driver.checked(cu.cuMemHostAlloc(nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
+            address = int(driver.checked(cu.cuMemHostGetDevicePointer(host, 0)))
+        return address, np.frombuffer((ctypes.c_char * nbytes).from_address(host), np.uint8)
 
     def upload(self, storage: Storage, source: Bytes, stream: int) -> None:
-        self._refuse_in_graph(stream, "A NumPy array cannot be copied to the GPU")
         self.run([lambda _, stream: self.transfers.upload(storage.address, source, stream)], (), stream, (), [storage])
 
     def download(self, storage: Storage, address: int, nbytes: int, stream: int, into: Bytes | None = None) -> Bytes:
-        self._refuse_in_graph(stream, "An array cannot be copied to the host")
         with self.context.current():
+            releases.collect()
             ordering.before(self.context, stream, [storage], ())
             result = self.transfers.download(address, nbytes, stream, into)
             self.pool.return_borrowed()
         return result
-
-    def _refuse_in_graph(self, stream: int, transfer: str) -> None:
-        if stream in self._recording:
-            raise ValueError(
-                f"{transfer} inside nk.capture, because a replay could not repeat it. "
-                "Pass it as an argument, or move it with nk.asarray or nk.asnumpy outside the function."
-            )
 
     def bind(self, binary: Binary, geometry: Geometry, arguments: Sequence[Argument]) -> Launch:
         module = self._modules.get(binary)
@@ -88,59 +87,58 @@ class CudaDevice(Device):
         reads: Sequence[Storage],
         writes: Sequence[Storage],
     ) -> None:
-        ordered = stream != 0
+        ordered, status = stream != 0, 0
+        if ordered and stream in recordings:
+            return recordings[stream].note(self, launches, addresses, reads, writes)
         for storage in reads:
-            if storage.usage is not None or storage.producer is not None:
+            status |= storage.status
+            if storage.usage is not None or storage.sharer is not None:
                 ordered = True
         for storage in writes:
-            if storage.usage is not None or storage.producer is not None:
+            if storage.usage is not None or storage.sharer is not None:
                 ordered = True
-        if stream and (graph := self._recording.get(stream)):
-            graph.note(launches, reads, writes)
-            ordered = False
         pushed = self.context.enter()
         try:
-            if ordered:
-                ordering.before(self.context, stream, reads, writes)
-            for launch in launches:
-                launch(addresses, stream)
-            if ordered:
-                ordering.after(self.context, stream, reads, writes)
+            foreign = ordering.before(self.context, stream, reads, writes) if ordered else None
+            try:
+                for launch in launches:
+                    if bits := launch(addresses, stream):
+                        status |= bits
+            finally:  # after Ctrl-C too, since some of the launches may have been made
+                if foreign is not None:
+                    ordering.after(self.context, stream, reads, writes, foreign)
         finally:
             if pushed:
                 self.context.leave()
+        if status:
+            for storage in writes:
+                storage.status |= status
+        return None
+
+    def graph(self, replay: Launch) -> Launch:
+        return Graph(self.context, replay)
 
     def share(self, storage: Storage, stream: int | None) -> None:
+        if not storage.nbytes:
+            return
         if stream is not None:
             with self.context.current():
                 ordering.before(self.context, stream, (), [storage])
-        storage.producer = storage.producer or _default_stream
+        anywhere = functools.partial(streams.of_other_libraries, self.index)
+        storage.sharer = Sharer(anywhere) if storage.sharer is None else storage.sharer._replace(streams=anywhere)
         if stream != 0:
             with self.context.current():
                 storage.usage = storage.usage or ordering.Usage(Event(self.context, 0))
             storage.usage.unknown_streams = True
 
-    @contextlib.contextmanager
-    def capturing(self) -> Iterator[Graph]:
-        """Record what is sent to the graph's `stream`, in place of running it."""
-        graph = Graph(self.context, self.pool)
-        with graph.recording():
-            self._recording[graph.stream] = graph
-            try:
-                yield graph
-            finally:
-                del self._recording[graph.stream]
-
     def synchronize(self) -> None:
         with self.context.current():
+            self.pool.collect()
             driver.checked(cu.cuCtxSynchronize())
             self.pool.return_borrowed()
 
     def release_memory(self) -> None:
         with self.context.current():
-            self.pool.trim()
+            releases.collect()  # results that have died give their pinned blocks back
             self.transfers.clear()
-
-
-def _default_stream() -> int:
-    return 0
+            self.pool.trim()

@@ -1,8 +1,6 @@
 """Starting the CUDA driver, and turning its status codes into errors that have a remedy."""
 
 import os
-import sys
-from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -43,17 +41,6 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 def failure(status: Any) -> DeviceError:
     return DeviceError(f"CUDA reported {status.name}. {_REMEDIES.get(status.name, 'Run `numbakern info`.')}")
-
-
-def finaliser(method: Callable[..., None]) -> Callable[..., None]:
-    """Skip a clean-up in a forked child, and at exit, when even this module's names may be gone."""
-    exiting = sys.is_finalizing
-
-    def guarded(*arguments: Any) -> None:
-        if not exiting() and not forked:
-            method(*arguments)
-
-    return guarded
 
 
 def start() -> None:

@@ -14,6 +14,8 @@ from numbakern.base.launch import Argument, Binary, Geometry, Pointer, TensorLay
 from numbakern.runtime.cuda import driver
 from numbakern.runtime.cuda.context import Context
 from numbakern.runtime.cuda.driver import checked
+from numbakern.runtime.cuda.releases import Deferred
+from numbakern.runtime.streams import LEGACY
 
 _ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
@@ -22,7 +24,7 @@ _PROMOTION = cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
 """On an H200, 256 bytes cost decoding 8%, and none gained nothing."""
 
 
-class Module:
+class Module(Deferred):
     """A binary on one GPU."""
 
     def __init__(self, context: Context, binary: Binary, shared_per_block: int) -> None:
@@ -32,8 +34,7 @@ class Module:
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(cu.cuFuncSetAttribute(self.function, limit, shared_per_block - binary.resources.static_shared_bytes))
 
-    @driver.finaliser
-    def __del__(self) -> None:
+    def release(self) -> None:
         if hasattr(self, "_handle"):
             with self._context.current():
                 cu.cuModuleUnload(self._handle)  # it waits for the kernel's launches
@@ -110,7 +111,7 @@ class BoundLaunch:
         if addresses != packed.addresses:
             packed.point_at(addresses)
         if stream != packed.stream:
-            packed.config.hStream = packed.stream = stream
+            packed.config.hStream, packed.stream = stream or LEGACY, stream
         (status,) = cu.cuLaunchKernelEx(packed.config, self._module.function, packed.parameters, 0)
         self._idle.append(packed)
         if status:
@@ -121,7 +122,7 @@ def _configure(geometry: Geometry) -> Any:
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = geometry.grid
     config.blockDimX, config.blockDimY, config.blockDimZ = geometry.block
-    config.sharedMemBytes = geometry.shared_bytes
+    config.sharedMemBytes, config.hStream = geometry.shared_bytes, LEGACY
     attributes = []
     if geometry.cluster > 1:
         attributes.append(cluster := cu.CUlaunchAttribute())

@@ -1,17 +1,17 @@
 """Device memory: the driver's stream-ordered pool, with a few freed blocks kept in front of it."""
 
 import collections
-import sys
-from collections.abc import Callable
+import contextlib
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from numbakern.base.errors import DeviceError
-from numbakern.runtime.cuda import driver
+from numbakern.runtime.cuda import driver, ordering, releases
 from numbakern.runtime.cuda.context import Context, Event
 from numbakern.runtime.cuda.driver import checked
-from numbakern.runtime.device import Device, Storage
+from numbakern.runtime.device import Device, Storage, joins
+from numbakern.runtime.streams import LEGACY
 
 _SMALLEST_BITS, _LARGEST_BITS = 9, 20
 """Small blocks come in powers of two, between these exponents."""
@@ -21,20 +21,27 @@ _MEDIUM_BYTES, _MEDIUM_BLOCKS = 16 << 20, 8
 _OUT_OF_MEMORY = cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
 
 
-class _Block(Storage):
-    """Small storage. If only the default stream used it, its address joins the spares of its size when it dies."""
+class Allocation(Storage, releases.Deferred):
+    """Memory of the pool, or of another library."""
 
-    __slots__ = ("spares",)
-    spares: collections.deque[int]
-    __init__ = object.__init__  # the pool fills in the fields, which is quicker than a call of `Storage.__init__`
+    __slots__ = ()
+    device: Any
 
-    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if exiting():
-            return
-        if self.usage is None and len(self.spares) < _BLOCKS_OF_A_SIZE:
-            self.spares.append(self.address)
-        else:
-            self.device.free(self)
+    def release(self) -> None:
+        if hasattr(self, "status"):
+            self.device.pool.give(self)
+
+
+def _small_blocks() -> tuple[Any, collections.deque[Any]]:
+    """A class for small allocations of one size, and the spares of that size, which they join when they die."""
+    spares: collections.deque[Any] = collections.deque()
+
+    class Block(Allocation):
+        __slots__ = ()
+        __init__ = object.__init__  # the pool fills in the fields, which is quicker than a call of `Storage.__init__`
+        __del__ = joins(spares)
+
+    return Block, spares
 
 
 class Pool:
@@ -44,9 +51,9 @@ class Pool:
         self._context = context
         self._total = int(checked(cu.cuDeviceTotalMem(index)))
         self._reclaiming = context.new_stream()
-        self._small = {bits: collections.deque[int]() for bits in range(_SMALLEST_BITS, _LARGEST_BITS + 1)}
-        """The spare blocks for `nbytes`, under `(nbytes - 1).bit_length()`. The smallest sizes share theirs."""
-        self._small |= dict.fromkeys(range(_SMALLEST_BITS), self._small[_SMALLEST_BITS])
+        self._sizes = {bits: _small_blocks() for bits in range(_SMALLEST_BITS, _LARGEST_BITS + 1)}
+        self._small = self._sizes | dict.fromkeys(range(_SMALLEST_BITS), self._sizes[_SMALLEST_BITS])
+        """The class and the spares for `nbytes`, under `(nbytes - 1).bit_length()`."""
         self._medium = collections.deque[tuple[int, int]]()
         """The sizes and addresses of the last that were freed."""
         self._borrowed: collections.deque[tuple[Event, Any]] = collections.deque()
@@ -60,18 +67,36 @@ class Pool:
             checked(cu.cuMemPoolSetAttribute(self._handle, threshold, cu.cuuint64_t(2**64 - 1)))
 
     def for_default_stream(self, device: Device, nbytes: int) -> Storage:
-        spares = self._small.get((nbytes - 1).bit_length())
-        if spares is None:
-            return Storage(device, self._medium_spare(nbytes) or self.take(nbytes, 0), nbytes)
+        small = self._small.get((nbytes - 1).bit_length())
+        if small is None:
+            if releases.pending:
+                releases.collect()
+            return Allocation(device, self._medium_spare(nbytes) or self.take(nbytes, 0), nbytes)
+        kind, spares = small
+        address = 0
         try:
-            address = spares.pop() if spares else self.take(nbytes, 0)
-        except IndexError:  # another thread took the last one
-            address = self.take(nbytes, 0)
-        block = _Block()
+            if spares:
+                spare = spares.pop()
+                if spare.usage is None:
+                    address = spare.address
+                else:
+                    releases.pending.append(spare)
+        except (IndexError, AttributeError):  # another thread took the last one, or Ctrl-C left it blank
+            pass
+        address = address or self.take(nbytes, 0)
+        block: Storage = kind()
         block.device, block.address, block.nbytes = device, address, nbytes
-        block.owner = block.producer = block.usage = None
-        block.spares, block.status = spares, 0
+        block.owner = block.sharer = block.usage = None
+        block.status = 0
         return block
+
+    def collect(self, keep: int = _BLOCKS_OF_A_SIZE) -> None:
+        """Release what has died, but for `keep` small blocks of each size."""
+        for _, spares in self._sizes.values():
+            while len(spares) > keep:
+                with contextlib.suppress(IndexError):
+                    releases.pending.append(spares.popleft())
+        releases.collect()
 
     def _medium_spare(self, nbytes: int) -> int:
         for spare in reversed(self._medium.copy()):
@@ -89,6 +114,7 @@ class Pool:
             nbytes = 1 << max(bits, _SMALLEST_BITS)
         pushed = self._context.enter()
         try:
+            self.collect()
             status, address = self._ask(nbytes, stream)
             if status == _OUT_OF_MEMORY:
                 self.trim()
@@ -112,7 +138,7 @@ class Pool:
             return _OUT_OF_MEMORY, None
         if self._handle is None:
             return cu.cuMemAlloc(nbytes)
-        return cu.cuMemAllocFromPoolAsync(nbytes, self._handle, stream)
+        return cu.cuMemAllocFromPoolAsync(nbytes, self._handle, stream or LEGACY)
 
     def give(self, storage: Storage) -> None:
         """Free our own memory, or let go of another library's, after the work that uses it."""
@@ -140,9 +166,10 @@ class Pool:
     def _gather(self, storage: Storage) -> int:
         """A stream that comes after every use. It is our own, because a user's may be gone by now."""
         events = storage.usage.events()
+        ordering.unreleased.discard(storage.usage)
         if storage.usage.unknown_streams:
             events.append(Event(self._context, None))
-        elif storage.producer is not None and storage.owner is None:
+        elif storage.sharer is not None and storage.owner is None:
             events.append(Event(self._context, 0))
         for event in events:
             event.precede(self._reclaiming)
@@ -152,7 +179,7 @@ class Pool:
         if self._handle is None:
             cu.cuMemFree(address)
         else:
-            cu.cuMemFreeAsync(address, stream)
+            cu.cuMemFreeAsync(address, stream or LEGACY)
 
     def return_borrowed(self) -> None:
         """Drop the foreign arrays that the GPU has finished with."""
@@ -166,15 +193,14 @@ class Pool:
                 return
 
     def drop_spares(self) -> None:
-        for blocks in self._small.values():
-            while blocks:
-                self._free(blocks.pop(), 0)
+        self.collect(keep=0)
         while self._medium:
             self._free(self._medium.pop()[1], 0)
 
     def trim(self) -> None:
         self.drop_spares()
-        checked(cu.cuCtxSynchronize())
+        for stream in (LEGACY, self._reclaiming):  # all that is freed is freed on these
+            checked(cu.cuStreamSynchronize(stream))
         self.return_borrowed()
         if self._handle is not None:
             checked(cu.cuMemPoolTrimTo(self._handle, 0))

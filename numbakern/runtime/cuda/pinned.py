@@ -1,6 +1,7 @@
 """Pinned host memory. Pinning costs far more than a copy, so blocks are pooled."""
 
 import collections
+import contextlib
 import mmap
 import threading
 
@@ -8,21 +9,22 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from numbakern.base.integers import round_up
-from numbakern.runtime.cuda import driver
 from numbakern.runtime.cuda.context import Context, Event
+from numbakern.runtime.cuda.releases import Deferred
 from numbakern.runtime.device import Bytes
 
 CAPACITY = 1 << 30
 """The most pinned memory that one GPU's results may hold. Beyond it they are ordinary arrays."""
 
 
-class Block:
+class Block(Deferred):
     """Ordinary pages that the driver has locked. Unlike `cuMemHostAlloc`'s, a forked child can still read them."""
 
     def __init__(self, context: Context, nbytes: int) -> None:
         pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
-        if hasattr(mmap, "MADV_HUGEPAGE") and nbytes >= 2 << 20:
-            pages.madvise(mmap.MADV_HUGEPAGE)
+        if nbytes >= 2 << 20:
+            with contextlib.suppress(OSError):  # a kernel without huge pages refuses
+                pages.madvise(mmap.MADV_HUGEPAGE)
         self.memory: Bytes = np.frombuffer(pages, np.uint8)
         self.address: int = self.memory.ctypes.data
         self.busy: Event | None = None
@@ -30,8 +32,7 @@ class Block:
         # If the system refuses to lock more pages, copies from the block are slower, but still right.
         self._locked = not cu.cuMemHostRegister(self.address, nbytes, cu.CU_MEMHOSTREGISTER_PORTABLE)[0]
 
-    @driver.finaliser
-    def __del__(self) -> None:
+    def release(self) -> None:
         if getattr(self, "_locked", False):
             with self._context.current():
                 if self.busy is not None:
@@ -96,12 +97,13 @@ class Results:
                 self.held -= self.idle.pop().memory.size
 
 
-class _Loan:
+class _Loan(Deferred):
     """The base of a result, and so of every view of it."""
 
     def __init__(self, idle: list[Block], block: Block, nbytes: int) -> None:
         self._idle, self._block = idle, block
         self.__array_interface__ = {"version": 3, "shape": (nbytes,), "typestr": "|u1", "data": (block.address, False)}
 
-    def __del__(self) -> None:
-        self._idle.append(self._block)
+    def release(self) -> None:
+        if hasattr(self, "_block"):
+            self._idle.append(self._block)

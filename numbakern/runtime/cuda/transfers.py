@@ -4,9 +4,12 @@ The driver copies ordinary memory through one small pinned buffer on one thread,
 several threads each move chunks through pinned blocks, and a large result lands directly in pinned memory.
 """
 
+import collections
+import contextlib
+import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent import futures
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -15,7 +18,7 @@ from numbakern.runtime.cuda.context import Context, Event
 from numbakern.runtime.cuda.driver import checked
 from numbakern.runtime.cuda.pinned import Results, Ring
 from numbakern.runtime.device import Bytes
-from numbakern.runtime.streams import PER_THREAD
+from numbakern.runtime.streams import LEGACY, PER_THREAD
 
 _SMALL, _CHUNK = 64 << 10, 4 << 20
 _PINNED_RESULT = 1 << 20
@@ -26,7 +29,6 @@ class Transfers:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._small, self._chunks = Ring(context, _SMALL, 64), Ring(context, _CHUNK, 2 * _THREADS)
-        self._workers = ThreadPoolExecutor(_THREADS, "numbakern-staging")
         self.results = Results(context)
 
     def upload(self, address: int, source: Bytes, stream: int) -> None:
@@ -35,7 +37,7 @@ class Transfers:
         def send(piece: slice) -> None:
             block, data = ring.take(), source[piece]
             block.memory[: data.size] = data
-            checked(cu.cuMemcpyHtoDAsync(address + piece.start, block.address, data.size, stream))
+            checked(cu.cuMemcpyHtoDAsync(address + piece.start, block.address, data.size, stream or LEGACY))
             ring.give(block, Event(self._context, stream))
 
         self._in_chunks(send, source.size, stream)
@@ -45,7 +47,7 @@ class Transfers:
         target = pinned if pinned is not None else into if into is not None else np.empty(nbytes, np.uint8)
 
         def fetch(destination: int, start: int, size: int) -> None:
-            checked(cu.cuMemcpyDtoHAsync(destination, address + start, size, stream))
+            checked(cu.cuMemcpyDtoHAsync(destination, address + start, size, stream or LEGACY))
             Event(self._context, stream).wait()
 
         def receive(piece: slice) -> None:
@@ -60,21 +62,32 @@ class Transfers:
             fetch(target.ctypes.data, 0, nbytes)
         return target
 
-    def _in_chunks(self, move: Callable[[slice], None], nbytes: int, stream: int) -> None:
-        pieces = [slice(start, start + _CHUNK) for start in range(0, nbytes, _CHUNK)]
+    @functools.cached_property
+    def _workers(self) -> futures.Executor:
+        return futures.ThreadPoolExecutor(_THREADS, "numbakern-staging")
 
-        def work(first: int, step: int) -> None:
+    def _in_chunks(self, move: Callable[[slice], None], nbytes: int, stream: int) -> None:
+        pieces = collections.deque(slice(start, start + _CHUNK) for start in range(0, nbytes, _CHUNK))
+
+        def work() -> None:
             with self._context.current():
-                for piece in pieces[first::step]:
+                while pieces:
+                    try:
+                        piece = pieces.popleft()
+                    except IndexError:  # another thread took the last one
+                        return
                     move(piece)
 
-        threads = 1 if stream == PER_THREAD else min(_THREADS, len(pieces)) or 1
-        helpers = [self._workers.submit(work, first, threads) for first in range(1, threads)]
+        helpers = []
         try:
-            work(0, threads)
+            for _ in range(0 if stream == PER_THREAD else min(_THREADS, len(pieces)) - 1):
+                with contextlib.suppress(RuntimeError):  # once the main thread has ended, this one works alone
+                    helpers.append(self._workers.submit(work))
+            work()
         finally:
+            pieces.clear()
             if helpers:
-                wait(helpers)
+                futures.wait(helpers)
         for helper in helpers:
             helper.result()
 
