@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numbakern.arrays.protocols import implements
+from numbakern.arrays.protocols import binary_methods, implements
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.inline import scalars
@@ -151,26 +151,32 @@ def where(condition: Any, x: Any, y: Any, *, out: Any = None, stream: Any = None
     return _WHERE(condition, x, y, out=out, stream=stream)
 
 
-def _binary_methods(name: str, op: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
-    return {
-        f"__{name}__": op,
-        f"__r{name}__": lambda self, other: op(other, self),
-        f"__i{name}__": lambda self, other: op(self, other, out=self),
-    }
+def _any(self: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """`np.any`."""
+    return self.astype(bool, copy=False).sum(axis, keepdims=keepdims) > 0
 
 
-def _comparison_method(op: Callable[..., Any]) -> Callable[[Array, Any], Any]:
-    return lambda self, other: NotImplemented if other is None or isinstance(other, str) else op(self, other)
+def _all(self: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """`np.all`."""
+    return ~_any(~self.astype(bool, copy=False), axis, keepdims=keepdims)
+
+
+def _comparison_method(ufunc: np.ufunc) -> Callable[[Array, Any], Any]:
+    compare = binary_methods("compare", ufunc, UFUNCS[ufunc])["__compare__"]
+    return lambda self, other: NotImplemented if other is None or isinstance(other, str) else compare(self, other)
 
 
 def _install() -> None:
     for name, ufunc in _ARITHMETIC.items():
-        register(**_binary_methods(name, UFUNCS[ufunc]))
-    register(**{f"__{name}__": _comparison_method(UFUNCS[ufunc]) for name, ufunc in _COMPARISONS.items()})
+        register(**binary_methods(name, ufunc, UFUNCS[ufunc]))
+    register(**{f"__{name}__": _comparison_method(ufunc) for name, ufunc in _COMPARISONS.items()})
     register(**{f"__{name}__": UFUNCS[ufunc] for name, ufunc in _UNARY.items()})
     for function, op in UFUNCS.items():
         implements(function, op)
     implements(np.where, where)
+    implements(np.any, _any)
+    implements(np.all, _all)
+    register(any=_any, all=_all)
 
 
 _install()

@@ -116,13 +116,64 @@ def test_out_of_range_on_the_host_is_an_error(backend):
         nk.take_along_axis(x, [[0], [0]])
 
 
-def test_out_of_range_on_the_device_gives_zeros(backend):
-    x = nk.asarray(np.arange(1, 13, dtype="f4").reshape(3, 4))
-    wild = nk.asarray(np.array([3, -4, 2**62, -(2**63), -1]))
-    assert_same(x[wild], np.array([[0] * 4] * 4 + [[9, 10, 11, 12]], "f4"))
-    assert_same(x[wild, nk.asarray(np.array([0, 0, 0, 0, 1]))], np.array([0, 0, 0, 0, 10], "f4"))
-    assert_same(x[:0][wild], np.zeros((5, 4), "f4"))
-    assert_same(nk.take(x, nk.asarray(np.array([2**64 - 1, 1], "u8"))), np.array([0, 2], "f4"))
+@everywhere
+@pytest.mark.parametrize("wild", [3, -4, 2**62, -(2**63)])
+def test_out_of_range_on_the_device_is_an_error(backend, wild):
+    a = np.arange(1, 13, dtype="f4").reshape(3, 4)
+    x, bad, good = nk.asarray(a), nk.asarray([0, wild, -1]), nk.asarray([0, 1, -3])
+    for call in (
+        lambda: x[bad],
+        lambda: x[bad, good],
+        lambda: x.T[good, bad],
+        lambda: x[:, :0][bad],
+        lambda: nk.take(x[:, 0], bad),
+        lambda: nk.take_along_axis(x[:, 0], bad),
+    ):
+        with pytest.raises(IndexError, match=f"holds {wild}, which is out of bounds for an axis with size 3") as caught:
+            nk.asnumpy(call())
+        assert isinstance(caught.value, ValueError)
+        assert_same(x[good], a[[0, 1, -3]])
+
+
+@everywhere
+def test_unsigned_indices_and_empty_axes(backend):
+    x = nk.asarray(np.arange(3, dtype="f4"))
+    with pytest.raises(IndexError, match=r"holds \d{19}"):
+        nk.asnumpy(x[nk.asarray(np.array([2**64 - 1, 1], "u8"))])
+    with pytest.raises(IndexError, match="size 0"):
+        nk.asnumpy(x[:0][nk.asarray([0, 0])])
+    assert nk.asnumpy(x[None][nk.asarray([5]), nk.zeros(0, "i8")]).shape == (0,)
+
+
+@everywhere
+@pytest.mark.parametrize("move", [np.asarray, nk.asarray])
+def test_a_fill_value_stands_for_what_is_out_of_range(backend, move):
+    a, indices = np.arange(1, 13, dtype="f4").reshape(3, 4), move([3, -4, -(2**63), -1])
+    x = nk.asarray(a)
+    for fill in (0, -2.5, np.nan):
+        assert_same(nk.take(x, indices, 0, fill_value=fill), np.array([[fill] * 4] * 3 + [a[-1]], "f4"))
+    assert_same(nk.take(x, indices, fill_value=7), np.array([4, 9, 7, 12], "f4"))
+    assert_same(nk.take_along_axis(x, indices[None], 0, fill_value=7), np.array([[7, 7, 7, 12]], "f4"))
+    assert_same(nk.take(x[:0], indices, 0, fill_value=7), np.full((4, 4), 7, "f4"))
+    assert_same(nk.take(x, move(3), 0, fill_value=7), np.full(4, 7, "f4"))
+
+
+@pytest.mark.targets("numpy", gpu=False)
+@pytest.mark.parametrize(
+    ("dtype", "fill", "error"),
+    [
+        ("u1", -1, ValueError),
+        ("u1", np.int64(256), ValueError),
+        ("i4", 0.5, ValueError),
+        ("i4", np.nan, ValueError),
+        ("?", 2, ValueError),
+        ("f4", 1j, TypeError),
+        ("f4", [0], TypeError),
+    ],
+)
+def test_a_fill_value_must_fit(backend, dtype, fill, error):
+    with pytest.raises(error, match="fill_value is"):
+        nk.take(np.ones(2, dtype), [2], fill_value=fill)
 
 
 @everywhere

@@ -29,6 +29,11 @@ A = np.arange(12.0).reshape(3, 4)
         lambda x: np.transpose(x, (1, 0)),
         lambda x: np.swapaxes(x, 0, 1),
         lambda x: np.expand_dims(x, (0, -1)),
+        lambda x: np.squeeze(x[None, :, :1]),
+        lambda x: x[None, :, :1].squeeze(-1),
+        lambda x: np.any(x > 6, 1),
+        lambda x: np.all(x, axis=0, keepdims=True),
+        lambda x: x[:0].all(0),
         lambda x: np.copy(x),
         lambda x: np.astype(x, "f4"),
         lambda x: np.zeros_like(x, "i4"),
@@ -40,6 +45,13 @@ def test_results_stay_arrays(backend, call):
     got = call(nk.asarray(A))
     assert isinstance(got, nk.Array)
     assert_same(got, call(A))
+
+
+@on_host
+def test_ravel_copies_where_numpy_does(backend):
+    x = nk.asarray(A)
+    np.ravel(x[:, 0])[...] = -1
+    assert_same(x, A)
 
 
 @on_host

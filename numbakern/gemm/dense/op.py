@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.arrays.protocols import implements
+from numbakern.arrays.protocols import binary_methods, implements
 from numbakern.base import dtypes
 from numbakern.base.activations import Activation, as_activation
 from numbakern.base.dtypes import DType
@@ -196,8 +196,4 @@ _LINEAR = Op(
 )
 
 implements(np.matmul, matmul)
-register(
-    __matmul__=lambda self, other: matmul(self, other),
-    __rmatmul__=lambda self, other: matmul(other, self),
-    __imatmul__=lambda self, other: matmul(self, other, out=self),
-)
+register(**binary_methods("matmul", np.matmul, matmul))
