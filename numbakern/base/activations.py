@@ -14,22 +14,22 @@ Activation = str | UserFunction
 TANH_SCALE, TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 """`gelu_tanh(x)` is `x / 2 * (1 + tanh(TANH_SCALE * (x + TANH_CUBIC * x³)))`."""
 
+FLAT = 1000.0
+"""Beyond this magnitude every gate and slope is 0 or 1. Stopping there keeps 0 from meeting an infinity."""
+
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 
 def _gate(x: NDArray[Any], logit: NDArray[Any]) -> NDArray[Any]:
-    return x / (1 + np.exp(-logit))
+    return np.maximum(x, -FLAT) / (1 + np.exp(-logit))
 
 
 DEFINITIONS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
     "relu": lambda x: np.maximum(x, 0),
-    "gelu": lambda x: x * 0.5 * _erfc(x.astype(np.float64) / -math.sqrt(2)),
+    "gelu": lambda x: np.maximum(x, -FLAT) * 0.5 * _erfc(x.astype(np.float64) / -math.sqrt(2)),
     "gelu_tanh": lambda x: _gate(x, 2 * TANH_SCALE * (x + TANH_CUBIC * x**3)),
     "silu": lambda x: _gate(x, x),
 }
-
-FLAT = 1000.0
-"""Beyond this magnitude every slope is 0 or 1. Stopping there keeps 0 from meeting an infinity."""
 
 
 def _gate_slope(x: NDArray[Any], logit: NDArray[Any], rate: Any) -> NDArray[Any]:

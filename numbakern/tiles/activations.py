@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from numbakern.base import dtypes
-from numbakern.base.activations import TANH_CUBIC, TANH_SCALE, Activation
+from numbakern.base.activations import FLAT, TANH_CUBIC, TANH_SCALE, Activation
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import device, f32, on_device, unrolled
-from numbakern.ptx.arithmetic import LOG2_E, exp2, reciprocal
+from numbakern.ptx.arithmetic import LOG2_E, exp2, maximum, reciprocal
 
 # log2 Φ(-t) for t ≥ 0, highest power first: a minimax fit, weighted by the error that it leaves in GELU, which is
 # under 5e-8. Past the fitted range it keeps falling, so t needs no clamp.
@@ -46,17 +46,25 @@ def normal_cdf(x: float) -> float:
     return f32(1) - tail if x > f32(0) else tail
 
 
+# The factor beside the gate stops at -FLAT, so that -inf gives 0. A NaN passes through the gate.
+_floored = device(lambda x: maximum(x, f32(-FLAT)))
+_floored_double = device(lambda x: -FLAT if x < -FLAT else x)
+
 _SINGLE = {
     "relu": device(lambda x: f32(0) if x < f32(0) else x),
-    "gelu": device(lambda x: x * normal_cdf(x)),
-    "gelu_tanh": device(lambda x: x * sigmoid(x * (f32(2 * TANH_SCALE) + f32(2 * TANH_SCALE * TANH_CUBIC) * x * x))),
-    "silu": device(lambda x: x * sigmoid(x)),
+    "gelu": device(lambda x: _floored(x) * normal_cdf(x)),
+    "gelu_tanh": device(
+        lambda x: _floored(x) * sigmoid(x * (f32(2 * TANH_SCALE) + f32(2 * TANH_SCALE * TANH_CUBIC) * x * x))
+    ),
+    "silu": device(lambda x: _floored(x) * sigmoid(x)),
 }
 _DOUBLE = {
     "relu": device(lambda x: 0.0 if x < 0.0 else x),
-    "gelu": device(lambda x: x * 0.5 * math.erfc(x * -math.sqrt(0.5))),
-    "gelu_tanh": device(lambda x: x / (1.0 + math.exp(-2 * TANH_SCALE * (x + TANH_CUBIC * x * x * x)))),
-    "silu": device(lambda x: x / (1.0 + math.exp(-x))),
+    "gelu": device(lambda x: _floored_double(x) * 0.5 * math.erfc(x * -math.sqrt(0.5))),
+    "gelu_tanh": device(
+        lambda x: _floored_double(x) / (1.0 + math.exp(-2 * TANH_SCALE * (x + TANH_CUBIC * x * x * x)))
+    ),
+    "silu": device(lambda x: _floored_double(x) / (1.0 + math.exp(-x))),
 }
 _identity = device(lambda x: x)
 

@@ -37,6 +37,23 @@ def test_plain_activations(backend, dtype):
     assert_near(nk.gelu(x, approximate="tanh"), gelu_tanh(wide(x)))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(("op", "settings"), [(nk.silu, {}), (nk.gelu, {}), (nk.gelu, {"approximate": "tanh"})])
+def test_the_limits_at_infinity(backend, op, settings, dtype):
+    largest = np.finfo(dtype).max
+    x = np.array([-np.inf, -largest, largest, np.inf, np.nan], dtype)
+    y, pullback = nk.vjp(op, x, **settings)
+    np.testing.assert_array_equal(y, [0, 0, largest, np.inf, np.nan])
+    np.testing.assert_array_equal(pullback(np.ones_like(x))["x"], [0, 0, 1, 1, np.nan])
+
+
+def test_minus_infinity_closes_a_gate(backend):
+    x = np.array([-np.inf, 3], np.float32)
+    y, pullback = nk.vjp(nk.silu_and_mul, x)
+    assert (y.tolist(), pullback(np.ones_like(y))["x"].tolist()) == ([0], [0, 0])
+    assert nk.linear(x[1:], x[1:, None], x[:1], activation="gelu").tolist() == [0]
+
+
 @pytest.mark.parametrize(("op", "gate", "half"), [(nk.silu_and_mul, silu, 24), (nk.gelu_and_mul, gelu, 13)])
 def test_gated_activations(backend, rng, op, gate, half):
     x = random(rng, (3, 5, 2 * half), nk.bfloat16)

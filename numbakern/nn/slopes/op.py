@@ -50,7 +50,7 @@ def gated_backward(activation: str, x: Any, dy: Any, reverse: bool) -> Any:
 
 def _times_slope(activation: str, x: Values, dy: Values) -> Values:
     slope = SLOPES[activation](x.astype(np.float64))
-    return np.where(slope == 0, 0, dy.astype(np.float64) * slope)
+    return np.where(slope == 0, 0, dy) if activation == "relu" else dy.astype(np.float64) * slope
 
 
 def _lower_backward(program: Program, dx: View, x: View, dy: View, *, activation: str, dtype: DType) -> None:
