@@ -28,8 +28,17 @@ round_to_float16: Callable[[float], float] = instruction(
 
 round_to_int32: Callable[[float], int] = instruction("cvt.rni.s32.f32 $0, $1;", "f", "i", pure=True)
 
-round_to_tf32: Callable[[float], int] = instruction("cvt.rna.tf32.f32 $0, $1;", "f", "r", pure=True)
-"""The bits of the nearest float32 with 10 bits of mantissa. It needs sm_80."""
+round_to_tf32: Callable[[float], int] = instruction(
+    "{ .reg .pred fits; .reg .f32 size; abs.f32 size, $1; setp.lt.f32 fits, size, 0f7F7FF000; "
+    "mov.b32 $0, $1; @fits add.u32 $0, $0, 0x1000; }",
+    "f",
+    "r",
+    pure=True,
+)
+"""A tensor core's operand: the nearest float32 with 10 bits of mantissa, above 13 bits that tensor cores ignore.
+
+It is `cvt.rna.tf32.f32`, except that the largest finite numbers round down and not to infinity.
+"""
 
 
 @device

@@ -220,3 +220,41 @@ def test_tf32x3_keeps_infinities_and_nans(backend):
     a, b = np.ones((16, 16), F32), np.full((16, 16), 1 + 2**-12 - 2**-20, F32)
     a[0, 0], a[1, 0], a[2, 0] = np.inf, np.nan, np.finfo(F32).max / 2
     np.testing.assert_allclose(nk.matmul(a, b, precision="tf32x3"), wide(a) @ wide(b), rtol=1e-6)
+
+
+def near_the_largest(rng, m, n, k):
+    """Batches of `x` and of `weight.T`, each with a few values that tf32 would round to infinity."""
+    a, b = (random(rng, (2, rows, k), F32) / 16 for rows in (m, n))
+    largest = np.finfo(F32).max
+    a[0, 0, 0], a[1, -1, -1], a[1, m // 2, 40], b[0, -1, 5], b[1, 9, -2] = largest * F32([1, -1, 1, 1, -0.9999])
+    return a, b.mT
+
+
+def check_near_the_largest(a, b, precision):
+    got, want = nk.matmul(a, b, precision=precision), wide(a) @ wide(b)
+    assert (np.abs(got - want) <= (1e-3 if precision == "tf32" else 1e-5) * (abs(wide(a)) @ abs(wide(b)))).all()
+
+
+@pytest.mark.parametrize("precision", ["tf32", "tf32x3"])
+@pytest.mark.parametrize("kernel", ["wgmma", "mma"])
+def test_tf32_does_not_round_to_infinity(backend, rng, kernel, precision):
+    if kernel == "wgmma":
+        skip_unless_hopper()
+    with nk.options(kernel=kernel):
+        check_near_the_largest(*near_the_largest(rng, 70, 132, 203), precision)
+        a, b = np.zeros((70, 203), F32), np.ones((132, 203), F32)
+        a[:4, 0], b[0, 0] = (np.finfo(F32).max, np.inf, -np.inf, np.nan), 0.5
+        np.testing.assert_allclose(nk.linear(a, b, precision=precision), wide(a) @ wide(b).T, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        WgmmaConfig(128, 192, pingpong=True, cluster_m=2),
+        pytest.param(WgmmaConfig(192, 176, consumers=3, splits=2), marks=pytest.mark.exhaustive),
+    ],
+)
+def test_every_accumulator_is_mended(backend, rng, config):
+    skip_unless_hopper()
+    with options.override(kernel="wgmma", config=config):
+        check_near_the_largest(*near_the_largest(rng, 200, 196, 67), "tf32")

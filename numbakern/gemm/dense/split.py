@@ -18,14 +18,13 @@ from numbakern.ptx.arithmetic import divide_wide
 from numbakern.ptx.convert import round_to_tf32
 from numbakern.tiles.elements import Elements
 
-_TF32_BITS = 0xFFFFE000
+_TF32_BITS, _LARGEST_TF32 = 0xFFFFE000, f32((2 - 2**-10) * 2**127)
 _run = Elements(dtypes.FLOAT32, 4)
 
 
 @device
-def _high_part(x: float) -> float:
-    rounded = reinterpret(u32(round_to_tf32(x) & _TF32_BITS), f32)
-    return rounded if math.isfinite(rounded) else reinterpret(u32(reinterpret(x, u32) & _TF32_BITS), f32)
+def _truncated(bits: int) -> float:
+    return reinterpret(u32(bits & _TF32_BITS), f32)
 
 
 def build(low_first: bool) -> Any:
@@ -40,8 +39,11 @@ def build(low_first: bool) -> Any:
         for i in unrolled(4):
             # An infinity stays out of the cross terms, where it would meet a zero or the opposite sign.
             finite = math.isfinite(whole[i])
-            high[i] = _high_part(whole[i]) if finite else f32(0)
-            low[i] = reinterpret(round_to_tf32(whole[i] - high[i]), f32) if finite else f32(0)
+            high[i] = _truncated(round_to_tf32(whole[i])) if finite else f32(0)
+            remainder = whole[i] - high[i] if finite else f32(0)
+            # Beside the largest `high`, a `low` that is rounded up could make their sum overflow.
+            at_the_top = abs(high[i]) == _LARGEST_TF32
+            low[i] = _truncated(reinterpret(remainder, u32) if at_the_top else round_to_tf32(remainder))
             whole[i] = high[i] if finite else whole[i] + f32(0)
         address = parts.address + batch * parts.batch_stride + row * parts.row_stride + run * _run.nbytes
         _run.store(address + (0 if low_first else runs) * _run.nbytes, low)

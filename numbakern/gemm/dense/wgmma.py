@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from numbakern.base.dtypes import DType
+from numbakern.base.dtypes import FLOAT32, DType
 from numbakern.compiler.language import (
     Registers,
     Static,
@@ -21,10 +21,11 @@ from numbakern.compiler.language import (
     u32,
     unrolled,
 )
-from numbakern.compiler.parameters import I32, Address, TensorMap
+from numbakern.compiler.parameters import I32, I64, Address, TensorMap
 from numbakern.gemm.dense.plans.wgmma_model import DEPTH_BYTES, WgmmaConfig
 from numbakern.gemm.dense.problem import Variant
 from numbakern.gemm.dense.strips import StripEpilogue
+from numbakern.gemm.dense.tf32_overflow import OverflowRepair
 from numbakern.gemm.epilogue import Destination, Epilogue
 from numbakern.gemm.scaling import Scaler
 from numbakern.gemm.work import Tile, Work, locate
@@ -49,6 +50,10 @@ class Source(NamedTuple):
     address: Address
     prefetched: I32
     """Bytes. A small product asks for its operands whole, since the memory is quicker in order than by boxes."""
+    rows: I32
+    batch_stride: I64
+    row_stride: I64
+    """These three describe the matrices to `OverflowRepair`."""
 
 
 class Edges(NamedTuple):
@@ -59,6 +64,7 @@ class Edges(NamedTuple):
     """The last tile starts here. Where it overlaps the one before, both store the same bits."""
     stage_bytes: I32
     """That are loaded."""
+    k: I32
 
 
 @dataclass(frozen=True)
@@ -113,6 +119,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     strips, chunks = StripEpilogue(variant.finish, outlet), product.count // outlet.count
     spare_registers = consumer_registers - product.count - _WORKING_REGISTERS
     ahead = min(max(spare_registers // strips.words, 2), chunks)  # chunks whose bias and residual are in flight
+    tma_rounds, repair = variant.dtype == FLOAT32 and not promote, OverflowRepair(product.count, block_n)
 
     @device
     def corner(tile: Tile, edges: Edges) -> tuple[int, int]:
@@ -223,7 +230,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                 fetch_terms(terms, to, origin, chunk + ahead)
 
     @device
-    def consume(result: int, to: Destination, work: Work, edges: Edges, group: int) -> None:
+    def consume(a: Source, b: Source, result: int, to: Destination, work: Work, edges: Edges, group: int) -> None:
         total = registers(product.count, total_type)
         first_row = 0 if pingpong else group * rows
         index, turn, seen, done = i32(cuda.blockIdx.x // cluster), i32(0), i32(0), i32(0)
@@ -250,6 +257,10 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                     wait_all()
                     product.pin(total)
                     ring.release(turn + tile.steps - 1)
+                if tma_rounds:
+                    first = i32(tile.first_step * left.depth)
+                    end = min(i32(first + tile.steps * left.depth), edges.k)
+                    repair.apply(total, a, b, tile.batch, (origin[1], column), first, end)
                 finish(total, terms, result, to, origin, done)
                 done = i32(done + 1)
             turn, seen = i32(turn + tile.steps), i32(seen + 1)
@@ -281,6 +292,6 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             if cuda.threadIdx.x == 0:
                 prefetch_share(a.address, a.prefetched)
                 prefetch_share(b.address, b.prefetched)
-            consume(result, to, work, edges, group)
+            consume(a, b, result, to, work, edges, group)
 
     return gemm_wgmma

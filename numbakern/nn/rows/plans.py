@@ -180,7 +180,7 @@ class Registers(_RowKernel):
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         alone = self.choose(problem, hardware).teams(problem).threads > MOST_THREADS // 2
-        if alone and problem.rows > hardware.multiprocessors and hardware.capability >= (9, 0):
+        if alone and problem.rows > hardware.multiprocessors and hardware.max_cluster > 1:
             return "a block would fill a multiprocessor, so its loads could not overlap another's arithmetic"
         return None
 
@@ -210,21 +210,25 @@ def _pieces_for(problem: Problem, threads: int) -> int:
     return max(ceil_div(problem.runs, problem.most_runs * threads // problem.abreast), 2)
 
 
+def _most_pieces(hardware: Hardware) -> int:
+    return min(hardware.max_cluster, MOST_CLUSTERED)
+
+
 class Cluster(_RowKernel):
     name = "cluster"
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if hardware.capability < (9, 0):
             return "it needs compute capability 9.0"
-        if problem.runs > MOST_CLUSTERED * problem.capacity:
-            most = MOST_CLUSTERED * problem.capacity * problem.features.run
+        if problem.runs > _most_pieces(hardware) * problem.capacity:
+            most = _most_pieces(hardware) * problem.capacity * problem.features.run
             return f"a cluster holds at most {most} elements of such a row"
         return None
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[RowConfig]:
         most = problem.features.most_threads(problem.most_runs)
         counts = (next_power_of_two(_pieces_for(problem, threads)) for threads in (_PIECE_THREADS, most // 2, most))
-        for pieces in dict.fromkeys(min(count, MOST_CLUSTERED) for count in counts):
+        for pieces in dict.fromkeys(min(count, _most_pieces(hardware)) for count in counts):
             yield RowConfig(problem.most_runs, pieces, _rows_ahead(problem, hardware))
 
 

@@ -107,7 +107,7 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         deep = problem.k * problem.dtype.itemsize >= 4 * DEPTH_BYTES  # else one more kernel would not repay its compile
         fills = deep and not problem.b_transposed and problem.finish.scaling is None
         for config, handicap in (_USUAL | _RARE if fills else _USUAL).items():
-            if _suits(problem, config):
+            if config.cluster <= hardware.max_cluster and _suits(problem, config):
                 yield config, handicap
                 spare = places(hardware, config) // blocks(problem, config)
                 if spare > 1 and not config.pingpong:
@@ -150,7 +150,8 @@ class Wgmma(DenseKernel[WgmmaConfig]):
                 box = 1, min(rows, extent // sharers), depth
             whole = view.distinct()
             prefetched = whole.nbytes if small and whole.contiguous else 0
-            return view.tensor_map(box, round_to_tf32=rounded), whole.shape[0] > 1, rows, view, prefetched
+            loads = view.tensor_map(box, round_to_tf32=rounded), whole.shape[0] > 1, rows, view, prefetched
+            return *loads, view.shape[1], *view.strides[:2]
 
         sides = (a, config.block_m, config.cluster_n), (b, config.block_n, config.cluster_m)
         scaling = output.finish.scaling
@@ -158,6 +159,7 @@ class Wgmma(DenseKernel[WgmmaConfig]):
             round_up(max(problem.m - config.block_m, 0), _CORNER_ALIGNMENT if is_transposed(a) else 1),
             round_up(max(problem.n - config.block_n, 0), max(_CORNER_ALIGNMENT, scaling.b_granule if scaling else 1)),
             DEPTH_BYTES * sum(loaded_rows(*side) for side in sides),
+            problem.k,
         )
         block_m, block_n = config.block_m * config.cluster_m, config.block_n * config.cluster_n
         work = work_for(problem, block_m, block_n, self.depth(problem, config), splits)
