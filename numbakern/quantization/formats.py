@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from numbakern.base.dtypes import FLOAT16, FLOAT32, FP8_E4M3, FP8_E5M2, INT8, UINT8, DType
+from numbakern.base.dtypes import FLOAT16, FLOAT32, FLOAT64, FP8_E4M3, FP8_E5M2, INT8, UINT8, DType
 
 GroupSize = int | tuple[int, int] | Literal["row", "tensor"]
 
@@ -86,6 +86,16 @@ class Format:
         """The elements of a GGUF block."""
         return SUPER_BLOCK if self.block_scales else 32
 
+    def least_absmax(self, dtype: DType) -> float:
+        """The largest finite magnitude of an array of `dtype` must reach this, unless it is 0.
+
+        Below it, even the largest float16 scale would have fewer significant bits than a code, an e8m0 scale would
+        stop at its least value, and a float64 would lose digits as it is rounded to float32.
+        """
+        if self.scale == FLOAT16:
+            return 2.0**-10 if self.bits == 8 else 2.0**-16
+        return 2.0**-125 if self.scale == E8M0 else 2.0**-126 if dtype == FLOAT64 else 0.0
+
 
 def _small_block(name: str, bits: int, rule: str | None, *, largest: int = 0, bias: int = 0) -> Format:
     """One of GGUF's 4-bit and 5-bit types for 32 elements. Those with no bias have a minimum."""
@@ -131,8 +141,13 @@ FORMATS = {
 SYMMETRIC = {"int4": replace(FORMATS["int4"], rule="absmax", largest=7, bias=8, zeros=None)}
 """What `symmetric=True` selects, for the formats that have both kinds."""
 
-LEAST_ABSMAX = np.float32(1e-10)
-"""Of the rule "floored absmax"."""
+ABSMAX_OF_ZEROS = np.float32(1e-10)
+"""What the rule "floored absmax" takes for a group of zeros, so that no scale is 0."""
+COARSE_SCALE_BITS = 256
+"""A float32 scale whose bits are below this is so coarse that it is rounded up, lest it cut off its group's values."""
+_REMEDY = "Scale x by a constant first. Within float32's range, int8, fp8_e4m3, fp8_e5m2 and nvfp4 take any values"
+TOO_SMALL = f"all of x is too small for this format, whose scales would underflow. {_REMEDY}"
+TOO_LARGE = f"x holds a value that is too large for this format, whose scale would overflow. {_REMEDY}"
 LARGEST_E4M3 = 448
 FP8_NAN = 0x7F
 """The code that stands for every NaN, in both fp8 formats."""

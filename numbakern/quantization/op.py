@@ -35,6 +35,7 @@ def quantize(
     (rows, columns) block, `"row"` or `"tensor"`. Each format has its default. `symmetric=True` gives int4 a fixed
     zero point. In `"ternary"`, magnitudes under `threshold` (0.5) times the scale become 0.
 
+    It is a `ValueError` if a scale would overflow, or if all of `x` is so small that the scales would underflow.
     A group that holds NaN or an infinity gets a NaN scale, so all of it dequantizes to NaN. The fp8 formats can take
     one fixed `scale` for the whole tensor instead. Then what is too large saturates, and NaN stays NaN.
     """

@@ -5,15 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from numbakern.base.dtypes import FLOAT32, FLOAT64, HALVES, UINT8, DType
+import ml_dtypes
+
+from numbakern.base.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES, UINT8, DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two
+from numbakern.base.launch import Fault
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.dispatch.kernel import Kernel
-from numbakern.quantization.formats import DEFAULT_THRESHOLD, FORMATS, LARGEST_E4M3, Format
+from numbakern.quantization.formats import DEFAULT_THRESHOLD, FORMATS, LARGEST_E4M3, TOO_LARGE, TOO_SMALL, Format
 from numbakern.quantization.scheme import Parts, Scheme
 from numbakern.quantization.source import Decoding, as_source, decoding_for, divisor, source_of
 
@@ -23,6 +26,8 @@ MEASURED_RUNS = 4
 SUMMARY_BYTES = 8
 SHARED_BYTES = 256
 """A summary for each warp."""
+SCREENED_CHUNK = 8 * THREADS
+"""The elements that a block of the screening kernel reads at once."""
 
 _KERNELS = "numbakern.quantization.kernels."
 _WARP, _MOST_THREADS = 32, 1024
@@ -184,7 +189,7 @@ class Local(Kernel[Problem, LocalConfig]):
         program.launch(
             _KERNELS + "local",
             LocalVariant(config, decoding, x.dtype, whole, flat),
-            ((x, x.strides[0]), source, total, runs_across, threshold),
+            ((x, x.strides[0]), source, total, runs_across, threshold, _too_large(program, scheme.format)),
             grid=ceil_div(total, config.threads // config.team * config.repeats),
             block=config.threads,
             shared=SHARED_BYTES,
@@ -268,8 +273,29 @@ def _find_scales(program: Program, problem: Problem, operands: Operands) -> None
         shared=SHARED_BYTES,
     )
     settle = SettleVariant(scheme.format, 1 if splits == 1 else _MOST_THREADS)
-    grid, arguments = ceil_div(groups, settle.threads // settle.team), (source, summaries, groups, splits)
+    grid = ceil_div(groups, settle.threads // settle.team)
+    arguments = (source, summaries, groups, splits, _too_large(program, scheme.format))
     program.launch(_KERNELS + "settle", settle, arguments, grid=grid, block=settle.threads, shared=SHARED_BYTES)
+
+
+def _too_large(program: Program, format: Format) -> Fault | None:
+    """Only a float16 scale can overflow."""
+    return program.fault(ValueError, TOO_LARGE) if format.scale == FLOAT16 else None
+
+
+def _screen(program: Program, x: View, format: Format) -> None:
+    """Check the largest magnitude of a matrix, if its dtype has values that the format cannot take."""
+    least = format.least_absmax(x.dtype)
+    if least > float(ml_dtypes.finfo(x.dtype).smallest_subnormal):
+        faults = (program.fault(ValueError, message) for message in (TOO_SMALL, TOO_LARGE))
+        program.launch(
+            _KERNELS + "screen",
+            x.dtype,
+            ((x, x.strides[0]), x.size, x.shape[1], least, *faults),
+            grid=min(ceil_div(x.size, SCREENED_CHUNK), 2 * program.hardware.multiprocessors),
+            block=THREADS,
+            shared=SHARED_BYTES,
+        )
 
 
 def _summarised_as(format: Format) -> Format:
@@ -303,9 +329,8 @@ def record_quantize(
         if parts.global_scale is not None:
             copies.fill(program, parts.global_scale)
         return parts
-    rows = _as_rows(x) if x.dtype != FLOAT64 else None
-    if rows is None:
-        rows = copies.contiguous(program, x, FLOAT32 if x.dtype == FLOAT64 else x.dtype).reshape(-1, x.shape[-1])
+    given = _as_rows(x) or copies.contiguous(program, x).reshape(-1, x.shape[-1])
+    rows = copies.contiguous(program, given, FLOAT32) if x.dtype == FLOAT64 else given
     problem = _problem(Problem, scheme, rows)
     if scale is not None:
         copies.fill(program, parts.scales, scale)
@@ -316,6 +341,8 @@ def record_quantize(
         matrices = replace(problem, scheme=Scheme(overall, scheme.stack, scheme.stack[1:]))
         _find_scales(program, matrices, Operands(rows, Parts(None, parts.global_scale)))
     program.dispatch(QUANTIZERS, problem, Operands(rows, parts, threshold))
+    if scale is None:
+        _screen(program, given, scheme.format)
     return parts
 
 

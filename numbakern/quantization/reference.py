@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from numbakern.base.dtypes import FLOAT32, INT8, UINT8, DType
+from numbakern.base.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8, UINT8, DType
 from numbakern.quantization import formats
 from numbakern.quantization.formats import SUPER_BLOCK, Format
 from numbakern.quantization.packing import pack, unpack
@@ -59,9 +59,20 @@ def _finite(scales: Values, dtype: DType = FLOAT32) -> Values:
     return np.where(np.isfinite(rounded), rounded, np.asarray(np.nan, dtype))
 
 
+def _absmax_scale(absmax: Values, largest: int, dtype: DType = FLOAT32) -> Values:
+    scales = _finite(absmax / f32(largest), dtype)
+    if dtype == FLOAT32:
+        bits = scales.view(np.uint32)
+        bits += (bits < formats.COARSE_SCALE_BITS) & (absmax > 0)
+        bits -= np.isinf(scales * f32(largest))  # the largest code must stay finite
+    return scales
+
+
 def _absmax(x: Values, format: Format, groups: _Groups, threshold: float) -> _Fit:
-    least = formats.LEAST_ABSMAX if format.rule == "floored absmax" else f32(0)
-    scales = _finite(np.maximum(groups.absmax(x), least) / f32(format.largest), format.scale)
+    absmax = groups.absmax(x)
+    if format.rule == "floored absmax":
+        absmax[absmax == 0] = formats.ABSMAX_OF_ZEROS
+    scales = _absmax_scale(absmax, format.largest, format.scale)
     return _Fit(groups.divide(x, scales), scales)
 
 
@@ -74,7 +85,7 @@ def _range(x: Values, format: Format, groups: _Groups, threshold: float) -> _Fit
 
 def _two_levels(x: Values, format: Format, groups: _Groups, threshold: float) -> _Fit:
     absmax = groups.absmax(x)
-    overall = _finite(absmax.max(axis=(1, 2), keepdims=True) / f32(format.largest * formats.LARGEST_E4M3))
+    overall = _absmax_scale(absmax.max(axis=(1, 2), keepdims=True), format.largest * formats.LARGEST_E4M3)
     wanted = np.where(overall == 0, 0, absmax / f32(format.largest) / overall)
     scales = _finite(np.minimum(wanted, formats.LARGEST_E4M3), format.scale)
     return _Fit(groups.divide(x, scales.astype(f32) * overall), scales, global_scale=overall)
@@ -153,6 +164,26 @@ def _at_fixed_scale(x: Values, scheme: Scheme, scale: np.float32) -> Parts:
     return Parts(codes, np.full(scheme.specs.scales.shape, scale))
 
 
+def _check_magnitude(x: Values, format: Format) -> None:
+    """Raise if the largest finite magnitude is too small for the format, or too large for float32."""
+    if least := format.least_absmax(x.dtype):
+        magnitudes = np.abs(x if x.dtype == FLOAT64 else np.asarray(x, f32))
+        absmax = magnitudes.max(initial=0, where=np.isfinite(magnitudes))
+        if 0 < absmax < least:
+            raise ValueError(formats.TOO_SMALL)
+        if np.isinf(f32(absmax)):
+            raise ValueError(formats.TOO_LARGE)
+
+
+def _check_float16_scales(x: Values, fit: _Fit, groups: _Groups) -> None:
+    """Raise if a group of finite values has a scale or a minimum beyond float16."""
+    lost = ~np.isfinite(fit.scales.astype(FLOAT16))
+    if fit.zeros is not None:
+        lost |= ~np.isfinite(fit.zeros.astype(FLOAT16))
+    if lost.any() and np.isfinite(groups.absmax(x)[lost]).any():
+        raise ValueError(formats.TOO_LARGE)
+
+
 def quantize(
     x: Values, scheme: Scheme, threshold: float = formats.DEFAULT_THRESHOLD, scale: float | None = None
 ) -> Parts:
@@ -163,7 +194,11 @@ def quantize(
     if scale is not None:
         return _at_fixed_scale(x, scheme, f32(scale))
     with np.errstate(all="ignore"):
-        fit = _RULES[format.rule](np.asarray(x, f32).reshape(scheme.stack), format, _Groups(scheme), threshold)
+        _check_magnitude(x, format)
+        x, groups = np.asarray(x, f32).reshape(scheme.stack), _Groups(scheme)
+        fit = _RULES[format.rule](x, format, groups, threshold)
+        if format.scale == FLOAT16:
+            _check_float16_scales(x, fit, groups)
         found = Parts(_codes(fit.levels, format), *fit[1:])
         pairs = zip(found, scheme.specs, strict=True)
         return Parts(*(spec and part.astype(spec.dtype, copy=False).reshape(spec.shape) for part, spec in pairs))

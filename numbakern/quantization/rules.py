@@ -23,12 +23,20 @@ from numbakern.compiler.language import (
 from numbakern.ptx import exact, pairs
 from numbakern.ptx.arithmetic import minimum
 from numbakern.ptx.convert import pack_float16
-from numbakern.quantization.formats import E2M1_EXPONENT, FP8_NAN, LARGEST_E4M3, LEAST_ABSMAX, Format
+from numbakern.quantization.formats import (
+    ABSMAX_OF_ZEROS,
+    COARSE_SCALE_BITS,
+    E2M1_EXPONENT,
+    FP8_NAN,
+    LARGEST_E4M3,
+    Format,
+)
 from numbakern.quantization.small_floats import UNITS, Float8
 from numbakern.quantization.source import Source
 from numbakern.quantization.storage import Constant, Number, divided
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.reductions import Reduction, add
+from numbakern.tiles.status import report
 
 _NAN, _INFINITY = f32(math.nan), f32(math.inf)
 _FLOAT16_NAN, _E8M0_NAN = 0x7E00, 0xFF
@@ -43,6 +51,11 @@ Fit = tuple[int, int, float, float]
 @device
 def _finite(value: float) -> float:
     return value if exact.magnitude(value) < _INFINITY else _NAN
+
+
+@device
+def _beyond_float16(bits: int) -> bool:
+    return bits & 0x7C00 == 0x7C00
 
 
 @device
@@ -140,21 +153,31 @@ class Rule(Static):
         return f32(1)
 
     @device
-    def settle(self, summary: Registers, size: int, overall: float, to: Source, group: int, writes: bool) -> Any:
-        """The step and the offset of a group of `size` elements. The thread that `writes` stores its scale and zero."""
+    def settle(
+        self, summary: Registers, size: int, overall: float, to: Source, group: int, writes: bool, too_large: int
+    ) -> Any:
+        """The step and the offset of a group of `size` elements.
+
+        The thread that `writes` stores its scale and zero, and reports `too_large` if finite values overflow them.
+        """
         scale, zero, step, offset = self._fit(self, summary, size, overall)
         if writes:
             self.scale.put(to.scales, group, scale)
             if self.format.has_zeros:
                 self._zero.put(to.zeros, group, zero)
+            if self.halves:
+                lost = _beyond_float16(scale) or (self._has_minimum and _beyond_float16(zero))
+                above, below = self.reach(summary)
+                if lost and math.isfinite(above) and math.isfinite(below):
+                    report(too_large, 0, 0)
         return step, offset
 
     @device
     def stored(self, scale: float) -> int:
         """The bits of a scale, with one NaN for all that are not finite."""
-        if self._halves:
+        if self.halves:
             word = pack_float16(scale, f32(0))
-            return u32(word if word & 0x7C00 != 0x7C00 else u32(_FLOAT16_NAN))
+            return u32(u32(_FLOAT16_NAN) if _beyond_float16(word) else word)
         return reinterpret(_finite(scale), u32)
 
     @device
@@ -174,8 +197,13 @@ class Rule(Static):
         return Number(self.described.zeros_dtype)
 
     @property
-    def _halves(self) -> bool:
+    def halves(self) -> bool:
+        """Whether the scales are float16."""
         return self.described.scale == FLOAT16
+
+    @property
+    def _has_minimum(self) -> bool:
+        return self.described.zeros == "minimum"
 
     @property
     def _sums(self) -> bool:
@@ -208,7 +236,11 @@ class Rule(Static):
 
     @property
     def _start(self) -> float:
-        return f32({"gguf range": -math.inf, "floored absmax": LEAST_ABSMAX}.get(self.described.rule or "", 0))
+        return f32(-math.inf if self.described.rule == "gguf range" else 0)
+
+    @property
+    def absmax_of_zeros(self) -> float:
+        return f32(ABSMAX_OF_ZEROS if self.described.rule == "floored absmax" else 0)
 
     @property
     def _combine(self) -> Callable[[Any, Any], Any]:
@@ -225,7 +257,11 @@ class Rule(Static):
 
 @device
 def _absmax(rule: Rule, summary: Registers, size: int, overall: float) -> Fit:
-    word = rule.stored(rule.per_level(summary[0]))
+    absmax = rule.absmax_of_zeros if summary[0] == f32(0) else summary[0]
+    word = rule.stored(rule.per_level(absmax))
+    if not rule.halves:
+        word = u32(word + u32((word < COARSE_SCALE_BITS) & (absmax > f32(0))))
+        word = u32(word - u32(math.isinf(exact.multiply(rule.scale.value(word), f32(rule.format.largest)))))
     return word, 0, rule.scale.value(word), f32(0)
 
 

@@ -65,7 +65,7 @@ def test_symmetric_int4():
     assert (q.symmetric, q.nbytes) == (True, 4)
 
 
-def test_fp8_scales_have_a_floor():
+def test_fp8_gives_zeros_a_scale():
     q = nk.quantize(np.array([[0, 0], [896, -1]], f32), "fp8_e4m3")
     assert q.scales.tolist() == [[f32(1e-10) / f32(448)], [2]]
     assert q.codes.astype(f32).tolist() == [[0, 0], [448, -0.5]]
@@ -122,7 +122,7 @@ def test_the_last_group_may_be_short(rng, group_size, scales, last):
 
 
 @pytest.mark.parametrize("format", WRITTEN)
-@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf, 1e300])
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
 def test_what_is_not_finite_spoils_its_group_alone(rng, format, poison):
     x = rng.standard_normal((2, 2, 64))
     x[0, 1, 40] = poison
@@ -133,10 +133,6 @@ def test_what_is_not_finite_spoils_its_group_alone(rng, format, poison):
     np.testing.assert_array_equal(np.isnan(nk.dequantize(q)), spoiled)
     x[group] = 0
     assert q.codes.tobytes() == nk.quantize(x, format, group_size=32).codes.tobytes()
-
-
-def test_an_int4_scale_beyond_float16_is_nan():
-    assert np.isnan(nk.dequantize(nk.quantize([1e6, 0], "int4"))).all()
 
 
 @pytest.mark.parametrize("format", ["int8", "fp8_e4m3", "mxfp4", "q8_0"])

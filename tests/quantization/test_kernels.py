@@ -18,6 +18,8 @@ PAIRED = [("int4", nk.bfloat16), ("q8_0", np.float16), ("nvfp4", nk.bfloat16)]
 
 
 def check_quantize(x, format, **settings):
+    if FORMATS[format].scale == np.float16:  # larger values are an error
+        x = np.where(np.isfinite(x), np.clip(x, -60000, 60000), x).astype(x.dtype)
     assert_same_bits(nk.quantize(nk.asarray(x), format, **settings), on_host(nk.quantize, x, format, **settings))
 
 

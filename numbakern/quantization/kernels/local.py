@@ -5,7 +5,7 @@ from typing import Any
 from numba import cuda
 
 from numbakern.compiler.language import device, f32, i32, part, registers, u32, unrolled
-from numbakern.compiler.parameters import F32, I32
+from numbakern.compiler.parameters import F32, I32, Address
 from numbakern.ptx.arithmetic import divide
 from numbakern.quantization.encoder import Encoder, Runs
 from numbakern.quantization.plans import LocalVariant
@@ -36,7 +36,9 @@ def build(variant: LocalVariant) -> Any:
         return i32(row + down), i32(column + along * count), i32(width - along * count) if down < height else i32(0)
 
     @cuda.jit(launch_bounds=(threads, config.resident))
-    def quantize_local(x: Dense, to: Source, total: I32, runs_across: Divisor, threshold: F32) -> None:
+    def quantize_local(
+        x: Dense, to: Source, total: I32, runs_across: Divisor, threshold: F32, too_large: Address
+    ) -> None:
         own_team, member = divide(cuda.threadIdx.x, team)
         first = i32(cuda.blockIdx.x * (teams * repeats) + own_team)
         words, overall = registers(repeats * runs * reader.words, u32), registers(repeats, f32)
@@ -60,7 +62,7 @@ def build(variant: LocalVariant) -> Any:
             rule.include(summary, own, runs)
             rule.share(summary)
             writes = member == 0 and group < total
-            step, offset = rule.settle(summary, bounds[2] * bounds[3], overall[repeat], to, group, writes)
+            step, offset = rule.settle(summary, bounds[2] * bounds[3], overall[repeat], to, group, writes, too_large)
             above, below = rule.reach(summary)
             fits = encoder.fits(above, below, step, offset)
             for run in unrolled(runs):

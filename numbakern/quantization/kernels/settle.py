@@ -19,7 +19,7 @@ def build(variant: SettleVariant) -> Any:
     groups, rule, fetch = Groups(True), Rule(variant.format, team), memory.load("global", SUMMARY_BYTES)
 
     @cuda.jit(launch_bounds=(threads, 1))
-    def quantize_settle(to: Source, summaries: Address, total: I32, splits: I32) -> None:
+    def quantize_settle(to: Source, summaries: Address, total: I32, splits: I32, too_large: Address) -> None:
         own_team, member = divide(cuda.threadIdx.x, team)
         task = i32(cuda.blockIdx.x * (threads // team) + own_team)
         group = min(task, i32(total - 1))
@@ -33,6 +33,6 @@ def build(variant: SettleVariant) -> Any:
         rule.share(summary)
         row, _, height, width = groups.bounds(to, group)
         overall = rule.fetch_global_scale(to, row)
-        rule.settle(summary, i64(height) * width, overall, to, group, member == 0 and task < total)
+        rule.settle(summary, i64(height) * width, overall, to, group, member == 0 and task < total, too_large)
 
     return quantize_settle
