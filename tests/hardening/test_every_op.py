@@ -163,11 +163,11 @@ INDICES = [(op, name) for op in BY_NAME.values() for name, x in op.inputs(F16).i
 @pytest.mark.parametrize(("op", "name"), INDICES, ids=str)
 @pytest.mark.parametrize("value", [2**31 - 1, -(2**31), SIZES["B"] * SIZES["D"]])
 def test_an_index_out_of_range(backend, op, name, value):
-    """On the host it is an error. On the device the emulator, or compute-sanitizer, would see a stray access."""
+    """It is an error wherever it lies. The emulator, or compute-sanitizer, would also see a stray access."""
     arrays = op.inputs(F16)
     arrays[name][...] = value
     with pytest.raises(ValueError, match=name):
         op(arrays)
-    if backend != "numpy":
-        result = nk.asnumpy(leaves(op(resident(arrays)))[0])
-        assert np.isnan(result).all() if op.name == "rope" else np.isfinite(result).all() or "cu_seqlens" in name
+    with pytest.raises(ValueError, match=name):
+        op(resident(arrays))
+        nk.synchronize()

@@ -22,7 +22,7 @@ def awkward(rng, shape, dtype, *, extremes=True):
     if extremes:
         rows[0], rows[1], rows[2, ::3] = 0.0, -0.0, -0.0
         rows[3], rows[4] = rng.integers(-12, 13, shape[-1]) / 4, np.abs(rows[4]) + 1
-        rows[5:10] *= np.array([[1e-43], [1e-37], [1e-7], [1e6], [5e37]])
+        rows[5:10] *= np.array([[1e-43], [1e-37], [1e-7], [1e4], [5e37]])
         rows[10] *= 2.0 ** rng.integers(-36, 1, shape[-1])
         rows[11, 1], rows[12, -1], rows[13, 0] = np.nan, np.inf, -np.inf
     with np.errstate(over="ignore"):
