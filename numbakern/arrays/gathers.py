@@ -223,7 +223,9 @@ def _check_along(x: View, indices: View, axis: int, **_: Any) -> Spec:
 
 
 def _take_along_on_host(x: NDArray[Any], indices: NDArray[Any], axis: int, words: Sequence[int] = (), **_: Any) -> Any:
-    return np.take_along_axis(*(_padded_with_fill(x, indices, axis, words) if words else (x, indices)), axis)
+    if words:
+        x, indices = _padded_with_fill(x, indices, axis, words)
+    return np.take_along_axis(x, indices, axis)
 
 
 def _lower_along(

@@ -48,12 +48,11 @@ def binary_methods(name: str, ufunc: np.ufunc, op: Callable[..., Any]) -> dict[s
     return {f"__{name}__": plain, f"__r{name}__": reflected, f"__i{name}__": in_place}
 
 
-@functools.lru_cache(256)
 def _overrides(kind: type, protocol: str) -> bool:
-    """Whether a type has a claim to the call. A plain GPU array, such as CuPy's, has none: it is an operand."""
+    """Whether a type has a claim to the call. A plain GPU array, ours or CuPy's, has none: it is an operand."""
     numpys = getattr(np.ndarray, protocol)
-    plain = hasattr(kind, "__cuda_array_interface__") and hasattr(kind, "__dlpack__")
-    return getattr(kind, protocol, numpys) is not numpys and not plain and not issubclass(kind, Array)
+    overrides = getattr(kind, protocol, numpys) is not numpys
+    return overrides and not (hasattr(kind, "__cuda_array_interface__") and hasattr(kind, "__dlpack__"))
 
 
 def _defer(call_again: Callable[[], Any]) -> Any:
