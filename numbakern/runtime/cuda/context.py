@@ -57,6 +57,7 @@ class Event:
     __slots__ = ("_spares", "handle", "stream")
     __del__ = joins(_dead_events)
     _spares: list[Any]
+    handle: Any
 
     def __init__(self, context: Context, stream: int | None) -> None:
         """With no stream, it marks the work of all streams."""

@@ -59,7 +59,7 @@ class CudaDevice(Device):
         with self.context.current():
             host = int(driver.checked(cu.cuMemHostAlloc(nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
             address = int(driver.checked(cu.cuMemHostGetDevicePointer(host, 0)))
-        return address, np.frombuffer((ctypes.c_char * nbytes).from_address(host), np.uint8)
+        return address, np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(host))
 
     def upload(self, storage: Storage, source: Bytes, stream: int) -> None:
         self.run([lambda _, stream: self.transfers.upload(storage.address, source, stream)], (), stream, (), [storage])
