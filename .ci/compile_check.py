@@ -3,6 +3,7 @@
 Usage: python compile_check.py CUDA_EXTRA OLDEST_NUMPY
 """
 
+import math
 import re
 import sys
 import tempfile
@@ -25,7 +26,7 @@ with nk.options(backend="emulator:sm_90", kernel="wgmma"):
 with nk.options(backend="emulator:sm_75"):
     np.testing.assert_array_equal(nk.elementwise(lambda x: 2 * x + 1)(ones), 3)
 with nk.options(backend="numpy"), tempfile.TemporaryDirectory() as folder:
-    np.testing.assert_array_equal(nk.elementwise(lambda x: 3 * x + 1)(ones), 4)
+    np.testing.assert_allclose(nk.elementwise(lambda x: math.exp(x))(ones.astype(np.float32)), math.e, rtol=1e-6)
     nk.save_quantized(f"{folder}/ones", {"ones": nk.quantize(ones, "mxfp4")})
     np.testing.assert_array_equal(nk.dequantize(nk.load_quantized(f"{folder}/ones")["ones"]), 1)
 if f"cu{release}" != extra:
