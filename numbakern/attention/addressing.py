@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, device, i32, part
+from numbakern.compiler.language import Registers, device, i32, i64, part
 from numbakern.compiler.parameters import I32, I64, Address
 from numbakern.ptx.arithmetic import divide
 from numbakern.tiles.elements import Elements
@@ -48,6 +48,13 @@ def index_at(indices: Indices, row: int, column: int) -> int:
     if indices.wide:
         return i32(min(max(_WIDE.read(address), -1), _LARGEST))
     return i32(_NARROW.read(address))
+
+
+@device
+def exact_index_at(indices: Indices, row: int, column: int) -> int:
+    """As an int64, for checks and their messages."""
+    address = indices.address + row * indices.row_stride + column * indices.column_stride
+    return _WIDE.read(address) if indices.wide else i64(_NARROW.read(address))
 
 
 @device

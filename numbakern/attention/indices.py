@@ -1,11 +1,12 @@
 """Arrays of lengths, pages and positions, on the host: their checks, and the form in which kernels take them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.base import dtypes
+from numbakern.base.launch import Fault
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
@@ -26,12 +27,26 @@ def on_host(operand: Any) -> NDArray[Any] | None:
     return operand if isinstance(operand, np.ndarray) else None
 
 
-def check_range(name: str, values: NDArray[Any] | None, most: int, meaning: str) -> None:
-    """Check that `values`, if they are on the host, lie from 0 to `most`."""
-    if values is not None and values.size:
-        for value in (int(values.min()), int(values.max())):
-            if not 0 <= value <= most:
-                raise ValueError(f"{name} holds {value}; expected values from 0 to {most}, {meaning}")
+class Range(NamedTuple):
+    """An argument whose values must lie from 0 to some limit. The host and the kernels raise the same error for it."""
+
+    name: str
+    meaning: str
+    """Of the limit."""
+
+    @property
+    def message(self) -> str:
+        return f"{self.name} holds {{value}}; expected values from 0 to {{limit}}, {self.meaning}"
+
+    def check(self, values: NDArray[Any] | None, limit: int) -> None:
+        """Check `values`, if they are on the host."""
+        if values is not None and values.size:
+            for value in (int(values.min()), int(values.max())):
+                if not 0 <= value <= limit:
+                    raise ValueError(self.message.format(value=value, limit=limit))
+
+    def fault(self, program: Program) -> Fault:
+        return program.fault(ValueError, self.message)
 
 
 def check_page_table(page_table: View, batch: int) -> None:

@@ -1,5 +1,8 @@
 """Inputs for attention, and its comparison with the float64 reference."""
 
+import itertools
+import re
+
 import numpy as np
 import pytest
 
@@ -31,6 +34,14 @@ def in_pages(rng, k, v, page_size):
 def expected(op, q, k, v, *others, **settings):
     with nk.options(backend="numpy"):
         return op(wide(q), wide(k), wide(v), *others, return_lse=True, **settings)
+
+
+def assert_refused(message, call, *indices):
+    """`call(*indices)` raises this error, whichever of them are on the host and whichever on the device."""
+    for places in itertools.product((np.asarray, nk.asarray), repeat=len(indices)):
+        with pytest.raises(ValueError, match=re.escape(message)):
+            call(*(place(x) for place, x in zip(places, indices, strict=True)))
+            nk.synchronize()
 
 
 def check(kernel, op, q, k, v, *others, **settings):

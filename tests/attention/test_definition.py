@@ -134,8 +134,8 @@ def test_bad_arguments(changes, message):
     ("q_starts", "k_starts", "message"),
     [
         ([0, 7], [0, 6], "cu_seqlens_q holds 7"),
-        ([1, 6], [0, 6], "cu_seqlens_q is .* start at 0"),
-        ([0, 2, 6], [0, 4, 3], "cu_seqlens_k is .* never to fall"),
+        ([1, 6], [0, 6], "cu_seqlens_q starts at 1; expected it to start at 0"),
+        ([0, 2, 6], [0, 4, 3], "cu_seqlens_k falls from 4 to 3; expected it never to fall"),
         ([0, 2, 6], [0, 6], "cu_seqlens_k has shape"),
     ],
 )

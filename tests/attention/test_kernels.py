@@ -129,15 +129,6 @@ def test_nan_in_the_padding_changes_no_bit(backend, rng, kernel):
 
 
 @every_kernel
-def test_lengths_on_the_device_are_clamped(backend, rng, kernel):
-    q, k, v = inputs(rng, 3, 1, 1, 4, 20)
-    with forcing(kernel):
-        got = attention(q, k, v, kv_lengths=nk.asarray([-5, 2**32 + 1, 21]), q_lengths=nk.asarray(np.uint8([9, 4, 3])))
-        want = attention(q, k, v, kv_lengths=[0, 20, 20], q_lengths=[4, 4, 3])
-    assert nk.asnumpy(got).tobytes() == want.tobytes()
-
-
-@every_kernel
 def test_views_run_without_a_copy(backend, rng, kernel):
     fused = nk.asarray(random(rng, (2, 50, 3, 2, 64), nk.bfloat16))
     q, k, v = (fused[:, :length, i].swapaxes(1, 2) for i, length in enumerate((7, 45, 45)))
@@ -172,8 +163,9 @@ def test_packed_sequences(backend, rng, kernel):
     v[160:] = np.nan  # a neighbour's NaN must stay its own
     with forcing(kernel):
         assert nk.varlen_attention(q, k, v, q_starts, k_starts, causal=True)[:140].tobytes() == got[:140].tobytes()
-        wild = nk.asarray([7, 900, -4, 100, 50, 2**40, 3])
-        assert nk.asnumpy(nk.varlen_attention(q, k, v, wild, wild)).shape == q.shape
+        wild = nk.asarray([7, 900, -4, 100, 50, 2**40, 3])  # they must not hang or overrun
+        with pytest.raises(ValueError, match="cu_seqlens_"):
+            nk.asnumpy(nk.varlen_attention(q, k, v, wild, wild))
 
 
 @on("wgmma", "decode")
@@ -184,11 +176,6 @@ def test_pages(backend, rng, kernel):
         k_pages, v_pages, table = in_pages(rng, k, v, page_size)
         table[2, 64 // page_size + 1 :] = -1
         check(kernel, nk.paged_attention, q, k_pages, v_pages, table, [150, 192, 33], q_lengths=[3, 1, 3])
-
-    table[1, 0], table[1, 1], k[1, :, : 2 * page_size], v[1, :, : 2 * page_size] = -7, 10**6, 0, 0
-    with forcing(kernel):  # on the device, a page that does not exist holds zeros
-        got = nk.paged_attention(q, k_pages, v_pages, nk.asarray(table), [150, 192, 33])
-    assert_close(got, expected(attention, q, k, v, kv_lengths=[150, 192, 33], causal=True)[0], 0.005)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import numbakern as nk
+from numbakern.attention.rope.backward import ROPE_INPUT, ROPE_TABLES
+from tests.attention.oracle import assert_refused
 from tests.support.checks import assert_close, epsilon, guarded, random, wide
 
 pytestmark = [pytest.mark.targets("numpy", "sm_75"), pytest.mark.usefixtures("backend")]
@@ -38,10 +40,13 @@ def test_in_place(rng):
     assert nk.asnumpy(nk.rope(x, cos, sin, out=x)).tobytes() == want.tobytes()
 
 
-@pytest.mark.targets("sm_75")
-def test_a_position_beyond_the_table_on_the_device_gives_nan():
-    got = nk.asnumpy(nk.rope(np.ones((1, 1, 3, 7)), *tables(2, 3), positions=nk.asarray([-1, 0, 2])))[0, 0]
-    assert np.isnan(got[::2, :6]).all() and (got[1] == 1).all() and (got[:, 6] == 1).all()
+@pytest.mark.parametrize("position", [-1, 2, 2**32])
+def test_a_position_beyond_the_table(position):
+    x, positions = np.ones((1, 1, 3, 7)), np.array([0, position, 1])
+    message = f"positions holds {position}; expected values from 0 to 1, the rows of cos"
+    assert_refused(message, lambda positions: nk.rope(x, *tables(2, 3), positions=positions), positions)
+    assert_refused(message, lambda positions: ROPE_INPUT(x, *tables(2, 3), positions, interleaved=False), positions)
+    assert_refused(message, lambda positions: ROPE_TABLES(x, x, positions, shape=(2, 3), interleaved=False), positions)
 
 
 @pytest.mark.parametrize(

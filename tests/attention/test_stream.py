@@ -66,12 +66,6 @@ def test_pages(backend, rng, page_size):
     table[1, 131 // page_size + 1 :] = -1
     check("stream", nk.paged_attention, q, k_pages, v_pages, table, [768, 131])
 
-    table = table.astype(np.int64)
-    table[0, :2], k[0, :, : 2 * page_size], v[0, :, : 2 * page_size] = (-7, 2**32 + 1), 0, 0
-    with forcing("stream"):  # on the device, a page that does not exist holds zeros, and lengths are clamped
-        got = nk.paged_attention(q, k_pages, v_pages, nk.asarray(table), nk.asarray([2**40, 131]))
-    assert_close(got, expected(attention, q, k, v, kv_lengths=[768, 131])[0], 0.005)
-
 
 def test_one_graph_serves_every_length_with_the_bits_of_a_call(backend, rng):
     arrays = [nk.asarray(array) for array in inputs(rng, 2, 4, 1, 1, 600)]

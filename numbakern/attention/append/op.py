@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from numbakern.attention.append import plans, reference
-from numbakern.attention.indices import check_indices, check_page_table, check_range, on_host
+from numbakern.attention.indices import check_indices, check_page_table, on_host
 from numbakern.base import dtypes
 from numbakern.call.op import Op
 from numbakern.call.view import View
@@ -19,20 +19,26 @@ def append_kv(
     positions: Any,
     *,
     page_table: Any = None,
+    lengths: Any = None,
     out: None = None,
     stream: Any = None,
 ) -> None:
     """Write new keys and values, (B, Hkv, S, D) and (B, Hkv, S, Dv), into their caches in place.
 
-    `positions`, (B,), is where each sequence's first new token goes. The caches are (B, Hkv, room, D), or with a
-    `page_table` (P, page_size, Hkv, D), as for `paged_attention`. `k` and `v` are cast to their caches' dtypes.
+    `positions`, (B,), is where each sequence's first new token goes, and a negative one skips its sequence.
+    `lengths`, (B,), says how many of a sequence's S tokens are real. The rest are padding, and are not written.
+
+    The caches are (B, Hkv, room, D), or with a `page_table` (P, page_size, Hkv, D), as for `paged_attention`. `k` and
+    `v` are cast to their caches' dtypes. A token with no place in the cache is a `ValueError`.
     """
     if out is not None:
         raise TypeError(f"out is {type(out).__name__}; expected None, as append_kv writes its caches and has no result")
-    _APPEND(k_cache, v_cache, k, v, positions, page_table, stream=stream)
+    _APPEND(k_cache, v_cache, k, v, positions, page_table, lengths, stream=stream)
 
 
-def _check(k_cache: View, v_cache: View, k: View, v: View, positions: View, page_table: View | None) -> None:
+def _check(
+    k_cache: View, v_cache: View, k: View, v: View, positions: View, page_table: View | None, lengths: View | None
+) -> None:
     for name, view in (("k_cache", k_cache), ("v_cache", v_cache), ("k", k), ("v", v)):
         dtypes.require_dtype(name, view.dtype, dtypes.FLOATS)
         if view.ndim != 4:
@@ -47,29 +53,39 @@ def _check(k_cache: View, v_cache: View, k: View, v: View, positions: View, page
                 f"{name}_cache has shape {cache.shape}; expected {(*leading, new.shape[3])}, as {name} is {new.shape}"
             )
     check_indices("positions", positions, (batch,), "a position for each sequence")
+    check_indices("lengths", lengths, (batch,), "a length for each sequence")
     if page_table:
         check_page_table(page_table, batch)
-    if k.shape[2] > _room(k_cache, page_table):
-        raise ValueError(
-            f"k has {k.shape[2]} tokens; expected at most the {_room(k_cache, page_table)} of a sequence's cache"
-        )
+    room = _room(k_cache, page_table)
+    if k.shape[2] > room and not (lengths and room):
+        raise ValueError(f"k has {k.shape[2]} tokens; expected at most the {room} of a sequence's cache")
 
 
 def _room(k_cache: Any, page_table: Any) -> int:
-    return int(k_cache.shape[2] if page_table is None else k_cache.shape[1] * page_table.shape[1])
+    """The tokens that one sequence may have."""
+    if page_table is None:
+        return int(k_cache.shape[2])
+    return int(k_cache.shape[1] * page_table.shape[1]) if k_cache.shape[0] else 0
 
 
-def _check_values(k_cache: Any, v_cache: Any, k: Any, v: Any, positions: Any, page_table: Any) -> None:
-    (batch, _, tokens, _), starts, table = k.shape, on_host(positions), on_host(page_table)
-    check_range("positions", starts, _room(k_cache, page_table) - tokens, f"so that {tokens} more tokens fit the cache")
-    if starts is not None and table is not None and tokens:
-        entries = (np.broadcast_to(starts, batch).astype(np.int64)[:, None] + np.arange(tokens)) // k_cache.shape[1]
-        check_range("page_table", np.take_along_axis(table, entries, 1), k_cache.shape[0] - 1, "the pages of k_cache")
+def _check_values(k_cache: Any, v_cache: Any, k: Any, v: Any, positions: Any, page_table: Any, lengths: Any) -> None:
+    """Whatever depends on an array of the device is left to the kernel."""
+    (batch, _, tokens, _), room = k.shape, _room(k_cache, page_table)
+    plans.LENGTHS.check(on_host(lengths), min(tokens, room))
+    if on_host(positions) is None or (lengths is not None and on_host(lengths) is None):
+        return
+    starts = np.broadcast_to(positions, batch)
+    counts = np.broadcast_to(tokens if lengths is None else lengths, batch).astype(np.int64)
+    if (full := np.flatnonzero((counts > 0) & (starts > room - counts))).size:
+        plans.POSITIONS.check(starts[full[:1]], room - int(counts[full[0]]))
+    if on_host(page_table) is not None and room:
+        sequences, _, places = reference.written(k.shape, starts, counts)
+        plans.PAGES.check(page_table[sequences, places // k_cache.shape[1]], k_cache.shape[0] - 1)
 
 
 _APPEND = Op(
     "append_kv",
-    ("k_cache", "v_cache", "k", "v", "positions", "page_table?"),
+    ("k_cache", "v_cache", "k", "v", "positions", "page_table?", "lengths?"),
     _check,
     reference.append_kv,
     plans.lower,

@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
-from numbakern.attention.indices import as_heads, as_indices
+from numbakern.attention.indices import Range, as_heads, as_indices
 from numbakern.base.integers import ceil_div
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 
 THREADS = 128
+LENGTHS = Range("lengths", "the tokens that both k and the cache have room for")
+POSITIONS = Range("positions", "so that the new tokens fit the cache")
+PAGES = Range("page_table", "the pages of k_cache")
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,15 @@ class AppendConfig:
 
 
 def lower(
-    program: Program, _: None, k_cache: View, v_cache: View, k: View, v: View, positions: View, page_table: View | None
+    program: Program,
+    _: None,
+    k_cache: View,
+    v_cache: View,
+    k: View,
+    v: View,
+    positions: View,
+    page_table: View | None,
+    lengths: View | None,
 ) -> None:
     if page_table:
         k_cache, v_cache = k_cache.swapaxes(1, 2), v_cache.swapaxes(1, 2)
@@ -40,10 +51,12 @@ def lower(
     total = batch * heads * tokens * pieces
     pages = as_indices(program, page_table, *(page_table.shape if page_table else ())), room, count
     extents = total, heads, tokens, pieces, room * page_table.shape[1] if page_table else room
+    places = as_indices(program, positions, batch), as_indices(program, lengths, batch), positions.dtype.kind == "i"
+    faults = tuple(allowed.fault(program) for allowed in (LENGTHS, POSITIONS, PAGES))
     program.launch(
         "numbakern.attention.append.scatter",
         AppendConfig(key_bytes, value_bytes, page_table is not None),
-        (keys, values, as_indices(program, positions, batch), pages, extents),
+        (keys, values, places, pages, extents, faults),
         grid=ceil_div(total, THREADS),
         block=THREADS,
     )

@@ -10,7 +10,8 @@ from numbakern.attention.backward.plans.sweeps import Mma, Tiled
 from numbakern.attention.backward.plans.wgmma import Wgmma
 from numbakern.attention.backward.problem import Operands, Problem
 from numbakern.attention.flash import problem as flash
-from numbakern.attention.flash.lowering import pose
+from numbakern.attention.flash import values
+from numbakern.attention.flash.lowering import has_keys, pose
 from numbakern.attention.flash.rule import Rule
 from numbakern.call import copies
 from numbakern.call.op import Op
@@ -36,9 +37,10 @@ def _lower(
     q, k, v, result, lse, d_result, d_lse, mask, q_lengths, kv_lengths = views
     scale = rule.scale_for(q.shape[-1])
     forward = flash.Operands(result, lse, q, k, v, mask, q_lengths, kv_lengths, None, scale, rule.softcap)
-    if q.size and (posed := pose(forward, rule, packed)):
-        problem = Problem(**vars(posed[0]), deterministic=deterministic)
-        program.dispatch(KERNELS, problem, Operands(posed[1], d_result, d_lse, *gradients))
+    posed, forward = pose(forward, rule, packed)
+    if q.size and has_keys(posed, forward):
+        problem = Problem(**vars(posed), deterministic=deterministic)
+        program.dispatch(KERNELS, problem, Operands(forward, d_result, d_lse, *gradients))
     else:
         for view in gradients:
             copies.fill(program, view)
@@ -58,7 +60,15 @@ DENSE = Op(
     _check,
     reference.dense,
     _lower,
+    check_values=lambda q, k, *rest, **_: values.check_lengths(q, k, *rest[-2:]),
+    sees_shapes=True,
 )
 PACKED = Op(
-    "varlen_attention_backward", (*_COMMON, "cu_seqlens_q", "cu_seqlens_k"), _check, reference.packed, _lower_packed
+    "varlen_attention_backward",
+    (*_COMMON, "cu_seqlens_q", "cu_seqlens_k"),
+    _check,
+    reference.packed,
+    _lower_packed,
+    check_values=lambda q, k, *rest, **_: values.check_starts(q, k, *rest[-2:]),
+    sees_shapes=True,
 )

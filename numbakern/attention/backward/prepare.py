@@ -10,6 +10,7 @@ from numbakern.attention.backward.blocks import Blocks, Scratch, visible
 from numbakern.attention.backward.variants import PART_BYTES, PARTS, ROW_THREADS, RowsConfig
 from numbakern.attention.backward.weights import MEAN, SHIFT, TIES, Weights
 from numbakern.attention.flash.cache import ROW_LANES
+from numbakern.attention.flash.checks import Faults, check_lengths
 from numbakern.attention.flash.scores import Scoring
 from numbakern.attention.flash.sequences import Schedule, Sequences, Tile
 from numbakern.attention.flash.variants import Variant
@@ -90,8 +91,9 @@ def build(variant: Variant[RowsConfig]) -> Any:
 
     @cuda.jit(launch_bounds=ROW_THREADS)
     def attention_prepare(
-        forward: Forward, scratch: Scratch, scoring: Scoring, sequences: Sequences, schedule: Schedule
+        forward: Forward, scratch: Scratch, scoring: Scoring, sequences: Sequences, schedule: Schedule, faults: Faults
     ) -> None:
+        check_lengths(sequences, faults, cuda.threadIdx.x, ROW_THREADS)
         if (cuda.blockIdx.x == 0) & (cuda.threadIdx.x == 0) & (scratch.tickets != 0):
             _COUNTER.write(scratch.tickets, 0)
         tile = blocks.locate(sequences, schedule, cuda.blockIdx.x)

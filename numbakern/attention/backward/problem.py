@@ -91,7 +91,7 @@ def prepare(
     program.launch(
         "numbakern.attention.backward.prepare",
         Variant(own, RowsConfig(rows)),
-        (given, *rest, schedule),
+        (given, *rest, schedule, flash.faults(program, problem)),
         grid=blocks,
         block=ROW_THREADS,
     )

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from numba import cuda
 
 from numbakern.attention.addressing import Heads, Pages, find_page, row_of
+from numbakern.attention.flash.checks import Faults, report_page
 from numbakern.attention.flash.sequences import Sequences, Tile, unfold
-from numbakern.compiler.language import Static, device, i32, shared_memory, unrolled
+from numbakern.compiler.language import Registers, Static, device, i32, shared_memory, unrolled
 from numbakern.compiler.parameters import I32
 from numbakern.ptx import memory
 from numbakern.ptx.warp import lane
@@ -32,13 +33,22 @@ class Cache(Static):
     paged: bool
 
     @device
-    def find(self, inputs: Inputs, tile: Tile, key: int) -> tuple[int, int, bool]:
-        """The addresses of a key and of its value, and whether they may be read. If not, they count as zeros."""
+    def find(self, inputs: Inputs, tile: Tile, key: int, missing: Registers) -> tuple[int, int, bool]:
+        """The addresses of a key and of its value, and whether they may be read. If not, they count as zeros.
+
+        `missing` keeps the last key whose page does not exist, or -1. A branch here would make the lookups serial.
+        """
         matrix, token, valid = tile.batch, i32(tile.k_start + key), key < tile.kv_length
         if self.paged:
             matrix, token, exists = find_page(inputs.pages, tile.batch, key if valid else 0)
+            missing[0] = max(missing[0], i32(key if valid & (not exists) else -1))
             valid &= exists
         return row_of(inputs.k, matrix, tile.head, token), row_of(inputs.v, matrix, tile.head, token), valid
+
+    @device
+    def report(self, inputs: Inputs, sequences: Sequences, faults: Faults, tile: Tile, missing: Registers) -> None:
+        if self.paged and missing[0] >= 0:
+            report_page(sequences, inputs.pages, faults, tile.batch, missing[0])
 
 
 @device

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from numba import cuda
 
 from numbakern.attention.addressing import Pages, find_page
+from numbakern.attention.flash.checks import Faults, report_page
 from numbakern.attention.flash.sequences import Schedule, Sequences, Tile, Tiling
 from numbakern.attention.flash.variants import BOX_COLUMNS, CONTROL_BYTES, Variant, WgmmaConfig
 from numbakern.base import dtypes
@@ -36,6 +37,14 @@ class Source(NamedTuple):
     batched: I32
     headed: I32
     """Each is 1, or 0 if one matrix serves the whole axis."""
+
+
+class Cached(NamedTuple):
+    """What it takes to find a key, and to report a page that does not exist."""
+
+    pages: Pages
+    sequences: Sequences
+    faults: Faults
 
 
 class Stretch(NamedTuple):
@@ -121,9 +130,8 @@ class Feed(Static):
         _NOTE.store(self._note(number), note)
 
     @device
-    def run(
-        self, q: Source, k: Source, v: Source, pages: Pages, sequences: Sequences, schedule: Schedule, counter: int
-    ) -> None:
+    def run(self, q: Source, k: Source, v: Source, cached: Cached, schedule: Schedule, counter: int) -> None:
+        sequences = cached.sequences
         index, rounds, number, turn = i32(cuda.blockIdx.x // self._cluster), i32(0), i32(0), i32(0)
         zero, trimmed = i32(0), i32(0)
         behind = Stretch(zero, zero, zero, zero, zero)
@@ -139,8 +147,8 @@ class Feed(Static):
                 for step in range(steps):
                     stretch = Stretch(tile.batch, head, i32(first + step * self._keys), tile.k_start, tile.kv_length)
                     stage, landed = self.keys.reserve(turn)
-                    self._load(self.k_tile, stage, landed, k, pages, stretch)
-                    trimmed = self._load_values(v, pages, behind, sequences.keys, turn, trimmed)
+                    self._load(self.k_tile, stage, landed, k, cached, stretch, True)
+                    trimmed = self._load_values(v, cached, behind, turn, trimmed)
                     behind, turn = stretch, i32(turn + 1)
                     if not self._queries_early and step == 0:
                         self._load_queries(q, number, tile, first, steps)
@@ -148,7 +156,7 @@ class Feed(Static):
             rounds = i32(rounds + 1)
             index = self._next_index(rounds, counter)
 
-        self._load_values(v, pages, behind, sequences.keys, turn, trimmed)
+        self._load_values(v, cached, behind, turn, trimmed)
         self._hand_over(self.keys.reserve(turn)[1])
         landed = self.queries.reserve(number)[1]
         if lane() == 0:
@@ -156,15 +164,15 @@ class Feed(Static):
         self._hand_over(landed)
 
     @device
-    def _load_values(self, v: Source, pages: Pages, stretch: Stretch, room: int, turn: int, trimmed: int) -> int:
+    def _load_values(self, v: Source, cached: Cached, stretch: Stretch, turn: int, trimmed: int) -> int:
         """`trimmed` counts the tiles that went through `_trim`. Returns its new value."""
         stage, landed = self.values.reserve(turn)
         valid = i32(stretch.length - stretch.key)
-        ragged = (valid < self._keys) & (stretch.start + stretch.length < room or self._paged)
+        ragged = (valid < self._keys) & (stretch.start + stretch.length < cached.sequences.keys or self._paged)
         if turn == 0:
             self._hand_over(landed)
             return trimmed
-        self._load(self.v_tile, stage, self._own_barrier() if ragged else landed, v, pages, stretch)
+        self._load(self.v_tile, stage, self._own_barrier() if ragged else landed, v, cached, stretch, False)
         if ragged:
             mbarrier.wait(self._own_barrier(), trimmed & 1)
             self._trim(stage, valid)
@@ -193,7 +201,14 @@ class Feed(Static):
 
     @device
     def _load(
-        self, shape: SwizzledTile, stage: int, landed: int, source: Source, pages: Pages, stretch: Stretch
+        self,
+        shape: SwizzledTile,
+        stage: int,
+        landed: int,
+        source: Source,
+        cached: Cached,
+        stretch: Stretch,
+        reports: bool,
     ) -> None:
         batch, head, key, start, length = stretch
         if lane() == 0:
@@ -204,7 +219,7 @@ class Feed(Static):
             if row < self._keys:  # a page that does not exist lies outside the tensor map, and loads as zeros
                 page, slot, exists = i32(0), i32(0), False
                 if key + row < length:
-                    page, slot, exists = find_page(pages, batch, key + row)
+                    page, slot, exists = find_page(cached.pages, batch, key + row)
                 for box in unrolled(shape.columns // BOX_COLUMNS):
                     target, outer = stage + box * shape.box_bytes + row * shape.swizzle, page * source.batched
                     _load_box(
@@ -216,6 +231,8 @@ class Feed(Static):
                         head * source.headed,
                         outer if exists else -1,
                     )
+                if reports & (key + row < length) & (not exists):
+                    report_page(cached.sequences, cached.pages, cached.faults, batch, key + row)
         elif lane() == 0:
             outer_axes = head * source.headed, batch * source.batched
             shape.load(stage, source.map, landed, start + key, 0, outer_axes)

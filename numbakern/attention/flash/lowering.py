@@ -6,17 +6,18 @@ from numbakern.attention.flash.plans.mma import Decode, Mma
 from numbakern.attention.flash.plans.stream import Stream
 from numbakern.attention.flash.plans.tiled import Tiled
 from numbakern.attention.flash.plans.wgmma import Wgmma
-from numbakern.attention.flash.problem import LONGEST, Operands, Problem
+from numbakern.attention.flash.problem import LONGEST, Operands, Problem, faults, pages, sequences
 from numbakern.attention.flash.rule import Rule
 from numbakern.attention.flash.variants import Features
 from numbakern.base import dtypes
-from numbakern.base.integers import round_up
+from numbakern.base.integers import ceil_div, round_up
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
 
 KERNELS = (Stream(), Decode(), Wgmma(), Mma(), Tiled())
 
+_CHECKING_THREADS = 128
 _ORDINARY_SCALES = (1e-12, 1e12)
 """A scale between these can wait until the exponential: it keeps the scores' order, and nothing over- or underflows."""
 
@@ -37,24 +38,35 @@ def lower_attention(
     (result, lse), (q, k, v) = results, inputs
     scale = rule.scale_for(q.shape[-1])
     operands = Operands(result, lse, q, k, v, mask, q_lengths, kv_lengths, page_table, scale, rule.softcap)
-    if posed := pose(operands, rule, packed):
-        program.dispatch(KERNELS, *posed)
-    else:
-        copies.fill(program, result)
-        if lse:
-            copies.fill(program, lse, -math.inf)
+    problem, operands = pose(operands, rule, packed)
+    if has_keys(problem, operands):
+        program.dispatch(KERNELS, problem, operands)
+        return
+    copies.fill(program, result)
+    if lse:
+        copies.fill(program, lse, -math.inf)
+    if problem.ragged:
+        program.launch(
+            "numbakern.attention.flash.checks",
+            _CHECKING_THREADS,
+            (sequences(program, problem, operands), pages(program, problem, operands), faults(program, problem)),
+            grid=ceil_div(problem.batch + 1, _CHECKING_THREADS),
+            block=_CHECKING_THREADS,
+        )
 
 
-def pose(operands: Operands, rule: Rule, packed: bool) -> tuple[Problem, Operands] | None:
-    """The problem, and its operands with the mask broadcast. None if there are no keys."""
+def has_keys(problem: Problem, operands: Operands) -> bool:
+    return bool(problem.batch and problem.keys and operands.k.size)
+
+
+def pose(operands: Operands, rule: Rule, packed: bool) -> tuple[Problem, Operands]:
+    """The problem, and its operands with the mask broadcast."""
     result, _, q, k, v, mask, q_lengths, kv_lengths, page_table, scale, _ = operands
     batch, heads, queries, depth = q.shape
     page_size = k.shape[2] if page_table else 0
     keys = page_table.shape[1] * page_size if page_table else k.shape[2]
     if packed and q_lengths:
         batch = q_lengths.shape[0] - 1
-    if not (batch and keys and k.size):
-        return None
 
     mask = mask and mask.broadcast_to((batch, heads, queries, keys))
     left, right = (LONGEST if side is None else min(side, LONGEST) for side in rule.reach)

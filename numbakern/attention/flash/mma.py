@@ -9,6 +9,7 @@ from typing import Any
 from numba import cuda
 
 from numbakern.attention.flash.cache import ROW_LANES, Cache, Inputs, copy_row, load_queries
+from numbakern.attention.flash.checks import Faults, check_lengths
 from numbakern.attention.flash.handover import Handover
 from numbakern.attention.flash.results import Output, Results, folded_row
 from numbakern.attention.flash.scores import Scores, Scoring
@@ -51,10 +52,12 @@ def build(variant: Variant[MmaConfig]) -> Any:
         return i32(shared_memory() + q_tile.nbytes + divide(step, stages)[1] * (k_tile.nbytes + v_tile.nbytes))
 
     @device
-    def find_keys(sources: Registers, valid: Registers, inputs: Inputs, tile: Tile, first: int) -> None:
+    def find_keys(
+        sources: Registers, valid: Registers, missing: Registers, inputs: Inputs, tile: Tile, first: int
+    ) -> None:
         for turn in unrolled(key_turns):
             key = i32(first + turn * rows_at_once + cuda.threadIdx.x // ROW_LANES)
-            sources[2 * turn], sources[2 * turn + 1], valid[turn] = cache.find(inputs, tile, key)
+            sources[2 * turn], sources[2 * turn + 1], valid[turn] = cache.find(inputs, tile, key, missing)
 
     @device
     def load_keys(sources: Registers, valid: Registers, inputs: Inputs, step: int, steps: int) -> None:
@@ -90,7 +93,10 @@ def build(variant: Variant[MmaConfig]) -> Any:
                 multiply(part(sums, 8 * i + 4), part(weights, 4 * step), part(right, 2))
 
     @cuda.jit(launch_bounds=(threads, 1))
-    def attention_mma(inputs: Inputs, to: Output, scoring: Scoring, sequences: Sequences, schedule: Schedule) -> None:
+    def attention_mma(
+        inputs: Inputs, to: Output, scoring: Scoring, sequences: Sequences, schedule: Schedule, faults: Faults
+    ) -> None:
+        check_lengths(sequences, faults, cuda.threadIdx.x, threads)
         split, index = divide(cuda.blockIdx.x, schedule.tiles)
         tile = tiling.locate(sequences, schedule, index)
         if tile.first_row >= tile.rows:
@@ -98,9 +104,10 @@ def build(variant: Variant[MmaConfig]) -> Any:
         begin, end = tiling.keys_of(sequences, tile, sequences.group)
         first, steps = share_of(begin, end, keys, split, to.splits)
         load_queries(q_tile, inputs, sequences, tile, threads)
-        sources, valid = registers(2 * key_turns, i64), registers(key_turns, i32)
+        sources, valid, missing = registers(2 * key_turns, i64), registers(key_turns, i32), registers(1, i32)
+        missing[0] = -1
         for step in range(stages - 1):
-            find_keys(sources, valid, inputs, tile, first + step * keys)
+            find_keys(sources, valid, missing, inputs, tile, first + step * keys)
             load_keys(sources, valid, inputs, step, steps)
 
         key_warp, row_warp = divide(warp(), row_warps)
@@ -119,7 +126,7 @@ def build(variant: Variant[MmaConfig]) -> Any:
 
         for step in range(steps):
             # Pages are looked up first, while the loads that are in flight hide the delay.
-            find_keys(sources, valid, inputs, tile, first + (step + stages - 1) * keys)
+            find_keys(sources, valid, missing, inputs, tile, first + (step + stages - 1) * keys)
             wait_for_oldest()
             cuda.syncthreads()
             load_keys(sources, valid, inputs, step + stages - 1, steps)
@@ -129,6 +136,7 @@ def build(variant: Variant[MmaConfig]) -> Any:
                 softmax.rescale(state, sums)
             multiply_values(sums, scores, stage_of(step), key_warp * own_keys)
 
+        cache.report(inputs, sequences, faults, tile, missing)
         softmax.gather(finished, state)
         if key_warps > 1:
             wait_for_all()

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
-from numbakern.attention.flash import reference
+from numbakern.attention.flash import reference, values
 from numbakern.attention.flash.lowering import lower_attention
 from numbakern.attention.flash.problem import LONGEST
 from numbakern.attention.flash.rule import Rule, as_rule
-from numbakern.attention.indices import check_indices, check_page_table, check_range, on_host
+from numbakern.attention.indices import check_indices, check_page_table
 from numbakern.base import dtypes
 from numbakern.call.op import Op
 from numbakern.call.program import Program
@@ -194,26 +192,17 @@ def _check_paged(
 
 
 def _check_dense_values(q: Any, k: Any, v: Any, mask: Any, q_lengths: Any, kv_lengths: Any, *, rule: Rule) -> None:
-    check_range("q_lengths", on_host(q_lengths), q.shape[2], "the tokens of q")
-    check_range("kv_lengths", on_host(kv_lengths), k.shape[2], "the tokens of k")
+    values.check_lengths(q, k, q_lengths, kv_lengths)
 
 
 def _check_packed_values(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, *, rule: Rule) -> None:
-    for name, starts, tokens in (("q", on_host(cu_seqlens_q), q), ("k", on_host(cu_seqlens_k), k)):
-        check_range(f"cu_seqlens_{name}", starts, tokens.shape[0], f"the tokens of {name}")
-        if starts is not None and (starts[0] != 0 or (starts[1:] < starts[:-1]).any()):
-            raise ValueError(f"cu_seqlens_{name} is {starts}; expected it to start at 0 and never to fall")
+    values.check_starts(q, k, cu_seqlens_q, cu_seqlens_k)
 
 
 def _check_paged_values(
     q: Any, k: Any, v: Any, page_table: Any, kv_lengths: Any, mask: Any, q_lengths: Any, *, rule: Rule
 ) -> None:
-    (count, size), table, lengths = k.shape[:2], on_host(page_table), on_host(kv_lengths)
-    check_range("q_lengths", on_host(q_lengths), q.shape[2], "the tokens of q")
-    check_range("kv_lengths", lengths, page_table.shape[1] * size, "the tokens that page_table has room for")
-    if table is not None and lengths is not None:
-        used = np.arange(table.shape[1]) * size < np.broadcast_to(lengths, len(table))[:, None]
-        check_range("page_table", table[used], count - 1, "the pages of k_pages")
+    values.check_pages(q, k, page_table, q_lengths, kv_lengths, rule.reach[0])
 
 
 def _both(results: Any) -> tuple[View, View | None]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbakern.attention.flash import values
 from numbakern.attention.flash.variants import BOX_COLUMNS, MERGE_THREADS, STATISTICS, Features, MergeConfig
 from numbakern.attention.indices import as_heads, as_indices
 from numbakern.base.dtypes import DType
@@ -119,6 +120,11 @@ def pages(program: Program, problem: Problem, operands: Operands) -> tuple[Any, 
     """The argument `addressing.Pages`."""
     table = operands.page_table
     return as_indices(program, table, *(table.shape if table else ())), problem.page_size, operands.k.shape[0]
+
+
+def faults(program: Program, problem: Problem) -> tuple[Any, ...]:
+    """The argument `checks.Faults`."""
+    return values.faults(program, ragged=problem.ragged, packed=problem.features.packed, paged=problem.features.paged)
 
 
 def with_output(

@@ -35,7 +35,7 @@ def paged(
     def gather(batch: int, length: int) -> tuple[Floats, ...]:
         entries, slots = np.divmod(np.arange(length), max(size, 1))
         pages = page_table[batch, entries]
-        exists = (pages >= 0) & (pages < count)
+        exists = (pages >= 0) & (pages < count)  # those before every query's window need not
         gathered = [np.zeros((length, *cache.shape[2:]), cache.dtype) for cache in (k_pages, v_pages)]
         for rows, cache in zip(gathered, (k_pages, v_pages), strict=True):
             rows[exists] = cache[pages[exists], slots[exists]]
@@ -66,7 +66,7 @@ def _batched(
 
 
 def length_of(lengths: Any, batch: int, count: int, room: int) -> int:
-    return room if lengths is None else min(max(int(np.broadcast_to(lengths, count)[batch]), 0), room)
+    return room if lengths is None else int(np.broadcast_to(lengths, count)[batch])
 
 
 def _attend(q: Floats, k: Floats, v: Floats, mask: Any, batch: int, rule: Rule, result: Floats, lse: Floats) -> None:

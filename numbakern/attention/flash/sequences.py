@@ -1,6 +1,6 @@
 """Which queries a block works on, and which keys each of them may see.
 
-Lengths are read here, on the device, and clamped so that no value of theirs leads out of an array.
+Lengths are read here, on the device. `checks` reports a bad one, which is clamped so that it leads out of no array.
 """
 
 from dataclasses import dataclass

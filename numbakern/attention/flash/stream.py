@@ -9,6 +9,7 @@ from typing import Any
 from numba import cuda
 
 from numbakern.attention.addressing import Heads, Pages, fetch_page, fetched_page, row_of
+from numbakern.attention.flash.checks import Faults, check_lengths, report_page
 from numbakern.attention.flash.feed import OpenRing, Source
 from numbakern.attention.flash.handover import Handover
 from numbakern.attention.flash.results import Output, Results, Row, folded_row
@@ -98,7 +99,9 @@ def build(variant: Variant[StreamConfig]) -> Any:
             memory.prefetch_to_l2(table.address + batch * table.row_stride + entry * table.column_stride)
 
     @device
-    def load_piece(k: Source, v: Source, pages: Pages, piece: Piece, turn: int) -> None:
+    def load_piece(
+        k: Source, v: Source, pages: Pages, sequences: Sequences, faults: Faults, piece: Piece, turn: int
+    ) -> None:
         """The threads take the boxes in turn, and each looks its page up a whole round ahead."""
         own_step, own_box = divide(lane(), boxes)
         entry, first = registers(2, i32), i32(0)
@@ -108,6 +111,8 @@ def build(variant: Variant[StreamConfig]) -> Any:
             key = box_key(piece, first)
             matrix, row, exists = fetched_page(entry, pages, key) if paged else (piece.batch, key, True)
             box = matrix, row, exists & (key < piece.length)
+            if paged and (key < piece.length) & (not exists):
+                report_page(sequences, pages, faults, piece.batch, key)
             start_lookup(entry, pages, piece, first + steps_at_once)
             step, end = first, min(i32(first + steps_at_once), piece.steps)
             while step < end:
@@ -234,6 +239,7 @@ def build(variant: Variant[StreamConfig]) -> Any:
         scoring: Scoring,
         sequences: Sequences,
         sets: I32,
+        faults: Faults,
     ) -> None:
         if cuda.threadIdx.x == 0:
             tma.prefetch_map(k.map)
@@ -241,8 +247,10 @@ def build(variant: Variant[StreamConfig]) -> Any:
             ring.init()
         cuda.syncthreads()
         sync.wait_for_previous()
-        if paged and warp() < warps:
-            prefetch_table(pages, sequences)
+        if warp() < warps:  # these have nothing to do until the first keys land
+            if paged:
+                prefetch_table(pages, sequences)
+            check_lengths(sequences, faults, cuda.threadIdx.x, LANES * warps)
         place, turn = shares.first_place(sequences, sets), i32(0)
         while True:
             piece = shares.piece_at(sequences, sets, place)
@@ -251,7 +259,7 @@ def build(variant: Variant[StreamConfig]) -> Any:
             if warp() == warps:
                 if turn > 0:
                     prefetch_queries(q, columns, sequences, piece)
-                load_piece(k, v, pages, piece, turn)
+                load_piece(k, v, pages, sequences, faults, piece, turn)
             else:
                 number = i32(place.heads * sequences.batch + place.batch)
                 write_span(spans, number, place, piece)

@@ -12,6 +12,7 @@ from numba import cuda
 
 from numbakern.attention.addressing import row_of
 from numbakern.attention.flash.cache import ROW_LANES, Cache, Inputs, copy_row, load_queries
+from numbakern.attention.flash.checks import Faults, check_lengths
 from numbakern.attention.flash.results import Output, folded_row
 from numbakern.attention.flash.scores import Scores, Scoring
 from numbakern.attention.flash.sequences import Schedule, Sequences, Tile, Tiling, query_of, share_of, unfold
@@ -51,24 +52,24 @@ def build(variant: Variant[TiledConfig]) -> Any:
         return weight_tile.address(shared_memory() + q_tile.nbytes, row, key)
 
     @device
-    def load_chunk(inputs: Inputs, tile: Tile, first: int, steps: int, turn: int) -> None:
+    def load_chunk(inputs: Inputs, tile: Tile, missing: Registers, first: int, steps: int, turn: int) -> None:
         step, number = divide(turn, k_chunks + v_chunks)
         of_keys = number < k_chunks
         column = i32(chunk * (number if of_keys else number - k_chunks))
         row = i32(cuda.threadIdx.x // ROW_LANES)
         while (row < keys) & (step < steps):
-            k_row, v_row, valid = cache.find(inputs, tile, i32(first + step * keys + row))
+            k_row, v_row, valid = cache.find(inputs, tile, i32(first + step * keys + row), missing)
             source, columns = (k_row, inputs.depth) if of_keys else (v_row, inputs.width)
             copy_row(chunk_tile, stage_of(turn), row, source + column * operands.size, columns - column, valid)
             row = i32(row + threads // ROW_LANES)
         memory.commit_copies()
 
     @device
-    def next_chunk(inputs: Inputs, tile: Tile, first: int, steps: int, turn: int) -> int:
+    def next_chunk(inputs: Inputs, tile: Tile, missing: Registers, first: int, steps: int, turn: int) -> int:
         """Wait for this turn's chunk, and start loading the next."""
         wait_for_all()
         cuda.syncthreads()
-        load_chunk(inputs, tile, first, steps, turn + 1)
+        load_chunk(inputs, tile, missing, first, steps, turn + 1)
         return stage_of(turn)
 
     @device
@@ -135,7 +136,10 @@ def build(variant: Variant[TiledConfig]) -> Any:
                 statistics.write(row_of(to.lse, row.batch, row.head, row.token), peak + math.log(total))
 
     @cuda.jit(launch_bounds=(threads, 1))
-    def attention_tiled(inputs: Inputs, to: Output, scoring: Scoring, sequences: Sequences, schedule: Schedule) -> None:
+    def attention_tiled(
+        inputs: Inputs, to: Output, scoring: Scoring, sequences: Sequences, schedule: Schedule, faults: Faults
+    ) -> None:
+        check_lengths(sequences, faults, cuda.threadIdx.x, threads)
         split, index = divide(cuda.blockIdx.x, schedule.tiles)
         tile = tiling.locate(sequences, schedule, index)
         if tile.first_row >= tile.rows:
@@ -143,7 +147,9 @@ def build(variant: Variant[TiledConfig]) -> Any:
         begin, end = tiling.keys_of(sequences, tile, sequences.group)
         first, steps = share_of(begin, end, keys, split, to.splits)
         load_queries(q_tile, inputs, sequences, tile, threads)
-        load_chunk(inputs, tile, first, steps, 0)
+        missing = registers(1, i32)
+        missing[0] = -1
+        load_chunk(inputs, tile, missing, first, steps, 0)
 
         team, member = divide(cuda.threadIdx.x, TEAM)
         top, turn = i32(team * own_rows), i32(0)
@@ -155,7 +161,8 @@ def build(variant: Variant[TiledConfig]) -> Any:
         for step in range(steps):
             fill(scores, own_rows * own_keys, 0)
             for number in range(k_chunks):
-                multiply_keys(scores, next_chunk(inputs, tile, first, steps, turn), top, member, number * chunk)
+                stage = next_chunk(inputs, tile, missing, first, steps, turn)
+                multiply_keys(scores, stage, top, member, number * chunk)
                 turn = i32(turn + 1)
             for i in unrolled(own_rows):
                 head, position = unfold(sequences, tile, top + i)
@@ -166,10 +173,12 @@ def build(variant: Variant[TiledConfig]) -> Any:
                     own[j] = own[j] if (key >= query.first_key) & (key < query.end_key) else value(-math.inf)
                 peaks[i], totals[i] = weigh(own, part(sums, i * own_columns), peaks[i], totals[i], top + i, member)
             for j in unrolled(v_chunks):
-                multiply_values(part(sums, j * run), next_chunk(inputs, tile, first, steps, turn), top, member)
+                stage = next_chunk(inputs, tile, missing, first, steps, turn)
+                multiply_values(part(sums, j * run), stage, top, member)
                 turn = i32(turn + 1)
 
         wait_for_all()
+        cache.report(inputs, sequences, faults, tile, missing)
         for i in unrolled(own_rows):
             totals[i] = team_sum.in_warp(totals[i])
         for i in unrolled(own_rows):

@@ -11,7 +11,8 @@ from typing import Any
 from numba import cuda
 
 from numbakern.attention.addressing import Pages
-from numbakern.attention.flash.feed import Feed, Source
+from numbakern.attention.flash.checks import Faults, check_lengths
+from numbakern.attention.flash.feed import Cached, Feed, Source
 from numbakern.attention.flash.results import Output, Results, Row
 from numbakern.attention.flash.scores import Scores, Scoring
 from numbakern.attention.flash.sequences import Schedule, Sequences, query_of
@@ -20,7 +21,7 @@ from numbakern.attention.flash.variants import BOX_COLUMNS, Variant, WgmmaConfig
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, shared_memory, u32, unrolled
 from numbakern.compiler.parameters import Address, TensorMap
 from numbakern.ptx import mma, sync, tma, wgmma
-from numbakern.ptx.warp import WARPGROUP, lane, uniform, warp, warpgroup
+from numbakern.ptx.warp import LANES, WARPGROUP, lane, uniform, warp, warpgroup
 from numbakern.tiles.elements import fill
 from numbakern.tiles.warpgroup import FragmentStore, Product, wait_all, wait_all_but_one
 
@@ -159,6 +160,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         schedule: Schedule,
         pages: Pages,
         counter: Address,
+        faults: Faults,
     ) -> None:
         if cuda.threadIdx.x == consumers * WARPGROUP:
             tma.prefetch_map(q.map)
@@ -174,7 +176,9 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         if group == consumers:
             give_up_registers()
             if warp() == 4 * consumers:
-                feed.run(q, k, v, pages, sequences, schedule, counter)
+                feed.run(q, k, v, Cached(pages, sequences, faults), schedule, counter)
+            elif warp() == 4 * consumers + 1:
+                check_lengths(sequences, faults, lane(), LANES)
         else:
             take_registers()
             consume(target, to, scoring, sequences, group)

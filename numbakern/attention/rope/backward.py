@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.attention.indices import as_heads, as_indices
+from numbakern.attention.indices import as_heads, as_indices, on_host
 from numbakern.attention.rope import plans, reference
+from numbakern.attention.rope.op import check_values
 from numbakern.base import dtypes
 from numbakern.base.integers import ceil_div
 from numbakern.call import copies
@@ -35,10 +36,11 @@ def _lower_tables(
     dy, x = (view if view.unit_stride() else copies.contiguous(program, view) for view in (dy, x))
     pairing = (2 * size, size) if interleaved else (size, pairs * size)
     warps, indices = rows * ceil_div(pairs, 32), as_indices(program, positions, x.shape[0], x.shape[2])
+    fault = positions and plans.POSITIONS.fault(program)
     program.launch(
         "numbakern.attention.rope.tables",
         x.dtype,
-        (*found, as_heads(dy), as_heads(x), indices, (warps, *x.shape[:3], pairs, *pairing)),
+        (*found, as_heads(dy), as_heads(x), indices, (warps, rows, *x.shape[:3], pairs, *pairing), fault),
         grid=ceil_div(32 * warps, plans.THREADS),
         block=plans.THREADS,
     )
@@ -50,6 +52,8 @@ ROPE_INPUT = Op(
     lambda dy, *_, interleaved: Spec(dy.shape, dy.dtype),
     lambda dy, cos, sin, positions, interleaved: reference.rope(dy, cos, -sin, positions, interleaved=interleaved),
     partial(plans.lower, sense=-1),
+    check_values=check_values,
+    sees_shapes=True,
 )
 """The gradient of `x`: the cotangent, turned back."""
 
@@ -59,5 +63,6 @@ ROPE_TABLES = Op(
     lambda dy, *_, shape, interleaved: (Spec(shape, dtypes.computed_as(dy.dtype)),) * 2,
     _table_gradients,
     _lower_tables,
+    check_values=lambda dy, x, positions, shape, interleaved: plans.POSITIONS.check(on_host(positions), shape[0] - 1),
 )
 """The gradients of `cos` and `sin`, which have that `shape`."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from numbakern.attention.flash.rule import as_flag
-from numbakern.attention.indices import check_indices, check_range, on_host
+from numbakern.attention.indices import check_indices, on_host
 from numbakern.attention.rope import plans, reference
 from numbakern.base import dtypes
 from numbakern.call.op import Op
@@ -39,8 +39,8 @@ def _check(x: View, cos: View, sin: View, positions: View | None, *, interleaved
     return Spec(x.shape, x.dtype)
 
 
-def _check_values(x: Any, cos: Any, sin: Any, positions: Any, *, interleaved: bool) -> None:
-    check_range("positions", on_host(positions), cos.shape[0] - 1, "the rows of cos")
+def check_values(x: Any, cos: Any, sin: Any, positions: Any, *, interleaved: bool) -> None:
+    plans.POSITIONS.check(on_host(positions), cos.shape[0] - 1)
 
 
 _ROPE = Op(
@@ -49,7 +49,7 @@ _ROPE = Op(
     _check,
     reference.rope,
     plans.lower,
-    check_values=_check_values,
+    check_values=check_values,
     sees_shapes=True,
     elementwise=True,
 )

@@ -1,16 +1,16 @@
 """Rotating pairs: a thread takes one run of them, at one token of a few heads, or copies a run of what lies beyond."""
 
-import math
 from typing import Any, NamedTuple
 
 from numba import cuda
 
-from numbakern.attention.addressing import Heads, Indices, index_at, row_of
+from numbakern.attention.addressing import Heads, Indices, exact_index_at, row_of
 from numbakern.attention.rope.plans import HEADS, THREADS, RopeConfig
-from numbakern.compiler.language import Registers, device, part, registers, u32, unrolled
+from numbakern.compiler.language import part, registers, u32, unrolled
 from numbakern.compiler.parameters import F32, I32, I64, Address
 from numbakern.ptx.arithmetic import divide_wide
 from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.status import report
 
 
 class Table(NamedTuple):
@@ -24,7 +24,7 @@ class Extents(NamedTuple):
     heads: I64
     tokens: I64
     runs: I64
-    positions: I32
+    positions: I64
     pairs: I32
 
 
@@ -33,16 +33,17 @@ def build(config: RopeConfig) -> Any:
     entries, angles = Elements(config.dtype, count), Elements(config.table, count)
     value = entries.value
 
-    @device
-    def look_up(values: Registers, table: Table, position: int, column: int, extents: Extents) -> None:
-        if (position >= 0) & (position < extents.positions):
-            angles.load(values, table.address + position * table.row_stride + column * table.column_stride)
-        else:
-            fill(values, count, math.nan)
-
     @cuda.jit(launch_bounds=THREADS)
     def rope(
-        result: Heads, x: Heads, step: I64, cos: Table, sin: Table, positions: Indices, extents: Extents, sense: F32
+        result: Heads,
+        x: Heads,
+        step: I64,
+        cos: Table,
+        sin: Table,
+        positions: Indices,
+        extents: Extents,
+        sense: F32,
+        fault: Address,
     ) -> None:
         index = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
         if index >= extents.threads:
@@ -64,14 +65,17 @@ def build(config: RopeConfig) -> Any:
         for i in unrolled(2 * HEADS):
             if i >> 1 < heads:
                 entries.fetch(part(words, i * entries.words), source + (i >> 1) * x.head_stride + starts[i & 1] * step)
-        position = index_at(positions, batch, token) if positions.address else token
+        position = exact_index_at(positions, batch, token) if positions.address else token
+        if (position < 0) | (position >= extents.positions):
+            report(fault, position, extents.positions - 1)
+            return
         cosines, sines, values = (
             registers(count, angles.value),
             registers(count, angles.value),
             registers(2 * count, value),
         )
-        look_up(cosines, cos, position, column, extents)
-        look_up(sines, sin, position, column, extents)
+        angles.load(cosines, cos.address + position * cos.row_stride + column * cos.column_stride)
+        angles.load(sines, sin.address + position * sin.row_stride + column * sin.column_stride)
         for head in unrolled(HEADS):
             if head < heads:
                 for half in unrolled(2):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from numbakern.attention.indices import as_heads, as_indices
+from numbakern.attention.indices import Range, as_heads, as_indices
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div
@@ -10,6 +10,7 @@ from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 
+POSITIONS = Range("positions", "the rows of cos")
 THREADS = 128
 HEADS = 4
 """That one thread turns by the same angles, which it reads once."""
@@ -50,7 +51,7 @@ def lower(
     program.launch(
         "numbakern.attention.rope.pairs",
         RopeConfig(x.dtype, table, count, interleaved),
-        (*arguments, (total, heads, tokens, runs, rows, pairs), sense),
+        (*arguments, (total, heads, tokens, runs, rows, pairs), sense, positions and POSITIONS.fault(program)),
         grid=ceil_div(total, THREADS),
         block=THREADS,
     )

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from numbakern.attention.addressing import Heads, Indices, index_at, row_of
+from numbakern.attention.addressing import Heads, Indices, exact_index_at, index_at, row_of
 from numbakern.attention.rope.plans import THREADS
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
@@ -14,6 +14,7 @@ from numbakern.ptx.arithmetic import divide_wide
 from numbakern.ptx.votes import any_lane
 from numbakern.ptx.warp import LANES, lane
 from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.status import report
 
 _HEADS = 4
 """Whose loads are in flight together."""
@@ -21,6 +22,7 @@ _HEADS = 4
 
 class Extents(NamedTuple):
     warps: I64
+    positions: I64
     batch: I64
     heads: I64
     tokens: I64
@@ -56,7 +58,11 @@ def build(dtype: DType) -> Any:
         sums[1] += sine
 
     @cuda.jit(launch_bounds=THREADS)
-    def rope_tables(d_cos: Address, d_sin: Address, dy: Heads, x: Heads, positions: Indices, extents: Extents) -> None:
+    def rope_tables(
+        d_cos: Address, d_sin: Address, dy: Heads, x: Heads, positions: Indices, extents: Extents, fault: Address
+    ) -> None:
+        if positions.address:
+            _check_positions(positions, extents, fault)
         index = (cuda.blockIdx.x * THREADS + cuda.threadIdx.x) >> 5
         if index >= extents.warps:
             return
@@ -75,6 +81,17 @@ def build(dtype: DType) -> Any:
             totals.write(d_sin + (position * extents.pairs + pair) * totals.size, sums[1])
 
     return rope_tables
+
+
+@device
+def _check_positions(positions: Indices, extents: Extents, fault: int) -> None:
+    index = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
+    while index < extents.batch * extents.tokens:
+        batch, token = divide_wide(index, extents.tokens)
+        position = exact_index_at(positions, batch, token)
+        if (position < 0) | (position >= extents.positions):
+            report(fault, position, extents.positions - 1)
+        index += cuda.gridDim.x * THREADS
 
 
 @device

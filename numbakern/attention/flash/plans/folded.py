@@ -5,7 +5,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, TypeVar
 
-from numbakern.attention.flash.problem import Operands, Problem, pages, readable, scoring, sequences, with_output
+from numbakern.attention.flash.problem import (
+    Operands,
+    Problem,
+    faults,
+    pages,
+    readable,
+    scoring,
+    sequences,
+    with_output,
+)
 from numbakern.attention.flash.variants import MmaConfig, TiledConfig, Variant
 from numbakern.attention.indices import as_heads
 from numbakern.base.hardware import KIB, Hardware
@@ -58,7 +67,7 @@ class FoldedKernel(Kernel[Problem, Config], Generic[Config]):
             program.launch(
                 self.builder,
                 Variant(features, replace(config, splits=1), split=config.splits > 1),
-                (inputs, output, *rest),
+                (inputs, output, *rest, faults(program, problem)),
                 grid=schedule[0] * config.splits,
                 block=config.threads,
                 shared=config.shared_bytes(features),

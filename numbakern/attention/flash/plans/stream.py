@@ -10,6 +10,7 @@ from numbakern.attention.flash.plans.wgmma import declines_tma
 from numbakern.attention.flash.problem import (
     Operands,
     Problem,
+    faults,
     merge,
     pages,
     readable,
@@ -84,7 +85,7 @@ class Stream(Kernel[Problem, StreamConfig]):
             for view in (operands.k, operands.v)
         )
         inputs = k, v, pages(program, problem, operands), as_heads(q), q.shape[-1]
-        rest = scoring(problem, operands), sequences(program, problem, operands), sets
+        rest = scoring(problem, operands), sequences(program, problem, operands), sets, faults(program, problem)
         lanes, parts, spans = sets * problem.batch, None, None
         if problem.ragged or lanes % config.blocks:
             shape = lanes + config.blocks, config.heads * problem.group, problem.queries, features.width + STATISTICS

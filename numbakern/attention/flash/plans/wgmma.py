@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from numbakern.attention.flash.plans.mma import declines_tensor_cores
-from numbakern.attention.flash.problem import Operands, Problem, pages, scoring, sequences, source, with_output
+from numbakern.attention.flash.problem import Operands, Problem, faults, pages, scoring, sequences, source, with_output
 from numbakern.attention.flash.variants import BOX_COLUMNS, Variant, WgmmaConfig
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
@@ -94,7 +94,7 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
             program.launch(
                 "numbakern.attention.flash.wgmma",
                 Variant(features, replace(config, dynamic=False), page_rows=page_rows),
-                (q, k, v, target, output, *rest, pages(program, problem, operands), counter),
+                (q, k, v, target, output, *rest, pages(program, problem, operands), counter, faults(program, problem)),
                 grid=config.cluster * min(schedule[0], program.hardware.multiprocessors // config.cluster),
                 cluster=config.cluster,
                 block=config.threads,
