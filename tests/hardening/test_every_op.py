@@ -166,6 +166,10 @@ def test_an_index_out_of_range(backend, op, name, value):
     """It is an error wherever it lies. The emulator, or compute-sanitizer, would also see a stray access."""
     arrays = op.inputs(F16)
     arrays[name][...] = value
+    if op.name == "append_kv" and value < 0:  # which skips the sequence
+        before = arrays["k_cache"].copy(), arrays["v_cache"].copy()
+        assert same_bits(op(arrays), before) and same_bits(op(resident(arrays)), before)
+        return
     with pytest.raises(ValueError, match=name):
         op(arrays)
     with pytest.raises(ValueError, match=name):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from numbakern.attention.backward.blocks import Blocks, Scratch, visible
 from numbakern.attention.backward.layout import TRIMMING, Layout, Step
-from numbakern.attention.backward.variants import KEYS
+from numbakern.attention.backward.variants import KEYS, staged_planes
 from numbakern.attention.flash.feed import Source
 from numbakern.attention.flash.sequences import Schedule, Sequences, Tile
 from numbakern.attention.flash.variants import BOX_COLUMNS
@@ -103,7 +103,7 @@ class Feed(Layout):
             self.write_step(turn, step)
             mbarrier.arrive_expecting(landed, self.queries.stage_bytes + self.statistics_bytes)
             self._load(self.query_tile, stage, landed, (sources.q, sources.d_result), tile.batch, step.head, token)
-            statistics = scratch.statistics + step.block * self.statistics_bytes
+            statistics = self.plane(scratch, step.block, self._first_plane)
             bulk.load(self.statistics(turn), statistics, self.statistics_bytes, landed)
         return self._trim(self.query_tile, stage, full, valid, ragged, trims)
 
@@ -163,6 +163,10 @@ class Feed(Layout):
     @property
     def _rows(self) -> int:
         return self.config.rows
+
+    @property
+    def _first_plane(self) -> int:
+        return staged_planes(self.variant.features).start
 
     @property
     def _ordered(self) -> bool:

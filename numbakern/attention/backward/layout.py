@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from numbakern.attention.backward.variants import CONTROL_BYTES, KEYS, PART_BYTES, PARTS, WgmmaConfig, planes_of
+from numbakern.attention.backward.blocks import Scratch
+from numbakern.attention.backward.variants import CONTROL_BYTES, KEYS, PART_BYTES, PARTS, WgmmaConfig, staged_planes
 from numbakern.attention.flash.feed import OpenRing
 from numbakern.attention.flash.sequences import Tile
 from numbakern.attention.flash.variants import Variant
@@ -73,7 +74,13 @@ class Layout(Static):
 
     @property
     def statistics_bytes(self) -> int:
-        return planes_of(self.variant.features) * 4 * self.config.rows
+        """Of a block's planes in shared memory."""
+        return len(staged_planes(self.variant.features)) * self._plane_bytes
+
+    @device
+    def plane(self, scratch: Scratch, block: int, plane: int) -> int:
+        """The address of one plane of a block's statistics, in global memory."""
+        return scratch.statistics + (block * self._planes + plane) * self._plane_bytes
 
     @device
     def slopes(self, turn: int) -> int:
@@ -137,6 +144,14 @@ class Layout(Static):
     @device
     def _step_note(self, turn: int) -> int:
         return i32(shared_memory() + self._control + _STEPS_AT + (turn & _STEP_NOTES - 1) * _STEP_NOTE.nbytes)
+
+    @property
+    def _plane_bytes(self) -> int:
+        return 4 * self.config.rows
+
+    @property
+    def _planes(self) -> int:
+        return staged_planes(self.variant.features).stop
 
     @property
     def _keys_at(self) -> int:

@@ -9,7 +9,7 @@ from numbakern.attention.addressing import clamp
 from numbakern.attention.backward.blocks import Scratch, visible
 from numbakern.attention.backward.gradients import Gradient, Gradients
 from numbakern.attention.backward.sweeps import Course, Sides, Sweep
-from numbakern.attention.backward.variants import STAGING_BYTES, MmaSweep
+from numbakern.attention.backward.variants import PLANES, STAGING_BYTES, MmaSweep
 from numbakern.attention.backward.weights import Weights
 from numbakern.attention.flash.scores import Scoring
 from numbakern.attention.flash.sequences import Schedule, Sequences
@@ -32,14 +32,14 @@ def build(variant: Variant[MmaSweep]) -> Any:
     dtype, depth, width, columns = features.dtype, features.depth, features.width, config.columns
     of_keys, finds_scored, finds_pulled = config.wanted != "q", config.wanted != "v", "v" in config.wanted
     sweep, weigher = Sweep(features, of_keys, config.rows, columns, config.threads), Weights(features, columns)
-    planes, halves, multiply = weigher.planes, Elements(dtype, columns // 2), mma.multiply(dtype)
+    halves, multiply = Elements(dtype, columns // 2), mma.multiply(dtype)
 
     own_scored, own_pulled = (PaddedTile(dtype, config.rows, size) for size in (depth, width))
     other_scored, other_pulled = (PaddedTile(dtype, columns, size) for size in (depth, width))
     down_scored, down_pulled = (replace(tile, transposed=True) for tile in (other_scored, other_pulled))
     out_scored, out_pulled = Gradients(dtype, depth), Gradients(dtype, width)
     statistics_at = other_scored.nbytes + other_pulled.nbytes
-    stage_bytes = statistics_at + 4 * planes * columns
+    stage_bytes = statistics_at + 4 * PLANES * columns
 
     @device
     def stage_of(step: int) -> int:
@@ -51,7 +51,7 @@ def build(variant: Variant[MmaSweep]) -> Any:
             stage, place = stage_of(step), sweep.place(sides, course, step)
             sweep.load_other(other_scored, stage, sides, course.tile, False, 0, place)
             sweep.load_other(other_pulled, stage + other_scored.nbytes, sides, course.tile, True, 0, place)
-            if of_keys and cuda.threadIdx.x < planes * columns // 4:
+            if of_keys and cuda.threadIdx.x < PLANES * columns // 4:
                 plane, column = divide(4 * cuda.threadIdx.x, columns)
                 source = sweep.statistic(scratch, course.tile, place[0], place[1] + column, plane)
                 memory.copy_async(stage + statistics_at + 16 * cuda.threadIdx.x, source, True)
@@ -104,11 +104,11 @@ def build(variant: Variant[MmaSweep]) -> Any:
             clamp(tile.first_row + row, 0, tile.q_length - 1),
             clamp(tile.first_row + row + 8, 0, tile.q_length - 1),
         )
-        statistics = registers(2 * planes, f32)
+        statistics = registers(2 * PLANES, f32)
         if not of_keys:
-            for i in unrolled(2 * planes):
-                query = tokens[0] if i < planes else tokens[1]
-                statistics[i] = _SINGLE.read(sweep.statistic(scratch, tile, tile.head, query, i % planes))
+            for i in unrolled(2 * PLANES):
+                query = tokens[0] if i < PLANES else tokens[1]
+                statistics[i] = _SINGLE.read(sweep.statistic(scratch, tile, tile.head, query, i % PLANES))
         scores, pulls = registers(columns // 2, f32), registers(columns // 2, f32)
         d_scored, d_pulled = registers(depth // 2, f32), registers(width // 2, f32)
         fill(d_scored, depth // 2, 0)

@@ -3,6 +3,7 @@
 Each returns the gradients of `q`, `k` and `v`, in the result's dtype.
 """
 
+from functools import partial
 from typing import Any
 
 from numbakern.attention.backward import reference
@@ -20,23 +21,25 @@ from numbakern.call.view import Spec, View
 
 KERNELS = (Wgmma(), Mma(), Tiled())
 
-_COMMON = ("q", "k", "v", "result", "lse", "d_result", "d_lse?")
+_COMMON = ("q", "k", "v", "result", "statistics", "d_result", "d_lse?")
 
 
-def _check(q: View, k: View, v: View, result: View, lse: View, d_result: View, d_lse: Any, *_: Any, **__: Any) -> Any:
-    for name, cotangent, view in (("d_result", d_result, result), ("d_lse", d_lse or lse, lse)):
-        if (cotangent.shape, cotangent.dtype) != (view.shape, view.dtype):
+def _check(q: View, k: View, v: View, result: View, *rest: Any, packed: bool = False, **_: Any) -> Any:
+    statistics, d_result, d_lse = rest[:3]
+    lse = Spec(q.shape[1::-1] if packed else q.shape[:3], statistics.dtype)
+    for name, cotangent, like in (("d_result", d_result, result), ("d_lse", d_lse or lse, lse)):
+        if (cotangent.shape, cotangent.dtype) != (like.shape, like.dtype):
             found = f"{name} has shape {cotangent.shape} and dtype {cotangent.dtype}"
-            raise ValueError(f"{found}; expected {view.shape} and {view.dtype}, as the forward pass gave")
+            raise ValueError(f"{found}; expected {like.shape} and {like.dtype}, as the forward pass gave")
     return tuple(Spec(view.shape, result.dtype) for view in (q, k, v))
 
 
 def _lower(
     program: Program, gradients: Any, *views: Any, rule: Rule, deterministic: bool, packed: bool = False
 ) -> None:
-    q, k, v, result, lse, d_result, d_lse, mask, q_lengths, kv_lengths = views
+    q, k, v, result, statistics, d_result, d_lse, mask, q_lengths, kv_lengths = views
     scale = rule.scale_for(q.shape[-1])
-    forward = flash.Operands(result, lse, q, k, v, mask, q_lengths, kv_lengths, None, scale, rule.softcap)
+    forward = flash.Operands(result, None, statistics, q, k, v, mask, q_lengths, kv_lengths, None, scale, rule.softcap)
     posed, forward = pose(forward, rule, packed)
     if q.size and has_keys(posed, forward):
         problem = Problem(**vars(posed), deterministic=deterministic)
@@ -66,7 +69,7 @@ DENSE = Op(
 PACKED = Op(
     "varlen_attention_backward",
     (*_COMMON, "cu_seqlens_q", "cu_seqlens_k"),
-    _check,
+    partial(_check, packed=True),
     reference.packed,
     _lower_packed,
     check_values=lambda q, k, *rest, **_: values.check_starts(q, k, *rest[-2:]),

@@ -6,20 +6,33 @@ from typing import Any, NamedTuple
 from numba import cuda
 
 from numbakern.attention.addressing import Heads, row_of
-from numbakern.attention.backward.blocks import Blocks, Scratch, visible
-from numbakern.attention.backward.variants import PART_BYTES, PARTS, ROW_THREADS, RowsConfig
-from numbakern.attention.backward.weights import MEAN, SHIFT, TIES, Weights
+from numbakern.attention.backward.blocks import Blocks, Scratch
+from numbakern.attention.backward.variants import (
+    LOG_TOTAL,
+    MEAN,
+    PART_BYTES,
+    PARTS,
+    PEAK,
+    ROW_THREADS,
+    SHIFT,
+    RowsConfig,
+)
+from numbakern.attention.backward.weights import FAR
 from numbakern.attention.flash.cache import ROW_LANES
 from numbakern.attention.flash.checks import Faults, check_lengths
 from numbakern.attention.flash.scores import Scoring
 from numbakern.attention.flash.sequences import Schedule, Sequences, Tile
+from numbakern.attention.flash.softmax import LARGEST_SHIFT
 from numbakern.attention.flash.variants import Variant
 from numbakern.base import dtypes
 from numbakern.base.integers import ceil_div
-from numbakern.compiler.language import device, i32, part, registers, u32, unrolled
+from numbakern.compiler.language import device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32
+from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import LOG2_E
-from numbakern.tiles.elements import Elements, fill
+from numbakern.ptx.votes import any_lane
+from numbakern.ptx.warp import LANES, lane
+from numbakern.tiles.elements import Elements, fill, scalar
 from numbakern.tiles.reductions import Reduction, add
 
 _COUNTER, _ZEROS = Elements(dtypes.INT32), Elements(dtypes.INT32, 4)
@@ -29,19 +42,19 @@ class Forward(NamedTuple):
     """What the forward pass gave, and the cotangents. That of the lse may have the address 0."""
 
     result: Heads
-    lse: Heads
+    statistics: Heads
     d_result: Heads
     d_lse: Heads
     width: I32
 
 
 def build(variant: Variant[RowsConfig]) -> Any:
-    features, rows = variant.features, variant.config.rows
-    blocks, weights, value = Blocks(rows, features.packed), Weights(features), features.accumulator.type
+    features, rows, planes = variant.features, variant.config.rows, variant.config.planes
+    blocks, value = Blocks(rows, features.packed), features.accumulator.type
     vector, single = Elements(features.dtype, 16 // features.dtype.itemsize), Elements(features.accumulator)
     row_sum, vectors = Reduction(add, features.accumulator, ROW_LANES), ceil_div(features.width, vector.count)
     rounds, together = ceil_div(vectors, ROW_LANES), min(ceil_div(vectors, ROW_LANES), 2)
-    swamped = value(-(2.0**28 if single.size == 4 else 2.0**57))  # neighbouring floats are 32 apart
+    pair, log_base = Elements(features.accumulator, 2), value(LOG2_E if features.dtype in dtypes.HALVES else 1)
 
     @device
     def own_products(forward: Forward, tile: Tile, query: int, member: int) -> Any:
@@ -66,17 +79,15 @@ def build(variant: Variant[RowsConfig]) -> Any:
         return total
 
     @device
-    def own_ties(scoring: Scoring, sequences: Sequences, tile: Tile, row: int, member: int, lse: Any) -> Any:
-        """A row that is masked throughout by a huge number has that for its lse, however many keys share its weight."""
-        count = value(0)
-        if lse <= swamped:
-            first, end = visible(sequences, tile, row)
-            key = i32(first + member)
-            while key < end:
-                entry = weights.mask_entry(scoring, tile.batch, tile.head, tile.first_row + row, key)
-                count += value(weights.masked(value(0), entry) >= lse)
-                key = i32(key + ROW_LANES)
-        return count
+    def is_far(forward: Forward, tile: Tile, scale: float) -> bool:
+        """Whether the block has a peak that is too large for a `SHIFT`. Each warp finds that out for itself."""
+        far = False
+        for i in unrolled(rows // LANES):
+            query = tile.first_row + i * LANES + lane()
+            if query < tile.q_length:
+                peak = single.read(row_of(forward.statistics, tile.batch, tile.head, tile.q_start + query))
+                far |= (abs(peak * scale) > f32(LARGEST_SHIFT)) & (peak > f32(-math.inf))
+        return any_lane(far)
 
     @device
     def clear(scratch: Scratch, number: int) -> None:
@@ -102,22 +113,28 @@ def build(variant: Variant[RowsConfig]) -> Any:
         number = blocks.number(scratch, tile.batch, tile.head, tile.q_start, tile.first_row)
         clear(scratch, number)
         row, member = i32(cuda.threadIdx.x // ROW_LANES), i32(cuda.threadIdx.x & ROW_LANES - 1)
+        if planes > SHIFT:
+            scale = scalar(scoring.scale, f32) * LOG2_E
+            far = is_far(forward, tile, scale)
+        saved = registers(2, value)
         while row < rows:
-            query, lse, d_lse = i32(tile.first_row + row), value(-math.inf), value(0)
+            query, d_lse = i32(tile.first_row + row), value(0)
+            fill(saved, 2, -math.inf)
             if query < tile.q_length:
-                lse = single.read(row_of(forward.lse, tile.batch, tile.head, tile.q_start + query))
+                pair.load(saved, row_of(forward.statistics, tile.batch, tile.head, tile.q_start + query))
                 if forward.d_lse.address:
                     d_lse = single.read(row_of(forward.d_lse, tile.batch, tile.head, tile.q_start + query))
             mean = row_sum.in_warp(own_products(forward, tile, query, member)) - d_lse
-            dead, shift = lse == value(-math.inf), lse * LOG2_E if weights.plain else lse
-            target = scratch.statistics + (number * weights.planes * rows + row) * single.size
+            dead = saved[0] == value(-math.inf)
+            peak, log_total = value(math.inf) if dead else saved[0], value(0) if dead else saved[1] * log_base
+            target = scratch.statistics + (number * planes * rows + row) * single.size
             if member == 0:
-                single.write(target + SHIFT * rows * single.size, value(math.inf) if dead else shift)
+                single.write(target + PEAK * rows * single.size, peak)
+                single.write(target + LOG_TOTAL * rows * single.size, log_total)
                 single.write(target + MEAN * rows * single.size, value(0) if dead else mean)
-            if weights.planes > TIES:
-                ties = row_sum.in_warp(own_ties(scoring, sequences, tile, row, member, value(0) if dead else lse))
-                if member == 0:
-                    single.write(target + TIES * rows * single.size, math.log(max(ties, value(1))))
+                if planes > SHIFT:
+                    shift = exact.add(peak * scale + log_total, f32(0))  # which is never -0
+                    single.write(target + SHIFT * rows * single.size, f32(FAR) if far else shift)
             row = i32(row + ROW_THREADS // ROW_LANES)
 
     return attention_prepare

@@ -1,13 +1,13 @@
 """One backward pass as the kernels see it, and the launches and arguments that all of them share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbakern.arrays.reductions.lowering import lower_reduction
-from numbakern.attention.backward.variants import PART_BYTES, PARTS, ROW_THREADS, RowsConfig, planes_of
+from numbakern.attention.backward.variants import PART_BYTES, PARTS, PLANES, ROW_THREADS, RowsConfig
 from numbakern.attention.flash import problem as flash
 from numbakern.attention.flash.variants import Features, Variant
 from numbakern.attention.indices import as_heads
@@ -66,18 +66,19 @@ def prepare(
     program: Program,
     problem: Problem,
     operands: Operands,
-    features: Features,
     rows: int,
     *,
+    planes: int = PLANES,
     sums: bool = False,
     ordered: bool = False,
 ) -> Prepared:
-    """Record the launch that fills the statistics, for blocks of `rows` queries and kernels with `features`."""
+    """Record the launch that fills the statistics, for blocks of `rows` queries."""
+    features = problem.features
     forward, schedule = operands.forward, problem.tiling(problem.queries, rows, problem.heads)
     result, d_result = (flash.readable(program, x, features.dtype) for x in (forward.result, operands.d_result))
     blocks = schedule[0]
     scratch = (
-        program.scratch((blocks, planes_of(features), rows), features.accumulator),
+        program.scratch((blocks, planes, rows), features.accumulator),
         program.scratch((blocks, PARTS * PART_BYTES), dtypes.UINT8) if sums else None,
         program.scratch((blocks, PARTS), dtypes.INT32) if ordered else None,
         program.scratch((1,), dtypes.INT32) if sums else None,
@@ -85,12 +86,11 @@ def prepare(
         schedule[2],
     )
     rest = scratch, flash.scoring(problem, forward), flash.sequences(program, problem, forward)
-    given = *map(as_heads, (result, forward.lse, d_result, operands.d_lse)), forward.result.shape[-1]
-    additive = features.mask if planes_of(features) > 2 else None
-    own = replace(features, depth=0, mask=additive, capped=False)
+    given = *map(as_heads, (result, forward.statistics, d_result, operands.d_lse)), forward.result.shape[-1]
+    own = Features(features.dtype, 0, features.width, packed=features.packed)
     program.launch(
         "numbakern.attention.backward.prepare",
-        Variant(own, RowsConfig(rows)),
+        Variant(own, RowsConfig(rows, planes)),
         (given, *rest, schedule, flash.faults(program, problem)),
         grid=blocks,
         block=ROW_THREADS,

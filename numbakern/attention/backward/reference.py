@@ -1,4 +1,4 @@
-"""Attention's gradients in NumPy, in float64. The softmax is taken afresh, so the result and the lse go unused."""
+"""Attention's gradients in NumPy, in float64. The softmax is taken afresh, so the result and statistics go unused."""
 
 from typing import Any
 

@@ -11,7 +11,7 @@ from numba import cuda
 
 from numbakern.attention.addressing import Heads, row_of
 from numbakern.attention.backward.blocks import Blocks, Scratch, turned
-from numbakern.attention.backward.variants import SWEEP_BLOCK, planes_of
+from numbakern.attention.backward.variants import PLANES, SWEEP_BLOCK
 from numbakern.attention.flash.cache import ROW_LANES, copy_row
 from numbakern.attention.flash.sequences import Schedule, Sequences, Tile, share_of
 from numbakern.attention.flash.variants import Features
@@ -94,7 +94,7 @@ class Sweep(Static):
     def statistic(self, scratch: Scratch, tile: Tile, head: int, query: int, plane: int) -> int:
         """Its address."""
         block = self._blocks.number(scratch, tile.batch, head, tile.k_start if self.of_keys else tile.q_start, query)
-        index = (block * self._planes + plane) * SWEEP_BLOCK + (query & SWEEP_BLOCK - 1)
+        index = (block * PLANES + plane) * SWEEP_BLOCK + (query & SWEEP_BLOCK - 1)
         return scratch.statistics + index * self._statistic_bytes
 
     @device
@@ -123,10 +123,6 @@ class Sweep(Static):
     @property
     def _blocks(self) -> Blocks:
         return Blocks(SWEEP_BLOCK, self.features.packed)
-
-    @property
-    def _planes(self) -> int:
-        return planes_of(self.features)
 
     @property
     def _statistic_bytes(self) -> int:

@@ -12,7 +12,7 @@ from numbakern.attention.addressing import clamp, row_of
 from numbakern.attention.backward.blocks import Scratch, visible
 from numbakern.attention.backward.gradients import Gradient
 from numbakern.attention.backward.sweeps import Course, Sides, Sweep
-from numbakern.attention.backward.variants import TiledSweep
+from numbakern.attention.backward.variants import PLANES, TiledSweep
 from numbakern.attention.backward.weights import Weights
 from numbakern.attention.flash.scores import Scoring
 from numbakern.attention.flash.sequences import Schedule, Sequences, Tile
@@ -109,8 +109,8 @@ def build(variant: Variant[TiledSweep]) -> Any:
         """From a product and a pull to a weight and a slope, `at` a head, a row and a column of the sequence."""
         head, row, column = at[0], clamp(at[1], 0, tile.q_length - 1), clamp(at[2], 0, tile.kv_length - 1)
         query, key = (column, row) if of_keys else (row, column)
-        statistics = registers(weigher.planes, value)
-        for plane in unrolled(weigher.planes):
+        statistics = registers(PLANES, value)
+        for plane in unrolled(PLANES):
             statistics[plane] = single.read(sweep.statistic(scratch, tile, head, query, plane))
         entry = weigher.mask_entry(scoring, tile.batch, head, query, key)
         return weigher.weigh(pair[0], pair[1], entry, statistics, scoring)

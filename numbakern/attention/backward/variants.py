@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from numbakern.attention.flash.variants import TEAM, Features, chunk_columns
-from numbakern.base import dtypes
 from numbakern.base.integers import ceil_div
 from numbakern.base.padding import padded_pitch
 
@@ -12,7 +11,7 @@ KEYS = 128
 PART_BYTES = 64 * 64 * 4
 """Of the float32 sums for dQ that one of those warpgroups makes at each step."""
 PARTS = 2
-CONTROL_BYTES = 1024
+CONTROL_BYTES = 768
 """For the Hopper kernel's barriers and notes."""
 STAGING_BYTES = 16 * 128
 """Of shared memory, for each warp that stores a gradient from accumulators."""
@@ -20,11 +19,15 @@ SWEEP_BLOCK = 64
 """Queries in a block of the statistics that sweeps read."""
 ROW_THREADS = 256
 """In a block of the kernels that run before and after."""
+PEAK, LOG_TOTAL, MEAN, SHIFT = range(4)
+"""The planes of a block's statistics, which `weights` describes."""
+PLANES = 3
+"""Without `SHIFT`, which only the Hopper kernel reads."""
 
 
-def planes_of(features: Features) -> int:
-    """The statistics of each query: its shift and its mean slope, and with an additive mask its ties."""
-    return 3 if features.mask is not None and features.mask != dtypes.BOOL else 2
+def staged_planes(features: Features) -> range:
+    """Those that the Hopper kernel brings to shared memory. They are the last of the planes that it is given."""
+    return range(PLANES) if features.prescaled else range(MEAN, SHIFT + 1)
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class RowsConfig:
     """Of the kernels that run before and after, which take a block of queries each."""
 
     rows: int
+    planes: int = 0
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class WgmmaConfig:
 
     def shared_bytes(self, features: Features) -> int:
         inputs = 4 * self.size * (self.key_stages * KEYS + self.stages * self.rows)
-        slopes, statistics = 4 * KEYS * self.rows, self.stages * planes_of(features) * 4 * self.rows
+        slopes, statistics = 4 * KEYS * self.rows, self.stages * len(staged_planes(features)) * 4 * self.rows
         return inputs + slopes + self.staged * PARTS * PART_BYTES + statistics + CONTROL_BYTES
 
 
@@ -85,7 +89,7 @@ class MmaSweep:
 
     def shared_bytes(self, features: Features) -> int:
         pitch = padded_pitch(features.depth, 2) + padded_pitch(features.width, 2)
-        tiles = self.rows * pitch + 2 * self.columns * (pitch + 4 * planes_of(features))
+        tiles = self.rows * pitch + 2 * self.columns * (pitch + 4 * PLANES)
         return max(tiles, self.warps * STAGING_BYTES)
 
 

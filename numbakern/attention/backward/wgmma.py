@@ -15,7 +15,7 @@ from numbakern.attention.backward.feed import Feed, Sources
 from numbakern.attention.backward.gradients import Gradient, Gradients
 from numbakern.attention.backward.layout import SLOPES_WRITTEN, Step
 from numbakern.attention.backward.outlet import Outlet
-from numbakern.attention.backward.variants import PARTS, WgmmaConfig
+from numbakern.attention.backward.variants import PARTS, PEAK, WgmmaConfig
 from numbakern.attention.backward.weights import Weights
 from numbakern.attention.flash.scores import Scoring
 from numbakern.attention.flash.sequences import Schedule, Sequences
@@ -59,12 +59,17 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         weigher.hide(values, step.query, visible(sequences, tile, own_row()), visible(sequences, tile, own_row() + 8))
 
     @device
-    def weigh(found: Any, scoring: Scoring, sequences: Sequences, step: Step, number: int, turn: int) -> None:
+    def weigh(
+        found: Any, scoring: Scoring, sequences: Sequences, scratch: Scratch, step: Step, number: int, turn: int
+    ) -> None:
         """Wait for the products and the pulls, and turn them into weights and slopes."""
         (scores, pulls, shifts), statistics = found, feed.statistics(turn)
         if weigher.plain:
+            far = weigher.is_far(shifts, statistics)
             wait_all_but_one()
             for_scores.pin(scores)
+            if far:
+                weigher.subtract_peaks(scores, scoring, feed.plane(scratch, feed.read_step(turn).block, PEAK))
             weigher.exponentiate(scores, scoring, shifts, statistics)
             if step.edge:
                 hide(scores, sequences, step, number)
@@ -105,7 +110,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             weigher.load_shifts(shifts, feed.statistics(turn))
         for_scores.start(scores, keys, wgmma.ROWS * group, queries, False)
         for_pulls.start(pulls, values, wgmma.ROWS * group, cotangents, False)
-        weigh((scores, pulls, shifts), scoring, sequences, step, number, turn)
+        weigh((scores, pulls, shifts), scoring, sequences, scratch, step, number, turn)
         halves.pack(weights, scores)
         halves.pack(slopes, pulls)
         pin_words(weights)

@@ -24,7 +24,7 @@ _ORDINARY_SCALES = (1e-12, 1e12)
 
 def lower_attention(
     program: Program,
-    results: tuple[View, View | None],
+    results: tuple[View, View | None, View | None],
     inputs: tuple[View, View, View],
     rule: Rule,
     *,
@@ -35,16 +35,15 @@ def lower_attention(
     packed: bool = False,
 ) -> None:
     """Views are as in `Operands`. For packed sequences the lengths are their `cu_seqlens`."""
-    (result, lse), (q, k, v) = results, inputs
-    scale = rule.scale_for(q.shape[-1])
-    operands = Operands(result, lse, q, k, v, mask, q_lengths, kv_lengths, page_table, scale, rule.softcap)
+    scale = rule.scale_for(inputs[0].shape[-1])
+    operands = Operands(*results, *inputs, mask, q_lengths, kv_lengths, page_table, scale, rule.softcap)
     problem, operands = pose(operands, rule, packed)
     if has_keys(problem, operands):
         program.dispatch(KERNELS, problem, operands)
         return
-    copies.fill(program, result)
-    if lse:
-        copies.fill(program, lse, -math.inf)
+    for view, value in zip(results, (0, -math.inf, -math.inf), strict=True):
+        if view:
+            copies.fill(program, view, value)
     if problem.ragged:
         program.launch(
             "numbakern.attention.flash.checks",
@@ -61,7 +60,7 @@ def has_keys(problem: Problem, operands: Operands) -> bool:
 
 def pose(operands: Operands, rule: Rule, packed: bool) -> tuple[Problem, Operands]:
     """The problem, and its operands with the mask broadcast."""
-    result, _, q, k, v, mask, q_lengths, kv_lengths, page_table, scale, _ = operands
+    result, _, _, q, k, v, mask, q_lengths, kv_lengths, page_table, scale, _ = operands
     batch, heads, queries, depth = q.shape
     page_size = k.shape[2] if page_table else 0
     keys = page_table.shape[1] * page_size if page_table else k.shape[2]

@@ -6,22 +6,22 @@ from typing import Any, NamedTuple
 from numba import cuda
 
 from numbakern.attention.addressing import Heads, row_of
-from numbakern.attention.flash.results import Output
+from numbakern.attention.flash.results import Output, Row, store_statistics
 from numbakern.attention.flash.variants import MERGE_THREADS, MergeConfig
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, architecture, device, i32, part, registers, unrolled
-from numbakern.compiler.parameters import I32, I64, Address
+from numbakern.compiler.parameters import I32, I64, Address, Scalar
 from numbakern.ptx import sync
 from numbakern.ptx.arithmetic import divide, divide_wide
 from numbakern.ptx.opaque import settled
 from numbakern.ptx.warp import LANES, lane, shuffle
-from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.elements import Elements, fill, scalar
 
 _RUN = 4
 _IN_FLIGHT = 4
 _SPAN = Elements(dtypes.INT32, 2)
 _PEAK, _TOTAL, _ENTRY = _RUN, _RUN + 1, _RUN + 2
-"""An entry is a run of sums, their peak and their total."""
+"""An entry is a run of sums, their peak and their total. A peak is scaled by `unit` only after the subtraction."""
 
 
 class Parts(NamedTuple):
@@ -43,19 +43,20 @@ def build(config: MergeConfig) -> Any:
     exchanges = split_lanes.bit_length() - 1
     accumulator = dtypes.computed_as(dtype)
     value, sums, statistics = accumulator.type, Elements(accumulator, _RUN), Elements(accumulator, 2)
+    single = Elements(accumulator)
     result, exchange = Elements(dtype), shuffle("bfly", _ENTRY * accumulator.itemsize // 4)
 
     @device
-    def absorb(mine: Registers, theirs: Registers) -> None:
+    def absorb(mine: Registers, theirs: Registers, unit: Any) -> None:
         peak = max(mine[_PEAK], theirs[_PEAK])
         base = peak if peak > value(-math.inf) else value(0)
-        own, other = math.exp(mine[_PEAK] - base), math.exp(theirs[_PEAK] - base)
+        own, other = math.exp((mine[_PEAK] - base) * unit), math.exp((theirs[_PEAK] - base) * unit)
         for i in unrolled(_ENTRY):
             mine[i] = peak if i == _PEAK else mine[i] * own + theirs[i] * other
 
     @cuda.jit(launch_bounds=MERGE_THREADS)
     def attention_merge(
-        parts: Parts, to: Output, batches: I32, heads: I32, tokens: I32, padded: I32, warps: I64
+        parts: Parts, to: Output, scale: Scalar, batches: I32, heads: I32, tokens: I32, padded: I32, warps: I64
     ) -> None:
         index = cuda.blockIdx.x * (MERGE_THREADS // LANES) + (cuda.threadIdx.x >> 5)
         if index >= warps:
@@ -79,6 +80,7 @@ def build(config: MergeConfig) -> Any:
             return
 
         mine, theirs = registers(_ENTRY, value), registers(_IN_FLIGHT * _ENTRY, value)
+        unit = scalar(scale, value)
         fill(mine, _ENTRY, 0)
         mine[_PEAK] = -math.inf
         while split < splits:
@@ -88,18 +90,18 @@ def build(config: MergeConfig) -> Any:
                 statistics.load(part(theirs, i * _ENTRY + _PEAK), address + padded * sums.size)
             for i in unrolled(_IN_FLIGHT):
                 if split + i * split_lanes < splits:
-                    absorb(mine, part(theirs, i * _ENTRY))
+                    absorb(mine, part(theirs, i * _ENTRY), unit)
             split = i32(split + _IN_FLIGHT * split_lanes)
         for i in unrolled(exchanges):
             exchange(theirs, mine, LANES // split_lanes << i)
-            absorb(mine, theirs)
+            absorb(mine, theirs, unit)
 
         if lane() < LANES // split_lanes:
             total = value(1) if mine[_TOTAL] == value(0) else mine[_TOTAL]
             for i in unrolled(_RUN):
                 if column + i < to.width:
                     result.write(target + (column + i) * result.size, mine[i] / total)
-            if (to.lse.address != 0) & (column == 0):
-                sums.write(row_of(to.lse, batch, head, token), mine[_PEAK] + math.log(total))
+            if ((to.lse.address | to.statistics.address) != 0) & (column == 0):
+                store_statistics(single, to, Row(batch, head, token, True, True), mine[_PEAK], unit, math.log(total))
 
     return attention_merge

@@ -144,7 +144,7 @@ def build(variant: Variant[MmaConfig]) -> Any:
         if key_warp == 0:
             own_rows = folded_row(sequences, tile, row), folded_row(sequences, tile, row + 8)
             if split_keys:
-                results.store_split(sums, finished, unit, to, own_rows, split)
+                results.store_split(sums, finished, to, own_rows, split)
             else:
                 results.normalise(sums, finished, unit, to, own_rows)
                 results.store(sums, to, own_rows)

@@ -52,7 +52,7 @@ def scaled_dot_product_attention(
     if not rule.return_lse and _lies_by_tokens(out, q, v):
         _DENSE_BY_TOKENS(q, k, v, mask, q_lengths, kv_lengths, out=out.swapaxes(1, 2), stream=stream, rule=rule)
         return out
-    return _DENSE(q, k, v, mask, q_lengths, kv_lengths, out=out, stream=stream, rule=rule)
+    return DENSE(q, k, v, mask, q_lengths, kv_lengths, out=out, stream=stream, rule=rule)
 
 
 def varlen_attention(
@@ -77,7 +77,7 @@ def varlen_attention(
     up to `cu_seqlens[b + 1]`. The result is (Tq, Hq, Dv), with zeros after the last sequence, and the lse (Hq, Tq).
     """
     rule = as_rule(causal, window, scale, softcap, score_mod, return_lse)
-    return _PACKED(q, k, v, cu_seqlens_q, cu_seqlens_k, out=out, stream=stream, rule=rule)
+    return PACKED(q, k, v, cu_seqlens_q, cu_seqlens_k, out=out, stream=stream, rule=rule)
 
 
 def paged_attention(
@@ -134,7 +134,8 @@ def _check_heads(views: dict[str, View], layouts: tuple[str, str], kv_axis: int,
         raise ValueError(f"{k_name} has {kv_heads} heads; expected a number that divides the {heads} heads of q")
     _check_tokens("q", q.shape[0 if q.ndim == 3 else 2] * (heads // max(kv_heads, 1)))
     result = Spec((*q.shape[:-1], v.shape[-1]), dtypes.promote(q.dtype, k.dtype, v.dtype))
-    return (result, Spec(lse_shape, dtypes.computed_as(result.dtype))) if rule.return_lse else result
+    accumulator = dtypes.computed_as(result.dtype)
+    return rule.returned(result, Spec(lse_shape, accumulator), Spec((*q.shape[:-1], 2), accumulator))
 
 
 def _check_tokens(name: str, count: int) -> None:
@@ -205,22 +206,19 @@ def _check_paged_values(
     values.check_pages(q, k, page_table, q_lengths, kv_lengths, rule.reach[0])
 
 
-def _both(results: Any) -> tuple[View, View | None]:
-    return results if isinstance(results, tuple) else (results, None)
-
-
 def _lower_dense(
     program: Program, results: Any, q: View, k: View, v: View, mask: Any, q_lengths: Any, kv_lengths: Any, *, rule: Rule
 ) -> None:
-    lower_attention(program, _both(results), (q, k, v), rule, mask=mask, q_lengths=q_lengths, kv_lengths=kv_lengths)
+    outputs = rule.among(results)
+    lower_attention(program, outputs, (q, k, v), rule, mask=mask, q_lengths=q_lengths, kv_lengths=kv_lengths)
 
 
 def _lower_packed(
     program: Program, results: Any, q: View, k: View, v: View, q_starts: View, k_starts: View, *, rule: Rule
 ) -> None:
-    result, lse = _both(results)
+    result, lse, statistics = rule.among(results)
     result, q, k, v = (view.swapaxes(0, 1)[None] for view in (result, q, k, v))
-    outputs = result, lse and lse[None]
+    outputs = result, lse and lse[None], statistics and statistics.swapaxes(0, 1)[None]
     lower_attention(program, outputs, (q, k, v), rule, q_lengths=q_starts, kv_lengths=k_starts, packed=True)
 
 
@@ -238,10 +236,10 @@ def _lower_paged(
     rule: Rule,
 ) -> None:
     extras = {"mask": mask, "q_lengths": q_lengths, "kv_lengths": kv_lengths, "page_table": page_table}
-    lower_attention(program, _both(results), (q, k.swapaxes(1, 2), v.swapaxes(1, 2)), rule, **extras)
+    lower_attention(program, rule.among(results), (q, k.swapaxes(1, 2), v.swapaxes(1, 2)), rule, **extras)
 
 
-_DENSE = Op(
+DENSE = Op(
     "scaled_dot_product_attention",
     ("q", "k", "v", "mask?", "q_lengths?", "kv_lengths?"),
     _check_dense,
@@ -251,15 +249,15 @@ _DENSE = Op(
     sees_shapes=True,
 )
 _DENSE_BY_TOKENS = Op(
-    _DENSE.name,
-    _DENSE.operands,
+    DENSE.name,
+    DENSE.operands,
     _check_dense_by_tokens,
     lambda *arrays, rule: reference.dense(*arrays, rule=rule).swapaxes(1, 2),
     lambda program, result, *views, rule: _lower_dense(program, result.swapaxes(1, 2), *views, rule=rule),
     check_values=_check_dense_values,
     sees_shapes=True,
 )
-_PACKED = Op(
+PACKED = Op(
     "varlen_attention",
     ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"),
     _check_packed,

@@ -76,6 +76,7 @@ class Operands(NamedTuple):
 
     result: View
     lse: View | None
+    statistics: View | None
     q: View
     k: View
     v: View
@@ -104,9 +105,13 @@ def source(program: Program, view: View, dtype: DType, rows: int, heads: int = 1
 def scoring(problem: Problem, operands: Operands) -> tuple[Any, ...]:
     """The argument `scores.Scoring`."""
     cap, mask = operands.softcap or 1.0, operands.mask
-    with np.errstate(over="ignore"):
-        scalars = [as_scalar(np.array(x, problem.features.accumulator).tobytes()) for x in (operands.scale / cap, cap)]
+    scalars = _scalar(problem, operands.scale / cap), _scalar(problem, cap)
     return *scalars, as_heads(mask), mask.strides[-1] if mask else 0
+
+
+def _scalar(problem: Problem, value: float) -> Any:
+    with np.errstate(over="ignore"):
+        return as_scalar(np.array(value, problem.features.accumulator).tobytes())
 
 
 def sequences(program: Program, problem: Problem, operands: Operands) -> tuple[Any, ...]:
@@ -131,23 +136,31 @@ def with_output(
     program: Program, problem: Problem, operands: Operands, launch: Callable[[View, Any], None], splits: int = 1
 ) -> None:
     """Call `launch` with a view to write and the argument `results.Output`, and record what must follow it."""
-    result, lse, features = operands.result, as_heads(operands.lse), problem.features
+    result, features = operands.result, problem.features
+    extras = as_heads(operands.lse), as_heads(operands.statistics)
     batch, heads, tokens, width = result.shape
     if splits > 1:
         parts = program.scratch((splits, batch, heads, tokens, features.width + STATISTICS), features.accumulator)
         rest = width, splits, parts.strides[0]
-        launch(parts[0], (as_heads(parts[0]), as_heads(None), *rest))
-        merge(program, problem, parts[0], (as_heads(result), lse, *rest), splits, parts.strides[0])
+        launch(parts[0], (as_heads(parts[0]), as_heads(None), as_heads(None), *rest))
+        merge(program, problem, operands, parts[0], (as_heads(result), *extras, *rest), splits, parts.strides[0])
         return
     whole = result.vectorizable(VECTOR_BYTES // result.itemsize)
     stored = result if whole else program.scratch(result.shape, result.dtype, aligned_rows=True)
-    launch(stored, (as_heads(stored), lse, width, 1, 0))
+    launch(stored, (as_heads(stored), *extras, width, 1, 0))
     if not whole:
         copies.copy(program, result, stored)
 
 
 def merge(
-    program: Program, problem: Problem, parts: View, output: Any, splits: int, stride: int, spans: View | None = None
+    program: Program,
+    problem: Problem,
+    operands: Operands,
+    parts: View,
+    output: Any,
+    splits: int,
+    stride: int,
+    spans: View | None = None,
 ) -> None:
     """Record the merge of `splits` that lie `stride` bytes apart. With `spans`, that is only their usual count."""
     features = problem.features
@@ -155,6 +168,7 @@ def merge(
     config = MergeConfig(features.dtype, 128 if splits <= _FEW_SPLITS else 16)
     warps = batch * problem.heads * problem.queries * ceil_div(features.width, config.columns)
     layout = as_heads(parts), splits, stride, spans, parts.shape[1]
-    arguments = layout, output, batch, problem.heads, problem.queries, features.width, warps
+    unit = _scalar(problem, 1.0 if features.prescaled else operands.scale)
+    arguments = layout, output, unit, batch, problem.heads, problem.queries, features.width, warps
     grid = ceil_div(32 * warps, MERGE_THREADS)
     program.launch("numbakern.attention.flash.merge", config, arguments, grid=grid, block=MERGE_THREADS)

@@ -45,32 +45,35 @@ def paged(
 
 
 def packed(q: Floats, k: Floats, v: Floats, cu_seqlens_q: Any, cu_seqlens_k: Any, *, rule: Rule) -> Any:
-    result, lse = np.zeros((*q.shape[:2], v.shape[-1])), np.full(q.shape[1::-1], -np.inf)
+    result, statistics = np.zeros((*q.shape[:2], v.shape[-1])), np.full((*q.shape[:2], 2), -np.inf)
     for batch in range(len(cu_seqlens_q) - 1):
         queries, keys = (slice(*map(int, starts[batch : batch + 2])) for starts in (cu_seqlens_q, cu_seqlens_k))
-        by_head = [x.swapaxes(0, 1) for x in (q[queries], k[keys], v[keys], result[queries])]
-        _attend(by_head[0], by_head[1], by_head[2], None, batch, rule, by_head[3], lse[:, queries])
-    return (result, lse) if rule.return_lse else result
+        by_head = [x.swapaxes(0, 1) for x in (q[queries], k[keys], v[keys], result[queries], statistics[queries])]
+        _attend(by_head[0], by_head[1], by_head[2], None, batch, rule, by_head[3], by_head[4])
+    return rule.returned(result, statistics.sum(axis=-1).T, statistics)
 
 
 def _batched(
     q: Floats, cache_of: Any, width: int, room: int, mask: Any, q_lengths: Any, kv_lengths: Any, rule: Rule
 ) -> Any:
-    result, lse = np.zeros((*q.shape[:3], width)), np.full(q.shape[:3], -np.inf)
+    result, statistics = np.zeros((*q.shape[:3], width)), np.full((*q.shape[:3], 2), -np.inf)
     for batch in range(len(q)):
         queries, keys = length_of(q_lengths, batch, len(q), q.shape[2]), length_of(kv_lengths, batch, len(q), room)
         k, v = (x[:, :keys] for x in cache_of(batch, keys))
         own_mask = None if mask is None else np.broadcast_to(mask, (*q.shape[:3], room))[batch, :, :queries, :keys]
-        _attend(q[batch, :, :queries], k, v, own_mask, batch, rule, result[batch, :, :queries], lse[batch, :, :queries])
-    return (result, lse) if rule.return_lse else result
+        rows = np.s_[batch, :, :queries]
+        _attend(q[rows], k, v, own_mask, batch, rule, result[rows], statistics[rows])
+    return rule.returned(result, statistics.sum(axis=-1), statistics)
 
 
 def length_of(lengths: Any, batch: int, count: int, room: int) -> int:
     return room if lengths is None else int(np.broadcast_to(lengths, count)[batch])
 
 
-def _attend(q: Floats, k: Floats, v: Floats, mask: Any, batch: int, rule: Rule, result: Floats, lse: Floats) -> None:
-    """Fill in one sequence's result and lse. The arrays are (heads, tokens, size)."""
+def _attend(
+    q: Floats, k: Floats, v: Floats, mask: Any, batch: int, rule: Rule, result: Floats, statistics: Floats
+) -> None:
+    """Fill in one sequence's result and statistics, whose unit is 1. The arrays are (heads, tokens, size)."""
     heads, (kv_heads, keys, _) = len(q), k.shape
     v = v.astype(np.float64)
     for rows, scores, _ in scored(q, k, mask, batch, rule):
@@ -79,7 +82,7 @@ def _attend(q: Floats, k: Floats, v: Floats, mask: Any, batch: int, rule: Rule, 
         total = weights.sum(axis=-1, keepdims=True)
         sums = (weights.reshape(kv_heads, -1, keys) @ v).reshape(heads, -1, v.shape[-1])
         result[:, rows] = np.where(total == 0, 0, sums / total)
-        lse[:, rows] = (peak + np.log(total))[..., 0]
+        statistics[:, rows] = np.concatenate([peak, np.log(total)], axis=-1)
 
 
 def scored(q: Floats, k: Floats, mask: Any, batch: int, rule: Rule) -> Iterator[tuple[slice, Floats, Floats]]:

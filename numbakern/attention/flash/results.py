@@ -25,7 +25,8 @@ class Output(NamedTuple):
     values: Heads
     """The result, or for splits their sums, each row followed by its peak and its total."""
     lse: Heads
-    """Its address is 0 if it is not wanted."""
+    statistics: Heads
+    """Each row's peak and the log of its total. The address of either of these is 0 if it is not wanted."""
     width: I32
     splits: I32
     split_stride: I64
@@ -45,6 +46,17 @@ def folded_row(sequences: Sequences, tile: Tile, row: int) -> Row:
     """A row of a tile that a group's heads share."""
     head, index = unfold(sequences, tile, row)
     return Row(tile.batch, head, i32(tile.q_start + index), tile.first_row + row < tile.rows, index < tile.q_length)
+
+
+@device
+def store_statistics(single: Elements, to: Output, row: Row, peak: float, unit: float, log_total: float) -> None:
+    """A row's lse, and its two terms apart. `single` is the accumulator's type."""
+    if to.lse.address:
+        single.write(row_of(to.lse, row.batch, row.head, row.token), peak * unit + log_total)
+    if to.statistics.address:
+        address = row_of(to.statistics, row.batch, row.head, row.token)
+        single.write(address, peak)
+        single.write(address + single.size, log_total)
 
 
 @dataclass(frozen=True)
@@ -67,16 +79,16 @@ class Results(Static):
 
     @device
     def normalise(self, sums: Registers, finished: Registers, unit: float, to: Output, rows: tuple[Row, Row]) -> None:
-        """Divide the sums by their totals, and store the lse."""
+        """Divide the sums by their totals, and store the statistics."""
         self.clear_dead_rows(sums, finished, rows)
         factors = reciprocal(finished[TOTAL]), reciprocal(finished[TOTAL + 1])
         for i in unrolled(self.width // 2):
             sums[i] *= factors[i >> 1 & 1]
-        if to.lse.address:
+        if to.lse.address | to.statistics.address:
             for half in unrolled(2):
-                row, lse = rows[half], finished[PEAK + half] * unit + log2(finished[TOTAL + half]) * _LN_2
-                if row.exists & (lane() & 3 == 0):
-                    _SINGLE.write(row_of(to.lse, row.batch, row.head, row.token), lse)
+                log_total = log2(finished[TOTAL + half]) * _LN_2
+                if rows[half].exists & (lane() & 3 == 0):
+                    store_statistics(_SINGLE, to, rows[half], finished[PEAK + half], unit, log_total)
 
     @device
     def store(self, values: Registers, to: Output, rows: tuple[Row, Row]) -> None:
@@ -97,9 +109,7 @@ class Results(Static):
                     self._four.put(address + 32 * i, words)
 
     @device
-    def store_split(
-        self, sums: Registers, finished: Registers, unit: float, to: Output, rows: tuple[Row, Row], split: int
-    ) -> None:
+    def store_split(self, sums: Registers, finished: Registers, to: Output, rows: tuple[Row, Row], split: int) -> None:
         self.clear_dead_rows(sums, finished, rows)
         for half in unrolled(2):
             row = rows[half]
@@ -108,7 +118,7 @@ class Results(Static):
                 for i in unrolled(self.width // 8):
                     _PAIR.store(address + 32 * i + 8 * (lane() & 3), part(sums, 4 * i + 2 * half))
                 if lane() & 3 == 0:
-                    _SINGLE.write(address + 4 * self.width, finished[PEAK + half] * unit)
+                    _SINGLE.write(address + 4 * self.width, finished[PEAK + half])
                     _SINGLE.write(address + 4 * self.width + 4, finished[TOTAL + half])
 
     @property

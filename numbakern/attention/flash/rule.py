@@ -17,6 +17,23 @@ class Rule(NamedTuple):
     softcap: float | None
     score_mod: UserFunction | None
     return_lse: bool
+    return_statistics: bool = False
+    """For the backward pass: each query's peak and the log of its total, (..., 2), which their sum would round off.
+
+    A weight is `exp((score - peak) * unit - log_total)`, where `unit` is the part of the scale that the kernels put
+    off until the exponential. A query that sees no key has the peak -inf.
+    """
+
+    def returned(self, result: Any, lse: Any, statistics: Any) -> Any:
+        """Those of the three that the op returns."""
+        extras = (lse,) * self.return_lse + (statistics,) * self.return_statistics
+        return (result, *extras) if extras else result
+
+    def among(self, returned: Any) -> tuple[Any, Any, Any]:
+        """The reverse: all three, with None for one that is not returned."""
+        if not (self.return_lse or self.return_statistics):
+            return returned, None, None
+        return returned[0], returned[1] if self.return_lse else None, returned[-1] if self.return_statistics else None
 
     def scale_for(self, depth: int) -> float:
         return depth**-0.5 if self.scale is None else self.scale

@@ -12,8 +12,21 @@ from numbakern.attention.addressing import Heads, clamp, row_of
 from numbakern.attention.flash.sequences import Query
 from numbakern.attention.flash.variants import Features
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, Static, device, f32, i32, i64, on_device, part, registers, unrolled
+from numbakern.compiler.language import (
+    Registers,
+    Static,
+    device,
+    f32,
+    i32,
+    i64,
+    instruction,
+    on_device,
+    part,
+    registers,
+    unrolled,
+)
 from numbakern.compiler.parameters import I64, Scalar
+from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import LOG2_E, exp2, reciprocal
 from numbakern.ptx.votes import any_lane
 from numbakern.ptx.warp import lane
@@ -21,6 +34,7 @@ from numbakern.tiles.elements import Elements, scalar
 
 _LOWEST = float(np.finfo(np.float32).min)
 _SERIES_BOUND = 0.125
+_multiply_float64 = instruction("mul.rn.f64 $0, $1, $2;", "d d", "d", pure=True)
 
 
 class Scoring(NamedTuple):
@@ -91,12 +105,23 @@ class Scores(Static):
             step = self._mask.size if self.run > 1 else scoring.mask_key_stride
             self._mask.load(entries, row_of(scoring.mask, batch, query.head, query.token) + inside * step)
         for i in unrolled(self.run):
-            score = scores[i] * scalar(scoring.scale, self.value)
-            if self._capped:
-                score = scalar(scoring.cap, self.value) * self._tanh(score)
+            score = self.bend(scores[i], scoring)[0]
             if self._has_score_mod:
                 score = self.value(self._score_mod(score, i64(batch), i64(query.head), i64(query.position), inside + i))
             scores[i] = self._apply_mask(score, entries[i]) if self._masked else score
+
+    @device
+    def bend(self, product: Any, scoring: Scoring) -> tuple[Any, Any]:
+        """A product scaled, if that comes first, and capped; and the slope of the cap there.
+
+        No multiplication may fuse with an addition that follows. The backward pass must find the very same bits,
+        since one unit in the last place of a huge score is a large factor in its weight.
+        """
+        score = self._multiply(product, scalar(scoring.scale, self.value)) if self._prescaled else product
+        if self._capped:
+            bent = self._tanh(score)
+            return self._multiply(scalar(scoring.cap, self.value), bent), self.value(1) - bent * bent
+        return score, self.value(1)
 
     @device
     def _apply_mask(self, score: float, entry: Any) -> float:
@@ -138,6 +163,10 @@ class Scores(Static):
     def _mask(self) -> Elements:
         assert self.features.mask is not None
         return Elements(self.features.mask, self.run)
+
+    @property
+    def _multiply(self) -> Callable[[float, float], float]:
+        return _multiply_float64 if self.features.accumulator == dtypes.FLOAT64 else exact.multiply
 
     @property
     def _tanh(self) -> Callable[[float], float]:

@@ -20,7 +20,7 @@ STATE = 8
 
 _LAG = 8
 _ALWAYS = -(2**31)
-_LARGEST_SHIFT = 1024
+LARGEST_SHIFT = 1024
 """Beyond it, rounding `peak * scale` would show in the weights, so the peak is subtracted before scaling."""
 
 
@@ -71,7 +71,7 @@ class Softmax(Static):
             base = peak if peak > f32(-math.inf) else f32(0)
             state[PEAK + half], state[_RESCALE + half] = peak, exp2((old - base) * scale)
             state[TOTAL + half] *= state[_RESCALE + half]
-            large, limit = abs(base * scale) > f32(_LARGEST_SHIFT), peak + f32(_LAG) * reciprocal(scale)
+            large, limit = abs(base * scale) > f32(LARGEST_SHIFT), peak + f32(_LAG) * reciprocal(scale)
             state[_LIMIT + half] = limit if (limit >= f32(0)) & (not large) else reinterpret(i32(_ALWAYS), f32)
             shifts[half], bases[half] = f32(0) if large else base * scale, base if large else f32(0)
             far |= large

@@ -215,7 +215,7 @@ def build(variant: Variant[StreamConfig]) -> Any:
             else:
                 first_head = piece.head * sequences.group
                 slots = in_slot(rows[0], slot, first_head), in_slot(rows[1], slot, first_head)
-                results.store_split(sums, finished, unit, parts, slots, 0)
+                results.store_split(sums, finished, parts, slots, 0)
 
     @device
     def write_span(spans: int, number: int, place: Place, piece: Piece) -> None:

@@ -13,7 +13,7 @@ from numba import cuda
 from numbakern.attention.addressing import row_of
 from numbakern.attention.flash.cache import ROW_LANES, Cache, Inputs, copy_row, load_queries
 from numbakern.attention.flash.checks import Faults, check_lengths
-from numbakern.attention.flash.results import Output, folded_row
+from numbakern.attention.flash.results import Output, folded_row, store_statistics
 from numbakern.attention.flash.scores import Scores, Scoring
 from numbakern.attention.flash.sequences import Schedule, Sequences, Tile, Tiling, query_of, share_of, unfold
 from numbakern.attention.flash.variants import TEAM, TiledConfig, Variant, chunk_columns
@@ -100,17 +100,19 @@ def build(variant: Variant[TiledConfig]) -> Any:
             sums[i // run * own_columns + i % run] += partial[i]
 
     @device
-    def weigh(scores: Registers, sums: Registers, peak: Any, total: Any, row: int, member: int) -> tuple[Any, Any]:
+    def weigh(
+        scores: Registers, sums: Registers, peak: Any, total: Any, unit: Any, row: int, member: int
+    ) -> tuple[Any, Any]:
         """One row's step of the online softmax. Returns its new peak, and this thread's part of its total."""
         top = peak
         for j in unrolled(own_keys):
             top = larger(top, scores[j])
         top = team_maximum.in_warp(top)
         base = value(0) if top == value(-math.inf) else top
-        rescale = math.exp(peak - base)
+        rescale = math.exp((peak - base) * unit)
         total *= rescale
         for j in unrolled(own_keys):
-            weight = math.exp(scores[j] - base)
+            weight = math.exp((scores[j] - base) * unit)
             weights.write(weight_at(row, member + j * TEAM), weight)
             total += weight
         for j in unrolled(own_columns):
@@ -118,7 +120,7 @@ def build(variant: Variant[TiledConfig]) -> Any:
         return top, total
 
     @device
-    def store(sums: Registers, peak: Any, total: Any, to: Output, row: Any, member: int, split: int) -> None:
+    def store(sums: Registers, peak: Any, total: Any, unit: Any, to: Output, row: Any, member: int, split: int) -> None:
         dead = (total == value(0)) | (not row.live)
         peak, total = value(-math.inf) if dead else peak, value(1) if dead else total
         address = row_of(to.values, row.batch, row.head, row.token) + split * to.split_stride
@@ -132,8 +134,8 @@ def build(variant: Variant[TiledConfig]) -> Any:
             if split_keys:
                 statistics.write(address + width * statistics.size, peak)
                 statistics.write(address + (width + 1) * statistics.size, total)
-            elif to.lse.address:
-                statistics.write(row_of(to.lse, row.batch, row.head, row.token), peak + math.log(total))
+            elif to.lse.address | to.statistics.address:
+                store_statistics(statistics, to, row, peak, unit, math.log(total))
 
     @cuda.jit(launch_bounds=(threads, 1))
     def attention_tiled(
@@ -152,7 +154,7 @@ def build(variant: Variant[TiledConfig]) -> Any:
         load_chunk(inputs, tile, missing, first, steps, 0)
 
         team, member = divide(cuda.threadIdx.x, TEAM)
-        top, turn = i32(team * own_rows), i32(0)
+        top, turn, unit = i32(team * own_rows), i32(0), scorer.unit(scoring)
         scores, sums = registers(own_rows * own_keys, value), registers(own_rows * own_columns, value)
         peaks, totals = registers(own_rows, value), registers(own_rows, value)
         fill(sums, own_rows * own_columns, 0)
@@ -171,7 +173,8 @@ def build(variant: Variant[TiledConfig]) -> Any:
                     key = i32(first + step * keys + member + j * TEAM)
                     scorer.modify(part(own, j), scoring, tile.batch, query, key)
                     own[j] = own[j] if (key >= query.first_key) & (key < query.end_key) else value(-math.inf)
-                peaks[i], totals[i] = weigh(own, part(sums, i * own_columns), peaks[i], totals[i], top + i, member)
+                own_sums = part(sums, i * own_columns)
+                peaks[i], totals[i] = weigh(own, own_sums, peaks[i], totals[i], unit, top + i, member)
             for j in unrolled(v_chunks):
                 stage = next_chunk(inputs, tile, missing, first, steps, turn)
                 multiply_values(part(sums, j * run), stage, top, member)
@@ -184,6 +187,6 @@ def build(variant: Variant[TiledConfig]) -> Any:
         for i in unrolled(own_rows):
             row = folded_row(sequences, tile, top + i)
             if row.exists:
-                store(part(sums, i * own_columns), peaks[i], totals[i], to, row, member, split)
+                store(part(sums, i * own_columns), peaks[i], totals[i], unit, to, row, member, split)
 
     return attention_tiled

@@ -4,31 +4,30 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from numbakern.attention.backward.op import DENSE, PACKED
-from numbakern.attention.flash.op import scaled_dot_product_attention, varlen_attention
-from numbakern.attention.flash.rule import as_flag, as_rule
+from numbakern.attention.backward import op as backward
+from numbakern.attention.flash import op as forward
+from numbakern.attention.flash.rule import as_rule
 from numbakern.attention.rope.backward import ROPE_INPUT, ROPE_TABLES
 from numbakern.attention.rope.op import rope
 from numbakern.autodiff.rule import Arguments, Backward, Rule
 from numbakern.call.op import Op
 
 _INPUTS = ("q", "k", "v")
+_SETTINGS = ("causal", "window", "scale", "softcap", "score_mod", "return_lse")
 
 
-def _attend(op: Callable[..., Any], arguments: Arguments) -> tuple[Any, tuple[Any, ...]]:
-    """The lse is saved, unless it is part of the result."""
-    returned = as_flag("return_lse", arguments["return_lse"])
-    result, lse = op(**{**arguments, "return_lse": True})
-    return ((result, lse), ()) if returned else (result, (lse,))
+def _attend(op: Op, extras: tuple[str, ...], given: Arguments) -> tuple[Any, tuple[Any, ...]]:
+    """Each query's statistics are saved. Its lse would not do, as a huge peak rounds the rest of it away."""
+    rule = as_rule(*(given[name] for name in _SETTINGS))._replace(return_statistics=True)
+    result, lse, statistics = rule.among(op(*(given[name] for name in (*_INPUTS, *extras)), rule=rule))
+    return (result, lse) if rule.return_lse else result, (statistics,)
 
 
 def _attention(op: Op, extras: tuple[str, ...], step: Backward) -> dict[str, Any]:
     given = step.arguments
-    rule = as_rule(given["causal"], given["window"], given["scale"], given["softcap"], None, True)
-    results, cotangents = (
-        ((step.result, *step.saved), (step.cotangent, None)) if step.saved else (step.result, step.cotangent)
-    )
-    arrays = *(given[name] for name in _INPUTS), *results, *cotangents, *(given[name] for name in extras)
+    rule = as_rule(*(given[name] for name in _SETTINGS))
+    result, cotangents = rule.among(step.result)[0], rule.among(step.cotangent)[:2]
+    arrays = *(given[name] for name in _INPUTS), result, *step.saved, *cotangents, *(given[name] for name in extras)
     return dict(zip(_INPUTS, op(*arrays, rule=rule, deterministic=step.deterministic), strict=True))
 
 
@@ -36,8 +35,8 @@ def _refuses(arguments: Arguments) -> str | None:
     return None if arguments["score_mod"] is None else "score_mod is given; expected None, or an additive mask instead"
 
 
-def _attention_rule(op: Callable[..., Any], backward: Op, *extras: str) -> Rule:
-    return Rule(op, _INPUTS, partial(_attention, backward, extras), partial(_attend, op), _refuses)
+def _attention_rule(op: Callable[..., Any], attend: Op, pull_back: Op, *extras: str) -> Rule:
+    return Rule(op, _INPUTS, partial(_attention, pull_back, extras), partial(_attend, attend, extras), _refuses)
 
 
 def _rope(step: Backward) -> dict[str, Any]:
@@ -52,6 +51,8 @@ def _rope(step: Backward) -> dict[str, Any]:
 
 RULES = (
     Rule(rope, ("x", "cos", "sin"), _rope, unread=lambda _: ("y",)),
-    _attention_rule(scaled_dot_product_attention, DENSE, "mask", "q_lengths", "kv_lengths"),
-    _attention_rule(varlen_attention, PACKED, "cu_seqlens_q", "cu_seqlens_k"),
+    _attention_rule(
+        forward.scaled_dot_product_attention, forward.DENSE, backward.DENSE, "mask", "q_lengths", "kv_lengths"
+    ),
+    _attention_rule(forward.varlen_attention, forward.PACKED, backward.PACKED, "cu_seqlens_q", "cu_seqlens_k"),
 )

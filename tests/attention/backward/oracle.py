@@ -7,23 +7,28 @@ import numpy as np
 
 import numbakern as nk
 from numbakern.attention.backward.op import DENSE, PACKED
+from numbakern.attention.flash import op as forward
 from numbakern.attention.flash.rule import as_rule
 from numbakern.base import dtypes
-from tests.attention.oracle import expected, forcing
+from tests.attention.oracle import forcing
 from tests.support.checks import assert_close, epsilon, guarded, random, wide
 
 KERNELS = ["wgmma", "mma", "tiled"]
-attention = nk.scaled_dot_product_attention
 
 
 def backward(q, k, v, *starts, dy=None, d_lse=None, deterministic=True, **settings):
     """The backward op with all its arguments. The reference does the forward pass, so that it need not be compiled."""
-    result, lse = expected(nk.varlen_attention if starts else attention, q, k, v, *starts, **settings)
+    rule = as_rule(settings.get("causal", False), *map(settings.get, ("window", "scale", "softcap")), None, False)
+    extras = starts or tuple(map(settings.get, ("mask", "q_lengths", "kv_lengths")))
+    with nk.options(backend="numpy"):
+        attend = forward.PACKED if starts else forward.DENSE
+        result, statistics = attend(wide(q), wide(k), wide(v), *extras, rule=rule._replace(return_statistics=True))
+    scale, plain = rule.scale_for(q.shape[-1]), settings.get("mask") is None and rule.softcap is None
+    if plain and scale > 0 and q.dtype in dtypes.HALVES:  # the kernels keep such a peak as a bare product
+        statistics[..., 0] /= scale
     dy = random(np.random.default_rng(1), result.shape, q.dtype) if dy is None else dy
     d_lse = None if d_lse is None else d_lse.astype(dtypes.computed_as(q.dtype))
-    rule = as_rule(settings.get("causal", False), *map(settings.get, ("window", "scale", "softcap")), None, True)
-    saved = result.astype(q.dtype), lse.astype(dtypes.computed_as(q.dtype))
-    extras = starts or map(settings.get, ("mask", "q_lengths", "kv_lengths"))
+    saved = result.astype(q.dtype), statistics.astype(dtypes.computed_as(q.dtype))
     op = PACKED if starts else DENSE
     return functools.partial(op, q, k, v, *saved, dy, d_lse, *extras, rule=rule, deterministic=deterministic)
 

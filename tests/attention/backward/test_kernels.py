@@ -71,7 +71,7 @@ def test_a_cap_and_a_boolean_mask(backend, rng, kernel):
 @on("wgmma")
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=exhaustive)])
 def test_additive_mask_counts_every_finite_score(backend, rng, kernel, dtype):
-    """The lse of a row that is masked by the lowest float has lost the number of its keys."""
+    """A row that is masked throughout by the lowest float keeps its even weights."""
     mask = random(rng, (2, 20, 91), dtype)
     mask[0, 0], mask[0, 1:9], mask[1, :, :70] = -np.inf, np.finfo(np.float32).min, -1e30
     dq, _, _ = check(kernel, *inputs(rng, 1, 2, 2, 20, 91), mask=mask, causal=True, softcap=4)

@@ -18,12 +18,12 @@ exhaustive = pytest.mark.exhaustive
 
 
 def backward(tokens, depth, dtype=nk.bfloat16, heads=2, mask=None, deterministic=True):
-    x, lse = (
+    x, statistics = (
         np.empty((1, heads, tokens, depth), dtype),
-        np.empty((1, heads, tokens), dtypes.computed_as(np.dtype(dtype))),
+        np.empty((1, heads, tokens, 2), dtypes.computed_as(np.dtype(dtype))),
     )
     rule = as_rule(True, None, None, None, None, True)
-    return partial(DENSE, x, x, x, x, lse, x, None, mask, None, None, rule=rule, deterministic=deterministic)
+    return partial(DENSE, x, x, x, x, statistics, x, None, mask, None, None, rule=rule, deterministic=deterministic)
 
 
 def planned(card, *args, **kwargs):
@@ -60,7 +60,7 @@ def test_lengths_share_their_kernels():
     assert len({step.source for tokens in range(1, 300) for step in planned(H100, tokens, 64).steps}) == 3
 
 
-@pytest.mark.parametrize(("card", "token_bytes"), [(H100, 4 * 64 + 9), (A100, 9), (T4, 9)])
+@pytest.mark.parametrize(("card", "token_bytes"), [(H100, 4 * 64 + 17), (A100, 13), (T4, 13)])
 def test_scratch_grows_with_the_tokens_alone(card, token_bytes):
     assert planned(card, 131072, 64, np.float16, heads=1).scratch_bytes <= 131072 * token_bytes
 

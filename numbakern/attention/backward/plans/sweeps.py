@@ -26,7 +26,7 @@ class _Sweeping(Kernel[Problem, SweepsConfig]):
 
     def compiled(self, features: Features) -> Features:
         """The features without those that make no difference to the code."""
-        return replace(features, windowed=False, mask_run=1, prescaled=True)
+        return replace(features, windowed=False, mask_run=1)
 
     def choose(self, problem: Problem, hardware: Hardware) -> SweepsConfig:
         return next(self.candidates(problem, hardware))
@@ -38,7 +38,7 @@ class _Sweeping(Kernel[Problem, SweepsConfig]):
 
     def launch(self, program: Program, problem: Problem, config: SweepsConfig, operands: Operands) -> None:
         features, forward, hardware = problem.features, operands.forward, program.hardware
-        prepared = prepare(program, problem, operands, replace(features, prescaled=True), SWEEP_BLOCK)
+        prepared = prepare(program, problem, operands, SWEEP_BLOCK)
         q, k, v = (readable(program, view, features.dtype) for view in (forward.q, forward.k, forward.v))
         queries, keys = (as_heads(q), as_heads(prepared.d_result), 1), (as_heads(k), as_heads(v), problem.group)
         members = problem.members(hardware, config.sweeps[-1].rows)

@@ -4,7 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from numbakern.attention.backward.problem import Operands, Problem, gradient, prepare
-from numbakern.attention.backward.variants import KEYS, ROW_THREADS, STAGING_BYTES, RowsConfig, WgmmaConfig
+from numbakern.attention.backward.variants import (
+    KEYS,
+    ROW_THREADS,
+    STAGING_BYTES,
+    RowsConfig,
+    WgmmaConfig,
+    staged_planes,
+)
 from numbakern.attention.flash.plans.mma import declines_tensor_cores
 from numbakern.attention.flash.problem import source
 from numbakern.attention.flash.variants import Features, Variant
@@ -44,7 +51,8 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
     def launch(self, program: Program, problem: Problem, config: WgmmaConfig, operands: Operands) -> None:
         features = replace(problem.features, depth=config.size, width=config.size, windowed=False, mask_run=1)
         forward, dtype, rows = operands.forward, features.dtype, config.rows
-        prepared = prepare(program, problem, operands, features, rows, sums=True, ordered=config.ordered)
+        planes = staged_planes(features).stop
+        prepared = prepare(program, problem, operands, rows, planes=planes, sums=True, ordered=config.ordered)
         inputs = (forward.q, rows), (forward.k, KEYS), (forward.v, KEYS), (prepared.d_result, rows)
         members = problem.members(program.hardware, KEYS)
         sources = *(source(program, view, dtype, box) for view, box in inputs), members

@@ -95,13 +95,15 @@ class Stream(Kernel[Problem, StreamConfig]):
             program.launch(
                 "numbakern.attention.flash.stream",
                 Variant(features, replace(config, blocks=0), page_rows=page_rows),
-                (*inputs, output, (as_heads(parts), as_heads(None), 0, 0, 0), spans, *rest),
+                (*inputs, output, (as_heads(parts), as_heads(None), as_heads(None), 0, 0, 0), spans, *rest),
                 grid=config.blocks,
                 block=config.threads,
                 shared=config.shared_bytes(features),
             )
             if parts:
-                merge(program, problem, parts, output, ceil_div(config.blocks, lanes), parts.strides[0], spans)
+                merge(
+                    program, problem, operands, parts, output, ceil_div(config.blocks, lanes), parts.strides[0], spans
+                )
 
         with_output(program, problem, operands, launch)
 
