@@ -21,16 +21,14 @@ class QuantizedArray:
     """An array in a low-bit format, on the host or on the GPU. `nk.quantize` makes one, and `nk.asarray` moves it.
 
     The constructor wraps parts that were made elsewhere, with no copy. docs/quantization.md gives their shapes and
-    dtypes. Do not change the parts afterwards, since a matmul may keep a reordered copy of them.
+    dtypes.
     """
 
-    __slots__ = ("__weakref__", "_parts", "_reordered", "_scheme")
+    __slots__ = ("__weakref__", "_parts", "_scheme")
     __module__ = "numbakern"
 
     _scheme: Scheme
     _parts: Parts
-    _reordered: Any
-    """None, or whatever a matmul keeps here. It is never pickled or saved."""
 
     def __init__(
         self,
@@ -49,14 +47,14 @@ class QuantizedArray:
             described = SYMMETRIC.get(format, described)
         given = Parts(codes, scales, zeros, global_scale, high_codes, block_scales)._asdict()
         self._parts = Parts(*(None if part is None else adopt(name, part) for name, part in given.items()))
-        self._scheme, self._reordered = scheme_for(described, as_shape(shape), group_size, "the array"), None
+        self._scheme = scheme_for(described, as_shape(shape), group_size, "the array")
         self._scheme.check(self._parts)
 
     @classmethod
     def _assemble(cls, scheme: Scheme, parts: Parts) -> Self:
         """From parts that are known to fit."""
         self = object.__new__(cls)
-        self._scheme, self._parts, self._reordered = scheme, parts, None
+        self._scheme, self._parts = scheme, parts
         return self
 
     def _mapped(self, change: Callable[[Any], Any]) -> Self:

@@ -54,7 +54,6 @@ def quantize(
     if out._scheme != scheme:
         raise ValueError(f"out is {out._scheme}; expected {scheme}")
     _QUANTIZE(x, scheme=scheme, threshold=threshold, scale=scale, out=out._parts, stream=stream)
-    out._reordered = None
     return out
 
 

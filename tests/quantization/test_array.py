@@ -30,10 +30,8 @@ def test_results_are_where_the_arguments_are(backend, rng):
 def test_pickling(backend, rng, format):
     host = random_bits(rng, format, (2, 256))
     for q in (host, nk.asarray(host)):
-        q._reordered = lambda: "a matmul's copy, which cannot be pickled"
         again = pickle.loads(pickle.dumps(q))
         assert type(again.codes) is type(q.codes)
-        assert again._reordered is None
         assert_same_bits(again, host)
     assert b"quantization" not in pickle.dumps(host)
     assert not np.shares_memory(copy.deepcopy(host).codes, host.codes)
@@ -60,9 +58,7 @@ def test_parts_from_elsewhere(backend, rng):
 def test_out(backend, rng):
     x = rng.standard_normal((5, 64), np.float32)
     for out in (nk.quantize(-x, "int4"), nk.asarray(nk.quantize(-x, "int4"))):
-        out._reordered = "stale"
         assert nk.quantize(x, "int4", out=out) is out
-        assert out._reordered is None
         assert_same_bits(out, on_host(nk.quantize, x, "int4"))
     values = np.empty((64, 5), np.float32).T
     assert nk.dequantize(out, out=values) is values

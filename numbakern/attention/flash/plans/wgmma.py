@@ -70,6 +70,8 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
         for tile, speed in (_MODIFIED if features.prescaled else tiles).items():
             if tile.consumers > 2 and (features.packed or features.paged):
                 continue  # the loading warp would be short of registers
+            if tile.cluster > hardware.max_cluster:
+                continue
             several_waves = problem.schedule(hardware, tile.rows, 1)[0] > hardware.multiprocessors
             if tile.cluster == 1 or (several_waves and not (problem.uneven or features.windowed)):
                 # With one step of keys at most, tiles take too alike a time to repay the launch that clears a counter.
