@@ -6,7 +6,7 @@ class DeviceError(RuntimeError):
 
 
 class CompileError(TypeError):
-    """Python that cannot be compiled for the GPU. The message points at the line."""
+    """Python that cannot be compiled. The message points at the line."""
 
 
 class BackendWarning(RuntimeWarning):

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from numbakern.base.dtypes import DType
+from numbakern.base.functions import faults_of
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import round_up
 from numbakern.base.launch import Argument, Binary, Dimensions, Fault, Geometry, Pointer
@@ -35,7 +36,7 @@ class Step(NamedTuple):
 
     def bind(self, device: Device) -> Launch:
         binary = self.binary()
-        values = list(_flatten(self.arguments))
+        values = [*_flatten(self.arguments), *faults_of(binary.ptx)]
         assert len(values) == len(binary.parameters), f"{binary.name} takes {binary.parameters}, not {values}"
         checks = any(isinstance(value, Fault) for value in values)
         if checks:

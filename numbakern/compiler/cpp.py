@@ -11,7 +11,7 @@ from numbakern.base.errors import CompileError, DeviceError
 from numbakern.base.launch import Binary
 from numbakern.compiler import toolchain
 from numbakern.compiler.assembler import assemble
-from numbakern.compiler.kinds import parameter_codes
+from numbakern.compiler.kinds import ScalarKind, parameter_codes
 
 _VALUE, _POINTER, _CONSTANT_POINTER = "vpc"
 _CODES = {
@@ -79,7 +79,7 @@ def compile_cpp(source: str, name: str, options: Sequence[str], architecture: st
     for number, parameter in enumerate(parameters_of(ptx), 1):
         if not parameter.pointer and parameter.dtype is None:
             raise CompileError(f"parameter {number} of {name} is a class or an enum; expected a pointer or a number")
-        kinds.append(None if parameter.pointer else parameter.dtype)
+        kinds.append(ScalarKind(np.dtype("i8" if parameter.pointer else parameter.dtype), numpy=True))
     return assemble(ptx, entry, architecture, tuple(code for kind in kinds for code in parameter_codes(kind)))
 
 

@@ -13,6 +13,7 @@ from numba.cuda.cudadrv.error import NvvmError
 from numba.cuda.np import numpy_support
 
 from numbakern.base.errors import DeviceError
+from numbakern.base.functions import FAULT_PARAMETER
 from numbakern.base.launch import Binary
 from numbakern.compiler import intrinsics, toolchain
 from numbakern.compiler.assembler import assemble
@@ -31,7 +32,7 @@ def compile_kernel(kernel: Any, architecture: str) -> Binary:
     """Compile a `@cuda.jit` function of ours, whose parameters are annotated as in `parameters`."""
     described = [_describe(parameter.annotation) for parameter in inspect.signature(kernel.py_func).parameters.values()]
     codes = tuple(code for _, codes in described for code in codes)
-    capability = _capability(architecture)
+    capability = capability_of(architecture)
     with compiling_for(capability), configured(capability), short_errors():
         typed = infer(kernel.py_func, tuple(kind for kind, _ in described))
         if typed.result != types.none:
@@ -40,42 +41,21 @@ def compile_kernel(kernel: Any, architecture: str) -> Binary:
         entry = library.get_function(descriptor.mangled_name)
         compiler.kernel_fixup(entry, debug=False)
         nvvm.set_launch_bounds(entry, kernel.targetoptions.get("launch_bounds"))
-        modules = _modules(library)
-    return _binary(modules, kernel.py_func.__name__, codes, architecture)
+        modules = modules_of(library)
+    return to_binary(modules, kernel.py_func.__name__, codes, architecture)
 
 
-def compile_typed(kernel: Any, arguments: Sequence[Any], codes: tuple[str, ...], architecture: str) -> Binary:
-    """Compile a user's kernel, by Numba's whole pipeline, for the given Numba types.
-
-    `codes` has a `struct` code for each scalar that they flatten into.
-    """
-    capability = _capability(architecture)
-    with compiling_for(capability), short_errors():
-        library, _ = compiler._compile_pyfunc_with_fixup(
-            kernel.py_func,
-            tuple(arguments),
-            debug=False,
-            device=False,
-            cc=capability,
-            opt=True,
-            abi="numba",
-            launch_bounds=kernel.targetoptions.get("launch_bounds"),
-        )
-        modules = _modules(library)
-    return _binary(modules, kernel.py_func.__name__, codes, architecture)
-
-
-def _capability(architecture: str) -> tuple[int, int]:
+def capability_of(architecture: str) -> tuple[int, int]:
     return divmod(int(re.sub(r"\D", "", architecture)), 10)
 
 
-def _modules(library: Any) -> list[str]:
+def modules_of(library: Any) -> list[str]:
     """The text of each LLVM module. Numba lists one again for every chain of calls that reaches it."""
     return [str(module) for module in dict.fromkeys(library.modules)]
 
 
-def _binary(modules: Sequence[str], name: str, codes: tuple[str, ...], architecture: str) -> Binary:
-    major, minor = capability = _capability(architecture)
+def to_binary(modules: Sequence[str], name: str, codes: tuple[str, ...], architecture: str) -> Binary:
+    major, minor = capability = capability_of(architecture)
     modules = [intrinsics.finish_module(text, 10 * major + minor) for text in modules]
     # From Blackwell on, NVVM runs a newer LLVM that leaves marked loops rolled. ptxas takes older targets' PTX.
     virtual = architecture.replace("sm", "compute") if capability < (10, 0) else "compute_90"
@@ -91,7 +71,12 @@ def _binary(modules: Sequence[str], name: str, codes: tuple[str, ...], architect
         ptx = _pass_by_value(ptx, f"{name}_param_{index}")
     if capability >= (9, 0) and "griddepcontrol.wait" not in ptx:
         ptx = _wait_for_previous(ptx)
-    return assemble(ptx, name, architecture, codes)
+    # A user's function names the parameters through which it reports faults. Its caller knows nothing of them.
+    faults = [f"\t.param .u64 {fault}" for fault in sorted(set(re.findall(rf"{FAULT_PARAMETER}\w+", ptx)))]
+    if faults:
+        own = re.findall(rf"\.entry {name}\(([^)]*)\)", ptx)[0]
+        ptx = ptx.replace(f"{name}({own})", f"{name}(" + ",\n".join(filter(None, [own.rstrip(), *faults])) + "\n)")
+    return assemble(ptx, name, architecture, codes + ("q",) * len(faults))
 
 
 def _optimise(modules: Sequence[str], virtual_architecture: str) -> str:

@@ -66,11 +66,14 @@ def _simplify(body: Any, arguments: tuple[Any, ...]) -> None:
     body.blocks = transforms.canonicalize_cfg(body.blocks)
     analysis.rewrite_semantic_constants(body, arguments)
     _prune(body, arguments)
+    from numbakern.compiler.static import fold_constants  # which needs `DeviceFunction`, and so this module
+
     for rule in rewrite_registry.rewrites["before-inference"]:
         rewrite = rule(SimpleNamespace(args=arguments))
         for label in list(body.blocks):
             while rewrite.match(body, body.blocks[label], None, None):
                 body.blocks[label] = rewrite.apply()
+    fold_constants(body, arguments)
     _prune(body, arguments)
     _drop_unread_constants(body)
     if len(body.blocks) > 1:

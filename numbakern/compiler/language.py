@@ -4,9 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numpy as np
-from numba import cuda
 
-from numbakern.base.functions import UserFunction
 from numbakern.compiler import intrinsics
 from numbakern.compiler.functions import DeviceFunction
 from numbakern.compiler.instruction import instruction
@@ -22,7 +20,6 @@ __all__ = [
     "i32",
     "i64",
     "instruction",
-    "on_device",
     "part",
     "registers",
     "reinterpret",
@@ -62,13 +59,3 @@ architecture: Callable[[], int] = intrinsics.architecture
 def device(function: Function) -> Function:
     """A device function, or a method of a `Static`, that is always inlined. See `inference` for its limits."""
     return cast("Function", DeviceFunction(function))
-
-
-def users_device(function: Function) -> Function:
-    """An inlined device function that may use all of numba-cuda's language, and is slower to compile."""
-    return cast("Function", cuda.jit(device=True, forceinline=True)(function))
-
-
-def on_device(function: UserFunction) -> Callable[..., Any]:
-    """A user's plain function, with the helpers that it calls, as a device function."""
-    return cast("Callable[..., Any]", function.rebuilt(users_device))

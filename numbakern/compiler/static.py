@@ -10,7 +10,6 @@ from typing import Any
 
 from numba.cuda import types
 from numba.cuda.core import ir
-from numba.cuda.core.rewrites import Rewrite, register_rewrite
 from numba.cuda.datamodel import models
 from numba.cuda.extending import register_model, typeof_impl
 
@@ -79,51 +78,40 @@ def _bound(owner: Static, method: DeviceFunction) -> Primitive:
     return Primitive(method.name, lambda *given: method.result(*arguments(given)), emit)
 
 
-@register_rewrite("before-inference")
-class _FoldConstants(Rewrite):
-    def __init__(self, state: Any) -> None:
-        self.arguments = state.args or ()  # None for a nested function that Numba is about to inline
-        self.done = False
+def fold_constants(function: Any, arguments: tuple[Any, ...]) -> None:
+    """Rewrite a function's IR in place. It is not among Numba's registered rewrites, which apply to everyone's code."""
+    assignments = [step for _, block in sorted(function.blocks.items()) for step in block.find_insts(ir.Assign)]
+    counts = collections.Counter(step.target.name for step in assignments)
+    known: dict[str, Any] = {}
+    for step in assignments:
+        value = _evaluate(step.value, known, arguments)
+        if value is NotImplemented:
+            continue
+        if counts[step.target.name] == 1:
+            known[step.target.name] = value
+        if isinstance(step.value, ir.Expr):
+            plain = value is None or type(value) in (bool, int)
+            folded = ir.Const(value, step.loc) if plain else ir.Global("constant", value, step.loc)
+            definitions = function._definitions[step.target.name]
+            definitions[:] = [*(other for other in definitions if other is not step.value), folded]
+            step.value = folded
 
-    def match(self, function: Any, block: Any, typemap: Any, calltypes: Any) -> bool:
-        """Rewrite the whole function, in place, when first asked about any block."""
-        if not self.done:
-            self.done = True
-            self._fold(function)
-        return False
 
-    def _fold(self, function: Any) -> None:
-        assignments = [step for _, block in sorted(function.blocks.items()) for step in block.find_insts(ir.Assign)]
-        counts = collections.Counter(step.target.name for step in assignments)
-        known: dict[str, Any] = {}
-        for step in assignments:
-            value = self._evaluate(step.value, known)
-            if value is NotImplemented:
-                continue
-            if counts[step.target.name] == 1:
-                known[step.target.name] = value
-            if isinstance(step.value, ir.Expr):
-                plain = value is None or type(value) in (bool, int)
-                folded = ir.Const(value, step.loc) if plain else ir.Global("constant", value, step.loc)
-                definitions = function._definitions[step.target.name]
-                definitions[:] = [*(other for other in definitions if other is not step.value), folded]
-                step.value = folded
-
-    def _evaluate(self, node: Any, known: dict[str, Any]) -> Any:
-        if isinstance(node, ir.Const | ir.Global | ir.FreeVar):
-            return node.value
-        if isinstance(node, ir.Var):
-            return known.get(node.name, NotImplemented)
-        if isinstance(node, ir.Arg) and self.arguments and isinstance(self.arguments[node.index], _StaticType):
-            return self.arguments[node.index].value
-        if isinstance(node, ir.Expr):
-            values = [known.get(variable.name, NotImplemented) for variable in node.list_vars()]
-            if node.op == "getattr" and isinstance(values[0], Static):
-                return _attribute(values[0], node.attr)
-            if node.op in ("binop", "unary") and node.fn in _FOLDED and all(type(x) in (bool, int) for x in values):
-                operands = [known[node.lhs.name], known[node.rhs.name]] if node.op == "binop" else values
-                return _fold_integers(node.fn, operands)
-        return NotImplemented
+def _evaluate(node: Any, known: dict[str, Any], arguments: tuple[Any, ...]) -> Any:
+    if isinstance(node, ir.Const | ir.Global | ir.FreeVar):
+        return node.value
+    if isinstance(node, ir.Var):
+        return known.get(node.name, NotImplemented)
+    if isinstance(node, ir.Arg) and isinstance(arguments[node.index], _StaticType):
+        return arguments[node.index].value
+    if isinstance(node, ir.Expr):
+        values = [known.get(variable.name, NotImplemented) for variable in node.list_vars()]
+        if node.op == "getattr" and isinstance(values[0], Static):
+            return _attribute(values[0], node.attr)
+        if node.op in ("binop", "unary") and node.fn in _FOLDED and all(type(x) in (bool, int) for x in values):
+            operands = [known[node.lhs.name], known[node.rhs.name]] if node.op == "binop" else values
+            return _fold_integers(node.fn, operands)
+    return NotImplemented
 
 
 def _fold_integers(function: Any, operands: list[int]) -> Any:

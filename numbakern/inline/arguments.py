@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from numbakern.base import dtypes, options
@@ -13,7 +14,7 @@ from numbakern.base.launch import Pointer
 from numbakern.base.recent import Recent
 from numbakern.call.op import Planned, _device_of, deliver
 from numbakern.call.program import Program, Step
-from numbakern.compiler.kinds import ArrayKind, TupleKind
+from numbakern.compiler.kinds import ArrayKind, ScalarKind, TupleKind
 from numbakern.inline import scalars
 from numbakern.runtime import backends, staging, streams
 from numbakern.runtime import strides as arithmetic
@@ -23,32 +24,41 @@ from numbakern.runtime.importing import adopt
 
 _WORD, _DOUBLE = struct.Struct("<q"), struct.Struct("<d")
 _PASSED_AS_THEY_ARE = {dtypes.computed_as(dtype).type for dtype in dtypes.NUMBERS}
+_PYTHON_FLOAT, _PYTHON_INT = "float64", "int64"
 _launches: Recent[tuple[Any, ...], Launch] = Recent(1024)
 
 
 class Arguments:
     """A tree of arrays and scalars, read into what a launch is planned from and what changes at each call.
 
-    `layout` has a node for each argument: an array's signature and whether it is writable, a scalar's dtype, None,
-    or a tuple's class followed by its nodes. `words` has each array's address and each scalar's bits, in order.
+    `layout` has a node for each argument: an array's signature and whether it is writable, a NumPy scalar's dtype, the
+    name of a Python scalar's, None, or a tuple's class followed by its nodes. `words` has each array's address and each
+    scalar's bits, in order. NumPy arrays are packed for the device, unless they overlap or are used `in_place`.
     """
 
-    def __init__(self, values: Sequence[Any], names: Sequence[str]) -> None:
+    def __init__(self, values: Sequence[Any], names: Sequence[str], in_place: bool = False) -> None:
         self.words: list[int] = []
         self.resident: list[tuple[str, Array]] = []
         self.hosted: list[tuple[int, NDArray[Any]]] = []
-        """The NumPy arrays, each after its place in `words`."""
+        """The NumPy arrays that need a copy, each after its place in `words`."""
+        self._in_place: list[NDArray[Any]] | None = [] if in_place else None
+        """The arrays that are used where they lie. One that was made from a list lives only here."""
+        self._groups: Sequence[list[int]] = ()
+        """The places of NumPy arrays that overlap. Each group gets one copy, in which they keep their strides."""
         self.layout = tuple(map(self._read, names, values))
+        if len(self.hosted) > 1 and (groups := _overlapping(self.hosted)):
+            self.words, self.resident, self.hosted, self._groups = [], [], [], groups
+            self.layout = tuple(map(self._read, names, values))
 
     def _read(self, name: str, value: Any) -> Any:
         kind = type(value)
         if kind is not Array:
             if kind is float:
                 self.words += _WORD.unpack(_DOUBLE.pack(value))
-                return dtypes.FLOAT64
+                return _PYTHON_FLOAT
             if kind is int and -(2**63) <= value < 2**63:
                 self.words.append(value)
-                return dtypes.INT64
+                return _PYTHON_INT
             if value is None:
                 return None
             if isinstance(value, tuple):
@@ -58,18 +68,27 @@ class Arguments:
                 return self._read_scalar(name, value)
             value = as_array(name, value)
             if isinstance(value, np.ndarray):
-                self.hosted.append((len(self.words), value))
-                self.words.append(0)
-                return staging.layout_on_device(value), value.flags.writeable
+                return self._read_hosted(value)
         self.resident.append((name, value))
         self.words.append(value._address)
         return value._signature, value._writable
 
+    def _read_hosted(self, array: NDArray[Any]) -> Any:
+        place, own = len(self.words), (array.shape, array.strides, array.dtype, 0)
+        if self._in_place is not None and _is_plain(array):
+            self.words.append(array.ctypes.data)
+            self._in_place.append(array)
+            return own, array.flags.writeable
+        self.hosted.append((place, array))
+        self.words.append(0)
+        shares = any(place in group for group in self._groups)
+        return own if shares else staging.layout_on_device(array), array.flags.writeable
+
     def _read_scalar(self, name: str, value: Any) -> Any:
-        value = as_scalar(name, value)
-        for part in (value.real, value.imag) if value.dtype.kind == "c" else (value,):
+        scalar = as_scalar(name, value)
+        for part in (scalar.real, scalar.imag) if scalar.dtype.kind == "c" else (scalar,):
             self.words.append(int.from_bytes(part.tobytes(), "little", signed=True))
-        return value.dtype
+        return scalar.dtype if isinstance(value, np.generic) else scalar.dtype.name
 
     def device(self) -> Device:
         """The device that holds the arrays, or the current one."""
@@ -88,25 +107,104 @@ class Arguments:
             program = Program(hardware, chosen, 0)
             program.steps.append(plan(hardware))
             raise Planned(program)
+        self.run(device, key, lambda: plan(hardware).bind(device), stream)
+
+    def run(self, device: Device, key: Hashable, bind: Callable[[], Launch], stream: Any) -> None:
+        """The same, for the launch that `bind` gives."""
         whole_key = device, key, self.layout
-        launch = _launches.get(whole_key) or _launches.remember(whole_key, plan(hardware).bind(device))
+        launch = _launches.get(whole_key) or _launches.remember(whole_key, bind())
         handle = streams.for_call(stream)
         arrays = [array for _, array in self.resident]
         staged = self._upload(device, handle) if self.hosted else []
-        arrays += [copy for _, copy in staged]
+        arrays += [each.copy for each in staged]
         reads = [array._storage for array in arrays if not array._writable]
         device.run((launch,), self.words, handle, reads, [array._storage for array in arrays if array._writable])
-        if staged:
-            _write_back([pair for pair in staged if pair[0].flags.writeable], handle)
+        for each in staged:
+            each.write_back(handle)
 
-    def _upload(self, device: Device, stream: int) -> list[tuple[NDArray[Any], Array]]:
-        staged: dict[tuple[Any, ...], tuple[NDArray[Any], Array]] = {}
-        for place, array in self.hosted:
-            view = array.ctypes.data, array.shape, array.strides, array.dtype, array.flags.writeable
-            if view not in staged:
-                staged[view] = array, staging.upload(device, array, stream)
-            self.words[place] = staged[view][1]._address
-        return list(staged.values())
+    def _upload(self, device: Device, stream: int) -> list["_Staged"]:
+        arrays, staged = dict(self.hosted), []
+        alone = [[place] for place in arrays if not any(place in group for group in self._groups)]
+        for group in (*self._groups, *alone):
+            staged.append(_Staged(device, [arrays[place] for place in group], stream))
+            for place, offset in zip(group, staged[-1].offsets, strict=True):
+                self.words[place] = staged[-1].copy._address + offset
+        return staged
+
+
+class _Staged:
+    """The copy on the device of one NumPy array, or of the bytes under several that overlap.
+
+    Only the elements that the kernel changed are written back, since other threads may be writing the rest.
+    """
+
+    def __init__(self, device: Device, arrays: list[NDArray[Any]], stream: int) -> None:
+        self._arrays, self.offsets, source = arrays, [0], arrays[0]
+        if len(arrays) > 1:
+            lows, highs = zip(*map(byte_bounds, arrays), strict=True)
+            start = min(lows) & -16
+            self.offsets = [array.ctypes.data - start for array in arrays]
+            source = np.zeros(max(highs) - start, np.uint8)
+            for array, offset in zip(arrays, self.offsets, strict=True):
+                _like(array, source, offset)[...] = array
+        elif source.flags.writeable:
+            source = _snapshot(source)
+        self._before, self.copy = source, staging.upload(device, source, stream)
+
+    def write_back(self, stream: int) -> None:
+        if not any(array.flags.writeable for array in self._arrays):
+            return
+        before, after = self._before, np.empty_like(self._before)
+        deliver(self.copy, after, stream)
+        if len(self._arrays) == 1:
+            write_changes(self._arrays[0], before, after)
+            return
+        for array, offset in zip(self._arrays, self.offsets, strict=True):
+            if array.flags.writeable:
+                write_changes(array, _like(array, before, offset), _like(array, after, offset))
+
+
+def write_changes(array: NDArray[Any], before: NDArray[Any], after: NDArray[Any]) -> None:
+    """Write the elements whose bits differ, and touch no other."""
+    bits = f"u{array.itemsize}" if array.itemsize <= 8 else "V16"
+    changed = after.view(bits) != before.view(bits)
+    count = np.count_nonzero(changed)
+    if count:
+        np.copyto(array, after, where=changed if count < array.size else True)
+
+
+def _snapshot(array: NDArray[Any]) -> NDArray[Any]:
+    """A copy that `staging` lays out as it would the array."""
+    shape, strides, dtype, _ = staging.layout_on_device(array)
+    room = np.empty(arithmetic.span(shape, strides, dtype.itemsize)[1] if array.size else 0, np.uint8)
+    copy = np.ndarray(shape, dtype, room, 0, strides)
+    copy[...] = array
+    return copy
+
+
+def _like(array: NDArray[Any], memory: NDArray[Any], offset: int) -> NDArray[Any]:
+    return np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
+
+
+def _is_plain(array: NDArray[Any]) -> bool:
+    return array.flags.aligned and array.dtype.isnative
+
+
+def _overlapping(hosted: list[tuple[int, NDArray[Any]]]) -> list[list[int]]:
+    """The places of arrays that share memory, in groups."""
+    groups: list[dict[int, NDArray[Any]]] = []
+    for place, array in hosted:
+        joined = {place: array}
+        for group in list(groups):
+            if any(_share(array, other) for other in group.values()):
+                groups[:] = [other for other in groups if other is not group]
+                joined |= group
+        groups.append(joined)
+    return [sorted(group) for group in groups if len(group) > 1]
+
+
+def _share(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    return np.may_share_memory(first, second, max_work=1000) and _is_plain(first) and _is_plain(second)
 
 
 def as_scalar(name: str, value: Any) -> Any:
@@ -133,20 +231,6 @@ def read_only(array: Any) -> Any:
     return view
 
 
-def _write_back(staged: list[tuple[NDArray[Any], Array]], stream: int) -> None:
-    """Arrays that overlap had a copy each, so only their changed elements return, lest one undo another's."""
-    changes = []
-    for array, copy in staged:
-        if any(other is not array and np.may_share_memory(array, other) for other, _ in staged):
-            after, bits = np.empty(array.shape, array.dtype), f"V{array.itemsize}"
-            deliver(copy, after, stream)
-            changes.append((array, after, after.view(bits) != array.view(bits)))
-        else:
-            deliver(copy, array, stream)
-    for array, after, changed in changes:
-        np.copyto(array, after, where=changed)
-
-
 def require_aligned(name: str, signature: tuple[Any, ...]) -> None:
     shape, strides, dtype, start = signature
     steps = (stride for extent, stride in zip(shape, strides, strict=True) if extent > 1)
@@ -155,11 +239,12 @@ def require_aligned(name: str, signature: tuple[Any, ...]) -> None:
 
 
 def describe(name: str, node: Any, slots: Iterator[int]) -> tuple[Any, list[Any]]:
-    """The kind of a node of a layout, and the parameters that Numba flattens it into. `slots` counts the words."""
+    """The kind of a node of a layout, and the parameters that it is flattened into. `slots` counts the words."""
     if node is None:
-        return None, [None]
-    if isinstance(node, np.dtype):
-        return node, [Pointer(next(slots), 0) for _ in range(2 if node.kind == "c" else 1)]
+        return None, []
+    if isinstance(node, np.dtype | str):
+        scalar = ScalarKind(np.dtype(node), not isinstance(node, str))
+        return scalar, [Pointer(next(slots), 0) for _ in range(2 if scalar.dtype.kind == "c" else 1)]
     if isinstance(node[0], type):
         names = [f"{name}.{field}" for field in getattr(node[0], "_fields", ())] or [name] * (len(node) - 1)
         items = [describe(each, item, slots) for each, item in zip(names, node[1:], strict=True)]
@@ -169,4 +254,4 @@ def describe(name: str, node: Any, slots: Iterator[int]) -> tuple[Any, list[Any]
     require_aligned(name, signature)
     dtypes.require_dtype(name, dtype, dtypes.NUMBERS)
     kind = ArrayKind(dtype, len(shape), arithmetic.is_dense(shape, strides, dtype.itemsize), writable)
-    return kind, [None, None, int(np.prod(shape)), dtype.itemsize, Pointer(next(slots), 0), *shape, *strides]
+    return kind, [Pointer(next(slots), 0), *shape, *strides]

@@ -11,7 +11,7 @@ from numbakern.base.launch import Binary, Geometry, Pointer
 from numbakern.call.program import Step
 from numbakern.compiler import cache, cpp, sources
 from numbakern.inline import scalars
-from numbakern.inline.arguments import Arguments, as_array, read_only, require_aligned
+from numbakern.inline.arguments import Arguments, as_array, read_only, require_aligned, write_changes
 from numbakern.inline.launchers import Launchable, require_fit
 from numbakern.runtime.array import Array
 from numbakern.runtime.device import Device
@@ -51,6 +51,10 @@ class CppKernel(Launchable):
         values = list(map(_convert, self._names, self._parameters, args))
         # The kernel knows nothing of strides, so a NumPy array in another order goes through a contiguous copy.
         packed = [x.copy() if isinstance(x, np.ndarray) and not x.flags.c_contiguous else x for x in values]
+        before = [
+            None if copy is value or not value.flags.writeable else copy.copy()
+            for value, copy in zip(values, packed, strict=True)
+        ]
         arguments = Arguments(packed, self._names)
         device = arguments.device()
         self._hardware(device)
@@ -65,9 +69,9 @@ class CppKernel(Launchable):
 
         if 0 not in geometry.grid:
             arguments.launch(device, (self._source, self.name, self._flags, geometry), plan, stream)
-            for value, copy in zip(values, packed, strict=True):
-                if copy is not value and value.flags.writeable:
-                    value[...] = copy
+            for value, old, new in zip(values, before, packed, strict=True):
+                if old is not None:
+                    write_changes(value, old, new)
 
 
 def _require_plain(name: str, array: Array) -> None:

@@ -25,6 +25,8 @@ class Loop(NamedTuple):
     results: tuple[DType, ...]
     fault: tuple[type[Exception], str] | None = None
     """The error that the device function may report. It then takes the `program.fault` as one more argument."""
+    operation: Hashable = None
+    """In place of the op's own, where it depends on the dtypes. `reference` then gets it as its first argument."""
 
 
 class Elementwise:
@@ -129,7 +131,10 @@ class _Variant:
         for order, (index, dtype) in enumerate(self.constants):
             values[index] = from_words(words[2 * order : 2 * order + 2], dtype)
         inputs = zip(values, self._loop.inputs, strict=True)
-        return self._parent.reference(*(np.asarray(value, dtypes.computed_as(dtype)) for value, dtype in inputs))
+        first = () if self._loop.operation is None else (self._loop.operation,)
+        return self._parent.reference(
+            *first, *(np.asarray(value, dtypes.computed_as(dtype)) for value, dtype in inputs)
+        )
 
     def _lower(self, program: Program, result: Any, *views: Any) -> None:
         operands = list(views)
@@ -140,7 +145,8 @@ class _Variant:
         if self._loop.fault:
             operands.append(Constant(dtypes.INT64, program.fault(*self._loop.fault)))
             given += (dtypes.INT64,)
-        record_elementwise(program, self._parent.builder, self._parent.operation, results, operands, given)
+        operation = self._parent.operation if self._loop.operation is None else self._loop.operation
+        record_elementwise(program, self._parent.builder, operation, results, operands, given)
 
 
 def broadcast_shape(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:

@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 
 from numbakern.base import options
-from numbakern.base.functions import UserFunction
+from numbakern.base.functions import UserFunction, current
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, round_up
-from numbakern.base.launch import Binary, Geometry
+from numbakern.base.launch import Binary, Geometry, Pointer
 from numbakern.base.recent import Recent
 from numbakern.call.op import Planned
 from numbakern.call.program import Step
-from numbakern.compiler import cache, sources
-from numbakern.inline import tracking
+from numbakern.compiler import cache, host, sources
+from numbakern.inline import wrappers
 from numbakern.inline.arguments import Arguments, describe
-from numbakern.inline.host_loop import run_on_host
 from numbakern.inline.plans import THREADS
-from numbakern.inline.user_elementwise import BUILDER
+from numbakern.runtime.device import Launch
 
+_COMPILER = "numbakern.compiler.user.gpu"
 _WARP = 32
 _MOST_BLOCKS, _MOST_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
 _BLOCK_THREADS, _BLOCK_REGISTERS, _REGISTER_GRAIN = 1024, 1 << 16, 8
@@ -43,7 +43,7 @@ def parallel_for(n: int, body: Callable[..., Any], /, *args: Any, stream: Any = 
         raise TypeError(f"n is {n!r}; expected an integer")
     if not 0 <= n <= _MOST_BLOCKS[0] * THREADS:
         raise ValueError(f"n is {n}; expected a count from 0 to {_MOST_BLOCKS[0] * THREADS}")
-    function = tracking.current("body", tracking.python_function("body", body))
+    function = current("body", wrappers.python_function("body", body))
     function.require_arguments(1 + len(args))
     count, values = int(n), _with_defaults(function, (int(n), *args))
     names = function.function.__code__.co_varnames[: len(values)]
@@ -52,14 +52,16 @@ def parallel_for(n: int, body: Callable[..., Any], /, *args: Any, stream: Any = 
     if device.hardware is None and options.current.get().hardware is None:
         if options.current.get().explaining:
             raise Planned(None)
-        run_on_host(count, function, values[1:], names[1:])
+        if options.current.get().capture is None and arguments.hosted:
+            arguments = Arguments(values, names, in_place=True)
+        arguments.run(device, (function.digest, count), lambda: _on_host(function, arguments, names), stream)
     elif count:
 
         def plan(hardware: Hardware) -> Step:
             # Smaller blocks spread a short loop over every multiprocessor.
             threads = min(THREADS, round_up(ceil_div(count, hardware.multiprocessors), _WARP))
             geometry = Geometry((ceil_div(count, threads), 1, 1), (threads, 1, 1))
-            return _step("compile_loop", function, arguments, names, geometry, hardware)
+            return _step(THREADS, function, arguments, names, geometry, hardware)
 
         arguments.launch(device, (function.digest, count), plan, stream)
 
@@ -97,15 +99,15 @@ class Launchable(ABC):
 
 class PythonKernel(Launchable):
     def __init__(self, function: Any) -> None:
-        self.py_func = tracking.python_function("function", function)
+        self.py_func = wrappers.python_function("function", function)
         functools.update_wrapper(self, self.py_func)
         self.name = self.py_func.__name__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PythonKernel, (tracking.for_pickling(self),)
+        return PythonKernel, (wrappers.for_pickling(self),)
 
     def _launch(self, geometry: Geometry, args: tuple[Any, ...], stream: Any) -> None:
-        function = tracking.current(self.name, self.py_func)
+        function = current(self.name, self.py_func)
         function.require_arguments(len(args))
         values = _with_defaults(function, args)
         names = self.py_func.__code__.co_varnames[: len(values)]
@@ -114,7 +116,7 @@ class PythonKernel(Launchable):
         if device.hardware is None and options.current.get().hardware is None:
             raise self._refuse_host()
         if 0 not in geometry.grid:
-            plan = functools.partial(_step, "compile_whole", function, arguments, names, geometry)
+            plan = functools.partial(_step, None, function, arguments, names, geometry)
             arguments.launch(device, (function.digest, geometry), plan, stream)
 
 
@@ -164,27 +166,38 @@ def require_fit(binary: Binary, geometry: Geometry, hardware: Hardware) -> None:
         raise ValueError(f"shared_bytes is {geometry.shared_bytes}; expected at most {room} on the {hardware.name}")
 
 
+def _flattened(arguments: Arguments, names: Sequence[str]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The arguments' kinds, and the parameters that they become."""
+    slots = itertools.count()
+    described = [describe(name, node, slots) for name, node in zip(names, arguments.layout, strict=True)]
+    return tuple(kind for kind, _ in described), tuple(value for _, flat in described for value in flat)
+
+
+def _on_host(function: UserFunction, arguments: Arguments, names: Sequence[str]) -> Launch:
+    kinds, parameters = _flattened(arguments, names)
+    run = host.load("parallel_for", function, kinds)
+    return lambda words, stream: run([words[each.slot] if type(each) is Pointer else each for each in parameters])
+
+
 def _step(
-    compiler: str,
+    threads: int | None,
     function: UserFunction,
     arguments: Arguments,
     names: Sequence[str],
     geometry: Geometry,
     hardware: Hardware,
 ) -> Step:
-    """`compiler` names a function of `user_kernels`, which is imported only if the caches miss."""
-    slots = itertools.count()
-    described = [describe(name, node, slots) for name, node in zip(names, arguments.layout, strict=True)]
-    key = compiler, function, tuple(kind for kind, _ in described), hardware.architecture
+    """`threads` is the most in a block of `parallel_for`, and None for a whole kernel."""
+    kinds, parameters = _flattened(arguments, names)
+    key = function, kinds, hardware.architecture, threads
 
     def compile_afresh() -> Binary:
-        from numbakern.inline import user_kernels
+        from numbakern.compiler.user.gpu import compile_body
 
-        return getattr(user_kernels, compiler)(*key[1:])
+        return compile_body(*key)
 
     binary = _binaries.get(key) or _binaries.remember(
-        key, cache.stored(f"{key!r} {sources.digest(BUILDER)}", compile_afresh, lambda: sources.unchanged(BUILDER))
+        key, cache.stored(f"{key!r} {sources.digest(_COMPILER)}", compile_afresh, lambda: sources.unchanged(_COMPILER))
     )
     require_fit(binary, geometry, hardware)
-    parameters = tuple(value for _, flat in described for value in flat)
     return Step(binary, geometry._replace(early=hardware.capability >= (9, 0)), parameters)

@@ -7,7 +7,8 @@ from typing import Any
 from numbakern.base import dtypes
 from numbakern.base.activations import FLAT, TANH_CUBIC, TANH_SCALE, Activation
 from numbakern.base.dtypes import DType
-from numbakern.compiler.language import device, f32, on_device, unrolled
+from numbakern.compiler.language import device, f32, unrolled
+from numbakern.compiler.user.gpu import on_device
 from numbakern.ptx.arithmetic import LOG2_E, exp2, maximum, reciprocal
 
 # log2 Φ(-t) for t ≥ 0, highest power first: a minimax fit, weighted by the error that it leaves in GELU, which is

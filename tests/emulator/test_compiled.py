@@ -1,19 +1,15 @@
 """Ordinary Numba kernels, for what the compiler and libdevice emit that no handwritten PTX would."""
 
 import math
-import struct
 
 import numpy as np
 import pytest
 from numba import cuda
-from numba.cuda.np.numpy_support import from_dtype
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import gammaln
 
-from numbakern.base.launch import Geometry, Pointer
-from numbakern.compiler.frontend import compile_typed
+import numbakern as nk
 from numbakern.runtime import backends
-from tests.emulator.harness import launch
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -23,14 +19,8 @@ FUNCTIONS = (math.log, math.log1p, math.sin, math.cos, math.tanh, math.erf, math
 
 
 def call(kernel, blocks, *arrays):
-    """Launch a kernel whose parameters are contiguous vectors."""
-    arguments = []
-    for slot, array in enumerate(arrays):
-        size, itemsize = struct.pack("q", array.size), struct.pack("q", array.itemsize)
-        arguments += [bytes(8), bytes(8), size, itemsize, Pointer(slot, 0), size, itemsize]
-    kinds = [from_dtype(array.dtype)[::1] for array in arrays]
-    binary = compile_typed(kernel, kinds, ("q",) * len(arguments), backends.device().hardware.architecture)
-    return launch(binary, Geometry((blocks, 1, 1), (THREADS, 1, 1)), arguments, arrays)
+    nk.kernel(kernel)[blocks, THREADS](*arrays)
+    return arrays
 
 
 @cuda.jit

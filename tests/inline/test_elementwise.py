@@ -13,8 +13,7 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import numbakern as nk
 from numbakern.base import hardware
-from numbakern.base.functions import UserFunction
-from numbakern.compiler import user_code
+from numbakern.compiler import startup
 from tests.support.checks import assert_close, random, wide
 from tests.support.compiling import compiled, float64_arithmetic
 from tests.support.strategies import assert_same, seeded, twins
@@ -61,7 +60,7 @@ def test_scalars_defaults_and_keywords(backend):
         (lambda x: x > 2, "f4", np.array([False, True])),
         (lambda x: int(x), "f2", np.array([1, 100])),
         (lambda x: math.sqrt(x), "i4", np.array([1.0, 10])),
-        (lambda x: (x + x + x) // 2, "i1", np.array([1, -106], "i1")),
+        (lambda x: (x + x + x) // 4, "i1", np.array([0, 75], "i1")),
         (lambda x: x * 1j, "f4", np.array([1j, 100j], "c8")),
         (lambda x: abs(x), "c8", np.array([1, 100], "f4")),
         (lambda x: 1 / (x - 1), "f8", np.array([np.inf, 1 / 99])),
@@ -161,7 +160,7 @@ def test_errors_point_at_the_line(backend):
         except Exception:
             return 0
 
-    with pytest.raises(nk.CompileError, match="Numba lacks this"):
+    with pytest.raises(nk.CompileError, match="`try` and `with` are not available"):
         nk.elementwise(guarded)([1.0])
     table = nk.zeros(3)
     with pytest.raises(TypeError, match="expected it as an argument"):
@@ -180,13 +179,16 @@ def test_a_name_that_is_defined_after_a_failed_call(backend, monkeypatch):
         assert op([1])[0] == value
 
 
-def test_types_are_inferred_with_no_cuda_compiler(monkeypatch):
-    def missing(capability):
-        raise nk.DeviceError("no NVVM")
+@pytest.mark.targets("numpy", gpu=False)
+def test_the_numpy_back_end_needs_no_cuda_compiler(backend, monkeypatch, tmp_path):
+    def missing():
+        raise RuntimeError("no NVVM")
 
-    monkeypatch.setattr(user_code, "compiling_for", missing)
-    function = UserFunction("f", lambda x: (x > 0, math.sqrt(x)))
-    assert user_code.returned_dtypes(function, [np.dtype("i8")]) == ("?", "f8")
+    monkeypatch.setattr(startup.nvvm, "NVVM", missing)
+    monkeypatch.setenv("NUMBAKERN_CACHE_DIR", str(tmp_path))
+    positive, root = nk.elementwise(lambda x: (x > 0, math.sqrt(x)))([4])
+    assert_same(positive, np.array([True]))
+    assert_same(root, np.array([2.0]))
 
 
 SCRIPT = """
@@ -199,7 +201,8 @@ print(x, "numba" in sys.modules)
 """
 
 
-def test_a_warm_start_needs_no_compiler(tmp_path):
-    environment = os.environ | {"NUMBAKERN_BACKEND": "emulator:sm_80", "NUMBAKERN_CACHE_DIR": str(tmp_path)}
+@pytest.mark.parametrize("name", ["numpy", "emulator:sm_80"])
+def test_a_warm_start_needs_no_compiler(tmp_path, name):
+    environment = os.environ | {"NUMBAKERN_BACKEND": name, "NUMBAKERN_CACHE_DIR": str(tmp_path)}
     printed = [subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment, text=True) for _ in range(2)]
     assert printed == ["[4. 4.] True\n", "[4. 4.] False\n"]

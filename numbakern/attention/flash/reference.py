@@ -101,7 +101,7 @@ def scored(q: Floats, k: Floats, mask: Any, batch: int, rule: Rule) -> Iterator[
             scores = rule.softcap * np.tanh(scores / rule.softcap)
         capped = scores
         if rule.score_mod is not None:
-            scores = rule.score_mod.on_host(scores, batch, head, position, key).astype(np.float64)
+            scores = rule.score_mod.on_host(scores, *(np.asarray(x, np.int32) for x in (batch, head, position, key)))
         if mask is not None:
             own = mask[:, rows]
             scores = np.where(own, scores, -np.inf) if mask.dtype == bool else scores + own.astype(np.float64)

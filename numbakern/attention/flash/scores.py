@@ -18,14 +18,13 @@ from numbakern.compiler.language import (
     device,
     f32,
     i32,
-    i64,
     instruction,
-    on_device,
     part,
     registers,
     unrolled,
 )
 from numbakern.compiler.parameters import I64, Scalar
+from numbakern.compiler.user.gpu import on_device
 from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import LOG2_E, exp2, reciprocal
 from numbakern.ptx.votes import any_lane
@@ -107,7 +106,9 @@ class Scores(Static):
         for i in unrolled(self.run):
             score = self.bend(scores[i], scoring)[0]
             if self._has_score_mod:
-                score = self.value(self._score_mod(score, i64(batch), i64(query.head), i64(query.position), inside + i))
+                score = self.value(
+                    self._score_mod(score, i32(batch), i32(query.head), i32(query.position), i32(inside + i))
+                )
             scores[i] = self._apply_mask(score, entries[i]) if self._masked else score
 
     @device

@@ -16,13 +16,13 @@ from numbakern.compiler.language import (
     Registers,
     Static,
     device,
-    on_device,
     part,
     registers,
     reinterpret,
     u32,
     unrolled,
 )
+from numbakern.compiler.user.gpu import device_function
 from numbakern.ptx import memory
 from numbakern.ptx.warp import shuffle
 from numbakern.scans.prefix.plans import Scan
@@ -96,9 +96,24 @@ def _writer(fields: list[Field]) -> Callable[[Registers, tuple[Any, ...]], None]
 
 def combination(scan: Scan) -> Combine:
     """`combine(result, first, second)` for items. `result` may be either of the others."""
-    function = _FUNCTIONS[scan.combine] if isinstance(scan.combine, str) else on_device(scan.combine)
     fields = fields_of(scan)
-    if not scan.tupled:
+    if isinstance(scan.combine, str):
+        return _applying(_FUNCTIONS[scan.combine], fields, scan.tupled)
+    count = len(scan.combine.results)
+    combine, inside = _applying(device_function(scan.combine), fields[:count], scan.tupled), fields[-1]
+
+    @device
+    def unless_padding(result: Registers, first: Registers, second: Registers) -> None:
+        both = inside.get(first) & inside.get(second)
+        if both:
+            combine(result, first, second)
+        inside.set(result, both)
+
+    return combine if count == len(fields) else unless_padding
+
+
+def _applying(function: Callable[..., Any], fields: list[Field], tupled: bool) -> Combine:
+    if not tupled:
         only = fields[0]
         return device(lambda result, first, second: only.set(result, function(only.get(first), only.get(second))))
     read, write = _reader(fields), _writer(fields)

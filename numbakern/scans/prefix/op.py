@@ -1,9 +1,10 @@
 """`cumsum` and its kin, `associative_scan` and `linear_recurrence`."""
 
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -11,11 +12,15 @@ from numpy.lib.array_utils import normalize_axis_index
 from numbakern.arrays.protocols import implements
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.base.functions import UserFunction
+from numbakern.base.functions import Signature, UserFunction
 from numbakern.call import copies
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
+from numbakern.compiler import host
+from numbakern.compiler.kinds import Returned
+from numbakern.inline.plans import record_elementwise
+from numbakern.inline.user_elementwise import BUILDER
 from numbakern.runtime.importing import adopt
 from numbakern.scans.prefix import reference
 from numbakern.scans.prefix.plans import Component, Operands, Scan, record_scan
@@ -100,26 +105,81 @@ implements(np.cumsum, cumsum)
 implements(np.cumprod, cumprod)
 
 
-def _check_associative(*arrays: View, axis: int, tupled: bool, **_: Any) -> Any:
+class _Combination(NamedTuple):
+    signature: Signature
+    """Its results are the dtypes that are carried. An integer that may outgrow its own is carried in 64 bits."""
+    results: tuple[DType, ...]
+    faults: bool
+
+
+@functools.lru_cache(maxsize=256)
+def _combination(combine: UserFunction, given: tuple[DType, ...], tupled: bool) -> _Combination:
+    """Dtypes are widened until they hold what `combine` returns for them."""
+
+    def typed(carried: Sequence[DType]) -> tuple[Signature, tuple[Returned, ...], bool]:
+        names = tuple(dtypes.computed_as(dtype).name for dtype in carried)
+        signature = Signature(combine, (names, names) if tupled else names * 2, names)
+        return signature, *host.returned(signature)
+
+    results, wider = None, given
+    while wider != results:
+        results, found = wider, typed(wider)[1]
+        wider = tuple(dtypes.promote(dtype, each.stored_as(dtype)) for dtype, each in zip(results, found, strict=True))
+    carried = [
+        dtypes.INT64
+        if each.kind == "i" and dtype.kind in "iu" and dtype.itemsize < 8 and not each.fits(dtype)
+        else dtype
+        for dtype, each in zip(results, found, strict=True)
+    ]
+    signature, found, faults = typed(carried)
+    unfit = (
+        each.flawed or (each.kind == "i" and not each.fits(dtype)) for dtype, each in zip(carried, found, strict=True)
+    )
+    return _Combination(signature, results, faults or any(unfit))
+
+
+def _check_associative(*arrays: View, combine: UserFunction, axis: int, tupled: bool, **_: Any) -> Any:
     for index, array in enumerate(arrays):
         name = f"x[{index}]" if tupled else "x"
         dtypes.require_dtype(name, array.dtype, dtypes.NUMBERS)
         if array.shape != arrays[0].shape:
             raise ValueError(f"{name} has shape {array.shape}; expected {arrays[0].shape}, as x[0] has")
     _check_axis(axis, arrays[0].shape)
-    specs = tuple(Spec(array.shape, array.dtype) for array in arrays)
+    results = _combination(combine, tuple(x.dtype for x in arrays), tupled).results
+    specs = tuple(Spec(arrays[0].shape, dtype) for dtype in results)
     return specs if tupled else specs[0]
+
+
+def _associative_on_host(*arrays: Any, combine: UserFunction, axis: int, reverse: bool, tupled: bool) -> Any:
+    signature, wanted, _ = _combination(combine, tuple(x.dtype for x in arrays), tupled)
+    results = reference.associative_scan(arrays, signature, wanted, axis, reverse)
+    return results if tupled else results[0]
 
 
 def _lower_associative(
     program: Program, result: Any, *arrays: View, combine: UserFunction, axis: int, reverse: bool, tupled: bool
 ) -> None:
-    components = tuple(Component(x.dtype, dtypes.computed_as(x.dtype), x.dtype) for x in arrays)
-    operands = Operands(arrays, result if tupled else (result,), b"", None, None)
-    record_scan(program, Scan(combine, components, tupled), operands, axis % arrays[0].ndim, reverse)
+    signature, _, faults = _combination(combine, tuple(x.dtype for x in arrays), tupled)
+    finals, values = result if tupled else (result,), list(map(np.dtype, signature.results))
+    outputs: list[Any] = [
+        y if dtypes.computed_as(y.dtype) == value else program.scratch(y.shape, value)
+        for y, value in zip(finals, values, strict=True)
+    ]
+    components = [Component(x.dtype, value, y.dtype) for x, value, y in zip(arrays, values, outputs, strict=True)]
+    if faults:  # the kernel pads with zeros, which must not reach `combine`. One more component tells them apart.
+        inside = program.scratch((), dtypes.BOOL)
+        copies.fill(program, inside, True)
+        arrays += (inside.broadcast_to(arrays[0].shape),)
+        components.append(Component(dtypes.BOOL, dtypes.BOOL, None))
+    operands = Operands(arrays, (*outputs, *[None] * faults), b"", None, None)
+    record_scan(program, Scan(signature, tuple(components), tupled), operands, axis % arrays[0].ndim, reverse)
+    for y, wide in zip(finals, outputs, strict=True):
+        if wide is not y:
+            narrowing = reference.narrowing(combine, wide.dtype, y.dtype)
+            record_elementwise(program, BUILDER, narrowing, (y,), (wide,), (wide.dtype,))
 
 
-_ASSOCIATIVE = Op("associative_scan", ("x",), _check_associative, reference.associative_scan, _lower_associative)
+_ASSOCIATIVE = Op("associative_scan", ("x",), _check_associative, _associative_on_host, _lower_associative)
 
 
 def associative_scan(
@@ -135,7 +195,8 @@ def associative_scan(
 
     `combine` is a Python function of scalars, which is compiled into the kernel. It must be associative, but need
     not commute or have an identity. If `x` is a tuple of arrays of one shape, `combine` takes two tuples and returns
-    one, and so the result is a tuple. Dtypes are kept. With `reverse`, "earlier" is nearer the end.
+    one, and so the result is a tuple. A dtype is kept unless `combine` returns a wider kind or NumPy type. With
+    `reverse`, "earlier" is nearer the end.
     """
     function = UserFunction("combine", combine)
     function.require_arguments(2)

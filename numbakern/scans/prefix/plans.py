@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.base.functions import UserFunction
+from numbakern.base.functions import Signature
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
 from numbakern.base.stable_ids import stable_ids
@@ -47,7 +47,7 @@ class Component(NamedTuple):
 class Scan:
     """What is computed, whatever the shapes."""
 
-    combine: str | UserFunction
+    combine: str | Signature
     components: tuple[Component, ...]
     tupled: bool = False
     """Whether `combine` takes and returns tuples."""

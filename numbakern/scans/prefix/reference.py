@@ -1,5 +1,6 @@
 """The prefix scans in NumPy."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,9 @@ from numpy.typing import NDArray
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.base.functions import UserFunction
+from numbakern.base.functions import Signature, UserFunction
 from numbakern.call.copies import cast_on_host
+from numbakern.compiler import host
 
 Values = NDArray[Any]
 
@@ -101,29 +103,22 @@ def cumulative(
     return y.astype(result)
 
 
-def associative_scan(*arrays: Values, combine: UserFunction, axis: int, reverse: bool, tupled: bool) -> Any:
-    """By doubling: after each round, an element covers twice as many steps."""
-    results = [array.astype(dtypes.computed_as(array.dtype)) for array in arrays]
-    steps = [_steps_first(result, axis, reverse) for result in results]
-    reach = 1
-    while reach < len(steps[0]) and steps[0].size:
-        earlier, later = [each[:-reach] for each in steps], [each[reach:] for each in steps]
-        if tupled:
-            combined = combine.on_host(_zipped(earlier), _zipped(later))
-            columns = [np.frompyfunc(lambda item, i=i: item[i], 1, 1)(combined) for i in range(len(steps))]
-        else:
-            columns = [combine.on_host(earlier[0], later[0])]
-        for target, column in zip(later, columns, strict=True):
-            target[...] = np.array(column.tolist()).astype(target.dtype)
-        reach *= 2
-    finished = tuple(result.astype(array.dtype) for result, array in zip(results, arrays, strict=True))
-    return finished if tupled else finished[0]
+def narrowing(combine: UserFunction, carried: DType, result: DType) -> Signature:
+    """The check that a running integer fits its result."""
+    return Signature(combine, (carried.name,), (result.name,), narrows=True)
 
 
-def _zipped(arrays: list[Values]) -> Values:
-    """An array of tuples."""
-    items = zip(*(array.flat for array in arrays), strict=True)
-    return np.fromiter(items, object, arrays[0].size).reshape(arrays[0].shape)
+def associative_scan(
+    arrays: Sequence[Values], combine: Signature, wanted: Sequence[DType], axis: int, reverse: bool
+) -> tuple[Values, ...]:
+    axis, results = axis % arrays[0].ndim, []
+    for y, dtype in zip(
+        host.scan(combine, [np.flip(x, axis) if reverse else x for x in arrays], axis), wanted, strict=True
+    ):
+        if dtypes.computed_as(dtype) != y.dtype:
+            (y,) = host.apply(narrowing(combine.function, y.dtype, dtype), [y])
+        results.append(np.flip(y, axis) if reverse else y)
+    return tuple(results)
 
 
 def linear_recurrence(

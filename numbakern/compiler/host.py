@@ -1,0 +1,177 @@
+"""Users' functions on the CPU, from the disk cache or from the compiler. Only the latter imports Numba."""
+
+import ctypes
+import functools
+import importlib
+import json
+import math
+import re
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbakern.base import dtypes
+from numbakern.base.functions import FAULTS, Signature
+from numbakern.base.launch import Binary, Resources
+from numbakern.base.recent import Recent
+from numbakern.compiler import cache, sources
+from numbakern.compiler.kinds import Returned
+
+_LOOPS = "numbakern.compiler.user.cpu"
+_CHUNK = 1 << 14
+"""Elements that go through a buffer at a time, where an array is not contiguous."""
+_VECTORIZED = re.compile(
+    r'^declare (float|double) @"((?:exp|expm1|log|log1p|a?(?:sin|cos|tan)h?|erfc?)f|exp|tanh)"\(.*', re.MULTILINE
+)
+"""NumPy has SIMD code for these, and glibc's libmvec keeps up with it."""
+_loaded: Recent[Hashable, Callable[[Sequence[int]], None]] = Recent(256)
+
+
+def _stored(identity: str, make: Callable[[], tuple[str, bytes]]) -> tuple[str, bytes]:
+    """Text and code, kept as a kernel's are."""
+
+    def as_binary() -> Binary:
+        return Binary("", "", (), *make(), Resources(0, 0, 0, 0, ()))
+
+    identity = f"{identity} {sources.digest(_LOOPS)} {sources.digest(__name__)}"
+    entry = cache.stored(identity, as_binary, lambda: sources.unchanged(_LOOPS))
+    return entry.ptx, entry.cubin
+
+
+@functools.lru_cache(maxsize=256)
+def returned(signature: Signature) -> tuple[tuple[Returned, ...], bool]:
+    """What a function of scalars returns, on every back end, and whether it can fault."""
+
+    def infer() -> tuple[str, bytes]:
+        return json.dumps(importlib.import_module("numbakern.compiler.user.entries").returned(signature)), b""
+
+    items, faults = json.loads(_stored(f"results of {signature}", infer)[0])
+    return tuple(Returned(*item) for item in items), faults
+
+
+def load(loop: str, *arguments: Hashable) -> Callable[[Sequence[int]], None]:
+    """The loop that a function of `user.cpu` builds from `arguments`. It takes int64 words, and raises its fault."""
+    key = loop, *arguments
+    if (found := _loaded.get(key)) is not None:
+        return found
+
+    def compile_afresh() -> tuple[str, bytes]:
+        text, atomics = getattr(importlib.import_module(_LOOPS), loop)(*arguments)
+        return "atomics" * atomics, _optimise(text)
+
+    atomics, code = _stored(f"{key} {_processor()}", compile_afresh)
+    llvm = _llvm()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    # Atomics are plain reads and writes here, so such a loop keeps Python's lock.
+    prototype = (ctypes.PYFUNCTYPE if atomics else ctypes.CFUNCTYPE)(ctypes.c_int32, ctypes.c_void_p)
+    entry = prototype(engine.get_function_address("run"))
+
+    def run(words: Sequence[int], alive: Any = engine) -> None:
+        packed = (ctypes.c_int64 * (2 + len(words)))(0, 0, *words)
+        if code := entry(packed):
+            line, kind = divmod(code - 1, len(FAULTS))
+            name, fault = list(FAULTS.items())[kind]
+            raise fault.error(fault.message.format(value=packed[0] if name == "index" else line, limit=packed[1]))
+
+    return _loaded.remember(key, run)
+
+
+def apply(signature: Signature, arrays: Sequence[Any]) -> list[NDArray[Any]]:
+    """The function's results for each element of the arrays, which broadcast."""
+    arrays = [
+        np.asarray(x, dtypes.INT64 if name == "int" else name) for x, name in zip(arrays, signature.inputs, strict=True)
+    ]
+    shape, repeated = np.broadcast_shapes(*(x.shape for x in arrays)), tuple(x.size == 1 for x in arrays)
+    run, results = load("elementwise", signature, repeated), [np.empty(shape, name) for name in signature.results]
+    arrays = [np.require(x, requirements="A") for x in arrays]
+    if not results[0].size:
+        return results
+    if all(x.size == 1 or (x.shape == shape and x.flags.c_contiguous) for x in arrays):
+        run([results[0].size, *(x.ctypes.data for x in (*arrays, *results))])
+        return results
+    modes: Any = [["readonly", "contig"]] * repeated.count(False) + [["writeonly", "contig"]] * len(results)
+    moving = [*(x for x in arrays if x.size > 1), *results]
+    with np.nditer(moving, ["external_loop", "buffered"], modes, buffersize=_CHUNK) as chunks:
+        for chunk in chunks:
+            rest = iter(chunk)
+            run([chunk[0].size, *((next(rest) if x.size > 1 else x).ctypes.data for x in (*arrays, *results))])
+    return results
+
+
+def scan(signature: Signature, arrays: Sequence[NDArray[Any]], axis: int) -> list[NDArray[Any]]:
+    """The running results of a function of two items. An item has an element of each array."""
+    arrays = [np.require(x, name, "CA") for x, name in zip(arrays, signature.results, strict=True)]
+    shape, results = arrays[0].shape, [np.empty_like(x) for x in arrays]
+    sets, lines = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    room = [np.empty(lines, x.dtype) for x in arrays]
+    load("scan", signature, lines == 1)(
+        [sets, shape[axis], lines, *(x.ctypes.data for x in (*arrays, *results, *room))]
+    )
+    return results
+
+
+@functools.cache
+def _llvm() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding
+
+
+@functools.cache
+def _processor() -> tuple[str, str, tuple[str, ...]]:
+    """The CPU's name, its features, and the AVX2 functions of libmvec that it can call."""
+    llvm = _llvm()
+    features, names = llvm.get_host_cpu_features().flatten(), []
+    if "+avx2" in features:
+        try:
+            llvm.load_library_permanently("libmvec.so.1")
+            names = [name for name in ("expf", "tanhf") if llvm.address_of_symbol(f"_ZGVdN8v_{name}")]
+        except RuntimeError:  # another C library
+            pass
+    return llvm.get_host_cpu_name(), features, tuple(names)
+
+
+def _machine() -> Any:
+    name, features, _ = _processor()
+    return _llvm().Target.from_default_triple().create_target_machine(name, features, opt=3, jit=True)
+
+
+def _with_vector_variant(declaration: re.Match[str]) -> str:
+    """One element goes through the vector function too, so that its result does not depend on its place."""
+    kind, name = declaration.groups()
+    lanes = 8 if kind == "float" else 4
+    vector, wide = f"<{lanes} x {kind}>", f"_ZGVdN{lanes}v_{name}"
+    if not _processor()[2] or not _llvm().address_of_symbol(wide):
+        return declaration[0]
+    pure = "readnone nounwind willreturn speculatable"
+    return f"""declare {vector} @{wide}({vector}) {pure}
+@keep_{name} = constant ptr @{wide}
+define weak {kind} @"one_{name}"({kind} %x) {pure} noinline
+    "vector-function-abi-variant"="_ZGV_LLVM_N{lanes}v_one_{name}({wide})" {{
+  %first = insertelement {vector} poison, {kind} %x, i32 0
+  %all = shufflevector {vector} %first, {vector} poison, <{lanes} x i32> zeroinitializer
+  %results = call {vector} @{wide}({vector} %all)
+  %result = extractelement {vector} %results, i32 0
+  ret {kind} %result
+}}"""
+
+
+def _optimise(text: str) -> bytes:
+    llvm, machine = _llvm(), _machine()
+    text = _VECTORIZED.sub(_with_vector_variant, text)
+    for name in re.findall(r'define weak \w+ @"one_(\w+)"', text):
+        text = text.replace(f'@"{name}"', f'@"one_{name}"')
+    module = llvm.parse_assembly(text)
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization = options.slp_vectorization = True
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    return bytes(machine.emit_object(module))
