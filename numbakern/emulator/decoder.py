@@ -5,19 +5,31 @@ from functools import lru_cache
 
 import numpy as np
 
-import numbakern.emulator.instructions  # noqa: F401  (fills the table)
-from numbakern.emulator.crew import Crew
+import numbakern.emulator.instructions  # noqa: F401  (fills the opcode table)
+from numbakern.base.garbage import collector_paused
+from numbakern.emulator.control_flow import (
+    Action,
+    BasicBlock,
+    Handler,
+    Program,
+    Reader,
+    WaitUntil,
+    Yield,
+    topological_order,
+)
 from numbakern.emulator.faults import Violation
+from numbakern.emulator.kernel_info import KernelInfo
+from numbakern.emulator.opcodes import look_up
 from numbakern.emulator.operands import Instruction
-from numbakern.emulator.program import Action, Gate, Pause, Program, Reader, Segment, Step, ranked
-from numbakern.emulator.scopes import Scope, Slots, Symbol
-from numbakern.emulator.syntax import Body, Declaration, Module, Statement, parse, split_operands
-from numbakern.emulator.table import look_up
+from numbakern.emulator.parser import Body, Declaration, Module, Statement, parse, split_operands
+from numbakern.emulator.symbols import RegisterAllocator, Scope, Symbol
+from numbakern.emulator.warps import LockstepWarps
 
 _PROGRAMS_KEPT = 24
 
 
 @lru_cache(_PROGRAMS_KEPT)
+@collector_paused()  # decoding makes many closures and no garbage, and each full collection walks the whole heap
 def decode(ptx: str, name: str) -> Program:
     """Decode the entry called `name`."""
     module = parse(ptx)
@@ -29,34 +41,34 @@ def decode(ptx: str, name: str) -> Program:
 class _Decoder:
     def __init__(self, module: Module, name: str) -> None:
         self.module = module
-        self.program = Program(module.functions[name])
-        self.slots = Slots(self.program)
-        self.segments = [Segment()]
+        self.kernel = KernelInfo(module.functions[name])
+        self.allocator = RegisterAllocator(self.kernel)
+        self.blocks = [BasicBlock()]
         self.written: set[int] = set()
-        """The slots that the current segment has set for all its lanes."""
-        self.end = Segment()
+        """The slots that the current basic block has set for all its lanes."""
+        self.end = BasicBlock()
         self.calls = [(name, self.end)]
         """Each function being expanded, and where it returns to."""
 
-        self.globals = Scope(self.slots)
+        self.globals = Scope(self.allocator)
         for variable in module.variables:
             self.globals.declare(variable)
-        scope = Scope(self.slots, self.globals)
-        for parameter in self.program.entry.parameters:
+        scope = Scope(self.allocator, self.globals)
+        for parameter in self.kernel.entry.parameters:
             scope.symbols[parameter.name] = self._parameter(parameter.name)
-        self._body(self.program.entry.body, scope)
+        self._body(self.kernel.entry.body, scope)
         self._jump(self.end, None)
-        self.program.segments = ranked(self.segments)
+        self.program = Program(self.kernel, topological_order(self.blocks), self.allocator.providers)
         for variable in module.variables:  # an initialiser may point at a variable that no instruction names
             if variable.space in ("global", "const") and variable.initialiser:
-                self.program.variables[variable.name] = variable
+                self.kernel.variables[variable.name] = variable
 
     def _parameter(self, name: str) -> Symbol:
-        return Symbol(self.slots.provided(name, "u64", lambda crew: crew.launch.symbols[name]), "param")
+        return Symbol(self.allocator.provided(name, "u64", lambda warps: warps.launch.symbols[name]), "param")
 
     def _body(self, body: Body, outer: Scope) -> None:
-        scope = Scope(self.slots, outer)
-        scope.labels = {item: Segment() for item in body.items if isinstance(item, str)}
+        scope = Scope(self.allocator, outer)
+        scope.labels = {item: BasicBlock() for item in body.items if isinstance(item, str)}
         for item in body.items:
             if isinstance(item, Statement):
                 try:
@@ -70,30 +82,30 @@ class _Decoder:
             else:
                 self._begin(scope.labels[item])
 
-    def _begin(self, segment: Segment) -> None:
-        """Start a segment, into which the current one falls unless it has jumped."""
-        self.segments[-1].following = self.segments[-1].following or segment
-        self.segments.append(segment)
+    def _begin(self, block: BasicBlock) -> None:
+        """Start a basic block, into which the current one falls unless it has jumped."""
+        self.blocks[-1].fallthrough = self.blocks[-1].fallthrough or block
+        self.blocks.append(block)
         self.written = set()
 
-    def _jump(self, target: Segment, condition: Reader | None) -> None:
+    def _jump(self, target: BasicBlock, condition: Reader | None) -> None:
         if condition:
-            self.segments[-1].condition, self.segments[-1].target = condition, target
+            self.blocks[-1].condition, self.blocks[-1].target = condition, target
         else:
-            self.segments[-1].following = target
-        self._begin(Segment())
+            self.blocks[-1].fallthrough = target
+        self._begin(BasicBlock())
 
     def _guard(self, statement: Statement, scope: Scope, holds: bool = True) -> Reader | None:
         if not statement.guard:
             return None
         op = Instruction(statement, statement.opcode, scope)
         reader = op.read(statement.guard if holds else f"!{statement.guard}".removeprefix("!!"), "pred")
-        self.program.carried.update(set(op.reads) - self.written)
+        self.kernel.live_out.update(set(op.reads) - self.written)
         return reader
 
     def _statement(self, statement: Statement, scope: Scope) -> None:
-        self.program.opcodes.setdefault(statement.opcode, statement)
-        self.segments[-1].origin = self.segments[-1].origin or statement
+        self.kernel.opcodes.setdefault(statement.opcode, statement)
+        self.blocks[-1].origin = self.blocks[-1].origin or statement
         name = statement.opcode.removesuffix(".uni")
         if name == "bra":
             self._jump(scope.label(statement.operands[0]), self._guard(statement, scope))
@@ -108,16 +120,16 @@ class _Decoder:
         name, decoder = look_up(statement.opcode)
         op = Instruction(statement, name, scope)
         decoded = decoder(op)
-        if op.unexplained:
-            raise Violation(f"the emulator does not know the qualifier .{min(op.unexplained)} of this instruction")
+        if op.unhandled:
+            raise Violation(f"the emulator does not know the qualifier .{min(op.unhandled)} of this instruction")
         actions = decoded if isinstance(decoded, list) else [decoded]
-        waits = any(isinstance(action, Gate) for action in actions)
+        waits = any(isinstance(action, WaitUntil) for action in actions)
 
-        self.program.carried.update(op.reads if waits else set(op.reads) - self.written)
+        self.kernel.live_out.update(op.reads if waits else set(op.reads) - self.written)
         if statement.guard:
-            self.program.carried.update(op.writes)
+            self.kernel.live_out.update(op.writes)
         if waits and statement.guard:
-            self._jump(after := Segment(), self._guard(statement, scope, holds=False))
+            self._jump(after := BasicBlock(), self._guard(statement, scope, holds=False))
             self._emit(actions, statement, None)
             self._begin(after)
         else:
@@ -126,14 +138,14 @@ class _Decoder:
 
     def _emit(self, actions: Sequence[Action], statement: Statement, guard: Reader | None) -> None:
         for action in actions:
-            if isinstance(action, Gate):
-                self._begin(Segment(statement, action.admit))
-            elif isinstance(action, Pause):
-                self.segments[-1].pauses = True
-                self._begin(Segment())
+            if isinstance(action, WaitUntil):
+                self._begin(BasicBlock(statement, action.ready))
+            elif isinstance(action, Yield):
+                self.blocks[-1].yields = True
+                self._begin(BasicBlock())
             else:
-                self.segments[-1].steps.append(_guarded(action, guard) if guard else action)
-                self.segments[-1].statements.append(statement)
+                self.blocks[-1].handlers.append(_guarded(action, guard) if guard else action)
+                self.blocks[-1].statements.append(statement)
 
     def _call(self, statement: Statement, scope: Scope) -> None:
         operands = list(statement.operands)
@@ -144,7 +156,7 @@ class _Decoder:
             return
         if any(name == caller for caller, _ in self.calls):
             raise Violation("the emulator cannot run recursive calls")
-        function, inner, after = self.module.functions[name], Scope(self.slots, self.globals), Segment()
+        function, inner, after = self.module.functions[name], Scope(self.allocator, self.globals), BasicBlock()
         inner.frame_top = scope.frame_top
         for formal, actual in zip(function.results + function.parameters, results + arguments, strict=True):
             symbol = scope.find(actual)
@@ -159,16 +171,16 @@ class _Decoder:
         self._begin(after)
 
 
-def _guarded(step: Step, guard: Reader) -> Step:
-    def guarded(crew: Crew) -> None:
-        before = crew.mask
-        mask = guard(crew.registers) & before
+def _guarded(execute: Handler, guard: Reader) -> Handler:
+    def guarded(warps: LockstepWarps) -> None:
+        before = warps.active_mask
+        mask = guard(warps.registers) & before
         count = np.count_nonzero(mask)
-        if count == crew.count:
-            step(crew)
+        if count == warps.active_count:
+            execute(warps)
         elif count:
-            crew.select(mask)
-            step(crew)
-            crew.select(before)
+            warps.select(mask)
+            execute(warps)
+            warps.select(before)
 
     return guarded

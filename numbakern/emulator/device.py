@@ -19,20 +19,20 @@ _dead: collections.deque[Any] = collections.deque()
 
 
 class _Allocation(Storage):
-    """It is freed before the next allocation or launch, since the collector may find it in the middle of one."""
+    """An allocation is freed before the next allocation or launch, since the collector may find it during one."""
 
     __slots__ = ()
     __del__ = joins(_dead)
 
 
-def _bury() -> None:
+def _free_collected() -> None:
     while _dead:
         if hasattr(dead := _dead.pop(), "address"):
             dead.device.machine.free(dead.address)
 
 
 class EmulatedDevice(Device):
-    """It runs each launch to its end at once, so streams mean nothing to it."""
+    """This device runs each launch to its end at once, so streams mean nothing to it."""
 
     def __init__(self, backend: str) -> None:
         self.backend, self.hardware = backend, EMULATED[backend.partition(":")[2]]
@@ -44,7 +44,7 @@ class EmulatedDevice(Device):
         if not nbytes:
             return Storage(self, 0, 0)
         with _lock:
-            _bury()
+            _free_collected()
             return _Allocation(self, self.machine.allocate(nbytes), nbytes)
 
     def on_host(self, storage: Storage) -> Bytes:
@@ -64,7 +64,7 @@ class EmulatedDevice(Device):
 
         def launch(addresses: Sequence[int], stream: int) -> None:
             with _lock:
-                _bury()
+                _free_collected()
                 packed = [pack(*pair, addresses) for pair in zip(arguments, binary.parameters, strict=True)]
                 self.machine.launch(binary, geometry, packed)
 

@@ -13,4 +13,4 @@ class Violation(Exception):
     def __init__(self, problem: str, lane: int | None = None) -> None:
         super().__init__(problem)
         self.lane = lane
-        """The lane of the crew that is at fault. `None` blames the first active one."""
+        """The lane that is at fault. `None` stands for the first active one."""

@@ -11,21 +11,21 @@ from numbakern.base.errors import DeviceError
 from numbakern.base.hardware import Hardware
 from numbakern.base.launch import Binary, Geometry, TensorLayout
 from numbakern.emulator import tensor_maps
-from numbakern.emulator.blocks import Launch
 from numbakern.emulator.decoder import decode
 from numbakern.emulator.faults import KernelFault, Violation
-from numbakern.emulator.formats import Array, literal
-from numbakern.emulator.limits import check_launch
-from numbakern.emulator.memory import GlobalMemory
-from numbakern.emulator.program import Program
+from numbakern.emulator.global_memory import GlobalMemory
+from numbakern.emulator.kernel_info import KernelInfo
+from numbakern.emulator.launch import Launch
+from numbakern.emulator.launch_limits import check_launch
+from numbakern.emulator.parser import Declaration
+from numbakern.emulator.ptx_types import Array, literal
 from numbakern.emulator.scheduler import run_grid
-from numbakern.emulator.syntax import Declaration
 
 _POINTER = re.compile(r"(?:generic\()?([A-Za-z_$][\w$]*)\)?(?:\+(\d+))?")
 
 
 class Machine:
-    """Runs kernels one at a time. The same `seed` and the same launches give the same order of warps."""
+    """A machine runs kernels one at a time. The same `seed` and launches give the same order of warps."""
 
     def __init__(self, hardware: Hardware, seed: int = 0) -> None:
         self.hardware = hardware
@@ -58,16 +58,17 @@ class Machine:
         """Run a kernel to its end, given the bytes of each parameter."""
         try:
             program = decode(binary.ptx, binary.name)
-            symbols = dict(self._module_variables(binary, program))
-            launch = Launch(binary, program, geometry, self.hardware, self._memory, symbols, self._order, self._clock)
+            kernel = program.kernel
+            symbols = dict(self._module_variables(binary, kernel))
+            launch = Launch(binary, kernel, geometry, self.hardware, self._memory, symbols, self._order, self._clock)
             check_launch(launch, parameters)
         except Violation as violation:
             raise KernelFault(f"cannot launch kernel {binary.name}: {violation}") from None
         addresses = [self._upload(np.frombuffer(value, np.uint8)) for value in parameters]
-        symbols.update(zip((parameter.name for parameter in program.entry.parameters), addresses, strict=True))
+        symbols.update(zip((parameter.name for parameter in kernel.entry.parameters), addresses, strict=True))
         try:
             with np.errstate(all="ignore"):
-                run_grid(launch)
+                run_grid(launch, program)
         finally:
             self._clock = launch.clock
             for address in addresses:
@@ -78,11 +79,11 @@ class Machine:
         self.memory(address, data.size)[:] = data
         return address
 
-    def _module_variables(self, binary: Binary, program: Program) -> dict[str, int]:
-        """Their addresses. As in a loaded module, they keep their values from one launch to the next."""
+    def _module_variables(self, binary: Binary, kernel: KernelInfo) -> dict[str, int]:
+        """The addresses of the module's variables. As in a loaded module, their values last between launches."""
         if binary not in self._variables:
-            addresses = {name: self.allocate(variable.nbytes) for name, variable in program.variables.items()}
-            for name, variable in program.variables.items():
+            addresses = {name: self.allocate(variable.nbytes) for name, variable in kernel.variables.items()}
+            for name, variable in kernel.variables.items():
                 data = _initial_bytes(variable, addresses).ljust(variable.nbytes, b"\0")
                 self.memory(addresses[name], variable.nbytes)[:] = np.frombuffer(data, np.uint8)
             self._variables[binary] = addresses

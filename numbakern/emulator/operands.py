@@ -1,27 +1,24 @@
-"""One instruction as its decoder sees it: qualifiers to ask about, and operands to turn into readers and targets."""
-
-from __future__ import annotations
+"""One instruction as its decoder sees it: qualifiers to ask about, and operands to read and write."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from numbakern.emulator.control_flow import Handler, Reader
 from numbakern.emulator.faults import Violation
-from numbakern.emulator.formats import DTYPES, TYPE_NAMES, UNITS, Array
-from numbakern.emulator.program import Reader, Step, Trait
-from numbakern.emulator.scopes import Scope
-from numbakern.emulator.syntax import Statement, number, split_operands
-
-if TYPE_CHECKING:
-    from numbakern.emulator.crew import Crew
+from numbakern.emulator.kernel_info import Trait
+from numbakern.emulator.parser import Statement, number, split_operands
+from numbakern.emulator.ptx_types import DTYPES, TYPE_NAMES, UNITS, Array
+from numbakern.emulator.symbols import Scope
+from numbakern.emulator.warps import LockstepWarps
 
 _NAME_AND_OFFSET = re.compile(r"([A-Za-z_$%][\w$.]*)([+-].+)?")
 
 
-class Target:
+class Destination:
     """A destination register. Its array is replaced, never changed, so registers may share arrays."""
 
     __slots__ = ("convert", "slot")
@@ -29,22 +26,22 @@ class Target:
     def __init__(self, slot: int, convert: Callable[[Array], Array] | None) -> None:
         self.slot, self.convert = slot, convert
 
-    def write(self, crew: Crew, values: Array) -> None:
+    def write(self, warps: LockstepWarps, values: Array) -> None:
         """Set the active lanes from a value for every lane."""
         if self.convert:
             values = self.convert(values)
-        registers = crew.registers
-        registers[self.slot] = values if crew.alone else np.where(crew.mask, values, registers[self.slot])
+        registers = warps.registers
+        registers[self.slot] = values if warps.converged else np.where(warps.active_mask, values, registers[self.slot])
 
-    def scatter(self, crew: Crew, values: Array) -> None:
+    def scatter(self, warps: LockstepWarps, values: Array) -> None:
         """Set the active lanes from a value for each of them."""
         if self.convert:
             values = self.convert(values)
-        if crew.count < crew.width:
-            merged = crew.registers[self.slot].copy()
-            merged[crew.lanes] = values
+        if warps.active_count < warps.width:
+            merged = warps.registers[self.slot].copy()
+            merged[warps.lanes] = values
             values = merged
-        crew.registers[self.slot] = values
+        warps.registers[self.slot] = values
 
 
 class Instruction:
@@ -56,7 +53,7 @@ class Instruction:
         words = statement.opcode[len(name) :].split(".")[1:]
         self.types = [word for word in words if word in TYPE_NAMES]
         self.qualifiers = [word for word in words if word not in TYPE_NAMES]
-        self.unexplained = set(self.qualifiers)
+        self.unhandled = set(self.qualifiers)
         """Qualifiers that the decoder has not asked about. Any left at the end make the instruction unknown."""
         self.reads: list[int] = []
         self.writes: list[int] = []
@@ -68,7 +65,7 @@ class Instruction:
 
     def has(self, *qualifiers: str) -> bool:
         """Whether any of these qualifiers is present. They all count as understood."""
-        self.unexplained.difference_update(qualifiers)
+        self.unhandled.difference_update(qualifiers)
         return any(qualifier in self.qualifiers for qualifier in qualifiers)
 
     def choice(self, options: Iterable[str], default: str | None = None) -> str:
@@ -76,17 +73,17 @@ class Instruction:
         found = next((word for word in self.qualifiers if word in options), default)
         if found is None:
             raise Violation("the emulator does not know this form of the instruction")
-        self.unexplained.discard(found)
+        self.unhandled.discard(found)
         return found
 
     def matching(self, pattern: str) -> re.Match[str] | None:
         """The first qualifier that fits a regular expression. All that fit count as understood."""
         matches = [match for word in self.qualifiers if (match := re.fullmatch(pattern, word))]
-        self.unexplained.difference_update(match[0] for match in matches)
+        self.unhandled.difference_update(match[0] for match in matches)
         return matches[0] if matches else None
 
     def needs(self, traits: Trait) -> None:
-        self.scope.slots.program.traits |= traits
+        self.scope.allocator.kernel.traits |= traits
 
     def parts(self, position: int) -> list[str]:
         """The elements of `{a, b}`, `[a, b]` or `a|b`. A plain operand is its only element."""
@@ -112,10 +109,10 @@ class Instruction:
             named = _NAME_AND_OFFSET.fullmatch(text)
             if named and named[2] and self.scope.find(named[1]):
                 return self._sum(named[1], named[2], kind)
-            return itemgetter(self.scope.slots.constant(text, kind))
+            return itemgetter(self.scope.allocator.constant(text, kind))
         slot = symbol.slot
         self.reads.append(slot)
-        stored = self.scope.slots.program.dtypes[slot]
+        stored = self.scope.allocator.kernel.dtypes[slot]
         if stored == dtype:
             return itemgetter(slot)
         if stored.itemsize == dtype.itemsize:
@@ -134,56 +131,56 @@ class Instruction:
         return self.read(text.strip("[]").removesuffix("+0"), kind)
 
     def space_of(self, position: int) -> str | None:
-        """Where the name at the start of an address was declared."""
+        """The state space in which the name at the start of an address was declared."""
         named = _NAME_AND_OFFSET.fullmatch(self.operands[position].strip("[]"))
         symbol = self.scope.find(named[1]) if named else None
         return symbol.space if symbol else None
 
-    def target(self, operand: int | str, kind: str) -> Target:
+    def dst(self, operand: int | str, kind: str) -> Destination:
         """A destination for values of type `kind`. A wider register is filled by extension."""
         text = (self.operands[operand] if isinstance(operand, int) else operand).strip("{}")
         dtype = DTYPES[kind]
         if text == "_":
-            return Target(self.scope.slots.named(("_", kind), kind), None)
+            return Destination(self.scope.allocator.named(("_", kind), kind), None)
         symbol = self.scope.find(text)
         if not symbol or symbol.space != "reg":
             raise Violation(f"{text} is not a register")
         self.writes.append(symbol.slot)
-        stored = self.scope.slots.program.dtypes[symbol.slot]
+        stored = self.scope.allocator.kernel.dtypes[symbol.slot]
         if stored == dtype:
-            return Target(symbol.slot, None)
+            return Destination(symbol.slot, None)
         if stored.itemsize == dtype.itemsize:
-            return Target(symbol.slot, lambda values: values.view(stored))
+            return Destination(symbol.slot, lambda values: values.view(stored))
         part, whole = dtype if dtype.kind == "i" else UNITS[dtype.itemsize], UNITS[stored.itemsize]
-        return Target(symbol.slot, lambda values: values.view(part).astype(whole).view(stored))
+        return Destination(symbol.slot, lambda values: values.view(part).astype(whole).view(stored))
 
-    def targets(self, position: int, kind: str) -> list[Target]:
-        return [self.target(part, kind) for part in self.parts(position)]
+    def dsts(self, position: int, kind: str) -> list[Destination]:
+        return [self.dst(part, kind) for part in self.parts(position)]
 
-    def compute(self, function: Callable[..., Array], result: str, *sources: str) -> Step:
-        """The step of `d = function(a, b, ...)`, given the type of each. With no `sources`, all have type `result`."""
+    def compute(self, function: Callable[..., Array], result: str, *sources: str) -> Handler:
+        """The handler of `d = function(a, b, ...)`, given each operand's type. `sources` default to `result`."""
         kinds = sources or (result,) * (len(self.operands) - 1)
         if len(kinds) != len(self.operands) - 1:
             raise Violation(f"expected {len(kinds) + 1} operands")
         readers = [self.read(position, kind) for position, kind in enumerate(kinds, 1)]
-        return self.assign(self.target(0, result), function, readers)
+        return self.assign(self.dst(0, result), function, readers)
 
-    def assign(self, target: Target, function: Callable[..., Array], readers: Sequence[Reader]) -> Step:
-        """The step of `target = function(...)`, which runs on every lane and must not mind what inactive ones hold."""
-        slot, convert, carried = target.slot, target.convert, self.scope.slots.program.carried
+    def assign(self, dst: Destination, function: Callable[..., Array], readers: Sequence[Reader]) -> Handler:
+        """The handler of `dst = function(...)`. The function sees every lane, and must not mind the inactive ones."""
+        slot, convert, live_out = dst.slot, dst.convert, self.scope.allocator.kernel.live_out
         evaluate = _applied(function, readers)
 
-        def step(crew: Crew) -> None:
-            registers = crew.registers
+        def execute(warps: LockstepWarps) -> None:
+            registers = warps.registers
             values = evaluate(registers)
             if convert:
                 values = convert(values)
-            if crew.alone or slot not in carried:
+            if warps.converged or slot not in live_out:
                 registers[slot] = values
             else:
-                registers[slot] = np.where(crew.mask, values, registers[slot])
+                registers[slot] = np.where(warps.active_mask, values, registers[slot])
 
-        return step
+        return execute
 
     def _sum(self, name: str, offset: str, kind: str) -> Reader:
         base, addend = self.read(name, kind), self.read(offset, kind)
@@ -195,7 +192,7 @@ def unchanged(values: Array) -> Array:
 
 
 def _applied(function: Callable[..., Any], readers: Sequence[Reader]) -> Reader:
-    """Spelled out for the usual numbers of operands, because nearly every instruction runs through here."""
+    """The usual numbers of operands are spelled out, because nearly every instruction runs through here."""
     if function is unchanged:
         return readers[0]
     match readers:

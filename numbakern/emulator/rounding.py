@@ -10,7 +10,7 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 
-from numbakern.emulator.formats import FLOAT_FORMATS, UNITS, Array
+from numbakern.emulator.ptx_types import FLOAT_FORMATS, UNITS, Array
 
 MODES = ("rn", "rz", "rm", "rp")
 

@@ -1,7 +1,7 @@
-"""Group a grid's warps into crews, and run them in a seeded order until all have exited.
+"""The warp scheduler: it starts a grid's blocks in waves, and runs their warps in a seeded order until all exit.
 
-A NumPy call costs about the same for 32 lanes as for 1000, so a crew takes warps from many blocks. The warps of each
-block are dealt at random into two crews, and each crew runs as far as it can before the other moves. A missing
+A NumPy call costs about the same for 32 lanes as for 1000, so warps from many blocks run in lockstep. The warps of each
+block are split at random into two such sets, and each set runs as far as it can before the other moves. A missing
 barrier therefore shows as a read of poison or of stale data.
 """
 
@@ -9,71 +9,74 @@ import math
 
 import numpy as np
 
-from numbakern.emulator.blocks import Batch, Launch
-from numbakern.emulator.crew import Crew
+from numbakern.emulator.control_flow import Program
 from numbakern.emulator.faults import KernelFault
-from numbakern.emulator.formats import WARP, WARPGROUP
-from numbakern.emulator.limits import resident_blocks
-from numbakern.emulator.program import Trait
+from numbakern.emulator.kernel_info import Trait
+from numbakern.emulator.launch import Launch, Wave
+from numbakern.emulator.launch_limits import resident_blocks
+from numbakern.emulator.ptx_types import WARP, WARPGROUP
+from numbakern.emulator.simt import SimtExecutor
+from numbakern.emulator.warps import LockstepWarps
 
-_THREADS_PER_BATCH = 8192
-_REGISTER_VALUES_PER_BATCH = 1 << 24
+_THREADS_PER_WAVE = 8192
+_REGISTER_VALUES_PER_WAVE = 1 << 24
 # Both count rounds in which threads ran, but did nothing that another could be waiting for.
 _ROUNDS_BEFORE_MORE_BLOCKS = 8
 _ROUNDS_BEFORE_DEADLOCK = 4000
 _WAITS_REPORTED = 12
 
 
-def run_grid(launch: Launch) -> None:
+def run_grid(launch: Launch, program: Program) -> None:
     """Blocks start in order. More join those that are running only when these seem to wait for them."""
     total, cluster = math.prod(launch.geometry.grid), launch.geometry.cluster
-    per_batch = _blocks_per_batch(launch)
-    capacity = resident_blocks(launch) if Trait.POLLS in launch.program.traits else per_batch
-    crews: list[Crew] = []
+    per_wave = _blocks_per_wave(launch)
+    capacity = resident_blocks(launch) if Trait.POLLS in launch.kernel.traits else per_wave
+    executors: list[SimtExecutor] = []
     started = idle = 0
     ran = True
-    while crews or started < total:
-        if not crews or not ran or idle >= _ROUNDS_BEFORE_MORE_BLOCKS:
-            running = sum(int(np.count_nonzero(batch.live)) for batch in {crew.batch for crew in crews})
-            count = min(per_batch, total - started, capacity - running) // cluster * cluster
+    while executors or started < total:
+        if not executors or not ran or idle >= _ROUNDS_BEFORE_MORE_BLOCKS:
+            running = sum(int(np.count_nonzero(wave.live)) for wave in {each.warps.wave for each in executors})
+            count = min(per_wave, total - started, capacity - running) // cluster * cluster
             if count > 0:
-                crews += _crews(launch, list(range(started, started + count)))
+                blocks = list(range(started, started + count))
+                executors += [SimtExecutor(program, warps) for warps in _start_wave(launch, blocks)]
                 started, idle = started + count, 0
             elif not ran or idle >= _ROUNDS_BEFORE_DEADLOCK:
-                raise _deadlock(launch, crews, total - started)
+                raise _deadlock(launch, executors, total - started)
         progress = launch.progress
-        launch.order.shuffle(crews)
-        ran = sum(crew.run() for crew in crews) > 0
-        crews = [crew for crew in crews if crew.paths]
+        launch.order.shuffle(executors)
+        ran = sum(executor.run() for executor in executors) > 0
+        executors = [executor for executor in executors if executor.paths]
         idle = idle + 1 if launch.progress == progress else 0
 
 
 def _by_cluster(launch: Launch) -> bool:
-    return launch.geometry.cluster > 1 or Trait.ONE_CLUSTER in launch.program.traits
+    return launch.geometry.cluster > 1 or Trait.ONE_CLUSTER in launch.kernel.traits
 
 
-def _blocks_per_batch(launch: Launch) -> int:
+def _blocks_per_wave(launch: Launch) -> int:
     if _by_cluster(launch):
         return launch.geometry.cluster
-    threads = min(_THREADS_PER_BATCH, _REGISTER_VALUES_PER_BATCH // (len(launch.program.dtypes) + 1))
+    threads = min(_THREADS_PER_WAVE, _REGISTER_VALUES_PER_WAVE // (len(launch.kernel.dtypes) + 1))
     return max(1, threads // max(launch.threads, WARP))
 
 
-def _crews(launch: Launch, blocks: list[int]) -> list[Crew]:
+def _start_wave(launch: Launch, blocks: list[int]) -> list[LockstepWarps]:
     by_cluster = _by_cluster(launch)
     if not by_cluster:
         launch.order.shuffle(blocks)  # the order in which their atomics take effect
-    batch = Batch(launch, blocks)
+    wave = Wave(launch, blocks)
     members: dict[tuple[int, int], list[tuple[int, int]]] = {}
     for block in range(len(blocks)):
-        for warp, side in enumerate(_deal(launch)):
-            members.setdefault((block if by_cluster else 0, side), []).append((block, warp))
-    return [Crew(batch, warps) for warps in members.values()]
+        for warp, part in enumerate(_partition(launch)):
+            members.setdefault((block if by_cluster else 0, part), []).append((block, warp))
+    return [LockstepWarps(wave, each) for each in members.values()]
 
 
-def _deal(launch: Launch) -> list[int]:
-    """Which crew each warp of a block joins."""
-    warps, traits = range(-(-launch.threads // WARP)), launch.program.traits
+def _partition(launch: Launch) -> list[int]:
+    """For each warp of a block, the number of the lockstep set that it joins."""
+    warps, traits = range(-(-launch.threads // WARP)), launch.kernel.traits
     if Trait.WARPGROUPS in traits:
         return [warp * WARP // WARPGROUP for warp in warps]
     if Trait.COOPERATES not in traits:
@@ -81,12 +84,12 @@ def _deal(launch: Launch) -> list[int]:
     return launch.order.sample([warp % 2 for warp in warps], len(warps))
 
 
-def _deadlock(launch: Launch, crews: list[Crew], unstarted: int) -> KernelFault:
+def _deadlock(launch: Launch, executors: list[SimtExecutor], unstarted: int) -> KernelFault:
     waits = sorted(
-        f"  {crew.describe(int(mask.argmax()), launch.program.segments[rank].origin)}, "
+        f"  {executor.warps.describe(int(mask.argmax()), executor.program.basic_blocks[pc].origin)}, "
         f"with {np.count_nonzero(mask) - 1} more"
-        for crew in crews
-        for rank, mask in crew.paths.items()
+        for executor in executors
+        for pc, mask in executor.paths.items()
     )
     lines = [f"deadlock in kernel {launch.binary.name}: every thread waits or loops without end"]
     lines += waits[:_WAITS_REPORTED]

@@ -8,10 +8,10 @@ import numpy as np
 
 from numbakern.base.errors import DeviceError
 from numbakern.base.launch import TensorLayout
-from numbakern.emulator.blocks import GRANULE
 from numbakern.emulator.faults import Violation
-from numbakern.emulator.formats import UNITS, Array
-from numbakern.emulator.memory import GlobalMemory
+from numbakern.emulator.global_memory import GlobalMemory
+from numbakern.emulator.launch import CHUNK
+from numbakern.emulator.ptx_types import UNITS, Array
 
 NBYTES = 128
 _MAX_RANK = 5
@@ -23,18 +23,18 @@ _SIGNATURE = b"emulated"
 _ENCODING = struct.Struct("<8sQ3H?5Q4Q5H23x")
 
 
-class Window(NamedTuple):
+class InBounds(NamedTuple):
     """The part of a box that lies inside its tensor. Axes run outermost first, as in NumPy."""
 
     elements: Array
     """A view of global memory."""
     within: tuple[slice, ...]
-    """Where those elements lie in the box."""
+    """The slices of the box that those elements fill."""
 
 
-def swizzled(offsets: Array, span: int) -> Array:
-    """Where a swizzle of `span` bytes puts these shared offsets: the bits from 4 up are XORed with those from 7 up."""
-    return offsets ^ (offsets >> 3 & span - GRANULE) if span else offsets
+def swizzled(offsets: Array, swizzle: int) -> Array:
+    """Where a swizzle of so many bytes puts these shared offsets: the bits from 4 up are XORed with those from 7 up."""
+    return offsets ^ (offsets >> 3 & swizzle - CHUNK) if swizzle else offsets
 
 
 def encode(address: int, layout: TensorLayout) -> bytes:
@@ -51,18 +51,18 @@ def encode(address: int, layout: TensorLayout) -> bytes:
 def decode(encoded: bytes) -> tuple[int, TensorLayout]:
     signature, address, itemsize, rank, swizzle, rounds, *axes = _ENCODING.unpack(encoded)
     if signature != _SIGNATURE:
-        raise Violation("its tensor map operand does not point at a tensor map")
+        raise Violation("the tensor map operand does not point at a tensor map")
     shape, strides, box = axes[:_MAX_RANK], axes[_MAX_RANK:-_MAX_RANK], axes[-_MAX_RANK:]
     return address, TensorLayout(
         itemsize, tuple(shape[:rank]), tuple(strides[: rank - 1]), tuple(box[:rank]), swizzle, rounds
     )
 
 
-def window(memory: GlobalMemory, address: int, layout: TensorLayout, corner: list[int]) -> Window | None:
-    """The elements of the box at `corner`, if any lie inside the tensor."""
+def in_bounds(memory: GlobalMemory, address: int, layout: TensorLayout, coordinates: list[int]) -> InBounds | None:
+    """The elements of the box at `coordinates`, if any lie inside the tensor."""
     strides = (layout.itemsize, *layout.strides)
     within, lengths, span = [], [], layout.itemsize
-    for start, length, box, stride in zip(corner, layout.shape, layout.box, strides, strict=True):
+    for start, length, box, stride in zip(coordinates, layout.shape, layout.box, strides, strict=True):
         first, last = max(start, 0), min(start + box, length)
         if first >= last:
             return None
@@ -71,7 +71,7 @@ def window(memory: GlobalMemory, address: int, layout: TensorLayout, corner: lis
         address += first * stride
         span += (last - first - 1) * stride
     elements = np.ndarray(lengths[::-1], UNITS[layout.itemsize], memory.view(address, span).data, 0, strides[::-1])
-    return Window(elements, tuple(within[::-1]))
+    return InBounds(elements, tuple(within[::-1]))
 
 
 def _problem(address: int, layout: TensorLayout) -> str | None:
@@ -84,13 +84,13 @@ def _problem(address: int, layout: TensorLayout) -> str | None:
     rules = {
         "the item size must be 1, 2, 4 or 8": layout.itemsize in (1, 2, 4, 8),
         "only items of 4 bytes can be rounded to tf32": layout.itemsize == 4 or not layout.round_to_tf32,
-        f"the address must be a multiple of {GRANULE}, and not null": address > 0 and address % GRANULE == 0,
+        f"the address must be a multiple of {CHUNK}, and not null": address > 0 and address % CHUNK == 0,
         "each length must be 1 to 2**32": all(1 <= length <= _MAX_LENGTH for length in layout.shape),
-        f"each stride must be a multiple of {GRANULE} below 2**40": all(
-            0 <= stride < _STRIDE_LIMIT and stride % GRANULE == 0 for stride in layout.strides
+        f"each stride must be a multiple of {CHUNK} below 2**40": all(
+            0 <= stride < _STRIDE_LIMIT and stride % CHUNK == 0 for stride in layout.strides
         ),
         f"each length of the box must be 1 to {_MAX_BOX}": all(1 <= length <= _MAX_BOX for length in layout.box),
-        f"a row of the box must be a multiple of {GRANULE} bytes": row % GRANULE == 0,
+        f"a row of the box must be a multiple of {CHUNK} bytes": row % CHUNK == 0,
         "the swizzle must be 0, 32, 64 or 128": layout.swizzle in (0, 32, 64, 128),
         "a row of the box must not be longer than the swizzle": not layout.swizzle or row <= layout.swizzle,
     }

@@ -116,8 +116,8 @@ FINITE = {
     "compiler.sources._locate": "one for each of our modules",
     "compiler.sources._read": "one for each of our modules",
     "dispatch.tables.in_force": "one for each kind of card",
-    "emulator.limits._introduced": "one for each variant of a PTX instruction",
-    "emulator.table.look_up": "one for each variant of a PTX instruction",
+    "emulator.launch_limits._introduced": "one for each variant of a PTX instruction",
+    "emulator.opcodes.look_up": "one for each variant of a PTX instruction",
     "ptx.mma.multiply": "one for each dtype",
     "quantization.encoder._packer": "one for each 8-bit float",
 }

@@ -1,20 +1,20 @@
-"""The instructions, a group to a module. Importing a module enters its instructions in the table."""
+"""The instructions, a group to a module. Importing a module enters its instructions in the opcode table."""
 
 from numbakern.emulator.instructions import (  # noqa: F401
     atomics,
     barriers,
-    bits,
-    bulk_copies,
     comparisons,
     conversions,
-    copies,
+    cp_async,
     floats,
     integers,
-    loads,
-    matrices,
+    load_store,
+    logic,
     mbarriers,
+    miscellaneous,
+    mma,
     moves,
-    system,
-    warps,
+    tma,
+    warp_level,
     wgmma,
 )

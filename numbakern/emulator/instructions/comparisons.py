@@ -1,16 +1,16 @@
-"""Comparisons, and the choices made from them."""
+"""Comparison and selection: `setp`, `set`, `selp`, `slct` and `testp`."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from numbakern.emulator.crew import Crew
-from numbakern.emulator.formats import DTYPES, FLOATS, UNITS, Array, element, unsigned, widen
-from numbakern.emulator.instructions.bits import LOGIC
+from numbakern.emulator.control_flow import Handler
+from numbakern.emulator.instructions.logic import LOGIC
+from numbakern.emulator.opcodes import instruction
 from numbakern.emulator.operands import Instruction
-from numbakern.emulator.program import Step
+from numbakern.emulator.ptx_types import DTYPES, FLOATS, UNITS, Array, element, unsigned, widen
 from numbakern.emulator.rounding import flush, narrow
-from numbakern.emulator.table import instruction
+from numbakern.emulator.warps import LockstepWarps
 
 _Test = Callable[..., Array]
 
@@ -62,23 +62,23 @@ def _comparison(op: Instruction) -> _Test:
 
 
 @instruction("setp")
-def set_predicate(op: Instruction) -> Step:
-    test, combine, targets = _comparison(op), LOGIC.get(op.choice(LOGIC, "")), op.targets(0, "pred")
+def set_predicate(op: Instruction) -> Handler:
+    test, combine, dsts = _comparison(op), LOGIC.get(op.choice(LOGIC, "")), op.dsts(0, "pred")
     a, b = op.read(1, op.kind), op.read(2, op.kind)
-    if len(targets) == 1 and not combine:
-        return op.assign(targets[0], test, [a, b])
+    if len(dsts) == 1 and not combine:
+        return op.assign(dsts[0], test, [a, b])
     other, packed = op.read(3 if combine else "1", "pred"), op.kind.endswith("x2")
 
-    def step(crew: Crew) -> None:
-        holds, third = test(a(crew.registers), b(crew.registers)), other(crew.registers)
-        for target, value in zip(targets, (holds[::2], holds[1::2]) if packed else (holds, ~holds), strict=False):
-            target.write(crew, (combine or np.bitwise_and)(value, third))
+    def execute(warps: LockstepWarps) -> None:
+        holds, third = test(a(warps.registers), b(warps.registers)), other(warps.registers)
+        for dst, value in zip(dsts, (holds[::2], holds[1::2]) if packed else (holds, ~holds), strict=False):
+            dst.write(warps, (combine or np.bitwise_and)(value, third))
 
-    return step
+    return execute
 
 
 @instruction("set")
-def set_value(op: Instruction) -> Step:
+def set_value(op: Instruction) -> Handler:
     test, combine, result = _comparison(op), LOGIC.get(op.choice(LOGIC, "")), op.types[0]
     dtype, parts = DTYPES[result], 2 if op.kind.endswith("x2") else 1
 
@@ -92,13 +92,13 @@ def set_value(op: Instruction) -> Step:
 
 
 @instruction("selp")
-def select(op: Instruction) -> Step:
+def select(op: Instruction) -> Handler:
     kind = op.kind if op.kind in FLOATS else unsigned(op.kind)
-    return op.assign(op.target(0, kind), np.where, [op.read(3, "pred"), op.read(1, kind), op.read(2, kind)])
+    return op.assign(op.dst(0, kind), np.where, [op.read(3, "pred"), op.read(1, kind), op.read(2, kind)])
 
 
 @instruction("slct")
-def select_by_sign(op: Instruction) -> Step:
+def select_by_sign(op: Instruction) -> Handler:
     flushes, kind = op.has("ftz"), op.types[0]
 
     def function(a: Array, b: Array, c: Array) -> Array:
@@ -108,5 +108,5 @@ def select_by_sign(op: Instruction) -> Step:
 
 
 @instruction("testp")
-def classify(op: Instruction) -> Step:
+def classify(op: Instruction) -> Handler:
     return op.compute(_CLASSES[op.choice(_CLASSES)], "pred", op.kind)

@@ -6,11 +6,11 @@ import ml_dtypes
 import numpy as np
 
 from numbakern.emulator import rounding
-from numbakern.emulator.formats import DTYPES, FLOAT_FORMATS, INTEGERS, TF32_BITS, Array, element, unsigned, widen
+from numbakern.emulator.control_flow import Handler
 from numbakern.emulator.instructions.integers import clamp
+from numbakern.emulator.opcodes import instruction
 from numbakern.emulator.operands import Instruction
-from numbakern.emulator.program import Step
-from numbakern.emulator.table import instruction
+from numbakern.emulator.ptx_types import DTYPES, FLOAT_FORMATS, INTEGERS, TF32_BITS, Array, element, unsigned, widen
 
 _Conversion = Callable[[Array], Array]
 
@@ -20,7 +20,7 @@ _TF32_LARGEST = float(np.uint32(0x7F7FE000).view(np.float32))
 
 
 @instruction("cvt")
-def convert(op: Instruction) -> Step:
+def convert(op: Instruction) -> Handler:
     result, source = op.types
     if result in INTEGERS and source in INTEGERS:
         if op.has("sat"):
@@ -45,7 +45,7 @@ def convert(op: Instruction) -> Step:
 
 
 @instruction("cvt.pack.sat")
-def pack_integers(op: Instruction) -> Step:
+def pack_integers(op: Instruction) -> Handler:
     width, signed = int(op.types[0][1:]), op.types[0][0] == "s"
     least = -(1 << width - 1) if signed else 0
 

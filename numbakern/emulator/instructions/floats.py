@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from numbakern.emulator import rounding
-from numbakern.emulator.formats import DTYPES, FLOATS, UNITS, Array, bit_count, element, unsigned, widen
+from numbakern.emulator.control_flow import Handler
+from numbakern.emulator.opcodes import instruction
 from numbakern.emulator.operands import Instruction
-from numbakern.emulator.program import Step
-from numbakern.emulator.table import instruction
+from numbakern.emulator.ptx_types import DTYPES, FLOATS, UNITS, Array, bit_count, element, unsigned, widen
 
 Function = Callable[..., Array]
 
@@ -96,13 +96,13 @@ def _correctly_rounded(name: str, kind: str, mode: str) -> Function:
 
 
 @instruction(*_ROUNDED, "mad", types=FLOATS)
-def arithmetic(op: Instruction) -> Step:
+def arithmetic(op: Instruction) -> Handler:
     name = "fma" if op.name == "mad" else op.name
     return op.compute(lifted(op, _correctly_rounded(name, element(op.kind), op.choice(rounding.MODES, "rn"))), op.kind)
 
 
 @instruction(*_APPROXIMATE, types=FLOATS)
-def approximate(op: Instruction) -> Step:
+def approximate(op: Instruction) -> Handler:
     op.has("approx")
     function = lifted(op, _APPROXIMATE[op.name])
     if op.kind == "f64" and op.has("ftz"):  # these see and set only the upper 32 bits
@@ -133,7 +133,7 @@ def extremum(name: str, keeps_nan: bool = False) -> Function:
 
 
 @instruction("min", "max", types=FLOATS)
-def minimum_or_maximum(op: Instruction) -> Step:
+def minimum_or_maximum(op: Instruction) -> Handler:
     choose = extremum(op.name, op.has("NaN"))
 
     def of_magnitudes(a: Array, b: Array) -> Array:
@@ -144,7 +144,7 @@ def minimum_or_maximum(op: Instruction) -> Step:
 
 
 @instruction("abs", "neg", types=FLOATS)
-def change_sign(op: Instruction) -> Step:
+def change_sign(op: Instruction) -> Handler:
     if op.kind in ("f32", "f64") or op.has("ftz"):
         return op.compute(lifted(op, np.abs if op.name == "abs" else np.negative), op.kind)
     signs = DTYPES[unsigned(op.kind)].type(0x80008000 >> 32 - bit_count(op.kind))
@@ -152,5 +152,5 @@ def change_sign(op: Instruction) -> Step:
 
 
 @instruction("copysign")
-def copy_sign(op: Instruction) -> Step:
+def copy_sign(op: Instruction) -> Handler:
     return op.compute(lambda sign, magnitude: np.copysign(magnitude, sign), op.kind)

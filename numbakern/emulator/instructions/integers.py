@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.emulator.crew import Crew
-from numbakern.emulator.formats import DTYPES, INTEGERS, UNITS, Array, bit_count, unsigned
-from numbakern.emulator.operands import Instruction, Target
-from numbakern.emulator.program import Step
-from numbakern.emulator.table import instruction
+from numbakern.emulator.control_flow import Handler
+from numbakern.emulator.opcodes import instruction
+from numbakern.emulator.operands import Destination, Instruction
+from numbakern.emulator.ptx_types import DTYPES, INTEGERS, UNITS, Array, bit_count, unsigned
+from numbakern.emulator.warps import LockstepWarps
 
 _LOW_WORD = 0xFFFFFFFF
 
@@ -49,26 +49,26 @@ def _product(op: Instruction) -> tuple[Callable[[Array, Array], Array], str, str
     return lambda a, b: a.astype(wide) * b.astype(wide), _doubled(op.kind), op.kind
 
 
-def _with_carry(op: Instruction, subtracts: bool, first: Callable[[list[Array]], Array]) -> Step:
+def _with_carry(op: Instruction, subtracts: bool, first: Callable[[list[Array]], Array]) -> Handler:
     """Add or subtract the last operand, taking the carry flag in if the name ends in c, and setting it on `.cc`."""
-    kind, slot = unsigned(op.kind), op.scope.slots.named("carry flag", "pred")
+    kind, slot = unsigned(op.kind), op.scope.allocator.named("carry flag", "pred")
     takes, sets = op.name.endswith("c"), op.has("cc")
-    last, target, flag = op.read(len(op.operands) - 1, kind), op.target(0, kind), Target(slot, None)
+    last, dst, flag = op.read(len(op.operands) - 1, kind), op.dst(0, kind), Destination(slot, None)
 
-    def step(crew: Crew) -> None:
-        a, b = first(crew.registers), last(crew.registers)
-        carry = crew.registers[slot] & takes
+    def execute(warps: LockstepWarps) -> None:
+        a, b = first(warps.registers), last(warps.registers)
+        carry = warps.registers[slot] & takes
         result = a - b - carry if subtracts else a + b + carry
-        target.write(crew, result)
+        dst.write(warps, result)
         if sets:
             before, after = (b, a) if subtracts else (a, result)
-            flag.write(crew, (after < before) | (carry & (after == before)))
+            flag.write(warps, (after < before) | (carry & (after == before)))
 
-    return step
+    return execute
 
 
 @instruction("add", "sub", "addc", "subc", types=INTEGERS)
-def add(op: Instruction) -> Step:
+def add(op: Instruction) -> Handler:
     subtracts = op.name.startswith("sub")
     function = np.subtract if subtracts else np.add
     if op.has("cc") or op.name.endswith("c"):
@@ -79,13 +79,13 @@ def add(op: Instruction) -> Step:
 
 
 @instruction("mul", types=INTEGERS)
-def multiply(op: Instruction) -> Step:
+def multiply(op: Instruction) -> Handler:
     product, result, factor = _product(op)
     return op.compute(product, result, factor, factor)
 
 
 @instruction("mad", "madc", types=INTEGERS)
-def multiply_add(op: Instruction) -> Step:
+def multiply_add(op: Instruction) -> Handler:
     product, result, factor = _product(op)
     if op.has("cc") or op.name == "madc":
         a, b, dtype = op.read(1, factor), op.read(2, factor), DTYPES[unsigned(result)]
@@ -94,7 +94,7 @@ def multiply_add(op: Instruction) -> Step:
 
 
 @instruction("mul24", "mad24")
-def multiply_24_bits(op: Instruction) -> Step:
+def multiply_24_bits(op: Instruction) -> Handler:
     shift, dtype = 16 if op.choice(("lo", "hi")) == "hi" else 0, DTYPES[op.kind]
 
     def function(a: Array, b: Array, c: Any = 0) -> Array:
@@ -104,8 +104,8 @@ def multiply_24_bits(op: Instruction) -> Step:
 
 
 @instruction("div", "rem", types=INTEGERS)
-def divide(op: Instruction) -> Step:
-    """Both truncate. Division by zero has no defined result, and gives all ones."""
+def divide(op: Instruction) -> Handler:
+    """`div` and `rem` both truncate. Division by zero has no defined result, and gives all ones."""
     ones = ~DTYPES[op.kind].type(0)
 
     def quotient(a: Array, b: Array) -> Array:
@@ -116,7 +116,7 @@ def divide(op: Instruction) -> Step:
 
 
 @instruction("abs", "neg", "min", "max", types=INTEGERS)
-def simple(op: Instruction) -> Step:
+def simple(op: Instruction) -> Handler:
     functions: dict[str, Callable[..., Array]] = {
         "abs": np.abs,
         "neg": np.negative,
@@ -130,12 +130,12 @@ def simple(op: Instruction) -> Step:
 
 
 @instruction("sad")
-def sum_of_absolute_difference(op: Instruction) -> Step:
+def sum_of_absolute_difference(op: Instruction) -> Handler:
     return op.compute(lambda a, b, c: np.maximum(a, b) - np.minimum(a, b) + c, op.kind)
 
 
 @instruction("dp4a", "dp2a")
-def dot_product(op: Instruction) -> Step:
+def dot_product(op: Instruction) -> Handler:
     terms = int(op.name[2])
     first = 2 if terms == 2 and op.choice(("lo", "hi")) == "hi" else 0
     left, right = DTYPES[f"{op.types[0][0]}{32 // terms}"], DTYPES[f"{op.types[1][0]}8"]

@@ -1,14 +1,15 @@
-"""Moves between registers, and between kinds of address."""
+"""`mov` between registers, and `cvta`, `isspacep` and `mapa` between kinds of address."""
 
 import numpy as np
 
-from numbakern.emulator.blocks import RANK_SHIFT
-from numbakern.emulator.crew import Crew
-from numbakern.emulator.formats import DTYPES, INTEGERS, Array, bit_count, unsigned
+from numbakern.emulator.control_flow import Handler
+from numbakern.emulator.kernel_info import Trait
+from numbakern.emulator.launch import RANK_SHIFT
+from numbakern.emulator.opcodes import instruction
 from numbakern.emulator.operands import Instruction, unchanged
-from numbakern.emulator.program import Step, Trait
-from numbakern.emulator.spaces import SPACE_NAMES, WINDOWS, in_window
-from numbakern.emulator.table import instruction
+from numbakern.emulator.ptx_types import DTYPES, INTEGERS, Array, bit_count, unsigned
+from numbakern.emulator.state_spaces import SPACE_NAMES, WINDOWS, in_window
+from numbakern.emulator.warps import LockstepWarps
 
 # Each clock, and how far to shift the time to get it.
 _CLOCKS = {"%clock": 0, "%clock64": 0, "%clock_hi": 32, "%globaltimer": 0, "%globaltimer_lo": 0, "%globaltimer_hi": 32}
@@ -25,7 +26,7 @@ def interleaved(rows: list[Array]) -> Array:
 
 
 @instruction("mov")
-def move(op: Instruction) -> Step:
+def move(op: Instruction) -> Handler:
     kind = unsigned(op.kind) if op.kind in INTEGERS else op.kind
     dtype, outputs, inputs = DTYPES[kind], op.parts(0), op.parts(1)
     if op.operands[1] in _CLOCKS:
@@ -35,46 +36,46 @@ def move(op: Instruction) -> Step:
     part = f"b{bit_count(kind) // max(len(outputs), len(inputs))}"
     if len(inputs) > 1:
         readers = [op.read(text, part) for text in inputs]
-        return op.assign(op.target(0, kind), lambda *parts: interleaved(list(parts)).view(dtype).reshape(-1), readers)
-    whole, targets = op.read(1, kind), op.targets(0, part)
+        return op.assign(op.dst(0, kind), lambda *parts: interleaved(list(parts)).view(dtype).reshape(-1), readers)
+    whole, dsts = op.read(1, kind), op.dsts(0, part)
 
-    def unpack(crew: Crew) -> None:
-        parts = whole(crew.registers).view(DTYPES[part]).reshape(-1, len(targets)).T.copy()
-        for target, values in zip(targets, parts, strict=True):
-            target.write(crew, values)
+    def unpack(warps: LockstepWarps) -> None:
+        parts = whole(warps.registers).view(DTYPES[part]).reshape(-1, len(dsts)).T.copy()
+        for dst, values in zip(dsts, parts, strict=True):
+            dst.write(warps, values)
 
     return unpack
 
 
-def _move_whole(op: Instruction, kind: str) -> Step:
-    source, target = op.read(1, kind), op.target(0, kind)
-    slot, convert = target.slot, target.convert or unchanged
+def _move_whole(op: Instruction, kind: str) -> Handler:
+    source, dst = op.read(1, kind), op.dst(0, kind)
+    slot, convert = dst.slot, dst.convert or unchanged
 
-    def step(crew: Crew) -> None:
-        registers = crew.registers
+    def execute(warps: LockstepWarps) -> None:
+        registers = warps.registers
         values = convert(source(registers))
-        if not crew.alone:
-            merged = np.where(crew.mask, values, registers[slot])
-            if crew.late_moves is not None:
-                crew.late_moves.append((merged, crew.mask, values, registers[slot]))
+        if not warps.converged:
+            merged = np.where(warps.active_mask, values, registers[slot])
+            if warps.pending_moves is not None:
+                warps.pending_moves.append((merged, warps.active_mask, values, registers[slot]))
             values = merged
         registers[slot] = values
 
-    return step
+    return execute
 
 
-def _read_clock(op: Instruction, kind: str) -> Step:
-    target, shift = op.target(0, kind), _CLOCKS[op.operands[1]]
+def _read_clock(op: Instruction, kind: str) -> Handler:
+    dst, shift = op.dst(0, kind), _CLOCKS[op.operands[1]]
 
-    def step(crew: Crew) -> None:
-        crew.launch.clock += _NANOSECONDS_PER_READING
-        target.write(crew, np.full(crew.width, crew.launch.clock >> shift).astype(DTYPES[kind]))
+    def execute(warps: LockstepWarps) -> None:
+        warps.launch.clock += _NANOSECONDS_PER_READING
+        dst.write(warps, np.full(warps.width, warps.launch.clock >> shift).astype(DTYPES[kind]))
 
-    return step
+    return execute
 
 
 @instruction("cvta")
-def convert_address(op: Instruction) -> Step:
+def convert_address(op: Instruction) -> Handler:
     from_generic, space = op.has("to"), op.choice(SPACE_NAMES).partition("::")[0]
     if space == "shared":
         op.needs(Trait.COOPERATES)
@@ -85,25 +86,25 @@ def convert_address(op: Instruction) -> Step:
 
 
 @instruction("isspacep")
-def is_in_space(op: Instruction) -> Step:
+def is_in_space(op: Instruction) -> Handler:
     space = op.choice(("global", "local", "shared", "shared::cta", "shared::cluster")).partition("::")[0]
     return op.compute(lambda a: in_window(a, space) if space in WINDOWS else a < WINDOWS["shared"], "pred", "u64")
 
 
 @instruction("mapa")
-def map_to_block(op: Instruction) -> Step:
+def map_to_block(op: Instruction) -> Handler:
     op.has("shared::cluster")
     op.needs(Trait.ONE_CLUSTER | Trait.COOPERATES)
-    address, rank, target = op.read(1, op.kind), op.read(2, "u32"), op.target(0, op.kind)
+    address, rank, dst = op.read(1, op.kind), op.read(2, "u32"), op.dst(0, op.kind)
     kept = ~DTYPES[op.kind].type(_RANK_BITS)
 
-    def step(crew: Crew) -> None:
-        target.write(crew, address(crew.registers) & kept | rank(crew.registers) << RANK_SHIFT)
+    def execute(warps: LockstepWarps) -> None:
+        dst.write(warps, address(warps.registers) & kept | rank(warps.registers) << RANK_SHIFT)
 
-    return step
+    return execute
 
 
 @instruction("getctarank")
-def rank_of_address(op: Instruction) -> Step:
+def rank_of_address(op: Instruction) -> Handler:
     op.has("shared::cluster")
     return op.compute(lambda a: a >> RANK_SHIFT, "u32")

@@ -1,12 +1,12 @@
-"""The table of instructions: which function decodes which opcode."""
+"""The opcode table: which function decodes which opcode."""
 
 from collections.abc import Callable, Collection
 from functools import cache
 from typing import TypeVar
 
+from numbakern.emulator.control_flow import Action
 from numbakern.emulator.faults import Violation
 from numbakern.emulator.operands import Instruction
-from numbakern.emulator.program import Action
 
 Decoder = Callable[[Instruction], Action | list[Action]]
 _Decoder = TypeVar("_Decoder", bound=Decoder)

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from numbakern.emulator.formats import DTYPES, UNITS, Array, bit_count, unsigned
+from numbakern.emulator.control_flow import Handler
 from numbakern.emulator.instructions.moves import interleaved
+from numbakern.emulator.opcodes import instruction
 from numbakern.emulator.operands import Instruction
-from numbakern.emulator.program import Step
-from numbakern.emulator.table import instruction
+from numbakern.emulator.ptx_types import DTYPES, UNITS, Array, bit_count, unsigned
 
 LOGIC: dict[str, Callable[..., Array]] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 
@@ -37,17 +37,17 @@ def _bit_length(values: Array) -> Array:
 
 
 @instruction(*LOGIC, "not")
-def logic(op: Instruction) -> Step:
+def logic(op: Instruction) -> Handler:
     return op.compute(LOGIC.get(op.name, np.invert), op.kind)
 
 
 @instruction("cnot")
-def logical_not(op: Instruction) -> Step:
+def logical_not(op: Instruction) -> Handler:
     return op.compute(lambda a: (a == 0).astype(a.dtype), op.kind)
 
 
 @instruction("lop3")
-def look_up_table(op: Instruction) -> Step:
+def lop3(op: Instruction) -> Handler:
     table = op.constant(4)
     rows = [row for row in range(8) if table >> row & 1]
 
@@ -57,11 +57,11 @@ def look_up_table(op: Instruction) -> Step:
             result |= firsts[row >> 2] & seconds[row >> 1 & 1] & thirds[row & 1]
         return result
 
-    return op.assign(op.target(0, "b32"), function, [op.read(position, "b32") for position in (1, 2, 3)])
+    return op.assign(op.dst(0, "b32"), function, [op.read(position, "b32") for position in (1, 2, 3)])
 
 
 @instruction("shl", "shr")
-def shift(op: Instruction) -> Step:
+def shift(op: Instruction) -> Handler:
     function, width = np.left_shift if op.name == "shl" else np.right_shift, bit_count(op.kind)
     if width == 32 or (op.is_constant(2) and 0 <= op.constant(2) <= width):
         return op.compute(function, op.kind)
@@ -69,7 +69,7 @@ def shift(op: Instruction) -> Step:
 
 
 @instruction("shf")
-def funnel_shift(op: Instruction) -> Step:
+def funnel_shift(op: Instruction) -> Handler:
     left, clamps = op.choice(("l", "r")) == "l", op.choice(("clamp", "wrap")) == "clamp"
 
     def function(low: Array, high: Array, count: Array) -> Array:
@@ -80,7 +80,7 @@ def funnel_shift(op: Instruction) -> Step:
 
 
 @instruction("prmt")
-def permute(op: Instruction) -> Step:
+def permute(op: Instruction) -> Handler:
     mode = op.choice(_PERMUTE_MODES, "")
     if not mode and op.is_constant(3) and not op.constant(3) & _SIGN_SELECTORS:
         picks = op.constant(3) % (1 << 16) >> _NIBBLE_SHIFTS & 7
@@ -88,7 +88,7 @@ def permute(op: Instruction) -> Step:
         def pick(low: Array, high: Array) -> Array:
             return interleaved([low, high]).view(np.uint8).take(picks, axis=1).view(np.uint32).reshape(-1)
 
-        return op.assign(op.target(0, "b32"), pick, [op.read(1, "b32"), op.read(2, "b32")])
+        return op.assign(op.dst(0, "b32"), pick, [op.read(1, "b32"), op.read(2, "b32")])
 
     def function(low: Array, high: Array, selector: Array) -> Array:
         if mode:
@@ -102,7 +102,7 @@ def permute(op: Instruction) -> Step:
 
 
 @instruction("bfe")
-def extract_field(op: Instruction) -> Step:
+def extract_field(op: Instruction) -> Handler:
     dtype, width = DTYPES[op.kind], bit_count(op.kind)
     bits = UNITS[dtype.itemsize]
 
@@ -118,7 +118,7 @@ def extract_field(op: Instruction) -> Step:
 
 
 @instruction("bfi")
-def insert_field(op: Instruction) -> Step:
+def insert_field(op: Instruction) -> Handler:
     def function(field: Array, base: Array, start: Array, length: Array) -> Array:
         start = (start & 0xFF).astype(base.dtype)
         mask = _low_ones((length & 0xFF).astype(base.dtype)) << start
@@ -128,7 +128,7 @@ def insert_field(op: Instruction) -> Step:
 
 
 @instruction("bmsk", "szext")
-def mask_or_extend(op: Instruction) -> Step:
+def mask_or_extend(op: Instruction) -> Handler:
     clamps = op.choice(("clamp", "wrap")) == "clamp"
 
     def limited(count: Array) -> Array:
@@ -144,18 +144,18 @@ def mask_or_extend(op: Instruction) -> Step:
 
 
 @instruction("popc")
-def count_ones(op: Instruction) -> Step:
+def count_ones(op: Instruction) -> Handler:
     return op.compute(lambda a: np.bitwise_count(a).astype(np.uint32), "u32", op.kind)
 
 
 @instruction("clz")
-def count_leading_zeros(op: Instruction) -> Step:
+def count_leading_zeros(op: Instruction) -> Handler:
     width = bit_count(op.kind)
     return op.compute(lambda a: width - _bit_length(a), "u32", op.kind)
 
 
 @instruction("bfind")
-def find_highest_bit(op: Instruction) -> Step:
+def find_highest_bit(op: Instruction) -> Handler:
     as_shift, width, bits = op.has("shiftamt"), bit_count(op.kind), DTYPES[unsigned(op.kind)]
 
     def function(a: Array) -> Array:
@@ -166,5 +166,5 @@ def find_highest_bit(op: Instruction) -> Step:
 
 
 @instruction("brev")
-def reverse(op: Instruction) -> Step:
+def reverse(op: Instruction) -> Handler:
     return op.compute(lambda a: _REVERSED_BYTES.take(a.byteswap().view(np.uint8)).view(a.dtype), op.kind)

@@ -5,13 +5,13 @@ import re
 import numpy as np
 
 from numbakern.base.integers import round_up
-from numbakern.emulator import spaces
-from numbakern.emulator.crew import Crew
+from numbakern.emulator import state_spaces
+from numbakern.emulator.control_flow import Action, Handler
 from numbakern.emulator.faults import Violation
-from numbakern.emulator.formats import DTYPES, Array
+from numbakern.emulator.opcodes import instruction
 from numbakern.emulator.operands import Instruction
-from numbakern.emulator.program import Action, Step
-from numbakern.emulator.table import instruction
+from numbakern.emulator.ptx_types import DTYPES, Array
+from numbakern.emulator.warps import LockstepWarps
 
 _CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d+)?)(h*|l*)([diuxXocpeEfgGs%])")
 
@@ -34,58 +34,61 @@ def no_effect(op: Instruction) -> list[Action]:
 
 @instruction("fence.proxy.async")
 def proxy_fence(op: Instruction) -> list[Action]:
-    def step(crew: Crew) -> None:
-        if crew.batch.recent:
-            for block in range(len(crew.batch.blocks)) if whole_cluster else [crew.home]:
-                crew.batch.recent.fence(block)
+    def execute(warps: LockstepWarps) -> None:
+        if warps.wave.generic_writes:
+            for block in range(len(warps.wave.blocks)) if whole_cluster else [warps.first_block]:
+                warps.wave.generic_writes.fence(block)
 
     space = op.choice(("global", "shared::cta", "shared::cluster"), "")
     whole_cluster = space != "shared::cta"
-    return [] if space == "global" else [step]
+    return [] if space == "global" else [execute]
 
 
 @instruction("createpolicy")
-def create_policy(op: Instruction) -> Step:
+def create_policy(op: Instruction) -> Handler:
     op.has(*op.qualifiers)
-    return op.assign(op.target(0, "b64"), np.copy, [op.read("0", "b64")])
+    return op.assign(op.dst(0, "b64"), np.copy, [op.read("0", "b64")])
 
 
 @instruction("nanosleep")
-def sleep(op: Instruction) -> Step:
+def sleep(op: Instruction) -> Handler:
     duration = op.read(0, "u32")
 
-    def step(crew: Crew) -> None:
-        crew.launch.clock += int(duration(crew.registers)[crew.lanes].max())
+    def execute(warps: LockstepWarps) -> None:
+        warps.launch.clock += int(duration(warps.registers)[warps.lanes].max())
 
-    return step
+    return execute
 
 
 @instruction("trap", "brkpt", "call.__assertfail")
-def trap(op: Instruction) -> Step:
-    def step(crew: Crew) -> None:
+def trap(op: Instruction) -> Handler:
+    def execute(warps: LockstepWarps) -> None:
         raise Violation("the kernel trapped")
 
-    return step
+    return execute
 
 
 @instruction("call.vprintf")
-def print_formatted(op: Instruction) -> Step:
-    """What Numba's `print` calls. Its operands are the result, the format and a pointer to the packed values."""
-    template, values = spaces.place(op, len(op.operands) - 2, "param"), spaces.place(op, len(op.operands) - 1, "param")
+def print_formatted(op: Instruction) -> Handler:
+    """Numba's `print` calls `vprintf`. The operands are the result, the format and a pointer to the packed values."""
+    template, values = (
+        state_spaces.address_operand(op, len(op.operands) - 2, "param"),
+        state_spaces.address_operand(op, len(op.operands) - 1, "param"),
+    )
 
-    def step(crew: Crew) -> None:
-        pointers = (spaces.load(where.locate(crew, 8), 8).tolist() for where in (template, values))
-        for lane, text, packed in zip(crew.active(), *pointers, strict=True):
-            print(_formatted(crew, np.array([lane]), text, packed), end="")
+    def execute(warps: LockstepWarps) -> None:
+        pointers = (state_spaces.load(where.translate(warps, 8), 8).tolist() for where in (template, values))
+        for lane, text, packed in zip(warps.active_lane_list(), *pointers, strict=True):
+            print(_formatted(warps, np.array([lane]), text, packed), end="")
 
-    return step
+    return execute
 
 
-def _formatted(crew: Crew, lane: Array, template: int, cursor: int) -> str:
+def _formatted(warps: LockstepWarps, lane: Array, template: int, cursor: int) -> str:
     def fetch(address: int, kind: str) -> int:
         size = DTYPES[kind].itemsize
-        pieces = spaces.in_generic(crew, lane, np.array([address], np.uint64), size)
-        return spaces.load(pieces, size).view(DTYPES[kind]).item()
+        accesses = state_spaces.in_generic(warps, lane, np.array([address], np.uint64), size)
+        return state_spaces.load(accesses, size).view(DTYPES[kind]).item()
 
     def string(address: int) -> str:
         text = bytearray()

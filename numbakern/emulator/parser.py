@@ -65,9 +65,9 @@ class Declaration(NamedTuple):
     kind: str
     name: str
     numbered: bool
-    """Whether it declares `name0`, `name1` and so on."""
+    """Whether the declaration stands for `name0`, `name1` and so on."""
     length: int
-    """Elements. An array of open length has none."""
+    """The number of elements. An array of open length has none."""
     alignment: int
     initialiser: tuple[str, ...]
 

@@ -8,7 +8,7 @@ import numpy as np
 from numbakern.base.errors import DeviceError
 from numbakern.base.integers import round_up
 from numbakern.emulator.faults import Violation
-from numbakern.emulator.formats import POISON, UNITS, Array
+from numbakern.emulator.ptx_types import POISON, UNITS, Array
 
 CAPACITY = 8 << 30
 _FIRST_ADDRESS = 0x7_0000_0000
@@ -21,7 +21,7 @@ class Allocation(NamedTuple):
     address: int
     nbytes: int
     data: Array
-    """Its bytes, padded so that they can be viewed in units of any access."""
+    """The allocation's bytes, padded so that they can be viewed in units of any access."""
 
 
 class GlobalMemory:

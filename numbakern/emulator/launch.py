@@ -1,4 +1,4 @@
-"""The state of a launch, and of the blocks that are running."""
+"""The state of a launch, and of each wave of its blocks, with their shared memory."""
 
 import math
 import random
@@ -10,21 +10,26 @@ import numpy as np
 
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import round_up
-from numbakern.base.launch import Binary, Geometry
+from numbakern.base.launch import Binary, Dimensions, Geometry
 from numbakern.emulator.faults import Violation
-from numbakern.emulator.formats import POISON, Array, poisoned
-from numbakern.emulator.memory import GlobalMemory
-from numbakern.emulator.program import Program, Trait
+from numbakern.emulator.global_memory import GlobalMemory
+from numbakern.emulator.kernel_info import KernelInfo, Trait
+from numbakern.emulator.ptx_types import POISON, Array, poisoned
 
 SHARED_START = 1024
 """The address of a block's first byte of shared memory. As on the hardware, what lies below is reserved."""
 RANK_SHIFT = 24
 """A shared address holds the block's rank in its cluster from this bit up."""
-GRANULE = 16
-"""The bytes that swizzles, bulk copies and matrix rows move as one."""
+CHUNK = 16
+"""Swizzles, bulk copies and ldmatrix move memory in chunks of this many bytes."""
 
 _State = TypeVar("_State")
 _NOBODY = -1
+
+
+def coordinates(index: Any, extent: Dimensions) -> tuple[Any, Any, Any]:
+    """The x, y and z of a linear index, or of an array of them."""
+    return index % extent[0], index // extent[0] % extent[1], index // (extent[0] * extent[1])
 
 
 @dataclass(eq=False)
@@ -32,7 +37,7 @@ class Launch:
     """One run of a kernel."""
 
     binary: Binary
-    program: Program
+    kernel: KernelInfo
     geometry: Geometry
     hardware: Hardware
     memory: GlobalMemory
@@ -40,9 +45,9 @@ class Launch:
     """The address of each parameter and module variable."""
     order: random.Random
     clock: int
-    """Nanoseconds."""
+    """The emulated time, in nanoseconds."""
     progress: int = 0
-    """Counts the events that could end another thread's wait."""
+    """The number of events so far that could end another thread's wait."""
     _templates: dict[int, list[Array]] = field(default_factory=dict)
 
     @property
@@ -52,21 +57,21 @@ class Launch:
     @property
     def shared_bytes(self) -> int:
         if not self.geometry.shared_bytes:
-            return self.program.static_shared_bytes
-        return self.program.dynamic_shared_offset + self.geometry.shared_bytes
+            return self.kernel.static_shared_bytes
+        return self.kernel.dynamic_shared_offset + self.geometry.shared_bytes
 
-    def fresh_registers(self, width: int) -> list[Array]:
+    def new_register_file(self, width: int) -> list[Array]:
         """A register file for `width` lanes, with the constants in place and poison elsewhere."""
         if width not in self._templates:
-            poison = {dtype: poisoned(width, dtype) for dtype in set(self.program.dtypes)}
-            registers = self._templates[width] = [poison[dtype] for dtype in self.program.dtypes]
-            for slot, value in self.program.constants.items():
+            poison = {dtype: poisoned(width, dtype) for dtype in set(self.kernel.dtypes)}
+            registers = self._templates[width] = [poison[dtype] for dtype in self.kernel.dtypes]
+            for slot, value in self.kernel.constants.items():
                 registers[slot] = value.repeat(width)
         return list(self._templates[width])
 
 
 class Stateful:
-    """Lets each group of instructions keep its own state here, without this class knowing of it."""
+    """A holder of state for each group of instructions, which this module need not know."""
 
     def __init__(self) -> None:
         self._states: dict[Any, Any] = {}
@@ -78,7 +83,7 @@ class Stateful:
         return self._states[kind]
 
 
-class Batch(Stateful):
+class Wave(Stateful):
     """Blocks that start together. Their shared memories lie end to end in one array."""
 
     def __init__(self, launch: Launch, blocks: list[int]) -> None:
@@ -93,7 +98,7 @@ class Batch(Stateful):
         """The threads of each block that have not exited."""
         self.exits = 0
         self.on_block_exit: list[Callable[[int], None]] = []
-        self.recent = RecentWrites(self) if Trait.ASYNC_READS in launch.program.traits else None
+        self.generic_writes = GenericProxyWrites(self) if Trait.ASYNC_PROXY_READS in launch.kernel.traits else None
 
     def retire(self, blocks: Array) -> None:
         """Note the exit of one thread for each entry of `blocks`."""
@@ -106,24 +111,24 @@ class Batch(Stateful):
                 callback(block)
 
 
-class RecentWrites:
-    """Ordinary writes to shared memory that wgmma and bulk copies may not see yet.
+class GenericProxyWrites:
+    """Ordinary writes to shared memory, which the async proxy (wgmma and TMA) may not see yet.
 
     Any thread's fence or barrier counts for its whole block, so this never objects to a correct kernel.
     """
 
-    def __init__(self, batch: Batch) -> None:
-        self._per_block = batch.stride // GRANULE
-        self._unfenced = np.zeros(batch.shared.size // GRANULE, np.bool_)
-        self._writer = np.full(batch.shared.size // GRANULE, _NOBODY, np.int8)
+    def __init__(self, wave: Wave) -> None:
+        self._per_block = wave.stride // CHUNK
+        self._unfenced = np.zeros(wave.shared.size // CHUNK, np.bool_)
+        self._writer = np.full(wave.shared.size // CHUNK, _NOBODY, np.int8)
 
-    def note(self, granules: Array, warps: Array) -> None:
-        self._unfenced[granules] = True
-        self._writer[granules] = warps
+    def note(self, chunks: Array, warps: Array) -> None:
+        self._unfenced[chunks] = True
+        self._writer[chunks] = warps
 
-    def forget(self, granules: Array) -> None:
-        self._unfenced[granules] = False
-        self._writer[granules] = _NOBODY
+    def forget(self, chunks: Array) -> None:
+        self._unfenced[chunks] = False
+        self._writer[chunks] = _NOBODY
 
     def fence(self, block: int) -> None:
         self._unfenced[block * self._per_block : (block + 1) * self._per_block] = False
@@ -131,10 +136,10 @@ class RecentWrites:
     def synchronise(self, block: int) -> None:
         self._writer[block * self._per_block : (block + 1) * self._per_block] = _NOBODY
 
-    def check(self, granules: Array, warps: Array | int) -> None:
-        """Raise unless the asynchronous proxy may read these granules on behalf of `warps`."""
-        if np.count_nonzero(self._unfenced.take(granules)):
-            raise Violation("it reads shared memory that was written with no fence.proxy.async since")
-        writers = self._writer.take(granules)
+    def check(self, chunks: Array, warps: Array | int) -> None:
+        """Raise unless the asynchronous proxy may read these chunks on behalf of `warps`."""
+        if np.count_nonzero(self._unfenced.take(chunks)):
+            raise Violation("the instruction reads shared memory that was written with no fence.proxy.async since")
+        writers = self._writer.take(chunks)
         if np.count_nonzero((writers != _NOBODY) & (writers != warps)):
-            raise Violation("it reads shared memory that another warp wrote, with no barrier since")
+            raise Violation("the instruction reads shared memory that another warp wrote, with no barrier since")

@@ -1,13 +1,14 @@
-"""Loads and stores, in every state space."""
+"""`ld` and `st`, in every state space."""
 
-from numbakern.emulator import spaces
-from numbakern.emulator.crew import Crew
+from numbakern.emulator import state_spaces
+from numbakern.emulator.control_flow import Handler
 from numbakern.emulator.faults import Violation
-from numbakern.emulator.formats import DTYPES, INTEGERS, UNITS, unsigned
 from numbakern.emulator.instructions.moves import interleaved
+from numbakern.emulator.kernel_info import Trait
+from numbakern.emulator.opcodes import instruction
 from numbakern.emulator.operands import Instruction
-from numbakern.emulator.program import Step, Trait
-from numbakern.emulator.table import instruction
+from numbakern.emulator.ptx_types import DTYPES, INTEGERS, UNITS, unsigned
+from numbakern.emulator.warps import LockstepWarps
 
 ORDERINGS = ("relaxed", "acquire", "release", "acq_rel", "sc")
 SCOPES = ("cta", "cluster", "gpu", "sys")
@@ -27,39 +28,43 @@ def vector_length(op: Instruction, position: int) -> int:
 
 
 @instruction("ld", "ldu", types=DTYPES)
-def load(op: Instruction) -> Step:
+def load(op: Instruction) -> Handler:
     ignore_hints(op)
     polls = op.has("volatile", "relaxed", "acquire", "cv", "mmio")
     if polls:
         op.needs(Trait.POLLS)
     dtype, length, line = DTYPES[op.kind], vector_length(op, 0), op.statement.line
-    source, targets, size = spaces.place(op, 1), op.targets(0, op.kind), length * dtype.itemsize
+    source, dsts, size = state_spaces.address_operand(op, 1), op.dsts(0, op.kind), length * dtype.itemsize
 
-    def step(crew: Crew) -> None:
-        pieces = source.locate(crew, size)
-        values = spaces.load(pieces, size).view(dtype)
+    def execute(warps: LockstepWarps) -> None:
+        accesses = source.translate(warps, size)
+        values = state_spaces.load(accesses, size).view(dtype)
         if polls:
-            crew.observe((line, pieces[0].offsets.tobytes(), values.tobytes()))
+            warps.observe((line, accesses[0].offsets.tobytes(), values.tobytes()))
         if length == 1:
-            targets[0].scatter(crew, values)
+            dsts[0].scatter(warps, values)
         else:
-            for target, row in zip(targets, values.reshape(-1, length).T.copy(), strict=True):
-                target.scatter(crew, row)
+            for dst, row in zip(dsts, values.reshape(-1, length).T.copy(), strict=True):
+                dst.scatter(warps, row)
 
-    return step
+    return execute
 
 
 @instruction("st", types=DTYPES)
-def store(op: Instruction) -> Step:
+def store(op: Instruction) -> Handler:
     ignore_hints(op)
     op.has("volatile", "mmio")
     kind = unsigned(op.kind) if op.kind in INTEGERS else op.kind
     size = vector_length(op, 1) * DTYPES[kind].itemsize
-    destination, readers, unit = spaces.place(op, 0), [op.read(part, kind) for part in op.parts(1)], UNITS[size]
+    destination, readers, unit = (
+        state_spaces.address_operand(op, 0),
+        [op.read(part, kind) for part in op.parts(1)],
+        UNITS[size],
+    )
 
-    def step(crew: Crew) -> None:
-        rows = [read(crew.registers) for read in readers]
+    def execute(warps: LockstepWarps) -> None:
+        rows = [read(warps.registers) for read in readers]
         values = rows[0].view(unit) if len(rows) == 1 else interleaved(rows).view(unit).reshape(-1)
-        spaces.store(crew, crew.lanes, destination.locate(crew, size), values[crew.lanes])
+        state_spaces.store(warps, warps.lanes, destination.translate(warps, size), values[warps.lanes])
 
-    return step
+    return execute

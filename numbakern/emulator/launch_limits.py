@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from functools import cache
 
 from numbakern.base.integers import round_up
-from numbakern.emulator.blocks import SHARED_START, Launch
 from numbakern.emulator.faults import Violation
-from numbakern.emulator.formats import WARP
+from numbakern.emulator.launch import SHARED_START, Launch
+from numbakern.emulator.ptx_types import WARP
 
-REGISTER_GRAIN = 8
+REGISTER_GRANULARITY = 8
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_THREADS = 1024
@@ -34,11 +34,11 @@ def check_launch(launch: Launch, parameters: Sequence[bytes]) -> None:
     """Raise `Violation` if the driver would refuse this launch."""
     _check_shape(launch)
     _check_resources(launch)
-    sizes, expected = [len(value) for value in parameters], [p.nbytes for p in launch.program.entry.parameters]
+    sizes, expected = [len(value) for value in parameters], [p.nbytes for p in launch.kernel.entry.parameters]
     if sizes != expected:
         raise Violation(f"it takes parameters of {expected} bytes, but was given {sizes}")
     hardware = launch.hardware
-    for opcode, statement in launch.program.opcodes.items():
+    for opcode, statement in launch.kernel.opcodes.items():
         if _introduced(opcode) > hardware.capability or (_HOPPER_ONLY.match(opcode) and not hardware.hopper):
             raise Violation(f"{hardware.architecture} lacks the instruction {statement}")
 
@@ -62,11 +62,11 @@ def _introduced(opcode: str) -> tuple[int, int]:
 
 
 def _block_registers(launch: Launch) -> int:
-    return round_up(launch.binary.resources.registers, REGISTER_GRAIN) * round_up(launch.threads, WARP)
+    return round_up(launch.binary.resources.registers, REGISTER_GRANULARITY) * round_up(launch.threads, WARP)
 
 
 def _check_shape(launch: Launch) -> None:
-    geometry, directives = launch.geometry, launch.program.entry.directives
+    geometry, directives = launch.geometry, launch.kernel.entry.directives
     for name, extent, limit in (("grid", geometry.grid, _MAX_GRID), ("block", geometry.block, _MAX_BLOCK)):
         if not all(1 <= length <= most for length, most in zip(extent, limit, strict=True)):
             raise Violation(f"its {name} is {extent}, but must lie between (1, 1, 1) and {limit}")
@@ -84,7 +84,7 @@ def _check_shape(launch: Launch) -> None:
 
 
 def _check_resources(launch: Launch) -> None:
-    static, most = launch.program.static_shared_bytes, launch.hardware.shared_per_block
+    static, most = launch.kernel.static_shared_bytes, launch.hardware.shared_per_block
     if static > _MAX_STATIC_SHARED:
         raise Violation(f"it has {static} bytes of static shared memory, but may have at most {_MAX_STATIC_SHARED}")
     if launch.geometry.shared_bytes < 0 or launch.shared_bytes > most:

@@ -5,7 +5,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from numbakern.emulator.syntax import number
+from numbakern.emulator.parser import number
 
 Array = np.ndarray[Any, np.dtype[Any]]
 
