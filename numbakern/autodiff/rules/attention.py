@@ -36,7 +36,8 @@ def _refuses(arguments: Arguments) -> str | None:
 
 
 def _attention_rule(op: Callable[..., Any], attend: Op, pull_back: Op, *extras: str) -> Rule:
-    return Rule(op, _INPUTS, partial(_attention, pull_back, extras), partial(_attend, attend, extras), _refuses)
+    passes = partial(_attention, pull_back, extras), partial(_attend, attend, extras)
+    return Rule(op, _INPUTS, *passes, _refuses, unread=lambda _: ("state",))
 
 
 def _rope(step: Backward) -> dict[str, Any]:

@@ -22,7 +22,7 @@ CASES = [
 
 def assert_even_weights(op, shape, dtype, *others, **settings):
     ones = np.ones(shape, dtype)
-    for size in (30, 3000, -3000, 6e4 if dtype == np.float16 else 1e15):
+    for size in (30, 3000, -3000, 49152 if dtype == np.float16 else 1e15):
         q = np.full(shape, size, dtype)
         y, pullback = nk.vjp(op, q, abs(q), ones, *others, **settings)
         gradients = pullback(ones)
@@ -50,6 +50,17 @@ def test_packed_sequences(backend, kernel):
 def test_scores_that_are_modified(backend, kernel, dtype, settings):
     with forcing(kernel):
         assert_even_weights(attention, (1, 1, 24, 64), dtype, scale=0.37, **settings)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [np.float16, nk.bfloat16, np.float32])
+@pytest.mark.parametrize(("queries", "keys", "depth"), [(300, 300, 64), (2, 3000, 128), (8, 300, 64), (300, 300, 256)])
+def test_both_passes_round_their_scores_alike(rng, dtype, queries, keys, depth):
+    """Each query's weights sum to 1, so with dy = 1 a column of dv sums to the number of queries."""
+    q, k, v = inputs(rng, 1, 2, 2, queries, keys, depth, dtype=dtype)
+    q, k = ((3000 * wide(x)).astype(dtype) for x in (q, k))
+    dv = nk.vjp(attention, q, k, v)[1](np.ones_like(q))["v"]
+    np.testing.assert_allclose(wide(dv).sum(axis=2), queries, rtol=0.01)
 
 
 def near_ties(rng, queries, keys):
