@@ -7,6 +7,7 @@ With no file it downloads the model from Hugging Face, which needs the `examples
 
 import argparse
 import math
+from pathlib import Path
 
 import numpy as np
 from safetensors import safe_open
@@ -26,7 +27,7 @@ def main() -> None:
         from huggingface_hub import hf_hub_download
 
         arguments.weights = hf_hub_download(MODEL, "model.safetensors")
-    with safe_open(arguments.weights, "numpy") as file:
+    with safe_open(Path(arguments.weights).expanduser(), "numpy") as file:
         names = [f"{LAYER}{block}.dense.{part}" for block in ("intermediate", "output") for part in ("weight", "bias")]
         up, up_bias, down, down_bias = (file.get_tensor(name).astype(np.float16) for name in names)
         embeddings = file.get_slice("embeddings.word_embeddings.weight")[: arguments.tokens]

@@ -6,6 +6,7 @@ With no argument it downloads SmolLM2-135M-Instruct (270 MB), which needs the `e
 """
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ SCHEMES: list[tuple[str, dict[str, Any]]] = [
 ]
 
 
-def linear_weights(path: str) -> list[np.ndarray]:
+def linear_weights(path: Path) -> list[np.ndarray]:
     """The matrices of the linear layers. Embeddings and norms are usually left as they are."""
     with safetensors.safe_open(path, "numpy") as file:
         names = [name for name in sorted(file.keys()) if "embed" not in name]
@@ -60,7 +61,7 @@ def main() -> None:
         from huggingface_hub import hf_hub_download
 
         path = hf_hub_download(MODEL, "model.safetensors")
-    weights = linear_weights(path)
+    weights = linear_weights(Path(path).expanduser())
     if not weights:
         parser.error(f"{path} holds no matrices")
     print(f"{len(weights)} matrices, {sum(weight.size for weight in weights):,} weights\n")

@@ -80,8 +80,8 @@ class Encoder:
 
 
 def find(model: str) -> Path:
-    if Path(model).is_dir():
-        return Path(model)
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder
     from huggingface_hub import snapshot_download
 
     return Path(snapshot_download(model, allow_patterns=["config.json", "model.safetensors", "tokenizer.json"]))
@@ -115,7 +115,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--dtype", default="float16", choices=["float16", "bfloat16", "float32"])
     parser.add_argument("--top", type=int, default=3, help="results for each query")
     arguments = parser.parse_args(argv)
-    documents = arguments.documents.read_text().splitlines() if arguments.documents else DOCUMENTS
+    documents = arguments.documents.expanduser().read_text().splitlines() if arguments.documents else DOCUMENTS
     if not documents:
         parser.error(f"{arguments.documents} is empty; expected a document on each line")
 

@@ -101,8 +101,8 @@ class Decoder:
 
 
 def find(model: str) -> Path:
-    if Path(model).is_dir():
-        return Path(model)
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder
     from huggingface_hub import snapshot_download
 
     return Path(snapshot_download(model, allow_patterns=["config.json", "model.safetensors", "tokenizer.json"]))
