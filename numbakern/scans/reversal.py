@@ -8,23 +8,19 @@ from numbakern.base.integers import ceil_div
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
-from numbakern.scans.sequences import Packing, Values, packing, run_steps
+from numbakern.scans.sequences import Faults, Packing, Values, is_packed, packing, run_steps
 
 THREADS = 128
 
 
-def is_packed(sequences: Packing) -> bool:
-    return isinstance(sequences.boundaries, View)
-
-
 def reversed_packing(program: Program, sequences: Packing) -> Packing:
-    """Where the sequences lie in `tokens[:, ::-1]`."""
+    """Where the sequences lie in `tokens[:, ::-1]`. The padding comes first there, and kernels leave it alone."""
     if not is_packed(sequences):
         return sequences
     boundaries = program.scratch((sequences.sequences + 1,), dtypes.INT32)
     grid = ceil_div(boundaries.size, THREADS)
     program.launch("numbakern.scans.mirror", None, (boundaries, sequences), grid=grid, block=THREADS)
-    return packing(program, 1, sequences.length, boundaries)
+    return packing(program, 1, sequences.length, boundaries)._replace(faults=Faults())
 
 
 def run_steps_backward(

@@ -1,6 +1,7 @@
 """What every sequence op shares on the host: its state, packed sequences, and the loop of its definition.
 
-An op's last operand is `cu_seqlens`, and one of its settings is `return_state`.
+An op's last operand is `cu_seqlens`, and one of its settings is `return_state`. Tokens after the last border are
+padding: they enter no state, and their results and gradients are zeros.
 """
 
 import itertools
@@ -12,15 +13,46 @@ from numpy.typing import NDArray
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
+from numbakern.base.integers import ceil_div
 from numbakern.call import copies
+from numbakern.call.op import Op
 from numbakern.call.program import Program
-from numbakern.call.view import Spec, View
+from numbakern.call.view import VECTOR_BYTES, Spec, View
 from numbakern.compiler.parameters import I32, I64, Address
-from numbakern.runtime.array import Array
-from numbakern.runtime.importing import adopt
 from numbakern.runtime.strides import Shape
 
 Values = NDArray[Any]
+
+
+PADDING_BLOCKS, PADDING_THREADS = 512, 128
+"""Only a grid's first blocks check `cu_seqlens` and zero the padding."""
+MOST_PADDED = 10
+"""Arrays in one `record_padding`."""
+
+
+class Faults(NamedTuple):
+    """What can be wrong with an entry of `cu_seqlens`. If they are 0, a kernel neither checks nor pads."""
+
+    start: Address = 0
+    order: Address = 0
+    end: Address = 0
+
+
+_MESSAGES: Any = Faults._make(
+    (
+        "cu_seqlens starts with {value}; expected 0",
+        "cu_seqlens holds {value} after {limit}; expected it never to fall",
+        "cu_seqlens holds {value}; expected at most the {limit} tokens",
+    )
+)
+
+
+class Rows(NamedTuple):
+    """An array as `planes` of a row of `nbytes` for each token."""
+
+    address: Address = 0
+    nbytes: I64 = 0
+    planes: I32 = 0
 
 
 class Packing(NamedTuple):
@@ -34,6 +66,8 @@ class Packing(NamedTuple):
     sequences: I32
     length: I32
     """Of the time axis."""
+    faults: Faults = Faults()
+    result: Rows = Rows()
 
 
 def check_axes(name: str, view: View, axes: str) -> Shape:
@@ -95,33 +129,82 @@ def split_result(result: Any, return_state: bool) -> tuple[View, Any]:
     return result if return_state else (result, None)
 
 
-def check_boundaries(cu_seqlens: Values | None, tokens: int) -> None:
-    """The values of a `cu_seqlens` on the host."""
-    if cu_seqlens is None:
-        return
-    if cu_seqlens[0] != 0 or cu_seqlens[-1] != tokens or (cu_seqlens[1:] < cu_seqlens[:-1]).any():
-        raise ValueError(f"cu_seqlens is {cu_seqlens}; expected it to rise from 0 to the {tokens} tokens")
+def sequence_op(
+    name: str,
+    operands: tuple[str, ...],
+    check: Callable[..., Any],
+    reference: Callable[..., Any],
+    lower: Callable[..., None],
+) -> Op:
+    """An op whose first operand is (B, T, ...). A `cu_seqlens` on the host gets the errors that a kernel would give."""
+
+    def check_values(x: Any, *others: Any, **_: Any) -> None:
+        if isinstance(others[-1], np.ndarray):
+            _check_boundaries(name, others[-1].astype(np.int64), x.shape[1])
+
+    return Op(name, operands, check, reference, lower, check_values=check_values, sees_shapes=True)
 
 
-def checked_boundaries(cu_seqlens: Any, x: Any) -> Any:
-    """`cu_seqlens`, with its values checked if it is on the host. `x` is (B, T, ...), and may be anywhere."""
-    if cu_seqlens is None or isinstance(cu_seqlens, Array) or hasattr(cu_seqlens, "__cuda_array_interface__"):
-        return cu_seqlens
-    boundaries = adopt("cu_seqlens", cu_seqlens)
-    if isinstance(boundaries, np.ndarray):
-        shape = x.shape if hasattr(x, "shape") else np.shape(x)
-        if boundaries.ndim == 1 and boundaries.size and boundaries.dtype.kind in "iu" and len(shape) > 1:
-            check_boundaries(boundaries, shape[1])
-    return boundaries
+def _check_boundaries(op: str, boundaries: Values, tokens: int) -> None:
+    if boundaries[0]:
+        raise ValueError(f"{op}: {_MESSAGES.start.format(value=boundaries[0])}")
+    for index in np.flatnonzero((boundaries[1:] < boundaries[:-1]) | (boundaries[1:] > tokens))[:1]:
+        before, value = boundaries[index : index + 2]
+        message, limit = (_MESSAGES.order, before) if value < before else (_MESSAGES.end, tokens)
+        raise ValueError(f"{op}: {message.format(value=value, limit=limit)}")
 
 
-def packing(program: Program, batch: int, length: int, cu_seqlens: View | None) -> Packing:
+def packing(program: Program, batch: int, length: int, cu_seqlens: View | None, y: View | None = None) -> Packing:
+    """`y` is the result whose padding `spans.check_and_pad` zeroes."""
     if cu_seqlens is None:
         return Packing(0, 0, 0, batch, length)
     if cu_seqlens.dtype not in (dtypes.INT32, dtypes.INT64):
         cu_seqlens = copies.contiguous(program, cu_seqlens, dtypes.INT64)
     address: Any = cu_seqlens
-    return Packing(address, cu_seqlens.strides[0], cu_seqlens.dtype == dtypes.INT64, cu_seqlens.size - 1, length)
+    faults = Faults._make(program.fault(ValueError, message) for message in _MESSAGES)
+    wide = cu_seqlens.dtype == dtypes.INT64
+    return Packing(address, cu_seqlens.strides[0], wide, cu_seqlens.size - 1, length, faults, rows_of(y))
+
+
+def rows_of(view: View | None) -> Rows:
+    """Of a (planes, T, ...) array that is contiguous, but for any alignment of its last axis."""
+    if view is None or not view.size:
+        return Rows()
+    address: Any = view
+    extent = view.itemsize + sum((n - 1) * step for n, step in zip(view.shape[2:], view.strides[2:], strict=True))
+    return Rows(address, view.strides[1] if view.shape[1] > 1 else extent, view.shape[0])
+
+
+def record_padding(program: Program, sequences: Packing, *views: View | None) -> None:
+    """Check any `cu_seqlens`, and zero the padding of `views`, in a launch of its own."""
+    if is_packed(sequences):
+        arrays = [rows_of(view) for view in views if view is not None]
+        most = max([sequences.sequences + 1, *(sequences.length * rows.nbytes // VECTOR_BYTES for rows in arrays)])
+        program.launch(
+            "numbakern.scans.padding",
+            None,
+            (sequences, (*arrays, *[Rows()] * (MOST_PADDED - len(arrays)))),
+            grid=min(ceil_div(most, PADDING_THREADS), PADDING_BLOCKS),
+            block=PADDING_THREADS,
+        )
+
+
+def is_packed(sequences: Packing) -> bool:
+    return isinstance(sequences.boundaries, View)
+
+
+def unpadded(cu_seqlens: Values | None, *arrays: Values | None) -> list[Any]:
+    """The (B, T, ...) arrays without the tokens after the last border. None stays None."""
+    return [x if x is None or cu_seqlens is None else x[:, : cu_seqlens[-1]] for x in arrays]
+
+
+def padded(x: Values, length: int) -> Values:
+    """The reverse of `unpadded`, with zeros."""
+    return x if x.shape[1] == length else np.pad(x, [(0, 0), (0, length - x.shape[1]), *[(0, 0)] * (x.ndim - 2)])
+
+
+def zero_padding(y: Values, cu_seqlens: Values | None) -> Values:
+    return padded(*unpadded(cu_seqlens, y), y.shape[1])
 
 
 def widened(dtype: DType, *arrays: Values | None) -> list[Any]:
@@ -140,7 +223,6 @@ def spans_of(cu_seqlens: Values | None, length: int) -> list[tuple[slice, int, i
     """The rows of the state that run together, with their first token and the end of their tokens."""
     if cu_seqlens is None:
         return [(slice(None), 0, length)]
-    check_boundaries(cu_seqlens, length)
     return [(slice(i, i + 1), start, end) for i, (start, end) in enumerate(itertools.pairwise(cu_seqlens.tolist()))]
 
 
@@ -155,6 +237,7 @@ def run_steps(
 
     `y` and the inputs are (B, T, ...). `step` sees them without T, and a packed sequence as a batch of one.
     """
+    y[...] = 0
     for rows, start, end in spans_of(cu_seqlens, y.shape[1]):
         own = [state[rows] for state in states]
         for t in range(start, end):

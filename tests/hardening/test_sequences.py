@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 import numbakern as nk
-from tests.hardening.catalogue import SIZES, each_op, leaves, mapped, same_bits
+from tests.hardening.catalogue import SIZES, each_op, leaves, mapped, resident, same_bits
 
 pytestmark = [pytest.mark.targets("numpy", exhaustive=["sm_90"]), pytest.mark.compiles]
 F16 = np.float16
 each_recurrence = each_op(lambda op: op.keeps_state)
+each_packed = each_op(lambda op: op.keeps_state and op.name != "linear_recurrence")
 each_attention = each_op(lambda op: "softcap" in op.options)
 
 
@@ -32,7 +33,7 @@ def test_no_tokens_leave_the_state(backend, op):
     assert same_bits(op(op.inputs(F16, T=0), initial_state=state)[1], state)
 
 
-@each_op(lambda op: op.keeps_state and op.name != "linear_recurrence")
+@each_packed
 def test_packed_sequences_equal_each_run_alone(backend, op):
     """Some are empty, and the others start inside a chunk."""
     borders = [0, 0, 3, 3, 22, 65]
@@ -45,13 +46,80 @@ def test_packed_sequences_equal_each_run_alone(backend, op):
         op.assert_close((y[:, start:stop], final), op.oracle(tokens(op, arrays, start, stop), initial_state=first), F16)
 
 
-@each_op(lambda op: op.keeps_state and op.name != "linear_recurrence")
-def test_boundaries_out_of_range(backend, op):
-    arrays, borders = op.inputs(F16, B=1), np.array([0, -5, 2**31 - 1, 7, SIZES["T"]], np.int32)
+def has_tokens(op, name):
+    return name in op.arrays and op.arrays[name].axes.startswith("BT")
+
+
+def run_with_gradients(op, arrays, dy, **keywords):
+    """The results, and the gradients for `dy` and a cotangent of ones for the state."""
+    options = {name: values[0] for name, values in op.options.items()}
+    (y, state), pullback = nk.vjp(op.function, **arrays, **options | keywords)
+    return y, state, pullback(dy, mapped(lambda x: np.ones(x.shape, x.dtype), state))
+
+
+@each_packed
+@pytest.mark.parametrize("dtype", [F16, np.float32])
+@pytest.mark.parametrize("borders", [[0, 1, 2], [0, 3, 22, 22], [0, 0]], ids=str)
+def test_tokens_after_the_last_border_are_padding(backend, op, dtype, borders):
+    arrays, end = op.inputs(dtype, B=1, T=41), borders[-1]
+    dy = np.random.default_rng(1).standard_normal(op.oracle(arrays)[0].shape).astype(dtype)
+    with nk.options(backend="numpy"):
+        alone = run_with_gradients(op, tokens(op, arrays, 0, end), dy[:, :end], cu_seqlens=borders)
+    for x in (dy, *(x for name, x in arrays.items() if has_tokens(op, name))):
+        x[:, end:] = np.nan
+    y, state, gradients = run_with_gradients(op, arrays, dy, cu_seqlens=nk.asarray(borders))
+    pairs = [(y, alone[0], True), *((*pair, False) for pair in zip(leaves(state), leaves(alone[1]), strict=True))]
+    pairs += [(gradients[name], want, has_tokens(op, name)) for name, want in alone[2].items()]
+    for got, want, padded in pairs:
+        got = nk.asnumpy(got)
+        if padded:
+            assert not got[:, end:].any()
+            got = got[:, :end]
+        bound = (8 if dtype == F16 else 64) * np.finfo(dtype).eps * np.abs(want).max(initial=1)
+        np.testing.assert_allclose(got, want, rtol=0, atol=bound, equal_nan=False)
+
+
+@each_packed
+@pytest.mark.parametrize(
+    ("borders", "message"),
+    [
+        ([17, 21], "starts with 17; expected 0"),
+        ([-1, 21], "starts with -1; expected 0"),
+        ([0, -5, 2**31 - 1, 7, 21], "holds -5 after 0; expected it never to fall"),
+        ([0, 20, 3, 21], "holds 3 after 20; expected it never to fall"),
+        ([0, 7, 22], "holds 22; expected at most the 21 tokens"),
+        ([0, 2**40, 9, -(2**62)], f"holds {2**40}; expected at most the 21 tokens"),
+    ],
+    ids=str,
+)
+def test_bad_borders_give_one_error_wherever_they_are(backend, op, borders, message):
+    arrays = op.inputs(F16, B=1, T=21)
+    for given in (borders, nk.asarray(borders)):
+        with pytest.raises(ValueError, match=f"^{op.name}: cu_seqlens {message}"):
+            op(arrays, cu_seqlens=given)
+            nk.synchronize()
+
+
+@each_packed
+def test_bad_borders_with_no_tokens(backend, op):
+    with pytest.raises(ValueError, match="cu_seqlens holds 3"):
+        op(op.inputs(F16, B=1, T=0), cu_seqlens=nk.asarray([0, 3]))
+        nk.synchronize()
+
+
+@each_packed
+@pytest.mark.targets(exhaustive=["sm_90"])
+@pytest.mark.parametrize("borders", [[19, 20, 21], [0, 20, -7], [0, 2**40, 3]], ids=str)
+def test_bad_borders_keep_the_gradients_in_bounds(backend, op, borders):
+    """A backward pass may be launched before the host has heard of the forward one's fault."""
+    options = {name: values[0] for name, values in op.options.items()} | {"return_state": False}
+    arrays = resident(op.inputs(F16, B=1, T=21))
+    y, pullback = nk.vjp(op.function, **arrays, **options, cu_seqlens=nk.asarray(borders))
     with pytest.raises(ValueError, match="cu_seqlens"):
-        op(arrays, cu_seqlens=borders)
-    if backend != "numpy":
-        assert all(np.isfinite(nk.asnumpy(x)).all() for x in leaves(op(arrays, cu_seqlens=nk.asarray(borders))))
+        nk.synchronize()
+    with pytest.raises(ValueError, match="cu_seqlens"):
+        pullback(y)
+        nk.synchronize()
 
 
 @each_op(lambda op: op.arrays.keys() & {"log_decay", "A", "decay"})

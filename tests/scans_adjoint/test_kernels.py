@@ -117,14 +117,6 @@ def test_no_tokens(backend, rng, model, dtype, empty):
     check(model, with_random_state(rng, model, inputs(rng, model, dtype, **SIZE, **{empty: 0})))
 
 
-def test_boundaries_on_the_device_stay_in_bounds(backend, rng, dtype):
-    given = inputs(rng, "delta", dtype, length=20, **SIZE)
-    dy = random(rng, given["v"].shape, dtype)
-    got = gradients("delta", given | {"cu_seqlens": nk.asarray(np.array([5, -7, 9, 99, 3]))}, dy)
-    for name, want in gradients("delta", given | {"cu_seqlens": [0, 0, 9, 20, 20]}, dy).items():
-        assert_close(got[name], want, 0)
-
-
 def test_sizes_that_are_no_whole_vectors(backend, rng):
     given = inputs(rng, "delta", BF16, length=21, keys=19, values=27)
     given["v"] = nk.asarray(given["v"][:, ::-1])[:, ::-1]

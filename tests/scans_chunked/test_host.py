@@ -100,9 +100,9 @@ def test_each_argument_is_named_when_it_is_wrong(rng, model):
 @pytest.mark.parametrize(
     ("model", "change", "error", "message"),
     [
-        ("linear", {"cu_seqlens": [0, 2]}, ValueError, "rise from 0 to the 3 tokens"),
-        ("linear", {"cu_seqlens": [1, 3]}, ValueError, "rise from 0"),
-        ("linear", {"cu_seqlens": [0, 2, 1, 3]}, ValueError, "rise from 0"),
+        ("linear", {"cu_seqlens": [0, 4]}, ValueError, "at most the 3 tokens"),
+        ("linear", {"cu_seqlens": [1, 3]}, ValueError, "starts with 1"),
+        ("linear", {"cu_seqlens": [0, 2, 1, 3]}, ValueError, "holds 1 after 2"),
         ("linear", {"cu_seqlens": [0.0, 3.0]}, TypeError, "cu_seqlens has dtype"),
         ("linear", {"cu_seqlens": [[0, 3]]}, ValueError, "cu_seqlens has shape"),
         ("linear", {"scale": "1"}, TypeError, "scale is '1'"),

@@ -66,14 +66,8 @@ def test_a_neighbouring_sequence_cannot_leak_in(backend, rng, model, dtype):
 @pytest.mark.parametrize("kind", [list, np.array, lambda values: array.array("i", values)])
 def test_boundaries_on_the_host_are_checked(backend, rng, kind):
     given = {name: nk.asarray(value) for name, value in inputs(rng, "delta", BF16, length=20).items()}
-    with pytest.raises(ValueError, match="rise from 0 to the 20 tokens"):
+    with pytest.raises(ValueError, match="holds 21; expected at most the 20 tokens"):
         nk.gated_delta_rule(**given, cu_seqlens=kind([0, 7, 21]))
-
-
-def test_boundaries_on_the_device_are_clamped(backend, rng, dtype):
-    given = inputs(rng, "delta", dtype, length=20, **SIZE)
-    got = nk.gated_delta_rule(**given, cu_seqlens=nk.asarray(np.array([5, -3, 7, 2**40, 9])), return_state=True)
-    assert_same_run(got, expected("delta", given | {"cu_seqlens": [0, 0, 7, 20, 20]}), dtype)
 
 
 @pytest.mark.parametrize("model", some(OPS, "mamba3", "delta"))

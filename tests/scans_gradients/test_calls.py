@@ -32,17 +32,6 @@ def test_any_strides(backend, rng, model):
         assert_close(found[name], wanted[name], 1e-6)
 
 
-@exhaustive
-@every_op
-def test_boundaries_on_the_device_are_clamped(backend, rng, model):
-    given = carried(rng, model, model(rng, np.float32, 1, 19), [0, 0, 7, 19, 19])
-    (y, _), pullback = nk.vjp(op_of(model), **given)
-    wild = nk.asarray(np.array([3, -5, 7, 2**40, 0]))
-    wanted, found = pullback(y), nk.vjp(op_of(model), **given | {"cu_seqlens": wild})[1](y)
-    for name in given.keys() & ops.TOKENS:
-        np.testing.assert_array_equal(found[name], wanted[name])
-
-
 def mamba1(dtype, batch=4, length=4096, channels=4096, size=16, groups=1):
     tokens = dict.fromkeys(("x", "dt", "z"), ((batch, length, channels), dtype))
     projections = dict.fromkeys("BC", ((batch, length, groups, size), dtype))

@@ -41,12 +41,6 @@ def test_packed_sequences_equal_each_run_alone(backend, rng, model):
         assert_same_run(model, (y[:, start:end], each(row, state)), alone, np.float32)
 
 
-def test_bad_boundaries_on_the_device_stay_in_bounds(backend, rng, model):
-    given = model(rng, np.float32, 1, 20)
-    got = getattr(nk, model.__name__)(**given, cu_seqlens=nk.asarray([0, -5, 999, 7]), return_state=True)
-    assert_same_run(model, got, expected(model, given | {"cu_seqlens": [0, 0, 20, 20]}), np.float32)
-
-
 def test_a_long_sequence_of_a_small_batch(backend, rng, model):
     check(model, with_random_state(rng, model, model(rng, np.float32, 1, 211)))
 
@@ -89,7 +83,7 @@ def test_each_array_of_a_wrong_shape_or_dtype_is_named(backend, rng, model):
                 op(**given | {name: value[..., None, None]})
             with pytest.raises(TypeError, match=f"{name} has dtype int32"):
                 op(**given | {name: value.astype(np.int32)})
-    with pytest.raises(ValueError, match="cu_seqlens is"):
+    with pytest.raises(ValueError, match="cu_seqlens holds 6"):
         op(**given, cu_seqlens=[0, 6])
     with pytest.raises((ValueError, TypeError), match="initial_state"):
         op(**given, initial_state=np.ones(3))

@@ -13,7 +13,7 @@ from numbakern.scans.adjoint.problem import SUMS, Core, Operands, Problem
 from numbakern.scans.lowering import lower_recurrence
 from numbakern.scans.recurrent.parameters import Sizes, as_tensors
 from numbakern.scans.recurrent.problem import Form, Inputs, State
-from numbakern.scans.sequences import Packing, packing
+from numbakern.scans.sequences import Packing, packing, record_padding
 
 Config = TypeVar("Config")
 
@@ -103,6 +103,7 @@ class AdjointKernel(Kernel[Problem, Config]):
         else:
             self.launch_core(frame, config, core)
             _finish_gates(frame, operands, sums, core.steps)
+        record_padding(program, frame.where, *operands.gradients)
 
     def _launch_rotated(self, frame: Frame, config: Config, operands: Operands, core: Core) -> None:
         program, problem, inputs, tokens = frame.program, frame.problem, operands.inputs, operands.dy.shape[:3]

@@ -6,7 +6,6 @@ from numbakern.arrays.reductions.lowering import lower_reduction
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.call import copies
-from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans.adjoint import reference
@@ -15,7 +14,7 @@ from numbakern.scans.adjoint.problem import Operands, Problem
 from numbakern.scans.adjoint.recurrent.plans import Recurrent
 from numbakern.scans.adjoint.shapes import inputs_on_four_axes, repeats, split_operands, state_on_four_axes
 from numbakern.scans.recurrent.problem import Form, Inputs, Rule, State
-from numbakern.scans.sequences import count_sequences
+from numbakern.scans.sequences import count_sequences, sequence_op
 
 KERNELS = (Chunked(), Recurrent())
 _VECTORS = ("q", "k", "v", "z", "a", "b", "angles")
@@ -100,4 +99,6 @@ _NAMES = (
     *(f"{state}.{part}" for state in ("initial_state", "dstate") for part in State._fields),
     "cu_seqlens",
 )
-_GRADIENTS = Op("recurrence_gradients", ("dy", *(f"{name}?" for name in _NAMES)), _check, reference.gradients, _lower)
+_GRADIENTS = sequence_op(
+    "recurrence_gradients", ("dy", *(f"{name}?" for name in _NAMES)), _check, reference.gradients, _lower
+)

@@ -18,7 +18,8 @@ from numbakern.scans.sequences import Packing
 def first_slot(packing: Packing, sequence: int, span: int) -> int:
     if packing.boundaries == 0:
         return i32(sequence * divide(packing.length + span - 1, span)[0])
-    return i32(divide(spans.boundary(packing, sequence), span)[0] + sequence)
+    start = spans.boundary(packing, sequence) if sequence else i32(0)  # so every slot has an owner, even after a fault
+    return i32(divide(start, span)[0] + sequence)
 
 
 @device

@@ -25,6 +25,7 @@ from numbakern.scans.recurrent.parameters import Sizes, States, Tokens
 from numbakern.scans.recurrent.recurrence import GATE_WORDS
 from numbakern.scans.recurrent.states import Share
 from numbakern.scans.sequences import Packing
+from numbakern.scans.spans import check_and_pad
 
 _TURN = 2
 """The name of the barrier that ends a turn. Number 0 is for threads that all wait at one place."""
@@ -110,6 +111,7 @@ def build(layout: Layout) -> Any:
 
     @cuda.jit(launch_bounds=(threads, 1))
     def chunked_scan(tokens: Tokens, states: States, packing: Packing, sizes: Sizes, scale: F32) -> None:
+        check_and_pad(packing)
         place = locate(packing, sizes, form.summary)
         turns = divide(place.length + CHUNK * chunks - 1, CHUNK * chunks)[0]
         if warp() < chunks:

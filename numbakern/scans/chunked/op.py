@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans.chunked import reference
@@ -15,7 +14,7 @@ from numbakern.scans.sequences import (
     check_axes,
     check_shape,
     check_state,
-    checked_boundaries,
+    sequence_op,
     split_result,
     state_parts,
     with_state,
@@ -45,7 +44,7 @@ def mamba2_scan(
     `B` and `C` are (B, T, G, N), where head h uses group `h // (H / G)`, or (B, T, N) for one group.
     Δ is `dt + dt_bias`, through softplus if asked.
     """
-    operands = (x, dt, A, B, C, D, z, dt_bias, initial_state, checked_boundaries(cu_seqlens, x))
+    operands = (x, dt, A, B, C, D, z, dt_bias, initial_state, cu_seqlens)
     return _MAMBA2(*operands, out=out, stream=stream, dt_softplus=bool(dt_softplus), return_state=bool(return_state))
 
 
@@ -76,7 +75,7 @@ def mamba3_scan(
     (B, T, H or 1, R) with 2 R ≤ N. The state is the named tuple `(phase, matrix, last_k, last_x)`.
     """
     initial = state_parts(initial_state, Mamba3State._fields)
-    operands = (x, dt, A, B, C, trapezoid, angles, D, z, *initial, checked_boundaries(cu_seqlens, x))
+    operands = (x, dt, A, B, C, trapezoid, angles, D, z, *initial, cu_seqlens)
     return _MAMBA3(*operands, out=out, stream=stream, return_state=bool(return_state))
 
 
@@ -98,7 +97,7 @@ def linear_attention(
     `q` and `k` are (B, T, H, K), or have fewer heads that groups of v's share. `v` and `y` are (B, T, H, V).
     `log_decay` is (H,), (B, T, H) or (B, T, H, K), and the state is (B, H, K, V). `scale` defaults to K^-½.
     """
-    operands = (q, k, v, log_decay, initial_state, checked_boundaries(cu_seqlens, q))
+    operands = (q, k, v, log_decay, initial_state, cu_seqlens)
     return _LINEAR(*operands, out=out, stream=stream, scale=as_scale(scale), return_state=bool(return_state))
 
 
@@ -174,14 +173,14 @@ def _lower_linear(program: Program, result: Any, *operands: Any, scale: float | 
 
 
 _MAMBA3_STATE = tuple(f"initial_state.{name}" for name in Mamba3State._fields)
-_MAMBA2 = Op(
+_MAMBA2 = sequence_op(
     "mamba2_scan",
     ("x", "dt", "A", "B", "C", "D?", "z?", "dt_bias?", "initial_state?", "cu_seqlens?"),
     _check_mamba2,
     reference.mamba2_scan,
     _lower_mamba2,
 )
-_MAMBA3 = Op(
+_MAMBA3 = sequence_op(
     "mamba3_scan",
     (
         "x",
@@ -200,7 +199,7 @@ _MAMBA3 = Op(
     reference.mamba3_scan,
     _lower_mamba3,
 )
-_LINEAR = Op(
+_LINEAR = sequence_op(
     "linear_attention",
     ("q", "k", "v", "log_decay?", "initial_state?", "cu_seqlens?"),
     _check_linear,

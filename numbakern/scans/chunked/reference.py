@@ -8,7 +8,7 @@ import numpy as np
 from numbakern.base import dtypes
 from numbakern.scans.mamba import gated_output, spread_groups, step_sizes
 from numbakern.scans.queries import scale_for
-from numbakern.scans.sequences import Values, run_steps, starting_state, widened, with_state
+from numbakern.scans.sequences import Values, run_steps, starting_state, widened, with_state, zero_padding
 
 
 class Mamba3State(NamedTuple):
@@ -40,7 +40,7 @@ def mamba2_scan(x: Values, *operands: Any, dt_softplus: bool, return_state: bool
         return np.matvec(S, spread_groups(C, heads))
 
     run_steps(step, y, [state], [x, step_sizes(dt, dt_bias, dt_softplus), B, C], cu_seqlens)
-    return with_state(gated_output(y, x, D, z), state, return_state)
+    return with_state(zero_padding(gated_output(y, x, D, z), cu_seqlens), state, return_state)
 
 
 def _rotated(keys: Values, phase: Values) -> Values:
@@ -75,7 +75,7 @@ def mamba3_scan(x: Values, *operands: Any, return_state: bool) -> Any:
         return np.matvec(S, q)
 
     run_steps(step, y, state, [x, dt, np.broadcast_to(A, dt.shape), B, C, trapezoid, angles], cu_seqlens)
-    return with_state(gated_output(y, x, D, z), state, return_state)
+    return with_state(zero_padding(gated_output(y, x, D, z), cu_seqlens), state, return_state)
 
 
 def linear_attention(q: Values, k: Values, v: Values, *operands: Any, scale: float | None, return_state: bool) -> Any:

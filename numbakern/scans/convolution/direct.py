@@ -13,7 +13,7 @@ from numbakern.ptx.arithmetic import divide_wide
 from numbakern.scans.convolution.plans import THREADS, Filter
 from numbakern.scans.origins import origin
 from numbakern.scans.sequences import Packing
-from numbakern.scans.spans import span
+from numbakern.scans.spans import check_and_pad, span
 from numbakern.scans.streams import Stream
 from numbakern.tiles.activations import activation_function
 from numbakern.tiles.elements import Elements
@@ -45,6 +45,7 @@ def build(kind: Filter) -> Any:
         slots: I32,
         total: I64,
     ) -> None:
+        check_and_pad(packing)
         index = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
         if index >= total:
             return

@@ -5,7 +5,6 @@ from typing import Any
 from numbakern.base import dtypes
 from numbakern.base.activations import Activation, as_activation
 from numbakern.call import copies
-from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans import sequences
@@ -50,14 +49,16 @@ def _lower(
         bias and copies.contiguous(program, bias),
     )
     initial = initial and copies.contiguous(program, initial, dtypes.computed_as(x.dtype))
-    packing = sequences.packing(program, x.shape[0], x.shape[1], cu_seqlens)
+    packing = sequences.packing(program, x.shape[0], x.shape[1], cu_seqlens, y)
+    if not y.size:
+        sequences.record_padding(program, packing)
     kind = Filter(x.dtype, weight.dtype, (bias or weight).dtype, activation)
     problem = Problem(kind, x.shape[0], x.shape[1], x.shape[2], weight.shape[1], x.vectorizable(RUN))
     program.dispatch(KERNELS, problem, Operands(y, x, weight, bias, initial, final, packing, cu_seqlens is not None))
 
 
 _OPERANDS = ("x", "weight", "bias?", "initial_state?", "cu_seqlens?")
-_CONVOLUTION = Op("causal_conv1d", _OPERANDS, _check, reference.causal_conv1d, _lower)
+_CONVOLUTION = sequences.sequence_op("causal_conv1d", _OPERANDS, _check, reference.causal_conv1d, _lower)
 
 
 def causal_conv1d(
@@ -77,6 +78,6 @@ def causal_conv1d(
     `x` is (B, T, C), `weight` is (C, K) and `bias` is (C,). The state is the last K - 1 tokens, oldest first, of shape
     (B, K - 1, C). `activation` is as in `linear`: a name such as `"silu"`, or a Python function of one float.
     """
-    operands = (x, weight, bias, initial_state, sequences.checked_boundaries(cu_seqlens, x))
+    operands = (x, weight, bias, initial_state, cu_seqlens)
     settings = {"activation": as_activation(activation), "return_state": bool(return_state)}
     return _CONVOLUTION(*operands, out=out, stream=stream, **settings)

@@ -107,8 +107,8 @@ class Sliding(Kernel[Problem, SlidingConfig]):
         )
         # It took each row of the batch for one sequence with no history. What that got wrong is done again.
         wrong = problem.taps - 1 if operands.packed or operands.initial is not None else 0
-        if wrong or operands.final is not None:
-            _launch_direct(program, problem, operands, wrong, problem.taps - 1)
+        if wrong or operands.packed or operands.final is not None:
+            _launch_direct(program, problem, operands, wrong, max(problem.taps - 1, operands.packed))
 
 
 class Direct(Kernel[Problem, DirectConfig]):

@@ -1,6 +1,5 @@
 """The causal convolution in NumPy."""
 
-import itertools
 from typing import Any
 
 import numpy as np
@@ -24,13 +23,10 @@ def causal_conv1d(
     x, weight, bias = sequences.widened(dtype, x, weight, bias)
     y = np.zeros_like(x) if bias is None else np.broadcast_to(bias, x.shape).copy()
     state = sequences.starting_state(initial_state, y, (taps - 1, channels), cu_seqlens)
-    sequences.check_boundaries(cu_seqlens, x.shape[1])
-    for index, (start, end) in enumerate(
-        itertools.pairwise([0, x.shape[1]] if cu_seqlens is None else cu_seqlens.tolist())
-    ):
-        rows = slice(None) if cu_seqlens is None else slice(index, index + 1)
+    for rows, start, end in sequences.spans_of(cu_seqlens, x.shape[1]):
         history = np.concatenate([state[rows], x[:, start:end]], axis=1)
         for tap in range(taps):
             y[:, start:end] += weight[:, tap] * history[:, tap : tap + end - start]
         state[rows] = history[:, end - start :]
-    return sequences.with_state(activate(activation, y).astype(dtype), state, return_state)
+    y = sequences.padded(activate(activation, *sequences.unpadded(cu_seqlens, y)), x.shape[1])
+    return sequences.with_state(y.astype(dtype), state, return_state)

@@ -3,7 +3,6 @@
 from typing import Any
 
 from numbakern.base import dtypes
-from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans.delta import reference
@@ -14,7 +13,7 @@ from numbakern.scans.sequences import (
     check_axes,
     check_shape,
     check_state,
-    checked_boundaries,
+    sequence_op,
     split_result,
     with_state,
 )
@@ -40,7 +39,7 @@ def gated_delta_rule(
     `log_decay` and `beta` are (B, T, H), and the state is (B, H, K, V). `scale` defaults to K^-½. The caller
     normalises k: the state stays bounded while `β ‖k‖² ≤ 2`.
     """
-    operands = (q, k, v, log_decay, beta, initial_state, checked_boundaries(cu_seqlens, q))
+    operands = (q, k, v, log_decay, beta, initial_state, cu_seqlens)
     return _DELTA(*operands, out=out, stream=stream, scale=as_scale(scale), return_state=bool(return_state))
 
 
@@ -63,7 +62,7 @@ def rwkv7(
     All are (B, T, H, N), though `v` and `y` may have another size. The state is (B, H, value, key), as in RWKV's own
     code, which is the transpose of flash-linear-attention's. `r`, `k` and `v` set the result's dtype.
     """
-    operands = (r, log_decay, k, v, a, b, initial_state, checked_boundaries(cu_seqlens, r))
+    operands = (r, log_decay, k, v, a, b, initial_state, cu_seqlens)
     return _RWKV7(*operands, out=out, stream=stream, return_state=bool(return_state))
 
 
@@ -101,14 +100,14 @@ def _lower_rwkv7(program: Program, result: Any, *operands: Any, return_state: bo
     lower_recurrence(program, "rwkv", y, inputs, State(initial_state), State(state), cu_seqlens)
 
 
-_DELTA = Op(
+_DELTA = sequence_op(
     "gated_delta_rule",
     ("q", "k", "v", "log_decay", "beta", "initial_state?", "cu_seqlens?"),
     _check_delta,
     reference.gated_delta_rule,
     _lower_delta,
 )
-_RWKV7 = Op(
+_RWKV7 = sequence_op(
     "rwkv7",
     ("r", "log_decay", "k", "v", "a", "b", "initial_state?", "cu_seqlens?"),
     _check_rwkv7,

@@ -71,7 +71,7 @@ class SegmentedKernel(Kernel[Problem, Config]):
         y, operands = operands.y, self.prepare(program, problem, operands)
         inputs, segments = operands.inputs, config.segments
         form = replace(problem.form, types=inputs.types)
-        where = packing(program, y.shape[0], y.shape[1], operands.cu_seqlens)
+        where = packing(program, y.shape[0], y.shape[1], operands.cu_seqlens, operands.y)
         group = problem.heads // inputs.k.shape[2]
 
         def run(form: Form, rows: int, starts: State, final: State) -> Sizes:

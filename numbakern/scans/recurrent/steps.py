@@ -15,6 +15,7 @@ from numbakern.scans.recurrent.plans import REDUCTION_BYTES, RUN, THREADS, Steps
 from numbakern.scans.recurrent.recurrence import GATE_WORDS, Recurrence
 from numbakern.scans.recurrent.states import Share
 from numbakern.scans.sequences import Packing
+from numbakern.scans.spans import check_and_pad
 from numbakern.tiles.activations import activation_function
 from numbakern.tiles.elements import fill
 from numbakern.tiles.reductions import Reduction, add
@@ -81,6 +82,7 @@ def build(steps: Steps) -> Any:
 
     @cuda.jit(launch_bounds=(max(lanes, THREADS), steps.blocks))
     def recurrent_steps(tokens: Tokens, states: States, packing: Packing, sizes: Sizes, scale: Scale) -> None:
+        check_and_pad(packing)
         place = locate(packing, sizes, form.summary)
         team, member = divide(cuda.threadIdx.x, lanes)
         row, key = i32((place.slice * divide(cuda.blockDim.x, lanes)[0] + team) * rows), i32(member * RUN)

@@ -35,7 +35,7 @@ from numbakern.scans.origins import origin
 from numbakern.scans.selective.gates import Gates, Parameters, Tokens
 from numbakern.scans.selective.plans import FusedVariant
 from numbakern.scans.sequences import Packing
-from numbakern.scans.spans import span
+from numbakern.scans.spans import check_and_pad, span
 from numbakern.scans.streams import Stream
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.reductions import Reduction, add
@@ -134,6 +134,8 @@ def build(variant: FusedVariant) -> Any:
         segments: I32,
         segment_length: I32,
     ) -> None:
+        check_and_pad(packing)
+
         # Which channel, entries and tokens
         rest, block = divide(cuda.blockIdx.x, blocks_per_group)
         rest, group = divide(rest, groups)

@@ -4,7 +4,6 @@ from typing import Any
 
 from numbakern.base import dtypes
 from numbakern.call import copies
-from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans import mamba, sequences
@@ -57,7 +56,9 @@ def _lower(
     working = dtypes.computed_as(x.dtype)
     A = copies.contiguous(program, A, working)
     D, dt_bias, initial = (view and copies.contiguous(program, view, working) for view in (D, dt_bias, initial))
+    packing = sequences.packing(program, x.shape[0], x.shape[1], cu_seqlens, y)
     if not y.size:
+        sequences.record_padding(program, packing)
         return copies.fill(program, final) if initial is None else copies.copy(program, final, initial)
     B, C = mamba.grouped(B), mamba.grouped(C)
     if not A.size:  # a state of no entries gives what one entry that stays zero gives
@@ -74,7 +75,6 @@ def _lower(
         walkable(program, C, shared),
     )
     z = z and walkable(program, z)
-    packing = sequences.packing(program, x.shape[0], x.shape[1], cu_seqlens)
     features = Features(x.dtype, dt.dtype, shared, None if z is None else z.dtype, dt_softplus)
     (_, length, channels), (groups, size) = x.shape, B.shape[2:]
     problem = Problem(features, packing.sequences, length, channels, groups, size, cu_seqlens is not None)
@@ -82,7 +82,7 @@ def _lower(
 
 
 _OPERANDS = ("x", "dt", "A", "B", "C", "D?", "z?", "dt_bias?", "initial_state?", "cu_seqlens?")
-_MAMBA1 = Op("mamba1_scan", _OPERANDS, _check, reference.mamba1_scan, _lower)
+_MAMBA1 = sequences.sequence_op("mamba1_scan", _OPERANDS, _check, reference.mamba1_scan, _lower)
 
 
 def mamba1_scan(
@@ -111,5 +111,5 @@ def mamba1_scan(
     `x`, `dt` and `z` are (B, T, E), `A` is (E, N), and `D` and `dt_bias` are (E,). `B` and `C` are (B, T, N), or
     (B, T, G, N) where each of G groups serves E / G neighbouring channels. The state is (B, E, N).
     """
-    operands = (x, dt, A, B, C, D, z, dt_bias, initial_state, sequences.checked_boundaries(cu_seqlens, x))
+    operands = (x, dt, A, B, C, D, z, dt_bias, initial_state, cu_seqlens)
     return _MAMBA1(*operands, out=out, stream=stream, dt_softplus=bool(dt_softplus), return_state=bool(return_state))

@@ -34,4 +34,5 @@ def mamba1_scan(
         return np.asarray((h * mamba.spread_groups(C, len(A))).sum(-1))
 
     sequences.run_steps(step, y, [state], [x, mamba.step_sizes(dt, dt_bias, dt_softplus), B, C], cu_seqlens)
-    return sequences.with_state(mamba.gated_output(y, x, D, z).astype(dtype), state, return_state)
+    y = sequences.zero_padding(mamba.gated_output(y, x, D, z), cu_seqlens)
+    return sequences.with_state(y.astype(dtype), state, return_state)

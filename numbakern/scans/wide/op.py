@@ -80,6 +80,7 @@ def _attend(program: Program, operands: Operands, *, dense: bool = False) -> Non
     if operands.y.size and operands.q.size:
         program.dispatch(KERNELS[:2] if dense else KERNELS, Problem.of(operands, dense), operands)
         return
+    sequences.record_padding(program, operands.packing)
     copies.fill(program, operands.y)
     if operands.final is not None and operands.initial is not None:
         copies.copy(program, operands.final, operands.initial)
@@ -126,14 +127,14 @@ def _lower_rwkv8(
 _DENSE = Op(
     "dense_causal_attention", ("q", "v", "decay?"), _check_dense, reference.dense_causal_attention, _lower_dense
 )
-_RECURRENT = Op(
+_RECURRENT = sequences.sequence_op(
     "recurrent_attention",
     ("q", "v", "decay?", "initial_state?", "cu_seqlens?"),
     _check_recurrent,
     reference.recurrent_attention,
     _lower_recurrent,
 )
-_RWKV8 = Op(
+_RWKV8 = sequences.sequence_op(
     "rwkv8",
     ("q", "v", "decay", "initial_state.rho?", "initial_state.n?", "cu_seqlens?"),
     _check_rwkv8,
@@ -158,7 +159,7 @@ def recurrent_attention(
     `q` is (B, T, H, L), `v` is (B, T, H or 1, E), and `decay` is γ, of shape (H,), or 1 if it is None. The result is
     (B, T, H, E) and the state (B, H, L, E).
     """
-    operands = (q, v, decay, initial_state, sequences.checked_boundaries(cu_seqlens, q))
+    operands = (q, v, decay, initial_state, cu_seqlens)
     return _RECURRENT(*operands, out=out, stream=stream, return_state=bool(return_state))
 
 
@@ -196,5 +197,5 @@ def rwkv8(
     if not 0 <= float(eps) < math.inf:
         raise ValueError(f"eps is {eps!r}; expected a finite number that is not negative")
     state = sequences.state_parts(initial_state, Rwkv8State._fields)
-    operands = (q, v, decay, *state, sequences.checked_boundaries(cu_seqlens, q))
+    operands = (q, v, decay, *state, cu_seqlens)
     return _RWKV8(*operands, out=out, stream=stream, eps=float(eps), return_state=bool(return_state))

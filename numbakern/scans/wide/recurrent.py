@@ -16,7 +16,7 @@ from numbakern.ptx.warp import LANES, lane, warp
 from numbakern.scans.columns import Column
 from numbakern.scans.origins import origin
 from numbakern.scans.sequences import Packing
-from numbakern.scans.spans import span
+from numbakern.scans.spans import check_and_pad, span
 from numbakern.scans.streams import Stream
 from numbakern.scans.wide.plans.recurrent import CHUNK, THREADS, WARPS, RecurrentVariant
 from numbakern.tiles.elements import Elements, fill
@@ -133,6 +133,7 @@ def build(variant: RecurrentVariant) -> Any:
         segments: I32,
         segment_length: I32,
     ) -> None:
+        check_and_pad(packing)
         rest, strip = divide(cuda.blockIdx.x, divide(values + block_values - 1, block_values)[0])
         rest, split = divide(rest, splits)
         row, segment = divide(rest, segments)

@@ -4,7 +4,6 @@ from typing import Any
 
 from numbakern.base import dtypes
 from numbakern.call import copies
-from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans import sequences
@@ -38,9 +37,10 @@ def _lower(program: Program, found: Gradients, dy: View, dfinal: Any, *operands:
     problem = GradientProblem(kind, batch, length, channels, weight.shape[1], aligned, packing.sequences)
     given = forward.Operands(dy, x, weight, bias, initial, dfinal, packing, cu_seqlens is not None)
     program.dispatch(KERNELS, problem, Operands(given, found))
+    sequences.record_padding(program, packing, found.x)
 
 
-convolution_gradients = Op(
+convolution_gradients = sequences.sequence_op(
     "the gradient of causal_conv1d",
     ("dy", "dstate?", "x", "weight", "bias?", "initial_state?", "cu_seqlens?"),
     _check,

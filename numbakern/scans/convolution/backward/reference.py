@@ -22,6 +22,7 @@ class Gradients(NamedTuple):
 def gradients(dy: Values, dfinal: Values | None, *operands: Any, activation: str | None) -> Gradients:
     *floats, initial, cu_seqlens = operands
     g, x, weight, bias = sequences.widened(dy.dtype, dy, *floats)
+    g, x = sequences.unpadded(cu_seqlens, g, x)
     if activation is not None:
         g *= SLOPES[activation](causal_conv1d(x, weight, bias, initial, cu_seqlens).astype(np.float64))
     (channels, taps), dx, dweight = weight.shape, np.empty_like(x), np.zeros_like(weight)
@@ -35,4 +36,4 @@ def gradients(dy: Values, dfinal: Values | None, *operands: Any, activation: str
             dhistory[:, tap : tap + end - start] += weight[:, tap] * g[:, start:end]
             dweight[:, tap] += (history[:, tap : tap + end - start] * g[:, start:end]).sum((0, 1))
         dstate[rows], dx[:, start:end] = dhistory[:, : taps - 1], dhistory[:, taps - 1 :]
-    return Gradients(dx, dweight, g.sum((0, 1)), dstate)
+    return Gradients(sequences.padded(dx, dy.shape[1]), dweight, g.sum((0, 1)), dstate)

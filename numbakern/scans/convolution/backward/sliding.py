@@ -44,8 +44,8 @@ def build(variant: SlidingVariant) -> Any:
         piece = find_piece(cuts, run)
         channel, pitch = piece.channel, cuts.channels * sums.size
         state = piece.sequence * (taps - 1) * pitch + channel * sums.size
-        # An empty sequence still passes its state's cotangent on. It reads some token, which has no effect.
-        start, last = min(piece.start, i32(cuts.packing.length - 1)), i32(max(piece.length - 1, 0))
+        # An empty sequence reads no token, but still passes its state's cotangent on.
+        start, last = piece.start, i32(piece.length - 1)
         x_at, dy_at = (
             origin(inputs.x, piece.batch, start, 0, channel),
             origin(inputs.dy, piece.batch, start, 0, channel),
@@ -78,12 +78,14 @@ def build(variant: SlidingVariant) -> Any:
         fill(dy_words, _CHUNK * xs.words, 0)
         token, dfinal = piece.first, registers(run, real)
         stop = i32(piece.end + taps - 1 if piece.first < piece.end or piece.leading else 0)
-        fetch_half(x_words, 0, x_at, inputs.x.time, token, last)
-        fetch_half(dy_words, 0, dy_at, inputs.dy.time, token, last)
+        fetched = i32(stop if piece.length else 0)
+        if piece.length:
+            fetch_half(x_words, 0, x_at, inputs.x.time, token, last)
+            fetch_half(dy_words, 0, dy_at, inputs.dy.time, token, last)
         while token < stop:
             for step in unrolled(_CHUNK):
                 t, done = i32(token + step), i32(token + step - taps + 1)
-                if step % _HALF == 0 and i32(t + _HALF) < stop:
+                if step % _HALF == 0 and i32(t + _HALF) < fetched:
                     fetch_half(x_words, _HALF - step, x_at, inputs.x.time, t + _HALF, last)
                     fetch_half(dy_words, _HALF - step, dy_at, inputs.dy.time, t + _HALF, last)
                 for i in unrolled(newest):

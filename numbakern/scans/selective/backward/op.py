@@ -4,7 +4,6 @@ from typing import Any
 
 from numbakern.base import dtypes
 from numbakern.call import copies
-from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans import mamba, sequences
@@ -47,9 +46,10 @@ def _lower(program: Program, found: Gradients, dy: View, dfinal: Any, *operands:
     problem = GradientProblem(features, packing.sequences, length, channels, groups, size, cu_seqlens is not None)
     given = forward.Operands(dy, x, dt, z, A, B, C, D, dt_bias, initial, dfinal, packing)
     program.dispatch(KERNELS, problem, Operands(given, found))
+    sequences.record_padding(program, packing, found.x, found.dt, found.z, found.B, found.C)
 
 
-mamba1_gradients = Op(
+mamba1_gradients = sequences.sequence_op(
     "the gradient of mamba1_scan",
     ("dy", "dstate?", "x", "dt", "A", "B", "C", "D?", "z?", "dt_bias?", "initial_state?", "cu_seqlens?"),
     _check,

@@ -31,6 +31,7 @@ class Gradients(NamedTuple):
 def gradients(dy: Values, dfinal: Values | None, *operands: Any, dt_softplus: bool) -> Gradients:
     *floats, initial, cu_seqlens = operands
     dy, x, dt, A, B, C, D, z, dt_bias = sequences.widened(dy.dtype, dy, *floats)
+    length, (dy, x, dt, B, C, z) = x.shape[1], sequences.unpadded(cu_seqlens, dy, x, dt, B, C, z)
     delta = mamba.step_sizes(dt, dt_bias, dt_softplus)
     sigmoid = None if z is None else 1 / (1 + np.exp(-z))
     g = dy if z is None else dy * z * sigmoid
@@ -63,4 +64,6 @@ def gradients(dy: Values, dfinal: Values | None, *operands: Any, dt_softplus: bo
     skip = 0 if D is None else D
     ddt = (ddelta + dweight * x) * (-np.expm1(-delta) if dt_softplus else 1)
     dz = None if sigmoid is None else dy * (y + skip * x) * sigmoid * (1 + z * (1 - sigmoid))
-    return Gradients(dweight * delta + skip * g, ddt, dA, dB, dC, (g * x).sum((0, 1)), dz, ddt.sum((0, 1)), adjoints)
+    dD, dbias, tokens = (g * x).sum((0, 1)), ddt.sum((0, 1)), (dweight * delta + skip * g, ddt, dB, dC, dz)
+    dx, ddt, dB, dC, dz = (None if each is None else sequences.padded(each, length) for each in tokens)
+    return Gradients(dx, ddt, dA, dB, dC, dD, dz, dbias, adjoints)

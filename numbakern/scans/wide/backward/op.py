@@ -4,7 +4,6 @@ from typing import Any
 
 from numbakern.base import dtypes
 from numbakern.call import copies
-from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans import sequences
@@ -58,16 +57,15 @@ def _lower(
     problem = GradientProblem.for_operands(operands, dense)
     if dy.size and q.size:
         program.dispatch(KERNELS[:2] if dense else KERNELS, problem, operands)
-        return
+    else:  # nothing passes through ρ, though it may still do so through n
+        zeros = [program.scratch(q.shape, working) for _ in range(2)] if problem.normalised else [found.q] * 2
+        shares = shares_for(program, problem, 0)
+        record_no_tokens(program, (*zeros, found.v, found.rho), found.rho, drho)
+        finish(program, problem, operands, zeros[0], zeros[1], shares)
+    sequences.record_padding(program, packing, found.q, found.v)
 
-    # Nothing passes through ρ, though it may still do so through n.
-    zeros = [program.scratch(q.shape, working) for _ in range(2)] if problem.normalised else [found.q] * 2
-    shares = shares_for(program, problem, 0)
-    record_no_tokens(program, (*zeros, found.v, found.rho), found.rho, drho)
-    finish(program, problem, operands, zeros[0], zeros[1], shares)
 
-
-wide_gradients = Op(
+wide_gradients = sequences.sequence_op(
     "the gradient of a wide-key op",
     ("dy", "drho?", "dn?", "q", "v", "decay?", "rho?", "n?", "cu_seqlens?"),
     _check,

@@ -34,13 +34,14 @@ def gradients(
     **_: bool,
 ) -> Gradients:
     dy, q, v, d = sequences.widened(dy.dtype, dy, q, v, np.ones(q.shape[2]) if decay is None else decay)
-    row = q.shape[2:]
+    length, row, (dy, q, v) = q.shape[1], q.shape[2:], sequences.unpadded(cu_seqlens, dy, q, v)
     state, adjoint = (sequences.starting_state(given, dy, (*row, v.shape[3]), cu_seqlens) for given in (rho, drho))
     if eps is None:
         dw, dk, dv, slopes = _recurrence(q, q, v, dy, d[:, None], d[:, None], state, adjoint, cu_seqlens)
         # γ is also the gain of what is written, and `dk` and `dv` are those of the products with it.
         dgamma = slopes.sum((0, 2)) + (q * dk).sum((0, 1, 3))
-        return Gradients(dw + d[:, None] * dk, _like_values(d[:, None] * dv, v), dgamma, adjoint, None)
+        dq, dv = (sequences.padded(x, length) for x in (dw + d[:, None] * dk, _like_values(d[:, None] * dv, v)))
+        return Gradients(dq, dv, dgamma, adjoint, None)
 
     def count(n: Values, q: Values) -> Values:
         before = n.copy()
@@ -60,7 +61,8 @@ def gradients(
     dw, dk, dv, slopes = _recurrence(w, q, v, dy, d, np.ones_like(d), state, adjoint, cu_seqlens)
     run_steps_backward(uncount, dcounts, [dn], [-dw * w / (counts + eps)], cu_seqlens)
     dq = dk + dcounts + (dw / (counts + eps) - (dw * w).sum(-1, keepdims=True)) / totals
-    return Gradients(dq, _like_values(dv, v), slopes.sum(0) + (dcounts * counts).sum((0, 1)), adjoint, dn)
+    dq, dv = (sequences.padded(x, length) for x in (dq, _like_values(dv, v)))
+    return Gradients(dq, dv, slopes.sum(0) + (dcounts * counts).sum((0, 1)), adjoint, dn)
 
 
 def _like_values(dv: Values, v: Values) -> Values:

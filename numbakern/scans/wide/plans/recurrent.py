@@ -11,6 +11,7 @@ from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.outputs import Output, reduce_partials
+from numbakern.scans.sequences import rows_of
 from numbakern.scans.streams import as_stream, segment_length, segments_to_fill
 from numbakern.scans.wide.plans.problem import Operands, Problem
 
@@ -110,7 +111,14 @@ def _launch(
         tile, q.dtype, v.dtype, working, problem.normalised, None if result is None else result.dtype
     )
     streams = (as_stream(q), as_stream(operands.readers), as_stream(v))
-    states = (operands.decay, operands.initial, operands.final, added, operands.packing)
+    planes = result and result.reshape(result.size // operands.y.size * q.shape[0], *operands.y.shape[1:])
+    states = (
+        operands.decay,
+        operands.initial,
+        operands.final,
+        added,
+        operands.packing._replace(result=rows_of(planes)),
+    )
     cuts = (splits, config.segments, segment_length(problem.length, config.segments, CHUNK))
     program.launch(
         "numbakern.scans.wide.recurrent",

@@ -9,8 +9,7 @@ from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.inline.plans import record_elementwise
-from numbakern.scans.reversal import is_packed
-from numbakern.scans.sequences import Packing
+from numbakern.scans.sequences import Packing, is_packed
 from numbakern.scans.streams import as_stream
 from numbakern.scans.wide import op as forward
 from numbakern.scans.wide.backward.plans.problem import GradientProblem, Operands

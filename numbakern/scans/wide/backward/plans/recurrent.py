@@ -11,8 +11,8 @@ from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
-from numbakern.scans.reversal import is_packed, reversed_packing
-from numbakern.scans.sequences import Packing
+from numbakern.scans.reversal import reversed_packing
+from numbakern.scans.sequences import Packing, is_packed
 from numbakern.scans.streams import as_stream, segment_length, segments_to_fill
 from numbakern.scans.wide.backward.plans.common import finish, in_reverse, record_values, shares_for
 from numbakern.scans.wide.backward.plans.problem import GradientProblem, Operands
