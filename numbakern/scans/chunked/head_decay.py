@@ -66,4 +66,4 @@ def prepare(chunk: Chunk, slot: int, workspace: int, gates: Gates, scale: float)
         chunk.mixing.put(slot + chunk.qk, qk)
     if chunk.form.delta:
         invert(kk, workspace + chunk.solver)
-        chunk.mixing.put(slot + chunk.inverse, kk)
+        chunk.mixing.put_split(slot + chunk.inverse, kk)

@@ -147,4 +147,4 @@ def prepare(chunk: Chunk, slot: int, workspace: int, scale: float) -> None:
             chunk.mixing.put(slot + chunk.qb, part(scores, _QB))
         chunk.mixing.put(slot + chunk.ak, part(scores, _AK))
         invert(part(scores, _AB), workspace + chunk.solver)
-        chunk.mixing.put(slot + chunk.inverse, part(scores, _AB))
+        chunk.mixing.put_split(slot + chunk.inverse, part(scores, _AB))

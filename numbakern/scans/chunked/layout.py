@@ -59,7 +59,7 @@ class Layout:
             qk=MATRIX_BYTES * form.outputs,
             qb=MATRIX_BYTES * (form.rwkv and form.outputs),
             ak=MATRIX_BYTES * form.rwkv,
-            inverse=MATRIX_BYTES * form.corrects,
+            inverse=2 * MATRIX_BYTES * form.corrects,
             decays=4 * (self.keys if form.keyed_decay else CHUNK),
             weights=4 * CHUNK * (not form.keyed_decay),
         )

@@ -21,8 +21,9 @@ from numbakern.scans.chunked.layout import CHUNK, WARP_ROWS, Layout
 from numbakern.scans.chunked.rotation import rotate
 from numbakern.scans.chunked.tiles import Chunk, column_of, row_of
 from numbakern.scans.recurrent.access import Place, locate
-from numbakern.scans.recurrent.parameters import Sizes, States, Tokens
+from numbakern.scans.recurrent.parameters import Retry, Sizes, States, Tokens
 from numbakern.scans.recurrent.recurrence import GATE_WORDS
+from numbakern.scans.recurrent.retry import add_up, set_flag
 from numbakern.scans.recurrent.states import Share
 from numbakern.scans.sequences import Packing
 from numbakern.scans.spans import check_and_pad
@@ -96,7 +97,9 @@ def build(layout: Layout) -> Any:
                     share.store_pair(phases[group], tokens, states, sizes, place, i32(LANES * group + lane()))
 
     @device
-    def hold_state(tokens: Tokens, states: States, sizes: Sizes, place: Place, turns: int, scale: float) -> None:
+    def hold_state(tokens: Tokens, states: States, sizes: Sizes, place: Place, turns: int, scale: float) -> float:
+        """Returns a sum of the outputs and the last state."""
+        total = f32(0)
         first_row, skip = i32(WARP_ROWS * (warp() - chunks)), form.head_constants(tokens, place)[1]
         row, state = i32(place.slice * rows + first_row + row_of(0)), registers(share.count, f32)
         share.load(state, tokens, states, sizes, place, row, column_of(0))
@@ -104,19 +107,21 @@ def build(layout: Layout) -> Any:
         for turn in range(turns):
             slot, left = chunk.slot(turn, 0), i32(min(place.length - turn * CHUNK * chunks, CHUNK * chunks))
             while left > 0:
-                advance(chunk, state, slot, first_row, scale, skip)
+                total += advance(chunk, state, slot, first_row, scale, skip)
                 slot, left = i32(slot + chunk.slot_bytes), i32(left - CHUNK)
             barrier_meet(_TURN, threads)
         share.store(state, tokens, states, sizes, place, row, column_of(0))
+        return add_up(total, state, share.count)
 
     @cuda.jit(launch_bounds=(threads, 1))
-    def chunked_scan(tokens: Tokens, states: States, packing: Packing, sizes: Sizes, scale: F32) -> None:
+    def chunked_scan(tokens: Tokens, states: States, packing: Packing, sizes: Sizes, scale: F32, retry: Retry) -> None:
         check_and_pad(packing)
         place = locate(packing, sizes, form.summary)
         turns = divide(place.length + CHUNK * chunks - 1, CHUNK * chunks)[0]
         if warp() < chunks:
             prepare_chunks(tokens, states, sizes, place, turns, scale)
+            set_flag(retry, sizes, place, f32(0))
         else:
-            hold_state(tokens, states, sizes, place, turns, scale)
+            set_flag(retry, sizes, place, hold_state(tokens, states, sizes, place, turns, scale))
 
     return chunked_scan

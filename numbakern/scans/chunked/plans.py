@@ -11,6 +11,7 @@ from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.scans.chunked.layout import WARP_ROWS, Layout
+from numbakern.scans.recurrent.plans import plan_steps
 from numbakern.scans.recurrent.problem import Form, Operands, Problem
 from numbakern.scans.recurrent.segments import Pass, SegmentedKernel, choose_segments
 
@@ -111,6 +112,9 @@ class Chunked(SegmentedKernel[ChunkedConfig]):
         if not y.vectorizable(_VECTOR):
             y = program.scratch(y.shape, y.dtype, aligned_rows=True)
         return operands._replace(y=y, inputs=operands.inputs._replace(**inputs))
+
+    def plan_retry(self, problem: Problem, config: ChunkedConfig, operands: Operands) -> Pass:
+        return plan_steps(problem, 1, operands, problem.form, problem.values)
 
     def plan_pass(
         self, program: Program, problem: Problem, config: ChunkedConfig, operands: Operands, form: Form, rows: int

@@ -11,6 +11,7 @@ from numbakern.compiler.language import (
     Static,
     architecture,
     device,
+    f32,
     i32,
     part,
     registers,
@@ -23,7 +24,7 @@ from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.lanes import transpose_matrix
 from numbakern.ptx.opaque import settled
 from numbakern.ptx.warp import LANES, lane
-from numbakern.scans.chunked.layout import CHUNK, Layout
+from numbakern.scans.chunked.layout import CHUNK, MATRIX_BYTES, Layout
 from numbakern.scans.recurrent.access import Place, at_token
 from numbakern.scans.recurrent.parameters import Tensor
 from numbakern.scans.recurrent.recurrence import Recurrence
@@ -170,6 +171,22 @@ class Mixing(Static):
         self._multiply(total, vectors, words)
         self._multiply(part(total, 4), vectors, part(words, 2))
 
+    @device
+    def put_split(self, matrix: int, values: Registers) -> None:
+        """As two matrices: the rounded values, and what rounding took from them."""
+        words, rest = registers(4, u32), registers(FRAGMENT, f32)
+        self._fragment.pack(words, values)
+        self._fragment.unpack(rest, words)
+        for i in unrolled(FRAGMENT):
+            rest[i] = values[i] - rest[i]
+        self.put(matrix, values)
+        self.put(matrix + MATRIX_BYTES, rest)
+
+    @device
+    def apply_split(self, total: Registers, matrix: int, vectors: Registers) -> None:
+        self.apply(total, matrix + MATRIX_BYTES, vectors)
+        self.apply(total, matrix, vectors)
+
     @property
     def _fragment(self) -> Elements:
         return Elements(self.dtype, FRAGMENT)
@@ -208,6 +225,7 @@ class Chunk(Static):
     qb: int
     ak: int
     inverse: int
+    """It is split in two. Where keys repeat, its entries are equal along each diagonal, and their errors add up."""
     decays: int
     """From the chunk's start to each token, in `spread`'s order; or of each key over the whole chunk."""
     weights: int

@@ -64,5 +64,13 @@ class Sizes(NamedTuple):
     segments: I32
 
 
+class Retry(NamedTuple):
+    flags: Address = 0
+    """`count` for each sequence and head: one for each warp that took part in it."""
+    count: I32 = 0
+    second: I32 = 0
+    """Whether this is the second run, which reads the flags."""
+
+
 def as_tensors(*views: View | None) -> tuple[tuple[Any, ...], ...]:
     return tuple((0,) * len(Tensor._fields) if view is None else (view, *view.strides) for view in views)

@@ -80,15 +80,22 @@ class Recurrent(SegmentedKernel[RecurrentConfig]):
     def plan_pass(
         self, program: Program, problem: Problem, config: RecurrentConfig, operands: Operands, form: Form, rows: int
     ) -> Pass:
-        lanes, runs, own_rows = share_keys(problem.keys)
-        given = operands.inputs
-        wide = (operands.y, given.q, given.k, given.v, given.z, given.a, given.b)
-        views = (*wide, given.log_decay if form.keyed_decay else None)
-        vectors = all(view.vectorizable(RUN) for view in views if view is not None)
-        matrices = [view for view in (operands.initial.matrix, operands.final.matrix) if view is not None]
-        axes = (axis for axis in (3, 2) if all(view.vectorizable(RUN, axis) for view in matrices))
-        state_axis = next(axes, None) if config.segments == 1 else None
-        steps = Steps(form, lanes, runs, own_rows, vectors, state_axis)
-        threads = max(min(round_up(lanes * ceil_div(rows, own_rows), 32), THREADS), lanes, 32)
-        shared = 4 * REDUCTION_BYTES if lanes > 32 else 0
-        return Pass("numbakern.scans.recurrent.steps", steps, threads // lanes * own_rows, threads, shared)
+        return plan_steps(problem, config.segments, operands, form, rows)
+
+    def plan_retry(self, problem: Problem, config: RecurrentConfig, operands: Operands) -> Pass | None:
+        return plan_steps(problem, 1, operands, problem.form, problem.values) if config.segments > 1 else None
+
+
+def plan_steps(problem: Problem, segments: int, operands: Operands, form: Form, rows: int) -> Pass:
+    lanes, runs, own_rows = share_keys(problem.keys)
+    given = operands.inputs
+    wide = (operands.y, given.q, given.k, given.v, given.z, given.a, given.b)
+    views = (*wide, given.log_decay if form.keyed_decay else None)
+    vectors = all(view.vectorizable(RUN) for view in views if view is not None)
+    matrices = [view for view in (operands.initial.matrix, operands.final.matrix) if view is not None]
+    axes = (axis for axis in (3, 2) if all(view.vectorizable(RUN, axis) for view in matrices))
+    state_axis = next(axes, None) if segments == 1 else None
+    steps = Steps(form, lanes, runs, own_rows, vectors, state_axis)
+    threads = max(min(round_up(lanes * ceil_div(rows, own_rows), 32), THREADS), lanes, 32)
+    shared = 4 * REDUCTION_BYTES if lanes > 32 else 0
+    return Pass("numbakern.scans.recurrent.steps", steps, threads // lanes * own_rows, threads, shared)

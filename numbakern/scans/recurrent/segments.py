@@ -3,6 +3,10 @@
 A segment takes the state S to `S M + L`. A first pass, the summary, finds L by starting from zero. It finds M from
 extra rows of the state, the probes, whose values are 0: they start as the identity, or as one row of ones where M is
 diagonal. A small kernel joins the summaries into each segment's starting state, and the last pass gives the outputs.
+
+Segments and chunks form products that the definition does not: M, a score in a half type, or zero times a later
+token. So they can give an infinity or a NaN where it gives none. A head of a sequence in which they give one is
+therefore run again, token by token, by a last launch whose blocks otherwise end at once.
 """
 
 import math
@@ -10,14 +14,15 @@ from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
+from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div, round_up
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.dispatch.kernel import Kernel
-from numbakern.scans.recurrent.parameters import Sizes, as_tensors
+from numbakern.scans.recurrent.parameters import Retry, Sizes, as_tensors
 from numbakern.scans.recurrent.problem import Form, Operands, Problem, State
-from numbakern.scans.sequences import packing
+from numbakern.scans.sequences import Faults, Packing, packing
 
 Config = TypeVar("Config")
 
@@ -67,31 +72,58 @@ class SegmentedKernel(Kernel[Problem, Config]):
     ) -> Pass:
         """For a state of `rows` rows."""
 
+    @abstractmethod
+    def plan_retry(self, problem: Problem, config: Config, operands: Operands) -> Pass | None:
+        """The pass that takes each sequence whole and token by token, unless that is what `config` does."""
+
     def launch(self, program: Program, problem: Problem, config: Any, operands: Operands) -> None:
-        y, operands = operands.y, self.prepare(program, problem, operands)
-        inputs, segments = operands.inputs, config.segments
-        form = replace(problem.form, types=inputs.types)
-        where = packing(program, y.shape[0], y.shape[1], operands.cu_seqlens, operands.y)
-        group = problem.heads // inputs.k.shape[2]
+        (batch, length), segments = operands.y.shape[:2], config.segments
+        prepared, second = self.prepare(program, problem, operands), self.plan_retry(problem, config, operands)
+        form = replace(problem.form, types=prepared.inputs.types)
+        where = packing(program, batch, length, operands.cu_seqlens, prepared.y)
 
-        def run(form: Form, rows: int, starts: State, final: State) -> Sizes:
-            plan = self.plan_pass(program, problem, config, operands, form, rows)
-            slices = max(ceil_div(rows, plan.rows_in_block), 1)
-            sizes = Sizes(problem.heads, group, problem.keys, problem.values, problem.pairs, rows, slices, segments)
-            states = as_tensors(*operands.initial, *starts, *final)
-            arguments = (as_tensors(*inputs, operands.y), states, where, sizes, operands.scale)
-            grid = problem.sequences * (segments - form.summary) * problem.heads * slices
-            program.launch(plan.module, plan.config, arguments, grid=grid, block=plan.threads, shared=plan.shared)
-            return sizes
-
-        starts = State()
+        starts, retry = State(), Retry()
         if segments > 1:
             rows = problem.values + (problem.keys if form.corrects else 1)
             summaries, starts = (_scratch(program, problem, segments, count) for count in (rows, problem.values))
-            _join(program, problem, summaries, starts, run(replace(form, summary=True), rows, State(), summaries))
-        run(form, problem.values, starts, operands.final)
-        if operands.y is not y:
-            copies.copy(program, y, operands.y)
+            plan = self.plan_pass(program, problem, config, prepared, replace(form, summary=True), rows)
+            sizes = _sizes(problem, prepared, plan, rows, segments)
+            _run(program, plan, prepared._replace(final=summaries), State(), where, sizes, retry, segments - 1)
+            _join(program, problem, summaries, starts, sizes)
+        plan = self.plan_pass(program, problem, config, prepared, form, problem.values)
+        sizes = _sizes(problem, prepared, plan, problem.values, segments)
+        if second is not None:
+            count = segments * sizes.slices * plan.threads // 32
+            flags: Any = program.scratch((problem.sequences, problem.heads, count), dtypes.INT32)
+            retry = Retry(flags, count)
+        _run(program, plan, prepared, starts, where, sizes, retry, segments)
+        if prepared.y is not operands.y:
+            copies.copy(program, operands.y, prepared.y)
+        if second is not None:
+            sizes, where = _sizes(problem, operands, second, problem.values, 1), where._replace(faults=Faults())
+            _run(program, second, operands, State(), where, sizes, retry._replace(second=True), 1)
+
+
+def _sizes(problem: Problem, operands: Operands, plan: Pass, rows: int, segments: int) -> Sizes:
+    group, slices = problem.heads // operands.inputs.k.shape[2], max(ceil_div(rows, plan.rows_in_block), 1)
+    return Sizes(problem.heads, group, problem.keys, problem.values, problem.pairs, rows, slices, segments)
+
+
+def _run(
+    program: Program,
+    plan: Pass,
+    operands: Operands,
+    starts: State,
+    where: Packing,
+    sizes: Sizes,
+    retry: Retry,
+    segments: int,
+) -> None:
+    """Launch a pass over the first `segments` of each sequence."""
+    tokens, states = as_tensors(*operands.inputs, operands.y), as_tensors(*operands.initial, *starts, *operands.final)
+    arguments = (tokens, states, where, sizes, operands.scale, retry)
+    grid = where.sequences * segments * sizes.heads * sizes.slices
+    program.launch(plan.module, plan.config, arguments, grid=grid, block=plan.threads, shared=plan.shared)
 
 
 def _scratch(program: Program, problem: Problem, segments: int, rows: int) -> State:

@@ -10,9 +10,10 @@ from numbakern.compiler.parameters import F32, F64
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.memory import prefetch_to_l2
 from numbakern.scans.recurrent.access import Place, Run, at_token, locate
-from numbakern.scans.recurrent.parameters import Sizes, States, Tensor, Tokens
+from numbakern.scans.recurrent.parameters import Retry, Sizes, States, Tensor, Tokens
 from numbakern.scans.recurrent.plans import REDUCTION_BYTES, RUN, THREADS, Steps
 from numbakern.scans.recurrent.recurrence import GATE_WORDS, Recurrence
+from numbakern.scans.recurrent.retry import add_up, is_flagged, set_flag
 from numbakern.scans.recurrent.states import Share
 from numbakern.scans.sequences import Packing
 from numbakern.scans.spans import check_and_pad
@@ -81,9 +82,13 @@ def build(steps: Steps) -> Any:
         return i32((key + i // (RUN // 2) * run_step >> 1) + i % (RUN // 2))
 
     @cuda.jit(launch_bounds=(max(lanes, THREADS), steps.blocks))
-    def recurrent_steps(tokens: Tokens, states: States, packing: Packing, sizes: Sizes, scale: Scale) -> None:
+    def recurrent_steps(
+        tokens: Tokens, states: States, packing: Packing, sizes: Sizes, scale: Scale, retry: Retry
+    ) -> None:
         check_and_pad(packing)
         place = locate(packing, sizes, form.summary)
+        if retry.second and not is_flagged(retry, sizes, place):
+            return
         team, member = divide(cuda.threadIdx.x, lanes)
         row, key = i32((place.slice * divide(cuda.blockDim.x, lanes)[0] + team) * rows), i32(member * RUN)
         own_values = i32(sizes.values - row)
@@ -154,6 +159,7 @@ def build(steps: Steps) -> Any:
             if form.rotates:
                 write(state, v, k, gates.carry)
 
+        set_flag(retry, sizes, place, add_up(real(0), state, share.count))
         share.store(state, tokens, states, sizes, place, row, key)
         if form.rotates:  # noqa: SIM102 (the outer test is folded away)
             if row == 0:

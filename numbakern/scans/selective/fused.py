@@ -170,7 +170,7 @@ def build(variant: FusedVariant) -> Any:
                 for n in unrolled(entries):
                     if entry + n < state_size:
                         more = state.read(added + (summary * state_size + entry + n) * state.size)
-                        h[n] = gates.decay(passed * rates[n]) * h[n] + more
+                        h[n] = gates.decay_over(h[n], passed * rates[n]) + more
             summary += channels
         skip, bias = gates.optional(parameters.D, channel), gates.optional(parameters.dt_bias, channel)
 

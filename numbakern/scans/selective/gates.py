@@ -8,6 +8,7 @@ from numbakern.base import dtypes
 from numbakern.compiler.language import Static, device, f32, unrolled
 from numbakern.compiler.parameters import Address
 from numbakern.ptx.arithmetic import LOG2_E, exp2, maximum
+from numbakern.scans.powers import Powers, times
 from numbakern.scans.selective.plans import Features
 from numbakern.scans.streams import Stream
 from numbakern.tiles.activations import activation_function
@@ -97,6 +98,15 @@ class Gates(Static):
         if self._wide:
             return math.exp(exponent)
         return exp2(exponent)
+
+    @device
+    def decay_over(self, state: float, exponent: float) -> float:
+        """`state * decay(exponent)`, for an exponent that is the sum of many."""
+        return times(state, self._powers.split(self.decay(exponent), self.decay(exponent * self.state.value(0.25))))
+
+    @property
+    def _powers(self) -> Powers:
+        return Powers(self.features.working)
 
     @property
     def _wide(self) -> bool:

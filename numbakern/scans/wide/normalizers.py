@@ -1,6 +1,5 @@
 """`rwkv8`'s two normalisations. They do not depend on v, so they are folded into the vector that reads the state."""
 
-import math
 from typing import Any
 
 from numba import cuda
@@ -12,6 +11,7 @@ from numbakern.ptx.arithmetic import divide, divide_wide
 from numbakern.ptx.warp import LANES, lane, warp
 from numbakern.scans.columns import Column
 from numbakern.scans.origins import origin
+from numbakern.scans.powers import Powers, times
 from numbakern.scans.sequences import Packing
 from numbakern.scans.spans import span
 from numbakern.scans.streams import Stream
@@ -47,7 +47,7 @@ def build_totals(config: TotalsConfig) -> Any:
 
 def build_readers(variant: tuple[DType, DType]) -> Any:
     """A lane takes one key, and a warp a piece of time. It first sums its piece, for the warps after it."""
-    qs, working = Column(variant[0], BATCH, 1), variant[1]
+    qs, working, powers = Column(variant[0], BATCH, 1), variant[1], Powers(variant[1])
     real, numbers, shared = working.type, Elements(working), Elements(working, 1, "shared")
 
     @cuda.jit(launch_bounds=MOST_THREADS)
@@ -84,9 +84,9 @@ def build_readers(variant: tuple[DType, DType]) -> Any:
         cuda.syncthreads()
 
         state = (i64(row) * keys + key) * numbers.size
-        n, whole_piece = numbers.read(initial + state) if initial else real(0), math.pow(d, real(piece))
+        n, whole_piece = numbers.read(initial + state) if initial else real(0), powers.of(d, piece)
         for earlier in range(own):
-            n = whole_piece * n + shared.read(shared_memory() + (earlier * LANES + lane()) * shared.size)
+            n = times(n, whole_piece) + shared.read(shared_memory() + (earlier * LANES + lane()) * shared.size)
         token, first_row = first, (i64(batch) * packing.length + start) * heads + head
         while token < end:
             qs.fetch(words, reading, q.time, token, i32(end - 1))

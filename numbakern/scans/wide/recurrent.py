@@ -12,9 +12,11 @@ from numba import cuda
 from numbakern.compiler.language import Registers, device, i32, i64, registers, shared_memory, u32, unrolled
 from numbakern.compiler.parameters import I32, I64, Address
 from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.votes import any_lane
 from numbakern.ptx.warp import LANES, lane, warp
 from numbakern.scans.columns import Column
 from numbakern.scans.origins import origin
+from numbakern.scans.powers import Powers, times
 from numbakern.scans.sequences import Packing
 from numbakern.scans.spans import check_and_pad, span
 from numbakern.scans.streams import Stream
@@ -39,7 +41,8 @@ def build(variant: RecurrentVariant) -> Any:
     working, normalised, summarizes = variant.working, variant.normalised, variant.result is None
     down, across, real = variant.config.keys, variant.config.values, working.type
     block_keys, block_values, size = down * WARPS, across * LANES, working.itemsize
-    numbers, results = Elements(working), Elements(variant.result or working)
+    numbers, results, powers = Elements(working), Elements(variant.result or working), Powers(working)
+    retries = variant.retries
     own_keys, own_values = Elements(working, down, "shared"), Elements(working, across, "shared")
     key_rows, value_rows = THREADS // block_keys, THREADS // block_values
     qs, readers_in = (Column(dtype, CHUNK // key_rows, key_rows) for dtype in (variant.q, working))
@@ -100,8 +103,8 @@ def build(variant: RecurrentVariant) -> Any:
             own_values.store(shared_memory() + share, y)
 
     @device
-    def emit(address: int, values_left: int, accumulates: bool, own_warp: int) -> None:
-        """Sum the warps' shares of the results. Each warp takes one token of the chunk."""
+    def emit(result: int, sums: int, values_left: int, first: bool, last: bool, own_warp: int) -> None:
+        """Sum the warps' shares, a token for each warp. Until the `last` slice of the keys, they go to `sums`."""
         y, share = registers(across, real), registers(across, real)
         fill(y, across, 0)
         for other in unrolled(WARPS):
@@ -111,12 +114,25 @@ def build(variant: RecurrentVariant) -> Any:
                 y[e] += share[e]
         for e in unrolled(across):
             if e * LANES < values_left:
-                earlier = real(results.read(address + e * LANES * results.size)) if accumulates else real(0)
-                results.write(address + e * LANES * results.size, y[e] + earlier)
+                total = y[e] if first else y[e] + numbers.read(sums + e * LANES * size)
+                if retries and not last:
+                    numbers.write(sums + e * LANES * size, total)
+                else:
+                    results.write(result + e * LANES * results.size, total)
+
+    @device
+    def is_finite(address: int, values_left: int) -> bool:
+        """Of the block's values of one token."""
+        total = real(0)
+        for e in unrolled(across):
+            if e * LANES < values_left:
+                total += results.read(address + e * LANES * results.size)
+        return not any_lane(not math.isfinite(total))
 
     @cuda.jit(launch_bounds=(THREADS, 1))
     def wide_recurrent(
         result: Address,
+        sums: Address,
         result_size: I64,
         q: Stream,
         readers: Stream,
@@ -149,6 +165,9 @@ def build(variant: RecurrentVariant) -> Any:
         value_slot = values_at + ((value_column & LANES - 1) * across + value_column // LANES) * size
         v_at = origin(v, batch, start, head, min(strip * block_values + value_column, values - 1))
         y_at = split * result_size + ((i64(batch) * packing.length + start + own_warp) * heads + head) * values + value
+        if retries:  # noqa: SIM102 (the outer test is folded away)
+            if is_finite(result + (y_at + i64(last - own_warp) * heads * values) * results.size, values_left):
+                return
 
         rho, decays = registers(down * across, real), registers(down, real)
         q_words, v_words = registers(qs.words, u32), registers(vs.words, u32)
@@ -202,14 +221,17 @@ def build(variant: RecurrentVariant) -> Any:
                         advance(rho, decays, step, own_warp)
                     cuda.syncthreads()
                     if not summarizes and own_warp < count:
-                        place = result + (y_at + i64(token) * heads * values) * results.size
-                        emit(place, values_left, first_key >= splits * block_keys, own_warp)
+                        place = y_at + i64(token) * heads * values
+                        opens, closes = first_key < splits * block_keys, first_key + splits * block_keys >= keys
+                        emit(result + place * results.size, sums + place * size, values_left, opens, closes, own_warp)
                 elif not summarizes:
                     for earlier in range(0 if initial else 1, segment + 1):
                         source = added + (earlier - 1) * state_bytes if earlier else initial
                         if earlier:
                             for k in unrolled(down):
-                                scale_state(rho, k, math.pow(decays[k], real(segment_length)))
+                                power = powers.of(decays[k], segment_length)
+                                for e in unrolled(across):
+                                    rho[k * across + e] = times(rho[k * across + e], power)
                         add_state(rho, source + state, keys_left, values_left, values)
                 token = i32(token + CHUNK)
 

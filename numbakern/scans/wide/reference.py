@@ -57,6 +57,9 @@ def dense_causal_attention(q: Values, v: Values, decay: Values | None = None) ->
         weights = gamma[:, None, None] ** np.maximum(lag, 0).astype(gamma.dtype)
         scores = np.where(lag > 0, q[:, :, first:end] @ q[:, :, :end].mT * weights, 0)
         y[:, first:end] = (scores @ v[:, :, :end]).swapaxes(1, 2)
+    # Zero times a later value, or a power of the decay, may have left a NaN where the recurrence has none.
+    if not np.isfinite(y[:, -1:]).all():
+        y = recurrent_attention(q.swapaxes(1, 2), v.swapaxes(1, 2), gamma)
     return y.astype(dtype)
 
 

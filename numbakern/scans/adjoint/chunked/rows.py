@@ -24,7 +24,7 @@ from numbakern.scans.adjoint.frame import LANE_PAIRS
 from numbakern.scans.adjoint.parameters import Work
 from numbakern.scans.adjoint.spans import first_slot
 from numbakern.scans.chunked import head_decay, key_decay
-from numbakern.scans.chunked.layout import CHUNK, WARP_ROWS, Layout
+from numbakern.scans.chunked.layout import CHUNK, MATRIX_BYTES, WARP_ROWS, Layout
 from numbakern.scans.chunked.tiles import FRAGMENT, PAIR, Chunk, column_index, column_of, gather, row_of
 from numbakern.scans.recurrent.access import Place, locate
 from numbakern.scans.recurrent.parameters import Sizes, States, Tokens
@@ -76,7 +76,7 @@ def _solve(chunk: Chunk, values: Registers, words: Registers, slot: int) -> None
     """Replace `values` by their product with the chunk's inverse, which `words` gets too."""
     chunk.fragment.pack(words, values)
     fill(values, FRAGMENT, f32(0))
-    chunk.mixing.apply(values, slot + chunk.inverse, words)
+    chunk.mixing.apply_split(values, slot + chunk.inverse, words)
     chunk.fragment.pack(words, values)
 
 
@@ -99,7 +99,20 @@ def _advance(chunk: Chunk, strip: Strip, state: Registers, slot: int, row: int) 
         for i in unrolled(FRAGMENT):
             v[i] -= u[i] * decays[column_index(i)]
         _solve(chunk, v, words, slot)
-    _write(strip, state, v, weights, f32(1), slot + chunk.k)
+        # The pass by keys adds up the corrections as they are stored. If this state holds just those, the next chunk
+        # corrects their rounding too. So what weighting them rounds away is written as well.
+        rounded = registers(4, u32)
+        chunk.fragment.unpack(u, words)
+        for i in unrolled(FRAGMENT):
+            u[i] *= weights[column_index(i)]
+        chunk.fragment.pack(rounded, u)
+        chunk.fragment.unpack(v, rounded)
+        for i in unrolled(FRAGMENT):
+            v[i] = u[i] - v[i]
+        strip.write(state, u, slot + chunk.k)
+        strip.write(state, v, slot + chunk.k)
+    else:
+        _write(strip, state, v, weights, f32(1), slot + chunk.k)
     if form.corrects:
         chunk.value_tile.put_transposed(slot + chunk.v, row, words)
 
@@ -243,6 +256,7 @@ def build(layout: Layout) -> Any:
                     _transpose_mixing(i32(slot + chunk.qk))
                     if form.corrects:
                         _transpose_mixing(i32(slot + chunk.inverse))
+                        _transpose_mixing(i32(slot + chunk.inverse + MATRIX_BYTES))
                     if form.rwkv:
                         _transpose_mixing(i32(slot + chunk.qb))
                         _transpose_mixing(i32(slot + chunk.ak))

@@ -81,15 +81,15 @@ def build(variant: GradientVariant) -> Any:
     @device
     def carry(state: Registers, summaries: int, shape: Shape, place: Place, segment: int, which: int) -> None:
         """Over one whole segment."""
-        product, added, row = (
+        exponents, added, row = (
             registers(entries, real),
             registers(entries, real),
             place.sequence * shape.segments + segment,
         )
-        chunks.load_state(product, summaries, shape, place, 3 * row)
+        chunks.load_state(exponents, summaries, shape, place, 3 * row)
         chunks.load_state(added, summaries, shape, place, 3 * row + which)
         for i in unrolled(entries):
-            state[i] = product[i] * state[i] + added[i]
+            state[i] = chunks.gates.decay_over(state[i], exponents[i]) + added[i]
 
     @device
     def retreat(G: Registers, dA: Registers, history: Registers, rates: Registers, operands: Any, t: int) -> None:

@@ -1,7 +1,7 @@
 """What a segment of time does to the state and to its cotangent, so that the segments can run side by side.
 
-Both are multiplied by the product of its decays. To the state it adds its last state from zero, and to the
-cotangent each token's `g C`, decayed back to its start.
+Both are multiplied by the product of its decays, which is kept as its exponent. To the state it adds its last state
+from zero, and to the cotangent each token's `g C`, decayed back to its start.
 """
 
 from typing import Any
@@ -32,10 +32,12 @@ def build(variant: GradientVariant) -> Any:
             registers(entries, real),
             registers(entries, real),
         )
+        exponents, pulled, elapsed = registers(entries, real), registers(entries, real), registers(channels, real)
         steps, gated = registers(2 * channels, real), registers(channels, real)
         B, C = registers(ENTRIES, real), registers(ENTRIES, real)
         fill(words, 6 * chunks.words, 0)
-        fill(product, entries, 1)
+        fill(exponents, entries, 0)
+        fill(elapsed, channels, 0)
         fill(h, entries, 0)
         fill(G, entries, 0)
         chunks.load_rates(rates, parameters, shape, place)
@@ -47,6 +49,8 @@ def build(variant: GradientVariant) -> Any:
             token = i32(token + chunks.tokens)
             chunks.fetch(words, tokens, shape, place, token, True)
             cuda.syncthreads()
+            fill(product, entries, 1)
+            fill(pulled, entries, 0)
             for t in unrolled(chunks.tokens):
                 chunks.load_steps(steps, B, t)
                 chunks.load_readings(gated, C, t)
@@ -55,10 +59,15 @@ def build(variant: GradientVariant) -> Any:
                     decay = gates.decay(steps[2 * c] * rates[i])
                     h[i] = decay * h[i] + steps[2 * c + 1] * B[n]
                     product[i] *= decay
-                    G[i] += product[i] * gated[c] * C[n]
+                    pulled[i] += product[i] * gated[c] * C[n]
+                for c in unrolled(channels):
+                    elapsed[c] += steps[2 * c]
+            for i in unrolled(entries):
+                G[i] += gates.decay_over(pulled[i], exponents[i])
+                exponents[i] = elapsed[i // ENTRIES] * rates[i]
             cuda.syncthreads()
         row = 3 * (place.sequence * shape.segments + place.segment)
-        chunks.store_state(product, summaries, shape, place, row)
+        chunks.store_state(exponents, summaries, shape, place, row)
         chunks.store_state(h, summaries, shape, place, row + 1)
         chunks.store_state(G, summaries, shape, place, row + 2)
 

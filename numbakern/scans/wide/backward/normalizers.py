@@ -1,6 +1,5 @@
 """From the gradient of `rwkv8`'s readers, `w = q / (Σq + eps) / (n + eps)`, to those of q, the decay and n."""
 
-import math
 from typing import Any
 
 from numba import cuda
@@ -12,11 +11,11 @@ from numbakern.ptx.addresses import advanced
 from numbakern.ptx.arithmetic import divide, divide_wide
 from numbakern.ptx.warp import LANES, lane, warp
 from numbakern.scans.origins import origin
+from numbakern.scans.powers import Powers, times
 from numbakern.scans.sequences import Packing
 from numbakern.scans.spans import span
 from numbakern.scans.streams import Stream
 from numbakern.scans.wide.backward.plans.common import BATCH, MOST_THREADS, RowsConfig
-from numbakern.scans.wide.backward.powers import power_and_slope
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.reductions import Reduction, add
 
@@ -60,6 +59,7 @@ def build_counts(working: DType) -> Any:
     On the way forward it leaves in `dw` what each token adds to that cotangent, so that n is never stored.
     """
     numbers, pairs, shared = Elements(working), Elements(working, 2), Elements(working, 1, "shared")
+    powers = Powers(working)
     real, size, batched = working.type, working.itemsize, BATCH * 4 // working.itemsize
 
     @cuda.jit(launch_bounds=(MOST_THREADS, 1))
@@ -108,9 +108,12 @@ def build_counts(working: DType) -> Any:
         cuda.syncthreads()
         n, tangent = numbers.read(initial + state) if initial else real(0), real(0)
         for other in range(own):
-            power, slope = power_and_slope(d, real(min(length - other * piece, piece)), real(1))
-            tangent = power * tangent + slope * n + shared.read(column + other * between_warps + size)
-            n = power * n + shared.read(column + other * between_warps)
+            tokens = min(length - other * piece, piece)
+            if tokens > 0:
+                short = powers.of(d, tokens - 1)
+                n, tangent = times(d * n, short), times(d * tangent + real(tokens) * n, short)
+            n += shared.read(column + other * between_warps)
+            tangent += shared.read(column + other * between_warps + size)
 
         ddecay, added, power, token = real(0), real(0), real(1), first
         while token < end and active:
@@ -126,7 +129,7 @@ def build_counts(working: DType) -> Any:
                     pull = -direct * qs[i] * inverse
                     numbers.write(dq + place, dqs[i] + direct - rows[2 * i] * rows[2 * i + 1])
                     numbers.write(dw + place, pull)
-                    ddecay, added, power = ddecay + pull * tangent, added + pull * power, power * d
+                    ddecay, added, power = ddecay + pull * tangent, added + pull * power if pull else added, power * d
                     n, tangent = d * n + qs[i], d * tangent + n
             token = i32(token + batched)
         dn = numbers.read(dfinal + state) if dfinal else real(0)
@@ -135,8 +138,8 @@ def build_counts(working: DType) -> Any:
         shared.write(column + own * between_warps, ddecay + dn * tangent if own + 1 == warps else ddecay)
 
         for other in range(warps - 1, own, -1):
-            power = math.pow(d, real(max(min(length - other * piece, piece), 0)))
-            dn = power * dn + shared.read(column + other * between_warps + 2 * size)
+            dn = times(dn, powers.of(d, max(min(length - other * piece, piece), 0)))
+            dn += shared.read(column + other * between_warps + 2 * size)
         token = i32(end - 1)
         while token >= first and active:
             for i in unrolled(batched):

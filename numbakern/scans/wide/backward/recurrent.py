@@ -6,6 +6,7 @@ partial sums leave it. Where time is cut into segments, a first launch finds wha
 
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
 from numbakern.base import dtypes
@@ -15,11 +16,11 @@ from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, warp
 from numbakern.scans.columns import Column
 from numbakern.scans.origins import origin
+from numbakern.scans.powers import Powers, times
 from numbakern.scans.sequences import Packing
 from numbakern.scans.spans import span
 from numbakern.scans.streams import Stream
 from numbakern.scans.wide.backward.plans.recurrent import CHUNK, THREADS, WARPS, RecurrentVariant
-from numbakern.scans.wide.backward.powers import power_and_slope
 from numbakern.tiles.elements import Elements, fill
 
 
@@ -108,6 +109,8 @@ def build(variant: RecurrentVariant) -> Any:
             if k * LANES < keys_left:
                 numbers.write(address + k * LANES * size, total[k])
 
+    powers = Powers(np.dtype(real))
+
     @cuda.jit(launch_bounds=(THREADS, 1))
     def recurrent_gradients(
         result: Stream,
@@ -166,17 +169,16 @@ def build(variant: RecurrentVariant) -> Any:
             for earlier in range(0 if initial else 1, segment + 1 if reads else 0):
                 source = (added + (earlier - 1) * (1 + derives) * state_bytes if earlier else initial) + state
                 for k in unrolled(down):
-                    power, slope = power_and_slope(decays[k], real(segment_length if earlier else 0), real(1))
+                    short = powers.of(decays[k], segment_length - 1)
                     own_row, inside = source + k * LANES * values * size, k * LANES < keys_left
                     if derives:
                         load_row(loaded, own_row + state_bytes, inside and earlier > 0, values_left)
                         for e in unrolled(across):
-                            sigma[k * across + e] = (
-                                power * sigma[k * across + e] + slope * rho[k * across + e] + loaded[e]
-                            )
+                            stepped = decays[k] * sigma[k * across + e] + real(segment_length) * rho[k * across + e]
+                            sigma[k * across + e] = times(stepped, short) + loaded[e]
                     load_row(loaded, own_row, inside, values_left)
                     for e in unrolled(across):
-                        rho[k * across + e] = power * rho[k * across + e] + loaded[e]
+                        rho[k * across + e] = times(decays[k] * rho[k * across + e], short) + loaded[e]
 
             # Each turn starts loading the next chunk, and the first does only that.
             token = i32(first - CHUNK)

@@ -14,7 +14,7 @@ from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.dense.lowering import lower_product
 from numbakern.scans.streams import as_stream, walkable
 from numbakern.scans.wide.plans.problem import Operands, Problem
-from numbakern.scans.wide.plans.recurrent import record_final_state
+from numbakern.scans.wide.plans.recurrent import record_final_state, record_retry
 
 TILE, SIDE, RUN = 128, 16, 4
 """A block's `SIDE`² threads compute `TILE`² scores, reading `RUN` keys at once."""
@@ -132,6 +132,7 @@ class Triangle(Kernel[Problem, TriangleConfig]):
             block=TILE * groups,
             shared=4 * TILE * rows * (groups + 1),
         )
+        record_retry(program, problem, operands)
         record_final_state(program, problem, operands)
 
 
@@ -200,6 +201,7 @@ class Panels(Kernel[Problem, PanelsConfig]):
         program.scratch_bytes = most
         if direct is None:
             copies.copy(program, by_head, y.reshape(*by_head.shape))
+        record_retry(program, problem, operands)
         record_final_state(program, problem, operands)
 
 

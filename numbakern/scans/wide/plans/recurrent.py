@@ -47,6 +47,8 @@ class RecurrentVariant:
     normalised: bool
     result: DType | None
     """None if it only finds what each segment adds to the state."""
+    retries: bool = False
+    """Whether it runs only where the last token's result is not finite."""
 
 
 _LARGE, _SMALL = RecurrentConfig(16, 4), RecurrentConfig(4, 2)
@@ -96,6 +98,16 @@ def record_final_state(program: Program, problem: Problem, operands: Operands) -
         _launch(program, problem, config, operands, None, operands.final, config.slices(problem))
 
 
+def record_retry(program: Program, problem: Problem, operands: Operands) -> None:
+    """After a quadratic form, run the recurrence for the results that it has left infinite or NaN.
+
+    That form multiplies later values by zero, and its powers of the decay may overflow. The last token shows both.
+    """
+    y = operands.y
+    sums = y if y.dtype == problem.working else program.scratch(y.shape, problem.working)
+    _launch(program, problem, _SMALL, operands._replace(final=None), y, None, 1, sums)
+
+
 def _launch(
     program: Program,
     problem: Problem,
@@ -104,11 +116,13 @@ def _launch(
     result: View | None,
     added: View | None,
     splits: int,
+    sums: View | None = None,
 ) -> None:
+    """`sums` makes it a retry, and is where that adds up the slices of the keys."""
     q, v, working = operands.q, operands.v, problem.working
     tile = replace(config, segments=1)
     variant = RecurrentVariant(
-        tile, q.dtype, v.dtype, working, problem.normalised, None if result is None else result.dtype
+        tile, q.dtype, v.dtype, working, problem.normalised, None if result is None else result.dtype, sums is not None
     )
     streams = (as_stream(q), as_stream(operands.readers), as_stream(v))
     planes = result and result.reshape(result.size // operands.y.size * q.shape[0], *operands.y.shape[1:])
@@ -123,7 +137,17 @@ def _launch(
     program.launch(
         "numbakern.scans.wide.recurrent",
         variant,
-        (result, operands.y.size, *streams, *states, problem.heads, problem.keys, problem.values, *cuts),
+        (
+            result,
+            sums or result,
+            operands.y.size,
+            *streams,
+            *states,
+            problem.heads,
+            problem.keys,
+            problem.values,
+            *cuts,
+        ),
         grid=config.blocks(problem) * config.segments * splits,
         block=THREADS,
         shared=CHUNK * (2 * config.keys * WARPS + (1 + WARPS) * config.values * LANES) * working.itemsize,
