@@ -150,7 +150,9 @@ def test_the_choice_of_kernel(rng, card, dtype, sizes, kernel, segmented):
     assert choice.config in list(choice.kernel.candidates(choice.problem, card))
     assert all(step.geometry.shared_bytes <= card.shared_per_block for step in program.steps)
     if segmented:
-        assert program.steps[-1].geometry.grid[0] > 0.9 * card.multiprocessors
+        assert program.steps[-2].geometry.grid[0] > 0.9 * card.multiprocessors
+    elif kernel == "chunked":  # the second launch is the retry, and the scratch is its flags
+        assert len(program.steps) == 2 and program.scratch_bytes <= 256 * sizes[0] * sizes[2]
     else:
         assert (len(program.steps), program.scratch_bytes) == (1, 0)
 
@@ -180,6 +182,6 @@ HEADS = {"mamba2": (128, 64), "mamba3": (128, 64), "keyed": (128, 128), "delta":
     ],
 )
 def test_the_tuned_shapes_compile_cleanly(rng, model, card):
-    binary = compiled(card, OPS[model], **stand_ins(rng, model, BF16, 8, 4096, 32, *HEADS[model]))[-1]
-    assert not float64_arithmetic(binary)
-    assert ("mma.sync" in binary.ptx) == (card is not hardware.T4)
+    binaries = compiled(card, OPS[model], **stand_ins(rng, model, BF16, 8, 4096, 32, *HEADS[model]))
+    assert not any(map(float64_arithmetic, binaries))
+    assert ("mma.sync" in binaries[0].ptx) == (card is not hardware.T4)
