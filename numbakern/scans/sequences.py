@@ -204,7 +204,7 @@ def padded(x: Values, length: int) -> Values:
 
 
 def zero_padding(y: Values, cu_seqlens: Values | None) -> Values:
-    return padded(*unpadded(cu_seqlens, y), y.shape[1])
+    return padded(unpadded(cu_seqlens, y)[0], y.shape[1])
 
 
 def widened(dtype: DType, *arrays: Values | None) -> list[Any]:

@@ -184,4 +184,4 @@ HEADS = {"mamba2": (128, 64), "mamba3": (128, 64), "keyed": (128, 128), "delta":
 def test_the_tuned_shapes_compile_cleanly(rng, model, card):
     binaries = compiled(card, OPS[model], **stand_ins(rng, model, BF16, 8, 4096, 32, *HEADS[model]))
     assert not any(map(float64_arithmetic, binaries))
-    assert ("mma.sync" in binaries[0].ptx) == (card is not hardware.T4)
+    assert any("mma.sync" in binary.ptx for binary in binaries) == (card is not hardware.T4)

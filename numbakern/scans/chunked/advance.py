@@ -11,7 +11,7 @@ from numbakern.compiler.language import Registers, device, f32, part, registers,
 from numbakern.ptx.lanes import from_lane
 from numbakern.ptx.votes import any_lane
 from numbakern.scans.chunked.tiles import FRAGMENT, PAIR, Chunk, column_index, column_of, gather
-from numbakern.scans.recurrent.retry import add_up
+from numbakern.scans.recurrent.retry import not_finite
 from numbakern.tiles.activations import activation_function
 from numbakern.tiles.elements import fill
 
@@ -62,8 +62,11 @@ def _write(chunk: Chunk, state: Registers, vectors: Registers, tile: int) -> Non
 
 
 @device
-def advance(chunk: Chunk, state: Registers, slot: int, row: int, scale: float, skip: float) -> float:
-    """`row` is the warp's first in the block. The outputs take the place of its columns of v, and are summed."""
+def advance(chunk: Chunk, state: Registers, slot: int, row: int, scale: float, skip: float) -> bool:
+    """`row` is the warp's first in the block. The outputs take the place of its columns of v.
+
+    Returns whether any of them is infinite or NaN.
+    """
     form = chunk.form
     seen, values = registers(2 * FRAGMENT, f32), registers(FRAGMENT, f32)
     y, correction = seen, part(seen, FRAGMENT)
@@ -111,14 +114,14 @@ def advance(chunk: Chunk, state: Registers, slot: int, row: int, scale: float, s
         chunk.fragment.pack(words, weighted)
         _write(chunk, state, words, slot + chunk.k)
 
-    total = f32(0)
+    failed = False
     if form.outputs:
         for i in unrolled(FRAGMENT):
             y[i] = y[i] * scale + skip * values[i] if form.skips else y[i] * scale
         chunk.mixing.apply(y, slot + chunk.qk, v)
         if form.rwkv:
             chunk.mixing.apply(y, slot + chunk.qb, u)
-        total = add_up(y[0], part(y, 1), FRAGMENT - 1)
+        failed = not_finite(y, FRAGMENT)
         if form.gated:
             chunk.value_tile.by_token.load_a(u, slot + chunk.z, row, 0)
             chunk.fragment.unpack(values, u)
@@ -126,4 +129,4 @@ def advance(chunk: Chunk, state: Registers, slot: int, row: int, scale: float, s
                 y[i] *= _silu(values[i])
         chunk.fragment.pack(u, y)
         chunk.value_tile.put_transposed(slot + chunk.v, row, u)
-    return total
+    return failed

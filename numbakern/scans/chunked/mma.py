@@ -13,6 +13,7 @@ from numbakern.compiler.language import device, f32, i32, registers, u32, unroll
 from numbakern.compiler.parameters import F32
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.opaque import settled
 from numbakern.ptx.sync import barrier_meet
 from numbakern.ptx.warp import LANES, lane, sync_warp, warp
 from numbakern.scans.chunked import head_decay, key_decay
@@ -23,7 +24,7 @@ from numbakern.scans.chunked.tiles import Chunk, column_of, row_of
 from numbakern.scans.recurrent.access import Place, locate
 from numbakern.scans.recurrent.parameters import Retry, Sizes, States, Tokens
 from numbakern.scans.recurrent.recurrence import GATE_WORDS
-from numbakern.scans.recurrent.retry import add_up, set_flag
+from numbakern.scans.recurrent.retry import clear_flag, not_finite, set_flag
 from numbakern.scans.recurrent.states import Share
 from numbakern.scans.sequences import Packing
 from numbakern.scans.spans import check_and_pad
@@ -97,9 +98,9 @@ def build(layout: Layout) -> Any:
                     share.store_pair(phases[group], tokens, states, sizes, place, i32(LANES * group + lane()))
 
     @device
-    def hold_state(tokens: Tokens, states: States, sizes: Sizes, place: Place, turns: int, scale: float) -> float:
-        """Returns a sum of the outputs and the last state."""
-        total = f32(0)
+    def hold_state(
+        tokens: Tokens, states: States, sizes: Sizes, place: Place, turns: int, scale: float, retry: Retry
+    ) -> None:
         first_row, skip = i32(WARP_ROWS * (warp() - chunks)), form.head_constants(tokens, place)[1]
         row, state = i32(place.slice * rows + first_row + row_of(0)), registers(share.count, f32)
         share.load(state, tokens, states, sizes, place, row, column_of(0))
@@ -107,21 +108,24 @@ def build(layout: Layout) -> Any:
         for turn in range(turns):
             slot, left = chunk.slot(turn, 0), i32(min(place.length - turn * CHUNK * chunks, CHUNK * chunks))
             while left > 0:
-                total += advance(chunk, state, slot, first_row, scale, skip)
+                if advance(chunk, state, slot, first_row, scale, skip):
+                    set_flag(retry)
                 slot, left = i32(slot + chunk.slot_bytes), i32(left - CHUNK)
             barrier_meet(_TURN, threads)
-        share.store(state, tokens, states, sizes, place, row, column_of(0))
-        return add_up(total, state, share.count)
+        # If it shared the columns' numbers with the load, they would take up registers throughout.
+        share.store(state, tokens, states, sizes, place, row, i32(settled(column_of(0))))
+        if not_finite(state, share.count):
+            set_flag(retry)
 
     @cuda.jit(launch_bounds=(threads, 1))
     def chunked_scan(tokens: Tokens, states: States, packing: Packing, sizes: Sizes, scale: F32, retry: Retry) -> None:
         check_and_pad(packing)
+        clear_flag(retry)
         place = locate(packing, sizes, form.summary)
         turns = divide(place.length + CHUNK * chunks - 1, CHUNK * chunks)[0]
         if warp() < chunks:
             prepare_chunks(tokens, states, sizes, place, turns, scale)
-            set_flag(retry, sizes, place, f32(0))
         else:
-            set_flag(retry, sizes, place, hold_state(tokens, states, sizes, place, turns, scale))
+            hold_state(tokens, states, sizes, place, turns, scale, retry)
 
     return chunked_scan

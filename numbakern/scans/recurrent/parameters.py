@@ -66,8 +66,9 @@ class Sizes(NamedTuple):
 
 class Retry(NamedTuple):
     flags: Address = 0
-    """`count` for each sequence and head: one for each warp that took part in it."""
-    count: I32 = 0
+    """(sequences, segments, heads, warps): one for each warp of the fast pass."""
+    segments: I32 = 0
+    warps: I32 = 0
     second: I32 = 0
     """Whether this is the second run, which reads the flags."""
 

@@ -6,8 +6,9 @@ from numba import cuda
 
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, i32, i64, unrolled
+from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.votes import any_lane
-from numbakern.ptx.warp import LANES, lane
+from numbakern.ptx.warp import LANES, lane, sync_warp
 from numbakern.scans.recurrent.access import Place
 from numbakern.scans.recurrent.parameters import Retry, Sizes
 from numbakern.tiles.elements import Elements
@@ -16,32 +17,40 @@ _FLAGS = Elements(dtypes.INT32)
 
 
 @device
-def _first_flag(retry: Retry, sizes: Sizes, place: Place) -> int:
-    return retry.flags + (i64(place.sequence) * sizes.heads + place.head) * retry.count * _FLAGS.size
+def not_finite(values: Registers, count: int) -> bool:
+    """Of their sum, which is quicker to test than each."""
+    total = values[0]
+    for i in unrolled(count - 1):
+        total += values[i + 1]
+    return not math.isfinite(total)
 
 
 @device
-def add_up(total: float, values: Registers, count: int) -> float:
-    """A sum that is finite only if all its terms are."""
-    for i in unrolled(count):
-        total += values[i]
-    return total
-
-
-@device
-def set_flag(retry: Retry, sizes: Sizes, place: Place, total: float) -> None:
-    """Every warp of a fast pass ends with this, so the flags need no clearing."""
+def _write_flag(retry: Retry, value: int) -> None:
     if retry.flags and not retry.second:
-        failed = any_lane(not math.isfinite(total))
-        own = (place.segment * sizes.slices + place.slice) * (cuda.blockDim.x >> 5) + (cuda.threadIdx.x >> 5)
-        if lane() == 0:
-            _FLAGS.write(_first_flag(retry, sizes, place) + own * _FLAGS.size, failed)
+        own = i64(cuda.blockIdx.x) * (cuda.blockDim.x >> 5) + (cuda.threadIdx.x >> 5)
+        _FLAGS.write(retry.flags + own * _FLAGS.size, value)
+
+
+@device
+def clear_flag(retry: Retry) -> None:
+    """Every warp of a fast pass starts with this."""
+    if lane() == 0:
+        _write_flag(retry, 0)
+    sync_warp()
+
+
+@device
+def set_flag(retry: Retry) -> None:
+    _write_flag(retry, 1)
 
 
 @device
 def is_flagged(retry: Retry, sizes: Sizes, place: Place) -> bool:
     index, flags = lane(), i32(0)
-    while index < retry.count:
-        flags = i32(flags | _FLAGS.read(_first_flag(retry, sizes, place) + index * _FLAGS.size))
+    while index < retry.segments * retry.warps:
+        segment, warp = divide(index, retry.warps)
+        row = (i64(place.sequence) * retry.segments + segment) * sizes.heads + place.head
+        flags = i32(flags | _FLAGS.read(retry.flags + (row * retry.warps + warp) * _FLAGS.size))
         index = i32(index + LANES)
     return any_lane(flags != 0)

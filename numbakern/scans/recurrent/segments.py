@@ -93,9 +93,9 @@ class SegmentedKernel(Kernel[Problem, Config]):
         plan = self.plan_pass(program, problem, config, prepared, form, problem.values)
         sizes = _sizes(problem, prepared, plan, problem.values, segments)
         if second is not None:
-            count = segments * sizes.slices * plan.threads // 32
-            flags: Any = program.scratch((problem.sequences, problem.heads, count), dtypes.INT32)
-            retry = Retry(flags, count)
+            warps = sizes.slices * plan.threads // 32
+            flags: Any = program.scratch((problem.sequences, segments, problem.heads, warps), dtypes.INT32)
+            retry = Retry(flags, segments, warps)
         _run(program, plan, prepared, starts, where, sizes, retry, segments)
         if prepared.y is not operands.y:
             copies.copy(program, operands.y, prepared.y)

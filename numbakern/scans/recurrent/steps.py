@@ -13,7 +13,7 @@ from numbakern.scans.recurrent.access import Place, Run, at_token, locate
 from numbakern.scans.recurrent.parameters import Retry, Sizes, States, Tensor, Tokens
 from numbakern.scans.recurrent.plans import REDUCTION_BYTES, RUN, THREADS, Steps
 from numbakern.scans.recurrent.recurrence import GATE_WORDS, Recurrence
-from numbakern.scans.recurrent.retry import add_up, is_flagged, set_flag
+from numbakern.scans.recurrent.retry import clear_flag, is_flagged, not_finite, set_flag
 from numbakern.scans.recurrent.states import Share
 from numbakern.scans.sequences import Packing
 from numbakern.scans.spans import check_and_pad
@@ -86,6 +86,7 @@ def build(steps: Steps) -> Any:
         tokens: Tokens, states: States, packing: Packing, sizes: Sizes, scale: Scale, retry: Retry
     ) -> None:
         check_and_pad(packing)
+        clear_flag(retry)
         place = locate(packing, sizes, form.summary)
         if retry.second and not is_flagged(retry, sizes, place):
             return
@@ -159,7 +160,8 @@ def build(steps: Steps) -> Any:
             if form.rotates:
                 write(state, v, k, gates.carry)
 
-        set_flag(retry, sizes, place, add_up(real(0), state, share.count))
+        if retry.flags and not_finite(state, share.count):
+            set_flag(retry)
         share.store(state, tokens, states, sizes, place, row, key)
         if form.rotates:  # noqa: SIM102 (the outer test is folded away)
             if row == 0:

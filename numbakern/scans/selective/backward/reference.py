@@ -64,6 +64,6 @@ def gradients(dy: Values, dfinal: Values | None, *operands: Any, dt_softplus: bo
     skip = 0 if D is None else D
     ddt = (ddelta + dweight * x) * (-np.expm1(-delta) if dt_softplus else 1)
     dz = None if sigmoid is None else dy * (y + skip * x) * sigmoid * (1 + z * (1 - sigmoid))
-    dD, dbias, tokens = (g * x).sum((0, 1)), ddt.sum((0, 1)), (dweight * delta + skip * g, ddt, dB, dC, dz)
-    dx, ddt, dB, dC, dz = (None if each is None else sequences.padded(each, length) for each in tokens)
+    dD, dbias, each_token = (g * x).sum((0, 1)), ddt.sum((0, 1)), (dweight * delta + skip * g, ddt, dB, dC, dz)
+    dx, ddt, dB, dC, dz = (None if each is None else sequences.padded(each, length) for each in each_token)
     return Gradients(dx, ddt, dA, dB, dC, dD, dz, dbias, adjoints)
