@@ -12,6 +12,7 @@ from numbakern.base import dtypes
 from numbakern.base.axes import as_axis_or_none
 from numbakern.base.dtypes import DType
 from numbakern.call import copies
+from numbakern.call.declaration import broadcast, declare, with_axis
 from numbakern.call.op import CAST, Op, Settings
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, Spec, View
@@ -39,6 +40,7 @@ class _Step(NamedTuple):
     stride: int
 
 
+@declare(lambda x, indices, *, axis: indices if axis is None else with_axis(x, axis, *indices))
 def take(
     x: Any, indices: Any, axis: int | None = None, *, fill_value: Any = None, out: Any = None, stream: Any = None
 ) -> Any:
@@ -60,6 +62,7 @@ def take(
     return _apply(_TAKE, (x, indices), settings, fill_value, out, stream)
 
 
+@declare(lambda x, indices, *, axis: indices if axis is None else broadcast(with_axis(x, axis, 1), indices))
 def take_along_axis(
     x: Any, indices: Any, axis: int | None = -1, *, fill_value: Any = None, out: Any = None, stream: Any = None
 ) -> Any:
@@ -127,7 +130,7 @@ def _check_range(x: Any, *indices: Operand, lengths: Shape, fills: bool = False,
 
 def _padded_with_fill(x: NDArray[Any], indices: NDArray[Any], axis: int, words: Sequence[int]) -> tuple[Any, Any]:
     """`x` with the fill value after the end of `axis`, and indices that lead there wherever they were out of range."""
-    length, fill = x.shape[axis], np.full(_replaced(x.shape, axis, 1), from_words(words, x.dtype), x.dtype)
+    length, fill = x.shape[axis], np.full(with_axis(x.shape, axis, 1), from_words(words, x.dtype), x.dtype)
     inside = (indices >= -length) & (indices < length)
     return np.concatenate([x, fill], axis), np.where(inside, indices.astype(np.int64) % max(length, 1), length)
 
@@ -209,13 +212,9 @@ def _lower_take(
     _record(program, result, base, steps, fills)
 
 
-def _replaced(values: Shape, axis: int, value: int) -> Shape:
-    return (*values[:axis], value, *values[axis + 1 :])
-
-
 def _check_along(x: View, indices: View, axis: int, **_: Any) -> Spec:
     try:
-        return Spec(np.broadcast_shapes(_replaced(x.shape, axis, 1), indices.shape), x.dtype)
+        return Spec(np.broadcast_shapes(with_axis(x.shape, axis, 1), indices.shape), x.dtype)
     except ValueError:
         raise ValueError(
             f"indices has shape {indices.shape}; expected one that broadcasts with {x.shape}, but for axis {axis}"
@@ -231,7 +230,7 @@ def _take_along_on_host(x: NDArray[Any], indices: NDArray[Any], axis: int, words
 def _lower_along(
     program: Program, result: View, x: View, indices: View, axis: int, fills: bool = False, **_: Any
 ) -> None:
-    base = x.restride(_replaced(x.shape, axis, 1), x.strides)
+    base = x.restride(with_axis(x.shape, axis, 1), x.strides)
     _record(program, result, base, [_Step(indices, x.shape[axis], x.strides[axis])], fills)
 
 

@@ -1,5 +1,6 @@
 """`concatenate`."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -13,11 +14,20 @@ from numbakern.base import dtypes
 from numbakern.base.axes import as_axis_or_none
 from numbakern.base.dtypes import DType
 from numbakern.call import copies
+from numbakern.call.declaration import Lengths, declare, with_axis
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 
 
+def _shape(arrays: Any, *, axis: int | None) -> Lengths:
+    shapes = arrays if isinstance(arrays, list) else [arrays[1:]] * arrays[0]  # one array is a sequence of its rows
+    if axis is None:
+        return (sum(map(math.prod, shapes)),)
+    return with_axis(shapes[0], axis, sum(shape[axis] for shape in shapes))
+
+
+@declare(_shape)
 def concatenate(
     arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = None, out: Any = None, stream: Any = None
 ) -> Any:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from numbakern.arrays.protocols import binary_methods, implements
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
+from numbakern.call.declaration import broadcast, declare
 from numbakern.inline import scalars
 from numbakern.inline.engine import Elementwise, Loop
 from numbakern.inline.scalars import Kind
@@ -146,6 +147,7 @@ def _resolve_where(condition: Kind, x: Kind, y: Kind) -> Loop:
 _WHERE = Elementwise("where", ("condition", "x", "y"), _resolve_where, np.where, _BUILDER, "where")
 
 
+@declare(lambda condition, x, y: broadcast(condition, x, y))
 def where(condition: Any, x: Any, y: Any, *, out: Any = None, stream: Any = None) -> Any:
     """`x` where `condition` holds, and `y` elsewhere. All three broadcast, and any may be a scalar."""
     return _WHERE(condition, x, y, out=out, stream=stream)

@@ -1,1 +1,1 @@
-"""Gradients: `vjp`, and the rule of each op. The backward kernels are with their families."""
+"""`vjp`, and what it shares with `numbakern.torch`. The rule of each op is in the `grad.py` beside it."""

@@ -7,10 +7,11 @@ from typing import Any
 
 from numbakern.autodiff import rules
 from numbakern.autodiff.ownership import Snapshots, stand_in, storages, unshared
-from numbakern.autodiff.rule import Arguments, Backward, Rule
 from numbakern.autodiff.shaping import as_cotangent, leaves, map_leaves
 from numbakern.base import dtypes, options
 from numbakern.call.creation import asarray, asnumpy, zeros
+from numbakern.call.declaration import Arguments
+from numbakern.call.gradient import Backward, Rule
 from numbakern.quantization.array import QuantizedArray
 from numbakern.runtime import streams
 from numbakern.runtime.array import Array
@@ -37,7 +38,7 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
         raise ValueError("out is given; expected None, as vjp returns a new result")
     stream = streams.for_call(arguments.pop("stream", None))
 
-    given = {name: _adopted(name, arguments[name]) for name in rule.parameters}
+    given = {name: _adopted(name, arguments[name], name in rule.tuples) for name in rule.parameters}
     given = {name: value for name, value in given.items() if value is not None}
     wanted = frozenset(name for name, value in given.items() if all(map(_inexact, leaves(value))))
     if not wanted:
@@ -47,7 +48,7 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
     with options.override(stream=stream):
         # An array that is on another GPU stays there, for the op to refuse.
         arguments |= {name: map_leaves(lambda x: _moved(x, device), value) for name, value in given.items()}
-        result, saved = rule.run_forward(arguments)
+        result, saved = rules.run_forward(rule, arguments)
         returned = map_leaves(_to_host, result) if device is None else result
         private = storages(*(arguments[name] for name in given), result, saved) - storages(*given.values(), returned)
         kept, result, saved = _keep(rule, arguments, result, saved, private)
@@ -65,7 +66,7 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
                 cotangent = first, as_cotangent("dstate", dstate, result[1])
             else:
                 cotangent = as_cotangent("dy", dy, result)
-            found = rule.run_backward(Backward(kept, result, saved, cotangent, wanted, bool(deterministic)))
+            found = rules.run_backward(rule, Backward(kept, result, saved, cotangent, wanted, bool(deterministic)))
             if device is None and _device_of((dy, dstate)) is None:
                 return {name: map_leaves(_to_host, value) for name, value in found.items()}
             return unshared(found, held | storages(cotangent))
@@ -77,7 +78,7 @@ def _keep(
     rule: Rule, arguments: Arguments, result: Any, saved: tuple[Any, ...], private: set[Storage]
 ) -> tuple[Arguments, Any, tuple[Any, ...]]:
     """The arguments, result and saved arrays for the backward pass, in memory that no caller can write."""
-    unread, snapshots = rule.unread(arguments), Snapshots(private)
+    unread, snapshots = rule.unread_for(arguments), Snapshots(private)
 
     def keep(name: str, value: Any) -> Any:
         return map_leaves(stand_in, value) if name in unread else snapshots.take(name, value)
@@ -86,11 +87,11 @@ def _keep(
     return {name: keep(name, value) for name, value in arguments.items()}, result, snapshots.take("saved", saved)
 
 
-def _adopted(name: str, value: Any) -> Any:
-    """A Python number is a constant, and a state may be a tuple of arrays."""
+def _adopted(name: str, value: Any, may_be_tuple: bool) -> Any:
+    """A Python number is a constant."""
     if value is None or (isinstance(value, int | float | complex) and not hasattr(value, "dtype")):
         return None
-    if isinstance(value, tuple | list) and name == "initial_state" and all(hasattr(part, "shape") for part in value):
+    if isinstance(value, tuple | list) and may_be_tuple and all(hasattr(part, "shape") for part in value):
         return map_leaves(lambda part: adopt(name, part), value if isinstance(value, tuple) else tuple(value))
     return value if isinstance(value, QuantizedArray) else adopt(name, value)
 

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from numbakern.base import dtypes
 from numbakern.base.activations import activate
+from numbakern.call.declaration import Lengths, declare
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
@@ -20,26 +21,35 @@ class Operation(NamedTuple):
     gated: bool
 
 
+@declare()
 def relu(x: Any, *, out: Any = None, stream: Any = None) -> Any:
     """`max(x, 0)`. NaN stays NaN."""
     return _PLAIN.apply_to_one(x, (("activation", "relu"),), out, stream)
 
 
+@declare()
 def silu(x: Any, *, out: Any = None, stream: Any = None) -> Any:
     """`x * sigmoid(x)`."""
     return _PLAIN.apply_to_one(x, (("activation", "silu"),), out, stream)
 
 
+@declare()
 def gelu(x: Any, approximate: str = "none", *, out: Any = None, stream: Any = None) -> Any:
     """`x * Φ(x)`, or with `approximate="tanh"` its approximation by `tanh`."""
     return _PLAIN.apply_to_one(x, (("activation", gelu_named(approximate)),), out, stream)
 
 
+def _halved(x: Lengths) -> Lengths:
+    return (*x[:-1], x[-1] // 2)
+
+
+@declare(_halved)
 def silu_and_mul(x: Any, *, reverse: bool = False, out: Any = None, stream: Any = None) -> Any:
     """`silu(x[..., :D]) * x[..., D:]` for `x` of shape (..., 2 D), rounded once. `reverse` swaps the halves' roles."""
     return _GATED(x, out=out, stream=stream, activation="silu", reverse=bool(reverse))
 
 
+@declare(_halved)
 def gelu_and_mul(
     x: Any, approximate: str = "none", *, reverse: bool = False, out: Any = None, stream: Any = None
 ) -> Any:

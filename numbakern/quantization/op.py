@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from numbakern.base.dtypes import FLOATS, FP8_E4M3, FP8_E5M2, DType, as_dtype, require_dtype
+from numbakern.call.declaration import Arguments, Lengths, declare
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
@@ -18,6 +19,21 @@ from numbakern.runtime.importing import adopt
 _THRESHOLDS, _SCALES = (0.0, 1e38), (1e-18, 1e18)
 
 
+def _described(given: Arguments) -> tuple[str, Lengths, Any]:
+    return given["format"], tuple(given["x"].shape), _group_size(given["group_size"], given["scale"])
+
+
+def _group_size(group_size: Any, scale: float | None) -> Any:
+    return "tensor" if group_size is None and scale else group_size
+
+
+def _part_shapes(x: Lengths, *, format: str, group_size: Any, symmetric: Any, scale: Any) -> list[Lengths]:
+    described = format_named(format, symmetric)
+    scheme = Scheme(described, x, _group_size(group_size, scale) or described.group_size)
+    return [spec.shape if spec else () for spec in scheme.specs]
+
+
+@declare(_part_shapes, quantized=_described)
 def quantize(
     x: Any,
     format: str,
@@ -45,7 +61,7 @@ def quantize(
         raise ValueError(f"format is {format!r}, which can only be read; expected one of {writable}")
     x = adopt("x", x)
     threshold, scale = _as_threshold(threshold, described), _as_scale(scale, described)
-    scheme = scheme_for(described, x.shape, "tensor" if group_size is None and scale else group_size)
+    scheme = scheme_for(described, x.shape, _group_size(group_size, scale))
     if out is None:
         parts = _QUANTIZE(x, scheme=scheme, threshold=threshold, scale=scale, stream=stream)
         return QuantizedArray._assemble(scheme, parts)
@@ -57,6 +73,7 @@ def quantize(
     return out
 
 
+@declare()
 def dequantize(q: QuantizedArray, dtype: Any = np.float32, *, out: Any = None, stream: Any = None) -> Any:
     """The values of `q`. They are computed in float32, and then cast to `dtype`."""
     if not isinstance(q, QuantizedArray):

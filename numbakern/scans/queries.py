@@ -4,8 +4,9 @@ import numbers
 from typing import Any
 
 from numbakern.base import dtypes
+from numbakern.call.declaration import Lengths
 from numbakern.call.view import Spec, View
-from numbakern.scans.sequences import check_axes, check_shape, check_state, with_state
+from numbakern.scans.sequences import check_axes, check_shape, check_state, result_shapes, with_state
 
 
 def as_scale(scale: Any) -> float | None:
@@ -16,6 +17,11 @@ def as_scale(scale: Any) -> float | None:
 
 def scale_for(scale: float | None, keys: int) -> float:
     return max(keys, 1) ** -0.5 if scale is None else scale
+
+
+def query_shapes(k: Lengths, v: Lengths, cu_seqlens: Lengths | None) -> list[Lengths]:
+    """The shape rule that goes with `check_queries`."""
+    return result_shapes(v, cu_seqlens, (v[2], k[3], v[3]))
 
 
 def check_queries(

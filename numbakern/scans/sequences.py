@@ -15,6 +15,7 @@ from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div
 from numbakern.call import copies
+from numbakern.call.declaration import Lengths, second_result_if
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, Spec, View
@@ -122,6 +123,16 @@ def state_parts(initial_state: Any, fields: tuple[str, ...]) -> tuple[Any, ...]:
 def with_state(y: Any, state: Any, return_state: bool) -> Any:
     """An op's result, whether of specs or of arrays."""
     return (y, state) if return_state else y
+
+
+WITH_STATE = second_result_if("return_state")
+"""The same structure, for an op's declaration."""
+
+
+def result_shapes(y: Lengths, cu_seqlens: Lengths | None, *rows: Lengths) -> list[Lengths]:
+    """For a shape rule: the shape of `y`, then that of each part of the state, from its shape for one sequence."""
+    count = y[0] if cu_seqlens is None else cu_seqlens[0] - 1
+    return [y, *((count, *row) for row in rows)]
 
 
 def split_result(result: Any, return_state: bool) -> tuple[View, Any]:

@@ -1,9 +1,8 @@
 """Every op for PyTorch: tensors in and out, with autograd and `torch.compile`. See docs/torch.md."""
 
-import inspect as _inspect
 import typing as _typing
 
-import numbakern as _nk
+from numbakern.call.declaration import DECLARED as _DECLARED
 
 try:
     import torch as _torch  # noqa: F401
@@ -14,12 +13,10 @@ from numbakern.torch.backward import set_deterministic
 from numbakern.torch.library import define as _define
 from numbakern.torch.quantized import QuantizedTensor
 
-_public = (getattr(_nk, name) for name in _nk.__all__)
-_ops = [op for op in _public if _inspect.isfunction(op) and "out" in _inspect.signature(op).parameters]
-globals().update({op.__name__: _define(op) for op in _ops})
+globals().update({op.__name__: _define(op) for op in _DECLARED})
 
 __all__ = ["QuantizedTensor", "set_deterministic"]
-__all__ += [op.__name__ for op in _ops]
+__all__ += [op.__name__ for op in _DECLARED]
 
 if _typing.TYPE_CHECKING:
 

@@ -2,21 +2,24 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from numbakern.autodiff.rule import Backward, Rule
+from numbakern.autodiff import rules
 from numbakern.autodiff.shaping import leaves
 from numbakern.base import options
 from numbakern.call.creation import zeros
+from numbakern.call.gradient import Backward, Rule
 from numbakern.runtime import backends
 from numbakern.runtime.array import Array
-from numbakern.torch import operators, shapes
-from numbakern.torch.calls import Call, parse
-from numbakern.torch.results import assemble, distinct, resolved
+from numbakern.torch import calls, operators, shapes
+from numbakern.torch.calls import Settings
+from numbakern.torch.interface import Interface
+from numbakern.torch.quantized import QuantizedTensor
+from numbakern.torch.results import distinct, resolved
 
-_MOST_RESULTS = 16
+_MOST_RESULTS = 64
 _deterministic = True
 
 
@@ -31,79 +34,114 @@ def set_deterministic(deterministic: bool) -> None:
     _deterministic = deterministic
 
 
-class Gradient:
-    """Of one op."""
+class _Call(NamedTuple):
+    """What autograd needs to know of a call, whatever its tensors."""
 
-    def __init__(self, rule: Rule) -> None:
-        self.rule, self.name = rule, rule.op.__name__
+    owners: tuple[str, ...]
+    """The parameter that each tensor belongs to."""
+    constant: tuple[int, ...]
+    """The places of the tensors that get no gradient."""
+    results: int
+    unread: frozenset[int]
+    """The places, among its tensors and then its results, of those that the backward pass does not read."""
+
+    def places(self, names: Sequence[str]) -> list[int]:
+        return [place for name in names for place, owner in enumerate(self.owners) if owner == name]
+
+
+class Gradient:
+    """The two operators of one op's rule."""
+
+    def __init__(self, interface: Interface, rule: Rule) -> None:
+        self.interface, self.rule, self.name = interface, rule, interface.name
         self.forward = operators.define(
-            f"{self.name}_forward(Tensor[] tensors, str call) -> Tensor[]",
-            lambda tensors, call: operators.run(functools.partial(self._forward, call), tensors),
-            lambda tensors, call: shapes.infer(functools.partial(self._forward, call), tensors),
+            f"{self.name}_forward(Tensor[] tensors, {calls.SCHEMA}) -> Tensor[]",
+            functools.partial(operators.run, self._forward),
+            self._traced_forward,
         )
         self.backward = operators.define(
-            f"{self.name}_backward(Tensor?[] tensors, str call, str wanted) -> Tensor[]",
-            lambda tensors, call, wanted: operators.run(functools.partial(self._backward, call, wanted), tensors),
+            f"{self.name}_backward(Tensor?[] tensors, {calls.SCHEMA}, int given, str[] wanted) -> Tensor[]",
+            functools.partial(operators.run, self._backward),
             self._traced_backward,
         )
-        self.layout = functools.lru_cache(maxsize=256)(self._layout)
+        self._described = functools.lru_cache(maxsize=256)(self._describe)
 
-    def _layout(self, text: str) -> tuple[Call, int, frozenset[int]]:
-        """The call, its number of results, and the places among its tensors and results that are not read again."""
-        call = parse(self.rule.op, text)
-        for name in set(self.rule.parameters) - call.varying.keys():
-            if isinstance(call.constants[name], tuple):
+    def describe(self, given: int, layout: Sequence[str], integers: Sequence[int], floats: Sequence[float]) -> _Call:
+        """The call with these settings and `given` tensors."""
+        return self._described(given, tuple(layout), tuple(integers), tuple(floats))
+
+    def _describe(self, given: int, *settings: Any) -> _Call:
+        outline = calls.outline(given, settings)
+        arguments, owners, parameters = self.interface.complete(outline), calls.owners(outline), self.rule.parameters
+        for name in parameters:
+            if isinstance(arguments[name], tuple) and not calls.slots(arguments[name]):
                 raise TypeError(f"{name} is a list; expected a tensor, as the backward pass may read it")
-        count = len(leaves(assemble(self.name, call.constants, range(_MOST_RESULTS))))
-        names, unread = (*call.owners, "y", *("state",) * (count - 1)), self.rule.unread(call.constants)
-        return call, count, frozenset(index for index, name in enumerate(names) if name in unread)
+        dense = [name for name in parameters if not isinstance(arguments[name], QuantizedTensor)]
+        results = len(leaves(self.interface.assemble(arguments, range(_MOST_RESULTS))))
+        names, unread = (*owners, "y", *("state",) * (results - 1)), self.rule.unread_for(arguments)
+        return _Call(
+            owners,
+            tuple(place for place, name in enumerate(owners) if name not in dense),
+            results,
+            frozenset(place for place, name in enumerate(names) if name in unread),
+        )
 
-    def _forward(self, text: str, arrays: Sequence[Any]) -> list[Array]:
+    def _forward(self, arrays: Sequence[Any], *settings: Any) -> list[Array]:
         """The results, then what the rule saves."""
-        call, count, _ = self.layout(text)
-        result, saved = self.rule.run_forward(call.arguments(arrays))
-        return distinct([*leaves(result), *saved], arrays, count)
+        result, saved = rules.run_forward(self.rule, self.interface.arguments(arrays, settings))
+        results = leaves(result)
+        return distinct([*results, *saved], arrays, len(results))
 
-    def _backward(self, text: str, wanted: str, arrays: Sequence[Any]) -> list[Array]:
-        """`arrays` are the call's, its results, what was saved, and the cotangents."""
-        call, count, _ = self.layout(text)
-        outputs, cotangents = arrays[len(call.owners) : -count], list(arrays[-count:])
+    def _traced_forward(self, tensors: Sequence[Any], *settings: Any) -> list[Any]:
+        arrays, count = (
+            shapes.dry_run(self._forward, tensors, *settings),
+            self.describe(len(tensors), *settings).results,
+        )
+        arguments = self.interface.arguments(tensors, settings, QuantizedTensor)
+        results = self.interface.result_shapes(arguments, count)
+        saved = shapes.evaluate(self.rule.saved_shape or (lambda: results[0]), arguments, len(arrays) - count)
+        return shapes.fakes(self.name, arrays, results + saved, tensors)
+
+    def _backward(self, arrays: Sequence[Any], *rest: Any) -> list[Array]:
+        """`arrays` are the `given` ones of the call, its results, what was saved, and the cotangents."""
+        *settings, given, wanted = rest
+        arguments, count = self.interface.arguments(arrays, settings), self.describe(given, *settings).results
+        outputs, cotangents = arrays[given:-count], list(arrays[-count:])
         if cotangents[0] is None:
             cotangents[0] = zeros(outputs[0].shape, outputs[0].dtype)
-        result, cotangent = (assemble(self.name, call.constants, flat) for flat in (outputs, cotangents))
-        if count > 1 and not leaves(cotangent[1]):
+        result, cotangent = (self.interface.assemble(arguments, flat) for flat in (outputs[:count], cotangents))
+        if count > 2 and len(cotangent) == 2 and not leaves(cotangent[1]):  # a whole state that was not used
             cotangent = cotangent[0], None
-        deterministic, names = _deterministic or torch.are_deterministic_algorithms_enabled(), wanted.split()
-        step = Backward(
-            call.arguments(arrays), result, tuple(outputs[count:]), cotangent, frozenset(names), deterministic
-        )
-        found = self.rule.run_backward(step)
-        gradients = [leaf for name in names for leaf in leaves(found[name])]
+        deterministic = _deterministic or torch.are_deterministic_algorithms_enabled()
+        step = Backward(arguments, result, tuple(outputs[count:]), cotangent, frozenset(wanted), deterministic)
+        found = rules.run_backward(self.rule, step)
+        gradients = [leaf for name in wanted for leaf in leaves(found[name])]
         return distinct(gradients, arrays, len(gradients))
 
-    def _traced_backward(self, tensors: Sequence[Any], text: str, wanted: str) -> list[Any]:
-        call = self.layout(text)[0]
-        shapes.rehearse(functools.partial(self._backward, text, wanted), tensors)
-        arguments = [tensors[place] for name in wanted.split() for place in call.places(name)]
+    def _traced_backward(self, tensors: Sequence[Any], *rest: Any) -> list[Any]:
+        shapes.dry_run(self._backward, tensors, *rest)
+        *settings, given, wanted = rest
+        arguments = [tensors[place] for place in self.describe(given, *settings).places(wanted)]
         return [argument.new_empty(argument.shape) for argument in arguments]
 
-    def apply(self, tensors: Sequence[Any], text: str) -> list[Any]:
-        call = self.layout(text)[0]
-        for tensor, name in zip(tensors, call.owners, strict=True):
-            if tensor.requires_grad and (name not in self.rule.parameters or name in call.quantized):
+    def apply(self, tensors: Sequence[Any], settings: Settings) -> list[Any]:
+        call = self.describe(len(tensors), *settings)
+        for place in call.constant:
+            if tensors[place].requires_grad:
+                name = call.owners[place]
                 raise ValueError(
                     f"{name} requires a gradient, which {self.name} does not give it; expected `{name}.detach()`"
                 )
-        return list(_Numbakern.apply(self, text, *tensors))
+        return list(_Numbakern.apply((self, call, settings), *tensors))
 
 
 class _Numbakern(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, gradient: Gradient, text: str, *tensors: Any) -> tuple[Any, ...]:
-        _, count, unread = gradient.layout(text)
-        outputs = resolved(gradient.forward(tensors, text), tensors, count)
+    def forward(context: Any, described: tuple[Gradient, _Call, Settings], *tensors: Any) -> tuple[Any, ...]:
+        gradient, (_, _, count, unread), settings = described
+        outputs = resolved(gradient.forward(tensors, *settings), tensors, count)
         needed = [*tensors, *outputs]
-        context.call = gradient, text, backends.backend()
+        context.call = *described, backends.backend()
         context.forms = {place: (needed[place].shape, needed[place].dtype, needed[place].device) for place in unread}
         context.save_for_backward(*[None if place in unread else tensor for place, tensor in enumerate(needed)])
         context.set_materialize_grads(False)
@@ -111,16 +149,16 @@ class _Numbakern(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
-        gradient, text, backend = context.call
+        gradient, call, settings, backend = context.call
         if torch.is_grad_enabled():
             raise RuntimeError(f"create_graph is True; expected False, as {gradient.name} has no second derivative")
         dense = [dy if dy is None or dy.layout == torch.strided else dy.to_dense() for dy in cotangents]
-        call, tensors = gradient.layout(text)[0], [*context.saved_tensors, *dense]
+        tensors = [*context.saved_tensors, *dense]
         for place, (shape, dtype, device) in context.forms.items():
             tensors[place] = torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
-        needs = context.needs_input_grad[2:]
+        needs = context.needs_input_grad[1:]
         wanted = list(dict.fromkeys(name for name, needed in zip(call.owners, needs, strict=True) if needed))
         with options.override(backend=backend):  # autograd's own threads know nothing of the caller's options
-            found = gradient.backward(tensors, text, " ".join(wanted))
-        by_place = dict(zip([place for name in wanted for place in call.places(name)], found, strict=True))
-        return None, None, *[by_place[place] if needed else None for place, needed in enumerate(needs)]
+            found = gradient.backward(tensors, *settings, len(needs), wanted)
+        by_place = dict(zip(call.places(wanted), found, strict=True))
+        return None, *[by_place[place] if needed else None for place, needed in enumerate(needs)]

@@ -1,56 +1,76 @@
-"""A call as an operator takes it: a list of tensors, and the rest as text, such as `x=tensor, eps=1e-06`.
+"""A call as every operator takes it: four typed lists, which PyTorch can trace, cache, export and load.
 
-One schema then serves every op, and a traced graph shows its settings. `spell` is traced by `torch.compile`.
+`rms_norm(x, eps=1e-5)` is `([x], ["x", "tensor", "eps", "float"], [], [1e-5])`. The layout has each argument's name and
+then its kinds, in prefix order, and its leaves lie in the other lists. `flatten` is traced by `torch.compile`.
 """
 
-import ast
-import functools
-import inspect
-import math
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
-from numbakern.autodiff.shaping import leaves, map_leaves
 from numbakern.base.functions import UserFunction
 from numbakern.quantization.array import QuantizedArray
 from numbakern.torch.memory import TORCH_DTYPES
 from numbakern.torch.quantized import QuantizedTensor
 
-_NAMES = {"inf": math.inf, "nan": math.nan} | {dtype.name: dtype for dtype in TORCH_DTYPES}
+SCHEMA = "str[] layout, int[] integers, float[] floats"
+"""The parameters of an operator that follow its tensors."""
+
+Settings = tuple[Sequence[str], Sequence[int], Sequence[float]]
+"""Their values."""
+
+_CONSTANTS = {"None": None, "True": True, "False": False} | {dtype.name: dtype for dtype in TORCH_DTYPES}
 _DTYPE_NAMES = {theirs: ours.name for ours, theirs in TORCH_DTYPES.items()}
+_INT64 = 2**63
+_END: Any = object()
 _functions: dict[str, Any] = {}
 """The latest function of each digest, and each function that a traced graph names, by its digest and identity."""
 
 
-def spell(name: str, value: Any, tensors: list[Any]) -> str:
-    """The text of the argument `name`. Its tensors are appended to `tensors`."""
+def flatten(name: str, value: Any, lists: tuple[list[Any], list[str], list[int], list[float]]) -> None:
+    """Append the value of the argument `name` to the four lists."""
+    tensors, layout, integers, floats = lists
     if isinstance(value, torch.Tensor):
+        layout.append("tensor")
         tensors.append(value)
-        return "tensor"
-    if value is None or isinstance(value, str):
-        return repr(value)
-    if isinstance(value, (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)):
-        if torch.compiler.is_compiling():  # a setting is a constant of the graph
+    elif value is None:
+        layout.append("None")
+    elif isinstance(value, (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)):
+        if torch.compiler.is_compiling() or not isinstance(value, (int, float)):  # a setting is a constant of the graph
             value = torch.fx.experimental.symbolic_shapes.guard_scalar(value)
-        return f"{value}"
-    if isinstance(value, (tuple, list)):
-        members = "".join([spell(name, member, tensors) + ", " for member in value])
-        return f"quantized({members})" if isinstance(value, QuantizedTensor) else f"({members})"
-    if isinstance(value, torch.dtype) and value in _DTYPE_NAMES:
-        return _DTYPE_NAMES[value]
-    if isinstance(value, complex):
-        return f"complex({value.real}, {value.imag})"
-    if isinstance(value, (np.number, np.bool_)):
-        return spell(name, value.item(), tensors)
-    if callable(value) and not isinstance(value, type):
-        identity = id(value) if torch.compiler.is_compiling() else None
-        return f"function({_register(name, value, identity)!r})"
-    remedy = ". QuantizedTensor.from_array converts it" if isinstance(value, QuantizedArray) else ""
-    raise TypeError(f"{name} is {type(value).__name__}; expected a tensor, a torch.dtype or a Python value{remedy}")
+        if isinstance(value, bool):
+            layout.append("True" if value else "False")
+        elif isinstance(value, float):
+            layout.append("float")
+            floats.append(value)
+        elif -_INT64 <= value < _INT64:
+            layout.append("int")
+            integers.append(value)
+        else:
+            layout.append("wide int")
+            integers.append(value % _INT64)
+            flatten(name, value // _INT64, lists)
+    elif isinstance(value, str):
+        layout.extend(["str", value])
+    elif isinstance(value, (tuple, list)):
+        layout.append("quantized" if isinstance(value, QuantizedTensor) else "tuple")
+        for member in value:
+            flatten(name, member, lists)
+        layout.append("end")
+    elif isinstance(value, torch.dtype) and value in _DTYPE_NAMES:
+        layout.append(_DTYPE_NAMES[value])
+    elif isinstance(value, complex):
+        layout.append("complex")
+        floats.extend([value.real, value.imag])
+    elif isinstance(value, (np.number, np.bool_)):
+        flatten(name, value.item(), lists)
+    elif callable(value) and not isinstance(value, type):
+        layout.extend(["function", _register(name, value, id(value) if torch.compiler.is_compiling() else None)])
+    else:
+        remedy = ". QuantizedTensor.from_array converts it" if isinstance(value, QuantizedArray) else ""
+        raise TypeError(f"{name} is {type(value).__name__}; expected a tensor, a torch.dtype or a Python value{remedy}")
 
 
 @torch.compiler.assume_constant_result
@@ -64,61 +84,51 @@ def _register(name: str, function: Any, identity: int | None) -> str:
     return key
 
 
-class _Later:
-    """An argument that is made from each call's arrays."""
-
-    def __init__(self, make: Callable[[Sequence[Any]], Any]) -> None:
-        self.make = make
-
-
-class Call(NamedTuple):
-    constants: dict[str, Any]
-    """Every argument, with the defaults. Those of `varying` are only placeholders."""
-    varying: dict[str, Any]
-    owners: tuple[str, ...]
-    """The parameter that each tensor belongs to."""
-    quantized: frozenset[str]
-
-    def arguments(self, arrays: Sequence[Any]) -> dict[str, Any]:
-        return self.constants | {name: _filled(tree, arrays) for name, tree in self.varying.items()}
-
-    def places(self, name: str) -> list[int]:
-        return [index for index, owner in enumerate(self.owners) if owner == name]
+def unflatten(arrays: Sequence[Any], settings: Settings, quantized: Any = QuantizedArray) -> dict[str, Any]:
+    """The arguments that were given, with `arrays` for their tensors. `quantized` takes a quantized one's fields."""
+    layout, integers, floats = settings
+    kinds = iter(layout)
+    leaves = {"tensor": iter(arrays), "int": iter(integers), "float": iter(floats), "str": kinds}
+    return {name: _read(kinds, leaves, quantized) for name in kinds}
 
 
-def _filled(tree: Any, arrays: Sequence[Any]) -> Any:
-    if type(tree) is _Later:
-        return tree.make(arrays)
-    return map_leaves(lambda leaf: leaf.make(arrays) if type(leaf) is _Later else leaf, tree)
+def _read(kinds: Iterator[str], leaves: dict[str, Iterator[Any]], quantized: Any) -> Any:
+    kind = next(kinds)
+    if kind in leaves:
+        return next(leaves[kind])
+    match kind:
+        case "tuple" | "quantized":
+            members = []
+            while (member := _read(kinds, leaves, quantized)) is not _END:
+                members.append(member)
+            return tuple(members) if kind == "tuple" else quantized(*members)
+        case "end":
+            return _END
+        case "wide int":
+            return next(leaves["int"]) + _read(kinds, leaves, quantized) * _INT64
+        case "complex":
+            return complex(next(leaves["float"]), next(leaves["float"]))
+        case "function":
+            return _functions[next(kinds)]
+    return _CONSTANTS[kind]
 
 
-@functools.lru_cache(maxsize=4096)
-def parse(op: Callable[..., Any], text: str) -> Call:
-    owners: list[str] = []
-    quantized: set[str] = set()
+class Slot(int):
+    """It stands for a tensor, by its place in the call's list."""
 
-    def read(name: str, node: ast.expr) -> Any:
-        match node:
-            case ast.Name(id="tensor"):
-                owners.append(name)
-                return _Later(operator.itemgetter(len(owners) - 1))
-            case ast.Name(id=known):
-                return _NAMES[known]
-            case ast.Tuple(elts=members):
-                return tuple(read(name, member) for member in members)
-            case ast.UnaryOp(op=ast.USub(), operand=operand):
-                return -read(name, operand)
-            case ast.Call(func=ast.Name(id=kind), args=members):
-                fields = tuple(read(name, member) for member in members)
-                if kind == "quantized":
-                    quantized.add(name)
-                    return _Later(lambda arrays: QuantizedArray(*_filled(fields, arrays)))
-                return complex(*fields) if kind == "complex" else _Later(lambda _: _functions[fields[0]])
-        return ast.literal_eval(node)
 
-    keywords = ast.parse(f"op({text})", mode="eval").body.keywords  # type: ignore[attr-defined]
-    bound = inspect.signature(op).bind(**{keyword.arg: read(keyword.arg, keyword.value) for keyword in keywords})
-    bound.apply_defaults()
-    constants = {name: value for name, value in bound.arguments.items() if name not in ("out", "stream")}
-    varying = {name: tree for name, tree in constants.items() if any(type(leaf) is _Later for leaf in leaves(tree))}
-    return Call(constants, varying, tuple(owners), frozenset(quantized))
+def outline(count: int, settings: Settings) -> dict[str, Any]:
+    """The arguments of a call with `count` tensors, with `Slot`s for those and `QuantizedTensor`s of such."""
+    return unflatten(list(map(Slot, range(count))), settings, QuantizedTensor)
+
+
+def slots(value: Any) -> list[Slot]:
+    """Those in one argument of an outline."""
+    if isinstance(value, tuple):
+        return [slot for member in value for slot in slots(member)]
+    return [value] if isinstance(value, Slot) else []
+
+
+def owners(arguments: dict[str, Any]) -> tuple[str, ...]:
+    """The parameter that each tensor of an outline belongs to."""
+    return tuple(name for name, value in arguments.items() for _ in slots(value))

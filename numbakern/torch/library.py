@@ -1,40 +1,30 @@
-"""Each op as a PyTorch operator, and the function that users call, both made from the op's signature and its rule."""
+"""Each op as a PyTorch operator, and the function that users call, both made from its declaration and its rule."""
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from numbakern.autodiff import rules
+from numbakern.autodiff.shaping import leaves
 from numbakern.runtime.array import Array
-from numbakern.torch import operators, shapes
+from numbakern.torch import calls, operators, shapes
 from numbakern.torch.backward import Gradient
-from numbakern.torch.calls import parse, spell
+from numbakern.torch.calls import flatten
+from numbakern.torch.interface import Interface
 from numbakern.torch.quantized import QuantizedTensor
-from numbakern.torch.results import assemble, distinct, flatten, resolved
-
-_UPDATED = {"append_kv": ("k_cache", "v_cache")}
-"""The first parameters of the ops that change them in place."""
-_POSITIONS = ("argmax", "argmin")
-_AUTOCAST = {
-    **dict.fromkeys(("matmul", "addmm"), ("a", "b")),
-    **dict.fromkeys(("scaled_dot_product_attention", "varlen_attention"), ("q", "k", "v")),
-    "linear": ("x", "weight"),
-}
-"""The operands that `torch.autocast` casts, as it does those of PyTorch's own such ops."""
+from numbakern.torch.results import distinct, resolved
 
 
 def define(op: Callable[..., Any]) -> Callable[..., Any]:
-    name, signature = op.__name__, inspect.signature(op)
-    signature = signature.replace(
-        parameters=[p for p in signature.parameters.values() if p.name not in ("out", "stream")]
-    )
+    interface = Interface(op)
+    name, signature, defaults, declared = interface.name, interface.signature, interface.defaults, interface.declaration
+    updated, cast, structure, quantized = declared.updates, declared.autocast, declared.structure, declared.quantized
     known = tuple(signature.parameters)
     positional = tuple(p.name for p in signature.parameters.values() if p.kind is not p.KEYWORD_ONLY)
-    updated, cast = _UPDATED.get(name, ()), _AUTOCAST.get(name, ())
-    operator = _updating(op, len(updated)) if updated else _returning(op)
+    order = (*updated, *(key for key in known if key not in updated))
+    operator = _updating(interface) if updated else _returning(interface)
 
     def function(*args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(positional, args))  # noqa: B905
@@ -46,20 +36,23 @@ def define(op: Callable[..., Any]) -> Callable[..., Any]:
             arguments[key] = value
         if cast and torch._C._is_any_autocast_enabled():
             arguments = {key: _autocast(value) if key in cast else value for key, value in arguments.items()}
-        tensors: list[Any] = []
-        text = ", ".join([f"{key}={spell(key, arguments[key], tensors)}" for key in known if key in arguments])
+        lists: Any = [], [], [], []
+        tensors, layout, integers, floats = lists
+        for key in order:
+            if key in arguments:
+                layout.append(key)
+                flatten(key, arguments[key], lists)
         for key in updated or known[:1] * (not tensors):
             if not isinstance(arguments.get(key), torch.Tensor):
                 raise TypeError(f"{key} is {type(arguments.get(key)).__name__}; expected a tensor")
         if updated:
-            return operator(*tensors[: len(updated)], tensors[len(updated) :], text)
-        flat = operator(tensors, text)
-        if name == "quantize":
-            group = arguments.get("group_size")
-            group = "tensor" if group is None and arguments.get("scale") else group
-            fields: list[Any] = [arguments["format"], tuple(tensors[0].shape), *resolved(flat, ()), group]
+            return operator(*tensors[: len(updated)], tensors[len(updated) :], layout, integers, floats)
+        flat = operator(tensors, layout, integers, floats)
+        if quantized is not None:
+            format, shape, group_size = quantized({**defaults, **arguments})
+            fields: list[Any] = [format, shape, *resolved(flat, ()), group_size]
             return QuantizedTensor(*fields)
-        return assemble(name, arguments, flat)
+        return flat[0] if structure is None else structure({**defaults, **arguments}, flat)
 
     function.__code__ = function.__code__.replace(co_name=name)  # torch.compile limits its traces for each code
     function.__name__ = function.__qualname__ = name
@@ -76,62 +69,68 @@ def _autocast(x: Any) -> Any:
 def _tracked(tensors: Sequence[Any]) -> bool:
     if torch.autograd.forward_ad._current_level >= 0:
         raise RuntimeError("forward-mode differentiation is in force; numbakern's ops have only a backward pass")
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
-def _no_gradient(op: Callable[..., Any], tensors: Sequence[Any], text: str) -> ValueError:
-    name = next(owner for owner, x in zip(parse(op, text).owners, tensors, strict=True) if x.requires_grad)
-    return ValueError(
-        f"{name} requires a gradient, but {op.__name__} has none; expected `{name}.detach()` or torch.no_grad()"
-    )
+def _no_gradient(op: str, tensors: Sequence[Any], settings: Any) -> ValueError:
+    owners = calls.owners(calls.outline(len(tensors), settings))
+    name = next(owner for owner, x in zip(owners, tensors, strict=True) if x.requires_grad)
+    return ValueError(f"{name} requires a gradient, but {op} has none; expected `{name}.detach()` or torch.no_grad()")
 
 
-def _returning(op: Callable[..., Any]) -> Any:
-    name, rule = op.__name__, rules.every().get(op)
-    gradient = None if rule is None else Gradient(rule)
+def _returning(interface: Interface) -> Any:
+    op, name, declared, rule = interface.op, interface.name, interface.declaration, rules.every().get(interface.op)
+    gradient = None if rule is None else Gradient(interface, rule)
 
-    def work(text: str, arrays: Sequence[Any]) -> list[Array]:
-        flat = flatten(op(**parse(op, text).arguments(arrays)))
+    def work(arrays: Sequence[Any], *settings: Any) -> list[Array]:
+        result = op(**interface.arguments(arrays, settings))
+        flat = result._parts if declared.quantized else leaves(result)
         return distinct(flat, arrays, len(flat))
 
-    def differentiated(tensors: Sequence[Any], call: str) -> list[Any]:
-        if _tracked(tensors) and name not in _POSITIONS:
-            if gradient is None:
-                raise _no_gradient(op, tensors, call)
-            return gradient.apply(tensors, call)
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator(tensors, call)
+    def traced(tensors: Sequence[Any], *settings: Any) -> list[Any]:
+        arrays = shapes.dry_run(work, tensors, *settings)
+        arguments = interface.arguments(tensors, settings, QuantizedTensor)
+        return shapes.fakes(name, arrays, interface.result_shapes(arguments, len(arrays)), tensors)
 
-    operator = operators.define(
-        f"{name}(Tensor[] tensors, str call) -> Tensor[]",
-        lambda tensors, call: operators.run(functools.partial(work, call), tensors),
-        lambda tensors, call: shapes.infer(functools.partial(work, call), tensors),
-    )
+    def differentiated(tensors: Sequence[Any], *settings: Any) -> list[Any]:
+        if _tracked(tensors) and not declared.discrete:
+            if gradient is None:
+                raise _no_gradient(name, tensors, settings)
+            return gradient.apply(tensors, settings)
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(tensors, *settings)
+
+    schema = f"{name}(Tensor[] tensors, {calls.SCHEMA}) -> Tensor[]"
+    operator = operators.define(schema, functools.partial(operators.run, work), traced)
     operators.LIBRARY.impl(name, differentiated, "Autograd")
     return operator
 
 
-def _updating(op: Callable[..., Any], count: int) -> Any:
-    def work(text: str, arrays: Sequence[Any]) -> list[Array]:
-        op(**parse(op, text).arguments(arrays))
+def _updating(interface: Interface) -> Any:
+    """The operator takes each tensor that it changes by itself, before the list of the others."""
+    name, updated = interface.name, interface.declaration.updates
+    count = len(updated)
+
+    def work(arrays: Sequence[Any], *settings: Any) -> list[Array]:
+        interface.op(**interface.arguments(arrays, settings))
         return []
 
     def through(run: Callable[..., Any]) -> Callable[..., None]:
         def kernel(*given: Any) -> None:
-            run(functools.partial(work, given[-1]), [*given[:count], *given[count]])
+            run(work, [*given[:count], *given[count]], *given[count + 1 :])
 
         return kernel
 
     def differentiated(*given: Any) -> None:
         if _tracked(tensors := [*given[:count], *given[count]]):
-            raise _no_gradient(op, tensors, given[-1])
+            raise _no_gradient(name, tensors, given[count + 1 :])
         with torch._C._AutoDispatchBelowAutograd():
             operator(*given)
 
-    written = "".join(f"Tensor(a{index}!) {name}, " for index, name in enumerate(_UPDATED[op.__name__]))
-    schema = f"{op.__name__}({written}Tensor[] tensors, str call) -> ()"
+    written = "".join(f"Tensor(a{index}!) {parameter}, " for index, parameter in enumerate(updated))
+    schema = f"{name}({written}Tensor[] tensors, {calls.SCHEMA}) -> ()"
     operator = operators.define(
-        schema, through(functools.partial(operators.run, updated=count)), through(shapes.rehearse)
+        schema, through(functools.partial(operators.run, updated=count)), through(shapes.dry_run)
     )
-    operators.LIBRARY.impl(op.__name__, differentiated, "Autograd")
+    operators.LIBRARY.impl(name, differentiated, "Autograd")
     return operator

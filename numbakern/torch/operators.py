@@ -30,7 +30,7 @@ def _materialized(tensor: Any) -> Any:
     return plain.zero_() if tensor._is_zerotensor() else plain.copy_(tensor)
 
 
-def run(work: Work, tensors: Sequence[Any], updated: int = 0) -> list[Any]:
+def run(work: Work, tensors: Sequence[Any], *settings: Any, updated: int = 0) -> list[Any]:
     """`work` changes the first `updated` tensors in place."""
     place = place_of([tensor for tensor in tensors if tensor is not None])
     place.device.status.check(0)  # PyTorch's waits know nothing of an error that an earlier kernel found
@@ -39,7 +39,7 @@ def run(work: Work, tensors: Sequence[Any], updated: int = 0) -> list[Any]:
         torch.autograd.graph.increment_version(tensors[:updated])
     token = options.current.set(place.options())
     try:
-        arrays = work([None if tensor is None else place.array(tensor) for tensor in plain])
+        arrays = work([None if tensor is None else place.array(tensor) for tensor in plain], *settings)
     finally:
         options.current.reset(token)
     for index in range(updated):

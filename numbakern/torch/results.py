@@ -1,37 +1,15 @@
-"""An op's results as the flat list that an operator returns, and back. `assemble` is traced by `torch.compile`."""
+"""An op's results as the flat list that an operator returns. `resolved` is traced by `torch.compile`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from numbakern.arrays.topk.op import TopK
-from numbakern.autodiff.shaping import leaves
 from numbakern.call.creation import empty
-from numbakern.quantization.array import QuantizedArray
 from numbakern.runtime.array import Array
-from numbakern.scans.chunked.reference import Mamba3State
-from numbakern.scans.wide.reference import Rwkv8State
 
-_STATES: dict[str, Any] = {"mamba3_scan": Mamba3State, "rwkv8": Rwkv8State}
-_SECOND_RESULTS = ("return_state", "return_sum", "return_lse")
-
-
-def assemble(name: str, arguments: dict[str, Any], flat: Sequence[Any]) -> Any:
-    """The result of the op `name`, from the start of `flat`."""
-    if name == "topk":
-        return TopK(flat[0], flat[1])
-    if name == "associative_scan" and isinstance(arguments["x"], (tuple, list)):
-        return tuple(flat)
-    for flag in _SECOND_RESULTS:
-        if arguments.get(flag):
-            state = _STATES.get(name)
-            return flat[0], flat[1] if state is None else state(*flat[1 : 1 + len(state._fields)])
-    return flat[0]
-
-
-def flatten(result: Any) -> list[Any]:
-    return list(result._parts) if isinstance(result, QuantizedArray) else leaves(result)
+Work = Callable[..., list[Array]]
+"""From an operator's tensors as arrays, of which some may be None, and its other arguments, to what it returns."""
 
 
 def distinct(arrays: Sequence[Any], given: Sequence[Any], results: int = 0) -> list[Array]:
@@ -55,19 +33,15 @@ def distinct(arrays: Sequence[Any], given: Sequence[Any], results: int = 0) -> l
     return returned
 
 
-def _is_marker(tensor: Any) -> bool:
+def is_marker(array: Any) -> bool:
     """Only saved arrays and quantized parts can be markers, and none of those is an empty mask."""
-    return tensor.dtype is torch.bool and tensor.dim() == 4 and tensor.shape[0] == 0
+    return array.ndim == 4 and array.dtype == (bool if type(array) is Array else torch.bool) and array.shape[0] == 0
 
 
 def resolved(tensors: Sequence[Any], given: Sequence[Any], results: int = 0) -> list[Any]:
     known = list(given)
     for index, tensor in enumerate(tensors):
-        if index >= results and _is_marker(tensor):
+        if index >= results and is_marker(tensor):
             tensor = known[tensor.shape[3] - 1] if tensor.shape[3] else None
         known.append(tensor)
     return known[len(given) :]
-
-
-Work = Callable[[Sequence[Any]], list[Array]]
-"""From an operator's tensors as arrays, of which some may be None, to what it returns."""

@@ -5,7 +5,7 @@ import pytest
 
 import numbakern as nk
 from numbakern.autodiff import rules
-from numbakern.autodiff.rule import Rule
+from numbakern.call.gradient import Rule
 from tests.support.checks import random
 from tests.support.gradients import check_against_numpy, check_differences
 

@@ -6,7 +6,7 @@ import torch
 
 import numbakern as nk
 import numbakern.torch as nkt
-from numbakern.autodiff.rule import Rule
+from numbakern.autodiff import rules
 from tests.support.processes import run_python
 
 pytestmark = pytest.mark.targets("numpy", gpu=False)
@@ -90,8 +90,8 @@ def test_the_backward_pass_uses_the_forward_passs_back_end():
 
 
 def test_the_deterministic_switch(backend, monkeypatch):
-    seen, run = [], Rule.run_backward
-    monkeypatch.setattr(Rule, "run_backward", lambda rule, step: seen.append(step.deterministic) or run(rule, step))
+    seen, run = [], rules.run_backward
+    monkeypatch.setattr(rules, "run_backward", lambda rule, step: seen.append(step.deterministic) or run(rule, step))
     try:
         for ours, theirs in ((None, False), (False, False), (False, True)):
             if ours is not None:

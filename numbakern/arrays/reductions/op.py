@@ -12,6 +12,7 @@ from numbakern.base import dtypes
 from numbakern.base.axes import as_axes, as_integer
 from numbakern.base.dtypes import DType
 from numbakern.call.copies import cast_on_host
+from numbakern.call.declaration import Lengths, declare
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
@@ -20,6 +21,12 @@ from numbakern.runtime.array import register
 Axes = tuple[int, ...] | None
 
 
+def _shape(x: Lengths, *, axis: Any, keepdims: bool) -> Lengths:
+    reduced = _resolved(as_axes(axis), len(x))
+    return tuple(1 if place in reduced else n for place, n in enumerate(x) if keepdims or place not in reduced)
+
+
+@declare(_shape)
 def sum(
     x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, out: Any = None, stream: Any = None
 ) -> Any:
@@ -27,6 +34,7 @@ def sum(
     return _reduce("sum", x, axis, dtype, keepdims, out, stream)
 
 
+@declare(_shape)
 def mean(
     x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, out: Any = None, stream: Any = None
 ) -> Any:
@@ -34,21 +42,25 @@ def mean(
     return _reduce("mean", x, axis, dtype, keepdims, out, stream)
 
 
+@declare(_shape)
 def max(x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None, stream: Any = None) -> Any:
     """The largest element over `axis`, or NaN if there is one."""
     return _reduce("max", x, axis, None, keepdims, out, stream)
 
 
+@declare(_shape)
 def min(x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None, stream: Any = None) -> Any:
     """The smallest element over `axis`, or NaN if there is one."""
     return _reduce("min", x, axis, None, keepdims, out, stream)
 
 
+@declare(_shape, discrete=True)
 def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False, out: Any = None, stream: Any = None) -> Any:
     """The int64 position of the first largest element, or of the first NaN. With no `axis`, `x` is flattened."""
     return _reduce("argmax", x, axis if axis is None else as_integer("axis", axis), None, keepdims, out, stream)
 
 
+@declare(_shape, discrete=True)
 def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False, out: Any = None, stream: Any = None) -> Any:
     """As `argmax`, for the first smallest element."""
     return _reduce("argmin", x, axis if axis is None else as_integer("axis", axis), None, keepdims, out, stream)
@@ -84,8 +96,7 @@ def _check(x: View, *, name: str, axes: Axes, wanted: tuple[DType, ...], keepdim
     reduced = _resolved(axes, x.ndim)
     if name not in ("sum", "mean") and any(x.shape[axis] == 0 for axis in reduced):
         raise ValueError(f"x has shape {x.shape}; expected at least one element along axes {reduced} for its {name}")
-    shape = tuple(1 if axis in reduced else n for axis, n in enumerate(x.shape) if keepdims or axis not in reduced)
-    return Spec(shape, _result_dtype(name, x.dtype, wanted))
+    return Spec(_shape(x.shape, axis=axes, keepdims=keepdims), _result_dtype(name, x.dtype, wanted))
 
 
 def _reference(x: NDArray[Any], *, name: str, axes: Axes, wanted: tuple[DType, ...], keepdims: bool) -> Any:

@@ -10,6 +10,7 @@ from numbakern.arrays.topk.plans import record_topk
 from numbakern.base import dtypes
 from numbakern.base.axes import as_integer
 from numbakern.call import copies
+from numbakern.call.declaration import declare, with_axis
 from numbakern.call.lines import interleaved
 from numbakern.call.op import Op
 from numbakern.call.program import Program
@@ -21,6 +22,7 @@ class TopK(NamedTuple):
     indices: Any
 
 
+@declare(lambda x, *, k, axis: with_axis(x, axis, k), structure=lambda _, arrays: TopK(arrays[0], arrays[1]))
 def topk(x: Any, k: int, axis: int = -1, *, largest: bool = True, out: Any = None, stream: Any = None) -> TopK:
     """The `k` largest entries along `axis` in falling order, and their int64 positions.
 
@@ -37,7 +39,7 @@ def _check(x: View, *, k: int, axis: int, largest: bool) -> TopK:
     axis = normalize_axis_index(axis, x.ndim)
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"k is {k}; expected 0 to {x.shape[axis]}, the length of axis {axis} of x")
-    shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
+    shape = with_axis(x.shape, axis, k)
     return TopK(Spec(shape, x.dtype), Spec(shape, dtypes.INT64))
 
 

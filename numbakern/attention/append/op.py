@@ -7,10 +7,12 @@ import numpy as np
 from numbakern.attention.append import plans, reference
 from numbakern.attention.indices import check_indices, check_page_table, on_host
 from numbakern.base import dtypes
+from numbakern.call.declaration import declare
 from numbakern.call.op import Op
 from numbakern.call.view import View
 
 
+@declare(updates=("k_cache", "v_cache"))
 def append_kv(
     k_cache: Any,
     v_cache: Any,

@@ -8,14 +8,17 @@ from numbakern.attention.flash.problem import LONGEST
 from numbakern.attention.flash.rule import Rule, as_rule
 from numbakern.attention.indices import check_indices, check_page_table
 from numbakern.base import dtypes
+from numbakern.call.declaration import declare, second_result_if
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.runtime.array import Array
 
 LARGEST_HEAD = 512
+_WITH_LSE = second_result_if("return_lse")
 
 
+@declare(lambda q, v: [(*q[:3], v[3]), q[:3]], structure=_WITH_LSE, autocast=("q", "k", "v"))
 def scaled_dot_product_attention(
     q: Any,
     k: Any,
@@ -55,6 +58,7 @@ def scaled_dot_product_attention(
     return DENSE(q, k, v, mask, q_lengths, kv_lengths, out=out, stream=stream, rule=rule)
 
 
+@declare(lambda q, v: [(*q[:2], v[2]), (q[1], q[0])], structure=_WITH_LSE, autocast=("q", "k", "v"))
 def varlen_attention(
     q: Any,
     k: Any,
@@ -80,6 +84,7 @@ def varlen_attention(
     return PACKED(q, k, v, cu_seqlens_q, cu_seqlens_k, out=out, stream=stream, rule=rule)
 
 
+@declare(lambda q, v_pages: [(*q[:3], v_pages[3]), q[:3]], structure=_WITH_LSE)
 def paged_attention(
     q: Any,
     k_pages: Any,

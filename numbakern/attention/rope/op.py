@@ -6,10 +6,12 @@ from numbakern.attention.flash.rule import as_flag
 from numbakern.attention.indices import check_indices, on_host
 from numbakern.attention.rope import plans, reference
 from numbakern.base import dtypes
+from numbakern.call.declaration import declare
 from numbakern.call.op import Op
 from numbakern.call.view import Spec, View
 
 
+@declare()
 def rope(
     x: Any, cos: Any, sin: Any, *, positions: Any = None, interleaved: bool = False, out: Any = None, stream: Any = None
 ) -> Any:

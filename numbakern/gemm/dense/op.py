@@ -9,6 +9,7 @@ from numbakern.arrays.protocols import binary_methods, implements
 from numbakern.base import dtypes
 from numbakern.base.activations import Activation, as_activation
 from numbakern.base.dtypes import DType
+from numbakern.call.declaration import Lengths, broadcast, declare
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
@@ -22,6 +23,11 @@ from numbakern.runtime.array import register
 PRECISIONS = ("highest", "tf32x3", "tf32")
 
 
+def _product_shape(a: Lengths, b: Lengths) -> Lengths:
+    return (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+@declare(_product_shape, autocast=("a", "b"))
 def matmul(
     a: Any, b: Any, *, out_dtype: Any = None, precision: str = "highest", out: Any = None, stream: Any = None
 ) -> Any:
@@ -34,6 +40,7 @@ def matmul(
     return _MATMUL(a, b, out=out, stream=stream, out_dtype=_dtype(out_dtype), precision=_precision(precision))
 
 
+@declare(_product_shape, autocast=("a", "b"))
 def addmm(
     c: Any,
     a: Any,
@@ -52,6 +59,7 @@ def addmm(
     return _ADDMM(c, a, b, out=out, stream=stream, **settings)
 
 
+@declare(lambda x, weight: (*x[:-1], weight[0]), autocast=("x", "weight"))
 def linear(
     x: Any,
     weight: Any,
@@ -123,12 +131,12 @@ def _check_matmul(a: View, b: View, *, out_dtype: DType | None, precision: str) 
             f"b has shape {b.shape}; expected its {axis} axis to be {a.shape[-1]}, as a has shape {a.shape}"
         )
     try:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     except ValueError:
         raise ValueError(
             f"b has shape {b.shape}; expected batch axes that broadcast with those of a, {a.shape}"
         ) from None
-    return Spec((*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ())), dtype)
+    return Spec(_product_shape(a.shape, b.shape), dtype)
 
 
 def _check_addmm(c: View, a: View, b: View, *, alpha: complex, beta: complex, **settings: Any) -> Spec:

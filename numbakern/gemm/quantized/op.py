@@ -7,6 +7,7 @@ import numpy as np
 from numbakern.base import dtypes
 from numbakern.base.activations import Activation, as_activation
 from numbakern.base.dtypes import DType
+from numbakern.call.declaration import declare
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
@@ -28,6 +29,7 @@ def quantized_linear(x: Any, weight: Any, bias: Any, residual: Any, **settings: 
     return _call(x, weight, bias, residual, on_the_fly=None, **settings)
 
 
+@declare(lambda x, weight: (*x[:-1], weight[0]))
 def bitlinear(
     x: Any,
     weight: Any,

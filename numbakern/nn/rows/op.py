@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from numbakern.base import dtypes
 from numbakern.base.axes import as_integer
 from numbakern.call import copies
+from numbakern.call.declaration import declare, second_result_if
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
@@ -19,6 +20,7 @@ from numbakern.nn.rows.plans import Operands, lower_rows
 _REALS = (*dtypes.FLOATS, *dtypes.INTEGERS)
 
 
+@declare(structure=second_result_if("return_sum"))
 def rms_norm(
     x: Any,
     weight: Any = None,
@@ -38,6 +40,7 @@ def rms_norm(
     return _NORM.apply((x, weight, None, residual), settings, out, stream)
 
 
+@declare(structure=second_result_if("return_sum"))
 def layer_norm(
     x: Any,
     weight: Any = None,
@@ -57,16 +60,19 @@ def layer_norm(
     return _NORM.apply((x, weight, bias, residual), settings, out, stream)
 
 
+@declare()
 def softmax(x: Any, axis: int = -1, *, out: Any = None, stream: Any = None) -> Any:
     """`exp(x) / sum(exp(x))` along `axis`. An entry of -inf gives 0, but a row of nothing else gives NaN."""
     return _SOFTMAX.apply_to_one(x, (("axis", as_integer("axis", axis)),), out, stream)
 
 
+@declare()
 def log_softmax(x: Any, axis: int = -1, *, out: Any = None, stream: Any = None) -> Any:
     """`x - log(sum(exp(x)))` along `axis`."""
     return _LOG_SOFTMAX.apply_to_one(x, (("axis", as_integer("axis", axis)),), out, stream)
 
 
+@declare()
 def normalize(x: Any, axis: int = -1, *, eps: float = 1e-12, out: Any = None, stream: Any = None) -> Any:
     """`x / max(‖x‖₂, eps)` along `axis`."""
     return _NORMALIZE.apply_to_one(x, (("axis", as_integer("axis", axis)), ("eps", _eps(eps))), out, stream)

@@ -2,18 +2,21 @@
 
 from typing import Any
 
+from numbakern.call.declaration import Lengths, declare, second_result_if
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans.chunked import reference
 from numbakern.scans.chunked.reference import Mamba3State
 from numbakern.scans.lowering import for_each_token, lower_recurrence, transposed_state
 from numbakern.scans.mamba import check_gates, check_projections, grouped
-from numbakern.scans.queries import as_scale, check_queries, scale_for
+from numbakern.scans.queries import as_scale, check_queries, query_shapes, scale_for
 from numbakern.scans.recurrent.problem import Inputs, State
 from numbakern.scans.sequences import (
+    WITH_STATE,
     check_axes,
     check_shape,
     check_state,
+    result_shapes,
     sequence_op,
     split_result,
     state_parts,
@@ -21,6 +24,7 @@ from numbakern.scans.sequences import (
 )
 
 
+@declare(lambda x, B, cu_seqlens: result_shapes(x, cu_seqlens, (*x[2:], B[-1])), structure=WITH_STATE)
 def mamba2_scan(
     x: Any,
     dt: Any,
@@ -48,6 +52,11 @@ def mamba2_scan(
     return _MAMBA2(*operands, out=out, stream=stream, dt_softplus=bool(dt_softplus), return_state=bool(return_state))
 
 
+def _mamba3_shapes(x: Lengths, B: Lengths, angles: Lengths, cu_seqlens: Lengths | None) -> list[Lengths]:
+    return result_shapes(x, cu_seqlens, (x[2], angles[3]), (*x[2:], B[-1]), (x[2], B[-1]), x[2:])
+
+
+@declare(_mamba3_shapes, structure=second_result_if("return_state", Mamba3State))
 def mamba3_scan(
     x: Any,
     dt: Any,
@@ -79,6 +88,7 @@ def mamba3_scan(
     return _MAMBA3(*operands, out=out, stream=stream, return_state=bool(return_state))
 
 
+@declare(query_shapes, structure=WITH_STATE)
 def linear_attention(
     q: Any,
     k: Any,

@@ -5,6 +5,7 @@ from typing import Any
 from numbakern.base import dtypes
 from numbakern.base.activations import Activation, as_activation
 from numbakern.call import copies
+from numbakern.call.declaration import declare
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans import sequences
@@ -61,6 +62,10 @@ _OPERANDS = ("x", "weight", "bias?", "initial_state?", "cu_seqlens?")
 _CONVOLUTION = sequences.sequence_op("causal_conv1d", _OPERANDS, _check, reference.causal_conv1d, _lower)
 
 
+@declare(
+    lambda x, weight, cu_seqlens: sequences.result_shapes(x, cu_seqlens, (weight[1] - 1, x[2])),
+    structure=sequences.WITH_STATE,
+)
 def causal_conv1d(
     x: Any,
     weight: Any,

@@ -3,22 +3,26 @@
 from typing import Any
 
 from numbakern.base import dtypes
+from numbakern.call.declaration import declare
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans.delta import reference
 from numbakern.scans.lowering import for_each_token, lower_recurrence, transposed_state
-from numbakern.scans.queries import as_scale, check_queries, scale_for
+from numbakern.scans.queries import as_scale, check_queries, query_shapes, scale_for
 from numbakern.scans.recurrent.problem import Inputs, State
 from numbakern.scans.sequences import (
+    WITH_STATE,
     check_axes,
     check_shape,
     check_state,
+    result_shapes,
     sequence_op,
     split_result,
     with_state,
 )
 
 
+@declare(query_shapes, structure=WITH_STATE)
 def gated_delta_rule(
     q: Any,
     k: Any,
@@ -43,6 +47,7 @@ def gated_delta_rule(
     return _DELTA(*operands, out=out, stream=stream, scale=as_scale(scale), return_state=bool(return_state))
 
 
+@declare(lambda k, v, cu_seqlens: result_shapes(v, cu_seqlens, (*v[2:], k[3])), structure=WITH_STATE)
 def rwkv7(
     r: Any,
     log_decay: Any,

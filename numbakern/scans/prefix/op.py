@@ -1,6 +1,7 @@
 """`cumsum` and its kin, `associative_scan` and `linear_recurrence`."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,6 +15,7 @@ from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.functions import Signature, UserFunction
 from numbakern.call import copies
+from numbakern.call.declaration import Arguments, Lengths, broadcast, declare, with_axis
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
@@ -24,7 +26,7 @@ from numbakern.inline.user_elementwise import BUILDER
 from numbakern.runtime.importing import adopt
 from numbakern.scans.prefix import reference
 from numbakern.scans.prefix.plans import Component, Operands, Scan, record_scan
-from numbakern.scans.sequences import split_result
+from numbakern.scans.sequences import WITH_STATE, split_result
 
 _ORDERED = tuple(dtype for dtype in dtypes.NUMBERS if dtype.kind != "c")
 _LOGICAL = {"sum": "max", "product": "min"}
@@ -45,12 +47,16 @@ def _check_axis(axis: int, shape: tuple[int, ...]) -> int:
     return normalize_axis_index(axis, len(shape))
 
 
+def _cumulative_shape(x: Lengths, *, axis: int | None) -> Lengths:
+    return (math.prod(x),) if axis is None or not x else x
+
+
 def _check_cumulative(x: View, combine: str, axis: int | None, dtype: DType | None, **_: bool) -> Spec:
     dtypes.require_dtype("x", x.dtype, dtypes.NUMBERS if combine in _LOGICAL else _ORDERED)
     result = reference.result_dtype(combine, x.dtype, dtype)
     if combine not in _LOGICAL:
         dtypes.require_dtype("the result", result, dtypes.FLOATS if combine == "logsumexp" else _ORDERED)
-    shape = (x.size,) if axis is None or x.ndim == 0 else x.shape
+    shape = _cumulative_shape(x.shape, axis=axis)
     _check_axis(axis or 0, shape)
     return Spec(shape, result)
 
@@ -72,6 +78,7 @@ def _cumulative(name: str, combine: str, summary: str) -> Callable[..., Any]:
     parts: tuple[Callable[..., Any], ...] = _check_cumulative, reference.cumulative, _lower_cumulative
     op = Op(name, ("x",), *(partial(part, combine=combine) for part in parts))
 
+    @declare(_cumulative_shape)
     def scan(
         x: Any,
         axis: int | None = None,
@@ -182,6 +189,11 @@ def _lower_associative(
 _ASSOCIATIVE = Op("associative_scan", ("x",), _check_associative, _associative_on_host, _lower_associative)
 
 
+def _like_x(arguments: Arguments, arrays: Sequence[Any]) -> Any:
+    return tuple(arrays) if isinstance(arguments["x"], (tuple, list)) else arrays[0]
+
+
+@declare(lambda x: x, structure=_like_x)
 def associative_scan(
     combine: Callable[[Any, Any], Any],
     x: Any,
@@ -266,6 +278,11 @@ def as_gain(a: Any, b: Any) -> tuple[Any, Any, bool]:
     return np.asarray(a, np.result_type(working, a)), b, b.dtype in dtypes.HALVES and type(a) is not complex
 
 
+def _recurrence_shapes(a: Lengths, b: Lengths, *, axis: int) -> list[Lengths]:
+    return [broadcast(a, b), with_axis(broadcast(a, b), axis)]
+
+
+@declare(_recurrence_shapes, structure=WITH_STATE)
 def linear_recurrence(
     a: Any,
     b: Any,

@@ -4,6 +4,7 @@ from typing import Any
 
 from numbakern.base import dtypes
 from numbakern.call import copies
+from numbakern.call.declaration import declare
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans import mamba, sequences
@@ -85,6 +86,7 @@ _OPERANDS = ("x", "dt", "A", "B", "C", "D?", "z?", "dt_bias?", "initial_state?",
 _MAMBA1 = sequences.sequence_op("mamba1_scan", _OPERANDS, _check, reference.mamba1_scan, _lower)
 
 
+@declare(lambda x, A, cu_seqlens: sequences.result_shapes(x, cu_seqlens, A), structure=sequences.WITH_STATE)
 def mamba1_scan(
     x: Any,
     dt: Any,

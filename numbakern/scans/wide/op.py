@@ -6,6 +6,7 @@ from typing import Any
 
 from numbakern.base import dtypes
 from numbakern.call import copies
+from numbakern.call.declaration import Lengths, declare, second_result_if
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
@@ -143,6 +144,12 @@ _RWKV8 = sequences.sequence_op(
 )
 
 
+def _shapes(q: Lengths, v: Lengths, cu_seqlens: Lengths | None) -> list[Lengths]:
+    """Those of y, ρ and RWKV-8's n."""
+    return sequences.result_shapes((*q[:3], v[3]), cu_seqlens, (*q[2:], v[3]), q[2:])
+
+
+@declare(_shapes, structure=sequences.WITH_STATE)
 def recurrent_attention(
     q: Any,
     v: Any,
@@ -163,6 +170,7 @@ def recurrent_attention(
     return _RECURRENT(*operands, out=out, stream=stream, return_state=bool(return_state))
 
 
+@declare(lambda q, v: (*q[:3], v[3]))
 def dense_causal_attention(q: Any, v: Any, decay: Any = None, *, out: Any = None, stream: Any = None) -> Any:
     """`y[t] = Σ_{s<t} γ^(t-s) (q[t] · q[s]) v[s]`: `recurrent_attention` from a zero state, in quadratic form.
 
@@ -171,6 +179,7 @@ def dense_causal_attention(q: Any, v: Any, decay: Any = None, *, out: Any = None
     return _DENSE(q, v, decay, out=out, stream=stream)
 
 
+@declare(_shapes, structure=second_result_if("return_state", Rwkv8State))
 def rwkv8(
     q: Any,
     v: Any,

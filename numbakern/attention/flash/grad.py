@@ -1,4 +1,4 @@
-"""Gradients of attention and of `rope`."""
+"""The gradients of `scaled_dot_product_attention` and `varlen_attention`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,9 +7,8 @@ from typing import Any
 from numbakern.attention.backward import op as backward
 from numbakern.attention.flash import op as forward
 from numbakern.attention.flash.rule import as_rule
-from numbakern.attention.rope.backward import ROPE_INPUT, ROPE_TABLES
-from numbakern.attention.rope.op import rope
-from numbakern.autodiff.rule import Arguments, Backward, Rule
+from numbakern.call.declaration import Arguments
+from numbakern.call.gradient import Backward, Rule
 from numbakern.call.op import Op
 
 _INPUTS = ("q", "k", "v")
@@ -37,21 +36,10 @@ def _refuses(arguments: Arguments) -> str | None:
 
 def _attention_rule(op: Callable[..., Any], attend: Op, pull_back: Op, *extras: str) -> Rule:
     passes = partial(_attention, pull_back, extras), partial(_attend, attend, extras)
-    return Rule(op, _INPUTS, *passes, _refuses, unread=lambda _: ("state",))
-
-
-def _rope(step: Backward) -> dict[str, Any]:
-    x, cos, sin, positions = (step.arguments[name] for name in ("x", "cos", "sin", "positions"))
-    found, interleaved = {}, bool(step.arguments["interleaved"])
-    if "x" in step.wanted:
-        found["x"] = ROPE_INPUT(step.cotangent, cos, sin, positions, interleaved=interleaved)
-    if step.wanted - {"x"}:
-        found["cos"], found["sin"] = ROPE_TABLES(step.cotangent, x, positions, shape=cos.shape, interleaved=interleaved)
-    return found
+    return Rule(op, _INPUTS, *passes, _refuses, unread=("state",), saved_shape=lambda q: (*q[:-1], 2))
 
 
 RULES = (
-    Rule(rope, ("x", "cos", "sin"), _rope, unread=lambda _: ("y",)),
     _attention_rule(
         forward.scaled_dot_product_attention, forward.DENSE, backward.DENSE, "mask", "q_lengths", "kv_lengths"
     ),

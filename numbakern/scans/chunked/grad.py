@@ -1,13 +1,13 @@
-"""Gradients of the five scans on a matrix state. Each rule only names its op's arguments in the shared recurrence."""
+"""The gradients of the scans on a matrix state. Each rule only names its op's arguments in the shared recurrence."""
 
 from collections.abc import Callable
 from typing import Any
 
-from numbakern.autodiff.rule import Arguments, Backward, Rule
+from numbakern.call.declaration import Arguments
+from numbakern.call.gradient import RESULTS, Backward, Rule
 from numbakern.scans.adjoint.op import recurrence_gradients
 from numbakern.scans.chunked.op import linear_attention, mamba2_scan, mamba3_scan
 from numbakern.scans.chunked.reference import Mamba3State
-from numbakern.scans.delta.op import gated_delta_rule, rwkv7
 from numbakern.scans.queries import as_scale, scale_for
 from numbakern.scans.recurrent.problem import Inputs, State
 
@@ -19,12 +19,12 @@ def _as_state(state: Any) -> State:
     return State(state)
 
 
-def _rule(op: Callable[..., Any], settings: Callable[[Arguments], dict[str, Any]], **names: str) -> Rule:
+def recurrence_rule(op: Callable[..., Any], settings: Callable[[Arguments], dict[str, Any]], **names: str) -> Rule:
     """`names` gives the op's parameter for each of the recurrence's inputs."""
 
     def backward(step: Backward) -> dict[str, Any]:
         arguments = step.arguments
-        dy, dfinal = step.cotangent if arguments["return_state"] else (step.cotangent, None)
+        dy, dfinal = step.cotangents
         inputs = Inputs(**{role: arguments[name] for role, name in names.items()})
         states = _as_state(arguments["initial_state"]), _as_state(dfinal)
         found, (matrix, phase, *last) = recurrence_gradients(
@@ -33,10 +33,12 @@ def _rule(op: Callable[..., Any], settings: Callable[[Arguments], dict[str, Any]
         dinitial = Mamba3State(phase, matrix, *last) if op is mamba3_scan else matrix
         return {name: getattr(found, role) for role, name in names.items()} | {"initial_state": dinitial}
 
-    return Rule(op, (*names.values(), "initial_state"), backward, unread=lambda _: ("y", "state"))
+    return Rule(op, (*names.values(), "initial_state"), backward, unread=RESULTS)
 
 
-def _queried(rule: str) -> Callable[[Arguments], dict[str, Any]]:
+def queried(rule: str) -> Callable[[Arguments], dict[str, Any]]:
+    """The settings of an op that has queries and a `scale`."""
+
     def settings(arguments: Arguments) -> dict[str, Any]:
         scale = scale_for(as_scale(arguments["scale"]), arguments["k"].shape[3])
         return {"rule": rule, "scale": scale, "transposed": True}
@@ -45,17 +47,15 @@ def _queried(rule: str) -> Callable[[Arguments], dict[str, Any]]:
 
 
 _MAMBA = {"v": "x", "dt": "dt", "log_decay": "A", "k": "B", "q": "C", "D": "D", "z": "z"}
-_ATTENTION = {"q": "q", "k": "k", "v": "v", "log_decay": "log_decay"}
+ATTENTION = {"q": "q", "k": "k", "v": "v", "log_decay": "log_decay"}
 
 RULES = (
-    _rule(
+    recurrence_rule(
         mamba2_scan,
         lambda arguments: {"rule": "additive", "softplus": bool(arguments["dt_softplus"])},
         **_MAMBA,
         dt_bias="dt_bias",
     ),
-    _rule(mamba3_scan, lambda _: {"rule": "additive"}, **_MAMBA, blend="trapezoid", angles="angles"),
-    _rule(linear_attention, _queried("additive"), **_ATTENTION),
-    _rule(gated_delta_rule, _queried("delta"), **_ATTENTION, blend="beta"),
-    _rule(rwkv7, lambda _: {"rule": "rwkv"}, **_ATTENTION | {"q": "r"}, a="a", b="b"),
+    recurrence_rule(mamba3_scan, lambda _: {"rule": "additive"}, **_MAMBA, blend="trapezoid", angles="angles"),
+    recurrence_rule(linear_attention, queried("additive"), **ATTENTION),
 )

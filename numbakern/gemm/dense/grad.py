@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from numbakern.arrays.operators import UFUNCS
-from numbakern.autodiff.rule import Arguments, Backward, Rule, results_unread
 from numbakern.base import dtypes
 from numbakern.base.activations import SLOPES, as_activation
 from numbakern.base.dtypes import DType
 from numbakern.call.creation import empty, zeros
+from numbakern.call.declaration import Arguments
+from numbakern.call.gradient import RESULTS, Backward, Rule
 from numbakern.call.view import View
 from numbakern.gemm.dense.op import addmm, linear, matmul
 from numbakern.gemm.outputs import check_term
-from numbakern.gemm.quantized.op import bitlinear
 from numbakern.nn.slopes.op import activate_with_slope, activation_backward
 from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.op import dequantize, quantize
@@ -121,7 +121,7 @@ def _linear_forward(op: Callable[..., Any], arguments: Arguments) -> tuple[Any, 
     return y, (slope,)
 
 
-def _linear(step: Backward, formats: tuple[str | None, str | None] = (None, None)) -> dict[str, Any]:
+def linear_backward(step: Backward, formats: tuple[str | None, str | None] = (None, None)) -> dict[str, Any]:
     """`formats` are those that `x` and `weight` were quantized to on the fly. Gradients pass straight through that."""
     x, weight, dy = step.arguments["x"], step.arguments["weight"], step.cotangent
     working, precision = _backward_types(_working_dtype(x, weight), dy, step.arguments.get("precision", "highest"))
@@ -160,14 +160,13 @@ def _unread_by_linear(arguments: Arguments) -> tuple[str, ...]:
     return ("bias", "residual") if reads_result else ("bias", "residual", "y")
 
 
-def _layer(op: Callable[..., Any], backward: Callable[[Backward], dict[str, Any]]) -> Rule:
+def linear_rule(op: Callable[..., Any], backward: Callable[[Backward], dict[str, Any]]) -> Rule:
     forward = functools.partial(_linear_forward, op)
     return Rule(op, ("x", "weight", "bias", "residual"), backward, forward, _refuse_functions, _unread_by_linear)
 
 
 RULES = (
-    Rule(matmul, ("a", "b"), _matmul, unread=results_unread),
-    Rule(addmm, ("c", "a", "b"), _addmm, unread=lambda _: ("c", "y")),
-    _layer(linear, _linear),
-    _layer(bitlinear, lambda step: _linear(step, ("int8", step.arguments["weight_format"]))),
+    Rule(matmul, ("a", "b"), _matmul, unread=RESULTS),
+    Rule(addmm, ("c", "a", "b"), _addmm, unread=("c", "y")),
+    linear_rule(linear, linear_backward),
 )

@@ -1,14 +1,13 @@
-"""What an op's gradient is made of. `vjp` and `numbakern.torch` both follow these rules."""
+"""What an op's gradient is made of. A `grad.py` beside the op lists its `RULES`, for `vjp` and `numbakern.torch`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from numbakern.autodiff.shaping import shaped_like
-from numbakern.base import options
+from numbakern.call.declaration import Arguments, ShapeRule
 
-Arguments = Mapping[str, Any]
-"""All of an op's parameters by name, with their defaults, except `out` and `stream`."""
+RESULTS = ("y", "state")
+"""What `Rule.unread` calls the first result and the rest."""
 
 
 class Backward(NamedTuple):
@@ -23,10 +22,10 @@ class Backward(NamedTuple):
     """Parameters of `Rule.parameters` that were given. Working out the others is a waste, but no fault."""
     deterministic: bool
 
-
-def results_unread(arguments: Arguments) -> tuple[str, ...]:
-    """The `Rule.unread` of a backward pass that works from the arguments alone."""
-    return "y", "state"
+    @property
+    def cotangents(self) -> tuple[Any, Any]:
+        """That of the first result, and that of the second or None."""
+        return self.cotangent if isinstance(self.cotangent, tuple) else (self.cotangent, None)
 
 
 @dataclass(frozen=True)
@@ -42,20 +41,15 @@ class Rule:
     """The result, and further arrays to save for the backward pass. By default the op is called, and none are."""
     refuses: Callable[[Arguments], str | None] = lambda arguments: None
     """Why these arguments have no gradient, if so, as in `"activation is a function; expected a name"`."""
-    unread: Callable[[Arguments], tuple[str, ...]] = lambda arguments: ()
-    """What `backward` needs only the shape and dtype of: parameters, `"y"` (the first result), `"state"` (the rest).
+    unread: tuple[str, ...] | Callable[[Arguments], tuple[str, ...]] = ()
+    """What `backward` needs only the shape and dtype of: parameters, and `RESULTS`. It may depend on the settings.
 
     These are not kept: `vjp` makes no copy of them, and PyTorch lets them be changed in place.
     """
+    saved_shape: ShapeRule | None = None
+    """The shapes of the arrays that `forward` saves, unless they have the first result's."""
+    tuples: tuple[str, ...] = ("initial_state",)
+    """The parameters for which a tuple or list of arrays is several arrays, each with its own gradient."""
 
-    def run_forward(self, arguments: Arguments) -> tuple[Any, tuple[Any, ...]]:
-        if reason := self.refuses(arguments):
-            raise ValueError(f"this call of {self.op.__name__} has no gradient: {reason}")
-        return self.forward(arguments) if self.forward else (self.op(**arguments), ())
-
-    def run_backward(self, backward: Backward) -> dict[str, Any]:
-        """The wanted gradients, each with the shape and dtype of its argument."""
-        found = self.backward(backward)
-        wanted = (name for name in self.parameters if name in backward.wanted)
-        with options.override(kernel=None, config=None):  # a forced kernel is the op's own, and none of the sums'
-            return {name: shaped_like(found[name], backward.arguments[name]) for name in wanted}
+    def unread_for(self, arguments: Arguments) -> tuple[str, ...]:
+        return self.unread(arguments) if callable(self.unread) else self.unread
