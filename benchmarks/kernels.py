@@ -1,4 +1,7 @@
-"""Compile time, registers and spills of each kernel, as the first case that uses it builds it. No GPU is needed."""
+"""Compile time, registers and spills of each kernel, as the first case that uses it builds it. No GPU is needed.
+
+Each series is named by its kernel's stable id.
+"""
 
 import contextlib
 import time
@@ -18,7 +21,7 @@ def _kernels() -> dict[str, cache.Request]:
         for case in catalogue.select(catalogue.built_in()):
             with contextlib.suppress(Skipped), options.override(pins=()):
                 for request in requests_of(rehearse(case, hardware).timed):
-                    found.setdefault(request.builder.removeprefix("numbakern."), request)
+                    found.setdefault(request.builder.id, request)
     return dict(sorted(found.items()))
 
 

@@ -1,7 +1,7 @@
 """`take`, `take_along_axis`, and indexing with arrays of integers."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -11,6 +11,7 @@ from numbakern.arrays.protocols import implements
 from numbakern.base import dtypes
 from numbakern.base.axes import as_axis_or_none
 from numbakern.base.dtypes import DType
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.declaration import broadcast, declare, with_axis
 from numbakern.call.op import CAST, Op, Settings
@@ -24,7 +25,10 @@ from numbakern.runtime.array import Array, register
 from numbakern.runtime.importing import Operand, adopt
 from numbakern.runtime.strides import Shape
 
-_BUILDER = "numbakern.arrays.gather_kernels"
+if TYPE_CHECKING:
+    import numbakern.arrays.gather_kernels
+
+_BUILDER = KernelRef("gather", lambda: numbakern.arrays.gather_kernels.build)
 _OUT_OF_RANGE = "indices holds {value}, which is out of bounds for an axis with size {limit}"
 
 

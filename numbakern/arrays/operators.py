@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,13 +10,17 @@ from numpy.typing import NDArray
 from numbakern.arrays.protocols import binary_methods, implements
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.declaration import broadcast, declare
 from numbakern.inline import scalars
 from numbakern.inline.engine import Elementwise, Loop
 from numbakern.inline.scalars import Kind
 from numbakern.runtime.array import Array, register
 
-_BUILDER = "numbakern.arrays.operator_kernels"
+if TYPE_CHECKING:
+    import numbakern.arrays.operator_kernels
+
+OPERATOR_KERNEL = KernelRef("operator", lambda: numbakern.arrays.operator_kernels.build)
 _NEGATIVE_EXPONENT = "the exponent is {value}; expected one that is not negative, since the base is an integer"
 
 _ARITHMETIC = {
@@ -93,7 +97,7 @@ def _resolve(ufunc: np.ufunc, kinds: tuple[Kind, ...]) -> Loop:
 
 def _from_ufunc(ufunc: np.ufunc, reference: Callable[..., Any] | None = None) -> Callable[..., Any]:
     name, operands = ufunc.__name__, ("x",) if ufunc.nin == 1 else ("x1", "x2")
-    op = Elementwise(name, operands, lambda *kinds: _resolve(ufunc, kinds), reference or ufunc, _BUILDER, name)
+    op = Elementwise(name, operands, lambda *kinds: _resolve(ufunc, kinds), reference or ufunc, OPERATOR_KERNEL, name)
     return op.as_function()
 
 
@@ -144,7 +148,7 @@ def _resolve_where(condition: Kind, x: Kind, y: Kind) -> Loop:
     return Loop((dtypes.BOOL, common, common), (common,))
 
 
-_WHERE = Elementwise("where", ("condition", "x", "y"), _resolve_where, np.where, _BUILDER, "where")
+_WHERE = Elementwise("where", ("condition", "x", "y"), _resolve_where, np.where, OPERATOR_KERNEL, "where")
 
 
 @declare(lambda condition, x, y: broadcast(condition, x, y))

@@ -3,13 +3,14 @@
 import functools
 import struct
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.launch import Binary, Geometry, Pointer
 from numbakern.bench.rig import Reading, Rig
 from numbakern.compiler import cache
@@ -19,6 +20,9 @@ from numbakern.runtime.cuda import driver
 from numbakern.runtime.cuda.driver import checked
 from numbakern.runtime.cuda.releases import Deferred
 from numbakern.runtime.streams import LEGACY
+
+if TYPE_CHECKING:
+    import numbakern.bench.kernels
 
 STAMP = np.dtype([("nanoseconds", "i8"), ("cycles", "i8"), ("multiprocessor", "i8"), ("expired", "i8")])
 
@@ -31,12 +35,15 @@ _SHORTEST_CLOCK_SPAN = 10_000
 
 _per_thread = threading.local()
 
+_TIMER_HOLD_STREAM = KernelRef("timer_hold_stream", lambda: numbakern.bench.kernels.build_blocker)
+_TIMER_FLUSH_L2 = KernelRef("timer_flush_l2", lambda: numbakern.bench.kernels.build_sweep)
+
 
 def requests(hardware: Hardware) -> tuple[cache.Request, cache.Request]:
     """The blocker and the sweep."""
     return (
-        cache.Request("numbakern.bench.kernels:build_blocker", None, hardware.architecture),
-        cache.Request("numbakern.bench.kernels:build_sweep", _SWEEP_THREADS, hardware.architecture),
+        cache.Request(_TIMER_HOLD_STREAM, None, hardware.architecture),
+        cache.Request(_TIMER_FLUSH_L2, _SWEEP_THREADS, hardware.architecture),
     )
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +11,16 @@ from numpy.typing import NDArray
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, Spec, View
 from numbakern.compiler.parameters import as_scalar
 from numbakern.runtime import strides as arithmetic
 from numbakern.runtime.strides import Shape
+
+if TYPE_CHECKING:
+    import numbakern.call.copy_rows
+    import numbakern.call.copy_transposed
 
 THREADS = 256
 _SHORTEST_TRANSPOSED = 16
@@ -25,6 +30,9 @@ _SMALL_BYTES = 256 << 10
 """A copy of no more than this takes less time than its launch, even with no vectors."""
 _MOST_TOGETHER = 8
 _NO_CONSTANT = as_scalar(b"")
+
+_COPY_ROWS = KernelRef("copy_rows", lambda: numbakern.call.copy_rows.build)
+_COPY_TRANSPOSED = KernelRef("copy_transposed", lambda: numbakern.call.copy_transposed.build)
 
 
 @dataclass(frozen=True)
@@ -182,7 +190,7 @@ def _launch_rows(program: Program, alike: Sequence[_Rows], scalar: tuple[Any, An
     config = replace(alike[0].config, together=next_power_of_two(len(alike)))
     arguments = tuple(alike[i % len(alike)].argument for i in range(config.together)), scalar
     grid = ceil_div(max(rows.threads for rows in alike), THREADS), len(alike)
-    program.launch("numbakern.call.copy_rows", config, arguments, grid=grid, block=THREADS)
+    program.launch(_COPY_ROWS, config, arguments, grid=grid, block=THREADS)
 
 
 def _transpose(program: Program, target: View, source: View) -> None:
@@ -191,7 +199,7 @@ def _transpose(program: Program, target: View, source: View) -> None:
     places = [(view, _outer(view.strides[:-2], 0), view.strides[-2:]) for view in (target, source)]
     grid = math.prod(shape) * ceil_div(rows, config.side) * ceil_div(columns, config.side)
     arguments, shared = (*places, shape, rows, columns), config.side * config.pitch
-    program.launch("numbakern.call.copy_transposed", config, arguments, grid=grid, block=THREADS, shared=shared)
+    program.launch(_COPY_TRANSPOSED, config, arguments, grid=grid, block=THREADS, shared=shared)
 
 
 def native(view: View) -> View:

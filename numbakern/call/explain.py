@@ -22,7 +22,7 @@ class Explanation:
     declined: dict[str, str] = field(default_factory=dict)
     """For each kernel that was passed over, why."""
     launches: tuple[str, ...] = ()
-    """Every launch in order, with repacking, reductions, and the copies that `out` or an overlap calls for."""
+    """Each launch's kernel id, with repacking, reductions, and the copies that `out` or an overlap calls for."""
     scratch_bytes: int = 0
     _main: Step | None = field(default=None, repr=False, compare=False)
 
@@ -59,7 +59,8 @@ def _main_choice(program: Program) -> tuple[Choice, list[Step]]:
 def _closeness(step: Step, choice: Choice) -> tuple[bool, bool, bool]:
     """Ranks a choice's launches, so that its own kernel comes before the copies and reductions around it."""
     config, name = _config(step), _name(step)
-    return choice.config in (config, getattr(config, "config", None)), choice.kernel.name in name, "copy" not in name
+    technique = choice.kernel.name.rpartition("_")[2]
+    return choice.config in (config, getattr(config, "config", None)), technique in name, "copy" not in name
 
 
 def program_of(
@@ -81,4 +82,4 @@ def _config(step: Step) -> Any:
 def _name(step: Step) -> str:
     if not isinstance(step.source, Request):
         return step.source.name
-    return step.source.builder.rpartition(".")[2].replace(":build_", "_")
+    return step.source.builder.id

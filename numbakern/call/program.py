@@ -2,13 +2,14 @@
 
 import math
 import struct
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from numbakern.base.dtypes import DType
 from numbakern.base.functions import faults_of
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import round_up
+from numbakern.base.kernel_ref import Config, KernelRef
 from numbakern.base.launch import Argument, Binary, Dimensions, Fault, Geometry, Pointer
 from numbakern.base.options import Options
 from numbakern.call.view import VECTOR_BYTES, View
@@ -98,8 +99,8 @@ class Program:
 
     def launch(
         self,
-        builder: str | Binary,
-        config: Hashable,
+        builder: KernelRef[Config] | Binary,
+        config: Config,
         arguments: tuple[Any, ...],
         *,
         grid: int | Shape,
@@ -107,7 +108,7 @@ class Program:
         shared: int = 0,
         cluster: int = 1,
     ) -> None:
-        """Record a launch of the kernel that the module `builder` builds from `config`. An empty grid does nothing.
+        """Record a launch of the kernel that `builder` builds from `config`. An empty grid does nothing.
 
         Arguments are numbers, views (their addresses), tensor maps, faults, None (0) and tuples of these.
         """
@@ -117,8 +118,10 @@ class Program:
         if 0 in blocks:
             return
         # What we compile waits for the previous kernel itself, so it may be launched before that one ends.
-        early = isinstance(builder, str) and self.hardware.capability >= (9, 0)
-        source = cache.Request(builder, config, self.hardware.architecture) if isinstance(builder, str) else builder
+        early = isinstance(builder, KernelRef) and self.hardware.capability >= (9, 0)
+        source = (
+            cache.Request(builder, config, self.hardware.architecture) if isinstance(builder, KernelRef) else builder
+        )
         self.steps.append(Step(source, Geometry(blocks, _dimensions(block), shared, cluster, early), arguments))
 
 

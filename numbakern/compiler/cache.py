@@ -7,16 +7,16 @@ rest, a line of JSON, and then the cubin. Numba's own `cache=True` misses edits 
 import contextlib
 import gc
 import hashlib
-import importlib
 import json
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numbakern.base.files import cache_directory, write_atomically
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.launch import Binary, Resources
 from numbakern.base.recent import Recent
 from numbakern.compiler import guard, sources, toolchain
@@ -33,8 +33,7 @@ _in_memory: Recent["Request", Binary] = Recent(512)
 class Request(NamedTuple):
     """What to compile. It pickles, so that other processes can fill the disk cache."""
 
-    builder: str
-    """A module with a `build(config)` that returns the `@cuda.jit` function, or `module:function`."""
+    builder: KernelRef[Any]
     config: Hashable
     """Its `repr` must show everything that `build` reads from it."""
     architecture: str
@@ -59,9 +58,7 @@ def compile_afresh(request: Request) -> Binary:
     with guard.compiling(), _collector_paused():
         from numbakern.compiler.frontend import compile_kernel
 
-        module, _, function = request.builder.partition(":")
-        built = getattr(importlib.import_module(module), function or "build")(request.config)
-        return compile_kernel(built, request.architecture)
+        return compile_kernel(request.builder.build(request.config), request.architecture)
 
 
 @contextlib.contextmanager
@@ -111,7 +108,7 @@ def clear() -> int:
 
 
 def _identity(request: Request) -> str:
-    return f"{request!r} {sources.digest(request.builder.partition(':')[0])}"
+    return f"{request!r} {sources.digest(request.builder.module)}"
 
 
 def _path(identity: str) -> Path:
@@ -120,7 +117,7 @@ def _path(identity: str) -> Path:
 
 
 def _load_or_compile(request: Request) -> Binary:
-    module = request.builder.partition(":")[0]
+    module = request.builder.module
     # A file that was edited while this process ran no longer matches its digest, so that binary is not kept.
     return stored(_identity(request), lambda: compile_afresh(request), lambda: sources.unchanged(module))
 

@@ -4,19 +4,25 @@ The result is `activation(alpha * product + bias) + beta * residual`. epilogue.p
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from numbakern.base.activations import Activation
 from numbakern.base.dtypes import FLOAT32, HALVES, DType, can_cast
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.compiler.parameters import as_scalar
 
+if TYPE_CHECKING:
+    import numbakern.gemm.reduce
+
 REDUCE_THREADS = 256
 LONGEST_RUN = 4
+
+_SPLIT_K_REDUCE = KernelRef("split_k_reduce", lambda: numbakern.gemm.reduce.build)
 
 
 @dataclass(frozen=True)
@@ -137,6 +143,4 @@ def reduce_partials(program: Program, shares: View, output: Output) -> None:
     finish = replace(output.finish, scaling=None)
     runs = batch * rows * (columns // finish.run)
     arguments = as_matrices(shares), output.argument, batch, shares.shape[0] // batch
-    program.launch(
-        "numbakern.gemm.reduce", finish, arguments, grid=ceil_div(runs, REDUCE_THREADS), block=REDUCE_THREADS
-    )
+    program.launch(_SPLIT_K_REDUCE, finish, arguments, grid=ceil_div(runs, REDUCE_THREADS), block=REDUCE_THREADS)

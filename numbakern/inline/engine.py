@@ -7,6 +7,7 @@ import numpy as np
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
@@ -36,7 +37,7 @@ class Elementwise:
       scalar, which is weak.
     - `reference(*arrays)` is the definition in NumPy. Like the device function it gets the loop's dtypes, with float32
       for the half types.
-    - `builder` names a module whose `build(config)` returns `elementwise_kernel(config, function)`, and `operation`
+    - `builder` refers to a `build(config)` that returns `elementwise_kernel(config, function)`, and `operation`
       reaches it as `config.operation`.
 
     Scalars are arguments of the launch, so a new value needs neither a new kernel nor a new plan.
@@ -48,7 +49,7 @@ class Elementwise:
         operands: tuple[str, ...],
         resolve: Callable[..., Loop],
         reference: Callable[..., Any],
-        builder: str,
+        builder: KernelRef[Any],
         operation: Hashable,
     ) -> None:
         self.name, self.operands = name, operands

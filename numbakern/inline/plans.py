@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
@@ -70,7 +71,7 @@ class ElementwiseConfig:
 
 def record_elementwise(
     program: Program,
-    builder: str,
+    builder: KernelRef[ElementwiseConfig],
     operation: Hashable,
     results: Sequence[View],
     operands: Sequence[View | Constant | Addresses],
@@ -78,7 +79,7 @@ def record_elementwise(
 ) -> None:
     """Record `results = function(*operands)`. Results are contiguous, and operands broadcast to their shape.
 
-    `builder` names a module whose `build(config)` returns `elementwise_kernel(config, function)`. The function gets
+    `builder` refers to a `build(config)` that returns `elementwise_kernel(config, function)`. The function gets
     each operand in its dtype of `given`, or in float32 for a half type.
     """
     shape, total = results[0].shape, results[0].size

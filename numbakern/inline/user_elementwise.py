@@ -3,20 +3,24 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.functions import Signature, UserFunction, current, from_library
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.recent import Recent
 from numbakern.compiler import host
 from numbakern.inline import scalars, wrappers
 from numbakern.inline.engine import Elementwise, Loop
 from numbakern.inline.scalars import Kind
 
-BUILDER = "numbakern.inline.user_kernels"
+if TYPE_CHECKING:
+    import numbakern.inline.user_kernels
+
+BUILDER = KernelRef("elementwise", lambda: numbakern.inline.user_kernels.build)
 
 _PLAIN = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
 _ops: Recent[tuple[UserFunction, Any], Elementwise] = Recent(256)

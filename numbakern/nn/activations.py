@@ -1,18 +1,22 @@
 """`relu`, `silu` and `gelu`, and the gated forms `silu_and_mul` and `gelu_and_mul`."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from numbakern.base import dtypes
 from numbakern.base.activations import activate
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.declaration import Lengths, declare
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.inline.plans import record_elementwise
 
-_BUILDER = "numbakern.nn.activation_kernel"
+if TYPE_CHECKING:
+    import numbakern.nn.activation_kernel
+
+_BUILDER = KernelRef("activation", lambda: numbakern.nn.activation_kernel.build)
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 

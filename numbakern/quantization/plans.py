@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import ml_dtypes
 
 from numbakern.base.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES, UINT8, DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.launch import Fault
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
@@ -20,6 +21,14 @@ from numbakern.quantization.formats import DEFAULT_THRESHOLD, FORMATS, LARGEST_E
 from numbakern.quantization.scheme import Parts, Scheme
 from numbakern.quantization.source import Decoding, as_source, decoding_for, divisor, source_of
 
+if TYPE_CHECKING:
+    import numbakern.quantization.kernels.decode
+    import numbakern.quantization.kernels.encode
+    import numbakern.quantization.kernels.local
+    import numbakern.quantization.kernels.measure
+    import numbakern.quantization.kernels.screen
+    import numbakern.quantization.kernels.settle
+
 THREADS = 256
 MEASURED_RUNS = 4
 """The loads that a thread of the measuring kernel has in flight."""
@@ -29,7 +38,6 @@ SHARED_BYTES = 256
 SCREENED_CHUNK = 8 * THREADS
 """The elements that a block of the screening kernel reads at once."""
 
-_KERNELS = "numbakern.quantization.kernels."
 _WARP, _MOST_THREADS = 32, 1024
 _SHORTEST_RUN = 8
 """It fills whole bytes in every format."""
@@ -40,6 +48,13 @@ _TASKS_WANTED = 32
 """Of the measuring kernel's blocks, for each multiprocessor."""
 _MOST_INDEXED = 2**31 - 2**26
 """Kernels count rows, columns and groups in 32 bits, and a block counts on past the last."""
+
+_QUANTIZE_LOCAL = KernelRef("quantize_local", lambda: numbakern.quantization.kernels.local.build)
+_QUANTIZE_ENCODE = KernelRef("quantize_encode", lambda: numbakern.quantization.kernels.encode.build)
+_DEQUANTIZE = KernelRef("dequantize", lambda: numbakern.quantization.kernels.decode.build)
+_QUANTIZE_STATISTICS = KernelRef("quantize_statistics", lambda: numbakern.quantization.kernels.measure.build)
+_QUANTIZE_SCALES = KernelRef("quantize_scales", lambda: numbakern.quantization.kernels.settle.build)
+_QUANTIZE_CHECK_RANGE = KernelRef("quantize_check_range", lambda: numbakern.quantization.kernels.screen.build)
 
 
 @stable_ids("quantize")
@@ -187,7 +202,7 @@ class Local(Kernel[Problem, LocalConfig]):
         if flat:
             source = source._replace(rows=divisor(math.prod(scheme.groups[1:])))
         program.launch(
-            _KERNELS + "local",
+            _QUANTIZE_LOCAL,
             LocalVariant(config, decoding, x.dtype, whole, flat),
             ((x, x.strides[0]), source, total, runs_across, threshold, _too_large(program, scheme.format)),
             grid=ceil_div(total, config.threads // config.team * config.repeats),
@@ -215,7 +230,7 @@ class Staged(Kernel[Problem, SweepConfig]):
     def launch(self, program: Program, problem: Problem, config: SweepConfig, operands: Operands) -> None:
         if problem.scheme.format.rule != "fixed":
             _find_scales(program, problem, operands)
-        _sweep(program, "encode", problem, config, operands, operands.threshold)
+        _sweep(program, _QUANTIZE_ENCODE, problem, config, operands, operands.threshold)
 
 
 class Decode(Kernel[Problem, SweepConfig]):
@@ -231,20 +246,25 @@ class Decode(Kernel[Problem, SweepConfig]):
             yield SweepConfig(count, runs)
 
     def launch(self, program: Program, problem: Problem, config: SweepConfig, operands: Operands) -> None:
-        _sweep(program, "decode", problem, config, operands)
+        _sweep(program, _DEQUANTIZE, problem, config, operands)
 
 
 QUANTIZERS, DEQUANTIZERS = (Local(), Staged()), (Decode(),)
 
 
 def _sweep(
-    program: Program, kernel: str, problem: Problem, config: SweepConfig, operands: Operands, *more: float
+    program: Program,
+    kernel: KernelRef[SweepVariant],
+    problem: Problem,
+    config: SweepConfig,
+    operands: Operands,
+    *more: float,
 ) -> None:
     dense, (rows, columns) = operands.dense, operands.dense.shape
     decoding, source = as_source(program, operands.parts, problem.scheme, config.count)
     runs_across = ceil_div(columns, config.count)
     program.launch(
-        _KERNELS + kernel,
+        kernel,
         SweepVariant(decoding, dense.dtype, problem.whole(config.count), config.runs),
         ((dense, dense.strides[0]), source, rows, divisor(runs_across), *more),
         grid=ceil_div(rows * runs_across, config.runs * THREADS),
@@ -265,7 +285,7 @@ def _find_scales(program: Program, problem: Problem, operands: Operands) -> None
     summaries = program.scratch((groups, splits, SUMMARY_BYTES), UINT8)
     runs_across = divisor(ceil_div(scheme.group[1], count))
     program.launch(
-        _KERNELS + "measure",
+        _QUANTIZE_STATISTICS,
         MeasureVariant(_summarised_as(scheme.format), x.dtype, count, whole, team),
         ((x, x.strides[0]), source, summaries, groups * splits, divisor(splits), steps, runs_across),
         grid=ceil_div(groups * splits, THREADS // team),
@@ -275,7 +295,7 @@ def _find_scales(program: Program, problem: Problem, operands: Operands) -> None
     settle = SettleVariant(scheme.format, 1 if splits == 1 else _MOST_THREADS)
     grid = ceil_div(groups, settle.threads // settle.team)
     arguments = (source, summaries, groups, splits, _too_large(program, scheme.format))
-    program.launch(_KERNELS + "settle", settle, arguments, grid=grid, block=settle.threads, shared=SHARED_BYTES)
+    program.launch(_QUANTIZE_SCALES, settle, arguments, grid=grid, block=settle.threads, shared=SHARED_BYTES)
 
 
 def _too_large(program: Program, format: Format) -> Fault | None:
@@ -289,7 +309,7 @@ def _screen(program: Program, x: View, format: Format) -> None:
     if least > float(ml_dtypes.finfo(x.dtype).smallest_subnormal):
         faults = (program.fault(ValueError, message) for message in (TOO_SMALL, TOO_LARGE))
         program.launch(
-            _KERNELS + "screen",
+            _QUANTIZE_CHECK_RANGE,
             x.dtype,
             ((x, x.strides[0]), x.size, x.shape[1], least, *faults),
             grid=min(ceil_div(x.size, SCREENED_CHUNK), 2 * program.hardware.multiprocessors),

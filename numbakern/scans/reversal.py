@@ -1,16 +1,22 @@
 """Sequences read from their ends, for backward passes. Reversing packed tokens reverses the order of the sequences."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numbakern.base import dtypes
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.scans.sequences import Faults, Packing, Values, is_packed, packing, run_steps
 
+if TYPE_CHECKING:
+    import numbakern.scans.mirror
+
 THREADS = 128
+
+_REVERSE_CU_SEQLENS = KernelRef("reverse_cu_seqlens", lambda: numbakern.scans.mirror.build)
 
 
 def reversed_packing(program: Program, sequences: Packing) -> Packing:
@@ -19,7 +25,7 @@ def reversed_packing(program: Program, sequences: Packing) -> Packing:
         return sequences
     boundaries = program.scratch((sequences.sequences + 1,), dtypes.INT32)
     grid = ceil_div(boundaries.size, THREADS)
-    program.launch("numbakern.scans.mirror", None, (boundaries, sequences), grid=grid, block=THREADS)
+    program.launch(_REVERSE_CU_SEQLENS, None, (boundaries, sequences), grid=grid, block=THREADS)
     return packing(program, 1, sequences.length, boundaries)._replace(faults=Faults())
 
 

@@ -6,7 +6,7 @@ padding: they enter no state, and their results and gradients are zeros.
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.declaration import Lengths, second_result_if
 from numbakern.call.op import Op
@@ -22,6 +23,9 @@ from numbakern.call.view import VECTOR_BYTES, Spec, View
 from numbakern.compiler.parameters import I32, I64, Address
 from numbakern.runtime.strides import Shape
 
+if TYPE_CHECKING:
+    import numbakern.scans.padding
+
 Values = NDArray[Any]
 
 
@@ -29,6 +33,8 @@ PADDING_BLOCKS, PADDING_THREADS = 512, 128
 """Only a grid's first blocks check `cu_seqlens` and zero the padding."""
 MOST_PADDED = 10
 """Arrays in one `record_padding`."""
+
+_VARLEN_PADDING = KernelRef("varlen_padding", lambda: numbakern.scans.padding.build)
 
 
 class Faults(NamedTuple):
@@ -192,7 +198,7 @@ def record_padding(program: Program, sequences: Packing, *views: View | None) ->
         arrays = [rows_of(view) for view in views if view is not None]
         most = max([sequences.sequences + 1, *(sequences.length * rows.nbytes // VECTOR_BYTES for rows in arrays)])
         program.launch(
-            "numbakern.scans.padding",
+            _VARLEN_PADDING,
             None,
             (sequences, (*arrays, *[Rows()] * (MOST_PADDED - len(arrays)))),
             grid=min(ceil_div(most, PADDING_THREADS), PADDING_BLOCKS),

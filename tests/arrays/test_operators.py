@@ -229,7 +229,7 @@ def test_where_with_scalars_and_host_arrays(backend):
 def test_a_large_transposed_operand_is_repacked(backend, rng, monkeypatch):
     monkeypatch.setattr(plans, "_SMALLEST_REPACKED", 1000)
     a = random(rng, (33, 47), "f4")
-    assert nk.explain(np.negative, nk.asarray(a).T).launches == ("copy_transposed", "operator_kernels")
+    assert nk.explain(np.negative, nk.asarray(a).T).launches == ("copy_transposed", "operator")
     assert_same(-nk.asarray(a).T, -a.T)
 
 

@@ -2,7 +2,9 @@
 
 import pytest
 
+import numbakern
 from numbakern.base.hardware import A100, H100
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.bench import catalogue, compiling
 from numbakern.bench.rehearsal import rehearse
 from numbakern.bench.state import Skipped
@@ -25,7 +27,8 @@ def test_case_plans_its_kernels(case, hardware):
 def test_compiling_ahead_fills_the_cache_once_and_outlives_a_failure(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBAKERN_CACHE_DIR", str(tmp_path))
     said = []
-    compiling.compile_ahead([cache.Request("numbakern.bench.kernels:absent", None, "sm_80")] * 2, A100, 1, said.append)
+    absent = KernelRef("absent", lambda: numbakern.bench.kernels.absent)
+    compiling.compile_ahead([cache.Request(absent, None, "sm_80")] * 2, A100, 1, said.append)
     compiling.compile_ahead([], A100, 1, said.append)
     assert said == ["Compiling 3 kernels in 1 processes", "1 of them could not be compiled ahead"]
     assert len(cache.entries()) == 2

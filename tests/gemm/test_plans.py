@@ -56,8 +56,8 @@ def test_a_forced_kernel_never_falls_back():
 
 
 def test_odd_sizes_cost_a_repack_and_not_the_slow_kernel():
-    assert plan(H100, BF16).launches == ("wgmma",)
-    assert plan(H100, BF16, 4097, 4095, 4099).launches == ("copy_rows", "copy_rows", "wgmma", "copy_rows")
+    assert plan(H100, BF16).launches == ("gemm_wgmma",)
+    assert plan(H100, BF16, 4097, 4095, 4099).launches == ("copy_rows", "copy_rows", "gemm_wgmma", "copy_rows")
     assert plan(A100, BF16, 4097, 4095, 4099).kernel == "mma"
 
 

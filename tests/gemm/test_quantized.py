@@ -112,7 +112,7 @@ def test_raw_codes(backend, rng, format, group_size, dtype, shape, config):
     m, n, k = shape
     weight, x = quantized(rng, (n, k), format, group_size), nk.asarray(random(rng, (m, k + 8), dtype))
     with options.override(kernel="decoding_wgmma", config=config):
-        assert "raw_wgmma" in nk.explain(nk.linear, x[:, :k], weight).launches
+        assert "dequant_raw_wgmma" in nk.explain(nk.linear, x[:, :k], weight).launches
     for view in (x[:, :k], x[::-1, 1 : k + 1]):
         check("decoding_wgmma", view, weight, epsilon(dtype) * 0.3, config)
 
@@ -192,14 +192,14 @@ def test_digits_turn_what_is_not_finite_into_nan_in_its_own_row(backend, rng, va
 @pytest.mark.parametrize(
     ("shape", "group_size", "launches"),
     [
-        ((1, 28672, 8192), 128, ("digits",)),
-        ((2, 4096, 28672), 128, ("arrange_raw", "raw_wgmma", "reduce")),
-        ((1, 4096, 4096), 32, ("digits",)),
-        ((2, 4096, 4096), 32, ("halves",)),
-        ((16, 4096, 4096), 128, ("halves",)),
-        ((16, 28672, 8192), 128, ("arrange_raw", "raw_wgmma")),
-        ((16, 28672, 8192), 32, ("arrange_raw", "raw_wgmma")),
-        ((17, 4096, 4096), 128, ("arrange_rows", "decoding_wgmma", "reduce")),
+        ((1, 28672, 8192), 128, ("dequant_small_m_int8",)),
+        ((2, 4096, 28672), 128, ("dequant_permute_raw", "dequant_raw_wgmma", "split_k_reduce")),
+        ((1, 4096, 4096), 32, ("dequant_small_m_int8",)),
+        ((2, 4096, 4096), 32, ("dequant_small_m_half",)),
+        ((16, 4096, 4096), 128, ("dequant_small_m_half",)),
+        ((16, 28672, 8192), 128, ("dequant_permute_raw", "dequant_raw_wgmma")),
+        ((16, 28672, 8192), 32, ("dequant_permute_raw", "dequant_raw_wgmma")),
+        ((17, 4096, 4096), 128, ("dequant_permute_rows", "dequant_wgmma", "split_k_reduce")),
     ],
 )
 def test_the_launches_for_a_few_rows_on_hopper(shape, group_size, launches):
@@ -289,7 +289,7 @@ def test_decoding_gemv_takes_anything(backend, rng, dtype, m):
 
 def test_many_rows_go_through_a_dense_copy(backend, rng):
     x, weight = random(rng, (2, 260, 192), BF16), quantized(rng, (72, 192), "int4")
-    assert nk.explain(nk.linear, x, weight).launches == ("decode", "wgmma")
+    assert nk.explain(nk.linear, x, weight).launches == ("dequantize", "gemm_wgmma")
     check(None, x, weight, 5e-3)
 
 
@@ -386,4 +386,4 @@ def test_int4_compiles_cleanly(rng, hardware, m):
 def test_raw_codes_compile_without_a_spill(m, group_size):
     """A spilled scale is waited for as soon as it is asked for, which costs a quarter of the speed."""
     *_, product = compiled(H100, nk.linear, np.empty((m, 8192), BF16), empty_int4(28672, 8192, group_size))
-    assert product.name.endswith("raw_wgmma") and not product.resources.spilled_bytes
+    assert product.name.endswith("dequant_raw_wgmma") and not product.resources.spilled_bytes

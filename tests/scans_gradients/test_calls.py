@@ -65,7 +65,7 @@ def test_the_quadratic_form_needs_no_more_than_linear_memory():
     assert long < 4.5 * short
 
 
-SPILLS = {"nk_selective_gradients": 160, "nk_recurrent_gradients": 64, "nk_triangle_gradients": 64}
+SPILLS = {"nk_selective_scan_bwd_fused": 160, "nk_wide_bwd_recurrent": 64, "nk_wide_bwd_triangle": 64}
 """In bytes. These fill the registers with states or sums, and keep a few addresses in memory between chunks."""
 
 CALLS = {
@@ -92,7 +92,7 @@ def test_plans_fit_each_card(hardware, call):
 )
 def test_compiled(call):
     steps = [step for program in backward_programs(H100, *CALLS[call]) for step in program.steps]
-    binaries = {step.source: step.binary() for step in steps if ".backward." in step.source.builder}
+    binaries = {step.source: step.binary() for step in steps if "_bwd" in step.source.builder.id}
     assert binaries
     for binary in binaries.values():
         resources = binary.resources

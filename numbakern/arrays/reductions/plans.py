@@ -3,17 +3,21 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call.lines import LANES, TeamShape, interleaved, lines_argument
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.dispatch.kernel import Kernel
+
+if TYPE_CHECKING:
+    import numbakern.arrays.reductions.teamwise
 
 THREADS = 256
 _MOST_ABREAST_VALUES = 8
@@ -23,6 +27,8 @@ _LEAST_STEPS, _STEPS_WORTH_SPLITTING = 8, 32
 _MOST_STEPS = 256
 """Additions in a row into one accumulator. Its rounding error grows with them."""
 _WAVES = (4, 2, 8)
+
+_REDUCTION = KernelRef("reduction", lambda: numbakern.arrays.reductions.teamwise.build)
 
 
 def accumulator_for(name: str, dtype: DType) -> DType:
@@ -119,7 +125,7 @@ class Teamwise(Kernel[Problem, ReductionConfig]):
         extent = (problem.lines, problem.length, groups, pieces, length)
         lines = lines_argument(runs, variant.rank)
         program.launch(
-            "numbakern.arrays.reductions.teamwise",
+            _REDUCTION,
             Variant(name, variant.source, variant.accumulator, result, variant.run, variant.along, variant.rank),
             (lines, runs.shape[:-1], extent, teams.argument, values, positions, sources, divisor),
             grid=groups * pieces,

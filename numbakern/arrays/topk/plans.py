@@ -4,13 +4,19 @@ Candidates are integer keys that order as the values do, with their positions in
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.lines import TeamShape
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
+
+if TYPE_CHECKING:
+    import numbakern.arrays.topk.merge
+    import numbakern.arrays.topk.select
 
 HELD = 32
 """Neighbouring keys in each thread: as many as a 32-bit mask has bits."""
@@ -18,6 +24,9 @@ MOST_THREADS, MERGE_THREADS = 512, 128
 _USUAL_PIECE, _LONGEST_PIECE = 128 * HELD, MOST_THREADS * HELD
 _WANTED_SHRINKING = 16
 _COUNTED_AT_ONCE, _FIRST_FAN, _LATER_FAN = 256, 64, 8
+
+_TOPK_SELECT = KernelRef("topk_select", lambda: numbakern.arrays.topk.select.build)
+_TOPK_MERGE = KernelRef("topk_merge", lambda: numbakern.arrays.topk.merge.build)
 
 
 def key_dtype(dtype: DType) -> DType:
@@ -57,7 +66,7 @@ def _select(program: Program, x: View, sources: View | None, k: int, bits: int, 
     keys, positions = (program.scratch((rows, count), dtype) for dtype in (key_dtype(x.dtype), dtypes.INT64))
     run = VECTOR_BYTES // x.itemsize
     program.launch(
-        "numbakern.arrays.topk.select",
+        _TOPK_SELECT,
         SelectConfig(x.dtype, run if x.vectorizable(run) else 1),
         (x, x.strides, sources, keys, positions, (rows, width, count, pieces, quota), teams.argument, bits, reverse),
         grid=ceil_div(rows, teams.per_block) * pieces,
@@ -75,7 +84,7 @@ def _sort(program: Program, values: View, indices: View, x: View, keys: View, po
         last = run * fan >= count
         target = (values, indices) if last else spare or tuple(program.scratch(v.shape, v.dtype) for v in source)
         program.launch(
-            "numbakern.arrays.topk.merge",
+            _TOPK_MERGE,
             MergeConfig(dtypes.bits_of(x.dtype)),
             (source, target, x if last else None, x.strides, rows, count, run, fan, k),
             grid=ceil_div(rows * count, MERGE_THREADS),

@@ -1,18 +1,24 @@
 """Planning `append_kv`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numbakern.attention.indices import Range, as_heads, as_indices
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
+
+if TYPE_CHECKING:
+    import numbakern.attention.append.scatter
 
 THREADS = 128
 LENGTHS = Range("lengths", "the tokens that both k and the cache have room for")
 POSITIONS = Range("positions", "so that the new tokens fit the cache")
 PAGES = Range("page_table", "the pages of k_cache")
+
+_APPEND_KV = KernelRef("append_kv", lambda: numbakern.attention.append.scatter.build)
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ def lower(
     places = as_indices(program, positions, batch), as_indices(program, lengths, batch), positions.dtype.kind == "i"
     faults = tuple(allowed.fault(program) for allowed in (LENGTHS, POSITIONS, PAGES))
     program.launch(
-        "numbakern.attention.append.scatter",
+        _APPEND_KV,
         AppendConfig(key_bytes, value_bytes, page_table is not None),
         (keys, values, places, pages, extents, faults),
         grid=ceil_div(total, THREADS),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,14 +14,20 @@ from numbakern.attention.indices import as_heads
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.compiler.parameters import as_scalar
 
+if TYPE_CHECKING:
+    import numbakern.attention.backward.prepare
+
 _LEAST_WAVES = 2
 """With fewer tiles of keys, a group's heads are shared out."""
+
+_ATTENTION_BWD_PREPROCESS = KernelRef("attention_bwd_preprocess", lambda: numbakern.attention.backward.prepare.build)
 
 
 @stable_ids("attention_backward")
@@ -89,7 +95,7 @@ def prepare(
     given = *map(as_heads, (result, forward.statistics, d_result, operands.d_lse)), forward.result.shape[-1]
     own = Features(features.dtype, 0, features.width, packed=features.packed)
     program.launch(
-        "numbakern.attention.backward.prepare",
+        _ATTENTION_BWD_PREPROCESS,
         Variant(own, RowsConfig(rows, planes)),
         (given, *rest, schedule, flash.faults(program, problem)),
         grid=blocks,

@@ -1,6 +1,7 @@
 """From a checked call of any of the three attention ops to a problem, and to the kernel that takes it."""
 
 import math
+from typing import TYPE_CHECKING
 
 from numbakern.attention.flash.plans.mma import Decode, Mma
 from numbakern.attention.flash.plans.stream import Stream
@@ -11,15 +12,21 @@ from numbakern.attention.flash.rule import Rule
 from numbakern.attention.flash.variants import Features
 from numbakern.base import dtypes
 from numbakern.base.integers import ceil_div, round_up
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
+
+if TYPE_CHECKING:
+    import numbakern.attention.flash.checks
 
 KERNELS = (Stream(), Decode(), Wgmma(), Mma(), Tiled())
 
 _CHECKING_THREADS = 128
 _ORDINARY_SCALES = (1e-12, 1e12)
 """A scale between these can wait until the exponential: it keeps the scores' order, and nothing over- or underflows."""
+
+_ATTENTION_CHECK_LENGTHS = KernelRef("attention_check_lengths", lambda: numbakern.attention.flash.checks.build)
 
 
 def lower_attention(
@@ -46,7 +53,7 @@ def lower_attention(
             copies.fill(program, view, value)
     if problem.ragged:
         program.launch(
-            "numbakern.attention.flash.checks",
+            _ATTENTION_CHECK_LENGTHS,
             _CHECKING_THREADS,
             (sequences(program, problem, operands), pages(program, problem, operands), faults(program, problem)),
             grid=ceil_div(problem.batch + 1, _CHECKING_THREADS),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,15 +12,21 @@ from numbakern.attention.indices import as_heads, as_indices
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.compiler.parameters import as_scalar
 
+if TYPE_CHECKING:
+    import numbakern.attention.flash.merge
+
 LONGEST = 2**29
 """Tokens, so that sums of positions and windows fit in 32 bits."""
 _FEW_SPLITS = 4
+
+_ATTENTION_COMBINE = KernelRef("attention_combine", lambda: numbakern.attention.flash.merge.build)
 
 
 @stable_ids("attention")
@@ -171,4 +177,4 @@ def merge(
     unit = _scalar(problem, 1.0 if features.prescaled else operands.scale)
     arguments = layout, output, unit, batch, problem.heads, problem.queries, features.width, warps
     grid = ceil_div(32 * warps, MERGE_THREADS)
-    program.launch("numbakern.attention.flash.merge", config, arguments, grid=grid, block=MERGE_THREADS)
+    program.launch(_ATTENTION_COMBINE, config, arguments, grid=grid, block=MERGE_THREADS)

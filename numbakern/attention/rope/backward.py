@@ -1,7 +1,7 @@
 """The backward pass of `rope`, for arguments that the forward call has checked."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,10 +10,16 @@ from numbakern.attention.rope import plans, reference
 from numbakern.attention.rope.op import check_values
 from numbakern.base import dtypes
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
+
+if TYPE_CHECKING:
+    import numbakern.attention.rope.tables
+
+_ROPE_BWD_TABLES = KernelRef("rope_bwd_tables", lambda: numbakern.attention.rope.tables.build)
 
 
 def _table_gradients(dy: Any, x: Any, positions: Any, *, shape: tuple[int, int], interleaved: bool) -> tuple[Any, ...]:
@@ -38,7 +44,7 @@ def _lower_tables(
     warps, indices = rows * ceil_div(pairs, 32), as_indices(program, positions, x.shape[0], x.shape[2])
     fault = positions and plans.POSITIONS.fault(program)
     program.launch(
-        "numbakern.attention.rope.tables",
+        _ROPE_BWD_TABLES,
         x.dtype,
         (*found, as_heads(dy), as_heads(x), indices, (warps, rows, *x.shape[:3], pairs, *pairing), fault),
         grid=ceil_div(32 * warps, plans.THREADS),

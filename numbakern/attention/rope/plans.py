@@ -1,19 +1,26 @@
 """Planning `rope`."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from numbakern.attention.indices import Range, as_heads, as_indices
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
+
+if TYPE_CHECKING:
+    import numbakern.attention.rope.pairs
 
 POSITIONS = Range("positions", "the rows of cos")
 THREADS = 128
 HEADS = 4
 """That one thread turns by the same angles, which it reads once."""
+
+_ROPE = KernelRef("rope", lambda: numbakern.attention.rope.pairs.build)
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ def lower(
     tables = [(view, *view.strides) for view in (cos, sin)]
     arguments = as_heads(result), as_heads(x), x.strides[3], *tables, as_indices(program, positions, batch, tokens)
     program.launch(
-        "numbakern.attention.rope.pairs",
+        _ROPE,
         RopeConfig(x.dtype, table, count, interleaved),
         (*arguments, (total, heads, tokens, runs, rows, pairs), sense, positions and POSITIONS.fault(program)),
         grid=ceil_div(total, THREADS),

@@ -1,11 +1,13 @@
 """From operands of any rank and strides to one batch of matrices, and on to a kernel."""
 
 import math
+from typing import TYPE_CHECKING
 
 from numbakern.base import dtypes
 from numbakern.base.activations import Activation
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div, round_up
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
@@ -17,12 +19,17 @@ from numbakern.gemm.dense.problem import Operands, Problem, is_transposed, vecto
 from numbakern.gemm.dense.reference import accumulator_for
 from numbakern.gemm.outputs import Output, as_matrices, partial_output, reduce_partials
 
+if TYPE_CHECKING:
+    import numbakern.gemm.dense.split
+
 KERNELS = (Gemv(), Wgmma(), Mma(), Simt())
 """In order of preference."""
 
 SPLIT_THREADS = 256
 _LONGEST = 2**31 - 2**16
 """Kernels count rows, columns and K in 32 bits, with room for a tile past the end."""
+
+_GEMM_SPLIT_TF32 = KernelRef("gemm_split_tf32", lambda: numbakern.gemm.dense.split.build)
 
 
 def lower_product(
@@ -129,5 +136,5 @@ def _split(program: Program, view: View, *, low_first: bool) -> View:
         (as_matrices(parts), as_matrices(source), batch, rows, runs),
         ceil_div(batch * rows * runs, SPLIT_THREADS),
     )
-    program.launch("numbakern.gemm.dense.split", low_first, arguments, grid=grid, block=SPLIT_THREADS)
+    program.launch(_GEMM_SPLIT_TF32, low_first, arguments, grid=grid, block=SPLIT_THREADS)
     return parts.broadcast_to((view.shape[0], *parts.shape[1:]))

@@ -3,18 +3,23 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.lines import LANES, MOST_THREADS, TeamShape, as_lines, interleaved, lines_argument
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.dispatch.kernel import Kernel
+
+if TYPE_CHECKING:
+    import numbakern.nn.rows.merge
+    import numbakern.nn.rows.resident
 
 SUMMARY_FIELDS, MOST_CLUSTERED = 4, 8
 _HELD_BYTES = 128
@@ -25,6 +30,9 @@ _PREFETCHED_SHARE = 16
 _PIECE_THREADS, _MERGE_THREADS = 256, 256
 _COLUMN_BYTES = 64
 """Of neighbouring columns that a warp reads together."""
+
+_NORM = KernelRef("norm", lambda: numbakern.nn.rows.resident.build)
+_NORM_COMBINE = KernelRef("norm_combine", lambda: numbakern.nn.rows.merge.build)
 
 
 class Operands(NamedTuple):
@@ -143,7 +151,7 @@ class _RowKernel(Kernel[Problem, RowConfig]):
 
         def run(summaries: View | None, merged: View | None) -> None:
             program.launch(
-                "numbakern.nn.rows.resident",
+                _NORM,
                 Variant(features, config.runs, technique, teams.per_block == 1, config.ahead > 0),
                 (*arguments, summaries, merged, teams.shared_bytes, config.ahead),
                 grid=ceil_div(problem.rows, teams.per_block) * pieces,
@@ -160,7 +168,7 @@ class _RowKernel(Kernel[Problem, RowConfig]):
         mergers = TeamShape.of_at_least(min(pieces, _MERGE_THREADS))
         run(summaries, None)
         program.launch(
-            "numbakern.nn.rows.merge",
+            _NORM_COMBINE,
             MergeVariant(features.formula, features.computed),
             (summaries, merged, extent, mergers.argument),
             grid=ceil_div(problem.rows, mergers.per_block),

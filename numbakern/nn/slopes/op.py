@@ -1,7 +1,7 @@
 """The gradients of the activations, from arguments that the forward pass has checked."""
 
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from numbakern.base import dtypes
 from numbakern.base.activations import SLOPES, activate
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.lines import as_rows
 from numbakern.call.op import Op
 from numbakern.call.program import Program
@@ -17,8 +18,14 @@ from numbakern.call.view import VECTOR_BYTES, Spec, View
 from numbakern.inline.plans import THREADS, Constant, record_elementwise
 from numbakern.nn.activations import halves
 
-_ELEMENTWISE = "numbakern.nn.slopes.elementwise"
+if TYPE_CHECKING:
+    import numbakern.nn.slopes.elementwise
+    import numbakern.nn.slopes.gated
+
+_ELEMENTWISE = KernelRef("activation_bwd", lambda: numbakern.nn.slopes.elementwise.build)
 Values = NDArray[Any]
+
+_GATED_ACTIVATION_BWD = KernelRef("gated_activation_bwd", lambda: numbakern.nn.slopes.gated.build)
 
 
 class Operation(NamedTuple):
@@ -84,7 +91,7 @@ def _lower_gated(program: Program, dx: View, x: View, dy: View, *, activation: s
     total = rows * width // run
     arguments, grid = (*places, width // run, total), ceil_div(total, THREADS)
     variant = GatedVariant(activation, x.dtype, run)
-    program.launch("numbakern.nn.slopes.gated", variant, arguments, grid=grid, block=THREADS)
+    program.launch(_GATED_ACTIVATION_BWD, variant, arguments, grid=grid, block=THREADS)
 
 
 _BACKWARD = Op(

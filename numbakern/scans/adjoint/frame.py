@@ -2,10 +2,11 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
@@ -15,6 +16,11 @@ from numbakern.scans.recurrent.parameters import Sizes, as_tensors
 from numbakern.scans.recurrent.problem import Form, Inputs, State
 from numbakern.scans.sequences import Packing, packing, record_padding
 
+if TYPE_CHECKING:
+    import numbakern.scans.adjoint.gates
+    import numbakern.scans.adjoint.mamba3.borders
+    import numbakern.scans.adjoint.mamba3.rotation
+
 Config = TypeVar("Config")
 
 THREADS = 256
@@ -22,8 +28,18 @@ THREADS = 256
 GATED_RUN = 8
 LANE_PAIRS, TEAM = 4, 8
 """Pairs of keys that a lane rotates, and lanes that take one head together."""
-_PACKAGE = "numbakern.scans.adjoint"
 _SCALARS = ("dt", "dt_bias", "blend", "D")
+
+_MAMBA3_BWD_ANGLE_SUMS = KernelRef(
+    "mamba3_bwd_angle_sums", lambda: numbakern.scans.adjoint.mamba3.rotation.build_totals
+)
+_MAMBA3_BWD_PHASES = KernelRef("mamba3_bwd_phases", lambda: numbakern.scans.adjoint.mamba3.rotation.build_phases)
+_MAMBA3_BWD_ROTATE = KernelRef("mamba3_bwd_rotate", lambda: numbakern.scans.adjoint.mamba3.rotation.build_turn)
+_MAMBA3_BWD_CARRY = KernelRef("mamba3_bwd_carry", lambda: numbakern.scans.adjoint.mamba3.borders.build_carry)
+_MAMBA3_BWD_UNROTATE = KernelRef("mamba3_bwd_unrotate", lambda: numbakern.scans.adjoint.mamba3.rotation.build_unturn)
+_MAMBA3_BWD_STATE = KernelRef("mamba3_bwd_state", lambda: numbakern.scans.adjoint.mamba3.borders.build_gradients)
+_OUTPUT_GATE_BWD = KernelRef("output_gate_bwd", lambda: numbakern.scans.adjoint.gates.build_output)
+_SCALAR_GATES_BWD = KernelRef("scalar_gates_bwd", lambda: numbakern.scans.adjoint.gates.build_scalars)
 
 
 @dataclass(frozen=True)
@@ -60,8 +76,10 @@ class Frame(NamedTuple):
         group = problem.heads // max(inputs.k.shape[2], 1)
         return Sizes(problem.heads, group, problem.keys, problem.values, problem.pairs, problem.values, slices, 1)
 
-    def launch(self, kernel: str, config: Any, *arguments: Any, grid: int, block: int, shared: int = 0) -> None:
-        self.program.launch(f"{_PACKAGE}.{kernel}", config, arguments, grid=grid, block=block, shared=shared)
+    def launch(
+        self, kernel: KernelRef[Config], config: Config, *arguments: Any, grid: int, block: int, shared: int = 0
+    ) -> None:
+        self.program.launch(kernel, config, arguments, grid=grid, block=block, shared=shared)
 
     def form_of(self, inputs: Inputs, *names: str) -> Form:
         """With `names`, a form of just those inputs, so that calls which differ in the others share a binary."""
@@ -120,28 +138,28 @@ class AdjointKernel(Kernel[Problem, Config]):
         angles = all(view.vectorizable(LANE_PAIRS) for view in (inputs.angles, operands.gradients.angles) if view)
         variant = Variant(form, angles and all(view.vectorizable(2 * LANE_PAIRS) for view in wide))
 
-        def rotation(stage: str, outer: int, slices: int) -> None:
+        def rotation(kernel: KernelRef[Variant], outer: int, slices: int) -> None:
             arguments = given, gradients, states, as_tensors(q, k, phases, twists, steps), frame.where
             sizes, grid = frame.sizes(inputs, slices), outer * ceil_div(problem.heads, 32 // TEAM) * slices
-            frame.launch(f"mamba3.rotation:build_{stage}", variant, *arguments, sizes, frame.span, grid=grid, block=32)
+            frame.launch(kernel, variant, *arguments, sizes, frame.span, grid=grid, block=32)
 
-        def border(stage: str, matrix: View | None) -> None:
+        def border(kernel: KernelRef[Variant], matrix: View | None) -> None:
             variant = Variant(frame.form_of(inputs, "v", "dt", "blend", "angles"))
             arguments = given, gradients, states, as_tensors(matrix), frame.where, frame.sizes(inputs, 1)
             grid, shared = problem.sequences * problem.heads, THREADS // 32 * accumulator.itemsize
-            frame.launch(f"mamba3.borders:build_{stage}", variant, *arguments, grid=grid, block=THREADS, shared=shared)
+            frame.launch(kernel, variant, *arguments, grid=grid, block=THREADS, shared=shared)
 
-        rotation("totals", frame.slots, turning)
-        rotation("phases", problem.sequences, turning)
-        rotation("turn", frame.slots, teams)
+        rotation(_MAMBA3_BWD_ANGLE_SUMS, frame.slots, turning)
+        rotation(_MAMBA3_BWD_PHASES, problem.sequences, turning)
+        rotation(_MAMBA3_BWD_ROTATE, frame.slots, teams)
         if core.initial is not None:
             core = core._replace(initial=program.scratch(core.initial.shape, accumulator))
-            border("carry", core.initial)
+            border(_MAMBA3_BWD_CARRY, core.initial)
         self.launch_core(frame, config, core._replace(inputs=core.inputs._replace(q=q, k=k), twists=twists))
-        rotation("unturn", frame.slots, teams if operands.dfinal.last_k else turning)
+        rotation(_MAMBA3_BWD_UNROTATE, frame.slots, teams if operands.dfinal.last_k else turning)
         _finish_gates(frame, operands, core.sums, steps)
         if core.initial is not None or operands.dfinal.last_v is not None:
-            border("gradients", None)
+            border(_MAMBA3_BWD_STATE, None)
 
 
 def _undo_gate(frame: Frame, operands: Operands, dtype: DType) -> View:
@@ -156,7 +174,7 @@ def _undo_gate(frame: Frame, operands: Operands, dtype: DType) -> View:
         vectors = all(view.vectorizable(GATED_RUN) for view in views if view is not None)
         config = dy.dtype, z.dtype, dtype, vectors
         grid = ceil_div(dy.size // dy.shape[3] * ceil_div(dy.shape[3], GATED_RUN), THREADS)
-        frame.launch("gates:build_output", config, as_tensors(*views), dy.shape, grid=grid, block=THREADS)
+        frame.launch(_OUTPUT_GATE_BWD, config, as_tensors(*views), dy.shape, grid=grid, block=THREADS)
     return ungated
 
 
@@ -167,4 +185,4 @@ def _finish_gates(frame: Frame, operands: Operands, sums: View, steps: View | No
         tensors = as_tensors(*operands.inputs, None), as_tensors(*operands.gradients, None), as_tensors(sums, steps)
         shape, turning = (*sums.shape[:3], sums.shape[3] // SUMS), steps.shape[3] if steps else 0
         grid = ceil_div(frame.problem.tokens * frame.problem.heads, THREADS)
-        frame.launch("gates:build_scalars", Variant(form), *tensors, shape, turning, grid=grid, block=THREADS)
+        frame.launch(_SCALAR_GATES_BWD, Variant(form), *tensors, shape, turning, grid=grid, block=THREADS)

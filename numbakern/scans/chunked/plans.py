@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
@@ -14,6 +16,9 @@ from numbakern.scans.chunked.layout import WARP_ROWS, Layout
 from numbakern.scans.recurrent.plans import plan_steps
 from numbakern.scans.recurrent.problem import Form, Operands, Problem
 from numbakern.scans.recurrent.segments import Pass, SegmentedKernel, choose_segments
+
+if TYPE_CHECKING:
+    import numbakern.scans.chunked.mma
 
 MOST_KEYS = 256
 _VECTOR = VECTOR_BYTES // 2
@@ -23,6 +28,8 @@ _SHORTEST = 4
 _SHORTEST_SEGMENT = 256
 _PIPELINES = ((4, 3), (3, 3), (2, 3), (1, 3))
 """Chunks and stages, best first."""
+
+_CHUNKED_FWD = KernelRef("chunked_fwd", lambda: numbakern.scans.chunked.mma.build)
 
 
 @dataclass(frozen=True)
@@ -124,4 +131,4 @@ class Chunked(SegmentedKernel[ChunkedConfig]):
             # With no q there is room for one more warp, which spares the probes a block of their own.
             wider = replace(layout, row_warps=_even_share(rows, _most_row_warps(problem) + (layout.keys < MOST_KEYS)))
             layout = wider if wider.shared_bytes <= program.hardware.shared_per_block else layout
-        return Pass("numbakern.scans.chunked.mma", layout, layout.rows, layout.threads, layout.shared_bytes)
+        return Pass(_CHUNKED_FWD, layout, layout.rows, layout.threads, layout.shared_bytes)

@@ -2,19 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from numbakern.base import dtypes
 from numbakern.base.activations import Activation
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
 from numbakern.scans.sequences import Packing
 from numbakern.scans.streams import as_stream
+
+if TYPE_CHECKING:
+    import numbakern.scans.convolution.direct
+    import numbakern.scans.convolution.sliding
 
 THREADS = 128
 RUN = 4
@@ -23,6 +28,9 @@ RUN = 4
 _MOST_TAPS = 8
 _MOST_TOKENS = 32
 """For each thread."""
+
+_CONV1D_SLIDING = KernelRef("conv1d_sliding", lambda: numbakern.scans.convolution.sliding.build)
+_CONV1D_DIRECT = KernelRef("conv1d_direct", lambda: numbakern.scans.convolution.direct.build)
 
 
 @dataclass(frozen=True)
@@ -99,7 +107,7 @@ class Sliding(Kernel[Problem, SlidingConfig]):
         runs, pieces = problem.channels // config.run, ceil_div(problem.length, config.chunk * config.chunks)
         total = problem.batch * pieces * runs
         program.launch(
-            "numbakern.scans.convolution.sliding",
+            _CONV1D_SLIDING,
             (problem.filter, replace(config, chunks=1), problem.taps),
             (*_arguments(operands), problem.length, config.chunk * config.chunks, pieces, runs, total),
             grid=ceil_div(total, THREADS),
@@ -127,7 +135,7 @@ def _launch_direct(program: Program, problem: Problem, operands: Operands, token
     total = operands.packing.sequences * slots * problem.channels
     states = (operands.initial, operands.final, operands.packing)
     program.launch(
-        "numbakern.scans.convolution.direct",
+        _CONV1D_DIRECT,
         problem.filter,
         (*_arguments(operands), *states, problem.channels, problem.taps, tokens, slots, total),
         grid=ceil_div(total, THREADS),

@@ -7,13 +7,14 @@ lines tile by tile, or takes one tile and looks back at the totals of the earlie
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.functions import Signature
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
@@ -21,6 +22,9 @@ from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.compiler.parameters import as_scalar
 from numbakern.dispatch.kernel import Kernel
 from numbakern.runtime import strides as arithmetic
+
+if TYPE_CHECKING:
+    import numbakern.scans.prefix.one_pass
 
 LANES, WARPS = 32, 8
 THREADS = LANES * WARPS
@@ -31,6 +35,8 @@ _WORDS_PER_THREAD = 32
 _SHORT_LINE, _MEDIUM_LINE = 32, 2048
 _LANES_PER_CACHE_LINE = 8
 _FEW_LINES = 16
+
+_PREFIX_SCAN = KernelRef("prefix_scan", lambda: numbakern.scans.prefix.one_pass.build)
 
 
 class Component(NamedTuple):
@@ -212,7 +218,7 @@ class OnePass(Kernel[Problem, ScanConfig]):
         ends = (as_scalar(operands.identity), operands.initial, operands.final)
         compiled = replace(config, ahead=min(config.ahead, 1))
         program.launch(
-            "numbakern.scans.prefix.one_pass",
+            _PREFIX_SCAN,
             Variant(scan, compiled, problem.rows, problem.rows and problem.reverse, len(shape) - 2),
             (tuple(sources), tuple(results), *lines, *ends, records, levels, config.ahead * config.tile(problem)),
             grid=line_blocks * (tiles if config.look_back else 1),

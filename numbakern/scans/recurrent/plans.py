@@ -2,12 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.program import Program
 from numbakern.scans.recurrent.problem import Form, Operands, Problem
 from numbakern.scans.recurrent.segments import Pass, SegmentedKernel, choose_segments
+
+if TYPE_CHECKING:
+    import numbakern.scans.recurrent.steps
 
 RUN = 4
 """Neighbouring keys that a thread holds together."""
@@ -19,6 +24,8 @@ REDUCTION_BYTES = 8 * MOST_THREADS // 32
 _BUSY_THREADS = 512
 """On a multiprocessor, enough to hide the wait for each token's loads."""
 _SHORTEST_SEGMENT = 64
+
+_RECURRENT_FWD = KernelRef("recurrent_fwd", lambda: numbakern.scans.recurrent.steps.build)
 
 
 @dataclass(frozen=True)
@@ -98,4 +105,4 @@ def plan_steps(problem: Problem, segments: int, operands: Operands, form: Form, 
     steps = Steps(form, lanes, runs, own_rows, vectors, state_axis)
     threads = max(min(round_up(lanes * ceil_div(rows, own_rows), 32), THREADS), lanes, 32)
     shared = 4 * REDUCTION_BYTES if lanes > 32 else 0
-    return Pass("numbakern.scans.recurrent.steps", steps, threads // lanes * own_rows, threads, shared)
+    return Pass(_RECURRENT_FWD, steps, threads // lanes * own_rows, threads, shared)

@@ -12,17 +12,21 @@ therefore run again, token by token, by a last launch whose blocks otherwise end
 import math
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div, round_up
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.dispatch.kernel import Kernel
 from numbakern.scans.recurrent.parameters import Retry, Sizes, as_tensors
 from numbakern.scans.recurrent.problem import Form, Operands, Problem, State
 from numbakern.scans.sequences import Faults, Packing, packing
+
+if TYPE_CHECKING:
+    import numbakern.scans.recurrent.join
 
 Config = TypeVar("Config")
 
@@ -31,6 +35,8 @@ JOINED_ROWS = 8
 """Of the state, for each block of the joining kernel."""
 MOST_JOINED_KEYS = 1024
 """It has a thread for each key."""
+
+_SEGMENTS_COMBINE = KernelRef("segments_combine", lambda: numbakern.scans.recurrent.join.build)
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class JoinConfig:
 class Pass(NamedTuple):
     """How one pass is launched."""
 
-    module: str
+    kernel: KernelRef[Any]
     config: Any
     rows_in_block: int
     threads: int
@@ -123,7 +129,7 @@ def _run(
     tokens, states = as_tensors(*operands.inputs, operands.y), as_tensors(*operands.initial, *starts, *operands.final)
     arguments = (tokens, states, where, sizes, operands.scale, retry)
     grid = where.sequences * segments * sizes.heads * sizes.slices
-    program.launch(plan.module, plan.config, arguments, grid=grid, block=plan.threads, shared=plan.shared)
+    program.launch(plan.kernel, plan.config, arguments, grid=grid, block=plan.threads, shared=plan.shared)
 
 
 def _scratch(program: Program, problem: Problem, segments: int, rows: int) -> State:
@@ -135,7 +141,7 @@ def _scratch(program: Program, problem: Problem, segments: int, rows: int) -> St
 def _join(program: Program, problem: Problem, summaries: State, starts: State, sizes: Sizes) -> None:
     form, slices = problem.form, ceil_div(problem.values, JOINED_ROWS)
     program.launch(
-        "numbakern.scans.recurrent.join",
+        _SEGMENTS_COMBINE,
         JoinConfig(form.accumulator, form.corrects, form.rotates),
         (as_tensors(*summaries, *starts), sizes._replace(slices=slices)),
         grid=problem.sequences * problem.heads * slices,

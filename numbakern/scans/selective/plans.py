@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
@@ -15,9 +16,16 @@ from numbakern.dispatch.kernel import Kernel
 from numbakern.scans.sequences import Packing
 from numbakern.scans.streams import as_stream, segment_length, segments_to_fill
 
+if TYPE_CHECKING:
+    import numbakern.scans.selective.fused
+    import numbakern.scans.selective.step
+
 STEP_THREADS, STEP_LANES = 128, 4
 _MOST_LANES = 8
 _SHORTEST_SEGMENT = 64
+
+_SELECTIVE_SCAN_FUSED = KernelRef("selective_scan_fused", lambda: numbakern.scans.selective.fused.build)
+_SELECTIVE_SCAN_STEP = KernelRef("selective_scan_step", lambda: numbakern.scans.selective.step.build)
 
 
 @dataclass(frozen=True)
@@ -153,7 +161,7 @@ class Fused(Kernel[Problem, FusedConfig]):
             for each in [replace(summary, continues=False, finishes=True)] * (config.segments > 1) + [variant]:
                 arguments = (*_arguments(operands), as_stream(sums), added, elapsed, operands.packing)
                 program.launch(
-                    "numbakern.scans.selective.fused",
+                    _SELECTIVE_SCAN_FUSED,
                     each,
                     (*arguments, *shape, first, config.segments, span),
                     grid=config.blocks(problem) * config.segments,
@@ -180,7 +188,7 @@ class Step(Kernel[Problem, StepConfig]):
     def launch(self, program: Program, problem: Problem, config: StepConfig, operands: Operands) -> None:
         rows = problem.sequences * problem.channels
         program.launch(
-            "numbakern.scans.selective.step",
+            _SELECTIVE_SCAN_STEP,
             (problem.features, config),
             (*_arguments(operands), rows, problem.channels, problem.channels // problem.groups, problem.size),
             grid=ceil_div(rows * STEP_LANES, STEP_THREADS),

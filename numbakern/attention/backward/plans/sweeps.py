@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from numbakern.attention.backward.problem import Operands, Problem, gradient, prepare
 from numbakern.attention.backward.variants import SWEEP_BLOCK, MmaSweep, SweepsConfig, TiledSweep
@@ -13,12 +13,17 @@ from numbakern.attention.flash.variants import Features, Variant, chunk_columns
 from numbakern.attention.indices import as_heads
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.program import Program
 from numbakern.dispatch.kernel import Kernel
 
+if TYPE_CHECKING:
+    import numbakern.attention.backward.mma
+    import numbakern.attention.backward.tiled
+
 
 class _Sweeping(Kernel[Problem, SweepsConfig]):
-    builder: ClassVar[str]
+    builder: ClassVar[KernelRef[Any]]
 
     @abstractmethod
     def configs(self, features: Features) -> Iterator[SweepsConfig]:
@@ -70,7 +75,7 @@ class _Sweeping(Kernel[Problem, SweepsConfig]):
 
 class Mma(_Sweeping):
     name = "mma"
-    builder = "numbakern.attention.backward.mma"
+    builder = KernelRef("attention_bwd_mma", lambda: numbakern.attention.backward.mma.build)
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if reason := declines_tensor_cores(problem, hardware):
@@ -87,7 +92,7 @@ class Mma(_Sweeping):
 
 class Tiled(_Sweeping):
     name = "tiled"
-    builder = "numbakern.attention.backward.tiled"
+    builder = KernelRef("attention_bwd_tiled", lambda: numbakern.attention.backward.tiled.build)
 
     def compiled(self, features: Features) -> Features:
         return replace(super().compiled(features), depth=0, width=0)

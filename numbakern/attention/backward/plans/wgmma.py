@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from numbakern.attention.backward.problem import Operands, Problem, gradient, prepare
 from numbakern.attention.backward.variants import (
@@ -16,12 +17,20 @@ from numbakern.attention.flash.plans.mma import declines_tensor_cores
 from numbakern.attention.flash.problem import source
 from numbakern.attention.flash.variants import Features, Variant
 from numbakern.base.hardware import Hardware
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.program import Program
 from numbakern.dispatch.kernel import Kernel
+
+if TYPE_CHECKING:
+    import numbakern.attention.backward.finish
+    import numbakern.attention.backward.wgmma
 
 _SIZES = (64, 128)
 _QUERY_BYTES = 8
 """For each entry of a query: itself, its cotangent, and its float32 sum."""
+
+_ATTENTION_BWD_WGMMA = KernelRef("attention_bwd_wgmma", lambda: numbakern.attention.backward.wgmma.build)
+_ATTENTION_BWD_POSTPROCESS = KernelRef("attention_bwd_postprocess", lambda: numbakern.attention.backward.finish.build)
 
 
 class Wgmma(Kernel[Problem, WgmmaConfig]):
@@ -63,7 +72,7 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
         dk, deliver_dk = gradient(program, operands.dk, forward.scale, problem.group // members)
         dv, deliver_dv = gradient(program, operands.dv, 1.0, problem.group // members)
         program.launch(
-            "numbakern.attention.backward.wgmma",
+            _ATTENTION_BWD_WGMMA,
             Variant(features, replace(config, band_mib=WgmmaConfig.band_mib)),
             (sources, dk, dv, prepared.scratch, prepared.scoring, prepared.sequences, schedule),
             grid=min(schedule[0], program.hardware.multiprocessors),
@@ -72,7 +81,7 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
         )
         blocks = problem.tiling(problem.queries, rows, problem.heads)
         program.launch(
-            "numbakern.attention.backward.finish",
+            _ATTENTION_BWD_POSTPROCESS,
             Variant(Features(dtype, 0, 0, packed=features.packed), RowsConfig(rows)),
             (dq, prepared.scratch, prepared.sequences, blocks),
             grid=blocks[0],

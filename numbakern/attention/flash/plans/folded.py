@@ -19,6 +19,7 @@ from numbakern.attention.flash.variants import MmaConfig, TiledConfig, Variant
 from numbakern.attention.indices import as_heads
 from numbakern.base.hardware import KIB, Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
@@ -36,7 +37,7 @@ _STRAGGLING = 0.1
 
 
 class FoldedKernel(Kernel[Problem, Config], Generic[Config]):
-    builder: ClassVar[str]
+    builder: ClassVar[KernelRef[Any]]
 
     @abstractmethod
     def tiles(self, problem: Problem) -> Iterator[Config]:

@@ -1,12 +1,17 @@
 """Planning the `mma.sync` kernel, in its two shapes: for many queries, and for decoding."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from numbakern.attention.flash.plans.folded import FoldedKernel
 from numbakern.attention.flash.problem import Problem
 from numbakern.attention.flash.variants import MmaConfig
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
+from numbakern.base.kernel_ref import KernelRef
+
+if TYPE_CHECKING:
+    import numbakern.attention.flash.mma
 
 _LARGEST_HEAD = 256
 MOST_DECODED_ROWS = 64
@@ -25,7 +30,7 @@ def declines_tensor_cores(problem: Problem, hardware: Hardware) -> str | None:
 
 class Mma(FoldedKernel[MmaConfig]):
     name = "mma"
-    builder = "numbakern.attention.flash.mma"
+    builder = KernelRef("attention_mma", lambda: numbakern.attention.flash.mma.build)
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         return declines_tensor_cores(problem, hardware)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numbakern.attention.flash.plans.mma import MOST_DECODED_ROWS
 from numbakern.attention.flash.plans.wgmma import declines_tma
@@ -24,9 +24,13 @@ from numbakern.attention.indices import as_heads
 from numbakern.base import dtypes
 from numbakern.base.hardware import KIB, Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
+
+if TYPE_CHECKING:
+    import numbakern.attention.flash.stream
 
 _WARPS = 4
 _RING_PARTS = 16
@@ -38,6 +42,8 @@ _MOST_SEQUENCES = 1024
 _LEAST_KEYS = 1024
 _LEAST_BUSY = 0.9
 """The share of the multiprocessors that is enough to keep memory busy."""
+
+_ATTENTION_STREAM = KernelRef("attention_stream", lambda: numbakern.attention.flash.stream.build)
 
 
 class Stream(Kernel[Problem, StreamConfig]):
@@ -93,7 +99,7 @@ class Stream(Kernel[Problem, StreamConfig]):
 
         def launch(_: View, output: Any) -> None:
             program.launch(
-                "numbakern.attention.flash.stream",
+                _ATTENTION_STREAM,
                 Variant(features, replace(config, blocks=0), page_rows=page_rows),
                 (*inputs, output, (as_heads(parts), as_heads(None), as_heads(None), 0, 0, 0), spans, *rest),
                 grid=config.blocks,

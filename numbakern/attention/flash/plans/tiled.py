@@ -1,10 +1,15 @@
 """Planning the kernel that takes every problem."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from numbakern.attention.flash.plans.folded import FoldedKernel
 from numbakern.attention.flash.problem import Problem
 from numbakern.attention.flash.variants import TEAM, TiledConfig
+from numbakern.base.kernel_ref import KernelRef
+
+if TYPE_CHECKING:
+    import numbakern.attention.flash.tiled
 
 _SUM_BYTES = 256
 """The most registers, in bytes, that a thread gives to its sums."""
@@ -12,7 +17,7 @@ _SUM_BYTES = 256
 
 class Tiled(FoldedKernel[TiledConfig]):
     name = "tiled"
-    builder = "numbakern.attention.flash.tiled"
+    builder = KernelRef("attention_tiled", lambda: numbakern.attention.flash.tiled.build)
 
     def tiles(self, problem: Problem) -> Iterator[TiledConfig]:
         features, rows = problem.features, problem.typical_queries * problem.group

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numbakern.attention.flash.plans.mma import declines_tensor_cores
 from numbakern.attention.flash.problem import Operands, Problem, faults, pages, scoring, sequences, source, with_output
@@ -12,10 +12,14 @@ from numbakern.attention.flash.variants import BOX_COLUMNS, Variant, WgmmaConfig
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
+
+if TYPE_CHECKING:
+    import numbakern.attention.flash.wgmma
 
 _SWIZZLED_ROWS = 8
 _LEAST_KEYS_TO_SPLIT = 2048
@@ -35,6 +39,8 @@ _TILES = {
 }
 _MODIFIED = {WgmmaConfig(64): 1.0}
 """Masks, caps and `score_mod` need registers of their own."""
+
+_ATTENTION_WGMMA = KernelRef("attention_wgmma", lambda: numbakern.attention.flash.wgmma.build)
 
 
 def declines_tma(problem: Problem, hardware: Hardware) -> str | None:
@@ -94,7 +100,7 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
         def launch(stored: View, output: Any) -> None:
             target = stored.tensor_map((1, 1, 16, BOX_COLUMNS))
             program.launch(
-                "numbakern.attention.flash.wgmma",
+                _ATTENTION_WGMMA,
                 Variant(features, replace(config, dynamic=False), page_rows=page_rows),
                 (q, k, v, target, output, *rest, pages(program, problem, operands), counter, faults(program, problem)),
                 grid=config.cluster * min(schedule[0], program.hardware.multiprocessors // config.cluster),

@@ -2,18 +2,25 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.gemm.dense.problem import DenseKernel, Operands, Problem, Variant, fitting_splits, vectorized, work_for
 from numbakern.gemm.outputs import as_matrices
 
+if TYPE_CHECKING:
+    import numbakern.gemm.dense.gemv
+
 MOST_ROWS = 8
 _BLOCKS_WANTED, _MOST_SPLITS = 4, 512
+
+_GEMV = KernelRef("gemv", lambda: numbakern.gemm.dense.gemv.build)
 
 
 @dataclass(frozen=True)
@@ -104,7 +111,7 @@ class Gemv(DenseKernel[GemvConfig]):
         columns = config.patch(problem.dtype, problem.b_transposed)[0]
         work = work_for(problem, config.rows, columns * config.threads_n, self.depth(problem, config), splits)
         program.launch(
-            "numbakern.gemm.dense.gemv",
+            _GEMV,
             replace(variant, b_transposed=problem.b_transposed, finish=variant.finish.in_runs_of(1)),
             (as_matrices(a), as_matrices(b), output.argument, work, problem.k),
             grid=work[0],

@@ -2,15 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.padding import padded_pitch
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.gemm.dense.plans.tiled import estimated_cycles, with_splits
 from numbakern.gemm.dense.problem import DenseKernel, Operands, Problem, Variant, vectorized, work_for
 from numbakern.gemm.outputs import as_matrices
+
+if TYPE_CHECKING:
+    import numbakern.gemm.dense.mma
+
+_GEMM_MMA = KernelRef("gemm_mma", lambda: numbakern.gemm.dense.mma.build)
 
 
 @dataclass(frozen=True)
@@ -88,7 +95,7 @@ class Mma(DenseKernel[MmaConfig]):
         config, (a, b, output) = variant.config, operands
         work = work_for(problem, config.block_m, config.block_n, self.depth(problem, config), splits)
         program.launch(
-            "numbakern.gemm.dense.mma",
+            _GEMM_MMA,
             replace(variant, finish=variant.finish.in_runs_of(2)),
             (as_matrices(a), as_matrices(b), output.argument, work, problem.k),
             grid=work[0],

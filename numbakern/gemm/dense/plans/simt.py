@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
@@ -13,8 +15,13 @@ from numbakern.gemm.dense.plans.tiled import estimated_cycles, with_splits
 from numbakern.gemm.dense.problem import DenseKernel, Operands, Problem, Variant, vectorized, work_for
 from numbakern.gemm.outputs import as_matrices
 
+if TYPE_CHECKING:
+    import numbakern.gemm.dense.simt
+
 PADDING = 4
 """Elements after each row in shared memory, which spread the stores of a transposition over the banks."""
+
+_GEMM_SIMT = KernelRef("gemm_simt", lambda: numbakern.gemm.dense.simt.build)
 
 
 @stable_ids(depth="block_k", resident="blocks_per_sm")
@@ -79,7 +86,7 @@ class Simt(DenseKernel[SimtConfig]):
         config, (a, b, output) = variant.config, operands
         work = work_for(problem, config.block_m, config.block_n, config.depth, splits)
         program.launch(
-            "numbakern.gemm.dense.simt",
+            _GEMM_SIMT,
             variant if config.vectors else replace(variant, finish=variant.finish.in_runs_of(1)),
             (as_matrices(a), as_matrices(b), output.argument, work, problem.k),
             grid=work[0],

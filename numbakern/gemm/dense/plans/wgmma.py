@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import round_up
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
@@ -20,6 +21,9 @@ from numbakern.gemm.dense.problem import (
     is_transposed,
     work_for,
 )
+
+if TYPE_CHECKING:
+    import numbakern.gemm.dense.wgmma
 
 _CORNER_ALIGNMENT = 8
 """Elements. A box starts on 16 bytes along its contiguous axis."""
@@ -44,6 +48,8 @@ _FILLING_TILES = (
     *(WgmmaConfig(64, width, consumers=1) for width in (192, 160, 96, 32)),
 )
 """Further shapes, to fill the last wave. A transposed B, and scales by blocks, come in multiples of 64."""
+
+_GEMM_WGMMA = KernelRef("gemm_wgmma", lambda: numbakern.gemm.dense.wgmma.build)
 
 
 def _clustered(tiles: tuple[WgmmaConfig, ...], *clusters: tuple[int, int]) -> list[WgmmaConfig]:
@@ -174,7 +180,7 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         reads = output.bias is not None or output.residual is not None
         finish = replace(output.finish.in_runs_of(2 if reads else 1), coalesced=output.coalesced)
         program.launch(
-            "numbakern.gemm.dense.wgmma",
+            _GEMM_WGMMA,
             replace(variant, finish=finish),
             arguments,
             grid=config.cluster * min(work[0], places(program.hardware, config) // config.cluster),

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.dispatch.kernel import Kernel
@@ -15,10 +17,20 @@ from numbakern.gemm.quantized.plans.unpacking import ARRANGE_THREADS, Unpacking,
 from numbakern.gemm.quantized.problem import MOST_DECODED_ROWS, STEP, Operands, Problem
 from numbakern.quantization.source import Decoding, as_source
 
+if TYPE_CHECKING:
+    import numbakern.gemm.quantized.arrange
+    import numbakern.gemm.quantized.decoding_gemv
+    import numbakern.gemm.quantized.decoding_mma
+
 WARP_ROWS = 32
 GEMV_RUN, GEMV_COLUMNS, GEMV_WARPS = 8, 4, 4
 
-_KERNELS = "numbakern.gemm.quantized."
+
+_DEQUANT_PERMUTE_FRAGMENTS = KernelRef(
+    "dequant_permute_fragments", lambda: numbakern.gemm.quantized.arrange.build_fragments
+)
+_DEQUANT_MMA = KernelRef("dequant_mma", lambda: numbakern.gemm.quantized.decoding_mma.build)
+_DEQUANT_GEMV = KernelRef("dequant_gemv", lambda: numbakern.gemm.quantized.decoding_gemv.build)
 
 
 @dataclass(frozen=True)
@@ -81,13 +93,11 @@ class DecodingMma(Kernel[Problem, MmaConfig]):
         fragments = program.scratch((tiles, steps, 8 * STEP), unpacking.dtype)
         arrangement = rows.dtype, unpacking.dtype, unpacking.pair_distance
         arguments = fragments, as_matrices(rows[None]), problem.m, problem.k, steps
-        program.launch(
-            _KERNELS + "arrange:build_fragments", arrangement, arguments, grid=tiles * steps, block=ARRANGE_THREADS
-        )
+        program.launch(_DEQUANT_PERMUTE_FRAGMENTS, arrangement, arguments, grid=tiles * steps, block=ARRANGE_THREADS)
 
         warps, steps_each = config.row_warps * config.k_warps, 4 * ceil_div(steps, 4 * config.k_warps)
         program.launch(
-            _KERNELS + "decoding_mma",
+            _DEQUANT_MMA,
             variant,
             (fragments, source, output.argument, steps, steps_each, config.row_warps, config.k_warps, row_blocks),
             grid=ceil_div(problem.n, WARP_ROWS * config.row_warps) * row_blocks,
@@ -135,7 +145,7 @@ class DecodingGemv(Kernel[Problem, GemvConfig]):
         decoding, source = as_source(program, weight.parts, problem.weight, GEMV_RUN)
         row_blocks = ceil_div(problem.m, config.rows)
         program.launch(
-            _KERNELS + "decoding_gemv",
+            _DEQUANT_GEMV,
             GemvVariant(config, rows.dtype, decoding, output.finish.in_runs_of(1)),
             (as_matrices(rows[None]), source, output.argument, row_blocks),
             grid=ceil_div(problem.n, GEMV_COLUMNS * GEMV_WARPS) * row_blocks,

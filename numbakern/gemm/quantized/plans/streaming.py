@@ -3,11 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numbakern.base import dtypes
 from numbakern.base.hardware import KIB, Hardware
 from numbakern.base.integers import ceil_div, round_up
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
@@ -16,6 +17,10 @@ from numbakern.gemm.outputs import Finish
 from numbakern.gemm.quantized.plans.unpacking import RUN, SHARED_STEPS, Unpacking, box_bytes, declines_tma, prepare
 from numbakern.gemm.quantized.problem import STEP, Operands, Problem, scales_sums
 from numbakern.quantization.source import decoding_for
+
+if TYPE_CHECKING:
+    import numbakern.gemm.quantized.streaming.digits
+    import numbakern.gemm.quantized.streaming.halves
 
 X_COLUMNS = 64
 """Halves of `x` are folded into rows of so many, which lets lanes read their runs from different banks."""
@@ -82,6 +87,7 @@ class StreamVariant:
 
 
 class _Streaming(Kernel[Problem, StreamConfig]):
+    builder: KernelRef[StreamVariant]
     most_rows: int
     most_code_bytes: int
     most_ring_bytes: int
@@ -142,7 +148,7 @@ class _Streaming(Kernel[Problem, StreamConfig]):
             width * row_bytes + self.x_bytes(problem.m, config.steps),
         )
         program.launch(
-            "numbakern.gemm.quantized." + self.name.replace("_", "."),
+            self.builder,
             variant,
             (x, stream, source, output.argument),
             grid=ceil_div(problem.n, width),
@@ -152,6 +158,7 @@ class _Streaming(Kernel[Problem, StreamConfig]):
 
 
 class StreamingDigits(_Streaming):
+    builder = KernelRef("dequant_small_m_int8", lambda: numbakern.gemm.quantized.streaming.digits.build)
     name, most_rows, most_code_bytes = "streaming_digits", 2, 256
     most_ring_bytes = 128 * KIB  # with more in flight, the loads of `x` and of the scales wait longer behind it
     shapes = ((2, 8, 1), (2, 4, 2), (2, 2, 4), (1, 2, 4))
@@ -178,6 +185,7 @@ class StreamingDigits(_Streaming):
 
 
 class StreamingHalves(_Streaming):
+    builder = KernelRef("dequant_small_m_half", lambda: numbakern.gemm.quantized.streaming.halves.build)
     name, most_rows, most_code_bytes, most_ring_bytes = "streaming_halves", 16, 128, 226 * KIB
     shapes = ((2, 2, 4), (2, 1, 8), (2, 1, 4))
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.launch import Pointer
 from numbakern.call.program import Program
 from numbakern.call.view import View
@@ -24,11 +25,22 @@ from numbakern.gemm.quantized.plans.unpacking import (
 from numbakern.gemm.quantized.plans.wgmma_config import TILE_ROWS, DecodingConfig
 from numbakern.gemm.quantized.problem import STEP, Operands, Problem, scales_sums
 
+if TYPE_CHECKING:
+    import numbakern.gemm.quantized.arrange
+    import numbakern.gemm.quantized.warpgroups.arrange_raw
+    import numbakern.gemm.quantized.warpgroups.decoding_wgmma
+    import numbakern.gemm.quantized.warpgroups.raw_wgmma
+
 _SHAPES, _RAW_SHAPES = ((2, 2, 2), (2, 1, 2)), ((4, 1, 1), (2, 1, 2))
 """Consumers, tiles and sides. Four consumers have too few registers to decode."""
 _MOST_ROWS = 512
 _HANDOVER_STEPS = 6
 """A helper ends so much earlier than the blocks that it helps, for its sums to reach them."""
+
+_DEQUANT_RAW_WGMMA = KernelRef("dequant_raw_wgmma", lambda: numbakern.gemm.quantized.warpgroups.raw_wgmma.build)
+_DEQUANT_WGMMA = KernelRef("dequant_wgmma", lambda: numbakern.gemm.quantized.warpgroups.decoding_wgmma.build)
+_DEQUANT_PERMUTE_ROWS = KernelRef("dequant_permute_rows", lambda: numbakern.gemm.quantized.arrange.build_rows)
+_DEQUANT_PERMUTE_RAW = KernelRef("dequant_permute_raw", lambda: numbakern.gemm.quantized.warpgroups.arrange_raw.build)
 
 
 @dataclass(frozen=True)
@@ -90,19 +102,20 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
 
         # The product relies on `x` being arranged by the launch just before it.
         variant: RawVariant | DecodingVariant
+        kernel: Any
         x: View | Pointer
         if raw:
             variant = RawVariant(shape, *raw_layouts(problem, config.rows), stepwise, target.finish.in_runs_of(1))
             x = _arrange_raw(program, rows, variant.layout, (counters, helped.helpers))
-            kernel, shared = "raw_wgmma", variant.shared_bytes
+            kernel, shared = _DEQUANT_RAW_WGMMA, variant.shared_bytes
         else:
             variant = DecodingVariant(shape, unpacking, stepwise, problem.m <= config.rows, target.finish.in_runs_of(2))
             head = codes_map, ceil_div(problem.n, config.block_n), config.block_n, helped.steps * STEP * bits // 8
             arranged = _arrange(program, rows, unpacking, config.rows, (head, counters, helped.helpers))
-            x, kernel, shared = arranged.tensor_map((config.rows, 64)), "decoding_wgmma", config.shared_bytes(bits)
+            x, kernel, shared = arranged.tensor_map((config.rows, 64)), _DEQUANT_WGMMA, config.shared_bytes(bits)
         work = blocks, ceil_div(problem.m, config.rows), steps, steps_each, *helped, sums, counters
         program.launch(
-            "numbakern.gemm.quantized.warpgroups." + kernel,
+            kernel,
             variant,
             (x, codes_map, source, target.argument, work),
             grid=(helped.helpers + blocks, splits),
@@ -118,7 +131,7 @@ def _arrange(program: Program, x: View, unpacking: Unpacking, block_rows: int, c
     (m, k), steps = x.shape, ceil_div(x.shape[1], STEP)
     arranged = program.scratch((round_up(m, block_rows), steps * STEP), unpacking.dtype)
     program.launch(
-        "numbakern.gemm.quantized.arrange:build_rows",
+        _DEQUANT_PERMUTE_ROWS,
         (x.dtype, unpacking.dtype, unpacking.pair_distance),
         (arranged, as_matrices(x[None]), m, k, steps, chores),
         grid=arranged.size // (8 * ARRANGE_THREADS),
@@ -131,7 +144,7 @@ def _arrange_raw(program: Program, x: View, layout: RawLayout, chores: Any) -> V
     (m, k), passes = x.shape, ceil_div(x.shape[1], PASS)
     stages = program.scratch((passes, layout.nbytes), dtypes.UINT8)
     program.launch(
-        "numbakern.gemm.quantized.warpgroups.arrange_raw",
+        _DEQUANT_PERMUTE_RAW,
         (x.dtype, layout),
         (stages, as_matrices(x[None]), m, k, chores),
         grid=stages.shape[0] * layout.rows * 32 // ARRANGE_THREADS,

@@ -3,19 +3,23 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from numbakern.arrays.reductions.lowering import lower_reduction
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.lines import TeamShape, as_rows
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.dispatch.kernel import Kernel
+
+if TYPE_CHECKING:
+    import numbakern.nn.rows.backward.persistent
 
 MOST_THREADS = 512
 """Of a block, and of a multiprocessor when each thread takes the 128 registers that this leaves it."""
@@ -25,6 +29,8 @@ _HELD_BYTES = 64
 """Of each row's values in a thread. It has as many cotangents, and sums for the weight and for the bias."""
 _ROOM_BYTES = 384
 """Of a thread's registers for all those and the words in flight. Wider types have more runs, and so more addresses."""
+
+_NORM_BWD = KernelRef("norm_bwd", lambda: numbakern.nn.rows.backward.persistent.build)
 
 
 class Operands(NamedTuple):
@@ -116,7 +122,7 @@ class _BackwardKernel(Kernel[Problem, Config]):
         matrices = (operands.x, operands.residual, operands.dy, operands.dsum, operands.dx)
         places = [(view, view.strides[0] if view else 0) for view in matrices]
         program.launch(
-            "numbakern.nn.rows.backward.persistent",
+            _NORM_BWD,
             Variant(features, config.runs, config.prefetch, streamed),
             (*places, operands.weight, sums, rows, width, teams.argument, operands.floor),
             grid=blocks,

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.scans.adjoint.chunked.layout import GROUP_PAIRS, WARP_KEYS, SpanLayout, planes
@@ -17,11 +19,18 @@ from numbakern.scans.chunked.layout import CHUNK, MATRIX_BYTES, WARP_ROWS, Layou
 from numbakern.scans.recurrent.parameters import as_tensors
 from numbakern.scans.recurrent.problem import Form, State
 
+if TYPE_CHECKING:
+    import numbakern.scans.adjoint.chunked.keys
+    import numbakern.scans.adjoint.chunked.rows
+
 _MOST_VALUES, _MOST_CARRIED = 256, 128
 """Those for which a warp's columns of one matrix fit in its registers, and of two."""
 _RESERVED_SHARED = 1024
 """For each block, by the driver."""
 _VECTOR = 8
+
+_CHUNKED_BWD_VALUES = KernelRef("chunked_bwd_values", lambda: numbakern.scans.adjoint.chunked.rows.build)
+_CHUNKED_BWD_KEYS = KernelRef("chunked_bwd_keys", lambda: numbakern.scans.adjoint.chunked.keys.build)
 
 
 @dataclass(frozen=True)
@@ -184,8 +193,8 @@ def _launch_passes(frame: Frame, config: ChunkedConfig, core: Core, layout: Span
         sizes = frame.sizes(core.inputs, ceil_div(problem.values, own.rows))
         arguments = *tensors, sizes, as_tensors(*State(first), *State(), *State(last)), every, frame.scale
         grid = problem.sequences * problem.heads * sizes.slices
-        frame.launch("chunked.rows", own, *arguments, grid=grid, block=own.threads, shared=own.shared_bytes)
+        frame.launch(_CHUNKED_BWD_VALUES, own, *arguments, grid=grid, block=own.threads, shared=own.shared_bytes)
 
     by_keys = *tensors, frame.sizes(core.inputs, slices), segment, frame.scale
     grid = frame.count_slots(segment) * problem.heads * slices
-    frame.launch("chunked.keys", layout, *by_keys, grid=grid, block=layout.threads, shared=layout.shared_bytes)
+    frame.launch(_CHUNKED_BWD_KEYS, layout, *by_keys, grid=grid, block=layout.threads, shared=layout.shared_bytes)

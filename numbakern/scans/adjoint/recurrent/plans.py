@@ -1,16 +1,34 @@
 """Planning the backward kernel that takes one token at a time."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, round_up
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.scans.adjoint.frame import AdjointKernel, Frame
 from numbakern.scans.adjoint.problem import Core, Problem
 from numbakern.scans.recurrent.parameters import as_tensors
 from numbakern.scans.recurrent.plans import REDUCTION_BYTES, RUN, THREADS, share_keys
 from numbakern.scans.recurrent.problem import Form, Inputs
+
+if TYPE_CHECKING:
+    import numbakern.scans.adjoint.recurrent.steps
+
+_RECURRENT_BWD_VALUES_REPLAY = KernelRef(
+    "recurrent_bwd_values_replay", lambda: numbakern.scans.adjoint.recurrent.steps.build_rows_forward
+)
+_RECURRENT_BWD_VALUES = KernelRef(
+    "recurrent_bwd_values", lambda: numbakern.scans.adjoint.recurrent.steps.build_rows_backward
+)
+_RECURRENT_BWD_KEYS_REPLAY = KernelRef(
+    "recurrent_bwd_keys_replay", lambda: numbakern.scans.adjoint.recurrent.steps.build_keys_forward
+)
+_RECURRENT_BWD_KEYS = KernelRef(
+    "recurrent_bwd_keys", lambda: numbakern.scans.adjoint.recurrent.steps.build_keys_backward
+)
 
 
 @dataclass(frozen=True)
@@ -65,15 +83,17 @@ class Recurrent(AdjointKernel[RecurrentConfig]):
         vectors = all(view.vectorizable(RUN) for view in wide)
         tensors = as_tensors(*core.inputs, core.dy), as_tensors(*Inputs(**found), None)
 
-        def run(name: str, count: int, lanes: int, runs: int, held: int) -> None:
+        def run(
+            kernel: KernelRef[Steps], count: int, lanes: int, runs: int, held: int, *, by_keys: bool = False
+        ) -> None:
             states = core.initial, core.dfinal, core.dinitial, checkpoints, None
-            if name.startswith("keys"):
+            if by_keys:
                 states = tuple(view and view.swapaxes(2, 3) for view in states)  # type: ignore[assignment]
             threads = max(min(round_up(lanes * ceil_div(count, held), 32), THREADS), lanes, 32)
             slices = max(ceil_div(count, threads // lanes * held), 1)
             work = as_tensors(written, dwritten, *states, core.sums, core.twists, None, None)
             frame.launch(
-                f"recurrent.steps:build_{name}",
+                kernel,
                 Steps(form, core.dy.dtype, lanes, runs, held, vectors),
                 *(*tensors, work, frame.where, frame.sizes(core.inputs, slices), frame.span, frame.scale),
                 grid=problem.sequences * problem.heads * slices,
@@ -82,10 +102,10 @@ class Recurrent(AdjointKernel[RecurrentConfig]):
             )
 
         if form.corrects:
-            run("rows_forward", problem.values, *share_keys(problem.keys))
-        run("rows_backward", problem.values, *share_keys(problem.keys))
-        run("keys_forward", problem.keys, *_share_values(problem))
-        run("keys_backward", problem.keys, *_share_values(problem))
+            run(_RECURRENT_BWD_VALUES_REPLAY, problem.values, *share_keys(problem.keys))
+        run(_RECURRENT_BWD_VALUES, problem.values, *share_keys(problem.keys))
+        run(_RECURRENT_BWD_KEYS_REPLAY, problem.keys, *_share_values(problem), by_keys=True)
+        run(_RECURRENT_BWD_KEYS, problem.keys, *_share_values(problem), by_keys=True)
         for name, view in targets.items():
             if found[name] is not view:
                 copies.copy(program, view, found[name])

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numbakern.arrays.reductions.lowering import lower_reduction
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call.program import Program
 from numbakern.dispatch.kernel import Kernel
@@ -16,7 +17,17 @@ from numbakern.scans.convolution.backward.reference import Gradients
 from numbakern.scans.convolution.plans import RUN, THREADS
 from numbakern.scans.streams import as_stream
 
+if TYPE_CHECKING:
+    import numbakern.scans.convolution.backward.direct
+    import numbakern.scans.convolution.backward.sliding
+
 _LONGEST_WALK, _WIDEST_WINDOW = 64, 16
+
+_CONV1D_BWD_SLIDING = KernelRef("conv1d_bwd_sliding", lambda: numbakern.scans.convolution.backward.sliding.build)
+_CONV1D_BWD_DIRECT_ACTIVATION = KernelRef(
+    "conv1d_bwd_direct_activation", lambda: numbakern.scans.convolution.backward.direct.build_slopes
+)
+_CONV1D_BWD_DIRECT = KernelRef("conv1d_bwd_direct", lambda: numbakern.scans.convolution.backward.direct.build_sums)
 
 
 @stable_ids("causal_conv1d_backward")
@@ -68,7 +79,7 @@ class Sliding(Kernel[GradientProblem, PiecesConfig]):
     def launch(self, program: Program, problem: GradientProblem, config: PiecesConfig, operands: Operands) -> None:
         stateful = operands.given.initial is not None or operands.given.final is not None
         variant = SlidingVariant(problem.filter, config.run, problem.taps, stateful)
-        _in_pieces(program, problem, config, operands, [("sliding", variant)], ())
+        _in_pieces(program, problem, config, operands, [(_CONV1D_BWD_SLIDING, variant)], ())
 
 
 class Direct(Kernel[GradientProblem, PiecesConfig]):
@@ -79,7 +90,7 @@ class Direct(Kernel[GradientProblem, PiecesConfig]):
 
     def launch(self, program: Program, problem: GradientProblem, config: PiecesConfig, operands: Operands) -> None:
         slopes = program.scratch(operands.given.x.shape, problem.filter.working)
-        launches = [(f"direct:build_{name}", problem.filter) for name in ("slopes", "sums")]
+        launches = [(_CONV1D_BWD_DIRECT_ACTIVATION, problem.filter), (_CONV1D_BWD_DIRECT, problem.filter)]
         _in_pieces(program, problem, config, operands, launches, (as_stream(slopes), problem.taps))
 
 
@@ -88,7 +99,7 @@ def _in_pieces(
     problem: GradientProblem,
     config: PiecesConfig,
     operands: Operands,
-    launches: list[tuple[str, Any]],
+    launches: list[tuple[KernelRef[Any], Any]],
     more: tuple[Any, ...],
 ) -> None:
     given, found = operands
@@ -100,9 +111,9 @@ def _in_pieces(
     inputs = (as_stream(given.y), as_stream(given.x), given.weight, given.bias, given.initial, given.final)
     results = (as_stream(found.x), dweight, dbias, found.initial_state)
     total = problem.sequences * pieces * problem.channels // config.run
-    for name, variant in launches:
+    for kernel, variant in launches:
         program.launch(
-            f"numbakern.scans.convolution.backward.{name}",
+            kernel,
             variant,
             (inputs, results, (given.packing, problem.channels, pieces, total), *more),
             grid=ceil_div(total, THREADS),

@@ -6,13 +6,14 @@ With `h = a h_before + b`, the cotangent of h is `G = conj(a_after) G_after + dy
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.op import Op
 from numbakern.call.program import Program
@@ -22,7 +23,12 @@ from numbakern.scans.prefix.op import lower_recurrence
 from numbakern.scans.reversal import record_no_tokens
 from numbakern.scans.sequences import Values
 
+if TYPE_CHECKING:
+    import numbakern.scans.prefix.backward.shift
+
 THREADS, ROUNDS = 256, 4
+
+_PREFIX_SCAN_BWD_SHIFT = KernelRef("prefix_scan_bwd_shift", lambda: numbakern.scans.prefix.backward.shift.build)
 
 
 class Gradients(NamedTuple):
@@ -104,7 +110,7 @@ def _record_shift(
     """`result[t] = conj(source[t + by]) factor[t]` along `axis`. Past the end the source is `edge`, or else 0."""
     source, inner = copies.contiguous(program, source), math.prod(result.shape[axis + 1 :])
     program.launch(
-        "numbakern.scans.prefix.backward.shift",
+        _PREFIX_SCAN_BWD_SHIFT,
         ShiftConfig(source.dtype, factor.dtype, result.dtype),
         (result, source, factor, edge, by * inner, inner, inner * result.shape[axis], result.size),
         grid=ceil_div(result.size, THREADS * ROUNDS),

@@ -6,12 +6,13 @@ add to each other's results, and use the same memory for their checkpoints.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from numbakern.arrays.reductions.lowering import lower_reduction
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
@@ -21,10 +22,21 @@ from numbakern.scans.selective import plans as forward
 from numbakern.scans.selective.backward.reference import Gradients
 from numbakern.scans.streams import as_stream, segment_length, segments_to_fill
 
+if TYPE_CHECKING:
+    import numbakern.scans.selective.backward.fused
+    import numbakern.scans.selective.backward.summary
+
 WARP, SHARING, ENTRIES = 32, 4, 4
 """`SHARING` lanes share a channel, with `ENTRIES` each."""
 SLICE = SHARING * ENTRIES
 _SHORTEST_SEGMENT = 64
+
+_SELECTIVE_SCAN_BWD_SUMMARY = KernelRef(
+    "selective_scan_bwd_summary", lambda: numbakern.scans.selective.backward.summary.build
+)
+_SELECTIVE_SCAN_BWD_FUSED = KernelRef(
+    "selective_scan_bwd_fused", lambda: numbakern.scans.selective.backward.fused.build
+)
 
 
 @stable_ids("selective_scan_backward")
@@ -130,10 +142,15 @@ class Checkpointed(Kernel[GradientProblem, GradientConfig]):
                 found.initial_state,
                 projections,
             )
-            launches = [("summary", replace(variant, accumulates=False), common)] * (config.segments > 1)
-            for name, each, arguments in (*launches, ("fused", variant, (*common, checkpoints, written, batch))):
+            launches = [(_SELECTIVE_SCAN_BWD_SUMMARY, replace(variant, accumulates=False), common)] * (
+                config.segments > 1
+            )
+            for kernel, each, arguments in (
+                *launches,
+                (_SELECTIVE_SCAN_BWD_FUSED, variant, (*common, checkpoints, written, batch)),
+            ):
                 program.launch(
-                    f"numbakern.scans.selective.backward.{name}",
+                    kernel,
                     each,
                     arguments,
                     grid=pieces * problem.groups * blocks,

@@ -2,21 +2,29 @@
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.scans.streams import as_stream
 from numbakern.scans.wide.plans.problem import Operands
 
+if TYPE_CHECKING:
+    import numbakern.scans.wide.normalizers
+
 LANES, MOST_THREADS = 32, 1024
 BATCH = 8
 """Loads that a thread has in flight."""
 
 _WIDE_ROW, _NARROW_THREADS = 4096, 128
+
+_WIDE_ROW_SUMS = KernelRef("wide_row_sums", lambda: numbakern.scans.wide.normalizers.build_totals)
+_WIDE_NORMALIZERS = KernelRef("wide_normalizers", lambda: numbakern.scans.wide.normalizers.build_readers)
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ def record_readers(program: Program, operands: Operands, initial: View | None, f
     scales, readers = program.scratch((max(rows, 1),), working), program.scratch(q.shape, working)
     config = TotalsConfig(q.dtype, working, MOST_THREADS if keys >= _WIDE_ROW else LANES)
     program.launch(
-        "numbakern.scans.wide.normalizers:build_totals",
+        _WIDE_ROW_SUMS,
         config,
         (scales, as_stream(q), rows, length, heads, keys, eps),
         grid=ceil_div(rows * config.sharing, config.threads),
@@ -51,7 +59,7 @@ def record_readers(program: Program, operands: Operands, initial: View | None, f
     warps = max(min(room // max(blocks, 1), batch * length // max(sequences, 1) // BATCH, MOST_THREADS // LANES), 1)
     states = (initial and copies.contiguous(program, initial, working), final, operands.packing)
     program.launch(
-        "numbakern.scans.wide.normalizers:build_readers",
+        _WIDE_NORMALIZERS,
         (q.dtype, working),
         (readers, scales, as_stream(q), operands.decay, *states, heads, keys, eps),
         grid=blocks,

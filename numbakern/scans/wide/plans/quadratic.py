@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, round_up
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
@@ -15,6 +17,11 @@ from numbakern.gemm.dense.lowering import lower_product
 from numbakern.scans.streams import as_stream, walkable
 from numbakern.scans.wide.plans.problem import Operands, Problem
 from numbakern.scans.wide.plans.recurrent import record_final_state, record_retry
+
+if TYPE_CHECKING:
+    import numbakern.scans.wide.mask
+    import numbakern.scans.wide.triangle
+    import numbakern.scans.wide.weighted
 
 TILE, SIDE, RUN = 128, 16, 4
 """A block's `SIDE`² threads compute `TILE`² scores, reading `RUN` keys at once."""
@@ -28,6 +35,10 @@ _RECURRENT_COST = 3
 _TENSOR_CORE_GAIN = 8
 _PANEL_BYTES, _TALLEST_PANEL = 256 << 20, 1024
 _NOT_FRESH = "it takes no initial state and no packed sequences"
+
+_WIDE_TRIANGLE = KernelRef("wide_triangle", lambda: numbakern.scans.wide.triangle.build)
+_WIDE_OUTPUT = KernelRef("wide_output", lambda: numbakern.scans.wide.weighted.build)
+_WIDE_MASK = KernelRef("wide_mask", lambda: numbakern.scans.wide.mask.build)
 
 
 @dataclass(frozen=True)
@@ -112,7 +123,7 @@ class Triangle(Kernel[Problem, TriangleConfig]):
         for diagonal, count in ((True, tiles), (False, tiles * (tiles - 1) // 2)):
             variant = ScoresVariant(replace(config, blocks_per_multiprocessor=1), problem.normalised, diagonal)
             program.launch(
-                "numbakern.scans.wide.triangle",
+                _WIDE_TRIANGLE,
                 variant,
                 (scores, as_stream(readers), as_stream(q), operands.decay, *shape, count),
                 grid=matrices * splits * count,
@@ -125,7 +136,7 @@ class Triangle(Kernel[Problem, TriangleConfig]):
         rows, groups = (1, 8) if matrices * problem.length * strips < 4 * multiprocessors else (8, 4)
         gamma = None if problem.normalised else operands.decay
         program.launch(
-            "numbakern.scans.wide.weighted",
+            _WIDE_OUTPUT,
             ApplyVariant(v.dtype, y.dtype, rows, groups),
             (y, scores, as_stream(v), gamma, problem.length, problem.heads, problem.values, splits),
             grid=matrices * ceil_div(problem.length, rows) * strips,
@@ -190,7 +201,7 @@ class Panels(Kernel[Problem, PanelsConfig]):
             lower_product(program, scores[:, :height, :end], q[:, first:end], q[:, :end].mT)
             total = q.shape[0] * height * runs
             program.launch(
-                "numbakern.scans.wide.mask",
+                _WIDE_MASK,
                 (problem.working, rounded),
                 (masked, scores, operands.decay, problem.heads, first, height, rows, pitch, runs, total),
                 grid=ceil_div(total, MASK_THREADS),

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
@@ -15,9 +17,14 @@ from numbakern.scans.sequences import rows_of
 from numbakern.scans.streams import as_stream, segment_length, segments_to_fill
 from numbakern.scans.wide.plans.problem import Operands, Problem
 
+if TYPE_CHECKING:
+    import numbakern.scans.wide.recurrent
+
 LANES, WARPS, CHUNK = 32, 8, 8
 THREADS = LANES * WARPS
 _SHORTEST_SEGMENT = 64
+
+_WIDE_RECURRENT = KernelRef("wide_recurrent", lambda: numbakern.scans.wide.recurrent.build)
 
 
 @dataclass(frozen=True)
@@ -135,7 +142,7 @@ def _launch(
     )
     cuts = (splits, config.segments, segment_length(problem.length, config.segments, CHUNK))
     program.launch(
-        "numbakern.scans.wide.recurrent",
+        _WIDE_RECURRENT,
         variant,
         (
             result,

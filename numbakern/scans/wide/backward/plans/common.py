@@ -1,10 +1,13 @@
 """What the wide-key gradients all record around their own kernels."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from numbakern.arrays.operators import OPERATOR_KERNEL
 from numbakern.arrays.reductions.lowering import lower_reduction
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
@@ -15,9 +18,16 @@ from numbakern.scans.wide import op as forward
 from numbakern.scans.wide.backward.plans.problem import GradientProblem, Operands
 from numbakern.scans.wide.plans.problem import Problem
 
+if TYPE_CHECKING:
+    import numbakern.scans.wide.backward.normalizers
+
 LANES, MOST_THREADS, BATCH = 32, 512, 8
 _WIDE_ROW = 4096
-_OPERATORS = "numbakern.arrays.operator_kernels"
+
+_WIDE_BWD_ROW_SUMS = KernelRef("wide_bwd_row_sums", lambda: numbakern.scans.wide.backward.normalizers.build_totals)
+_WIDE_BWD_NORMALIZERS = KernelRef(
+    "wide_bwd_normalizers", lambda: numbakern.scans.wide.backward.normalizers.build_counts
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,7 @@ def record_values(program: Program, problem: GradientProblem, operands: Operands
     given, initial = operands.given, operands.drho and in_reverse(operands.drho, backward)
     if initial is not None and not problem.normalised and given.decay is not None:  # BDH's kernels then carry γ G
         scaled, factors = program.scratch(initial.shape, initial.dtype), (initial, given.decay[:, None, None])
-        record_elementwise(program, _OPERATORS, "multiply", (scaled,), factors, (scaled.dtype,) * 2)
+        record_elementwise(program, OPERATOR_KERNEL, "multiply", (scaled,), factors, (scaled.dtype,) * 2)
         initial = scaled
     dv = program.scratch(given.y.shape, values_dtype(problem, operands))
     exchanged = given._replace(
@@ -91,11 +101,11 @@ def _record_normalizers(
 ) -> None:
     """Turns `dk` into q's gradient."""
     given, working, hardware = operands.given, problem.working, program.hardware
-    (batch, length, heads, keys), builders = dw.shape, "numbakern.scans.wide.backward.normalizers:build"
+    batch, length, heads, keys = dw.shape
     rows, config = batch * length * heads, RowsConfig(working, MOST_THREADS if keys >= _WIDE_ROW else LANES)
     totals = program.scratch((rows, 2), working)
     program.launch(
-        f"{builders}_totals",
+        _WIDE_BWD_ROW_SUMS,
         config,
         (totals, as_stream(given.q), operands.readers, dw, rows, length, heads, keys, operands.eps),
         grid=ceil_div(rows * config.sharing, MOST_THREADS) if keys else 0,
@@ -108,7 +118,7 @@ def _record_normalizers(
     states = (given.decay, operands.n, operands.dn, operands.found.n, given.packing)
     place = (None, 0, 0) if shares is None else (shares[:, :, -1], *shares.strides[:2])
     program.launch(
-        f"{builders}_counts",
+        _WIDE_BWD_NORMALIZERS,
         working,
         (dk, dw, totals, as_stream(given.q), *states, *place, heads, keys, operands.eps),
         grid=blocks,

@@ -6,12 +6,14 @@ and its dk the later tokens' w, each decayed and weighted by their overlap.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from numbakern.arrays.reductions.lowering import lower_reduction
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, round_up
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
@@ -23,11 +25,20 @@ from numbakern.scans.wide.backward.plans.problem import GradientProblem, Operand
 from numbakern.scans.wide.plans import quadratic as forward
 from numbakern.scans.wide.plans.quadratic import PanelsConfig, heads_as_batch
 
+if TYPE_CHECKING:
+    import numbakern.scans.wide.backward.mask
+    import numbakern.scans.wide.backward.overlaps
+    import numbakern.scans.wide.backward.triangle
+
 TILE = 16
 """Tokens whose gradients a thread finds."""
 OVERLAP_DEPTH, OVERLAP_PITCH = 128, 132
 """Values that are staged at once, and the padded length of their rows."""
 MASK_THREADS, MASK_RUN, LANES = 256, 8, 32
+
+_WIDE_BWD_SCORES = KernelRef("wide_bwd_scores", lambda: numbakern.scans.wide.backward.overlaps.build)
+_WIDE_BWD_TRIANGLE = KernelRef("wide_bwd_triangle", lambda: numbakern.scans.wide.backward.triangle.build)
+_WIDE_BWD_MASK = KernelRef("wide_bwd_mask", lambda: numbakern.scans.wide.backward.mask.build)
 
 
 class _LikeForward(Kernel[GradientProblem, Config]):
@@ -80,7 +91,7 @@ class Triangle(_LikeForward[TriangleConfig]):
         matrices = problem.sequences * problem.heads
         overlaps = program.scratch((matrices, tiles, tiles * TILE, TILE), dtypes.FLOAT32)
         program.launch(
-            "numbakern.scans.wide.backward.overlaps",
+            _WIDE_BWD_SCORES,
             problem.dtype,
             (overlaps, as_stream(given.y), as_stream(given.v), problem.length, problem.heads, problem.values),
             grid=matrices * tiles * tiles,
@@ -93,7 +104,7 @@ class Triangle(_LikeForward[TriangleConfig]):
         place = (None, 0, 0) if shares is None else (shares, *shares.strides[:2])
         streams = map(as_stream, (dw, dk, operands.readers, given.q))
         program.launch(
-            "numbakern.scans.wide.backward.triangle",
+            _WIDE_BWD_TRIANGLE,
             TriangleVariant(config, dk.dtype, problem.normalised, problem.derives),
             (*streams, overlaps, given.decay, *place, problem.length, problem.heads, problem.keys),
             grid=config.blocks(problem),
@@ -140,7 +151,7 @@ class Panels(_LikeForward[PanelsConfig]):
             place = (None, 0, 0) if shares is None else (shares[:, :, first // rows], *shares.strides[:2])
             panels = (overlaps, weights, earlier, later, scores)
             program.launch(
-                "numbakern.scans.wide.backward.mask",
+                _WIDE_BWD_MASK,
                 (working, rounded),
                 (*panels, given.decay, *place, problem.heads, length, first, rows, pitch, blocks),
                 grid=matrices * blocks,

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
@@ -17,9 +19,14 @@ from numbakern.scans.streams import as_stream, segment_length, segments_to_fill
 from numbakern.scans.wide.backward.plans.common import finish, in_reverse, record_values, shares_for
 from numbakern.scans.wide.backward.plans.problem import GradientProblem, Operands
 
+if TYPE_CHECKING:
+    import numbakern.scans.wide.backward.recurrent
+
 LANES, WARPS = 32, 8
 THREADS, CHUNK = LANES * WARPS, WARPS
 _SHORTEST_SEGMENT = 64
+
+_WIDE_BWD_RECURRENT = KernelRef("wide_bwd_recurrent", lambda: numbakern.scans.wide.backward.recurrent.build)
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,7 @@ class Recurrent(Kernel[GradientProblem, RecurrentConfig]):
             shape = (*state[1:], cuts, segment_length(problem.length, cuts, CHUNK))
             for each in [replace(variant, summarizes=True)] * (cuts > 1) + [variant]:
                 program.launch(
-                    "numbakern.scans.wide.backward.recurrent",
+                    _WIDE_BWD_RECURRENT,
                     each,
                     (*map(as_stream, tokens), given.decay, *states, added, *place, packing, *shape),
                     grid=config.blocks(problem) * cuts,
