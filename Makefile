@@ -6,7 +6,7 @@ VENV ?= .venv
 TORCH ?= $(if $(filter cu13,$(CUDA)),torch==2.13.0)
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-gpu test-properties sanitize install-check toolchain-check asv-quick lint format clean
+.PHONY: demo test test-all test-gpu test-properties sanitize install-check toolchain-check asv-quick snapshot lint format clean
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -68,7 +68,12 @@ asv-quick: $(VENV)/.installed
 	mkdir -p .asv/home
 	HOME=$(CURDIR)/.asv/home $(BIN)/python -m asv machine --yes > /dev/null
 	HOME=$(CURDIR)/.asv/home ASV_PYTHONPATH=$(CURDIR) $(BIN)/python -m asv run --environment existing:same \
-		--quick --dry-run --show-stderr --bench 'startup|gpu.gemm_int8|kernels.*gemm.dense.gemv'
+		--quick --dry-run --show-stderr --bench 'startup|gpu.gemm_int8|kernels.*\bgemv'
+
+# Each kernel's plans and cubin hashes, with no GPU. docs/snapshot.md says how to compare two.
+SNAPSHOT ?= build/snapshot.json
+snapshot: $(VENV)/.installed
+	$(BIN)/python -m tools.snapshot take $(SNAPSHOT) --jobs $$(getconf _NPROCESSORS_ONLN)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

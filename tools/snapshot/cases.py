@@ -1,0 +1,300 @@
+"""The calls that reach every kernel, and the main compile-time features of each. They use only the public API.
+
+A case's name seeds its data and pairs it across snapshots, so it stays.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import numbakern as nk
+from tools.snapshot.case import Case, Quantized, Random
+
+CASES: list[Case] = []
+
+BF16, F16, F32, F64, I8, I32 = nk.bfloat16, np.float16, np.float32, np.float64, np.int8, np.int32
+ALL: tuple[str, ...] = ("h100", "a100", "rtx4090", "t4")
+AMPERE: tuple[str, ...] = ("h100", "a100")
+TURING = ("h100", "t4")
+
+
+def add(
+    name: str,
+    op: Callable[..., Any],
+    *args: Any,
+    kernel: str | None = None,
+    grad: bool | dict[str, Any] = False,
+    on: tuple[str, ...] = ("h100",),
+    large: bool = False,
+    **kwargs: Any,
+) -> None:
+    pullback = grad if isinstance(grad, dict) else {} if grad else None
+    CASES.append(Case(name, op, args, kwargs, kernel, pullback, on, large))
+
+
+def x(*shape: int, dtype: Any = BF16, low: float = -1, high: float = 1, transposed: bool = False) -> Random:
+    return Random(shape, dtype, low, high, transposed)
+
+
+def ints(*values: Any) -> Any:
+    return np.array(values, I32)
+
+
+def leaky(value: Any) -> Any:
+    return value if value > 0 else 0.125 * value
+
+
+def softplus(value: Any, beta: Any) -> Any:
+    return math.log1p(math.exp(beta * value)) / beta
+
+
+def alibi(score: Any, batch: Any, head: Any, q_index: Any, kv_index: Any) -> Any:
+    return score + 0.125 * (head + 1) * (kv_index - q_index)
+
+
+def affine(earlier: Any, later: Any) -> Any:
+    return earlier[0] * later[0], earlier[1] * later[0] + later[1]
+
+
+def arrays() -> None:
+    matrix = x(96, 200, dtype=F32)
+    add("arrays.add", operator.add, matrix, x(200, dtype=F32), on=ALL)
+    add("arrays.multiply_scalar", operator.mul, x(4096), 0.5)
+    add("arrays.where", nk.where, np.arange(200) % 3 == 0, matrix, 0.0)
+    add("arrays.cast", nk.asarray, matrix, F16, on=TURING)
+    add("arrays.transpose", np.negative, x(1024, 1024, dtype=F32, transposed=True), on=TURING)
+    add("arrays.concatenate", nk.concatenate, (matrix, matrix), axis=1)
+    add("arrays.take", nk.take, matrix, ints(5, 0, 95), axis=0, on=TURING)
+    add("arrays.take_along_axis", nk.take_along_axis, matrix, np.arange(192).reshape(96, 2))
+    add("arrays.sum_rows", nk.sum, matrix, axis=1, on=TURING)
+    add("arrays.mean_columns", nk.mean, x(96, 200), axis=0)
+    add("arrays.argmax", nk.argmax, x(1 << 17, dtype=F32))
+    add("arrays.topk", nk.topk, x(4, 500, dtype=F32), 8, on=TURING)
+    add("arrays.topk_long", nk.topk, x(1, 50000), 50)
+    add("arrays.user_elementwise", nk.elementwise(softplus), matrix, 2.0, on=TURING)
+
+
+def nn() -> None:
+    rows, weight = x(24, 512), x(512)
+    add("nn.gelu", nk.gelu, rows, grad=True, on=TURING)
+    add("nn.silu_and_mul", nk.silu_and_mul, rows, grad=True)
+    add("nn.gelu_and_mul_odd", nk.gelu_and_mul, x(5, 14, dtype=F32), grad=True)
+    add("nn.rms_norm", nk.rms_norm, rows, weight, grad=True, on=ALL)
+    add("nn.layer_norm", nk.layer_norm, rows, weight, weight, residual=rows, return_sum=True, grad=True)
+    add("nn.softmax", nk.softmax, x(24, 333, dtype=F32), grad=True)
+    add("nn.log_softmax", nk.log_softmax, x(8, 256, dtype=F64), grad=True)
+    add("nn.normalize_columns", nk.normalize, x(64, 48, dtype=F32), axis=0)
+    add("nn.softmax_cluster", nk.softmax, x(2, 32768), kernel="cluster")
+    add("nn.softmax_two_passes", nk.softmax, x(2, 32768), kernel="two_passes", on=TURING)
+    add("nn.rms_norm_streamed", nk.rms_norm, x(4, 65536), x(65536), grad=True)
+
+
+def gemm() -> None:
+    a, b, weight, bias = x(192, 256), x(256, 160), x(160, 256), x(160)
+    for name, dtype, on in (("f16", F16, ALL), ("f32", F32, ALL), ("f64", F64, AMPERE)):
+        add(f"gemm.{name}", nk.matmul, x(192, 128, dtype=dtype), x(128, 160, dtype=dtype), on=on)
+    add("gemm.int8", nk.linear, *(x(n, 256, dtype=I8, low=-99, high=99) for n in (192, 160)), on=ALL)
+    for precision in ("tf32", "tf32x3"):
+        add(f"gemm.{precision}", nk.linear, x(96, 64, dtype=F32), x(64, 64, dtype=F32), precision=precision, on=AMPERE)
+    add("gemm.gradients", nk.linear, a, weight, bias, activation="silu", grad=True)
+    add("gemm.transposed", nk.matmul, x(256, 192, transposed=True), b, on=AMPERE)
+    add("gemm.ragged_batch", nk.matmul, x(3, 67, 45), x(3, 45, 51))
+    add("gemm.addmm", nk.addmm, x(192, 160), a, b, alpha=0.5, beta=2, out_dtype=F32)
+    add("gemm.user_activation", nk.linear, a, weight, activation=leaky)
+    for kernel, on in (("wgmma", ("h100",)), ("mma", ALL[:3]), ("simt", ("t4",))):
+        epilogue: dict[str, Any] = {"activation": "gelu", "residual": x(192, 160)}
+        add(f"gemm.{kernel}.epilogue", nk.linear, a, weight, bias, **epilogue, kernel=kernel, on=on)
+        add(f"gemm.{kernel}.split_k", nk.linear, x(64, 8192), x(64, 8192), kernel=kernel, on=on[:2])
+    add("gemm.gemv.rows", nk.linear, x(1, 1024), x(96, 1024), x(96), kernel="gemv", on=ALL)
+    add("gemm.gemv.columns", nk.matmul, x(4, 512, dtype=F32), x(512, 128, dtype=F32), kernel="gemv", on=AMPERE)
+    add("gemm.large.square", nk.matmul, x(4096, 4096), x(4096, 4096), on=ALL, large=True)
+    add("gemm.large.shallow", nk.linear, x(16384, 256), x(4096, 256), x(4096), activation="gelu", large=True)
+    add("gemm.large.skinny", nk.linear, x(128, 8192), x(8192, 8192), large=True)
+    add("gemm.large.f32", nk.matmul, x(4096, 4096, dtype=F32), x(4096, 4096, dtype=F32), large=True)
+
+
+def quantization() -> None:
+    shape = (64, 512)
+    for format in ("int8", "int4", "fp8_e4m3", "nvfp4", "mxfp4", "ternary", "q4_0", "q4_1"):
+        on = ALL if format in ("int4", "fp8_e4m3") else ("h100",)
+        add(f"quantization.quantize.{format}", nk.quantize, x(*shape), format, on=on)
+    add("quantization.quantize.blocks", nk.quantize, x(256, 256), "fp8_e4m3", group_size=(128, 128))
+    add("quantization.quantize.staged", nk.quantize, x(9, 77, dtype=F32), "int8", group_size="tensor", on=TURING)
+    for format in ("int8", "int4", "fp8_e5m2", "nvfp4", "mxfp4", "binary", "q5_1", "q4_k", "q6_k"):
+        on = ALL if format in ("int4", "fp8_e5m2") else ("h100",)
+        add(f"quantization.dequantize.{format}", nk.dequantize, Quantized(format, shape), BF16, on=on)
+
+
+def quantized_gemm() -> None:
+    def product(kernel: str, m: int, format: str, group: Any = None, on: tuple[str, ...] = ("h100",)) -> None:
+        name = f"quantized_gemm.{kernel}.{format}.m{m}"
+        add(name, nk.linear, x(m, 1024), Quantized(format, (128, 1024), group), kernel=kernel, on=on)
+
+    for format in ("int8", "fp8_e4m3", "nvfp4", "ternary", "q4_k"):
+        product("decoding_wgmma", 48, format)
+        product("decoding_mma", 16, format, on=("a100",))
+    product("decoding_wgmma", 48, "int4", 128)
+    product("decoding_wgmma", 16, "int4", 32)
+    product("decoding_wgmma", 8, "int4", 128)
+    product("decoding_mma", 48, "int4", 128, ALL[:3])
+    for format in ("int4", "mxfp4", "q6_k"):
+        product("decoding_gemv", 1, format, on=ALL if format == "int4" else ("t4",))
+    for kernel, m, formats in (
+        ("streaming_digits", 1, ("ternary", "q4_0")),
+        ("streaming_halves", 8, ("mxfp4", "int8")),
+    ):
+        product(kernel, m, "int4", 128)
+        for format in formats:
+            product(kernel, m, format)
+    product("dequantized", 64, "q8_0")
+    for name, format, x_group, group in (
+        ("int8", "int8", None, None),
+        ("fp8", "fp8_e4m3", None, None),
+        ("fp8_blocks", "fp8_e4m3", 128, (128, 128)),
+    ):
+        operands = Quantized(format, (128, 512), x_group), Quantized(format, (256, 512), group)
+        add(f"quantized_gemm.scaled.{name}", nk.linear, *operands, kernel="scaled", on=("h100", "rtx4090"))
+    add("quantized_gemm.bitlinear", nk.bitlinear, x(4, 512), Quantized("ternary", (64, 512)), x(64), activation="relu")
+    for m in (1, 16, 256):
+        weight = Quantized("int4", (28672, 8192), 128)
+        add(f"quantized_gemm.large.m{m}", nk.linear, x(m, 8192), weight, on=AMPERE, large=True)
+
+
+def attention() -> None:
+    sdpa = nk.scaled_dot_product_attention
+
+    def qkv(dim: int = 64, dtype: Any = BF16, *, queries: int = 160, keys: int = 200) -> tuple[Random, ...]:
+        return x(1, 2, queries, dim, dtype=dtype), x(1, 1, keys, dim, dtype=dtype), x(1, 1, keys, dim, dtype=dtype)
+
+    packed = x(200, 2, 64), x(230, 1, 64), x(230, 1, 64), ints(0, 70, 200), ints(0, 90, 230)
+    pages = x(24, 16, 2, 128), x(24, 16, 2, 128), np.arange(24, dtype=I32)[::-1].reshape(2, 12).copy(), ints(190, 77)
+    visible, lengths = np.arange(160 * 200).reshape(160, 200) % 7 > 0, {"kv_lengths": ints(170), "q_lengths": ints(150)}
+    for kernel, card in (("wgmma", "h100"), ("mma", "a100")):
+        common: dict[str, Any] = {"kernel": kernel, "on": (card,)}
+        name = f"attention.{kernel}"
+        add(f"{name}.causal", sdpa, *qkv(128), causal=True, grad=True, **common)
+        add(f"{name}.boolean_mask", sdpa, *qkv(), mask=visible, grad=True, **common)
+        add(f"{name}.additive_mask", sdpa, *qkv(), mask=x(160, 200), **common)
+        add(f"{name}.window_softcap", sdpa, *qkv(), window=(40, 8), softcap=20.0, grad=True, **lengths, **common)
+        add(f"{name}.score_mod", sdpa, *qkv(), score_mod=alibi, return_lse=True, **common)
+        add(f"{name}.varlen", nk.varlen_attention, *packed, causal=True, grad=True, **common)
+        add(f"{name}.paged", nk.paged_attention, x(2, 4, 70, 128), *pages, **common)
+        add(f"{name}.dim256", sdpa, *qkv(256), grad=kernel == "mma", **common)
+    add("attention.no_keys", sdpa, *qkv(keys=0), kv_lengths=ints(0))
+    add("attention.f16", sdpa, *qkv(64, F16), grad={"deterministic": False}, on=ALL)
+    add("attention.mma.f16", sdpa, *qkv(64, F16), grad=True, kernel="mma")
+    add("attention.tiled.f32", sdpa, *qkv(40, F32, queries=50, keys=70), causal=True, grad=True, on=TURING)
+    add("attention.tiled.f64_mask", sdpa, *qkv(16, F64), mask=visible, grad=True)
+    add("attention.tiled.paged", nk.paged_attention, x(2, 4, 3, 128), *pages, kernel="tiled", on=("t4",))
+    for kernel, on in (("stream", ("h100",)), ("decode", ALL[:3])):
+        cache = x(2, 8, 1, 128), x(2, 2, 1500, 128), x(2, 2, 1500, 128)
+        add(f"attention.{kernel}.dense", sdpa, *cache, kv_lengths=ints(1500, 700), kernel=kernel, on=on)
+        add(f"attention.{kernel}.paged", nk.paged_attention, x(2, 8, 1, 128), *pages, kernel=kernel, on=on[:2])
+    for dim, causal in ((64, False), (128, True)):
+        large = [x(4, 2048 // dim, 4096, dim)] * 3
+        add(f"attention.large.dim{dim}", sdpa, *large, causal=causal, grad=True, on=AMPERE, large=True)
+    add("attention.large.decode", sdpa, x(32, 32, 1, 128), *[x(32, 8, 8192, 128)] * 2, on=AMPERE, large=True)
+    angles = x(40, 32, dtype=F32), x(40, 32, dtype=F32)
+    add("attention.rope", nk.rope, x(2, 3, 20, 64), *angles, grad=True, on=TURING)
+    add("attention.rope.interleaved", nk.rope, x(1, 3, 2, 80), *angles, positions=ints(7, 3), interleaved=True)
+    new = x(2, 2, 3, 128), x(2, 2, 3, 128), ints(4, 30)
+    add("attention.append_kv", nk.append_kv, x(2, 2, 40, 128), x(2, 2, 40, 128), *new, on=TURING)
+    add("attention.append_kv.paged", nk.append_kv, *pages[:2], *new, page_table=pages[2])
+
+
+def prefix_scans() -> None:
+    rows = x(6, 700, dtype=F32)
+    add("prefix.cumsum", nk.cumsum, rows, axis=1, grad=True, on=TURING)
+    add("prefix.cumsum_long", nk.cumsum, x(100000, dtype=I32, low=-99, high=99))
+    add("prefix.cummax_columns", nk.cummax, x(300, 40), axis=0, reverse=True, exclusive=True)
+    add("prefix.logcumsumexp", nk.logcumsumexp, rows, axis=1)
+    add("prefix.user_function", nk.associative_scan, affine, (rows, rows))
+    state: dict[str, Any] = {"initial_state": x(6, dtype=F32), "return_state": True}
+    add("prefix.linear_recurrence", nk.linear_recurrence, rows, rows, **state, grad=True, on=TURING)
+    add("prefix.complex", nk.linear_recurrence, *[x(2, 200, 8, dtype=np.complex64)] * 2, axis=1)
+    add("prefix.large", nk.cumsum, x(1 << 26, dtype=F32), large=True)
+
+
+def short_scans() -> None:
+    packed: dict[str, Any] = {"cu_seqlens": ints(0, 33, 100), "return_state": True}
+    filter = x(1, 100, 64), x(64, 4), x(64)
+    add("conv1d.sliding", nk.causal_conv1d, *filter, activation="silu", grad=True, on=TURING)
+    add("conv1d.varlen", nk.causal_conv1d, *filter, initial_state=x(2, 3, 64), **packed, grad=True)
+    add("conv1d.direct", nk.causal_conv1d, *filter, activation="silu", kernel="direct", grad=True)
+    add("conv1d.user_activation", nk.causal_conv1d, *filter, activation=leaky)
+
+    def mamba1(length: int, dtype: Any = BF16, *, batch: int = 1, channels: int = 64) -> tuple[Random, ...]:
+        tokens, projection = (batch, length, channels), x(batch, length, 16, dtype=dtype)
+        dt, decay = x(*tokens, dtype=dtype, low=0, high=0.2), x(channels, 16, dtype=F32, high=0)
+        return x(*tokens, dtype=dtype), dt, decay, projection, projection
+
+    gates: dict[str, Any] = {"D": x(64, dtype=F32), "dt_bias": x(64, dtype=F32), "dt_softplus": True}
+    add("selective.gated", nk.mamba1_scan, *mamba1(100), z=x(1, 100, 64), **gates, grad=True, on=ALL)
+    add("selective.varlen", nk.mamba1_scan, *mamba1(100, F32), **packed, grad=True)
+    add("selective.segments", nk.mamba1_scan, *mamba1(1024), grad=True)
+    add("selective.step", nk.mamba1_scan, *mamba1(1), initial_state=x(1, 64, 16, dtype=F32), kernel="step", on=TURING)
+    add("selective.large", nk.mamba1_scan, *mamba1(4096, batch=8, channels=4096), grad=True, large=True)
+
+
+def linear_attention() -> None:
+    def calls(batch: int, length: int, heads: int, dtype: Any = BF16) -> dict[str, Any]:
+        tokens = (batch, length, heads)
+        v, k = x(*tokens, 64, dtype=dtype), x(*tokens, 64, dtype=dtype, low=-0.15, high=0.15)
+        gate, decay = x(*tokens, dtype=F32, low=0), x(*tokens, dtype=F32, low=-0.2, high=0)
+        key_decay, rate = x(*tokens, 64, dtype=F32, low=-0.2, high=0), x(heads, dtype=F32, high=0)
+        return {
+            "mamba2": (nk.mamba2_scan, v, gate, rate, k, k),
+            "mamba3": (nk.mamba3_scan, v, gate, rate, k, k, gate, x(*tokens, 16, dtype=F32)),
+            "plain": (nk.linear_attention, k, k, v),
+            "gla": (nk.linear_attention, k, k, v, key_decay),
+            "delta": (nk.gated_delta_rule, k, k, v, decay, gate),
+            "rwkv7": (nk.rwkv7, k, key_decay, k, v, k, k),
+        }
+
+    small, prefix = calls(1, 80, 2), "linear_attention"
+    for name, call in small.items():
+        on = {"mamba2": ALL[:3], "delta": AMPERE}.get(name, ("h100",))
+        add(f"{prefix}.chunked.{name}", *call, kernel="chunked", grad=True, on=on)
+    for name in ("mamba2", "mamba3", "gla", "delta", "rwkv7"):
+        on = {"mamba2": TURING}.get(name, ("t4",))
+        add(f"{prefix}.recurrent.{name}", *calls(1, 24, 2, F32)[name], kernel="recurrent", grad=True, on=on)
+    gates: dict[str, Any] = {
+        "D": x(2, dtype=F32),
+        "z": x(1, 80, 2, 64),
+        "dt_bias": x(2, dtype=F32),
+        "dt_softplus": True,
+    }
+    add(f"{prefix}.mamba2_gated", *small["mamba2"], **gates, grad=True)
+    state = tuple(x(1, 2, *shape, dtype=F32) for shape in ((16,), (64, 64), (64,), (64,)))
+    add(f"{prefix}.mamba3_state", *small["mamba3"], initial_state=state, return_state=True, grad=True)
+    add(f"{prefix}.delta_varlen", *small["delta"], cu_seqlens=ints(0, 33, 80), return_state=True, grad=True)
+    add(f"{prefix}.decode", *calls(2, 1, 2)["delta"], initial_state=x(2, 2, 64, 64, dtype=F32), return_state=True)
+    for name in ("mamba2", "delta"):
+        add(f"{prefix}.segments.{name}", *calls(1, 2048, 1)[name])
+    for name in ("mamba2", "gla", "delta"):
+        add(f"{prefix}.large.{name}", *calls(4, 4096, 32)[name], grad=True, large=True)
+
+
+def wide_keys() -> None:
+    def qv(dtype: Any, length: int = 48, keys: int = 256) -> tuple[Random, Random]:
+        return x(1, length, 2, keys, dtype=dtype, low=0, high=0.1), x(1, length, 1, 32, dtype=dtype)
+
+    decay, bdh = x(2, dtype=F32, low=0.9), nk.recurrent_attention
+    add("wide.triangle", bdh, *qv(F32), decay, kernel="triangle", grad=True, on=TURING)
+    add("wide.triangle.bf16", nk.dense_causal_attention, *qv(BF16), kernel="triangle", grad=True)
+    add("wide.panels", nk.dense_causal_attention, *qv(BF16, 128), decay, kernel="panels", grad=True, on=AMPERE)
+    add("wide.recurrent", bdh, *qv(F32), decay, return_state=True, kernel="recurrent", grad=True, on=TURING)
+    add("wide.varlen", bdh, *qv(BF16), decay, cu_seqlens=ints(0, 20, 48), grad=True)
+    add("wide.rwkv8", nk.rwkv8, *qv(F32), x(2, 256, dtype=F32, low=0.9), grad=True)
+    add("wide.rwkv8.recurrent", nk.rwkv8, *qv(BF16), x(2, 256, dtype=F32, low=0.9), kernel="recurrent", grad=True)
+    add("wide.large", bdh, *qv(BF16, 4096, 2048), decay, return_state=True, grad=True, large=True)
+
+
+for family in (
+    *(arrays, nn, gemm, quantization, quantized_gemm, attention),
+    *(prefix_scans, short_scans, linear_attention, wide_keys),
+):
+    family()
