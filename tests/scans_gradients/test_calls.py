@@ -101,3 +101,15 @@ def test_compiled(call):
         assert not resources.warnings
         assert set(float64_arithmetic(binary)) <= {"cvt.rn.f32.f64"}  # eps is passed as a float64
         assert "atom." not in binary.ptx
+
+
+@pytest.mark.targets("numpy", "sm_90")
+@pytest.mark.parametrize("name", ["mamba1_scan", "mamba2_scan"])
+def test_a_gate_of_minus_infinity_passes_nothing_back(backend, name):
+    shapes = {
+        "mamba1_scan": ((1, 4, 8), (1, 4, 8), (8, 4), (1, 4, 4)),
+        "mamba2_scan": ((1, 4, 1, 8), (1, 4, 1), (1,), (1, 4, 1, 8)),
+    }
+    x, dt, A, B = (np.ones(shape, np.float32) for shape in shapes[name])
+    y, pullback = nk.vjp(getattr(nk, name), x, dt, -A, B, B, z=-np.inf * x)
+    assert not y.any() and not any(gradient.any() for gradient in pullback(x).values())

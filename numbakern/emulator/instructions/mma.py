@@ -3,6 +3,8 @@
 Every layout is made of tiles of 8 rows. Lanes 4r to 4r + 3 hold row r, each a run of neighbouring elements.
 """
 
+from typing import Any
+
 import numpy as np
 
 from numbakern.emulator import state_spaces
@@ -76,9 +78,11 @@ def mma(op: Instruction) -> list[Action]:
 
     def execute(warps: LockstepWarps) -> None:
         registers = warps.registers
-        products = fragments_to_matrices(a(registers), a_type, rows) @ fragments_to_matrices(
-            b(registers), b_type, TILE
-        ).swapaxes(1, 2)
+        a_matrices, b_matrices = (
+            fragments_to_matrices(a(registers), a_type, rows),
+            fragments_to_matrices(b(registers), b_type, TILE),
+        )
+        products = matmul(a_matrices, b_matrices.swapaxes(1, 2))
         for dst, values in zip(dsts, accumulate(products, c(registers), result, saturates), strict=True):
             dst.write(warps, values)
 
@@ -142,3 +146,8 @@ def stmatrix(op: Instruction) -> list[Action]:
 @instruction("movmatrix.sync.aligned.m8n8.trans")
 def movmatrix(op: Instruction) -> list[Action]:
     return [WARP_SYNC, op.compute(_transposed, "b32")]
+
+
+def matmul(a: Any, b: Any) -> Any:
+    """`a @ b`, rounded once. A float32 BLAS would round equal sums differently by their place in the result."""
+    return (a.astype(np.float64) @ b).astype(np.float32) if a.dtype == np.float32 else a @ b

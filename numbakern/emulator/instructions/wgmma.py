@@ -20,6 +20,7 @@ from numbakern.emulator.instructions.mma import (
     accumulate,
     accumulator_register,
     fragments_to_matrices,
+    matmul,
     operand_values,
 )
 from numbakern.emulator.kernel_info import Trait
@@ -183,7 +184,7 @@ def wgmma(op: Instruction) -> list[Action]:
             a_matrix = fragments_to_matrices(fragments(registers), a_type, _M // _WARPS).reshape(_M, -1)
         else:
             a_matrix = a.fetch(warps, statement, reads)
-        product = (-a_matrix if negates else a_matrix) @ b.fetch(warps, statement, reads).T
+        product = matmul(-a_matrix if negates else a_matrix, b.fetch(warps, statement, reads).T)
         adds = _uniform(scale_d(registers), "scale-d")
         if chain and untouched and adds and chain.group == queue.committed:
             chain.acc += product

@@ -15,8 +15,9 @@ from numbakern.scans.adjoint.problem import SUMS
 from numbakern.scans.recurrent.access import Run, at
 from numbakern.scans.recurrent.parameters import Tensor, Tokens
 from numbakern.scans.recurrent.problem import ABSENT
-from numbakern.tiles.activations import sigmoid
+from numbakern.tiles.activations import activation_function, sigmoid
 from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.slopes import times_slope
 
 
 class Shape(NamedTuple):
@@ -43,7 +44,7 @@ def build_output(config: tuple[DType, DType, DType, bool]) -> Any:
     """The dtypes are those of y, of z and of the gradient before the gate, which may take y's place."""
     y_run, z_run, ungated_run = (Run(dtype, GATED_RUN, config[3]) for dtype in config[:3])
     computed = dtypes.computed_as(config[0])
-    real, logistic = computed.type, _sigmoid_for(computed)
+    real, silu, times_silu_slope = computed.type, activation_function("silu", computed), times_slope("silu", computed)
 
     @cuda.jit(launch_bounds=THREADS)
     def undo_gate(dy: Tensor, z: Tensor, y: Tensor, ungated: Tensor, dz: Tensor, shape: Shape) -> None:
@@ -56,9 +57,8 @@ def build_output(config: tuple[DType, DType, DType, bool]) -> Any:
             z_run.load(gates, at(z, batch, token, head, first), z.last, valid)
             y_run.load(outputs, at(y, batch, token, head, first), y.last, valid)
             for i in unrolled(GATED_RUN):
-                opening = logistic(gates[i])
-                outputs[i] *= given[i] * opening * (real(1) + gates[i] * (real(1) - opening))
-                given[i] *= gates[i] * opening
+                outputs[i] *= times_silu_slope(gates[i], given[i])
+                given[i] *= silu(gates[i])
             ungated_run.store(at(ungated, batch, token, head, first), ungated.last, valid, given)
             z_run.store(at(dz, batch, token, head, first), dz.last, valid, outputs)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.base.activations import activate
+from numbakern.base.activations import SLOPES, activate
 from numbakern.scans.adjoint.shapes import inputs_on_four_axes, repeats, split_operands, state_on_four_axes
 from numbakern.scans.chunked.reference import outer
 from numbakern.scans.mamba import step_sizes
@@ -52,8 +52,8 @@ class _Definition(NamedTuple):
         (matrix, phase, k, _), (step, q, decay, decayed, written) = self.advance(old, x)
         d: dict[str, Values] = {}
         if x.z is not None:
-            y, gate = self.scale * np.matvec(matrix, q) + x.D * x.v, _sigmoid(x.z)
-            d["z"], dy = dy * y * gate * (1 + x.z * (1 - gate)), dy * activate("silu", x.z)
+            y = self.scale * np.matvec(matrix, q) + x.D * x.v
+            d["z"], dy = dy * y * SLOPES["silu"](x.z), dy * activate("silu", x.z)
         d["D"] = _dot(dy, x.v)
         dq, G = self.scale * np.vecmat(dy, matrix), later.matrix + outer(self.scale * dy, q)
 

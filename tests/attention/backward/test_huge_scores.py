@@ -22,7 +22,7 @@ CASES = [
 
 def assert_even_weights(op, shape, dtype, *others, **settings):
     ones = np.ones(shape, dtype)
-    for size in (30, 3000, -3000, 49152 if dtype == np.float16 else 1e15):
+    for size in (30, 3000, -3000, 6e4 if dtype == np.float16 else 1e15):
         q = np.full(shape, size, dtype)
         y, pullback = nk.vjp(op, q, abs(q), ones, *others, **settings)
         gradients = pullback(ones)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from numba import cuda
 
 from numbakern.base import dtypes
+from numbakern.base.activations import FLAT
 from numbakern.compiler.language import Registers, Static, device, i32, i64, part, registers, shared_memory, unrolled
 from numbakern.compiler.parameters import I32
 from numbakern.ptx.arithmetic import divide
@@ -189,8 +190,10 @@ class Chunks(Static):
                 kept[2] = self._sigmoid(biased) if self._softplus else self.real(1)
                 if self.gates.gated:
                     z = self.real(self.z.value(part(words, 5 * self.words), i))
-                    opening = self._sigmoid(z)
-                    kept[3], dy = dy * opening * (self.real(1) + z - z * opening), dy * opening * z
+                    opening, flat = self._sigmoid(z), self.real(FLAT)  # silu's limits at ±inf are not 0 · inf
+                    z = max(z, -flat)
+                    slope = opening * (self.real(1) + min(z, flat) * (self.real(1) - opening))
+                    kept[3], dy = dy * slope, dy * opening * z
                 self.gated.numbers.write(self.gated.at(own, column), dy if inside else zero)
                 self.kept.numbers.store(self.kept.at(own, column), kept)
         shared_row, entry = divide(cuda.threadIdx.x, SLICE)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbakern.base.activations import SLOPES, activate
 from numbakern.scans import mamba, sequences
 from numbakern.scans.sequences import Values
 
@@ -33,8 +34,7 @@ def gradients(dy: Values, dfinal: Values | None, *operands: Any, dt_softplus: bo
     dy, x, dt, A, B, C, D, z, dt_bias = sequences.widened(dy.dtype, dy, *floats)
     length, (dy, x, dt, B, C, z) = x.shape[1], sequences.unpadded(cu_seqlens, dy, x, dt, B, C, z)
     delta = mamba.step_sizes(dt, dt_bias, dt_softplus)
-    sigmoid = None if z is None else 1 / (1 + np.exp(-z))
-    g = dy if z is None else dy * z * sigmoid
+    g = dy if z is None else dy * activate("silu", z)
     states, adjoints = (sequences.starting_state(given, x, A.shape, cu_seqlens) for given in (initial, dfinal))
     y, dweight, ddelta, dA, dB, dC = map(np.zeros_like, (x, x, x, A, B, C))
     groups = B.shape[2] if B.ndim == 4 else 1
@@ -63,7 +63,7 @@ def gradients(dy: Values, dfinal: Values | None, *operands: Any, dt_softplus: bo
 
     skip = 0 if D is None else D
     ddt = (ddelta + dweight * x) * (-np.expm1(-delta) if dt_softplus else 1)
-    dz = None if sigmoid is None else dy * (y + skip * x) * sigmoid * (1 + z * (1 - sigmoid))
+    dz = None if z is None else dy * (y + skip * x) * SLOPES["silu"](z)
     dD, dbias, each_token = (g * x).sum((0, 1)), ddt.sum((0, 1)), (dweight * delta + skip * g, ddt, dB, dC, dz)
     dx, ddt, dB, dC, dz = (None if each is None else sequences.padded(each, length) for each in each_token)
     return Gradients(dx, ddt, dA, dB, dC, dD, dz, dbias, adjoints)
