@@ -6,11 +6,11 @@ from typing import Any
 
 from numbakern.bench import catalogue
 from numbakern.bench.definition import Benchmark, Case
-from numbakern.bench.runner import Method, run_case
+from numbakern.bench.runner import RunOptions, run_case
 from numbakern.bench.stopping import Settings
 from numbakern.runtime import backends
 
-_METHOD = Method(Settings(timeout=1.0), batches=False)
+_OPTIONS = RunOptions(Settings(timeout=1.0), batches=False)
 
 
 def _inverse_throughput(result: Any) -> float:
@@ -42,7 +42,7 @@ def _suite(benchmark: Benchmark) -> type:
     def setup(self: Any, *values: Any) -> None:
         if reason := backends.why_no_gpu():
             raise NotImplementedError(reason)  # in `setup`, this is asv's way to skip
-        self.result = run_case(Case(benchmark, dict(zip(benchmark.axes, values, strict=True))), _METHOD)
+        self.result = run_case(Case(benchmark, dict(zip(benchmark.axes, values, strict=True))), _OPTIONS)
         if self.result.status != "ok":
             raise (NotImplementedError if self.result.status == "skipped" else RuntimeError)(self.result.reason)
 

@@ -9,7 +9,7 @@ import time
 from numbakern.base import options
 from numbakern.base.hardware import A100, H100
 from numbakern.bench import catalogue
-from numbakern.bench.rehearsal import rehearse, requests_of
+from numbakern.bench.dry_run import dry_run, requests_of
 from numbakern.bench.state import Skipped
 from numbakern.compiler import cache
 
@@ -20,7 +20,7 @@ def _kernels() -> dict[str, cache.Request]:
     for hardware in (H100, A100):
         for case in catalogue.select(catalogue.built_in()):
             with contextlib.suppress(Skipped), options.override(pins=()):
-                for request in requests_of(rehearse(case, hardware).timed):
+                for request in requests_of(dry_run(case, hardware).timed):
                     found.setdefault(request.builder.id, request)
     return dict(sorted(found.items()))
 

@@ -1,7 +1,6 @@
 """Timing any GPU callable, with NVBench's method. docs/benchmarking.md is the manual."""
 
-from numbakern.bench.axes import powers_of_two
-from numbakern.bench.definition import Benchmark, Target, benchmark
+from numbakern.bench.definition import Benchmark, Target, benchmark, powers_of_two
 from numbakern.bench.measurement import Measurement
 from numbakern.bench.sampling import DeadlockError, Launch, Timer
 from numbakern.bench.state import State

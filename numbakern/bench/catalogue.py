@@ -1,4 +1,4 @@
-"""Finding benchmarks: the library's own, or those of a user's files."""
+"""Finding benchmarks, the library's own or those of a user's files, and filtering their cases."""
 
 import fnmatch
 import importlib
@@ -7,11 +7,10 @@ import re
 import runpy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from numbakern.bench import cases
-from numbakern.bench.axes import Override, split_list
-from numbakern.bench.definition import Benchmark, Case
+from numbakern.bench.definition import Benchmark, Case, Override, split_list
 
 _FIRST = ("gemm", "quantization", "attention")
 """The order of the families in reports. The others follow by name."""
@@ -38,7 +37,7 @@ def _among(names: Mapping[str, Any]) -> list[Benchmark]:
 
 
 def matches(case: Case, pattern: str) -> bool:
-    """Whether its name holds the pattern. `*` and `?` are wild, and brackets stand for themselves."""
+    """Whether the case's name holds the pattern. `*` and `?` are wild, and brackets stand for themselves."""
     name, pattern = (re.sub(r"\s*([,=])\s*", r"\1", text.strip()) for text in (case.name, pattern))
     return fnmatch.fnmatchcase(name, f"*{pattern.replace('[', '[[]')}*")
 
@@ -70,3 +69,18 @@ def select(
         if override.name not in axes:
             raise ValueError(f"--axis names {override.name}; expected one of {', '.join(sorted(axes)) or 'none'}")
     return [case for case in every if chosen.get(case.name) is case]
+
+
+class Selection(NamedTuple):
+    """A choice of cases. It can be pickled for a child process, as a user's benchmarks may not be."""
+
+    patterns: Sequence[str] = ()
+    files: Sequence[Path] = ()
+    overrides: Sequence[Override] = ()
+    excluded: Sequence[str] = ()
+
+    def cases(self) -> list[Case]:
+        benchmarks = [each for path in self.files for each in from_file(path)] or built_in()
+        chosen = select(benchmarks, self.patterns, self.overrides)
+        excluded = separate(self.excluded, chosen)
+        return [case for case in chosen if not any(matches(case, pattern) for pattern in excluded)]

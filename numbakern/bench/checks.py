@@ -20,7 +20,7 @@ class WrongResult(AssertionError):
 
 class Check(NamedTuple):
     pair: Callable[[Any], tuple[Any, Any]]
-    """From our result to a part of it, and what that should be."""
+    """A function from our result to a part of it and that part's reference."""
     tolerance: float
     against: str = "the reference"
 

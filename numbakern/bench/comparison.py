@@ -21,7 +21,7 @@ class Change(NamedTuple):
 
     @property
     def change(self) -> float | None:
-        """Of the median time, as a share of the old one."""
+        """The change of the median time, as a share of the old one."""
         return self.new.median / self.old.median - 1 if self.old and self.new and self.old.median else None
 
 
@@ -64,7 +64,7 @@ def judge(old: Measurement, new: Measurement, threshold: float) -> str:
 
 
 def _interval(measurement: Measurement) -> tuple[float, float]:
-    """For the median, from the samples' ranks, so it assumes no distribution."""
+    """The median's 95% confidence interval. It comes from the samples' ranks, so it assumes no distribution."""
     ordered = sorted(measurement.samples)
     rank = max(0, math.floor((len(ordered) - _NORMAL_95 * math.sqrt(len(ordered))) / 2))
     return ordered[rank], ordered[-1 - rank]

@@ -23,7 +23,7 @@ def _draws(uniform: bool) -> NDArray[np.float64]:
     return generator.random(2 * PERIOD) if uniform else generator.standard_normal(2 * PERIOD)
 
 
-@functools.lru_cache(maxsize=32)  # the tuner rehearses a case once for each candidate
+@functools.lru_cache(maxsize=32)  # the tuner dry-runs a case once for each candidate
 def _block(size: int, dtype: DType, uniform: bool, scale: float, shift: float, seed: int) -> NDArray[Any]:
     start = int(np.random.default_rng(seed).integers(PERIOD))
     values = shift + scale * _draws(uniform)[start : start + size]

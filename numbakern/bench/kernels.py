@@ -1,4 +1,4 @@
-"""The timer's own kernels: one holds a stream, and one sweeps L2."""
+"""The timer's own kernels: the blocking kernel, which holds a stream, and the L2 flush."""
 
 from typing import Any
 
@@ -10,10 +10,10 @@ from numbakern.ptx.clocks import cycles, load_volatile, multiprocessor, nanoseco
 from numbakern.ptx.memory import load
 
 
-def build_blocker(config: None) -> Any:
+def build_blocking_kernel(config: None) -> Any:
     @cuda.jit(launch_bounds=1)
     def hold_stream(released: Address, stamp: Address, place: Address, limit: I64) -> None:
-        """Spin until the host sets `released`, or for `limit` nanoseconds. Then write a `cuda_rig.STAMP`.
+        """Spin until the host sets `released`, or for `limit` nanoseconds. Then write a `cuda_timer.TIMESTAMP`.
 
         Each multiprocessor counts its own cycles, so in a grid of several blocks only the one on `place` writes.
         """
@@ -34,7 +34,7 @@ def build_blocker(config: None) -> Any:
     return hold_stream
 
 
-def build_sweep(threads: int) -> Any:
+def build_l2_flush(threads: int) -> Any:
     load_vector = load("global", 16)
 
     @cuda.jit(launch_bounds=threads)

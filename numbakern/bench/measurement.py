@@ -14,14 +14,14 @@ class Measurement:
     """Times are in seconds a call. Rates are None unless the work was given."""
 
     samples: tuple[float, ...] = field(repr=False)
-    """By the GPU's clock in the modes `cold` and `batch`, and by the host's in `host` and `wall`."""
+    """The times, by the GPU's clock in the modes `cold` and `batch`, and by the host's in `host` and `wall`."""
     mode: str = "cold"
     cpu_time: float | None = None
     """The median by the host's clock, from the stream's release to the end of the wait for it."""
     stopped_by: str = "count"
     """`noise`, `entropy`, `count` or `timeout`."""
     throttled: int = 0
-    """The samples that were taken at a low clock. They are left out, unless too few others came in time."""
+    """The number of samples taken at a low clock. They are left out, unless too few others came in time."""
     clock: float | None = None
     """The multiprocessors' median clock during the samples, in Hz."""
     elements: float | None = None

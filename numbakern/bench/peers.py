@@ -17,10 +17,10 @@ _COPY_SHARE = 16
 class Peer(NamedTuple):
     name: str
     make: Callable[..., Callable[[], Any]] | None = None
-    """Takes the modules that it `needs`, and returns what to time."""
+    """A function that takes the modules in `needs`, and returns what to time."""
     needs: tuple[str, ...] = ()
     seconds: float | None = None
-    """Of a limit, which is computed. With neither this nor `make`, the peer is the copy."""
+    """The computed time of a limit. With neither this nor `make`, the peer is the copy."""
     counts: bool = True
     sync: bool = False
     tolerance: float | None = None

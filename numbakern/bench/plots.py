@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from numbakern.base.files import write_atomically
-from numbakern.bench import standings
+from numbakern.bench import targets
 from numbakern.bench.results import Run
-from numbakern.bench.standings import Standing
+from numbakern.bench.targets import Score
 
 SUFFIXES = (".svg", ".png", ".pdf")
 
-_COLOURS = {standings.GOAL: "#0072b2", standings.FLOOR: "#009e73", standings.UNDER: "#d55e00"}
+_COLOURS = {targets.GOAL: "#0072b2", targets.FLOOR: "#009e73", targets.UNDER: "#d55e00"}
 _GREY = "#777777"
 _WIDTH, _ROW_HEIGHT, _MARGINS = 12, 0.22, 1.6
 
@@ -31,7 +31,7 @@ def draw(path: Path, run: Run) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    rows = standings.standings(run.cases)
+    rows = targets.score(run.cases)
     by_target = any(row.ratio for row in rows)
     labels = [row.label for row in rows] if by_target else [case.name for case in run.cases if case.measurement]
     with matplotlib.rc_context({"font.size": 9, "svg.hashsalt": "numbakern", "text.parse_math": False}):
@@ -56,7 +56,7 @@ def draw(path: Path, run: Run) -> None:
     write_atomically(path, drawing.getvalue())
 
 
-def _draw_ratios(axes: Any, rows: Sequence[Standing]) -> None:
+def _draw_ratios(axes: Any, rows: Sequence[Score]) -> None:
     from matplotlib.ticker import LogLocator
 
     axes.axvline(1, color="black", linewidth=0.8)
@@ -68,7 +68,7 @@ def _draw_ratios(axes: Any, rows: Sequence[Standing]) -> None:
             axes.plot(row.ratios, [y] * len(row.ratios), "|", color=_GREY, label="a case of a set")
         if row.ratio:
             axes.plot(row.ratio, y, "o", color=colour, label=row.verdict)
-        text = f"{row.ratio:.2f}× {row.peers}" if row.ratio and row.verdict != standings.FAILED else row.verdict
+        text = f"{row.ratio:.2f}× {row.peers}" if row.ratio and row.verdict != targets.FAILED else row.verdict
         axes.text(1.01, y, text, color=colour, va="center", transform=axes.get_yaxis_transform())
     axes.xaxis.set_major_locator(LogLocator(2))
     axes.xaxis.set_major_formatter("{x:g}×")

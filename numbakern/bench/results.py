@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from numbakern.base.documents import Format, Node
-from numbakern.bench.axes import Value
-from numbakern.bench.definition import Target, case_name
+from numbakern.bench.definition import Target, Value, case_name
 from numbakern.bench.measurement import MODES, Measurement
 
 FORMAT = Format("numbakern-benchmarks", 1, 256 << 20)

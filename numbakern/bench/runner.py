@@ -18,15 +18,14 @@ from numbakern.bench.definition import Case
 from numbakern.bench.measurement import Measurement
 from numbakern.bench.peers import Peer
 from numbakern.bench.results import PeerResult, Result
-from numbakern.bench.rig import has_gpu, rig_for
-from numbakern.bench.sampling import Subject
-from numbakern.bench.state import Skipped, State, Work
+from numbakern.bench.sampling import Launcher
+from numbakern.bench.state import ExecCall, Skipped, State
 from numbakern.bench.stopping import Settings
-from numbakern.bench.timing import checked_work, time_in_turn
+from numbakern.bench.timing import checked_work, has_gpu, time_in_turn, timer_for
 from numbakern.runtime import backends
 
 
-class Method(NamedTuple):
+class RunOptions(NamedTuple):
     """How a run times its cases."""
 
     settings: Settings = Settings()
@@ -37,21 +36,21 @@ class Method(NamedTuple):
     batches: bool = True
 
 
-class _Rival(NamedTuple):
+class _TimedPeer(NamedTuple):
     result: PeerResult
-    subject: Subject
+    launcher: Launcher
     scale: float = 1.0
-    """From the work that it does to ours."""
+    """Our call's work over the peer's."""
 
 
-def run_case(case: Case, method: Method) -> Result:
-    """Whatever goes wrong in the case is in its result."""
+def run_case(case: Case, run_options: RunOptions) -> Result:
+    """Run one case. Whatever goes wrong in it is reported in its result."""
     result = Result(case.benchmark.name, case.values)
-    state = State(case, functools.partial(_perform, result, method))
+    state = State(case, functools.partial(_on_exec, result, run_options))
     try:
         if not has_gpu() and case.benchmark.built_in:
             state.skip("it needs a GPU")
-        state._play()
+        state._run()
     except Skipped as why:
         result.status, result.reason = "skipped", str(why)
     except Exception as error:
@@ -63,41 +62,52 @@ def run_case(case: Case, method: Method) -> Result:
 
 
 def describe(error: BaseException) -> str:
-    """One line, with the place that raised."""
+    """An error as one line, with the place that raised it."""
     text = " ".join(str(error).split())[:400]
     frames = traceback.extract_tb(error.__traceback__)
     place = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {text}{place}"
 
 
-def _perform(result: Result, method: Method, state: State, work: Work) -> None:
-    if work.mode in ("cold", "batch") and not has_gpu():
+def _on_exec(result: Result, run_options: RunOptions, state: State, exec_call: ExecCall) -> None:
+    if exec_call.mode in ("cold", "batch") and not has_gpu():
         state.skip("it needs a GPU")
     amounts = checked_work(bytes=state.bytes, flops=state.flops, elements=state.elements)
     checks = list(state._checks)
-    rivals = [rival for peer in state._peers if (rival := _enter(peer, result, method, amounts, checks))]
-    if work.reports:
-        result.measurement = Measurement(tuple(map(float, work.subject.call())), work.mode, **amounts)
+    timed_peers = [
+        timed_peer for peer in state._peers if (timed_peer := _set_up_peer(peer, result, run_options, amounts, checks))
+    ]
+    if exec_call.reports:
+        result.measurement = Measurement(tuple(map(float, exec_call.launcher.call())), exec_call.mode, **amounts)
         if not result.measurement.samples:
             raise ValueError("state.report was given no samples; expected at least one time, in seconds")
         return
 
-    output, result.peak_bytes = _with_peak_memory(work.subject.run)
+    output, result.peak_bytes = _with_peak_memory(exec_call.launcher.run)
     result.error = max((check.error(output) for check in checks), default=None)
     del output, checks
 
-    rig = rig_for(0)
-    ours, *theirs = time_in_turn(rig, [work.subject, *(rival.subject for rival in rivals)], work.mode, method.settings)
+    stream_timer = timer_for(0)
+    ours, *theirs = time_in_turn(
+        stream_timer,
+        [exec_call.launcher, *(timed_peer.launcher for timed_peer in timed_peers)],
+        exec_call.mode,
+        run_options.settings,
+    )
     result.measurement = dataclasses.replace(ours, **amounts)
-    for rival, measurement in zip(rivals, theirs, strict=True):
-        rival.result.measurement, rival.result.seconds = measurement, measurement.median * rival.scale
-    if work.batched and method.batches:
-        result.batch = dataclasses.replace(time_in_turn(rig, [work.subject], "batch", method.settings)[0], **amounts)
+    for timed_peer, measurement in zip(timed_peers, theirs, strict=True):
+        timed_peer.result.measurement, timed_peer.result.seconds = measurement, measurement.median * timed_peer.scale
+    if exec_call.batched and run_options.batches:
+        result.batch = dataclasses.replace(
+            time_in_turn(stream_timer, [exec_call.launcher], "batch", run_options.settings)[0], **amounts
+        )
 
 
-def _enter(peer: Peer, result: Result, method: Method, amounts: dict[str, float], checks: list[Check]) -> _Rival | None:
+def _set_up_peer(
+    peer: Peer, result: Result, run_options: RunOptions, amounts: dict[str, float], checks: list[Check]
+) -> _TimedPeer | None:
     """Set a peer up and call it once. One that is missing or fails is noted, and ours is still timed."""
-    if peer.needs and not method.peers:
+    if peer.needs and not run_options.peers:
         return None
     noted = PeerResult(peer.name, peer.counts, seconds=peer.seconds)
     result.peers.append(noted)
@@ -110,8 +120,8 @@ def _enter(peer: Peer, result: Result, method: Method, amounts: dict[str, float]
             if backends.backend() != "cuda":
                 raise Skipped("it needs a GPU")
             copy, moved = peers.large_copy()
-            return _Rival(noted, Subject(copy), amounts["bytes"] / moved)
-        call = peer.make(*(_module(name, method) for name in peer.needs))
+            return _TimedPeer(noted, Launcher(copy), amounts["bytes"] / moved)
+        call = peer.make(*(_module(name, run_options) for name in peer.needs))
         theirs = call()
     except Skipped as why:
         noted.status, noted.reason = "skipped", str(why)
@@ -121,12 +131,12 @@ def _enter(peer: Peer, result: Result, method: Method, amounts: dict[str, float]
         return None
     if peer.tolerance is not None:
         checks.append(Check(lambda ours: (ours, theirs), peer.tolerance, peer.name))
-    return _Rival(noted, Subject(call, sync=peer.sync, may_sync=True))
+    return _TimedPeer(noted, Launcher(call, sync=peer.sync, may_sync=True))
 
 
-def _module(name: str, method: Method) -> Any:
+def _module(name: str, run_options: RunOptions) -> Any:
     package = name.partition(".")[0]
-    if package in method.without:
+    if package in run_options.without:
         raise Skipped(f"{package} was left out")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the card
     try:

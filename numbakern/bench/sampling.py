@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from numbakern.base.errors import DeviceError
-from numbakern.bench.rig import Rig
+from numbakern.bench.stream_timer import StreamTimer
 
 _BATCH_SECONDS = 2e-3
 _MOST_CALLS = 128
-"""In one batch: few enough for the driver's queue, which would make the host wait if it were full."""
+"""The calls of one batch must be few enough for the driver's queue, as a full one makes the host wait."""
 _HELD_CALLS = 8
 
 
@@ -26,7 +26,7 @@ class Launch:
 
 
 class Timer:
-    """Marks the part of a callable that is timed. Call `start` and then `stop`, once each."""
+    """A timer marks the part of a callable that is timed. Call `start` and then `stop`, once each."""
 
     def __init__(self, start: Callable[[], None] = lambda: None, stop: Callable[[], None] = lambda: None) -> None:
         self._start, self._stop = start, stop
@@ -45,12 +45,12 @@ class Timer:
         self._stop()
 
 
-class Subject(NamedTuple):
+class Launcher(NamedTuple):
     """A callable to time."""
 
     call: Callable[..., Any]
     manual: bool = False
-    """Whether it takes a `Timer`."""
+    """Whether the callable takes a `Timer`."""
     sync: bool = False
     may_sync: bool = False
     """Whether a deadlock only turns `sync` on. A peer's insides are not ours to know."""
@@ -76,19 +76,19 @@ class Sample(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, rig: Rig, subject: Subject, mode: str, deadlock_timeout: float) -> None:
-        self._rig, self._subject, self._mode = rig, subject, mode
-        self._hold = 0.0 if subject.sync else deadlock_timeout
+    def __init__(self, stream_timer: StreamTimer, launcher: Launcher, mode: str, deadlock_timeout: float) -> None:
+        self._stream_timer, self._launcher, self._mode = stream_timer, launcher, mode
+        self._hold = 0.0 if launcher.sync else deadlock_timeout
         self._began = self._ended = 0.0
         self._calls = 1
 
     def warm_up(self) -> None:
         """The first call compiles and allocates. The second sizes a batch."""
-        self._subject.run()
+        self._launcher.run()
         if self._mode in ("batch", "host"):
             once = max(self._wall().seconds, _BATCH_SECONDS / _MOST_CALLS)
             self._calls = max(1, round(_BATCH_SECONDS / once))
-        self._rig.synchronize()
+        self._stream_timer.synchronize()
 
     def sample(self) -> Sample:
         if self._mode in ("host", "wall"):
@@ -96,14 +96,14 @@ class Sampler:
         try:
             self._cold() if self._mode == "cold" else self._batch()
         except BaseException:
-            self._rig.release()
-            self._rig.synchronize()
+            self._stream_timer.release()
+            self._stream_timer.synchronize()
             raise
-        reading = self._rig.read()
-        cpu_seconds = self._rig.now() - self._began
+        reading = self._stream_timer.read()
+        cpu_seconds = self._stream_timer.now() - self._began
         if not reading.deadlocked:
             return Sample(reading.seconds / self._calls, cpu_seconds / self._calls, reading.clock)
-        if not self._subject.may_sync:
+        if not self._launcher.may_sync:
             raise DeadlockError(
                 f"The timer held the stream for {self._hold:g} s and the callable did not return. It probably waits "
                 "for the GPU, as a copy to the host does, or queues more work than the driver holds. "
@@ -114,55 +114,55 @@ class Sampler:
 
     def _start(self) -> None:
         if not self._hold:
-            self._rig.synchronize()
-        self._rig.start(self._hold)
-        self._began = self._rig.now()
+            self._stream_timer.synchronize()
+        self._stream_timer.start(self._hold)
+        self._began = self._stream_timer.now()
 
     def _release(self) -> None:
         if self._hold:
-            self._began = self._rig.now()
-        self._rig.release()
+            self._began = self._stream_timer.now()
+        self._stream_timer.release()
 
     def _cold(self) -> None:
         # The flush comes at the timer's start, so that what a callable sets up before it is cold too.
         def start() -> None:
-            self._rig.flush()
+            self._stream_timer.flush()
             self._start()
 
         def stop() -> None:
-            self._rig.stop()
+            self._stream_timer.stop()
             self._release()
 
-        self._subject.run(Timer(start, stop))
+        self._launcher.run(Timer(start, stop))
 
     def _batch(self) -> None:
         held = min(self._calls, _HELD_CALLS)
         self._start()
         for index in range(self._calls):
-            self._subject.call()
+            self._launcher.call()
             if index + 1 == held and held < self._calls:
                 self._release()
-        self._rig.stop()
+        self._stream_timer.stop()
         if held == self._calls:
             self._release()
 
     def _host(self) -> Sample:
-        self._rig.synchronize()
-        began = self._rig.now()
+        self._stream_timer.synchronize()
+        began = self._stream_timer.now()
         for _ in range(self._calls):
-            self._subject.call()
-        seconds = (self._rig.now() - began) / self._calls
-        self._rig.synchronize()
+            self._launcher.call()
+        seconds = (self._stream_timer.now() - began) / self._calls
+        self._stream_timer.synchronize()
         return Sample(seconds, seconds)
 
     def _wall(self) -> Sample:
         def start() -> None:
-            self._rig.synchronize()
-            self._began = self._rig.now()
+            self._stream_timer.synchronize()
+            self._began = self._stream_timer.now()
 
         def stop() -> None:
-            self._rig.synchronize()
-            self._ended = self._rig.now()
+            self._stream_timer.synchronize()
+            self._ended = self._stream_timer.now()
 
-        self._subject.run(Timer(start, stop))
+        self._launcher.run(Timer(start, stop))
         return Sample(self._ended - self._began, self._ended - self._began)

@@ -7,37 +7,20 @@ import importlib.metadata
 import multiprocessing
 import platform
 import signal
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from numbakern.base import options
 from numbakern.base.hardware import H100, Hardware
 from numbakern.base.version import __version__
-from numbakern.bench import catalogue, runner
-from numbakern.bench.axes import Override
+from numbakern.bench import runner
+from numbakern.bench.catalogue import Selection
 from numbakern.bench.definition import Case
-from numbakern.bench.rehearsal import target_of
+from numbakern.bench.dry_run import target_of
 from numbakern.bench.results import Result, Run
-from numbakern.bench.runner import Method
+from numbakern.bench.runner import RunOptions
 from numbakern.runtime import backends
 
 _PACKAGES = ("numpy", "numba-cuda", "torch", "cupy-cuda12x", "cupy-cuda13x", "fla-core", "transformers")
-
-
-class Selection(NamedTuple):
-    """Which cases. It pickles, as a user's benchmarks may not."""
-
-    patterns: Sequence[str] = ()
-    files: Sequence[Path] = ()
-    overrides: Sequence[Override] = ()
-    excluded: Sequence[str] = ()
-
-    def cases(self) -> list[Case]:
-        benchmarks = [each for path in self.files for each in catalogue.from_file(path)] or catalogue.built_in()
-        chosen = catalogue.select(benchmarks, self.patterns, self.overrides)
-        excluded = catalogue.separate(self.excluded, chosen)
-        return [case for case in chosen if not any(catalogue.matches(case, pattern) for pattern in excluded)]
 
 
 def present_card() -> Hardware | None:
@@ -49,7 +32,7 @@ def present_card() -> Hardware | None:
     return driver.describe(driver.current_index())
 
 
-def new_run(method: Method) -> Run:
+def new_run(run_options: RunOptions) -> Run:
     machine: dict[str, Any] = {"numbakern": __version__, "python": platform.python_version()}
     if card := present_card():
         from numbakern.runtime.cuda import driver
@@ -58,23 +41,23 @@ def new_run(method: Method) -> Run:
         machine = {"card": card.name, "driver": f"CUDA {major}.{minor}"} | machine
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            if package.removesuffix("-core") not in method.without:
+            if package.removesuffix("-core") not in run_options.without:
                 machine[package] = importlib.metadata.version(package)
     created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    return Run(created, machine, dataclasses.asdict(method.settings))
+    return Run(created, machine, dataclasses.asdict(run_options.settings))
 
 
 def without_result(case: Case, status: str, reason: str) -> Result:
     return Result(case.benchmark.name, case.values, status, reason, target_of(case, present_card() or H100))
 
 
-class Here(NamedTuple):
-    """Runs cases in this process, as a debugger or a profiler needs."""
+class InProcess(NamedTuple):
+    """A worker that runs cases in this process, as a debugger or a profiler needs."""
 
-    method: Method
+    run_options: RunOptions
 
     def run(self, case: Case) -> Result:
-        result = runner.run_case(case, self.method)
+        result = runner.run_case(case, self.run_options)
         runner.recover()
         return result
 
@@ -82,11 +65,11 @@ class Here(NamedTuple):
         pass
 
 
-class Worker:
-    """A child that runs cases by name. It starts at once, so that it imports its peers while kernels compile."""
+class ChildProcess:
+    """A worker process that runs cases by name. It starts at once, to import its peers while kernels compile."""
 
-    def __init__(self, selection: Selection, method: Method, patience: float) -> None:
-        self._arguments, self._patience = (selection, method, backends.backend()), patience
+    def __init__(self, selection: Selection, run_options: RunOptions, case_timeout: float) -> None:
+        self._arguments, self._case_timeout = (selection, run_options, backends.backend()), case_timeout
         self._process: Any = None
         self._start()
 
@@ -102,14 +85,14 @@ class Worker:
             self._start()
         try:
             self._pipe.send(case.name)
-            if self._pipe.poll(self._patience):
+            if self._pipe.poll(self._case_timeout):
                 result, healthy = self._pipe.recv()
                 if not healthy:
                     self.close()
                 return result
-            reason = f"it did not end in {self._patience:g} s"
+            reason = f"it did not end in {self._case_timeout:g} s"
         except (EOFError, OSError):
-            self._process.join(self._patience)
+            self._process.join(self._case_timeout)
             reason = f"its process ended with status {self._process.exitcode}"
         self.close()
         return without_result(case, "failed", reason)
@@ -122,13 +105,13 @@ class Worker:
             self._process = None
 
 
-def _serve(pipe: Any, selection: Selection, method: Method, backend: str) -> None:
+def _serve(pipe: Any, selection: Selection, run_options: RunOptions, backend: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     cases = {case.name: case for case in selection.cases()}
-    if method.peers and backend == "cuda" and "torch" not in method.without:
+    if run_options.peers and backend == "cuda" and "torch" not in run_options.without:
         with contextlib.suppress(Exception):  # each peer reports it
             importlib.import_module("torch")
     with options.override(backend=backend), contextlib.suppress(EOFError):
         while True:
-            result = runner.run_case(cases[pipe.recv()], method)
+            result = runner.run_case(cases[pipe.recv()], run_options)
             pipe.send((result, runner.recover()))

@@ -11,7 +11,7 @@ from numbakern.bench import inputs, peers
 from numbakern.bench.checks import Check
 from numbakern.bench.definition import Case, Target
 from numbakern.bench.peers import Peer
-from numbakern.bench.sampling import Launch, Subject, Timer
+from numbakern.bench.sampling import Launch, Launcher, Timer
 from numbakern.bench.timing import check_mode
 from numbakern.runtime import backends
 from numbakern.runtime.array import Array
@@ -21,26 +21,26 @@ class Skipped(Exception):
     pass
 
 
-class Work(NamedTuple):
+class ExecCall(NamedTuple):
     """What `exec` or `report` was asked to time."""
 
-    subject: Subject
+    launcher: Launcher
     mode: str
     batched: bool = False
     reports: bool = False
-    """Whether the subject times itself, and returns its samples."""
+    """Whether the callable times itself, and returns its samples."""
 
 
 class State:
     """Set `flops`, `bytes`, `elements` and `target`, add peers and checks, and then call `exec` once."""
 
-    def __init__(self, case: Case, perform: Callable[["State", Work], None]) -> None:
+    def __init__(self, case: Case, on_exec: Callable[["State", ExecCall], None]) -> None:
         self.flops: float | None = None
         self.bytes: float | None = None
-        """Read and written, at the least."""
+        """The fewest bytes that the call must read and write."""
         self.elements: float | None = None
         self.target: Target | None = case.benchmark.target
-        self._case, self._values, self._perform = case, case.values, perform
+        self._case, self._values, self._on_exec = case, case.values, on_exec
         self._peers: list[Peer] = []
         self._checks: list[Check] = []
         self._arrays = 0
@@ -170,27 +170,27 @@ class State:
             setting = "batched is True" if batched else f"mode is {mode!r}"
             raise ValueError(f"{setting} with timer=True; expected single calls, as a batch has no start and stop")
         batched = (not timer if batched is None else batched) and mode == "cold"
-        self._execute(Work(Subject(functools.partial(fn, Launch(0)), timer, sync), mode, batched))
+        self._execute(ExecCall(Launcher(functools.partial(fn, Launch(0)), timer, sync), mode, batched))
 
     def report(self, take_samples: Callable[[], Sequence[float]]) -> None:
         """In place of `exec`, for what must time itself, as in another process. It returns samples in seconds."""
-        self._execute(Work(Subject(take_samples), "wall", reports=True))
+        self._execute(ExecCall(Launcher(take_samples), "wall", reports=True))
 
-    def _execute(self, work: Work) -> None:
+    def _execute(self, exec_call: ExecCall) -> None:
         self._require_unexecuted("a second exec")
         self._executed = True
-        self._perform(self, work)
+        self._on_exec(self, exec_call)
 
     def _require_unexecuted(self, what: str) -> None:
         if self._executed:
             raise ValueError(f"{what} came after state.exec; expected one exec, at the end of the case")
 
-    def _play(self) -> None:
+    def _run(self) -> None:
         self._case.benchmark.function(self)
         if not self._executed:
             raise ValueError(f"{self._case.name} returned without calling state.exec or state.skip")
 
 
-def play(case: Case, perform: Callable[[State, Work], None]) -> None:
-    """Run a case's function, with `perform` in the place of its `exec`."""
-    State(case, perform)._play()
+def run_benchmark(case: Case, on_exec: Callable[[State, ExecCall], None]) -> None:
+    """Run a case's function, with `on_exec` in the place of its `exec`."""
+    State(case, on_exec)._run()

@@ -1,4 +1,4 @@
-"""When there are samples enough."""
+"""Stopping criteria: when there are enough samples."""
 
 import collections
 import math
@@ -28,11 +28,11 @@ class Settings:
     """The least sum of the samples, under `noise`."""
     max_noise: float = 0.005
     max_angle: float = 0.048
-    """In degrees: the steepest rise of the entropy, in bits a sample, that counts as flat."""
+    """The steepest rise of the entropy, in bits a sample, that counts as flat, as an angle in degrees."""
     samples: int = 100
-    """How many, under `count`."""
+    """The number of samples, under `count`."""
     timeout: float = 5.0
-    """Wall time for each callable."""
+    """The most wall time for each callable."""
     throttle_threshold: float = 0.75
     """The share of the card's full clock under which a sample is dropped."""
     deadlock_timeout: float = 2.0
@@ -69,8 +69,8 @@ def check_amount(name: str, value: object) -> None:
 QUICK = Settings(min_samples=15, min_time=0.0, max_noise=0.01, timeout=0.06)
 
 
-class Criterion:
-    """Takes one callable's samples as they come, at a cost that does not grow with their number."""
+class StoppingCriterion:
+    """A criterion takes one callable's samples as they come, at a cost that does not grow with their number."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

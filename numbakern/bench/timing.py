@@ -1,21 +1,39 @@
-"""Sampling callables in turn until the stopping rule is met."""
+"""Sampling callables in turn until the stopping criterion is met."""
 
-import contextlib
 import dataclasses
-import gc
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
+from numbakern.base.garbage import collector_paused
 from numbakern.bench.measurement import MODES, Measurement
-from numbakern.bench.rig import Rig, rig_for
-from numbakern.bench.sampling import Sample, Sampler, Subject
-from numbakern.bench.stopping import MOST_SAMPLES, Criterion, Settings, check_amount
-from numbakern.runtime import streams
+from numbakern.bench.sampling import Launcher, Sample, Sampler
+from numbakern.bench.stopping import MOST_SAMPLES, Settings, StoppingCriterion, check_amount
+from numbakern.bench.stream_timer import CpuTimer, StreamTimer
+from numbakern.runtime import backends, streams
 
 _FEWEST_SAMPLES = 5
 """Even the timeout waits for so many, unless fewer were asked for."""
 _RECOVERY_SECONDS = 0.01
+
+
+substitute: ContextVar[Callable[[int], StreamTimer] | None] = ContextVar("numbakern timer", default=None)
+"""Tests set this to a function that makes a simulated timer for a stream."""
+
+
+def has_gpu() -> bool:
+    return substitute.get() is not None or backends.backend() == "cuda"
+
+
+def timer_for(stream: int) -> StreamTimer:
+    if make := substitute.get():
+        return make(stream)
+    if not has_gpu():
+        return CpuTimer()
+    from numbakern.bench.cuda_timer import CudaEventTimer
+
+    return CudaEventTimer(stream)
 
 
 def measure(
@@ -61,8 +79,8 @@ def measure_in_turn(
     check_mode(mode)
     work = checked_work(bytes=bytes, flops=flops, elements=elements)
     rule = Settings().changed(**settings)
-    rig = rig_for(0 if stream is None else streams.handle_of(stream))
-    found = time_in_turn(rig, [Subject(fn, sync=sync) for fn in fns.values()], mode, rule)
+    stream_timer = timer_for(0 if stream is None else streams.handle_of(stream))
+    found = time_in_turn(stream_timer, [Launcher(fn, sync=sync) for fn in fns.values()], mode, rule)
     return {name: dataclasses.replace(each, **work) for name, each in zip(fns, found, strict=True)}
 
 
@@ -78,11 +96,13 @@ def checked_work(**work: float | None) -> dict[str, Any]:
     return {name: float(amount) for name, amount in work.items() if amount is not None}
 
 
-def time_in_turn(rig: Rig, subjects: Sequence[Subject], mode: str, settings: Settings) -> list[Measurement]:
-    """A round is one sample of each subject. If one was throttled the whole round is dropped, to keep ratios fair."""
-    samplers = [Sampler(rig, subject, mode, settings.deadlock_timeout) for subject in subjects]
-    criteria = [Criterion(settings) for _ in subjects]
-    slowest_clock = settings.throttle_threshold * (rig.full_clock or 0)
+def time_in_turn(
+    stream_timer: StreamTimer, launchers: Sequence[Launcher], mode: str, settings: Settings
+) -> list[Measurement]:
+    """A round is one sample of each callable. If one was throttled the whole round is dropped, to keep ratios fair."""
+    samplers = [Sampler(stream_timer, launcher, mode, settings.deadlock_timeout) for launcher in launchers]
+    criteria = [StoppingCriterion(settings) for _ in launchers]
+    slowest_clock = settings.throttle_threshold * (stream_timer.full_clock or 0)
     fewest = min(_FEWEST_SAMPLES, settings.samples if settings.stopping == "count" else settings.min_samples)
     kept: list[list[Sample]] = []
     dropped: list[list[Sample]] = []
@@ -91,36 +111,38 @@ def time_in_turn(rig: Rig, subjects: Sequence[Subject], mode: str, settings: Set
 
     if mode == "cold":
         _round(samplers, 0)  # it loads the timer's own kernels
-    deadline = rig.now() + settings.timeout * len(subjects)
+    deadline = stream_timer.now() + settings.timeout * len(launchers)
     while True:
         count = len(kept) + len(dropped)
         if all(criterion.met() for criterion in criteria):
             stopped_by = settings.stopping
             break
-        if count >= fewest and (rig.now() >= deadline or len(kept) >= MOST_SAMPLES):
+        if count >= fewest and (stream_timer.now() >= deadline or len(kept) >= MOST_SAMPLES):
             stopped_by = "timeout"
             break
         samples = _round(samplers, count)
         if any(sample.clock is not None and sample.clock < slowest_clock for sample in samples):
             dropped.append(samples)
-            rig.sleep(_RECOVERY_SECONDS)
+            stream_timer.sleep(_RECOVERY_SECONDS)
             continue
         kept.append(samples)
         for criterion, sample in zip(criteria, samples, strict=True):
             criterion.add(sample.seconds)
 
     rounds = kept if len(kept) >= fewest else kept + dropped
-    return [_summarise(rig, column, mode, stopped_by, len(dropped)) for column in zip(*rounds, strict=True)]
+    return [_summarise(stream_timer, column, mode, stopped_by, len(dropped)) for column in zip(*rounds, strict=True)]
 
 
 def _round(samplers: Sequence[Sampler], number: int) -> list[Sample]:
-    """Every other round runs backwards, so that no subject always inherits the same one's heat."""
+    """Every other round runs backwards, so that no callable always inherits the same one's heat."""
     direction = -1 if number % 2 else 1
-    with _no_collection():
+    with collector_paused():  # a collection is a pause, and may free something that waits for the held stream
         return [sampler.sample() for sampler in samplers[::direction]][::direction]
 
 
-def _summarise(rig: Rig, samples: Sequence[Sample], mode: str, stopped_by: str, throttled: int) -> Measurement:
+def _summarise(
+    stream_timer: StreamTimer, samples: Sequence[Sample], mode: str, stopped_by: str, throttled: int
+) -> Measurement:
     clocks = [sample.clock for sample in samples if sample.clock is not None]
     return Measurement(
         tuple(sample.seconds for sample in samples),
@@ -129,17 +151,5 @@ def _summarise(rig: Rig, samples: Sequence[Sample], mode: str, stopped_by: str, 
         stopped_by=stopped_by,
         throttled=throttled,
         clock=statistics.median(clocks) if clocks else None,
-        peak_bandwidth=rig.peak_bandwidth,
+        peak_bandwidth=stream_timer.peak_bandwidth,
     )
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """A collection is a pause, and may free something that waits for the held stream."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
         _report(loaded, saved, arguments)
         return 0
 
-    selection, method = selecting.selection(arguments), _method(arguments)
+    selection, options = selecting.selection(arguments), _run_options(arguments)
     cases = selection.cases()
     if arguments.list:
         print("\n".join(case.name for case in cases))
@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.compile_only:
         _compile(cases, arguments)
         return 0
-    finished = _measure(selection, cases, method, saved, arguments)
+    finished = _measure(selection, cases, options, saved, arguments)
     _report(finished, saved, arguments)
     if any(case.reason == _INTERRUPTED for case in finished.cases):
         return 128 + signal.SIGINT
@@ -110,34 +110,34 @@ def _save(path: Path, finished: Any, saved: Any) -> None:
         raise ValueError(f"{path} holds times from {saved.card}; expected another file for those from {finished.card}")
 
 
-def _method(arguments: argparse.Namespace) -> Any:
-    from numbakern.bench.axes import split_list
-    from numbakern.bench.runner import Method
+def _run_options(arguments: argparse.Namespace) -> Any:
+    from numbakern.bench.definition import split_list
+    from numbakern.bench.runner import RunOptions
     from numbakern.bench.stopping import QUICK, Settings
 
     given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
     settings = (QUICK if arguments.quick else Settings()).changed(**given)
     without = tuple(package for text in arguments.without for package in split_list(text))
-    return Method(settings, arguments.peers, without, batches=not arguments.quick)
+    return RunOptions(settings, arguments.peers, without, batches=not arguments.quick)
 
 
 def _compile(cases: list[Any], arguments: argparse.Namespace) -> None:
-    from numbakern.bench import compiling, session
+    from numbakern.bench import precompile, session
 
     if card := session.present_card():
-        # A user's function may call other libraries as it sets up, so only ours are rehearsed.
-        requests = compiling.requests_for([case for case in cases if case.benchmark.built_in], card)
-        compiling.compile_ahead(requests, card, arguments.jobs or compiling.default_jobs(), say)
+        # A user's function may call other libraries as it sets up, so only ours get a dry run.
+        requests = precompile.requests_for([case for case in cases if case.benchmark.built_in], card)
+        precompile.compile_ahead(requests, card, arguments.jobs or precompile.default_jobs(), say)
 
 
-def _measure(selection: Any, cases: list[Any], method: Any, saved: Any, arguments: argparse.Namespace) -> Any:
+def _measure(selection: Any, cases: list[Any], options: Any, saved: Any, arguments: argparse.Namespace) -> Any:
     from numbakern.bench import session
 
-    finished = session.new_run(method)
+    finished = session.new_run(options)
     if saved and saved.timed:
         _save(arguments.json, finished, saved)  # another card's file is refused now, and not after the compiles
     try:
-        with contextlib.closing(_results(selection, cases, method, arguments)) as arriving:
+        with contextlib.closing(_results(selection, cases, options, arguments)) as arriving:
             for result in arriving:
                 finished.cases.append(result)
                 if arguments.json:
@@ -150,11 +150,15 @@ def _measure(selection: Any, cases: list[Any], method: Any, saved: Any, argument
     return finished
 
 
-def _results(selection: Any, cases: list[Any], method: Any, arguments: argparse.Namespace) -> Any:
+def _results(selection: Any, cases: list[Any], options: Any, arguments: argparse.Namespace) -> Any:
     from numbakern.bench import session, tables
 
     deadline = time.monotonic() + arguments.budget
-    worker = session.Here(method) if arguments.in_process else session.Worker(selection, method, arguments.case_timeout)
+    worker = (
+        session.InProcess(options)
+        if arguments.in_process
+        else session.ChildProcess(selection, options, arguments.case_timeout)
+    )
     with contextlib.closing(worker):
         _compile(cases, arguments)
         for number, case in enumerate(cases, 1):
@@ -172,7 +176,7 @@ def _results(selection: Any, cases: list[Any], method: Any, arguments: argparse.
 
 
 def _report(finished: Any, saved: Any, arguments: argparse.Namespace) -> None:
-    from numbakern.bench import page, plots, tables
+    from numbakern.bench import plots, report, tables
 
     text = f"# {finished.card}\n\n{tables.as_markdown(finished.cases)}"
     if arguments.json:
@@ -191,4 +195,4 @@ def _report(finished: Any, saved: Any, arguments: argparse.Namespace) -> None:
     if arguments.plot:
         plots.draw(arguments.plot, finished)
     if arguments.report:
-        page.write(arguments.report, finished)
+        report.write(arguments.report, finished)

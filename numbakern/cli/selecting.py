@@ -23,8 +23,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def selection(arguments: argparse.Namespace) -> Any:
-    from numbakern.bench.axes import Override
-    from numbakern.bench.session import Selection
+    from numbakern.bench.catalogue import Selection
+    from numbakern.bench.definition import Override
 
     return Selection(arguments.patterns, arguments.file, list(map(Override.parse, arguments.axis)), arguments.exclude)
 

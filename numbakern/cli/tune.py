@@ -22,13 +22,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from numbakern.bench import rig
+    from numbakern.bench import timing
     from numbakern.dispatch import tables
     from numbakern.runtime import backends
     from numbakern.tuning import tuner
 
     card = backends.device().hardware
-    if card is None or not rig.has_gpu():
+    if card is None or not timing.has_gpu():
         raise ValueError(f"the back end is {backends.backend()}; tuning expects cuda. `numbakern info` says more")
     if arguments.show:
         _show(card)
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _tune(card: Any, path: Path, arguments: argparse.Namespace) -> int:
-    from numbakern.bench import compiling, runner
+    from numbakern.bench import precompile, runner
     from numbakern.dispatch import tables
     from numbakern.tuning import trials, tuner
 
@@ -57,9 +57,9 @@ def _tune(card: Any, path: Path, arguments: argparse.Namespace) -> int:
     contests, faults = trials.contests(cases, card, all_kernels=arguments.all_kernels)
     for name, error in faults.items():
         say(f"{name} failed: {runner.describe(error)}")
-    of_checks = compiling.requests_for([contest.case for contest in contests], card)
+    of_checks = precompile.requests_for([contest.case for contest in contests], card)
     requests = itertools.chain(*(contest.requests for contest in contests), of_checks)
-    compiling.compile_ahead(requests, card, arguments.jobs or compiling.default_jobs(), say)
+    precompile.compile_ahead(requests, card, arguments.jobs or precompile.default_jobs(), say)
 
     table = tables.usable(path, card) or tables.Table.empty(card)
     failures, tuned = len(faults), 0

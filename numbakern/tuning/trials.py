@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from numbakern.base import options
 from numbakern.base.hardware import Hardware
 from numbakern.bench.definition import Case
-from numbakern.bench.rehearsal import rehearse
+from numbakern.bench.dry_run import dry_run
 from numbakern.bench.state import Skipped
 from numbakern.compiler.cache import Request
 from numbakern.dispatch.selection import Choice, Pin
@@ -40,16 +40,16 @@ def contests(
 
 def _contests_of(case: Case, hardware: Hardware, all_kernels: bool, seen: set[Any]) -> Iterator[Contest]:
     with options.override(pins=()):
-        rehearsal = rehearse(case, hardware)
-    if rehearsal.mode not in ("cold", "batch"):
+        planned = dry_run(case, hardware)
+    if planned.mode not in ("cold", "batch"):
         return
-    for choice in (choice for program in rehearsal.timed for choice in program.choices):
+    for choice in (choice for program in planned.timed for choice in program.choices):
         if choice.problem not in seen:
             seen.add(choice.problem)
-            pins, requests = _pins(choice, hardware, all_kernels), rehearsal.requests()
+            pins, requests = _pins(choice, hardware, all_kernels), planned.requests()
             for pin in pins[1:]:
                 with options.override(pins=(pin,)), contextlib.suppress(Exception):  # the contest rejects it
-                    requests += rehearse(case, hardware).requests()
+                    requests += dry_run(case, hardware).requests()
             if len(pins) > 1:
                 yield Contest(case, pins, requests)
 

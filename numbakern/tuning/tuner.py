@@ -8,11 +8,10 @@ import numpy as np
 
 from numbakern.base import options
 from numbakern.bench.checks import Check, WrongResult
-from numbakern.bench.rig import rig_for
-from numbakern.bench.sampling import Subject
-from numbakern.bench.state import State, Work, play
+from numbakern.bench.sampling import Launcher
+from numbakern.bench.state import ExecCall, State, run_benchmark
 from numbakern.bench.stopping import Settings
-from numbakern.bench.timing import time_in_turn
+from numbakern.bench.timing import time_in_turn, timer_for
 from numbakern.call import op
 from numbakern.call.creation import asnumpy
 from numbakern.dispatch import tables
@@ -44,17 +43,17 @@ def hold(contest: Contest) -> Outcome:
     """It raises if the heuristic's own result is wrong, or if the GPU faults."""
     outcomes = []
     with options.override(pins=()):
-        play(contest.case, lambda state, work: outcomes.append(_hold(contest.pins, state, work)))
+        run_benchmark(contest.case, lambda state, exec_call: outcomes.append(_hold(contest.pins, state, exec_call)))
     return outcomes[0]
 
 
-def _hold(pins: list[Pin], state: State, work: Work) -> Outcome:
+def _hold(pins: list[Pin], state: State, exec_call: ExecCall) -> Outcome:
     heuristic, rejected = pins[0], {}
-    subjects = {pin: _pinned(work.subject, pin) for pin in pins}
-    checks = state._checks or [_agreement(subjects[heuristic].run())]
+    launchers = {pin: _pinned(exec_call.launcher, pin) for pin in pins}
+    checks = state._checks or [_agreement(launchers[heuristic].run())]
     for pin in pins:
         try:
-            _check(subjects[pin].run(), checks)
+            _check(launchers[pin].run(), checks)
         except Exception as error:
             backends.synchronize()  # after a fault this raises, as nothing more can run
             if pin is heuristic:
@@ -62,7 +61,7 @@ def _hold(pins: list[Pin], state: State, work: Work) -> Outcome:
             rejected[pin] = str(error) if isinstance(error, WrongResult) else f"{type(error).__name__}: {error}"
 
     def race(entrants: list[Pin], settings: Settings) -> dict[Pin, float]:
-        found = time_in_turn(rig_for(0), [subjects[pin] for pin in entrants], work.mode, settings)
+        found = time_in_turn(timer_for(0), [launchers[pin] for pin in entrants], exec_call.mode, settings)
         return {pin: measurement.median for pin, measurement in zip(entrants, found, strict=True)}
 
     heats = race([pin for pin in pins if pin not in rejected], _HEATS)
@@ -75,12 +74,12 @@ def _hold(pins: list[Pin], state: State, work: Work) -> Outcome:
     return Outcome(entry, heats | final, rejected)
 
 
-def _pinned(subject: Subject, pin: Pin) -> Subject:
+def _pinned(launcher: Launcher, pin: Pin) -> Launcher:
     def call(*arguments: Any) -> Any:
         with options.override(pins=(pin,)):
-            return subject.call(*arguments)
+            return launcher.call(*arguments)
 
-    return subject._replace(call=call)
+    return launcher._replace(call=call)
 
 
 def _check(result: Any, checks: list[Check]) -> None:

@@ -3,15 +3,15 @@
 import contextlib
 import itertools
 
-from numbakern.bench import rig
-from numbakern.bench.rig import Reading, Rig
+from numbakern.bench import timing
+from numbakern.bench.stream_timer import Reading, StreamTimer
 
 LAUNCH_SECONDS = 20e-6
 FULL_CLOCK = 2e9
 
 
-class SimulatedRig(Rig):
-    """A kernel takes twice as long on a cold L2. A launch that no blocker hides leaves the GPU idle."""
+class SimulatedTimer(StreamTimer):
+    """A kernel takes twice as long on a cold L2. A launch that no blocking kernel hides leaves the GPU idle."""
 
     full_clock = FULL_CLOCK
     peak_bandwidth = 1e12
@@ -64,14 +64,14 @@ class SimulatedRig(Rig):
 
 @contextlib.contextmanager
 def simulated():
-    stream = SimulatedRig()
+    stream = SimulatedTimer()
 
     def make(handle):
         stream.streams.append(handle)
         return stream
 
-    token = rig.substitute.set(make)
+    token = timing.substitute.set(make)
     try:
         yield stream
     finally:
-        rig.substitute.reset(token)
+        timing.substitute.reset(token)

@@ -7,7 +7,7 @@ import pytest
 
 import numbakern as nk
 from numbakern.bench import DeadlockError, benchmark, measure
-from numbakern.bench.runner import Method, run_case
+from numbakern.bench.runner import RunOptions, run_case
 from numbakern.bench.stopping import Settings
 from numbakern.call.creation import assign
 
@@ -25,7 +25,7 @@ def test_the_hosts_delay_stays_outside_the_events():
     assert measure(late, samples=2, throttle_threshold=0, sync=True).min > 0.05
 
 
-def test_a_wait_behind_the_blocker_is_reported_and_the_gpu_goes_on():
+def test_a_wait_behind_the_blocking_kernel_is_reported_and_the_gpu_goes_on():
     with pytest.raises(DeadlockError):
         measure(nk.synchronize, deadlock_timeout=0.05)
     assert nk.asnumpy(nk.full(3, 2.0)).tolist() == [2, 2, 2]
@@ -51,7 +51,7 @@ def test_a_case_has_its_peers_its_check_and_its_memory():
         state.torch_peer("PyTorch", lambda torch, x: x.contiguous(), x, tolerance=0)
         state.exec(lambda launch: x.copy())
 
-    result = run_case(copies.cases()[0], Method(Settings("count", samples=2, throttle_threshold=0), peers=True))
+    result = run_case(copies.cases()[0], RunOptions(Settings("count", samples=2, throttle_threshold=0), peers=True))
     assert (result.status, result.reason, result.error, result.peak_bytes) == ("ok", "", 0, 8 << 20)
     assert [(peer.name, peer.reason) for peer in result.peers if peer.seconds] == [("copy", ""), ("PyTorch", "")]
     assert result.batch.median > 0

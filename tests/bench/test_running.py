@@ -9,17 +9,17 @@ from pytest import approx
 
 import numbakern as nk
 from numbakern.bench import Target, benchmark, catalogue, powers_of_two
-from numbakern.bench.axes import Override
 from numbakern.bench.checks import Check, WrongResult
+from numbakern.bench.definition import Override
 from numbakern.bench.inputs import PERIOD
-from numbakern.bench.runner import Method, run_case
+from numbakern.bench.runner import RunOptions, run_case
 from numbakern.bench.stopping import Settings
 
-METHOD = Method(Settings("count", samples=5), peers=True)
+OPTIONS = RunOptions(Settings("count", samples=5), peers=True)
 
 
-def run(function, method=METHOD):
-    return run_case(benchmark(function).cases()[0], method)
+def run(function, options=OPTIONS):
+    return run_case(benchmark(function).cases()[0], options)
 
 
 @benchmark(axes={"n": powers_of_two(2, 4, 2), "share": [1, 0.5], "kind": ["a"]}, name="mine.sweep")
@@ -96,8 +96,8 @@ def test_ratio_is_to_the_fastest_peer_that_counts(gpu_clock):
     assert (result.measurement.flops_per_second, result.batch.median) == approx((2e12, 100e-6))
     assert [peer.status for peer in result.peers] == ["ok", "ok", "ok", "skipped", "failed", "ok"]
     assert result.peers[3].reason == "a_package_that_is_absent is not installed"
-    assert run(case, METHOD._replace(peers=False)).ratio == approx(4)
-    assert run(case, METHOD._replace(without=("math",))).peers[1].reason == "math was left out"
+    assert run(case, OPTIONS._replace(peers=False)).ratio == approx(4)
+    assert run(case, OPTIONS._replace(without=("math",))).peers[1].reason == "math was left out"
 
 
 def test_a_peer_may_wait_for_the_gpu(gpu_clock):

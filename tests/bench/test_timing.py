@@ -11,7 +11,7 @@ from pytest import approx
 
 import numbakern as nk
 from numbakern.base.hardware import KNOWN
-from numbakern.bench import DeadlockError, Measurement, cuda_rig, measure, measure_in_turn
+from numbakern.bench import DeadlockError, Measurement, cuda_timer, measure, measure_in_turn
 from numbakern.compiler import cache
 from tests.bench.simulated import FULL_CLOCK, LAUNCH_SECONDS
 
@@ -158,7 +158,7 @@ def test_with_no_gpu_only_the_host_has_a_clock():
     "card", [pytest.param(card, marks=() if card.hopper else pytest.mark.exhaustive) for card in KNOWN]
 )
 def test_the_timers_kernels_compile(card):
-    blocker, sweep = cuda_rig.blocker(card), cache.load(cuda_rig.requests(card)[1])
-    assert "%globaltimer" in blocker.ptx and "ld.volatile" in blocker.ptx and "launch_dependents" not in blocker.ptx
-    assert "ld.global.v4" in sweep.ptx
-    assert not blocker.resources.stack_bytes and not sweep.resources.stack_bytes
+    blocking, flush = cuda_timer.blocking_kernel(card), cache.load(cuda_timer.requests(card)[1])
+    assert "%globaltimer" in blocking.ptx and "ld.volatile" in blocking.ptx and "launch_dependents" not in blocking.ptx
+    assert "ld.global.v4" in flush.ptx
+    assert not blocking.resources.stack_bytes and not flush.resources.stack_bytes

@@ -14,11 +14,11 @@ from tests.bench.simulated import simulated
 
 BENCHMARK = """
 import os
-from numbakern.bench import benchmark, rig
+from numbakern.bench import benchmark, timing
 
 @benchmark(axes={"n": [1, 2], "dtype": ["float32"]})
 def spin(state):
-    stream, trouble = rig.rig_for(0), os.environ.get("TROUBLE") if state["n"] == 1 else None
+    stream, trouble = timing.timer_for(0), os.environ.get("TROUBLE") if state["n"] == 1 else None
     if trouble == "skips":
         state.skip("not today")
     if trouble in ("fails", "is interrupted"):

@@ -11,7 +11,7 @@ import pytest
 import numbakern as nk
 from numbakern.base import options
 from numbakern.base.hardware import H100
-from numbakern.bench.rehearsal import _Stage
+from numbakern.bench.dry_run import DryRunDevice
 from numbakern.call import op
 from numbakern.runtime import backends
 from tests.support.processes import ROOT
@@ -57,7 +57,7 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
 
-class Planner(_Stage):
+class Planner(DryRunDevice):
     """It plans every call for an H100, and runs nothing."""
 
     def launches_for(self, program):
@@ -108,9 +108,9 @@ def test_100000_mixed_calls_leave_all_memory_flat():
 
 FINITE = {
     "arrays.protocols._parameters": "one for each of our functions",
-    "bench.cuda_rig.blocker": "one for each kind of card",
+    "bench.cuda_timer.blocking_kernel": "one for each kind of card",
     "bench.inputs._draws": "two",
-    "bench.rehearsal._stage": "one for each kind of card",
+    "bench.dry_run.dry_run_device": "one for each kind of card",
     "compiler.instruction.instruction": "one for each variant of a PTX instruction",
     "compiler.sources._closure": "one for each of our modules",
     "compiler.sources._locate": "one for each of our modules",

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import numbakern as nk
-from numbakern.bench import comparison, page, results, tables
+from numbakern.bench import comparison, report, results, tables
 from numbakern.dispatch import tables as tuned
 from tests.support.processes import ROOT
 from tests.support.strategies import seeded
@@ -109,7 +109,7 @@ def survives(path, contents, read, use):
 
 
 def use_results(run):
-    (tables.as_markdown(run.cases) + tables.as_csv(run.cases) + page.render(run, "plot.svg")).encode()
+    (tables.as_markdown(run.cases) + tables.as_csv(run.cases) + report.render(run, "plot.svg")).encode()
     for old, new in ((run, results.load(RESULTS)), (results.load(RESULTS), run)):
         comparison.compare(old, new, 0.05)
 

@@ -4,7 +4,7 @@ import numpy as np
 
 import numbakern as nk
 from numbakern.base import options
-from numbakern.bench.rehearsal import _stage
+from numbakern.bench.dry_run import dry_run_device
 from tests.scans_prefix.sequence_ops import with_random_state
 from tests.support.checks import epsilon
 from tests.support.gradients import check_against_numpy
@@ -37,7 +37,7 @@ def _as_float64(value):
 
 def backward_programs(hardware, op, given):
     """What a pullback would launch on a card that need not be present. Arrays may be given as (shape, dtype)."""
-    stage = _stage(hardware)
+    stage = dry_run_device(hardware)
     with options.override(backend=stage.backend):
         arrays = {name: nk.empty(value[0], dtype=value[1]) for name, value in given.items() if type(value) is tuple}
         y, pullback = nk.vjp(op, **given | arrays)

@@ -11,7 +11,7 @@ from numbakern.base.hardware import H100
 from numbakern.base.options import Options
 from numbakern.base.stable_ids import leaves, problem_id
 from numbakern.bench import catalogue
-from numbakern.bench.rehearsal import rehearse
+from numbakern.bench.dry_run import dry_run
 from numbakern.bench.state import Skipped
 from numbakern.dispatch import tables
 from numbakern.dispatch.selection import select
@@ -31,7 +31,7 @@ def choices():
     found = {}
     for case in catalogue.select(catalogue.built_in()):
         with contextlib.suppress(Skipped), options.override(pins=()):
-            for program in rehearse(case, H100).timed:
+            for program in dry_run(case, H100).timed:
                 found |= {choice.problem: choice for choice in program.choices}
     return list(found.values())
 

@@ -8,7 +8,7 @@ import pytest
 import numbakern as nk
 from numbakern.base import options
 from numbakern.base.hardware import H100
-from numbakern.bench import benchmark, catalogue, rig
+from numbakern.bench import benchmark, catalogue, timing
 from numbakern.call import copies
 from numbakern.call.op import Op
 from numbakern.call.view import Spec
@@ -17,8 +17,8 @@ from numbakern.dispatch import tables
 from numbakern.dispatch.kernel import Kernel
 from numbakern.runtime import backends
 from numbakern.tuning import trials
-from tests.bench.commands import run
 from tests.bench.simulated import simulated
+from tests.cli.commands import run
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def copying(quick, checked):
 
         def call(launch):
             for pin in options.current.get().pins:
-                rig.rig_for(0).kernel(
+                timing.timer_for(0).kernel(
                     {"plain": 1e-4, "idle": 1e-6, "quick": quick, "slow": 2e-4}.get(pin.config.way, 0)
                 )
             return COPY(x)
@@ -80,7 +80,7 @@ def copying(quick, checked):
 )
 def test_the_fastest_right_config_is_saved_and_used(folders, monkeypatch, capsys, quick, checked, best):
     monkeypatch.setattr(catalogue, "built_in", lambda: [copying(quick, checked)])
-    monkeypatch.setattr("numbakern.bench.compiling.compile_ahead", lambda *_: None)
+    monkeypatch.setattr("numbakern.bench.precompile.compile_ahead", lambda *_: None)
     with nk.options(backend="emulator:sm_90"), simulated():
         x = np.ones(72, np.float32)
         assert run(tune) == 0

@@ -12,8 +12,8 @@ GOAL, FLOOR, UNDER, FAILED, UNMEASURED = "goal met", "floor met", "under the flo
 VERDICTS = (GOAL, FLOOR, UNDER, FAILED, UNMEASURED)
 
 
-class Standing(NamedTuple):
-    """One case, or one set of them."""
+class Score(NamedTuple):
+    """How one case, or one set of cases, did against its target."""
 
     label: str
     target: Target
@@ -25,12 +25,12 @@ class Standing(NamedTuple):
 
     @property
     def ratio(self) -> float | None:
-        """Of a set, the geometric mean."""
+        """The case's ratio, or the geometric mean of a set's."""
         return statistics.geometric_mean(self.ratios) if self.ratios else None
 
     @property
     def peers(self) -> str:
-        """Those that the ratios are to."""
+        """The peers that the ratios are to."""
         return ", ".join(dict.fromkeys(result.best_peer.name for result in self.results if result.best_peer))
 
     @property
@@ -47,7 +47,7 @@ class Standing(NamedTuple):
         return GOAL if self.ratio >= self.target.goal and min(self.ratios) >= worst_goal else FLOOR
 
 
-def standings(results: Sequence[Result]) -> list[Standing]:
+def score(results: Sequence[Result]) -> list[Score]:
     groups: dict[tuple[Target, str], list[Result]] = {}
     for result in results:
         if result.target is not None:
@@ -59,7 +59,7 @@ def standings(results: Sequence[Result]) -> list[Standing]:
         if name and rows.count(target.row) > 1:
             siblings = [other[0] for (each, _), other in groups.items() if each.row == target.row]
             label += f": {_distinction(members[0], siblings)}"
-        found.append(Standing(label, target, members))
+        found.append(Score(label, target, members))
     return found
 
 

@@ -4,9 +4,9 @@ import collections
 from pathlib import Path
 
 from numbakern.base.files import write_atomically
-from numbakern.bench import plots, standings, tables
+from numbakern.bench import plots, tables, targets
 from numbakern.bench.results import Result, Run
-from numbakern.bench.standings import Standing
+from numbakern.bench.targets import Score
 
 _METHOD = """\
 ## Method
@@ -33,9 +33,9 @@ def write(path: Path, run: Run) -> None:
 
 
 def render(run: Run, plot: str) -> str:
-    rows = standings.standings(run.cases)
+    rows = targets.score(run.cases)
     counts = collections.Counter(row.verdict for row in rows)
-    tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in standings.VERDICTS if counts[verdict])
+    tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in targets.VERDICTS if counts[verdict])
     versions = ", ".join(f"{name} {value}" for name, value in run.machine.items() if name != "card")
     parts = [
         "# Performance\n",
@@ -63,13 +63,13 @@ def _family(result: Result) -> str:
     return result.benchmark.partition(".")[0]
 
 
-def _summary(row: Standing) -> dict[str, str]:
+def _summary(row: Score) -> dict[str, str]:
     target, ratio = row.target, f"{row.ratio:.2f}" if row.ratio else ""
     floor, goal = f"{target.floor:.3g}", f"{target.goal:.3g}"
     if target.worst:
         floor, goal = f"{floor}, worst {target.worst[0]:g}", f"{goal}, worst {target.worst[1]:g}"
         ratio += f", worst {min(row.ratios):.2f} ({len(row.ratios)} of {len(row.results)} cases)" if ratio else ""
-    verdict = f"**{row.verdict}**" if row.verdict in (standings.UNDER, standings.FAILED) else row.verdict
+    verdict = f"**{row.verdict}**" if row.verdict in (targets.UNDER, targets.FAILED) else row.verdict
     return {"Op": row.label, "Peer": row.peers, "Ratio": ratio, "Floor": floor, "Goal": goal, "Verdict": verdict}
 
 

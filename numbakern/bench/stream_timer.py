@@ -1,9 +1,7 @@
-"""What the timer needs of a stream. Tests put a simulated one in its place."""
+"""The interface of a timer of one stream, and the timer of the back ends with no GPU."""
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextvars import ContextVar
 from typing import NamedTuple
 
 from numbakern.base.errors import DeviceError
@@ -12,14 +10,14 @@ from numbakern.runtime import backends
 
 class Reading(NamedTuple):
     seconds: float
-    """Between `start` and `stop`, by the GPU's clock."""
+    """The time between `start` and `stop`, by the GPU's clock."""
     clock: float | None = None
     """The multiprocessors' mean clock in that time, in Hz, if it could be read."""
     deadlocked: bool = False
-    """Whether the blocker gave up before it was released."""
+    """Whether the blocking kernel gave up before it was released."""
 
 
-class Rig(ABC):
+class StreamTimer(ABC):
     stream = 0
     full_clock: float | None = None
     peak_bandwidth: float | None = None
@@ -40,7 +38,7 @@ class Rig(ABC):
 
     @abstractmethod
     def start(self, hold: float) -> None:
-        """Queue a blocker that holds the stream for at most `hold` seconds, and then the first event."""
+        """Queue a blocking kernel that holds the stream for at most `hold` seconds, and then the first event."""
 
     @abstractmethod
     def stop(self) -> None:
@@ -48,14 +46,14 @@ class Rig(ABC):
 
     @abstractmethod
     def release(self) -> None:
-        """Let the blocker end."""
+        """Let the blocking kernel end."""
 
     @abstractmethod
     def read(self) -> Reading:
         """Wait for the second event."""
 
 
-class HostRig(Rig):
+class CpuTimer(StreamTimer):
     """The back ends with no GPU have only the host's clock."""
 
     def synchronize(self) -> None:
@@ -71,20 +69,3 @@ class HostRig(Rig):
 
     def release(self) -> None:
         pass
-
-
-substitute: ContextVar[Callable[[int], Rig] | None] = ContextVar("numbakern rig", default=None)
-
-
-def has_gpu() -> bool:
-    return substitute.get() is not None or backends.backend() == "cuda"
-
-
-def rig_for(stream: int) -> Rig:
-    if make := substitute.get():
-        return make(stream)
-    if not has_gpu():
-        return HostRig()
-    from numbakern.bench.cuda_rig import CudaRig
-
-    return CudaRig(stream)

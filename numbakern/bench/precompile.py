@@ -9,7 +9,7 @@ from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 
 from numbakern.base.hardware import Hardware
 from numbakern.bench.definition import Case
-from numbakern.bench.rehearsal import rehearse
+from numbakern.bench.dry_run import dry_run
 from numbakern.compiler import cache
 from numbakern.compiler.cache import Request
 
@@ -19,22 +19,22 @@ def default_jobs() -> int:
 
 
 def requests_for(cases: Sequence[Case], hardware: Hardware) -> Iterator[Request]:
-    """Those of the checks come last. They are slow to find, and the others compile meanwhile."""
+    """The cases' kernels. Those of the checks come last: they are slow to find, and the others compile meanwhile."""
     for checks in (False, True):
         for case in cases:
             with contextlib.suppress(Exception):  # the case reports it when it runs
-                yield from rehearse(case, hardware, checks=checks).requests()
+                yield from dry_run(case, hardware, checks=checks).requests()
 
 
 def compile_ahead(requests: Iterable[Request], hardware: Hardware, jobs: int, say: Callable[[str], None]) -> None:
     """Compile what the cache lacks, the timer's kernels too. What fails here fails again, with its error, when used."""
-    from numbakern.bench import cuda_rig
+    from numbakern.bench import cuda_timer
 
     futures: dict[Request, Future[None]] = {}
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))  # it starts processes as it needs them
     try:
         with contextlib.suppress(BrokenExecutor):
-            for request in itertools.chain(cuda_rig.requests(hardware), requests):
+            for request in itertools.chain(cuda_timer.requests(hardware), requests):
                 if request not in futures and not cache.has(request):
                     futures[request] = pool.submit(_compile, request)
         if futures:

@@ -1,0 +1,1 @@
+from tests.bench.conftest import gpu_clock  # noqa: F401
