@@ -14,7 +14,8 @@ from numbakern.base.dtypes import DType
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.declaration import broadcast, declare, with_axis
-from numbakern.call.op import CAST, Op, Settings
+from numbakern.call.definition import Settings
+from numbakern.call.op import CAST, Op
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, Spec, View
 from numbakern.call.words import as_words, from_words

@@ -104,13 +104,13 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: int | None =
 def assign(destination: Array, value: Any, *, stream: Any = None) -> None:
     """`destination[...] = value`. A scalar travels as the kernel's argument, with no transfer."""
     if isinstance(value, SCALARS):
-        _FILL.update_alone(destination, as_words("value", value, as_dtype("x", destination.dtype)), stream)
+        _FILL.apply_to_one(destination, (), None, stream, as_words("value", value, as_dtype("x", destination.dtype)))
         return
     source = adopt("value", value)
     while len(source.shape) > len(destination.shape) and source.shape[0] == 1:
         source = source[0, ...]
     if type(source) is Array:
-        ASSIGN.update(destination, source, stream)
+        ASSIGN.apply_to_two(destination, source, None, stream)
     else:
         ASSIGN(destination, source, stream=stream)
 

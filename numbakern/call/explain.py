@@ -1,15 +1,20 @@
 """Seeing what a call would do, without running it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from numbakern.base import options
+from numbakern.base.dtypes import UINT8, as_dtype
 from numbakern.base.hardware import Hardware
-from numbakern.call.op import Planned
+from numbakern.call import aliasing, results
+from numbakern.call.op import ASSIGN, Op, Operands, Planned
 from numbakern.call.program import Program, Step
 from numbakern.compiler.cache import Request
 from numbakern.dispatch.selection import Choice
+from numbakern.runtime.array import Array, Signature, bounds, dense_layout
 
 
 @dataclass(frozen=True)
@@ -71,8 +76,31 @@ def program_of(
         with options.override(explaining=True, hardware=hardware or options.current.get().hardware):
             op(*args, **kwargs)
     except Planned as planned:
+        if planned.program is not None and planned.call is not None:
+            _add_copies(planned.program, *planned.call)
         return planned.program
     raise TypeError(f"op is {op!r}; expected one of numbakern's ops")
+
+
+def _add_copies(program: Program, op: Op, template: Any, operands: Sequence[Any], targets: Operands) -> None:
+    """Give a program the copies that the op would make around it."""
+
+    def copy(destination: Signature, source: Signature, nbytes: int) -> list[Step]:
+        program.temporary_bytes += nbytes
+        _, assignment = ASSIGN.record(program.hardware, [destination, source], {}, program.options)
+        return assignment.steps if assignment else []
+
+    for index in aliasing.overwritten(op, operands):
+        low, high = bounds(operands[index])
+        span = ((high - low,), (1,), UINT8, low & 15)
+        program.before += copy(span, span, high - low)
+    layouts = [dense_layout(*spec) for _, spec, _ in results.leaves(template, None)]
+    direct = aliasing.direct_targets(op, targets, [layout for layout, _ in layouts], operands)
+    for target, taken, (layout, nbytes) in zip(targets, direct, layouts, strict=True):
+        if isinstance(target, Array) and taken is None:
+            program.after += copy(target._signature, layout, nbytes)
+        elif isinstance(target, np.ndarray) and (dtype := as_dtype("out", target.dtype)) != layout[2]:
+            program.after += copy(dense_layout(layout[0], dtype)[0], layout, target.nbytes)
 
 
 def _config(step: Step) -> Any:

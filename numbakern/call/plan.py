@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from numbakern.base.recent import Recent
 from numbakern.runtime import streams
 from numbakern.runtime.array import Array, Signature, filling
 from numbakern.runtime.device import Device, Launch, Storage
@@ -29,6 +30,8 @@ class Plan:
     """Whether its operands are aligned to 16 bytes, and all that it writes is its one result."""
     in_place: bool = False
     """Whether it is simple, and its result may be written over its first operand."""
+    assigns: bool = False
+    """Whether all that it writes is its first operand, and no values are checked on the host."""
 
     def run(self, operands: Sequence[Any], targets: Sequence[Array | None], stream: int, words: Words) -> list[Array]:
         """Launch it, into `targets` where they are given, and else into fresh arrays."""
@@ -67,3 +70,7 @@ class Plan:
             addresses += words[::-1]
         self.device.run(self.launches, addresses, handle, reads, (storage,))
         return filling(storage, signature)
+
+
+plans: Recent[tuple[Any, ...], Plan] = Recent(2048)
+"""Under `(op, options, settings, *signatures, device)`. No key's options capture, so a captured call finds none."""

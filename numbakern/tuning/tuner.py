@@ -12,8 +12,8 @@ from numbakern.bench.sampling import Launcher
 from numbakern.bench.state import ExecCall, State, run_benchmark
 from numbakern.bench.stopping import Settings
 from numbakern.bench.timing import time_in_turn, timer_for
-from numbakern.call import op
 from numbakern.call.creation import asnumpy
+from numbakern.call.plan import plans
 from numbakern.dispatch import tables
 from numbakern.dispatch.selection import Pin
 from numbakern.dispatch.tables import Entry, Table
@@ -129,4 +129,4 @@ def save(path: Path, table: Table) -> None:
 def forget() -> None:
     """Make this process read the tables again, and plan its calls afresh."""
     tables.in_force.cache_clear()
-    op.plans.clear()
+    plans.clear()

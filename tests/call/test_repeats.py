@@ -5,6 +5,7 @@ import pytest
 
 import numbakern as nk
 from numbakern.call.op import Op
+from numbakern.call.repeats import Repeats
 from numbakern.inline.arguments import read_only
 from numbakern.inline.engine import Elementwise
 from tests.support.strategies import assert_same
@@ -31,7 +32,7 @@ def test_a_repeated_assignment_goes_straight_to_its_launch(backend, monkeypatch)
     x, y = nk.asarray(VALUES), nk.zeros(8, "f4")
     y[1:] = nk.zeros(9, "f4")[2:]
     source = nk.concatenate([x[:1], x])[2:]
-    monkeypatch.delattr(Op, "apply")
+    monkeypatch.delattr(Repeats, "apply")
     y[1:] = source
     assert_same(y, VALUES)
 
@@ -88,7 +89,7 @@ def test_a_new_value_to_fill_with_needs_no_new_plan(backend, monkeypatch):
     x[1:] = 1
     y = nk.zeros(8, "f4")
     y[1:] = 1
-    monkeypatch.delattr(Op, "apply")
+    monkeypatch.delattr(Repeats, "apply")
     for value in (0.0, -0.0, 0, 2.5, True, np.float16(3)):
         y[1:] = value
         assert nk.asnumpy(y).tobytes() == np.array([0, *[value] * 7], "f4").tobytes()
@@ -121,7 +122,7 @@ def test_a_repeated_update_by_a_scalar(backend, monkeypatch):
     frozen = read_only(x)
     with pytest.raises(ValueError, match="is read-only"):
         frozen -= 2.0
-    monkeypatch.delattr(Op, "_fits")
+    monkeypatch.delattr(Repeats, "_fits")
     x -= 3.0
     assert x is alias
     assert_same(x, VALUES - 4)

@@ -12,7 +12,7 @@ import numbakern as nk
 from numbakern.base import options
 from numbakern.base.hardware import H100
 from numbakern.bench.dry_run import DryRunDevice
-from numbakern.call import op
+from numbakern.call.plan import plans
 from numbakern.runtime import backends
 from tests.support.processes import ROOT
 
@@ -65,7 +65,7 @@ class Planner(DryRunDevice):
 
 
 def test_host_memory_stays_flat(monkeypatch):
-    monkeypatch.setattr(op.plans, "capacity", 200)
+    monkeypatch.setattr(plans, "capacity", 200)
     planner = Planner(H100)
     planner.backend = "planner"
     backends.install(planner)
@@ -78,7 +78,7 @@ def test_host_memory_stays_flat(monkeypatch):
         before = python_objects()
         mixture.run(range(10_000, 11_600))
         assert python_objects() - before < 800  # of 1600 new shapes, each of which makes dozens of objects
-    assert len(op.plans) == 200
+    assert len(plans) == 200
 
 
 @pytest.mark.gpu

@@ -57,7 +57,7 @@ def test_an_array_of_another_back_end_is_an_error():
 def test_a_forked_child_finds_our_locks_free():
     code = """
 import os, threading, numbakern as nk
-from numbakern.call.op import plans
+from numbakern.call.plan import plans
 from numbakern.runtime import backends
 thread = threading.Thread(target=lambda: (backends._lock.acquire(), plans._lock.acquire()))
 thread.start(), thread.join()

@@ -1,7 +1,7 @@
 import pytest
 
 from numbakern.base import options
-from numbakern.call.op import plans
+from numbakern.call.plan import plans
 
 
 @pytest.fixture
