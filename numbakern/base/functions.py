@@ -17,12 +17,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbakern.base.dtypes import DType
+from numbakern.base.errors import CompileError
 from numbakern.base.launch import Fault
 from numbakern.base.recent import Recent
 
 _LIBRARIES = ("builtins", "cmath", "math", "numba", "numpy", "operator", "_operator", "ml_dtypes")
 """Packages whose functions the compiler knows by name, and whose versions are in every cache key."""
 _PLAIN = (bool, int, float, complex, str, bytes, range, slice, type(None), type(...))
+_MOST_OBJECTS = 5000
 MISSING: Any = object()
 
 _AT_LINE = "line {value} of your function "
@@ -121,7 +124,8 @@ class Signature(NamedTuple):
 
     function: UserFunction
     inputs: tuple[Any, ...]
-    """A dtype's name for an array's element, "int" for a Python integer, or a tuple of these for a tuple."""
+    """A dtype's name for an array's element, "np." before it for a NumPy scalar, "int" for a Python integer, or a tuple
+    of these."""
     results: tuple[str, ...] = ()
     casts: bool = False
     """Whether integers wrap to fit the results, as with `astype`. If not, one that does not fit is a fault."""
@@ -129,19 +133,29 @@ class Signature(NamedTuple):
     """Whether the function is not called, and an input that it has computed is only checked to fit the result."""
 
 
+def input_dtype(name: str) -> DType:
+    """Of one of a `Signature`'s inputs."""
+    return np.dtype("int64" if name == "int" else name.removeprefix("np."))
+
+
 class Snapshot:
     """What a function and its helpers can read: code, defaults, globals, cells, and attributes of what those hold."""
 
     def __init__(self, name: str, function: Any) -> None:
-        self._name = name
         self._attribute_names: set[str] = set()
-        self._walk(function)
-        while self._grown:  # a helper may read attributes of what its caller passes to it
+        try:
             self._walk(function)
+            while self._grown:  # a helper may read attributes of what its caller passes to it
+                self._walk(function)
+        except RecursionError:
+            raise CompileError(
+                f"{name} reads too much from outside itself to be compiled; expected numbers, arrays, helpers of "
+                "your own, and functions of `math` and NumPy"
+            ) from None
 
     def _walk(self, function: Any) -> None:
         self._members: dict[int, dict[str, Any]] = {}
-        self._owners: list[Any] = []
+        self._owners: dict[int, tuple[int, Any]] = {}
         self._entries: list[tuple[Mapping[str, Any], str, Any]] = []
         self._attributes: list[tuple[Any, str, Any]] = []
         self._cells: list[tuple[CellType, Any]] = []
@@ -177,18 +191,21 @@ class Snapshot:
             return f"{value.dtype} {value.tobytes().hex()}"
         if kind in (tuple, frozenset):
             items = [self._describe(item) for item in value]
-            return f"{kind.__name__}{items if kind is tuple else sorted(items)}"
+            return f"{kind.__name__}({', '.join(items if kind is tuple else sorted(items))})"
         if kind is CodeType:
             counts = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount, value.co_flags
             names = value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars
             lines = value.co_firstlineno, value.co_linetable, value.co_exceptiontable
             return f"{value.co_code.hex()}{counts}{names}{lines}{self._describe(value.co_consts)}"
         if id(value) in self._members:
-            return f"object {list(self._members).index(id(value))}"
+            return f"object {self._owners[id(value)][0]}"
+        if len(self._members) > _MOST_OBJECTS:
+            raise RecursionError
         members = self._members[id(value)] = {}
-        self._owners.append(value)
+        self._owners[id(value)] = len(self._owners), value
         label = self._gather(value, members)
-        return f"{label}{[(name, self._describe(member)) for name, member in members.items() if name]}"
+        described = (f"{name}: {self._describe(member)}" for name, member in members.items() if name)
+        return f"{label}({', '.join(described)})"
 
     def _gather(self, value: Any, members: dict[str, Any]) -> str:
         """Fill in an object's members, and return what else tells it apart."""
@@ -200,8 +217,8 @@ class Snapshot:
                 return f"list {self._describe(frozen)}"
             contents = "" if frozen.dtype.hasobject else hashlib.sha256(frozen.tobytes()).hexdigest()
             return f"{kind.__name__} {frozen.dtype} {frozen.shape} {contents}"
-        if hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__"):
-            raise TypeError(f"{self._name} reads a {kind.__name__} from outside; expected it as an argument")
+        if is_device_array(value):
+            return "device array"
         if isinstance(value, staticmethod | classmethod | property):
             members["function"] = value.fget if isinstance(value, property) else value.__func__
         elif unwrap(value) is not value:
@@ -216,7 +233,8 @@ class Snapshot:
 
     def _gather_function(self, function: FunctionType, members: dict[str, Any]) -> None:
         for name in ("__code__", "__defaults__"):
-            members[name] = self._attribute(function, name)
+            # `current` looks the outermost function up by these.
+            members[name] = self._attribute(function, name) if len(self._owners) > 1 else getattr(function, name)
         loaded, attributes = _names(function.__code__)
         self._grown |= self._searched and not attributes <= self._attribute_names
         self._attribute_names |= attributes
@@ -236,7 +254,11 @@ class Snapshot:
         names, kind = sorted(self._attribute_names), type(owner)
         if isinstance(owner, ModuleType):
             scope, library = vars(owner), from_library(owner)
-            members |= {name: self._entry(scope, name) for name in names if name in scope or not library}
+            for name in names:
+                if library and callable(scope.get(name)) and from_library(scope[name]):
+                    members[name] = scope[name]  # it is not watched, which keeps a repeated call short
+                elif name in scope or not library:
+                    members[name] = self._entry(scope, name)
             return f"module {owner.__name__}"
         classes = [each for each in (owner if isinstance(owner, type) else kind).__mro__ if not from_library(each)]
         scopes = [vars(each) for each in classes]
@@ -284,6 +306,10 @@ def unwrap(value: Any) -> Any:
     """The function behind a `@cuda.jit`, `@njit` or `@nk.elementwise` one."""
     wrapper = callable(value) and type(value).__module__.partition(".")[0] in ("numba", "numbakern")
     return getattr(value, "py_func", value) if wrapper else value
+
+
+def is_device_array(value: Any) -> bool:
+    return hasattr(type(value), "__dlpack__") or hasattr(type(value), "__cuda_array_interface__")
 
 
 def from_library(value: Any) -> bool:

@@ -12,16 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numbakern.base import dtypes
-from numbakern.base.functions import FAULTS, Signature
+from numbakern.base.functions import FAULTS, Signature, input_dtype
 from numbakern.base.launch import Binary, Resources
 from numbakern.base.recent import Recent
 from numbakern.compiler import cache, sources
 from numbakern.compiler.kinds import Returned
 
 _LOOPS = "numbakern.compiler.user.cpu"
-_CHUNK = 1 << 14
-"""Elements that go through a buffer at a time, where an array is not contiguous."""
+_STRIP = 32
+"""A transposed array is read this many columns at a time, so that its lines stay in the cache."""
 _VECTORIZED = re.compile(
     r'^declare (float|double) @"((?:exp|expm1|log|log1p|a?(?:sin|cos|tan)h?|erfc?)f|exp|tanh)"\(.*', re.MULTILINE
 )
@@ -82,30 +81,33 @@ def load(loop: str, *arguments: Hashable) -> Callable[[Sequence[int]], None]:
 
 def apply(signature: Signature, arrays: Sequence[Any]) -> list[NDArray[Any]]:
     """The function's results for each element of the arrays, which broadcast."""
-    arrays = [
-        np.asarray(x, dtypes.INT64 if name == "int" else name) for x, name in zip(arrays, signature.inputs, strict=True)
-    ]
-    shape, repeated = np.broadcast_shapes(*(x.shape for x in arrays)), tuple(x.size == 1 for x in arrays)
-    run, results = load("elementwise", signature, repeated), [np.empty(shape, name) for name in signature.results]
-    arrays = [np.require(x, requirements="A") for x in arrays]
+    arrays = [_aligned(x, input_dtype(name)) for x, name in zip(arrays, signature.inputs, strict=True)]
+    shape = np.broadcast(*arrays).shape
+    results = [np.empty(shape, name) for name in signature.results]
     if not results[0].size:
         return results
-    if all(x.size == 1 or (x.shape == shape and x.flags.c_contiguous) for x in arrays):
-        run([results[0].size, *(x.ctypes.data for x in (*arrays, *results))])
-        return results
-    modes: Any = [["readonly", "contig"]] * repeated.count(False) + [["writeonly", "contig"]] * len(results)
-    moving = [*(x for x in arrays if x.size > 1), *results]
-    with np.nditer(moving, ["external_loop", "buffered"], modes, buffersize=_CHUNK) as chunks:
-        for chunk in chunks:
-            rest = iter(chunk)
-            run([chunk[0].size, *((next(rest) if x.size > 1 else x).ctypes.data for x in (*arrays, *results))])
+    # NumPy broadcasts the arrays, and merges the axes that it can.
+    views = [x.reshape(1) if not x.ndim else x for x in np.nditer([*arrays, *results], order="C").itviews]
+    steps = tuple(x.strides[-1] // x.itemsize if x.strides[-1] in (0, x.itemsize) else None for x in views)
+    run, width = load("elementwise", signature, views[0].ndim, steps), views[0].shape[-1]
+    transposed = views[0].ndim > 1 and any(abs(x.strides[-1]) > abs(x.strides[-2]) > 0 for x in views)
+    for start in range(0, width, _STRIP if transposed else width):
+        parts = [x[..., start : start + _STRIP] for x in views] if transposed else views
+        run([*parts[0].shape, *(word for x in parts for word in (x.ctypes.data, *x.strides))])
     return results
+
+
+def _aligned(value: Any, dtype: Any, order: Any = None) -> NDArray[Any]:
+    array = np.asarray(value, dtype, order)
+    return array if array.flags.aligned else array.copy()
 
 
 def scan(signature: Signature, arrays: Sequence[NDArray[Any]], axis: int) -> list[NDArray[Any]]:
     """The running results of a function of two items. An item has an element of each array."""
-    arrays = [np.require(x, name, "CA") for x, name in zip(arrays, signature.results, strict=True)]
+    arrays = [_aligned(x, name, "C") for x, name in zip(arrays, signature.results, strict=True)]
     shape, results = arrays[0].shape, [np.empty_like(x) for x in arrays]
+    if not arrays[0].size:
+        return results
     sets, lines = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     room = [np.empty(lines, x.dtype) for x in arrays]
     load("scan", signature, lines == 1)(

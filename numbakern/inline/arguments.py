@@ -9,17 +9,16 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from numbakern.base import dtypes, options
-from numbakern.base.hardware import Hardware
 from numbakern.base.launch import Pointer
 from numbakern.base.recent import Recent
 from numbakern.call.op import Planned, _device_of, deliver
-from numbakern.call.program import Program, Step
+from numbakern.call.program import Program
 from numbakern.compiler.kinds import ArrayKind, ScalarKind, TupleKind
 from numbakern.inline import scalars
 from numbakern.runtime import backends, staging, streams
 from numbakern.runtime import strides as arithmetic
 from numbakern.runtime.array import Array
-from numbakern.runtime.device import Device, Launch
+from numbakern.runtime.device import Device, Launch, Storage
 from numbakern.runtime.importing import adopt
 
 _WORD, _DOUBLE = struct.Struct("<q"), struct.Struct("<d")
@@ -36,15 +35,18 @@ class Arguments:
     scalar's bits, in order. NumPy arrays are packed for the device, unless they overlap or are used `in_place`.
     """
 
+    _in_place: list[NDArray[Any]] | None = None
+    """The arrays that are used where they lie. One that was made from a list lives only here."""
+    _groups: Sequence[list[int]] = ()
+    """The places of NumPy arrays that overlap. Each group gets one copy, in which they keep their strides."""
+
     def __init__(self, values: Sequence[Any], names: Sequence[str], in_place: bool = False) -> None:
         self.words: list[int] = []
         self.resident: list[tuple[str, Array]] = []
         self.hosted: list[tuple[int, NDArray[Any]]] = []
         """The NumPy arrays that need a copy, each after its place in `words`."""
-        self._in_place: list[NDArray[Any]] | None = [] if in_place else None
-        """The arrays that are used where they lie. One that was made from a list lives only here."""
-        self._groups: Sequence[list[int]] = ()
-        """The places of NumPy arrays that overlap. Each group gets one copy, in which they keep their strides."""
+        if in_place:
+            self._in_place = []
         self.layout = tuple(map(self._read, names, values))
         if len(self.hosted) > 1 and (groups := _overlapping(self.hosted)):
             self.words, self.resident, self.hosted, self._groups = [], [], [], groups
@@ -98,27 +100,27 @@ class Arguments:
                 return _device_of(self.resident)
         return device if device is not None and device.backend == backends.backend() else _device_of(self.resident)
 
-    def launch(self, device: Device, key: Hashable, plan: Callable[[Hardware], Step], stream: Any) -> None:
-        """Run the step that `plan` gives. It is called only if `key` and the layout are new."""
+    def launch(self, device: Device, key: Hashable, plan: Callable[[Any], Any], stream: Any) -> None:
+        """Run the `Step` that `plan(hardware)` gives. It is called only if `key` and the layout are new."""
         chosen = options.current.get()
         hardware = chosen.hardware or device.hardware
-        assert hardware is not None
         if chosen.explaining:
+            assert hardware is not None
             program = Program(hardware, chosen, 0)
             program.steps.append(plan(hardware))
             raise Planned(program)
-        self.run(device, key, lambda: plan(hardware).bind(device), stream)
-
-    def run(self, device: Device, key: Hashable, bind: Callable[[], Launch], stream: Any) -> None:
-        """The same, for the launch that `bind` gives."""
         whole_key = device, key, self.layout
-        launch = _launches.get(whole_key) or _launches.remember(whole_key, bind())
+        launch = _launches.get(whole_key) or _launches.remember(whole_key, plan(hardware).bind(device))
         handle = streams.for_call(stream)
         arrays = [array for _, array in self.resident]
-        staged = self._upload(device, handle) if self.hosted else []
-        arrays += [each.copy for each in staged]
-        reads = [array._storage for array in arrays if not array._writable]
-        device.run((launch,), self.words, handle, reads, [array._storage for array in arrays if array._writable])
+        staged = self._upload(device, handle) if self.hosted else ()
+        for each in staged:
+            arrays.append(each.copy)
+        reads: list[Storage] = []
+        writes: list[Storage] = []
+        for array in arrays:
+            (writes if array._writable else reads).append(array._storage)
+        device.run((launch,), self.words, handle, reads, writes)
         for each in staged:
             each.write_back(handle)
 

@@ -77,6 +77,10 @@ class Elementwise:
             words += as_words(self.operands[index], given[index], dtype)
         return variant.op.apply(arrays, (), out, stream, words)
 
+    def loop(self, kinds: Sequence[Kind], given: Sequence[Any]) -> Loop:
+        """For a first call with such arguments. A subclass may look at their types."""
+        return self.resolve(*kinds)
+
     def as_function(self) -> Callable[..., Any]:
         """An op of one or two operands as a plain function, which can be a method of `Array`.
 
@@ -115,7 +119,7 @@ class _Variant:
             scalars.kind_of(name, value) if array is None else dtypes.as_dtype(name, array.dtype, dtypes.NUMBERS)
             for name, value, array in zip(parent.operands, given, arrays, strict=True)
         ]
-        self._parent, self._loop = parent, parent.resolve(*kinds)
+        self._parent, self._loop = parent, parent.loop(kinds, given)
         self.constants = [(index, self._loop.inputs[index]) for index, array in enumerate(arrays) if array is None]
         names = tuple(f"{name}?" for name in parent.operands)
         # With several results, an `out` could also be the very same view as another `out`.

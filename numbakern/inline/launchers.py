@@ -6,6 +6,7 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from numbakern.compiler import cache, host, sources
 from numbakern.inline import wrappers
 from numbakern.inline.arguments import Arguments, describe
 from numbakern.inline.plans import THREADS
-from numbakern.runtime.device import Launch
+from numbakern.runtime.device import Device, Launch
 
 _COMPILER = "numbakern.compiler.user.gpu"
 _WARP = 32
@@ -43,7 +44,7 @@ def parallel_for(n: int, body: Callable[..., Any], /, *args: Any, stream: Any = 
         raise TypeError(f"n is {n!r}; expected an integer")
     if not 0 <= n <= _MOST_BLOCKS[0] * THREADS:
         raise ValueError(f"n is {n}; expected a count from 0 to {_MOST_BLOCKS[0] * THREADS}")
-    function = current("body", wrappers.python_function("body", body))
+    function = current("body", body if type(body) is FunctionType else wrappers.python_function("body", body))
     function.require_arguments(1 + len(args))
     count, values = int(n), _with_defaults(function, (int(n), *args))
     names = function.function.__code__.co_varnames[: len(values)]
@@ -54,7 +55,8 @@ def parallel_for(n: int, body: Callable[..., Any], /, *args: Any, stream: Any = 
             raise Planned(None)
         if options.current.get().capture is None and arguments.hosted:
             arguments = Arguments(values, names, in_place=True)
-        arguments.run(device, (function.digest, count), lambda: _on_host(function, arguments, names), stream)
+        if count:
+            arguments.launch(device, (function.digest, count), lambda _: _HostStep(function, arguments, names), stream)
     elif count:
 
         def plan(hardware: Hardware) -> Step:
@@ -173,10 +175,15 @@ def _flattened(arguments: Arguments, names: Sequence[str]) -> tuple[tuple[Any, .
     return tuple(kind for kind, _ in described), tuple(value for _, flat in described for value in flat)
 
 
-def _on_host(function: UserFunction, arguments: Arguments, names: Sequence[str]) -> Launch:
-    kinds, parameters = _flattened(arguments, names)
-    run = host.load("parallel_for", function, kinds)
-    return lambda words, stream: run([words[each.slot] if type(each) is Pointer else each for each in parameters])
+class _HostStep:
+    """The loop of `parallel_for` on the `numpy` back end, in place of a `Step`."""
+
+    def __init__(self, function: UserFunction, arguments: Arguments, names: Sequence[str]) -> None:
+        kinds, self._parameters = _flattened(arguments, names)
+        self._run = host.load("parallel_for", function, kinds)
+
+    def bind(self, device: Device) -> Launch:
+        return lambda words, stream: self._run([words[x.slot] if type(x) is Pointer else x for x in self._parameters])
 
 
 def _step(

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -79,12 +79,19 @@ def elementwise(function: Callable[..., Any] | None = None, /, *, dtype: Any = N
     return ElementwiseFunction(function, results)
 
 
+class _UsersOp(Elementwise):
+    def loop(self, kinds: Sequence[Kind], given: Sequence[Any]) -> Loop:
+        return self.resolve(kinds, [isinstance(value, np.integer) for value in given])
+
+
 def _make_op(function: UserFunction, operands: tuple[str, ...], results: tuple[DType, ...] | None) -> Elementwise:
-    def resolve(*kinds: Kind) -> Loop:
+    def resolve(kinds: Sequence[Kind], numpy_integers: list[bool]) -> Loop:
         common, name = scalars.promote(*kinds), function.name
         given = tuple(_given(kind, common) for kind in kinds)
-        weak = [kind is int and dtype == dtypes.INT64 for kind, dtype in zip(kinds, given, strict=True)]
-        inputs = tuple("int" if plain else dtype.name for plain, dtype in zip(weak, given, strict=True))
+        inputs = tuple(
+            "int" if kind is int and dtype == dtypes.INT64 else "np." * numpy + dtype.name
+            for kind, dtype, numpy in zip(kinds, given, numpy_integers, strict=True)
+        )
         found, _ = host.returned(Signature(function, inputs))
         if results is not None:
             if len(results) != len(found):
@@ -95,7 +102,7 @@ def _make_op(function: UserFunction, operands: tuple[str, ...], results: tuple[D
         signature = Signature(function, inputs, tuple(x.name for x in stored), casts=results is not None)
         return Loop(given, stored, operation=signature)
 
-    return Elementwise(function.name, operands, resolve, _on_host, BUILDER, None)
+    return _UsersOp(function.name, operands, resolve, _on_host, BUILDER, None)
 
 
 def _on_host(signature: Signature, *arrays: Any) -> Any:

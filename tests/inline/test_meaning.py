@@ -70,6 +70,11 @@ def test_hashes_have_the_right_bits(backend):
     assert_same(nk.elementwise(mix)(array("u8", 5, 2**64 - 1)), array("u8", mix(5), mix(2**64 - 1)))
 
 
+def test_a_numpy_scalar_argument_keeps_its_type(backend):
+    x = array("u4", 1, 2**32 - 1)
+    assert_same(nk.elementwise(lambda x, count: x << count >> count)(x, np.uint32(13)), x << 13 >> 13)
+
+
 def test_ufuncs_as_the_function(backend):
     x = array("i1", 100, 100, -7)
     assert_same(nk.elementwise(np.add)(x, x), x + x)
@@ -243,6 +248,19 @@ def test_score_mod(backend):
     weights = np.exp([[[bias(0, 0, h, i, j) for j in range(4)] for i in range(4)] for h in range(2)])
     got = nk.scaled_dot_product_attention(q, q, v, score_mod=bias)[0, ..., :4]
     np.testing.assert_allclose(got, weights / weights.sum(-1, keepdims=True), rtol=1e-5)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("kernel", [None, "mma", "tiled", "stream"])
+@pytest.mark.parametrize("queries", [1, 70])
+def test_score_mod_sees_only_indices_that_exist(backend, rng, kernel, queries):
+    table = rng.standard_normal((2, 6, 75, 75)).astype("f4")
+    q, k = (rng.standard_normal((2, heads, count, 64)).astype("f2") for heads, count in ((6, queries), (2, 75)))
+    with nk.options(kernel=kernel):
+        got = nk.scaled_dot_product_attention(q, k, k, score_mod=lambda s, b, h, i, j: s + table[b, h, i, j])
+    with nk.options(backend="numpy"):
+        want = nk.scaled_dot_product_attention(q, k, k, mask=table[:, :, -queries:])
+    np.testing.assert_allclose(got, want, atol=5e-3)
 
 
 @pytest.mark.targets("sm_90")

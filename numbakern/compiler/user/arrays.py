@@ -28,6 +28,7 @@ from numbakern.compiler.user.values import (
     present,
 )
 
+_MOST_BYTES = {"local": 500 << 10, "shared": 48 << 10}
 LONGEST = 2**56
 """No array has more elements or bytes."""
 
@@ -63,6 +64,8 @@ def allocate(space: str, shape: Any, dtype: Any, alignment: Any = None) -> Array
     if not all(isinstance(extent, int | np.integer) and extent >= 0 for extent in shape):
         raise Refusal(f"The shape is {describe(shape)}; expected lengths that are known when compiling")
     shape = tuple(map(int, shape))
+    if math.prod(shape) * dtype.itemsize > _MOST_BYTES[space]:
+        raise Refusal(f"This {space} array has the shape {shape}; expected at most {_MOST_BYTES[space]} bytes")
     data, nbytes = here.target.allocate(space, dtype, math.prod(shape), alignment or dtype.itemsize)
     return dense(data, shape if nbytes is None else (here.call(operator.floordiv, nbytes, dtype.itemsize),), dtype)
 

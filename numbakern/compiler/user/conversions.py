@@ -37,7 +37,7 @@ _WEAK = {"b": False, "i": 0, "f": 0.0, "c": 0j}
 def promote(*operands: Number) -> Number:
     """The type that numbers are computed in together: by NumPy's rules if one is a NumPy scalar, else by Python's."""
     kind = max((each.kind for each in operands), key="bifc".index)
-    strict = [each.dtype for each in operands if each.strict and each.dtype and (each.kind != "b" or kind == "b")]
+    strict = [each.dtype for each in operands if each.strict and each.dtype and (each.kind != "b" or kind in "bi")]
     peers = "fc" if kind in "fc" else kind
     plain = [each.dtype for each in operands if not each.strict and each.dtype and each.kind in peers]
     if not strict and not plain:

@@ -1,7 +1,7 @@
 """The loops around users' functions on the CPU. Each is `code = run(words)`, where `words` is an array of int64.
 
-Its first two receive the details of a fault, and the arguments follow. `code` is the largest of any call's. No loop
-ends early, so LLVM can vectorize it.
+Its first two receive the details of a fault, and the arguments follow. `code` is the largest of any call's. Loops
+go on after a fault, so that LLVM can vectorize them.
 """
 
 import contextlib
@@ -24,7 +24,9 @@ _STRETCH = 1024
 
 
 class _Entry:
-    def __init__(self, target: Cpu) -> None:
+    def __init__(self, target: Cpu, stops: bool = False) -> None:
+        """It `stops` at the first fault, where there is nothing to vectorize."""
+        self._stops = stops
         for function in target.module.functions:
             function.linkage = "internal" if function.blocks else function.linkage
         function = ir.Function(target.module, ir.FunctionType(INT32, [INT64.as_pointer()]), "run")
@@ -56,6 +58,9 @@ class _Entry:
 
     def note(self, code: Any) -> None:
         builder = self.builder
+        if self._stops:
+            with builder.if_then(builder.icmp_unsigned("!=", code, INT32(0)), likely=False):
+                builder.ret(code)
         worst = builder.load(self._worst)
         builder.store(builder.select(builder.icmp_unsigned(">", code, worst), code, worst), self._worst)
 
@@ -70,47 +75,67 @@ class _Entry:
         return str(self.builder.module), here.target.atomics
 
 
-def elementwise(signature: Signature, repeated: tuple[bool, ...]) -> tuple[str, bool]:
-    """Takes the count, and the address of each input and result. All are contiguous, or one `repeated` element."""
+def elementwise(signature: Signature, rank: int, steps: tuple[int | None, ...]) -> tuple[str, bool]:
+    """Takes a shape, and then the address and strides of each input and result.
+
+    `steps` has the last stride of each in elements, where it is 0 or 1.
+    """
     target = Cpu()
     function, entry = entries.ScalarFunction(signature, target), _Entry(target)
     inputs, results = entries.flat_dtypes(signature.inputs), list(map(np.dtype, signature.results))
-    (count,), sources, outputs = entry.words(1), entry.addresses(len(inputs)), entry.addresses(len(results))
-    constants = entry.read(sources, INT64(0), inputs)
-    with entry.loop(count) as i:
-        places = zip(constants, repeated, sources, inputs, strict=True)
-        values = [one if same else entry.read([source], i, [dtype])[0] for one, same, source, dtype in places]
-        entry.write(entry.call(function, values), outputs, i, results)
+    builder, shape = entry.builder, entry.words(rank)
+    addresses, strides = map(list, zip(*((*entry.addresses(1), entry.words(rank)) for _ in steps), strict=True))
+    for own, step, dtype in zip(strides, steps, inputs + results, strict=True):
+        own[-1] = own[-1] if step is None else INT64(step * dtype.itemsize)
+    with contextlib.ExitStack() as loops:
+        for axis, length in enumerate(shape):
+            if axis == rank - 1:  # what a row shares is read before its loop
+                shared = entry.read(addresses[: len(inputs)], INT64(0), inputs)
+            i = loops.enter_context(entry.loop(length))
+            moves = zip(addresses, strides, strict=True)
+            addresses = [builder.gep(address, [builder.mul(i, own[axis])], inbounds=True) for address, own in moves]
+        read = zip(steps, shared, entry.read(addresses[: len(inputs)], INT64(0), inputs), strict=False)
+        values = [one if step == 0 else each for step, one, each in read]
+        entry.write(entry.call(function, values), addresses[len(inputs) :], INT64(0), results)
     return entry.finish()
 
 
 def scan(signature: Signature, single_line: bool) -> tuple[str, bool]:
     """Takes a shape (sets, steps, lines), and the addresses of each component: inputs, results, and a row of room."""
     target = Cpu()
-    function, entry = entries.ScalarFunction(signature, target), _Entry(target)
+    function, entry = entries.ScalarFunction(signature, target), _Entry(target, stops=single_line)
     builder, dtypes = entry.builder, list(map(np.dtype, signature.results))
     (sets, steps, lines), (sources, outputs, room) = entry.words(3), (entry.addresses(len(dtypes)) for _ in range(3))
     if single_line:  # then its running value stays in registers
         lines = INT64(1)
         room = [builder.bitcast(cgutils.alloca_once(builder, ir.ArrayType(INT64, 2)), POINTER) for _ in dtypes]
-    with entry.loop(sets) as outer, entry.loop(steps) as step:
-        row = builder.mul(builder.add(builder.mul(outer, steps), step), lines)
-        within = builder.and_(step, INT64(_STRETCH - 1))
-        before = builder.sub(row, builder.mul(builder.add(within, INT64(1)), lines))
-        with entry.loop(lines) as line:
-            values = entry.read(sources, builder.add(row, line), dtypes)
-            with builder.if_else(builder.icmp_signed("==", within, INT64(0)), likely=False) as (first, later):
-                with first:
-                    entry.write(values, room, line, dtypes)
-                with later:
-                    entry.write(entry.call(function, entry.read(room, line, dtypes) + values), room, line, dtypes)
-            running = entry.read(room, line, dtypes)
-            with builder.if_else(builder.icmp_signed("<", step, INT64(_STRETCH))) as (first, later):
-                with first:
-                    entry.write(running, outputs, builder.add(row, line), dtypes)
-                with later:
-                    earlier = entry.read(outputs, builder.add(before, line), dtypes)
-                    entry.write(entry.call(function, earlier + running), outputs, builder.add(row, line), dtypes)
+
+    def rows(start: Any, stop: Any, first: Any, before: Any) -> None:
+        """Scan a stretch, and put it after the results in the row `before`, if there is one."""
+        for low, high in ((start, builder.add(start, INT64(1))), (builder.add(start, INT64(1)), stop)):
+            with entry.loop(high, low) as step, entry.loop(lines) as line:
+                place = builder.add(builder.mul(builder.add(first, step), lines), line)
+                values = entry.read(sources, place, dtypes)
+                if low is not start:
+                    values = entry.call(function, entry.read(room, line, dtypes) + values)
+                entry.write(values, room, line, dtypes)
+                if before is not None:
+                    earlier = entry.read(outputs, builder.add(builder.mul(before, lines), line), dtypes)
+                    values = entry.call(function, earlier + values)
+                entry.write(values, outputs, place, dtypes)
+
+    def end_of(start: Any) -> Any:
+        stop = builder.add(start, INT64(_STRETCH))
+        return builder.select(builder.icmp_signed("<", stop, steps), stop, steps)
+
+    # Integers are exact, and the total of a stretch might not fit where the running one does.
+    rounds = any(dtype.kind in "fc" for dtype in dtypes) and not (target.faults and any(x.kind in "iu" for x in dtypes))
+    with entry.loop(sets) as outer:
+        first = builder.mul(outer, steps)
+        rows(INT64(0), end_of(INT64(0)) if rounds else steps, first, None)
+        if rounds:
+            with cgutils.for_range_slice(builder, INT64(_STRETCH), steps, INT64(_STRETCH)) as (start, _):
+                rows(start, end_of(start), first, builder.add(first, builder.sub(start, INT64(1))))
     return entry.finish()
 
 

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.base.functions import Signature, UserFunction
+from numbakern.base.functions import Signature, UserFunction, input_dtype
 from numbakern.compiler.kinds import ArrayKind, Returned, TupleKind, parameter_codes
 from numbakern.compiler.user import arrays
 from numbakern.compiler.user.conversions import assigned, from_register, register_type
@@ -37,7 +37,7 @@ _WIDTHS = {"b": 8, "h": 16, "i": 32, "q": 64}
 def flat_dtypes(inputs: tuple[Any, ...]) -> list[DType]:
     """Of a `Signature`'s inputs, in the order of the parameters."""
     names = [name for each in inputs for name in (each if isinstance(each, tuple) else (each,))]
-    return [dtypes.INT64 if name == "int" else np.dtype(name) for name in names]
+    return list(map(input_dtype, names))
 
 
 def _call(signature: Signature, values: Iterator[Any]) -> tuple[Any, ...]:
@@ -49,8 +49,9 @@ def _call(signature: Signature, values: Iterator[Any]) -> tuple[Any, ...]:
             return tuple(map(argument, name))
         if name == "int":
             return integer(next(values))
-        x = from_register(next(values), np.dtype(name))
-        return replace(x, strict=isinstance(function.function, np.ufunc) and x.kind in "bi")
+        x = from_register(next(values), input_dtype(name))
+        strict = name.startswith("np.") or (isinstance(function.function, np.ufunc) and x.kind in "bi")
+        return replace(x, strict=strict)
 
     arguments = tuple(map(argument, signature.inputs))
     returned = arguments[0] if signature.narrows else here.call(function.function, *arguments)

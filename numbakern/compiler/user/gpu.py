@@ -4,14 +4,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba.cuda import types
 from numba.cuda.cudadrv import nvvm
 from numba.cuda.np import numpy_support
 
 from numbakern.base import dtypes
-from numbakern.base.functions import Signature, UserFunction
+from numbakern.base.functions import Signature, UserFunction, input_dtype
 from numbakern.base.launch import Binary
 from numbakern.compiler import frontend
 from numbakern.compiler.contexts import configured
@@ -26,7 +25,7 @@ from numbakern.compiler.user.values import BIT, INT32, INT64
 def _numba_type(name: Any) -> Any:
     if isinstance(name, tuple):
         return types.BaseTuple.from_types(list(map(_numba_type, name)))
-    return numpy_support.from_dtype(dtypes.computed_as(dtypes.INT64 if name == "int" else np.dtype(name)))
+    return numpy_support.from_dtype(dtypes.computed_as(input_dtype(name)))
 
 
 def _emit(signature: Signature, site: Site) -> Any:

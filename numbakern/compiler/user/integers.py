@@ -48,15 +48,25 @@ def _ring(name: str, a: Number, b: Number, low: int, high: int) -> Number:
     emit = getattr(builder, name)
     bits = emit(a.value, b.value)
     result = _fitted(bits, low, high, a, lambda: emit(widened(a), widened(b)))
-    if result.flaws and name in ("add", "sub") and max(a.high, b.high, result.high) <= LARGEST:
-        # The usual test of the signs is cheaper, and vectorizes.
-        other = builder.xor(b.value, bits if name == "add" else a.value)
-        overflows = builder.icmp_signed("<", builder.and_(builder.xor(a.value, bits), other), INT64(0))
+    if result.flaws and max(a.high, b.high, result.high) <= LARGEST and (overflows := _overflows(name, a, b, bits)):
         result = replace(result, flaws=((overflows, "overflow"),))
     result = replace(result, flaws=tuple({id(flaw): flaw for flaw in (*a.flaws, *b.flaws, *result.flaws)}.values()))
     if name in ("add", "sub", "mul") and (a.as_float or b.as_float):
         return _with_float(result, getattr(builder, f"f{name}")(*map(_approximation, (a, b))))
     return result
+
+
+def _overflows(name: str, a: Number, b: Number, bits: Any) -> Any:
+    """A test of signed overflow that is cheaper than 128 bits, and vectorizes. None if there is none."""
+    builder = here.builder
+    if name in ("add", "sub"):
+        other = builder.xor(b.value, bits if name == "add" else a.value)
+        return builder.icmp_signed("<", builder.and_(builder.xor(a.value, bits), other), INT64(0))
+    x, factor = (b, a) if a.low == a.high else (a, b)
+    if name == "mul" and factor.low == factor.high > 0:
+        below = builder.icmp_signed("<", x.value, INT64(-(-SMALLEST // factor.low)))
+        return builder.or_(below, builder.icmp_signed(">", x.value, INT64(LARGEST // factor.low)))
+    return None
 
 
 def _approximation(x: Number) -> Any:

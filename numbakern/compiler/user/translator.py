@@ -22,7 +22,7 @@ from numba.cuda.core import analysis, bytecode, ir
 from numba.cuda.core.compiler_lock import global_compiler_lock
 
 from numbakern.base.errors import CompileError, DeviceError
-from numbakern.base.functions import MISSING, UserFunction, from_library
+from numbakern.base.functions import MISSING, UserFunction, from_library, is_device_array
 from numbakern.compiler.user import arrays, library, merging, threads
 from numbakern.compiler.user.library import Builtin
 from numbakern.compiler.user.merging import ANY, UNBOUND, Conflict
@@ -174,6 +174,8 @@ class _Translator:
         if isinstance(callee, _Closure):
             frame = _Frame(callee.code, callee.parent.owner, callee.parent)
             return self.inline(frame, callee.defaults, None, arguments, keywords)
+        if isinstance(callee, type) and issubclass(callee, BaseException):
+            raise Refusal(_RAISING)
         if callable(callee) and from_library(callee):
             if callee in library.FUNCTIONS:
                 return library.call(callee, arguments, keywords)
@@ -261,7 +263,7 @@ class _Translator:
         if not returns:
             raise DeadEnd
         frame.variables = _merge(returns, cells | {_RESULT}, {})[0]
-        return frame.variables[_RESULT]
+        return _bound(frame.variables[_RESULT])
 
     def branch(self, condition: Any, step: Any, jump: Callable[[int], None], frame: _Frame) -> None:
         if not isinstance(condition, Number):
@@ -383,6 +385,8 @@ class _Translator:
             return table if table.shape else arrays.getitem(table, ())
         if isinstance(value, tuple | frozenset):
             return tuple.__new__(type(value) if isinstance(value, tuple) else tuple, map(self.admit, value))
+        if is_device_array(value):  # its address would be compiled in for good
+            raise Refusal(f"This reads a {type(value).__name__} from outside; expected it as an argument")
         return threads.register(value)
 
     def attribute(self, owner: Any, name: str) -> Any:

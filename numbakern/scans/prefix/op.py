@@ -119,13 +119,17 @@ class _Combination(NamedTuple):
     faults: bool
 
 
+def _signature(combine: UserFunction, carried: Sequence[DType], tupled: bool) -> Signature:
+    names = tuple(dtypes.computed_as(dtype).name for dtype in carried)
+    return Signature(combine, (names, names) if tupled else names * 2, names)
+
+
 @functools.lru_cache(maxsize=256)
 def _combination(combine: UserFunction, given: tuple[DType, ...], tupled: bool) -> _Combination:
     """Dtypes are widened until they hold what `combine` returns for them."""
 
     def typed(carried: Sequence[DType]) -> tuple[Signature, tuple[Returned, ...], bool]:
-        names = tuple(dtypes.computed_as(dtype).name for dtype in carried)
-        signature = Signature(combine, (names, names) if tupled else names * 2, names)
+        signature = _signature(combine, carried, tupled)
         return signature, *host.returned(signature)
 
     results, wider = None, given
@@ -158,8 +162,8 @@ def _check_associative(*arrays: View, combine: UserFunction, axis: int, tupled: 
 
 
 def _associative_on_host(*arrays: Any, combine: UserFunction, axis: int, reverse: bool, tupled: bool) -> Any:
-    signature, wanted, _ = _combination(combine, tuple(x.dtype for x in arrays), tupled)
-    results = reference.associative_scan(arrays, signature, wanted, axis, reverse)
+    wanted = _combination(combine, tuple(x.dtype for x in arrays), tupled).results
+    results = reference.associative_scan(arrays, _signature(combine, wanted, tupled), axis, reverse)
     return results if tupled else results[0]
 
 
@@ -182,7 +186,7 @@ def _lower_associative(
     record_scan(program, Scan(signature, tuple(components), tupled), operands, axis % arrays[0].ndim, reverse)
     for y, wide in zip(finals, outputs, strict=True):
         if wide is not y:
-            narrowing = reference.narrowing(combine, wide.dtype, y.dtype)
+            narrowing = Signature(combine, (wide.dtype.name,), (y.dtype.name,), narrows=True)
             record_elementwise(program, BUILDER, narrowing, (y,), (wide,), (wide.dtype,))
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.base.functions import Signature, UserFunction
+from numbakern.base.functions import Signature
 from numbakern.call.copies import cast_on_host
 from numbakern.compiler import host
 
@@ -103,22 +103,9 @@ def cumulative(
     return y.astype(result)
 
 
-def narrowing(combine: UserFunction, carried: DType, result: DType) -> Signature:
-    """The check that a running integer fits its result."""
-    return Signature(combine, (carried.name,), (result.name,), narrows=True)
-
-
-def associative_scan(
-    arrays: Sequence[Values], combine: Signature, wanted: Sequence[DType], axis: int, reverse: bool
-) -> tuple[Values, ...]:
-    axis, results = axis % arrays[0].ndim, []
-    for y, dtype in zip(
-        host.scan(combine, [np.flip(x, axis) if reverse else x for x in arrays], axis), wanted, strict=True
-    ):
-        if dtypes.computed_as(dtype) != y.dtype:
-            (y,) = host.apply(narrowing(combine.function, y.dtype, dtype), [y])
-        results.append(np.flip(y, axis) if reverse else y)
-    return tuple(results)
+def associative_scan(arrays: Sequence[Values], combine: Signature, axis: int, reverse: bool) -> tuple[Values, ...]:
+    results = host.scan(combine, [np.flip(x, axis) if reverse else x for x in arrays], axis % arrays[0].ndim)
+    return tuple(np.flip(y, axis) if reverse else y for y in results)
 
 
 def linear_recurrence(
