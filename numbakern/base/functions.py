@@ -25,7 +25,8 @@ from numbakern.base.recent import Recent
 _LIBRARIES = ("builtins", "cmath", "math", "numba", "numpy", "operator", "_operator", "ml_dtypes")
 """Packages whose functions the compiler knows by name, and whose versions are in every cache key."""
 _PLAIN = (bool, int, float, complex, str, bytes, range, slice, type(None), type(...))
-_MOST_OBJECTS = 5000
+_BUDGET = 50_000
+"""Steps for one snapshot. Only a function that calls into a large library needs more, and that cannot be compiled."""
 MISSING: Any = object()
 
 _AT_LINE = "line {value} of your function "
@@ -143,6 +144,7 @@ class Snapshot:
 
     def __init__(self, name: str, function: Any) -> None:
         self._attribute_names: set[str] = set()
+        self._budget = _BUDGET
         try:
             self._walk(function)
             while self._grown:  # a helper may read attributes of what its caller passes to it
@@ -199,7 +201,8 @@ class Snapshot:
             return f"{value.co_code.hex()}{counts}{names}{lines}{self._describe(value.co_consts)}"
         if id(value) in self._members:
             return f"object {self._owners[id(value)][0]}"
-        if len(self._members) > _MOST_OBJECTS:
+        self._budget -= 1 + len(self._attribute_names) // 8
+        if self._budget < 0:
             raise RecursionError
         members = self._members[id(value)] = {}
         self._owners[id(value)] = len(self._owners), value
@@ -212,9 +215,10 @@ class Snapshot:
         kind = type(value)
         if kind is list or isinstance(value, np.ndarray):
             self._contents.append((value, _fingerprint(value)))
-            members[""] = frozen = tuple(value) if kind is list else value.copy()
             if kind is list:
-                return f"list {self._describe(frozen)}"
+                members[""] = tuple(value)
+                return f"list {self._describe(members[''])}"
+            members[""] = frozen = value.copy()
             contents = "" if frozen.dtype.hasobject else hashlib.sha256(frozen.tobytes()).hexdigest()
             return f"{kind.__name__} {frozen.dtype} {frozen.shape} {contents}"
         if is_device_array(value):
@@ -304,7 +308,7 @@ def _contents(cell: CellType) -> Any:
 
 def unwrap(value: Any) -> Any:
     """The function behind a `@cuda.jit`, `@njit` or `@nk.elementwise` one."""
-    wrapper = callable(value) and type(value).__module__.partition(".")[0] in ("numba", "numbakern")
+    wrapper = callable(value) and str(type(value).__module__).partition(".")[0] in ("numba", "numbakern")
     return getattr(value, "py_func", value) if wrapper else value
 
 

@@ -1,7 +1,11 @@
 """A kernel in CUDA C++ to a `Binary`, through NVRTC, with the types of its parameters."""
 
+import hashlib
+import itertools
 import re
+import uuid
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +18,7 @@ from numbakern.compiler.assembler import assemble
 from numbakern.compiler.kinds import ScalarKind, parameter_codes
 
 _VALUE, _POINTER, _CONSTANT_POINTER = "vpc"
+_INCLUDE = re.compile(r'^\s*#\s*include\s*(?:["<]([^">]+))?', re.MULTILINE)
 _CODES = {
     "bool": "?",
     "char": "b",
@@ -81,6 +86,28 @@ def compile_cpp(source: str, name: str, options: Sequence[str], architecture: st
             raise CompileError(f"parameter {number} of {name} is a class or an enum; expected a pointer or a number")
         kinds.append(ScalarKind(np.dtype("i8" if parameter.pointer else parameter.dtype), numpy=True))
     return assemble(ptx, entry, architecture, tuple(code for kind in kinds for code in parameter_codes(kind)))
+
+
+def headers_digest(source: str, options: Sequence[str]) -> str:
+    """Text that changes with any header of the user's own that the source may include, however indirectly."""
+    options = [*options, *map(" ".join, itertools.pairwise(options))]  # a value may follow its flag
+    folders = [Path(), *(Path(folder) for option in options for folder in _values(option, "-I|--include-path"))]
+    waiting = [(Path(), name) for option in options for name in _values(option, "-include|--pre-include")]
+    waiting += [(Path(), name) for name in _INCLUDE.findall(source)]
+    found: dict[Path, str] = {}
+    while waiting:
+        beside, name = waiting.pop()
+        if not name:  # a macro names it, so only the compiler can tell which it is
+            return uuid.uuid4().hex
+        for path in ((folder / name).resolve() for folder in (beside, *folders)):
+            if path not in found and path.is_file():
+                found[path] = text = path.read_text(errors="surrogateescape")
+                waiting += [(path.parent, other) for other in _INCLUDE.findall(text)]
+    return hashlib.sha256(ascii(list(found.values())).encode()).hexdigest()
+
+
+def _values(option: str, names: str) -> list[str]:
+    return re.findall(rf'^(?:{names})[= ]?"?([^"]+)', option)
 
 
 def _include_flags() -> list[str]:

@@ -144,7 +144,7 @@ class _Staged:
         self._arrays, self.offsets, source = arrays, [0], arrays[0]
         if len(arrays) > 1:
             lows, highs = zip(*map(byte_bounds, arrays), strict=True)
-            start = min(lows) & -16
+            start = min(lows) & -max(array.dtype.alignment for array in arrays)
             self.offsets = [array.ctypes.data - start for array in arrays]
             source = np.zeros(max(highs) - start, np.uint8)
             for array, offset in zip(arrays, self.offsets, strict=True):
@@ -206,7 +206,8 @@ def _overlapping(hosted: list[tuple[int, NDArray[Any]]]) -> list[list[int]]:
 
 
 def _share(first: NDArray[Any], second: NDArray[Any]) -> bool:
-    return np.may_share_memory(first, second, max_work=1000) and _is_plain(first) and _is_plain(second)
+    work: Any = 1000  # enough to tell interleaved views apart
+    return np.may_share_memory(first, second, max_work=work) and _is_plain(first) and _is_plain(second)
 
 
 def as_scalar(name: str, value: Any) -> Any:

@@ -1,5 +1,6 @@
 """`cuda_kernel`."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,10 +28,14 @@ class CppKernel(Launchable):
         self._parameters: list[cpp.Parameter] | None = None
         self._names: list[str] = []
 
+    @functools.cached_property
+    def _headers(self) -> str:
+        return cpp.headers_digest(self._source, self._flags)
+
     def _binary(self, hardware: Hardware) -> Binary:
         if hardware.architecture not in self._binaries:
             request = self._source, self.name, self._flags, hardware.architecture
-            identity = f"{request!r} {sources.digest(_COMPILER)}"
+            identity = f"{request!r} {self._headers} {sources.digest(_COMPILER)}"
             binary = cache.stored(identity, lambda: cpp.compile_cpp(*request), lambda: sources.unchanged(_COMPILER))
             self._binaries[hardware.architecture] = binary
         return self._binaries[hardware.architecture]
@@ -68,7 +73,7 @@ class CppKernel(Launchable):
             return Step(binary, geometry, tuple(Pointer(slot, 0) for slot in range(len(values))))
 
         if 0 not in geometry.grid:
-            arguments.launch(device, (self._source, self.name, self._flags, geometry), plan, stream)
+            arguments.launch(device, (self._source, self.name, self._flags, self._headers, geometry), plan, stream)
             for value, old, new in zip(values, before, packed, strict=True):
                 if old is not None:
                     write_changes(value, old, new)

@@ -78,7 +78,12 @@ def test_what_the_key_cannot_describe_is_refused(backend):
             return 1
 
     values, dynamic = {"gain": 2}, Dynamic()
-    for function in (lambda x: x * values["gain"], lambda x: x * dynamic.gain, lambda x: x * np.random.rand()):
+    for function in (
+        lambda x: values["gain"],
+        lambda x: dynamic.gain,
+        lambda x: np.random.rand(),
+        lambda x: nk.relu(x),
+    ):
         with pytest.raises(nk.CompileError):
             nk.elementwise(function)([1.0])
 
@@ -96,6 +101,15 @@ def test_a_new_process_sees_an_edited_member(tmp_path):
         subprocess.check_output([sys.executable, "-c", SCRIPT, top], env=environment, text=True) for top in "121"
     ]
     assert printed == ["2 True\n", "3 True\n", "2 False\n"]
+
+
+def test_an_edited_header_is_seen(backend, tmp_path):
+    (tmp_path / "outer.h").write_text('#include "inner.h"')
+    source, x = "#include <outer.h>\n__global__ void f(double* x) { *x = VALUE; }", np.zeros(1)
+    for value in (1, 2):
+        (tmp_path / "inner.h").write_text(f"#define VALUE {value}")
+        nk.cuda_kernel(source, "f", options=[f"-I{tmp_path}"])[1, 1](x)
+        assert x[0] == value
 
 
 def fill(i, x, first, step, value):

@@ -116,7 +116,11 @@ def test_a_loop_keeps_to_float32():
         x[i] = 0.5 * x[i] + math.pi
 
     (binary,) = compiled(hardware.T4, nk.parallel_for, 9, body, np.empty(9, "f4"))
-    assert not float64_arithmetic(binary)
+    assert (
+        not float64_arithmetic(binary)
+        and "ld.global" in binary.ptx
+        and "st.global.f32" in binary.ptx.replace("b32", "f32")
+    )
 
 
 def test_bad_loops(backend):
@@ -229,6 +233,18 @@ def test_cuda_kernel_errors_point_at_the_line(backend):
         nk.cuda_kernel("__global__ void f() {}", "g")[1, 1]()
     with pytest.raises(nk.CompileError, match="parameter 1 of f is a class"):
         nk.cuda_kernel("__global__ void f(float2 x) {}", "f")[1, 1](0)
+
+
+@everywhere
+def test_a_loop_in_a_graph_runs_at_each_replay(backend):
+    x = nk.full(3, 1.0)
+    replay = nk.capture(lambda: nk.parallel_for(3, scale, x, x))
+    assert_same(x, np.ones(3))
+    replay()
+    replay()
+    assert_same(x, np.full(3, 4.0))
+    with pytest.raises((ValueError, RuntimeError), match="NumPy"):
+        nk.capture(lambda: nk.parallel_for(3, scale, x, np.zeros(3)))
 
 
 def test_own_kernels_in_a_graph(backend):

@@ -199,7 +199,8 @@ def _round(number: Any, ndigits: Any = None) -> Any:
 def _numpy_round(a: Any, decimals: Any = 0) -> Any:
     x = number(a)
     if x.kind == "c":
-        return from_parts(*(_numpy_round(part, decimals) for part in parts(x)), x)
+        real, imaginary = (_numpy_round(part, decimals) for part in parts(x))
+        return from_parts(real, imaginary, x)
     definition = prelude.numpy_round_real if x.kind == "f" else prelude.round_integer
     return converted(number(here.call(definition, plain(x), decimals)), x if x.kind != "b" else as_integer(x))
 

@@ -82,7 +82,7 @@ def integer_power(base: int, exponent: int) -> tuple[Any, Any]:
 
 
 def modular_power(base: int, exponent: int, modulus: int) -> int:
-    result, base, exponent = 1 % modulus, base % modulus, exponent + (0 << exponent)  # a negative one is a fault
+    result, base, exponent = 1 % modulus, base % modulus, exponent * 1**exponent  # a negative one is a fault
     while exponent:
         if exponent & 1:
             result = result * base % modulus
@@ -245,7 +245,7 @@ def numpy_square(x: Any) -> Any:
 
 def numpy_sign(x: Any) -> Any:
     if isinstance(x, (complex, np.complexfloating)):
-        return x / abs(x) if x else x
+        return np.divide(x, np.abs(x)) if x else x
     return 1 if x > 0 else -1 if x < 0 else abs(x)
 
 

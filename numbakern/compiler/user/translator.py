@@ -67,7 +67,7 @@ class _Body(NamedTuple):
     blocks: dict[int, Any]
     """Each after all that lead to it, but for the ends of loops."""
     live: dict[int, set[str]]
-    function: FunctionType
+    function: Any
 
 
 @dataclass(eq=False)
