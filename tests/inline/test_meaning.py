@@ -143,7 +143,7 @@ def test_refusals(backend, function, message):
         nk.elementwise(function)([1.0])
 
 
-@pytest.mark.compiles
+@pytest.mark.targets("numpy", exhaustive=["sm_90"])
 def test_libraries(backend):
     names = "exp expm1 log log1p log2 log10 sqrt cbrt sin cos tan tanh arctan arcsinh rint floor sign square sinc exp2"
     of_reals = (*(getattr(np, name) for name in names.split()), math.gamma, math.lgamma, math.erf, math.degrees)
@@ -232,7 +232,7 @@ def test_a_scan_of_integers_is_exact_or_raises(backend):
         nk.associative_scan(lcm, array("i1", 2, 3, 4, 5, 7))
 
 
-@pytest.mark.compiles
+@pytest.mark.targets("numpy", exhaustive=["sm_90"])
 @pytest.mark.parametrize(("shape", "axis"), [((70_001,), 0), ((2500, 3), 0), ((3, 2500), 1)])
 def test_a_long_scan_whose_stretches_overflow(backend, shape, axis):
     signs = np.array([-1, 1, 1, -1])[np.indices(shape)[axis] % 4]
@@ -250,9 +250,10 @@ def test_score_mod(backend):
     np.testing.assert_allclose(got, weights / weights.sum(-1, keepdims=True), rtol=1e-5)
 
 
-@pytest.mark.compiles
-@pytest.mark.parametrize("kernel", [None, "mma", "tiled", "stream"])
-@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("kernel", "queries"), [("stream", 1), ("decode", 1), ("wgmma", 70), ("mma", 70), ("tiled", 70)]
+)
 def test_score_mod_sees_only_indices_that_exist(backend, rng, kernel, queries):
     table = rng.standard_normal((2, 6, 75, 75)).astype("f4")
     q, k = (rng.standard_normal((2, heads, count, 64)).astype("f2") for heads, count in ((6, queries), (2, 75)))
