@@ -4,6 +4,7 @@ A `UserFunction` is a snapshot of all that a function reads from outside itself.
 and the digest describes all of it, so a cache key cannot miss what shaped the code.
 """
 
+import builtins
 import dis
 import enum
 import functools
@@ -247,7 +248,7 @@ class Snapshot:
             members["__kwdefaults__"] = tuple((name, self._entry(defaults, name)) for name in defaults)
         for name in loaded:
             found = self._entry(function.__globals__, name)
-            members[f"global {name}"] = function.__builtins__.get(name, MISSING) if found is MISSING else found
+            members[f"global {name}"] = vars(builtins).get(name, MISSING) if found is MISSING else found
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             members[f"cell {name}"] = _contents(cell)
             self._cells.append((cell, _contents(cell)))

@@ -75,6 +75,11 @@ def test_a_numpy_scalar_argument_keeps_its_type(backend):
     assert_same(nk.elementwise(lambda x, count: x << count >> count)(x, np.uint32(13)), x << 13 >> 13)
 
 
+@pytest.mark.targets("numpy", exhaustive=["sm_90"])
+def test_a_scan_of_a_library_function_keeps_its_dtype(backend):
+    assert_same(nk.associative_scan(np.gcd, array("i4", -(2**31), 24, 18)), array("i4", -(2**31), 8, 2))
+
+
 def test_ufuncs_as_the_function(backend):
     x = array("i1", 100, 100, -7)
     assert_same(nk.elementwise(np.add)(x, x), x + x)

@@ -90,7 +90,9 @@ def run_in_python(expression, rows):
             values = [eval(expression, SCOPE, row) for row in rows]
     except (ArithmeticError, ValueError, TypeError):
         return None
-    too_long = type(values[0]) is int and not all(-(2**63) <= value < 2**63 for value in values)
+    too_long = any(
+        math.isfinite(value) and not -(2**63) <= int(value) < 2**63 for value in values if type(value) is not np.uint64
+    )
     return None if too_long or len(set(map(type, values))) > 1 else values
 
 

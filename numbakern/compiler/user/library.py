@@ -292,7 +292,7 @@ def _on_integers(definition: Any, *arguments: Any) -> Number:
     """A NumPy function whose definition is for Python's integers."""
     like = promote(*map(number, arguments))
     result = number(here.call(definition, *(plain(converted(number(x), like)) for x in arguments)))
-    return wrapped(result, like.dtype) if like.strict and like.dtype else result
+    return wrapped(result, like.dtype) if like.strict and like.dtype else replace(result, dtype=like.dtype)
 
 
 def _numpy_fmod(a: Any, b: Any) -> Any:

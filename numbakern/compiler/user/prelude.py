@@ -91,10 +91,10 @@ def modular_power(base: int, exponent: int, modulus: int) -> int:
 
 
 def gcd(a: int, b: int) -> int:
-    a, b = abs(a), abs(b)
-    while b:
-        a, b = b, a % b
-    return a
+    first, second = np.uint64(abs(a)), np.uint64(abs(b))
+    while second:
+        first, second = second, first % second
+    return int(first)
 
 
 def lcm(a: int, b: int) -> int:

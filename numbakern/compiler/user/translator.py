@@ -4,6 +4,7 @@ Helpers are translated in line, and Python itself works out whatever is known wh
 by trial: if its end gives a variable a type that its head lacks, the head is widened and the translation starts over.
 """
 
+import builtins
 import dis
 import enum
 import functools
@@ -200,7 +201,7 @@ class _Translator:
             return self.snapshot.get(function, name)
         if not name.startswith("global "):
             return getattr(function, name)
-        return function.__globals__.get(name[7:], function.__builtins__.get(name[7:]))
+        return function.__globals__.get(name[7:], vars(builtins).get(name[7:]))
 
     def inline(self, frame: _Frame, defaults: Any, named: Any, arguments: Any, keywords: Any) -> Any:
         if len(self.path) > _DEEPEST_CALL:
