@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,7 +36,22 @@ class ElementwiseFunction:
         functools.update_wrapper(self, self.py_func, updated=() if known else functools.WRAPPER_UPDATES)
         self._name, self._results = self.py_func.__name__, results
         self._read_parameters()
-        self._last: tuple[UserFunction | None, Any] = None, None
+        self._last: tuple[Any, Any, Any, Any] = None, None, None, None
+        self._known: UserFunction | None = None
+
+    def _refresh(self) -> Any:
+        """The op of the function as it is at this moment."""
+        plain, function = self.py_func, current(self._name, self.py_func)
+        if function is not self._known:
+            self._read_parameters()  # its code or its defaults may have been replaced
+        key = function, (self._results, self._operands)
+        op = _ops.get(key) or _ops.remember(key, _make_op(function, self._operands, self._results))
+        self._known = function
+        if function.function is plain and isinstance(plain, FunctionType):  # the snapshot watches its very cells
+            self._last = function.snapshot.holds, plain.__code__, plain.__defaults__, op
+        else:
+            self._last = None, None, None, None
+        return op
 
     def _read_parameters(self) -> None:
         if isinstance(self.py_func, np.ufunc):
@@ -51,12 +67,9 @@ class ElementwiseFunction:
         return ElementwiseFunction, (wrappers.for_pickling(self), self._results)
 
     def __call__(self, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> Any:
-        function, (known, op) = current(self._name, self.py_func), self._last
-        if function is not known:
-            self._read_parameters()  # its code or its defaults may have been replaced
-            key = function, (self._results, self._operands)
-            op = _ops.get(key) or _ops.remember(key, _make_op(function, self._operands, self._results))
-            self._last = function, op
+        plain, (holds, code, defaults, op) = self.py_func, self._last
+        if holds is None or plain.__code__ is not code or plain.__defaults__ is not defaults or not holds():
+            op = self._refresh()
         if kwargs or len(args) != len(self._operands):
             bound = self._signature.bind(*args, **kwargs)
             bound.apply_defaults()

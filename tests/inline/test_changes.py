@@ -61,6 +61,12 @@ def test_every_kind_of_change_is_seen(backend):
         assert op([1])[0] == want
     level = enum.IntEnum("Level", {"TOP": 10})
     assert op([1])[0] == 20
+    own = nk.elementwise(lambda x, gain=2: x * gain)
+    assert own([5])[0] == 10
+    own.py_func.__defaults__ = (3,)
+    assert own([5])[0] == 15
+    own.py_func.__code__ = (lambda x, gain: x + gain).__code__
+    assert own([5])[0] == 8
 
 
 @on_numpy
