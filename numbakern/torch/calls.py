@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo.comptime import comptime
+from torch._dynamo.guards import GuardBuilder, install_guard
 
 from numbakern.base.functions import UserFunction
 from numbakern.quantization.array import QuantizedArray
@@ -67,19 +69,28 @@ def flatten(name: str, value: Any, lists: tuple[list[Any], list[str], list[int],
     elif isinstance(value, (np.number, np.bool_)):
         flatten(name, value.item(), lists)
     elif callable(value) and not isinstance(value, type):
-        layout.extend(["function", _register(name, value, id(value) if torch.compiler.is_compiling() else None)])
+        if torch.compiler.is_dynamo_compiling():
+            comptime(_guard_identity)
+        layout.extend(["function", _register(name, value, torch.compiler.is_compiling())])
     else:
         remedy = ". QuantizedTensor.from_array converts it" if isinstance(value, QuantizedArray) else ""
         raise TypeError(f"{name} is {type(value).__name__}; expected a tensor, a torch.dtype or a Python value{remedy}")
 
 
-@torch.compiler.assume_constant_result
-def _register(name: str, function: Any, identity: int | None) -> str:
-    """Asking for the identity makes `torch.compile` trace again for another function.
+def _guard_identity(context: Any) -> None:
+    """Make `torch.compile` trace again for another function in the `value` of `flatten`.
 
-    A graph keeps to that very function, since one that is equal today may capture another value tomorrow.
+    By itself it guards only a function's code, which closures share, and in PyTorch 2.11 `id` adds no guard.
+    A function that is defined inside the traced code has no source, and what it captures is guarded instead.
     """
-    key = f"{UserFunction(name, function).digest} {identity}"
+    if source := context.get_local("value")._i_will_not_complain_if_bc_breaks_VariableTracker().source:
+        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+
+
+@torch.compiler.assume_constant_result
+def _register(name: str, function: Any, traced: bool) -> str:
+    """A graph keeps to the very function that it traced, since an equal one may capture another value tomorrow."""
+    key = f"{UserFunction(name, function).digest} {id(function) if traced else None}"
     _functions[key] = function
     return key
 

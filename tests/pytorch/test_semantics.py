@@ -125,6 +125,14 @@ def test_each_function_gets_its_own_trace(backend):
     assert [compiled(scaling(factor)).sum().item() for factor in (2.0, 3.0)] == [4, 6]
 
 
+def test_a_function_that_is_defined_in_the_graph_follows_what_it_captures(backend):
+    def layer(x, factor):
+        return nkt.linear(x, x, activation=lambda value: factor * value)
+
+    compiled = torch.compile(layer, backend="eager", fullgraph=True, dynamic=False)
+    assert [compiled(torch.eye(2), factor).sum().item() for factor in (2.0, 3.0, 2.0)] == [4, 6, 4]
+
+
 def test_a_graph_reads_its_own_functions_constants(backend):
     def scaling(factor):
         return lambda value: factor * value
