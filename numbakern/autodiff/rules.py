@@ -1,5 +1,6 @@
 """Finding an op's `Rule` in the `grad.py` of its folder, and running the rule's two passes."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -37,6 +38,9 @@ def run_forward(rule: Rule, arguments: Arguments) -> tuple[Any, tuple[Any, ...]]
 def run_backward(rule: Rule, backward: Backward) -> dict[str, Any]:
     """The wanted gradients, each with the shape and dtype of its argument."""
     found = rule.backward(backward)
-    wanted = (name for name in rule.parameters if name in backward.wanted)
-    with options.override(kernel=None, config=None):  # a forced kernel is the op's own, and none of the sums'
+    wanted, chosen = (name for name in rule.parameters if name in backward.wanted), options.current.get()
+    forced = (
+        chosen.kernel is not None or chosen.config is not None
+    )  # that kernel is the op's own, and none of the sums'
+    with options.override(kernel=None, config=None) if forced else contextlib.nullcontext():
         return {name: shaped_like(found[name], backward.arguments[name]) for name in wanted}

@@ -10,6 +10,7 @@ from numbakern.runtime.array import Array, Signature, filling
 from numbakern.runtime.device import Device, Launch, Storage
 
 Words = Sequence[int]
+_new = object.__new__
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +70,10 @@ class Plan:
         if words:
             addresses += words[::-1]
         self.device.run(self.launches, addresses, handle, reads, (storage,))
-        return filling(storage, signature)
+        array = _new(Array)  # `filling`, with no call
+        array._storage, array._address, array._writable = storage, storage.address, True
+        array.shape, array.strides, array.dtype, _ = array._signature = signature
+        return array
 
 
 plans: Recent[tuple[Any, ...], Plan] = Recent(2048)

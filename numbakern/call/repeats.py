@@ -15,6 +15,8 @@ from numbakern.call.view import Spec
 from numbakern.runtime import streams
 from numbakern.runtime.array import Array, overlap
 
+_find_plan, _current_options = plans.get, options.current.get  # bound once, as each look-up would show
+
 
 class Repeats(Definition):
     """The calls of an op on `Array`s of one device, with a plan that is already made, and that need no copy."""
@@ -28,7 +30,7 @@ class Repeats(Definition):
 
     def apply(self, given: Sequence[Any], settings: Settings, out: Any, stream: Any, words: Words = ()) -> Any:
         """The same as calling the op, with the settings as pairs. It saves packing keywords and unpacking them."""
-        key: list[Any] = [self, options.current.get(), settings]
+        key: list[Any] = [self, _current_options(), settings]
         addresses, reads = [], []
         device = None
         for array in given:
@@ -44,7 +46,7 @@ class Repeats(Definition):
                 device = None
                 break
         key.append(device)
-        if device is not None and (plan := plans.get(tuple(key))) is not None:
+        if device is not None and (plan := _find_plan(tuple(key))) is not None:
             if plan.simple and out is None:
                 return plan.run_simply(addresses, reads, stream, words)
             handle = plan.stream if stream is None else streams.handle_of(stream)
@@ -61,7 +63,7 @@ class Repeats(Definition):
         """`apply` for one operand."""
         if out is None and type(x) is Array:
             storage = x._storage
-            plan = plans.get((self, options.current.get(), settings, x._signature, storage.device))
+            plan = _find_plan((self, _current_options(), settings, x._signature, storage.device))
             if plan is not None:
                 if plan.simple:
                     return plan.run_simply([x._address], (storage,), stream, words)
@@ -73,7 +75,7 @@ class Repeats(Definition):
         """`apply` for two `Array`s and no settings."""
         first, second = reads = x1._storage, x2._storage
         if first.device is second.device:
-            plan = plans.get((self, options.current.get(), (), x1._signature, x2._signature, first.device))
+            plan = _find_plan((self, _current_options(), (), x1._signature, x2._signature, first.device))
             if plan is not None:
                 if plan.simple and out is None:
                     return plan.run_simply([x1._address, x2._address], reads, stream)

@@ -23,7 +23,7 @@ class Staged:
         self._arrays, self.offsets, source = arrays, [0], arrays[0]
         if len(arrays) > 1:
             lows, highs = zip(*map(byte_bounds, arrays), strict=True)
-            start = min(lows) & -16
+            start = min(lows) & -max(array.dtype.alignment for array in arrays)
             self.offsets = [array.ctypes.data - start for array in arrays]
             source = np.zeros(max(highs) - start, np.uint8)
             for array, offset in zip(arrays, self.offsets, strict=True):

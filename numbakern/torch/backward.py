@@ -1,5 +1,6 @@
 """Autograd: the operators `<op>_forward` and `<op>_backward` of a rule, and the function that joins them."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from numbakern.torch.quantized import QuantizedTensor
 from numbakern.torch.results import distinct, resolved
 
 _MOST_RESULTS = 64
+_UNCHANGED = contextlib.nullcontext()
 _deterministic = True
 
 
@@ -158,7 +160,8 @@ class _Numbakern(torch.autograd.Function):
             tensors[place] = torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
         needs = context.needs_input_grad[1:]
         wanted = list(dict.fromkeys(name for name, needed in zip(call.owners, needs, strict=True) if needed))
-        with options.override(backend=backend):  # autograd's own threads know nothing of the caller's options
+        # Autograd's own threads know nothing of the caller's options.
+        with _UNCHANGED if backend == backends.backend() else options.override(backend=backend):
             found = gradient.backward(tensors, *settings, len(needs), wanted)
         by_place = dict(zip(call.places(wanted), found, strict=True))
         return None, *[by_place[place] if needed else None for place, needed in enumerate(needs)]

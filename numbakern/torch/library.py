@@ -47,7 +47,11 @@ def define(op: Callable[..., Any]) -> Callable[..., Any]:
                 raise TypeError(f"{key} is {type(arguments.get(key)).__name__}; expected a tensor")
         if updated:
             return operator(*tensors[: len(updated)], tensors[len(updated) :], layout, integers, floats)
-        flat = operator(tensors, layout, integers, floats)
+        if torch.compiler.is_compiling() or _tracked(tensors):
+            flat = operator(tensors, layout, integers, floats)
+        else:
+            with torch._C._AutoDispatchBelowAutograd():  # which spares a trip through the dispatcher and back
+                flat = operator(tensors, layout, integers, floats)
         if quantized is not None:
             format, shape, group_size = quantized({**defaults, **arguments})
             fields: list[Any] = [format, shape, *resolved(flat, ()), group_size]

@@ -56,7 +56,7 @@ class _Lent(Device):
         self._inner, self._place, self.status = inner, place, inner.status
 
     def adopt(self, memory: Any) -> Storage:
-        return self.borrow(memory.data_ptr(), memory.nbytes(), memory)
+        return Storage(self, memory.data_ptr(), memory.nbytes(), memory)
 
     def allocate(self, nbytes: int, stream: int) -> Storage:
         return self.adopt(torch.UntypedStorage(nbytes, device=self._place))
@@ -109,7 +109,7 @@ class Place:
 
     def options(self) -> options.Options:
         stream = 0 if self.place.index is None else torch._C._cuda_getCurrentRawStream(self.place.index)
-        return options.current.get()._replace(backend=self.device.backend, stream=stream, capture=None)
+        return _options_for(options.current.get(), self.device.backend, stream)
 
     def array(self, tensor: Any) -> Any:
         """Integers may be on the CPU beside CUDA tensors, as lengths often are. They are then checked, and copied."""
@@ -137,9 +137,14 @@ class Place:
 _place = functools.cache(Place)
 
 
+@functools.lru_cache(maxsize=64)
+def _options_for(current: options.Options, backend: str, stream: int) -> options.Options:
+    return current._replace(backend=backend, stream=stream, capture=None)
+
+
 def device_of(tensors: Sequence[Any]) -> Any:
     for tensor in tensors:
-        if not tensor.is_cpu:
+        if tensor is not None and not tensor.is_cpu:
             return tensor.device
     return _CPU
 

@@ -32,7 +32,7 @@ def _materialized(tensor: Any) -> Any:
 
 def run(work: Work, tensors: Sequence[Any], *settings: Any, updated: int = 0) -> list[Any]:
     """`work` changes the first `updated` tensors in place."""
-    place = place_of([tensor for tensor in tensors if tensor is not None])
+    place = place_of(tensors)
     place.device.status.check(0)  # PyTorch's waits know nothing of an error that an earlier kernel found
     plain = [_materialized(tensor) for tensor in tensors]
     if updated:  # here, as autograd's own key is skipped in inference mode

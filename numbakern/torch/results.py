@@ -18,7 +18,7 @@ def distinct(arrays: Sequence[Any], given: Sequence[Any], results: int = 0) -> l
     None, and an array that is simply one of those, becomes a *marker* that `resolved` reads: an empty array of shape
     (0, 0, 0, place + 1). The first `results` are the user's, so they are copied instead.
     """
-    known = [id(array) for array in given]
+    known = list(map(id, given))
     returned: list[Array] = []
     taken = {array._storage for array in given if type(array) is Array}
     for array in arrays:

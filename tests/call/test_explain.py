@@ -14,8 +14,8 @@ def test_it_gives_the_launches_that_run(backend, monkeypatch, case):
     out = {"plain": y, "overlap": x[::-1], "strided": y.T, "cast": np.zeros((8, 8))}.get(case)
     call = (lambda: x.__setitem__(slice(1, None), x[:-1])) if case == "update" else lambda: nk.relu(x, out=out)
     plan, ran = nk.explain(call), []
-    for module in (op, repeats):
-        monkeypatch.setattr(module, "plans", type(op.plans)(16))
+    monkeypatch.setattr(op, "plans", type(op.plans)(16))
+    monkeypatch.setattr(repeats, "_find_plan", op.plans.get)
     monkeypatch.setattr(Step, "bind", lambda step, device: lambda *_: ran.append(step))
     call()
     assert len(plan.launches) == len(ran) == 1 + (case != "plain")
