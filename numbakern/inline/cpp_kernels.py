@@ -10,9 +10,10 @@ from numbakern.base import dtypes, options
 from numbakern.base.hardware import Hardware
 from numbakern.base.launch import Binary, Geometry, Pointer
 from numbakern.call.program import Step
+from numbakern.call.staged import write_changes
 from numbakern.compiler import cache, cpp, sources
 from numbakern.inline import scalars
-from numbakern.inline.arguments import Arguments, as_array, read_only, require_aligned, write_changes
+from numbakern.inline.arguments import Arguments, as_array, read_only, require_aligned
 from numbakern.inline.launchers import Launchable, require_fit
 from numbakern.runtime.array import Array
 from numbakern.runtime.device import Device
