@@ -17,11 +17,11 @@ from numbakern.call.declaration import broadcast, declare, with_axis
 from numbakern.call.definition import Settings
 from numbakern.call.op import CAST, Op
 from numbakern.call.program import Program
+from numbakern.call.runtime_scalars import pack_scalar, unpack_scalar
 from numbakern.call.view import VECTOR_BYTES, Spec, View
-from numbakern.call.words import as_words, from_words
-from numbakern.inline import scalars
 from numbakern.inline.engine import broadcast_shape
 from numbakern.inline.plans import Addresses, Constant, record_elementwise
+from numbakern.inline.scalars import is_scalar
 from numbakern.runtime.array import Array, register
 from numbakern.runtime.importing import Operand, adopt
 from numbakern.runtime.strides import Shape
@@ -90,8 +90,8 @@ def _apply(
     """Call a gather on `x` and its index arrays."""
     x = operands[0]
     if fill_value is not None:
-        words = _fill_words(fill_value, dtypes.as_dtype("x", x.dtype))
-        return op.apply(operands, (*settings, ("fills", True)), out, stream, words)
+        fill = _packed_fill(fill_value, dtypes.as_dtype("x", x.dtype))
+        return op.apply(operands, (*settings, ("fills", True)), out, stream, fill)
     result = op.apply(operands, settings, out, stream)
     if 0 in x.shape and all(indices.size for indices in operands[1:]):  # an empty result launches no kernel
         for indices, length in zip(operands[1:], dict(settings)["lengths"], strict=True):
@@ -100,16 +100,16 @@ def _apply(
     return result
 
 
-def _fill_words(value: Any, dtype: DType) -> tuple[int, ...]:
-    """`fill_value` repeated through two words, so that it also fills a whole vector."""
-    if not scalars.is_scalar(value):
+def _packed_fill(value: Any, dtype: DType) -> tuple[int, ...]:
+    """`fill_value` repeated through two int64, so that it also fills a whole vector."""
+    if not is_scalar(value):
         raise TypeError(f"fill_value is {type(value).__name__}; expected a number or None")
     number = np.asarray(value).item()
     if isinstance(number, complex) and dtype.kind != "c":
         raise TypeError(f"fill_value is {value!r}; expected a real number, as x has dtype {dtype}")
     if dtype.kind in "biu" and (number % 1 != 0 or (dtype.kind == "b" and number not in (0, 1))):
         raise ValueError(f"fill_value is {value!r}; expected a number that fits {dtype}")
-    element = from_words(as_words("fill_value", number, dtype), dtype)
+    element = unpack_scalar(pack_scalar("fill_value", number, dtype), dtype)
     return tuple(np.full(VECTOR_BYTES // dtype.itemsize, element, dtype).view(np.int64).tolist())
 
 
@@ -133,9 +133,9 @@ def _check_range(x: Any, *indices: Operand, lengths: Shape, fills: bool = False,
                 raise OutOfRangeError(_OUT_OF_RANGE.format(value=index, limit=length))
 
 
-def _padded_with_fill(x: NDArray[Any], indices: NDArray[Any], axis: int, words: Sequence[int]) -> tuple[Any, Any]:
+def _padded_with_fill(x: NDArray[Any], indices: NDArray[Any], axis: int, scalars: Sequence[int]) -> tuple[Any, Any]:
     """`x` with the fill value after the end of `axis`, and indices that lead there wherever they were out of range."""
-    length, fill = x.shape[axis], np.full(with_axis(x.shape, axis, 1), from_words(words, x.dtype), x.dtype)
+    length, fill = x.shape[axis], np.full(with_axis(x.shape, axis, 1), unpack_scalar(scalars, x.dtype), x.dtype)
     inside = (indices >= -length) & (indices < length)
     return np.concatenate([x, fill], axis), np.where(inside, indices.astype(np.int64) % max(length, 1), length)
 
@@ -148,7 +148,7 @@ def _step_operands(program: Program, step: _Step, fill: DType | None = None) -> 
         message = _OUT_OF_RANGE.replace("{value}", "{value}" + beyond)
         otherwise = Constant(dtypes.INT64, program.fault(OutOfRangeError, message))
     else:
-        otherwise = Constant(fill, program.word(0), program.word(1))
+        otherwise = Constant(fill, program.scalar(0), program.scalar(1))
     return [step.indices, Constant(dtypes.INT64, step.length), Constant(dtypes.INT64, step.stride), otherwise]
 
 
@@ -187,11 +187,11 @@ def _check_take(x: View, *indices: View, axes: Shape | None, place: int, **_: An
 
 
 def _take_on_host(
-    x: NDArray[Any], *indices: NDArray[Any], axes: Shape | None, place: int, words: Sequence[int] = (), **_: Any
+    x: NDArray[Any], *indices: NDArray[Any], axes: Shape | None, place: int, scalars: Sequence[int] = (), **_: Any
 ) -> Any:
     front = x.reshape(-1) if axes is None else np.moveaxis(x, axes, range(len(axes)))
-    if words:
-        front, chosen = _padded_with_fill(front, indices[0], 0, words)
+    if scalars:
+        front, chosen = _padded_with_fill(front, indices[0], 0, scalars)
         indices = (chosen,)
     count = max(array.ndim for array in indices)
     key: Any = (*indices, ...)
@@ -226,9 +226,11 @@ def _check_along(x: View, indices: View, axis: int, **_: Any) -> Spec:
         ) from None
 
 
-def _take_along_on_host(x: NDArray[Any], indices: NDArray[Any], axis: int, words: Sequence[int] = (), **_: Any) -> Any:
-    if words:
-        x, indices = _padded_with_fill(x, indices, axis, words)
+def _take_along_on_host(
+    x: NDArray[Any], indices: NDArray[Any], axis: int, scalars: Sequence[int] = (), **_: Any
+) -> Any:
+    if scalars:
+        x, indices = _padded_with_fill(x, indices, axis, scalars)
     return np.take_along_axis(x, indices, axis)
 
 

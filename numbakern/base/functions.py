@@ -20,8 +20,8 @@ import numpy as np
 
 from numbakern.base.dtypes import DType
 from numbakern.base.errors import CompileError
+from numbakern.base.fifo_cache import FifoCache
 from numbakern.base.launch import Fault
-from numbakern.base.recent import Recent
 
 _LIBRARIES = ("builtins", "cmath", "math", "numba", "numpy", "operator", "_operator", "ml_dtypes")
 """Packages whose functions the compiler knows by name, and whose versions are in every cache key."""
@@ -97,7 +97,7 @@ class UserFunction:
         return host.apply(Signature(self, inputs, inputs[:1]), arrays)[0]
 
 
-_known: Recent[tuple[Any, ...], UserFunction] = Recent(256)
+_known: FifoCache[tuple[Any, ...], UserFunction] = FifoCache(256)
 
 
 def current(name: str, function: Any) -> UserFunction:

@@ -42,7 +42,7 @@ class DryRun(NamedTuple):
 
 
 def requests_of(programs: Sequence[Program]) -> list[Request]:
-    sources = (step.source for program in programs for step in program.steps)
+    sources = (launch.source for program in programs for launch in program.launches)
     return list(dict.fromkeys(source for source in sources if isinstance(source, Request)))
 
 

@@ -115,7 +115,7 @@ def fill(program: Program, target: View, value: float = 0) -> None:
 
 
 def fill_with(program: Program, target: View, scalar: tuple[Any, Any]) -> None:
-    """The same, for the two words of a kernel's `Scalar`."""
+    """The same, for the two int64 of a kernel's `Scalar`."""
     if target.size:
         _launch_rows(program, [_rows(*_simplified(target, target), constant=True)], scalar)
 

@@ -12,7 +12,7 @@ from numbakern.base.dtypes import as_dtype
 from numbakern.base.integers import as_shape
 from numbakern.call import copies
 from numbakern.call.op import ASSIGN, CAST, Op
-from numbakern.call.words import SCALARS, as_words, from_words
+from numbakern.call.runtime_scalars import SCALARS, pack_scalar, unpack_scalar
 from numbakern.runtime import backends, staging, streams
 from numbakern.runtime import strides as arithmetic
 from numbakern.runtime.array import Array, allocate, register
@@ -26,8 +26,8 @@ _FILL = Op(
     "fill",
     ("destination",),
     lambda destination: None,
-    lambda destination, words: destination.fill(from_words(words, destination.dtype.newbyteorder("="))),
-    lambda program, _, destination: copies.fill_with(program, destination, (program.word(0), program.word(1))),
+    lambda destination, scalars: destination.fill(unpack_scalar(scalars, destination.dtype.newbyteorder("="))),
+    lambda program, _, destination: copies.fill_with(program, destination, (program.scalar(0), program.scalar(1))),
     updates=("destination",),
 )
 
@@ -104,7 +104,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: int | None =
 def assign(destination: Array, value: Any, *, stream: Any = None) -> None:
     """`destination[...] = value`. A scalar travels as the kernel's argument, with no transfer."""
     if isinstance(value, SCALARS):
-        _FILL.apply_to_one(destination, (), None, stream, as_words("value", value, as_dtype("x", destination.dtype)))
+        _FILL.apply_to_one(destination, (), None, stream, pack_scalar("value", value, as_dtype("x", destination.dtype)))
         return
     source = adopt("value", value)
     while len(source.shape) > len(destination.shape) and source.shape[0] == 1:

@@ -29,8 +29,8 @@ class Definition:
       With `sees_shapes` it gets the others as `Array`s, of which it must read no data.
     - `elementwise` lets `out` be the very same view as an operand, with no temporary.
 
-    A call's `words` are int64 values that are no part of the plan's key, for scalars that change from call to call.
-    A kernel gets one through `program.word`, and `reference` gets them all as the setting `words`.
+    A call's runtime `scalars` are int64 values that are no part of the plan's key, so they may change at each call.
+    A kernel gets one through `program.scalar`, and `reference` gets them all as the setting `scalars`.
     """
 
     def __init__(

@@ -11,7 +11,7 @@ from numbakern.base.dtypes import UINT8, as_dtype
 from numbakern.base.hardware import Hardware
 from numbakern.call import aliasing, results
 from numbakern.call.op import ASSIGN, Op, Operands, Planned
-from numbakern.call.program import Program, Step
+from numbakern.call.program import KernelLaunch, Program
 from numbakern.compiler.cache import Request
 from numbakern.dispatch.selection import Choice
 from numbakern.runtime.array import Array, Signature, bounds, dense_layout
@@ -29,7 +29,7 @@ class Explanation:
     launches: tuple[str, ...] = ()
     """Each launch's kernel id, with repacking, reductions, and the copies that `out` or an overlap calls for."""
     scratch_bytes: int = 0
-    _main: Step | None = field(default=None, repr=False, compare=False)
+    _main: KernelLaunch | None = field(default=None, repr=False, compare=False)
 
     @property
     def ptx(self) -> str:
@@ -40,30 +40,30 @@ class Explanation:
 def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """The plan that `op(*args, **kwargs)` would follow. Nothing is run, and no data is read or moved."""
     program = program_of(op, args, kwargs)
-    if program is None or not program.steps:
+    if program is None or not program.launches:
         return Explanation("numpy" if program is None else "")
-    launches = tuple(map(_name, (*program.before, *program.steps, *program.after)))
+    launches = tuple(map(_name, (*program.before, *program.launches, *program.after)))
     scratch_bytes = program.scratch_bytes + program.temporary_bytes
     if not program.choices:
-        main = program.steps[-1]
+        main = program.launches[-1]
         return Explanation(_name(main), _config(main), {}, launches, scratch_bytes, main)
-    choice, steps = _main_choice(program)
-    main = max(steps or program.steps, key=lambda step: _closeness(step, choice))
+    choice, chosen = _main_choice(program)
+    main = max(chosen or program.launches, key=lambda launch: _closeness(launch, choice))
     return Explanation(choice.kernel.name, choice.config, choice.declined, launches, scratch_bytes, main)
 
 
-def _main_choice(program: Program) -> tuple[Choice, list[Step]]:
+def _main_choice(program: Program) -> tuple[Choice, list[KernelLaunch]]:
     """The forced one, or else the last that is no part of another."""
     forced = program.options.kernel
     choice, span = max(
         zip(program.choices, program.spans, strict=True), key=lambda pair: (pair[0].kernel.name == forced, pair[1].stop)
     )
-    return choice, program.steps[span]
+    return choice, program.launches[span]
 
 
-def _closeness(step: Step, choice: Choice) -> tuple[bool, bool, bool]:
+def _closeness(launch: KernelLaunch, choice: Choice) -> tuple[bool, bool, bool]:
     """Ranks a choice's launches, so that its own kernel comes before the copies and reductions around it."""
-    config, name = _config(step), _name(step)
+    config, name = _config(launch), _name(launch)
     technique = choice.kernel.name.rpartition("_")[2]
     return choice.config in (config, getattr(config, "config", None)), technique in name, "copy" not in name
 
@@ -85,10 +85,10 @@ def program_of(
 def _add_copies(program: Program, op: Op, template: Any, operands: Sequence[Any], targets: Operands) -> None:
     """Give a program the copies that the op would make around it."""
 
-    def copy(destination: Signature, source: Signature, nbytes: int) -> list[Step]:
+    def copy(destination: Signature, source: Signature, nbytes: int) -> list[KernelLaunch]:
         program.temporary_bytes += nbytes
         _, assignment = ASSIGN.record(program.hardware, [destination, source], {}, program.options)
-        return assignment.steps if assignment else []
+        return assignment.launches if assignment else []
 
     for index in aliasing.overwritten(op, operands):
         low, high = bounds(operands[index])
@@ -103,11 +103,11 @@ def _add_copies(program: Program, op: Op, template: Any, operands: Sequence[Any]
             program.after += copy(dense_layout(layout[0], dtype)[0], layout, target.nbytes)
 
 
-def _config(step: Step) -> Any:
-    return step.source.config if isinstance(step.source, Request) else None
+def _config(launch: KernelLaunch) -> Any:
+    return launch.source.config if isinstance(launch.source, Request) else None
 
 
-def _name(step: Step) -> str:
-    if not isinstance(step.source, Request):
-        return step.source.name
-    return step.source.builder.id
+def _name(launch: KernelLaunch) -> str:
+    if not isinstance(launch.source, Request):
+        return launch.source.name
+    return launch.source.builder.id

@@ -10,7 +10,7 @@ from numbakern.base import options
 from numbakern.base.dtypes import UINT8
 from numbakern.call import aliasing, copies, references, results
 from numbakern.call.definition import Settings
-from numbakern.call.plan import Plan, Words, plans
+from numbakern.call.plan import Plan, Scalars, plans
 from numbakern.call.program import Program
 from numbakern.call.repeats import Repeats
 from numbakern.call.staged import Staged
@@ -39,7 +39,7 @@ class Op(Repeats):
     NumPy arrays and overlap call for.
     """
 
-    def _call_generally(self, given: Sequence[Any], pairs: Settings, out: Any, stream: Any, words: Words) -> Any:
+    def _call_generally(self, given: Sequence[Any], pairs: Settings, out: Any, stream: Any, scalars: Scalars) -> Any:
         chosen, stream, settings = options.current.get(), streams.for_call(stream), dict(pairs)
         operands = [self.adopt(index, value) for index, value in enumerate(given)]
         for index in self.updated:
@@ -49,11 +49,11 @@ class Op(Repeats):
         resident += [("out", x) for x in outs.values() if isinstance(x, Array)]
         signatures = [_signature(operand) for operand in operands]
         if chosen.explaining:
-            hardware = chosen.hardware or _device_of(resident).hardware
+            hardware = chosen.hardware or device_of(resident).hardware
             template, program = self.record(hardware, signatures, settings, chosen)
             targets = [outs.get(id(leaf)) for _, _, leaf in results.leaves(template, out)] if program else []
             raise Planned(program, (self, template, operands, targets))
-        device = _device_of(resident)
+        device = device_of(resident)
         plan = self._plan(device, signatures, settings, chosen)
 
         wanted = list(results.leaves(plan.template, out))
@@ -65,10 +65,10 @@ class Op(Repeats):
                 results.check_writable(name, leaf, target)
                 results.check_out(name, target, spec)
         if device.hardware is None:
-            values = self._on_host(plan, operands, targets, stream, bool(resident), settings, words)
+            values = self._on_host(plan, operands, targets, stream, bool(resident), settings, scalars)
         else:
             self.check_host_values(operands, settings)
-            values = self._on_device(device, plan, operands, targets, stream, bool(resident), words)
+            values = self._on_device(device, plan, operands, targets, stream, bool(resident), scalars)
         finished = (value if leaf is None else leaf for (_, _, leaf), value in zip(wanted, values, strict=True))
         return results.rebuild(plan.template, finished)
 
@@ -103,11 +103,11 @@ class Op(Repeats):
         stream: int,
         resident: bool,
         settings: dict[str, Any],
-        words: Words,
+        scalars: Scalars,
     ) -> list[Any]:
         def reference(*arrays: Any) -> Any:
             self.check_host_values(arrays, settings)
-            return self.reference(*arrays, **(settings | {"words": words} if words else settings))
+            return self.reference(*arrays, **(settings | {"scalars": scalars} if scalars else settings))
 
         if stream in recordings:
             return references.record(self.name, reference, plan, operands, targets, stream)
@@ -121,7 +121,7 @@ class Op(Repeats):
         targets: Operands,
         stream: int,
         resident: bool,
-        words: Words,
+        scalars: Scalars,
     ) -> list[Any]:
         staged: list[Any] = list(operands)
         changed: list[Staged] = []
@@ -134,7 +134,7 @@ class Op(Repeats):
         for index in aliasing.overwritten(self, operands):
             staged[index] = _snapshot(staged[index], stream)
         direct = aliasing.direct_targets(self, targets, [signature for signature, _ in plan.results], staged)
-        arrays = plan.run(staged, direct, stream, words)
+        arrays = plan.run(staged, direct, stream, scalars)
 
         for each in changed:
             each.write_back(stream)
@@ -158,7 +158,7 @@ def _signature(operand: Operand | None) -> Any:
     return operand._signature if isinstance(operand, Array) else staging.layout_on_device(operand)
 
 
-def _device_of(arrays: list[tuple[str, Array]]) -> Device:
+def device_of(arrays: list[tuple[str, Array]]) -> Device:
     """The device that holds all the arrays, or the current one if there are none."""
     if not arrays:
         return backends.device()

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from numbakern.base.recent import Recent
+from numbakern.base.fifo_cache import FifoCache
 from numbakern.runtime import streams
 from numbakern.runtime.array import Array, Signature, filling
 from numbakern.runtime.device import Device, Launch, Storage
 
-Words = Sequence[int]
+Scalars = Sequence[int]
 _new = object.__new__
 
 
@@ -34,7 +34,9 @@ class Plan:
     assigns: bool = False
     """Whether all that it writes is its first operand, and no values are checked on the host."""
 
-    def run(self, operands: Sequence[Any], targets: Sequence[Array | None], stream: int, words: Words) -> list[Array]:
+    def run(
+        self, operands: Sequence[Any], targets: Sequence[Array | None], stream: int, scalars: Scalars
+    ) -> list[Array]:
         """Launch it, into `targets` where they are given, and else into fresh arrays."""
         addresses, reads, writes = [], [], []
         arrays: list[Array] = []
@@ -56,19 +58,19 @@ class Plan:
             addresses.append(writes[-1].address)
         for index in self.updated:
             writes.append(operands[index]._storage)
-        if words:
-            addresses += words[::-1]
+        if scalars:
+            addresses += scalars[::-1]
         self.device.run(self.launches, addresses, stream, reads, writes)
         return arrays
 
-    def run_simply(self, addresses: list[int], reads: Sequence[Storage], stream: Any, words: Words = ()) -> Array:
+    def run_simply(self, addresses: list[int], reads: Sequence[Storage], stream: Any, scalars: Scalars = ()) -> Array:
         """`run` for a simple plan and a fresh result, given the operands' addresses and the caller's `stream`."""
         handle = self.stream if stream is None else streams.handle_of(stream)
         signature, nbytes = self.results[0]
         storage = self.device.allocate(nbytes, handle)
         addresses.append(storage.address)
-        if words:
-            addresses += words[::-1]
+        if scalars:
+            addresses += scalars[::-1]
         self.device.run(self.launches, addresses, handle, reads, (storage,))
         array = _new(Array)  # `filling`, with no call
         array._storage, array._address, array._writable = storage, storage.address, True
@@ -76,5 +78,5 @@ class Plan:
         return array
 
 
-plans: Recent[tuple[Any, ...], Plan] = Recent(2048)
+plans: FifoCache[tuple[Any, ...], Plan] = FifoCache(2048)
 """Under `(op, options, settings, *signatures, device)`. No key's options capture, so a captured call finds none."""

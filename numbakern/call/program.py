@@ -25,8 +25,8 @@ _SCRATCH_ALIGNMENT = 256
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 
 
-class Step(NamedTuple):
-    """One launch."""
+class KernelLaunch(NamedTuple):
+    """One launch of a kernel, before it is compiled and bound to a device."""
 
     source: cache.Request | Binary
     geometry: Geometry
@@ -59,13 +59,13 @@ class Program:
 
     def __init__(self, hardware: Hardware, options: Options, scratch_slot: int, name: str = "") -> None:
         self.hardware, self.options, self.name = hardware, options, name
-        self.steps: list[Step] = []
+        self.launches: list[KernelLaunch] = []
         self.choices: list[Choice] = []
         self.spans: list[slice] = []
-        """The steps of each choice. They take in those of the choices that its kernel makes in turn."""
+        """The launches of each choice. They take in those of the choices that its kernel makes in turn."""
         self.scratch_bytes = 0
-        self.before: list[Step] = []
-        self.after: list[Step] = []
+        self.before: list[KernelLaunch] = []
+        self.after: list[KernelLaunch] = []
         self.temporary_bytes = 0
         """With `before` and `after`, the copies that overlap and `out` call for. Only `explain` fills them in."""
         self._scratch_slot = scratch_slot
@@ -77,8 +77,8 @@ class Program:
         self.scratch_bytes = start + max(math.prod(padded) * dtype.itemsize, 1)  # an empty view needs an address too
         return View(self._scratch_slot, shape, arithmetic.dense(padded, dtype.itemsize), dtype, start)
 
-    def word(self, index: int) -> Pointer:
-        """The argument that is number `index` of each call's `words`. They travel after its addresses, last first."""
+    def scalar(self, index: int) -> Pointer:
+        """The argument that is number `index` of a call's runtime scalars. They follow its addresses, last first."""
         return Pointer(-1 - index, 0)
 
     def fault(self, error: type[Exception], message: str) -> Fault:
@@ -91,11 +91,11 @@ class Program:
     def dispatch(self, kernels: Sequence[Kernel[Any, Any]], problem: Any, operands: Any) -> None:
         """Choose one of `kernels` for the problem, and record its launches."""
         choice = select(kernels, problem, self.hardware, self.options)
-        place, first = len(self.choices), len(self.steps)
+        place, first = len(self.choices), len(self.launches)
         self.choices.append(choice)
         self.spans.append(slice(first, first))
         choice.kernel.launch(self, problem, choice.config, operands)
-        self.spans[place] = slice(first, len(self.steps))
+        self.spans[place] = slice(first, len(self.launches))
 
     def launch(
         self,
@@ -122,7 +122,9 @@ class Program:
         source = (
             cache.Request(builder, config, self.hardware.architecture) if isinstance(builder, KernelRef) else builder
         )
-        self.steps.append(Step(source, Geometry(blocks, _dimensions(block), shared, cluster, early), arguments))
+        self.launches.append(
+            KernelLaunch(source, Geometry(blocks, _dimensions(block), shared, cluster, early), arguments)
+        )
 
 
 def _dimensions(extent: int | Shape) -> Dimensions:

@@ -10,7 +10,7 @@ from typing import Any
 from numbakern.base import options
 from numbakern.call import aliasing, results
 from numbakern.call.definition import Definition, Settings
-from numbakern.call.plan import Plan, Words, plans
+from numbakern.call.plan import Plan, Scalars, plans
 from numbakern.call.view import Spec
 from numbakern.runtime import streams
 from numbakern.runtime.array import Array, overlap
@@ -21,14 +21,14 @@ _find_plan, _current_options = plans.get, options.current.get  # bound once, as 
 class Repeats(Definition):
     """The calls of an op on `Array`s of one device, with a plan that is already made, and that need no copy."""
 
-    def _call_generally(self, given: Sequence[Any], settings: Settings, out: Any, stream: Any, words: Words) -> Any:
+    def _call_generally(self, given: Sequence[Any], settings: Settings, out: Any, stream: Any, scalars: Scalars) -> Any:
         """Any other call."""
         raise NotImplementedError
 
-    def __call__(self, *given: Any, out: Any = None, stream: Any = None, words: Any = (), **settings: Any) -> Any:
-        return self.apply(given, tuple(settings.items()), out, stream, words)
+    def __call__(self, *given: Any, out: Any = None, stream: Any = None, scalars: Any = (), **settings: Any) -> Any:
+        return self.apply(given, tuple(settings.items()), out, stream, scalars)
 
-    def apply(self, given: Sequence[Any], settings: Settings, out: Any, stream: Any, words: Words = ()) -> Any:
+    def apply(self, given: Sequence[Any], settings: Settings, out: Any, stream: Any, scalars: Scalars = ()) -> Any:
         """The same as calling the op, with the settings as pairs. It saves packing keywords and unpacking them."""
         key: list[Any] = [self, _current_options(), settings]
         addresses, reads = [], []
@@ -48,28 +48,30 @@ class Repeats(Definition):
         key.append(device)
         if device is not None and (plan := _find_plan(tuple(key))) is not None:
             if plan.simple and out is None:
-                return plan.run_simply(addresses, reads, stream, words)
+                return plan.run_simply(addresses, reads, stream, scalars)
             handle = plan.stream if stream is None else streams.handle_of(stream)
             if plan.in_place and len(reads) == 1 and out is given[0] and out._writable:  # as in `x += 1`
-                device.run(plan.launches, [*addresses, out._address, *words[::-1]], handle, reads, reads)
+                device.run(plan.launches, [*addresses, out._address, *scalars[::-1]], handle, reads, reads)
                 return out
             fits = out is None or self._fits(out, plan, given)
             if fits and (not self.updated or self._updates_directly(given, dict(settings))):
-                arrays = plan.run(given, () if out is None else (out,), handle, words)
+                arrays = plan.run(given, () if out is None else (out,), handle, scalars)
                 return arrays[0] if type(plan.template) is Spec else results.rebuild(plan.template, iter(arrays))
-        return self._call_generally(given, settings, out, stream, words)
+        return self._call_generally(given, settings, out, stream, scalars)
 
-    def apply_to_one(self, x: Any, settings: Settings, out: Any, stream: Any, words: Words = ()) -> Any:
+    def apply_to_one(self, x: Any, settings: Settings, out: Any, stream: Any, scalars: Scalars = ()) -> Any:
         """`apply` for one operand."""
         if out is None and type(x) is Array:
             storage = x._storage
             plan = _find_plan((self, _current_options(), settings, x._signature, storage.device))
             if plan is not None:
                 if plan.simple:
-                    return plan.run_simply([x._address], (storage,), stream, words)
+                    return plan.run_simply([x._address], (storage,), stream, scalars)
                 if plan.assigns and stream is None and x._writable:
-                    return plan.device.run(plan.launches, [x._address & ~15, *words[::-1]], plan.stream, (), (storage,))
-        return self.apply((x,), settings, out, stream, words)
+                    return plan.device.run(
+                        plan.launches, [x._address & ~15, *scalars[::-1]], plan.stream, (), (storage,)
+                    )
+        return self.apply((x,), settings, out, stream, scalars)
 
     def apply_to_two(self, x1: Array, x2: Array, out: Any, stream: Any) -> Any:
         """`apply` for two `Array`s and no settings."""

@@ -15,10 +15,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from numbakern.base.fifo_cache import FifoCache
 from numbakern.base.files import cache_directory, write_atomically
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.launch import Binary, Resources
-from numbakern.base.recent import Recent
 from numbakern.compiler import guard, sources, toolchain
 
 _SUFFIX = ".kernel"
@@ -27,7 +27,7 @@ _FROZEN_BY_PYTHON = 1000
 """Python 3.12 starts with a few hundred frozen objects. With more, the program has called `gc.freeze` itself."""
 _FIRST_SETTINGS = toolchain.numba_settings()
 """Numba reads some settings once and others at each compile. A key covers these and the present ones."""
-_in_memory: Recent["Request", Binary] = Recent(512)
+_in_memory: FifoCache["Request", Binary] = FifoCache(512)
 
 
 class Request(NamedTuple):

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from numbakern.base.fifo_cache import FifoCache
 from numbakern.base.functions import FAULTS, Signature, input_dtype
 from numbakern.base.launch import Binary, Resources
-from numbakern.base.recent import Recent
 from numbakern.compiler import cache, sources
 from numbakern.compiler.kinds import Returned
 
@@ -25,7 +25,7 @@ _VECTORIZED = re.compile(
     r'^declare (float|double) @"((?:exp|expm1|log|log1p|a?(?:sin|cos|tan)h?|erfc?)f|exp|tanh)"\(.*', re.MULTILINE
 )
 """NumPy has SIMD code for these, and glibc's libmvec keeps up with it."""
-_loaded: Recent[Hashable, Callable[[Sequence[int]], None]] = Recent(256)
+_loaded: FifoCache[Hashable, Callable[[Sequence[int]], None]] = FifoCache(256)
 
 
 def _stored(identity: str, make: Callable[[], tuple[str, bytes]]) -> tuple[str, bytes]:

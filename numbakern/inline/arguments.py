@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.base import dtypes, options
+from numbakern.base.fifo_cache import FifoCache
 from numbakern.base.launch import Pointer
-from numbakern.base.recent import Recent
-from numbakern.call.op import Planned, _device_of
+from numbakern.call.op import Planned, device_of
 from numbakern.call.program import Program
 from numbakern.call.staged import Staged
 from numbakern.compiler.kinds import ArrayKind, ScalarKind, TupleKind
@@ -21,17 +21,17 @@ from numbakern.runtime.array import Array
 from numbakern.runtime.device import Device, Launch, Storage
 from numbakern.runtime.importing import adopt
 
-_WORD, _DOUBLE = struct.Struct("<q"), struct.Struct("<d")
+_INT64, _DOUBLE = struct.Struct("<q"), struct.Struct("<d")
 _PASSED_AS_THEY_ARE = {dtypes.computed_as(dtype).type for dtype in dtypes.NUMBERS}
 _PYTHON_FLOAT, _PYTHON_INT = "float64", "int64"
-_launches: Recent[tuple[Any, ...], Launch] = Recent(1024)
+_launches: FifoCache[tuple[Any, ...], Launch] = FifoCache(1024)
 
 
 class Arguments:
     """A tree of arrays and scalars, read into what a launch is planned from and what changes at each call.
 
     `layout` has a node for each argument: an array's signature and whether it is writable, a NumPy scalar's dtype, the
-    name of a Python scalar's, None, or a tuple's class followed by its nodes. `words` has each array's address and each
+    name of a Python scalar's, None, or a tuple's class followed by its nodes. `slots` has each array's address and each
     scalar's bits, in order. NumPy arrays are packed for the device, unless they overlap or are used `in_place`.
     """
 
@@ -41,25 +41,25 @@ class Arguments:
     """The places of NumPy arrays that overlap. Each group gets one copy, in which they keep their strides."""
 
     def __init__(self, values: Sequence[Any], names: Sequence[str], in_place: bool = False) -> None:
-        self.words: list[int] = []
+        self.slots: list[int] = []
         self.resident: list[tuple[str, Array]] = []
         self.hosted: list[tuple[int, NDArray[Any]]] = []
-        """The NumPy arrays that need a copy, each after its place in `words`."""
+        """The NumPy arrays that need a copy, each after its place in `slots`."""
         if in_place:
             self._in_place = []
         self.layout = tuple(map(self._read, names, values))
         if len(self.hosted) > 1 and (groups := _overlapping(self.hosted)):
-            self.words, self.resident, self.hosted, self._groups = [], [], [], groups
+            self.slots, self.resident, self.hosted, self._groups = [], [], [], groups
             self.layout = tuple(map(self._read, names, values))
 
     def _read(self, name: str, value: Any) -> Any:
         kind = type(value)
         if kind is not Array:
             if kind is float:
-                self.words += _WORD.unpack(_DOUBLE.pack(value))
+                self.slots += _INT64.unpack(_DOUBLE.pack(value))
                 return _PYTHON_FLOAT
             if kind is int and -(2**63) <= value < 2**63:
-                self.words.append(value)
+                self.slots.append(value)
                 return _PYTHON_INT
             if value is None:
                 return None
@@ -72,24 +72,24 @@ class Arguments:
             if isinstance(value, np.ndarray):
                 return self._read_hosted(value)
         self.resident.append((name, value))
-        self.words.append(value._address)
+        self.slots.append(value._address)
         return value._signature, value._writable
 
     def _read_hosted(self, array: NDArray[Any]) -> Any:
-        place, own = len(self.words), (array.shape, array.strides, array.dtype, 0)
+        place, own = len(self.slots), (array.shape, array.strides, array.dtype, 0)
         if self._in_place is not None and _is_plain(array):
-            self.words.append(array.ctypes.data)
+            self.slots.append(array.ctypes.data)
             self._in_place.append(array)
             return own, array.flags.writeable
         self.hosted.append((place, array))
-        self.words.append(0)
+        self.slots.append(0)
         shares = any(place in group for group in self._groups)
         return own if shares else staging.layout_on_device(array), array.flags.writeable
 
     def _read_scalar(self, name: str, value: Any) -> Any:
         scalar = as_scalar(name, value)
         for part in (scalar.real, scalar.imag) if scalar.dtype.kind == "c" else (scalar,):
-            self.words.append(int.from_bytes(part.tobytes(), "little", signed=True))
+            self.slots.append(int.from_bytes(part.tobytes(), "little", signed=True))
         return scalar.dtype if isinstance(value, np.generic) else scalar.dtype.name
 
     def device(self) -> Device:
@@ -97,17 +97,17 @@ class Arguments:
         device = self.resident[0][1]._storage.device if self.resident else None
         for _, array in self.resident:
             if array._storage.device is not device:
-                return _device_of(self.resident)
-        return device if device is not None and device.backend == backends.backend() else _device_of(self.resident)
+                return device_of(self.resident)
+        return device if device is not None and device.backend == backends.backend() else device_of(self.resident)
 
     def launch(self, device: Device, key: Hashable, plan: Callable[[Any], Any], stream: Any) -> None:
-        """Run the `Step` that `plan(hardware)` gives. It is called only if `key` and the layout are new."""
+        """Run the `KernelLaunch` that `plan(hardware)` gives. It is called only if `key` and the layout are new."""
         chosen = options.current.get()
         hardware = chosen.hardware or device.hardware
         if chosen.explaining:
             assert hardware is not None
             program = Program(hardware, chosen, 0)
-            program.steps.append(plan(hardware))
+            program.launches.append(plan(hardware))
             raise Planned(program)
         whole_key = device, key, self.layout
         launch = _launches.get(whole_key) or _launches.remember(whole_key, plan(hardware).bind(device))
@@ -120,7 +120,7 @@ class Arguments:
         writes: list[Storage] = []
         for array in arrays:
             (writes if array._writable else reads).append(array._storage)
-        device.run((launch,), self.words, handle, reads, writes)
+        device.run((launch,), self.slots, handle, reads, writes)
         for each in staged:
             each.write_back(handle)
 
@@ -130,7 +130,7 @@ class Arguments:
         for group in (*self._groups, *alone):
             staged.append(Staged(device, [arrays[place] for place in group], stream))
             for place, offset in zip(group, staged[-1].offsets, strict=True):
-                self.words[place] = staged[-1].copy._address + offset
+                self.slots[place] = staged[-1].copy._address + offset
         return staged
 
 
@@ -188,7 +188,7 @@ def require_aligned(name: str, signature: tuple[Any, ...]) -> None:
 
 
 def describe(name: str, node: Any, slots: Iterator[int]) -> tuple[Any, list[Any]]:
-    """The kind of a node of a layout, and the parameters that it is flattened into. `slots` counts the words."""
+    """The kind of a node of a layout, and the parameters that it is flattened into. `slots` numbers them."""
     if node is None:
         return None, []
     if isinstance(node, np.dtype | str):

@@ -9,7 +9,7 @@ import numpy as np
 from numbakern.base import dtypes, options
 from numbakern.base.hardware import Hardware
 from numbakern.base.launch import Binary, Geometry, Pointer
-from numbakern.call.program import Step
+from numbakern.call.program import KernelLaunch
 from numbakern.call.staged import write_changes
 from numbakern.compiler import cache, cpp, sources
 from numbakern.inline import scalars
@@ -65,13 +65,13 @@ class CppKernel(Launchable):
         device = arguments.device()
         self._hardware(device)
 
-        def plan(hardware: Hardware) -> Step:
+        def plan(hardware: Hardware) -> KernelLaunch:
             for name, value in zip(self._names, values, strict=True):
                 if isinstance(value, Array):
                     _require_plain(name, value)
             binary = self._binary(hardware)
             require_fit(binary, geometry, hardware)
-            return Step(binary, geometry, tuple(Pointer(slot, 0) for slot in range(len(values))))
+            return KernelLaunch(binary, geometry, tuple(Pointer(slot, 0) for slot in range(len(values))))
 
         if 0 not in geometry.grid:
             arguments.launch(device, (self._source, self.name, self._flags, self._headers, geometry), plan, stream)

@@ -10,11 +10,10 @@ from numbakern.base.dtypes import DType
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.op import Op
 from numbakern.call.program import Program
+from numbakern.call.runtime_scalars import PYTHON_NUMBERS, pack_scalar, unpack_scalar
 from numbakern.call.view import Spec, View
-from numbakern.call.words import PYTHON_NUMBERS, as_words, from_words
-from numbakern.inline import scalars
 from numbakern.inline.plans import Constant, record_elementwise
-from numbakern.inline.scalars import Kind
+from numbakern.inline.scalars import Kind, is_scalar, kind_of
 from numbakern.runtime.array import Array
 from numbakern.runtime.importing import adopt
 
@@ -62,7 +61,7 @@ class Elementwise:
         arrays: list[Any] = []
         for value in given:
             if type(value) is not Array:
-                if scalars.is_scalar(value):
+                if is_scalar(value):
                     key.append((type(value), getattr(value, "dtype", None)))
                     arrays.append(None)
                     continue
@@ -72,10 +71,10 @@ class Elementwise:
         variant = self._variants.get(tuple(key))
         if variant is None:
             variant = self._variants[tuple(key)] = _Variant(self, given, arrays)
-        words: list[int] = []
+        packed: list[int] = []
         for index, dtype in variant.constants:
-            words += as_words(self.operands[index], given[index], dtype)
-        return variant.op.apply(arrays, (), out, stream, words)
+            packed += pack_scalar(self.operands[index], given[index], dtype)
+        return variant.op.apply(arrays, (), out, stream, packed)
 
     def loop(self, kinds: Sequence[Kind], given: Sequence[Any]) -> Loop:
         """For a first call with such arguments. A subclass may look at their types."""
@@ -98,9 +97,9 @@ class Elementwise:
             if first is Array and second is Array and (variant := variants.get((x1.dtype, x2.dtype))):
                 return variant.op.apply_to_two(x1, x2, out, stream)
             if first is Array and second in PYTHON_NUMBERS and (variant := variants.get((x1.dtype, (second, None)))):
-                return variant.op.apply((x1, None), (), out, stream, as_words(names[1], x2, variant.constants[0][1]))
+                return variant.op.apply((x1, None), (), out, stream, pack_scalar(names[1], x2, variant.constants[0][1]))
             if second is Array and first in PYTHON_NUMBERS and (variant := variants.get(((first, None), x2.dtype))):
-                return variant.op.apply((None, x2), (), out, stream, as_words(names[0], x1, variant.constants[0][1]))
+                return variant.op.apply((None, x2), (), out, stream, pack_scalar(names[0], x1, variant.constants[0][1]))
             return self(x1, x2, out=out, stream=stream)
 
         return unary if len(names) == 1 else binary
@@ -116,7 +115,7 @@ class _Variant:
         if len(given) != len(parent.operands):
             raise TypeError(f"{parent.name} was given {len(given)} arguments; expected ({', '.join(parent.operands)})")
         kinds: list[Kind] = [
-            scalars.kind_of(name, value) if array is None else dtypes.as_dtype(name, array.dtype, dtypes.NUMBERS)
+            kind_of(name, value) if array is None else dtypes.as_dtype(name, array.dtype, dtypes.NUMBERS)
             for name, value, array in zip(parent.operands, given, arrays, strict=True)
         ]
         self._parent, self._loop = parent, parent.loop(kinds, given)
@@ -131,10 +130,10 @@ class _Variant:
         specs = tuple(Spec(broadcast_shape(shapes), dtype) for dtype in self._loop.results)
         return specs[0] if len(specs) == 1 else specs
 
-    def _reference(self, *arrays: Any, words: Sequence[int] = ()) -> Any:
+    def _reference(self, *arrays: Any, scalars: Sequence[int] = ()) -> Any:
         values = list(arrays)
         for order, (index, dtype) in enumerate(self.constants):
-            values[index] = from_words(words[2 * order : 2 * order + 2], dtype)
+            values[index] = unpack_scalar(scalars[2 * order : 2 * order + 2], dtype)
         inputs = zip(values, self._loop.inputs, strict=True)
         first = () if self._loop.operation is None else (self._loop.operation,)
         return self._parent.reference(
@@ -144,7 +143,7 @@ class _Variant:
     def _lower(self, program: Program, result: Any, *views: Any) -> None:
         operands = list(views)
         for order, (index, dtype) in enumerate(self.constants):
-            operands[index] = Constant(dtype, program.word(2 * order), program.word(2 * order + 1))
+            operands[index] = Constant(dtype, program.scalar(2 * order), program.scalar(2 * order + 1))
         results = result if isinstance(result, tuple) else (result,)
         given = self._loop.inputs
         if self._loop.fault:

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from numbakern.base import options
+from numbakern.base.fifo_cache import FifoCache
 from numbakern.base.functions import UserFunction, current
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, round_up
 from numbakern.base.launch import Binary, Geometry, Pointer
-from numbakern.base.recent import Recent
 from numbakern.call.op import Planned
-from numbakern.call.program import Step
+from numbakern.call.program import KernelLaunch
 from numbakern.compiler import cache, host, sources
 from numbakern.inline import wrappers
 from numbakern.inline.arguments import Arguments, describe
@@ -31,7 +31,7 @@ _MOST_BLOCKS, _MOST_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
 _BLOCK_THREADS, _BLOCK_REGISTERS, _REGISTER_GRAIN = 1024, 1 << 16, 8
 _LAUNCH_DEFAULTS: tuple[Any, ...] = (None, 0)  # the stream, and the shared memory
 
-_binaries: Recent[tuple[Any, ...], Binary] = Recent(512)
+_binaries: FifoCache[tuple[Any, ...], Binary] = FifoCache(512)
 
 
 def parallel_for(n: int, body: Callable[..., Any], /, *args: Any, stream: Any = None) -> None:
@@ -59,7 +59,7 @@ def parallel_for(n: int, body: Callable[..., Any], /, *args: Any, stream: Any = 
             arguments.launch(device, (function.digest, count), lambda _: _HostStep(function, arguments, names), stream)
     elif count:
 
-        def plan(hardware: Hardware) -> Step:
+        def plan(hardware: Hardware) -> KernelLaunch:
             # Smaller blocks spread a short loop over every multiprocessor.
             threads = min(THREADS, round_up(ceil_div(count, hardware.multiprocessors), _WARP))
             geometry = Geometry((ceil_div(count, threads), 1, 1), (threads, 1, 1))
@@ -176,14 +176,14 @@ def _flattened(arguments: Arguments, names: Sequence[str]) -> tuple[tuple[Any, .
 
 
 class _HostStep:
-    """The loop of `parallel_for` on the `numpy` back end, in place of a `Step`."""
+    """The loop of `parallel_for` on the `numpy` back end, in place of a `KernelLaunch`."""
 
     def __init__(self, function: UserFunction, arguments: Arguments, names: Sequence[str]) -> None:
         kinds, self._parameters = _flattened(arguments, names)
         self._run = host.load("parallel_for", function, kinds)
 
     def bind(self, device: Device) -> Launch:
-        return lambda words, stream: self._run([words[x.slot] if type(x) is Pointer else x for x in self._parameters])
+        return lambda slots, stream: self._run([slots[x.slot] if type(x) is Pointer else x for x in self._parameters])
 
 
 def _step(
@@ -193,7 +193,7 @@ def _step(
     names: Sequence[str],
     geometry: Geometry,
     hardware: Hardware,
-) -> Step:
+) -> KernelLaunch:
     """`threads` is the most in a block of `parallel_for`, and None for a whole kernel."""
     kinds, parameters = _flattened(arguments, names)
     key = function, kinds, hardware.architecture, threads
@@ -207,4 +207,4 @@ def _step(
         key, cache.stored(f"{key!r} {sources.digest(_COMPILER)}", compile_afresh, lambda: sources.unchanged(_COMPILER))
     )
     require_fit(binary, geometry, hardware)
-    return Step(binary, geometry._replace(early=hardware.capability >= (9, 0)), parameters)
+    return KernelLaunch(binary, geometry._replace(early=hardware.capability >= (9, 0)), parameters)

@@ -34,7 +34,7 @@ class Access(enum.Enum):
 
 
 class Constant(NamedTuple):
-    """An operand that is one value. Its bytes are two int64, each a number or a `program.word`."""
+    """An operand that is one value. Its bytes are two int64, each a number or a `program.scalar`."""
 
     dtype: DType
     low: Any

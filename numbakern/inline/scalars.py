@@ -6,7 +6,7 @@ import numpy as np
 
 from numbakern.base import dtypes, options
 from numbakern.base.dtypes import DType
-from numbakern.call.words import SCALARS
+from numbakern.call.runtime_scalars import SCALARS
 
 Kind = DType | type
 """A dtype, or the type of a Python scalar, which is weak as in NumPy 2: it has a kind but no precision."""

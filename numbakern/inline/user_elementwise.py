@@ -10,9 +10,9 @@ import numpy as np
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
+from numbakern.base.fifo_cache import FifoCache
 from numbakern.base.functions import Signature, UserFunction, current, from_library
 from numbakern.base.kernel_ref import KernelRef
-from numbakern.base.recent import Recent
 from numbakern.compiler import host
 from numbakern.inline import scalars, wrappers
 from numbakern.inline.engine import Elementwise, Loop
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 BUILDER = KernelRef("elementwise", lambda: numbakern.inline.user_kernels.build)
 
 _PLAIN = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
-_ops: Recent[tuple[UserFunction, Any], Elementwise] = Recent(256)
+_ops: FifoCache[tuple[UserFunction, Any], Elementwise] = FifoCache(256)
 
 
 class ElementwiseFunction:

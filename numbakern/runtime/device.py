@@ -97,8 +97,8 @@ class Device(ABC):
         raise NotImplementedError(f"The {self.backend} back end runs no kernels")
 
     def launches_for(self, program: Any) -> list[Launch]:
-        """Compile and bind the steps of a `Program`."""
-        return [step.bind(self) for step in program.steps]
+        """Compile and bind the launches of a `Program`."""
+        return [launch.bind(self) for launch in program.launches]
 
     def run(
         self,

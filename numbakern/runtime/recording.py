@@ -28,7 +28,7 @@ class Recording:
 
     def __init__(self, device: Device) -> None:
         self.device, self.stream = device, id(self)  # no real stream has this address
-        self.steps: list[tuple[Launch, Sequence[int]]] = []
+        self.launches: list[tuple[Launch, Sequence[int]]] = []
         self.first_write: dict[Storage, int] = {}
         self.last_use: dict[Storage, int] = {}
         """With `first_write`, the number of an op for each storage. They keep it alive."""
@@ -69,14 +69,14 @@ class Recording:
         self._require(device)
         if launches:
             for storage in writes:
-                self.first_write.setdefault(lasting(storage), len(self.steps))
-            self.last_use.update(dict.fromkeys(map(lasting, (*reads, *writes)), len(self.steps)))
-            self.steps += [(launch, addresses) for launch in launches]
+                self.first_write.setdefault(lasting(storage), len(self.launches))
+            self.last_use.update(dict.fromkeys(map(lasting, (*reads, *writes)), len(self.launches)))
+            self.launches += [(launch, addresses) for launch in launches]
 
     def replay(self, addresses: Sequence[int], stream: int) -> int:
         """A `Launch` that makes the launches one by one."""
         status = 0
-        for launch, noted in self.steps:
+        for launch, noted in self.launches:
             status |= launch(noted, stream) or 0
         return status
 

@@ -266,8 +266,10 @@ def test_vectors_and_no_float64(card):
 
 def test_lengths_share_a_kernel():
     calls = itertools.product(range(2, 300, 7), (0.5, 2))
-    steps = [program_of(UFUNCS[np.add], (np.empty(n, "f4"), value), {}, hardware.H100).steps for n, value in calls]
-    assert len({step.source for (step,) in steps}) == 1
+    launches = [
+        program_of(UFUNCS[np.add], (np.empty(n, "f4"), value), {}, hardware.H100).launches for n, value in calls
+    ]
+    assert len({launch.source for (launch,) in launches}) == 1
 
 
 @pytest.mark.gpu

@@ -44,19 +44,19 @@ def test_every_feature_stays_on_the_kernel_of_its_shape(card, queries, depth, dt
 def test_tiles_fit_shared_memory(card, dtype):
     for depth in (1, 64, 96, 128, 192, 256, 512):
         for queries in (1, 7, 500):
-            for step in program_of(attention, arrays(queries, 500, depth, dtype), {}, card).steps:
-                assert step.geometry.shared_bytes <= card.shared_per_block
+            for launch in program_of(attention, arrays(queries, 500, depth, dtype), {}, card).launches:
+                assert launch.geometry.shared_bytes <= card.shared_per_block
 
 
 def test_the_largest_head_fits_48_kib():
     card = type(T4)(**vars(T4) | {"shared_per_block": 48 * KIB})
-    (step,) = program_of(attention, arrays(500, 500, 512, np.float64), {}, card).steps
-    assert step.geometry.shared_bytes <= 48 * KIB
+    (launch,) = program_of(attention, arrays(500, 500, 512, np.float64), {}, card).launches
+    assert launch.geometry.shared_bytes <= 48 * KIB
 
 
 def test_lengths_share_a_few_kernels():
     programs = [program_of(attention, arrays(n, n, 64), {"causal": True}, H100) for n in range(1, 300)]
-    assert len({step.source for program in programs for step in program.steps}) <= 6
+    assert len({launch.source for program in programs for launch in program.launches}) <= 6
 
 
 @pytest.mark.parametrize("card", [H100, A100, T4], ids=lambda card: card.architecture)

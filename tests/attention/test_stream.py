@@ -113,7 +113,7 @@ def test_long_caches_are_streamed_on_hopper(card, keys, kernel):
 
 def test_sequences_that_no_share_cuts_need_no_merge():
     program = program_of(attention, cache_of(32, 8192), {}, H100)
-    assert (len(program.steps), program.scratch_bytes) == (1, 0)
+    assert (len(program.launches), program.scratch_bytes) == (1, 0)
 
 
 @pytest.mark.parametrize("depth", [64, *(pytest.param(depth, marks=exhaustive) for depth in (128, 256))])

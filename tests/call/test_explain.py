@@ -5,7 +5,7 @@ import pytest
 
 import numbakern as nk
 from numbakern.call import op, repeats
-from numbakern.call.program import Step
+from numbakern.call.program import KernelLaunch
 
 
 @pytest.mark.parametrize("case", ["plain", "overlap", "strided", "cast", "update"])
@@ -16,7 +16,7 @@ def test_it_gives_the_launches_that_run(backend, monkeypatch, case):
     plan, ran = nk.explain(call), []
     monkeypatch.setattr(op, "plans", type(op.plans)(16))
     monkeypatch.setattr(repeats, "_find_plan", op.plans.get)
-    monkeypatch.setattr(Step, "bind", lambda step, device: lambda *_: ran.append(step))
+    monkeypatch.setattr(KernelLaunch, "bind", lambda launch, device: lambda *_: ran.append(launch))
     call()
     assert len(plan.launches) == len(ran) == 1 + (case != "plain")
     assert (plan.scratch_bytes > 0) == (case != "plain")

@@ -74,13 +74,13 @@ def test_every_candidate_fits_shared_memory(hardware, dtype):
         choice = program_of(nk.matmul, arguments, {}, hardware).choices[0]
         for config in choice.kernel.candidates(choice.problem, hardware):
             with options.override(kernel=choice.kernel.name, config=config):
-                steps = program_of(nk.matmul, arguments, {}, hardware).steps
-            assert max(step.geometry.shared_bytes for step in steps) <= hardware.shared_per_block
+                launches = program_of(nk.matmul, arguments, {}, hardware).launches
+            assert max(launch.geometry.shared_bytes for launch in launches) <= hardware.shared_per_block
 
 
 def test_lengths_share_a_few_kernels():
     programs = [program_of(nk.matmul, pair(BF16, m, 1024, 1024), {}, H100) for m in range(1, 301)]
-    assert len({step.source for program in programs for step in program.steps}) <= 8
+    assert len({launch.source for program in programs for launch in program.launches}) <= 8
 
 
 @pytest.mark.parametrize(

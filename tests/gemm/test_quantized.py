@@ -136,7 +136,7 @@ def test_spare_multiprocessors_help(backend, rng, format, group_size, m, config)
     n, k = hardware().multiprocessors * 3 // 4 * config.block_n - 37, 39 * 128 - 64 * (group_size != 32)
     x, weight = random(rng, (m, k), BF16), quantized(rng, (n, k), format, group_size)
     with options.override(kernel="decoding_wgmma", config=config):
-        assert program_of(nk.linear, (x, weight), {}).steps[-1].geometry.grid[0] == hardware().multiprocessors
+        assert program_of(nk.linear, (x, weight), {}).launches[-1].geometry.grid[0] == hardware().multiprocessors
     check("decoding_wgmma", x, weight, epsilon(BF16) * 0.6, config)
 
 

@@ -124,7 +124,7 @@ FINITE = {
 
 
 def test_a_cache_with_no_limit_has_finitely_many_keys():
-    """One whose keys hold a shape, a number or a user's function must be an `lru_cache` or a `Recent`."""
+    """One whose keys hold a shape, a number or a user's function must be an `lru_cache` or a `FifoCache`."""
     unlimited = set()
     for path in ROOT.glob("numbakern/**/*.py"):
         if "cache" in (text := path.read_text()):

@@ -48,8 +48,8 @@ def test_definitions_and_plans(op, data):
     with nk.options(backend="numpy"):
         there = check(op, dtype, arrays, places, keywords)
         for hardware in KNOWN:
-            for step in program_of(op, (there,), keywords, hardware).steps:
-                assert step.geometry.shared_bytes <= hardware.shared_per_block
+            for launch in program_of(op, (there,), keywords, hardware).launches:
+                assert launch.geometry.shared_bytes <= hardware.shared_per_block
 
 
 @pytest.mark.exhaustive

@@ -14,8 +14,8 @@ from numba import cuda
 import numbakern as nk
 from numbakern.base import hardware
 from numbakern.base.functions import UserFunction
+from numbakern.call.staged import Staged
 from numbakern.compiler import startup, static
-from numbakern.inline import arguments
 from tests.support.strategies import assert_same
 
 everywhere = pytest.mark.targets("numpy", "sm_90")
@@ -140,17 +140,17 @@ FILL = nk.cuda_kernel(
 )
 @pytest.mark.parametrize("stride", [1, 2])
 def test_two_threads_keep_their_writes_to_one_array(backend, monkeypatch, launch, stride):
-    x, both_uploaded, deliver = np.zeros(8 * stride)[::stride], threading.Barrier(2, timeout=120), arguments.deliver
+    x, both_uploaded, write_back = np.zeros(8 * stride)[::stride], threading.Barrier(2, timeout=120), Staged.write_back
 
-    def deliver_late(*args):
+    def write_back_late(*args):
         both_uploaded.wait()
-        deliver(*args)
+        write_back(*args)
 
     def work(first):
         with nk.options(backend=backend):
             launch(x, first, 2, first + 1.0)
 
-    monkeypatch.setattr(arguments, "deliver", deliver_late)
+    monkeypatch.setattr(Staged, "write_back", write_back_late)
     threads = [threading.Thread(target=work, args=(first,)) for first in range(2)]
     for thread in threads:
         thread.start()

@@ -238,7 +238,7 @@ def test_bad_arguments(call, error, message):
 
 def test_widths_share_a_few_kernels():
     programs = (program_of(nk.rms_norm, (np.empty((2, n), BF16),), {}, cards.H100) for n in range(1, 70000, 59))
-    assert len({step.source for program in programs for step in program.steps}) <= 8
+    assert len({launch.source for program in programs for launch in program.launches}) <= 8
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def test_no_cluster_is_larger_than_fits(most):
     clusters = set()
     for op, *arguments in calls:
         program = program_of(op, arguments, {}, card)
-        clusters |= {step.geometry.cluster for step in program.steps}
+        clusters |= {launch.geometry.cluster for launch in program.launches}
         for choice in program.choices:  # what a tuned table may pick instead
             for config in choice.kernel.valid(choice.problem, card):
                 clusters.add(config.pieces if choice.kernel.name == "cluster" else getattr(config, "cluster", 1))

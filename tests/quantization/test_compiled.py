@@ -47,4 +47,4 @@ def test_dequantizers_store_whole_vectors(rng, card, format):
 def test_a_local_scale_takes_one_pass(group_size, columns):
     x = np.empty((256, columns), nk.bfloat16)
     program = program_of(nk.quantize, (x, "fp8_e4m3"), {"group_size": group_size}, H100)
-    assert (len(program.steps), program.scratch_bytes) == (1, 0)
+    assert (len(program.launches), program.scratch_bytes) == (1, 0)

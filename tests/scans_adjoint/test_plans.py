@@ -34,7 +34,7 @@ def planned(card, *args, **kwargs):
 def test_every_size_has_a_plan_that_fits(model, card):
     for keys, values in ((8, 8), (64, 64), (128, 128), (256, 256), (100, 512)):
         program = planned(card, model, keys, values, tokens=(2, 300, 2))
-        assert max(step.geometry.shared_bytes for step in program.steps) <= card.shared_per_block
+        assert max(launch.geometry.shared_bytes for launch in program.launches) <= card.shared_per_block
         if max(keys, values) <= 128:
             assert program.choices[0].kernel.name == ("recurrent" if card is hardware.T4 else "chunked")
 
@@ -50,7 +50,7 @@ def test_no_state_is_kept_for_each_token(model, dtype):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("model", TUNED)
 def test_the_tuned_shapes_keep_to_their_registers(model):
-    binaries = [step.binary() for step in planned(hardware.H100, model, *TUNED[model]).steps]
+    binaries = [launch.binary() for launch in planned(hardware.H100, model, *TUNED[model]).launches]
     assert not any(binary.resources.spilled_bytes for binary in binaries)
     assert not any(map(float64_arithmetic, binaries))
     assert sum("mma.sync" in binary.ptx for binary in binaries) == 3

@@ -148,13 +148,13 @@ def test_the_choice_of_kernel(rng, card, dtype, sizes, kernel, segmented):
     choice = program.choices[-1]
     assert (choice.kernel.name, choice.config.segments > 1) == (kernel, segmented)
     assert choice.config in list(choice.kernel.candidates(choice.problem, card))
-    assert all(step.geometry.shared_bytes <= card.shared_per_block for step in program.steps)
+    assert all(launch.geometry.shared_bytes <= card.shared_per_block for launch in program.launches)
     if segmented:
-        assert program.steps[-2].geometry.grid[0] > 0.9 * card.multiprocessors
+        assert program.launches[-2].geometry.grid[0] > 0.9 * card.multiprocessors
     elif kernel == "chunked":  # the second launch is the retry, and the scratch is its flags
-        assert len(program.steps) == 2 and program.scratch_bytes <= 256 * sizes[0] * sizes[2]
+        assert len(program.launches) == 2 and program.scratch_bytes <= 256 * sizes[0] * sizes[2]
     else:
-        assert (len(program.steps), program.scratch_bytes) == (1, 0)
+        assert (len(program.launches), program.scratch_bytes) == (1, 0)
 
 
 def test_lengths_share_one_binary(rng):
@@ -162,7 +162,7 @@ def test_lengths_share_one_binary(rng):
         program_of(nk.rwkv7, (), stand_ins(rng, "rwkv7", BF16, 2, n, 4, 64, 64), hardware.H100)
         for n in range(1, 300, 7)
     )
-    assert len({step.source for program in programs for step in program.steps}) == 2
+    assert len({launch.source for program in programs for launch in program.launches}) == 2
 
 
 HEADS = {"mamba2": (128, 64), "mamba3": (128, 64), "keyed": (128, 128), "delta": (128, 128), "rwkv7": (64, 64)}

@@ -83,16 +83,16 @@ CALLS = {
 @pytest.mark.parametrize("hardware", KNOWN, ids=lambda card: card.architecture)
 @pytest.mark.parametrize("call", CALLS)
 def test_plans_fit_each_card(hardware, call):
-    steps = [step for program in backward_programs(hardware, *CALLS[call]) for step in program.steps]
-    assert 0 < max(step.geometry.shared_bytes for step in steps) <= hardware.shared_per_block
+    launches = [launch for program in backward_programs(hardware, *CALLS[call]) for launch in program.launches]
+    assert 0 < max(launch.geometry.shared_bytes for launch in launches) <= hardware.shared_per_block
 
 
 @pytest.mark.parametrize(
     "call", [name if i == 0 else pytest.param(name, marks=exhaustive) for i, name in enumerate(CALLS)]
 )
 def test_compiled(call):
-    steps = [step for program in backward_programs(H100, *CALLS[call]) for step in program.steps]
-    binaries = {step.source: step.binary() for step in steps if "_bwd" in step.source.builder.id}
+    launches = [launch for program in backward_programs(H100, *CALLS[call]) for launch in program.launches]
+    binaries = {launch.source: launch.binary() for launch in launches if "_bwd" in launch.source.builder.id}
     assert binaries
     for binary in binaries.values():
         resources = binary.resources

@@ -144,7 +144,8 @@ def test_a_long_sequence_of_a_small_batch_fills_the_card():
     )
     for op, arguments in ((nk.mamba1_scan, (x, x, x[0, :256, :16].copy(), B, B)), (nk.recurrent_attention, (q, q))):
         assert (
-            max(step.geometry.grid[0] for step in program_of(op, arguments, {}, H100).steps[:2]) >= H100.multiprocessors
+            max(launch.geometry.grid[0] for launch in program_of(op, arguments, {}, H100).launches[:2])
+            >= H100.multiprocessors
         )
 
 

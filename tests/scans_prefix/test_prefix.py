@@ -225,7 +225,7 @@ def test_a_half_recurrence_keeps_a_float32_state(backend, rng):
 @pytest.mark.targets("sm_90", gpu=False)
 def test_lengths_share_a_few_kernels(backend):
     plans = [program_of(nk.cumsum, (np.empty((4, length), np.float32), 1), {}) for length in range(2, 300)]
-    assert len({step.source for plan in plans for step in plan.steps}) <= 3
+    assert len({launch.source for plan in plans for launch in plan.launches}) <= 3
 
 
 @pytest.mark.targets("numpy", gpu=False)

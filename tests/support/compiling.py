@@ -8,12 +8,12 @@ from numbakern.call.explain import program_of
 def compiled(hardware, op, *args, **kwargs):
     """The binaries of `op(*args, **kwargs)`, each checked to fit the card and to be free of slow surprises."""
     binaries = []
-    for step in program_of(op, args, kwargs, hardware).steps:
-        binary = step.binary()
-        resources, (x, y, z) = binary.resources, step.geometry.block
+    for launch in program_of(op, args, kwargs, hardware).launches:
+        binary = launch.binary()
+        resources, (x, y, z) = binary.resources, launch.geometry.block
         assert binary.architecture == hardware.architecture
         assert (resources.spilled_bytes, resources.stack_bytes, resources.warnings) == (0, 0, ()), binary.name
-        assert step.geometry.shared_bytes + resources.static_shared_bytes <= hardware.shared_per_block
+        assert launch.geometry.shared_bytes + resources.static_shared_bytes <= hardware.shared_per_block
         assert resources.registers * x * y * z <= 65536
         binaries.append(binary)
     return binaries

@@ -56,7 +56,7 @@ def test_a_reference_imports_nothing():
 
 def test_the_cases_compile_every_builder(planned, builders):
     programs = (program for case, card, programs in planned if card in case.compiled_for for program in programs)
-    reached = {step.source.builder for program in programs for step in program.steps}
+    reached = {launch.source.builder for program in programs for launch in program.launches}
     ops = {name for name in builders if not name.startswith("numbakern.bench.")}  # the timer's kernels belong to no op
     assert {f"{each.module}.{each.function}" for each in reached} == ops, "add a case to tools/snapshot/cases.py"
 

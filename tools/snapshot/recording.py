@@ -15,7 +15,7 @@ from numbakern.base import hardware, options
 from numbakern.base.launch import Fault, Pointer
 from numbakern.base.stable_ids import leaves, problem_id
 from numbakern.call import program as programs
-from numbakern.call.program import Program, Step
+from numbakern.call.program import KernelLaunch, Program
 from numbakern.compiler import cache
 from numbakern.dispatch.selection import Choice
 from numbakern.emulator.device import EmulatedDevice
@@ -82,7 +82,7 @@ def take(
 ) -> dict[str, dict[str, Any]]:
     """A record for each `"case card"` that the patterns select. One that fails has an `error`."""
     records: dict[str, dict[str, Any]] = {}
-    launches: dict[cache.Request, list[tuple[Step, dict[str, Any]]]] = {}
+    launches: dict[cache.Request, list[tuple[KernelLaunch, dict[str, Any]]]] = {}
     runs = []
     for case, card in ((case, card) for case in CASES if _matches(case.name, names) for card in cards):
         key = f"{case.name} {card}"
@@ -91,25 +91,27 @@ def take(
         except Exception as error:
             records[key] = _failure(error)
             continue
-        steps = [(step, _launch(step)) for program in planned or () for step in program.steps]
-        chosen = [(step, launch) for step, launch in steps if _matches(launch["kernel"], kernels)]
+        recorded_launches = [
+            (recorded, _launch(recorded)) for program in planned or () for recorded in program.launches
+        ]
+        chosen = [(recorded, launch) for recorded, launch in recorded_launches if _matches(launch["kernel"], kernels)]
         if not planned or not chosen:
             continue
         choices = [_choice(choice) for program in planned for choice in program.choices]
         scratch = [program.scratch_bytes for program in planned]
-        records[key] = {"choices": choices, "scratch": scratch, "launches": [launch for _, launch in steps]}
+        records[key] = {"choices": choices, "scratch": scratch, "launches": [launch for _, launch in recorded_launches]}
         if card in case.compiled_for:
-            for step, launch in chosen:
-                assert isinstance(step.source, cache.Request)
-                launches.setdefault(step.source, []).append((step, launch))
+            for recorded, launch in chosen:
+                assert isinstance(recorded.source, cache.Request)
+                launches.setdefault(recorded.source, []).append((recorded, launch))
             runs += [(case.name, card)] * (emulate and not case.large)
     say(f"Planned {len(records)} calls, with {len(launches)} distinct kernels to compile")
     if compile:
         say(f"Compiling the {sum(not cache.has(request) for request in launches)} that are not in the cache")
         for (request, uses), cubin in zip(launches.items(), _each(_compile, list(launches), jobs), strict=True):
-            for step, launch in uses:
+            for recorded, launch in uses:
                 launch |= (
-                    cubin if "error" in cubin else {"cubin": cubin} | _packed(step, cache.load(request).parameters)
+                    cubin if "error" in cubin else {"cubin": cubin} | _packed(recorded, cache.load(request).parameters)
                 )
     if gpu:
         runs += [(name, "cuda") for name in dict.fromkeys(key.split()[0] for key in records)]
@@ -142,12 +144,12 @@ def _choice(choice: Choice) -> str:
     return f"{problem_id(choice.problem)}: {choice.kernel.name}({', '.join(fields)})"
 
 
-def _launch(step: Step) -> dict[str, Any]:
-    assert isinstance(step.source, cache.Request)
+def _launch(launch: KernelLaunch) -> dict[str, Any]:
+    assert isinstance(launch.source, cache.Request)
     return {
-        "kernel": step.source.builder.id,
-        "geometry": repr(tuple(step.geometry)),
-        "arguments": list(map(_spelled, programs._flatten(step.arguments))),
+        "kernel": launch.source.builder.id,
+        "geometry": repr(tuple(launch.geometry)),
+        "arguments": list(map(_spelled, programs._flatten(launch.arguments))),
     }
 
 
@@ -162,9 +164,9 @@ def _spelled(argument: Any) -> str:
     return repr(float(argument) if isinstance(argument, float | np.floating) else int(argument or 0))
 
 
-def _packed(step: Step, codes: tuple[str, ...]) -> dict[str, Any]:
+def _packed(launch: KernelLaunch, codes: tuple[str, ...]) -> dict[str, Any]:
     try:
-        pairs = zip(codes, programs._flatten(step.arguments), strict=True)
+        pairs = zip(codes, programs._flatten(launch.arguments), strict=True)
         packed = [value if isinstance(value, Fault) else programs._pack(code, value) for code, value in pairs]
     except ValueError as error:
         return {"error": f"the arguments do not fit the kernel's {len(codes)} parameters: {error}"}

@@ -52,12 +52,12 @@ def test_masks_stay_on_the_kernel_of_their_shape(card, depth, dtype, kernel):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_tiles_fit_shared_memory(card, dtype):
     for depth in (1, 64, 96, 128, 192, 256, 512):
-        for step in planned(card, 500, depth, dtype, mask=np.ones(500)).steps:
-            assert step.geometry.shared_bytes <= card.shared_per_block
+        for launch in planned(card, 500, depth, dtype, mask=np.ones(500)).launches:
+            assert launch.geometry.shared_bytes <= card.shared_per_block
 
 
 def test_lengths_share_their_kernels():
-    assert len({step.source for tokens in range(1, 300) for step in planned(H100, tokens, 64).steps}) == 3
+    assert len({launch.source for tokens in range(1, 300) for launch in planned(H100, tokens, 64).launches}) == 3
 
 
 @pytest.mark.parametrize(("card", "token_bytes"), [(H100, 4 * 64 + 17), (A100, 13), (T4, 13)])

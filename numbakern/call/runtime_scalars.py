@@ -1,4 +1,4 @@
-"""A scalar as two words of a launch, so that a new value needs no new plan."""
+"""A scalar as two int64 arguments of a launch, so that a new value needs no new plan."""
 
 import functools
 import math
@@ -12,14 +12,14 @@ from numbakern.base.dtypes import DType
 
 PYTHON_NUMBERS = (float, int)
 SCALARS = (*PYTHON_NUMBERS, np.generic, complex)
-_WORDS = struct.Struct("<qq")
+_TWO_INT64 = struct.Struct("<qq")
 
 
 class UnfitError(OverflowError, ValueError):
     """A number that a dtype cannot hold. It is what NumPy raises, and what our other checks do."""
 
 
-def as_words(name: str, value: Any, dtype: DType) -> tuple[int, ...]:
+def pack_scalar(name: str, value: Any, dtype: DType) -> tuple[int, ...]:
     """A scalar in `dtype`, as two int64.
 
     They are remembered for +0 and within float16's normal range, where no cast warns and equal numbers have equal bits.
@@ -28,13 +28,13 @@ def as_words(name: str, value: Any, dtype: DType) -> tuple[int, ...]:
     return (_recently_packed if usual else _packed)(name, value, dtype)
 
 
-def from_words(words: Sequence[int], dtype: DType) -> Any:
-    return np.frombuffer(_WORDS.pack(*words), dtype, 1)[0]
+def unpack_scalar(scalars: Sequence[int], dtype: DType) -> Any:
+    return np.frombuffer(_TWO_INT64.pack(*scalars), dtype, 1)[0]
 
 
 def _packed(name: str, value: Any, dtype: DType) -> tuple[int, ...]:
     try:
-        return _WORDS.unpack(np.asarray(value, dtype).tobytes().ljust(_WORDS.size, b"\0"))
+        return _TWO_INT64.unpack(np.asarray(value, dtype).tobytes().ljust(_TWO_INT64.size, b"\0"))
     except OverflowError:
         raise UnfitError(f"{name} is {value!r}; expected a number that fits {dtype}") from None
 

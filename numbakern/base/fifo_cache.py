@@ -8,7 +8,7 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
-class Recent(dict[Key, Value]):
+class FifoCache(dict[Key, Value]):
     """A dictionary that forgets its oldest entry when `remember` would take it past `capacity`."""
 
     def __init__(self, capacity: int) -> None:
