@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+
 _MOST_OBJECTS = 100_000
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, type, ModuleType)
 
@@ -42,7 +44,7 @@ def _is_array(value: Any) -> bool:
 
 def _holds_array(value: Any) -> bool:
     members = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
-    return _is_array(value) or any(map(_is_array, members))
+    return any(_is_array(each) and not isinstance(each, np.ndarray) for each in (value, *members))
 
 
 class Bindings:
@@ -87,12 +89,16 @@ class Bindings:
         return self._holders[id(holder)][2]
 
     def undo(self) -> list[str]:
-        """Put back every entry that has gained, lost or changed an array since, and return the entries' names."""
+        """Put back every entry that has been given another array since, and return the entries' names.
+
+        Letting go of an array is fine, and so a list that has shrunk is left alone.
+        """
         names = []
         for name, holder, old in self._holders.values():
             new = _entries(holder)
-            changed = [key for key in old | new if old.get(key) is not new.get(key)]
-            for key in (key for key in changed if _holds_array(old.get(key)) or _holds_array(new.get(key))):
+            if len(new) < len(old) and not isinstance(holder, dict):
+                continue
+            for key in [key for key, value in new.items() if value is not old.get(key) and _holds_array(value)]:
                 names.append(name if key is None else f"{key!r} of {name}")
                 if isinstance(holder, CellType):
                     holder.cell_contents = old[None]

@@ -105,6 +105,18 @@ def test_rebinding_is_refused_and_undone(backend):
         nk.capture(lambda state: state.update(h=-state["h"]), state)
 
 
+def test_arrays_may_be_let_go(backend):
+    held, names, last = [nk.zeros(2, F32) for _ in range(3)], {"old": nk.zeros(2, F32)}, nk.zeros(2, F32)
+
+    def step(x):
+        nonlocal last
+        last = None
+        del held[0], names["old"]
+        return -x
+
+    assert nk.capture(step, np.ones(2, F32))(np.ones(2, F32)).tolist() == [-1, -1]
+
+
 def test_a_replay_can_be_captured_and_returns_objects(backend):
     total, x = nk.zeros(2, F32), nk.full(2, 1, F32)
     inner = nk.capture(lambda x: np.add(total, x, out=total), x)

@@ -55,16 +55,16 @@ def test_arrays_may_die_inside_our_capture():
 def test_a_capture_can_use_the_memory_that_the_pool_holds():
     from cuda.bindings import driver as cu
 
-    with backends.device().context.current():
-        nbytes = int(cu.cuMemGetInfo()[1] * 0.55)
-    try:
-        nk.empty(nbytes, np.uint8)
-    except nk.DeviceError:
-        pytest.skip("another process took the memory")
-    replay = nk.capture(lambda: nk.empty(nbytes - 4096, np.uint8)[:0])
-    assert replay().shape == (0,)
-    del replay
+    def reserved():
+        attribute = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
+        return int(cu.cuMemPoolGetAttribute(backends.device().pool._handle, attribute)[1])
+
     nk.release_memory()
+    nk.empty(1 << 30, np.uint8)
+    nk.synchronize()
+    before, replay = reserved(), nk.capture(lambda: nk.full(1 << 29, 7, np.uint8)[-1:])
+    assert reserved() == before
+    assert nk.asnumpy(replay()).tolist() == [7]
 
 
 def test_large_transfers_work_after_the_main_thread_has_ended():
@@ -79,7 +79,8 @@ atexit.register(trip)
 threading.Thread(target=lambda: (threading.main_thread().join(), trip())).start()
 """
     for warm_up in ("", "nk.asarray(np.arange(1 << 24)); nk.where(True, [1], [1])"):
-        assert run_python(code + warm_up).stdout.split() == ["True", "True"]
+        done = run_python(code + warm_up)
+        assert done.stdout.split() == ["True", "True"], done.stderr
 
 
 def test_ctrl_c_is_never_swallowed():

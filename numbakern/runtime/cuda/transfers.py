@@ -47,7 +47,8 @@ class Transfers:
         target = pinned if pinned is not None else into if into is not None else np.empty(nbytes, np.uint8)
 
         def fetch(destination: int, start: int, size: int) -> None:
-            checked(cu.cuMemcpyDtoHAsync(destination, address + start, size, stream or LEGACY))
+            if size:  # even an empty array is waited for, since its kernel may have found an error
+                checked(cu.cuMemcpyDtoHAsync(destination, address + start, size, stream or LEGACY))
             Event(self._context, stream).wait()
 
         def receive(piece: slice) -> None:
@@ -58,7 +59,7 @@ class Transfers:
 
         if pinned is None and nbytes >= _PINNED_RESULT:
             self._in_chunks(receive, nbytes, stream)
-        elif nbytes:
+        else:
             fetch(target.ctypes.data, 0, nbytes)
         return target
 
