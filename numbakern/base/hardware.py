@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 KIB = 1024
+REGISTERS_PER_SM = 65536
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,22 @@ class Hardware:
     def hopper(self) -> bool:
         """Whether the card has wgmma, which neither older nor newer ones do."""
         return self.capability == (9, 0)
+
+    def blocks_per_sm(self, threads: int, shared_bytes: int = 0, registers: int = 0) -> int:
+        """How many blocks fit on a multiprocessor at once, given each one's size and its registers for each thread."""
+        by_shared = self.shared_per_multiprocessor // max(shared_bytes + self.reserved_shared, 1)
+        return min(
+            self.threads_per_multiprocessor // threads, by_shared, REGISTERS_PER_SM // max(threads * registers, 1)
+        )
+
+    def shared_for(self, blocks_per_sm: int) -> int:
+        """The most shared memory that a block may take, if that many are to fit on a multiprocessor."""
+        return min(self.shared_per_multiprocessor // blocks_per_sm - self.reserved_shared, self.shared_per_block)
+
+    @property
+    def reserved_shared(self) -> int:
+        """What the driver keeps of shared memory for each block."""
+        return self.shared_per_multiprocessor - self.shared_per_block
 
     @property
     def architecture(self) -> str:

@@ -29,6 +29,8 @@ class Binary:
     ptx: str
     cubin: bytes
     resources: Resources
+    names: tuple[str, ...] = ()
+    """The `parameter_names` of one of our own kernels."""
 
 
 class Geometry(NamedTuple):

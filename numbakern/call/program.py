@@ -14,6 +14,7 @@ from numbakern.base.launch import Argument, Binary, Dimensions, Fault, Geometry,
 from numbakern.base.options import Options
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.compiler import cache
+from numbakern.compiler.parameters import Arguments, argument_names
 from numbakern.dispatch.kernel import Kernel
 from numbakern.dispatch.selection import Choice, select
 from numbakern.runtime import status
@@ -37,6 +38,9 @@ class KernelLaunch(NamedTuple):
 
     def bind(self, device: Device) -> Launch:
         binary = self.binary()
+        if isinstance(self.arguments, Arguments):
+            given = argument_names(self.arguments)
+            assert given == binary.names, f"{binary.name} takes {binary.names}, not {given}"
         values = [*_flatten(self.arguments), *faults_of(binary.ptx)]
         assert len(values) == len(binary.parameters), f"{binary.name} takes {binary.parameters}, not {values}"
         checks = any(isinstance(value, Fault) for value in values)
@@ -77,11 +81,11 @@ class Program:
         self.scratch_bytes = start + max(math.prod(padded) * dtype.itemsize, 1)  # an empty view needs an address too
         return View(self._scratch_slot, shape, arithmetic.dense(padded, dtype.itemsize), dtype, start)
 
-    def scalar(self, index: int) -> Pointer:
+    def scalar(self, index: int) -> Any:
         """The argument that is number `index` of a call's runtime scalars. They follow its addresses, last first."""
         return Pointer(-1 - index, 0)
 
-    def fault(self, error: type[Exception], message: str) -> Fault:
+    def fault(self, error: type[Exception], message: str) -> Any:
         """The `Address` argument with which `tiles.status.report` raises `error` at the host's next wait.
 
         `message` is fixed text that names the argument. Its fields `{value}` and `{limit}` come from the kernel.
@@ -110,7 +114,7 @@ class Program:
     ) -> None:
         """Record a launch of the kernel that `builder` builds from `config`. An empty grid does nothing.
 
-        Arguments are numbers, views (their addresses), tensor maps, faults, None (0) and tuples of these.
+        `arguments` is `Arguments(...)`, of numbers, addresses, tensor maps, faults and the kernel's own structs.
         """
         blocks = _dimensions(grid)
         if any(count > most for count, most in zip(blocks, _MOST_BLOCKS, strict=True)):

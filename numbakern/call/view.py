@@ -1,12 +1,13 @@
 """The stand-in for an array while an op is checked and planned: its layout, but no data and no address yet."""
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 from numpy.lib.array_utils import normalize_axis_index
 
 from numbakern.base.dtypes import DType
 from numbakern.base.launch import Pointer, TensorLayout
+from numbakern.compiler.parameters import Tensor
 from numbakern.runtime import strides as arithmetic
 from numbakern.runtime.strided import Strided
 from numbakern.runtime.strides import Shape
@@ -41,6 +42,15 @@ class View(Strided):
 
     def __getitem__(self, key: Any) -> Self:
         return self._indexed(key if isinstance(key, tuple) else (key,))
+
+    @property
+    def address(self) -> int:
+        """The `Address` argument of its first element, which each launch fills in."""
+        return cast("int", Pointer(self.slot, self.offset))
+
+    def tensor(self, rank: int | None = None) -> Tensor:
+        """The `Tensor` argument with the strides of its first `rank` axes: by default, of all."""
+        return Tensor(self.address, self.strides[:rank])
 
     @property
     def contiguous(self) -> bool:
@@ -103,7 +113,7 @@ class View(Strided):
         """Whether TMA can write it. A store fills the last 16 bytes of a row whole, even past the row's end."""
         return self.mappable and self.shape[-1] * self.itemsize % VECTOR_BYTES == 0
 
-    def tensor_map(self, box: Shape, swizzle: int = 128, *, round_to_tf32: bool = False) -> Pointer:
+    def tensor_map(self, box: Shape, swizzle: int = 128, *, round_to_tf32: bool = False) -> Any:
         """A `TensorMap` argument that moves boxes of shape `box`. Both are in NumPy's order of axes.
 
         A repeated axis is mapped with one element, so the kernel must use coordinate 0 there.
@@ -113,3 +123,8 @@ class View(Strided):
         strides = [stride if n > 1 else VECTOR_BYTES for n, stride in zip(shape, self.strides, strict=True)]
         layout = TensorLayout(self.itemsize, shape[::-1], tuple(strides[-2::-1]), box[::-1], swizzle, round_to_tf32)
         return Pointer(self.slot, self.offset, layout)
+
+
+def tensor_of(view: View | None, rank: int) -> Tensor:
+    """`view.tensor(rank)`, or the null tensor for an array that was not given."""
+    return Tensor(0, (0,) * rank) if view is None else view.tensor(rank)

@@ -63,8 +63,8 @@ def _jobs(size: int) -> Iterator[Job]:
         f"attention, float16, 4 heads of {heads[0].shape[2]} x 64", nk.scaled_dot_product_attention, heads, _attend
     )
     yield Job(f"softmax, float32, {size} x {size}", nk.softmax, (a,), _softmax)
-    along_rows = functools.partial(nk.cumsum, axis=1)
-    yield Job(f"cumsum, float32, {size} x {size}", along_rows, (a,), lambda x: x.cumsum(axis=1))
+    k_major_descriptor = functools.partial(nk.cumsum, axis=1)
+    yield Job(f"cumsum, float32, {size} x {size}", k_major_descriptor, (a,), lambda x: x.cumsum(axis=1))
 
 
 def _softmax(x: Any) -> Any:

@@ -133,7 +133,11 @@ def _read(path: Path) -> Binary | None:
     header, _, cubin = body.partition(b"\n")
     fields = json.loads(header)
     resources = Resources(**fields["resources"] | {"warnings": tuple(fields["resources"]["warnings"])})
-    return Binary(**fields | {"parameters": tuple(fields["parameters"]), "resources": resources, "cubin": cubin})
+    return Binary(
+        **fields
+        | {name: tuple(fields[name]) for name in ("parameters", "names")}
+        | {"resources": resources, "cubin": cubin}
+    )
 
 
 def _write(path: Path, binary: Binary) -> None:

@@ -1,5 +1,6 @@
 """A `@cuda.jit` function to a `Binary`, for a named architecture and with no GPU."""
 
+import dataclasses
 import inspect
 import re
 import typing
@@ -21,11 +22,11 @@ from numbakern.compiler.contexts import configured
 from numbakern.compiler.diagnostics import short_errors
 from numbakern.compiler.inference import infer
 from numbakern.compiler.lowering import lower
-from numbakern.compiler.parameters import TENSOR_MAP
+from numbakern.compiler.parameters import TENSOR_MAP, Tensor, parameter_names
 from numbakern.compiler.startup import compiling_for
 
 # On Hopper and later a kernel starts with this, or places it itself, so that its launch may overlap the one before.
-_WAIT_FOR_PREVIOUS = "\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;\n"
+_GRIDDEPCONTROL_WAIT = "\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;\n"
 
 
 def compile_kernel(kernel: Any, architecture: str) -> Binary:
@@ -42,7 +43,8 @@ def compile_kernel(kernel: Any, architecture: str) -> Binary:
         compiler.kernel_fixup(entry, debug=False)
         nvvm.set_launch_bounds(entry, kernel.targetoptions.get("launch_bounds"))
         modules = modules_of(library)
-    return to_binary(modules, kernel.py_func.__name__, codes, architecture)
+    binary = to_binary(modules, kernel.py_func.__name__, codes, architecture)
+    return dataclasses.replace(binary, names=parameter_names(kernel.py_func))
 
 
 def capability_of(architecture: str) -> tuple[int, int]:
@@ -70,7 +72,7 @@ def to_binary(modules: Sequence[str], name: str, codes: tuple[str, ...], archite
     for index in _tensor_maps(codes):
         ptx = _pass_by_value(ptx, f"{name}_param_{index}")
     if capability >= (9, 0) and "griddepcontrol.wait" not in ptx:
-        ptx = _wait_for_previous(ptx)
+        ptx = _griddepcontrol_wait(ptx)
     # A user's function names the parameters through which it reports faults. Its caller knows nothing of them.
     faults = [f"\t.param .u64 {fault}" for fault in sorted(set(re.findall(rf"{FAULT_PARAMETER}\w+", ptx)))]
     if faults:
@@ -95,6 +97,9 @@ def _describe(annotation: Any) -> tuple[Any, tuple[str, ...]]:
     if isinstance(annotation, str):
         return numpy_support.from_dtype(np.dtype("q" if annotation == TENSOR_MAP else annotation)), (annotation,)
     if typing.get_origin(annotation) is typing.Annotated:
+        if annotation.__origin__ is Tensor:
+            rank = annotation.__metadata__[0]
+            return types.NamedTuple([types.int64, types.UniTuple(types.int64, rank)], Tensor), ("q",) * (1 + rank)
         return _describe(annotation.__metadata__[0])
     named = hasattr(annotation, "_fields")
     if not named and not isinstance(annotation, tuple):
@@ -115,8 +120,8 @@ def _pass_by_value(ptx: str, parameter: str) -> str:
     return re.sub(rf"ld\.param\.[ub]64\s+(%\w+), \[{parameter}\];", address, ptx)
 
 
-def _wait_for_previous(ptx: str) -> str:
-    """Insert `_WAIT_FOR_PREVIOUS` after the entry's declarations."""
+def _griddepcontrol_wait(ptx: str) -> str:
+    """Insert `_GRIDDEPCONTROL_WAIT` after the entry's declarations."""
     start = re.search(r"\.entry [^{]*\{(?:\s*(?:\.[^;]*;|//.*))*\n", ptx)
     assert start is not None
-    return ptx[: start.end()] + _WAIT_FOR_PREVIOUS + ptx[start.end() :]
+    return ptx[: start.end()] + _GRIDDEPCONTROL_WAIT + ptx[start.end() :]

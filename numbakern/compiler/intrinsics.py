@@ -1,11 +1,14 @@
 """What kernels need that neither Numba nor a PTX statement gives: registers, unrolling and the target's number."""
 
+import functools
 import re
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.cuda import cgutils, types
 from numba.cuda.core.errors import TypingError
+from numba.cuda.np import numpy_support
 
 from numbakern.compiler.primitive import Primitive, Site
 
@@ -21,12 +24,37 @@ def _registers_type(count: Any, dtype: Any) -> Any:
     return types.CPointer(dtype.dtype)
 
 
-def _emit_registers(site: Site) -> Any:
-    element = site.context.get_data_type(site.types[1].dtype)
+def _allocate(site: Site, count: int, kind: Any) -> Any:
+    element = site.context.get_data_type(kind)
     with site.builder.goto_entry_block():
-        storage = site.builder.alloca(ir.ArrayType(element, max(site.types[0].literal_value, 1)))
+        storage = site.builder.alloca(ir.ArrayType(element, max(count, 1)))
     storage.align = 16
     return site.builder.bitcast(storage, element.as_pointer())
+
+
+def _emit_registers(site: Site) -> Any:
+    return _allocate(site, site.types[0].literal_value, site.types[1].dtype)
+
+
+@functools.lru_cache(256)
+def registers_of(count: int, dtype: Any) -> Primitive:
+    kind = numpy_support.from_dtype(np.dtype(dtype))
+    return Primitive("registers", lambda: types.CPointer(kind), lambda site: _allocate(site, count, kind))
+
+
+def _at_type(tensor: Any, *indices: Any) -> Any:
+    if len(indices) > len(tensor[1]):
+        raise TypingError(f"`at` was given {len(indices)} indices for a tensor of {len(tensor[1])} axes")
+    return types.int64
+
+
+def _emit_at(site: Site) -> Any:
+    builder, tensor = site.builder, site.values[0]
+    address = builder.extract_value(tensor, 0)
+    for axis in range(len(site.values) - 1):
+        offset = builder.mul(site.cast(1 + axis, types.int64), builder.extract_value(tensor, [1, axis]), flags=["nsw"])
+        address = builder.add(address, offset, flags=["nsw"])
+    return address
 
 
 def _reinterpreted_type(value: Any, dtype: Any) -> Any:
@@ -55,6 +83,7 @@ registers = Primitive("registers", _registers_type, _emit_registers)
 part = Primitive(
     "part", lambda array, start: array, lambda site: site.builder.gep(site.values[0], [site.cast(1, types.int64)])
 )
+at = Primitive("at", _at_type, _emit_at)
 reinterpret = Primitive("reinterpret", _reinterpreted_type, _emit_reinterpret)
 shared_memory = Primitive("shared_memory", lambda: types.int32, _emit_shared_memory)
 architecture = Primitive("architecture", lambda: types.int32, lambda site: _marker(site.builder, _ARCHITECTURE))

@@ -14,6 +14,7 @@ __all__ = [
     "Registers",
     "Static",
     "architecture",
+    "at",
     "device",
     "f32",
     "f64",
@@ -22,6 +23,7 @@ __all__ = [
     "instruction",
     "part",
     "registers",
+    "registers_of",
     "reinterpret",
     "shared_memory",
     "u32",
@@ -39,6 +41,12 @@ f32, f64 = cast("list[Callable[[Any], float]]", [np.float32, np.float64])
 
 registers: Callable[[int, Any], Registers] = intrinsics.registers
 """`registers(count, f32)`: uninitialised, and with no bounds or negative indices."""
+
+registers_of: Callable[[int, Any], Callable[[], Registers]] = intrinsics.registers_of
+"""`registers_of(count, f32)`, in Python, gives a function of no arguments that does the same in a kernel."""
+
+at: Callable[..., int] = intrinsics.at
+"""`at(tensor, i, j)`: the address of an element of a `Tensor` parameter. Indices that are left out are 0."""
 
 part: Callable[[Registers, int], Registers] = intrinsics.part
 """`part(values, start)`: the same registers from `start` on."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from numbakern.compiler.language import device, i32
 from numbakern.compiler.parameters import I32
 from numbakern.ptx.arithmetic import divide
-from numbakern.tiles.order import banded
+from numbakern.tiles.order import grouped_order
 
 
 class Work(NamedTuple):
@@ -34,6 +34,6 @@ class Tile(NamedTuple):
 def locate(work: Work, index: int) -> Tile:
     matrix, within = divide(index, work.down * work.across)
     split, batch = divide(matrix, work.batches)
-    down, across = banded(within, work.down, work.across, work.band)
+    down, across = grouped_order(within, work.down, work.across, work.band)
     first = i32(split * work.steps_in_split)
     return Tile(batch, matrix, down, across, first, min(work.steps_in_split, i32(work.steps - first)))

@@ -19,10 +19,10 @@ rsqrt: Unary = instruction("rsqrt.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
 maximum: Callable[[float, float], float] = instruction("max.f32 $0, $1, $2;", "f f", "f", pure=True)
 minimum: Callable[[float, float], float] = instruction("min.f32 $0, $1, $2;", "f f", "f", pure=True)
 
-choose: Callable[[bool, float, float], float] = instruction(
+selp: Callable[[bool, float, float], float] = instruction(
     "{ .reg .pred first; setp.ne.b32 first, $1, 0; selp.f32 $0, $2, $3, first; }", "r f f", "f", pure=True
 )
-"""`choose(condition, a, b)`. After `a if condition else b`, NVVM may emit all that follows once for each."""
+"""`selp(condition, a, b)`. After `a if condition else b`, NVVM may emit all that follows once for each."""
 
 
 @device
@@ -42,3 +42,10 @@ def divide_wide(count: int, size: int) -> tuple[int, int]:
     """`divmod` for any values that are not negative. It is as quick as `divide` while they fit in 32 bits."""
     quotient = i64(u64(count) // u64(size))
     return quotient, count - quotient * size
+
+
+mad_wide: Callable[[int, int, int], int] = instruction("mad.wide.s32 $0, $2, $3, $1;", "l i i", "l", pure=True)
+"""`mad_wide(address, count, stride)` is `address + count * stride`, for a count and a stride of 32 bits."""
+
+opaque: Callable[[int], int] = instruction("mov.b64 $0, $1;", "l", "l")
+"""An int64, worked out here and once. NVVM otherwise rebuilds an address from its terms in each branch that uses it."""

@@ -4,14 +4,16 @@ from collections.abc import Callable
 
 from numbakern.compiler.language import instruction
 
-permute: Callable[[int, int, int], int] = instruction("prmt.b32 $0, $1, $2, $3;", "r r r", "r", pure=True)
-"""`permute(low, high, selector)`: each of the selector's low four nibbles picks one of the eight bytes."""
+prmt: Callable[[int, int, int], int] = instruction("prmt.b32 $0, $1, $2, $3;", "r r r", "r", pure=True)
+"""`prmt(low, high, selector)`: each of the selector's low four nibbles picks one of the eight bytes."""
 
-mask_and_set: Callable[[int, int, int], int] = instruction("lop3.b32 $0, $1, $2, $3, 0xEA;", "r r r", "r", pure=True)
+lop3_and_or: Callable[[int, int, int], int] = instruction("lop3.b32 $0, $1, $2, $3, 0xEA;", "r r r", "r", pure=True)
 """`word & mask | bits`."""
 
-shift_in: Callable[[int, int, int], int] = instruction("shf.l.wrap.b32 $0, $2, $1, $3;", "r r r", "r", pure=True)
-"""`shift_in(word, other, count)`: `word << count`, filled with the top bits of `other`."""
+funnel_shift_left: Callable[[int, int, int], int] = instruction(
+    "shf.l.wrap.b32 $0, $2, $1, $3;", "r r r", "r", pure=True
+)
+"""`funnel_shift_left(word, other, count)`: `word << count`, filled with the top bits of `other`."""
 
 
 def load_word(nbytes: int, hints: str = "") -> Callable[[int], int]:

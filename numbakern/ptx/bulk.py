@@ -1,4 +1,4 @@
-"""TMA copies of plain runs of bytes, and what lets blocks take turns at adding into the same memory.
+"""TMA copies of plain runs of bytes, and the semaphores that order blocks which add into the same memory.
 
 Addresses and sizes are multiples of 16. Stores are committed and waited for as in `tma`.
 """
@@ -17,27 +17,27 @@ store: Callable[[int, int, int], None] = instruction(
 )
 """`store(target, source, nbytes)`."""
 
-add: Callable[[int, int, int], None] = instruction(
+reduce_add: Callable[[int, int, int], None] = instruction(
     "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], $2;", "l r r"
 )
 """As `store`, but each float32 is added atomically."""
 
-add_vector: Callable[[int, Registers], None] = instruction("red.global.add.v4.f32 [$0], $1;", "l 4f")
-"""`add_vector(target, values)`: the same for four float32 in registers, without TMA."""
+red_add_v4: Callable[[int, Registers], None] = instruction("red.global.add.v4.f32 [$0], $1;", "l 4f")
+"""`red_add_v4(target, values)`: the same for four float32 in registers, without TMA."""
 
-wait_for_turn: Callable[[int, int], None] = instruction(
+semaphore_wait: Callable[[int, int], None] = instruction(
     "{ .reg .pred early; .reg .s32 seen; AGAIN: ld.acquire.gpu.global.s32 seen, [$0]; setp.lt.s32 early, seen, $1; "
     "@early bra AGAIN; fence.proxy.async.global; }",
     "l i",
 )
-"""`wait_for_turn(counter, turn)` until an int32 has reached `turn`. Later copies follow those of earlier turns."""
+"""`semaphore_wait(semaphore, count)` until an int32 has reached `count`. Later copies follow the release."""
 
-pass_turn: Callable[[int, int], None] = instruction(
+semaphore_release: Callable[[int, int], None] = instruction(
     "cp.async.bulk.wait_group 0; fence.proxy.async.global; red.release.gpu.global.max.s32 [$0], $1;", "l i"
 )
-"""`pass_turn(counter, turn)`: once this thread's committed stores have landed, raise the counter to `turn`."""
+"""`semaphore_release(semaphore, count)`: once this thread's committed stores have landed, raise it to `count`."""
 
-count_turn: Callable[[int], None] = instruction(
+semaphore_increment: Callable[[int], None] = instruction(
     "fence.proxy.async.global; red.release.gpu.global.add.s32 [$0], 1;", "l"
 )
-"""`count_turn(counter)`: once the ordinary stores that come before it have landed, add 1."""
+"""`semaphore_increment(semaphore)`: once the ordinary stores that come before it have landed, add 1."""

@@ -48,19 +48,19 @@ PAST_L1 = ".cg"
 
 prefetch_to_l2: Callable[[int], None] = instruction("prefetch.global.L2 [$0];", "l")
 
-prefetch_span: Callable[[int, int], None] = instruction("cp.async.bulk.prefetch.L2.global [$0], $1;", "l r")
-"""`prefetch_span(address, nbytes)`, by one thread. Both are multiples of 16. It needs sm_90."""
+prefetch_bulk: Callable[[int, int], None] = instruction("cp.async.bulk.prefetch.L2.global [$0], $1;", "l r")
+"""`prefetch_bulk(address, nbytes)`, by one thread. Both are multiples of 16. It needs sm_90."""
 
-_copy_async = instruction("cp.async.cg.shared.global [$0], [$1], 16, $2;", "r l r")
+_cp_async = instruction("cp.async.cg.shared.global [$0], [$1], 16, $2;", "r l r")
 _commit = instruction("cp.async.commit_group;")
 _load_16, _store_16 = load("global", 16), store("shared", 16)
 
 
 @device
-def copy_async(target: int, source: int, valid: bool) -> None:
+def cp_async(target: int, source: int, valid: bool) -> None:
     """Start copying 16 bytes from global to shared memory, or zeros if not `valid`. sm_75 copies at once."""
     if architecture() >= 80:
-        _copy_async(target, source, 16 if valid else 0)
+        _cp_async(target, source, 16 if valid else 0)
     else:
         words = registers(4, u32)
         for i in unrolled(4):
@@ -71,13 +71,13 @@ def copy_async(target: int, source: int, valid: bool) -> None:
 
 
 @device
-def commit_copies() -> None:
-    """Close a group of this thread's `copy_async` calls."""
+def cp_async_commit() -> None:
+    """Close a group of this thread's `cp_async` calls."""
     if architecture() >= 80:
         _commit()
 
 
-def wait_for_copies(pending: int) -> Callable[[], None]:
+def cp_async_wait(pending: int) -> Callable[[], None]:
     """`wait()` until at most `pending` of this thread's groups are unfinished. Other threads need a barrier too."""
     wait_group = instruction(f"cp.async.wait_group {pending};")
 
@@ -87,3 +87,13 @@ def wait_for_copies(pending: int) -> Callable[[], None]:
             wait_group()
 
     return wait
+
+
+def store_if(nbytes: int) -> Callable[[int, Registers, bool], None]:
+    """`store(address, registers, condition)` of 2, 4 or 8 bytes of global memory, by a predicate.
+
+    A branch would split a loop into blocks that cannot be interleaved.
+    """
+    kind, letter = _UNITS[nbytes]
+    text = f"{{ .reg .pred wanted; setp.ne.b32 wanted, $2, 0; @wanted st.global.{kind} [$0], $1; }}"
+    return instruction(text, f"l 1{letter} r")

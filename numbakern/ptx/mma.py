@@ -1,6 +1,6 @@
 """`mma.sync`, and the loads and stores of its fragments. A warp runs each of them together.
 
-One step multiplies 16 rows of A by 8 columns of B, over 32 bytes of K whatever the dtype. Lane `4 g + t` holds:
+One MMA multiplies 16 rows of A by 8 columns of B, over 32 bytes of K whatever the dtype. Lane `4 g + t` holds:
 
 - of A, 4 words: word t of the first 16 bytes of rows g and g + 8, and then the same of the second 16 bytes;
 - of B, 2 words: word t of each 16 bytes of column g;
@@ -18,7 +18,7 @@ from numbakern.compiler.language import Registers, architecture, device, instruc
 
 Step = Callable[[Registers, Registers, Registers], None]
 
-STEP_BYTES = 32
+MMA_K_BYTES = 32
 TYPES = {
     dtypes.FLOAT16: "f16",
     dtypes.BFLOAT16: "bf16",
@@ -54,12 +54,12 @@ def accumulator_of(dtype: DType) -> DType:
 
 
 @functools.cache
-def multiply(dtype: DType) -> Step:
-    """`multiply(accumulator, a, b)` adds one step. sm_75 has float16 and int8; fp8 needs sm_89; the rest, sm_80."""
-    total, operands = {"f64": ("f64", "+4d 2d 1d"), "s8": ("s32", "+4i 4r 2r")}.get(TYPES[dtype], ("f32", "+4f 4r 2r"))
-    kinds = f"row.col.{total}.{TYPES[dtype]}.{TYPES[dtype]}.{total}"
+def mma_sync(dtype: DType) -> Step:
+    """`mma_sync(accumulator, a, b)` adds one step. sm_75 has float16 and int8; fp8 needs sm_89; the rest, sm_80."""
+    acc, operands = {"f64": ("f64", "+4d 2d 1d"), "s8": ("s32", "+4i 4r 2r")}.get(TYPES[dtype], ("f32", "+4f 4r 2r"))
+    kinds = f"row.col.{acc}.{TYPES[dtype]}.{TYPES[dtype]}.{acc}"
     b = "{$2}" if dtype == dtypes.FLOAT64 else "$2"
-    whole = instruction(f"mma.sync.aligned.m16n8k{STEP_BYTES // dtype.itemsize}.{kinds} $0, $1, {b}, $0;", operands)
+    whole = instruction(f"mma.sync.aligned.m16n8k{MMA_K_BYTES // dtype.itemsize}.{kinds} $0, $1, {b}, $0;", operands)
     if dtype not in _PIECES:
         return whole
     oldest, shape, pieces = _PIECES[dtype]
@@ -75,11 +75,11 @@ def multiply(dtype: DType) -> Step:
     return step
 
 
-multiply_unsigned: Step = instruction("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 $0, $1, $2, $0;", "+4i 4r 2r")
+mma_sync_unsigned: Step = instruction("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 $0, $1, $2, $0;", "+4i 4r 2r")
 """The step for int8, with an A of uint8. It needs sm_80."""
 
 
-def load_matrices(count: int = 4, *, transposed: bool = False) -> Callable[[Registers, int], None]:
+def ldmatrix(count: int = 4, *, transposed: bool = False) -> Callable[[Registers, int], None]:
     """`load(words, address)` 8×8 matrices of 16-bit values. Lane `8 i + r` gives the address of row r of matrix i."""
     words = "$0" if count > 1 else "{$0}"
     return instruction(
@@ -87,8 +87,8 @@ def load_matrices(count: int = 4, *, transposed: bool = False) -> Callable[[Regi
     )
 
 
-def store_matrices(count: int = 4, *, transposed: bool = False) -> Callable[[int, Registers], None]:
-    """`store(address, words)`: the reverse of `load_matrices`. It needs sm_90."""
+def stmatrix(count: int = 4, *, transposed: bool = False) -> Callable[[int, Registers], None]:
+    """`store(address, words)`: the reverse of `ldmatrix`. It needs sm_90."""
     words = "$1" if count > 1 else "{$1}"
     return instruction(
         f"stmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16 [$0], {words};", f"r {count}r"

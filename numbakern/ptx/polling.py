@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 from numbakern.compiler.language import instruction
 
-publish: Callable[[int, int], None] = instruction(
+store_flagged: Callable[[int, int], None] = instruction(
     "{ .reg .b64 both; .reg .b32 flag; mov.b32 flag, 1; mov.b64 both, {$1, flag}; "
     "st.relaxed.gpu.global.b64 [$0], both; }",
     "l r",
 )
-"""`publish(address, word)`, into 8 bytes that were zero when the kernel began."""
+"""`store_flagged(address, word)`, into 8 bytes that were zero when the kernel began."""
 
-peek: Callable[[int], tuple[int, int]] = instruction(
+load_flagged: Callable[[int], tuple[int, int]] = instruction(
     "{ .reg .b64 both; ld.relaxed.gpu.global.b64 both, [$2]; mov.b64 {$0, $1}, both; }", "l", "r r"
 )
-"""`peek(address)`: the word, and 1 if it has been published or else 0."""
+"""`load_flagged(address)`: the word, and 1 if it has been published or else 0."""

@@ -4,15 +4,15 @@ from collections.abc import Callable
 
 from numbakern.compiler.language import instruction
 
-barrier_sync: Callable[[int, int], None] = instruction("bar.sync $0, $1;", "r r")
-"""`barrier_sync(name, threads)`: arrive, and wait until `threads` have. Names run to 15; `syncthreads` uses 0."""
+bar_sync: Callable[[int, int], None] = instruction("bar.sync $0, $1;", "r r")
+"""`bar_sync(name, threads)`: arrive, and wait until `threads` have. Names run to 15; `syncthreads` uses 0."""
 
-barrier_meet: Callable[[int, int], None] = instruction("barrier.sync $0, $1;", "r r")
-"""The same for warps that wait at different places in the code. `barrier_sync` promises that all wait at one."""
+barrier_sync: Callable[[int, int], None] = instruction("barrier.sync $0, $1;", "r r")
+"""The same for warps that wait at different places in the code. `bar_sync` promises that all wait at one."""
 
-barrier_arrive: Callable[[int, int], None] = instruction("bar.arrive $0, $1;", "r r")
+bar_arrive: Callable[[int, int], None] = instruction("bar.arrive $0, $1;", "r r")
 
-wait_for_previous: Callable[[], None] = instruction("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+griddepcontrol_wait: Callable[[], None] = instruction("griddepcontrol.wait; griddepcontrol.launch_dependents;")
 """Wait for the launch before this one to end. A kernel that does not call it starts with it.
 
 Before it, global memory may be read only by TMA or with `memory.PAST_L1`, and only what that launch does not write.
@@ -25,11 +25,11 @@ cluster_arrive: Callable[[], None] = instruction("barrier.cluster.arrive.relaxed
 cluster_wait: Callable[[], None] = instruction("barrier.cluster.wait;")
 
 
-def give_up_registers(count: int) -> Callable[[], None]:
+def setmaxnreg_dec(count: int) -> Callable[[], None]:
     """Shrink this warpgroup's threads to `count` registers. The kernel needs `launch_bounds=(threads, 1)`."""
     return instruction(f"setmaxnreg.dec.sync.aligned.u32 {count};")
 
 
-def take_registers(count: int) -> Callable[[], None]:
+def setmaxnreg_inc(count: int) -> Callable[[], None]:
     """Grow them to `count`, once others have given enough up."""
     return instruction(f"setmaxnreg.inc.sync.aligned.u32 {count};")

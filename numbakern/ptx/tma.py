@@ -13,16 +13,16 @@ def _coordinates(first: int, rank: int) -> str:
     return "{" + ", ".join(f"${first + axis}" for axis in range(rank)) + "}"
 
 
-def load(rank: int, *, once: bool = False) -> Callable[..., None]:
+def load(rank: int, *, evict_first: bool = False) -> Callable[..., None]:
     """`load(target, map, barrier, *coordinates)`. The barrier is told of the bytes as they land.
 
-    With `once`, L2 gives up these lines before any others. On an H200 that is up to a tenth quicker for a kernel that
-    only reads, with over 64 KiB in flight for each multiprocessor. It slows one that also writes much.
+    With `evict_first`, L2 gives up these lines before any others. On an H200 that is up to a tenth quicker for a
+    kernel that only reads, with over 64 KiB in flight for each multiprocessor. It slows one that also writes much.
     """
     kind = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = f"[$0], [$1, {_coordinates(3, rank)}], [$2]"
     policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
-    text = f"{{ {policy} {kind}.L2::cache_hint {operands}, policy; }}" if once else f"{kind} {operands};"
+    text = f"{{ {policy} {kind}.L2::cache_hint {operands}, policy; }}" if evict_first else f"{kind} {operands};"
     return instruction(text, "r l r" + " i" * rank)
 
 
@@ -45,15 +45,15 @@ def store(rank: int) -> Callable[..., None]:
     return instruction(f"{kind} [$1, {_coordinates(2, rank)}], [$0];", "r l" + " i" * rank)
 
 
-commit_stores: Callable[[], None] = instruction("cp.async.bulk.commit_group;")
+store_commit: Callable[[], None] = instruction("cp.async.bulk.commit_group;")
 
 
-def wait_for_stores(pending: int) -> Callable[[], None]:
+def store_wait(pending: int) -> Callable[[], None]:
     """`wait()` until at most `pending` of this thread's groups of stores still read shared memory."""
     return instruction(f"cp.async.bulk.wait_group.read {pending};")
 
 
-publish_shared: Callable[[], None] = instruction("fence.proxy.async.shared::cta;")
+fence_proxy_async: Callable[[], None] = instruction("fence.proxy.async.shared::cta;")
 """Lets TMA and wgmma see this thread's ordinary stores to shared memory. It goes before the barrier."""
 
-prefetch_map: Callable[[int], None] = instruction("prefetch.tensormap [$0];", "l")
+prefetch_tensormap: Callable[[int], None] = instruction("prefetch.tensormap [$0];", "l")

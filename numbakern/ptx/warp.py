@@ -9,20 +9,20 @@ from numbakern.compiler.language import Registers, device, i32, instruction
 LANES = 32
 WARPGROUP = 128
 
-sync_warp: Callable[[], None] = instruction("bar.warp.sync -1;")
+syncwarp: Callable[[], None] = instruction("bar.warp.sync -1;")
 
 uniform: Callable[[int], int] = instruction("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "i", "i")
 """Lane 0's value. The assembler then knows that all lanes agree, and can keep it in a uniform register."""
 
-shuffle_xor: Callable[[float, int], float] = instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "f r", "f")
-"""`shuffle_xor(value, mask)`: the float32 of lane `lane ^ mask`."""
+shfl_xor: Callable[[float, int], float] = instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "f r", "f")
+"""`shfl_xor(value, mask)`: the float32 of lane `lane ^ mask`."""
 
-sum_lanes: Callable[[int], int] = instruction("redux.sync.add.s32 $0, $1, -1;", "i", "i")
+redux_add: Callable[[int], int] = instruction("redux.sync.add.s32 $0, $1, -1;", "i", "i")
 """The sum of every lane's int32. It needs sm_80."""
 
 
-def shuffle(mode: str, words: int) -> Callable[[Registers, Registers, int], None]:
-    """`shuffle(received, sent, lane)` for registers of any dtype. `mode` is `"idx"`, `"bfly"`, `"up"` or `"down"`."""
+def shfl(mode: str, words: int) -> Callable[[Registers, Registers, int], None]:
+    """`shfl(received, sent, lane)` for registers of any dtype. `mode` is `"idx"`, `"bfly"`, `"up"` or `"down"`."""
     edge = 0 if mode == "up" else 31
     moves = " ".join(f"shfl.sync.{mode}.b32 $0.{i}, $1.{i}, $2, {edge}, -1;" for i in range(words))
     return instruction(moves, f"={words}r {words}r r")
@@ -41,3 +41,30 @@ def warp() -> int:
 @device
 def warpgroup() -> int:
     return uniform(cuda.threadIdx.x >> 7)
+
+
+shfl_idx: Callable[[float, int], float] = instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "f r", "f")
+"""`shfl_idx(value, lane)`: that lane's float32."""
+
+movmatrix: Callable[[int], int] = instruction("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", "r", "r")
+"""Of 8×8 16-bit values, where lane `4 g + t` holds word t of row g."""
+
+_any = instruction(
+    "{ .reg .pred mine, some; setp.ne.u32 mine, $1, 0; vote.sync.any.pred some, mine, -1; selp.u32 $0, 1, 0, some; }",
+    "r",
+    "r",
+)
+
+warp_atomic_inc: Callable[[int], int] = instruction(
+    "{ .reg .pred first; .reg .u32 drawn; mov.u32 drawn, %laneid; setp.eq.u32 first, drawn, 0; "
+    "@first atom.global.add.u32 drawn, [$1], 1; shfl.sync.idx.b32 $0, drawn, 0, 31, -1; }",
+    "l",
+    "i",
+)
+"""`warp_atomic_inc(counter)`, by a whole warp: the value of an int32 in global memory, which goes up by one."""
+
+
+@device
+def vote_any(condition: bool) -> bool:
+    """Whether it holds in any lane. Every lane must take part."""
+    return _any(condition) != 0

@@ -19,7 +19,7 @@ from numbakern.compiler.language import (
     unrolled,
 )
 from numbakern.ptx import exact
-from numbakern.ptx.bits import load_word, mask_and_set, permute
+from numbakern.ptx.bits import load_word, lop3_and_or, prmt
 from numbakern.ptx.convert import unpack_float16
 from numbakern.ptx.memory import prefetch_to_l2
 from numbakern.quantization.formats import E2M1, SUPER_BLOCK
@@ -33,7 +33,7 @@ _UNPACK_FOUR = {FP8_E4M3: unpack_e4m3, FP8_E5M2: unpack_e5m2, E2M1: unpack_e2m1}
 @device
 def _byte_as_units(word: int, byte: int) -> float:
     """`UNITS` plus the byte."""
-    return reinterpret(permute(word, UNITS_BITS, 0x7440 + byte), f32)
+    return reinterpret(prmt(word, UNITS_BITS, 0x7440 + byte), f32)
 
 
 @dataclass(frozen=True)
@@ -186,13 +186,13 @@ class Decoder(Static):
         elif self.format.bits == 1:
             for i in unrolled(self.count):
                 sign = u32(u32(words[0] ^ 0xFFFFFFFF) << 31 - i)
-                values[i] = reinterpret(mask_and_set(sign, 0x80000000, reinterpret(f32(1), u32)), f32)
+                values[i] = reinterpret(lop3_and_or(sign, 0x80000000, reinterpret(f32(1), u32)), f32)
         else:
             # A code is masked where it lies, as part of a float's mantissa, and one fma undoes its place.
             for i in unrolled(self.count):
                 first = i * self.format.bits
                 half, place = u32(words[first >> 5] >> (first & 16)), first & 15
-                shifted = reinterpret(mask_and_set(half, (1 << self.format.bits) - 1 << place, UNITS_BITS), f32)
+                shifted = reinterpret(lop3_and_or(half, (1 << self.format.bits) - 1 << place, UNITS_BITS), f32)
                 weight = reinterpret(u32(127 - place << 23), f32)
                 values[i] = exact.fma(shifted, weight, f32(-UNITS) * weight - self.zero_point(words, i // self.piece))
 
@@ -204,8 +204,8 @@ class Decoder(Static):
         if self.format.high_bits == 1:
             spread = u32(u32(u32(high & 0x55) * 0x410410) & 0x10101010)
         else:
-            spread = permute(0x30201000, 0, high & 0x3333)
-        return mask_and_set(words[eight] >> 4 * odd, 0x0F0F0F0F, spread)
+            spread = prmt(0x30201000, 0, high & 0x3333)
+        return lop3_and_or(words[eight] >> 4 * odd, 0x0F0F0F0F, spread)
 
     @property
     def format(self) -> Any:

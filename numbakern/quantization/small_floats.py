@@ -19,7 +19,7 @@ from numbakern.compiler.language import (
 )
 from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import maximum, minimum
-from numbakern.ptx.bits import permute, shift_in
+from numbakern.ptx.bits import funnel_shift_left, prmt
 from numbakern.ptx.convert import unpack_float16
 from numbakern.quantization.formats import FP8_NAN
 
@@ -40,7 +40,7 @@ _E2M1_AS_E5M2_LOW, _E2M1_AS_E5M2_HIGH = 0x3E3C3800, 0x46444240
 @device
 def _as_halves(word: int) -> tuple[int, int]:
     """Each byte as the high byte of a float16, which an e5m2 is."""
-    return permute(word, 0, 0x1404), permute(word, 0, 0x3424)
+    return prmt(word, 0, 0x1404), prmt(word, 0, 0x3424)
 
 
 @device
@@ -78,8 +78,8 @@ def unpack_e4m3(values: Registers, word: int) -> None:
 @device
 def unpack_e2m1(values: Registers, word: int) -> None:
     """Four values, from the low 16 bits."""
-    magnitudes = permute(_E2M1_AS_E5M2_LOW, _E2M1_AS_E5M2_HIGH, word & 0x7777)
-    unpack_e5m2(values, u32(magnitudes | permute(0x8000, 0, u32(word >> 3) & 0x1111)))
+    magnitudes = prmt(_E2M1_AS_E5M2_LOW, _E2M1_AS_E5M2_HIGH, word & 0x7777)
+    unpack_e5m2(values, u32(magnitudes | prmt(0x8000, 0, u32(word >> 3) & 0x1111)))
 
 
 @device
@@ -95,7 +95,7 @@ def pack_e2m1(values: Registers) -> int:
         for stretch in unrolled(3):
             share = exact.fma_saturated(exact.magnitude(value), f32(0.5), f32(-stretch))
             code = exact.fma(share, f32(4 >> stretch), code)
-        word = u32(shift_in(word, reinterpret(value, u32), 1) * 8 + reinterpret(code, u32))
+        word = u32(funnel_shift_left(word, reinterpret(value, u32), 1) * 8 + reinterpret(code, u32))
         excess = u32(excess * 16 + UNITS_BITS)
     return u32(word - excess)
 

@@ -5,10 +5,9 @@ from typing import Any
 
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, Static, device, i32, i64, part, registers, u32, unrolled
-from numbakern.ptx.addresses import advanced
+from numbakern.ptx.arithmetic import mad_wide, opaque
 from numbakern.ptx.bits import load_word
-from numbakern.ptx.opaque import settled
-from numbakern.ptx.predicated import store_if
+from numbakern.ptx.memory import store_if
 from numbakern.tiles.elements import Elements
 
 _load_half = load_word(2)
@@ -31,15 +30,15 @@ class Column(Static):
         """Start the loads. Past the `last` token they read that again."""
         for i in unrolled(self.count):
             clamped = min(i32(token + i * self.spacing), last)
-            self._fetch_one(words, i, advanced(address, clamped, stride))
+            self._fetch_one(words, i, mad_wide(address, clamped, stride))
 
     @device
     def fetch_inside(self, words: Registers, address: int, stride: int, token: int) -> None:
         """`fetch` where no token is past the last, in half the instructions."""
-        at = advanced(address, token, stride)
+        at = mad_wide(address, token, stride)
         for i in unrolled(self.count):
             self._fetch_one(words, i, at)
-            at = settled(at + i64(stride) * self.spacing)
+            at = opaque(at + i64(stride) * self.spacing)
 
     @device
     def value(self, words: Registers, index: int) -> float:

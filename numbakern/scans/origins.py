@@ -1,12 +1,12 @@
 """Addresses in a `Stream`, for kernels."""
 
 from numbakern.compiler.language import device
-from numbakern.ptx.addresses import advanced
+from numbakern.ptx.arithmetic import mad_wide
 from numbakern.scans.streams import Stream
 
 
 @device
 def origin(stream: Stream, batch: int, token: int, head: int, channel: int) -> int:
     """The address of one element."""
-    row = advanced(stream.address + batch * stream.batch, token, stream.time)
+    row = mad_wide(stream.address + batch * stream.batch, token, stream.time)
     return row + head * stream.head + channel * stream.channel

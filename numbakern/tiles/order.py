@@ -16,12 +16,12 @@ def offset_of(index: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> i
 
 
 @device
-def banded(index: int, rows: int, columns: int, band: int) -> tuple[int, int]:
-    """The row and column of tile number `index`, going down a band of rows before moving along it.
+def grouped_order(index: int, tiles_m: int, tiles_n: int, group_m: int) -> tuple[int, int]:
+    """`(tile_m, tile_n)` of tile number `index`, going down a group of `group_m` rows before moving along it.
 
-    Tiles that run at the same time then form a squarish patch, whose operands stay in L2.
+    This is the threadblock swizzle: tiles that run at the same time form a squarish patch, whose operands stay in L2.
     """
-    whole, within = divide(index, band * columns)
-    first = i32(whole * band)
-    column, row = divide(within, min(band, i32(rows - first)))
-    return i32(first + row), column
+    group, within = divide(index, group_m * tiles_n)
+    first_m = i32(group * group_m)
+    tile_n, tile_m = divide(within, min(group_m, i32(tiles_m - first_m)))
+    return i32(first_m + tile_m), tile_n

@@ -6,13 +6,13 @@ from numba import cuda
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.base.padding import padded_pitch
+from numbakern.base.shared_layout import padded_pitch
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part, reinterpret, unrolled
 from numbakern.ptx import convert, memory, mma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import lane
 
-_load_matrices, _load_transposed = mma.load_matrices(), mma.load_matrices(transposed=True)
+_ldmatrix, _load_transposed = mma.ldmatrix(), mma.ldmatrix(transposed=True)
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,11 @@ class PaddedTile(Static):
     def nbytes(self) -> int:
         return self.rows * self.pitch
 
+    @property
+    def k_steps(self) -> int:
+        """The MMAs that cover its K."""
+        return (self.rows if self.transposed else self.columns) * self.size // mma.MMA_K_BYTES
+
     @device
     def address(self, tile: int, row: int, column: int) -> int:
         return i32(tile + row * self.pitch + column * self.size)
@@ -49,44 +54,44 @@ class PaddedTile(Static):
 
         `source`, `stride` and the bytes of `columns` must be multiples of 16.
         """
-        across = self.columns * self.size // 16
-        for turn in unrolled((self.rows * across + threads - 1) // threads):
-            if threads % across == 0:  # the same sums, but in a form whose constants fold
-                row, piece = divide(cuda.threadIdx.x, across)
-                row = i32(row + turn * (threads // across))
+        vectors = self.columns * self.size // 16
+        for i in unrolled((self.rows * vectors + threads - 1) // threads):
+            if threads % vectors == 0:  # the same sums, but in a form whose constants fold
+                row, vector = divide(cuda.threadIdx.x, vectors)
+                row = i32(row + i * (threads // vectors))
             else:
-                row, piece = divide(cuda.threadIdx.x + turn * threads, across)
-            if self.rows * across % threads == 0 or row < self.rows:
-                valid = (row < rows) & (piece * (16 // self.size) < columns)
-                memory.copy_async(tile + row * self.pitch + 16 * piece, source + row * stride + 16 * piece, valid)
+                row, vector = divide(cuda.threadIdx.x + i * threads, vectors)
+            if self.rows * vectors % threads == 0 or row < self.rows:
+                valid = (row < rows) & (vector * (16 // self.size) < columns)
+                memory.cp_async(tile + row * self.pitch + 16 * vector, source + row * stride + 16 * vector, valid)
 
     @device
-    def load_a(self, words: Registers, tile: int, first: int, step: int) -> None:
+    def load_a(self, words: Registers, tile: int, first: int, k_step: int) -> None:
         """A's 4 words for the 16 of M from `first` on, at one step of K."""
-        self._load_fragment(words, tile, first, step, False)
+        self._load_fragment(words, tile, first, k_step, False)
 
     @device
-    def load_b(self, words: Registers, tile: int, first: int, step: int) -> None:
+    def load_b(self, words: Registers, tile: int, first: int, k_step: int) -> None:
         """B's 2 words for each 8 of the 16 of N from `first` on."""
-        self._load_fragment(words, tile, first, step, True)
+        self._load_fragment(words, tile, first, k_step, True)
 
     @device
-    def _load_fragment(self, words: Registers, tile: int, first: int, step: int, k_first: bool) -> None:
+    def _load_fragment(self, words: Registers, tile: int, first: int, k_step: int, k_first: bool) -> None:
         """A fragment is four quarters of 8 by 16 bytes. A lists them down M first, and B along K first."""
-        half, k = 16 // self.size, step * (mma.STEP_BYTES // self.size)
+        half, k = 16 // self.size, k_step * (mma.MMA_K_BYTES // self.size)
         if self._by_matrices:
             odd, upper = lane() >> 3 & 1, lane() >> 4
             first, k = first + 8 * (upper if k_first else odd), k + half * (odd if k_first else upper)
             if self.transposed:
                 _load_transposed(words, self.address(tile, k + (lane() & 7), first))
             else:
-                _load_matrices(words, self.address(tile, first + (lane() & 7), k))
+                _ldmatrix(words, self.address(tile, first + (lane() & 7), k))
         else:
             for i in unrolled(half):
                 far, deep = (i >> 1, i & 1) if k_first and self.size == 4 else (i & 1, i >> 1)
                 outer, inner = first + (lane() >> 2) + 8 * far, k + (lane() & 3) + 4 * deep
-                place = self.address(tile, inner, outer) if self.transposed else self.address(tile, outer, inner)
-                self._load_element(part(words, i * (self.size // 4)), place)
+                address = self.address(tile, inner, outer) if self.transposed else self.address(tile, outer, inner)
+                self._load_element(part(words, i * (self.size // 4)), address)
         if self._tf32:
             for i in unrolled(4):
                 words[i] = convert.round_to_tf32(reinterpret(words[i], f32))

@@ -4,12 +4,12 @@ from numba import cuda
 
 from numbakern.compiler.language import device, i32
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.memory import prefetch_span
+from numbakern.ptx.memory import prefetch_bulk
 
 
 @device
-def prefetch_share(address: int, nbytes: int) -> None:
-    """One thread of each block asks for that block's share of a span that starts on 16 bytes. It needs sm_90."""
-    share = i32(divide(nbytes, cuda.gridDim.x)[0] & -16)
-    if share > 0:
-        prefetch_span(address + cuda.blockIdx.x * share, share)
+def prefetch_block_slice(address: int, nbytes: int) -> None:
+    """One thread of each block asks for that block's slice of a range that starts on 16 bytes. It needs sm_90."""
+    size = i32(divide(nbytes, cuda.gridDim.x)[0] & -16)
+    if size > 0:
+        prefetch_bulk(address + cuda.blockIdx.x * size, size)

@@ -8,7 +8,7 @@ from numba import cuda
 
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, Static, device, registers, unrolled
-from numbakern.ptx.warp import LANES, lane, shuffle
+from numbakern.ptx.warp import LANES, lane, shfl
 from numbakern.tiles.elements import Elements
 
 add = device(lambda first, second: first + second)
@@ -60,7 +60,7 @@ class Reduction(Static):
 
     @property
     def _exchange(self) -> Callable[[Registers, Registers, int], None]:
-        return shuffle("bfly", self.dtype.itemsize // 4)
+        return shfl("bfly", self.dtype.itemsize // 4)
 
     @property
     def _warp_rounds(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbakern.compiler.language import Static, device, i32, shared_memory, unrolled
 from numbakern.ptx import mbarrier, tma
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import lane, sync_warp, uniform
+from numbakern.ptx.warp import lane, syncwarp, uniform
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,14 @@ class Ring(Static):
         for stage in unrolled(self.stages):
             mbarrier.init(self.full(stage), 1)
             mbarrier.init(self._empty(stage), self.warps * self.cluster)
-        mbarrier.publish()
+        mbarrier.fence_init()
 
     @device
     def claim(self, turn: int, nbytes: int) -> tuple[int, int]:
         """The producer waits for an empty stage. Returns its address, and the barrier for loads of `nbytes` in all."""
         lap, stage = divide(turn, self.stages)
         mbarrier.wait(self._empty(stage), lap & 1 ^ 1)
-        mbarrier.arrive_expecting(self.full(stage), nbytes)
+        mbarrier.arrive_expect_tx(self.full(stage), nbytes)
         return self._address(stage), self.full(stage)
 
     @device
@@ -59,15 +59,15 @@ class Ring(Static):
         barrier = self._empty(divide(turn, self.stages)[1])
         if lane() < self.cluster:
             if self.cluster > 1:
-                mbarrier.arrive_at(barrier, lane())
+                mbarrier.arrive_cluster(barrier, lane())
             else:
                 mbarrier.arrive(barrier)
 
     @device
     def release_read(self, turn: int) -> None:
         """`release`, after loads from the stage whose values may not have been used yet. An arrival can pass those."""
-        tma.publish_shared()
-        sync_warp()
+        tma.fence_proxy_async()
+        syncwarp()
         self.release(turn)
 
     @device

@@ -7,10 +7,10 @@ from numbakern.base import dtypes
 from numbakern.base.activations import FLAT, TANH_CUBIC, TANH_SCALE
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import device
-from numbakern.ptx.arithmetic import LOG2_E, choose, exp2, reciprocal
+from numbakern.ptx.arithmetic import LOG2_E, exp2, reciprocal, selp
 from numbakern.tiles.activations import normal_cdf
 
-_SINGLE = device(lambda x: exp2(x * -LOG2_E)), reciprocal, normal_cdf, choose
+_SINGLE = device(lambda x: exp2(x * -LOG2_E)), reciprocal, normal_cdf, selp
 _DOUBLE = (
     device(lambda x: math.exp(-x)),
     device(lambda x: 1.0 / x),

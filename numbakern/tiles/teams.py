@@ -14,7 +14,7 @@ from numba import cuda
 from numbakern.base.dtypes import INT32, DType
 from numbakern.compiler.language import Registers, Static, device, i32, registers, shared_memory, unrolled
 from numbakern.compiler.parameters import I32
-from numbakern.ptx.warp import LANES, lane, shuffle
+from numbakern.ptx.warp import LANES, lane, shfl
 from numbakern.tiles.elements import Elements
 
 LANE_BITS = 5
@@ -107,11 +107,11 @@ class TeamReduction(Static):
 
     @property
     def _exchange(self) -> Callable[[Registers, Registers, int], None]:
-        return shuffle("bfly", self.dtype.itemsize // 4)
+        return shfl("bfly", self.dtype.itemsize // 4)
 
 
 _counts = Elements(INT32, 1, "shared")
-_exchange_count = shuffle("bfly", 1)
+_exchange_count = shfl("bfly", 1)
 
 
 @device

@@ -17,8 +17,7 @@ from numbakern.compiler.language import device, i32, registers, unrolled
 from numbakern.compiler.parameters import I32
 from numbakern.ptx import bulk, mbarrier, tma
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.votes import draw_ticket
-from numbakern.ptx.warp import LANES, lane, sync_warp
+from numbakern.ptx.warp import LANES, lane, syncwarp, warp_atomic_inc
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.swizzled import SwizzledTile
 
@@ -43,13 +42,13 @@ class Feed(Layout):
     def run(self, sources: Sources, scratch: Scratch, sequences: Sequences, schedule: Schedule) -> None:
         number, turn, trims = i32(0), i32(0), i32(0)
         # Every tile is drawn, even a block's first, so that none waits for a tile whose block has yet to start.
-        index = draw_ticket(scratch.tickets)
+        index = warp_atomic_inc(scratch.tickets)
         while index < schedule.tiles:
             tile = self._tiles.in_order(sequences, schedule, index)
             if tile.first_row < tile.rows:
                 turn, trims = self._feed(sources, scratch, sequences, tile, number, turn, trims)
                 number = i32(number + 1)
-            index = draw_ticket(scratch.tickets)
+            index = warp_atomic_inc(scratch.tickets)
         landed = self.keys.reserve(number)[1]
         if lane() == 0:
             self.write_step(turn, Step(0, 0, 0, -1, 0, 0))
@@ -74,7 +73,7 @@ class Feed(Layout):
         elif lane() == 0:
             self._prefetch(sources.k, tile, divide(head, sequences.group)[0])
             self._prefetch(sources.v, tile, divide(head, sequences.group)[0])
-        sync_warp()
+        syncwarp()
 
         last_begin, last_end = visible(sequences, tile, KEYS - 1)
         inner_end = min(visible(sequences, tile, 0)[1], last_end)
@@ -101,7 +100,7 @@ class Feed(Layout):
         if lane() == 0:
             landed, token = self.barrier(TRIMMING) if ragged else full, i32(tile.k_start + step.query)
             self.write_step(turn, step)
-            mbarrier.arrive_expecting(landed, self.queries.stage_bytes + self.statistics_bytes)
+            mbarrier.arrive_expect_tx(landed, self.queries.stage_bytes + self.statistics_bytes)
             self._load(self.query_tile, stage, landed, (sources.q, sources.d_result), tile.batch, step.head, token)
             statistics = self.plane(scratch, step.block, self._first_plane)
             bulk.load(self.statistics(turn), statistics, self.statistics_bytes, landed)
@@ -116,7 +115,7 @@ class Feed(Layout):
         ragged = (valid < KEYS) & (tile.q_start + tile.q_length < sequences.queries)
         if lane() == 0:
             landed, token = self.barrier(TRIMMING) if ragged else full, i32(tile.q_start + tile.first_row)
-            mbarrier.arrive_expecting(landed, self.keys.stage_bytes)
+            mbarrier.arrive_expect_tx(landed, self.keys.stage_bytes)
             self._load(self.key_tile, stage, landed, (sources.k, sources.v), tile.batch, head, token)
         return self._trim(self.key_tile, stage, full, valid, ragged, trims)
 
@@ -145,7 +144,7 @@ class Feed(Layout):
     @device
     def _trim(self, shape: SwizzledTile, stage: int, full: int, valid: int, ragged: bool, trims: int) -> int:
         """Clear both tiles past a sequence's end, since a weight of zero would not hide a NaN there."""
-        sync_warp()
+        syncwarp()
         if ragged:
             mbarrier.wait(self.barrier(TRIMMING), trims & 1)
             zeros, offset = registers(_VECTOR.count, i32), i32(valid * shape.swizzle + _VECTOR.nbytes * lane())
@@ -154,8 +153,8 @@ class Feed(Layout):
                 for box in unrolled(2 * shape.columns // BOX_COLUMNS):
                     _VECTOR.store(stage + box * shape.box_bytes + offset, zeros)
                 offset = i32(offset + _VECTOR.nbytes * LANES)
-            tma.publish_shared()
-            sync_warp()
+            tma.fence_proxy_async()
+            syncwarp()
             if lane() == 0:
                 mbarrier.arrive(full)
         return i32(trims + ragged)

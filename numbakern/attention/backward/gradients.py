@@ -10,12 +10,12 @@ from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, Static, architecture, device, f32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Scalar
 from numbakern.ptx import memory, mma
-from numbakern.ptx.opaque import settled
-from numbakern.ptx.warp import lane, sync_warp
+from numbakern.ptx.arithmetic import opaque
+from numbakern.ptx.warp import lane, syncwarp
 from numbakern.tiles.elements import Elements, scalar
 from numbakern.tiles.swizzled import SwizzledTile
 
-_store_matrices, _store_word = mma.store_matrices(), memory.store("shared", 4)
+_stmatrix, _store_word = mma.stmatrix(), memory.store("shared", 4)
 _load_vector, _store_vector = memory.load("shared", 16), memory.store("global", 16)
 
 
@@ -39,7 +39,7 @@ class Gradients(Static):
         `room` is the warp's own `STAGING_BYTES` of shared memory.
         """
         row, column = tile.first_row + corner[0] + (lane() >> 3), corner[1] + 8 * (lane() & 7)
-        address = settled(row_of(to.values, tile.batch, tile.head, tile.q_start + row) + 2 * column)
+        address = opaque(row_of(to.values, tile.batch, tile.head, tile.q_start + row) + 2 * column)
         values, words, factor = registers(8, f32), registers(16, u32), scalar(to.factor, f32)
         for chunk in unrolled((self.width + BOX_COLUMNS - 1) // BOX_COLUMNS):
             for i in unrolled(BOX_COLUMNS // 16):
@@ -48,10 +48,10 @@ class Gradients(Static):
                         values[j] = sums[32 * chunk + 8 * i + j] * factor
                     self._eight.pack(words, values)
                     self._stage(room, 16 * i, words)
-            sync_warp()
+            syncwarp()
             for i in unrolled(4):
                 _load_vector(part(words, 4 * i), self._tile.address(room, 4 * i + (lane() >> 3), 8 * (lane() & 7)))
-            sync_warp()
+            syncwarp()
             inside = (column + chunk * BOX_COLUMNS < to.width) & (8 * (lane() & 7) + chunk * BOX_COLUMNS < self.width)
             for i in unrolled(4):
                 for j in unrolled(4):
@@ -64,7 +64,7 @@ class Gradients(Static):
     @device
     def _stage(self, room: int, column: int, words: Registers) -> None:
         if architecture() >= 90:
-            _store_matrices(self._tile.address(room, lane() & 15, column + 8 * (lane() >> 4)), words)
+            _stmatrix(self._tile.address(room, lane() & 15, column + 8 * (lane() >> 4)), words)
         else:
             for i in unrolled(4):
                 down, across = (lane() >> 2) + 8 * (i & 1), column + 8 * (i >> 1) + 2 * (lane() & 3)

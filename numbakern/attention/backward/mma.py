@@ -18,13 +18,12 @@ from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, shared_memory, u32, unrolled
 from numbakern.ptx import memory, mma
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.votes import any_lane
-from numbakern.ptx.warp import lane, warp
+from numbakern.ptx.warp import lane, vote_any, warp
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.padded import PaddedTile
 
 _SINGLE = Elements(dtypes.FLOAT32)
-_wait_for_all = memory.wait_for_copies(0)
+_wait_for_all = memory.cp_async_wait(0)
 
 
 def build(variant: Variant[MmaSweep]) -> Any:
@@ -32,7 +31,7 @@ def build(variant: Variant[MmaSweep]) -> Any:
     dtype, depth, width, columns = features.dtype, features.depth, features.width, config.columns
     of_keys, finds_scored, finds_pulled = config.wanted != "q", config.wanted != "v", "v" in config.wanted
     sweep, weigher = Sweep(features, of_keys, config.rows, columns, config.threads), Weights(features, columns)
-    halves, multiply = Elements(dtype, columns // 2), mma.multiply(dtype)
+    halves, multiply = Elements(dtype, columns // 2), mma.mma_sync(dtype)
 
     own_scored, own_pulled = (PaddedTile(dtype, config.rows, size) for size in (depth, width))
     other_scored, other_pulled = (PaddedTile(dtype, columns, size) for size in (depth, width))
@@ -54,8 +53,8 @@ def build(variant: Variant[MmaSweep]) -> Any:
             if of_keys and cuda.threadIdx.x < PLANES * columns // 4:
                 plane, column = divide(4 * cuda.threadIdx.x, columns)
                 source = sweep.statistic(scratch, course.tile, place[0], place[1] + column, plane)
-                memory.copy_async(stage + statistics_at + 16 * cuda.threadIdx.x, source, True)
-        memory.commit_copies()
+                memory.cp_async(stage + statistics_at + 16 * cuda.threadIdx.x, source, True)
+        memory.cp_async_commit()
 
     @device
     def across(products: Registers, own: PaddedTile, rows: int, other: PaddedTile, stage: int) -> None:
@@ -130,7 +129,7 @@ def build(variant: Variant[MmaSweep]) -> Any:
                 weigher.weigh_columns(scores, pulls, scoring, stage + statistics_at, place)
             else:
                 weigher.weigh_rows(scores, pulls, scoring, statistics, place)
-            if any_lane((column < max(upper[0], lower[0])) | (column + columns > min(upper[1], lower[1]))):
+            if vote_any((column < max(upper[0], lower[0])) | (column + columns > min(upper[1], lower[1]))):
                 weigher.hide(scores, column, upper, lower)
                 weigher.hide(pulls, column, upper, lower)
             if finds_pulled:

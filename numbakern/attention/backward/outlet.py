@@ -19,7 +19,7 @@ from numbakern.tiles.elements import Elements
 
 _VECTOR = Elements(dtypes.FLOAT32, 4, "shared")
 _ROUND_BYTES = WARPGROUP * _VECTOR.nbytes
-_stores_read = tma.wait_for_stores(0)
+_stores_read = tma.store_wait(0)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Outlet(Layout):
         if not self._staged:
             target = scratch.sums + (self.read_step(turn).block * PARTS + group) * PART_BYTES + _own_offset()
             for i in unrolled(PART_BYTES // _ROUND_BYTES):
-                bulk.add_vector(target + i * _ROUND_BYTES, part(sums, 4 * i))
+                bulk.red_add_v4(target + i * _ROUND_BYTES, part(sums, 4 * i))
         elif lane() == 0:
             mbarrier.arrive(self.barrier(PART_FULL + group))
 
@@ -60,17 +60,17 @@ class Outlet(Layout):
             number = step.block * PARTS + group
             target, counter = scratch.sums + number * PART_BYTES, scratch.turns + 4 * number
             if not self._ordered:
-                bulk.add(target, self.part(group), PART_BYTES)
+                bulk.reduce_add(target, self.part(group), PART_BYTES)
             elif step.follows:
-                bulk.wait_for_turn(counter, step.rank)
-                bulk.add(target, self.part(group), PART_BYTES)
+                bulk.semaphore_wait(counter, step.rank)
+                bulk.reduce_add(target, self.part(group), PART_BYTES)
             else:
                 bulk.store(target, self.part(group), PART_BYTES)
-            tma.commit_stores()
+            tma.store_commit()
             _stores_read()
             mbarrier.arrive(self.barrier(PART_EMPTY + group))
             if self._ordered:
-                bulk.pass_turn(counter, step.rank + 1)
+                bulk.semaphore_release(counter, step.rank + 1)
             turn = i32(turn + 1)
 
     @property

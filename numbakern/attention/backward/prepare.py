@@ -30,8 +30,7 @@ from numbakern.compiler.language import device, f32, i32, part, registers, u32, 
 from numbakern.compiler.parameters import I32
 from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import LOG2_E
-from numbakern.ptx.votes import any_lane
-from numbakern.ptx.warp import LANES, lane
+from numbakern.ptx.warp import LANES, lane, vote_any
 from numbakern.tiles.elements import Elements, fill, scalar
 from numbakern.tiles.reductions import Reduction, add
 
@@ -87,7 +86,7 @@ def build(variant: Variant[RowsConfig]) -> Any:
             if query < tile.q_length:
                 peak = single.read(row_of(forward.statistics, tile.batch, tile.head, tile.q_start + query))
                 far |= (abs(peak * scale) > f32(LARGEST_SHIFT)) & (peak > f32(-math.inf))
-        return any_lane(far)
+        return vote_any(far)
 
     @device
     def clear(scratch: Scratch, number: int) -> None:

@@ -23,7 +23,7 @@ from numbakern.ptx.arithmetic import divide
 from numbakern.tiles.elements import Elements, fill, scalar
 from numbakern.tiles.padded import PaddedTile
 
-_wait_for_all = memory.wait_for_copies(0)
+_wait_for_all = memory.cp_async_wait(0)
 
 
 def build(variant: Variant[TiledSweep]) -> Any:
@@ -67,7 +67,7 @@ def build(variant: Variant[TiledSweep]) -> Any:
                 entry = (slab * chunks + number - multiplying - pulled * chunks) * chunk
             place = sweep.place(sides, course, step)
             sweep.load_other(chunk_tile, stage_of(turn), sides, course.tile, pulled, entry, place)
-        memory.commit_copies()
+        memory.cp_async_commit()
 
     @device
     def next_chunk(sides: Sides, course: Course, slab: int, step: int, number: int) -> int:

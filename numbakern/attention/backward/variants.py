@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from numbakern.attention.flash.variants import TEAM, Features, chunk_columns
 from numbakern.base.integers import ceil_div
-from numbakern.base.padding import padded_pitch
+from numbakern.base.shared_layout import padded_pitch
 
 KEYS = 128
 """In a tile of the Hopper kernel: 64 for each of its two warpgroups."""

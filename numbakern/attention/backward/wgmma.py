@@ -22,13 +22,13 @@ from numbakern.attention.flash.sequences import Schedule, Sequences
 from numbakern.attention.flash.variants import BOX_COLUMNS, Variant
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.ptx import mbarrier, mma, sync, tma, wgmma
-from numbakern.ptx.warp import WARPGROUP, lane, sync_warp, uniform, warp, warpgroup
+from numbakern.ptx.warp import WARPGROUP, lane, syncwarp, uniform, warp, warpgroup
 from numbakern.tiles.elements import Elements, fill
-from numbakern.tiles.warpgroup import Product, wait_all, wait_all_but_one
+from numbakern.tiles.wgmma import Wgmma, wait_all, wait_all_but_one
 
-_give_up_registers, _take_registers = sync.give_up_registers(24), sync.take_registers(240)
-_wait_all_but_two = wgmma.wait(2)
-_load_matrices, _store_matrices = mma.load_matrices(), mma.store_matrices()
+_setmaxnreg_dec, _setmaxnreg_inc = sync.setmaxnreg_dec(24), sync.setmaxnreg_inc(240)
+_wait_all_but_two = wgmma.wait_group(2)
+_ldmatrix, _stmatrix = mma.ldmatrix(), mma.stmatrix()
 
 
 def build(variant: Variant[WgmmaConfig]) -> Any:
@@ -36,12 +36,12 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     rows, size, staged, resident = config.rows, config.size, config.staged, config.values_in_registers
     key_tile, query_tile, slope_tile = feed.key_tile, feed.query_tile, feed.slope_tile
 
-    for_scores, for_pulls = Product(key_tile, query_tile), Product(None if resident else key_tile, query_tile)
-    for_keys = Product(None, query_tile, b_transposed=True)
-    for_queries = Product(slope_tile, replace(key_tile, columns=BOX_COLUMNS), a_transposed=True, b_transposed=True)
+    for_scores, for_pulls = Wgmma(key_tile, query_tile), Wgmma(None if resident else key_tile, query_tile)
+    for_keys = Wgmma(None, query_tile, b_transposed=True)
+    for_queries = Wgmma(slope_tile, replace(key_tile, columns=BOX_COLUMNS), a_transposed=True, b_transposed=True)
     weigher = Weights(features, rows, early=0 if size == 64 else 8)  # 128 queries a step leave no registers for it
     gradients = Gradients(features.dtype, size)
-    halves, pin_words = Elements(features.dtype, rows // 2), wgmma.pin(rows // 4, features.dtype)
+    halves, pin_words = Elements(features.dtype, rows // 2), wgmma.fence_operand(rows // 4, features.dtype)
 
     @device
     def own_row() -> int:
@@ -67,23 +67,23 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         if weigher.plain:
             far = weigher.is_far(shifts, statistics)
             wait_all_but_one()
-            for_scores.pin(scores)
+            for_scores.fence_operand(scores)
             if far:
                 weigher.subtract_peaks(scores, scoring, feed.plane(scratch, feed.read_step(turn).block, PEAK))
             weigher.exponentiate(scores, scoring, shifts, statistics)
             if step.edge:
                 hide(scores, sequences, step, number)
-            for_scores.pin(scores)
+            for_scores.fence_operand(scores)
             wait_all()
-            for_pulls.pin(pulls)
+            for_pulls.fence_operand(pulls)
             weigher.slope(pulls, scores, statistics)
         else:
             tile = feed.read_tile(number)[0]
             key, last = i32(tile.first_row + own_row()), i32(tile.q_length - 1)
             place = tile.batch, step.head, step.query, i32(tile.kv_length - 1), min(key, last), min(i32(key + 8), last)
             wait_all()
-            for_scores.pin(scores)
-            for_pulls.pin(pulls)
+            for_scores.fence_operand(scores)
+            for_pulls.fence_operand(pulls)
             weigher.weigh_columns(scores, pulls, scoring, statistics, place)
             if step.edge:
                 hide(scores, sequences, step, number)
@@ -93,9 +93,9 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     def start_dq(dq: Registers, keys: int, group: int, turn: int) -> None:
         """The warpgroups part a step's dQ by rows if the heads are small, and else by columns."""
         if size == BOX_COLUMNS:
-            for_queries.start(dq, feed.slopes(turn), wgmma.ROWS * group, keys, False)
+            for_queries.mma_async(dq, feed.slopes(turn), wgmma.ROWS * group, keys, False)
         else:
-            for_queries.start(dq, feed.slopes(turn), 0, keys + group * key_tile.box_bytes, False)
+            for_queries.mma_async(dq, feed.slopes(turn), 0, keys + group * key_tile.box_bytes, False)
 
     @device
     def advance(held: Any, scoring: Scoring, sequences: Sequences, scratch: Scratch, at: Any, later: bool) -> None:
@@ -108,8 +108,8 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         step, shifts = feed.read_step(turn), registers(rows // 4, f32)
         if weigher.plain:  # once the products have started, a load waits long behind their reads of shared memory
             weigher.load_shifts(shifts, feed.statistics(turn))
-        for_scores.start(scores, keys, wgmma.ROWS * group, queries, False)
-        for_pulls.start(pulls, values, wgmma.ROWS * group, cotangents, False)
+        for_scores.mma_async(scores, keys, wgmma.ROWS * group, queries, False)
+        for_pulls.mma_async(pulls, values, wgmma.ROWS * group, cotangents, False)
         weigh((scores, pulls, shifts), scoring, sequences, scratch, step, number, turn)
         halves.pack(weights, scores)
         halves.pack(slopes, pulls)
@@ -119,24 +119,24 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         if later:
             mbarrier.wait(feed.barrier(SLOPES_WRITTEN), turn & 1 ^ 1)
         for i in unrolled(rows // 16):
-            _store_matrices(matrix_place(feed.slopes(turn), i), part(slopes, 4 * i))
+            _stmatrix(matrix_place(feed.slopes(turn), i), part(slopes, 4 * i))
         if later:
             start_dq(dq, keys, group, i32(turn - 1))
-        for_keys.start(dv, weights, 0, cotangents, later)
-        for_keys.start(dk, slopes, 0, queries, later)
+        for_keys.mma_async(dv, weights, 0, cotangents, later)
+        for_keys.mma_async(dk, slopes, 0, queries, later)
         if later:
             _wait_all_but_two()
-            for_queries.pin(dq)
+            for_queries.fence_operand(dq)
             outlet.stage(dq, group, i32(turn - 1))
-        tma.publish_shared()
-        sync_warp()
+        tma.fence_proxy_async()
+        syncwarp()
         if lane() == 0:  # this also says that the warp has done with the slopes before, whose room the next will take
             mbarrier.arrive(feed.barrier(SLOPES_WRITTEN))
         if later:
             outlet.hand_over(dq, scratch, group, i32(turn - 1))
         wait_all()
-        for_keys.pin(dv)
-        for_keys.pin(dk)
+        for_keys.fence_operand(dv)
+        for_keys.fence_operand(dk)
         pin_words(weights)
         pin_words(slopes)
         feed.queries.release(turn)
@@ -148,11 +148,11 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         mbarrier.wait(feed.barrier(SLOPES_WRITTEN), turn & 1)
         start_dq(dq, keys, group, turn)
         wait_all()
-        for_queries.pin(dq)
+        for_queries.fence_operand(dq)
         feed.keys.release(number)
         outlet.stage(dq, group, turn)
-        tma.publish_shared()
-        sync_warp()
+        tma.fence_proxy_async()
+        syncwarp()
         outlet.hand_over(dq, scratch, group, turn)
 
     @device
@@ -171,7 +171,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             if steps > 0:
                 if resident:
                     for i in unrolled(size // 16):
-                        _load_matrices(part(fragments, 4 * i), matrix_place(keys + key_tile.nbytes, i))
+                        _ldmatrix(part(fragments, 4 * i), matrix_place(keys + key_tile.nbytes, i))
                 advance(held, scoring, sequences, scratch, (keys, group, number, turn), False)
                 end, turn = i32(turn + steps), i32(turn + 1)
                 while turn < end:
@@ -207,21 +207,21 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         schedule: Schedule,
     ) -> None:
         if cuda.threadIdx.x == PARTS * WARPGROUP:
-            tma.prefetch_map(sources.q.map)
-            tma.prefetch_map(sources.d_result.map)
+            tma.prefetch_tensormap(sources.q.map)
+            tma.prefetch_tensormap(sources.d_result.map)
             feed.init()
         cuda.syncthreads()
 
         group = warpgroup()
         if group == PARTS:
-            _give_up_registers()
+            _setmaxnreg_dec()
             role = i32(warp() & 3)
             if role == PARTS:
                 feed.run(sources, scratch, turned(sequences), schedule)
             elif staged and (role < PARTS) & (lane() == 0):
                 outlet.send(scratch, role)
         else:
-            _take_registers()
+            _setmaxnreg_inc()
             consume(dk, dv, scratch, scoring, turned(sequences), group)
 
     return attention_backward_wgmma

@@ -58,9 +58,7 @@ def copy_row(shape: PaddedTile, tile: int, row: int, source: int, columns: int, 
     for i in unrolled((shape.columns + run * ROW_LANES - 1) // (run * ROW_LANES)):
         column = run * (i * ROW_LANES + (lane() & ROW_LANES - 1))
         if shape.columns % (run * ROW_LANES) == 0 or column < shape.columns:
-            memory.copy_async(
-                shape.address(tile, row, column), source + column * shape.size, valid & (column < columns)
-            )
+            memory.cp_async(shape.address(tile, row, column), source + column * shape.size, valid & (column < columns))
 
 
 @device
@@ -72,4 +70,4 @@ def load_queries(shape: PaddedTile, inputs: Inputs, sequences: Sequences, tile: 
         source = row_of(inputs.q, tile.batch, head, tile.q_start + index)
         copy_row(shape, shared_memory(), row, source, inputs.depth, index < tile.q_length)
         row = i32(row + threads // ROW_LANES)
-    memory.commit_copies()
+    memory.cp_async_commit()

@@ -19,8 +19,7 @@ from numbakern.compiler.language import Static, device, i32, registers, shared_m
 from numbakern.compiler.parameters import I32, TensorMap
 from numbakern.ptx import mbarrier, sync, tma
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.votes import draw_ticket
-from numbakern.ptx.warp import LANES, lane, sync_warp
+from numbakern.ptx.warp import LANES, lane, syncwarp, warp_atomic_inc
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.ring import Ring
 from numbakern.tiles.swizzled import SwizzledTile
@@ -74,11 +73,13 @@ class Feed(Static):
     variant: Variant[WgmmaConfig]
 
     def _tile(self, rows: int, columns: int, sharers: int = 1) -> SwizzledTile:
-        return SwizzledTile(self.variant.features.dtype, rows, round_up(columns, BOX_COLUMNS), rank=4, sharers=sharers)
+        return SwizzledTile(
+            self.variant.features.dtype, rows, round_up(columns, BOX_COLUMNS), rank=4, multicast=sharers
+        )
 
     def _ring(self, stages: int, tile: SwizzledTile, start: int, number: int) -> OpenRing:
         warps = 4 * self.variant.config.consumers
-        return OpenRing(stages, tile.nbytes, start, self._control + number * _RING_BYTES, warps, tile.sharers)
+        return OpenRing(stages, tile.nbytes, start, self._control + number * _RING_BYTES, warps, tile.multicast)
 
     @property
     def q_tile(self) -> SwizzledTile:
@@ -184,7 +185,7 @@ class Feed(Static):
         """A fixed share runs back and forth across the blocks, which evens out tiles that shrink steadily."""
         place, places = cuda.blockIdx.x // self._cluster, cuda.gridDim.x // self._cluster
         if counter:
-            return i32(places + draw_ticket(counter))
+            return i32(places + warp_atomic_inc(counter))
         return i32(rounds * places + (places - 1 - place if rounds & 1 else place))
 
     @device
@@ -194,10 +195,10 @@ class Feed(Static):
         if lane() == 0:
             own = tile.batch, tile.head, first_row, tile.rows, tile.q_start, tile.q_length, tile.k_start, tile.kv_length
             self._write_note(number, own, key, steps)
-            mbarrier.arrive_expecting(landed, self.q_tile.nbytes)
+            mbarrier.arrive_expect_tx(landed, self.q_tile.nbytes)
             outer = tile.head * q.headed, tile.batch * q.batched
             self.q_tile.load(stage, q.map, landed, tile.q_start + first_row, 0, outer)
-        sync_warp()
+        syncwarp()
 
     @device
     def _load(
@@ -212,9 +213,9 @@ class Feed(Static):
     ) -> None:
         batch, head, key, start, length = stretch
         if lane() == 0:
-            mbarrier.arrive_expecting(landed, shape.nbytes)
+            mbarrier.arrive_expect_tx(landed, shape.nbytes)
         if self._paged:
-            sync_warp()
+            syncwarp()
             row = i32(lane() * self._alignment)
             if row < self._keys:  # a page that does not exist lies outside the tensor map, and loads as zeros
                 page, slot, exists = i32(0), i32(0), False
@@ -236,7 +237,7 @@ class Feed(Static):
         elif lane() == 0:
             outer_axes = head * source.headed, batch * source.batched
             shape.load(stage, source.map, landed, start + key, 0, outer_axes)
-        sync_warp()
+        syncwarp()
 
     @device
     def _trim(self, stage: int, valid: int) -> None:
@@ -248,12 +249,12 @@ class Feed(Static):
             for box in unrolled(self.v_tile.columns // BOX_COLUMNS):
                 _VECTOR.store(stage + box * self.v_tile.box_bytes + offset, zeros)
             offset = i32(offset + _VECTOR.nbytes * LANES)
-        tma.publish_shared()
+        tma.fence_proxy_async()
 
     @device
     def _hand_over(self, landed: int) -> None:
         """Give the consumers a stage that no load is filling."""
-        sync_warp()
+        syncwarp()
         if lane() == 0:
             mbarrier.arrive(landed)
 

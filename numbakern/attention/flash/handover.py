@@ -7,7 +7,7 @@ from numbakern.attention.flash.softmax import PEAK, TOTAL
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, shared_memory, unrolled
 from numbakern.ptx.arithmetic import LOG2_E, exp2, maximum
-from numbakern.ptx.sync import barrier_sync
+from numbakern.ptx.sync import bar_sync
 from numbakern.ptx.warp import LANES, lane
 from numbakern.tiles.elements import Elements
 
@@ -26,12 +26,12 @@ class Handover(Static):
     @device
     def merge(self, sums: Registers, finished: Registers, unit: float, key_warp: int, row_warp: int) -> None:
         """The first warp along the keys adds in the others' sums, in order. All the warps must call it."""
-        barrier_sync(_BARRIER, LANES * self.row_warps * self.key_warps)
+        bar_sync(_BARRIER, LANES * self.row_warps * self.key_warps)
         if key_warp > 0:
             _VECTOR.store(self._slot(key_warp, row_warp, self.width // 8), finished)
             for i in unrolled(self.width // 8):
                 _VECTOR.store(self._slot(key_warp, row_warp, i), part(sums, 4 * i))
-        barrier_sync(_BARRIER, LANES * self.row_warps * self.key_warps)
+        bar_sync(_BARRIER, LANES * self.row_warps * self.key_warps)
         if key_warp == 0:
             theirs, factors = registers(4, f32), registers(4, f32)
             for other in range(1, self.key_warps):

@@ -12,9 +12,8 @@ from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, architecture, device, i32, part, registers, unrolled
 from numbakern.compiler.parameters import I32, I64, Address, Scalar
 from numbakern.ptx import sync
-from numbakern.ptx.arithmetic import divide, divide_wide
-from numbakern.ptx.opaque import settled
-from numbakern.ptx.warp import LANES, lane, shuffle
+from numbakern.ptx.arithmetic import divide, divide_wide, opaque
+from numbakern.ptx.warp import LANES, lane, shfl
 from numbakern.tiles.elements import Elements, fill, scalar
 
 _RUN = 4
@@ -44,7 +43,7 @@ def build(config: MergeConfig) -> Any:
     accumulator = dtypes.computed_as(dtype)
     value, sums, statistics = accumulator.type, Elements(accumulator, _RUN), Elements(accumulator, 2)
     single = Elements(accumulator)
-    result, exchange = Elements(dtype), shuffle("bfly", _ENTRY * accumulator.itemsize // 4)
+    result, exchange = Elements(dtype), shfl("bfly", _ENTRY * accumulator.itemsize // 4)
 
     @device
     def absorb(mine: Registers, theirs: Registers, unit: Any) -> None:
@@ -67,11 +66,11 @@ def build(config: MergeConfig) -> Any:
         split, run = divide(lane(), LANES // split_lanes)
         head_set, member = divide(head, parts.heads)
         column, splits = chunk * columns + run * _RUN, parts.splits
-        source = settled(row_of(parts.sums, 0 if parts.spans else batch, member, token))
-        span_at = settled(parts.spans + (head_set * batches + batch) * _SPAN.nbytes)
-        target = settled(row_of(to.values, batch, head, token))
+        source = opaque(row_of(parts.sums, 0 if parts.spans else batch, member, token))
+        span_at = opaque(parts.spans + (head_set * batches + batch) * _SPAN.nbytes)
+        target = opaque(row_of(to.values, batch, head, token))
         if architecture() >= 90:  # the addresses are worked out while the splits are still being summed
-            sync.wait_for_previous()
+            sync.griddepcontrol_wait()
         if parts.spans:
             span = registers(2, i32)
             _SPAN.load(span, span_at)

@@ -43,9 +43,9 @@ def build(variant: Variant[MmaConfig]) -> Any:
     v_tile = PaddedTile(dtype, keys, width, transposed=True)
     tiling, cache = Tiling(rows, features.packed), Cache(features.paged)
     scorer, softmax, results = Scores(features, own_keys), Softmax(dtype, own_keys, width), Results(dtype, width)
-    multiply, handover = mma.multiply(dtype), Handover(row_warps, key_warps, width)
-    wait_for_oldest, wait_for_all = memory.wait_for_copies(stages - 2), memory.wait_for_copies(0)
-    wait_for_queries = memory.wait_for_copies(stages - 1)
+    multiply, handover = mma.mma_sync(dtype), Handover(row_warps, key_warps, width)
+    wait_for_oldest, wait_for_all = memory.cp_async_wait(stages - 2), memory.cp_async_wait(0)
+    wait_for_queries = memory.cp_async_wait(stages - 1)
 
     @device
     def stage_of(step: int) -> int:
@@ -67,7 +67,7 @@ def build(variant: Variant[MmaConfig]) -> Any:
                 if keys % rows_at_once == 0 or row < keys:
                     copy_row(k_tile, stage_of(step), row, sources[2 * turn], inputs.depth, readable)
                     copy_row(v_tile, stage_of(step) + k_tile.nbytes, row, sources[2 * turn + 1], inputs.width, readable)
-        memory.commit_copies()
+        memory.cp_async_commit()
 
     @device
     def multiply_keys(scores: Registers, fragments: Registers, first_row: int, stage: int, first_key: int) -> None:

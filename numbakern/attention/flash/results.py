@@ -12,13 +12,12 @@ from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, I64
 from numbakern.ptx.arithmetic import log2, reciprocal
-from numbakern.ptx.votes import any_lane
-from numbakern.ptx.warp import lane, shuffle
+from numbakern.ptx.warp import lane, shfl, vote_any
 from numbakern.tiles.elements import Elements
 
 _SINGLE, _PAIR = Elements(dtypes.FLOAT32), Elements(dtypes.FLOAT32, 2)
 _LN_2 = f32(math.log(2))
-_exchange = shuffle("bfly", 1)
+_exchange = shfl("bfly", 1)
 
 
 class Output(NamedTuple):
@@ -70,7 +69,7 @@ class Results(Static):
     def clear_dead_rows(self, sums: Registers, finished: Registers, rows: tuple[Row, Row]) -> None:
         """A row that saw no key, or is no query, gives zeros whatever NaNs it has met."""
         dead = (finished[TOTAL] == f32(0)) | (not rows[0].live), (finished[TOTAL + 1] == f32(0)) | (not rows[1].live)
-        if any_lane(dead[0] | dead[1]):
+        if vote_any(dead[0] | dead[1]):
             for i in unrolled(self.width // 2):
                 sums[i] = f32(0) if dead[i >> 1 & 1] else sums[i]
             for half in unrolled(2):

@@ -27,8 +27,7 @@ from numbakern.compiler.parameters import I64, Scalar
 from numbakern.compiler.user.gpu import on_device
 from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import LOG2_E, exp2, reciprocal
-from numbakern.ptx.votes import any_lane
-from numbakern.ptx.warp import lane
+from numbakern.ptx.warp import lane, vote_any
 from numbakern.tiles.elements import Elements, scalar
 
 _LOWEST = float(np.finfo(np.float32).min)
@@ -83,7 +82,7 @@ class Scores(Static):
         edge = key + self.keys > min(queries[0].end_key, queries[1].end_key)
         if self._windowed:
             edge |= key < max(queries[0].first_key, queries[1].first_key)
-        if any_lane(edge):
+        if vote_any(edge):
             for half in unrolled(2):
                 first, end = i32(queries[half].first_key - column), i32(queries[half].end_key - column)
                 for i in unrolled(self.keys // 4):

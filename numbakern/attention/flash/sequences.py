@@ -10,7 +10,7 @@ from numbakern.attention.addressing import Indices, clamp, index_at
 from numbakern.compiler.language import Static, device, i32
 from numbakern.compiler.parameters import I32
 from numbakern.ptx.arithmetic import divide, divide_wide
-from numbakern.tiles.order import banded
+from numbakern.tiles.order import grouped_order
 
 
 class Sequences(NamedTuple):
@@ -70,7 +70,7 @@ class Tiling(Static):
 
     @device
     def locate(self, sequences: Sequences, schedule: Schedule, index: int) -> Tile:
-        lane, rank = banded(index, schedule.lanes, schedule.tiles_in_lane, schedule.band)
+        lane, rank = grouped_order(index, schedule.lanes, schedule.tiles_in_lane, schedule.band)
         slot = i32(schedule.tiles_in_lane - 1 - rank)
         if self.packed:
             return self._locate_packed(sequences, schedule.fold, lane, slot)

@@ -13,9 +13,9 @@ from numba import cuda
 from numbakern.attention.flash.sequences import Sequences, length_of
 from numbakern.compiler.language import Static, device, i32, registers, unrolled
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import LANES, lane, shuffle, sum_lanes
+from numbakern.ptx.warp import LANES, lane, redux_add, shfl
 
-_from_below = shuffle("up", 1)
+_from_below = shfl("up", 1)
 
 
 class Place(NamedTuple):
@@ -56,7 +56,7 @@ class Shares(Static):
         first, own = i32(0), i32(0)
         while first < sequences.batch:
             first, own = i32(first + LANES), i32(own + self._steps_of(sequences, i32(first + lane())))
-        set_steps = sum_lanes(own)
+        set_steps = redux_add(own)
         share = divide(set_steps * sets + cuda.gridDim.x - 1, cuda.gridDim.x)[0]
         heads, offset = divide(cuda.blockIdx.x * share, set_steps)
 
@@ -64,8 +64,8 @@ class Shares(Static):
         while count == LANES:
             steps = self._steps_of(sequences, i32(batch + lane()))
             behind = i32(passed + _running_sum(steps)) <= offset
-            count = sum_lanes(i32(behind))
-            batch, passed = i32(batch + count), i32(passed + sum_lanes(steps if behind else i32(0)))
+            count = redux_add(i32(behind))
+            batch, passed = i32(batch + count), i32(passed + redux_add(steps if behind else i32(0)))
         return Place(heads, batch, i32(heads * set_steps + passed), share)
 
     @device

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, Static, device, f32, i32, registers, reinterpret, unrolled
 from numbakern.ptx.arithmetic import LOG2_E, exp2, maximum, reciprocal
-from numbakern.ptx.votes import any_lane
-from numbakern.ptx.warp import shuffle_xor
+from numbakern.ptx.warp import shfl_xor, vote_any
 from numbakern.tiles.elements import Elements
 
 PEAK, TOTAL, _LIMIT, _RESCALE = 0, 2, 4, 6
@@ -49,7 +48,7 @@ class Softmax(Static):
                 top = max(top, reinterpret(scores[_place(half, i)], i32))
             passed |= top >= reinterpret(state[_LIMIT + half], i32)
             shifts[half] = state[PEAK + half] * scale
-        moved = any_lane(passed)
+        moved = vote_any(passed)
         if moved:
             self._move_peaks(state, scores, shifts, scale)
         for i in unrolled(self.keys // 2):
@@ -65,8 +64,8 @@ class Softmax(Static):
             old, top = state[PEAK + half], scores[2 * half]
             for i in unrolled(self.keys // 4 - 1):
                 top = maximum(top, scores[_place(half, i + 1)])
-            top = maximum(top, shuffle_xor(top, 1))
-            top = maximum(top, shuffle_xor(top, 2))
+            top = maximum(top, shfl_xor(top, 1))
+            top = maximum(top, shfl_xor(top, 2))
             peak = top if (top - old) * scale > f32(_LAG) else old
             base = peak if peak > f32(-math.inf) else f32(0)
             state[PEAK + half], state[_RESCALE + half] = peak, exp2((old - base) * scale)
@@ -75,7 +74,7 @@ class Softmax(Static):
             state[_LIMIT + half] = limit if (limit >= f32(0)) & (not large) else reinterpret(i32(_ALWAYS), f32)
             shifts[half], bases[half] = f32(0) if large else base * scale, base if large else f32(0)
             far |= large
-        if any_lane(far):
+        if vote_any(far):
             for i in unrolled(self.keys // 2):
                 scores[i] -= bases[i >> 1 & 1]
 
@@ -93,8 +92,8 @@ class Softmax(Static):
     def gather(self, finished: Registers, state: Registers) -> None:
         """Each row's peak and whole total, in 4 registers laid out as the start of the state."""
         for half in unrolled(2):
-            total = state[TOTAL + half] + shuffle_xor(state[TOTAL + half], 1)
-            finished[PEAK + half], finished[TOTAL + half] = state[PEAK + half], total + shuffle_xor(total, 2)
+            total = state[TOTAL + half] + shfl_xor(state[TOTAL + half], 1)
+            finished[PEAK + half], finished[TOTAL + half] = state[PEAK + half], total + shfl_xor(total, 2)
 
     @property
     def _weights(self) -> Elements:

@@ -24,7 +24,7 @@ from numbakern.compiler.language import Registers, device, f32, i32, part, regis
 from numbakern.compiler.parameters import I32, Address
 from numbakern.ptx import mbarrier, memory, mma, sync, tma
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import LANES, lane, sync_warp, warp
+from numbakern.ptx.warp import LANES, lane, syncwarp, warp
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.swizzled import SwizzledTile
 
@@ -49,9 +49,9 @@ def build(variant: Variant[StreamConfig]) -> Any:
         Handover(heads * row_warps, key_warps, width, config.stages * stage_bytes),
     )
     scorer, softmax, results = Scores(features, own_keys), Softmax(dtype, own_keys, width), Results(dtype, width)
-    multiply, load_word = mma.multiply(dtype), memory.load("global", 4)
+    multiply, load_word = mma.mma_sync(dtype), memory.load("global", 4)
     load_box = tma.load(4)
-    load_matrices, load_transposed = mma.load_matrices(), mma.load_matrices(transposed=True)
+    ldmatrix, load_transposed = mma.ldmatrix(), mma.ldmatrix(transposed=True)
 
     @device
     def stage_row(head: int, key: int) -> int:
@@ -118,13 +118,13 @@ def build(variant: Variant[StreamConfig]) -> Any:
             while step < end:
                 stage, landed = ring.reserve(turn + step)
                 if lane() == 0:
-                    mbarrier.arrive_expecting(landed, stage_bytes)
-                sync_warp()
+                    mbarrier.arrive_expect_tx(landed, stage_bytes)
+                syncwarp()
                 if step == i32(first + own_step):
                     target = stage + stage_row(0, own_box * box_rows) * k_tile.swizzle
                     load_boxes(k_tile, target, landed, k, piece.head, box)
                     load_boxes(v_tile, target + k_tile.nbytes, landed, v, piece.head, box)
-                sync_warp()
+                syncwarp()
                 step = i32(step + 1)
             first = end
 
@@ -145,7 +145,7 @@ def build(variant: Variant[StreamConfig]) -> Any:
         for step in unrolled(depth // 16):
             for i in unrolled(own_keys // 16):
                 row = stage_row(head, first_key + 16 * i + 8 * (lane() >> 4) + (lane() & 7))
-                load_matrices(right, k_tile.address(stage, row, 16 * step + (lane() & 8)))
+                ldmatrix(right, k_tile.address(stage, row, 16 * step + (lane() & 8)))
                 multiply(part(scores, 8 * i), part(fragments, 4 * step), right)
                 multiply(part(scores, 8 * i + 4), part(fragments, 4 * step), part(right, 2))
 
@@ -242,11 +242,11 @@ def build(variant: Variant[StreamConfig]) -> Any:
         faults: Faults,
     ) -> None:
         if cuda.threadIdx.x == 0:
-            tma.prefetch_map(k.map)
-            tma.prefetch_map(v.map)
+            tma.prefetch_tensormap(k.map)
+            tma.prefetch_tensormap(v.map)
             ring.init()
         cuda.syncthreads()
-        sync.wait_for_previous()
+        sync.griddepcontrol_wait()
         if warp() < warps:  # these have nothing to do until the first keys land
             if paged:
                 prefetch_table(pages, sequences)

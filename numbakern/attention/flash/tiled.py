@@ -41,7 +41,7 @@ def build(variant: Variant[TiledConfig]) -> Any:
     tiling, cache = Tiling(config.rows, features.packed), Cache(features.paged)
     scorer = Scores(replace(features, mask_run=1))
     team_maximum, team_sum = Reduction(larger, accumulator, TEAM), Reduction(add, accumulator, TEAM)
-    wait_for_all = memory.wait_for_copies(0)
+    wait_for_all = memory.cp_async_wait(0)
 
     @device
     def stage_of(turn: int) -> int:
@@ -62,7 +62,7 @@ def build(variant: Variant[TiledConfig]) -> Any:
             source, columns = (k_row, inputs.depth) if of_keys else (v_row, inputs.width)
             copy_row(chunk_tile, stage_of(turn), row, source + column * operands.size, columns - column, valid)
             row = i32(row + threads // ROW_LANES)
-        memory.commit_copies()
+        memory.cp_async_commit()
 
     @device
     def next_chunk(inputs: Inputs, tile: Tile, missing: Registers, first: int, steps: int, turn: int) -> int:

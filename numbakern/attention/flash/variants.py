@@ -7,7 +7,7 @@ from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.functions import UserFunction
 from numbakern.base.integers import round_up
-from numbakern.base.padding import padded_pitch
+from numbakern.base.shared_layout import padded_pitch
 from numbakern.base.stable_ids import stable_ids
 
 Config = TypeVar("Config")

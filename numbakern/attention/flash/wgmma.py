@@ -23,7 +23,7 @@ from numbakern.compiler.parameters import Address, TensorMap
 from numbakern.ptx import mma, sync, tma, wgmma
 from numbakern.ptx.warp import LANES, WARPGROUP, lane, uniform, warp, warpgroup
 from numbakern.tiles.elements import fill
-from numbakern.tiles.warpgroup import FragmentStore, Product, wait_all, wait_all_but_one
+from numbakern.tiles.wgmma import TmaStore, Wgmma, wait_all, wait_all_but_one
 
 _REGISTERS = {2: (40, 232), 3: (32, 160)}
 """For each count of consumers: the registers of a thread that loads, and of one that multiplies."""
@@ -34,14 +34,14 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     consumers, keys, depth, width = config.consumers, config.keys, features.depth, features.width
     staged, resident = features.staged, config.queries_in_registers
 
-    by_keys = Product(None if resident else feed.q_tile, replace(feed.k_tile, columns=depth))
-    by_values = Product(None, feed.v_tile, b_transposed=True)  # a transposed operand comes in whole boxes
+    by_keys = Wgmma(None if resident else feed.q_tile, replace(feed.k_tile, columns=depth))
+    by_values = Wgmma(None, feed.v_tile, b_transposed=True)  # a transposed operand comes in whole boxes
     scorer, softmax = Scores(features, keys), Softmax(features.dtype, keys, width)
-    results, outlet = Results(features.dtype, width), FragmentStore(features.dtype, rank=4)
+    results, outlet = Results(features.dtype, width), TmaStore(features.dtype, rank=4)
     cluster, chunks = config.cluster, feed.v_tile.columns // BOX_COLUMNS
-    load_matrices, pin_weights = mma.load_matrices(), wgmma.pin(keys // 4, features.dtype)
-    give_up_registers = sync.give_up_registers(_REGISTERS[consumers][0])
-    take_registers = sync.take_registers(_REGISTERS[consumers][1])
+    ldmatrix, pin_weights = mma.ldmatrix(), wgmma.fence_operand(keys // 4, features.dtype)
+    setmaxnreg_dec = sync.setmaxnreg_dec(_REGISTERS[consumers][0])
+    setmaxnreg_inc = sync.setmaxnreg_inc(_REGISTERS[consumers][1])
 
     @device
     def own_row() -> int:
@@ -53,21 +53,21 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     ) -> None:
         """Start a step's two products, and wait for the scores."""
         k_stage = feed.keys.wait_full(turn)
-        sync.barrier_sync(1 + group, 2 * WARPGROUP)
-        by_keys.start(scores, q, wgmma.ROWS * group, k_stage, False)
-        by_values.start(sums, weights, 0, feed.values.wait_full(turn), add)
-        sync.barrier_arrive(1 if group == consumers - 1 else 2 + group, 2 * WARPGROUP)
+        sync.bar_sync(1 + group, 2 * WARPGROUP)
+        by_keys.mma_async(scores, q, wgmma.ROWS * group, k_stage, False)
+        by_values.mma_async(sums, weights, 0, feed.values.wait_full(turn), add)
+        sync.bar_arrive(1 if group == consumers - 1 else 2 + group, 2 * WARPGROUP)
         wait_all_but_one()
-        by_keys.pin(scores)
+        by_keys.fence_operand(scores)
         feed.keys.release(turn)
 
     @device
     def wait_for_sums(scores: Registers, sums: Registers, weights: Registers, turn: int) -> None:
-        by_keys.pin(scores)
+        by_keys.fence_operand(scores)
         # This passes at once, but as a branch it keeps ptxas from putting the wait before the exponentials.
         feed.values.wait_full(turn)
         wait_all()
-        by_values.pin(sums)
+        by_values.fence_operand(sums)
         pin_weights(weights)
         feed.values.release(turn)
 
@@ -97,7 +97,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         fill(weights, keys // 4, 0)
         softmax.reset(state)
         if group == consumers - 1:
-            sync.barrier_arrive(1, 2 * WARPGROUP)
+            sync.bar_arrive(1, 2 * WARPGROUP)
 
         number, turn, add = i32(0), i32(0), False
         while True:
@@ -107,7 +107,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             if resident:
                 for i in unrolled(depth // 16):
                     row, column = 16 * (cuda.threadIdx.x >> 5) + (lane() & 15), 16 * i + 8 * (lane() >> 4)
-                    load_matrices(part(fragments, 4 * i), feed.q_tile.address(q_stage, row, column))
+                    ldmatrix(part(fragments, 4 * i), feed.q_tile.address(q_stage, row, column))
             q = fragments if resident else q_stage
             index = tile.first_row + own_row()
             queries = query_of(sequences, tile, tile.head, index), query_of(sequences, tile, tile.head, index + 8)
@@ -144,9 +144,9 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             number = i32(number + 1)
 
         if group == 0:
-            sync.barrier_sync(1, 2 * WARPGROUP)  # the turn that the last consumer has passed on
+            sync.bar_sync(1, 2 * WARPGROUP)  # the turn that the last consumer has passed on
         if staged:
-            outlet.drain()
+            outlet.store_tail()
 
     @cuda.jit(launch_bounds=(config.threads, 1))
     def attention_wgmma(
@@ -163,9 +163,9 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         faults: Faults,
     ) -> None:
         if cuda.threadIdx.x == consumers * WARPGROUP:
-            tma.prefetch_map(q.map)
-            tma.prefetch_map(k.map)
-            tma.prefetch_map(v.map)
+            tma.prefetch_tensormap(q.map)
+            tma.prefetch_tensormap(k.map)
+            tma.prefetch_tensormap(v.map)
             feed.init()
         if cluster > 1:
             sync.cluster_sync()
@@ -174,13 +174,13 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
 
         group = warpgroup()
         if group == consumers:
-            give_up_registers()
+            setmaxnreg_dec()
             if warp() == 4 * consumers:
                 feed.run(q, k, v, Cached(pages, sequences, faults), schedule, counter)
             elif warp() == 4 * consumers + 1:
                 check_lengths(sequences, faults, lane(), LANES)
         else:
-            take_registers()
+            setmaxnreg_inc()
             consume(target, to, scoring, sequences, group)
         if cluster > 1:
             sync.cluster_sync()  # a block must outlive the arrivals that its neighbour sends it

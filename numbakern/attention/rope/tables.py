@@ -11,8 +11,7 @@ from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, device, registers, unrolled
 from numbakern.compiler.parameters import I64, Address
 from numbakern.ptx.arithmetic import divide_wide
-from numbakern.ptx.votes import any_lane
-from numbakern.ptx.warp import LANES, lane
+from numbakern.ptx.warp import LANES, lane, vote_any
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.status import report
 
@@ -72,7 +71,7 @@ def build(dtype: DType) -> Any:
         begin, end = (0, extents.tokens) if positions.address else (position, min(position + 1, extents.tokens))
         for batch in range(extents.batch):
             for first in range(begin, end, LANES):
-                if any_lane(_stands_at(positions, batch, min(first + lane(), end - 1), position)):
+                if vote_any(_stands_at(positions, batch, min(first + lane(), end - 1), position)):
                     for token in range(first, min(first + LANES, end)):
                         if _stands_at(positions, batch, token, position):
                             add_token(sums, dy, x, extents, batch, token, pair)

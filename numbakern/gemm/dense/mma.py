@@ -61,7 +61,7 @@ class Operand(Static):
 def build(variant: Variant[MmaConfig]) -> Any:
     config, promote = variant.config, variant.promote
     block_m, block_n, stages, warps_n = config.block_m, config.block_n, config.stages, config.warps_n
-    depth, steps_in_stage = config.depth_bytes // variant.dtype.itemsize, config.depth_bytes // mma.STEP_BYTES
+    depth, steps_in_stage = config.depth_bytes // variant.dtype.itemsize, config.depth_bytes // mma.MMA_K_BYTES
     down, across = block_m // config.warps_m // 16, block_n // warps_n // 8  # a warp's tile, in fragments
     count = 4 * down * across
 
@@ -71,7 +71,7 @@ def build(variant: Variant[MmaConfig]) -> Any:
     epilogue, scaler = Epilogue(variant.finish, 2), Scaler(variant.finish.scaling, 8 * across)
     sum_type = mma.accumulator_of(variant.dtype).type
     total_type = epilogue.value if promote else sum_type
-    multiply, wait_for_oldest = mma.multiply(variant.dtype), memory.wait_for_copies(stages - 2)
+    multiply, wait_for_oldest = mma.mma_sync(variant.dtype), memory.cp_async_wait(stages - 2)
 
     @device
     def stage_of(step: int) -> int:
@@ -106,7 +106,7 @@ def build(variant: Variant[MmaConfig]) -> Any:
                 step = tile.first_step + turn
                 left.load(stage_of(turn), a, tile.batch, top, to.rows, step, k)
                 right.load(stage_of(turn) + left.tile.nbytes, b, tile.batch, first, to.columns, step, k)
-            memory.commit_copies()
+            memory.cp_async_commit()
             if turn >= stages - 1:
                 if promote:
                     partial, factors = registers(count, sum_type), registers(scaler.factors, f32)

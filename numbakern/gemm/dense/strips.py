@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from numbakern.compiler.language import Registers, Static, device, part, registers, u32, unrolled
 from numbakern.gemm.epilogue import Destination, Epilogue
 from numbakern.gemm.outputs import Finish
-from numbakern.ptx.warp import lane, shuffle
+from numbakern.ptx.warp import lane, shfl
 from numbakern.tiles.elements import Elements
-from numbakern.tiles.warpgroup import FragmentStore
+from numbakern.tiles.wgmma import TmaStore
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class StripEpilogue(Static):
     """
 
     finish: Finish
-    outlet: FragmentStore
+    outlet: TmaStore
 
     @property
     def words(self) -> int:
@@ -33,7 +33,7 @@ class StripEpilogue(Static):
             self._bias.fetch(words, self._pairs.nearest(to.bias, self._bias, to, batch, 0, column + 2 * lane()))
         if self._pieces > 0:
             for i in unrolled(self._pieces):
-                down, across = self.outlet.piece(i)
+                down, across = self.outlet.vector(i)
                 address = self._pairs.nearest(to.residual, self._piece, to, batch, row + down, column + across)
                 self._piece.fetch(part(words, self._bias_words + 4 * i), address)
 
@@ -44,7 +44,7 @@ class StripEpilogue(Static):
         """Finish a chunk in place. `buffer` and `turn` are those of its store, and `corner` is (batch, row, column)."""
         if self._coalesced:
             if self._pieces > 0:  # this comes first, as its branch keeps the assembler from putting off the loads
-                self.outlet.to_fragments(buffer, turn, part(words, self._bias_words))
+                self.outlet.to_accumulator_order(buffer, turn, part(words, self._bias_words))
             self._activate(values, words, to)
             if self._pieces > 0:
                 self._add_residual(values, part(words, self._bias_words), to)
@@ -59,7 +59,7 @@ class StripEpilogue(Static):
             bias = registers(2, self._pairs.value)
             if self._bias_words > 0:
                 own, unpacked = registers(self._bias_words, u32), registers(2, self._bias.value)
-                self._from_lane(own, words, 4 * i + (lane() & 3))
+                self._shfl_idx(own, words, 4 * i + (lane() & 3))
                 self._bias.unpack(unpacked, own)
                 bias[0], bias[1] = unpacked[0], unpacked[1]
             for j in unrolled(4):
@@ -100,5 +100,5 @@ class StripEpilogue(Static):
         return Elements(self.finish.residual, 8)
 
     @property
-    def _from_lane(self) -> Callable[[Registers, Registers, int], None]:
-        return shuffle("idx", self._bias_words)
+    def _shfl_idx(self) -> Callable[[Registers, Registers, int], None]:
+        return shfl("idx", self._bias_words)

@@ -12,7 +12,7 @@ from typing import Any
 
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, device, f32, i32, i64, registers, u32, unrolled
-from numbakern.ptx.arithmetic import choose, divide
+from numbakern.ptx.arithmetic import divide, selp
 from numbakern.ptx.warp import lane
 from numbakern.tiles.elements import Elements
 
@@ -63,7 +63,7 @@ class OverflowRepair(Static):
                         value = _dot(a_row, b.address + batch * b.batch_stride + column * b.row_stride, first, end)
                         for i in unrolled(32):  # an index that is not constant would move `acc` to memory
                             if 32 * word + i < self.count:
-                                acc[32 * word + i] = choose(index == 32 * word + i, value, acc[32 * word + i])
+                                acc[32 * word + i] = selp(index == 32 * word + i, value, acc[32 * word + i])
                     wrong, index = u32(wrong >> 1), i32(index + 1)
 
     @device

@@ -32,10 +32,10 @@ from numbakern.gemm.work import Tile, Work, locate
 from numbakern.ptx import sync, tma
 from numbakern.ptx.warp import WARPGROUP, warp, warpgroup
 from numbakern.tiles.elements import fill
-from numbakern.tiles.prefetch import prefetch_share
+from numbakern.tiles.prefetch import prefetch_block_slice
 from numbakern.tiles.ring import Ring
 from numbakern.tiles.swizzled import SwizzledTile
-from numbakern.tiles.warpgroup import FragmentStore, Product, wait_all, wait_all_but_one
+from numbakern.tiles.wgmma import TmaStore, Wgmma, wait_all, wait_all_but_one
 
 _WORKING_REGISTERS = 56
 """That a consumer needs beside its accumulator and the terms that it has fetched."""
@@ -84,12 +84,12 @@ class Operand(Static):
     @property
     def tile(self) -> SwizzledTile:
         rows, columns = (self.depth, self.extent) if self.transposed else (self.extent, self.depth)
-        return SwizzledTile(self.dtype, rows, columns, rank=3, sharers=self.sharers, apart=self.apart)
+        return SwizzledTile(self.dtype, rows, columns, rank=3, multicast=self.sharers, multicast_stride=self.apart)
 
     @device
     def load(self, tile: int, source: Source, barrier: int, batch: int, first: int, step: int) -> None:
         row, column = (step * self.depth, first) if self.transposed else (first, step * self.depth)
-        if self.sharers == 1 or self.tile.first_own_row() < source.loaded:
+        if self.sharers == 1 or self.tile.multicast_first_row() < source.loaded:
             self.tile.load(tile, source.map, barrier, row, column, (batch * source.batched,))
 
 
@@ -100,10 +100,10 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
 
     left = Operand(variant.dtype, block_m, variant.a_transposed, cluster_n, cluster_m)
     right = Operand(variant.dtype, block_n, variant.b_transposed, cluster_m, 1)
-    product = Product(left.tile, right.tile, rows, left.transposed, right.transposed)
+    product = Wgmma(left.tile, right.tile, rows, left.transposed, right.transposed)
     epilogue, outlet = (
         Epilogue(variant.finish, 2),
-        FragmentStore(variant.finish.dtype, 3, config.store_bytes(variant.finish.dtype)),
+        TmaStore(variant.finish.dtype, 3, config.store_bytes(variant.finish.dtype)),
     )
     step_scaler, chunk_scaler = Scaler(variant.finish.scaling, block_n), Scaler(variant.finish.scaling, outlet.columns)
     total_type = epilogue.value if promote else product.value
@@ -113,9 +113,9 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     together = 2 if block_n <= 128 and step_scaler.factors <= 4 else 1  # partial sums that there are registers for
     loader_registers = 40 if promote or product.count > 176 else 56  # the consumers have the rest
     each = 512 // (consumers + 1) & -8
-    give_up_registers = sync.give_up_registers(loader_registers)
+    setmaxnreg_dec = sync.setmaxnreg_dec(loader_registers)
     consumer_registers = min(each + (each - loader_registers) // consumers & -8, 240)
-    take_registers = sync.take_registers(consumer_registers)
+    setmaxnreg_inc = sync.setmaxnreg_inc(consumer_registers)
     strips, chunks = StripEpilogue(variant.finish, outlet), product.count // outlet.count
     spare_registers = consumer_registers - product.count - _WORKING_REGISTERS
     ahead = min(max(spare_registers // strips.words, 2), chunks)  # chunks whose bias and residual are in flight
@@ -154,7 +154,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         now = turn
         while now < i32(turn + steps):
             stage = ring.wait_full(now)
-            product.start(total, stage, first_row, stage + left.tile.nbytes, now != turn)
+            product.mma_async(total, stage, first_row, stage + left.tile.nbytes, now != turn)
             wait_all_but_one()
             if now != turn:
                 ring.release(now - 1)
@@ -170,16 +170,16 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                 step_scaler.fetch(part(factors, i * step_scaler.factors), to, own[0], own[1], deep + i * left.depth)
             for i in unrolled(count):
                 stage = ring.wait_full(turn + i)
-                product.start(part(partials, i * product.count), stage, first_row, stage + left.tile.nbytes, False)
+                product.mma_async(part(partials, i * product.count), stage, first_row, stage + left.tile.nbytes, False)
             for i in unrolled(count):
                 if i < count - 1:
                     wait_all_but_one()
                 else:
                     if count > 1:  # this passes at once, but as a branch it keeps the additions before the wait
-                        product.pin(total)
+                        product.fence_operand(total)
                         ring.wait_full(turn + i)
                     wait_all()
-                product.pin(part(partials, i * product.count))
+                product.fence_operand(part(partials, i * product.count))
                 ring.release(turn + i)
                 step_scaler.add(total, part(partials, i * product.count), part(factors, i * step_scaler.factors))
 
@@ -244,18 +244,18 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                     fetch_first_terms(terms, to, origin)
                 epilogue.prefetch(to, tile.matrix, row + first_row, column, rows, block_n, WARPGROUP)
                 if pingpong and seen > 0:  # wait until the other consumer has started all its steps
-                    sync.barrier_sync(1 + group, 2 * WARPGROUP)
+                    sync.bar_sync(1 + group, 2 * WARPGROUP)
                 if promote:
                     multiply_promoting(total, first_row, turn, tile, (row, column), to)
                 else:
                     multiply(total, first_row, turn, tile.steps)
                 if pingpong and index < work.tiles:
-                    sync.barrier_arrive(2 - group, 2 * WARPGROUP)
+                    sync.bar_arrive(2 - group, 2 * WARPGROUP)
                 if promote:  # only now are there registers for them
                     fetch_first_terms(terms, to, origin)
                 else:
                     wait_all()
-                    product.pin(total)
+                    product.fence_operand(total)
                     ring.release(turn + tile.steps - 1)
                 if tma_rounds:
                     first = i32(tile.first_step * left.depth)
@@ -264,34 +264,34 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                 finish(total, terms, result, to, origin, done)
                 done = i32(done + 1)
             turn, seen = i32(turn + tile.steps), i32(seen + 1)
-        outlet.drain()
+        outlet.store_tail()
 
     @cuda.jit(launch_bounds=(config.threads, config.resident))
     def gemm_wgmma(a: Source, b: Source, result: TensorMap, to: Destination, work: Work, edges: Edges) -> None:
         loader = cuda.threadIdx.x == consumers * WARPGROUP
         if loader:
-            tma.prefetch_map(a.map)
-            tma.prefetch_map(b.map)
-            tma.prefetch_map(result)
+            tma.prefetch_tensormap(a.map)
+            tma.prefetch_tensormap(b.map)
+            tma.prefetch_tensormap(result)
             ring.init()
         if cluster > 1:
             sync.cluster_arrive()
             sync.cluster_wait()
         cuda.syncthreads()
-        sync.wait_for_previous()
+        sync.griddepcontrol_wait()
 
         group = warpgroup()
         if group == consumers:
             if consumers > 1:
-                give_up_registers()
+                setmaxnreg_dec()
             if loader:
                 produce(a, b, work, edges)
         else:
             if consumers > 1:
-                take_registers()
+                setmaxnreg_inc()
             if cuda.threadIdx.x == 0:
-                prefetch_share(a.address, a.prefetched)
-                prefetch_share(b.address, b.prefetched)
+                prefetch_block_slice(a.address, a.prefetched)
+                prefetch_block_slice(b.address, b.prefetched)
             consume(a, b, result, to, work, edges, group)
 
     return gemm_wgmma

@@ -30,7 +30,7 @@ from numbakern.gemm.quantized.unpacker import Unpacker
 from numbakern.gemm.scaling import scale_at
 from numbakern.ptx import memory, mma
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import lane, shuffle, warp
+from numbakern.ptx.warp import lane, shfl, warp
 from numbakern.quantization.source import Source
 from numbakern.tiles.elements import Elements, fill
 
@@ -41,10 +41,10 @@ _load_fragments = memory.load("global", 16)
 
 def build(variant: MmaVariant) -> Any:
     rows, unpacking, x_is_scaled = variant.config.rows, variant.unpacking, variant.finish.scaling is not None
-    unpacker, epilogue, multiply = Unpacker(unpacking), Epilogue(variant.finish, 1), mma.multiply(unpacking.dtype)
+    unpacker, epilogue, multiply = Unpacker(unpacking), Epilogue(variant.finish, 1), mma.mma_sync(unpacking.dtype)
     decoder, scales_sums = unpacker.decoder, unpacking.scales_sums
     tiles, size, code_words = rows // 8, decoder.words, unpacking.decoding.format.bits
-    count, share_scales = 8 * tiles, shuffle("idx", size - code_words)
+    count, share_scales = 8 * tiles, shfl("idx", size - code_words)
 
     @device
     def place(source: Source, to: Destination, first: int, line: int, step: int, run: int) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, device, f32, registers, unrolled
 from numbakern.gemm.quantized.plans.unpacking import RUN, Unpacking
 from numbakern.ptx import convert, pairs
-from numbakern.ptx.bits import mask_and_set
+from numbakern.ptx.bits import lop3_and_or
 from numbakern.quantization.decoder import Decoder
 from numbakern.quantization.source import Source
 from numbakern.quantization.storage import Constant
@@ -47,7 +47,7 @@ class Unpacker(Static):
             first = i % self._is.pair_distance
             place = first % (self._mantissa // self._bits) * self._bits
             word = words[i // self._is.pair_distance] >> first * self._bits - place
-            raised = mask_and_set(word, 0x10001 * ((1 << self._bits) - 1) << place, self._twice(self._base))
+            raised = lop3_and_or(word, 0x10001 * ((1 << self._bits) - 1) << place, self._twice(self._base))
             weight = f32(1) / f32(1 << place)
             offset = -self._base * weight - zero
             halves[i] = self._fma(raised, self._twice(weight), self._twice(offset))

@@ -36,8 +36,8 @@ class Mailbox(Static):
         """Early on, so that `exchange` finds every block ready."""
         if cuda.threadIdx.x == 0:
             mbarrier.init(address, 1)
-            mbarrier.arrive_expecting(address, teams.per_block * pieces * self.summary_bytes)
-            mbarrier.publish()
+            mbarrier.arrive_expect_tx(address, teams.per_block * pieces * self.summary_bytes)
+            mbarrier.fence_init()
         cluster_arrive()
 
     @device
@@ -51,7 +51,9 @@ class Mailbox(Static):
         cluster_wait()
         while peer < pieces:
             for i in unrolled(self.summary_bytes // VECTOR_BYTES):
-                mbarrier.send(first + piece * self.summary_bytes + i * VECTOR_BYTES, part(words, 4 * i), address, peer)
+                mbarrier.st_async(
+                    first + piece * self.summary_bytes + i * VECTOR_BYTES, part(words, 4 * i), address, peer
+                )
             peer = i32(peer + teams.size)
         mbarrier.wait(address, 0)
         return first

@@ -14,8 +14,7 @@ from numbakern.nn.rows.mailbox import Mailbox
 from numbakern.nn.rows.plans import MOST_CLUSTERED, Cluster, TwoPasses, Variant
 from numbakern.nn.rows.statistics import Extent, piece_length, statistic_for
 from numbakern.ptx import memory
-from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.opaque import settled
+from numbakern.ptx.arithmetic import divide, opaque
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.order import offset_of
 from numbakern.tiles.teams import Teams, place, within_warp
@@ -70,7 +69,7 @@ def build(variant: Variant) -> Any:
         start = locate(lines, row, shape, first)
         skipped = -start & VECTOR_BYTES - 1
         if nbytes - skipped >= VECTOR_BYTES:
-            memory.prefetch_span(start + skipped, nbytes - skipped & -VECTOR_BYTES)
+            memory.prefetch_bulk(start + skipped, nbytes - skipped & -VECTOR_BYTES)
 
     @device
     def fetch(elements: Elements, words: Registers, start: int, step: int, share: Share, live: Registers) -> None:
@@ -81,7 +80,7 @@ def build(variant: Variant) -> Any:
             if elements.nbytes < 4:
                 words[i] = 0
             if i > 0:
-                address = settled(address + (share.team * run_step if live[i] else 0))
+                address = opaque(address + (share.team * run_step if live[i] else 0))
             elements.fetch(part(words, i * elements.words), address)
 
     @device
@@ -128,7 +127,7 @@ def build(variant: Variant) -> Any:
         column, run_step = share.head + share.member * run, xs.nbytes if vectorized else step
         address = start + share.head * xs.size + share.member * run_step
         for i in unrolled(runs):
-            address = settled(address + (share.team * run_step if i else 0))
+            address = opaque(address + (share.team * run_step if i else 0))
             if live[i]:
                 if final:
                     apply_affine(part(values, i * run), run, weight, bias, i32(column + i * run * share.team))

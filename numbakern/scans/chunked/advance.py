@@ -8,8 +8,7 @@ import math
 
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, part, registers, u32, unrolled
-from numbakern.ptx.lanes import from_lane
-from numbakern.ptx.votes import any_lane
+from numbakern.ptx.warp import shfl_idx, vote_any
 from numbakern.scans.chunked.tiles import FRAGMENT, PAIR, Chunk, column_index, column_of, gather
 from numbakern.scans.recurrent.retry import not_finite
 from numbakern.tiles.activations import activation_function
@@ -46,7 +45,7 @@ def _read_without_overflow(chunk: Chunk, seen: Registers, state: Registers, slot
         total, again = f32(0), registers(2 * FRAGMENT, f32)
         for i in unrolled(2 * FRAGMENT):
             total += seen[i]
-        if any_lane(not math.isfinite(total)):
+        if vote_any(not math.isfinite(total)):
             _read(chunk, again, state, slot, _SHRINK)
             for i in unrolled(2 * FRAGMENT):
                 seen[i] = seen[i] if math.isfinite(seen[i]) else again[i] * _GROW
@@ -85,7 +84,7 @@ def advance(chunk: Chunk, state: Registers, slot: int, row: int, scale: float, s
             for i in unrolled(4):
                 state[4 * step + i] *= decays[i & 1]
     else:
-        whole = from_lane(decays[3], 3)
+        whole = shfl_idx(decays[3], 3)
         for i in unrolled(chunk.keys // 2):
             state[i] *= whole
         for i in unrolled(2 * FRAGMENT):

@@ -2,8 +2,7 @@
 
 from numbakern.compiler.language import Registers, device, f32, part, registers, u32, unrolled
 from numbakern.ptx.arithmetic import LOG2_E, exp2
-from numbakern.ptx.lanes import from_lane
-from numbakern.ptx.warp import lane
+from numbakern.ptx.warp import lane, shfl_idx
 from numbakern.scans.chunked.layout import CHUNK
 from numbakern.scans.chunked.tiles import FRAGMENT, Chunk, column_of, row_of, spread
 from numbakern.scans.delta.solve import invert
@@ -43,11 +42,11 @@ def prepare(chunk: Chunk, slot: int, workspace: int, gates: Gates, scale: float)
     """Each half of the warp has the gates of the chunk's tokens, one in each lane."""
     token, summed = lane() & CHUNK - 1, clamped_log2(gates.log_decay)
     for i in unrolled(4):
-        earlier = from_lane(summed, token - (1 << i) & CHUNK - 1)
+        earlier = shfl_idx(summed, token - (1 << i) & CHUNK - 1)
         summed += earlier if token >= 1 << i else f32(0)
     lasting = gates.weight + gates.carry if chunk.form.rotates else gates.weight
     spread(slot + chunk.decays, exp2(summed))
-    spread(slot + chunk.weights, exp2(from_lane(summed, CHUNK - 1) - summed) * lasting)
+    spread(slot + chunk.weights, exp2(shfl_idx(summed, CHUNK - 1) - summed) * lasting)
 
     qk, kk = registers(FRAGMENT, f32), registers(FRAGMENT, f32)
     _multiply_keys(chunk, qk, kk, slot)
@@ -56,9 +55,9 @@ def prepare(chunk: Chunk, slot: int, workspace: int, gates: Gates, scale: float)
         if i >> 1 == 2:  # this quarter is wholly above the diagonal
             qk[i] = 0
         else:
-            factor = exp2(from_lane(summed, t) - from_lane(summed, s)) * from_lane(lasting, s)
+            factor = exp2(shfl_idx(summed, t) - shfl_idx(summed, s)) * shfl_idx(lasting, s)
             if chunk.form.rotates:
-                own = from_lane(gates.weight, s)
+                own = shfl_idx(gates.weight, s)
                 factor = own if s == t else factor
             qk[i] = qk[i] * factor * scale if s <= t else f32(0)
             kk[i] *= -factor

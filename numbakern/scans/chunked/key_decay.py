@@ -10,8 +10,7 @@ from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, reinterpret, u32, unrolled
 from numbakern.ptx import mma
 from numbakern.ptx.arithmetic import exp2, maximum
-from numbakern.ptx.votes import any_lane
-from numbakern.ptx.warp import LANES, lane, sync_warp
+from numbakern.ptx.warp import LANES, lane, syncwarp, vote_any
 from numbakern.scans.chunked.head_decay import clamped_log2
 from numbakern.scans.chunked.layout import CHUNK
 from numbakern.scans.chunked.tiles import FRAGMENT, PAIR, Chunk, TokenTile, column_of, row_of
@@ -23,7 +22,7 @@ _STEEPEST = f32(80)
 _TRUNCATED = f32(2**-10)
 """Tensor cores truncate both sides to tf32. This is the log2 of what that takes from a product, on average."""
 _QK, _QB, _AK, _AB, _SCORES = (FRAGMENT * i for i in range(5))
-_multiply_tf32 = mma.multiply(dtypes.FLOAT32)
+_multiply_tf32 = mma.mma_sync(dtypes.FLOAT32)
 
 
 @device
@@ -44,8 +43,8 @@ def _sum_decays(chunk: Chunk, slot: int, sums: int) -> bool:
                 PAIR.store(sums + (t + 1) * chunk.sums_pitch + 4 * key, summed)
             summed[0], summed[1] = exp2(summed[0]), exp2(summed[1])
             PAIR.store(slot + chunk.decays + 4 * key, summed)
-    sync_warp()
-    return any_lane(largest > _STEEPEST)
+    syncwarp()
+    return vote_any(largest > _STEEPEST)
 
 
 @device
@@ -131,7 +130,7 @@ def prepare(chunk: Chunk, slot: int, workspace: int, scale: float) -> None:
             _score_exactly(chunk, part(exact, _AB), sums, slot + chunk.a, slot + chunk.b, i32(1))
             if chunk.form.outputs:
                 _score_exactly(chunk, part(exact, _QB), sums, slot + chunk.q, slot + chunk.b, i32(0))
-        sync_warp()
+        syncwarp()
     fill(scores, _SCORES, f32(0))
     for step in unrolled(chunk.keys // 8):
         _rescale_and_score(chunk, scores, slot, sums, i32(8 * step + column_of(0)))

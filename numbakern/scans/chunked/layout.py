@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from numbakern.base.padding import padded_pitch
+from numbakern.base.shared_layout import padded_pitch
 from numbakern.scans.recurrent.problem import Form
 
 CHUNK = 16

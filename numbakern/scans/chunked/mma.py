@@ -12,10 +12,9 @@ from numba import cuda
 from numbakern.compiler.language import device, f32, i32, registers, u32, unrolled
 from numbakern.compiler.parameters import F32
 from numbakern.ptx import memory
-from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.opaque import settled
-from numbakern.ptx.sync import barrier_meet
-from numbakern.ptx.warp import LANES, lane, sync_warp, warp
+from numbakern.ptx.arithmetic import divide, opaque
+from numbakern.ptx.sync import barrier_sync
+from numbakern.ptx.warp import LANES, lane, syncwarp, warp
 from numbakern.scans.chunked import head_decay, key_decay
 from numbakern.scans.chunked.advance import advance
 from numbakern.scans.chunked.layout import CHUNK, WARP_ROWS, Layout
@@ -37,7 +36,7 @@ def build(layout: Layout) -> Any:
     chunk, chunks, threads, rows = Chunk.of(layout), layout.chunks, layout.threads, layout.rows
     form, ahead = chunk.form, layout.stages - 2
     share = Share(form, rows=2, row_step=8, run=2, runs=layout.keys // 8, run_step=8)
-    wait_for_oldest, all_groups = memory.wait_for_copies(ahead), max(layout.keys // 2 // LANES, 1)
+    wait_for_oldest, all_groups = memory.cp_async_wait(ahead), max(layout.keys // 2 // LANES, 1)
 
     @device
     def load(tokens: Tokens, sizes: Sizes, place: Place, slot: int, first: int) -> None:
@@ -75,14 +74,14 @@ def build(layout: Layout) -> Any:
                     chunk.value_tile.store(slot + chunk.v, tokens.y, place, done, i32(place.slice * rows), sizes.values)
             if turn + ahead < turns:
                 load(tokens, sizes, place, slot, i32(first + ahead * CHUNK * chunks))
-            memory.commit_copies()
+            memory.cp_async_commit()
 
             if 0 <= turn < turns:
                 gates = form.gates(words, bias, token < place.length)
                 token, slot = i32(token + CHUNK * chunks), chunk.slot(turn, own)
                 form.fetch_gates(words, tokens, place, token)
                 wait_for_oldest()
-                sync_warp()
+                syncwarp()
                 if form.rotates:
                     rotate(chunk, phases, slot, own, gates.step, sizes.pairs)
                 if form.keyed_decay:
@@ -90,7 +89,7 @@ def build(layout: Layout) -> Any:
                 else:
                     head_decay.prepare(chunk, slot, chunk.workspace(own), gates, scale)
             if 0 <= turn <= turns:
-                barrier_meet(_TURN, threads)
+                barrier_sync(_TURN, threads)
 
         if form.rotates:  # noqa: SIM102
             if own == 0 and place.slice == 0:
@@ -104,16 +103,16 @@ def build(layout: Layout) -> Any:
         first_row, skip = i32(WARP_ROWS * (warp() - chunks)), form.head_constants(tokens, place)[1]
         row, state = i32(place.slice * rows + first_row + row_of(0)), registers(share.count, f32)
         share.load(state, tokens, states, sizes, place, row, column_of(0))
-        barrier_meet(_TURN, threads)
+        barrier_sync(_TURN, threads)
         for turn in range(turns):
             slot, left = chunk.slot(turn, 0), i32(min(place.length - turn * CHUNK * chunks, CHUNK * chunks))
             while left > 0:
                 if advance(chunk, state, slot, first_row, scale, skip):
                     set_flag(retry)
                 slot, left = i32(slot + chunk.slot_bytes), i32(left - CHUNK)
-            barrier_meet(_TURN, threads)
+            barrier_sync(_TURN, threads)
         # If it shared the columns' numbers with the load, they would take up registers throughout.
-        share.store(state, tokens, states, sizes, place, row, i32(settled(column_of(0))))
+        share.store(state, tokens, states, sizes, place, row, i32(opaque(column_of(0))))
         if not_finite(state, share.count):
             set_flag(retry)
 

@@ -3,9 +3,8 @@
 from numba.cuda import libdevice
 
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, unrolled
-from numbakern.ptx.lanes import from_lane
-from numbakern.ptx.sync import barrier_sync
-from numbakern.ptx.warp import LANES, lane, sync_warp
+from numbakern.ptx.sync import bar_sync
+from numbakern.ptx.warp import LANES, lane, shfl_idx, syncwarp
 from numbakern.scans.chunked.layout import CHUNK
 from numbakern.scans.chunked.tiles import SINGLE, Chunk, TokenTile
 
@@ -30,10 +29,10 @@ def _rotate_pair(chunk: Chunk, phase: float, slot: int, own: int, step: float, p
     turned, sines, cosines, total = registers(CHUNK, f32), registers(CHUNK, f32), registers(CHUNK, f32), f32(0)
     for t in unrolled(CHUNK):
         angle = chunk.angle_tile.pair.read(chunk.angle_tile.address(slot + chunk.angles, t, pair))
-        total += f32(angle) * from_lane(step, t)
+        total += f32(angle) * shfl_idx(step, t)
         turned[t] = total
     SINGLE.write(chunk.workspace(own) + chunk.turned + 4 * pair, total)
-    barrier_sync(_PREPARERS, LANES * chunk.chunks)
+    bar_sync(_PREPARERS, LANES * chunk.chunks)
 
     start = end = phase
     for other in unrolled(chunk.chunks):
@@ -56,4 +55,4 @@ def rotate(chunk: Chunk, phases: Registers, slot: int, own: int, step: float, pa
     """
     for group in unrolled(chunk.pairs // LANES):
         phases[group] = _rotate_pair(chunk, phases[group], slot, own, step, i32(LANES * group + lane()), pairs)
-    sync_warp()
+    syncwarp()

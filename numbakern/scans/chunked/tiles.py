@@ -20,10 +20,8 @@ from numbakern.compiler.language import (
     unrolled,
 )
 from numbakern.ptx import memory, mma
-from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.lanes import transpose_matrix
-from numbakern.ptx.opaque import settled
-from numbakern.ptx.warp import LANES, lane
+from numbakern.ptx.arithmetic import divide, opaque
+from numbakern.ptx.warp import LANES, lane, movmatrix
 from numbakern.scans.chunked.layout import CHUNK, MATRIX_BYTES, Layout
 from numbakern.scans.recurrent.access import Place, at_token
 from numbakern.scans.recurrent.parameters import Tensor
@@ -37,7 +35,7 @@ FRAGMENT = 8
 SINGLE, PAIR, QUAD = (Elements(dtypes.FLOAT32, count, "shared") for count in (1, 2, 4))
 _load_shared, _store_shared = memory.load("shared", 16), memory.store("shared", 16)
 _store_word, _store_global = memory.store("shared", 4), memory.store("global", 16)
-_store_transposed = mma.store_matrices(transposed=True)
+_store_transposed = mma.stmatrix(transposed=True)
 
 
 @device
@@ -87,25 +85,25 @@ class TokenTile(Static):
         """Start copying from token `first` and from `column` on. Past the segment and past `columns` it gets zeros."""
         if self._regular:
             token, own = self._piece(0)
-            source = settled(at_token(tensor, place, i32(first + token), head, i32(column + own)))
+            source = opaque(at_token(tensor, place, i32(first + token), head, i32(column + own)))
             left = i32(place.length - first - token if i32(column + own) < columns else 0)
             for turn in unrolled(self._turns):
                 down = i32(turn * (LANES // self._across))
-                memory.copy_async(self.address(tile, token + down, own), source, down < left)
+                memory.cp_async(self.address(tile, token + down, own), source, down < left)
                 source += LANES // self._across * tensor.second
         else:
             source = at_token(tensor, place, first, head, column)
             for turn in unrolled(self._turns):
                 token, own = self._piece(turn)
                 valid = (token < place.length - first) & (own < columns - column)
-                memory.copy_async(
+                memory.cp_async(
                     self.address(tile, token, own), source + token * tensor.second + own * self.plain.size, valid
                 )
 
     @device
     def store(self, tile: int, tensor: Tensor, place: Place, first: int, column: int, columns: int) -> None:
         """The reverse of `load`. Each lane reads just the pieces that it would load."""
-        target, words = settled(at_token(tensor, place, first, place.head, column)), registers(4 * self._turns, u32)
+        target, words = opaque(at_token(tensor, place, first, place.head, column)), registers(4 * self._turns, u32)
         tokens, width = i32(place.length - first), i32(columns - column)
         for turn in unrolled(self._turns):
             token, own = self._piece(turn)
@@ -122,7 +120,7 @@ class TokenTile(Static):
             _store_transposed(self.address(tile, (lane() & 7) + (lane() >> 4) * 8, column + (lane() & 8)), words)
         else:
             for i in unrolled(4):
-                words[i] = transpose_matrix(words[i])
+                words[i] = movmatrix(words[i])
                 own = column + 8 * (i & 1) + 2 * (lane() & 3)
                 _store_word(self.address(tile, (lane() >> 2) + 4 * (i & 2), own), part(words, i))
 
@@ -193,7 +191,7 @@ class Mixing(Static):
 
     @property
     def _multiply(self) -> Callable[..., None]:
-        return mma.multiply(self.dtype)
+        return mma.mma_sync(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -263,7 +261,7 @@ class Chunk(Static):
 
     @property
     def multiply(self) -> Callable[..., None]:
-        return mma.multiply(self.form.dtype)
+        return mma.mma_sync(self.form.dtype)
 
     @device
     def slot(self, turn: int, chunk: int) -> int:

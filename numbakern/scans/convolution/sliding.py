@@ -6,8 +6,7 @@ from numba import cuda
 
 from numbakern.compiler.language import i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, I64, Address
-from numbakern.ptx.addresses import advanced
-from numbakern.ptx.arithmetic import divide_wide
+from numbakern.ptx.arithmetic import divide_wide, mad_wide
 from numbakern.scans.convolution.plans import THREADS, Filter, SlidingConfig
 from numbakern.scans.origins import origin
 from numbakern.scans.streams import Stream
@@ -43,7 +42,7 @@ def build(variant: tuple[Filter, SlidingConfig, int]) -> Any:
             biases.load(offsets, bias + channel * biases.size)
         for tap in unrolled(taps - 1):
             earlier = i32(token - taps + 1 + tap)
-            xs.load(values, advanced(reading, max(earlier, i32(0)), x.time))
+            xs.load(values, mad_wide(reading, max(earlier, i32(0)), x.time))
             for c in unrolled(run):
                 window[(tap + 1) * run + c] = values[c] if earlier >= 0 else real(0)
 
@@ -51,7 +50,7 @@ def build(variant: tuple[Filter, SlidingConfig, int]) -> Any:
         fill(words, chunk * xs.words, 0)
         while token < end:
             for t in unrolled(chunk):
-                xs.fetch(part(words, t * xs.words), advanced(reading, min(i32(token + t), i32(end - 1)), x.time))
+                xs.fetch(part(words, t * xs.words), mad_wide(reading, min(i32(token + t), i32(end - 1)), x.time))
             for t in unrolled(chunk):
                 for i in unrolled((taps - 1) * run):
                     window[i] = window[i + run]
@@ -62,7 +61,7 @@ def build(variant: tuple[Filter, SlidingConfig, int]) -> Any:
                         value += real(weights[c * taps + tap]) * window[tap * run + c]
                     values[c] = activation(value)
                 if i32(token + t) < end:
-                    xs.store(advanced(writing, token + t, y.time), values)
+                    xs.store(mad_wide(writing, token + t, y.time), values)
             token = i32(token + chunk)
 
     return convolve_sliding

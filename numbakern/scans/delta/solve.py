@@ -5,7 +5,7 @@ Under the delta rule and in RWKV-7, what a token writes depends on what the earl
 """
 
 from numbakern.compiler.language import Registers, device, f32, part, registers, unrolled
-from numbakern.ptx.warp import lane, sync_warp
+from numbakern.ptx.warp import lane, syncwarp
 from numbakern.scans.chunked.layout import CHUNK, SOLVER_PITCH
 from numbakern.scans.chunked.tiles import FRAGMENT, PAIR, QUAD, SINGLE, column_of, row_of
 
@@ -19,7 +19,7 @@ def invert(matrix: Registers, scratch: int) -> None:
     """
     for i in unrolled(FRAGMENT // 2):
         PAIR.store(scratch + row_of(2 * i) * SOLVER_PITCH + 4 * column_of(2 * i), part(matrix, 2 * i))
-    sync_warp()
+    syncwarp()
     column, row, own = registers(CHUNK, f32), registers(CHUNK, f32), lane() & CHUNK - 1
     for t in unrolled(CHUNK):
         for quad in unrolled(CHUNK // 4):
@@ -29,10 +29,10 @@ def invert(matrix: Registers, scratch: int) -> None:
         for s in unrolled(CHUNK):
             if s < t:
                 column[t] += row[s] * column[s]
-    sync_warp()
+    syncwarp()
     if lane() < CHUNK:
         for t in unrolled(CHUNK):
             SINGLE.write(scratch + t * SOLVER_PITCH + 4 * own, column[t])
-    sync_warp()
+    syncwarp()
     for i in unrolled(FRAGMENT // 2):
         PAIR.load(part(matrix, 2 * i), scratch + row_of(2 * i) * SOLVER_PITCH + 4 * column_of(2 * i))

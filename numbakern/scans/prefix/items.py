@@ -24,7 +24,7 @@ from numbakern.compiler.language import (
 )
 from numbakern.compiler.user.gpu import device_function
 from numbakern.ptx import memory
-from numbakern.ptx.warp import shuffle
+from numbakern.ptx.warp import shfl
 from numbakern.scans.prefix.plans import Scan
 from numbakern.tiles.reductions import add, larger
 
@@ -144,11 +144,11 @@ class Items(Static):
 
     @property
     def shift_up(self) -> Callable[[Registers, Registers, int], None]:
-        return shuffle("up", self.words)
+        return shfl("up", self.words)
 
     @property
     def take_from(self) -> Callable[[Registers, Registers, int], None]:
-        return shuffle("idx", self.words)
+        return shfl("idx", self.words)
 
     @property
     def load_shared(self) -> memory.Load:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from numba import cuda
 
 from numbakern.compiler.language import Registers, Static, device, i32, registers, u32, unrolled
-from numbakern.ptx.polling import peek, publish
+from numbakern.ptx.polling import load_flagged, store_flagged
 from numbakern.ptx.warp import LANES, lane, warp
 from numbakern.scans.prefix.items import Items
 from numbakern.scans.prefix.plans import RECORD_BYTES, WARPS
@@ -84,7 +84,7 @@ class LookBack(Static):
     @device
     def _publish(self, entry: int, total: Registers) -> None:
         for i in unrolled(self.items.words):
-            publish(entry + i * self.across * RECORD_BYTES, total[i])
+            store_flagged(entry + i * self.across * RECORD_BYTES, total[i])
 
     @device
     def _gather(self, siblings: Registers, records: int, tile: int, tiles: int, level: int, position: int) -> None:
@@ -97,7 +97,7 @@ class LookBack(Static):
         while not ready:
             ready = u32(1)
             for i in unrolled(self.items.words):
-                own[i], flag = peek(entry + i * self.across * RECORD_BYTES)
+                own[i], flag = load_flagged(entry + i * self.across * RECORD_BYTES)
                 ready = u32(ready & flag)
         self.items.scan_lanes(own, position)
         self.items.take_from(siblings, own, lane() + (digit - 1 - position) * self.items.spacing)

@@ -7,8 +7,7 @@ from numba import cuda
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, i32, i64, unrolled
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.votes import any_lane
-from numbakern.ptx.warp import LANES, lane, sync_warp
+from numbakern.ptx.warp import LANES, lane, syncwarp, vote_any
 from numbakern.scans.recurrent.access import Place
 from numbakern.scans.recurrent.parameters import Retry, Sizes
 from numbakern.tiles.elements import Elements
@@ -37,7 +36,7 @@ def clear_flag(retry: Retry) -> None:
     """Every warp of a fast pass starts with this."""
     if lane() == 0:
         _write_flag(retry, 0)
-    sync_warp()
+    syncwarp()
 
 
 @device
@@ -53,4 +52,4 @@ def is_flagged(retry: Retry, sizes: Sizes, place: Place) -> bool:
         row = (i64(place.sequence) * retry.segments + segment) * sizes.heads + place.head
         flags = i32(flags | _FLAGS.read(retry.flags + (row * retry.warps + warp) * _FLAGS.size))
         index = i32(index + LANES)
-    return any_lane(flags != 0)
+    return vote_any(flags != 0)

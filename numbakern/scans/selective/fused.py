@@ -26,10 +26,8 @@ from numbakern.compiler.language import (
     unrolled,
 )
 from numbakern.compiler.parameters import I32, Address
-from numbakern.ptx.addresses import advanced
-from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.opaque import settled
-from numbakern.ptx.warp import sync_warp
+from numbakern.ptx.arithmetic import divide, mad_wide, opaque
+from numbakern.ptx.warp import syncwarp
 from numbakern.scans.columns import Column
 from numbakern.scans.origins import origin
 from numbakern.scans.selective.gates import Gates, Parameters, Tokens
@@ -112,7 +110,7 @@ def build(variant: FusedVariant) -> Any:
         theirs = registers(turns, real)
         for i in unrolled(lanes):
             shares.store(first + i * shares_pitch + position * shares.nbytes, part(parts, i * turns))
-        sync_warp()
+        syncwarp()
         for i in unrolled(lanes):
             shares.load(theirs, first + position * shares_pitch + i * shares.nbytes)
             for turn in unrolled(turns):
@@ -201,7 +199,7 @@ def build(variant: FusedVariant) -> Any:
             stage(tile, B_words, staged_row, staged_entry, left, staging)
             if not summarizes:
                 stage(tile + tile_bytes, C_words, staged_row, staged_entry, left, staging)
-            sync_warp()
+            syncwarp()
             for turn in unrolled(turns):
                 step = gates.step_size(real(dts.value(dt_words, turn)) + bias)
                 x[turn] = xs.value(x_words, turn)
@@ -224,14 +222,14 @@ def build(variant: FusedVariant) -> Any:
 
             if not summarizes:
                 result = tokens.y.time if finishes else earlier_sums.time
-                target = advanced(y_at if finishes else sums_at, token + position, result)
+                target = mad_wide(y_at if finishes else sums_at, token + position, result)
                 add_up(totals, parts, position)
                 if gated:
                     shares.load(gate, gates_at)
                 for turn in unrolled(turns):
                     y, wanted = totals[turn], i32(turn * lanes + position) < (left if active else i32(0))
                     if continues and wanted:
-                        y += state.read(advanced(sums_at, token + turn * lanes + position, earlier_sums.time))
+                        y += state.read(mad_wide(sums_at, token + turn * lanes + position, earlier_sums.time))
                     if finishes:
                         y += skip * x[turn]
                         if gated:
@@ -239,7 +237,7 @@ def build(variant: FusedVariant) -> Any:
                         xs.store(target, y, wanted)
                     else:
                         sums.store(target, y, wanted)
-                    target = settled(target + i64(result) * lanes)
+                    target = opaque(target + i64(result) * lanes)
             token = i32(token + chunk)
             tile = i32(2 * shared_memory() + 2 * tile_bytes - tile)
 

@@ -12,8 +12,7 @@ from numba import cuda
 from numbakern.compiler.language import Registers, device, i32, i64, registers, shared_memory, u32, unrolled
 from numbakern.compiler.parameters import I32, I64, Address
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.votes import any_lane
-from numbakern.ptx.warp import LANES, lane, warp
+from numbakern.ptx.warp import LANES, lane, vote_any, warp
 from numbakern.scans.columns import Column
 from numbakern.scans.origins import origin
 from numbakern.scans.powers import Powers, times
@@ -127,7 +126,7 @@ def build(variant: RecurrentVariant) -> Any:
         for e in unrolled(across):
             if e * LANES < values_left:
                 total += results.read(address + e * LANES * results.size)
-        return not any_lane(not math.isfinite(total))
+        return not vote_any(not math.isfinite(total))
 
     @cuda.jit(launch_bounds=(THREADS, 1))
     def wide_recurrent(

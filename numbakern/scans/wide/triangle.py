@@ -16,8 +16,7 @@ from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, i64, part, registers, shared_memory, unrolled
 from numbakern.compiler.parameters import I32, Address
 from numbakern.ptx import memory
-from numbakern.ptx.addresses import advanced
-from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.arithmetic import divide, mad_wide
 from numbakern.ptx.warp import lane
 from numbakern.scans.origins import origin
 from numbakern.scans.streams import Stream
@@ -32,7 +31,7 @@ def build(variant: ScoresVariant) -> Any:
     depth, stages, pitch = variant.config.depth, variant.config.stages, variant.config.pitch
     normalised, diagonal, stage_bytes = variant.normalised, variant.diagonal, variant.stage_bytes
     columns_at, table_bytes = (variant.tiles - 1) * TILE * pitch, POWERS * pitch
-    rows_at_once, wait_for_stage = THREADS * RUN // depth, memory.wait_for_copies(stages - 2)
+    rows_at_once, wait_for_stage = THREADS * RUN // depth, memory.cp_async_wait(stages - 2)
     lowest = 0 if diagonal else 1 - OWN
     diagonals, power_rows = OWN - lowest, THREADS // depth
 
@@ -44,8 +43,8 @@ def build(variant: ScoresVariant) -> Any:
         start = source + (key + run * RUN) * 4 if inside else source
         for i in unrolled(TILE // rows_at_once):
             own = i32(row + i * rows_at_once)
-            address = advanced(start, min(i32(token + own), i32(length - 1)), stride)
-            memory.copy_async(tile + own * pitch + run * _RUNS.nbytes, address, inside & (token + own < length))
+            address = mad_wide(start, min(i32(token + own), i32(length - 1)), stride)
+            memory.cp_async(tile + own * pitch + run * _RUNS.nbytes, address, inside & (token + own < length))
 
     @device
     def tabulate(table: int, decay: float, gap: int) -> None:
@@ -133,7 +132,7 @@ def build(variant: ScoresVariant) -> Any:
                 copy_tile(free, rows_from, readers.time, top, length, ahead, end)
                 if columns_at:
                     copy_tile(free + columns_at, columns_from, q.time, left, length, ahead, end)
-            memory.commit_copies()
+            memory.cp_async_commit()
             if normalised:
                 upcoming = _NUMBERS.read(decays + min(max(key + depth + own_key, 0), keys - 1) * 4)
             if key >= first:

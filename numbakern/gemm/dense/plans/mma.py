@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
 from numbakern.base.kernel_ref import KernelRef
-from numbakern.base.padding import padded_pitch
+from numbakern.base.shared_layout import padded_pitch
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.gemm.dense.plans.tiled import estimated_cycles, with_splits

@@ -65,7 +65,7 @@ class WgmmaConfig:
 
     @property
     def staging_bytes(self) -> int:
-        """Each warp's `FragmentStore` has two chunks of 16 rows."""
+        """Each warp's `TmaStore` has two chunks of 16 rows."""
         return 4 * self.consumers * 2 * 16 * self._widest_store
 
     @property

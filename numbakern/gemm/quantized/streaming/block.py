@@ -20,14 +20,14 @@ from numbakern.gemm.quantized.problem import STEP
 from numbakern.gemm.scaling import scale_at
 from numbakern.ptx import memory, sync, tma
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import lane, shuffle, warp
+from numbakern.ptx.warp import lane, shfl, warp
 from numbakern.quantization.decoder import Decoder
 from numbakern.quantization.source import Source
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.ring import Ring
 from numbakern.tiles.swizzled import SwizzledTile
 
-_sums, _share_factors = Elements(dtypes.FLOAT32, 1, "shared"), shuffle("idx", 2)
+_sums, _share_factors = Elements(dtypes.FLOAT32, 1, "shared"), shfl("idx", 2)
 
 
 class Stream(NamedTuple):
@@ -71,7 +71,7 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
 
     ring = Ring(config.stages, variant.stage_bytes, 0, config.stages * variant.stage_bytes, warps)
     code_bytes = config.code_bytes(bits)
-    codes_tile = SwizzledTile(dtypes.UINT8, block_n, code_bytes, swizzle=box_bytes(code_bytes), once=True)
+    codes_tile = SwizzledTile(dtypes.UINT8, block_n, code_bytes, swizzle=box_bytes(code_bytes), evict_first=True)
     load_codes = memory.load("shared", piece)
 
     @device
@@ -108,7 +108,7 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
         """`first_run` is the address of the first line's first."""
         for line in unrolled(lines):
             for i in unrolled(4 * bits // piece):
-                address = codes_tile.moved(first_run, 0, within * 16 * bits + i * piece)
+                address = codes_tile.offset_address(first_run, 0, within * 16 * bits + i * piece)
                 load_codes(part(words, line * size + 4 * i), address + line * 8 * codes_tile.swizzle)
 
     @device
@@ -120,7 +120,7 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
         fill(ahead, fetches * size, 0)
         prepare_x(x, to.rows, source.columns)
         fetch_scales(ahead, source, to, first, start)
-        sync.barrier_sync(1, 32 * teams * warps)
+        sync.bar_sync(1, 32 * teams * warps)
         if not stepwise:
             take_factors(factors, ahead)
         first_run, turn, step = codes_tile.address(0, own_row(0), (lane() & 3) * 4 * bits), team, start
@@ -165,10 +165,10 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
     @device
     def run(x: Any, stream: Stream, source: Source, to: Destination) -> None:
         if cuda.threadIdx.x == threads - 1:
-            tma.prefetch_map(stream.codes)
+            tma.prefetch_tensormap(stream.codes)
             ring.init()
         cuda.syncthreads()
-        sync.wait_for_previous()
+        sync.griddepcontrol_wait()
 
         loads = warp() >= teams * warps
         team = i32(warp() - teams * warps) if loads else divide(warp(), warps)[0]

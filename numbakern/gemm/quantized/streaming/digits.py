@@ -31,7 +31,7 @@ from numbakern.gemm.quantized.problem import STEP
 from numbakern.gemm.quantized.streaming.block import Multiplier, Stream, streaming
 from numbakern.ptx import memory, mma
 from numbakern.ptx.arithmetic import divide, maximum, power_of_two
-from numbakern.ptx.bits import permute
+from numbakern.ptx.bits import prmt
 from numbakern.ptx.convert import round_to_int32
 from numbakern.ptx.warp import LANES, lane
 from numbakern.quantization.decoder import Decoder
@@ -73,8 +73,8 @@ def build(variant: StreamVariant) -> Any:
                 whole[i] = round_to_int32(values[(f // places * 4 + i) * places + f % places] * worth) + _CENTRE
             for digit in unrolled(_DIGITS):
                 pick = 0x7362 if digit >> 1 else 0x5140
-                low, high = permute(whole[0], whole[1], pick), permute(whole[2], whole[3], pick)
-                column = permute(low, high, 0x7632 if digit & 1 else 0x5410)
+                low, high = prmt(whole[0], whole[1], pick), prmt(whole[2], whole[3], pick)
+                column = prmt(low, high, 0x7632 if digit & 1 else 0x5410)
                 digits[digit * _FRAGMENTS + f] = column ^ 0x80808080 if digit < 3 else column
         for i in unrolled(2 * _DIGITS):
             _store_words(target + 256 * (i & 1) + 64 * (i >> 1), part(digits, 4 * i))
@@ -144,7 +144,7 @@ def build(variant: StreamVariant) -> Any:
                 f = 2 * j + (i >> 1)
                 a[i] = words[(i & 1) * decoder.words + f // places] & mask << f % places * bits
             for i in unrolled(products):
-                mma.multiply_unsigned(part(sums, 4 * i), a, part(b, 2 + i * _FRAGMENTS + 2 * j))
+                mma.mma_sync_unsigned(part(sums, 4 * i), a, part(b, 2 + i * _FRAGMENTS + 2 * j))
         weight, x_sum = reinterpret(b[0], f32), reinterpret(b[1], f32)
         for line in unrolled(2):
             codes, own = two_digits(part(sums, 2 * line)), part(words, line * decoder.words)

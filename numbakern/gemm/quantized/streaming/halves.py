@@ -13,7 +13,7 @@ from numbakern.gemm.quantized.problem import STEP
 from numbakern.gemm.quantized.streaming.block import Multiplier, Stream, streaming
 from numbakern.gemm.quantized.unpacker import Unpacker
 from numbakern.ptx import memory, mma
-from numbakern.ptx.bits import permute
+from numbakern.ptx.bits import prmt
 from numbakern.ptx.warp import lane
 from numbakern.quantization.source import Source
 from numbakern.tiles.elements import fill
@@ -25,7 +25,7 @@ _load_words = memory.load("shared", 16)
 
 def build(variant: StreamVariant) -> Any:
     unpacking, rows, steps = variant.unpacking, variant.config.rows, variant.config.steps
-    unpacker, multiply_step = Unpacker(unpacking), mma.multiply(unpacking.dtype)
+    unpacker, multiply_step = Unpacker(unpacking), mma.mma_sync(unpacking.dtype)
     decoder, scales_sums, distance, count = unpacker.decoder, unpacking.scales_sums, unpacking.pair_distance, rows // 2
     x_tile, x_at = SwizzledTile(unpacking.dtype, rows * _FOLDS, X_COLUMNS, rank=3), variant.config.x_at(variant.bits)
 
@@ -47,7 +47,7 @@ def build(variant: StreamVariant) -> Any:
                 _load_words(part(words, 4 * i), x_tile.address(tile, fold, (lane() & 1) * RUN + 8 * i))
             for i in unrolled(_PAIRS):
                 low = i // distance * 2 * distance + i % distance
-                paired = permute(words[low >> 1], words[low + distance >> 1], 0x7632 if low & 1 else 0x5410)
+                paired = prmt(words[low >> 1], words[low + distance >> 1], 0x7632 if low & 1 else 0x5410)
                 b[eight * _PAIRS + i] = words[i] if distance == 1 else paired
 
     @device

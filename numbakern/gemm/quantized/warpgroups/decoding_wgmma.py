@@ -22,17 +22,17 @@ from numbakern.gemm.quantized.warpgroups.helping import Handover, Share, Work, f
 from numbakern.gemm.scaling import scale_at
 from numbakern.ptx import memory, sync, tma, wgmma
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import WARPGROUP, lane, shuffle, warpgroup
+from numbakern.ptx.warp import WARPGROUP, lane, shfl, warpgroup
 from numbakern.quantization.source import Source
 from numbakern.tiles.elements import fill
 from numbakern.tiles.ring import Ring
 from numbakern.tiles.swizzled import SwizzledTile
-from numbakern.tiles.warpgroup import Product, wait_all, wait_all_but_one
+from numbakern.tiles.wgmma import Wgmma, wait_all, wait_all_but_one
 
 _FRAGMENTS = RUN
 """Words of A in a unit: the pairs of a run of each of two rows."""
 _LOADER_REGISTERS = 24
-_share_factors = shuffle("idx", 2)
+_share_factors = shfl("idx", 2)
 
 
 def build(variant: DecodingVariant) -> Any:
@@ -44,15 +44,17 @@ def build(variant: DecodingVariant) -> Any:
     size, lines, steps_in_stage, units = decoder.words, 2 * tiles, config.steps, config.steps * tiles
 
     stages, stage_bytes, code_bytes = config.stages(bits), config.stage_bytes(bits), config.code_bytes(bits)
-    codes_tile = SwizzledTile(dtypes.UINT8, block_n, code_bytes, swizzle=box_bytes(code_bytes), once=variant.once)
+    codes_tile = SwizzledTile(
+        dtypes.UINT8, block_n, code_bytes, swizzle=box_bytes(code_bytes), evict_first=variant.once
+    )
     x_tile, x_step = (SwizzledTile(unpacking.dtype, rows, count * STEP) for count in (steps_in_stage, 1))
-    ring, product = Ring(stages, stage_bytes, 0, stages * stage_bytes, 4 * consumers), Product(None, x_step)
+    ring, product = Ring(stages, stage_bytes, 0, stages * stage_bytes, 4 * consumers), Wgmma(None, x_step)
     count, piece = product.count, min(4 * bits, 16)
-    load_codes, pin_fragments = memory.load("shared", piece), wgmma.pin(_FRAGMENTS, unpacking.dtype)
+    load_codes, pin_fragments = memory.load("shared", piece), wgmma.fence_operand(_FRAGMENTS, unpacking.dtype)
     handover = Handover(ring, consumers * WARPGROUP, tiles * count)
     reach = SHARED_STEPS if scales_sums else steps_in_stage
-    give_up_registers = sync.give_up_registers(_LOADER_REGISTERS)
-    take_registers = sync.take_registers(config.registers_beside(_LOADER_REGISTERS))
+    setmaxnreg_dec = sync.setmaxnreg_dec(_LOADER_REGISTERS)
+    setmaxnreg_inc = sync.setmaxnreg_inc(config.registers_beside(_LOADER_REGISTERS))
 
     @device
     def own_row(line: int) -> int:
@@ -81,7 +83,7 @@ def build(variant: DecodingVariant) -> Any:
                 stage, landed = ring.claim(turn, stage_bytes)
                 codes_tile.load(stage, codes, landed, first, step * (STEP * bits // 8), ())
                 if turn == 0:  # the weight is older than the launch that arranges `x`
-                    sync.wait_for_previous()
+                    sync.griddepcontrol_wait()
                 x_tile.load(stage + codes_tile.nbytes, x, landed, top, step * STEP, ())
                 turn, step = i32(turn + 1), i32(step + steps_in_stage)
             block = i32(block + 1)
@@ -98,7 +100,7 @@ def build(variant: DecodingVariant) -> Any:
         """`first_run` is the address of the first unit's first line."""
         for line in unrolled(2):
             for i in unrolled(4 * bits // piece):
-                address = codes_tile.moved(first_run, line, unit // tiles * 16 * bits + i * piece)
+                address = codes_tile.offset_address(first_run, line, unit // tiles * 16 * bits + i * piece)
                 tile = unit % tiles * TILE_ROWS * codes_tile.swizzle
                 load_codes(part(words, (2 * unit + line) * size + 4 * i), address + tile)
 
@@ -119,7 +121,7 @@ def build(variant: DecodingVariant) -> Any:
         side = unit % sides
         pin_fragments(part(a, side * _FRAGMENTS))
         if scales_sums:
-            product.pin(part(sums, side * count))
+            product.fence_operand(part(sums, side * count))
             for i in unrolled(count):
                 term, own = sums[side * count + i], part(factors, 4 * side + (i & 2))
                 total[unit % tiles * count + i] += term * own[0] if stepwise else term
@@ -148,7 +150,7 @@ def build(variant: DecodingVariant) -> Any:
                 read_codes(words, i32(stage + run), unit + 1)
             into = part(sums, side * count) if scales_sums else part(total, tile * count)
             b = stage + codes_tile.nbytes + within * x_step.nbytes
-            product.start(into, part(a, side * _FRAGMENTS), 0, b, not scales_sums)
+            product.mma_async(into, part(a, side * _FRAGMENTS), 0, b, not scales_sums)
             if not scales_sums:
                 fetch_scales(own, source, to, ahead[0], tile, (ahead[1] + within) * STEP + (lane() & 3) * RUN)
             if sides > 1 and unit > 0:
@@ -158,7 +160,7 @@ def build(variant: DecodingVariant) -> Any:
                 wait_all()
                 settle(total, sums, a, factors, unit)
         for tile in unrolled(0 if scales_sums else tiles):
-            product.pin(part(total, tile * count))
+            product.fence_operand(part(total, tile * count))
 
     @device
     def fetch_first_scales(words: Registers, source: Source, to: Destination, first: int, start: int) -> None:
@@ -231,8 +233,8 @@ def build(variant: DecodingVariant) -> Any:
     def linear_decoding_wgmma(x: TensorMap, codes: TensorMap, source: Source, to: Destination, work: Work) -> None:
         loader = cuda.threadIdx.x == consumers * WARPGROUP
         if loader:
-            tma.prefetch_map(codes)
-            tma.prefetch_map(x)
+            tma.prefetch_tensormap(codes)
+            tma.prefetch_tensormap(x)
             ring.init()
         share = own_share(work)
         if cuda.threadIdx.x < block_n:
@@ -241,12 +243,12 @@ def build(variant: DecodingVariant) -> Any:
         cuda.syncthreads()
 
         if warpgroup() == consumers:
-            give_up_registers()
+            setmaxnreg_dec()
             if loader:
                 produce(x, codes, work, to, share)
         else:
-            take_registers()
-            sync.wait_for_previous()
+            setmaxnreg_inc()
+            sync.griddepcontrol_wait()
             consume(source, to, work, share)
 
     return linear_decoding_wgmma

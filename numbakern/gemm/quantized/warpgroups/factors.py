@@ -11,7 +11,7 @@ from numbakern.gemm.quantized.plans.raw import RawVariant
 from numbakern.gemm.quantized.plans.unpacking import SHARED_STEPS
 from numbakern.gemm.quantized.problem import STEP
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import lane, sync_warp
+from numbakern.ptx.warp import lane, syncwarp
 from numbakern.quantization.decoder import Decoder
 from numbakern.quantization.source import Source
 from numbakern.tiles.elements import Elements
@@ -63,7 +63,7 @@ class Factors(Static):
         table = i32(table + (lane() >> 2) * _four.nbytes)
         for line in unrolled(2):
             self.decoder.spread_scales(part(words, line * self.decoder.words))
-        sync_warp()
+        syncwarp()
         for group in unrolled(self.decoder.pieces):
             for line in unrolled(2):
                 own = part(words, line * self.decoder.words)
@@ -71,7 +71,7 @@ class Factors(Static):
                 zero = self.decoder.zero_point(own, group) * self._zero_factor
                 four[2 * line], four[2 * line + 1] = scale, least if self.decoder.has_minimum else zero
             _four.store(table + self._offset(lane() & 3, group), four)
-        sync_warp()
+        syncwarp()
         return table
 
     @device

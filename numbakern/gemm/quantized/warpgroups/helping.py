@@ -16,7 +16,7 @@ from numbakern.compiler.parameters import I32, Address
 from numbakern.gemm.epilogue import Destination
 from numbakern.ptx import bulk
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import LANES, lane, sync_warp
+from numbakern.ptx.warp import LANES, lane, syncwarp
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.ring import Ring
 
@@ -84,15 +84,15 @@ class Handover(Static):
     @device
     def finish_sending(self, work: Work) -> None:
         """Once for all of a helper's blocks, since it waits for the stores to land."""
-        sync_warp()
+        syncwarp()
         if lane() == 0:
-            bulk.count_turn(work.counters + 4 * cuda.blockIdx.x)
+            bulk.semaphore_increment(work.counters + 4 * cuda.blockIdx.x)
 
     @device
     def fetch(self, work: Work, block: int, turn: int) -> None:
         """By the producer, after its last stage. Like `add`, it does nothing for a block that has no help."""
         if work.helpers > 0 and not is_helper(work):
-            bulk.wait_for_turn(work.counters + 4 * divide(block, work.blocks_each)[0], self.threads // LANES)
+            bulk.semaphore_wait(work.counters + 4 * divide(block, work.blocks_each)[0], self.threads // LANES)
             stage, landed = self.ring.claim(turn, self._nbytes)
             bulk.load(stage, work.sums + block * self._nbytes, self._nbytes, landed)
 

@@ -29,14 +29,14 @@ from numbakern.quantization.source import Source
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.ring import Ring
 from numbakern.tiles.swizzled import SwizzledTile
-from numbakern.tiles.warpgroup import wait_all, wait_all_but_one
+from numbakern.tiles.wgmma import wait_all, wait_all_but_one
 
 _PAIRS = RUN // 2
 """That a thread has of one row, in a step."""
 _LOADER_REGISTERS = 32
 _SCALES_ASKED_FOR = 1
 """A barrier that holds back the first codes. Behind those, the first scales would take 7 µs."""
-_load_codes = mma.load_matrices()
+_load_codes = mma.ldmatrix()
 
 
 def build(variant: RawVariant) -> Any:
@@ -51,16 +51,16 @@ def build(variant: RawVariant) -> Any:
     term_count, gain = 4 * together + sum_count // 2, f32(RAW_GAIN[dtype] * factors.decoder.format.gain)
 
     code_bytes = variant.code_bytes
-    codes_tile = SwizzledTile(dtypes.UINT8, TILE_ROWS, code_bytes, swizzle=box_bytes(code_bytes), once=True)
+    codes_tile = SwizzledTile(dtypes.UINT8, TILE_ROWS, code_bytes, swizzle=box_bytes(code_bytes), evict_first=True)
     x_tile, x_step = SwizzledTile(dtype, config.rows, PASS), SwizzledTile(dtype, config.rows, STEP)
     ring = Ring(variant.code_stages, codes_tile.nbytes, 0, variant.barriers_at, 4)
     x_barriers = variant.barriers_at + 16 * ring.stages
     x_ring = Ring(variant.x_stages, variant.x_stage_bytes, variant.x_at, x_barriers, 4 * consumers)
     note, handover = Elements(dtypes.FLOAT32, count // 2, "shared"), Handover(x_ring, consumers * WARPGROUP, count)
-    multiply = wgmma.multiply(dtype, config.rows, a_in_registers=True)
-    pin_fragments, pin_sums = wgmma.pin(fragments, dtype), wgmma.pin(sum_count)
-    give_up_registers = sync.give_up_registers(_LOADER_REGISTERS)
-    take_registers = sync.take_registers(config.registers_beside(_LOADER_REGISTERS))
+    multiply = wgmma.mma_async(dtype, config.rows, a_in_registers=True)
+    pin_fragments, pin_sums = wgmma.fence_operand(fragments, dtype), wgmma.fence_operand(sum_count)
+    setmaxnreg_dec = sync.setmaxnreg_dec(_LOADER_REGISTERS)
+    setmaxnreg_inc = sync.setmaxnreg_inc(config.registers_beside(_LOADER_REGISTERS))
 
     @device
     def own_row(to: Destination, block: int) -> int:
@@ -77,7 +77,7 @@ def build(variant: RawVariant) -> Any:
                     stage, landed = ring.claim(turn * consumers + tile, codes_tile.nbytes)
                     codes_tile.load(stage, codes, landed, first + tile * TILE_ROWS, step * (STEP * bits // 8), ())
                 if turn == 0:  # the weight is older than the launch that arranges `x`
-                    sync.wait_for_previous()
+                    sync.griddepcontrol_wait()
                 stage, landed = x_ring.claim(turn, x_bytes)
                 bulk.load(stage, x + divide(step, SHARED_STEPS)[0] * x_bytes, x_bytes, landed)
                 turn, step = i32(turn + 1), i32(step + SHARED_STEPS)
@@ -98,9 +98,9 @@ def build(variant: RawVariant) -> Any:
         pin_fragments(a)
         wgmma.fence()
         for i in unrolled(fragments // 4):
-            b = x_tile.along_rows(x, 0, batch * (fragments // 4) + i)
+            b = x_tile.k_major_descriptor(x, 0, batch * (fragments // 4) + i)
             multiply(part(sums, 2 * i // group_pairs * count), part(a, 4 * i), b, 2 * i % group_pairs > 0)
-        wgmma.commit()
+        wgmma.commit_group()
 
     @device
     def settle(subtotal: Registers, sums: Registers, a: Registers, terms: Registers) -> None:
@@ -176,8 +176,8 @@ def build(variant: RawVariant) -> Any:
         block, turn, end = share.first, i32(0), i32(share.start + share.steps)
         tile, piece = warpgroup(), codes_tile.address(0, (cuda.threadIdx.x >> 5 & 3) * 16 + (lane() & 15), lane() & 16)
         first_factors.fetch(scales, source, to, own_row(to, block), share.start)
-        sync.barrier_arrive(_SCALES_ASKED_FOR, threads)
-        sync.wait_for_previous()
+        sync.bar_arrive(_SCALES_ASKED_FOR, threads)
+        sync.griddepcontrol_wait()
         while True:
             step = share.start
             fill(total, count, 0)
@@ -204,19 +204,19 @@ def build(variant: RawVariant) -> Any:
     def linear_raw_wgmma(x: Address, codes: TensorMap, source: Source, to: Destination, work: Work) -> None:
         loader = cuda.threadIdx.x == consumers * WARPGROUP
         if loader:
-            tma.prefetch_map(codes)
+            tma.prefetch_tensormap(codes)
             ring.init()
             x_ring.init()
         cuda.syncthreads()
 
         # Each branch finds its own share: a value that is alive across the change of registers tends to be spilled.
         if warpgroup() == consumers:
-            give_up_registers()
-            sync.barrier_sync(_SCALES_ASKED_FOR, threads)
+            setmaxnreg_dec()
+            sync.bar_sync(_SCALES_ASKED_FOR, threads)
             if loader:
                 produce(x, codes, work, to, own_share(work))
         else:
-            take_registers()
+            setmaxnreg_inc()
             consume(source, to, work, own_share(work))
 
     return linear_raw_wgmma

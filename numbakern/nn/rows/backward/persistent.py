@@ -27,7 +27,7 @@ from numbakern.compiler.parameters import F32, F64, I64, Address
 from numbakern.nn.rows.backward.formulas import PRODUCTS, SQUARES, SUMS, VALUES, WEIGHTED, Factors, Formula
 from numbakern.nn.rows.backward.plans import MOST_THREADS, TEAM_BYTES, Variant
 from numbakern.ptx import memory
-from numbakern.ptx.votes import any_lane
+from numbakern.ptx.warp import vote_any
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.reductions import add, larger
 from numbakern.tiles.rows import Rows
@@ -276,7 +276,7 @@ def build(variant: Variant) -> Any:
             # Sum along it.
             frame = real(1), real(0)
             measure(sums, mine, inputs, weight, row, extent, teams, frame)
-            if formula.moments and any_lane(formula.doubtful(sums, share_of_one, floor)):
+            if formula.moments and vote_any(formula.doubtful(sums, share_of_one, floor)):
                 frame = scale_of(mine, inputs, row, extent, teams, floor), real(0)
                 for again in range(1 + formula.centred):
                     frame = frame[0], sums[VALUES] * share_of_one if again else real(0)

@@ -7,7 +7,7 @@ from numba import cuda
 
 from numbakern.compiler.language import Static, device, i32, i64, registers, u32, unrolled
 from numbakern.ptx import memory
-from numbakern.ptx.opaque import settled
+from numbakern.ptx.arithmetic import opaque
 from numbakern.scans.chunked.layout import CHUNK
 from numbakern.scans.chunked.tiles import TokenTile
 from numbakern.scans.recurrent.access import Place, at_token
@@ -27,7 +27,7 @@ class Cursor(NamedTuple):
 @device
 def cursor_at(tensor: Tensor, place: Place, token: int, head: int, column: int, columns: int) -> Cursor:
     tokens = i32(place.length - token if column < columns else 0)
-    return Cursor(settled(at_token(tensor, place, token, head, column)), tensor.second, tokens)
+    return Cursor(opaque(at_token(tensor, place, token, head, column)), tensor.second, tokens)
 
 
 @device
@@ -56,7 +56,7 @@ class Copier(Static):
         for turn in unrolled((CHUNK + self._rows - 1) // self._rows):
             if self._rows <= CHUNK or token < CHUNK:
                 source, valid = seek(cursor, first + turn * self._rows)
-                memory.copy_async(self.tile.address(tile, token + turn * self._rows, own), source, valid)
+                memory.cp_async(self.tile.address(tile, token + turn * self._rows, own), source, valid)
 
     @device
     def store(self, tile: int, cursor: Cursor, first: int) -> None:

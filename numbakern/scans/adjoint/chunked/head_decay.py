@@ -7,8 +7,7 @@ fails to cancel stays for the rest of the span, so within a chunk both sweeps us
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.ptx.arithmetic import exp2
-from numbakern.ptx.lanes import from_lane
-from numbakern.ptx.warp import LANES, lane, shuffle_xor
+from numbakern.ptx.warp import LANES, lane, shfl_idx, shfl_xor
 from numbakern.scans.adjoint.chunked.tiles import Span, Spot, Targets
 from numbakern.scans.adjoint.problem import SUMS
 from numbakern.scans.chunked.head_decay import clamped_log2
@@ -29,9 +28,9 @@ def prepare(span: Span, spot: Spot, gates: Gates, scale: float) -> None:
     """Each half of the warp has the gates of the chunk's tokens, one in each lane."""
     token, summed, factors = lane() & CHUNK - 1, clamped_log2(gates.log_decay), registers(FRAGMENT, f32)
     for i in unrolled(4):
-        earlier = from_lane(summed, token - (1 << i) & CHUNK - 1)
+        earlier = shfl_idx(summed, token - (1 << i) & CHUNK - 1)
         summed += earlier if token >= 1 << i else f32(0)
-    until, lasting = exp2(from_lane(summed, CHUNK - 1) - summed), gates.weight + gates.carry
+    until, lasting = exp2(shfl_idx(summed, CHUNK - 1) - summed), gates.weight + gates.carry
     entry = span.table(spot.stage, spot.chunk) + 4 * spread_index(token)
     if lane() < CHUNK:
         SINGLE.write(entry + span.since, exp2(summed))
@@ -40,7 +39,7 @@ def prepare(span: Span, spot: Spot, gates: Gates, scale: float) -> None:
         SINGLE.write(entry + span.weight, gates.weight)
         SINGLE.write(entry + span.lasting, lasting)
     for i in unrolled(FRAGMENT):
-        factors[i] = exp2(from_lane(summed, row_of(i)) - from_lane(summed, column_of(i)))
+        factors[i] = exp2(shfl_idx(summed, row_of(i)) - shfl_idx(summed, column_of(i)))
     span.prepare_matrices(spot, factors, scale)
 
 
@@ -57,9 +56,9 @@ def add_four(terms: Registers, nearest: int) -> float:
     """
     far, odd = lane() & 4 * nearest != 0, lane() & 2 * nearest != 0
     for i in unrolled(2):
-        terms[i] = (terms[i + 2] if far else terms[i]) + shuffle_xor(terms[i] if far else terms[i + 2], 4 * nearest)
-    total = (terms[1] if odd else terms[0]) + shuffle_xor(terms[0] if odd else terms[1], 2 * nearest)
-    return total + shuffle_xor(total, nearest)
+        terms[i] = (terms[i + 2] if far else terms[i]) + shfl_xor(terms[i] if far else terms[i + 2], 4 * nearest)
+    total = (terms[1] if odd else terms[0]) + shfl_xor(terms[0] if odd else terms[1], 2 * nearest)
+    return total + shfl_xor(total, nearest)
 
 
 @device
@@ -216,8 +215,8 @@ def finish(span: Span, shared: int, stage: int, sums: Tensor, place: Place, firs
                 change -= (SINGLE.read(entry + span.lasting) - weight) * record[2]
             record[3] = f32(0) if place.slice else SINGLE.read(entry + span.diagonals)
         for i in unrolled(5):
-            other = from_lane(change, lane() - (1 << i) & LANES - 1)
+            other = shfl_idx(change, lane() - (1 << i) & LANES - 1)
             change += other if lane() >= 1 << i else f32(0)
-        record[0], later = later + change, later + from_lane(change, LANES - 1)
+        record[0], later = later + change, later + shfl_idx(change, LANES - 1)
         if valid:
             _RECORD.store(at_token(sums, place, i32(first + token), place.head, i32(SUMS * place.slice)), record)

@@ -9,9 +9,7 @@ from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, reinterpret, u32, unrolled
 from numbakern.ptx import mma
 from numbakern.ptx.arithmetic import exp2, maximum
-from numbakern.ptx.lanes import from_lane
-from numbakern.ptx.votes import any_lane
-from numbakern.ptx.warp import lane
+from numbakern.ptx.warp import lane, shfl_idx, vote_any
 from numbakern.scans.adjoint.chunked.layout import VECTOR_BYTES
 from numbakern.scans.adjoint.chunked.tiles import Span, Spot, Targets
 from numbakern.scans.chunked.head_decay import clamped_log2
@@ -27,7 +25,7 @@ _VANISHED = f32(-126)
 _HALF_UNIT = 1 << 12
 """Of tf32. Tensor cores truncate, so adding this rounds."""
 _BOTH = 2 * FRAGMENT
-_multiply_tf32 = mma.multiply(dtypes.FLOAT32)
+_multiply_tf32 = mma.mma_sync(dtypes.FLOAT32)
 
 
 @device
@@ -47,10 +45,10 @@ def _running_sums(values: Registers, carried: Registers, backward: bool) -> None
         total = values[early] + values[late]
         for i in unrolled(2):
             source = own + (1 << i) if backward else own - (1 << i)
-            other = from_lane(total, lane() & 28 | source & 3)
+            other = shfl_idx(total, lane() & 28 | source & 3)
             total += other if source & 4 == 0 else f32(0)
         values[early], values[late] = carried[line] + (total - values[late]), carried[line] + total
-        carried[line] += from_lane(total, lane() & 28 | (0 if backward else 3))
+        carried[line] += shfl_idx(total, lane() & 28 | (0 if backward else 3))
 
 
 @device
@@ -69,7 +67,7 @@ def _sum_decays(span: Span, logs: Registers, whole: Registers, spot: Spot) -> bo
     _running_sums(logs, whole, False)
     for i in unrolled(FRAGMENT):
         steps[i], largest = logs[i] - steps[i], maximum(largest, abs(logs[i]))
-    return any_lane(largest > _STEEPEST)
+    return vote_any(largest > _STEEPEST)
 
 
 @device
@@ -113,7 +111,7 @@ def _mix(
         for line in unrolled(2):
             near = logs[2 * line + 1] if pivot & 1 else logs[2 * line]
             far = logs[2 * line + 5] if pivot & 1 else logs[2 * line + 4]
-            pivots[line] = from_lane(far if pivot & 8 else near, lane() & 28 | pivot >> 1 & 3)
+            pivots[line] = shfl_idx(far if pivot & 8 else near, lane() & 28 | pivot >> 1 & 3)
         for i in unrolled(count):
             log = pivots[i >> 1 & 1] - logs[i % FRAGMENT] if backward else logs[i] - pivots[i >> 1 & 1]
             totals[i] += products[i] * exp2(log) if products[i] != f32(0) else f32(0)

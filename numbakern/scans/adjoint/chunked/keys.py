@@ -14,8 +14,8 @@ from numbakern.compiler.language import Registers, device, f32, i32, registers, 
 from numbakern.compiler.parameters import F32, I32
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.sync import barrier_meet
-from numbakern.ptx.warp import LANES, lane, shuffle_xor, uniform, warp
+from numbakern.ptx.sync import barrier_sync
+from numbakern.ptx.warp import LANES, lane, shfl_xor, uniform, warp
 from numbakern.scans.adjoint.chunked import head_decay, key_decay, twists
 from numbakern.scans.adjoint.chunked.cursors import Copier, Cursor
 from numbakern.scans.adjoint.chunked.layout import WARP_KEYS, SpanLayout
@@ -35,7 +35,7 @@ from numbakern.tiles.reductions import Reduction, add
 _ALONG_LINE, _OVER_WARP = Reduction(add, dtypes.FLOAT32, 4), Reduction(add, dtypes.FLOAT32)
 _BLOCK = 2
 """The name of the barrier for the whole block."""
-_wait_for_copies = memory.wait_for_copies(0)
+_cp_async_wait = memory.cp_async_wait(0)
 
 
 class _Sources(NamedTuple):
@@ -95,7 +95,7 @@ def _build_crew(layout: SpanLayout, forward: bool, backward: bool) -> Any:
             value_copier.load(span.values(spot, span.du), sources.du, spot.first)
         if form.rwkv:
             value_copier.load(span.values(spot, span.u), sources.u, spot.first)
-        memory.commit_copies()
+        memory.cp_async_commit()
 
     @device
     def spot_of(home: Spot, index: int, chunk: int) -> Spot:
@@ -110,10 +110,10 @@ def _build_crew(layout: SpanLayout, forward: bool, backward: bool) -> Any:
         halves = registers(2, f32)
         fill(halves, 2, f32(0))
         for i in unrolled(strip.count):
-            halves[i >> 1 & 1] += state[i] * shuffle_xor(dstate[i], 4)
+            halves[i >> 1 & 1] += state[i] * shfl_xor(dstate[i], 4)
         for line in unrolled(2):
             half, pair = _ALONG_LINE.in_warp(halves[line]), key + row_of(2 * line) >> 1
-            twist = half - shuffle_xor(half, 4)
+            twist = half - shfl_xor(half, 4)
             if lane() & 7 == 0 and pair < pairs:
                 twist_entry.write(target + 4 * pair, twist)
 
@@ -167,15 +167,15 @@ def _build_crew(layout: SpanLayout, forward: bool, backward: bool) -> Any:
             # Write what the last span has left. With one stage, this span can only then be loaded.
             ended, slot = index == (spans if carries else 1), i32(slots + index)
             if span.stages > 1:
-                _wait_for_copies()
-            barrier_meet(_BLOCK, everyone)
+                _cp_async_wait()
+            barrier_sync(_BLOCK, everyone)
             if not forward:
                 strip.fetch(stored, work.dstates, slot, place.head, key, zero if ended else values)
             if turns_back:
                 if index > 0 and own < span.chunks:
                     twists.turn_gradients(span, spot_of(home, i32(index - 1), own), turning, place)
                 if span.stages == 1:
-                    barrier_meet(_BLOCK, everyone)
+                    barrier_sync(_BLOCK, everyone)
             loads = not ended and (span.stages == 1 or index == 0)
             if backward:
                 for chunk in range(i32(span.chunks if loads else 0)):
@@ -187,8 +187,8 @@ def _build_crew(layout: SpanLayout, forward: bool, backward: bool) -> Any:
             if ended:
                 break
             if loads:
-                _wait_for_copies()
-                barrier_meet(_BLOCK, everyone)
+                _cp_async_wait()
+                barrier_sync(_BLOCK, everyone)
 
             # A warp prepares each chunk, and then starts the loads for its next.
             if forward:  # noqa: SIM102
@@ -201,7 +201,7 @@ def _build_crew(layout: SpanLayout, forward: bool, backward: bool) -> Any:
                         if turns:
                             step = gates.step
                             twists.turn(span, spot_of(home, index, own), angles, phases, step)
-            barrier_meet(_BLOCK, everyone)
+            barrier_sync(_BLOCK, everyone)
             if forward:
                 if own < span.chunks:
                     form.fetch_gates(words, tokens, place, i32(token + (index + 1) * length))

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.base.padding import padded_pitch
+from numbakern.base.shared_layout import padded_pitch
 from numbakern.scans.chunked.layout import CHUNK, MATRIX_BYTES, offsets
 from numbakern.scans.recurrent.problem import Form
 

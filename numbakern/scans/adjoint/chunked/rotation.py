@@ -12,9 +12,8 @@ from numba.cuda import libdevice
 
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, unrolled
-from numbakern.ptx.lanes import from_lane
-from numbakern.ptx.sync import barrier_sync
-from numbakern.ptx.warp import LANES, lane, shuffle_xor, sync_warp
+from numbakern.ptx.sync import bar_sync
+from numbakern.ptx.warp import LANES, lane, shfl_idx, shfl_xor, syncwarp
 from numbakern.scans.adjoint.chunked.layout import GROUP_PAIRS
 from numbakern.scans.adjoint.frame import LANE_PAIRS, TEAM
 from numbakern.scans.adjoint.spans import first_slot
@@ -47,7 +46,7 @@ def own_pair(group: int) -> int:
 def own_steps(steps: Registers, step: float) -> None:
     """Lane t has the `step` of token t."""
     for i in unrolled(TEAM_TOKENS):
-        steps[i] = from_lane(step, own_token(i))
+        steps[i] = shfl_idx(step, own_token(i))
 
 
 @device
@@ -56,7 +55,7 @@ def add_over_teams(totals: Registers, others: Registers, later: bool) -> None:
     fill(others, LANE_PAIRS, f32(0))
     for level in unrolled(2):
         for j in unrolled(LANE_PAIRS):
-            other = shuffle_xor(totals[j], TEAM << level)
+            other = shfl_xor(totals[j], TEAM << level)
             totals[j] += other
             if (lane() & TEAM << level == 0) == later:
                 others[j] += other
@@ -146,7 +145,7 @@ class Rotation(Static):
         for group in unrolled(self.groups):
             self.sweep(turned, total, words, steps, group)
             self._turn_group(q, k, group, part(phases, LANE_PAIRS * group), turned)
-        sync_warp()
+        syncwarp()
 
     @device
     def turn_back(
@@ -171,7 +170,7 @@ class Rotation(Static):
             self.sweep(turned, total, words, steps, group)
             if lane() < TEAM:
                 QUAD.store(chunk.workspace(own) + chunk.turned + 4 * pair, total)
-            barrier_sync(CHUNK_WARPS, LANES * chunk.chunks)
+            bar_sync(CHUNK_WARPS, LANES * chunk.chunks)
             for other in unrolled(chunk.chunks):
                 QUAD.load(total, chunk.workspace(other) + chunk.turned + 4 * pair)
                 for j in unrolled(LANE_PAIRS):
@@ -181,7 +180,7 @@ class Rotation(Static):
                 phase[j] = _PHASES.wrap(phase[j])
             _STORED.store(target + 4 * pair, 0, i32(pairs - pair if lane() < TEAM else 0), start)
             self._turn_group(i32(slot + chunk.q), i32(slot + chunk.k), group, start, turned)
-        sync_warp()
+        syncwarp()
 
     @device
     def _turn_group(self, q: int, k: int, group: int, start: Registers, turned: Registers) -> None:

@@ -13,11 +13,9 @@ from numba import cuda
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import F32, I32
 from numbakern.ptx import memory
-from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.lanes import from_lane
-from numbakern.ptx.opaque import settled
-from numbakern.ptx.sync import barrier_meet
-from numbakern.ptx.warp import lane, sync_warp, warp
+from numbakern.ptx.arithmetic import divide, opaque
+from numbakern.ptx.sync import barrier_sync
+from numbakern.ptx.warp import lane, shfl_idx, syncwarp, warp
 from numbakern.scans.adjoint.chunked.rotation import TEAM_TOKENS, Rotation, first_phases, own_steps
 from numbakern.scans.adjoint.chunked.strips import Strip, transpose
 from numbakern.scans.adjoint.frame import LANE_PAIRS
@@ -59,7 +57,7 @@ def _decay(chunk: Chunk, strip: Strip, state: Registers, decays: Registers, weig
     else:
         gather(decays, slot + chunk.decays)
         gather(weights, slot + chunk.weights)
-        whole = from_lane(decays[3], 3)
+        whole = shfl_idx(decays[3], 3)
         strip.decay(state, whole, whole)
 
 
@@ -152,7 +150,7 @@ def build(layout: Layout) -> Any:
     form, ahead, backward = chunk.form, layout.stages - 2, layout.form.outputs
     plain = replace(form, types=(), summary=False)
     share = Share(plain, rows=2, row_step=8, run=2, runs=layout.keys // 8, run_step=8)
-    strip, wait_for_oldest = Strip(chunk.key_tile, 1 + (backward and form.rwkv)), memory.wait_for_copies(ahead)
+    strip, wait_for_oldest = Strip(chunk.key_tile, 1 + (backward and form.rwkv)), memory.cp_async_wait(ahead)
     rotation, rotates = Rotation(chunk.key_tile, chunk.angle_tile, queries=backward), layout.pairs > 0
     lane_phases = max(LANE_PAIRS * rotation.groups, 1)
 
@@ -238,14 +236,14 @@ def build(layout: Layout) -> Any:
                 store(found, work, sizes, place, slot, first_token(place, i32(index - 2 * chunks)))
             if turn + ahead < turns:
                 load(tokens, sizes, place, slot, first_token(place, i32(index + ahead * chunks)))
-            memory.commit_copies()
+            memory.cp_async_commit()
 
             if 0 <= turn < turns:
                 gates, slot = form.gates(words, bias, token < place.length), chunk.slot(turn, own)
                 token = i32(first_token(place, i32(index + chunks)) + (lane() & CHUNK - 1))
                 form.fetch_gates(words, tokens, place, token)
                 wait_for_oldest()
-                sync_warp()
+                syncwarp()
                 if rotates:
                     rotate(phases, work, origin, sizes, place, slot, index, own, gates.step)
                 if form.keyed_decay:
@@ -261,7 +259,7 @@ def build(layout: Layout) -> Any:
                         _transpose_mixing(i32(slot + chunk.qb))
                         _transpose_mixing(i32(slot + chunk.ak))
             if 0 <= turn <= turns:
-                barrier_meet(_TURN, threads)
+                barrier_sync(_TURN, threads)
 
     @device
     def hold_state(
@@ -284,7 +282,7 @@ def build(layout: Layout) -> Any:
         saved = last if backward else i32(0)
         if place.total:
             strip.save(state, checkpoints, i32(slots + saved), place.head, row, wanted)
-        barrier_meet(_TURN, threads)
+        barrier_sync(_TURN, threads)
         for turn in range(turns):
             slot, index = chunk.slot(turn, 0), i32(turn * chunks)
             end = i32(min(index + chunks, place.length + CHUNK - 1 >> 4))
@@ -300,9 +298,9 @@ def build(layout: Layout) -> Any:
                     saved = i32(saved - 1 if backward else saved + 1)
                     strip.save(state, checkpoints, i32(slots + saved), place.head, row, wanted)
                 slot, index = i32(slot + chunk.slot_bytes), i32(index + 1)
-            barrier_meet(_TURN, threads)
+            barrier_sync(_TURN, threads)
         if backward:  # if it shared the columns' numbers with the load, they would take up registers throughout
-            share.store(state, tokens, states, sizes, place, i32(row + row_of(0)), i32(settled(column_of(0))))
+            share.store(state, tokens, states, sizes, place, i32(row + row_of(0)), i32(opaque(column_of(0))))
 
     whole = backward or form.corrects
 

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, u32, unrolled
 from numbakern.ptx import mma
-from numbakern.ptx.lanes import transpose_matrix
-from numbakern.ptx.opaque import settled
-from numbakern.ptx.votes import any_lane
-from numbakern.ptx.warp import lane
+from numbakern.ptx.arithmetic import opaque
+from numbakern.ptx.warp import lane, movmatrix, vote_any
 from numbakern.scans.adjoint.chunked.layout import planes
 from numbakern.scans.chunked.layout import MATRIX_BYTES
 from numbakern.scans.chunked.tiles import FRAGMENT, TokenTile
@@ -20,20 +18,20 @@ from numbakern.tiles.elements import Elements, fill
 
 _SHRINK, _GROW = f32(2.0**-24), f32(2.0**24)
 _PLANE = Elements(dtypes.BFLOAT16, FRAGMENT)
-_load_plain, _load_transposed = mma.load_matrices(), mma.load_matrices(transposed=True)
+_load_plain, _load_transposed = mma.ldmatrix(), mma.ldmatrix(transposed=True)
 
 
 @device
 def settled_shared(address: int) -> int:
     """Constants that are added to the result end up in the accesses themselves, not in the lane's own terms."""
-    return i32(settled(address))
+    return i32(opaque(address))
 
 
 @device
 def transpose(words: Registers) -> None:
     """Of a warp's 16×16 matrix of half values."""
-    words[0], words[3] = transpose_matrix(words[0]), transpose_matrix(words[3])
-    words[1], words[2] = transpose_matrix(words[2]), transpose_matrix(words[1])
+    words[0], words[3] = movmatrix(words[0]), movmatrix(words[3])
+    words[1], words[2] = movmatrix(words[2]), movmatrix(words[1])
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,7 @@ class Strip(Static):
             total, again = f32(0), registers(self.readers * FRAGMENT, f32)
             for i in unrolled(self.readers * FRAGMENT):
                 total += seen[i]
-            if any_lane(not math.isfinite(total)):
+            if vote_any(not math.isfinite(total)):
                 self._read(again, strip, first, second, _SHRINK)
                 for i in unrolled(self.readers * FRAGMENT):
                     seen[i] = seen[i] if math.isfinite(seen[i]) else again[i] * _GROW
@@ -103,7 +101,7 @@ class Strip(Static):
     @device
     def save(self, strip: Registers, checkpoints: Tensor, slot: int, head: int, row: int, keys: int) -> None:
         """Write a strip of rows, so that `fetch` finds strips of columns. A block is kept as the lanes' fragments."""
-        address = settled(at(checkpoints, slot, head, 0, 0) + (row >> 4) * self.planes * MATRIX_BYTES) + 16 * lane()
+        address = opaque(at(checkpoints, slot, head, 0, 0) + (row >> 4) * self.planes * MATRIX_BYTES) + 16 * lane()
         rest, kept, words = registers(FRAGMENT, f32), registers(FRAGMENT, f32), registers(4, u32)
         for block in unrolled(self.blocks):
             own = part(strip, FRAGMENT * block)
@@ -119,7 +117,7 @@ class Strip(Static):
     @device
     def fetch(self, words: Registers, checkpoints: Tensor, slot: int, head: int, key: int, values: int) -> None:
         """Start the loads for `restore`."""
-        address = settled(at(checkpoints, slot, head, key >> 4, 0)) + 16 * lane()
+        address = opaque(at(checkpoints, slot, head, key >> 4, 0)) + 16 * lane()
         fill(words, self.stored_words, 0)
         for i in unrolled(self.planes * self.blocks):
             if 16 * (i // self.planes) < values:
@@ -157,4 +155,4 @@ class Strip(Static):
 
     @property
     def _step(self) -> Callable[..., None]:
-        return mma.multiply(self.tile.dtype)
+        return mma.mma_sync(self.tile.dtype)

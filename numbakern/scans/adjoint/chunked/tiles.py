@@ -15,7 +15,7 @@ from numbakern.compiler.language import (
     unrolled,
 )
 from numbakern.ptx import memory, mma
-from numbakern.ptx.warp import LANES, lane, sync_warp
+from numbakern.ptx.warp import LANES, lane, syncwarp
 from numbakern.scans.adjoint.chunked.cursors import Copier, Cursor
 from numbakern.scans.adjoint.chunked.layout import VECTOR_BYTES, WARP_KEYS, SpanLayout
 from numbakern.scans.adjoint.chunked.rotation import Rotation
@@ -29,8 +29,8 @@ from numbakern.tiles.elements import Elements, fill
 
 _store_word, _load_plain, _load_transposed = (
     memory.store("shared", 4),
-    mma.load_matrices(),
-    mma.load_matrices(transposed=True),
+    mma.ldmatrix(),
+    mma.ldmatrix(transposed=True),
 )
 
 
@@ -284,9 +284,9 @@ class Span(Static):
         """By way of shared memory, so that each lane writes 16 bytes."""
         words = registers(4, u32)
         self.fragment.pack(words, values)
-        sync_warp()
+        syncwarp()
         self._outgoing.tile.put_transposed(tile, 0, words)
-        sync_warp()
+        syncwarp()
         self._outgoing.store(tile, target, first)
 
     @property

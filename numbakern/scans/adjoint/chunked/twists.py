@@ -9,8 +9,8 @@ from typing import NamedTuple
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.ptx import memory
-from numbakern.ptx.opaque import settled
-from numbakern.ptx.sync import barrier_sync
+from numbakern.ptx.arithmetic import opaque
+from numbakern.ptx.sync import bar_sync
 from numbakern.ptx.warp import LANES, lane
 from numbakern.scans.adjoint.chunked.cursors import Cursor, cursor_at, seek
 from numbakern.scans.adjoint.chunked.head_decay import add_four
@@ -65,7 +65,7 @@ def cursors(
     phases = first_phases(work.phases, packing, place) + own * work.phases.first + 4 * first
     return Turning(
         cursor_at(tokens.angles, place, i32(CHUNK * own + token), head, pair, pairs),
-        Cursor(settled(phases), work.phases.first, i32((place.length + CHUNK - 1 >> 4) - own)),
+        Cursor(opaque(phases), work.phases.first, i32((place.length + CHUNK - 1 >> 4) - own)),
         cursor_at(found.q, place, token, head, i32(2 * pair), sizes.keys),
         cursor_at(found.k, place, token, head, i32(2 * pair), sizes.keys),
         cursor_at(found.angles, place, token, head, pair, pairs),
@@ -145,7 +145,7 @@ def _later_twists(span: Span, dphase: Registers, twists: Registers, spot: Spot, 
     add_over_teams(total, dphase, True)
     if lane() < TEAM:
         QUAD.store(span.turning(spot.shared, spot.chunk) + span.twists + offset, total)
-    barrier_sync(CHUNK_WARPS, LANES * span.chunks)
+    bar_sync(CHUNK_WARPS, LANES * span.chunks)
     for other in unrolled(span.chunks - 1):
         QUAD.load(total, span.turning(spot.shared, other + 1) + span.twists + offset)
         for j in unrolled(LANE_PAIRS):

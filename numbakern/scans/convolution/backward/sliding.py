@@ -8,7 +8,7 @@ from typing import Any
 from numba import cuda
 
 from numbakern.compiler.language import Registers, device, i32, part, registers, u32, unrolled
-from numbakern.ptx.addresses import advanced
+from numbakern.ptx.arithmetic import mad_wide
 from numbakern.scans.convolution.backward.pieces import (
     Cuts,
     Inputs,
@@ -35,7 +35,7 @@ def build(variant: SlidingVariant) -> Any:
     @device
     def fetch_half(words: Registers, slot: int, line: int, stride: int, token: int, last: int) -> None:
         for i in unrolled(_HALF):
-            xs.fetch(part(words, (slot + i) * xs.words), advanced(line, min(i32(token + i), last), stride))
+            xs.fetch(part(words, (slot + i) * xs.words), mad_wide(line, min(i32(token + i), last), stride))
 
     @cuda.jit(launch_bounds=(THREADS, 3))
     def sliding_gradients(inputs: Inputs, results: Results, cuts: Cuts) -> None:
@@ -67,7 +67,7 @@ def build(variant: SlidingVariant) -> Any:
             earlier = i32(piece.first - taps + 1 + tap)
             fill(values, run, 0)
             if earlier >= 0:
-                xs.load(values, advanced(x_at, earlier, inputs.x.time))
+                xs.load(values, mad_wide(x_at, earlier, inputs.x.time))
             elif stateful and inputs.initial:
                 sums.load(values, inputs.initial + state + (piece.first + tap) * pitch)
             for c in unrolled(run):
@@ -107,7 +107,7 @@ def build(variant: SlidingVariant) -> Any:
                     for c in unrolled(run):
                         values[c] += dfinal[c]
                 if piece.first <= done < piece.end:
-                    xs.store(advanced(dx_at, done, results.x.time), values)
+                    xs.store(mad_wide(dx_at, done, results.x.time), values)
                 elif stateful and results.initial and piece.leading and done < 0:
                     sums.store(results.initial + state + t * pitch, values)
             token = i32(token + _CHUNK)

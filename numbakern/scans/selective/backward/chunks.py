@@ -14,8 +14,7 @@ from numbakern.base import dtypes
 from numbakern.base.activations import FLAT
 from numbakern.compiler.language import Registers, Static, device, i32, i64, part, registers, shared_memory, unrolled
 from numbakern.compiler.parameters import I32
-from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.opaque import settled
+from numbakern.ptx.arithmetic import divide, opaque
 from numbakern.scans.columns import Column
 from numbakern.scans.origins import origin
 from numbakern.scans.selective.backward.plans import ENTRIES, SHARING, SLICE, GradientVariant
@@ -145,13 +144,13 @@ class Chunks(Static):
     @device
     def column_channel(self, place: Place) -> int:
         """Addresses are found from it anew for each chunk, as the states leave no registers to keep them in."""
-        return settled(place.channel + min(self.column()[1], i32(place.channels_left - 1)))
+        return opaque(place.channel + min(self.column()[1], i32(place.channels_left - 1)))
 
     @device
     def fetch(self, words: Registers, tokens: Tokens, shape: Shape, place: Place, token: int, whole: bool) -> None:
         """Start loading x, dt and B, and if `whole`, dy, z and C. The loads are those of `stage`."""
         row, last, channel = token + self.column()[0], i32(place.end - 1), self.column_channel(place)
-        batch, start = settled(place.batch), place.start
+        batch, start = opaque(place.batch), place.start
         fill(words, 6 * self.words, 0)  # or a half would be merged into its word's old value, which would stay live
         shared_row, entry = divide(cuda.threadIdx.x, SLICE)
         shared_row, entry = shared_row + token, max(min(shape.first_entry + entry, shape.size - 1), 0)
@@ -230,7 +229,7 @@ class Chunks(Static):
         """The index of the thread's entry `i` in an array of (rows, E, N), or -1 if there is no such entry."""
         member, position = divide(cuda.threadIdx.x, SHARING)
         channel, entry = member * self.channels + i // ENTRIES, shape.first_entry + position * ENTRIES + i % ENTRIES
-        index = (settled(row) * shape.channels + place.channel + channel) * shape.size + entry
+        index = (opaque(row) * shape.channels + place.channel + channel) * shape.size + entry
         return index if channel < place.channels_left and entry < shape.size else -1
 
     @device

@@ -13,10 +13,8 @@ from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, device, i32, i64, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Address
-from numbakern.ptx.addresses import advanced
-from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.opaque import settled
-from numbakern.ptx.warp import LANES, lane, shuffle
+from numbakern.ptx.arithmetic import divide, mad_wide, opaque
+from numbakern.ptx.warp import LANES, lane, shfl
 from numbakern.scans.columns import Column
 from numbakern.scans.origins import origin
 from numbakern.scans.selective.backward.chunks import Chunks, Place, Plane, Shape, find_place
@@ -42,7 +40,7 @@ class Results(NamedTuple):
 
 def _sharing_out(count: int, lanes: int, spacing: int, working: DType) -> Any:
     """`add_up(parts)`, over `lanes` lanes `spacing` apart. The p-th of them gets sum number `p * count // lanes`."""
-    real, exchange, rounds = working.type, shuffle("bfly", working.itemsize // 4), lanes.bit_length() - 1
+    real, exchange, rounds = working.type, shfl("bfly", working.itemsize // 4), lanes.bit_length() - 1
 
     @device
     def add_up(parts: Registers) -> float:
@@ -125,7 +123,7 @@ def build(variant: GradientVariant) -> Any:
 
     @device
     def put(column: Column, line: int, stride: int, token: int, value: float, wanted: bool) -> None:
-        address = advanced(line, token, stride)
+        address = mad_wide(line, token, stride)
         if accumulates and wanted:
             value += numbers.read(address)
         column.store(address, value, wanted)
@@ -133,7 +131,7 @@ def build(variant: GradientVariant) -> Any:
     @device
     def finish_columns(results: Results, place: Place, token: int, skip: float, constants: Registers) -> None:
         (row, column), kept, dstep = chunks.column(), registers(4, real), registers(2, real)
-        batch, start, channel = settled(place.batch), place.start, chunks.column_channel(place)
+        batch, start, channel = opaque(place.batch), place.start, chunks.column_channel(place)
         x_at, dt_at = origin(results.x, batch, start, 0, channel), origin(results.dt, batch, start, 0, channel)
         z_at = origin(results.z, batch, start, 0, channel)
         rows_left = i32(place.end - token) if column < place.channels_left else i32(0)

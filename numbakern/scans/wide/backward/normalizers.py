@@ -7,8 +7,7 @@ from numba import cuda
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import i32, i64, part, registers, shared_memory, unrolled
 from numbakern.compiler.parameters import F64, I32, I64, Address
-from numbakern.ptx.addresses import advanced
-from numbakern.ptx.arithmetic import divide, divide_wide
+from numbakern.ptx.arithmetic import divide, divide_wide, mad_wide
 from numbakern.ptx.warp import LANES, lane, warp
 from numbakern.scans.origins import origin
 from numbakern.scans.powers import Powers, times
@@ -98,7 +97,7 @@ def build_counts(working: DType) -> Any:
         n, tangent, token = real(0), real(0), first
         while token < end and own + 1 < warps:
             for i in unrolled(batched):
-                qs[i] = numbers.read(advanced(reading, min(token + i, end - 1), q.time))
+                qs[i] = numbers.read(mad_wide(reading, min(token + i, end - 1), q.time))
             for i in unrolled(batched):
                 if token + i < end:
                     n, tangent = d * n + qs[i], d * tangent + n
@@ -119,7 +118,7 @@ def build_counts(working: DType) -> Any:
         while token < end and active:
             for i in unrolled(batched):
                 t = min(token + i, end - 1)
-                qs[i] = numbers.read(advanced(reading, t, q.time))
+                qs[i] = numbers.read(mad_wide(reading, t, q.time))
                 dws[i], dqs[i] = numbers.read(dw + line + t * pitch), numbers.read(dq + line + t * pitch)
                 pairs.load(part(rows, 2 * i), totals + (first_row + t * heads) * pairs.nbytes)
             for i in unrolled(batched):

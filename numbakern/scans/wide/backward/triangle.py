@@ -23,8 +23,7 @@ from numbakern.compiler.language import (
 )
 from numbakern.compiler.parameters import I32, I64, Address
 from numbakern.ptx import memory
-from numbakern.ptx.addresses import advanced
-from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.arithmetic import divide, mad_wide
 from numbakern.scans.columns import Column
 from numbakern.scans.origins import origin
 from numbakern.scans.streams import Stream
@@ -32,7 +31,7 @@ from numbakern.scans.wide.backward.plans.quadratic import TILE, TriangleVariant
 from numbakern.tiles.elements import Elements, fill
 
 _NUMBERS, _ROWS = Elements(dtypes.FLOAT32), Elements(dtypes.FLOAT32, TILE, "shared")
-_wait_for_strip = memory.wait_for_copies(0)
+_wait_for_strip = memory.cp_async_wait(0)
 
 
 def _sweep(variant: TriangleVariant, direction: int, derives: bool) -> Any:
@@ -115,9 +114,9 @@ def build(variant: TriangleVariant) -> Any:
         top, key, strip_bytes = i32(tile * TILE), block * own * threads + cuda.threadIdx.x, tiles * TILE * _ROWS.nbytes
         strip, place = overlaps + (i64(matrix) * tiles + tile) * strip_bytes, i32(cuda.threadIdx.x * 16)
         while place < strip_bytes:
-            memory.copy_async(shared_memory() + place, strip + place, True)
+            memory.cp_async(shared_memory() + place, strip + place, True)
             place = i32(place + threads * 16)
-        memory.commit_copies()
+        memory.cp_async_commit()
 
         decays, w_lines, k_lines = registers(own, f32), registers(own, i64), registers(own, i64)
         for k in unrolled(own):
@@ -147,7 +146,7 @@ def build(variant: TriangleVariant) -> Any:
             if normalised:
                 line = origin(dw, batch, top, head, key + k * threads)
                 for i in unrolled(TILE):
-                    column.store(advanced(line, i, dw.time), read[k * TILE + i], wanted & (top + i < length))
+                    column.store(mad_wide(line, i, dw.time), read[k * TILE + i], wanted & (top + i < length))
 
         over_later(written, slopes, decays, w_lines, readers.time, top, length)
         for k in unrolled(own):
@@ -156,6 +155,6 @@ def build(variant: TriangleVariant) -> Any:
                 value = (
                     written[k * TILE + i] if normalised else decays[k] * (read[k * TILE + i] + written[k * TILE + i])
                 )
-                column.store(advanced(line, i, dk.time), value, wanted & (top + i < length))
+                column.store(mad_wide(line, i, dk.time), value, wanted & (top + i < length))
 
     return triangle_gradients
