@@ -31,6 +31,8 @@ class Binary:
     resources: Resources
     names: tuple[str, ...] = ()
     """The `parameter_names` of one of our own kernels."""
+    written: int = -1
+    """For a user's kernel, a bit for each of its array arguments that it may write."""
 
 
 class Geometry(NamedTuple):

@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from numbakern.base.fifo_cache import FifoCache
 from numbakern.base.functions import FAULTS, Signature, input_dtype
 from numbakern.base.launch import Binary, Resources
-from numbakern.compiler import cache, sources
+from numbakern.compiler import cache, guard, sources
 from numbakern.compiler.kinds import Returned
 
 _LOOPS = "numbakern.compiler.user.cpu"
@@ -25,7 +25,16 @@ _VECTORIZED = re.compile(
     r'^declare (float|double) @"((?:exp|expm1|log|log1p|a?(?:sin|cos|tan)h?|erfc?)f|exp|tanh)"\(.*', re.MULTILINE
 )
 """NumPy has SIMD code for these, and glibc's libmvec keeps up with it."""
-_loaded: FifoCache[Hashable, Callable[[Sequence[int]], None]] = FifoCache(256)
+
+
+class Loop(NamedTuple):
+    run: Callable[[Sequence[int]], None]
+    """It takes int64 words, and raises its fault."""
+    written: int
+    """As `Binary.written`."""
+
+
+_loaded: FifoCache[Hashable, Loop] = FifoCache(256)
 
 
 def _stored(identity: str, make: Callable[[], tuple[str, bytes]]) -> tuple[str, bytes]:
@@ -50,21 +59,23 @@ def returned(signature: Signature) -> tuple[tuple[Returned, ...], bool]:
     return tuple(Returned(*item) for item in items), faults
 
 
-def load(loop: str, *arguments: Hashable) -> Callable[[Sequence[int]], None]:
-    """The loop that a function of `user.cpu` builds from `arguments`. It takes int64 words, and raises its fault."""
+def load(loop: str, *arguments: Hashable) -> Loop:
+    """The loop that a function of `user.cpu` builds from `arguments`."""
     key = loop, *arguments
     if (found := _loaded.get(key)) is not None:
         return found
 
     def compile_afresh() -> tuple[str, bytes]:
-        text, atomics = getattr(importlib.import_module(_LOOPS), loop)(*arguments)
-        return "atomics" * atomics, _optimise(text)
+        text, *traits = getattr(importlib.import_module(_LOOPS), loop)(*arguments)
+        return json.dumps(traits), _optimise(text)
 
-    atomics, code = _stored(f"{key} {_processor()}", compile_afresh)
-    llvm = _llvm()
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
+    with guard.compiling():  # a forked child would find llvmlite's lock held
+        traits, code = _stored(f"{key} {_processor()}", compile_afresh)
+        llvm = _llvm()
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+    atomics, written = json.loads(traits)
     # Atomics are plain reads and writes here, so such a loop keeps Python's lock.
     prototype = (ctypes.PYFUNCTYPE if atomics else ctypes.CFUNCTYPE)(ctypes.c_int32, ctypes.c_void_p)
     entry = prototype(engine.get_function_address("run"))
@@ -76,7 +87,7 @@ def load(loop: str, *arguments: Hashable) -> Callable[[Sequence[int]], None]:
             name, fault = list(FAULTS.items())[kind]
             raise fault.error(fault.message.format(value=packed[0] if name == "index" else line, limit=packed[1]))
 
-    return _loaded.remember(key, run)
+    return _loaded.remember(key, Loop(run, written))
 
 
 def apply(signature: Signature, arrays: Sequence[Any]) -> list[NDArray[Any]]:
@@ -89,7 +100,7 @@ def apply(signature: Signature, arrays: Sequence[Any]) -> list[NDArray[Any]]:
     # NumPy broadcasts the arrays, and merges the axes that it can.
     views = [x.reshape(1) if not x.ndim else x for x in np.nditer([*arrays, *results], order="C").itviews]
     steps = tuple(x.strides[-1] // x.itemsize if x.strides[-1] in (0, x.itemsize) else None for x in views)
-    run, width = load("elementwise", signature, views[0].ndim, steps), views[0].shape[-1]
+    run, width = load("elementwise", signature, views[0].ndim, steps).run, views[0].shape[-1]
     transposed = views[0].ndim > 1 and any(abs(x.strides[-1]) > abs(x.strides[-2]) > 0 for x in views)
     for start in range(0, width, _STRIP if transposed else width):
         parts = [x[..., start : start + _STRIP] for x in views] if transposed else views
@@ -110,7 +121,7 @@ def scan(signature: Signature, arrays: Sequence[NDArray[Any]], axis: int) -> lis
         return results
     sets, lines = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     room = [np.empty(lines, x.dtype) for x in arrays]
-    load("scan", signature, lines == 1)(
+    load("scan", signature, lines == 1).run(
         [sets, shape[axis], lines, *(x.ctypes.data for x in (*arrays, *results, *room))]
     )
     return results

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import threading
 from collections.abc import Iterator
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -33,8 +34,12 @@ def compiling_for(capability: tuple[int, int]) -> Iterator[None]:
         if not hasattr(np, "row_stack"):
             vars(np)["row_stack"] = np.vstack
             undo.callback(delattr, np, "row_stack")
-        undo.callback(setattr, dispatcher, "get_current_device", dispatcher.get_current_device)
-        dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+        ask_driver, compiler = dispatcher.get_current_device, threading.get_ident()
+        undo.callback(setattr, dispatcher, "get_current_device", ask_driver)
+        # Another thread may be launching a kernel of the user's own, and needs the true answer.
+        dispatcher.get_current_device = lambda: (
+            SimpleNamespace(compute_capability=capability) if threading.get_ident() == compiler else ask_driver()
+        )
         _load_array_functions()
         yield
 

@@ -12,6 +12,7 @@ from numbakern.base.fifo_cache import FifoCache
 from numbakern.base.launch import Pointer
 from numbakern.call.op import Planned, device_of
 from numbakern.call.program import Program
+from numbakern.call.results import shows
 from numbakern.call.staged import Staged
 from numbakern.compiler.kinds import ArrayKind, ScalarKind, TupleKind
 from numbakern.inline import scalars
@@ -19,15 +20,15 @@ from numbakern.runtime import backends, staging, streams
 from numbakern.runtime import strides as arithmetic
 from numbakern.runtime.array import Array
 from numbakern.runtime.device import Device, Launch, Storage
-from numbakern.runtime.importing import adopt
+from numbakern.runtime.importing import adopt, note_write
 
 _INT64, _DOUBLE = struct.Struct("<q"), struct.Struct("<d")
 _PASSED_AS_THEY_ARE = {dtypes.computed_as(dtype).type for dtype in dtypes.NUMBERS}
 _PYTHON_FLOAT, _PYTHON_INT = "float64", "int64"
-_launches: FifoCache[tuple[Any, ...], Launch] = FifoCache(1024)
+_launches: FifoCache[tuple[Any, ...], tuple[Launch, int]] = FifoCache(1024)
 
 
-class Arguments:
+class UserArguments:
     """A tree of arrays and scalars, read into what a launch is planned from and what changes at each call.
 
     `layout` has a node for each argument: an array's signature and whether it is writable, a NumPy scalar's dtype, the
@@ -35,8 +36,6 @@ class Arguments:
     scalar's bits, in order. NumPy arrays are packed for the device, unless they overlap or are used `in_place`.
     """
 
-    _in_place: list[NDArray[Any]] | None = None
-    """The arrays that are used where they lie. One that was made from a list lives only here."""
     _groups: Sequence[list[int]] = ()
     """The places of NumPy arrays that overlap. Each group gets one copy, in which they keep their strides."""
 
@@ -45,11 +44,12 @@ class Arguments:
         self.resident: list[tuple[str, Array]] = []
         self.hosted: list[tuple[int, NDArray[Any]]] = []
         """The NumPy arrays that need a copy, each after its place in `slots`."""
-        if in_place:
-            self._in_place = []
+        self._arrays: list[Any] = []
+        """All of them, in order. One that was made from a list lives only here."""
+        self._in_place = in_place
         self.layout = tuple(map(self._read, names, values))
         if len(self.hosted) > 1 and (groups := _overlapping(self.hosted)):
-            self.slots, self.resident, self.hosted, self._groups = [], [], [], groups
+            self.slots, self.resident, self.hosted, self._arrays, self._groups = [], [], [], [], groups
             self.layout = tuple(map(self._read, names, values))
 
     def _read(self, name: str, value: Any) -> Any:
@@ -72,14 +72,15 @@ class Arguments:
             if isinstance(value, np.ndarray):
                 return self._read_hosted(value)
         self.resident.append((name, value))
+        self._arrays.append(value)
         self.slots.append(value._address)
         return value._signature, value._writable
 
     def _read_hosted(self, array: NDArray[Any]) -> Any:
         place, own = len(self.slots), (array.shape, array.strides, array.dtype, 0)
-        if self._in_place is not None and _is_plain(array):
+        self._arrays.append(array)
+        if self._in_place and _is_plain(array):
             self.slots.append(array.ctypes.data)
-            self._in_place.append(array)
             return own, array.flags.writeable
         self.hosted.append((place, array))
         self.slots.append(0)
@@ -110,16 +111,19 @@ class Arguments:
             program.launches.append(plan(hardware))
             raise Planned(program)
         whole_key = device, key, self.layout
-        launch = _launches.get(whole_key) or _launches.remember(whole_key, plan(hardware).bind(device))
-        handle = streams.for_call(stream)
-        arrays = [array for _, array in self.resident]
+        if (found := _launches.get(whole_key)) is None:
+            planned = plan(hardware)
+            found = _launches.remember(whole_key, (planned.bind(device), planned.source.written))
+        (launch, written), handle = found, streams.for_call(stream)
         staged = self._upload(device, handle) if self.hosted else ()
-        for each in staged:
-            arrays.append(each.copy)
         reads: list[Storage] = []
-        writes: list[Storage] = []
-        for array in arrays:
-            (writes if array._writable else reads).append(array._storage)
+        writes = [each.copy._storage for each in staged] if staged else []
+        for array in self._arrays:
+            if type(array) is Array:
+                (writes if written & 1 and array._writable else reads).append(array._storage)
+            elif written & 1 and array.flags.writeable:
+                note_write(array)
+            written >>= 1
         device.run((launch,), self.slots, handle, reads, writes)
         for each in staged:
             each.write_back(handle)
@@ -169,7 +173,7 @@ def as_scalar(name: str, value: Any) -> Any:
 def as_array(name: str, value: Any) -> Array | NDArray[Any]:
     """An array that had to be made, as from a list, is read-only: a write to it would be lost."""
     array = adopt(name, value)
-    return read_only(array) if isinstance(array, np.ndarray) and array is not value and array.flags.owndata else array
+    return read_only(array) if isinstance(array, np.ndarray) and not shows(value, array) else array
 
 
 def read_only(array: Any) -> Any:

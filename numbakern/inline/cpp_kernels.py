@@ -13,7 +13,7 @@ from numbakern.call.program import KernelLaunch
 from numbakern.call.staged import write_changes
 from numbakern.compiler import cache, cpp, sources
 from numbakern.inline import scalars
-from numbakern.inline.arguments import Arguments, as_array, read_only, require_aligned
+from numbakern.inline.arguments import UserArguments, as_array, read_only, require_aligned
 from numbakern.inline.launchers import Launchable, require_fit
 from numbakern.runtime.array import Array
 from numbakern.runtime.device import Device
@@ -50,7 +50,7 @@ class CppKernel(Launchable):
     def _launch(self, geometry: Geometry, args: tuple[Any, ...], stream: Any) -> None:
         if self._parameters is None:  # they are the same for every card
             names = [f"argument {number}" for number in range(1, len(args) + 1)]
-            found = cpp.parameters_of(self._binary(self._hardware(Arguments(args, names).device())).ptx)
+            found = cpp.parameters_of(self._binary(self._hardware(UserArguments(args, names).device())).ptx)
             self._names, self._parameters = [f"argument {number}" for number in range(1, len(found) + 1)], found
         if len(args) != len(self._parameters):
             raise TypeError(f"{self.name} was given {len(args)} arguments; expected {len(self._parameters)}")
@@ -61,7 +61,7 @@ class CppKernel(Launchable):
             None if copy is value or not value.flags.writeable else copy.copy()
             for value, copy in zip(values, packed, strict=True)
         ]
-        arguments = Arguments(packed, self._names)
+        arguments = UserArguments(packed, self._names)
         device = arguments.device()
         self._hardware(device)
 

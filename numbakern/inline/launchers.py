@@ -21,7 +21,7 @@ from numbakern.call.op import Planned
 from numbakern.call.program import KernelLaunch
 from numbakern.compiler import cache, host, sources
 from numbakern.inline import wrappers
-from numbakern.inline.arguments import Arguments, describe
+from numbakern.inline.arguments import UserArguments, describe
 from numbakern.inline.plans import THREADS
 from numbakern.runtime.device import Device, Launch
 
@@ -48,13 +48,13 @@ def parallel_for(n: int, body: Callable[..., Any], /, *args: Any, stream: Any = 
     function.require_arguments(1 + len(args))
     count, values = int(n), _with_defaults(function, (int(n), *args))
     names = function.function.__code__.co_varnames[: len(values)]
-    arguments = Arguments(values, names)
+    arguments = UserArguments(values, names)
     device = arguments.device()
     if device.hardware is None and options.current.get().hardware is None:
         if options.current.get().explaining:
             raise Planned(None)
         if options.current.get().capture is None and arguments.hosted:
-            arguments = Arguments(values, names, in_place=True)
+            arguments = UserArguments(values, names, in_place=True)
         if count:
             arguments.launch(device, (function.digest, count), lambda _: _HostStep(function, arguments, names), stream)
     elif count:
@@ -113,7 +113,7 @@ class PythonKernel(Launchable):
         function.require_arguments(len(args))
         values = _with_defaults(function, args)
         names = self.py_func.__code__.co_varnames[: len(values)]
-        arguments = Arguments(values, names)
+        arguments = UserArguments(values, names)
         device = arguments.device()
         if device.hardware is None and options.current.get().hardware is None:
             raise self._refuse_host()
@@ -168,7 +168,7 @@ def require_fit(binary: Binary, geometry: Geometry, hardware: Hardware) -> None:
         raise ValueError(f"shared_bytes is {geometry.shared_bytes}; expected at most {room} on the {hardware.name}")
 
 
-def _flattened(arguments: Arguments, names: Sequence[str]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+def _flattened(arguments: UserArguments, names: Sequence[str]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The arguments' kinds, and the parameters that they become."""
     slots = itertools.count()
     described = [describe(name, node, slots) for name, node in zip(names, arguments.layout, strict=True)]
@@ -178,18 +178,19 @@ def _flattened(arguments: Arguments, names: Sequence[str]) -> tuple[tuple[Any, .
 class _HostStep:
     """The loop of `parallel_for` on the `numpy` back end, in place of a `KernelLaunch`."""
 
-    def __init__(self, function: UserFunction, arguments: Arguments, names: Sequence[str]) -> None:
+    def __init__(self, function: UserFunction, arguments: UserArguments, names: Sequence[str]) -> None:
         kinds, self._parameters = _flattened(arguments, names)
-        self._run = host.load("parallel_for", function, kinds)
+        self.source = host.load("parallel_for", function, kinds)
 
     def bind(self, device: Device) -> Launch:
-        return lambda slots, stream: self._run([slots[x.slot] if type(x) is Pointer else x for x in self._parameters])
+        run = self.source.run
+        return lambda slots, stream: run([slots[x.slot] if type(x) is Pointer else x for x in self._parameters])
 
 
 def _step(
     threads: int | None,
     function: UserFunction,
-    arguments: Arguments,
+    arguments: UserArguments,
     names: Sequence[str],
     geometry: Geometry,
     hardware: Hardware,

@@ -60,6 +60,7 @@ def check_version_error(device, write):
         pytest.param(lambda w: nk.rms_norm(w, return_sum=True, out=(w.clone(), w)), id="a tuple as out"),
         pytest.param(lambda w: nk.append_kv(w.clone(), w, w[:, :, :1] * 2, w[:, :, :1] * 2, [0]), id="append_kv"),
         pytest.param(lambda w: halved(w, out=w), id="elementwise"),
+        pytest.param(lambda w: nk.parallel_for(4, clear, w), id="parallel_for"),
     ],
 )
 def test_autograd_notices_what_numbakern_writes(device, write):
@@ -73,6 +74,13 @@ def test_autograd_notices_a_write_through_an_array(write):
     check_version_error("cuda", write)
 
 
-@pytest.mark.gpu
-def test_autograd_notices_a_users_kernel():
-    check_version_error("cuda", lambda w: nk.parallel_for(4, clear, w))
+def copy_first(i, source, targets, flip):
+    row = targets[1][0] if flip else targets[0][0]
+    row[0, 0, i] = source[0, 0, 0, i]
+
+
+@pytest.mark.targets("numpy", exhaustive=["sm_90"])
+def test_a_users_kernel_changes_only_the_versions_of_what_it_may_write(device):
+    source, *targets = (torch.ones(1, 1, 4, 4, device=device) for _ in range(4))
+    nk.parallel_for(4, copy_first, source, tuple(targets), False)
+    assert [each._version for each in (source, *targets)] == [0, 1, 1, 0]

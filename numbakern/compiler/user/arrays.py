@@ -45,7 +45,7 @@ def size_of(array: Array) -> Any:
     return functools.reduce(_product, array.shape, 1)
 
 
-def dense(data: Any, shape: tuple[Any, ...], dtype: DType, writable: bool = True) -> Array:
+def dense(data: Any, shape: tuple[Any, ...], dtype: DType, writable: int = 1) -> Array:
     strides = [functools.reduce(_product, shape[axis + 1 :], dtype.itemsize) for axis in range(len(shape))]
     return Array(Opaque(data), shape, tuple(strides), dtype, writable, True)
 
@@ -154,6 +154,7 @@ def _whole(key: Any) -> Any:
 def require_writable(array: Any) -> None:
     if not isinstance(array, Array) or not array.writable:
         raise Refusal(f"This {describe(array)} is read-only; expected an array that can be written")
+    here.target.written |= array.writable >> 1
 
 
 def setitem(owner: Any, key: Any, value: Any) -> None:

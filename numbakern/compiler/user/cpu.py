@@ -69,13 +69,13 @@ class _Entry:
         self.note(code)
         return results
 
-    def finish(self) -> tuple[str, bool]:
+    def finish(self) -> tuple[str, bool, int]:
         """The module's text, and whether it has atomics."""
         self.builder.ret(self.builder.load(self._worst))
-        return str(self.builder.module), here.target.atomics
+        return str(self.builder.module), here.target.atomics, here.target.written
 
 
-def elementwise(signature: Signature, rank: int, steps: tuple[int | None, ...]) -> tuple[str, bool]:
+def elementwise(signature: Signature, rank: int, steps: tuple[int | None, ...]) -> tuple[str, bool, int]:
     """Takes a shape, and then the address and strides of each input and result.
 
     `steps` has the last stride of each in elements, where it is 0 or 1.
@@ -100,7 +100,7 @@ def elementwise(signature: Signature, rank: int, steps: tuple[int | None, ...]) 
     return entry.finish()
 
 
-def scan(signature: Signature, single_line: bool) -> tuple[str, bool]:
+def scan(signature: Signature, single_line: bool) -> tuple[str, bool, int]:
     """Takes a shape (sets, steps, lines), and the addresses of each component: inputs, results, and a row of room."""
     target = Cpu()
     function, entry = entries.ScalarFunction(signature, target), _Entry(target, stops=single_line)
@@ -139,7 +139,7 @@ def scan(signature: Signature, single_line: bool) -> tuple[str, bool]:
     return entry.finish()
 
 
-def parallel_for(function: UserFunction, kinds: Sequence[Any]) -> tuple[str, bool]:
+def parallel_for(function: UserFunction, kinds: Sequence[Any]) -> tuple[str, bool, int]:
     """Takes the parameters of `kinds`. Up to the shortest length that `i` indexes, `i` needs no check."""
     target = Cpu()
     body, entry = entries.body_function(function, kinds, target, loop=True), _Entry(target)

@@ -1,5 +1,6 @@
 """The two shapes of a user's function, on any target: a function of scalars, and a body that takes arrays."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -115,26 +116,28 @@ def body_function(function: UserFunction, kinds: Sequence[Any], target: Target, 
     """
 
     def body(*values: Any) -> None:
-        parameters = iter(values)
+        parameters, bits = iter(values), (2 << i for i in itertools.count())
         first = [integer(next(parameters), 0, arrays.LONGEST)] if loop else []
-        result = here.call(function.function, *first, *(_argument(kind, parameters) for kind in kinds[len(first) :]))
+        result = here.call(
+            function.function, *first, *(_argument(kind, parameters, bits) for kind in kinds[len(first) :])
+        )
         if not loop and result is not None:
             raise Refusal(f"{function.name} returns {describe(result)}; expected nothing, as from any kernel")
 
     return translate(function, target, [*parameter_types(kinds), BIT, _DETAILS], body)[0]
 
 
-def _argument(kind: Any, parameters: Iterator[Any]) -> Any:
+def _argument(kind: Any, parameters: Iterator[Any], bits: Iterator[int]) -> Any:
     builder = here.builder
     if isinstance(kind, TupleKind):
-        return tuple.__new__(kind.kind, [_argument(item, parameters) for item in kind.items])
+        return tuple.__new__(kind.kind, [_argument(item, parameters, bits) for item in kind.items])
     if isinstance(kind, ArrayKind):
-        data = here.target.pointer(next(parameters))
+        data, writable = here.target.pointer(next(parameters)), next(bits) * kind.writable
         shape = tuple(integer(next(parameters), 0, arrays.LONGEST) for _ in range(kind.ndim))
         strides = tuple(integer(next(parameters), -arrays.LONGEST, arrays.LONGEST) for _ in range(kind.ndim))
         if kind.contiguous:
-            return arrays.dense(data, shape, kind.dtype, kind.writable)
-        return Array(Opaque(data), shape, strides, kind.dtype, kind.writable, False)
+            return arrays.dense(data, shape, kind.dtype, writable)
+        return Array(Opaque(data), shape, strides, kind.dtype, writable, False)
     if kind is None:
         return None
     dtype, wanted = kind.dtype, register_type(kind.dtype)

@@ -1,5 +1,6 @@
 """Users' functions on the GPU: as device functions inside our kernels, or as kernels of their own."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -87,7 +88,8 @@ def compile_body(function: UserFunction, kinds: Sequence[Any], architecture: str
         target.library.finalize()
         modules = frontend.modules_of(target.library)
     codes = tuple(code for kind in kinds for code in parameter_codes(kind))
-    return frontend.to_binary(modules, "parallel_for" if loop else function.function.__name__, codes, architecture)
+    binary = frontend.to_binary(modules, "parallel_for" if loop else function.function.__name__, codes, architecture)
+    return dataclasses.replace(binary, written=target.written)
 
 
 def _register(builder: Any, name: str) -> Any:

@@ -95,7 +95,9 @@ def join(a: Any, b: Any, loop: bool = False) -> Any:
     if first is None or second is None or not alike or len(first) != len(second):
         return Conflict(f"This is {describe(a)} on one path and {describe(b)} on another; expected one type")
     if isinstance(a, Array):
-        a = replace(a, writable=a.writable and b.writable, contiguous=a.contiguous and b.contiguous)
+        a = replace(
+            a, writable=a.writable and b.writable and a.writable | b.writable, contiguous=a.contiguous and b.contiguous
+        )
     children = [join(x, y, loop) for x, y in zip(first, second, strict=True)]
     return next((each for each in children if isinstance(each, Conflict)), None) or _with_children(a, children)
 

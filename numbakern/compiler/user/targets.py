@@ -45,6 +45,8 @@ class Target(ABC):
     """Numba's, where its CUDA functions can be called."""
     module: Any
     faults: set[str]
+    written = 0
+    """A bit for each array argument that the code may write."""
     atomics: bool
 
     def begin(self, kind: Any) -> Any:

@@ -160,6 +160,7 @@ def _to_numba(value: Any) -> tuple[Any, Any]:
         kind = types.literal(value)
         return kind, context.get_constant(types.int64, value) if is_constant(value) else context.get_dummy_value()
     if isinstance(value, Array):
+        here.target.written |= value.writable >> 1
         kind = types.Array(numpy_support.from_dtype(value.dtype), len(value.shape), "A", not value.writable)
         array = context.make_array(kind)(context, builder)
         shape, strides = ([arrays.index(n).value for n in each] for each in (value.shape, value.strides))

@@ -74,7 +74,8 @@ class Array:
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
     dtype: DType
-    writable: bool
+    writable: int
+    """0 if it is read-only. Else bit `1 + i` is set if it may lie in array argument `i`, and bit 0 if in none."""
     contiguous: bool
 
 
