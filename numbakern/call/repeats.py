@@ -1,7 +1,7 @@
 """A repeated call, which only looks up its plan, allocates and launches. Its microseconds are a small op's whole cost.
 
 `Repeats.apply` is the one way that every op can take. `apply_to_one` and `apply_to_two` unroll its loop, which saves
-0.3 to 0.4 µs of the 2.2 to 2.5 µs that a call spends above the driver, and 1.5 µs in `x += y` and `x[...] = y`.
+0.2 to 0.4 µs of the 2.2 to 2.5 µs that a call spends above the driver, and about 1.5 µs in `x += y` and `x[...] = y`.
 """
 
 from collections.abc import Sequence

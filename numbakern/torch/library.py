@@ -119,11 +119,13 @@ def _updating(interface: Interface) -> Any:
         interface.op(**interface.arguments(arrays, settings))
         return []
 
-    def through(run: Callable[..., Any]) -> Callable[..., None]:
-        def kernel(*given: Any) -> None:
-            run(work, [*given[:count], *given[count]], *given[count + 1 :])
+    def real(*given: Any) -> None:
+        operators.run(work, [*given[:count], *given[count]], *given[count + 1 :], updated=count)
 
-        return kernel
+    def traced(*given: Any) -> None:
+        shapes.dry_run(work, [*given[:count], *given[count]], *given[count + 1 :])
+        for tensor in given[:count]:
+            shapes.pin_offset(tensor)
 
     def differentiated(*given: Any) -> None:
         if _tracked(tensors := [*given[:count], *given[count]]):
@@ -133,8 +135,6 @@ def _updating(interface: Interface) -> Any:
 
     written = "".join(f"Tensor(a{index}!) {parameter}, " for index, parameter in enumerate(updated))
     schema = f"{name}({written}Tensor[] tensors, {calls.SCHEMA}) -> ()"
-    operator = operators.define(
-        schema, through(functools.partial(operators.run, updated=count)), through(shapes.dry_run)
-    )
+    operator = operators.define(schema, real, traced)
     operators.LIBRARY.impl(name, differentiated, "Autograd")
     return operator

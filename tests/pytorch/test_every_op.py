@@ -131,6 +131,15 @@ def test_append_kv_changes_its_caches(backend):
     torch.library.opcheck(*operators.calls[0])
 
 
+def test_inductor_appends_to_the_right_views_of_one_cache(backend):
+    def step(cache, k, v):
+        nkt.append_kv(cache[0], cache[1], k, v, [1])
+
+    cache, k = torch.zeros(2, 1, 1, 4, 3), torch.ones(1, 1, 1, 3)
+    torch.compile(step, fullgraph=True, dynamic=True)(cache, k, 2 * k)
+    assert cache[:, 0, 0, :, 0].tolist() == [[0, 1, 0, 0], [0, 2, 0, 0]]
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_autograd_notices_append_kv(backend, mode, compiled):
