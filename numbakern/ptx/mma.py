@@ -29,7 +29,7 @@ TYPES = {
     dtypes.FP8_E5M2: "e5m2",
 }
 
-# The same step from smaller instructions, below the given architecture: their shape, and the operands of each.
+# The same MMA from smaller instructions, below the given architecture: their shape, and the operands of each.
 _PIECES = {
     dtypes.FLOAT16: (80, "m16n8k8", ["$0, {$1.0, $1.1}, {$2.0}, $0", "$0, {$1.2, $1.3}, {$2.1}, $0"]),
     dtypes.INT8: (
@@ -55,7 +55,7 @@ def accumulator_of(dtype: DType) -> DType:
 
 @functools.cache
 def mma_sync(dtype: DType) -> Step:
-    """`mma_sync(accumulator, a, b)` adds one step. sm_75 has float16 and int8; fp8 needs sm_89; the rest, sm_80."""
+    """`mma_sync(accumulator, a, b)` is one MMA. sm_75 has float16 and int8; fp8 needs sm_89; the rest, sm_80."""
     acc, operands = {"f64": ("f64", "+4d 2d 1d"), "s8": ("s32", "+4i 4r 2r")}.get(TYPES[dtype], ("f32", "+4f 4r 2r"))
     kinds = f"row.col.{acc}.{TYPES[dtype]}.{TYPES[dtype]}.{acc}"
     b = "{$2}" if dtype == dtypes.FLOAT64 else "$2"
@@ -76,7 +76,7 @@ def mma_sync(dtype: DType) -> Step:
 
 
 mma_sync_unsigned: Step = instruction("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 $0, $1, $2, $0;", "+4i 4r 2r")
-"""The step for int8, with an A of uint8. It needs sm_80."""
+"""This is the MMA for int8, with an A of uint8. It needs sm_80."""
 
 
 def ldmatrix(count: int = 4, *, transposed: bool = False) -> Callable[[Registers, int], None]:

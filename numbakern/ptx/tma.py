@@ -1,4 +1,4 @@
-"""The tensor memory accelerator: one thread copies a box between global and shared memory.
+"""The tensor memory accelerator (TMA): one thread copies a box between global and shared memory.
 
 Coordinates run innermost first. What lies outside the tensor loads as zero. It is not stored, except that a store
 fills the last 16 bytes of a row whole.
@@ -14,7 +14,7 @@ def _coordinates(first: int, rank: int) -> str:
 
 
 def load(rank: int, *, evict_first: bool = False) -> Callable[..., None]:
-    """`load(target, map, barrier, *coordinates)`. The barrier is told of the bytes as they land.
+    """`load(target, map, barrier, *coordinates)`. The bytes count toward the mbarrier's transaction count.
 
     With `evict_first`, L2 gives up these lines before any others. On an H200 that is up to a tenth quicker for a
     kernel that only reads, with over 64 KiB in flight for each multiprocessor. It slows one that also writes much.
@@ -33,7 +33,7 @@ def multicast(rank: int) -> Callable[..., None]:
 
 
 def prefetch(rank: int) -> Callable[..., None]:
-    """`prefetch(map, *coordinates)`: a box, as far as L2."""
+    """`prefetch(map, *coordinates)` brings a box as far as L2."""
     return instruction(
         f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global [$0, {_coordinates(1, rank)}];", "l" + " i" * rank
     )
@@ -49,11 +49,11 @@ store_commit: Callable[[], None] = instruction("cp.async.bulk.commit_group;")
 
 
 def store_wait(pending: int) -> Callable[[], None]:
-    """`wait()` until at most `pending` of this thread's groups of stores still read shared memory."""
+    """`wait()` waits until at most `pending` of this thread's groups of stores still read shared memory."""
     return instruction(f"cp.async.bulk.wait_group.read {pending};")
 
 
 fence_proxy_async: Callable[[], None] = instruction("fence.proxy.async.shared::cta;")
-"""Lets TMA and wgmma see this thread's ordinary stores to shared memory. It goes before the barrier."""
+"""It lets TMA and wgmma see this thread's ordinary stores to shared memory. It goes before the barrier."""
 
 prefetch_tensormap: Callable[[int], None] = instruction("prefetch.tensormap [$0];", "l")

@@ -15,13 +15,13 @@ ROWS = 64
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
 fence: Callable[[], None] = instruction("wgmma.fence.sync.aligned;")
-"""Goes before a group of wgmmas whose registers other instructions have touched."""
+"""It goes before a group of wgmmas whose registers other instructions have touched."""
 
 commit_group: Callable[[], None] = instruction("wgmma.commit_group.sync.aligned;")
 
 
 def wait_group(pending: int) -> Callable[[], None]:
-    """`wait_group()` until at most `pending` groups are unfinished."""
+    """`wait_group()` waits until at most `pending` groups are unfinished."""
     return instruction(f"wgmma.wait_group.sync.aligned {pending};")
 
 
@@ -35,8 +35,8 @@ def mma_async(
 ) -> Callable[[Registers, Registers | int, int, bool | int], None]:
     """`mma_async(accumulator, a, b, add)` issues one wgmma, which overwrites the accumulator unless `add`.
 
-    `b` is a descriptor, and `a` a descriptor or 4 words. An operand is transposed if K is not its contiguous axis,
-    which only the 16-bit types allow.
+    `b` is a descriptor, and `a` a descriptor or 4 words. An operand is transposed (MN-major) if K is not its contiguous
+    axis, which only the 16-bit types allow.
     """
     acc, letter = ("s32", "i") if dtype == dtypes.INT8 else ("f32", "f")
     tail = "" if dtype == dtypes.INT8 else ", 1, 1"

@@ -1,4 +1,4 @@
-"""From a flat index to a place: in a strided array, or in a grid of tiles."""
+"""From a flat index to coordinates: in a strided array, or in a grid of tiles."""
 
 from numbakern.compiler.language import device, i32, unrolled
 from numbakern.ptx.arithmetic import divide, divide_wide

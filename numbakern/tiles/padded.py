@@ -17,7 +17,7 @@ _ldmatrix, _load_transposed = mma.ldmatrix(), mma.ldmatrix(transposed=True)
 
 @dataclass(frozen=True)
 class PaddedTile(Static):
-    """`rows` by `columns`, with each row padded so that a fragment's rows lie in different banks.
+    """A tile of `rows` by `columns`, with each row padded so that a fragment's rows lie in different banks.
 
     As an operand its rows are M or N and its columns K, unless it is `transposed`, which 8-bit types cannot be.
     """
@@ -41,7 +41,7 @@ class PaddedTile(Static):
 
     @property
     def k_steps(self) -> int:
-        """The MMAs that cover its K."""
+        """The number of MMAs that cover its K."""
         return (self.rows if self.transposed else self.columns) * self.size // mma.MMA_K_BYTES
 
     @device
@@ -67,12 +67,12 @@ class PaddedTile(Static):
 
     @device
     def load_a(self, words: Registers, tile: int, first: int, k_step: int) -> None:
-        """A's 4 words for the 16 of M from `first` on, at one step of K."""
+        """Load A's fragment, of 4 words, for the 16 of M from `first` on."""
         self._load_fragment(words, tile, first, k_step, False)
 
     @device
     def load_b(self, words: Registers, tile: int, first: int, k_step: int) -> None:
-        """B's 2 words for each 8 of the 16 of N from `first` on."""
+        """Load B's two fragments, of 2 words each, for the 16 of N from `first` on."""
         self._load_fragment(words, tile, first, k_step, True)
 
     @device

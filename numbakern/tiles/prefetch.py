@@ -1,4 +1,4 @@
-"""Asking L2 for memory before a kernel loads it."""
+"""L2 prefetch of a range of memory that the whole grid is about to load."""
 
 from numba import cuda
 

@@ -11,9 +11,9 @@ from numbakern.ptx.mma import MMA_K_BYTES
 
 @dataclass(frozen=True)
 class SwizzledTile(Static):
-    """`rows` by `columns`, stored as boxes that are `swizzle` bytes wide, one after another.
+    """A tile of `rows` by `columns`, stored as boxes that are `swizzle` bytes wide, one after another.
 
-    In a box the 16-byte pieces of each row are permuted, so that eight rows of one column lie in different banks.
+    In a box the 16-byte vectors of each row are permuted, so that eight rows of one column lie in different banks.
     A tile's address must be a multiple of 8 * `swizzle`. Its tensor map has `rank` axes, the tile's own two last,
     and the box `(1, ..., rows // multicast, box_columns)`.
     """
@@ -83,13 +83,13 @@ class SwizzledTile(Static):
 
     @device
     def k_major_descriptor(self, tile: int, row: int, k_step: int) -> int:
-        """wgmma's descriptor of the rows from `row` on, for an operand whose K runs along each row."""
+        """wgmma's descriptor of the rows from `row` on, for a K-major operand, whose K runs along each row."""
         box, inside = k_step * MMA_K_BYTES // self.swizzle, k_step * MMA_K_BYTES % self.swizzle
         return self._k_major(tile + row * self.swizzle) + (box * self.box_bytes + inside >> 4)
 
     @device
     def mn_major_descriptor(self, tile: int, column: int, k_step: int) -> int:
-        """The descriptor of the columns from `column` on, for a transposed operand, whose K runs down each column."""
+        """The descriptor of the columns from `column` on, for an MN-major operand, whose K runs down each column."""
         first = self._mn_major(tile + column // self.box_columns * self.box_bytes)
         return first + k_step * (MMA_K_BYTES // self.size * self.swizzle >> 4)
 

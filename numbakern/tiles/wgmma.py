@@ -1,4 +1,4 @@
-"""A warpgroup's product of two tiles on Hopper's tensor cores, and its way out to global memory."""
+"""A warpgroup's MMA of two tiles on Hopper's tensor cores, and the TMA store of its accumulator."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,10 +19,10 @@ _stores_read, _all_stores_but_one_read = tma.store_wait(0), tma.store_wait(1)
 
 @dataclass(frozen=True)
 class Wgmma(Static):
-    """`rows` of A times all of B, as `rows / 64` accumulators one after another.
+    """Multiplies `rows` of A by all of B, into `rows / 64` accumulators one after another.
 
     A tile's rows are M or N and its columns K, unless it is transposed. With no tile `a`, A comes from registers:
-    4 words for each step of K, which is what packing an accumulator's values in order gives.
+    4 words for each `k_step`, as `Accumulator.to_operand` leaves them.
     """
 
     a: SwizzledTile | None
@@ -55,7 +55,7 @@ class Wgmma(Static):
 
     @property
     def fence_operand(self) -> Callable[[Registers], None]:
-        """`fence_operand(acc)` after waiting for it, and before reading it."""
+        """Call `fence_operand(acc)` after waiting for it, and before reading it."""
         return wgmma.fence_operand(self.count, mma.accumulator_of(self.b.dtype))
 
     @device
@@ -105,8 +105,8 @@ class Wgmma(Static):
 class TmaStore(Static):
     """Stores a warp's 16 rows of an accumulator by TMA, `row_bytes` of each at a time. No other warp is involved.
 
-    Each warp needs 4 KiB of shared memory: two subtiles, so that one is filled while the other leaves. The tensor map's
-    box is `(1, ..., 16, columns)`, and `dtype` has 2 or 4 bytes.
+    Each warp needs 4 KiB of shared memory: two epilogue subtiles, so that one is filled while the other is stored. The
+    tensor map's box is `(1, ..., 16, columns)`, and `dtype` has 2 or 4 bytes.
     """
 
     dtype: DType

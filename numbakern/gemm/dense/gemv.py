@@ -5,10 +5,11 @@ from typing import Any
 from numba import cuda
 
 from numbakern.compiler.language import device, i32, part, registers, shared_memory, u32, unrolled
-from numbakern.compiler.parameters import I32
+from numbakern.compiler.parameters import I32, Tensor3
+from numbakern.gemm.dense.params import Variant
 from numbakern.gemm.dense.plans.gemv import GemvConfig
-from numbakern.gemm.dense.problem import Variant
-from numbakern.gemm.epilogue import Destination, Epilogue, Matrices
+from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.work import Work, locate
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
@@ -31,21 +32,21 @@ def build(variant: Variant[GemvConfig]) -> Any:
     sums, epilogue = Elements(variant.finish.accumulator, 1, "shared"), Epilogue(variant.finish, 1)
 
     @device
-    def line_address(b: Matrices, column: int, deep: int, line: int, n: int, k: int) -> int:
+    def line_address(b: Tensor3, column: int, deep: int, line: int, n: int, k: int) -> int:
         """Past an edge, the last line is read again."""
         if transposed:
-            return min(column, (n - 1) & -columns) * b_run.size + min(deep + line, k - 1) * b.column_stride
-        return min(column + line, n - 1) * b.row_stride + deep * b_run.size
+            return min(column, (n - 1) & -columns) * b_run.size + min(deep + line, k - 1) * b.strides[2]
+        return min(column + line, n - 1) * b.strides[1] + deep * b_run.size
 
     @cuda.jit(launch_bounds=(threads, 1))
-    def gemm_gemv(a: Matrices, b: Matrices, to: Destination, work: Work, k: I32) -> None:
+    def gemm_gemv(a: Tensor3, b: Tensor3, to: EpilogueParams, work: Work, k: I32) -> None:
         tile = locate(work, cuda.blockIdx.x)
         if transposed:
             thread_k, thread_n = divide(cuda.threadIdx.x, threads_n)
         else:
             thread_n, thread_k = divide(cuda.threadIdx.x, threads_k)
         column = i32(tile.across * block_n + thread_n * columns)
-        a_matrix, b_matrix = a.address + tile.batch * a.batch_stride, b.address + tile.batch * b.batch_stride
+        a_matrix, b_matrix = a.address + tile.batch * a.strides[0], b.address + tile.batch * b.strides[0]
         total, words = registers(rows * columns, epilogue.value), registers(lines * b_run.words, u32)
         a_values, b_values = registers(rows * depth, a_run.value), registers(b_run.count, b_run.value)
         fill(total, rows * columns, 0)
@@ -55,11 +56,9 @@ def build(variant: Variant[GemvConfig]) -> Any:
         end = min(k, (tile.first_step + tile.steps) * threads_k * depth)
         while deep < end:
             for line in unrolled(lines):
-                b_run.fetch(
-                    part(words, line * b_run.words), b_matrix + line_address(b, column, deep, line, to.columns, k)
-                )
+                b_run.fetch(part(words, line * b_run.words), b_matrix + line_address(b, column, deep, line, to.n, k))
             for row in unrolled(rows):
-                start = a_matrix + min(row, to.rows - 1) * a.row_stride
+                start = a_matrix + min(row, to.m - 1) * a.strides[1]
                 for i in unrolled(depth // a_run.count):
                     a_run.load(part(a_values, row * depth + i), start + min(deep + i, k - 1) * a_run.size)
             for line in unrolled(lines):

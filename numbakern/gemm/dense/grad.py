@@ -16,7 +16,7 @@ from numbakern.call.declaration import Arguments
 from numbakern.call.gradient import RESULTS, Backward, Rule
 from numbakern.call.view import View
 from numbakern.gemm.dense.op import addmm, linear, matmul
-from numbakern.gemm.outputs import check_term
+from numbakern.gemm.params import check_term
 from numbakern.nn.slopes.op import activate_with_slope, activation_backward
 from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.op import dequantize, quantize

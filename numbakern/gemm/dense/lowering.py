@@ -11,13 +11,13 @@ from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
+from numbakern.gemm.dense.params import Operands, Problem, is_transposed, vectorized
 from numbakern.gemm.dense.plans.gemv import MOST_ROWS, Gemv
 from numbakern.gemm.dense.plans.mma import Mma
 from numbakern.gemm.dense.plans.simt import Simt
 from numbakern.gemm.dense.plans.wgmma import Wgmma
-from numbakern.gemm.dense.problem import Operands, Problem, is_transposed, vectorized
 from numbakern.gemm.dense.reference import accumulator_for
-from numbakern.gemm.outputs import Output, as_matrices, partial_output, reduce_partials
+from numbakern.gemm.params import Output, partial_output, reduce_partials
 
 if TYPE_CHECKING:
     import numbakern.gemm.dense.split
@@ -100,7 +100,9 @@ def multiply(program: Program, operands: Operands, dtype: DType, precision: str)
             precision = "highest"
         if precision == "tf32x3":
             a, b = _split(program, a, low_first=True), _split(program, b, low_first=False)
-        problem = Problem(batch, m, n, a.shape[2], dtype, precision, is_transposed(a), is_transposed(b), output.finish)
+        problem = Problem(
+            batch, m, n, a.shape[2], dtype, precision, is_transposed(a), is_transposed(b), output.epilogue
+        )
         program.dispatch(KERNELS, problem, Operands(a, b, output))
 
 
@@ -133,7 +135,7 @@ def _split(program: Program, view: View, *, low_first: bool) -> View:
     runs = ceil_div(k, run)
     parts = program.scratch((batch, rows, 3 * runs * run), dtypes.FLOAT32)
     arguments, grid = (
-        (as_matrices(parts), as_matrices(source), batch, rows, runs),
+        (parts.tensor(), source.tensor(), batch, rows, runs),
         ceil_div(batch * rows * runs, SPLIT_THREADS),
     )
     program.launch(_GEMM_SPLIT_TF32, low_first, arguments, grid=grid, block=SPLIT_THREADS)

@@ -18,11 +18,12 @@ from numbakern.compiler.language import (
     u32,
     unrolled,
 )
-from numbakern.compiler.parameters import I32
+from numbakern.compiler.parameters import I32, Tensor3
+from numbakern.gemm.dense.params import Variant
 from numbakern.gemm.dense.plans.mma import MmaConfig
-from numbakern.gemm.dense.problem import Variant
-from numbakern.gemm.epilogue import Destination, Epilogue, Matrices
-from numbakern.gemm.scaling import Scaler
+from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.params import EpilogueParams
+from numbakern.gemm.scales import Scaler
 from numbakern.gemm.work import Work, locate
 from numbakern.ptx import memory, mma
 from numbakern.ptx.arithmetic import divide
@@ -47,15 +48,15 @@ class Operand(Static):
         return PaddedTile(self.dtype, rows, columns, self.transposed)
 
     @device
-    def load(self, tile: int, source: Matrices, batch: int, first: int, rows: int, step: int, k: int) -> None:
-        corner = source.address + batch * source.batch_stride + first * source.row_stride
+    def load(self, tile: int, source: Tensor3, batch: int, first: int, rows: int, step: int, k: int) -> None:
+        corner = source.address + batch * source.strides[0] + first * source.strides[1]
         rows_left, depth_left = i32(rows - first), i32(k - step * self.depth)
         if self.transposed:
-            start = corner + step * self.depth * source.column_stride
-            self.tile.load(tile, start, source.column_stride, depth_left, rows_left, self.threads)
+            start = corner + step * self.depth * source.strides[2]
+            self.tile.load(tile, start, source.strides[2], depth_left, rows_left, self.threads)
         else:
             start = corner + step * (self.depth * self.tile.size)
-            self.tile.load(tile, start, source.row_stride, rows_left, depth_left, self.threads)
+            self.tile.load(tile, start, source.strides[1], rows_left, depth_left, self.threads)
 
 
 def build(variant: Variant[MmaConfig]) -> Any:
@@ -90,7 +91,7 @@ def build(variant: Variant[MmaConfig]) -> Any:
                     multiply(part(total, 4 * (i * across + j)), part(a, 4 * i), part(b, 2 * j))
 
     @cuda.jit(launch_bounds=(config.threads, 1))
-    def gemm_mma(a: Matrices, b: Matrices, to: Destination, work: Work, k: I32) -> None:
+    def gemm_mma(a: Tensor3, b: Tensor3, to: EpilogueParams, work: Work, k: I32) -> None:
         tile = locate(work, cuda.blockIdx.x)
         top, first = i32(tile.down * block_m), i32(tile.across * block_n)
         warp_row, warp_column = divide(warp(), warps_n)
@@ -104,18 +105,18 @@ def build(variant: Variant[MmaConfig]) -> Any:
             cuda.syncthreads()
             if turn < tile.steps:
                 step = tile.first_step + turn
-                left.load(stage_of(turn), a, tile.batch, top, to.rows, step, k)
-                right.load(stage_of(turn) + left.tile.nbytes, b, tile.batch, first, to.columns, step, k)
+                left.load(stage_of(turn), a, tile.batch, top, to.m, step, k)
+                right.load(stage_of(turn) + left.tile.nbytes, b, tile.batch, first, to.n, step, k)
             memory.cp_async_commit()
             if turn >= stages - 1:
                 if promote:
-                    partial, factors = registers(count, sum_type), registers(scaler.factors, f32)
+                    partial, factors = registers(count, sum_type), registers(scaler.count, f32)
                     fill(partial, count, 0)
                     multiply_stage(partial, stage_of(turn + 1), row, column)
                     deep = (tile.first_step + turn - (stages - 1)) * depth
                     for i in unrolled(down):
                         scaler.fetch(factors, to, top + row + 16 * i, first + column, deep)
-                        scaler.add(part(total, 4 * across * i), part(partial, 4 * across * i), factors)
+                        scaler.promote(part(total, 4 * across * i), part(partial, 4 * across * i), factors)
                 else:
                     multiply_stage(total, stage_of(turn + 1), row, column)
 
@@ -123,7 +124,7 @@ def build(variant: Variant[MmaConfig]) -> Any:
         strip = registers(4 * across, epilogue.value)
         for line in unrolled(2 * down):
             if line & 1 == 0:
-                scaler.finish(strip, part(total, 2 * across * line), to, top + row + 8 * line, first + column)
+                scaler.apply(strip, part(total, 2 * across * line), to, top + row + 8 * line, first + column)
             own_row, own_column = top + row + 8 * line + (lane() >> 2), first + column + 2 * (lane() & 3)
             pairs = part(strip, 2 * (line & 1))
             for j in unrolled(across):

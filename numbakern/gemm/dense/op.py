@@ -15,7 +15,7 @@ from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.gemm.dense import reference
 from numbakern.gemm.dense.lowering import lower_product
-from numbakern.gemm.outputs import check_term
+from numbakern.gemm.params import check_term
 from numbakern.gemm.quantized.op import quantized_linear
 from numbakern.quantization.array import QuantizedArray
 from numbakern.runtime.array import register

@@ -22,10 +22,11 @@ from numbakern.compiler.language import (
     u32,
     unrolled,
 )
-from numbakern.compiler.parameters import I32
+from numbakern.compiler.parameters import I32, Tensor3
+from numbakern.gemm.dense.params import Variant
 from numbakern.gemm.dense.plans.simt import PADDING, SimtConfig
-from numbakern.gemm.dense.problem import Variant
-from numbakern.gemm.epilogue import Destination, Epilogue, Matrices
+from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.work import Work, locate
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import lane
@@ -66,25 +67,23 @@ class Operand(Static):
         return self.depth * self.pitch
 
     @device
-    def aim(self, addresses: Registers, source: Matrices, batch: int, first: int, rows: int, start: int) -> None:
+    def aim(self, addresses: Registers, source: Tensor3, batch: int, first: int, rows: int, start: int) -> None:
         """Point this thread's loads at their first step. Past the last row they read that again."""
         last = (rows - 1) & -self.width if self.transposed else rows - 1
         for load in unrolled(self.loads):
             row, deep = self._place(load)
-            down = min(i32(first + row), i32(last)) * source.row_stride
-            addresses[load] = (
-                source.address + batch * source.batch_stride + down + (start + deep) * source.column_stride
-            )
+            down = min(i32(first + row), i32(last)) * source.strides[1]
+            addresses[load] = source.address + batch * source.strides[0] + down + (start + deep) * source.strides[2]
 
     @device
-    def fetch(self, words: Registers, addresses: Registers, source: Matrices, left: int) -> None:
+    def fetch(self, words: Registers, addresses: Registers, source: Tensor3, left: int) -> None:
         """Start the loads of one step, and move on. With `left` of K to go, those past it get zeros."""
         for load in unrolled(self.loads):
             own = part(words, load * self._source.words)
             fill(own, self._source.words, 0)
             if self._place(load)[1] < left:
                 self._source.fetch(own, addresses[load])
-            addresses[load] += self.depth * source.column_stride
+            addresses[load] += self.depth * source.strides[2]
 
     @device
     def deposit(self, tile: int, words: Registers) -> None:
@@ -140,7 +139,7 @@ def build(variant: Variant[SimtConfig]) -> Any:
     epilogue = Epilogue(variant.finish, RUN)
 
     @cuda.jit(launch_bounds=(config.threads, config.resident))
-    def gemm_simt(a: Matrices, b: Matrices, to: Destination, work: Work, k: I32) -> None:
+    def gemm_simt(a: Tensor3, b: Tensor3, to: EpilogueParams, work: Work, k: I32) -> None:
         tile = locate(work, cuda.blockIdx.x)
         top, first = i32(tile.down * block_m), i32(tile.across * block_n)
         warp_row, warp_column = divide(cuda.threadIdx.x >> 5, warps_n)
@@ -149,8 +148,8 @@ def build(variant: Variant[SimtConfig]) -> Any:
         start = i32(tile.first_step * depth)
         remaining = min(i32(k - start), i32(tile.steps * depth))
         a_addresses, b_addresses = registers(left.loads, i64), registers(right.loads, i64)
-        left.aim(a_addresses, a, tile.batch, top, to.rows, start)
-        right.aim(b_addresses, b, tile.batch, first, to.columns, start)
+        left.aim(a_addresses, a, tile.batch, top, to.m, start)
+        right.aim(b_addresses, b, tile.batch, first, to.n, start)
 
         total = registers(down * across, epilogue.value)
         a_words, b_words = registers(left.words, u32), registers(right.words, u32)

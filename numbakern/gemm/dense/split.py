@@ -11,9 +11,8 @@ from numba import cuda
 
 from numbakern.base import dtypes
 from numbakern.compiler.language import device, f32, registers, reinterpret, u32, unrolled
-from numbakern.compiler.parameters import I64
+from numbakern.compiler.parameters import I64, Tensor3
 from numbakern.gemm.dense.lowering import SPLIT_THREADS
-from numbakern.gemm.epilogue import Matrices
 from numbakern.ptx.arithmetic import divide_wide
 from numbakern.ptx.convert import round_to_tf32
 from numbakern.tiles.elements import Elements
@@ -29,13 +28,13 @@ def _truncated(bits: int) -> float:
 
 def build(low_first: bool) -> Any:
     @cuda.jit(launch_bounds=SPLIT_THREADS)
-    def split_tf32(parts: Matrices, source: Matrices, batches: I64, rows: I64, runs: I64) -> None:
+    def split_tf32(parts: Tensor3, source: Tensor3, batches: I64, rows: I64, runs: I64) -> None:
         rest, run = divide_wide(cuda.blockIdx.x * SPLIT_THREADS + cuda.threadIdx.x, runs)
         batch, row = divide_wide(rest, rows)
         if batch >= batches:
             return
         whole, high, low = registers(4, f32), registers(4, f32), registers(4, f32)
-        _run.load(whole, source.address + batch * source.batch_stride + row * source.row_stride + run * _run.nbytes)
+        _run.load(whole, source.address + batch * source.strides[0] + row * source.strides[1] + run * _run.nbytes)
         for i in unrolled(4):
             # An infinity stays out of the cross terms, where it would meet a zero or the opposite sign.
             finite = math.isfinite(whole[i])
@@ -45,7 +44,7 @@ def build(low_first: bool) -> Any:
             at_the_top = abs(high[i]) == _LARGEST_TF32
             low[i] = _truncated(reinterpret(remainder, u32) if at_the_top else round_to_tf32(remainder))
             whole[i] = high[i] if finite else whole[i] + f32(0)
-        address = parts.address + batch * parts.batch_stride + row * parts.row_stride + run * _run.nbytes
+        address = parts.address + batch * parts.strides[0] + row * parts.strides[1] + run * _run.nbytes
         _run.store(address + (0 if low_first else runs) * _run.nbytes, low)
         _run.store(address + (runs if low_first else 0) * _run.nbytes, high)
         _run.store(address + 2 * runs * _run.nbytes, whole)

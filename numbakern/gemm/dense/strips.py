@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from numbakern.compiler.language import Registers, Static, device, part, registers, u32, unrolled
-from numbakern.gemm.epilogue import Destination, Epilogue
-from numbakern.gemm.outputs import Finish
+from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.params import EpilogueConfig, EpilogueParams
 from numbakern.ptx.warp import lane, shfl
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.wgmma import TmaStore
@@ -19,7 +19,7 @@ class StripEpilogue(Static):
     fetched, and each lane reads the terms of its own values when it needs them.
     """
 
-    finish: Finish
+    finish: EpilogueConfig
     outlet: TmaStore
 
     @property
@@ -28,18 +28,24 @@ class StripEpilogue(Static):
         return max(self._bias_words + 4 * self._pieces, 1)
 
     @device
-    def fetch(self, words: Registers, to: Destination, batch: int, row: int, column: int) -> None:
+    def fetch(self, words: Registers, to: EpilogueParams, batch: int, row: int, column: int) -> None:
         if self._bias_words > 0:
-            self._bias.fetch(words, self._pairs.nearest(to.bias, self._bias, to, batch, 0, column + 2 * lane()))
+            self._bias.fetch(words, self._pairs.clamped(to.bias, self._bias, to, batch, 0, column + 2 * lane()))
         if self._pieces > 0:
             for i in unrolled(self._pieces):
                 down, across = self.outlet.vector(i)
-                address = self._pairs.nearest(to.residual, self._piece, to, batch, row + down, column + across)
+                address = self._pairs.clamped(to.residual, self._piece, to, batch, row + down, column + across)
                 self._piece.fetch(part(words, self._bias_words + 4 * i), address)
 
     @device
     def apply(
-        self, values: Registers, words: Registers, buffer: int, turn: int, to: Destination, corner: tuple[int, int, int]
+        self,
+        values: Registers,
+        words: Registers,
+        buffer: int,
+        turn: int,
+        to: EpilogueParams,
+        corner: tuple[int, int, int],
     ) -> None:
         """Finish a chunk in place. `buffer` and `turn` are those of its store, and `corner` is (batch, row, column)."""
         if self._coalesced:
@@ -48,13 +54,13 @@ class StripEpilogue(Static):
             self._activate(values, words, to)
             if self._pieces > 0:
                 self._add_residual(values, part(words, self._bias_words), to)
-        elif not self._pairs.plain:
+        elif not self._pairs.is_identity:
             for i in unrolled(self.outlet.count // 2):
                 down, across = (lane() >> 2) + 8 * (i & 1), 8 * (i >> 1) + 2 * (lane() & 3)
                 self._pairs.apply(part(values, 2 * i), to, corner[0], corner[1] + down, corner[2] + across)
 
     @device
-    def _activate(self, values: Registers, words: Registers, to: Destination) -> None:
+    def _activate(self, values: Registers, words: Registers, to: EpilogueParams) -> None:
         for i in unrolled(self.outlet.count // 4):
             bias = registers(2, self._pairs.value)
             if self._bias_words > 0:
@@ -66,7 +72,7 @@ class StripEpilogue(Static):
                 values[4 * i + j] = self._pairs.activated(values[4 * i + j], bias[j & 1], to)
 
     @device
-    def _add_residual(self, values: Registers, words: Registers, to: Destination) -> None:
+    def _add_residual(self, values: Registers, words: Registers, to: EpilogueParams) -> None:
         residual = registers(8, self._piece.value)
         for i in unrolled(self._pieces):
             self._piece.unpack(residual, part(words, 4 * i))

@@ -22,12 +22,13 @@ from numbakern.compiler.language import (
     unrolled,
 )
 from numbakern.compiler.parameters import I32, I64, Address, TensorMap
+from numbakern.gemm.dense.params import Variant
 from numbakern.gemm.dense.plans.wgmma_model import DEPTH_BYTES, WgmmaConfig
-from numbakern.gemm.dense.problem import Variant
 from numbakern.gemm.dense.strips import StripEpilogue
 from numbakern.gemm.dense.tf32_overflow import OverflowRepair
-from numbakern.gemm.epilogue import Destination, Epilogue
-from numbakern.gemm.scaling import Scaler
+from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.params import EpilogueParams
+from numbakern.gemm.scales import Scaler
 from numbakern.gemm.work import Tile, Work, locate
 from numbakern.ptx import sync, tma
 from numbakern.ptx.warp import WARPGROUP, warp, warpgroup
@@ -110,7 +111,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     staging = config.stages * config.stage_bytes
     releasing_warps = 4 if pingpong else 4 * consumers
     ring = Ring(config.stages, config.stage_bytes, 0, staging + config.staging_bytes, releasing_warps, cluster)
-    together = 2 if block_n <= 128 and step_scaler.factors <= 4 else 1  # partial sums that there are registers for
+    together = 2 if block_n <= 128 and step_scaler.count <= 4 else 1  # partial sums that there are registers for
     loader_registers = 40 if promote or product.count > 176 else 56  # the consumers have the rest
     each = 512 // (consumers + 1) & -8
     setmaxnreg_dec = sync.setmaxnreg_dec(loader_registers)
@@ -162,12 +163,12 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
 
     def promoting(count: int) -> Any:
         @device
-        def take_steps(total: Registers, first_row: int, turn: int, own: Any, deep: int, to: Destination) -> None:
+        def take_steps(total: Registers, first_row: int, turn: int, own: Any, deep: int, to: EpilogueParams) -> None:
             """`count` steps are summed apart, and each is scaled and added while the next one runs."""
             partials = registers(count * product.count, product.value)
-            factors = registers(count * step_scaler.factors, f32)
+            factors = registers(count * step_scaler.count, f32)
             for i in unrolled(count):
-                step_scaler.fetch(part(factors, i * step_scaler.factors), to, own[0], own[1], deep + i * left.depth)
+                step_scaler.fetch(part(factors, i * step_scaler.count), to, own[0], own[1], deep + i * left.depth)
             for i in unrolled(count):
                 stage = ring.wait_full(turn + i)
                 product.mma_async(part(partials, i * product.count), stage, first_row, stage + left.tile.nbytes, False)
@@ -181,7 +182,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                     wait_all()
                 product.fence_operand(part(partials, i * product.count))
                 ring.release(turn + i)
-                step_scaler.add(total, part(partials, i * product.count), part(factors, i * step_scaler.factors))
+                step_scaler.promote(total, part(partials, i * product.count), part(factors, i * step_scaler.count))
 
         return take_steps
 
@@ -189,7 +190,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
 
     @device
     def multiply_promoting(
-        total: Registers, first_row: int, turn: int, tile: Tile, origin: Any, to: Destination
+        total: Registers, first_row: int, turn: int, tile: Tile, origin: Any, to: EpilogueParams
     ) -> None:
         fill(total, product.count, 0)
         own, step = (origin[0] + own_row(first_row), origin[1]), i32(0)
@@ -207,30 +208,30 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         return origin[0], i32(origin[1] + 64 * block), i32(origin[2] + across * outlet.columns)
 
     @device
-    def fetch_terms(terms: Registers, to: Destination, origin: Any, chunk: int) -> None:
+    def fetch_terms(terms: Registers, to: EpilogueParams, origin: Any, chunk: int) -> None:
         matrix, top, first = chunk_corner(origin, chunk)
         strips.fetch(part(terms, chunk * strips.words), to, matrix, top, first)
 
     @device
-    def fetch_first_terms(terms: Registers, to: Destination, origin: Any) -> None:
+    def fetch_first_terms(terms: Registers, to: EpilogueParams, origin: Any) -> None:
         for chunk in unrolled(ahead):
             fetch_terms(terms, to, origin, chunk)
 
     @device
-    def finish(total: Registers, terms: Registers, result: int, to: Destination, origin: Any, done: int) -> None:
+    def finish(total: Registers, terms: Registers, result: int, to: EpilogueParams, origin: Any, done: int) -> None:
         """Finish and store a chunk of columns at a time. The terms of the first `ahead` are on their way."""
         buffer = shared_memory() + staging + warp() * outlet.nbytes
         for chunk in unrolled(chunks):
             (matrix, top, first), turn = chunk_corner(origin, chunk), done * chunks + chunk
             values = registers(outlet.count, epilogue.value)
-            chunk_scaler.finish(values, part(total, chunk * outlet.count), to, top, first)
+            chunk_scaler.apply(values, part(total, chunk * outlet.count), to, top, first)
             strips.apply(values, part(terms, chunk * strips.words), buffer, turn, to, (matrix, top, first))
             outlet.store(buffer, turn, values, result, top, first, (matrix,))
             if chunk + ahead < chunks:
                 fetch_terms(terms, to, origin, chunk + ahead)
 
     @device
-    def consume(a: Source, b: Source, result: int, to: Destination, work: Work, edges: Edges, group: int) -> None:
+    def consume(a: Source, b: Source, result: int, to: EpilogueParams, work: Work, edges: Edges, group: int) -> None:
         total = registers(product.count, total_type)
         first_row = 0 if pingpong else group * rows
         index, turn, seen, done = i32(cuda.blockIdx.x // cluster), i32(0), i32(0), i32(0)
@@ -267,7 +268,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         outlet.store_tail()
 
     @cuda.jit(launch_bounds=(config.threads, config.resident))
-    def gemm_wgmma(a: Source, b: Source, result: TensorMap, to: Destination, work: Work, edges: Edges) -> None:
+    def gemm_wgmma(a: Source, b: Source, result: TensorMap, to: EpilogueParams, work: Work, edges: Edges) -> None:
         loader = cuda.threadIdx.x == consumers * WARPGROUP
         if loader:
             tma.prefetch_tensormap(a.map)

@@ -9,8 +9,7 @@ from numba import cuda
 
 from numbakern.base.dtypes import INT32, DType
 from numbakern.compiler.language import Registers, device, f32, i32, registers, unrolled
-from numbakern.compiler.parameters import I32, Address, TensorMap
-from numbakern.gemm.epilogue import Matrices
+from numbakern.compiler.parameters import I32, Address, Tensor3, TensorMap
 from numbakern.gemm.quantized.plans.unpacking import ARRANGE_THREADS, RUN
 from numbakern.ptx import tma
 from numbakern.ptx.arithmetic import divide
@@ -66,7 +65,7 @@ def build_fragments(arrangement: Arrangement) -> Any:
     write = _writing(arrangement, locate)
 
     @cuda.jit(launch_bounds=ARRANGE_THREADS)
-    def arrange(arranged: Address, x: Matrices, rows: I32, k: I32, steps: I32) -> None:
+    def arrange(arranged: Address, x: Tensor3, rows: I32, k: I32, steps: I32) -> None:
         write(arranged, x, rows, k, steps)
 
     return arrange
@@ -84,7 +83,7 @@ def build_rows(arrangement: Arrangement) -> Any:
 
     @cuda.jit(launch_bounds=ARRANGE_THREADS)
     def arrange(
-        arranged: Address, x: Matrices, rows: I32, k: I32, steps: I32, head: HeadStart, counters: Counters
+        arranged: Address, x: Tensor3, rows: I32, k: I32, steps: I32, head: HeadStart, counters: Counters
     ) -> None:
         clear(counters)
         _prefetch(head)
@@ -97,7 +96,7 @@ def _writing(arrangement: Arrangement, locate: Any) -> Any:
     gather, target = _gathering(arrangement, locate), Elements(arrangement[1], 8)
 
     @device
-    def write(arranged: int, x: Matrices, rows: int, k: int, steps: int) -> None:
+    def write(arranged: int, x: Tensor3, rows: int, k: int, steps: int) -> None:
         values = registers(8, f32)
         gather(values, x, rows, k, steps)
         target.store(arranged + (cuda.blockIdx.x * ARRANGE_THREADS + cuda.threadIdx.x) * target.nbytes, values)
@@ -110,7 +109,7 @@ def _gathering(arrangement: Arrangement, locate: Any) -> Any:
     read, distance = reading(arrangement[0]), arrangement[2]
 
     @device
-    def gather(values: Registers, x: Matrices, rows: int, k: int, steps: int) -> None:
+    def gather(values: Registers, x: Tensor3, rows: int, k: int, steps: int) -> None:
         for i in unrolled(8):
             row, run, pair = locate(steps, i >> 1)
             column = run * RUN + pair // distance * 2 * distance + pair % distance + (i & 1) * distance
@@ -124,8 +123,8 @@ def reading(dtype: DType) -> Any:
     source = Elements(dtype)
 
     @device
-    def read(x: Matrices, rows: int, k: int, row: int, column: int) -> float:
-        value = source.read(x.address + min(row, rows - 1) * x.row_stride + min(column, k - 1) * x.column_stride)
+    def read(x: Tensor3, rows: int, k: int, row: int, column: int) -> float:
+        value = source.read(x.address + min(row, rows - 1) * x.strides[1] + min(column, k - 1) * x.strides[2])
         return f32(value) if (row < rows) & (column < k) else f32(0)
 
     return read

@@ -8,8 +8,9 @@ from typing import Any
 from numba import cuda
 
 from numbakern.compiler.language import f32, i32, part, registers, u32, unrolled
-from numbakern.compiler.parameters import I32
-from numbakern.gemm.epilogue import Destination, Epilogue, Matrices
+from numbakern.compiler.parameters import I32, Tensor3
+from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.quantized.plans.decoding import GEMV_COLUMNS, GEMV_RUN, GEMV_WARPS, GemvVariant
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, warp
@@ -24,7 +25,7 @@ def build(variant: GemvVariant) -> Any:
     epilogue, across_lanes = Epilogue(variant.finish, 1), Reduction(add, variant.finish.accumulator)
 
     @cuda.jit(launch_bounds=(LANES * GEMV_WARPS, 1))
-    def linear_decoding_gemv(x: Matrices, source: Source, to: Destination, row_blocks: I32) -> None:
+    def linear_decoding_gemv(x: Tensor3, source: Source, to: EpilogueParams, row_blocks: I32) -> None:
         across, down = divide(cuda.blockIdx.x, row_blocks)
         first, top = i32((across * GEMV_WARPS + warp()) * GEMV_COLUMNS), i32(down * rows)
         total, words = registers(rows * GEMV_COLUMNS, epilogue.value), registers(GEMV_COLUMNS * decoder.words, u32)
@@ -34,11 +35,11 @@ def build(variant: GemvVariant) -> Any:
         deep = i32(lane() * GEMV_RUN)
         while deep < source.columns:
             for j in unrolled(GEMV_COLUMNS):
-                decoder.fetch(part(words, j * decoder.words), source, min(i32(first + j), i32(to.columns - 1)), deep)
+                decoder.fetch(part(words, j * decoder.words), source, min(i32(first + j), i32(to.n - 1)), deep)
             for j in unrolled(GEMV_COLUMNS):
                 decoder.decode(part(weights, j * GEMV_RUN), part(words, j * decoder.words), source, first + j, deep)
             for row in unrolled(rows):
-                inputs.load(values, x.address + min(top + row, to.rows - 1) * x.row_stride + deep * inputs.size)
+                inputs.load(values, x.address + min(top + row, to.m - 1) * x.strides[1] + deep * inputs.size)
                 for j in unrolled(GEMV_COLUMNS):
                     for i in unrolled(GEMV_RUN):
                         total[row * GEMV_COLUMNS + j] += values[i] * weights[j * GEMV_RUN + i]

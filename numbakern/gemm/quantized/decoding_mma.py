@@ -22,12 +22,13 @@ from numbakern.compiler.language import (
     unrolled,
 )
 from numbakern.compiler.parameters import I32, Address
-from numbakern.gemm.epilogue import Destination, Epilogue
+from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.quantized.plans.decoding import WARP_ROWS, MmaVariant
 from numbakern.gemm.quantized.plans.unpacking import RUN
 from numbakern.gemm.quantized.problem import STEP
 from numbakern.gemm.quantized.unpacker import Unpacker
-from numbakern.gemm.scaling import scale_at
+from numbakern.gemm.scales import scale_at
 from numbakern.ptx import memory, mma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import lane, shfl, warp
@@ -47,13 +48,13 @@ def build(variant: MmaVariant) -> Any:
     count, share_scales = 8 * tiles, shfl("idx", size - code_words)
 
     @device
-    def place(source: Source, to: Destination, first: int, line: int, step: int, run: int) -> tuple[int, int]:
+    def place(source: Source, to: EpilogueParams, first: int, line: int, step: int, run: int) -> tuple[int, int]:
         """The row and column of one of a thread's 4 runs. Past an edge it is the last one, and `x` is zero."""
-        row = min(i32(first + (lane() >> 2) + 8 * line), i32(to.columns - 1))
+        row = min(i32(first + (lane() >> 2) + 8 * line), i32(to.n - 1))
         return row, min(i32(step * STEP + run * RUN), i32(source.columns - 1 & -RUN))
 
     @device
-    def fetch(words: Registers, source: Source, to: Destination, first: int, step: int) -> None:
+    def fetch(words: Registers, source: Source, to: EpilogueParams, first: int, step: int) -> None:
         for line in unrolled(4):
             row, column = place(source, to, first, line, step, lane() & 3)
             decoder.fetch_codes(part(words, line * size), source, row, column)
@@ -61,7 +62,7 @@ def build(variant: MmaVariant) -> Any:
                 decoder.fetch_scales(part(words, line * size), source, row, column)
 
     @device
-    def fetch_scales(words: Registers, source: Source, to: Destination, first: int, step: int) -> None:
+    def fetch_scales(words: Registers, source: Source, to: EpilogueParams, first: int, step: int) -> None:
         """Four lanes share a row, so each takes the scales of one of four steps."""
         for line in unrolled(4):
             row, column = place(source, to, first, line, step + (lane() & 3), 0)
@@ -93,7 +94,7 @@ def build(variant: MmaVariant) -> Any:
     def linear_decoding_mma(
         x: Address,
         source: Source,
-        to: Destination,
+        to: EpilogueParams,
         steps: I32,
         steps_each: I32,
         row_warps: I32,
@@ -137,13 +138,13 @@ def build(variant: MmaVariant) -> Any:
             _sums.write(shared_memory() + 4 * ((warp() * rows + row) * _PITCH + line), total[i])
         cuda.syncthreads()
         value, row = registers(1, f32), k_warp
-        while row < rows and down * rows + row < to.rows:
+        while row < rows and down * rows + row < to.m:
             value[0] = 0
             for other in range(k_warps):
                 slot = ((other * row_warps + row_warp) * rows + row) * _PITCH + lane()
                 value[0] += _sums.read(shared_memory() + 4 * slot)
             if x_is_scaled:
-                value[0] *= scale_at(to.a_scales, down * rows + row, to.rows, 0)
+                value[0] *= scale_at(to.a_scales, down * rows + row, to.m, 0)
             epilogue.apply(value, to, 0, down * rows + row, first + lane())
             epilogue.store(value, to, 0, down * rows + row, first + lane())
             row += k_warps

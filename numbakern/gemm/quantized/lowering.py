@@ -7,7 +7,7 @@ from numbakern.base.activations import Activation
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
-from numbakern.gemm.outputs import Output
+from numbakern.gemm.params import Output
 from numbakern.gemm.quantized.plans.decoding import DecodingGemv, DecodingMma
 from numbakern.gemm.quantized.plans.dense import Dequantized, Scaled, multiply_dense
 from numbakern.gemm.quantized.plans.streaming import StreamingDigits, StreamingHalves

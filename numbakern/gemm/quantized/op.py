@@ -12,7 +12,7 @@ from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.gemm.dense.reference import product
-from numbakern.gemm.outputs import check_term
+from numbakern.gemm.params import check_term
 from numbakern.gemm.quantized.lowering import lower_linear
 from numbakern.gemm.quantized.problem import Operand, working_dtype
 from numbakern.quantization import reference

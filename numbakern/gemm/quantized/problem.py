@@ -10,7 +10,7 @@ from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
-from numbakern.gemm.outputs import Output, Scales
+from numbakern.gemm.params import Output, ScaleParams
 from numbakern.quantization.plans import record_dequantize
 from numbakern.quantization.scheme import Parts, Scheme
 
@@ -43,12 +43,14 @@ class Operand(NamedTuple):
         """8-bit codes as a matrix."""
         return copies.reshape(program, self.parts.codes, math.prod(self.shape[:-1]), self.shape[-1])
 
-    def scales(self, program: Program) -> Scales:
+    def scales(self, program: Program) -> ScaleParams:
         """For a scheme that `scales_sums`, with float32 scales."""
         assert self.scheme is not None
         (height, width), (matrices, down, across) = self.scheme.group, self.scheme.groups
         shift = 31 if matrices * down == 1 else height.bit_length() - 1
-        return Scales(copies.contiguous(program, self.parts.scales), shift, across, width)
+        return ScaleParams(
+            address=copies.contiguous(program, self.parts.scales).address, row_shift=shift, groups=across, group_k=width
+        )
 
 
 def working_dtype(x: Operand, weight: Operand) -> DType:

@@ -11,8 +11,7 @@ from numbakern.base.integers import ceil_div, next_power_of_two
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
-from numbakern.gemm.dense.problem import DenseKernel, Operands, Problem, Variant, fitting_splits, vectorized, work_for
-from numbakern.gemm.outputs import as_matrices
+from numbakern.gemm.dense.params import DenseKernel, Operands, Problem, Variant, fitting_splits, vectorized, work_for
 
 if TYPE_CHECKING:
     import numbakern.gemm.dense.gemv
@@ -112,8 +111,8 @@ class Gemv(DenseKernel[GemvConfig]):
         work = work_for(problem, config.rows, columns * config.threads_n, self.depth(problem, config), splits)
         program.launch(
             _GEMV,
-            replace(variant, b_transposed=problem.b_transposed, finish=variant.finish.in_runs_of(1)),
-            (as_matrices(a), as_matrices(b), output.argument, work, problem.k),
+            replace(variant, b_transposed=problem.b_transposed, finish=variant.finish.narrowed(1)),
+            (a.tensor(), b.tensor(), output.params, work, problem.k),
             grid=work[0],
             block=config.threads,
             shared=(config.threads_k + 1) * config.threads_n * columns * output.accumulator.itemsize,

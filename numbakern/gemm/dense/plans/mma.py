@@ -10,9 +10,8 @@ from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.shared_layout import padded_pitch
 from numbakern.call.program import Program
 from numbakern.call.view import View
+from numbakern.gemm.dense.params import DenseKernel, Operands, Problem, Variant, vectorized, work_for
 from numbakern.gemm.dense.plans.tiled import estimated_cycles, with_splits
-from numbakern.gemm.dense.problem import DenseKernel, Operands, Problem, Variant, vectorized, work_for
-from numbakern.gemm.outputs import as_matrices
 
 if TYPE_CHECKING:
     import numbakern.gemm.dense.mma
@@ -96,8 +95,8 @@ class Mma(DenseKernel[MmaConfig]):
         work = work_for(problem, config.block_m, config.block_n, self.depth(problem, config), splits)
         program.launch(
             _GEMM_MMA,
-            replace(variant, finish=variant.finish.in_runs_of(2)),
-            (as_matrices(a), as_matrices(b), output.argument, work, problem.k),
+            replace(variant, finish=variant.finish.narrowed(2)),
+            (a.tensor(), b.tensor(), output.params, work, problem.k),
             grid=work[0],
             block=config.threads,
             shared=config.shared_bytes(problem.dtype.itemsize, variant.a_transposed, variant.b_transposed),

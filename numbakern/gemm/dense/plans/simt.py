@@ -11,9 +11,8 @@ from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
+from numbakern.gemm.dense.params import DenseKernel, Operands, Problem, Variant, vectorized, work_for
 from numbakern.gemm.dense.plans.tiled import estimated_cycles, with_splits
-from numbakern.gemm.dense.problem import DenseKernel, Operands, Problem, Variant, vectorized, work_for
-from numbakern.gemm.outputs import as_matrices
 
 if TYPE_CHECKING:
     import numbakern.gemm.dense.simt
@@ -87,8 +86,8 @@ class Simt(DenseKernel[SimtConfig]):
         work = work_for(problem, config.block_m, config.block_n, config.depth, splits)
         program.launch(
             _GEMM_SIMT,
-            variant if config.vectors else replace(variant, finish=variant.finish.in_runs_of(1)),
-            (as_matrices(a), as_matrices(b), output.argument, work, problem.k),
+            variant if config.vectors else replace(variant, finish=variant.finish.narrowed(1)),
+            (a.tensor(), b.tensor(), output.params, work, problem.k),
             grid=work[0],
             block=config.threads,
             shared=config.shared_bytes(output.accumulator.itemsize),

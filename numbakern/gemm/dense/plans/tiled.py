@@ -6,7 +6,7 @@ from typing import Any
 
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
-from numbakern.gemm.dense.problem import Problem, fitting_splits
+from numbakern.gemm.dense.params import Problem, fitting_splits
 
 _FEWEST_STEPS = 8
 _MOST_SPLITS = 128

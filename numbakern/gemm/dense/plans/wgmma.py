@@ -11,8 +11,7 @@ from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
-from numbakern.gemm.dense.plans.wgmma_model import DEPTH_BYTES, WgmmaConfig, blocks, cycles, places
-from numbakern.gemm.dense.problem import (
+from numbakern.gemm.dense.params import (
     DenseKernel,
     Operands,
     Problem,
@@ -21,6 +20,7 @@ from numbakern.gemm.dense.problem import (
     is_transposed,
     work_for,
 )
+from numbakern.gemm.dense.plans.wgmma_model import DEPTH_BYTES, WgmmaConfig, blocks, cycles, places
 
 if TYPE_CHECKING:
     import numbakern.gemm.dense.wgmma
@@ -72,7 +72,7 @@ def _suits(problem: Problem, config: WgmmaConfig) -> bool:
         return False  # it keeps two accumulators
     finish = problem.finish
     crowded = (config.pingpong and config.block_n > 160) or (config.consumers == 3 and config.block_n > 176)
-    terms = finish.activation, finish.residual, finish.scaling, finish.bias if finish.run == 1 else None
+    terms = finish.activation, finish.residual, finish.scaling, finish.bias if finish.vector_width == 1 else None
     if crowded and any(term is not None for term in terms):
         return False  # it has registers left for an aligned bias, and no more
     tall = config.block_m * (config.cluster_m - 1) >= problem.m or config.block_m >= problem.m + 128
@@ -160,10 +160,12 @@ class Wgmma(DenseKernel[WgmmaConfig]):
             return *loads, view.shape[1], *view.strides[:2]
 
         sides = (a, config.block_m, config.cluster_n), (b, config.block_n, config.cluster_m)
-        scaling = output.finish.scaling
+        scaling = output.epilogue.scaling
         edges = (
             round_up(max(problem.m - config.block_m, 0), _CORNER_ALIGNMENT if is_transposed(a) else 1),
-            round_up(max(problem.n - config.block_n, 0), max(_CORNER_ALIGNMENT, scaling.b_granule if scaling else 1)),
+            round_up(
+                max(problem.n - config.block_n, 0), max(_CORNER_ALIGNMENT, scaling.granularity_n if scaling else 1)
+            ),
             DEPTH_BYTES * sum(loaded_rows(*side) for side in sides),
             problem.k,
         )
@@ -173,12 +175,12 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         arguments = (
             *(operand(*side) for side in sides),
             stored.tensor_map((1, 16, store_bytes // stored.itemsize), store_bytes),
-            output.argument,
+            output.params,
             work,
             edges,
         )
         reads = output.bias is not None or output.residual is not None
-        finish = replace(output.finish.in_runs_of(2 if reads else 1), coalesced=output.coalesced)
+        finish = replace(output.epilogue.narrowed(2 if reads else 1), coalesced=output.coalesced)
         program.launch(
             _GEMM_WGMMA,
             replace(variant, finish=finish),

@@ -7,7 +7,7 @@ from numbakern.base.dtypes import DType
 from numbakern.base.hardware import H100, KIB, Hardware
 from numbakern.base.integers import ceil_div
 from numbakern.base.stable_ids import stable_ids
-from numbakern.gemm.dense.problem import Problem
+from numbakern.gemm.dense.params import Problem
 
 DEPTH_BYTES = 128
 

@@ -12,7 +12,7 @@ from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.dispatch.kernel import Kernel
-from numbakern.gemm.outputs import Finish, as_matrices
+from numbakern.gemm.params import EpilogueConfig
 from numbakern.gemm.quantized.plans.unpacking import ARRANGE_THREADS, Unpacking, declines_tensor_cores, prepare
 from numbakern.gemm.quantized.problem import MOST_DECODED_ROWS, STEP, Operands, Problem
 from numbakern.quantization.source import Decoding, as_source
@@ -52,7 +52,7 @@ class MmaConfig:
 class MmaVariant:
     config: MmaConfig
     unpacking: Unpacking
-    finish: Finish
+    finish: EpilogueConfig
 
 
 class DecodingMma(Kernel[Problem, MmaConfig]):
@@ -87,19 +87,19 @@ class DecodingMma(Kernel[Problem, MmaConfig]):
 
     def launch(self, program: Program, problem: Problem, config: MmaConfig, operands: Operands) -> None:
         rows, unpacking, source, output = prepare(program, problem, operands)
-        variant = MmaVariant(MmaConfig(config.rows), unpacking, output.finish.in_runs_of(1))
+        variant = MmaVariant(MmaConfig(config.rows), unpacking, output.epilogue.narrowed(1))
         steps, row_blocks = ceil_div(problem.k, STEP), ceil_div(problem.m, config.rows)
         tiles = row_blocks * config.rows // 8
         fragments = program.scratch((tiles, steps, 8 * STEP), unpacking.dtype)
         arrangement = rows.dtype, unpacking.dtype, unpacking.pair_distance
-        arguments = fragments, as_matrices(rows[None]), problem.m, problem.k, steps
+        arguments = fragments, rows[None].tensor(), problem.m, problem.k, steps
         program.launch(_DEQUANT_PERMUTE_FRAGMENTS, arrangement, arguments, grid=tiles * steps, block=ARRANGE_THREADS)
 
         warps, steps_each = config.row_warps * config.k_warps, 4 * ceil_div(steps, 4 * config.k_warps)
         program.launch(
             _DEQUANT_MMA,
             variant,
-            (fragments, source, output.argument, steps, steps_each, config.row_warps, config.k_warps, row_blocks),
+            (fragments, source, output.params, steps, steps_each, config.row_warps, config.k_warps, row_blocks),
             grid=ceil_div(problem.n, WARP_ROWS * config.row_warps) * row_blocks,
             block=32 * warps,
             shared=warps * config.rows * (WARP_ROWS + 4) * 4,
@@ -122,7 +122,7 @@ class GemvVariant:
     config: GemvConfig
     dtype: DType
     decoding: Decoding
-    finish: Finish
+    finish: EpilogueConfig
 
 
 class DecodingGemv(Kernel[Problem, GemvConfig]):
@@ -146,8 +146,8 @@ class DecodingGemv(Kernel[Problem, GemvConfig]):
         row_blocks = ceil_div(problem.m, config.rows)
         program.launch(
             _DEQUANT_GEMV,
-            GemvVariant(config, rows.dtype, decoding, output.finish.in_runs_of(1)),
-            (as_matrices(rows[None]), source, output.argument, row_blocks),
+            GemvVariant(config, rows.dtype, decoding, output.epilogue.narrowed(1)),
+            (rows[None].tensor(), source, output.params, row_blocks),
             grid=ceil_div(problem.n, GEMV_COLUMNS * GEMV_WARPS) * row_blocks,
             block=32 * GEMV_WARPS,
         )

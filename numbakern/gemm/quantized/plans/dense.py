@@ -9,7 +9,7 @@ from numbakern.base.integers import next_power_of_two
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.dispatch.kernel import Kernel
-from numbakern.gemm.dense import problem as dense
+from numbakern.gemm.dense import params as dense
 from numbakern.gemm.dense.lowering import multiply
 from numbakern.gemm.quantized.problem import MOST_DECODED_ROWS, STEP, Operands, Problem, scales_sums
 from numbakern.quantization.plans import record_dequantize
@@ -61,7 +61,7 @@ class Scaled(Kernel[Problem, NoChoice]):
             record_dequantize(program, b, weight.parts._replace(scales=ones), problem.weight)
         else:
             b = weight.codes(program)
-        output = output._replace(scales=(x.scales(program), weight.scales(program)))
+        output = output._replace(a_scales=x.scales(program), b_scales=weight.scales(program))
         multiply(program, dense.Operands(x.codes(program)[None], b[None], output), b.dtype, "highest")
 
 

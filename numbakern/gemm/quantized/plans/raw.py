@@ -7,7 +7,7 @@ from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import H100, KIB
 from numbakern.base.integers import round_up
-from numbakern.gemm.outputs import Finish
+from numbakern.gemm.params import EpilogueConfig
 from numbakern.gemm.quantized.plans.unpacking import RUN, SHARED_STEPS
 from numbakern.gemm.quantized.plans.wgmma_config import TILE_ROWS, DecodingConfig
 from numbakern.gemm.quantized.problem import STEP, Problem
@@ -49,7 +49,7 @@ class RawVariant:
     """A run is one, two or four steps, whose scales a lane fetches at once."""
     stepwise: bool
     """Whether a row's scale changes along K."""
-    finish: Finish
+    finish: EpilogueConfig
 
     @property
     def bits(self) -> int:

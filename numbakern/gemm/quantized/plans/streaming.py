@@ -13,7 +13,7 @@ from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
-from numbakern.gemm.outputs import Finish
+from numbakern.gemm.params import EpilogueConfig
 from numbakern.gemm.quantized.plans.unpacking import RUN, SHARED_STEPS, Unpacking, box_bytes, declines_tma, prepare
 from numbakern.gemm.quantized.problem import STEP, Operands, Problem, scales_sums
 from numbakern.quantization.source import decoding_for
@@ -71,7 +71,7 @@ class StreamVariant:
     """Whether a row's scale changes along K."""
     x_bytes: int
     """In a stage."""
-    finish: Finish
+    finish: EpilogueConfig
 
     @property
     def bits(self) -> int:
@@ -136,7 +136,7 @@ class _Streaming(Kernel[Problem, StreamConfig]):
         rows, unpacking, source, output = prepare(program, problem, operands)
         x, unpacking = self.pass_x(program, rows, unpacking)
         stepwise, x_bytes = problem.weight.groups[2] > 1, self.x_bytes(config.rows, config.steps)
-        variant = StreamVariant(config, unpacking, stepwise, x_bytes, output.finish.in_runs_of(1))
+        variant = StreamVariant(config, unpacking, stepwise, x_bytes, output.epilogue.narrowed(1))
 
         width = ceil_div(problem.n, _waves(problem, program.hardware, config) * program.hardware.multiprocessors)
         codes: Any = source.codes
@@ -150,7 +150,7 @@ class _Streaming(Kernel[Problem, StreamConfig]):
         program.launch(
             self.builder,
             variant,
-            (x, stream, source, output.argument),
+            (x, stream, source, output.params),
             grid=ceil_div(problem.n, width),
             block=config.threads,
             shared=variant.ring_bytes + self.resident_bytes(problem),

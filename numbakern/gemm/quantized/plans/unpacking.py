@@ -7,7 +7,7 @@ from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
-from numbakern.gemm.outputs import Output, Scales
+from numbakern.gemm.params import Output
 from numbakern.gemm.quantized.plans.dense import in_simple_bands
 from numbakern.gemm.quantized.problem import Operands, Problem, scales_sums
 from numbakern.quantization.source import Decoding, Source, as_source
@@ -64,6 +64,6 @@ def prepare(program: Program, problem: Problem, operands: Operands) -> tuple[Vie
         rows, dtype = x.rows(program, problem.dtype), problem.dtype
     else:  # bfloat16 holds each code exactly
         rows, dtype = x.codes(program), dtypes.BFLOAT16
-        output = output._replace(scales=(x.scales(program), Scales()))
+        output = output._replace(a_scales=x.scales(program))
     decoding, source = as_source(program, weight.parts, problem.weight, RUN)
     return rows, Unpacking(dtype, decoding, scales_sums(problem.weight)), source, output

@@ -12,7 +12,7 @@ from numbakern.base.launch import Pointer
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
-from numbakern.gemm.outputs import Finish, as_matrices, partial_output, reduce_partials
+from numbakern.gemm.params import EpilogueConfig, partial_output, reduce_partials
 from numbakern.gemm.quantized.plans.raw import PASS, RawLayout, RawVariant, is_raw, raw_layouts
 from numbakern.gemm.quantized.plans.unpacking import (
     ARRANGE_THREADS,
@@ -51,7 +51,7 @@ class DecodingVariant:
     """Whether a row's scale changes along K."""
     once: bool
     """Whether one block has all the rows of `x`, so that no other reads the same codes."""
-    finish: Finish
+    finish: EpilogueConfig
 
 
 class Help(NamedTuple):
@@ -105,11 +105,11 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
         kernel: Any
         x: View | Pointer
         if raw:
-            variant = RawVariant(shape, *raw_layouts(problem, config.rows), stepwise, target.finish.in_runs_of(1))
+            variant = RawVariant(shape, *raw_layouts(problem, config.rows), stepwise, target.epilogue.narrowed(1))
             x = _arrange_raw(program, rows, variant.layout, (counters, helped.helpers))
             kernel, shared = _DEQUANT_RAW_WGMMA, variant.shared_bytes
         else:
-            variant = DecodingVariant(shape, unpacking, stepwise, problem.m <= config.rows, target.finish.in_runs_of(2))
+            variant = DecodingVariant(shape, unpacking, stepwise, problem.m <= config.rows, target.epilogue.narrowed(2))
             head = codes_map, ceil_div(problem.n, config.block_n), config.block_n, helped.steps * STEP * bits // 8
             arranged = _arrange(program, rows, unpacking, config.rows, (head, counters, helped.helpers))
             x, kernel, shared = arranged.tensor_map((config.rows, 64)), _DEQUANT_WGMMA, config.shared_bytes(bits)
@@ -117,7 +117,7 @@ class DecodingWgmma(Kernel[Problem, DecodingConfig]):
         program.launch(
             kernel,
             variant,
-            (x, codes_map, source, target.argument, work),
+            (x, codes_map, source, target.params, work),
             grid=(helped.helpers + blocks, splits),
             block=config.threads,
             shared=shared,
@@ -133,7 +133,7 @@ def _arrange(program: Program, x: View, unpacking: Unpacking, block_rows: int, c
     program.launch(
         _DEQUANT_PERMUTE_ROWS,
         (x.dtype, unpacking.dtype, unpacking.pair_distance),
-        (arranged, as_matrices(x[None]), m, k, steps, chores),
+        (arranged, x[None].tensor(), m, k, steps, chores),
         grid=arranged.size // (8 * ARRANGE_THREADS),
         block=ARRANGE_THREADS,
     )
@@ -146,7 +146,7 @@ def _arrange_raw(program: Program, x: View, layout: RawLayout, chores: Any) -> V
     program.launch(
         _DEQUANT_PERMUTE_RAW,
         (x.dtype, layout),
-        (stages, as_matrices(x[None]), m, k, chores),
+        (stages, x[None].tensor(), m, k, chores),
         grid=stages.shape[0] * layout.rows * 32 // ARRANGE_THREADS,
         block=ARRANGE_THREADS,
     )

@@ -13,11 +13,12 @@ from numba import cuda
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, shared_memory, u32, unrolled
 from numbakern.compiler.parameters import I32, TensorMap
-from numbakern.gemm.epilogue import Destination, Epilogue
+from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.quantized.plans.streaming import StreamVariant
 from numbakern.gemm.quantized.plans.unpacking import RUN, SHARED_STEPS, box_bytes
 from numbakern.gemm.quantized.problem import STEP
-from numbakern.gemm.scaling import scale_at
+from numbakern.gemm.scales import scale_at
 from numbakern.ptx import memory, sync, tma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import lane, shfl, warp
@@ -90,11 +91,11 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
             turn, step = i32(turn + teams), i32(step + steps)
 
     @device
-    def fetch_scales(words: Registers, source: Source, to: Destination, first: int, step: int) -> None:
+    def fetch_scales(words: Registers, source: Source, to: EpilogueParams, first: int, step: int) -> None:
         """A lane fetches those of its runs in a stage or, if sums are scaled, those of one of four steps."""
         for i in unrolled(fetches):
             column = (step + i // lines) * STEP + (lane() & 3) * (STEP if scales_sums else RUN)
-            row = min(i32(first + own_row(i % lines)), i32(to.columns - 1))  # past an edge, `x` is zero
+            row = min(i32(first + own_row(i % lines)), i32(to.n - 1))  # past an edge, `x` is zero
             decoder.fetch_scales(part(words, i * size), source, row, min(i32(column), i32(source.columns - RUN)))
 
     @device
@@ -113,12 +114,12 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
 
     @device
     def consume(
-        total: Registers, x: Any, source: Source, to: Destination, team: int, first: int, start: int, end: int
+        total: Registers, x: Any, source: Source, to: EpilogueParams, team: int, first: int, start: int, end: int
     ) -> None:
         words, ahead, b = registers(fetches * size, u32), registers(fetches * size, u32), registers(x_words, u32)
         factors, fetched = registers(2 * lines, f32), registers(2 * lines, f32)
         fill(ahead, fetches * size, 0)
-        prepare_x(x, to.rows, source.columns)
+        prepare_x(x, to.m, source.columns)
         fetch_scales(ahead, source, to, first, start)
         sync.bar_sync(1, 32 * teams * warps)
         if not stepwise:
@@ -138,7 +139,7 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
                     holder = lane() & -4 | step - start & SHARED_STEPS - steps | within
                     _share_factors(part(factors, 2 * line), part(fetched, 2 * line), holder)
                 own = part(words, within * lines % fetches * size)
-                read_x(b, stage, within, step + within, i32(to.rows - 1))
+                read_x(b, stage, within, step + within, i32(to.m - 1))
                 read_codes(own, i32(stage + first_run), within)
                 for tile in unrolled(tiles):
                     multiply(part(total, tile * count), part(own, 2 * tile * size), part(factors, 4 * tile), b, source)
@@ -146,10 +147,10 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
             turn, step = i32(turn + teams), i32(step + steps)
 
     @device
-    def finish(to: Destination, first: int, width: int) -> None:
+    def finish(to: EpilogueParams, first: int, width: int) -> None:
         """Add up the teams' shares, in order."""
         value, index = registers(1, f32), i32(cuda.threadIdx.x)
-        while index < to.rows * block_n:
+        while index < to.m * block_n:
             row, column = divide(index, block_n)
             if column < width:
                 value[0] = 0
@@ -157,13 +158,13 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
                     share = i // columns * rows + row * columns + i % columns
                     value[0] += _sums.read(shared_memory() + 4 * (share * pitch + column))
                 if x_is_scaled:
-                    value[0] *= scale_at(to.a_scales, row, to.rows, 0)
+                    value[0] *= scale_at(to.a_scales, row, to.m, 0)
                 epilogue.apply(value, to, 0, row, first + column)
                 epilogue.store(value, to, 0, row, first + column)
             index = i32(index + threads)
 
     @device
-    def run(x: Any, stream: Stream, source: Source, to: Destination) -> None:
+    def run(x: Any, stream: Stream, source: Source, to: EpilogueParams) -> None:
         if cuda.threadIdx.x == threads - 1:
             tma.prefetch_tensormap(stream.codes)
             ring.init()
@@ -172,7 +173,7 @@ def streaming(variant: StreamVariant, multiplier: Multiplier) -> Any:
 
         loads = warp() >= teams * warps
         team = i32(warp() - teams * warps) if loads else divide(warp(), warps)[0]
-        first = min(i32(cuda.blockIdx.x * stream.width), i32(to.columns - stream.width))  # TMA is slow past an edge
+        first = min(i32(cuda.blockIdx.x * stream.width), i32(to.n - stream.width))  # TMA is slow past an edge
         start = i32(team * stream.steps_each)
         end = min(i32(start + stream.steps_each), divide(source.columns + STEP - 1, STEP)[0])
         total = registers(tiles * count, f32)

@@ -24,7 +24,7 @@ from numbakern.compiler.language import (
     u32,
     unrolled,
 )
-from numbakern.gemm.epilogue import Destination
+from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.quantized.plans.streaming import DIGIT_STEP_BYTES, PREPARED_COLUMNS, StreamVariant
 from numbakern.gemm.quantized.plans.unpacking import RUN
 from numbakern.gemm.quantized.problem import STEP
@@ -160,7 +160,7 @@ def build(variant: StreamVariant) -> Any:
     run = streaming(variant, Multiplier(prepare_x, load_x, read_x, multiply, 2 + products * _FRAGMENTS, 4 * products))
 
     @cuda.jit(launch_bounds=(config.threads, 1))
-    def linear_streaming_digits(x: Dense, stream: Stream, source: Source, to: Destination) -> None:
+    def linear_streaming_digits(x: Dense, stream: Stream, source: Source, to: EpilogueParams) -> None:
         run(x, stream, source, to)
 
     return linear_streaming_digits

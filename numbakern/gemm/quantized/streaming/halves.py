@@ -6,7 +6,7 @@ from numba import cuda
 
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import TensorMap
-from numbakern.gemm.epilogue import Destination
+from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.quantized.plans.streaming import X_COLUMNS, StreamVariant
 from numbakern.gemm.quantized.plans.unpacking import RUN
 from numbakern.gemm.quantized.problem import STEP
@@ -71,7 +71,7 @@ def build(variant: StreamVariant) -> Any:
     run = streaming(variant, Multiplier(prepare_x, load_x, read_x, multiply, rows // 8 * _PAIRS, 1))
 
     @cuda.jit(launch_bounds=(variant.config.threads, 1))
-    def linear_streaming_halves(x: TensorMap, stream: Stream, source: Source, to: Destination) -> None:
+    def linear_streaming_halves(x: TensorMap, stream: Stream, source: Source, to: EpilogueParams) -> None:
         run(x, stream, source, to)
 
     return linear_streaming_halves

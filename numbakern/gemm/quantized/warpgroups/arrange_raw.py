@@ -14,8 +14,7 @@ from numba import cuda
 
 from numbakern.base.dtypes import FLOAT32, DType
 from numbakern.compiler.language import device, f32, i32, part, registers, reinterpret, unrolled
-from numbakern.compiler.parameters import I32, Address
-from numbakern.gemm.epilogue import Matrices
+from numbakern.compiler.parameters import I32, Address, Tensor3
 from numbakern.gemm.quantized.arrange import Counters, clear, reading
 from numbakern.gemm.quantized.plans.raw import PASS, RAW_GAIN, RAW_TOP, RawLayout
 from numbakern.gemm.quantized.plans.unpacking import ARRANGE_THREADS
@@ -38,7 +37,7 @@ def build(config: tuple[DType, RawLayout]) -> Any:
     group_sum = Reduction(add, FLOAT32, group_lanes)
 
     @cuda.jit(launch_bounds=ARRANGE_THREADS)
-    def arrange_raw(arranged: Address, x: Matrices, m: I32, k: I32, counters: Counters) -> None:
+    def arrange_raw(arranged: Address, x: Tensor3, m: I32, k: I32, counters: Counters) -> None:
         """A warp has one pass of one row."""
         values, largest, total = registers(_EACH, f32), f32(0), f32(0)
         stage, row = divide(cuda.blockIdx.x * (ARRANGE_THREADS // LANES) + (cuda.threadIdx.x >> 5), rows)

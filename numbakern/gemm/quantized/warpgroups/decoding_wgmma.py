@@ -12,14 +12,15 @@ from numba import cuda
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import TensorMap
-from numbakern.gemm.epilogue import Destination, Epilogue
+from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.quantized.plans.unpacking import RUN, SHARED_STEPS, box_bytes
 from numbakern.gemm.quantized.plans.wgmma import DecodingVariant
 from numbakern.gemm.quantized.plans.wgmma_config import TILE_ROWS
 from numbakern.gemm.quantized.problem import STEP
 from numbakern.gemm.quantized.unpacker import Unpacker
 from numbakern.gemm.quantized.warpgroups.helping import Handover, Share, Work, first_row, is_helper, own_share
-from numbakern.gemm.scaling import scale_at
+from numbakern.gemm.scales import scale_at
 from numbakern.ptx import memory, sync, tma, wgmma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import WARPGROUP, lane, shfl, warpgroup
@@ -64,18 +65,18 @@ def build(variant: DecodingVariant) -> Any:
         return i32(first + (line >> 1) * TILE_ROWS + (line & 1))
 
     @device
-    def inside(source: Source, to: Destination, row: int, column: int) -> tuple[int, int]:
+    def inside(source: Source, to: EpilogueParams, row: int, column: int) -> tuple[int, int]:
         """Past an edge, the last run's scales stand in, and `x` is zero."""
-        return min(i32(row), i32(to.columns - 1)), min(i32(column), i32(source.columns - 1 & -RUN))
+        return min(i32(row), i32(to.n - 1)), min(i32(column), i32(source.columns - 1 & -RUN))
 
     @device
-    def corner(work: Work, to: Destination, block: int) -> tuple[int, int]:
+    def corner(work: Work, to: EpilogueParams, block: int) -> tuple[int, int]:
         """A block's first row of `x`, and of the weight."""
         across, down = divide(block, work.row_blocks)
         return i32(down * rows), first_row(to, across, block_n)
 
     @device
-    def produce(x: int, codes: int, work: Work, to: Destination, share: Share) -> None:
+    def produce(x: int, codes: int, work: Work, to: EpilogueParams, share: Share) -> None:
         block, turn = share.first, i32(0)
         while block < share.end:
             (top, first), step = corner(work, to, block), share.start
@@ -90,7 +91,7 @@ def build(variant: DecodingVariant) -> Any:
         handover.fetch(work, share.first, turn)
 
     @device
-    def fetch_scales(words: Registers, source: Source, to: Destination, first: int, tile: int, column: int) -> None:
+    def fetch_scales(words: Registers, source: Source, to: EpilogueParams, first: int, tile: int, column: int) -> None:
         for line in unrolled(2):
             row, within = inside(source, to, first + own_row(2 * tile + line), column)
             decoder.fetch_scales(part(words, line * size), source, row, within)
@@ -163,7 +164,7 @@ def build(variant: DecodingVariant) -> Any:
             product.fence_operand(part(total, tile * count))
 
     @device
-    def fetch_first_scales(words: Registers, source: Source, to: Destination, first: int, start: int) -> None:
+    def fetch_first_scales(words: Registers, source: Source, to: EpilogueParams, first: int, start: int) -> None:
         for unit in unrolled(tiles if scales_sums else units):
             column = (start + unit // tiles) * STEP + (lane() & 3) * (STEP if scales_sums else RUN)
             fetch_scales(part(words, 2 * unit * size), source, to, first, unit % tiles, column)
@@ -194,7 +195,7 @@ def build(variant: DecodingVariant) -> Any:
         return turn
 
     @device
-    def finish(total: Registers, to: Destination, top: int, first: int) -> None:
+    def finish(total: Registers, to: EpilogueParams, top: int, first: int) -> None:
         """The accumulators hold the result's transpose. Each of a thread's tiles gives it two neighbours in a row."""
         values = registers(tiles * count, f32)
         for storing in unrolled(2):
@@ -204,12 +205,12 @@ def build(variant: DecodingVariant) -> Any:
                 if storing:
                     epilogue.store(part(values, 2 * i), to, cuda.blockIdx.y, row, column)
                 else:
-                    factor = scale_at(to.a_scales, row, to.rows, 0) if x_is_scaled else f32(1)
+                    factor = scale_at(to.a_scales, row, to.m, 0) if x_is_scaled else f32(1)
                     values[2 * i], values[2 * i + 1] = total[at] * factor, total[at + 2] * factor
                     epilogue.apply(part(values, 2 * i), to, cuda.blockIdx.y, row, column)
 
     @device
-    def consume(source: Source, to: Destination, work: Work, share: Share) -> None:
+    def consume(source: Source, to: EpilogueParams, work: Work, share: Share) -> None:
         """A sum's scale is fetched, into `scales`, by one of the four lanes of a row. A run's goes into `words`."""
         words, scales = registers(2 * units * size, u32), registers(lines * size, u32)
         total, block, turn = registers(tiles * count, f32), share.first, i32(0)
@@ -230,7 +231,7 @@ def build(variant: DecodingVariant) -> Any:
             finish(total, to, top, first)
 
     @cuda.jit(launch_bounds=(config.threads, 1))
-    def linear_decoding_wgmma(x: TensorMap, codes: TensorMap, source: Source, to: Destination, work: Work) -> None:
+    def linear_decoding_wgmma(x: TensorMap, codes: TensorMap, source: Source, to: EpilogueParams, work: Work) -> None:
         loader = cuda.threadIdx.x == consumers * WARPGROUP
         if loader:
             tma.prefetch_tensormap(codes)

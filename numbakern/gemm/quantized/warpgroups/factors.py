@@ -6,7 +6,7 @@ from numba import cuda
 
 from numbakern.base.dtypes import FLOAT32
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, shared_memory, unrolled
-from numbakern.gemm.epilogue import Destination
+from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.quantized.plans.raw import RawVariant
 from numbakern.gemm.quantized.plans.unpacking import SHARED_STEPS
 from numbakern.gemm.quantized.problem import STEP
@@ -48,12 +48,12 @@ class Factors(Static):
         return self.variant.table_bytes * SHARED_STEPS // self.steps
 
     @device
-    def fetch(self, words: Registers, source: Source, to: Destination, row: int, step: int) -> None:
+    def fetch(self, words: Registers, source: Source, to: EpilogueParams, row: int, step: int) -> None:
         """Past an edge, the last scales stand in, and `x` is zero."""
         count = self.decoder.count
         column = min(i32(step * STEP + (lane() & 3) * count), i32(source.columns - 1 & -count))
         for line in unrolled(2):
-            inside = min(i32(row + 8 * line), i32(to.columns - 1))
+            inside = min(i32(row + 8 * line), i32(to.n - 1))
             self.decoder.fetch_packed_scales(part(words, line * self.decoder.words), source, inside, column)
 
     @device

@@ -13,7 +13,7 @@ from numba import cuda
 from numbakern.base.dtypes import FLOAT32
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, unrolled
 from numbakern.compiler.parameters import I32, Address
-from numbakern.gemm.epilogue import Destination
+from numbakern.gemm.params import EpilogueParams
 from numbakern.ptx import bulk
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, syncwarp
@@ -63,9 +63,9 @@ def own_share(work: Work) -> Share:
 
 
 @device
-def first_row(to: Destination, across: int, block_n: int) -> int:
+def first_row(to: EpilogueParams, across: int, block_n: int) -> int:
     """Of a block, in the weight. The last moves inside, since TMA is slow past an edge."""
-    return min(i32(across * block_n), i32(max(to.columns - block_n, 0) + 1 & -2))
+    return min(i32(across * block_n), i32(max(to.n - block_n, 0) + 1 & -2))
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,15 @@ from numba import cuda
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, reinterpret, u32, unrolled
 from numbakern.compiler.parameters import Address, TensorMap
-from numbakern.gemm.epilogue import Destination, Epilogue
+from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.quantized.plans.raw import PASS, RAW_GAIN, RawVariant
 from numbakern.gemm.quantized.plans.unpacking import RUN, SHARED_STEPS, box_bytes
 from numbakern.gemm.quantized.plans.wgmma_config import TILE_ROWS
 from numbakern.gemm.quantized.problem import STEP
 from numbakern.gemm.quantized.warpgroups.factors import Factors
 from numbakern.gemm.quantized.warpgroups.helping import Handover, Share, Work, first_row, is_helper, own_share
-from numbakern.gemm.scaling import scale_at
+from numbakern.gemm.scales import scale_at
 from numbakern.ptx import bulk, memory, mma, sync, tma, wgmma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import WARPGROUP, lane, uniform, warpgroup
@@ -63,12 +64,12 @@ def build(variant: RawVariant) -> Any:
     setmaxnreg_inc = sync.setmaxnreg_inc(config.registers_beside(_LOADER_REGISTERS))
 
     @device
-    def own_row(to: Destination, block: int) -> int:
+    def own_row(to: EpilogueParams, block: int) -> int:
         """The first of this thread's two rows of the weight."""
         return i32(first_row(to, block, block_n) + (cuda.threadIdx.x >> 5) * 16 + (lane() >> 2))
 
     @device
-    def produce(x: int, codes: int, work: Work, to: Destination, share: Share) -> None:
+    def produce(x: int, codes: int, work: Work, to: EpilogueParams, share: Share) -> None:
         block, turn = share.first, i32(0)
         while block < share.end:
             first, step = first_row(to, block, block_n), share.start
@@ -158,7 +159,7 @@ def build(variant: RawVariant) -> Any:
             total[i] += subtotal[i] * units[(i >> 2) * 2 + (i & 1)]
 
     @device
-    def finish(total: Registers, to: Destination, first: int) -> None:
+    def finish(total: Registers, to: EpilogueParams, first: int) -> None:
         """The accumulators hold the result's transpose."""
         for storing in unrolled(2):
             for i in unrolled(count):
@@ -166,11 +167,11 @@ def build(variant: RawVariant) -> Any:
                 if storing:
                     epilogue.store(part(total, i), to, cuda.blockIdx.y, row, column)
                 else:
-                    total[i] = total[i] * gain * (scale_at(to.a_scales, row, to.rows, 0) if x_is_scaled else f32(1))
+                    total[i] = total[i] * gain * (scale_at(to.a_scales, row, to.m, 0) if x_is_scaled else f32(1))
                     epilogue.apply(part(total, i), to, cuda.blockIdx.y, row, column)
 
     @device
-    def consume(source: Source, to: Destination, work: Work, share: Share) -> None:
+    def consume(source: Source, to: EpilogueParams, work: Work, share: Share) -> None:
         """Scales are fetched a table ahead: at the end of a block, those of the following one."""
         total, scales = registers(count, f32), registers(factors.words, u32)
         block, turn, end = share.first, i32(0), i32(share.start + share.steps)
@@ -201,7 +202,7 @@ def build(variant: RawVariant) -> Any:
             finish(total, to, own_row(to, block - 1))
 
     @cuda.jit(launch_bounds=(threads, 1))
-    def linear_raw_wgmma(x: Address, codes: TensorMap, source: Source, to: Destination, work: Work) -> None:
+    def linear_raw_wgmma(x: Address, codes: TensorMap, source: Source, to: EpilogueParams, work: Work) -> None:
         loader = cuda.threadIdx.x == consumers * WARPGROUP
         if loader:
             tma.prefetch_tensormap(codes)

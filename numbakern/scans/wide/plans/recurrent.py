@@ -12,7 +12,7 @@ from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
-from numbakern.gemm.outputs import Output, reduce_partials
+from numbakern.gemm.params import Output, reduce_partials
 from numbakern.scans.sequences import rows_of
 from numbakern.scans.streams import as_stream, segment_length, segments_to_fill
 from numbakern.scans.wide.plans.problem import Operands, Problem

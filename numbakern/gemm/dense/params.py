@@ -11,7 +11,7 @@ from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.dispatch.kernel import Kernel
-from numbakern.gemm.outputs import Finish, Output, partial_output, reduce_partials
+from numbakern.gemm.params import EpilogueConfig, Output, partial_output, reduce_partials
 
 Config = TypeVar("Config", bound=Any)
 
@@ -32,7 +32,7 @@ class Problem:
     a_transposed: bool
     b_transposed: bool
     """An operand is transposed if its contiguous axis is not K. Neither is in `x @ w.T`."""
-    finish: Finish
+    finish: EpilogueConfig
 
     @property
     def promotes(self) -> bool:
@@ -40,7 +40,7 @@ class Problem:
         scaling = self.finish.scaling
         if scaling is None:
             return self.precision == "tf32x3"
-        return scaling.stepwise or self.dtype != INT8 or self.k > _LONGEST_INT8_SUM
+        return scaling.blockwise or self.dtype != INT8 or self.k > _LONGEST_INT8_SUM
 
     def tiles(self, block_m: int, block_n: int) -> int:
         return self.batch * ceil_div(self.m, block_m) * ceil_div(self.n, block_n)
@@ -62,7 +62,7 @@ class Variant(Generic[Config]):
     dtype: DType
     a_transposed: bool
     b_transposed: bool
-    finish: Finish
+    finish: EpilogueConfig
     promote: bool = False
     """Whether each step's sum joins the total by an ordinary addition. Tensor cores round their sums toward zero."""
 
@@ -108,7 +108,7 @@ class DenseKernel(Kernel[Problem, Config]):
         output = operands.output if splits == 1 else partial_output(program, operands.output, splits)
         # The splits are a run-time argument, so they are left out of what is compiled.
         layout = is_transposed(a), is_transposed(b)
-        variant = Variant(replace(config, splits=1), problem.dtype, *layout, output.finish, problem.promotes)
+        variant = Variant(replace(config, splits=1), problem.dtype, *layout, output.epilogue, problem.promotes)
         self.multiply(program, problem, variant, Operands(a, b, output), splits)
         if splits > 1:
             reduce_partials(program, output.result, operands.output)

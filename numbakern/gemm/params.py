@@ -1,0 +1,178 @@
+"""The host's side of the epilogue, the tile scheduler and split-K. Nothing here imports Numba.
+
+An `Output` holds a call's views. From it come the `EpilogueConfig` that a kernel is compiled for, and the
+`EpilogueParams` that it is launched with.
+"""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+import numpy as np
+
+from numbakern.base.activations import Activation
+from numbakern.base.dtypes import FLOAT32, HALVES, DType, can_cast
+from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
+from numbakern.base.stable_ids import stable_ids
+from numbakern.call.program import Program
+from numbakern.call.view import View, tensor_of
+from numbakern.compiler.parameters import I32, Address, Arguments, Scalar, Tensor3, as_scalar
+
+if TYPE_CHECKING:
+    import numbakern.gemm.split_k
+
+REDUCE_THREADS = 256
+
+_SPLIT_K_REDUCE = KernelRef("split_k_reduce", lambda: numbakern.gemm.split_k.build)
+
+
+@stable_ids(a_blockwise="a_stepwise", b_blockwise="b_stepwise", granularity_n="b_granule")
+@dataclass(frozen=True)
+class Scaling:
+    """How the scales of two quantized operands vary. An operand is scaled blockwise if its scale changes along K."""
+
+    a_blockwise: bool
+    b_blockwise: bool
+    granularity_n: int
+    """The columns that are sure to share a scale of B: 1 or 64."""
+
+    @property
+    def blockwise(self) -> bool:
+        return self.a_blockwise or self.b_blockwise
+
+
+class ScaleParams(NamedTuple):
+    """An operand's float32 scales. That of element (row, k) is number `(row >> row_shift) * groups + k // group_k`."""
+
+    address: Address = 0
+    """It is 0 for an operand that is not quantized."""
+    row_shift: I32 = 0
+    groups: I32 = 0
+    group_k: I32 = 1
+
+
+@stable_ids(vector_width="run")
+@dataclass(frozen=True)
+class EpilogueConfig:
+    """What an epilogue is compiled for."""
+
+    accumulator: DType
+    dtype: DType
+    bias: DType | None = None
+    residual: DType | None = None
+    activation: Activation | None = None
+    scaled: bool = False
+    """Whether `alpha` and `beta` may differ from 1."""
+    vector_width: int = 1
+    """How many neighbours along a row can be read and written as one vector: 1, 2 or 4."""
+    scaling: Scaling | None = None
+    coalesced: bool = False
+    """This is `Output.coalesced`, for a kernel that has a use for it."""
+
+    def narrowed(self, vector_width: int) -> "EpilogueConfig":
+        """The config for a kernel that has no use for wider vectors, so that it is not compiled again for them."""
+        return replace(self, vector_width=min(self.vector_width, vector_width))
+
+
+class EpilogueParams(NamedTuple):
+    """The epilogue's kernel parameter. Each tensor is (batch, m, n)."""
+
+    result: Tensor3
+    bias: Tensor3
+    residual: Tensor3
+    alpha: Scalar
+    beta: Scalar
+    m: I32
+    n: I32
+    a_scales: ScaleParams
+    b_scales: ScaleParams
+
+
+class SchedulerParams(NamedTuple):
+    """The work tiles of a launch: one for each tile of each matrix of the result, and for each split of K."""
+
+    tiles: I32
+    batches: I32
+    tiles_m: I32
+    tiles_n: I32
+    group_m: I32
+    """The tiles along M in one group of the threadblock swizzle."""
+    k_tiles: I32
+    k_tiles_per_split: I32
+
+
+class Output(NamedTuple):
+    """`result = activation(alpha * product + bias) + beta * residual`. Every view has the shape (batch, M, N)."""
+
+    result: View
+    accumulator: DType
+    bias: View | None = None
+    residual: View | None = None
+    activation: Activation | None = None
+    alpha: complex = 1
+    beta: complex = 1
+    a_scales: ScaleParams = ScaleParams()
+    b_scales: ScaleParams = ScaleParams()
+
+    @property
+    def epilogue(self) -> EpilogueConfig:
+        views = [view for view in (self.result, self.bias, self.residual) if view is not None]
+        width = next(count for count in (4, 2, 1) if all(view.vectorizable(count) for view in views))
+        bias, residual = (None if view is None else view.dtype for view in (self.bias, self.residual))
+        scaled, a, b = self.alpha != 1 or self.beta != 1, self.a_scales, self.b_scales
+        scaling = Scaling(a.groups > 1, b.groups > 1, 64 if b.row_shift >= 6 else 1) if a.address else None
+        dtype = self.result.dtype
+        return EpilogueConfig(self.accumulator, dtype, bias, residual, self.activation, scaled, width, scaling)
+
+    @property
+    def coalesced(self) -> bool:
+        """Whether there are terms that a warp can load whole: a bias of one row, a residual of halves by 16 bytes."""
+        bias, residual = self.bias, self.residual
+        if self.accumulator != FLOAT32 or self.epilogue.vector_width == 1 or (bias is None and residual is None):
+            return False
+        return (bias is None or (bias.distinct().shape[1] == 1 and bias.dtype in (*HALVES, FLOAT32))) and (
+            residual is None or (residual.dtype in HALVES and self.result.dtype in HALVES and residual.vectorizable(8))
+        )
+
+    @property
+    def params(self) -> EpilogueParams:
+        alpha, beta = (as_scalar(np.array(x).astype(self.accumulator).tobytes()) for x in (self.alpha, self.beta))
+        return EpilogueParams(
+            result=self.result.tensor(),
+            bias=tensor_of(self.bias, 3),
+            residual=tensor_of(self.residual, 3),
+            alpha=cast("Scalar", alpha),
+            beta=cast("Scalar", beta),
+            m=self.result.shape[1],
+            n=self.result.shape[2],
+            a_scales=self.a_scales,
+            b_scales=self.b_scales,
+        )
+
+    def transposed(self) -> "Output":
+        """The output of the transposed product."""
+        result, bias, residual = (view and view.mT for view in (self.result, self.bias, self.residual))
+        return self._replace(result=result, bias=bias, residual=residual)  # type: ignore[arg-type]
+
+
+def check_term(name: str, term: View | None, shape: tuple[int, ...], accumulator: DType) -> None:
+    """Check something that is added to a product."""
+    if term is not None:
+        term.broadcast_to(shape, name)
+        if not can_cast(term.dtype, accumulator):
+            raise TypeError(f"{name} has dtype {term.dtype}; expected one that can be added to {accumulator} sums")
+
+
+def partial_output(program: Program, output: Output, splits: int) -> Output:
+    """Where a split-K kernel writes, with no epilogue: matrix `split * batch + i` is a partial sum of matrix `i`."""
+    batch, m, n = output.result.shape
+    partials = program.scratch((splits * batch, m, n), output.accumulator, aligned_rows=True)
+    return Output(partials, output.accumulator, a_scales=output.a_scales, b_scales=output.b_scales)
+
+
+def reduce_partials(program: Program, partials: View, output: Output) -> None:
+    """Add up the split-K partials in a fixed order, so that the bits repeat, and apply the epilogue."""
+    (batch, m, n), config = output.result.shape, replace(output.epilogue, scaling=None)
+    splits, vectors = partials.shape[0] // batch, batch * m * (n // config.vector_width)
+    arguments = Arguments(partials=partials.tensor(), out=output.params, batches=batch, splits=splits)
+    program.launch(_SPLIT_K_REDUCE, config, arguments, grid=ceil_div(vectors, REDUCE_THREADS), block=REDUCE_THREADS)

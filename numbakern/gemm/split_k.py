@@ -1,0 +1,38 @@
+"""The reduction of split-K: `result[b] = epilogue(sum over s of partials[s * batches + b])`, with s in order.
+
+Each thread takes one vector of a row.
+"""
+
+from typing import Any
+
+from numba import cuda
+
+from numbakern.compiler.language import at, registers, unrolled
+from numbakern.compiler.parameters import I32, Tensor3
+from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.params import REDUCE_THREADS, EpilogueConfig, EpilogueParams
+from numbakern.ptx.arithmetic import divide_wide
+from numbakern.tiles.elements import Elements, fill
+
+
+def build(config: EpilogueConfig) -> Any:
+    width = config.vector_width
+    epilogue, vector = Epilogue(config, width), Elements(config.accumulator, width)
+
+    @cuda.jit(launch_bounds=REDUCE_THREADS)
+    def split_k_reduce(partials: Tensor3, out: EpilogueParams, batches: I32, splits: I32) -> None:
+        rest, index = divide_wide(cuda.blockIdx.x * REDUCE_THREADS + cuda.threadIdx.x, out.n // width)
+        batch, row = divide_wide(rest, out.m)
+        if batch >= batches:
+            return
+        acc, partial = registers(width, epilogue.value), registers(width, epilogue.value)
+        fill(acc, width, 0)
+        address = at(partials, batch, row) + index * vector.nbytes
+        for split in range(splits):
+            vector.load(partial, address + split * batches * partials.strides[0])
+            for i in unrolled(width):
+                acc[i] += partial[i]
+        epilogue.apply(acc, out, batch, row, index * width)
+        epilogue.store(acc, out, batch, row, index * width)
+
+    return split_k_reduce
