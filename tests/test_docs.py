@@ -6,10 +6,11 @@ import re
 import pytest
 
 import numbakern as nk
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, finish, start_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NEEDS_GPU = ("nk.cuda_kernel(", "nk.bench.measure(", '"cuda"', ".cuda()")
+TESTED_APART = ("emulator.md", "kernels.md")
 NEEDS_KERNELS = "@nk.kernel"
 
 
@@ -28,9 +29,21 @@ def test_the_emulators_sample_is_quoted_from_its_source():
     assert any(sample in path.read_text() for path in ROOT.glob("numbakern/emulator/instructions/*.py"))
 
 
+@pytest.mark.parametrize("where", ["not gpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_the_tutorial_builds_an_op_that_passes_its_tests(tmp_path, monkeypatch, where):
+    (tmp_path / "relu2").mkdir()
+    for sample in samples(ROOT / "docs/kernels.md"):
+        (tmp_path / sample.partition("\n")[0].removeprefix("# ")).write_text(sample)
+    monkeypatch.chdir(tmp_path)
+    tests = finish(start_python("-m", "pytest", "-q", "-p", "tests.conftest", "-m", where, "relu2"), check=False)
+    assert tests.returncode == 0 and re.search(r"\b[45] passed", tests.stdout), tests.stdout
+    mode = "--quick" if where == "gpu" else "--list"
+    assert "4096" in finish(start_python("-m", "numbakern", "bench", "--file", "relu2/bench.py", mode)).stdout
+
+
 @pytest.mark.targets("numpy")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if samples(page) and page.name != "emulator.md"], ids=lambda page: page.name
+    "page", [page for page in PAGES if samples(page) and page.name not in TESTED_APART], ids=lambda page: page.name
 )
 def test_samples_run(backend, page, tmp_path, monkeypatch):
     """Those of a page share their names. One that needs a GPU, or PyTorch, is only parsed where there is none."""
