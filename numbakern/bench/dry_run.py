@@ -16,10 +16,10 @@ from numbakern.call.program import Program
 from numbakern.compiler.cache import Request
 from numbakern.runtime import backends
 from numbakern.runtime.device import Launch
-from numbakern.runtime.stage import Stage
+from numbakern.runtime.dry_run import DryRunDevice
 
 
-class DryRunDevice(Stage):
+class RecordingDevice(DryRunDevice):
     """This device notes each program in place of running it."""
 
     def __init__(self, hardware: Hardware) -> None:
@@ -47,8 +47,8 @@ def requests_of(programs: Sequence[Program]) -> list[Request]:
 
 
 @functools.cache
-def dry_run_device(hardware: Hardware) -> DryRunDevice:
-    device = DryRunDevice(hardware)
+def dry_run_device(hardware: Hardware) -> RecordingDevice:
+    device = RecordingDevice(hardware)
     backends.install(device)
     return device
 

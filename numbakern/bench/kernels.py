@@ -6,7 +6,7 @@ from numba import cuda
 
 from numbakern.compiler.language import registers, u32
 from numbakern.compiler.parameters import I64, Address
-from numbakern.ptx.clocks import cycles, load_volatile, multiprocessor, nanoseconds, store_volatile
+from numbakern.ptx.clocks import clock64, globaltimer, load_volatile, smid, store_volatile
 from numbakern.ptx.memory import load
 
 
@@ -17,18 +17,18 @@ def build_blocking_kernel(config: None) -> Any:
 
         Each multiprocessor counts its own cycles, so in a grid of several blocks only the one on `place` writes.
         """
-        if cuda.gridDim.x > 1 and load_volatile(place) != multiprocessor():
+        if cuda.gridDim.x > 1 and load_volatile(place) != smid():
             return
-        deadline = nanoseconds() + limit
+        deadline = globaltimer() + limit
         expired = 0
         while limit > 0 and load_volatile(released) == 0:
-            if nanoseconds() > deadline:
+            if globaltimer() > deadline:
                 expired = 1
                 break
-        time, count = nanoseconds(), cycles()
+        time, count = globaltimer(), clock64()
         store_volatile(stamp, time)
         store_volatile(stamp + 8, count)
-        store_volatile(stamp + 16, multiprocessor())
+        store_volatile(stamp + 16, smid())
         store_volatile(stamp + 24, expired)
 
     return hold_stream

@@ -1,9 +1,10 @@
 """Planning strided copies, casts and fills, for `Array` and for ops that must repack an operand."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from numbakern.base.integers import ceil_div, next_power_of_two, round_up
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, Spec, View
-from numbakern.compiler.parameters import as_scalar
+from numbakern.compiler.parameters import I64, Arguments, Tensor, as_scalar
 from numbakern.runtime import strides as arithmetic
 from numbakern.runtime.strides import Shape
 
@@ -28,7 +29,7 @@ _LINE_BYTES = 128
 """Long rows are repacked onto cache lines, so that a tile of them touches no more lines than it must."""
 _SMALL_BYTES = 256 << 10
 """A copy of no more than this takes less time than its launch, even with no vectors."""
-_MOST_TOGETHER = 8
+_MAX_BATCH = 8
 _NO_CONSTANT = as_scalar(b"")
 
 _COPY_ROWS = KernelRef("copy_rows", lambda: numbakern.call.copy_rows.build)
@@ -40,23 +41,38 @@ class RowsConfig:
     source: DType
     target: DType
     rank: int
-    """Of the axes before the last."""
-    count: int
-    """Elements for each thread."""
+    """The number of axes before the last."""
+    vec_size: int
+    """The elements that each thread moves."""
     vector_load: bool
     vector_store: bool
     constant: bool = False
     """Whether the source is one value, passed as an argument."""
-    together: int = 1
+    batch: int = 1
     """The copies that a launch has arguments for."""
+
+
+@functools.cache
+def copy_params(rank: int) -> Any:
+    """The struct that describes one copy to `copy_rows`, for `rank` axes before the last."""
+    axes, ndim = ("q",) * rank, rank + 1
+
+    class CopyParams(NamedTuple):
+        dst: Annotated[Tensor, ndim]
+        src: Annotated[Tensor, ndim]
+        shape: Annotated[tuple[int, ...], axes]
+        width: I64
+        vectors_per_row: I64
+        num_vectors: I64
+
+    return CopyParams
 
 
 class _Rows(NamedTuple):
     """One copy, ready for its launch."""
 
     config: RowsConfig
-    argument: tuple[Any, ...]
-    threads: int
+    params: Any
 
 
 @dataclass(frozen=True)
@@ -64,16 +80,16 @@ class TransposeConfig:
     source: DType
     target: DType
     rank: int
-    """Of the axes before the last two."""
+    """The number of axes before the last two."""
 
     @property
-    def side(self) -> int:
+    def tile(self) -> int:
         return 64 if self.source.itemsize <= 4 else 32
 
     @property
     def pitch(self) -> int:
-        """In bytes. An odd number of banks, or of elements, keeps a column's reads apart."""
-        return self.side * self.source.itemsize + max(self.source.itemsize, 4)
+        """The bytes in a row of the tile. An odd number of banks, or of elements, avoids bank conflicts."""
+        return self.tile * self.source.itemsize + max(self.source.itemsize, 4)
 
 
 def copy(program: Program, target: View, source: View) -> None:
@@ -89,8 +105,8 @@ def copy(program: Program, target: View, source: View) -> None:
         if min(moved[0].shape[-2:]) >= _SHORTEST_TRANSPOSED:
             _transpose(program, *moved)
             return
-    whole = VECTOR_BYTES // target.itemsize
-    if target.dtype == source.dtype and target.vectorizable(whole) and source.vectorizable(whole):
+    vec_size = VECTOR_BYTES // target.itemsize
+    if target.dtype == source.dtype and target.vectorizable(vec_size) and source.vectorizable(vec_size):
         target, source = (view.view(dtypes.COMPLEX128) for view in (target, source))  # one kernel for every dtype
     _launch_rows(program, [_rows(target, source)])
 
@@ -105,8 +121,8 @@ def copy_all(program: Program, pairs: Iterable[tuple[View, View]]) -> None:
             rows = _rows(*_simplified(target, source), vectors=False)
             small.setdefault(rows.config, []).append(rows)
     for alike in small.values():
-        for first in range(0, len(alike), _MOST_TOGETHER):
-            _launch_rows(program, alike[first : first + _MOST_TOGETHER])
+        for first in range(0, len(alike), _MAX_BATCH):
+            _launch_rows(program, alike[first : first + _MAX_BATCH])
 
 
 def fill(program: Program, target: View, value: float = 0) -> None:
@@ -115,7 +131,7 @@ def fill(program: Program, target: View, value: float = 0) -> None:
 
 
 def fill_with(program: Program, target: View, scalar: tuple[Any, Any]) -> None:
-    """The same, for the two int64 of a kernel's `Scalar`."""
+    """Record a fill with the two int64 of a kernel's `Scalar`."""
     if target.size:
         _launch_rows(program, [_rows(*_simplified(target, target), constant=True)], scalar)
 
@@ -138,7 +154,7 @@ def reshape(program: Program, view: View, *shape: int) -> View:
 def repack(program: Program, view: View, dtype: DType | None = None, *, zero_padding: bool = False) -> View:
     """A copy whose rows are contiguous and start on 16 bytes. Axes before the last two that repeat stay repeats.
 
-    With `zero_padding`, the last axis is lengthened with zeros to a whole number of 16-byte vectors.
+    With `zero_padding`, the last axis is lengthened with zeros to a vec_size number of 16-byte vectors.
     """
     dtype = view.dtype if dtype is None else dtype
     source = view.restride((*view.distinct().shape[:-2], *view.shape[-2:]), view.strides)
@@ -171,35 +187,44 @@ def _outer(extents: Shape, filler: int) -> Shape:
     return (filler,) * ((1 if len(extents) <= 1 else 3) - len(extents)) + extents
 
 
+def _tensor(view: View, inner_axes: int) -> Tensor:
+    return Tensor(view.address, _outer(view.strides[:-inner_axes], 0) + view.strides[-inner_axes:])
+
+
 def _rows(target: View, source: View, *, constant: bool = False, vectors: bool = True) -> _Rows:
-    count = VECTOR_BYTES // max(target.itemsize, source.itemsize)
+    vec_size = VECTOR_BYTES // max(target.itemsize, source.itemsize)
 
     def aligned(view: View) -> bool:
-        return vectors and count > 1 and view.unit_stride() and view.row_alignment() >= count * view.itemsize
+        return vectors and vec_size > 1 and view.unit_stride() and view.row_alignment() >= vec_size * view.itemsize
 
     shape, vector_store = _outer(target.shape[:-1], 1), aligned(target)
     vector_load = vector_store and aligned(source) and not constant
-    config = RowsConfig(source.dtype, target.dtype, len(shape), count, vector_load, vector_store, constant)
-    chunks = ceil_div(target.shape[-1], count)
-    total = chunks * math.prod(shape)
-    places = [(view, _outer(view.strides[:-1], 0), view.strides[-1]) for view in (target, source)]
-    return _Rows(config, (*places, shape, target.shape[-1], chunks, total), total)
+    config = RowsConfig(source.dtype, target.dtype, len(shape), vec_size, vector_load, vector_store, constant)
+    per_row = ceil_div(target.shape[-1], vec_size)
+    params = copy_params(len(shape))(
+        dst=_tensor(target, 1),
+        src=_tensor(source, 1),
+        shape=shape,
+        width=target.shape[-1],
+        vectors_per_row=per_row,
+        num_vectors=per_row * math.prod(shape),
+    )
+    return _Rows(config, params)
 
 
 def _launch_rows(program: Program, alike: Sequence[_Rows], scalar: tuple[Any, Any] = _NO_CONSTANT) -> None:
-    config = replace(alike[0].config, together=next_power_of_two(len(alike)))
-    arguments = tuple(alike[i % len(alike)].argument for i in range(config.together)), scalar
-    grid = ceil_div(max(rows.threads for rows in alike), THREADS), len(alike)
+    config = replace(alike[0].config, batch=next_power_of_two(len(alike)))
+    arguments = Arguments(copies=tuple(alike[i % len(alike)].params for i in range(config.batch)), value=scalar)
+    grid = ceil_div(max(rows.params.num_vectors for rows in alike), THREADS), len(alike)
     program.launch(_COPY_ROWS, config, arguments, grid=grid, block=THREADS)
 
 
 def _transpose(program: Program, target: View, source: View) -> None:
     shape, (rows, columns) = _outer(target.shape[:-2], 1), target.shape[-2:]
     config = TransposeConfig(source.dtype, target.dtype, len(shape))
-    places = [(view, _outer(view.strides[:-2], 0), view.strides[-2:]) for view in (target, source)]
-    grid = math.prod(shape) * ceil_div(rows, config.side) * ceil_div(columns, config.side)
-    arguments, shared = (*places, shape, rows, columns), config.side * config.pitch
-    program.launch(_COPY_TRANSPOSED, config, arguments, grid=grid, block=THREADS, shared=shared)
+    grid = math.prod(shape) * ceil_div(rows, config.tile) * ceil_div(columns, config.tile)
+    arguments = Arguments(dst=_tensor(target, 2), src=_tensor(source, 2), shape=shape, rows=rows, columns=columns)
+    program.launch(_COPY_TRANSPOSED, config, arguments, grid=grid, block=THREADS, shared=config.tile * config.pitch)
 
 
 def native(view: View) -> View:
@@ -211,8 +236,8 @@ def native(view: View) -> View:
 
 def usable(program: Program, view: View) -> View:
     """`view` if its elements are aligned and in native byte order, as kernels assume, or else such a copy."""
-    steps = (stride for extent, stride in zip(view.shape, view.strides, strict=True) if extent > 1)
-    if view.dtype.isnative and math.gcd(view.offset, *steps) % view.itemsize == 0:
+    strides = (stride for extent, stride in zip(view.shape, view.strides, strict=True) if extent > 1)
+    if view.dtype.isnative and math.gcd(view.offset, *strides) % view.itemsize == 0:
         return view
     packed = program.scratch(view.shape, native(view).dtype)
     copy(program, _as_bytes(packed), _as_bytes(view))

@@ -4,7 +4,7 @@ import enum
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div
@@ -12,18 +12,19 @@ from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
+from numbakern.compiler.parameters import I32, I64, Arguments, Tensor
 from numbakern.runtime import strides as arithmetic
 from numbakern.runtime.strides import Shape
 
 THREADS = 256
-ROUNDS = 1
+UNROLL = 1
 _NARROW_BITS = 31
 _SMALLEST_REPACKED = 1 << 20
-"""In elements. Below this a transposed operand stays in L2, and a second launch costs more than it saves."""
+"""Below this many elements a transposed operand stays in L2, and a second launch costs more than it saves."""
 
 
 class Access(enum.Enum):
-    """How a thread reads an operand for its chunk, a few neighbouring elements of the result."""
+    """How a thread reads an operand for its vector of the result."""
 
     DENSE = "one vector, at the result's own position"
     ROW = "one vector, inside a row"
@@ -47,6 +48,14 @@ class Addresses(NamedTuple):
     view: View
 
 
+class FastDivmod(NamedTuple):
+    """An axis's length, for which `n * multiplier >> shift` is `n // divisor` for every n below 2³¹, as in CUTLASS."""
+
+    divisor: I64
+    multiplier: Annotated[int, "I"] = 0
+    shift: I32 = 0
+
+
 class Source(NamedTuple):
     stored: DType
     given: DType
@@ -60,10 +69,10 @@ class ElementwiseConfig:
     """What the builder needs to choose the function."""
     sources: tuple[Source, ...]
     results: tuple[DType, ...]
-    count: int
-    """Elements in a chunk."""
-    rounds: int
-    """Chunks for each thread."""
+    vec_size: int
+    """The consecutive elements of the result in a vector."""
+    unroll: int
+    """The vectors that each thread computes."""
     rank: int
     wide: bool
     """Whether a position may need more than 31 bits."""
@@ -82,8 +91,8 @@ def record_elementwise(
     `builder` refers to a `build(config)` that returns `elementwise_kernel(config, function)`. The function gets
     each operand in its dtype of `given`, or in float32 for a half type.
     """
-    shape, total = results[0].shape, results[0].size
-    if not total:
+    shape, size = results[0].shape, results[0].size
+    if not size:
         return
     views = {
         index: operand.view.broadcast_to(shape)
@@ -95,36 +104,37 @@ def record_elementwise(
     shape, strides = arithmetic.merged(shape, *(view.strides for view in views.values()))
     rank = _compiled_rank(len(shape))
     shape = _padded(shape, rank, 1)
-    for index, steps in zip(list(views), strides, strict=True):
-        views[index] = views[index].restride(shape, _padded(steps, rank, 0))
+    for index, view_strides in zip(list(views), strides, strict=True):
+        views[index] = views[index].restride(shape, _padded(view_strides, rank, 0))
 
-    # An operand that a whole row shares is read once, so its width does not limit the chunk.
+    # An operand that a whole row shares is read once, so its width does not limit the vector.
     moved = [view for index, view in views.items() if isinstance(operands[index], View) and view.strides[-1]]
-    count = VECTOR_BYTES // max(view.itemsize for view in (*results, *moved))
-    sources, places = [], []
+    vec_size = VECTOR_BYTES // max(view.itemsize for view in (*results, *moved))
+    sources, tensors = [], []
     for index, (operand, dtype) in enumerate(zip(operands, given, strict=True)):
         if isinstance(operand, Constant):
             sources.append(Source(operand.dtype, dtype, Access.CONSTANT))
-            places.append((operand.low, _padded((operand.high,), rank, 0)))
+            tensors.append(Tensor(operand.low, _padded((operand.high,), rank, 0)))
         else:
             view = views[index]
-            access = Access.ADDRESS if isinstance(operand, Addresses) else _access(view, count)
+            access = Access.ADDRESS if isinstance(operand, Addresses) else _access(view, vec_size)
             sources.append(Source(dtype if access is Access.ADDRESS else view.dtype, dtype, access))
-            places.append((view, view.strides))
+            tensors.append(view.tensor())
 
-    wide = total >> _NARROW_BITS > 0 and rank > 1
+    wide = size >> _NARROW_BITS > 0 and rank > 1
     dtypes = tuple(result.dtype for result in results)
-    config = ElementwiseConfig(operation, tuple(sources), dtypes, count, ROUNDS, rank, wide)
-    axes = tuple((extent, *((0, 0) if wide or rank == 1 else _reciprocal(extent))) for extent in shape)
-    grid = ceil_div(total, THREADS * ROUNDS * count)
-    program.launch(builder, config, (tuple(results), tuple(places), axes, total), grid=grid, block=THREADS)
+    config = ElementwiseConfig(operation, tuple(sources), dtypes, vec_size, UNROLL, rank, wide)
+    axes = tuple(FastDivmod(divisor=extent) if wide or rank == 1 else _fast_divmod(extent) for extent in shape)
+    addresses = tuple(result.address for result in results)
+    arguments = Arguments(outputs=addresses, inputs=tuple(tensors), axes=axes, size=size)
+    program.launch(builder, config, arguments, grid=ceil_div(size, THREADS * UNROLL * vec_size), block=THREADS)
 
 
 def _coalescing(program: Program, view: View) -> View:
     """`view`, or a copy through the transposing kernel if it is large and contiguous only across its rows."""
     view = view.distinct()
-    steps = [abs(stride) for extent, stride in zip(view.shape, view.strides, strict=True) if extent > 1]
-    if view.size >= _SMALLEST_REPACKED and steps[-1] > 2 * VECTOR_BYTES and view.itemsize in steps:
+    view_strides = [abs(stride) for extent, stride in zip(view.shape, view.strides, strict=True) if extent > 1]
+    if view.size >= _SMALLEST_REPACKED and view_strides[-1] > 2 * VECTOR_BYTES and view.itemsize in view_strides:
         return copies.contiguous(program, view)
     return view
 
@@ -138,16 +148,15 @@ def _padded(values: tuple[Any, ...], rank: int, filler: int) -> Shape:
     return (filler,) * (rank - len(values)) + values
 
 
-def _access(view: View, count: int) -> Access:
-    in_one_row = view.shape[-1] % count == 0 or math.prod(view.shape[:-1]) == 1
-    if view.contiguous and count * view.itemsize <= VECTOR_BYTES and view.offset % (count * view.itemsize) == 0:
+def _access(view: View, vec_size: int) -> Access:
+    in_one_row = view.shape[-1] % vec_size == 0 or math.prod(view.shape[:-1]) == 1
+    if view.contiguous and vec_size * view.itemsize <= VECTOR_BYTES and view.offset % (vec_size * view.itemsize) == 0:
         return Access.DENSE
     if in_one_row and not view.strides[-1]:
         return Access.REPEATED
-    return Access.ROW if view.vectorizable(count) else Access.SCATTERED
+    return Access.ROW if view.vectorizable(vec_size) else Access.SCATTERED
 
 
-def _reciprocal(divisor: int) -> tuple[int, int]:
-    """A 32-bit multiplier and a shift, for which `n * multiplier >> shift` is `n // divisor` for every n below 2³¹."""
+def _fast_divmod(divisor: int) -> FastDivmod:
     shift = _NARROW_BITS + (divisor - 1).bit_length()
-    return ceil_div(1 << shift, divisor), shift
+    return FastDivmod(divisor=divisor, multiplier=ceil_div(1 << shift, divisor), shift=shift)

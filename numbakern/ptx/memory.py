@@ -19,24 +19,26 @@ def _accesses(nbytes: int, unit: int, operand: int) -> tuple[str, list[tuple[str
     unit = min(unit, nbytes)
     kind, letter = _UNITS[unit]
     width = min(nbytes, 16) // unit
-    pieces = []
+    accesses = []
     for first in range(0, nbytes // unit, width):
         names = ", ".join(f"${operand}.{first + i}" for i in range(width))
-        pieces.append((f"v{width}.{kind}", f"{{{names}}}", first * unit) if width > 1 else (kind, names, first * unit))
-    return f"{nbytes // unit}{letter}", pieces
+        accesses.append(
+            (f"v{width}.{kind}", f"{{{names}}}", first * unit) if width > 1 else (kind, names, first * unit)
+        )
+    return f"{nbytes // unit}{letter}", accesses
 
 
 def load(space: str, nbytes: int, *, unit: int = 4, hints: str = "") -> Load:
     """`load(registers, address)` from `"global"` or `"shared"`. A `unit` of 8 keeps float64 values whole."""
-    word, pieces = _accesses(nbytes, unit, 0)
-    text = " ".join(f"ld.{space}{hints}.{kind} {names}, [$1+{offset}];" for kind, names, offset in pieces)
+    word, accesses = _accesses(nbytes, unit, 0)
+    text = " ".join(f"ld.{space}{hints}.{kind} {names}, [$1+{offset}];" for kind, names, offset in accesses)
     return instruction(text, f"={word} {_ADDRESSES[space]}")
 
 
 def store(space: str, nbytes: int, *, unit: int = 4, hints: str = "") -> Store:
     """`store(address, registers)`."""
-    word, pieces = _accesses(nbytes, unit, 1)
-    text = " ".join(f"st.{space}{hints}.{kind} [$0+{offset}], {names};" for kind, names, offset in pieces)
+    word, accesses = _accesses(nbytes, unit, 1)
+    text = " ".join(f"st.{space}{hints}.{kind} [$0+{offset}], {names};" for kind, names, offset in accesses)
     return instruction(text, f"{_ADDRESSES[space]} {word}")
 
 

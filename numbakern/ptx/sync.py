@@ -8,7 +8,7 @@ bar_sync: Callable[[int, int], None] = instruction("bar.sync $0, $1;", "r r")
 """`bar_sync(name, threads)`: arrive, and wait until `threads` have. Names run to 15; `syncthreads` uses 0."""
 
 barrier_sync: Callable[[int, int], None] = instruction("barrier.sync $0, $1;", "r r")
-"""The same for warps that wait at different places in the code. `bar_sync` promises that all wait at one."""
+"""A `bar_sync` for warps that wait at different instructions. `bar_sync` promises that all wait at one."""
 
 bar_arrive: Callable[[int, int], None] = instruction("bar.arrive $0, $1;", "r r")
 
@@ -21,7 +21,7 @@ Before it, global memory may be read only by TMA or with `memory.PAST_L1`, and o
 cluster_rank: Callable[[], int] = instruction("mov.u32 $0, %cluster_ctarank;", returns="i", pure=True)
 cluster_sync: Callable[[], None] = instruction("barrier.cluster.arrive; barrier.cluster.wait;")
 cluster_arrive: Callable[[], None] = instruction("barrier.cluster.arrive.relaxed;")
-"""The first half of `cluster_sync`, without its slow fence. It passes on only what `mbarrier.publish` has."""
+"""The first half of `cluster_sync`, without its slow fence. It releases only what `mbarrier.fence_init` has."""
 cluster_wait: Callable[[], None] = instruction("barrier.cluster.wait;")
 
 
@@ -31,5 +31,5 @@ def setmaxnreg_dec(count: int) -> Callable[[], None]:
 
 
 def setmaxnreg_inc(count: int) -> Callable[[], None]:
-    """Grow them to `count`, once others have given enough up."""
+    """Grow this warpgroup's threads to `count` registers, once others have released enough."""
     return instruction(f"setmaxnreg.inc.sync.aligned.u32 {count};")

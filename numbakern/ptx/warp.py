@@ -1,4 +1,4 @@
-"""A thread's place, and what the 32 lanes of a warp do together. Every lane must take part."""
+"""A thread's lane and warp, and what the 32 lanes of a warp do together. Every lane must take part."""
 
 from collections.abc import Callable
 
@@ -47,7 +47,7 @@ shfl_idx: Callable[[float, int], float] = instruction("shfl.sync.idx.b32 $0, $1,
 """`shfl_idx(value, lane)`: that lane's float32."""
 
 movmatrix: Callable[[int], int] = instruction("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", "r", "r")
-"""Of 8×8 16-bit values, where lane `4 g + t` holds word t of row g."""
+"""The transpose of 8×8 16-bit values, where lane `4 g + t` holds word t of row g."""
 
 _any = instruction(
     "{ .reg .pred mine, some; setp.ne.u32 mine, $1, 0; vote.sync.any.pred some, mine, -1; selp.u32 $0, 1, 0, some; }",
@@ -66,5 +66,5 @@ warp_atomic_inc: Callable[[int], int] = instruction(
 
 @device
 def vote_any(condition: bool) -> bool:
-    """Whether it holds in any lane. Every lane must take part."""
+    """Whether the condition holds in any lane."""
     return _any(condition) != 0

@@ -1,4 +1,4 @@
-"""Activations in a kernel: by name, or a user's function."""
+"""Activations in a kernel, by name or as a user's function, and the derivatives of the named ones."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from numbakern.base.activations import FLAT, TANH_CUBIC, TANH_SCALE, Activation
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import device, f32, unrolled
 from numbakern.compiler.user.gpu import on_device
-from numbakern.ptx.arithmetic import LOG2_E, exp2, maximum, reciprocal
+from numbakern.ptx.arithmetic import LOG2_E, exp2, maximum, reciprocal, selp
 
 # log2 Φ(-t) for t ≥ 0, highest power first: a minimax fit, weighted by the error that it leaves in GELU, which is
 # under 5e-8. Past the fitted range it keeps falling, so t needs no clamp.
@@ -33,7 +33,7 @@ _LOG_TAIL = tuple(
 
 @device
 def sigmoid(x: float) -> float:
-    """In float32."""
+    """The logistic function, in float32."""
     return reciprocal(f32(1) + exp2(x * -LOG2_E))
 
 
@@ -77,3 +77,36 @@ def activation_function(activation: Activation | None, dtype: DType) -> Callable
     if isinstance(activation, str):
         return (_DOUBLE if dtype == dtypes.FLOAT64 else _SINGLE)[activation]
     return on_device(activation)
+
+
+_SINGLE_MATH = device(lambda x: exp2(x * -LOG2_E)), reciprocal, normal_cdf, selp
+_DOUBLE_MATH = (
+    device(lambda x: math.exp(-x)),
+    device(lambda x: 1.0 / x),
+    device(lambda x: 0.5 * math.erfc(x * -math.sqrt(0.5))),
+    device(lambda condition, a, b: a if condition else b),
+)
+
+
+def activation_vjp(activation: str, dtype: DType) -> Callable[[float, float], float]:
+    """The device function `(x, dy)`: `dy` times the derivative at `x`, for values of float32 or float64."""
+    exp_neg, rcp, cdf, select = _DOUBLE_MATH if dtype == dtypes.FLOAT64 else _SINGLE_MATH
+    zero, one, flat, linear, cubic = map(dtype.type, (0, 1, FLAT, 2 * TANH_SCALE, 2 * TANH_SCALE * TANH_CUBIC))
+    thrice_cubic, half, density = 3 * cubic, one / 2, dtype.type(1 / math.sqrt(2 * math.pi))
+
+    @device
+    def gated(x: float, logit: float, dlogit: float) -> float:
+        """The derivative of `x * sigmoid(logit)`, where `dlogit` is that of the logit."""
+        odds = exp_neg(logit)
+        gate = rcp(one + odds)
+        return gate * (one + x * dlogit * (odds * gate if logit > zero else one - gate))  # 1 - gate cancels near 1
+
+    derivatives = {
+        "gelu": lambda x: cdf(x) + x * density * exp_neg(half * x * x),
+        "gelu_tanh": lambda x: gated(x, x * (linear + cubic * x * x), linear + thrice_cubic * x * x),
+        "silu": lambda x: gated(x, x, one),
+    }
+    if activation == "relu":
+        return device(lambda x, dy: zero if x <= zero else dy)
+    derivative = device(derivatives[activation])
+    return device(lambda x, dy: dy * derivative(select(abs(x) > flat, math.copysign(flat, x), x)))

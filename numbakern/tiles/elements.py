@@ -1,4 +1,4 @@
-"""Runs of elements of any dtype, between memory and the type that they are computed in."""
+"""Vectorized loads and stores of any dtype, with conversion to and from the type that it is computed in."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,11 +25,11 @@ class Elements(Static):
     count: int = 1
     space: str = "global"
     hints: str = ""
-    """For loads, such as `memory.READ_ONCE`."""
+    """The cache hints of its loads, such as `memory.READ_ONCE`."""
 
     @property
     def size(self) -> int:
-        """Of one element, in bytes."""
+        """The bytes of one element."""
         return self.dtype.itemsize
 
     @property
@@ -47,12 +47,12 @@ class Elements(Static):
 
     @property
     def fetch(self) -> memory.Load:
-        """`fetch(words, address)`."""
+        """`fetch(words, address)` loads raw words."""
         return memory.load(self.space, self.nbytes, unit=self._unit, hints=self.hints)
 
     @property
     def put(self) -> memory.Store:
-        """`put(address, words)`."""
+        """`put(address, words)` stores raw words."""
         return memory.store(self.space, self.nbytes, unit=self._unit)
 
     @device

@@ -1,4 +1,4 @@
-"""Combining one value from each thread of a warp or a block, always in the same order."""
+"""Deterministic all-reduces over a warp or a block, like CUB's `WarpReduce` and `BlockReduce`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ larger = device(lambda first, second: first if first > second or first != first 
 
 @dataclass(frozen=True)
 class Reduction(Static):
-    """Over groups of `threads` neighbouring threads, a power of two. Each thread gets its group's result.
+    """A reduction over groups of `threads` consecutive threads, a power of two. Each gets its group's result.
 
     `dtype` has at least 4 bytes, and `combine` is a commutative device function. Whole warps must take part. With
     more than 32 `threads` the whole block must, and it needs `dtype.itemsize` bytes of shared memory for each warp.
@@ -47,19 +47,19 @@ class Reduction(Static):
 
     @device
     def _butterfly(self, value: Any, rounds: int) -> Any:
-        mine, theirs = registers(1, self._shared.value), registers(1, self._shared.value)
-        mine[0] = value
+        acc, received = registers(1, self._shared.value), registers(1, self._shared.value)
+        acc[0] = value
         for i in unrolled(rounds):
-            self._exchange(theirs, mine, 1 << i)
-            mine[0] = self.combine(mine[0], theirs[0])
-        return mine[0]
+            self._shfl_xor(received, acc, 1 << i)
+            acc[0] = self.combine(acc[0], received[0])
+        return acc[0]
 
     @property
     def _shared(self) -> Elements:
         return Elements(self.dtype, 1, "shared")
 
     @property
-    def _exchange(self) -> Callable[[Registers, Registers, int], None]:
+    def _shfl_xor(self) -> Callable[[Registers, Registers, int], None]:
         return shfl("bfly", self.dtype.itemsize // 4)
 
     @property

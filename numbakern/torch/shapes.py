@@ -16,13 +16,13 @@ from numbakern.base.hardware import A100
 from numbakern.call.declaration import Arguments, Lengths, ShapeRule
 from numbakern.runtime import backends
 from numbakern.runtime.array import Array, allocate
-from numbakern.runtime.stage import Stage
+from numbakern.runtime.dry_run import DryRunDevice
 from numbakern.torch.memory import TORCH_DTYPES, device_of, dtype_of
 from numbakern.torch.quantized import QuantizedTensor
 from numbakern.torch.results import Work, is_marker
 
-_STAGE = Stage("torch:tracing", A100, lowers=False)
-backends.install(_STAGE)
+_DEVICE = DryRunDevice("torch:tracing", A100, lowers=False)
+backends.install(_DEVICE)
 
 
 def _hints(shape: Lengths) -> tuple[int, ...]:
@@ -32,8 +32,8 @@ def _hints(shape: Lengths) -> tuple[int, ...]:
 
 def dry_run(work: Work, tensors: Sequence[Any], *settings: Any) -> list[Array]:
     """What `work` returns, with no data. It raises what the real call would."""
-    arrays = [None if x is None else allocate(_STAGE, _hints(x.shape), dtype_of(x), 0) for x in tensors]
-    with options.override(backend=_STAGE.backend, capture=None):
+    arrays = [None if x is None else allocate(_DEVICE, _hints(x.shape), dtype_of(x), 0) for x in tensors]
+    with options.override(backend=_DEVICE.backend, capture=None):
         return work(arrays, *settings)
 
 

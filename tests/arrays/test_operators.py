@@ -249,8 +249,8 @@ def test_wide_positions(backend, rng, monkeypatch):
     assert_same(nk.asarray(a) + b, a + b)
 
 
-def test_several_chunks_for_each_thread(backend, rng, monkeypatch):
-    monkeypatch.setattr(plans, "ROUNDS", 2)
+def test_several_vectors_for_each_thread(backend, rng, monkeypatch):
+    monkeypatch.setattr(plans, "UNROLL", 2)
     a, b = random(rng, (1531, 3), "f4"), random(rng, (1531, 1), "f4")
     with guarded(a.shape, "f4") as out:
         assert_same(np.subtract(nk.asarray(a), b, out=out), a - b)

@@ -11,7 +11,7 @@ import pytest
 import numbakern as nk
 from numbakern.base import options
 from numbakern.base.hardware import H100
-from numbakern.bench.dry_run import DryRunDevice
+from numbakern.bench.dry_run import RecordingDevice
 from numbakern.call.plan import plans
 from numbakern.runtime import backends
 from tests.support.processes import ROOT
@@ -57,7 +57,7 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
 
-class Planner(DryRunDevice):
+class Planner(RecordingDevice):
     """It plans every call for an H100, and runs nothing."""
 
     def launches_for(self, program):

@@ -22,7 +22,7 @@ from numbakern.emulator.device import EmulatedDevice
 from numbakern.emulator.machine import Machine
 from numbakern.runtime import backends
 from numbakern.runtime.device import Launch
-from numbakern.runtime.stage import Stage
+from numbakern.runtime.dry_run import DryRunDevice
 from tools.snapshot import cubins
 from tools.snapshot.case import Case
 from tools.snapshot.cases import CASES
@@ -30,7 +30,7 @@ from tools.snapshot.cases import CASES
 CARDS = {"h100": hardware.H100, "a100": hardware.A100, "rtx4090": hardware.RTX_4090, "t4": hardware.T4}
 
 
-class _Planner(Stage):
+class _Planner(DryRunDevice):
     """It notes each program in place of running it."""
 
     def __init__(self, card: str) -> None:

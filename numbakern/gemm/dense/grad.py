@@ -17,7 +17,7 @@ from numbakern.call.gradient import RESULTS, Backward, Rule
 from numbakern.call.view import View
 from numbakern.gemm.dense.op import addmm, linear, matmul
 from numbakern.gemm.params import check_term
-from numbakern.nn.slopes.op import activate_with_slope, activation_backward
+from numbakern.nn.activations.grad import activate_with_derivative, activation_backward
 from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.op import dequantize, quantize
 from numbakern.runtime.importing import adopt
@@ -117,7 +117,7 @@ def _linear_forward(op: Callable[..., Any], arguments: Arguments) -> tuple[Any, 
     if residual is not None:
         residual = adopt("residual", residual)
         check_term("residual", View(0, residual.shape, residual.strides, residual.dtype), sums.shape, sums.dtype)
-    y, slope = activate_with_slope(name, sums, residual, dtype, working)
+    y, slope = activate_with_derivative(name, sums, residual, dtype, working)
     return y, (slope,)
 
 

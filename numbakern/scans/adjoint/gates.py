@@ -15,9 +15,8 @@ from numbakern.scans.adjoint.problem import SUMS
 from numbakern.scans.recurrent.access import Run, at
 from numbakern.scans.recurrent.parameters import Tensor, Tokens
 from numbakern.scans.recurrent.problem import ABSENT
-from numbakern.tiles.activations import activation_function, sigmoid
+from numbakern.tiles.activations import activation_function, activation_vjp, sigmoid
 from numbakern.tiles.elements import Elements, fill
-from numbakern.tiles.slopes import times_slope
 
 
 class Shape(NamedTuple):
@@ -44,7 +43,11 @@ def build_output(config: tuple[DType, DType, DType, bool]) -> Any:
     """The dtypes are those of y, of z and of the gradient before the gate, which may take y's place."""
     y_run, z_run, ungated_run = (Run(dtype, GATED_RUN, config[3]) for dtype in config[:3])
     computed = dtypes.computed_as(config[0])
-    real, silu, times_silu_slope = computed.type, activation_function("silu", computed), times_slope("silu", computed)
+    real, silu, times_silu_slope = (
+        computed.type,
+        activation_function("silu", computed),
+        activation_vjp("silu", computed),
+    )
 
     @cuda.jit(launch_bounds=THREADS)
     def undo_gate(dy: Tensor, z: Tensor, y: Tensor, ungated: Tensor, dz: Tensor, shape: Shape) -> None:

@@ -11,7 +11,7 @@ from numbakern.scans.convolution.plans import THREADS, Filter
 from numbakern.scans.sequences import Packing
 from numbakern.scans.spans import span
 from numbakern.scans.streams import Stream
-from numbakern.tiles.slopes import times_slope
+from numbakern.tiles.activations import activation_vjp
 
 
 class Inputs(NamedTuple):
@@ -71,4 +71,6 @@ def find_piece(cuts: Cuts, run: int) -> Piece:
 
 def through_activation(kind: Filter) -> Any:
     """The device function `(sum, dy)`, which gives the gradient of the sum."""
-    return times_slope(kind.activation, kind.working) if isinstance(kind.activation, str) else device(lambda _, dy: dy)
+    return (
+        activation_vjp(kind.activation, kind.working) if isinstance(kind.activation, str) else device(lambda _, dy: dy)
+    )

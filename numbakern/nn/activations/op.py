@@ -14,9 +14,9 @@ from numbakern.call.view import Spec, View
 from numbakern.inline.plans import record_elementwise
 
 if TYPE_CHECKING:
-    import numbakern.nn.activation_kernel
+    import numbakern.nn.activations.kernels
 
-_BUILDER = KernelRef("activation", lambda: numbakern.nn.activation_kernel.build)
+_BUILDER = KernelRef("activation", lambda: numbakern.nn.activations.kernels.build_forward)
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 

@@ -1,4 +1,4 @@
-"""A device with no memory, on which ops are checked and planned but never run."""
+"""The device of a dry run. Like PyTorch's meta device it has no memory: ops are checked and planned, but never run."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from numbakern.runtime.device import Bytes, Device, Storage, recordings
 _ALIGNMENT = 256
 
 
-class Stage(Device):
+class DryRunDevice(Device):
     """It hands out addresses with no memory behind them. `backends.install` makes its `backend` usable."""
 
     def __init__(self, backend: str, hardware: Hardware, *, lowers: bool = True) -> None:

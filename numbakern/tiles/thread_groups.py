@@ -1,0 +1,128 @@
+"""Reductions and scans within groups of threads: cooperative groups' tiled partitions, with a run-time size.
+
+A group works on one row of an array, and `group_shape.py` plans it. It is part of a warp, or spans the whole block.
+Up to 32 groups may be interleaved: consecutive lanes then belong to consecutive groups, so that loads are coalesced
+where the rows are really neighbouring columns.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from numba import cuda
+
+from numbakern.base.dtypes import INT32, DType
+from numbakern.compiler.language import Registers, Static, device, i32, registers, shared_memory, unrolled
+from numbakern.ptx.warp import LANES, lane, shfl
+from numbakern.tiles.elements import Elements
+from numbakern.tiles.group_shape import PARTIAL_BYTES, ThreadGroups
+
+LANE_BITS = 5
+
+
+@device
+def group_and_rank(groups: ThreadGroups) -> tuple[int, int]:
+    """The index of this thread's group in the block, and the thread's rank in that group."""
+    tid = i32(cuda.threadIdx.x)
+    group = i32(tid >> groups.log2_tile << groups.log2_interleave) + _low_bits(tid, groups.log2_interleave)
+    return i32(group), i32(_low_bits(tid, groups.log2_tile) >> groups.log2_interleave)
+
+
+@device
+def warp_partition(groups: ThreadGroups) -> ThreadGroups:
+    """The part of each block-wide group that is in this warp, as a group of its own."""
+    return ThreadGroups(i32(LANES >> groups.log2_interleave), groups.per_block, groups.log2_interleave, i32(LANE_BITS))
+
+
+@device
+def _low_bits(value: int, bits: int) -> int:
+    return i32(value & (1 << bits) - 1)
+
+
+@dataclass(frozen=True)
+class GroupReduce(Static):
+    """A deterministic all-reduce: a butterfly of shuffles in each warp, and another over the warps' partial results.
+
+    `dtype` has 4, 8 or 16 bytes, and `combine` is a commutative device function. The whole block must take part.
+    The partial results lie at the start of shared memory.
+    """
+
+    combine: Callable[[Any, Any], Any]
+    dtype: DType
+
+    @device
+    def all_reduce(self, groups: ThreadGroups, value: Any, identity: Any, phase: int) -> Any:
+        """The parity of `phase` picks one of two buffers, so it must differ between two calls in a row."""
+        lane_masks = i32(_low_bits(LANES - 1, groups.log2_tile) >> groups.log2_interleave << groups.log2_interleave)
+        result = self._butterfly(value, lane_masks)
+        if groups.log2_tile > LANE_BITS:
+            slots = i32(cuda.blockDim.x >> LANE_BITS << groups.log2_interleave)
+            partials = i32(shared_memory() + (phase & 1) * slots * PARTIAL_BYTES)
+            if lane() >> groups.log2_interleave == 0:
+                warp_slot = (cuda.threadIdx.x >> LANE_BITS << groups.log2_interleave) + lane()
+                self._shared.write(partials + warp_slot * self._shared.size, result)
+            cuda.syncthreads()
+            result = self._shared.value(identity)
+            if lane() < slots:
+                result = self._shared.read(partials + lane() * self._shared.size)
+            if groups.log2_interleave > 0 and slots > LANES:
+                slot = i32(lane() + LANES)
+                while slot < slots:
+                    partial = self._shared.read(partials + slot * self._shared.size)
+                    result = self._shared.value(self.combine(result, partial))
+                    slot = i32(slot + LANES)
+            result = self._butterfly(result, lane_masks)
+        return result
+
+    @device
+    def _butterfly(self, value: Any, lane_masks: int) -> Any:
+        """Each set bit of `lane_masks` is the mask of one `shfl.bfly`."""
+        acc, received = registers(1, self._shared.value), registers(1, self._shared.value)
+        acc[0] = value
+        if lane_masks == LANES - 1:
+            for i in unrolled(LANE_BITS):
+                self._shfl_xor(received, acc, 1 << i)
+                acc[0] = self.combine(acc[0], received[0])
+        else:
+            remaining = i32(lane_masks)
+            while remaining:
+                self._shfl_xor(received, acc, remaining & -remaining)
+                acc[0] = self.combine(acc[0], received[0])
+                remaining = i32(remaining & remaining - 1)
+        return acc[0]
+
+    @property
+    def _shared(self) -> Elements:
+        return Elements(self.dtype, 1, "shared")
+
+    @property
+    def _shfl_xor(self) -> Callable[[Registers, Registers, int], None]:
+        return shfl("bfly", self.dtype.itemsize // 4)
+
+
+_counts = Elements(INT32, 1, "shared")
+_shfl_xor = shfl("bfly", 1)
+
+
+@device
+def exclusive_sum(groups: ThreadGroups, count: int, phase: int) -> tuple[int, int]:
+    """The sum of `count` over the lower ranks, and over the whole group. The groups must not be interleaved."""
+    aggregate, received = registers(1, i32), registers(1, i32)
+    aggregate[0], prefix = count, i32(0)
+    for i in unrolled(LANE_BITS):
+        if i < groups.log2_tile:
+            _shfl_xor(received, aggregate, 1 << i)
+            prefix = i32(prefix + (received[0] if lane() >> i & 1 else 0))
+            aggregate[0] += received[0]
+    if groups.log2_tile > LANE_BITS:
+        warp, warps = cuda.threadIdx.x >> LANE_BITS, cuda.blockDim.x >> LANE_BITS
+        partials = shared_memory() + (phase & 1) * warps * PARTIAL_BYTES
+        if lane() == 0:
+            _counts.write(partials + warp * _counts.size, aggregate[0])
+        cuda.syncthreads()
+        aggregate[0] = 0
+        for other in range(warps):
+            received[0] = _counts.read(partials + other * _counts.size)
+            prefix = i32(prefix + (received[0] if other < warp else 0))
+            aggregate[0] += received[0]
+    return prefix, aggregate[0]
