@@ -5,8 +5,8 @@ import pytest
 
 import numbakern as nk
 from numbakern.base.hardware import H100, KNOWN
-from tests.scans_gradients.calls import backward_programs, carried, op_of
-from tests.scans_prefix import sequence_ops as ops
+from tests.scans import sequence_ops as ops
+from tests.scans.calls import backward_programs, carried, op_of
 from tests.support.checks import assert_close, random
 from tests.support.compiling import float64_arithmetic
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import numbakern as nk
-from tests.scans_gradients.calls import carried, check
-from tests.scans_prefix.sequence_ops import causal_conv1d as model
+from tests.scans.calls import carried, check
+from tests.scans.sequence_ops import causal_conv1d as model
 from tests.support.gradients import check_differences
 
 exhaustive = pytest.mark.exhaustive

@@ -5,8 +5,8 @@ import pytest
 
 import numbakern as nk
 from numbakern.scans.selective.backward.plans import Checkpointed, GradientConfig
-from tests.scans_gradients.calls import carried, check
-from tests.scans_prefix.sequence_ops import mamba1_scan as model
+from tests.scans.calls import carried, check
+from tests.scans.sequence_ops import mamba1_scan as model
 from tests.support.gradients import check_differences
 
 exhaustive = pytest.mark.exhaustive

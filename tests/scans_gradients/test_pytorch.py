@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
-from tests.scans_prefix import sequence_ops as ops
+from tests.scans import sequence_ops as ops
 from tests.support.checks import assert_close, epsilon, random, wide
 from tests.support.gradients import leaves
 

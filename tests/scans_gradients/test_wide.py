@@ -7,8 +7,8 @@ import numbakern as nk
 from numbakern.scans.wide.backward.plans.quadratic import Panels, Triangle, TriangleConfig
 from numbakern.scans.wide.backward.plans.recurrent import Recurrent, RecurrentConfig
 from numbakern.scans.wide.plans.quadratic import PanelsConfig
-from tests.scans_gradients.calls import carried, check, op_of
-from tests.scans_prefix import sequence_ops as ops
+from tests.scans import sequence_ops as ops
+from tests.scans.calls import carried, check, op_of
 from tests.support.gradients import check_differences
 
 exhaustive = pytest.mark.exhaustive

@@ -7,8 +7,8 @@ import numbakern as nk
 from numbakern.base.options import override
 from numbakern.scans.chunked.plans import ChunkedConfig
 from numbakern.scans.recurrent.plans import RecurrentConfig
+from tests.scans import sequence_ops as ops
 from tests.scans_chunked import models
-from tests.scans_prefix import sequence_ops as ops
 from tests.support.checks import assert_close, epsilon
 
 exhaustive = pytest.mark.exhaustive

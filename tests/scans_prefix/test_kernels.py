@@ -10,8 +10,8 @@ from numbakern.call.explain import program_of
 from numbakern.scans.convolution.plans import SlidingConfig
 from numbakern.scans.wide.plans.quadratic import PanelsConfig
 from numbakern.scans.wide.plans.recurrent import RecurrentConfig
-from tests.scans_prefix import sequence_ops as ops
-from tests.scans_prefix.sequence_ops import check, expected, with_random_state
+from tests.scans import sequence_ops as ops
+from tests.scans.sequence_ops import check, expected, with_random_state
 from tests.support.checks import assert_close, epsilon, guarded
 from tests.support.compiling import compiled, float64_arithmetic
 

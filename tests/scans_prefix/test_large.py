@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import numbakern as nk
-from tests.scans_prefix import sequence_ops as ops
-from tests.scans_prefix.sequence_ops import check, with_random_state
+from tests.scans import sequence_ops as ops
+from tests.scans.sequence_ops import check, with_random_state
 from tests.support.checks import random
 
 pytestmark = pytest.mark.gpu

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import numbakern as nk
-from tests.scans_prefix import sequence_ops as ops
-from tests.scans_prefix.sequence_ops import assert_same_run, check, each, expected, tokens_of, with_random_state
+from tests.scans import sequence_ops as ops
+from tests.scans.sequence_ops import assert_same_run, check, each, expected, tokens_of, with_random_state
 
 MODELS = [ops.causal_conv1d, ops.mamba1_scan, ops.recurrent_attention, ops.rwkv8]
 pytestmark = pytest.mark.parametrize("model", MODELS, ids=lambda model: model.__name__)

@@ -11,10 +11,10 @@ from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
 from numbakern.scans.adjoint.problem import SUMS, Core, Operands, Problem
-from numbakern.scans.lowering import lower_recurrence
+from numbakern.scans.recurrent.lowering import lower_recurrence
 from numbakern.scans.recurrent.parameters import Sizes, as_tensors
 from numbakern.scans.recurrent.problem import Form, Inputs, State
-from numbakern.scans.sequences import Packing, packing, record_padding
+from numbakern.scans.varlen import Varlen, is_packed, make_varlen, record_padding
 
 if TYPE_CHECKING:
     import numbakern.scans.adjoint.gates
@@ -56,7 +56,7 @@ class Frame(NamedTuple):
 
     program: Program
     problem: Problem
-    where: Packing
+    where: Varlen
     span: int
     scale: float
 
@@ -67,7 +67,7 @@ class Frame(NamedTuple):
     def count_slots(self, span: int) -> int:
         """Of checkpoints that are `span` tokens apart. `spans` says where each lies."""
         where = self.where
-        if isinstance(where.boundaries, View):
+        if is_packed(where):
             return where.length // span + where.sequences
         return where.sequences * ceil_div(where.length, span)
 
@@ -107,7 +107,7 @@ class AdjointKernel(Kernel[Problem, Config]):
 
     def launch(self, program: Program, problem: Problem, config: Any, operands: Operands) -> None:
         (batch, length, heads, _), form, span = operands.dy.shape, problem.form, config.span
-        frame = Frame(program, problem, packing(program, batch, length, operands.cu_seqlens), span, operands.scale)
+        frame = Frame(program, problem, make_varlen(program, batch, length, operands.cu_seqlens), span, operands.scale)
         sums = program.scratch((batch, length, heads, SUMS * self.count_parts(problem, config)), form.accumulator)
 
         dy = _undo_gate(frame, operands, self.operand_dtype(form)) if form.gated else operands.dy

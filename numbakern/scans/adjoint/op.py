@@ -14,7 +14,8 @@ from numbakern.scans.adjoint.problem import Operands, Problem
 from numbakern.scans.adjoint.recurrent.plans import Recurrent
 from numbakern.scans.adjoint.shapes import inputs_on_four_axes, repeats, split_operands, state_on_four_axes
 from numbakern.scans.recurrent.problem import Form, Inputs, Rule, State
-from numbakern.scans.sequences import count_sequences, sequence_op
+from numbakern.scans.sequence_op import sequence_op
+from numbakern.scans.varlen import count_sequences
 
 KERNELS = (Chunked(), Recurrent())
 _VECTORS = ("q", "k", "v", "z", "a", "b", "angles")

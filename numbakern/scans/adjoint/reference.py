@@ -9,9 +9,8 @@ import numpy as np
 from numbakern.base.activations import SLOPES, activate
 from numbakern.scans.adjoint.shapes import inputs_on_four_axes, repeats, split_operands, state_on_four_axes
 from numbakern.scans.chunked.reference import outer
-from numbakern.scans.mamba import step_sizes
 from numbakern.scans.recurrent.problem import Inputs, Rule, State
-from numbakern.scans.sequences import Values, widened
+from numbakern.scans.reference import Values, step_sizes, widened
 
 _SPAN = 64
 """Tokens from one checkpoint to the next."""

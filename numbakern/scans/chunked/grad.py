@@ -8,8 +8,8 @@ from numbakern.call.gradient import RESULTS, Backward, Rule
 from numbakern.scans.adjoint.op import recurrence_gradients
 from numbakern.scans.chunked.op import linear_attention, mamba2_scan, mamba3_scan
 from numbakern.scans.chunked.reference import Mamba3State
-from numbakern.scans.queries import as_scale, scale_for
 from numbakern.scans.recurrent.problem import Inputs, State
+from numbakern.scans.recurrent.queries import as_scale, scale_for
 
 
 def _as_state(state: Any) -> State:

@@ -25,8 +25,8 @@ from numbakern.scans.recurrent.parameters import Retry, Sizes, States, Tokens
 from numbakern.scans.recurrent.recurrence import GATE_WORDS
 from numbakern.scans.recurrent.retry import clear_flag, not_finite, set_flag
 from numbakern.scans.recurrent.states import Share
-from numbakern.scans.sequences import Packing
-from numbakern.scans.spans import check_and_pad
+from numbakern.scans.varlen import Varlen
+from numbakern.scans.varlen_device import check_and_pad
 
 _TURN = 2
 """The name of the barrier that ends a turn. Number 0 is for threads that all wait at one place."""
@@ -117,10 +117,10 @@ def build(layout: Layout) -> Any:
             set_flag(retry)
 
     @cuda.jit(launch_bounds=(threads, 1))
-    def chunked_scan(tokens: Tokens, states: States, packing: Packing, sizes: Sizes, scale: F32, retry: Retry) -> None:
-        check_and_pad(packing)
+    def chunked_scan(tokens: Tokens, states: States, varlen: Varlen, sizes: Sizes, scale: F32, retry: Retry) -> None:
+        check_and_pad(varlen)
         clear_flag(retry)
-        place = locate(packing, sizes, form.summary)
+        place = locate(varlen, sizes, form.summary)
         turns = divide(place.length + CHUNK * chunks - 1, CHUNK * chunks)[0]
         if warp() < chunks:
             prepare_chunks(tokens, states, sizes, place, turns, scale)

@@ -7,15 +7,17 @@ from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans.chunked import reference
 from numbakern.scans.chunked.reference import Mamba3State
-from numbakern.scans.lowering import for_each_token, lower_recurrence, transposed_state
-from numbakern.scans.mamba import check_gates, check_projections, grouped
-from numbakern.scans.queries import as_scale, check_queries, query_shapes, scale_for
+from numbakern.scans.recurrent.lowering import for_each_token, lower_recurrence, transposed_state
 from numbakern.scans.recurrent.problem import Inputs, State
-from numbakern.scans.sequences import (
+from numbakern.scans.recurrent.queries import as_scale, check_queries, query_shapes, scale_for
+from numbakern.scans.sequence_op import (
     WITH_STATE,
     check_axes,
+    check_gates,
+    check_projections,
     check_shape,
     check_state,
+    grouped,
     result_shapes,
     sequence_op,
     split_result,

@@ -6,9 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbakern.base import dtypes
-from numbakern.scans.mamba import gated_output, spread_groups, step_sizes
-from numbakern.scans.queries import scale_for
-from numbakern.scans.sequences import Values, run_steps, starting_state, widened, with_state, zero_padding
+from numbakern.scans.recurrent.queries import scale_for
+from numbakern.scans.reference import (
+    Values,
+    gated_output,
+    run_steps,
+    spread_groups,
+    starting_state,
+    step_sizes,
+    widened,
+    zero_padding,
+)
+from numbakern.scans.sequence_op import with_state
 
 
 class Mamba3State(NamedTuple):

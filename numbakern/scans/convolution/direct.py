@@ -11,10 +11,10 @@ from numbakern.compiler.language import device, i32
 from numbakern.compiler.parameters import I32, I64, Address
 from numbakern.ptx.arithmetic import divide_wide
 from numbakern.scans.convolution.plans import THREADS, Filter
-from numbakern.scans.origins import origin
-from numbakern.scans.sequences import Packing
-from numbakern.scans.spans import check_and_pad, span
-from numbakern.scans.streams import Stream
+from numbakern.scans.tokens import TokenTensor
+from numbakern.scans.tokens_device import token_at
+from numbakern.scans.varlen import Varlen
+from numbakern.scans.varlen_device import check_and_pad, sequence_bounds
 from numbakern.tiles.activations import activation_function
 from numbakern.tiles.elements import Elements
 
@@ -32,28 +32,28 @@ def build(kind: Filter) -> Any:
 
     @cuda.jit(launch_bounds=THREADS)
     def convolve_directly(
-        y: Stream,
-        x: Stream,
+        y: TokenTensor,
+        x: TokenTensor,
         weight: Address,
         bias: Address,
         initial: Address,
         final: Address,
-        packing: Packing,
+        varlen: Varlen,
         channels: I32,
         taps: I32,
         tokens: I32,
         slots: I32,
         total: I64,
     ) -> None:
-        check_and_pad(packing)
+        check_and_pad(varlen)
         index = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
         if index >= total:
             return
         rest, channel = divide_wide(index, channels)
         sequence, slot = divide_wide(rest, slots)
-        batch, start, length = span(packing, sequence)
+        batch, start, length = sequence_bounds(varlen, sequence)
 
-        first, pitch = origin(x, batch, start, 0, channel), channels * states.size
+        first, pitch = token_at(x, batch, start, 0, channel), channels * states.size
         state = sequence * (taps - 1) * pitch + channel * states.size
         history = initial + state + (taps - 1) * pitch if initial else 0
 
@@ -62,13 +62,14 @@ def build(kind: Filter) -> Any:
             result = real(biases.read(bias + channel * biases.size)) if bias else real(0)
             for tap in range(taps):
                 factor = real(weights.read(weight + (channel * taps + tap) * weights.size))
-                result += factor * value_at(first, x.time, history, pitch, i32(token - taps + 1 + tap))
-            xs.write(origin(y, batch, start + token, 0, channel), activation(result))
+                result += factor * value_at(first, x.token_stride, history, pitch, i32(token - taps + 1 + tap))
+            xs.write(token_at(y, batch, start + token, 0, channel), activation(result))
             token += slots
         row = slot
         while final and row < taps - 1:
             states.write(
-                final + state + row * pitch, value_at(first, x.time, history, pitch, i32(length - taps + 1 + row))
+                final + state + row * pitch,
+                value_at(first, x.token_stride, history, pitch, i32(length - taps + 1 + row)),
             )
             row += slots
 

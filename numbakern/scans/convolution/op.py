@@ -8,10 +8,20 @@ from numbakern.call import copies
 from numbakern.call.declaration import declare
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
-from numbakern.scans import sequences
 from numbakern.scans.convolution import reference
 from numbakern.scans.convolution.plans import KERNELS, RUN, Filter, Operands, Problem
-from numbakern.scans.streams import walkable
+from numbakern.scans.sequence_op import (
+    WITH_STATE,
+    check_axes,
+    check_shape,
+    check_state,
+    result_shapes,
+    sequence_op,
+    split_result,
+    with_state,
+)
+from numbakern.scans.tokens import walkable
+from numbakern.scans.varlen import make_varlen, record_padding
 
 
 def _check(
@@ -23,13 +33,13 @@ def _check(
     activation: Activation | None,
     return_state: bool,
 ) -> Any:
-    channels = sequences.check_axes("x", x, "B, T, C")[2]
-    taps = sequences.check_axes("weight", weight, "C, K")[1]
-    sequences.check_shape("weight", weight, (channels, max(taps, 1)))
-    sequences.check_shape("bias", bias, (channels,))
+    channels = check_axes("x", x, "B, T, C")[2]
+    taps = check_axes("weight", weight, "C, K")[1]
+    check_shape("weight", weight, (channels, max(taps, 1)))
+    check_shape("bias", bias, (channels,))
     y = Spec(x.shape, x.dtype)
-    state = sequences.check_state(y, (taps - 1, channels), initial_state, cu_seqlens)
-    return sequences.with_state(y, state, return_state)
+    state = check_state(y, (taps - 1, channels), initial_state, cu_seqlens)
+    return with_state(y, state, return_state)
 
 
 def _lower(
@@ -43,28 +53,28 @@ def _lower(
     activation: Activation | None,
     return_state: bool,
 ) -> None:
-    y, final = sequences.split_result(result, return_state)
+    y, final = split_result(result, return_state)
     x, weight, bias = (
         walkable(program, x),
         copies.contiguous(program, weight),
         bias and copies.contiguous(program, bias),
     )
     initial = initial and copies.contiguous(program, initial, dtypes.computed_as(x.dtype))
-    packing = sequences.packing(program, x.shape[0], x.shape[1], cu_seqlens, y)
+    varlen = make_varlen(program, x.shape[0], x.shape[1], cu_seqlens, y)
     if not y.size:
-        sequences.record_padding(program, packing)
+        record_padding(program, varlen)
     kind = Filter(x.dtype, weight.dtype, (bias or weight).dtype, activation)
     problem = Problem(kind, x.shape[0], x.shape[1], x.shape[2], weight.shape[1], x.vectorizable(RUN))
-    program.dispatch(KERNELS, problem, Operands(y, x, weight, bias, initial, final, packing, cu_seqlens is not None))
+    program.dispatch(KERNELS, problem, Operands(y, x, weight, bias, initial, final, varlen, cu_seqlens is not None))
 
 
 _OPERANDS = ("x", "weight", "bias?", "initial_state?", "cu_seqlens?")
-_CONVOLUTION = sequences.sequence_op("causal_conv1d", _OPERANDS, _check, reference.causal_conv1d, _lower)
+_CONVOLUTION = sequence_op("causal_conv1d", _OPERANDS, _check, reference.causal_conv1d, _lower)
 
 
 @declare(
-    lambda x, weight, cu_seqlens: sequences.result_shapes(x, cu_seqlens, (weight[1] - 1, x[2])),
-    structure=sequences.WITH_STATE,
+    lambda x, weight, cu_seqlens: result_shapes(x, cu_seqlens, (weight[1] - 1, x[2])),
+    structure=WITH_STATE,
 )
 def causal_conv1d(
     x: Any,

@@ -14,8 +14,8 @@ from numbakern.base.stable_ids import stable_ids
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
-from numbakern.scans.sequences import Packing
-from numbakern.scans.streams import as_stream
+from numbakern.scans.tokens import token_tensor
+from numbakern.scans.varlen import Varlen
 
 if TYPE_CHECKING:
     import numbakern.scans.convolution.direct
@@ -65,7 +65,7 @@ class Operands(NamedTuple):
     bias: View | None
     initial: View | None
     final: View | None
-    packing: Packing
+    varlen: Varlen
     packed: bool
 
 
@@ -126,14 +126,14 @@ class Direct(Kernel[Problem, DirectConfig]):
         return DirectConfig()
 
     def launch(self, program: Program, problem: Problem, config: DirectConfig, operands: Operands) -> None:
-        typical = problem.batch * problem.length // max(operands.packing.sequences, 1)
+        typical = problem.batch * problem.length // max(operands.varlen.sequences, 1)
         _launch_direct(program, problem, operands, problem.length, max(typical, 1))
 
 
 def _launch_direct(program: Program, problem: Problem, operands: Operands, tokens: int, slots: int) -> None:
     """The first `tokens` of each sequence, and its final state, by `slots` threads for each channel."""
-    total = operands.packing.sequences * slots * problem.channels
-    states = (operands.initial, operands.final, operands.packing)
+    total = operands.varlen.sequences * slots * problem.channels
+    states = (operands.initial, operands.final, operands.varlen)
     program.launch(
         _CONV1D_DIRECT,
         problem.filter,
@@ -144,7 +144,7 @@ def _launch_direct(program: Program, problem: Problem, operands: Operands, token
 
 
 def _arguments(operands: Operands) -> tuple[object, ...]:
-    return as_stream(operands.y), as_stream(operands.x), operands.weight, operands.bias
+    return token_tensor(operands.y), token_tensor(operands.x), operands.weight, operands.bias
 
 
 KERNELS = (Sliding(), Direct())

@@ -6,9 +6,9 @@ import numpy as np
 
 from numbakern.base import dtypes
 from numbakern.scans.chunked.reference import outer
-from numbakern.scans.mamba import spread_groups
-from numbakern.scans.queries import scale_for
-from numbakern.scans.sequences import Values, run_steps, starting_state, widened, with_state
+from numbakern.scans.recurrent.queries import scale_for
+from numbakern.scans.reference import Values, run_steps, spread_groups, starting_state, widened
+from numbakern.scans.sequence_op import with_state
 
 
 def gated_delta_rule(q: Values, k: Values, v: Values, *operands: Any, scale: float | None, return_state: bool) -> Any:

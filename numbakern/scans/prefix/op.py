@@ -26,7 +26,7 @@ from numbakern.inline.user_elementwise import BUILDER
 from numbakern.runtime.importing import adopt
 from numbakern.scans.prefix import reference
 from numbakern.scans.prefix.plans import Component, Operands, Scan, record_scan
-from numbakern.scans.sequences import WITH_STATE, split_result
+from numbakern.scans.sequence_op import WITH_STATE, split_result
 
 _ORDERED = tuple(dtype for dtype in dtypes.NUMBERS if dtype.kind != "c")
 _LOGICAL = {"sum": "max", "product": "min"}

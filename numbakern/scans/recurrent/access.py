@@ -12,8 +12,8 @@ from numbakern.ptx.arithmetic import divide
 from numbakern.scans.recurrent.parameters import Sizes, Tensor
 from numbakern.scans.recurrent.problem import ABSENT
 from numbakern.scans.recurrent.segments import SEGMENT_MULTIPLE
-from numbakern.scans.sequences import Packing
-from numbakern.scans.spans import span
+from numbakern.scans.varlen import Varlen
+from numbakern.scans.varlen_device import sequence_bounds
 from numbakern.tiles.elements import Elements, fill
 
 
@@ -35,11 +35,11 @@ class Place(NamedTuple):
 
 
 @device
-def locate(packing: Packing, sizes: Sizes, summary: bool) -> Place:
+def locate(varlen: Varlen, sizes: Sizes, summary: bool) -> Place:
     rest, own_slice = divide(cuda.blockIdx.x, sizes.slices)
     rest, head = divide(rest, sizes.heads)
     sequence, segment = divide(rest, sizes.segments - 1 if summary else sizes.segments)
-    batch, first, total = span(packing, sequence)
+    batch, first, total = sequence_bounds(varlen, sequence)
     most = divide(total, sizes.segments)[0] + SEGMENT_MULTIPLE & -SEGMENT_MULTIPLE
     skipped = min(segment * most, total)
     left, group = i32(total - skipped), divide(head, sizes.heads_in_group)[0]

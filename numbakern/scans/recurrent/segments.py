@@ -23,7 +23,8 @@ from numbakern.call.program import Program
 from numbakern.dispatch.kernel import Kernel
 from numbakern.scans.recurrent.parameters import Retry, Sizes, as_tensors
 from numbakern.scans.recurrent.problem import Form, Operands, Problem, State
-from numbakern.scans.sequences import Faults, Packing, packing
+from numbakern.scans.sequence_split import count_segments
+from numbakern.scans.varlen import Faults, Varlen, make_varlen
 
 if TYPE_CHECKING:
     import numbakern.scans.recurrent.join
@@ -61,8 +62,9 @@ def choose_segments(problem: Problem, spare: int, shortest: int) -> int:
 
     Two passes take twice the time of one, and probes for a dense M as much again. Joining takes time for each segment.
     """
-    count = min(spare, problem.mean_length // shortest, math.isqrt(problem.mean_length))
-    return count if count >= (4 if problem.form.corrects else 3) and problem.keys <= MOST_JOINED_KEYS else 1
+    length, fewest = problem.mean_length, 4 if problem.form.corrects else 3
+    most = math.isqrt(length) if problem.keys <= MOST_JOINED_KEYS else 1
+    return count_segments(spare, length, shortest, fewest=fewest, most=most)
 
 
 class SegmentedKernel(Kernel[Problem, Config]):
@@ -86,7 +88,7 @@ class SegmentedKernel(Kernel[Problem, Config]):
         (batch, length), segments = operands.y.shape[:2], config.segments
         prepared, second = self.prepare(program, problem, operands), self.plan_retry(problem, config, operands)
         form = replace(problem.form, types=prepared.inputs.types)
-        where = packing(program, batch, length, operands.cu_seqlens, prepared.y)
+        where = make_varlen(program, batch, length, operands.cu_seqlens, prepared.y)
 
         starts, retry = State(), Retry()
         if segments > 1:
@@ -120,7 +122,7 @@ def _run(
     plan: Pass,
     operands: Operands,
     starts: State,
-    where: Packing,
+    where: Varlen,
     sizes: Sizes,
     retry: Retry,
     segments: int,

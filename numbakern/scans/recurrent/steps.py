@@ -15,8 +15,8 @@ from numbakern.scans.recurrent.plans import REDUCTION_BYTES, RUN, THREADS, Steps
 from numbakern.scans.recurrent.recurrence import GATE_WORDS, Recurrence
 from numbakern.scans.recurrent.retry import clear_flag, is_flagged, not_finite, set_flag
 from numbakern.scans.recurrent.states import Share
-from numbakern.scans.sequences import Packing
-from numbakern.scans.spans import check_and_pad
+from numbakern.scans.varlen import Varlen
+from numbakern.scans.varlen_device import check_and_pad
 from numbakern.tiles.activations import activation_function
 from numbakern.tiles.elements import fill
 from numbakern.tiles.reductions import Reduction, add
@@ -83,11 +83,11 @@ def build(steps: Steps) -> Any:
 
     @cuda.jit(launch_bounds=(max(lanes, THREADS), steps.blocks))
     def recurrent_steps(
-        tokens: Tokens, states: States, packing: Packing, sizes: Sizes, scale: Scale, retry: Retry
+        tokens: Tokens, states: States, varlen: Varlen, sizes: Sizes, scale: Scale, retry: Retry
     ) -> None:
-        check_and_pad(packing)
+        check_and_pad(varlen)
         clear_flag(retry)
-        place = locate(packing, sizes, form.summary)
+        place = locate(varlen, sizes, form.summary)
         if retry.second and not is_flagged(retry, sizes, place):
             return
         team, member = divide(cuda.threadIdx.x, lanes)

@@ -28,13 +28,12 @@ from numbakern.compiler.language import (
 from numbakern.compiler.parameters import I32, Address
 from numbakern.ptx.arithmetic import divide, mad_wide, opaque
 from numbakern.ptx.warp import syncwarp
-from numbakern.scans.columns import Column
-from numbakern.scans.origins import origin
 from numbakern.scans.selective.gates import Gates, Parameters, Tokens
 from numbakern.scans.selective.plans import FusedVariant
-from numbakern.scans.sequences import Packing
-from numbakern.scans.spans import check_and_pad, span
-from numbakern.scans.streams import Stream
+from numbakern.scans.tokens import TokenTensor
+from numbakern.scans.tokens_device import Column, token_at
+from numbakern.scans.varlen import Varlen
+from numbakern.scans.varlen_device import check_and_pad, sequence_bounds
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.reductions import Reduction, add
 
@@ -63,21 +62,21 @@ def build(variant: FusedVariant) -> Any:
         """Start loading a chunk of B, C, dt, x and z."""
         staged_token, own_token = i32(token + row), i32(token + position)
         if i32(last - token) >= i32(reach - 1):
-            projections.fetch_inside(words[0], origins[0], tokens.B.time, staged_token)
+            projections.fetch_inside(words[0], origins[0], tokens.B.token_stride, staged_token)
             if not summarizes:
-                projections.fetch_inside(words[1], origins[1], tokens.C.time, staged_token)
-            dts.fetch_inside(words[2], origins[2], tokens.dt.time, own_token)
-            xs.fetch_inside(words[3], origins[3], tokens.x.time, own_token)
+                projections.fetch_inside(words[1], origins[1], tokens.C.token_stride, staged_token)
+            dts.fetch_inside(words[2], origins[2], tokens.dt.token_stride, own_token)
+            xs.fetch_inside(words[3], origins[3], tokens.x.token_stride, own_token)
             if gated:
-                zs.fetch_inside(words[4], origins[4], tokens.z.time, own_token)
+                zs.fetch_inside(words[4], origins[4], tokens.z.token_stride, own_token)
         else:
-            projections.fetch(words[0], origins[0], tokens.B.time, staged_token, last)
+            projections.fetch(words[0], origins[0], tokens.B.token_stride, staged_token, last)
             if not summarizes:
-                projections.fetch(words[1], origins[1], tokens.C.time, staged_token, last)
-            dts.fetch(words[2], origins[2], tokens.dt.time, own_token, last)
-            xs.fetch(words[3], origins[3], tokens.x.time, own_token, last)
+                projections.fetch(words[1], origins[1], tokens.C.token_stride, staged_token, last)
+            dts.fetch(words[2], origins[2], tokens.dt.token_stride, own_token, last)
+            xs.fetch(words[3], origins[3], tokens.x.token_stride, own_token, last)
             if gated:
-                zs.fetch(words[4], origins[4], tokens.z.time, own_token, last)
+                zs.fetch(words[4], origins[4], tokens.z.token_stride, own_token, last)
 
     @device
     def stage(tile: int, words: Registers, row: int, entry: int, rows: int, valid: bool) -> None:
@@ -120,10 +119,10 @@ def build(variant: FusedVariant) -> Any:
     def selective_scan(
         tokens: Tokens,
         parameters: Parameters,
-        earlier_sums: Stream,
+        earlier_sums: TokenTensor,
         added: Address,
         elapsed: Address,
-        packing: Packing,
+        varlen: Varlen,
         channels: I32,
         groups: I32,
         blocks_per_group: I32,
@@ -132,13 +131,13 @@ def build(variant: FusedVariant) -> Any:
         segments: I32,
         segment_length: I32,
     ) -> None:
-        check_and_pad(packing)
+        check_and_pad(varlen)
 
         # Which channel, entries and tokens
         rest, block = divide(cuda.blockIdx.x, blocks_per_group)
         rest, group = divide(rest, groups)
         sequence, segment = divide(rest, segments)
-        batch, start, length = span(packing, sequence)
+        batch, start, length = sequence_bounds(varlen, sequence)
         token = i32(segment * segment_length)
         end = i32(min(length, token + segment_length))
         if (end == length) if summarizes else (segment > 0 and token >= length):
@@ -172,11 +171,11 @@ def build(variant: FusedVariant) -> Any:
             summary += channels
         skip, bias = gates.optional(parameters.D, channel), gates.optional(parameters.dt_bias, channel)
 
-        x_at, dt_at = origin(tokens.x, batch, start, 0, channel), origin(tokens.dt, batch, start, 0, channel)
-        y_at, z_at = origin(tokens.y, batch, start, 0, channel), origin(tokens.z, batch, start, 0, channel)
-        B_at = origin(tokens.B, batch, start, group, shared_entry)
-        C_at = origin(tokens.C, batch, start, group, shared_entry)
-        sums_at = origin(earlier_sums, batch, start, 0, channel)
+        x_at, dt_at = token_at(tokens.x, batch, start, 0, channel), token_at(tokens.dt, batch, start, 0, channel)
+        y_at, z_at = token_at(tokens.y, batch, start, 0, channel), token_at(tokens.z, batch, start, 0, channel)
+        B_at = token_at(tokens.B, batch, start, group, shared_entry)
+        C_at = token_at(tokens.C, batch, start, group, shared_entry)
+        sums_at = token_at(earlier_sums, batch, start, 0, channel)
         x_words, dt_words, z_words = registers(xs.words, u32), registers(dts.words, u32), registers(zs.words, u32)
         B_words, C_words = registers(projections.words, u32), registers(projections.words, u32)
         x, gate, totals = registers(turns, real), registers(turns, real), registers(turns, real)
@@ -221,7 +220,7 @@ def build(variant: FusedVariant) -> Any:
                     parts[i * turns + turn] = advance(h, rates, steps[2 * i], steps[2 * i + 1], place)
 
             if not summarizes:
-                result = tokens.y.time if finishes else earlier_sums.time
+                result = tokens.y.token_stride if finishes else earlier_sums.token_stride
                 target = mad_wide(y_at if finishes else sums_at, token + position, result)
                 add_up(totals, parts, position)
                 if gated:
@@ -229,7 +228,7 @@ def build(variant: FusedVariant) -> Any:
                 for turn in unrolled(turns):
                     y, wanted = totals[turn], i32(turn * lanes + position) < (left if active else i32(0))
                     if continues and wanted:
-                        y += state.read(mad_wide(sums_at, token + turn * lanes + position, earlier_sums.time))
+                        y += state.read(mad_wide(sums_at, token + turn * lanes + position, earlier_sums.token_stride))
                     if finishes:
                         y += skip * x[turn]
                         if gated:

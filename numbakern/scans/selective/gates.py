@@ -10,7 +10,7 @@ from numbakern.compiler.parameters import Address
 from numbakern.ptx.arithmetic import LOG2_E, exp2, maximum
 from numbakern.scans.powers import Powers, times
 from numbakern.scans.selective.plans import Features
-from numbakern.scans.streams import Stream
+from numbakern.scans.tokens import TokenTensor
 from numbakern.tiles.activations import activation_function
 from numbakern.tiles.elements import Elements
 
@@ -36,12 +36,12 @@ _LARGEST = 3e38
 
 
 class Tokens(NamedTuple):
-    y: Stream
-    x: Stream
-    dt: Stream
-    z: Stream
-    B: Stream
-    C: Stream
+    y: TokenTensor
+    x: TokenTensor
+    dt: TokenTensor
+    z: TokenTensor
+    B: TokenTensor
+    C: TokenTensor
 
 
 class Parameters(NamedTuple):

@@ -7,10 +7,23 @@ from numbakern.call import copies
 from numbakern.call.declaration import declare
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
-from numbakern.scans import mamba, sequences
 from numbakern.scans.selective import reference
 from numbakern.scans.selective.plans import KERNELS, Features, Operands, Problem
-from numbakern.scans.streams import walkable
+from numbakern.scans.sequence_op import (
+    WITH_STATE,
+    check_axes,
+    check_gates,
+    check_projections,
+    check_shape,
+    check_state,
+    grouped,
+    result_shapes,
+    sequence_op,
+    split_result,
+    with_state,
+)
+from numbakern.scans.tokens import walkable
+from numbakern.scans.varlen import make_varlen, record_padding
 
 Optional = View | None
 
@@ -29,12 +42,12 @@ def _check(
     dt_softplus: bool,
     return_state: bool,
 ) -> Any:
-    channels = sequences.check_axes("x", x, "B, T, E")[2]
-    mamba.check_gates(x, dt, D, z, dt_bias)
-    size = mamba.check_projections(x, B, C, "channels")[1]
-    sequences.check_shape("A", A, (channels, size))
+    channels = check_axes("x", x, "B, T, E")[2]
+    check_gates(x, dt, D, z, dt_bias)
+    size = check_projections(x, B, C, "channels")[1]
+    check_shape("A", A, (channels, size))
     y = Spec(x.shape, x.dtype)
-    return sequences.with_state(y, sequences.check_state(y, A.shape, initial_state, cu_seqlens), return_state)
+    return with_state(y, check_state(y, A.shape, initial_state, cu_seqlens), return_state)
 
 
 def _lower(
@@ -53,15 +66,15 @@ def _lower(
     dt_softplus: bool,
     return_state: bool,
 ) -> None:
-    y, final = sequences.split_result(result, return_state)
+    y, final = split_result(result, return_state)
     working = dtypes.computed_as(x.dtype)
     A = copies.contiguous(program, A, working)
     D, dt_bias, initial = (view and copies.contiguous(program, view, working) for view in (D, dt_bias, initial))
-    packing = sequences.packing(program, x.shape[0], x.shape[1], cu_seqlens, y)
+    varlen = make_varlen(program, x.shape[0], x.shape[1], cu_seqlens, y)
     if not y.size:
-        sequences.record_padding(program, packing)
+        record_padding(program, varlen)
         return copies.fill(program, final) if initial is None else copies.copy(program, final, initial)
-    B, C = mamba.grouped(B), mamba.grouped(C)
+    B, C = grouped(B), grouped(C)
     if not A.size:  # a state of no entries gives what one entry that stays zero gives
         zero = program.scratch((), working)
         copies.fill(program, zero)
@@ -78,15 +91,15 @@ def _lower(
     z = z and walkable(program, z)
     features = Features(x.dtype, dt.dtype, shared, None if z is None else z.dtype, dt_softplus)
     (_, length, channels), (groups, size) = x.shape, B.shape[2:]
-    problem = Problem(features, packing.sequences, length, channels, groups, size, cu_seqlens is not None)
-    return program.dispatch(KERNELS, problem, Operands(y, x, dt, z, A, B, C, D, dt_bias, initial, final, packing))
+    problem = Problem(features, varlen.sequences, length, channels, groups, size, cu_seqlens is not None)
+    return program.dispatch(KERNELS, problem, Operands(y, x, dt, z, A, B, C, D, dt_bias, initial, final, varlen))
 
 
 _OPERANDS = ("x", "dt", "A", "B", "C", "D?", "z?", "dt_bias?", "initial_state?", "cu_seqlens?")
-_MAMBA1 = sequences.sequence_op("mamba1_scan", _OPERANDS, _check, reference.mamba1_scan, _lower)
+_MAMBA1 = sequence_op("mamba1_scan", _OPERANDS, _check, reference.mamba1_scan, _lower)
 
 
-@declare(lambda x, A, cu_seqlens: sequences.result_shapes(x, cu_seqlens, A), structure=sequences.WITH_STATE)
+@declare(lambda x, A, cu_seqlens: result_shapes(x, cu_seqlens, A), structure=WITH_STATE)
 def mamba1_scan(
     x: Any,
     dt: Any,

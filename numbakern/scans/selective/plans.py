@@ -13,8 +13,9 @@ from numbakern.base.stable_ids import stable_ids
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.dispatch.kernel import Kernel
-from numbakern.scans.sequences import Packing
-from numbakern.scans.streams import as_stream, segment_length, segments_to_fill
+from numbakern.scans.sequence_split import segment_length, segments_to_fill
+from numbakern.scans.tokens import token_tensor
+from numbakern.scans.varlen import Varlen
 
 if TYPE_CHECKING:
     import numbakern.scans.selective.fused
@@ -69,7 +70,7 @@ class Operands(NamedTuple):
     dt_bias: View | None
     initial: View | None
     final: View | None
-    packing: Packing
+    varlen: Varlen
 
 
 class Layout(NamedTuple):
@@ -159,7 +160,7 @@ class Fused(Kernel[Problem, FusedConfig]):
             variant = FusedVariant(problem.features, replace(config, segments=1), False, first > 0, last)
             summary = replace(variant, features=replace(problem.features, z=None), summarizes=True)
             for each in [replace(summary, continues=False, finishes=True)] * (config.segments > 1) + [variant]:
-                arguments = (*_arguments(operands), as_stream(sums), added, elapsed, operands.packing)
+                arguments = (*_arguments(operands), token_tensor(sums), added, elapsed, operands.varlen)
                 program.launch(
                     _SELECTIVE_SCAN_FUSED,
                     each,
@@ -198,7 +199,7 @@ class Step(Kernel[Problem, StepConfig]):
 
 def _arguments(operands: Operands) -> tuple[object, ...]:
     """The kernels' `Tokens` and `Parameters`."""
-    tokens = tuple(map(as_stream, (operands.y, operands.x, operands.dt, operands.z, operands.B, operands.C)))
+    tokens = tuple(map(token_tensor, (operands.y, operands.x, operands.dt, operands.z, operands.B, operands.C)))
     return tokens, (operands.A, operands.D, operands.dt_bias, operands.initial, operands.final)
 
 

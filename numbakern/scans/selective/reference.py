@@ -4,8 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.scans import mamba, sequences
-from numbakern.scans.sequences import Values
+from numbakern.scans.reference import (
+    Values,
+    gated_output,
+    run_steps,
+    spread_groups,
+    starting_state,
+    step_sizes,
+    widened,
+    zero_padding,
+)
+from numbakern.scans.sequence_op import with_state
 
 
 def mamba1_scan(
@@ -24,15 +33,15 @@ def mamba1_scan(
     return_state: bool = False,
 ) -> Any:
     dtype = x.dtype
-    x, dt, A, B, C, D, z, dt_bias = sequences.widened(dtype, x, dt, A, B, C, D, z, dt_bias)
+    x, dt, A, B, C, D, z, dt_bias = widened(dtype, x, dt, A, B, C, D, z, dt_bias)
     y = np.empty_like(x)
-    state = sequences.starting_state(initial_state, y, A.shape, cu_seqlens)
+    state = starting_state(initial_state, y, A.shape, cu_seqlens)
 
     def step(h: Values, x: Values, delta: Values, B: Values, C: Values) -> Values:
         h *= np.exp(delta[..., None] * A)
-        h += (delta * x)[..., None] * mamba.spread_groups(B, len(A))
-        return np.asarray((h * mamba.spread_groups(C, len(A))).sum(-1))
+        h += (delta * x)[..., None] * spread_groups(B, len(A))
+        return np.asarray((h * spread_groups(C, len(A))).sum(-1))
 
-    sequences.run_steps(step, y, [state], [x, mamba.step_sizes(dt, dt_bias, dt_softplus), B, C], cu_seqlens)
-    y = sequences.zero_padding(mamba.gated_output(y, x, D, z), cu_seqlens)
-    return sequences.with_state(y.astype(dtype), state, return_state)
+    run_steps(step, y, [state], [x, step_sizes(dt, dt_bias, dt_softplus), B, C], cu_seqlens)
+    y = zero_padding(gated_output(y, x, D, z), cu_seqlens)
+    return with_state(y.astype(dtype), state, return_state)

@@ -7,9 +7,9 @@ from numba import cuda
 from numbakern.compiler.language import i32, registers, unrolled
 from numbakern.compiler.parameters import I32, I64
 from numbakern.ptx.arithmetic import divide, divide_wide
-from numbakern.scans.origins import origin
 from numbakern.scans.selective.gates import Gates, Parameters, Tokens
 from numbakern.scans.selective.plans import STEP_LANES, STEP_THREADS, Features, StepConfig
+from numbakern.scans.tokens_device import token_at
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.reductions import Reduction, add
 
@@ -28,8 +28,8 @@ def build(variant: tuple[Features, StepConfig]) -> Any:
         row = min(index, rows - 1)
         batch, channel = divide_wide(row, channels)
         group = divide(channel, members)[0]
-        x = real(xs.read(origin(tokens.x, batch, 0, 0, channel)))
-        dt = real(dts.read(origin(tokens.dt, batch, 0, 0, channel)))
+        x = real(xs.read(token_at(tokens.x, batch, 0, 0, channel)))
+        dt = real(dts.read(token_at(tokens.dt, batch, 0, 0, channel)))
         delta = gates.step_size(dt + gates.optional(parameters.dt_bias, channel))
 
         h, A = registers(run, real), registers(run, real)
@@ -40,17 +40,17 @@ def build(variant: tuple[Features, StepConfig]) -> Any:
                 states.load(h, parameters.initial + (row * size + entry) * states.size)
             states.load(A, parameters.A + (channel * size + entry) * states.size)
             for n in unrolled(run):
-                B = real(projections.read(origin(tokens.B, batch, 0, group, entry + n)))
+                B = real(projections.read(token_at(tokens.B, batch, 0, group, entry + n)))
                 h[n] = gates.decay(delta * gates.rate(A[n])) * h[n] + delta * x * B
-                y += h[n] * real(projections.read(origin(tokens.C, batch, 0, group, entry + n)))
+                y += h[n] * real(projections.read(token_at(tokens.C, batch, 0, group, entry + n)))
             if parameters.final and index < rows:
                 states.store(parameters.final + (row * size + entry) * states.size, h)
             entry = i32(entry + STEP_LANES * run)
 
         y = across_lanes.in_warp(y) + gates.optional(parameters.D, channel) * x
         if gates.gated:
-            y *= gates.silu(real(zs.read(origin(tokens.z, batch, 0, 0, channel))))
+            y *= gates.silu(real(zs.read(token_at(tokens.z, batch, 0, 0, channel))))
         if position == 0 and index < rows:
-            xs.write(origin(tokens.y, batch, 0, 0, channel), y)
+            xs.write(token_at(tokens.y, batch, 0, 0, channel), y)
 
     return selective_step

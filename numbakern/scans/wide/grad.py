@@ -3,7 +3,7 @@
 from typing import Any
 
 from numbakern.call.gradient import RESULTS, Backward, Rule
-from numbakern.scans.sequences import state_parts
+from numbakern.scans.sequence_op import state_parts
 from numbakern.scans.wide.backward.op import wide_gradients
 from numbakern.scans.wide.op import dense_causal_attention, recurrent_attention, rwkv8
 from numbakern.scans.wide.reference import Rwkv8State

@@ -10,8 +10,19 @@ from numbakern.call.declaration import Lengths, declare, second_result_if
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
-from numbakern.scans import sequences
-from numbakern.scans.streams import walkable
+from numbakern.scans.sequence_op import (
+    WITH_STATE,
+    check_axes,
+    check_shape,
+    check_state,
+    result_shapes,
+    sequence_op,
+    split_result,
+    state_parts,
+    with_state,
+)
+from numbakern.scans.tokens import walkable
+from numbakern.scans.varlen import make_varlen, record_padding
 from numbakern.scans.wide import reference
 from numbakern.scans.wide.plans.normalizers import record_readers
 from numbakern.scans.wide.plans.problem import Operands, Problem
@@ -26,15 +37,15 @@ KERNELS = (Triangle(), Panels(), Recurrent())
 
 
 def _check_tokens(q: View, v: View) -> Spec:
-    batch, length, heads, _ = sequences.check_axes("q", q, "B, T, H, L")
-    values = sequences.check_axes("v", v, "B, T, H or 1, E")[3]
-    sequences.check_shape("v", v, (batch, length, heads, values), (batch, length, 1, values))
+    batch, length, heads, _ = check_axes("q", q, "B, T, H, L")
+    values = check_axes("v", v, "B, T, H or 1, E")[3]
+    check_shape("v", v, (batch, length, heads, values), (batch, length, 1, values))
     return Spec((batch, length, heads, values), dtypes.promote(q.dtype, v.dtype))
 
 
 def _check_dense(q: View, v: View, decay: Optional) -> Spec:
     y = _check_tokens(q, v)
-    sequences.check_shape("decay", decay, q.shape[2:3])
+    check_shape("decay", decay, q.shape[2:3])
     return y
 
 
@@ -42,20 +53,20 @@ def _check_recurrent(
     q: View, v: View, decay: Optional, initial_state: Optional, cu_seqlens: Optional, return_state: bool
 ) -> Any:
     y = _check_dense(q, v, decay)
-    state = sequences.check_state(y, (*q.shape[2:], v.shape[3]), initial_state, cu_seqlens)
-    return sequences.with_state(y, state, return_state)
+    state = check_state(y, (*q.shape[2:], v.shape[3]), initial_state, cu_seqlens)
+    return with_state(y, state, return_state)
 
 
 def _check_rwkv8(
     q: View, v: View, decay: View, rho: Optional, n: Optional, cu_seqlens: Optional, eps: float, return_state: bool
 ) -> Any:
     y = _check_tokens(q, v)
-    sequences.check_shape("decay", decay, q.shape[2:])
+    check_shape("decay", decay, q.shape[2:])
     state = Rwkv8State(
-        sequences.check_state(y, (*q.shape[2:], v.shape[3]), rho, cu_seqlens, "initial_state.rho"),
-        sequences.check_state(y, q.shape[2:], n, cu_seqlens, "initial_state.n"),
+        check_state(y, (*q.shape[2:], v.shape[3]), rho, cu_seqlens, "initial_state.rho"),
+        check_state(y, q.shape[2:], n, cu_seqlens, "initial_state.n"),
     )
-    return sequences.with_state(y, state, return_state)
+    return with_state(y, state, return_state)
 
 
 def _operands(
@@ -72,16 +83,14 @@ def _operands(
         view and copies.contiguous(program, view, dtypes.computed_as(y.dtype)) for view in (decay, initial)
     )
     q, v = walkable(program, q), walkable(program, v).broadcast_to(y.shape)
-    return Operands(
-        y, q, None, v, decay, initial, final, sequences.packing(program, q.shape[0], q.shape[1], cu_seqlens)
-    )
+    return Operands(y, q, None, v, decay, initial, final, make_varlen(program, q.shape[0], q.shape[1], cu_seqlens))
 
 
 def _attend(program: Program, operands: Operands, *, dense: bool = False) -> None:
     if operands.y.size and operands.q.size:
         program.dispatch(KERNELS[:2] if dense else KERNELS, Problem.of(operands, dense), operands)
         return
-    sequences.record_padding(program, operands.packing)
+    record_padding(program, operands.varlen)
     copies.fill(program, operands.y)
     if operands.final is not None and operands.initial is not None:
         copies.copy(program, operands.final, operands.initial)
@@ -103,9 +112,7 @@ def _lower_recurrent(
     cu_seqlens: Optional,
     return_state: bool,
 ) -> None:
-    _attend(
-        program, _operands(program, *sequences.split_result(result, return_state), q, v, decay, initial, cu_seqlens)
-    )
+    _attend(program, _operands(program, *split_result(result, return_state), q, v, decay, initial, cu_seqlens))
 
 
 def _lower_rwkv8(
@@ -120,7 +127,7 @@ def _lower_rwkv8(
     eps: float,
     return_state: bool,
 ) -> None:
-    y, final = sequences.split_result(result, return_state)
+    y, final = split_result(result, return_state)
     operands = _operands(program, y, final and final.rho, q, v, decay, rho, cu_seqlens)
     _attend(program, operands._replace(readers=record_readers(program, operands, n, final and final.n, eps)))
 
@@ -128,14 +135,14 @@ def _lower_rwkv8(
 _DENSE = Op(
     "dense_causal_attention", ("q", "v", "decay?"), _check_dense, reference.dense_causal_attention, _lower_dense
 )
-_RECURRENT = sequences.sequence_op(
+_RECURRENT = sequence_op(
     "recurrent_attention",
     ("q", "v", "decay?", "initial_state?", "cu_seqlens?"),
     _check_recurrent,
     reference.recurrent_attention,
     _lower_recurrent,
 )
-_RWKV8 = sequences.sequence_op(
+_RWKV8 = sequence_op(
     "rwkv8",
     ("q", "v", "decay", "initial_state.rho?", "initial_state.n?", "cu_seqlens?"),
     _check_rwkv8,
@@ -146,10 +153,10 @@ _RWKV8 = sequences.sequence_op(
 
 def _shapes(q: Lengths, v: Lengths, cu_seqlens: Lengths | None) -> list[Lengths]:
     """Those of y, ρ and RWKV-8's n."""
-    return sequences.result_shapes((*q[:3], v[3]), cu_seqlens, (*q[2:], v[3]), q[2:])
+    return result_shapes((*q[:3], v[3]), cu_seqlens, (*q[2:], v[3]), q[2:])
 
 
-@declare(_shapes, structure=sequences.WITH_STATE)
+@declare(_shapes, structure=WITH_STATE)
 def recurrent_attention(
     q: Any,
     v: Any,
@@ -205,6 +212,6 @@ def rwkv8(
         raise TypeError(f"eps is {eps!r}; expected a number")
     if not 0 <= float(eps) < math.inf:
         raise ValueError(f"eps is {eps!r}; expected a finite number that is not negative")
-    state = sequences.state_parts(initial_state, Rwkv8State._fields)
+    state = state_parts(initial_state, Rwkv8State._fields)
     operands = (q, v, decay, *state, cu_seqlens)
     return _RWKV8(*operands, out=out, stream=stream, eps=float(eps), return_state=bool(return_state))

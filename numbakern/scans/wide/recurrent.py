@@ -13,12 +13,11 @@ from numbakern.compiler.language import Registers, device, i32, i64, registers, 
 from numbakern.compiler.parameters import I32, I64, Address
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, vote_any, warp
-from numbakern.scans.columns import Column
-from numbakern.scans.origins import origin
 from numbakern.scans.powers import Powers, times
-from numbakern.scans.sequences import Packing
-from numbakern.scans.spans import check_and_pad, span
-from numbakern.scans.streams import Stream
+from numbakern.scans.tokens import TokenTensor
+from numbakern.scans.tokens_device import Column, token_at
+from numbakern.scans.varlen import Varlen
+from numbakern.scans.varlen_device import check_and_pad, sequence_bounds
 from numbakern.scans.wide.plans.recurrent import CHUNK, THREADS, WARPS, RecurrentVariant
 from numbakern.tiles.elements import Elements, fill
 
@@ -133,14 +132,14 @@ def build(variant: RecurrentVariant) -> Any:
         result: Address,
         sums: Address,
         result_size: I64,
-        q: Stream,
-        readers: Stream,
-        v: Stream,
+        q: TokenTensor,
+        readers: TokenTensor,
+        v: TokenTensor,
         decay: Address,
         initial: Address,
         final: Address,
         added: Address,
-        packing: Packing,
+        varlen: Varlen,
         heads: I32,
         keys: I32,
         values: I32,
@@ -148,22 +147,22 @@ def build(variant: RecurrentVariant) -> Any:
         segments: I32,
         segment_length: I32,
     ) -> None:
-        check_and_pad(packing)
+        check_and_pad(varlen)
         rest, strip = divide(cuda.blockIdx.x, divide(values + block_values - 1, block_values)[0])
         rest, split = divide(rest, splits)
         row, segment = divide(rest, segments)
         sequence, head = divide(row, heads)
-        batch, start, length = span(packing, sequence)
+        batch, start, length = sequence_bounds(varlen, sequence)
         first, end = i32(segment * segment_length), i32(min(length, (segment + 1) * segment_length))
         if (segments > 1 and end == length) if summarizes else (segment > 0 and first >= length):
             return
         value, last, own_warp = strip * block_values + lane(), i32(end - 1), warp()
-        values_left, state_bytes = i32(values - value), i64(packing.sequences) * heads * keys * values * size
+        values_left, state_bytes = i32(values - value), i64(varlen.sequences) * heads * keys * values * size
         key_row, key_column = divide(cuda.threadIdx.x, block_keys)
         value_row, value_column = divide(cuda.threadIdx.x, block_values)
         value_slot = values_at + ((value_column & LANES - 1) * across + value_column // LANES) * size
-        v_at = origin(v, batch, start, head, min(strip * block_values + value_column, values - 1))
-        y_at = split * result_size + ((i64(batch) * packing.length + start + own_warp) * heads + head) * values + value
+        v_at = token_at(v, batch, start, head, min(strip * block_values + value_column, values - 1))
+        y_at = split * result_size + ((i64(batch) * varlen.length + start + own_warp) * heads + head) * values + value
         if retries:  # noqa: SIM102 (the outer test is folded away)
             if is_finite(result + (y_at + i64(last - own_warp) * heads * values) * results.size, values_left):
                 return
@@ -179,8 +178,8 @@ def build(variant: RecurrentVariant) -> Any:
             key, staged_key = first_key + own_warp * down, min(first_key + key_column, keys - 1)
             keys_left, state = i32(keys - key), ((i64(row) * keys + key) * values + value) * size
             q_at, readers_from = (
-                origin(q, batch, start, head, staged_key),
-                origin(readers, batch, start, head, staged_key),
+                token_at(q, batch, start, head, staged_key),
+                token_at(readers, batch, start, head, staged_key),
             )
             staged_decay = decay_of(decay, head, staged_key, keys)
             for k in unrolled(down):
@@ -206,10 +205,12 @@ def build(variant: RecurrentVariant) -> Any:
                         place = shared_memory() + (value_row + i * value_rows) * value_pitch + value_slot
                         own_values.write(place, vs.value(v_words, i))
                 if token + CHUNK < end:
-                    qs.fetch(q_words, q_at, q.time, token + CHUNK + key_row, last)
-                    vs.fetch(v_words, v_at, v.time, token + CHUNK + value_row, last)
+                    qs.fetch(q_words, q_at, q.token_stride, token + CHUNK + key_row, last)
+                    vs.fetch(v_words, v_at, v.token_stride, token + CHUNK + value_row, last)
                     if normalised and not summarizes:
-                        readers_in.fetch(reader_words, readers_from, readers.time, token + CHUNK + key_row, last)
+                        readers_in.fetch(
+                            reader_words, readers_from, readers.token_stride, token + CHUNK + key_row, last
+                        )
 
                 if token >= first:
                     cuda.syncthreads()

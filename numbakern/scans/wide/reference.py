@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbakern.base import dtypes
-from numbakern.scans import sequences
-from numbakern.scans.sequences import Values
+from numbakern.scans.reference import Values, run_steps, starting_state, widened
+from numbakern.scans.sequence_op import with_state
 
 _PANEL_ROWS = 256
 
@@ -21,7 +21,7 @@ class Rwkv8State(NamedTuple):
 def _prepared(q: Values, v: Values, decay: Values | None) -> tuple[Any, Values, Values, Values, Values]:
     """The result's dtype, the arguments in the working dtype, and room for the result."""
     dtype = dtypes.promote(q.dtype, v.dtype)
-    q, v, decay = sequences.widened(dtype, q, v, np.ones(q.shape[2]) if decay is None else decay)
+    q, v, decay = widened(dtype, q, v, np.ones(q.shape[2]) if decay is None else decay)
     assert decay is not None
     return dtype, q, v, decay, np.empty((*q.shape[:3], v.shape[3]), q.dtype)
 
@@ -36,7 +36,7 @@ def recurrent_attention(
     return_state: bool = False,
 ) -> Any:
     dtype, q, v, gamma, y = _prepared(q, v, decay)
-    state = sequences.starting_state(initial_state, y, (*q.shape[2:], v.shape[3]), cu_seqlens)
+    state = starting_state(initial_state, y, (*q.shape[2:], v.shape[3]), cu_seqlens)
 
     def step(rho: Values, q: Values, v: Values) -> Values:
         read = (q[:, :, None] @ rho)[:, :, 0]
@@ -44,8 +44,8 @@ def recurrent_attention(
         rho *= gamma[:, None, None]
         return np.asarray(read)
 
-    sequences.run_steps(step, y, [state], [q, v], cu_seqlens)
-    return sequences.with_state(y.astype(dtype), state, return_state)
+    run_steps(step, y, [state], [q, v], cu_seqlens)
+    return with_state(y.astype(dtype), state, return_state)
 
 
 def dense_causal_attention(q: Values, v: Values, decay: Values | None = None) -> Values:
@@ -76,8 +76,8 @@ def rwkv8(
 ) -> Any:
     dtype, q, v, decay, y = _prepared(q, v, decay)
     state = Rwkv8State(
-        sequences.starting_state(initial_rho, y, (*q.shape[2:], v.shape[3]), cu_seqlens),
-        sequences.starting_state(initial_n, y, q.shape[2:], cu_seqlens),
+        starting_state(initial_rho, y, (*q.shape[2:], v.shape[3]), cu_seqlens),
+        starting_state(initial_n, y, q.shape[2:], cu_seqlens),
     )
 
     def step(rho: Values, n: Values, q: Values, v: Values) -> Values:
@@ -87,5 +87,5 @@ def rwkv8(
         n[...] = decay * n + q
         return np.asarray(read)
 
-    sequences.run_steps(step, y, state, [q, v], cu_seqlens)
-    return sequences.with_state(y.astype(dtype), state, return_state)
+    run_steps(step, y, state, [q, v], cu_seqlens)
+    return with_state(y.astype(dtype), state, return_state)

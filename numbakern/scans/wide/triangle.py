@@ -18,8 +18,8 @@ from numbakern.compiler.parameters import I32, Address
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide, mad_wide
 from numbakern.ptx.warp import lane
-from numbakern.scans.origins import origin
-from numbakern.scans.streams import Stream
+from numbakern.scans.tokens import TokenTensor
+from numbakern.scans.tokens_device import token_at
 from numbakern.scans.wide.plans.quadratic import POWERS, RUN, SIDE, TILE, ScoresVariant
 from numbakern.tiles.elements import Elements, fill
 
@@ -91,8 +91,8 @@ def build(variant: ScoresVariant) -> Any:
     @cuda.jit(launch_bounds=(THREADS, 1))
     def triangle_scores(
         scores: Address,
-        readers: Stream,
-        q: Stream,
+        readers: TokenTensor,
+        q: TokenTensor,
         decay: Address,
         length: I32,
         heads: I32,
@@ -109,7 +109,7 @@ def build(variant: ScoresVariant) -> Any:
             row_tile, column_tile = i32(row_tile + 1), i32(column_tile - row_tile)
         top, left = i32(row_tile * TILE), i32(column_tile * TILE)
         first, end = i32(split * share), i32(min((split + 1) * share, keys))
-        rows_from, columns_from = origin(readers, batch, 0, head, 0), origin(q, batch, 0, head, 0)
+        rows_from, columns_from = token_at(readers, batch, 0, head, 0), token_at(q, batch, 0, head, 0)
         down, across = (cuda.threadIdx.x >> 6 << 2) + (lane() >> 3), (cuda.threadIdx.x >> 2 & 8) + (lane() & 7)
         decays, own_key = decay + i64(head) * keys * 4, cuda.threadIdx.x & depth - 1
 
@@ -129,9 +129,9 @@ def build(variant: ScoresVariant) -> Any:
                 shared_memory() + (stage or stages) * stage_bytes - stage_bytes,
             )
             if ahead < end:
-                copy_tile(free, rows_from, readers.time, top, length, ahead, end)
+                copy_tile(free, rows_from, readers.token_stride, top, length, ahead, end)
                 if columns_at:
-                    copy_tile(free + columns_at, columns_from, q.time, left, length, ahead, end)
+                    copy_tile(free + columns_at, columns_from, q.token_stride, left, length, ahead, end)
             memory.cp_async_commit()
             if normalised:
                 upcoming = _NUMBERS.read(decays + min(max(key + depth + own_key, 0), keys - 1) * 4)

@@ -9,9 +9,8 @@ from numbakern.base import dtypes
 from numbakern.compiler.language import f32, i32, i64, registers, shared_memory, u32, unrolled
 from numbakern.compiler.parameters import I32, Address
 from numbakern.ptx.arithmetic import divide
-from numbakern.scans.columns import Column
-from numbakern.scans.origins import origin
-from numbakern.scans.streams import Stream
+from numbakern.scans.tokens import TokenTensor
+from numbakern.scans.tokens_device import Column, token_at
 from numbakern.scans.wide.plans.quadratic import RUN, TILE, ApplyVariant
 from numbakern.tiles.elements import Elements, fill
 
@@ -27,7 +26,7 @@ def build(variant: ApplyVariant) -> Any:
 
     @cuda.jit(launch_bounds=(TILE * groups, 1))
     def weighted_values(
-        y: Address, scores: Address, v: Stream, gamma: Address, length: I32, heads: I32, values: I32, splits: I32
+        y: Address, scores: Address, v: TokenTensor, gamma: Address, length: I32, heads: I32, values: I32, splits: I32
     ) -> None:
         rest, strip = divide(cuda.blockIdx.x, divide(values + TILE - 1, TILE)[0])
         matrix, band = divide(rest, divide(length + rows - 1, rows)[0])
@@ -35,7 +34,7 @@ def build(variant: ApplyVariant) -> Any:
         group, column = divide(cuda.threadIdx.x, TILE)
         top, value, side = i32(band * rows), strip * TILE + column, (length + TILE - 1) & -TILE
         bottom = i32(min(top + rows, length) - 1)
-        v_at = origin(v, batch, 0, head, min(value, values - 1))
+        v_at = token_at(v, batch, 0, head, min(value, values - 1))
         decay = _NUMBERS.read(gamma + head * 4) if gamma else f32(1)
         own_scores = scores + (((i64(matrix) * splits + group) * length + top) * side + column) * 4
         between_splits = groups * length * side * 4
@@ -47,7 +46,7 @@ def build(variant: ApplyVariant) -> Any:
         fill(words, vs.words, 0)
         left = i32(0)
         while left < bottom:
-            vs.fetch(words, v_at, v.time, left + group * tokens, i32(bottom - 1))
+            vs.fetch(words, v_at, v.token_stride, left + group * tokens, i32(bottom - 1))
 
             # The groups share out the splits of one tile of scores.
             fill(sums, rows, 0)

@@ -28,7 +28,7 @@ from numbakern.scans.chunked.tiles import SINGLE, row_of
 from numbakern.scans.recurrent.access import Place, at
 from numbakern.scans.recurrent.parameters import Sizes, Tokens
 from numbakern.scans.recurrent.recurrence import GATE_WORDS
-from numbakern.scans.sequences import Packing
+from numbakern.scans.varlen import Varlen
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.reductions import Reduction, add
 
@@ -135,7 +135,7 @@ def _build_crew(layout: SpanLayout, forward: bool, backward: bool) -> Any:
         tokens: Tokens,
         found: Tokens,
         work: Work,
-        packing: Packing,
+        varlen: Varlen,
         sizes: Sizes,
         place: Place,
         start: int,
@@ -144,7 +144,7 @@ def _build_crew(layout: SpanLayout, forward: bool, backward: bool) -> Any:
     ) -> None:
         """`start` is the segment's slot, and `own` the warp's number in its crew."""
         spans, key = divide(place.length + length - 1, length)[0], i32(place.slice * keys + WARP_KEYS * own)
-        slots = i32(first_slot(packing, place.sequence, length) + divide(place.total - place.left, length)[0])
+        slots = i32(first_slot(varlen, place.sequence, length) + divide(place.total - place.left, length)[0])
         values, bias = i32(sizes.values if key < sizes.keys else 0), form.head_constants(tokens, place)[0]
         # Through `uniform` they stay in registers. The assembler would work them out again at each use.
         shared, zero = uniform(shared_memory()), i32(0)
@@ -155,7 +155,7 @@ def _build_crew(layout: SpanLayout, forward: bool, backward: bool) -> Any:
         token = i32(CHUNK * own + (lane() & CHUNK - 1))
         sources, targets = sources_of(tokens, work, sizes, place), span.targets(found, place, key, sizes.keys)
         if turns:
-            turning = twists.cursors(span, tokens, found, work, packing, sizes, place, own)
+            turning = twists.cursors(span, tokens, found, work, varlen, sizes, place, own)
         if forward:
             form.fetch_gates(words, tokens, place, token)
             if turns:
@@ -258,16 +258,16 @@ def build(layout: SpanLayout) -> Any:
 
     @cuda.jit(launch_bounds=(layout.threads, layout.blocks))
     def adjoint_keys(
-        tokens: Tokens, found: Tokens, work: Work, packing: Packing, sizes: Sizes, segment: I32, scale: F32
+        tokens: Tokens, found: Tokens, work: Work, varlen: Varlen, sizes: Sizes, segment: I32, scale: F32
     ) -> None:
-        (place, start), own = locate_span(packing, sizes, segment), warp()
+        (place, start), own = locate_span(varlen, sizes, segment), warp()
         if place.length == 0:
             return
         if split:  # noqa: SIM102 (the outer test is folded away)
             if own >= warps:
                 # Counting these from the end spreads the warps that have a chunk evenly over the schedulers.
-                second_crew(tokens, found, work, packing, sizes, place, start, i32(2 * warps - 1 - own), scale)
+                second_crew(tokens, found, work, varlen, sizes, place, start, i32(2 * warps - 1 - own), scale)
                 return
-        first_crew(tokens, found, work, packing, sizes, place, start, own, scale)
+        first_crew(tokens, found, work, varlen, sizes, place, start, own, scale)
 
     return adjoint_keys

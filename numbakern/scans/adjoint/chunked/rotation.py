@@ -22,7 +22,7 @@ from numbakern.scans.chunked.tiles import QUAD, Chunk, TokenTile
 from numbakern.scans.recurrent.access import Place, Run, at
 from numbakern.scans.recurrent.parameters import Tensor
 from numbakern.scans.recurrent.phases import Phases
-from numbakern.scans.sequences import Packing
+from numbakern.scans.varlen import Varlen
 from numbakern.tiles.elements import Elements, fill
 
 TEAM_TOKENS, LANE_KEYS = CHUNK * TEAM // LANES, 2 * LANE_PAIRS
@@ -72,9 +72,9 @@ def rotate_keys(keys: Registers, phase: Registers, sign: float) -> None:
 
 
 @device
-def first_phases(phases: Tensor, packing: Packing, place: Place) -> int:
+def first_phases(phases: Tensor, varlen: Varlen, place: Place) -> int:
     """The address of those of the segment's first chunk."""
-    return at(phases, first_slot(packing, place.sequence, CHUNK) + (place.total - place.left >> 4), place.head, 0, 0)
+    return at(phases, first_slot(varlen, place.sequence, CHUNK) + (place.total - place.left >> 4), place.head, 0, 0)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from numbakern.scans.recurrent.access import Place, locate
 from numbakern.scans.recurrent.parameters import Sizes, States, Tokens
 from numbakern.scans.recurrent.recurrence import GATE_WORDS
 from numbakern.scans.recurrent.states import Share
-from numbakern.scans.sequences import Packing
+from numbakern.scans.varlen import Varlen
 from numbakern.tiles.elements import fill
 
 _TURN = 2
@@ -217,7 +217,7 @@ def build(layout: Layout) -> Any:
         tokens: Tokens,
         found: Tokens,
         work: Work,
-        packing: Packing,
+        varlen: Varlen,
         sizes: Sizes,
         place: Place,
         turns: int,
@@ -226,7 +226,7 @@ def build(layout: Layout) -> Any:
         own, bias, words = warp(), form.head_constants(tokens, place)[0], registers(GATE_WORDS, u32)
         token = i32(first_token(place, own) + (lane() & CHUNK - 1))
         form.fetch_gates(words, tokens, place, token)
-        phases, origin = registers(lane_phases, f32), first_phases(work.phases, packing, place)
+        phases, origin = registers(lane_phases, f32), first_phases(work.phases, varlen, place)
         if rotates:
             pairs = i32(0 if backward or CHUNK * own >= place.length else sizes.pairs)
             rotation.fetch_phases(phases, origin + own * work.phases.first, pairs)
@@ -309,23 +309,23 @@ def build(layout: Layout) -> Any:
         tokens: Tokens,
         found: Tokens,
         work: Work,
-        packing: Packing,
+        varlen: Varlen,
         sizes: Sizes,
         states: States,
         every: I32,
         scale: F32,
     ) -> None:
         # With no corrections to find, the forward pass ends at its last checkpoint.
-        at = locate(packing, sizes, False)
+        at = locate(varlen, sizes, False)
         length = at.length if whole else i32(divide(max(at.length - 1, 0), every)[0] * every)
         place = Place(
             at.sequence, at.segment, at.head, at.group, at.slice, at.batch, at.start, length, at.left, at.total
         )
         turns = divide(length + CHUNK * chunks - 1, CHUNK * chunks)[0]
         if warp() < chunks:
-            prepare_chunks(tokens, found, work, packing, sizes, place, turns, scale)
+            prepare_chunks(tokens, found, work, varlen, sizes, place, turns, scale)
         else:
-            slots = first_slot(packing, place.sequence, every)
+            slots = first_slot(varlen, place.sequence, every)
             hold_state(tokens, work, states, sizes, place, turns, slots, every, scale)
 
     return adjoint_rows

@@ -33,7 +33,7 @@ from numbakern.scans.chunked.layout import CHUNK
 from numbakern.scans.chunked.tiles import QUAD, SINGLE
 from numbakern.scans.recurrent.access import Place
 from numbakern.scans.recurrent.parameters import Sizes, Tokens
-from numbakern.scans.sequences import Packing
+from numbakern.scans.varlen import Varlen
 from numbakern.tiles.elements import Elements, fill
 
 _STEP, _store_global = Elements(dtypes.FLOAT32), memory.store("global", 16)
@@ -57,12 +57,12 @@ class Turning(NamedTuple):
 
 @device
 def cursors(
-    span: Span, tokens: Tokens, found: Tokens, work: Work, packing: Packing, sizes: Sizes, place: Place, own: int
+    span: Span, tokens: Tokens, found: Tokens, work: Work, varlen: Varlen, sizes: Sizes, place: Place, own: int
 ) -> Turning:
     """`own` is the warp. One that has no chunk reads nothing."""
     first, head, token = i32(place.slice * (span.key_tile.columns // 2)), place.head, own_token(0)
     pair, pairs = i32(first + own_pair(0)), i32(sizes.pairs if own < span.chunks else 0)
-    phases = first_phases(work.phases, packing, place) + own * work.phases.first + 4 * first
+    phases = first_phases(work.phases, varlen, place) + own * work.phases.first + 4 * first
     return Turning(
         cursor_at(tokens.angles, place, i32(CHUNK * own + token), head, pair, pairs),
         Cursor(opaque(phases), work.phases.first, i32((place.length + CHUNK - 1 >> 4) - own)),

@@ -12,7 +12,7 @@ from numbakern.scans.adjoint.parameters import Ends
 from numbakern.scans.recurrent.access import Place, Run, at, at_token, locate
 from numbakern.scans.recurrent.parameters import Sizes, Tensor, Tokens
 from numbakern.scans.recurrent.recurrence import GATE_WORDS, Recurrence
-from numbakern.scans.sequences import Packing
+from numbakern.scans.varlen import Varlen
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.reductions import Reduction, add
 
@@ -37,8 +37,8 @@ def build_carry(variant: Variant) -> Any:
     read, write = _accessors(form)
 
     @cuda.jit(launch_bounds=THREADS)
-    def add_carry(tokens: Tokens, _: Tokens, ends: Ends, matrix: Tensor, packing: Packing, sizes: Sizes) -> None:
-        place, initial = locate(packing, sizes, False), ends.initial
+    def add_carry(tokens: Tokens, _: Tokens, ends: Ends, matrix: Tensor, varlen: Varlen, sizes: Sizes) -> None:
+        place, initial = locate(varlen, sizes, False), ends.initial
         carry = form.first_carry(tokens, place)
         for index in range(cuda.threadIdx.x, sizes.values * sizes.keys, THREADS):
             row, key = divide_wide(index, sizes.keys)
@@ -86,8 +86,8 @@ def build_gradients(variant: Variant) -> Any:
             entry.write(dblend, entry.read(dblend) - dcarry * form.gates(words, real(0), True).step)
 
     @cuda.jit(launch_bounds=THREADS)
-    def border_gradients(tokens: Tokens, found: Tokens, ends: Ends, _: Tensor, packing: Packing, sizes: Sizes) -> None:
-        place = locate(packing, sizes, False)
+    def border_gradients(tokens: Tokens, found: Tokens, ends: Ends, _: Tensor, varlen: Varlen, sizes: Sizes) -> None:
+        place = locate(varlen, sizes, False)
         if ends.initial.last_k.address or ends.initial.last_v.address:  # one that is empty has no address
             undo_carry(tokens, found, ends, sizes, place)
         for row in range(cuda.threadIdx.x, sizes.values if place.length else 0, THREADS):

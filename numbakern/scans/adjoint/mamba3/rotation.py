@@ -21,7 +21,7 @@ from numbakern.scans.adjoint.parameters import Ends
 from numbakern.scans.adjoint.spans import first_slot, locate_span
 from numbakern.scans.recurrent.access import Place, at, at_token, locate
 from numbakern.scans.recurrent.parameters import Sizes, Tensor, Tokens
-from numbakern.scans.sequences import Packing
+from numbakern.scans.varlen import Varlen
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.reductions import Reduction, add
 
@@ -50,9 +50,9 @@ def _add_twists(dphase: Registers, keys: Registers, gradient: Registers) -> None
 def _for_each_span(body: Any) -> Any:
     @cuda.jit(launch_bounds=LANES)
     def rotation(
-        tokens: Tokens, found: Tokens, ends: Ends, turned: Turned, packing: Packing, sizes: Sizes, span: I32
+        tokens: Tokens, found: Tokens, ends: Ends, turned: Turned, varlen: Varlen, sizes: Sizes, span: I32
     ) -> None:
-        warp, slot = locate_span(packing, teams_of(sizes), span)
+        warp, slot = locate_span(varlen, teams_of(sizes), span)
         if warp.length:
             body(tokens, found, ends, turned, sizes, own_place(warp, sizes), slot, span)
 
@@ -90,12 +90,12 @@ def build_phases(variant: Variant) -> Any:
 
     @cuda.jit(launch_bounds=LANES)
     def join_turns(
-        tokens: Tokens, _: Tokens, ends: Ends, turned: Turned, packing: Packing, sizes: Sizes, span: I32
+        tokens: Tokens, _: Tokens, ends: Ends, turned: Turned, varlen: Varlen, sizes: Sizes, span: I32
     ) -> None:
-        place = own_place(locate(packing, teams_of(sizes), False), sizes)
+        place = own_place(locate(varlen, teams_of(sizes), False), sizes)
         phase, totals = registers(LANE_PAIRS, on.real), registers(_JOINED * LANE_PAIRS, on.real)
         on.load_phases(phase, ends.initial.phase, place.sequence, sizes, place)
-        start = first_slot(packing, place.sequence, span)
+        start = first_slot(varlen, place.sequence, span)
         end = i32(start + divide(place.length + span - 1, span)[0])
         for first in range(start, end, _JOINED):
             for i in unrolled(_JOINED):

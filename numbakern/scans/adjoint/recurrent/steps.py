@@ -18,7 +18,7 @@ from numbakern.scans.recurrent.access import Place, Run, at, at_token, locate
 from numbakern.scans.recurrent.parameters import Sizes, Tokens
 from numbakern.scans.recurrent.plans import THREADS
 from numbakern.scans.recurrent.recurrence import GATE_WORDS, Gates, Recurrence
-from numbakern.scans.sequences import Packing
+from numbakern.scans.varlen import Varlen
 from numbakern.tiles.elements import Elements, fill
 
 
@@ -80,10 +80,10 @@ def _kernel(on: _Pass, body: Any) -> Any:
 
     @cuda.jit(launch_bounds=(max(on.share.lanes, THREADS), 1))
     def adjoint_steps(
-        tokens: Tokens, found: Tokens, work: Work, packing: Packing, sizes: Sizes, span: I32, scale: Scale
+        tokens: Tokens, found: Tokens, work: Work, varlen: Varlen, sizes: Sizes, span: I32, scale: Scale
     ) -> None:
-        place = locate(packing, sizes, False)
-        body(tokens, found, work, sizes, place, first_slot(packing, place.sequence, span), span, scale)
+        place = locate(varlen, sizes, False)
+        body(tokens, found, work, sizes, place, first_slot(varlen, place.sequence, span), span, scale)
 
     return adjoint_steps
 

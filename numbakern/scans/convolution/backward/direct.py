@@ -16,8 +16,8 @@ from numbakern.scans.convolution.backward.pieces import (
     through_activation,
 )
 from numbakern.scans.convolution.plans import THREADS, Filter
-from numbakern.scans.origins import origin
-from numbakern.scans.streams import Stream
+from numbakern.scans.tokens import TokenTensor
+from numbakern.scans.tokens_device import token_at
 from numbakern.tiles.elements import Elements
 
 
@@ -25,8 +25,8 @@ def _parts(kind: Filter) -> tuple[Any, ...]:
     xs, weights, sums, real = Elements(kind.x), Elements(kind.weight), Elements(kind.working), kind.working.type
 
     @device
-    def at(stream: Stream, piece: Piece, token: int) -> int:
-        return origin(stream, piece.batch, piece.start + token, 0, piece.channel)
+    def at(stream: TokenTensor, piece: Piece, token: int) -> int:
+        return token_at(stream, piece.batch, piece.start + token, 0, piece.channel)
 
     @device
     def in_state(piece: Piece, cuts: Cuts, taps: int, row: int) -> int:
@@ -50,7 +50,7 @@ def build_slopes(kind: Filter) -> Any:
     biases, real, slope = Elements(kind.bias), kind.working.type, through_activation(kind)
 
     @cuda.jit(launch_bounds=THREADS)
-    def direct_slopes(inputs: Inputs, results: Results, cuts: Cuts, pulls: Stream, taps: I32) -> None:
+    def direct_slopes(inputs: Inputs, results: Results, cuts: Cuts, pulls: TokenTensor, taps: I32) -> None:
         if is_idle(cuts):
             return
         piece = find_piece(cuts, 1)
@@ -73,7 +73,7 @@ def build_sums(kind: Filter) -> Any:
     (xs, sums, at, in_state, history, weight), real = _parts(kind), kind.working.type
 
     @cuda.jit(launch_bounds=THREADS)
-    def direct_gradients(inputs: Inputs, results: Results, cuts: Cuts, pulls: Stream, taps: I32) -> None:
+    def direct_gradients(inputs: Inputs, results: Results, cuts: Cuts, pulls: TokenTensor, taps: I32) -> None:
         if is_idle(cuts):
             return
         piece = find_piece(cuts, 1)

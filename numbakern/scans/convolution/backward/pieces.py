@@ -8,15 +8,15 @@ from numbakern.compiler.language import device, i32
 from numbakern.compiler.parameters import I32, I64, Address
 from numbakern.ptx.arithmetic import divide, divide_wide
 from numbakern.scans.convolution.plans import THREADS, Filter
-from numbakern.scans.sequences import Packing
-from numbakern.scans.spans import span
-from numbakern.scans.streams import Stream
+from numbakern.scans.tokens import TokenTensor
+from numbakern.scans.varlen import Varlen
+from numbakern.scans.varlen_device import sequence_bounds
 from numbakern.tiles.activations import activation_vjp
 
 
 class Inputs(NamedTuple):
-    dy: Stream
-    x: Stream
+    dy: TokenTensor
+    x: TokenTensor
     weight: Address
     bias: Address
     initial: Address
@@ -26,14 +26,14 @@ class Inputs(NamedTuple):
 class Results(NamedTuple):
     """Those of the weight and the bias have a row for each piece."""
 
-    x: Stream
+    x: TokenTensor
     weight: Address
     bias: Address
     initial: Address
 
 
 class Cuts(NamedTuple):
-    packing: Packing
+    varlen: Varlen
     channels: I32
     pieces: I32
     """Of each sequence."""
@@ -63,7 +63,7 @@ def is_idle(cuts: Cuts) -> bool:
 def find_piece(cuts: Cuts, run: int) -> Piece:
     row, own = divide_wide(cuda.blockIdx.x * THREADS + cuda.threadIdx.x, divide(cuts.channels, run)[0])
     sequence, piece = divide_wide(row, cuts.pieces)
-    batch, start, length = span(cuts.packing, sequence)
+    batch, start, length = sequence_bounds(cuts.varlen, sequence)
     tokens = divide(length + cuts.pieces - 1, cuts.pieces)[0]
     first, end = i32(min(piece * tokens, length)), i32(min((piece + 1) * tokens, length))
     return Piece(row, own * run, sequence, batch, start, length, first, end, piece == 0)

@@ -15,7 +15,7 @@ from numbakern.dispatch.kernel import Kernel
 from numbakern.scans.convolution import plans as forward
 from numbakern.scans.convolution.backward.reference import Gradients
 from numbakern.scans.convolution.plans import RUN, THREADS
-from numbakern.scans.streams import as_stream
+from numbakern.scans.tokens import token_tensor
 
 if TYPE_CHECKING:
     import numbakern.scans.convolution.backward.direct
@@ -91,7 +91,7 @@ class Direct(Kernel[GradientProblem, PiecesConfig]):
     def launch(self, program: Program, problem: GradientProblem, config: PiecesConfig, operands: Operands) -> None:
         slopes = program.scratch(operands.given.x.shape, problem.filter.working)
         launches = [(_CONV1D_BWD_DIRECT_ACTIVATION, problem.filter), (_CONV1D_BWD_DIRECT, problem.filter)]
-        _in_pieces(program, problem, config, operands, launches, (as_stream(slopes), problem.taps))
+        _in_pieces(program, problem, config, operands, launches, (token_tensor(slopes), problem.taps))
 
 
 def _in_pieces(
@@ -108,14 +108,14 @@ def _in_pieces(
         result and program.scratch((problem.sequences * pieces, *result.shape), result.dtype)
         for result in (found.weight, found.bias)
     )
-    inputs = (as_stream(given.y), as_stream(given.x), given.weight, given.bias, given.initial, given.final)
-    results = (as_stream(found.x), dweight, dbias, found.initial_state)
+    inputs = (token_tensor(given.y), token_tensor(given.x), given.weight, given.bias, given.initial, given.final)
+    results = (token_tensor(found.x), dweight, dbias, found.initial_state)
     total = problem.sequences * pieces * problem.channels // config.run
     for kernel, variant in launches:
         program.launch(
             kernel,
             variant,
-            (inputs, results, (given.packing, problem.channels, pieces, total), *more),
+            (inputs, results, (given.varlen, problem.channels, pieces, total), *more),
             grid=ceil_div(total, THREADS),
             block=THREADS,
         )

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbakern.base.activations import SLOPES
-from numbakern.scans import sequences
 from numbakern.scans.convolution.reference import causal_conv1d
-from numbakern.scans.sequences import Values
+from numbakern.scans.reference import Values, padded, sequence_ranges, starting_state, unpadded, widened
 
 
 class Gradients(NamedTuple):
@@ -21,19 +20,17 @@ class Gradients(NamedTuple):
 
 def gradients(dy: Values, dfinal: Values | None, *operands: Any, activation: str | None) -> Gradients:
     *floats, initial, cu_seqlens = operands
-    g, x, weight, bias = sequences.widened(dy.dtype, dy, *floats)
-    g, x = sequences.unpadded(cu_seqlens, g, x)
+    g, x, weight, bias = widened(dy.dtype, dy, *floats)
+    g, x = unpadded(cu_seqlens, g, x)
     if activation is not None:
         g *= SLOPES[activation](causal_conv1d(x, weight, bias, initial, cu_seqlens).astype(np.float64))
     (channels, taps), dx, dweight = weight.shape, np.empty_like(x), np.zeros_like(weight)
-    state, dstate = (
-        sequences.starting_state(given, x, (taps - 1, channels), cu_seqlens) for given in (initial, dfinal)
-    )
-    for rows, start, end in sequences.spans_of(cu_seqlens, x.shape[1]):
+    state, dstate = (starting_state(given, x, (taps - 1, channels), cu_seqlens) for given in (initial, dfinal))
+    for rows, start, end in sequence_ranges(cu_seqlens, x.shape[1]):
         history = np.concatenate([state[rows], x[:, start:end]], axis=1)
         dhistory = np.concatenate([np.zeros_like(x[:, start:end]), dstate[rows]], axis=1)
         for tap in range(taps):
             dhistory[:, tap : tap + end - start] += weight[:, tap] * g[:, start:end]
             dweight[:, tap] += (history[:, tap : tap + end - start] * g[:, start:end]).sum((0, 1))
         dstate[rows], dx[:, start:end] = dhistory[:, : taps - 1], dhistory[:, taps - 1 :]
-    return Gradients(sequences.padded(dx, dy.shape[1]), dweight, g.sum((0, 1)), dstate)
+    return Gradients(padded(dx, dy.shape[1]), dweight, g.sum((0, 1)), dstate)

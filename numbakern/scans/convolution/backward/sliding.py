@@ -19,7 +19,7 @@ from numbakern.scans.convolution.backward.pieces import (
 )
 from numbakern.scans.convolution.backward.plans import SlidingVariant
 from numbakern.scans.convolution.plans import THREADS
-from numbakern.scans.origins import origin
+from numbakern.scans.tokens_device import token_at
 from numbakern.tiles.elements import Elements, fill
 
 _CHUNK = 8
@@ -47,10 +47,10 @@ def build(variant: SlidingVariant) -> Any:
         # An empty sequence reads no token, but still passes its state's cotangent on.
         start, last = piece.start, i32(piece.length - 1)
         x_at, dy_at = (
-            origin(inputs.x, piece.batch, start, 0, channel),
-            origin(inputs.dy, piece.batch, start, 0, channel),
+            token_at(inputs.x, piece.batch, start, 0, channel),
+            token_at(inputs.dy, piece.batch, start, 0, channel),
         )
-        dx_at = origin(results.x, piece.batch, start, 0, channel)
+        dx_at = token_at(results.x, piece.batch, start, 0, channel)
 
         weights, offsets = registers(run * taps, tap_runs.value), registers(run, biases.value)
         window, pulls, values = registers(taps * run, real), registers(taps * run, real), registers(run, real)
@@ -67,7 +67,7 @@ def build(variant: SlidingVariant) -> Any:
             earlier = i32(piece.first - taps + 1 + tap)
             fill(values, run, 0)
             if earlier >= 0:
-                xs.load(values, mad_wide(x_at, earlier, inputs.x.time))
+                xs.load(values, mad_wide(x_at, earlier, inputs.x.token_stride))
             elif stateful and inputs.initial:
                 sums.load(values, inputs.initial + state + (piece.first + tap) * pitch)
             for c in unrolled(run):
@@ -80,14 +80,14 @@ def build(variant: SlidingVariant) -> Any:
         stop = i32(piece.end + taps - 1 if piece.first < piece.end or piece.leading else 0)
         fetched = i32(stop if piece.length else 0)
         if piece.length:
-            fetch_half(x_words, 0, x_at, inputs.x.time, token, last)
-            fetch_half(dy_words, 0, dy_at, inputs.dy.time, token, last)
+            fetch_half(x_words, 0, x_at, inputs.x.token_stride, token, last)
+            fetch_half(dy_words, 0, dy_at, inputs.dy.token_stride, token, last)
         while token < stop:
             for step in unrolled(_CHUNK):
                 t, done = i32(token + step), i32(token + step - taps + 1)
                 if step % _HALF == 0 and i32(t + _HALF) < fetched:
-                    fetch_half(x_words, _HALF - step, x_at, inputs.x.time, t + _HALF, last)
-                    fetch_half(dy_words, _HALF - step, dy_at, inputs.dy.time, t + _HALF, last)
+                    fetch_half(x_words, _HALF - step, x_at, inputs.x.token_stride, t + _HALF, last)
+                    fetch_half(dy_words, _HALF - step, dy_at, inputs.dy.token_stride, t + _HALF, last)
                 for i in unrolled(newest):
                     window[i], pulls[i] = window[i + run], pulls[i + run]
                 xs.unpack(part(window, newest), part(x_words, step * xs.words))
@@ -107,7 +107,7 @@ def build(variant: SlidingVariant) -> Any:
                     for c in unrolled(run):
                         values[c] += dfinal[c]
                 if piece.first <= done < piece.end:
-                    xs.store(mad_wide(dx_at, done, results.x.time), values)
+                    xs.store(mad_wide(dx_at, done, results.x.token_stride), values)
                 elif stateful and results.initial and piece.leading and done < 0:
                     sums.store(results.initial + state + t * pitch, values)
             token = i32(token + _CHUNK)

@@ -20,8 +20,8 @@ from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans.prefix import reference
 from numbakern.scans.prefix.op import lower_recurrence
-from numbakern.scans.reversal import record_no_tokens
-from numbakern.scans.sequences import Values
+from numbakern.scans.reference import Values
+from numbakern.scans.sequence_op import record_no_tokens
 
 if TYPE_CHECKING:
     import numbakern.scans.prefix.backward.shift

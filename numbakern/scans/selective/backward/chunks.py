@@ -15,12 +15,11 @@ from numbakern.base.activations import FLAT
 from numbakern.compiler.language import Registers, Static, device, i32, i64, part, registers, shared_memory, unrolled
 from numbakern.compiler.parameters import I32
 from numbakern.ptx.arithmetic import divide, opaque
-from numbakern.scans.columns import Column
-from numbakern.scans.origins import origin
 from numbakern.scans.selective.backward.plans import ENTRIES, SHARING, SLICE, GradientVariant
 from numbakern.scans.selective.gates import Gates, Parameters, Tokens
-from numbakern.scans.sequences import Packing
-from numbakern.scans.spans import span
+from numbakern.scans.tokens_device import Column, token_at
+from numbakern.scans.varlen import Varlen
+from numbakern.scans.varlen_device import sequence_bounds
 from numbakern.tiles.activations import sigmoid
 from numbakern.tiles.elements import Elements, fill
 
@@ -55,11 +54,11 @@ class Place(NamedTuple):
 
 
 @device
-def find_place(packing: Packing, shape: Shape, width: int) -> Place:
+def find_place(varlen: Varlen, shape: Shape, width: int) -> Place:
     rest, block = divide(cuda.blockIdx.x, shape.blocks_per_group)
     rest, group = divide(rest, shape.groups)
     sequence, segment = divide(rest, shape.segments)
-    batch, start, length = span(packing, sequence)
+    batch, start, length = sequence_bounds(varlen, sequence)
     first, members = i32(min(segment * shape.segment_length, length)), divide(shape.channels, shape.groups)[0]
     end, channel = i32(min(first + shape.segment_length, length)), i32(group * members + block * width)
     return Place(sequence, segment, batch, start, first, end, group, block, channel, i32(members - block * width))
@@ -154,18 +153,20 @@ class Chunks(Static):
         fill(words, 6 * self.words, 0)  # or a half would be merged into its word's old value, which would stay live
         shared_row, entry = divide(cuda.threadIdx.x, SLICE)
         shared_row, entry = shared_row + token, max(min(shape.first_entry + entry, shape.size - 1), 0)
-        self.dy.fetch(words, origin(tokens.x, batch, start, 0, channel), tokens.x.time, row, last)
-        self.dt.fetch(part(words, self.words), origin(tokens.dt, batch, start, 0, channel), tokens.dt.time, row, last)
-        line = origin(tokens.B, batch, start, place.group, entry)
-        self.projection.fetch(part(words, 2 * self.words), line, tokens.B.time, shared_row, last)
+        self.dy.fetch(words, token_at(tokens.x, batch, start, 0, channel), tokens.x.token_stride, row, last)
+        self.dt.fetch(
+            part(words, self.words), token_at(tokens.dt, batch, start, 0, channel), tokens.dt.token_stride, row, last
+        )
+        line = token_at(tokens.B, batch, start, place.group, entry)
+        self.projection.fetch(part(words, 2 * self.words), line, tokens.B.token_stride, shared_row, last)
         if whole:
-            line = origin(tokens.C, batch, start, place.group, entry)
-            self.projection.fetch(part(words, 3 * self.words), line, tokens.C.time, shared_row, last)
-            line = origin(tokens.y, batch, start, 0, channel)
-            self.dy.fetch(part(words, 4 * self.words), line, tokens.y.time, row, last)
+            line = token_at(tokens.C, batch, start, place.group, entry)
+            self.projection.fetch(part(words, 3 * self.words), line, tokens.C.token_stride, shared_row, last)
+            line = token_at(tokens.y, batch, start, 0, channel)
+            self.dy.fetch(part(words, 4 * self.words), line, tokens.y.token_stride, row, last)
             if self.gates.gated:
-                line = origin(tokens.z, batch, start, 0, channel)
-                self.z.fetch(part(words, 5 * self.words), line, tokens.z.time, row, last)
+                line = token_at(tokens.z, batch, start, 0, channel)
+                self.z.fetch(part(words, 5 * self.words), line, tokens.z.token_stride, row, last)
 
     @device
     def stage(self, words: Registers, shape: Shape, place: Place, token: int, bias: float, whole: bool) -> None:

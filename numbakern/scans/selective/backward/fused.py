@@ -15,22 +15,21 @@ from numbakern.compiler.language import Registers, device, i32, i64, part, regis
 from numbakern.compiler.parameters import I32, Address
 from numbakern.ptx.arithmetic import divide, mad_wide, opaque
 from numbakern.ptx.warp import LANES, lane, shfl
-from numbakern.scans.columns import Column
-from numbakern.scans.origins import origin
 from numbakern.scans.selective.backward.chunks import Chunks, Place, Plane, Shape, find_place
 from numbakern.scans.selective.backward.plans import ENTRIES, SHARING, SLICE, GradientVariant
 from numbakern.scans.selective.gates import Parameters, Tokens
-from numbakern.scans.sequences import Packing
-from numbakern.scans.streams import Stream
+from numbakern.scans.tokens import TokenTensor
+from numbakern.scans.tokens_device import Column, token_at
+from numbakern.scans.varlen import Varlen
 from numbakern.tiles.elements import Elements, fill
 
 
 class Results(NamedTuple):
     """Those of the parameters, and of B and C, are shares that are yet to be summed."""
 
-    x: Stream
-    dt: Stream
-    z: Stream
+    x: TokenTensor
+    dt: TokenTensor
+    z: TokenTensor
     A: Address
     D: Address
     dt_bias: Address
@@ -132,8 +131,8 @@ def build(variant: GradientVariant) -> Any:
     def finish_columns(results: Results, place: Place, token: int, skip: float, constants: Registers) -> None:
         (row, column), kept, dstep = chunks.column(), registers(4, real), registers(2, real)
         batch, start, channel = opaque(place.batch), place.start, chunks.column_channel(place)
-        x_at, dt_at = origin(results.x, batch, start, 0, channel), origin(results.dt, batch, start, 0, channel)
-        z_at = origin(results.z, batch, start, 0, channel)
+        x_at, dt_at = token_at(results.x, batch, start, 0, channel), token_at(results.dt, batch, start, 0, channel)
+        z_at = token_at(results.z, batch, start, 0, channel)
         rows_left = i32(place.end - token) if column < place.channels_left else i32(0)
         for i in unrolled(chunks.dy.count):
             own = i32(row + i * chunks.dy.spacing)
@@ -141,13 +140,13 @@ def build(variant: GradientVariant) -> Any:
             dsteps.numbers.load(dstep, dsteps.at(own, column))
             x, gated, inside = kept[0], one.read(chunks.gated.at(own, column)), own < rows_left
             ddt = (dstep[0] * rate_unit + dstep[1] * x) * kept[2]
-            put(dxs, x_at, results.x.time, token + own, dstep[1] * kept[1] + skip * gated, inside)
-            put(ddts, dt_at, results.dt.time, token + own, ddt, inside)
+            put(dxs, x_at, results.x.token_stride, token + own, dstep[1] * kept[1] + skip * gated, inside)
+            put(ddts, dt_at, results.dt.token_stride, token + own, ddt, inside)
             if gates.gated:
                 put(
                     dzs,
                     z_at,
-                    results.z.time,
+                    results.z.token_stride,
                     token + own,
                     (one.read(outputs.at(own, column)) + skip * x) * kept[3],
                     inside,
@@ -168,14 +167,14 @@ def build(variant: GradientVariant) -> Any:
     def selective_gradients(
         tokens: Tokens,
         parameters: Parameters,
-        packing: Packing,
+        varlen: Varlen,
         shape: Shape,
         summaries: Address,
         checkpoints: Address,
         results: Results,
         batches: I32,
     ) -> None:
-        place, words = find_place(packing, shape, width), registers(6 * chunks.words, u32)
+        place, words = find_place(varlen, shape, width), registers(6 * chunks.words, u32)
         rates, h, history = registers(entries, real), registers(entries, real), registers((chunk + 1) * entries, real)
         fill(words, 6 * chunks.words, 0)
         chunks.load_rates(rates, parameters, shape, place)
@@ -186,7 +185,7 @@ def build(variant: GradientVariant) -> Any:
         skip, bias = gates.optional(parameters.D, channel), gates.optional(parameters.dt_bias, channel)
 
         # Forward. A packed sequence may end within a chunk, so each moves the later ones' checkpoints along by one.
-        earlier = place.sequence if packing.boundaries else place.batch * divide(packing.length + chunk - 1, chunk)[0]
+        earlier = place.sequence if varlen.cu_seqlens else place.batch * divide(varlen.length + chunk - 1, chunk)[0]
         token, slot = place.first, i32(earlier + divide(place.start + place.first, chunk)[0])
         if token < place.end:
             chunks.fetch(words, tokens, shape, place, token, False)
@@ -216,7 +215,7 @@ def build(variant: GradientVariant) -> Any:
             carry(G, summaries, shape, place, segment, 2)
         pitch, rows = (
             i64(shape.groups) * LANES * numbers.size,
-            (i64(place.block) * batches + place.batch) * packing.length,
+            (i64(place.block) * batches + place.batch) * varlen.length,
         )
         line = results.projections + (rows + place.start) * pitch + (place.group * LANES + lane()) * numbers.size
         if token < place.end:

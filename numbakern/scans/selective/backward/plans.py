@@ -17,10 +17,11 @@ from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.dispatch.kernel import Kernel
-from numbakern.scans import mamba
 from numbakern.scans.selective import plans as forward
 from numbakern.scans.selective.backward.reference import Gradients
-from numbakern.scans.streams import as_stream, segment_length, segments_to_fill
+from numbakern.scans.sequence_op import grouped
+from numbakern.scans.sequence_split import segment_length, segments_to_fill
+from numbakern.scans.tokens import token_tensor
 
 if TYPE_CHECKING:
     import numbakern.scans.selective.backward.fused
@@ -126,16 +127,16 @@ class Checkpointed(Kernel[GradientProblem, GradientConfig]):
         projections = program.scratch((blocks, batch, problem.length, problem.groups, 2 * SLICE), working)
         summed = program.scratch(projections.shape[1:], working)
 
-        tokens = tuple(map(as_stream, (given.y, given.x, given.dt, given.z, given.B, given.C)))
+        tokens = tuple(map(token_tensor, (given.y, given.x, given.dt, given.z, given.B, given.C)))
         cuts = (config.segments, segment_length(problem.length, config.segments, config.chunk))
         lasting = program.scratch_bytes
         for index in range(slices):
             program.scratch_bytes, first = lasting, index * SLICE
             shape = (problem.channels, problem.groups, blocks, threads, problem.size, first, *cuts)
             parameters = (given.A, None if index else given.D, given.dt_bias, given.initial, given.final)
-            common = (tokens, parameters, given.packing, shape, summaries)
+            common = (tokens, parameters, given.varlen, shape, summaries)
             written = (
-                *map(as_stream, sums),
+                *map(token_tensor, sums),
                 dA,
                 constants[0, index],
                 constants[1, index],
@@ -159,7 +160,7 @@ class Checkpointed(Kernel[GradientProblem, GradientConfig]):
                 )
             lower_reduction(program, "sum", summed, projections, (0,))
             for place, result in ((0, found.B), (SLICE, found.C)):
-                target = mamba.grouped(result)[..., first : first + SLICE]
+                target = grouped(result)[..., first : first + SLICE]
                 copies.copy(program, target, summed[..., place : place + target.shape[-1]])
 
         for result, total in zip(results, sums, strict=True):

@@ -9,8 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbakern.base.activations import SLOPES, activate
-from numbakern.scans import mamba, sequences
-from numbakern.scans.sequences import Values
+from numbakern.scans.reference import (
+    Values,
+    padded,
+    sequence_ranges,
+    spread_groups,
+    starting_state,
+    step_sizes,
+    unpadded,
+    widened,
+)
 
 _CHUNK = 64
 
@@ -31,29 +39,29 @@ class Gradients(NamedTuple):
 
 def gradients(dy: Values, dfinal: Values | None, *operands: Any, dt_softplus: bool) -> Gradients:
     *floats, initial, cu_seqlens = operands
-    dy, x, dt, A, B, C, D, z, dt_bias = sequences.widened(dy.dtype, dy, *floats)
-    length, (dy, x, dt, B, C, z) = x.shape[1], sequences.unpadded(cu_seqlens, dy, x, dt, B, C, z)
-    delta = mamba.step_sizes(dt, dt_bias, dt_softplus)
+    dy, x, dt, A, B, C, D, z, dt_bias = widened(dy.dtype, dy, *floats)
+    length, (dy, x, dt, B, C, z) = x.shape[1], unpadded(cu_seqlens, dy, x, dt, B, C, z)
+    delta = step_sizes(dt, dt_bias, dt_softplus)
     g = dy if z is None else dy * activate("silu", z)
-    states, adjoints = (sequences.starting_state(given, x, A.shape, cu_seqlens) for given in (initial, dfinal))
+    states, adjoints = (starting_state(given, x, A.shape, cu_seqlens) for given in (initial, dfinal))
     y, dweight, ddelta, dA, dB, dC = map(np.zeros_like, (x, x, x, A, B, C))
     groups = B.shape[2] if B.ndim == 4 else 1
 
     def advanced(h: Values, t: int) -> Values:
-        added = (delta[:, t] * x[:, t])[..., None] * mamba.spread_groups(B[:, t], len(A))
+        added = (delta[:, t] * x[:, t])[..., None] * spread_groups(B[:, t], len(A))
         return np.asarray(np.exp(delta[:, t, :, None] * A) * h + added)
 
     def by_group(each_channel: Values) -> Values:
         return each_channel.reshape(len(x), groups, len(A) // groups, A.shape[1]).sum(2).reshape(len(x), *B.shape[2:])
 
-    for rows, start, end in sequences.spans_of(cu_seqlens, x.shape[1]):
+    for rows, start, end in sequence_ranges(cu_seqlens, x.shape[1]):
         every = itertools.accumulate(range(start, end), advanced, initial=states[rows])
         checkpoints, G = list(itertools.islice(every, 0, end - start, _CHUNK)), adjoints[rows]
         for first in reversed(range(start, end, _CHUNK)):
             tokens = range(first, min(first + _CHUNK, end))
             history = list(itertools.accumulate(tokens, advanced, initial=checkpoints.pop()))
             for t in reversed(tokens):
-                h, own_B, own_C = history.pop(), *(mamba.spread_groups(each[:, t], len(A)) for each in (B, C))
+                h, own_B, own_C = history.pop(), *(spread_groups(each[:, t], len(A)) for each in (B, C))
                 G += g[:, t, :, None] * own_C
                 y[:, t], dweight[:, t] = (h * own_C).sum(-1), (G * own_B).sum(-1)
                 dB[:, t], dC[:, t] = by_group(G * (delta[:, t] * x[:, t])[..., None]), by_group(h * g[:, t, :, None])
@@ -65,5 +73,5 @@ def gradients(dy: Values, dfinal: Values | None, *operands: Any, dt_softplus: bo
     ddt = (ddelta + dweight * x) * (-np.expm1(-delta) if dt_softplus else 1)
     dz = None if z is None else dy * (y + skip * x) * SLOPES["silu"](z)
     dD, dbias, each_token = (g * x).sum((0, 1)), ddt.sum((0, 1)), (dweight * delta + skip * g, ddt, dB, dC, dz)
-    dx, ddt, dB, dC, dz = (None if each is None else sequences.padded(each, length) for each in each_token)
+    dx, ddt, dB, dC, dz = (None if each is None else padded(each, length) for each in each_token)
     return Gradients(dx, ddt, dA, dB, dC, dD, dz, dbias, adjoints)

@@ -13,7 +13,7 @@ from numbakern.compiler.parameters import Address
 from numbakern.scans.selective.backward.chunks import Chunks, Shape, find_place
 from numbakern.scans.selective.backward.plans import ENTRIES, GradientVariant
 from numbakern.scans.selective.gates import Parameters, Tokens
-from numbakern.scans.sequences import Packing
+from numbakern.scans.varlen import Varlen
 from numbakern.tiles.elements import fill
 
 
@@ -23,9 +23,9 @@ def build(variant: GradientVariant) -> Any:
 
     @cuda.jit(launch_bounds=(chunks.threads, 1))
     def selective_summary(
-        tokens: Tokens, parameters: Parameters, packing: Packing, shape: Shape, summaries: Address
+        tokens: Tokens, parameters: Parameters, varlen: Varlen, shape: Shape, summaries: Address
     ) -> None:
-        place, words = find_place(packing, shape, chunks.width), registers(6 * chunks.words, u32)
+        place, words = find_place(varlen, shape, chunks.width), registers(6 * chunks.words, u32)
         rates, product, h, G = (
             registers(entries, real),
             registers(entries, real),

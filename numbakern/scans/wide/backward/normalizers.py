@@ -9,11 +9,11 @@ from numbakern.compiler.language import i32, i64, part, registers, shared_memory
 from numbakern.compiler.parameters import F64, I32, I64, Address
 from numbakern.ptx.arithmetic import divide, divide_wide, mad_wide
 from numbakern.ptx.warp import LANES, lane, warp
-from numbakern.scans.origins import origin
 from numbakern.scans.powers import Powers, times
-from numbakern.scans.sequences import Packing
-from numbakern.scans.spans import span
-from numbakern.scans.streams import Stream
+from numbakern.scans.tokens import TokenTensor
+from numbakern.scans.tokens_device import token_at
+from numbakern.scans.varlen import Varlen
+from numbakern.scans.varlen_device import sequence_bounds
 from numbakern.scans.wide.backward.plans.common import BATCH, MOST_THREADS, RowsConfig
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.reductions import Reduction, add
@@ -26,18 +26,26 @@ def build_totals(config: RowsConfig) -> Any:
 
     @cuda.jit(launch_bounds=(MOST_THREADS, 1))
     def reader_totals(
-        totals: Address, q: Stream, w: Address, dw: Address, rows: I64, length: I32, heads: I32, keys: I32, eps: F64
+        totals: Address,
+        q: TokenTensor,
+        w: Address,
+        dw: Address,
+        rows: I64,
+        length: I32,
+        heads: I32,
+        keys: I32,
+        eps: F64,
     ) -> None:
         row, key = divide_wide(cuda.blockIdx.x * MOST_THREADS + cuda.threadIdx.x, sharing)
         writes, row = key == 0 and row < rows, min(row, rows - 1)
         rest, head = divide_wide(row, heads)
         batch, token = divide_wide(rest, length)
-        start, total, pull, values = origin(q, batch, token, head, 0), real(0), real(0), registers(3 * BATCH, real)
+        start, total, pull, values = token_at(q, batch, token, head, 0), real(0), real(0), registers(3 * BATCH, real)
         while key < keys:
             for i in unrolled(BATCH):
                 own = min(key + i * sharing, keys - 1)
                 place = (row * keys + own) * size
-                values[3 * i] = numbers.read(start + own * q.channel)
+                values[3 * i] = numbers.read(start + own * q.channel_stride)
                 values[3 * i + 1], values[3 * i + 2] = numbers.read(w + place), numbers.read(dw + place)
             for i in unrolled(BATCH):
                 if key + i * sharing < keys:
@@ -66,12 +74,12 @@ def build_counts(working: DType) -> Any:
         dq: Address,
         dw: Address,
         totals: Address,
-        q: Stream,
+        q: TokenTensor,
         decay: Address,
         initial: Address,
         dfinal: Address,
         dinitial: Address,
-        packing: Packing,
+        varlen: Varlen,
         shares: Address,
         between_heads: I64,
         between_sequences: I64,
@@ -82,12 +90,12 @@ def build_counts(working: DType) -> Any:
         row, block = divide(cuda.blockIdx.x, divide(keys + LANES - 1, LANES)[0])
         sequence, head = divide(row, heads)
         active, key = block * LANES + lane() < keys, min(block * LANES + lane(), keys - 1)
-        batch, start, length = span(packing, sequence)
+        batch, start, length = sequence_bounds(varlen, sequence)
         warps, own = cuda.blockDim.x >> 5, warp()
         piece = divide(length + warps - 1, warps)[0]
         first, end = i32(min(own * piece, length)), i32(min((own + 1) * piece, length))
-        d, reading = numbers.read(decay + (head * keys + key) * size), origin(q, batch, start, head, key)
-        first_row, state = (i64(batch) * packing.length + start) * heads + head, (i64(row) * keys + key) * size
+        d, reading = numbers.read(decay + (head * keys + key) * size), token_at(q, batch, start, head, key)
+        first_row, state = (i64(batch) * varlen.length + start) * heads + head, (i64(row) * keys + key) * size
         line, pitch = (first_row * keys + key) * size, i64(heads) * keys * size
         column, between_warps = shared_memory() + 3 * lane() * size, 3 * LANES * size
         qs, dws, dqs = registers(batched, real), registers(batched, real), registers(batched, real)
@@ -97,7 +105,7 @@ def build_counts(working: DType) -> Any:
         n, tangent, token = real(0), real(0), first
         while token < end and own + 1 < warps:
             for i in unrolled(batched):
-                qs[i] = numbers.read(mad_wide(reading, min(token + i, end - 1), q.time))
+                qs[i] = numbers.read(mad_wide(reading, min(token + i, end - 1), q.token_stride))
             for i in unrolled(batched):
                 if token + i < end:
                     n, tangent = d * n + qs[i], d * tangent + n
@@ -118,7 +126,7 @@ def build_counts(working: DType) -> Any:
         while token < end and active:
             for i in unrolled(batched):
                 t = min(token + i, end - 1)
-                qs[i] = numbers.read(mad_wide(reading, t, q.time))
+                qs[i] = numbers.read(mad_wide(reading, t, q.token_stride))
                 dws[i], dqs[i] = numbers.read(dw + line + t * pitch), numbers.read(dq + line + t * pitch)
                 pairs.load(part(rows, 2 * i), totals + (first_row + t * heads) * pairs.nbytes)
             for i in unrolled(batched):

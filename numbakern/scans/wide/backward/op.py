@@ -6,9 +6,9 @@ from numbakern.base import dtypes
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
-from numbakern.scans import sequences
-from numbakern.scans.reversal import record_no_tokens
-from numbakern.scans.streams import walkable
+from numbakern.scans.sequence_op import record_no_tokens, sequence_op
+from numbakern.scans.tokens import walkable
+from numbakern.scans.varlen import make_varlen, record_padding
 from numbakern.scans.wide.backward import reference
 from numbakern.scans.wide.backward.plans.common import finish, shares_for
 from numbakern.scans.wide.backward.plans.problem import GradientProblem, Operands
@@ -46,11 +46,11 @@ def _lower(
     program: Program, found: Gradients, dy: View, *views: Any, eps: float | None, dense: bool, **_: bool
 ) -> None:
     drho, dn, q, v, decay, rho, n, cu_seqlens = views
-    working, packing = dtypes.computed_as(dy.dtype), sequences.packing(program, dy.shape[0], dy.shape[1], cu_seqlens)
+    working, varlen = dtypes.computed_as(dy.dtype), make_varlen(program, dy.shape[0], dy.shape[1], cu_seqlens)
     drho, dn, decay, rho, n = (view and copies.contiguous(program, view, working) for view in (drho, dn, decay, rho, n))
     dy, v = walkable(program, dy), walkable(program, v, dy.dtype).broadcast_to(dy.shape)
     q = walkable(program, q, dy.dtype if eps is None else working)
-    given = forward.Operands(dy, q, None, v, decay, rho, None, packing)
+    given = forward.Operands(dy, q, None, v, decay, rho, None, varlen)
     if eps is not None:
         given = given._replace(readers=record_readers(program, given, n, None, eps))
     operands = Operands(given, drho, n, dn, eps or 0.0, found)
@@ -62,10 +62,10 @@ def _lower(
         shares = shares_for(program, problem, 0)
         record_no_tokens(program, (*zeros, found.v, found.rho), found.rho, drho)
         finish(program, problem, operands, zeros[0], zeros[1], shares)
-    sequences.record_padding(program, packing, found.q, found.v)
+    record_padding(program, varlen, found.q, found.v)
 
 
-wide_gradients = sequences.sequence_op(
+wide_gradients = sequence_op(
     "the gradient of a wide-key op",
     ("dy", "drho?", "dn?", "q", "v", "decay?", "rho?", "n?", "cu_seqlens?"),
     _check,

@@ -9,8 +9,8 @@ from numbakern.base.dtypes import DType
 from numbakern.compiler.language import f32, i32, i64, registers, shared_memory, unrolled
 from numbakern.compiler.parameters import I32, Address
 from numbakern.ptx.arithmetic import divide
-from numbakern.scans.origins import origin
-from numbakern.scans.streams import Stream
+from numbakern.scans.tokens import TokenTensor
+from numbakern.scans.tokens_device import token_at
 from numbakern.scans.wide.backward.plans.quadratic import OVERLAP_DEPTH, OVERLAP_PITCH, TILE
 from numbakern.tiles.elements import Elements, fill
 
@@ -22,7 +22,9 @@ def build(dtype: DType) -> Any:
     sources = Elements(dtype)
 
     @cuda.jit(launch_bounds=TILE * TILE)
-    def token_overlaps(overlaps: Address, dy: Stream, v: Stream, length: I32, heads: I32, values: I32) -> None:
+    def token_overlaps(
+        overlaps: Address, dy: TokenTensor, v: TokenTensor, length: I32, heads: I32, values: I32
+    ) -> None:
         tiles = divide(length + TILE - 1, TILE)[0]
         rest, earlier = divide(cuda.blockIdx.x, tiles)
         matrix, later = divide(rest, tiles)
@@ -30,8 +32,8 @@ def build(dtype: DType) -> Any:
             return
         batch, head = divide(matrix, heads)
         row, column = divide(cuda.threadIdx.x, TILE)
-        dy_at = origin(dy, batch, min(later * TILE + row, length - 1), head, 0)
-        v_at = origin(v, batch, min(earlier * TILE + row, length - 1), head, 0)
+        dy_at = token_at(dy, batch, min(later * TILE + row, length - 1), head, 0)
+        v_at = token_at(v, batch, min(earlier * TILE + row, length - 1), head, 0)
         rows, columns = shared_memory(), shared_memory() + TILE * _ROW_BYTES
 
         loaded, sums = registers(2 * _LOADS, f32), registers(_RUN, f32)
@@ -41,8 +43,8 @@ def build(dtype: DType) -> Any:
         while first < values:
             for i in unrolled(_LOADS):
                 value = min(first + i * TILE + column, values - 1)
-                loaded[2 * i] = sources.read(dy_at + value * dy.channel)
-                loaded[2 * i + 1] = sources.read(v_at + value * v.channel)
+                loaded[2 * i] = sources.read(dy_at + value * dy.channel_stride)
+                loaded[2 * i + 1] = sources.read(v_at + value * v.channel_stride)
             for i in unrolled(_LOADS):
                 inside, place = first + i * TILE + column < values, row * _ROW_BYTES + (i * TILE + column) * 4
                 _SHARED.write(rows + place, loaded[2 * i] if inside else f32(0))

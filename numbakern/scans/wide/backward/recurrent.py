@@ -14,12 +14,11 @@ from numbakern.compiler.language import Registers, device, i32, i64, part, regis
 from numbakern.compiler.parameters import I32, I64, Address
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, warp
-from numbakern.scans.columns import Column
-from numbakern.scans.origins import origin
 from numbakern.scans.powers import Powers, times
-from numbakern.scans.sequences import Packing
-from numbakern.scans.spans import span
-from numbakern.scans.streams import Stream
+from numbakern.scans.tokens import TokenTensor
+from numbakern.scans.tokens_device import Column, token_at
+from numbakern.scans.varlen import Varlen
+from numbakern.scans.varlen_device import sequence_bounds
 from numbakern.scans.wide.backward.plans.recurrent import CHUNK, THREADS, WARPS, RecurrentVariant
 from numbakern.tiles.elements import Elements, fill
 
@@ -113,11 +112,11 @@ def build(variant: RecurrentVariant) -> Any:
 
     @cuda.jit(launch_bounds=(THREADS, 1))
     def recurrent_gradients(
-        result: Stream,
-        writers: Stream,
-        readers: Stream,
-        written: Stream,
-        read: Stream,
+        result: TokenTensor,
+        writers: TokenTensor,
+        readers: TokenTensor,
+        written: TokenTensor,
+        read: TokenTensor,
         decay: Address,
         initial: Address,
         final: Address,  # in reverse it is written, and otherwise it is the final state's cotangent
@@ -125,7 +124,7 @@ def build(variant: RecurrentVariant) -> Any:
         shares: Address,
         between_heads: I64,
         between_sequences: I64,
-        packing: Packing,
+        varlen: Varlen,
         heads: I32,
         keys: I32,
         values: I32,
@@ -135,18 +134,18 @@ def build(variant: RecurrentVariant) -> Any:
         rest, block = divide(cuda.blockIdx.x, divide(keys + block_keys - 1, block_keys)[0])
         row, segment = divide(rest, segments)
         sequence, head = divide(row, heads)
-        batch, start, length = span(packing, sequence)
+        batch, start, length = sequence_bounds(varlen, sequence)
         first, end = i32(segment * segment_length), i32(min(length, (segment + 1) * segment_length))
         if summarizes and end == length:
             return
         key, own_warp, last = block * block_keys + lane(), warp(), i32(end - 1)
-        keys_left, state_bytes = i32(keys - key), i64(packing.sequences) * heads * keys * values * size
+        keys_left, state_bytes = i32(keys - key), i64(varlen.sequences) * heads * keys * values * size
         key_row, key_column = divide(cuda.threadIdx.x, block_keys)
         value_row, value_column = divide(cuda.threadIdx.x, block_values)
         key_slot = ((key_column & LANES - 1) * down + key_column // LANES) * size
         staged_key = min(block * block_keys + key_column, keys - 1)
-        writers_at = origin(writers, batch, start, head, staged_key)
-        readers_from = origin(readers, batch, start, head, staged_key)
+        writers_at = token_at(writers, batch, start, head, staged_key)
+        readers_from = token_at(readers, batch, start, head, staged_key)
 
         rho, sigma, loaded = registers(entries, real), registers(entries, real), registers(across, real)
         decays, slopes = registers(down, real), registers(down, real)
@@ -160,8 +159,8 @@ def build(variant: RecurrentVariant) -> Any:
         while strip < values and (segment == 0 or first < length):
             value, staged_value = strip + own_warp * across, min(strip + value_column, values - 1)
             values_left, state = i32(values - value), ((i64(row) * keys + key) * values + value) * size
-            written_from = origin(written, batch, start, head, staged_value)
-            read_from = origin(read, batch, start, head, staged_value)
+            written_from = token_at(written, batch, start, head, staged_value)
+            read_from = token_at(read, batch, start, head, staged_value)
 
             # The state at the segment's start
             fill(rho, entries, 0)
@@ -193,13 +192,19 @@ def build(variant: RecurrentVariant) -> Any:
                         if derives:
                             stage(readers_at + key_slot, key_pitch, part(key_words, ks.words), ks, key_row, True)
                 if token + CHUNK < end:
-                    ks.fetch(key_words, writers_at, writers.time, token + CHUNK + key_row, last)
-                    vs.fetch(value_words, written_from, written.time, token + CHUNK + value_row, last)
+                    ks.fetch(key_words, writers_at, writers.token_stride, token + CHUNK + key_row, last)
+                    vs.fetch(value_words, written_from, written.token_stride, token + CHUNK + value_row, last)
                     if reads:
-                        vs.fetch(part(value_words, vs.words), read_from, read.time, token + CHUNK + value_row, last)
+                        vs.fetch(
+                            part(value_words, vs.words), read_from, read.token_stride, token + CHUNK + value_row, last
+                        )
                         if derives:
                             ks.fetch(
-                                part(key_words, ks.words), readers_from, readers.time, token + CHUNK + key_row, last
+                                part(key_words, ks.words),
+                                readers_from,
+                                readers.token_stride,
+                                token + CHUNK + key_row,
+                                last,
                             )
                 if token >= first:
                     cuda.syncthreads()
@@ -207,7 +212,7 @@ def build(variant: RecurrentVariant) -> Any:
                         advance(rho, sigma, slopes, decays, step, own_warp)
                     cuda.syncthreads()
                     if reads and token + own_warp < end:
-                        place = origin(result, batch, start + token + own_warp, head, key)
+                        place = token_at(result, batch, start + token + own_warp, head, key)
                         emit(place, own_warp, decays[0] if joins else real(1), keys_left, joins or strip > 0)
                 token = i32(token + CHUNK)
 

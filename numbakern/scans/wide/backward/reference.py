@@ -4,9 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.scans import sequences
-from numbakern.scans.reversal import run_steps_backward
-from numbakern.scans.sequences import Values
+from numbakern.scans.reference import Values, padded, run_steps, run_steps_backward, starting_state, unpadded, widened
 
 
 class Gradients(NamedTuple):
@@ -33,14 +31,14 @@ def gradients(
     eps: float | None,
     **_: bool,
 ) -> Gradients:
-    dy, q, v, d = sequences.widened(dy.dtype, dy, q, v, np.ones(q.shape[2]) if decay is None else decay)
-    length, row, (dy, q, v) = q.shape[1], q.shape[2:], sequences.unpadded(cu_seqlens, dy, q, v)
-    state, adjoint = (sequences.starting_state(given, dy, (*row, v.shape[3]), cu_seqlens) for given in (rho, drho))
+    dy, q, v, d = widened(dy.dtype, dy, q, v, np.ones(q.shape[2]) if decay is None else decay)
+    length, row, (dy, q, v) = q.shape[1], q.shape[2:], unpadded(cu_seqlens, dy, q, v)
+    state, adjoint = (starting_state(given, dy, (*row, v.shape[3]), cu_seqlens) for given in (rho, drho))
     if eps is None:
         dw, dk, dv, slopes = _recurrence(q, q, v, dy, d[:, None], d[:, None], state, adjoint, cu_seqlens)
         # γ is also the gain of what is written, and `dk` and `dv` are those of the products with it.
         dgamma = slopes.sum((0, 2)) + (q * dk).sum((0, 1, 3))
-        dq, dv = (sequences.padded(x, length) for x in (dw + d[:, None] * dk, _like_values(d[:, None] * dv, v)))
+        dq, dv = (padded(x, length) for x in (dw + d[:, None] * dk, _like_values(d[:, None] * dv, v)))
         return Gradients(dq, dv, dgamma, adjoint, None)
 
     def count(n: Values, q: Values) -> Values:
@@ -54,14 +52,14 @@ def gradients(
         return after
 
     counts, dcounts = np.empty_like(q), np.empty_like(q)
-    n, dn = (sequences.starting_state(given, dy, row, cu_seqlens) for given in (n, dn))
-    sequences.run_steps(count, counts, [n], [q], cu_seqlens)
+    n, dn = (starting_state(given, dy, row, cu_seqlens) for given in (n, dn))
+    run_steps(count, counts, [n], [q], cu_seqlens)
     totals = q.sum(-1, keepdims=True) + eps
     w = q / totals / (counts + eps)
     dw, dk, dv, slopes = _recurrence(w, q, v, dy, d, np.ones_like(d), state, adjoint, cu_seqlens)
     run_steps_backward(uncount, dcounts, [dn], [-dw * w / (counts + eps)], cu_seqlens)
     dq = dk + dcounts + (dw / (counts + eps) - (dw * w).sum(-1, keepdims=True)) / totals
-    dq, dv = (sequences.padded(x, length) for x in (dq, _like_values(dv, v)))
+    dq, dv = (padded(x, length) for x in (dq, _like_values(dv, v)))
     return Gradients(dq, dv, slopes.sum(0) + (dcounts * counts).sum((0, 1)), adjoint, dn)
 
 
@@ -96,7 +94,7 @@ def _recurrence(
         G[...] = d[..., None] * G + w[..., None] * dy[:, :, None]
         return np.asarray(read)
 
-    sequences.run_steps(advance, dw, [state, tangent, slopes], [w, k, v, dy], cu_seqlens)
+    run_steps(advance, dw, [state, tangent, slopes], [w, k, v, dy], cu_seqlens)
     slopes += (tangent * adjoint).sum(-1)
     run_steps_backward(retreat, dk, [adjoint], [dv, w, k, v, dy], cu_seqlens)
     return dw, dk, dv, slopes

@@ -24,9 +24,8 @@ from numbakern.compiler.language import (
 from numbakern.compiler.parameters import I32, I64, Address
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide, mad_wide
-from numbakern.scans.columns import Column
-from numbakern.scans.origins import origin
-from numbakern.scans.streams import Stream
+from numbakern.scans.tokens import TokenTensor
+from numbakern.scans.tokens_device import Column, token_at
 from numbakern.scans.wide.backward.plans.quadratic import TILE, TriangleVariant
 from numbakern.tiles.elements import Elements, fill
 
@@ -94,10 +93,10 @@ def build(variant: TriangleVariant) -> Any:
 
     @cuda.jit(launch_bounds=(threads, 1))
     def triangle_gradients(
-        dw: Stream,
-        dk: Stream,
-        readers: Stream,
-        q: Stream,
+        dw: TokenTensor,
+        dk: TokenTensor,
+        readers: TokenTensor,
+        q: TokenTensor,
         overlaps: Address,
         decay: Address,
         shares: Address,
@@ -123,18 +122,18 @@ def build(variant: TriangleVariant) -> Any:
             clamped = min(key + k * threads, keys - 1)
             index = i64(head) * keys + clamped if normalised else head
             decays[k] = _NUMBERS.read(decay + index * 4) if decay else f32(1)
-            w_lines[k], k_lines[k] = origin(readers, batch, 0, head, clamped), origin(q, batch, 0, head, clamped)
+            w_lines[k], k_lines[k] = token_at(readers, batch, 0, head, clamped), token_at(q, batch, 0, head, clamped)
         _wait_for_strip()
         cuda.syncthreads()
 
         read, written = registers(own * TILE, f32), registers(own * TILE, f32)
         slopes, words = registers(own * TILE, f32), registers(TILE, u32)
         fill(words, TILE, 0)
-        over_earlier(read, slopes, decays, k_lines, q.time, top, length)
+        over_earlier(read, slopes, decays, k_lines, q.token_stride, top, length)
         for k in unrolled(own):
             wanted, total = key + k * threads < keys, f32(0)
             if derives:
-                column.fetch(words, w_lines[k], readers.time, top, i32(length - 1))
+                column.fetch(words, w_lines[k], readers.token_stride, top, i32(length - 1))
                 for i in unrolled(TILE):  # BDH decays what it writes at once, so its lags are longer by one
                     slope = (
                         slopes[k * TILE + i] if normalised else slopes[k * TILE + i] * decays[k] + read[k * TILE + i]
@@ -144,17 +143,17 @@ def build(variant: TriangleVariant) -> Any:
                     row = shares + head * between_heads + batch * between_sequences
                     _NUMBERS.write(row + (tile * keys + key + k * threads) * 4, total)
             if normalised:
-                line = origin(dw, batch, top, head, key + k * threads)
+                line = token_at(dw, batch, top, head, key + k * threads)
                 for i in unrolled(TILE):
-                    column.store(mad_wide(line, i, dw.time), read[k * TILE + i], wanted & (top + i < length))
+                    column.store(mad_wide(line, i, dw.token_stride), read[k * TILE + i], wanted & (top + i < length))
 
-        over_later(written, slopes, decays, w_lines, readers.time, top, length)
+        over_later(written, slopes, decays, w_lines, readers.token_stride, top, length)
         for k in unrolled(own):
-            line, wanted = origin(dk, batch, top, head, key + k * threads), key + k * threads < keys
+            line, wanted = token_at(dk, batch, top, head, key + k * threads), key + k * threads < keys
             for i in unrolled(TILE):
                 value = (
                     written[k * TILE + i] if normalised else decays[k] * (read[k * TILE + i] + written[k * TILE + i])
                 )
-                column.store(mad_wide(line, i, dk.time), value, wanted & (top + i < length))
+                column.store(mad_wide(line, i, dk.token_stride), value, wanted & (top + i < length))
 
     return triangle_gradients

@@ -11,7 +11,7 @@ from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
-from numbakern.scans.streams import as_stream
+from numbakern.scans.tokens import token_tensor
 from numbakern.scans.wide.plans.problem import Operands
 
 if TYPE_CHECKING:
@@ -41,14 +41,14 @@ class TotalsConfig:
 
 def record_readers(program: Program, operands: Operands, initial: View | None, final: View | None, eps: float) -> View:
     """`initial` and `final` are the states of n."""
-    q, working, sequences = operands.q, dtypes.computed_as(operands.y.dtype), operands.packing.sequences
+    q, working, sequences = operands.q, dtypes.computed_as(operands.y.dtype), operands.varlen.sequences
     (batch, length, heads, keys), rows = q.shape, math.prod(q.shape[:3])
     scales, readers = program.scratch((max(rows, 1),), working), program.scratch(q.shape, working)
     config = TotalsConfig(q.dtype, working, MOST_THREADS if keys >= _WIDE_ROW else LANES)
     program.launch(
         _WIDE_ROW_SUMS,
         config,
-        (scales, as_stream(q), rows, length, heads, keys, eps),
+        (scales, token_tensor(q), rows, length, heads, keys, eps),
         grid=ceil_div(rows * config.sharing, config.threads),
         block=config.threads,
         shared=config.threads // LANES * working.itemsize,
@@ -57,11 +57,11 @@ def record_readers(program: Program, operands: Operands, initial: View | None, f
     hardware, blocks = program.hardware, sequences * heads * ceil_div(keys, LANES)
     room = hardware.multiprocessors * hardware.threads_per_multiprocessor // 2 // LANES
     warps = max(min(room // max(blocks, 1), batch * length // max(sequences, 1) // BATCH, MOST_THREADS // LANES), 1)
-    states = (initial and copies.contiguous(program, initial, working), final, operands.packing)
+    states = (initial and copies.contiguous(program, initial, working), final, operands.varlen)
     program.launch(
         _WIDE_NORMALIZERS,
         (q.dtype, working),
-        (readers, scales, as_stream(q), operands.decay, *states, heads, keys, eps),
+        (readers, scales, token_tensor(q), operands.decay, *states, heads, keys, eps),
         grid=blocks,
         block=warps * LANES,
         shared=warps * LANES * working.itemsize,

@@ -10,7 +10,7 @@ from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call.view import View
-from numbakern.scans.sequences import Packing
+from numbakern.scans.varlen import Varlen, is_packed
 
 
 class Operands(NamedTuple):
@@ -23,7 +23,7 @@ class Operands(NamedTuple):
     decay: View | None
     initial: View | None
     final: View | None
-    packing: Packing
+    varlen: Varlen
 
 
 @stable_ids("wide_keys")
@@ -44,9 +44,9 @@ class Problem:
 
     @classmethod
     def of(cls, operands: Operands, dense: bool) -> Self:
-        fresh = operands.initial is None and not isinstance(operands.packing.boundaries, View)
+        fresh = operands.initial is None and not is_packed(operands.varlen)
         _, length, heads, keys = operands.q.shape
-        shape = (operands.packing.sequences, length, heads, keys, operands.y.shape[3])
+        shape = (operands.varlen.sequences, length, heads, keys, operands.y.shape[3])
         return cls(operands.y.dtype, *shape, operands.readers is not None, fresh, dense)
 
     @property

@@ -14,7 +14,7 @@ from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.dense.lowering import lower_product
-from numbakern.scans.streams import as_stream, walkable
+from numbakern.scans.tokens import token_tensor, walkable
 from numbakern.scans.wide.plans.problem import Operands, Problem
 from numbakern.scans.wide.plans.recurrent import record_final_state, record_retry
 
@@ -125,7 +125,7 @@ class Triangle(Kernel[Problem, TriangleConfig]):
             program.launch(
                 _WIDE_TRIANGLE,
                 variant,
-                (scores, as_stream(readers), as_stream(q), operands.decay, *shape, count),
+                (scores, token_tensor(readers), token_tensor(q), operands.decay, *shape, count),
                 grid=matrices * splits * count,
                 block=SIDE * SIDE,
                 shared=variant.shared_bytes,
@@ -138,7 +138,7 @@ class Triangle(Kernel[Problem, TriangleConfig]):
         program.launch(
             _WIDE_OUTPUT,
             ApplyVariant(v.dtype, y.dtype, rows, groups),
-            (y, scores, as_stream(v), gamma, problem.length, problem.heads, problem.values, splits),
+            (y, scores, token_tensor(v), gamma, problem.length, problem.heads, problem.values, splits),
             grid=matrices * ceil_div(problem.length, rows) * strips,
             block=TILE * groups,
             shared=4 * TILE * rows * (groups + 1),

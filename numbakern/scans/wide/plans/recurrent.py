@@ -13,8 +13,9 @@ from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.params import Output, reduce_partials
-from numbakern.scans.sequences import rows_of
-from numbakern.scans.streams import as_stream, segment_length, segments_to_fill
+from numbakern.scans.sequence_split import segment_length, segments_to_fill
+from numbakern.scans.tokens import token_tensor
+from numbakern.scans.varlen import token_rows
 from numbakern.scans.wide.plans.problem import Operands, Problem
 
 if TYPE_CHECKING:
@@ -131,14 +132,14 @@ def _launch(
     variant = RecurrentVariant(
         tile, q.dtype, v.dtype, working, problem.normalised, None if result is None else result.dtype, sums is not None
     )
-    streams = (as_stream(q), as_stream(operands.readers), as_stream(v))
+    streams = (token_tensor(q), token_tensor(operands.readers), token_tensor(v))
     planes = result and result.reshape(result.size // operands.y.size * q.shape[0], *operands.y.shape[1:])
     states = (
         operands.decay,
         operands.initial,
         operands.final,
         added,
-        operands.packing._replace(result=rows_of(planes)),
+        operands.varlen._replace(result=token_rows(planes)),
     )
     cuts = (splits, config.segments, segment_length(problem.length, config.segments, CHUNK))
     program.launch(

@@ -12,8 +12,8 @@ from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.inline.plans import record_elementwise
-from numbakern.scans.sequences import Packing, is_packed
-from numbakern.scans.streams import as_stream
+from numbakern.scans.tokens import token_tensor
+from numbakern.scans.varlen import Varlen, is_packed
 from numbakern.scans.wide import op as forward
 from numbakern.scans.wide.backward.plans.problem import GradientProblem, Operands
 from numbakern.scans.wide.plans.problem import Problem
@@ -37,12 +37,12 @@ class RowsConfig:
     """Threads that sum one row."""
 
 
-def in_reverse(state: View, packing: Packing) -> View:
+def in_reverse(state: View, varlen: Varlen) -> View:
     """A state with its rows in the order that the sequences have when the tokens are reversed."""
-    return state[::-1] if is_packed(packing) else state
+    return state[::-1] if is_packed(varlen) else state
 
 
-def record_values(program: Program, problem: GradientProblem, operands: Operands, backward: Packing) -> None:
+def record_values(program: Program, problem: GradientProblem, operands: Operands, backward: Varlen) -> None:
     """dv is the forward op from the end, with the readers and the writers exchanged and with dy for v."""
     given, initial = operands.given, operands.drho and in_reverse(operands.drho, backward)
     if initial is not None and not problem.normalised and given.decay is not None:  # BDH's kernels then carry γ G
@@ -56,7 +56,7 @@ def record_values(program: Program, problem: GradientProblem, operands: Operands
         readers=given.readers and given.q[:, ::-1],
         v=given.y[:, ::-1],
         initial=initial and copies.contiguous(program, initial),
-        packing=backward,
+        varlen=backward,
     )
     program.dispatch(forward.KERNELS, Problem.of(exchanged, problem.dense), exchanged)
     deliver(program, operands.found.v, dv[:, ::-1])
@@ -107,7 +107,7 @@ def _record_normalizers(
     program.launch(
         _WIDE_BWD_ROW_SUMS,
         config,
-        (totals, as_stream(given.q), operands.readers, dw, rows, length, heads, keys, operands.eps),
+        (totals, token_tensor(given.q), operands.readers, dw, rows, length, heads, keys, operands.eps),
         grid=ceil_div(rows * config.sharing, MOST_THREADS) if keys else 0,
         block=MOST_THREADS,
         shared=2 * MOST_THREADS // LANES * working.itemsize,
@@ -115,12 +115,12 @@ def _record_normalizers(
     blocks = problem.sequences * heads * ceil_div(keys, LANES)
     room = hardware.multiprocessors * MOST_THREADS // LANES // max(blocks, 1)
     warps = max(min(room, batch * length // max(problem.sequences, 1) // BATCH, MOST_THREADS // LANES), 1)
-    states = (given.decay, operands.n, operands.dn, operands.found.n, given.packing)
+    states = (given.decay, operands.n, operands.dn, operands.found.n, given.varlen)
     place = (None, 0, 0) if shares is None else (shares[:, :, -1], *shares.strides[:2])
     program.launch(
         _WIDE_BWD_NORMALIZERS,
         working,
-        (dk, dw, totals, as_stream(given.q), *states, *place, heads, keys, operands.eps),
+        (dk, dw, totals, token_tensor(given.q), *states, *place, heads, keys, operands.eps),
         grid=blocks,
         block=warps * LANES,
         shared=3 * warps * LANES * working.itemsize,

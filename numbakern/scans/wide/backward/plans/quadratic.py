@@ -19,7 +19,7 @@ from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Config, Kernel
 from numbakern.gemm.dense.lowering import lower_product
-from numbakern.scans.streams import as_stream
+from numbakern.scans.tokens import token_tensor
 from numbakern.scans.wide.backward.plans.common import deliver, finish, record_values, shares_for, values_dtype
 from numbakern.scans.wide.backward.plans.problem import GradientProblem, Operands
 from numbakern.scans.wide.plans import quadratic as forward
@@ -87,13 +87,13 @@ class Triangle(_LikeForward[TriangleConfig]):
 
     def launch(self, program: Program, problem: GradientProblem, config: TriangleConfig, operands: Operands) -> None:
         given, found, tiles = operands.given, operands.found, ceil_div(problem.length, TILE)
-        record_values(program, problem, operands, given.packing)
+        record_values(program, problem, operands, given.varlen)
         matrices = problem.sequences * problem.heads
         overlaps = program.scratch((matrices, tiles, tiles * TILE, TILE), dtypes.FLOAT32)
         program.launch(
             _WIDE_BWD_SCORES,
             problem.dtype,
-            (overlaps, as_stream(given.y), as_stream(given.v), problem.length, problem.heads, problem.values),
+            (overlaps, token_tensor(given.y), token_tensor(given.v), problem.length, problem.heads, problem.values),
             grid=matrices * tiles * tiles,
             block=TILE * TILE,
             shared=2 * TILE * OVERLAP_PITCH * 4,
@@ -102,7 +102,7 @@ class Triangle(_LikeForward[TriangleConfig]):
         dw = program.scratch(dk.shape, dk.dtype) if problem.normalised else dk
         shares = shares_for(program, problem, tiles)
         place = (None, 0, 0) if shares is None else (shares, *shares.strides[:2])
-        streams = map(as_stream, (dw, dk, operands.readers, given.q))
+        streams = map(token_tensor, (dw, dk, operands.readers, given.q))
         program.launch(
             _WIDE_BWD_TRIANGLE,
             TriangleVariant(config, dk.dtype, problem.normalised, problem.derives),

@@ -13,9 +13,9 @@ from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.dispatch.kernel import Kernel
-from numbakern.scans.reversal import reversed_packing
-from numbakern.scans.sequences import Packing, is_packed
-from numbakern.scans.streams import as_stream, segment_length, segments_to_fill
+from numbakern.scans.sequence_split import segment_length, segments_to_fill
+from numbakern.scans.tokens import token_tensor
+from numbakern.scans.varlen import Varlen, is_packed, reversed_varlen
 from numbakern.scans.wide.backward.plans.common import finish, in_reverse, record_values, shares_for
 from numbakern.scans.wide.backward.plans.problem import GradientProblem, Operands
 
@@ -72,7 +72,7 @@ class Recurrent(Kernel[GradientProblem, RecurrentConfig]):
 
     def launch(self, program: Program, problem: GradientProblem, config: RecurrentConfig, operands: Operands) -> None:
         given, found, working = operands.given, operands.found, problem.working
-        backward = reversed_packing(program, given.packing)
+        backward = reversed_varlen(program, given.varlen)
         record_values(program, problem, operands, backward)
         dk = found.q if found.q.dtype == working else program.scratch(given.q.shape, working)
         dw = program.scratch(dk.shape, working) if problem.normalised else dk
@@ -84,7 +84,7 @@ class Recurrent(Kernel[GradientProblem, RecurrentConfig]):
         )
 
         def walk(
-            variant: RecurrentVariant, tokens: list[View], states: tuple[View | None, ...], packing: Packing
+            variant: RecurrentVariant, tokens: list[View], states: tuple[View | None, ...], varlen: Varlen
         ) -> None:
             place = (None, 0, 0) if shares is None else (shares, *shares.strides[:2])
             shape = (*state[1:], cuts, segment_length(problem.length, cuts, CHUNK))
@@ -92,13 +92,13 @@ class Recurrent(Kernel[GradientProblem, RecurrentConfig]):
                 program.launch(
                     _WIDE_BWD_RECURRENT,
                     each,
-                    (*map(as_stream, tokens), given.decay, *states, added, *place, packing, *shape),
+                    (*map(token_tensor, tokens), given.decay, *states, added, *place, varlen, *shape),
                     grid=config.blocks(problem) * cuts,
                     block=THREADS,
                     shared=CHUNK * ((2 + WARPS) * config.keys * LANES + 2 * config.values * WARPS) * working.itemsize,
                 )
 
-        walk(variant, [dw, given.q, operands.readers, given.v, given.y], (given.initial, operands.drho), given.packing)
+        walk(variant, [dw, given.q, operands.readers, given.v, given.y], (given.initial, operands.drho), given.varlen)
         start = operands.drho and copies.contiguous(program, in_reverse(operands.drho, backward))
         end = found.rho and (program.scratch(state, working) if is_packed(backward) else found.rho)
         tokens = [view[:, ::-1] for view in (dk, operands.readers, given.q, given.y, given.v)]

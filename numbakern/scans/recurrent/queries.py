@@ -6,7 +6,7 @@ from typing import Any
 from numbakern.base import dtypes
 from numbakern.call.declaration import Lengths
 from numbakern.call.view import Spec, View
-from numbakern.scans.sequences import check_axes, check_shape, check_state, result_shapes, with_state
+from numbakern.scans.sequence_op import check_axes, check_shape, check_state, result_shapes, with_state
 
 
 def as_scale(scale: Any) -> float | None:

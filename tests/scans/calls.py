@@ -5,7 +5,7 @@ import numpy as np
 import numbakern as nk
 from numbakern.base import options
 from numbakern.bench.dry_run import dry_run_device
-from tests.scans_prefix.sequence_ops import with_random_state
+from tests.scans.sequence_ops import with_random_state
 from tests.support.checks import epsilon
 from tests.support.gradients import check_against_numpy
 

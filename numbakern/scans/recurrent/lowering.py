@@ -6,7 +6,7 @@ from numbakern.call.view import View
 from numbakern.scans.chunked.plans import Chunked
 from numbakern.scans.recurrent.plans import Recurrent
 from numbakern.scans.recurrent.problem import Form, Inputs, Operands, Problem, Rule, State
-from numbakern.scans.sequences import count_sequences
+from numbakern.scans.varlen import count_sequences
 
 KERNELS = (Chunked(), Recurrent())
 

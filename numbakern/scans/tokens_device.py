@@ -1,4 +1,4 @@
-"""Loading one channel's tokens a chunk ahead of their use, whatever the array's strides."""
+"""A `TokenTensor` in a kernel: an element's address, and the prefetch of one channel's tokens into registers."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +8,17 @@ from numbakern.compiler.language import Registers, Static, device, i32, i64, par
 from numbakern.ptx.arithmetic import mad_wide, opaque
 from numbakern.ptx.bits import load_word
 from numbakern.ptx.memory import store_if
+from numbakern.scans.tokens import TokenTensor
 from numbakern.tiles.elements import Elements
 
 _load_half = load_word(2)
+
+
+@device
+def token_at(tensor: TokenTensor, batch: int, token: int, head: int, channel: int) -> int:
+    """The address of one element."""
+    row = mad_wide(tensor.address + batch * tensor.batch_stride, token, tensor.token_stride)
+    return row + head * tensor.head_stride + channel * tensor.channel_stride
 
 
 @dataclass(frozen=True)
