@@ -1,4 +1,4 @@
-"""Moving bits and bytes about, within registers and to and from memory."""
+"""Byte permutes, bit logic and funnel shifts, and loads and stores of at most one word."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ prmt: Callable[[int, int, int], int] = instruction("prmt.b32 $0, $1, $2, $3;", "
 """`prmt(low, high, selector)`: each of the selector's low four nibbles picks one of the eight bytes."""
 
 lop3_and_or: Callable[[int, int, int], int] = instruction("lop3.b32 $0, $1, $2, $3, 0xEA;", "r r r", "r", pure=True)
-"""`word & mask | bits`."""
+"""`lop3_and_or(word, mask, bits)`: `word & mask | bits`, in one instruction."""
 
 funnel_shift_left: Callable[[int, int, int], int] = instruction(
     "shf.l.wrap.b32 $0, $2, $1, $3;", "r r r", "r", pure=True

@@ -1,4 +1,4 @@
-"""TMA copies of plain runs of bytes, and the semaphores that order blocks which add into the same memory.
+"""TMA copies of contiguous bytes, and the semaphores that order blocks which add into the same memory.
 
 Addresses and sizes are multiples of 16. Stores are committed and waited for as in `tma`.
 """
@@ -20,7 +20,7 @@ store: Callable[[int, int, int], None] = instruction(
 reduce_add: Callable[[int, int, int], None] = instruction(
     "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], $2;", "l r r"
 )
-"""As `store`, but each float32 is added atomically."""
+"""`reduce_add(target, source, nbytes)`: a `store` that adds each float32 atomically."""
 
 red_add_v4: Callable[[int, Registers], None] = instruction("red.global.add.v4.f32 [$0], $1;", "l 4f")
 """`red_add_v4(target, values)`: the same for four float32 in registers, without TMA."""
@@ -35,9 +35,9 @@ semaphore_wait: Callable[[int, int], None] = instruction(
 semaphore_release: Callable[[int, int], None] = instruction(
     "cp.async.bulk.wait_group 0; fence.proxy.async.global; red.release.gpu.global.max.s32 [$0], $1;", "l i"
 )
-"""`semaphore_release(semaphore, count)`: once this thread's committed stores have landed, raise it to `count`."""
+"""`semaphore_release(semaphore, count)`: once this thread's committed stores are complete, raise it to `count`."""
 
 semaphore_increment: Callable[[int], None] = instruction(
     "fence.proxy.async.global; red.release.gpu.global.add.s32 [$0], 1;", "l"
 )
-"""`semaphore_increment(semaphore)`: once the ordinary stores that come before it have landed, add 1."""
+"""`semaphore_increment(semaphore)`: once the ordinary stores that come before it are complete, add 1."""

@@ -17,7 +17,7 @@ fma: Callable[[float, float, float], float] = instruction("fma.rn.f32 $0, $1, $2
 fma_saturated: Callable[[float, float, float], float] = instruction(
     "fma.rn.sat.f32 $0, $1, $2, $3;", "f f f", "f", pure=True
 )
-"""Clamped to the range from 0 to 1."""
+"""An `fma` whose result is clamped to the range from 0 to 1."""
 copy_sign: Binary = instruction("copysign.f32 $0, $2, $1;", "f f", "f", pure=True)
 """`copy_sign(magnitude, sign)`."""
 negate: Callable[[float], float] = instruction("neg.f32 $0, $1;", "f", "f", pure=True)
@@ -28,7 +28,7 @@ _maximum_or_nan = instruction("max.NaN.f32 $0, $1, $2;", "f f", "f", pure=True)
 
 @device
 def maximum_or_nan(first: float, second: float) -> float:
-    """NaN if either is. 0 is greater than -0."""
+    """The maximum, which is NaN if either operand is. 0 is greater than -0."""
     if architecture() >= 80:
         return _maximum_or_nan(first, second)
     return maximum(first, second) if first == first and second == second else add(first, second)

@@ -1,4 +1,4 @@
-"""Arithmetic on two half-precision values in one word."""
+"""Packed `half2` and `bfloat162` arithmetic: two half-precision values in one word."""
 
 from collections.abc import Callable
 
@@ -13,10 +13,10 @@ def fma(dtype: DType) -> Callable[[int, int, int], int]:
 
 
 def extremum(name: str, dtype: DType) -> Callable[[int, int], int]:
-    """`"max"` or `"min"`, which is NaN if either is. It needs sm_80."""
+    """The `"max"` or `"min"` of two pairs, which is NaN where either operand is. It needs sm_80."""
     return instruction(f"{name}.NaN.{TYPES[dtype]}x2 $0, $1, $2;", "r r", "r", pure=True)
 
 
 def larger_magnitude(dtype: DType) -> Callable[[int, int], int]:
-    """With either sign, and NaN if either is. It needs sm_86."""
+    """The larger magnitude of two pairs, with an arbitrary sign, and NaN where either operand is. It needs sm_86."""
     return instruction(f"max.NaN.xorsign.abs.{TYPES[dtype]}x2 $0, $1, $2;", "r r", "r", pure=True)
