@@ -32,8 +32,8 @@ from numbakern.quantization.files import load_quantized, save_quantized
 from numbakern.quantization.op import dequantize, quantize
 from numbakern.runtime.array import Array
 from numbakern.runtime.backends import backend, release_memory, synchronize
+from numbakern.scans.causal_conv1d.op import causal_conv1d
 from numbakern.scans.chunked.op import linear_attention, mamba2_scan, mamba3_scan
-from numbakern.scans.convolution.op import causal_conv1d
 from numbakern.scans.delta.op import gated_delta_rule, rwkv7
 from numbakern.scans.prefix.op import associative_scan, cummax, cummin, cumprod, cumsum, linear_recurrence, logcumsumexp
 from numbakern.scans.selective.op import mamba1_scan

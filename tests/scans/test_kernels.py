@@ -7,7 +7,6 @@ import numbakern as nk
 from numbakern.base import options
 from numbakern.base.hardware import H100, KNOWN
 from numbakern.call.explain import program_of
-from numbakern.scans.convolution.plans import SlidingConfig
 from numbakern.scans.wide.plans.quadratic import PanelsConfig
 from numbakern.scans.wide.plans.recurrent import RecurrentConfig
 from tests.scans import sequence_ops as ops
@@ -17,19 +16,6 @@ from tests.support.compiling import compiled, float64_arithmetic
 
 both = pytest.mark.targets("sm_90", "numpy")
 exhaustive = pytest.mark.exhaustive
-
-
-@pytest.mark.parametrize(("channels", "taps"), [(7, 1), (5, 11), pytest.param(8, 7, marks=exhaustive)])
-def test_convolution_of_any_width(backend, rng, channels, taps):
-    check(
-        ops.causal_conv1d,
-        with_random_state(rng, ops.causal_conv1d, ops.causal_conv1d(rng, np.float32, 2, 23, channels, taps)),
-    )
-
-
-def test_a_thread_slides_over_several_chunks(backend, rng):
-    with options.override(kernel="sliding", config=SlidingConfig(4, 8, 3)):
-        check(ops.causal_conv1d, ops.causal_conv1d(rng, np.float32, 2, 61))
 
 
 @pytest.mark.parametrize(

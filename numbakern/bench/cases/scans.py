@@ -9,7 +9,7 @@ import numpy as np
 import numbakern as nk
 from numbakern.bench import State, Target, benchmark
 from numbakern.bench.peers import to_torch
-from numbakern.scans.convolution import reference as convolution
+from numbakern.scans.causal_conv1d import reference as convolution
 from numbakern.scans.prefix import reference as prefix
 from numbakern.scans.selective import reference as selective
 from numbakern.scans.wide import reference as wide_keys

@@ -8,8 +8,8 @@ from numbakern.call import copies
 from numbakern.call.declaration import declare
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
-from numbakern.scans.convolution import reference
-from numbakern.scans.convolution.plans import KERNELS, RUN, Filter, Operands, Problem
+from numbakern.scans.causal_conv1d import reference
+from numbakern.scans.causal_conv1d.plans import KERNELS, VECTOR, Filter, Operands, Problem
 from numbakern.scans.sequence_op import (
     WITH_STATE,
     check_axes,
@@ -64,8 +64,8 @@ def _lower(
     if not y.size:
         record_padding(program, varlen)
     kind = Filter(x.dtype, weight.dtype, (bias or weight).dtype, activation)
-    problem = Problem(kind, x.shape[0], x.shape[1], x.shape[2], weight.shape[1], x.vectorizable(RUN))
-    program.dispatch(KERNELS, problem, Operands(y, x, weight, bias, initial, final, varlen, cu_seqlens is not None))
+    problem = Problem(kind, x.shape[0], x.shape[1], x.shape[2], weight.shape[1], x.vectorizable(VECTOR))
+    program.dispatch(KERNELS, problem, Operands(y, x, weight, bias, initial, final, varlen))
 
 
 _OPERANDS = ("x", "weight", "bias?", "initial_state?", "cu_seqlens?")

@@ -1,6 +1,9 @@
-"""The convolution as it is defined, for any number of taps. It alone knows of states and of packed sequences.
+"""The depthwise causal convolution as it is defined, for any number of taps K.
 
-It is the one-token step, and it mends the first tokens of each sequence after the sliding kernel.
+    y[t, c] = activation(bias[c] + sum_j weight[c, j] * x[t - K + 1 + j, c]),    x[-K + 1 : 0] = the initial state
+
+`slots` threads take turns at the first `tokens` of one channel of one sequence. It alone knows of states and of
+`cu_seqlens`, so it is the one-token step, and it redoes the first tokens of each sequence after the sliding kernel.
 """
 
 from typing import Any
@@ -10,7 +13,7 @@ from numba import cuda
 from numbakern.compiler.language import device, i32
 from numbakern.compiler.parameters import I32, I64, Address
 from numbakern.ptx.arithmetic import divide_wide
-from numbakern.scans.convolution.plans import THREADS, Filter
+from numbakern.scans.causal_conv1d.plans import THREADS, Filter
 from numbakern.scans.tokens import TokenTensor
 from numbakern.scans.tokens_device import token_at
 from numbakern.scans.varlen import Varlen
@@ -19,9 +22,9 @@ from numbakern.tiles.activations import activation_function
 from numbakern.tiles.elements import Elements
 
 
-def build(kind: Filter) -> Any:
-    xs, weights, biases, states = map(Elements, (kind.x, kind.weight, kind.bias, kind.working))
-    real, activation = kind.working.type, activation_function(kind.activation, kind.working)
+def build(traits: Filter) -> Any:
+    xs, weights, biases, states = map(Elements, (traits.x, traits.weight, traits.bias, traits.working))
+    real, activation = traits.working.type, activation_function(traits.activation, traits.working)
 
     @device
     def value_at(first: int, stride: int, history: int, pitch: int, token: int) -> float:
@@ -43,11 +46,13 @@ def build(kind: Filter) -> Any:
         taps: I32,
         tokens: I32,
         slots: I32,
-        total: I64,
+        threads: I64,
     ) -> None:
         check_and_pad(varlen)
+
+        # Find the thread's sequence and channel
         index = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
-        if index >= total:
+        if index >= threads:
             return
         rest, channel = divide_wide(index, channels)
         sequence, slot = divide_wide(rest, slots)
@@ -57,6 +62,7 @@ def build(kind: Filter) -> Any:
         state = sequence * (taps - 1) * pitch + channel * states.size
         history = initial + state + (taps - 1) * pitch if initial else 0
 
+        # Convolve every `slots`-th token
         token = slot
         while token < min(tokens, length):
             result = real(biases.read(bias + channel * biases.size)) if bias else real(0)
@@ -65,6 +71,8 @@ def build(kind: Filter) -> Any:
                 result += factor * value_at(first, x.token_stride, history, pitch, i32(token - taps + 1 + tap))
             xs.write(token_at(y, batch, start + token, 0, channel), activation(result))
             token += slots
+
+        # Store the last K - 1 tokens as the final state
         row = slot
         while final and row < taps - 1:
             states.write(
