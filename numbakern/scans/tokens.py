@@ -35,3 +35,8 @@ def token_tensor(view: View | None) -> TokenTensor:
         head_stride=view.strides[2] if view.ndim == 4 else 0,
         channel_stride=view.strides[-1],
     )
+
+
+def address_of(view: View | None) -> int:
+    """`view.address`, or the null address for an array that was not given."""
+    return 0 if view is None else view.address

@@ -17,7 +17,7 @@ from numbakern.call.view import View
 from numbakern.compiler.parameters import I32, I64, Address, Arguments
 from numbakern.dispatch.kernel import Kernel
 from numbakern.scans.causal_conv1d.reference import Gradients
-from numbakern.scans.tokens import TokenTensor, token_tensor
+from numbakern.scans.tokens import TokenTensor, address_of, token_tensor
 from numbakern.scans.varlen import Varlen, is_packed
 
 if TYPE_CHECKING:
@@ -153,8 +153,8 @@ def _launch_direct(program: Program, problem: Problem, operands: Operands, token
     threads = operands.varlen.sequences * slots * problem.channels
     arguments = Arguments(
         **_arrays(operands),
-        initial=_address(operands.initial),
-        final=_address(operands.final),
+        initial=address_of(operands.initial),
+        final=address_of(operands.final),
         varlen=operands.varlen,
         channels=problem.channels,
         taps=problem.taps,
@@ -167,11 +167,7 @@ def _launch_direct(program: Program, problem: Problem, operands: Operands, token
 
 def _arrays(operands: Operands) -> dict[str, Any]:
     y, x = token_tensor(operands.y), token_tensor(operands.x)
-    return {"y": y, "x": x, "weight": operands.weight.address, "bias": _address(operands.bias)}
-
-
-def _address(view: View | None) -> int:
-    return 0 if view is None else view.address
+    return {"y": y, "x": x, "weight": operands.weight.address, "bias": address_of(operands.bias)}
 
 
 KERNELS = (Sliding(), Direct())
@@ -296,12 +292,15 @@ def _launch_backward(
         dy=token_tensor(given.y),
         x=token_tensor(given.x),
         weight=given.weight.address,
-        bias=_address(given.bias),
-        initial=_address(given.initial),
-        dfinal=_address(given.final),
+        bias=address_of(given.bias),
+        initial=address_of(given.initial),
+        dfinal=address_of(given.final),
     )
     outputs = BackwardOutputs(
-        dx=token_tensor(grads.x), dweight=dweight.address, dbias=_address(dbias), dinitial=_address(grads.initial_state)
+        dx=token_tensor(grads.x),
+        dweight=dweight.address,
+        dbias=address_of(dbias),
+        dinitial=address_of(grads.initial_state),
     )
     grid = BackwardGrid(varlen=given.varlen, channels=problem.channels, segments=segments, threads=threads)
     for kernel in kernels:

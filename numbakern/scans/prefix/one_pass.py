@@ -1,33 +1,361 @@
-"""A prefix scan that reads and writes each element once.
+"""A single-pass prefix scan with decoupled look-back (Merrill and Garland), which reads and writes each element once.
 
-A thread holds a few *runs* of consecutive steps. It totals each run, and the totals are scanned across lanes, warps
-and tiles. It then goes through each run again, starting from the total of all that precedes it.
+    y[t] = x[0] ∘ x[1] ∘ ... ∘ x[t]        for any associative ∘; `operators` has them
+
+A block of 8 warps takes a tile of `lanes_along * warps_along * accesses` vectors along each of its lines; the other
+lanes and warps take other lines. A thread holds a few *runs* of consecutive steps. It reduces each run to an aggregate,
+and the aggregates are scanned across lanes, warps and tiles. It then scans each run again, from its exclusive prefix.
+Every warp does all of that. In the look-back, the last warp also publishes, and each warp gathers one level.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 from numba import cuda
 
-from numbakern.compiler.language import Registers, device, i32, i64, part, registers, shared_memory, u32, unrolled
+from numbakern.base.dtypes import DType
+from numbakern.compiler.language import (
+    Registers,
+    Static,
+    device,
+    i32,
+    i64,
+    part,
+    registers,
+    u32,
+    unrolled,
+)
 from numbakern.compiler.parameters import I32, I64, Address, Scalar
+from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide, divide_wide
-from numbakern.ptx.warp import lane, warp
-from numbakern.scans.prefix.items import Items, combination, fields_of
-from numbakern.scans.prefix.look_back import LookBack
-from numbakern.scans.prefix.plans import RECORD_BYTES, THREADS, WARPS, Variant
-from numbakern.scans.prefix.products import Products
-from numbakern.scans.prefix.transfers import Cursor, Transfer, all_of
+from numbakern.ptx.memory import prefetch_to_l2
+from numbakern.ptx.polling import load_flagged, store_flagged
+from numbakern.ptx.warp import LANES, lane, shfl, warp
+from numbakern.scans.prefix.operators import Combine, Field, Products, combination, fields_of
+from numbakern.scans.prefix.plans import RECORD_BYTES, THREADS, WARPS, ScanTraits, scan_tensor_type, shared_layout
 from numbakern.tiles.elements import Elements, fill, scalar
+from numbakern.tiles.order import offset_of
+from numbakern.tiles.shared import SharedMemory
 
 
-def build(variant: Variant) -> Any:
-    scan, config, rows = variant.scan, variant.config, variant.rows
-    along, across, warps_along, looks_back = (
-        config.lanes_along,
-        config.lanes_across,
-        config.warps_along,
-        config.look_back,
-    )
+class ThreadTile(NamedTuple):
+    """Where a thread's part of a tile starts, and how much of it lies inside the arrays."""
+
+    shape: tuple[int, ...]
+    outer: int
+    column: int
+    step: int
+    columns_left: int
+    steps_left: int
+
+
+Move = Callable[[Registers, Any, ThreadTile], None]
+
+
+@dataclass(frozen=True)
+class TileIO(Static):
+    """Loads or stores a thread's items of one array. It makes `accesses` of `vector` elements, `gap` steps apart.
+
+    A vector runs along a line if `rows`, and else across lines. Arrays that allow no vectors, and the ends of those
+    that do, go element by element.
+    """
+
+    dtype: DType
+    field: Field
+    index: int
+    item_words: int
+    accesses: int
+    vector: int
+    gap: int
+    rows: bool
+    flipped: bool
+
+    @device
+    def load(self, items: Registers, tensors: Any, where: ThreadTile) -> None:
+        tensor = tensors[self.index]
+        address, values = self._start(tensor, where), registers(self.vector, self._elements.value)
+        if self._vectorized(tensor, where):
+            words = registers(self.accesses * self._elements.words, u32)
+            for access in unrolled(self.accesses):
+                self._elements.fetch(
+                    part(words, access * self._elements.words), self._vector_at(address, tensor, access)
+                )
+            for access in unrolled(self.accesses):
+                self._elements.unpack(values, part(words, access * self._elements.words))
+                for i in unrolled(self.vector):
+                    self.field.set(self._item(items, access, i), values[self._slot(i)])
+        else:
+            for access in unrolled(self.accesses):
+                for i in unrolled(self.vector):
+                    values[0] = 0
+                    if self._inside(where, access, i):
+                        values[0] = self._elements.read(
+                            address + i * (tensor.step_stride if self.rows else tensor.line_stride)
+                        )
+                    self.field.set(self._item(items, access, i), values[0])
+                address += self.gap * tensor.step_stride
+
+    @device
+    def store(self, items: Registers, tensors: Any, where: ThreadTile) -> None:
+        tensor = tensors[self.index]
+        address, values = self._start(tensor, where), registers(self.vector, self._elements.value)
+        if self._vectorized(tensor, where):
+            for access in unrolled(self.accesses):
+                for i in unrolled(self.vector):
+                    values[self._slot(i)] = self.field.get(self._item(items, access, i))
+                self._elements.store(self._vector_at(address, tensor, access), values)
+        else:
+            for access in unrolled(self.accesses):
+                for i in unrolled(self.vector):
+                    if self._inside(where, access, i):  # a result is contiguous, so the spacing is known
+                        value = self.field.get(self._item(items, access, i))
+                        self._elements.write(address + i * self._direction * self._elements.size, value)
+                address += self.gap * tensor.step_stride
+
+    @device
+    def prefetch(self, items: Registers, tensors: Any, where: ThreadTile) -> None:
+        """Prefetch into the L2 cache what is to be loaded later."""
+        tensor = tensors[self.index]
+        if self._vectorized(tensor, where):
+            address = self._start(tensor, where)
+            for access in unrolled(self.accesses):
+                prefetch_to_l2(self._vector_at(address, tensor, access))
+
+    @device
+    def _start(self, tensor: Any, where: ThreadTile) -> int:
+        line = tensor.address + offset_of(where.outer, where.shape, tensor.strides) + where.column * tensor.line_stride
+        return line + where.step * tensor.step_stride
+
+    @device
+    def _vectorized(self, tensor: Any, where: ThreadTile) -> bool:
+        return tensor.vectorized != 0 and self._inside(where, self.accesses - 1, self.vector - 1)
+
+    @device
+    def _inside(self, where: ThreadTile, access: int, i: int) -> bool:
+        if self.rows:
+            return i32(access * self.gap + i) < where.steps_left
+        return (i32(access * self.gap) < where.steps_left) & (i32(i) < where.columns_left)
+
+    @device
+    def _vector_at(self, start: int, tensor: Any, access: int) -> int:
+        if self.rows:
+            return start + (access * self.gap + self._slot(0)) * self._direction * self._elements.size
+        return start + access * tensor.step_stride
+
+    @device
+    def _slot(self, i: int) -> int:
+        return self.vector - 1 - i if self.flipped else i
+
+    @device
+    def _item(self, items: Registers, access: int, i: int) -> Registers:
+        return part(items, (access * self.vector + i) * self.item_words)
+
+    @property
+    def _direction(self) -> int:
+        return -1 if self.flipped else 1
+
+    @property
+    def _elements(self) -> Elements:
+        return Elements(self.dtype, self.vector)
+
+
+def all_of(ios: list[TileIO], method: Callable[..., None]) -> Move:
+    """`move(items, tensors, where)`, which calls a method of each array's `TileIO`."""
+    last = ios[-1]
+    earlier = all_of(ios[:-1], method) if ios[1:] else device(lambda items, tensors, where: None)
+
+    @device
+    def move(items: Registers, tensors: Any, where: ThreadTile) -> None:
+        earlier(items, tensors, where)
+        method(last, items, tensors, where)
+
+    return move
+
+
+@dataclass(frozen=True)
+class WarpScan(Static):
+    """Operations on a thread's items at one step, of which it has one for each of its `columns` lines.
+
+    `along` lanes of a warp share those lines, and they are `spacing` lanes apart. A scan need have no identity, so a
+    running prefix comes with a flag that says whether it holds anything yet.
+    """
+
+    combine_one: Combine
+    item_words: int
+    columns: int
+    along: int
+    spacing: int
+
+    @property
+    def words(self) -> int:
+        return self.item_words * self.columns
+
+    @property
+    def rounds(self) -> int:
+        return self.along.bit_length() - 1
+
+    @property
+    def shfl_up(self) -> Callable[[Registers, Registers, int], None]:
+        return shfl("up", self.words)
+
+    @property
+    def shfl_idx(self) -> Callable[[Registers, Registers, int], None]:
+        return shfl("idx", self.words)
+
+    @property
+    def load_shared(self) -> memory.Load:
+        return memory.load("shared", 4 * self.words) if self._power_of_two else self._word_by_word("ld")
+
+    @property
+    def store_shared(self) -> memory.Store:
+        return memory.store("shared", 4 * self.words) if self._power_of_two else self._word_by_word("st")
+
+    @device
+    def copy(self, target: Registers, source: Registers) -> None:
+        for i in unrolled(self.words):
+            target[i] = source[i]
+
+    @device
+    def combine(self, result: Registers, first: Registers, second: Registers) -> None:
+        for column in unrolled(self.columns):
+            start = column * self.item_words
+            self.combine_one(part(result, start), part(first, start), part(second, start))
+
+    @device
+    def extend(self, aggregate: Registers, has_prefix: bool, more: Registers) -> None:
+        """Combine `more` into the end of a running prefix."""
+        if has_prefix:
+            self.combine(aggregate, aggregate, more)
+        else:
+            self.copy(aggregate, more)
+
+    @device
+    def scan_lanes(self, partial: Registers, lane_along: int) -> None:
+        """An inclusive Kogge-Stone scan over the lanes, in place."""
+        earlier = registers(self.words, u32)
+        for i in unrolled(self.rounds):
+            self.shfl_up(earlier, partial, self.spacing << i)
+            if lane_along >= 1 << i:
+                self.combine(partial, earlier, partial)
+
+    @property
+    def _power_of_two(self) -> bool:
+        return self.words & (self.words - 1) == 0
+
+    def _word_by_word(self, access: str) -> Any:
+        words, load, store = self.words, memory.load("shared", 4), memory.store("shared", 4)
+
+        @device
+        def load_all(target: Registers, address: int) -> None:
+            for i in unrolled(words):
+                load(part(target, i), address + 4 * i)
+
+        @device
+        def store_all(address: int, source: Registers) -> None:
+            for i in unrolled(words):
+                store(address + 4 * i, part(source, i))
+
+        return load_all if access == "ld" else store_all
+
+
+@dataclass(frozen=True)
+class LookBack(Static):
+    """Decoupled look-back that combines the earlier tiles of a line in an order that timing cannot change.
+
+    The aggregates form a tree whose radix is the number of lanes along a line. Every tile publishes its own, and the
+    last tile of each full group publishes the group's, one level up. The tiles before number `n` are then, at each
+    level, as many aggregates as that digit of `n` says. No aggregate waits for a chain of earlier ones, as in CUB, only
+    for its children. Blocks start in the order of their indices, so what a block waits for is running or done.
+
+    `records` and `shared` are the addresses of this thread's lines, within the first entry.
+    """
+
+    items: WarpScan
+
+    @property
+    def across(self) -> int:
+        return LANES // self.items.along
+
+    @property
+    def entry_bytes(self) -> int:
+        return self.items.words * self.across * RECORD_BYTES
+
+    @property
+    def shared_pitch(self) -> int:
+        return self.items.words * self.across * 4
+
+    @device
+    def exchange(
+        self, aggregate: Registers, records: int, shared: int, tile: int, tiles: int, levels: int, lane_along: int
+    ) -> None:
+        """Publish the tile's `aggregate`, and leave what precedes it at each level in shared memory."""
+        siblings = registers(self.items.words, u32)
+        if warp() == WARPS - 1:
+            level, last_of_group = i32(0), True
+            while last_of_group and level < levels:
+                if lane_along == 0:
+                    self._publish(self._entry(records, tiles, level, tile >> level * self.items.rounds), aggregate)
+                last_of_group = self._digit(tile, level) == self.items.along - 1
+                if last_of_group:
+                    self._gather(siblings, records, tile, tiles, level, lane_along)
+                    self.items.combine(aggregate, siblings, aggregate)
+                level = i32(level + 1)
+        level = warp()
+        while level < levels:
+            if self._digit(tile, level):
+                self._gather(siblings, records, tile, tiles, level, lane_along)
+                if lane_along == 0:
+                    self.items.store_shared(shared + level * self.shared_pitch, siblings)
+            level = i32(level + WARPS)
+        cuda.syncthreads()
+
+    @device
+    def extend(self, aggregate: Registers, has_prefix: bool, shared: int, tile: int, levels: int) -> None:
+        """Add all the earlier tiles to a running prefix."""
+        siblings = registers(self.items.words, u32)
+        level = levels
+        while level > 0:
+            level = i32(level - 1)
+            if self._digit(tile, level):
+                self.items.load_shared(siblings, shared + level * self.shared_pitch)
+                self.items.extend(aggregate, has_prefix, siblings)
+                has_prefix = True
+
+    @device
+    def _digit(self, tile: int, level: int) -> int:
+        return i32(tile >> level * self.items.rounds & self.items.along - 1)
+
+    @device
+    def _entry(self, records: int, tiles: int, level: int, index: int) -> int:
+        """Each level has half the room of the one below."""
+        return records + (2 * tiles - (2 * tiles >> level) + index) * self.entry_bytes
+
+    @device
+    def _publish(self, entry: int, aggregate: Registers) -> None:
+        for i in unrolled(self.items.words):
+            store_flagged(entry + i * self.across * RECORD_BYTES, aggregate[i])
+
+    @device
+    def _gather(self, siblings: Registers, records: int, tile: int, tiles: int, level: int, lane_along: int) -> None:
+        """The aggregate of the earlier members of the tile's group at one level. There must be some."""
+        digit = self._digit(tile, level)
+        first = (tile >> level * self.items.rounds) - digit
+        entry = self._entry(records, tiles, level, first + min(lane_along, i32(digit - 1)))
+        partial = registers(self.items.words, u32)
+        ready = u32(0)
+        while not ready:
+            ready = u32(1)
+            for i in unrolled(self.items.words):
+                partial[i], flag = load_flagged(entry + i * self.across * RECORD_BYTES)
+                ready = u32(ready & flag)
+        self.items.scan_lanes(partial, lane_along)
+        self.items.shfl_idx(siblings, partial, lane() + (digit - 1 - lane_along) * self.items.spacing)
+
+
+def build(traits: ScanTraits) -> Any:
+    scan, config, rows = traits.scan, traits.config, traits.rows
+    along, across, warps_along = config.lanes_along, config.lanes_across, config.warps_along
     vector_size = scan.vector(rows)
     runs, steps, columns = (config.accesses, vector_size, 1) if rows else (1, config.accesses, vector_size)
     exclusive, stateful, threads_across = scan.exclusive, scan.stateful, config.threads_across
@@ -35,94 +363,88 @@ def build(variant: Variant) -> Any:
 
     multiplies, products = scan.multiplies, Products(scan, steps, columns)
     combine = device(lambda result, a, b: products.combine(result, a, b)) if multiplies else combination(scan)
-    items = Items(combine, scan.offsets[-1], columns, along, 1 if rows else across)
+    items = WarpScan(combine, scan.offsets[-1], columns, along, 1 if rows else across)
     look_back, words, fields = LookBack(items), items.words, fields_of(scan)
     first_field, last_field, states = fields[0], fields[-1], Elements(fields[-1].dtype)
     identity_type = Elements(first_field.dtype).value
-    layout = (items.item_words, config.accesses, vector_size, along * steps if rows else 1, rows, variant.flipped)
+    layout = (items.item_words, config.accesses, vector_size, along * steps if rows else 1, rows, traits.flipped)
     components = list(enumerate(scan.components))
-    loaded = [Transfer(each.source, fields[i], i, *layout) for i, each in components]
-    stored = [Transfer(each.result, fields[i], i, *layout) for i, each in components if each.result is not None]
-    load, store = all_of(loaded, Transfer.load), all_of(stored, Transfer.store)
-    prefetches, prefetch = config.ahead > 0, all_of(loaded, Transfer.prefetch)
-    axes = ("q",) * variant.rank
-
-    class Place(NamedTuple):
-        address: Address
-        strides: Annotated[tuple[int, ...], axes]
-        across: I64
-        along: I64
-        whole: I32
-        """Whether its vectors are contiguous and aligned."""
-
-    places = (Place,) * len(components)
+    loaded = [TileIO(each.source, fields[i], i, *layout) for i, each in components]
+    stored = [TileIO(each.result, fields[i], i, *layout) for i, each in components if each.result is not None]
+    load, store = all_of(loaded, TileIO.load), all_of(stored, TileIO.store)
+    prefetches, prefetch = config.prefetch_tiles > 0, all_of(loaded, TileIO.prefetch)
+    tensors = (scan_tensor_type(traits.rank),) * len(components)
+    looks_back, pitch = config.look_back, look_back.shared_pitch
+    smem_layout = shared_layout(pitch)
+    smem, level_prefixes = SharedMemory(smem_layout), smem_layout["level_prefixes"].start
 
     @device
-    def scan_warp(before: Registers, total: Registers, values: Registers, position: int) -> None:
-        """Find the warp's `total`, and for each run the part of it that comes `before`."""
-        own, other = registers(words, u32), registers(words, u32)
+    def scan_warp(prefix: Registers, aggregate: Registers, values: Registers, lane_along: int) -> None:
+        """Find the warp's `aggregate`, and each run's exclusive `prefix` within the warp."""
+        partial, other = registers(words, u32), registers(words, u32)
         for run in unrolled(runs):
             for step in unrolled(steps):
                 value = part(values, (run * steps + step) * words)
                 if multiplies:
-                    products.extend(own, step, value)
+                    products.extend(partial, step, value)
                 else:
-                    items.extend(own, step > 0, value)
-            items.scan_lanes(own, position)
+                    items.extend(partial, step > 0, value)
+            items.scan_lanes(partial, lane_along)
             if run > 0:
-                items.combine(own, total, own)
-            items.shift_up(part(before, run * words), own, items.spacing)
-            if run > 0 and position == 0:
-                items.copy(part(before, run * words), total)
-            items.take_from(other, own, lane() + (along - 1 - position) * items.spacing)
-            items.copy(total, other)
+                items.combine(partial, aggregate, partial)
+            items.shfl_up(part(prefix, run * words), partial, items.spacing)
+            if run > 0 and lane_along == 0:
+                items.copy(part(prefix, run * words), aggregate)
+            items.shfl_idx(other, partial, lane() + (along - 1 - lane_along) * items.spacing)
+            items.copy(aggregate, other)
 
     @device
-    def scan_block(before: Registers, total: Registers, shared: int) -> None:
-        """Turn the warp's `total` into the block's, and find the part of it that comes `before` the warp."""
-        other, own_warp = registers(words, u32), warp()
-        items.store_shared(shared + own_warp * look_back.shared_pitch, total)
+    def scan_block(prefix: Registers, aggregate: Registers, shared: int) -> None:
+        """Turn the warp's `aggregate` into the block's, and find the warp's exclusive `prefix` within the block."""
+        other, warp_index = registers(words, u32), warp()
+        items.store_shared(shared + warp_index * pitch, aggregate)
         cuda.syncthreads()
         for index in unrolled(WARPS):
-            if index == own_warp:
-                items.copy(before, total)
-            items.load_shared(other, shared + index * look_back.shared_pitch)
-            items.extend(total, index > 0, other)
+            if index == warp_index:
+                items.copy(prefix, aggregate)
+            items.load_shared(other, shared + index * pitch)
+            items.extend(aggregate, index > 0, other)
 
     @device
-    def finish_runs(values: Registers, before: Registers, start: Registers, begun: bool, position: int) -> None:
-        running, own = registers(words, u32), registers(words, u32)
+    def scan_runs(values: Registers, prefix: Registers, start: Registers, has_prefix: bool, lane_along: int) -> None:
+        """Replace each step with its result. `start` is the prefix of all that precedes the warp."""
+        running, partial = registers(words, u32), registers(words, u32)
         for run in unrolled(runs):
             items.copy(running, start)
-            if run > 0 or position > 0:
-                items.extend(running, begun, part(before, run * words))
+            if run > 0 or lane_along > 0:
+                items.extend(running, has_prefix, part(prefix, run * words))
             for step in unrolled(steps):
                 value = part(values, (run * steps + step) * words)
-                follows = begun | (run + step > 0) | (position > 0)
+                follows = has_prefix | (run + step > 0) | (lane_along > 0)
                 if multiplies:
                     products.advance(running, follows, step, value)
                 else:
-                    items.copy(own, value)
+                    items.copy(partial, value)
                     if exclusive:
                         items.copy(value, running)
-                    items.extend(running, follows, own)
+                    items.extend(running, follows, partial)
                     if not exclusive:
                         items.copy(value, running)
 
     @device
-    def leave_state(final: int, values: Registers, cursor: Cursor) -> None:
+    def store_final_state(final: int, values: Registers, where: ThreadTile) -> None:
         for run in unrolled(runs):
             for step in unrolled(steps):
                 for column in unrolled(columns):
-                    if run * along * steps + step + 1 == cursor.steps_left and column < cursor.columns_left:
+                    if run * along * steps + step + 1 == where.steps_left and column < where.columns_left:
                         item = part(values, (run * steps + step) * words + column * items.item_words)
                         states.write(final + column * states.size, last_field.get(item))
 
-    @cuda.jit(launch_bounds=(THREADS, config.resident))
+    @cuda.jit(launch_bounds=(THREADS, config.blocks_per_sm))
     def prefix_scan(
-        sources: Annotated[tuple[Place, ...], places],
-        results: Annotated[tuple[Place, ...], places],
-        shape: Annotated[tuple[int, ...], axes],
+        sources: Annotated[tuple[Any, ...], tensors],
+        results: Annotated[tuple[Any, ...], tensors],
+        shape: Annotated[tuple[int, ...], ("q",) * traits.rank],
         sets: I64,
         width: I64,
         length: I64,
@@ -133,19 +455,20 @@ def build(variant: Variant) -> Any:
         final: Address,
         records: Address,
         levels: I32,
-        ahead: I64,
+        prefetch_steps: I64,
     ) -> None:
-        # Which lines, and which steps of each tile
+        # Find the thread's lines, and its steps within each tile
         tile, line_block = divide(cuda.blockIdx.x, line_blocks) if looks_back else (i32(0), i32(cuda.blockIdx.x))
-        side, position = divide(lane(), along) if rows else divide(lane(), across)[::-1]
-        warp_side, warp_position = divide(warp(), warps_along)
-        group = line_block * threads_across + warp_side * across + side
+        lane_across, lane_along = divide(lane(), along) if rows else divide(lane(), across)[::-1]
+        warp_across, warp_along = divide(warp(), warps_along)
+        group = line_block * threads_across + warp_across * across + lane_across
         outer, vector = divide_wide(group, i64(width + columns - 1) // columns)
         column = vector * columns
         columns_left = i32(min(width - column, columns) if outer < sets else 0)
         state = (outer * width + column) * states.size
-        shared = i32(shared_memory() + side * words * 4)
+        shared = i32(smem.warp_aggregates() + lane_across * words * 4)
 
+        # Seed the running prefix with the identity or the initial state
         carry, start = registers(words, u32), registers(words, u32)
         fill(carry, words, 0)
         seeded = exclusive or (stateful and initial != 0)
@@ -155,40 +478,41 @@ def build(variant: Variant) -> Any:
                 if stateful and seeded and i < columns_left:
                     last_field.set(part(carry, i * items.item_words), states.read(initial + state + i * states.size))
 
-        values, before_run = registers(runs * steps * words, u32), registers(runs * words, u32)
-        total, before_warp = registers(words, u32), registers(words, u32)
+        values, run_prefixes = registers(runs * steps * words, u32), registers(runs * words, u32)
+        aggregate, warp_prefix = registers(words, u32), registers(words, u32)
         while True:
-            step = (tile * warps_along + warp_position) * warp_steps + position * steps
+            # Load the tile
+            step = (tile * warps_along + warp_along) * warp_steps + lane_along * steps
             steps_left = i32(max(min(length - step, warp_steps + 1), 0) if columns_left else 0)
-            cursor = Cursor(shape, outer, column, step, columns_left, steps_left)
+            where = ThreadTile(shape, outer, column, step, columns_left, steps_left)
             if prefetches:
-                left = i32(max(min(length - step - ahead, warp_steps + 1), 0) if columns_left else 0)
-                prefetch(values, sources, Cursor(shape, outer, column, step + ahead, columns_left, left))
-            load(values, sources, cursor)
+                left = i32(max(min(length - step - prefetch_steps, warp_steps + 1), 0) if columns_left else 0)
+                prefetch(values, sources, ThreadTile(shape, outer, column, step + prefetch_steps, columns_left, left))
+            load(values, sources, where)
 
-            scan_warp(before_run, total, values, position)
+            # Up-sweep: reduce each run, then scan over lanes, warps and tiles
+            scan_warp(run_prefixes, aggregate, values, lane_along)
             if warps_along > 1:
-                # A walking block uses two buffers in turn, so that one barrier a tile is enough.
-                scan_block(
-                    before_warp, total, shared + (0 if looks_back else tile & 1) * WARPS * look_back.shared_pitch
-                )
+                # A block that loops over tiles alternates between two buffers, so that one barrier a tile is enough.
+                scan_block(warp_prefix, aggregate, shared + (0 if looks_back else tile & 1) * level_prefixes)
             if looks_back:
-                own_records = records + line_block * 2 * tiles * look_back.entry_bytes + side * RECORD_BYTES
-                earlier = shared + WARPS * look_back.shared_pitch
-                look_back.exchange(total, own_records, earlier, tile, tiles, levels, position)
+                line_records = records + line_block * 2 * tiles * look_back.entry_bytes + lane_across * RECORD_BYTES
+                earlier = shared + level_prefixes
+                look_back.exchange(aggregate, line_records, earlier, tile, tiles, levels, lane_along)
                 look_back.extend(carry, seeded, earlier, tile, levels)
 
-            begun = seeded | (tile > 0)
+            # Down-sweep: scan each run from its prefix, and store
+            has_prefix = seeded | (tile > 0)
             items.copy(start, carry)
-            if warps_along > 1 and warp_position > 0:
-                items.extend(start, begun, before_warp)
-            items.extend(carry, begun, total)
-            finish_runs(values, before_run, start, begun | (warp_position > 0), position)
-            store(values, results, cursor)
+            if warps_along > 1 and warp_along > 0:
+                items.extend(start, has_prefix, warp_prefix)
+            items.extend(carry, has_prefix, aggregate)
+            scan_runs(values, run_prefixes, start, has_prefix | (warp_along > 0), lane_along)
+            store(values, results, where)
 
             tile = i32(tile + 1)
             if stateful and final != 0 and tile == tiles:
-                leave_state(final + state, values, cursor)
+                store_final_state(final + state, values, where)
             if looks_back or tile == tiles:
                 break
 

@@ -1,13 +1,14 @@
-"""Planning the one kernel behind every prefix scan.
+"""Planning the one kernel behind every prefix scan, and the small one that `linear_recurrence`'s gradient adds.
 
-A *line* is one independent scan. A block takes a few lines and a *tile* of their steps. It either walks along its
-lines tile by tile, or takes one tile and looks back at the totals of the earlier ones.
+A *line* is one independent scan, and a *step* is one position along it. A block takes a few lines and a *tile* of their
+steps. It either loops over its lines' tiles, or takes one tile and looks back at the aggregates of the earlier ones.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
@@ -15,21 +16,26 @@ from numbakern.base.functions import Signature
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
 from numbakern.base.kernel_ref import KernelRef
+from numbakern.base.shared_layout import SharedLayout
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
-from numbakern.compiler.parameters import as_scalar
+from numbakern.compiler.parameters import I32, I64, Address, Arguments, as_scalar
 from numbakern.dispatch.kernel import Kernel
 from numbakern.runtime import strides as arithmetic
+from numbakern.scans.tokens import address_of
 
 if TYPE_CHECKING:
     import numbakern.scans.prefix.one_pass
+    import numbakern.scans.prefix.shift_bwd
 
 LANES, WARPS = 32, 8
 THREADS = LANES * WARPS
 RECORD_BYTES = 8
-"""A word of a published total, and beside it the flag that says it is there."""
+"""A record holds one word of a published aggregate, and the flag that says it is there."""
+SHIFT_ROUNDS = 4
+"""The elements that a thread of `shift_bwd` takes."""
 
 _WORDS_PER_THREAD = 32
 _SHORT_LINE, _MEDIUM_LINE = 32, 2048
@@ -37,6 +43,7 @@ _LANES_PER_CACHE_LINE = 8
 _FEW_LINES = 16
 
 _PREFIX_SCAN = KernelRef("prefix_scan", lambda: numbakern.scans.prefix.one_pass.build)
+_PREFIX_SCAN_BWD_SHIFT = KernelRef("prefix_scan_bwd_shift", lambda: numbakern.scans.prefix.shift_bwd.build)
 
 
 class Component(NamedTuple):
@@ -44,11 +51,12 @@ class Component(NamedTuple):
 
     source: DType
     value: DType
-    """What it is computed in."""
+    """The dtype that it is computed in."""
     result: DType | None
-    """None if it is not stored."""
+    """It is None if the component is not stored."""
 
 
+@stable_ids(None, {"linear_backward": "adjoint"})
 @dataclass(frozen=True)
 class Scan:
     """What is computed, whatever the shapes."""
@@ -62,14 +70,14 @@ class Scan:
     """Whether the last component may start from a state, and leave one."""
 
     @property
-    def adjoint(self) -> bool:
+    def backward(self) -> bool:
         """Whether it is the linear recurrence in which each step takes the conjugate gain of the step before."""
-        return self.combine == "adjoint"
+        return self.combine == "linear_backward"
 
     @property
     def multiplies(self) -> bool:
         """Whether it multiplies the floats of its first component. An item then ends with their exponent."""
-        return self.combine in ("product", "linear", "adjoint") and self.components[0].value.kind in "fc"
+        return self.combine in ("product", "linear", "linear_backward") and self.components[0].value.kind in "fc"
 
     @property
     def offsets(self) -> tuple[int, ...]:
@@ -83,11 +91,11 @@ class Scan:
 
     @property
     def step_words(self) -> int:
-        """The registers that a loaded step takes. In a recurrence, only totals have an exponent."""
+        """The registers that a loaded step takes. In a recurrence, only aggregates have an exponent."""
         return self.offsets[-2 if self.multiplies and self.stateful else -1]
 
     def vector(self, rows: bool) -> int:
-        """Elements in one access. If they lie across the lines, each has totals of its own."""
+        """The elements in one access. If they lie across the lines, each has aggregates of its own."""
         stored = [dtype for each in self.components for dtype in (each.source, each.result) if dtype is not None]
         fitting = max(_WORDS_PER_THREAD // 2 // next_power_of_two(self.step_words if rows else self.offsets[-1]), 1)
         return min(VECTOR_BYTES // max(2, *(dtype.itemsize for dtype in stored)), fitting)
@@ -107,7 +115,7 @@ class Problem:
 
     @property
     def columns(self) -> int:
-        """Lines for each thread."""
+        """The lines that a thread takes."""
         return 1 if self.rows else self.vector
 
     @property
@@ -126,18 +134,19 @@ class Operands(NamedTuple):
     final: View | None
 
 
+@stable_ids(blocks_per_sm="resident", prefetch_tiles="ahead")
 @dataclass(frozen=True)
 class ScanConfig:
     lanes_along: int
-    """Lanes of a warp that share a line. The others take other lines."""
+    """The lanes of a warp that share a line. The others take other lines."""
     warps_along: int
     accesses: int
-    """Vectors that a thread loads from each array, for each tile."""
+    """The vectors that a thread loads from each array, for each tile."""
     look_back: bool = False
-    resident: int = 1
-    """Blocks that a multiprocessor must have the registers for."""
-    ahead: int = 0
-    """Tiles between the one that a block loads and the one that it asks the L2 cache for, if it asks."""
+    blocks_per_sm: int = 1
+    """The launch bound: an SM must have the registers for this many blocks."""
+    prefetch_tiles: int = 0
+    """How many tiles ahead a block prefetches into the L2 cache, or 0 if it does not."""
 
     @property
     def lanes_across(self) -> int:
@@ -155,13 +164,36 @@ class ScanConfig:
 
 
 @dataclass(frozen=True)
-class Variant:
+class ScanTraits:
     scan: Scan
     config: ScanConfig
     rows: bool
     flipped: bool
     """Whether a vector holds its steps last to first."""
     rank: int
+
+
+@functools.cache
+def scan_tensor_type(rank: int) -> Any:
+    """The parameter struct for an array of shape (..., width, length), with `rank` axes before those two."""
+
+    class ScanTensor(NamedTuple):
+        address: Address
+        strides: Annotated[tuple[int, ...], ("q",) * rank]
+        line_stride: I64
+        step_stride: I64
+        vectorized: I32
+        """Whether its vectors are contiguous and aligned."""
+
+    return ScanTensor
+
+
+def shared_layout(pitch: int, levels: int = 0) -> SharedLayout:
+    """`pitch` is the bytes of one aggregate for each of a warp's lines.
+
+    A block that does not look back double-buffers its warps' aggregates, in `level_prefixes`.
+    """
+    return SharedLayout(warp_aggregates=WARPS * pitch, level_prefixes=max(WARPS, levels) * pitch)
 
 
 class OnePass(Kernel[Problem, ScanConfig]):
@@ -181,28 +213,33 @@ class OnePass(Kernel[Problem, ScanConfig]):
         across = 1 if problem.rows else min(next_power_of_two(groups), _LANES_PER_CACHE_LINE)
         # Only our own functions of float32 are known to fit a tighter budget of registers.
         singles = all(each.value == dtypes.FLOAT32 for each in scan.components)
-        light = singles and scan.combine in ("sum", "linear", "adjoint")
-        config = ScanConfig(LANES // across, WARPS, accesses, resident=(3 if problem.rows else 2) if light else 1)
+        light = singles and scan.combine in ("sum", "linear", "linear_backward")
+        config = ScanConfig(LANES // across, WARPS, accesses, blocks_per_sm=(3 if problem.rows else 2) if light else 1)
         blocks = config.line_blocks(problem)
         look_back = blocks < 2 * hardware.multiprocessors and problem.length > 2 * config.tile(problem)
         if look_back and light and words == 1 and problem.rows and blocks < _FEW_LINES:
             # Blocks spend half their time waiting for each other, and meanwhile load nothing.
-            config = replace(config, resident=4, ahead=ceil_div(hardware.multiprocessors, blocks))
+            config = replace(config, blocks_per_sm=4, prefetch_tiles=ceil_div(hardware.multiprocessors, blocks))
         return replace(config, look_back=look_back)
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[ScanConfig]:
         chosen = self.choose(problem, hardware)
         yield chosen
-        if chosen.ahead:
-            yield from (replace(chosen, ahead=ahead) for ahead in (ceil_div(chosen.ahead, 2), 2 * chosen.ahead))
+        if chosen.prefetch_tiles:
+            yield from (
+                replace(chosen, prefetch_tiles=n)
+                for n in (ceil_div(chosen.prefetch_tiles, 2), 2 * chosen.prefetch_tiles)
+            )
             # Longer tiles look back less often, with as many bytes in the registers.
-            yield replace(chosen, accesses=2 * chosen.accesses, resident=2, ahead=ceil_div(chosen.ahead, 2))
+            yield replace(
+                chosen, accesses=2 * chosen.accesses, blocks_per_sm=2, prefetch_tiles=ceil_div(chosen.prefetch_tiles, 2)
+            )
         elif chosen.warps_along == WARPS:
             yield replace(chosen, look_back=not chosen.look_back)
             if not chosen.look_back and chosen.lanes_across == _LANES_PER_CACHE_LINE:
-                # A walking block may read two cache lines of each step, or ask for its next tile early.
+                # A block that loops over tiles may read two cache lines of each step, or prefetch its next tile.
                 wider = replace(chosen, lanes_along=chosen.lanes_along // 2)
-                yield from (wider, replace(chosen, ahead=1), replace(wider, ahead=1))
+                yield from (wider, replace(chosen, prefetch_tiles=1), replace(wider, prefetch_tiles=1))
 
     def launch(self, program: Program, problem: Problem, config: ScanConfig, operands: Operands) -> None:
         scan, shape = problem.scan, operands.sources[0].shape
@@ -213,30 +250,50 @@ class OnePass(Kernel[Problem, ScanConfig]):
             levels = ceil_div((tiles - 1).bit_length(), config.lanes_along.bit_length() - 1)
             records = program.scratch((line_blocks, 2 * tiles, words), dtypes.INT64)
             copies.fill(program, records)
-        sources, results = ([_place(view, problem, len(shape)) for view in views] for views in operands[:2])
-        lines = (shape[:-2], problem.outer, problem.width, problem.length, tiles, line_blocks)
-        ends = (as_scalar(operands.identity), operands.initial, operands.final)
-        compiled = replace(config, ahead=min(config.ahead, 1))
+        rank = len(shape) - 2
+        arguments = Arguments(
+            sources=tuple(_scan_tensor(view, problem, rank) for view in operands.sources),
+            results=tuple(_scan_tensor(view, problem, rank) for view in operands.results),
+            shape=shape[:-2],
+            sets=problem.outer,
+            width=problem.width,
+            length=problem.length,
+            tiles=tiles,
+            line_blocks=line_blocks,
+            identity=as_scalar(operands.identity),
+            initial=address_of(operands.initial),
+            final=address_of(operands.final),
+            records=address_of(records),
+            levels=levels,
+            prefetch_steps=config.prefetch_tiles * config.tile(problem),
+        )
+        compiled = replace(config, prefetch_tiles=min(config.prefetch_tiles, 1))
         program.launch(
             _PREFIX_SCAN,
-            Variant(scan, compiled, problem.rows, problem.rows and problem.reverse, len(shape) - 2),
-            (tuple(sources), tuple(results), *lines, *ends, records, levels, config.ahead * config.tile(problem)),
+            ScanTraits(scan, compiled, problem.rows, problem.rows and problem.reverse, rank),
+            arguments,
             grid=line_blocks * (tiles if config.look_back else 1),
             block=THREADS,
-            shared=4 * words * (WARPS + max(WARPS, levels)) * (config.warps_along > 1),
+            shared=shared_layout(4 * words, levels).nbytes if config.warps_along > 1 else 0,
         )
 
 
-def _place(view: View | None, problem: Problem, ndim: int) -> tuple[object, ...]:
-    """The kernel's `Place` for an array."""
+def _scan_tensor(view: View | None, problem: Problem, rank: int) -> Any:
+    struct = scan_tensor_type(rank)
     if view is None:
-        return None, (0,) * (ndim - 2), 0, 0, False
+        return struct(address=0, strides=(0,) * rank, line_stride=0, step_stride=0, vectorized=False)
     axis, nbytes = -1 if problem.rows else -2, problem.vector * view.itemsize
-    whole = view.unit_stride(axis) and view.row_alignment(axis) >= nbytes
+    vectorized = view.unit_stride(axis) and view.row_alignment(axis) >= nbytes
     if problem.reverse:
-        whole = whole and not (problem.rows and problem.length % problem.vector)
+        vectorized = vectorized and not (problem.rows and problem.length % problem.vector)
         view = view[..., ::-1]
-    return view, view.strides[:-2], *view.strides[-2:], whole
+    return struct(
+        address=view.address,
+        strides=view.strides[:-2],
+        line_stride=view.strides[-2],
+        step_stride=view.strides[-1],
+        vectorized=vectorized,
+    )
 
 
 KERNELS = (OnePass(),)
@@ -268,3 +325,29 @@ def _crosses(view: View, axis: int) -> bool:
     """Whether long lines run across the grain of memory, so that a transposing copy pays for itself."""
     grain = any(n >= LANES and abs(step) == view.itemsize for n, step in zip(view.shape, view.strides, strict=True))
     return grain and view.shape[axis] > _SHORT_LINE and abs(view.strides[axis]) > view.itemsize
+
+
+@dataclass(frozen=True)
+class ShiftTraits:
+    source: DType
+    factor: DType
+    result: DType
+
+
+def record_shift(
+    program: Program, result: View, source: View, factor: View, edge: View | None, axis: int, by: int
+) -> None:
+    """`result[t] = conj(source[t + by]) factor[t]` along `axis`. Past the end the source is `edge`, or else 0."""
+    source, inner = copies.contiguous(program, source), math.prod(result.shape[axis + 1 :])
+    arguments = Arguments(
+        result=result.address,
+        source=source.address,
+        factor=factor.address,
+        edge=address_of(edge),
+        offset=by * inner,
+        inner=inner,
+        line=inner * result.shape[axis],
+        size=result.size,
+    )
+    traits, grid = ShiftTraits(source.dtype, factor.dtype, result.dtype), ceil_div(result.size, THREADS * SHIFT_ROUNDS)
+    program.launch(_PREFIX_SCAN_BWD_SHIFT, traits, arguments, grid=grid, block=THREADS)

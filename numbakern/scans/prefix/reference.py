@@ -48,7 +48,7 @@ def identity(combine: str, dtype: DType) -> Values:
 
 
 def recurrence_dtypes(a: DType, b: DType, weak: bool) -> tuple[DType, DType]:
-    """Of `linear_recurrence`'s result and of its state. A `weak` gain leaves a half type as it is."""
+    """The dtypes of `linear_recurrence`'s result and state. A `weak` gain leaves a half type as it is."""
     result = b if weak else dtypes.promote(a, b)
     result = dtypes.FLOAT64 if result.kind in "biu" else result
     return result, dtypes.computed_as(result)

@@ -51,7 +51,7 @@ def test_cumsum_of_each_layout(backend, rng, shape, axis):
 @pytest.mark.parametrize(("shape", "axis", "lanes"), [((1024 * 70 + 3,), 0, 32), ((32 * 70 + 1, 9), 0, 4)])
 def test_look_back_over_several_levels(backend, rng, shape, axis, lanes):
     x = whole_numbers(rng, shape)
-    with options.override(kernel="one_pass", config=ScanConfig(lanes, 8, 1, look_back=True, ahead=2)):
+    with options.override(kernel="one_pass", config=ScanConfig(lanes, 8, 1, look_back=True, prefetch_tiles=2)):
         np.testing.assert_array_equal(nk.cumsum(x, axis), np.cumsum(x, axis))
 
 

@@ -1,0 +1,333 @@
+"""The binary operators of the prefix scans, and the items that they combine.
+
+An *item* holds one value of each component, as raw words in registers. Raw words can be shuffled, shared and published
+without regard to their dtypes, so one kernel serves every scan. An *aggregate* is a stretch of items, combined.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.compiler.language import (
+    Registers,
+    Static,
+    device,
+    f32,
+    i32,
+    i64,
+    part,
+    reinterpret,
+    unrolled,
+)
+from numbakern.compiler.user.gpu import device_function
+from numbakern.scans.prefix.plans import Scan
+from numbakern.tiles.reductions import add, larger
+
+Combine = Callable[[Registers, Registers, Registers], None]
+
+
+@device
+def _log_add_exp(first: float, second: float) -> float:
+    top = larger(first, second)
+    return top if math.isinf(top) else top + math.log1p(math.exp(-abs(first - second)))
+
+
+_FUNCTIONS = {
+    "sum": add,
+    "product": device(lambda first, second: first * second),
+    "max": larger,
+    "min": device(lambda first, second: first if first < second or first != first else second),
+    "logsumexp": _log_add_exp,
+}
+
+
+@dataclass(frozen=True)
+class Field(Static):
+    """One component of an item. A value of under 4 bytes takes a whole word."""
+
+    dtype: DType
+    offset: int
+
+    @device
+    def get(self, item: Registers) -> Any:
+        return self._value(reinterpret(part(item, self.offset), self.held)[0])
+
+    @device
+    def set(self, item: Registers, value: Any) -> None:
+        reinterpret(part(item, self.offset), self.held)[0] = self._value(value)
+
+    @property
+    def held(self) -> Any:
+        return self.dtype.type if self.dtype.itemsize >= 4 else np.int32
+
+    @property
+    def _value(self) -> Any:
+        return np.bool_ if self.dtype == dtypes.BOOL else self.dtype.type
+
+
+def fields_of(scan: Scan) -> list[Field]:
+    return [Field(component.value, offset) for component, offset in zip(scan.components, scan.offsets, strict=False)]
+
+
+def _reader(fields: list[Field]) -> Callable[[Registers], tuple[Any, ...]]:
+    first = fields[0]
+    if len(fields) == 1:
+        return device(lambda item: (first.get(item),))
+    rest = _reader(fields[1:])
+    return device(lambda item: (first.get(item),) + rest(item))  # noqa: RUF005 (Numba has no starred tuples)
+
+
+def _writer(fields: list[Field]) -> Callable[[Registers, tuple[Any, ...]], None]:
+    last, index = fields[-1], len(fields) - 1
+    earlier = _writer(fields[:-1]) if index else device(lambda item, values: None)
+
+    @device
+    def write(item: Registers, values: tuple[Any, ...]) -> None:
+        earlier(item, values)
+        last.set(item, values[index])
+
+    return write
+
+
+def combination(scan: Scan) -> Combine:
+    """`combine(result, first, second)` for items. `result` may be either of the others."""
+    fields = fields_of(scan)
+    if isinstance(scan.combine, str):
+        return _applying(_FUNCTIONS[scan.combine], fields, scan.tupled)
+    count = len(scan.combine.results)
+    combine, inside = _applying(device_function(scan.combine), fields[:count], scan.tupled), fields[-1]
+
+    @device
+    def unless_padding(result: Registers, first: Registers, second: Registers) -> None:
+        both = inside.get(first) & inside.get(second)
+        if both:
+            combine(result, first, second)
+        inside.set(result, both)
+
+    return combine if count == len(fields) else unless_padding
+
+
+def _applying(function: Callable[..., Any], fields: list[Field], tupled: bool) -> Combine:
+    if not tupled:
+        only = fields[0]
+        return device(lambda result, first, second: only.set(result, function(only.get(first), only.get(second))))
+    read, write = _reader(fields), _writer(fields)
+    return device(lambda result, first, second: write(result, function(read(first), read(second))))
+
+
+# cumprod and the linear recurrence
+
+_SATURATED = 2**29
+"""Exponents stop here, so that the sum of two fits in an int32."""
+_STEPS_UNNORMALIZED = 4
+"""The mantissas of this many subnormal numbers have a normal product."""
+
+
+@dataclass(frozen=True)
+class Exponents(Static):
+    """Floats with an exponent of their own, `mantissa * 2**exponent`, whose products neither overflow nor vanish.
+
+    Scaling by a power of two is exact, so these products round just as plain ones do. Zeros, infinities and NaNs stay
+    in the mantissa. `dtype` is float32, float64 or complex. A complex number has one exponent, that of its larger part.
+    """
+
+    dtype: DType
+
+    @device
+    def frexp(self, value: Any) -> tuple[Any, int]:
+        """The mantissa is from 1 to 4 in size. That of a subnormal number is less, until it is split again."""
+        field = self._field(value.real)
+        if self._complex:
+            field = max(field, self._field(value.imag))
+        exponent = i32(min(field, i32(2 * self._bias - 1)) - self._bias)
+        return self._times(value, self._power(-exponent)), exponent
+
+    @device
+    def normalize(self, mantissa: Any, exponent: int) -> tuple[Any, int]:
+        mantissa, more = self.frexp(mantissa)
+        return mantissa, max(min(i32(exponent + more), i32(_SATURATED)), i32(-_SATURATED))
+
+    @device
+    def ldexp(self, mantissa: Any, exponent: int) -> Any:
+        third, rest = self._factors(exponent)
+        return self._times(self._times(self._times(mantissa, third), third), rest)
+
+    @device
+    def multiply(self, value: Any, mantissa: Any, exponent: int) -> Any:
+        """A plain `value` times a normalized number, which may be real where the value is complex."""
+        third, rest = self._factors(exponent)
+        return (value * third * third) * self._times(mantissa, rest)
+
+    @device
+    def _factors(self, exponent: int) -> tuple[float, float]:
+        """Finite powers of two with `third * third * rest = 2**exponent`, as far as any float could tell."""
+        exponent = max(min(i32(exponent), i32(self._reach)), i32(-self._reach))
+        third = i32(i32(exponent * 85) >> 8)
+        return self._power(third), self._power(exponent - 2 * third)
+
+    @device
+    def _field(self, value: float) -> int:
+        if self._double:
+            return i32(reinterpret(value, i64) >> 52 & 0x7FF)
+        return i32(reinterpret(value, i32) >> 23 & 0xFF)
+
+    @device
+    def _power(self, exponent: int) -> float:
+        if self._double:
+            return reinterpret(i64(exponent + 1023) << 52, np.float64)
+        return reinterpret(i32(exponent + 127 << 23), f32)
+
+    @device
+    def _times(self, value: Any, power: float) -> Any:
+        if self._complex:
+            return complex(value.real * power, value.imag * power)
+        return value * power
+
+    @property
+    def _complex(self) -> bool:
+        return self.dtype.kind == "c"
+
+    @property
+    def _double(self) -> bool:
+        return np.finfo(self.dtype).bits == 64
+
+    @property
+    def _bias(self) -> int:
+        return 1023 if self._double else 127
+
+    @property
+    def _reach(self) -> int:
+        """An exponent that takes the least float past the greatest."""
+        return 2400 if self._double else 300
+
+
+@dataclass(frozen=True)
+class Products(Static):
+    """The scans that multiply floats, for a thread that has runs of `steps` steps on each of its `columns` lines.
+
+    A parallel scan forms the products of stretches of steps, which may overflow or vanish where the running value does
+    not. So the gain of an aggregate has an exponent of its own. A step is a plain item, as it was loaded.
+
+    The backward recurrence is `G = conj(a_before) G_before + dy`, from items that hold `a` and `dy` of the same step.
+    What is scanned is `P = conj(a) G`, which a step hands to the next. As `P = conj(a) P_before + conj(a) dy`, it is a
+    linear recurrence that needs no neighbour's gain, and `G = P_before + dy`.
+    """
+
+    scan: Scan
+    steps: int
+    columns: int
+
+    @device
+    def combine(self, result: Registers, first: Registers, second: Registers) -> None:
+        """Two aggregates of one line, as one. `result` may be either of the others."""
+        gain, exponent = self._gain.get(second), self._exponent.get(second)
+        if self._has_term:
+            self._term.set(result, self._math.multiply(self._term.get(first), gain, exponent) + self._term.get(second))
+        self._multiply(result, first, gain, exponent, True)
+
+    @device
+    def extend(self, aggregates: Registers, step: int, loaded: Registers) -> None:
+        """Add a step at the end of its run's aggregate."""
+        for column in unrolled(self.columns):
+            aggregate, item = part(aggregates, column * self._words), part(loaded, column * self._words)
+            if self._has_term:
+                self._recur(aggregate, step > 0, item)
+            self._extend_gain(aggregate, step > 0, step, item)
+
+    @device
+    def advance(self, running: Registers, has_prefix: bool, step: int, loaded: Registers) -> None:
+        """Take the aggregate of all the earlier steps past this one, and replace the step with its result."""
+        for column in unrolled(self.columns):
+            aggregate, item = part(running, column * self._words), part(loaded, column * self._words)
+            if self._has_term:
+                self._term.set(item, self._recur(aggregate, has_prefix, item))
+            elif self._exclusive:
+                before = self._plain_gain(aggregate)
+                self._extend_gain(aggregate, has_prefix, step, item)
+                self._gain.set(item, before)
+            else:
+                self._extend_gain(aggregate, has_prefix, step, item)
+                self._gain.set(item, self._plain_gain(aggregate))
+
+    @device
+    def _recur(self, aggregate: Registers, has_prefix: bool, item: Registers) -> Any:
+        """Take the term of an aggregate through one step, and return the step's h or G."""
+        gain, value = self._step_gain(item), self._term.get(item)
+        if self._backward:
+            if has_prefix:
+                value += self._term.get(aggregate)
+            self._term.set(aggregate, gain * value)
+        else:
+            if has_prefix:
+                value += gain * self._term.get(aggregate)
+            self._term.set(aggregate, value)
+        return value
+
+    @device
+    def _extend_gain(self, aggregate: Registers, has_prefix: bool, step: int, item: Registers) -> None:
+        if not has_prefix:
+            self._gain.set(aggregate, 1)
+            self._exponent.set(aggregate, 0)
+        gain, exponent = self._math.frexp(self._step_gain(item))
+        self._multiply(
+            aggregate, aggregate, gain, exponent, ((step + 1) % _STEPS_UNNORMALIZED == 0) | (step + 1 == self.steps)
+        )
+
+    @device
+    def _multiply(self, result: Registers, aggregate: Registers, gain: Any, exponent: int, normalize: bool) -> None:
+        product, power = self._gain.get(aggregate) * gain, i32(self._exponent.get(aggregate) + exponent)
+        if normalize:
+            product, power = self._math.normalize(product, power)
+        self._gain.set(result, product)
+        self._exponent.set(result, power)
+
+    @device
+    def _plain_gain(self, aggregate: Registers) -> Any:
+        return self._math.ldexp(self._gain.get(aggregate), self._exponent.get(aggregate))
+
+    @device
+    def _step_gain(self, item: Registers) -> Any:
+        if self._conjugates:
+            return self._gain.get(item).conjugate()
+        return self._gain.get(item)
+
+    @property
+    def _gain(self) -> Field:
+        return fields_of(self.scan)[0]
+
+    @property
+    def _term(self) -> Field:
+        return fields_of(self.scan)[-1]
+
+    @property
+    def _exponent(self) -> Field:
+        return Field(dtypes.INT32, self.scan.offsets[-2])
+
+    @property
+    def _math(self) -> Exponents:
+        return Exponents(self._gain.dtype)
+
+    @property
+    def _words(self) -> int:
+        return self.scan.offsets[-1]
+
+    @property
+    def _has_term(self) -> bool:
+        return len(self.scan.components) > 1
+
+    @property
+    def _exclusive(self) -> bool:
+        return self.scan.exclusive
+
+    @property
+    def _backward(self) -> bool:
+        return self.scan.backward
+
+    @property
+    def _conjugates(self) -> bool:
+        return self.scan.backward and self._gain.dtype.kind == "c"
