@@ -26,7 +26,7 @@ from numbakern.inline.cpp_kernels import cuda_kernel
 from numbakern.inline.launchers import kernel, parallel_for
 from numbakern.inline.user_elementwise import elementwise
 from numbakern.nn.activations.op import gelu, gelu_and_mul, relu, silu, silu_and_mul
-from numbakern.nn.rows.op import layer_norm, log_softmax, normalize, rms_norm, softmax
+from numbakern.nn.norm_softmax.op import layer_norm, log_softmax, normalize, rms_norm, softmax
 from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.files import load_quantized, save_quantized
 from numbakern.quantization.op import dequantize, quantize

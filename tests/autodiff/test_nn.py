@@ -3,7 +3,7 @@ import pytest
 
 import numbakern as nk
 from numbakern.base.hardware import H100
-from numbakern.nn.rows.backward.op import along_axis_backward, norm_backward
+from numbakern.nn.norm_softmax.grad import along_axis_backward, norm_backward
 from tests.support.checks import assert_close, epsilon, random, wide
 from tests.support.compiling import compiled, float64_arithmetic
 from tests.support.gradients import check_against_numpy, check_differences
@@ -73,7 +73,7 @@ def test_norms(backend, rng, op, shape):
 
 @pytest.mark.targets("sm_75")
 @pytest.mark.parametrize("kernel", [pytest.param("registers", marks=exhaustive), "streamed"])
-def test_teams_take_many_rows(backend, rng, kernel):
+def test_groups_take_many_rows(backend, rng, kernel):
     x, residual, dy, dsum = (
         nk.asarray(random(rng, (7, 4201), np.float32))[:, :: 1 + (kernel == "registers")] for _ in range(4)
     )
@@ -154,5 +154,5 @@ def test_the_others_compile_cleanly(formula, dtype, width):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(3000, 1024), (700, 8192), (40000, 64), (300, 12288)])
-def test_more_rows_than_teams(rng, shape):
+def test_more_rows_than_groups(rng, shape):
     check_against_numpy(nk.layer_norm, **norm_arguments(rng, nk.layer_norm, shape, BF16), rms=4e-3, worst=0.1)

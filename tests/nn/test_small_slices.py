@@ -25,5 +25,5 @@ def test_no_cluster_is_larger_than_fits(most):
         clusters |= {launch.geometry.cluster for launch in program.launches}
         for choice in program.choices:  # what a tuned table may pick instead
             for config in choice.kernel.valid(choice.problem, card):
-                clusters.add(config.pieces if choice.kernel.name == "cluster" else getattr(config, "cluster", 1))
+                clusters.add(config.splits if choice.kernel.name == "cluster" else getattr(config, "cluster", 1))
     assert max(clusters) == most

@@ -23,7 +23,7 @@ Axes = tuple[int, ...] | None
 
 def _shape(x: Lengths, *, axis: Any, keepdims: bool) -> Lengths:
     reduced = _resolved(as_axes(axis), len(x))
-    return tuple(1 if place in reduced else n for place, n in enumerate(x) if keepdims or place not in reduced)
+    return tuple(1 if index in reduced else n for index, n in enumerate(x) if keepdims or index not in reduced)
 
 
 @declare(_shape)

@@ -1,8 +1,8 @@
-"""Planning the reduction of each line of a view. Long lines go in pieces, whose results are reduced in turn."""
+"""Planning the reduction of each row of a view. Long rows are split, and another launch reduces the partial results."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from numbakern.base import dtypes
@@ -11,24 +11,26 @@ from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.stable_ids import stable_ids
-from numbakern.call.lines import LANES, TeamShape, interleaved, lines_argument
 from numbakern.call.program import Program
-from numbakern.call.view import VECTOR_BYTES, View
+from numbakern.call.rowwise import interleaved
+from numbakern.call.view import VECTOR_BYTES, View, tensor_of
+from numbakern.compiler.parameters import I32, I64, Arguments
 from numbakern.dispatch.kernel import Kernel
+from numbakern.tiles.group_shape import LANES, GroupShape
 
 if TYPE_CHECKING:
-    import numbakern.arrays.reductions.teamwise
+    import numbakern.arrays.reductions.kernel
 
 THREADS = 256
-_MOST_ABREAST_VALUES = 8
-_LEAST_TEAM = 4
-"""So that a team's loads cover whole sectors."""
-_LEAST_STEPS, _STEPS_WORTH_SPLITTING = 8, 32
-_MOST_STEPS = 256
-"""Additions in a row into one accumulator. Its rounding error grows with them."""
+_MAX_ROWS_PER_VECTOR = 8
+_MIN_GROUP_SIZE = 4
+"""The loads of a group of this size cover whole sectors."""
+_MIN_ITERATIONS, _ITERATIONS_WORTH_SPLITTING = 8, 32
+_MAX_ITERATIONS = 256
+"""The most consecutive additions into one accumulator. Its rounding error grows with them."""
 _WAVES = (4, 2, 8)
 
-_REDUCTION = KernelRef("reduction", lambda: numbakern.arrays.reductions.teamwise.build)
+_REDUCTION = KernelRef("reduction", lambda: numbakern.arrays.reductions.kernel.build)
 
 
 def accumulator_for(name: str, dtype: DType) -> DType:
@@ -41,100 +43,126 @@ def accumulator_for(name: str, dtype: DType) -> DType:
 class Operands(NamedTuple):
     x: View
     y: View
-    """Contiguous, with an element for each line."""
+    """The result is contiguous, with an element for each row."""
     divisor: int
-    positions: View | None = None
-    """For `argmax` of pieces' results: where each of them came from."""
+    indices: View | None = None
+    """In an `argmax` of partial results, the index that each of them came from."""
 
 
+@stable_ids(vec_size="run", along_row="along")
 @dataclass(frozen=True)
 class Variant:
     name: str
     source: DType
     accumulator: DType
     result: DType
-    run: int
-    """Elements in one load."""
-    along: bool
-    """Whether they are neighbours in one line, rather than from `run` neighbouring lines."""
+    vec_size: int
+    """The elements in one load."""
+    along_row: bool
+    """Whether they are neighbours in one row, rather than from `vec_size` neighbouring rows."""
     rank: int
 
 
-@stable_ids("reduction")
+@stable_ids("reduction", rows="lines", interleave="abreast")
 @dataclass(frozen=True)
 class Problem:
     variant: Variant
-    lines: int
-    """Of runs, where those lie across lines."""
+    rows: int
+    """Where a vector lies across several rows, those count as one."""
     length: int
-    abreast: int
+    interleave: int
 
     @classmethod
     def of(cls, name: str, x: View, accumulator: DType, result: DType) -> "Problem":
-        along, run = x.unit_stride() and x.shape[-1] > 1, VECTOR_BYTES // x.itemsize
-        if not along:
-            run = min(run, _MOST_ABREAST_VALUES)
-            run = run if x.vectorizable(run, -2) else 1
-        lines, neighbours = (extent // (1 if along else run) for extent in (math.prod(x.shape[:-1]), x.shape[-2]))
-        abreast = min(next_power_of_two(neighbours), LANES) if interleaved(x) and not along else 1
-        return cls(Variant(name, x.dtype, accumulator, result, run, along, x.ndim - 1), lines, x.shape[-1], abreast)
+        along_row, vec_size = x.unit_stride() and x.shape[-1] > 1, VECTOR_BYTES // x.itemsize
+        if not along_row:
+            vec_size = min(vec_size, _MAX_ROWS_PER_VECTOR)
+            vec_size = vec_size if x.vectorizable(vec_size, -2) else 1
+        rows_per_vector = 1 if along_row else vec_size
+        rows, neighbours = math.prod(x.shape[:-1]) // rows_per_vector, x.shape[-2] // rows_per_vector
+        interleave = min(next_power_of_two(neighbours), LANES) if interleaved(x) and not along_row else 1
+        variant = Variant(name, x.dtype, accumulator, result, vec_size, along_row, x.ndim - 1)
+        return cls(variant, rows, x.shape[-1], interleave)
 
     @property
     def loads(self) -> int:
-        """For each line."""
-        return ceil_div(self.length, self.variant.run) if self.variant.along else self.length
+        """The loads that each row takes."""
+        return ceil_div(self.length, self.variant.vec_size) if self.variant.along_row else self.length
 
 
+class RowSplits(NamedTuple):
+    """The kernel's parameter for how the rows are split."""
+
+    rows: I64
+    length: I64
+    row_blocks: I32
+    """The blocks for each split."""
+    splits: I32
+    split_length: I32
+
+
+@stable_ids(group_size="team", splits="pieces")
 @dataclass(frozen=True)
 class ReductionConfig:
-    team: int
-    pieces: int
+    group_size: int
+    splits: int
 
 
-class Teamwise(Kernel[Problem, ReductionConfig]):
+class GroupPerRow(Kernel[Problem, ReductionConfig]):
     name = "teams"
 
     def choose(self, problem: Problem, hardware: Hardware) -> ReductionConfig:
         return next(self.candidates(problem, hardware))
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[ReductionConfig]:
-        least = min(problem.loads, _LEAST_TEAM) if problem.abreast == 1 else 1
-        size = min(max(problem.loads // _LEAST_STEPS, least), THREADS // problem.abreast)
-        teams = TeamShape.of_at_least(size, problem.abreast)
-        steps, blocks = ceil_div(problem.loads, teams.size), ceil_div(problem.lines, teams.per_block)
-        wave = hardware.multiprocessors * hardware.threads_per_multiprocessor // teams.threads
-        most = steps // _LEAST_STEPS if steps > _STEPS_WORTH_SPLITTING else 1
-        counts = (max(min(waves * wave // blocks, most), ceil_div(steps, _MOST_STEPS)) for waves in _WAVES)
-        for pieces in dict.fromkeys(counts):
-            yield ReductionConfig(teams.size, pieces)
+        least = min(problem.loads, _MIN_GROUP_SIZE) if problem.interleave == 1 else 1
+        size = min(max(problem.loads // _MIN_ITERATIONS, least), THREADS // problem.interleave)
+        groups = GroupShape.of_at_least(size, problem.interleave)
+        iterations, blocks = ceil_div(problem.loads, groups.size), ceil_div(problem.rows, groups.per_block)
+        wave = hardware.multiprocessors * hardware.threads_per_multiprocessor // groups.threads
+        most = iterations // _MIN_ITERATIONS if iterations > _ITERATIONS_WORTH_SPLITTING else 1
+        counts = (max(min(waves * wave // blocks, most), ceil_div(iterations, _MAX_ITERATIONS)) for waves in _WAVES)
+        for splits in dict.fromkeys(counts):
+            yield ReductionConfig(groups.size, splits)
 
     def launch(self, program: Program, problem: Problem, config: ReductionConfig, operands: Operands) -> None:
-        variant, teams = problem.variant, TeamShape(config.team, problem.abreast)
-        x, y, divisor, sources = operands
-        locating = variant.name.startswith("arg")
-        length = round_up(ceil_div(problem.length, config.pieces), teams.size * (variant.run if variant.along else 1))
-        pieces = ceil_div(problem.length, length)
-        values, positions = (None, y) if locating else (y, None)
-        if pieces > 1:
-            values = program.scratch((y.size, pieces), variant.accumulator)
-            positions = program.scratch((y.size, pieces), dtypes.INT64) if locating else None
-        name = "sum" if variant.name == "mean" and pieces > 1 else variant.name
+        variant, groups = problem.variant, GroupShape(config.group_size, problem.interleave)
+        x, y, divisor, source_indices = operands
+        is_arg = variant.name.startswith("arg")
+        per_iteration = groups.size * (variant.vec_size if variant.along_row else 1)
+        length = round_up(ceil_div(problem.length, config.splits), per_iteration)
+        splits = ceil_div(problem.length, length)
+        values, indices = (None, y) if is_arg else (y, None)
+        if splits > 1:
+            values = program.scratch((y.size, splits), variant.accumulator)
+            indices = program.scratch((y.size, splits), dtypes.INT64) if is_arg else None
+        name = "sum" if variant.name == "mean" and splits > 1 else variant.name
         result = variant.accumulator if values is not y else variant.result
-        runs = x if variant.along else x[..., :: variant.run, :]
-        groups = ceil_div(problem.lines, teams.per_block)
-        extent = (problem.lines, problem.length, groups, pieces, length)
-        lines = lines_argument(runs, variant.rank)
+        vectors = x if variant.along_row else x[..., :: variant.vec_size, :]
+        row_blocks = ceil_div(problem.rows, groups.per_block)
+        arguments = Arguments(
+            x=vectors.tensor(),
+            shape=vectors.shape[:-1],
+            problem=RowSplits(
+                rows=problem.rows, length=problem.length, row_blocks=row_blocks, splits=splits, split_length=length
+            ),
+            groups=groups.params,
+            out_values=tensor_of(values, 0).address,
+            out_indices=tensor_of(indices, 0).address,
+            source_indices=tensor_of(source_indices, 0).address,
+            divisor=divisor,
+        )
         program.launch(
             _REDUCTION,
-            Variant(name, variant.source, variant.accumulator, result, variant.run, variant.along, variant.rank),
-            (lines, runs.shape[:-1], extent, teams.argument, values, positions, sources, divisor),
-            grid=groups * pieces,
-            block=teams.threads,
-            shared=teams.shared_bytes,
+            replace(variant, name=name, result=result),
+            arguments,
+            grid=row_blocks * splits,
+            block=groups.threads,
+            shared=groups.shared_bytes,
         )
-        if values is not None and pieces > 1:
+        if values is not None and splits > 1:
             rest = Problem.of(variant.name, values, variant.accumulator, variant.result)
-            self.launch(program, rest, self.choose(rest, program.hardware), Operands(values, y, divisor, positions))
+            self.launch(program, rest, self.choose(rest, program.hardware), Operands(values, y, divisor, indices))
 
 
-KERNELS = (Teamwise(),)
+KERNELS = (GroupPerRow(),)

@@ -11,9 +11,9 @@ from numbakern.base import dtypes
 from numbakern.base.axes import as_integer
 from numbakern.call import copies
 from numbakern.call.declaration import declare, with_axis
-from numbakern.call.lines import interleaved
 from numbakern.call.op import Op
 from numbakern.call.program import Program
+from numbakern.call.rowwise import interleaved
 from numbakern.call.view import Spec, View
 
 

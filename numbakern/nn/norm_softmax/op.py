@@ -14,8 +14,8 @@ from numbakern.call.declaration import declare, second_result_if
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
-from numbakern.nn.rows import reference
-from numbakern.nn.rows.plans import Operands, lower_rows
+from numbakern.nn.norm_softmax import reference
+from numbakern.nn.norm_softmax.plans import Operands, lower_rows
 
 _REALS = (*dtypes.FLOATS, *dtypes.INTEGERS)
 
@@ -120,10 +120,10 @@ def _lower_norm(
     eps: float,
     return_sum: bool,
 ) -> None:
-    y, total = result if return_sum else (result, None)
+    y, s = result if return_sum else (result, None)
     weight, bias = (view and copies.contiguous(program, view) for view in (weight, bias))
     residual = residual and residual.broadcast_to(x.shape)
-    lower_rows(program, formula, Operands(x, y, residual, total, weight, bias, math.sqrt(eps)))
+    lower_rows(program, formula, Operands(x, y, residual, s, weight, bias, math.sqrt(eps)))
 
 
 def _check_along_axis(x: View, *, axis: int, **_: Any) -> Spec:

@@ -10,7 +10,7 @@ import numbakern as nk
 from numbakern.base import hardware as cards
 from numbakern.base import options
 from numbakern.call.explain import program_of
-from numbakern.nn.rows.plans import RowConfig
+from numbakern.nn.norm_softmax.plans import RowConfig
 from tests.support.checks import assert_close, epsilon, guarded, hardware, random, wide
 from tests.support.compiling import compiled, float64_arithmetic
 from tests.support.strategies import seeded, twins
@@ -58,7 +58,7 @@ def use(kernel):
 
 @everywhere
 @pytest.mark.parametrize("name", DEFINITIONS)
-def test_aligned_rows_of_every_team_size(backend, rng, name):
+def test_aligned_rows_of_every_group_size(backend, rng, name):
     for rows, width in [(67, 72), (19, 384), (5, 1024), (3, 1096), (2, 8192), (1, 32768)]:
         check(name, random(rng, (rows, width), BF16))
 
@@ -72,7 +72,7 @@ def test_odd_and_tiny_widths(backend, rng, name):
 
 @pytest.mark.parametrize("kernel", ["registers", "cluster", "two_passes"])
 @pytest.mark.parametrize("name", ["layer_norm", "softmax", pytest.param("rms_norm", marks=exhaustive)])
-def test_each_kernel_on_pieces_that_differ(backend, rng, name, kernel):
+def test_each_kernel_on_splits_that_differ(backend, rng, name, kernel):
     for width in [40, 20004]:
         ramp = np.linspace(-4, 4, width) * np.linspace(0.01, 1, width)
         with use(kernel):
@@ -121,9 +121,9 @@ def test_any_layout(backend, data):
     check("softmax", data.draw(twins(shape, np.float32))[1], axis=axis)
 
 
-def test_a_last_piece_shorter_than_a_vector(backend, rng):
+def test_a_last_split_shorter_than_a_vector(backend, rng):
     x = random(rng, (4, 321), np.float32)
-    with options.override(kernel="two_passes", config=RowConfig(runs=8, pieces=11)):  # 10 of 32 elements, and 1
+    with options.override(kernel="two_passes", config=RowConfig(vectors=8, splits=11)):  # 10 of 32 elements, and 1
         check("layer_norm", x)
 
 

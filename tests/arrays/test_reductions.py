@@ -78,7 +78,7 @@ def test_a_dtype_casts_each_element_first(backend):
 
 
 @pytest.mark.parametrize("name", ["sum", "argmax"])
-def test_long_lines_go_in_pieces(backend, rng, name):
+def test_long_rows_are_split(backend, rng, name):
     for shape, axis in [((300001,), 0), ((3, 70001), 1), ((9000, 24), 0), ((30000, 3), 0), ((5000, 5), 1)]:
         x = rng.integers(-8, 9, shape).astype(np.float32)
         x.flat[rng.integers(0, x.size, 9)] = 9

@@ -15,9 +15,9 @@ from tests.support.strategies import seeded, twins
 everywhere = pytest.mark.targets("numpy", "sm_90")
 
 
-def ranked(line, largest):
+def ranked(row, largest):
     """Positions by Python's stable sort, with NaN above every number."""
-    numbers = line.astype(dtypes.computed_as(line.dtype)).tolist()
+    numbers = row.astype(dtypes.computed_as(row.dtype)).tolist()
     keys = [(True, 0) if math.isnan(number) else (False, number) for number in numbers]
     return sorted(range(len(keys)), key=keys.__getitem__, reverse=largest)
 

@@ -1,16 +1,20 @@
-"""The gradients of the norms and softmax, from arguments that the forward pass has checked."""
+"""The gradient rules of the norms and softmax, and their backward ops. The forward pass has checked the arguments."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.call import copies
+from numbakern.call.declaration import Arguments
+from numbakern.call.gradient import RESULTS, Backward, Rule
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
-from numbakern.nn.rows.backward import reference
-from numbakern.nn.rows.backward.plans import Operands, lower_backward
+from numbakern.nn.norm_softmax import reference
+from numbakern.nn.norm_softmax.backward_plans import Operands, lower_backward
+from numbakern.nn.norm_softmax.op import layer_norm, log_softmax, normalize, rms_norm, softmax
 
 
 def norm_backward(
@@ -68,7 +72,53 @@ def _lower_along_axis(program: Program, dx: View, x: View, dy: View, *, formula:
         copies.copy(program, dx, rows)
 
 
-_NORM = Op("norm backward", ("x", "residual?", "weight?", "dy", "dsum?"), _check_norm, reference.norm, _lower_norm)
+_NORM = Op(
+    "norm backward", ("x", "residual?", "weight?", "dy", "dsum?"), _check_norm, reference.norm_backward, _lower_norm
+)
 _ALONG_AXIS = Op(
-    "softmax backward", ("x", "dy"), lambda x, dy, **_: Spec(x.shape, x.dtype), reference.along_axis, _lower_along_axis
+    "softmax backward",
+    ("x", "dy"),
+    lambda x, dy, **_: Spec(x.shape, x.dtype),
+    reference.along_axis_backward,
+    _lower_along_axis,
+)
+
+
+def _norm(op: Callable[..., Any], *vectors: str) -> Rule:
+    def from_sum(arguments: Arguments) -> bool:
+        """The returned sum is one array to read in place of two. Its rounding would harm a variance, though."""
+        return op is rms_norm and arguments["return_sum"] and arguments["residual"] is not None
+
+    def backward(call: Backward) -> dict[str, Any]:
+        given = call.arguments
+        x, residual = (call.result[1], None) if from_sum(given) else (given["x"], given["residual"])
+        dy, dsum = call.cotangents
+        summed = {name: given[name].dtype for name in vectors if name in call.wanted}
+        found = norm_backward(op.__name__, x, residual, given["weight"], dy, dsum, eps=given["eps"], summed=summed)
+        return dict(zip(("x", "weight", "bias"), found, strict=True), residual=found[0])
+
+    def unread(arguments: Arguments) -> tuple[str, ...]:
+        return ("x", "residual", "y") if from_sum(arguments) else ("bias", "y", "state")
+
+    return Rule(op, ("x", *vectors, "residual"), backward, unread=unread)
+
+
+def _softmax(op: Callable[..., Any]) -> Rule:
+    def backward(call: Backward) -> dict[str, Any]:
+        return {"x": along_axis_backward(op.__name__, call.result, call.cotangent, axis=call.arguments["axis"])}
+
+    return Rule(op, ("x",), backward, unread=("x",))
+
+
+def _normalize(call: Backward) -> dict[str, Any]:
+    x, axis, eps = (call.arguments[name] for name in ("x", "axis", "eps"))
+    return {"x": along_axis_backward("normalize", x, call.cotangent, axis=axis, eps=eps)}
+
+
+RULES = (
+    _norm(rms_norm, "weight"),
+    _norm(layer_norm, "weight", "bias"),
+    _softmax(softmax),
+    _softmax(log_softmax),
+    Rule(normalize, ("x",), _normalize, unread=RESULTS),
 )

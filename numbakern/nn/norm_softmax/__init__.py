@@ -1,0 +1,1 @@
+"""The norms and softmax, which share their kernels: each reduces a row, and then normalizes it."""

@@ -1,1 +1,0 @@
-"""The ops that rescale each row by statistics of that row. They share one kernel."""

@@ -1,1 +1,0 @@
-"""The backward pass of the norms and softmax."""
