@@ -6,7 +6,7 @@ from numbakern.base.dtypes import FLOAT32
 from numbakern.compiler.language import Registers, Static, device, f32, i32, registers, unrolled
 from numbakern.gemm.params import EpilogueParams, ScaleParams, Scaling
 from numbakern.ptx.arithmetic import divide
-from numbakern.tiles.accumulator import Accumulator
+from numbakern.tiles.accumulator import Accumulator, fragment_column
 from numbakern.tiles.elements import Elements
 
 _scale = Elements(FLOAT32)
@@ -78,7 +78,10 @@ class Scaler(Static):
     @device
     def _fetch_columns(self, scales: Registers, out: EpilogueParams, n0: int, group: int) -> None:
         for slot in unrolled(self._column_scales):
-            column = self._tile.slot_column(slot) if self._granularity == 1 else slot * self._granularity
+            # This is `slot_column`, but the order of its terms changes how ptxas schedules the loads.
+            column = (
+                8 * (slot >> 1) + fragment_column() + (slot & 1) if self._granularity == 1 else slot * self._granularity
+            )
             scales[2 + slot] = scale_at(out.b_scales, n0 + column, out.n, group)
 
     @property

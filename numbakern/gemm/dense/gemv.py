@@ -1,91 +1,92 @@
-"""The product for a few rows, which is bound by the time to read B. Each thread streams vectors of B, once."""
+"""The GEMV, for up to 8 rows of A. It is bound by the time to read B, so each thread streams vectors of B, once.
+
+    result[m, n] = activation(alpha * sum over k of a[m, k] * b[n, k] + bias[m, n]) + beta * residual[m, n]
+
+A block's threads form a grid of `threads_n` by `threads_k`, with neighbours along B's contiguous axis. Each takes all
+the rows by `thread_n` columns, and `thread_k` of every K tile. The block then reduces over `threads_k` (sliced-K).
+"""
 
 from typing import Any
 
 from numba import cuda
 
-from numbakern.compiler.language import device, i32, part, registers, shared_memory, u32, unrolled
+from numbakern.compiler.language import at, device, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Tensor3
-from numbakern.gemm.dense.params import Variant
-from numbakern.gemm.dense.plans.gemv import GemvConfig
+from numbakern.gemm.dense.params import GemvConfig, Variant
 from numbakern.gemm.epilogue import Epilogue
-from numbakern.gemm.params import EpilogueParams
-from numbakern.gemm.work import Work, locate
+from numbakern.gemm.params import EpilogueParams, SchedulerParams
+from numbakern.gemm.scheduler import work_tile
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
 from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.shared import SharedMemory
 
 
 def build(variant: Variant[GemvConfig]) -> Any:
-    config, transposed = variant.config, variant.b_transposed
-    rows, lines, threads, threads_k, threads_n = (
-        config.rows,
-        config.lines,
-        config.threads,
-        config.threads_k,
-        config.threads_n,
-    )
-    columns, depth = config.patch(variant.dtype, transposed)
-    block_n = columns * threads_n
-    a_run = Elements(variant.dtype, 1 if transposed else depth)
-    b_run = Elements(variant.dtype, columns if transposed else depth, hints=memory.READ_ONCE)
-    sums, epilogue = Elements(variant.finish.accumulator, 1, "shared"), Epilogue(variant.finish, 1)
-
-    @device
-    def line_address(b: Tensor3, column: int, deep: int, line: int, n: int, k: int) -> int:
-        """Past an edge, the last line is read again."""
-        if transposed:
-            return min(column, (n - 1) & -columns) * b_run.size + min(deep + line, k - 1) * b.strides[2]
-        return min(column + line, n - 1) * b.strides[1] + deep * b_run.size
+    config, transposed, accumulator = variant.config, variant.b_transposed, variant.epilogue.accumulator
+    threads, threads_k, threads_n, vectors = config.threads, config.threads_k, config.threads_n, config.vectors
+    thread_n, thread_k = config.thread_tile(variant.dtype, transposed)
+    block_m, block_n = config.block_m, thread_n * threads_n
+    a_vector = Elements(variant.dtype, 1 if transposed else thread_k)
+    b_vector = Elements(variant.dtype, thread_n if transposed else thread_k, hints=memory.READ_ONCE)
+    smem, partial = SharedMemory(config.layout(block_n, accumulator)), Elements(accumulator, 1, "shared")
+    epilogue = Epilogue(variant.epilogue, 1)
 
     @cuda.jit(launch_bounds=(threads, 1))
-    def gemm_gemv(a: Tensor3, b: Tensor3, to: EpilogueParams, work: Work, k: I32) -> None:
-        tile = locate(work, cuda.blockIdx.x)
+    def gemv(a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: SchedulerParams, k: I32) -> None:
+        tile = work_tile(schedule, cuda.blockIdx.x)
         if transposed:
-            thread_k, thread_n = divide(cuda.threadIdx.x, threads_n)
+            slice_k, slice_n = divide(cuda.threadIdx.x, threads_n)
         else:
-            thread_n, thread_k = divide(cuda.threadIdx.x, threads_k)
-        column = i32(tile.across * block_n + thread_n * columns)
-        a_matrix, b_matrix = a.address + tile.batch * a.strides[0], b.address + tile.batch * b.strides[0]
-        total, words = registers(rows * columns, epilogue.value), registers(lines * b_run.words, u32)
-        a_values, b_values = registers(rows * depth, a_run.value), registers(b_run.count, b_run.value)
-        fill(total, rows * columns, 0)
+            slice_n, slice_k = divide(cuda.threadIdx.x, threads_k)
+        n0 = i32(tile.tile_n * block_n + slice_n * thread_n)
+        a_matrix, b_matrix = at(a, tile.batch), at(b, tile.batch)
+        acc, b_words = registers(block_m * thread_n, epilogue.value), registers(vectors * b_vector.words, u32)
+        a_values, b_values = registers(block_m * thread_k, a_vector.value), registers(b_vector.count, b_vector.value)
+        fill(acc, block_m * thread_n, 0)
 
-        # Each thread sums its own stretches of K.
-        deep = (tile.first_step * threads_k + thread_k) * depth
-        end = min(k, (tile.first_step + tile.steps) * threads_k * depth)
-        while deep < end:
-            for line in unrolled(lines):
-                b_run.fetch(part(words, line * b_run.words), b_matrix + line_address(b, column, deep, line, to.n, k))
-            for row in unrolled(rows):
-                start = a_matrix + min(row, to.m - 1) * a.strides[1]
-                for i in unrolled(depth // a_run.count):
-                    a_run.load(part(a_values, row * depth + i), start + min(deep + i, k - 1) * a_run.size)
-            for line in unrolled(lines):
-                b_run.unpack(b_values, part(words, line * b_run.words))
-                if not transposed or deep + line < k:
-                    for row in unrolled(rows):
-                        for i in unrolled(b_run.count):
-                            own, along = (i, line) if transposed else (line, i)
-                            product = epilogue.value(a_values[row * depth + along]) * epilogue.value(b_values[i])
-                            total[row * columns + own] += product
-            deep += threads_k * depth
+        # Mainloop: each thread sums its own slice of every K tile
+        k0 = (tile.first_k_tile * threads_k + slice_k) * thread_k
+        k_end = min(k, (tile.first_k_tile + tile.k_tiles) * threads_k * thread_k)
+        while k0 < k_end:
+            for v in unrolled(vectors):
+                b_vector.fetch(part(b_words, v * b_vector.words), b_matrix + b_offset(b, n0, k0, v, out.n, k))
+            for row in unrolled(block_m):
+                a_row = a_matrix + min(row, out.m - 1) * a.strides[1]
+                for i in unrolled(thread_k // a_vector.count):
+                    a_vector.load(part(a_values, row * thread_k + i), a_row + min(k0 + i, k - 1) * a_vector.size)
+            for v in unrolled(vectors):
+                b_vector.unpack(b_values, part(b_words, v * b_vector.words))
+                if not transposed or k0 + v < k:
+                    for row in unrolled(block_m):
+                        for i in unrolled(b_vector.count):
+                            column, k_step = (i, v) if transposed else (v, i)
+                            product = epilogue.value(a_values[row * thread_k + k_step]) * epilogue.value(b_values[i])
+                            acc[row * thread_n + column] += product
+            k0 += threads_k * thread_k
 
-        # Row by row, the threads' sums meet in shared memory, and one thread adds up each column in order.
+        # Reduction and epilogue: row by row the slices meet in shared memory, and one thread adds each column in order
         value = registers(1, epilogue.value)
-        for row in unrolled(rows):
+        for row in unrolled(block_m):
             cuda.syncthreads()
-            for i in unrolled(columns):
-                slot = (thread_n * columns + i) * (threads_k + 1) + thread_k
-                sums.write(shared_memory() + slot * sums.size, total[row * columns + i])
+            for i in unrolled(thread_n):
+                slot = (slice_n * thread_n + i) * (threads_k + 1) + slice_k
+                partial.write(smem.partials() + slot * partial.size, acc[row * thread_n + i])
             cuda.syncthreads()
-            own = cuda.threadIdx.x
-            while own < block_n:
+            column = cuda.threadIdx.x
+            while column < block_n:
                 value[0] = 0
                 for other in range(threads_k):
-                    value[0] += sums.read(shared_memory() + (own * (threads_k + 1) + other) * sums.size)
-                epilogue.apply(value, to, tile.matrix, row, tile.across * block_n + own)
-                epilogue.store(value, to, tile.matrix, row, tile.across * block_n + own)
-                own += threads
+                    value[0] += partial.read(smem.partials() + (column * (threads_k + 1) + other) * partial.size)
+                epilogue.apply(value, out, tile.out_batch, row, tile.tile_n * block_n + column)
+                epilogue.store(value, out, tile.out_batch, row, tile.tile_n * block_n + column)
+                column += threads
 
-    return gemm_gemv
+    @device
+    def b_offset(b: Tensor3, n0: int, k0: int, v: int, n: int, k: int) -> int:
+        """The offset of a thread's vector number `v`. Past an edge, the last one is read again."""
+        if transposed:
+            return min(n0, (n - 1) & -thread_n) * b_vector.size + min(k0 + v, k - 1) * b.strides[2]
+        return min(n0 + v, n - 1) * b.strides[1] + k0 * b_vector.size
+
+    return gemv

@@ -24,7 +24,7 @@ from numbakern.runtime.importing import adopt
 
 
 def _working_dtype(*operands: Any) -> DType:
-    """That of the product's operands."""
+    """The dtype that the product's operands are multiplied in."""
     dense = [operand.dtype for operand in operands if not isinstance(operand, QuantizedArray)]
     if len(set(dense)) == 1:
         return dense[0]
@@ -58,30 +58,30 @@ def _fold(x: Any, batch: tuple[int, ...]) -> Any:
     return x.transpose((*kept, *summed, -2, -1)).reshape(shape)
 
 
-def _product(left: Any, right: Any, like: Any, precision: str, alpha: complex = 1) -> Any:
-    """`alpha * left @ right` in the shape of `like`, and in its dtype unless that is real and the product is not."""
-    direct = like.dtype.kind == "c" or "c" not in (left.dtype.kind, right.dtype.kind)
+def _product(a: Any, b: Any, like: Any, precision: str, alpha: complex = 1) -> Any:
+    """`alpha * a @ b` in the shape of `like`, and in its dtype unless that is real and the product is not."""
+    direct = like.dtype.kind == "c" or "c" not in (a.dtype.kind, b.dtype.kind)
     settings: dict[str, Any] = {"out_dtype": like.dtype if direct else None, "precision": precision}
     if alpha == 1:
-        return _shaped(matmul(left, right, **settings), like.shape)
-    unread = empty((), left.dtype, device=left.device)
-    return _shaped(addmm(unread, left, right, alpha=alpha, beta=0, **settings), like.shape)
+        return _shaped(matmul(a, b, **settings), like.shape)
+    unread = empty((), a.dtype, device=a.device)
+    return _shaped(addmm(unread, a, b, alpha=alpha, beta=0, **settings), like.shape)
 
 
 def _matmul(step: Backward, alpha: complex = 1) -> dict[str, Any]:
     """The batch axes that an operand lacks join the axis that its gradient's product sums."""
     a, b = step.arguments["a"], step.arguments["b"]
     dtype, precision = _backward_types(_working_dtype(a, b), step.cotangent, step.arguments["precision"])
-    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    dy, rank, found = step.cotangent.astype(dtype, copy=False), max(left.ndim, right.ndim), {}
-    dy = _shaped(dy, (*dy.shape[: rank - 2], left.shape[-2], right.shape[-1]))
+    a_matrix, b_matrix = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    dy, rank, found = step.cotangent.astype(dtype, copy=False), max(a_matrix.ndim, b_matrix.ndim), {}
+    dy = _shaped(dy, (*dy.shape[: rank - 2], a_matrix.shape[-2], b_matrix.shape[-1]))
     if "a" in step.wanted:
-        batch = (1,) * (rank - left.ndim) + left.shape[:-2]
+        batch = (1,) * (rank - a_matrix.ndim) + a_matrix.shape[:-2]
         rows = _fold(dy.mT, batch).mT if 1 in batch else dy
-        found["a"] = _product(rows, _fold(_conjugate(right).mT, batch), a, precision, alpha)
+        found["a"] = _product(rows, _fold(_conjugate(b_matrix).mT, batch), a, precision, alpha)
     if "b" in step.wanted:
-        batch = (1,) * (rank - right.ndim) + right.shape[:-2]
-        found["b"] = _product(_fold(_conjugate(left), batch).mT, _fold(dy, batch), b, precision, alpha)
+        batch = (1,) * (rank - b_matrix.ndim) + b_matrix.shape[:-2]
+        found["b"] = _product(_fold(_conjugate(a_matrix), batch).mT, _fold(dy, batch), b, precision, alpha)
     return found
 
 
@@ -104,7 +104,7 @@ def _keeps_slope(arguments: Arguments) -> bool:
 
 
 def _linear_forward(op: Callable[..., Any], arguments: Arguments) -> tuple[Any, tuple[Any, ...]]:
-    """With an activation, the sums leave the product unrounded, so that the result is still rounded once."""
+    """With an activation, the pre-activation leaves the GEMM unrounded, so that the result is still rounded once."""
     if not _keeps_slope(arguments):
         return op(**arguments), ()
     dense = [name for name in ("x", "weight") if not isinstance(arguments[name], QuantizedArray)]
@@ -113,11 +113,11 @@ def _linear_forward(op: Callable[..., Any], arguments: Arguments) -> tuple[Any, 
         return op(**arguments), ()  # which says why not
     name, residual, out_dtype = (arguments[name] for name in ("activation", "residual", "out_dtype"))
     dtype = working if out_dtype is None else dtypes.as_dtype("out_dtype", out_dtype, dtypes.FLOATS)
-    sums = op(**{**arguments, "activation": None, "residual": None, "out_dtype": dtypes.computed_as(working)})
+    preact = op(**{**arguments, "activation": None, "residual": None, "out_dtype": dtypes.computed_as(working)})
     if residual is not None:
         residual = adopt("residual", residual)
-        check_term("residual", View(0, residual.shape, residual.strides, residual.dtype), sums.shape, sums.dtype)
-    y, slope = activate_with_derivative(name, sums, residual, dtype, working)
+        check_term("residual", View(0, residual.shape, residual.strides, residual.dtype), preact.shape, preact.dtype)
+    y, slope = activate_with_derivative(name, preact, residual, dtype, working)
     return y, (slope,)
 
 
@@ -132,19 +132,19 @@ def linear_backward(step: Backward, formats: tuple[str | None, str | None] = (No
         return dequantize(operand, working) if isinstance(operand, QuantizedArray) else _conjugate(operand)
 
     if step.saved:
-        dsums = UFUNCS[np.multiply](dy, step.saved[0], out=empty(dy.shape, working, device=dy.device))
+        dpreact = UFUNCS[np.multiply](dy, step.saved[0], out=empty(dy.shape, working, device=dy.device))
     elif step.arguments["activation"] is not None:
-        dsums = activation_backward("relu", step.result, dy, working)
+        dpreact = activation_backward("relu", step.result, dy, working)
     else:
-        dsums = dy
-    found = {"residual": dy, "bias": dsums}
+        dpreact = dy
+    found = {"residual": dy, "bias": dpreact}
     if step.wanted & {"x", "weight"}:
-        dsums = _shaped(dsums.astype(working, copy=False), (math.prod(dy.shape[:-1]), dy.shape[-1]))
+        dpreact = _shaped(dpreact.astype(working, copy=False), (math.prod(dy.shape[:-1]), dy.shape[-1]))
     if "x" in step.wanted:
-        found["x"] = _product(dsums, values(weight, formats[1]), x, precision)
+        found["x"] = _product(dpreact, values(weight, formats[1]), x, precision)
     if "weight" in step.wanted:
-        rows = _shaped(values(x, formats[0]), (dsums.shape[0], x.shape[-1]))
-        found["weight"] = _product(dsums.T, rows, weight, precision)
+        rows = _shaped(values(x, formats[0]), (dpreact.shape[0], x.shape[-1]))
+        found["weight"] = _product(dpreact.T, rows, weight, precision)
     return found
 
 

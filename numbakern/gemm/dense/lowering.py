@@ -11,25 +11,22 @@ from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
-from numbakern.gemm.dense.params import Operands, Problem, is_transposed, vectorized
-from numbakern.gemm.dense.plans.gemv import MOST_ROWS, Gemv
-from numbakern.gemm.dense.plans.mma import Mma
-from numbakern.gemm.dense.plans.simt import Simt
-from numbakern.gemm.dense.plans.wgmma import Wgmma
+from numbakern.compiler.parameters import Arguments
+from numbakern.gemm.dense.params import TF32_SPLIT_THREADS, Operands, Problem
+from numbakern.gemm.dense.plans import MOST_GEMV_ROWS, Gemv, Mma, Simt, Wgmma, is_transposed, vectorized
 from numbakern.gemm.dense.reference import accumulator_for
 from numbakern.gemm.params import Output, partial_output, reduce_partials
 
 if TYPE_CHECKING:
-    import numbakern.gemm.dense.split
+    import numbakern.gemm.dense.tf32_split
 
 KERNELS = (Gemv(), Wgmma(), Mma(), Simt())
-"""In order of preference."""
+"""The kernels are in order of preference."""
 
-SPLIT_THREADS = 256
 _LONGEST = 2**31 - 2**16
 """Kernels count rows, columns and K in 32 bits, with room for a tile past the end."""
 
-_GEMM_SPLIT_TF32 = KernelRef("gemm_split_tf32", lambda: numbakern.gemm.dense.split.build)
+_GEMM_SPLIT_TF32 = KernelRef("gemm_split_tf32", lambda: numbakern.gemm.dense.tf32_split.build)
 
 
 def lower_product(
@@ -69,7 +66,7 @@ def lower_product(
 
 
 def _batched(program: Program, view: View, count: int, rows: int) -> View:
-    """With one batch axis. Batch axes that broadcast in part have no single stride, and are spelled out."""
+    """The view with one batch axis. Batch axes that broadcast in part have no single stride, and are spelled out."""
     shape = count, rows, view.shape[-1]
     if (direct := view.try_reshape(*shape)) is not None:
         return direct
@@ -89,17 +86,18 @@ def multiply(program: Program, operands: Operands, dtype: DType, precision: str)
     elif max(m, n) > _LONGEST:
         _in_halves(program, operands, dtype, precision)
     elif k > _LONGEST:
-        pieces = ceil_div(k, _LONGEST)
-        shares = partial_output(program, output, pieces).result
-        for i in range(pieces):
-            stretch, share = slice(i * _LONGEST, (i + 1) * _LONGEST), shares[i * batch : (i + 1) * batch]
-            multiply(program, Operands(a[..., stretch], b[..., stretch], Output(share, share.dtype)), dtype, precision)
-        reduce_partials(program, shares, output)
+        splits = ceil_div(k, _LONGEST)
+        partials = partial_output(program, output, splits).result
+        for i in range(splits):
+            k_range, partial = slice(i * _LONGEST, (i + 1) * _LONGEST), partials[i * batch : (i + 1) * batch]
+            split = Operands(a[..., k_range], b[..., k_range], Output(partial, partial.dtype))
+            multiply(program, split, dtype, precision)
+        reduce_partials(program, partials, output)
     else:
         if not _uses_tf32(program, dtype, precision, min(m, n), k):
             precision = "highest"
         if precision == "tf32x3":
-            a, b = _split(program, a, low_first=True), _split(program, b, low_first=False)
+            a, b = _split_tf32(program, a, low_first=True), _split_tf32(program, b, low_first=False)
         problem = Problem(
             batch, m, n, a.shape[2], dtype, precision, is_transposed(a), is_transposed(b), output.epilogue
         )
@@ -110,7 +108,7 @@ def _uses_tf32(program: Program, dtype: DType, precision: str, narrowest: int, k
     """A lower precision is a permission. Where it would gain nothing, the product is exact."""
     if dtype != dtypes.FLOAT32 or program.hardware.capability < (8, 0) or 4 * k > _LONGEST:
         return False
-    return program.options.kernel in ("wgmma", "mma") or (program.options.kernel is None and narrowest > MOST_ROWS)
+    return program.options.kernel in ("wgmma", "mma") or (program.options.kernel is None and narrowest > MOST_GEMV_ROWS)
 
 
 def _in_halves(program: Program, operands: Operands, dtype: DType, precision: str) -> None:
@@ -127,16 +125,14 @@ def _in_halves(program: Program, operands: Operands, dtype: DType, precision: st
         )
 
 
-def _split(program: Program, view: View, *, low_first: bool) -> View:
-    """The operand's tf32 parts side by side along K. See split.py."""
+def _split_tf32(program: Program, view: View, *, low_first: bool) -> View:
+    """The operand's tf32 parts side by side along K. See tf32_split.py."""
     distinct = view[:1] if view.strides[0] == 0 else view
     source = vectorized(program, distinct, dtypes.FLOAT32, transposable=False)
-    (batch, rows, k), run = source.shape, 4
-    runs = ceil_div(k, run)
-    parts = program.scratch((batch, rows, 3 * runs * run), dtypes.FLOAT32)
-    arguments, grid = (
-        (parts.tensor(), source.tensor(), batch, rows, runs),
-        ceil_div(batch * rows * runs, SPLIT_THREADS),
-    )
-    program.launch(_GEMM_SPLIT_TF32, low_first, arguments, grid=grid, block=SPLIT_THREADS)
+    (batch, rows, k), width = source.shape, 4
+    vectors = ceil_div(k, width)
+    parts = program.scratch((batch, rows, 3 * vectors * width), dtypes.FLOAT32)
+    arguments = Arguments(parts=parts.tensor(), source=source.tensor(), batches=batch, rows=rows, vectors=vectors)
+    grid = ceil_div(batch * rows * vectors, TF32_SPLIT_THREADS)
+    program.launch(_GEMM_SPLIT_TF32, low_first, arguments, grid=grid, block=TF32_SPLIT_THREADS)
     return parts.broadcast_to((view.shape[0], *parts.shape[1:]))

@@ -1,4 +1,10 @@
-"""The product on the tensor cores of any card: `cp.async` fills a ring of stages, and each warp runs `mma.sync`."""
+"""The GEMM for the tensor cores of any card: `mma.sync` behind a multistage `cp.async` pipeline, as in CUTLASS 2.
+
+    result[m, n] = activation(alpha * sum over k of a[m, k] * b[n, k] + bias[m, n]) + beta * residual[m, n]
+
+A block takes one tile of `block_m` by `block_n`, in K tiles of `block_k_bytes`. Its warps form a grid of `warps_m` by
+`warps_n`. Each of them loads, multiplies, and stores its own tile straight from registers.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,130 +12,114 @@ from typing import Any
 from numba import cuda
 
 from numbakern.base.dtypes import DType
-from numbakern.compiler.language import (
-    Registers,
-    Static,
-    device,
-    f32,
-    i32,
-    part,
-    registers,
-    shared_memory,
-    u32,
-    unrolled,
-)
+from numbakern.compiler.language import Registers, Static, at, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Tensor3
-from numbakern.gemm.dense.params import Variant
-from numbakern.gemm.dense.plans.mma import MmaConfig
+from numbakern.gemm.dense.params import MmaConfig, Variant
 from numbakern.gemm.epilogue import Epilogue
-from numbakern.gemm.params import EpilogueParams
+from numbakern.gemm.params import EpilogueParams, SchedulerParams
 from numbakern.gemm.scales import Scaler
-from numbakern.gemm.work import Work, locate
-from numbakern.ptx import memory, mma
+from numbakern.gemm.scheduler import work_tile
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import lane, warp
-from numbakern.tiles.elements import fill
+from numbakern.ptx.warp import warp
+from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row
 from numbakern.tiles.padded import PaddedTile
+from numbakern.tiles.pipeline import CpAsyncPipeline
+from numbakern.tiles.shared import SharedMemory
+
+
+def build(variant: Variant[MmaConfig]) -> Any:
+    config, promote, stages = variant.config, variant.promote, variant.config.stages
+    block_m, block_n, block_k = config.block_m, config.block_n, config.block_k_bytes // variant.dtype.itemsize
+    warps_n, warp_m, warp_n = config.warps_n, block_m // config.warps_m, block_n // config.warps_n
+    mmas_m, mmas_n = warp_m // 16, warp_n // 8
+
+    smem = SharedMemory(config.layout(variant.dtype, variant.a_transposed, variant.b_transposed))
+    A = Operand(variant.dtype, block_m, block_k, variant.a_transposed, config.threads)
+    B = Operand(variant.dtype, block_n, block_k, variant.b_transposed, config.threads)
+    C, pipeline = Accumulator(warp_m, warp_n, variant.dtype), CpAsyncPipeline(stages)
+    epilogue, scaler = Epilogue(variant.epilogue, 2), Scaler(variant.epilogue.scaling, warp_n)
+    b_offset = smem.layout["b"].offset
+    acc_type = epilogue.value if promote else C.value
+
+    @cuda.jit(launch_bounds=(config.threads, 1))
+    def gemm_mma(a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: SchedulerParams, k: I32) -> None:
+        tile = work_tile(schedule, cuda.blockIdx.x)
+        m0, n0 = i32(tile.tile_m * block_m), i32(tile.tile_n * block_n)
+        warp_i, warp_j = divide(warp(), warps_n)
+        warp_m0, warp_n0 = warp_i * warp_m, warp_j * warp_n
+        acc = registers(C.count, acc_type)
+        C.zero(acc)
+
+        # Mainloop: each iteration loads one K tile, and multiplies the one that was loaded `stages - 1` before
+        for k_iter in range(i32(tile.k_tiles + stages - 1)):
+            pipeline.consumer_wait()
+            if k_iter < tile.k_tiles:
+                k_tile = tile.first_k_tile + k_iter
+                A.load(stage_address(k_iter), a, tile.batch, m0, out.m, k_tile, k)
+                B.load(stage_address(k_iter) + b_offset, b, tile.batch, n0, out.n, k_tile, k)
+            pipeline.producer_commit()
+            if k_iter >= stages - 1:
+                if promote:  # the K tile is summed apart, and then scaled and added outside the tensor cores
+                    partial, scales = C.registers(), registers(scaler.count, f32)
+                    C.zero(partial)
+                    mma_k_tile(partial, stage_address(k_iter + 1), warp_m0, warp_n0)
+                    k0 = (tile.first_k_tile + k_iter - (stages - 1)) * block_k
+                    for i in unrolled(mmas_m):
+                        scaler.fetch(scales, out, m0 + warp_m0 + 16 * i, n0 + warp_n0, k0)
+                        scaler.promote(part(acc, C.index(2 * i, 0)), part(partial, C.index(2 * i, 0)), scales)
+                else:
+                    mma_k_tile(acc, stage_address(k_iter + 1), warp_m0, warp_n0)
+
+        # Epilogue: scale 16 rows at a time, and store each of the thread's rows in pairs of neighbours
+        values = registers(4 * mmas_n, epilogue.value)
+        for slot in unrolled(C.thread_rows):
+            if slot & 1 == 0:
+                scaler.apply(values, part(acc, C.index(slot, 0)), out, m0 + warp_m0 + 8 * slot, n0 + warp_n0)
+            row, column = m0 + warp_m0 + 8 * slot + fragment_row(), n0 + warp_n0 + fragment_column()
+            for j in unrolled(mmas_n):
+                epilogue.apply(part(values, C.index(slot & 1, 2 * j)), out, tile.out_batch, row, column + 8 * j)
+            for j in unrolled(mmas_n):
+                epilogue.store(part(values, C.index(slot & 1, 2 * j)), out, tile.out_batch, row, column + 8 * j)
+
+    @device
+    def stage_address(k_iter: int) -> int:
+        return i32(smem.stage(pipeline.stage(k_iter)))
+
+    @device
+    def mma_k_tile(acc: Registers, stage: int, warp_m0: int, warp_n0: int) -> None:
+        a, b = registers(4 * mmas_m, u32), registers(2 * mmas_n, u32)
+        for k_step in unrolled(A.tile.k_steps):
+            for i in unrolled(mmas_m):
+                A.tile.load_a(part(a, 4 * i), stage, warp_m0 + 16 * i, k_step)
+            for j in unrolled(mmas_n // 2):
+                B.tile.load_b(part(b, 4 * j), stage + b_offset, warp_n0 + 16 * j, k_step)
+            C.mma_fragments(acc, a, b)
+
+    return gemm_mma
 
 
 @dataclass(frozen=True)
 class Operand(Static):
-    """One step of A or of B in shared memory."""
+    """One K tile of A or of B in shared memory."""
 
     dtype: DType
-    extent: int
-    depth: int
+    block_mn: int
+    block_k: int
     transposed: bool
     threads: int
 
     @property
     def tile(self) -> PaddedTile:
-        rows, columns = (self.depth, self.extent) if self.transposed else (self.extent, self.depth)
-        return PaddedTile(self.dtype, rows, columns, self.transposed)
+        shape = (self.block_k, self.block_mn) if self.transposed else (self.block_mn, self.block_k)
+        return PaddedTile(self.dtype, *shape, self.transposed)
 
     @device
-    def load(self, tile: int, source: Tensor3, batch: int, first: int, rows: int, step: int, k: int) -> None:
-        corner = source.address + batch * source.strides[0] + first * source.strides[1]
-        rows_left, depth_left = i32(rows - first), i32(k - step * self.depth)
+    def load(self, tile: int, source: Tensor3, batch: int, mn0: int, mn: int, k_tile: int, k: int) -> None:
+        first_row = at(source, batch, mn0)
+        mn_left, k_left = i32(mn - mn0), i32(k - k_tile * self.block_k)
         if self.transposed:
-            start = corner + step * self.depth * source.strides[2]
-            self.tile.load(tile, start, source.strides[2], depth_left, rows_left, self.threads)
+            start = first_row + k_tile * self.block_k * source.strides[2]
+            self.tile.load(tile, start, source.strides[2], k_left, mn_left, self.threads)
         else:
-            start = corner + step * (self.depth * self.tile.size)
-            self.tile.load(tile, start, source.strides[1], rows_left, depth_left, self.threads)
-
-
-def build(variant: Variant[MmaConfig]) -> Any:
-    config, promote = variant.config, variant.promote
-    block_m, block_n, stages, warps_n = config.block_m, config.block_n, config.stages, config.warps_n
-    depth, steps_in_stage = config.depth_bytes // variant.dtype.itemsize, config.depth_bytes // mma.MMA_K_BYTES
-    down, across = block_m // config.warps_m // 16, block_n // warps_n // 8  # a warp's tile, in fragments
-    count = 4 * down * across
-
-    left = Operand(variant.dtype, block_m, depth, variant.a_transposed, config.threads)
-    right = Operand(variant.dtype, block_n, depth, variant.b_transposed, config.threads)
-    stage_bytes = left.tile.nbytes + right.tile.nbytes
-    epilogue, scaler = Epilogue(variant.finish, 2), Scaler(variant.finish.scaling, 8 * across)
-    sum_type = mma.accumulator_of(variant.dtype).type
-    total_type = epilogue.value if promote else sum_type
-    multiply, wait_for_oldest = mma.mma_sync(variant.dtype), memory.cp_async_wait(stages - 2)
-
-    @device
-    def stage_of(step: int) -> int:
-        return i32(shared_memory() + divide(step, stages)[1] * stage_bytes)
-
-    @device
-    def multiply_stage(total: Registers, stage: int, row: int, column: int) -> None:
-        a, b = registers(4 * down, u32), registers(2 * across, u32)
-        for step in unrolled(steps_in_stage):
-            for i in unrolled(down):
-                left.tile.load_a(part(a, 4 * i), stage, row + 16 * i, step)
-            for j in unrolled(across // 2):
-                right.tile.load_b(part(b, 4 * j), stage + left.tile.nbytes, column + 16 * j, step)
-            for i in unrolled(down):
-                for j in unrolled(across):
-                    multiply(part(total, 4 * (i * across + j)), part(a, 4 * i), part(b, 2 * j))
-
-    @cuda.jit(launch_bounds=(config.threads, 1))
-    def gemm_mma(a: Tensor3, b: Tensor3, to: EpilogueParams, work: Work, k: I32) -> None:
-        tile = locate(work, cuda.blockIdx.x)
-        top, first = i32(tile.down * block_m), i32(tile.across * block_n)
-        warp_row, warp_column = divide(warp(), warps_n)
-        row, column = warp_row * 16 * down, warp_column * 8 * across
-        total = registers(count, total_type)
-        fill(total, count, 0)
-
-        # Each turn loads one step, and multiplies the one that was loaded `stages - 1` turns before.
-        for turn in range(i32(tile.steps + stages - 1)):
-            wait_for_oldest()
-            cuda.syncthreads()
-            if turn < tile.steps:
-                step = tile.first_step + turn
-                left.load(stage_of(turn), a, tile.batch, top, to.m, step, k)
-                right.load(stage_of(turn) + left.tile.nbytes, b, tile.batch, first, to.n, step, k)
-            memory.cp_async_commit()
-            if turn >= stages - 1:
-                if promote:
-                    partial, factors = registers(count, sum_type), registers(scaler.count, f32)
-                    fill(partial, count, 0)
-                    multiply_stage(partial, stage_of(turn + 1), row, column)
-                    deep = (tile.first_step + turn - (stages - 1)) * depth
-                    for i in unrolled(down):
-                        scaler.fetch(factors, to, top + row + 16 * i, first + column, deep)
-                        scaler.promote(part(total, 4 * across * i), part(partial, 4 * across * i), factors)
-                else:
-                    multiply_stage(total, stage_of(turn + 1), row, column)
-
-        # A thread holds pairs of neighbours. They are finished and stored one row at a time.
-        strip = registers(4 * across, epilogue.value)
-        for line in unrolled(2 * down):
-            if line & 1 == 0:
-                scaler.apply(strip, part(total, 2 * across * line), to, top + row + 8 * line, first + column)
-            own_row, own_column = top + row + 8 * line + (lane() >> 2), first + column + 2 * (lane() & 3)
-            pairs = part(strip, 2 * (line & 1))
-            for j in unrolled(across):
-                epilogue.apply(part(pairs, 4 * j), to, tile.matrix, own_row, own_column + 8 * j)
-            for j in unrolled(across):
-                epilogue.store(part(pairs, 4 * j), to, tile.matrix, own_row, own_column + 8 * j)
-
-    return gemm_mma
+            start = first_row + k_tile * (self.block_k * self.tile.size)
+            self.tile.load(tile, start, source.strides[1], mn_left, k_left, self.threads)

@@ -36,12 +36,12 @@ def product(
     """`activation(alpha * a @ b + bias) + beta * residual`, rounded to `dtype` once, at the end."""
     operands = dtypes.promote(a.dtype, b.dtype)
     accumulator = accumulator_for(operands, dtype)
-    left, right = (x.astype(operands, copy=False).astype(accumulator, copy=False) for x in (a, b))
-    return finished(np.asarray(left @ right), dtype, bias, residual, activation, alpha, beta)
+    a, b = (x.astype(operands, copy=False).astype(accumulator, copy=False) for x in (a, b))
+    return epilogue(np.asarray(a @ b), dtype, bias, residual, activation, alpha, beta)
 
 
-def finished(
-    total: NDArray[Any],
+def epilogue(
+    acc: NDArray[Any],
     dtype: DType,
     bias: NDArray[Any] | None = None,
     residual: NDArray[Any] | None = None,
@@ -49,14 +49,14 @@ def finished(
     alpha: complex = 1,
     beta: complex = 1,
 ) -> NDArray[Any]:
-    """The epilogue, in the dtype of `total`."""
-    accumulator = total.dtype
+    """The epilogue, in the dtype of `acc`."""
+    accumulator = acc.dtype
     if alpha != 1:
-        total = total * np.array(alpha).astype(accumulator)
+        acc = acc * np.array(alpha).astype(accumulator)
     if bias is not None:
-        total = total + bias.astype(accumulator)
-    total = activate(activation, np.asarray(total))
+        acc = acc + bias.astype(accumulator)
+    acc = activate(activation, np.asarray(acc))
     if residual is not None:
         term = residual.astype(accumulator)
-        total = total + (term if beta == 1 else np.array(beta).astype(accumulator) * term)
-    return np.asarray(total).astype(dtype, copy=False)
+        acc = acc + (term if beta == 1 else np.array(beta).astype(accumulator) * term)
+    return np.asarray(acc).astype(dtype, copy=False)

@@ -1,7 +1,10 @@
-"""The product without tensor cores, for exact float32 and for every other dtype.
+"""The GEMM without tensor cores, for exact float32 and every other dtype: outer products into register tiles.
 
-Each thread keeps a tile of the result in registers. Shared memory has two stages: one is multiplied while the next
-step's values travel from global memory, through registers, into the other.
+    result[m, n] = activation(alpha * sum over k of a[m, k] * b[n, k] + bias[m, n]) + beta * residual[m, n]
+
+A block takes one tile of `block_m` by `block_n`, and each thread `thread_m` by `thread_n` of that. A warp's lanes form
+a grid of 4 by 8, and all warps do the same job. Shared memory is double-buffered: one K tile is multiplied while the
+next travels from global memory, through registers, into the other stage. The fragments in registers are too.
 """
 
 from dataclasses import dataclass
@@ -10,191 +13,169 @@ from typing import Any
 from numba import cuda
 
 from numbakern.base.dtypes import DType
-from numbakern.compiler.language import (
-    Registers,
-    Static,
-    device,
-    i32,
-    i64,
-    part,
-    registers,
-    shared_memory,
-    u32,
-    unrolled,
-)
+from numbakern.compiler.language import Registers, Static, at, device, i32, i64, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Tensor3
-from numbakern.gemm.dense.params import Variant
-from numbakern.gemm.dense.plans.simt import PADDING, SimtConfig
+from numbakern.gemm.dense.params import SIMT_PADDING, SimtConfig, Variant
 from numbakern.gemm.epilogue import Epilogue
-from numbakern.gemm.params import EpilogueParams
-from numbakern.gemm.work import Work, locate
+from numbakern.gemm.params import EpilogueParams, SchedulerParams
+from numbakern.gemm.scheduler import work_tile
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import lane
 from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.shared import SharedMemory
 
-RUN = 4
-"""A thread's rows, and its columns, come in runs of neighbours, each read from shared memory at once."""
+VECTOR = 4
+"""A thread's rows, and its columns, come in vectors of neighbours, each read from shared memory at once."""
 LANES_M, LANES_N = 4, 8
+
+
+def build(variant: Variant[SimtConfig]) -> Any:
+    config, accumulator = variant.config, variant.epilogue.accumulator
+    block_m, block_n, block_k = config.block_m, config.block_n, config.block_k
+    thread_m, thread_n, width = config.thread_m, config.thread_n, VECTOR if config.vectorized else 1
+    warps_n, layout = block_n // (thread_n * LANES_N), config.layout(accumulator)
+    smem, stage_bytes, epilogue = SharedMemory(layout), layout["stage"].stride, Epilogue(variant.epilogue, VECTOR)
+    A = Operand(variant.dtype, accumulator, block_m, block_k, variant.a_transposed, config.threads, width)
+    B = Operand(variant.dtype, accumulator, block_n, block_k, variant.b_transposed, config.threads, width)
+
+    @cuda.jit(launch_bounds=(config.threads, config.blocks_per_sm))
+    def gemm_simt(a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: SchedulerParams, k: I32) -> None:
+        tile = work_tile(schedule, cuda.blockIdx.x)
+        m0, n0 = i32(tile.tile_m * block_m), i32(tile.tile_n * block_n)
+        warp_i, warp_j = divide(cuda.threadIdx.x >> 5, warps_n)
+        thread_m0 = warp_i * thread_m * LANES_M + VECTOR * ((lane() & 1) + (lane() >> 4 << 1))
+        thread_n0 = warp_j * thread_n * LANES_N + VECTOR * (lane() >> 1 & 7)
+        k0 = i32(tile.first_k_tile * block_k)
+        k_left = min(i32(k - k0), i32(tile.k_tiles * block_k))
+        a_pointers, b_pointers = registers(A.loads, i64), registers(B.loads, i64)
+        A.init_pointers(a_pointers, a, tile.batch, m0, out.m, k0)
+        B.init_pointers(b_pointers, b, tile.batch, n0, out.n, k0)
+
+        # Prologue: load the first K tile, and its first fragments
+        acc = registers(thread_m * thread_n, epilogue.value)
+        a_words, b_words = registers(A.words, u32), registers(B.words, u32)
+        a_frag, b_frag = registers(2 * thread_m, epilogue.value), registers(2 * thread_n, epilogue.value)
+        fill(acc, thread_m * thread_n, 0)
+        stage_offset = i32(0)
+        A.load_global(a_words, a_pointers, a, k_left)
+        B.load_global(b_words, b_pointers, b, k_left)
+        A.store_shared(smem.a(0), a_words)
+        B.store_shared(smem.b(0), b_words)
+        cuda.syncthreads()
+        A.load_fragment(a_frag, smem.a(0), thread_m0, 0, thread_m, LANES_M)
+        B.load_fragment(b_frag, smem.b(0), thread_n0, 0, thread_n, LANES_N)
+
+        # Mainloop
+        while k_left > 0:
+            k_left = i32(k_left - block_k)
+            A.load_global(a_words, a_pointers, a, k_left)
+            B.load_global(b_words, b_pointers, b, k_left)
+            for k_step in unrolled(block_k):
+                # Before the last outer product, put the next K tile in the other stage
+                if k_step == block_k - 1:
+                    stage_offset = i32(stage_bytes - stage_offset)
+                    A.store_shared(smem.a(0) + stage_offset, a_words)
+                    B.store_shared(smem.b(0) + stage_offset, b_words)
+                    cuda.syncthreads()
+                # Load the fragments of the next k, and multiply those of this one
+                this, other, next_k = k_step & 1, k_step + 1 & 1, (k_step + 1) % block_k
+                a_next, b_next = part(a_frag, other * thread_m), part(b_frag, other * thread_n)
+                A.load_fragment(a_next, smem.a(0) + stage_offset, thread_m0, next_k, thread_m, LANES_M)
+                B.load_fragment(b_next, smem.b(0) + stage_offset, thread_n0, next_k, thread_n, LANES_N)
+                for i in unrolled(thread_m):
+                    for nth in unrolled(thread_n):
+                        j = thread_n - 1 - nth if i & 1 else nth  # serpentine, so that one operand is always reused
+                        acc[i * thread_n + j] += a_frag[this * thread_m + i] * b_frag[this * thread_n + j]
+
+        # Epilogue, a row at a time
+        for i in unrolled(thread_m):
+            row, values = m0 + thread_m0 + i // VECTOR * VECTOR * LANES_M + i % VECTOR, part(acc, i * thread_n)
+            column = n0 + thread_n0
+            for j in unrolled(thread_n // VECTOR):
+                epilogue.apply(part(values, VECTOR * j), out, tile.out_batch, row, column + j * VECTOR * LANES_N)
+            for j in unrolled(thread_n // VECTOR):
+                epilogue.store(part(values, VECTOR * j), out, tile.out_batch, row, column + j * VECTOR * LANES_N)
+
+    return gemm_simt
 
 
 @dataclass(frozen=True)
 class Operand(Static):
-    """One step of A or of B. In shared memory it has a row for each K, in the accumulator's dtype."""
+    """One K tile of A or of B. In shared memory it has a row for each k, in the accumulator's dtype."""
 
     dtype: DType
     accumulator: DType
-    extent: int
-    depth: int
+    block_mn: int
+    block_k: int
     transposed: bool
     threads: int
     width: int
-    """Of one load from global memory."""
+    """The elements in one load from global memory."""
 
     @property
     def loads(self) -> int:
-        return self.extent * self.depth // (self.threads * self.width)
+        return self.block_mn * self.block_k // (self.threads * self.width)
 
     @property
     def words(self) -> int:
-        return self.loads * self._source.words
+        return self.loads * self._global.words
 
     @property
     def pitch(self) -> int:
-        return (self.extent + PADDING) * self.accumulator.itemsize
-
-    @property
-    def nbytes(self) -> int:
-        return self.depth * self.pitch
+        return (self.block_mn + SIMT_PADDING) * self.accumulator.itemsize
 
     @device
-    def aim(self, addresses: Registers, source: Tensor3, batch: int, first: int, rows: int, start: int) -> None:
-        """Point this thread's loads at their first step. Past the last row they read that again."""
-        last = (rows - 1) & -self.width if self.transposed else rows - 1
+    def init_pointers(self, pointers: Registers, source: Tensor3, batch: int, mn0: int, mn: int, k0: int) -> None:
+        """Point this thread's loads at their first K tile. Past the last row they read that again."""
+        last = (mn - 1) & -self.width if self.transposed else mn - 1
         for load in unrolled(self.loads):
-            row, deep = self._place(load)
-            down = min(i32(first + row), i32(last)) * source.strides[1]
-            addresses[load] = source.address + batch * source.strides[0] + down + (start + deep) * source.strides[2]
+            row, k = self._coordinates(load)
+            pointers[load] = at(source, batch, min(i32(mn0 + row), i32(last)), k0 + k)
 
     @device
-    def fetch(self, words: Registers, addresses: Registers, source: Tensor3, left: int) -> None:
-        """Start the loads of one step, and move on. With `left` of K to go, those past it get zeros."""
+    def load_global(self, words: Registers, pointers: Registers, source: Tensor3, k_left: int) -> None:
+        """Start the loads of one K tile, and advance the pointers. Those past `k_left` get zeros."""
         for load in unrolled(self.loads):
-            own = part(words, load * self._source.words)
-            fill(own, self._source.words, 0)
-            if self._place(load)[1] < left:
-                self._source.fetch(own, addresses[load])
-            addresses[load] += self.depth * source.strides[2]
+            loaded = part(words, load * self._global.words)
+            fill(loaded, self._global.words, 0)
+            if self._coordinates(load)[1] < k_left:
+                self._global.fetch(loaded, pointers[load])
+            pointers[load] += self.block_k * source.strides[2]
 
     @device
-    def deposit(self, tile: int, words: Registers) -> None:
-        values = registers(self.width, self._source.value)
+    def store_shared(self, tile: int, words: Registers) -> None:
+        values = registers(self.width, self._global.value)
         for load in unrolled(self.loads):
-            row, deep = self._place(load)
-            self._source.unpack(values, part(words, load * self._source.words))
-            address = tile + deep * self.pitch + row * self._run.size
-            if self.transposed and self.width == RUN:
-                self._run.store(address, values)
+            row, k = self._coordinates(load)
+            self._global.unpack(values, part(words, load * self._global.words))
+            address = tile + k * self.pitch + row * self._shared.size
+            if self.transposed and self.width == VECTOR:
+                self._shared.store(address, values)
             else:
                 for i in unrolled(self.width):
-                    self._run.write(address + i * self.pitch, values[i])
+                    self._shared.write(address + i * self.pitch, values[i])
 
     @device
-    def read(self, values: Registers, tile: int, first: int, deep: int, count: int, lanes: int) -> None:
-        """A thread's `count` values at one K, in runs that its `lanes` neighbours fill the gaps between."""
-        for i in unrolled(count // RUN):
-            self._run.load(part(values, RUN * i), tile + deep * self.pitch + (first + i * RUN * lanes) * self._run.size)
+    def load_fragment(self, values: Registers, tile: int, first: int, k: int, count: int, lanes: int) -> None:
+        """Load a thread's `count` values at one k. The vectors of `lanes` neighbouring threads interleave."""
+        for i in unrolled(count // VECTOR):
+            address = tile + k * self.pitch + (first + i * VECTOR * lanes) * self._shared.size
+            self._shared.load(part(values, VECTOR * i), address)
 
     @device
-    def _place(self, load: int) -> tuple[int, int]:
-        """The row and the K of one of this thread's loads. Neighbouring threads take neighbours in memory."""
+    def _coordinates(self, load: int) -> tuple[int, int]:
+        """The row and the k of one of this thread's loads. Neighbouring threads take neighbours in memory."""
         index = cuda.threadIdx.x + load * self.threads
         if self.transposed:
-            deep, row = divide(index, self.extent // self.width)
-            return i32(row * self.width), deep
-        row, deep = divide(index, self.depth // self.width)
-        return row, i32(deep * self.width)
+            k, row = divide(index, self.block_mn // self.width)
+            return i32(row * self.width), k
+        row, k = divide(index, self.block_k // self.width)
+        return row, i32(k * self.width)
 
     @property
-    def _source(self) -> Elements:
+    def _global(self) -> Elements:
         return Elements(self.dtype, self.width)
 
     @property
-    def _run(self) -> Elements:
-        return Elements(self.accumulator, RUN, "shared")
-
-
-def build(variant: Variant[SimtConfig]) -> Any:
-    config, accumulator = variant.config, variant.finish.accumulator
-    block_m, block_n, depth, down, across = (
-        config.block_m,
-        config.block_n,
-        config.depth,
-        config.thread_m,
-        config.thread_n,
-    )
-    width = RUN if config.vectors else 1
-    left = Operand(variant.dtype, accumulator, block_m, depth, variant.a_transposed, config.threads, width)
-    right = Operand(variant.dtype, accumulator, block_n, depth, variant.b_transposed, config.threads, width)
-    stage_bytes, warps_n = left.nbytes + right.nbytes, block_n // (across * LANES_N)
-    epilogue = Epilogue(variant.finish, RUN)
-
-    @cuda.jit(launch_bounds=(config.threads, config.resident))
-    def gemm_simt(a: Tensor3, b: Tensor3, to: EpilogueParams, work: Work, k: I32) -> None:
-        tile = locate(work, cuda.blockIdx.x)
-        top, first = i32(tile.down * block_m), i32(tile.across * block_n)
-        warp_row, warp_column = divide(cuda.threadIdx.x >> 5, warps_n)
-        row = warp_row * down * LANES_M + RUN * ((lane() & 1) + (lane() >> 4 << 1))
-        column = warp_column * across * LANES_N + RUN * (lane() >> 1 & 7)
-        start = i32(tile.first_step * depth)
-        remaining = min(i32(k - start), i32(tile.steps * depth))
-        a_addresses, b_addresses = registers(left.loads, i64), registers(right.loads, i64)
-        left.aim(a_addresses, a, tile.batch, top, to.m, start)
-        right.aim(b_addresses, b, tile.batch, first, to.n, start)
-
-        total = registers(down * across, epilogue.value)
-        a_words, b_words = registers(left.words, u32), registers(right.words, u32)
-        # Two sets of values: those of the next K are read while these are multiplied.
-        a_values, b_values = registers(2 * down, epilogue.value), registers(2 * across, epilogue.value)
-        fill(total, down * across, 0)
-        stage = i32(0)
-        left.fetch(a_words, a_addresses, a, remaining)
-        right.fetch(b_words, b_addresses, b, remaining)
-        left.deposit(shared_memory(), a_words)
-        right.deposit(shared_memory() + left.nbytes, b_words)
-        cuda.syncthreads()
-        left.read(a_values, shared_memory(), row, 0, down, LANES_M)
-        right.read(b_values, shared_memory() + left.nbytes, column, 0, across, LANES_N)
-
-        while remaining > 0:
-            remaining = i32(remaining - depth)
-            left.fetch(a_words, a_addresses, a, remaining)
-            right.fetch(b_words, b_addresses, b, remaining)
-            for deep in unrolled(depth):
-                if deep == depth - 1:
-                    stage = i32(stage_bytes - stage)
-                    left.deposit(shared_memory() + stage, a_words)
-                    right.deposit(shared_memory() + stage + left.nbytes, b_words)
-                    cuda.syncthreads()
-                now, later, ahead = deep & 1, deep + 1 & 1, (deep + 1) % depth
-                left.read(part(a_values, later * down), shared_memory() + stage, row, ahead, down, LANES_M)
-                right.read(
-                    part(b_values, later * across),
-                    shared_memory() + stage + left.nbytes,
-                    column,
-                    ahead,
-                    across,
-                    LANES_N,
-                )
-                for i in unrolled(down):
-                    for turn in unrolled(across):
-                        j = across - 1 - turn if i & 1 else turn  # back and forth, so that one operand is always reused
-                        total[i * across + j] += a_values[now * down + i] * b_values[now * across + j]
-
-        for i in unrolled(down):
-            own_row, line = top + row + i // RUN * RUN * LANES_M + i % RUN, part(total, i * across)
-            for j in unrolled(across // RUN):
-                epilogue.apply(part(line, RUN * j), to, tile.matrix, own_row, first + column + j * RUN * LANES_N)
-            for j in unrolled(across // RUN):
-                epilogue.store(part(line, RUN * j), to, tile.matrix, own_row, first + column + j * RUN * LANES_N)
-
-    return gemm_simt
+    def _shared(self) -> Elements:
+        return Elements(self.accumulator, VECTOR, "shared")

@@ -1,10 +1,23 @@
-"""The product on Hopper's tensor cores: persistent blocks, in which one warp loads and warpgroups multiply.
+"""The GEMM for Hopper: a persistent, warp-specialized kernel on TMA and wgmma.
 
-The loads run ahead through a ring of stages, into the next tile while this one is still being stored.
+    result[m, n] = activation(alpha * sum over k of a[m, k] * b[n, k] + bias[m, n]) + beta * residual[m, n]
+
+A block takes work tiles of `block_m` by `block_n`, one after another. A K tile is 128 bytes of each row of A and B.
+
+- The producer is one thread of the last warpgroup. It loads K tiles by TMA, and runs ahead into the next work tile
+  while this one is still being stored. The blocks of a cluster multicast the operand that they have in common.
+- The consumers are the other one to three warpgroups. In the cooperative schedule they divide a tile's rows. In the
+  ping-pong schedule two take alternate tiles, so that one's epilogue overlaps the other's mainloop.
+- Each consumer warp stores its own rows by TMA, an epilogue subtile of 16 rows by up to 128 bytes at a time.
+
+For tf32x3 and for most quantized operands, each K tile's sum is promoted: it is scaled, and added to the accumulator
+outside the tensor cores, as in DeepGEMM. Under split-K, gemm/split_k.py applies the epilogue.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from numba import cuda
 
@@ -15,284 +28,445 @@ from numbakern.compiler.language import (
     device,
     f32,
     i32,
+    i64,
     part,
     registers,
     shared_memory,
     u32,
     unrolled,
 )
-from numbakern.compiler.parameters import I32, I64, Address, TensorMap
-from numbakern.gemm.dense.params import Variant
-from numbakern.gemm.dense.plans.wgmma_model import DEPTH_BYTES, WgmmaConfig
-from numbakern.gemm.dense.strips import StripEpilogue
-from numbakern.gemm.dense.tf32_overflow import OverflowRepair
+from numbakern.compiler.parameters import TensorMap
+from numbakern.gemm.dense.params import WGMMA_BLOCK_K_BYTES, Edges, TmaOperand, Variant, WgmmaConfig
 from numbakern.gemm.epilogue import Epilogue
-from numbakern.gemm.params import EpilogueParams
+from numbakern.gemm.params import EpilogueConfig, EpilogueParams, SchedulerParams
 from numbakern.gemm.scales import Scaler
-from numbakern.gemm.work import Tile, Work, locate
+from numbakern.gemm.scheduler import WorkTile, work_tile
 from numbakern.ptx import sync, tma
-from numbakern.ptx.warp import WARPGROUP, warp, warpgroup
-from numbakern.tiles.elements import fill
+from numbakern.ptx.arithmetic import divide, selp
+from numbakern.ptx.warp import WARPGROUP, lane, shfl, warp, warpgroup
+from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane
+from numbakern.tiles.elements import Elements
+from numbakern.tiles.pipeline import TmaPipeline
 from numbakern.tiles.prefetch import prefetch_block_slice
-from numbakern.tiles.ring import Ring
+from numbakern.tiles.shared import SharedMemory
 from numbakern.tiles.swizzled import SwizzledTile
 from numbakern.tiles.wgmma import TmaStore, Wgmma, wait_all, wait_all_but_one
 
+Origin = tuple[int, int, int]
+"""The matrix, row and column of the result at which a warp's tile, or one of its subtiles, starts."""
+
 _WORKING_REGISTERS = 56
-"""That a consumer needs beside its accumulator and the terms that it has fetched."""
-
-
-class Source(NamedTuple):
-    map: TensorMap
-    batched: I32
-    """1, or 0 if one matrix serves the whole batch."""
-    loaded: I32
-    """Of a tile's rows. Few rows leave a box cut short, or a block of a cluster with no share to load."""
-    address: Address
-    prefetched: I32
-    """Bytes. A small product asks for its operands whole, since the memory is quicker in order than by boxes."""
-    rows: I32
-    batch_stride: I64
-    row_stride: I64
-    """These three describe the matrices to `OverflowRepair`."""
-
-
-class Edges(NamedTuple):
-    """TMA is several times slower for a row outside its tensor than for one inside, so no tile has many of those."""
-
-    last_row: I32
-    last_column: I32
-    """The last tile starts here. Where it overlaps the one before, both store the same bits."""
-    stage_bytes: I32
-    """That are loaded."""
-    k: I32
-
-
-@dataclass(frozen=True)
-class Operand(Static):
-    """One step of A or of B in shared memory."""
-
-    dtype: DType
-    extent: int
-    transposed: bool
-    sharers: int
-    apart: int
-
-    @property
-    def depth(self) -> int:
-        return DEPTH_BYTES // self.dtype.itemsize
-
-    @property
-    def tile(self) -> SwizzledTile:
-        rows, columns = (self.depth, self.extent) if self.transposed else (self.extent, self.depth)
-        return SwizzledTile(self.dtype, rows, columns, rank=3, multicast=self.sharers, multicast_stride=self.apart)
-
-    @device
-    def load(self, tile: int, source: Source, barrier: int, batch: int, first: int, step: int) -> None:
-        row, column = (step * self.depth, first) if self.transposed else (first, step * self.depth)
-        if self.sharers == 1 or self.tile.multicast_first_row() < source.loaded:
-            self.tile.load(tile, source.map, barrier, row, column, (batch * source.batched,))
+"""The registers that a consumer needs beside its accumulator and the terms that it has fetched."""
+_ONE_FLOAT, _FOUR_FLOATS = Elements(FLOAT32), Elements(FLOAT32, 4)
 
 
 def build(variant: Variant[WgmmaConfig]) -> Any:
-    config, promote = variant.config, variant.promote
-    block_m, block_n, rows, consumers = config.block_m, config.block_n, config.rows, config.consumers
-    cluster, cluster_m, cluster_n, pingpong = config.cluster, config.cluster_m, config.cluster_n, config.pingpong
+    config, promote, scaling = variant.config, variant.promote, variant.epilogue.scaling
+    block_m, block_n, block_k = config.block_m, config.block_n, WGMMA_BLOCK_K_BYTES // variant.dtype.itemsize
+    consumers, pingpong, warpgroup_m = config.consumers, config.pingpong, config.warpgroup_m
+    cluster, cluster_m, cluster_n = config.cluster, config.cluster_m, config.cluster_n
 
-    left = Operand(variant.dtype, block_m, variant.a_transposed, cluster_n, cluster_m)
-    right = Operand(variant.dtype, block_n, variant.b_transposed, cluster_m, 1)
-    product = Wgmma(left.tile, right.tile, rows, left.transposed, right.transposed)
-    epilogue, outlet = (
-        Epilogue(variant.finish, 2),
-        TmaStore(variant.finish.dtype, 3, config.store_bytes(variant.finish.dtype)),
-    )
-    step_scaler, chunk_scaler = Scaler(variant.finish.scaling, block_n), Scaler(variant.finish.scaling, outlet.columns)
-    total_type = epilogue.value if promote else product.value
-    staging = config.stages * config.stage_bytes
-    releasing_warps = 4 if pingpong else 4 * consumers
-    ring = Ring(config.stages, config.stage_bytes, 0, staging + config.staging_bytes, releasing_warps, cluster)
-    together = 2 if block_n <= 128 and step_scaler.count <= 4 else 1  # partial sums that there are registers for
-    loader_registers = 40 if promote or product.count > 176 else 56  # the consumers have the rest
-    each = 512 // (consumers + 1) & -8
-    setmaxnreg_dec = sync.setmaxnreg_dec(loader_registers)
-    consumer_registers = min(each + (each - loader_registers) // consumers & -8, 240)
-    setmaxnreg_inc = sync.setmaxnreg_inc(consumer_registers)
-    strips, chunks = StripEpilogue(variant.finish, outlet), product.count // outlet.count
-    spare_registers = consumer_registers - product.count - _WORKING_REGISTERS
-    ahead = min(max(spare_registers // strips.words, 2), chunks)  # chunks whose bias and residual are in flight
-    tma_rounds, repair = variant.dtype == FLOAT32 and not promote, OverflowRepair(product.count, block_n)
+    # The mainloop's tiles
+    smem = SharedMemory(config.layout)
+    pipeline = TmaPipeline(config.stages, config.layout["barriers"], 4 if pingpong else 4 * consumers, cluster)
+    A = Operand(variant.dtype, block_m, block_k, variant.a_transposed, cluster_n, cluster_m)
+    B = Operand(variant.dtype, block_n, block_k, variant.b_transposed, cluster_m, 1)
+    gemm = Wgmma(A.tile, B.tile, warpgroup_m, A.transposed, B.transposed)
+    C, scaler = gemm.accumulator, Scaler(scaling, block_n)
+    tma_rounds, repair = variant.dtype == FLOAT32 and not promote, OverflowRepair(C.count, block_n)
 
-    @device
-    def corner(tile: Tile, edges: Edges) -> tuple[int, int]:
-        rank = sync.cluster_rank() if cluster > 1 else 0
-        down, across = tile.down * cluster_m + rank % cluster_m, tile.across * cluster_n + rank // cluster_m
-        return min(i32(down * block_m), edges.last_row), min(i32(across * block_n), edges.last_column)
+    # The epilogue's tiles
+    tma_store = TmaStore(variant.epilogue.dtype, 3, config.subtile_bytes(variant.epilogue.dtype))
+    epilogue, subtile_scaler = SubtileEpilogue(variant.epilogue, tma_store), Scaler(scaling, tma_store.columns)
+    subtiles, subtiles_n = C.count // tma_store.count, block_n // tma_store.columns
+    subtiles_start = config.layout["subtiles"].start  # as a bare constant, it folds into each store's address
+    acc_type = epilogue.pairs.value if promote else C.value
 
-    @device
-    def own_row(first_row: int) -> int:
-        """Of this warp, from that of its warpgroup."""
-        return i32(first_row + 16 * (warp() & 3))
+    # The register budget: the consumers get what the producer gives up
+    even_split, producer_registers = 512 // (consumers + 1) & -8, 40 if promote or C.count > 176 else 56
+    consumer_registers = min(even_split + (even_split - producer_registers) // consumers & -8, 240)
+    setmaxnreg_dec, setmaxnreg_inc = sync.setmaxnreg_dec(producer_registers), sync.setmaxnreg_inc(consumer_registers)
+    spare_registers = consumer_registers - C.count - _WORKING_REGISTERS
+    lookahead = min(max(spare_registers // epilogue.words, 2), subtiles)  # subtiles whose terms are in flight
+    partials_in_flight = 2 if block_n <= 128 and scaler.count <= 4 else 1
 
-    @device
-    def produce(a: Source, b: Source, work: Work, edges: Edges) -> None:
-        index, turn = i32(cuda.blockIdx.x // cluster), i32(0)
-        while index < work.tiles:
-            tile = locate(work, index)
-            row, column = corner(tile, edges)
-            step = tile.first_step
-            while step < i32(tile.first_step + tile.steps):
-                stage, landed = ring.claim(turn, edges.stage_bytes)
-                left.load(stage, a, landed, tile.batch, row, step)
-                right.load(stage + left.tile.nbytes, b, landed, tile.batch, column, step)
-                step, turn = i32(step + 1), i32(turn + 1)
-            index = i32(index + cuda.gridDim.x // cluster)
-        if cluster > 1:
-            ring.drain(turn)
-
-    @device
-    def multiply(total: Registers, first_row: int, turn: int, steps: int) -> None:
-        """Start all of a tile's steps. Each stage is released once the step after it has started."""
-        now = turn
-        while now < i32(turn + steps):
-            stage = ring.wait_full(now)
-            product.mma_async(total, stage, first_row, stage + left.tile.nbytes, now != turn)
-            wait_all_but_one()
-            if now != turn:
-                ring.release(now - 1)
-            now = i32(now + 1)
-
-    def promoting(count: int) -> Any:
-        @device
-        def take_steps(total: Registers, first_row: int, turn: int, own: Any, deep: int, to: EpilogueParams) -> None:
-            """`count` steps are summed apart, and each is scaled and added while the next one runs."""
-            partials = registers(count * product.count, product.value)
-            factors = registers(count * step_scaler.count, f32)
-            for i in unrolled(count):
-                step_scaler.fetch(part(factors, i * step_scaler.count), to, own[0], own[1], deep + i * left.depth)
-            for i in unrolled(count):
-                stage = ring.wait_full(turn + i)
-                product.mma_async(part(partials, i * product.count), stage, first_row, stage + left.tile.nbytes, False)
-            for i in unrolled(count):
-                if i < count - 1:
-                    wait_all_but_one()
-                else:
-                    if count > 1:  # this passes at once, but as a branch it keeps the additions before the wait
-                        product.fence_operand(total)
-                        ring.wait_full(turn + i)
-                    wait_all()
-                product.fence_operand(part(partials, i * product.count))
-                ring.release(turn + i)
-                step_scaler.promote(total, part(partials, i * product.count), part(factors, i * step_scaler.count))
-
-        return take_steps
-
-    take_several, take_one = promoting(together), promoting(1)
-
-    @device
-    def multiply_promoting(
-        total: Registers, first_row: int, turn: int, tile: Tile, origin: Any, to: EpilogueParams
+    @cuda.jit(launch_bounds=(config.threads, config.blocks_per_sm))
+    def gemm_wgmma(
+        a: TmaOperand,
+        b: TmaOperand,
+        result_map: TensorMap,
+        out: EpilogueParams,
+        schedule: SchedulerParams,
+        edges: Edges,
     ) -> None:
-        fill(total, product.count, 0)
-        own, step = (origin[0] + own_row(first_row), origin[1]), i32(0)
-        while step + together <= tile.steps:
-            take_several(total, first_row, turn + step, own, (tile.first_step + step) * left.depth, to)
-            step = i32(step + together)
-        if together > 1:  # noqa: SIM102 (the outer test is folded away)
-            if step < tile.steps:
-                take_one(total, first_row, turn + step, own, (tile.first_step + step) * left.depth, to)
-
-    @device
-    def chunk_corner(origin: Any, chunk: int) -> tuple[int, int, int]:
-        """From a warp's `origin`, (matrix, row, column). It has 16 rows of each 64."""
-        block, across = chunk // (block_n // outlet.columns), chunk % (block_n // outlet.columns)
-        return origin[0], i32(origin[1] + 64 * block), i32(origin[2] + across * outlet.columns)
-
-    @device
-    def fetch_terms(terms: Registers, to: EpilogueParams, origin: Any, chunk: int) -> None:
-        matrix, top, first = chunk_corner(origin, chunk)
-        strips.fetch(part(terms, chunk * strips.words), to, matrix, top, first)
-
-    @device
-    def fetch_first_terms(terms: Registers, to: EpilogueParams, origin: Any) -> None:
-        for chunk in unrolled(ahead):
-            fetch_terms(terms, to, origin, chunk)
-
-    @device
-    def finish(total: Registers, terms: Registers, result: int, to: EpilogueParams, origin: Any, done: int) -> None:
-        """Finish and store a chunk of columns at a time. The terms of the first `ahead` are on their way."""
-        buffer = shared_memory() + staging + warp() * outlet.nbytes
-        for chunk in unrolled(chunks):
-            (matrix, top, first), turn = chunk_corner(origin, chunk), done * chunks + chunk
-            values = registers(outlet.count, epilogue.value)
-            chunk_scaler.apply(values, part(total, chunk * outlet.count), to, top, first)
-            strips.apply(values, part(terms, chunk * strips.words), buffer, turn, to, (matrix, top, first))
-            outlet.store(buffer, turn, values, result, top, first, (matrix,))
-            if chunk + ahead < chunks:
-                fetch_terms(terms, to, origin, chunk + ahead)
-
-    @device
-    def consume(a: Source, b: Source, result: int, to: EpilogueParams, work: Work, edges: Edges, group: int) -> None:
-        total = registers(product.count, total_type)
-        first_row = 0 if pingpong else group * rows
-        index, turn, seen, done = i32(cuda.blockIdx.x // cluster), i32(0), i32(0), i32(0)
-        while index < work.tiles:
-            tile = locate(work, index)
-            index = i32(index + cuda.gridDim.x // cluster)
-            if not pingpong or seen & 1 == group:
-                row, column = corner(tile, edges)
-                terms, origin = registers(chunks * strips.words, u32), (tile.matrix, row + own_row(first_row), column)
-                if not promote:
-                    fetch_first_terms(terms, to, origin)
-                epilogue.prefetch(to, tile.matrix, row + first_row, column, rows, block_n, WARPGROUP)
-                if pingpong and seen > 0:  # wait until the other consumer has started all its steps
-                    sync.bar_sync(1 + group, 2 * WARPGROUP)
-                if promote:
-                    multiply_promoting(total, first_row, turn, tile, (row, column), to)
-                else:
-                    multiply(total, first_row, turn, tile.steps)
-                if pingpong and index < work.tiles:
-                    sync.bar_arrive(2 - group, 2 * WARPGROUP)
-                if promote:  # only now are there registers for them
-                    fetch_first_terms(terms, to, origin)
-                else:
-                    wait_all()
-                    product.fence_operand(total)
-                    ring.release(turn + tile.steps - 1)
-                if tma_rounds:
-                    first = i32(tile.first_step * left.depth)
-                    end = min(i32(first + tile.steps * left.depth), edges.k)
-                    repair.apply(total, a, b, tile.batch, (origin[1], column), first, end)
-                finish(total, terms, result, to, origin, done)
-                done = i32(done + 1)
-            turn, seen = i32(turn + tile.steps), i32(seen + 1)
-        outlet.store_tail()
-
-    @cuda.jit(launch_bounds=(config.threads, config.resident))
-    def gemm_wgmma(a: Source, b: Source, result: TensorMap, to: EpilogueParams, work: Work, edges: Edges) -> None:
-        loader = cuda.threadIdx.x == consumers * WARPGROUP
-        if loader:
+        # Prefetch the tensor maps and initialise the barriers, while the previous launch is still running
+        is_producer = cuda.threadIdx.x == consumers * WARPGROUP
+        if is_producer:
             tma.prefetch_tensormap(a.map)
             tma.prefetch_tensormap(b.map)
-            tma.prefetch_tensormap(result)
-            ring.init()
+            tma.prefetch_tensormap(result_map)
+            pipeline.init()
         if cluster > 1:
             sync.cluster_arrive()
             sync.cluster_wait()
         cuda.syncthreads()
         sync.griddepcontrol_wait()
 
+        # Specialize the warpgroups
         group = warpgroup()
         if group == consumers:
             if consumers > 1:
                 setmaxnreg_dec()
-            if loader:
-                produce(a, b, work, edges)
+            if is_producer:
+                producer(a, b, schedule, edges)
         else:
             if consumers > 1:
                 setmaxnreg_inc()
             if cuda.threadIdx.x == 0:
-                prefetch_block_slice(a.address, a.prefetched)
-                prefetch_block_slice(b.address, b.prefetched)
-            consume(a, b, result, to, work, edges, group)
+                prefetch_block_slice(a.address, a.prefetch_bytes)
+                prefetch_block_slice(b.address, b.prefetch_bytes)
+            consumer(a, b, result_map, out, schedule, edges, group)
+
+    @device
+    def block_origin(tile: WorkTile, edges: Edges) -> tuple[int, int]:
+        """The row and column at which this block's part of the cluster's tile starts."""
+        rank = sync.cluster_rank() if cluster > 1 else 0
+        tile_m, tile_n = tile.tile_m * cluster_m + rank % cluster_m, tile.tile_n * cluster_n + rank // cluster_m
+        return min(i32(tile_m * block_m), edges.last_m0), min(i32(tile_n * block_n), edges.last_n0)
+
+    @device
+    def warp_row(group_row: int) -> int:
+        """This warp's first row in the block's tile, given that of its warpgroup."""
+        return i32(group_row + 16 * (warp() & 3))
+
+    @device
+    def producer(a: TmaOperand, b: TmaOperand, schedule: SchedulerParams, edges: Edges) -> None:
+        index, k_iter = i32(cuda.blockIdx.x // cluster), i32(0)
+        while index < schedule.tiles:
+            tile = work_tile(schedule, index)
+            m0, n0 = block_origin(tile, edges)
+            k_tile = tile.first_k_tile
+            while k_tile < i32(tile.first_k_tile + tile.k_tiles):
+                stage, full_barrier = pipeline.producer_acquire(k_iter, edges.tma_bytes)
+                A.load(smem.a(stage), a, full_barrier, tile.batch, m0, k_tile)
+                B.load(smem.b(stage), b, full_barrier, tile.batch, n0, k_tile)
+                k_tile, k_iter = i32(k_tile + 1), i32(k_iter + 1)
+            index = i32(index + cuda.gridDim.x // cluster)
+        if cluster > 1:
+            pipeline.producer_tail(k_iter)
+
+    @device
+    def consumer(
+        a: TmaOperand,
+        b: TmaOperand,
+        result_map: int,
+        out: EpilogueParams,
+        schedule: SchedulerParams,
+        edges: Edges,
+        group: int,
+    ) -> None:
+        acc = registers(C.count, acc_type)
+        group_row = 0 if pingpong else group * warpgroup_m
+        index, k_iter, tile_iter, tiles_stored = i32(cuda.blockIdx.x // cluster), i32(0), i32(0), i32(0)
+        while index < schedule.tiles:
+            tile = work_tile(schedule, index)
+            index = i32(index + cuda.gridDim.x // cluster)
+            if not pingpong or tile_iter & 1 == group:
+                # Start the loads of the epilogue's terms, which are the bias and the residual
+                m0, n0 = block_origin(tile, edges)
+                terms = registers(subtiles * epilogue.words, u32)
+                origin = tile.out_batch, m0 + warp_row(group_row), n0
+                if not promote:
+                    fetch_first_terms(terms, out, origin)
+                epilogue.pairs.prefetch(out, tile.out_batch, m0 + group_row, n0, warpgroup_m, block_n, WARPGROUP)
+
+                # Mainloop. In ping-pong, an order barrier holds it until the other consumer has issued all its wgmmas
+                if pingpong and tile_iter > 0:
+                    sync.bar_sync(1 + group, 2 * WARPGROUP)
+                if promote:
+                    promoting_mainloop(acc, group_row, k_iter, tile, m0, n0, out)
+                else:
+                    mainloop(acc, group_row, k_iter, tile.k_tiles)
+                if pingpong and index < schedule.tiles:
+                    sync.bar_arrive(2 - group, 2 * WARPGROUP)
+
+                # Mainloop tail
+                if promote:  # only here are there registers for the terms
+                    fetch_first_terms(terms, out, origin)
+                else:
+                    wait_all()
+                    gemm.fence_operand(acc)
+                    pipeline.consumer_release(k_iter + tile.k_tiles - 1)
+                if tma_rounds:
+                    k_begin = i32(tile.first_k_tile * block_k)
+                    k_end = min(i32(k_begin + tile.k_tiles * block_k), edges.k)
+                    repair.apply(acc, a, b, tile.batch, origin, k_begin, k_end)
+
+                # Epilogue
+                store_tile(acc, terms, result_map, out, origin, tiles_stored)
+                tiles_stored = i32(tiles_stored + 1)
+            k_iter, tile_iter = i32(k_iter + tile.k_tiles), i32(tile_iter + 1)
+        tma_store.store_tail()
+
+    @device
+    def mainloop(acc: Registers, group_row: int, first_iter: int, k_tiles: int) -> None:
+        """Issue the wgmmas of every K tile. Each stage is released once those of the next one have been issued."""
+        k_iter = first_iter
+        while k_iter < i32(first_iter + k_tiles):
+            stage = pipeline.consumer_wait(k_iter)
+            gemm.mma_async(acc, smem.a(stage), group_row, smem.b(stage), k_iter != first_iter)
+            wait_all_but_one()
+            if k_iter != first_iter:
+                pipeline.consumer_release(k_iter - 1)
+            k_iter = i32(k_iter + 1)
+
+    @device
+    def promoting_mainloop(
+        acc: Registers, group_row: int, first_iter: int, tile: WorkTile, m0: int, n0: int, out: EpilogueParams
+    ) -> None:
+        C.zero(acc)
+        origin, done = (tile.out_batch, m0 + warp_row(group_row), n0), i32(0)
+        while done + partials_in_flight <= tile.k_tiles:
+            promote_several(acc, group_row, first_iter + done, origin, (tile.first_k_tile + done) * block_k, out)
+            done = i32(done + partials_in_flight)
+        if partials_in_flight > 1:  # noqa: SIM102 (the outer test is folded away)
+            if done < tile.k_tiles:
+                promote_one(acc, group_row, first_iter + done, origin, (tile.first_k_tile + done) * block_k, out)
+
+    def promotion_of(count: int) -> Any:
+        @device
+        def promotion(
+            acc: Registers, group_row: int, k_iter: int, origin: Origin, k0: int, out: EpilogueParams
+        ) -> None:
+            """`count` K tiles are summed apart, and each sum is scaled and added while the next one's wgmmas run."""
+            partials, scales = registers(count * C.count, C.value), registers(count * scaler.count, f32)
+            for i in unrolled(count):
+                scaler.fetch(part(scales, i * scaler.count), out, origin[1], origin[2], k0 + i * block_k)
+            for i in unrolled(count):
+                stage = pipeline.consumer_wait(k_iter + i)
+                gemm.mma_async(part(partials, i * C.count), i32(smem.a(stage)), group_row, smem.b(stage), False)
+            for i in unrolled(count):
+                if i < count - 1:
+                    wait_all_but_one()
+                else:
+                    if count > 1:  # this passes at once, but as a branch it keeps the additions before the wait
+                        gemm.fence_operand(acc)
+                        pipeline.consumer_wait(k_iter + i)
+                    wait_all()
+                gemm.fence_operand(part(partials, i * C.count))
+                pipeline.consumer_release(k_iter + i)
+                scaler.promote(acc, part(partials, i * C.count), part(scales, i * scaler.count))
+
+        return promotion
+
+    promote_several, promote_one = promotion_of(partials_in_flight), promotion_of(1)
+
+    @device
+    def store_tile(
+        acc: Registers, terms: Registers, result_map: int, out: EpilogueParams, origin: Origin, tiles_stored: int
+    ) -> None:
+        """Apply the epilogue and store, a subtile at a time. The terms of the first `lookahead` are on their way."""
+        buffer = shared_memory() + subtiles_start + warp() * tma_store.nbytes
+        for subtile in unrolled(subtiles):
+            (batch, m0, n0), store_iter = subtile_origin(origin, subtile), tiles_stored * subtiles + subtile
+            values = registers(tma_store.count, epilogue.pairs.value)
+            subtile_scaler.apply(values, part(acc, subtile * tma_store.count), out, m0, n0)
+            epilogue.apply(values, part(terms, subtile * epilogue.words), buffer, store_iter, out, (batch, m0, n0))
+            tma_store.store(buffer, store_iter, values, result_map, m0, n0, (batch,))
+            if subtile + lookahead < subtiles:
+                epilogue.fetch(terms, subtile + lookahead, out, subtile_origin(origin, subtile + lookahead))
+
+    @device
+    def fetch_first_terms(terms: Registers, out: EpilogueParams, origin: Origin) -> None:
+        for subtile in unrolled(lookahead):
+            epilogue.fetch(terms, subtile, out, subtile_origin(origin, subtile))
+
+    @device
+    def subtile_origin(origin: Origin, subtile: int) -> Origin:
+        row, column = C.row_step * (subtile // subtiles_n), subtile % subtiles_n * tma_store.columns
+        return origin[0], i32(origin[1] + row), i32(origin[2] + column)
 
     return gemm_wgmma
+
+
+@dataclass(frozen=True)
+class Operand(Static):
+    """One K tile of A or of B in shared memory."""
+
+    dtype: DType
+    block_mn: int
+    block_k: int
+    transposed: bool
+    multicast: int
+    multicast_stride: int
+
+    @property
+    def tile(self) -> SwizzledTile:
+        shape = (self.block_k, self.block_mn) if self.transposed else (self.block_mn, self.block_k)
+        return SwizzledTile(self.dtype, *shape, 3, multicast=self.multicast, multicast_stride=self.multicast_stride)
+
+    @device
+    def load(self, tile: int, source: TmaOperand, full_barrier: int, batch: int, mn0: int, k_tile: int) -> None:
+        row, column = (k_tile * self.block_k, mn0) if self.transposed else (mn0, k_tile * self.block_k)
+        if self.multicast == 1 or self.tile.multicast_first_row() < source.loaded_rows:
+            self.tile.load(tile, source.map, full_barrier, row, column, (batch * source.batched,))
+
+
+@dataclass(frozen=True)
+class SubtileEpilogue(Static):
+    """The epilogue of a warp's subtile, with few and early loads: `fetch` its raw terms, and `apply` them later.
+
+    A lane fetches one pair of the bias, and 16-byte vectors of the residual. Unless `config.coalesced`, nothing is
+    fetched, and each lane reads the terms of its own values when it needs them.
+    """
+
+    config: EpilogueConfig
+    tma_store: TmaStore
+
+    @property
+    def pairs(self) -> Epilogue:
+        return Epilogue(self.config, 2)
+
+    @property
+    def words(self) -> int:
+        """The registers that a lane fetches for one subtile."""
+        return max(self._bias_words + 4 * self._vectors, 1)
+
+    @device
+    def fetch(self, terms: Registers, subtile: int, out: EpilogueParams, origin: Origin) -> None:
+        words, (batch, m0, n0) = part(terms, subtile * self.words), origin
+        if self._bias_words > 0:
+            self._bias.fetch(words, self.pairs.clamped(out.bias, self._bias, out, batch, 0, n0 + 2 * lane()))
+        if self._vectors > 0:
+            for i in unrolled(self._vectors):
+                row, column = self.tma_store.vector(i)
+                address = self.pairs.clamped(out.residual, self._residual, out, batch, m0 + row, n0 + column)
+                self._residual.fetch(part(words, self._bias_words + 4 * i), address)
+
+    @device
+    def apply(
+        self, values: Registers, words: Registers, buffer: int, store_iter: int, out: EpilogueParams, origin: Origin
+    ) -> None:
+        """Apply the epilogue in place. `buffer` and `store_iter` are those of the subtile's TMA store."""
+        if self._coalesced:
+            if self._vectors > 0:  # this comes first, as its branch keeps the assembler from putting off the loads
+                self.tma_store.to_accumulator_order(buffer, store_iter, part(words, self._bias_words))
+            self._activate(values, words, out)
+            if self._vectors > 0:
+                self._add_residual(values, part(words, self._bias_words), out)
+        elif not self.pairs.is_identity:
+            for i in unrolled(self._tile.count // 2):
+                row, column = self._tile.slot_row(i & 1), self._tile.slot_column(i & -2)
+                self.pairs.apply(part(values, 2 * i), out, origin[0], origin[1] + row, origin[2] + column)
+
+    @device
+    def _activate(self, values: Registers, words: Registers, out: EpilogueParams) -> None:
+        for fragment in unrolled(self._tile.count // 4):
+            bias = registers(2, self.pairs.value)
+            if self._bias_words > 0:
+                packed, unpacked = registers(self._bias_words, u32), registers(2, self._bias.value)
+                self._shfl_idx(packed, words, 4 * fragment + quad_lane())
+                self._bias.unpack(unpacked, packed)
+                bias[0], bias[1] = unpacked[0], unpacked[1]
+            for i in unrolled(4):
+                values[4 * fragment + i] = self.pairs.activated(values[4 * fragment + i], bias[i & 1], out)
+
+    @device
+    def _add_residual(self, values: Registers, words: Registers, out: EpilogueParams) -> None:
+        residual = registers(8, self._residual.value)
+        for i in unrolled(self._vectors):
+            self._residual.unpack(residual, part(words, 4 * i))
+            for j in unrolled(8):
+                values[8 * i + j] = self.pairs.with_residual(values[8 * i + j], residual[j], out)
+
+    @property
+    def _tile(self) -> Accumulator:
+        return Accumulator(16, self.tma_store.columns)
+
+    @property
+    def _coalesced(self) -> bool:
+        return self.config.coalesced
+
+    @property
+    def _bias_words(self) -> int:
+        return self._bias.words if self._coalesced and self.config.bias is not None else 0
+
+    @property
+    def _vectors(self) -> int:
+        return self._tile.count // 8 if self._coalesced and self.config.residual is not None else 0
+
+    @property
+    def _bias(self) -> Elements:
+        assert self.config.bias is not None
+        return Elements(self.config.bias, 2)
+
+    @property
+    def _residual(self) -> Elements:
+        assert self.config.residual is not None
+        return Elements(self.config.residual, 8)
+
+    @property
+    def _shfl_idx(self) -> Callable[[Registers, Registers, int], None]:
+        return shfl("idx", self._bias_words)
+
+
+@dataclass(frozen=True)
+class OverflowRepair(Static):
+    """Mends those of a thread's `count` accumulators in which TMA rounded a finite float32 to infinity.
+
+    TMA rounds to the nearest tf32 as it loads, and cannot saturate, so the top 2⁻¹² of float32's last binade overflows.
+    Truncating instead would more than double the error of every product, and clamping first would take a pass over both
+    operands. So each thread adds up its accumulators, and only if that is not finite looks for those that are not. It
+    computes these again from global memory, in float32.
+    """
+
+    count: int
+    block_n: int
+
+    @device
+    def apply(
+        self, acc: Registers, a: TmaOperand, b: TmaOperand, batch: int, origin: Origin, k_begin: int, k_end: int
+    ) -> None:
+        sums = registers(4, f32)
+        for i in unrolled(self.count):
+            sums[i & 3] = acc[i] if i < 4 else sums[i & 3] + acc[i]
+        if not math.isfinite(sums[0] + sums[1] + (sums[2] + sums[3])):
+            for word in unrolled((self.count + 31) // 32):
+                wrong, index = u32(0), i32(32 * word)  # a bit for each of 32 accumulators, from `index` on
+                for i in unrolled(32):
+                    if 32 * word + i < self.count:
+                        wrong = u32(wrong | u32(not math.isfinite(acc[32 * word + i])) << i)
+                while wrong:
+                    row, column = self._coordinates(origin, index)
+                    if wrong & 1 and row < a.rows and column < b.rows:
+                        a_row = a.address + batch * a.batch_stride + row * a.row_stride
+                        value = _dot(a_row, b.address + batch * b.batch_stride + column * b.row_stride, k_begin, k_end)
+                        for i in unrolled(32):  # an index that is not constant would move `acc` to memory
+                            if 32 * word + i < self.count:
+                                acc[32 * word + i] = selp(index == 32 * word + i, value, acc[32 * word + i])
+                    wrong, index = u32(wrong >> 1), i32(index + 1)
+
+    @device
+    def _coordinates(self, origin: Origin, index: int) -> tuple[int, int]:
+        """The row and column of an accumulator register whose `index` is known only at run time."""
+        wgmma_m, within = divide(index, self.block_n // 2)
+        row = origin[1] + 64 * wgmma_m + fragment_row() + 4 * (within & 2)
+        return i32(row), i32(origin[2] + 2 * (within & -4) + fragment_column() + (within & 1))
+
+
+@device
+def _dot(a_row: int, b_row: int, k_begin: int, k_end: int) -> float:
+    """The dot product of two aligned rows of float32. A NaN ends it early."""
+    acc, k = f32(0), k_begin
+    a, b = registers(4, f32), registers(4, f32)
+    while k < k_end and acc == acc:
+        if k + 4 <= k_end:
+            _FOUR_FLOATS.load(a, a_row + 4 * i64(k))
+            _FOUR_FLOATS.load(b, b_row + 4 * i64(k))
+            for i in unrolled(4):
+                acc += a[i] * b[i]
+            k = i32(k + 4)
+        else:
+            acc += _ONE_FLOAT.read(a_row + 4 * i64(k)) * _ONE_FLOAT.read(b_row + 4 * i64(k))
+            k = i32(k + 1)
+    return acc

@@ -8,10 +8,7 @@ import pytest
 import numbakern as nk
 from numbakern.base import options
 from numbakern.call.explain import program_of
-from numbakern.gemm.dense.plans.gemv import GemvConfig
-from numbakern.gemm.dense.plans.mma import MmaConfig
-from numbakern.gemm.dense.plans.simt import SimtConfig
-from numbakern.gemm.dense.plans.wgmma_model import WgmmaConfig
+from numbakern.gemm.dense.params import GemvConfig, MmaConfig, SimtConfig, WgmmaConfig
 from tests.support.checks import assert_close, epsilon, guarded, hardware, random, skip_unless_hopper, wide
 
 BF16, F16, F32, F64 = nk.bfloat16, np.float16, np.float32, np.float64
@@ -191,7 +188,7 @@ def test_fused_epilogue(backend, rng, kernel, dtype, n, activation, definition):
         pytest.param(WgmmaConfig(128, 256, cluster_m=2), F16, marks=exhaustive),
     ],
 )
-def test_wgmma_fetches_the_terms_of_each_chunk(backend, rng, config, bias_dtype):
+def test_wgmma_fetches_the_terms_of_each_subtile(backend, rng, config, bias_dtype):
     skip_unless_hopper()
     for m, n in ((264, 328), (21, 40)):
         x, weight = random(rng, (2, m, 72), F16), random(rng, (n, 72), F16)
@@ -201,7 +198,7 @@ def test_wgmma_fetches_the_terms_of_each_chunk(backend, rng, config, bias_dtype)
         assert_close(out, wide(x) @ wide(weight).T + wide(bias) + wide(residual), bound(F16, 72))
 
 
-def test_split_k_finishes_once(backend, rng):
+def test_split_k_applies_the_epilogue_once(backend, rng):
     c, a, b = random(rng, (20, 1), F32), random(rng, (20, 512), BF16), random(rng, (512, 72), BF16)
     with options.override(kernel="wgmma", config=WgmmaConfig(64, 64, consumers=1, splits=4)):
         got = nk.addmm(c, a, b, alpha=0.5, beta=-3, out_dtype=F32)
