@@ -13,7 +13,7 @@ _MOST_OBJECTS = 100_000
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, type, ModuleType)
 
 
-def named_by(function: FunctionType) -> dict[str, Any]:
+def _named_by(function: FunctionType) -> dict[str, Any]:
     """The values of a function's free variables, and of the globals that it mentions."""
     known = function.__globals__
     found = {name: known[name] for name in _names_in(function.__code__) if name in known}
@@ -27,6 +27,8 @@ def _names_in(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names_in(constant)
+        elif isinstance(constant, str):
+            yield constant
 
 
 def _entries(holder: Any) -> dict[Any, Any]:
@@ -48,13 +50,15 @@ def _holds_array(value: Any) -> bool:
 
 
 class Bindings:
-    """What the variables, attributes and containers that can be reached from `roots` hold now."""
+    """What the variables, attributes and containers that a function and its arguments lead to hold now."""
 
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, function: Any, arguments: Any) -> None:
         self._holders: dict[int, tuple[str, Any, dict[Any, Any]]] = {}
         """Each with the name that it was reached by, and its entries."""
+        self._mentioned: set[Any] = set()
+        """The names and strings in the code of the functions that were reached."""
         seen: dict[int, Any] = {}
-        queue = collections.deque(("an argument", root) for root in roots)
+        queue = collections.deque([("self", function), ("self", type(function).__call__), ("an argument", arguments)])
         while queue and len(seen) < _MOST_OBJECTS:
             name, value = queue.popleft()
             if id(value) not in seen and not _is_array(value):
@@ -67,10 +71,11 @@ class Bindings:
         if str((value if isinstance(value, FunctionType) else type(value)).__module__).startswith("numbakern"):
             return ()
         if isinstance(value, FunctionType):
+            self._mentioned.update(_names_in(value.__code__))
             self._watch("a global", value.__globals__)
             for free, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                 self._watch(free, cell)
-            return [*named_by(value).items(), (name, value.__defaults__)]
+            return [*_named_by(value).items(), (name, value.__defaults__)]
         if isinstance(value, MethodType):
             return (name, value.__func__), ("self", value.__self__)
         if isinstance(value, functools.partial):
@@ -87,6 +92,14 @@ class Bindings:
         if id(holder) not in self._holders:
             self._holders[id(holder)] = name, holder, _entries(holder)
         return self._holders[id(holder)][2]
+
+    def numpy_scalars(self) -> Iterator[str]:
+        """The names of the 0-d NumPy arrays that the code may read. As a setting, one is read only once."""
+        for name, holder, entries in self._holders.values():
+            for key, value in entries.items():
+                read = not isinstance(holder, dict) or key in self._mentioned
+                if type(value) is np.ndarray and not value.ndim and read:
+                    yield key if isinstance(key, str) else name
 
     def undo(self) -> list[str]:
         """Put back every entry that has been given another array since, and return the entries' names.

@@ -7,7 +7,6 @@ recording, which a replay fills first, and copies back if the function writes to
 import copy
 import gc
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from numbakern.base import options
 from numbakern.base.dtypes import as_dtype
 from numbakern.base.locks import new_lock
 from numbakern.call import foreign_ops
-from numbakern.call.bindings import Bindings, named_by
+from numbakern.call.bindings import Bindings
 from numbakern.call.creation import EACH_ARRAY, asnumpy
 from numbakern.call.op import ASSIGN, CAST, deliver
 from numbakern.call.results import check_writable
@@ -61,12 +60,11 @@ class Captured:
             leaf.buffer = _lasting(array)
             return array
 
-        for name, value in named_by(function).items() if isinstance(function, FunctionType) else ():
-            if type(value) is np.ndarray and not value.ndim:  # as a setting, it would be read once, like a scalar
-                raise refused_transfer(f"The NumPy array `{name}` cannot be read")
         with recording.started():
             inputs = _map(stand_in, self._arguments, "args")
             bindings = Bindings(function, inputs)
+            for name in bindings.numpy_scalars():
+                raise refused_transfer(f"The NumPy array `{name}` cannot be read")
             try:
                 with foreign_ops.refusing(recording.device), options.override(capture=recording):
                     results = _map_arrays(_lasting, function(*inputs))

@@ -177,6 +177,7 @@ RATE, SETTINGS = np.array(0.5, F32), {"rate": np.array(0.5, F32)}
         lambda x: x * SETTINGS["rate"],
         lambda x: x.__setitem__(0, SETTINGS["rate"]),
         lambda x: nk.addmm(x, x, x, alpha=RATE),
+        lambda x: nk.addmm(x, x, x, alpha=SETTINGS["rate"]),
     ],
 )
 def test_a_host_transfer_inside_is_an_error(backend, function):
