@@ -4,7 +4,7 @@
 
 A block takes one tile of `block_m` by `block_n`, and each thread `thread_m` by `thread_n` of that. A warp's lanes form
 a grid of 4 by 8, and all warps do the same job. Shared memory is double-buffered: one K tile is multiplied while the
-next travels from global memory, through registers, into the other stage. The fragments in registers are too.
+next travels from global memory, through registers, into the other stage. Fragments are double-buffered too.
 """
 
 from dataclasses import dataclass
