@@ -236,7 +236,7 @@ def test_a_large_transposed_operand_is_repacked(backend, rng, monkeypatch):
 @given(divisor=st.integers(1, 2**31 - 1), count=st.integers(0, 2**31 - 1))
 @seeded(300)
 def test_division_by_multiplying(divisor, count):
-    multiplier, shift = plans._reciprocal(divisor)
+    _, multiplier, shift = plans._fast_divmod(divisor)
     assert multiplier < 2**32
     for n in (count, 2**31 - 1, max((2**31 - 1) // divisor * divisor - 1, 0)):
         assert n * multiplier >> shift == n // divisor
