@@ -1,4 +1,8 @@
-"""Gathers as elementwise functions: indices become offsets in bytes, and the last of them is read from."""
+"""Gathers as elementwise functions: `out = load(address + sum(index * stride))`, with a term for each index array.
+
+A launch of `advance` adds one term to an array of byte offsets, and `read` adds the last and loads. The load waits for
+its index, so whatever lies between the two costs bandwidth. Indices out of range are therefore reported afterwards.
+"""
 
 from typing import Any
 
@@ -13,20 +17,16 @@ _OUTSIDE = -(2**62)
 _LARGEST = 2**63 - 1
 
 
+@device
+def advance(offset: int, index: int, length: int, stride: int, otherwise: Any) -> int:
+    position = i64(index) + (length if index < 0 else 0)
+    return offset + position * stride if u64(position) < u64(length) and offset != _OUTSIDE else _OUTSIDE
+
+
 def build(config: ElementwiseConfig) -> Any:
     """The last operand, `otherwise`, is the fill value if there is one, and else the fault to report."""
-    elements = Elements(config.results[0])
-    reads, fills = config.operation != "advance", config.operation == "fill"
+    elements, fills = Elements(config.results[0]), config.operation == "fill"
     unsigned = config.sources[-4].given.kind == "u"
-
-    @device
-    def advance(offset: int, index: int, length: int, stride: int, otherwise: Any) -> int:
-        position = i64(index) + (length if index < 0 else 0)
-        inside = u64(position) < u64(length)
-        if not fills:  # noqa: SIM102 (the outer test is folded away)
-            if not inside:
-                report(otherwise, _LARGEST if unsigned and i64(index) < 0 else i64(index), length)
-        return offset + position * stride if inside and offset != _OUTSIDE else _OUTSIDE
 
     @device
     def read(address: int, offset: int, index: int, length: int, stride: int, otherwise: Any) -> Any:
@@ -35,4 +35,17 @@ def build(config: ElementwiseConfig) -> Any:
             return elements.read(address + offset)
         return otherwise if fills else elements.value(0)
 
-    return elementwise_kernel(config, read if reads else advance)
+    @device
+    def check_advance(offset: int, index: int, length: int, stride: int, fault: int) -> None:
+        """It tests the index afresh, since keeping each 64-bit position in registers would lower occupancy."""
+        negatives = u64(0 if unsigned else length)
+        if u64(i64(index)) + negatives >= u64(length) + negatives:
+            report(fault, _LARGEST if unsigned and i64(index) < 0 else i64(index), length)
+
+    @device
+    def check_read(address: int, offset: int, index: int, length: int, stride: int, fault: int) -> None:
+        check_advance(offset, index, length, stride, fault)
+
+    if config.operation == "advance":
+        return elementwise_kernel(config, advance, check_advance)
+    return elementwise_kernel(config, read, None if fills else check_read)

@@ -202,8 +202,14 @@ class Results(Static):
         return dtypes.computed_as(self.dtypes[self.index]).type
 
 
-def elementwise_kernel(config: ElementwiseConfig, function: Callable[..., Any]) -> Any:
-    """The kernel that applies a device function, which returns a value, or a tuple with one for each result."""
+def elementwise_kernel(
+    config: ElementwiseConfig, function: Callable[..., Any], check: Callable[..., None] | None = None
+) -> Any:
+    """The kernel that applies a device function, which returns a value, or a tuple with one for each result.
+
+    `check` takes the same arguments, and may report a fault. It runs last, so that its branch delays no load or store.
+    """
+    has_check, check = check is not None, check or function
     vec_size, unroll = config.vec_size, config.unroll
     operands = Operands(config.sources, vec_size, config.rank > 1 and not config.wide)
     results, words = Results(config.results, vec_size), operands.words
@@ -236,5 +242,11 @@ def elementwise_kernel(config: ElementwiseConfig, function: Callable[..., Any]) 
             for i in unrolled(vec_size):
                 results.keep(computed, i, function(*operands.values(part(loaded, v * words), i)))
             results.store(computed, outputs, first + v * THREADS * vec_size, last)
+
+        # Report faults
+        if has_check:
+            for v in unrolled(unroll):
+                for i in unrolled(vec_size):
+                    check(*operands.values(part(loaded, v * words), i))
 
     return elementwise

@@ -10,6 +10,7 @@ import numbakern as nk
 from numbakern.base import dtypes, options
 from numbakern.base.hardware import H100
 from tests.support.checks import guarded, random
+from tests.support.compiling import compiled
 from tests.support.strategies import assert_same, seeded, twins
 
 everywhere = pytest.mark.targets("numpy", "sm_90")
@@ -117,7 +118,7 @@ def test_out_of_range_on_the_host_is_an_error(backend):
 
 
 @everywhere
-@pytest.mark.parametrize("wild", [3, -4, 2**62, -(2**63)])
+@pytest.mark.parametrize("wild", [3, -4, 2**62, 2**63 - 1, -(2**63)])
 def test_out_of_range_on_the_device_is_an_error(backend, wild):
     a = np.arange(1, 13, dtype="f4").reshape(3, 4)
     x, bad, good = nk.asarray(a), nk.asarray([0, wild, -1]), nk.asarray([0, 1, -3])
@@ -218,3 +219,10 @@ def test_concatenate_checks(backend):
         nk.concatenate([a], dtype="i4")
     with pytest.raises(ValueError, match="empty"):
         nk.concatenate([])
+
+
+@pytest.mark.parametrize(("gather", "shape"), [(nk.take, (64,)), (nk.take_along_axis, (64, 4096))])
+def test_the_range_check_delays_no_load_and_leaves_full_occupancy(gather, shape):
+    (binary,) = compiled(H100, gather, np.empty((64, 4096), nk.bfloat16), np.zeros(shape, np.int32), axis=0)
+    assert binary.ptx.rindex("ld.global") < binary.ptx.index("st.global")
+    assert binary.resources.registers <= 32
