@@ -111,6 +111,7 @@ FINITE = {
     "bench.cuda_timer.blocking_kernel": "one for each kind of card",
     "bench.inputs._draws": "two",
     "bench.dry_run.dry_run_device": "one for each kind of card",
+    "call.copies.copy_params": "one for each number of axes",
     "compiler.instruction.instruction": "one for each variant of a PTX instruction",
     "compiler.sources._closure": "one for each of our modules",
     "compiler.sources._locate": "one for each of our modules",
