@@ -52,7 +52,7 @@ class QuantizedArray:
 
     @classmethod
     def _assemble(cls, scheme: Scheme, parts: Parts) -> Self:
-        """From parts that are known to fit."""
+        """An array from parts that are known to fit."""
         self = object.__new__(cls)
         self._scheme, self._parts = scheme, parts
         return self
@@ -66,7 +66,7 @@ class QuantizedArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the values."""
+        """The shape of the values."""
         return self._scheme.shape
 
     @property
@@ -89,12 +89,12 @@ class QuantizedArray:
 
     @property
     def codes(self) -> Any:
-        """Packed along the last axis, low bits first, if they have under 8 bits."""
+        """The codes. Those of under 8 bits are packed along the last axis, low bits first."""
         return self._parts.codes
 
     @property
     def scales(self) -> Any:
-        """One for each group."""
+        """Each group's scale."""
         return self._parts.scales
 
     @property
@@ -124,7 +124,7 @@ class QuantizedArray:
 
     @property
     def nbytes(self) -> int:
-        """Of all the parts."""
+        """The bytes of all the parts."""
         return sum(part.nbytes for part in self._parts if part is not None)
 
     @classmethod
@@ -156,8 +156,8 @@ class QuantizedArray:
         return type(self), (self.format, self.shape, *self._parts, self.group_size)
 
     def __repr__(self) -> str:
-        place = f", on {self.codes._storage.device}" if isinstance(self.codes, Array) else ""
-        return f"QuantizedArray({self.format!r}, shape={self.shape}, group_size={self.group_size!r}{place})"
+        where = f", on {self.codes._storage.device}" if isinstance(self.codes, Array) else ""
+        return f"QuantizedArray({self.format!r}, shape={self.shape}, group_size={self.group_size!r}{where})"
 
 
 def _in_gguf(format: Format, name: str) -> Format:

@@ -1,4 +1,4 @@
-"""Device code that gives a thread the values of a run of one row, in any format."""
+"""Device code that gives a thread the values of a vector of one row, in any format."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,6 @@ from numbakern.compiler.language import (
     i32,
     i64,
     part,
-    registers,
     reinterpret,
     u32,
     unrolled,
@@ -23,44 +22,44 @@ from numbakern.ptx.bits import load_word, lop3_and_or, prmt
 from numbakern.ptx.convert import unpack_float16
 from numbakern.ptx.memory import prefetch_to_l2
 from numbakern.quantization.formats import E2M1, SUPER_BLOCK
-from numbakern.quantization.small_floats import UNITS, UNITS_BITS, unpack_e2m1, unpack_e4m3, unpack_e5m2
-from numbakern.quantization.source import Decoding, Source
-from numbakern.quantization.storage import Constant, Groups, Number, Packed, Plane, divided
+from numbakern.quantization.params import CodeTraits, QTensor
+from numbakern.quantization.small_floats import MAGIC, MAGIC_BITS, unpack_e2m1, unpack_e4m3, unpack_e5m2
+from numbakern.quantization.storage import Constant, GroupMap, PackedCodes, ScaleType, ScaleVector, fast_divmod
 
 _UNPACK_FOUR = {FP8_E4M3: unpack_e4m3, FP8_E5M2: unpack_e5m2, E2M1: unpack_e2m1}
 
 
 @device
-def _byte_as_units(word: int, byte: int) -> float:
-    """`UNITS` plus the byte."""
-    return reinterpret(prmt(word, UNITS_BITS, 0x7440 + byte), f32)
+def _byte_plus_magic(word: int, byte: int) -> float:
+    """`MAGIC` plus the byte."""
+    return reinterpret(prmt(word, MAGIC_BITS, 0x7440 + byte), f32)
 
 
 @dataclass(frozen=True)
 class Decoder(Static):
-    """Reads runs of `count` elements from a `Source`. `source.as_source` gives the `decoding`.
+    """Reads vectors of `vec_size` elements from a `QTensor`. `params.code_traits` gives the `traits`.
 
-    A run starts at a column that is a multiple of `count`. Its row, and its first column, must be in the array.
-    `load` goes the whole way. A kernel that wants its loads in flight early calls `fetch`, into `words` uint32
-    registers, and `decode`s later. One that scales sums instead of elements uses `levels` and `affine`.
+    A vector starts at a column that is a multiple of `vec_size`. Its row, and its first column, must be in the array.
+    A kernel calls `fetch`, into `words` uint32 registers, and `decode`s later, so that its loads are in flight early.
+    One that scales accumulators instead of elements uses `levels` and `affine`.
     """
 
-    decoding: Decoding
+    traits: CodeTraits
     hints: str = ""
-    """For the loads of `fetch_packed_scales`."""
+    """The cache hints for the loads of `fetch_packed_scales`."""
 
     @property
-    def count(self) -> int:
-        return self.decoding.count
+    def vec_size(self) -> int:
+        return self.traits.vec_size
 
     @property
-    def piece(self) -> int:
+    def scale_vec_size(self) -> int:
         """So many neighbours share a scale."""
-        return self.decoding.piece
+        return self.traits.scale_vec_size
 
     @property
-    def pieces(self) -> int:
-        return self.count // self.piece
+    def num_scales(self) -> int:
+        return self.vec_size // self.scale_vec_size
 
     @property
     def has_minimum(self) -> bool:
@@ -68,137 +67,133 @@ class Decoder(Static):
 
     @property
     def words(self) -> int:
-        """They hold the codes, their high bits, each piece's scale, each piece's zero, and the outer scales."""
-        return self._outer_at + (self.format.global_scale or self.format.block_scales > 0)
+        """The registers for the codes, their high bits, the scales, the zeros, and a global or super-block scale."""
+        return self._super_at + (self.format.global_scale or self.format.block_scales > 0)
 
     @device
-    def load(self, values: Registers, source: Source, row: int, column: int) -> None:
-        words = registers(self.words, u32)
-        self.fetch(words, source, row, column)
-        self.decode(values, words, source, row, column)
+    def fetch(self, words: Registers, q: QTensor, row: int, column: int) -> None:
+        self.fetch_codes(words, q, row, column)
+        self.fetch_scales(words, q, row, column)
 
     @device
-    def fetch(self, words: Registers, source: Source, row: int, column: int) -> None:
-        self.fetch_codes(words, source, row, column)
-        self.fetch_scales(words, source, row, column)
-
-    @device
-    def fetch_codes(self, words: Registers, source: Source, row: int, column: int) -> None:
-        self._low.fetch(words, source.codes, source.columns, row, column)
+    def fetch_codes(self, words: Registers, q: QTensor, row: int, column: int) -> None:
+        self._low.fetch(words, q.codes, q.columns, row, column)
         if self.format.high_bits:
-            self._high.fetch(part(words, self._low.words), source.high_codes, source.columns, row, column)
+            self._high.fetch(part(words, self._low.words), q.high_codes, q.columns, row, column)
 
     @device
-    def fetch_scales(self, words: Registers, source: Source, row: int, column: int) -> None:
-        """With the zeros. They need not be fetched again for another run of the same group."""
-        first = self._groups.first_of_row(source, row)
-        for i in unrolled(self.pieces):
-            place = i32(column + i * self.piece)
+    def fetch_scales(self, words: Registers, q: QTensor, row: int, column: int) -> None:
+        """Fetch the scales and the zeros. They need not be fetched again for another vector of the same group."""
+        first = self._groups.first_of_row(q, row)
+        for i in unrolled(self.num_scales):
+            start = i32(column + i * self.scale_vec_size)
             if self._ragged:
-                place = min(place, i32(source.columns - 1))
-            group = i32(first + divided(place, source.width)[0])
-            words[self._scales_at + i] = self._scale.fetch(source.scales, group)
+                start = min(start, i32(q.columns - 1))
+            group = i32(first + fast_divmod(start, q.group_columns)[0])
+            words[self._scales_at + i] = self._scale.fetch(q.scales, group)
             if self.format.has_zeros:
-                words[self._zeros_at + i] = self._zero.fetch(source.zeros, group)
-        self._fetch_outer(words, source, row, column)
+                words[self._zeros_at + i] = self._zero.fetch(q.zeros, group)
+        self._fetch_super_scales(words, q, row, column)
 
     @device
-    def fetch_packed_scales(self, words: Registers, source: Source, row: int, column: int) -> None:
-        """The same in fewer loads and registers, until `spread_scales`. Of several pieces, each must be a group."""
-        group = i32(self._groups.first_of_row(source, row) + divided(column, source.width)[0])
-        self._packed_scales.fetch(part(words, self._scales_at), source.scales, group)
+    def fetch_packed_scales(self, words: Registers, q: QTensor, row: int, column: int) -> None:
+        """The same in fewer loads and registers, until `unpack_scales`. Several scales must be neighbours."""
+        group = i32(self._groups.first_of_row(q, row) + fast_divmod(column, q.group_columns)[0])
+        self._packed_scales.fetch(part(words, self._scales_at), q.scales, group)
         if self.format.has_zeros:
-            self._packed_zeros.fetch(part(words, self._zeros_at), source.zeros, group)
-        self._fetch_outer(words, source, row, column)
+            self._packed_zeros.fetch(part(words, self._zeros_at), q.zeros, group)
+        self._fetch_super_scales(words, q, row, column)
 
     @device
-    def spread_scales(self, words: Registers) -> None:
-        self._packed_scales.spread(part(words, self._scales_at))
+    def unpack_scales(self, words: Registers) -> None:
+        self._packed_scales.unpack(part(words, self._scales_at))
         if self.format.has_zeros:
-            self._packed_zeros.spread(part(words, self._zeros_at))
+            self._packed_zeros.unpack(part(words, self._zeros_at))
 
     @device
-    def _fetch_outer(self, words: Registers, source: Source, row: int, column: int) -> None:
+    def _fetch_super_scales(self, words: Registers, q: QTensor, row: int, column: int) -> None:
         if self.format.global_scale:
-            words[self._outer_at] = self._load_outer(source.global_scale + divided(row, source.rows)[0] * 4)
+            words[self._super_at] = self._load_super(q.global_scale + fast_divmod(row, q.matrix_rows)[0] * 4)
         if self.format.block_scales:
-            block = i64(row) * i32(u32(source.columns) // SUPER_BLOCK) + i32(u32(column) // SUPER_BLOCK)
-            words[self._outer_at] = self._load_outer(source.block_scales + block * 2 * self.format.block_scales)
+            block = i64(row) * i32(u32(q.columns) // SUPER_BLOCK) + i32(u32(column) // SUPER_BLOCK)
+            words[self._super_at] = self._load_super(q.block_scales + block * 2 * self.format.block_scales)
 
     @device
-    def prefetch_scales(self, source: Source, row: int, column: int) -> None:
+    def prefetch_scales(self, q: QTensor, row: int, column: int) -> None:
         """Ask L2 for what `fetch_scales` starts with."""
-        group = i64(self._groups.first_of_row(source, row) + divided(column, source.width)[0])
-        prefetch_to_l2(source.scales + group * self._scale.size)
+        group = i64(self._groups.first_of_row(q, row) + fast_divmod(column, q.group_columns)[0])
+        prefetch_to_l2(q.scales + group * self._scale.size)
         if self.format.has_zeros:
-            prefetch_to_l2(source.zeros + group * self._zero.size)
+            prefetch_to_l2(q.zeros + group * self._zero.size)
 
     @device
-    def decode(self, values: Registers, words: Registers, source: Source, row: int, column: int) -> None:
+    def decode(self, values: Registers, words: Registers, q: QTensor, column: int) -> None:
         """The float32 values, which are zeros past the end of the row."""
         self.levels(values, words)
-        for piece in unrolled(self.pieces):
-            scale, least = self.affine(words, piece)
-            for j in unrolled(self.piece):
-                i = piece * self.piece + j
+        for index in unrolled(self.num_scales):
+            scale, minimum = self.affine(words, index)
+            for j in unrolled(self.scale_vec_size):
+                i = index * self.scale_vec_size + j
                 # Where there is a minimum the product is exact, so fusing changes no bit.
-                values[i] = exact.fma(values[i], scale, least) if self.has_minimum else values[i] * scale
+                values[i] = exact.fma(values[i], scale, minimum) if self.has_minimum else values[i] * scale
                 if self._ragged:
-                    values[i] = values[i] if column + i < source.columns else f32(0)
+                    values[i] = values[i] if column + i < q.columns else f32(0)
 
     @device
-    def affine(self, words: Registers, piece: int) -> tuple[float, float]:
-        """The scale and the minimum of a piece: its values are `level * scale + minimum`."""
-        scale, least = self._scale.value(words[self._scales_at + piece]), f32(0)
+    def affine(self, words: Registers, index: int) -> tuple[float, float]:
+        """One of a vector's scales, and its minimum: the values are `level * scale + minimum`."""
+        scale, minimum = self._scale.value(words[self._scales_at + index]), f32(0)
         if self.has_minimum:
-            least = self._zero.value(words[self._zeros_at + piece])
+            minimum = self._zero.value(words[self._zeros_at + index])
         if self.format.global_scale:
-            scale = exact.multiply(scale, reinterpret(words[self._outer_at], f32))
+            scale = exact.multiply(scale, reinterpret(words[self._super_at], f32))
         if self.format.block_scales:
-            for_scales, for_zeros = unpack_float16(words[self._outer_at])
+            for_scales, for_zeros = unpack_float16(words[self._super_at])
             scale = exact.multiply(scale, for_scales)
             if self.has_minimum:
-                least = exact.multiply(least, exact.negate(for_zeros))
-        return scale, least
+                minimum = exact.multiply(minimum, exact.negate(for_zeros))
+        return scale, minimum
 
     @device
-    def zero_point(self, words: Registers, piece: int) -> float:
+    def zero_point(self, words: Registers, index: int) -> float:
         """What is taken from an unsigned code to give its level."""
         if self.format.has_zero_points:
-            return self._zero.value(words[self._zeros_at + piece])
+            return self._zero.value(words[self._zeros_at + index])
         return f32(self.format.bias)
 
     @device
     def levels(self, values: Registers, words: Registers) -> None:
         """What the codes stand for before they are scaled. bfloat16 holds each exactly. Padding has a level too."""
         if self._floating:
-            for i in unrolled(self.count // 4):
+            for i in unrolled(self.vec_size // 4):
                 first = 4 * i * self.format.bits
                 self._unpack_four(part(values, 4 * i), u32(words[first >> 5] >> (first & 31)))
         elif self.format.bits == 8:
-            for i in unrolled(self.count):
-                values[i] = _byte_as_units(words[i >> 2] ^ 0x80808080, i & 3) - f32(UNITS + 0x80)
+            for i in unrolled(self.vec_size):
+                values[i] = _byte_plus_magic(words[i >> 2] ^ 0x80808080, i & 3) - f32(MAGIC + 0x80)
         elif self.format.high_bits:
-            for i in unrolled(self.count):
-                values[i] = _byte_as_units(self._joined(words, i >> 3, i & 1), i >> 1 & 3) - f32(
-                    UNITS + self.format.bias
+            for i in unrolled(self.vec_size):
+                values[i] = _byte_plus_magic(self._join_planes(words, i >> 3, i & 1), i >> 1 & 3) - f32(
+                    MAGIC + self.format.bias
                 )
         elif self.format.bits == 1:
-            for i in unrolled(self.count):
+            for i in unrolled(self.vec_size):
                 sign = u32(u32(words[0] ^ 0xFFFFFFFF) << 31 - i)
                 values[i] = reinterpret(lop3_and_or(sign, 0x80000000, reinterpret(f32(1), u32)), f32)
         else:
-            # A code is masked where it lies, as part of a float's mantissa, and one fma undoes its place.
-            for i in unrolled(self.count):
+            # A code is masked where it lies, as part of a float's mantissa, and one fma undoes its shift.
+            for i in unrolled(self.vec_size):
                 first = i * self.format.bits
-                half, place = u32(words[first >> 5] >> (first & 16)), first & 15
-                shifted = reinterpret(lop3_and_or(half, (1 << self.format.bits) - 1 << place, UNITS_BITS), f32)
-                weight = reinterpret(u32(127 - place << 23), f32)
-                values[i] = exact.fma(shifted, weight, f32(-UNITS) * weight - self.zero_point(words, i // self.piece))
+                half, shift = u32(words[first >> 5] >> (first & 16)), first & 15
+                shifted = reinterpret(lop3_and_or(half, (1 << self.format.bits) - 1 << shift, MAGIC_BITS), f32)
+                weight = reinterpret(u32(127 - shift << 23), f32)
+                values[i] = exact.fma(
+                    shifted, weight, f32(-MAGIC) * weight - self.zero_point(words, i // self.scale_vec_size)
+                )
 
     @device
-    def _joined(self, words: Registers, eight: int, odd: int) -> int:
-        """Of eight neighbouring 5-bit or 6-bit codes, the even or the odd ones, a byte each."""
+    def _join_planes(self, words: Registers, eight: int, odd: int) -> int:
+        """The even or the odd ones of eight neighbouring 5-bit or 6-bit codes, a byte each."""
         first = (8 * eight + odd) * self.format.high_bits
         high = u32(words[self._low.words + (first >> 5)] >> (first & 31))
         if self.format.high_bits == 1:
@@ -209,23 +204,23 @@ class Decoder(Static):
 
     @property
     def format(self) -> Any:
-        return Constant(self.decoding.format)
+        return Constant(self.traits.format)
 
     @property
     def _ragged(self) -> bool:
-        return self.decoding.ragged
+        return self.traits.ragged
 
     @property
-    def _low(self) -> Plane:
-        return Plane(self.format.low_bits, self.count, self._ragged, self.decoding.row_alignment)
+    def _low(self) -> PackedCodes:
+        return PackedCodes(self.format.low_bits, self.vec_size, self._ragged, self.traits.row_alignment)
 
     @property
-    def _high(self) -> Plane:
-        return Plane(self.format.high_bits, self.count, self._ragged)
+    def _high(self) -> PackedCodes:
+        return PackedCodes(self.format.high_bits, self.vec_size, self._ragged)
 
     @property
-    def _groups(self) -> Groups:
-        return Groups(self.decoding.tall)
+    def _groups(self) -> GroupMap:
+        return GroupMap(self.traits.blockwise)
 
     @property
     def _scales_at(self) -> int:
@@ -233,31 +228,31 @@ class Decoder(Static):
 
     @property
     def _zeros_at(self) -> int:
-        return self._scales_at + self.pieces
+        return self._scales_at + self.num_scales
 
     @property
-    def _outer_at(self) -> int:
-        return self._zeros_at + self.pieces * self.format.has_zeros
+    def _super_at(self) -> int:
+        return self._zeros_at + self.num_scales * self.format.has_zeros
 
     @property
-    def _load_outer(self) -> Callable[[int], int]:
+    def _load_super(self) -> Callable[[int], int]:
         return load_word(2 * self.format.block_scales or 4, self.hints)
 
     @property
-    def _scale(self) -> Number:
-        return Number(self.format.scale)
+    def _scale(self) -> ScaleType:
+        return ScaleType(self.format.scale)
 
     @property
-    def _zero(self) -> Number:
-        return Number(self.format.zeros_dtype)
+    def _zero(self) -> ScaleType:
+        return ScaleType(self.format.zeros_dtype)
 
     @property
-    def _packed_scales(self) -> Packed:
-        return Packed(self._scale.size, self.pieces, self.hints)
+    def _packed_scales(self) -> ScaleVector:
+        return ScaleVector(self._scale.size, self.num_scales, self.hints)
 
     @property
-    def _packed_zeros(self) -> Packed:
-        return Packed(self._zero.size, self.pieces, self.hints)
+    def _packed_zeros(self) -> ScaleVector:
+        return ScaleVector(self._zero.size, self.num_scales, self.hints)
 
     @property
     def _floating(self) -> bool:

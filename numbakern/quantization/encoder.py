@@ -1,4 +1,4 @@
-"""Device code that reads runs of a dense array, and turns them into packed codes."""
+"""Device code that reads vectors of a dense array, and turns them into packed codes."""
 
 import functools
 import math
@@ -10,6 +10,7 @@ from numbakern.base.dtypes import INT8, UINT8, DType
 from numbakern.compiler.language import (
     Registers,
     Static,
+    at,
     device,
     f32,
     i64,
@@ -20,21 +21,22 @@ from numbakern.compiler.language import (
     u32,
     unrolled,
 )
+from numbakern.compiler.parameters import Tensor1
 from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import maximum, minimum
 from numbakern.ptx.bits import load_word
 from numbakern.quantization.formats import E2M1
+from numbakern.quantization.params import CodeTraits
 from numbakern.quantization.small_floats import Float8, pack_e2m1
-from numbakern.quantization.source import Decoding, Dense
-from numbakern.quantization.storage import Constant, Plane
+from numbakern.quantization.storage import Constant, PackedCodes
 from numbakern.tiles.elements import Elements, fill
 
-_ZERO_BITS = 0x4B400000
-_ZERO = 1.5 * 2.0**23
+_MAGIC_BITS = 0x4B400000
+_MAGIC = 1.5 * 2.0**23
 """An integer code is carried as this float plus the code. Adding it rounds a small number of either sign."""
 _INT8_BIAS = 128
-_LEAST_STEP, _BOOST = 2.0**-60, 2.0**90
-"""A smaller step, with its values, is multiplied by the boost, so that no part of the division underflows."""
+_LEAST_SCALE, _BOOST = 2.0**-60, 2.0**90
+"""A smaller scale, with its values, is multiplied by the boost, so that no part of the division underflows."""
 _TINIEST = 2.0**-149
 """The bits of a small multiple of it are that integer, with the sign apart."""
 _NEARLY_HALF, _OVER_HALF = 0.499, 0.5 + 2.0**-20
@@ -42,33 +44,33 @@ _ones_if_positive = instruction("set.gt.u32.f32 $0, $1, 0f00000000;", "f", "r", 
 
 
 @dataclass(frozen=True)
-class Runs(Static):
-    """Runs of `count` elements of a `Dense`. Unless they are `whole` and aligned, each element is loaded alone."""
+class DenseLoader(Static):
+    """Loads vectors of a matrix's rows. Unless they are `vectorized`, each element is loaded alone."""
 
     dtype: DType
-    count: int
-    whole: bool
+    vec_size: int
+    vectorized: bool
 
     @property
     def elements(self) -> Elements:
-        return Elements(self.dtype, self.count)
+        return Elements(self.dtype, self.vec_size)
 
     @property
     def words(self) -> int:
         return self.elements.words
 
     @device
-    def fetch(self, words: Registers, x: Dense, row: int, column: int, left: int) -> None:
-        """All but the first `left` elements are zeros."""
-        address = x.address + i64(row) * x.row_stride + i64(column) * self.elements.size
+    def fetch(self, words: Registers, x: Tensor1, row: int, column: int, valid: int) -> None:
+        """All but the first `valid` elements are zeros."""
+        address = at(x, row) + i64(column) * self.elements.size
         fill(words, self.words, 0)
-        if self.whole:
-            if left > 0:
+        if self.vectorized:
+            if valid > 0:
                 self.elements.fetch(words, address)
         else:
-            for i in unrolled(self.count):
+            for i in unrolled(self.vec_size):
                 first = i * self.elements.size
-                if i < left:
+                if i < valid:
                     words[first >> 2] |= u32(self._load(address + first) << 8 * (first & 3))
 
     @property
@@ -83,14 +85,14 @@ def _masked(value: float, mask: int) -> float:
 
 
 @device
-def _divide(values: Registers, count: int, step: float) -> None:
-    """In place, and correctly rounded. A step of 0 or NaN gives zeros."""
-    small = not step >= f32(_LEAST_STEP)
-    boosted = exact.multiply(step, f32(_BOOST)) if step > f32(0) else f32(1)
-    divisor = boosted if small else step
+def _divide(values: Registers, count: int, scale: float) -> None:
+    """Divide in place, correctly rounded. A scale of 0 or NaN gives zeros."""
+    small = not scale >= f32(_LEAST_SCALE)
+    boosted = exact.multiply(scale, f32(_BOOST)) if scale > f32(0) else f32(1)
+    divisor = boosted if small else scale
     reciprocal = exact.inverse(divisor)
     if small:
-        kept = _ones_if_positive(step)
+        kept = _ones_if_positive(scale)
         for i in unrolled(count):
             values[i] = _masked(exact.multiply(values[i], f32(_BOOST)), kept)
     for i in unrolled(count):
@@ -98,9 +100,9 @@ def _divide(values: Registers, count: int, step: float) -> None:
 
 
 @device
-def _times_inverse(values: Registers, count: int, step: float) -> None:
-    """In place, as GGUF does. A step whose inverse is not finite gives zeros."""
-    reciprocal = exact.inverse(step)
+def _times_inverse(values: Registers, count: int, scale: float) -> None:
+    """Multiply by the inverse in place, as GGUF does. A scale whose inverse is not finite gives zeros."""
+    reciprocal = exact.inverse(scale)
     for i in unrolled(count):
         values[i] = exact.multiply(values[i], reciprocal)
     if not exact.magnitude(reciprocal) < f32(math.inf):
@@ -111,51 +113,51 @@ def _times_inverse(values: Registers, count: int, step: float) -> None:
 
 @dataclass(frozen=True)
 class Encoder(Static):
-    """The inverse of `decoder.Decoder`, for runs of 8, 16 or 32: `round` and `clamp` values, then `store` them."""
+    """The inverse of `decoder.Decoder`, for vectors of 8, 16 or 32: `round` and `clamp` values, then `store` them."""
 
-    decoding: Decoding
+    traits: CodeTraits
 
     @property
     def round(self) -> Callable[..., None]:
-        """`round(encoder, values, count, step, offset, threshold)`, in place, for values of one group."""
-        rule = self.decoding.format.rule or ""
+        """`round(encoder, values, count, scale, zero, threshold)`, in place, for values of one group."""
+        rule = self.traits.format.rule or ""
         if rule == "mean":
-            return _to_sign if self.decoding.format.bits == 1 else _to_ternary
+            return _to_sign if self.traits.format.bits == 1 else _to_ternary
         return _SPECIAL.get(rule, _to_integer if self._integers else _to_quotient)
 
     @device
-    def fits(self, above: float, below: float, step: float, offset: float) -> bool:
+    def in_range(self, above: float, below: float, scale: float, zero: float) -> bool:
         """Whether values from `-below` to `above` are sure to need no `clamp`."""
-        origin = f32(self.bias) + offset if self.format.has_zero_points else f32(self.bias)
+        origin = f32(self.bias) + zero if self.format.has_zero_points else f32(self.bias)
         room_above = f32(self.largest_code + _NEARLY_HALF) - origin
-        return (above < room_above * step) & (below < (origin + f32(_NEARLY_HALF - self.least_code)) * step)
+        return (above < room_above * scale) & (below < (origin + f32(_NEARLY_HALF - self.least_code)) * scale)
 
     @device
     def clamp(self, values: Registers, count: int) -> None:
         if self._overshoots:
             for i in unrolled(count):
-                code = maximum(values[i], f32(_ZERO + self.least_code))
-                values[i] = minimum(code, f32(_ZERO + self.largest_code))
+                code = maximum(values[i], f32(_MAGIC + self.least_code))
+                values[i] = minimum(code, f32(_MAGIC + self.largest_code))
 
     @device
     def store(self, values: Registers, codes: int, columns: int, row: int, column: int) -> None:
-        words = registers(self._plane.words, u32)
-        for i in unrolled(self._plane.words):
+        words = registers(self._codes.words, u32)
+        for i in unrolled(self._codes.words):
             some = part(values, i * self._per_word)
             words[i] = self._pack_integers(some) if self._integers else self._pack_floats(some)
-        self._plane.put(words, codes, columns, row, column)
+        self._codes.put(words, codes, columns, row, column)
 
     @device
     def _pack_integers(self, values: Registers) -> int:
         word, excess = u32(0), u32(0)
         for i in unrolled(self._per_word):
             word = u32(word + u32(reinterpret(values[i], u32) << i * self.format.bits))
-            excess = u32(excess + (_ZERO_BITS << i * self.format.bits))
+            excess = u32(excess + (_MAGIC_BITS << i * self.format.bits))
         return u32(u32(word - excess) ^ self._sign_bits)
 
     @property
     def format(self) -> Any:
-        return Constant(self.decoding.format)
+        return Constant(self.traits.format)
 
     @property
     def bias(self) -> int:
@@ -188,11 +190,11 @@ class Encoder(Static):
 
     @property
     def _per_word(self) -> int:
-        return min(32 // self.format.bits, self.decoding.count)
+        return min(32 // self.format.bits, self.traits.vec_size)
 
     @property
-    def _plane(self) -> Plane:
-        return Plane(self.format.bits, self.decoding.count, self.decoding.ragged)
+    def _codes(self) -> PackedCodes:
+        return PackedCodes(self.format.bits, self.traits.vec_size, self.traits.ragged)
 
 
 @functools.cache
@@ -201,71 +203,69 @@ def _packer(kind: Float8) -> Callable[[Registers], int]:
 
 
 @device
-def _to_quotient(encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float) -> None:
+def _to_quotient(encoder: Encoder, values: Registers, count: int, scale: float, zero: float, threshold: float) -> None:
     """Small floats are rounded as they are packed."""
-    _divide(values, count, step)
+    _divide(values, count, scale)
 
 
 @device
-def _to_shifted(encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float) -> None:
+def _to_shifted(encoder: Encoder, values: Registers, count: int, scale: float, zero: float, threshold: float) -> None:
     """A power of two has an exact inverse."""
-    _times_inverse(values, count, step)
+    _times_inverse(values, count, scale)
 
 
 @device
-def _to_saturated(
-    encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float
-) -> None:
-    """A fixed step says nothing of the values, so they are cut to a size whose division cannot overflow."""
-    least = exact.multiply(step, f32(-2 * encoder.format.largest))
+def _to_saturated(encoder: Encoder, values: Registers, count: int, scale: float, zero: float, threshold: float) -> None:
+    """A fixed scale says nothing of the values, so they are cut to a size whose division cannot overflow."""
+    least = exact.multiply(scale, f32(-2 * encoder.format.largest))
     for i in unrolled(count):
         values[i] = exact.negate(exact.maximum_or_nan(exact.negate(exact.maximum_or_nan(values[i], least)), least))
-    _divide(values, count, step)
+    _divide(values, count, scale)
 
 
 @device
-def _to_integer(encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float) -> None:
-    _divide(values, count, step)
+def _to_integer(encoder: Encoder, values: Registers, count: int, scale: float, zero: float, threshold: float) -> None:
+    _divide(values, count, scale)
     for i in unrolled(count):
-        code = exact.add(values[i], f32(_ZERO + encoder.bias))  # the bias is even, so ties still go to even levels
-        values[i] = exact.add(code, offset) if encoder.format.has_zero_points else code
+        code = exact.add(values[i], f32(_MAGIC + encoder.bias))  # the bias is even, so ties still go to even levels
+        values[i] = exact.add(code, zero) if encoder.format.has_zero_points else code
 
 
 @device
-def _to_ternary(encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float) -> None:
-    limit = exact.maximum_or_nan(exact.multiply(threshold, step), f32(_TINIEST))
+def _to_ternary(encoder: Encoder, values: Registers, count: int, scale: float, zero: float, threshold: float) -> None:
+    limit = exact.maximum_or_nan(exact.multiply(threshold, scale), f32(_TINIEST))
     for i in unrolled(count):
         sign = exact.copy_sign(f32(1), values[i])
-        values[i] = exact.fma(f32(exact.magnitude(values[i]) >= limit), sign, f32(_ZERO + 1))
+        values[i] = exact.fma(f32(exact.magnitude(values[i]) >= limit), sign, f32(_MAGIC + 1))
 
 
 @device
-def _to_sign(encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float) -> None:
-    limit = exact.multiply(step, f32(0))  # NaN if the step is
+def _to_sign(encoder: Encoder, values: Registers, count: int, scale: float, zero: float, threshold: float) -> None:
+    limit = exact.multiply(scale, f32(0))  # NaN if the scale is
     for i in unrolled(count):
-        values[i] = f32(_ZERO) if values[i] < limit else f32(_ZERO + 1)
+        values[i] = f32(_MAGIC) if values[i] < limit else f32(_MAGIC + 1)
 
 
 @device
-def _to_gguf_8(encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float) -> None:
+def _to_gguf_8(encoder: Encoder, values: Registers, count: int, scale: float, zero: float, threshold: float) -> None:
     """Halves round away from zero: the whole halves in a value are counted, and each is taken for a little more."""
-    _times_inverse(values, count, step)
+    _times_inverse(values, count, scale)
     for i in unrolled(count):
         halves = exact.multiply_towards_zero(values[i], f32(2 * _TINIEST))
         code = exact.fma(halves, f32(_OVER_HALF), f32(_INT8_BIAS * _TINIEST))
-        values[i] = reinterpret(u32(reinterpret(code, u32) + _ZERO_BITS), f32)
+        values[i] = reinterpret(u32(reinterpret(code, u32) + _MAGIC_BITS), f32)
 
 
 @device
-def _to_gguf_4(encoder: Encoder, values: Registers, count: int, step: float, offset: float, threshold: float) -> None:
+def _to_gguf_4(encoder: Encoder, values: Registers, count: int, scale: float, zero: float, threshold: float) -> None:
     """Halves round up."""
     if encoder.format.has_zeros:
         for i in unrolled(count):
-            values[i] = exact.add(values[i], exact.negate(offset))
-    _times_inverse(values, count, step)
+            values[i] = exact.add(values[i], exact.negate(zero))
+    _times_inverse(values, count, scale)
     for i in unrolled(count):
-        code = exact.add_towards_zero(exact.add(values[i], f32(encoder.bias + 0.5)), f32(_ZERO))
-        values[i] = minimum(code, f32(_ZERO + encoder.largest_code))
+        code = exact.add_towards_zero(exact.add(values[i], f32(encoder.bias + 0.5)), f32(_MAGIC))
+        values[i] = minimum(code, f32(_MAGIC + encoder.largest_code))
 
 
 _SPECIAL = {

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from numbakern.base.dtypes import FLOAT16, FLOAT32, FLOAT64, FP8_E4M3, FP8_E5M2, INT8, UINT8, DType
+from numbakern.base.stable_ids import stable_ids
 
 GroupSize = int | tuple[int, int] | Literal["row", "tensor"]
 
@@ -16,25 +17,26 @@ SUPER_BLOCK = 256
 """The elements that share a K-quant's `block_scales`."""
 
 
+@stable_ids(interleave="span")
 class Field(NamedTuple):
-    """A stretch of a GGUF block, and the part that it holds."""
+    """A range of bytes in a GGUF block, and the part that it holds."""
 
     part: str
     nbytes: int
-    span: int = 1
-    """Of codes under 8 bits: how many neighbours take the low bits of a byte each, before the next take higher bits."""
+    interleave: int = 1
+    """So many neighbouring codes under 8 bits take the low bits of a byte each, before the next take higher bits."""
 
 
 @dataclass(frozen=True)
 class Format:
     name: str
     bits: int
-    """Of one code. Of 5 or 6 bits, the low 4 are in `codes` and the rest in `high_codes`."""
+    """The bits of one code. If there are 5 or 6, the low 4 are in `codes` and the rest in `high_codes`."""
     code: DType
     """What the bits of a code spell: an unsigned integer, an int8, or a small float."""
     scale: DType
     group_size: GroupSize
-    """The default."""
+    """The default group."""
     rule: str | None
     """The name of the way in which `quantize` finds scales and codes. None if the format can only be read."""
     largest: int = 0
@@ -43,7 +45,7 @@ class Format:
     gain: int = 1
     """An unsigned code's level is `gain * code - bias`."""
     zeros: Literal["point", "minimum", "scaled minimum"] | None = None
-    """What `zeros` holds: a uint8 that takes the place of `bias`, the float16 minimum, or a uint8 that gives the
+    """What `zeros` holds: a uint8 that takes the plane of `bias`, the float16 minimum, or a uint8 that gives the
     minimum when it is multiplied by minus the second of the `block_scales`."""
     global_scale: bool = False
     """Whether each matrix has a float32 that multiplies its scales."""
@@ -57,12 +59,12 @@ class Format:
 
     @property
     def low_bits(self) -> int:
-        """Of each code, in `codes`."""
+        """The bits of each code that are in `codes`."""
         return 4 if 4 < self.bits < 8 else self.bits
 
     @property
     def high_bits(self) -> int:
-        """Of each code, in `high_codes`."""
+        """The bits of each code that are in `high_codes`."""
         return self.bits - self.low_bits
 
     @property
@@ -102,19 +104,24 @@ def _small_block(name: str, bits: int, rule: str | None, *, largest: int = 0, bi
     fields = [Field("scales", 2)]
     fields += [] if bias else [Field("zeros", 2)]
     fields += [Field("high_codes", 4)] if bits == 5 else []
-    layout = (*fields, Field("codes", 16, span=16))
+    layout = (*fields, Field("codes", 16, interleave=16))
     return Format(name, bits, UINT8, FLOAT16, 32, rule, largest, bias, zeros=None if bias else "minimum", gguf=layout)
 
 
 def _super_block(name: str, bits: int) -> Format:
     """GGUF's 4-bit or 5-bit K-quant."""
-    high = [Field("high_codes", 32, span=32)] if bits == 5 else []
-    layout = (Field("block_scales", 4), Field("scales and zeros", 12), *high, Field("codes", 128, span=32))
+    high = [Field("high_codes", 32, interleave=32)] if bits == 5 else []
+    layout = (Field("block_scales", 4), Field("scales and zeros", 12), *high, Field("codes", 128, interleave=32))
     return Format(name, bits, UINT8, UINT8, 32, None, zeros="scaled minimum", block_scales=2, gguf=layout)
 
 
 _Q8_0 = (Field("scales", 2), Field("codes", 32))
-_Q6_K = (Field("codes", 128, span=64), Field("high_codes", 64, span=32), Field("scales", 16), Field("block_scales", 2))
+_Q6_K = (
+    Field("codes", 128, interleave=64),
+    Field("high_codes", 64, interleave=32),
+    Field("scales", 16),
+    Field("block_scales", 2),
+)
 
 FORMATS = {
     format.name: format
@@ -152,7 +159,7 @@ LARGEST_E4M3 = 448
 FP8_NAN = 0x7F
 """The code that stands for every NaN, in both fp8 formats."""
 E2M1_EXPONENT = 2
-"""Of the largest e2m1 value."""
+"""The exponent of the largest e2m1 value."""
 DEFAULT_THRESHOLD = 0.5
 
 

@@ -1,4 +1,4 @@
-"""Between GGUF's blocks and our parts, with no loss. Blocks mix scales with codes, so no wide load would be aligned."""
+"""Lossless conversion of GGUF's blocks to parts. Blocks mix scales with codes, so no wide load would be aligned."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.quantization.formats import Field, Format
-from numbakern.quantization.packing import pack, unpack
+from numbakern.quantization.reference import pack, unpack
 from numbakern.quantization.scheme import Parts, Scheme
 
 Bytes = NDArray[np.uint8]
@@ -16,7 +16,7 @@ _JOINT = "scales and zeros"
 
 
 def blocks_shape(scheme: Scheme) -> tuple[int, ...]:
-    """Of the bytes: the last axis holds one row's blocks."""
+    """The shape of the bytes, whose last axis holds one row's blocks."""
     format = scheme.format
     return (*scheme.shape[:-1], scheme.shape[-1] // format.gguf_block * sum(field.nbytes for field in format.gguf))
 
@@ -47,7 +47,7 @@ def split(data: Bytes, scheme: Scheme) -> Parts:
         if field.part == _JOINT:
             found["scales"], found["zeros"] = _split_six_bits(raw)
         else:
-            found[field.part] = raw if field.span == 1 else _respanned(raw, format, field, field.span, 1)
+            found[field.part] = raw if field.interleave == 1 else _repacked(raw, format, field, field.interleave, 1)
     specs = scheme.specs._asdict()
     return Parts(
         **{
@@ -64,17 +64,17 @@ def join(parts: Parts, scheme: Scheme) -> Bytes:
     def by_block(part: NDArray[Any], nbytes: int) -> Bytes:
         return np.ascontiguousarray(part, part.dtype.newbyteorder("<")).view(np.uint8).reshape(count, nbytes)
 
-    pieces = []
+    fields = []
     for field in format.gguf:
         if field.part == _JOINT:
-            pieces.append(_join_six_bits(by_block(parts.scales, 8), by_block(parts.zeros, 8)))
+            fields.append(_join_six_bits(by_block(parts.scales, 8), by_block(parts.zeros, 8)))
         else:
             raw = by_block(getattr(parts, field.part), field.nbytes)
-            pieces.append(raw if field.span == 1 else _respanned(raw, format, field, 1, field.span))
-    return np.concatenate(pieces, axis=1).reshape(blocks_shape(scheme))
+            fields.append(raw if field.interleave == 1 else _repacked(raw, format, field, 1, field.interleave))
+    return np.concatenate(fields, axis=1).reshape(blocks_shape(scheme))
 
 
-def _respanned(raw: Bytes, format: Format, field: Field, old: int, new: int) -> Bytes:
+def _repacked(raw: Bytes, format: Format, field: Field, old: int, new: int) -> Bytes:
     bits = format.low_bits if field.part == "codes" else format.high_bits
     return pack(unpack(raw, bits, old), bits, new)
 

@@ -12,49 +12,49 @@ from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.launch import Fault
+from numbakern.base.shared_layout import Repeated, SharedLayout
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
+from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
 from numbakern.quantization.formats import DEFAULT_THRESHOLD, FORMATS, LARGEST_E4M3, TOO_LARGE, TOO_SMALL, Format
+from numbakern.quantization.params import CodeTraits, code_traits, contiguous_parts, divmod_by, qtensor
 from numbakern.quantization.scheme import Parts, Scheme
-from numbakern.quantization.source import Decoding, as_source, decoding_for, divisor, source_of
 
 if TYPE_CHECKING:
-    import numbakern.quantization.kernels.decode
-    import numbakern.quantization.kernels.encode
-    import numbakern.quantization.kernels.local
-    import numbakern.quantization.kernels.measure
-    import numbakern.quantization.kernels.screen
-    import numbakern.quantization.kernels.settle
+    import numbakern.quantization.check_range
+    import numbakern.quantization.dequantize
+    import numbakern.quantization.quantize_one_pass
+    import numbakern.quantization.quantize_two_pass
 
 THREADS = 256
-MEASURED_RUNS = 4
-"""The loads that a thread of the measuring kernel has in flight."""
-SUMMARY_BYTES = 8
-SHARED_BYTES = 256
-"""A summary for each warp."""
-SCREENED_CHUNK = 8 * THREADS
-"""The elements that a block of the screening kernel reads at once."""
+STATS_VECTORS = 4
+"""The loads that a thread of the statistics kernel has in flight."""
+STATS_BYTES = 8
+CHECK_CHUNK = 8 * THREADS
+"""The elements that a block of the range check reads at once."""
+REDUCTION_SMEM = SharedLayout(partials=Repeated(2, 128))
+"""Each of a group's two statistics has a float32 for every warp. A float64 sum, which is alone, takes both."""
 
-_WARP, _MOST_THREADS = 32, 1024
-_SHORTEST_RUN = 8
-"""It fills whole bytes in every format."""
-_HELD = 32
+_WARP, _MAX_THREADS = 32, 1024
+_MIN_VEC_SIZE = 8
+"""Such a vector fills whole bytes in every format."""
+_THREAD_VALUES = 32
 """The values that a thread holds at once."""
 _SMALL_GROUP = 128
-_TASKS_WANTED = 32
-"""Of the measuring kernel's blocks, for each multiprocessor."""
-_MOST_INDEXED = 2**31 - 2**26
+_STATS_BLOCKS_PER_SM = 32
+"""Groups are split until the statistics kernel has so many blocks for each multiprocessor."""
+_MAX_INDEX = 2**31 - 2**26
 """Kernels count rows, columns and groups in 32 bits, and a block counts on past the last."""
 
-_QUANTIZE_LOCAL = KernelRef("quantize_local", lambda: numbakern.quantization.kernels.local.build)
-_QUANTIZE_ENCODE = KernelRef("quantize_encode", lambda: numbakern.quantization.kernels.encode.build)
-_DEQUANTIZE = KernelRef("dequantize", lambda: numbakern.quantization.kernels.decode.build)
-_QUANTIZE_STATISTICS = KernelRef("quantize_statistics", lambda: numbakern.quantization.kernels.measure.build)
-_QUANTIZE_SCALES = KernelRef("quantize_scales", lambda: numbakern.quantization.kernels.settle.build)
-_QUANTIZE_CHECK_RANGE = KernelRef("quantize_check_range", lambda: numbakern.quantization.kernels.screen.build)
+_ONE_PASS = KernelRef("quantize_local", lambda: numbakern.quantization.quantize_one_pass.build)
+_STATISTICS = KernelRef("quantize_statistics", lambda: numbakern.quantization.quantize_two_pass.build_statistics)
+_SCALES = KernelRef("quantize_scales", lambda: numbakern.quantization.quantize_two_pass.build_scales)
+_ENCODE = KernelRef("quantize_encode", lambda: numbakern.quantization.quantize_two_pass.build_encode)
+_CHECK_RANGE = KernelRef("quantize_check_range", lambda: numbakern.quantization.check_range.build)
+_DEQUANTIZE = KernelRef("dequantize", lambda: numbakern.quantization.dequantize.build)
 
 
 @stable_ids("quantize")
@@ -65,17 +65,20 @@ class Problem:
     aligned: bool
     """Whether each row of the dense array starts on 16 bytes."""
 
-    def longest_run(self, most: int) -> int:
-        """Up to `most`, the longest that divides every row and group, or else the shortest that there is."""
-        return max(math.gcd(most, self.scheme.shape[-1], self.scheme.group[1]), _SHORTEST_RUN)
+    def vec_size(self, most: int) -> int:
+        """Up to `most`, the longest vector that divides every row and group, or else the shortest that there is."""
+        return max(math.gcd(most, self.scheme.shape[-1], self.scheme.group[1]), _MIN_VEC_SIZE)
 
-    def whole(self, count: int) -> bool:
-        """Whether each run of `count` elements of a row is aligned and full."""
-        return self.aligned and self.scheme.shape[-1] % count == 0
+    def vectorized(self, vec_size: int) -> bool:
+        """Whether each vector of a row is aligned and full."""
+        return self.aligned and self.scheme.shape[-1] % vec_size == 0
 
-    def slots(self, count: int) -> int:
-        """The runs in a group."""
-        return self.scheme.group[0] * ceil_div(self.scheme.group[1], count)
+    def group_vectors(self, vec_size: int) -> int:
+        return self.scheme.group[0] * ceil_div(self.scheme.group[1], vec_size)
+
+    def unrollable(self, vec_size: int) -> bool:
+        """Whether a vector is one load with one scale, so that a thread has the registers for several."""
+        return self.vectorized(vec_size) and code_traits(self.scheme, vec_size).scale_vec_size == vec_size
 
 
 @stable_ids("dequantize")
@@ -90,128 +93,141 @@ class Operands(NamedTuple):
     threshold: float = DEFAULT_THRESHOLD
 
 
+# Quantizing in one pass
+
+
+@stable_ids(vec_size="count", vectors="runs", threads_per_group="team", groups_per_thread="repeats")
 @dataclass(frozen=True)
-class LocalConfig:
-    count: int
-    """The elements of a run."""
-    runs: int
-    """Of one group, for each thread."""
-    team: int
-    """The threads that share a group."""
-    repeats: int
-    """The groups for each team."""
+class OnePassConfig:
+    vec_size: int
+    vectors: int
+    """A thread holds so many of one group."""
+    threads_per_group: int
+    groups_per_thread: int
+
+    @property
+    def group_capacity(self) -> int:
+        return self.vec_size * self.vectors * self.threads_per_group
 
     @property
     def threads(self) -> int:
-        return max(self.team, THREADS // 2)
+        return max(self.threads_per_group, THREADS // 2)
 
     @property
-    def resident(self) -> int:
+    def blocks_per_sm(self) -> int:
         """The blocks that a multiprocessor must have the registers for."""
-        return _MOST_THREADS // self.threads
+        return _MAX_THREADS // self.threads
 
 
 @dataclass(frozen=True)
-class LocalVariant:
-    config: LocalConfig
-    decoding: Decoding
+class OnePassTraits:
+    config: OnePassConfig
+    codes: CodeTraits
     dtype: DType
-    whole: bool
+    vectorized: bool
     flat: bool
-    """Whether each group fills its team and follows the last in memory. The kernel then takes a group for a row."""
+    """Whether each group fills its threads and follows the last in memory. The kernel then takes a group for a row."""
 
 
-@dataclass(frozen=True)
-class SweepConfig:
-    count: int
-    runs: int
-    """For each thread."""
+def _one_pass_config(problem: Problem, vec_size: int, thread_values: int) -> OnePassConfig:
+    """The config in which a thread holds at most `thread_values`."""
+    group_vectors = problem.group_vectors(vec_size)
+    vectors = min(thread_values // vec_size, next_power_of_two(group_vectors))
+    threads = next_power_of_two(ceil_div(group_vectors, vectors))
+    return OnePassConfig(vec_size, vectors, threads, thread_values // max(vec_size * vectors, 2 * _MIN_VEC_SIZE))
 
 
-@dataclass(frozen=True)
-class SweepVariant:
-    decoding: Decoding
-    dtype: DType
-    whole: bool
-    runs: int
-
-
-@dataclass(frozen=True)
-class MeasureVariant:
-    format: Format
-    dtype: DType
-    count: int
-    whole: bool
-    team: int
-
-
-@dataclass(frozen=True)
-class SettleVariant:
-    format: Format
-    team: int
-
-    @property
-    def threads(self) -> int:
-        return max(self.team, THREADS)
-
-
-def _holding(problem: Problem, count: int, held: int) -> LocalConfig:
-    """With runs of `count` elements, and at most `held` in a thread."""
-    slots = problem.slots(count)
-    runs = min(held // count, next_power_of_two(slots))
-    team = next_power_of_two(ceil_div(slots, runs))
-    return LocalConfig(count, runs, team, held // max(count * runs, 2 * _SHORTEST_RUN))
-
-
-class Local(Kernel[Problem, LocalConfig]):
+class OnePass(Kernel[Problem, OnePassConfig]):
     name = "local"
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         scheme = problem.scheme
         if scheme.format.rule == "fixed":
             return "the scale is fixed"
-        if scheme.group[1] % _SHORTEST_RUN and scheme.groups[2] > 1:
-            return f"a group's width is no multiple of {_SHORTEST_RUN}"
-        if problem.slots(_SHORTEST_RUN) * _SHORTEST_RUN > _MOST_THREADS * _HELD:
-            return f"a group has more than {_MOST_THREADS * _HELD} elements"
+        if scheme.group[1] % _MIN_VEC_SIZE and scheme.groups[2] > 1:
+            return f"a group's width is no multiple of {_MIN_VEC_SIZE}"
+        if problem.group_vectors(_MIN_VEC_SIZE) * _MIN_VEC_SIZE > _MAX_THREADS * _THREAD_VALUES:
+            return f"a group has more than {_MAX_THREADS * _THREAD_VALUES} elements"
         return None
 
-    def choose(self, problem: Problem, hardware: Hardware) -> LocalConfig:
+    def choose(self, problem: Problem, hardware: Hardware) -> OnePassConfig:
         return next(self.candidates(problem, hardware))
 
-    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[LocalConfig]:
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[OnePassConfig]:
         rule, size = problem.scheme.format.rule, math.prod(problem.scheme.group)
-        # A small team's stores fill whole sectors only if its runs are long.
+        # The stores of a group's few threads fill whole sectors only if their vectors are long.
         lengths = (32,) if rule == "gguf extreme" else (32, 16) if size <= _SMALL_GROUP else (16, 32)
-        counts = list(dict.fromkeys(map(problem.longest_run, lengths)))
-        configs = [_holding(problem, count, _HELD) for count in counts]
+        vec_sizes = list(dict.fromkeys(map(problem.vec_size, lengths)))
+        configs = [_one_pass_config(problem, vec_size, _THREAD_VALUES) for vec_size in vec_sizes]
         # Half types that are compared in pairs stay packed, so a thread has room for twice as many.
         paired = problem.dtype in HALVES and hardware.capability >= (8, 6) and rule != "mean"
-        if paired and problem.whole(counts[0]):
-            doubled = _holding(problem, counts[0], 2 * _HELD)
-            configs.insert(0 if configs[0].team > THREADS else len(configs), doubled)
+        if paired and problem.vectorized(vec_sizes[0]):
+            doubled = _one_pass_config(problem, vec_sizes[0], 2 * _THREAD_VALUES)
+            configs.insert(0 if configs[0].threads_per_group > THREADS else len(configs), doubled)
         return iter(configs)
 
-    def launch(self, program: Program, problem: Problem, config: LocalConfig, operands: Operands) -> None:
+    def launch(self, program: Program, problem: Problem, config: OnePassConfig, operands: Operands) -> None:
         scheme, (x, parts, threshold) = problem.scheme, operands
-        total, runs_across = math.prod(scheme.groups), divisor(ceil_div(scheme.group[1], config.count))
-        decoding = replace(decoding_for(scheme, config.count), row_alignment=1)
-        whole, source = problem.whole(config.count), source_of(parts, scheme)
-        size, columns = config.count * config.runs * config.team, x.shape[1]
-        flat = whole and scheme.group == (1, size) and columns % size == 0 and x.strides[0] == columns * x.itemsize
-        if flat:
-            source = source._replace(rows=divisor(math.prod(scheme.groups[1:])))
+        groups, q = math.prod(scheme.groups), qtensor(parts, scheme)
+        codes = replace(code_traits(scheme, config.vec_size), row_alignment=1)
+        vectorized, size, columns = problem.vectorized(config.vec_size), config.group_capacity, x.shape[1]
+        flat = vectorized and scheme.group == (1, size) and columns % size == 0 and x.strides[0] == columns * x.itemsize
         program.launch(
-            _QUANTIZE_LOCAL,
-            LocalVariant(config, decoding, x.dtype, whole, flat),
-            ((x, x.strides[0]), source, total, runs_across, threshold, _too_large(program, scheme.format)),
-            grid=ceil_div(total, config.threads // config.team * config.repeats),
+            _ONE_PASS,
+            OnePassTraits(config, codes, x.dtype, vectorized, flat),
+            Arguments(
+                x=x.tensor(1),
+                q=q._replace(matrix_rows=divmod_by(math.prod(scheme.groups[1:]))) if flat else q,
+                groups=groups,
+                row_vectors=divmod_by(ceil_div(scheme.group[1], config.vec_size)),
+                threshold=threshold,
+                too_large=_too_large(program, scheme.format),
+            ),
+            grid=ceil_div(groups, config.threads // config.threads_per_group * config.groups_per_thread),
             block=config.threads,
-            shared=SHARED_BYTES,
+            shared=REDUCTION_SMEM.nbytes,
         )
 
 
-class Staged(Kernel[Problem, SweepConfig]):
+# Quantizing in two passes, and dequantizing
+
+
+@dataclass(frozen=True)
+class StatisticsTraits:
+    format: Format
+    dtype: DType
+    vec_size: int
+    vectorized: bool
+    threads_per_split: int
+
+
+@dataclass(frozen=True)
+class ScalesTraits:
+    format: Format
+    threads_per_group: int
+
+    @property
+    def threads(self) -> int:
+        return max(self.threads_per_group, THREADS)
+
+
+@stable_ids(vec_size="count", vectors="runs")
+@dataclass(frozen=True)
+class ElementwiseConfig:
+    vec_size: int
+    vectors: int
+    """Each thread takes so many."""
+
+
+@dataclass(frozen=True)
+class ElementwiseTraits:
+    codes: CodeTraits
+    dtype: DType
+    vectorized: bool
+    vectors: int
+
+
+class TwoPass(Kernel[Problem, ElementwiseConfig]):
     """It reads the array twice: once for the scales, unless they are fixed, and once for the codes."""
 
     name = "staged"
@@ -219,83 +235,95 @@ class Staged(Kernel[Problem, SweepConfig]):
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         return "GGUF's codes depend on a scale that is not stored" if problem.scheme.format.gguf else None
 
-    def choose(self, problem: Problem, hardware: Hardware) -> SweepConfig:
+    def choose(self, problem: Problem, hardware: Hardware) -> ElementwiseConfig:
         return next(self.candidates(problem, hardware))
 
-    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[SweepConfig]:
-        for count in dict.fromkeys(map(problem.longest_run, (16, 32, 8))):
-            plain = problem.whole(count) and decoding_for(problem.scheme, count).piece == count
-            yield SweepConfig(count, _HELD // count if plain else 1)
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[ElementwiseConfig]:
+        for vec_size in dict.fromkeys(map(problem.vec_size, (16, 32, 8))):
+            yield ElementwiseConfig(vec_size, _THREAD_VALUES // vec_size if problem.unrollable(vec_size) else 1)
 
-    def launch(self, program: Program, problem: Problem, config: SweepConfig, operands: Operands) -> None:
+    def launch(self, program: Program, problem: Problem, config: ElementwiseConfig, operands: Operands) -> None:
         if problem.scheme.format.rule != "fixed":
-            _find_scales(program, problem, operands)
-        _sweep(program, _QUANTIZE_ENCODE, problem, config, operands, operands.threshold)
+            _launch_scales(program, problem, operands)
+        _launch_elementwise(program, _ENCODE, problem, config, operands, threshold=operands.threshold)
 
 
-class Decode(Kernel[Problem, SweepConfig]):
+class Dequantize(Kernel[Problem, ElementwiseConfig]):
     name = "decode"
 
-    def choose(self, problem: Problem, hardware: Hardware) -> SweepConfig:
+    def choose(self, problem: Problem, hardware: Hardware) -> ElementwiseConfig:
         return next(self.candidates(problem, hardware))
 
-    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[SweepConfig]:
-        count = 8 if problem.dtype in HALVES else 4
-        plain = problem.whole(count) and decoding_for(problem.scheme, count).piece == count
-        for runs in (4, 8, 2) if plain else (1,):
-            yield SweepConfig(count, runs)
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[ElementwiseConfig]:
+        vec_size = 8 if problem.dtype in HALVES else 4
+        for vectors in (4, 8, 2) if problem.unrollable(vec_size) else (1,):
+            yield ElementwiseConfig(vec_size, vectors)
 
-    def launch(self, program: Program, problem: Problem, config: SweepConfig, operands: Operands) -> None:
-        _sweep(program, _DEQUANTIZE, problem, config, operands)
-
-
-QUANTIZERS, DEQUANTIZERS = (Local(), Staged()), (Decode(),)
+    def launch(self, program: Program, problem: Problem, config: ElementwiseConfig, operands: Operands) -> None:
+        _launch_elementwise(program, _DEQUANTIZE, problem, config, operands)
 
 
-def _sweep(
+QUANTIZERS, DEQUANTIZERS = (OnePass(), TwoPass()), (Dequantize(),)
+
+
+def _launch_elementwise(
     program: Program,
-    kernel: KernelRef[SweepVariant],
+    kernel: KernelRef[ElementwiseTraits],
     problem: Problem,
-    config: SweepConfig,
+    config: ElementwiseConfig,
     operands: Operands,
-    *more: float,
+    **more: float,
 ) -> None:
-    dense, (rows, columns) = operands.dense, operands.dense.shape
-    decoding, source = as_source(program, operands.parts, problem.scheme, config.count)
-    runs_across = ceil_div(columns, config.count)
+    dense, (rows, columns), vec_size = operands.dense, operands.dense.shape, config.vec_size
+    q, row_vectors = qtensor(contiguous_parts(program, operands.parts), problem.scheme), ceil_div(columns, vec_size)
+    codes = code_traits(problem.scheme, vec_size)
     program.launch(
         kernel,
-        SweepVariant(decoding, dense.dtype, problem.whole(config.count), config.runs),
-        ((dense, dense.strides[0]), source, rows, divisor(runs_across), *more),
-        grid=ceil_div(rows * runs_across, config.runs * THREADS),
+        ElementwiseTraits(codes, dense.dtype, problem.vectorized(vec_size), config.vectors),
+        Arguments(dense=dense.tensor(1), q=q, rows=rows, row_vectors=divmod_by(row_vectors), **more),
+        grid=ceil_div(rows * row_vectors, config.vectors * THREADS),
         block=THREADS,
     )
 
 
-def _find_scales(program: Program, problem: Problem, operands: Operands) -> None:
-    scheme, x, vector = problem.scheme, operands.dense, VECTOR_BYTES // problem.dtype.itemsize
-    whole = problem.whole(vector) and scheme.group[1] % vector == 0
-    count = vector if whole else 1
-    groups, slots, source = math.prod(scheme.groups), problem.slots(count), source_of(operands.parts, scheme)
-    team = next((team for team in (THREADS, _WARP) if slots >= team * MEASURED_RUNS // 2), 1)
-    all_steps = ceil_div(slots, team * MEASURED_RUNS)
-    wanted = ceil_div(_TASKS_WANTED * program.hardware.multiprocessors, groups) if team == THREADS else 1
-    steps = ceil_div(all_steps, wanted)
-    splits = ceil_div(all_steps, steps)
-    summaries = program.scratch((groups, splits, SUMMARY_BYTES), UINT8)
-    runs_across = divisor(ceil_div(scheme.group[1], count))
+def _launch_scales(program: Program, problem: Problem, operands: Operands) -> None:
+    scheme, x, vec_size = problem.scheme, operands.dense, VECTOR_BYTES // problem.dtype.itemsize
+    vectorized = problem.vectorized(vec_size) and scheme.group[1] % vec_size == 0
+    vec_size = vec_size if vectorized else 1
+    groups, vectors, q = math.prod(scheme.groups), problem.group_vectors(vec_size), qtensor(operands.parts, scheme)
+    threads = next((threads for threads in (THREADS, _WARP) if vectors >= threads * STATS_VECTORS // 2), 1)
+    group_iters = ceil_div(vectors, threads * STATS_VECTORS)
+    wanted = ceil_div(_STATS_BLOCKS_PER_SM * program.hardware.multiprocessors, groups) if threads == THREADS else 1
+    iters = ceil_div(group_iters, wanted)
+    splits = ceil_div(group_iters, iters)
+    partials = program.scratch((groups, splits, STATS_BYTES), UINT8).address
+    # Formats whose groups have the same statistics share a kernel.
+    alike = FORMATS["binary" if scheme.format.rule == "mean" else "int4" if scheme.format.has_zeros else "int8"]
     program.launch(
-        _QUANTIZE_STATISTICS,
-        MeasureVariant(_summarised_as(scheme.format), x.dtype, count, whole, team),
-        ((x, x.strides[0]), source, summaries, groups * splits, divisor(splits), steps, runs_across),
-        grid=ceil_div(groups * splits, THREADS // team),
+        _STATISTICS,
+        StatisticsTraits(alike, x.dtype, vec_size, vectorized, threads),
+        Arguments(
+            x=x.tensor(1),
+            q=q,
+            partials=partials,
+            tasks=groups * splits,
+            splits=divmod_by(splits),
+            iters=iters,
+            row_vectors=divmod_by(ceil_div(scheme.group[1], vec_size)),
+        ),
+        grid=ceil_div(groups * splits, THREADS // threads),
         block=THREADS,
-        shared=SHARED_BYTES,
+        shared=REDUCTION_SMEM.nbytes,
     )
-    settle = SettleVariant(scheme.format, 1 if splits == 1 else _MOST_THREADS)
-    grid = ceil_div(groups, settle.threads // settle.team)
-    arguments = (source, summaries, groups, splits, _too_large(program, scheme.format))
-    program.launch(_QUANTIZE_SCALES, settle, arguments, grid=grid, block=settle.threads, shared=SHARED_BYTES)
+    traits = ScalesTraits(scheme.format, 1 if splits == 1 else _MAX_THREADS)
+    program.launch(
+        _SCALES,
+        traits,
+        Arguments(q=q, partials=partials, groups=groups, splits=splits, too_large=_too_large(program, scheme.format)),
+        grid=ceil_div(groups, traits.threads // traits.threads_per_group),
+        block=traits.threads,
+        shared=REDUCTION_SMEM.nbytes,
+    )
 
 
 def _too_large(program: Program, format: Format) -> Fault | None:
@@ -303,34 +331,32 @@ def _too_large(program: Program, format: Format) -> Fault | None:
     return program.fault(ValueError, TOO_LARGE) if format.scale == FLOAT16 else None
 
 
-def _screen(program: Program, x: View, format: Format) -> None:
+def _launch_range_check(program: Program, x: View, format: Format) -> None:
     """Check the largest magnitude of a matrix, if its dtype has values that the format cannot take."""
     least = format.least_absmax(x.dtype)
     if least > float(ml_dtypes.finfo(x.dtype).smallest_subnormal):
-        faults = (program.fault(ValueError, message) for message in (TOO_SMALL, TOO_LARGE))
+        small, large = (program.fault(ValueError, message) for message in (TOO_SMALL, TOO_LARGE))
         program.launch(
-            _QUANTIZE_CHECK_RANGE,
+            _CHECK_RANGE,
             x.dtype,
-            ((x, x.strides[0]), x.size, x.shape[1], least, *faults),
-            grid=min(ceil_div(x.size, SCREENED_CHUNK), 2 * program.hardware.multiprocessors),
+            Arguments(x=x.tensor(1), size=x.size, columns=x.shape[1], least=least, too_small=small, too_large=large),
+            grid=min(ceil_div(x.size, CHECK_CHUNK), 2 * program.hardware.multiprocessors),
             block=THREADS,
-            shared=SHARED_BYTES,
+            shared=REDUCTION_SMEM.nbytes,
         )
 
 
-def _summarised_as(format: Format) -> Format:
-    """Formats whose groups have the same summary share a measuring kernel."""
-    return FORMATS["binary" if format.rule == "mean" else "int4" if format.has_zeros else "int8"]
+# What ops call
 
 
 def _problem(kind: type[Problem], scheme: Scheme, dense: View) -> Problem:
-    if max(*dense.shape, math.prod(scheme.groups)) > _MOST_INDEXED:
-        raise ValueError(f"the array is {scheme}; expected at most {_MOST_INDEXED} rows, columns and groups")
+    if max(*dense.shape, math.prod(scheme.groups)) > _MAX_INDEX:
+        raise ValueError(f"the array is {scheme}; expected at most {_MAX_INDEX} rows, columns and groups")
     return kind(scheme, dense.dtype, dense.row_alignment() == VECTOR_BYTES)
 
 
 def _as_rows(view: View) -> View | None:
-    """As a matrix with contiguous rows, if its strides allow that."""
+    """The view as a matrix with contiguous rows, if its strides allow that."""
     return view.try_reshape(math.prod(view.shape[:-1]), view.shape[-1]) if view.unit_stride() else None
 
 
@@ -357,12 +383,12 @@ def record_quantize(
         problem = replace(problem, scheme=replace(scheme, format=replace(scheme.format, rule="fixed")))
     elif scheme.format.global_scale:
         # It is the absmax scale of a group that is the whole matrix.
-        overall = replace(FORMATS["int8"], largest=scheme.format.largest * LARGEST_E4M3)
-        matrices = replace(problem, scheme=Scheme(overall, scheme.stack, scheme.stack[1:]))
-        _find_scales(program, matrices, Operands(rows, Parts(None, parts.global_scale)))
+        per_matrix = replace(FORMATS["int8"], largest=scheme.format.largest * LARGEST_E4M3)
+        matrices = replace(problem, scheme=Scheme(per_matrix, scheme.stack, scheme.stack[1:]))
+        _launch_scales(program, matrices, Operands(rows, Parts(None, parts.global_scale)))
     program.dispatch(QUANTIZERS, problem, Operands(rows, parts, threshold))
     if scale is None:
-        _screen(program, given, scheme.format)
+        _launch_range_check(program, given, scheme.format)
     return parts
 
 

@@ -7,13 +7,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.base.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8, UINT8, DType
+from numbakern.base.integers import round_up
 from numbakern.quantization import formats
 from numbakern.quantization.formats import SUPER_BLOCK, Format
-from numbakern.quantization.packing import pack, unpack
 from numbakern.quantization.scheme import Parts, Scheme
 
 Values = NDArray[Any]
 f32 = np.float32
+
+
+def pack(codes: NDArray[Any], bits: int, interleave: int = 1) -> NDArray[np.uint8]:
+    """Pack codes of 1, 2 or 4 bits along the last axis, low bits first, padded with zeros. See `formats.Field`."""
+    per_byte, lines = 8 // bits, codes.shape[:-1]
+    padded = np.zeros((*lines, round_up(codes.shape[-1], per_byte * interleave)), np.uint8)
+    padded[..., : codes.shape[-1]] = codes
+    nbytes = padded.shape[-1] // per_byte
+    planes = padded.reshape(*lines, nbytes // interleave, per_byte, interleave)
+    packed = planes[..., 0, :].copy()
+    for plane in range(1, per_byte):
+        packed |= planes[..., plane, :] << plane * bits
+    return packed.reshape(*lines, nbytes)
+
+
+def unpack(packed: NDArray[Any], bits: int, interleave: int = 1) -> NDArray[np.uint8]:
+    """The inverse of `pack`, with the padding."""
+    lines, nbytes = packed.shape[:-1], packed.shape[-1]
+    chunks = packed.reshape(*lines, nbytes // interleave, interleave)
+    planes = [chunks >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return np.stack(planes, axis=-2).reshape(*lines, nbytes * 8 // bits)
 
 
 class _Groups:
@@ -28,7 +49,7 @@ class _Groups:
             values = combine.reduceat(values, starts, axis=axis + 1, dtype=dtype)
         return values
 
-    def spread(self, values: Values) -> Values:
+    def broadcast(self, values: Values) -> Values:
         """The result broadcasts against the elements."""
         for axis in (0, 1):
             if values.shape[axis + 1] not in (1, self.extents[axis]):
@@ -39,8 +60,8 @@ class _Groups:
         return self.reduce(np.maximum, np.abs(x))
 
     def divide(self, x: Values, scales: Values) -> Values:
-        """Zeros where the scale is zero or not finite."""
-        divisors = self.spread(scales.astype(f32))
+        """The quotients, which are zeros where the scale is zero or not finite."""
+        divisors = self.broadcast(scales.astype(f32))
         return np.divide(x, divisors, out=np.zeros_like(x), where=np.isfinite(divisors) & (divisors != 0))
 
 
@@ -54,7 +75,7 @@ class _Fit(NamedTuple):
 
 
 def _finite(scales: Values, dtype: DType = FLOAT32) -> Values:
-    """In `dtype`, with one and the same NaN for every scale that is not finite there."""
+    """The scales in `dtype`, with one and the same NaN for every scale that is not finite there."""
     rounded = scales.astype(dtype)
     return np.where(np.isfinite(rounded), rounded, np.asarray(np.nan, dtype))
 
@@ -80,15 +101,15 @@ def _range(x: Values, format: Format, groups: _Groups, threshold: float) -> _Fit
     above, below = (np.abs(np.maximum(groups.reduce(np.maximum, side), 0)) for side in (x, -x))
     scales = _finite((above + below) / f32(format.largest), format.scale)
     zeros = np.where(scales > 0, np.minimum(np.rint(below / scales.astype(f32)), format.largest), 0)
-    return _Fit(np.rint(groups.divide(x, scales)) + groups.spread(zeros), scales, zeros)
+    return _Fit(np.rint(groups.divide(x, scales)) + groups.broadcast(zeros), scales, zeros)
 
 
 def _two_levels(x: Values, format: Format, groups: _Groups, threshold: float) -> _Fit:
     absmax = groups.absmax(x)
-    overall = _absmax_scale(absmax.max(axis=(1, 2), keepdims=True), format.largest * formats.LARGEST_E4M3)
-    wanted = np.where(overall == 0, 0, absmax / f32(format.largest) / overall)
+    global_scale = _absmax_scale(absmax.max(axis=(1, 2), keepdims=True), format.largest * formats.LARGEST_E4M3)
+    wanted = np.where(global_scale == 0, 0, absmax / f32(format.largest) / global_scale)
     scales = _finite(np.minimum(wanted, formats.LARGEST_E4M3), format.scale)
-    return _Fit(groups.divide(x, scales.astype(f32) * overall), scales, global_scale=overall)
+    return _Fit(groups.divide(x, scales.astype(f32) * global_scale), scales, global_scale=global_scale)
 
 
 def _power_of_two(x: Values, format: Format, groups: _Groups, threshold: float) -> _Fit:
@@ -101,15 +122,15 @@ def _power_of_two(x: Values, format: Format, groups: _Groups, threshold: float) 
 def _mean(x: Values, format: Format, groups: _Groups, threshold: float) -> _Fit:
     counts = groups.reduce(np.add, np.broadcast_to(1, (1, *x.shape[1:])))
     scales = _finite(groups.reduce(np.add, np.abs(x), np.float64) / counts)
-    x = np.where(groups.spread(np.isnan(scales)), 0, x)
+    x = np.where(groups.broadcast(np.isnan(scales)), 0, x)
     if format.bits == 1:
         return _Fit(np.where(x >= 0, f32(1), f32(-1)), scales)
-    return _Fit(np.where(np.abs(x) < groups.spread(f32(threshold) * scales), 0, np.sign(x)), scales)
+    return _Fit(np.where(np.abs(x) < groups.broadcast(f32(threshold) * scales), 0, np.sign(x)), scales)
 
 
 def _times_inverse(x: Values, scales: Values, groups: _Groups) -> Values:
     """GGUF multiplies by the inverse of the scale as it was before it was rounded to float16."""
-    inverses = groups.spread(f32(1) / scales)
+    inverses = groups.broadcast(f32(1) / scales)
     return np.where(np.isfinite(inverses), x * inverses, 0)
 
 
@@ -130,7 +151,7 @@ def _gguf_range(x: Values, format: Format, groups: _Groups, threshold: float) ->
     least = groups.reduce(np.minimum, x)
     least = np.where(groups.reduce(np.logical_or, np.signbit(x)), -np.abs(least), least)  # -0 is less than 0
     scales = _finite(np.abs(groups.reduce(np.maximum, x) - least) / f32(format.largest))
-    levels = np.trunc(_times_inverse(x - groups.spread(least), scales, groups) + f32(0.5))
+    levels = np.trunc(_times_inverse(x - groups.broadcast(least), scales, groups) + f32(0.5))
     return _Fit(levels, scales, np.where(np.isnan(scales), 0, least))
 
 
@@ -231,8 +252,8 @@ def dequantize(parts: Parts, scheme: Scheme) -> Values:
             if format.zeros:
                 zeros *= -factors[..., 1]
         if format.zeros == "point":
-            levels -= groups.spread(zeros)
-        levels *= groups.spread(scales)
+            levels -= groups.broadcast(zeros)
+        levels *= groups.broadcast(scales)
         if format.zeros not in (None, "point"):
-            levels += groups.spread(zeros)
+            levels += groups.broadcast(zeros)
     return levels.reshape(scheme.shape)

@@ -58,7 +58,7 @@ class Scheme:
 
     @property
     def groups(self) -> tuple[int, int, int]:
-        """The scales as (matrices, down, across)."""
+        """The shape of the scales, as (matrices, rows, columns)."""
         (matrices, rows, columns), (height, width) = self.stack, self.group
         return matrices, ceil_div(rows, height), ceil_div(columns, width)
 

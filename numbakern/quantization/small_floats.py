@@ -23,9 +23,9 @@ from numbakern.ptx.bits import funnel_shift_left, prmt
 from numbakern.ptx.convert import unpack_float16
 from numbakern.quantization.formats import FP8_NAN
 
-UNITS_BITS = 0x4B000000
-UNITS = 2.0**23
-"""Its last place is 1, so adding it rounds a small number to an integer and leaves that in the low bits."""
+MAGIC_BITS = 0x4B000000
+MAGIC = 2.0**23
+"""The magic number of fast integer conversion. Its ulp is 1, so adding it leaves a small integer in the low bits."""
 
 _E4M3_TO_HALVES = instruction(
     "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high; }",
@@ -51,7 +51,7 @@ def _unpack_halves(values: Registers, halves: tuple[int, int]) -> None:
 
 @device
 def _widen_exponents(pair: int) -> int:
-    """From e4m3 in the high bytes to float16 that are 256 times too small."""
+    """Convert e4m3 in the high bytes to float16 that are 256 times too small."""
     magnitudes = u32(pair & 0x7F007F00)
     nans = u32(u32(magnitudes + 0x01000100) & 0x80008000)
     return u32(u32(pair & 0x80008000) | u32(u32(magnitudes | nans) >> 1))
@@ -59,13 +59,13 @@ def _widen_exponents(pair: int) -> int:
 
 @device
 def unpack_e5m2(values: Registers, word: int) -> None:
-    """Four values."""
+    """The four values of a word."""
     _unpack_halves(values, _as_halves(word))
 
 
 @device
 def unpack_e4m3(values: Registers, word: int) -> None:
-    """Four values."""
+    """The four values of a word."""
     if architecture() >= 89:
         _unpack_halves(values, _E4M3_TO_HALVES(word))
     else:
@@ -77,7 +77,7 @@ def unpack_e4m3(values: Registers, word: int) -> None:
 
 @device
 def unpack_e2m1(values: Registers, word: int) -> None:
-    """Four values, from the low 16 bits."""
+    """The four values of a word's low 16 bits."""
     magnitudes = prmt(_E2M1_AS_E5M2_LOW, _E2M1_AS_E5M2_HIGH, word & 0x7777)
     unpack_e5m2(values, u32(magnitudes | prmt(0x8000, 0, u32(word >> 3) & 0x1111)))
 
@@ -86,17 +86,17 @@ def unpack_e2m1(values: Registers, word: int) -> None:
 def pack_e2m1(values: Registers) -> int:
     """The nearest codes of eight finite values.
 
-    Magnitudes from 0 to 2 take four codes, those to 4 two more, and those to 6 the last. The share of each stretch
-    is exact, and only one is a fraction, so the sum is rounded once. Comparisons would run at half the rate.
+    Magnitudes from 0 to 2 take four codes, those to 4 two more, and those to 6 the last. The part of each segment
+    is exact, and only one is a fraction, so the sum is rounded once. Comparisons would vector at half the rate.
     """
     word, excess = u32(0), u32(0)
     for i in unrolled(8):
-        value, code = values[7 - i], f32(UNITS)
-        for stretch in unrolled(3):
-            share = exact.fma_saturated(exact.magnitude(value), f32(0.5), f32(-stretch))
-            code = exact.fma(share, f32(4 >> stretch), code)
+        value, code = values[7 - i], f32(MAGIC)
+        for segment in unrolled(3):
+            fraction = exact.fma_saturated(exact.magnitude(value), f32(0.5), f32(-segment))
+            code = exact.fma(fraction, f32(4 >> segment), code)
         word = u32(funnel_shift_left(word, reinterpret(value, u32), 1) * 8 + reinterpret(code, u32))
-        excess = u32(excess * 16 + UNITS_BITS)
+        excess = u32(excess * 16 + MAGIC_BITS)
     return u32(word - excess)
 
 
@@ -108,7 +108,7 @@ class Float8(Static):
 
     @device
     def pack(self, values: Registers) -> int:
-        """Four values."""
+        """The word of four values."""
         if architecture() >= 89:
             return self._convert(values[0], values[1], values[2], values[3])
         word = u32(0)
@@ -120,11 +120,11 @@ class Float8(Static):
     def _code(self, value: float) -> int:
         size = minimum(exact.magnitude(value), f32(self._largest))
         exponent = u32(reinterpret(maximum(size, f32(self._least_normal)), u32) >> 23)
-        # A number whose last place is the format's, at this size.
-        units = reinterpret(u32((exponent + 23 - self._mantissa) << 23), f32)
-        steps = u32(reinterpret(exact.add(size, units), u32) & 0xFF)
+        # A number whose ulp is the format's, at this size.
+        magic = reinterpret(u32((exponent + 23 - self._mantissa) << 23), f32)
+        ulps = u32(reinterpret(exact.add(size, magic), u32) & 0xFF)
         sign = u32(u32(reinterpret(value, u32) >> 24) & 0x80)
-        code = u32(sign | u32(((exponent - self._least_exponent) << self._mantissa) + steps))
+        code = u32(sign | u32(((exponent - self._least_exponent) << self._mantissa) + ulps))
         return code if value == value else u32(FP8_NAN)
 
     @property
@@ -143,7 +143,7 @@ class Float8(Static):
 
     @property
     def _least_exponent(self) -> int:
-        """With float32's bias."""
+        """The least normal exponent, with float32's bias."""
         return int(ml_dtypes.finfo(self.dtype).minexp) + 127
 
     @property

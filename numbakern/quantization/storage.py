@@ -1,4 +1,4 @@
-"""Device code that finds its way in a `Source`: runs of codes, scales, and groups."""
+"""Device code that addresses a `QTensor`: its packed codes, its scales and zeros, and its groups."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,8 +25,8 @@ from numbakern.ptx.arithmetic import divide_wide
 from numbakern.ptx.bits import load_word, store_word
 from numbakern.ptx.convert import unpack_float16
 from numbakern.quantization.formats import E8M0
-from numbakern.quantization.small_floats import UNITS, UNITS_BITS, unpack_e4m3
-from numbakern.quantization.source import Divisor, Source
+from numbakern.quantization.params import FastDivmod, QTensor
+from numbakern.quantization.small_floats import MAGIC, MAGIC_BITS, unpack_e4m3
 
 _store_byte = store_word(1)
 
@@ -42,28 +42,28 @@ class Constant(Static):
 
 
 @device
-def divided(count: int, by: Divisor) -> tuple[int, int]:
-    """`divmod`, for a count from 0 to 2³¹ - 1."""
-    quotient = i32(u64(u32(count)) * u64(u32(by.multiplier)) >> u64(by.shift & 63))
-    return quotient, i32(count - quotient * by.value)
+def fast_divmod(n: int, by: FastDivmod) -> tuple[int, int]:
+    """`divmod`, for `n` from 0 to 2³¹ - 1."""
+    quotient = i32(u64(u32(n)) * u64(u32(by.multiplier)) >> u64(by.shift & 63))
+    return quotient, i32(n - quotient * by.divisor)
 
 
 @dataclass(frozen=True)
-class Plane(Static):
-    """Runs of `count` codes of `bits` each, in packed rows. A run starts at a multiple of `count`, within its row."""
+class PackedCodes(Static):
+    """Vectors of codes of `bits` each, in packed rows. A vector starts at a multiple of `vec_size`, within its row."""
 
     bits: int
-    count: int
+    vec_size: int
     ragged: bool
     row_alignment: int = 1
 
     @property
     def nbytes(self) -> int:
-        return max(self.bits * self.count // 8, 1)
+        return max(self.bits * self.vec_size // 8, 1)
 
     @property
     def words(self) -> int:
-        return -(-self.bits * self.count // 32)
+        return -(-self.bits * self.vec_size // 32)
 
     @device
     def fetch(self, words: Registers, start: int, columns: int, row: int, column: int) -> None:
@@ -80,19 +80,19 @@ class Plane(Static):
             words[0] = self._load_narrow(address)
         else:
             self._load_wide(words, address)
-        if self.bits * self.count < 8:
+        if self.bits * self.vec_size < 8:
             words[0] = u32(words[0] >> (column * self.bits & 7))
 
     @device
     def put(self, words: Registers, start: int, columns: int, row: int, column: int) -> None:
-        """Runs must be whole bytes. The bits that pad a row are written as zeros."""
+        """Vectors must be whole bytes. The bits that pad a row are written as zeros."""
         length, offset = self._locate(columns, column)
         address = start + i64(row) * length + offset
         if self.ragged:
-            left = i32(min(columns - column, self.count) * self.bits)
+            valid_bits = i32(min(columns - column, self.vec_size) * self.bits)
             for i in unrolled(self.nbytes):
-                if 8 * i < left:
-                    _store_byte(address + i, u32(words[i >> 2] >> 8 * (i & 3)) & (1 << min(left - 8 * i, 8)) - 1)
+                if 8 * i < valid_bits:
+                    _store_byte(address + i, u32(words[i >> 2] >> 8 * (i & 3)) & (1 << min(valid_bits - 8 * i, 8)) - 1)
         elif self.nbytes < 4:
             self._store_narrow(address, words[0])
         else:
@@ -100,7 +100,7 @@ class Plane(Static):
 
     @device
     def _locate(self, columns: int, column: int) -> tuple[int, int]:
-        """In bytes: a row's length, and a column's place in it."""
+        """A row's length, and a column's offset in it, in bytes."""
         per_byte = u32(8 // self.bits)
         return i32(u32(columns + per_byte - 1) // per_byte), i32(u32(column) // per_byte)
 
@@ -130,30 +130,32 @@ class Plane(Static):
 
 
 @dataclass(frozen=True)
-class Groups(Static):
-    """Groups are numbered as the scales lie in memory. `tall` ones have several rows."""
+class GroupMap(Static):
+    """Groups are numbered as their scales lie in memory. `blockwise` ones have several rows."""
 
-    tall: bool
-
-    @device
-    def first_of_row(self, source: Source, row: int) -> int:
-        if self.tall:
-            matrix, within = divided(row, source.rows)
-            return i32((matrix * source.down.value + divided(within, source.height)[0]) * source.across.value)
-        return i32(row * source.across.value)
+    blockwise: bool
 
     @device
-    def bounds(self, source: Source, group: int) -> tuple[int, int, int, int]:
-        """Its first row and column, and its own height and width, which are less at an edge."""
-        band, along = divided(group, source.across)
-        column = i32(along * source.width.value)
-        width = min(source.width.value, i32(source.columns - column))
-        if self.tall:
-            matrix, down = divided(band, source.down)
-            within = i32(down * source.height.value)
-            height = min(source.height.value, i32(source.rows.value - within))
-            return i32(matrix * source.rows.value + within), column, height, width
-        return band, column, i32(1), width
+    def first_of_row(self, q: QTensor, row: int) -> int:
+        if self.blockwise:
+            matrix, matrix_row = fast_divmod(row, q.matrix_rows)
+            return i32(
+                (matrix * q.scale_rows.divisor + fast_divmod(matrix_row, q.group_rows)[0]) * q.scale_columns.divisor
+            )
+        return i32(row * q.scale_columns.divisor)
+
+    @device
+    def bounds(self, q: QTensor, group: int) -> tuple[int, int, int, int]:
+        """A group's first row and column, and its height and width, which are less at an edge."""
+        scale_row, index = fast_divmod(group, q.scale_columns)
+        column = i32(index * q.group_columns.divisor)
+        width = min(q.group_columns.divisor, i32(q.columns - column))
+        if self.blockwise:
+            matrix, scale_row_in_matrix = fast_divmod(scale_row, q.scale_rows)
+            matrix_row = i32(scale_row_in_matrix * q.group_rows.divisor)
+            height = min(q.group_rows.divisor, i32(q.matrix_rows.divisor - matrix_row))
+            return i32(matrix * q.matrix_rows.divisor + matrix_row), column, height, width
+        return scale_row, column, i32(1), width
 
 
 @device
@@ -174,14 +176,14 @@ _VALUE_OF: dict[DType, Callable[[int], float]] = {
     FLOAT16: device(lambda word: unpack_float16(word)[0]),
     FP8_E4M3: _e4m3_value,
     E8M0: _e8m0_value,
-    UINT8: device(lambda word: reinterpret(u32(word | UNITS_BITS), f32) - f32(UNITS)),
-    INT8: device(lambda word: reinterpret(u32(word ^ (UNITS_BITS | 0x80)), f32) - f32(UNITS + 0x80)),
+    UINT8: device(lambda word: reinterpret(u32(word | MAGIC_BITS), f32) - f32(MAGIC)),
+    INT8: device(lambda word: reinterpret(u32(word ^ (MAGIC_BITS | 0x80)), f32) - f32(MAGIC + 0x80)),
 }
 """For each dtype of a scale or a zero: its value, from its bits."""
 
 
 @dataclass(frozen=True)
-class Number(Static):
+class ScaleType(Static):
     """A scale or a zero. In a register it is its bits."""
 
     dtype: DType
@@ -196,7 +198,7 @@ class Number(Static):
 
     @property
     def value(self) -> Callable[[int], float]:
-        """`value(word)`."""
+        """`value(word)` converts the bits to float32."""
         return _VALUE_OF[self.dtype]
 
     @property
@@ -213,8 +215,8 @@ class Number(Static):
 
 
 @dataclass(frozen=True)
-class Packed(Static):
-    """`count` neighbouring `Number`s of `size` bytes each, from a multiple of `count`, in one load."""
+class ScaleVector(Static):
+    """`count` neighbouring scales or zeros of `size` bytes each, from a multiple of `count`, in one load."""
 
     size: int
     count: int
@@ -228,8 +230,8 @@ class Packed(Static):
             self._load_wide(words, start + i64(group) * self.size)
 
     @device
-    def spread(self, words: Registers) -> None:
-        """Give each a word of its own."""
+    def unpack(self, words: Registers) -> None:
+        """Give each scale a word of its own."""
         for i in unrolled(self.count * (self.count > 1)):
             first = 8 * self.size * (self.count - 1 - i)
             words[self.count - 1 - i] = words[first >> 5] >> (first & 31) & (1 << 8 * self.size) - 1
@@ -244,20 +246,20 @@ class Packed(Static):
 
 
 @dataclass(frozen=True)
-class Sweep(Static):
-    """Deals out a matrix's runs of `count` elements in order: `runs` of them to each of a block's `threads`."""
+class ThreadMap(Static):
+    """An elementwise kernel's map from threads to a matrix. Each thread has a few `vectors`, `threads` apart."""
 
-    count: int
-    runs: int
+    vec_size: int
+    vectors: int
     threads: int
 
     @device
-    def start(self, runs_across: Divisor) -> tuple[int, int]:
-        row, along = divide_wide(i64(cuda.blockIdx.x) * (self.runs * self.threads), runs_across.value)
-        return i32(row), i32(along + cuda.threadIdx.x)
+    def start(self, row_vectors: FastDivmod) -> tuple[int, int]:
+        row, index = divide_wide(i64(cuda.blockIdx.x) * (self.vectors * self.threads), row_vectors.divisor)
+        return i32(row), i32(index + cuda.threadIdx.x)
 
     @device
-    def locate(self, start: tuple[int, int], run: int, runs_across: Divisor) -> tuple[int, int]:
-        """The row, which may be past the last, and the column of one of this thread's runs."""
-        further, along = divided(i32(start[1] + run * self.threads), runs_across)
-        return i32(start[0] + further), i32(along * self.count)
+    def locate(self, start: tuple[int, int], vector: int, row_vectors: FastDivmod) -> tuple[int, int]:
+        """The row, which may be past the last, and the column of one of this thread's vectors."""
+        rows_ahead, index = fast_divmod(i32(start[1] + vector * self.threads), row_vectors)
+        return i32(start[0] + rows_ahead), i32(index * self.vec_size)

@@ -1,1 +1,0 @@
-"""One kernel to a file. `plans.py` launches them."""
