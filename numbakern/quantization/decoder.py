@@ -220,7 +220,7 @@ class Decoder(Static):
 
     @property
     def _groups(self) -> GroupMap:
-        return GroupMap(self.traits.blockwise)
+        return GroupMap(self.traits.multirow)
 
     @property
     def _scales_at(self) -> int:

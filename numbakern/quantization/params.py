@@ -70,7 +70,7 @@ class CodeTraits:
     """A vector has 4, 8, 16 or 32 elements, or more if only its scales are read."""
     scale_vec_size: int
     """So many neighbours in a vector are sure to share a scale."""
-    blockwise: bool
+    multirow: bool
     """Whether a group has several rows."""
     ragged: bool
     """Whether a row's last vector is short."""

@@ -23,11 +23,11 @@ from numbakern.quantization.storage import GroupMap, fast_divmod
 
 
 def build(traits: OnePassTraits) -> Any:
-    config, flat, blockwise = traits.config, traits.flat, traits.codes.blockwise
+    config, flat, multirow = traits.config, traits.flat, traits.codes.multirow
     vec_size, vectors, group_size = config.vec_size, config.vectors, config.group_capacity
     threads_per_group, groups_per_thread = config.threads_per_group, config.groups_per_thread
     group_stride = config.threads // threads_per_group
-    loader, group_map = DenseLoader(traits.dtype, vec_size, traits.vectorized), GroupMap(blockwise)
+    loader, group_map = DenseLoader(traits.dtype, vec_size, traits.vectorized), GroupMap(multirow)
     rule, encoder = ScaleRule(traits.codes.format, threads_per_group, loader.elements), Encoder(traits.codes)
 
     @device
@@ -40,7 +40,7 @@ def build(traits: OnePassTraits) -> Any:
         row, column, height, width = bounds
         if flat:
             return row, i32(vector * vec_size), i32(vec_size)
-        r, v = fast_divmod(vector, row_vectors) if blockwise else (i32(0), i32(vector))
+        r, v = fast_divmod(vector, row_vectors) if multirow else (i32(0), i32(vector))
         return i32(row + r), i32(column + v * vec_size), i32(width - v * vec_size) if r < height else i32(0)
 
     @cuda.jit(launch_bounds=(config.threads, config.blocks_per_sm))

@@ -29,7 +29,7 @@ from numbakern.quantization.plans import (
 from numbakern.quantization.scales import ScaleRule
 from numbakern.quantization.storage import GroupMap, ThreadMap, fast_divmod
 
-_group_map = GroupMap(blockwise=True)
+_group_map = GroupMap(multirow=True)
 _load_stats, _store_stats = memory.load("global", STATS_BYTES), memory.store("global", STATS_BYTES)
 
 

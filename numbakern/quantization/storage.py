@@ -131,13 +131,13 @@ class PackedCodes(Static):
 
 @dataclass(frozen=True)
 class GroupMap(Static):
-    """Groups are numbered as their scales lie in memory. `blockwise` ones have several rows."""
+    """Groups are numbered as their scales lie in memory. `multirow` ones have several rows."""
 
-    blockwise: bool
+    multirow: bool
 
     @device
     def first_of_row(self, q: QTensor, row: int) -> int:
-        if self.blockwise:
+        if self.multirow:
             matrix, matrix_row = fast_divmod(row, q.matrix_rows)
             return i32(
                 (matrix * q.scale_rows.divisor + fast_divmod(matrix_row, q.group_rows)[0]) * q.scale_columns.divisor
@@ -150,7 +150,7 @@ class GroupMap(Static):
         scale_row, index = fast_divmod(group, q.scale_columns)
         column = i32(index * q.group_columns.divisor)
         width = min(q.group_columns.divisor, i32(q.columns - column))
-        if self.blockwise:
+        if self.multirow:
             matrix, scale_row_in_matrix = fast_divmod(scale_row, q.scale_rows)
             matrix_row = i32(scale_row_in_matrix * q.group_rows.divisor)
             height = min(q.group_rows.divisor, i32(q.matrix_rows.divisor - matrix_row))

@@ -120,13 +120,13 @@ def test_a_group_that_many_blocks_share(backend, rng, format):
     check_quantize(x, format, group_size="tensor")
 
 
-def decoded_in_runs(program, y, *parts, scheme, count):
-    problem, config = plans.Problem(scheme, y.dtype, aligned=False), plans.SweepConfig(count, 1)
-    plans.Decode().launch(program, problem, config, plans.Operands(y, Parts(*parts)))
+def decoded_in_vectors(program, y, *parts, scheme, count):
+    problem, config = plans.Problem(scheme, y.dtype, aligned=False), plans.ElementwiseConfig(count, 1)
+    plans.Dequantize().launch(program, problem, config, plans.Operands(y, Parts(*parts)))
 
 
-IN_RUNS = Op(
-    "decode", operand_names("q"), lambda *parts, scheme, count: Spec(scheme.shape, FLOAT32), None, decoded_in_runs
+IN_VECTORS = Op(
+    "decode", operand_names("q"), lambda *parts, scheme, count: Spec(scheme.shape, FLOAT32), None, decoded_in_vectors
 )
 
 
@@ -143,7 +143,7 @@ IN_RUNS = Op(
 def test_the_longer_runs_of_other_kernels(backend, rng, format, count):
     for columns in (512,) if FORMATS[format].gguf else (512, 88):
         q = random_bits(rng, format, (3, columns))
-        assert_same_values(IN_RUNS(*q._parts, scheme=q._scheme, count=count), on_host(nk.dequantize, q))
+        assert_same_values(IN_VECTORS(*q._parts, scheme=q._scheme, count=count), on_host(nk.dequantize, q))
 
 
 @exhaustive

@@ -1,5 +1,6 @@
 """`linear` with a quantized operand, and `bitlinear`. Each operand travels as a dense array or as its six parts."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,14 +8,14 @@ import numpy as np
 from numbakern.base import dtypes
 from numbakern.base.activations import Activation, as_activation
 from numbakern.base.dtypes import DType
+from numbakern.call import copies
 from numbakern.call.declaration import declare
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.gemm.dense.reference import product
-from numbakern.gemm.params import check_term
-from numbakern.gemm.quantized.lowering import lower_linear
-from numbakern.gemm.quantized.problem import Operand, working_dtype
+from numbakern.gemm.params import Output, check_term
+from numbakern.gemm.quantized.plans import KERNELS, Operand, Operands, Problem, multiply_dense
 from numbakern.quantization import reference
 from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.formats import FORMATS
@@ -74,8 +75,13 @@ def _unflatten(arrays: tuple[Any, ...], schemes: tuple[Scheme | None, ...]) -> t
     return x, weight, arrays[-2], arrays[-1]
 
 
+def _working_dtype(x: Operand, weight: Operand) -> DType:
+    dense = [operand.dense.dtype for operand in (x, weight) if operand.scheme is None]
+    return dtypes.promote(*dense) if dense else dtypes.FLOAT32
+
+
 def _result_dtype(x: Operand, weight: Operand, out_dtype: DType | None) -> DType:
-    return working_dtype(x, weight) if out_dtype is None else out_dtype
+    return _working_dtype(x, weight) if out_dtype is None else out_dtype
 
 
 def _check(*views: View | None, schemes: Any, out_dtype: DType | None, **settings: Any) -> Spec:
@@ -91,7 +97,7 @@ def _check(*views: View | None, schemes: Any, out_dtype: DType | None, **setting
         raise TypeError(f"out_dtype is {out_dtype}; expected a real float")
     shape = (*x.shape[:-1], weight.shape[0])
     for name, term in (("bias", bias), ("residual", residual)):
-        check_term(name, term, shape, dtypes.computed_as(working_dtype(x, weight)))
+        check_term(name, term, shape, dtypes.computed_as(_working_dtype(x, weight)))
     return Spec(shape, _result_dtype(x, weight, out_dtype))
 
 
@@ -129,7 +135,17 @@ def _lower(
 ) -> None:
     x, weight, bias, residual = _unflatten(views, schemes)
     x, weight = _quantized_on_the_fly(x, weight, on_the_fly, lambda *given: record_quantize(program, *given))
-    lower_linear(program, result, x, weight, bias, residual, activation, precision)
+    m, (n, k), dtype = math.prod(x.shape[:-1]), weight.shape, _working_dtype(x, weight)
+    bias, residual = (
+        None if term is None else copies.reshape(program, term.broadcast_to(result.shape), 1, m, n)
+        for term in (bias, residual)
+    )
+    output = Output(result.reshape(1, m, n), dtypes.computed_as(dtype), bias, residual, activation)
+    operands = Operands(x, weight, output, precision)
+    if weight.scheme is None or not k:
+        multiply_dense(program, dtype, operands)
+    else:
+        program.dispatch(KERNELS, Problem(m, n, k, dtype, x.scheme, weight.scheme), operands)
 
 
 _NAMES = ("x?", *operand_names("x"), "weight?", *operand_names("weight"), "bias?", "residual?")

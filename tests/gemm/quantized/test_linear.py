@@ -10,9 +10,7 @@ from numbakern.base import options
 from numbakern.base.hardware import A100, B200, H100, RTX_4090, T4
 from numbakern.bench.inputs import random_array
 from numbakern.call.explain import program_of
-from numbakern.gemm.quantized.plans.decoding import MmaConfig
-from numbakern.gemm.quantized.plans.streaming import StreamConfig
-from numbakern.gemm.quantized.plans.wgmma_config import DecodingConfig
+from numbakern.gemm.quantized.params import MmaConfig, SmallMConfig, WgmmaConfig
 from numbakern.quantization.formats import FORMATS
 from tests.quantization.samples import random_bits
 from tests.support.checks import assert_close, epsilon, guarded, hardware, random, skip_unless_hopper, wide
@@ -23,7 +21,7 @@ exhaustive = pytest.mark.exhaustive
 
 
 def quantized(rng, shape, format, group_size=None):
-    """With rows and stretches of K of different sizes, so that a scale from the wrong place shows."""
+    """With rows and parts of K of different sizes, so that a scale from the wrong place shows."""
     values = rng.standard_normal(shape) * rng.uniform(0.3, 1, (*shape[:-1], 1)) * np.linspace(0.3, 1, shape[-1])
     with nk.options(backend="numpy"):
         return nk.quantize(values.astype(F32), format, **({} if group_size is None else {"group_size": group_size}))
@@ -57,7 +55,7 @@ def check(kernel, x, weight, rms, config=None):
         ("nvfp4", None, BF16, (5, 40, 208), None),
     ],
 )
-def test_decoding_mma(backend, rng, format, group_size, dtype, shape, config):
+def test_dequant_mma(backend, rng, format, group_size, dtype, shape, config):
     m, n, k = shape
     check(
         "decoding_mma",
@@ -72,33 +70,33 @@ def test_decoding_mma(backend, rng, format, group_size, dtype, shape, config):
     ("format", "group_size", "dtype", "shape", "config"),
     [
         ("int4", 128, BF16, (29, 300, 1184), None),
-        ("int4", 256, F16, (70, 75, 1216), DecodingConfig(64, splits=2)),
+        ("int4", 256, F16, (70, 75, 1216), WgmmaConfig(64, splits=2)),
         ("int4", None, BF16, (5, 140, 607), None),
         ("binary", 128, F16, (19, 75, 1280), None),
         ("fp8_e4m3", (16, 128), F16, (5, 40, 592), None),
     ],
 )
-def test_decoding_wgmma(backend, rng, format, group_size, dtype, shape, config):
+def test_dequant_wgmma(backend, rng, format, group_size, dtype, shape, config):
     skip_unless_hopper()
     m, n, k = shape
     x, weight = random(rng, (m, k), dtype), quantized(rng, (n, k), format, group_size)
     check("decoding_wgmma", x, weight, epsilon(dtype) * 0.6, config)
 
 
-WIDE, NARROW = DecodingConfig(16, 4, 1, 1, 4), DecodingConfig(8, 2, 1, 2, 4)
+WIDE, NARROW = WgmmaConfig(16, 4, 1, 1, 4), WgmmaConfig(8, 2, 1, 2, 4)
 
 
 @pytest.mark.parametrize(
     ("format", "group_size", "dtype", "shape", "config"),
     [
-        ("int4", 128, BF16, (13, 300, 4576), WIDE),  # a lane fetches the scales of four steps at once
+        ("int4", 128, BF16, (13, 300, 4576), WIDE),  # a lane fetches the scales of four K tiles at once
         ("int4", 128, F16, (5, 140, 3616), replace(NARROW, splits=2)),  # and of one
         ("int4", 32, F16, (16, 270, 1664), WIDE),
         ("q4_1", None, BF16, (3, 75, 1152), NARROW),
         ("ternary", None, BF16, (1, 75, 1344), None),
-        pytest.param("int4", 128, BF16, (8, 33, 2816), replace(WIDE, rows=8), marks=exhaustive),
-        pytest.param("int4", 64, F16, (9, 230, 2560), replace(NARROW, rows=16), marks=exhaustive),
-        pytest.param("int4", 64, BF16, (3, 1, 1408), replace(WIDE, rows=8), marks=exhaustive),
+        pytest.param("int4", 128, BF16, (8, 33, 2816), replace(WIDE, block_m=8), marks=exhaustive),
+        pytest.param("int4", 64, F16, (9, 230, 2560), replace(NARROW, block_m=16), marks=exhaustive),
+        pytest.param("int4", 64, BF16, (3, 1, 1408), replace(WIDE, block_m=8), marks=exhaustive),
         pytest.param("int4", 384, F16, (8, 33, 3072), None, marks=exhaustive),
         pytest.param("int4", "row", BF16, (16, 1, 32), None, marks=exhaustive),
         pytest.param("binary", 128, F16, (16, 75, 1280), WIDE, marks=exhaustive),
@@ -121,17 +119,17 @@ def test_raw_codes(backend, rng, format, group_size, dtype, shape, config):
     ("format", "group_size", "m", "config"),
     [
         ("int4", 128, 13, WIDE),
-        ("int4", None, 5, DecodingConfig(8, 2, 1)),
+        ("int4", None, 5, WgmmaConfig(8, 2, 1)),
         pytest.param("int4", 32, 5, NARROW, marks=exhaustive),
         pytest.param("int4", "row", 13, WIDE, marks=exhaustive),
-        pytest.param("int4", "row", 13, DecodingConfig(16, 2, 2), marks=exhaustive),
+        pytest.param("int4", "row", 13, WgmmaConfig(16, 2, 2), marks=exhaustive),
         pytest.param("ternary", None, 5, NARROW, marks=exhaustive),
-        pytest.param("int8", None, 40, DecodingConfig(64, 2, 1), marks=exhaustive),
-        pytest.param("fp8_e4m3", (16, 128), 16, DecodingConfig(16, 2, 2), marks=exhaustive),
+        pytest.param("int8", None, 40, WgmmaConfig(64, 2, 1), marks=exhaustive),
+        pytest.param("fp8_e4m3", (16, 128), 16, WgmmaConfig(16, 2, 2), marks=exhaustive),
     ],
 )
-def test_spare_multiprocessors_help(backend, rng, format, group_size, m, config):
-    """There are three blocks for each spare one. The scales differ by rows, and the last block and step are ragged."""
+def test_stream_k(backend, rng, format, group_size, m, config):
+    """There are three tiles for each idle SM. The scales differ by rows, and the last tile and K tile are ragged."""
     skip_unless_hopper()
     n, k = hardware().multiprocessors * 3 // 4 * config.block_n - 37, 39 * 128 - 64 * (group_size != 32)
     x, weight = random(rng, (m, k), BF16), quantized(rng, (n, k), format, group_size)
@@ -143,10 +141,10 @@ def test_spare_multiprocessors_help(backend, rng, format, group_size, m, config)
 @pytest.mark.parametrize(
     ("kernel", "format", "group_size", "dtype", "shape", "config"),
     [
-        ("streaming_digits", "int4", 128, BF16, (2, 700, 2496), StreamConfig(4, 4, 2, 2, 4)),
+        ("streaming_digits", "int4", 128, BF16, (2, 700, 2496), SmallMConfig(4, 4, 2, 2, 4)),
         ("streaming_digits", "ternary", None, F16, (1, 75, 1344), None),
         ("streaming_digits", "int4", None, BF16, (1, 75, 2624), None),
-        ("streaming_halves", "int4", 128, BF16, (13, 170, 3648), StreamConfig(2, 2, 4, 2, 8, 16)),
+        ("streaming_halves", "int4", 128, BF16, (13, 170, 3648), SmallMConfig(2, 2, 4, 2, 8, 16)),
         ("streaming_halves", "int4", None, F16, (5, 75, 576), None),
         pytest.param("streaming_digits", "q4_1", None, F16, (1, 200, 1216), None, marks=exhaustive),
         pytest.param("streaming_digits", "binary", 32, BF16, (1, 20, 1152), None, marks=exhaustive),
@@ -158,7 +156,7 @@ def test_spare_multiprocessors_help(backend, rng, format, group_size, m, config)
         pytest.param("streaming_halves", "nvfp4", None, BF16, (9, 1, 64), None, marks=exhaustive),
     ],
 )
-def test_streaming(backend, rng, kernel, format, group_size, dtype, shape, config):
+def test_small_m(backend, rng, kernel, format, group_size, dtype, shape, config):
     skip_unless_hopper()
     m, n, k = shape
     weight, x = quantized(rng, (n, k), format, group_size), nk.asarray(random(rng, (m, k + 8), dtype))
@@ -166,26 +164,26 @@ def test_streaming(backend, rng, kernel, format, group_size, dtype, shape, confi
         check(kernel, view, weight, epsilon(dtype) * 0.6, config)
 
 
-def digits_in_float32(x, weight):
+def limbs_in_float32(x, weight):
     skip_unless_hopper()
     with options.override(kernel="streaming_digits"):
         return wide(nk.linear(x, weight, out_dtype=F32))
 
 
 @pytest.mark.parametrize("size", [1e-37, 1, 1e35])
-def test_digits_keep_the_range_and_precision_of_x(backend, rng, size):
-    """One row is of one sign, so the zero points cancel most of each sum. The other spans 20 binades in each step."""
+def test_int8_limbs_keep_the_range_and_precision_of_x(backend, rng, size):
+    """One row is of one sign, so the zero points cancel most of each sum. The other spans 20 binades in each K tile."""
     spread = rng.standard_normal(512) * 2.0 ** rng.integers(-20, 1, 512)
     x, weight = (size * np.stack([rng.random(512), spread])).astype(BF16), quantized(rng, (40, 512), "int4", 128)
-    for got, want in zip(digits_in_float32(x, weight), wide(x) @ values(weight).T, strict=True):
+    for got, want in zip(limbs_in_float32(x, weight), wide(x) @ values(weight).T, strict=True):
         assert_close(got / size, want / size, 2e-6)
 
 
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
-def test_digits_turn_what_is_not_finite_into_nan_in_its_own_row(backend, rng, value):
+def test_int8_limbs_turn_what_is_not_finite_into_nan_in_its_own_row(backend, rng, value):
     x = np.zeros((2, 512), BF16)
     x[1, 300] = value
-    got = digits_in_float32(x, quantized(rng, (40, 512), "int4", 128))
+    got = limbs_in_float32(x, quantized(rng, (40, 512), "int4", 128))
     assert (got[0] == 0).all() and np.isnan(got[1]).all()
 
 
@@ -283,7 +281,7 @@ def test_every_format(backend, rng, format, kernel, dtype, rms):
 
 @pytest.mark.targets("sm_75")
 @pytest.mark.parametrize(("dtype", "m"), [(F16, 1), (F64, 9)])
-def test_decoding_gemv_takes_anything(backend, rng, dtype, m):
+def test_dequant_gemv_takes_anything(backend, rng, dtype, m):
     check("decoding_gemv", random(rng, (m, 333), dtype), quantized(rng, (21, 333), "int4", 128), 2 * epsilon(dtype))
 
 
@@ -293,7 +291,7 @@ def test_many_rows_go_through_a_dense_copy(backend, rng):
     check(None, x, weight, 5e-3)
 
 
-# Hopper adds the 128 fp8 products of one step with about 14 bits.
+# Hopper adds the 128 fp8 products of one K tile with about 14 bits.
 @pytest.mark.parametrize(
     ("format", "x_group", "weight_group", "rms"),
     [
@@ -312,7 +310,7 @@ def test_both_sides_quantized(backend, rng, format, x_group, weight_group, rms):
 
 
 @pytest.mark.targets("numpy", "sm_90")
-def test_other_pairs_are_decoded(backend, rng):
+def test_other_pairs_are_dequantized(backend, rng):
     x = quantized(rng, (3, 512), "int4")
     check(None, x, quantized(rng, (37, 512), "q4_0"), 5e-7)
     check(None, x, random(rng, (37, 512), F32), 1e-6)

@@ -1,0 +1,154 @@
+"""A mixed-input GEMM on `mma.sync`, with swap-AB, for any format from sm_80 on.
+
+    acc[n, m] += scale[n, k_tile] * (levels[n, :] @ x[m, :])      for each K tile, with `scale_acc`
+    acc[n, m] += half(dequantize(w)[n, :]) @ x[m, :]              otherwise
+
+A warp computes 32 of N by `block_m` (8, 16 or 32), over a slice of K (sliced-K). A block is `warps_n` by `warps_k` such
+warps. A thread loads 32 neighbouring codes of each of its 4 rows straight into registers, and permute.py has stored `x`
+as B fragments in the matching order. Warps run alone until they add up their partials in shared memory.
+"""
+
+from typing import Any
+
+from numba import cuda
+
+from numbakern.base import dtypes
+from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
+from numbakern.compiler.parameters import I32, Address
+from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.params import EpilogueParams
+from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer
+from numbakern.gemm.quantized.params import MMA_PARTIALS_PITCH, MMA_WARP_N, QUAD_K_TILES, THREAD_K, TILE_K, MmaTraits
+from numbakern.gemm.scales import scale_at
+from numbakern.ptx import memory
+from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.warp import LANES, lane, shfl, warp
+from numbakern.quantization.params import QTensor
+from numbakern.tiles.accumulator import Accumulator, quad_lane
+from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.shared import SharedMemory
+
+_X_TILE_BYTES = 8 * TILE_K * 2
+_partial, _load_b = Elements(dtypes.FLOAT32, 1, "shared"), memory.load("global", 16)
+
+
+def build(traits: MmaTraits) -> Any:
+    block_m, scale_acc, x_is_scaled = traits.config.block_m, traits.dequant.scale_acc, bool(traits.epilogue.scaling)
+    dequantizer, epilogue = Dequantizer(traits.dequant), Epilogue(traits.epilogue, 1)
+    decoder, smem = dequantizer.decoder, SharedMemory(traits.config.smem)
+    # The accumulator is one such tile for every 8 rows of x.
+    tile, m_tiles = Accumulator(MMA_WARP_N, 8, traits.dequant.dtype), block_m // 8
+    count, slots, row_words, code_words = m_tiles * tile.count, tile.thread_rows, decoder.words, traits.dequant.bits
+    shfl_scales = shfl("idx", row_words - code_words)
+
+    @device
+    def locate(w: QTensor, out: EpilogueParams, n0: int, slot: int, k_tile: int, vector: int) -> tuple[int, int]:
+        """The row and column of a vector in one of a thread's rows. Past an edge it is the last one, and `x` is 0."""
+        n = min(i32(n0 + tile.slot_row(slot)), i32(out.n - 1))
+        return n, min(i32(k_tile * TILE_K + vector * THREAD_K), i32(w.columns - 1 & -THREAD_K))
+
+    @device
+    def fetch(words: Registers, w: QTensor, out: EpilogueParams, n0: int, k_tile: int) -> None:
+        for slot in unrolled(slots):
+            n, k = locate(w, out, n0, slot, k_tile, quad_lane())
+            decoder.fetch_codes(part(words, slot * row_words), w, n, k)
+            if not scale_acc:
+                decoder.fetch_scales(part(words, slot * row_words), w, n, k)
+
+    @device
+    def fetch_quad_scales(words: Registers, w: QTensor, out: EpilogueParams, n0: int, k_tile: int) -> None:
+        """Each lane of a quad takes the scales of one of four K tiles."""
+        for slot in unrolled(slots):
+            n, k = locate(w, out, n0, slot, k_tile + quad_lane(), 0)
+            decoder.fetch_scales(part(words, slot * row_words), w, n, k)
+
+    @device
+    def mma_k_tile(acc: Registers, words: Registers, x: int, x_stride: int, w: QTensor, k: int) -> None:
+        partial, a, b = registers(count, f32) if scale_acc else acc, registers(16, u32), registers(4, u32)
+        if scale_acc:
+            fill(partial, count, 0)
+
+        # Dequantize
+        halves = registers(slots * PAIRS, u32)
+        for slot in unrolled(slots):
+            row = part(words, slot * row_words)
+            dequantizer.dequantize(part(halves, slot * PAIRS), row, decoder.zero_point(row, 0), w, k)
+
+        # Multiply. One 16-byte load has the B fragments of two MMA steps
+        for quarter in unrolled(4):
+            for i in unrolled(16):  # 2 MMA steps by 2 tiles of 16 rows, of 4 words each
+                a[i] = halves[((i >> 1 & 2) + (i & 1)) * PAIRS + 4 * quarter + 2 * (i >> 3) + (i >> 1 & 1)]
+            for m in unrolled(m_tiles):
+                _load_b(b, x + m * x_stride + 16 * LANES * quarter)
+                for k_step in unrolled(2):
+                    tile.mma_fragments(part(partial, m * tile.count), part(a, 8 * k_step), part(b, 2 * k_step))
+
+        # Scale
+        if scale_acc:
+            for i in unrolled(count):
+                acc[i] += partial[i] * decoder.affine(part(words, tile.row_slot(i % tile.count) * row_words), 0)[0]
+
+    @cuda.jit(launch_bounds=(LANES * traits.config.max_warps, 1))
+    def dequant_mma(
+        x: Address,
+        w: QTensor,
+        out: EpilogueParams,
+        k_tiles: I32,
+        k_tiles_per_warp: I32,
+        warps_n: I32,
+        warps_k: I32,
+        tiles_m: I32,
+    ) -> None:
+        (tile_n, tile_m), (warp_k, warp_n) = divide(cuda.blockIdx.x, tiles_m), divide(warp(), warps_n)
+        n0, k_tile = i32((tile_n * warps_n + warp_n) * MMA_WARP_N), i32(warp_k * k_tiles_per_warp)
+        k_end, x_stride = min(k_tiles, i32(k_tile + k_tiles_per_warp)), k_tiles * _X_TILE_BYTES
+        fragments = x + tile_m * m_tiles * x_stride + 16 * lane()
+        acc, words = registers(count, f32), registers(2 * slots * row_words, u32)
+        scales, next_scales = registers(slots * row_words, u32), registers(slots * row_words, u32)
+        fill(acc, count, 0)
+        fill(next_scales, slots * row_words, 0)
+
+        # Prologue: the codes are double-buffered in registers, two K tiles ahead of their use
+        for buffer in unrolled(2):
+            fetch(part(words, slots * row_words * buffer), w, out, n0, k_tile + buffer)
+        if scale_acc:
+            fetch_quad_scales(next_scales, w, out, n0, k_tile)
+
+        # Main loop
+        while k_tile < k_end:
+            if scale_acc and k_tile & QUAD_K_TILES - 1 == 0:
+                for i in unrolled(slots * row_words):
+                    scales[i] = next_scales[i]
+                fetch_quad_scales(next_scales, w, out, n0, k_tile + QUAD_K_TILES)
+            for buffer in unrolled(2):
+                current = part(words, slots * row_words * buffer)
+                if scale_acc:
+                    for slot in unrolled(slots):
+                        first = slot * row_words + code_words
+                        shfl_scales(part(current, first), part(scales, first), lane() & -4 | k_tile & QUAD_K_TILES - 1)
+                if k_tile < k_end:
+                    k = k_tile * TILE_K + quad_lane() * THREAD_K
+                    mma_k_tile(acc, current, fragments + k_tile * _X_TILE_BYTES, x_stride, w, k)
+                fetch(current, w, out, n0, min(i32(k_tile + 2), i32(k_end - 1)))
+                k_tile = i32(k_tile + 1)
+
+        # Reduce the slices of K in shared memory, transposed so that a warp stores along a row of the result
+        for i in unrolled(count):
+            m, n = 8 * (i // tile.count) + tile.column(i % tile.count), tile.row(i % tile.count)
+            _partial.write(smem.partials() + 4 * ((warp() * block_m + m) * MMA_PARTIALS_PITCH + n), acc[i])
+        cuda.syncthreads()
+
+        # Epilogue
+        value, row = registers(1, f32), warp_k
+        while row < block_m and tile_m * block_m + row < out.m:
+            value[0] = 0
+            for k_slice in range(warps_k):
+                index = ((k_slice * warps_n + warp_n) * block_m + row) * MMA_PARTIALS_PITCH + lane()
+                value[0] += _partial.read(smem.partials() + 4 * index)
+            if x_is_scaled:
+                value[0] *= scale_at(out.a_scales, tile_m * block_m + row, out.m, 0)
+            epilogue.apply(value, out, 0, tile_m * block_m + row, n0 + lane())
+            epilogue.store(value, out, 0, tile_m * block_m + row, n0 + lane())
+            row += warps_k
+
+    return dequant_mma

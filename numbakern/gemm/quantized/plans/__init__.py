@@ -1,1 +1,0 @@
-"""The ways to multiply by a quantized weight."""

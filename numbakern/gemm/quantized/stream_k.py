@@ -1,0 +1,102 @@
+"""Stream-K for the wgmma kernels, where the output tiles are fewer than the multiprocessors.
+
+Each output tile has a data-parallel block. On each multiprocessor that would be idle, a Stream-K block multiplies the
+first K tiles of several output tiles, one after another, and leaves its partials in global memory. In the *fixup*, a
+data-parallel block loads them through its pipeline, as one stage more, and adds them to its accumulator. Stream-K
+blocks come first in the grid and wait for nobody, so a block waits only for one that is already running.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from numba import cuda
+
+from numbakern.base.dtypes import FLOAT32
+from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, unrolled
+from numbakern.gemm.params import EpilogueParams
+from numbakern.gemm.quantized.params import StreamKParams
+from numbakern.ptx import bulk
+from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.warp import LANES, lane, syncwarp
+from numbakern.tiles.elements import Elements
+from numbakern.tiles.pipeline import TmaPipeline
+
+_global, _shared = Elements(FLOAT32, 4), Elements(FLOAT32, 4, "shared")
+
+
+class WorkRange(NamedTuple):
+    """What one block multiplies: the same K tiles of each of a range of output tiles."""
+
+    tile_begin: int
+    tile_end: int
+    k_begin: int
+    k_tiles: int
+
+
+@device
+def is_sk_block(work: StreamKParams) -> bool:
+    return cuda.blockIdx.x < work.sk_blocks
+
+
+@device
+def work_range(work: StreamKParams) -> WorkRange:
+    if is_sk_block(work):
+        tile = i32(cuda.blockIdx.x * work.tiles_per_sk_block)
+        return WorkRange(tile, min(i32(tile + work.tiles_per_sk_block), work.tiles), i32(0), work.sk_k_tiles)
+    tile = i32(cuda.blockIdx.x - work.sk_blocks)
+    k_begin = i32(work.sk_k_tiles + cuda.blockIdx.y * work.k_tiles_per_split)
+    return WorkRange(tile, i32(tile + 1), k_begin, min(work.k_tiles_per_split, i32(work.k_tiles - k_begin)))
+
+
+@device
+def first_n(out: EpilogueParams, tile_n: int, block_n: int) -> int:
+    """A tile's first row of the weight. The last tile moves inside, since TMA is slow past an edge."""
+    return min(i32(tile_n * block_n), i32(max(out.n - block_n, 0) + 1 & -2))
+
+
+@dataclass(frozen=True)
+class Fixup(Static):
+    """Passes `count` partials from each consumer thread of a Stream-K block to the same thread of a tile's block."""
+
+    pipeline: TmaPipeline
+    stage_address: Callable[[int], int]
+    threads: int
+    count: int
+
+    @device
+    def store_partials(self, work: StreamKParams, tile: int, acc: Registers) -> None:
+        for i in unrolled(self.count // 4):
+            _global.store(work.partials + tile * self._nbytes + self._offset(i), part(acc, 4 * i))
+
+    @device
+    def signal(self, work: StreamKParams) -> None:
+        """A Stream-K block calls this once for all its tiles, since it waits for the stores to complete."""
+        syncwarp()
+        if lane() == 0:
+            bulk.semaphore_increment(work.semaphores + 4 * cuda.blockIdx.x)
+
+    @device
+    def load_partials(self, work: StreamKParams, tile: int, k_iter: int) -> None:
+        """The producer calls this after its last stage. Like `add_partials`, it does nothing without Stream-K."""
+        if work.sk_blocks > 0 and not is_sk_block(work):
+            bulk.semaphore_wait(work.semaphores + 4 * divide(tile, work.tiles_per_sk_block)[0], self.threads // LANES)
+            stage, full_barrier = self.pipeline.producer_acquire(k_iter, self._nbytes)
+            bulk.load(self.stage_address(stage), work.partials + tile * self._nbytes, self._nbytes, full_barrier)
+
+    @device
+    def add_partials(self, work: StreamKParams, acc: Registers, k_iter: int) -> None:
+        if work.sk_blocks > 0:
+            partials, vector = self.stage_address(self.pipeline.consumer_wait(k_iter)), registers(4, f32)
+            for i in unrolled(self.count // 4):
+                _shared.load(vector, partials + self._offset(i))
+                for j in unrolled(4):
+                    acc[4 * i + j] += vector[j]
+
+    @device
+    def _offset(self, vector: int) -> int:
+        return i32((vector * self.threads + cuda.threadIdx.x) * _global.nbytes)
+
+    @property
+    def _nbytes(self) -> int:
+        return 4 * self.threads * self.count

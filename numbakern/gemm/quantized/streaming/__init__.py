@@ -1,1 +1,0 @@
-"""A few rows of `x` times a quantized weight on Hopper, in one launch."""

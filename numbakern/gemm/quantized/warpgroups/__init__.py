@@ -1,1 +1,0 @@
-"""A half-precision `x` times a quantized weight on Hopper: TMA streams the codes, and warpgroups multiply them."""
