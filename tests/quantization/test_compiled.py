@@ -29,7 +29,7 @@ def cases(formats, usual):
 @pytest.mark.parametrize(("card", "format"), cases(WRITTEN, ["int8", "int4", "nvfp4"]))
 def test_quantizers_load_whole_vectors(card, format):
     binaries = compiled(card, nk.quantize, X, format)
-    readers = [binary for binary in binaries if "screen" not in binary.name]
+    readers = [binary for binary in binaries if "check_range" not in binary.name]
     assert "ld.global.v4.b32" in readers[0].ptx and "ld.global.v4.b32" in readers[-1].ptx
     if FORMATS[format].rule != "mean":  # which sums in float64 on purpose
         assert not any(map(float64_arithmetic, binaries))

@@ -76,7 +76,7 @@ def build(traits: WgmmaTraits) -> Any:
 
     @device
     def slot_n(slot: int) -> int:
-        """A thread's rows in the output tile: two neighbours in each 64, permuted so that lanes read different banks."""
+        """A thread's rows in the tile: two neighbours in each 64, permuted so that lanes read different banks."""
         g, warp = fragment_row(), cuda.threadIdx.x >> 5
         first = (warp >> 2) * tiles * TILE_N + (warp & 3) * 16 + 2 * (g & 4 | (g & 1) << 1 | g >> 1 & 1)
         return i32(first + (slot >> 1) * TILE_N + (slot & 1))

@@ -1,4 +1,4 @@
-"""The kernels' configs, compile-time traits, shared-memory layouts and parameter structs. Nothing here imports Numba."""
+"""The kernels' configs, traits, shared-memory layouts and parameter structs. Nothing here imports Numba."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -64,7 +64,7 @@ class _MathPolicy(NamedTuple):
     mma_tile: Callable[..., None]
     """`(acc, words, affine, b, w)` multiplies 16 rows by one K tile.
 
-    `words` has the decoder's words for a thread's two rows. With `scale_acc`, `affine` has their scales and zero points.
+    `words` has the decoder's words for two rows. With `scale_acc`, `affine` has their scales and zero points.
     """
     b_words: int
     columns_per_m: int
@@ -289,7 +289,7 @@ _TOP_EXPONENT = 28
 _LIMB_BIAS = 0x808080
 """Adding it, and then flipping its bits, makes the three low bytes signed."""
 _STATS_OFFSET = _LIMBS * TILE_K
-"""A K tile of a row is (half of a vector, limb, vector, 4 fragments), then a scale and a sum for each lane of a quad."""
+"""A K tile of a row is (half of a vector, limb, vector, 4 fragments), then a scale and a sum for each quad lane."""
 
 
 def build_int8(traits: SmallMTraits) -> Any:
