@@ -24,7 +24,7 @@ from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, shfl, warp
 from numbakern.quantization.params import QTensor
-from numbakern.tiles.accumulator import Accumulator, quad_lane
+from numbakern.tiles.accumulator import Accumulator, fragment_column, quad_lane
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.shared import SharedMemory
 
@@ -134,7 +134,8 @@ def build(traits: MmaTraits) -> Any:
 
         # Reduce the slices of K in shared memory, transposed so that a warp stores along a row of the result
         for i in unrolled(count):
-            m, n = 8 * (i // tile.count) + tile.column(i % tile.count), tile.row(i % tile.count)
+            m = 8 * (i // tile.count) + fragment_column() + tile.column_slot(i % tile.count)
+            n = tile.slot_row(tile.row_slot(i % tile.count))
             _partial.write(smem.partials() + 4 * ((warp() * block_m + m) * MMA_PARTIALS_PITCH + n), acc[i])
         cuda.syncthreads()
 

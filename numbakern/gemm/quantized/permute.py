@@ -12,7 +12,7 @@ from typing import Any
 from numba import cuda
 
 from numbakern.base.dtypes import FLOAT32, INT32, DType
-from numbakern.compiler.language import at, device, f32, i32, part, registers, reinterpret, unrolled
+from numbakern.compiler.language import device, f32, i32, part, registers, reinterpret, unrolled
 from numbakern.compiler.parameters import I32, Address, Tensor3
 from numbakern.gemm.quantized.params import (
     PERMUTE_THREADS,
@@ -46,7 +46,7 @@ def _clear(semaphores: Semaphores) -> None:
 @device
 def _read(element: Elements, x: Tensor3, m: int, k: int, row: int, column: int) -> float:
     """An element as float32, or zero past an edge."""
-    value = element.read(at(x, 0, min(row, m - 1), min(column, k - 1)))
+    value = element.read(x.address + min(row, m - 1) * x.strides[1] + min(column, k - 1) * x.strides[2])
     return f32(value) if (row < m) & (column < k) else f32(0)
 
 

@@ -41,9 +41,10 @@ from numbakern.ptx.convert import round_to_int32
 from numbakern.ptx.warp import LANES, lane, shfl, warp
 from numbakern.quantization.decoder import Decoder
 from numbakern.quantization.params import QTensor
-from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane, quad_max, quad_sum
+from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.pipeline import TmaPipeline
+from numbakern.tiles.reductions import Reduction, add
 from numbakern.tiles.shared import SharedMemory
 from numbakern.tiles.swizzled import SwizzledTile
 
@@ -290,6 +291,8 @@ _LIMB_BIAS = 0x808080
 """Adding it, and then flipping its bits, makes the three low bytes signed."""
 _STATS_OFFSET = _LIMBS * TILE_K
 """A K tile of a row is (half of a vector, limb, vector, 4 fragments), then a scale and a sum for each quad lane."""
+_quad_max = Reduction(device(lambda a, b: maximum(a, b)), dtypes.FLOAT32, 4)
+_quad_sum = Reduction(add, dtypes.FLOAT32, 4)
 
 
 def build_int8(traits: SmallMTraits) -> Any:
@@ -340,13 +343,13 @@ def build_int8(traits: SmallMTraits) -> Any:
         absmax, x_sum, stats = f32(0), f32(0), registers(2, f32)
         for i in unrolled(THREAD_K):
             absmax = maximum(absmax, abs(values[i]))
-        exponent = min(max(reinterpret(quad_max(absmax), i32) >> 23, _TOP_EXPONENT - 22), 253)
+        exponent = min(max(reinterpret(_quad_max.in_warp(absmax), i32) >> 23, _TOP_EXPONENT - 22), 253)
         for i in unrolled(THREAD_K):
             values[i] *= power_of_two(254 - exponent)
             x_sum += values[i]
         write_limbs(target + 16 * vector, values)
         if scale_acc:  # an even lane has the low limbs and no part in the sum, and an odd one the high limbs
-            x_sum = quad_sum(x_sum) * f32(vector & 1)
+            x_sum = _quad_sum.in_warp(x_sum) * f32(vector & 1)
         shift = 16 if not scale_acc or vector & 1 else 0
         stats[0] = power_of_two(exponent) * (power_of_two(127 - _TOP_EXPONENT + shift) * gain)
         stats[1] = x_sum * (power_of_two(127 + _TOP_EXPONENT - 16) / gain) + (x_sum - x_sum)  # NaN for an infinity too
