@@ -7,6 +7,7 @@ from numbakern.base import options
 from numbakern.base.hardware import Hardware
 from numbakern.call import copies, results
 from numbakern.call.program import Program
+from numbakern.call.split import Split
 from numbakern.call.view import View
 from numbakern.runtime import strides as arithmetic
 from numbakern.runtime.array import Array
@@ -28,6 +29,7 @@ class Definition:
     - `check_values(*arrays, **settings)` sees the operands that are on the host, and None for the others.
       With `sees_shapes` it gets the others as `Array`s, of which it must read no data.
     - `elementwise` lets `out` be the very same view as an operand, with no temporary.
+    - `split(*views, **settings)` returns the `Split` that says how a call on host arrays is cut into blocks.
 
     A call's runtime `scalars` are int64 values that are no part of the plan's key, so they may change at each call.
     A kernel gets one through `program.scalar`, and `reference` gets them all as the setting `scalars`.
@@ -45,8 +47,9 @@ class Definition:
         check_values: Callable[..., None] | None = None,
         sees_shapes: bool = False,
         elementwise: bool = False,
+        split: Callable[..., Split] | None = None,
     ) -> None:
-        self.name, self.operands = name, operands
+        self.name, self.operands, self.split = name, operands, split
         self.check, self.reference, self.lower = check, reference, lower
         self.check_values, self.sees_shapes, self.elementwise = check_values, sees_shapes, elementwise
         self.updated = [operands.index(name) for name in updates]

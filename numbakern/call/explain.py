@@ -1,5 +1,6 @@
 """Seeing what a call would do, without running it."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,8 +10,8 @@ import numpy as np
 from numbakern.base import options
 from numbakern.base.dtypes import UINT8, as_dtype
 from numbakern.base.hardware import Hardware
-from numbakern.call import aliasing, results
-from numbakern.call.op import ASSIGN, Op, Operands, Planned
+from numbakern.call import aliasing, blocking, results
+from numbakern.call.op import ASSIGN, Op, Operands, Planned, device_of
 from numbakern.call.program import KernelLaunch, Program
 from numbakern.compiler.cache import Request
 from numbakern.dispatch.selection import Choice
@@ -29,6 +30,8 @@ class Explanation:
     launches: tuple[str, ...] = ()
     """Each launch's kernel id, with repacking, reductions, and the copies that `out` or an overlap calls for."""
     scratch_bytes: int = 0
+    blocks: int = 1
+    """The blocks that a call on host arrays is streamed in. The other fields then describe the first of them."""
     _main: KernelLaunch | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -39,17 +42,17 @@ class Explanation:
 
 def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """The plan that `op(*args, **kwargs)` would follow. Nothing is run, and no data is read or moved."""
-    program = program_of(op, args, kwargs)
+    program, blocks = _planned(op, args, kwargs, None)
     if program is None or not program.launches:
         return Explanation("numpy" if program is None else "")
     launches = tuple(map(_name, (*program.before, *program.launches, *program.after)))
     scratch_bytes = program.scratch_bytes + program.temporary_bytes
     if not program.choices:
         main = program.launches[-1]
-        return Explanation(_name(main), _config(main), {}, launches, scratch_bytes, main)
+        return Explanation(_name(main), _config(main), {}, launches, scratch_bytes, blocks, main)
     choice, chosen = _main_choice(program)
     main = max(chosen or program.launches, key=lambda launch: _closeness(launch, choice))
-    return Explanation(choice.kernel.name, choice.config, choice.declined, launches, scratch_bytes, main)
+    return Explanation(choice.kernel.name, choice.config, choice.declined, launches, scratch_bytes, blocks, main)
 
 
 def _main_choice(program: Program) -> tuple[Choice, list[KernelLaunch]]:
@@ -72,20 +75,42 @@ def program_of(
     op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], hardware: Hardware | None = None
 ) -> Program | None:
     """Record the first op that `op` calls: for `hardware`, which need not be present, or else for the back end."""
+    return _planned(op, args, kwargs, hardware)[0]
+
+
+def _planned(
+    op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], hardware: Hardware | None
+) -> tuple[Program | None, int]:
+    """The program, and the number of blocks."""
+    hardware = hardware or options.current.get().hardware
     try:
-        with options.override(explaining=True, hardware=hardware or options.current.get().hardware):
+        with options.override(explaining=True, hardware=hardware):
             op(*args, **kwargs)
     except Planned as planned:
-        if planned.program is not None and planned.call is not None:
-            _add_copies(planned.program, *planned.call)
-        return planned.program
+        program, call = planned.program, planned.call
+        if program is None or call is None:
+            return program, 1
+        resident = [("x", x) for x in call.arrays if isinstance(x, Array)]
+        if hardware is None and (schedule := blocking.schedule(call, device_of(resident))):
+            return _joined(schedule.programs), schedule.count
+        _add_copies(program, call.op, call.template, call.operands, call.targets)
+        return program, 1
     raise TypeError(f"op is {op!r}; expected one of numbakern's ops")
+
+
+def _joined(programs: Sequence[Program]) -> Program:
+    """The programs of one block as one: the first that chooses a kernel, with the others' launches around it."""
+    place = next((place for place, program in enumerate(programs) if program.choices), 0)
+    joined = copy.copy(programs[place])
+    joined.before = [launch for program in programs[:place] for launch in program.launches]
+    joined.after = [launch for program in programs[place + 1 :] for launch in program.launches]
+    return joined
 
 
 def _add_copies(program: Program, op: Op, template: Any, operands: Sequence[Any], targets: Operands) -> None:
     """Give a program the copies that the op would make around it."""
 
-    def copy(destination: Signature, source: Signature, nbytes: int) -> list[KernelLaunch]:
+    def copying(destination: Signature, source: Signature, nbytes: int) -> list[KernelLaunch]:
         program.temporary_bytes += nbytes
         _, assignment = ASSIGN.record(program.hardware, [destination, source], {}, program.options)
         return assignment.launches if assignment else []
@@ -93,14 +118,14 @@ def _add_copies(program: Program, op: Op, template: Any, operands: Sequence[Any]
     for index in aliasing.overwritten(op, operands):
         low, high = bounds(operands[index])
         span = ((high - low,), (1,), UINT8, low & 15)
-        program.before += copy(span, span, high - low)
+        program.before += copying(span, span, high - low)
     layouts = [dense_layout(*spec) for _, spec, _ in results.leaves(template, None)]
     direct = aliasing.direct_targets(op, targets, [layout for layout, _ in layouts], operands)
     for target, taken, (layout, nbytes) in zip(targets, direct, layouts, strict=True):
         if isinstance(target, Array) and taken is None:
-            program.after += copy(target._signature, layout, nbytes)
+            program.after += copying(target._signature, layout, nbytes)
         elif isinstance(target, np.ndarray) and (dtype := as_dtype("out", target.dtype)) != layout[2]:
-            program.after += copy(dense_layout(layout[0], dtype)[0], layout, target.nbytes)
+            program.after += copying(dense_layout(layout[0], dtype)[0], layout, target.nbytes)
 
 
 def _config(launch: KernelLaunch) -> Any:

@@ -1,6 +1,7 @@
 """`Op`: the path from a public function's arguments to its result, written once for every op and back end."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from numbakern.base import options
 from numbakern.base.dtypes import UINT8
-from numbakern.call import aliasing, copies, references, results
+from numbakern.call import aliasing, blocking, copies, references, results, streaming
 from numbakern.call.definition import Settings
 from numbakern.call.plan import Plan, Scalars, plans
 from numbakern.call.program import Program
@@ -27,8 +28,7 @@ Operands = Sequence[Operand | None]
 class Planned(BaseException):
     """Carries a program out of a public function, to `explain`. None means the `numpy` back end."""
 
-    def __init__(self, program: Program | None, call: tuple["Op", Any, Operands, Operands] | None = None) -> None:
-        """`call` is the op, the specs of its results, its operands and its `out` arrays."""
+    def __init__(self, program: Program | None, call: blocking.Call | None = None) -> None:
         self.program, self.call = program, call
 
 
@@ -47,12 +47,12 @@ class Op(Repeats):
         outs = {id(leaf): adopt("out", leaf) for leaf in _arrays_in(out)}
         resident = [(self.name_of(i), x) for i, x in enumerate(operands) if isinstance(x, Array)]
         resident += [("out", x) for x in outs.values() if isinstance(x, Array)]
-        signatures = [_signature(operand) for operand in operands]
+        signatures = [blocking.signature_of(operand) for operand in operands]
         if chosen.explaining:
             hardware = chosen.hardware or device_of(resident).hardware
             template, program = self.record(hardware, signatures, settings, chosen)
             targets = [outs.get(id(leaf)) for _, _, leaf in results.leaves(template, out)] if program else []
-            raise Planned(program, (self, template, operands, targets))
+            raise Planned(program, blocking.Call(self, template, operands, targets, settings, scalars))
         device = device_of(resident)
         plan = self._plan(device, signatures, settings, chosen)
 
@@ -64,7 +64,14 @@ class Op(Repeats):
                     raise TypeError(f"{name} is a tuple; expected an array of shape {spec.shape}")
                 results.check_writable(name, leaf, target)
                 results.check_out(name, target, spec)
-        if device.hardware is None:
+        schedule = None
+        if (plan.nbytes >= blocking.LARGE_BYTES or chosen.memory_limit) and stream not in recordings:
+            call = blocking.Call(self, plan.template, operands, targets, settings, scalars)
+            schedule = blocking.schedule(call, device)
+        if schedule is not None:
+            self.check_host_values(operands, settings)
+            values = streaming.run(call, schedule, device, stream)
+        elif device.hardware is None:
             values = self._on_host(plan, operands, targets, stream, bool(resident), settings, scalars)
         else:
             self.check_host_values(operands, settings)
@@ -79,7 +86,8 @@ class Op(Repeats):
             hardware = device.hardware if device.lowers else None
             template, program = self.record(hardware, signatures, settings, chosen)
             layouts = [dense_layout(*spec) for _, spec, _ in results.leaves(template, None)]
-            plan = Plan(device, chosen.stream, template, layouts, self.updated)
+            nbytes = sum(size for _, size in layouts) + sum(math.prod(x[0]) * x[2].itemsize for x in signatures if x)
+            plan = Plan(device, chosen.stream, template, layouts, self.updated, nbytes=nbytes)
             if program is None:
                 return plan
             aligned = not any(signature[3] for signature in signatures if signature)
@@ -87,6 +95,7 @@ class Op(Repeats):
             plan = dataclasses.replace(
                 plan,
                 scratch_bytes=program.scratch_bytes,
+                nbytes=nbytes + program.scratch_bytes,
                 launches=device.launches_for(program),
                 simple=simple,
                 in_place=simple and self.elementwise and signatures[:1] == [layouts[0][0]],
@@ -125,12 +134,13 @@ class Op(Repeats):
     ) -> list[Any]:
         staged: list[Any] = list(operands)
         changed: list[Staged] = []
+        uploaded: dict[Any, Any] | None = {} if len(operands) > 1 else None
         for index, x in enumerate(operands):
             if isinstance(x, np.ndarray) and index in self.updated:
                 changed.append(Staged(device, [x], stream))
                 staged[index] = changed[-1].copy
             elif isinstance(x, np.ndarray):
-                staged[index] = staging.upload(device, x, stream)
+                staged[index] = staging.upload(device, x, stream, uploaded)
         for index in aliasing.overwritten(self, operands):
             staged[index] = _snapshot(staged[index], stream)
         direct = aliasing.direct_targets(self, targets, [signature for signature, _ in plan.results], staged)
@@ -150,12 +160,6 @@ def _arrays_in(tree: Any) -> list[Any]:
     if isinstance(tree, tuple):
         return [leaf for branch in tree for leaf in _arrays_in(branch)]
     return [] if tree is None else [tree]
-
-
-def _signature(operand: Operand | None) -> Any:
-    if operand is None:
-        return None
-    return operand._signature if isinstance(operand, Array) else staging.layout_on_device(operand)
 
 
 def device_of(arrays: list[tuple[str, Array]]) -> Device:

@@ -33,6 +33,8 @@ class Plan:
     """Whether it is simple, and its result may be written over its first operand."""
     assigns: bool = False
     """Whether all that it writes is its first operand, and no values are checked on the host."""
+    nbytes: int = 0
+    """The size of all its buffers."""
 
     def run(
         self, operands: Sequence[Any], targets: Sequence[Array | None], stream: int, scalars: Scalars

@@ -47,6 +47,11 @@ class EmulatedDevice(Device):
             _free_collected()
             return _Allocation(self, self.machine.allocate(nbytes), nbytes)
 
+    def free_memory(self, wanted: int) -> float:
+        with _lock:
+            _free_collected()
+            return self.machine.free_bytes
+
     def on_host(self, storage: Storage) -> Bytes:
         with _lock:
             return self.machine.memory(storage.address, storage.nbytes) if storage.nbytes else np.empty(0, np.uint8)

@@ -13,7 +13,7 @@ from numbakern.base.launch import Binary, Geometry, TensorLayout
 from numbakern.emulator import tensor_maps
 from numbakern.emulator.decoder import decode
 from numbakern.emulator.faults import KernelFault, Violation
-from numbakern.emulator.global_memory import GlobalMemory
+from numbakern.emulator.global_memory import CAPACITY, GlobalMemory
 from numbakern.emulator.kernel_info import KernelInfo
 from numbakern.emulator.launch import Launch
 from numbakern.emulator.launch_limits import check_launch
@@ -37,6 +37,10 @@ class Machine:
     def allocate(self, nbytes: int) -> int:
         """The address of `nbytes` new bytes, each 0xFF."""
         return self._memory.allocate(int(nbytes))
+
+    @property
+    def free_bytes(self) -> int:
+        return CAPACITY - self._memory.used
 
     def free(self, address: int) -> None:
         self._memory.free(int(address))

@@ -1,6 +1,7 @@
 """`Elementwise`: a broadcasting op from a function of scalars. Operators and users' functions use it."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.runtime_scalars import PYTHON_NUMBERS, pack_scalar, unpack_scalar
+from numbakern.call.split import broadcasting
 from numbakern.call.view import Spec, View
 from numbakern.inline.plans import Constant, record_elementwise
 from numbakern.inline.scalars import Kind, is_scalar, kind_of
@@ -123,7 +125,8 @@ class _Variant:
         names = tuple(f"{name}?" for name in parent.operands)
         # With several results, an `out` could also be the very same view as another `out`.
         alone = len(self._loop.results) == 1
-        self.op = Op(parent.name, names, self._check, self._reference, self._lower, elementwise=alone)
+        split = partial(broadcasting, results=len(self._loop.results))
+        self.op = Op(parent.name, names, self._check, self._reference, self._lower, elementwise=alone, split=split)
 
     def _check(self, *views: View | None) -> Any:
         shapes = {name: view.shape for name, view in zip(self._parent.operands, views, strict=True) if view}

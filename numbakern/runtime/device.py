@@ -1,9 +1,11 @@
 """What a back end provides. Streams are integer handles, and 0 is the default stream."""
 
 import collections
+import contextlib
 import functools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -22,6 +24,12 @@ a fault, it returns the bit of the status word that it was given."""
 
 recordings: dict[int, Any] = {}
 """Each `Recording` that is in progress, under the handle that stands for its stream."""
+
+
+def unpacked(memory: Bytes, like: NDArray[Any]) -> NDArray[Any]:
+    """The start of `memory` as a C-contiguous array with the shape and dtype of `like`, in native byte order."""
+    dtype = like.dtype if like.dtype.isnative else like.dtype.newbyteorder("=")
+    return memory[: like.nbytes].view(dtype).reshape(like.shape)
 
 
 def joins(queue: collections.deque[Any]) -> Any:
@@ -80,18 +88,39 @@ class Device(ABC):
         """The memory itself, where the host can reach it."""
         raise NotImplementedError
 
-    def upload(self, storage: Storage, source: Bytes, stream: int) -> None:
-        """Fill fresh storage. `source` may be changed as soon as this returns."""
-        self.on_host(storage)[:] = source
+    def upload(self, storage: Storage, source: NDArray[Any], stream: int) -> None:
+        """Fill fresh storage with the elements of `source` in C order. It may be changed as soon as this returns."""
+        unpacked(self.on_host(storage), source)[...] = source
 
     def download(self, storage: Storage, address: int, nbytes: int, stream: int, into: Bytes | None = None) -> Bytes:
-        """Wait for, and return, the bytes at `address`."""
+        """Wait for, and return, the bytes at `address`. They fill `into`, which may be any array, in C order."""
         start = address - storage.address
         source = self.on_host(storage)[start : start + nbytes]
         if into is None:
             return source.copy()
-        into[:] = source
+        into[...] = unpacked(source, into)
         return into
+
+    def pinned(self, nbytes: int) -> Bytes | None:
+        """Host memory for a result, if some can be had that `start_download` can write."""
+        return None
+
+    def start_download(self, storage: Storage, address: int, into: Bytes, stream: int) -> None:
+        """Queue a copy into `pinned` memory. The caller must keep that until a `fence` has been waited for."""
+        raise NotImplementedError
+
+    def fence(self, stream: int) -> Callable[[], None]:
+        """A function that waits for the work that `stream` holds now."""
+        return lambda: None
+
+    @contextlib.contextmanager
+    def copy_streams(self) -> Iterator[tuple[int, int]]:
+        """A stream for uploads and one for downloads, which no other call uses meanwhile."""
+        yield 0, 0
+
+    def free_memory(self, wanted: int) -> float:
+        """The bytes that could be allocated now. It may stop counting at `wanted`."""
+        return math.inf
 
     def bind(self, binary: Binary, geometry: Geometry, arguments: Sequence[Argument]) -> Launch:
         raise NotImplementedError(f"The {self.backend} back end runs no kernels")

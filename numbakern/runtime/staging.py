@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.base.dtypes import DType
 from numbakern.runtime import strides as arithmetic
 from numbakern.runtime.array import Array
-from numbakern.runtime.device import Device, recordings
+from numbakern.runtime.device import Device, Storage, recordings
 from numbakern.runtime.host import as_bytes
 from numbakern.runtime.recording import refused_transfer
 from numbakern.runtime.strided import Strided
@@ -32,16 +31,22 @@ def layout_on_device(array: NDArray[Any]) -> tuple[Shape, Shape, DType, int]:
     return array.shape, tuple(strides), dtype, 0
 
 
-def upload(device: Device, array: NDArray[Any], stream: int) -> Array:
+def upload(device: Device, array: NDArray[Any], stream: int, uploaded: dict[Any, Storage] | None = None) -> Array:
+    """Copy an array to the device. Views of the same elements, as `x` and `x.T` are, share one copy in `uploaded`."""
     if stream in recordings:
         raise refused_transfer("A NumPy array cannot be copied to the GPU")
     shape, strides, dtype, _ = layout_on_device(array)
     if not array.flags.c_contiguous:
         distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
         array = distinct.transpose(memory_order(array))
-    packed = as_bytes(np.ascontiguousarray(array, dtype))
-    storage = device.allocate(packed.size, stream)
-    device.upload(storage, packed, stream)
+    source = _quickest(array)
+    key = None if uploaded is None else (source.ctypes.data, source.shape, source.strides, source.dtype)
+    storage = uploaded.get(key) if uploaded else None
+    if storage is None:
+        storage = device.allocate(source.nbytes, stream)
+        device.upload(storage, source, stream)
+        if uploaded is not None:
+            uploaded[key] = storage
     return Array(storage, storage.address, shape, strides, dtype)
 
 
@@ -49,13 +54,16 @@ def download(array: Array, stream: int, into: NDArray[Any] | None = None) -> NDA
     """Copy a C-contiguous array to the host: into `into`, of the same shape and dtype, if that is given."""
     if stream in recordings:
         raise refused_transfer("An array cannot be copied to the host")
-    storage = array._storage
-    direct = into is not None and into.flags.c_contiguous and into.dtype == array.dtype
-    target = as_bytes(into) if into is not None and direct else None
+    storage, target = array._storage, None if into is None else _quickest(into)
     result = storage.device.download(storage, array._address, array.nbytes, stream, target)
     storage.device.status.check(storage.status)
-    if into is None:
-        return result.view(array.dtype).reshape(array.shape)
-    if not direct:
-        into[...] = result.view(array.dtype).reshape(array.shape)
-    return into
+    return result.view(array.dtype).reshape(array.shape) if into is None else into
+
+
+def _quickest(array: NDArray[Any]) -> NDArray[Any]:
+    """The same memory in the form that NumPy copies quickest, and with the GIL released: as plain integers."""
+    if not array.dtype.isnative:
+        return array
+    if array.flags.c_contiguous:
+        return as_bytes(array)
+    return array.view(f"u{array.itemsize}") if array.itemsize <= 8 else array

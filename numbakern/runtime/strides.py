@@ -1,9 +1,10 @@
 """The arithmetic of views, with NumPy's meanings. Strides and offsets are in bytes."""
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,15 @@ def merged(shape: Shape, *strides: Shape) -> tuple[Shape, list[Shape]]:
         else:
             axes.append([extent, *steps])
     return tuple(axis[0] for axis in axes), [tuple(axis[1 + i] for axis in axes) for i in range(len(strides))]
+
+
+def chunks(shape: Shape, itemsize: int, nbytes: int) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    """Cut an array that has an axis into runs of its C order, of at most `nbytes`: each one's offset and index."""
+    strides = dense(shape, itemsize)
+    axis = next(axis for axis, stride in enumerate(strides) if stride <= nbytes)
+    count = nbytes // strides[axis]
+    for index in itertools.product(*map(range, shape[:axis]), range(0, shape[axis], count)):
+        yield sum(map(operator.mul, index, strides)), (*index[:-1], slice(index[-1], index[-1] + count))
 
 
 def complete(shape: Shape, size: int) -> Shape:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from numbakern.arrays.protocols import implements
 from numbakern.arrays.reductions.lowering import lower_reduction
+from numbakern.arrays.reductions.streaming import split_reduction
 from numbakern.base import dtypes
 from numbakern.base.axes import as_axes, as_integer
 from numbakern.base.dtypes import DType
@@ -15,6 +16,7 @@ from numbakern.call.copies import cast_on_host
 from numbakern.call.declaration import Lengths, declare
 from numbakern.call.op import Op
 from numbakern.call.program import Program
+from numbakern.call.split import Split
 from numbakern.call.view import Spec, View
 from numbakern.runtime.array import register
 
@@ -114,7 +116,14 @@ def _lower(program: Program, y: View, x: View, *, name: str, axes: Axes, **_: An
     lower_reduction(program, name, y, x, _resolved(axes, x.ndim))
 
 
-_REDUCE = Op("reduction", ("x",), _check, _reference, _lower)
+def _split(x: View, *, name: str, axes: Axes, wanted: tuple[DType, ...], keepdims: bool) -> Split:
+    def reduce(name: str, part: Any, dtype: DType | None) -> Any:
+        return _reduce(name, part, axes, dtype, keepdims, None, None)
+
+    return split_reduction(reduce, x, name, _resolved(axes, x.ndim), _result_dtype(name, x.dtype, wanted), keepdims)
+
+
+_REDUCE = Op("reduction", ("x",), _check, _reference, _lower, split=_split)
 _FUNCTIONS = (sum, mean, max, min, argmax, argmin)
 
 register(**{function.__name__: function for function in _FUNCTIONS})

@@ -14,6 +14,7 @@ from numbakern.call.declaration import declare, with_axis
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.rowwise import interleaved
+from numbakern.call.split import broadcasting
 from numbakern.call.view import Spec, View
 
 
@@ -64,4 +65,6 @@ def _lower(program: Program, result: TopK, x: View, *, k: int, axis: int, larges
             copies.copy(program, target, source)
 
 
-_TOPK = Op("topk", ("x",), _check, _reference, _lower)
+_TOPK = Op(
+    "topk", ("x",), _check, _reference, _lower, split=lambda x, axis, **_: broadcasting(x, whole=[axis], results=2)
+)

@@ -180,7 +180,7 @@ def host_time(state: State) -> None:
     state.exec(lambda launch: nk.matmul(a, b), mode="host")
 
 
-@benchmark(axes={"shape": [f"{CUBE}:a@b"]}, target=Target("NumPy in, NumPy out", floor=3, goal=6))
+@benchmark(axes={"shape": [f"{CUBE}:a@b"]}, target=Target("NumPy in, NumPy out", floor=5, goal=8))
 def from_numpy(state: State) -> None:
     # Copied, so that they lie in ordinary memory as a user's do, and not in the pinned memory of our results.
     a, b = (nk.asnumpy(x).copy() for x in _operands(state, "float32"))
@@ -189,6 +189,25 @@ def from_numpy(state: State) -> None:
     state.torch_peer("PyTorch", lambda torch: (torch.from_numpy(a).cuda() @ torch.from_numpy(b).cuda()).cpu().numpy())
     _check_product(state, a, b, _TOLERANCES["float32"])
     state.exec(lambda launch: nk.matmul(a, b), mode="wall")
+
+
+@benchmark(
+    axes={"shape": ["131072x256x4096:a@b"]},
+    target=Target("A host array of 8 times memory_limit", floor=0.85, goal=1.0),
+    tunable=False,
+)
+def streamed(state: State) -> None:
+    # An array of this size is not pinned, so it lies in ordinary memory as a user's does.
+    a, b = map(nk.asnumpy, _operands(state, "float32"))
+    state.bytes = None
+
+    def limited(launch: Any) -> Any:
+        with nk.options(memory_limit=a.nbytes // 8):
+            return nk.matmul(a, b)
+
+    state.peer("no limit", lambda: lambda: nk.matmul(a, b))
+    _check_product(state, a, b, _TOLERANCES["float32"])
+    state.exec(limited, mode="wall")
 
 
 @benchmark(axes={"cache": ["cold", "warm"]})

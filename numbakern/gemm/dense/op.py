@@ -1,6 +1,7 @@
 """`matmul`, `addmm` and `linear`."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ from numbakern.base.dtypes import DType
 from numbakern.call.declaration import Lengths, broadcast, declare
 from numbakern.call.op import Op
 from numbakern.call.program import Program
+from numbakern.call.split import Split
 from numbakern.call.view import Spec, View
 from numbakern.gemm.dense import reference
 from numbakern.gemm.dense.lowering import lower_product
+from numbakern.gemm.dense.streaming import Terms, split_product
 from numbakern.gemm.params import check_term
 from numbakern.gemm.quantized.op import quantized_linear
 from numbakern.quantization.array import QuantizedArray
@@ -185,13 +188,24 @@ def _scaled(c: Any, *, beta: complex, **settings: Any) -> dict[str, Any]:
     return settings | ({"residual": c, "beta": beta} if beta else {})
 
 
-_MATMUL = Op("matmul", ("a", "b"), _check_matmul, _reference, _lower)
+def _split(terms: Callable[..., Terms]) -> Callable[..., Split]:
+    return lambda *views, **settings: split_product(_MATMUL, terms, *views, **settings)
+
+
+def _split_addmm(c: View, a: View, b: View, *, beta: complex, **settings: Any) -> Split:
+    return split_product(
+        _MATMUL, lambda c, a, b: (a, b, None, c if beta else None), c, a, b, beta=beta or 1, **settings
+    )
+
+
+_MATMUL = Op("matmul", ("a", "b"), _check_matmul, _reference, _lower, split=_split(lambda a, b: (a, b, None, None)))
 _ADDMM = Op(
     "addmm",
     ("c", "a", "b"),
     _check_addmm,
     lambda c, a, b, **settings: _reference(a, b, **_scaled(c, **settings)),
     lambda program, y, c, a, b, **settings: _lower(program, y, a, b, **_scaled(c, **settings)),
+    split=_split_addmm,
 )
 _LINEAR = Op(
     "linear",
@@ -201,6 +215,7 @@ _LINEAR = Op(
     lambda program, y, x, weight, bias, residual, **settings: _lower(
         program, y, x, weight.T, bias=bias, residual=residual, **settings
     ),
+    split=_split(lambda x, weight, bias, residual: (x, weight.T, bias, residual)),
 )
 
 implements(np.matmul, matmul)

@@ -10,6 +10,7 @@ from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.declaration import Lengths, declare
 from numbakern.call.op import Op
 from numbakern.call.program import Program
+from numbakern.call.split import broadcasting
 from numbakern.call.view import Spec, View
 from numbakern.inline.plans import record_elementwise
 
@@ -101,5 +102,20 @@ def _lower_gated(program: Program, y: View, x: View, *, activation: str, reverse
     record_elementwise(program, _BUILDER, Operation(activation, True), (y,), halves(x, reverse), (x.dtype,) * 2)
 
 
-_PLAIN = Op("activation", ("x",), _check_plain, _plain_reference, _lower_plain, elementwise=True)
-_GATED = Op("gated activation", ("x",), _check_gated, _gated_reference, _lower_gated)
+_PLAIN = Op(
+    "activation",
+    ("x",),
+    _check_plain,
+    _plain_reference,
+    _lower_plain,
+    elementwise=True,
+    split=lambda x, **_: broadcasting(x),
+)
+_GATED = Op(
+    "gated activation",
+    ("x",),
+    _check_gated,
+    _gated_reference,
+    _lower_gated,
+    split=lambda x, **_: broadcasting(x, whole=[-1]),
+)

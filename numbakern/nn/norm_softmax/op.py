@@ -13,6 +13,7 @@ from numbakern.call import copies
 from numbakern.call.declaration import declare, second_result_if
 from numbakern.call.op import Op
 from numbakern.call.program import Program
+from numbakern.call.split import Split, broadcasting
 from numbakern.call.view import Spec, View
 from numbakern.nn.norm_softmax import reference
 from numbakern.nn.norm_softmax.plans import Operands, lower_rows
@@ -136,14 +137,30 @@ def _lower_along_axis(program: Program, y: View, x: View, *, formula: str, axis:
     lower_rows(program, formula, Operands(x, y, floor=eps), axis)
 
 
+def _split_norm(*views: View | None, return_sum: bool, **_: Any) -> Split:
+    return broadcasting(*views, whole=[-1], results=1 + return_sum)
+
+
+def _split_along_axis(x: View, *, axis: int, **_: Any) -> Split:
+    return broadcasting(x, whole=[axis])
+
+
 def _along_axis(**fixed: Any) -> Op:
     """An op with some settings fixed, so that its calls need not hash them."""
     definition, lower = partial(reference.along_axis, **fixed), partial(_lower_along_axis, **fixed)
-    return Op("softmax", ("x",), _check_along_axis, definition, lower, elementwise=True)
+    return Op("softmax", ("x",), _check_along_axis, definition, lower, elementwise=True, split=_split_along_axis)
 
 
 # A thread reads each element before it writes it, so `out` may be an input.
-_NORM = Op("norm", ("x", "weight?", "bias?", "residual?"), _check_norm, reference.norm, _lower_norm, elementwise=True)
+_NORM = Op(
+    "norm",
+    ("x", "weight?", "bias?", "residual?"),
+    _check_norm,
+    reference.norm,
+    _lower_norm,
+    elementwise=True,
+    split=_split_norm,
+)
 _SOFTMAX = _along_axis(formula="softmax", eps=0.0)
 _LOG_SOFTMAX = _along_axis(formula="log_softmax", eps=0.0)
 _NORMALIZE = _along_axis(formula="normalize")

@@ -1,13 +1,17 @@
 """One GPU."""
 
+import collections
+import contextlib
 import ctypes
 import dataclasses
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
+from numpy.typing import NDArray
 
 from numbakern.base.hardware import Hardware
 from numbakern.base.launch import Argument, Binary, Geometry
@@ -37,6 +41,7 @@ class CudaDevice(Device):
             self.pool = Pool(self.context, index)
             self.hardware = dataclasses.replace(self.hardware, max_cluster=clusters.largest(self.hardware))
         self.transfers = Transfers(self.context)
+        self._copy_streams = collections.deque[tuple[int, int]]()
         self._modules: weakref.WeakKeyDictionary[Binary, Module] = weakref.WeakKeyDictionary()
 
     def allocate(self, nbytes: int, stream: int) -> Storage:
@@ -61,7 +66,7 @@ class CudaDevice(Device):
             address = int(driver.checked(cu.cuMemHostGetDevicePointer(host, 0)))
         return address, np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(host))
 
-    def upload(self, storage: Storage, source: Bytes, stream: int) -> None:
+    def upload(self, storage: Storage, source: NDArray[Any], stream: int) -> None:
         self.run([lambda _, stream: self.transfers.upload(storage.address, source, stream)], (), stream, (), [storage])
 
     def download(self, storage: Storage, address: int, nbytes: int, stream: int, into: Bytes | None = None) -> Bytes:
@@ -71,6 +76,37 @@ class CudaDevice(Device):
             result = self.transfers.download(address, nbytes, stream, into)
             self.pool.return_borrowed()
         return result
+
+    def pinned(self, nbytes: int) -> Bytes | None:
+        with self.context.current():
+            releases.collect()  # results that have died give their blocks back
+            return self.transfers.pinned(nbytes)
+
+    def start_download(self, storage: Storage, address: int, into: Bytes, stream: int) -> None:
+        def copy(_: Sequence[int], stream: int) -> None:
+            driver.checked(cu.cuMemcpyDtoHAsync(into.ctypes.data, address, into.size, stream or streams.LEGACY))
+
+        self.run([copy], (), stream, [storage], ())
+
+    def fence(self, stream: int) -> Callable[[], None]:
+        with self.context.current():
+            return Event(self.context, stream).wait
+
+    @contextlib.contextmanager
+    def copy_streams(self) -> Iterator[tuple[int, int]]:
+        with self.context.current():
+            try:
+                pair = self._copy_streams.pop()
+            except IndexError:
+                pair = self.context.new_stream(), self.context.new_stream()
+            try:
+                yield pair
+            finally:
+                self._copy_streams.append(pair)
+
+    def free_memory(self, wanted: int) -> float:
+        with self.context.current():
+            return self.pool.available(wanted)
 
     def bind(self, binary: Binary, geometry: Geometry, arguments: Sequence[Argument]) -> Launch:
         module = self._modules.get(binary)

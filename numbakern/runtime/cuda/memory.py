@@ -216,8 +216,20 @@ class Pool:
 
     def in_use(self) -> int:
         """The bytes that are taken from the driver's pool now."""
-        if self._handle is None:
-            return 0
-        return int(
-            checked(cu.cuMemPoolGetAttribute(self._handle, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT))
-        )
+        return self._count(cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
+
+    def available(self, wanted: int) -> int:
+        """The bytes that `take` could give. The card is asked only if the pool has less than `wanted` idle."""
+        self.collect()
+        if (idle := self._idle()) >= wanted:
+            return idle
+        if (free := int(checked(cu.cuMemGetInfo())[0]) + idle) >= wanted:
+            return free
+        self.drop_spares()
+        return int(checked(cu.cuMemGetInfo())[0]) + self._idle()
+
+    def _idle(self) -> int:
+        return max(self._count(cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT) - self.in_use(), 0)
+
+    def _count(self, attribute: Any) -> int:
+        return 0 if self._handle is None else int(checked(cu.cuMemPoolGetAttribute(self._handle, attribute)))

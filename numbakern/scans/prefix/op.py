@@ -18,13 +18,14 @@ from numbakern.call import copies
 from numbakern.call.declaration import Arguments, Lengths, broadcast, declare, with_axis
 from numbakern.call.op import Op
 from numbakern.call.program import Program
+from numbakern.call.split import Split
 from numbakern.call.view import Spec, View
 from numbakern.compiler import host
 from numbakern.compiler.kinds import Returned
 from numbakern.inline.plans import record_elementwise
 from numbakern.inline.user_elementwise import BUILDER
 from numbakern.runtime.importing import adopt
-from numbakern.scans.prefix import reference
+from numbakern.scans.prefix import reference, streaming
 from numbakern.scans.prefix.plans import Component, Operands, Scan, record_scan
 from numbakern.scans.sequence_op import WITH_STATE, split_result
 
@@ -76,7 +77,11 @@ def _lower_cumulative(
 
 def _cumulative(name: str, combine: str, summary: str) -> Callable[..., Any]:
     parts: tuple[Callable[..., Any], ...] = _check_cumulative, reference.cumulative, _lower_cumulative
-    op = Op(name, ("x",), *(partial(part, combine=combine) for part in parts))
+
+    def split(x: View, **settings: Any) -> Split:
+        return streaming.split_cumulative(scan, associative_scan, x, combine, **settings)
+
+    op = Op(name, ("x",), *(partial(part, combine=combine) for part in parts), split=split)
 
     @declare(_cumulative_shape)
     def scan(
@@ -190,7 +195,18 @@ def _lower_associative(
             record_elementwise(program, BUILDER, narrowing, (y,), (wide,), (wide.dtype,))
 
 
-_ASSOCIATIVE = Op("associative_scan", ("x",), _check_associative, _associative_on_host, _lower_associative)
+def _split_associative(*views: View, combine: UserFunction, axis: int, reverse: bool, tupled: bool) -> Split:
+    def scan(*arrays: Any) -> Any:
+        result = _ASSOCIATIVE(*arrays, combine=combine, axis=axis, reverse=reverse, tupled=tupled)
+        return result if tupled else (result,)
+
+    results = _combination(combine, tuple(x.dtype for x in views), tupled).results
+    return streaming.split_associative(scan, views, results, axis, reverse)
+
+
+_ASSOCIATIVE = Op(
+    "associative_scan", ("x",), _check_associative, _associative_on_host, _lower_associative, split=_split_associative
+)
 
 
 def _like_x(arguments: Arguments, arrays: Sequence[Any]) -> Any:
@@ -268,8 +284,13 @@ def lower_recurrence(
     return record_scan(program, scan, operands, axis, reverse)
 
 
-_RECURRENCE = Op(
-    "linear_recurrence", ("a", "b", "initial_state?"), _check_recurrence, reference.linear_recurrence, lower_recurrence
+_RECURRENCE: Op = Op(
+    "linear_recurrence",
+    ("a", "b", "initial_state?"),
+    _check_recurrence,
+    reference.linear_recurrence,
+    lower_recurrence,
+    split=lambda *views, **settings: streaming.split_recurrence(_RECURRENCE, *views, **settings),
 )
 
 
