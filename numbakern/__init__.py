@@ -36,8 +36,8 @@ from numbakern.scans.causal_conv1d.op import causal_conv1d
 from numbakern.scans.chunked.op import linear_attention, mamba2_scan, mamba3_scan
 from numbakern.scans.delta.op import gated_delta_rule, rwkv7
 from numbakern.scans.prefix.op import associative_scan, cummax, cummin, cumprod, cumsum, linear_recurrence, logcumsumexp
-from numbakern.scans.selective.op import mamba1_scan
-from numbakern.scans.wide.op import dense_causal_attention, recurrent_attention, rwkv8
+from numbakern.scans.selective_scan.op import mamba1_scan
+from numbakern.scans.wide_keys.op import dense_causal_attention, recurrent_attention, rwkv8
 
 __all__ = [
     "Array",

@@ -11,8 +11,8 @@ from numbakern.bench import State, Target, benchmark
 from numbakern.bench.peers import to_torch
 from numbakern.scans.causal_conv1d import reference as convolution
 from numbakern.scans.prefix import reference as prefix
-from numbakern.scans.selective import reference as selective
-from numbakern.scans.wide import reference as wide_keys
+from numbakern.scans.selective_scan import reference as selective
+from numbakern.scans.wide_keys import reference as wide_keys
 
 WIDE_SHAPES = ("1x128x1x32768x256", "2x128x8x64x128")
 """B x T x H x L x E."""

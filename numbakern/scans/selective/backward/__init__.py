@@ -1,1 +1,0 @@
-"""The gradients of Mamba-1's scan."""

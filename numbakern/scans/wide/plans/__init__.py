@@ -1,1 +1,0 @@
-"""Planning the kernels of the wide-key ops."""

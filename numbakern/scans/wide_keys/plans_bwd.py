@@ -1,0 +1,372 @@
+"""Choosing and launching the backward kernels of `y = wᵀρ`, `ρ_l = d_l ρ_l + g k_l v`.
+
+The state's gradient follows the same recurrence from the end: `dρ_l = d_l dρ_l + w_l dy`. With the ρ before a token
+and the dρ after it, `dw = ρ dy`, `dk = g dρ v` and `dv = g kᵀdρ`. None needs both states, so none needs a checkpoint.
+
+The decay's gradient would. But the decay is the same at every token, so the state's derivative σ = ∂ρ/∂d is carried
+forward beside the state, as in forward-mode differentiation, and `dd_l` is the sum of `w_l σ_l · dy`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from numbakern.arrays.operators import OPERATOR_KERNEL
+from numbakern.arrays.reductions.lowering import lower_reduction
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.base.hardware import Hardware
+from numbakern.base.integers import ceil_div, round_up
+from numbakern.base.kernel_ref import KernelRef
+from numbakern.base.stable_ids import stable_ids
+from numbakern.call import copies
+from numbakern.call.program import Program
+from numbakern.call.view import View, tensor_of
+from numbakern.compiler.parameters import Arguments
+from numbakern.dispatch.kernel import Config, Kernel
+from numbakern.gemm.dense.lowering import lower_product
+from numbakern.inline.plans import record_elementwise
+from numbakern.scans.sequence_split import count_segments, segment_length
+from numbakern.scans.tokens import token_tensor
+from numbakern.scans.varlen import Varlen, is_packed, reversed_varlen
+from numbakern.scans.wide_keys import plans
+from numbakern.scans.wide_keys.params import (
+    BWD_MOST_THREADS,
+    BWD_TILE,
+    CHUNK,
+    DP_LAYOUT,
+    MASK_THREADS,
+    MASK_VECTOR,
+    THREADS,
+    TILE,
+    UNROLL,
+    WARP,
+    RecurrentBackwardConfig,
+    RecurrentBackwardTraits,
+    RecurrentConfig,
+    RowSumsTraits,
+    TriangleBackwardConfig,
+    TriangleBackwardTraits,
+)
+from numbakern.scans.wide_keys.plans import Operands, PanelsConfig, Problem, heads_as_batch
+from numbakern.scans.wide_keys.reference import Gradients
+
+if TYPE_CHECKING:
+    import numbakern.scans.wide_keys.normalizers
+    import numbakern.scans.wide_keys.panels
+    import numbakern.scans.wide_keys.recurrent_bwd
+    import numbakern.scans.wide_keys.triangle_bwd
+
+_ROW_SUMS = KernelRef("wide_bwd_row_sums", lambda: numbakern.scans.wide_keys.normalizers.build_row_sums_bwd)
+_NORMALIZERS = KernelRef("wide_bwd_normalizers", lambda: numbakern.scans.wide_keys.normalizers.build_bwd)
+_RECURRENT = KernelRef("wide_bwd_recurrent", lambda: numbakern.scans.wide_keys.recurrent_bwd.build)
+_DP = KernelRef("wide_bwd_scores", lambda: numbakern.scans.wide_keys.triangle_bwd.build_dp)
+_TRIANGLE = KernelRef("wide_bwd_triangle", lambda: numbakern.scans.wide_keys.triangle_bwd.build)
+_MASK = KernelRef("wide_bwd_mask", lambda: numbakern.scans.wide_keys.panels.build_mask_bwd)
+
+
+class BackwardOperands(NamedTuple):
+    """States and their gradients are contiguous, in the working dtype."""
+
+    forward: Operands
+    """Its `y` is dy, and `v` has that dtype. So has `q` for BDH; for `rwkv8` it has that of `w`."""
+    drho: View | None
+    n: View | None
+    dn: View | None
+    eps: float
+    grads: Gradients
+
+    @property
+    def w(self) -> View:
+        return self.forward.w or self.forward.q
+
+
+@stable_ids("wide_keys_backward", decay_grad="derives")
+@dataclass(frozen=True)
+class BackwardProblem(Problem):
+    """It is not `fresh` if the final state has a cotangent."""
+
+    decay_grad: bool
+    """Whether the decay's gradient is wanted."""
+
+    @classmethod
+    def for_operands(cls, operands: BackwardOperands, dense: bool) -> Self:
+        fields = asdict(Problem.of(operands.forward, dense))
+        fields["fresh"] &= operands.drho is None
+        return cls(**fields, decay_grad=operands.grads.decay is not None)
+
+
+def _in_reverse(state: View, varlen: Varlen) -> View:
+    """A state with its rows in the order that the sequences have when the tokens are reversed."""
+    return state[::-1] if is_packed(varlen) else state
+
+
+def _record_dv(program: Program, problem: BackwardProblem, operands: BackwardOperands, reverse: Varlen) -> None:
+    """dv is the forward op from the end, with w and k exchanged and with dy for v."""
+    forward, initial = operands.forward, operands.drho and _in_reverse(operands.drho, reverse)
+    if initial is not None and not problem.normalised and forward.decay is not None:  # BDH's kernels then carry γ dρ
+        scaled, factors = program.scratch(initial.shape, initial.dtype), (initial, forward.decay[:, None, None])
+        record_elementwise(program, OPERATOR_KERNEL, "multiply", (scaled,), factors, (scaled.dtype,) * 2)
+        initial = scaled
+    dv = program.scratch(forward.y.shape, _dv_dtype(problem, operands))
+    exchanged = forward._replace(
+        y=dv,
+        q=operands.w[:, ::-1],
+        w=forward.w and forward.q[:, ::-1],
+        v=forward.y[:, ::-1],
+        initial=initial and copies.contiguous(program, initial),
+        varlen=reverse,
+    )
+    program.dispatch(plans.KERNELS, Problem.of(exchanged, problem.dense), exchanged)
+    _copy_or_sum_heads(program, operands.grads.v, dv[:, ::-1])
+
+
+def _dv_dtype(problem: BackwardProblem, operands: BackwardOperands) -> DType:
+    """The dtype of each head's dv. If the heads share v, it is not rounded before it is summed."""
+    return problem.dtype if operands.grads.v.shape == operands.forward.y.shape else problem.working
+
+
+def _copy_or_sum_heads(program: Program, result: View, each_head: View) -> None:
+    if result.shape == each_head.shape:
+        copies.copy(program, result, each_head)
+    else:
+        summed = result if result.dtype == each_head.dtype else program.scratch(result.shape, each_head.dtype)
+        lower_reduction(program, "sum", summed, each_head, (2,))
+        if summed is not result:
+            copies.copy(program, result, summed)
+
+
+def decay_partials(program: Program, problem: BackwardProblem, count: int) -> View | None:
+    """Room for partial sums of the decay's gradient: (H, sequences, count, L), and one more for the normalisers."""
+    shape = (problem.heads, problem.sequences, count + problem.normalised, problem.head_dim)
+    return program.scratch(shape, problem.working) if problem.decay_grad else None
+
+
+def finish(
+    program: Program, problem: BackwardProblem, operands: BackwardOperands, dw: View, dk: View, ddecay: View | None
+) -> None:
+    """Turn the gradients of the recurrence into those of the op. For BDH, `dk` has had `dw` added to it."""
+    grads = operands.grads
+    if problem.normalised:
+        _record_normalizers(program, problem, operands, dw, dk, ddecay)
+    if dk is not grads.q:
+        copies.copy(program, grads.q, dk)
+    if ddecay is not None and grads.decay.size:
+        lower_reduction(program, "sum", grads.decay, ddecay, (1, 2) if problem.normalised else (1, 2, 3))
+
+
+def _record_normalizers(
+    program: Program, problem: BackwardProblem, operands: BackwardOperands, dw: View, dk: View, ddecay: View | None
+) -> None:
+    """Turn `dk` into dq."""
+    forward, working, (batch, length, heads, head_dim) = operands.forward, problem.working, dw.shape
+    rows, q, block = batch * length * heads, token_tensor(forward.q), BWD_MOST_THREADS
+    traits = RowSumsTraits(working, working, block if head_dim >= plans.WIDE_ROW else WARP, block)
+    sums, sizes = program.scratch((rows, 2), working), {"heads": heads, "head_dim": head_dim, "eps": operands.eps}
+    arguments = Arguments(
+        sums=sums.address, q=q, w=operands.w.address, dw=dw.address, rows=rows, length=length, **sizes
+    )
+    grid = ceil_div(rows * traits.row_threads, block) if head_dim else 0
+    program.launch(_ROW_SUMS, traits, arguments, grid=grid, block=block, shared=traits.layout(2).nbytes)
+
+    grid, most = problem.batch_heads * ceil_div(head_dim, WARP), block // WARP
+    spare = program.hardware.multiprocessors * most // max(grid, 1)
+    block = WARP * count_segments(spare, batch * length // max(problem.sequences, 1), UNROLL, fewest=1, most=most)
+    arguments = Arguments(
+        dq=dk.address,
+        dw=dw.address,
+        sums=sums.address,
+        q=q,
+        decay=forward.decay,
+        initial=operands.n,
+        dfinal=operands.dn,
+        dinitial=operands.grads.n,
+        varlen=forward.varlen,
+        ddecay=tensor_of(ddecay and ddecay[:, :, -1], 2),
+        **sizes,
+    )
+    program.launch(_NORMALIZERS, working, arguments, grid=grid, block=block, shared=3 * block * working.itemsize)
+
+
+_LARGE, _MEDIUM, _SMALL = RecurrentBackwardConfig(4, 16), RecurrentBackwardConfig(2, 16), RecurrentBackwardConfig(1, 8)
+
+
+class RecurrentBackward(Kernel[BackwardProblem, RecurrentConfig]):
+    name = "recurrent"
+
+    def choose(self, problem: BackwardProblem, hardware: Hardware) -> RecurrentConfig:
+        configs = list(self.candidates(problem, hardware))
+        blocks = problem.batch_heads * ceil_div(problem.head_dim, configs[0].block_k) * configs[0].segments
+        return configs[0] if 2 * blocks >= hardware.multiprocessors and problem.suits(configs[0]) else configs[-1]
+
+    def candidates(self, problem: BackwardProblem, hardware: Hardware) -> Iterator[RecurrentConfig]:
+        tiles = (_LARGE, _MEDIUM, _SMALL) if problem.working == dtypes.FLOAT32 else (_SMALL,)
+        return (problem.split(tile, ceil_div(problem.head_dim, tile.block_k), hardware) for tile in tiles)
+
+    def launch(
+        self, program: Program, problem: BackwardProblem, config: RecurrentConfig, operands: BackwardOperands
+    ) -> None:
+        forward, grads, working, segments = operands.forward, operands.grads, problem.working, config.segments
+        reverse = reversed_varlen(program, forward.varlen)
+        _record_dv(program, problem, operands, reverse)
+        dk = grads.q if grads.q.dtype == working else program.scratch(forward.q.shape, working)
+        dw = program.scratch(dk.shape, working) if problem.normalised else dk
+        ddecay = decay_partials(program, problem, segments)
+        state = (problem.sequences, problem.heads, problem.head_dim, problem.head_dim_v)
+        summaries = program.scratch((segments - 1, 1 + problem.decay_grad, *state), working) if segments > 1 else None
+        tile, grid = replace(config, segments=1), problem.batch_heads * ceil_div(problem.head_dim, config.block_k)
+        traits = RecurrentBackwardTraits(tile, forward.q.dtype, problem.dtype, problem.normalised, problem.decay_grad)
+
+        def walk(traits: RecurrentBackwardTraits, initial: View | None, final: View | None, **tokens: View) -> None:
+            arguments = Arguments(
+                **{name: token_tensor(view[:, ::-1] if traits.reverse else view) for name, view in tokens.items()},
+                decay=forward.decay,
+                initial=initial,
+                final=final,
+                summaries=summaries,
+                ddecay=tensor_of(ddecay, 2),
+                varlen=reverse if traits.reverse else forward.varlen,
+                heads=problem.heads,
+                head_dim=problem.head_dim,
+                head_dim_v=problem.head_dim_v,
+                segments=segments,
+                segment_length=segment_length(problem.length, segments, CHUNK),
+            )
+            shared = config.layout(working).nbytes
+            for each in (replace(traits, summarizes=True), traits) if segments > 1 else (traits,):
+                program.launch(_RECURRENT, each, arguments, grid=grid * segments, block=THREADS, shared=shared)
+
+        k, w, v, dy = forward.q, operands.w, forward.v, forward.y
+        walk(traits, forward.initial, operands.drho, dw=dw, k=k, w=w, v=v, dy=dy)
+        start = operands.drho and copies.contiguous(program, _in_reverse(operands.drho, reverse))
+        end = grads.rho and (program.scratch(state, working) if is_packed(reverse) else grads.rho)
+        walk(replace(traits, decay_grad=False, reverse=True), start, end, dw=dk, k=w, w=k, v=dy, dy=v)
+        if end is not grads.rho:
+            copies.copy(program, grads.rho, _in_reverse(end, reverse))
+        finish(program, problem, operands, dw, dk, ddecay)
+
+
+class _LikeForward(Kernel[BackwardProblem, Config]):
+    """A backward kernel that takes the problems that a forward kernel takes."""
+
+    counterpart: plans.Triangle | plans.Panels
+
+    def declines(self, problem: BackwardProblem, hardware: Hardware) -> str | None:
+        reason = self.counterpart.declines(problem, hardware)
+        return reason if problem.fresh or reason is None else f"{reason}, nor a cotangent for the final state"
+
+    def defers(self, problem: BackwardProblem, hardware: Hardware) -> str | None:
+        return self.counterpart.defers(problem, hardware)
+
+
+def _triangle_grid(problem: BackwardProblem, config: TriangleBackwardConfig) -> int:
+    return problem.batch_heads * ceil_div(problem.length, BWD_TILE) * ceil_div(problem.head_dim, config.block_k)
+
+
+class TriangleBackward(_LikeForward[TriangleBackwardConfig]):
+    name, counterpart = "triangle", plans.Triangle()
+
+    def choose(self, problem: BackwardProblem, hardware: Hardware) -> TriangleBackwardConfig:
+        large, small, *_ = self.candidates(problem, hardware)
+        fills = _triangle_grid(problem, large) >= 2 * hardware.multiprocessors and problem.head_dim >= large.block_k
+        return large if fills else small
+
+    def candidates(self, problem: BackwardProblem, hardware: Hardware) -> Iterator[TriangleBackwardConfig]:
+        yield from (TriangleBackwardConfig(2, 128), TriangleBackwardConfig(1, 64), TriangleBackwardConfig(1, 128))
+
+    def launch(
+        self, program: Program, problem: BackwardProblem, config: TriangleBackwardConfig, operands: BackwardOperands
+    ) -> None:
+        forward, grads, tiles = operands.forward, operands.grads, ceil_div(problem.length, BWD_TILE)
+        _record_dv(program, problem, operands, forward.varlen)
+        dp = program.scratch((problem.batch_heads, tiles, tiles * BWD_TILE, BWD_TILE), dtypes.FLOAT32)
+        sizes, dy, v = {"length": problem.length, "heads": problem.heads}, *map(token_tensor, (forward.y, forward.v))
+        arguments = Arguments(dp=dp.address, dy=dy, v=v, **sizes, head_dim_v=problem.head_dim_v)
+        grid = problem.batch_heads * tiles * tiles
+        program.launch(_DP, problem.dtype, arguments, grid=grid, block=BWD_TILE**2, shared=DP_LAYOUT.nbytes)
+
+        dk = grads.q if grads.q.dtype == forward.q.dtype else program.scratch(forward.q.shape, forward.q.dtype)
+        dw = program.scratch(dk.shape, dk.dtype) if problem.normalised else dk
+        ddecay = decay_partials(program, problem, tiles)
+        arguments = Arguments(
+            dw=token_tensor(dw),
+            dk=token_tensor(dk),
+            w=token_tensor(operands.w),
+            k=token_tensor(forward.q),
+            dp=dp.address,
+            decay=forward.decay,
+            ddecay=tensor_of(ddecay, 2),
+            **sizes,
+            head_dim=problem.head_dim,
+        )
+        traits = TriangleBackwardTraits(config, dk.dtype, problem.normalised, problem.decay_grad)
+        grid, strip_bytes = _triangle_grid(problem, config), dp.strides[1]
+        program.launch(_TRIANGLE, traits, arguments, grid=grid, block=config.threads, shared=strip_bytes)
+        finish(program, problem, operands, dw, dk, ddecay)
+
+
+class PanelsBackward(_LikeForward[PanelsConfig]):
+    """Five GEMMs and a mask for each panel of rows. `panels.py` has the equations."""
+
+    name, counterpart = "panels", plans.Panels()
+
+    def choose(self, problem: BackwardProblem, hardware: Hardware) -> PanelsConfig:
+        return PanelsConfig(max(plans.Panels().choose(problem, hardware).block_m // 2 & -TILE, TILE))
+
+    def launch(
+        self, program: Program, problem: BackwardProblem, config: PanelsConfig, operands: BackwardOperands
+    ) -> None:
+        forward, grads, working, length = operands.forward, operands.grads, problem.working, problem.length
+        # Products may be far beyond float16's range. tf32 has its digits, and the range of float32.
+        rounded, precision = (working, "tf32") if problem.dtype == dtypes.FLOAT16 else (problem.dtype, "highest")
+        q, v, dy = (heads_as_batch(program, view, problem.dtype) for view in (forward.q, forward.v, forward.y))
+        q_rounded, dy_rounded = (copies.repack(program, x, rounded) if rounded != x.dtype else x for x in (q, dy))
+        dq = _by_head(program, grads.q, q.shape, problem.dtype)
+        dv = _by_head(program, grads.v, v.shape, _dv_dtype(problem, operands))
+        block_m, pitch = min(config.block_m, length), round_up(length, MASK_VECTOR)
+        dp, dp_t, s = (program.scratch((problem.batch_heads, block_m, pitch), working) for _ in range(3))
+        ds, p_t = (view if rounded == working else program.scratch(view.shape, rounded) for view in (dp, s))
+        blocks = ceil_div(block_m * pitch // MASK_VECTOR, MASK_THREADS)
+        shape = (problem.heads, problem.sequences, ceil_div(length, block_m), blocks * MASK_THREADS // WARP)
+        dgamma = program.scratch(shape, working) if problem.decay_grad else None
+        for first, end in plans.panels(program, length, block_m):
+            panel, rows = slice(first, end), end - first
+            lower_product(program, dp[:, :rows, :end], dy[:, panel], v[:, :end].mT)
+            lower_product(program, dp_t[:, :rows, first:length], v[:, panel], dy[:, first:].mT)
+            lower_product(program, s[:, :rows, first:length], q[:, panel], q[:, first:].mT)
+            arguments = Arguments(
+                ds=ds.address,
+                p_t=p_t.address,
+                dp=dp.address,
+                dp_t=dp_t.address,
+                s=s.address,
+                gamma=forward.decay,
+                dgamma=tensor_of(dgamma and dgamma[:, :, first // block_m], 2),
+                heads=problem.heads,
+                length=length,
+                first=first,
+                block_m=block_m,
+                pitch=pitch,
+                blocks=blocks,
+            )
+            program.launch(_MASK, (working, rounded), arguments, grid=problem.batch_heads * blocks, block=MASK_THREADS)
+            lower_product(program, dq[:, panel], ds[:, :rows, :length], q_rounded, precision=precision)
+            lower_product(
+                program, dv[:, panel], p_t[:, :rows, first:length], dy_rounded[:, first:], precision=precision
+            )
+        for result, by_head in ((grads.q, dq), (grads.v, dv)):
+            if by_head.slot != result.slot:
+                each_head = by_head.reshape(problem.sequences, problem.heads, *by_head.shape[1:]).moveaxis(1, 2)
+                _copy_or_sum_heads(program, result, each_head)
+        if dgamma is not None:
+            lower_reduction(program, "sum", grads.decay, dgamma, (1, 2, 3))
+
+
+def _by_head(program: Program, result: View, shape: tuple[int, ...], dtype: DType) -> View:
+    """A result as (B H, T, channels), or scratch if its strides do not allow that or its heads are to be summed."""
+    direct = result.moveaxis(2, 1).try_reshape(*shape) if result.shape[0] * result.shape[2] == shape[0] else None
+    return direct or program.scratch(shape, dtype)
+
+
+KERNELS = (TriangleBackward(), PanelsBackward(), RecurrentBackward())
+"""They are in order of preference, and have the names of the forward kernels."""

@@ -1,1 +1,0 @@
-from tests.scans.conftest import choose  # noqa: F401
