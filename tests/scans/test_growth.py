@@ -5,10 +5,9 @@ import pytest
 
 import numbakern as nk
 from numbakern.base.options import override
-from numbakern.scans.chunked.plans import ChunkedConfig
-from numbakern.scans.recurrent.plans import RecurrentConfig
+from numbakern.scans.linear_attention.plans import ChunkedConfig, RecurrentConfig
 from tests.scans import sequence_ops as ops
-from tests.scans_chunked import models
+from tests.scans.linear_attention import models
 from tests.support.checks import assert_close, epsilon
 
 exhaustive = pytest.mark.exhaustive

@@ -1,1 +1,0 @@
-"""The backward pass of the recurrence on a matrix state, which five ops share."""

@@ -1,0 +1,162 @@
+"""Which tokens a block works on, and how it reads and writes tensors with ragged edges."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numba import cuda
+
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.compiler.language import Registers, Static, at, device, i32, part, registers, u32, unrolled
+from numbakern.compiler.parameters import Tensor4
+from numbakern.ptx.arithmetic import divide
+from numbakern.scans.linear_attention.layouts import SEGMENT_MULTIPLE
+from numbakern.scans.linear_attention.params import Sizes
+from numbakern.scans.linear_attention.problem import ABSENT
+from numbakern.scans.varlen import Varlen
+from numbakern.scans.varlen_device import read_cu_seqlens, sequence_bounds
+from numbakern.tiles.elements import Elements, fill
+
+
+class Block(NamedTuple):
+    """A block's coordinates. It has one tile of the state of one head, over one segment of one sequence."""
+
+    sequence: int
+    segment: int
+    head: int
+    group: int
+    """The head of q and k."""
+    tile: int
+    batch: int
+    start: int
+    length: int
+    remaining: int
+    """The tokens from the start of the segment to the end of the sequence."""
+    seqlen: int
+
+
+@device
+def locate(varlen: Varlen, sizes: Sizes, summary: bool) -> Block:
+    """Find the block in a grid of sequences by segments by heads by tiles. A `summary` omits each last segment."""
+    rest, tile = divide(cuda.blockIdx.x, sizes.tiles)
+    rest, head = divide(rest, sizes.heads)
+    sequence, segment = divide(rest, sizes.segments - 1 if summary else sizes.segments)
+    batch, first, seqlen = sequence_bounds(varlen, sequence)
+    most = divide(seqlen, sizes.segments)[0] + SEGMENT_MULTIPLE & -SEGMENT_MULTIPLE
+    skipped = min(segment * most, seqlen)
+    remaining, group = i32(seqlen - skipped), divide(head, sizes.heads_in_group)[0]
+    start, length = i32(first + skipped), i32(min(most, remaining))
+    return Block(sequence, segment, head, group, tile, batch, start, length, remaining, seqlen)
+
+
+@device
+def at_token(tensor: Tensor4, block: Block, token: int, head: int, column: int) -> int:
+    """The address of an element, with `token` counted from the start of the segment."""
+    return at(tensor, block.batch, block.start, head, column) + token * tensor.strides[1]
+
+
+@dataclass(frozen=True)
+class Run(Static):
+    """`count` elements, `stride` bytes apart, of which the first `valid` exist. The rest read as 0.
+
+    A `vector` is contiguous and aligned, and exists wholly or not at all. Of the dtype `ABSENT` nothing exists.
+    """
+
+    dtype: DType
+    count: int = 1
+    vector: bool = False
+
+    @property
+    def present(self) -> bool:
+        return self.dtype != ABSENT
+
+    @property
+    def access(self) -> Elements:
+        """The elements that one load or store moves."""
+        return Elements(self.dtype if self.present else dtypes.FLOAT32, self.count if self.vector else 1)
+
+    @property
+    def accesses(self) -> int:
+        return 1 if self.vector else self.count
+
+    @property
+    def words(self) -> int:
+        return self.accesses * self.access.words
+
+    @device
+    def fetch(self, words: Registers, address: int, stride: int, valid: int) -> None:
+        fill(words, self.words, 0)
+        if self.present:
+            for i in unrolled(self.accesses):
+                if i < valid:
+                    self.access.fetch(part(words, i * self.access.words), address + i * stride)
+
+    @device
+    def load(self, values: Registers, address: int, stride: int, valid: int) -> None:
+        words = registers(self.words, u32)
+        self.fetch(words, address, stride, valid)
+        for i in unrolled(self.accesses):
+            self.access.unpack(part(values, i), part(words, i * self.access.words))
+
+    @device
+    def store(self, address: int, stride: int, valid: int, values: Registers) -> None:
+        for i in unrolled(self.accesses):
+            if i < valid:
+                self.access.store(address + i * stride, part(values, i))
+
+    @device
+    def value_of(self, words: Registers) -> Any:
+        """The single element that `fetch` gave."""
+        values = registers(1, self.access.value)
+        self.access.unpack(values, words)
+        return values[0]
+
+    @device
+    def read(self, address: int, valid: bool) -> Any:
+        """The value of a single element."""
+        words = registers(self.words, u32)
+        self.fetch(words, address, 0, i32(valid))
+        return self.value_of(words)
+
+
+# The backward pass has a checkpoint for each interval of tokens, and each sequence starts a new interval.
+
+
+@device
+def first_checkpoint(varlen: Varlen, sequence: int, interval: int) -> int:
+    """A packed sequence's is `start // interval + sequence`, which leaves a few unused, but needs no table."""
+    if varlen.cu_seqlens == 0:
+        return i32(sequence * divide(varlen.length + interval - 1, interval)[0])
+    start = (
+        read_cu_seqlens(varlen, sequence) if sequence else i32(0)
+    )  # so every checkpoint has an owner, even after a fault
+    return i32(divide(start, interval)[0] + sequence)
+
+
+@device
+def _owner(varlen: Varlen, checkpoint: int, interval: int) -> int:
+    """The last sequence whose checkpoints start at or before this one."""
+    if varlen.cu_seqlens == 0:
+        return divide(checkpoint, divide(varlen.length + interval - 1, interval)[0])[0]
+    low, high = i32(0), varlen.sequences
+    while high - low > 1:
+        middle = i32(low + (high - low >> 1))
+        if first_checkpoint(varlen, middle, interval) <= checkpoint:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+@device
+def locate_interval(varlen: Varlen, sizes: Sizes, interval: int) -> tuple[Block, int]:
+    """In a grid of checkpoints by heads by tiles: the interval as a segment, and its checkpoint. It may be empty."""
+    rest, tile = divide(cuda.blockIdx.x, sizes.tiles)
+    checkpoint, head = divide(rest, sizes.heads)
+    sequence = _owner(varlen, checkpoint, interval)
+    batch, first, seqlen = sequence_bounds(varlen, sequence)
+    index = i32(checkpoint - first_checkpoint(varlen, sequence, interval))
+    skipped = min(index * interval, seqlen)
+    remaining, group = i32(seqlen - skipped), divide(head, sizes.heads_in_group)[0]
+    start, length = i32(first + skipped), i32(min(interval, remaining))
+    return Block(sequence, index, head, group, tile, batch, start, length, remaining, seqlen), checkpoint

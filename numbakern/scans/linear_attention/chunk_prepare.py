@@ -1,0 +1,323 @@
+"""A producer warp's work on one chunk: all that does not depend on the state. g is the chunk's cumulative log decay.
+
+    Aqk = tril(scale * q @ k.T * exp(g_i - g_j) * weight_j)
+
+In the delta rule and RWKV-7, what a token writes depends on what the earlier ones of its chunk wrote: `u = x + L u`,
+with L strictly lower triangular. The UT transform of the WY form inverts `I - L`, so that u is one more product.
+
+    delta rule:  L = -tril(k @ k.T * exp(g_i - g_j) * weight_j, -1)
+    RWKV-7:      L = tril(a @ b.T * exp(g_(i-1) - g_j), -1), and likewise Aak and Aqb
+
+`chunk_fwd` and `chunk_bwd_values` both use it. Decays are kept as base-2 logarithms.
+"""
+
+from dataclasses import dataclass
+
+from numbakern.base import dtypes
+from numbakern.compiler.language import (
+    Registers,
+    device,
+    f32,
+    i32,
+    part,
+    registers,
+    reinterpret,
+    shared_memory,
+    u32,
+    unrolled,
+)
+from numbakern.ptx.arithmetic import LOG2_E, divide, exp2, maximum
+from numbakern.ptx.warp import LANES, lane, shfl_idx, syncwarp, vote_any
+from numbakern.scans.linear_attention.chunk_tiles import (
+    FRAGMENT,
+    PAIR,
+    QUAD,
+    SINGLE,
+    TILE,
+    ChunkMatrix,
+    Smem,
+    Square,
+    TokenTile,
+    store_token_vector,
+)
+from numbakern.scans.linear_attention.gates import Gates, Recurrence
+from numbakern.scans.linear_attention.layouts import CHUNK, SOLVER_PITCH, WARP_ROWS, ChunkLayout
+from numbakern.tiles.accumulator import Accumulator
+from numbakern.tiles.elements import fill
+
+ROTATION_BARRIER, STAGE_BARRIER = 1, 2
+"""The named barriers between the warps that have a chunk each, and of the whole block at the end of an iteration.
+
+Number 0 is for threads that all wait at one place.
+"""
+_LOWEST = f32(-128)
+"""The log2 of a decay that is 0 already. Clamping to it keeps -inf, and any loss of precision, out of the sums."""
+_STEEPEST = f32(80)
+"""The log2 of the largest factor of a tf32 operand. It leaves 46 bits of float32's range either way."""
+_TRUNCATED = f32(2**-10)
+"""Tensor cores truncate both sides to tf32. This is the log2 of what that takes from a product, on average."""
+_QK, _QB, _AK, _AB, _SCORES = (FRAGMENT * i for i in range(5))
+_TF32 = Accumulator(CHUNK, CHUNK, dtypes.FLOAT32)
+
+
+@dataclass(frozen=True)
+class ChunkSmem(ChunkLayout, Smem):
+    """A `ChunkLayout` in a kernel. A `slot` or a `workspace` is the address of one."""
+
+    traits: Recurrence
+
+    @device
+    def slot(self, k_iter: int, chunk: int) -> int:
+        return i32(shared_memory() + (divide(k_iter, self.stages)[1] * self.chunks + chunk) * self.slot_bytes)
+
+    @device
+    def workspace(self, chunk: int) -> int:
+        return i32(shared_memory() + self.stages * self.chunks * self.slot_bytes + chunk * self.workspace_bytes)
+
+    @property
+    def H(self) -> Accumulator:
+        """A consumer warp's rows of the state."""
+        return Accumulator(WARP_ROWS, self.block_k, self.traits.dtype)
+
+    @property
+    def V(self) -> Square:
+        """The same rows by the chunk's tokens, such as v.T and o.T. It is `TILE`, with the operands' dtype."""
+        return Square(WARP_ROWS, CHUNK, self.traits.dtype)
+
+    @property
+    def A(self) -> ChunkMatrix:
+        return ChunkMatrix(self.V)
+
+
+@device
+def clamped_log2(log_decay: float) -> float:
+    scaled = f32(log_decay) * LOG2_E
+    return _LOWEST if scaled < _LOWEST else scaled
+
+
+@device
+def cumsum_log2(log_decay: float, token: int) -> float:
+    """The cumulative log2 decay g. Each half of the warp has the chunk's tokens, a `token` in each lane."""
+    g = clamped_log2(log_decay)
+    for i in unrolled(4):
+        earlier = shfl_idx(g, token - (1 << i) & CHUNK - 1)
+        g += earlier if token >= 1 << i else f32(0)
+    return g
+
+
+@device
+def _solve_tril(matrix: Registers, scratch: int) -> None:
+    """Replace a `TILE` of L by the inverse of `I - L`. What is on or above L's diagonal is not read.
+
+    It is forward substitution in float32, a column for each lane. A product of powers of L would take fewer steps,
+    but cancels badly when keys are alike. The inverse is stored split in two: where keys repeat, its entries are equal
+    along each diagonal, and their rounding errors add up.
+    """
+    for i in unrolled(FRAGMENT // 2):
+        PAIR.store(scratch + TILE.row(2 * i) * SOLVER_PITCH + 4 * TILE.column(2 * i), part(matrix, 2 * i))
+    syncwarp()
+    column, row, mine = registers(CHUNK, f32), registers(CHUNK, f32), lane() & CHUNK - 1
+    for t in unrolled(CHUNK):
+        for quad in unrolled(CHUNK // 4):
+            if 4 * quad < t:
+                QUAD.load(part(row, 4 * quad), scratch + t * SOLVER_PITCH + 16 * quad)
+        column[t] = f32(1) if mine == t else f32(0)
+        for s in unrolled(CHUNK):
+            if s < t:
+                column[t] += row[s] * column[s]
+    syncwarp()
+    if lane() < CHUNK:
+        for t in unrolled(CHUNK):
+            SINGLE.write(scratch + t * SOLVER_PITCH + 4 * mine, column[t])
+    syncwarp()
+    for i in unrolled(FRAGMENT // 2):
+        PAIR.load(part(matrix, 2 * i), scratch + TILE.row(2 * i) * SOLVER_PITCH + 4 * TILE.column(2 * i))
+
+
+# One decay for each token
+
+
+@device
+def prepare_scalar_decay(smem: ChunkSmem, slot: int, workspace: int, gates: Gates, scale: float) -> None:
+    traits, V = smem.traits, smem.V
+
+    # The decays from the chunk's start and to its end
+    g = cumsum_log2(gates.g, lane() & CHUNK - 1)
+    weight_later = gates.weight + gates.carry if traits.rotates else gates.weight
+    store_token_vector(slot + smem.decay, exp2(g))
+    store_token_vector(slot + smem.weight_at_end, exp2(shfl_idx(g, CHUNK - 1) - g) * weight_later)
+
+    # q @ k.T, and for the delta rule k @ k.T
+    Aqk, L = V.registers(), V.registers()
+    q, k, k_as_a = V.operand(), V.operand(), V.operand()
+    V.zero(Aqk)
+    V.zero(L)
+    for k_step in unrolled(smem.block_k // 16):
+        smem.key_tile.plain.load_b(k, slot + smem.k, 0, k_step)
+        if traits.outputs:
+            smem.key_tile.plain.load_a(q, slot + smem.q, 0, k_step)
+            V.mma_fragments(Aqk, q, k)
+        if traits.delta:
+            k_as_a[0], k_as_a[1], k_as_a[2], k_as_a[3] = k[0], k[2], k[1], k[3]
+            V.mma_fragments(L, k_as_a, k)
+
+    # Decay, weight and mask them
+    for i in unrolled(FRAGMENT):
+        t, s = V.row(i), V.column(i)
+        if i >> 1 == 2:  # this quarter is wholly above the diagonal
+            Aqk[i] = 0
+        else:
+            factor = exp2(shfl_idx(g, t) - shfl_idx(g, s)) * shfl_idx(weight_later, s)
+            if traits.rotates:
+                weight = shfl_idx(gates.weight, s)
+                factor = weight if s == t else factor
+            Aqk[i] = Aqk[i] * factor * scale if s <= t else f32(0)
+            L[i] *= -factor
+    if traits.outputs:
+        smem.A.store(slot + smem.Aqk, Aqk)
+    if traits.delta:
+        _solve_tril(L, workspace + smem.solver)
+        smem.A.store_split(slot + smem.inverse, L)
+
+
+# A decay for each key
+
+
+@device
+def _cumsum_per_key(smem: ChunkSmem, slot: int, g: int) -> bool:
+    """Row t of the tile `g` gets the log2 of the decay before token t. Returns whether any is too steep."""
+    logs, running, largest = registers(2 * CHUNK, f32), registers(2, f32), f32(0)
+    for n in unrolled((smem.block_k + 2 * LANES - 1) // (2 * LANES)):
+        key = i32(2 * (lane() + LANES * n))
+        if smem.block_k >= 2 * LANES or key < smem.block_k:
+            for t in unrolled(CHUNK):
+                smem.decay_tile.pair.load(part(logs, 2 * t), smem.decay_tile.address(slot + smem.log_decay, t, key))
+            fill(running, 2, f32(0))
+            PAIR.store(g + 4 * key, running)
+            for t in unrolled(CHUNK):
+                for i in unrolled(2):
+                    running[i] += clamped_log2(logs[2 * t + i])
+                    largest = maximum(largest, abs(running[i]))
+                PAIR.store(g + (t + 1) * smem.g_pitch + 4 * key, running)
+            running[0], running[1] = exp2(running[0]), exp2(running[1])
+            PAIR.store(slot + smem.decay + 4 * key, running)
+    syncwarp()
+    return vote_any(largest > _STEEPEST)
+
+
+@device
+def _score_exactly(smem: ChunkSmem, scores: Registers, g: int, reader: int, writer: int, lag: int) -> None:
+    """Sum the scores term by term. With a `lag` of 1, the reader sees the state before its own token's decay."""
+    read, written, g_reader, g_writer = registers(2, f32), registers(2, f32), registers(2, f32), registers(2, f32)
+    TILE.zero(scores)
+    key = i32(0)
+    while key < smem.block_k:
+        for i in unrolled(FRAGMENT):
+            if i >> 1 != 2:
+                t, s = TILE.row(i), TILE.column(i)
+                smem.key_tile.pair.load(read, smem.key_tile.address(reader, t, key))
+                smem.key_tile.pair.load(written, smem.key_tile.address(writer, s, key))
+                PAIR.load(g_reader, g + (t + 1 - lag) * smem.g_pitch + 4 * key)
+                PAIR.load(g_writer, g + (s + 1) * smem.g_pitch + 4 * key)
+                for j in unrolled(2):
+                    scores[i] += read[j] * written[j] * exp2(g_reader[j] - g_writer[j])
+        key = i32(key + 2)
+
+
+@device
+def _rescale(keys: TokenTile, words: Registers, tile: int, key: int, kept: Registers, scored: Registers) -> None:
+    """Multiply a lane's two keys of two tokens: by `kept` in the tile, and by `scored` into `words`."""
+    values = registers(4, f32)
+    for i in unrolled(2):
+        keys.pair.load(part(values, 2 * i), keys.address(tile, TILE.row(2 * i), key))
+    for i in unrolled(4):
+        words[i] = reinterpret(values[i] * scored[i], u32)
+        values[i] *= kept[i]
+    for i in unrolled(2):
+        keys.pair.store(keys.address(tile, TILE.row(2 * i), key), part(values, 2 * i))
+
+
+@device
+def _score(scores: Registers, readers: Registers, writers: Registers) -> None:
+    """A lane's two keys stand for the two that tf32 expects of it. That reorders the sum alike on both sides."""
+    a = registers(4, u32)
+    a[0], a[1], a[2], a[3] = readers[0], readers[2], readers[1], readers[3]
+    _TF32.mma_fragments(scores, a, writers)
+
+
+@device
+def _rescale_and_score(smem: ChunkSmem, scores: Registers, slot: int, g: int, key: int) -> None:
+    """Take 8 keys, of which the lane has `key` and the next."""
+    q, k, a, b = registers(4, u32), registers(4, u32), registers(4, u32), registers(4, u32)
+    after, before, undone, to_end = registers(4, f32), registers(4, f32), registers(4, f32), registers(4, f32)
+    g_last = registers(2, f32)
+    PAIR.load(g_last, g + CHUNK * smem.g_pitch + 4 * key)
+    for i in unrolled(2):
+        row = g + TILE.row(2 * i) * smem.g_pitch + 4 * key
+        PAIR.load(part(after, 2 * i), row + smem.g_pitch)
+        if smem.traits.rwkv:
+            PAIR.load(part(before, 2 * i), row)
+    for i in unrolled(4):
+        undone[i], to_end[i], after[i] = exp2(_TRUNCATED - after[i]), exp2(g_last[i & 1] - after[i]), exp2(after[i])
+    _rescale(smem.key_tile, k, slot + smem.k, key, to_end, undone)
+    if smem.traits.outputs:
+        _rescale(smem.key_tile, q, slot + smem.q, key, after, after)
+        _score(part(scores, _QK), q, k)
+    if smem.traits.rwkv:
+        for i in unrolled(4):
+            before[i] = exp2(before[i])
+        _rescale(smem.key_tile, a, slot + smem.a, key, before, before)
+        _rescale(smem.key_tile, b, slot + smem.b, key, to_end, undone)
+        _score(part(scores, _AK), a, k)
+        _score(part(scores, _AB), a, b)
+        if smem.traits.outputs:
+            _score(part(scores, _QB), q, b)
+
+
+@device
+def prepare_per_key_decay(smem: ChunkSmem, slot: int, workspace: int, scale: float) -> None:
+    """As in GLA, the scores are `(q exp(g)) @ (k exp(-g)).T`, here in tf32 for its range.
+
+    Where the decay is too steep even for that, they are summed term by term. The tiles are rescaled in place by
+    factors of at most 1: q and a by the decay since the chunk's start, and k and b by the decay until its end.
+    """
+    traits = smem.traits
+    g, scores, exact = i32(workspace + smem.g), registers(_SCORES, f32), registers(_SCORES, f32)
+    steep = _cumsum_per_key(smem, slot, g)
+    fill(exact, _SCORES, f32(0))
+    if steep:
+        if traits.outputs:
+            _score_exactly(smem, part(exact, _QK), g, slot + smem.q, slot + smem.k, i32(0))
+        if traits.rwkv:
+            _score_exactly(smem, part(exact, _AK), g, slot + smem.a, slot + smem.k, i32(1))
+            _score_exactly(smem, part(exact, _AB), g, slot + smem.a, slot + smem.b, i32(1))
+            if traits.outputs:
+                _score_exactly(smem, part(exact, _QB), g, slot + smem.q, slot + smem.b, i32(0))
+        syncwarp()
+    fill(scores, _SCORES, f32(0))
+    for k_step in unrolled(smem.block_k // 8):
+        _rescale_and_score(smem, scores, slot, g, i32(8 * k_step + TILE.column(0)))
+
+    # Mask and store them
+    for i in unrolled(_SCORES):
+        t, s = TILE.row(i % FRAGMENT), TILE.column(i % FRAGMENT)
+        score = exact[i] if steep else scores[i]
+        scores[i] = (score * scale if s <= t else f32(0)) if i < _AK else (score if s < t else f32(0))
+    if traits.outputs:
+        smem.A.store(slot + smem.Aqk, part(scores, _QK))
+    if traits.rwkv:
+        if traits.outputs:
+            smem.A.store(slot + smem.Aqb, part(scores, _QB))
+        smem.A.store(slot + smem.Aak, part(scores, _AK))
+        _solve_tril(part(scores, _AB), workspace + smem.solver)
+        smem.A.store_split(slot + smem.inverse, part(scores, _AB))
+
+
+@device
+def decay_per_key(smem: ChunkSmem, h: Registers, slot: int) -> None:
+    """A consumer's `h *= exp(g_last)`. It loads the column vector two keys at a time, as it needs them."""
+    decay = registers(2, f32)
+    for n in unrolled(smem.block_k // 8):
+        PAIR.load(decay, slot + smem.decay + 4 * (8 * n + TILE.column(0)))
+        for i in unrolled(4):
+            h[4 * n + i] *= decay[i & 1]

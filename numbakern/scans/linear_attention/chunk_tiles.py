@@ -1,0 +1,249 @@
+"""A chunk's tiles in shared memory: its tokens, the 16×16 matrices between them, and vectors with a scalar for each."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.compiler.language import (
+    Registers,
+    Static,
+    architecture,
+    device,
+    f32,
+    i32,
+    part,
+    registers,
+    u32,
+    unrolled,
+)
+from numbakern.compiler.parameters import Tensor4
+from numbakern.ptx import memory, mma
+from numbakern.ptx.arithmetic import divide, opaque
+from numbakern.ptx.warp import LANES, lane, movmatrix
+from numbakern.scans.linear_attention.access import Block, at_token
+from numbakern.scans.linear_attention.gates import Recurrence
+from numbakern.scans.linear_attention.layouts import CHUNK, MATRIX_BYTES
+from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, ldmatrix_b, quad_lane
+from numbakern.tiles.elements import Elements
+from numbakern.tiles.padded import PaddedTile
+
+
+@dataclass(frozen=True)
+class Square(Accumulator):
+    """16×16, with its coordinates in fewer operations. With the general ones, RWKV-7's pass by keys spills."""
+
+    @device
+    def row(self, i: int) -> int:
+        return i32(fragment_row() + 4 * (i & 2))
+
+    @device
+    def column(self, i: int) -> int:
+        return i32(fragment_column() + (i & 1) + 2 * (i & 4))
+
+    @device
+    def times_columns(self, result: Registers, acc: Registers, column_vector: Registers) -> None:
+        """`mul_columns`, into other registers."""
+        for i in unrolled(self.count):
+            result[i] = acc[i] * column_vector[self.column_slot(i)]
+
+
+TILE = Square(16, CHUNK)
+"""The layout of a warp's 16 rows by a chunk's tokens. A thread has `FRAGMENT` of its values, in 4 columns."""
+FRAGMENT = TILE.count
+SHRINK, GROW = f32(2.0**-24), f32(2.0**24)
+"""A state that has outgrown float16 is scaled by these, before and after a product."""
+
+SINGLE, PAIR, QUAD = (Elements(dtypes.FLOAT32, count, "shared") for count in (1, 2, 4))
+load_shared, store_shared = memory.load("shared", 16), memory.store("shared", 16)
+store_word, store_global = memory.store("shared", 4), memory.store("global", 16)
+_stmatrix_trans = mma.stmatrix(transposed=True)
+
+
+@dataclass(frozen=True)
+class TokenTile(Static):
+    """A tile with a row for each token of a chunk. One warp moves it, 16 bytes to a lane."""
+
+    dtype: DType
+    columns: int
+
+    @property
+    def plain(self) -> PaddedTile:
+        """The tile as an operand whose K runs along each token's row."""
+        return PaddedTile(self.dtype, CHUNK, self.columns)
+
+    @property
+    def by_token(self) -> PaddedTile:
+        """The tile as an operand whose K runs over the tokens."""
+        return PaddedTile(self.dtype, CHUNK, self.columns, transposed=True)
+
+    @property
+    def pair(self) -> Elements:
+        return Elements(self.dtype, 2, "shared")
+
+    @property
+    def row_vectors(self) -> int:
+        return self.columns * self.dtype.itemsize // 16
+
+    @device
+    def address(self, tile: int, token: int, column: int) -> int:
+        return self.plain.address(tile, token, column)
+
+    @device
+    def load(self, tile: int, tensor: Tensor4, block: Block, first: int, head: int, column: int, columns: int) -> None:
+        """Start copying from token `first` and from `column` on. Past the segment and past `columns` it gets zeros."""
+        if self._regular:
+            token, offset = self._vector(0)
+            source = opaque(at_token(tensor, block, i32(first + token), head, i32(column + offset)))
+            tokens_left = i32(block.length - first - token if i32(column + offset) < columns else 0)
+            for i in unrolled(self._rounds):
+                down = i32(i * (LANES // self.row_vectors))
+                memory.cp_async(self.address(tile, token + down, offset), source, down < tokens_left)
+                source += LANES // self.row_vectors * tensor.strides[1]
+        else:
+            source = at_token(tensor, block, first, head, column)
+            for i in unrolled(self._rounds):
+                token, offset = self._vector(i)
+                valid = (token < block.length - first) & (offset < columns - column)
+                memory.cp_async(
+                    self.address(tile, token, offset),
+                    source + token * tensor.strides[1] + offset * self.plain.size,
+                    valid,
+                )
+
+    @device
+    def store(self, tile: int, tensor: Tensor4, block: Block, first: int, column: int, columns: int) -> None:
+        """The reverse of `load`. Each lane reads just the vectors that it would load."""
+        target, words = opaque(at_token(tensor, block, first, block.head, column)), registers(4 * self._rounds, u32)
+        tokens, width = i32(block.length - first), i32(columns - column)
+        for i in unrolled(self._rounds):
+            token, offset = self._vector(i)
+            load_shared(part(words, 4 * i), self.address(tile, token, offset))
+        for i in unrolled(self._rounds):
+            token, offset = self._vector(i)
+            if (token < tokens) & (offset < width):
+                store_global(target + token * tensor.strides[1] + offset * self.plain.size, part(words, 4 * i))
+
+    @device
+    def store_transposed(self, tile: int, column: int, words: Registers) -> None:
+        """Write a rounded `TILE`, whose rows become the 16 columns from `column` on."""
+        if architecture() >= 90:
+            token, offset = ldmatrix_b()
+            _stmatrix_trans(self.address(tile, token, column + offset), words)
+        else:
+            for i in unrolled(4):
+                words[i] = movmatrix(words[i])
+                offset = column + 8 * (i & 1) + fragment_column()
+                store_word(self.address(tile, fragment_row() + 4 * (i & 2), offset), part(words, i))
+
+    @device
+    def _vector(self, i: int) -> tuple[int, int]:
+        """The token and the column of the 16 bytes that this lane moves."""
+        if self._regular:  # the same sums, but in a form whose constants fold
+            token, vector = divide(lane(), self.row_vectors)
+            token = i32(token + i * (LANES // self.row_vectors))
+        else:
+            token, vector = divide(lane() + i * LANES, self.row_vectors)
+        return token, i32(vector * (16 // self.plain.size))
+
+    @property
+    def _regular(self) -> bool:
+        """Whether a lane's vectors are all in one column."""
+        return LANES % self.row_vectors == 0
+
+    @property
+    def _rounds(self) -> int:
+        return CHUNK * self.row_vectors // LANES
+
+
+@dataclass(frozen=True)
+class ChunkMatrix(Static):
+    """A matrix such as A, whose row says how much a token takes from each other one. It is kept as B fragments."""
+
+    tile: Accumulator
+
+    @device
+    def store(self, matrix: int, acc: Registers) -> None:
+        words = self.tile.operand()
+        self.tile.to_operand(words, acc)
+        words[1], words[2] = words[2], words[1]
+        store_shared(matrix + 16 * lane(), words)
+
+    @device
+    def mma(self, acc: Registers, a: Registers, matrix: int) -> None:
+        """`acc += a @ matrix.T`, where `a` is rows of the state by tokens."""
+        words = self.tile.operand()
+        load_shared(words, matrix + 16 * lane())
+        self.tile.mma_fragments(acc, a, words)
+
+    @device
+    def store_split(self, matrix: int, acc: Registers) -> None:
+        """Store two matrices: the rounded values, and what rounding took from them."""
+        words, low = self.tile.operand(), self.tile.registers()
+        self.tile.to_operand(words, acc)
+        self.tile.from_operand(low, words)
+        for i in unrolled(FRAGMENT):
+            low[i] = acc[i] - low[i]
+        self.store(matrix, acc)
+        self.store(matrix + MATRIX_BYTES, low)
+
+    @device
+    def mma_split(self, acc: Registers, a: Registers, matrix: int) -> None:
+        self.mma(acc, a, matrix + MATRIX_BYTES)
+        self.mma(acc, a, matrix)
+
+
+class Smem(Static):
+    """The base of a layout as a kernel's constant, which adds the layout's tiles, offsets and strides.
+
+    `smem.k` is the offset of the buffer k in what holds it, and `smem.slot_bytes` the stride from slot to slot.
+    """
+
+    traits: Recurrence
+    shared: Any
+
+    @classmethod
+    def of(cls, layout: Any) -> Self:
+        given: dict[str, Any] = {field.name: getattr(layout, field.name) for field in fields(layout)}
+        return cls(**given | {"traits": Recurrence.of(layout.traits)})
+
+    def __getattr__(self, name: str) -> int:
+        buffer = self.shared.buffers.get(name.removesuffix("_bytes"))
+        if buffer is None:
+            raise AttributeError(f"the layout has no buffer {name}")
+        return buffer.stride if name.endswith("_bytes") else buffer.offset
+
+    @property
+    def key_tile(self) -> TokenTile:
+        return TokenTile(self.traits.dtype, self.block_k)
+
+    @property
+    def value_tile(self) -> TokenTile:
+        return TokenTile(self.traits.dtype, self.block_v)
+
+    @property
+    def decay_tile(self) -> TokenTile:
+        return TokenTile(self.traits.type_of("log_decay"), self.block_k)
+
+    @property
+    def angle_tile(self) -> TokenTile:
+        return TokenTile(self.traits.type_of("angles"), self.pairs)
+
+
+@device
+def token_slot(token: int) -> int:
+    """Where a vector of tokens keeps each, so that one load gives a lane its column vector of a `TILE`."""
+    return i32(2 * (token & 6) + (token >> 3) * 2 + (token & 1))
+
+
+@device
+def store_token_vector(address: int, value: float) -> None:
+    """Lane `t` writes token `t`'s value."""
+    token = lane()
+    if token < CHUNK:
+        SINGLE.write(address + 4 * token_slot(token), value)
+
+
+@device
+def load_token_vector(column_vector: Registers, address: int) -> None:
+    QUAD.load(column_vector, address + 16 * quad_lane())

@@ -1,0 +1,386 @@
+"""Planning the forward kernels, with each sequence cut into segments where there are too few to fill the card.
+
+A segment takes the state h to `h M + L`. A first pass, the summary, finds L by starting from zero. It finds M from
+extra rows of the state, the probes, whose values are 0: they start as the identity, or as one row of ones where M is
+diagonal. A small kernel combines the summaries into each segment's starting state, and the last pass gives the outputs.
+
+Segments and chunks form products that the definition does not: M, a score in a half type, or zero times a later
+token. So they can give an infinity or a NaN where it gives none. A head of a sequence in which they give one is
+therefore run again, token by token, by a last launch whose blocks otherwise end at once.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.base.hardware import Hardware
+from numbakern.base.integers import ceil_div, next_power_of_two, round_up
+from numbakern.base.kernel_ref import KernelRef
+from numbakern.base.stable_ids import stable_ids
+from numbakern.call import copies
+from numbakern.call.program import Program
+from numbakern.call.view import VECTOR_BYTES, View
+from numbakern.compiler.parameters import Arguments
+from numbakern.dispatch.kernel import Kernel
+from numbakern.scans.linear_attention.layouts import (
+    COMBINE_ROWS,
+    MOST_COMBINED_KEYS,
+    MOST_THREADS,
+    REDUCTION_BYTES,
+    RUN,
+    THREADS,
+    WARP_ROWS,
+    ChunkLayout,
+    CombineConfig,
+    RecurrentLayout,
+)
+from numbakern.scans.linear_attention.params import Retry, Sizes, as_state, as_states, as_tokens, sizes_of
+from numbakern.scans.linear_attention.problem import Inputs, Operands, Problem, State, Traits, UpdateRule, traits_for
+from numbakern.scans.sequence_split import count_segments
+from numbakern.scans.varlen import Faults, Varlen, count_sequences, make_varlen
+
+if TYPE_CHECKING:
+    import numbakern.scans.linear_attention.chunk_fwd
+    import numbakern.scans.linear_attention.recurrent_fwd
+    import numbakern.scans.linear_attention.segments_combine
+
+_CHUNKED_FWD = KernelRef("chunked_fwd", lambda: numbakern.scans.linear_attention.chunk_fwd.build)
+_RECURRENT_FWD = KernelRef("recurrent_fwd", lambda: numbakern.scans.linear_attention.recurrent_fwd.build)
+_SEGMENTS_COMBINE = KernelRef("segments_combine", lambda: numbakern.scans.linear_attention.segments_combine.build)
+
+Config = TypeVar("Config")
+
+MOST_KEYS = 256
+_OPERANDS = ("q", "k", "v", "z", "a", "b")
+_SHORTEST_CHUNKED = 4
+"""The least mean length for the chunked kernel. Below it, the time goes on moving the state."""
+_SHORTEST_CHUNKED_SEGMENT, _SHORTEST_RECURRENT_SEGMENT = 256, 64
+_PIPELINES = ((4, 3), (3, 3), (2, 3), (1, 3))
+"""The chunked kernel's chunks and stages, best first."""
+_BUSY_THREADS = 512
+"""The threads on a multiprocessor that hide the recurrent kernel's wait for each token's loads."""
+
+# Segments
+
+
+class Pass(NamedTuple):
+    """How one pass is launched."""
+
+    kernel: KernelRef[Any]
+    config: Any
+    block_v: int
+    threads: int
+    shared: int
+
+
+def choose_segments(problem: Problem, spare: int, shortest: int) -> int:
+    """`spare` is how many times over the card could hold the work, and no segment is under `shortest` tokens.
+
+    Two passes take twice the time of one, and probes for a dense M as much again. Each segment adds to the combine.
+    """
+    length, fewest = problem.mean_length, 4 if problem.traits.dplr else 3
+    most = math.isqrt(length) if problem.dim_k <= MOST_COMBINED_KEYS else 1
+    return count_segments(spare, length, shortest, fewest=fewest, most=most)
+
+
+class SegmentedKernel(Kernel[Problem, Config]):
+    """A forward kernel of the recurrence. Its config has a field `segments`."""
+
+    @abstractmethod
+    def prepare(self, program: Program, problem: Problem, operands: Operands) -> Operands:
+        """The operands in a layout that the kernel takes. If `o` is another view, it is copied back."""
+
+    @abstractmethod
+    def plan_pass(
+        self, program: Program, problem: Problem, config: Config, operands: Operands, traits: Traits, rows: int
+    ) -> Pass:
+        """The pass over a state of `rows` rows."""
+
+    @abstractmethod
+    def plan_retry(self, problem: Problem, config: Config, operands: Operands) -> Pass | None:
+        """The pass that takes each sequence whole and token by token, unless that is what `config` does."""
+
+    def launch(self, program: Program, problem: Problem, config: Any, operands: Operands) -> None:
+        (batch, length), segments, dim_v = operands.o.shape[:2], config.segments, problem.dim_v
+        prepared, rerun = self.prepare(program, problem, operands), self.plan_retry(problem, config, operands)
+        traits = replace(problem.traits, types=prepared.inputs.types)
+        varlen = make_varlen(program, batch, length, operands.cu_seqlens, prepared.o)
+
+        starts, retry = State(), Retry()
+        if segments > 1:
+            rows = dim_v + (problem.dim_k if traits.dplr else 1)
+            summaries, starts = (_segment_states(program, problem, segments, count) for count in (rows, dim_v))
+            plan = self.plan_pass(program, problem, config, prepared, replace(traits, summary=True), rows)
+            sizes = _sizes(problem, prepared, plan, rows, segments)
+            _run(program, plan, prepared._replace(final=summaries), State(), varlen, sizes, retry, segments - 1)
+            _combine(program, problem, summaries, starts, sizes)
+        plan = self.plan_pass(program, problem, config, prepared, traits, dim_v)
+        sizes = _sizes(problem, prepared, plan, dim_v, segments)
+        if rerun is not None:
+            warps = sizes.tiles * plan.threads // 32
+            flags = program.scratch((problem.sequences, segments, problem.heads, warps), dtypes.INT32)
+            retry = Retry(flags=flags.address, segments=segments, warps=warps)
+        _run(program, plan, prepared, starts, varlen, sizes, retry, segments)
+        if prepared.o is not operands.o:
+            copies.copy(program, operands.o, prepared.o)
+        if rerun is not None:
+            sizes, varlen = _sizes(problem, operands, rerun, dim_v, 1), varlen._replace(faults=Faults())
+            _run(program, rerun, operands, State(), varlen, sizes, retry._replace(rerun=True), 1)
+
+
+def _sizes(problem: Problem, operands: Operands, plan: Pass, rows: int, segments: int) -> Sizes:
+    return sizes_of(problem, operands.inputs, tiles=max(ceil_div(rows, plan.block_v), 1), rows=rows, segments=segments)
+
+
+def _run(
+    program: Program,
+    plan: Pass,
+    operands: Operands,
+    starts: State,
+    varlen: Varlen,
+    sizes: Sizes,
+    retry: Retry,
+    segments: int,
+) -> None:
+    """Launch a pass over the first `segments` of each sequence."""
+    tokens, states = as_tokens(operands.inputs, operands.o), as_states(operands.initial, starts, operands.final)
+    arguments = Arguments(tokens=tokens, states=states, varlen=varlen, sizes=sizes, scale=operands.scale, retry=retry)
+    grid = varlen.sequences * segments * sizes.heads * sizes.tiles
+    program.launch(plan.kernel, plan.config, arguments, grid=grid, block=plan.threads, shared=plan.shared)
+
+
+def _segment_states(program: Program, problem: Problem, segments: int, rows: int) -> State:
+    outer, dtype = (problem.sequences * (segments - 1), problem.heads), problem.traits.accumulator
+    phase = program.scratch((*outer, 1, problem.pairs), dtype) if problem.traits.rotates else None
+    return State(program.scratch((*outer, rows, problem.dim_k), dtype), phase)
+
+
+def _combine(program: Program, problem: Problem, summaries: State, starts: State, sizes: Sizes) -> None:
+    traits, tiles = problem.traits, ceil_div(problem.dim_v, COMBINE_ROWS)
+    program.launch(
+        _SEGMENTS_COMBINE,
+        CombineConfig(traits.accumulator, traits.dplr, traits.rotates),
+        Arguments(summaries=as_state(summaries), starts=as_state(starts), sizes=sizes._replace(tiles=tiles)),
+        grid=problem.sequences * problem.heads * tiles,
+        block=round_up(problem.dim_k, 32),
+        shared=problem.dim_k * COMBINE_ROWS * traits.accumulator.itemsize,
+    )
+
+
+# The chunked kernel
+
+
+@stable_ids(state_warps="row_warps")
+@dataclass(frozen=True)
+class ChunkedConfig:
+    state_warps: int
+    chunks: int = 4
+    stages: int = 3
+    segments: int = 1
+
+
+def _layout(problem: Problem, traits: Traits, config: ChunkedConfig) -> ChunkLayout:
+    keys = max(next_power_of_two(problem.dim_k), 32)
+    pairs = round_up(max(problem.pairs, 1), 32) if traits.rotates else 0
+    return ChunkLayout(traits, keys, pairs, config.state_warps, config.chunks, config.stages)
+
+
+def _most_state_warps(problem: Problem) -> int:
+    """The most whose rows of the state fit in the registers."""
+    return 8 if problem.dim_k <= MOST_KEYS // 2 else 4
+
+
+def _fewest_warps(rows: int, most_warps: int) -> int:
+    """The fewest warps in a block that cover `rows` in the fewest blocks."""
+    warps = ceil_div(rows, WARP_ROWS)
+    return ceil_div(warps, ceil_div(warps, most_warps))
+
+
+def aligned_operand(program: Program, view: View, dtype: DType) -> View:
+    if view.dtype == dtype and view.vectorizable(VECTOR_BYTES // dtype.itemsize):
+        return view
+    source = view.restride((*view.distinct().shape[:3], view.shape[3]), view.strides)
+    padded = copies.repack(program, source, dtype, zero_padding=True)
+    return padded.broadcast_to((*view.shape[:3], padded.shape[3]))
+
+
+class Chunked(SegmentedKernel[ChunkedConfig]):
+    name = "chunked"
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        traits = problem.traits
+        if traits.dtype not in dtypes.HALVES:
+            return "it takes bfloat16 and float16"
+        if hardware.capability < (8, 0):
+            return "it needs compute capability 8.0"
+        if not (0 < problem.dim_k <= MOST_KEYS and problem.dim_v):
+            return f"it takes 1 to {MOST_KEYS} keys, and at least one value"
+        others = {dtype for name, dtype in traits.types if name in _OPERANDS} - {traits.dtype}
+        if traits.dtype == dtypes.FLOAT16 and others:
+            return "an operand of another dtype might overflow float16"
+        if not any(self._shapes(problem, hardware)):
+            return "a chunk does not fit in shared memory"
+        return None
+
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        return "the sequences are too short to fill a chunk" if problem.mean_length < _SHORTEST_CHUNKED else None
+
+    def choose(self, problem: Problem, hardware: Hardware) -> ChunkedConfig:
+        config = next(self._shapes(problem, hardware))
+        blocks = problem.sequences * problem.heads * ceil_div(problem.dim_v, WARP_ROWS * config.state_warps)
+        spare = hardware.multiprocessors // blocks
+        segments = choose_segments(problem, spare, _SHORTEST_CHUNKED_SEGMENT)
+        if segments == 1 and spare >= 2 and config.state_warps > 4:
+            return replace(config, state_warps=ceil_div(config.state_warps, 2))
+        return replace(config, segments=segments)
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[ChunkedConfig]:
+        best = self.choose(problem, hardware)
+        others = (replace(shape, segments=best.segments) for shape in self._shapes(problem, hardware))
+        yield from dict.fromkeys((best, replace(best, segments=1), *others))
+
+    def _shapes(self, problem: Problem, hardware: Hardware) -> Iterator[ChunkedConfig]:
+        most = _most_state_warps(problem)
+        for warps in dict.fromkeys(_fewest_warps(problem.dim_v, count) for count in (most, most // 2)):
+            for chunks, stages in _PIPELINES:
+                config = ChunkedConfig(warps, chunks, stages)
+                if _layout(problem, problem.traits, config).shared.nbytes <= hardware.shared_per_block:
+                    yield config
+
+    def prepare(self, program: Program, problem: Problem, operands: Operands) -> Operands:
+        traits, inputs = problem.traits, operands.inputs._asdict()
+        for name, view in inputs.items():
+            if view is not None and name in _OPERANDS:
+                inputs[name] = aligned_operand(program, view, traits.dtype)
+            elif view is not None and (name == "angles" or (name == "log_decay" and traits.per_key_decay)):
+                inputs[name] = aligned_operand(program, view, view.dtype)
+        o = operands.o
+        if not o.vectorizable(VECTOR_BYTES // 2):
+            o = program.scratch(o.shape, o.dtype, aligned_rows=True)
+        return operands._replace(o=o, inputs=operands.inputs._replace(**inputs))
+
+    def plan_retry(self, problem: Problem, config: ChunkedConfig, operands: Operands) -> Pass:
+        return _plan_recurrent(problem, 1, operands, problem.traits, problem.dim_v)
+
+    def plan_pass(
+        self, program: Program, problem: Problem, config: ChunkedConfig, operands: Operands, traits: Traits, rows: int
+    ) -> Pass:
+        layout = _layout(problem, traits, config)
+        if traits.summary:
+            # With no q there is room for one more warp, which spares the probes a block of their own.
+            wider = replace(
+                layout, state_warps=_fewest_warps(rows, _most_state_warps(problem) + (layout.block_k < MOST_KEYS))
+            )
+            layout = wider if wider.shared.nbytes <= program.hardware.shared_per_block else layout
+        return Pass(_CHUNKED_FWD, layout, layout.block_v, layout.threads, layout.shared.nbytes)
+
+
+# The recurrent kernel
+
+
+@dataclass(frozen=True)
+class RecurrentConfig:
+    segments: int = 1
+
+
+def _is_light(traits: Traits) -> bool:
+    """Whether a thread can do with 128 registers. Other traits take up to twice as many."""
+    return not (traits.rotates or traits.per_key_decay) and traits.accumulator.itemsize == 4
+
+
+def split_row(keys: int) -> tuple[int, int, int]:
+    """The lanes that hold a row of `keys` entries, the runs of each lane, and the rows that they hold together."""
+    runs = next_power_of_two(ceil_div(keys, RUN))
+    if runs <= 4 * 32:
+        lanes = min(max(runs // 2, 1), 32)
+        return lanes, runs // lanes, RUN
+    return MOST_THREADS, ceil_div(keys, RUN * MOST_THREADS), 1
+
+
+class Recurrent(SegmentedKernel[RecurrentConfig]):
+    name = "recurrent"
+
+    def choose(self, problem: Problem, hardware: Hardware) -> RecurrentConfig:
+        lanes, _, rows = split_row(problem.dim_k)
+        threads = problem.sequences * problem.heads * round_up(lanes * ceil_div(problem.dim_v, rows), 32)
+        threads_per_sm = _BUSY_THREADS if _is_light(problem.traits) else _BUSY_THREADS // 2
+        spare = hardware.multiprocessors * threads_per_sm // threads if threads and problem.dim_k else 1
+        return RecurrentConfig(choose_segments(problem, spare, _SHORTEST_RECURRENT_SEGMENT))
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[RecurrentConfig]:
+        segments = self.choose(problem, hardware).segments
+        yield from map(RecurrentConfig, sorted({1, segments, 2 * segments - 1}))
+
+    def prepare(self, program: Program, problem: Problem, operands: Operands) -> Operands:
+        return operands
+
+    def plan_pass(
+        self, program: Program, problem: Problem, config: RecurrentConfig, operands: Operands, traits: Traits, rows: int
+    ) -> Pass:
+        return _plan_recurrent(problem, config.segments, operands, traits, rows)
+
+    def plan_retry(self, problem: Problem, config: RecurrentConfig, operands: Operands) -> Pass | None:
+        return _plan_recurrent(problem, 1, operands, problem.traits, problem.dim_v) if config.segments > 1 else None
+
+
+def recurrent_threads(rows: int, lanes: int, thread_rows: int) -> int:
+    return max(min(round_up(lanes * ceil_div(rows, thread_rows), 32), THREADS), lanes, 32)
+
+
+def _plan_recurrent(problem: Problem, segments: int, operands: Operands, traits: Traits, rows: int) -> Pass:
+    (lanes, runs, thread_rows), given = split_row(problem.dim_k), operands.inputs
+    wide = (operands.o, given.q, given.k, given.v, given.z, given.a, given.b)
+    views = (*wide, given.log_decay if traits.per_key_decay else None)
+    vectors = all(view.vectorizable(RUN) for view in views if view is not None)
+    matrices = [view for view in (operands.initial.matrix, operands.final.matrix) if view is not None]
+    axes = (axis for axis in (3, 2) if all(view.vectorizable(RUN, axis) for view in matrices))
+    state_axis = next(axes, None) if segments == 1 else None
+    blocks = _BUSY_THREADS // THREADS if _is_light(traits) and vectors and runs <= 2 and lanes <= 32 else 1
+    layout = RecurrentLayout(traits, lanes, runs, thread_rows, vectors, state_axis, blocks)
+    threads, shared = recurrent_threads(rows, lanes, thread_rows), 4 * REDUCTION_BYTES if lanes > 32 else 0
+    return Pass(_RECURRENT_FWD, layout, threads // lanes * thread_rows, threads, shared)
+
+
+# From an op to the kernels
+
+KERNELS = (Chunked(), Recurrent())
+
+
+def for_each_token(view: View | None, o: View) -> View | None:
+    """A scalar for each head, (H,), or for each token and head, (B, T, H), as (B, T, H, 1)."""
+    return view and view.broadcast_to(o.shape[:3])[..., None]
+
+
+def transposed_state(matrix: View | None) -> State:
+    """The state of an op that keeps it as (B, H, K, V)."""
+    return State(matrix and matrix.moveaxis(2, 3))
+
+
+def state_as(program: Program, state: State, dtype: DType) -> State:
+    return State._make(x if x is None or x.dtype == dtype else copies.contiguous(program, x, dtype) for x in state)
+
+
+def lower_recurrence(
+    program: Program,
+    rule: UpdateRule,
+    o: View,
+    inputs: Inputs,
+    initial: State,
+    final: State,
+    cu_seqlens: View | None,
+    *,
+    scale: float = 1.0,
+    softplus: bool = False,
+) -> None:
+    traits = traits_for(rule, o.dtype, inputs, softplus)
+    initial = state_as(program, initial, traits.accumulator)
+    batch, length, heads, values = o.shape
+    pairs = 0 if inputs.angles is None else inputs.angles.shape[3]
+    problem = Problem(
+        traits, count_sequences(batch, cu_seqlens), batch * length, heads, inputs.k.shape[3], values, pairs
+    )
+    program.dispatch(KERNELS, problem, Operands(o, inputs, initial, final, cu_seqlens, scale))
