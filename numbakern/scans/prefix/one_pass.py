@@ -6,10 +6,13 @@ A block of 8 warps takes a tile of `lanes_along * warps_along * accesses` vector
 lanes and warps take other lines. A thread holds a few *runs* of consecutive steps. It reduces each run to an aggregate,
 and the aggregates are scanned across lanes, warps and tiles. It then scans each run again, from its exclusive prefix.
 Every warp does all of that. In the look-back, the last warp also publishes, and each warp gathers one level.
+
+The linear recurrence first tries each tile in the cheap arithmetic of `Decays`. Only if its values rule that out does
+the block take it again with the separate exponents of `Products`.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple
 
 from numba import cuda
@@ -31,8 +34,8 @@ from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide, divide_wide
 from numbakern.ptx.memory import prefetch_to_l2
 from numbakern.ptx.polling import load_flagged, store_flagged
-from numbakern.ptx.warp import LANES, lane, shfl, warp
-from numbakern.scans.prefix.operators import Combine, Field, Products, combination, fields_of
+from numbakern.ptx.warp import LANES, lane, shfl, vote_any, warp
+from numbakern.scans.prefix.operators import Combine, Decays, Field, Products, combination, fields_of
 from numbakern.scans.prefix.plans import RECORD_BYTES, THREADS, WARPS, ScanTraits, scan_tensor_type, shared_layout
 from numbakern.tiles.elements import Elements, fill, scalar
 from numbakern.tiles.order import offset_of
@@ -353,6 +356,102 @@ class LookBack(Static):
         self.items.shfl_idx(siblings, partial, lane() + (digit - 1 - lane_along) * self.items.spacing)
 
 
+@dataclass(frozen=True)
+class TileScan(Static):
+    """The two sweeps over a tile, of which a thread holds `runs` of `steps` steps in `values`.
+
+    `shared` is the address of the thread's lines in the first warp's aggregate, and the others are `pitch` apart.
+    """
+
+    items: WarpScan
+    products: Products
+    """It takes the single steps, if the scan multiplies floats."""
+    multiplies: bool
+    exclusive: bool
+    runs: int
+    steps: int
+    warps_along: int
+    pitch: int
+    folds_carry: bool = False
+    """Whether the block's scan starts from the carry, so that it needs no products of the warps' gains."""
+
+    @device
+    def scan_warp(self, run_prefixes: Registers, aggregate: Registers, values: Registers, lane_along: int) -> None:
+        """Find the warp's `aggregate`, and each run's exclusive prefix within the warp."""
+        partial, other = registers(self.items.words, u32), registers(self.items.words, u32)
+        for run in unrolled(self.runs):
+            prefix = part(run_prefixes, run * self.items.words)
+            for step in unrolled(self.steps):
+                value = part(values, (run * self.steps + step) * self.items.words)
+                if self.multiplies:
+                    self.products.extend(partial, step, value)
+                else:
+                    self.items.extend(partial, step > 0, value)
+            self.items.scan_lanes(partial, lane_along)
+            if run > 0:
+                self.items.combine(partial, aggregate, partial)
+            self.items.shfl_up(prefix, partial, self.items.spacing)
+            if run > 0 and lane_along == 0:
+                self.items.copy(prefix, aggregate)
+            self.items.shfl_idx(other, partial, lane() + (self.items.along - 1 - lane_along) * self.items.spacing)
+            self.items.copy(aggregate, other)
+
+    @device
+    def scan_block(self, warp_prefix: Registers, aggregate: Registers, carry: Registers, shared: int) -> None:
+        """Turn the warp's `aggregate` into the block's, and find the warp's exclusive prefix within the block."""
+        if self.warps_along > 1:
+            other, warp_index = registers(self.items.words, u32), warp()
+            self.items.store_shared(shared + warp_index * self.pitch, aggregate)
+            cuda.syncthreads()
+            if self.folds_carry:
+                self.items.copy(aggregate, carry)
+            for index in unrolled(WARPS):
+                if index == warp_index:
+                    self.items.copy(warp_prefix, aggregate)
+                self.items.load_shared(other, shared + index * self.pitch)
+                self.items.extend(aggregate, self.folds_carry | (index > 0), other)
+
+    @device
+    def down_sweep(
+        self,
+        values: Registers,
+        carry: Registers,
+        prefixes: tuple[Registers, Registers],
+        aggregate: Registers,
+        has_prefix: bool,
+        warp_along: int,
+        lane_along: int,
+    ) -> None:
+        """Replace each step with its result, and take `carry`, the prefix of the tile, past the tile."""
+        (run_prefixes, warp_prefix), start = prefixes, registers(self.items.words, u32)
+        running, partial = registers(self.items.words, u32), registers(self.items.words, u32)
+        self.items.copy(start, carry)
+        if self.folds_carry:
+            self.items.copy(start, warp_prefix)
+            self.items.copy(carry, aggregate)
+        else:
+            if self.warps_along > 1 and warp_along > 0:
+                self.items.extend(start, has_prefix, warp_prefix)
+            self.items.extend(carry, has_prefix, aggregate)
+        has_start = has_prefix | (warp_along > 0)
+        for run in unrolled(self.runs):
+            self.items.copy(running, start)
+            if run > 0 or lane_along > 0:
+                self.items.extend(running, has_start, part(run_prefixes, run * self.items.words))
+            for step in unrolled(self.steps):
+                value = part(values, (run * self.steps + step) * self.items.words)
+                follows = has_start | (run + step > 0) | (lane_along > 0)
+                if self.multiplies:
+                    self.products.advance(running, follows, step, value)
+                else:
+                    self.items.copy(partial, value)
+                    if self.exclusive:
+                        self.items.copy(value, running)
+                    self.items.extend(running, follows, partial)
+                    if not self.exclusive:
+                        self.items.copy(value, running)
+
+
 def build(traits: ScanTraits) -> Any:
     scan, config, rows = traits.scan, traits.config, traits.rows
     along, across, warps_along = config.lanes_along, config.lanes_across, config.warps_along
@@ -375,61 +474,35 @@ def build(traits: ScanTraits) -> Any:
     prefetches, prefetch = config.prefetch_tiles > 0, all_of(loaded, TileIO.prefetch)
     tensors = (scan_tensor_type(traits.rank),) * len(components)
     looks_back, pitch = config.look_back, look_back.shared_pitch
-    smem_layout = shared_layout(pitch)
-    smem, level_prefixes = SharedMemory(smem_layout), smem_layout["level_prefixes"].start
+    smem_layout = shared_layout(scan, pitch)
+    smem = SharedMemory(smem_layout)
+    warp_gains, level_prefixes = smem_layout["warp_gains"].start, smem_layout["level_prefixes"].start
+
+    tile_scan = TileScan(items, products, multiplies, exclusive, runs, steps, warps_along, pitch)
+    recurrence, decays = scan.is_recurrence, Decays(scan, steps, columns)
+    decay_items = replace(items, combine_one=device(lambda result, a, b: decays.combine(result, a, b)))
+    folds_carry = warps_along > 1 and not looks_back
+    decay_scan = replace(tile_scan, items=decay_items, products=decays, folds_carry=folds_carry)
+    gain_items = replace(items, combine_one=device(lambda result, a, b: decays.multiply_exact(result, a, b)))
 
     @device
-    def scan_warp(prefix: Registers, aggregate: Registers, values: Registers, lane_along: int) -> None:
-        """Find the warp's `aggregate`, and each run's exclusive `prefix` within the warp."""
-        partial, other = registers(words, u32), registers(words, u32)
-        for run in unrolled(runs):
-            for step in unrolled(steps):
-                value = part(values, (run * steps + step) * words)
-                if multiplies:
-                    products.extend(partial, step, value)
-                else:
-                    items.extend(partial, step > 0, value)
-            items.scan_lanes(partial, lane_along)
-            if run > 0:
-                items.combine(partial, aggregate, partial)
-            items.shfl_up(part(prefix, run * words), partial, items.spacing)
-            if run > 0 and lane_along == 0:
-                items.copy(part(prefix, run * words), aggregate)
-            items.shfl_idx(other, partial, lane() + (along - 1 - lane_along) * items.spacing)
-            items.copy(aggregate, other)
+    def share_warp_gain(values: Registers, address: int, lane_along: int) -> None:
+        """A later tile may take a huge h through this one, so the gain that is published needs its exponent."""
+        product, gain = registers(words, u32), registers(words, u32)
+        decays.exact_gains(product, values, runs * steps)
+        gain_items.scan_lanes(product, lane_along)
+        fill(gain, words, 0)
+        decays.normalize_exact(gain, product)
+        if lane_along == along - 1:
+            items.store_shared(address, gain)
 
     @device
-    def scan_block(prefix: Registers, aggregate: Registers, shared: int) -> None:
-        """Turn the warp's `aggregate` into the block's, and find the warp's exclusive `prefix` within the block."""
-        other, warp_index = registers(words, u32), warp()
-        items.store_shared(shared + warp_index * pitch, aggregate)
-        cuda.syncthreads()
+    def collect_tile_gain(aggregate: Registers, shared: int) -> None:
+        product, gain = registers(words, u32), registers(words, u32)
         for index in unrolled(WARPS):
-            if index == warp_index:
-                items.copy(prefix, aggregate)
-            items.load_shared(other, shared + index * pitch)
-            items.extend(aggregate, index > 0, other)
-
-    @device
-    def scan_runs(values: Registers, prefix: Registers, start: Registers, has_prefix: bool, lane_along: int) -> None:
-        """Replace each step with its result. `start` is the prefix of all that precedes the warp."""
-        running, partial = registers(words, u32), registers(words, u32)
-        for run in unrolled(runs):
-            items.copy(running, start)
-            if run > 0 or lane_along > 0:
-                items.extend(running, has_prefix, part(prefix, run * words))
-            for step in unrolled(steps):
-                value = part(values, (run * steps + step) * words)
-                follows = has_prefix | (run + step > 0) | (lane_along > 0)
-                if multiplies:
-                    products.advance(running, follows, step, value)
-                else:
-                    items.copy(partial, value)
-                    if exclusive:
-                        items.copy(value, running)
-                    items.extend(running, follows, partial)
-                    if not exclusive:
-                        items.copy(value, running)
+            items.load_shared(gain, shared + warp_gains + index * pitch)
+            gain_items.extend(product, index > 0, gain)
+        decays.normalize_exact(aggregate, product)
 
     @device
     def store_final_state(final: int, values: Registers, where: ThreadTile) -> None:
@@ -469,7 +542,7 @@ def build(traits: ScanTraits) -> Any:
         shared = i32(smem.warp_aggregates() + lane_across * words * 4)
 
         # Seed the running prefix with the identity or the initial state
-        carry, start = registers(words, u32), registers(words, u32)
+        carry = registers(words, u32)
         fill(carry, words, 0)
         seeded = exclusive or (stateful and initial != 0)
         if exclusive or stateful:
@@ -491,23 +564,45 @@ def build(traits: ScanTraits) -> Any:
             load(values, sources, where)
 
             # Up-sweep: reduce each run, then scan over lanes, warps and tiles
-            scan_warp(run_prefixes, aggregate, values, lane_along)
-            if warps_along > 1:
-                # A block that loops over tiles alternates between two buffers, so that one barrier a tile is enough.
-                scan_block(warp_prefix, aggregate, shared + (0 if looks_back else tile & 1) * level_prefixes)
+            # A block that loops over tiles alternates between two buffers, so that one barrier a tile is enough.
+            buffer, decaying = shared + (0 if looks_back else tile & 1) * level_prefixes, False
+            if recurrence:
+                decay_scan.scan_warp(run_prefixes, aggregate, values, lane_along)
+                if vote_any(not decays.applies_to(values, runs * steps, carry)):
+                    decays.poison(aggregate)
+                if looks_back:
+                    share_warp_gain(values, shared + warp_gains + warp_along * pitch, lane_along)
+                decay_scan.scan_block(warp_prefix, aggregate, carry, buffer)
+                if folds_carry:
+                    decays.drop_gains(warp_prefix)
+                    decays.drop_gains(aggregate)
+                # All the warps of a line agree. The vote tells ptxas that a warp's lanes do too.
+                decaying = not vote_any(decays.is_poisoned(aggregate))
+                if warps_along > 1 and not decaying:
+                    cuda.syncthreads()  # before the buffer is written again
+                if looks_back and decaying and warp_along == WARPS - 1:
+                    collect_tile_gain(aggregate, shared)
+            if not decaying:
+                tile_scan.scan_warp(run_prefixes, aggregate, values, lane_along)
+                tile_scan.scan_block(warp_prefix, aggregate, carry, buffer)
+
+            # Look back. The prefix that it finds may be too large for `Decays` after all.
             if looks_back:
                 line_records = records + line_block * 2 * tiles * look_back.entry_bytes + lane_across * RECORD_BYTES
                 earlier = shared + level_prefixes
                 look_back.exchange(aggregate, line_records, earlier, tile, tiles, levels, lane_along)
                 look_back.extend(carry, seeded, earlier, tile, levels)
+                if recurrence and decaying and vote_any(not decays.may_follow(carry)):
+                    decaying = False
+                    tile_scan.scan_warp(run_prefixes, aggregate, values, lane_along)
+                    tile_scan.scan_block(warp_prefix, aggregate, carry, buffer)
 
             # Down-sweep: scan each run from its prefix, and store
-            has_prefix = seeded | (tile > 0)
-            items.copy(start, carry)
-            if warps_along > 1 and warp_along > 0:
-                items.extend(start, has_prefix, warp_prefix)
-            items.extend(carry, has_prefix, aggregate)
-            scan_runs(values, run_prefixes, start, has_prefix | (warp_along > 0), lane_along)
+            prefixes, has_prefix = (run_prefixes, warp_prefix), seeded | (tile > 0)
+            if recurrence and decaying:
+                decay_scan.down_sweep(values, carry, prefixes, aggregate, has_prefix, warp_along, lane_along)
+            else:
+                tile_scan.down_sweep(values, carry, prefixes, aggregate, has_prefix, warp_along, lane_along)
             store(values, results, where)
 
             tile = i32(tile + 1)

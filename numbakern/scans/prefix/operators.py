@@ -145,7 +145,7 @@ class Exponents(Static):
         if self._complex:
             field = max(field, self._field(value.imag))
         exponent = i32(min(field, i32(2 * self._bias - 1)) - self._bias)
-        return self._times(value, self._power(-exponent)), exponent
+        return self.times(value, self._power(-exponent)), exponent
 
     @device
     def normalize(self, mantissa: Any, exponent: int) -> tuple[Any, int]:
@@ -155,13 +155,13 @@ class Exponents(Static):
     @device
     def ldexp(self, mantissa: Any, exponent: int) -> Any:
         third, rest = self._factors(exponent)
-        return self._times(self._times(self._times(mantissa, third), third), rest)
+        return self.times(self.times(self.times(mantissa, third), third), rest)
 
     @device
     def multiply(self, value: Any, mantissa: Any, exponent: int) -> Any:
         """A plain `value` times a normalized number, which may be real where the value is complex."""
         third, rest = self._factors(exponent)
-        return (value * third * third) * self._times(mantissa, rest)
+        return (value * third * third) * self.times(mantissa, rest)
 
     @device
     def _factors(self, exponent: int) -> tuple[float, float]:
@@ -183,7 +183,7 @@ class Exponents(Static):
         return reinterpret(i32(exponent + 127 << 23), f32)
 
     @device
-    def _times(self, value: Any, power: float) -> Any:
+    def times(self, value: Any, power: float) -> Any:
         if self._complex:
             return complex(value.real * power, value.imag * power)
         return value * power
@@ -331,3 +331,135 @@ class Products(Static):
     @property
     def _conjugates(self) -> bool:
         return self.scan.backward and self._gain.dtype.kind == "c"
+
+
+@dataclass(frozen=True)
+class Decays(Products):
+    """The recurrence in nearly plain arithmetic, for a tile whose gains are at most 1 and whose terms are not huge.
+
+    Such products cannot overflow. An aggregate holds its gain times a fixed S, 2**63 in float32, and every h is below
+    S. So a gain underflows only where its product with h would too, as in a loop. The exponent's word is unused.
+    """
+
+    @device
+    def applies_to(self, loaded: Registers, steps: int, prefix: Registers) -> bool:
+        """Whether it is right for the thread's `steps` loaded steps, after `prefix`. It is not for a NaN."""
+        applies = self.may_follow(prefix)
+        for i in unrolled(steps * self.columns):
+            item = part(loaded, i * self._words)
+            applies &= (self._gain_size(item) <= self._real(1)) & self._has_small_term(item)
+        return applies
+
+    @device
+    def may_follow(self, prefix: Registers) -> bool:
+        small = True
+        for column in unrolled(self.columns):
+            small &= self._has_small_term(part(prefix, column * self._words))
+        return small
+
+    @device
+    def combine(self, result: Registers, first: Registers, second: Registers) -> None:
+        gain = self._gain.get(second)
+        carried = self._term_math.times(self._term.get(first) * gain, self._inverse_scale)
+        self._term.set(result, carried + self._term.get(second))
+        self._gain.set(result, self._math.times(self._gain.get(first) * gain, self._inverse_scale))
+
+    @device
+    def poison(self, aggregate: Registers) -> None:
+        """Mark an aggregate as wrong, with a NaN that reaches every aggregate that it enters."""
+        self._term.set(aggregate, math.nan)
+
+    @device
+    def is_poisoned(self, aggregate: Registers) -> bool:
+        return math.isnan(self._term.get(aggregate).real)
+
+    @device
+    def drop_gains(self, prefix: Registers) -> None:
+        """Nothing reads the gain of a prefix that starts where the line does. ptxas only knows once it is zeroed."""
+        for column in unrolled(self.columns):
+            self._gain.set(part(prefix, column * self._words), 0)
+            self._exponent.set(part(prefix, column * self._words), 0)
+
+    @device
+    def exact_gains(self, products: Registers, loaded: Registers, steps: int) -> None:
+        """The product of the thread's gains on each line, with an exponent as in `Products`."""
+        for column in unrolled(self.columns):
+            product, items = part(products, column * self._words), part(loaded, column * self._words)
+            gain = self._step_gain(items) * (self._scale * self._scale)
+            for step in unrolled(steps - 1):
+                gain *= self._step_gain(part(items, (step + 1) * self.columns * self._words))
+            self._gain.set(product, 1)
+            self._exponent.set(product, 0)
+            if abs(gain.real) + abs(gain.imag) >= self._least_normal:
+                self._multiply(product, product, gain, -2 * self._scale_exponent, True)
+            else:
+                for step in unrolled(steps):
+                    gain, exponent = self._math.frexp(self._step_gain(part(items, step * self.columns * self._words)))
+                    self._multiply(product, product, gain, exponent, True)
+
+    @device
+    def multiply_exact(self, result: Registers, first: Registers, second: Registers) -> None:
+        """The product of two such gains. The mantissas of a whole warp stay in range with no normalizing."""
+        self._multiply(result, first, self._gain.get(second), self._exponent.get(second), False)
+
+    @device
+    def normalize_exact(self, target: Registers, source: Registers) -> None:
+        """Give `target` the gains of `source`, normalized. It keeps its terms."""
+        for column in unrolled(self.columns):
+            to, item = part(target, column * self._words), part(source, column * self._words)
+            gain, exponent = self._math.normalize(self._gain.get(item), self._exponent.get(item))
+            self._gain.set(to, gain)
+            self._exponent.set(to, exponent)
+
+    @device
+    def _extend_gain(self, aggregate: Registers, has_prefix: bool, step: int, item: Registers) -> None:
+        if has_prefix:
+            self._gain.set(aggregate, self._gain.get(aggregate) * self._step_gain(item))
+        else:
+            self._gain.set(aggregate, self._math.times(self._step_gain(item), self._scale))
+            self._exponent.set(aggregate, 0)
+
+    @device
+    def _gain_size(self, item: Registers) -> float:
+        gain = self._gain.get(item)
+        if self._complex_gain:
+            return gain.real * gain.real + gain.imag * gain.imag
+        return abs(gain)
+
+    @device
+    def _has_small_term(self, item: Registers) -> bool:
+        term = self._term.get(item)
+        return (abs(term.real) <= self._largest_term) & (abs(term.imag) <= self._largest_term)
+
+    @property
+    def _complex_gain(self) -> bool:
+        return self._gain.dtype.kind == "c"
+
+    @property
+    def _term_math(self) -> Exponents:
+        return Exponents(self._term.dtype)
+
+    @property
+    def _real(self) -> Any:
+        return np.finfo(self._gain.dtype).dtype.type
+
+    @property
+    def _least_normal(self) -> Any:
+        return np.finfo(self._gain.dtype).tiny
+
+    @property
+    def _scale_exponent(self) -> int:
+        return np.finfo(self._gain.dtype).maxexp // 2 - 1
+
+    @property
+    def _scale(self) -> Any:
+        return self._real(2.0**self._scale_exponent)
+
+    @property
+    def _inverse_scale(self) -> Any:
+        return 1 / self._scale
+
+    @property
+    def _largest_term(self) -> Any:
+        """A tile has fewer than 2**16 steps, so the sum of its terms stays below S."""
+        return self._scale / 2**17

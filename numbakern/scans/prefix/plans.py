@@ -80,6 +80,10 @@ class Scan:
         return self.combine in ("product", "linear", "linear_backward") and self.components[0].value.kind in "fc"
 
     @property
+    def is_recurrence(self) -> bool:
+        return self.multiplies and self.stateful
+
+    @property
     def offsets(self) -> tuple[int, ...]:
         """The word at which each component starts in an item, then any exponent, and last the words of a whole item."""
         sizes = [ceil_div(component.value.itemsize, 4) for component in self.components] + [1] * self.multiplies
@@ -92,7 +96,7 @@ class Scan:
     @property
     def step_words(self) -> int:
         """The registers that a loaded step takes. In a recurrence, only aggregates have an exponent."""
-        return self.offsets[-2 if self.multiplies and self.stateful else -1]
+        return self.offsets[-2 if self.is_recurrence else -1]
 
     def vector(self, rows: bool) -> int:
         """The elements in one access. If they lie across the lines, each has aggregates of its own."""
@@ -188,12 +192,16 @@ def scan_tensor_type(rank: int) -> Any:
     return ScanTensor
 
 
-def shared_layout(pitch: int, levels: int = 0) -> SharedLayout:
+def shared_layout(scan: Scan, pitch: int, levels: int = 0) -> SharedLayout:
     """`pitch` is the bytes of one aggregate for each of a warp's lines.
 
     A block that does not look back double-buffers its warps' aggregates, in `level_prefixes`.
     """
-    return SharedLayout(warp_aggregates=WARPS * pitch, level_prefixes=max(WARPS, levels) * pitch)
+    return SharedLayout(
+        warp_aggregates=WARPS * pitch,
+        warp_gains=WARPS * pitch * scan.is_recurrence,
+        level_prefixes=max(WARPS, levels) * pitch,
+    )
 
 
 class OnePass(Kernel[Problem, ScanConfig]):
@@ -274,7 +282,7 @@ class OnePass(Kernel[Problem, ScanConfig]):
             arguments,
             grid=line_blocks * (tiles if config.look_back else 1),
             block=THREADS,
-            shared=shared_layout(4 * words, levels).nbytes if config.warps_along > 1 else 0,
+            shared=shared_layout(scan, 4 * words, levels).nbytes if config.warps_along > 1 else 0,
         )
 
 

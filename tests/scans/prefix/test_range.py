@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import numbakern as nk
+from numbakern.base import options
+from numbakern.scans.prefix.plans import ScanConfig
 
 exhaustive = pytest.mark.exhaustive
 pytestmark = pytest.mark.targets("sm_90", "numpy")
@@ -82,3 +84,38 @@ def test_a_product_comes_back_into_range(backend, dtype):
     assert y[:, -1].tolist() == [1, 1, 0]
     assert y[:, 0].tolist() == [huge, least, -huge]
     assert y[:, 2].tolist() == [np.inf, 0, -np.inf]
+
+
+@pytest.mark.targets("sm_90")
+@pytest.mark.parametrize(
+    ("dtype", "axis", "config"),
+    [
+        (np.float32, 1, ScanConfig(32, 8, 1, look_back=True)),
+        (np.float32, 0, ScanConfig(4, 8, 4)),
+        pytest.param(np.float32, 1, ScanConfig(32, 1, 2), marks=exhaustive),
+        pytest.param(np.float32, 0, ScanConfig(16, 8, 4, look_back=True), marks=exhaustive),
+        pytest.param(np.float64, 1, ScanConfig(32, 8, 2, look_back=True), marks=exhaustive),
+        pytest.param(np.complex64, 1, ScanConfig(32, 8, 2, look_back=True), marks=exhaustive),
+    ],
+)
+def test_tiles_of_decays_among_tiles_that_need_exponents(backend, rng, dtype, axis, config):
+    """Each line meets one edge of the cheap arithmetic, in the second of its tiles of 1,024 steps or fewer."""
+    info, length = np.finfo(dtype), 3100
+    drop = 2.0 ** -(info.maxexp // 8)
+    a, b = np.ones((8, length), dtype), np.zeros((8, length), dtype)
+    b[:, 0] = [info.max, info.max, 2.0 ** (info.maxexp // 3), 1, np.inf, np.inf, 1, 1]
+    a[0, 1100:1115] = a[1, 1100:2000:60] = a[2, 1100:1110] = a[4, 1100:1200] = drop
+    a[3, 1100:1112] = [1 / drop] * 6 + [drop] * 6
+    a[5, 1100] = 0
+    a[6:], b[6:] = rng.random((2, length)), rng.random((2, length))
+    a[7, ::500] = 0
+    if np.dtype(dtype).kind == "c":
+        b[4:6, 0] = 1
+    with np.errstate(invalid="ignore"), nk.options(backend="numpy"):
+        want = nk.linear_recurrence(a, b)
+    assert want[:4].all()
+    # Lines that lie side by side share a tile's verdict, so the ordinary ones also run by themselves.
+    for lines in (slice(None), [2, 6, 7, 2, 6, 7, 2, 6]):
+        with options.override(kernel="one_pass", config=config):
+            h = nk.linear_recurrence(laid_out(a[lines], axis, False), laid_out(b[lines], axis, False), axis=axis)
+        np.testing.assert_allclose(nk.asnumpy(h), laid_out(want[lines], axis, False), rtol=40 * info.eps)
