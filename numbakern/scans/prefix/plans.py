@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
+import numpy as np
+
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.functions import Signature
@@ -219,10 +221,12 @@ class OnePass(Kernel[Problem, ScanConfig]):
             if problem.length <= 2 * by_warp.tile(problem) or groups >= WARPS * hardware.multiprocessors:
                 return by_warp
         across = 1 if problem.rows else min(next_power_of_two(groups), _LANES_PER_CACHE_LINE)
-        # Only our own functions of float32 are known to fit a tighter budget of registers.
+        # Only our own functions are known to fit a tighter budget of registers.
         singles = all(each.value == dtypes.FLOAT32 for each in scan.components)
         light = singles and scan.combine in ("sum", "linear", "linear_backward")
         config = ScanConfig(LANES // across, WARPS, accesses, blocks_per_sm=(3 if problem.rows else 2) if light else 1)
+        if scan.is_recurrence and scan.components[-1].value == np.complex64:  # unbounded, it takes 133 registers
+            config = replace(config, blocks_per_sm=2)
         blocks = config.line_blocks(problem)
         look_back = blocks < 2 * hardware.multiprocessors and problem.length > 2 * config.tile(problem)
         if look_back and light and words == 1 and problem.rows and blocks < _FEW_LINES:
