@@ -10,7 +10,7 @@ from numbakern.call.declaration import Arguments, Lengths, declare
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
-from numbakern.quantization import plans, reference
+from numbakern.quantization import plans, reference, streaming
 from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.formats import DEFAULT_THRESHOLD, FORMATS, Format, GroupSize, format_named
 from numbakern.quantization.scheme import Parts, Scheme, operand_names, scheme_for
@@ -105,7 +105,7 @@ def _within(name: str, value: Any, least: float, most: float) -> float:
     return float(value)
 
 
-def _check_quantize(x: View, scheme: Scheme, threshold: float, scale: float | None) -> Parts:
+def _check_quantize(x: View, scheme: Scheme, **_: Any) -> Parts:
     require_dtype("x", x.dtype, FLOATS)
     return scheme.specs
 
@@ -119,11 +119,12 @@ def _lower_quantize(program: Program, parts: Parts, x: View, scheme: Scheme, **s
     plans.record_quantize(program, x, scheme, parts, **settings)
 
 
-_QUANTIZE = Op("quantize", ("x",), _check_quantize, reference.quantize, _lower_quantize)
+_QUANTIZE = Op("quantize", ("x",), _check_quantize, reference.quantize, _lower_quantize, split=streaming.split_quantize)
 _DEQUANTIZE = Op(
     "dequantize",
     operand_names("q"),
     _check_dequantize,
     lambda *parts, scheme, dtype: reference.dequantize(Parts(*parts), scheme),
     lambda program, y, *parts, scheme, dtype: plans.record_dequantize(program, y, Parts(*parts), scheme),
+    split=streaming.split_dequantize,
 )

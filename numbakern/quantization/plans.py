@@ -331,11 +331,12 @@ def _too_large(program: Program, format: Format) -> Fault | None:
     return program.fault(ValueError, TOO_LARGE) if format.scale == FLOAT16 else None
 
 
-def _launch_range_check(program: Program, x: View, format: Format) -> None:
+def _launch_range_check(program: Program, x: View, format: Format, may_be_tiny: bool) -> None:
     """Check the largest magnitude of a matrix, if its dtype has values that the format cannot take."""
     least = format.least_absmax(x.dtype)
     if least > float(ml_dtypes.finfo(x.dtype).smallest_subnormal):
         small, large = (program.fault(ValueError, message) for message in (TOO_SMALL, TOO_LARGE))
+        least = 0.0 if may_be_tiny else least
         program.launch(
             _CHECK_RANGE,
             x.dtype,
@@ -367,8 +368,12 @@ def record_quantize(
     parts: Parts | None = None,
     threshold: float = DEFAULT_THRESHOLD,
     scale: float | None = None,
+    may_be_tiny: bool = False,
 ) -> Parts:
-    """Quantize `x`, of any layout and float dtype, into `parts`, which are contiguous and aligned, or into scratch."""
+    """Quantize `x`, of any layout and float dtype, into `parts`, which are contiguous and aligned, or into scratch.
+
+    `may_be_tiny` is for one block of a larger array, whose other blocks may hold the values that are large enough.
+    """
     if parts is None:
         parts = Parts(*(spec and program.scratch(*spec) for spec in scheme.specs))
     if not x.size:
@@ -388,7 +393,7 @@ def record_quantize(
         _launch_scales(program, matrices, Operands(rows, Parts(None, parts.global_scale)))
     program.dispatch(QUANTIZERS, problem, Operands(rows, parts, threshold))
     if scale is None:
-        _launch_range_check(program, given, scheme.format)
+        _launch_range_check(program, given, scheme.format, may_be_tiny)
     return parts
 
 

@@ -185,12 +185,12 @@ def _at_fixed_scale(x: Values, scheme: Scheme, scale: np.float32) -> Parts:
     return Parts(codes, np.full(scheme.specs.scales.shape, scale))
 
 
-def _check_magnitude(x: Values, format: Format) -> None:
+def _check_magnitude(x: Values, format: Format, may_be_tiny: bool) -> None:
     """Raise if the largest finite magnitude is too small for the format, or too large for float32."""
     if least := format.least_absmax(x.dtype):
         magnitudes = np.abs(x if x.dtype == FLOAT64 else np.asarray(x, f32))
         absmax = magnitudes.max(initial=0, where=np.isfinite(magnitudes))
-        if 0 < absmax < least:
+        if 0 < absmax < least and not may_be_tiny:
             raise ValueError(formats.TOO_SMALL)
         if np.isinf(f32(absmax)):
             raise ValueError(formats.TOO_LARGE)
@@ -206,7 +206,11 @@ def _check_float16_scales(x: Values, fit: _Fit, groups: _Groups) -> None:
 
 
 def quantize(
-    x: Values, scheme: Scheme, threshold: float = formats.DEFAULT_THRESHOLD, scale: float | None = None
+    x: Values,
+    scheme: Scheme,
+    threshold: float = formats.DEFAULT_THRESHOLD,
+    scale: float | None = None,
+    may_be_tiny: bool = False,
 ) -> Parts:
     """The parts of `x`, which is first rounded to float32."""
     if not x.size:
@@ -215,7 +219,7 @@ def quantize(
     if scale is not None:
         return _at_fixed_scale(x, scheme, f32(scale))
     with np.errstate(all="ignore"):
-        _check_magnitude(x, format)
+        _check_magnitude(x, format, may_be_tiny)
         x, groups = np.asarray(x, f32).reshape(scheme.stack), _Groups(scheme)
         fit = _RULES[format.rule](x, format, groups, threshold)
         if format.scale == FLOAT16:

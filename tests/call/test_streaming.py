@@ -17,8 +17,8 @@ from tests.support.checks import assert_close, random, wide
 
 KIB, MIB = 1 << 10, 1 << 20
 everywhere = pytest.mark.targets("numpy", "sm_90")
-# The blocks are the same on every back end, and the emulator would compile a kernel for each case.
-mostly_numpy = pytest.mark.targets("numpy", exhaustive=["sm_90"])
+# The blocks are the same on every back end, and the others would compile a kernel for each case.
+mostly_numpy = pytest.mark.targets("numpy", exhaustive=["sm_90"], gpu=False)
 
 
 @pytest.fixture
@@ -233,6 +233,49 @@ def test_row_wise_ops(streamed, rng, op):
     got, want = streamed(48 * KIB, op, x), defined(op, x)
     for one, other in zip(*((y if isinstance(y, tuple) else (y,)) for y in (got, want)), strict=True):
         assert_close(one, other, 1e-6, 2e-5)
+
+
+@mostly_numpy
+@pytest.mark.parametrize(
+    ("shape", "format", "settings"),
+    [
+        ((200, 128), "int8", {}),
+        ((200, 128), "int4", {"group_size": 32}),
+        ((30001,), "int4", {"group_size": 32}),
+        ((3, 100, 96), "fp8_e4m3", {"group_size": (24, 32)}),
+        ((200, 128), "fp8_e4m3", {"scale": 0.5}),
+        ((12, 16, 128), "nvfp4", {}),
+        ((200, 128), "q4_0", {}),
+    ],
+)
+def test_quantization_keeps_its_bits(streamed, rng, shape, format, settings):
+    x = random(rng, shape, np.float32)
+    x[: len(x) // 2] *= 1e-7  # alone, these blocks would be too small for some formats
+    got, want = streamed(64 * KIB, nk.quantize, x, format, **settings), nk.quantize(x, format, **settings)
+    for one, other in zip(got._parts, want._parts, strict=True):
+        assert one is other or one.tobytes() == other.tobytes()
+    same(streamed(32 * KIB, nk.dequantize, got), nk.dequantize(want))
+
+
+@everywhere
+def test_an_array_that_is_too_small_to_quantize_is_refused_in_blocks_too(backend):
+    with nk.options(memory_limit=64 * KIB), pytest.raises(ValueError, match="too small"):
+        nk.quantize(np.full((200, 128), 1e-7, np.float32), "q4_0")
+
+
+@mostly_numpy
+@pytest.mark.parametrize(("m", "n"), [(600, 32), (4, 2000)])
+def test_a_quantized_weight(streamed, rng, m, n):
+    x, bias = random(rng, (m, 128), np.float16), random(rng, n, np.float16)
+    weight = defined(nk.quantize, random(rng, (n, 128), np.float32), "int4", group_size=32)
+    assert_close(streamed(128 * KIB, nk.linear, x, weight, bias), defined(nk.linear, x, weight, bias), 2e-3, 2e-2)
+
+
+@pytest.mark.targets("numpy", gpu=False)
+def test_bitlinear_fits_one_scale_to_the_whole_weight(streamed, rng):
+    x, weight = random(rng, (600, 128), np.float32), random(rng, (32, 128), np.float32)
+    weight[16:] *= 8
+    assert_close(streamed(128 * KIB, nk.bitlinear, x, weight), nk.bitlinear(x, weight), 1e-6, 2e-5)
 
 
 # Reductions and scans

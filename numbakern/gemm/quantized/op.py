@@ -1,6 +1,7 @@
 """`linear` with a quantized operand, and `bitlinear`. Each operand travels as a dense array or as its six parts."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numbakern.call import copies
 from numbakern.call.declaration import declare
 from numbakern.call.op import Op
 from numbakern.call.program import Program
+from numbakern.call.split import Axes, Split
 from numbakern.call.view import Spec, View
 from numbakern.gemm.dense.reference import product
 from numbakern.gemm.params import Output, check_term
@@ -21,6 +23,7 @@ from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.formats import FORMATS
 from numbakern.quantization.plans import record_quantize
 from numbakern.quantization.scheme import Parts, Scheme, operand_names, scheme_for
+from numbakern.quantization.streaming import part_axes
 
 BIT_FORMATS = ("ternary", "binary", "int8")
 _ABSENT = (None,) * len(Parts._fields)
@@ -148,5 +151,24 @@ def _lower(
         program.dispatch(KERNELS, Problem(m, n, k, dtype, x.scheme, weight.scheme), operands)
 
 
+def _split(*views: View | None, schemes: Any, on_the_fly: str | None, **_: Any) -> Split:
+    """Along the rows of `x` and of `weight`. A dense operand stays whole where quantizing it looks at all of it."""
+    x, weight, _bias, _residual = _unflatten(views, schemes)
+    n, k = len(x.shape) - 1, x.shape[-1]
+    whole_x = on_the_fly and x.scheme is None and x.dense.dtype == dtypes.FLOAT64
+    rows = [None if whole_x else axis for axis in range(n)]
+    column = None if on_the_fly and weight.scheme is None else n
+    operands: list[Axes] = []
+    for scheme, axes in zip(schemes, ([*rows, None], [column, None]), strict=True):
+        operands += [axes, *(part_axes(scheme, axes) if scheme else [()] * len(_ABSENT))]
+
+    def settings(block: tuple[int, ...]) -> dict[str, Any]:
+        pairs = zip(schemes, ((*block[:n], k), (block[n], k)), strict=True)
+        return {"schemes": tuple(scheme and replace(scheme, shape=shape) for scheme, shape in pairs)}
+
+    result = [*rows, column]
+    return Split((*x.shape[:-1], weight.shape[0]), [*operands, result, result], [result], settings=settings)
+
+
 _NAMES = ("x?", *operand_names("x"), "weight?", *operand_names("weight"), "bias?", "residual?")
-_LINEAR = Op("linear", _NAMES, _check, _reference, _lower)
+_LINEAR = Op("linear", _NAMES, _check, _reference, _lower, split=_split)
