@@ -5,50 +5,64 @@
 
 It is a grid-stride search with an early exit. A block reads its chunks until it meets a value that is large enough, so
 an ordinary array costs each block one chunk. Only a block whose chunks are tiny, and not all zeros, goes on to search
-the whole array.
+the whole array. The one-pass kernel's first blocks do this after their own work. Otherwise it is a launch of its own.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from numba import cuda
 
 from numbakern.base.dtypes import FLOAT64, DType, computed_as
-from numbakern.compiler.language import at, device, f32, i64, registers, shared_memory, unrolled
-from numbakern.compiler.parameters import F32, I64, Address, Tensor1
+from numbakern.compiler.language import at, device, f32, i64, registers, unrolled
+from numbakern.compiler.parameters import Address, Tensor1
 from numbakern.ptx.arithmetic import divide_wide
-from numbakern.quantization.plans import CHECK_CHUNK, THREADS
+from numbakern.quantization.plans import CHECK_LOADS, REDUCTION_SMEM, THREADS, RangeCheck
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.reductions import Reduction, larger
+from numbakern.tiles.shared import SharedMemory
 from numbakern.tiles.status import report
+
+_smem = SharedMemory(REDUCTION_SMEM)
+
+
+def range_checker(dtype: DType, threads: int) -> Callable[[Tensor1, RangeCheck, int], None]:
+    """`check_range(x, check, too_large)`, which all `threads` of each of the first `check.blocks` blocks call."""
+    elements, maximum = Elements(dtype), Reduction(larger, computed_as(dtype), threads)
+    real, chunk, may_overflow = elements.value, CHECK_LOADS * threads, dtype == FLOAT64
+
+    @device
+    def search(x: Tensor1, check: RangeCheck, first: int, stride: int, enough: float) -> Any:
+        """The largest finite magnitude in every `stride`-th chunk from `first` on, or the first that is `enough`."""
+        absmax, start, values = real(0), i64(first) * chunk, registers(CHECK_LOADS, real)
+        while start < check.size and absmax < enough:
+            for i in unrolled(CHECK_LOADS):
+                row, column = divide_wide(min(start + i * threads + cuda.threadIdx.x, check.size - 1), check.columns)
+                values[i] = elements.read(at(x, row) + column * elements.size)
+            for i in unrolled(CHECK_LOADS):
+                absmax = larger(absmax, abs(values[i]) if math.isfinite(values[i]) else real(0))
+            cuda.syncthreads()  # whatever was last reduced in shared memory has been read
+            absmax = maximum.in_block(absmax, _smem.partials(0))
+            start += i64(stride) * chunk
+        return absmax
+
+    @device
+    def check_range(x: Tensor1, check: RangeCheck, too_large: int) -> None:
+        absmax = search(x, check, cuda.blockIdx.x, check.blocks, f32(math.inf) if may_overflow else check.least)
+        if may_overflow and math.isinf(f32(absmax)):
+            report(too_large, 0, 0)
+        if real(0) < absmax < check.least and search(x, check, 0, 1, check.least) < check.least:
+            report(check.too_small, 0, 0)
+
+    return check_range
 
 
 def build(dtype: DType) -> Any:
-    elements, maximum = Elements(dtype), Reduction(larger, computed_as(dtype), THREADS)
-    real, loads = elements.value, CHECK_CHUNK // THREADS
-    may_overflow = dtype == FLOAT64
-
-    @device
-    def search(x: Tensor1, size: int, columns: int, first: int, stride: int, enough: float) -> Any:
-        """The largest finite magnitude in every `stride`-th chunk from `first` on, or the first that is `enough`."""
-        absmax, start, values = real(0), i64(first) * CHECK_CHUNK, registers(loads, real)
-        while start < size and absmax < enough:
-            for i in unrolled(loads):
-                row, column = divide_wide(min(start + i * THREADS + cuda.threadIdx.x, size - 1), columns)
-                values[i] = elements.read(at(x, row) + column * elements.size)
-            for i in unrolled(loads):
-                absmax = larger(absmax, abs(values[i]) if math.isfinite(values[i]) else real(0))
-            absmax = maximum.in_block(absmax, shared_memory())
-            cuda.syncthreads()
-            start += i64(stride) * CHECK_CHUNK
-        return absmax
+    check_range = range_checker(dtype, THREADS)
 
     @cuda.jit(launch_bounds=THREADS)
-    def check_range(x: Tensor1, size: I64, columns: I64, least: F32, too_small: Address, too_large: Address) -> None:
-        absmax = search(x, size, columns, cuda.blockIdx.x, cuda.gridDim.x, f32(math.inf) if may_overflow else least)
-        if may_overflow and math.isinf(f32(absmax)):
-            report(too_large, 0, 0)
-        if real(0) < absmax < least and search(x, size, columns, 0, 1, least) < least:
-            report(too_small, 0, 0)
+    def quantize_check_range(x: Tensor1, check: RangeCheck, too_large: Address) -> None:
+        check_range(x, check, too_large)
 
-    return check_range
+    return quantize_check_range

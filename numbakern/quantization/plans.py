@@ -17,7 +17,7 @@ from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
-from numbakern.compiler.parameters import Arguments
+from numbakern.compiler.parameters import F32, I32, I64, Address, Arguments
 from numbakern.dispatch.kernel import Kernel
 from numbakern.quantization.formats import DEFAULT_THRESHOLD, FORMATS, LARGEST_E4M3, TOO_LARGE, TOO_SMALL, Format
 from numbakern.quantization.params import CodeTraits, code_traits, contiguous_parts, divmod_by, qtensor
@@ -33,8 +33,8 @@ THREADS = 256
 STATS_VECTORS = 4
 """The loads that a thread of the statistics kernel has in flight."""
 STATS_BYTES = 8
-CHECK_CHUNK = 8 * THREADS
-"""The elements that a block of the range check reads at once."""
+CHECK_LOADS = 8
+"""The loads that a thread of the range check has in flight."""
 REDUCTION_SMEM = SharedLayout(partials=Repeated(2, 128))
 """Each of a group's two statistics has a float32 for every warp. A float64 sum, which is alone, takes both."""
 
@@ -46,6 +46,7 @@ _THREAD_VALUES = 32
 _SMALL_GROUP = 128
 _STATS_BLOCKS_PER_SM = 32
 """Groups are split until the statistics kernel has so many blocks for each multiprocessor."""
+_CHECK_THREADS_PER_SM = 512
 _MAX_INDEX = 2**31 - 2**26
 """Kernels count rows, columns and groups in 32 bits, and a block counts on past the last."""
 
@@ -91,6 +92,17 @@ class Operands(NamedTuple):
     """A matrix with contiguous rows."""
     parts: Parts
     threshold: float = DEFAULT_THRESHOLD
+    check_range: bool = False
+
+
+class RangeCheck(NamedTuple):
+    """The parameters of check_range.py."""
+
+    size: I64 = 0
+    columns: I64 = 0
+    too_small: Address = 0
+    least: F32 = 0
+    blocks: I32 = 0
 
 
 # Quantizing in one pass
@@ -127,6 +139,7 @@ class OnePassTraits:
     vectorized: bool
     flat: bool
     """Whether each group fills its threads and follows the last in memory. The kernel then takes a group for a row."""
+    check_range: bool
 
 
 def _one_pass_config(problem: Problem, vec_size: int, thread_values: int) -> OnePassConfig:
@@ -167,14 +180,16 @@ class OnePass(Kernel[Problem, OnePassConfig]):
         return iter(configs)
 
     def launch(self, program: Program, problem: Problem, config: OnePassConfig, operands: Operands) -> None:
-        scheme, (x, parts, threshold) = problem.scheme, operands
+        scheme, (x, parts, threshold, check_range) = problem.scheme, operands
         groups, q = math.prod(scheme.groups), qtensor(parts, scheme)
         codes = replace(code_traits(scheme, config.vec_size), row_alignment=1)
         vectorized, size, columns = problem.vectorized(config.vec_size), config.group_capacity, x.shape[1]
         flat = vectorized and scheme.group == (1, size) and columns % size == 0 and x.strides[0] == columns * x.itemsize
+        grid = ceil_div(groups, config.threads // config.threads_per_group * config.groups_per_thread)
+        check = _range_check(program, x, scheme.format, config.threads, grid) if check_range else RangeCheck()
         program.launch(
             _ONE_PASS,
-            OnePassTraits(config, codes, x.dtype, vectorized, flat),
+            OnePassTraits(config, codes, x.dtype, vectorized, flat, check.blocks > 0),
             Arguments(
                 x=x.tensor(1),
                 q=q._replace(matrix_rows=divmod_by(math.prod(scheme.groups[1:]))) if flat else q,
@@ -182,8 +197,9 @@ class OnePass(Kernel[Problem, OnePassConfig]):
                 row_vectors=divmod_by(ceil_div(scheme.group[1], config.vec_size)),
                 threshold=threshold,
                 too_large=_too_large(program, scheme.format),
+                check=check,
             ),
-            grid=ceil_div(groups, config.threads // config.threads_per_group * config.groups_per_thread),
+            grid=grid,
             block=config.threads,
             shared=REDUCTION_SMEM.nbytes,
         )
@@ -246,6 +262,8 @@ class TwoPass(Kernel[Problem, ElementwiseConfig]):
         if problem.scheme.format.rule != "fixed":
             _launch_scales(program, problem, operands)
         _launch_elementwise(program, _ENCODE, problem, config, operands, threshold=operands.threshold)
+        if operands.check_range:
+            _launch_range_check(program, operands.dense, problem.scheme.format)
 
 
 class Dequantize(Kernel[Problem, ElementwiseConfig]):
@@ -331,20 +349,23 @@ def _too_large(program: Program, format: Format) -> Fault | None:
     return program.fault(ValueError, TOO_LARGE) if format.scale == FLOAT16 else None
 
 
-def _launch_range_check(program: Program, x: View, format: Format, may_be_tiny: bool) -> None:
-    """Check the largest magnitude of a matrix, if its dtype has values that the format cannot take."""
+def _range_check(program: Program, x: View, format: Format, threads: int, max_blocks: int = _MAX_INDEX) -> RangeCheck:
+    """The check of a matrix by blocks of `threads`. It has no blocks if the format takes every value of the dtype."""
     least = format.least_absmax(x.dtype)
-    if least > float(ml_dtypes.finfo(x.dtype).smallest_subnormal):
-        small, large = (program.fault(ValueError, message) for message in (TOO_SMALL, TOO_LARGE))
-        least = 0.0 if may_be_tiny else least
-        program.launch(
-            _CHECK_RANGE,
-            x.dtype,
-            Arguments(x=x.tensor(1), size=x.size, columns=x.shape[1], least=least, too_small=small, too_large=large),
-            grid=min(ceil_div(x.size, CHECK_CHUNK), 2 * program.hardware.multiprocessors),
-            block=THREADS,
-            shared=REDUCTION_SMEM.nbytes,
-        )
+    if least <= float(ml_dtypes.finfo(x.dtype).smallest_subnormal):
+        return RangeCheck()
+    wanted = ceil_div(_CHECK_THREADS_PER_SM, threads) * program.hardware.multiprocessors
+    blocks = min(wanted, ceil_div(x.size, CHECK_LOADS * threads), max_blocks)
+    too_small = program.fault(ValueError, TOO_SMALL)
+    return RangeCheck(size=x.size, columns=x.shape[1], too_small=too_small, least=least, blocks=blocks)
+
+
+def _launch_range_check(program: Program, x: View, format: Format, may_be_tiny: bool = False) -> None:
+    check = _range_check(program, x, format, THREADS)
+    if check.blocks:
+        check = check._replace(least=0) if may_be_tiny else check
+        arguments = Arguments(x=x.tensor(1), check=check, too_large=program.fault(ValueError, TOO_LARGE))
+        program.launch(_CHECK_RANGE, x.dtype, arguments, grid=check.blocks, block=THREADS, shared=REDUCTION_SMEM.nbytes)
 
 
 # What ops call
@@ -391,8 +412,10 @@ def record_quantize(
         per_matrix = replace(FORMATS["int8"], largest=scheme.format.largest * LARGEST_E4M3)
         matrices = replace(problem, scheme=Scheme(per_matrix, scheme.stack, scheme.stack[1:]))
         _launch_scales(program, matrices, Operands(rows, Parts(None, parts.global_scale)))
-    program.dispatch(QUANTIZERS, problem, Operands(rows, parts, threshold))
-    if scale is None:
+    program.dispatch(
+        QUANTIZERS, problem, Operands(rows, parts, threshold, check_range=x.dtype != FLOAT64 and not may_be_tiny)
+    )
+    if scale is None and x.dtype == FLOAT64:  # its float32 copy has already lost what is out of range
         _launch_range_check(program, given, scheme.format, may_be_tiny)
     return parts
 

@@ -15,9 +15,10 @@ from numba import cuda
 from numbakern.compiler.language import device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import F32, I32, Address, Tensor, Tensor1
 from numbakern.ptx.arithmetic import divide
+from numbakern.quantization.check_range import range_checker
 from numbakern.quantization.encoder import DenseLoader, Encoder
 from numbakern.quantization.params import FastDivmod, QTensor
-from numbakern.quantization.plans import OnePassTraits
+from numbakern.quantization.plans import OnePassTraits, RangeCheck
 from numbakern.quantization.scales import ScaleRule
 from numbakern.quantization.storage import GroupMap, fast_divmod
 
@@ -29,6 +30,7 @@ def build(traits: OnePassTraits) -> Any:
     group_stride = config.threads // threads_per_group
     loader, group_map = DenseLoader(traits.dtype, vec_size, traits.vectorized), GroupMap(multirow)
     rule, encoder = ScaleRule(traits.codes.format, threads_per_group, loader.elements), Encoder(traits.codes)
+    checks_range, check_range = traits.check_range, range_checker(traits.dtype, config.threads)
 
     @device
     def bounds_of(q: QTensor, group: int) -> tuple[int, int, int, int]:
@@ -45,7 +47,13 @@ def build(traits: OnePassTraits) -> Any:
 
     @cuda.jit(launch_bounds=(config.threads, config.blocks_per_sm))
     def quantize_one_pass(
-        x: Tensor1, q: QTensor, groups: I32, row_vectors: FastDivmod, threshold: F32, too_large: Address
+        x: Tensor1,
+        q: QTensor,
+        groups: I32,
+        row_vectors: FastDivmod,
+        threshold: F32,
+        too_large: Address,
+        check: RangeCheck,
     ) -> None:
         group_in_block, thread_in_group = divide(cuda.threadIdx.x, threads_per_group)
         first_group = i32(cuda.blockIdx.x * (group_stride * groups_per_thread) + group_in_block)
@@ -86,5 +94,9 @@ def build(traits: OnePassTraits) -> Any:
                 row, column, valid = locate(bounds, thread_in_group + v * threads_per_group, row_vectors)
                 if valid > 0 and group < groups:
                     encoder.store(values, q.codes, columns, row, column)
+
+        # The first blocks check the range of the whole array while the others work, which saves a launch
+        if checks_range and cuda.blockIdx.x < check.blocks:
+            check_range(x, check, too_large)
 
     return quantize_one_pass

@@ -42,6 +42,11 @@ def test_dequantizers_store_whole_vectors(rng, card, format):
     assert not float64_arithmetic(binary)
 
 
+@pytest.mark.parametrize("format", ["int4", "q4_0", "mxfp4"])
+def test_the_range_check_takes_no_launch_of_its_own(format):
+    assert len(program_of(nk.quantize, (X, format), {}, H100).launches) == 1
+
+
 @pytest.mark.parametrize("group_size", [32, 128, (128, 128), "row"])
 @pytest.mark.parametrize("columns", [576, 1001, 32768])
 def test_a_local_scale_takes_one_pass(group_size, columns):

@@ -35,16 +35,20 @@ def test_every_magnitude_is_right_or_refused(backend, rng, format):
     assert refused == (factors[:4] + factors[6:] if format in FLOAT16_SCALES else factors[: format == "mxfp4"])
 
 
-@pytest.mark.parametrize("format", FLOAT16_SCALES)
-def test_tiny_groups_beside_an_ordinary_one_and_zeros_are_legal(backend, rng, format):
+@pytest.mark.parametrize(
+    ("format", "settings"),
+    # A group of 12 takes two passes. The warps that share a block of 40 rows reduce it in shared memory.
+    [*((format, {}) for format in FLOAT16_SCALES), ("int4", {"group_size": 12}), ("int4", {"group_size": (40, 64)})],
+)
+def test_tiny_groups_beside_an_ordinary_one_and_zeros_are_legal(backend, rng, format, settings):
     x = np.zeros((40, 576), np.float32)
-    assert not round_trip(x, format).any()
+    assert not round_trip(x, format, **settings).any()
     x[0] = rng.standard_normal(576) * 1e-7
     x[5, 0] = np.nan
     with pytest.raises(ValueError, match="too small"):
-        round_trip(x, format)
+        round_trip(x, format, **settings)
     x[5, 0], x[-1, -1] = 0, 1
-    assert error(x, format) < 1e-3
+    assert error(x, format, **settings) < 1e-3
 
 
 @pytest.mark.parametrize(
