@@ -119,6 +119,8 @@ __all__ = [
     "zeros",
 ]
 
+_importlib.import_module("numbakern.pickles").install()
+
 if _typing.TYPE_CHECKING:
     from numbakern import bench as bench
 else:

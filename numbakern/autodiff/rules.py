@@ -16,7 +16,7 @@ from numbakern.call.gradient import Backward, Rule
 @functools.cache
 def every() -> dict[Callable[..., Any], Rule]:
     """The rules by their ops. They are imported at the first call, so `import numbakern` loads no backward pass."""
-    names = sorted({f"{op.__module__.rpartition('.')[0]}.grad" for op in DECLARED})
+    names = sorted({f"{op.__globals__['__package__']}.grad" for op in DECLARED})
     modules = [importlib.import_module(name) for name in names if importlib.util.find_spec(name)]
     return {rule.op: rule for module in modules for rule in module.RULES}
 

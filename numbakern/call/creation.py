@@ -162,4 +162,3 @@ register(
     # It is pickled as a NumPy array, and unpickled onto the reader's current device.
     __reduce__=lambda self: (asarray, (asnumpy(self),)),
 )
-asarray.__module__ = "numbakern"  # pickles name it, so they must not depend on this file's place

@@ -2,11 +2,14 @@
 
 import inspect
 import pickle
+import pickletools
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import numbakern as nk
+from numbakern import pickles
 from tests.support.processes import run_python
 
 pytestmark = pytest.mark.targets("numpy", gpu=False)
@@ -45,3 +48,25 @@ for op, *kernels in sent[0], pickle.loads(sent[1]):
 """
     pytest.importorskip("cloudpickle")
     assert run_python(code, NUMBAKERN_BACKEND="numpy").stdout == "np.float32(2.0) clear name\n" * 2
+
+
+def test_what_the_first_release_pickled_opens_in_a_new_process():
+    """The file holds every public name, an array, a quantized one, and each kind of state and result."""
+    code = f"""
+import pickle
+stored = pickle.load(open({str(Path(__file__).parent / "data/first_release.pickle")!r}, "rb"))
+import numbakern as nk
+assert all(value is getattr(nk, name) for name, value in stored["names"].items())
+assert all(value is getattr(nk.bench, name) for name, value in stored["bench"].items())
+assert stored["topk"].indices.tolist() == [3, 2] and nk.asnumpy(stored["array"]).all()
+assert abs(nk.dequantize(stored["quantized"]) - 1).max() < 1e-3
+print(stored["mamba3"].matrix.shape, stored["rwkv8"].n.shape)
+"""
+    assert run_python(code, NUMBAKERN_BACKEND="numpy").stdout == "(1, 1, 4, 4) (1, 1, 4)\n"
+
+
+def test_a_pickle_names_no_file_that_may_move():
+    functions = [value for value in map(vars(nk).get, nk.__all__) if inspect.isfunction(value)]
+    stored = pickle.dumps([*functions, *pickles._RESULTS.values()], 2)
+    modules = {name.split()[0] for op, name, _ in pickletools.genops(stored) if op.name == "GLOBAL"}
+    assert modules == {"numbakern", "numbakern.pickles"}

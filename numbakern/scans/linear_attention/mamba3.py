@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.base.pickles import unpickles_from
 from numbakern.call.declaration import Lengths, declare, second_result_if
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
@@ -46,9 +45,6 @@ class Mamba3State(NamedTuple):
     """(B, H, N): the last token's B, rotated."""
     last_x: Any
     """(B, H, P)."""
-
-
-unpickles_from("numbakern.scans.chunked.reference", Mamba3State)  # users' stored states name it so
 
 
 def _shapes(x: Lengths, B: Lengths, angles: Lengths, cu_seqlens: Lengths | None) -> list[Lengths]:

@@ -1,6 +1,5 @@
 """The wide-key ops and their gradients in NumPy."""
 
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +16,6 @@ class Rwkv8State(NamedTuple):
     """(B, H, L, E)."""
     n: Any
     """(B, H, L)."""
-
-
-# A state that the first release pickled names its class by the second of these paths, and pickle imports both.
-sys.modules["numbakern.scans.wide"] = sys.modules["numbakern.scans.wide.reference"] = sys.modules[__name__]
 
 
 def _prepared(q: Values, v: Values, decay: Values | None) -> tuple[Any, Values, Values, Values, Values]:

@@ -11,7 +11,6 @@ from numbakern.call.explain import program_of
 from tests.scans.linear_attention.models import BF16, OPS, expected, inputs, tokens_of, with_random_state
 from tests.support.checks import assert_close
 from tests.support.compiling import compiled, float64_arithmetic
-from tests.support.processes import run_python
 
 
 @pytest.fixture(autouse=True)
@@ -186,9 +185,3 @@ def test_the_tuned_shapes_compile_cleanly(rng, model, card):
     binaries = compiled(card, OPS[model], **stand_ins(rng, model, BF16, 8, 4096, 32, *HEADS[model]))
     assert not any(map(float64_arithmetic, binaries))
     assert any("mma.sync" in binary.ptx for binary in binaries) == (card is not hardware.T4)
-
-
-def test_a_stored_mamba3_state_opens_in_a_new_process():
-    stored = b"\x80\x02cnumbakern.scans.chunked.reference\nMamba3State\nq\x00(K\x01K\x02K\x03K\x04tq\x01\x81q\x02."
-    code = f"import pickle; print(pickle.loads(pickle.dumps(pickle.loads({stored!r}))))"
-    assert run_python(code).stdout == "Mamba3State(phase=1, matrix=2, last_k=3, last_x=4)\n"

@@ -1,8 +1,5 @@
 """The wide-key kernels, at the edges that are their own."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
@@ -66,9 +63,3 @@ def test_attention_holds_no_square_of_scores():
         return program_of(nk.dense_causal_attention, (q, q), {}, H100).scratch_bytes
 
     assert scratch(1 << 16) < 2**32 // 4 and scratch(1 << 16) <= 10 * scratch(1 << 13)
-
-
-def test_a_state_pickled_by_the_first_release_opens_in_a_new_process():
-    stored = b"\x80\x02cnumbakern.scans.wide.reference\nRwkv8State\nq\x00K\x01K\x02\x86q\x01\x81q\x02."
-    script = f"import pickle; print(pickle.loads({stored!r}))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "Rwkv8State(rho=1, n=2)"
