@@ -9,8 +9,8 @@ from numbakern.arrays.joining import concatenate
 from numbakern.arrays.operators import where
 from numbakern.arrays.reductions.op import argmax, argmin, max, mean, min, sum
 from numbakern.arrays.topk.op import topk
-from numbakern.attention.append.op import append_kv
-from numbakern.attention.flash.op import paged_attention, scaled_dot_product_attention, varlen_attention
+from numbakern.attention.append_kv.op import append_kv
+from numbakern.attention.op import paged_attention, scaled_dot_product_attention, varlen_attention
 from numbakern.attention.rope.op import rope
 from numbakern.autodiff.vjp import vjp
 from numbakern.base.dtypes import bfloat16

@@ -18,8 +18,8 @@ def forcing(kernel):
     return nk.options(kernel=kernel)
 
 
-def inputs(rng, batch, heads, kv_heads, queries, keys, depth=64, width=None, dtype=nk.bfloat16):
-    shapes = (heads, queries, depth), (kv_heads, keys, depth), (kv_heads, keys, width or depth)
+def inputs(rng, batch, heads, kv_heads, queries, keys, head_dim=64, head_dim_v=None, dtype=nk.bfloat16):
+    shapes = (heads, queries, head_dim), (kv_heads, keys, head_dim), (kv_heads, keys, head_dim_v or head_dim)
     return [random(rng, (batch, *shape), dtype) for shape in shapes]
 
 

@@ -64,7 +64,7 @@ def test_neighbouring_heads_share_their_keys():
 
 @on_the_host
 def test_packed_and_paged_equal_dense(rng):
-    q, k, v = inputs(rng, 2, 4, 2, 3, 8, depth=5, width=2, dtype=np.float64)
+    q, k, v = inputs(rng, 2, 4, 2, 3, 8, head_dim=5, head_dim_v=2, dtype=np.float64)
     want = attention(q, k, v, causal=True, kv_lengths=[8, 5])
     np.testing.assert_allclose(nk.paged_attention(q, *in_pages(rng, k, v, 4), [8, 5]), want)
     packed = [np.concatenate(x.swapaxes(1, 2)) for x in (q, k, v, want)]
@@ -73,7 +73,7 @@ def test_packed_and_paged_equal_dense(rng):
 
 @pytest.mark.parametrize("shape", [(0, 2, 1, 3, 4), (2, 2, 1, 0, 4), (2, 2, 1, 3, 0), (2, 0, 0, 3, 4)])
 def test_empty_inputs(rng, shape):
-    q, k, v = inputs(rng, *shape, depth=4, width=3, dtype=np.float32)
+    q, k, v = inputs(rng, *shape, head_dim=4, head_dim_v=3, dtype=np.float32)
     result, lse = attention(q, k, v, return_lse=True)
     assert result.shape == (*q.shape[:3], 3)
     assert not result.any() and (lse == -np.inf).all()

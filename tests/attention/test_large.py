@@ -34,10 +34,10 @@ def worst_row(torch, got, want):
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
-    ("kernel", "depth"), [("wgmma", 64), ("wgmma", 128), ("wgmma", 256), ("mma", 64), ("tiled", 64)]
+    ("kernel", "head_dim"), [("wgmma", 64), ("wgmma", 128), ("wgmma", 256), ("mma", 64), ("tiled", 64)]
 )
-def test_prefill_agrees_with_pytorch_and_with_itself(torch, kernel, depth, causal):
-    q, k, v = normal(torch, (3, 12, 1333, depth), (3, 4, 1333, depth), (3, 4, 1333, depth))
+def test_prefill_agrees_with_pytorch_and_with_itself(torch, kernel, head_dim, causal):
+    q, k, v = normal(torch, (3, 12, 1333, head_dim), (3, 4, 1333, head_dim), (3, 4, 1333, head_dim))
     q *= 3  # so that running peaks move
     with forcing(kernel):
         results = [torch.from_dlpack(attention(q, k, v, causal=causal)) for _ in range(5)]

@@ -13,14 +13,14 @@ attention = nk.scaled_dot_product_attention
 exhaustive = pytest.mark.exhaustive
 
 
-def arrays(queries, keys, depth, dtype=nk.bfloat16, batch=2):
+def arrays(queries, keys, head_dim, dtype=nk.bfloat16, batch=2):
     return tuple(
-        np.empty((batch, heads, length, depth), dtype) for heads, length in ((8, queries), (2, keys), (2, keys))
+        np.empty((batch, heads, length, head_dim), dtype) for heads, length in ((8, queries), (2, keys), (2, keys))
     )
 
 
 @pytest.mark.parametrize(
-    ("card", "queries", "depth", "dtype", "kernel"),
+    ("card", "queries", "head_dim", "dtype", "kernel"),
     [
         (H100, 512, 128, nk.bfloat16, "wgmma"),
         (H100, 1, 128, nk.bfloat16, "decode"),
@@ -31,20 +31,21 @@ def arrays(queries, keys, depth, dtype=nk.bfloat16, batch=2):
         (T4, 512, 64, nk.bfloat16, "tiled"),
     ],
 )
-def test_every_feature_stays_on_the_kernel_of_its_shape(card, queries, depth, dtype, kernel):
+def test_every_feature_stays_on_the_kernel_of_its_shape(card, queries, head_dim, dtype, kernel):
     features = {"mask": np.ones(600, bool), "softcap": 9, "kv_lengths": [1, 2], "score_mod": lambda s, b, h, i, j: s}
     for settings in ({}, features):
         assert (
-            program_of(attention, arrays(queries, 600, depth, dtype), settings, card).choices[0].kernel.name == kernel
+            program_of(attention, arrays(queries, 600, head_dim, dtype), settings, card).choices[0].kernel.name
+            == kernel
         )
 
 
 @pytest.mark.parametrize("card", KNOWN, ids=lambda card: card.architecture)
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_tiles_fit_shared_memory(card, dtype):
-    for depth in (1, 64, 96, 128, 192, 256, 512):
+    for head_dim in (1, 64, 96, 128, 192, 256, 512):
         for queries in (1, 7, 500):
-            for launch in program_of(attention, arrays(queries, 500, depth, dtype), {}, card).launches:
+            for launch in program_of(attention, arrays(queries, 500, head_dim, dtype), {}, card).launches:
                 assert launch.geometry.shared_bytes <= card.shared_per_block
 
 
@@ -66,19 +67,23 @@ def test_a_long_sequence_takes_no_scratch(card):
 
 
 @pytest.mark.parametrize(
-    ("card", "kernel", "depth", "instruction"),
+    ("card", "kernel", "head_dim", "instruction"),
     [
-        *((H100, "wgmma", depth, "wgmma.mma_async") for depth in (64, 128, 256)),
+        *((H100, "wgmma", head_dim, "wgmma.mma_async") for head_dim in (64, 128, 256)),
         (H100, "decode", 64, "mma.sync"),
         (H100, "tiled", 64, "fma.rn.f32"),
-        *(pytest.param(card, "mma", depth, "mma.sync", marks=exhaustive) for card in KNOWN[1:] for depth in (128, 256)),
+        *(
+            pytest.param(card, "mma", head_dim, "mma.sync", marks=exhaustive)
+            for card in KNOWN[1:]
+            for head_dim in (128, 256)
+        ),
         pytest.param(RTX_4090, "decode", 256, "mma.sync", marks=exhaustive),
         pytest.param(T4, "tiled", 512, "fma.rn.f32", marks=exhaustive),
     ],
 )
-def test_kernels_compile_cleanly(card, kernel, depth, instruction):
+def test_kernels_compile_cleanly(card, kernel, head_dim, instruction):
     with options.override(kernel=kernel):
-        (binary,) = compiled(card, attention, *arrays(1 if kernel == "decode" else 200, 200, depth))
+        (binary,) = compiled(card, attention, *arrays(1 if kernel == "decode" else 200, 200, head_dim))
     assert instruction in binary.ptx
     assert not float64_arithmetic(binary)
 
@@ -87,8 +92,8 @@ def test_a_float64_mask_is_not_mistaken_for_none():
     """NumPy's float64 dtype equals None, yet their kernels must not share compiled methods."""
     from numba.cuda.typing.typeof import typeof
 
-    from numbakern.attention.flash.scores import Scores
-    from numbakern.attention.flash.variants import Features
+    from numbakern.attention.mask import Mask
+    from numbakern.attention.problem import Features
 
-    masked, plain = (Scores(Features(np.dtype("f4"), 16, 16, mask=mask)) for mask in (np.dtype("f8"), None))
+    masked, plain = (Mask(Features(np.dtype("f4"), 16, 16, mask=mask)) for mask in (np.dtype("f8"), None))
     assert typeof(masked) != typeof(plain)

@@ -1,1 +1,1 @@
-"""The gradients of attention, recomputed from the lse."""
+"""The backward kernels, which recompute the softmax from the statistics that the forward pass saved."""

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from numbakern.attention.flash.rule import as_flag
-from numbakern.attention.indices import check_indices, on_host
+from numbakern.attention.checks import check_indices, on_host
+from numbakern.attention.problem import as_flag
 from numbakern.attention.rope import plans, reference
 from numbakern.base import dtypes
 from numbakern.call.declaration import declare
@@ -15,7 +15,7 @@ from numbakern.call.view import Spec, View
 def rope(
     x: Any, cos: Any, sin: Any, *, positions: Any = None, interleaved: bool = False, out: Any = None, stream: Any = None
 ) -> Any:
-    """Rotary position embedding: turn pairs of the entries of `x`, (B, H, S, D), by each token's angles.
+    """Rotary position embedding: rotate pairs of the entries of `x`, (B, H, S, D), by each token's angles.
 
     `cos` and `sin` are (positions, R), with 2R ≤ D. Entry i pairs with i + R, or 2i with 2i + 1 if `interleaved`, and
     entries from 2R on are kept. `positions` broadcasts to (B, S), and defaults to 0, 1, ....

@@ -6,9 +6,9 @@ import functools
 import numpy as np
 
 import numbakern as nk
-from numbakern.attention.backward.op import DENSE, PACKED
-from numbakern.attention.flash import op as forward
-from numbakern.attention.flash.rule import as_rule
+from numbakern.attention import op as forward
+from numbakern.attention.grad import DENSE_BACKWARD, PACKED_BACKWARD
+from numbakern.attention.problem import as_settings
 from numbakern.base import dtypes
 from tests.attention.oracle import forcing
 from tests.support.checks import assert_close, epsilon, guarded, random, wide
@@ -18,7 +18,7 @@ KERNELS = ["wgmma", "mma", "tiled"]
 
 def backward(q, k, v, *starts, dy=None, d_lse=None, deterministic=True, **settings):
     """The backward op with all its arguments. The reference does the forward pass, so that it need not be compiled."""
-    rule = as_rule(settings.get("causal", False), *map(settings.get, ("window", "scale", "softcap")), None, False)
+    rule = as_settings(settings.get("causal", False), *map(settings.get, ("window", "scale", "softcap")), None, False)
     extras = starts or tuple(map(settings.get, ("mask", "q_lengths", "kv_lengths")))
     with nk.options(backend="numpy"):
         attend = forward.PACKED if starts else forward.DENSE
@@ -29,7 +29,7 @@ def backward(q, k, v, *starts, dy=None, d_lse=None, deterministic=True, **settin
     dy = random(np.random.default_rng(1), result.shape, q.dtype) if dy is None else dy
     d_lse = None if d_lse is None else d_lse.astype(dtypes.computed_as(q.dtype))
     saved = result.astype(q.dtype), statistics.astype(dtypes.computed_as(q.dtype))
-    op = PACKED if starts else DENSE
+    op = PACKED_BACKWARD if starts else DENSE_BACKWARD
     return functools.partial(op, q, k, v, *saved, dy, d_lse, *extras, rule=rule, deterministic=deterministic)
 
 

@@ -1,4 +1,4 @@
-"""Scores so large that an lse could not hold the log of the softmax's sum, from the forward kernel to the backward."""
+"""Mask so large that an lse could not hold the log of the softmax's sum, from the forward kernel to the backward."""
 
 import numpy as np
 import pytest
@@ -54,10 +54,12 @@ def test_scores_that_are_modified(backend, kernel, dtype, settings):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [np.float16, nk.bfloat16, np.float32])
-@pytest.mark.parametrize(("queries", "keys", "depth"), [(300, 300, 64), (2, 3000, 128), (8, 300, 64), (300, 300, 256)])
-def test_both_passes_round_their_scores_alike(rng, dtype, queries, keys, depth):
+@pytest.mark.parametrize(
+    ("queries", "keys", "head_dim"), [(300, 300, 64), (2, 3000, 128), (8, 300, 64), (300, 300, 256)]
+)
+def test_both_passes_round_their_scores_alike(rng, dtype, queries, keys, head_dim):
     """Each query's weights sum to 1, so with dy = 1 a column of dv sums to the number of queries."""
-    q, k, v = inputs(rng, 1, 2, 2, queries, keys, depth, dtype=dtype)
+    q, k, v = inputs(rng, 1, 2, 2, queries, keys, head_dim, dtype=dtype)
     q, k = ((3000 * wide(x)).astype(dtype) for x in (q, k))
     dv = nk.vjp(attention, q, k, v)[1](np.ones_like(q))["v"]
     np.testing.assert_allclose(wide(dv).sum(axis=2), queries, rtol=0.01)

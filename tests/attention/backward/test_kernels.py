@@ -60,7 +60,7 @@ def test_a_cotangent_for_the_lse(backend, rng, kernel):
 @exhaustive
 @every_kernel
 def test_a_cap_and_a_boolean_mask(backend, rng, kernel):
-    q, k, v = inputs(rng, 2, 2, 1, 70, 150, depth=40, width=80, dtype=np.float16)
+    q, k, v = inputs(rng, 2, 2, 1, 70, 150, head_dim=40, head_dim_v=80, dtype=np.float16)
     mask = rng.random((2, 1, 70, 150)) < 0.5
     mask[0, 0, 3], mask[1, 0, :, :130] = False, False
     dq, dk, dv = check(kernel, q, k, v, mask=mask, softcap=2.5, kv_lengths=[149, 150])
@@ -129,7 +129,7 @@ def test_packed_sequences(backend, rng, kernel):
 
 @pytest.mark.targets("sm_75")
 @pytest.mark.parametrize(
-    ("kernel", "dtype", "depth", "width"),
+    ("kernel", "dtype", "head_dim", "head_dim_v"),
     [
         ("tiled", np.float64, 512, 512),
         pytest.param("tiled", np.float32, 300, 3, marks=exhaustive),
@@ -137,8 +137,8 @@ def test_packed_sequences(backend, rng, kernel):
         pytest.param("mma", np.float16, 96, 40, marks=exhaustive),
     ],
 )
-def test_the_oldest_card(backend, rng, kernel, dtype, depth, width):
-    check(kernel, *inputs(rng, 1, 1, 1, 37, 50, depth, width, dtype), causal=True)
+def test_the_oldest_card(backend, rng, kernel, dtype, head_dim, head_dim_v):
+    check(kernel, *inputs(rng, 1, 1, 1, 37, 50, head_dim, head_dim_v, dtype), causal=True)
 
 
 def test_large_heads_take_a_sweep_for_each_gradient(backend, rng):
@@ -148,10 +148,10 @@ def test_large_heads_take_a_sweep_for_each_gradient(backend, rng):
 
 @exhaustive
 @every_kernel
-@pytest.mark.parametrize("depth", [64, 128])
+@pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_every_candidate(backend, rng, kernel, depth, deterministic):
-    arrays, settings = inputs(rng, 1, 4, 2, 300, 420, depth), {"causal": True, "deterministic": deterministic}
+def test_every_candidate(backend, rng, kernel, head_dim, deterministic):
+    arrays, settings = inputs(rng, 1, 4, 2, 300, 420, head_dim), {"causal": True, "deterministic": deterministic}
     with forcing(kernel):
         choice = program_of(backward(*arrays, **settings), (), {}).choices[0]
     for config in choice.kernel.candidates(choice.problem, hardware()):

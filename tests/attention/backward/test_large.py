@@ -18,10 +18,10 @@ def torch():
     return module
 
 
-def tensors(torch, batch, heads, kv_heads, queries, keys, depth, dtype):
+def tensors(torch, batch, heads, kv_heads, queries, keys, head_dim, dtype):
     """q, k, v and dy."""
     shapes = (heads, queries), (kv_heads, keys), (kv_heads, keys), (heads, queries)
-    return [torch.randn(batch, *shape, depth, device="cuda", dtype=getattr(torch, dtype)) for shape in shapes]
+    return [torch.randn(batch, *shape, head_dim, device="cuda", dtype=getattr(torch, dtype)) for shape in shapes]
 
 
 def plain_gradients(torch, q, k, v, dy, causal=False, window=None, softcap=None):
@@ -61,10 +61,10 @@ def test_no_worse_than_twice_plain_half_precision(torch, kernel, shape, dtype, s
             assert error.abs().max() <= 2 * allowed.abs().max(), name
 
 
-@pytest.mark.parametrize("depth", [64, 128])
+@pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize("causal", [False, True])
-def test_bits_repeat(torch, depth, causal):
-    q, k, v, dy = tensors(torch, 2, 8, 4, 4000, 4000, depth, "bfloat16")
+def test_bits_repeat(torch, head_dim, causal):
+    q, k, v, dy = tensors(torch, 2, 8, 4, 4000, 4000, head_dim, "bfloat16")
     pullback = nk.vjp(attention, q, k, v, causal=causal)[1]
     first = pullback(dy)
     for _ in range(10):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import numbakern as nk
-from numbakern.attention.backward.op import DENSE
-from numbakern.attention.flash.rule import as_rule
+from numbakern.attention.grad import DENSE_BACKWARD
+from numbakern.attention.problem import as_settings
 from numbakern.base import dtypes, options
 from numbakern.base.hardware import A100, H100, KIB, KNOWN, RTX_4090, T4
 from numbakern.call.explain import program_of
@@ -17,13 +17,15 @@ from tests.support.compiling import compiled, float64_arithmetic
 exhaustive = pytest.mark.exhaustive
 
 
-def backward(tokens, depth, dtype=nk.bfloat16, heads=2, mask=None, deterministic=True):
+def backward(tokens, head_dim, dtype=nk.bfloat16, heads=2, mask=None, deterministic=True):
     x, statistics = (
-        np.empty((1, heads, tokens, depth), dtype),
+        np.empty((1, heads, tokens, head_dim), dtype),
         np.empty((1, heads, tokens, 2), dtypes.computed_as(np.dtype(dtype))),
     )
-    rule = as_rule(True, None, None, None, None, True)
-    return partial(DENSE, x, x, x, x, statistics, x, None, mask, None, None, rule=rule, deterministic=deterministic)
+    rule = as_settings(True, None, None, None, None, True)
+    return partial(
+        DENSE_BACKWARD, x, x, x, x, statistics, x, None, mask, None, None, rule=rule, deterministic=deterministic
+    )
 
 
 def planned(card, *args, **kwargs):
@@ -31,7 +33,7 @@ def planned(card, *args, **kwargs):
 
 
 @pytest.mark.parametrize(
-    ("card", "depth", "dtype", "kernel"),
+    ("card", "head_dim", "dtype", "kernel"),
     [
         (H100, 96, nk.bfloat16, "wgmma"),
         (H100, 256, nk.bfloat16, "mma"),
@@ -43,16 +45,16 @@ def planned(card, *args, **kwargs):
         (T4, 64, nk.bfloat16, "tiled"),
     ],
 )
-def test_masks_stay_on_the_kernel_of_their_shape(card, depth, dtype, kernel):
+def test_masks_stay_on_the_kernel_of_their_shape(card, head_dim, dtype, kernel):
     for mask in (None, np.ones(500, bool), np.ones(500)):
-        assert planned(card, 500, depth, dtype, mask=mask).choices[0].kernel.name == kernel
+        assert planned(card, 500, head_dim, dtype, mask=mask).choices[0].kernel.name == kernel
 
 
 @pytest.mark.parametrize("card", [*KNOWN, replace(T4, shared_per_block=48 * KIB)], ids=lambda card: card.architecture)
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_tiles_fit_shared_memory(card, dtype):
-    for depth in (1, 64, 96, 128, 192, 256, 512):
-        for launch in planned(card, 500, depth, dtype, mask=np.ones(500)).launches:
+    for head_dim in (1, 64, 96, 128, 192, 256, 512):
+        for launch in planned(card, 500, head_dim, dtype, mask=np.ones(500)).launches:
             assert launch.geometry.shared_bytes <= card.shared_per_block
 
 
@@ -66,7 +68,7 @@ def test_scratch_grows_with_the_tokens_alone(card, token_bytes):
 
 
 @pytest.mark.parametrize(
-    ("card", "kernel", "depth", "deterministic", "instruction"),
+    ("card", "kernel", "head_dim", "deterministic", "instruction"),
     [
         (H100, "wgmma", 64, True, "wgmma.mma_async"),
         (H100, "wgmma", 128, False, "wgmma.mma_async"),
@@ -75,16 +77,16 @@ def test_scratch_grows_with_the_tokens_alone(card, token_bytes):
         pytest.param(H100, "wgmma", 64, False, "wgmma.mma_async", marks=exhaustive),
         pytest.param(H100, "wgmma", 128, True, "wgmma.mma_async", marks=exhaustive),
         *(
-            pytest.param(card, "mma", depth, True, "mma.sync", marks=exhaustive)
+            pytest.param(card, "mma", head_dim, True, "mma.sync", marks=exhaustive)
             for card in (A100, H100)
-            for depth in (128, 256)
+            for head_dim in (128, 256)
         ),
         pytest.param(H100, "tiled", 192, True, "fma.rn.f32", marks=exhaustive),
         pytest.param(T4, "tiled", 512, True, "fma.rn.f32", marks=exhaustive),
     ],
 )
-def test_kernels_compile_cleanly(card, kernel, depth, deterministic, instruction):
+def test_kernels_compile_cleanly(card, kernel, head_dim, deterministic, instruction):
     with options.override(kernel=kernel):
-        binaries = compiled(card, backward(200, depth, deterministic=deterministic))
+        binaries = compiled(card, backward(200, head_dim, deterministic=deterministic))
     assert instruction in binaries[1].ptx
     assert not any(map(float64_arithmetic, binaries))

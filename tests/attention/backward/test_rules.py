@@ -5,7 +5,7 @@ import pytest
 
 import numbakern as nk
 from tests.attention.oracle import inputs
-from tests.attention.test_rope import tables
+from tests.attention.rope.test_rope import tables
 from tests.support.checks import assert_close, epsilon, random
 from tests.support.gradients import check_against_numpy, check_differences
 

@@ -1,0 +1,535 @@
+"""Planning the backward kernels: their problems, parameters, tiles and launches."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from numbakern.arrays.reductions.lowering import lower_reduction
+from numbakern.attention.params import Schedule, ScoreParams, SeqlenInfo, TmaSource, as_heads
+from numbakern.attention.problem import (
+    ROW_THREADS,
+    Features,
+    Operands,
+    Problem,
+    Variant,
+    accumulator_scalar,
+    declines_tensor_cores,
+    faults,
+    readable,
+    score_params,
+    seqlen_info,
+    tma_source,
+)
+from numbakern.base import dtypes
+from numbakern.base.hardware import Hardware
+from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
+from numbakern.base.shared_layout import (
+    MBARRIER_BYTES,
+    Repeated,
+    SharedLayout,
+    Union,
+    aligned,
+    padded_pitch,
+    pipeline_barriers,
+)
+from numbakern.base.stable_ids import stable_ids
+from numbakern.call import copies
+from numbakern.call.program import Program
+from numbakern.call.view import VECTOR_BYTES, View
+from numbakern.compiler.parameters import I32, Address, Arguments, Scalar, Tensor3
+from numbakern.dispatch.kernel import Kernel
+
+if TYPE_CHECKING:
+    import numbakern.attention.backward.epilogue
+    import numbakern.attention.backward.mma
+    import numbakern.attention.backward.preprocess
+    import numbakern.attention.backward.simt
+    import numbakern.attention.backward.wgmma
+
+BLOCK_N = 128
+CONSUMERS = 2
+"""A tile of the Hopper kernel has 64 keys for each of its consumer warpgroups."""
+DQ_PART_BYTES = 64 * 64 * 4
+"""The float32 part of dQ that one of those warpgroups makes at each iteration."""
+SWEEP_BLOCK_M = 64
+"""The queries in a block of the statistics that sweeps read."""
+PROCESS_THREADS = 256
+"""The threads in a block of the preprocess and postprocess kernels."""
+ROW_MAX, LOG_SUM, DELTA, LSE_LOG2 = range(4)
+"""The planes of a block's statistics, which `softmax.py` describes."""
+PLANES = 3
+"""The planes without `LSE_LOG2`, which only the Hopper kernel reads."""
+_STORE_BYTES = 16 * 128
+"""The shared memory of each warp that stores a gradient from accumulators."""
+POSTPROCESS_LAYOUT = SharedLayout(store=Repeated(PROCESS_THREADS // 32, _STORE_BYTES))
+_LEAST_WAVES = 2
+"""With fewer waves of tiles of keys, a group's heads are divided among blocks."""
+_MOST_STAGES = 4
+_WGMMA_HEAD_DIMS = (64, 128)
+_QUERY_BYTES = 8
+"""The bytes for each entry of a query: q, dO, and the float32 dQ."""
+
+_PREPROCESS = KernelRef("attention_bwd_preprocess", lambda: numbakern.attention.backward.preprocess.build)
+_POSTPROCESS = KernelRef("attention_bwd_postprocess", lambda: numbakern.attention.backward.epilogue.build_postprocess)
+
+
+@stable_ids("attention_backward")
+@dataclass(frozen=True)
+class BackwardProblem(Problem):
+    deterministic: bool = True
+
+    def l2_schedule(self, tokens: int, block: int, heads: int, l2_group: int) -> Schedule:
+        """`tiles`, in groups of equal size that have about `l2_group` batch-heads."""
+        schedule = self.tiles(tokens, block, heads)
+        groups = max(schedule.batch_heads // max(l2_group, 1), 1)
+        return schedule._replace(l2_group=ceil_div(schedule.batch_heads, groups))
+
+    def heads_per_tile(self, hardware: Hardware, block_n: int) -> int:
+        """The query heads that one tile of keys serves: as many of its group as leave the card enough tiles."""
+        tiles, least = self.tiles(self.seqlen_k, block_n, self.heads).tiles, _LEAST_WAVES * hardware.multiprocessors
+        divisors = (count for count in range(self.group, 1, -1) if self.group % count == 0)
+        return next((count for count in divisors if tiles // count >= least), 1)
+
+
+class BackwardOperands(NamedTuple):
+    """Views as in the forward pass."""
+
+    forward: Operands
+    do: View
+    d_lse: View | None
+    dq: View
+    dk: View
+    dv: View
+
+
+# The kernels' parameters
+
+
+class Saved(NamedTuple):
+    """What the forward pass gave, and the cotangents. That of the lse may have the address 0."""
+
+    o: Tensor3
+    statistics: Tensor3
+    do: Tensor3
+    d_lse: Tensor3
+    head_dim_v: I32
+
+
+class Workspace(NamedTuple):
+    """Arrays with an entry for each block of queries. An address is 0 if the kernel has no use for the array."""
+
+    statistics: Address
+    """These are (blocks, planes, block_m)."""
+    dq_accum: Address
+    """dQ in float32, in the order of the accumulators that made it."""
+    dq_semaphores: Address
+    """For each part of `dq_accum`, the count of tiles of keys up to the last that has added to it."""
+    tile_counter: Address
+    """One count, of the tiles of keys that have been taken."""
+    heads: I32
+    m_blocks: I32
+
+
+class Gradient(NamedTuple):
+    array: Tensor3
+    """Its rows are whole vectors, with padding after `head_dim` if need be."""
+    head_dim: I32
+    scale: Scalar
+    """What the accumulator is multiplied by on its way out."""
+
+
+class TmaSources(NamedTuple):
+    q: TmaSource
+    k: TmaSource
+    v: TmaSource
+    do: TmaSource
+    heads_per_tile: I32
+
+
+class Side(NamedTuple):
+    """The arrays of the queries, or those of the keys."""
+
+    qk: Tensor3
+    """q or k, whose product is s."""
+    dov: Tensor3
+    """dO or v, whose product is dp."""
+    group: I32
+    """The query heads for each of its heads."""
+
+
+class Sides(NamedTuple):
+    resident: Side
+    streamed: Side
+    head_dim: I32
+    head_dim_v: I32
+    heads_per_tile: I32
+
+
+# What runs before and after
+
+
+@dataclass(frozen=True)
+class ProcessConfig:
+    """A block of the preprocess or postprocess kernel takes `block_m` queries."""
+
+    block_m: int
+    planes: int = 0
+
+
+class _Preprocessed(NamedTuple):
+    do: View
+    workspace: Workspace
+    params: ScoreParams
+    seqlens: SeqlenInfo
+
+
+def _preprocess(
+    program: Program,
+    problem: BackwardProblem,
+    operands: BackwardOperands,
+    config: ProcessConfig,
+    *,
+    dq_accum: bool = False,
+    ordered: bool = False,
+) -> _Preprocessed:
+    """Record the launch that fills the workspace, and return the arguments of the kernels that follow it."""
+    features, forward = problem.features, operands.forward
+    schedule = problem.tiles(problem.seqlen_q, config.block_m, problem.heads)
+    o, do = (readable(program, x, features.dtype) for x in (forward.o, operands.do))
+    blocks = schedule.tiles
+    workspace = Workspace(
+        statistics=program.scratch((blocks, config.planes, config.block_m), features.accumulator).address,
+        dq_accum=program.scratch((blocks, CONSUMERS * DQ_PART_BYTES), dtypes.UINT8).address if dq_accum else 0,
+        dq_semaphores=program.scratch((blocks, CONSUMERS), dtypes.INT32).address if ordered else 0,
+        tile_counter=program.scratch((1,), dtypes.INT32).address if dq_accum else 0,
+        heads=problem.heads,
+        m_blocks=schedule.m_blocks,
+    )
+    params, seqlens = score_params(forward), seqlen_info(program, problem, forward)
+    saved = Saved(
+        o=as_heads(o),
+        statistics=as_heads(forward.statistics),
+        do=as_heads(do),
+        d_lse=as_heads(operands.d_lse),
+        head_dim_v=forward.o.shape[-1],
+    )
+    program.launch(
+        _PREPROCESS,
+        Variant(Features(features.dtype, 0, features.head_dim_v, packed=features.packed), config),
+        Arguments(
+            saved=saved,
+            workspace=workspace,
+            params=params,
+            seqlens=seqlens,
+            schedule=schedule,
+            faults=faults(program, problem),
+        ),
+        grid=blocks,
+        block=PROCESS_THREADS,
+    )
+    return _Preprocessed(do, workspace, params, seqlens)
+
+
+def _with_gradients(
+    program: Program, operands: BackwardOperands, kv_splits: int, launch: Callable[[Gradient, Gradient, Gradient], None]
+) -> None:
+    """Call `launch` with dQ, dK and dV, and record what must follow. A KV head's gradients come in `kv_splits`."""
+    targets, splits, scale = (operands.dq, operands.dk, operands.dv), (1, kv_splits, kv_splits), operands.forward.scale
+    stored = [
+        view
+        if count == 1 and view.vectorizable(VECTOR_BYTES // view.itemsize)
+        else program.scratch((view.shape[0], view.shape[1] * count, *view.shape[2:]), view.dtype, aligned_rows=True)
+        for view, count in zip(targets, splits, strict=True)
+    ]
+    dq, dk, dv = (
+        Gradient(array=as_heads(view), head_dim=view.shape[-1], scale=accumulator_scalar(view.dtype, factor))
+        for view, factor in zip(stored, (scale, scale, 1.0), strict=True)
+    )
+    launch(dq, dk, dv)
+    for target, view, count in zip(targets, stored, splits, strict=True):
+        if count > 1:
+            partials = view.reshape(*target.shape[:2], count, *target.shape[2:])
+            if target.contiguous:
+                lower_reduction(program, "sum", target, partials, (2,))
+            else:  # packed tokens come before heads
+                lower_reduction(program, "sum", target.swapaxes(1, 2), partials.moveaxis(3, 1), (3,))
+        elif view is not target:
+            copies.copy(program, target, view)
+
+
+# The Hopper kernel
+
+
+def shared_planes(features: Features) -> range:
+    """The planes that the Hopper kernel brings to shared memory. They are the last of those that it is given."""
+    return range(PLANES) if features.prescaled else range(DELTA, LSE_LOG2 + 1)
+
+
+@stable_ids(
+    head_dim="size", kv_stages="key_stages", dq_by_tma="staged", v_in_registers="values_in_registers", l2_mib="band_mib"
+)
+@dataclass(frozen=True)
+class WgmmaConfig:
+    head_dim: int
+    """Both head sizes are padded to this: 64 or 128."""
+    ordered: bool
+    """Whether the tiles of keys add to dQ in a fixed order."""
+    stages: int = 3
+    kv_stages: int = 1
+    dq_by_tma: bool = True
+    """Whether dQ leaves through shared memory and TMA. Otherwise each thread adds its part atomically, in no order."""
+    v_in_registers: bool = False
+    l2_mib: int = 16
+    """Heads are worked on together while their Q, dO and dQ fit in so much of L2."""
+
+    @property
+    def block_m(self) -> int:
+        return CONSUMERS * 64 * 64 // self.head_dim
+
+    @property
+    def threads(self) -> int:
+        return 128 * (CONSUMERS + 1)
+
+    def layout(self, features: Features) -> SharedLayout:
+        kv_bytes, q_bytes = 2 * BLOCK_N * self.head_dim, 2 * self.block_m * self.head_dim
+        return SharedLayout(
+            ds=Repeated(2, 2 * BLOCK_N * self.block_m),
+            dq=Repeated(CONSUMERS, self.dq_by_tma * DQ_PART_BYTES),
+            kv_stage=Repeated(self.kv_stages, k=kv_bytes, v=kv_bytes),
+            q_stage=Repeated(self.stages, q=q_bytes, do=q_bytes),
+            statistics=Repeated(self.stages, len(shared_planes(features)) * 4 * self.block_m),
+            kv_barriers=pipeline_barriers(_MOST_STAGES),
+            q_barriers=pipeline_barriers(_MOST_STAGES),
+            ds_barrier=MBARRIER_BYTES,
+            ragged_barrier=MBARRIER_BYTES,
+            dq_full=Repeated(CONSUMERS, MBARRIER_BYTES),
+            dq_empty=Repeated(CONSUMERS, MBARRIER_BYTES),
+            # The loads run ahead of an entry's last reader by at most their pipeline's stages, and two iterations more.
+            work_tiles=aligned(256, Repeated(4, 48)),
+            q_blocks=aligned(256, Repeated(8, 32)),
+        )
+
+
+class Wgmma(Kernel[BackwardProblem, WgmmaConfig]):
+    name = "wgmma"
+    builder = KernelRef("attention_bwd_wgmma", lambda: numbakern.attention.backward.wgmma.build)
+
+    def declines(self, problem: BackwardProblem, hardware: Hardware) -> str | None:
+        if not hardware.hopper:
+            return "it needs compute capability 9.0"
+        if max(problem.features.head_dim, problem.features.head_dim_v) > _WGMMA_HEAD_DIMS[-1]:
+            return f"its backward pass takes head sizes up to {_WGMMA_HEAD_DIMS[-1]}"
+        return declines_tensor_cores(problem, hardware)
+
+    def choose(self, problem: BackwardProblem, hardware: Hardware) -> WgmmaConfig:
+        return next(self.candidates(problem, hardware))
+
+    def candidates(self, problem: BackwardProblem, hardware: Hardware) -> Iterator[WgmmaConfig]:
+        features = problem.features
+        head_dim = next(size for size in _WGMMA_HEAD_DIMS if max(features.head_dim, features.head_dim_v) <= size)
+        usual = WgmmaConfig(head_dim, problem.deterministic, v_in_registers=head_dim == 64 and not features.prescaled)
+        # The statistics of 128 queries an iteration leave no room for a third stage, unless dQ needs none.
+        pipelines = usual, replace(usual, stages=2, kv_stages=2), replace(usual, stages=2)
+        best = next(config for config in pipelines if config.layout(features).nbytes <= hardware.shared_per_block)
+        yield from (best, replace(best, l2_mib=32))
+        if not problem.deterministic:
+            yield from (replace(best, ordered=True), replace(usual, dq_by_tma=False))
+
+    def launch(
+        self, program: Program, problem: BackwardProblem, config: WgmmaConfig, operands: BackwardOperands
+    ) -> None:
+        forward, head_dim, block_m = operands.forward, config.head_dim, config.block_m
+        features = replace(problem.features, head_dim=head_dim, head_dim_v=head_dim, windowed=False, mask_vector=1)
+        process = ProcessConfig(block_m, shared_planes(features).stop)
+        do, workspace, params, seqlens = _preprocess(
+            program, problem, operands, process, dq_accum=True, ordered=config.ordered
+        )
+        sources = TmaSources(
+            q=tma_source(program, forward.q, features.dtype, block_m),
+            k=tma_source(program, forward.k, features.dtype, BLOCK_N),
+            v=tma_source(program, forward.v, features.dtype, BLOCK_N),
+            do=tma_source(program, do, features.dtype, block_m),
+            heads_per_tile=problem.heads_per_tile(program.hardware, BLOCK_N),
+        )
+        l2_group = (config.l2_mib << 20) // (problem.seqlen_q * head_dim * _QUERY_BYTES)
+        schedule = problem.l2_schedule(problem.seqlen_k, BLOCK_N, problem.heads // sources.heads_per_tile, l2_group)
+        q_blocks = problem.tiles(problem.seqlen_q, block_m, problem.heads)
+
+        def launch(dq: Gradient, dk: Gradient, dv: Gradient) -> None:
+            program.launch(
+                self.builder,
+                Variant(features, replace(config, l2_mib=WgmmaConfig.l2_mib)),
+                Arguments(
+                    sources=sources,
+                    dk=dk,
+                    dv=dv,
+                    workspace=workspace,
+                    params=params,
+                    seqlens=seqlens,
+                    schedule=schedule,
+                ),
+                grid=min(schedule.tiles, program.hardware.multiprocessors),
+                block=config.threads,
+                shared=config.layout(features).nbytes,
+            )
+            program.launch(
+                _POSTPROCESS,
+                Variant(Features(features.dtype, 0, 0, packed=features.packed), ProcessConfig(block_m)),
+                Arguments(dq=dq, workspace=workspace, seqlens=seqlens, schedule=q_blocks),
+                grid=q_blocks.tiles,
+                block=PROCESS_THREADS,
+                shared=POSTPROCESS_LAYOUT.nbytes,
+            )
+
+        _with_gradients(program, operands, problem.group // sources.heads_per_tile, launch)
+
+
+# The kernels that work in sweeps
+
+
+@dataclass(frozen=True)
+class MmaSweep:
+    wanted: str
+    """Whose gradients it finds: `"q"`, `"kv"`, or for large heads `"k"` and `"v"` apart."""
+    warps: int
+    """Each warp takes 16 resident rows."""
+    columns: int
+    """The streamed rows of one iteration, which are the columns of s."""
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.warps
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    def head_splits(self, features: Features) -> int:
+        return 1
+
+    def layout(self, features: Features) -> SharedLayout:
+        qk, dov, columns = padded_pitch(features.head_dim, 2), padded_pitch(features.head_dim_v, 2), self.columns
+        stage = Repeated(2, streamed_qk=columns * qk, streamed_dov=columns * dov, statistics=4 * PLANES * columns)
+        mainloop = SharedLayout(resident_qk=self.rows * qk, resident_dov=self.rows * dov, stage=stage)
+        return Union(mainloop=mainloop, store=Repeated(self.warps, _STORE_BYTES))
+
+
+@dataclass(frozen=True)
+class SimtSweep:
+    wanted: str
+    """Whose gradients it finds: `"q"` or `"kv"`."""
+    rows: int
+    """The resident rows, and also the streamed rows of one iteration."""
+    chunks: int
+    """The chunks of each gradient's columns that one block finds. A wider head is split among several blocks."""
+
+    @property
+    def threads(self) -> int:
+        return ROW_THREADS * ROW_THREADS
+
+    def head_splits(self, features: Features) -> int:
+        size = features.head_dim if self.wanted == "q" else max(features.head_dim, features.head_dim_v)
+        return ceil_div(size, self.chunks * features.chunk_columns)
+
+    def layout(self, features: Features) -> SharedLayout:
+        chunk = self.rows * padded_pitch(features.chunk_columns, features.dtype.itemsize)
+        scores = self.rows * padded_pitch(self.rows, features.accumulator.itemsize)
+        return SharedLayout(stage=Repeated(2, streamed=chunk, resident=chunk), ds=scores, p=scores)
+
+
+@dataclass(frozen=True)
+class SweepsConfig:
+    sweeps: tuple[MmaSweep | SimtSweep, ...]
+
+
+class _Sweeps(Kernel[BackwardProblem, SweepsConfig]):
+    builder: ClassVar[KernelRef[Any]]
+
+    @abstractmethod
+    def configs(self, features: Features) -> Iterator[SweepsConfig]:
+        """The best config first, and then smaller ones for cards with less shared memory."""
+
+    def compiled(self, features: Features) -> Features:
+        """The features without those that make no difference to the code."""
+        return replace(features, windowed=False, mask_vector=1)
+
+    def choose(self, problem: BackwardProblem, hardware: Hardware) -> SweepsConfig:
+        return next(self.candidates(problem, hardware))
+
+    def candidates(self, problem: BackwardProblem, hardware: Hardware) -> Iterator[SweepsConfig]:
+        for config in self.configs(problem.features):
+            if all(sweep.layout(problem.features).nbytes <= hardware.shared_per_block for sweep in config.sweeps):
+                yield config
+
+    def launch(
+        self, program: Program, problem: BackwardProblem, config: SweepsConfig, operands: BackwardOperands
+    ) -> None:
+        features, forward, hardware = problem.features, operands.forward, program.hardware
+        do, workspace, params, seqlens = _preprocess(program, problem, operands, ProcessConfig(SWEEP_BLOCK_M, PLANES))
+        q, k, v = (readable(program, view, features.dtype) for view in (forward.q, forward.k, forward.v))
+        queries = Side(qk=as_heads(q), dov=as_heads(do), group=1)
+        keys = Side(qk=as_heads(k), dov=as_heads(v), group=problem.group)
+        for_dq = Sides(resident=queries, streamed=keys, head_dim=q.shape[-1], head_dim_v=v.shape[-1], heads_per_tile=1)
+        heads_per_tile = problem.heads_per_tile(hardware, config.sweeps[-1].rows)
+        for_dkv = for_dq._replace(resident=keys, streamed=queries, heads_per_tile=heads_per_tile)
+
+        def launch(dq: Gradient, dk: Gradient, dv: Gradient) -> None:
+            for sweep in config.sweeps:
+                if sweep.wanted == "q":
+                    sides, d_qk, d_v, resident, streamed = for_dq, dq, dq, problem.seqlen_q, problem.seqlen_k
+                else:
+                    sides, d_qk, d_v, resident, streamed = for_dkv, dk, dv, problem.seqlen_k, problem.seqlen_q
+                streamed_bytes = streamed * sides.heads_per_tile * (q.shape[-1] + v.shape[-1]) * q.itemsize
+                l2_group = hardware.l2_bytes // 2 // streamed_bytes if problem.uneven else 1
+                schedule = problem.l2_schedule(resident, sweep.rows, problem.heads // sides.heads_per_tile, l2_group)
+                program.launch(
+                    self.builder,
+                    Variant(self.compiled(features), sweep),
+                    Arguments(
+                        sides=sides,
+                        d_qk=d_qk,
+                        dv=d_v,
+                        workspace=workspace,
+                        params=params,
+                        seqlen_info=seqlens,
+                        schedule=schedule,
+                    ),
+                    grid=schedule.tiles * sweep.head_splits(features),
+                    block=sweep.threads,
+                    shared=sweep.layout(features).nbytes,
+                )
+
+        _with_gradients(program, operands, problem.group // heads_per_tile, launch)
+
+
+class Mma(_Sweeps):
+    name = "mma"
+    builder = KernelRef("attention_bwd_mma", lambda: numbakern.attention.backward.mma.build)
+
+    def declines(self, problem: BackwardProblem, hardware: Hardware) -> str | None:
+        if reason := declines_tensor_cores(problem, hardware):
+            return reason
+        return None if any(self.candidates(problem, hardware)) else "its tiles would not fit in shared memory"
+
+    def configs(self, features: Features) -> Iterator[SweepsConfig]:
+        both = features.head_dim + features.head_dim_v
+        of_keys = ("kv",) if both <= 256 else ("k", "v")  # by the registers that their accumulators take
+        widest = 64 if both <= 128 and features.mask is None else 32
+        for warps, columns in ((4, widest), (8, widest), (4, 16), (2, 16)):
+            yield SweepsConfig(tuple(MmaSweep(wanted, warps, columns) for wanted in ("q", *of_keys)))
+
+
+class Tiled(_Sweeps):
+    name = "tiled"
+    builder = KernelRef("attention_bwd_tiled", lambda: numbakern.attention.backward.simt.build)
+
+    def compiled(self, features: Features) -> Features:
+        return replace(super().compiled(features), head_dim=0, head_dim_v=0)
+
+    def configs(self, features: Features) -> Iterator[SweepsConfig]:
+        needed = ceil_div(max(features.head_dim, features.head_dim_v), features.chunk_columns)
+        for rows in (64, 32, 16) if features.accumulator.itemsize == 4 else (32, 16):
+            chunks = ceil_div(needed, ceil_div(needed, 3 if rows == 64 else 4))
+            yield SweepsConfig((SimtSweep("q", rows, chunks), SimtSweep("kv", rows, chunks)))

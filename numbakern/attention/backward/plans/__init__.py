@@ -1,1 +1,0 @@
-"""Planning the backward kernels."""

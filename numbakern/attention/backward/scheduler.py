@@ -1,0 +1,145 @@
+"""The backward pass's work tiles: blocks of queries, the tiles of keys that meet them, and sweeps.
+
+Keys see queries by the very rule by which queries see keys, once the two are swapped. So a tile of keys is a
+`WorkTile` of the `transposed` problem: its rows and its `q_` fields are the keys', and its "keys" are queries.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from numba import cuda
+
+from numbakern.attention.backward.plans import PLANES, SWEEP_BLOCK_M, Side, Sides, Workspace
+from numbakern.attention.params import Schedule, SeqlenInfo
+from numbakern.attention.problem import Features
+from numbakern.attention.scheduler import TileScheduler, WorkTile, query_of, split_range
+from numbakern.attention.tiles import COPY_THREADS, copy_row
+from numbakern.compiler.language import Static, at, device, i32
+from numbakern.ptx.arithmetic import divide
+from numbakern.tiles.padded import PaddedTile
+
+
+@device
+def transposed(seqlens: SeqlenInfo) -> SeqlenInfo:
+    batch, seqlen_q, seqlen_k, q_lengths, kv_lengths, group, left, right = seqlens
+    return SeqlenInfo(batch, seqlen_k, seqlen_q, kv_lengths, q_lengths, group, right, left)
+
+
+@device
+def visible(seqlens: SeqlenInfo, tile: WorkTile, row: int) -> tuple[int, int]:
+    """The first column that a row of a tile sees, and the end of those columns."""
+    query = query_of(seqlens, tile, 0, tile.first_row + row)
+    return query.first_key, query.end_key if tile.first_row + row < tile.q_length else i32(0)
+
+
+@dataclass(frozen=True)
+class BackwardScheduler(TileScheduler):
+    @device
+    def ascending_tile(self, seqlens: SeqlenInfo, schedule: Schedule, index: int) -> WorkTile:
+        """As `work_tile`, but a sequence's first tile comes first. Of causal keys, that is the longest."""
+        return self.work_tile(seqlens, schedule, i32(schedule.tiles - 1 - index))
+
+    @device
+    def workspace_block(self, workspace: Workspace, batch: int, head: int, start: int, query: int) -> int:
+        """The index of the block that holds a query of the sequence that starts at token `start`."""
+        if self.packed:
+            first = head * workspace.m_blocks + divide(start, self.block_m)[0] + batch
+        else:
+            first = (batch * workspace.heads + head) * workspace.m_blocks
+        return i32(first + divide(query, self.block_m)[0])
+
+    @device
+    def previous_end(self, seqlens: SeqlenInfo, tile: WorkTile) -> int:
+        """The end of the columns that the tile before this one sees, or 0 if there is none."""
+        exists = tile.first_row > 0
+        if self.packed:  # `cu_seqlens` that fall can leave a sequence without its first tiles
+            block = self._first_m_block(seqlens, 1, tile.batch) + divide(tile.first_row, self.block_m)[0]
+            exists &= self._packed_tile(seqlens, 1, tile.head, i32(block - 1)).batch == tile.batch
+        return query_of(seqlens, tile, 0, tile.first_row - 1).end_key if exists else i32(0)
+
+
+class SweepWork(NamedTuple):
+    """A block's work: for each of its query heads, the same iterations."""
+
+    tile: WorkTile
+    first_column: int
+    iters_per_head: int
+    iters: int
+
+
+@dataclass(frozen=True)
+class Sweep(Static):
+    """A block keeps `rows` of one side, queries or keys, *resident*, and the other side is *streamed* past as columns.
+
+    So no two blocks add to the same gradient. The sweep over keys is that over the transposed problem's queries.
+    """
+
+    features: Features
+    keys_resident: bool
+    rows: int
+    columns: int
+    threads: int
+
+    @device
+    def oriented(self, seqlens: SeqlenInfo) -> SeqlenInfo:
+        return transposed(seqlens) if self.keys_resident else seqlens
+
+    @device
+    def work(self, sides: Sides, seqlens: SeqlenInfo, schedule: Schedule, index: int) -> SweepWork:
+        if self.keys_resident:
+            tile = self._tiles.ascending_tile(seqlens, schedule, index)
+        else:
+            tile = self._tiles.work_tile(seqlens, schedule, index)
+        begin, end = self._tiles.key_range(seqlens, tile, 1)
+        first, iters = split_range(begin, end, self.columns, 0, 1)
+        return SweepWork(tile, first, max(iters, i32(1)), i32(iters * sides.heads_per_tile) if end > begin else i32(0))
+
+    @device
+    def coordinates(self, sides: Sides, work: SweepWork, k_iter: int) -> tuple[int, int]:
+        """The query head and the first column of an iteration."""
+        head, block = divide(k_iter, work.iters_per_head)
+        return i32(work.tile.head * sides.heads_per_tile + head), i32(work.first_column + block * self.columns)
+
+    @device
+    def load_resident(self, shape: PaddedTile, target: int, sides: Sides, tile: WorkTile, dov: bool, dim: int) -> None:
+        """Start copying a tile of the side's `qk` or `dov`, from entry `dim` of each row on."""
+        origin = tile.batch, i32(tile.head * sides.heads_per_tile), i32(tile.q_start + tile.first_row), dim
+        self._load(shape, target, sides, sides.resident, dov, origin, tile.q_length - tile.first_row)
+
+    @device
+    def load_streamed(
+        self, shape: PaddedTile, target: int, sides: Sides, tile: WorkTile, dov: bool, dim: int, coords: tuple[int, int]
+    ) -> None:
+        origin = tile.batch, coords[0], i32(tile.k_start + coords[1]), dim
+        self._load(shape, target, sides, sides.streamed, dov, origin, tile.kv_length - coords[1])
+
+    @device
+    def statistic_address(self, workspace: Workspace, tile: WorkTile, head: int, query: int, plane: int) -> int:
+        start = tile.k_start if self.keys_resident else tile.q_start
+        block = self._blocks.workspace_block(workspace, tile.batch, head, start, query)
+        index = (block * PLANES + plane) * SWEEP_BLOCK_M + (query & SWEEP_BLOCK_M - 1)
+        return workspace.statistics + index * self._statistic_bytes
+
+    @device
+    def _load(
+        self, shape: PaddedTile, target: int, sides: Sides, side: Side, dov: bool, origin: tuple[int, ...], valid: int
+    ) -> None:
+        batch, head, token, dim = origin
+        array, head_dim = (side.dov, sides.head_dim_v) if dov else (side.qk, sides.head_dim)
+        source = at(array, batch, divide(head, side.group)[0], token) + dim * shape.size
+        row = i32(cuda.threadIdx.x // COPY_THREADS)
+        while row < shape.rows:
+            copy_row(shape, target, row, source + row * array.strides[2], i32(head_dim - dim), row < valid)
+            row = i32(row + self.threads // COPY_THREADS)
+
+    @property
+    def _tiles(self) -> BackwardScheduler:
+        return BackwardScheduler(self.rows, self.features.packed)
+
+    @property
+    def _blocks(self) -> BackwardScheduler:
+        return BackwardScheduler(SWEEP_BLOCK_M, self.features.packed)
+
+    @property
+    def _statistic_bytes(self) -> int:
+        return self.features.accumulator.itemsize

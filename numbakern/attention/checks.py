@@ -1,0 +1,107 @@
+"""The values that lengths, `cu_seqlens`, pages and positions may hold. Those on the host are checked here.
+
+The kernels check them too, in `paged_kv`, and raise the same errors through the arguments that `faults` makes.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbakern.attention.params import Faults, LengthFaults
+from numbakern.base import dtypes
+from numbakern.call.program import Program
+from numbakern.call.view import View
+
+
+def check_indices(name: str, view: View | None, shape: tuple[int, ...], meaning: str) -> None:
+    """Check that `view`, if given, holds integers and broadcasts to `shape`."""
+    if view is not None:
+        dtypes.require_dtype(name, view.dtype, dtypes.INTEGERS)
+        try:
+            view.broadcast_to(shape)
+        except ValueError:
+            raise ValueError(f"{name} has shape {view.shape}; expected {shape}, {meaning}") from None
+
+
+def on_host(operand: Any) -> NDArray[Any] | None:
+    """The operand, if its values can be checked without waiting for a device."""
+    return operand if isinstance(operand, np.ndarray) else None
+
+
+class Range(NamedTuple):
+    """An argument whose values must lie from 0 to some limit. The host and the kernels raise the same error for it."""
+
+    name: str
+    meaning: str
+    """What the limit stands for."""
+
+    @property
+    def message(self) -> str:
+        return f"{self.name} holds {{value}}; expected values from 0 to {{limit}}, {self.meaning}"
+
+    def check(self, values: NDArray[Any] | None, limit: int) -> None:
+        """Check `values`, if they are on the host."""
+        if values is not None and values.size:
+            for value in (int(values.min()), int(values.max())):
+                if not 0 <= value <= limit:
+                    raise ValueError(self.message.format(value=value, limit=limit))
+
+    def fault(self, program: Program) -> int:
+        return program.fault(ValueError, self.message)
+
+
+def check_page_table(page_table: View, batch: int) -> None:
+    dtypes.require_dtype("page_table", page_table.dtype, dtypes.INTEGERS)
+    if page_table.ndim != 2 or page_table.shape[0] != batch:
+        raise ValueError(f"page_table has shape {page_table.shape}; expected ({batch}, pages of one sequence)")
+
+
+_Q_LENGTHS, _KV_LENGTHS = Range("q_lengths", "the tokens of q"), Range("kv_lengths", "the tokens of k")
+_PAGED_LENGTHS = Range("kv_lengths", "the tokens that page_table has room for")
+_PAGES = Range("page_table", "the pages of k_pages")
+_STARTS = Range("cu_seqlens_q", "the tokens of q"), Range("cu_seqlens_k", "the tokens of k")
+_STARTS_LATE = " starts at {value}; expected it to start at 0"
+_FALLS = " falls from {limit} to {value}; expected it never to fall"
+
+
+def check_lengths(q: Any, k: Any, q_lengths: Any, kv_lengths: Any) -> None:
+    _Q_LENGTHS.check(on_host(q_lengths), q.shape[2])
+    _KV_LENGTHS.check(on_host(kv_lengths), k.shape[2])
+
+
+def check_starts(q: Any, k: Any, cu_seqlens_q: Any, cu_seqlens_k: Any) -> None:
+    for allowed, starts, tokens in zip(_STARTS, map(on_host, (cu_seqlens_q, cu_seqlens_k)), (q, k), strict=True):
+        if starts is not None:
+            allowed.check(starts, tokens.shape[0])
+            if starts[0]:
+                raise ValueError(allowed.name + _STARTS_LATE.format(value=starts[0]))
+            if (falls := np.flatnonzero(starts[1:] < starts[:-1])).size:
+                raise ValueError(allowed.name + _FALLS.format(limit=starts[falls[0]], value=starts[falls[0] + 1]))
+
+
+def check_pages(q: Any, k_pages: Any, page_table: Any, q_lengths: Any, kv_lengths: Any, left: int | None) -> None:
+    """Only a page that holds a key within some query's window must exist. The window admits `left` earlier keys."""
+    (count, size), (batch, entries) = k_pages.shape[:2], page_table.shape
+    _Q_LENGTHS.check(on_host(q_lengths), q.shape[2])
+    _PAGED_LENGTHS.check(on_host(kv_lengths), entries * size)
+    given = page_table, np.array(q.shape[2]) if q_lengths is None else q_lengths, kv_lengths
+    if all(on_host(x) is not None for x in given):
+        queries, keys = (np.broadcast_to(x, batch).astype(np.int64)[:, None] for x in given[1:])
+        first = 0 if left is None else keys - queries - min(left, entries * size)
+        starts = np.arange(entries) * size
+        _PAGES.check(page_table[(queries > 0) & (starts < keys) & (starts + size > first)], count - 1)
+
+
+def faults(program: Program, *, ragged: bool, packed: bool, paged: bool) -> Faults:
+    """A launch with no lengths to read gets none, which spares it the status word."""
+
+    def of_lengths(allowed: Range) -> LengthFaults:
+        return LengthFaults(
+            out_of_range=allowed.fault(program) if ragged else 0,
+            starts_late=program.fault(ValueError, allowed.name + _STARTS_LATE) if packed else 0,
+            falls=program.fault(ValueError, allowed.name + _FALLS) if packed else 0,
+        )
+
+    q, kv = _STARTS if packed else (_Q_LENGTHS, _PAGED_LENGTHS if paged else _KV_LENGTHS)
+    return Faults(q=of_lengths(q), kv=of_lengths(kv), page=_PAGES.fault(program) if paged else 0)

@@ -1,0 +1,397 @@
+"""Decoding on Hopper: Stream-K over the KV cache, in persistent, warp-specialized blocks, with TMA and `mma.sync`.
+
+A *tile* is all the queries of one sequence under one set of neighbouring KV heads. For each block j of its keys:
+
+    s = mask(q @ k[j].T)                            [16, block_n / warps_n] for each warp
+    p = exp((s - row_max) * softmax_scale)          the online softmax, which may rescale acc_o
+    acc_o += p @ v[j]                               [16, head_dim_v]
+
+The iterations of all tiles are laid end to end, a set of heads at a time, and each block takes an equal range of them,
+whatever the lengths. Where that range meets a tile, it is a *segment*. A block writes the result of a tile that it has
+to itself, and otherwise leaves a partial result for `combine.py`.
+
+| Warps | Role |
+|---|---|
+| `heads` × `warps_m` × `warps_n` consumers | Each has one KV head, 16 pack-GQA rows, and a part of each block of keys |
+| The last | The producer: it looks up pages, and fills the pipeline of K and V |
+
+Every warp works the segments out for itself from the lengths, so the same lengths always give the same splits.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numba import cuda
+
+from numbakern.attention.decode.plans import StreamConfig
+from numbakern.attention.mask import Mask
+from numbakern.attention.paged_kv import check_lengths, fetch_page, fetched_page, report_page
+from numbakern.attention.params import Faults, Output, PagedKV, ScoreParams, SeqlenInfo, TmaSource
+from numbakern.attention.problem import BOX_COLUMNS, Variant
+from numbakern.attention.scheduler import WorkTile, gqa_queries, length_of
+from numbakern.attention.softmax import STATE, TOTALS, Epilogue, OnlineSoftmax, Row, WarpCombine, gqa_row
+from numbakern.base import dtypes
+from numbakern.base.integers import round_up
+from numbakern.compiler.language import Registers, Static, at, device, f32, i32, part, registers, u32, unrolled
+from numbakern.compiler.parameters import I32, Address, Tensor3
+from numbakern.ptx import mbarrier, memory, mma, sync, tma
+from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.warp import LANES, lane, redux_add, shfl, syncwarp, warp
+from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, ldmatrix_a, ldmatrix_b, quad_lane
+from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.pipeline import TmaPipeline
+from numbakern.tiles.shared import SharedMemory
+from numbakern.tiles.swizzled import SwizzledTile
+
+_SPLIT_RANGE = Elements(dtypes.INT32, 2)
+_SECTOR_ENTRIES = 8
+"""The entries of a page table in one sector."""
+_shfl_up, _tma_load, _load_word = shfl("up", 1), tma.load(4), memory.load("global", 4)
+_ldmatrix, _ldmatrix_trans = mma.ldmatrix(), mma.ldmatrix(transposed=True)
+
+
+class Cursor(NamedTuple):
+    """The tile that a block has come to."""
+
+    head_set: int
+    batch: int
+    first_iter: int
+    """The tile's first iteration, among those of all tiles."""
+    iters_per_block: int
+
+
+class Segment(NamedTuple):
+    batch: int
+    head: int
+    """The first KV head of the set."""
+    kv_length: int
+    first_key: int
+    iters: int
+    """This is 0 or less once the block's range is done."""
+    tile_iters: int
+
+
+@dataclass(frozen=True)
+class StreamKScheduler(Static):
+    block_n: int
+    heads: int
+    windowed: bool
+
+    @device
+    def first(self, seqlens: SeqlenInfo, head_sets: int) -> Cursor:
+        """All of a warp's threads must call it. No load of keys can start until it returns, so it is kept short."""
+        first, iters = i32(0), i32(0)
+        while first < seqlens.batch:
+            first, iters = i32(first + LANES), i32(iters + self._tile_iters(seqlens, i32(first + lane())))
+        set_iters = redux_add(iters)
+        iters_per_block = divide(set_iters * head_sets + cuda.gridDim.x - 1, cuda.gridDim.x)[0]
+        head_set, offset = divide(cuda.blockIdx.x * iters_per_block, set_iters)
+
+        batch, passed, count = i32(0), i32(0), i32(LANES)
+        while count == LANES:
+            tile_iters = self._tile_iters(seqlens, i32(batch + lane()))
+            behind = i32(passed + _inclusive_sum(tile_iters)) <= offset
+            count = redux_add(i32(behind))
+            batch, passed = i32(batch + count), i32(passed + redux_add(tile_iters if behind else i32(0)))
+        return Cursor(head_set, batch, i32(head_set * set_iters + passed), iters_per_block)
+
+    @device
+    def segment(self, seqlens: SeqlenInfo, head_sets: int, cursor: Cursor) -> Segment:
+        kv_length, key, tile_iters = self._keys(seqlens, cursor.batch)
+        begin = i32(cuda.blockIdx.x * cursor.iters_per_block - cursor.first_iter)
+        skipped, end = max(begin, i32(0)), min(i32(begin + cursor.iters_per_block), tile_iters)
+        iters, head = i32(end - skipped if cursor.head_set < head_sets else 0), i32(cursor.head_set * self.heads)
+        return Segment(cursor.batch, head, kv_length, i32(key + skipped * self.block_n), iters, tile_iters)
+
+    @device
+    def advance(self, seqlens: SeqlenInfo, cursor: Cursor, segment: Segment) -> Cursor:
+        wraps = cursor.batch + 1 == seqlens.batch
+        batch = i32(0 if wraps else cursor.batch + 1)
+        return Cursor(
+            i32(cursor.head_set + wraps), batch, i32(cursor.first_iter + segment.tile_iters), cursor.iters_per_block
+        )
+
+    @device
+    def blocks_of(self, cursor: Cursor, segment: Segment) -> tuple[int, int]:
+        """The first block that has a segment of this tile, and how many do."""
+        first = divide(cursor.first_iter, cursor.iters_per_block)[0]
+        return first, i32(divide(cursor.first_iter + segment.tile_iters - 1, cursor.iters_per_block)[0] - first + 1)
+
+    @device
+    def _tile_iters(self, seqlens: SeqlenInfo, batch: int) -> int:
+        return self._keys(seqlens, batch)[2] if batch < seqlens.batch else i32(0)
+
+    @device
+    def _keys(self, seqlens: SeqlenInfo, batch: int) -> tuple[int, int, int]:
+        """A tile's length, first key and iterations. One with no keys has an iteration too, to write its zeros."""
+        kv_length, key = length_of(seqlens.kv_lengths, batch, seqlens.seqlen_k), i32(0)
+        if self.windowed:
+            key = i32(max(i32(kv_length - seqlens.seqlen_q - seqlens.window_left), key) & -self.block_n)
+        return kv_length, key, max(divide(kv_length - key + self.block_n - 1, self.block_n)[0], i32(1))
+
+
+@device
+def _inclusive_sum(value: int) -> int:
+    """The sum over a warp's lanes up to this one."""
+    mine, theirs = registers(1, i32), registers(1, i32)
+    mine[0] = value
+    for i in unrolled(5):
+        _shfl_up(theirs, mine, 1 << i)
+        mine[0] += theirs[0] if lane() >= 1 << i else 0
+    return mine[0]
+
+
+def build(variant: Variant[StreamConfig]) -> Any:
+    features, config = variant.features, variant.config
+    dtype, head_dim, head_dim_v, paged = features.dtype, features.head_dim, features.head_dim_v, features.paged
+    block_n, heads, warps_m, warps_n = config.block_n, config.heads, config.warps_m, config.warps_n
+    consumer_warps, warp_keys, box_rows = config.consumer_warps, block_n // warps_n, variant.page_rows or block_n
+    boxes = block_n // box_rows  # down one block of keys
+    iters_per_lookup = LANES // boxes
+
+    layout = config.layout(features)
+    smem, pipeline = SharedMemory(layout), TmaPipeline(config.stages, layout["barriers"], consumer_warps)
+    k_tile, v_tile = (SwizzledTile(dtype, heads * block_n, round_up(n, BOX_COLUMNS)) for n in (head_dim, head_dim_v))
+    S, O, subtile = (Accumulator(16, n, dtype) for n in (warp_keys, head_dim_v, 16))  # noqa: E741
+    scheduler = StreamKScheduler(block_n, heads, features.windowed)
+    mask, softmax, epilogue = Mask(features, warp_keys), OnlineSoftmax(S, O), Epilogue(dtype, head_dim_v)
+    warp_combine = WarpCombine(O, heads * warps_m, warps_n, smem)
+
+    @cuda.jit(launch_bounds=(config.threads, 1))
+    def attention_stream(
+        k: TmaSource,
+        v: TmaSource,
+        paged_kv: PagedKV,
+        q: Tensor3,
+        q_columns: I32,
+        out: Output,
+        partials: Output,
+        split_ranges: Address,
+        params: ScoreParams,
+        seqlens: SeqlenInfo,
+        head_sets: I32,
+        faults: Faults,
+    ) -> None:
+        # Prefetch the TMA descriptors, and initialise the barriers
+        if cuda.threadIdx.x == 0:
+            tma.prefetch_tensormap(k.map)
+            tma.prefetch_tensormap(v.map)
+            pipeline.init()
+        cuda.syncthreads()
+        sync.griddepcontrol_wait()
+        if warp() < consumer_warps:  # these have nothing to do until the first keys arrive
+            if paged:
+                prefetch_page_table(paged_kv, seqlens)
+            check_lengths(seqlens, faults, cuda.threadIdx.x, LANES * consumer_warps)
+
+        # Work through this block's segments
+        cursor, k_iter = scheduler.first(seqlens, head_sets), i32(0)
+        while True:
+            segment = scheduler.segment(seqlens, head_sets, cursor)
+            if segment.iters <= 0:
+                break
+            if warp() == consumer_warps:
+                if k_iter > 0:
+                    prefetch_q(q, q_columns, seqlens, segment)
+                producer(k, v, paged_kv, seqlens, faults, segment, k_iter)
+            else:
+                tile_id = i32(cursor.head_set * seqlens.batch + cursor.batch)
+                write_split_range(split_ranges, tile_id, cursor, segment)
+                slot = i32(tile_id + cuda.blockIdx.x)  # one or the other grows from each segment to the next
+                consumer(q, q_columns, (k.headed, v.headed), (out, partials), params, seqlens, segment, slot, k_iter)
+            cursor, k_iter = scheduler.advance(seqlens, cursor, segment), i32(k_iter + segment.iters)
+
+    @device
+    def prefetch_page_table(paged_kv: PagedKV, seqlens: SeqlenInfo) -> None:
+        """Between them the blocks fetch the start of the page table, while the lengths are still on their way."""
+        entries = divide(seqlens.seqlen_k, paged_kv.page_size)[0]
+        batch, entry = divide(_SECTOR_ENTRIES * (cuda.threadIdx.x * cuda.gridDim.x + cuda.blockIdx.x), entries)
+        if batch < seqlens.batch:
+            memory.prefetch_to_l2(at(paged_kv.table.array, batch, entry))
+
+    @device
+    def stage_row(head: int, key: int) -> int:
+        """A key's row in a stage. A box holds its keys for one head after another."""
+        box, inside = divide(key, box_rows)
+        return i32((box * heads + head) * box_rows + inside)
+
+    # The producer warp
+
+    @device
+    def prefetch_q(q: Tensor3, q_columns: int, seqlens: SeqlenInfo, segment: Segment) -> None:
+        """The producer is several iterations ahead of the warps that will wait for these."""
+        row = lane()
+        while row < heads * seqlens.group * seqlens.seqlen_q:
+            head, token = divide(row, seqlens.seqlen_q)
+            address = at(q, segment.batch, segment.head * seqlens.group + head, token)
+            for i in unrolled((head_dim + 31) // 32):
+                if 32 * i < q_columns:
+                    memory.prefetch_to_l2(address + 64 * i)
+            row = i32(row + LANES)
+
+    @device
+    def producer(
+        k: TmaSource,
+        v: TmaSource,
+        paged_kv: PagedKV,
+        seqlens: SeqlenInfo,
+        faults: Faults,
+        segment: Segment,
+        k_iter: int,
+    ) -> None:
+        """Each lane takes one of the next 32 boxes, and looks its page up a whole round ahead."""
+        lane_iter, lane_box = divide(lane(), boxes)
+        entry, first = registers(2, i32), i32(0)
+        fill(entry, 2, 0)
+        start_lookup(entry, paged_kv, segment, 0)
+        while first < segment.iters:
+            # Finish this round's lookup, and start the next
+            key = box_key(segment, first)
+            matrix, row, exists = fetched_page(entry, paged_kv, key) if paged else (segment.batch, key, True)
+            box = matrix, row, exists & (key < segment.kv_length)
+            if paged and (key < segment.kv_length) & (not exists):
+                report_page(seqlens, paged_kv, faults, segment.batch, key)
+            start_lookup(entry, paged_kv, segment, first + iters_per_lookup)
+
+            # Fill this round's stages
+            n_block, end = first, min(i32(first + iters_per_lookup), segment.iters)
+            while n_block < end:
+                stage = pipeline.producer_wait(k_iter + n_block)
+                k_smem, full_barrier = smem.k(stage), pipeline.full_barrier(stage)
+                if lane() == 0:
+                    mbarrier.arrive_expect_tx(full_barrier, k_tile.nbytes + v_tile.nbytes)
+                syncwarp()
+                if n_block == i32(first + lane_iter):
+                    target = k_smem + stage_row(0, lane_box * box_rows) * k_tile.swizzle
+                    load_boxes(k_tile, target, full_barrier, k, segment.head, box)
+                    load_boxes(v_tile, target + k_tile.nbytes, full_barrier, v, segment.head, box)
+                syncwarp()
+                n_block = i32(n_block + 1)
+            first = end
+
+    @device
+    def box_key(segment: Segment, n_block: int) -> int:
+        """The first key of this lane's box, among those from `n_block` on."""
+        return i32(segment.first_key + n_block * block_n + lane() * box_rows)
+
+    @device
+    def start_lookup(entry: Registers, paged_kv: PagedKV, segment: Segment, n_block: int) -> None:
+        if paged and box_key(segment, n_block) < segment.kv_length:
+            fetch_page(entry, paged_kv, segment.batch, box_key(segment, n_block))
+
+    @device
+    def load_boxes(shape: SwizzledTile, target: int, barrier: int, source: TmaSource, head: int, box: Any) -> None:
+        """A box that does not exist lies outside the tensor map, and loads as zeros."""
+        matrix, row, exists = box
+        outer = head * source.headed, matrix * source.batched if exists else -1
+        for i in unrolled(shape.columns // BOX_COLUMNS):
+            _tma_load(target + i * shape.box_bytes, source.map, barrier, i * BOX_COLUMNS, row, *outer)
+
+    # The consumer warps
+
+    @device
+    def write_split_range(split_ranges: int, tile_id: int, cursor: Cursor, segment: Segment) -> None:
+        """The first block of a tile tells the combine kernel which slots are the tile's."""
+        words = registers(2, i32)
+        first, count = scheduler.blocks_of(cursor, segment)
+        words[0], words[1] = tile_id + first, count
+        if (split_ranges != 0) & (first == cuda.blockIdx.x) & (cuda.threadIdx.x == 0):
+            _SPLIT_RANGE.store(split_ranges + tile_id * _SPLIT_RANGE.nbytes, words)
+
+    @device
+    def consumer(
+        q: Tensor3,
+        q_columns: int,
+        headed: tuple[int, int],
+        outputs: tuple[Output, Output],
+        params: ScoreParams,
+        seqlens: SeqlenInfo,
+        segment: Segment,
+        slot: int,
+        k_iter: int,
+    ) -> None:
+        # Find this warp's rows, and load their queries
+        warp_n, head_and_m = divide(warp(), heads * warps_m)
+        head, warp_m = divide(head_and_m, warps_m)
+        tile = whole_sequence(seqlens, segment.batch, i32(segment.head + head))
+        row, softmax_scale, key0 = 16 * warp_m + fragment_row(), mask.softmax_scale(params), i32(warp_n * warp_keys)
+        rows = gqa_row(seqlens, tile, row), gqa_row(seqlens, tile, row + 8)
+        queries = gqa_queries(seqlens, tile, row)
+        s, acc_o, state = S.registers(), O.registers(), registers(STATE, f32)
+        q_fragments, totals = registers(head_dim // 4, u32), registers(TOTALS, f32)
+        load_q(q_fragments, q, q_columns, rows)
+        O.zero(acc_o)
+        softmax.reset(state)
+
+        # The mainloop
+        for n_block in range(segment.iters):
+            stage, key = pipeline.consumer_wait(k_iter + n_block), i32(segment.first_key + n_block * block_n + key0)
+            gemm_qk(s, q_fragments, smem.k(stage), head * headed[0], key0)
+            mask.apply(s, params, tile.batch, queries, key)
+            if softmax.update(state, s, softmax_scale):
+                softmax.rescale(state, acc_o)
+            gemm_pv(acc_o, s, smem.v(stage), head * headed[1], key0, tile.kv_length - key)
+            pipeline.consumer_release_fenced(k_iter + n_block)
+
+        # Epilogue
+        out, partials = outputs
+        softmax.finalize(totals, state)
+        if warps_n > 1:
+            warp_combine.combine(acc_o, totals, softmax_scale, warp_n, head_and_m)
+        if warp_n == 0:
+            if segment.iters == segment.tile_iters:
+                epilogue.normalize(acc_o, totals, softmax_scale, out, rows)
+                epilogue.store(acc_o, out, rows)
+            else:
+                first_head = segment.head * seqlens.group
+                slot_rows = in_slot(rows[0], slot, first_head), in_slot(rows[1], slot, first_head)
+                epilogue.store_partial(acc_o, totals, partials, slot_rows, 0)
+
+    @device
+    def whole_sequence(seqlens: SeqlenInfo, batch: int, head: int) -> WorkTile:
+        q_length = length_of(seqlens.q_lengths, batch, seqlens.seqlen_q)
+        kv_length = length_of(seqlens.kv_lengths, batch, seqlens.seqlen_k)
+        return WorkTile(batch, head, i32(0), i32(seqlens.seqlen_q * seqlens.group), i32(0), q_length, i32(0), kv_length)
+
+    @device
+    def load_q(fragments: Registers, q: Tensor3, q_columns: int, rows: tuple[Row, Row]) -> None:
+        """Load the A operand straight from global memory."""
+        fill(fragments, head_dim // 4, 0)
+        for slot in unrolled(2):
+            row = rows[slot]
+            address = at(q, row.batch, row.head, row.token) + 4 * quad_lane()
+            for i in unrolled(head_dim // 8):
+                if row.live & (i < head_dim // 8 - 1 or 8 * i < q_columns):
+                    _load_word(part(fragments, 2 * i + slot), address + 16 * i)
+
+    @device
+    def gemm_qk(s: Registers, q: Registers, k: int, head: int, key0: int) -> None:
+        b = registers(4, u32)
+        S.zero(s)
+        for k_step in unrolled(head_dim // 16):
+            for i in unrolled(warp_keys // 16):
+                row, column = ldmatrix_b()
+                _ldmatrix(b, k_tile.address(k, stage_row(head, key0 + 16 * i + row), 16 * k_step + column))
+                subtile.mma_fragments(part(s, 8 * i), part(q, 4 * k_step), b)
+
+    @device
+    def gemm_pv(acc_o: Registers, s: Registers, v: int, head: int, key0: int, valid: int) -> None:
+        """Values after the first `valid` are cleared, since p = 0 would not hide a NaN there."""
+        p, b, kept = S.operand(), registers(4, u32), registers(2, u32)
+        S.to_operand(p, s)
+        for k_step in unrolled(warp_keys // 16):
+            row = stage_row(head, key0 + 16 * k_step + ldmatrix_a()[0])
+            for half in unrolled(2):
+                remaining = i32(valid - 16 * k_step - 8 * half - fragment_column())
+                kept[half] = 0xFFFFFFFF if remaining > 1 else 0xFFFF if remaining == 1 else 0
+            for i in unrolled(head_dim_v // 16):
+                _ldmatrix_trans(b, v_tile.address(v, row, 16 * i + ldmatrix_a()[1]))
+                for j in unrolled(4):
+                    b[j] &= kept[j & 1]
+                subtile.mma_fragments(part(acc_o, 8 * i), part(p, 4 * k_step), b)
+
+    @device
+    def in_slot(row: Row, slot: int, first_head: int) -> Row:
+        return Row(slot, i32(row.head - first_head), row.token, row.exists, row.live)
+
+    return attention_stream

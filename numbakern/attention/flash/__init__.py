@@ -1,1 +1,0 @@
-"""Attention over dense, packed and paged keys, a tile of keys at a time and with no S×S buffer."""

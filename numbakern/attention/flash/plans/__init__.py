@@ -1,1 +1,0 @@
-"""For each kernel: which problems it takes, its tiles, and its launches."""

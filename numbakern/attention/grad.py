@@ -1,0 +1,107 @@
+"""The gradients of `scaled_dot_product_attention` and `varlen_attention`.
+
+Their backward ops take the arguments and results of a forward call, which checked them. Each returns the gradients of
+`q`, `k` and `v`, in the result's dtype.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from numbakern.attention import checks, reference
+from numbakern.attention.backward.plans import BackwardOperands, BackwardProblem, Mma, Tiled, Wgmma
+from numbakern.attention.op import DENSE, PACKED, scaled_dot_product_attention, varlen_attention
+from numbakern.attention.problem import Operands, Settings, as_settings, has_keys, pose
+from numbakern.call import copies
+from numbakern.call.declaration import Arguments
+from numbakern.call.gradient import Backward, Rule
+from numbakern.call.op import Op
+from numbakern.call.program import Program
+from numbakern.call.view import Spec, View
+
+KERNELS = (Wgmma(), Mma(), Tiled())
+
+_INPUTS = ("q", "k", "v")
+_SETTINGS = ("causal", "window", "scale", "softcap", "score_mod", "return_lse")
+_COMMON = ("q", "k", "v", "result", "statistics", "d_result", "d_lse?")
+
+
+def _check(q: View, k: View, v: View, result: View, *rest: Any, packed: bool = False, **_: Any) -> Any:
+    statistics, d_result, d_lse = rest[:3]
+    lse = Spec(q.shape[1::-1] if packed else q.shape[:3], statistics.dtype)
+    for name, cotangent, like in (("d_result", d_result, result), ("d_lse", d_lse or lse, lse)):
+        if (cotangent.shape, cotangent.dtype) != (like.shape, like.dtype):
+            found = f"{name} has shape {cotangent.shape} and dtype {cotangent.dtype}"
+            raise ValueError(f"{found}; expected {like.shape} and {like.dtype}, as the forward pass gave")
+    return tuple(Spec(view.shape, result.dtype) for view in (q, k, v))
+
+
+def _lower(
+    program: Program, gradients: Any, *views: Any, settings: Settings, deterministic: bool, packed: bool = False
+) -> None:
+    q, k, v, result, statistics, d_result, d_lse, mask, q_lengths, kv_lengths = views
+    posed, forward = pose(Operands(result, None, statistics, q, k, v, settings, mask, q_lengths, kv_lengths), packed)
+    if q.size and has_keys(posed, forward):
+        problem = BackwardProblem(**vars(posed), deterministic=deterministic)
+        program.dispatch(KERNELS, problem, BackwardOperands(forward, d_result, d_lse, *gradients))
+    else:
+        for view in gradients:
+            copies.fill(program, view)
+
+
+def _lower_packed(program: Program, gradients: Any, *views: Any, settings: Settings, deterministic: bool) -> None:
+    def batched(view: View | None) -> View | None:
+        return view and (view.swapaxes(0, 1) if view.ndim == 3 else view)[None]
+
+    given = *map(batched, views[: len(_COMMON)]), None, *views[len(_COMMON) :]
+    _lower(program, tuple(map(batched, gradients)), *given, settings=settings, deterministic=deterministic, packed=True)
+
+
+DENSE_BACKWARD = Op(
+    "scaled_dot_product_attention_backward",
+    (*_COMMON, "mask?", "q_lengths?", "kv_lengths?"),
+    _check,
+    reference.dense_backward,
+    _lower,
+    check_values=lambda q, k, *rest, **_: checks.check_lengths(q, k, *rest[-2:]),
+    sees_shapes=True,
+)
+PACKED_BACKWARD = Op(
+    "varlen_attention_backward",
+    (*_COMMON, "cu_seqlens_q", "cu_seqlens_k"),
+    partial(_check, packed=True),
+    reference.packed_backward,
+    _lower_packed,
+    check_values=lambda q, k, *rest, **_: checks.check_starts(q, k, *rest[-2:]),
+    sees_shapes=True,
+)
+
+
+def _attend(op: Op, extras: tuple[str, ...], given: Arguments) -> tuple[Any, tuple[Any, ...]]:
+    """Each query's statistics are saved. Its lse would not do, as a huge row_max rounds the rest of it away."""
+    settings = as_settings(*(given[name] for name in _SETTINGS))._replace(return_statistics=True)
+    result, lse, statistics = settings.among(op(*(given[name] for name in (*_INPUTS, *extras)), settings=settings))
+    return (result, lse) if settings.return_lse else result, (statistics,)
+
+
+def _attention(op: Op, extras: tuple[str, ...], step: Backward) -> dict[str, Any]:
+    given = step.arguments
+    settings = as_settings(*(given[name] for name in _SETTINGS))
+    result, cotangents = settings.among(step.result)[0], settings.among(step.cotangent)[:2]
+    arrays = *(given[name] for name in _INPUTS), result, *step.saved, *cotangents, *(given[name] for name in extras)
+    return dict(zip(_INPUTS, op(*arrays, settings=settings, deterministic=step.deterministic), strict=True))
+
+
+def _refuses(arguments: Arguments) -> str | None:
+    return None if arguments["score_mod"] is None else "score_mod is given; expected None, or an additive mask instead"
+
+
+def _attention_rule(op: Callable[..., Any], attend: Op, pull_back: Op, *extras: str) -> Rule:
+    passes = partial(_attention, pull_back, extras), partial(_attend, attend, extras)
+    return Rule(op, _INPUTS, *passes, _refuses, unread=("state",), saved_shape=lambda q: (*q[:-1], 2))
+
+
+RULES = (
+    _attention_rule(scaled_dot_product_attention, DENSE, DENSE_BACKWARD, "mask", "q_lengths", "kv_lengths"),
+    _attention_rule(varlen_attention, PACKED, PACKED_BACKWARD, "cu_seqlens_q", "cu_seqlens_k"),
+)

@@ -1,0 +1,162 @@
+"""From q · k to a score: scaled, capped, passed through `score_mod`, and masked, in that order."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from numbakern.attention.params import ScoreParams
+from numbakern.attention.problem import Features
+from numbakern.attention.scheduler import Query, clamp
+from numbakern.base import dtypes
+from numbakern.compiler.language import Registers, Static, at, device, f32, i32, instruction, part, registers, unrolled
+from numbakern.compiler.user.gpu import on_device
+from numbakern.ptx import exact
+from numbakern.ptx.arithmetic import LOG2_E, exp2, reciprocal
+from numbakern.ptx.warp import vote_any
+from numbakern.tiles.accumulator import Accumulator, fragment_column
+from numbakern.tiles.elements import Elements, scalar
+
+_LOWEST = float(np.finfo(np.float32).min)
+_SERIES_BOUND = 0.125
+_multiply_float64 = instruction("mul.rn.f64 $0, $1, $2;", "d d", "d", pure=True)
+
+
+@device
+def _tanh(x: float) -> float:
+    """tanh in float32. `tanh.approx` has 11 bits, which a cap of 50 would turn into an error of 2% in p."""
+    square = x * x
+    series = x + x * square * (f32(-1 / 3) + f32(2 / 15) * square)
+    quotient = f32(1) - f32(2) * reciprocal(f32(1) + exp2(x * (f32(2) * LOG2_E)))
+    return series if abs(x) < f32(_SERIES_BOUND) else quotient
+
+
+@dataclass(frozen=True)
+class Mask(Static):
+    """`apply` takes a warp's accumulator `s`, of 16 rows by `block_n`. The other methods suit any layout."""
+
+    features: Features
+    block_n: int = 0
+
+    @property
+    def value(self) -> Any:
+        return self.features.accumulator.type
+
+    @property
+    def vector(self) -> int:
+        return self.features.mask_vector
+
+    @property
+    def S(self) -> Accumulator:
+        return Accumulator(16, self.block_n)
+
+    @device
+    def softmax_scale(self, params: ScoreParams) -> float:
+        """What a finished score must still be multiplied by."""
+        return self.value(1) if self._prescaled else scalar(params.scale, self.value)
+
+    @device
+    def apply(self, s: Registers, params: ScoreParams, batch: int, queries: tuple[Query, Query], key: int) -> None:
+        """Finish the scores of the keys from `key` on. Only a tile on an edge pays for causal, window and lengths."""
+        column = i32(key + fragment_column())
+        if self._prescaled:
+            for row in unrolled(2):
+                for i in unrolled(self.block_n // 8):
+                    for j in unrolled(2 // self.vector):
+                        self.modify(part(s, 4 * i + 2 * row + j), params, batch, queries[row], column + 8 * i + j)
+        edge = key + self.block_n > min(queries[0].end_key, queries[1].end_key)
+        if self._windowed:
+            edge |= key < max(queries[0].first_key, queries[1].first_key)
+        if vote_any(edge):
+            for row in unrolled(2):
+                first, end = i32(queries[row].first_key - column), i32(queries[row].end_key - column)
+                for slot in unrolled(self.S.thread_columns):
+                    offset, i = i32(self.S.column_offset(slot)), self.S.index(row, slot)
+                    hidden = (offset >= end) | (offset < first) if self._windowed else offset >= end
+                    s[i] = f32(-math.inf) if hidden else s[i]
+
+    @device
+    def modify(self, s: Registers, params: ScoreParams, batch: int, query: Query, key: int) -> None:
+        """All but those limits, for `vector` neighbouring keys. Keys past the end stand in for the last before it."""
+        inside = clamp(key, 0, query.end_key - 1 & -self.vector)
+        if self._masked:
+            entries = registers(self.vector, self._mask.value)
+            stride = self._mask.size if self.vector > 1 else params.mask.strides[3]
+            self._mask.load(entries, at(params.mask, batch, query.head, query.token) + inside * stride)
+        for i in unrolled(self.vector):
+            score = self.scale_and_cap(s[i], params)[0]
+            if self._has_score_mod:
+                score = self.value(
+                    self._score_mod(score, i32(batch), i32(query.head), i32(query.position), i32(inside + i))
+                )
+            s[i] = self._apply_mask(score, entries[i]) if self._masked else score
+
+    @device
+    def scale_and_cap(self, qk: Any, params: ScoreParams) -> tuple[Any, Any]:
+        """q · k scaled, if that comes first, and capped; and the derivative of the softcap there.
+
+        No multiplication may fuse with an addition that follows. The backward pass must find the very same bits,
+        since one unit in the last place of a huge score is a large factor in its p.
+        """
+        score = self._multiply(qk, scalar(params.scale, self.value)) if self._prescaled else qk
+        if self._capped:
+            tanh = self._tanh(score)
+            return self._multiply(scalar(params.softcap, self.value), tanh), self.value(1) - tanh * tanh
+        return score, self.value(1)
+
+    @device
+    def _apply_mask(self, score: float, entry: Any) -> float:
+        if self._boolean:
+            return score if entry else self.value(-math.inf)
+        if self._narrows:  # a finite entry must stay finite
+            return score + self.value(_LOWEST if -math.inf < entry < _LOWEST else entry)
+        return score + self.value(entry)
+
+    @property
+    def _prescaled(self) -> bool:
+        return self.features.prescaled
+
+    @property
+    def _windowed(self) -> bool:
+        return self.features.windowed
+
+    @property
+    def _capped(self) -> bool:
+        return self.features.capped
+
+    @property
+    def _masked(self) -> bool:
+        return self.features.mask is not None
+
+    @property
+    def _boolean(self) -> bool:
+        return self._mask.dtype == dtypes.BOOL
+
+    @property
+    def _narrows(self) -> bool:
+        return self._mask.size > self.features.accumulator.itemsize
+
+    @property
+    def _has_score_mod(self) -> bool:
+        return self.features.score_mod is not None
+
+    @property
+    def _mask(self) -> Elements:
+        assert self.features.mask is not None
+        return Elements(self.features.mask, self.vector)
+
+    @property
+    def _multiply(self) -> Callable[[float, float], float]:
+        return _multiply_float64 if self.features.accumulator == dtypes.FLOAT64 else exact.multiply
+
+    @property
+    def _tanh(self) -> Callable[[float], float]:
+        return math.tanh if self.features.dtype not in dtypes.HALVES else _tanh
+
+    @cached_property
+    def _score_mod(self) -> Callable[..., Any]:
+        assert self.features.score_mod is not None
+        return on_device(self.features.score_mod)

@@ -1,0 +1,303 @@
+"""`scaled_dot_product_attention`, `varlen_attention` and `paged_attention`."""
+
+from typing import Any
+
+from numbakern.attention import checks, reference
+from numbakern.attention.checks import check_indices, check_page_table
+from numbakern.attention.decode.plans import Decode, Stream
+from numbakern.attention.prefill.plans import Mma, Tiled, Wgmma
+from numbakern.attention.problem import LONGEST, Operands, Settings, as_settings, has_keys, launch_without_keys, pose
+from numbakern.base import dtypes
+from numbakern.call.declaration import declare, second_result_if
+from numbakern.call.op import Op
+from numbakern.call.program import Program
+from numbakern.call.view import Spec, View
+from numbakern.runtime.array import Array
+
+KERNELS = (Stream(), Decode(), Wgmma(), Mma(), Tiled())
+LARGEST_HEAD = 512
+_WITH_LSE = second_result_if("return_lse")
+
+
+@declare(lambda q, v: [(*q[:3], v[3]), q[:3]], structure=_WITH_LSE, autocast=("q", "k", "v"))
+def scaled_dot_product_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    mask: Any = None,
+    window: Any = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    q_lengths: Any = None,
+    kv_lengths: Any = None,
+    score_mod: Any = None,
+    return_lse: bool = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`softmax(q @ k.mT * scale) @ v`, with no S×S buffer.
+
+    `q` is (B, Hq, Sq, D), `k` is (B, Hkv, Sk, D) and `v` is (B, Hkv, Sk, Dv), where Hq is a multiple of Hkv. The
+    result is (B, Hq, Sq, Dv). `return_lse` adds the natural log of each softmax's denominator, (B, Hq, Sq).
+
+    `q_lengths` and `kv_lengths`, (B,), say how much of each sequence is real. Query i stands at key position
+    `i + kv_length - q_length`. `causal` hides the keys after that position, and `window=(left, right)` those further
+    from it than that. A query that sees no key gives zeros.
+
+    A score is scaled (by D^-½ unless `scale` is given), capped to `softcap * tanh(score / softcap)`, passed through
+    `score_mod(score, batch, head, q_index, k_index)`, which is compiled in, and masked. `q_index` is the query's
+    position. `mask` broadcasts to (B, Hq, Sq, Sk): True admits a key, and a float is added to the score.
+
+    An `out` that is a (B, Sq, Hq, Dv) array with its middle axes swapped is written with no copy.
+    """
+    settings = as_settings(causal, window, scale, softcap, score_mod, return_lse)
+    if not settings.return_lse and _lies_by_tokens(out, q, v):
+        _DENSE_BY_TOKENS(q, k, v, mask, q_lengths, kv_lengths, out=out.swapaxes(1, 2), stream=stream, settings=settings)
+        return out
+    return DENSE(q, k, v, mask, q_lengths, kv_lengths, out=out, stream=stream, settings=settings)
+
+
+@declare(lambda q, v: [(*q[:2], v[2]), (q[1], q[0])], structure=_WITH_LSE, autocast=("q", "k", "v"))
+def varlen_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    *,
+    causal: bool = False,
+    window: Any = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    score_mod: Any = None,
+    return_lse: bool = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`scaled_dot_product_attention` of sequences that are packed end to end.
+
+    `q` is (Tq, Hq, D), `k` is (Tk, Hkv, D) and `v` is (Tk, Hkv, Dv). Sequence b has the tokens from `cu_seqlens[b]`
+    up to `cu_seqlens[b + 1]`. The result is (Tq, Hq, Dv), with zeros after the last sequence, and the lse (Hq, Tq).
+    """
+    settings = as_settings(causal, window, scale, softcap, score_mod, return_lse)
+    return PACKED(q, k, v, cu_seqlens_q, cu_seqlens_k, out=out, stream=stream, settings=settings)
+
+
+@declare(lambda q, v_pages: [(*q[:3], v_pages[3]), q[:3]], structure=_WITH_LSE)
+def paged_attention(
+    q: Any,
+    k_pages: Any,
+    v_pages: Any,
+    page_table: Any,
+    kv_lengths: Any,
+    *,
+    causal: bool = True,
+    mask: Any = None,
+    window: Any = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    q_lengths: Any = None,
+    score_mod: Any = None,
+    return_lse: bool = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`scaled_dot_product_attention` over a cache that is kept in pages.
+
+    `q` is (B, Hq, Sq, D), `k_pages` is (P, page_size, Hkv, D) and `v_pages` is (P, page_size, Hkv, Dv). Key j of
+    sequence b is in slot `j % page_size` of page `page_table[b, j // page_size]`, for j below `kv_lengths[b]`.
+    """
+    settings = as_settings(causal, window, scale, softcap, score_mod, return_lse)
+    return _PAGED(
+        q, k_pages, v_pages, page_table, kv_lengths, mask, q_lengths, out=out, stream=stream, settings=settings
+    )
+
+
+def _lies_by_tokens(out: Any, q: Any, v: Any) -> bool:
+    """Whether `out` has the result's shape, and holds each token's heads side by side."""
+    if not (isinstance(out, Array) and isinstance(q, Array) and isinstance(v, Array) and out.ndim == 4):
+        return False
+    return out.shape == q.shape[:-1] + v.shape[-1:] and out.strides[1] < out.strides[2]
+
+
+def _check_heads(
+    views: dict[str, View], layouts: tuple[str, str], kv_axis: int, lse_shape: Any, settings: Settings
+) -> Any:
+    """The checks that every layout shares. `layouts` spell the axes of q and of k, and `kv_axis` is k's of heads."""
+    for (name, view), layout in zip(views.items(), (*layouts, layouts[1] + "v"), strict=True):
+        dtypes.require_dtype(name, view.dtype, dtypes.FLOATS)
+        if view.ndim != layout.count(",") + 1:
+            raise ValueError(f"{name} has shape {view.shape}; expected ({layout})")
+        if not 1 <= view.shape[-1] <= LARGEST_HEAD:
+            raise ValueError(f"{name} has shape {view.shape}; expected a head size from 1 to {LARGEST_HEAD}")
+    (_, k_name, v_name), (q, k, v) = views, views.values()
+    if k.shape[-1] != q.shape[-1]:
+        raise ValueError(
+            f"{k_name} has shape {k.shape}; expected a head size of {q.shape[-1]}, as q has shape {q.shape}"
+        )
+    if v.shape[:-1] != k.shape[:-1]:
+        raise ValueError(f"{v_name} has shape {v.shape}; expected it to start with {k.shape[:-1]}, as {k_name} does")
+    heads, kv_heads = q.shape[1], k.shape[kv_axis]
+    if heads % kv_heads if kv_heads else heads:
+        raise ValueError(f"{k_name} has {kv_heads} heads; expected a number that divides the {heads} heads of q")
+    _check_tokens("q", q.shape[0 if q.ndim == 3 else 2] * (heads // max(kv_heads, 1)))
+    result = Spec((*q.shape[:-1], v.shape[-1]), dtypes.promote(q.dtype, k.dtype, v.dtype))
+    accumulator = dtypes.computed_as(result.dtype)
+    return settings.returned(result, Spec(lse_shape, accumulator), Spec((*q.shape[:-1], 2), accumulator))
+
+
+def _check_tokens(name: str, count: int) -> None:
+    if count >= LONGEST:
+        raise ValueError(f"{name} has {count} rows for each head of keys; expected fewer than {LONGEST}")
+
+
+def _check_extras(q: View, keys: int, mask: View | None, q_lengths: View | None, kv_lengths: View | None) -> None:
+    if mask is not None:
+        if mask.dtype not in (dtypes.BOOL, *dtypes.FLOATS):
+            raise TypeError(f"mask has dtype {mask.dtype}; expected bool, where True admits a key, or floats to add")
+        mask.broadcast_to((*q.shape[:3], keys), "mask")
+    check_indices("q_lengths", q_lengths, q.shape[:1], "a length for each sequence")
+    check_indices("kv_lengths", kv_lengths, q.shape[:1], "a length for each sequence")
+
+
+def _check_dense(q: View, k: View, v: View, mask: Any, q_lengths: Any, kv_lengths: Any, *, settings: Settings) -> Any:
+    specs = _check_heads({"q": q, "k": k, "v": v}, ("B, Hq, Sq, D", "B, Hkv, Sk, D"), 1, q.shape[:3], settings)
+    if k.shape[0] != q.shape[0]:
+        raise ValueError(f"k has shape {k.shape}; expected a batch of {q.shape[0]}, as q has shape {q.shape}")
+    _check_tokens("k", k.shape[2])
+    _check_extras(q, k.shape[2], mask, q_lengths, kv_lengths)
+    return specs
+
+
+def _check_dense_by_tokens(*views: Any, settings: Settings) -> Spec:
+    result = _check_dense(*views, settings=settings)
+    batch, heads, tokens, head_dim_v = result.shape
+    return Spec((batch, tokens, heads, head_dim_v), result.dtype)
+
+
+def _check_packed(q: View, k: View, v: View, cu_seqlens_q: View, cu_seqlens_k: View, *, settings: Settings) -> Any:
+    specs = _check_heads({"q": q, "k": k, "v": v}, ("Tq, Hq, D", "Tk, Hkv, D"), 1, q.shape[1::-1], settings)
+    _check_tokens("k", k.shape[0])
+    for name, starts in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+        dtypes.require_dtype(name, starts.dtype, dtypes.INTEGERS)
+        if starts.ndim != 1 or not starts.size:
+            raise ValueError(f"{name} has shape {starts.shape}; expected (sequences + 1,)")
+    if cu_seqlens_k.shape != cu_seqlens_q.shape:
+        raise ValueError(
+            f"cu_seqlens_k has shape {cu_seqlens_k.shape}; expected {cu_seqlens_q.shape}, as cu_seqlens_q has"
+        )
+    return specs
+
+
+def _check_paged(
+    q: View, k: View, v: View, page_table: View, kv_lengths: View, mask: Any, q_lengths: Any, *, settings: Settings
+) -> Any:
+    views = {"q": q, "k_pages": k, "v_pages": v}
+    specs = _check_heads(views, ("B, Hq, Sq, D", "P, page_size, Hkv, D"), 2, q.shape[:3], settings)
+    check_page_table(page_table, q.shape[0])
+    _check_tokens("page_table", page_table.shape[1] * k.shape[1])
+    _check_extras(q, page_table.shape[1] * k.shape[1], mask, q_lengths, kv_lengths)
+    return specs
+
+
+def _check_dense_values(
+    q: Any, k: Any, v: Any, mask: Any, q_lengths: Any, kv_lengths: Any, *, settings: Settings
+) -> None:
+    checks.check_lengths(q, k, q_lengths, kv_lengths)
+
+
+def _check_packed_values(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, *, settings: Settings) -> None:
+    checks.check_starts(q, k, cu_seqlens_q, cu_seqlens_k)
+
+
+def _check_paged_values(
+    q: Any, k: Any, v: Any, page_table: Any, kv_lengths: Any, mask: Any, q_lengths: Any, *, settings: Settings
+) -> None:
+    checks.check_pages(q, k, page_table, q_lengths, kv_lengths, settings.window[0])
+
+
+def _lower(
+    program: Program, outputs: Any, inputs: Any, settings: Settings, packed: bool = False, **extras: View | None
+) -> None:
+    problem, operands = pose(Operands(*outputs, *inputs, settings, **extras), packed)
+    if has_keys(problem, operands):
+        program.dispatch(KERNELS, problem, operands)
+    else:
+        launch_without_keys(program, problem, operands)
+
+
+def _lower_dense(
+    program: Program,
+    results: Any,
+    q: View,
+    k: View,
+    v: View,
+    mask: Any,
+    q_lengths: Any,
+    kv_lengths: Any,
+    *,
+    settings: Settings,
+) -> None:
+    _lower(program, settings.among(results), (q, k, v), settings, mask=mask, q_lengths=q_lengths, kv_lengths=kv_lengths)
+
+
+def _lower_packed(
+    program: Program,
+    results: Any,
+    q: View,
+    k: View,
+    v: View,
+    cu_seqlens_q: View,
+    cu_seqlens_k: View,
+    *,
+    settings: Settings,
+) -> None:
+    o, lse, statistics = settings.among(results)
+    o, q, k, v = (view.swapaxes(0, 1)[None] for view in (o, q, k, v))
+    outputs = o, lse and lse[None], statistics and statistics.swapaxes(0, 1)[None]
+    _lower(program, outputs, (q, k, v), settings, packed=True, q_lengths=cu_seqlens_q, kv_lengths=cu_seqlens_k)
+
+
+def _lower_paged(program: Program, results: Any, q: View, k: View, v: View, *rest: Any, settings: Settings) -> None:
+    extras = dict(zip(("page_table", "kv_lengths", "mask", "q_lengths"), rest, strict=True))
+    _lower(program, settings.among(results), (q, k.swapaxes(1, 2), v.swapaxes(1, 2)), settings, **extras)
+
+
+DENSE = Op(
+    "scaled_dot_product_attention",
+    ("q", "k", "v", "mask?", "q_lengths?", "kv_lengths?"),
+    _check_dense,
+    reference.dense,
+    _lower_dense,
+    check_values=_check_dense_values,
+    sees_shapes=True,
+)
+_DENSE_BY_TOKENS = Op(
+    DENSE.name,
+    DENSE.operands,
+    _check_dense_by_tokens,
+    lambda *arrays, settings: reference.dense(*arrays, settings=settings).swapaxes(1, 2),
+    lambda program, result, *views, settings: _lower_dense(program, result.swapaxes(1, 2), *views, settings=settings),
+    check_values=_check_dense_values,
+    sees_shapes=True,
+)
+PACKED = Op(
+    "varlen_attention",
+    ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"),
+    _check_packed,
+    reference.packed,
+    _lower_packed,
+    check_values=_check_packed_values,
+    sees_shapes=True,
+)
+_PAGED = Op(
+    "paged_attention",
+    ("q", "k_pages", "v_pages", "page_table", "kv_lengths", "mask?", "q_lengths?"),
+    _check_paged,
+    reference.paged,
+    _lower_paged,
+    check_values=_check_paged_values,
+    sees_shapes=True,
+)

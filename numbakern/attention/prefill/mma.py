@@ -1,0 +1,148 @@
+"""Attention forward by `mma.sync`, after FlashAttention-2. It is the kernels `mma` and `decode`, on any tensor cores.
+
+For one work tile, and for each block j of its split of the keys:
+
+    s = mask(q @ k[j].T)                            [block_m, block_n]
+    p = exp((s - row_max) * softmax_scale)          the online softmax, which may rescale acc_o
+    acc_o += p @ v[j]                               [block_m, head_dim_v]
+
+Tiles are pack-GQA, so a group of query heads reads its keys once. All warps load, through a `cp.async` pipeline, and
+all multiply. They form a grid of `warps_m`, with 16 rows each, by `warps_n`, with a part of each block of keys. Prefill
+has one column of warps. Decoding has few rows, so it divides the keys among warps, and among blocks too
+(Flash-Decoding's split-KV), whose partial results `decode/combine.py` combines.
+"""
+
+from typing import Any
+
+from numba import cuda
+
+from numbakern.attention.mask import Mask
+from numbakern.attention.paged_kv import check_lengths
+from numbakern.attention.params import Faults, Inputs, Output, Schedule, ScoreParams, SeqlenInfo
+from numbakern.attention.prefill.plans import MmaConfig
+from numbakern.attention.problem import Variant
+from numbakern.attention.scheduler import TileScheduler, WorkTile, gqa_queries, split_range
+from numbakern.attention.softmax import STATE, TOTALS, Epilogue, OnlineSoftmax, WarpCombine, gqa_row
+from numbakern.attention.tiles import COPY_THREADS, KVCache, copy_row, load_q
+from numbakern.base.integers import ceil_div
+from numbakern.compiler.language import Registers, device, f32, i32, i64, part, registers, u32, unrolled
+from numbakern.ptx import memory
+from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.warp import warp
+from numbakern.tiles.accumulator import Accumulator, fragment_row
+from numbakern.tiles.padded import PaddedTile
+from numbakern.tiles.pipeline import CpAsyncPipeline
+from numbakern.tiles.shared import SharedMemory
+
+
+def build(variant: Variant[MmaConfig]) -> Any:
+    features, config, split_kv = variant.features, variant.config, variant.split_kv
+    dtype, head_dim, head_dim_v = features.dtype, features.head_dim, features.head_dim_v
+    block_n, stages, threads = config.block_n, config.stages, config.threads
+    warps_m, warps_n, warp_keys = config.warps_m, config.warps_n, block_n // config.warps_n
+    rows_per_copy = threads // COPY_THREADS
+    copies = ceil_div(block_n, rows_per_copy)
+    q_in_registers = head_dim + head_dim_v <= 256
+
+    smem, pipeline = SharedMemory(config.layout(features)), CpAsyncPipeline(stages)
+    q_tile, k_tile = PaddedTile(dtype, config.block_m, head_dim), PaddedTile(dtype, block_n, head_dim)
+    v_tile = PaddedTile(dtype, block_n, head_dim_v, transposed=True)
+    S, O = Accumulator(16, warp_keys, dtype), Accumulator(16, head_dim_v, dtype)  # noqa: E741
+    scheduler, cache = TileScheduler(config.block_m, features.packed), KVCache(features.paged)
+    mask, softmax, epilogue = Mask(features, warp_keys), OnlineSoftmax(S, O), Epilogue(dtype, head_dim_v)
+    warp_combine = WarpCombine(O, warps_m, warps_n, smem)
+    wait_for_q, wait_for_all = memory.cp_async_wait(stages - 1), memory.cp_async_wait(0)
+
+    @device
+    def find_kv(
+        sources: Registers, valid: Registers, missing: Registers, inputs: Inputs, tile: WorkTile, first: int
+    ) -> None:
+        for i in unrolled(copies):
+            key = i32(first + i * rows_per_copy + cuda.threadIdx.x // COPY_THREADS)
+            sources[2 * i], sources[2 * i + 1], valid[i] = cache.find(inputs, tile, key, missing)
+
+    @device
+    def load_kv(sources: Registers, valid: Registers, inputs: Inputs, n_block: int, n_blocks: int) -> None:
+        if n_block < n_blocks:
+            for i in unrolled(copies):
+                row, readable = i * rows_per_copy + cuda.threadIdx.x // COPY_THREADS, valid[i] != 0
+                if block_n % rows_per_copy == 0 or row < block_n:
+                    stage = pipeline.stage(n_block)
+                    copy_row(k_tile, smem.k(stage), row, sources[2 * i], inputs.head_dim, readable)
+                    copy_row(v_tile, smem.v(stage), row, sources[2 * i + 1], inputs.head_dim_v, readable)
+        pipeline.producer_commit()
+
+    @cuda.jit(launch_bounds=(threads, 1))
+    def attention_mma(
+        inputs: Inputs, out: Output, params: ScoreParams, seqlens: SeqlenInfo, schedule: Schedule, faults: Faults
+    ) -> None:
+        # Find the work tile, and this split's keys
+        check_lengths(seqlens, faults, cuda.threadIdx.x, threads)
+        split, index = divide(cuda.blockIdx.x, schedule.tiles)
+        tile = scheduler.work_tile(seqlens, schedule, index)
+        if tile.first_row >= tile.rows:
+            return
+        begin, end = scheduler.key_range(seqlens, tile, seqlens.group)
+        first_key, n_blocks = split_range(begin, end, block_n, split, out.splits)
+
+        # Prologue: start loading Q and the first blocks of K and V
+        load_q(q_tile, smem.q(), inputs, seqlens, tile, threads)
+        sources, valid, missing = registers(2 * copies, i64), registers(copies, i32), registers(1, i32)
+        missing[0] = -1
+        for n_block in range(stages - 1):
+            find_kv(sources, valid, missing, inputs, tile, first_key + n_block * block_n)
+            load_kv(sources, valid, inputs, n_block, n_blocks)
+
+        warp_n, warp_m = divide(warp(), warps_m)
+        row, softmax_scale = 16 * warp_m + fragment_row(), mask.softmax_scale(params)
+        queries = gqa_queries(seqlens, tile, row)
+        s, p, acc_o, state = S.registers(), S.operand(), O.registers(), registers(STATE, f32)
+        q, totals = registers(head_dim // 4, u32), registers(TOTALS, f32)
+        O.zero(acc_o)
+        softmax.reset(state)
+        wait_for_q()
+        cuda.syncthreads()
+        if q_in_registers:
+            for k_step in unrolled(q_tile.k_steps):
+                q_tile.load_a(part(q, 4 * k_step), smem.q(), 16 * warp_m, k_step)
+
+        for n_block in range(n_blocks):
+            # Load ahead. Pages are looked up first, while the loads that are in flight hide the delay
+            find_kv(sources, valid, missing, inputs, tile, first_key + (n_block + stages - 1) * block_n)
+            pipeline.consumer_wait()
+            load_kv(sources, valid, inputs, n_block + stages - 1, n_blocks)
+
+            # s = q @ k.T
+            stage = pipeline.stage(n_block)
+            S.zero(s)
+            if q_in_registers:
+                S.mma(s, q, k_tile, smem.k(stage), warp_n * warp_keys)
+            else:
+                S.mma_shared(s, q_tile, smem.q(), 16 * warp_m, k_tile, smem.k(stage), warp_n * warp_keys)
+
+            # The online softmax
+            mask.apply(s, params, tile.batch, queries, i32(first_key + n_block * block_n + warp_n * warp_keys))
+            if softmax.update(state, s, softmax_scale):
+                softmax.rescale(state, acc_o)
+
+            # acc_o += p @ v
+            S.to_operand(p, s)
+            for k_step in unrolled(warp_keys // 16):
+                v = v_tile.address(smem.v(stage), warp_n * warp_keys, 0)
+                O.mma_step(acc_o, part(p, 4 * k_step), v_tile, v, 0, k_step)
+
+        # Epilogue
+        cache.report(inputs, seqlens, faults, tile, missing)
+        softmax.finalize(totals, state)
+        if warps_n > 1:
+            wait_for_all()
+            warp_combine.combine(acc_o, totals, softmax_scale, warp_n, warp_m)
+        if warp_n == 0:
+            rows = gqa_row(seqlens, tile, row), gqa_row(seqlens, tile, row + 8)
+            if split_kv:
+                epilogue.store_partial(acc_o, totals, out, rows, split)
+            else:
+                epilogue.normalize(acc_o, totals, softmax_scale, out, rows)
+                epilogue.store(acc_o, out, rows)
+
+    return attention_mma

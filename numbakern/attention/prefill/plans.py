@@ -1,0 +1,358 @@
+"""Planning the `wgmma`, `mma` and `tiled` forward kernels: which problems each takes, its tiles, and its launches."""
+
+import math
+import statistics
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+from numbakern.attention.params import Inputs, Output, as_heads
+from numbakern.attention.problem import (
+    BOX_COLUMNS,
+    ROW_THREADS,
+    Features,
+    Operands,
+    Problem,
+    Variant,
+    declines_tensor_cores,
+    declines_tma,
+    faults,
+    paged_kv,
+    readable,
+    score_params,
+    seqlen_info,
+    tma_source,
+    with_output,
+)
+from numbakern.base import dtypes
+from numbakern.base.hardware import Hardware
+from numbakern.base.integers import ceil_div, round_up
+from numbakern.base.kernel_ref import KernelRef
+from numbakern.base.shared_layout import (
+    MBARRIER_BYTES,
+    Repeated,
+    SharedLayout,
+    Union,
+    aligned,
+    padded_pitch,
+    pipeline_barriers,
+)
+from numbakern.base.stable_ids import stable_ids
+from numbakern.call import copies
+from numbakern.call.program import Program
+from numbakern.call.view import View
+from numbakern.compiler.parameters import Arguments
+from numbakern.dispatch.kernel import Kernel
+
+if TYPE_CHECKING:
+    import numbakern.attention.prefill.mma
+    import numbakern.attention.prefill.simt
+    import numbakern.attention.prefill.wgmma
+
+
+@stable_ids(q_stages="query_stages", q_in_registers="queries_in_registers")
+@dataclass(frozen=True)
+class WgmmaConfig:
+    block_n: int
+    consumers: int = 2
+    """The consumer warpgroups, each of which takes 64 queries."""
+    stages: int = 2
+    q_stages: int = 1
+    q_in_registers: bool = False
+    cluster: int = 1
+    """The blocks, with neighbouring queries, that multicast K and V to each other. Their tiles must all be alike."""
+    dynamic: bool = False
+    """Whether blocks draw tiles from an atomic counter. Otherwise the schedule is static."""
+
+    @property
+    def block_m(self) -> int:
+        return 64 * self.consumers
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.consumers + 1)
+
+    def layout(self, features: Features) -> SharedLayout:
+        qk_row, v_row = (2 * round_up(size, BOX_COLUMNS) for size in (features.head_dim, features.head_dim_v))
+        return SharedLayout(
+            q=Repeated(self.q_stages, self.block_m * qk_row),
+            k=Repeated(self.stages, self.block_n * qk_row),
+            v=Repeated(self.stages, self.block_n * v_row),
+            # Each warp's `TmaStore`. One would run over into the next packed sequence, so those go without.
+            o=Repeated(4 * self.consumers, 0 if features.packed else 4096),
+            q_barriers=pipeline_barriers(_MOST_STAGES),
+            k_barriers=pipeline_barriers(_MOST_STAGES),
+            v_barriers=pipeline_barriers(_MOST_STAGES),
+            ragged_barrier=MBARRIER_BYTES,
+            # Consumers read a tile's entry until they start the next tile, and the loads run up to two tiles ahead.
+            work_tiles=aligned(64, Repeated(4, 48)),
+        )
+
+
+_MOST_STAGES = 6
+_LEAST_KEYS_TO_SPLIT = 2048
+_SAMPLED_TILES = 32
+
+# For the greatest head size that each suits: tiles, and their relative speeds on an H200.
+_WGMMA_TILES = {
+    64: {
+        WgmmaConfig(128, stages=3, q_in_registers=True): 1.0,
+        WgmmaConfig(128, stages=3, q_in_registers=True, cluster=2): 1.03,
+        WgmmaConfig(128, consumers=3, stages=3, q_stages=2): 1.17,
+        WgmmaConfig(128, consumers=3, stages=3, q_stages=2, cluster=2): 1.195,
+    },
+    128: {WgmmaConfig(128, q_in_registers=True): 1.0},
+    192: {WgmmaConfig(96): 1.0},
+    256: {WgmmaConfig(64): 1.0},
+}
+_PRESCALED_TILES = {WgmmaConfig(64): 1.0}
+"""Masks, caps and `score_mod` need registers of their own."""
+
+
+class Wgmma(Kernel[Problem, WgmmaConfig]):
+    name = "wgmma"
+    builder = KernelRef("attention_wgmma", lambda: numbakern.attention.prefill.wgmma.build)
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        return declines_tma(problem, hardware)
+
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        tiles = problem.batch * problem.heads * ceil_div(problem.typical_queries, 128)
+        if 4 * tiles <= hardware.multiprocessors and problem.typical_keys >= _LEAST_KEYS_TO_SPLIT:
+            return "it cannot split the keys, and so few queries would leave most of the card idle"
+        return None
+
+    def choose(self, problem: Problem, hardware: Hardware) -> WgmmaConfig:
+        speeds = self._speeds(problem, hardware)
+        return min(speeds, key=lambda config: _scores_computed(problem, hardware, config) / speeds[config])
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterable[WgmmaConfig]:
+        return list(self._speeds(problem, hardware))
+
+    def _speeds(self, problem: Problem, hardware: Hardware) -> dict[WgmmaConfig, float]:
+        features, speeds = problem.features, {}
+        head_dim = max(features.head_dim, features.head_dim_v)
+        tiles = next(tiles for size, tiles in _WGMMA_TILES.items() if head_dim <= size)
+        for tile, speed in (_PRESCALED_TILES if features.prescaled else tiles).items():
+            if tile.consumers > 2 and (features.packed or features.paged):
+                continue  # the producer warp would be short of registers
+            if tile.cluster > hardware.max_cluster:
+                continue
+            several_waves = problem.schedule(hardware, tile.block_m, 1).tiles > hardware.multiprocessors
+            if tile.cluster == 1 or (several_waves and not (problem.uneven or features.windowed)):
+                # With one block of keys at most, tiles take too alike a time to repay the launch that clears a counter.
+                dynamic = problem.uneven and several_waves and problem.seqlen_k > tile.block_n
+                speeds[replace(tile, dynamic=dynamic)] = speed
+        return speeds
+
+    def launch(self, program: Program, problem: Problem, config: WgmmaConfig, operands: Operands) -> None:
+        features, dtype = problem.features, problem.features.dtype
+        page_rows = math.gcd(problem.page_size, config.block_n) if features.paged else 0
+        box_rows = page_rows or config.block_n // config.cluster
+        q = tma_source(program, operands.q, dtype, config.block_m)
+        k, v = (tma_source(program, view, dtype, box_rows) for view in (operands.k, operands.v))
+        schedule = problem.schedule(program.hardware, config.block_m * config.cluster, 1)
+        seqlens = seqlen_info(program, problem, operands)
+        counter = program.scratch((1,), dtypes.INT32) if config.dynamic else None
+        if counter:
+            copies.fill(program, counter)
+
+        def launch(o: View, out: Output) -> None:
+            program.launch(
+                self.builder,
+                Variant(features, replace(config, dynamic=False), page_rows=page_rows),
+                Arguments(
+                    q=q,
+                    k=k,
+                    v=v,
+                    o_map=o.tensor_map((1, 1, 16, BOX_COLUMNS)),
+                    out=out,
+                    params=score_params(operands),
+                    seqlens=seqlens,
+                    schedule=schedule,
+                    paged_kv=paged_kv(program, problem, operands),
+                    tile_counter=counter.address if counter else 0,
+                    faults=faults(program, problem),
+                ),
+                grid=config.cluster * min(schedule.tiles, program.hardware.multiprocessors // config.cluster),
+                cluster=config.cluster,
+                block=config.threads,
+                shared=config.layout(features).nbytes,
+            )
+
+        with_output(program, problem, operands, launch)
+
+
+def _scores_computed(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> float:
+    """The scores of the busiest multiprocessor, masked ones too. Storing a tile counts as half a block of keys."""
+    queries, keys, block_m = problem.typical_queries, problem.typical_keys, config.block_m
+    tiles = config.cluster * ceil_div(queries, block_m * config.cluster)
+    waves = problem.batch * problem.heads * tiles / hardware.multiprocessors
+    ends = range(block_m, queries + block_m, block_m * ceil_div(tiles, _SAMPLED_TILES))
+    most = min(keys, problem.window_left + block_m + problem.window_right)
+    visible = [min(max(keys - queries + end + problem.window_right, 1), most) for end in ends]
+    n_blocks = statistics.fmean(ceil_div(count, config.block_n) for count in visible) + 0.5
+    return (waves if config.dynamic else math.ceil(waves)) * block_m * n_blocks * config.block_n
+
+
+@stable_ids(warps_m="row_warps", warps_n="key_warps")
+@dataclass(frozen=True)
+class MmaConfig:
+    warps_m: int
+    """The warps that each take 16 rows."""
+    warps_n: int
+    """The warps that each take a part of every block of keys, for the same rows."""
+    block_n: int
+    stages: int
+    splits: int = 1
+
+    @property
+    def block_m(self) -> int:
+        return 16 * self.warps_m
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_m * self.warps_n
+
+    def layout(self, features: Features) -> SharedLayout:
+        qk_row, v_row = padded_pitch(features.head_dim, 2), padded_pitch(features.head_dim_v, 2)
+        stage = Repeated(self.stages, k=self.block_n * qk_row, v=self.block_n * v_row)
+        mainloop = SharedLayout(q=self.block_m * qk_row, stage=stage)
+        return Union(mainloop=mainloop, exchange=exchange_bytes(features, self.block_m, self.warps_n))
+
+
+def exchange_bytes(features: Features, rows: int, warps_n: int) -> int:
+    """The shared memory of `softmax.WarpCombine`."""
+    return (warps_n - 1) * rows * (features.head_dim_v + 8) * 4
+
+
+@stable_ids(row_groups="teams", thread_rows="own_rows")
+@dataclass(frozen=True)
+class SimtConfig:
+    row_groups: int
+    """The groups of `ROW_THREADS` threads, each of which takes `thread_rows` rows."""
+    thread_rows: int
+    block_n: int
+    splits: int = 1
+
+    @property
+    def block_m(self) -> int:
+        return self.row_groups * self.thread_rows
+
+    @property
+    def threads(self) -> int:
+        return ROW_THREADS * self.row_groups
+
+    def layout(self, features: Features) -> SharedLayout:
+        size, chunk = features.dtype.itemsize, features.chunk_columns
+        return SharedLayout(
+            q=self.block_m * padded_pitch(round_up(features.head_dim, chunk), size),
+            p=self.block_m * padded_pitch(self.block_n, features.accumulator.itemsize),
+            kv=Repeated(2, self.block_n * padded_pitch(chunk, size)),
+        )
+
+
+Config = TypeVar("Config", MmaConfig, SimtConfig)
+
+_LEAST_KEYS_IN_SPLIT = 256
+_REGISTERS = 168
+"""About what a thread of these kernels takes."""
+_MOST_WAVES = 4
+_LEAST_WAVE = 0.75
+"""The time of a wave that is nearly empty, as a fraction of a full one's."""
+_STRAGGLING = 0.1
+"""The waves that are lost to the longest sequence, where lengths differ."""
+_ACC_BYTES = 256
+"""The most registers, in bytes, that a thread of the SIMT kernel gives to `acc_o`."""
+
+
+class _SplitKV(Kernel[Problem, Config], Generic[Config]):
+    """A kernel with pack-GQA tiles, in which a block takes one split of a tile's keys."""
+
+    builder: ClassVar[KernelRef[Any]]
+
+    @abstractmethod
+    def tiles(self, problem: Problem) -> Iterator[Config]:
+        """The best tile first, and then smaller ones for cards with less shared memory."""
+
+    def choose(self, problem: Problem, hardware: Hardware) -> Config:
+        return next(self.candidates(problem, hardware))
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[Config]:
+        for tile in self.tiles(problem):
+            shared = tile.layout(problem.features).nbytes
+            if shared <= hardware.shared_per_block:
+                blocks_per_sm = max(hardware.blocks_per_sm(tile.threads, shared, _REGISTERS), 1)
+                yield replace(tile, splits=_splits(problem, tile.block_m, blocks_per_sm * hardware.multiprocessors))
+
+    def launch(self, program: Program, problem: Problem, config: Config, operands: Operands) -> None:
+        features = problem.features
+        q, k, v = (as_heads(readable(program, view, features.dtype)) for view in (operands.q, operands.k, operands.v))
+        pages, head_dim, head_dim_v = paged_kv(program, problem, operands), operands.q.shape[-1], operands.v.shape[-1]
+        inputs = Inputs(q=q, k=k, v=v, paged_kv=pages, head_dim=head_dim, head_dim_v=head_dim_v)
+        schedule = problem.schedule(program.hardware, config.block_m, problem.group)
+        params, seqlens = score_params(operands), seqlen_info(program, problem, operands)
+
+        def launch(_: View, out: Output) -> None:
+            program.launch(
+                self.builder,
+                Variant(features, replace(config, splits=1), split_kv=config.splits > 1),
+                Arguments(
+                    inputs=inputs,
+                    out=out,
+                    params=params,
+                    seqlens=seqlens,
+                    schedule=schedule,
+                    faults=faults(program, problem),
+                ),
+                grid=schedule.tiles * config.splits,
+                block=config.threads,
+                shared=config.layout(features).nbytes,
+            )
+
+        with_output(program, problem, operands, launch, config.splits)
+
+
+def _splits(problem: Problem, block_m: int, wave: int) -> int:
+    """The splits that keep a `wave` of blocks busy, without a last wave that is nearly empty."""
+    tiles = problem.batch * problem.kv_heads * ceil_div(problem.typical_queries * problem.group, block_m)
+    most = max(min(problem.typical_keys // _LEAST_KEYS_IN_SPLIT, ceil_div(_MOST_WAVES * wave, tiles)), 1)
+
+    def cost(splits: int) -> float:
+        """The time, in keys. Each block pays to start and to finish, and the combine costs a launch."""
+        full, rest = divmod(tiles * splits, wave)
+        last = _LEAST_WAVE + (1 - _LEAST_WAVE) * rest / wave if rest else 0
+        waves = full + last + _STRAGGLING * (problem.ragged and problem.batch > 1)
+        return waves * (problem.typical_keys / splits + _LEAST_KEYS_IN_SPLIT / 2) + _LEAST_KEYS_IN_SPLIT * (splits > 1)
+
+    return min(range(1, most + 1), key=cost)
+
+
+class Mma(_SplitKV[MmaConfig]):
+    name = "mma"
+    builder = KernelRef("attention_mma", lambda: numbakern.attention.prefill.mma.build)
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        return declines_tensor_cores(problem, hardware)
+
+    def tiles(self, problem: Problem) -> Iterator[MmaConfig]:
+        if problem.features.head_dim_v <= 128:
+            yield MmaConfig(4, 1, 64, 2)
+            yield MmaConfig(8, 1, 64, 2)
+        yield MmaConfig(4, 1, 32, 2)
+        yield MmaConfig(2, 1, 16, 2)
+
+
+class Tiled(_SplitKV[SimtConfig]):
+    name = "tiled"
+    builder = KernelRef("attention_tiled", lambda: numbakern.attention.prefill.simt.build)
+
+    def tiles(self, problem: Problem) -> Iterator[SimtConfig]:
+        features, rows = problem.features, problem.typical_queries * problem.group
+        row_bytes = features.head_dim_v // ROW_THREADS * features.accumulator.itemsize
+        for row_groups, thread_rows in ((16, 4), (16, 2), (8, 2)):
+            if thread_rows * row_bytes <= _ACC_BYTES and rows > row_groups * thread_rows // 2:
+                yield SimtConfig(row_groups, thread_rows, 64)
+        for block_n in (64, 32, 16):
+            yield SimtConfig(8, 1, block_n)

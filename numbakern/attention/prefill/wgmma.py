@@ -1,0 +1,374 @@
+"""Attention forward on Hopper, after FlashAttention-3: persistent, warp-specialized, with TMA loads and wgmma.
+
+For a work tile of queries, and for each block j of the keys that they see:
+
+    s = mask(q @ k[j].T)                            [block_m, block_n]      block_m is 64 for each consumer
+    p = exp((s - row_max) * softmax_scale)          the online softmax, which may rescale acc_o
+    acc_o += p @ v[j]                               [block_m, head_dim_v]
+    o = acc_o / row_sum                             after the last block
+
+| Warps | Role |
+|---|---|
+| 2 or 3 consumer warpgroups | Each computes s, p and acc_o for its 64 queries, and stores them |
+| The first warp of the last warpgroup | The producer: it schedules tiles, and fills the pipelines of Q, K and V |
+| The second | Checks the lengths |
+
+Intra-warpgroup overlap: an iteration issues `q @ k[j].T` together with `p[j - 1] @ v[j - 1]`, and takes the softmax of
+the first while the second runs. So V's pipeline is one block behind K's. Its first stage is blank, as are the last
+of Q's and K's. Ping-pong: named barriers make the warpgroups issue in rotation, so that one multiplies while the others
+take their softmax. The iterations run on from one work tile into the next, so the epilogue is overlapped too.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from numba import cuda
+
+from numbakern.attention.mask import Mask
+from numbakern.attention.paged_kv import check_lengths, find_page, report_page
+from numbakern.attention.params import Faults, Output, PagedKV, Schedule, ScoreParams, SeqlenInfo, TmaSource
+from numbakern.attention.prefill.plans import WgmmaConfig
+from numbakern.attention.problem import BOX_COLUMNS, Variant
+from numbakern.attention.scheduler import TileQueue, TileScheduler, WorkTile, query_of
+from numbakern.attention.softmax import STATE, TOTALS, Epilogue, OnlineSoftmax, Row
+from numbakern.attention.tiles import zero_rows
+from numbakern.base.integers import round_up
+from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
+from numbakern.compiler.parameters import Address, TensorMap
+from numbakern.ptx import mbarrier, mma, sync, tma, wgmma
+from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.warp import LANES, WARPGROUP, lane, syncwarp, uniform, warp, warp_atomic_inc, warpgroup
+from numbakern.tiles.accumulator import Accumulator, fragment_row, ldmatrix_a, warp_row
+from numbakern.tiles.elements import fill
+from numbakern.tiles.pipeline import TmaPipeline
+from numbakern.tiles.shared import SharedMemory
+from numbakern.tiles.swizzled import SwizzledTile
+from numbakern.tiles.wgmma import TmaStore, Wgmma, wait_all, wait_all_but_one
+
+_REGISTERS = {2: (40, 232), 3: (32, 160)}
+"""For each count of consumers: the registers of a producer thread, and of a consumer thread."""
+_tma_load, _ldmatrix = tma.load(4), mma.ldmatrix()
+
+
+class KVBlock(NamedTuple):
+    """`block_n` keys or values, from `key` on, of the sequence at `k_start`."""
+
+    batch: int
+    head: int
+    key: int
+    k_start: int
+    kv_length: int
+
+
+class PageLookup(NamedTuple):
+    """What it takes to find a key, and to report a page that does not exist."""
+
+    paged_kv: PagedKV
+    seqlens: SeqlenInfo
+    faults: Faults
+
+
+def build(variant: Variant[WgmmaConfig]) -> Any:
+    features, config = variant.features, variant.config
+    dtype, head_dim, head_dim_v, paged = features.dtype, features.head_dim, features.head_dim_v, features.paged
+    block_m, block_n, consumers, cluster = config.block_m, config.block_n, config.consumers, config.cluster
+    q_in_registers, tma_store = config.q_in_registers, not features.packed
+    q_early = q_in_registers or config.q_stages > 1  # whether Q's stage comes free before a tile's last iteration
+    key_alignment = variant.page_rows or 2  # a box must not straddle pages, nor a pair of a mask's entries
+
+    layout = config.layout(features)
+    smem, queue = SharedMemory(layout), TileQueue(layout["work_tiles"])
+    q_tile = SwizzledTile(dtype, block_m, round_up(head_dim, BOX_COLUMNS), rank=4)
+    k_tile = replace(q_tile, rows=block_n, multicast=cluster)
+    v_tile = replace(k_tile, columns=round_up(head_dim_v, BOX_COLUMNS))
+    pipeline_q = TmaPipeline(config.q_stages, layout["q_barriers"], 4 * consumers)
+    pipeline_k = TmaPipeline(config.stages, layout["k_barriers"], 4 * consumers, cluster)
+    pipeline_v = TmaPipeline(config.stages, layout["v_barriers"], 4 * consumers, cluster)
+
+    qk = Wgmma(None if q_in_registers else q_tile, replace(k_tile, columns=head_dim))
+    pv = Wgmma(None, v_tile, b_transposed=True)  # a transposed operand comes in whole boxes
+    S, scheduler = qk.accumulator, TileScheduler(block_m * cluster, features.packed)
+    mask, softmax = Mask(features, block_n), OnlineSoftmax(S, Accumulator(16, head_dim_v))
+    epilogue, o_store, o_subtiles = Epilogue(dtype, head_dim_v), TmaStore(dtype, rank=4), v_tile.columns // BOX_COLUMNS
+    fence_p = wgmma.fence_operand(S.operand_words, dtype)
+    setmaxnreg_dec = sync.setmaxnreg_dec(_REGISTERS[consumers][0])
+    setmaxnreg_inc = sync.setmaxnreg_inc(_REGISTERS[consumers][1])
+
+    @cuda.jit(launch_bounds=(config.threads, 1))
+    def attention_wgmma(
+        q: TmaSource,
+        k: TmaSource,
+        v: TmaSource,
+        o_map: TensorMap,
+        out: Output,
+        params: ScoreParams,
+        seqlens: SeqlenInfo,
+        schedule: Schedule,
+        paged_kv: PagedKV,
+        tile_counter: Address,
+        faults: Faults,
+    ) -> None:
+        # Prefetch the TMA descriptors, and initialise the barriers
+        if cuda.threadIdx.x == consumers * WARPGROUP:
+            tma.prefetch_tensormap(q.map)
+            tma.prefetch_tensormap(k.map)
+            tma.prefetch_tensormap(v.map)
+            mbarrier.init(smem.ragged_barrier(), 1)
+            pipeline_q.init()
+            pipeline_k.init()
+            pipeline_v.init()
+        if cluster > 1:
+            sync.cluster_sync()
+        else:
+            cuda.syncthreads()
+
+        # Specialize the warps, and move the producer's registers to the consumers
+        wg = warpgroup()
+        if wg == consumers:
+            setmaxnreg_dec()
+            if warp() == 4 * consumers:
+                producer(q, k, v, PageLookup(paged_kv, seqlens, faults), schedule, tile_counter)
+            elif warp() == 4 * consumers + 1:
+                check_lengths(seqlens, faults, lane(), LANES)
+        else:
+            setmaxnreg_inc()
+            consumer(o_map, out, params, seqlens, wg)
+        if cluster > 1:
+            sync.cluster_sync()  # a block must outlive the arrivals that its neighbour sends it
+
+    # The producer warp
+
+    @device
+    def producer(
+        q: TmaSource, k: TmaSource, v: TmaSource, lookup: PageLookup, schedule: Schedule, counter: int
+    ) -> None:
+        seqlens = lookup.seqlens
+        index, wave, tile_iter, k_iter = i32(cuda.blockIdx.x // cluster), i32(0), i32(0), i32(0)
+        zero, ragged_iter = i32(0), i32(0)
+        previous = KVBlock(zero, zero, zero, zero, zero)
+        while index < schedule.tiles:
+            tile = scheduler.work_tile(seqlens, schedule, index)
+            if tile.first_row < tile.rows:
+                # Find the blocks of keys that the tile sees
+                begin, end = scheduler.key_range(seqlens, tile, 1)
+                first_key = i32(begin & -key_alignment)
+                n_blocks = max(divide(max(end - first_key, 0) + block_n - 1, block_n)[0], i32(1))
+                kv_head = divide(tile.head, seqlens.group)[0]
+
+                # Load Q, and each block of K with the previous block of V
+                if q_early:
+                    load_q(q, tile_iter, tile, first_key, n_blocks)
+                for n_block in range(n_blocks):
+                    block = KVBlock(
+                        tile.batch, kv_head, i32(first_key + n_block * block_n), tile.k_start, tile.kv_length
+                    )
+                    stage = pipeline_k.producer_wait(k_iter)
+                    load_kv(k_tile, smem.k(stage), pipeline_k.full_barrier(stage), k, lookup, block, True)
+                    ragged_iter = load_v(v, lookup, previous, k_iter, ragged_iter)
+                    previous, k_iter = block, i32(k_iter + 1)
+                    if not q_early and n_block == 0:
+                        load_q(q, tile_iter, tile, first_key, n_blocks)
+                tile_iter = i32(tile_iter + 1)
+            wave = i32(wave + 1)
+            index = next_tile(wave, counter)
+
+        # Load the last block of V, and end with a tile of no iterations
+        load_v(v, lookup, previous, k_iter, ragged_iter)
+        commit_without_load(pipeline_k.full_barrier(pipeline_k.producer_wait(k_iter)))
+        full_barrier = pipeline_q.full_barrier(pipeline_q.producer_wait(tile_iter))
+        if lane() == 0:
+            queue.put_tile(tile_iter, (0, 0, 0, 0, 0, 0, 0, 0), 0, 0)
+        commit_without_load(full_barrier)
+
+    @device
+    def next_tile(wave: int, counter: int) -> int:
+        """The static schedule runs back and forth across the clusters, which evens out tiles that shrink steadily."""
+        cluster_id, clusters = cuda.blockIdx.x // cluster, cuda.gridDim.x // cluster
+        if counter:
+            return i32(clusters + warp_atomic_inc(counter))
+        return i32(wave * clusters + (clusters - 1 - cluster_id if wave & 1 else cluster_id))
+
+    @device
+    def load_q(q: TmaSource, tile_iter: int, tile: WorkTile, first_key: int, n_blocks: int) -> None:
+        """Q's full barrier also publishes the work tile."""
+        stage = pipeline_q.producer_wait(tile_iter)
+        target, full_barrier = smem.q(stage), pipeline_q.full_barrier(stage)
+        row = i32(tile.first_row + (sync.cluster_rank() * block_m if cluster > 1 else 0))
+        if lane() == 0:
+            mine = tile.batch, tile.head, row, tile.rows, tile.q_start, tile.q_length, tile.k_start, tile.kv_length
+            queue.put_tile(tile_iter, mine, n_blocks, first_key)
+            mbarrier.arrive_expect_tx(full_barrier, q_tile.nbytes)
+            outer = tile.head * q.headed, tile.batch * q.batched
+            q_tile.load(target, q.map, full_barrier, tile.q_start + row, 0, outer)
+        syncwarp()
+
+    @device
+    def load_v(v: TmaSource, lookup: PageLookup, block: KVBlock, k_iter: int, ragged_iter: int) -> int:
+        """A block that runs past its sequence lands on `ragged_barrier`, to be cleared. Returns the count of those."""
+        stage = pipeline_v.producer_wait(k_iter)
+        target, full_barrier = smem.v(stage), pipeline_v.full_barrier(stage)
+        valid = i32(block.kv_length - block.key)
+        ragged = (valid < block_n) & (block.k_start + block.kv_length < lookup.seqlens.seqlen_k or paged)
+        if k_iter == 0:
+            commit_without_load(full_barrier)
+            return ragged_iter
+        load_kv(v_tile, target, smem.ragged_barrier() if ragged else full_barrier, v, lookup, block, False)
+        if ragged:
+            mbarrier.wait(smem.ragged_barrier(), ragged_iter & 1)
+            zero_rows(v_tile, target, 1, max(valid, 0))
+            commit_without_load(full_barrier)
+        return i32(ragged_iter + ragged)
+
+    @device
+    def load_kv(
+        shape: SwizzledTile,
+        target: int,
+        barrier: int,
+        source: TmaSource,
+        lookup: PageLookup,
+        block: KVBlock,
+        reports: bool,
+    ) -> None:
+        """From a paged cache, each lane loads the boxes of one page."""
+        batch, head, key, k_start, kv_length = block
+        if lane() == 0:
+            mbarrier.arrive_expect_tx(barrier, shape.nbytes)
+        if paged:
+            syncwarp()
+            row = i32(lane() * key_alignment)
+            if row < block_n:  # a page that does not exist lies outside the tensor map, and loads as zeros
+                page, slot, exists = i32(0), i32(0), False
+                if key + row < kv_length:
+                    page, slot, exists = find_page(lookup.paged_kv, batch, key + row)
+                for box in unrolled(shape.columns // BOX_COLUMNS):
+                    address, matrix = target + box * shape.box_bytes + row * shape.swizzle, page * source.batched
+                    outer = head * source.headed, matrix if exists else -1
+                    _tma_load(address, source.map, barrier, box * BOX_COLUMNS, slot, *outer)
+                if reports & (key + row < kv_length) & (not exists):
+                    report_page(lookup.seqlens, lookup.paged_kv, lookup.faults, batch, key + row)
+        elif lane() == 0:
+            head_and_batch = head * source.headed, batch * source.batched
+            shape.load(target, source.map, barrier, k_start + key, 0, head_and_batch)
+        syncwarp()
+
+    @device
+    def commit_without_load(full_barrier: int) -> None:
+        syncwarp()
+        if lane() == 0:
+            mbarrier.arrive(full_barrier)
+
+    # The consumer warpgroups
+
+    @device
+    def consumer(o_map: int, out: Output, params: ScoreParams, seqlens: SeqlenInfo, wg: int) -> None:
+        s, p = S.registers(), S.operand()
+        acc_o, q_fragments = registers(pv.count, f32), registers(head_dim // 4, u32)
+        state, totals, softmax_scale = registers(STATE, f32), registers(TOTALS, f32), mask.softmax_scale(params)
+        fill(p, S.operand_words, 0)
+        softmax.reset(state)
+        if wg == consumers - 1:
+            sync.bar_arrive(1, 2 * WARPGROUP)  # warpgroup 0 starts the ping-pong
+
+        tile_iter, k_iter, accumulate = i32(0), i32(0), False
+        while True:
+            # Wait for the next work tile and its Q
+            q_smem = smem.q(pipeline_q.consumer_wait(tile_iter))
+            tile, count, key = queue.get_tile(tile_iter)
+            n_blocks = uniform(count)
+            if q_in_registers:
+                for i in unrolled(head_dim // 16):
+                    row, column = ldmatrix_a()
+                    _ldmatrix(part(q_fragments, 4 * i), q_tile.address(q_smem, warp_row() + row, 16 * i + column))
+            q = q_fragments if q_in_registers else q_smem
+            index = tile.first_row + thread_row()
+            queries = query_of(seqlens, tile, tile.head, index), query_of(seqlens, tile, tile.head, index + 8)
+
+            # The first iteration, whose p @ v completes the previous tile
+            issue_gemms(s, q, acc_o, p, accumulate, k_iter, wg)
+            if q_in_registers or n_blocks == 1:
+                pipeline_q.consumer_release(tile_iter)
+            softmax.finalize(totals, state)
+            softmax.reset(state)
+            if n_blocks > 0:
+                mask.apply(s, params, tile.batch, queries, key)
+                softmax.update(state, s, softmax_scale)
+            wait_for_pv(s, acc_o, p, k_iter)
+            S.to_operand(p, s)
+
+            # The previous tile's epilogue
+            if tile_iter > 0:
+                store_o(acc_o, totals, softmax_scale, tile_iter - 1, o_map, out)
+            if n_blocks == 0:
+                break
+
+            # The mainloop
+            last, k_iter, accumulate = i32(k_iter + n_blocks - 1), i32(k_iter + 1), False
+            while k_iter <= last:
+                key = i32(key + block_n)
+                issue_gemms(s, q, acc_o, p, accumulate, k_iter, wg)
+                if not q_in_registers and k_iter == last:
+                    pipeline_q.consumer_release(tile_iter)
+                mask.apply(s, params, tile.batch, queries, key)
+                row_max_moved = softmax.update(state, s, softmax_scale)
+                wait_for_pv(s, acc_o, p, k_iter)
+                S.to_operand(p, s)
+                if row_max_moved:
+                    softmax.rescale(state, acc_o)
+                k_iter, accumulate = i32(k_iter + 1), True
+            tile_iter = i32(tile_iter + 1)
+
+        if wg == 0:
+            sync.bar_sync(1, 2 * WARPGROUP)  # take the last consumer's last arrival
+        if tma_store:
+            o_store.store_tail()
+
+    @device
+    def issue_gemms(
+        s: Registers, q: Any, acc_o: Registers, p: Registers, accumulate: bool, k_iter: int, wg: int
+    ) -> None:
+        """At this warpgroup's slot in the ping-pong, issue `s = q @ k.T` and `acc_o += p @ v`. Then wait for s."""
+        k_smem = smem.k(pipeline_k.consumer_wait(k_iter))
+        sync.bar_sync(1 + wg, 2 * WARPGROUP)
+        qk.mma_async(s, q, wgmma.ROWS * wg, k_smem, False)
+        pv.mma_async(acc_o, p, 0, smem.v(pipeline_v.consumer_wait(k_iter)), accumulate)
+        sync.bar_arrive(1 if wg == consumers - 1 else 2 + wg, 2 * WARPGROUP)
+        wait_all_but_one()
+        qk.fence_operand(s)
+        pipeline_k.consumer_release(k_iter)
+
+    @device
+    def wait_for_pv(s: Registers, acc_o: Registers, p: Registers, k_iter: int) -> None:
+        qk.fence_operand(s)
+        # This passes at once, but as a branch it keeps ptxas from putting the wait before the exponentials.
+        pipeline_v.consumer_wait(k_iter)
+        wait_all()
+        pv.fence_operand(acc_o)
+        fence_p(p)
+        pipeline_v.consumer_release(k_iter)
+
+    @device
+    def store_o(
+        acc_o: Registers, totals: Registers, softmax_scale: float, tile_iter: int, o_map: int, out: Output
+    ) -> None:
+        tile = queue.get_tile(tile_iter)[0]
+        upper = i32(tile.first_row + thread_row())
+        lower = i32(upper + 8)
+        rows = (
+            Row(tile.batch, tile.head, i32(tile.q_start + upper), upper < tile.rows, upper < tile.q_length),
+            Row(tile.batch, tile.head, i32(tile.q_start + lower), lower < tile.rows, lower < tile.q_length),
+        )
+        epilogue.normalize(acc_o, totals, softmax_scale, out, rows)
+        if tma_store:
+            buffer, row = smem.o(0) + warp() * o_store.nbytes, tile.first_row + 16 * warp()
+            for i in unrolled(o_subtiles):
+                values, outer = part(acc_o, i * o_store.count), (tile.head, tile.batch)
+                o_store.store(buffer, tile_iter * o_subtiles + i, values, o_map, row, i * BOX_COLUMNS, outer)
+        else:
+            epilogue.store(acc_o, out, rows)
+
+    @device
+    def thread_row() -> int:
+        """The first of this thread's two rows of the tile."""
+        return i32(warp_row() + fragment_row())
+
+    return attention_wgmma

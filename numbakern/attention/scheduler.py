@@ -1,0 +1,152 @@
+"""The tile scheduler: which queries a block works on, and which keys each of them may see.
+
+Lengths are read here, on the device. `check_lengths` reports a bad one, which is clamped so that it leaves no array.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from numbakern.attention.paged_kv import index_at
+from numbakern.attention.params import Indices, Schedule, SeqlenInfo
+from numbakern.compiler.language import Static, device, i32
+from numbakern.ptx.arithmetic import divide, divide_wide
+from numbakern.tiles.order import grouped_order
+from numbakern.tiles.work_queue import WorkQueue
+
+
+class WorkTile(NamedTuple):
+    batch: int
+    head: int
+    first_row: int
+    rows: int
+    """The rows that the sequence has room for. The tile is empty unless `first_row` is less."""
+    q_start: int
+    q_length: int
+    k_start: int
+    kv_length: int
+
+
+class Query(NamedTuple):
+    head: int
+    token: int
+    """Its index in its sequence."""
+    position: int
+    """Its position among the sequence's keys: the last query stands at the last key."""
+    first_key: int
+    end_key: int
+
+
+@dataclass(frozen=True)
+class TileScheduler(Static):
+    """Within a group of batch-heads that fits L2, the last rows go first: under a causal mask they take longest."""
+
+    block_m: int
+    packed: bool
+
+    @device
+    def work_tile(self, seqlens: SeqlenInfo, schedule: Schedule, index: int) -> WorkTile:
+        batch_head, rank = grouped_order(index, schedule.batch_heads, schedule.m_blocks, schedule.l2_group)
+        m_block = i32(schedule.m_blocks - 1 - rank)
+        if self.packed:
+            return self._packed_tile(seqlens, schedule.pack_gqa, batch_head, m_block)
+        batch, head = divide(batch_head, schedule.heads)
+        q_length = length_of(seqlens.q_lengths, batch, seqlens.seqlen_q)
+        kv_length = length_of(seqlens.kv_lengths, batch, seqlens.seqlen_k)
+        rows = i32(seqlens.seqlen_q * schedule.pack_gqa)
+        return WorkTile(batch, head, i32(m_block * self.block_m), rows, i32(0), q_length, i32(0), kv_length)
+
+    @device
+    def _packed_tile(self, seqlens: SeqlenInfo, pack_gqa: int, head: int, m_block: int) -> WorkTile:
+        """A binary search of `cu_seqlens` finds the tile's sequence."""
+        batch, beyond = i32(0), seqlens.batch
+        while beyond - batch > 1:
+            middle = i32(batch + beyond >> 1)
+            if self._first_m_block(seqlens, pack_gqa, middle) <= m_block:
+                batch = middle
+            else:
+                beyond = middle
+        q_start, q_length = _start_and_length(seqlens.q_lengths, batch, seqlens.seqlen_q)
+        k_start, kv_length = _start_and_length(seqlens.kv_lengths, batch, seqlens.seqlen_k)
+        room = i32(seqlens.seqlen_q - q_start) if batch == seqlens.batch - 1 else q_length
+        first_row = i32((m_block - self._first_m_block(seqlens, pack_gqa, batch)) * self.block_m)
+        return WorkTile(batch, head, first_row, i32(room * pack_gqa), q_start, q_length, k_start, kv_length)
+
+    @device
+    def _first_m_block(self, seqlens: SeqlenInfo, pack_gqa: int, batch: int) -> int:
+        """One spare tile for each sequence leaves it enough wherever it starts, with no prefix sum."""
+        start = _start_and_length(seqlens.q_lengths, batch, seqlens.seqlen_q)[0]
+        return i32(divide_wide(start * pack_gqa, self.block_m)[0] + batch)
+
+    @device
+    def key_range(self, seqlens: SeqlenInfo, tile: WorkTile, pack_gqa: int) -> tuple[int, int]:
+        """The first key that any of a tile's queries sees, and the end of those keys."""
+        first, last = divide(tile.first_row, pack_gqa)[0], divide(tile.first_row + self.block_m - 1, pack_gqa)[0]
+        begin = query_of(seqlens, tile, 0, first).first_key
+        return begin, query_of(seqlens, tile, 0, last).end_key if first < tile.q_length else begin
+
+
+@dataclass(frozen=True)
+class TileQueue(WorkQueue):
+    """An entry, of 48 bytes, is a work tile, its count of mainloop iterations, and the first key of those."""
+
+    @device
+    def put_tile(self, index: int, tile: tuple[int, ...], iterations: int, first_key: int) -> None:
+        entry = self.entry()
+        entry[0], entry[1], entry[2], entry[3], entry[4], entry[5], entry[6], entry[7] = tile
+        entry[8], entry[9], entry[10], entry[11] = iterations, first_key, 0, 0
+        self.put(index, entry)
+
+    @device
+    def get_tile(self, index: int) -> tuple[WorkTile, int, int]:
+        entry = self.entry()
+        self.get(entry, index)
+        tile = WorkTile(entry[0], entry[1], entry[2], entry[3], entry[4], entry[5], entry[6], entry[7])
+        return tile, entry[8], entry[9]
+
+
+@device
+def query_of(seqlens: SeqlenInfo, tile: WorkTile, head: int, index: int) -> Query:
+    """A row past the sequence's queries stands in for its last query. What it computes is never stored."""
+    token = clamp(index, 0, tile.q_length - 1)
+    position = i32(token + tile.kv_length - tile.q_length)
+    first = max(i32(position - seqlens.window_left), i32(0))
+    return Query(i32(head), token, position, first, clamp(position + seqlens.window_right + 1, 0, tile.kv_length))
+
+
+@device
+def unpack_gqa(seqlens: SeqlenInfo, tile: WorkTile, row: int) -> tuple[int, int]:
+    """The head and the query of a row of a pack-GQA tile, whose rows run over a group's heads and then the queries."""
+    index, head_in_group = divide(tile.first_row + row, seqlens.group)
+    return i32(tile.head * seqlens.group + head_in_group), index
+
+
+@device
+def gqa_queries(seqlens: SeqlenInfo, tile: WorkTile, row: int) -> tuple[Query, Query]:
+    """The queries of a thread's two accumulator rows, `row` and `row + 8`, in a pack-GQA tile."""
+    upper, lower = unpack_gqa(seqlens, tile, row), unpack_gqa(seqlens, tile, row + 8)
+    return query_of(seqlens, tile, upper[0], upper[1]), query_of(seqlens, tile, lower[0], lower[1])
+
+
+@device
+def split_range(begin: int, end: int, block_n: int, split: int, splits: int) -> tuple[int, int]:
+    """The first key of one split's even part of the blocks of keys from `begin` to `end`, and its count of blocks."""
+    aligned = begin & -block_n
+    n_blocks = divide(max(end - aligned, 0) + block_n - 1, block_n)[0]
+    first, last = divide_wide(n_blocks * split, splits)[0], divide_wide(n_blocks * (split + 1), splits)[0]
+    return i32(aligned + first * block_n), i32(last - first)
+
+
+@device
+def clamp(value: int, least: int, most: int) -> int:
+    return max(min(i32(value), i32(most)), i32(least))
+
+
+@device
+def length_of(lengths: Indices, batch: int, room: int) -> int:
+    return clamp(index_at(lengths, batch, 0), 0, room) if lengths.array.address else room
+
+
+@device
+def _start_and_length(cu_seqlens: Indices, batch: int, room: int) -> tuple[int, int]:
+    start = clamp(index_at(cu_seqlens, batch, 0), 0, room) if batch else i32(0)
+    return start, i32(clamp(index_at(cu_seqlens, batch + 1, 0), start, room) - start)
