@@ -221,7 +221,8 @@ def _check_paged_values(
 def _lower(
     program: Program, outputs: Any, inputs: Any, settings: Settings, packed: bool = False, **extras: View | None
 ) -> None:
-    problem, operands = pose(Operands(*outputs, *inputs, settings, **extras), packed)
+    (o, lse, statistics), (q, k, v) = outputs, inputs
+    problem, operands = pose(Operands(o, lse, statistics, q, k, v, settings, **extras), packed)
     if has_keys(problem, operands):
         program.dispatch(KERNELS, problem, operands)
     else:

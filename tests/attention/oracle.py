@@ -51,7 +51,7 @@ def check(kernel, op, q, k, v, *others, **settings):
     lse_dtype = np.float32 if half else q.dtype
     with forcing(kernel), guarded(want.shape, q.dtype) as got, guarded(want_lse.shape, lse_dtype) as lse:
         op(q, k, v, *others, return_lse=True, out=(got, lse), **settings)
-    # Half types round the weights and the result. Others gather a few roundings in each score.
+    # Half types round p and the result. Others gather a few roundings in each score.
     rms = epsilon(q.dtype) * (0.6 if half else 12)
     assert_close(got, want, rms, 40 * rms)
     tolerance = 200 * epsilon(lse_dtype)

@@ -38,7 +38,7 @@ def worst_row(torch, got, want):
 )
 def test_prefill_agrees_with_pytorch_and_with_itself(torch, kernel, head_dim, causal):
     q, k, v = normal(torch, (3, 12, 1333, head_dim), (3, 4, 1333, head_dim), (3, 4, 1333, head_dim))
-    q *= 3  # so that running peaks move
+    q *= 3  # so that running maxima move
     with forcing(kernel):
         results = [torch.from_dlpack(attention(q, k, v, causal=causal)) for _ in range(5)]
     assert worst_row(torch, results[0], by_torch(torch, q, k, v, is_causal=causal)) < 0.008

@@ -83,8 +83,8 @@ def build(variant: Variant[MmaSweep]) -> Any:
         # Find what this thread's two rows see, and their statistics if they are queries
         row = i32(row0 + fragment_row())
         upper, lower = visible(seqlens, tile, row), visible(seqlens, tile, row + 8)
-        token, last = tile.first_row + row, tile.q_length - 1
-        tokens = clamp(token, 0, last), clamp(token + 8, 0, last)
+        last = tile.q_length - 1
+        tokens = clamp(tile.first_row + row, 0, last), clamp(tile.first_row + row + 8, 0, last)
         statistics = registers(2 * PLANES, f32)
         if not keys_resident:
             for i in unrolled(2 * PLANES):

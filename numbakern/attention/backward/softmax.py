@@ -22,7 +22,7 @@ from numbakern.attention.backward.plans import DELTA, LOG_SUM, LSE_LOG2, PLANES,
 from numbakern.attention.mask import Mask
 from numbakern.attention.params import ScoreParams
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, at, device, f32, i32, part, registers, reinterpret, unrolled
+from numbakern.compiler.language import Registers, at, device, f32, i32, part, registers, reinterpret, u32, unrolled
 from numbakern.ptx.arithmetic import LOG2_E, exp2, reciprocal
 from numbakern.tiles.accumulator import fragment_column, quad_lane
 from numbakern.tiles.elements import Elements
@@ -90,10 +90,16 @@ class SoftmaxBackward(Mask):
 
     @device
     def zero_hidden(self, acc: Registers, column: int, upper: tuple[int, int], lower: tuple[int, int]) -> None:
-        """Zero all but the columns that each of the thread's rows sees. The tile starts at `column`."""
+        """Zero all but the columns that each of the thread's rows sees. The tile starts at `column`.
+
+        This is `Accumulator.mask`, in a form whose arithmetic stays in 32 bits.
+        """
         for row in unrolled(2):
             first, end = lower if row else upper
-            self.S.mask(acc, row, first - column, end - column, f32(0))
+            start, count = i32(first - column - fragment_column()), max(i32(end - first), i32(0))
+            for slot in unrolled(self.S.thread_columns):
+                i = self.S.index(row, slot)
+                acc[i] = acc[i] if u32(self.S.column_offset(slot) - start) < u32(count) else f32(0)
 
     # The fast path, for scores that are not prescaled. The columns are queries, and shared memory has their `DELTA`
     # and `LSE_LOG2`

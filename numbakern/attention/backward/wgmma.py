@@ -73,7 +73,7 @@ class QBlock(NamedTuple):
     """Whether some of the keys are hidden from some of the queries."""
     head: int
     query: int
-    index: int
+    slot: int
     """Its index in the workspace, or -1 after the last block."""
     n_block: int
     """The index of the tile of keys in its sequence."""
@@ -176,7 +176,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                 tile_iter = i32(tile_iter + 1)
             index = warp_atomic_inc(workspace.tile_counter)
 
-        # End with a tile of -1 iterations, and a block of index -1
+        # End with a tile of -1 iterations, and a block of slot -1
         full_barrier = pipeline_kv.full_barrier(pipeline_kv.producer_wait(tile_iter))
         if lane() == 0:
             put_block(q_iter, QBlock(0, 0, 0, -1, 0, 0))
@@ -251,7 +251,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             put_block(q_iter, block)
             mbarrier.arrive_expect_tx(barrier, 2 * q_tile.nbytes + statistics_bytes)
             load_pair(q_tile, target, barrier, (sources.q, sources.do), tile.batch, block.head, token)
-            statistics = plane_address(workspace, block.index, first_plane)
+            statistics = plane_address(workspace, block.slot, first_plane)
             bulk.load(statistics_of(q_iter), statistics, statistics_bytes, barrier)
         return finish_ragged(q_tile, target, full_barrier, valid, ragged, ragged_iter)
 
@@ -405,7 +405,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             wait_all_but_one()
             gemm_s.fence_operand(s)
             if huge:
-                softmax.subtract_row_max(s, params, plane_address(workspace, get_block(q_iter).index, ROW_MAX))
+                softmax.subtract_row_max(s, params, plane_address(workspace, get_block(q_iter).slot, ROW_MAX))
             softmax.s_to_p(s, params, lse, statistics)
             if block.edge:
                 zero_hidden(s, seqlens, block, tile_iter)
@@ -457,7 +457,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     @device
     def commit_dq(acc_dq: Registers, workspace: Workspace, wg: int, q_iter: int) -> None:
         if not dq_by_tma:
-            target = workspace.dq_accum + (get_block(q_iter).index * CONSUMERS + wg) * DQ_PART_BYTES + thread_offset()
+            target = workspace.dq_accum + (get_block(q_iter).slot * CONSUMERS + wg) * DQ_PART_BYTES + thread_offset()
             for i in unrolled(DQ.count // 4):
                 bulk.red_add_v4(target + i * _WARPGROUP_BYTES, part(acc_dq, 4 * i))
         elif lane() == 0:
@@ -501,9 +501,9 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         while True:
             mbarrier.wait(smem.dq_full(wg), q_iter & 1)
             block = get_block(q_iter)
-            if block.index < 0:
+            if block.slot < 0:
                 break
-            index = block.index * CONSUMERS + wg
+            index = block.slot * CONSUMERS + wg
             target, semaphore = workspace.dq_accum + index * DQ_PART_BYTES, workspace.dq_semaphores + 4 * index
             if not ordered:
                 bulk.reduce_add(target, smem.dq(wg), DQ_PART_BYTES)

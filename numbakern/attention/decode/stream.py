@@ -325,12 +325,13 @@ def build(variant: Variant[StreamConfig]) -> Any:
 
         # The mainloop
         for n_block in range(segment.iters):
-            stage, key = pipeline.consumer_wait(k_iter + n_block), i32(segment.first_key + n_block * block_n + key0)
-            gemm_qk(s, q_fragments, smem.k(stage), head * headed[0], key0)
+            k_smem = i32(smem.k(pipeline.consumer_wait(k_iter + n_block)))
+            key = i32(segment.first_key + n_block * block_n + key0)
+            gemm_qk(s, q_fragments, k_smem, head * headed[0], key0)
             mask.apply(s, params, tile.batch, queries, key)
             if softmax.update(state, s, softmax_scale):
                 softmax.rescale(state, acc_o)
-            gemm_pv(acc_o, s, smem.v(stage), head * headed[1], key0, tile.kv_length - key)
+            gemm_pv(acc_o, s, k_smem + k_tile.nbytes, head * headed[1], key0, tile.kv_length - key)
             pipeline.consumer_release_fenced(k_iter + n_block)
 
         # Epilogue

@@ -359,7 +359,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         )
         epilogue.normalize(acc_o, totals, softmax_scale, out, rows)
         if tma_store:
-            buffer, row = smem.o(0) + warp() * o_store.nbytes, tile.first_row + 16 * warp()
+            buffer, row = smem.o(warp()), tile.first_row + 16 * warp()
             for i in unrolled(o_subtiles):
                 values, outer = part(acc_o, i * o_store.count), (tile.head, tile.batch)
                 o_store.store(buffer, tile_iter * o_subtiles + i, values, o_map, row, i * BOX_COLUMNS, outer)

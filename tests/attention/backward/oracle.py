@@ -18,19 +18,21 @@ KERNELS = ["wgmma", "mma", "tiled"]
 
 def backward(q, k, v, *starts, dy=None, d_lse=None, deterministic=True, **settings):
     """The backward op with all its arguments. The reference does the forward pass, so that it need not be compiled."""
-    rule = as_settings(settings.get("causal", False), *map(settings.get, ("window", "scale", "softcap")), None, False)
+    parsed = as_settings(settings.get("causal", False), *map(settings.get, ("window", "scale", "softcap")), None, False)
     extras = starts or tuple(map(settings.get, ("mask", "q_lengths", "kv_lengths")))
     with nk.options(backend="numpy"):
         attend = forward.PACKED if starts else forward.DENSE
-        result, statistics = attend(wide(q), wide(k), wide(v), *extras, rule=rule._replace(return_statistics=True))
-    scale, plain = rule.scale_for(q.shape[-1]), settings.get("mask") is None and rule.softcap is None
-    if plain and scale > 0 and q.dtype in dtypes.HALVES:  # the kernels keep such a peak as a bare product
+        result, statistics = attend(
+            wide(q), wide(k), wide(v), *extras, settings=parsed._replace(return_statistics=True)
+        )
+    scale, plain = parsed.scale_for(q.shape[-1]), settings.get("mask") is None and parsed.softcap is None
+    if plain and scale > 0 and q.dtype in dtypes.HALVES:  # the kernels keep such a row_max as a bare product
         statistics[..., 0] /= scale
     dy = random(np.random.default_rng(1), result.shape, q.dtype) if dy is None else dy
     d_lse = None if d_lse is None else d_lse.astype(dtypes.computed_as(q.dtype))
     saved = result.astype(q.dtype), statistics.astype(dtypes.computed_as(q.dtype))
     op = PACKED_BACKWARD if starts else DENSE_BACKWARD
-    return functools.partial(op, q, k, v, *saved, dy, d_lse, *extras, rule=rule, deterministic=deterministic)
+    return functools.partial(op, q, k, v, *saved, dy, d_lse, *extras, settings=parsed, deterministic=deterministic)
 
 
 def check(kernel, q, k, v, *starts, **settings):
@@ -40,7 +42,7 @@ def check(kernel, q, k, v, *starts, **settings):
     want = call.func.reference(*floats, *(x if x is None else np.asarray(x) for x in call.args[7:]), **call.keywords)
     with forcing(kernel), contextlib.ExitStack() as stack:
         got = call(out=tuple(stack.enter_context(guarded(x.shape, q.dtype)) for x in (q, k, v)))
-    # Half types round the result, the slopes and the gradient. The largest gradients are many times the RMS.
+    # Half types round the result, ds and the gradient. The largest gradients are many times the RMS.
     rms = epsilon(q.dtype) * (0.8 if q.dtype.itemsize == 2 else 16)
     for found, true in zip(got, want, strict=True):
         assert_close(found, true, rms, 4 * rms * np.abs(true).max() / (np.sqrt(np.mean(true**2)) or 1))

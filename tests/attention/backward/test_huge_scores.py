@@ -100,7 +100,7 @@ def test_near_ties_across_splits_of_the_keys(backend, rng, kernel):
     np.testing.assert_allclose(lse, want_lse, rtol=2e-7)
 
 
-def test_the_merge_leaves_the_statistics_for_the_backward_pass(backend, rng):
+def test_the_combine_leaves_the_statistics_for_the_backward_pass(backend, rng):
     arrays, rms = inputs(rng, 1, 4, 1, 2, 2600), epsilon(nk.bfloat16)
     assert len(nk.explain(attention, *arrays).launches) == 2
     check_against_numpy(attention, *arrays, rms=rms, worst=40 * rms)

@@ -22,9 +22,9 @@ def backward(tokens, head_dim, dtype=nk.bfloat16, heads=2, mask=None, determinis
         np.empty((1, heads, tokens, head_dim), dtype),
         np.empty((1, heads, tokens, 2), dtypes.computed_as(np.dtype(dtype))),
     )
-    rule = as_settings(True, None, None, None, None, True)
+    parsed = as_settings(True, None, None, None, None, True)
     return partial(
-        DENSE_BACKWARD, x, x, x, x, statistics, x, None, mask, None, None, rule=rule, deterministic=deterministic
+        DENSE_BACKWARD, x, x, x, x, statistics, x, None, mask, None, None, settings=parsed, deterministic=deterministic
     )
 
 

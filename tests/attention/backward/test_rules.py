@@ -27,21 +27,21 @@ MASKS = np.random.default_rng(2).standard_normal((2, 1, 7, 9))
         {"mask": np.where(MASKS > 1, -np.inf, MASKS), "softcap": 2, "kv_lengths": [0, 9]},
     ],
 )
-def test_attention_has_its_slopes(backend, rng, settings, return_lse):
+def test_attention_has_its_gradients(backend, rng, settings, return_lse):
     arrays = inputs(rng, 2, 4, 2, 7, 9, 5, 3, np.float64)
     check_differences(attention, *arrays, return_lse=return_lse, expect="qkv", **settings)
 
 
 @on_the_host
 @pytest.mark.parametrize("only_dy", [False, True])
-def test_packed_attention_has_its_slopes(backend, rng, only_dy):
+def test_packed_attention_has_its_gradients(backend, rng, only_dy):
     q, k, v = (x[0].swapaxes(0, 1) for x in inputs(rng, 1, 4, 2, 12, 14, 5, 3, np.float64))
     starts = [0, 0, 4, 9, 11], [0, 2, 9, 12, 12]
     check_differences(nk.varlen_attention, q, k, v, *starts, causal=True, return_lse=True, only_dy=only_dy)
 
 
 @pytest.mark.targets("sm_75")
-def test_float64_kernels_have_the_slopes(backend, rng):
+def test_float64_kernels_have_the_gradients(backend, rng):
     arrays = inputs(rng, 1, 1, 1, 5, 9, 512, 512, np.float64)
     check_differences(attention, *arrays, causal=True, return_lse=True)
 
@@ -82,7 +82,7 @@ POSITIONS = [None, np.random.default_rng(3).integers(0, 50, (2, 37)), np.int32([
 @on_the_host
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("positions", POSITIONS)
-def test_rope_has_its_slopes(backend, rng, positions, interleaved):
+def test_rope_has_its_gradients(backend, rng, positions, interleaved):
     x, (cos, sin) = random(rng, (2, 3, 37, 7), np.float64), random(rng, (2, 50, 3), np.float64)
     check_differences(nk.rope, x, cos, sin, positions=positions, interleaved=interleaved, expect=("x", "cos", "sin"))
 

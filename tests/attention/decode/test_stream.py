@@ -1,4 +1,4 @@
-"""The kernel that decodes on Hopper: wherever the blocks' shares cut the sequences, it agrees with float64."""
+"""The kernel that decodes on Hopper: wherever Stream-K splits the sequences, it agrees with float64."""
 
 from dataclasses import replace
 
@@ -32,7 +32,7 @@ def cache_of(batch, keys, head_dim=128, queries=1):
 
 
 @pytest.mark.parametrize("blocks", [1, 3, 7, 40])
-def test_shares_cut_sequences_anywhere(backend, rng, blocks):
+def test_stream_k_splits_sequences_anywhere(backend, rng, blocks):
     q, k, v = inputs(rng, 4, 6, 2, 2, 700)
     settings = {"kv_lengths": [700, 0, 1, 257], "q_lengths": [2, 2, 1, 2], "causal": True}
     for sequence, length in enumerate(settings["kv_lengths"]):
@@ -115,7 +115,7 @@ def test_long_caches_are_streamed_on_hopper(card, keys, kernel):
     assert program_of(attention, cache_of(2, keys), {}, card).choices[0].kernel.name == kernel
 
 
-def test_sequences_that_no_share_cuts_need_no_merge():
+def test_sequences_that_no_block_splits_need_no_combine():
     program = program_of(attention, cache_of(32, 8192), {}, H100)
     assert (len(program.launches), program.scratch_bytes) == (1, 0)
 

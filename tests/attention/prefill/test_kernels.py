@@ -101,7 +101,7 @@ def test_alibi_decoding_equals_prefill(backend, rng, kernel):
 @every_kernel
 @pytest.mark.parametrize("slope", [-40, -0.3, 0.3, 40])
 def test_scores_that_drift(backend, rng, kernel, slope):
-    """Rising scores move the running peak at every tile, and steep ones take it beyond where it can be scaled."""
+    """Rising scores move the running maximum at every tile, and steep ones take it beyond where it can be scaled."""
     q, k, v = inputs(rng, 1, 1, 1, 20, 400)
     q[..., 0], k[..., 0] = 8, slope * np.arange(400) - 100
     with forcing(kernel):
