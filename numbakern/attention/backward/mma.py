@@ -40,7 +40,9 @@ def build(variant: Variant[MmaSweep]) -> Any:
     dtype, head_dims, columns = features.dtype, (features.head_dim, features.head_dim_v), config.columns
     keys_resident, wants_d_qk, wants_dv = config.wanted != "q", config.wanted != "v", "v" in config.wanted
 
-    smem, pipeline = SharedMemory(config.layout(features)), CpAsyncPipeline(2)
+    layout = config.layout(features)
+    smem, pipeline = SharedMemory(layout), CpAsyncPipeline(2)
+    dov_offset, statistics_offset = layout["streamed_dov"].offset, layout["statistics"].offset  # within a stage
     resident_qk, resident_dov = (PaddedTile(dtype, config.rows, size) for size in head_dims)
     streamed_qk, streamed_dov = (PaddedTile(dtype, columns, size) for size in head_dims)
     transposed_qk, transposed_dov = (replace(tile, transposed=True) for tile in (streamed_qk, streamed_dov))
@@ -51,13 +53,13 @@ def build(variant: Variant[MmaSweep]) -> Any:
     @device
     def load_streamed(sides: Sides, workspace: Workspace, work: SweepWork, k_iter: int) -> None:
         if k_iter < work.iters:
-            stage, coords = k_iter & 1, sweep.coordinates(sides, work, k_iter)
-            sweep.load_streamed(streamed_qk, smem.streamed_qk(stage), sides, work.tile, False, 0, coords)
-            sweep.load_streamed(streamed_dov, smem.streamed_dov(stage), sides, work.tile, True, 0, coords)
+            stage, coords = i32(smem.stage(i32(k_iter & 1))), sweep.coordinates(sides, work, k_iter)
+            sweep.load_streamed(streamed_qk, stage, sides, work.tile, False, 0, coords)
+            sweep.load_streamed(streamed_dov, stage + dov_offset, sides, work.tile, True, 0, coords)
             if keys_resident and cuda.threadIdx.x < PLANES * columns // 4:
                 plane, column = divide(4 * cuda.threadIdx.x, columns)
                 source = sweep.statistic_address(workspace, work.tile, coords[0], coords[1] + column, plane)
-                memory.cp_async(smem.statistics(stage) + 16 * cuda.threadIdx.x, source, True)
+                memory.cp_async(stage + statistics_offset + 16 * cuda.threadIdx.x, source, True)
         pipeline.producer_commit()
 
     @cuda.jit(launch_bounds=(config.threads, 1))
@@ -98,21 +100,21 @@ def build(variant: Variant[MmaSweep]) -> Any:
         for k_iter in range(work.iters):
             pipeline.consumer_wait()
             load_streamed(sides, workspace, work, k_iter + 1)
-            stage, (head, column) = k_iter & 1, sweep.coordinates(sides, work, k_iter)
+            stage, (head, column) = i32(smem.stage(i32(k_iter & 1))), sweep.coordinates(sides, work, k_iter)
 
             # s and dp
             S.zero(s)
             S.zero(dp)
             a = resident_qk.address(smem.resident_qk(), row0, 0)
-            S.mma_shared(s, resident_qk, a, 0, streamed_qk, smem.streamed_qk(stage), 0)
+            S.mma_shared(s, resident_qk, a, 0, streamed_qk, stage, 0)
             if wants_d_qk:
                 a = resident_dov.address(smem.resident_dov(), row0, 0)
-                S.mma_shared(dp, resident_dov, a, 0, streamed_dov, smem.streamed_dov(stage), 0)
+                S.mma_shared(dp, resident_dov, a, 0, streamed_dov, stage + dov_offset, 0)
 
             # p and ds, in their registers
             coords = tile.batch, head, column, i32(tile.kv_length - 1), tokens[0], tokens[1]
             if keys_resident:
-                softmax.of_query_columns(s, dp, params, smem.statistics(stage), coords)
+                softmax.of_query_columns(s, dp, params, stage + statistics_offset, coords)
             else:
                 softmax.of_query_rows(s, dp, params, statistics, coords)
             if vote_any((column < max(upper[0], lower[0])) | (column + columns > min(upper[1], lower[1]))):
@@ -122,10 +124,10 @@ def build(variant: Variant[MmaSweep]) -> Any:
             # The gradients
             if wants_dv:
                 S.to_operand(operand, s)
-                DV.mma(acc_dv, operand, transposed_dov, smem.streamed_dov(stage), 0)
+                DV.mma(acc_dv, operand, transposed_dov, stage + dov_offset, 0)
             if wants_d_qk:
                 S.to_operand(operand, dp)
-                DQK.mma(acc_d_qk, operand, transposed_qk, smem.streamed_qk(stage), 0)
+                DQK.mma(acc_d_qk, operand, transposed_qk, stage, 0)
 
         # Epilogue
         pipeline.drain()

@@ -24,6 +24,7 @@ from numbakern.attention.params import ScoreParams
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, at, device, f32, i32, part, registers, reinterpret, u32, unrolled
 from numbakern.ptx.arithmetic import LOG2_E, exp2, reciprocal
+from numbakern.ptx.warp import lane
 from numbakern.tiles.accumulator import fragment_column, quad_lane
 from numbakern.tiles.elements import Elements
 
@@ -96,7 +97,7 @@ class SoftmaxBackward(Mask):
         """
         for row in unrolled(2):
             first, end = lower if row else upper
-            start, count = i32(first - column - fragment_column()), max(i32(end - first), i32(0))
+            start, count = i32(first - column - 2 * (lane() & 3)), max(i32(end - first), i32(0))
             for slot in unrolled(self.S.thread_columns):
                 i = self.S.index(row, slot)
                 acc[i] = acc[i] if u32(self.S.column_offset(slot) - start) < u32(count) else f32(0)

@@ -37,7 +37,7 @@ from numbakern.compiler.parameters import I32, Address, Tensor3
 from numbakern.ptx import mbarrier, memory, mma, sync, tma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, redux_add, shfl, syncwarp, warp
-from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, ldmatrix_a, ldmatrix_b, quad_lane
+from numbakern.tiles.accumulator import Accumulator, fragment_row, ldmatrix_a, ldmatrix_b, quad_lane
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.pipeline import TmaPipeline
 from numbakern.tiles.shared import SharedMemory
@@ -383,7 +383,7 @@ def build(variant: Variant[StreamConfig]) -> Any:
         for k_step in unrolled(warp_keys // 16):
             row = stage_row(head, key0 + 16 * k_step + ldmatrix_a()[0])
             for half in unrolled(2):
-                remaining = i32(valid - 16 * k_step - 8 * half - fragment_column())
+                remaining = i32(valid - 16 * k_step - 8 * half - 2 * (lane() & 3))
                 kept[half] = 0xFFFFFFFF if remaining > 1 else 0xFFFF if remaining == 1 else 0
             for i in unrolled(head_dim_v // 16):
                 _ldmatrix_trans(b, v_tile.address(v, row, 16 * i + ldmatrix_a()[1]))
