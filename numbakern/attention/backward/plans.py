@@ -51,6 +51,8 @@ if TYPE_CHECKING:
 BLOCK_N = 128
 CONSUMERS = 2
 """A tile of the Hopper kernel has 64 keys for each of its consumer warpgroups."""
+DS_FULL, RAGGED, DQ_FULL, DQ_EMPTY = 0, 1, 2, 2 + CONSUMERS
+"""Its barriers that belong to no pipeline. Each consumer has one of each of the last two."""
 DQ_PART_BYTES = 64 * 64 * 4
 """The float32 part of dQ that one of those warpgroups makes at each iteration."""
 SWEEP_BLOCK_M = 64
@@ -302,10 +304,7 @@ class WgmmaConfig:
             statistics=Repeated(self.stages, len(shared_planes(features)) * 4 * self.block_m),
             kv_barriers=pipeline_barriers(_MOST_STAGES),
             q_barriers=pipeline_barriers(_MOST_STAGES),
-            ds_barrier=MBARRIER_BYTES,
-            ragged_barrier=MBARRIER_BYTES,
-            dq_full=Repeated(CONSUMERS, MBARRIER_BYTES),
-            dq_empty=Repeated(CONSUMERS, MBARRIER_BYTES),
+            barrier=Repeated(DQ_EMPTY + CONSUMERS, MBARRIER_BYTES),
             # The loads run ahead of an entry's last reader by at most their pipeline's stages, and two iterations more.
             work_tiles=aligned(256, Repeated(4, 48)),
             q_blocks=aligned(256, Repeated(8, 32)),

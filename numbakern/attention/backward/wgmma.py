@@ -32,7 +32,11 @@ from numbakern.attention.backward.epilogue import GradientStore
 from numbakern.attention.backward.plans import (
     BLOCK_N,
     CONSUMERS,
+    DQ_EMPTY,
+    DQ_FULL,
     DQ_PART_BYTES,
+    DS_FULL,
+    RAGGED,
     ROW_MAX,
     Gradient,
     TmaSources,
@@ -118,11 +122,11 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         if cuda.threadIdx.x == CONSUMERS * WARPGROUP:
             tma.prefetch_tensormap(sources.q.map)
             tma.prefetch_tensormap(sources.do.map)
-            mbarrier.init(smem.ds_barrier(), 4 * CONSUMERS)
-            mbarrier.init(smem.ragged_barrier(), 1)
+            mbarrier.init(smem.barrier(DS_FULL), 4 * CONSUMERS)
+            mbarrier.init(smem.barrier(RAGGED), 1)
             for i in unrolled(CONSUMERS):
-                mbarrier.init(smem.dq_full(i), 4)
-                mbarrier.init(smem.dq_empty(i), 1)
+                mbarrier.init(smem.barrier(DQ_FULL + i), 4)
+                mbarrier.init(smem.barrier(DQ_EMPTY + i), 1)
             pipeline_kv.init()
             pipeline_q.init()
         cuda.syncthreads()
@@ -162,7 +166,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     def statistics_of(q_iter: int) -> int:
         return smem.statistics(pipeline_q.stage(q_iter))
 
-    # The producer warp. A stage that runs past its sequence lands on `ragged_barrier`, and `ragged_iter` counts those
+    # The producer warp. A stage that runs past its sequence lands on `RAGGED`, and `ragged_iter` counts those
 
     @device
     def producer(sources: TmaSources, workspace: Workspace, seqlens: SeqlenInfo, schedule: Schedule) -> None:
@@ -247,7 +251,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         valid = i32(tile.kv_length - block.query)
         ragged = (valid < block_m) & (tile.k_start + tile.kv_length < room)
         if lane() == 0:
-            barrier, token = smem.ragged_barrier() if ragged else full_barrier, i32(tile.k_start + block.query)
+            barrier, token = smem.barrier(RAGGED) if ragged else full_barrier, i32(tile.k_start + block.query)
             put_block(q_iter, block)
             mbarrier.arrive_expect_tx(barrier, 2 * q_tile.nbytes + statistics_bytes)
             load_pair(q_tile, target, barrier, (sources.q, sources.do), tile.batch, block.head, token)
@@ -264,7 +268,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         valid, head = i32(tile.q_length - tile.first_row), divide(tile.head * sources.heads_per_tile, seqlens.group)[0]
         ragged = (valid < BLOCK_N) & (tile.q_start + tile.q_length < seqlens.seqlen_q)
         if lane() == 0:
-            barrier, token = smem.ragged_barrier() if ragged else full_barrier, i32(tile.q_start + tile.first_row)
+            barrier, token = smem.barrier(RAGGED) if ragged else full_barrier, i32(tile.q_start + tile.first_row)
             mbarrier.arrive_expect_tx(barrier, 2 * kv_tile.nbytes)
             load_pair(kv_tile, target, barrier, (sources.k, sources.v), tile.batch, head, token)
         return finish_ragged(kv_tile, target, full_barrier, valid, ragged, ragged_iter)
@@ -282,7 +286,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     ) -> int:
         syncwarp()
         if ragged:
-            mbarrier.wait(smem.ragged_barrier(), ragged_iter & 1)
+            mbarrier.wait(smem.barrier(RAGGED), ragged_iter & 1)
             zero_rows(shape, pair, 2, valid)
             syncwarp()
             if lane() == 0:
@@ -332,8 +336,8 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
 
         # Lead the dQ writer to the entry that follows the last block
         if dq_by_tma and lane() == 0:
-            mbarrier.wait(smem.dq_empty(wg), q_iter & 1 ^ 1)
-            mbarrier.arrive(smem.dq_full(wg))
+            mbarrier.wait(smem.barrier(DQ_EMPTY + wg), q_iter & 1 ^ 1)
+            mbarrier.arrive(smem.barrier(DQ_FULL + wg))
 
     @device
     def iteration(
@@ -362,7 +366,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
 
         # Write ds to shared memory, and issue the previous dq = ds @ k, dv += p.T @ dO and dk += ds.T @ q
         if later:
-            mbarrier.wait(smem.ds_barrier(), q_iter & 1 ^ 1)
+            mbarrier.wait(smem.barrier(DS_FULL), q_iter & 1 ^ 1)
         for i in unrolled(block_m // 16):
             _stmatrix(matrix_address(smem.ds(q_iter & 1), i), part(ds, 4 * i))
         if later:
@@ -378,7 +382,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         tma.fence_proxy_async()
         syncwarp()
         if lane() == 0:  # this also says that the warp has done with the previous ds, whose buffer the next will take
-            mbarrier.arrive(smem.ds_barrier())
+            mbarrier.arrive(smem.barrier(DS_FULL))
         if later:
             commit_dq(acc_dq, workspace, wg, i32(q_iter - 1))
         wait_all()
@@ -450,7 +454,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     def dq_to_shared(acc_dq: Registers, wg: int, q_iter: int) -> None:
         """Each warp must then fence its shared memory for TMA, and `commit_dq`."""
         if dq_by_tma:
-            mbarrier.wait(smem.dq_empty(wg), q_iter & 1 ^ 1)
+            mbarrier.wait(smem.barrier(DQ_EMPTY + wg), q_iter & 1 ^ 1)
             for i in unrolled(DQ.count // 4):
                 _VECTOR.store(smem.dq(wg) + thread_offset() + i * _WARPGROUP_BYTES, part(acc_dq, 4 * i))
 
@@ -461,13 +465,13 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             for i in unrolled(DQ.count // 4):
                 bulk.red_add_v4(target + i * _WARPGROUP_BYTES, part(acc_dq, 4 * i))
         elif lane() == 0:
-            mbarrier.arrive(smem.dq_full(wg))
+            mbarrier.arrive(smem.barrier(DQ_FULL + wg))
 
     @device
     def last_dq(workspace: Workspace, k: int, wg: int, tile_iter: int, q_iter: int) -> None:
         """The dQ of a tile's last block, which has no later iteration to compute it."""
         acc_dq = DQ.registers()
-        mbarrier.wait(smem.ds_barrier(), q_iter & 1)
+        mbarrier.wait(smem.barrier(DS_FULL), q_iter & 1)
         issue_dq(acc_dq, k, wg, q_iter)
         wait_all()
         gemm_dq.fence_operand(acc_dq)
@@ -499,7 +503,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     def dq_writer(workspace: Workspace, wg: int) -> None:
         q_iter = i32(0)
         while True:
-            mbarrier.wait(smem.dq_full(wg), q_iter & 1)
+            mbarrier.wait(smem.barrier(DQ_FULL + wg), q_iter & 1)
             block = get_block(q_iter)
             if block.slot < 0:
                 break
@@ -514,7 +518,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                 bulk.store(target, smem.dq(wg), DQ_PART_BYTES)
             tma.store_commit()
             _wait_for_store_reads()
-            mbarrier.arrive(smem.dq_empty(wg))
+            mbarrier.arrive(smem.barrier(DQ_EMPTY + wg))
             if ordered:
                 bulk.semaphore_release(semaphore, block.n_block + 1)
             q_iter = i32(q_iter + 1)

@@ -383,6 +383,7 @@ def build(variant: Variant[StreamConfig]) -> Any:
         for k_step in unrolled(warp_keys // 16):
             row = stage_row(head, key0 + 16 * k_step + ldmatrix_a()[0])
             for half in unrolled(2):
+                # Through `fragment_column`, this sum would be 64 bits wide.
                 remaining = i32(valid - 16 * k_step - 8 * half - 2 * (lane() & 3))
                 kept[half] = 0xFFFFFFFF if remaining > 1 else 0xFFFF if remaining == 1 else 0
             for i in unrolled(head_dim_v // 16):
