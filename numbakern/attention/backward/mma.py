@@ -105,11 +105,9 @@ def build(variant: Variant[MmaSweep]) -> Any:
             # s and dp
             S.zero(s)
             S.zero(dp)
-            a = resident_qk.address(smem.resident_qk(), row0, 0)
-            S.mma_shared(s, resident_qk, a, 0, streamed_qk, stage, 0)
+            S.mma_shared(s, resident_qk, smem.resident_qk(), row0, streamed_qk, stage, 0)
             if wants_d_qk:
-                a = resident_dov.address(smem.resident_dov(), row0, 0)
-                S.mma_shared(dp, resident_dov, a, 0, streamed_dov, stage + dov_offset, 0)
+                S.mma_shared(dp, resident_dov, smem.resident_dov(), row0, streamed_dov, stage + dov_offset, 0)
 
             # p and ds, in their registers
             coords = tile.batch, head, column, i32(tile.kv_length - 1), tokens[0], tokens[1]
