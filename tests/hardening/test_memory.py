@@ -119,8 +119,9 @@ FINITE = {
     "dispatch.tables.in_force": "one for each kind of card",
     "emulator.launch_limits._introduced": "one for each variant of a PTX instruction",
     "emulator.opcodes.look_up": "one for each variant of a PTX instruction",
-    "ptx.mma.multiply": "one for each dtype",
+    "ptx.mma.mma_sync": "one for each dtype",
     "quantization.encoder._packer": "one for each 8-bit float",
+    "scans.prefix.plans.scan_tensor_type": "one for each number of axes",
 }
 
 
