@@ -1,5 +1,6 @@
 """Which back end is in force, and its devices. Nothing here starts CUDA until a device is asked for."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -12,6 +13,10 @@ from numbakern.base.locks import new_lock
 from numbakern.runtime.device import Device
 from numbakern.runtime.host import HostDevice
 from numbakern.runtime.recording import refused
+
+# It cannot be imported once the main thread has ended, and transfers and Numba's own imports may need it after that.
+with contextlib.suppress(RuntimeError):
+    importlib.import_module("concurrent.futures.thread")
 
 HOST = HostDevice()
 _devices: dict[tuple[str, int], Device] = {("numpy", 0): HOST}

@@ -114,3 +114,9 @@ held.wait()
 in_a_child(ours)
 """
     assert "forked while another thread was inside Numba" in output(code)
+
+
+def test_the_first_compile_may_come_after_the_main_thread_has_ended(tmp_path):
+    code = "import atexit, numbakern as nk; atexit.register(lambda: print(nk.relu([-1.0, 2.0])))"
+    done = run_python(code, NUMBAKERN_BACKEND="emulator:sm_90", NUMBAKERN_CACHE_DIR=tmp_path)
+    assert done.stdout == "[0. 2.]\n", done.stderr
