@@ -33,7 +33,7 @@ LARGE_BYTES = 16 << 20
 """A smaller call gains nothing from blocks, and does not ask how much memory is free."""
 IN_FLIGHT = 2
 """The blocks that hold device memory at once."""
-BLOCK_COST, RUN_COST = 4 << 20, 256
+BLOCK_COST, RUN_COST = 16 << 20, 256
 """The host's time to start a block, and to start copying a contiguous run, as the bytes that it could copy instead."""
 
 _PREFERRED_BYTES = 256 << 20
