@@ -28,6 +28,8 @@ class Options(NamedTuple):
     pins: tuple[Any, ...] | None = None
     """The tuner's choices for exact problems. They take the place of the tuned tables, so `()` turns those off."""
     memory_limit: float | None = None
+    frugal: bool = False
+    """Whether a call is being planned again, because there was no room for its scratch memory."""
 
 
 current: ContextVar[Options] = ContextVar("numbakern options", default=Options())  # noqa: B039 (it is immutable)

@@ -1,6 +1,7 @@
 """`Op`: the path from a public function's arguments to its result, written once for every op and back end."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from numbakern.base import options
 from numbakern.base.dtypes import UINT8
+from numbakern.base.errors import DeviceError
 from numbakern.call import aliasing, blocking, copies, references, results, streaming
 from numbakern.call.definition import Settings
 from numbakern.call.plan import Plan, Scalars, plans
@@ -67,7 +69,13 @@ class Op(Repeats):
         schedule = None
         if (plan.nbytes >= blocking.LARGE_BYTES or chosen.memory_limit) and stream not in recordings:
             call = blocking.Call(self, plan.template, operands, targets, settings, scalars)
-            schedule = blocking.schedule(call, device)
+            try:
+                schedule = blocking.schedule(call, device)
+            except DeviceError:
+                if chosen.frugal:
+                    raise
+                with options.override(frugal=True):
+                    return self._call_generally(given, pairs, out, stream, scalars)
         if schedule is not None:
             self.check_host_values(operands, settings)
             values = streaming.run(call, schedule, device, stream)
@@ -92,6 +100,7 @@ class Op(Repeats):
                 return plan
             aligned = not any(signature[3] for signature in signatures if signature)
             simple = aligned and type(template) is Spec and not program.scratch_bytes and not self.updated
+            frugally = chosen._replace(capture=None, frugal=True)
             plan = dataclasses.replace(
                 plan,
                 scratch_bytes=program.scratch_bytes,
@@ -100,6 +109,7 @@ class Op(Repeats):
                 simple=simple,
                 in_place=simple and self.elementwise and signatures[:1] == [layouts[0][0]],
                 assigns=self.updated == [0] and not (layouts or program.scratch_bytes or self.check_values),
+                frugal=functools.partial(self._plan, device, signatures, settings, frugally),
             )
             plans.remember(key, plan)
         return plan

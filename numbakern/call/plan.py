@@ -1,9 +1,10 @@
 """`Plan`: the bound launches of one call, and how they are run on the arrays of each repeat."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from numbakern.base.errors import DeviceError
 from numbakern.base.fifo_cache import FifoCache
 from numbakern.runtime import streams
 from numbakern.runtime.array import Array, Signature, filling
@@ -35,6 +36,8 @@ class Plan:
     """Whether all that it writes is its first operand, and no values are checked on the host."""
     nbytes: int = 0
     """The size of all its buffers."""
+    frugal: Callable[[], "Plan"] | None = None
+    """Plans the same call without the scratch-hungry kernels."""
 
     def run(
         self, operands: Sequence[Any], targets: Sequence[Array | None], stream: int, scalars: Scalars
@@ -56,7 +59,12 @@ class Plan:
             addresses.append(array._address)
             writes.append(array._storage)
         if self.scratch_bytes:
-            writes.append(self.device.allocate(self.scratch_bytes, stream))
+            try:
+                writes.append(self.device.allocate(self.scratch_bytes, stream))
+            except DeviceError:
+                if self.frugal is None or (smaller := self.frugal()).scratch_bytes >= self.scratch_bytes:
+                    raise
+                return smaller.run(operands, arrays, stream, scalars)
             addresses.append(writes[-1].address)
         for index in self.updated:
             writes.append(operands[index]._storage)

@@ -15,6 +15,8 @@ class Kernel(ABC, Generic[Problem, Config]):
 
     name: ClassVar[str]
     """What `nk.options(kernel=...)` and `nk.explain` call it."""
+    scratch_hungry: ClassVar[bool] = False
+    """Whether it buys its speed with scratch memory, so that a later kernel should run when memory is short."""
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         """Why it cannot run the problem on this card, if it cannot."""

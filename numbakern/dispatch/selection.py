@@ -41,7 +41,8 @@ def select(kernels: Sequence[Kernel[Any, Any]], problem: Any, hardware: Hardware
             if reason := kernel.declines(problem, hardware):
                 raise ValueError(f"kernel is {kernel.name!r}, which cannot run this call: {reason}")
             return Choice(kernel, options.config or kernel.choose(problem, hardware), {}, problem, kernels)
-    declined: dict[str, str] = {}
+    declined = {kernel.name: "memory is short" for kernel in kernels if options.frugal and kernel.scratch_hungry}
+    kernels = [kernel for kernel in kernels if kernel.name not in declined] if declined else kernels
     for kernel in kernels:
         reason = kernel.declines(problem, hardware) or kernel.defers(problem, hardware)
         if reason is None:
