@@ -4,26 +4,32 @@ An `Output` holds a call's views. From it come the `EpilogueConfig` that a kerne
 `EpilogueParams` that it is launched with.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
 from numbakern.base.activations import Activation
-from numbakern.base.dtypes import FLOAT32, HALVES, DType, can_cast
+from numbakern.base.dtypes import COMPLEX128, FLOAT32, HALVES, DType, can_cast
 from numbakern.base.integers import ceil_div
 from numbakern.base.kernel_ref import KernelRef
+from numbakern.base.shared_layout import SharedLayout
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call.program import Program
 from numbakern.call.view import View, tensor_of
 from numbakern.compiler.parameters import I32, Address, Arguments, Scalar, Tensor3, as_scalar
 
 if TYPE_CHECKING:
+    import numbakern.gemm.mirror
     import numbakern.gemm.split_k
 
 REDUCE_THREADS = 256
+MIRROR_THREADS, MIRROR_TILE = 128, 32
 
 _SPLIT_K_REDUCE = KernelRef("split_k_reduce", lambda: numbakern.gemm.split_k.build)
+_SPLIT_K_REDUCE_LOWER = KernelRef("split_k_reduce_lower", lambda: numbakern.gemm.split_k.build_lower)
+_GEMM_MIRROR = KernelRef("gemm_mirror", lambda: numbakern.gemm.mirror.build)
 
 
 @stable_ids(a_blockwise="a_stepwise", b_blockwise="b_stepwise", granularity_n="b_granule")
@@ -101,6 +107,25 @@ class SchedulerParams(NamedTuple):
     k_tiles_per_split: I32
 
 
+class Triangle(NamedTuple):
+    """The tiles that a symmetric product computes. They form squares of `square_m` by `square_n` tiles.
+
+    It takes the squares on or below the diagonal, and then whole rows of any tiles that are left under them.
+    """
+
+    square_m: int
+    square_n: int
+
+    @classmethod
+    def of(cls, block_m: int, block_n: int) -> "Triangle":
+        side = math.lcm(block_m, block_n)
+        return cls(side // block_m, side // block_n)
+
+    def tiles(self, tiles_m: int, tiles_n: int) -> int:
+        side = min(tiles_m // self.square_m, tiles_n // self.square_n)
+        return side * (side + 1) // 2 * self.square_m * self.square_n + (tiles_m - side * self.square_m) * tiles_n
+
+
 class Output(NamedTuple):
     """`result = activation(alpha * product + bias) + beta * residual`. Every view has the shape (batch, M, N)."""
 
@@ -170,9 +195,26 @@ def partial_output(program: Program, output: Output, splits: int) -> Output:
     return Output(partials, output.accumulator, a_scales=output.a_scales, b_scales=output.b_scales)
 
 
-def reduce_partials(program: Program, partials: View, output: Output) -> None:
-    """Add up the split-K partials in a fixed order, so that the bits repeat, and apply the epilogue."""
+def reduce_partials(program: Program, partials: View, output: Output, *, lower: bool = False) -> None:
+    """Add up the split-K partials in a fixed order, so that the bits repeat, and apply the epilogue.
+
+    With `lower`, only the lower triangle is read and written.
+    """
     (batch, m, n), config = output.result.shape, replace(output.epilogue, scaling=None)
     splits, vectors = partials.shape[0] // batch, batch * m * (n // config.vector_width)
     arguments = Arguments(partials=partials.tensor(), out=output.params, batches=batch, splits=splits)
-    program.launch(_SPLIT_K_REDUCE, config, arguments, grid=ceil_div(vectors, REDUCE_THREADS), block=REDUCE_THREADS)
+    kernel = _SPLIT_K_REDUCE_LOWER if lower else _SPLIT_K_REDUCE
+    program.launch(kernel, config, arguments, grid=ceil_div(vectors, REDUCE_THREADS), block=REDUCE_THREADS)
+
+
+def mirror_layout(dtype: DType) -> SharedLayout:
+    return SharedLayout(tile=MIRROR_TILE * (MIRROR_TILE + 1) * dtype.itemsize)
+
+
+def mirror(program: Program, result: View) -> None:
+    """Copy the lower triangle of each matrix over its upper one."""
+    batch, n, _ = result.shape
+    bits, side = np.dtype(f"u{result.itemsize}") if result.itemsize <= 8 else COMPLEX128, ceil_div(n, MIRROR_TILE)
+    tiles, shared = side * (side + 1) // 2, mirror_layout(bits).nbytes
+    arguments = Arguments(result=result.tensor(), n=n, side=side, tiles=tiles)
+    program.launch(_GEMM_MIRROR, bits, arguments, grid=batch * tiles, block=MIRROR_THREADS, shared=shared)

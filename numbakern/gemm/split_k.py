@@ -15,7 +15,12 @@ from numbakern.ptx.arithmetic import divide_wide
 from numbakern.tiles.elements import Elements, fill
 
 
-def build(config: EpilogueConfig) -> Any:
+def build_lower(config: EpilogueConfig) -> Any:
+    """For a symmetric product, whose partials hold only the vectors that start on or below the diagonal."""
+    return build(config, lower=True)
+
+
+def build(config: EpilogueConfig, lower: bool = False) -> Any:
     width = config.vector_width
     epilogue, vector = Epilogue(config, width), Elements(config.accumulator, width)
 
@@ -25,6 +30,9 @@ def build(config: EpilogueConfig) -> Any:
         batch, row = divide_wide(rest, out.m)
         if batch >= batches:
             return
+        if lower:  # noqa: SIM102 (the outer test is folded away)
+            if index * width > row:
+                return
         acc, partial = registers(width, epilogue.value), registers(width, epilogue.value)
         fill(acc, width, 0)
         address = at(partials, batch, row) + index * vector.nbytes

@@ -14,7 +14,7 @@ def tiled_cycles(
     problem: Problem, hardware: Hardware, config: MmaConfig | SimtConfig, block_k: int, rate: float
 ) -> float:
     """The time of a kernel that gives each block one tile. A multiprocessor does `rate` multiply-adds a cycle."""
-    blocks = ceil_div(problem.tiles(config.block_m, config.block_n) * config.splits, hardware.multiprocessors)
+    blocks = ceil_div(problem.visited_tiles(config.block_m, config.block_n) * config.splits, hardware.multiprocessors)
     k_tiles = ceil_div(ceil_div(problem.k, block_k), config.splits)
     area, edges = config.block_m * config.block_n, config.block_m + config.block_n
     # A small tile spends more of its time loading, and a lone block waits out each load's latency.
@@ -25,7 +25,7 @@ def tiled_cycles(
 
 def work_tiles(problem: Problem, config: WgmmaConfig) -> int:
     """The number of work tiles, in whole clusters."""
-    clusters = problem.tiles(config.block_m * config.cluster_m, config.block_n * config.cluster_n)
+    clusters = problem.visited_tiles(config.block_m * config.cluster_m, config.block_n * config.cluster_n)
     return clusters * config.cluster * config.splits
 
 

@@ -15,7 +15,7 @@ from numbakern.compiler.parameters import Arguments
 from numbakern.gemm.dense.params import TF32_SPLIT_THREADS, Operands, Problem
 from numbakern.gemm.dense.plans import MOST_GEMV_ROWS, Gemv, Mma, Simt, Wgmma, is_transposed, vectorized
 from numbakern.gemm.dense.reference import accumulator_for
-from numbakern.gemm.params import Output, partial_output, reduce_partials
+from numbakern.gemm.params import Output, mirror, partial_output, reduce_partials
 
 if TYPE_CHECKING:
     import numbakern.gemm.dense.tf32_split
@@ -25,6 +25,8 @@ KERNELS = (Gemv(), Wgmma(), Mma(), Simt())
 
 _LONGEST = 2**31 - 2**16
 """Kernels count rows, columns and K in 32 bits, with room for a tile past the end."""
+_SHORTEST_STAGED_K = 1024
+"""From this K on, half of a product's work outweighs one more pass over its result."""
 
 _GEMM_SPLIT_TF32 = KernelRef("gemm_split_tf32", lambda: numbakern.gemm.dense.tf32_split.build)
 
@@ -41,8 +43,12 @@ def lower_product(
     alpha: complex = 1,
     beta: complex = 1,
     precision: str = "highest",
+    symmetric: bool = False,
 ) -> None:
-    """Record `result = activation(alpha * a @ b + bias) + beta * residual`, with `np.matmul`'s rules for shapes."""
+    """Record `result = activation(alpha * a @ b + bias) + beta * residual`, with `np.matmul`'s rules for shapes.
+
+    `symmetric` says that `b` holds the elements of `a.mT`.
+    """
     dtype = dtypes.promote(a.dtype, b.dtype)
     # Give every view two axes of its own, and the batch axes of the result.
     shape = result.shape
@@ -54,11 +60,11 @@ def lower_product(
 
     # With one B for the whole batch, the batch is just more rows.
     count = math.prod(batch)
-    if math.prod(b.distinct().shape[:-2]) <= 1 and all(
-        view is None or view.try_reshape(count * m, view.shape[-1]) for view in (a, *results)
-    ):
+    one_b = not symmetric and math.prod(b.distinct().shape[:-2]) <= 1
+    if one_b and all(view is None or view.try_reshape(count * m, view.shape[-1]) for view in (a, *results)):
         count, m, b = 1, count * m, b[(0,) * len(batch)]
-    a, b = _batched(program, a, count, m), _batched(program, b, count, n)
+    a = _batched(program, a, count, m)
+    b = a if symmetric else _batched(program, b, count, n)
     out, bias, residual = (view and _batched(program, view, count, m) for view in results)
     assert out is not None
     output = Output(out, accumulator_for(dtype, result.dtype), bias, residual, activation, alpha, beta)
@@ -76,9 +82,14 @@ def _batched(program: Program, view: View, count: int, rows: int) -> View:
 
 
 def multiply(program: Program, operands: Operands, dtype: DType, precision: str) -> None:
-    """Record the product of two batches of matrices, whose elements are taken as `dtype`."""
+    """Record the product of two batches of matrices, whose elements are taken as `dtype`.
+
+    If `a` and `b` are one object, the product is symmetric.
+    """
     a, b, output = operands
     (batch, m, k), n = a.shape, b.shape[1]
+    uniform_terms = all(view is None or view.distinct().shape[1:] == (1, 1) for view in (output.bias, output.residual))
+    symmetric = a is b and uniform_terms
     if k == 0:
         zeros = program.scratch((1, 1, n), output.accumulator)
         copies.fill(program, zeros)
@@ -90,18 +101,25 @@ def multiply(program: Program, operands: Operands, dtype: DType, precision: str)
         partials = partial_output(program, output, splits).result
         for i in range(splits):
             k_range, partial = slice(i * _LONGEST, (i + 1) * _LONGEST), partials[i * batch : (i + 1) * batch]
-            split = Operands(a[..., k_range], b[..., k_range], Output(partial, partial.dtype))
+            a_part = a[..., k_range]
+            split = Operands(a_part, a_part if a is b else b[..., k_range], Output(partial, partial.dtype))
             multiply(program, split, dtype, precision)
         reduce_partials(program, partials, output)
+    elif a is b and not symmetric and k >= max(m, _SHORTEST_STAGED_K):
+        # The terms differ between the two triangles, so the epilogue follows the mirror.
+        product = partial_output(program, output, 1)
+        multiply(program, Operands(a, b, product), dtype, precision)
+        reduce_partials(program, product.result, output)
     else:
         if not _uses_tf32(program, dtype, precision, min(m, n), k):
             precision = "highest"
         if precision == "tf32x3":
             a, b = _split_tf32(program, a, low_first=True), _split_tf32(program, b, low_first=False)
-        problem = Problem(
-            batch, m, n, a.shape[2], dtype, precision, is_transposed(a), is_transposed(b), output.epilogue
-        )
+        transposed = is_transposed(a), is_transposed(b)
+        problem = Problem(batch, m, n, a.shape[2], dtype, precision, *transposed, output.epilogue, symmetric)
         program.dispatch(KERNELS, problem, Operands(a, b, output))
+        if symmetric:
+            mirror(program, output.result)
 
 
 def _uses_tf32(program: Program, dtype: DType, precision: str, narrowest: int, k: int) -> bool:

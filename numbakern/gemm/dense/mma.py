@@ -18,7 +18,7 @@ from numbakern.gemm.dense.params import MmaConfig, Variant
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueParams, SchedulerParams
 from numbakern.gemm.scales import Scaler
-from numbakern.gemm.scheduler import work_tile
+from numbakern.gemm.scheduler import tile_scheduler
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import warp
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row
@@ -38,6 +38,7 @@ def build(variant: Variant[MmaConfig]) -> Any:
     B = Operand(variant.dtype, block_n, block_k, variant.b_transposed, config.threads)
     C, pipeline = Accumulator(warp_m, warp_n, variant.dtype), CpAsyncPipeline(stages)
     epilogue, scaler = Epilogue(variant.epilogue, 2), Scaler(variant.epilogue.scaling, warp_n)
+    work_tile = tile_scheduler(variant.triangle)
     b_offset = smem.layout["b"].offset
     acc_type = epilogue.value if promote else C.value
 

@@ -18,6 +18,7 @@ from numbakern.call.view import Spec, View
 from numbakern.gemm.dense import reference
 from numbakern.gemm.dense.lowering import lower_product
 from numbakern.gemm.dense.streaming import Terms, split_product
+from numbakern.gemm.dense.symmetry import paired
 from numbakern.gemm.params import check_term
 from numbakern.gemm.quantized.op import quantized_linear
 from numbakern.quantization.array import QuantizedArray
@@ -40,7 +41,9 @@ def matmul(
     up in float32. For float32, `precision` lets tensor cores trade accuracy for speed: `"tf32x3"` keeps about 21 bits
     of each product, and `"tf32"` about 10.
     """
-    return _MATMUL(a, b, out=out, stream=stream, out_dtype=_dtype(out_dtype), precision=_precision(precision))
+    settings = ("out_dtype", _dtype(out_dtype)), ("precision", _precision(precision))
+    a, b, symmetric = paired(("a", "b"), a, b)
+    return _MATMUL.apply((a, b), (*settings, ("symmetric", True)) if symmetric else settings, out, stream)
 
 
 @declare(_product_shape, autocast=("a", "b"))
@@ -59,7 +62,8 @@ def addmm(
     """`alpha * a @ b + beta * c` in one kernel. `c` broadcasts to the product, and with `beta=0` it is not read."""
     alpha, beta = _number("alpha", alpha), _number("beta", beta)
     settings = {"alpha": alpha, "beta": beta, "out_dtype": _dtype(out_dtype), "precision": _precision(precision)}
-    return _ADDMM(c, a, b, out=out, stream=stream, **settings)
+    a, b, symmetric = paired(("a", "b"), a, b)
+    return _ADDMM.apply((c, a, b), (*settings.items(), ("symmetric", symmetric)), out, stream)
 
 
 @declare(lambda x, weight: (*x[:-1], weight[0]), autocast=("x", "weight"))
@@ -89,7 +93,8 @@ def linear(
     }
     if type(weight) is QuantizedArray or type(x) is QuantizedArray:
         return quantized_linear(x, weight, bias, residual, out=out, stream=stream, **settings)
-    return _LINEAR(x, weight, bias, residual, out=out, stream=stream, **settings)
+    x, weight, symmetric = paired(("x", "weight"), x, weight, transposed=False)
+    return _LINEAR.apply((x, weight, bias, residual), (*settings.items(), ("symmetric", symmetric)), out, stream)
 
 
 def _dtype(out_dtype: Any) -> DType | None:
@@ -126,7 +131,7 @@ def _result_dtype(names: tuple[str, str], a: View, b: View, out_dtype: DType | N
     return natural if out_dtype is None else out_dtype
 
 
-def _check_matmul(a: View, b: View, *, out_dtype: DType | None, precision: str) -> Spec:
+def _check_matmul(a: View, b: View, *, out_dtype: DType | None, precision: str, symmetric: bool = False) -> Spec:
     dtype = _result_dtype(("a", "b"), a, b, out_dtype)
     if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         axis = "only" if b.ndim == 1 else "second to last"
@@ -161,6 +166,7 @@ def _check_linear(
     activation: Activation | None,
     out_dtype: DType | None,
     precision: str,
+    symmetric: bool,
 ) -> Spec:
     dtype = _result_dtype(("x", "weight"), x, weight, out_dtype)
     if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:

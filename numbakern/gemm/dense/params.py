@@ -14,7 +14,7 @@ from numbakern.base.shared_layout import Repeated, SharedLayout, padded_pitch, p
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.compiler.parameters import I32, I64, Address, TensorMap
-from numbakern.gemm.params import EpilogueConfig, Output
+from numbakern.gemm.params import EpilogueConfig, Output, Triangle
 
 Config = TypeVar("Config", bound=Any)
 
@@ -41,6 +41,8 @@ class Problem:
     b_transposed: bool
     """An operand is transposed (MN-major) if its contiguous axis is not K. Neither is in `x @ w.T`."""
     epilogue: EpilogueConfig
+    symmetric: bool = False
+    """Whether B is the very same view as A. A kernel may then leave out what lies above the diagonal."""
 
     @property
     def promotes(self) -> bool:
@@ -52,6 +54,15 @@ class Problem:
 
     def tiles(self, block_m: int, block_n: int) -> int:
         return self.batch * ceil_div(self.m, block_m) * ceil_div(self.n, block_n)
+
+    def triangle(self, block_m: int, block_n: int) -> Triangle | None:
+        return Triangle.of(block_m, block_n) if self.symmetric else None
+
+    def visited_tiles(self, block_m: int, block_n: int) -> int:
+        """The tiles of a kernel that takes them from `tile_scheduler(self.triangle(block_m, block_n))`."""
+        if triangle := self.triangle(block_m, block_n):
+            return self.batch * triangle.tiles(ceil_div(self.m, block_m), ceil_div(self.n, block_n))
+        return self.tiles(block_m, block_n)
 
 
 class Operands(NamedTuple):
@@ -73,6 +84,8 @@ class Variant(Generic[Config]):
     epilogue: EpilogueConfig
     promote: bool = False
     """Whether each K tile's sum joins the accumulator by an ordinary addition. Tensor cores round sums toward zero."""
+    triangle: Triangle | None = None
+    """This is for `tile_scheduler`."""
 
 
 @dataclass(frozen=True)

@@ -87,14 +87,19 @@ def _launch_tiled(
 class DenseKernel(Kernel[Problem, Config]):
     """A launch repacks the operands if it must, runs the GEMM, and under split-K reduces the partials."""
 
+    triangular = False
+    """Whether its kernel uses `tile_scheduler(variant.triangle)`, and so computes half of a symmetric product."""
+
     def launch(self, program: Program, problem: Problem, config: Config, operands: Operands) -> None:
-        a, b = (self.prepare(program, problem, config, view) for view in (operands.a, operands.b))
+        a = self.prepare(program, problem, config, operands.a)
+        b = a if operands.b is operands.a else self.prepare(program, problem, config, operands.b)
+        problem = replace(problem, symmetric=problem.symmetric and self.triangular)
         block_m, block_n, block_k = self.tile_shape(problem, config)
         splits = _fitting_splits(problem.k, block_k, config.splits)
         output = operands.output if splits == 1 else partial_output(program, operands.output, splits)
         tiles_m, k_tiles = ceil_div(problem.m, block_m), ceil_div(problem.k, block_k)
         schedule = SchedulerParams(
-            tiles=problem.tiles(block_m, block_n) * splits,
+            tiles=problem.visited_tiles(block_m, block_n) * splits,
             batches=problem.batch,
             tiles_m=tiles_m,
             tiles_n=ceil_div(problem.n, block_n),
@@ -105,18 +110,21 @@ class DenseKernel(Kernel[Problem, Config]):
         # The splits are a run-time argument, so they are left out of what is compiled.
         transposed = is_transposed(a), is_transposed(b)
         variant = Variant(replace(config, splits=1), problem.dtype, *transposed, output.epilogue, problem.promotes)
+        variant = replace(variant, triangle=problem.triangle(block_m, block_n))
         self.multiply(program, problem, variant, Operands(a, b, output), schedule)
         if splits > 1:
-            reduce_partials(program, output.result, operands.output)
+            reduce_partials(program, output.result, operands.output, lower=problem.symmetric)
 
     def with_split_k(self, problem: Problem, hardware: Hardware, config: Config) -> Iterator[Config]:
         """The config, and if its tiles leave multiprocessors idle, the same with K split to fill them twice over."""
         yield config
         block_m, block_n, block_k = self.tile_shape(problem, config)
-        wanted = min(2 * hardware.multiprocessors // problem.tiles(block_m, block_n), _MOST_SPLITS)
-        splits = _fitting_splits(problem.k, _FEWEST_K_TILES * block_k, wanted)
-        if splits > 1:
-            yield replace(config, splits=splits)
+        tiles = problem.visited_tiles(block_m, block_n)
+        # A triangle's tiles seldom divide the multiprocessors, so it has more numbers of waves to choose from.
+        wanted = (waves * hardware.multiprocessors // tiles for waves in ((2, 4, 6) if problem.symmetric else (2,)))
+        for splits in {_fitting_splits(problem.k, _FEWEST_K_TILES * block_k, min(n, _MOST_SPLITS)) for n in wanted}:
+            if splits > 1:
+                yield replace(config, splits=splits)
 
     @abstractmethod
     def tile_shape(self, problem: Problem, config: Config) -> tuple[int, int, int]:
@@ -222,6 +230,7 @@ def _tma_operand(problem: Problem, view: View, block_mn: int, multicast: int, pr
 
 class Wgmma(DenseKernel[WgmmaConfig]):
     name = "wgmma"
+    triangular = True
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if not hardware.hopper:
@@ -329,6 +338,7 @@ _WIDE_MMA_TILES = (MmaConfig(128, 128, 2, 4, 128, 4), MmaConfig(128, 64, 2, 2, 1
 
 class Mma(DenseKernel[MmaConfig]):
     name = "mma"
+    triangular = True
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if problem.epilogue.scaling is not None:
@@ -389,6 +399,7 @@ _FOUR_BYTE_TILES = (SimtConfig(128, 128, 8, 8, 16), SimtConfig(128, 128, 8, 8, 8
 
 class Simt(DenseKernel[SimtConfig]):
     name = "simt"
+    triangular = True
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         return None if problem.epilogue.scaling is None else "it takes no scales"

@@ -32,12 +32,25 @@ def product(
     activation: Activation | None = None,
     alpha: complex = 1,
     beta: complex = 1,
+    symmetric: bool = False,
 ) -> NDArray[Any]:
-    """`activation(alpha * a @ b + bias) + beta * residual`, rounded to `dtype` once, at the end."""
+    """`activation(alpha * a @ b + bias) + beta * residual`, rounded to `dtype` once, at the end.
+
+    `symmetric` says that `b` holds the elements of `a.mT`.
+    """
     operands = dtypes.promote(a.dtype, b.dtype)
     accumulator = accumulator_for(operands, dtype)
     a, b = (x.astype(operands, copy=False).astype(accumulator, copy=False) for x in (a, b))
-    return epilogue(np.asarray(a @ b), dtype, bias, residual, activation, alpha, beta)
+    acc = np.asarray(a @ b)
+    if symmetric:
+        mirror(acc)
+    return epilogue(acc, dtype, bias, residual, activation, alpha, beta)
+
+
+def mirror(c: NDArray[Any]) -> None:
+    """Copy the lower triangle of each matrix over its upper one, a row at a time, so that it needs no copy of `c`."""
+    for row in range(c.shape[-1] - 1):
+        c[..., row, row + 1 :] = c[..., row + 1 :, row]
 
 
 def epilogue(

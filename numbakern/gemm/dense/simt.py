@@ -18,7 +18,7 @@ from numbakern.compiler.parameters import I32, Tensor3
 from numbakern.gemm.dense.params import SIMT_PADDING, SimtConfig, Variant
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueParams, SchedulerParams
-from numbakern.gemm.scheduler import work_tile
+from numbakern.gemm.scheduler import tile_scheduler
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import lane
 from numbakern.tiles.elements import Elements, fill
@@ -35,6 +35,7 @@ def build(variant: Variant[SimtConfig]) -> Any:
     thread_m, thread_n, width = config.thread_m, config.thread_n, VECTOR if config.vectorized else 1
     warps_n, layout = block_n // (thread_n * LANES_N), config.layout(accumulator)
     smem, stage_bytes, epilogue = SharedMemory(layout), layout["stage"].stride, Epilogue(variant.epilogue, VECTOR)
+    work_tile = tile_scheduler(variant.triangle)
     A = Operand(variant.dtype, accumulator, block_m, block_k, variant.a_transposed, config.threads, width)
     B = Operand(variant.dtype, accumulator, block_n, block_k, variant.b_transposed, config.threads, width)
 

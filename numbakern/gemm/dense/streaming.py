@@ -18,13 +18,20 @@ from numbakern.call.split import Block, Split
 from numbakern.call.view import Spec, View
 from numbakern.gemm.dense import reference
 from numbakern.gemm.params import Output, reduce_partials
+from numbakern.runtime.strides import Shape
 
 Terms = tuple[Any, Any, Any, Any]
 """`a`, `b`, `bias` and `residual`."""
 
 
 def split_product(
-    matmul: Op, terms: Callable[..., Terms], *views: Any, out_dtype: DType | None, precision: str, **epilogue: Any
+    matmul: Op,
+    terms: Callable[..., Terms],
+    *views: Any,
+    out_dtype: DType | None,
+    precision: str,
+    symmetric: bool = False,
+    **epilogue: Any,
 ) -> Split:
     """The split of `activation(alpha * a @ b + bias) + beta * residual`. `terms` finds them among the op's operands."""
     a, b, *_ = terms(*views)
@@ -37,9 +44,12 @@ def split_product(
     dtype = reference.result_dtype(a.dtype, b.dtype) if out_dtype is None else out_dtype
     accumulator = reference.accumulator_for(dtypes.promote(a.dtype, b.dtype), dtype)
 
+    def settings(shape: Shape) -> dict[str, Any]:
+        return {"symmetric": symmetric and (shape[m], shape[n]) == (lengths[m], lengths[n])}
+
     def step(block: Block, acc: Any, *arrays: Any) -> tuple[list[Any], Any]:
         a, b, bias, residual = terms(*arrays)
-        partial = matmul(a, b, out_dtype=accumulator, precision=precision)
+        partial = matmul(a, b, out_dtype=accumulator, precision=precision, **settings(block.shape))
         if acc is None:
             acc = partial
         else:
@@ -47,7 +57,7 @@ def split_product(
         del partial
         return [_EPILOGUE(acc, bias, residual, dtype=dtype, **epilogue) if block.last else None], acc
 
-    return Split(lengths, operands, [result], [k], step)
+    return Split(lengths, operands, [result], [k], step, settings=settings)
 
 
 def _lower_epilogue(program: Program, y: View, acc: View, *terms: View | None, dtype: DType, **settings: Any) -> None:

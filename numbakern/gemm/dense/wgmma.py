@@ -40,7 +40,7 @@ from numbakern.gemm.dense.params import WGMMA_BLOCK_K_BYTES, Edges, TmaOperand, 
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueConfig, EpilogueParams, SchedulerParams
 from numbakern.gemm.scales import Scaler
-from numbakern.gemm.scheduler import WorkTile, work_tile
+from numbakern.gemm.scheduler import WorkTile, tile_scheduler
 from numbakern.ptx import sync, tma
 from numbakern.ptx.arithmetic import divide, selp
 from numbakern.ptx.warp import WARPGROUP, lane, shfl, warp, warpgroup
@@ -65,6 +65,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     block_m, block_n, block_k = config.block_m, config.block_n, WGMMA_BLOCK_K_BYTES // variant.dtype.itemsize
     consumers, pingpong, warpgroup_m = config.consumers, config.pingpong, config.warpgroup_m
     cluster, cluster_m, cluster_n = config.cluster, config.cluster_m, config.cluster_n
+    work_tile = tile_scheduler(variant.triangle)
 
     # The mainloop's tiles
     smem = SharedMemory(config.layout)
