@@ -15,12 +15,13 @@ from numbakern.compiler.parameters import Arguments
 from numbakern.gemm.dense.params import TF32_SPLIT_THREADS, Operands, Problem
 from numbakern.gemm.dense.plans import MOST_GEMV_ROWS, Gemv, Mma, Simt, Wgmma, is_transposed, vectorized
 from numbakern.gemm.dense.reference import accumulator_for
+from numbakern.gemm.dense.thin_plans import LongK, ShortK, mirrors_itself
 from numbakern.gemm.params import Output, mirror, partial_output, reduce_partials
 
 if TYPE_CHECKING:
     import numbakern.gemm.dense.tf32_split
 
-KERNELS = (Gemv(), Wgmma(), Mma(), Simt())
+KERNELS = (ShortK(), LongK(), Gemv(), Wgmma(), Mma(), Simt())
 """The kernels are in order of preference."""
 
 _LONGEST = 2**31 - 2**16
@@ -117,8 +118,9 @@ def multiply(program: Program, operands: Operands, dtype: DType, precision: str)
             a, b = _split_tf32(program, a, low_first=True), _split_tf32(program, b, low_first=False)
         transposed = is_transposed(a), is_transposed(b)
         problem = Problem(batch, m, n, a.shape[2], dtype, precision, *transposed, output.epilogue, symmetric)
+        place = len(program.choices)
         program.dispatch(KERNELS, problem, Operands(a, b, output))
-        if symmetric:
+        if symmetric and not mirrors_itself(program.choices[place]):
             mirror(program, output.result)
 
 

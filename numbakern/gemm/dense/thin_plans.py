@@ -1,0 +1,376 @@
+"""The plans of the two kernels for thin products: the problems that they take, their panels, and their launches."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from numbakern.base.hardware import Hardware
+from numbakern.base.integers import ceil_div, round_up
+from numbakern.base.kernel_ref import KernelRef
+from numbakern.call import copies
+from numbakern.call.program import Program
+from numbakern.call.view import VECTOR_BYTES, View
+from numbakern.compiler.parameters import Arguments
+from numbakern.dispatch.kernel import Kernel
+from numbakern.dispatch.selection import Choice
+from numbakern.gemm.dense.params import Config, Operands, Problem
+from numbakern.gemm.dense.plans import is_transposed
+from numbakern.gemm.dense.thin_params import (
+    COMBINE_THREADS,
+    LONG_K_STAGES,
+    Divisor,
+    LongKConfig,
+    LongKParams,
+    PanelLayout,
+    PanelParams,
+    ShortKConfig,
+    ShortKParams,
+    ThinVariant,
+)
+from numbakern.gemm.params import Output, partial_output, reduce_partials
+
+if TYPE_CHECKING:
+    import numbakern.gemm.dense.long_k
+    import numbakern.gemm.dense.short_k
+
+_GEMM_SHORT_K = KernelRef("gemm_short_k", lambda: numbakern.gemm.dense.short_k.build)
+_GEMM_LONG_K = KernelRef("gemm_long_k", lambda: numbakern.gemm.dense.long_k.build)
+_SPLIT_K_COMBINE = KernelRef("split_k_combine", lambda: numbakern.gemm.dense.long_k.build_combine)
+
+Triple = tuple[int, int, int]
+FLAT = True  # PROBE
+
+
+def _odd_vectors(nbytes: int) -> int:
+    """A pitch that is an odd number of vectors puts the vectors of eight neighbouring rows in different banks."""
+    return (ceil_div(nbytes, VECTOR_BYTES) | 1) * VECTOR_BYTES
+
+
+class Panel(NamedTuple):
+    """A block's part of an operand. `shape` is its matrices, rows and K."""
+
+    view: View
+    shape: Triple
+    thread_rows: int
+
+    @property
+    def matrices(self) -> int:
+        return self.shape[0] if self.view.strides[0] else 1
+
+    @property
+    def axes(self) -> tuple[int, int]:
+        """The axis that numbers the runs, and the one that they lie along."""
+        return (2, 1) if is_transposed(self.view) else (1, 2)
+
+    @property
+    def runs(self) -> int:
+        return self.shape[self.axes[0]]
+
+    @property
+    def run_bytes(self) -> int:
+        return self.shape[self.axes[1]] * self.view.itemsize
+
+    @property
+    def flat(self) -> bool:
+        """Runs that are no whole vectors can still be loaded as vectors, if they follow one another."""
+        (across, along), strides = self.axes, self.view.strides
+        whole = self.shape[along] == self.view.shape[along] and self.view.unit_stride(along)
+        dense_runs = self.runs == 1 or strides[across] == self.run_bytes
+        dense_matrices = self.matrices == 1 or strides[0] == self.runs * self.run_bytes
+        several = self.runs * self.matrices > 1
+        return FLAT and self.run_bytes % VECTOR_BYTES != 0 and whole and dense_runs and dense_matrices and several
+
+    @property
+    def layout(self) -> PanelLayout:
+        return PanelLayout(self.thread_rows, is_transposed(self.view), self.flat)
+
+    @property
+    def pitches(self) -> tuple[int, int]:
+        """The bytes from one matrix to the next in shared memory, and from one run to the next."""
+        if self.flat:
+            return self.runs * self.run_bytes, self.run_bytes
+        return _odd_vectors(self.runs * _odd_vectors(self.run_bytes)), _odd_vectors(self.run_bytes)
+
+    @property
+    def nbytes(self) -> int:
+        """The last thread's rows may reach past the end of a flat panel."""
+        overrun = self.thread_rows * self.view.itemsize if self.flat else 0
+        return round_up(self.matrices * self.pitches[0] + overrun, VECTOR_BYTES)
+
+    def params(self, start: int, threads: int) -> PanelParams:
+        view, (across, along) = self.view, self.axes
+        # A vector starts at each run, or if the panel is flat, only at its own start.
+        starts = [n * stride for n, length, stride in zip(self.shape, view.shape, view.strides, strict=True) if n < length]
+        if not self.flat:
+            starts += [view.strides[axis] for axis in (0, across) if self.shape[axis] > 1]
+        in_vectors = view.unit_stride(along) and math.gcd(VECTOR_BYTES, view.offset, *starts) == VECTOR_BYTES
+        piece_bytes = VECTOR_BYTES if in_vectors else view.itemsize
+        pieces = ceil_div(self.run_bytes, piece_bytes)
+        positions = pieces * self.runs if self.matrices > 1 else pieces
+        step = max(threads // positions, 1)
+        pitch, stride = self.pitches[self.matrices == 1], view.strides[0 if self.matrices > 1 else across]
+        return PanelParams(
+            source=view.tensor(),
+            start=start,
+            matrix_pitch=self.pitches[0] if self.matrices > 1 else 0,
+            run_pitch=self.pitches[1],
+            piece_bytes=piece_bytes,
+            piece_stride=VECTOR_BYTES if in_vectors else view.strides[along],
+            pieces=Divisor.of(pieces),
+            positions=Divisor.of(positions),
+            step=step,
+            pitch=pitch,
+            stride=stride,
+            step_pitch=step * pitch,
+            step_stride=step * stride,
+        )
+
+
+class ThinKernel(Kernel[Problem, Config]):
+    """It reads any strides as they are, so only an operand of another dtype is repacked."""
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        if problem.epilogue.scaling is not None or problem.dtype.itemsize < 4:
+            return "it takes elements of 4 bytes or more"
+        return None
+
+    def choose(self, problem: Problem, hardware: Hardware) -> Config:
+        return next(iter(self.candidates(problem, hardware)))
+
+    def prepare(self, program: Program, problem: Problem, operands: Operands) -> Operands:
+        def cast(view: View) -> View:
+            return view if view.dtype == problem.dtype else copies.repack(program, view, problem.dtype)
+
+        a = cast(operands.a)
+        return Operands(a, a if operands.b is operands.a else cast(operands.b), operands.output)
+
+
+def mirrors_itself(choice: Choice) -> bool:
+    """Whether a symmetric product needs no mirror. `short_k` adds the same real products in the same order."""
+    return isinstance(choice.kernel, LongK) or (isinstance(choice.kernel, ShortK) and choice.problem.dtype.kind != "c")
+
+
+# short_k
+
+_THREAD_TILE = 4
+_MOST_SHORT_K_BYTES = 48 << 10
+"""The limit for the panels of the smallest block."""
+
+
+class ShortK(ThinKernel[ShortKConfig]):
+    name = "short_k"
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        narrow = min(problem.m, problem.n)
+        row_bytes = _odd_vectors(problem.k * problem.dtype.itemsize) + VECTOR_BYTES
+        if narrow > 128 or (round_up(narrow, 4) + 12) * row_bytes > _MOST_SHORT_K_BYTES:
+            return "it takes at most 128 rows or columns, which must fit shared memory with all of K"
+        return super().declines(problem, hardware)
+
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        m, n, k = problem.m, problem.n, problem.k
+        if problem.batch * max(m, n) < 4096:
+            return "it needs 4096 rows or columns, over the whole batch"
+        if min(m, n) > 32 and max(m, n, k) > 48:
+            return "tiled kernels are quicker from 33 rows and columns"
+        if k > 256:
+            return "it needs a K of at most 256"
+        return None
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[ShortKConfig]:
+        tile = [1 if length == 1 else _THREAD_TILE for length in (problem.m, problem.n)]
+        for threads, kib in ((128, 24), (128, 16), (256, 40)):
+            yield ShortKConfig(*tile, threads, kib << 10)
+
+    def launch(self, program: Program, problem: Problem, config: ShortKConfig, operands: Operands) -> None:
+        a, b, output = self.prepare(program, problem, operands)
+        shape = block_batches, block_m, block_n = self._block_shape(problem, config, a, b)
+        a_panel, b_panel = self._panels(config, a, b, shape)
+        blocks_m, blocks_n = ceil_div(problem.m, block_m), ceil_div(problem.n, block_n)
+
+        # Rows of the result that are no whole vectors are stored as one stream, if a block's part of it is one.
+        size = output.accumulator.itemsize
+        width = VECTOR_BYTES // size
+        flat = _as_one_row(output) if problem.n % width and (blocks_n == 1 or problem.m == 1) and FLAT else None
+        if flat:
+            output, row_pitch, matrix_pitch = flat, block_n * size, block_m * block_n * size
+            width = math.gcd(width, math.prod(shape), problem.m * problem.n if blocks_m * blocks_n > 1 else 0)
+        else:
+            row_pitch = _odd_vectors(round_up(block_n, config.thread_n) * size)
+            matrix_pitch = _odd_vectors(block_m * row_pitch)
+        epilogue = output.epilogue.narrowed(width)
+
+        params = ShortKParams(
+            batches=problem.batch,
+            m=problem.m,
+            n=problem.n,
+            k=problem.k,
+            block_batches=block_batches,
+            block_m=block_m,
+            block_n=block_n,
+            blocks_m=blocks_m,
+            blocks_n=blocks_n,
+            threads_m=Divisor.of(ceil_div(block_m, config.thread_m)),
+            threads_n=Divisor.of(ceil_div(block_n, config.thread_n)),
+            rows=Divisor.of(block_m),
+            vectors=Divisor.of(ceil_div(block_n, epilogue.vector_width)),
+            matrix_pitch=matrix_pitch,
+            row_pitch=row_pitch,
+        )
+        threads = config.threads
+        program.launch(
+            _GEMM_SHORT_K,
+            ThinVariant(problem.dtype, a_panel.layout, b_panel.layout, epilogue, flat is not None),
+            Arguments(
+                a=a_panel.params(0, threads), b=b_panel.params(a_panel.nbytes, threads), out=output.params, params=params
+            ),
+            grid=ceil_div(problem.batch, block_batches) * blocks_m * blocks_n,
+            block=threads,
+            shared=max(a_panel.nbytes + b_panel.nbytes, block_batches * matrix_pitch),
+        )
+
+    def _panels(self, config: ShortKConfig, a: View, b: View, shape: Triple) -> tuple[Panel, Panel]:
+        (batches, m, n), k = shape, a.shape[2]
+        return Panel(a, (batches, m, k), config.thread_m), Panel(b, (batches, n, k), config.thread_n)
+
+    def _block_shape(self, problem: Problem, config: ShortKConfig, a: View, b: View) -> Triple:
+        """The most matrices that fit the threads and the shared memory, or else the most rows or columns of one."""
+
+        def fits(shape: Triple) -> bool:
+            threads = shape[0] * ceil_div(shape[1], config.thread_m) * ceil_div(shape[2], config.thread_n)
+            return threads <= config.threads and sum(x.nbytes for x in self._panels(config, a, b, shape)) <= room
+
+        # The narrow operand is in every block, and comes on top of a block's share.
+        whole = problem.batch, problem.m, problem.n
+        long_axis = 1 if problem.m >= problem.n else 2
+        narrow = self._panels(config, a, b, (1, *whole[1:]))[2 - long_axis].nbytes
+        room = min(config.shared_bytes + narrow, _MOST_SHORT_K_BYTES + (12 << 10))
+        axis = 0 if fits((1, *whole[1:])) else long_axis
+
+        def shape_of(count: int) -> Triple:
+            return (count, *whole[1:]) if axis == 0 else (1, count, whole[2]) if axis == 1 else (1, whole[1], count)
+
+        # Multiples of 4 keep each block's panels aligned, and those of 32 start them on whole cache lines.
+        counts = [n for n in range(_THREAD_TILE * config.threads, 0, -1) if n % (32 if n > 128 else 4) == 0]
+        counts += [3, 2, 1] if axis == 0 else []
+        shapes = (shape_of(min(count, whole[axis])) for count in counts)
+        return next(filter(fits, shapes), shape_of(min(counts[-1], whole[axis])))
+
+
+def _as_one_row(output: Output) -> Output | None:
+    size = output.result.size
+    views = [view and view.try_reshape(1, 1, size) for view in (output.result, output.bias, output.residual)]
+    result, bias, residual = views
+    if result is None or (output.bias and not bias) or (output.residual and not residual) or size >= 2**31 - 2**16:
+        return None
+    return output._replace(result=result, bias=bias, residual=residual)
+
+
+# long_k
+
+_FEWEST_K_TILES, _MOST_SERIAL_SPLITS = 4, 8
+
+
+def _thread_rows(rows: int, problem: Problem) -> int:
+    return 1 if rows == 1 else 4 if rows <= 4 or problem.epilogue.accumulator.itemsize > 8 else 8
+
+
+def _thread_tiles(problem: Problem, thread_m: int, thread_n: int) -> int:
+    threads_m = ceil_div(problem.m, thread_m)
+    return threads_m * (threads_m + 1) // 2 if problem.symmetric else threads_m * ceil_div(problem.n, thread_n)
+
+
+class LongK(ThinKernel[LongKConfig]):
+    name = "long_k"
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        config = self._config(problem, hardware)
+        too_wide = (problem.m + problem.n) * problem.dtype.itemsize > 2048
+        if too_wide or _thread_tiles(problem, config.thread_m, config.thread_n) > config.threads:
+            return "its result must fit one block's registers, and its K tiles shared memory"
+        return super().declines(problem, hardware)
+
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        if problem.k <= 256 or problem.batch * problem.k < 8192:
+            return "it needs a K of over 256, and of 8192 over the whole batch"
+        if min(problem.m, problem.n) > 48:
+            return "tiled kernels are quicker from 49 rows and columns"
+        return None
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[LongKConfig]:
+        yield self._config(problem, hardware)
+
+    def _config(self, problem: Problem, hardware: Hardware) -> LongKConfig:
+        thread_m, thread_n = _thread_rows(problem.m, problem), _thread_rows(problem.n, problem)
+        large = thread_m * thread_n * problem.epilogue.accumulator.itemsize > 256
+        if large and hardware.shared_per_block < 80 << 10:
+            thread_m = thread_n = 4
+        blocks_per_sm = min(2 if large else 4, hardware.shared_per_multiprocessor // (48 << 10))
+        return LongKConfig(thread_m, thread_n, 128, blocks_per_sm, min(hardware.shared_for(blocks_per_sm), 96 << 10))
+
+    def launch(self, program: Program, problem: Problem, config: LongKConfig, operands: Operands) -> None:
+        a, b, output = self.prepare(program, problem, operands)
+        problem = replace(problem, symmetric=problem.symmetric and a is b)
+        tiles = _thread_tiles(problem, config.thread_m, config.thread_n)
+        slices = config.threads // tiles
+
+        def panels(block_k: int) -> tuple[Panel, Panel]:
+            return Panel(a, (1, problem.m, block_k), config.thread_m), Panel(b, (1, problem.n, block_k), config.thread_n)
+
+        def stage_bytes(block_k: int) -> int:
+            return sum(panel.nbytes for panel in panels(block_k)[: 2 - problem.symmetric])
+
+        # The longest K tile that fits, and if it can be, one that gives every slice the same work.
+        most = config.shared_bytes // LONG_K_STAGES
+        granule = 4 * slices if stage_bytes(4 * slices) <= most else 4
+        block_k = max(min(most // ((problem.m + problem.n * (not problem.symmetric)) * a.itemsize), problem.k), granule)
+        block_k -= block_k % granule
+        while block_k > granule and stage_bytes(block_k) > most:
+            block_k -= granule
+        a_panel, b_panel = panels(block_k)
+
+        wanted = config.blocks_per_sm * program.hardware.multiprocessors // problem.batch
+        splits = max(min(wanted, problem.k // (_FEWEST_K_TILES * block_k)), 1)
+        target = output if splits == 1 else _partials(program, output, splits)
+        params = LongKParams(
+            batches=problem.batch,
+            k=problem.k,
+            block_k=block_k,
+            splits=splits,
+            stage_bytes=stage_bytes(block_k),
+            threads_m=ceil_div(problem.m, config.thread_m),
+            threads_n=ceil_div(problem.n, config.thread_n),
+            tiles=Divisor.of(tiles),
+            slices=Divisor.of(slices),
+            symmetric=problem.symmetric,
+        )
+        b_params = b_panel.params(0 if problem.symmetric else a_panel.nbytes, config.threads)
+        reduction_bytes = config.thread_m * config.thread_n * tiles * (slices | 1) * output.accumulator.itemsize
+        program.launch(
+            _GEMM_LONG_K,
+            ThinVariant(problem.dtype, a_panel.layout, b_panel.layout, target.epilogue.narrowed(1)),
+            Arguments(a=a_panel.params(0, config.threads), b=b_params, out=target.params, params=params),
+            grid=problem.batch * splits,
+            block=config.threads,
+            shared=max(LONG_K_STAGES * params.stage_bytes, reduction_bytes),
+        )
+        if splits > _MOST_SERIAL_SPLITS:
+            _combine(program, target.result, output)
+        elif splits > 1:
+            reduce_partials(program, target.result, output)
+
+
+def _partials(program: Program, output: Output, splits: int) -> Output:
+    """For `_combine`, the partials of one element are neighbours."""
+    if splits <= _MOST_SERIAL_SPLITS:
+        return partial_output(program, output, splits)
+    batch, m, n = output.result.shape
+    return Output(program.scratch((m, n, splits * batch), output.accumulator).moveaxis(2, 0), output.accumulator)
+
+
+def _combine(program: Program, partials: View, output: Output) -> None:
+    batch, config = output.result.shape[0], output.epilogue.narrowed(1)
+    arguments = Arguments(partials=partials.tensor(), out=output.params, batches=batch, splits=partials.shape[0] // batch)
+    shared = COMBINE_THREADS // 32 * output.accumulator.itemsize
+    program.launch(_SPLIT_K_COMBINE, config, arguments, grid=output.result.size, block=COMBINE_THREADS, shared=shared)
