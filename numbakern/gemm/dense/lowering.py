@@ -15,6 +15,7 @@ from numbakern.compiler.parameters import Arguments
 from numbakern.gemm.dense.params import TF32_SPLIT_THREADS, Operands, Problem
 from numbakern.gemm.dense.plans import MOST_GEMV_ROWS, Gemv, Mma, Simt, Wgmma, is_transposed, vectorized
 from numbakern.gemm.dense.reference import accumulator_for
+from numbakern.gemm.dense.symmetry import are_uniform
 from numbakern.gemm.dense.thin_plans import LongK, ShortK, mirrors_itself
 from numbakern.gemm.params import Output, mirror, partial_output, reduce_partials
 
@@ -89,8 +90,7 @@ def multiply(program: Program, operands: Operands, dtype: DType, precision: str)
     """
     a, b, output = operands
     (batch, m, k), n = a.shape, b.shape[1]
-    uniform_terms = all(view is None or view.distinct().shape[1:] == (1, 1) for view in (output.bias, output.residual))
-    symmetric = a is b and uniform_terms
+    symmetric = a is b and are_uniform(output.bias, output.residual)
     if k == 0:
         zeros = program.scratch((1, 1, n), output.accumulator)
         copies.fill(program, zeros)

@@ -9,6 +9,8 @@ from numbakern.base import dtypes
 from numbakern.base.activations import Activation, activate
 from numbakern.base.dtypes import DType
 
+_MIRROR_TILE = 256
+
 
 def result_dtype(a: DType, b: DType) -> DType:
     return dtypes.INT32 if a == b == dtypes.INT8 else dtypes.promote(a, b)
@@ -47,10 +49,14 @@ def product(
     return epilogue(acc, dtype, bias, residual, activation, alpha, beta)
 
 
-def mirror(c: NDArray[Any]) -> None:
-    """Copy the lower triangle of each matrix over its upper one, a row at a time, so that it needs no copy of `c`."""
-    for row in range(c.shape[-1] - 1):
-        c[..., row, row + 1 :] = c[..., row + 1 :, row]
+def mirror(c: Any) -> None:
+    """Copy the lower triangle of each matrix over its upper one, in place, by tiles that stay in the cache."""
+    for start in range(0, c.shape[-1], _MIRROR_TILE):
+        end = min(start + _MIRROR_TILE, c.shape[-1])
+        for left in range(0, start, _MIRROR_TILE):
+            c[..., left : left + _MIRROR_TILE, start:end] = c[..., start:end, left : left + _MIRROR_TILE].mT
+        for row in range(start, end - 1):
+            c[..., row, row + 1 : end] = c[..., row + 1 : end, row]
 
 
 def epilogue(

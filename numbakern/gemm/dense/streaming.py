@@ -1,6 +1,7 @@
 """How a product of host arrays is cut into blocks: along the batch axes, M, N and K.
 
 Along K each block is a plain product in the accumulator's dtype, and the epilogue is applied once, to their sum.
+A symmetric product is cut along M and N only if its result does not fit, and is then mirrored at the end.
 """
 
 import math
@@ -17,6 +18,7 @@ from numbakern.call.program import Program
 from numbakern.call.split import Block, Split
 from numbakern.call.view import Spec, View
 from numbakern.gemm.dense import reference
+from numbakern.gemm.dense.symmetry import are_uniform
 from numbakern.gemm.params import Output, reduce_partials
 from numbakern.runtime.strides import Shape
 
@@ -34,7 +36,7 @@ def split_product(
     **epilogue: Any,
 ) -> Split:
     """The split of `activation(alpha * a @ b + bias) + beta * residual`. `terms` finds them among the op's operands."""
-    a, b, *_ = terms(*views)
+    a, b, *added = terms(*views)
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     *outer, m, n, k = range(len(batch) + 3)
     lengths = (*batch, math.prod(a.shape[-2:-1]), b.shape[-1] if b.ndim > 1 else 1, a.shape[-1])
@@ -57,7 +59,8 @@ def split_product(
         del partial
         return [_EPILOGUE(acc, bias, residual, dtype=dtype, **epilogue) if block.last else None], acc
 
-    return Split(lengths, operands, [result], [k], step, settings=settings)
+    mirrored = [m, n] if symmetric and are_uniform(*added) else []
+    return Split(lengths, operands, [result], [k], step, settings=settings, mended=mirrored, mend=reference.mirror)
 
 
 def _lower_epilogue(program: Program, y: View, acc: View, *terms: View | None, dtype: DType, **settings: Any) -> None:

@@ -1,7 +1,9 @@
 """Finding the products of a matrix and its own transpose. A plan sees no addresses, so the op tells it."""
 
+import math
 from typing import Any
 
+from numbakern.call.view import View
 from numbakern.runtime.array import Array
 from numbakern.runtime.importing import adopt
 
@@ -17,6 +19,11 @@ def paired(names: tuple[str, str], a: Any, b: Any, *, transposed: bool = True) -
     if a.dtype != b.dtype or min(a.ndim, b.ndim) < 2:
         return a, b, False
     return a, b, _axes(a) == _axes(b.mT if transposed else b) and a.shape[-2] > 1
+
+
+def are_uniform(*terms: View | None) -> bool:
+    """Whether each of an epilogue's terms has one value for a whole matrix, so that a symmetric product stays so."""
+    return all(view is None or math.prod(view.distinct().shape[-2:]) == 1 for view in terms)
 
 
 def _axes(x: Any) -> list[tuple[int, int]]:

@@ -101,7 +101,9 @@ class Panel(NamedTuple):
     def params(self, start: int, threads: int) -> PanelParams:
         view, (across, along) = self.view, self.axes
         # A vector starts at each run, or if the panel is flat, only at its own start.
-        starts = [n * stride for n, length, stride in zip(self.shape, view.shape, view.strides, strict=True) if n < length]
+        starts = [
+            n * stride for n, length, stride in zip(self.shape, view.shape, view.strides, strict=True) if n < length
+        ]
         if not self.flat:
             starts += [view.strides[axis] for axis in (0, across) if self.shape[axis] > 1]
         in_vectors = view.unit_stride(along) and math.gcd(VECTOR_BYTES, view.offset, *starts) == VECTOR_BYTES
@@ -223,7 +225,10 @@ class ShortK(ThinKernel[ShortKConfig]):
             _GEMM_SHORT_K,
             ThinVariant(problem.dtype, a_panel.layout, b_panel.layout, epilogue, flat is not None),
             Arguments(
-                a=a_panel.params(0, threads), b=b_panel.params(a_panel.nbytes, threads), out=output.params, params=params
+                a=a_panel.params(0, threads),
+                b=b_panel.params(a_panel.nbytes, threads),
+                out=output.params,
+                params=params,
             ),
             grid=ceil_div(problem.batch, block_batches) * blocks_m * blocks_n,
             block=threads,
@@ -316,7 +321,9 @@ class LongK(ThinKernel[LongKConfig]):
         slices = config.threads // tiles
 
         def panels(block_k: int) -> tuple[Panel, Panel]:
-            return Panel(a, (1, problem.m, block_k), config.thread_m), Panel(b, (1, problem.n, block_k), config.thread_n)
+            return Panel(a, (1, problem.m, block_k), config.thread_m), Panel(
+                b, (1, problem.n, block_k), config.thread_n
+            )
 
         def stage_bytes(block_k: int) -> int:
             return sum(panel.nbytes for panel in panels(block_k)[: 2 - problem.symmetric])
@@ -371,6 +378,8 @@ def _partials(program: Program, output: Output, splits: int) -> Output:
 
 def _combine(program: Program, partials: View, output: Output) -> None:
     batch, config = output.result.shape[0], output.epilogue.narrowed(1)
-    arguments = Arguments(partials=partials.tensor(), out=output.params, batches=batch, splits=partials.shape[0] // batch)
+    arguments = Arguments(
+        partials=partials.tensor(), out=output.params, batches=batch, splits=partials.shape[0] // batch
+    )
     shared = COMBINE_THREADS // 32 * output.accumulator.itemsize
     program.launch(_SPLIT_K_COMBINE, config, arguments, grid=output.result.size, block=COMBINE_THREADS, shared=shared)

@@ -94,7 +94,10 @@ class Panel(Static):
     @device
     def _load_padded(self, target: int, source: int, panel: PanelParams, matrices: int, runs: int, nbytes: int) -> None:
         run_stride = panel.source.strides[2] if self._transposed else panel.source.strides[1]
-        count, (first, position) = matrices if panel.matrix_pitch else runs, fast_divide(cuda.threadIdx.x, panel.positions)
+        count, (first, position) = (
+            matrices if panel.matrix_pitch else runs,
+            fast_divide(cuda.threadIdx.x, panel.positions),
+        )
         end, pitch, stride = target + count * panel.pitch, panel.step_pitch, panel.step_stride
         while first < panel.step and position < panel.positions.value:
             run, piece = fast_divide(position, panel.pieces)
@@ -112,7 +115,7 @@ class Panel(Static):
 
     @device
     def locate(self, offsets: Registers, panel: PanelParams, matrix: int, thread: int, threads: int, rows: int) -> None:
-        """The offset of each of a thread's groups, at K = 0. Past the last of the panel's `rows` it reads that again."""
+        """The offset of each of a thread's groups, at K = 0. Past the panel's `rows` it reads the last again."""
         for i in unrolled(self.groups):
             row = min(self.row(i * self.group, thread, threads), i32((rows - 1) & -self.group))
             pitch = self._size if self._transposed else panel.run_pitch
@@ -173,7 +176,7 @@ class ThreadTile(Static):
 
     @device
     def accumulate(self, acc: Registers, base: int, a: Fragments, b: Fragments, k: int, this: int, slices: int) -> None:
-        """Add this slice's products, of `slices` that take the panels' `k` in turn: in steps, and what is left singly."""
+        """Add the products of `this` one of `slices` that take `k` in turn: by steps, and the rest singly."""
         k0 = i32(this * self.k_step)
         while k0 <= i32(k - self.k_step):
             self._step(acc, base, a, b, k0)

@@ -75,6 +75,25 @@ def test_the_numpy_back_end(rng, dtype):
         check_gram(random(rng, (2, 67, 301), dtype)[..., ::2])
 
 
+@pytest.mark.targets("numpy")
+@pytest.mark.parametrize("resident", [False, True])
+def test_a_host_array_in_blocks(backend, rng, resident):
+    x = random(rng, (600, 300), np.complex64)
+    out = nk.empty((600, 600), x.dtype) if resident else None
+    with nk.options(memory_limit=2**20):
+        assert nk.explain(nk.matmul, x, x.T, out=out).blocks > 1 or backend == "numpy"
+        got = nk.matmul(x, x.T, out=out)
+    assert_close(got, wide(x) @ wide(x).T, bound(x.dtype, 300))
+    assert_symmetric(got)
+
+
+def test_a_result_that_fits_is_not_cut():
+    x = np.empty((8192, 2048), F32)
+    with nk.options(backend="emulator:sm_90"):
+        assert nk.explain(nk.matmul, x, x.copy().T).blocks > 1
+        assert "gemm_mirror" in nk.explain(nk.matmul, x, x.T).launches
+
+
 @pytest.mark.parametrize("dtype", [BF16, F32, F64, np.complex64])
 def test_half_of_the_tiles_are_visited(dtype):
     x = np.empty((8192, 8192), dtype)
