@@ -6,9 +6,12 @@ from numbakern.compiler.language import architecture, device, instruction, regis
 from numbakern.ptx import memory
 
 
-def cp_async_of(size: int) -> Callable[[int, int], None]:
-    """`copy(target, source)` starts copying 4, 8 or 16 aligned bytes to shared memory. sm_75 copies at once."""
-    cp_async = instruction(f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size};", "r l")
+def cp_async_of(size: int, cached: bool) -> Callable[[int, int], None]:
+    """`copy(target, source)` starts copying 4, 8 or 16 aligned bytes to shared memory. sm_75 copies at once.
+
+    Only 16 bytes that are not to be `cached` go past L1.
+    """
+    cp_async = instruction(f"cp.async.{'cg' if size == 16 and not cached else 'ca'}.shared.global [$0], [$1], {size};", "r l")
     load, store = memory.load("global", size), memory.store("shared", size)
 
     @device

@@ -59,6 +59,10 @@ def affine(earlier: Any, later: Any) -> Any:
     return earlier[0] * later[0], earlier[1] * later[0] + later[1]
 
 
+def gram(tall: Any) -> Any:
+    return nk.matmul(tall.T, tall)
+
+
 def arrays() -> None:
     matrix = x(96, 200, dtype=F32)
     add("arrays.add", operator.add, matrix, x(200, dtype=F32), on=ALL)
@@ -110,6 +114,10 @@ def gemm() -> None:
         add(f"gemm.{kernel}.split_k", nk.linear, x(64, 8192), x(64, 8192), kernel=kernel, on=on[:2])
     add("gemm.gemv.rows", nk.linear, x(1, 1024), x(96, 1024), x(96), kernel="gemv", on=ALL)
     add("gemm.gemv.columns", nk.matmul, x(4, 512, dtype=F32), x(512, 128, dtype=F32), kernel="gemv", on=AMPERE)
+    add("gemm.symmetric", gram, x(2048, 160), on=AMPERE)
+    add("gemm.short_k", nk.matmul, x(4100, 40, dtype=F32), x(40, 8, dtype=F32), on=TURING)
+    add("gemm.short_k.batch", nk.matmul, x(1400, 3, 3, dtype=F64), x(1400, 3, 3, dtype=F64))
+    add("gemm.long_k", gram, x(16384, 16, dtype=F32), on=TURING)
     add("gemm.large.square", nk.matmul, x(4096, 4096), x(4096, 4096), on=ALL, large=True)
     add("gemm.large.shallow", nk.linear, x(16384, 256), x(4096, 256), x(4096), activation="gelu", large=True)
     add("gemm.large.skinny", nk.linear, x(128, 8192), x(8192, 8192), large=True)

@@ -24,6 +24,7 @@ class ShortKConfig:
     threads: int = 128
     shared_bytes: int = 24 << 10
     """The shared memory that a block's panels should come near."""
+    probe: str = ""
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class LongKConfig:
     blocks_per_sm: int = 4
     shared_bytes: int = 48 << 10
     """The shared memory that a block's stages should come near."""
+    probe: str = ""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class PanelLayout:
     """Whether its runs lie along the rows (MN-major)."""
     flat: bool
     """Whether it is one contiguous stream that is kept as it is. Otherwise each run is padded to whole vectors."""
+    cached: bool
+    """Whether it is loaded through L1. If every block took the same lines from L2, they would queue for them."""
 
 
 @dataclass(frozen=True)

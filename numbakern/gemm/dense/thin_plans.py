@@ -39,7 +39,6 @@ _GEMM_LONG_K = KernelRef("gemm_long_k", lambda: numbakern.gemm.dense.long_k.buil
 _SPLIT_K_COMBINE = KernelRef("split_k_combine", lambda: numbakern.gemm.dense.long_k.build_combine)
 
 Triple = tuple[int, int, int]
-FLAT = True  # PROBE
 
 
 def _odd_vectors(nbytes: int) -> int:
@@ -53,6 +52,9 @@ class Panel(NamedTuple):
     view: View
     shape: Triple
     thread_rows: int
+    cached: bool
+    padded: bool
+    """Whether neighbouring threads read different runs, which padding then puts in different banks."""
 
     @property
     def matrices(self) -> int:
@@ -79,18 +81,19 @@ class Panel(NamedTuple):
         dense_runs = self.runs == 1 or strides[across] == self.run_bytes
         dense_matrices = self.matrices == 1 or strides[0] == self.runs * self.run_bytes
         several = self.runs * self.matrices > 1
-        return FLAT and self.run_bytes % VECTOR_BYTES != 0 and whole and dense_runs and dense_matrices and several
+        return self.run_bytes % VECTOR_BYTES != 0 and whole and dense_runs and dense_matrices and several
 
     @property
     def layout(self) -> PanelLayout:
-        return PanelLayout(self.thread_rows, is_transposed(self.view), self.flat)
+        return PanelLayout(self.thread_rows, is_transposed(self.view), self.flat, self.cached)
 
     @property
     def pitches(self) -> tuple[int, int]:
         """The bytes from one matrix to the next in shared memory, and from one run to the next."""
         if self.flat:
             return self.runs * self.run_bytes, self.run_bytes
-        return _odd_vectors(self.runs * _odd_vectors(self.run_bytes)), _odd_vectors(self.run_bytes)
+        run_pitch = _odd_vectors(self.run_bytes) if self.padded else round_up(self.run_bytes, VECTOR_BYTES)
+        return _odd_vectors(self.runs * run_pitch), run_pitch
 
     @property
     def nbytes(self) -> int:
@@ -181,7 +184,7 @@ class ShortK(ThinKernel[ShortKConfig]):
         return None
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[ShortKConfig]:
-        tile = [1 if length == 1 else _THREAD_TILE for length in (problem.m, problem.n)]
+        tile = [length if length <= 2 else _THREAD_TILE for length in (problem.m, problem.n)]
         for threads, kib in ((128, 24), (128, 16), (256, 40)):
             yield ShortKConfig(*tile, threads, kib << 10)
 
@@ -194,12 +197,13 @@ class ShortK(ThinKernel[ShortKConfig]):
         # Rows of the result that are no whole vectors are stored as one stream, if a block's part of it is one.
         size = output.accumulator.itemsize
         width = VECTOR_BYTES // size
-        flat = _as_one_row(output) if problem.n % width and (blocks_n == 1 or problem.m == 1) and FLAT else None
+        flat = _as_one_row(output) if problem.n % width and (blocks_n == 1 or problem.m == 1) else None
         if flat:
             output, row_pitch, matrix_pitch = flat, block_n * size, block_m * block_n * size
             width = math.gcd(width, math.prod(shape), problem.m * problem.n if blocks_m * blocks_n > 1 else 0)
         else:
-            row_pitch = _odd_vectors(round_up(block_n, config.thread_n) * size)
+            row_bytes = round_up(round_up(block_n, config.thread_n) * size, VECTOR_BYTES)
+            row_pitch = _odd_vectors(row_bytes) if block_m > config.thread_m else row_bytes
             matrix_pitch = _odd_vectors(block_m * row_pitch)
         epilogue = output.epilogue.narrowed(width)
 
@@ -237,7 +241,13 @@ class ShortK(ThinKernel[ShortKConfig]):
 
     def _panels(self, config: ShortKConfig, a: View, b: View, shape: Triple) -> tuple[Panel, Panel]:
         (batches, m, n), k = shape, a.shape[2]
-        return Panel(a, (batches, m, k), config.thread_m), Panel(b, (batches, n, k), config.thread_n)
+
+        def panel(view: View, rows: int, thread_rows: int, shared: bool) -> Panel:
+            cached = shared or (view.shape[0] > 1 and not view.strides[0]) or "c" in config.probe
+            padded = (rows > thread_rows and not is_transposed(view)) or "p" in config.probe
+            return Panel(view, (batches, rows, k), thread_rows, cached, padded and "n" not in config.probe)
+
+        return panel(a, m, config.thread_m, n < b.shape[1]), panel(b, n, config.thread_n, m < a.shape[1])
 
     def _block_shape(self, problem: Problem, config: ShortKConfig, a: View, b: View) -> Triple:
         """The most matrices that fit the threads and the shared memory, or else the most rows or columns of one."""
@@ -321,9 +331,9 @@ class LongK(ThinKernel[LongKConfig]):
         slices = config.threads // tiles
 
         def panels(block_k: int) -> tuple[Panel, Panel]:
-            return Panel(a, (1, problem.m, block_k), config.thread_m), Panel(
-                b, (1, problem.n, block_k), config.thread_n
-            )
+            cached, padded = "c" in config.probe, "n" not in config.probe
+            a_panel = Panel(a, (1, problem.m, block_k), config.thread_m, cached, padded)
+            return a_panel, Panel(b, (1, problem.n, block_k), config.thread_n, cached, padded)
 
         def stage_bytes(block_k: int) -> int:
             return sum(panel.nbytes for panel in panels(block_k)[: 2 - problem.symmetric])

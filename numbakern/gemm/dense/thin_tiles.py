@@ -16,8 +16,8 @@ from numbakern.tiles.elements import Elements
 
 
 @functools.cache
-def _strided_copy(size: int) -> Callable[[int, int, int, int, int], None]:
-    cp_async = cp_async_of(size)
+def _strided_copy(size: int, cached: bool) -> Callable[[int, int, int, int, int], None]:
+    cp_async = cp_async_of(size, cached)
 
     @device
     def copy(start: int, end: int, pitch: int, source: int, stride: int) -> None:
@@ -28,9 +28,6 @@ def _strided_copy(size: int) -> Callable[[int, int, int, int, int], None]:
             target, address = i32(target + pitch), address + stride
 
     return copy
-
-
-_copy_vectors = _strided_copy(VECTOR_BYTES)
 
 
 @device
@@ -87,7 +84,7 @@ class Panel(Static):
         offset, step = i32(cuda.threadIdx.x * panel.piece_bytes), i32(cuda.blockDim.x * panel.piece_bytes)
         if panel.piece_bytes == VECTOR_BYTES:
             in_vectors = nbytes & -VECTOR_BYTES
-            _copy_vectors(target + offset, target + in_vectors, step, source + offset, step)
+            self._copy_vectors(target + offset, target + in_vectors, step, source + offset, step)
             offset = i32(in_vectors + cuda.threadIdx.x * self._size)
         self._copy_elements(target + offset, target + nbytes, step, source + offset, step)
 
@@ -106,7 +103,7 @@ class Panel(Static):
             address = source + first * panel.stride + run * run_stride + piece * panel.piece_stride
             left = min(i32(nbytes - within), panel.piece_bytes) if run < runs else i32(0)
             if left == VECTOR_BYTES:
-                _copy_vectors(to, end, pitch, address, stride)
+                self._copy_vectors(to, end, pitch, address, stride)
             else:
                 while left > 0:
                     left = i32(left - self._size)
@@ -151,7 +148,11 @@ class Panel(Static):
 
     @property
     def _copy_elements(self) -> Callable[[int, int, int, int, int], None]:
-        return _strided_copy(self._size)
+        return _strided_copy(self._size, True)
+
+    @property
+    def _copy_vectors(self) -> Callable[[int, int, int, int, int], None]:
+        return _strided_copy(VECTOR_BYTES, self.layout.cached)
 
 
 Fragments = tuple[PanelParams, Registers]
