@@ -11,7 +11,8 @@ def cp_async_of(size: int, cached: bool) -> Callable[[int, int], None]:
 
     Only 16 bytes that are not to be `cached` go past L1.
     """
-    cp_async = instruction(f"cp.async.{'cg' if size == 16 and not cached else 'ca'}.shared.global [$0], [$1], {size};", "r l")
+    level = "cg" if size == 16 and not cached else "ca"
+    cp_async = instruction(f"cp.async.{level}.shared.global [$0], [$1], {size};", "r l")
     load, store = memory.load("global", size), memory.store("shared", size)
 
     @device

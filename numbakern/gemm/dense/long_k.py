@@ -97,8 +97,7 @@ def build(variant: ThinVariant) -> Any:
     @device
     def slot(params: LongKParams, i: int, tile: int, slice_k: int) -> int:
         """Where a thread leaves its accumulator number `i`. An odd pitch spreads the readers over the banks."""
-        element = i * params.tiles.value + tile
-        return i32(shared_memory() + (element * (params.slices.value | 1) + slice_k) * partial.size)
+        return i32(shared_memory() + (i * (cuda.blockDim.x + 1) + slice_k * params.tiles.value + tile) * partial.size)
 
     @device
     def reduce_and_store(out: EpilogueParams, params: LongKParams, batch: int, index: int) -> None:
@@ -110,7 +109,7 @@ def build(variant: ThinVariant) -> Any:
             value, first = registers(1, epilogue.value), slot(params, i, tile, 0)
             value[0] = 0
             for other in range(params.slices.value):
-                value[0] += partial.read(first + other * partial.size)
+                value[0] += partial.read(first + other * params.tiles.value * partial.size)
             epilogue.apply(value, out, batch, row, column)
             epilogue.store(value, out, batch, row, column)
             if params.symmetric:

@@ -22,9 +22,8 @@ class ShortKConfig:
     thread_m: int
     thread_n: int
     threads: int = 128
-    shared_bytes: int = 24 << 10
+    shared_bytes: int = 32 << 10
     """The shared memory that a block's panels should come near."""
-    probe: str = ""
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,6 @@ class LongKConfig:
     blocks_per_sm: int = 4
     shared_bytes: int = 48 << 10
     """The shared memory that a block's stages should come near."""
-    probe: str = ""
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class PanelLayout:
     flat: bool
     """Whether it is one contiguous stream that is kept as it is. Otherwise each run is padded to whole vectors."""
     cached: bool
-    """Whether it is loaded through L1. If every block took the same lines from L2, they would queue for them."""
+    """Whether its vectors are loaded through L1."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from numbakern.base.dtypes import FLOAT64
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, round_up
 from numbakern.base.kernel_ref import KernelRef
@@ -19,6 +20,7 @@ from numbakern.gemm.dense.plans import is_transposed
 from numbakern.gemm.dense.thin_params import (
     COMBINE_THREADS,
     LONG_K_STAGES,
+    MOST_THREADS,
     Divisor,
     LongKConfig,
     LongKParams,
@@ -40,6 +42,13 @@ _SPLIT_K_COMBINE = KernelRef("split_k_combine", lambda: numbakern.gemm.dense.lon
 
 Triple = tuple[int, int, int]
 
+_SHORT_RUN_BYTES = 64
+
+
+def _has_quick_tiles(problem: Problem, hardware: Hardware) -> bool:
+    """Whether tensor cores run the tiled kernels, which then overtake these at a smaller width."""
+    return problem.dtype == FLOAT64 and hardware.capability in ((8, 0), (9, 0))
+
 
 def _odd_vectors(nbytes: int) -> int:
     """A pitch that is an odd number of vectors puts the vectors of eight neighbouring rows in different banks."""
@@ -52,9 +61,10 @@ class Panel(NamedTuple):
     view: View
     shape: Triple
     thread_rows: int
-    cached: bool
     padded: bool
     """Whether neighbouring threads read different runs, which padding then puts in different banks."""
+    reused: bool = False
+    """Whether many blocks load the same panel."""
 
     @property
     def matrices(self) -> int:
@@ -85,7 +95,10 @@ class Panel(NamedTuple):
 
     @property
     def layout(self) -> PanelLayout:
-        return PanelLayout(self.thread_rows, is_transposed(self.view), self.flat, self.cached)
+        """L1 keeps blocks from queueing at L2 for the same lines, and joins the requests of short runs with gaps."""
+        gaps = self.pitches[self.matrices == 1] != self.run_bytes * (self.runs if self.matrices > 1 else 1)
+        cached = self.reused or (gaps and self.run_bytes <= _SHORT_RUN_BYTES)
+        return PanelLayout(self.thread_rows, is_transposed(self.view), self.flat, cached)
 
     @property
     def pitches(self) -> tuple[int, int]:
@@ -158,7 +171,7 @@ def mirrors_itself(choice: Choice) -> bool:
 
 # short_k
 
-_THREAD_TILE = 4
+_THREAD_TILE, _TINY, _LONG_ROW_BYTES = 4, 32, 512
 _MOST_SHORT_K_BYTES = 48 << 10
 """The limit for the panels of the smallest block."""
 
@@ -167,26 +180,34 @@ class ShortK(ThinKernel[ShortKConfig]):
     name = "short_k"
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        if reason := super().declines(problem, hardware):
+            return reason
         narrow = min(problem.m, problem.n)
         row_bytes = _odd_vectors(problem.k * problem.dtype.itemsize) + VECTOR_BYTES
         if narrow > 128 or (round_up(narrow, 4) + 12) * row_bytes > _MOST_SHORT_K_BYTES:
             return "it takes at most 128 rows or columns, which must fit shared memory with all of K"
-        return super().declines(problem, hardware)
+        return None
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         m, n, k = problem.m, problem.n, problem.k
         if problem.batch * max(m, n) < 4096:
             return "it needs 4096 rows or columns, over the whole batch"
-        if min(m, n) > 32 and max(m, n, k) > 48:
-            return "tiled kernels are quicker from 33 rows and columns"
-        if k > 256:
-            return "it needs a K of at most 256"
+        if min(m, n) == 1 and max(m, n) > _TINY:
+            aligned = k * problem.dtype.itemsize % VECTOR_BYTES == 0
+            return "gemv is quicker for aligned rows of 256 or more" if aligned and k >= 256 else None
+        widest, longest = (24, 64) if _has_quick_tiles(problem, hardware) and max(m, n) > _TINY else (64, 256)
+        if min(m, n) > widest or k > longest or (min(m, n) > _TINY and k > 64):
+            return "other kernels are quicker for a product as wide, or a K as long"
         return None
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[ShortKConfig]:
         tile = [length if length <= 2 else _THREAD_TILE for length in (problem.m, problem.n)]
-        for threads, kib in ((128, 24), (128, 16), (256, 40)):
-            yield ShortKConfig(*tile, threads, kib << 10)
+        narrow, long_axis = min(problem.m, problem.n), int(problem.n > problem.m)
+        if narrow <= 8 and problem.k * problem.dtype.itemsize >= _LONG_ROW_BYTES:
+            # Few such rows fit a block, so smaller tiles keep more threads at work.
+            tile[long_axis] = min(narrow, 2)
+        yield ShortKConfig(tile[0], tile[1])
+        yield ShortKConfig(tile[0], tile[1], 256, 44 << 10)
 
     def launch(self, program: Program, problem: Problem, config: ShortKConfig, operands: Operands) -> None:
         a, b, output = self.prepare(program, problem, operands)
@@ -242,10 +263,9 @@ class ShortK(ThinKernel[ShortKConfig]):
     def _panels(self, config: ShortKConfig, a: View, b: View, shape: Triple) -> tuple[Panel, Panel]:
         (batches, m, n), k = shape, a.shape[2]
 
-        def panel(view: View, rows: int, thread_rows: int, shared: bool) -> Panel:
-            cached = shared or (view.shape[0] > 1 and not view.strides[0]) or "c" in config.probe
-            padded = (rows > thread_rows and not is_transposed(view)) or "p" in config.probe
-            return Panel(view, (batches, rows, k), thread_rows, cached, padded and "n" not in config.probe)
+        def panel(view: View, rows: int, thread_rows: int, other_is_cut: bool) -> Panel:
+            reused = other_is_cut or (view.shape[0] > 1 and not view.strides[0])
+            return Panel(view, (batches, rows, k), thread_rows, rows > thread_rows and not is_transposed(view), reused)
 
         return panel(a, m, config.thread_m, n < b.shape[1]), panel(b, n, config.thread_n, m < a.shape[1])
 
@@ -285,10 +305,12 @@ def _as_one_row(output: Output) -> Output | None:
 # long_k
 
 _FEWEST_K_TILES, _MOST_SERIAL_SPLITS = 4, 8
+_LOAD_COST = 6
+"""The multiply-adds that take as long as one value from shared memory."""
 
 
-def _thread_rows(rows: int, problem: Problem) -> int:
-    return 1 if rows == 1 else 4 if rows <= 4 or problem.epilogue.accumulator.itemsize > 8 else 8
+def _widest_tile(rows: int) -> int:
+    return 1 if rows == 1 else 4 if rows <= 4 else 8
 
 
 def _thread_tiles(problem: Problem, thread_m: int, thread_n: int) -> int:
@@ -300,29 +322,39 @@ class LongK(ThinKernel[LongKConfig]):
     name = "long_k"
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        if reason := super().declines(problem, hardware):
+            return reason
         config = self._config(problem, hardware)
         too_wide = (problem.m + problem.n) * problem.dtype.itemsize > 2048
         if too_wide or _thread_tiles(problem, config.thread_m, config.thread_n) > config.threads:
             return "its result must fit one block's registers, and its K tiles shared memory"
-        return super().declines(problem, hardware)
+        return None
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         if problem.k <= 256 or problem.batch * problem.k < 8192:
             return "it needs a K of over 256, and of 8192 over the whole batch"
-        if min(problem.m, problem.n) > 48:
-            return "tiled kernels are quicker from 49 rows and columns"
+        if min(problem.m, problem.n) > (48 if _has_quick_tiles(problem, hardware) else 64):
+            return "tiled kernels are quicker for a product as wide"
         return None
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[LongKConfig]:
         yield self._config(problem, hardware)
 
     def _config(self, problem: Problem, hardware: Hardware) -> LongKConfig:
-        thread_m, thread_n = _thread_rows(problem.m, problem), _thread_rows(problem.n, problem)
-        large = thread_m * thread_n * problem.epilogue.accumulator.itemsize > 256
-        if large and hardware.shared_per_block < 80 << 10:
-            thread_m = thread_n = 4
-        blocks_per_sm = min(2 if large else 4, hardware.shared_per_multiprocessor // (48 << 10))
-        return LongKConfig(thread_m, thread_n, 128, blocks_per_sm, min(hardware.shared_for(blocks_per_sm), 96 << 10))
+        def cost(tile: tuple[int, int]) -> tuple[bool, int]:
+            tiles = _thread_tiles(problem, *tile)
+            return tiles > MOST_THREADS, tiles * (math.prod(tile) + _LOAD_COST * sum(tile))
+
+        # A block's accumulators must fit the registers, and at the end shared memory.
+        size = problem.epilogue.accumulator.itemsize
+        most = min(512, hardware.shared_per_block // (MOST_THREADS + 1)) // size
+        sides = [side for side in (8, 6, 4, 2) if side**2 <= most]
+        tiles = [(min(side, _widest_tile(problem.m)), min(side, _widest_tile(problem.n))) for side in sides]
+        tile = min(tiles, key=cost)
+        threads = MOST_THREADS if _thread_tiles(problem, *tile) > 32 else 128
+        by_registers = (256 if math.prod(tile) * size > 256 else 512) // threads
+        blocks = min(by_registers, hardware.shared_per_multiprocessor // (48 << 10))
+        return LongKConfig(*tile, threads, blocks, min(hardware.shared_for(blocks), threads * 768))
 
     def launch(self, program: Program, problem: Problem, config: LongKConfig, operands: Operands) -> None:
         a, b, output = self.prepare(program, problem, operands)
@@ -331,9 +363,7 @@ class LongK(ThinKernel[LongKConfig]):
         slices = config.threads // tiles
 
         def panels(block_k: int) -> tuple[Panel, Panel]:
-            cached, padded = "c" in config.probe, "n" not in config.probe
-            a_panel = Panel(a, (1, problem.m, block_k), config.thread_m, cached, padded)
-            return a_panel, Panel(b, (1, problem.n, block_k), config.thread_n, cached, padded)
+            return _k_tile(a, block_k, config.thread_m), _k_tile(b, block_k, config.thread_n)
 
         def stage_bytes(block_k: int) -> int:
             return sum(panel.nbytes for panel in panels(block_k)[: 2 - problem.symmetric])
@@ -363,7 +393,7 @@ class LongK(ThinKernel[LongKConfig]):
             symmetric=problem.symmetric,
         )
         b_params = b_panel.params(0 if problem.symmetric else a_panel.nbytes, config.threads)
-        reduction_bytes = config.thread_m * config.thread_n * tiles * (slices | 1) * output.accumulator.itemsize
+        reduction_bytes = config.thread_m * config.thread_n * (config.threads + 1) * output.accumulator.itemsize
         program.launch(
             _GEMM_LONG_K,
             ThinVariant(problem.dtype, a_panel.layout, b_panel.layout, target.epilogue.narrowed(1)),
@@ -376,6 +406,13 @@ class LongK(ThinKernel[LongKConfig]):
             _combine(program, target.result, output)
         elif splits > 1:
             reduce_partials(program, target.result, output)
+
+
+def _k_tile(view: View, block_k: int, thread_rows: int) -> Panel:
+    """Runs of under a cache line load quicker with no gaps, which outweighs a two-way bank conflict, but no worse."""
+    rows, row_bytes = view.shape[1], view.shape[1] * view.itemsize
+    dense = is_transposed(view) and row_bytes < 128 and not (row_bytes == 64 and rows <= thread_rows)
+    return Panel(view, (1, rows, block_k), thread_rows, not dense)
 
 
 def _partials(program: Program, output: Output, splits: int) -> Output:

@@ -1,6 +1,7 @@
 """What `short_k` and `long_k` share: an operand's panel in shared memory, and a thread's tile of a product of two."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -53,7 +54,7 @@ class Panel(Static):
     def vector(self) -> Elements:
         """One load from shared memory."""
         along = self.rows if self._transposed else self.k_step
-        return Elements(self.dtype, 1 if self._flat else min(along, VECTOR_BYTES // self._size), "shared")
+        return Elements(self.dtype, 1 if self._flat else math.gcd(along, VECTOR_BYTES // self._size), "shared")
 
     @property
     def group(self) -> int:

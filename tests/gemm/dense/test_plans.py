@@ -42,6 +42,8 @@ def test_the_kernel_on_each_card(dtype, precision, kernels):
 
 def test_kernels_say_why_they_decline():
     assert plan(T4, BF16).declined == {
+        "short_k": "it takes elements of 4 bytes or more",
+        "long_k": "it takes elements of 4 bytes or more",
         "gemv": "it takes at most 8 rows or columns",
         "wgmma": "it needs compute capability 9.0",
         "mma": "tensor cores take bfloat16 only from compute capability 8.0",
@@ -51,7 +53,7 @@ def test_kernels_say_why_they_decline():
 def test_a_forced_kernel_never_falls_back():
     with nk.options(kernel="wgmma"), pytest.raises(ValueError, match="needs compute capability 9"):
         plan(A100, F16)
-    with nk.options(kernel="fast"), pytest.raises(ValueError, match="expected one of matmul's: gemv, wgmma, mma, simt"):
+    with nk.options(kernel="fast"), pytest.raises(ValueError, match="expected one of matmul's: short_k, long_k, gemv"):
         plan(A100, F16)
 
 

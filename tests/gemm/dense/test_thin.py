@@ -1,5 +1,7 @@
 """Tall and thin products, and batches of tiny ones."""
 
+import collections
+
 import numpy as np
 import pytest
 
@@ -27,14 +29,14 @@ def rare(*values):
         (F32, (), (701, 8, 40), "kn"),
         (F32, (301,), (4, 4, 4), "kn"),
         (F32, (21,), (16, 16, 16), "kn"),
-        (F32, (2,), (300, 36, 12), "kn"),
-        (F32, (), (8, 1400, 12), "kn"),
+        rare(F32, (2,), (300, 36, 12), "kn"),
+        rare(F32, (), (8, 1400, 12), "kn"),
         (F32, (301,), (3, 3, 3), "kn"),
         (F32, (77,), (7, 7, 5), "kn"),
-        (F32, (3,), (31, 35, 33), "kn"),
+        rare(F32, (3,), (31, 35, 33), "kn"),
         (F32, (3,), (701, 7, 39), "kn"),
         (F64, (), (203, 1, 120), "kn"),
-        (F64, (), (701, 6, 10), "mk"),
+        rare(F64, (), (701, 6, 10), "mk"),
         rare(F32, (300,), (1, 1, 3), "kk"),
         rare(F32, (150,), (1, 5, 6), "kn"),
         rare(np.complex64, (70,), (3, 2, 5), "mk"),
@@ -50,8 +52,8 @@ def test_short_k(backend, rng, dtype, batch, shape, layout):
     ("dtype", "batch", "shape", "layout"),
     [
         (F32, (), (16, 16, 9001), "mn"),
-        (F32, (3,), (12, 40, 1003), "mn"),
-        (F32, (20,), (8, 8, 13), "mn"),
+        rare(F32, (3,), (12, 40, 1003), "mn"),
+        rare(F32, (20,), (8, 8, 13), "mn"),
         (F32, (), (17, 7, 2001), "mn"),
         (F64, (), (3, 4, 5001), "kk"),
         (F64, (), (1, 120, 701), "kn"),
@@ -70,7 +72,7 @@ def test_long_k(backend, rng, dtype, batch, shape, layout):
     ("kernel", "dtype", "shape", "transposed"),
     [
         ("long_k", F32, (12001, 16), True),
-        ("long_k", F32, (2, 601, 44), True),
+        rare("long_k", F32, (2, 601, 44), True),
         ("long_k", F32, (1201, 17), True),
         ("long_k", F64, (3, 4001), False),
         rare("long_k", F32, (21, 1001), False),
@@ -86,7 +88,7 @@ def test_gram_matrices(backend, rng, kernel, dtype, shape, transposed):
 
 
 @pytest.mark.targets("sm_75")
-@pytest.mark.parametrize("kernel", ["short_k", "long_k"])
+@pytest.mark.parametrize("kernel", ["short_k", rare("long_k")])
 def test_any_strides_are_read_in_place(backend, rng, kernel):
     """NaN surrounds each operand, so that a read of padding shows."""
     for key in (np.s_[:, :12], np.s_[:, :11], np.s_[:, 1:12], np.s_[::-1, 14:2:-1], np.s_[::2, ::2]):
@@ -98,6 +100,7 @@ def test_any_strides_are_read_in_place(backend, rng, kernel):
         check(kernel, None, a, b)
 
 
+@exhaustive
 def test_a_stream_that_starts_off_a_vector_and_broadcast_operands(backend, rng):
     a, b = operands(rng, F32, 3, 3, 3, "kn", (301,))
     for pair in ((a[1:], b[:-1]), (a[5], b), (a, b[5]), (a[:, :1], b)):
@@ -105,7 +108,7 @@ def test_a_stream_that_starts_off_a_vector_and_broadcast_operands(backend, rng):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "m", "n", "k"), [("short_k", 301, 7, 5), ("long_k", 16, 16, 9001), rare("long_k", 16, 16, 30)]
+    ("kernel", "m", "n", "k"), [("short_k", 301, 7, 5), rare("long_k", 16, 16, 9001), rare("long_k", 16, 16, 30)]
 )
 def test_the_epilogue(backend, rng, kernel, m, n, k):
     x, weight = operands(rng, F32, m, n, k, "mn")
@@ -145,15 +148,15 @@ def every_width(dtype, width):
 @pytest.mark.parametrize("hardware", [T4, H100], ids=lambda card: card.architecture)
 @pytest.mark.parametrize("dtype", [F32, F64])
 def test_every_width_is_read_in_place_by_a_few_kernels(hardware, dtype):
-    sources = set()
-    for width in (2, 3, 4, 5, 8, 13, 16, 17, 24, 31, 32):
-        for kernel, a, b in every_width(dtype, width):
+    sources = collections.defaultdict(set)
+    for width in range(2, 25):
+        for kind, (kernel, a, b) in enumerate(every_width(dtype, width)):
             program = program_of(nk.matmul, (a, b), {}, hardware)
             assert program.choices[0].kernel.name == kernel
             assert len(program.launches) == (1 if kernel == "short_k" else 2) and program.scratch_bytes < 2**23
             assert program.launches[0].geometry.shared_bytes <= hardware.shared_per_block
-            sources.add(program.launches[0].source)
-    assert len(sources) <= 40
+            sources[kind].add(program.launches[0].source)
+    assert max(map(len, sources.values())) <= 8
 
 
 @pytest.mark.parametrize("hardware", KNOWN, ids=lambda card: card.architecture)
