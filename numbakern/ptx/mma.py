@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.compiler.language import Registers, architecture, device, instruction
+from numbakern.compiler.language import Registers, architecture, device, f64, instruction, part, reinterpret, unrolled
 
 Step = Callable[[Registers, Registers, Registers], None]
 
@@ -71,6 +71,29 @@ def mma_sync(dtype: DType) -> Step:
             whole(accumulator, a, b)
         else:
             in_pieces(accumulator, a, b)
+
+    return step
+
+
+@functools.cache
+def mma_sync_f64(k: int) -> Step:
+    """`mma(accumulator, a, b)` in float64, over a `k` of 4, 8 or 16. Below sm_90 it is made of m8n8k4 instructions.
+
+    For each 4 of K in turn, `a` has a value of row g and one of row g + 8, and `b` has one of column g.
+    """
+    shortest = mma_sync(dtypes.FLOAT64)
+    if k == 4:
+        return shortest
+    text = f"mma.sync.aligned.m16n8k{k}.row.col.f64.f64.f64.f64 $0, $1, $2, $0;"
+    whole = instruction(text, f"+4d {k // 2}d {k // 4}d")
+
+    @device
+    def step(accumulator: Registers, a: Registers, b: Registers) -> None:
+        if architecture() >= 90:
+            whole(accumulator, a, b)
+        else:
+            for i in unrolled(k // 4):
+                shortest(accumulator, part(reinterpret(a, f64), 2 * i), part(reinterpret(b, f64), i))
 
     return step
 
