@@ -15,6 +15,11 @@ fence_init: Callable[[], None] = instruction("fence.mbarrier_init.release.cluste
 
 arrive: Callable[[int], None] = instruction("mbarrier.arrive.shared::cta.b64 _, [$0];", "r")
 
+arrive_if: Callable[[int, bool], None] = instruction(
+    "{ .reg .pred wanted; setp.ne.b32 wanted, $1, 0; @wanted mbarrier.arrive.shared::cta.b64 _, [$0]; }", "r r"
+)
+"""`arrive_if(barrier, condition)` takes a predicate, where a branch would stall a loop of `mma.sync`."""
+
 arrive_expect_tx: Callable[[int, int], None] = instruction(
     "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", "r r"
 )

@@ -112,6 +112,8 @@ def gemm() -> None:
         epilogue: dict[str, Any] = {"activation": "gelu", "residual": x(192, 160)}
         add(f"gemm.{kernel}.epilogue", nk.linear, a, weight, bias, **epilogue, kernel=kernel, on=on)
         add(f"gemm.{kernel}.split_k", nk.linear, x(64, 8192), x(64, 8192), kernel=kernel, on=on[:2])
+    add("gemm.dmma.stream_k", nk.matmul, x(1536, 1536, dtype=F64), x(1536, 1536, dtype=F64), large=True)
+    add("gemm.complex", nk.matmul, x(200, 128, dtype=np.complex128), x(128, 100, dtype=np.complex128), on=AMPERE)
     add("gemm.gemv.rows", nk.linear, x(1, 1024), x(96, 1024), x(96), kernel="gemv", on=ALL)
     add("gemm.gemv.columns", nk.matmul, x(4, 512, dtype=F32), x(512, 128, dtype=F32), kernel="gemv", on=AMPERE)
     add("gemm.symmetric", gram, x(2048, 160), on=AMPERE)

@@ -158,7 +158,10 @@ def tf32x3(state: State) -> None:
     _plain(state, "float32", "tf32x3")
 
 
-@benchmark(axes={"shape": [CUBE]}, target=Target("float64 GEMM", floor=0.75, goal=1.0))
+@benchmark(
+    axes={"shape": ["1024x1024x1024:a@b", "2048x2048x2048:a.T@b", "3000x5000x1000:a@b", CUBE, "8192x8192x8192:a@b"]},
+    target=Target("float64 GEMM", floor=0.95, goal=1.05),
+)
 def float64(state: State) -> None:
     _plain(state, "float64")
 

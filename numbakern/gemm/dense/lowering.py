@@ -1,5 +1,6 @@
 """From operands of any rank and strides to one batch of matrices, and on to a kernel."""
 
+import functools
 import math
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,8 @@ from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.compiler.parameters import Arguments
+from numbakern.gemm.dense.complex_lowering import multiply_as_real, pays_as_real
+from numbakern.gemm.dense.dmma_plans import Dmma
 from numbakern.gemm.dense.params import TF32_SPLIT_THREADS, Operands, Problem
 from numbakern.gemm.dense.plans import MOST_GEMV_ROWS, Gemv, Mma, Simt, Wgmma, is_transposed, vectorized
 from numbakern.gemm.dense.reference import accumulator_for
@@ -22,7 +25,7 @@ from numbakern.gemm.params import Output, mirror, partial_output, reduce_partial
 if TYPE_CHECKING:
     import numbakern.gemm.dense.tf32_split
 
-KERNELS = (ShortK(), LongK(), Gemv(), Wgmma(), Mma(), Simt())
+KERNELS = (ShortK(), LongK(), Gemv(), Wgmma(), Dmma(), Mma(), Simt())
 """The kernels are in order of preference."""
 
 _LONGEST = 2**31 - 2**16
@@ -111,6 +114,10 @@ def multiply(program: Program, operands: Operands, dtype: DType, precision: str)
         product = partial_output(program, output, 1)
         multiply(program, Operands(a, b, product), dtype, precision)
         reduce_partials(program, product.result, output)
+    elif pays_as_real(program, operands, dtype):
+        multiply_as_real(program, operands, dtype, functools.partial(multiply, program, precision=precision))
+        if symmetric:
+            mirror(program, output.result)
     else:
         if not _uses_tf32(program, dtype, precision, min(m, n), k):
             precision = "highest"

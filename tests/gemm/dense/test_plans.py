@@ -31,7 +31,7 @@ def plan(hardware, dtype, m=4096, n=4096, k=4096, **keywords):
         (F32, "highest", "simt simt simt simt simt"),
         (F32, "tf32", "simt mma mma wgmma mma"),
         (F32, "tf32x3", "simt mma mma wgmma mma"),
-        (F64, "highest", "simt mma mma mma mma"),
+        (F64, "highest", "simt mma mma dmma mma"),
         (np.complex64, "highest", "simt simt simt simt simt"),
     ],
 )
@@ -46,6 +46,7 @@ def test_kernels_say_why_they_decline():
         "long_k": "it takes elements of 4 bytes or more",
         "gemv": "it takes at most 8 rows or columns",
         "wgmma": "it needs compute capability 9.0",
+        "dmma": "it needs compute capability 9.0",
         "mma": "tensor cores take bfloat16 only from compute capability 8.0",
     }
 
@@ -93,7 +94,7 @@ def test_lengths_share_a_few_kernels():
         (RTX_4090, np.int8, ["mma.sync.aligned.m16n8k32"]),
         (H100, BF16, ["wgmma.mma_async", "cp.async.bulk.tensor", "stmatrix", "setmaxnreg"]),
         (H100, F32, ["fma.rn.f32", "ld.shared.v4"]),
-        (H100, F64, ["mma.sync.aligned.m16n8k4"]),
+        (H100, F64, ["mma.sync.aligned.m16n8k16", "cp.async.bulk.tensor", "setmaxnreg"]),
         (B200, BF16, ["mma.sync.aligned.m16n8k16"]),
         (B200, F64, ["mma.sync.aligned.m16n8k4"]),
         (RTX_5090, F16, ["mma.sync.aligned.m16n8k16"]),
@@ -101,7 +102,8 @@ def test_lengths_share_a_few_kernels():
     ids=lambda value: getattr(value, "architecture", None),
 )
 def test_large_products_compile_cleanly(hardware, dtype, instructions):
-    (binary,) = compiled(hardware, nk.matmul, *pair(dtype, 4096, 4096, 4096))
+    *before, binary = compiled(hardware, nk.matmul, *pair(dtype, 4096, 4096, 4096))
+    assert len(before) == (binary.name == "nk_gemm_dmma")  # Stream-K's semaphores are zeroed first
     assert all(instruction in binary.ptx for instruction in instructions)
     assert dtype == F64 or not float64_arithmetic(binary)
 
