@@ -83,6 +83,13 @@ def test_epilogues(as_real, rng, alpha, beta, dtype):
         assert_close(nk.linear(a, b.T, c[0], residual=c), a @ b + c[0] + c, bound(C128, 38))
 
 
+def test_a_symmetric_product(as_real, rng):
+    x = nk.asarray(random(rng, (19, 37), C128))
+    found = nk.asnumpy(x.T @ x)
+    np.testing.assert_array_equal(found, found.T)
+    assert_close(found, wide(x).T @ wide(x), bound(C128, 38))
+
+
 def test_gradients(as_real, rng):
     a, b, c = random(rng, (37, 19), C128), random(rng, (19, 21), C128), random(rng, (37, 21), C128)
     check_against_numpy(nk.addmm, c, a, b, alpha=0.5 - 2j, beta=3j, rms=bound(C128, 74))

@@ -53,6 +53,15 @@ def test_stream_k_keeps_the_bits_of_whole_tiles(hopper, rng, config, layout, wav
     assert_close(out, wide(a) @ wide(b), bound(F64, k))
 
 
+@pytest.mark.parametrize("changes", [{"stream_k": True}, {"splits": 2}])
+def test_a_symmetric_product(hopper, rng, changes):
+    x = nk.asarray(random(rng, (70, 300), F64))
+    with options.override(kernel="dmma", config=replace(SMALL, **changes)):
+        found = nk.asnumpy(x.T @ x)
+    np.testing.assert_array_equal(found, found.T)
+    assert_close(found, wide(x).T @ wide(x), bound(F64, 70), 30 * bound(F64, 70))
+
+
 def test_one_matrix_for_the_whole_batch(hopper, rng):
     check("dmma", LARGEST, operands(rng, F64, 20, 66, 7, "kn")[0], operands(rng, F64, 20, 66, 7, "kn", (3,))[1])
 

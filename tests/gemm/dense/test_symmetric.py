@@ -97,6 +97,7 @@ def test_a_result_that_fits_is_not_cut():
 @pytest.mark.parametrize("dtype", [BF16, F32, F64, np.complex64])
 def test_half_of_the_tiles_are_visited(dtype):
     x = np.empty((8192, 8192), dtype)
-    choice = program_of(nk.matmul, (x.T, x), {}, H100).choices[0]
+    with options.override(kernel="simt" if x.dtype.kind == "c" else None):  # as a real product, it is computed whole
+        choice = program_of(nk.matmul, (x.T, x), {}, H100).choices[0]
     assert choice.problem.symmetric and choice.kernel.triangular
     assert choice.problem.visited_tiles(128, 256) == 32 * 33

@@ -165,7 +165,8 @@ def test_whatever_they_take_fits_shared_memory(rng, hardware, dtype):
     for m, n, k in np.exp(rng.uniform(0, 7, (150, 3))).astype(int).tolist():
         a, b = (np.empty((3, *shape), dtype) for shape in ((m, k), (k, n)))
         a, b = (x if rng.integers(2) else np.empty(x.mT.shape, dtype).mT for x in (a, b))
-        choice = program_of(nk.matmul, (a, b), {}, hardware).choices[0]
+        with options.override(kernel="simt"):  # so that a complex problem stays complex
+            choice = program_of(nk.matmul, (a, b), {}, hardware).choices[0]
         for kernel in choice.kernels:
             if kernel.name in ("short_k", "long_k") and not kernel.declines(choice.problem, hardware):
                 with options.override(kernel=kernel.name):
