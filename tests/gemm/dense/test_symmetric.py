@@ -24,7 +24,9 @@ def check_gram(x, precision="highest"):
     want = wide(x) @ wide(x).mT
     with guarded(want.shape, x.dtype) as out:
         nk.matmul(x, x.mT, precision=precision, out=out)
-    assert_close(out, want, bound(x.dtype, x.shape[-1], precision))
+    diagonal, terms = np.eye(want.shape[-1], dtype=bool), x.shape[-1] * (2 if x.dtype.kind == "c" else 1)
+    for part in (diagonal, ~diagonal):  # the sums of squares are far larger than the rest
+        assert_close(wide(out)[..., part], want[..., part], bound(x.dtype, terms, precision))
     assert_symmetric(out)
 
 
