@@ -31,9 +31,9 @@ _GEMM_EXPAND_COMPLEX = KernelRef("gemm_expand_complex", lambda: numbakern.gemm.d
 
 _COMPLEX_KERNELS = ("short_k", "long_k", "gemv", "simt")
 """These multiply complex numbers themselves."""
-_PRODUCTS_PER_ELEMENT = 16
+_PRODUCTS_PER_ELEMENT = 12
 """The complex multiply-adds in which the real kernels save the time to read or write one element."""
-_FEWEST_PRODUCTS = 1 << 20
+_FEWEST_PRODUCTS = 1 << 17
 """Those in which they save the time of the expansion's launch."""
 
 

@@ -83,7 +83,8 @@ class Dmma(DenseKernel[DmmaConfig]):
         return None if problem.dtype == FLOAT64 else "it takes float64"
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
-        return "its tiles are at least 32 wide" if min(problem.m, problem.n) <= 16 else None
+        extents = problem.m, problem.n, problem.k
+        return "mma is quicker for matrices as thin or as small" if min(extents) <= 16 or max(extents) <= 64 else None
 
     def choose(self, problem: Problem, hardware: Hardware) -> DmmaConfig:
         return min(self.candidates(problem, hardware), key=lambda config: _cycles(problem, hardware, config))
