@@ -23,6 +23,7 @@ from numbakern.compiler import guard, sources, toolchain
 
 _SUFFIX = ".kernel"
 _CHECKSUM_BYTES = 32
+_FORMAT = tuple(Binary.__annotations__)
 _FROZEN_BY_PYTHON = 1000
 """Python 3.12 starts with a few hundred frozen objects. With more, the program has called `gc.freeze` itself."""
 _FIRST_SETTINGS = toolchain.numba_settings()
@@ -112,7 +113,7 @@ def _identity(request: Request) -> str:
 
 
 def _path(identity: str) -> Path:
-    key = f"{identity} {toolchain.fingerprint()} {_FIRST_SETTINGS} {toolchain.numba_settings()}"
+    key = f"{identity} {_FORMAT} {toolchain.fingerprint()} {_FIRST_SETTINGS} {toolchain.numba_settings()}"
     return directory() / (hashlib.sha256(key.encode()).hexdigest() + _SUFFIX)
 
 

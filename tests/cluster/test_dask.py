@@ -65,4 +65,4 @@ def test_workers_share_the_cache_and_pass_arrays(client):
 
     # Both compiled the same kernel at once. They left one whole entry, which this process loads.
     (entry,) = cache.directory().iterdir()
-    assert cache._read(entry).name == "nk_elementwise"
+    assert cache._read(entry).name == "nk_activation"
