@@ -1,4 +1,4 @@
-"""Run an op of each family on NumPy arrays, and show its kernel, its error and its speed beside NumPy's."""
+"""Run float32, float64 and complex products and an op of each family, and show their errors and speed beside NumPy."""
 
 import argparse
 import functools
@@ -21,7 +21,7 @@ class Job(NamedTuple):
     op: Callable[..., Any]
     arrays: tuple[Any, ...]
     plain: Callable[..., Any]
-    """The same in NumPy: timed in float32, and the oracle in float64."""
+    """The same in NumPy: timed in at least float32, and the oracle in float64."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,14 +39,20 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"No GPU can be used. {backends.why_no_gpu()}")
     hardware = backends.device().hardware
     print(f"Back end: {backend}" + (f" ({hardware.name})" if hardware else ""))
-    print("Times include the copies to and from NumPy. Errors are relative, against float64.\n")
-    print(f"{'op':<42}{'kernel':<14}{'error':>8}{'numbakern':>13}{'NumPy':>13}{'speed-up':>10}")
+    print(
+        "Errors are relative, against NumPy in float64. Times are for arrays on the device, and from NumPy to NumPy.\n"
+    )
+    print(f"{'op':<42}{'kernel':<14}{'error':>8}{'on device':>13}{'with copies':>13}{'NumPy':>13}{'speed-up':>10}")
     for label, op, arrays, plain in _jobs(size):
         got, want = op(*arrays), plain(*(_dense(x, np.float64) for x in arrays))
-        error = np.linalg.norm(got.astype(np.float64) - want) / np.linalg.norm(want)
-        ours, theirs = _seconds(op, *arrays), _seconds(plain, *(_dense(x, np.float32) for x in arrays))
-        figures = f"{error:>8.1e}{ours * 1e3:>10.2f} ms{theirs * 1e3:>10.2f} ms{theirs / ours:>9.1f}x"
-        print(f"{label:<42}{nk.explain(op, *arrays).kernel:<14}{figures}", flush=True)
+        error = np.linalg.norm(got.astype(want.dtype) - want) / np.linalg.norm(want)
+        resident = [nk.asarray(x) for x in arrays]
+        on_device, ours = _seconds(op, *resident), _seconds(op, *arrays)
+        theirs = _seconds(plain, *(_dense(x, np.float32) for x in arrays))
+        times = "".join(f"{seconds * 1e3:>10.2f} ms" for seconds in (on_device, ours, theirs))
+        print(
+            f"{label:<42}{nk.explain(op, *resident).kernel:<14}{error:>8.1e}{times}{theirs / ours:>9.1f}x", flush=True
+        )
     return 0
 
 
@@ -54,17 +60,17 @@ def _jobs(size: int) -> Iterator[Job]:
     random: Callable[..., Any] = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     a, b = random((size, size)), random((size, size))
     yield Job(f"matmul, float32, {size} x {size}", nk.matmul, (a, b), np.matmul)
-    halves = a.astype(nk.bfloat16), b.astype(nk.bfloat16)
-    yield Job(f"matmul, bfloat16, {size} x {size}", nk.matmul, halves, np.matmul)
+    wide = a.astype(np.float64) / 3, b.astype(np.float64) / 3
+    yield Job(f"matmul, float64, {size} x {size}", nk.matmul, wide, np.matmul)
+    half = max(size // 2, 1)
+    complexes = (a + 1j * b)[:half, :half].copy(), (b - 1j * a)[:half, :half].copy()
+    yield Job(f"matmul, complex64, {half} x {half}", nk.matmul, complexes, np.matmul)
+    heads = tuple(random((1, 4, half, 64)) for _ in range(3))
+    yield Job(f"attention, float32, 4 heads of {half} x 64", nk.scaled_dot_product_attention, heads, _attend)
+    yield Job(f"softmax, float32, {size} x {size}", nk.softmax, (a,), _softmax)
+    yield Job(f"cumsum, float32, {size} x {size}", functools.partial(nk.cumsum, axis=1), (a,), lambda x: x.cumsum(1))
     rows, weight = a[:16].astype(nk.bfloat16), nk.quantize(b, "int4", group_size=128)
     yield Job(f"linear, int4 weight, 16 x {size}", nk.linear, (rows, weight), lambda x, weight: x @ weight.T)
-    heads = tuple(random((1, 4, max(size // 2, 1), 64)).astype(np.float16) for _ in range(3))
-    yield Job(
-        f"attention, float16, 4 heads of {heads[0].shape[2]} x 64", nk.scaled_dot_product_attention, heads, _attend
-    )
-    yield Job(f"softmax, float32, {size} x {size}", nk.softmax, (a,), _softmax)
-    k_major_descriptor = functools.partial(nk.cumsum, axis=1)
-    yield Job(f"cumsum, float32, {size} x {size}", k_major_descriptor, (a,), lambda x: x.cumsum(axis=1))
 
 
 def _softmax(x: Any) -> Any:
@@ -76,8 +82,11 @@ def _attend(q: Any, k: Any, v: Any) -> Any:
     return _softmax(q @ k.mT / q.shape[-1] ** 0.5) @ v
 
 
-def _dense(x: Any, dtype: Any) -> Any:
-    return nk.dequantize(x, dtype) if isinstance(x, nk.QuantizedArray) else x.astype(dtype)
+def _dense(x: Any, least: Any) -> Any:
+    """As an array that NumPy computes with, in at least that precision."""
+    if isinstance(x, nk.QuantizedArray):
+        return nk.dequantize(x, least)
+    return x.astype(np.result_type(x.dtype, least) if x.itemsize > 2 else least)
 
 
 def _seconds(function: Callable[..., Any], *arrays: Any) -> float:
@@ -86,5 +95,6 @@ def _seconds(function: Callable[..., Any], *arrays: Any) -> float:
     while len(times) < 3 and sum(times) < 1:
         start = time.perf_counter()
         function(*arrays)
+        nk.synchronize()
         times.append(time.perf_counter() - start)
     return min(times)

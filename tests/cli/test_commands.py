@@ -21,7 +21,7 @@ def test_the_demo_says_when_there_is_no_gpu():
 def test_the_demo_runs_our_kernels(backend, capsys):
     assert main(["demo", "--size", "128"]) == 0
     found = rows(capsys.readouterr().out)
-    assert found[0][0] == "simt" and float(found[0][1]) < 1e-6
+    assert all(float(error) < bound for (_, error), bound in zip(found[:4], (1e-6, 1e-14, 1e-6, 2e-6), strict=True))
     assert all(kernel != "numpy" and float(error) < 5e-3 for kernel, error in found)
 
 
