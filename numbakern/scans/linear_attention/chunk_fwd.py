@@ -38,6 +38,7 @@ from numbakern.scans.linear_attention.chunk_prepare import (
     STAGE_BARRIER,
     ChunkSmem,
     decay_per_key,
+    load_chunk,
     prepare_per_key_decay,
     prepare_scalar_decay,
 )
@@ -213,23 +214,6 @@ def build(layout: ChunkLayout) -> Any:
     wait_for_oldest, lane_pairs = memory.cp_async_wait(ahead), max(layout.block_k // 2 // LANES, 1)
 
     @device
-    def load_chunk(tokens: Tokens, sizes: Sizes, block: Block, slot: int, first: int) -> None:
-        zero, row = i32(0), i32(block.tile * block_v)
-        smem.key_tile.load(slot + smem.k, tokens.k, block, first, block.group, zero, sizes.dim_k)
-        smem.value_tile.load(slot + smem.v, tokens.v, block, first, block.head, row, sizes.dim_v)
-        if traits.outputs:
-            smem.key_tile.load(slot + smem.q, tokens.q, block, first, block.group, zero, sizes.dim_k)
-        if traits.gated:
-            smem.value_tile.load(slot + smem.z, tokens.z, block, first, block.head, row, sizes.dim_v)
-        if traits.per_key_decay:
-            smem.decay_tile.load(slot + smem.log_decay, tokens.log_decay, block, first, block.head, zero, sizes.dim_k)
-        if traits.rwkv:
-            smem.key_tile.load(slot + smem.a, tokens.a, block, first, block.group, zero, sizes.dim_k)
-            smem.key_tile.load(slot + smem.b, tokens.b, block, first, block.group, zero, sizes.dim_k)
-        if traits.rotates:
-            smem.angle_tile.load(slot + smem.angles, tokens.angles, block, first, block.head, zero, sizes.pairs)
-
-    @device
     def producer(tokens: Tokens, states: States, sizes: Sizes, block: Block, iters: int, scale: float) -> None:
         chunk, dt_bias = warp(), traits.head_constants(tokens, block)[0]
         gate_words, phases = registers(GATE_WORDS, u32), registers(lane_pairs, f32)
@@ -247,7 +231,7 @@ def build(layout: ChunkLayout) -> Any:
                     done = i32(first - 2 * CHUNK * chunks)
                     smem.value_tile.store(slot + smem.v, tokens.o, block, done, i32(block.tile * block_v), sizes.dim_v)
             if k_iter + ahead < iters:
-                load_chunk(tokens, sizes, block, slot, i32(first + ahead * CHUNK * chunks))
+                load_chunk(smem, tokens, sizes, block, slot, i32(first + ahead * CHUNK * chunks))
             memory.cp_async_commit()
 
             # Prepare the chunk whose loads are the oldest

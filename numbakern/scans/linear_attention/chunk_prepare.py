@@ -8,7 +8,8 @@ with L strictly lower triangular. The UT transform of the WY form inverts `I - L
     delta rule:  L = -tril(k @ k.T * exp(g_i - g_j) * weight_j, -1)
     RWKV-7:      L = tril(a @ b.T * exp(g_(i-1) - g_j), -1), and likewise Aak and Aqb
 
-`chunk_fwd` and `chunk_bwd_values` both use it. Decays are kept as base-2 logarithms.
+`chunk_fwd` and `chunk_bwd_values` both use it, and `chunk_fwd_bf16x6` its loads and its solver. Decays are kept as
+base-2 logarithms.
 """
 
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ from numbakern.compiler.language import (
 )
 from numbakern.ptx.arithmetic import LOG2_E, divide, exp2, maximum
 from numbakern.ptx.warp import LANES, lane, shfl_idx, syncwarp, vote_any
+from numbakern.scans.linear_attention.access import Block
 from numbakern.scans.linear_attention.chunk_tiles import (
     FRAGMENT,
     PAIR,
@@ -42,6 +44,7 @@ from numbakern.scans.linear_attention.chunk_tiles import (
 )
 from numbakern.scans.linear_attention.gates import Gates, Recurrence
 from numbakern.scans.linear_attention.layouts import CHUNK, SOLVER_PITCH, WARP_ROWS, ChunkLayout
+from numbakern.scans.linear_attention.params import Sizes, Tokens
 from numbakern.tiles.accumulator import Accumulator
 from numbakern.tiles.elements import fill
 
@@ -90,15 +93,33 @@ class ChunkSmem(ChunkLayout, Smem):
 
 
 @device
+def load_chunk(smem: ChunkSmem, tokens: Tokens, sizes: Sizes, block: Block, slot: int, first: int) -> None:
+    """Start copying the tiles of the chunk from token `first` on."""
+    traits, zero, row = smem.traits, i32(0), i32(block.tile * smem.block_v)
+    smem.key_tile.load(slot + smem.k, tokens.k, block, first, block.group, zero, sizes.dim_k)
+    smem.value_tile.load(slot + smem.v, tokens.v, block, first, block.head, row, sizes.dim_v)
+    if traits.outputs:
+        smem.key_tile.load(slot + smem.q, tokens.q, block, first, block.group, zero, sizes.dim_k)
+    if traits.gated:
+        smem.value_tile.load(slot + smem.z, tokens.z, block, first, block.head, row, sizes.dim_v)
+    if traits.per_key_decay:
+        smem.decay_tile.load(slot + smem.log_decay, tokens.log_decay, block, first, block.head, zero, sizes.dim_k)
+    if traits.rwkv:
+        smem.key_tile.load(slot + smem.a, tokens.a, block, first, block.group, zero, sizes.dim_k)
+        smem.key_tile.load(slot + smem.b, tokens.b, block, first, block.group, zero, sizes.dim_k)
+    if traits.rotates:
+        smem.angle_tile.load(slot + smem.angles, tokens.angles, block, first, block.head, zero, sizes.pairs)
+
+
+@device
 def clamped_log2(log_decay: float) -> float:
     scaled = f32(log_decay) * LOG2_E
     return _LOWEST if scaled < _LOWEST else scaled
 
 
 @device
-def cumsum_log2(log_decay: float, token: int) -> float:
-    """The cumulative log2 decay g. Each half of the warp has the chunk's tokens, a `token` in each lane."""
-    g = clamped_log2(log_decay)
+def cumsum(g: float, token: int) -> float:
+    """The cumulative sum over a chunk. Each half of the warp has the chunk's tokens, a `token` in each lane."""
     for i in unrolled(4):
         earlier = shfl_idx(g, token - (1 << i) & CHUNK - 1)
         g += earlier if token >= 1 << i else f32(0)
@@ -106,7 +127,13 @@ def cumsum_log2(log_decay: float, token: int) -> float:
 
 
 @device
-def _solve_tril(matrix: Registers, scratch: int) -> None:
+def cumsum_log2(log_decay: float, token: int) -> float:
+    """The cumulative log2 decay g."""
+    return cumsum(clamped_log2(log_decay), token)
+
+
+@device
+def solve_tril(matrix: Registers, scratch: int) -> None:
     """Replace a `TILE` of L by the inverse of `I - L`. What is on or above L's diagonal is not read.
 
     It is forward substitution in float32, a column for each lane. A product of powers of L would take fewer steps,
@@ -176,7 +203,7 @@ def prepare_scalar_decay(smem: ChunkSmem, slot: int, workspace: int, gates: Gate
     if traits.outputs:
         smem.A.store(slot + smem.Aqk, Aqk)
     if traits.delta:
-        _solve_tril(L, workspace + smem.solver)
+        solve_tril(L, workspace + smem.solver)
         smem.A.store_split(slot + smem.inverse, L)
 
 
@@ -309,7 +336,7 @@ def prepare_per_key_decay(smem: ChunkSmem, slot: int, workspace: int, scale: flo
         if traits.outputs:
             smem.A.store(slot + smem.Aqb, part(scores, _QB))
         smem.A.store(slot + smem.Aak, part(scores, _AK))
-        _solve_tril(part(scores, _AB), workspace + smem.solver)
+        solve_tril(part(scores, _AB), workspace + smem.solver)
         smem.A.store_split(slot + smem.inverse, part(scores, _AB))
 
 

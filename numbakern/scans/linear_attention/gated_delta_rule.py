@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from numbakern.base import dtypes
+from numbakern.base.precision import as_precision
 from numbakern.call.declaration import declare
 from numbakern.call.program import Program
 from numbakern.call.view import View
@@ -27,6 +28,7 @@ def gated_delta_rule(
     initial_state: Any = None,
     return_state: bool = False,
     cu_seqlens: Any = None,
+    precision: str = "highest",
     out: Any = None,
     stream: Any = None,
 ) -> Any:
@@ -37,17 +39,28 @@ def gated_delta_rule(
     normalises k: the state stays bounded while `β ‖k‖² ≤ 2`.
     """
     operands = (q, k, v, log_decay, beta, initial_state, cu_seqlens)
-    return _DELTA(*operands, out=out, stream=stream, scale=as_scale(scale), return_state=bool(return_state))
+    return _DELTA(
+        *operands,
+        out=out,
+        stream=stream,
+        scale=as_scale(scale),
+        return_state=bool(return_state),
+        precision=as_precision(precision),
+    )
 
 
-def _check(q: View, k: View, v: View, log_decay: View, beta: View, *rest: Any, scale: Any, return_state: bool) -> Any:
+def _check(
+    q: View, k: View, v: View, log_decay: View, beta: View, *rest: Any, scale: Any, return_state: bool, **_: Any
+) -> Any:
     result = check_queries(q, k, v, *rest, return_state=return_state)
     check_shape("log_decay", log_decay, v.shape[:3])
     check_shape("beta", beta, v.shape[:3])
     return result
 
 
-def _reference(q: Values, k: Values, v: Values, *operands: Any, scale: float | None, return_state: bool) -> Any:
+def _reference(
+    q: Values, k: Values, v: Values, *operands: Any, scale: float | None, return_state: bool, **_: Any
+) -> Any:
     *gates, initial_state, cu_seqlens = operands
     inputs = widened(dtypes.promote(q.dtype, k.dtype, v.dtype), q, k, v, *gates)
     heads, keys, y = v.shape[2], k.shape[3], np.zeros_like(inputs[2])
@@ -63,12 +76,16 @@ def _reference(q: Values, k: Values, v: Values, *operands: Any, scale: float | N
     return with_state(y, state, return_state)
 
 
-def _lower(program: Program, result: Any, *operands: Any, scale: float | None, return_state: bool) -> None:
+def _lower(
+    program: Program, result: Any, *operands: Any, scale: float | None, return_state: bool, precision: str
+) -> None:
     q, k, v, log_decay, beta, initial_state, cu_seqlens = operands
     y, state = split_result(result, return_state)
     inputs = Inputs(q, k, v, for_each_token(log_decay, y), beta=for_each_token(beta, y))
     states = transposed_state(initial_state), transposed_state(state)
-    lower_recurrence(program, "delta", y, inputs, *states, cu_seqlens, scale=scale_for(scale, k.shape[3]))
+    lower_recurrence(
+        program, "delta", y, inputs, *states, cu_seqlens, scale=scale_for(scale, k.shape[3]), precision=precision
+    )
 
 
 _OPERANDS = ("q", "k", "v", "log_decay", "beta", "initial_state?", "cu_seqlens?")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from numbakern.base import dtypes
+from numbakern.base.precision import as_precision
 from numbakern.call.declaration import Lengths, declare
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
@@ -65,6 +66,7 @@ def linear_attention(
     initial_state: Any = None,
     return_state: bool = False,
     cu_seqlens: Any = None,
+    precision: str = "highest",
     out: Any = None,
     stream: Any = None,
 ) -> Any:
@@ -74,16 +76,27 @@ def linear_attention(
     `log_decay` is (H,), (B, T, H) or (B, T, H, K), and the state is (B, H, K, V). `scale` defaults to K^-½.
     """
     operands = (q, k, v, log_decay, initial_state, cu_seqlens)
-    return _LINEAR(*operands, out=out, stream=stream, scale=as_scale(scale), return_state=bool(return_state))
+    return _LINEAR(
+        *operands,
+        out=out,
+        stream=stream,
+        scale=as_scale(scale),
+        return_state=bool(return_state),
+        precision=as_precision(precision),
+    )
 
 
-def _check(q: View, k: View, v: View, log_decay: View | None, *rest: Any, scale: Any, return_state: bool) -> Any:
+def _check(
+    q: View, k: View, v: View, log_decay: View | None, *rest: Any, scale: Any, return_state: bool, **_: Any
+) -> Any:
     result = check_queries(q, k, v, *rest, return_state=return_state)
     check_shape("log_decay", log_decay, v.shape[2:3], v.shape[:3], (*v.shape[:3], k.shape[3]))
     return result
 
 
-def _reference(q: Values, k: Values, v: Values, *operands: Any, scale: float | None, return_state: bool) -> Any:
+def _reference(
+    q: Values, k: Values, v: Values, *operands: Any, scale: float | None, return_state: bool, **_: Any
+) -> Any:
     log_decay, initial_state, cu_seqlens = operands
     q, k, v, log_decay = widened(dtypes.promote(q.dtype, k.dtype, v.dtype), q, k, v, log_decay)
     heads, keys, y = v.shape[2], k.shape[3], np.zeros_like(v)
@@ -101,14 +114,23 @@ def _reference(q: Values, k: Values, v: Values, *operands: Any, scale: float | N
     return with_state(y, state, return_state)
 
 
-def _lower(program: Program, result: Any, *operands: Any, scale: float | None, return_state: bool) -> None:
+def _lower(
+    program: Program, result: Any, *operands: Any, scale: float | None, return_state: bool, precision: str
+) -> None:
     q, k, v, log_decay, initial_state, cu_seqlens = operands
     y, state = split_result(result, return_state)
     if log_decay is not None and log_decay.ndim < 4:
         log_decay = for_each_token(log_decay, y)
     states = transposed_state(initial_state), transposed_state(state)
     lower_recurrence(
-        program, "additive", y, Inputs(q, k, v, log_decay), *states, cu_seqlens, scale=scale_for(scale, k.shape[3])
+        program,
+        "additive",
+        y,
+        Inputs(q, k, v, log_decay),
+        *states,
+        cu_seqlens,
+        scale=scale_for(scale, k.shape[3]),
+        precision=precision,
     )
 
 

@@ -16,6 +16,9 @@ WARP_ROWS = WARP_KEYS = 16
 MATRIX_BYTES, TOKEN_VECTOR_BYTES = CHUNK * CHUNK * 2, 4 * CHUNK
 """The sizes of a chunk's matrix of halves, and of a float32 for each of its tokens."""
 SOLVER_PITCH = 4 * CHUNK + 16
+SQUARE_PITCH = 96
+SQUARE_BYTES = CHUNK * SQUARE_PITCH + 64
+"""16 tokens by 16 keys of float32, with room for their three planes. Both paddings avoid bank conflicts."""
 SEGMENT_MULTIPLE = 16
 
 RUN = 4
@@ -91,6 +94,45 @@ class ChunkLayout:
             angle_sums=4 * self.pairs,
         )
         return SharedLayout(slot=slots, workspace=workspaces)
+
+
+@dataclass(frozen=True)
+class Bf16x6Layout(ChunkLayout):
+    """A block of `chunk_fwd_bf16x6` has one stage, and operands of `planes` planes."""
+
+    planes: int
+
+    @property
+    def phase_barriers(self) -> int:
+        """The first of the named barriers that pass on Mamba-3's phases. They follow the slots' full and empty ones."""
+        return 1 + 2 * self.chunks
+
+    @cached_property
+    def shared(self) -> SharedLayout:
+        traits, per_key = self.traits, self.traits.per_key_decay
+        keys, values = self.block_k // 16 * SQUARE_BYTES, CHUNK * padded_pitch(self.block_v, 4)
+        matrix, vector = self.planes * MATRIX_BYTES, TOKEN_VECTOR_BYTES * (not per_key)
+        slots = Repeated(
+            self.chunks,
+            q=keys * traits.outputs,
+            k=keys,
+            a=keys * traits.rwkv,
+            b=keys * traits.rwkv,
+            v=values,
+            z=values * traits.gated,
+            log_decay=CHUNK * padded_pitch(self.block_k, traits.type_of("log_decay").itemsize) * per_key,
+            angles=CHUNK * padded_pitch(self.pairs, traits.type_of("angles").itemsize) * traits.rotates,
+            phases=4 * self.pairs,  # at the chunk's start
+            Aqk=matrix * traits.outputs,
+            Aqb=matrix * (traits.rwkv and traits.outputs),
+            Aak=matrix * traits.rwkv,
+            inverse=max(matrix, CHUNK * SOLVER_PITCH) * traits.dplr,  # the solver works in it
+            diagonal=TOKEN_VECTOR_BYTES * traits.outputs,  # of Aqk
+            decay=4 * self.block_k if per_key else 2 * vector,  # exp(g_last) of each key, or exp(g) as two factors
+            decay_to_end=2 * vector,  # exp(g_last - g), likewise
+            weight=vector,
+        )
+        return SharedLayout(slot=slots)
 
 
 @dataclass(frozen=True)

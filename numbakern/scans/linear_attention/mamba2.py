@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from numbakern.base.precision import as_precision
 from numbakern.call.declaration import declare
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
@@ -49,6 +50,7 @@ def mamba2_scan(
     initial_state: Any = None,
     return_state: bool = False,
     cu_seqlens: Any = None,
+    precision: str = "highest",
     out: Any = None,
     stream: Any = None,
 ) -> Any:
@@ -59,10 +61,19 @@ def mamba2_scan(
     Δ is `dt + dt_bias`, through softplus if asked.
     """
     operands = (x, dt, A, B, C, D, z, dt_bias, initial_state, cu_seqlens)
-    return _MAMBA2(*operands, out=out, stream=stream, dt_softplus=bool(dt_softplus), return_state=bool(return_state))
+    return _MAMBA2(
+        *operands,
+        out=out,
+        stream=stream,
+        dt_softplus=bool(dt_softplus),
+        return_state=bool(return_state),
+        precision=as_precision(precision),
+    )
 
 
-def _check(x: View, dt: View, A: View, B: View, C: View, *rest: Any, dt_softplus: bool, return_state: bool) -> Any:
+def _check(
+    x: View, dt: View, A: View, B: View, C: View, *rest: Any, dt_softplus: bool, return_state: bool, **_: Any
+) -> Any:
     D, z, dt_bias, initial_state, cu_seqlens = rest
     y = Spec(check_axes("x", x, "B, T, H, P"), x.dtype)
     check_gates(x, dt, D, z, dt_bias)
@@ -71,7 +82,7 @@ def _check(x: View, dt: View, A: View, B: View, C: View, *rest: Any, dt_softplus
     return with_state(y, check_state(y, (*x.shape[2:], keys), initial_state, cu_seqlens), return_state)
 
 
-def _reference(x: Values, *operands: Any, dt_softplus: bool, return_state: bool) -> Any:
+def _reference(x: Values, *operands: Any, dt_softplus: bool, return_state: bool, **_: Any) -> Any:
     *given, initial_state, cu_seqlens = operands
     x, dt, A, B, C, D, z, dt_bias = widened(x.dtype, x, *given)
     heads, y = x.shape[2], np.zeros_like(x)
@@ -86,13 +97,23 @@ def _reference(x: Values, *operands: Any, dt_softplus: bool, return_state: bool)
     return with_state(zero_padding(gated_output(y, x, D, z), cu_seqlens), state, return_state)
 
 
-def _lower(program: Program, result: Any, *operands: Any, dt_softplus: bool, return_state: bool) -> None:
+def _lower(
+    program: Program, result: Any, *operands: Any, dt_softplus: bool, return_state: bool, precision: str
+) -> None:
     x, dt, A, B, C, D, z, dt_bias, initial_state, cu_seqlens = operands
     y, state = split_result(result, return_state)
     A, dt, dt_bias, D = (for_each_token(view, y) for view in (A, dt, dt_bias, D))
     inputs = Inputs(grouped(C), grouped(B), x, A, dt, dt_bias, D=D, z=z)
     lower_recurrence(
-        program, "additive", y, inputs, State(initial_state), State(state), cu_seqlens, softplus=dt_softplus
+        program,
+        "additive",
+        y,
+        inputs,
+        State(initial_state),
+        State(state),
+        cu_seqlens,
+        softplus=dt_softplus,
+        precision=precision,
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbakern.base.precision import as_precision
 from numbakern.call.declaration import Lengths, declare, second_result_if
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
@@ -66,6 +67,7 @@ def mamba3_scan(
     initial_state: Any = None,
     return_state: bool = False,
     cu_seqlens: Any = None,
+    precision: str = "highest",
     out: Any = None,
     stream: Any = None,
 ) -> Any:
@@ -80,7 +82,9 @@ def mamba3_scan(
     """
     initial = state_parts(initial_state, Mamba3State._fields)
     operands = (x, dt, A, B, C, trapezoid, angles, D, z, *initial, cu_seqlens)
-    return _MAMBA3(*operands, out=out, stream=stream, return_state=bool(return_state))
+    return _MAMBA3(
+        *operands, out=out, stream=stream, return_state=bool(return_state), precision=as_precision(precision)
+    )
 
 
 def _state_rows(x: Any, B: Any, angles: Any) -> Mamba3State:
@@ -89,7 +93,7 @@ def _state_rows(x: Any, B: Any, angles: Any) -> Mamba3State:
     return Mamba3State((heads, angles.shape[3]), (heads, values, keys), (heads, keys), (heads, values))
 
 
-def _check(x: View, dt: View, A: View, B: View, C: View, *rest: Any, return_state: bool) -> Any:
+def _check(x: View, dt: View, A: View, B: View, C: View, *rest: Any, return_state: bool, **_: Any) -> Any:
     trapezoid, angles, D, z, *initial, cu_seqlens = rest
     y = Spec(check_axes("x", x, "B, T, H, P"), x.dtype)
     check_gates(x, dt, D, z, None)
@@ -117,7 +121,7 @@ def _rotated(keys: Values, phase: Values) -> Values:
     return result
 
 
-def _reference(x: Values, *operands: Any, return_state: bool) -> Any:
+def _reference(x: Values, *operands: Any, return_state: bool, **_: Any) -> Any:
     *given, cu_seqlens = operands
     x, dt, A, B, C, trapezoid, angles, D, z, *initial = widened(x.dtype, x, *given)
     heads, y = x.shape[2], np.zeros_like(x)
@@ -142,13 +146,22 @@ def _state_views(phase: Any = None, matrix: Any = None, last_k: Any = None, last
     return State() if matrix is None else State(matrix, phase[:, :, None], last_k[:, :, None], last_x[..., None])
 
 
-def _lower(program: Program, result: Any, *operands: Any, return_state: bool) -> None:
+def _lower(program: Program, result: Any, *operands: Any, return_state: bool, precision: str) -> None:
     x, dt, A, B, C, trapezoid, angles, D, z, *initial, cu_seqlens = operands
     y, state = split_result(result, return_state)
     A, dt, trapezoid, D = (for_each_token(view, y) for view in (A, dt, trapezoid, D))
     angles = angles.broadcast_to((*x.shape[:3], angles.shape[3]))
     inputs = Inputs(grouped(C), grouped(B), x, A, dt, beta=trapezoid, D=D, z=z, angles=angles)
-    lower_recurrence(program, "additive", y, inputs, _state_views(*initial), _state_views(*state or ()), cu_seqlens)
+    lower_recurrence(
+        program,
+        "additive",
+        y,
+        inputs,
+        _state_views(*initial),
+        _state_views(*state or ()),
+        cu_seqlens,
+        precision=precision,
+    )
 
 
 _STATE_NAMES = tuple(f"initial_state.{name}" for name in Mamba3State._fields)

@@ -11,15 +11,16 @@ therefore run again, token by token, by a last launch whose blocks otherwise end
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
 from numbakern.base.kernel_ref import KernelRef
+from numbakern.base.precision import planes_for
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
@@ -27,6 +28,7 @@ from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
 from numbakern.scans.linear_attention.layouts import (
+    CHUNK,
     COMBINE_ROWS,
     MOST_COMBINED_KEYS,
     MOST_THREADS,
@@ -34,6 +36,7 @@ from numbakern.scans.linear_attention.layouts import (
     RUN,
     THREADS,
     WARP_ROWS,
+    Bf16x6Layout,
     ChunkLayout,
     CombineConfig,
     RecurrentLayout,
@@ -45,10 +48,12 @@ from numbakern.scans.varlen import Faults, Varlen, count_sequences, make_varlen
 
 if TYPE_CHECKING:
     import numbakern.scans.linear_attention.chunk_fwd
+    import numbakern.scans.linear_attention.chunk_fwd_bf16x6
     import numbakern.scans.linear_attention.recurrent_fwd
     import numbakern.scans.linear_attention.segments_combine
 
 _CHUNKED_FWD = KernelRef("chunked_fwd", lambda: numbakern.scans.linear_attention.chunk_fwd.build)
+_CHUNKED_FWD_BF16X6 = KernelRef("chunked_fwd_bf16x6", lambda: numbakern.scans.linear_attention.chunk_fwd_bf16x6.build)
 _RECURRENT_FWD = KernelRef("recurrent_fwd", lambda: numbakern.scans.linear_attention.recurrent_fwd.build)
 _SEGMENTS_COMBINE = KernelRef("segments_combine", lambda: numbakern.scans.linear_attention.segments_combine.build)
 
@@ -183,12 +188,6 @@ class ChunkedConfig:
     segments: int = 1
 
 
-def _layout(problem: Problem, traits: Traits, config: ChunkedConfig) -> ChunkLayout:
-    keys = max(next_power_of_two(problem.dim_k), 32)
-    pairs = round_up(max(problem.pairs, 1), 32) if traits.rotates else 0
-    return ChunkLayout(traits, keys, pairs, config.state_warps, config.chunks, config.stages)
-
-
 def _most_state_warps(problem: Problem) -> int:
     """The most whose rows of the state fit in the registers."""
     return 8 if problem.dim_k <= MOST_KEYS // 2 else 4
@@ -210,11 +209,13 @@ def aligned_operand(program: Program, view: View, dtype: DType) -> View:
 
 class Chunked(SegmentedKernel[ChunkedConfig]):
     name = "chunked"
+    kernel: ClassVar[KernelRef[Any]] = _CHUNKED_FWD
+    takes: ClassVar[tuple[DType, ...]] = (dtypes.BFLOAT16, dtypes.FLOAT16)
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         traits = problem.traits
-        if traits.dtype not in dtypes.HALVES:
-            return "it takes bfloat16 and float16"
+        if traits.dtype not in self.takes:
+            return f"it takes {' and '.join(dtype.name for dtype in self.takes)}"
         if hardware.capability < (8, 0):
             return "it needs compute capability 8.0"
         if not (0 < problem.dim_k <= MOST_KEYS and problem.dim_v):
@@ -246,10 +247,18 @@ class Chunked(SegmentedKernel[ChunkedConfig]):
     def _shapes(self, problem: Problem, hardware: Hardware) -> Iterator[ChunkedConfig]:
         most = _most_state_warps(problem)
         for warps in dict.fromkeys(_fewest_warps(problem.dim_v, count) for count in (most, most // 2)):
-            for chunks, stages in _PIPELINES:
+            for chunks, stages in self._pipelines(problem, warps):
                 config = ChunkedConfig(warps, chunks, stages)
-                if _layout(problem, problem.traits, config).shared.nbytes <= hardware.shared_per_block:
+                if self._layout(problem, problem.traits, config).shared.nbytes <= hardware.shared_per_block:
                     yield config
+
+    def _pipelines(self, problem: Problem, state_warps: int) -> Iterable[tuple[int, int]]:
+        return _PIPELINES
+
+    def _layout(self, problem: Problem, traits: Traits, config: ChunkedConfig) -> ChunkLayout:
+        keys = max(next_power_of_two(problem.dim_k), 32)
+        pairs = round_up(max(problem.pairs, 1), 32) if traits.rotates else 0
+        return ChunkLayout(traits, keys, pairs, config.state_warps, config.chunks, config.stages)
 
     def prepare(self, program: Program, problem: Problem, operands: Operands) -> Operands:
         traits, inputs = problem.traits, operands.inputs._asdict()
@@ -259,7 +268,7 @@ class Chunked(SegmentedKernel[ChunkedConfig]):
             elif view is not None and (name == "angles" or (name == "log_decay" and traits.per_key_decay)):
                 inputs[name] = aligned_operand(program, view, view.dtype)
         o = operands.o
-        if not o.vectorizable(VECTOR_BYTES // 2):
+        if o.dtype in dtypes.HALVES and not o.vectorizable(VECTOR_BYTES // 2):
             o = program.scratch(o.shape, o.dtype, aligned_rows=True)
         return operands._replace(o=o, inputs=operands.inputs._replace(**inputs))
 
@@ -269,14 +278,34 @@ class Chunked(SegmentedKernel[ChunkedConfig]):
     def plan_pass(
         self, program: Program, problem: Problem, config: ChunkedConfig, operands: Operands, traits: Traits, rows: int
     ) -> Pass:
-        layout = _layout(problem, traits, config)
+        layout = self._layout(problem, traits, config)
         if traits.summary:
             # With no q there is room for one more warp, which spares the probes a block of their own.
             wider = replace(
                 layout, state_warps=_fewest_warps(rows, _most_state_warps(problem) + (layout.block_k < MOST_KEYS))
             )
             layout = wider if wider.shared.nbytes <= program.hardware.shared_per_block else layout
-        return Pass(_CHUNKED_FWD, layout, layout.block_v, layout.threads, layout.shared.nbytes)
+        return Pass(self.kernel, layout, layout.block_v, layout.threads, layout.shared.nbytes)
+
+
+class ChunkedBf16x6(Chunked):
+    name = "chunked_bf16x6"
+    kernel = _CHUNKED_FWD_BF16X6
+    takes = (dtypes.FLOAT32,)
+
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        if hardware.capability not in ((8, 0), (9, 0), (10, 0)):
+            return "this card's tensor cores are under six times as fast as its float32 units"
+        return "the sequences are too short to fill a chunk" if problem.mean_length < CHUNK else None
+
+    def _pipelines(self, problem: Problem, state_warps: int) -> Iterable[tuple[int, int]]:
+        """As many producers as there are registers and named barriers for."""
+        warps = 12 if problem.dim_k <= MOST_KEYS // 2 else 8
+        most = min(warps - state_warps, 5 if problem.traits.rotates else 6)
+        return [(chunks, 1) for chunks in range(most, 1, -1)]
+
+    def _layout(self, problem: Problem, traits: Traits, config: ChunkedConfig) -> ChunkLayout:
+        return Bf16x6Layout(**vars(super()._layout(problem, traits, config)), planes=planes_for(problem.precision))
 
 
 # The recurrent kernel
@@ -347,7 +376,7 @@ def _plan_recurrent(problem: Problem, segments: int, operands: Operands, traits:
 
 # From an op to the kernels
 
-KERNELS = (Chunked(), Recurrent())
+KERNELS = (Chunked(), ChunkedBf16x6(), Recurrent())
 
 
 def for_each_token(view: View | None, o: View) -> View | None:
@@ -375,12 +404,12 @@ def lower_recurrence(
     *,
     scale: float = 1.0,
     softplus: bool = False,
+    precision: str = "highest",
 ) -> None:
     traits = traits_for(rule, o.dtype, inputs, softplus)
     initial = state_as(program, initial, traits.accumulator)
     batch, length, heads, values = o.shape
     pairs = 0 if inputs.angles is None else inputs.angles.shape[3]
-    problem = Problem(
-        traits, count_sequences(batch, cu_seqlens), batch * length, heads, inputs.k.shape[3], values, pairs
-    )
+    sequences, precision = count_sequences(batch, cu_seqlens), precision if o.dtype == dtypes.FLOAT32 else "highest"
+    problem = Problem(traits, sequences, batch * length, heads, inputs.k.shape[3], values, pairs, precision)
     program.dispatch(KERNELS, problem, Operands(o, inputs, initial, final, cu_seqlens, scale))

@@ -145,6 +145,8 @@ class Problem:
     dim_v: int
     pairs: int
     """The pairs of keys that are rotated."""
+    precision: str = "highest"
+    """Only a float32 problem has another."""
 
     @property
     def mean_length(self) -> int:

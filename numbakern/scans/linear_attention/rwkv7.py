@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from numbakern.base import dtypes
+from numbakern.base.precision import as_precision
 from numbakern.call.declaration import declare
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
@@ -35,6 +36,7 @@ def rwkv7(
     initial_state: Any = None,
     return_state: bool = False,
     cu_seqlens: Any = None,
+    precision: str = "highest",
     out: Any = None,
     stream: Any = None,
 ) -> Any:
@@ -44,10 +46,12 @@ def rwkv7(
     code, which is the transpose of flash-linear-attention's. `r`, `k` and `v` set the result's dtype.
     """
     operands = (r, log_decay, k, v, a, b, initial_state, cu_seqlens)
-    return _RWKV7(*operands, out=out, stream=stream, return_state=bool(return_state))
+    return _RWKV7(*operands, out=out, stream=stream, return_state=bool(return_state), precision=as_precision(precision))
 
 
-def _check(r: View, log_decay: View, k: View, v: View, a: View, b: View, *rest: Any, return_state: bool) -> Any:
+def _check(
+    r: View, log_decay: View, k: View, v: View, a: View, b: View, *rest: Any, return_state: bool, **_: Any
+) -> Any:
     heads, keys = check_axes("r", r, "B, T, H, N")[2:]
     for name, view in {"log_decay": log_decay, "k": k, "a": a, "b": b}.items():
         check_shape(name, view, r.shape)
@@ -57,7 +61,7 @@ def _check(r: View, log_decay: View, k: View, v: View, a: View, b: View, *rest: 
     return with_state(y, check_state(y, (heads, values, keys), *rest), return_state)
 
 
-def _reference(r: Values, log_decay: Values, k: Values, v: Values, *operands: Any, return_state: bool) -> Any:
+def _reference(r: Values, log_decay: Values, k: Values, v: Values, *operands: Any, return_state: bool, **_: Any) -> Any:
     a, b, initial_state, cu_seqlens = operands
     inputs = widened(dtypes.promote(r.dtype, k.dtype, v.dtype), r, log_decay, k, v, a, b)
     y = np.zeros_like(inputs[3])
@@ -71,11 +75,11 @@ def _reference(r: Values, log_decay: Values, k: Values, v: Values, *operands: An
     return with_state(y, state, return_state)
 
 
-def _lower(program: Program, result: Any, *operands: Any, return_state: bool) -> None:
+def _lower(program: Program, result: Any, *operands: Any, return_state: bool, precision: str) -> None:
     r, log_decay, k, v, a, b, initial_state, cu_seqlens = operands
     y, state = split_result(result, return_state)
     inputs = Inputs(r, k, v, log_decay, a=a, b=b)
-    lower_recurrence(program, "rwkv", y, inputs, State(initial_state), State(state), cu_seqlens)
+    lower_recurrence(program, "rwkv", y, inputs, State(initial_state), State(state), cu_seqlens, precision=precision)
 
 
 _OPERANDS = ("r", "log_decay", "k", "v", "a", "b", "initial_state?", "cu_seqlens?")

@@ -1,0 +1,572 @@
+"""`chunk_fwd`'s recurrence for float32: each product is bf16x6 (`tiles/split.py`), or bf16x3 with two planes.
+
+    o = scale * (exp(g) * (q @ h.T) + Aqk @ v)
+    h = exp(g_last) * h + (v * weight * exp(g_last - g)).T @ k
+
+    a decay for each key:  q is q * exp(g), k is k / exp(g), and h = (h + v.T @ k) * exp(g_last)
+
+The delta rule and RWKV-7 use the WY form, as there. A block takes `block_v` rows of one head's state:
+
+- Each of `chunks` producer warps owns one slot, and takes every `chunks`-th chunk. It loads the tiles by `cp.async`,
+  rotates or decays the keys, splits them into planes in place, and works out Aqk, the inverse and the decays.
+- `state_warps` consumers hold 16 rows of h each, split as they are read. They go round the slots, and store o.
+
+A slot has a named barrier for when it is full, and one for when it is empty. The split's guards are these:
+
+- Every product covers 16 of K, starts from zero, and is added to its sum in float32. So h never passes through the
+  tensor core's truncating accumulator. Nor does a token's own term, which is all that counts under a steep decay.
+- Operands are scaled up by `_UP`, so that even a subnormal float32 splits exactly. h and the scores carry that factor
+  twice, and o three times.
+- What overflows on the way leaves a NaN, and what might have underflowed sets the flag too. The retry redoes both.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from numba import cuda
+
+from numbakern.base import dtypes
+from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
+from numbakern.compiler.parameters import F32
+from numbakern.ptx import memory, mma
+from numbakern.ptx.arithmetic import divide, maximum, minimum, opaque, reciprocal
+from numbakern.ptx.sync import bar_arrive, bar_sync
+from numbakern.ptx.warp import LANES, lane, shfl_idx, syncwarp, warp
+from numbakern.scans.linear_attention.access import Block, at_token, locate
+from numbakern.scans.linear_attention.chunk_prepare import ChunkSmem, cumsum, decay_per_key, load_chunk, solve_tril
+from numbakern.scans.linear_attention.chunk_tiles import (
+    FRAGMENT,
+    PAIR,
+    SINGLE,
+    TILE,
+    TokenTile,
+    load_shared,
+    load_token_vector,
+    store_shared,
+    store_token_vector,
+    store_word,
+    token_slot,
+)
+from numbakern.scans.linear_attention.gates import GATE_WORDS, Gates
+from numbakern.scans.linear_attention.layouts import (
+    CHUNK,
+    MATRIX_BYTES,
+    SQUARE_BYTES,
+    SQUARE_PITCH,
+    TOKEN_VECTOR_BYTES,
+    WARP_ROWS,
+    Bf16x6Layout,
+)
+from numbakern.scans.linear_attention.params import Retry, Sizes, States, Tokens
+from numbakern.scans.linear_attention.state import ThreadState, clear_flag, not_finite, set_flag
+from numbakern.scans.varlen import Varlen
+from numbakern.scans.varlen_device import check_and_pad
+from numbakern.tiles.activations import activation_function
+from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.split import Split
+
+_UP, _DOWN = f32(2.0**16), f32(2.0**-16)
+_UP2, _DOWN2, _DOWN3 = f32(2.0**32), f32(2.0**-32), f32(2.0**-48)
+_LARGEST = f32(2.0**40) * _UP
+"""A score is kept to 2⁻¹⁶⁶. Times a value up to this, what it loses is less than the smallest normal number."""
+_SMALLEST_NORMAL = f32(2.0**-126)
+_LOWEST, _STEEP = f32(-256), f32(-60)
+"""The log of a decay that is 0 already, and of the least that one float32 factor stands for."""
+_ROUNDER = f32(1.5 * 2**12)
+"""Adding this rounds a log decay to a multiple of 2⁻¹¹, so that a chunk's sums of them are exact."""
+
+_WORDS = FRAGMENT // 2
+"""A thread's words of one plane of a `TILE`."""
+_QK, _QB, _AK, _AB, _SCORES = (FRAGMENT * i for i in range(5))
+"""A producer's scores. The delta rule's k @ k.T takes the place of a @ b.T."""
+
+_silu = activation_function("silu", dtypes.FLOAT32)
+_output = Elements(dtypes.FLOAT32)
+_ldmatrix, _ldmatrix_trans = mma.ldmatrix(), mma.ldmatrix(transposed=True)
+
+
+@dataclass(frozen=True)
+class KeyTile(TokenTile):
+    """A tile in squares of 16 tokens by 16 keys. Each holds float32 at first, and then its planes as 8×8 matrices."""
+
+    @device
+    def address(self, tile: int, token: int, column: int) -> int:
+        return i32(tile + (column >> 4) * SQUARE_BYTES + token * SQUARE_PITCH + 4 * (column & 15))
+
+
+@dataclass(frozen=True)
+class Planes(Split):
+    """The planes of a `TILE`, as an operand of 16×16."""
+
+    @property
+    def words(self) -> int:
+        return self.planes * _WORDS
+
+    @device
+    def split_square(self, a: Registers, tile: int, k_step: int) -> None:
+        """Replace a square of a `KeyTile` by its planes, which are also left in `a`."""
+        values, square = TILE.registers(), i32(tile + k_step * SQUARE_BYTES)
+        for i in unrolled(_WORDS):
+            PAIR.load(part(values, 2 * i), square + TILE.row(2 * i) * SQUARE_PITCH + 4 * TILE.column(2 * i))
+        TILE.scale(values, _UP)
+        self.to_planes(a, values, FRAGMENT)
+        syncwarp()
+        for i in unrolled(self.words):
+            store_word(square + 4 * (LANES * i + lane()), part(a, i))
+
+    @device
+    def load_square(self, b: Registers, tile: int, k_step: int, by_token: bool) -> None:
+        """Load a square's planes as B, whose K runs over the keys, or `by_token`."""
+        row = lane() if by_token else (lane() & 7) + 2 * (lane() & 8) + (lane() >> 1 & 8)
+        for plane in unrolled(self.planes):
+            address = i32(tile + k_step * SQUARE_BYTES + plane * MATRIX_BYTES + 16 * row)
+            if by_token:
+                _ldmatrix_trans(part(b, _WORDS * plane), address)
+            else:
+                _ldmatrix(part(b, _WORDS * plane), address)
+
+    @device
+    def transpose(self, b: Registers, a: Registers) -> None:
+        """The B operand `a.T`."""
+        for i in unrolled(self.words):
+            b[i] = a[(i & -4) + (i >> 1 & 1) + 2 * (i & 1)]
+
+    @device
+    def store_matrix(self, matrix: int, acc: Registers) -> None:
+        a, b = registers(self.words, u32), registers(self.words, u32)
+        self.to_planes(a, acc, FRAGMENT)
+        self.transpose(b, a)
+        for plane in unrolled(self.planes):
+            store_shared(matrix + plane * MATRIX_BYTES + 16 * lane(), part(b, _WORDS * plane))
+
+    @device
+    def multiply(self, product: Registers, a: Registers, b: Registers) -> None:
+        """`product = a @ b`."""
+        TILE.zero(product)
+        for n in unrolled(2):
+            self.mma(part(product, 4 * n), a, _WORDS, part(b, 2 * n), _WORDS)
+
+    @device
+    def add_square(self, acc: Registers, a: Registers, tile: int, k_step: int, by_token: bool) -> None:
+        """`acc += a @ square.T`, or `by_token` `acc += a @ square`."""
+        b, product = registers(self.words, u32), TILE.registers()
+        self.load_square(b, tile, k_step, by_token)
+        self.multiply(product, a, b)
+        TILE.add(acc, product)
+
+    @device
+    def add_matrix(self, acc: Registers, a: Registers, matrix: int, factor: float) -> None:
+        """`acc += factor * a @ matrix.T`."""
+        b, product = registers(self.words, u32), TILE.registers()
+        for plane in unrolled(self.planes):
+            load_shared(part(b, _WORDS * plane), matrix + plane * MATRIX_BYTES + 16 * lane())
+        self.multiply(product, a, b)
+        for i in unrolled(FRAGMENT):
+            acc[i] += factor * product[i]
+
+    @device
+    def add_scores(self, large: Registers, small: Registers, readers: Registers, writers: Registers) -> None:
+        """`large + small += readers @ writers.T`. Alone, the top planes' product has few bits to be truncated."""
+        b, top = registers(self.words, u32), TILE.registers()
+        self.transpose(b, writers)
+        TILE.zero(top)
+        for product in unrolled(self.products):
+            for n in unrolled(2):
+                a_words, b_words = _WORDS * self.a_plane(product), _WORDS * self.b_plane(product) + 2 * n
+                if product < self.products - 1:
+                    self._mma(part(small, 4 * n), part(readers, a_words), part(b, b_words))
+                else:
+                    self._mma(part(top, 4 * n), part(readers, a_words), part(b, b_words))
+        TILE.add(large, top)
+
+
+@dataclass(frozen=True)
+class Bf16x6Smem(Bf16x6Layout, ChunkSmem):
+    @property
+    def key_tile(self) -> TokenTile:
+        return KeyTile(self.traits.dtype, self.block_k)
+
+    @property
+    def split(self) -> Planes:
+        return Planes(self.planes)
+
+
+# The producers' work on one chunk
+
+
+@device
+def _rotate_pair(keys: TokenTile, phases: Any, tile: int, token: int, pair: int, phase: float) -> None:
+    values = registers(2, f32)
+    PAIR.load(values, keys.address(tile, token, 2 * pair))
+    values[0], values[1] = phases.rotate(values[0], values[1], phase)
+    PAIR.store(keys.address(tile, token, 2 * pair), values)
+
+
+@device
+def _rotate(smem: Bf16x6Smem, slot: int, dt: float, pairs: int) -> None:
+    """Mamba-3: rotate q and k, and pass the phases on to the next producer. Lane t has the `dt` of token t."""
+    phases, within = smem.traits.phases, registers(CHUNK * (smem.pairs // LANES), f32)
+    following = divide(warp() + 1, smem.chunks)[1]
+    for n in unrolled(smem.pairs // LANES):
+        pair = i32(LANES * n + lane())
+        phase = SINGLE.read(slot + smem.phases + 4 * pair)
+        for t in unrolled(CHUNK):
+            angle = smem.angle_tile.pair.read(smem.angle_tile.address(slot + smem.angles, t, pair))
+            within[CHUNK * n + t] = phase = phases.wrap(phase + f32(angle) * shfl_idx(dt, t))
+        SINGLE.write(smem.slot(0, following) + smem.phases + 4 * pair, phase)
+    bar_arrive(smem.phase_barriers + following, 2 * LANES)
+
+    for n in unrolled(smem.pairs // LANES):
+        pair = i32(LANES * n + lane())
+        if pair < pairs:
+            for t in unrolled(CHUNK):
+                _rotate_pair(smem.key_tile, phases, slot + smem.k, t, pair, within[CHUNK * n + t])
+                if smem.traits.outputs:
+                    _rotate_pair(smem.key_tile, phases, slot + smem.q, t, pair, within[CHUNK * n + t])
+
+
+@device
+def _rescale(address: int, decay: Registers, divides: bool) -> bool:
+    """Multiply two keys by their `decay`, or divide them. Returns whether either underflows."""
+    values, lost = registers(2, f32), False
+    PAIR.load(values, address)
+    for i in unrolled(2):
+        if divides:
+            inverse = reciprocal(decay[i])
+            scaled = values[i] * inverse
+            scaled += inverse * (values[i] - scaled * decay[i])
+        else:
+            scaled = values[i] * decay[i]
+        lost |= (abs(scaled) < _SMALLEST_NORMAL) & (values[i] != f32(0))
+        values[i] = scaled
+    PAIR.store(address, values)
+    return lost
+
+
+@device
+def _decay_keys(smem: Bf16x6Smem, slot: int) -> bool:
+    """Multiply q and a by each key's decay since the chunk's start, and divide k and b. Returns whether any underflows.
+
+    The decay is a running product, so the ratio of two has only the rounding errors of the tokens between them.
+    """
+    traits, keys, lost = smem.traits, smem.key_tile, False
+    logs, decay, key = registers(2 * CHUNK, f32), registers(2, f32), i32(2 * lane())
+    while key < smem.block_k:
+        for t in unrolled(CHUNK):
+            smem.decay_tile.pair.load(part(logs, 2 * t), smem.decay_tile.address(slot + smem.log_decay, t, key))
+        fill(decay, 2, f32(1))
+        for t in unrolled(CHUNK):
+            if traits.rwkv:
+                lost |= _rescale(keys.address(slot + smem.a, t, key), decay, False)
+            for i in unrolled(2):
+                decay[i] *= math.exp(logs[2 * t + i])
+            lost |= _rescale(keys.address(slot + smem.k, t, key), decay, True)
+            if traits.outputs:
+                lost |= _rescale(keys.address(slot + smem.q, t, key), decay, False)
+            if traits.rwkv:
+                lost |= _rescale(keys.address(slot + smem.b, t, key), decay, True)
+        PAIR.store(slot + smem.decay + 4 * key, decay)
+        key = i32(key + 2 * LANES)
+    return lost
+
+
+@device
+def _split_and_score(smem: Bf16x6Smem, scores: Registers, slot: int) -> None:
+    traits, split, small = smem.traits, smem.split, registers(_SCORES, f32)
+    q, k = registers(split.words, u32), registers(split.words, u32)
+    a, b = registers(split.words, u32), registers(split.words, u32)
+    fill(scores, _SCORES, f32(0))
+    fill(small, _SCORES, f32(0))
+    k_step = i32(0)
+    while k_step < smem.block_k // 16:
+        split.split_square(k, slot + smem.k, k_step)
+        if traits.outputs:
+            split.split_square(q, slot + smem.q, k_step)
+            split.add_scores(part(scores, _QK), part(small, _QK), q, k)
+        if traits.delta:
+            split.add_scores(part(scores, _AB), part(small, _AB), k, k)
+        if traits.rwkv:
+            split.split_square(a, slot + smem.a, k_step)
+            split.split_square(b, slot + smem.b, k_step)
+            split.add_scores(part(scores, _AK), part(small, _AK), a, k)
+            split.add_scores(part(scores, _AB), part(small, _AB), a, b)
+            if traits.outputs:
+                split.add_scores(part(scores, _QB), part(small, _QB), q, b)
+        k_step = i32(k_step + 1)
+    for i in unrolled(_SCORES):
+        scores[i] += small[i]
+
+
+@device
+def _exp(high: float, low: float) -> tuple[float, float]:
+    """`exp(high + low)` as two factors, since it may underflow where its product with a large value does not."""
+    first = _STEEP if high < _STEEP else high
+    rounded = first + low
+    factor = math.exp(rounded)
+    return factor + factor * (first - rounded + low), math.exp(minimum(high - _STEEP, f32(0)))
+
+
+@device
+def _store_decays(address: int, high: float, low: float) -> None:
+    first, second = _exp(high, low)
+    store_token_vector(address, first)
+    store_token_vector(address + TOKEN_VECTOR_BYTES, second)
+
+
+@device
+def _decay_scores(smem: Bf16x6Smem, scores: Registers, slot: int, gates: Gates) -> None:
+    """With one decay for each token: decay and weight the scores, and store the consumers' vectors.
+
+    g is summed as a high and a low part, so that the difference of two is accurate however large they are.
+    """
+    traits, token = smem.traits, lane() & CHUNK - 1
+    log_decay = _LOWEST if gates.g < _LOWEST else gates.g
+    rounded = log_decay + _ROUNDER - _ROUNDER
+    high, low = cumsum(rounded, token), cumsum(log_decay - rounded, token)
+    weight_later = gates.weight + gates.carry if traits.rotates else gates.weight
+    _store_decays(slot + smem.decay, high, low)
+    _store_decays(slot + smem.decay_to_end, shfl_idx(high, CHUNK - 1) - high, shfl_idx(low, CHUNK - 1) - low)
+    store_token_vector(slot + smem.weight, weight_later)
+    for i in unrolled(FRAGMENT):
+        if i >> 1 != 2:  # that quarter is wholly above the diagonal
+            t, s = TILE.row(i), TILE.column(i)
+            first, second = _exp(shfl_idx(high, t) - shfl_idx(high, s), shfl_idx(low, t) - shfl_idx(low, s))
+            weight = shfl_idx(weight_later, s)
+            if traits.rotates:
+                own = shfl_idx(gates.weight, s)
+                weight = own if s == t else weight
+            scores[_QK + i] = scores[_QK + i] * weight * first * second
+            scores[_AB + i] = -scores[_AB + i] * weight * first * second
+
+
+@device
+def _store_scores(smem: Bf16x6Smem, scores: Registers, slot: int) -> None:
+    """Mask and store the matrices. Aqk's diagonal goes into a vector, and the inverse is stored without its own."""
+    traits, split, L = smem.traits, smem.split, part(scores, _AB)
+    if traits.outputs:
+        for i in unrolled(FRAGMENT):
+            if TILE.row(i) == TILE.column(i):
+                SINGLE.write(slot + smem.diagonal + 4 * token_slot(TILE.row(i)), scores[_QK + i])
+        TILE.tril(part(scores, _QK), -1)
+        split.store_matrix(slot + smem.Aqk, part(scores, _QK))
+    if traits.rwkv:
+        TILE.tril(part(scores, _AK), -1)
+        split.store_matrix(slot + smem.Aak, part(scores, _AK))
+        if traits.outputs:
+            TILE.tril(part(scores, _QB), 0)
+            split.store_matrix(slot + smem.Aqb, part(scores, _QB))
+    if traits.dplr:
+        TILE.scale(L, _DOWN2)
+        solve_tril(L, slot + smem.inverse)
+        TILE.tril(L, -1)
+        TILE.scale(L, _UP)
+        syncwarp()
+        split.store_matrix(slot + smem.inverse, L)
+
+
+# The consumers' step
+
+
+@device
+def _load_values(smem: Bf16x6Smem, values: Registers, tile: int, row: int) -> None:
+    """The `TILE` of v.T or z.T from the block's `row` on."""
+    for i in unrolled(FRAGMENT):
+        values[i] = SINGLE.read(smem.value_tile.address(tile, TILE.column(i), row + TILE.row(i)))
+
+
+@device
+def _mul_tokens(acc: Registers, vectors: int, count: int) -> None:
+    """Multiply a `TILE`'s columns by each of `count` vectors in shared memory."""
+    vector = TILE.column_vector()
+    for n in unrolled(count):
+        load_token_vector(vector, vectors + n * TOKEN_VECTOR_BYTES)
+        TILE.mul_columns(acc, vector)
+
+
+@device
+def _too_large(values: Registers) -> bool:
+    largest = abs(values[0])
+    for i in unrolled(FRAGMENT - 1):
+        largest = maximum(largest, abs(values[i + 1]))
+    return largest > _LARGEST
+
+
+@device
+def chunk_step(smem: Bf16x6Smem, h: Registers, o: Registers, slot: int, row: int, scale: float, D: float) -> bool:
+    """Take the warp's 16 rows of h through one chunk, and give their outputs. Returns whether they need the retry."""
+    traits, split, k_steps = smem.traits, smem.split, smem.block_k // 16
+    v, u, product, vector = TILE.registers(), TILE.registers(), TILE.registers(), TILE.column_vector()
+    v_operand, operand, b = registers(split.words, u32), registers(split.words, u32), registers(split.words, u32)
+
+    # Inter-chunk: read the state as it was at the chunk's start
+    TILE.zero(o)
+    TILE.zero(u)
+    for k_step in unrolled(k_steps):
+        split.to_planes(operand, part(h, FRAGMENT * k_step), FRAGMENT)
+        if traits.outputs:
+            split.add_square(o, operand, slot + smem.q, k_step, False)
+        if traits.dplr:
+            split.add_square(u, operand, slot + (smem.a if traits.rwkv else smem.k), k_step, False)
+    if not traits.per_key_decay:
+        _mul_tokens(o, slot + smem.decay, 2)
+        _mul_tokens(u, slot + smem.decay, 2)
+
+    # WY form: solve for v_new, which replaces v, or for RWKV-7's u
+    _load_values(smem, v, slot + smem.v, row)
+    TILE.scale(v, _UP)
+    if traits.delta:
+        for i in unrolled(FRAGMENT):
+            v[i] -= u[i] * _DOWN2
+        split.to_planes(operand, v, FRAGMENT)
+        split.add_matrix(v, operand, slot + smem.inverse, _DOWN)
+    split.to_planes(v_operand, v, FRAGMENT)
+    failed = _too_large(v)
+    if traits.rwkv:
+        split.add_matrix(u, v_operand, slot + smem.Aak, f32(1))
+        TILE.scale(u, _DOWN2)
+        split.to_planes(operand, u, FRAGMENT)
+        split.add_matrix(u, operand, slot + smem.inverse, _DOWN)
+        split.to_planes(operand, u, FRAGMENT)
+        failed |= _too_large(u)
+
+    # Intra-chunk
+    if traits.outputs:
+        split.add_matrix(o, v_operand, slot + smem.Aqk, f32(1))
+        if traits.rwkv:
+            split.add_matrix(o, operand, slot + smem.Aqb, f32(1))
+        load_token_vector(vector, slot + smem.diagonal)
+        for i in unrolled(FRAGMENT):
+            o[i] = (o[i] + vector[TILE.column_slot(i)] * v[i]) * scale * _DOWN3
+            if traits.skips:
+                o[i] += D * (v[i] * _DOWN)
+        failed |= not_finite(o, FRAGMENT)
+        if traits.gated:
+            _load_values(smem, product, slot + smem.z, row)
+            for i in unrolled(FRAGMENT):
+                o[i] *= _silu(product[i])
+
+    # Update the state
+    if traits.per_key_decay:
+        for k_step in unrolled(k_steps):
+            split.add_square(part(h, FRAGMENT * k_step), v_operand, slot + smem.k, k_step, True)
+            if traits.rwkv:
+                split.add_square(part(h, FRAGMENT * k_step), operand, slot + smem.b, k_step, True)
+        decay_per_key(smem, h, slot)
+    else:
+        _mul_tokens(v, slot + smem.weight, 1)
+        failed |= _too_large(v)
+        _mul_tokens(v, slot + smem.decay_to_end, 2)
+        split.to_planes(operand, v, FRAGMENT)
+        last = slot + smem.decay + 4 * token_slot(CHUNK - 1)
+        decay, steep = SINGLE.read(last), SINGLE.read(last + TOKEN_VECTOR_BYTES)
+        if steep != f32(1):
+            smem.H.scale(h, steep)
+        for k_step in unrolled(k_steps):
+            split.load_square(b, slot + smem.k, k_step, True)
+            split.multiply(product, operand, b)
+            for i in unrolled(FRAGMENT):
+                h[FRAGMENT * k_step + i] = h[FRAGMENT * k_step + i] * decay + product[i]
+    return failed
+
+
+def build(layout: Bf16x6Layout) -> Any:
+    smem, chunks, block_v = Bf16x6Smem.of(layout), layout.chunks, layout.block_v
+    traits, lane_pairs = smem.traits, max(layout.block_k // 2 // LANES, 1)
+    state = ThreadState(traits, rows=2, row_step=8, run=2, runs=layout.block_k // 8, run_step=8)
+    full_barriers, empty_barriers, slot_threads = 1, 1 + chunks, LANES * (1 + layout.state_warps)
+    wait_for_loads = memory.cp_async_wait(0)
+
+    @device
+    def producer(tokens: Tokens, states: States, sizes: Sizes, block: Block, count: int, retry: Retry) -> None:
+        chunk, slot, dt_bias = warp(), smem.slot(0, warp()), traits.head_constants(tokens, block)[0]
+        gate_words, scores = registers(GATE_WORDS, u32), registers(_SCORES, f32)
+        if traits.rotates:  # noqa: SIM102 (the outer test is folded away)
+            if chunk == 0:
+                for n in unrolled(smem.pairs // LANES):
+                    pair = i32(LANES * n + lane())
+                    SINGLE.write(slot + smem.phases + 4 * pair, state.load_phase(states, sizes, block, pair))
+
+        while chunk < count:
+            # Load the chunk, once the consumers have left the slot
+            token = i32(CHUNK * chunk + (lane() & CHUNK - 1))
+            traits.fetch_gates(gate_words, tokens, block, token)
+            if chunk >= chunks:
+                bar_sync(empty_barriers + warp(), slot_threads)
+            load_chunk(smem, tokens, sizes, block, slot, i32(CHUNK * chunk))
+            memory.cp_async_commit()
+            gates = traits.gates(gate_words, dt_bias, token < block.length)
+            wait_for_loads()
+            syncwarp()
+
+            # Rotate or decay the keys, in float32
+            if traits.rotates:
+                if chunk > 0:
+                    bar_sync(smem.phase_barriers + warp(), 2 * LANES)
+                _rotate(smem, slot, gates.dt, sizes.pairs)
+            if traits.per_key_decay:  # noqa: SIM102
+                if _decay_keys(smem, slot):
+                    set_flag(retry)
+            syncwarp()
+
+            # Split them, and work out the chunk's matrices
+            _split_and_score(smem, scores, slot)
+            if not traits.per_key_decay:
+                _decay_scores(smem, scores, slot, gates)
+            _store_scores(smem, scores, slot)
+            bar_arrive(full_barriers + warp(), slot_threads)
+            chunk = i32(chunk + chunks)
+
+        # The producer whose chunk would be next gets the final phases
+        if traits.rotates:  # noqa: SIM102
+            if chunk == count:
+                if chunk > 0:
+                    bar_sync(smem.phase_barriers + warp(), 2 * LANES)
+                if block.tile == 0:
+                    for n in unrolled(lane_pairs):
+                        pair = i32(LANES * n + lane())
+                        phase = SINGLE.read(slot + smem.phases + 4 * pair) if pair < sizes.pairs else f32(0)
+                        state.store_pair(phase, tokens, states, sizes, block, pair)
+
+    @device
+    def consumer(
+        tokens: Tokens, states: States, sizes: Sizes, block: Block, count: int, scale: float, retry: Retry
+    ) -> None:
+        first_row, D = i32(WARP_ROWS * (warp() - chunks)), traits.head_constants(tokens, block)[1]
+        row, h, o = i32(block.tile * block_v + first_row + TILE.row(0)), smem.H.registers(), TILE.registers()
+        state.load(h, tokens, states, sizes, block, row, TILE.column(0))
+        smem.H.scale(h, _UP2)
+        target, strides = opaque(at_token(tokens.o, block, TILE.column(0), block.head, row)), tokens.o.strides
+        index, failed = i32(0), False
+        for chunk in range(count):
+            bar_sync(full_barriers + index, slot_threads)
+            failed |= chunk_step(smem, h, o, smem.slot(0, index), first_row, scale, D)
+            if chunk + chunks < count:
+                bar_arrive(empty_barriers + index, slot_threads)
+            index = i32(index + 1 if index + 1 < chunks else 0)
+            if traits.outputs:
+                tokens_left = i32(block.length - CHUNK * chunk - TILE.column(0))
+                for i in unrolled(FRAGMENT):
+                    token, below = TILE.column_offset(TILE.column_slot(i)), 8 * TILE.row_slot(i)
+                    if (token < tokens_left) & (row + below < sizes.dim_v):
+                        _output.write(target + token * strides[1] + below * strides[3], o[i])
+                target += CHUNK * strides[1]
+        if failed or not_finite(h, smem.H.count):
+            set_flag(retry)
+        smem.H.scale(h, _DOWN2)
+        state.store(h, tokens, states, sizes, block, row, i32(opaque(TILE.column(0))))
+
+    @cuda.jit(launch_bounds=(layout.threads, 1))
+    def chunk_fwd_bf16x6(
+        tokens: Tokens, states: States, varlen: Varlen, sizes: Sizes, scale: F32, retry: Retry
+    ) -> None:
+        check_and_pad(varlen)
+        clear_flag(retry)
+        block = locate(varlen, sizes, traits.summary)
+        count = divide(block.length + CHUNK - 1, CHUNK)[0]
+        if warp() < chunks:
+            producer(tokens, states, sizes, block, count, retry)
+        else:
+            consumer(tokens, states, sizes, block, count, scale, retry)
+
+    return chunk_fwd_bf16x6
