@@ -125,10 +125,11 @@ def long_sequence(state: State) -> None:
     _run(state, getattr(nk, state["op"]), _MODELS[state["op"]](state))
 
 
-@benchmark(axes={"op": list(_MODELS), "shape": [MAMBA]})
+@benchmark(axes={"op": list(_MODELS), "shape": [MAMBA]}, target=Target("float32 recurrences", floor=0.16, goal=0.3))
 def float32(state: State) -> None:
-    state.copy_peer()
-    _run(state, getattr(nk, state["op"]), _MODELS[state["op"]](state, "float32"))
+    op, make = getattr(nk, state["op"]), _MODELS[state["op"]]
+    state.peer("our bfloat16", lambda: functools.partial(op, *make(state)))
+    _run(state, op, make(state, "float32"))
 
 
 @benchmark(axes={"op": list(_MODELS), "shape": ["256x1x32x128x64"]})

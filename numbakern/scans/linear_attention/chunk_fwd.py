@@ -41,6 +41,7 @@ from numbakern.scans.linear_attention.chunk_prepare import (
     load_chunk,
     prepare_per_key_decay,
     prepare_scalar_decay,
+    rotate_tile,
 )
 from numbakern.scans.linear_attention.chunk_tiles import (
     FRAGMENT,
@@ -48,7 +49,6 @@ from numbakern.scans.linear_attention.chunk_tiles import (
     SHRINK,
     SINGLE,
     TILE,
-    TokenTile,
     load_token_vector,
 )
 from numbakern.scans.linear_attention.gates import GATE_WORDS
@@ -65,18 +65,6 @@ _O_AND_U = Accumulator(2 * WARP_ROWS, CHUNK)
 """The two tiles that read the state, one above the other."""
 
 # The producers' rotation of q and k, for Mamba-3. A lane has one pair of keys in each 32.
-
-
-@device
-def _rotate_tile(keys: TokenTile, tile: int, pair: int, sines: Registers, cosines: Registers) -> None:
-    values = registers(2 * CHUNK, f32)
-    for t in unrolled(CHUNK):
-        keys.pair.load(part(values, 2 * t), keys.address(tile, t, 2 * pair))
-    for t in unrolled(CHUNK):
-        first, second = values[2 * t], values[2 * t + 1]
-        values[2 * t] = first * cosines[t] - second * sines[t]
-        values[2 * t + 1] = first * sines[t] + second * cosines[t]
-        keys.pair.store(keys.address(tile, t, 2 * pair), part(values, 2 * t))
 
 
 @device
@@ -97,9 +85,9 @@ def _rotate_pair(smem: ChunkSmem, phase: float, slot: int, chunk: int, dt: float
     if pair < pairs:
         for t in unrolled(CHUNK):
             sines[t], cosines[t] = libdevice.fast_sinf(start + within[t]), libdevice.fast_cosf(start + within[t])
-        _rotate_tile(smem.key_tile, slot + smem.k, pair, sines, cosines)
+        rotate_tile(smem.key_tile, slot + smem.k, pair, sines, cosines)
         if smem.traits.outputs:
-            _rotate_tile(smem.key_tile, slot + smem.q, pair, sines, cosines)
+            rotate_tile(smem.key_tile, slot + smem.q, pair, sines, cosines)
     return smem.traits.phases.wrap(end)
 
 

@@ -8,12 +8,13 @@
 The delta rule and RWKV-7 use the WY form, as there. A block takes `block_v` rows of one head's state:
 
 - Each of `chunks` producer warps owns one slot, and takes every `chunks`-th chunk. It loads the tiles by `cp.async`,
-  rotates or decays the keys, splits them into planes in place, and works out Aqk, the inverse and the decays.
-- `state_warps` consumers hold 16 rows of h each, split as they are read. They go round the slots, and store o.
+  rotates or decays the keys, splits them into planes in place, works out Aqk, the inverse and the decays,
+  and stores the outputs.
+- `state_warps` consumers hold 16 rows of h each, split as they are read. They go round the slots.
 
 A slot has a named barrier for when it is full, and one for when it is empty. The split's guards are these:
 
-- Every product covers 16 of K, starts from zero, and is added to its sum in float32. So h never passes through the
+- Each product of the top planes covers 16 of K, and is added to its sum in float32. So h never passes through the
   tensor core's truncating accumulator. Nor does a token's own term, which is all that counts under a steep decay.
 - Operands are scaled up by `_UP`, so that even a subnormal float32 splits exactly. h and the scores carry that factor
   twice, and o three times.
@@ -33,8 +34,15 @@ from numbakern.ptx import memory, mma
 from numbakern.ptx.arithmetic import divide, maximum, minimum, opaque, reciprocal
 from numbakern.ptx.sync import bar_arrive, bar_sync
 from numbakern.ptx.warp import LANES, lane, shfl_idx, syncwarp, warp
-from numbakern.scans.linear_attention.access import Block, at_token, locate
-from numbakern.scans.linear_attention.chunk_prepare import ChunkSmem, cumsum, decay_per_key, load_chunk, solve_tril
+from numbakern.scans.linear_attention.access import Block, locate
+from numbakern.scans.linear_attention.chunk_prepare import (
+    ChunkSmem,
+    cumsum,
+    decay_per_key,
+    load_chunk,
+    rotate_tile,
+    solve_tril,
+)
 from numbakern.scans.linear_attention.chunk_tiles import (
     FRAGMENT,
     PAIR,
@@ -62,8 +70,9 @@ from numbakern.scans.linear_attention.params import Retry, Sizes, States, Tokens
 from numbakern.scans.linear_attention.state import ThreadState, clear_flag, not_finite, set_flag
 from numbakern.scans.varlen import Varlen
 from numbakern.scans.varlen_device import check_and_pad
+from numbakern.tiles.accumulator import Accumulator
 from numbakern.tiles.activations import activation_function
-from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.elements import fill
 from numbakern.tiles.split import Split
 
 _UP, _DOWN = f32(2.0**16), f32(2.0**-16)
@@ -80,9 +89,9 @@ _WORDS = FRAGMENT // 2
 """A thread's words of one plane of a `TILE`."""
 _QK, _QB, _AK, _AB, _SCORES = (FRAGMENT * i for i in range(5))
 """A producer's scores. The delta rule's k @ k.T takes the place of a @ b.T."""
+_TWO_TILES = Accumulator(WARP_ROWS, 2 * CHUNK)
 
 _silu = activation_function("silu", dtypes.FLOAT32)
-_output = Elements(dtypes.FLOAT32)
 _ldmatrix, _ldmatrix_trans = mma.ldmatrix(), mma.ldmatrix(transposed=True)
 
 
@@ -141,19 +150,35 @@ class Planes(Split):
             store_shared(matrix + plane * MATRIX_BYTES + 16 * lane(), part(b, _WORDS * plane))
 
     @device
-    def multiply(self, product: Registers, a: Registers, b: Registers) -> None:
-        """`product = a @ b`."""
-        TILE.zero(product)
-        for n in unrolled(2):
-            self.mma(part(product, 4 * n), a, _WORDS, part(b, 2 * n), _WORDS)
+    def multiply(self, acc: Registers, small: Registers, a: Registers, a_stride: int, b: Registers, count: int) -> None:
+        """`acc + small += a @ b`, for `count` tiles side by side. Two keep the tensor core busy; one waits on itself.
+
+        The top planes' product goes into `acc` and the rest into `small`, which may be the same registers.
+        """
+        for product in unrolled(self.products):
+            for n in unrolled(2 * count):
+                a_words = part(a, (n >> 1) * a_stride + _WORDS * self.a_plane(product))
+                b_words = part(b, (n >> 1) * self.words + _WORDS * self.b_plane(product) + 2 * (n & 1))
+                if product < self.products - 1:
+                    self._mma(part(small, 4 * n), a_words, b_words)
+                else:
+                    self._mma(part(acc, 4 * n), a_words, b_words)
 
     @device
-    def add_square(self, acc: Registers, a: Registers, tile: int, k_step: int, by_token: bool) -> None:
-        """`acc += a @ square.T`, or `by_token` `acc += a @ square`."""
-        b, product = registers(self.words, u32), TILE.registers()
-        self.load_square(b, tile, k_step, by_token)
-        self.multiply(product, a, b)
-        TILE.add(acc, product)
+    def add_step(self, acc: Registers, small: Registers, a: Registers, a_stride: int, b: Registers, count: int) -> None:
+        """`multiply` as one step of a long sum. Alone, the top planes' product has few bits to be truncated."""
+        top = _TWO_TILES.registers()
+        _TWO_TILES.zero(top)
+        self.multiply(top, small, a, a_stride, b, count)
+        for i in unrolled(FRAGMENT * count):
+            acc[i] += top[i]
+
+    @device
+    def add_scores(self, acc: Registers, small: Registers, readers: Registers, writers: Registers) -> None:
+        """`acc + small += readers @ writers.T`."""
+        b = registers(self.words, u32)
+        self.transpose(b, writers)
+        self.add_step(acc, small, readers, 0, b, 1)
 
     @device
     def add_matrix(self, acc: Registers, a: Registers, matrix: int, factor: float) -> None:
@@ -161,24 +186,10 @@ class Planes(Split):
         b, product = registers(self.words, u32), TILE.registers()
         for plane in unrolled(self.planes):
             load_shared(part(b, _WORDS * plane), matrix + plane * MATRIX_BYTES + 16 * lane())
-        self.multiply(product, a, b)
+        TILE.zero(product)
+        self.multiply(product, product, a, 0, b, 1)
         for i in unrolled(FRAGMENT):
             acc[i] += factor * product[i]
-
-    @device
-    def add_scores(self, large: Registers, small: Registers, readers: Registers, writers: Registers) -> None:
-        """`large + small += readers @ writers.T`. Alone, the top planes' product has few bits to be truncated."""
-        b, top = registers(self.words, u32), TILE.registers()
-        self.transpose(b, writers)
-        TILE.zero(top)
-        for product in unrolled(self.products):
-            for n in unrolled(2):
-                a_words, b_words = _WORDS * self.a_plane(product), _WORDS * self.b_plane(product) + 2 * n
-                if product < self.products - 1:
-                    self._mma(part(small, 4 * n), part(readers, a_words), part(b, b_words))
-                else:
-                    self._mma(part(top, 4 * n), part(readers, a_words), part(b, b_words))
-        TILE.add(large, top)
 
 
 @dataclass(frozen=True)
@@ -196,17 +207,10 @@ class Bf16x6Smem(Bf16x6Layout, ChunkSmem):
 
 
 @device
-def _rotate_pair(keys: TokenTile, phases: Any, tile: int, token: int, pair: int, phase: float) -> None:
-    values = registers(2, f32)
-    PAIR.load(values, keys.address(tile, token, 2 * pair))
-    values[0], values[1] = phases.rotate(values[0], values[1], phase)
-    PAIR.store(keys.address(tile, token, 2 * pair), values)
-
-
-@device
 def _rotate(smem: Bf16x6Smem, slot: int, dt: float, pairs: int) -> None:
     """Mamba-3: rotate q and k, and pass the phases on to the next producer. Lane t has the `dt` of token t."""
     phases, within = smem.traits.phases, registers(CHUNK * (smem.pairs // LANES), f32)
+    sines, cosines = registers(CHUNK, f32), registers(CHUNK, f32)
     following = divide(warp() + 1, smem.chunks)[1]
     for n in unrolled(smem.pairs // LANES):
         pair = i32(LANES * n + lane())
@@ -221,26 +225,29 @@ def _rotate(smem: Bf16x6Smem, slot: int, dt: float, pairs: int) -> None:
         pair = i32(LANES * n + lane())
         if pair < pairs:
             for t in unrolled(CHUNK):
-                _rotate_pair(smem.key_tile, phases, slot + smem.k, t, pair, within[CHUNK * n + t])
-                if smem.traits.outputs:
-                    _rotate_pair(smem.key_tile, phases, slot + smem.q, t, pair, within[CHUNK * n + t])
+                cosines[t], sines[t] = phases.rotate(f32(1), f32(0), within[CHUNK * n + t])
+            rotate_tile(smem.key_tile, slot + smem.k, pair, sines, cosines)
+            if smem.traits.outputs:
+                rotate_tile(smem.key_tile, slot + smem.q, pair, sines, cosines)
 
 
 @device
-def _rescale(address: int, decay: Registers, divides: bool) -> bool:
-    """Multiply two keys by their `decay`, or divide them. Returns whether either underflows."""
-    values, lost = registers(2, f32), False
-    PAIR.load(values, address)
-    for i in unrolled(2):
+def _rescale(keys: TokenTile, tile: int, key: int, decays: Registers, divides: bool) -> bool:
+    """Multiply two keys of each token by their `decays`, or divide them. Returns whether any underflows."""
+    values, lost = registers(2 * CHUNK, f32), False
+    for t in unrolled(CHUNK):
+        PAIR.load(part(values, 2 * t), keys.address(tile, t, key))
+    for i in unrolled(2 * CHUNK):
         if divides:
-            inverse = reciprocal(decay[i])
+            inverse = reciprocal(decays[i])
             scaled = values[i] * inverse
-            scaled += inverse * (values[i] - scaled * decay[i])
+            scaled += inverse * (values[i] - scaled * decays[i])
         else:
-            scaled = values[i] * decay[i]
+            scaled = values[i] * decays[i]
         lost |= (abs(scaled) < _SMALLEST_NORMAL) & (values[i] != f32(0))
         values[i] = scaled
-    PAIR.store(address, values)
+    for t in unrolled(CHUNK):
+        PAIR.store(keys.address(tile, t, key), part(values, 2 * t))
     return lost
 
 
@@ -251,22 +258,21 @@ def _decay_keys(smem: Bf16x6Smem, slot: int) -> bool:
     The decay is a running product, so the ratio of two has only the rounding errors of the tokens between them.
     """
     traits, keys, lost = smem.traits, smem.key_tile, False
-    logs, decay, key = registers(2 * CHUNK, f32), registers(2, f32), i32(2 * lane())
+    before, key = registers(2 * CHUNK + 2, f32), i32(2 * lane())
+    after = part(before, 2)
     while key < smem.block_k:
+        fill(before, 2, f32(1))
         for t in unrolled(CHUNK):
-            smem.decay_tile.pair.load(part(logs, 2 * t), smem.decay_tile.address(slot + smem.log_decay, t, key))
-        fill(decay, 2, f32(1))
-        for t in unrolled(CHUNK):
-            if traits.rwkv:
-                lost |= _rescale(keys.address(slot + smem.a, t, key), decay, False)
-            for i in unrolled(2):
-                decay[i] *= math.exp(logs[2 * t + i])
-            lost |= _rescale(keys.address(slot + smem.k, t, key), decay, True)
-            if traits.outputs:
-                lost |= _rescale(keys.address(slot + smem.q, t, key), decay, False)
-            if traits.rwkv:
-                lost |= _rescale(keys.address(slot + smem.b, t, key), decay, True)
-        PAIR.store(slot + smem.decay + 4 * key, decay)
+            smem.decay_tile.pair.load(part(after, 2 * t), smem.decay_tile.address(slot + smem.log_decay, t, key))
+        for i in unrolled(2 * CHUNK):
+            after[i] = before[i] * math.exp(after[i])
+        PAIR.store(slot + smem.decay + 4 * key, part(before, 2 * CHUNK))
+        lost |= _rescale(keys, slot + smem.k, key, after, True)
+        if traits.rwkv:
+            lost |= _rescale(keys, slot + smem.b, key, after, True)
+            lost |= _rescale(keys, slot + smem.a, key, before, False)
+        if traits.outputs:
+            lost |= _rescale(keys, slot + smem.q, key, after, False)
         key = i32(key + 2 * LANES)
     return lost
 
@@ -393,21 +399,60 @@ def _too_large(values: Registers) -> bool:
 
 
 @device
-def chunk_step(smem: Bf16x6Smem, h: Registers, o: Registers, slot: int, row: int, scale: float, D: float) -> bool:
-    """Take the warp's 16 rows of h through one chunk, and give their outputs. Returns whether they need the retry."""
-    traits, split, k_steps = smem.traits, smem.split, smem.block_k // 16
-    v, u, product, vector = TILE.registers(), TILE.registers(), TILE.registers(), TILE.column_vector()
-    v_operand, operand, b = registers(split.words, u32), registers(split.words, u32), registers(split.words, u32)
+def _read_state(smem: Bf16x6Smem, o_and_u: Registers, h: Registers, slot: int) -> None:
+    """`h @ q.T`, and `h @ k.T` or `h @ a.T`. Where only one is wanted, the two tiles take alternate steps of it."""
+    traits, split, small = smem.traits, smem.split, _TWO_TILES.registers()
+    a, b = registers(2 * split.words, u32), registers(2 * split.words, u32)
+    solved = slot + (smem.a if traits.rwkv else smem.k)
+    _TWO_TILES.zero(o_and_u)
+    _TWO_TILES.zero(small)
+    for k_step in unrolled(smem.block_k // 16):
+        if traits.outputs and traits.dplr:
+            split.to_planes(a, part(h, FRAGMENT * k_step), FRAGMENT)
+            split.load_square(b, slot + smem.q, k_step, False)
+            split.load_square(part(b, split.words), solved, k_step, False)
+            split.add_step(o_and_u, small, a, 0, b, 2)
+        elif traits.outputs or traits.dplr:
+            words = (k_step & 1) * split.words
+            split.to_planes(part(a, words), part(h, FRAGMENT * k_step), FRAGMENT)
+            split.load_square(part(b, words), solved if traits.dplr else slot + smem.q, k_step, False)
+            if k_step & 1:
+                split.add_step(o_and_u, small, a, split.words, b, 2)
+    if traits.outputs and traits.dplr:
+        _TWO_TILES.add(o_and_u, small)
+    else:
+        for i in unrolled(FRAGMENT):
+            both = (o_and_u[i] + (small[i] + small[FRAGMENT + i])) + o_and_u[FRAGMENT + i]
+            o_and_u[i] = o_and_u[FRAGMENT + i] = both
+
+
+@device
+def _write_state(smem: Bf16x6Smem, h: Registers, decay: float, values: Registers, keys: int) -> None:
+    """`h = decay * h + values @ keys`."""
+    split, product = smem.split, _TWO_TILES.registers()
+    b = registers(2 * split.words, u32)
+    for n in unrolled(smem.block_k // 32):
+        for i in unrolled(2):
+            split.load_square(part(b, i * split.words), keys, 2 * n + i, True)
+        _TWO_TILES.zero(product)
+        split.multiply(product, product, values, 0, b, 2)
+        for i in unrolled(_TWO_TILES.count):
+            h[_TWO_TILES.count * n + i] = decay * h[_TWO_TILES.count * n + i] + product[i]
+
+
+@device
+def chunk_step(smem: Bf16x6Smem, h: Registers, slot: int, row: int, scale: float, D: float) -> bool:
+    """Take the warp's 16 rows of h, which start at the block's `row`, through one chunk.
+
+    The outputs replace those columns of v in shared memory. Returns whether they need the retry.
+    """
+    traits, split = smem.traits, smem.split
+    o_and_u, v, weighted = _TWO_TILES.registers(), TILE.registers(), TILE.registers()
+    o, u = o_and_u, part(o_and_u, FRAGMENT)
+    v_operand, operand = registers(split.words, u32), registers(split.words, u32)
 
     # Inter-chunk: read the state as it was at the chunk's start
-    TILE.zero(o)
-    TILE.zero(u)
-    for k_step in unrolled(k_steps):
-        split.to_planes(operand, part(h, FRAGMENT * k_step), FRAGMENT)
-        if traits.outputs:
-            split.add_square(o, operand, slot + smem.q, k_step, False)
-        if traits.dplr:
-            split.add_square(u, operand, slot + (smem.a if traits.rwkv else smem.k), k_step, False)
+    _read_state(smem, o_and_u, h, slot)
     if not traits.per_key_decay:
         _mul_tokens(o, slot + smem.decay, 2)
         _mul_tokens(u, slot + smem.decay, 2)
@@ -430,43 +475,44 @@ def chunk_step(smem: Bf16x6Smem, h: Registers, o: Registers, slot: int, row: int
         split.to_planes(operand, u, FRAGMENT)
         failed |= _too_large(u)
 
-    # Intra-chunk
-    if traits.outputs:
-        split.add_matrix(o, v_operand, slot + smem.Aqk, f32(1))
-        if traits.rwkv:
-            split.add_matrix(o, operand, slot + smem.Aqb, f32(1))
-        load_token_vector(vector, slot + smem.diagonal)
-        for i in unrolled(FRAGMENT):
-            o[i] = (o[i] + vector[TILE.column_slot(i)] * v[i]) * scale * _DOWN3
-            if traits.skips:
-                o[i] += D * (v[i] * _DOWN)
-        failed |= not_finite(o, FRAGMENT)
-        if traits.gated:
-            _load_values(smem, product, slot + smem.z, row)
-            for i in unrolled(FRAGMENT):
-                o[i] *= _silu(product[i])
-
     # Update the state
     if traits.per_key_decay:
-        for k_step in unrolled(k_steps):
-            split.add_square(part(h, FRAGMENT * k_step), v_operand, slot + smem.k, k_step, True)
-            if traits.rwkv:
-                split.add_square(part(h, FRAGMENT * k_step), operand, slot + smem.b, k_step, True)
+        _write_state(smem, h, f32(1), v_operand, slot + smem.k)
+        if traits.rwkv:
+            _write_state(smem, h, f32(1), operand, slot + smem.b)
         decay_per_key(smem, h, slot)
     else:
-        _mul_tokens(v, slot + smem.weight, 1)
-        failed |= _too_large(v)
-        _mul_tokens(v, slot + smem.decay_to_end, 2)
-        split.to_planes(operand, v, FRAGMENT)
+        TILE.copy(weighted, v)
+        _mul_tokens(weighted, slot + smem.weight, 1)
+        failed |= _too_large(weighted)
+        _mul_tokens(weighted, slot + smem.decay_to_end, 2)
+        split.to_planes(operand, weighted, FRAGMENT)
         last = slot + smem.decay + 4 * token_slot(CHUNK - 1)
         decay, steep = SINGLE.read(last), SINGLE.read(last + TOKEN_VECTOR_BYTES)
         if steep != f32(1):
             smem.H.scale(h, steep)
-        for k_step in unrolled(k_steps):
-            split.load_square(b, slot + smem.k, k_step, True)
-            split.multiply(product, operand, b)
+        _write_state(smem, h, decay, operand, slot + smem.k)
+
+    if traits.outputs:
+        # Intra-chunk
+        split.add_matrix(o, v_operand, slot + smem.Aqk, f32(1))
+        if traits.rwkv:
+            split.add_matrix(o, operand, slot + smem.Aqb, f32(1))
+        diagonal, z = TILE.column_vector(), TILE.registers()
+        load_token_vector(diagonal, slot + smem.diagonal)
+        for i in unrolled(FRAGMENT):
+            o[i] = (o[i] + diagonal[TILE.column_slot(i)] * v[i]) * scale * _DOWN3
+            if traits.skips:
+                o[i] += D * (v[i] * _DOWN)
+        failed |= not_finite(o, FRAGMENT)
+
+        # Gate the output, and leave it for the producer
+        if traits.gated:
+            _load_values(smem, z, slot + smem.z, row)
             for i in unrolled(FRAGMENT):
-                h[FRAGMENT * k_step + i] = h[FRAGMENT * k_step + i] * decay + product[i]
+                o[i] *= _silu(z[i])
+        for i in unrolled(FRAGMENT):
+            SINGLE.write(smem.value_tile.address(slot + smem.v, TILE.column(i), row + TILE.row(i)), o[i])
     return failed
 
 
@@ -487,13 +533,18 @@ def build(layout: Bf16x6Layout) -> Any:
                     pair = i32(LANES * n + lane())
                     SINGLE.write(slot + smem.phases + 4 * pair, state.load_phase(states, sizes, block, pair))
 
-        while chunk < count:
-            # Load the chunk, once the consumers have left the slot
-            token = i32(CHUNK * chunk + (lane() & CHUNK - 1))
+        while True:
+            # Once the consumers have left the slot, store their outputs, and load the next chunk
+            first, row = i32(CHUNK * chunk), i32(block.tile * block_v)
+            token = i32(first + (lane() & CHUNK - 1))
             traits.fetch_gates(gate_words, tokens, block, token)
             if chunk >= chunks:
                 bar_sync(empty_barriers + warp(), slot_threads)
-            load_chunk(smem, tokens, sizes, block, slot, i32(CHUNK * chunk))
+                if traits.outputs:
+                    smem.value_tile.store(slot + smem.v, tokens.o, block, i32(first - CHUNK * chunks), row, sizes.dim_v)
+            if chunk >= count:
+                break
+            load_chunk(smem, tokens, sizes, block, slot, first)
             memory.cp_async_commit()
             gates = traits.gates(gate_words, dt_bias, token < block.length)
             wait_for_loads()
@@ -533,24 +584,15 @@ def build(layout: Bf16x6Layout) -> Any:
         tokens: Tokens, states: States, sizes: Sizes, block: Block, count: int, scale: float, retry: Retry
     ) -> None:
         first_row, D = i32(WARP_ROWS * (warp() - chunks)), traits.head_constants(tokens, block)[1]
-        row, h, o = i32(block.tile * block_v + first_row + TILE.row(0)), smem.H.registers(), TILE.registers()
+        row, h = i32(block.tile * block_v + first_row + TILE.row(0)), smem.H.registers()
         state.load(h, tokens, states, sizes, block, row, TILE.column(0))
         smem.H.scale(h, _UP2)
-        target, strides = opaque(at_token(tokens.o, block, TILE.column(0), block.head, row)), tokens.o.strides
         index, failed = i32(0), False
-        for chunk in range(count):
+        for _ in range(count):
             bar_sync(full_barriers + index, slot_threads)
-            failed |= chunk_step(smem, h, o, smem.slot(0, index), first_row, scale, D)
-            if chunk + chunks < count:
-                bar_arrive(empty_barriers + index, slot_threads)
+            failed |= chunk_step(smem, h, smem.slot(0, index), first_row, scale, D)
+            bar_arrive(empty_barriers + index, slot_threads)
             index = i32(index + 1 if index + 1 < chunks else 0)
-            if traits.outputs:
-                tokens_left = i32(block.length - CHUNK * chunk - TILE.column(0))
-                for i in unrolled(FRAGMENT):
-                    token, below = TILE.column_offset(TILE.column_slot(i)), 8 * TILE.row_slot(i)
-                    if (token < tokens_left) & (row + below < sizes.dim_v):
-                        _output.write(target + token * strides[1] + below * strides[3], o[i])
-                target += CHUNK * strides[1]
         if failed or not_finite(h, smem.H.count):
             set_flag(retry)
         smem.H.scale(h, _DOWN2)

@@ -8,8 +8,8 @@ with L strictly lower triangular. The UT transform of the WY form inverts `I - L
     delta rule:  L = -tril(k @ k.T * exp(g_i - g_j) * weight_j, -1)
     RWKV-7:      L = tril(a @ b.T * exp(g_(i-1) - g_j), -1), and likewise Aak and Aqb
 
-`chunk_fwd` and `chunk_bwd_values` both use it, and `chunk_fwd_bf16x6` its loads and its solver. Decays are kept as
-base-2 logarithms.
+`chunk_fwd` and `chunk_bwd_values` both use it, and `chunk_fwd_bf16x6` its loads, rotation and solver. Decays are
+kept as base-2 logarithms.
 """
 
 from dataclasses import dataclass
@@ -109,6 +109,19 @@ def load_chunk(smem: ChunkSmem, tokens: Tokens, sizes: Sizes, block: Block, slot
         smem.key_tile.load(slot + smem.b, tokens.b, block, first, block.group, zero, sizes.dim_k)
     if traits.rotates:
         smem.angle_tile.load(slot + smem.angles, tokens.angles, block, first, block.head, zero, sizes.pairs)
+
+
+@device
+def rotate_tile(keys: TokenTile, tile: int, pair: int, sines: Registers, cosines: Registers) -> None:
+    """Rotate one pair of keys in each token, for Mamba-3."""
+    values = registers(2 * CHUNK, f32)
+    for t in unrolled(CHUNK):
+        keys.pair.load(part(values, 2 * t), keys.address(tile, t, 2 * pair))
+    for t in unrolled(CHUNK):
+        first, second = values[2 * t], values[2 * t + 1]
+        values[2 * t] = first * cosines[t] - second * sines[t]
+        values[2 * t + 1] = first * sines[t] + second * cosines[t]
+        keys.pair.store(keys.address(tile, t, 2 * pair), part(values, 2 * t))
 
 
 @device

@@ -268,7 +268,7 @@ class Chunked(SegmentedKernel[ChunkedConfig]):
             elif view is not None and (name == "angles" or (name == "log_decay" and traits.per_key_decay)):
                 inputs[name] = aligned_operand(program, view, view.dtype)
         o = operands.o
-        if o.dtype in dtypes.HALVES and not o.vectorizable(VECTOR_BYTES // 2):
+        if not o.vectorizable(VECTOR_BYTES // o.dtype.itemsize):
             o = program.scratch(o.shape, o.dtype, aligned_rows=True)
         return operands._replace(o=o, inputs=operands.inputs._replace(**inputs))
 

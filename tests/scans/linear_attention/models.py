@@ -1,6 +1,7 @@
 """Inputs for the five ops, in the ranges that their models use, and the comparison with a float64 run."""
 
 import numpy as np
+import pytest
 
 import numbakern as nk
 from tests.support.checks import assert_close, epsilon, guarded, random, wide
@@ -42,6 +43,19 @@ def inputs(rng, model, dtype, batch=1, length=37, heads=2, keys=32, values=32, g
     log_decay = uniform(-0.1, 0, (*tokens, keys) if model == "keyed" else tokens)
     given = {"q": q.astype(dtype), "k": unit.astype(dtype), "v": v, "log_decay": log_decay}
     return given | ({"beta": uniform(0, 1)} if model == "delta" else {})
+
+
+def some(values, *usual):
+    """All of `values`, of which those that are not `usual` are exhaustive."""
+    return [value if value in usual else pytest.param(value, marks=pytest.mark.exhaustive) for value in values]
+
+
+def stand_ins(rng, model, dtype, batch, length, heads, keys, values):
+    """Arguments of a real size that take no memory."""
+    small = inputs(rng, model, dtype, length=1, heads=heads, keys=keys, values=values)
+    return {
+        name: np.empty((batch, length, *x.shape[2:]), x.dtype) if np.ndim(x) >= 3 else x for name, x in small.items()
+    }
 
 
 def each_part(function, state):

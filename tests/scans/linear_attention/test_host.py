@@ -8,7 +8,7 @@ import pytest
 import numbakern as nk
 from numbakern.base import hardware
 from numbakern.call.explain import program_of
-from tests.scans.linear_attention.models import BF16, OPS, expected, inputs, tokens_of, with_random_state
+from tests.scans.linear_attention.models import BF16, OPS, expected, inputs, stand_ins, tokens_of, with_random_state
 from tests.support.checks import assert_close
 from tests.support.compiling import compiled, float64_arithmetic
 
@@ -123,14 +123,6 @@ def test_packing_needs_a_batch_of_one(rng):
         nk.rwkv7(**inputs(rng, "rwkv7", np.float32, batch=2, length=3), cu_seqlens=[0, 3])
 
 
-def stand_ins(rng, model, dtype, batch, length, heads, keys, values):
-    """Arguments of a real size that take no memory."""
-    small = inputs(rng, model, dtype, length=1, heads=heads, keys=keys, values=values)
-    return {
-        name: np.empty((batch, length, *x.shape[2:]), x.dtype) if np.ndim(x) >= 3 else x for name, x in small.items()
-    }
-
-
 @pytest.mark.parametrize(
     ("card", "dtype", "sizes", "kernel", "segmented"),
     [
@@ -138,7 +130,9 @@ def stand_ins(rng, model, dtype, batch, length, heads, keys, values):
         (hardware.H100, BF16, (1, 65536, 4, 128, 128), "chunked", True),
         (hardware.H100, BF16, (64, 1, 32, 128, 128), "recurrent", False),
         (hardware.H100, BF16, (4, 4096, 32, 512, 128), "recurrent", False),
-        (hardware.H100, np.float32, (1, 65536, 4, 128, 128), "recurrent", True),
+        (hardware.H100, np.float32, (1, 65536, 4, 128, 128), "chunked_bf16x6", True),
+        (hardware.H100, np.float32, (64, 8, 32, 128, 128), "recurrent", False),
+        (hardware.RTX_4090, np.float32, (1, 65536, 4, 128, 128), "recurrent", True),
         (hardware.RTX_4090, BF16, (4, 4096, 32, 256, 256), "chunked", False),
         (hardware.T4, np.float16, (4, 4096, 32, 128, 128), "recurrent", False),
     ],

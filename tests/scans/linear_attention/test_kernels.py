@@ -16,6 +16,7 @@ from tests.scans.linear_attention.models import (
     each_part,
     expected,
     inputs,
+    some,
     tokens_of,
     with_random_state,
 )
@@ -23,11 +24,6 @@ from tests.support.checks import assert_close, wide
 
 SIZE = {"keys": 24, "values": 24}
 DTYPES = {"chunked": BF16, "recurrent": np.float32}
-
-
-def some(values, *usual):
-    """All of `values`, of which those that are not `usual` are exhaustive."""
-    return [value if value in usual else pytest.param(value, marks=pytest.mark.exhaustive) for value in values]
 
 
 @pytest.fixture(params=DTYPES)
