@@ -488,10 +488,8 @@ def chunk_step(smem: Bf16x6Smem, h: Registers, slot: int, row: int, scale: float
         _mul_tokens(weighted, slot + smem.decay_to_end, 2)
         split.to_planes(operand, weighted, FRAGMENT)
         last = slot + smem.decay + 4 * token_slot(CHUNK - 1)
-        decay, steep = SINGLE.read(last), SINGLE.read(last + TOKEN_VECTOR_BYTES)
-        if steep != f32(1):
-            smem.H.scale(h, steep)
-        _write_state(smem, h, decay, operand, slot + smem.k)
+        smem.H.scale(h, SINGLE.read(last + TOKEN_VECTOR_BYTES))  # mostly by 1, but a branch would cost more
+        _write_state(smem, h, SINGLE.read(last), operand, slot + smem.k)
 
     if traits.outputs:
         # Intra-chunk
