@@ -296,6 +296,12 @@ class ChunkedBf16x6(Chunked):
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         if hardware.capability not in ((8, 0), (9, 0), (10, 0)):
             return "this card's tensor cores are under six times as fast as its float32 units"
+        if (
+            problem.traits.per_key_decay
+            and not problem.traits.rwkv
+            and Recurrent().choose(problem, hardware).segments > 1
+        ):
+            return "a steep decay of one key needs the retry, which would take these few long sequences whole"
         return "the sequences are too short to fill a chunk" if problem.mean_length < CHUNK else None
 
     def _pipelines(self, problem: Problem, state_warps: int) -> Iterable[tuple[int, int]]:

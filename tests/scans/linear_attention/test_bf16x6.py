@@ -210,6 +210,12 @@ def test_it_is_the_choice_where_it_pays(rng, model, card):
     assert model == "mamba3" or program.scratch_bytes <= 256 * 4 * 64  # its 42 angles are copied, to align them
 
 
+def test_few_long_sequences_whose_keys_may_decay_steeply_stay_in_segments(rng):
+    given = stand_ins(rng, "keyed", F32, 1, 8192, 2, 64, 64)
+    choice = program_of(nk.linear_attention, (), given, hardware.H100).choices[-1]
+    assert choice.kernel.name == "recurrent" and choice.config.segments > 1
+
+
 @pytest.mark.parametrize("model", some(HEADS, "mamba2"))
 def test_the_usual_shapes_compile_cleanly(rng, model):
     binaries = compiled(hardware.H100, OPS[model], **stand_ins(rng, model, F32, 4, 1024, 64, *HEADS[model]))
