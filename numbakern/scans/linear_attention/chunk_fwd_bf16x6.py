@@ -448,21 +448,23 @@ def chunk_step(smem: Bf16x6Smem, h: Registers, slot: int, row: int, scale: float
     """
     traits, split = smem.traits, smem.split
     o_and_u, v, weighted = _TWO_TILES.registers(), TILE.registers(), TILE.registers()
-    o, u = o_and_u, part(o_and_u, FRAGMENT)
+    o, u, decay = o_and_u, part(o_and_u, FRAGMENT), TILE.column_vector()
     v_operand, operand = registers(split.words, u32), registers(split.words, u32)
 
     # Inter-chunk: read the state as it was at the chunk's start
     _read_state(smem, o_and_u, h, slot)
+    fill(decay, TILE.thread_columns, f32(1))
     if not traits.per_key_decay:
-        _mul_tokens(o, slot + smem.decay, 2)
-        _mul_tokens(u, slot + smem.decay, 2)
+        _mul_tokens(o, slot + smem.decay + TOKEN_VECTOR_BYTES, 1)
+        _mul_tokens(u, slot + smem.decay + TOKEN_VECTOR_BYTES, 1)
+        load_token_vector(decay, slot + smem.decay)  # this factor is applied by an FMA, which spares a rounding
 
     # WY form: solve for v_new, which replaces v, or for RWKV-7's u
     _load_values(smem, v, slot + smem.v, row)
     TILE.scale(v, _UP)
     if traits.delta:
         for i in unrolled(FRAGMENT):
-            v[i] -= u[i] * _DOWN2
+            v[i] -= u[i] * _DOWN2 * decay[TILE.column_slot(i)]
         split.to_planes(operand, v, FRAGMENT)
         split.add_matrix(v, operand, slot + smem.inverse, _DOWN)
     split.to_planes(v_operand, v, FRAGMENT)
@@ -493,13 +495,15 @@ def chunk_step(smem: Bf16x6Smem, h: Registers, slot: int, row: int, scale: float
 
     if traits.outputs:
         # Intra-chunk
-        split.add_matrix(o, v_operand, slot + smem.Aqk, f32(1))
+        o_intra, diagonal, z = TILE.registers(), TILE.column_vector(), TILE.registers()
+        fill(o_intra, FRAGMENT, f32(-0.0))  # to which the compiler need not add
+        split.add_matrix(o_intra, v_operand, slot + smem.Aqk, f32(1))
         if traits.rwkv:
-            split.add_matrix(o, operand, slot + smem.Aqb, f32(1))
-        diagonal, z = TILE.column_vector(), TILE.registers()
+            split.add_matrix(o_intra, operand, slot + smem.Aqb, f32(1))
         load_token_vector(diagonal, slot + smem.diagonal)
         for i in unrolled(FRAGMENT):
-            o[i] = (o[i] + diagonal[TILE.column_slot(i)] * v[i]) * scale * _DOWN3
+            o_intra[i] += diagonal[TILE.column_slot(i)] * v[i]
+            o[i] = (decay[TILE.column_slot(i)] * o[i] + o_intra[i]) * scale * _DOWN3
             if traits.skips:
                 o[i] += D * (v[i] * _DOWN)
         failed |= not_finite(o, FRAGMENT)

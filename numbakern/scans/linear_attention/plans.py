@@ -11,7 +11,7 @@ therefore run again, token by token, by a last launch whose blocks otherwise end
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
@@ -64,8 +64,6 @@ _OPERANDS = ("q", "k", "v", "z", "a", "b")
 _SHORTEST_CHUNKED = 4
 """The least mean length for the chunked kernel. Below it, the time goes on moving the state."""
 _SHORTEST_CHUNKED_SEGMENT, _SHORTEST_RECURRENT_SEGMENT = 256, 64
-_PIPELINES = ((4, 3), (3, 3), (2, 3), (1, 3))
-"""The chunked kernel's chunks and stages, best first."""
 _BUSY_THREADS = 512
 """The threads on a multiprocessor that hide the recurrent kernel's wait for each token's loads."""
 
@@ -211,6 +209,8 @@ class Chunked(SegmentedKernel[ChunkedConfig]):
     name = "chunked"
     kernel: ClassVar[KernelRef[Any]] = _CHUNKED_FWD
     takes: ClassVar[tuple[DType, ...]] = (dtypes.BFLOAT16, dtypes.FLOAT16)
+    pipelines: ClassVar[tuple[tuple[int, int], ...]] = ((4, 3), (3, 3), (2, 3), (1, 3))
+    """Its chunks and stages, best first."""
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         traits = problem.traits
@@ -247,13 +247,10 @@ class Chunked(SegmentedKernel[ChunkedConfig]):
     def _shapes(self, problem: Problem, hardware: Hardware) -> Iterator[ChunkedConfig]:
         most = _most_state_warps(problem)
         for warps in dict.fromkeys(_fewest_warps(problem.dim_v, count) for count in (most, most // 2)):
-            for chunks, stages in self._pipelines(problem, warps):
+            for chunks, stages in self.pipelines:
                 config = ChunkedConfig(warps, chunks, stages)
                 if self._layout(problem, problem.traits, config).shared.nbytes <= hardware.shared_per_block:
                     yield config
-
-    def _pipelines(self, problem: Problem, state_warps: int) -> Iterable[tuple[int, int]]:
-        return _PIPELINES
 
     def _layout(self, problem: Problem, traits: Traits, config: ChunkedConfig) -> ChunkLayout:
         keys = max(next_power_of_two(problem.dim_k), 32)
@@ -292,6 +289,8 @@ class ChunkedBf16x6(Chunked):
     name = "chunked_bf16x6"
     kernel = _CHUNKED_FWD_BF16X6
     takes = (dtypes.FLOAT32,)
+    pipelines = ((4, 1), (3, 1), (2, 1))
+    """A fifth producer would cost the consumers a third of their registers, and Mamba-3's phases need a second."""
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         if hardware.capability not in ((8, 0), (9, 0), (10, 0)):
@@ -302,13 +301,9 @@ class ChunkedBf16x6(Chunked):
             and Recurrent().choose(problem, hardware).segments > 1
         ):
             return "a steep decay of one key needs the retry, which would take these few long sequences whole"
-        return "the sequences are too short to fill a chunk" if problem.mean_length < CHUNK else None
-
-    def _pipelines(self, problem: Problem, state_warps: int) -> Iterable[tuple[int, int]]:
-        """As many producers as there are registers and named barriers for."""
-        warps = 12 if problem.dim_k <= MOST_KEYS // 2 else 8
-        most = min(warps - state_warps, 5 if problem.traits.rotates else 6)
-        return [(chunks, 1) for chunks in range(most, 1, -1)]
+        if min(problem.dim_k, problem.dim_v) < WARP_ROWS:
+            return "the state is smaller than a tensor core's tile"
+        return "the sequences are shorter than two chunks" if problem.mean_length < 2 * CHUNK else None
 
     def _layout(self, problem: Problem, traits: Traits, config: ChunkedConfig) -> ChunkLayout:
         return Bf16x6Layout(**vars(super()._layout(problem, traits, config)), planes=planes_for(problem.precision))
