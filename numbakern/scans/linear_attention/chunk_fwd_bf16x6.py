@@ -56,7 +56,7 @@ from numbakern.scans.linear_attention.chunk_tiles import (
     store_word,
     token_slot,
 )
-from numbakern.scans.linear_attention.gates import GATE_WORDS, Gates
+from numbakern.scans.linear_attention.gates import GATE_WORDS, Gates, Recurrence
 from numbakern.scans.linear_attention.layouts import (
     CHUNK,
     MATRIX_BYTES,
@@ -194,6 +194,10 @@ class Planes(Split):
 
 @dataclass(frozen=True)
 class Bf16x6Smem(Bf16x6Layout, ChunkSmem):
+    """A `Bf16x6Layout` in a kernel."""
+
+    traits: Recurrence
+
     @property
     def key_tile(self) -> TokenTile:
         return KeyTile(self.traits.dtype, self.block_k)

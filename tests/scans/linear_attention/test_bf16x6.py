@@ -106,6 +106,7 @@ def test_segments(backend, rng, model):
         check(model, with_random_state(rng, model, given))
 
 
+@pytest.mark.exhaustive
 def test_groups_odd_sizes_strides_and_other_dtypes(backend, rng, forced):
     given = inputs(rng, "delta", F32, batch=2, length=19, heads=4, groups=2, keys=21, values=19)
     given["q"], given["v"] = given["q"].astype(nk.bfloat16), nk.asarray(given["v"])[:, ::-1]
@@ -175,7 +176,8 @@ def test_a_large_state_decays_through_the_whole_range(backend, rng, model, log_d
 @pytest.mark.parametrize("value", [np.nan, np.inf, 3.4e38])
 def test_infinities_and_nans_are_the_recurrent_kernels(backend, rng, model, value):
     clean = inputs(rng, model, F32, **SIZE)
-    for name in (name for name, array in clean.items() if np.ndim(array) >= 3 and name != "z"):
+    meaningless = "angles" if np.isfinite(value) else None  # such an angle has no digits left modulo 2π
+    for name in (name for name, array in clean.items() if np.ndim(array) >= 3 and name != meaningless):
         given = clean | {name: clean[name].copy()}
         given[name][(0, 25, 1, 3)[: given[name].ndim]] = value
         with nk.options(kernel=KERNEL):
