@@ -301,8 +301,8 @@ class ChunkedBf16x6(Chunked):
             and Recurrent().choose(problem, hardware).segments > 1
         ):
             return "a steep decay of one key needs the retry, which would take these few long sequences whole"
-        if min(problem.dim_k, problem.dim_v) < WARP_ROWS:
-            return "the state is smaller than a tensor core's tile"
+        if min(problem.dim_k, problem.dim_v) < WARP_ROWS or problem.dim_k * problem.dim_v < 32 * 32:
+            return "the state is too small to repay the work on each chunk"
         return "the sequences are shorter than two chunks" if problem.mean_length < 2 * CHUNK else None
 
     def _layout(self, problem: Problem, traits: Traits, config: ChunkedConfig) -> ChunkLayout:

@@ -85,7 +85,7 @@ def test_the_error_beside_a_loops(backend, rng, model, kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("model", HEADS)
-def test_full_heads_are_as_exact_as_a_loop_and_their_bits_repeat(rng, model):
+def test_full_heads_are_as_exact_as_a_loop_and_their_bits_repeat(rng, model, forced):
     for kind in KINDS:
         given = data(rng, model, kind, length=250, keys=HEADS[model][0], values=HEADS[model][1])
         y = assert_as_exact_as_a_loop(model, kind, given)
