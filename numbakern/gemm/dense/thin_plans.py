@@ -195,8 +195,11 @@ class ShortK(ThinKernel[ShortKConfig]):
         if min(m, n) == 1 and max(m, n) > _TINY:
             aligned = k * problem.dtype.itemsize % VECTOR_BYTES == 0
             return "gemv is quicker for aligned rows of 256 or more" if aligned and k >= 256 else None
-        widest, longest = (24, 64) if _has_quick_tiles(problem, hardware) and max(m, n) > _TINY else (64, 256)
-        if min(m, n) > widest or k > longest or (min(m, n) > _TINY and k > 64):
+        if max(m, n) <= _TINY:
+            limits = [(_TINY, 256)]
+        else:
+            limits = [(24, 64)] if _has_quick_tiles(problem, hardware) else [(8, 256), (32, 128), (64, 64)]
+        if not any(min(m, n) <= widest and k <= longest for widest, longest in limits):
             return "other kernels are quicker for a product as wide, or a K as long"
         return None
 
@@ -206,8 +209,10 @@ class ShortK(ThinKernel[ShortKConfig]):
         if narrow <= 8 and problem.k * problem.dtype.itemsize >= _LONG_ROW_BYTES:
             # Few such rows fit a block, so smaller tiles keep more threads at work.
             tile[long_axis] = min(narrow, 2)
-        yield ShortKConfig(tile[0], tile[1])
-        yield ShortKConfig(tile[0], tile[1], 256, 44 << 10)
+        small, large = ShortKConfig(tile[0], tile[1]), ShortKConfig(tile[0], tile[1], MOST_THREADS, 44 << 10)
+        # A matrix that only the large block takes whole would otherwise have an operand loaded twice.
+        threads = ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
+        yield from (large, small) if small.threads < threads <= large.threads else (small, large)
 
     def launch(self, program: Program, problem: Problem, config: ShortKConfig, operands: Operands) -> None:
         a, b, output = self.prepare(program, problem, operands)
@@ -333,7 +338,8 @@ class LongK(ThinKernel[LongKConfig]):
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         if problem.k <= 256 or problem.batch * problem.k < 8192:
             return "it needs a K of over 256, and of 8192 over the whole batch"
-        if min(problem.m, problem.n) > (48 if _has_quick_tiles(problem, hardware) else 64):
+        widest = 64 if not _has_quick_tiles(problem, hardware) else 48 if problem.symmetric else 32
+        if min(problem.m, problem.n) > widest:
             return "tiled kernels are quicker for a product as wide"
         return None
 
