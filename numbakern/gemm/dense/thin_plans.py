@@ -174,6 +174,8 @@ def mirrors_itself(choice: Choice) -> bool:
 _THREAD_TILE, _TINY, _LONG_ROW_BYTES = 4, 32, 512
 _MOST_SHORT_K_BYTES = 48 << 10
 """The limit for the panels of the smallest block."""
+_MOST_BLOCK_BYTES = 60 << 10
+"""Every card has this much shared memory."""
 
 
 class ShortK(ThinKernel[ShortKConfig]):
@@ -279,13 +281,17 @@ class ShortK(ThinKernel[ShortKConfig]):
 
         def fits(shape: Triple) -> bool:
             threads = shape[0] * ceil_div(shape[1], config.thread_m) * ceil_div(shape[2], config.thread_n)
-            return threads <= config.threads and sum(x.nbytes for x in self._panels(config, a, b, shape)) <= room
+            row_bytes = round_up(shape[2], config.thread_n) * problem.epilogue.accumulator.itemsize
+            result_bytes = shape[0] * _odd_vectors(shape[1] * _odd_vectors(row_bytes))
+            if threads > config.threads or result_bytes > _MOST_BLOCK_BYTES:
+                return False
+            return sum(panel.nbytes for panel in self._panels(config, a, b, shape)) <= room
 
         # The narrow operand is in every block, and comes on top of a block's share.
         whole = problem.batch, problem.m, problem.n
         long_axis = 1 if problem.m >= problem.n else 2
         narrow = self._panels(config, a, b, (1, *whole[1:]))[2 - long_axis].nbytes
-        room = min(config.shared_bytes + narrow, _MOST_SHORT_K_BYTES + (12 << 10))
+        room = min(config.shared_bytes + narrow, _MOST_BLOCK_BYTES)
         axis = 0 if fits((1, *whole[1:])) else long_axis
 
         def shape_of(count: int) -> Triple:

@@ -162,16 +162,17 @@ def test_every_width_is_read_in_place_by_a_few_kernels(hardware, dtype):
 @pytest.mark.parametrize("hardware", KNOWN, ids=lambda card: card.architecture)
 @pytest.mark.parametrize("dtype", [F32, F64, np.complex128])
 def test_whatever_they_take_fits_shared_memory(rng, hardware, dtype):
-    for m, n, k in np.exp(rng.uniform(0, 7, (150, 3))).astype(int).tolist():
-        a, b = (np.empty((3, *shape), dtype) for shape in ((m, k), (k, n)))
+    for m, n, k in [(12, 5, 3), (165, 48, 12), *np.exp(rng.uniform(0, 7, (60, 3))).astype(int).tolist()]:
+        a, b = (np.empty((40, *shape), dtype) for shape in ((m, k), (k, n)))
         a, b = (x if rng.integers(2) else np.empty(x.mT.shape, dtype).mT for x in (a, b))
         with options.override(kernel="simt"):  # so that a complex problem stays complex
             choice = program_of(nk.matmul, (a, b), {}, hardware).choices[0]
         for kernel in choice.kernels:
             if kernel.name in ("short_k", "long_k") and not kernel.declines(choice.problem, hardware):
-                with options.override(kernel=kernel.name):
-                    launch = program_of(nk.matmul, (a, b), {}, hardware).launches[0]
-                assert launch.geometry.shared_bytes <= hardware.shared_per_block
+                for config in kernel.candidates(choice.problem, hardware):
+                    with options.override(kernel=kernel.name, config=config):
+                        launch = program_of(nk.matmul, (a, b), {}, hardware).launches[0]
+                    assert launch.geometry.shared_bytes <= hardware.shared_per_block
 
 
 @pytest.mark.parametrize("hardware", [H100, *(rare(card) for card in KNOWN if card is not H100)])
