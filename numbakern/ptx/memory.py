@@ -72,6 +72,23 @@ def cp_async(target: int, source: int, valid: bool) -> None:
         _store_16(target, words)
 
 
+def cp_async_element(nbytes: int) -> Callable[[int, int], None]:
+    """`copy(target, source)` is as `cp_async`, for 4 or 8 bytes, which pass through L1."""
+    start = instruction(f"cp.async.ca.shared.global [$0], [$1], {nbytes};", "r l")
+    load_global, store_shared = load("global", nbytes), store("shared", nbytes)
+
+    @device
+    def copy(target: int, source: int) -> None:
+        if architecture() >= 80:
+            start(target, source)
+        else:
+            words = registers(2, u32)
+            load_global(words, source)
+            store_shared(target, words)
+
+    return copy
+
+
 @device
 def cp_async_commit() -> None:
     """Close a group of this thread's `cp_async` calls."""

@@ -37,23 +37,31 @@ def _identity(name: str, dtype: dtypes.DType) -> Any:
     return dtype.type(low if name.endswith("max") else high)
 
 
+def combiner(name: str) -> Any:
+    return add if name in ("sum", "mean") else larger if name.endswith("max") else _smaller
+
+
+@device
+def is_better(value: Any, best: Any, is_max: bool) -> bool:
+    """A thread meets its elements in order, so only a strictly better one, or the first NaN, replaces the index."""
+    no_better = value <= best if is_max else value >= best
+    return (not no_better) & (best == best)
+
+
 def build(variant: Variant) -> Any:
     vec_size, along_row, acc_type = variant.vec_size, variant.along_row, variant.accumulator.type
-    is_sum, is_mean, is_arg = variant.name in ("sum", "mean"), variant.name == "mean", "arg" in variant.name
-    is_max = variant.name.endswith("max")
+    is_mean, is_arg, is_max = variant.name == "mean", "arg" in variant.name, variant.name.endswith("max")
     x_vec, out_io = Elements(variant.source, vec_size), Elements(variant.result)
     num_acc, in_flight = 1 if along_row else vec_size, _VECTORS_IN_FLIGHT if vec_size > 1 else _ELEMENTS_IN_FLIGHT
-    combine = add if is_sum else larger if is_max else _smaller
+    combine = combiner(variant.name)
     identity, reduction = _identity(variant.name, variant.accumulator), GroupReduce(combine, variant.accumulator)
     real = np.finfo(variant.accumulator).dtype.type if is_mean else None
     axes, last_axis, ndim = ("q",) * variant.rank, variant.rank, variant.rank + 1
 
     @device
     def accumulate(acc: Registers, acc_index: Registers, a: int, value: Any, index: int) -> None:
-        """A thread meets its elements in order, so only a strictly better one, or the first NaN, replaces the index."""
         if is_arg:
-            no_better = value <= acc[a] if is_max else value >= acc[a]
-            better = (not no_better) & (acc[a] == acc[a])
+            better = is_better(value, acc[a], is_max)
             acc_index[a] = i32(index) if better else acc_index[a]
             acc[a] = value if better else acc[a]
         else:

@@ -17,11 +17,22 @@ from numbakern.call.view import VECTOR_BYTES, View, tensor_of
 from numbakern.compiler.parameters import I32, I64, Arguments
 from numbakern.dispatch.kernel import Kernel
 from numbakern.tiles.group_shape import LANES, GroupShape
+from numbakern.tiles.narrow_shape import (
+    MAX_COLUMNS,
+    NarrowConfig,
+    NarrowShape,
+    narrow_declines,
+    narrow_defers,
+    narrow_layout,
+)
 
 if TYPE_CHECKING:
     import numbakern.arrays.reductions.kernel
+    import numbakern.arrays.reductions.narrow
 
 THREADS = 256
+NARROW_PARTIAL_BYTES = 12
+"""A thread's widest accumulator, and its index."""
 _MAX_ROWS_PER_VECTOR = 8
 _MIN_GROUP_SIZE = 4
 """The loads of a group of this size cover whole sectors."""
@@ -31,6 +42,8 @@ _MAX_ITERATIONS = 256
 _WAVES = (4, 2, 8)
 
 _REDUCTION = KernelRef("reduction", lambda: numbakern.arrays.reductions.kernel.build)
+_NARROW_ROWS = KernelRef("reduction_narrow_rows", lambda: numbakern.arrays.reductions.narrow.build_rows)
+_NARROW_COLUMNS = KernelRef("reduction_narrow_columns", lambda: numbakern.arrays.reductions.narrow.build_columns)
 
 
 def accumulator_for(name: str, dtype: DType) -> DType:
@@ -161,8 +174,80 @@ class GroupPerRow(Kernel[Problem, ReductionConfig]):
             shared=groups.shared_bytes,
         )
         if values is not None and splits > 1:
-            rest = Problem.of(variant.name, values, variant.accumulator, variant.result)
-            self.launch(program, rest, self.choose(rest, program.hardware), Operands(values, y, divisor, indices))
+            _reduce_partials(program, variant, Operands(values, y, divisor, indices))
 
 
-KERNELS = (GroupPerRow(),)
+def _reduce_partials(program: Program, variant: Variant, partials: Operands) -> None:
+    kernel, rest = GroupPerRow(), Problem.of(variant.name, partials.x, variant.accumulator, variant.result)
+    kernel.launch(program, rest, kernel.choose(rest, program.hardware), partials)
+
+
+@dataclass(frozen=True)
+class NarrowVariant:
+    name: str
+    source: DType
+    accumulator: DType
+    result: DType
+    columns: int = 0
+    """It is compiled in only for the kernel that reduces the rows."""
+
+
+class Narrow(Kernel[Problem, NarrowConfig]):
+    """For a matrix with a few columns. Those are the problem's rows, unless its rows are short."""
+
+    name = "narrow"
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        if problem.variant.rank > 1 or problem.variant.accumulator.kind == "c":
+            return "it takes one matrix, and a real result"
+        return narrow_declines(self._matrix(problem)[1], problem.variant.source)
+
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        rows, columns = self._matrix(problem)
+        if columns == 1 or problem.variant.along_row != self._along_rows(problem):
+            return "the long axis is contiguous"
+        return narrow_defers(rows, columns, problem.variant.source, whole_rows=False)
+
+    def choose(self, problem: Problem, hardware: Hardware) -> NarrowConfig:
+        for_kernel = NarrowConfig.for_rows if self._along_rows(problem) else NarrowConfig.for_columns
+        return for_kernel(self._matrix(problem)[1], problem.variant.source)
+
+    def launch(self, program: Program, problem: Problem, config: NarrowConfig, operands: Operands) -> None:
+        variant, (x, y, divisor, _), (rows, columns) = problem.variant, operands, self._matrix(problem)
+        shape = NarrowShape(rows=rows, columns=columns, tile_rows=config.tile_rows)
+        if self._along_rows(problem):
+            program.launch(
+                _NARROW_ROWS,
+                NarrowVariant(variant.name, x.dtype, variant.accumulator, variant.result, columns),
+                Arguments(x=x.tensor(), out=y.address, shape=shape, divisor=divisor),
+                grid=shape.tiles,
+                block=THREADS,
+                shared=narrow_layout(shape, x.dtype).nbytes,
+            )
+            return
+        values = program.scratch((columns, shape.tiles), variant.accumulator)
+        indices = program.scratch(values.shape, dtypes.INT64) if variant.name.startswith("arg") else None
+        program.launch(
+            _NARROW_COLUMNS,
+            NarrowVariant("sum" if variant.name == "mean" else variant.name, x.dtype, values.dtype, values.dtype),
+            Arguments(
+                x=x.moveaxis(0, 1).tensor(),
+                out_values=values.address,
+                out_indices=tensor_of(indices, 0).address,
+                shape=shape,
+            ),
+            grid=shape.tiles,
+            block=THREADS,
+            shared=narrow_layout(shape, x.dtype, NARROW_PARTIAL_BYTES).nbytes,
+        )
+        _reduce_partials(program, variant, Operands(values, y, divisor, indices))
+
+    def _along_rows(self, problem: Problem) -> bool:
+        return problem.length <= MAX_COLUMNS
+
+    def _matrix(self, problem: Problem) -> tuple[int, int]:
+        rows = problem.rows * (1 if problem.variant.along_row else problem.variant.vec_size)
+        return (rows, problem.length) if self._along_rows(problem) else (problem.length, rows)
+
+
+KERNELS = (Narrow(), GroupPerRow())

@@ -19,9 +19,18 @@ from numbakern.call.view import VECTOR_BYTES, View, tensor_of
 from numbakern.compiler.parameters import I32, I64, Arguments
 from numbakern.dispatch.kernel import Kernel
 from numbakern.tiles.group_shape import LANES, MAX_THREADS, GroupShape
+from numbakern.tiles.narrow_shape import (
+    THREADS,
+    NarrowConfig,
+    NarrowShape,
+    narrow_declines,
+    narrow_defers,
+    narrow_layout,
+)
 
 if TYPE_CHECKING:
     import numbakern.nn.norm_softmax.forward
+    import numbakern.nn.norm_softmax.narrow
 
 STATS_FIELDS, MAX_CLUSTER = 4, 8
 _HELD_BYTES = 128
@@ -35,6 +44,8 @@ _COLUMN_BYTES = 64
 
 _NORM = KernelRef("norm", lambda: numbakern.nn.norm_softmax.forward.build)
 _NORM_COMBINE = KernelRef("norm_combine", lambda: numbakern.nn.norm_softmax.forward.build_combine)
+_NORM_NARROW_ROWS = KernelRef("norm_narrow_rows", lambda: numbakern.nn.norm_softmax.narrow.build_rows)
+_NORM_NARROW_COLUMNS = KernelRef("norm_narrow_columns", lambda: numbakern.nn.norm_softmax.narrow.build_columns)
 
 
 class Operands(NamedTuple):
@@ -199,20 +210,23 @@ class _RowKernel(Kernel[Problem, RowConfig]):
             launch_pass()
             return
         partials = program.scratch((problem.rows, splits, STATS_FIELDS), traits.computed)
-        stats = program.scratch((problem.rows, STATS_FIELDS), traits.computed)
-        combiners = GroupShape.of_at_least(min(splits, _COMBINE_THREADS))
         launch_pass(partial_stats=partials)
-        program.launch(
-            _NORM_COMBINE,
-            CombineVariant(traits.formula, traits.computed),
-            Arguments(
-                partial_stats=partials.address, row_stats=stats.address, problem=row_splits, groups=combiners.params
-            ),
-            grid=ceil_div(problem.rows, combiners.per_block),
-            block=combiners.threads,
-            shared=combiners.shared_bytes,
-        )
-        launch_pass(row_stats=stats)
+        launch_pass(row_stats=_combine(program, traits, partials, row_splits, _COMBINE_THREADS))
+
+
+def _combine(program: Program, traits: Traits, partials: View, splits: RowSplits, most_threads: int) -> View:
+    """The statistics of each row, from those of its splits."""
+    stats = program.scratch((splits.rows, STATS_FIELDS), traits.computed)
+    groups = GroupShape.of_at_least(min(splits.splits, most_threads))
+    program.launch(
+        _NORM_COMBINE,
+        CombineVariant(traits.formula, traits.computed),
+        Arguments(partial_stats=partials.address, row_stats=stats.address, problem=splits, groups=groups.params),
+        grid=ceil_div(splits.rows, groups.per_block),
+        block=groups.threads,
+        shared=groups.shared_bytes,
+    )
+    return stats
 
 
 class Registers(_RowKernel):
@@ -285,7 +299,63 @@ class TwoPasses(_RowKernel):
             yield RowConfig(problem.max_vectors, splits)
 
 
-KERNELS = (Registers(), Cluster(), TwoPasses())
+@dataclass(frozen=True)
+class NarrowVariant:
+    formula: str
+    dtype: DType
+    columns: int = 0
+    """It is compiled in only for the kernel that works along the rows, which also takes a weight and a bias."""
+    weight: DType | None = None
+    bias: DType | None = None
+    first_pass: bool = False
+
+
+class Narrow(Kernel[Problem, NarrowConfig]):
+    """For a matrix with a few columns. Those are the problem's rows if they are interleaved."""
+
+    name = "narrow"
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        traits = problem.traits
+        if traits.rank > 1 or traits.residual is not None or traits.return_sum:
+            return "it takes one matrix, with no residual or sum"
+        return narrow_declines(self._matrix(problem)[1], traits.dtype)
+
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        contiguous_rows = problem.interleave == 1 and problem.traits.vec_size > 1
+        return narrow_defers(*self._matrix(problem), problem.traits.dtype, contiguous_rows)
+
+    def choose(self, problem: Problem, hardware: Hardware) -> NarrowConfig:
+        for_kernel = NarrowConfig.for_rows if problem.interleave == 1 else NarrowConfig.for_columns
+        return for_kernel(self._matrix(problem)[1], problem.traits.dtype)
+
+    def launch(self, program: Program, problem: Problem, config: NarrowConfig, operands: Operands) -> None:
+        traits, (rows, columns), (x, y, _, _, weight, bias, floor) = problem.traits, self._matrix(problem), operands
+        shape = NarrowShape(rows=rows, columns=columns, tile_rows=config.tile_rows)
+
+        def launch(kernel: KernelRef[NarrowVariant], variant: NarrowVariant, **addresses: int) -> None:
+            source, target = (
+                view.tensor() if problem.interleave == 1 else view.moveaxis(0, 1).tensor() for view in (x, y)
+            )
+            smem = narrow_layout(shape, x.dtype, STATS_FIELDS * x.itemsize * variant.first_pass)
+            arguments = Arguments(x=source, y=target, **addresses, shape=shape, floor=floor)
+            program.launch(kernel, variant, arguments, grid=shape.tiles, block=THREADS, shared=smem.nbytes)
+
+        if problem.interleave == 1:
+            variant = NarrowVariant(traits.formula, x.dtype, columns, traits.weight, traits.bias)
+            launch(_NORM_NARROW_ROWS, variant, weight=tensor_of(weight, 0).address, bias=tensor_of(bias, 0).address)
+            return
+        partials = program.scratch((columns, shape.tiles, STATS_FIELDS), x.dtype)
+        splits = RowSplits(rows=columns, width=rows, splits=shape.tiles, split_length=shape.tile_rows)
+        launch(_NORM_NARROW_COLUMNS, NarrowVariant(traits.formula, x.dtype, first_pass=True), stats=partials.address)
+        stats = _combine(program, traits, partials, splits, MAX_THREADS)
+        launch(_NORM_NARROW_COLUMNS, NarrowVariant(traits.formula, x.dtype), stats=stats.address)
+
+    def _matrix(self, problem: Problem) -> tuple[int, int]:
+        return (problem.rows, problem.width) if problem.interleave == 1 else (problem.width, problem.rows)
+
+
+KERNELS = (Narrow(), Registers(), Cluster(), TwoPasses())
 
 
 def _same_alignment(first: View, second: View) -> bool:
@@ -300,11 +370,15 @@ def lower_rows(program: Program, formula: str, operands: Operands, axis: int = -
     x, y, residual, s, weight, bias, _ = operands
     columns = math.prod(y.shape[axis:][1:]) if y.shape[axis] > 1 else 1
 
+    # The narrow kernels read any layout of a matrix as it is.
+    plain = x.ndim == 2 and residual is None and s is None
+    narrow = plain and not (narrow_declines(x.shape[1], x.dtype) or narrow_defers(*x.shape, x.dtype, False))
+
     def along(view: View) -> View:
         """The view with `axis` last. It is first laid out like `y` if its loads would otherwise not coalesce."""
         moved = view.moveaxis(axis, -1)
         outer = sum(extent > 1 for extent in view.shape) > 4  # more axes than the kernel may walk
-        if interleaved(moved) != (columns > 1) or (outer and columns > 1):
+        if (interleaved(moved) != (columns > 1) and not narrow) or (outer and columns > 1):
             return copies.contiguous(program, view).moveaxis(axis, -1)
         return moved
 

@@ -106,6 +106,9 @@ class OnlineSoftmax(_Formula):
     row_max = max(row_max_i),    row_sum = sum(row_sum_i * exp(row_max_i - row_max))
     """
 
+    partial: bool
+    """Whether `combine` gets only some of a row's splits. Others may then have finite values where these have none."""
+
     padding = -math.inf
 
     @device
@@ -125,10 +128,11 @@ class OnlineSoftmax(_Formula):
     @device
     def combine(self, address: int, problem: RowSplits, groups: ThreadGroups) -> Stats:
         row_max = self._combined_max(address, problem, groups)
+        base = self.real(0) if self.partial and row_max == self.real(-math.inf) else row_max
         row_sum, split = self.real(0), group_and_rank(groups)[1]
         while split < problem.splits:
             stats = self.read(address, split)
-            row_sum += stats.row_sum * self._exp(stats.row_max - row_max)
+            row_sum += stats.row_sum * self._exp(stats.row_max - base)
             split += groups.size
         return Stats(row_max, self._reduce_sum.all_reduce(groups, row_sum, 0, 1), self.real(0), self.real(0))
 
@@ -142,6 +146,13 @@ class OnlineSoftmax(_Formula):
             gain = self._exp(partial.row_max - row.row_max) / row.row_sum
             for i in unrolled(self.count):
                 values[i] *= gain
+
+    @device
+    def normalize_whole(self, values: Registers, row: Stats, floor: float) -> None:
+        """`normalize` for a thread that holds the whole row, which saves an exponential."""
+        factor = math.log(row.row_sum) if self._logarithm else self.real(1) / row.row_sum
+        for i in unrolled(self.count):
+            values[i] = values[i] - factor if self._logarithm else values[i] * factor
 
     @property
     def _logarithm(self) -> bool:
@@ -236,6 +247,10 @@ class Moments(_Formula):
             values[i] = (values[i] * ratio + shift) * gain if self._centred else values[i] * (ratio * gain)
 
     @device
+    def normalize_whole(self, values: Registers, row: Stats, floor: float) -> None:
+        self.normalize(values, row, row, self.count, floor)
+
+    @device
     def _corrected(
         self, unit: float, mean: float, deviations: float, m2: float, count: int, groups: ThreadGroups
     ) -> Stats:
@@ -293,9 +308,15 @@ class Moments(_Formula):
 
 
 def formula_for(
-    formula: str, dtype: DType, count: int = 1, vec_size: int = 1, bounded: bool = False, space: str = "global"
+    formula: str,
+    dtype: DType,
+    count: int = 1,
+    vec_size: int = 1,
+    bounded: bool = False,
+    space: str = "global",
+    partial: bool = False,
 ) -> Any:
     """The formula for a thread that holds `count` values of float32 or float64, in vectors of `vec_size`."""
     if formula in ("softmax", "log_softmax"):
-        return OnlineSoftmax(formula, dtype, count, vec_size, space)
+        return OnlineSoftmax(formula, dtype, count, vec_size, space, partial)
     return Moments(formula, dtype, count, vec_size, space, bounded)

@@ -27,8 +27,17 @@ from numbakern.compiler.parameters import I32, I64, Address, Arguments, as_scala
 from numbakern.dispatch.kernel import Kernel
 from numbakern.runtime import strides as arithmetic
 from numbakern.scans.tokens import address_of
+from numbakern.tiles.narrow_shape import (
+    NarrowConfig,
+    NarrowShape,
+    narrow_declines,
+    narrow_defers,
+    narrow_layout,
+    segment_length,
+)
 
 if TYPE_CHECKING:
+    import numbakern.scans.prefix.narrow
     import numbakern.scans.prefix.one_pass
     import numbakern.scans.prefix.shift_bwd
 
@@ -45,6 +54,8 @@ _LANES_PER_CACHE_LINE = 8
 _FEW_LINES = 16
 
 _PREFIX_SCAN = KernelRef("prefix_scan", lambda: numbakern.scans.prefix.one_pass.build)
+_NARROW_ROWS = KernelRef("prefix_scan_narrow_rows", lambda: numbakern.scans.prefix.narrow.build_rows)
+_NARROW_COLUMNS = KernelRef("prefix_scan_narrow_columns", lambda: numbakern.scans.prefix.narrow.build_columns)
 _PREFIX_SCAN_BWD_SHIFT = KernelRef("prefix_scan_bwd_shift", lambda: numbakern.scans.prefix.shift_bwd.build)
 
 
@@ -308,7 +319,69 @@ def _scan_tensor(view: View | None, problem: Problem, rank: int) -> Any:
     )
 
 
-KERNELS = (OnePass(),)
+@dataclass(frozen=True)
+class NarrowTraits:
+    scan: Scan
+    reverse: bool
+    columns: int = 0
+    """It is compiled in only for the kernel that scans along the rows."""
+
+    @property
+    def partial_bytes(self) -> int:
+        """Along the columns, each thread has two buffers for its segment's aggregate."""
+        return 0 if self.columns else 2 * 4 * self.scan.offsets[-1]
+
+
+class Narrow(Kernel[Problem, NarrowConfig]):
+    """For a matrix with a few columns, which are either the lines or their steps. One line is a single column."""
+
+    name = "narrow"
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        (first, *others) = problem.scan.components
+        if not isinstance(problem.scan.combine, str) or others or len(set(first)) > 1 or problem.outer > 1:
+            return "it takes `cumsum` and its kin, of one matrix, with no change of dtype"
+        return narrow_declines(self._matrix(problem)[1], first.value)
+
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        return narrow_defers(*self._matrix(problem), problem.scan.components[0].value, self._along_rows(problem))
+
+    def choose(self, problem: Problem, hardware: Hardware) -> NarrowConfig:
+        for_kernel = NarrowConfig.for_rows if self._along_rows(problem) else NarrowConfig.for_columns
+        return for_kernel(self._matrix(problem)[1], problem.scan.components[0].value)
+
+    def launch(self, program: Program, problem: Problem, config: NarrowConfig, operands: Operands) -> None:
+        (rows, columns), along_rows, dtype = self._matrix(problem), self._along_rows(problem), operands.sources[0].dtype
+        shape = NarrowShape(rows=rows, columns=columns, tile_rows=config.tile_rows)
+        traits = NarrowTraits(problem.scan, problem.reverse, columns * along_rows)
+        x, y = (view[0].moveaxis(0, 1 - along_rows).tensor() for view in (*operands.sources, *operands.results) if view)
+        kernel, arguments = _NARROW_ROWS, Arguments(x=x, y=y, shape=shape)
+        if not along_rows:
+            # Each segment's threads wait for one member of a group, so there are at least as many segments.
+            radix_bits = (config.tile_rows // segment_length(dtype)).bit_length() - 1
+            records = program.scratch((2 * shape.tiles, columns, problem.scan.offsets[-1]), dtypes.INT64)
+            copies.fill(program, records)
+            kernel = _NARROW_COLUMNS
+            arguments = Arguments(
+                x=x,
+                y=y,
+                shape=shape,
+                records=records.address,
+                levels=ceil_div((shape.tiles - 1).bit_length(), radix_bits),
+                radix_bits=radix_bits,
+                prefetch_tiles=config.prefetch_tiles,
+            )
+        smem = narrow_layout(shape, dtype, traits.partial_bytes)
+        program.launch(kernel, traits, arguments, grid=shape.tiles, block=THREADS, shared=smem.nbytes)
+
+    def _along_rows(self, problem: Problem) -> bool:
+        return problem.rows and problem.width > 1
+
+    def _matrix(self, problem: Problem) -> tuple[int, int]:
+        return (problem.width, problem.length) if self._along_rows(problem) else (problem.length, problem.width)
+
+
+KERNELS = (Narrow(), OnePass())
 
 
 def record_scan(program: Program, scan: Scan, operands: Operands, axis: int, reverse: bool) -> None:
