@@ -14,27 +14,19 @@ import numpy as np
 from numba import cuda
 
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, device, i32, registers, shared_memory, unrolled
+from numbakern.compiler.language import i32, registers, shared_memory, unrolled
 from numbakern.compiler.parameters import F32, F64, Address, Tensor2
 from numbakern.nn.norm_softmax.plans import STATS_FIELDS, NarrowVariant, RowSplits
 from numbakern.nn.norm_softmax.statistics import Stats, formula_for
 from numbakern.ptx.arithmetic import divide
-from numbakern.tiles.elements import Elements, fill
-from numbakern.tiles.group_shape import ThreadGroups
+from numbakern.tiles.elements import Elements
+from numbakern.tiles.group_shape import LANES, ThreadGroups
 from numbakern.tiles.narrow import NarrowTile, rows_in_tile
 from numbakern.tiles.narrow_shape import MAX_COLUMNS, THREADS, NarrowShape
 
 _COMBINERS = THREADS // MAX_COLUMNS
 """The threads that combine the statistics of one column's segments."""
 _LOG2_COMBINERS = _COMBINERS.bit_length() - 1
-
-
-@device
-def _reduce_alone(formula: Any, values: Registers, floor: float) -> Stats:
-    """The statistics of the thread's own values. In a group of one, the reductions compile to nothing."""
-    valid = registers(1, np.uint8)
-    fill(valid, 1, 1)
-    return formula.reduce(values, valid, formula.count, ThreadGroups(i32(1), i32(THREADS), i32(0), i32(0)), floor)
 
 
 def build_rows(variant: NarrowVariant) -> Any:
@@ -49,10 +41,12 @@ def build_rows(variant: NarrowVariant) -> Any:
         x: Tensor2, y: Tensor2, weight: Address, bias: Address, shape: NarrowShape, floor: Real
     ) -> None:
         tile, row, values = cuda.blockIdx.x, i32(cuda.threadIdx.x), registers(columns, real)
+        valid = registers(1, np.uint8)
+        valid[0], alone = 1, ThreadGroups(i32(1), i32(THREADS), i32(0), i32(0))  # its reductions compile to nothing
         X.load(x, shape, tile)
         while row < rows_in_tile(shape, tile):
             X.read_row(values, shape, row)
-            formula.normalize_whole(values, _reduce_alone(formula, values, floor), floor)
+            formula.normalize_whole(values, formula.reduce(values, valid, columns, alone, floor), floor)
             for i in unrolled(columns):
                 if has_weight:
                     values[i] *= real(weights.read(weight + i * weights.size))
@@ -68,44 +62,49 @@ def build_rows(variant: NarrowVariant) -> Any:
 def build_columns(variant: NarrowVariant) -> Any:
     first_pass, dtype = variant.first_pass, variant.dtype
     X = NarrowTile(dtype, partial_bytes=STATS_FIELDS * dtype.itemsize * first_pass)
-    length = X.segment_length
-    formula = formula_for(variant.formula, dtype, length, length)
+    formula = formula_for(variant.formula, dtype)
     in_block = formula_for(variant.formula, dtype, space="shared", partial=True)
+    length, real = X.segment_length, formula.real
     Real: Any = F64 if dtype == dtypes.FLOAT64 else F32
 
-    @cuda.jit(launch_bounds=(THREADS, 4))
+    @cuda.jit(launch_bounds=THREADS)
     def norm_narrow_columns(x: Tensor2, y: Tensor2, stats: Address, shape: NarrowShape, floor: Real) -> None:
         """`stats` is [columns, tiles] in the first pass, and [columns] in the second."""
         tiles = cuda.gridDim.x
         tile = i32(cuda.blockIdx.x if first_pass else tiles - 1 - cuda.blockIdx.x)
         (segment, column), segments = divide(cuda.threadIdx.x, shape.columns), divide(shape.tile_rows, length)[0]
+        first, end = i32(segment * length), i32(min(segment + 1, segments) * length)
+        if not first_pass:
+            row_stats = formula.read(stats, column)
         X.load(x, shape, tile)
         X.pad(shape, tile, formula.padding)
 
-        # Reduce the thread's segment. In the second pass, normalize it
-        if segment < segments:
-            values = registers(length, formula.real)
-            for i in unrolled(length):
-                values[i] = X.read(shape, segment * length + i, column)
-            partial = _reduce_alone(formula, values, floor)
-            if first_pass:
-                in_block.write(shared_memory(), column * segments + segment, partial)
-            else:
-                formula.normalize(values, partial, formula.read(stats, column), shape.rows, floor)
-                for i in unrolled(length):
-                    X.write(shape, segment * length + i, column, values[i])
-
         if first_pass:
-            # Combine each column's segments. Warps that have no column are done
+            # Reduce the thread's segment
+            if segment < segments:
+                largest, row_sum = real(formula.padding), real(0)
+                for i in unrolled(length):
+                    largest = formula.extend_max(largest, X.read(shape, first + i, column))
+                row_max = formula.as_row_max(largest, floor)
+                for row in range(first, end):
+                    row_sum += formula.term(X.read(shape, row, column), row_max)
+                in_block.write(shared_memory(), column * segments + segment, Stats(row_max, row_sum, real(0), real(0)))
             cuda.syncthreads()
+
+            # Combine each column's segments, in the warps that have a column
             column, rank = divide(cuda.threadIdx.x, _COMBINERS)
-            if (cuda.threadIdx.x & -32) // _COMBINERS < shape.columns:
-                first = shared_memory() + min(column, shape.columns - 1) * segments * in_block.stats_io.nbytes
+            if (cuda.threadIdx.x & -LANES) // _COMBINERS < shape.columns:
+                address = shared_memory() + min(column, shape.columns - 1) * segments * in_block.stats_io.nbytes
                 groups = ThreadGroups(i32(_COMBINERS), i32(MAX_COLUMNS), i32(0), i32(_LOG2_COMBINERS))
-                combined = in_block.combine(first, RowSplits(shape.columns, shape.tile_rows, segments, length), groups)
+                splits = RowSplits(shape.columns, shape.tile_rows, segments, length)
+                combined = in_block.combine(address, splits, groups)
                 if rank == 0 and column < shape.columns:
                     formula.write(stats, column * tiles + tile, combined)
         else:
+            # Normalize the segment, and store
+            gain = formula.gain(row_stats, shape.rows, floor)
+            for row in range(first, end):
+                X.write(shape, row, column, formula.result(X.read(shape, row, column), row_stats, gain))
             X.store(y, shape, tile)
 
     return norm_narrow_columns

@@ -2,6 +2,9 @@
 
 A formula has three steps. `reduce` turns a split's values, in place, into a form that cannot overflow, and returns
 their statistics. `combine` merges the statistics of a row's splits. `normalize` turns the values into results.
+
+The formulas that take an `axis` can also stream values that a thread does not hold. `extend_max` and `as_row_max` find
+their `row_max`, `term` gives each one's part of `row_sum`, and `gain` and `result` normalize them.
 """
 
 import math
@@ -150,9 +153,30 @@ class OnlineSoftmax(_Formula):
     @device
     def normalize_whole(self, values: Registers, row: Stats, floor: float) -> None:
         """`normalize` for a thread that holds the whole row, which saves an exponential."""
-        factor = math.log(row.row_sum) if self._logarithm else self.real(1) / row.row_sum
+        gain = self.gain(row, self.count, floor)
         for i in unrolled(self.count):
-            values[i] = values[i] - factor if self._logarithm else values[i] * factor
+            values[i] = values[i] + gain if self._logarithm else values[i] * gain
+
+    @device
+    def extend_max(self, row_max: float, value: float) -> float:
+        return self._max(row_max, value)
+
+    @device
+    def as_row_max(self, largest: float, floor: float) -> float:
+        return largest
+
+    @device
+    def term(self, value: float, row_max: float) -> float:
+        return self._exp(value - (self.real(0) if row_max == self.real(-math.inf) else row_max))
+
+    @device
+    def gain(self, row: Stats, width: int, floor: float) -> float:
+        """For `log_softmax`, its logarithm."""
+        return -math.log(row.row_sum) if self._logarithm else self.real(1) / row.row_sum
+
+    @device
+    def result(self, value: float, row: Stats, gain: float) -> float:
+        return (value - row.row_max) + gain if self._logarithm else self._exp(value - row.row_max) * gain
 
     @property
     def _logarithm(self) -> bool:
@@ -186,9 +210,8 @@ class Moments(_Formula):
         if not self.bounded:
             absmax = self._max(floor, self._tiny)
             for i in unrolled(self.count):
-                absmax = self._max(absmax, abs(values[i]))
-            absmax = min(self._reduce_max.all_reduce(groups, absmax, 0, 0), self._largest_unit)
-            unit = reinterpret(self._bits(reinterpret(absmax, self._bits) & self._exponent_mask), self.real)
+                absmax = self.extend_max(absmax, values[i])
+            unit = self._unit(self._reduce_max.all_reduce(groups, absmax, 0, 0))
         scale, row_sum = self._inverse(unit), zero
         if not self._centred:
             for i in unrolled(self.count):
@@ -233,15 +256,7 @@ class Moments(_Formula):
 
     @device
     def normalize(self, values: Registers, partial: Stats, row: Stats, width: int, floor: float) -> None:
-        scale = self._inverse(row.row_max)
-        ratio, least = partial.row_max * scale, floor * scale
-        if self._euclidean:
-            norm = math.sqrt(row.row_sum)
-            gain = self.real(1) / (least if norm < least else norm)
-        else:
-            variance = row.row_sum / self.real(width) + least * least
-            # Beside huge values `eps` underflows, yet it must still keep a constant row from 0 / 0.
-            gain = self._rsqrt(self._tiny if variance < self._tiny and floor > self.real(0) else variance)
+        ratio, gain = partial.row_max * self._inverse(row.row_max), self.gain(row, width, floor)
         shift = (partial.mean * ratio - row.mean) - row.correction
         for i in unrolled(self.count):
             values[i] = (values[i] * ratio + shift) * gain if self._centred else values[i] * (ratio * gain)
@@ -249,6 +264,38 @@ class Moments(_Formula):
     @device
     def normalize_whole(self, values: Registers, row: Stats, floor: float) -> None:
         self.normalize(values, row, row, self.count, floor)
+
+    @device
+    def extend_max(self, absmax: float, value: float) -> float:
+        return self._max(absmax, abs(value))
+
+    @device
+    def as_row_max(self, absmax: float, floor: float) -> float:
+        return self._unit(self._max(self._max(floor, self._tiny), absmax))
+
+    @device
+    def term(self, value: float, unit: float) -> float:
+        scaled = value * self._inverse(unit)
+        return scaled * scaled
+
+    @device
+    def gain(self, row: Stats, width: int, floor: float) -> float:
+        least = floor * self._inverse(row.row_max)
+        if self._euclidean:
+            norm = math.sqrt(row.row_sum)
+            return self.real(1) / (least if norm < least else norm)
+        variance = row.row_sum / self.real(width) + least * least
+        # Beside huge values `eps` underflows, yet it must still keep a constant row from 0 / 0.
+        return self._rsqrt(self._tiny if variance < self._tiny and floor > self.real(0) else variance)
+
+    @device
+    def result(self, value: float, row: Stats, gain: float) -> float:
+        return value * self._inverse(row.row_max) * gain
+
+    @device
+    def _unit(self, absmax: float) -> float:
+        bits = reinterpret(min(absmax, self._largest_unit), self._bits)
+        return reinterpret(self._bits(bits & self._exponent_mask), self.real)
 
     @device
     def _corrected(
