@@ -3,8 +3,8 @@
 A block stages a `NarrowTile`. All warps have the same role.
 
     Along the rows      A thread reduces whole rows, from left to right.
-    Along the columns   A thread reduces a segment of a column, and the first of each column then combines the
-                        segments in order. Another launch reduces the tiles' results.
+    Along the columns   A thread reduces a segment of a column, and the segments are combined as a tree. Another
+                        launch reduces the tiles' results.
 """
 
 from typing import Any
@@ -85,18 +85,23 @@ def build_columns(variant: NarrowVariant) -> Any:
             for i in unrolled(length - 1):
                 if i32(first + i + 1) < rows:
                     acc, index = accumulate(acc, index, X.read(shape, first + i + 1, column), first + i + 1)
-            partials.write(values + tid * partials.size, acc)
-            if is_arg:
-                _SHARED_INDICES.write(indices + tid * _SHARED_INDICES.size, index)
-        cuda.syncthreads()
 
-        # Combine the column's segments, and store
-        if segment == 0:
-            other, end = i32(tid + shape.columns), i32(divide(rows + length - 1, length)[0] * shape.columns)
-            while other < end:
+        # Combine the column's segments in pairs. Each passes its result to an earlier one, once
+        distance = i32(1)
+        while distance * length < rows:
+            if segment & 2 * distance - 1 == distance:
+                partials.write(values + tid * partials.size, acc)
+                if is_arg:
+                    _SHARED_INDICES.write(indices + tid * _SHARED_INDICES.size, index)
+            cuda.syncthreads()
+            if segment & 2 * distance - 1 == 0 and first + distance * length < rows:
+                other = i32(tid + distance * shape.columns)
                 its_index = _SHARED_INDICES.read(indices + other * _SHARED_INDICES.size) if is_arg else i32(0)
                 acc, index = accumulate(acc, index, partials.read(values + other * partials.size), its_index)
-                other = i32(other + shape.columns)
+            distance = i32(2 * distance)
+
+        # Store
+        if segment == 0:
             slot = column * cuda.gridDim.x + tile
             out_io.write(out_values + slot * out_io.size, acc)
             if is_arg:
