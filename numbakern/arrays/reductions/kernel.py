@@ -41,13 +41,6 @@ def combiner(name: str) -> Any:
     return add if name in ("sum", "mean") else larger if name.endswith("max") else _smaller
 
 
-@device
-def is_better(value: Any, best: Any, is_max: bool) -> bool:
-    """A thread meets its elements in order, so only a strictly better one, or the first NaN, replaces the index."""
-    no_better = value <= best if is_max else value >= best
-    return (not no_better) & (best == best)
-
-
 def build(variant: Variant) -> Any:
     vec_size, along_row, acc_type = variant.vec_size, variant.along_row, variant.accumulator.type
     is_mean, is_arg, is_max = variant.name == "mean", "arg" in variant.name, variant.name.endswith("max")
@@ -60,8 +53,10 @@ def build(variant: Variant) -> Any:
 
     @device
     def accumulate(acc: Registers, acc_index: Registers, a: int, value: Any, index: int) -> None:
+        """A thread meets its elements in order, so only a strictly better one, or the first NaN, replaces the index."""
         if is_arg:
-            better = is_better(value, acc[a], is_max)
+            no_better = value <= acc[a] if is_max else value >= acc[a]
+            better = (not no_better) & (acc[a] == acc[a])
             acc_index[a] = i32(index) if better else acc_index[a]
             acc[a] = value if better else acc[a]
         else:

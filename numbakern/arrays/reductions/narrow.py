@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from numbakern.arrays.reductions.kernel import combiner, is_better
+from numbakern.arrays.reductions.kernel import combiner
 from numbakern.arrays.reductions.plans import NARROW_PARTIAL_BYTES, NarrowVariant
 from numbakern.base import dtypes
 from numbakern.compiler.language import device, i32, registers, shared_memory, unrolled
@@ -26,13 +26,13 @@ _INDICES, _SHARED_INDICES = Elements(dtypes.INT64), Elements(dtypes.INT32, 1, "s
 
 
 def _accumulator(variant: NarrowVariant) -> Any:
-    acc_type, combine, is_max = variant.accumulator.type, combiner(variant.name), variant.name.endswith("max")
+    acc_type, combine = variant.accumulator.type, combiner(variant.name)
 
     @device
     def accumulate(acc: Any, acc_index: int, value: Any, index: int) -> tuple[Any, int]:
-        """The compiler drops the index where nothing stores it."""
-        better = is_better(acc_type(value), acc, is_max)
-        return acc_type(combine(acc, acc_type(value))), i32(index if better else acc_index)
+        """The first tie or NaN keeps its index. The compiler drops the indices where nothing stores them."""
+        combined = acc_type(combine(acc, acc_type(value)))
+        return combined, i32(acc_index if (combined == acc) | (acc != acc) else index)
 
     return accumulate
 

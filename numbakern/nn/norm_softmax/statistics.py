@@ -256,7 +256,9 @@ class Moments(_Formula):
 
     @device
     def normalize(self, values: Registers, partial: Stats, row: Stats, width: int, floor: float) -> None:
-        ratio, gain = partial.row_max * self._inverse(row.row_max), self.gain(row, width, floor)
+        scale = self._inverse(row.row_max)
+        ratio = partial.row_max * scale
+        gain = self._gain(row.row_sum, width, floor, floor * scale)
         shift = (partial.mean * ratio - row.mean) - row.correction
         for i in unrolled(self.count):
             values[i] = (values[i] * ratio + shift) * gain if self._centred else values[i] * (ratio * gain)
@@ -280,11 +282,14 @@ class Moments(_Formula):
 
     @device
     def gain(self, row: Stats, width: int, floor: float) -> float:
-        least = floor * self._inverse(row.row_max)
+        return self._gain(row.row_sum, width, floor, floor * self._inverse(row.row_max))
+
+    @device
+    def _gain(self, row_sum: float, width: int, floor: float, least: float) -> float:
         if self._euclidean:
-            norm = math.sqrt(row.row_sum)
+            norm = math.sqrt(row_sum)
             return self.real(1) / (least if norm < least else norm)
-        variance = row.row_sum / self.real(width) + least * least
+        variance = row_sum / self.real(width) + least * least
         # Beside huge values `eps` underflows, yet it must still keep a constant row from 0 / 0.
         return self._rsqrt(self._tiny if variance < self._tiny and floor > self.real(0) else variance)
 

@@ -160,7 +160,7 @@ def build_columns(traits: NarrowTraits) -> Any:
                     ready = u32(ready & flag)
             items.combine(item, item, sibling)
 
-    @cuda.jit(launch_bounds=(THREADS, 5))
+    @cuda.jit(launch_bounds=THREADS)
     def scan_narrow_columns(
         x: Tensor2, y: Tensor2, shape: NarrowShape, records: Address, levels: I32, radix_bits: I32, prefetch_tiles: I32
     ) -> None:
