@@ -14,7 +14,7 @@ import numpy as np
 from numba import cuda
 
 from numbakern.base import dtypes
-from numbakern.compiler.language import i32, registers, shared_memory, unrolled
+from numbakern.compiler.language import Registers, device, i32, registers, shared_memory, unrolled
 from numbakern.compiler.parameters import F32, F64, Address, Tensor2
 from numbakern.nn.norm_softmax.plans import STATS_FIELDS, NarrowVariant, RowSplits
 from numbakern.nn.norm_softmax.statistics import Stats, formula_for
@@ -29,6 +29,14 @@ _COMBINERS = THREADS // MAX_COLUMNS
 _LOG2_COMBINERS = _COMBINERS.bit_length() - 1
 
 
+@device
+def _reduce_alone(formula: Any, values: Registers, floor: float) -> Stats:
+    """The statistics of the thread's own values. In a group of one, the reductions compile to nothing."""
+    valid = registers(1, np.uint8)
+    valid[0] = 1
+    return formula.reduce(values, valid, formula.count, ThreadGroups(i32(1), i32(THREADS), i32(0), i32(0)), floor)
+
+
 def build_rows(variant: NarrowVariant) -> Any:
     columns, has_weight, has_bias = variant.columns, variant.weight is not None, variant.bias is not None
     X, formula = NarrowTile(variant.dtype, columns), formula_for(variant.formula, variant.dtype, columns, columns)
@@ -41,12 +49,10 @@ def build_rows(variant: NarrowVariant) -> Any:
         x: Tensor2, y: Tensor2, weight: Address, bias: Address, shape: NarrowShape, floor: Real
     ) -> None:
         tile, row, values = cuda.blockIdx.x, i32(cuda.threadIdx.x), registers(columns, real)
-        valid = registers(1, np.uint8)
-        valid[0], alone = 1, ThreadGroups(i32(1), i32(THREADS), i32(0), i32(0))  # its reductions compile to nothing
         X.load(x, shape, tile)
         while row < rows_in_tile(shape, tile):
             X.read_row(values, shape, row)
-            formula.normalize_whole(values, formula.reduce(values, valid, columns, alone, floor), floor)
+            formula.normalize_whole(values, _reduce_alone(formula, values, floor), floor)
             for i in unrolled(columns):
                 if has_weight:
                     values[i] *= real(weights.read(weight + i * weights.size))
@@ -82,10 +88,11 @@ def build_columns(variant: NarrowVariant) -> Any:
         if first_pass:
             # Reduce the thread's segment
             if segment < segments:
-                largest, row_sum = real(formula.padding), real(0)
+                largest, row_sum = registers(1, real), real(0)
+                largest[0] = formula.padding
                 for i in unrolled(length):
-                    largest = formula.extend_max(largest, X.read(shape, first + i, column))
-                row_max = formula.as_row_max(largest, floor)
+                    largest[0] = formula.extend_max(largest[0], X.read(shape, first + i, column))
+                row_max = _reduce_alone(formula, largest, floor).row_max
                 for row in range(first, end):
                     row_sum += formula.term(X.read(shape, row, column), row_max)
                 in_block.write(shared_memory(), column * segments + segment, Stats(row_max, row_sum, real(0), real(0)))

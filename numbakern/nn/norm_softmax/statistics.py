@@ -3,8 +3,8 @@
 A formula has three steps. `reduce` turns a split's values, in place, into a form that cannot overflow, and returns
 their statistics. `combine` merges the statistics of a row's splits. `normalize` turns the values into results.
 
-The formulas that take an `axis` can also stream values that a thread does not hold. `extend_max` and `as_row_max` find
-their `row_max`, `term` gives each one's part of `row_sum`, and `gain` and `result` normalize them.
+The formulas that take an `axis` can also stream values that a thread does not hold. `extend_max` finds the one that sets
+`row_max`, `term` gives each one's part of `row_sum`, and `gain` and `result` normalize them.
 """
 
 import math
@@ -20,7 +20,7 @@ from numbakern.compiler.language import Registers, Static, device, registers, re
 from numbakern.nn.norm_softmax.plans import STATS_FIELDS, RowSplits
 from numbakern.ptx import arithmetic, exact
 from numbakern.ptx.arithmetic import LOG2_E, exp2
-from numbakern.tiles.elements import Elements
+from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.group_shape import ThreadGroups
 from numbakern.tiles.reductions import add
 from numbakern.tiles.thread_groups import GroupReduce, group_and_rank
@@ -162,10 +162,6 @@ class OnlineSoftmax(_Formula):
         return self._max(row_max, value)
 
     @device
-    def as_row_max(self, largest: float, floor: float) -> float:
-        return largest
-
-    @device
     def term(self, value: float, row_max: float) -> float:
         return self._exp(value - (self.real(0) if row_max == self.real(-math.inf) else row_max))
 
@@ -211,7 +207,8 @@ class Moments(_Formula):
             absmax = self._max(floor, self._tiny)
             for i in unrolled(self.count):
                 absmax = self.extend_max(absmax, values[i])
-            unit = self._unit(self._reduce_max.all_reduce(groups, absmax, 0, 0))
+            absmax = min(self._reduce_max.all_reduce(groups, absmax, 0, 0), self._largest_unit)
+            unit = reinterpret(self._bits(reinterpret(absmax, self._bits) & self._exponent_mask), self.real)
         scale, row_sum = self._inverse(unit), zero
         if not self._centred:
             for i in unrolled(self.count):
@@ -257,8 +254,14 @@ class Moments(_Formula):
     @device
     def normalize(self, values: Registers, partial: Stats, row: Stats, width: int, floor: float) -> None:
         scale = self._inverse(row.row_max)
-        ratio = partial.row_max * scale
-        gain = self._gain(row.row_sum, width, floor, floor * scale)
+        ratio, least = partial.row_max * scale, floor * scale
+        if self._euclidean:
+            norm = math.sqrt(row.row_sum)
+            gain = self.real(1) / (least if norm < least else norm)
+        else:
+            variance = row.row_sum / self.real(width) + least * least
+            # Beside huge values `eps` underflows, yet it must still keep a constant row from 0 / 0.
+            gain = self._rsqrt(self._tiny if variance < self._tiny and floor > self.real(0) else variance)
         shift = (partial.mean * ratio - row.mean) - row.correction
         for i in unrolled(self.count):
             values[i] = (values[i] * ratio + shift) * gain if self._centred else values[i] * (ratio * gain)
@@ -272,35 +275,21 @@ class Moments(_Formula):
         return self._max(absmax, abs(value))
 
     @device
-    def as_row_max(self, absmax: float, floor: float) -> float:
-        return self._unit(self._max(self._max(floor, self._tiny), absmax))
-
-    @device
     def term(self, value: float, unit: float) -> float:
         scaled = value * self._inverse(unit)
         return scaled * scaled
 
     @device
     def gain(self, row: Stats, width: int, floor: float) -> float:
-        return self._gain(row.row_sum, width, floor, floor * self._inverse(row.row_max))
-
-    @device
-    def _gain(self, row_sum: float, width: int, floor: float, least: float) -> float:
-        if self._euclidean:
-            norm = math.sqrt(row_sum)
-            return self.real(1) / (least if norm < least else norm)
-        variance = row_sum / self.real(width) + least * least
-        # Beside huge values `eps` underflows, yet it must still keep a constant row from 0 / 0.
-        return self._rsqrt(self._tiny if variance < self._tiny and floor > self.real(0) else variance)
+        """The result for a value of one unit."""
+        values = registers(self.count, self.real)
+        fill(values, self.count, 1)
+        self.normalize(values, row, row, width, floor)
+        return values[0]
 
     @device
     def result(self, value: float, row: Stats, gain: float) -> float:
         return value * self._inverse(row.row_max) * gain
-
-    @device
-    def _unit(self, absmax: float) -> float:
-        bits = reinterpret(min(absmax, self._largest_unit), self._bits)
-        return reinterpret(self._bits(bits & self._exponent_mask), self.real)
 
     @device
     def _corrected(
