@@ -32,8 +32,8 @@ from numbakern.tiles.elements import Elements
 from numbakern.tiles.narrow_shape import THREADS, NarrowShape, narrow_layout, segment_length
 
 _VECTOR_BYTES = 16
-_RUN = THREADS // 32
-"""The consecutive rows that consecutive lanes copy element by element. In Fortran order they fill a sector."""
+_DIRECT_ROW_BYTES = 32
+"""A thread that loads a row of this size by itself keeps enough bytes in flight."""
 
 _load_vector, _store_vector = memory.load("shared", _VECTOR_BYTES), memory.store("global", _VECTOR_BYTES)
 _wait_for_copies = memory.cp_async_wait(0)
@@ -42,6 +42,22 @@ _wait_for_copies = memory.cp_async_wait(0)
 @device
 def rows_in_tile(shape: NarrowShape, tile: int) -> int:
     return i32(min(shape.rows - tile * shape.tile_rows, shape.tile_rows))
+
+
+@device
+def _first_element(shape: NarrowShape) -> tuple[int, int]:
+    """The row and column with which a thread starts an element-wise copy. The runs take the columns in turn."""
+    run, column = divide(cuda.threadIdx.x >> shape.log2_run, shape.columns)
+    return i32((run << shape.log2_run) + (cuda.threadIdx.x & (1 << shape.log2_run) - 1)), column
+
+
+@device
+def _next_element(shape: NarrowShape, row: int, column: int) -> tuple[int, int]:
+    runs, columns = divide(THREADS >> shape.log2_run, shape.columns)
+    row, column = i32(row + (runs << shape.log2_run)), i32(column + columns)
+    if column >= shape.columns:
+        row, column = i32(row + (1 << shape.log2_run)), i32(column - shape.columns)
+    return row, column
 
 
 @dataclass(frozen=True)
@@ -62,11 +78,12 @@ class NarrowTile(Static):
                 memory.cp_async(self._address(shape, 0, 0) + offset, source + offset, True)
                 offset = i32(offset + THREADS * _VECTOR_BYTES)
         else:
-            row, column, step = self._first_element(shape)
-            source += row * x.strides[0] + column * x.strides[1]
+            row, column = _first_element(shape)
             while row < rows_in_tile(shape, tile):
-                self._copy_element(self._address(shape, row, column), source)
-                row, source = i32(row + step), source + step * x.strides[0]
+                self._copy_element(
+                    self._address(shape, row, column), source + row * x.strides[0] + column * x.strides[1]
+                )
+                row, column = _next_element(shape, row, column)
         memory.cp_async_commit()
         _wait_for_copies()
         cuda.syncthreads()
@@ -83,10 +100,10 @@ class NarrowTile(Static):
                 _store_vector(target + offset, words)
                 offset = i32(offset + THREADS * _VECTOR_BYTES)
         else:
-            row, column, step = self._first_element(shape)
+            row, column = _first_element(shape)
             while row < rows_in_tile(shape, tile):
                 self._global.write(target + row * y.strides[0] + column * y.strides[1], self.read(shape, row, column))
-                row = i32(row + step)
+                row, column = _next_element(shape, row, column)
 
     @device
     def prefetch(self, x: Tensor2, shape: NarrowShape, tile: int) -> None:
@@ -114,10 +131,22 @@ class NarrowTile(Static):
         self._shared.write(self._address(shape, row, column), value)
 
     @device
-    def read_row(self, values: Registers, shape: NarrowShape, row: int) -> None:
-        for i in unrolled(self.columns // self._vector.count):
-            column = i * self._vector.count
-            self._vector.load(part(values, column), self._address(shape, row, column))
+    def load_rows(self, x: Tensor2, shape: NarrowShape, tile: int) -> None:
+        """`load`, unless `read_row` needs no staging."""
+        if not self._reads_directly(x):
+            self.load(x, shape, tile)
+
+    @device
+    def read_row(self, values: Registers, x: Tensor2, shape: NarrowShape, tile: int, row: int) -> None:
+        if self._reads_directly(x):
+            address = at(x, tile * shape.tile_rows + row)
+            for column in unrolled(self.columns):
+                values[column] = self._global.read(address)
+                address += x.strides[1]
+        else:
+            for i in unrolled(self.columns // self._vector.count):
+                column = i * self._vector.count
+                self._vector.load(part(values, column), self._address(shape, row, column))
 
     @device
     def write_row(self, shape: NarrowShape, row: int, values: Registers) -> None:
@@ -138,22 +167,19 @@ class NarrowTile(Static):
         return i32(shape.tile_rows * shape.columns * self._shared.size)
 
     @device
+    def _reads_directly(self, x: Tensor2) -> bool:
+        """In Fortran order, the loads of threads that take consecutive rows are coalesced as they are."""
+        return (x.strides[0] == self._shared.size) & (self.columns * self._shared.size >= _DIRECT_ROW_BYTES)
+
+    @device
     def _is_flat(self, x: Tensor2, shape: NarrowShape, tile: int) -> bool:
         size = self._shared.size
         dense = (x.strides[0] == shape.columns * size) & ((x.strides[1] == size) | (shape.columns == 1))
         return dense & (x.address & _VECTOR_BYTES - 1 == 0) & ((tile + 1) * shape.tile_rows <= shape.rows)
 
-    @device
-    def _first_element(self, shape: NarrowShape) -> tuple[int, int, int]:
-        """The row and column of the first element that this thread copies, and the rows from one to the next."""
-        run, row = divide(cuda.threadIdx.x, _RUN)
-        run, column = divide(run, shape.columns)
-        runs = divide(THREADS // _RUN, shape.columns)[0]
-        return i32(run * _RUN + row if run < runs else shape.tile_rows), column, i32(runs * _RUN)
-
     @property
     def _start(self) -> int:
-        return narrow_layout(NarrowShape(0, 0, 0), self.dtype, self.partial_bytes)["tile"].start
+        return narrow_layout(NarrowShape(0, 0, 0, 0), self.dtype, self.partial_bytes)["tile"].start
 
     @property
     def _copy_element(self) -> Any:

@@ -1,5 +1,6 @@
 """How a plan cuts an array with a few columns into the tiles of `narrow.py`. Nothing here imports Numba."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ MIN_ROWS = 1 << 15
 """Fewer rows take little more than a launch in any kernel, and are not worth compiling another."""
 _BANKS_BYTES = 128
 """The bytes of one word in each bank of shared memory."""
-_ROW_BYTES_PER_THREAD = 64
+_ROW_BYTES_PER_THREAD, _VECTOR_BYTES = 64, 16
 
 
 class NarrowShape(NamedTuple):
@@ -22,6 +23,8 @@ class NarrowShape(NamedTuple):
     rows: I64
     columns: I32
     tile_rows: I32
+    log2_run: I32
+    """A *run* of consecutive lanes copies consecutive rows of one column, where a tile goes element by element."""
 
     @property
     def tiles(self) -> int:
@@ -34,6 +37,11 @@ class NarrowConfig:
     prefetch_tiles: int = 0
     """How many tiles ahead a block prefetches into L2, or 0 if it does not."""
 
+    log2_run: int = 5
+
+    def shape(self, rows: int, columns: int) -> NarrowShape:
+        return NarrowShape(rows=rows, columns=columns, tile_rows=self.tile_rows, log2_run=self.log2_run)
+
     @classmethod
     def for_rows(cls, columns: int, dtype: DType) -> "NarrowConfig":
         """For a kernel in which a thread takes whole rows."""
@@ -41,8 +49,9 @@ class NarrowConfig:
 
     @classmethod
     def for_columns(cls, columns: int, dtype: DType) -> "NarrowConfig":
-        """For one in which it takes a segment of a column. With four segments at a time, tiles start on 16 bytes."""
-        return cls(THREADS // columns // 4 * 4 * segment_length(dtype))
+        """For one in which it takes a segment of a column. Every tile must start on 16 bytes."""
+        together = _VECTOR_BYTES // math.gcd(_VECTOR_BYTES, columns * dtype.itemsize)
+        return cls(THREADS // columns // together * together * segment_length(dtype))
 
 
 def segment_length(dtype: DType) -> int:

@@ -46,9 +46,9 @@ def build_rows(variant: NarrowVariant) -> Any:
     @cuda.jit(launch_bounds=THREADS)
     def reduce_narrow_rows(x: Tensor2, out: Address, shape: NarrowShape, divisor: I64) -> None:
         tile, row, values = cuda.blockIdx.x, i32(cuda.threadIdx.x), registers(columns, value_type)
-        X.load(x, shape, tile)
+        X.load_rows(x, shape, tile)
         while row < rows_in_tile(shape, tile):
-            X.read_row(values, shape, row)
+            X.read_row(values, x, shape, tile, row)
             acc, index = acc_type(values[0]), i32(0)
             for i in unrolled(columns - 1):
                 acc, index = accumulate(acc, index, values[i + 1], i + 1)

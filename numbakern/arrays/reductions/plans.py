@@ -20,7 +20,6 @@ from numbakern.tiles.group_shape import LANES, GroupShape
 from numbakern.tiles.narrow_shape import (
     MAX_COLUMNS,
     NarrowConfig,
-    NarrowShape,
     narrow_declines,
     narrow_defers,
     narrow_layout,
@@ -214,7 +213,7 @@ class Narrow(Kernel[Problem, NarrowConfig]):
 
     def launch(self, program: Program, problem: Problem, config: NarrowConfig, operands: Operands) -> None:
         variant, (x, y, divisor, _), (rows, columns) = problem.variant, operands, self._matrix(problem)
-        shape = NarrowShape(rows=rows, columns=columns, tile_rows=config.tile_rows)
+        shape = config.shape(rows, columns)
         if self._along_rows(problem):
             program.launch(
                 _NARROW_ROWS,

@@ -22,11 +22,8 @@ from numbakern.ptx.arithmetic import divide
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.group_shape import LANES, ThreadGroups
 from numbakern.tiles.narrow import NarrowTile, rows_in_tile
-from numbakern.tiles.narrow_shape import MAX_COLUMNS, THREADS, NarrowShape
-
-_COMBINERS = THREADS // MAX_COLUMNS
-"""The threads that combine the statistics of one column's segments."""
-_LOG2_COMBINERS = _COMBINERS.bit_length() - 1
+from numbakern.tiles.narrow_shape import THREADS, NarrowShape
+from numbakern.tiles.thread_groups import group_and_rank
 
 
 @device
@@ -49,9 +46,9 @@ def build_rows(variant: NarrowVariant) -> Any:
         x: Tensor2, y: Tensor2, weight: Address, bias: Address, shape: NarrowShape, floor: Real
     ) -> None:
         tile, row, values = cuda.blockIdx.x, i32(cuda.threadIdx.x), registers(columns, real)
-        X.load(x, shape, tile)
+        X.load_rows(x, shape, tile)
         while row < rows_in_tile(shape, tile):
-            X.read_row(values, shape, row)
+            X.read_row(values, x, shape, tile, row)
             formula.normalize_whole(values, _reduce_alone(formula, values, floor), floor)
             for i in unrolled(columns):
                 if has_weight:
@@ -99,10 +96,11 @@ def build_columns(variant: NarrowVariant) -> Any:
             cuda.syncthreads()
 
             # Combine each column's segments, in the warps that have a column
-            column, rank = divide(cuda.threadIdx.x, _COMBINERS)
-            if (cuda.threadIdx.x & -LANES) // _COMBINERS < shape.columns:
+            log2_size = i32(5 if shape.columns <= THREADS >> 5 else 4 if shape.columns <= THREADS >> 4 else 3)
+            groups = ThreadGroups(i32(1 << log2_size), i32(THREADS >> log2_size), i32(0), log2_size)
+            column, rank = group_and_rank(groups)
+            if (cuda.threadIdx.x & -LANES) >> log2_size < shape.columns:
                 address = shared_memory() + min(column, shape.columns - 1) * segments * in_block.stats_io.nbytes
-                groups = ThreadGroups(i32(_COMBINERS), i32(MAX_COLUMNS), i32(0), i32(_LOG2_COMBINERS))
                 splits = RowSplits(shape.columns, shape.tile_rows, segments, length)
                 combined = in_block.combine(address, splits, groups)
                 if rank == 0 and column < shape.columns:

@@ -22,7 +22,6 @@ from numbakern.tiles.group_shape import LANES, MAX_THREADS, GroupShape
 from numbakern.tiles.narrow_shape import (
     THREADS,
     NarrowConfig,
-    NarrowShape,
     narrow_declines,
     narrow_defers,
     narrow_layout,
@@ -331,7 +330,7 @@ class Narrow(Kernel[Problem, NarrowConfig]):
 
     def launch(self, program: Program, problem: Problem, config: NarrowConfig, operands: Operands) -> None:
         traits, (rows, columns), (x, y, _, _, weight, bias, floor) = problem.traits, self._matrix(problem), operands
-        shape = NarrowShape(rows=rows, columns=columns, tile_rows=config.tile_rows)
+        shape = config.shape(rows, columns)
 
         def launch(kernel: KernelRef[NarrowVariant], variant: NarrowVariant, **addresses: int) -> None:
             source, target = (

@@ -3,8 +3,8 @@
 A formula has three steps. `reduce` turns a split's values, in place, into a form that cannot overflow, and returns
 their statistics. `combine` merges the statistics of a row's splits. `normalize` turns the values into results.
 
-The formulas that take an `axis` can also stream values that a thread does not hold. `extend_max` finds the one that sets
-`row_max`, `term` gives each one's part of `row_sum`, and `gain` and `result` normalize them.
+The formulas that take an `axis` can also stream values that a thread does not hold. `extend_max` finds the one that
+sets `row_max`, `term` gives each one's part of `row_sum`, and `gain` and `result` normalize them.
 """
 
 import math

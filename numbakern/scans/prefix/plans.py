@@ -29,7 +29,6 @@ from numbakern.runtime import strides as arithmetic
 from numbakern.scans.tokens import address_of
 from numbakern.tiles.narrow_shape import (
     NarrowConfig,
-    NarrowShape,
     narrow_declines,
     narrow_defers,
     narrow_layout,
@@ -352,7 +351,7 @@ class Narrow(Kernel[Problem, NarrowConfig]):
 
     def launch(self, program: Program, problem: Problem, config: NarrowConfig, operands: Operands) -> None:
         (rows, columns), along_rows, dtype = self._matrix(problem), self._along_rows(problem), operands.sources[0].dtype
-        shape = NarrowShape(rows=rows, columns=columns, tile_rows=config.tile_rows)
+        shape = config.shape(rows, columns)
         traits = NarrowTraits(problem.scan, problem.reverse, columns * along_rows)
         x, y = (view[0].moveaxis(0, 1 - along_rows).tensor() for view in (*operands.sources, *operands.results) if view)
         kernel, arguments = _NARROW_ROWS, Arguments(x=x, y=y, shape=shape)
