@@ -66,7 +66,8 @@ def test_any_number_of_columns_down_them(backend, rng, op):
 @pytest.mark.parametrize(("columns", "dtype"), [(2, F32), (4, F32), (10, F32), (32, F32), (4, F64), (31, F64)])
 @pytest.mark.parametrize("op", [nk.mean, nk.cumsum, nk.log_softmax])
 def test_any_number_of_columns_along_the_rows(backend, rng, op, columns, dtype):
-    check(op, random(rng, (2500, columns), dtype), 1)
+    for layout in ("dense", "fortran"):
+        check(op, random(rng, (2500, columns), dtype), 1, layout=layout)
 
 
 @pytest.mark.parametrize(("reverse", "exclusive"), [(False, False), (True, True)])
@@ -116,6 +117,13 @@ def test_products_of_stretches_may_leave_the_range(backend, dtype, length, axis)
         np.testing.assert_allclose(nk.cumprod(x, axis), np.cumprod(x, axis), rtol=40 * epsilon(dtype))
 
 
+def test_the_float64_exponential_down_to_the_subnormals(backend):
+    """The last value is the only one that counts in its column's sum, so each result is an exponential."""
+    x = np.append(np.linspace(-760, -60, 5000), 0).repeat(2).reshape(-1, 2)
+    with nk.options(kernel="narrow"):
+        np.testing.assert_allclose(nk.softmax(x, 0), np.exp(x), rtol=2 * epsilon(F64), atol=5e-324)
+
+
 @pytest.mark.parametrize("axis", [0, slow(1)])
 def test_normalize_at_the_ends_of_the_range(backend, rng, axis):
     x = random(rng, (6000, 3), F32)
@@ -126,8 +134,9 @@ def test_normalize_at_the_ends_of_the_range(backend, rng, axis):
 
 @pytest.mark.parametrize("op", [nk.layer_norm, slow(nk.rms_norm)])
 def test_weight_and_bias(backend, rng, op):
-    extras = random(rng, 7, np.float16), random(rng, 7, F64)
-    check(op, 1000 + random(rng, (1500, 7), F32), *extras[: 1 + (op is nk.layer_norm)])
+    extras = random(rng, 9, np.float16), random(rng, 9, F64)
+    for layout in ("dense", "fortran"):
+        check(op, 1000 + random(rng, (1500, 9), F32), *extras[: 1 + (op is nk.layer_norm)], layout=layout)
 
 
 @pytest.mark.parametrize("axis", [0, 1])

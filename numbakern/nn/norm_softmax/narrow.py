@@ -76,7 +76,7 @@ def build_columns(variant: NarrowVariant) -> Any:
         tiles = cuda.gridDim.x
         tile = i32(cuda.blockIdx.x if first_pass else tiles - 1 - cuda.blockIdx.x)
         (segment, column), segments = divide(cuda.threadIdx.x, shape.columns), divide(shape.tile_rows, length)[0]
-        first, end = i32(segment * length), i32(min(segment + 1, segments) * length)
+        first = i32(segment * length)
         if not first_pass:
             row_stats = formula.read(stats, column)
         X.load(x, shape, tile)
@@ -90,8 +90,8 @@ def build_columns(variant: NarrowVariant) -> Any:
                 for i in unrolled(length):
                     largest[0] = formula.extend_max(largest[0], X.read(shape, first + i, column))
                 row_max = _reduce_alone(formula, largest, floor).row_max
-                for row in range(first, end):
-                    row_sum += formula.term(X.read(shape, row, column), row_max)
+                for i in unrolled(length):
+                    row_sum += formula.term(X.read(shape, first + i, column), row_max)
                 in_block.write(shared_memory(), column * segments + segment, Stats(row_max, row_sum, real(0), real(0)))
             cuda.syncthreads()
 
@@ -107,9 +107,10 @@ def build_columns(variant: NarrowVariant) -> Any:
                     formula.write(stats, column * tiles + tile, combined)
         else:
             # Normalize the segment, and store
-            gain = formula.gain(row_stats, shape.rows, floor)
-            for row in range(first, end):
-                X.write(shape, row, column, formula.result(X.read(shape, row, column), row_stats, gain))
+            if segment < segments:
+                gain = formula.gain(row_stats, shape.rows, floor)
+                for i in unrolled(length):
+                    X.write(shape, first + i, column, formula.result(X.read(shape, first + i, column), row_stats, gain))
             X.store(y, shape, tile)
 
     return norm_narrow_columns

@@ -41,6 +41,32 @@ _fma_double = device(lambda a, b, c: a * b + c)
 _max_double, _rsqrt_double = device(lambda a, b: max(a, b)), device(lambda x: 1.0 / math.sqrt(x))
 
 
+def _exp_coefficients() -> tuple[float, ...]:
+    """Of the polynomial of degree 11 that is nearest exp on ±ln(2) / 2, by Chebyshev economization. Highest first."""
+    tail = np.polynomial.Polynomial([1 / math.factorial(n) for n in range(2, 20)])
+    economized = tail.convert([-_LN2 / 2, _LN2 / 2], np.polynomial.Chebyshev).cutdeg(9)
+    return (*map(float, economized.convert(kind=np.polynomial.Polynomial).coef[::-1]), 1.0, 1.0)
+
+
+_LN2, _LN2_LOW = math.log(2), 2.3190468138462996e-17
+_EXP_COEFFICIENTS = _exp_coefficients()
+_ROUNDER = 1.5 * 2.0**52
+"""Adding it rounds to an integer, which is then the low word of the sum."""
+
+
+@device
+def _exp_not_positive(x: float) -> float:
+    """A float64 exp with no branch, so that an unrolled loop of them interleaves, and loads the coefficients once."""
+    x = -746.0 if x < -746.0 else x
+    rounded = _fma_double(x, 1 / _LN2, _ROUNDER)
+    r = _fma_double(rounded - _ROUNDER, -_LN2_LOW, _fma_double(rounded - _ROUNDER, -_LN2, x))
+    p = _EXP_COEFFICIENTS[0]
+    for i in unrolled(len(_EXP_COEFFICIENTS) - 1):
+        p = _fma_double(p, r, _EXP_COEFFICIENTS[i + 1])
+    # The power of two comes in two factors, so that a subnormal result is rounded once.
+    return p * reinterpret(reinterpret(rounded, np.int64) + (1023 + 64) << 52, np.float64) * 2.0**-64
+
+
 @device
 def length_of_split(problem: RowSplits, split: int) -> int:
     return min(problem.width - split * problem.split_length, problem.split_length)
@@ -163,7 +189,7 @@ class OnlineSoftmax(_Formula):
 
     @device
     def term(self, value: float, row_max: float) -> float:
-        return self._exp(value - (self.real(0) if row_max == self.real(-math.inf) else row_max))
+        return self._streamed_exp(value - (self.real(0) if row_max == self.real(-math.inf) else row_max))
 
     @device
     def gain(self, row: Stats, width: int, floor: float) -> float:
@@ -172,7 +198,7 @@ class OnlineSoftmax(_Formula):
 
     @device
     def result(self, value: float, row: Stats, gain: float) -> float:
-        return (value - row.row_max) + gain if self._logarithm else self._exp(value - row.row_max) * gain
+        return (value - row.row_max) + gain if self._logarithm else self._streamed_exp(value - row.row_max) * gain
 
     @property
     def _logarithm(self) -> bool:
@@ -181,6 +207,10 @@ class OnlineSoftmax(_Formula):
     @property
     def _exp(self) -> Callable[[float], float]:
         return _exp_single if self._single else _exp_double
+
+    @property
+    def _streamed_exp(self) -> Callable[[float], float]:
+        return _exp_single if self._single else _exp_not_positive
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.polling import load_flagged, store_flagged
 from numbakern.scans.prefix import reference
 from numbakern.scans.prefix.one_pass import WarpScan
-from numbakern.scans.prefix.operators import Field, Products, combination, fields_of
+from numbakern.scans.prefix.operators import Field, ModerateProducts, Products, combination, fields_of
 from numbakern.scans.prefix.plans import RECORD_BYTES, NarrowTraits, Scan
 from numbakern.tiles.elements import fill
 from numbakern.tiles.narrow import NarrowTile, rows_in_tile
@@ -37,6 +37,8 @@ class SerialScan(Static):
 
     scan: Scan
     steps: int
+    moderate: bool = False
+    """Whether it multiplies as `ModerateProducts`."""
 
     @functools.cached_property
     def items(self) -> WarpScan:
@@ -92,7 +94,7 @@ class SerialScan(Static):
 
     @property
     def _products(self) -> Products:
-        return Products(self.scan, self.steps, 1)
+        return (ModerateProducts if self.moderate else Products)(self.scan, self.steps, 1)
 
 
 def build_rows(traits: NarrowTraits) -> Any:
@@ -122,7 +124,22 @@ def build_columns(traits: NarrowTraits) -> Any:
     X = NarrowTile(traits.scan.components[0].value, partial_bytes=traits.partial_bytes)
     length = X.segment_length
     serial = SerialScan(traits.scan, length)
-    items, item_bytes = serial.items, 4 * words
+    items, item_bytes, direction = serial.items, 4 * words, -1 if reverse else 1
+    real_product, moderate_serial = traits.scan.is_real_product, SerialScan(traits.scan, length, moderate=True)
+    moderates = ModerateProducts(traits.scan, length, 1)
+
+    @device
+    def sweep(scan: SerialScan, running: Registers, shape: NarrowShape, first: int, column: int, down: bool) -> bool:
+        """Take `running` through a segment, and return whether all its values were moderate factors."""
+        moderate = real_product
+        for step in unrolled(length):
+            value = X.read(shape, first + direction * step, column)
+            result = scan.advance(running, step, value)
+            if down:
+                X.write(shape, first + direction * step, column, result)
+            if real_product:
+                moderate &= moderates.is_moderate(value)
+        return moderate
 
     @device
     def scan_segments(prefix: Registers, total: Registers, item: Registers, columns: int, segments: int) -> None:
@@ -180,7 +197,7 @@ def build_columns(traits: NarrowTraits) -> Any:
         index, columns = i32(cuda.blockIdx.x), shape.columns
         tile = i32(cuda.gridDim.x - 1 - index if reverse else index)
         (segment, column), segments = divide(cuda.threadIdx.x, columns), divide(shape.tile_rows, length)[0]
-        first_row, direction = shape.tile_rows - 1 - segment * length if reverse else segment * length, 1 - 2 * reverse
+        first_row = i32(shape.tile_rows - 1 - segment * length if reverse else segment * length)
         if prefetch_tiles > 0 and index + prefetch_tiles < cuda.gridDim.x:
             X.prefetch(x, shape, tile + direction * prefetch_tiles)
         X.load(x, shape, tile)
@@ -189,9 +206,13 @@ def build_columns(traits: NarrowTraits) -> Any:
         # Up-sweep: reduce each segment, and scan over the segments
         item, prefix, aggregate = registers(words, u32), registers(words, u32), registers(words, u32)
         serial.clear(item)
+        moderate = False
         if segment < segments:
-            for step in unrolled(length):
-                serial.advance(item, step, X.read(shape, first_row + direction * step, column))
+            if real_product:
+                moderate = sweep(moderate_serial, item, shape, first_row, column, False)
+            if not moderate:
+                serial.clear(item)
+                sweep(serial, item, shape, first_row, column, False)
         scan_segments(prefix, aggregate, item, columns, segments)
 
         # Publish the tile's aggregate in a tree like `LookBack`'s. The last of a group also publishes the group's
@@ -222,9 +243,10 @@ def build_columns(traits: NarrowTraits) -> Any:
             serial.seed(item)
             items.combine(item, item, earlier)
             items.combine(item, item, prefix)
-            for step in unrolled(length):
-                row = first_row + direction * step
-                X.write(shape, row, column, serial.advance(item, step, X.read(shape, row, column)))
+            if real_product and moderate:
+                sweep(moderate_serial, item, shape, first_row, column, True)
+            else:
+                sweep(serial, item, shape, first_row, column, True)
         X.store(y, shape, tile)
 
     return scan_narrow_columns

@@ -8,7 +8,8 @@ and the aggregates are scanned across lanes, warps and tiles. It then scans each
 Every warp does all of that. In the look-back, the last warp also publishes, and each warp gathers one level.
 
 The linear recurrence first tries each tile in the cheap arithmetic of `Decays`. Only if its values rule that out does
-the block take it again with the separate exponents of `Products`.
+the block take it again with the separate exponents of `Products`. In `cumprod`, each warp takes the cheaper
+`ModerateProducts` if its factors allow.
 """
 
 from collections.abc import Callable
@@ -35,7 +36,7 @@ from numbakern.ptx.arithmetic import divide, divide_wide
 from numbakern.ptx.memory import prefetch_to_l2
 from numbakern.ptx.polling import load_flagged, store_flagged
 from numbakern.ptx.warp import LANES, lane, shfl, vote_any, warp
-from numbakern.scans.prefix.operators import Combine, Decays, Field, Products, combination, fields_of
+from numbakern.scans.prefix.operators import Combine, Decays, Field, ModerateProducts, Products, combination, fields_of
 from numbakern.scans.prefix.plans import RECORD_BYTES, THREADS, WARPS, ScanTraits, scan_tensor_type, shared_layout
 from numbakern.tiles.elements import Elements, fill, scalar
 from numbakern.tiles.order import offset_of
@@ -364,6 +365,8 @@ class TileScan(Static):
     """
 
     items: WarpScan
+    lane_items: WarpScan
+    """It combines the runs of a warp's lanes, which may take cheaper arithmetic."""
     products: Products
     """It takes the single steps, if the scan multiplies floats."""
     multiplies: bool
@@ -387,7 +390,7 @@ class TileScan(Static):
                     self.products.extend(partial, step, value)
                 else:
                     self.items.extend(partial, step > 0, value)
-            self.items.scan_lanes(partial, lane_along)
+            self.lane_items.scan_lanes(partial, lane_along)
             if run > 0:
                 self.items.combine(partial, aggregate, partial)
             self.items.shfl_up(prefix, partial, self.items.spacing)
@@ -478,12 +481,15 @@ def build(traits: ScanTraits) -> Any:
     smem = SharedMemory(smem_layout)
     warp_gains, level_prefixes = smem_layout["warp_gains"].start, smem_layout["level_prefixes"].start
 
-    tile_scan = TileScan(items, products, multiplies, exclusive, runs, steps, warps_along, pitch)
+    gain_items = replace(items, combine_one=device(lambda result, a, b: products.multiply_exact(result, a, b)))
+    real_product, moderates = scan.is_real_product, ModerateProducts(scan, steps, columns)
+    lane_items = gain_items if real_product else items
+    tile_scan = TileScan(items, lane_items, products, multiplies, exclusive, runs, steps, warps_along, pitch)
+    moderate_scan = replace(tile_scan, products=moderates)
     recurrence, decays = scan.is_recurrence, Decays(scan, steps, columns)
     decay_items = replace(items, combine_one=device(lambda result, a, b: decays.combine(result, a, b)))
     folds_carry = warps_along > 1 and not looks_back
-    decay_scan = replace(tile_scan, items=decay_items, products=decays, folds_carry=folds_carry)
-    gain_items = replace(items, combine_one=device(lambda result, a, b: decays.multiply_exact(result, a, b)))
+    decay_scan = replace(tile_scan, items=decay_items, lane_items=decay_items, products=decays, folds_carry=folds_carry)
 
     @device
     def share_warp_gain(values: Registers, address: int, lane_along: int) -> None:
@@ -582,8 +588,13 @@ def build(traits: ScanTraits) -> Any:
                     cuda.syncthreads()  # before the buffer is written again
                 if looks_back and decaying and warp_along == WARPS - 1:
                     collect_tile_gain(aggregate, shared)
+            if real_product:
+                moderate = not vote_any(not moderates.applies_to(values, runs * steps))
             if not decaying:
-                tile_scan.scan_warp(run_prefixes, aggregate, values, lane_along)
+                if real_product and moderate:
+                    moderate_scan.scan_warp(run_prefixes, aggregate, values, lane_along)
+                else:
+                    tile_scan.scan_warp(run_prefixes, aggregate, values, lane_along)
                 tile_scan.scan_block(warp_prefix, aggregate, carry, buffer)
 
             # Look back. The prefix that it finds may be too large for `Decays` after all.
@@ -601,6 +612,8 @@ def build(traits: ScanTraits) -> Any:
             prefixes, has_prefix = (run_prefixes, warp_prefix), seeded | (tile > 0)
             if recurrence and decaying:
                 decay_scan.down_sweep(values, carry, prefixes, aggregate, has_prefix, warp_along, lane_along)
+            elif real_product and moderate:
+                moderate_scan.down_sweep(values, carry, prefixes, aggregate, has_prefix, warp_along, lane_along)
             else:
                 tile_scan.down_sweep(values, carry, prefixes, aggregate, has_prefix, warp_along, lane_along)
             store(values, results, where)

@@ -126,6 +126,8 @@ _SATURATED = 2**29
 """Exponents stop here, so that the sum of two fits in an int32."""
 _STEPS_UNNORMALIZED = 4
 """The mantissas of this many subnormal numbers have a normal product."""
+_MODERATE_FRACTION = 6
+"""A moderate factor's exponent is at most the largest divided by this."""
 
 
 @dataclass(frozen=True)
@@ -231,6 +233,11 @@ class Products(Static):
         self._multiply(result, first, gain, exponent, True)
 
     @device
+    def multiply_exact(self, result: Registers, first: Registers, second: Registers) -> None:
+        """The product of two normalized gains. The mantissas of a whole warp stay in range with no normalizing."""
+        self._multiply(result, first, self._gain.get(second), self._exponent.get(second), False)
+
+    @device
     def extend(self, aggregates: Registers, step: int, loaded: Registers) -> None:
         """Add a step at the end of its run's aggregate."""
         for column in unrolled(self.columns):
@@ -269,14 +276,22 @@ class Products(Static):
         return value
 
     @device
-    def _extend_gain(self, aggregate: Registers, has_prefix: bool, step: int, item: Registers) -> None:
+    def _start_gain(self, aggregate: Registers, has_prefix: bool) -> None:
         if not has_prefix:
             self._gain.set(aggregate, 1)
             self._exponent.set(aggregate, 0)
-        gain, exponent = self._math.frexp(self._step_gain(item))
+
+    @device
+    def _extend_gain(self, aggregate: Registers, has_prefix: bool, step: int, item: Registers) -> None:
+        self._start_gain(aggregate, has_prefix)
+        gain, exponent = self._split_gain(item)
         self._multiply(
             aggregate, aggregate, gain, exponent, ((step + 1) % _STEPS_UNNORMALIZED == 0) | (step + 1 == self.steps)
         )
+
+    @device
+    def _split_gain(self, item: Registers) -> tuple[Any, int]:
+        return self._math.frexp(self._step_gain(item))
 
     @device
     def _multiply(self, result: Registers, aggregate: Registers, gain: Any, exponent: int, normalize: bool) -> None:
@@ -331,6 +346,48 @@ class Products(Static):
     @property
     def _conjugates(self) -> bool:
         return self.scan.backward and self._gain.dtype.kind == "c"
+
+
+@dataclass(frozen=True)
+class ModerateProducts(Products):
+    """A real `cumprod` whose factors are from 2**-21 to 2**21 in size in float32, or 2**-170 to 2**170 in float64.
+
+    Four of them multiply in range as they are, so they need no exponents of their own, and their results share that of
+    the prefix. The aggregates are those of `Products`, so threads need not agree on which to use.
+    """
+
+    @device
+    def is_moderate(self, factor: float) -> bool:
+        return (abs(factor) >= self._least_factor) & (abs(factor) <= self._largest_factor)
+
+    @device
+    def applies_to(self, loaded: Registers, steps: int) -> bool:
+        applies = True
+        for i in unrolled(steps * self.columns):
+            applies &= self.is_moderate(self._gain.get(part(loaded, i * self._words)))
+        return applies
+
+    @device
+    def advance(self, running: Registers, has_prefix: bool, step: int, loaded: Registers) -> None:
+        for column in unrolled(self.columns):
+            aggregate, item = part(running, column * self._words), part(loaded, column * self._words)
+            self._start_gain(aggregate, has_prefix)
+            before, exponent = self._gain.get(aggregate), self._exponent.get(aggregate)
+            result = self._math.ldexp(before if self._exclusive else before * self._gain.get(item), exponent)
+            self._extend_gain(aggregate, True, step, item)
+            self._gain.set(item, result)
+
+    @device
+    def _split_gain(self, item: Registers) -> tuple[float, int]:
+        return self._gain.get(item), i32(0)
+
+    @property
+    def _largest_factor(self) -> Any:
+        return self._gain.dtype.type(2.0 ** (np.finfo(self._gain.dtype).maxexp // _MODERATE_FRACTION))
+
+    @property
+    def _least_factor(self) -> Any:
+        return 1 / self._largest_factor
 
 
 @dataclass(frozen=True)
@@ -396,11 +453,6 @@ class Decays(Products):
                 for step in unrolled(steps):
                     gain, exponent = self._math.frexp(self._step_gain(part(items, step * self.columns * self._words)))
                     self._multiply(product, product, gain, exponent, True)
-
-    @device
-    def multiply_exact(self, result: Registers, first: Registers, second: Registers) -> None:
-        """The product of two such gains. The mantissas of a whole warp stay in range with no normalizing."""
-        self._multiply(result, first, self._gain.get(second), self._exponent.get(second), False)
 
     @device
     def normalize_exact(self, target: Registers, source: Registers) -> None:

@@ -96,6 +96,10 @@ class Scan:
         return self.multiplies and self.stateful
 
     @property
+    def is_real_product(self) -> bool:
+        return self.combine == "product" and self.components[0].value.kind == "f"
+
+    @property
     def offsets(self) -> tuple[int, ...]:
         """The word at which each component starts in an item, then any exponent, and last the words of a whole item."""
         sizes = [ceil_div(component.value.itemsize, 4) for component in self.components] + [1] * self.multiplies

@@ -86,6 +86,27 @@ def test_a_product_comes_back_into_range(backend, dtype):
     assert y[:, 2].tolist() == [np.inf, 0, -np.inf]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "kernel", "axis", "exclusive"),
+    [
+        (np.float32, "one_pass", 1, False),
+        (np.float32, "narrow", 0, False),
+        pytest.param(np.float32, "one_pass", 0, True, marks=exhaustive),
+        pytest.param(np.float64, "one_pass", 1, True, marks=exhaustive),
+        pytest.param(np.float64, "narrow", 0, True, marks=exhaustive),
+    ],
+)
+def test_factors_at_the_edges_of_moderate(backend, dtype, kernel, axis, exclusive):
+    """Products of the largest and least moderate factors, and of their neighbours, leave the range and come back."""
+    edge = np.finfo(dtype).maxexp // 6
+    steps = np.resize([1] * 12 + [-1] * 24 + [1] * 12, 3000)
+    powers = np.array([edge * steps, -edge * steps, 2 * edge * steps, edge * steps + (np.arange(3000) == 1500)])
+    with nk.options(kernel=kernel), np.errstate(over="ignore"):
+        found = nk.cumprod(laid_out(np.ldexp(dtype(1), powers), axis, False), axis, exclusive=exclusive)
+        want = np.ldexp(dtype(1), powers.cumsum(1) - exclusive * powers)
+    np.testing.assert_array_equal(found, laid_out(want, axis, False))
+
+
 @pytest.mark.targets("sm_90")
 @pytest.mark.parametrize(
     ("dtype", "axis", "config"),
