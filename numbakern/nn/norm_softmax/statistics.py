@@ -48,7 +48,9 @@ def _exp_coefficients() -> tuple[float, ...]:
     return (*map(float, economized.convert(kind=np.polynomial.Polynomial).coef[::-1]), 1.0, 1.0)
 
 
-_LN2, _LN2_LOW = math.log(2), 2.3190468138462996e-17
+_LN2 = math.log(2)
+_LN2_HIGH, _LN2_LOW = float.fromhex("0x1.62e42feep-1"), 1.9082149292705877e-10
+"""Cody and Waite's split of ln(2): the product of the high part with an exponent is exact."""
 _EXP_COEFFICIENTS = _exp_coefficients()
 _ROUNDER = 1.5 * 2.0**52
 """Adding it rounds to an integer, which is then the low word of the sum."""
@@ -59,7 +61,7 @@ def _exp_not_positive(x: float) -> float:
     """A float64 exp with no branch, so that an unrolled loop of them interleaves, and loads the coefficients once."""
     x = -746.0 if x < -746.0 else x
     rounded = _fma_double(x, 1 / _LN2, _ROUNDER)
-    r = _fma_double(rounded - _ROUNDER, -_LN2_LOW, _fma_double(rounded - _ROUNDER, -_LN2, x))
+    r = _fma_double(rounded - _ROUNDER, -_LN2_LOW, _fma_double(rounded - _ROUNDER, -_LN2_HIGH, x))
     p = _EXP_COEFFICIENTS[0]
     for i in unrolled(len(_EXP_COEFFICIENTS) - 1):
         p = _fma_double(p, r, _EXP_COEFFICIENTS[i + 1])
