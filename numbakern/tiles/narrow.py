@@ -27,7 +27,7 @@ from numbakern.compiler.language import (
 )
 from numbakern.compiler.parameters import Tensor2
 from numbakern.ptx import memory
-from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.arithmetic import divide, opaque
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.narrow_shape import THREADS, NarrowShape, narrow_layout, segment_length
 
@@ -45,19 +45,12 @@ def rows_in_tile(shape: NarrowShape, tile: int) -> int:
 
 
 @device
-def _first_element(shape: NarrowShape) -> tuple[int, int]:
-    """The row and column with which a thread starts an element-wise copy. The runs take the columns in turn."""
+def _first_element(shape: NarrowShape) -> tuple[int, int, int]:
+    """Where a thread starts an element-wise copy, and the rows from each of its elements to the next in that column."""
     run, column = divide(cuda.threadIdx.x >> shape.log2_run, shape.columns)
-    return i32((run << shape.log2_run) + (cuda.threadIdx.x & (1 << shape.log2_run) - 1)), column
-
-
-@device
-def _next_element(shape: NarrowShape, row: int, column: int) -> tuple[int, int]:
-    runs, columns = divide(THREADS >> shape.log2_run, shape.columns)
-    row, column = i32(row + (runs << shape.log2_run)), i32(column + columns)
-    if column >= shape.columns:
-        row, column = i32(row + (1 << shape.log2_run)), i32(column - shape.columns)
-    return row, column
+    runs = divide(THREADS >> shape.log2_run, shape.columns)[0]
+    row = (run << shape.log2_run) + (cuda.threadIdx.x & (1 << shape.log2_run) - 1)
+    return i32(row if run < runs else shape.tile_rows), column, i32(runs << shape.log2_run)
 
 
 @dataclass(frozen=True)
@@ -78,12 +71,13 @@ class NarrowTile(Static):
                 memory.cp_async(self._address(shape, 0, 0) + offset, source + offset, True)
                 offset = i32(offset + THREADS * _VECTOR_BYTES)
         else:
-            row, column = _first_element(shape)
-            while row < rows_in_tile(shape, tile):
-                self._copy_element(
-                    self._address(shape, row, column), source + row * x.strides[0] + column * x.strides[1]
-                )
-                row, column = _next_element(shape, row, column)
+            row, column, step = _first_element(shape)
+            target, end = self._address(shape, row, column), self._address(shape, rows_in_tile(shape, tile), 0)
+            source += row * x.strides[0] + column * x.strides[1]
+            pitch, stride = i32(step * shape.columns * self._shared.size), opaque(step * x.strides[0])
+            while target < end:
+                self._copy_element(target, source)
+                target, source = i32(target + pitch), source + stride
         memory.cp_async_commit()
         _wait_for_copies()
         cuda.syncthreads()
@@ -100,10 +94,10 @@ class NarrowTile(Static):
                 _store_vector(target + offset, words)
                 offset = i32(offset + THREADS * _VECTOR_BYTES)
         else:
-            row, column = _first_element(shape)
+            row, column, step = _first_element(shape)
             while row < rows_in_tile(shape, tile):
                 self._global.write(target + row * y.strides[0] + column * y.strides[1], self.read(shape, row, column))
-                row, column = _next_element(shape, row, column)
+                row = i32(row + step)
 
     @device
     def prefetch(self, x: Tensor2, shape: NarrowShape, tile: int) -> None:

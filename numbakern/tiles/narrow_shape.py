@@ -37,7 +37,8 @@ class NarrowConfig:
     prefetch_tiles: int = 0
     """How many tiles ahead a block prefetches into L2, or 0 if it does not."""
 
-    log2_run: int = 5
+    log2_run: int = 3
+    """A block must have the threads for a run of every column. In Fortran order, 8 rows fill a sector."""
 
     def shape(self, rows: int, columns: int) -> NarrowShape:
         return NarrowShape(rows=rows, columns=columns, tile_rows=self.tile_rows, log2_run=self.log2_run)

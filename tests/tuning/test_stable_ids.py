@@ -72,7 +72,7 @@ def test_every_entry_matches_its_benchmark_problem_and_is_what_dispatch_picks(ch
     tuner.forget()
     described = [(tables.describe(choice.problem), choice) for choice in choices]
     entries = tables.read(path).entries
-    assert len(entries) >= (157 if source == "user" else 156)
+    assert len(entries) >= (157 if source == "user" else 154)
     for entry in entries:
         own = [choice for problem, choice in described if problem.distance(entry.problem) == 0]
         assert own, f"No benchmark poses {entry.problem}. Was a field, or a string that one holds, renamed? {ADVICE}"

@@ -203,9 +203,9 @@ class Narrow(Kernel[Problem, NarrowConfig]):
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         rows, columns = self._matrix(problem)
-        if columns == 1 or problem.variant.along_row != self._along_rows(problem):
-            return "the long axis is contiguous"
-        return narrow_defers(rows, columns, problem.variant.source, whole_rows=False)
+        if columns == 1 or (problem.variant.along_row and not self._along_rows(problem)):
+            return "it has one column, or contiguous ones"
+        return narrow_defers(rows, columns, problem.variant.source, whole_rows=problem.variant.along_row)
 
     def choose(self, problem: Problem, hardware: Hardware) -> NarrowConfig:
         for_kernel = NarrowConfig.for_rows if self._along_rows(problem) else NarrowConfig.for_columns

@@ -20,6 +20,7 @@ from numbakern.compiler.parameters import I32, I64, Arguments
 from numbakern.dispatch.kernel import Kernel
 from numbakern.tiles.group_shape import LANES, MAX_THREADS, GroupShape
 from numbakern.tiles.narrow_shape import (
+    MIN_ROWS,
     THREADS,
     NarrowConfig,
     narrow_declines,
@@ -321,8 +322,9 @@ class Narrow(Kernel[Problem, NarrowConfig]):
         return narrow_declines(self._matrix(problem)[1], traits.dtype)
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
-        contiguous_rows = problem.interleave == 1 and problem.traits.vec_size > 1
-        return narrow_defers(*self._matrix(problem), problem.traits.dtype, contiguous_rows)
+        # In float64, the general kernel is slower for strided rows than this one is with its bank conflicts.
+        whole_rows = problem.interleave == 1 and (problem.traits.vec_size > 1 or problem.traits.dtype == dtypes.FLOAT32)
+        return narrow_defers(*self._matrix(problem), problem.traits.dtype, whole_rows)
 
     def choose(self, problem: Problem, hardware: Hardware) -> NarrowConfig:
         for_kernel = NarrowConfig.for_rows if problem.interleave == 1 else NarrowConfig.for_columns
@@ -371,7 +373,7 @@ def lower_rows(program: Program, formula: str, operands: Operands, axis: int = -
 
     # The narrow kernels read any layout of a matrix as it is.
     plain = x.ndim == 2 and residual is None and s is None
-    narrow = plain and not (narrow_declines(x.shape[1], x.dtype) or narrow_defers(*x.shape, x.dtype, False))
+    narrow = plain and not (narrow_declines(x.shape[1], x.dtype) or x.shape[0] < MIN_ROWS)
 
     def along(view: View) -> View:
         """The view with `axis` last. It is first laid out like `y` if its loads would otherwise not coalesce."""

@@ -15,7 +15,7 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.compiler.language import Registers, Static, device, i32, part, registers, shared_memory, u32, unrolled
+from numbakern.compiler.language import Registers, Static, device, i32, registers, shared_memory, u32, unrolled
 from numbakern.compiler.parameters import I32, Address, Tensor2
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.polling import load_flagged, store_flagged
@@ -26,9 +26,6 @@ from numbakern.scans.prefix.plans import RECORD_BYTES, NarrowTraits, Scan
 from numbakern.tiles.elements import fill
 from numbakern.tiles.narrow import NarrowTile, rows_in_tile
 from numbakern.tiles.narrow_shape import THREADS, NarrowShape
-
-_LEVELS_AT_ONCE = 3
-"""The levels of the look-back whose loads are in flight together."""
 
 
 @dataclass(frozen=True)
@@ -168,26 +165,18 @@ def build_columns(traits: NarrowTraits) -> Any:
         return records + ((room - (room >> level) + index) * columns + cuda.threadIdx.x) * words * RECORD_BYTES
 
     @device
-    def add_siblings(item: Registers, records: int, first: int, end: int, radix_bits: int, columns: int) -> None:
-        """At a few levels from `first` on, segment s adds member s of the tile's group to `item`, if it is earlier."""
-        siblings, wanted, ready = registers(_LEVELS_AT_ONCE * words, u32), registers(_LEVELS_AT_ONCE, u32), u32(0)
-        while not ready:
-            flags = registers(_LEVELS_AT_ONCE * words, u32)
-            fill(flags, _LEVELS_AT_ONCE * words, 1)
-            for i in unrolled(_LEVELS_AT_ONCE):
-                entry = i32(cuda.blockIdx.x >> (first + i) * radix_bits)
-                digit = entry & (1 << radix_bits) - 1
-                wanted[i] = (first + i < end) & (cuda.threadIdx.x < digit * columns)
-                if wanted[i]:
-                    record = record_of(records, first + i, entry - digit, columns)
-                    for j in unrolled(words):
-                        siblings[i * words + j], flags[i * words + j] = load_flagged(record + j * RECORD_BYTES)
-            ready = u32(1)
-            for i in unrolled(_LEVELS_AT_ONCE * words):
-                ready = u32(ready & flags[i])
-        for i in unrolled(_LEVELS_AT_ONCE):
-            if wanted[i]:
-                items.combine(item, item, part(siblings, i * words))
+    def add_sibling(item: Registers, records: int, level: int, radix_bits: int, columns: int) -> None:
+        """Segment s waits for member s of the tile's group at one level, if that is earlier, and adds it to `item`."""
+        entry, sibling, ready = i32(cuda.blockIdx.x >> level * radix_bits), registers(words, u32), u32(0)
+        digit = entry & (1 << radix_bits) - 1
+        if cuda.threadIdx.x < digit * columns:
+            record = record_of(records, level, entry - digit, columns)
+            while not ready:
+                ready = u32(1)
+                for i in unrolled(words):
+                    sibling[i], flag = load_flagged(record + i * RECORD_BYTES)
+                    ready = u32(ready & flag)
+            items.combine(item, item, sibling)
 
     @cuda.jit(launch_bounds=THREADS)
     def scan_narrow_columns(
@@ -225,7 +214,7 @@ def build_columns(traits: NarrowTraits) -> Any:
             if entry + 1 & (1 << radix_bits) - 1:
                 break
             serial.clear(item)
-            add_siblings(item, records, level, level + 1, radix_bits, columns)
+            add_sibling(item, records, level, radix_bits, columns)
             scan_segments(unused, earlier, item, columns, 1 << radix_bits)
             items.combine(aggregate, earlier, aggregate)
             level = i32(level + 1)
@@ -234,8 +223,8 @@ def build_columns(traits: NarrowTraits) -> Any:
         serial.clear(item)
         level = levels
         while level > 0:
-            add_siblings(item, records, max(level - _LEVELS_AT_ONCE, 0), level, radix_bits, columns)
-            level = i32(level - _LEVELS_AT_ONCE)
+            level = i32(level - 1)
+            add_sibling(item, records, level, radix_bits, columns)
         scan_segments(unused, earlier, item, columns, 1 << radix_bits)
 
         # Down-sweep: scan each segment from its prefix, and store

@@ -51,6 +51,7 @@ _WORDS_PER_THREAD = 32
 _SHORT_LINE, _MEDIUM_LINE = 32, 2048
 _LANES_PER_CACHE_LINE = 8
 _FEW_LINES = 16
+_MOST_PREFETCHED_COLUMNS = 4
 
 _PREFIX_SCAN = KernelRef("prefix_scan", lambda: numbakern.scans.prefix.one_pass.build)
 _NARROW_ROWS = KernelRef("prefix_scan_narrow_rows", lambda: numbakern.scans.prefix.narrow.build_rows)
@@ -246,6 +247,10 @@ class OnePass(Kernel[Problem, ScanConfig]):
         if look_back and light and words == 1 and problem.rows and blocks < _FEW_LINES:
             # Blocks spend half their time waiting for each other, and meanwhile load nothing.
             config = replace(config, blocks_per_sm=4, prefetch_tiles=ceil_div(hardware.multiprocessors, blocks))
+        sources_single = all(each.source == dtypes.FLOAT32 for each in scan.components)
+        if singles and sources_single and (scan.is_real_product or (scan.is_recurrence and look_back and problem.rows)):
+            # Exponents make an aggregate dear, so each should cover more steps.
+            config = replace(config, accesses=2 * accesses, blocks_per_sm=2)
         return replace(config, look_back=look_back)
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[ScanConfig]:
@@ -262,6 +267,8 @@ class OnePass(Kernel[Problem, ScanConfig]):
             )
         elif chosen.warps_along == WARPS:
             yield replace(chosen, look_back=not chosen.look_back)
+            if problem.scan.multiplies and problem.rows and chosen.accesses == 8:
+                yield replace(chosen, accesses=4, blocks_per_sm=3)
             if not chosen.look_back and chosen.lanes_across == _LANES_PER_CACHE_LINE:
                 # A block that loops over tiles may read two cache lines of each step, or prefetch its next tile.
                 wider = replace(chosen, lanes_along=chosen.lanes_along // 2)
@@ -350,8 +357,11 @@ class Narrow(Kernel[Problem, NarrowConfig]):
         return narrow_defers(*self._matrix(problem), problem.scan.components[0].value, self._along_rows(problem))
 
     def choose(self, problem: Problem, hardware: Hardware) -> NarrowConfig:
-        for_kernel = NarrowConfig.for_rows if self._along_rows(problem) else NarrowConfig.for_columns
-        return for_kernel(self._matrix(problem)[1], problem.scan.components[0].value)
+        columns, dtype = self._matrix(problem)[1], problem.scan.components[0].value
+        if self._along_rows(problem):
+            return NarrowConfig.for_rows(columns, dtype)
+        prefetch_tiles = hardware.multiprocessors if columns <= _MOST_PREFETCHED_COLUMNS else 0
+        return replace(NarrowConfig.for_columns(columns, dtype), prefetch_tiles=prefetch_tiles)
 
     def launch(self, program: Program, problem: Problem, config: NarrowConfig, operands: Operands) -> None:
         (rows, columns), along_rows, dtype = self._matrix(problem), self._along_rows(problem), operands.sources[0].dtype
