@@ -23,7 +23,7 @@ def scale_at(scales: ScaleParams, row: int, rows: int, group: int) -> float:
 class Scaler(Static):
     """Scales a warp's 16 rows by `columns`. Blockwise scales go on each K tile's partial sum, and others at the end.
 
-    With no `scaling` it only adds and copies.
+    With no `scaling` it only copies.
     """
 
     scaling: Scaling | None
@@ -46,10 +46,7 @@ class Scaler(Static):
     def promote(self, acc: Registers, partial: Registers, scales: Registers) -> None:
         """`acc += partial * scales`, in ordinary arithmetic."""
         for i in unrolled(self._tile.count):
-            if self._scaled:
-                acc[i] += f32(partial[i]) * self._product(scales, i, self._a_blockwise, self._b_blockwise)
-            else:
-                acc[i] += partial[i]
+            acc[i] += f32(partial[i]) * self._product(scales, i, self._a_blockwise, self._b_blockwise)
 
     @device
     def apply(self, values: Registers, acc: Registers, out: EpilogueParams, m0: int, n0: int) -> None:

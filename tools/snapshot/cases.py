@@ -105,8 +105,10 @@ def gemm() -> None:
     for name, dtype, on in (("f16", F16, ALL), ("f32", F32, ALL), ("f64", F64, AMPERE)):
         add(f"gemm.{name}", nk.matmul, x(192, 128, dtype=dtype), x(128, 160, dtype=dtype), on=on)
     add("gemm.int8", nk.linear, *(x(n, 256, dtype=I8, low=-99, high=99) for n in (192, 160)), on=ALL)
-    for precision in ("tf32", "tf32x3"):
-        add(f"gemm.{precision}", nk.linear, x(96, 64, dtype=F32), x(64, 64, dtype=F32), precision=precision, on=AMPERE)
+    floats = x(96, 64, dtype=F32), x(64, 64, dtype=F32)
+    add("gemm.tf32", nk.linear, *floats, precision="tf32", on=AMPERE)
+    for kernel, card in (("bf16x6_wgmma", "h100"), ("bf16x6_mma", "a100")):
+        add(f"gemm.{kernel}", nk.linear, *floats, kernel=kernel, on=(card,))
     add("gemm.gradients", nk.linear, a, weight, bias, activation="silu", grad=True)
     add("gemm.transposed", nk.matmul, x(256, 192, transposed=True), b, on=AMPERE)
     add("gemm.ragged_batch", nk.matmul, x(3, 67, 45), x(3, 45, 51))

@@ -32,7 +32,7 @@ GEMM_SET = (
 """They are `x @ w.T` unless they say otherwise."""
 
 # About twice the RMS error of a plain product in each precision.
-_TOLERANCES = {"bfloat16": 4e-3, "float16": 5e-4, "float32": 4e-6, "float64": 1e-14, "tf32": 6e-4, "tf32x3": 4e-6}
+_TOLERANCES = {"bfloat16": 4e-3, "float16": 5e-4, "float32": 4e-6, "float64": 1e-14, "tf32": 6e-4, "high": 1e-5}
 _CHECKED_LINES = 24
 
 
@@ -143,19 +143,37 @@ def _plain(state: State, dtype: str, precision: str = "highest") -> None:
     state.exec(lambda launch: nk.matmul(a, b, precision=precision))
 
 
-@benchmark(axes={"shape": [CUBE, "2048x2048x1024"]}, target=Target("float32 GEMM", floor=0.85, goal=1.0))
+@benchmark(axes={"shape": [CUBE, "8192x8192x8192:a@b", "2048x2048x2048:a@b", "2048x2048x1024"]})
 def float32(state: State) -> None:
+    large = not state["shape"].startswith("2048")
+    state.target = Target("float32 GEMM", 1.8, 2.3) if large else Target("float32 GEMM, 2048 wide", 1.4, 2.0)
     _plain(state, "float32")
+
+
+@benchmark(axes={"shape": [CUBE]}, target=Target('float32 GEMM, "high"', floor=3.3, goal=4.5))
+def float32_high(state: State) -> None:
+    _plain(state, "float32", "high")
+
+
+@benchmark(
+    axes={"shape": [CUBE]}, target=Target("float32 GEMM on data that defeats bf16x6", 1 / 1.5, 1.0), tunable=False
+)
+def float32_tiny(state: State) -> None:
+    a, b = _operands(state, "float32")
+    a = a * 1e-36
+
+    def plain() -> Any:
+        with nk.options(kernel="simt"):
+            return nk.matmul(a, b)
+
+    state.peer("simt", lambda: plain)
+    _check_product(state, a, b, _TOLERANCES["float32"])
+    state.exec(lambda launch: nk.matmul(a, b))
 
 
 @benchmark(axes={"shape": [CUBE]}, target=Target("tf32 GEMM", floor=0.85, goal=1.0))
 def tf32(state: State) -> None:
     _plain(state, "float32", "tf32")
-
-
-@benchmark(axes={"shape": [CUBE]}, target=Target("tf32x3 GEMM", floor=1.5, goal=2.2))
-def tf32x3(state: State) -> None:
-    _plain(state, "float32", "tf32x3")
 
 
 @benchmark(

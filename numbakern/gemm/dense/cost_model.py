@@ -23,6 +23,12 @@ def tiled_cycles(
     return k_tiles * (blocks * k_tile + 150) + blocks * area / 8 + reduction * (config.splits > 1)
 
 
+def simt_cycles(problem: Problem, hardware: Hardware, config: SimtConfig) -> float:
+    # Each multiply-add needs its operands from shared memory, and a larger thread tile needs fewer.
+    rate = 128 / (1 + 1 / config.thread_m + 1 / config.thread_n) / (1 if config.vectorized else 1.3)
+    return tiled_cycles(problem, hardware, config, config.block_k, rate)
+
+
 def work_tiles(problem: Problem, config: WgmmaConfig) -> int:
     """The number of work tiles, in whole clusters."""
     clusters = problem.visited_tiles(config.block_m * config.cluster_m, config.block_n * config.cluster_n)

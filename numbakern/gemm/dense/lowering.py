@@ -2,38 +2,31 @@
 
 import functools
 import math
-from typing import TYPE_CHECKING
 
 from numbakern.base import dtypes
 from numbakern.base.activations import Activation
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div, round_up
-from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
-from numbakern.compiler.parameters import Arguments
+from numbakern.gemm.dense.bf16x6_plans import Bf16x6Mma, Bf16x6Wgmma
 from numbakern.gemm.dense.complex_lowering import multiply_as_real, pays_as_real
 from numbakern.gemm.dense.dmma_plans import Dmma
-from numbakern.gemm.dense.params import TF32_SPLIT_THREADS, Operands, Problem
-from numbakern.gemm.dense.plans import MOST_GEMV_ROWS, Gemv, Mma, Simt, Wgmma, is_transposed, vectorized
+from numbakern.gemm.dense.params import Operands, Problem
+from numbakern.gemm.dense.plans import MOST_GEMV_ROWS, Gemv, Mma, Simt, Wgmma, is_transposed
 from numbakern.gemm.dense.reference import accumulator_for
 from numbakern.gemm.dense.symmetry import are_uniform
 from numbakern.gemm.dense.thin_plans import LongK, ShortK, mirrors_itself
 from numbakern.gemm.params import Output, mirror, partial_output, reduce_partials
 
-if TYPE_CHECKING:
-    import numbakern.gemm.dense.tf32_split
-
-KERNELS = (ShortK(), LongK(), Gemv(), Wgmma(), Dmma(), Mma(), Simt())
+KERNELS = (ShortK(), LongK(), Gemv(), Bf16x6Wgmma(), Bf16x6Mma(), Wgmma(), Dmma(), Mma(), Simt())
 """The kernels are in order of preference."""
 
 _LONGEST = 2**31 - 2**16
 """Kernels count rows, columns and K in 32 bits, with room for a tile past the end."""
 _SHORTEST_STAGED_K = 1024
 """From this K on, half of a product's work outweighs one more pass over its result."""
-
-_GEMM_SPLIT_TF32 = KernelRef("gemm_split_tf32", lambda: numbakern.gemm.dense.tf32_split.build)
 
 
 def lower_product(
@@ -119,23 +112,21 @@ def multiply(program: Program, operands: Operands, dtype: DType, precision: str)
         if symmetric:
             mirror(program, output.result)
     else:
-        if not _uses_tf32(program, dtype, precision, min(m, n), k):
-            precision = "highest"
-        if precision == "tf32x3":
-            a, b = _split_tf32(program, a, low_first=True), _split_tf32(program, b, low_first=False)
+        precision = _precision_used(program, dtype, precision, min(m, n))
         transposed = is_transposed(a), is_transposed(b)
-        problem = Problem(batch, m, n, a.shape[2], dtype, precision, *transposed, output.epilogue, symmetric)
+        problem = Problem(batch, m, n, k, dtype, precision, *transposed, output.epilogue, symmetric)
         place = len(program.choices)
         program.dispatch(KERNELS, problem, Operands(a, b, output))
         if symmetric and not mirrors_itself(program.choices[place]):
             mirror(program, output.result)
 
 
-def _uses_tf32(program: Program, dtype: DType, precision: str, narrowest: int, k: int) -> bool:
-    """A lower precision is a permission. Where it would gain nothing, the product is exact."""
-    if dtype != dtypes.FLOAT32 or program.hardware.capability < (8, 0) or 4 * k > _LONGEST:
-        return False
-    return program.options.kernel in ("wgmma", "mma") or (program.options.kernel is None and narrowest > MOST_GEMV_ROWS)
+def _precision_used(program: Program, dtype: DType, precision: str, narrowest: int) -> str:
+    """A lower precision is a permission. Where it would gain nothing, as `"tf32x3"` never does, it is not taken."""
+    if precision == "tf32" and dtype == dtypes.FLOAT32 and program.hardware.capability >= (8, 0):
+        forced = program.options.kernel
+        return precision if forced in ("wgmma", "mma") or (forced is None and narrowest > MOST_GEMV_ROWS) else "highest"
+    return precision if precision == "high" and dtype in (dtypes.FLOAT32, dtypes.FLOAT64) else "highest"
 
 
 def _in_halves(program: Program, operands: Operands, dtype: DType, precision: str) -> None:
@@ -150,16 +141,3 @@ def _in_halves(program: Program, operands: Operands, dtype: DType, precision: st
         multiply(
             program, Operands(*pair, output._replace(result=result, bias=bias, residual=residual)), dtype, precision
         )
-
-
-def _split_tf32(program: Program, view: View, *, low_first: bool) -> View:
-    """The operand's tf32 parts side by side along K. See tf32_split.py."""
-    distinct = view[:1] if view.strides[0] == 0 else view
-    source = vectorized(program, distinct, dtypes.FLOAT32, transposable=False)
-    (batch, rows, k), width = source.shape, 4
-    vectors = ceil_div(k, width)
-    parts = program.scratch((batch, rows, 3 * vectors * width), dtypes.FLOAT32)
-    arguments = Arguments(parts=parts.tensor(), source=source.tensor(), batches=batch, rows=rows, vectors=vectors)
-    grid = ceil_div(batch * rows * vectors, TF32_SPLIT_THREADS)
-    program.launch(_GEMM_SPLIT_TF32, low_first, arguments, grid=grid, block=TF32_SPLIT_THREADS)
-    return parts.broadcast_to((view.shape[0], *parts.shape[1:]))

@@ -10,6 +10,7 @@ from numbakern.arrays.protocols import binary_methods, implements
 from numbakern.base import dtypes
 from numbakern.base.activations import Activation, as_activation
 from numbakern.base.dtypes import DType
+from numbakern.base.precision import as_precision
 from numbakern.call.declaration import Lengths, broadcast, declare
 from numbakern.call.op import Op
 from numbakern.call.program import Program
@@ -24,8 +25,6 @@ from numbakern.gemm.quantized.op import quantized_linear
 from numbakern.quantization.array import QuantizedArray
 from numbakern.runtime.array import register
 
-PRECISIONS = ("highest", "tf32x3", "tf32")
-
 
 def _product_shape(a: Lengths, b: Lengths) -> Lengths:
     return (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
@@ -38,10 +37,10 @@ def matmul(
     """`np.matmul`: (..., M, K) by (..., K, N) gives (..., M, N). Batches broadcast, and an operand may be a vector.
 
     The result has the operands' promoted dtype, or `out_dtype`, except that int8 by int8 gives int32. Half types add
-    up in float32. For float32, `precision` lets tensor cores trade accuracy for speed: `"tf32x3"` keeps about 21 bits
-    of each product, and `"tf32"` about 10.
+    up in float32. By default the error is no more than a plain loop's. For float32, `precision` trades accuracy for
+    speed: `"high"` keeps about 16 bits of each product, and `"tf32"` about 10. `"tf32x3"` permits 21.
     """
-    settings = ("out_dtype", _dtype(out_dtype)), ("precision", _precision(precision))
+    settings = ("out_dtype", _dtype(out_dtype)), ("precision", as_precision(precision))
     a, b, symmetric = paired(("a", "b"), a, b)
     return _MATMUL.apply((a, b), (*settings, ("symmetric", True)) if symmetric else settings, out, stream)
 
@@ -61,7 +60,7 @@ def addmm(
 ) -> Any:
     """`alpha * a @ b + beta * c` in one kernel. `c` broadcasts to the product, and with `beta=0` it is not read."""
     alpha, beta = _number("alpha", alpha), _number("beta", beta)
-    settings = {"alpha": alpha, "beta": beta, "out_dtype": _dtype(out_dtype), "precision": _precision(precision)}
+    settings = {"alpha": alpha, "beta": beta, "out_dtype": _dtype(out_dtype), "precision": as_precision(precision)}
     a, b, symmetric = paired(("a", "b"), a, b)
     return _ADDMM.apply((c, a, b), (*settings.items(), ("symmetric", symmetric)), out, stream)
 
@@ -89,7 +88,7 @@ def linear(
     settings = {
         "activation": as_activation(activation),
         "out_dtype": _dtype(out_dtype),
-        "precision": _precision(precision),
+        "precision": as_precision(precision),
     }
     if type(weight) is QuantizedArray or type(x) is QuantizedArray:
         return quantized_linear(x, weight, bias, residual, out=out, stream=stream, **settings)
@@ -99,12 +98,6 @@ def linear(
 
 def _dtype(out_dtype: Any) -> DType | None:
     return None if out_dtype is None else dtypes.as_dtype("out_dtype", out_dtype, dtypes.NUMBERS)
-
-
-def _precision(precision: Any) -> str:
-    if not isinstance(precision, str) or precision not in PRECISIONS:
-        raise ValueError(f"precision is {precision!r}; expected one of {', '.join(PRECISIONS)}")
-    return precision
 
 
 def _number(name: str, value: Any) -> complex:

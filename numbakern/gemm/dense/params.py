@@ -18,7 +18,6 @@ from numbakern.gemm.params import EpilogueConfig, Output, Triangle
 
 Config = TypeVar("Config", bound=Any)
 
-TF32_SPLIT_THREADS = 256
 WGMMA_BLOCK_K_BYTES = 128
 SIMT_PADDING = 4
 """The elements after each row in shared memory, which spread the stores of a transposition over the banks."""
@@ -48,9 +47,7 @@ class Problem:
     def promotes(self) -> bool:
         """Whether each K tile's sum must leave the tensor cores: for accuracy, to be scaled, or before int32 wraps."""
         scaling = self.epilogue.scaling
-        if scaling is None:
-            return self.precision == "tf32x3"
-        return scaling.blockwise or self.dtype != INT8 or self.k > _LONGEST_INT8_SUM
+        return scaling is not None and (scaling.blockwise or self.dtype != INT8 or self.k > _LONGEST_INT8_SUM)
 
     def tiles(self, block_m: int, block_n: int) -> int:
         return self.batch * ceil_div(self.m, block_m) * ceil_div(self.n, block_n)

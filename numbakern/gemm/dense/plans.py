@@ -16,7 +16,7 @@ from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
-from numbakern.gemm.dense.cost_model import tiled_cycles, wave_size, wgmma_cycles, work_tiles
+from numbakern.gemm.dense.cost_model import simt_cycles, tiled_cycles, wave_size, wgmma_cycles, work_tiles
 from numbakern.gemm.dense.params import (
     WGMMA_BLOCK_K_BYTES,
     Config,
@@ -237,8 +237,8 @@ class Wgmma(DenseKernel[WgmmaConfig]):
             return "it needs compute capability 9.0"
         if problem.epilogue.scaling is not None:
             return None
-        if problem.dtype not in (*dtypes.HALVES, dtypes.INT8) and problem.precision == "highest":
-            return "it takes bfloat16, float16, int8, and float32 at a tf32 precision"
+        if problem.dtype not in (*dtypes.HALVES, dtypes.INT8) and problem.precision != "tf32":
+            return "it takes bfloat16, float16, int8, and float32 as tf32"
         if problem.dtype == dtypes.INT8 and problem.epilogue.accumulator != dtypes.INT32:
             return "tensor cores add int8 in 32 bits"
         return None
@@ -343,8 +343,8 @@ class Mma(DenseKernel[MmaConfig]):
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if problem.epilogue.scaling is not None:
             return None
-        if problem.dtype not in (*dtypes.HALVES, dtypes.INT8, dtypes.FLOAT64) and problem.precision == "highest":
-            return "it takes bfloat16, float16, int8, float64, and float32 at a tf32 precision"
+        if problem.dtype not in (*dtypes.HALVES, dtypes.INT8, dtypes.FLOAT64) and problem.precision != "tf32":
+            return "it takes bfloat16, float16, int8, float64, and float32 as tf32"
         if problem.dtype == dtypes.INT8 and problem.epilogue.accumulator != dtypes.INT32:
             return "tensor cores add int8 in 32 bits"
         if hardware.capability < (8, 0) and problem.dtype not in (dtypes.FLOAT16, dtypes.INT8):
@@ -405,12 +405,7 @@ class Simt(DenseKernel[SimtConfig]):
         return None if problem.epilogue.scaling is None else "it takes no scales"
 
     def choose(self, problem: Problem, hardware: Hardware) -> SimtConfig:
-        def cycles(config: SimtConfig) -> float:
-            # Each multiply-add needs its operands from shared memory, and a larger thread tile needs fewer.
-            rate = 128 / (1 + 1 / config.thread_m + 1 / config.thread_n) / (1 if config.vectorized else 1.3)
-            return tiled_cycles(problem, hardware, config, config.block_k, rate)
-
-        return min(self.candidates(problem, hardware), key=cycles)
+        return min(self.candidates(problem, hardware), key=lambda config: simt_cycles(problem, hardware, config))
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[SimtConfig]:
         large = problem.epilogue.accumulator.itemsize == 4 and min(problem.m, problem.n) >= 64

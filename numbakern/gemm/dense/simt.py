@@ -15,33 +15,64 @@ from numba import cuda
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, Static, at, device, i32, i64, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Tensor3
+from numbakern.gemm.dense.bf16x6_guards import is_flagged
+from numbakern.gemm.dense.bf16x6_params import STRIP_M, STRIP_N, Flags
 from numbakern.gemm.dense.params import SIMT_PADDING, SimtConfig, Variant
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueParams, SchedulerParams
-from numbakern.gemm.scheduler import tile_scheduler
+from numbakern.gemm.scheduler import WorkTile, tile_scheduler
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import lane
+from numbakern.ptx.warp import lane, vote_any
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.shared import SharedMemory
 
 VECTOR = 4
 """A thread's rows, and its columns, come in vectors of neighbours, each read from shared memory at once."""
 LANES_M, LANES_N = 4, 8
+STRIP_VALUES = STRIP_N // LANES_N
+"""A thread's values in one row of a strip."""
 
 
 def build(variant: Variant[SimtConfig]) -> Any:
+    multiply, work_tile = _tile_multiplier(variant, False), tile_scheduler(variant.triangle)
+
+    @cuda.jit(launch_bounds=(variant.config.threads, variant.config.blocks_per_sm))
+    def gemm_simt(a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: SchedulerParams, k: I32) -> None:
+        multiply(a, b, out, work_tile(schedule, cuda.blockIdx.x), k, None)
+
+    return gemm_simt
+
+
+def build_redo(variant: Variant[SimtConfig]) -> Any:
+    """The kernel that stores only the strips which a bf16x6 kernel has flagged. A block with none exits at once."""
+    config, multiply, work_tile = variant.config, _tile_multiplier(variant, True), tile_scheduler(None)
+    block_m, block_n = config.block_m, config.block_n
+    strips_m, strips_n = block_m // STRIP_M, block_n // STRIP_N
+
+    @cuda.jit(launch_bounds=(config.threads, config.blocks_per_sm))
+    def gemm_simt_redo(
+        a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: SchedulerParams, k: I32, flags: Flags
+    ) -> None:
+        tile = work_tile(schedule, cuda.blockIdx.x)
+        i, j = divide(lane() & strips_m * strips_n - 1, strips_n)
+        row, column = tile.tile_m * block_m + i * STRIP_M, tile.tile_n * block_n + j * STRIP_N
+        if vote_any(is_flagged(flags, out, tile.out_batch, row, column)):
+            multiply(a, b, out, tile, k, flags)
+
+    return gemm_simt_redo
+
+
+def _tile_multiplier(variant: Variant[SimtConfig], only_flagged: bool) -> Any:
     config, accumulator = variant.config, variant.epilogue.accumulator
     block_m, block_n, block_k = config.block_m, config.block_n, config.block_k
     thread_m, thread_n, width = config.thread_m, config.thread_n, VECTOR if config.vectorized else 1
     warps_n, layout = block_n // (thread_n * LANES_N), config.layout(accumulator)
     smem, stage_bytes, epilogue = SharedMemory(layout), layout["stage"].stride, Epilogue(variant.epilogue, VECTOR)
-    work_tile = tile_scheduler(variant.triangle)
     A = Operand(variant.dtype, accumulator, block_m, block_k, variant.a_transposed, config.threads, width)
     B = Operand(variant.dtype, accumulator, block_n, block_k, variant.b_transposed, config.threads, width)
 
-    @cuda.jit(launch_bounds=(config.threads, config.blocks_per_sm))
-    def gemm_simt(a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: SchedulerParams, k: I32) -> None:
-        tile = work_tile(schedule, cuda.blockIdx.x)
+    @device
+    def multiply(a: Tensor3, b: Tensor3, out: EpilogueParams, tile: WorkTile, k: int, flags: Any) -> None:
         m0, n0 = i32(tile.tile_m * block_m), i32(tile.tile_n * block_n)
         warp_i, warp_j = divide(cuda.threadIdx.x >> 5, warps_n)
         thread_m0 = warp_i * thread_m * LANES_M + VECTOR * ((lane() & 1) + (lane() >> 4 << 1))
@@ -92,12 +123,21 @@ def build(variant: Variant[SimtConfig]) -> Any:
         for i in unrolled(thread_m):
             row, values = m0 + thread_m0 + i // VECTOR * VECTOR * LANES_M + i % VECTOR, part(acc, i * thread_n)
             column = n0 + thread_n0
-            for j in unrolled(thread_n // VECTOR):
-                epilogue.apply(part(values, VECTOR * j), out, tile.out_batch, row, column + j * VECTOR * LANES_N)
-            for j in unrolled(thread_n // VECTOR):
-                epilogue.store(part(values, VECTOR * j), out, tile.out_batch, row, column + j * VECTOR * LANES_N)
+            if only_flagged:
+                for j in unrolled(thread_n // STRIP_VALUES):
+                    if is_flagged(flags, out, tile.out_batch, row, column + j * STRIP_N):
+                        store(part(values, STRIP_VALUES * j), STRIP_VALUES, out, tile, row, column + j * STRIP_N)
+            else:
+                store(values, thread_n, out, tile, row, column)
 
-    return gemm_simt
+    @device
+    def store(values: Registers, count: int, out: EpilogueParams, tile: WorkTile, row: int, column: int) -> None:
+        for j in unrolled(count // VECTOR):
+            epilogue.apply(part(values, VECTOR * j), out, tile.out_batch, row, column + j * VECTOR * LANES_N)
+        for j in unrolled(count // VECTOR):
+            epilogue.store(part(values, VECTOR * j), out, tile.out_batch, row, column + j * VECTOR * LANES_N)
+
+    return multiply
 
 
 @dataclass(frozen=True)

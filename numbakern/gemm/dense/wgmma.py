@@ -10,8 +10,8 @@ A block takes work tiles of `block_m` by `block_n`, one after another. A K tile 
   ping-pong schedule two take alternate tiles, so that one's epilogue overlaps the other's mainloop.
 - Each consumer warp stores its own rows by TMA, an epilogue subtile of 16 rows by up to 128 bytes at a time.
 
-For tf32x3 and for most quantized operands, each K tile's sum is promoted: it is scaled, and added to the accumulator
-outside the tensor cores, as in DeepGEMM. Under split-K, gemm/split_k.py applies the epilogue.
+For most quantized operands, each K tile's sum is promoted: it is scaled, and added to the accumulator outside the
+tensor cores, as in DeepGEMM. Under split-K, gemm/split_k.py applies the epilogue.
 """
 
 import math
@@ -74,7 +74,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     B = Operand(variant.dtype, block_n, block_k, variant.b_transposed, cluster_m, 1)
     gemm = Wgmma(A.tile, B.tile, warpgroup_m, A.transposed, B.transposed)
     C, scaler = gemm.accumulator, Scaler(scaling, block_n)
-    tma_rounds, repair = variant.dtype == FLOAT32 and not promote, OverflowRepair(C.count, block_n)
+    tma_rounds, repair = variant.dtype == FLOAT32, OverflowRepair(C.count, block_n)
 
     # The epilogue's tiles
     tma_store = TmaStore(variant.epilogue.dtype, 3, config.subtile_bytes(variant.epilogue.dtype))

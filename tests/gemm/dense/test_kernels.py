@@ -19,7 +19,7 @@ def bound(dtype, k, precision="highest"):
     """Twice the error of rounding the result, of rounding operands to tf32, or of a plain sum over K."""
     if np.dtype(dtype).itemsize == 2:
         return epsilon(dtype) / 2
-    return 6e-4 if precision == "tf32" else epsilon(dtype) * max(math.sqrt(k) / 3, 8 if precision == "tf32x3" else 1)
+    return 6e-4 if precision == "tf32" else epsilon(dtype) * max(math.sqrt(k) / 3, 1)
 
 
 def operands(rng, dtype, m, n, k, layout, batch=()):
@@ -70,10 +70,9 @@ def test_a_single_row_is_not_stored_past_its_end(backend, rng):
     check("wgmma", WgmmaConfig(64, 64, consumers=1), *operands(rng, BF16, 1, 13, 64, "kk"))
 
 
-@pytest.mark.parametrize("precision", ["tf32", "tf32x3"])
 @pytest.mark.parametrize("kernel", ["wgmma", "mma"])
-def test_tf32(backend, rng, kernel, precision):
-    check(kernel, None, *operands(rng, F32, 70, 132, 203, "kn"), precision)
+def test_tf32(backend, rng, kernel):
+    check(kernel, None, *operands(rng, F32, 70, 132, 203, "kn"), "tf32")
 
 
 @pytest.mark.targets("sm_80")
@@ -213,12 +212,6 @@ def test_ones_of_an_odd_size_ignore_what_follows_them(backend, kernel):
         assert (wide(nk.matmul(buffer[:17, :129], buffer[17:, :129].T)) == 129).all()
 
 
-def test_tf32x3_keeps_infinities_and_nans(backend):
-    a, b = np.ones((16, 16), F32), np.full((16, 16), 1 + 2**-12 - 2**-20, F32)
-    a[0, 0], a[1, 0], a[2, 0] = np.inf, np.nan, np.finfo(F32).max / 2
-    np.testing.assert_allclose(nk.matmul(a, b, precision="tf32x3"), wide(a) @ wide(b), rtol=1e-6)
-
-
 def near_the_largest(rng, m, n, k):
     """Batches of `x` and of `weight.T`, each with a few values that tf32 would round to infinity."""
     a, b = (random(rng, (2, rows, k), F32) / 16 for rows in (m, n))
@@ -227,21 +220,20 @@ def near_the_largest(rng, m, n, k):
     return a, b.mT
 
 
-def check_near_the_largest(a, b, precision):
-    got, want = nk.matmul(a, b, precision=precision), wide(a) @ wide(b)
-    assert (np.abs(got - want) <= (1e-3 if precision == "tf32" else 1e-5) * (abs(wide(a)) @ abs(wide(b)))).all()
+def check_near_the_largest(a, b):
+    got, want = nk.matmul(a, b, precision="tf32"), wide(a) @ wide(b)
+    assert (np.abs(got - want) <= 1e-3 * (abs(wide(a)) @ abs(wide(b)))).all()
 
 
-@pytest.mark.parametrize("precision", ["tf32", "tf32x3"])
 @pytest.mark.parametrize("kernel", ["wgmma", "mma"])
-def test_tf32_does_not_round_to_infinity(backend, rng, kernel, precision):
+def test_tf32_does_not_round_to_infinity(backend, rng, kernel):
     if kernel == "wgmma":
         skip_unless_hopper()
     with nk.options(kernel=kernel):
-        check_near_the_largest(*near_the_largest(rng, 70, 132, 203), precision)
+        check_near_the_largest(*near_the_largest(rng, 70, 132, 203))
         a, b = np.zeros((70, 203), F32), np.ones((132, 203), F32)
         a[:4, 0], b[0, 0] = (np.finfo(F32).max, np.inf, -np.inf, np.nan), 0.5
-        np.testing.assert_allclose(nk.linear(a, b, precision=precision), wide(a) @ wide(b).T, rtol=1e-3)
+        np.testing.assert_allclose(nk.linear(a, b, precision="tf32"), wide(a) @ wide(b).T, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -254,4 +246,4 @@ def test_tf32_does_not_round_to_infinity(backend, rng, kernel, precision):
 def test_every_accumulator_is_mended(backend, rng, config):
     skip_unless_hopper()
     with options.override(kernel="wgmma", config=config):
-        check_near_the_largest(*near_the_largest(rng, 200, 196, 67), "tf32")
+        check_near_the_largest(*near_the_largest(rng, 200, 196, 67))

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.gpu
         (nk.bfloat16, "highest", 4e-3),
         (np.float32, "highest", 2e-6),
         (np.float32, "tf32x3", 2e-6),
+        (np.float32, "high", 1e-5),
         (np.float32, "tf32", 6e-4),
         (np.float64, "highest", 4e-15),
     ],

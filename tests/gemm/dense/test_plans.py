@@ -28,11 +28,12 @@ def plan(hardware, dtype, m=4096, n=4096, k=4096, **keywords):
         (F16, "highest", "mma mma mma wgmma mma"),
         (BF16, "highest", "simt mma mma wgmma mma"),
         (np.int8, "highest", "mma mma mma wgmma mma"),
-        (F32, "highest", "simt simt simt simt simt"),
+        (F32, "highest", "simt bf16x6_mma simt bf16x6_wgmma simt"),
+        (F32, "high", "simt bf16x6_mma simt bf16x6_wgmma simt"),
         (F32, "tf32", "simt mma mma wgmma mma"),
-        (F32, "tf32x3", "simt mma mma wgmma mma"),
+        (F32, "tf32x3", "simt bf16x6_mma simt bf16x6_wgmma simt"),
         (F64, "highest", "simt mma mma dmma mma"),
-        (np.complex64, "highest", "simt simt simt simt simt"),
+        (np.complex64, "highest", "simt bf16x6_mma simt bf16x6_wgmma simt"),
     ],
 )
 def test_the_kernel_on_each_card(dtype, precision, kernels):
@@ -45,6 +46,8 @@ def test_kernels_say_why_they_decline():
         "short_k": "it takes elements of 4 bytes or more",
         "long_k": "it takes elements of 4 bytes or more",
         "gemv": "it takes at most 8 rows or columns",
+        "bf16x6_wgmma": "it needs compute capability 9.0",
+        "bf16x6_mma": "tensor cores take bfloat16 only from compute capability 8.0",
         "wgmma": "it needs compute capability 9.0",
         "dmma": "it needs compute capability 9.0",
         "mma": "tensor cores take bfloat16 only from compute capability 8.0",
@@ -93,7 +96,7 @@ def test_lengths_share_a_few_kernels():
         (A100, BF16, ["mma.sync.aligned.m16n8k16", "cp.async.cg"]),
         (RTX_4090, np.int8, ["mma.sync.aligned.m16n8k32"]),
         (H100, BF16, ["wgmma.mma_async", "cp.async.bulk.tensor", "stmatrix", "setmaxnreg"]),
-        (H100, F32, ["fma.rn.f32", "ld.shared.v4"]),
+        (RTX_4090, F32, ["fma.rn.f32", "ld.shared.v4"]),
         (H100, F64, ["mma.sync.aligned.m16n8k16", "cp.async.bulk.tensor", "setmaxnreg"]),
         (B200, BF16, ["mma.sync.aligned.m16n8k16"]),
         (B200, F64, ["mma.sync.aligned.m16n8k4"]),
@@ -133,7 +136,7 @@ def test_a_full_epilogue_compiles_cleanly():
 
 @pytest.mark.exhaustive
 @every_card
-@pytest.mark.parametrize(("dtype", "precision"), [(BF16, "tf32"), (F32, "highest"), (F32, "tf32x3"), (F64, "highest")])
+@pytest.mark.parametrize(("dtype", "precision"), [(BF16, "tf32"), (F32, "highest"), (F32, "high"), (F64, "highest")])
 @pytest.mark.parametrize("m", [1, 8, 16, 128, 4096])
 def test_every_shipped_choice_compiles_cleanly(hardware, dtype, precision, m):
     for binary in compiled(hardware, nk.matmul, *pair(dtype, m, 4096, 4096), precision=precision):
