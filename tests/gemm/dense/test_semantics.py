@@ -159,7 +159,7 @@ READ_ONLY = np.broadcast_to(F32(0), (4, 4))
         (lambda out: nk.matmul(ONES.astype(str), ONES, out=out), TypeError, "a has dtype <U"),
         (lambda out: nk.matmul([[1], [1, 2]], ONES, out=out), ValueError, "a cannot be read as an array"),
         (lambda out: nk.matmul(np.ma.array(ONES), ONES, out=out), TypeError, "a is a masked array"),
-        (lambda out: nk.matmul(ONES, ONES, precision="high", out=out), ValueError, "precision is 'high'"),
+        (lambda out: nk.matmul(ONES, ONES, precision="medium", out=out), ValueError, "precision is 'medium'"),
         (lambda out: nk.matmul(ONES, ONES, out_dtype=int, out=out), TypeError, "out_dtype is int64"),
         (lambda out: nk.matmul(ONES, ONES, out=out[:3]), ValueError, r"out has shape \(3, 4\); expected \(4, 4\)"),
         (lambda out: nk.matmul(ONES, ONES, out=out.view(np.int32)), TypeError, "out has dtype int32"),
