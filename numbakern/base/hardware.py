@@ -28,6 +28,11 @@ class Hardware:
         """Whether the card has wgmma, which neither older nor newer ones do."""
         return self.capability == (9, 0)
 
+    @property
+    def slow_float64(self) -> bool:
+        """Whether float64 runs at 1/32 of float32's rate or less: on the T4, GeForce cards, the L4 and their kin."""
+        return self.capability not in ((8, 0), (9, 0), (10, 0))
+
     def blocks_per_sm(self, threads: int, shared_bytes: int = 0, registers: int = 0) -> int:
         """How many blocks fit on a multiprocessor at once, given each one's size and its registers for each thread."""
         by_shared = self.shared_per_multiprocessor // max(shared_bytes + self.reserved_shared, 1)

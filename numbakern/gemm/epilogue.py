@@ -7,15 +7,22 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.compiler.language import Registers, Static, at, device, i32, part, registers, unrolled
+from numbakern.base.dtypes import INT32
+from numbakern.compiler.language import Registers, Static, at, device, i32, part, registers, u32, u64, unrolled
 from numbakern.compiler.parameters import Tensor3
 from numbakern.gemm.params import EpilogueConfig, EpilogueParams
-from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.arithmetic import divide, mul_hi
 from numbakern.ptx.memory import prefetch_to_l2
 from numbakern.tiles.activations import activation_function
 from numbakern.tiles.elements import Elements, scalar
 
 _LINE_BYTES = 128
+_GATE = Elements(INT32)
+
+
+def _packed(moduli: tuple[int, ...]) -> int:
+    """Eight moduli, each less one, as the bytes of an int64."""
+    return int.from_bytes(bytes(p - 1 for p in moduli), "little", signed=True)
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,14 @@ class Epilogue(Static):
 
     @property
     def is_identity(self) -> bool:
-        return not (self._has_bias or self._has_residual or self._scaled or self.config.activation)
+        return not (self._has_bias or self._has_residual or self._scaled or self.config.activation or self._modular)
+
+    @device
+    def is_cancelled(self, out: EpilogueParams) -> bool:
+        """Whether the launch's `Gate` is shut. Every thread gets the same answer."""
+        if self._gate == 0:
+            return False
+        return (_GATE.read(out.a_scales.address) < 0) != (self._gate < 0)
 
     @device
     def apply(self, values: Registers, out: EpilogueParams, batch: int, row: int, column: int) -> None:
@@ -52,6 +66,8 @@ class Epilogue(Static):
                 vector[j] = self.activated(vector[j], bias[j] if self._has_bias else 0, out)
                 if self._has_residual:
                     vector[j] = self.with_residual(vector[j], residual[j], out)
+                if self._modular:
+                    vector[j] = self._residue(vector[j], batch)
 
     @device
     def activated(self, acc: Any, bias: Any, out: EpilogueParams) -> Any:
@@ -93,6 +109,13 @@ class Epilogue(Static):
         return self._address(tensor, vector, batch, inside[0], inside[1])
 
     @device
+    def _residue(self, acc: int, batch: int) -> int:
+        """`acc` modulo the matrix's modulus p, from 0 up. The division is by Granlund and Montgomery's multiplier."""
+        p = u32(((self._last_moduli if batch & 8 else self._first_moduli) >> 8 * (batch & 7) & 255) + 1)
+        positive = u32(acc + (p << 22))
+        return i32(positive - p * (mul_hi(positive, u32(u64(1 << 39) // u64(p) + u64(1))) >> 7))
+
+    @device
     def _address(self, tensor: Tensor3, vector: Elements, batch: int, row: int, column: int) -> int:
         stride = vector.size if self._width > 1 else tensor.strides[2]
         return at(tensor, batch, row) + column * stride
@@ -100,6 +123,22 @@ class Epilogue(Static):
     @property
     def _width(self) -> int:
         return min(self.count, self.config.vector_width)
+
+    @property
+    def _gate(self) -> int:
+        return self.config.gate
+
+    @property
+    def _modular(self) -> bool:
+        return bool(self.config.moduli)
+
+    @property
+    def _first_moduli(self) -> int:
+        return _packed(self.config.moduli[:8])
+
+    @property
+    def _last_moduli(self) -> int:
+        return _packed(self.config.moduli[8:])
 
     @property
     def _scaled(self) -> bool:

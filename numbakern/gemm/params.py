@@ -74,6 +74,9 @@ class EpilogueConfig:
     scaling: Scaling | None = None
     coalesced: bool = False
     """This is `Output.coalesced`, for a kernel that has a use for it."""
+    moduli: tuple[int, ...] = ()
+    gate: int = 0
+    """These two are `Output.moduli` and `Gate.sign`."""
 
     def narrowed(self, vector_width: int) -> "EpilogueConfig":
         """The config for a kernel that has no use for wider vectors, so that it is not compiled again for them."""
@@ -126,6 +129,14 @@ class Triangle(NamedTuple):
         return side * (side + 1) // 2 * self.square_m * self.square_n + (tiles_m - side * self.square_m) * tiles_n
 
 
+class Gate(NamedTuple):
+    """It leaves the choice between two products to the device: a launch does nothing unless `word` has its sign."""
+
+    word: View
+    """An int32 that an earlier launch writes. 0 counts as positive."""
+    sign: int
+
+
 class Output(NamedTuple):
     """`result = activation(alpha * product + bias) + beta * residual`. Every view has the shape (batch, M, N)."""
 
@@ -138,6 +149,10 @@ class Output(NamedTuple):
     beta: complex = 1
     a_scales: ScaleParams = ScaleParams()
     b_scales: ScaleParams = ScaleParams()
+    moduli: tuple[int, ...] = ()
+    """16 numbers from 129 to 256, or none. Matrix i of int32 sums within 2²⁹ is then stored modulo number i % 16."""
+    gate: Gate | None = None
+    """Only the `wgmma`, `dmma` and `simt` kernels heed it, without split-K. It travels in the place of A's scales."""
 
     @property
     def epilogue(self) -> EpilogueConfig:
@@ -147,7 +162,8 @@ class Output(NamedTuple):
         scaled, a, b = self.alpha != 1 or self.beta != 1, self.a_scales, self.b_scales
         scaling = Scaling(a.groups > 1, b.groups > 1, 64 if b.row_shift >= 6 else 1) if a.address else None
         dtype = self.result.dtype
-        return EpilogueConfig(self.accumulator, dtype, bias, residual, self.activation, scaled, width, scaling)
+        config = EpilogueConfig(self.accumulator, dtype, bias, residual, self.activation, scaled, width, scaling)
+        return replace(config, moduli=self.moduli, gate=self.gate.sign if self.gate else 0)
 
     @property
     def coalesced(self) -> bool:
@@ -170,7 +186,7 @@ class Output(NamedTuple):
             beta=cast("Scalar", beta),
             m=self.result.shape[1],
             n=self.result.shape[2],
-            a_scales=self.a_scales,
+            a_scales=ScaleParams(self.gate.word.address) if self.gate else self.a_scales,
             b_scales=self.b_scales,
         )
 

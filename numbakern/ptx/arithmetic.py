@@ -47,5 +47,17 @@ def divide_wide(count: int, size: int) -> tuple[int, int]:
 mad_wide: Callable[[int, int, int], int] = instruction("mad.wide.s32 $0, $2, $3, $1;", "l i i", "l", pure=True)
 """`mad_wide(address, count, stride)` is `address + count * stride`, for a count and a stride of 32 bits."""
 
+dp4a: Callable[[int, int, int], int] = instruction("dp4a.u32.u32 $0, $1, $2, $3;", "r r r", "r", pure=True)
+"""`dp4a(a, b, c)` is `c` plus the dot product of the unsigned bytes of `a` and `b`."""
+
+dp2a_low: Callable[[int, int, int], int] = instruction("dp2a.lo.u32.u32 $0, $1, $2, $3;", "r r r", "r", pure=True)
+dp2a_high: Callable[[int, int, int], int] = instruction("dp2a.hi.u32.u32 $0, $1, $2, $3;", "r r r", "r", pure=True)
+"""The same for the two halves of `a`, and the low or the high two bytes of `b`."""
+
+mad_wide_unsigned: Callable[[int, int, int], int] = instruction("mad.wide.u32 $0, $2, $3, $1;", "l r r", "l", pure=True)
+
+mul_hi: Callable[[int, int], int] = instruction("mul.hi.u32 $0, $1, $2;", "r r", "r", pure=True)
+"""The high word of the product of two unsigned words."""
+
 opaque: Callable[[int], int] = instruction("mov.b64 $0, $1;", "l", "l")
 """An int64, worked out here and once. NVVM otherwise rebuilds an address from its terms in each branch that uses it."""

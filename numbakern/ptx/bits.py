@@ -15,6 +15,12 @@ funnel_shift_left: Callable[[int, int, int], int] = instruction(
 )
 """`funnel_shift_left(word, other, count)`: `word << count`, filled with the top bits of `other`."""
 
+shr64: Callable[[int, int], int] = instruction("shr.u64 $0, $1, $2;", "l r", "l", pure=True)
+"""`shr64(bits, count)` fills with zeros. Unlike Numba's `>>`, it takes any count, and gives 0 from 64 on."""
+
+clz64: Callable[[int], int] = instruction("clz.b64 $0, $1;", "l", "i", pure=True)
+"""The zeros above the highest bit that is set."""
+
 
 def load_word(nbytes: int, hints: str = "") -> Callable[[int], int]:
     """`load(address)`: 1, 2 or 4 bytes of global memory, extended with zeros."""

@@ -53,6 +53,9 @@ prefetch_to_l2: Callable[[int], None] = instruction("prefetch.global.L2 [$0];", 
 prefetch_bulk: Callable[[int, int], None] = instruction("cp.async.bulk.prefetch.L2.global [$0], $1;", "l r")
 """`prefetch_bulk(address, nbytes)`, by one thread. Both are multiples of 16. It needs sm_90."""
 
+red_add: Callable[[int, int], None] = instruction("red.global.add.s32 [$0], $1;", "l i")
+"""`red_add(address, value)` adds to an int32, atomically."""
+
 _cp_async = instruction("cp.async.cg.shared.global [$0], [$1], 16, $2;", "r l r")
 _commit = instruction("cp.async.commit_group;")
 _load_16, _store_16 = load("global", 16), store("shared", 16)

@@ -106,7 +106,7 @@ class TmaStore(Static):
     """Stores a warp's 16 rows of an accumulator by TMA, `row_bytes` of each at a time. No other warp is involved.
 
     Each warp needs 4 KiB of shared memory: two epilogue subtiles, so that one is filled while the other is stored. The
-    tensor map's box is `(1, ..., 16, columns)`, and `dtype` has 2 or 4 bytes.
+    tensor map's box is `(1, ..., 16, columns)`, and `dtype` has 1, 2 or 4 bytes.
     """
 
     dtype: DType

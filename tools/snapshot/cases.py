@@ -119,6 +119,9 @@ def gemm() -> None:
         add(f"gemm.{kernel}.epilogue", nk.linear, a, weight, bias, **epilogue, kernel=kernel, on=on)
         add(f"gemm.{kernel}.split_k", nk.linear, x(64, 8192), x(64, 8192), kernel=kernel, on=on[:2])
     add("gemm.dmma.stream_k", nk.matmul, x(1536, 1536, dtype=F64), x(1536, 1536, dtype=F64), large=True)
+    doubles = x(96, 200, dtype=F64), x(200, 80, dtype=F64)
+    for kernel, card in (("ozaki_wgmma", "h100"), ("ozaki_mma", "t4")):
+        add(f"gemm.{kernel}", nk.matmul, *doubles, kernel=kernel, on=(card,))
     add("gemm.complex", nk.matmul, x(200, 128, dtype=np.complex128), x(128, 100, dtype=np.complex128), on=AMPERE)
     add("gemm.gemv.rows", nk.linear, x(1, 1024), x(96, 1024), x(96), kernel="gemv", on=ALL)
     add("gemm.gemv.columns", nk.matmul, x(4, 512, dtype=F32), x(512, 128, dtype=F32), kernel="gemv", on=AMPERE)

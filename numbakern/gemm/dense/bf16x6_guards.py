@@ -103,7 +103,7 @@ class GuardedEpilogue(Static):
         """Flag the strips, and store them unless they are in doubt. `rows` are the two that this thread holds."""
         doubted = self._in_doubt(acc, lost_below, _UNDERFLOW * f32(tile.k_tiles), out, rows, n0)
         if lane() < self.columns // STRIP_N and rows[0] < out.m and n0 + lane() * STRIP_N < out.n:
-            _FLAG.write(_flag_address(flags, tile.out_batch, rows[0], n0) + lane(), doubted)
+            _FLAG.write(flag_address(flags, tile.out_batch, rows[0], n0) + lane(), doubted)
         if not doubted:
             for strip in unrolled(self.columns // STRIP_N):
                 # `uniform` keeps the compiler from saving one strip's offsets for another, which it would spill
@@ -154,7 +154,7 @@ class GuardedEpilogue(Static):
 
 
 @device
-def _flag_address(flags: Flags, batch: int, row: int, column: int) -> int:
+def flag_address(flags: Flags, batch: int, row: int, column: int) -> int:
     """The flag of the strip that holds an element of the result."""
     return at(flags.strips, batch, divide(row, STRIP_M)[0]) + divide(column, STRIP_N)[0]
 
@@ -163,4 +163,4 @@ def _flag_address(flags: Flags, batch: int, row: int, column: int) -> int:
 def is_flagged(flags: Flags, out: EpilogueParams, batch: int, row: int, column: int) -> bool:
     """Whether the plain kernel must compute an element. Strips that lie wholly above a diagonal are mirrored later."""
     wanted = row < out.m and column < out.n and (not flags.lower or column & -STRIP_N <= row)
-    return wanted and _FLAG.read(_flag_address(flags, batch, row, column)) != 0
+    return wanted and _FLAG.read(flag_address(flags, batch, row, column)) != 0

@@ -26,7 +26,7 @@ from numbakern.gemm.dense.bf16x6_params import (
 from numbakern.gemm.dense.cost_model import simt_cycles
 from numbakern.gemm.dense.params import Operands, Problem, SimtConfig, Variant
 from numbakern.gemm.dense.plans import DenseKernel, Simt, is_transposed, vectorized
-from numbakern.gemm.params import SchedulerParams
+from numbakern.gemm.params import EpilogueConfig, SchedulerParams
 
 if TYPE_CHECKING:
     import numbakern.gemm.dense.bf16x6_mma
@@ -45,6 +45,32 @@ _SHORTEST_K = 128
 _FEWEST_PRODUCTS = 1 << 25
 """A smaller product would not repay the second launch, nor the second compile."""
 _FEWEST_K_TILES, _MOST_SPLITS = 2, 128
+
+
+def launch_redo(
+    program: Program, tile: SimtConfig, epilogue: EpilogueConfig, operands: Operands, flags: Flags, split_k: int
+) -> None:
+    """Launch the plain kernel on the flagged strips. Each matrix of the result is the sum over `split_k` of K."""
+    a, b, output = operands
+    (matrices, m, n), (batch, _, k) = output.result.shape, a.shape
+    tiles_m, tiles_n = ceil_div(m, tile.block_m), ceil_div(n, tile.block_n)
+    schedule = SchedulerParams(
+        tiles=matrices * tiles_m * tiles_n,
+        batches=batch,
+        tiles_m=tiles_m,
+        tiles_n=tiles_n,
+        group_m=min(16, tiles_m),
+        k_tiles=ceil_div(k, tile.block_k),
+        k_tiles_per_split=ceil_div(split_k, tile.block_k),
+    )
+    program.launch(
+        _GEMM_SIMT_REDO,
+        Variant(tile, a.dtype, is_transposed(a), is_transposed(b), epilogue),
+        Arguments(a=a.tensor(), b=b.tensor(), out=output.params, schedule=schedule, k=k, flags=flags),
+        grid=schedule.tiles,
+        block=tile.threads,
+        shared=tile.layout(a.dtype).nbytes,
+    )
 
 
 class Bf16x6(DenseKernel[Config]):
@@ -111,8 +137,7 @@ class Bf16x6(DenseKernel[Config]):
         operands: Operands,
         schedule: SchedulerParams,
     ) -> None:
-        a, b, output = operands
-        matrices, m, n = output.result.shape
+        matrices, m, n = operands.output.result.shape
         strips = program.scratch((matrices, ceil_div(m, STRIP_M), ceil_div(n, STRIP_N)), UINT8)
         flags = Flags(strips=strips.tensor(), lower=variant.triangle is not None)
         self.multiply_planes(
@@ -122,26 +147,7 @@ class Bf16x6(DenseKernel[Config]):
         # The plain kernel has tiles of its own, over the same splits of K.
         few = matrices * m * n < 1.5 * program.hardware.multiprocessors * _LARGE_REDO.block_m * _LARGE_REDO.block_n
         redo = _SMALL_REDO if few else _LARGE_REDO
-        tiles_m, tiles_n, ratio = ceil_div(m, redo.block_m), ceil_div(n, redo.block_n), BLOCK_K // redo.block_k
-        schedule = schedule._replace(
-            tiles=matrices * tiles_m * tiles_n,
-            tiles_m=tiles_m,
-            tiles_n=tiles_n,
-            group_m=min(16, tiles_m),
-            k_tiles=ratio * schedule.k_tiles,
-            k_tiles_per_split=ratio * schedule.k_tiles_per_split,
-        )
-        arguments = Arguments(
-            a=a.tensor(), b=b.tensor(), out=output.params, schedule=schedule, k=problem.k, flags=flags
-        )
-        program.launch(
-            _GEMM_SIMT_REDO,
-            Variant(redo, FLOAT32, variant.a_transposed, variant.b_transposed, variant.epilogue),
-            arguments,
-            grid=schedule.tiles,
-            block=redo.threads,
-            shared=redo.layout(FLOAT32).nbytes,
-        )
+        launch_redo(program, redo, variant.epilogue, operands, flags, schedule.k_tiles_per_split * BLOCK_K)
 
     @abstractmethod
     def multiply_planes(

@@ -67,6 +67,8 @@ def build(variant: Variant[DmmaConfig]) -> Any:
             pipeline.init()
         cuda.syncthreads()
         sync.griddepcontrol_wait()
+        if epilogue.is_cancelled(out):
+            return
 
         # Specialize the warps
         if warp() >= consumer_warps:

@@ -13,6 +13,7 @@ from numbakern.call.view import View
 from numbakern.gemm.dense.bf16x6_plans import Bf16x6Mma, Bf16x6Wgmma
 from numbakern.gemm.dense.complex_lowering import multiply_as_real, pays_as_real
 from numbakern.gemm.dense.dmma_plans import Dmma
+from numbakern.gemm.dense.ozaki_plans import OzakiMma, OzakiWgmma
 from numbakern.gemm.dense.params import Operands, Problem
 from numbakern.gemm.dense.plans import MOST_GEMV_ROWS, Gemv, Mma, Simt, Wgmma, is_transposed
 from numbakern.gemm.dense.reference import accumulator_for
@@ -20,7 +21,11 @@ from numbakern.gemm.dense.symmetry import are_uniform
 from numbakern.gemm.dense.thin_plans import LongK, ShortK, mirrors_itself
 from numbakern.gemm.params import Output, mirror, partial_output, reduce_partials
 
-KERNELS = (ShortK(), LongK(), Gemv(), Bf16x6Wgmma(), Bf16x6Mma(), Wgmma(), Dmma(), Mma(), Simt())
+KERNELS = (
+    *(ShortK(), LongK(), Gemv()),
+    *(Bf16x6Wgmma(), Bf16x6Mma(), OzakiWgmma(), OzakiMma()),
+    *(Wgmma(), Dmma(), Mma(), Simt()),
+)
 """The kernels are in order of preference."""
 
 _LONGEST = 2**31 - 2**16

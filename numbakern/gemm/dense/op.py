@@ -38,7 +38,8 @@ def matmul(
 
     The result has the operands' promoted dtype, or `out_dtype`, except that int8 by int8 gives int32. Half types add
     up in float32. By default the error is no more than a plain loop's. For float32, `precision` trades accuracy for
-    speed: `"high"` keeps about 16 bits of each product, and `"tf32"` about 10. `"tf32x3"` permits 21.
+    speed: `"high"` keeps about 16 bits of each product, and `"tf32"` about 10. `"tf32x3"` permits 21. For float64,
+    `"high"` takes int8 residues wherever they are faster, and is as accurate.
     """
     settings = ("out_dtype", _dtype(out_dtype)), ("precision", as_precision(precision))
     a, b, symmetric = paired(("a", "b"), a, b)

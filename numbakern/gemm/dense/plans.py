@@ -292,7 +292,7 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         config, (a, b, output) = variant.config, operands
         # TMA stores the result. One that it cannot describe goes through scratch memory.
         result = stored = output.result
-        if not result.storable or result.itemsize not in (2, 4):
+        if not result.storable or (result.itemsize not in (2, 4) and not output.moduli):
             dtype = result.dtype if result.itemsize in (2, 4) else output.accumulator
             stored = program.scratch(result.shape, dtype, aligned_rows=True)
         output, subtile_bytes = output._replace(result=stored), config.subtile_bytes(stored.dtype)

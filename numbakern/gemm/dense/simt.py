@@ -29,8 +29,6 @@ from numbakern.tiles.shared import SharedMemory
 VECTOR = 4
 """A thread's rows, and its columns, come in vectors of neighbours, each read from shared memory at once."""
 LANES_M, LANES_N = 4, 8
-STRIP_VALUES = STRIP_N // LANES_N
-"""A thread's values in one row of a strip."""
 
 
 def build(variant: Variant[SimtConfig]) -> Any:
@@ -44,16 +42,18 @@ def build(variant: Variant[SimtConfig]) -> Any:
 
 
 def build_redo(variant: Variant[SimtConfig]) -> Any:
-    """The kernel that stores only the strips which a bf16x6 kernel has flagged. A block with none exits at once."""
+    """The kernel that stores only the strips which a faster kernel has flagged. A block with none exits at once."""
     config, multiply, work_tile = variant.config, _tile_multiplier(variant, True), tile_scheduler(None)
     block_m, block_n = config.block_m, config.block_n
-    strips_m, strips_n = block_m // STRIP_M, block_n // STRIP_N
+    strips_m, strips_n, epilogue = block_m // STRIP_M, max(block_n // STRIP_N, 1), Epilogue(variant.epilogue, VECTOR)
 
     @cuda.jit(launch_bounds=(config.threads, config.blocks_per_sm))
     def gemm_simt_redo(
         a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: SchedulerParams, k: I32, flags: Flags
     ) -> None:
         tile = work_tile(schedule, cuda.blockIdx.x)
+        if epilogue.is_cancelled(out):
+            return
         i, j = divide(lane() & strips_m * strips_n - 1, strips_n)
         row, column = tile.tile_m * block_m + i * STRIP_M, tile.tile_n * block_n + j * STRIP_N
         if vote_any(is_flagged(flags, out, tile.out_batch, row, column)):
@@ -68,6 +68,7 @@ def _tile_multiplier(variant: Variant[SimtConfig], only_flagged: bool) -> Any:
     thread_m, thread_n, width = config.thread_m, config.thread_n, VECTOR if config.vectorized else 1
     warps_n, layout = block_n // (thread_n * LANES_N), config.layout(accumulator)
     smem, stage_bytes, epilogue = SharedMemory(layout), layout["stage"].stride, Epilogue(variant.epilogue, VECTOR)
+    strip_values = min(STRIP_N // LANES_N, thread_n)  # a thread's, in one row of a strip
     A = Operand(variant.dtype, accumulator, block_m, block_k, variant.a_transposed, config.threads, width)
     B = Operand(variant.dtype, accumulator, block_n, block_k, variant.b_transposed, config.threads, width)
 
@@ -124,9 +125,9 @@ def _tile_multiplier(variant: Variant[SimtConfig], only_flagged: bool) -> Any:
             row, values = m0 + thread_m0 + i // VECTOR * VECTOR * LANES_M + i % VECTOR, part(acc, i * thread_n)
             column = n0 + thread_n0
             if only_flagged:
-                for j in unrolled(thread_n // STRIP_VALUES):
+                for j in unrolled(thread_n // strip_values):
                     if is_flagged(flags, out, tile.out_batch, row, column + j * STRIP_N):
-                        store(part(values, STRIP_VALUES * j), STRIP_VALUES, out, tile, row, column + j * STRIP_N)
+                        store(part(values, strip_values * j), strip_values, out, tile, row, column + j * STRIP_N)
             else:
                 store(values, thread_n, out, tile, row, column)
 

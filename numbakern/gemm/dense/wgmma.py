@@ -112,6 +112,8 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             sync.cluster_wait()
         cuda.syncthreads()
         sync.griddepcontrol_wait()
+        if epilogue.pairs.is_cancelled(out):
+            return
 
         # Specialize the warpgroups
         group = warpgroup()

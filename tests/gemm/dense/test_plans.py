@@ -32,7 +32,7 @@ def plan(hardware, dtype, m=4096, n=4096, k=4096, **keywords):
         (F32, "high", "simt bf16x6_mma simt bf16x6_wgmma simt"),
         (F32, "tf32", "simt mma mma wgmma mma"),
         (F32, "tf32x3", "simt bf16x6_mma simt bf16x6_wgmma simt"),
-        (F64, "highest", "simt mma mma dmma mma"),
+        (F64, "highest", "ozaki_mma mma ozaki_mma dmma mma"),
         (np.complex64, "highest", "simt bf16x6_mma simt bf16x6_wgmma simt"),
     ],
 )
@@ -48,6 +48,8 @@ def test_kernels_say_why_they_decline():
         "gemv": "it takes at most 8 rows or columns",
         "bf16x6_wgmma": "it needs compute capability 9.0",
         "bf16x6_mma": "tensor cores take bfloat16 only from compute capability 8.0",
+        "ozaki_wgmma": "it needs compute capability 9.0",
+        "ozaki_mma": "it takes float64",
         "wgmma": "it needs compute capability 9.0",
         "dmma": "it needs compute capability 9.0",
         "mma": "tensor cores take bfloat16 only from compute capability 8.0",
