@@ -301,7 +301,8 @@ class ChunkedBf16x6(Chunked):
             and Recurrent().choose(problem, hardware).segments > 1
         ):
             return "a steep decay of one key needs the retry, which would take these few long sequences whole"
-        if min(problem.dim_k, problem.dim_v) < WARP_ROWS or problem.dim_k * problem.dim_v < 32 * 32:
+        side = 64 if problem.traits.dplr or problem.traits.per_key_decay or problem.traits.rotates else 32
+        if min(problem.dim_k, problem.dim_v) < WARP_ROWS or problem.dim_k * problem.dim_v < side * side:
             return "the state is too small to repay the work on each chunk"
         return "the sequences are shorter than two chunks" if problem.mean_length < 2 * CHUNK else None
 

@@ -132,6 +132,7 @@ def test_packing_needs_a_batch_of_one(rng):
         (hardware.H100, BF16, (4, 4096, 32, 512, 128), "recurrent", False),
         (hardware.H100, np.float32, (1, 65536, 4, 128, 128), "chunked_bf16x6", True),
         (hardware.H100, np.float32, (64, 8, 32, 128, 128), "recurrent", False),
+        (hardware.H100, np.float32, (128, 256, 32, 32, 32), "recurrent", False),
         (hardware.RTX_4090, np.float32, (1, 65536, 4, 128, 128), "recurrent", True),
         (hardware.RTX_4090, BF16, (4, 4096, 32, 256, 256), "chunked", False),
         (hardware.T4, np.float16, (4, 4096, 32, 128, 128), "recurrent", False),
