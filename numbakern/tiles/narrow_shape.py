@@ -38,7 +38,7 @@ class NarrowConfig:
     """How many tiles ahead a block prefetches into L2, or 0 if it does not."""
 
     log2_run: int = 3
-    """A block must have the threads for a run of every column. In Fortran order, 8 rows fill a sector."""
+    """A block must have the threads for a run of every column."""
 
     def shape(self, rows: int, columns: int) -> NarrowShape:
         return NarrowShape(rows=rows, columns=columns, tile_rows=self.tile_rows, log2_run=self.log2_run)
@@ -46,13 +46,18 @@ class NarrowConfig:
     @classmethod
     def for_rows(cls, columns: int, dtype: DType) -> "NarrowConfig":
         """For a kernel in which a thread takes whole rows."""
-        return cls(THREADS * ceil_div(_ROW_BYTES_PER_THREAD, columns * dtype.itemsize))
+        return cls(THREADS * ceil_div(_ROW_BYTES_PER_THREAD, columns * dtype.itemsize), log2_run=_log2_run(columns))
 
     @classmethod
     def for_columns(cls, columns: int, dtype: DType) -> "NarrowConfig":
         """For one in which it takes a segment of a column. Every tile must start on 16 bytes."""
         together = _VECTOR_BYTES // math.gcd(_VECTOR_BYTES, columns * dtype.itemsize)
-        return cls(THREADS // columns // together * together * segment_length(dtype))
+        return cls(THREADS // columns // together * together * segment_length(dtype), log2_run=_log2_run(columns))
+
+
+def _log2_run(columns: int) -> int:
+    """In Fortran order, longer runs load whole cache lines, but with more columns they share banks."""
+    return 5 if columns < 8 else 4 if columns < 16 else 3
 
 
 def segment_length(dtype: DType) -> int:

@@ -28,6 +28,8 @@ def slow(*case):
 
 def definition(op, x, *args, **kwargs):
     with nk.options(backend="numpy"):
+        if op is nk.softmax and args == (0,):  # NumPy adds pairwise only along contiguous rows
+            return op(np.ascontiguousarray(wide(x).T), 1).T
         return op(wide(x) if x.dtype.kind == "f" else x, *args, **kwargs)
 
 
@@ -58,8 +60,8 @@ def test_every_layout(backend, rng, op, axis, dtype):
 
 @pytest.mark.parametrize("op", [nk.sum, nk.cumsum, nk.softmax])
 def test_any_number_of_columns_down_them(backend, rng, op):
-    for rows, columns in ((9000, 2), (4224, 4), (700, 17), (529, 31), (33, 32)):
-        check(op, random(rng, (rows, columns), F32), 0, layout="dense" if columns != 17 else "fortran")
+    for rows, columns in ((9000, 2), (4224, 4), (1900, 7), (1900, 15), (700, 17), (529, 31), (33, 32)):
+        check(op, random(rng, (rows, columns), F32), 0, layout="fortran" if columns in (7, 15, 17) else "dense")
 
 
 @exhaustive
