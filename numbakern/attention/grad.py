@@ -22,7 +22,7 @@ from numbakern.call.view import Spec, View
 KERNELS = (Wgmma(), Mma(), Tiled())
 
 _INPUTS = ("q", "k", "v")
-_SETTINGS = ("causal", "window", "scale", "softcap", "score_mod", "return_lse")
+_SETTINGS = ("causal", "window", "scale", "softcap", "score_mod", "return_lse", "precision")
 _COMMON = ("q", "k", "v", "result", "statistics", "d_result", "d_lse?")
 
 

@@ -34,6 +34,7 @@ def scaled_dot_product_attention(
     kv_lengths: Any = None,
     score_mod: Any = None,
     return_lse: bool = False,
+    precision: str = "highest",
     out: Any = None,
     stream: Any = None,
 ) -> Any:
@@ -50,9 +51,11 @@ def scaled_dot_product_attention(
     `score_mod(score, batch, head, q_index, k_index)`, which is compiled in, and masked. `q_index` is the query's
     position. `mask` broadcasts to (B, Hq, Sq, Sk): True admits a key, and a float is added to the score.
 
+    `precision` is as in `matmul`: it permits float32 products that are less exact than a plain loop's.
+
     An `out` that is a (B, Sq, Hq, Dv) array with its middle axes swapped is written with no copy.
     """
-    settings = as_settings(causal, window, scale, softcap, score_mod, return_lse)
+    settings = as_settings(causal, window, scale, softcap, score_mod, return_lse, precision)
     if not settings.return_lse and _lies_by_tokens(out, q, v):
         _DENSE_BY_TOKENS(q, k, v, mask, q_lengths, kv_lengths, out=out.swapaxes(1, 2), stream=stream, settings=settings)
         return out
@@ -73,6 +76,7 @@ def varlen_attention(
     softcap: float | None = None,
     score_mod: Any = None,
     return_lse: bool = False,
+    precision: str = "highest",
     out: Any = None,
     stream: Any = None,
 ) -> Any:
@@ -81,7 +85,7 @@ def varlen_attention(
     `q` is (Tq, Hq, D), `k` is (Tk, Hkv, D) and `v` is (Tk, Hkv, Dv). Sequence b has the tokens from `cu_seqlens[b]`
     up to `cu_seqlens[b + 1]`. The result is (Tq, Hq, Dv), with zeros after the last sequence, and the lse (Hq, Tq).
     """
-    settings = as_settings(causal, window, scale, softcap, score_mod, return_lse)
+    settings = as_settings(causal, window, scale, softcap, score_mod, return_lse, precision)
     return PACKED(q, k, v, cu_seqlens_q, cu_seqlens_k, out=out, stream=stream, settings=settings)
 
 
@@ -101,6 +105,7 @@ def paged_attention(
     q_lengths: Any = None,
     score_mod: Any = None,
     return_lse: bool = False,
+    precision: str = "highest",
     out: Any = None,
     stream: Any = None,
 ) -> Any:
@@ -109,7 +114,7 @@ def paged_attention(
     `q` is (B, Hq, Sq, D), `k_pages` is (P, page_size, Hkv, D) and `v_pages` is (P, page_size, Hkv, Dv). Key j of
     sequence b is in slot `j % page_size` of page `page_table[b, j // page_size]`, for j below `kv_lengths[b]`.
     """
-    settings = as_settings(causal, window, scale, softcap, score_mod, return_lse)
+    settings = as_settings(causal, window, scale, softcap, score_mod, return_lse, precision)
     return _PAGED(
         q, k_pages, v_pages, page_table, kv_lengths, mask, q_lengths, out=out, stream=stream, settings=settings
     )

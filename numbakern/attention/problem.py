@@ -29,6 +29,7 @@ from numbakern.base.functions import UserFunction
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, round_up
 from numbakern.base.kernel_ref import KernelRef
+from numbakern.base.precision import as_precision, planes_for
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
@@ -70,6 +71,7 @@ class Settings(NamedTuple):
     softcap: float | None
     score_mod: UserFunction | None
     return_lse: bool
+    precision: str = "highest"
     return_statistics: bool = False
     """For the backward pass: each query's row_max and log(row_sum), (..., 2), which their sum would round off.
 
@@ -92,7 +94,9 @@ class Settings(NamedTuple):
         return head_dim**-0.5 if self.scale is None else self.scale
 
 
-def as_settings(causal: Any, window: Any, scale: Any, softcap: Any, score_mod: Any, return_lse: Any) -> Settings:
+def as_settings(
+    causal: Any, window: Any, scale: Any, softcap: Any, score_mod: Any, return_lse: Any, precision: Any = "highest"
+) -> Settings:
     left, right = (None, None) if window is None else _window(window)
     cap = _number("softcap", softcap)
     if cap is not None and cap <= 0:
@@ -101,7 +105,8 @@ def as_settings(causal: Any, window: Any, scale: Any, softcap: Any, score_mod: A
     if function is not None:
         function.require_arguments(5)
     window = left, 0 if as_flag("causal", causal) else right
-    return Settings(window, _number("scale", scale), cap, function, as_flag("return_lse", return_lse))
+    with_lse = as_flag("return_lse", return_lse)
+    return Settings(window, _number("scale", scale), cap, function, with_lse, as_precision(precision))
 
 
 def as_flag(name: str, value: Any) -> bool:
@@ -189,6 +194,8 @@ class Problem:
     ragged: bool = False
     """Whether lengths are read on the device."""
     page_size: int = 0
+    planes: int = 3
+    """The bfloat16 planes into which `precision` lets a kernel split float32 operands."""
 
     @property
     def group(self) -> int:
@@ -279,7 +286,8 @@ def pose(operands: Operands, packed: bool) -> tuple[Problem, Operands]:
         prescaled=bool(mask or settings.softcap or settings.score_mod or not ordinary),
     )
     ragged = bool(q_lengths or kv_lengths)
-    problem = Problem(features, batch, heads, k.shape[1], seqlen_q, seqlen_k, left, right, ragged, page_size)
+    planes = planes_for(settings.precision if o.dtype == dtypes.FLOAT32 else "highest")
+    problem = Problem(features, batch, heads, k.shape[1], seqlen_q, seqlen_k, left, right, ragged, page_size, planes)
     return problem, operands._replace(mask=mask)
 
 

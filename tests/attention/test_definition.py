@@ -120,6 +120,7 @@ def zeros(*shape, dtype=np.float32):
         ({"window": (-1, 0)}, "window is .* not negative"),
         ({"softcap": 0}, "softcap is 0"),
         ({"scale": np.nan}, "scale is nan"),
+        ({"precision": "low"}, "precision is 'low'; expected one of highest, high"),
         ({"causal": "yes"}, "causal is 'yes'"),
         ({"score_mod": lambda score: score}, "score_mod takes 1 arguments"),
     ],
