@@ -6,7 +6,7 @@ from numbakern.base import dtypes
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View, tensor_of
-from numbakern.compiler.parameters import I32, I64, Address, Scalar, Tensor, Tensor2, Tensor3, Tensor4, TensorMap
+from numbakern.compiler.parameters import F32, I32, I64, Address, Scalar, Tensor, Tensor2, Tensor3, Tensor4, TensorMap
 
 
 class Indices(NamedTuple):
@@ -98,6 +98,15 @@ class Output(NamedTuple):
     head_dim_v: I32
     splits: I32
     split_stride: I64
+
+
+class Redo(NamedTuple):
+    """How a bf16x6 kernel hands rows to the plain one."""
+
+    flags: Tensor3
+    """For each row of the result, a byte for each split of the keys."""
+    largest_score: F32
+    """A row whose `row_max` is finite and of a greater magnitude is flagged too."""
 
 
 class Partials(NamedTuple):

@@ -51,6 +51,12 @@ ROW_THREADS = 16
 PARTIAL_EXTRAS = 4
 """The columns that follow the values in a split's row: its row_max, its row_sum, and padding."""
 COMBINE_THREADS = 256
+LARGEST_SPLIT_SCORE = 128.0
+"""Ahead of a backward pass, a float32 row whose `row_max` has a greater magnitude is computed on ordinary cores.
+
+The backward pass must do the same, since a unit in the last place of a huge score is a large factor in its p. Below
+this, the two passes need only agree to within rounding, so each may choose its own kernel.
+"""
 _CHECK_THREADS = 128
 _FEW_SPLITS = 4
 _LARGEST_TENSOR_CORE_HEAD = 256

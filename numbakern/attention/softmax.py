@@ -34,7 +34,7 @@ from numbakern.tiles.accumulator import Accumulator, quad_lane, quad_sum
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.shared import SharedMemory
 
-_ROW_MAX, _ROW_SUM, _THRESHOLD, _RESCALE = 0, 2, 4, 6
+ROW_MAX, ROW_SUM, _THRESHOLD, _RESCALE = 0, 2, 4, 6
 STATE, TOTALS = 8, 4
 """The registers of `state`, which has those four for both of a thread's rows, and of `totals`, with the first two.
 
@@ -59,7 +59,7 @@ class OnlineSoftmax(Static):
     @device
     def reset(self, state: Registers) -> None:
         for row in unrolled(2):
-            state[_ROW_MAX + row], state[_ROW_SUM + row], state[_RESCALE + row] = -math.inf, 0, 0
+            state[ROW_MAX + row], state[ROW_SUM + row], state[_RESCALE + row] = -math.inf, 0, 0
             state[_THRESHOLD + row] = reinterpret(i32(_ALWAYS), f32)
 
     @device
@@ -74,25 +74,25 @@ class OnlineSoftmax(Static):
             for slot in unrolled(self.S.thread_columns):
                 top = max(top, reinterpret(s[self.S.index(row, slot)], i32))
             passed |= top >= reinterpret(state[_THRESHOLD + row], i32)
-            shifts[row] = state[_ROW_MAX + row] * scale
+            shifts[row] = state[ROW_MAX + row] * scale
         moved = vote_any(passed)
         if moved:
             self._raise_row_max(state, s, shifts, scale)
         for i in unrolled(self.S.count):
             row = self.S.row_slot(i)
             s[i] = exp2(s[i] * scale - shifts[row])
-            state[_ROW_SUM + row] += s[i]
+            state[ROW_SUM + row] += s[i]
         return moved
 
     @device
     def _raise_row_max(self, state: Registers, s: Registers, shifts: Registers, scale: float) -> None:
         bases, any_large = registers(2, f32), False
         for row in unrolled(2):
-            old, top = state[_ROW_MAX + row], self.S.row_max(s, row)
+            old, top = state[ROW_MAX + row], self.S.row_max(s, row)
             row_max = top if (top - old) * scale > f32(_LAG) else old
             base = row_max if row_max > f32(-math.inf) else f32(0)
-            state[_ROW_MAX + row], state[_RESCALE + row] = row_max, exp2((old - base) * scale)
-            state[_ROW_SUM + row] *= state[_RESCALE + row]
+            state[ROW_MAX + row], state[_RESCALE + row] = row_max, exp2((old - base) * scale)
+            state[ROW_SUM + row] *= state[_RESCALE + row]
             large, threshold = abs(base * scale) > f32(LARGEST_SHIFT), row_max + f32(_LAG) * reciprocal(scale)
             state[_THRESHOLD + row] = (
                 threshold if (threshold >= f32(0)) & (not large) else reinterpret(i32(_ALWAYS), f32)
@@ -110,7 +110,7 @@ class OnlineSoftmax(Static):
     def finalize(self, totals: Registers, state: Registers) -> None:
         """Each row's `row_max`, and its `row_sum` over the quad."""
         for row in unrolled(2):
-            totals[_ROW_MAX + row], totals[_ROW_SUM + row] = state[_ROW_MAX + row], quad_sum(state[_ROW_SUM + row])
+            totals[ROW_MAX + row], totals[ROW_SUM + row] = state[ROW_MAX + row], quad_sum(state[ROW_SUM + row])
 
 
 @dataclass(frozen=True)
@@ -137,12 +137,12 @@ class WarpCombine(Static):
             for other in range(1, self.warps_n):
                 _VECTOR.load(theirs, self._address(other, warp_m, vectors))
                 for row in unrolled(2):
-                    row_max = maximum(totals[_ROW_MAX + row], theirs[_ROW_MAX + row])
+                    row_max = maximum(totals[ROW_MAX + row], theirs[ROW_MAX + row])
                     base = row_max if row_max > f32(-math.inf) else f32(0)
-                    factors[row] = exp2((totals[_ROW_MAX + row] - base) * softmax_scale * LOG2_E)
-                    factors[2 + row] = exp2((theirs[_ROW_MAX + row] - base) * softmax_scale * LOG2_E)
-                    row_sum = totals[_ROW_SUM + row] * factors[row] + theirs[_ROW_SUM + row] * factors[2 + row]
-                    totals[_ROW_MAX + row], totals[_ROW_SUM + row] = row_max, row_sum
+                    factors[row] = exp2((totals[ROW_MAX + row] - base) * softmax_scale * LOG2_E)
+                    factors[2 + row] = exp2((theirs[ROW_MAX + row] - base) * softmax_scale * LOG2_E)
+                    row_sum = totals[ROW_SUM + row] * factors[row] + theirs[ROW_SUM + row] * factors[2 + row]
+                    totals[ROW_MAX + row], totals[ROW_SUM + row] = row_max, row_sum
                 for i in unrolled(vectors):
                     _VECTOR.load(theirs, self._address(other, warp_m, i))
                     for j in unrolled(4):
@@ -197,13 +197,13 @@ class Epilogue(Static):
         """Divide `acc_o` by `row_sum`, and store the lse."""
         self._clear_dead_rows(acc_o, totals, rows)
         factors = registers(2, f32)
-        factors[0], factors[1] = reciprocal(totals[_ROW_SUM]), reciprocal(totals[_ROW_SUM + 1])
+        factors[0], factors[1] = reciprocal(totals[ROW_SUM]), reciprocal(totals[ROW_SUM + 1])
         self._o.mul_rows(acc_o, factors)
         if out.lse.address | out.statistics.address:
             for row in unrolled(2):
-                log_sum = log2(totals[_ROW_SUM + row]) * _LN_2
+                log_sum = log2(totals[ROW_SUM + row]) * _LN_2
                 if rows[row].exists & (quad_lane() == 0):
-                    store_lse(_SINGLE, out, rows[row], totals[_ROW_MAX + row], softmax_scale, log_sum)
+                    store_lse(_SINGLE, out, rows[row], totals[ROW_MAX + row], softmax_scale, log_sum)
 
     @device
     def store(self, acc_o: Registers, out: Output, rows: tuple[Row, Row]) -> None:
@@ -236,19 +236,19 @@ class Epilogue(Static):
                 for i in unrolled(self.head_dim_v // 8):
                     _PAIR.store(address + 32 * i + _PAIR.nbytes * quad_lane(), part(acc_o, 4 * i + 2 * slot))
                 if quad_lane() == 0:
-                    _SINGLE.write(address + 4 * self.head_dim_v, totals[_ROW_MAX + slot])
-                    _SINGLE.write(address + 4 * self.head_dim_v + 4, totals[_ROW_SUM + slot])
+                    _SINGLE.write(address + 4 * self.head_dim_v, totals[ROW_MAX + slot])
+                    _SINGLE.write(address + 4 * self.head_dim_v + 4, totals[ROW_SUM + slot])
 
     @device
     def _clear_dead_rows(self, acc_o: Registers, totals: Registers, rows: tuple[Row, Row]) -> None:
         """A row that saw no key, or is no query, gives zeros whatever NaNs it has met."""
-        dead = (totals[_ROW_SUM] == f32(0)) | (not rows[0].live), (totals[_ROW_SUM + 1] == f32(0)) | (not rows[1].live)
+        dead = (totals[ROW_SUM] == f32(0)) | (not rows[0].live), (totals[ROW_SUM + 1] == f32(0)) | (not rows[1].live)
         if vote_any(dead[0] | dead[1]):
             for i in unrolled(self._o.count):
                 acc_o[i] = f32(0) if dead[self._o.row_slot(i)] else acc_o[i]
             for row in unrolled(2):
                 if dead[row]:
-                    totals[_ROW_MAX + row], totals[_ROW_SUM + row] = -math.inf, 1
+                    totals[ROW_MAX + row], totals[ROW_SUM + row] = -math.inf, 1
 
     @property
     def _o(self) -> Accumulator:

@@ -253,7 +253,8 @@ class SimtConfig:
         )
 
 
-Config = TypeVar("Config", MmaConfig, SimtConfig)
+Config = TypeVar("Config", bound=Any)
+"""It has `block_m`, `threads`, `splits` and `layout`."""
 
 _LEAST_KEYS_IN_SPLIT = 256
 _REGISTERS = 168
@@ -267,7 +268,7 @@ _ACC_BYTES = 256
 """The most registers, in bytes, that a thread of the SIMT kernel gives to `acc_o`."""
 
 
-class _SplitKV(Kernel[Problem, Config], Generic[Config]):
+class SplitKV(Kernel[Problem, Config], Generic[Config]):
     """A kernel with pack-GQA tiles, in which a block takes one split of a tile's keys."""
 
     builder: ClassVar[KernelRef[Any]]
@@ -291,27 +292,33 @@ class _SplitKV(Kernel[Problem, Config], Generic[Config]):
         q, k, v = (as_heads(readable(program, view, features.dtype)) for view in (operands.q, operands.k, operands.v))
         pages, head_dim, head_dim_v = paged_kv(program, problem, operands), operands.q.shape[-1], operands.v.shape[-1]
         inputs = Inputs(q=q, k=k, v=v, paged_kv=pages, head_dim=head_dim, head_dim_v=head_dim_v)
-        schedule = problem.schedule(program.hardware, config.block_m, problem.group)
         params, seqlens = score_params(operands), seqlen_info(program, problem, operands)
 
         def launch(_: View, out: Output) -> None:
-            program.launch(
-                self.builder,
-                Variant(features, replace(config, splits=1), split_kv=config.splits > 1),
-                Arguments(
-                    inputs=inputs,
-                    out=out,
-                    params=params,
-                    seqlens=seqlens,
-                    schedule=schedule,
-                    faults=faults(program, problem),
-                ),
-                grid=schedule.tiles * config.splits,
-                block=config.threads,
-                shared=config.layout(features).nbytes,
-            )
+            arguments = {"inputs": inputs, "out": out, "params": params, "seqlens": seqlens}
+            self.launch_splits(program, problem, config, operands, arguments)
 
         with_output(program, problem, operands, launch, config.splits)
+
+    def launch_splits(
+        self, program: Program, problem: Problem, config: Config, operands: Operands, arguments: dict[str, Any]
+    ) -> None:
+        """Record all that comes before the combine. `arguments` are the kernel's first."""
+        self.launch_tiles(program, self.builder, problem, config, arguments)
+
+    @staticmethod
+    def launch_tiles(
+        program: Program, builder: KernelRef[Any], problem: Problem, config: Any, arguments: dict[str, Any], **rest: Any
+    ) -> None:
+        schedule = problem.schedule(program.hardware, config.block_m, problem.group)
+        program.launch(
+            builder,
+            Variant(problem.features, replace(config, splits=1), split_kv=config.splits > 1),
+            Arguments(**arguments, schedule=schedule, faults=faults(program, problem), **rest),
+            grid=schedule.tiles * config.splits,
+            block=config.threads,
+            shared=config.layout(problem.features).nbytes,
+        )
 
 
 def _splits(problem: Problem, block_m: int, wave: int) -> int:
@@ -329,7 +336,7 @@ def _splits(problem: Problem, block_m: int, wave: int) -> int:
     return min(range(1, most + 1), key=cost)
 
 
-class Mma(_SplitKV[MmaConfig]):
+class Mma(SplitKV[MmaConfig]):
     name = "mma"
     builder = KernelRef("attention_mma", lambda: numbakern.attention.prefill.mma.build)
 
@@ -344,7 +351,7 @@ class Mma(_SplitKV[MmaConfig]):
         yield MmaConfig(2, 1, 16, 2)
 
 
-class Tiled(_SplitKV[SimtConfig]):
+class Tiled(SplitKV[SimtConfig]):
     name = "tiled"
     builder = KernelRef("attention_tiled", lambda: numbakern.attention.prefill.simt.build)
 

@@ -18,16 +18,18 @@ from numba import cuda
 
 from numbakern.attention.mask import Mask
 from numbakern.attention.paged_kv import check_lengths
-from numbakern.attention.params import Faults, Inputs, Output, Schedule, ScoreParams, SeqlenInfo
+from numbakern.attention.params import Faults, Inputs, Output, Redo, Schedule, ScoreParams, SeqlenInfo
 from numbakern.attention.prefill.plans import SimtConfig
 from numbakern.attention.problem import ROW_THREADS, Variant
 from numbakern.attention.scheduler import TileScheduler, WorkTile, query_of, split_range, unpack_gqa
 from numbakern.attention.softmax import Row, gqa_row, store_lse
 from numbakern.attention.tiles import COPY_THREADS, KVCache, SimtMma, copy_row, load_q
+from numbakern.base.dtypes import UINT8
 from numbakern.base.integers import ceil_div
 from numbakern.compiler.language import Registers, at, device, i32, part, registers, unrolled
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.warp import LANES, lane, vote_any
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.padded import PaddedTile
 from numbakern.tiles.pipeline import CpAsyncPipeline
@@ -38,6 +40,51 @@ _wait_for_all = memory.cp_async_wait(0)
 
 
 def build(variant: Variant[SimtConfig]) -> Any:
+    threads, attend = variant.config.threads, _attend(variant)
+    scheduler = TileScheduler(variant.config.block_m, variant.features.packed)
+
+    @cuda.jit(launch_bounds=(threads, 1))
+    def attention_tiled(
+        inputs: Inputs, out: Output, params: ScoreParams, seqlens: SeqlenInfo, schedule: Schedule, faults: Faults
+    ) -> None:
+        check_lengths(seqlens, faults, cuda.threadIdx.x, threads)
+        split, index = divide(cuda.blockIdx.x, schedule.tiles)
+        tile = scheduler.work_tile(seqlens, schedule, index)
+        if tile.first_row < tile.rows:
+            attend(inputs, out, params, seqlens, faults, tile, split)
+
+    return attention_tiled
+
+
+def build_redo(variant: Variant[SimtConfig]) -> Any:
+    """The same for only the tiles in which a bf16x6 kernel has flagged a row, in any split of its keys."""
+    block_m, attend = variant.config.block_m, _attend(variant)
+    scheduler, flag = TileScheduler(block_m, variant.features.packed), Elements(UINT8)
+
+    @cuda.jit(launch_bounds=(variant.config.threads, 1))
+    def attention_tiled_redo(
+        inputs: Inputs,
+        out: Output,
+        params: ScoreParams,
+        seqlens: SeqlenInfo,
+        schedule: Schedule,
+        faults: Faults,
+        redo: Redo,
+    ) -> None:
+        split, index = divide(cuda.blockIdx.x, schedule.tiles)
+        tile, flagged = scheduler.work_tile(seqlens, schedule, index), False
+        for i in unrolled((block_m + LANES - 1) // LANES):
+            row = gqa_row(seqlens, tile, min(i * LANES + lane(), block_m - 1))
+            for other in range(out.splits if row.exists else 0):
+                flagged |= flag.read(at(redo.flags, row.batch, row.head, row.token) + other) != 0
+        if vote_any(flagged):
+            attend(inputs, out, params, seqlens, faults, tile, split)
+
+    return attention_tiled_redo
+
+
+def _attend(variant: Variant[SimtConfig]) -> Any:
+    """The device function that computes one split of a work tile."""
     features, config, split_kv = variant.features, variant.config, variant.split_kv
     dtype, accumulator, head_dim_v = features.dtype, features.accumulator, features.head_dim_v
     block_n, threads, value, chunk = config.block_n, config.threads, accumulator.type, features.chunk_columns
@@ -117,16 +164,11 @@ def build(variant: Variant[SimtConfig]) -> Any:
             elif out.lse.address | out.statistics.address:
                 store_lse(single, out, row, row_max, softmax_scale, math.log(row_sum))
 
-    @cuda.jit(launch_bounds=(threads, 1))
-    def attention_tiled(
-        inputs: Inputs, out: Output, params: ScoreParams, seqlens: SeqlenInfo, schedule: Schedule, faults: Faults
+    @device
+    def attend(
+        inputs: Inputs, out: Output, params: ScoreParams, seqlens: SeqlenInfo, faults: Faults, tile: WorkTile, split: int
     ) -> None:
-        # Find the work tile, and this split's keys
-        check_lengths(seqlens, faults, cuda.threadIdx.x, threads)
-        split, index = divide(cuda.blockIdx.x, schedule.tiles)
-        tile = scheduler.work_tile(seqlens, schedule, index)
-        if tile.first_row >= tile.rows:
-            return
+        # Find this split's keys
         begin, end = scheduler.key_range(seqlens, tile, seqlens.group)
         first_key, n_blocks = split_range(begin, end, block_n, split, out.splits)
 
@@ -182,4 +224,4 @@ def build(variant: Variant[SimtConfig]) -> Any:
                     part(acc_o, i * thread_columns), row_max[i], row_sum[i], softmax_scale, out, row, thread, split
                 )
 
-    return attention_tiled
+    return attend

@@ -1,0 +1,141 @@
+"""float32 attention forward by `mma.sync`, for the A100: FlashAttention-2's loop on bf16x6 products.
+
+For one work tile, and for each block j of its split of the keys, with the planes and products of tiles/split.py:
+
+    s = mask(q0 @ k0[j].T + (the small products))   [block_m, block_n]
+    p = exp(s - row_max)                            the online softmax, in float32. p is then split in registers
+    acc_o = acc_o * rescale + p @ v[j]              [block_m, head_dim_v]   the sum is rounded, outside the tensor cores
+
+Tiles are pack-GQA, and each warp takes 16 rows. All warps load: they fetch a block of V into registers while they
+multiply by K, and the next block of K while they multiply by V. So one buffer of planes for each is enough. bf16x6.py
+has the guards.
+"""
+
+from typing import Any
+
+from numba import cuda
+
+from numbakern.attention.paged_kv import check_lengths
+from numbakern.attention.params import Faults, Inputs, Output, Redo, Schedule, ScoreParams, SeqlenInfo
+from numbakern.attention.prefill.bf16x6 import ExactSoftmax, GuardedEpilogue, GuardedMask, PlaneTile
+from numbakern.attention.prefill.bf16x6_plans import ROW_COLUMNS, Bf16x6MmaConfig
+from numbakern.attention.problem import Variant
+from numbakern.attention.scheduler import TileScheduler, gqa_queries, split_range
+from numbakern.attention.softmax import TOTALS, gqa_row
+from numbakern.attention.tiles import KVCache
+from numbakern.base.dtypes import BFLOAT16, FLOAT32
+from numbakern.base.integers import round_up
+from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
+from numbakern.ptx.arithmetic import divide
+from numbakern.tiles.accumulator import Accumulator, fragment_row, warp_row
+from numbakern.tiles.padded import PaddedTile
+from numbakern.tiles.shared import SharedMemory
+from numbakern.tiles.split import Split
+
+
+def build(variant: Variant[Bf16x6MmaConfig]) -> Any:
+    features, config = variant.features, variant.config
+    block_n, threads, planes, qk_steps = config.block_n, config.threads, config.planes, features.head_dim // 16
+    qk_columns, v_columns = round_up(features.head_dim, ROW_COLUMNS), round_up(features.head_dim_v, ROW_COLUMNS)
+
+    smem, split = SharedMemory(config.layout(features)), Split(planes)
+    q_tile, k_tile = PaddedTile(BFLOAT16, config.block_m, qk_columns), PaddedTile(BFLOAT16, block_n, qk_columns)
+    v_tile = PaddedTile(BFLOAT16, block_n, v_columns, transposed=True)
+    Q, K, V = (PlaneTile(tile, split, threads, features.paged) for tile in (q_tile, k_tile, v_tile))
+    S, O, Square = (Accumulator(16, n, BFLOAT16) for n in (block_n, features.head_dim_v, 16))  # noqa: E741
+    scheduler, cache = TileScheduler(config.block_m, features.packed), KVCache(features.paged)
+    mask, softmax = GuardedMask(features, block_n), ExactSoftmax(S)
+    epilogue = GuardedEpilogue(FLOAT32, features.head_dim_v, variant.split_kv)
+
+    @cuda.jit(launch_bounds=(threads, 1))
+    def attention_bf16x6_mma(
+        inputs: Inputs,
+        out: Output,
+        params: ScoreParams,
+        seqlens: SeqlenInfo,
+        schedule: Schedule,
+        faults: Faults,
+        redo: Redo,
+    ) -> None:
+        # Find the work tile, and this split's keys
+        check_lengths(seqlens, faults, cuda.threadIdx.x, threads)
+        split_index, index = divide(cuda.blockIdx.x, schedule.tiles)
+        tile = scheduler.work_tile(seqlens, schedule, index)
+        if tile.first_row >= tile.rows:
+            return
+        begin, end = scheduler.key_range(seqlens, tile, seqlens.group)
+        first_key, n_blocks = split_range(begin, end, block_n, split_index, out.splits)
+
+        # Prologue: split the queries, and fetch the first block of K
+        q, k, v, missing = registers(Q.count, f32), registers(K.count, f32), registers(V.count, f32), registers(1, i32)
+        missing[0] = -1
+        Q.fetch_q(q, inputs, seqlens, tile, 0)
+        K.fetch_kv(k, inputs, tile, first_key, missing, False)
+        Q.store(smem.q(), q)
+
+        row = i32(warp_row() + fragment_row())
+        queries = gqa_queries(seqlens, tile, row)
+        s, p, acc_o = S.registers(), registers(planes * S.operand_words, u32), O.registers()
+        totals, rescale = registers(TOTALS, f32), O.row_vector()
+        O.zero(acc_o)
+        softmax.reset(totals)
+        for n_block in range(n_blocks):
+            # s = q @ k.T, and the online softmax
+            key = i32(first_key + n_block * block_n)
+            K.store(smem.k(), k)
+            V.fetch_kv(v, inputs, tile, key, missing, True)
+            cuda.syncthreads()
+            multiply_qk(s)
+            mask.apply(s, params, tile.batch, queries, key)
+            softmax.update(totals, rescale, s)
+            split.to_planes(p, s, S.count)
+
+            # acc_o = acc_o * rescale + p @ v
+            V.store(smem.v(), v)
+            K.fetch_kv(k, inputs, tile, key + block_n, missing, False)
+            cuda.syncthreads()
+            add_pv(acc_o, rescale, p)
+
+        # Epilogue
+        cache.report(inputs, seqlens, faults, tile, missing)
+        softmax.finalize(totals)
+        rows = gqa_row(seqlens, tile, row), gqa_row(seqlens, tile, row + 8)
+        epilogue.finish(acc_o, totals, out, redo, rows, split_index)
+
+    @device
+    def multiply_qk(s: Registers) -> None:
+        q, small = registers(4 * planes, u32), S.registers()
+        S.zero(s)
+        S.zero(small)
+        for k_step in unrolled(qk_steps):
+            for plane in unrolled(planes):
+                q_tile.load_a(part(q, 4 * plane), smem.q() + plane * q_tile.nbytes, warp_row(), k_step)
+            for n in unrolled(block_n // 16):
+                multiply(part(s, 8 * n), part(small, 8 * n), q, 4, k_tile, smem.k(), 16 * n, k_step)
+        S.add(s, small)
+
+    @device
+    def add_pv(acc_o: Registers, rescale: Registers, p: Registers) -> None:
+        large, small = Square.registers(), Square.registers()
+        for n in unrolled(O.columns // 16):
+            Square.zero(large)
+            Square.zero(small)
+            for k_step in unrolled(block_n // 16):
+                multiply(large, small, part(p, 4 * k_step), S.operand_words, v_tile, smem.v(), 16 * n, k_step)
+            for i in unrolled(Square.count):
+                acc_o[8 * n + i] = acc_o[8 * n + i] * rescale[Square.row_slot(i)] + (large[i] + small[i])
+
+    @device
+    def multiply(
+        large: Registers, small: Registers, a: Registers, a_stride: int, b_tile: PaddedTile, b: int, n0: int, k_step: int
+    ) -> None:
+        """16×16×16. The small products are summed apart, so that adding the large ones does not truncate them."""
+        fragments = registers(4 * planes, u32)
+        for plane in unrolled(planes):
+            b_tile.load_b(part(fragments, 4 * plane), b + plane * b_tile.nbytes, n0, k_step)
+        for product in unrolled(split.products - 1):
+            a_words, b_words = part(a, split.a_plane(product) * a_stride), part(fragments, 4 * split.b_plane(product))
+            Square.mma_fragments(small, a_words, b_words)
+        Square.mma_fragments(large, a, fragments)
+
+    return attention_bf16x6_mma
