@@ -19,8 +19,8 @@ from numbakern.attention.softmax import ROW_MAX, ROW_SUM, Epilogue, Row, store_l
 from numbakern.attention.tiles import COPY_THREADS, KVCache
 from numbakern.base.dtypes import BFLOAT16, FLOAT32, UINT8
 from numbakern.compiler.language import Registers, Static, at, device, f32, i32, part, registers, reinterpret, u32, unrolled
-from numbakern.ptx import exact
-from numbakern.ptx.arithmetic import LOG2_E, exp2, maximum
+from numbakern.ptx import exact, memory
+from numbakern.ptx.arithmetic import LOG2_E, exp2, maximum, opaque
 from numbakern.tiles.accumulator import Accumulator, fragment_column, quad_lane, quad_sum
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.split import TINY, Split
@@ -46,6 +46,9 @@ class PlaneTile(Static):
     split: Split
     threads: int
     paged: bool = False
+    piece: int = 0
+    pieces: int = 1
+    """Of that many equal ranges of the rows, it fetches and stores only number `piece`."""
     cut: str = ""
 
     @property
@@ -89,7 +92,7 @@ class PlaneTile(Static):
         fill(values, self._row_values, 0)
         for j in unrolled(self._row_values // 4):
             if i32(j * _COLUMNS) < i32(columns - self._column()):
-                _FOUR_FLOATS.load(part(values, 4 * j), source + 4 * self._column() + 4 * j * _COLUMNS)
+                self._floats.load(part(values, 4 * j), source + 4 * self._column() + 4 * j * _COLUMNS)
 
     @device
     def _poison(self, values: Registers) -> None:
@@ -104,11 +107,15 @@ class PlaneTile(Static):
     def _row(self, i: int) -> int:
         """Neighbouring groups of threads take rows that are 4 apart, which lie in different banks."""
         group = (cuda.threadIdx.x & self.threads - 1) // COPY_THREADS
-        return i32(i * self._pass_rows + (group & -8 | (group & 1) << 2 | group >> 1 & 3))
+        return i32((self.piece * self._passes + i) * self._pass_rows + (group & -8 | (group & 1) << 2 | group >> 1 & 3))
 
     @device
     def _column(self) -> int:
         return i32(4 * (cuda.threadIdx.x & COPY_THREADS - 1))
+
+    @property
+    def _floats(self) -> Elements:
+        return Elements(FLOAT32, 4, hints=memory.READ_ONCE * ("n" in self.cut))
 
     @property
     def _guarded(self) -> bool:
@@ -120,7 +127,7 @@ class PlaneTile(Static):
 
     @property
     def _passes(self) -> int:
-        return self.plane.rows // self._pass_rows
+        return self.plane.rows // self._pass_rows // self.pieces
 
     @property
     def _row_values(self) -> int:
@@ -206,12 +213,13 @@ class GuardedEpilogue(Epilogue):
 
     @device
     def _store_row(self, acc_o: Registers, slot: int, row_max: float, row_sum: float, out: Output, row: Row) -> None:
-        address, inverse = at(out.o, row.batch, row.head, row.token) + 4 * fragment_column(), exact.inverse(row_sum)
+        address = opaque(at(out.o, row.batch, row.head, row.token) + 4 * fragment_column())
+        inverse, columns = exact.inverse(row_sum), i32(out.head_dim_v - fragment_column())
         for i in unrolled(self.head_dim_v // 8):
             pair = part(acc_o, 4 * i + 2 * slot)
             for j in unrolled(2):
                 pair[j] = exact.divide_by_known(pair[j], row_sum, inverse)
-            if 8 * i + fragment_column() < out.head_dim_v:
+            if i32(8 * i) < columns:
                 _PAIR.store(address + 32 * i, pair)
         if (out.lse.address | out.statistics.address != 0) & (quad_lane() == 0):
             store_lse(_SINGLE, out, row, row_max, f32(1), math.log(row_sum))

@@ -26,11 +26,15 @@ from numbakern.attention.tiles import KVCache
 from numbakern.base.dtypes import BFLOAT16, FLOAT32
 from numbakern.base.integers import round_up
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
+from numbakern.ptx import mma
 from numbakern.ptx.arithmetic import divide
-from numbakern.tiles.accumulator import Accumulator, fragment_row, warp_row
+from numbakern.tiles.accumulator import Accumulator, fragment_row, ldmatrix_a, ldmatrix_b, warp_row
 from numbakern.tiles.padded import PaddedTile
 from numbakern.tiles.shared import SharedMemory
 from numbakern.tiles.split import Split
+
+_SQUARE = Accumulator(16, 16, BFLOAT16)
+_ldmatrix, _ldmatrix_trans = mma.ldmatrix(), mma.ldmatrix(transposed=True)
 
 
 def build(variant: Variant[Bf16x6MmaConfig]) -> Any:
@@ -42,7 +46,7 @@ def build(variant: Variant[Bf16x6MmaConfig]) -> Any:
     q_tile, k_tile = PaddedTile(BFLOAT16, config.block_m, qk_columns), PaddedTile(BFLOAT16, block_n, qk_columns)
     v_tile = PaddedTile(BFLOAT16, block_n, v_columns, transposed=True)
     Q, K, V = (PlaneTile(tile, split, threads, features.paged) for tile in (q_tile, k_tile, v_tile))
-    S, O, Square = (Accumulator(16, n, BFLOAT16) for n in (block_n, features.head_dim_v, 16))  # noqa: E741
+    S, O = Accumulator(16, block_n, BFLOAT16), Accumulator(16, features.head_dim_v, BFLOAT16)  # noqa: E741
     scheduler, cache = TileScheduler(config.block_m, features.packed), KVCache(features.paged)
     mask, softmax = GuardedMask(features, block_n), ExactSoftmax(S)
     epilogue = GuardedEpilogue(FLOAT32, features.head_dim_v, variant.split_kv)
@@ -94,7 +98,10 @@ def build(variant: Variant[Bf16x6MmaConfig]) -> Any:
             V.store(smem.v(), v)
             K.fetch_kv(k, inputs, tile, key + block_n, missing, False)
             cuda.syncthreads()
-            add_pv(acc_o, rescale, p)
+            for n in unrolled(O.columns // 16):
+                # This always holds, but as a branch it keeps ptxas from interleaving so many sums that they spill.
+                if n < 4 or inputs.head_dim_v > 64:
+                    add_pv(part(acc_o, 8 * n), rescale, p, 16 * n)
 
         # Epilogue
         cache.report(inputs, seqlens, faults, tile, missing)
@@ -104,38 +111,40 @@ def build(variant: Variant[Bf16x6MmaConfig]) -> Any:
 
     @device
     def multiply_qk(s: Registers) -> None:
-        q, small = registers(4 * planes, u32), S.registers()
+        q, k, small = registers(4 * planes, u32), registers(4 * planes, u32), S.registers()
+        q_lane = q_tile.address(smem.q(), warp_row() + ldmatrix_a()[0], ldmatrix_a()[1])
+        k_lane = k_tile.address(smem.k(), *ldmatrix_b())
         S.zero(s)
         S.zero(small)
         for k_step in unrolled(qk_steps):
             for plane in unrolled(planes):
-                q_tile.load_a(part(q, 4 * plane), smem.q() + plane * q_tile.nbytes, warp_row(), k_step)
+                _ldmatrix(part(q, 4 * plane), q_lane + q_tile.address(plane * q_tile.nbytes, 0, 16 * k_step))
             for n in unrolled(block_n // 16):
-                multiply(part(s, 8 * n), part(small, 8 * n), q, 4, k_tile, smem.k(), 16 * n, k_step)
+                for plane in unrolled(planes):
+                    _ldmatrix(part(k, 4 * plane), k_lane + k_tile.address(plane * k_tile.nbytes, 16 * n, 16 * k_step))
+                multiply(part(s, 8 * n), part(small, 8 * n), q, 4, k)
         S.add(s, small)
 
     @device
-    def add_pv(acc_o: Registers, rescale: Registers, p: Registers) -> None:
-        large, small = Square.registers(), Square.registers()
-        for n in unrolled(O.columns // 16):
-            Square.zero(large)
-            Square.zero(small)
-            for k_step in unrolled(block_n // 16):
-                multiply(large, small, part(p, 4 * k_step), S.operand_words, v_tile, smem.v(), 16 * n, k_step)
-            for i in unrolled(Square.count):
-                acc_o[8 * n + i] = acc_o[8 * n + i] * rescale[Square.row_slot(i)] + (large[i] + small[i])
+    def add_pv(acc_o: Registers, rescale: Registers, p: Registers, n0: int) -> None:
+        """For 16 columns of the result, from `n0` on."""
+        v, large, small = registers(4 * planes, u32), _SQUARE.registers(), _SQUARE.registers()
+        v_lane = v_tile.address(smem.v(), *ldmatrix_a())
+        _SQUARE.zero(large)
+        _SQUARE.zero(small)
+        for k_step in unrolled(block_n // 16):
+            for plane in unrolled(planes):
+                _ldmatrix_trans(part(v, 4 * plane), v_lane + v_tile.address(plane * v_tile.nbytes, 16 * k_step, n0))
+            multiply(large, small, part(p, 4 * k_step), S.operand_words, v)
+        for i in unrolled(_SQUARE.count):
+            acc_o[i] = acc_o[i] * rescale[_SQUARE.row_slot(i)] + (large[i] + small[i])
 
     @device
-    def multiply(
-        large: Registers, small: Registers, a: Registers, a_stride: int, b_tile: PaddedTile, b: int, n0: int, k_step: int
-    ) -> None:
+    def multiply(large: Registers, small: Registers, a: Registers, a_stride: int, b: Registers) -> None:
         """16×16×16. The small products are summed apart, so that adding the large ones does not truncate them."""
-        fragments = registers(4 * planes, u32)
-        for plane in unrolled(planes):
-            b_tile.load_b(part(fragments, 4 * plane), b + plane * b_tile.nbytes, n0, k_step)
         for product in unrolled(split.products - 1):
-            a_words, b_words = part(a, split.a_plane(product) * a_stride), part(fragments, 4 * split.b_plane(product))
-            Square.mma_fragments(small, a_words, b_words)
-        Square.mma_fragments(large, a, fragments)
+            a_words, b_words = part(a, split.a_plane(product) * a_stride), part(b, 4 * split.b_plane(product))
+            _SQUARE.mma_fragments(small, a_words, b_words)
+        _SQUARE.mma_fragments(large, a, b)
 
     return attention_bf16x6_mma

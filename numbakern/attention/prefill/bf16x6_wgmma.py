@@ -31,7 +31,7 @@ from numbakern.attention.tiles import KVCache
 from numbakern.base.dtypes import BFLOAT16, FLOAT32
 from numbakern.base.integers import round_up
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
-from numbakern.ptx import mbarrier, mma, sync, tma, wgmma
+from numbakern.ptx import mbarrier, memory, mma, sync, tma, wgmma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import WARPGROUP, uniform, warpgroup
 from numbakern.tiles.accumulator import Accumulator, fragment_row, ldmatrix_a, warp_row
@@ -52,13 +52,15 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
     features, config = variant.features, variant.config
     block_n, consumers, q_planes_in_registers = config.block_n, config.consumers, config.q_planes_in_registers
     qk_steps, pv_steps, threads = features.head_dim // 16, block_n // 16, config.threads
-    ordered, apart, no_loads = "o" not in config.cut, "a" not in config.cut, "l" in config.cut
+    ordered, apart, prefetch = "o" not in config.cut, "a" not in config.cut, "p" in config.cut
+    halves, early = "h" not in config.cut, "e" in config.cut
 
     layout, split = config.layout(features), Split(config.planes)
     q_tile = SwizzledTile(BFLOAT16, wgmma.ROWS, round_up(features.head_dim, BOX_COLUMNS))
     k_tile = replace(q_tile, rows=block_n)
     v_tile = replace(k_tile, columns=round_up(features.head_dim_v, BOX_COLUMNS))
-    Q, K, V = (PlaneTile(tile, split, WARPGROUP, features.paged, config.cut) for tile in (q_tile, k_tile, v_tile))
+    Q = PlaneTile(q_tile, split, WARPGROUP)
+    K0, K1, V0, V1 = (PlaneTile(tile, split, WARPGROUP, features.paged, half, 2, config.cut) for tile in (k_tile, v_tile) for half in range(2))
     smem = SharedMemory(layout)
     pipeline_k, pipeline_v = (TmaPipeline(config.stages, layout[f"{x}_barriers"], 4 * consumers) for x in "kv")
 
@@ -117,24 +119,50 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
 
     @device
     def producer(inputs: Inputs, seqlens: SeqlenInfo, schedule: Schedule, splits: int, faults: Faults) -> None:
+        """Half a block is in flight while another half is split. The fence in `commit` would wait for a later load."""
         tile, _, first_key, n_blocks = find_work(seqlens, schedule, splits)
-        k, v, missing = registers(K.count, f32), registers(V.count, f32), registers(1, i32)
+        if tile.first_row >= tile.rows:
+            return
+        k0, k1, missing = registers(K0.count, f32), registers(K1.count, f32), registers(1, i32)
+        v0, v1 = registers(V0.count, f32), registers(V1.count, f32)
         missing[0] = -1
+        K0.fetch_kv(k0, inputs, tile, first_key, missing, False)
+        K1.fetch_kv(k1, inputs, tile, first_key, missing, False)
         for n_block in range(n_blocks):
             key = i32(first_key + n_block * block_n)
-            if no_loads and n_block > 2:
-                commit(pipeline_k.full_barrier(pipeline_k.producer_wait(n_block)))
-                commit(pipeline_v.full_barrier(pipeline_v.producer_wait(n_block)))
-                continue
-            K.fetch_kv(k, inputs, tile, key, missing, False)
+            if prefetch:
+                far = i32(key + 2 * block_n + (cuda.threadIdx.x >> 1 & block_n - 1))
+                k_row, v_row, valid = cache.find(inputs, tile, far, missing)
+                if valid:
+                    for j in unrolled(qk_steps // 2):
+                        memory.prefetch_to_l2((v_row if cuda.threadIdx.x & 1 else k_row) + 128 * j)
             stage = pipeline_k.producer_wait(n_block)
-            K.store(smem.k(stage), k)
+            K0.store(smem.k(stage), k0)
+            if halves:
+                V0.fetch_kv(v0, inputs, tile, key, missing, True)
+                pipeline_k.producer_wait(n_block)
+            K1.store(smem.k(stage), k1)
+            if early:
+                V1.fetch_kv(v1, inputs, tile, key, missing, True)
             commit(pipeline_k.full_barrier(stage))
+            if not halves:
+                V0.fetch_kv(v0, inputs, tile, key, missing, True)
+            if not early:
+                V1.fetch_kv(v1, inputs, tile, key, missing, True)
 
-            V.fetch_kv(v, inputs, tile, key, missing, True)
             pipeline_v.producer_wait(n_block)
-            V.store(smem.v(stage), v)
+            V0.store(smem.v(stage), v0)
+            if halves:
+                K0.fetch_kv(k0, inputs, tile, key + block_n, missing, False)
+                pipeline_v.producer_wait(n_block)
+            V1.store(smem.v(stage), v1)
+            if early:
+                K1.fetch_kv(k1, inputs, tile, key + block_n, missing, False)
             commit(pipeline_v.full_barrier(stage))
+            if not halves:
+                K0.fetch_kv(k0, inputs, tile, key + block_n, missing, False)
+            if not early:
+                K1.fetch_kv(k1, inputs, tile, key + block_n, missing, False)
         cache.report(inputs, seqlens, faults, tile, missing)
 
     @device
@@ -151,6 +179,8 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
     ) -> None:
         # Prologue: split the queries
         tile, split_index, first_key, n_blocks = find_work(seqlens, schedule, out.splits)
+        if tile.first_row >= tile.rows:
+            return
         q = registers(Q.count, f32)
         Q.fetch_q(q, inputs, seqlens, tile, wgmma.ROWS * wg)
         Q.store(smem.q(wg), q)

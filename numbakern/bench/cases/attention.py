@@ -32,7 +32,7 @@ def _add_peers(state: State, q: nk.Array, k: nk.Array, v: nk.Array, *, causal: b
     state.torch_peer("FlashAttention-2", on("FLASH_ATTENTION"), q, k, v)
 
 
-def _check_last_queries(state: State, q: nk.Array, k: nk.Array, v: nk.Array, *, causal: bool = False) -> None:
+def check_last_queries(state: State, q: nk.Array, k: nk.Array, v: nk.Array, *, causal: bool = False, tolerance: float = _TOLERANCE) -> None:
     """Those of the last head of the last sequence, against float64 on the host."""
     last = np.s_[-1:, -1:, -_CHECKED_QUERIES:]
 
@@ -42,7 +42,7 @@ def _check_last_queries(state: State, q: nk.Array, k: nk.Array, v: nk.Array, *, 
             want = nk.scaled_dot_product_attention(*arrays, causal=causal)
         return result[last], want
 
-    state.check(pair, _TOLERANCE)
+    state.check(pair, tolerance)
 
 
 def _prefill(state: State, shape: tuple[int, int, int, int], causal: bool) -> list[nk.Array]:
@@ -51,7 +51,7 @@ def _prefill(state: State, shape: tuple[int, int, int, int], causal: bool) -> li
     state.flops = (2 if causal else 4) * batch * heads * length**2 * depth
     state.bytes = 4 * q.nbytes
     _add_peers(state, q, k, v, causal=causal)
-    _check_last_queries(state, q, k, v, causal=causal)
+    check_last_queries(state, q, k, v, causal=causal)
     return [q, k, v]
 
 
@@ -97,7 +97,7 @@ def _decoding(state: State) -> list[nk.Array]:
     q = state.normal((batch, _HEADS, 1, _DEPTH), nk.bfloat16)
     k, v = (state.normal((batch, _KV_HEADS, keys, _DEPTH), nk.bfloat16) for _ in range(2))
     state.bytes = 2 * q.nbytes + k.nbytes + v.nbytes
-    _check_last_queries(state, q, k, v)
+    check_last_queries(state, q, k, v)
     return [q, k, v]
 
 
