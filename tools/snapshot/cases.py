@@ -207,7 +207,7 @@ def attention() -> None:
     add("attention.f16", sdpa, *qkv(64, F16), grad={"deterministic": False}, on=ALL)
     add("attention.mma.f16", sdpa, *qkv(64, F16), grad=True, kernel="mma")
     add("attention.tiled.f32", sdpa, *qkv(40, F32, queries=50, keys=70), causal=True, grad=True, on=TURING)
-    add("attention.bf16x6", sdpa, *qkv(128, F32), causal=True, on=AMPERE)
+    add("attention.bf16x6", sdpa, *qkv(128, F32, keys=520), causal=True, on=AMPERE)
     add("attention.bf16x6.high", sdpa, *qkv(40, F32), mask=visible, precision="high", on=AMPERE)
     add("attention.tiled.f64_mask", sdpa, *qkv(16, F64), mask=visible, grad=True)
     add("attention.tiled.paged", nk.paged_attention, x(2, 4, 3, 128), *pages, kernel="tiled", on=("t4",))

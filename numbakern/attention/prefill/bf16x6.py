@@ -1,8 +1,8 @@
 """What the two bf16x6 kernels share: planes in shared memory, a softmax of full float32 accuracy, and the guards.
 
-An operand that planes cannot hold, or that is large enough to magnify what underflows in another's, is turned into NaN
-as it is split. So every row of the result that it reaches is NaN, as are those that an infinity or a NaN reaches. The
-epilogue flags such rows, and `simt.build_redo` then computes their tiles again on ordinary cores.
+An operand that planes cannot hold, or that could make a sum overflow, is turned into NaN as it is split. So every row
+of the result that it reaches is NaN, as are those that an infinity or a NaN reaches. The epilogue flags such rows, and
+`simt.build_redo` then computes their tiles again on ordinary cores.
 """
 
 import math
@@ -18,16 +18,30 @@ from numbakern.attention.scheduler import Query, WorkTile, unpack_gqa
 from numbakern.attention.softmax import ROW_MAX, ROW_SUM, Epilogue, Row, store_lse
 from numbakern.attention.tiles import COPY_THREADS, KVCache
 from numbakern.base.dtypes import BFLOAT16, FLOAT32, UINT8
-from numbakern.compiler.language import Registers, Static, at, device, f32, i32, part, registers, reinterpret, u32, unrolled
-from numbakern.ptx import exact, memory
+from numbakern.compiler.language import (
+    Registers,
+    Static,
+    at,
+    device,
+    f32,
+    i32,
+    part,
+    registers,
+    reinterpret,
+    u32,
+    unrolled,
+)
+from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import LOG2_E, exp2, maximum, opaque
 from numbakern.tiles.accumulator import Accumulator, fragment_column, quad_lane, quad_sum
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.split import TINY, Split
 
-LARGE = 2.0**48
-"""Below it no product overflows, and the bits that a tiny p loses are worth less than 2⁻⁷⁸ in the result."""
-
+_LIFT = 40
+"""p is multiplied by 2 to this power, so that its planes hold even a weight that is subnormal."""
+_LARGE = 2.0**48
+"""With operands below it, no score overflows, nor any sum of lifted weights times values."""
+_UNLIFT = f32(2.0**-_LIFT)
 _TINY_KEY = 2 * int(np.float32(TINY).view(np.uint32)) - 1
 _COLUMNS = 4 * COPY_THREADS
 _FLAG, _SINGLE, _PAIR = Elements(UINT8), Elements(FLOAT32), Elements(FLOAT32, 2)
@@ -46,10 +60,6 @@ class PlaneTile(Static):
     split: Split
     threads: int
     paged: bool = False
-    piece: int = 0
-    pieces: int = 1
-    """Of that many equal ranges of the rows, it fetches and stores only number `piece`."""
-    cut: str = ""
 
     @property
     def count(self) -> int:
@@ -76,8 +86,7 @@ class PlaneTile(Static):
     def store(self, target: int, values: Registers) -> None:
         words = registers(2 * self.split.planes, u32)
         for i in unrolled(self._passes):
-            if self._guarded:
-                self._poison(part(values, i * self._row_values))
+            self._poison(part(values, i * self._row_values))
             for j in unrolled(self._row_values // 4):
                 # Steps of whole passes and of 64 columns leave the swizzle alone, so they are constant offsets.
                 first = self.plane.address(target, self._row(0), self._column() + (j & 1) * _COLUMNS)
@@ -92,7 +101,7 @@ class PlaneTile(Static):
         fill(values, self._row_values, 0)
         for j in unrolled(self._row_values // 4):
             if i32(j * _COLUMNS) < i32(columns - self._column()):
-                self._floats.load(part(values, 4 * j), source + 4 * self._column() + 4 * j * _COLUMNS)
+                _FOUR_FLOATS.load(part(values, 4 * j), source + 4 * self._column() + 4 * j * _COLUMNS)
 
     @device
     def _poison(self, values: Registers) -> None:
@@ -101,25 +110,17 @@ class PlaneTile(Static):
         for j in unrolled(self._row_values):
             # Doubling drops the sign, and zero then wraps round to the largest key.
             total, least = total + abs(values[j]), min(least, u32(2 * reinterpret(values[j], u32) - 1))
-        values[0] = values[0] if (total < f32(LARGE)) & (least == u32(_TINY_KEY)) else f32(math.nan)
+        values[0] = values[0] if (total < f32(_LARGE)) & (least == u32(_TINY_KEY)) else f32(math.nan)
 
     @device
     def _row(self, i: int) -> int:
         """Neighbouring groups of threads take rows that are 4 apart, which lie in different banks."""
         group = (cuda.threadIdx.x & self.threads - 1) // COPY_THREADS
-        return i32((self.piece * self._passes + i) * self._pass_rows + (group & -8 | (group & 1) << 2 | group >> 1 & 3))
+        return i32(i * self._pass_rows + (group & -8 | (group & 1) << 2 | group >> 1 & 3))
 
     @device
     def _column(self) -> int:
         return i32(4 * (cuda.threadIdx.x & COPY_THREADS - 1))
-
-    @property
-    def _floats(self) -> Elements:
-        return Elements(FLOAT32, 4, hints=memory.READ_ONCE * ("n" in self.cut))
-
-    @property
-    def _guarded(self) -> bool:
-        return "g" not in self.cut
 
     @property
     def _pass_rows(self) -> int:
@@ -127,7 +128,7 @@ class PlaneTile(Static):
 
     @property
     def _passes(self) -> int:
-        return self.plane.rows // self._pass_rows // self.pieces
+        return self.plane.rows // self._pass_rows
 
     @property
     def _row_values(self) -> int:
@@ -154,14 +155,24 @@ class GuardedMask(Mask):
         return Mask(self.features, self.block_n)
 
 
+@device
+def _lifted_exp(x: float) -> float:
+    """`2**_LIFT * exp(x)`. Adding to the exponent first would round it, unless it is far below zero."""
+    exponent = x * LOG2_E
+    low = exponent < f32(-_LIFT)
+    power = exp2(exponent + f32(_LIFT) if low else exponent)
+    return power if low else power * f32(2.0**_LIFT)
+
+
 @dataclass(frozen=True)
 class ExactSoftmax(Static):
     """The online softmax of scaled scores. `row_max` never lags, and is subtracted first, so the largest p are exact.
 
-    `totals` is as in softmax.py, but until `finalize` a `row_sum` is only this lane's part.
+    `totals` is as in softmax.py, but until `finalize` a `row_sum` is only this lane's part, and all sums are lifted.
     """
 
     S: Accumulator
+    O: Accumulator  # noqa: E741
 
     @device
     def reset(self, totals: Registers) -> None:
@@ -176,19 +187,22 @@ class ExactSoftmax(Static):
             base, row_sum = row_max if row_max > f32(-math.inf) else f32(0), f32(0)
             for slot in unrolled(self.S.thread_columns):
                 i = self.S.index(row, slot)
-                s[i] = exp2((s[i] - base) * LOG2_E)
+                s[i] = _lifted_exp(s[i] - base)
                 row_sum += s[i]
-            rescale[row] = exp2((totals[ROW_MAX + row] - base) * LOG2_E)
+            rescale[row] = math.exp(totals[ROW_MAX + row] - base)
             totals[ROW_MAX + row], totals[ROW_SUM + row] = row_max, totals[ROW_SUM + row] * rescale[row] + row_sum
 
     @device
-    def finalize(self, totals: Registers) -> None:
+    def finalize(self, totals: Registers, acc_o: Registers) -> None:
+        self.O.scale(acc_o, _UNLIFT)
         for row in unrolled(2):
-            totals[ROW_SUM + row] = quad_sum(totals[ROW_SUM + row])
+            totals[ROW_SUM + row] = quad_sum(totals[ROW_SUM + row]) * _UNLIFT
 
 
 @dataclass(frozen=True)
 class GuardedEpilogue(Epilogue):
+    """The epilogue in float32, with an exact division and logarithm."""
+
     split_kv: bool = False
 
     @device

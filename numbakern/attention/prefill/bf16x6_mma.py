@@ -48,7 +48,7 @@ def build(variant: Variant[Bf16x6MmaConfig]) -> Any:
     Q, K, V = (PlaneTile(tile, split, threads, features.paged) for tile in (q_tile, k_tile, v_tile))
     S, O = Accumulator(16, block_n, BFLOAT16), Accumulator(16, features.head_dim_v, BFLOAT16)  # noqa: E741
     scheduler, cache = TileScheduler(config.block_m, features.packed), KVCache(features.paged)
-    mask, softmax = GuardedMask(features, block_n), ExactSoftmax(S)
+    mask, softmax = GuardedMask(features, block_n), ExactSoftmax(S, O)
     epilogue = GuardedEpilogue(FLOAT32, features.head_dim_v, variant.split_kv)
 
     @cuda.jit(launch_bounds=(threads, 1))
@@ -105,7 +105,7 @@ def build(variant: Variant[Bf16x6MmaConfig]) -> Any:
 
         # Epilogue
         cache.report(inputs, seqlens, faults, tile, missing)
-        softmax.finalize(totals)
+        softmax.finalize(totals, acc_o)
         rows = gqa_row(seqlens, tile, row), gqa_row(seqlens, tile, row + 8)
         epilogue.finish(acc_o, totals, out, redo, rows, split_index)
 

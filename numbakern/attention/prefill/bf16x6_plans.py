@@ -10,7 +10,7 @@ from numbakern.attention.prefill.plans import SplitKV, Tiled
 from numbakern.attention.problem import BOX_COLUMNS, LARGEST_SPLIT_SCORE, Features, Operands, Problem
 from numbakern.base.dtypes import FLOAT32, UINT8
 from numbakern.base.hardware import Hardware
-from numbakern.base.integers import round_up
+from numbakern.base.integers import ceil_div, round_up
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.shared_layout import Repeated, SharedLayout, padded_pitch, pipeline_barriers
 from numbakern.call.program import Program
@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 ROW_COLUMNS = 32
 """The threads that load a row take this many columns at once."""
 _LARGEST_HEAD = 128
-_LEAST_ROWS, _LEAST_KEYS = 64, 64
+_LEAST_ROWS, _LEAST_KEYS = 64, 96
+_KEYS_FOR_LONG_BLOCKS = 512
+_SPEEDS = {2: 1.0, 3: 1.15}
+"""For each count of consumers, the relative speed on an H200."""
 
 _REDO = KernelRef("attention_tiled_redo", lambda: numbakern.attention.prefill.simt.build_redo)
 
@@ -37,7 +40,6 @@ class Bf16x6WgmmaConfig:
     q_planes_in_registers: int = 1
     """The planes of Q that are read from shared memory once for each block of keys, and not once for each product."""
     splits: int = 1
-    cut: str = ""
 
     @property
     def block_m(self) -> int:
@@ -83,6 +85,12 @@ class Bf16x6MmaConfig:
 Config = TypeVar("Config", Bf16x6WgmmaConfig, Bf16x6MmaConfig)
 
 
+def _block_n(problem: Problem) -> int:
+    """Tensor cores truncate, so a sum of 64 keys in them has as much error as a plain loop's of about 200."""
+    keys = min(problem.typical_keys, problem.window_left + problem.window_right + 1)
+    return 64 if keys >= _KEYS_FOR_LONG_BLOCKS or problem.planes < 3 else 32
+
+
 class Bf16x6(SplitKV[Config]):
     """The kernel flags the rows that it cannot vouch for, and a launch of the plain one then redoes their tiles."""
 
@@ -108,8 +116,7 @@ class Bf16x6(SplitKV[Config]):
         redo = Redo(flags=as_heads(flags), largest_score=LARGEST_SPLIT_SCORE if operands.statistics else math.inf)
         plain = replace(Tiled().choose(problem, program.hardware), splits=config.splits)
         self.launch_tiles(program, self.builder, problem, config, arguments, redo=redo)
-        if "R" not in getattr(config, "cut", ""):
-            self.launch_tiles(program, _REDO, problem, plain, arguments, redo=redo)
+        self.launch_tiles(program, _REDO, problem, plain, arguments, redo=redo)
 
 
 class Bf16x6Wgmma(Bf16x6[Bf16x6WgmmaConfig]):
@@ -120,7 +127,22 @@ class Bf16x6Wgmma(Bf16x6[Bf16x6WgmmaConfig]):
         return super().declines(problem, hardware) if hardware.hopper else "it needs compute capability 9.0"
 
     def tiles(self, problem: Problem) -> Iterator[Bf16x6WgmmaConfig]:
-        yield Bf16x6WgmmaConfig(64, problem.planes)
+        features, block_n = problem.features, _block_n(problem)
+        small = max(features.head_dim, features.head_dim_v) <= BOX_COLUMNS
+        stages = 2 if small or block_n * problem.planes <= 128 else 1
+        tile = Bf16x6WgmmaConfig(block_n, problem.planes, stages=stages, q_planes_in_registers=64 // block_n)
+        yield tile
+        needs_registers = features.packed or features.paged or features.capped or features.score_mod
+        if small and block_n == 64 and not (needs_registers or features.mask is not None):
+            yield replace(tile, consumers=3)
+
+    def choose(self, problem: Problem, hardware: Hardware) -> Bf16x6WgmmaConfig:
+        def time(config: Bf16x6WgmmaConfig) -> float:
+            blocks = problem.schedule(hardware, config.block_m, problem.group).tiles * config.splits
+            waves = ceil_div(blocks, hardware.multiprocessors)
+            return waves * config.block_m / config.splits / _SPEEDS[config.consumers]
+
+        return min(self.candidates(problem, hardware), key=time)
 
 
 class Bf16x6Mma(Bf16x6[Bf16x6MmaConfig]):
@@ -128,10 +150,13 @@ class Bf16x6Mma(Bf16x6[Bf16x6MmaConfig]):
     builder = KernelRef("attention_bf16x6_mma", lambda: numbakern.attention.prefill.bf16x6_mma.build)
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
-        return super().declines(problem, hardware) if hardware.capability >= (8, 0) else "it needs compute capability 8.0"
+        return (
+            super().declines(problem, hardware) if hardware.capability >= (8, 0) else "it needs compute capability 8.0"
+        )
 
     def tiles(self, problem: Problem) -> Iterator[Bf16x6MmaConfig]:
         if max(problem.features.head_dim, problem.features.head_dim_v) <= 64:
-            yield Bf16x6MmaConfig(8, 64, problem.planes)
-        yield Bf16x6MmaConfig(8, 32, problem.planes)
+            yield Bf16x6MmaConfig(8, _block_n(problem), problem.planes)
+        else:
+            yield Bf16x6MmaConfig(8, 32, problem.planes)
         yield Bf16x6MmaConfig(4, 16, problem.planes)

@@ -8,11 +8,11 @@ For one work tile, and for each block j of its split of the keys, with the plane
 
 | Warps | Role |
 |---|---|
-| The consumer warpgroups | Each splits its 64 queries into shared memory, computes their s, p and acc_o, and stores them |
-| The last warpgroup | The producer: it loads blocks of K and V into registers, and stores their planes in the pipelines |
+| 2 or 3 consumer warpgroups | Each splits its 64 queries, computes their s, p and acc_o, and stores them |
+| The last warpgroup | The producer: it loads K and V into registers, and fills their pipelines with planes |
 
-Tiles are pack-GQA. Ping-pong: the consumers issue in rotation, so one multiplies while another takes its softmax. They
-all read K and then all read V, so one stage of each is enough. bf16x6.py has the guards.
+Tiles are pack-GQA. One consumer multiplies while another takes its softmax, which needs no barriers to order them. They
+read K and V by turns, so one stage of each is enough. bf16x6.py has the guards.
 """
 
 from dataclasses import replace
@@ -31,7 +31,7 @@ from numbakern.attention.tiles import KVCache
 from numbakern.base.dtypes import BFLOAT16, FLOAT32
 from numbakern.base.integers import round_up
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
-from numbakern.ptx import mbarrier, memory, mma, sync, tma, wgmma
+from numbakern.ptx import mbarrier, mma, sync, tma, wgmma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import WARPGROUP, uniform, warpgroup
 from numbakern.tiles.accumulator import Accumulator, fragment_row, ldmatrix_a, warp_row
@@ -43,8 +43,6 @@ from numbakern.tiles.wgmma import wait_all
 
 _REGISTERS = {2: (104, 200), 3: (56, 152)}
 """For each count of consumers: the registers of a producer thread, and of a consumer thread."""
-_ORDER_BARRIER, _WARPGROUP_BARRIER = 1, 4
-"""The first of the named barriers of each kind. Each warpgroup has its own."""
 _ldmatrix = mma.ldmatrix()
 
 
@@ -52,28 +50,29 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
     features, config = variant.features, variant.config
     block_n, consumers, q_planes_in_registers = config.block_n, config.consumers, config.q_planes_in_registers
     qk_steps, pv_steps, threads = features.head_dim // 16, block_n // 16, config.threads
-    ordered, apart, prefetch = "o" not in config.cut, "a" not in config.cut, "p" in config.cut
-    halves, early = "h" not in config.cut, "e" in config.cut
 
     layout, split = config.layout(features), Split(config.planes)
     q_tile = SwizzledTile(BFLOAT16, wgmma.ROWS, round_up(features.head_dim, BOX_COLUMNS))
     k_tile = replace(q_tile, rows=block_n)
     v_tile = replace(k_tile, columns=round_up(features.head_dim_v, BOX_COLUMNS))
-    Q = PlaneTile(q_tile, split, WARPGROUP)
-    K0, K1, V0, V1 = (PlaneTile(tile, split, WARPGROUP, features.paged, half, 2, config.cut) for tile in (k_tile, v_tile) for half in range(2))
+    Q, K, V = (PlaneTile(tile, split, WARPGROUP, features.paged) for tile in (q_tile, k_tile, v_tile))
     smem = SharedMemory(layout)
     pipeline_k, pipeline_v = (TmaPipeline(config.stages, layout[f"{x}_barriers"], 4 * consumers) for x in "kv")
 
     S, O = Accumulator(16, block_n, BFLOAT16), Accumulator(16, v_tile.columns, BFLOAT16)  # noqa: E741
     scheduler, cache = TileScheduler(config.block_m, features.packed), KVCache(features.paged)
-    mask, softmax = GuardedMask(features, block_n), ExactSoftmax(S)
+    mask, softmax = GuardedMask(features, block_n), ExactSoftmax(S, O)
     epilogue = GuardedEpilogue(FLOAT32, features.head_dim_v, variant.split_kv)
     qk_shared, qk_registers = (wgmma.mma_async(BFLOAT16, block_n, a_in_registers=a) for a in (False, True))
     pv = wgmma.mma_async(BFLOAT16, v_tile.columns, a_in_registers=True, b_transposed=True)
-    q_words, p_words = 4 * qk_steps * max(q_planes_in_registers, 1), split.planes * S.operand_words
-    fence_s, fence_o, fence_p = wgmma.fence_operand(S.count), wgmma.fence_operand(O.count), wgmma.fence_operand(p_words, BFLOAT16)
-    setmaxnreg_dec = sync.setmaxnreg_dec(88 if "r" in config.cut else _REGISTERS[consumers][0])
-    setmaxnreg_inc = sync.setmaxnreg_inc(208 if "r" in config.cut else _REGISTERS[consumers][1])
+    q_words, p_words = 4 * qk_steps * q_planes_in_registers, split.planes * S.operand_words
+    fence_s, fence_o, fence_p = (
+        wgmma.fence_operand(S.count),
+        wgmma.fence_operand(O.count),
+        wgmma.fence_operand(p_words, BFLOAT16),
+    )
+    setmaxnreg_dec = sync.setmaxnreg_dec(_REGISTERS[consumers][0])
+    setmaxnreg_inc = sync.setmaxnreg_inc(_REGISTERS[consumers][1])
 
     @cuda.jit(launch_bounds=(config.threads, 1))
     def attention_bf16x6_wgmma(
@@ -113,56 +112,28 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
     def publish(wg: int) -> None:
         """Make what a warpgroup has stored in shared memory visible to wgmma."""
         tma.fence_proxy_async()
-        sync.barrier_sync(_WARPGROUP_BARRIER + wg, WARPGROUP)
+        sync.barrier_sync(1 + wg, WARPGROUP)
 
     # The producer warpgroup
 
     @device
     def producer(inputs: Inputs, seqlens: SeqlenInfo, schedule: Schedule, splits: int, faults: Faults) -> None:
-        """Half a block is in flight while another half is split. The fence in `commit` would wait for a later load."""
         tile, _, first_key, n_blocks = find_work(seqlens, schedule, splits)
         if tile.first_row >= tile.rows:
             return
-        k0, k1, missing = registers(K0.count, f32), registers(K1.count, f32), registers(1, i32)
-        v0, v1 = registers(V0.count, f32), registers(V1.count, f32)
+        k, v, missing = registers(K.count, f32), registers(V.count, f32), registers(1, i32)
         missing[0] = -1
-        K0.fetch_kv(k0, inputs, tile, first_key, missing, False)
-        K1.fetch_kv(k1, inputs, tile, first_key, missing, False)
         for n_block in range(n_blocks):
             key = i32(first_key + n_block * block_n)
-            if prefetch:
-                far = i32(key + 2 * block_n + (cuda.threadIdx.x >> 1 & block_n - 1))
-                k_row, v_row, valid = cache.find(inputs, tile, far, missing)
-                if valid:
-                    for j in unrolled(qk_steps // 2):
-                        memory.prefetch_to_l2((v_row if cuda.threadIdx.x & 1 else k_row) + 128 * j)
+            K.fetch_kv(k, inputs, tile, key, missing, False)
             stage = pipeline_k.producer_wait(n_block)
-            K0.store(smem.k(stage), k0)
-            if halves:
-                V0.fetch_kv(v0, inputs, tile, key, missing, True)
-                pipeline_k.producer_wait(n_block)
-            K1.store(smem.k(stage), k1)
-            if early:
-                V1.fetch_kv(v1, inputs, tile, key, missing, True)
+            K.store(smem.k(stage), k)
             commit(pipeline_k.full_barrier(stage))
-            if not halves:
-                V0.fetch_kv(v0, inputs, tile, key, missing, True)
-            if not early:
-                V1.fetch_kv(v1, inputs, tile, key, missing, True)
 
+            V.fetch_kv(v, inputs, tile, key, missing, True)
             pipeline_v.producer_wait(n_block)
-            V0.store(smem.v(stage), v0)
-            if halves:
-                K0.fetch_kv(k0, inputs, tile, key + block_n, missing, False)
-                pipeline_v.producer_wait(n_block)
-            V1.store(smem.v(stage), v1)
-            if early:
-                K1.fetch_kv(k1, inputs, tile, key + block_n, missing, False)
+            V.store(smem.v(stage), v)
             commit(pipeline_v.full_barrier(stage))
-            if not halves:
-                K0.fetch_kv(k0, inputs, tile, key + block_n, missing, False)
-            if not early:
-                K1.fetch_kv(k1, inputs, tile, key + block_n, missing, False)
         cache.report(inputs, seqlens, faults, tile, missing)
 
     @device
@@ -191,8 +162,6 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
         acc_o, totals, rescale = O.registers(), registers(TOTALS, f32), O.row_vector()
         O.zero(acc_o)
         softmax.reset(totals)
-        if ordered and wg == consumers - 1:
-            sync.bar_arrive(_ORDER_BARRIER, 2 * WARPGROUP)  # warpgroup 0 starts the ping-pong
 
         # Mainloop
         for n_block in range(n_blocks):
@@ -202,12 +171,10 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
             softmax.update(totals, rescale, s)
             split.to_planes(p, s, S.count)
             fence_p(p)
-            add_pv(acc_o, rescale, p, n_block, wg)
-        if ordered and wg == 0:
-            sync.bar_sync(_ORDER_BARRIER, 2 * WARPGROUP)  # take the last consumer's last arrival
+            add_pv(acc_o, rescale, p, n_block)
 
         # Epilogue
-        softmax.finalize(totals)
+        softmax.finalize(totals, acc_o)
         rows = gqa_row(seqlens, tile, row), gqa_row(seqlens, tile, row + 8)
         epilogue.finish(acc_o, totals, out, redo, rows, split_index)
 
@@ -222,57 +189,39 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
             _ldmatrix(part(q, 4 * i), address)
 
         k_smem = uniform(smem.k(pipeline_k.consumer_wait(n_block)))
-        begin_issue(wg)
+        wgmma.fence()
         for i in unrolled(split.products * qk_steps):
-            if apart:
-                k_step, product = i // split.products, i % split.products
-                large = product == split.products - 1
-                acc, add = s if large else small, k_step > 0 or (product > 0 and not large)
-            else:
-                k_step, product = i % qk_steps, i // qk_steps
-                acc, add = s, i > 0
+            k_step, product = i // split.products, i % split.products
+            large = product == split.products - 1
+            acc, add = s if large else small, k_step > 0 or (product > 0 and not large)
             q_plane = split.a_plane(product)
             b = k_tile.k_major_descriptor(k_smem, 0, k_step) + split.b_plane(product) * (k_tile.nbytes >> 4)
             if q_plane < q_planes_in_registers:
                 qk_registers(acc, part(q, 4 * (q_plane * qk_steps + k_step)), b, add)
             else:
                 qk_shared(acc, q_tile.k_major_descriptor(q_smem, 0, k_step) + q_plane * (q_tile.nbytes >> 4), b, add)
-        end_issue(wg)
+        wgmma.commit_group()
+        wait_all()
         fence_s(s)
         pipeline_k.consumer_release(n_block)
-        if apart:
-            fence_s(small)
-            S.add(s, small)
+        fence_s(small)
+        S.add(s, small)
 
     @device
-    def add_pv(acc_o: Registers, rescale: Registers, p: Registers, n_block: int, wg: int) -> None:
+    def add_pv(acc_o: Registers, rescale: Registers, p: Registers, n_block: int) -> None:
         """`acc_o = acc_o * rescale + p @ v`, with the smallest products first."""
         partial, v_smem = O.registers(), uniform(smem.v(pipeline_v.consumer_wait(n_block)))
-        begin_issue(wg)
+        wgmma.fence()
         for product in unrolled(split.products):
             for k_step in unrolled(pv_steps):
                 b = v_tile.mn_major_descriptor(v_smem, 0, k_step) + split.b_plane(product) * (v_tile.nbytes >> 4)
                 pv(partial, part(p, 4 * (split.a_plane(product) * pv_steps + k_step)), b, product + k_step > 0)
-        end_issue(wg)
+        wgmma.commit_group()
+        wait_all()
         fence_o(partial)
         pipeline_v.consumer_release(n_block)
         for i in unrolled(O.count):
             acc_o[i] = acc_o[i] * rescale[O.row_slot(i)] + partial[i]
         fence_o(acc_o)
-
-    @device
-    def begin_issue(wg: int) -> None:
-        """Wait for this warpgroup's slot in the ping-pong."""
-        if ordered:
-            sync.bar_sync(_ORDER_BARRIER + wg, 2 * WARPGROUP)
-        wgmma.fence()
-
-    @device
-    def end_issue(wg: int) -> None:
-        """Let the next warpgroup issue, and wait for the products."""
-        wgmma.commit_group()
-        if ordered:
-            sync.bar_arrive(_ORDER_BARRIER + (0 if wg == consumers - 1 else wg + 1), 2 * WARPGROUP)
-        wait_all()
 
     return attention_bf16x6_wgmma

@@ -166,7 +166,13 @@ def _attend(variant: Variant[SimtConfig]) -> Any:
 
     @device
     def attend(
-        inputs: Inputs, out: Output, params: ScoreParams, seqlens: SeqlenInfo, faults: Faults, tile: WorkTile, split: int
+        inputs: Inputs,
+        out: Output,
+        params: ScoreParams,
+        seqlens: SeqlenInfo,
+        faults: Faults,
+        tile: WorkTile,
+        split: int,
     ) -> None:
         # Find this split's keys
         begin, end = scheduler.key_range(seqlens, tile, seqlens.group)

@@ -32,7 +32,9 @@ def _add_peers(state: State, q: nk.Array, k: nk.Array, v: nk.Array, *, causal: b
     state.torch_peer("FlashAttention-2", on("FLASH_ATTENTION"), q, k, v)
 
 
-def check_last_queries(state: State, q: nk.Array, k: nk.Array, v: nk.Array, *, causal: bool = False, tolerance: float = _TOLERANCE) -> None:
+def check_last_queries(
+    state: State, q: nk.Array, k: nk.Array, v: nk.Array, *, causal: bool = False, tolerance: float = _TOLERANCE
+) -> None:
     """Those of the last head of the last sequence, against float64 on the host."""
     last = np.s_[-1:, -1:, -_CHECKED_QUERIES:]
 

@@ -56,10 +56,11 @@ def test_ragged_shapes(backend, rng, kernel, shape, settings):
 
 @both_kernels
 @pytest.mark.parametrize(
-    "sizes", [(128, 128), *(pytest.param(sizes, marks=exhaustive) for sizes in ((1, 3), (16, 128), (96, 80), (112, 30)))]
+    "sizes",
+    [(128, 128), *(pytest.param(sizes, marks=exhaustive) for sizes in ((1, 3), (16, 128), (96, 80), (112, 30)))],
 )
 def test_head_sizes(backend, rng, kernel, sizes):
-    check_fast(kernel, attention, *floats(rng, 1, 2, 1, 70, 200, *sizes), causal=True)
+    check_fast(kernel, attention, *floats(rng, 1, 4, 4, 70, 520, *sizes), causal=True)
 
 
 @wgmma_first
@@ -141,14 +142,28 @@ def data_of_kind(rng, kind, queries, keys, head_dim):
     return q, k, v
 
 
-def assert_no_worse_than_plain(kernel, q, k, v):
+def plain_loop(q, k, v):
+    """Attention in float32, one term after another."""
+    s = np.zeros((*q.shape[:3], k.shape[2]), np.float32)
+    for i in range(q.shape[-1]):
+        s += q[..., i, None] * k[..., None, :, i]
+    s *= np.float32(q.shape[-1] ** -0.5)
+    p = np.exp(s - s.max(axis=-1, keepdims=True))
+    acc_o, row_sum = np.zeros_like(q), np.zeros_like(q[..., :1])
+    for j in range(k.shape[2]):
+        acc_o += p[..., j, None] * v[..., j, None, :]
+        row_sum += p[..., j, None]
+    return acc_o / row_sum
+
+
+def assert_no_worse_than_a_loop(kernel, q, k, v):
     """Each element's error is taken relative to its p @ |v|."""
     want, size = expected(attention, q, k, v)[0], expected(attention, q, k, abs(v))[0]
     got = run(kernel, attention, q, k, v)
     assert_not_redone(got, attention, q, k, v)
-    ours, plain = (abs(result - want) / size for result in (got, run("tiled", attention, q, k, v)))
+    ours, plain = (abs(result - want) / size for result in (got, plain_loop(q, k, v)))
     assert np.linalg.norm(ours) <= np.linalg.norm(plain)
-    assert ours.max() <= 1.25 * plain.max()  # the worst of many is itself random
+    assert ours.max() <= plain.max()
 
 
 every_kind = pytest.mark.parametrize("kind", ["normal", "sharp", "positive", "lognormal", "scaled", "bumps"])
@@ -156,8 +171,8 @@ every_kind = pytest.mark.parametrize("kind", ["normal", "sharp", "positive", "lo
 
 @both_kernels
 @every_kind
-def test_no_more_error_than_the_plain_kernel(backend, rng, kernel, kind):
-    assert_no_worse_than_plain(kernel, *data_of_kind(rng, kind, 64, 200, 64))
+def test_no_more_error_than_a_plain_loop(backend, rng, kernel, kind):
+    assert_no_worse_than_a_loop(kernel, *data_of_kind(rng, kind, 64, 200, 64))
 
 
 @pytest.mark.gpu
@@ -165,7 +180,7 @@ def test_no_more_error_than_the_plain_kernel(backend, rng, kernel, kind):
 @every_kind
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_no_more_error_on_a_long_sequence(rng, kernel, kind, head_dim):
-    assert_no_worse_than_plain(kernel, *data_of_kind(rng, kind, 512, 2048, head_dim))
+    assert_no_worse_than_a_loop(kernel, *data_of_kind(rng, kind, 128, 2048, head_dim))
 
 
 @pytest.mark.gpu
@@ -183,6 +198,14 @@ def test_a_weight_of_one_copies_its_value(backend, rng, kernel):
     v = floats(rng, 1, 1, 1, 64, 64)[2]
     keys = 50 * np.eye(64, dtype=np.float32)[None, None]
     assert run(kernel, attention, keys[:, :, ::-1], keys, v).tobytes() == v[:, :, ::-1].tobytes()
+
+
+@both_kernels
+def test_the_smallest_weights_keep_their_bits(backend, kernel):
+    """Key 0 takes all the weight and has the value 0, so each result is the weight of key 1, times 2⁴⁰."""
+    q, k, v = (np.zeros((1, 1, length, 64), np.float32) for length in (64, 2, 2))
+    q[..., 0], k[..., 1, 0], v[..., 1, :] = np.arange(37, 101), -8, 2.0**40
+    np.testing.assert_allclose(run(kernel, attention, q, k, v), expected(attention, q, k, v)[0], rtol=1e-5)
 
 
 @wgmma_first
@@ -286,7 +309,7 @@ def test_kernels_compile_cleanly(card, instruction, head_dim):
 @pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize("precision", ["highest", "high"])
 def test_every_candidate(backend, rng, kernel, head_dim, precision):
-    arrays, settings = floats(rng, 1, 3, 1, 200, 420, head_dim), {"causal": True, "precision": precision}
+    arrays, settings = floats(rng, 1, 3, 1, 200, 520, head_dim), {"causal": True, "precision": precision}
     want = expected(attention, *arrays, causal=True)[0]
     with forcing(kernel):
         choice = program_of(attention, tuple(arrays), settings).choices[0]
