@@ -47,7 +47,7 @@ _ldmatrix = mma.ldmatrix()
 
 
 def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
-    features, config = variant.features, variant.config
+    features, config, split_kv = variant.features, variant.config, variant.split_kv
     block_n, consumers, q_planes_in_registers = config.block_n, config.consumers, config.q_planes_in_registers
     qk_steps, pv_steps, threads = features.head_dim // 16, block_n // 16, config.threads
 
@@ -62,7 +62,7 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
     S, O = Accumulator(16, block_n, BFLOAT16), Accumulator(16, v_tile.columns, BFLOAT16)  # noqa: E741
     scheduler, cache = TileScheduler(config.block_m, features.packed), KVCache(features.paged)
     mask, softmax = GuardedMask(features, block_n), ExactSoftmax(S, O)
-    epilogue = GuardedEpilogue(FLOAT32, features.head_dim_v, variant.split_kv)
+    epilogue = GuardedEpilogue(FLOAT32, features.head_dim_v, split_kv)
     qk_shared, qk_registers = (wgmma.mma_async(BFLOAT16, block_n, a_in_registers=a) for a in (False, True))
     pv = wgmma.mma_async(BFLOAT16, v_tile.columns, a_in_registers=True, b_transposed=True)
     q_words, p_words = 4 * qk_steps * q_planes_in_registers, split.planes * S.operand_words
@@ -102,10 +102,10 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
     @device
     def find_work(seqlens: SeqlenInfo, schedule: Schedule, splits: int) -> tuple[WorkTile, int, int, int]:
         """The block's work tile and its split, with that split's first key and its count of blocks of keys."""
-        split_index, index = divide(cuda.blockIdx.x, schedule.tiles)
+        split_index, index = divide(cuda.blockIdx.x, schedule.tiles) if split_kv else (i32(0), i32(cuda.blockIdx.x))
         tile = scheduler.work_tile(seqlens, schedule, index)
         begin, end = scheduler.key_range(seqlens, tile, seqlens.group)
-        first_key, n_blocks = split_range(begin, end, block_n, split_index, splits)
+        first_key, n_blocks = split_range(begin, end, block_n, split_index, splits if split_kv else 1)
         return tile, split_index, first_key, uniform(n_blocks)
 
     @device

@@ -17,7 +17,6 @@ attention = nk.scaled_dot_product_attention
 exhaustive = pytest.mark.exhaustive
 both_kernels = pytest.mark.parametrize("kernel", ["bf16x6_wgmma", "bf16x6_mma"])
 wgmma_first = pytest.mark.parametrize("kernel", ["bf16x6_wgmma", pytest.param("bf16x6_mma", marks=exhaustive)])
-mma_first = pytest.mark.parametrize("kernel", ["bf16x6_mma", pytest.param("bf16x6_wgmma", marks=exhaustive)])
 
 
 def floats(rng, *shape, **sizes):
@@ -54,7 +53,7 @@ def test_ragged_shapes(backend, rng, kernel, shape, settings):
     check_fast(kernel, attention, *floats(rng, *shape), **settings)
 
 
-@both_kernels
+@wgmma_first
 @pytest.mark.parametrize(
     "sizes",
     [(128, 128), *(pytest.param(sizes, marks=exhaustive) for sizes in ((1, 3), (16, 128), (96, 80), (112, 30)))],
@@ -75,7 +74,8 @@ def clipped_alibi(score, batch, head, q_index, k_index):
     return (min(score, 2.0) if score > -2 else -2.0) - 2.0 ** -(head + 3) * abs(q_index - k_index)
 
 
-@mma_first
+@exhaustive
+@both_kernels
 def test_score_mod_and_a_bias(backend, rng, kernel):
     q, k, v = floats(rng, 1, 2, 1, 40, 90)
     settings = {"score_mod": clipped_alibi, "mask": rng.standard_normal((2, 40, 90), np.float32)}
@@ -99,7 +99,8 @@ def test_packed_sequences(backend, rng, kernel):
         nk.asnumpy(run(kernel, nk.varlen_attention, q, k, v, wild, wild))
 
 
-@mma_first
+@exhaustive
+@both_kernels
 def test_pages(backend, rng, kernel):
     q, k, v = floats(rng, 2, 4, 2, 33, 192)
     k[0, :, 150:] = v[0, :, 150:] = np.nan
