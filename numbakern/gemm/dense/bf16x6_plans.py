@@ -156,8 +156,11 @@ class Bf16x6(DenseKernel[Config]):
         """Record the fast kernel's launch."""
 
 
-_WGMMA_CYCLES = {(256, 128): (2600, 4050), (128, 128): (1750, 2450), (128, 64): (1150, 1550)}
-"""For each tile, the measured time of one K tile with two planes and with three."""
+_WGMMA_CYCLES = {(256, 128): (2600, 4050), (128, 128): (1750, 2450), (128, 64): (1250, 1700)}
+"""For each tile, the measured time of one K tile with two planes and with three.
+
+The narrow tile's are a tenth over, so that split-K wins their ties: it also gives a redo the blocks to fill the card.
+"""
 
 
 def _mapped(view: View, block_mn: int) -> MappedOperand:
