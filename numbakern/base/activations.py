@@ -40,7 +40,7 @@ def _clipped(slope: Callable[[NDArray[Any]], NDArray[Any]]) -> Callable[[NDArray
     return lambda x: slope(np.clip(x, -FLAT, FLAT))
 
 
-SLOPES: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
+DERIVATIVES: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
     "relu": lambda x: np.where(x <= 0, 0.0, 1.0),
     "gelu": _clipped(lambda x: 0.5 * _erfc(x / -math.sqrt(2)) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)),
     "gelu_tanh": _clipped(

@@ -105,7 +105,7 @@ class Program:
         self,
         builder: KernelRef[Config] | Binary,
         config: Config,
-        arguments: tuple[Any, ...],
+        arguments: Arguments,
         *,
         grid: int | Shape,
         block: int | Shape,

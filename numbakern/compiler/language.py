@@ -1,4 +1,4 @@
-"""The words that kernels are written in, beside `numba.cuda` itself. docs/kernels.md introduces them."""
+"""The words that kernels are written in, beside `numba.cuda` itself. docs/kernel-language.md lists them."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast

@@ -9,7 +9,7 @@ import numpy as np
 
 from numbakern.arrays.operators import UFUNCS
 from numbakern.base import dtypes
-from numbakern.base.activations import SLOPES, as_activation
+from numbakern.base.activations import DERIVATIVES, as_activation
 from numbakern.base.dtypes import DType
 from numbakern.call.creation import empty, zeros
 from numbakern.call.declaration import Arguments
@@ -150,7 +150,7 @@ def linear_backward(step: Backward, formats: tuple[str | None, str | None] = (No
 
 def _refuse_functions(arguments: Arguments) -> str | None:
     if callable(arguments["activation"]):
-        return f"activation is a function; expected None, or one of {', '.join(SLOPES)}"
+        return f"activation is a function; expected None, or one of {', '.join(DERIVATIVES)}"
     as_activation(arguments["activation"])
     return None
 

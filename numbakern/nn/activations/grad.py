@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.base import dtypes
-from numbakern.base.activations import SLOPES, activate
+from numbakern.base.activations import DERIVATIVES, activate
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div
 from numbakern.base.kernel_ref import KernelRef
@@ -58,7 +58,7 @@ def gated_backward(activation: str, x: Any, dy: Any, reverse: bool) -> Any:
 
 
 def _vjp(activation: str, x: Values, dy: Values) -> Values:
-    derivative = SLOPES[activation](x.astype(np.float64))
+    derivative = DERIVATIVES[activation](x.astype(np.float64))
     return np.where(derivative == 0, 0, dy) if activation == "relu" else dy.astype(np.float64) * derivative
 
 
@@ -69,7 +69,7 @@ def _lower_backward(program: Program, dx: View, x: View, dy: View, *, activation
 
 def _forward_reference(x: Values, residual: Values | None, *, activation: str, **_: Any) -> tuple[Values, Values]:
     y = activate(activation, x)
-    return y if residual is None else y + residual.astype(x.dtype), SLOPES[activation](x.astype(np.float64))
+    return y if residual is None else y + residual.astype(x.dtype), DERIVATIVES[activation](x.astype(np.float64))
 
 
 def _lower_forward(program: Program, result: Any, x: View, residual: View | None, *, activation: str, **_: Any) -> None:

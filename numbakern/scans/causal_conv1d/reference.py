@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.base.activations import SLOPES, Activation, activate
+from numbakern.base.activations import DERIVATIVES, Activation, activate
 from numbakern.scans.reference import Values, padded, sequence_ranges, starting_state, unpadded, widened
 from numbakern.scans.sequence_op import with_state
 
@@ -46,7 +46,7 @@ def gradients(dy: Values, dfinal: Values | None, *operands: Any, activation: str
     g, x, weight, bias = widened(dy.dtype, dy, *floats)
     g, x = unpadded(cu_seqlens, g, x)
     if activation is not None:
-        g *= SLOPES[activation](causal_conv1d(x, weight, bias, initial, cu_seqlens).astype(np.float64))
+        g *= DERIVATIVES[activation](causal_conv1d(x, weight, bias, initial, cu_seqlens).astype(np.float64))
     (channels, taps), dx, dweight = weight.shape, np.empty_like(x), np.zeros_like(weight)
     state, dstate = (starting_state(given, x, (taps - 1, channels), cu_seqlens) for given in (initial, dfinal))
     for rows, start, end in sequence_ranges(cu_seqlens, x.shape[1]):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.base.activations import SLOPES, activate
+from numbakern.base.activations import DERIVATIVES, activate
 from numbakern.scans.linear_attention.problem import Inputs, State, UpdateRule, outer
 from numbakern.scans.reference import Values, sequence_ranges, step_sizes, widened
 
@@ -90,7 +90,7 @@ class _Definition(NamedTuple):
         d: dict[str, Values] = {}
         if x.z is not None:
             y = self.scale * np.matvec(matrix, q) + x.D * x.v
-            d["z"], dy = dy * y * SLOPES["silu"](x.z), dy * activate("silu", x.z)
+            d["z"], dy = dy * y * DERIVATIVES["silu"](x.z), dy * activate("silu", x.z)
         d["D"] = _dot(dy, x.v)
         dq, dh = self.scale * np.vecmat(dy, matrix), later.matrix + outer(self.scale * dy, q)
 

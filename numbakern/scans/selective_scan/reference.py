@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.base.activations import SLOPES, activate
+from numbakern.base.activations import DERIVATIVES, activate
 from numbakern.scans.reference import (
     Values,
     gated_output,
@@ -103,7 +103,7 @@ def gradients(dy: Values, dfinal: Values | None, *operands: Any, dt_softplus: bo
 
     skip = 0 if D is None else D
     ddt = (ddelta + ddelta_x * x) * (-np.expm1(-delta) if dt_softplus else 1)
-    dz = None if z is None else dy * (y + skip * x) * SLOPES["silu"](z)
+    dz = None if z is None else dy * (y + skip * x) * DERIVATIVES["silu"](z)
     dD, dbias, each_token = (g * x).sum((0, 1)), ddt.sum((0, 1)), (ddelta_x * delta + skip * g, ddt, dB, dC, dz)
     dx, ddt, dB, dC, dz = (None if each is None else padded(each, length) for each in each_token)
     return Gradients(dx, ddt, dA, dB, dC, dD, dz, dbias, dstates)
