@@ -6,6 +6,7 @@ from numbakern.attention import checks, reference
 from numbakern.attention.checks import check_indices, check_page_table
 from numbakern.attention.decode.plans import Decode, Stream
 from numbakern.attention.prefill.bf16x6_plans import Bf16x6Mma, Bf16x6Wgmma
+from numbakern.attention.prefill.dmma_plans import Dmma
 from numbakern.attention.prefill.plans import Mma, Tiled, Wgmma
 from numbakern.attention.problem import LONGEST, Operands, Settings, as_settings, has_keys, launch_without_keys, pose
 from numbakern.base import dtypes
@@ -15,7 +16,7 @@ from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.runtime.array import Array
 
-KERNELS = (Stream(), Decode(), Wgmma(), Mma(), Bf16x6Wgmma(), Bf16x6Mma(), Tiled())
+KERNELS = (Stream(), Decode(), Wgmma(), Mma(), Bf16x6Wgmma(), Bf16x6Mma(), Dmma(), Tiled())
 LARGEST_HEAD = 512
 _WITH_LSE = second_result_if("return_lse")
 

@@ -1,0 +1,199 @@
+"""float64 attention forward on the float64 tensor cores (DMMA): FlashAttention-2's loop. It is the kernel `dmma`.
+
+For one work tile, and for each block j of its split of the keys:
+
+    s = mask(q @ k[j].T)                            [block_m, block_n]
+    p = exp(s - row_max)                            the online softmax
+    acc_o = acc_o * rescale + p @ v[j]              [block_m, head_dim_v]   each block is summed by itself first
+
+Tiles are pack-GQA, and each warp takes 16 rows. All warps load, by `cp.async`: a block of V while they multiply by K,
+and the next block of K while they multiply by V. So one buffer for each is enough.
+
+A lane's columns of p are keys 2 t and 2 t + 1 of each 8, while an MMA takes entries t and t + 4 of K from it. So V's
+rows are permuted on their way to shared memory, and p is an operand as it lies.
+"""
+
+import math
+from typing import Any
+
+from numba import cuda
+
+from numbakern.attention.mask import Mask
+from numbakern.attention.paged_kv import check_lengths
+from numbakern.attention.params import Faults, Inputs, Output, Schedule, ScoreParams, SeqlenInfo
+from numbakern.attention.prefill.dmma_plans import DmmaConfig
+from numbakern.attention.problem import Variant
+from numbakern.attention.scheduler import TileScheduler, WorkTile, gqa_queries, split_range
+from numbakern.attention.softmax import Row, gqa_row, store_lse
+from numbakern.attention.tiles import COPY_THREADS, KVCache, copy_row, load_q
+from numbakern.base.dtypes import FLOAT64
+from numbakern.base.integers import ceil_div
+from numbakern.compiler.language import Registers, at, device, f64, i32, part, registers, unrolled
+from numbakern.ptx import mma
+from numbakern.ptx.arithmetic import divide
+from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane, warp_row
+from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.exponential import exp_nonpositive
+from numbakern.tiles.padded import PaddedTile
+from numbakern.tiles.pipeline import CpAsyncPipeline
+from numbakern.tiles.reductions import Reduction, add
+from numbakern.tiles.shared import SharedMemory
+
+_MMA_K = 8
+_dmma = mma.mma_sync_f64(_MMA_K)
+_SINGLE, _PAIR, _SHARED = Elements(FLOAT64), Elements(FLOAT64, 2), Elements(FLOAT64, 1, "shared")
+_maximum = device(lambda first, second: second if second > first else first)
+_QUAD_MAX, _QUAD_SUM = Reduction(_maximum, FLOAT64, 4), Reduction(add, FLOAT64, 4)
+
+
+def build(variant: Variant[DmmaConfig]) -> Any:
+    features, config, split_kv = variant.features, variant.config, variant.split_kv
+    head_dim, head_dim_v, block_n, threads = features.head_dim, features.head_dim_v, config.block_n, config.threads
+    rows_per_copy = threads // COPY_THREADS
+    copies = ceil_div(block_n, rows_per_copy)
+
+    smem, pipeline = SharedMemory(config.layout(features)), CpAsyncPipeline(2)
+    q_tile, k_tile = PaddedTile(FLOAT64, config.block_m, head_dim), PaddedTile(FLOAT64, block_n, head_dim)
+    v_tile = PaddedTile(FLOAT64, block_n, head_dim_v, transposed=True)
+    S, O, Square = (Accumulator(16, n, FLOAT64) for n in (block_n, head_dim_v, 16))  # noqa: E741
+    scheduler, cache, mask = (
+        TileScheduler(config.block_m, features.packed),
+        KVCache(features.paged),
+        Mask(features, block_n),
+    )
+
+    @cuda.jit(launch_bounds=(threads, 1))
+    def attention_dmma(
+        inputs: Inputs, out: Output, params: ScoreParams, seqlens: SeqlenInfo, schedule: Schedule, faults: Faults
+    ) -> None:
+        # Find the work tile, and this split's keys
+        check_lengths(seqlens, faults, cuda.threadIdx.x, threads)
+        split, index = divide(cuda.blockIdx.x, schedule.tiles)
+        tile = scheduler.work_tile(seqlens, schedule, index)
+        if tile.first_row >= tile.rows:
+            return
+        begin, end = scheduler.key_range(seqlens, tile, seqlens.group)
+        first_key, n_blocks = split_range(begin, end, block_n, split, out.splits)
+
+        # Prologue: start loading Q and the first block of K
+        missing = registers(1, i32)
+        missing[0] = -1
+        load_q(q_tile, smem.q(), inputs, seqlens, tile, threads)
+        if n_blocks > 0:
+            load_block(inputs, tile, first_key, missing, False)
+        row = i32(warp_row() + fragment_row())
+        queries = gqa_queries(seqlens, tile, row)
+        s, acc_o, row_max, row_sum, rescale = (
+            S.registers(),
+            O.registers(),
+            O.row_vector(),
+            O.row_vector(),
+            O.row_vector(),
+        )
+        O.zero(acc_o)
+        fill(row_max, 2, -math.inf)
+        fill(row_sum, 2, 0)
+
+        for n_block in range(n_blocks):
+            # s = q @ k.T, and the online softmax
+            key = i32(first_key + n_block * block_n)
+            pipeline.consumer_wait()
+            load_block(inputs, tile, key, missing, True)
+            multiply_qk(s)
+            mask.apply(s, params, tile.batch, queries, key)
+            online_softmax(s, row_max, row_sum, rescale)
+
+            # acc_o = acc_o * rescale + p @ v
+            pipeline.consumer_wait()
+            if n_block + 1 < n_blocks:
+                load_block(inputs, tile, key + block_n, missing, False)
+            add_pv(acc_o, rescale, s)
+
+        # Epilogue
+        pipeline.drain()
+        cache.report(inputs, seqlens, faults, tile, missing)
+        for slot in unrolled(2):
+            total, out_row = _QUAD_SUM.in_warp(row_sum[slot]), gqa_row(seqlens, tile, row + 8 * slot)
+            if out_row.exists:
+                store_row(part(acc_o, 2 * slot), row_max[slot], total, out, out_row, split)
+
+    @device
+    def load_block(inputs: Inputs, tile: WorkTile, first_key: int, missing: Registers, is_v: bool) -> None:
+        for i in unrolled(copies):
+            row = i32(i * rows_per_copy + cuda.threadIdx.x // COPY_THREADS)
+            if block_n % rows_per_copy == 0 or row < block_n:
+                k_row, v_row, valid = cache.find(inputs, tile, i32(first_key + row), missing)
+                if is_v:
+                    copy_row(
+                        v_tile, smem.v(), row & -8 | (row & 1) << 2 | row >> 1 & 3, v_row, inputs.head_dim_v, valid
+                    )
+                else:
+                    copy_row(k_tile, smem.k(), row, k_row, inputs.head_dim, valid)
+        pipeline.producer_commit()
+
+    @device
+    def multiply_qk(s: Registers) -> None:
+        a, b = registers(4, f64), registers(2, f64)
+        q = q_tile.address(smem.q(), warp_row() + fragment_row(), quad_lane())
+        k = k_tile.address(smem.k(), fragment_row(), quad_lane())
+        S.zero(s)
+        for step in unrolled(head_dim // _MMA_K):
+            for i in unrolled(4):
+                a[i] = _SHARED.read(q_tile.address(q, 8 * (i & 1), step * _MMA_K + 4 * (i >> 1)))
+            for n in unrolled(block_n // 8):
+                for i in unrolled(2):
+                    b[i] = _SHARED.read(k_tile.address(k, 8 * n, step * _MMA_K + 4 * i))
+                _dmma(part(s, 4 * n), a, b)
+
+    @device
+    def online_softmax(s: Registers, row_max: Registers, row_sum: Registers, rescale: Registers) -> None:
+        """Replace s by p. `row_sum` is only this lane's part. A NaN shows in it, and never in `row_max`."""
+        for row in unrolled(2):
+            top, total = row_max[row], f64(0)
+            for n in unrolled(block_n // 8):
+                top = _maximum(top, _maximum(s[4 * n + 2 * row], s[4 * n + 2 * row + 1]))
+            top = _QUAD_MAX.in_warp(top)
+            base = f64(0) if top == -math.inf else top
+            for slot in unrolled(S.thread_columns):
+                i = S.index(row, slot)
+                s[i] = exp_nonpositive(s[i] - base)
+                total = total + s[i] if slot else s[i]
+            rescale[row] = exp_nonpositive(row_max[row] - base)
+            row_max[row], row_sum[row] = top, row_sum[row] * rescale[row] + total
+
+    @device
+    def add_pv(acc_o: Registers, rescale: Registers, p: Registers) -> None:
+        a, b, partial = registers(S.count, f64), registers(2, f64), Square.registers()
+        first = v_tile.address(smem.v(), quad_lane(), fragment_row())
+        for i in unrolled(S.count):
+            a[i] = p[S.index(i & 1, i >> 1)]
+        for n in unrolled(head_dim_v // 16):
+            Square.zero(partial)
+            for step in unrolled(block_n // _MMA_K):
+                for half in unrolled(2):
+                    for i in unrolled(2):
+                        b[i] = _SHARED.read(first + v_tile.address(0, step * _MMA_K + 4 * i, 16 * n + 8 * half))
+                    _dmma(part(partial, 4 * half), part(a, step * 4), b)
+            for i in unrolled(Square.count):
+                acc_o[8 * n + i] = acc_o[8 * n + i] * rescale[Square.row_slot(i)] + partial[i]
+
+    @device
+    def store_row(acc_o: Registers, row_max: float, row_sum: float, out: Output, row: Row, split: int) -> None:
+        """The row's values are the first two of every four in `acc_o`. Without a key or a query, it gets zeros."""
+        dead = (row_sum == 0) | (not row.live)
+        row_max, row_sum = -math.inf if dead else row_max if row_sum == row_sum else row_sum, 1.0 if dead else row_sum
+        address = at(out.o, row.batch, row.head, row.token) + split * out.split_stride
+        for n in unrolled(head_dim_v // 8):
+            pair, column = part(acc_o, 4 * n), 8 * n + fragment_column()
+            for i in unrolled(2):
+                pair[i] = 0.0 if dead else pair[i] if split_kv else pair[i] / row_sum
+            if split_kv or column < out.head_dim_v:
+                _PAIR.store(address + column * _PAIR.size, pair)
+        if quad_lane() == 0:
+            if split_kv:
+                _SINGLE.write(address + head_dim_v * _SINGLE.size, row_max)
+                _SINGLE.write(address + (head_dim_v + 1) * _SINGLE.size, row_sum)
+            elif out.lse.address | out.statistics.address:
+                store_lse(_SINGLE, out, row, row_max, 1.0, math.log(row_sum))
+
+    return attention_dmma
