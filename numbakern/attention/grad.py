@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from numbakern.attention import checks, reference
+from numbakern.attention.backward.bf16x6_plans import Bf16x6
 from numbakern.attention.backward.plans import BackwardOperands, BackwardProblem, Mma, Tiled, Wgmma
 from numbakern.attention.op import DENSE, PACKED, scaled_dot_product_attention, varlen_attention
 from numbakern.attention.problem import Operands, Settings, as_settings, has_keys, pose
@@ -19,7 +20,7 @@ from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 
-KERNELS = (Wgmma(), Mma(), Tiled())
+KERNELS = (Wgmma(), Mma(), Bf16x6(), Tiled())
 
 _INPUTS = ("q", "k", "v")
 _SETTINGS = ("causal", "window", "scale", "softcap", "score_mod", "return_lse", "precision")

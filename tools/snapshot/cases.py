@@ -209,7 +209,9 @@ def attention() -> None:
     add("attention.tiled.f32", sdpa, *qkv(40, F32, queries=50, keys=70), causal=True, grad=True, on=TURING)
     add("attention.bf16x6", sdpa, *qkv(128, F32, keys=520), causal=True, on=AMPERE)
     add("attention.bf16x6.high", sdpa, *qkv(40, F32), mask=visible, precision="high", on=AMPERE)
-    add("attention.tiled.f64_mask", sdpa, *qkv(16, F64), mask=visible, grad=True)
+    add("attention.tiled.f64_mask", sdpa, *qkv(16, F64), mask=visible, grad=True, kernel="tiled")
+    add("attention.dmma", sdpa, *qkv(64, F64), causal=True, on=AMPERE)
+    add("attention.bf16x6.grad", sdpa, *qkv(64, F32, keys=300), causal=True, grad=True, on=AMPERE)
     add("attention.tiled.paged", nk.paged_attention, x(2, 4, 3, 128), *pages, kernel="tiled", on=("t4",))
     for kernel, on in (("stream", ("h100",)), ("decode", ALL[:3])):
         cache = x(2, 8, 1, 128), x(2, 2, 1500, 128), x(2, 2, 1500, 128)

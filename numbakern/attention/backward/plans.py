@@ -443,11 +443,21 @@ class SweepsConfig:
     sweeps: tuple[MmaSweep | SimtSweep, ...]
 
 
-class _Sweeps(Kernel[BackwardProblem, SweepsConfig]):
+class Pass(NamedTuple):
+    """The sweeps of one kernel, with statistics of their own."""
+
+    builder: KernelRef[Any]
+    features: Features
+    config: SweepsConfig
+    arguments: dict[str, Any]
+    """Those that follow the arguments of every sweep."""
+
+
+class Sweeps(Kernel[BackwardProblem, SweepsConfig]):
     builder: ClassVar[KernelRef[Any]]
 
     @abstractmethod
-    def configs(self, features: Features) -> Iterator[SweepsConfig]:
+    def configs(self, problem: BackwardProblem) -> Iterator[SweepsConfig]:
         """The best config first, and then smaller ones for cards with less shared memory."""
 
     def compiled(self, features: Features) -> Features:
@@ -458,52 +468,61 @@ class _Sweeps(Kernel[BackwardProblem, SweepsConfig]):
         return next(self.candidates(problem, hardware))
 
     def candidates(self, problem: BackwardProblem, hardware: Hardware) -> Iterator[SweepsConfig]:
-        for config in self.configs(problem.features):
+        for config in self.configs(problem):
             if all(sweep.layout(problem.features).nbytes <= hardware.shared_per_block for sweep in config.sweeps):
                 yield config
+
+    def passes(
+        self, program: Program, problem: BackwardProblem, config: SweepsConfig, operands: BackwardOperands
+    ) -> list[Pass]:
+        return [Pass(self.builder, self.compiled(problem.features), config, {})]
 
     def launch(
         self, program: Program, problem: BackwardProblem, config: SweepsConfig, operands: BackwardOperands
     ) -> None:
         features, forward, hardware = problem.features, operands.forward, program.hardware
-        do, workspace, params, seqlens = _preprocess(program, problem, operands, ProcessConfig(SWEEP_BLOCK_M, PLANES))
+        passes, process = self.passes(program, problem, config, operands), ProcessConfig(SWEEP_BLOCK_M, PLANES)
+        preprocessed = [_preprocess(program, problem, operands, process) for _ in passes]
         q, k, v = (readable(program, view, features.dtype) for view in (forward.q, forward.k, forward.v))
-        queries = Side(qk=as_heads(q), dov=as_heads(do), group=1)
+        queries = Side(qk=as_heads(q), dov=as_heads(preprocessed[0].do), group=1)
         keys = Side(qk=as_heads(k), dov=as_heads(v), group=problem.group)
         for_dq = Sides(resident=queries, streamed=keys, head_dim=q.shape[-1], head_dim_v=v.shape[-1], heads_per_tile=1)
         heads_per_tile = problem.heads_per_tile(hardware, config.sweeps[-1].rows)
         for_dkv = for_dq._replace(resident=keys, streamed=queries, heads_per_tile=heads_per_tile)
 
         def launch(dq: Gradient, dk: Gradient, dv: Gradient) -> None:
-            for sweep in config.sweeps:
-                if sweep.wanted == "q":
-                    sides, d_qk, d_v, resident, streamed = for_dq, dq, dq, problem.seqlen_q, problem.seqlen_k
-                else:
-                    sides, d_qk, d_v, resident, streamed = for_dkv, dk, dv, problem.seqlen_k, problem.seqlen_q
-                streamed_bytes = streamed * sides.heads_per_tile * (q.shape[-1] + v.shape[-1]) * q.itemsize
-                l2_group = hardware.l2_bytes // 2 // streamed_bytes if problem.uneven else 1
-                schedule = problem.l2_schedule(resident, sweep.rows, problem.heads // sides.heads_per_tile, l2_group)
-                program.launch(
-                    self.builder,
-                    Variant(self.compiled(features), sweep),
-                    Arguments(
-                        sides=sides,
-                        d_qk=d_qk,
-                        dv=d_v,
-                        workspace=workspace,
-                        params=params,
-                        seqlen_info=seqlens,
-                        schedule=schedule,
-                    ),
-                    grid=schedule.tiles * sweep.head_splits(features),
-                    block=sweep.threads,
-                    shared=sweep.layout(features).nbytes,
-                )
+            for each, (_, workspace, params, seqlens) in zip(passes, preprocessed, strict=True):
+                for sweep in each.config.sweeps:
+                    if sweep.wanted == "q":
+                        sides, d_qk, d_v, resident, streamed = for_dq, dq, dq, problem.seqlen_q, problem.seqlen_k
+                    else:
+                        sides, d_qk, d_v, resident, streamed = for_dkv, dk, dv, problem.seqlen_k, problem.seqlen_q
+                    streamed_bytes = streamed * sides.heads_per_tile * (q.shape[-1] + v.shape[-1]) * q.itemsize
+                    l2_group = hardware.l2_bytes // 2 // streamed_bytes if problem.uneven else 1
+                    heads = problem.heads // sides.heads_per_tile
+                    schedule = problem.l2_schedule(resident, sweep.rows, heads, l2_group)
+                    program.launch(
+                        each.builder,
+                        Variant(each.features, sweep),
+                        Arguments(
+                            sides=sides,
+                            d_qk=d_qk,
+                            dv=d_v,
+                            workspace=workspace,
+                            params=params,
+                            seqlen_info=seqlens,
+                            schedule=schedule,
+                            **each.arguments,
+                        ),
+                        grid=schedule.tiles * sweep.head_splits(features),
+                        block=sweep.threads,
+                        shared=sweep.layout(features).nbytes,
+                    )
 
         _with_gradients(program, operands, problem.group // heads_per_tile, launch)
 
 
-class Mma(_Sweeps):
+class Mma(Sweeps):
     name = "mma"
     builder = KernelRef("attention_bwd_mma", lambda: numbakern.attention.backward.mma.build)
 
@@ -512,7 +531,8 @@ class Mma(_Sweeps):
             return reason
         return None if any(self.candidates(problem, hardware)) else "its tiles would not fit in shared memory"
 
-    def configs(self, features: Features) -> Iterator[SweepsConfig]:
+    def configs(self, problem: BackwardProblem) -> Iterator[SweepsConfig]:
+        features = problem.features
         both = features.head_dim + features.head_dim_v
         of_keys = ("kv",) if both <= 256 else ("k", "v")  # by the registers that their accumulators take
         widest = 64 if both <= 128 and features.mask is None else 32
@@ -520,14 +540,15 @@ class Mma(_Sweeps):
             yield SweepsConfig(tuple(MmaSweep(wanted, warps, columns) for wanted in ("q", *of_keys)))
 
 
-class Tiled(_Sweeps):
+class Tiled(Sweeps):
     name = "tiled"
     builder = KernelRef("attention_bwd_tiled", lambda: numbakern.attention.backward.simt.build)
 
     def compiled(self, features: Features) -> Features:
         return replace(super().compiled(features), head_dim=0, head_dim_v=0)
 
-    def configs(self, features: Features) -> Iterator[SweepsConfig]:
+    def configs(self, problem: BackwardProblem) -> Iterator[SweepsConfig]:
+        features = problem.features
         needed = ceil_div(max(features.head_dim, features.head_dim_v), features.chunk_columns)
         for rows in (64, 32, 16) if features.accumulator.itemsize == 4 else (32, 16):
             chunks = ceil_div(needed, ceil_div(needed, 3 if rows == 64 else 4))

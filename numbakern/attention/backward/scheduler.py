@@ -15,6 +15,7 @@ from numbakern.attention.problem import Features
 from numbakern.attention.scheduler import TileScheduler, WorkTile, query_of, split_range
 from numbakern.attention.tiles import COPY_THREADS, copy_row
 from numbakern.compiler.language import Static, at, device, i32
+from numbakern.compiler.parameters import Tensor
 from numbakern.ptx.arithmetic import divide
 from numbakern.tiles.padded import PaddedTile
 
@@ -58,6 +59,12 @@ class BackwardScheduler(TileScheduler):
         return query_of(seqlens, tile, 0, tile.first_row - 1).end_key if exists else i32(0)
 
 
+@device
+def redo_flags(redo: Tensor, sides: Sides, seqlens: SeqlenInfo, tile: WorkTile) -> int:
+    """The address of two int32, by which the bf16x6 sweeps hand a tile's sequence and KV head to the plain kernel."""
+    return at(redo, tile.batch, divide(tile.head * sides.heads_per_tile, seqlens.group)[0])
+
+
 class SweepWork(NamedTuple):
     """A block's work: for each of its query heads, the same iterations."""
 
@@ -79,6 +86,8 @@ class Sweep(Static):
     rows: int
     columns: int
     threads: int
+    unrolled: bool = False
+    """Whether a thread's copies are unrolled, which takes fewer instructions."""
 
     @device
     def oriented(self, seqlens: SeqlenInfo) -> SeqlenInfo:
@@ -127,6 +136,9 @@ class Sweep(Static):
         batch, head, token, dim = origin
         array, head_dim = (side.dov, sides.head_dim_v) if dov else (side.qk, sides.head_dim)
         source = at(array, batch, divide(head, side.group)[0], token) + dim * shape.size
+        if self.unrolled:
+            shape.load(target, source, array.strides[2], i32(valid), i32(head_dim - dim), self.threads)
+            return
         row = i32(cuda.threadIdx.x // COPY_THREADS)
         while row < shape.rows:
             copy_row(shape, target, row, source + row * array.strides[2], i32(head_dim - dim), row < valid)

@@ -16,13 +16,15 @@ from typing import Any
 from numba import cuda
 
 from numbakern.attention.backward.plans import PLANES, Gradient, Sides, SimtSweep, Workspace
-from numbakern.attention.backward.scheduler import Sweep, SweepWork, visible
+from numbakern.attention.backward.scheduler import Sweep, SweepWork, redo_flags, visible
 from numbakern.attention.backward.softmax import SoftmaxBackward
 from numbakern.attention.params import Schedule, ScoreParams, SeqlenInfo
 from numbakern.attention.problem import ROW_THREADS, Variant
 from numbakern.attention.scheduler import WorkTile, clamp
 from numbakern.attention.tiles import SimtMma
+from numbakern.base.dtypes import INT64
 from numbakern.compiler.language import Registers, at, device, i32, part, registers, unrolled
+from numbakern.compiler.parameters import Tensor2
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
 from numbakern.tiles.elements import Elements, fill, scalar
@@ -34,6 +36,51 @@ _wait_for_all = memory.cp_async_wait(0)
 
 
 def build(variant: Variant[SimtSweep]) -> Any:
+    sweep, run = _sweep(variant)
+
+    @cuda.jit(launch_bounds=(variant.config.threads, 1))
+    def attention_bwd_tiled(
+        sides: Sides,
+        d_qk: Gradient,
+        dv: Gradient,
+        workspace: Workspace,
+        params: ScoreParams,
+        seqlen_info: SeqlenInfo,
+        schedule: Schedule,
+    ) -> None:
+        seqlens, (head_split, tile_index) = sweep.oriented(seqlen_info), divide(cuda.blockIdx.x, schedule.tiles)
+        work = sweep.work(sides, seqlens, schedule, tile_index)
+        if work.tile.first_row < work.tile.rows:
+            run(sides, d_qk, dv, workspace, params, seqlens, work, head_split)
+
+    return attention_bwd_tiled
+
+
+def build_redo(variant: Variant[SimtSweep]) -> Any:
+    """The same for only the heads that the bf16x6 kernel has flagged."""
+    (sweep, run), both_flags = _sweep(variant), Elements(INT64)
+
+    @cuda.jit(launch_bounds=(variant.config.threads, 1))
+    def attention_bwd_tiled_redo(
+        sides: Sides,
+        d_qk: Gradient,
+        dv: Gradient,
+        workspace: Workspace,
+        params: ScoreParams,
+        seqlen_info: SeqlenInfo,
+        schedule: Schedule,
+        redo: Tensor2,
+    ) -> None:
+        seqlens, (head_split, tile_index) = sweep.oriented(seqlen_info), divide(cuda.blockIdx.x, schedule.tiles)
+        work = sweep.work(sides, seqlens, schedule, tile_index)
+        if work.tile.first_row < work.tile.rows and both_flags.read(redo_flags(redo, sides, seqlens, work.tile)):
+            run(sides, d_qk, dv, workspace, params, seqlens, work, head_split)
+
+    return attention_bwd_tiled_redo
+
+
+def _sweep(variant: Variant[SimtSweep]) -> tuple[Sweep, Any]:
+    """The sweep, and the device function that computes one of its work tiles."""
     features, config = variant.features, variant.config
     dtype, accumulator, rows, chunks = features.dtype, features.accumulator, config.rows, config.chunks
     value, chunk, keys_resident = accumulator.type, features.chunk_columns, config.wanted != "q"
@@ -95,22 +142,19 @@ def build(variant: Variant[SimtSweep]) -> Any:
             if (row < tile.rows) & (dim < to.head_dim):
                 outputs.store(at(to.array, tile.batch, tile.head, tile.q_start + row) + dim * outputs.size, values)
 
-    @cuda.jit(launch_bounds=(config.threads, 1))
-    def attention_bwd_tiled(
+    @device
+    def run(
         sides: Sides,
         d_qk: Gradient,
         dv: Gradient,
         workspace: Workspace,
         params: ScoreParams,
-        seqlen_info: SeqlenInfo,
-        schedule: Schedule,
+        seqlens: SeqlenInfo,
+        work: SweepWork,
+        head_split: int,
     ) -> None:
-        # Find the work tile, and start loading its first chunk
-        seqlens, (head_split, tile_index) = sweep.oriented(seqlen_info), divide(cuda.blockIdx.x, schedule.tiles)
-        work = sweep.work(sides, seqlens, schedule, tile_index)
+        # Start loading the first chunk
         tile, (row_group, thread) = work.tile, divide(cuda.threadIdx.x, ROW_THREADS)
-        if tile.first_row >= tile.rows:
-            return
         load_chunk(sides, work, head_split, 0, 0, 0)
         row0, s_end = i32(row_group * thread_rows), chunks_in(sides.head_dim)
         dp_end = s_end + chunks_in(sides.head_dim_v)
@@ -158,4 +202,4 @@ def build(variant: Variant[SimtSweep]) -> Any:
         if keys_resident:
             store(part(acc, chunks * chunk_count), dv, tile, row0, head_split * chunks * chunk + thread * vector)
 
-    return attention_bwd_tiled
+    return sweep, run

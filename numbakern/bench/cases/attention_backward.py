@@ -1,4 +1,4 @@
-"""Attention's backward pass alone, in bfloat16, beside those of PyTorch's fused back ends."""
+"""Attention's backward pass alone, in bfloat16 and float32, beside those of PyTorch's fused back ends."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +13,7 @@ _TOKENS, _MODEL_WIDTH = 16384, 2048
 _AXES: dict[str, list[Any]] = {"head_size": [64, 128], "length": [1024, 4096, 16384], "causal": [False, True]}
 _TOLERANCE = 8e-3
 """About twice the RMS error of rounding the result, the weights, their slopes and the gradients to bfloat16."""
+_FLOAT32_TOLERANCE = 1.5e-6
 _CHECKED_QUERIES = 16
 
 
@@ -27,8 +28,11 @@ def _add_peers(state: State, arrays: list[nk.Array], causal: bool) -> None:
 
         return make
 
-    state.peer("cuDNN", on("CUDNN_ATTENTION"), needs="torch", tolerance=_TOLERANCE)
-    state.peer("FlashAttention-2", on("FLASH_ATTENTION"), needs="torch")
+    if arrays[0].dtype == np.float32:
+        state.peer("PyTorch efficient", on("EFFICIENT_ATTENTION"), needs="torch")
+    else:
+        state.peer("cuDNN", on("CUDNN_ATTENTION"), needs="torch", tolerance=_TOLERANCE)
+        state.peer("FlashAttention-2", on("FLASH_ATTENTION"), needs="torch")
 
 
 def _check_last_queries(state: State, arrays: list[nk.Array], causal: bool) -> None:
@@ -42,13 +46,13 @@ def _check_last_queries(state: State, arrays: list[nk.Array], causal: bool) -> N
             want = nk.vjp(nk.scaled_dot_product_attention, q, k, v, causal=causal)[1](dy)["q"]
         return gradients[0][last], want
 
-    state.check(pair, _TOLERANCE)
+    state.check(pair, _FLOAT32_TOLERANCE if arrays[0].dtype == np.float32 else _TOLERANCE)
 
 
-def _time(state: State, *, deterministic: bool) -> None:
+def _time(state: State, *, deterministic: bool, dtype: Any = nk.bfloat16, tokens: int = _TOKENS) -> None:
     depth, length, causal = state["head_size"], state["length"], state["causal"]
-    batch, heads = max(_TOKENS // length, 1), _MODEL_WIDTH // depth
-    q, k, v, dy = arrays = [state.normal((batch, heads, length, depth), nk.bfloat16) for _ in range(4)]
+    batch, heads = max(tokens // length, 1), _MODEL_WIDTH // depth
+    q, k, v, dy = arrays = [state.normal((batch, heads, length, depth), dtype) for _ in range(4)]
     state.flops = (5 if causal else 10) * batch * heads * length**2 * depth
     state.bytes = 8 * q.nbytes
     _add_peers(state, arrays, causal)
@@ -67,3 +71,9 @@ def unordered(state: State) -> None:
 def deterministic(state: State) -> None:
     """The default, which repeats its bits, beside peers that do not."""
     _time(state, deterministic=True)
+
+
+@benchmark(axes=_AXES | {"length": [2048]})
+def float32(state: State) -> None:
+    """The default in float32, beside PyTorch's only fused kernel for it."""
+    _time(state, deterministic=True, dtype=np.float32, tokens=4096)
