@@ -52,6 +52,14 @@ def cold(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBAKERN_CACHE_DIR", str(tmp_path))
 
 
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A shell starts background jobs with SIGINT ignored, and children inherit that unless we have a handler."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def output(code, backend="emulator:sm_80"):
     return run_python(PRELUDE + code, NUMBAKERN_BACKEND=backend).stdout
 

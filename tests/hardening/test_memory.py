@@ -119,7 +119,9 @@ FINITE = {
     "dispatch.tables.in_force": "one for each kind of card",
     "emulator.launch_limits._introduced": "one for each variant of a PTX instruction",
     "emulator.opcodes.look_up": "one for each variant of a PTX instruction",
+    "gemm.dense.thin_tiles._strided_copy": "two for each size of a `cp.async`",
     "ptx.mma.mma_sync": "one for each dtype",
+    "ptx.mma.mma_sync_f64": "three",
     "quantization.encoder._packer": "one for each 8-bit float",
     "scans.prefix.plans.scan_tensor_type": "one for each number of axes",
 }

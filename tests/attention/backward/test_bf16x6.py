@@ -135,10 +135,14 @@ KINDS = {
 }
 
 
-def assert_as_accurate_as_the_plain_kernel(rng, kind, *shape, head_dim=32):
-    q, k, v = floats(rng, *shape, head_dim=head_dim)
-    arrays = tuple(KINDS[kind](q, k, v, random(rng, q.shape, np.float32)))
-    ours, plain = errors(KERNEL, *arrays), errors("tiled", *arrays)
+def assert_as_accurate_as_the_plain_kernel(rng, kind, *shape, head_dim=32, draws=1):
+    """A few terms make up the whole error on lognormal data, so one draw says little about either kernel."""
+    found = []
+    for _ in range(draws):
+        q, k, v = floats(rng, *shape, head_dim=head_dim)
+        arrays = tuple(KINDS[kind](q, k, v, random(rng, q.shape, np.float32)))
+        found.append([errors(KERNEL, *arrays), errors("tiled", *arrays)])
+    ours, plain = np.mean(found, axis=0)
     # Where terms have one sign, both errors can be under one unit, and the tensor cores' truncation then shows.
     assert (ours <= np.maximum(plain, np.finfo(np.float32).eps)).all(), (ours, plain)
 
@@ -153,7 +157,8 @@ def test_accuracy(backend, rng, kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_accuracy_of_long_sequences(rng, kind, head_dim):
-    assert_as_accurate_as_the_plain_kernel(rng, kind, 1, 2, 1, 1500, 2500, head_dim=head_dim)
+    draws = 6 if kind == "lognormal" else 1
+    assert_as_accurate_as_the_plain_kernel(rng, kind, 1, 2, 1, 1500, 2500, head_dim=head_dim, draws=draws)
 
 
 @pytest.mark.gpu

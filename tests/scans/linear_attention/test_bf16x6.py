@@ -184,7 +184,9 @@ def test_infinities_and_nans_are_the_recurrent_kernels(backend, rng, model, valu
             y = OPS[model](**given)
         with nk.options(kernel="recurrent"):
             want = OPS[model](**given)
-        np.testing.assert_allclose(y, want, rtol=1e-5, atol=1e-5, err_msg=name)
+        # The gate comes last, so a huge one only magnifies the two kernels' ordinary rounding.
+        gate = np.maximum(given["z"], 1) if name == "z" and np.isfinite(value) else 1
+        np.testing.assert_allclose(y / gate, want / gate, rtol=1e-5, atol=1e-5, err_msg=name)
 
 
 def test_high_keeps_about_16_bits(backend, rng, forced):
