@@ -10,7 +10,6 @@ from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.precision import planes_for
-from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.compiler.parameters import Arguments
@@ -25,7 +24,7 @@ from numbakern.gemm.dense.bf16x6_params import (
 )
 from numbakern.gemm.dense.cost_model import simt_cycles
 from numbakern.gemm.dense.params import Operands, Problem, SimtConfig, Variant
-from numbakern.gemm.dense.plans import DenseKernel, Simt, is_transposed, vectorized
+from numbakern.gemm.dense.plans import DenseKernel, Simt, is_transposed, tma_operand, vectorized
 from numbakern.gemm.params import EpilogueConfig, SchedulerParams
 
 if TYPE_CHECKING:
@@ -182,10 +181,7 @@ class Bf16x6Wgmma(Bf16x6[Bf16x6WgmmaConfig]):
 
     def prepare(self, program: Program, problem: Problem, config: Bf16x6WgmmaConfig, view: View) -> View:
         view = vectorized(program, view, FLOAT32)
-        stored = view.mT if is_transposed(view) else view
-        if stored.mappable and stored.distinct().shape[1:] == stored.shape[1:]:
-            return view
-        return copies.repack(program, stored).mT if is_transposed(view) else copies.repack(program, view)
+        return tma_operand(program, view, FLOAT32, is_transposed(view))
 
     def multiply_planes(
         self,

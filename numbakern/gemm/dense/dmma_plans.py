@@ -14,7 +14,7 @@ from numbakern.call.view import View, tensor_of
 from numbakern.compiler.parameters import Arguments
 from numbakern.gemm.dense.dmma_params import BLOCK_K, BOX_COLUMNS, DmmaConfig, DmmaOperand, StreamKParams
 from numbakern.gemm.dense.params import Operands, Problem, Variant
-from numbakern.gemm.dense.plans import DenseKernel, is_transposed
+from numbakern.gemm.dense.plans import DenseKernel, is_transposed, tma_operand
 from numbakern.gemm.params import SchedulerParams
 
 if TYPE_CHECKING:
@@ -108,11 +108,7 @@ class Dmma(DenseKernel[DmmaConfig]):
         return config.block_m, config.block_n, BLOCK_K
 
     def prepare(self, program: Program, problem: Problem, config: DmmaConfig, view: View) -> View:
-        transposed = is_transposed(view)
-        stored = view.mT if transposed else view
-        if not stored.mappable or stored.dtype != problem.dtype or stored.distinct().shape[1:] != stored.shape[1:]:
-            stored = copies.repack(program, stored, problem.dtype)
-        return stored.mT if transposed else stored
+        return tma_operand(program, view, problem.dtype, is_transposed(view))
 
     def multiply(
         self,

@@ -84,6 +84,14 @@ def _launch_tiled(
     program.launch(kernel, variant, arguments, grid=schedule.tiles, block=variant.config.threads, shared=layout.nbytes)
 
 
+def tma_operand(program: Program, view: View, dtype: DType, transposed: bool) -> View:
+    """The operand, repacked if a tensor map cannot describe it in that dtype and orientation."""
+    stored = view.mT if transposed else view
+    if not stored.mappable or stored.dtype != dtype or stored.distinct().shape[1:] != stored.shape[1:]:
+        stored = copies.repack(program, stored, dtype)
+    return stored.mT if transposed else stored
+
+
 class DenseKernel(Kernel[Problem, Config]):
     """A launch repacks the operands if it must, runs the GEMM, and under split-K reduces the partials."""
 
@@ -275,11 +283,7 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         return config.block_m * config.cluster_m, config.block_n * config.cluster_n, block_k
 
     def prepare(self, program: Program, problem: Problem, config: WgmmaConfig, view: View) -> View:
-        transposed = is_transposed(view) and problem.dtype in dtypes.HALVES
-        stored = view.mT if transposed else view
-        if not stored.mappable or stored.dtype != problem.dtype or stored.distinct().shape[1:] != stored.shape[1:]:
-            stored = copies.repack(program, stored, problem.dtype)
-        return stored.mT if transposed else stored
+        return tma_operand(program, view, problem.dtype, is_transposed(view) and problem.dtype in dtypes.HALVES)
 
     def multiply(
         self,
