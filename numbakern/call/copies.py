@@ -154,7 +154,7 @@ def reshape(program: Program, view: View, *shape: int) -> View:
 def repack(program: Program, view: View, dtype: DType | None = None, *, zero_padding: bool = False) -> View:
     """A copy whose rows are contiguous and start on 16 bytes. Axes before the last two that repeat stay repeats.
 
-    With `zero_padding`, the last axis is lengthened with zeros to a vec_size number of 16-byte vectors.
+    With `zero_padding`, the last axis is lengthened with zeros to a whole number of 16-byte vectors.
     """
     dtype = view.dtype if dtype is None else dtype
     source = view.restride((*view.distinct().shape[:-2], *view.shape[-2:]), view.strides)
