@@ -14,7 +14,7 @@ from numbakern.attention.op import paged_attention, scaled_dot_product_attention
 from numbakern.attention.rope.op import rope
 from numbakern.autodiff.vjp import vjp
 from numbakern.base.dtypes import bfloat16
-from numbakern.base.errors import BackendWarning, CompileError, DeviceError
+from numbakern.base.errors import BackendWarning, CompileError, DeviceError, LendingWarning
 from numbakern.base.options import options
 from numbakern.base.version import __version__
 from numbakern.call.capture import capture
@@ -47,6 +47,7 @@ __all__ = [
     "BackendWarning",
     "CompileError",
     "DeviceError",
+    "LendingWarning",
     "QuantizedArray",
     "__version__",
     "addmm",

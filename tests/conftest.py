@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
+from numbakern.arrays import lending
 from numbakern.runtime import backends
 
 pytest.register_assert_rewrite("tests.support", "tests.hardening.catalogue")
@@ -52,6 +53,12 @@ def _needs_gpu(request):
     else:
         with nk.options(backend="cuda"):
             yield
+
+
+@pytest.fixture(autouse=True)
+def _lending_warns_anew():
+    """The warning is an error in tests, so that a test of one of our functions fails if that function is lent."""
+    lending.warned.clear()
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
+import numbakern.numpy_api
 from tests.support.processes import ROOT
 
 WITH_MEMBERS = (nk.Array, nk.QuantizedArray, nk.bench.Measurement, nk.bench.State, nk.bench.Timer, nk.bench.Launch)

@@ -1,9 +1,10 @@
-"""NumPy's functions on an `Array`: each runs the op that a family registered for it, or raises.
+"""NumPy's functions on an `Array`: each runs the op that a family registered for it, or is lent.
 
 Arrays that wrap others, as those of Dask, xarray and pandas do, take a call over from us (NEP 13 and NEP 18).
 """
 
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -11,20 +12,53 @@ from typing import Any
 
 import numpy as np
 
+from numbakern.arrays.lending import lend
 from numbakern.runtime.array import Array, register
 
 _OPS: dict[Any, Callable[..., Any]] = {}
 _OWN = frozenset((Array, np.ndarray, float, int))
-_REMEDY = "Use nk.asnumpy to compute on the host, or write the step with nk.elementwise or nk.parallel_for."
 
 
 def implements(function: Any, op: Callable[..., Any]) -> None:
     """Make NumPy's function or ufunc call `op` whenever an argument is an `Array`.
 
     NumPy's required arguments are passed by position, and the optional ones that were given by NumPy's names.
-    A name that `op` lacks is an error.
+    The call is lent if `op` lacks one of those names, or returns `NotImplemented`. `function` may be a ufunc's method,
+    such as `np.add.at`.
     """
     _OPS[function] = op
+
+
+@functools.cache
+def _load_definitions() -> None:
+    """They lie above this layer, and `import numbakern` does not pay for them."""
+    importlib.import_module("numbakern.numpy_api")
+
+
+class _Placeholder:
+    """Stands for an attribute of `ndarray` until the definitions are loaded. A `__getattr__` would slow every call."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def _definition(self) -> Any:
+        _load_definitions()
+        if (found := vars(Array).get(self.name, self)) is self:
+            raise AttributeError(f"'Array' object has no attribute {self.name!r}")
+        return found
+
+    def __get__(self, array: Array | None, kind: type) -> Any:
+        return self._definition().__get__(array, kind)
+
+    def __set__(self, array: Array, value: Any) -> None:
+        self._definition().__set__(array, value)
+
+
+def drop_placeholders() -> None:
+    """Remove those that no definition has replaced."""
+    for name, value in list(vars(Array).items()):
+        if isinstance(value, _Placeholder):
+            delattr(Array, name)
 
 
 def binary_methods(name: str, ufunc: np.ufunc, op: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
@@ -76,22 +110,28 @@ def _parameters(function: Any) -> dict[str, inspect.Parameter]:
         return {}
 
 
-def _call(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result of our op, or `NotImplemented` if there is none that takes these arguments."""
     op = _OPS.get(function)
     if op is None:
-        raise TypeError(f"numbakern has no {name}, and never copies an Array to the host unasked. {_REMEDY}")
-    for keyword in list(kwargs):
-        if keyword not in _parameters(op):
-            theirs = _parameters(function).get(keyword)
-            value = kwargs.pop(keyword)
-            if theirs is None or value is not theirs.default:
-                raise TypeError(f"{name} of an Array takes no `{keyword}`. {_REMEDY}")
-    return op(*args, **kwargs)
+        return NotImplemented
+    ours, taken = _parameters(op), {}
+    for keyword, value in kwargs.items():
+        if keyword in ours or any(each.kind is each.VAR_KEYWORD for each in ours.values()):
+            taken[keyword] = value
+        elif (theirs := _parameters(function).get(keyword)) is None or not _is_default(value, theirs.default):
+            return NotImplemented
+    return op(*args, **taken)
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    return value is default or (type(value) is str and value == default)
 
 
 def _array_function(self: Array, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if len(types) > 1 and any(_overrides(kind, "__array_function__") for kind in types):
         return _defer(lambda: function(*args, **kwargs))
+    _load_definitions()
     positional, named = list(args), dict(kwargs)
     for index, parameter in reversed(list(enumerate(_parameters(function).values()))):
         if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
@@ -99,7 +139,10 @@ def _array_function(self: Array, function: Any, types: Any, args: tuple[Any, ...
                 named[parameter.name] = positional.pop()
             elif parameter.default is parameter.empty and parameter.name in named:
                 positional.insert(len(args), named.pop(parameter.name))
-    return _call(function, f"{function.__module__}.{function.__name__}", tuple(positional), named)
+    result = _call(function, tuple(positional), named)
+    if result is NotImplemented:
+        return lend(function, f"{function.__module__}.{function.__name__}", args, kwargs)
+    return result
 
 
 def _array_ufunc(self: Array, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
@@ -110,15 +153,19 @@ def _array_ufunc(self: Array, ufunc: np.ufunc, method: str, *inputs: Any, **kwar
                 return _defer(lambda: getattr(ufunc, method)(*inputs, **kwargs))
             if not outs:  # pandas holds only host arrays, and refuses any others
                 return getattr(ufunc, method)(*(np.asarray(x) if type(x) is Array else x for x in inputs), **kwargs)
-    if method != "__call__":
-        return _call(None, f"numpy.{ufunc.__name__}.{method}", inputs, kwargs)
-    if not kwargs and (op := _OPS.get(ufunc)):
+    if method == "__call__" and not kwargs and (op := _OPS.get(ufunc)):
         return op(*inputs)
-    if len(outs) == 1:
-        kwargs["out"] = outs[0]
-    return _call(ufunc, f"numpy.{ufunc.__name__}", inputs, kwargs)
+    _load_definitions()
+    function = ufunc if method == "__call__" else getattr(ufunc, method)
+    result = _call(function, inputs, kwargs | {"out": outs[0]} if len(outs) == 1 else kwargs)
+    if result is NotImplemented:
+        return lend(function, f"numpy.{ufunc.__name__}.{method}".removesuffix(".__call__"), inputs, kwargs)
+    return result
 
 
 register(__array_function__=_array_function, __array_ufunc__=_array_ufunc)
 # A DataFrame would read a matrix as a list of arrays, and raise. A priority above its own sends it to us.
 register(__pandas_priority__=property(lambda self: 5000 if self.ndim == 2 else None))  # type: ignore[arg-type]
+for _name in (*(name for name in dir(np.ndarray) if name[0] != "_"), "__array_namespace__"):
+    if not hasattr(Array, _name):
+        setattr(Array, _name, _Placeholder(_name))

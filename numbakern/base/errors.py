@@ -11,3 +11,7 @@ class CompileError(TypeError):
 
 class BackendWarning(RuntimeWarning):
     """No usable GPU was found, so the `numpy` back end runs instead."""
+
+
+class LendingWarning(RuntimeWarning):
+    """A NumPy function has no definition on `Array`, so NumPy runs it on the host."""

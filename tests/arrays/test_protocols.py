@@ -61,25 +61,6 @@ def test_questions(backend):
     assert np.empty_like(x).shape == (3, 4)
 
 
-@on_host
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (np.sort, r"no numpy\.sort"),
-        (np.linalg.norm, r"no numpy\.linalg\.norm"),
-        (np.arctan, r"no numpy\.arctan"),
-        (lambda x: np.add.outer(x, x), r"no numpy\.add\.outer"),
-        (lambda x: np.add(x, x, where=A > 1), "takes no `where`"),
-        (lambda x: np.take(x, [0], mode="wrap"), "takes no `mode`"),
-        (lambda x: np.reshape(x, -1, "F"), "takes no `order`"),
-        (np.where, "missing 2 required"),
-    ],
-)
-def test_what_is_lacking_is_an_error(backend, call, message):
-    with pytest.raises(TypeError, match=message):
-        call(nk.asarray(A))
-
-
 @pytest.mark.targets("numpy", "sm_90")
 def test_a_pipeline_in_a_graph(backend, rng):
     weights = random(rng, (9, 8), "f4")
