@@ -9,7 +9,7 @@ import torch
 from numbakern.autodiff import rules
 from numbakern.autodiff.shaping import leaves
 from numbakern.runtime.array import Array
-from numbakern.torch import calls, operators, shapes
+from numbakern.torch import calls, operators, shapes, updates
 from numbakern.torch.backward import Gradient
 from numbakern.torch.calls import flatten
 from numbakern.torch.interface import Interface
@@ -111,7 +111,7 @@ def _returning(interface: Interface) -> Any:
 
 
 def _updating(interface: Interface) -> Any:
-    """The operator takes each tensor that it changes by itself, before the list of the others."""
+    """The operator takes each tensor that it changes by itself, then the list of the others, then its views."""
     name, updated = interface.name, interface.declaration.updates
     count = len(updated)
 
@@ -119,22 +119,28 @@ def _updating(interface: Interface) -> Any:
         interface.op(**interface.arguments(arrays, settings))
         return []
 
+    def operands(given: Sequence[Any]) -> tuple[Any, ...]:
+        return [*updates.to_views(given[:count], given[-1]), *given[count]], *given[count + 1 : -1]
+
     def real(*given: Any) -> None:
-        operators.run(work, [*given[:count], *given[count]], *given[count + 1 :], updated=count)
+        operators.run(work, *operands(given), updated=count)
 
     def traced(*given: Any) -> None:
-        shapes.dry_run(work, [*given[:count], *given[count]], *given[count + 1 :])
-        for tensor in given[:count]:
-            shapes.pin_offset(tensor)
+        shapes.dry_run(work, *operands(given))
 
     def differentiated(*given: Any) -> None:
         if _tracked(tensors := [*given[:count], *given[count]]):
-            raise _no_gradient(name, tensors, given[count + 1 :])
+            raise _no_gradient(name, tensors, given[count + 1 : -1])
         with torch._C._AutoDispatchBelowAutograd():
             operator(*given)
 
+    def through_bases(*given: Any) -> None:
+        bases, layouts = updates.to_bases(given[:count])
+        operator(*bases, *given[count:], layouts)
+
     written = "".join(f"Tensor(a{index}!) {parameter}, " for index, parameter in enumerate(updated))
-    schema = f"{name}({written}Tensor[] tensors, {calls.SCHEMA}) -> ()"
-    operator = operators.define(schema, real, traced)
+    parameters = f"{written}Tensor[] tensors, {calls.SCHEMA}"
+    operator = operators.define(f"{name}({parameters}, SymInt[] views) -> ()", real, traced)
     operators.LIBRARY.impl(name, differentiated, "Autograd")
-    return operator
+    in_graphs = operators.define_composite(f"{name}_views({parameters}) -> ()", through_bases)
+    return lambda *given: in_graphs(*given) if torch.compiler.is_compiling() else operator(*given, [])

@@ -22,6 +22,13 @@ def define(schema: str, real: Callable[..., Any], traced: Callable[..., Any]) ->
     return getattr(torch.ops.numbakern, name).default
 
 
+def define_composite(schema: str, function: Callable[..., Any]) -> Any:
+    """An operator that a graph replaces by the calls of `function`, which sees the tensors that are being traced."""
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, function, "CompositeImplicitAutograd")
+    return getattr(torch.ops.numbakern, name).default
+
+
 def _materialized(tensor: Any) -> Any:
     """A tensor whose memory holds its values. A lazy conjugate or negative's does not, and a lazy zero has none."""
     if tensor is None or not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()):

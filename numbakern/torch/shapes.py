@@ -37,19 +37,6 @@ def dry_run(work: Work, tensors: Sequence[Any], *settings: Any) -> list[Array]:
         return work(arrays, *settings)
 
 
-def pin_offset(tensor: Any) -> None:
-    """Make a constant of the offset of a view that the graph takes of a tensor, such as `cache[1]`, and then changes.
-
-    Inductor takes a symbolic one for 0, and so would write to the wrong part. An input's own offset stays free.
-    """
-    offset, whole = tensor.storage_offset(), tensor if tensor._base is None else tensor._base
-    if isinstance(offset, torch.SymInt):
-        expression, lengths = offset.node.expr, [n.node.expr for n in whole.shape if isinstance(n, torch.SymInt)]
-        if not expression.is_Symbol or expression in lengths:
-            for symbol in sorted(expression.free_symbols, key=str):
-                offset.node.shape_env.evaluate_expr(symbol)
-
-
 def shape_of(value: Any) -> Any:
     """That of a tensor, a list or a number, or a list of shapes for a sequence that holds tensors."""
     if isinstance(value, torch.Tensor | QuantizedTensor):

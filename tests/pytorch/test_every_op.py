@@ -131,13 +131,25 @@ def test_append_kv_changes_its_caches(backend):
     torch.library.opcheck(*operators.calls[0])
 
 
-def test_inductor_appends_to_the_right_views_of_one_cache(backend):
-    def step(cache, k, v):
-        nkt.append_kv(cache[0], cache[1], k, v, [1])
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    ("dynamic", "mode"), [(False, torch.no_grad), (True, torch.no_grad), (False, torch.inference_mode)]
+)
+@pytest.mark.parametrize(
+    "views", [lambda x: (x[0:1], x[1:2]), lambda x: (x[None, 0, :, 1:], x[None, 1, :, 1:])], ids=["slices", "strided"]
+)
+def test_a_graph_appends_to_its_views_of_a_cache_at_any_offset(backend, compiler, dynamic, mode, views):
+    def step(cache, k):
+        nkt.append_kv(*views(cache), k, 2 * k, [1])
+        return cache
 
-    cache, k = torch.zeros(2, 1, 1, 4, 3), torch.ones(1, 1, 1, 3)
-    torch.compile(step, fullgraph=True, dynamic=True)(cache, k, 2 * k)
-    assert cache[:, 0, 0, :, 0].tolist() == [[0, 1, 0, 0], [0, 2, 0, 0]]
+    compiled, k = torch.compile(step, backend=compiler, fullgraph=True, dynamic=dynamic), torch.ones(1, 3, 1, 4)
+    for layer in (1, 0, 2):
+        got, want = torch.zeros(2, 4, 2, 3, 5, 4).clone().unbind()
+        with mode():
+            compiled(got[layer], k)
+            step(want[layer], k)
+        assert want.sum() == 36 and torch.equal(got, want)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
