@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from numbakern.quantization.scheme import Parts, Scheme, scheme_for
 
 VERSION = 1
 
-_VERSION_KEY, _ARRAYS_KEY = "numbakern.version", "numbakern.arrays"
+_VERSION_KEY, _ARRAYS_KEY, _CHECKSUM_KEY = "numbakern.version", "numbakern.arrays", "numbakern.crc32"
 _FIELDS = ("format", "shape", "group_size", "symmetric")
 _MOST_AXES, _MOST_ELEMENTS = 64, 2**60
 _DTYPE_NAMES = {FLOAT32: "F32", FLOAT16: "F16", INT8: "I8", UINT8: "U8"}
@@ -41,22 +42,27 @@ def save_quantized(path: str | os.PathLike[str], arrays: Mapping[str, QuantizedA
         for part_name, part, spec in zip(Parts._fields, array.to_host()._parts, array._scheme.specs, strict=True):
             if spec is not None:
                 tensors[f"{name}.{part_name}"] = np.asarray(part, spec.dtype, order="C").view(_stored(spec.dtype))
-    metadata = {_VERSION_KEY: str(VERSION), _ARRAYS_KEY: json.dumps(descriptions)}
+    metadata = {_VERSION_KEY: str(VERSION), _ARRAYS_KEY: json.dumps(descriptions), _CHECKSUM_KEY: _checksum(tensors)}
     write_atomically(path, safetensors.numpy.save(tensors, metadata))
 
 
 def load_quantized(path: str | os.PathLike[str]) -> dict[str, QuantizedArray]:
     """Read what `save_quantized` wrote, onto the host.
 
-    A file that is cut off, inconsistent or of a newer version raises `ValueError` before any array is allocated.
+    A file that is cut off, inconsistent or of a newer version raises `ValueError` before any array is allocated. One
+    whose data has changed raises it once that is read.
     """
     path = _as_path(path)
     path.open("rb").close()  # for Python's own errors, which name the file
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            schemes = _schemes(file.metadata() or {})
+            metadata = file.metadata() or {}
+            schemes = _schemes(metadata)
             _check_tensors(file, schemes)
-            return {name: _read(file, name, scheme) for name, scheme in schemes.items()}
+            tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
+        if _CHECKSUM_KEY in metadata and metadata[_CHECKSUM_KEY] != _checksum(tensors):
+            raise ValueError(f"its data is damaged, since it does not match the {_CHECKSUM_KEY} of its metadata")
+        return {name: _assemble(tensors, name, scheme) for name, scheme in schemes.items()}
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is cut off, damaged or not a safetensors file ({error})") from None
     except ValueError as error:
@@ -67,6 +73,13 @@ def _as_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path is {type(path).__name__}; expected a string or a path")
     return user_path(path)
+
+
+def _checksum(tensors: Mapping[str, Any]) -> str:
+    crc = 0
+    for key in sorted(tensors):
+        crc = zlib.crc32(tensors[key], crc)
+    return f"{crc:08x}"
 
 
 def _stored(dtype: DType) -> DType:
@@ -128,6 +141,6 @@ def _tensors(name: str, scheme: Scheme) -> dict[str, Spec | None]:
     return {f"{name}.{part}": spec for part, spec in scheme.specs._asdict().items()}
 
 
-def _read(file: Any, name: str, scheme: Scheme) -> QuantizedArray:
-    parts = (spec and file.get_tensor(key).view(spec.dtype) for key, spec in _tensors(name, scheme).items())
+def _assemble(tensors: Mapping[str, Any], name: str, scheme: Scheme) -> QuantizedArray:
+    parts = (spec and tensors[key].view(spec.dtype) for key, spec in _tensors(name, scheme).items())
     return QuantizedArray._assemble(scheme, Parts(*parts))

@@ -37,6 +37,14 @@ def rewrite(path, change):
     path.write_bytes(safetensors.numpy.save(tensors, metadata or None))
 
 
+def test_a_changed_bit_of_the_data_is_found(path):
+    data = bytearray(path.read_bytes())
+    data[-5] ^= 4
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match=r"weights\.safetensors cannot be loaded: its data is damaged"):
+        nk.load_quantized(path)
+
+
 def test_version_1_still_loads():
     arrays, values = nk.load_quantized(VERSION_1), np.load(VERSION_1.with_suffix(".npz"))
     assert list(arrays) == list(values)
