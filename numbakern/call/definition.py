@@ -24,7 +24,8 @@ class Definition:
     - `check(*views, **settings)` raises for bad arguments. It returns a `Spec`, or a tuple of these trees, or None.
     - `reference(*arrays, **settings)` is the definition in NumPy. It returns arrays in a tree of the same form.
     - `lower(program, result, *views, **settings)` records the launches. Results are contiguous and aligned, and
-      overlap no operand. It is not called when there is nothing to write.
+      overlap no operand. It is not called when there is nothing to write, unless it `checks_when_empty`: it then
+      launches only its checks of lengths or indices, so that a bad one is an error wherever it lies.
     - `updates` names operands that are changed in place.
     - `check_values(*arrays, **settings)` sees the operands that are on the host, and None for the others.
       With `sees_shapes` it gets the others as `Array`s, of which it must read no data.
@@ -46,11 +47,12 @@ class Definition:
         updates: tuple[str, ...] = (),
         check_values: Callable[..., None] | None = None,
         sees_shapes: bool = False,
+        checks_when_empty: bool = False,
         elementwise: bool = False,
         split: Callable[..., Split] | None = None,
     ) -> None:
         self.name, self.operands, self.split = name, operands, split
-        self.check, self.reference, self.lower = check, reference, lower
+        self.check, self.reference, self.lower, self.checks_when_empty = check, reference, lower, checks_when_empty
         self.check_values, self.sees_shapes, self.elementwise = check_values, sees_shapes, elementwise
         self.updated = [operands.index(name) for name in updates]
 
@@ -84,7 +86,7 @@ class Definition:
             for slot, (shape, dtype) in enumerate(specs, len(views))
         ]
         program = Program(hardware, chosen, len(views) + len(outputs), self.name)
-        if any(view.size for view in (*outputs, *(views[index] for index in self.updated))):
+        if self.checks_when_empty or any(view.size for view in (*outputs, *(views[index] for index in self.updated))):
             usable = [view and copies.usable(program, view) for view in views]
             self.lower(program, results.rebuild(template, iter(outputs)), *usable, **settings)
             for index in self.updated:

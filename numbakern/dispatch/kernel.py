@@ -26,9 +26,9 @@ class Kernel(ABC, Generic[Problem, Config]):
         """Why a later kernel suits the problem better, if one does. It still runs the problem when forced."""
         return None
 
-    @abstractmethod
     def choose(self, problem: Problem, hardware: Hardware) -> Config:
-        """The config that a cost model expects to be fastest."""
+        """The config that is expected to be fastest. A kernel defines this, or `candidates` best first, or both."""
+        return next(iter(self.candidates(problem, hardware)))
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterable[Config]:
         """The configs that are valid for the problem and worth timing, that of `choose` among them."""
