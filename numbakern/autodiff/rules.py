@@ -9,7 +9,7 @@ from typing import Any
 
 from numbakern.autodiff.shaping import shaped_like
 from numbakern.base import options
-from numbakern.call.declaration import DECLARED, Arguments
+from numbakern.call.declaration import DECLARED, Arguments, invoke
 from numbakern.call.gradient import Backward, Rule
 
 
@@ -32,7 +32,7 @@ def run_forward(rule: Rule, arguments: Arguments) -> tuple[Any, tuple[Any, ...]]
     """The result, and the arrays that the rule saves."""
     if reason := rule.refuses(arguments):
         raise ValueError(f"this call of {rule.op.__name__} has no gradient: {reason}")
-    return rule.forward(arguments) if rule.forward else (rule.op(**arguments), ())
+    return rule.forward(arguments) if rule.forward else (invoke(rule.op, arguments), ())
 
 
 def run_backward(rule: Rule, backward: Backward) -> dict[str, Any]:

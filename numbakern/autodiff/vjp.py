@@ -10,7 +10,7 @@ from numbakern.autodiff.ownership import Snapshots, stand_in, storages, unshared
 from numbakern.autodiff.shaping import as_cotangent, leaves, map_leaves
 from numbakern.base import dtypes, options
 from numbakern.call.creation import asarray, asnumpy, zeros
-from numbakern.call.declaration import Arguments
+from numbakern.call.declaration import Arguments, variadic
 from numbakern.call.gradient import Backward, Rule
 from numbakern.quantization.array import QuantizedArray
 from numbakern.runtime import streams
@@ -38,9 +38,11 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
         raise ValueError("out is given; expected None, as vjp returns a new result")
     stream = streams.for_call(arguments.pop("stream", None))
 
+    for name in variadic(op)[-1:]:
+        arguments[name] = tuple(adopt(f"{name}[{index}]", x) for index, x in enumerate(arguments[name]))
     given = {name: _adopted(name, arguments[name], name in rule.tuples) for name in rule.parameters}
     given = {name: value for name, value in given.items() if value is not None}
-    wanted = frozenset(name for name, value in given.items() if all(map(_inexact, leaves(value))))
+    wanted = frozenset(name for name, value in given.items() if any(map(_inexact, leaves(value))))
     if not wanted:
         names = ", ".join(rule.parameters)
         raise TypeError(f"this call of {op.__name__} has no gradient: expected an array of floats among {names}")
@@ -67,6 +69,8 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
             else:
                 cotangent = as_cotangent("dy", dy, result)
             found = rules.run_backward(rule, Backward(kept, result, saved, cotangent, wanted, bool(deterministic)))
+            for name in variadic(op)[-1:]:
+                found[name] = tuple(dx if _inexact(dx) else None for dx in found[name])
             if device is None and _device_of((dy, dstate)) is None:
                 return {name: map_leaves(_to_host, value) for name, value in found.items()}
             return unshared(found, held | storages(cotangent))

@@ -1,5 +1,7 @@
 """What a public op declares about itself, and `numbakern.torch` is generated from. Its gradient is in `gradient.py`."""
 
+import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -54,6 +56,21 @@ def declare(shape: ShapeRule | None = None, **fields: Any) -> Callable[[Function
         return function
 
     return register
+
+
+@functools.cache
+def variadic(op: Callable[..., Any]) -> tuple[str, ...]:
+    """The names of an op's positional parameters if the last of them is starred, as `*operands` is. Else none."""
+    spec = inspect.getfullargspec(op)
+    return (*spec.args, spec.varargs) if spec.varargs else ()
+
+
+def invoke(op: Callable[..., Any], arguments: Arguments) -> Any:
+    """Call an op with its arguments by name. A starred parameter's is a tuple."""
+    if not (names := variadic(op)):
+        return op(**arguments)
+    *leading, starred = (arguments[name] for name in names)
+    return op(*leading, *starred, **{name: value for name, value in arguments.items() if name not in names})
 
 
 def second_result_if(flag: str, parts: Any = None) -> Structure:

@@ -8,6 +8,7 @@ import torch
 
 from numbakern.autodiff import rules
 from numbakern.autodiff.shaping import leaves
+from numbakern.call.declaration import invoke, variadic
 from numbakern.runtime.array import Array
 from numbakern.torch import calls, operators, shapes, updates
 from numbakern.torch.backward import Gradient
@@ -23,10 +24,13 @@ def define(op: Callable[..., Any]) -> Callable[..., Any]:
     updated, cast, structure, quantized = declared.updates, declared.autocast, declared.structure, declared.quantized
     known = tuple(signature.parameters)
     positional = tuple(p.name for p in signature.parameters.values() if p.kind is not p.KEYWORD_ONLY)
+    starred = variadic(op)[-1:]
     order = (*updated, *(key for key in known if key not in updated))
     operator = _updating(interface) if updated else _returning(interface)
 
     def function(*args: Any, **kwargs: Any) -> Any:
+        if starred and len(args) >= len(positional) - 1:
+            args = (*args[: len(positional) - 1], args[len(positional) - 1 :])
         arguments = dict(zip(positional, args))  # noqa: B905
         if len(args) > len(positional):
             raise TypeError(f"{name} was given {len(args)} arguments by position; expected ({', '.join(positional)})")
@@ -42,7 +46,7 @@ def define(op: Callable[..., Any]) -> Callable[..., Any]:
             if key in arguments:
                 layout.append(key)
                 flatten(key, arguments[key], lists)
-        for key in updated or known[:1] * (not tensors):
+        for key in updated or (starred or known[:1]) * (not tensors):
             if not isinstance(arguments.get(key), torch.Tensor):
                 raise TypeError(f"{key} is {type(arguments.get(key)).__name__}; expected a tensor")
         if updated:
@@ -66,6 +70,8 @@ def define(op: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _autocast(x: Any) -> Any:
+    if type(x) is tuple:
+        return tuple(_autocast(member) for member in x)
     eligible = isinstance(x, torch.Tensor) and x.is_floating_point() and x.dtype != torch.float64
     return x.to(torch.get_autocast_dtype(x.device.type)) if eligible and torch.is_autocast_enabled(x.device.type) else x
 
@@ -87,7 +93,7 @@ def _returning(interface: Interface) -> Any:
     gradient = None if rule is None else Gradient(interface, rule)
 
     def work(arrays: Sequence[Any], *settings: Any) -> list[Array]:
-        result = op(**interface.arguments(arrays, settings))
+        result = invoke(op, interface.arguments(arrays, settings))
         flat = result._parts if declared.quantized else leaves(result)
         return distinct(flat, arrays, len(flat))
 

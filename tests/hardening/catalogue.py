@@ -161,6 +161,10 @@ def _dequantized(codes, scales, **keywords):
     return nk.dequantize(nk.QuantizedArray("int8", getattr(codes, "shape", (1,)), codes, scales), **keywords)
 
 
+def _contracted(x, y, **keywords):
+    return nk.einsum("btd,bed->bte", x, y, **keywords)
+
+
 def _larger(earlier, later):
     return earlier if earlier > later else later
 
@@ -192,6 +196,7 @@ OPS = [
     Op("matmul", "BTE", {"a": Arg("BTD", unit), "b": Arg("BDE")}),
     Op("addmm", "BTE", {"c": Arg("BTE"), "a": Arg("BTD", unit), "b": Arg("BDE")}, {"alpha": [1, -0.5], "beta": [2, 0]}),
     Op("linear", "BTE", X | {"weight": Arg("ED", unit)} | TERMS, {"activation": ["gelu", None, "relu", "silu"]}),
+    Op("einsum", "BTE", X | {"y": Arg("BED", unit)}, function=_contracted),
     Op("bitlinear", "BTE", X | {"weight": Arg("ED", unit)} | TERMS, {"weight_format": ["ternary", "binary", "int8"]},
        finest=np.float32),
 

@@ -141,7 +141,7 @@ def test_each_bad_argument_is_named_before_anything_is_written(backend, op):
     with nk.options(backend="emulator:sm_75"):
         elsewhere = resident(op.inputs(F16))
     for name, x in op.inputs(F16).items():
-        called = {"x": r"arrays\[0\]", "y": r"arrays\[1\]"}[name] if op.name == "concatenate" else name
+        called = rf"(arrays|operands)\[{'xy'.index(name)}\]" if op.name in ("concatenate", "einsum") else name
         for value in (x.astype(str), x.astype(object), [[1.0], [1.0, 2.0]], elsewhere[name]):
             assert re.search(rf"(^|\W){called}\W", refused(name, value))
     assert "stream is 'fast'" in refused(op.first, op.inputs(F16)[op.first], stream="fast")

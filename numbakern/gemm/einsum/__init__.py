@@ -1,0 +1,1 @@
+"""`einsum`, lowered to matrix products, sums and elementwise products."""
