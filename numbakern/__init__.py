@@ -3,10 +3,10 @@
 import importlib as _importlib
 import typing as _typing
 
-from numbakern.arrays import layout as _layout  # noqa: F401 (it registers NumPy's functions)
 from numbakern.arrays.gathers import take, take_along_axis
 from numbakern.arrays.joining import concatenate
 from numbakern.arrays.operators import where
+from numbakern.arrays.ranges import arange, eye, linspace
 from numbakern.arrays.reductions.op import argmax, argmin, max, mean, min, sum
 from numbakern.arrays.topk.op import topk
 from numbakern.attention.append_kv.op import append_kv
@@ -18,9 +18,10 @@ from numbakern.base.errors import BackendWarning, CompileError, DeviceError, Len
 from numbakern.base.options import options
 from numbakern.base.version import __version__
 from numbakern.call.capture import capture
-from numbakern.call.creation import asarray, asnumpy, empty, full, zeros
+from numbakern.call.creation import asarray, asnumpy, empty, full, ones, zeros
 from numbakern.call.explain import explain
 from numbakern.gemm.dense.op import addmm, linear, matmul
+from numbakern.gemm.einsum.op import einsum
 from numbakern.gemm.quantized.op import bitlinear
 from numbakern.inline.cpp_kernels import cuda_kernel
 from numbakern.inline.launchers import kernel, parallel_for
@@ -52,6 +53,7 @@ __all__ = [
     "__version__",
     "addmm",
     "append_kv",
+    "arange",
     "argmax",
     "argmin",
     "asarray",
@@ -70,9 +72,11 @@ __all__ = [
     "cumsum",
     "dense_causal_attention",
     "dequantize",
+    "einsum",
     "elementwise",
     "empty",
     "explain",
+    "eye",
     "full",
     "gated_delta_rule",
     "gelu",
@@ -82,6 +86,7 @@ __all__ = [
     "linear",
     "linear_attention",
     "linear_recurrence",
+    "linspace",
     "load_quantized",
     "log_softmax",
     "logcumsumexp",
@@ -93,6 +98,7 @@ __all__ = [
     "mean",
     "min",
     "normalize",
+    "ones",
     "options",
     "paged_attention",
     "parallel_for",
@@ -123,11 +129,12 @@ __all__ = [
 _importlib.import_module("numbakern.pickles").install()
 
 if _typing.TYPE_CHECKING:
+    from numbakern import array_api as array_api
     from numbakern import bench as bench
 else:
 
     def __getattr__(name: str) -> object:
-        """`nk.bench` is imported at its first use."""
-        if name == "bench":
-            return _importlib.import_module("numbakern.bench")
+        """These packages are imported at their first use."""
+        if name in ("array_api", "bench"):
+            return _importlib.import_module(f"numbakern.{name}")
         raise AttributeError(f"module 'numbakern' has no attribute {name!r}")

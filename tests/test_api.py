@@ -25,6 +25,9 @@ def members(kind):
     methods = {name: member for name in names if callable(member := getattr(kind, name, None))}
     if attributes := [name for name in names if name not in methods]:
         yield " has " + ", ".join(attributes)
+    if numpys := [name for name, method in methods.items() if spelled(method).endswith("*args, **kwargs)")]:
+        yield " has, with NumPy's arguments, " + ", ".join(numpys)
+        methods = {name: method for name, method in methods.items() if name not in numpys}
     yield from (f".{name}{spelled(method, bound=inspect.isfunction(method))}" for name, method in methods.items())
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import NDArray
 
-from numbakern.arrays.protocols import implements
 from numbakern.base import dtypes
 from numbakern.base.axes import as_axis_or_none
 from numbakern.base.dtypes import DType
@@ -31,7 +30,11 @@ def _shape(arrays: Any, *, axis: int | None) -> Lengths:
 def concatenate(
     arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = None, out: Any = None, stream: Any = None
 ) -> Any:
-    """`np.concatenate`: join arrays along an axis that they have, or flattened if `axis` is None."""
+    """`np.concatenate`: join arrays along an axis that they have, or flattened if `axis` is None.
+
+    >>> nk.concatenate([np.ones(2), np.zeros(1)])
+    array([1., 1., 0.])
+    """
     if not hasattr(arrays, "__len__"):
         raise TypeError(f"arrays is {type(arrays).__name__}; expected a sequence of arrays")
     if not len(arrays):
@@ -79,4 +82,3 @@ def _lower(program: Program, result: View, *views: View, axis: int | None, dtype
 
 
 _CONCATENATE = Op("concatenate", ("arrays[]",), _check, _reference, _lower)
-implements(np.concatenate, concatenate)

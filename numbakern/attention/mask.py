@@ -12,7 +12,7 @@ from numbakern.attention.params import ScoreParams
 from numbakern.attention.problem import Features
 from numbakern.attention.scheduler import Query, clamp
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, Static, at, device, f32, i32, instruction, part, registers, unrolled
+from numbakern.compiler.language import Registers, Static, at, device, f32, i32, part, registers, unrolled
 from numbakern.compiler.user.gpu import on_device
 from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import LOG2_E, exp2, reciprocal
@@ -22,7 +22,6 @@ from numbakern.tiles.elements import Elements, scalar
 
 _LOWEST = float(np.finfo(np.float32).min)
 _SERIES_BOUND = 0.125
-_multiply_float64 = instruction("mul.rn.f64 $0, $1, $2;", "d d", "d", pure=True)
 
 
 @device
@@ -150,7 +149,7 @@ class Mask(Static):
 
     @property
     def _multiply(self) -> Callable[[float, float], float]:
-        return _multiply_float64 if self.features.accumulator == dtypes.FLOAT64 else exact.multiply
+        return exact.multiply_float64 if self.features.accumulator == dtypes.FLOAT64 else exact.multiply
 
     @property
     def _tanh(self) -> Callable[[float], float]:

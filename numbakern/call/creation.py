@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.base import options
-from numbakern.base.dtypes import as_dtype
+from numbakern.base.dtypes import DType, as_dtype, can_cast
 from numbakern.base.integers import as_shape
 from numbakern.call import copies
 from numbakern.call.op import ASSIGN, CAST, Op
@@ -90,7 +90,16 @@ def empty(shape: Any, dtype: Any = np.float64, *, device: int | None = None, str
 
 def zeros(shape: Any, dtype: Any = np.float64, *, device: int | None = None, stream: Any = None) -> Array:
     """An array of zeros."""
-    return full(shape, 0, dtype, device=device, stream=stream)
+    return full(shape, 0, as_dtype("dtype", dtype), device=device, stream=stream)
+
+
+def ones(shape: Any, dtype: Any = np.float64, *, device: int | None = None, stream: Any = None) -> Array:
+    """An array of ones.
+
+    >>> nk.ones(3, int).tolist()
+    [1, 1, 1]
+    """
+    return full(shape, 1, as_dtype("dtype", dtype), device=device, stream=stream)
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: int | None = None, stream: Any = None) -> Array:
@@ -99,6 +108,20 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: int | None =
     array = empty(shape, dtype, device=device, stream=stream)
     assign(array, fill_value, stream=stream)
     return array
+
+
+def resident(*values: Any, dtype: Any = None) -> list[Array]:
+    """The values as `Array`s, on the GPU of the first that is on one. A scalar needs no transfer, and gets `dtype`."""
+    found = [x if isinstance(x, SCALARS) else adopt("an argument", x) for x in values]
+    device = next((x.device for x in found if isinstance(x, Array)), None)
+    return [
+        x
+        if isinstance(x, Array)
+        else full((), x, dtype, device=device)
+        if isinstance(x, SCALARS)
+        else asarray(x, device=device)
+        for x in found
+    ]
 
 
 def assign(destination: Array, value: Any, *, stream: Any = None) -> None:
@@ -123,15 +146,39 @@ def _device(index: Any) -> Device:
     return backends.device(operator.index(index))
 
 
-def _astype(self: Array, dtype: Any, *, copy: bool = True) -> Array:
-    """A contiguous copy in another dtype. With `copy=False`, the array itself if it has that dtype already."""
+def require_order(order: Any) -> str:
+    """Read NumPy's `order` argument."""
+    if order is not None and str(order).upper() not in ("C", "F", "A", "K"):
+        raise ValueError(f"order is {order!r}; expected 'C', 'F', 'A' or 'K'")
+    return "C" if order is None else order.upper()
+
+
+def require_cast(name: str, source: DType, target: DType, casting: Any) -> None:
+    """Raise unless NumPy's rule `casting` allows the cast. bfloat16 counts among the floats."""
+    if not (can_cast(source, target) if casting == "same_kind" else np.can_cast(source, target, casting)):
+        raise TypeError(f"{name} has dtype {source}; expected one that casts to {target} as {casting!r}")
+
+
+def _astype(
+    self: Array, dtype: Any, order: Any = "K", casting: str = "unsafe", subok: bool = True, copy: bool = True
+) -> Array:
+    """A copy in another dtype, which is C-contiguous unless `order` is "F".
+
+    With `copy=False` it is the array itself, if that has the dtype and the order already.
+    """
     dtype = as_dtype("dtype", dtype)
-    return self if not copy and dtype == self.dtype else CAST.apply_to_one(self, (("dtype", dtype),), None, None)
+    if casting != "unsafe":
+        require_cast("the array", self.dtype, dtype, casting)
+    if order != "K" and require_order(order) == "F":
+        return self if not copy and dtype == self.dtype and self.T._dense else _astype(self.T, dtype).T
+    if not copy and dtype == self.dtype and (order != "C" or self._dense):
+        return self
+    return CAST.apply_to_one(self, (("dtype", dtype),), None, None)
 
 
-def _copy(self: Array) -> Array:
-    """A contiguous copy."""
-    return _astype(self, self.dtype)
+def _copy(self: Array, order: Any = "C") -> Array:
+    """A copy, which is C-contiguous unless `order` is "F"."""
+    return _astype(self, self.dtype, "K" if order == "C" else order)
 
 
 def _set(self: Array, key: Any, value: Any) -> None:

@@ -10,6 +10,7 @@ Binary = Callable[[float, float], float]
 add: Binary = instruction("add.rn.f32 $0, $1, $2;", "f f", "f", pure=True)
 add_towards_zero: Binary = instruction("add.rz.f32 $0, $1, $2;", "f f", "f", pure=True)
 multiply: Binary = instruction("mul.rn.f32 $0, $1, $2;", "f f", "f", pure=True)
+multiply_float64: Binary = instruction("mul.rn.f64 $0, $1, $2;", "d d", "d", pure=True)
 multiply_towards_zero: Binary = instruction("mul.rz.f32 $0, $1, $2;", "f f", "f", pure=True)
 divide: Binary = instruction("div.rn.f32 $0, $1, $2;", "f f", "f", pure=True)
 inverse: Callable[[float], float] = instruction("rcp.rn.f32 $0, $1;", "f", "f", pure=True)

@@ -50,9 +50,11 @@ class Array(Strided):
         """The number of the GPU that holds the array."""
         return self._storage.device.index
 
-    def reshape(self, *shape: Any) -> "Array":
+    def reshape(self, *shape: Any, order: Any = "C", copy: bool | None = None) -> "Array":
         """The same elements in another shape: a view where the strides allow it, or else a copy."""
         target = as_shape(shape[0] if len(shape) == 1 else shape)
+        if order != "C" or copy is not None:
+            return np.reshape(self, target, order, copy=copy)  # type: ignore[return-value]
         view = self._reshaped(target)
         return self.copy().reshape(target) if view is None else view
 
@@ -76,6 +78,11 @@ class Array(Strided):
         if not self.shape:
             raise TypeError("an array with no axes has no length")
         return self.shape[0]
+
+    def __sizeof__(self) -> int:
+        """With the bytes of its distinct elements, so that Dask counts a chunk's true size."""
+        distinct = (n if stride else min(n, 1) for n, stride in zip(self.shape, self.strides, strict=True))
+        return object.__sizeof__(self) + math.prod(distinct) * self.itemsize
 
     def __iter__(self) -> Iterator["Array"]:
         return (self[index] for index in range(len(self)))
@@ -128,8 +135,8 @@ class Array(Strided):
 
     if TYPE_CHECKING:
 
-        def copy(self) -> "Array": ...
-        def astype(self, dtype: Any, *, copy: bool = True) -> "Array": ...
+        def copy(self, order: Any = "C") -> "Array": ...
+        def astype(self, dtype: Any, order: Any = "K", *, copy: bool = True) -> "Array": ...
         def __setitem__(self, key: Any, value: Any) -> None: ...
         def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]: ...
         def __matmul__(self, other: Any) -> "Array": ...

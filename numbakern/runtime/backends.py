@@ -78,6 +78,12 @@ def device(index: int | None = None) -> Device:
     return _devices[key]
 
 
+def device_count() -> int:
+    """The number of devices that the current back end has."""
+    device()  # which starts the driver
+    return _driver().count() if backend() == "cuda" else 1
+
+
 def install(stand_in: Device) -> None:
     """Make a device the only one of a private back end, which `options.override` can then name."""
     _devices[stand_in.backend, 0] = _devices[stand_in.backend, stand_in.index] = stand_in

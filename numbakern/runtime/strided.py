@@ -62,9 +62,9 @@ class Strided:
         shape, strides = arithmetic.swapped(self.shape, self.strides, operator.index(axis1), operator.index(axis2))
         return self._derive(0, shape, strides, self.dtype)
 
-    def view(self, dtype: Any) -> Self:
+    def view(self, dtype: Any = None) -> Self:
         """The same bytes as another dtype. If its size differs, the last axis must be contiguous."""
-        dtype = as_dtype("dtype", dtype)
+        dtype = self.dtype if dtype is None else as_dtype("dtype", dtype)
         if dtype.itemsize == self.itemsize:
             return self._derive(0, self.shape, self.strides, dtype)
         if not self.shape or not arithmetic.is_dense(self.shape[-1:], self.strides[-1:], self.itemsize):

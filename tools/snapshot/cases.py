@@ -70,6 +70,8 @@ def arrays() -> None:
     add("arrays.where", nk.where, np.arange(200) % 3 == 0, matrix, 0.0)
     add("arrays.cast", nk.asarray, matrix, F16, on=TURING)
     add("arrays.transpose", np.negative, x(1024, 1024, dtype=F32, transposed=True), on=TURING)
+    add("arrays.arange", nk.arange, 0.5, 100, 0.3, on=TURING)
+    add("arrays.einsum", nk.einsum, "ij,kj,k->i", matrix, x(40, 200, dtype=F32), x(40, dtype=F32))
     add("arrays.concatenate", nk.concatenate, (matrix, matrix), axis=1)
     add("arrays.take", nk.take, matrix, ints(5, 0, 95), axis=0, on=TURING)
     add("arrays.take_along_axis", nk.take_along_axis, matrix, np.arange(192).reshape(96, 2))
