@@ -84,13 +84,15 @@ class _Contraction(NamedTuple):
     def product(self, a: _Factor, b: _Factor, needed: set[str], result: _Factor | None) -> _Factor:
         larger, smaller = (a, b) if a.view.size >= b.view.size else (b, a)
         shared = set(a.term) & set(b.term)
-        if not (k := larger.in_memory_order(shared - needed)):
-            letters = smaller.in_memory_order(needed - shared) + larger.in_memory_order(needed)
-            y = self._destination(letters if result is None else result.term, result)
+        k = larger.in_memory_order(shared - needed)
+        # Many dot products of narrow elements would each take a whole tile of the tensor cores.
+        if not k or (len(k) < len(shared) == len(a.term) == len(b.term) and larger.view.itemsize < 4):
+            letters = smaller.in_memory_order(needed - shared) + larger.in_memory_order(larger.term)
+            y = self._destination(letters, None) if k or result is None else result
             operands, name = (a.along(y.term), b.along(y.term)), "logical_and" if self.dtype == bool else "multiply"
             given = (dtypes.computed_as(self.dtype),) * 2
             record_elementwise(self.program, OPERATOR_KERNEL, name, (y.view,), operands, given)
-            return y
+            return self.summed(y, needed, result)
 
         batch = larger.in_memory_order(shared & needed)
         m, n = (x.in_memory_order(needed - shared) for x in (a, b))
