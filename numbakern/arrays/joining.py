@@ -71,7 +71,8 @@ def _check(*views: View, axis: int | None, dtype: DType | None) -> Spec:
 
 def _reference(*arrays: NDArray[Any], axis: int | None, dtype: DType | None) -> NDArray[Any]:
     dtype = _result_dtype([array.dtype for array in arrays], dtype)
-    return np.concatenate([copies.cast_on_host(array, dtype) for array in arrays], axis)
+    y = np.empty(_shape([array.shape for array in arrays], axis=axis), dtype)
+    return np.concatenate(arrays, axis, y, casting="unsafe")
 
 
 def _lower(program: Program, result: View, *views: View, axis: int | None, dtype: DType | None) -> None:

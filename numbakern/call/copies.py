@@ -268,6 +268,11 @@ def check_assignment(destination: View, value: View) -> None:
     check_cast(value.broadcast_to(destination.shape, "value"), destination.dtype)
 
 
+def castable(x: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """`x` without the imaginary part that a cast to `dtype` drops, and that NumPy would warn of."""
+    return x.real if x.dtype.kind == "c" and dtype.kind not in "bc" else x
+
+
 def cast_on_host(x: NDArray[Any], dtype: DType) -> NDArray[Any]:
-    """NumPy's `astype`, which drops an imaginary part."""
-    return (x.real if x.dtype.kind == "c" and dtype.kind not in "bc" else x).astype(dtype, order="C")
+    """NumPy's `astype`."""
+    return castable(x, dtype).astype(dtype, order="C")

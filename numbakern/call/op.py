@@ -210,7 +210,7 @@ ASSIGN = Op(
     "assign",
     ("destination", "value"),
     copies.check_assignment,
-    lambda destination, value: np.copyto(destination, copies.cast_on_host(value, destination.dtype)),
+    lambda destination, value: np.copyto(destination, copies.castable(value, destination.dtype), "unsafe"),
     lambda program, _, destination, value: copies.copy(program, destination, value.broadcast_to(destination.shape)),
     updates=("destination",),
 )

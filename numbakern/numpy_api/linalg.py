@@ -68,7 +68,7 @@ def _vdot(a: Any, b: Any) -> Any:
 
 def _outer(a: Any, b: Any, out: Any = None) -> Any:
     a, b = resident(a, b)
-    return np.multiply(a.reshape(a.size, 1), b.reshape(-1), out=out)
+    return np.multiply(np.ravel(a)[:, None], np.ravel(b), out=out)
 
 
 def _outer_of_vectors(a: Any, b: Any) -> Any:

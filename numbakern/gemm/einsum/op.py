@@ -62,8 +62,10 @@ def _check(*views: View, subscripts: str, wide: bool, **_: Any) -> Spec:
 
 def _reference(*arrays: NDArray[Any], subscripts: str, **_: Any) -> Any:
     equation, dtype = _equation(subscripts, arrays), _result_dtype(arrays, wide=True)
-    path = ["einsum_path", *contraction_order(equation, tuple(x.shape for x in arrays))]
-    return np.einsum(str(equation), *(x.astype(dtype, copy=False) for x in arrays), optimize=len(arrays) > 1 and path)
+    # Where one operand has every letter, no element is used twice, and NumPy's plain loops are the quickest.
+    plain = any(set(term) == set("".join(equation.terms)) for term in equation.terms) and len(arrays) <= 3
+    path = not plain and ["einsum_path", *contraction_order(equation, tuple(x.shape for x in arrays))]
+    return np.einsum(str(equation), *(x.astype(dtype, copy=False) for x in arrays), optimize=path)
 
 
 def _lower(program: Program, y: View, *views: View, subscripts: str, firsts: tuple[int, ...], **settings: Any) -> None:
