@@ -172,6 +172,10 @@ def quantized_gemm() -> None:
         for format in formats:
             product(kernel, m, format)
     product("dequantized", 64, "q8_0")
+    halves = x(8, 1024, dtype=F16), Quantized("mxfp4", (128, 1024))
+    for kernel in ("streaming_halves", "decoding_wgmma", "decoding_mma", "dequantized"):
+        add(f"quantized_gemm.{kernel}.float16", nk.linear, *halves, kernel=kernel)
+    add("quantized_gemm.gradient.float16", nk.linear, *halves, grad=True)
     for name, format, x_group, group in (
         ("int8", "int8", None, None),
         ("fp8", "fp8_e4m3", None, None),

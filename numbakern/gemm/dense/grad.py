@@ -17,6 +17,7 @@ from numbakern.call.gradient import RESULTS, Backward, Rule
 from numbakern.call.view import View
 from numbakern.gemm.dense.op import addmm, linear, matmul
 from numbakern.gemm.params import check_term
+from numbakern.gemm.quantized.op import float16_matmul
 from numbakern.nn.activations.grad import activate_with_derivative, activation_backward
 from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.op import dequantize, quantize
@@ -126,10 +127,13 @@ def linear_backward(step: Backward, formats: tuple[str | None, str | None] = (No
     x, weight, dy = step.arguments["x"], step.arguments["weight"], step.cotangent
     working, precision = _backward_types(_working_dtype(x, weight), dy, step.arguments.get("precision", "highest"))
 
-    def values(operand: Any, format: str | None) -> Any:
+    def times(dz: Any, operand: Any, format: str | None, like: Any) -> Any:
         if format is not None and not isinstance(operand, QuantizedArray):
             operand = quantize(operand, format)
-        return dequantize(operand, working) if isinstance(operand, QuantizedArray) else _conjugate(operand)
+        if isinstance(operand, QuantizedArray) and working == dtypes.FLOAT16:
+            return _shaped(float16_matmul(dz, operand), like.shape)
+        values = dequantize(operand, working) if isinstance(operand, QuantizedArray) else _conjugate(operand)
+        return _product(dz, _shaped(values, (dz.shape[1], like.shape[-1])), like, precision)
 
     if step.saved:
         dpreact = UFUNCS[np.multiply](dy, step.saved[0], out=empty(dy.shape, working, device=dy.device))
@@ -141,10 +145,9 @@ def linear_backward(step: Backward, formats: tuple[str | None, str | None] = (No
     if step.wanted & {"x", "weight"}:
         dpreact = _shaped(dpreact.astype(working, copy=False), (math.prod(dy.shape[:-1]), dy.shape[-1]))
     if "x" in step.wanted:
-        found["x"] = _product(dpreact, values(weight, formats[1]), x, precision)
+        found["x"] = times(dpreact, weight, formats[1], x)
     if "weight" in step.wanted:
-        rows = _shaped(values(x, formats[0]), (dpreact.shape[0], x.shape[-1]))
-        found["weight"] = _product(dpreact.T, rows, weight, precision)
+        found["weight"] = times(dpreact.T, x, formats[0], weight)
     return found
 
 

@@ -1,20 +1,33 @@
-"""Dequantizing a thread's codes in registers, into the half-precision A fragments of a tensor core."""
+"""Dequantizing a thread's codes in registers, into the half-precision A fragments of a tensor core.
 
+A weight that is rounded to float16 may lie outside its range. One that is too large becomes infinite, and one that is
+too small is made NaN, so its sums are not finite. `Float32Redo` then computes those sums again.
+"""
+
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, Static, device, f32, registers, unrolled
-from numbakern.gemm.quantized.params import THREAD_K, DequantTraits
+from numbakern.compiler.language import Registers, Static, at, device, f32, i32, registers, u32, unrolled
+from numbakern.compiler.parameters import Tensor2
+from numbakern.gemm.quantized.params import LEAST_NORMAL, THREAD_K, VEC_SIZE, DequantTraits, may_underflow
 from numbakern.ptx import convert, pairs
 from numbakern.ptx.bits import lop3_and_or
+from numbakern.ptx.warp import LANES, lane, shfl, vote_any
 from numbakern.quantization.decoder import Decoder
-from numbakern.quantization.params import QTensor
+from numbakern.quantization.formats import E8M0
+from numbakern.quantization.params import CodeTraits, QTensor
 from numbakern.quantization.storage import Constant
+from numbakern.tiles.elements import Elements
+from numbakern.tiles.reductions import Reduction, add
 
 PAIRS = THREAD_K // 2
 """The registers that a thread's elements of one row fill, in a K tile."""
+
+_EXPONENT_BITS, _NAN = 0x7C007C00, 0x7FFF7FFF
+_half, _warp_sum, _shfl_task = Elements(dtypes.FLOAT16), Reduction(add, dtypes.FLOAT32), shfl("idx", 3)
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,24 @@ class Dequantizer(Static):
                 self.decoder.decode(values, words, w, k)
             for i in unrolled(PAIRS):
                 halves[i] = self._pack(values[2 * i], values[2 * i + 1])
+        if self._may_underflow:
+            halves[0] = _NAN if self._underflows(halves, words) & (k < w.columns) else halves[0]
+
+    @device
+    def _underflows(self, halves: Registers, words: Registers) -> bool:
+        """Whether float16 loses the vector. The scales tell, unless the levels have 8 bits and may all be small."""
+        tiny, codes, exponents = False, u32(0), u32(0)
+        for i in unrolled(self._bits):
+            codes = u32(codes | words[i])
+        if self._bits == 8:
+            for i in unrolled(PAIRS):
+                exponents = u32(exponents | halves[i])
+            tiny = exponents & _EXPONENT_BITS == 0
+        else:
+            for i in unrolled(self.decoder.num_scales):
+                scale = abs(self.decoder.affine(words, i)[0])
+                tiny |= (scale < self._least_scale) & (scale > f32(0))
+        return tiny & (codes & self._magnitude_bits != 0) if self._magnitude_bits else tiny
 
     @device
     def _convert_pairs(self, halves: Registers, words: Registers, zero_point: float) -> None:
@@ -78,6 +109,22 @@ class Dequantizer(Static):
         return self.traits.dtype == dtypes.FLOAT16
 
     @property
+    def _may_underflow(self) -> bool:
+        return self.traits.redo is not None and may_underflow(self.traits.codes.format)
+
+    @property
+    def _least_scale(self) -> float:
+        """From it on, the largest level gives a normal float16. Under a power of two, every level is exact."""
+        format = self.traits.codes.format
+        return f32(2**-23 if format.scale == E8M0 else LEAST_NORMAL / max(format.largest, 1))
+
+    @property
+    def _magnitude_bits(self) -> int:
+        """The bits of a word that are clear if its levels are zeros. Ternary and binary codes have no such bits."""
+        signs = 0 if self.traits.codes.format.code == dtypes.INT8 else {4: 0x88888888, 8: 0x80808080}.get(self._bits)
+        return 0 if signs is None else 0xFFFFFFFF ^ signs
+
+    @property
     def _exact_scales(self) -> bool:
         return self.traits.codes.format.scale == self.traits.dtype
 
@@ -104,3 +151,41 @@ class Dequantizer(Static):
     @property
     def _fma(self) -> Callable[[int, int, int], int]:
         return pairs.fma(self.traits.dtype)
+
+
+@dataclass(frozen=True)
+class Float32Redo(Static):
+    """Computes sums again from global memory, where `x` is float16, and rounds no weight."""
+
+    codes: CodeTraits | None
+
+    @device
+    def mended(self, value: float, x: Tensor2, w: QTensor, m: int, n: int, k_begin: int, k_end: int) -> float:
+        """`value` if it is finite, and else `x[m] @ w[n]` over that part of K. The whole warp takes each in turn."""
+        mine, task = registers(3, i32), registers(3, i32)
+        mine[0], mine[1], mine[2] = not math.isfinite(value), m, n
+        if vote_any(mine[0] != 0):
+            for owner in range(LANES):
+                _shfl_task(task, mine, owner)
+                if task[0]:
+                    dot = self._dot(x, w, task[1], task[2], i32(k_begin), i32(k_end))
+                    value = dot if lane() == owner else value
+        return value
+
+    @device
+    def _dot(self, x: Tensor2, w: QTensor, m: int, n: int, k0: int, k_end: int) -> float:
+        """A NaN ends it early."""
+        acc, words, values = f32(0), registers(self._decoder.words, u32), registers(VEC_SIZE, f32)
+        while k0 < k_end and not vote_any(acc != acc):
+            k, k0 = i32(k0 + lane() * VEC_SIZE), i32(k0 + LANES * VEC_SIZE)
+            if k < k_end:
+                self._decoder.fetch(words, w, n, k)
+                self._decoder.decode(values, words, w, k)
+                for i in unrolled(VEC_SIZE):
+                    acc += values[i] * (_half.read(at(x, m, k + i)) if k + i < k_end else f32(0))
+        return _warp_sum.in_warp(acc)
+
+    @property
+    def _decoder(self) -> Decoder:
+        assert self.codes is not None
+        return Decoder(self.codes)

@@ -13,7 +13,7 @@ from numbakern.compiler.language import at, f32, i32, part, registers, u32, unro
 from numbakern.compiler.parameters import I32, Tensor3
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueParams
-from numbakern.gemm.quantized.params import GEMV_VEC_SIZE, GEMV_WARP_N, GEMV_WARPS, GemvTraits
+from numbakern.gemm.quantized.params import GEMV_WARP_N, GEMV_WARPS, VEC_SIZE, GemvTraits
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, warp
 from numbakern.quantization.decoder import Decoder
@@ -23,7 +23,7 @@ from numbakern.tiles.reductions import Reduction, add
 
 
 def build(traits: GemvTraits) -> Any:
-    block_m, warp_n, vec_size = traits.config.block_m, GEMV_WARP_N, GEMV_VEC_SIZE
+    block_m, warp_n, vec_size = traits.config.block_m, GEMV_WARP_N, VEC_SIZE
     decoder, x_vector = Decoder(traits.codes), Elements(traits.dtype, vec_size)
     epilogue, warp_sum = Epilogue(traits.epilogue, 1), Reduction(add, traits.epilogue.accumulator)
 

@@ -14,10 +14,10 @@ from numba import cuda
 
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
-from numbakern.compiler.parameters import I32, Address
+from numbakern.compiler.parameters import I32, Address, Tensor2
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueParams
-from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer
+from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer, Float32Redo
 from numbakern.gemm.quantized.params import MMA_PARTIALS_PITCH, MMA_WARP_N, QUAD_K_TILES, THREAD_K, TILE_K, MmaTraits
 from numbakern.gemm.scales import scale_at
 from numbakern.ptx import memory
@@ -36,6 +36,7 @@ def build(traits: MmaTraits) -> Any:
     block_m, scale_acc, x_is_scaled = traits.config.block_m, traits.dequant.scale_acc, bool(traits.epilogue.scaling)
     dequantizer, epilogue = Dequantizer(traits.dequant), Epilogue(traits.epilogue, 1)
     decoder, smem = dequantizer.decoder, SharedMemory(traits.config.smem)
+    redo, redoes = Float32Redo(traits.dequant.redo), traits.dequant.redo is not None
     # The accumulator is one such tile for every 8 rows of x.
     tile, m_tiles = Accumulator(MMA_WARP_N, 8, traits.dequant.dtype), block_m // 8
     count, slots, row_words, code_words = m_tiles * tile.count, tile.thread_rows, decoder.words, traits.dequant.bits
@@ -98,6 +99,7 @@ def build(traits: MmaTraits) -> Any:
         warps_n: I32,
         warps_k: I32,
         tiles_m: I32,
+        plain_x: Tensor2,
     ) -> None:
         (tile_n, tile_m), (warp_k, warp_n) = divide(cuda.blockIdx.x, tiles_m), divide(warp(), warps_n)
         n0, k_tile = i32((tile_n * warps_n + warp_n) * MMA_WARP_N), i32(warp_k * k_tiles_per_warp)
@@ -146,6 +148,9 @@ def build(traits: MmaTraits) -> Any:
             for k_slice in range(warps_k):
                 index = ((k_slice * warps_n + warp_n) * block_m + row) * MMA_PARTIALS_PITCH + lane()
                 value[0] += _partial.read(smem.partials() + 4 * index)
+            if redoes:
+                n = min(i32(n0 + lane()), i32(out.n - 1))
+                value[0] = redo.mended(value[0], plain_x, w, tile_m * block_m + row, n, 0, w.columns)
             if x_is_scaled:
                 value[0] *= scale_at(out.a_scales, tile_m * block_m + row, out.m, 0)
             epilogue.apply(value, out, 0, tile_m * block_m + row, n0 + lane())

@@ -13,16 +13,17 @@ stream_k.py, with the splits of split-K along y.
 A consumer's *unit* of work is one K tile of 64 rows. It dequantizes one unit while the last is multiplied.
 """
 
+import math
 from typing import Any
 
 from numba import cuda
 
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
-from numbakern.compiler.parameters import TensorMap
+from numbakern.compiler.parameters import Tensor2, TensorMap
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueParams
-from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer
+from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer, Float32Redo
 from numbakern.gemm.quantized.params import (
     QUAD_K_TILES,
     THREAD_K,
@@ -36,7 +37,7 @@ from numbakern.gemm.quantized.stream_k import Fixup, WorkRange, first_n, is_sk_b
 from numbakern.gemm.scales import scale_at
 from numbakern.ptx import memory, sync, tma, wgmma
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import WARPGROUP, lane, shfl, warpgroup
+from numbakern.ptx.warp import WARPGROUP, lane, shfl, vote_any, warpgroup
 from numbakern.quantization.params import QTensor
 from numbakern.tiles.accumulator import fragment_column, fragment_row, quad_lane
 from numbakern.tiles.elements import fill
@@ -57,6 +58,7 @@ def build(traits: WgmmaTraits) -> Any:
     buffers, stage_k_tiles, units = config.register_buffers, config.stage_k_tiles, config.stage_k_tiles * tiles
     dequantizer, epilogue = Dequantizer(traits.dequant), Epilogue(traits.epilogue, 2)
     decoder, x_is_scaled = dequantizer.decoder, bool(traits.epilogue.scaling)
+    redo, redoes = Float32Redo(traits.dequant.redo), traits.dequant.redo is not None
     promotes, has_zero_points = traits.blockwise and scale_acc, decoder.format.has_zero_points
     row_words, slots, load_bytes = decoder.words, 2 * tiles, min(4 * bits, 16)
     lookahead = QUAD_K_TILES if scale_acc else stage_k_tiles
@@ -239,6 +241,23 @@ def build(traits: WgmmaTraits) -> Any:
         return k_iter
 
     @device
+    def mend_tile(
+        acc: Registers, x: Tensor2, w: QTensor, out: EpilogueParams, m0: int, n0: int, k_begin: int, k_end: int
+    ) -> None:
+        """Redo the sums that are not finite. Each moves through `acc[0]` in turn, since an index must be constant."""
+        checksum = f32(0)
+        for i in unrolled(tiles * count):
+            checksum += acc[i]
+        if vote_any(not math.isfinite(checksum)):
+            for index in range(tiles * count):
+                n_tile, i = divide(index, count)
+                m, n = m0 + acc_tile.column(i), n0 + slot_n(2 * n_tile + acc_tile.row_slot(i))
+                value = redo.mended(acc[0] if m < out.m and n < out.n else f32(0), x, w, m, n, k_begin, k_end)
+                for j in unrolled(tiles * count - 1):
+                    acc[j] = acc[j + 1]
+                acc[tiles * count - 1] = value
+
+    @device
     def store_tile(acc: Registers, out: EpilogueParams, m0: int, n0: int) -> None:
         """A thread's two rows of each 64 are neighbours in a row of the result, and are stored together."""
         values = registers(tiles * count, f32)
@@ -255,7 +274,7 @@ def build(traits: WgmmaTraits) -> Any:
                     epilogue.apply(part(values, 2 * i), out, cuda.blockIdx.y, m, n)
 
     @device
-    def consumer(w: QTensor, out: EpilogueParams, work: StreamKParams, mine: WorkRange) -> None:
+    def consumer(w: QTensor, out: EpilogueParams, work: StreamKParams, mine: WorkRange, plain_x: Tensor2) -> None:
         """An accumulator's scales are fetched into `scales`, and an element's into `words`, beside its codes."""
         words, scales = registers(2 * units * row_words, u32), registers(slots * row_words, u32)
         acc, tile, k_iter = registers(tiles * count, f32), mine.tile_begin, i32(0)
@@ -275,10 +294,15 @@ def build(traits: WgmmaTraits) -> Any:
             fixup.signal(work)
         else:
             fixup.add_partials(work, acc, k_iter)
+            if redoes:
+                k_end = min(i32((mine.k_begin + mine.k_tiles) * TILE_K), w.columns)
+                mend_tile(acc, plain_x, w, out, m0, n0, (mine.k_begin - work.sk_k_tiles) * TILE_K, k_end)
             store_tile(acc, out, m0, n0)
 
     @cuda.jit(launch_bounds=(config.threads, 1))
-    def dequant_wgmma(x: TensorMap, codes: TensorMap, w: QTensor, out: EpilogueParams, work: StreamKParams) -> None:
+    def dequant_wgmma(
+        x: TensorMap, codes: TensorMap, w: QTensor, out: EpilogueParams, work: StreamKParams, plain_x: Tensor2
+    ) -> None:
         # Initialise the barriers, and prefetch the descriptors and the first scales
         elected = cuda.threadIdx.x == consumers * WARPGROUP
         if elected:
@@ -299,6 +323,6 @@ def build(traits: WgmmaTraits) -> Any:
         else:
             setmaxnreg_inc()
             sync.griddepcontrol_wait()
-            consumer(w, out, work, mine)
+            consumer(w, out, work, mine, plain_x)
 
     return dequant_wgmma

@@ -17,7 +17,7 @@ from numbakern.call.split import Axes, Split
 from numbakern.call.view import Spec, View
 from numbakern.gemm.dense.reference import product
 from numbakern.gemm.params import Output, check_term
-from numbakern.gemm.quantized.plans import KERNELS, Operand, Operands, Problem, multiply_dense
+from numbakern.gemm.quantized.plans import KERNELS, Operand, Operands, Problem, multiply_dense, multiply_untransposed
 from numbakern.quantization import reference
 from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.formats import FORMATS
@@ -31,6 +31,11 @@ _ABSENT = (None,) * len(Parts._fields)
 
 def quantized_linear(x: Any, weight: Any, bias: Any, residual: Any, **settings: Any) -> Any:
     return _call(x, weight, bias, residual, on_the_fly=None, **settings)
+
+
+def float16_matmul(x: Any, weight: QuantizedArray) -> Any:
+    """`x @ weight` for a float16 matrix `x`, whatever the weight's range. The weight's leading axes are its rows."""
+    return _MATMUL(x, *weight._parts, scheme=weight._scheme)
 
 
 @declare(lambda x, weight: (*x[:-1], weight[0]))
@@ -172,3 +177,12 @@ def _split(*views: View | None, schemes: Any, on_the_fly: str | None, **_: Any) 
 
 _NAMES = ("x?", *operand_names("x"), "weight?", *operand_names("weight"), "bias?", "residual?")
 _LINEAR = Op("linear", _NAMES, _check, _reference, _lower, split=_split)
+_MATMUL = Op(
+    "quantized_matmul",
+    ("x", *operand_names("weight")),
+    lambda x, *parts, scheme: Spec((x.shape[0], scheme.shape[-1]), x.dtype),
+    lambda x, *parts, scheme: product(
+        x, reference.dequantize(Parts(*parts), scheme).reshape(x.shape[1], scheme.shape[-1]), x.dtype
+    ),
+    lambda program, y, x, *parts, scheme: multiply_untransposed(program, y, x, Operand(None, Parts(*parts), scheme)),
+)

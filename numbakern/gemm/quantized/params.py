@@ -11,6 +11,7 @@ from numbakern.base.shared_layout import Repeated, SharedLayout, Union, pipeline
 from numbakern.base.stable_ids import stable_ids
 from numbakern.compiler.parameters import I32, Address, TensorMap
 from numbakern.gemm.params import EpilogueConfig
+from numbakern.quantization.formats import Format
 from numbakern.quantization.params import CodeTraits
 
 TILE_K = 128
@@ -18,6 +19,15 @@ THREAD_K = 32
 """The neighbouring elements of one weight row that a thread has in a K tile. A quad covers the tile."""
 QUAD_K_TILES = 4
 """The four lanes of a quad share their weight rows, so each fetches the scales of one of four K tiles for all."""
+VEC_SIZE = 8
+"""The neighbouring elements that a thread decodes at once, where no tensor core takes them."""
+LEAST_NORMAL = 2.0**-14
+"""That of float16."""
+
+
+def may_underflow(format: Format) -> bool:
+    """Whether float16 can lose more of a small value than of others. It holds small multiples of a float16 exactly."""
+    return format.scale != dtypes.FLOAT16 and not format.block_scales
 
 
 def swizzle_bytes(row_bytes: int) -> int:
@@ -33,6 +43,8 @@ class DequantTraits:
     codes: CodeTraits
     scale_acc: bool
     """Whether scales are applied to the accumulator, and not to each element."""
+    redo: CodeTraits | None = None
+    """If weights are rounded to float16, whose range they may exceed, `dequant.Float32Redo` reads them by these."""
 
     @property
     def bits(self) -> int:
@@ -74,9 +86,15 @@ class WeightPrefetch(NamedTuple):
     first_byte: I32
 
 
+# dense_copy.py
+
+COPY_THREADS = 128
+COPY_SMEM = SharedLayout(votes=4 * COPY_THREADS // 32)
+
+
 # dequant_gemv.py
 
-GEMV_VEC_SIZE, GEMV_WARP_N, GEMV_WARPS = 8, 4, 4
+GEMV_WARP_N, GEMV_WARPS = 4, 4
 
 
 @stable_ids(block_m="rows")

@@ -22,22 +22,26 @@ from numbakern.gemm.dense.lowering import multiply
 from numbakern.gemm.params import Output, ScaleParams, partial_output, reduce_partials
 from numbakern.gemm.quantized import params
 from numbakern.gemm.quantized.params import (
+    COPY_SMEM,
+    COPY_THREADS,
     PERMUTE_THREADS,
     QUAD_K_TILES,
     THREAD_K,
     TILE_K,
     TILE_N,
+    VEC_SIZE,
     DequantTraits,
     GemvConfig,
     MmaConfig,
     SmallMConfig,
     WgmmaConfig,
 )
-from numbakern.quantization.params import QTensor, code_traits, contiguous_parts, qtensor
+from numbakern.quantization.params import CodeTraits, QTensor, code_traits, contiguous_parts, qtensor
 from numbakern.quantization.plans import record_dequantize
 from numbakern.quantization.scheme import Parts, Scheme
 
 if TYPE_CHECKING:
+    import numbakern.gemm.quantized.dense_copy
     import numbakern.gemm.quantized.dequant_gemv
     import numbakern.gemm.quantized.dequant_mma
     import numbakern.gemm.quantized.dequant_wgmma
@@ -45,6 +49,9 @@ if TYPE_CHECKING:
     import numbakern.gemm.quantized.raw_wgmma
     import numbakern.gemm.quantized.small_m
 
+_COPY = KernelRef("dequant_copy", lambda: numbakern.gemm.quantized.dense_copy.build_copy)
+_REDO = KernelRef("dequant_redo", lambda: numbakern.gemm.quantized.dense_copy.build_redo)
+_ADD_LOST = KernelRef("dequant_add_lost", lambda: numbakern.gemm.quantized.dense_copy.build_add_lost)
 _GEMV = KernelRef("dequant_gemv", lambda: numbakern.gemm.quantized.dequant_gemv.build)
 _MMA = KernelRef("dequant_mma", lambda: numbakern.gemm.quantized.dequant_mma.build)
 _WGMMA = KernelRef("dequant_wgmma", lambda: numbakern.gemm.quantized.dequant_wgmma.build)
@@ -175,7 +182,9 @@ def _mixed_input(program: Program, problem: Problem, operands: Operands) -> _Mix
         matrix, dtype = x.codes(program), dtypes.BFLOAT16
         output = output._replace(a_scales=x.scales(program))
     parts = contiguous_parts(program, weight.parts)
-    dequant = DequantTraits(dtype, code_traits(problem.weight, THREAD_K), _scale_acc(problem.weight))
+    scale_acc = _scale_acc(problem.weight)
+    redo = code_traits(problem.weight, VEC_SIZE) if dtype == dtypes.FLOAT16 and not scale_acc else None
+    dequant = DequantTraits(dtype, code_traits(problem.weight, THREAD_K), scale_acc, redo)
     return _MixedInput(matrix, qtensor(parts, problem.weight), parts.codes, dequant, output)
 
 
@@ -188,8 +197,47 @@ class NoChoice:
 
 
 def multiply_dense(program: Program, dtype: DType, operands: Operands) -> None:
-    a, b = (operand.values(program, dtype)[None] for operand in operands[:2])
-    multiply(program, dense.Operands(a, b, operands.output), dtype, operands.precision)
+    x, weight, output, precision = operands
+    if dtype != dtypes.FLOAT16 or not x.shape[-1]:
+        a, b = x.values(program, dtype), weight.values(program, dtype)
+        multiply(program, dense.Operands(a[None], b[None], output), dtype, precision)
+        return
+    # One operand is dense, since that sets the dtype. If it is the weight, the redo takes the transposed product.
+    plain, quantized = (x, weight) if x.scheme is None else (weight, x)
+    matrix, (copy, codes, inputs) = plain.values(program, dtype), _float16_copy(program, quantized)
+    a, b = (matrix, copy) if plain is x else (copy, matrix)
+    multiply(program, dense.Operands(a[None], b[None], output), dtype, precision)
+    output = output if plain is x else output.transposed()
+    arguments = Arguments(x=matrix.tensor(), **inputs, out=output.params)
+    grid = _mending_grid(program, matrix.shape[0], copy.shape[0])
+    program.launch(_REDO, (codes, output.epilogue.narrowed(1)), arguments, grid=grid, block=COPY_THREADS)
+
+
+def multiply_untransposed(program: Program, y: View, x: View, weight: Operand) -> None:
+    """`y = x @ dequantize(weight)`, for float16 matrices."""
+    copy, codes, inputs = _float16_copy(program, weight)
+    multiply(program, dense.Operands(x[None], copy.T[None], Output(y[None], dtypes.FLOAT32)), y.dtype, "highest")
+    arguments = Arguments(x=x.tensor(), **inputs, y=y.tensor(), rows=y.shape[0], w_rows=copy.shape[0])
+    grid = _mending_grid(program, y.shape[0], ceil_div(y.shape[1], VEC_SIZE))
+    program.launch(_ADD_LOST, codes, arguments, grid=grid, block=COPY_THREADS, shared=COPY_SMEM.nbytes)
+
+
+def _float16_copy(program: Program, operand: Operand) -> tuple[View, CodeTraits, dict[str, Any]]:
+    """The values that float16 holds, and the traits and arguments by which a later kernel finds the rest."""
+    assert operand.scheme is not None
+    rows, codes = math.prod(operand.shape[:-1]), code_traits(operand.scheme, VEC_SIZE)
+    copy = program.scratch((rows, operand.shape[-1]), dtypes.FLOAT16, aligned_rows=True)
+    flags, parts = program.scratch((rows,), dtypes.INT32), contiguous_parts(program, operand.parts)
+    inputs = {"flags": flags.tensor(), "w": qtensor(parts, operand.scheme)}
+    arguments = Arguments(dense=copy.tensor(1), **inputs)
+    program.launch(_COPY, codes, arguments, grid=rows, block=COPY_THREADS, shared=COPY_SMEM.nbytes)
+    return copy, codes, inputs
+
+
+def _mending_grid(program: Program, rows: int, lanes: int) -> tuple[int, int]:
+    """As many blocks for the rows as make about one wave, since they seldom have work."""
+    across = ceil_div(lanes, 32)
+    return across, min(ceil_div(rows, COPY_THREADS // 32), ceil_div(8 * program.hardware.multiprocessors, across))
 
 
 class Dequantized(Kernel[Problem, NoChoice]):
@@ -249,7 +297,7 @@ class DequantGemv(Kernel[Problem, GemvConfig]):
         return GemvConfig(1 if problem.m == 1 else 4 if problem.m <= 4 or problem.dtype == dtypes.FLOAT64 else 8)
 
     def launch(self, program: Program, problem: Problem, config: GemvConfig, operands: Operands) -> None:
-        x, output, vec_size = operands.x.values(program, problem.dtype), operands.output, params.GEMV_VEC_SIZE
+        x, output, vec_size = operands.x.values(program, problem.dtype), operands.output, VEC_SIZE
         if not x.vectorizable(vec_size):
             padded = program.scratch((problem.m, round_up(problem.k, vec_size)), x.dtype)
             copies.copy(program, padded[:, : problem.k], x)
@@ -317,6 +365,7 @@ class DequantMma(Kernel[Problem, MmaConfig]):
                 warps_n=config.warps_n,
                 warps_k=config.warps_k,
                 tiles_m=tiles_m,
+                plain_x=x.tensor(),
             ),
             grid=ceil_div(problem.n, params.MMA_WARP_N * config.warps_n) * tiles_m,
             block=32 * config.warps_n * config.warps_k,
@@ -342,8 +391,8 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
         return 0
 
     @abstractmethod
-    def x_argument(self, program: Program, x: View, dequant: DequantTraits) -> tuple[Any, DequantTraits]:
-        """The kernel's argument, and what it is compiled for."""
+    def x_arguments(self, program: Program, x: View, dequant: DequantTraits) -> tuple[Any, Any, DequantTraits]:
+        """The kernel's first argument, its last ones, and what it is compiled for."""
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if problem.m > self.max_m:
@@ -373,7 +422,7 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
 
     def launch(self, program: Program, problem: Problem, config: SmallMConfig, operands: Operands) -> None:
         matrix, w, codes, dequant, output = _mixed_input(program, problem, operands)
-        x, dequant = self.x_argument(program, matrix, dequant)
+        x, last, dequant = self.x_arguments(program, matrix, dequant)
         rows = ceil_div(problem.n, _waves(problem, program.hardware, config) * program.hardware.multiprocessors)
         row_bytes, x_bytes = config.row_bytes(problem.bits), self.x_stage_bytes(config.block_m, config.stage_k_tiles)
         work = params.SmallMParams(
@@ -385,7 +434,7 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
         program.launch(
             self.builder,
             params.SmallMTraits(config, dequant, problem.blockwise, x_bytes, output.epilogue.narrowed(1)),
-            Arguments(x=x, work=work, w=w, out=output.params),
+            Arguments(x=x, work=work, w=w, out=output.params, **last),
             grid=ceil_div(problem.n, rows),
             block=config.threads,
             shared=config.smem(problem.bits, x_bytes, self.limb_bytes(problem)).nbytes,
@@ -411,10 +460,10 @@ class SmallMInt8(_SmallM):
     def limb_bytes(self, problem: Problem) -> int:
         return problem.m * round_up(problem.k, params.LIMB_WARP_K) // TILE_K * params.LIMB_TILE_BYTES
 
-    def x_argument(self, program: Program, x: View, dequant: DequantTraits) -> tuple[Any, DequantTraits]:
+    def x_arguments(self, program: Program, x: View, dequant: DequantTraits) -> tuple[Any, Any, DequantTraits]:
         if not x.vectorizable(THREAD_K):
             x = copies.repack(program, x, x.dtype)
-        return x.tensor(1), replace(dequant, dtype=x.dtype)
+        return x.tensor(1), {}, replace(dequant, dtype=x.dtype, redo=None)
 
 
 class SmallMHalf(_SmallM):
@@ -430,11 +479,12 @@ class SmallMHalf(_SmallM):
     def x_stage_bytes(self, rows: int, k_tiles: int) -> int:
         return rows * k_tiles * TILE_K * 2
 
-    def x_argument(self, program: Program, x: View, dequant: DequantTraits) -> tuple[Any, DequantTraits]:
+    def x_arguments(self, program: Program, x: View, dequant: DequantTraits) -> tuple[Any, Any, DequantTraits]:
         if not x.mappable or x.dtype != dequant.dtype or x.distinct().shape != x.shape:
             x = copies.repack(program, x, dequant.dtype)
         (m, k), columns = x.shape, params.X_BOX_COLUMNS
-        return x.reshape(m, k // columns, columns).tensor_map((m, TILE_K // columns, columns)), dequant
+        folded = x.reshape(m, k // columns, columns).tensor_map((m, TILE_K // columns, columns))
+        return folded, {"plain_x": x.tensor()}, dequant
 
 
 def _waves(problem: Problem, hardware: Hardware, config: SmallMConfig) -> int:
@@ -503,9 +553,9 @@ class DequantWgmma(Kernel[Problem, WgmmaConfig]):
         semaphores = params.Semaphores(address=work.semaphores, blocks=sk.blocks)
         target, config = partial_output(program, output, splits) if splits > 1 else output, replace(config, splits=1)
 
-        def launch_gemm(kernel: KernelRef[Any], traits: Any, permuted_x: int, shared: int) -> None:
+        def launch_gemm(kernel: KernelRef[Any], traits: Any, permuted_x: int, shared: int, **last: Any) -> None:
             """The GEMM relies on `x` being permuted by the launch just before it."""
-            arguments = Arguments(x=permuted_x, codes=codes_map, w=w, out=target.params, work=work)
+            arguments = Arguments(x=permuted_x, codes=codes_map, w=w, out=target.params, work=work, **last)
             grid = sk.blocks + tiles, splits
             program.launch(kernel, traits, arguments, grid=grid, block=config.threads, shared=shared)
 
@@ -538,7 +588,8 @@ class DequantWgmma(Kernel[Problem, WgmmaConfig]):
             )
             epilogue = target.epilogue.narrowed(2)
             traits = params.WgmmaTraits(config, dequant, problem.blockwise, m <= config.block_m, epilogue)
-            launch_gemm(_WGMMA, traits, permuted.tensor_map((config.block_m, 64)), config.smem(problem.bits).nbytes)
+            x_map, shared = permuted.tensor_map((config.block_m, 64)), config.smem(problem.bits).nbytes
+            launch_gemm(_WGMMA, traits, x_map, shared, plain_x=x.tensor())
         if splits > 1:
             reduce_partials(program, target.result, output)
 

@@ -18,10 +18,10 @@ from numba import cuda
 
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, at, device, f32, i32, part, registers, reinterpret, u32, unrolled
-from numbakern.compiler.parameters import Tensor1, TensorMap
+from numbakern.compiler.parameters import Tensor1, Tensor2, TensorMap
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueParams
-from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer
+from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer, Float32Redo
 from numbakern.gemm.quantized.params import (
     LIMB_TILE_BYTES,
     LIMB_WARP_K,
@@ -85,6 +85,7 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy) -> Any:
     decoder, epilogue = Decoder(traits.dequant.codes), Epilogue(traits.epilogue, 1)
     acc_tile, x_is_scaled = Accumulator(16 * tiles, block_m), bool(traits.epilogue.scaling)
     row_words, slots, tile_count, load_bytes = decoder.words, acc_tile.thread_rows, block_m // 2, min(4 * bits, 16)
+    redo, redoes = Float32Redo(traits.dequant.redo), traits.dequant.redo is not None
     fetches = slots * (1 if scale_acc else stage_k_tiles)
 
     smem, row_bytes = SharedMemory(traits.smem), config.row_bytes(bits)
@@ -174,16 +175,19 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy) -> Any:
             k_iter, k_tile = i32(k_iter + k_slices), i32(k_tile + stage_k_tiles)
 
     @device
-    def reduce_and_store(out: EpilogueParams, n0: int, rows: int) -> None:
+    def reduce_and_store(plain_x: Any, w: QTensor, out: EpilogueParams, n0: int, rows: int) -> None:
         """The whole block adds up the slices' partials, in order, and applies the epilogue."""
         value, index = registers(1, f32), i32(cuda.threadIdx.x)
         while index < out.m * block_n:
             m, n = divide(index, block_n)
+            value[0] = 0
             if n < rows:
-                value[0] = 0
                 for i in unrolled(k_slices * columns_per_m):
                     column = i // columns_per_m * block_m + m * columns_per_m + i % columns_per_m
                     value[0] += _partial.read(smem.partials() + 4 * (column * pitch + n))
+            if redoes:
+                value[0] = redo.mended(value[0], plain_x, w, m, n0 + n, 0, w.columns)
+            if n < rows:
                 if x_is_scaled:
                     value[0] *= scale_at(out.a_scales, m, out.m, 0)
                 epilogue.apply(value, out, 0, m, n0 + n)
@@ -191,7 +195,7 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy) -> Any:
             index = i32(index + threads)
 
     @device
-    def body(x: Any, work: SmallMParams, w: QTensor, out: EpilogueParams) -> None:
+    def body(x: Any, work: SmallMParams, w: QTensor, out: EpilogueParams, plain_x: Any) -> None:
         # Initialise the barriers
         if cuda.threadIdx.x == threads - 1:
             tma.prefetch_tensormap(work.codes)
@@ -220,7 +224,7 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy) -> Any:
                 index = (k_slice * block_m + column) * pitch + slot_n(acc_tile.row_slot(i))
                 _partial.write(smem.partials() + 4 * index, acc[i])
         cuda.syncthreads()
-        reduce_and_store(out, n0, work.rows_per_block)
+        reduce_and_store(plain_x, w, out, n0, work.rows_per_block)
 
     return body
 
@@ -278,8 +282,8 @@ def build_half(traits: SmallMTraits) -> Any:
     body = _kernel_body(traits, _MathPolicy(prepare_x, load_x, read_x, mma_tile, block_m // 8 * PAIRS, 1))
 
     @cuda.jit(launch_bounds=(traits.config.threads, 1))
-    def small_m_half(x: TensorMap, work: SmallMParams, w: QTensor, out: EpilogueParams) -> None:
-        body(x, work, w, out)
+    def small_m_half(x: TensorMap, work: SmallMParams, w: QTensor, out: EpilogueParams, plain_x: Tensor2) -> None:
+        body(x, work, w, out, plain_x)
 
     return small_m_half
 
@@ -422,6 +426,6 @@ def build_int8(traits: SmallMTraits) -> Any:
 
     @cuda.jit(launch_bounds=(config.threads, 1))
     def small_m_int8(x: Tensor1, work: SmallMParams, w: QTensor, out: EpilogueParams) -> None:
-        body(x, work, w, out)
+        body(x, work, w, out, None)
 
     return small_m_int8

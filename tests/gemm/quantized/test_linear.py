@@ -236,6 +236,73 @@ def test_raw_codes_keep_what_is_not_finite_in_its_own_row(backend, rng, value):
     assert_close(got[::2], wide(x[::2]) @ values(weight).T, 5e-5)
 
 
+def beyond_float16(rng, shape, format, group_size):
+    """Of every four rows one is too large for float16, one is ordinary, and one flushes. One has a large group."""
+    smallest = 1e-3 if FORMATS[format].scale == F16 else 1e-9
+    dense = rng.standard_normal(shape) * np.resize([1e5, 1, smallest, 1], shape[-2])[:, None]
+    dense[..., 3::4, -32:] *= 1e5 if format != "q4_1" else 0
+    if format == "q4_1":  # its minimum is a float16
+        dense = np.abs(dense)
+    if format == "nvfp4":  # one matrix's scales span only 2¹⁸
+        dense = rng.standard_normal(shape) * 1e-9
+    with nk.options(backend="numpy"):
+        return nk.quantize(dense.astype(F32), format, **({} if group_size is None else {"group_size": group_size}))
+
+
+def assert_each_is_close(got, a, b):
+    """The bound is that of rounding each weight and the result, element by element."""
+    assert (np.abs(wide(got) - a @ b) <= 2**-10 * np.abs(a) @ np.abs(b)).all()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "format", "group_size", "shape", "config"),
+    [
+        ("streaming_halves", "int4", None, (5, 75, 576), None),
+        ("decoding_mma", "int8", 32, (5, 38, 333), None),
+        ("decoding_wgmma", "mxfp4", None, (5, 70, 1056), WgmmaConfig(8, 2, 1, splits=2)),
+        ("dequantized", "fp8_e4m3", None, (9, 38, 333), None),
+        pytest.param("streaming_halves", "ternary", 32, (9, 75, 576), None, marks=exhaustive),
+        pytest.param("streaming_halves", "nvfp4", None, (3, 40, 192), None, marks=exhaustive),
+        pytest.param("streaming_digits", "binary", 32, (1, 40, 1152), None, marks=exhaustive),
+        pytest.param("decoding_mma", "q4_1", None, (20, 38, 320), None, marks=exhaustive),
+        pytest.param("decoding_mma", "fp8_e5m2", 128, (5, 38, 320), None, marks=exhaustive),
+        pytest.param("decoding_wgmma", "q8_0", None, (33, 140, 288), WgmmaConfig(64), marks=exhaustive),
+        pytest.param("decoding_wgmma", "binary", 32, (2, 347, 4992), WgmmaConfig(8, 2, 1), marks=exhaustive),
+        pytest.param("decoding_wgmma", "ternary", "row", (5, 40, 576), None, marks=exhaustive),
+        pytest.param("decoding_gemv", "int8", 32, (5, 38, 333), None, marks=exhaustive),
+        pytest.param("dequantized", "int4", None, (9, 38, 4200), None, marks=exhaustive),
+    ],
+)
+def test_weights_beyond_the_range_of_float16(backend, rng, kernel, format, group_size, shape, config):
+    if kernel in ("streaming_halves", "streaming_digits", "decoding_wgmma"):
+        skip_unless_hopper()
+    m, n, k = shape
+    x, weight = random(rng, (m, k), F16), beyond_float16(rng, (n, k), format, group_size)
+    with options.override(kernel=kernel, config=config), guarded((m, n), F32) as out:
+        nk.linear(x, weight, out_dtype=F32, out=out)
+    assert_each_is_close(out, wide(x), values(weight).T)
+
+
+@pytest.mark.targets("numpy", "sm_90")
+def test_a_quantized_x_beyond_the_range_of_float16(backend, rng):
+    """The result also takes the place of the residual, which the redo must still find."""
+    x, weight = beyond_float16(rng, (2, 6, 333), "fp8_e4m3", None), random(rng, (40, 333), F16)
+    want = values(x) @ wide(weight).T
+    y = nk.asarray((0.01 * want).astype(F32))
+    nk.linear(x, weight, residual=y, out_dtype=F32, out=y)
+    assert_each_is_close(wide(y) / 1.01, values(x), wide(weight).T)
+
+
+@pytest.mark.targets("numpy", "sm_90")
+def test_the_gradient_through_weights_beyond_the_range_of_float16(backend, rng):
+    """Row i of `dy` meets only every fourth row of the weight, and makes up for their size."""
+    x, weight = np.zeros((4, 333), F16), beyond_float16(rng, (38, 333), "fp8_e4m3", None)
+    dy = (np.eye(4)[:, np.arange(38) % 4] * rng.uniform(1, 2, 38) * [[1e-3], [1], [3e4], [1e-3]]).astype(F16)
+    dx, want = nk.vjp(nk.linear, x, weight)[1](dy)["x"], wide(dy) @ values(weight)
+    for row, wanted in zip(wide(dx), want, strict=True):
+        assert_close(row, wanted, 1e-3)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("format", "group_size", "m"),
