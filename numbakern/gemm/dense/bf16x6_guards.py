@@ -43,6 +43,8 @@ from numbakern.tiles.split import TINY
 _TINY_KEY = 2 * int(np.float32(TINY).view(np.uint32)) - 1
 _LOST, _UNDERFLOW = f32(2.0**-108), f32(2.0**-126 * BLOCK_K)
 _FLAG, _SHARED_RANGE, _WARP_SUM = Elements(UINT8), Elements(UINT32, 2, "shared"), Reduction(add, FLOAT32)
+_VERDICTS = Elements(UINT32)
+"""A lane reads the bytes of four of the screen's blocks."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,13 @@ def flag_address(flags: Flags, batch: int, row: int, column: int) -> int:
 
 
 @device
-def is_flagged(flags: Flags, out: EpilogueParams, batch: int, row: int, column: int) -> bool:
+def is_screened_out(verdicts: int) -> bool:
+    """Whether there was a screen, and it left the whole product to the plain kernel. The whole warp must ask."""
+    return verdicts != 0 and vote_any(_VERDICTS.read(verdicts + lane() * _VERDICTS.size) != 0)
+
+
+@device
+def is_flagged(flags: Flags, out: EpilogueParams, batch: int, row: int, column: int, screened_out: bool) -> bool:
     """Whether the plain kernel must compute an element. Strips that lie wholly above a diagonal are mirrored later."""
     wanted = row < out.m and column < out.n and (not flags.lower or column & -STRIP_N <= row)
-    return wanted and _FLAG.read(flag_address(flags, batch, row, column)) != 0
+    return wanted and (screened_out or _FLAG.read(flag_address(flags, batch, row, column)) != 0)

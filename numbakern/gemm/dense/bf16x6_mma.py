@@ -19,8 +19,8 @@ from numba import cuda
 
 from numbakern.base.dtypes import BFLOAT16, FLOAT32
 from numbakern.compiler.language import Registers, Static, at, device, f32, i32, part, registers, u32, unrolled
-from numbakern.compiler.parameters import I32, Tensor3
-from numbakern.gemm.dense.bf16x6_guards import GuardedEpilogue, Range
+from numbakern.compiler.parameters import I32, Address, Tensor3
+from numbakern.gemm.dense.bf16x6_guards import GuardedEpilogue, Range, is_screened_out
 from numbakern.gemm.dense.bf16x6_params import BLOCK_K, Bf16x6MmaConfig, Flags
 from numbakern.gemm.dense.params import Variant
 from numbakern.gemm.params import EpilogueParams, SchedulerParams
@@ -64,8 +64,10 @@ def build(variant: Variant[Bf16x6MmaConfig]) -> Any:
 
     @cuda.jit(launch_bounds=(threads, 1))
     def gemm_bf16x6_mma(
-        a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: SchedulerParams, k: I32, flags: Flags
+        a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: SchedulerParams, k: I32, flags: Flags, verdicts: Address
     ) -> None:
+        if is_screened_out(verdicts):
+            return
         tile = work_tile(schedule, cuda.blockIdx.x)
         m0, n0 = i32(tile.tile_m * block_m), i32(tile.tile_n * block_n)
         warp_i, warp_j = divide(warp(), warps_n)

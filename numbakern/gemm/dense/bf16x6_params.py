@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from numbakern.base.hardware import H100
 from numbakern.base.shared_layout import Repeated, SharedLayout, padded_pitch, pipeline_barriers
-from numbakern.compiler.parameters import I32, Tensor3, TensorMap
+from numbakern.compiler.parameters import I32, I64, Tensor2, Tensor3, TensorMap
 
 BLOCK_K = 32
 """The K of a K tile, and of each partial sum that is promoted."""
@@ -16,7 +16,19 @@ RANGE_BYTES = 8
 PLANE_STAGES = 2
 """The stages of B's planes in the Hopper kernel."""
 
+SCREEN_BLOCKS, SCREEN_THREADS = 128, 1024
+SCREEN_LAYOUT = SharedLayout(votes=4 * SCREEN_THREADS // 32)
+
 _MOST_STAGES = 8
+
+
+class ScreenedOperand(NamedTuple):
+    """A or B in its memory order, as matrices of `rows` by `row_vectors` vectors of 16 bytes."""
+
+    tensor: Tensor2
+    rows: I32
+    row_vectors: I32
+    vectors: I64
 
 
 class Flags(NamedTuple):
@@ -34,6 +46,8 @@ class Bf16x6WgmmaConfig:
     planes: int = 3
     """Three planes make six products, and two make three."""
     splits: int = 1
+    screened: bool = False
+    """Whether bf16x6_screen.py runs first."""
 
     @property
     def threads(self) -> int:
@@ -76,6 +90,8 @@ class Bf16x6MmaConfig:
     planes: int = 3
     """Three planes make six products, and two make three."""
     splits: int = 1
+    screened: bool = False
+    """Whether bf16x6_screen.py runs first."""
 
     @property
     def threads(self) -> int:

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from numbakern.base.dtypes import FLOAT32, UINT8
 from numbakern.base.hardware import Hardware
@@ -15,12 +15,16 @@ from numbakern.call.view import View
 from numbakern.compiler.parameters import Arguments
 from numbakern.gemm.dense.bf16x6_params import (
     BLOCK_K,
+    SCREEN_BLOCKS,
+    SCREEN_LAYOUT,
+    SCREEN_THREADS,
     STRIP_M,
     STRIP_N,
     Bf16x6MmaConfig,
     Bf16x6WgmmaConfig,
     Flags,
     MappedOperand,
+    ScreenedOperand,
 )
 from numbakern.gemm.dense.cost_model import simt_cycles
 from numbakern.gemm.dense.params import Operands, Problem, SimtConfig, Variant
@@ -29,6 +33,7 @@ from numbakern.gemm.params import EpilogueConfig, SchedulerParams
 
 if TYPE_CHECKING:
     import numbakern.gemm.dense.bf16x6_mma
+    import numbakern.gemm.dense.bf16x6_screen
     import numbakern.gemm.dense.bf16x6_wgmma
     import numbakern.gemm.dense.simt
 
@@ -36,6 +41,7 @@ Config = TypeVar("Config", Bf16x6WgmmaConfig, Bf16x6MmaConfig)
 
 _GEMM_BF16X6_WGMMA = KernelRef("gemm_bf16x6_wgmma", lambda: numbakern.gemm.dense.bf16x6_wgmma.build)
 _GEMM_BF16X6_MMA = KernelRef("gemm_bf16x6_mma", lambda: numbakern.gemm.dense.bf16x6_mma.build)
+_GEMM_BF16X6_SCREEN = KernelRef("gemm_bf16x6_screen", lambda: numbakern.gemm.dense.bf16x6_screen.build)
 _GEMM_SIMT_REDO = KernelRef("gemm_simt_redo", lambda: numbakern.gemm.dense.simt.build_redo)
 
 _LARGE_REDO, _SMALL_REDO = SimtConfig(128, 128, 8, 8, 16), SimtConfig(64, 128, 8, 8, 8, 3)
@@ -44,10 +50,18 @@ _SHORTEST_K = 128
 _FEWEST_PRODUCTS = 1 << 25
 """A smaller product would not repay the second launch, nor the second compile."""
 _FEWEST_K_TILES, _MOST_SPLITS = 2, 128
+_MOST_UNSCREENED = 0.38
+"""Data that defeats the fast kernel pays for both. So past this share of the plain kernel's time, a screen decides."""
 
 
 def launch_redo(
-    program: Program, tile: SimtConfig, epilogue: EpilogueConfig, operands: Operands, flags: Flags, split_k: int
+    program: Program,
+    tile: SimtConfig,
+    epilogue: EpilogueConfig,
+    operands: Operands,
+    flags: Flags,
+    split_k: int,
+    verdicts: Any = 0,
 ) -> None:
     """Launch the plain kernel on the flagged strips. Each matrix of the result is the sum over `split_k` of K."""
     a, b, output = operands
@@ -65,11 +79,33 @@ def launch_redo(
     program.launch(
         _GEMM_SIMT_REDO,
         Variant(tile, a.dtype, is_transposed(a), is_transposed(b), epilogue),
-        Arguments(a=a.tensor(), b=b.tensor(), out=output.params, schedule=schedule, k=k, flags=flags),
+        Arguments(
+            a=a.tensor(), b=b.tensor(), out=output.params, schedule=schedule, k=k, flags=flags, verdicts=verdicts
+        ),
         grid=schedule.tiles,
         block=tile.threads,
         shared=tile.layout(a.dtype).nbytes,
     )
+
+
+def _redo_tile(elements: int, hardware: Hardware, config: Any) -> SimtConfig:
+    few = elements < 1.5 * hardware.multiprocessors * _LARGE_REDO.block_m * _LARGE_REDO.block_n
+    return _SMALL_REDO if few else _LARGE_REDO
+
+
+def _launch_screen(program: Program, operands: Operands) -> Any:
+    """Record the screen's launch, and return the address of its verdicts."""
+
+    def screened(view: View) -> ScreenedOperand:
+        stored = (view.mT if is_transposed(view) else view).distinct()
+        (batch, rows, _), row_vectors = stored.shape, ceil_div(stored.shape[2], 4)
+        return ScreenedOperand(stored.tensor(2), rows=rows, row_vectors=row_vectors, vectors=batch * rows * row_vectors)
+
+    verdicts = program.scratch((SCREEN_BLOCKS,), UINT8).address
+    arguments = Arguments(verdicts=verdicts, a=screened(operands.a), b=screened(operands.b))
+    shared = SCREEN_LAYOUT.nbytes
+    program.launch(_GEMM_BF16X6_SCREEN, None, arguments, grid=SCREEN_BLOCKS, block=SCREEN_THREADS, shared=shared)
+    return verdicts
 
 
 class Bf16x6(DenseKernel[Config]):
@@ -101,11 +137,13 @@ class Bf16x6(DenseKernel[Config]):
 
     def valid(self, problem: Problem, hardware: Hardware) -> Iterator[Config]:
         """Each tile, and the splits of K that just fill one to four waves."""
+        plain = simt_cycles(problem, hardware, Simt().choose(problem, hardware))
         for tile in self.tiles(problem, hardware):
             tiles = problem.visited_tiles(tile.block_m, tile.block_n)
             most = min(problem.k // (_FEWEST_K_TILES * BLOCK_K), _MOST_SPLITS)
             for splits in sorted({max(min(waves * hardware.multiprocessors // tiles, most), 1) for waves in range(5)}):
-                yield replace(tile, splits=splits)
+                config = replace(tile, splits=splits)
+                yield replace(config, screened=self.cycles(problem, hardware, config) > _MOST_UNSCREENED * plain)
 
     def cycles(self, problem: Problem, hardware: Hardware, config: Config) -> float:
         """The time, beside that of `simt_cycles`. It was fitted on an H200."""
@@ -115,7 +153,8 @@ class Bf16x6(DenseKernel[Config]):
         mainloop = ceil_div(problem.k, BLOCK_K * config.splits) * self.k_tile_cycles(hardware, config)
         epilogue = 0.4 * config.block_m * config.block_n
         reduction = 2600 + config.splits * problem.batch * problem.m * problem.n / 285
-        return 5000 + waves * (mainloop + epilogue) + reduction * (config.splits > 1)
+        screen = 4000 + problem.batch * (problem.m + problem.n) * problem.k / 500
+        return 5000 + waves * (mainloop + epilogue) + reduction * (config.splits > 1) + screen * config.screened
 
     @abstractmethod
     def tiles(self, problem: Problem, hardware: Hardware) -> list[Config]:
@@ -139,20 +178,19 @@ class Bf16x6(DenseKernel[Config]):
         matrices, m, n = operands.output.result.shape
         strips = program.scratch((matrices, ceil_div(m, STRIP_M), ceil_div(n, STRIP_N)), UINT8)
         flags = Flags(strips=strips.tensor(), lower=variant.triangle is not None)
-        self.multiply_planes(
-            program, replace(variant, epilogue=variant.epilogue.narrowed(2)), operands, schedule, flags
-        )
+        verdicts = _launch_screen(program, operands) if variant.config.screened else 0
+        fast = replace(variant, config=replace(variant.config, screened=False), epilogue=variant.epilogue.narrowed(2))
+        self.multiply_planes(program, fast, operands, schedule, flags=flags, verdicts=verdicts)
 
         # The plain kernel has tiles of its own, over the same splits of K.
-        few = matrices * m * n < 1.5 * program.hardware.multiprocessors * _LARGE_REDO.block_m * _LARGE_REDO.block_n
-        redo = _SMALL_REDO if few else _LARGE_REDO
-        launch_redo(program, redo, variant.epilogue, operands, flags, schedule.k_tiles_per_split * BLOCK_K)
+        redo = _redo_tile(matrices * m * n, program.hardware, variant.config)
+        launch_redo(program, redo, variant.epilogue, operands, flags, schedule.k_tiles_per_split * BLOCK_K, verdicts)
 
     @abstractmethod
     def multiply_planes(
-        self, program: Program, variant: Variant[Config], operands: Operands, schedule: SchedulerParams, flags: Flags
+        self, program: Program, variant: Variant[Config], operands: Operands, schedule: SchedulerParams, **guards: Any
     ) -> None:
-        """Record the fast kernel's launch."""
+        """Record the fast kernel's launch. `guards` are its last arguments."""
 
 
 _WGMMA_CYCLES = {(256, 128): (2600, 4050), (128, 128): (1750, 2450), (128, 64): (1250, 1700)}
@@ -189,7 +227,7 @@ class Bf16x6Wgmma(Bf16x6[Bf16x6WgmmaConfig]):
         variant: Variant[Bf16x6WgmmaConfig],
         operands: Operands,
         schedule: SchedulerParams,
-        flags: Flags,
+        **guards: Any,
     ) -> None:
         config, (a, b, output) = variant.config, operands
         arguments = Arguments(
@@ -197,7 +235,7 @@ class Bf16x6Wgmma(Bf16x6[Bf16x6WgmmaConfig]):
             b=_mapped(b, config.block_n),
             out=output.params,
             schedule=schedule,
-            flags=flags,
+            **guards,
         )
         grid = min(schedule.tiles, program.hardware.multiprocessors)
         program.launch(
@@ -238,11 +276,9 @@ class Bf16x6Mma(Bf16x6[Bf16x6MmaConfig]):
         variant: Variant[Bf16x6MmaConfig],
         operands: Operands,
         schedule: SchedulerParams,
-        flags: Flags,
+        **guards: Any,
     ) -> None:
         config, (a, b, output) = variant.config, operands
-        arguments = Arguments(
-            a=a.tensor(), b=b.tensor(), out=output.params, schedule=schedule, k=a.shape[2], flags=flags
-        )
+        arguments = Arguments(a=a.tensor(), b=b.tensor(), out=output.params, schedule=schedule, k=a.shape[2], **guards)
         shared = config.layout(variant.a_transposed, variant.b_transposed).nbytes
         program.launch(_GEMM_BF16X6_MMA, variant, arguments, grid=schedule.tiles, block=config.threads, shared=shared)

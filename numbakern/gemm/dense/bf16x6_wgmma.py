@@ -22,7 +22,8 @@ from numba import cuda
 
 from numbakern.base.dtypes import BFLOAT16, FLOAT32
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, u32, unrolled
-from numbakern.gemm.dense.bf16x6_guards import GuardedEpilogue, Range
+from numbakern.compiler.parameters import Address
+from numbakern.gemm.dense.bf16x6_guards import GuardedEpilogue, Range, is_screened_out
 from numbakern.gemm.dense.bf16x6_params import BLOCK_K, PLANE_STAGES, Bf16x6WgmmaConfig, Flags, MappedOperand
 from numbakern.gemm.dense.params import Variant
 from numbakern.gemm.params import EpilogueParams, SchedulerParams
@@ -64,7 +65,12 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
 
     @cuda.jit(launch_bounds=(config.threads, 1))
     def gemm_bf16x6_wgmma(
-        a: MappedOperand, b: MappedOperand, out: EpilogueParams, schedule: SchedulerParams, flags: Flags
+        a: MappedOperand,
+        b: MappedOperand,
+        out: EpilogueParams,
+        schedule: SchedulerParams,
+        flags: Flags,
+        verdicts: Address,
     ) -> None:
         # Prefetch the tensor maps and initialise the barriers, while the previous launch is still running
         if cuda.threadIdx.x == _CONSUMERS * WARPGROUP:
@@ -76,6 +82,8 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
                 mbarrier.init(b_planes.empty_barrier(stage), 4 * _CONSUMERS)
         cuda.syncthreads()
         sync.griddepcontrol_wait()
+        if is_screened_out(verdicts):
+            return
 
         # Specialize the warpgroups
         group = warpgroup()

@@ -58,7 +58,7 @@ def build(config: EpilogueConfig) -> Any:
             words[plane] = _WORD.read(at(residues, batch, plane, row) + column)
         _EXPONENTS.load(exponents, at(b.exponent, batch, column))
         row_exponent = _EXPONENTS.read(at(a.exponent, batch, row))
-        if is_flagged(flags, out, batch, row, column):
+        if is_flagged(flags, out, batch, row, column, False):
             return
 
         # Reconstruct, apply the epilogue and store

@@ -14,8 +14,8 @@ from numba import cuda
 
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, Static, at, device, i32, i64, part, registers, u32, unrolled
-from numbakern.compiler.parameters import I32, Tensor3
-from numbakern.gemm.dense.bf16x6_guards import is_flagged
+from numbakern.compiler.parameters import I32, Address, Tensor3
+from numbakern.gemm.dense.bf16x6_guards import is_flagged, is_screened_out
 from numbakern.gemm.dense.bf16x6_params import STRIP_M, STRIP_N, Flags
 from numbakern.gemm.dense.params import SIMT_PADDING, SimtConfig, Variant
 from numbakern.gemm.epilogue import Epilogue
@@ -36,7 +36,7 @@ def build(variant: Variant[SimtConfig]) -> Any:
 
     @cuda.jit(launch_bounds=(variant.config.threads, variant.config.blocks_per_sm))
     def gemm_simt(a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: SchedulerParams, k: I32) -> None:
-        multiply(a, b, out, work_tile(schedule, cuda.blockIdx.x), k, None)
+        multiply(a, b, out, work_tile(schedule, cuda.blockIdx.x), k, None, 0)
 
     return gemm_simt
 
@@ -49,15 +49,15 @@ def build_redo(variant: Variant[SimtConfig]) -> Any:
 
     @cuda.jit(launch_bounds=(config.threads, config.blocks_per_sm))
     def gemm_simt_redo(
-        a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: SchedulerParams, k: I32, flags: Flags
+        a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: SchedulerParams, k: I32, flags: Flags, verdicts: Address
     ) -> None:
         tile = work_tile(schedule, cuda.blockIdx.x)
         if epilogue.is_cancelled(out):
             return
         i, j = divide(lane() & strips_m * strips_n - 1, strips_n)
         row, column = tile.tile_m * block_m + i * STRIP_M, tile.tile_n * block_n + j * STRIP_N
-        if vote_any(is_flagged(flags, out, tile.out_batch, row, column)):
-            multiply(a, b, out, tile, k, flags)
+        if vote_any(is_flagged(flags, out, tile.out_batch, row, column, is_screened_out(verdicts))):
+            multiply(a, b, out, tile, k, flags, verdicts)
 
     return gemm_simt_redo
 
@@ -73,7 +73,9 @@ def _tile_multiplier(variant: Variant[SimtConfig], only_flagged: bool) -> Any:
     B = Operand(variant.dtype, accumulator, block_n, block_k, variant.b_transposed, config.threads, width)
 
     @device
-    def multiply(a: Tensor3, b: Tensor3, out: EpilogueParams, tile: WorkTile, k: int, flags: Any) -> None:
+    def multiply(
+        a: Tensor3, b: Tensor3, out: EpilogueParams, tile: WorkTile, k: int, flags: Any, verdicts: int
+    ) -> None:
         m0, n0 = i32(tile.tile_m * block_m), i32(tile.tile_n * block_n)
         warp_i, warp_j = divide(cuda.threadIdx.x >> 5, warps_n)
         thread_m0 = warp_i * thread_m * LANES_M + VECTOR * ((lane() & 1) + (lane() >> 4 << 1))
@@ -121,12 +123,13 @@ def _tile_multiplier(variant: Variant[SimtConfig], only_flagged: bool) -> Any:
                         acc[i * thread_n + j] += a_frag[this * thread_m + i] * b_frag[this * thread_n + j]
 
         # Epilogue, a row at a time
+        screened_out = is_screened_out(verdicts) if only_flagged else False
         for i in unrolled(thread_m):
             row, values = m0 + thread_m0 + i // VECTOR * VECTOR * LANES_M + i % VECTOR, part(acc, i * thread_n)
             column = n0 + thread_n0
             if only_flagged:
                 for j in unrolled(thread_n // strip_values):
-                    if is_flagged(flags, out, tile.out_batch, row, column + j * STRIP_N):
+                    if is_flagged(flags, out, tile.out_batch, row, column + j * STRIP_N, screened_out):
                         store(part(values, strip_values * j), strip_values, out, tile, row, column + j * STRIP_N)
             else:
                 store(values, thread_n, out, tile, row, column)

@@ -153,6 +153,23 @@ def test_harmless_tiny_values_and_zeros_stay_on_the_tensor_cores(backend, rng, c
         assert (want[strip] != plain_loop(a[strip], b)).mean() > 0.3
 
 
+@both_kernels
+@pytest.mark.parametrize("extreme", [1e-20, -1e20, np.nan])
+def test_the_screen_leaves_a_product_with_an_extreme_operand_to_the_plain_kernel(backend, rng, config, extreme):
+    """The last element of either operand is enough, and zeros are not."""
+    a, b = data(rng, "normal", 20, 132, 70)
+    a[3] = 0
+    with forced(config):
+        unscreened = nk.matmul(a, b)
+    with forced(replace(config, screened=True)):
+        np.testing.assert_array_equal(nk.matmul(a, b), unscreened)
+        for side in range(2):
+            pair = [a.copy(), b.copy()]
+            pair[side][-1, -1] = extreme
+            with guarded((20, 132), F32) as out:
+                np.testing.assert_array_equal(nk.asnumpy(nk.matmul(*pair, out=out)), plain_loop(*pair))
+
+
 @pytest.mark.parametrize("config", [WGMMA, pytest.param(MMA, marks=exhaustive)], ids=["wgmma", "mma"])
 @pytest.mark.parametrize("splits", [1, 2])
 def test_the_epilogue_is_applied_once_whichever_kernel_stores(backend, rng, config, splits):
