@@ -5,8 +5,9 @@ An `Output` holds a call's views. From it come the `EpilogueConfig` that a kerne
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -192,8 +193,19 @@ class Output(NamedTuple):
 
     def transposed(self) -> "Output":
         """The output of the transposed product."""
-        result, bias, residual = (view and view.mT for view in (self.result, self.bias, self.residual))
-        return self._replace(result=result, bias=bias, residual=residual)  # type: ignore[arg-type]
+        return self._mapped(lambda view: view.mT)
+
+    def part(self, key: tuple[Any, ...]) -> "Output":
+        return self._mapped(lambda view: view[key])
+
+    def _mapped(self, change: Callable[[View], View]) -> "Output":
+        bias, residual = (view and change(view) for view in (self.bias, self.residual))
+        return self._replace(result=change(self.result), bias=bias, residual=residual)
+
+
+def are_uniform(*terms: View | None) -> bool:
+    """Whether each of an epilogue's terms has one value for a whole matrix, so that a symmetric product stays so."""
+    return all(view is None or math.prod(view.distinct().shape[-2:]) == 1 for view in terms)
 
 
 def check_term(name: str, term: View | None, shape: tuple[int, ...], accumulator: DType) -> None:

@@ -40,7 +40,6 @@ def build(config: EpilogueConfig, lower: bool = False) -> Any:
             vector.load(partial, address + split * batches * partials.strides[0])
             for i in unrolled(width):
                 acc[i] += partial[i]
-        epilogue.apply(acc, out, batch, row, index * width)
-        epilogue.store(acc, out, batch, row, index * width)
+        epilogue.finish(acc, out, batch, row, index * width)
 
     return split_k_reduce

@@ -35,6 +35,12 @@ def quad_lane() -> int:
 
 
 @device
+def quad_leader() -> int:
+    """`4 g`, the first lane of a thread's quad."""
+    return lane() & -4
+
+
+@device
 def fragment_column() -> int:
     """`2 t`, the first of a thread's columns."""
     return 2 * (lane() & 3)

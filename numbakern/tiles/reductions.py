@@ -17,15 +17,36 @@ larger = device(lambda first, second: first if first > second or first != first 
 
 
 @dataclass(frozen=True)
-class Reduction(Static):
-    """A reduction over groups of `threads` consecutive threads, a power of two. Each gets its group's result.
-
-    `dtype` has at least 4 bytes, and `combine` is a commutative device function. Whole warps must take part. With
-    more than 32 `threads` the whole block must, and it needs `dtype.itemsize` bytes of shared memory for each warp.
-    """
+class Butterfly(Static):
+    """What the all-reduces share. `dtype` has 4, 8 or 16 bytes, and `combine` is a commutative device function."""
 
     combine: Callable[[Any, Any], Any]
     dtype: DType
+
+    @device
+    def _exchange(self, acc: Registers, lane_mask: int) -> None:
+        """One round: combine `acc[0]` with that of lane `lane ^ lane_mask`."""
+        received = registers(1, self._shared.value)
+        self._shfl_xor(received, acc, lane_mask)
+        acc[0] = self.combine(acc[0], received[0])
+
+    @property
+    def _shared(self) -> Elements:
+        return Elements(self.dtype, 1, "shared")
+
+    @property
+    def _shfl_xor(self) -> Callable[[Registers, Registers, int], None]:
+        return shfl("bfly", self.dtype.itemsize // 4)
+
+
+@dataclass(frozen=True)
+class Reduction(Butterfly):
+    """A reduction over groups of `threads` consecutive threads, a power of two. Each gets its group's result.
+
+    Whole warps must take part. With more than 32 `threads` the whole block must, and it needs `dtype.itemsize` bytes of
+    shared memory for each warp.
+    """
+
     threads: int = LANES
 
     @device
@@ -47,20 +68,11 @@ class Reduction(Static):
 
     @device
     def _butterfly(self, value: Any, rounds: int) -> Any:
-        acc, received = registers(1, self._shared.value), registers(1, self._shared.value)
+        acc = registers(1, self._shared.value)
         acc[0] = value
         for i in unrolled(rounds):
-            self._shfl_xor(received, acc, 1 << i)
-            acc[0] = self.combine(acc[0], received[0])
+            self._exchange(acc, 1 << i)
         return acc[0]
-
-    @property
-    def _shared(self) -> Elements:
-        return Elements(self.dtype, 1, "shared")
-
-    @property
-    def _shfl_xor(self) -> Callable[[Registers, Registers, int], None]:
-        return shfl("bfly", self.dtype.itemsize // 4)
 
     @property
     def _warp_rounds(self) -> int:

@@ -5,17 +5,17 @@ Up to 32 groups may be interleaved: consecutive lanes then belong to consecutive
 where the rows are really neighbouring columns.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from numba import cuda
 
-from numbakern.base.dtypes import INT32, DType
-from numbakern.compiler.language import Registers, Static, device, i32, registers, shared_memory, unrolled
+from numbakern.base.dtypes import INT32
+from numbakern.compiler.language import device, i32, registers, shared_memory, unrolled
 from numbakern.ptx.warp import LANES, lane, shfl
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.group_shape import PARTIAL_BYTES, ThreadGroups
+from numbakern.tiles.reductions import Butterfly
 
 LANE_BITS = 5
 
@@ -40,15 +40,11 @@ def _low_bits(value: int, bits: int) -> int:
 
 
 @dataclass(frozen=True)
-class GroupReduce(Static):
+class GroupReduce(Butterfly):
     """A deterministic all-reduce: a butterfly of shuffles in each warp, and another over the warps' partial results.
 
-    `dtype` has 4, 8 or 16 bytes, and `combine` is a commutative device function. The whole block must take part.
-    The partial results lie at the start of shared memory.
+    The whole block must take part. The partial results lie at the start of shared memory.
     """
-
-    combine: Callable[[Any, Any], Any]
-    dtype: DType
 
     @device
     def all_reduce(self, groups: ThreadGroups, value: Any, identity: Any, phase: int) -> Any:
@@ -77,27 +73,17 @@ class GroupReduce(Static):
     @device
     def _butterfly(self, value: Any, lane_masks: int) -> Any:
         """Each set bit of `lane_masks` is the mask of one `shfl.bfly`."""
-        acc, received = registers(1, self._shared.value), registers(1, self._shared.value)
+        acc = registers(1, self._shared.value)
         acc[0] = value
         if lane_masks == LANES - 1:
             for i in unrolled(LANE_BITS):
-                self._shfl_xor(received, acc, 1 << i)
-                acc[0] = self.combine(acc[0], received[0])
+                self._exchange(acc, 1 << i)
         else:
             remaining = i32(lane_masks)
             while remaining:
-                self._shfl_xor(received, acc, remaining & -remaining)
-                acc[0] = self.combine(acc[0], received[0])
+                self._exchange(acc, remaining & -remaining)
                 remaining = i32(remaining & remaining - 1)
         return acc[0]
-
-    @property
-    def _shared(self) -> Elements:
-        return Elements(self.dtype, 1, "shared")
-
-    @property
-    def _shfl_xor(self) -> Callable[[Registers, Registers, int], None]:
-        return shfl("bfly", self.dtype.itemsize // 4)
 
 
 _counts = Elements(INT32, 1, "shared")

@@ -8,14 +8,20 @@ With S a sum of magnitudes that takes in all the operands of a strip, an element
 
 So tiny operands cost nothing while the results stay well above them. A strip with an element in doubt is flagged and
 is not stored, and `simt.build_redo` then computes it and applies its epilogue.
+
+A small product cannot afford both kernels, so a *screen* runs first. If it finds an element that is neither 0 nor from
+2⁻⁴⁸ to 2⁴⁸ in magnitude, the bf16x6 kernel exits at once, and the plain one computes everything. If it finds none, no
+product comes near overflow or underflow.
 """
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numba import cuda
 
-from numbakern.base.dtypes import FLOAT32, UINT8, UINT32
+from numbakern.base.dtypes import FLOAT32, INT32, UINT8, UINT32
 from numbakern.compiler.language import (
     Registers,
     Static,
@@ -23,21 +29,34 @@ from numbakern.compiler.language import (
     device,
     f32,
     i32,
+    i64,
     part,
     registers,
     reinterpret,
     u32,
     unrolled,
 )
-from numbakern.gemm.dense.bf16x6_params import BLOCK_K, RANGE_BYTES, STRIP_M, STRIP_N, Flags
+from numbakern.compiler.parameters import Address
+from numbakern.gemm.dense.bf16x6_plans import (
+    BLOCK_K,
+    RANGE_BYTES,
+    SCREEN_BLOCKS,
+    SCREEN_LAYOUT,
+    SCREEN_THREADS,
+    STRIP_M,
+    STRIP_N,
+    Flags,
+    ScreenedOperand,
+)
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueConfig, EpilogueParams
 from numbakern.gemm.scheduler import WorkTile
-from numbakern.ptx.arithmetic import divide, minimum, opaque
+from numbakern.ptx.arithmetic import divide, divide_wide, minimum, opaque
 from numbakern.ptx.warp import LANES, lane, uniform, vote_any
 from numbakern.tiles.accumulator import Accumulator, fragment_column
 from numbakern.tiles.elements import Elements
-from numbakern.tiles.reductions import Reduction, add
+from numbakern.tiles.reductions import Reduction, add, larger
+from numbakern.tiles.shared import SharedMemory
 from numbakern.tiles.split import TINY
 
 _TINY_KEY = 2 * int(np.float32(TINY).view(np.uint32)) - 1
@@ -172,3 +191,39 @@ def is_flagged(flags: Flags, out: EpilogueParams, batch: int, row: int, column: 
     """Whether the plain kernel must compute an element. Strips that lie wholly above a diagonal are mirrored later."""
     wanted = row < out.m and column < out.n and (not flags.lower or column & -STRIP_N <= row)
     return wanted and (screened_out or _FLAG.read(flag_address(flags, batch, row, column)) != 0)
+
+
+_LOADS, _STRIDE = 2, SCREEN_BLOCKS * SCREEN_THREADS
+_LEAST_BITS, _MOST_BITS = 127 - 48 << 23, 127 + 48 << 23
+_vector, _block_any = Elements(UINT32, 4), Reduction(larger, INT32, SCREEN_THREADS)
+
+
+def build_screen(config: None) -> Any:
+    """The blocks stride over the vectors of A and B, which also brings them into L2."""
+    smem = SharedMemory(SCREEN_LAYOUT)
+
+    @cuda.jit(launch_bounds=SCREEN_THREADS)
+    def gemm_bf16x6_screen(verdicts: Address, a: ScreenedOperand, b: ScreenedOperand) -> None:
+        words, extreme = registers(8 * _LOADS, u32), False
+        index = i64(cuda.blockIdx.x * SCREEN_THREADS + cuda.threadIdx.x)
+        while index < max(a.vectors, b.vectors):
+            for i in unrolled(_LOADS):
+                _vector.fetch(part(words, 8 * i), _vector_address(a, index + i * _STRIDE))
+                _vector.fetch(part(words, 8 * i + 4), _vector_address(b, index + i * _STRIDE))
+            for i in unrolled(8 * _LOADS):
+                bits = i32(words[i] & 0x7FFFFFFF)
+                extreme |= (bits > _MOST_BITS) | ((bits < _LEAST_BITS) & (bits > 0))
+            index += _LOADS * _STRIDE
+        verdict = _block_any.in_block(i32(extreme), smem.votes())
+        if cuda.threadIdx.x == 0:
+            _FLAG.write(verdicts + cuda.blockIdx.x, verdict)
+
+    return gemm_bf16x6_screen
+
+
+@device
+def _vector_address(operand: ScreenedOperand, index: int) -> int:
+    """Past the end it is that of the last vector."""
+    rest, vector = divide_wide(min(index, operand.vectors - 1), operand.row_vectors)
+    batch, row = divide_wide(rest, operand.rows)
+    return at(operand.tensor, batch, row) + vector * _vector.nbytes

@@ -21,8 +21,8 @@ from numbakern.base.dtypes import BFLOAT16, FLOAT32
 from numbakern.compiler.language import Registers, Static, at, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Address, Tensor3
 from numbakern.gemm.dense.bf16x6_guards import GuardedEpilogue, Range, is_screened_out
-from numbakern.gemm.dense.bf16x6_params import BLOCK_K, Bf16x6MmaConfig, Flags
-from numbakern.gemm.dense.params import Variant
+from numbakern.gemm.dense.bf16x6_plans import BLOCK_K, Bf16x6MmaConfig, Flags
+from numbakern.gemm.dense.plans import Variant
 from numbakern.gemm.params import EpilogueParams, SchedulerParams
 from numbakern.gemm.scheduler import tile_scheduler
 from numbakern.ptx.arithmetic import divide

@@ -1,48 +1,144 @@
-"""For the two bf16x6 kernels: the problems that they take, their configs, and their launches."""
+"""For the two bf16x6 kernels: their configs and structs, the problems that they take, and their launches."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from numbakern.base.dtypes import FLOAT32, UINT8
-from numbakern.base.hardware import Hardware
+from numbakern.base.hardware import H100, Hardware
 from numbakern.base.integers import ceil_div
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.precision import planes_for
+from numbakern.base.shared_layout import Repeated, SharedLayout, padded_pitch, pipeline_barriers
 from numbakern.call.program import Program
 from numbakern.call.view import View
-from numbakern.compiler.parameters import Arguments
-from numbakern.gemm.dense.bf16x6_params import (
-    BLOCK_K,
-    SCREEN_BLOCKS,
-    SCREEN_LAYOUT,
-    SCREEN_THREADS,
-    STRIP_M,
-    STRIP_N,
-    Bf16x6MmaConfig,
-    Bf16x6WgmmaConfig,
-    Flags,
-    MappedOperand,
-    ScreenedOperand,
+from numbakern.compiler.parameters import I32, I64, Arguments, Tensor2, Tensor3
+from numbakern.gemm.dense.plans import (
+    DenseKernel,
+    Gemm,
+    Operands,
+    Problem,
+    Simt,
+    SimtConfig,
+    Variant,
+    is_transposed,
+    tma_operand,
+    vectorized,
 )
-from numbakern.gemm.dense.cost_model import simt_cycles
-from numbakern.gemm.dense.params import Operands, Problem, SimtConfig, Variant
-from numbakern.gemm.dense.plans import DenseKernel, Simt, is_transposed, tma_operand, vectorized
 from numbakern.gemm.params import EpilogueConfig, SchedulerParams
 
 if TYPE_CHECKING:
+    import numbakern.gemm.dense.bf16x6_guards
     import numbakern.gemm.dense.bf16x6_mma
-    import numbakern.gemm.dense.bf16x6_screen
     import numbakern.gemm.dense.bf16x6_wgmma
     import numbakern.gemm.dense.simt
 
-Config = TypeVar("Config", Bf16x6WgmmaConfig, Bf16x6MmaConfig)
 
 _GEMM_BF16X6_WGMMA = KernelRef("gemm_bf16x6_wgmma", lambda: numbakern.gemm.dense.bf16x6_wgmma.build)
 _GEMM_BF16X6_MMA = KernelRef("gemm_bf16x6_mma", lambda: numbakern.gemm.dense.bf16x6_mma.build)
-_GEMM_BF16X6_SCREEN = KernelRef("gemm_bf16x6_screen", lambda: numbakern.gemm.dense.bf16x6_screen.build)
+_GEMM_BF16X6_SCREEN = KernelRef("gemm_bf16x6_screen", lambda: numbakern.gemm.dense.bf16x6_guards.build_screen)
 _GEMM_SIMT_REDO = KernelRef("gemm_simt_redo", lambda: numbakern.gemm.dense.simt.build_redo)
+
+
+BLOCK_K = 32
+"""The K of a K tile, and of each partial sum that is promoted."""
+STRIP_M, STRIP_N = 16, 64
+"""A strip is the part of the result that one flag hands to the plain kernel."""
+RANGE_BYTES = 8
+"""The size of one thread's `Range` in shared memory."""
+PLANE_STAGES = 2
+"""The stages of B's planes in the Hopper kernel."""
+
+SCREEN_BLOCKS, SCREEN_THREADS = 128, 1024
+SCREEN_LAYOUT = SharedLayout(votes=4 * SCREEN_THREADS // 32)
+
+_MOST_STAGES = 8
+
+
+class ScreenedOperand(NamedTuple):
+    """A or B in its memory order, as matrices of `rows` by `row_vectors` vectors of 16 bytes."""
+
+    tensor: Tensor2
+    rows: I32
+    row_vectors: I32
+    vectors: I64
+
+
+class Flags(NamedTuple):
+    """One byte for each strip of each matrix, which is 1 if the plain kernel must compute that strip."""
+
+    strips: Tensor3
+    lower: I32
+    """It is 1 for a symmetric product, whose flags above the diagonal may not have been written."""
+
+
+@dataclass(frozen=True)
+class Bf16x6WgmmaConfig:
+    block_m: int
+    block_n: int
+    planes: int = 3
+    """Three planes make six products, and two make three."""
+    splits: int = 1
+    screened: bool = False
+    """Whether the screen of bf16x6_guards.py runs first."""
+    block_k: ClassVar[int] = BLOCK_K
+
+    @property
+    def threads(self) -> int:
+        return 384
+
+    @property
+    def stages(self) -> int:
+        """The stages of float32 tiles."""
+        room = H100.shared_per_block - self._layout(0).nbytes
+        return min(room // ((self.block_m + self.block_n) * BLOCK_K * 4), _MOST_STAGES)
+
+    @property
+    def layout(self) -> SharedLayout:
+        return self._layout(self.stages)
+
+    def _layout(self, stages: int) -> SharedLayout:
+        return SharedLayout(
+            stage=Repeated(stages, a=self.block_m * BLOCK_K * 4, b=self.block_n * BLOCK_K * 4),
+            b_planes=Repeated(PLANE_STAGES, self.planes * self.block_n * BLOCK_K * 2),
+            b_ranges=Repeated(PLANE_STAGES, 128 * RANGE_BYTES),
+            barriers=pipeline_barriers(_MOST_STAGES),
+            plane_barriers=pipeline_barriers(PLANE_STAGES),
+        )
+
+
+@dataclass(frozen=True)
+class Bf16x6MmaConfig:
+    block_m: int
+    block_n: int
+    warps_m: int
+    warps_n: int
+    planes: int = 3
+    """Three planes make six products, and two make three."""
+    splits: int = 1
+    screened: bool = False
+    """Whether the screen of bf16x6_guards.py runs first."""
+    block_k: ClassVar[int] = BLOCK_K
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_m * self.warps_n
+
+    def layout(self, a_transposed: bool, b_transposed: bool) -> SharedLayout:
+        a, b = (
+            BLOCK_K * padded_pitch(block_mn, 2) if transposed else block_mn * padded_pitch(BLOCK_K, 2)
+            for block_mn, transposed in ((self.block_m, a_transposed), (self.block_n, b_transposed))
+        )
+        return SharedLayout(
+            stage=Repeated(2, a=self.planes * a, b=self.planes * b),
+            a_floats=self.block_m * BLOCK_K * 4,
+            b_floats=self.block_n * BLOCK_K * 4,
+            ranges=self.threads * RANGE_BYTES,
+        )
+
+
+Config = TypeVar("Config", Bf16x6WgmmaConfig, Bf16x6MmaConfig)
 
 _LARGE_REDO, _SMALL_REDO = SimtConfig(128, 128, 8, 8, 16), SimtConfig(64, 128, 8, 8, 8, 3)
 _SHORTEST_K = 128
@@ -76,16 +172,12 @@ def launch_redo(
         k_tiles=ceil_div(k, tile.block_k),
         k_tiles_per_split=ceil_div(split_k, tile.block_k),
     )
-    program.launch(
-        _GEMM_SIMT_REDO,
-        Variant(tile, a.dtype, is_transposed(a), is_transposed(b), epilogue),
-        Arguments(
-            a=a.tensor(), b=b.tensor(), out=output.params, schedule=schedule, k=k, flags=flags, verdicts=verdicts
-        ),
-        grid=schedule.tiles,
-        block=tile.threads,
-        shared=tile.layout(a.dtype).nbytes,
-    )
+    gemm = Gemm(program, Variant(tile, a.dtype, is_transposed(a), is_transposed(b), epilogue), operands, schedule)
+    gemm.launch(_GEMM_SIMT_REDO, tile.layout(a.dtype), flags=flags, verdicts=verdicts)
+
+
+def _plain_cycles(problem: Problem, hardware: Hardware) -> float:
+    return Simt().cycles(problem, hardware, Simt().choose(problem, hardware))
 
 
 def _redo_tile(elements: int, hardware: Hardware, config: Any) -> SimtConfig:
@@ -111,8 +203,6 @@ def _launch_screen(program: Program, operands: Operands) -> Any:
 class Bf16x6(DenseKernel[Config]):
     """The fast kernel flags the strips that it cannot vouch for, and a launch of the plain one then computes those."""
 
-    triangular = True
-
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if problem.dtype != FLOAT32 or problem.epilogue.scaling is not None:
             return "it takes float32"
@@ -123,13 +213,10 @@ class Bf16x6(DenseKernel[Config]):
             return "one tf32 product is quicker"
         if problem.k < _SHORTEST_K or problem.batch * problem.m * problem.n * problem.k < _FEWEST_PRODUCTS:
             return f"it is for large products, with K from {_SHORTEST_K}"
-        plain = simt_cycles(problem, hardware, Simt().choose(problem, hardware))
+        plain = _plain_cycles(problem, hardware)
         if plain < self.cycles(problem, hardware, self.choose(problem, hardware)):
             return "plain float32 is quicker"
         return None
-
-    def choose(self, problem: Problem, hardware: Hardware) -> Config:
-        return min(self.valid(problem, hardware), key=lambda config: self.cycles(problem, hardware, config))
 
     def candidates(self, problem: Problem, hardware: Hardware) -> list[Config]:
         ranked = sorted(self.valid(problem, hardware), key=lambda config: self.cycles(problem, hardware, config))
@@ -137,7 +224,7 @@ class Bf16x6(DenseKernel[Config]):
 
     def valid(self, problem: Problem, hardware: Hardware) -> Iterator[Config]:
         """Each tile, and the splits of K that just fill one to four waves."""
-        plain = simt_cycles(problem, hardware, Simt().choose(problem, hardware))
+        plain = _plain_cycles(problem, hardware)
         for tile in self.tiles(problem, hardware):
             tiles = problem.visited_tiles(tile.block_m, tile.block_n)
             most = min(problem.k // (_FEWEST_K_TILES * BLOCK_K), _MOST_SPLITS)
@@ -146,7 +233,7 @@ class Bf16x6(DenseKernel[Config]):
                 yield replace(config, screened=self.cycles(problem, hardware, config) > _MOST_UNSCREENED * plain)
 
     def cycles(self, problem: Problem, hardware: Hardware, config: Config) -> float:
-        """The time, beside that of `simt_cycles`. It was fitted on an H200."""
+        """The time, beside that of `Simt.cycles`. It was fitted on an H200."""
         waves = ceil_div(
             problem.visited_tiles(config.block_m, config.block_n) * config.splits, hardware.multiprocessors
         )
@@ -164,32 +251,20 @@ class Bf16x6(DenseKernel[Config]):
     def k_tile_cycles(self, hardware: Hardware, config: Config) -> float:
         """The time that a multiprocessor spends on one K tile."""
 
-    def tile_shape(self, problem: Problem, config: Config) -> tuple[int, int, int]:
-        return config.block_m, config.block_n, BLOCK_K
-
-    def multiply(
-        self,
-        program: Program,
-        problem: Problem,
-        variant: Variant[Config],
-        operands: Operands,
-        schedule: SchedulerParams,
-    ) -> None:
-        matrices, m, n = operands.output.result.shape
+    def multiply(self, problem: Problem, gemm: Gemm[Config]) -> None:
+        program, variant, (matrices, m, n) = gemm.program, gemm.variant, gemm.operands.output.result.shape
         strips = program.scratch((matrices, ceil_div(m, STRIP_M), ceil_div(n, STRIP_N)), UINT8)
         flags = Flags(strips=strips.tensor(), lower=variant.triangle is not None)
-        verdicts = _launch_screen(program, operands) if variant.config.screened else 0
-        fast = replace(variant, config=replace(variant.config, screened=False), epilogue=variant.epilogue.narrowed(2))
-        self.multiply_planes(program, fast, operands, schedule, flags=flags, verdicts=verdicts)
+        verdicts = _launch_screen(program, gemm.operands) if variant.config.screened else 0
+        self.multiply_planes(gemm.compiled_for(2, screened=False), flags=flags, verdicts=verdicts)
 
         # The plain kernel has tiles of its own, over the same splits of K.
-        redo = _redo_tile(matrices * m * n, program.hardware, variant.config)
-        launch_redo(program, redo, variant.epilogue, operands, flags, schedule.k_tiles_per_split * BLOCK_K, verdicts)
+        tile = _redo_tile(matrices * m * n, program.hardware, variant.config)
+        split_k = gemm.schedule.k_tiles_per_split * BLOCK_K
+        launch_redo(program, tile, variant.epilogue, gemm.operands, flags, split_k, verdicts)
 
     @abstractmethod
-    def multiply_planes(
-        self, program: Program, variant: Variant[Config], operands: Operands, schedule: SchedulerParams, **guards: Any
-    ) -> None:
+    def multiply_planes(self, gemm: Gemm[Config], **guards: Any) -> None:
         """Record the fast kernel's launch. `guards` are its last arguments."""
 
 
@@ -198,11 +273,6 @@ _WGMMA_CYCLES = {(256, 128): (2600, 4050), (128, 128): (1750, 2450), (128, 64): 
 
 The narrow tile's are a tenth over, so that split-K wins their ties: it also gives a redo the blocks to fill the card.
 """
-
-
-def _mapped(view: View, block_mn: int) -> MappedOperand:
-    stored, rows = (view.mT, BLOCK_K) if is_transposed(view) else (view, block_mn)
-    return MappedOperand(map=stored.tensor_map((1, rows, BLOCK_K)), batched=view.distinct().shape[0] > 1)
 
 
 class Bf16x6Wgmma(Bf16x6[Bf16x6WgmmaConfig]):
@@ -221,26 +291,9 @@ class Bf16x6Wgmma(Bf16x6[Bf16x6WgmmaConfig]):
         view = vectorized(program, view, FLOAT32)
         return tma_operand(program, view, FLOAT32, is_transposed(view))
 
-    def multiply_planes(
-        self,
-        program: Program,
-        variant: Variant[Bf16x6WgmmaConfig],
-        operands: Operands,
-        schedule: SchedulerParams,
-        **guards: Any,
-    ) -> None:
-        config, (a, b, output) = variant.config, operands
-        arguments = Arguments(
-            a=_mapped(a, config.block_m),
-            b=_mapped(b, config.block_n),
-            out=output.params,
-            schedule=schedule,
-            **guards,
-        )
-        grid = min(schedule.tiles, program.hardware.multiprocessors)
-        program.launch(
-            _GEMM_BF16X6_WGMMA, variant, arguments, grid=grid, block=config.threads, shared=config.layout.nbytes
-        )
+    def multiply_planes(self, gemm: Gemm[Bf16x6WgmmaConfig], **guards: Any) -> None:
+        blocks = min(gemm.schedule.tiles, gemm.program.hardware.multiprocessors)
+        gemm.launch_persistent(_GEMM_BF16X6_WGMMA, blocks, (BLOCK_K, BLOCK_K), **guards)
 
 
 _MMA_TILES = (Bf16x6MmaConfig(128, 128, 4, 2), Bf16x6MmaConfig(64, 64, 4, 1))
@@ -267,18 +320,6 @@ class Bf16x6Mma(Bf16x6[Bf16x6MmaConfig]):
     def k_tile_cycles(self, hardware: Hardware, config: Bf16x6MmaConfig) -> float:
         return config.block_m * config.block_n * config.planes / 16 + 6 * (config.block_m + config.block_n)
 
-    def prepare(self, program: Program, problem: Problem, config: Bf16x6MmaConfig, view: View) -> View:
-        return vectorized(program, view, FLOAT32)
-
-    def multiply_planes(
-        self,
-        program: Program,
-        variant: Variant[Bf16x6MmaConfig],
-        operands: Operands,
-        schedule: SchedulerParams,
-        **guards: Any,
-    ) -> None:
-        config, (a, b, output) = variant.config, operands
-        arguments = Arguments(a=a.tensor(), b=b.tensor(), out=output.params, schedule=schedule, k=a.shape[2], **guards)
-        shared = config.layout(variant.a_transposed, variant.b_transposed).nbytes
-        program.launch(_GEMM_BF16X6_MMA, variant, arguments, grid=schedule.tiles, block=config.threads, shared=shared)
+    def multiply_planes(self, gemm: Gemm[Bf16x6MmaConfig], **guards: Any) -> None:
+        layout = gemm.variant.config.layout(gemm.variant.a_transposed, gemm.variant.b_transposed)
+        gemm.launch(_GEMM_BF16X6_MMA, layout, **guards)

@@ -24,8 +24,8 @@ from numbakern.base.dtypes import BFLOAT16, FLOAT32
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import Address
 from numbakern.gemm.dense.bf16x6_guards import GuardedEpilogue, Range, is_screened_out
-from numbakern.gemm.dense.bf16x6_params import BLOCK_K, PLANE_STAGES, Bf16x6WgmmaConfig, Flags, MappedOperand
-from numbakern.gemm.dense.params import Variant
+from numbakern.gemm.dense.bf16x6_plans import BLOCK_K, PLANE_STAGES, Bf16x6WgmmaConfig, Flags
+from numbakern.gemm.dense.plans import MappedOperand, Variant
 from numbakern.gemm.params import EpilogueParams, SchedulerParams
 from numbakern.gemm.scheduler import WorkTile, tile_scheduler
 from numbakern.ptx import mbarrier, sync, tma, wgmma

@@ -2,7 +2,7 @@
 
     expanded[2 r : 2 r + 2, 2 c : 2 c + 2] = [[re, im], [-im, re]],    or its transpose
 
-Each thread casts one element to complex, and stores its two rows. See complex_lowering.py.
+Each thread casts one element to complex, and stores its two rows. See lowering.py.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from numba import cuda
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import at, registers
 from numbakern.compiler.parameters import I32, I64, Tensor3
-from numbakern.gemm.dense.complex_lowering import EXPAND_THREADS, REAL
+from numbakern.gemm.dense.lowering import EXPAND_THREADS, REAL
 from numbakern.ptx.arithmetic import divide_wide
 from numbakern.tiles.elements import Elements
 

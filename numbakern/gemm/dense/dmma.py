@@ -3,31 +3,40 @@
     result[m, n] = activation(alpha * sum over k of a[m, k] * b[n, k] + bias[m, n]) + beta * residual[m, n]
 
 wgmma has no float64, so the operands pass through registers. A block takes work tiles of `block_m` by `block_n`, one
-after another, in K tiles of 32. Under Stream-K it shares up to two of them with its neighbours: see stream_k.py.
+after another, in K tiles of 32. Under Stream-K it shares up to two of them with its neighbours.
 
 - The producer is the first thread after the consumers. It loads K tiles by TMA, and runs ahead into the next work tile.
 - The consumers are a grid of `warps_m` by `warps_n` warps, which never wait for each other. Each multiplies by
   m16n8k16, loads its fragments one step ahead, and stores its own tile straight from registers.
+
+Stream-K has the hybrid schedule of Osama et al. The tiles of all but the last two waves are taken whole. The K tiles of
+the rest are divided evenly, so each block gets at least one tile's worth, and a tile is cut at most once.
+
+A block takes its range backward. It starts with the head of its last tile, and hands that accumulator to the next
+block. It ends with the tail of its first tile, which goes on from the accumulator that the block before handed over
+early on. So a block seldom waits, and the bits are those of a tile that was never cut.
+
+
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import cuda
 
 from numbakern.base.dtypes import FLOAT64
-from numbakern.compiler.language import Registers, Static, device, f64, i32, part, registers, unrolled
-from numbakern.gemm.dense.dmma_params import BLOCK_K, DmmaConfig, DmmaOperand, StreamKParams
-from numbakern.gemm.dense.params import Variant
-from numbakern.gemm.dense.stream_k import Handover, segment
+from numbakern.compiler.language import Registers, Static, at, device, f64, i32, part, registers, unrolled
+from numbakern.gemm.dense.dmma_plans import BLOCK_K, DmmaConfig, StreamKParams
+from numbakern.gemm.dense.plans import MappedOperand, Variant
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueParams, SchedulerParams
 from numbakern.gemm.scheduler import tile_scheduler
-from numbakern.ptx import mbarrier, memory, sync, tma
+from numbakern.ptx import bulk, mbarrier, memory, sync, tma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.mma import mma_sync_f64
 from numbakern.ptx.warp import LANES, lane, warp
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane
+from numbakern.tiles.elements import Elements
 from numbakern.tiles.pipeline import TmaPipeline
 from numbakern.tiles.shared import SharedMemory
 from numbakern.tiles.swizzled import SwizzledTile
@@ -36,6 +45,7 @@ _MMA_K, _A_VALUES, _B_VALUES = 16, 8, 4
 """The K of one MMA, and a lane's values of its operands."""
 
 _mma, _load_value = mma_sync_f64(_MMA_K), memory.load("shared", 8, unit=8)
+_PAIR = Elements(FLOAT64, 2, hints=memory.PAST_L1)
 _setmaxnreg_dec, _setmaxnreg_inc = sync.setmaxnreg_dec(40), sync.setmaxnreg_inc(232)
 
 
@@ -57,7 +67,7 @@ def build(variant: Variant[DmmaConfig]) -> Any:
 
     @cuda.jit(launch_bounds=(config.threads, config.blocks_per_sm))
     def gemm_dmma(
-        a: DmmaOperand, b: DmmaOperand, out: EpilogueParams, schedule: SchedulerParams, stream_k: StreamKParams
+        a: MappedOperand, b: MappedOperand, out: EpilogueParams, schedule: SchedulerParams, stream_k: StreamKParams
     ) -> None:
         # Prefetch the tensor maps and initialise the barriers, while the previous launch is still running
         is_producer = cuda.threadIdx.x == LANES * consumer_warps
@@ -82,7 +92,7 @@ def build(variant: Variant[DmmaConfig]) -> Any:
             consumer(out, schedule, stream_k)
 
     @device
-    def producer(a: DmmaOperand, b: DmmaOperand, schedule: SchedulerParams, stream_k: StreamKParams) -> None:
+    def producer(a: MappedOperand, b: MappedOperand, schedule: SchedulerParams, stream_k: StreamKParams) -> None:
         work, work_iter, k_iter = segment(schedule, stream_k, 0), i32(0), i32(0)
         while work.tile >= 0:
             tile = work_tile(schedule, work.tile)
@@ -175,6 +185,52 @@ def build(variant: Variant[DmmaConfig]) -> Any:
     return gemm_dmma
 
 
+class Segment(NamedTuple):
+    """What a block computes of one work tile."""
+
+    tile: int
+    """The index for the tile scheduler, or -1 once the block has done its work."""
+    skipped_first: int
+    skipped_last: int
+    """The K tiles that are left to the block before, and to the block after."""
+
+
+@device
+def segment(schedule: SchedulerParams, stream_k: StreamKParams, work_iter: int) -> Segment:
+    """This block's segment number `work_iter`."""
+    block, k_tiles = i32(cuda.blockIdx.x), schedule.k_tiles
+    index = i32(block + work_iter * cuda.gridDim.x)
+    if index < stream_k.whole_tiles:
+        return Segment(index, i32(0), i32(0))
+    begin = i32(block * stream_k.k_tiles_per_block + min(block, stream_k.longer_blocks))
+    end = i32(begin + stream_k.k_tiles_per_block + (block < stream_k.longer_blocks))
+    tile = i32(divide(end + k_tiles - 1, k_tiles)[0] - 1 - (work_iter - stream_k.whole_waves))
+    tile_begin, tile_end = i32(tile * k_tiles), i32((tile + 1) * k_tiles)
+    index = i32(stream_k.whole_tiles + tile if tile_end > begin else -1)
+    return Segment(index, i32(max(begin - tile_begin, 0)), i32(max(tile_end - end, 0)))
+
+
+@dataclass(frozen=True)
+class Handover(Static):
+    """A warp passes `count` float64 registers of each lane to the same warp of the next block."""
+
+    count: int
+
+    @device
+    def send(self, acc: Registers, stream_k: StreamKParams) -> None:
+        address = at(stream_k.partials, cuda.blockIdx.x, warp()) + lane() * _PAIR.nbytes
+        for i in unrolled(self.count // 2):
+            _PAIR.store(address + i * LANES * _PAIR.nbytes, part(acc, 2 * i))
+        bulk.semaphore_increment(at(stream_k.semaphores, cuda.blockIdx.x, warp()))
+
+    @device
+    def receive(self, acc: Registers, stream_k: StreamKParams) -> None:
+        bulk.semaphore_wait(at(stream_k.semaphores, cuda.blockIdx.x - 1, warp()), LANES)
+        address = at(stream_k.partials, cuda.blockIdx.x - 1, warp()) + lane() * _PAIR.nbytes
+        for i in unrolled(self.count // 2):
+            _PAIR.load(part(acc, 2 * i), address + i * LANES * _PAIR.nbytes)
+
+
 @dataclass(frozen=True)
 class Operand(Static):
     """One K tile of A or of B in shared memory.
@@ -192,7 +248,7 @@ class Operand(Static):
         return SwizzledTile(FLOAT64, *shape, 3)
 
     @device
-    def load(self, tile: int, source: DmmaOperand, full_barrier: int, batch: int, mn0: int, k_tile: int) -> None:
+    def load(self, tile: int, source: MappedOperand, full_barrier: int, batch: int, mn0: int, k_tile: int) -> None:
         row, column = (k_tile * BLOCK_K, mn0) if self.transposed else (mn0, k_tile * BLOCK_K)
         self.tile.load(tile, source.map, full_barrier, row, column, (batch * source.batched,))
 

@@ -1,26 +1,85 @@
 """The plan of the float64 kernel for Hopper: the problems that it takes, its configs, and its launch."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from numbakern.base.dtypes import FLOAT64, INT32
-from numbakern.base.hardware import Hardware
+from numbakern.base.hardware import H100, Hardware
 from numbakern.base.integers import ceil_div, round_up
 from numbakern.base.kernel_ref import KernelRef
+from numbakern.base.shared_layout import Repeated, SharedLayout, pipeline_barriers
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View, tensor_of
-from numbakern.compiler.parameters import Arguments
-from numbakern.gemm.dense.dmma_params import BLOCK_K, BOX_COLUMNS, DmmaConfig, DmmaOperand, StreamKParams
-from numbakern.gemm.dense.params import Operands, Problem, Variant
-from numbakern.gemm.dense.plans import DenseKernel, is_transposed, tma_operand
+from numbakern.compiler.parameters import I32, Tensor2
+from numbakern.gemm.dense.plans import DenseKernel, Gemm, Problem, is_transposed, tma_operand
 from numbakern.gemm.params import SchedulerParams
 
 if TYPE_CHECKING:
     import numbakern.gemm.dense.dmma
 
 _GEMM_DMMA = KernelRef("gemm_dmma", lambda: numbakern.gemm.dense.dmma.build)
+
+
+BLOCK_K, BOX_COLUMNS = 32, 16
+"""A TMA box is 128 bytes wide."""
+
+_MOST_STAGES = 12
+
+
+@dataclass(frozen=True)
+class DmmaConfig:
+    block_m: int
+    block_n: int
+    warps_m: int
+    warps_n: int
+    """The grid of consumer warps. Each takes a multiple of 16 rows by a multiple of 16 columns."""
+    blocks_per_sm: int = 1
+    splits: int = 1
+    stream_k: bool = False
+    block_k: ClassVar[int] = BLOCK_K
+
+    @property
+    def consumer_warps(self) -> int:
+        return self.warps_m * self.warps_n
+
+    @property
+    def moves_registers(self) -> bool:
+        """Whether the producer is a whole warpgroup, which gives up its registers. Otherwise it is one warp."""
+        return self.block_m * self.block_n >= 32 * 32 * self.consumer_warps
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.consumer_warps + (4 if self.moves_registers else 1))
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.block_m + self.block_n) * BLOCK_K * FLOAT64.itemsize
+
+    @property
+    def stages(self) -> int:
+        room = H100.shared_for(self.blocks_per_sm) - pipeline_barriers(_MOST_STAGES)
+        return min(room // self.stage_bytes, _MOST_STAGES)
+
+    @property
+    def layout(self) -> SharedLayout:
+        a, b = (rows * BLOCK_K * FLOAT64.itemsize for rows in (self.block_m, self.block_n))
+        return SharedLayout(stage=Repeated(self.stages, a=a, b=b), barriers=pipeline_barriers(self.stages))
+
+
+class StreamKParams(NamedTuple):
+    """See dmma.py. Without Stream-K, every tile is whole and no block has K tiles of its own."""
+
+    whole_tiles: I32
+    whole_waves: I32
+    k_tiles_per_block: I32
+    longer_blocks: I32
+    """The first blocks take one more K tile each."""
+    partials: Tensor2
+    semaphores: Tensor2
+    """For each block and warp: its accumulator, and an int32 that starts at 0 and counts the lanes that have stored."""
+
 
 _TILES = {
     DmmaConfig(128, 128, 2, 4): 0.965,
@@ -34,23 +93,6 @@ _PRODUCTS_PER_CYCLE = 128
 _FEWEST_K_TILES, _MOST_SPLIT_WAVES = 4, 4
 _MOST_STREAMED_K = 1 << 26
 """Stream-K counts the K tiles of two waves in 32 bits."""
-
-
-def _cycles(problem: Problem, hardware: Hardware, config: DmmaConfig) -> float:
-    """The time, less the launch. It was fitted on an H200, to squares from 256 to 2560."""
-    area, tiles = config.block_m * config.block_n, problem.visited_tiles(config.block_m, config.block_n) * config.splits
-    rate = _PRODUCTS_PER_CYCLE * _TILES[replace(config, splits=1, stream_k=False)]
-    tile = ceil_div(problem.k, BLOCK_K * config.splits) * BLOCK_K * area / rate + area / 6 + 300
-    if config.stream_k:
-        return tiles / hardware.multiprocessors * tile + 3000 + 0.7 * area * config.blocks_per_sm
-    reduction = 4000 + 80 * config.splits + tiles * area / 200
-    per_sm = ceil_div(tiles, hardware.multiprocessors)  # the blocks of one multiprocessor may each have one tile more
-    return (round_up(per_sm, config.blocks_per_sm) if per_sm > 1 else 1) * tile + reduction * (config.splits > 1)
-
-
-def _operand(view: View, block_mn: int) -> DmmaOperand:
-    stored, rows = (view.mT, BLOCK_K) if is_transposed(view) else (view, block_mn)
-    return DmmaOperand(map=stored.tensor_map((1, rows, BOX_COLUMNS)), batched=view.distinct().shape[0] > 1)
 
 
 def _stream_k(program: Program, config: DmmaConfig, schedule: SchedulerParams, blocks: int) -> StreamKParams:
@@ -75,7 +117,6 @@ def _stream_k(program: Program, config: DmmaConfig, schedule: SchedulerParams, b
 
 class Dmma(DenseKernel[DmmaConfig]):
     name = "dmma"
-    triangular = True
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if not hardware.hopper:
@@ -86,8 +127,17 @@ class Dmma(DenseKernel[DmmaConfig]):
         extents = problem.m, problem.n, problem.k
         return "mma is quicker for matrices as thin or as small" if min(extents) <= 16 or max(extents) <= 64 else None
 
-    def choose(self, problem: Problem, hardware: Hardware) -> DmmaConfig:
-        return min(self.candidates(problem, hardware), key=lambda config: _cycles(problem, hardware, config))
+    def cycles(self, problem: Problem, hardware: Hardware, config: DmmaConfig) -> float:
+        """The time, less the launch. It was fitted on an H200, to squares from 256 to 2560."""
+        area = config.block_m * config.block_n
+        tiles = problem.visited_tiles(config.block_m, config.block_n) * config.splits
+        rate = _PRODUCTS_PER_CYCLE * _TILES[replace(config, splits=1, stream_k=False)]
+        tile = ceil_div(problem.k, BLOCK_K * config.splits) * BLOCK_K * area / rate + area / 6 + 300
+        if config.stream_k:
+            return tiles / hardware.multiprocessors * tile + 3000 + 0.7 * area * config.blocks_per_sm
+        reduction = 4000 + 80 * config.splits + tiles * area / 200
+        per_sm = ceil_div(tiles, hardware.multiprocessors)  # a multiprocessor's blocks may each have one tile more
+        return (round_up(per_sm, config.blocks_per_sm) if per_sm > 1 else 1) * tile + reduction * (config.splits > 1)
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[DmmaConfig]:
         """Stream-K evens out more than one wave of tiles, and split-K makes whole waves of less than one."""
@@ -104,35 +154,12 @@ class Dmma(DenseKernel[DmmaConfig]):
                 if splits > 1:
                     yield replace(config, splits=splits)
 
-    def tile_shape(self, problem: Problem, config: DmmaConfig) -> tuple[int, int, int]:
-        return config.block_m, config.block_n, BLOCK_K
-
     def prepare(self, program: Program, problem: Problem, config: DmmaConfig, view: View) -> View:
         return tma_operand(program, view, problem.dtype, is_transposed(view))
 
-    def multiply(
-        self,
-        program: Program,
-        problem: Problem,
-        variant: Variant[DmmaConfig],
-        operands: Operands,
-        schedule: SchedulerParams,
-    ) -> None:
-        config, (a, b, output) = variant.config, operands
-        blocks = min(schedule.tiles, config.blocks_per_sm * program.hardware.multiprocessors)
-        arguments = Arguments(
-            a=_operand(a, config.block_m),
-            b=_operand(b, config.block_n),
-            out=output.params,
-            schedule=schedule,
-            stream_k=_stream_k(program, config, schedule, blocks),
-        )
-        # Stream-K is a run-time argument, so it is left out of what is compiled.
-        program.launch(
-            _GEMM_DMMA,
-            replace(variant, config=replace(config, stream_k=False), epilogue=variant.epilogue.narrowed(2)),
-            arguments,
-            grid=blocks,
-            block=config.threads,
-            shared=config.layout.nbytes,
-        )
+    def multiply(self, problem: Problem, gemm: Gemm[DmmaConfig]) -> None:
+        program, config = gemm.program, gemm.variant.config
+        blocks = min(gemm.schedule.tiles, config.blocks_per_sm * program.hardware.multiprocessors)
+        stream_k = _stream_k(program, config, gemm.schedule, blocks)
+        gemm = gemm.compiled_for(2, stream_k=False)
+        gemm.launch_persistent(_GEMM_DMMA, blocks, (BLOCK_K, BOX_COLUMNS), stream_k=stream_k)

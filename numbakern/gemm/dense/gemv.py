@@ -12,7 +12,7 @@ from numba import cuda
 
 from numbakern.compiler.language import at, device, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Tensor3
-from numbakern.gemm.dense.params import GemvConfig, Variant
+from numbakern.gemm.dense.plans import GemvConfig, Variant
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueParams, SchedulerParams
 from numbakern.gemm.scheduler import work_tile
@@ -78,8 +78,7 @@ def build(variant: Variant[GemvConfig]) -> Any:
                 value[0] = 0
                 for other in range(threads_k):
                     value[0] += partial.read(smem.partials() + (column * (threads_k + 1) + other) * partial.size)
-                epilogue.apply(value, out, tile.out_batch, row, tile.tile_n * block_n + column)
-                epilogue.store(value, out, tile.out_batch, row, tile.tile_n * block_n + column)
+                epilogue.finish(value, out, tile.out_batch, row, tile.tile_n * block_n + column)
                 column += threads
 
     @device

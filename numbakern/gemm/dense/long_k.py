@@ -15,7 +15,7 @@ from numba import cuda
 from numbakern.call.view import VECTOR_BYTES
 from numbakern.compiler.language import at, device, i32, registers, shared_memory, unrolled
 from numbakern.compiler.parameters import I32, Tensor3
-from numbakern.gemm.dense.thin_params import (
+from numbakern.gemm.dense.thin_plans import (
     COMBINE_THREADS,
     LONG_K_STAGES,
     MOST_THREADS,
@@ -110,8 +110,7 @@ def build(variant: ThinVariant) -> Any:
             value[0] = 0
             for other in range(params.slices.value):
                 value[0] += partial.read(first + other * params.tiles.value * partial.size)
-            epilogue.apply(value, out, batch, row, column)
-            epilogue.store(value, out, batch, row, column)
+            epilogue.finish(value, out, batch, row, column)
             if params.symmetric:
                 epilogue.store(value, out, batch, column, row)
 
@@ -134,7 +133,6 @@ def build_combine(config: EpilogueConfig) -> Any:
             split = i32(split + COMBINE_THREADS)
         value[0] = reduction.in_block(value[0], shared_memory())
         if cuda.threadIdx.x == 0:
-            epilogue.apply(value, out, batch, row, column)
-            epilogue.store(value, out, batch, row, column)
+            epilogue.finish(value, out, batch, row, column)
 
     return split_k_combine

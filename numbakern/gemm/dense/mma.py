@@ -14,10 +14,9 @@ from numba import cuda
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, Static, at, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Tensor3
-from numbakern.gemm.dense.params import MmaConfig, Variant
-from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.dense.plans import MmaConfig, Variant
+from numbakern.gemm.epilogue import Epilogue, Scaler
 from numbakern.gemm.params import EpilogueParams, SchedulerParams
-from numbakern.gemm.scales import Scaler
 from numbakern.gemm.scheduler import tile_scheduler
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import warp

@@ -1,5 +1,7 @@
 """`matmul`, `addmm` and `linear`."""
 
+import functools
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -11,19 +13,20 @@ from numbakern.base import dtypes
 from numbakern.base.activations import Activation, as_activation
 from numbakern.base.dtypes import DType
 from numbakern.base.precision import as_precision
+from numbakern.call import copies
 from numbakern.call.declaration import Lengths, broadcast, declare
 from numbakern.call.op import Op
 from numbakern.call.program import Program
-from numbakern.call.split import Split
+from numbakern.call.split import Block, Split
 from numbakern.call.view import Spec, View
 from numbakern.gemm.dense import reference
 from numbakern.gemm.dense.lowering import lower_product
-from numbakern.gemm.dense.streaming import Terms, split_product
-from numbakern.gemm.dense.symmetry import paired
-from numbakern.gemm.params import check_term
+from numbakern.gemm.params import Output, are_uniform, check_term, reduce_partials
 from numbakern.gemm.quantized.op import quantized_linear
 from numbakern.quantization.array import QuantizedArray
-from numbakern.runtime.array import register
+from numbakern.runtime.array import Array, register
+from numbakern.runtime.importing import adopt
+from numbakern.runtime.strides import Shape
 
 
 def _product_shape(a: Lengths, b: Lengths) -> Lengths:
@@ -42,7 +45,7 @@ def matmul(
     `"high"` takes int8 residues wherever they are faster, and is as accurate.
     """
     settings = ("out_dtype", _dtype(out_dtype)), ("precision", as_precision(precision))
-    a, b, symmetric = paired(("a", "b"), a, b)
+    a, b, symmetric = _paired(("a", "b"), a, b)
     return _MATMUL.apply((a, b), (*settings, ("symmetric", True)) if symmetric else settings, out, stream)
 
 
@@ -62,7 +65,7 @@ def addmm(
     """`alpha * a @ b + beta * c` in one kernel. `c` broadcasts to the product, and with `beta=0` it is not read."""
     alpha, beta = _number("alpha", alpha), _number("beta", beta)
     settings = {"alpha": alpha, "beta": beta, "out_dtype": _dtype(out_dtype), "precision": as_precision(precision)}
-    a, b, symmetric = paired(("a", "b"), a, b)
+    a, b, symmetric = _paired(("a", "b"), a, b)
     return _ADDMM.apply((c, a, b), (*settings.items(), ("symmetric", symmetric)), out, stream)
 
 
@@ -93,8 +96,32 @@ def linear(
     }
     if type(weight) is QuantizedArray or type(x) is QuantizedArray:
         return quantized_linear(x, weight, bias, residual, out=out, stream=stream, **settings)
-    x, weight, symmetric = paired(("x", "weight"), x, weight, transposed=False)
+    x, weight, symmetric = _paired(("x", "weight"), x, weight, transposed=False)
     return _LINEAR.apply((x, weight, bias, residual), (*settings.items(), ("symmetric", symmetric)), out, stream)
+
+
+def _paired(names: tuple[str, str], a: Any, b: Any, *, transposed: bool = True) -> tuple[Any, Any, bool]:
+    """Two operands as arrays, and whether `b` is a view of `a.mT` or, if it is not to be `transposed`, of `a`.
+
+    A plan sees no addresses, so the op must tell it that a product is symmetric.
+    """
+    if type(a) is not Array or type(b) is not Array:
+        a, b = adopt(names[0], a), adopt(names[1], b)
+        if type(a) is not type(b) or (type(a) is not Array and (a.size != b.size or a.ctypes.data != b.ctypes.data)):
+            return a, b, False
+    if type(a) is Array and a._address != b._address:
+        return a, b, False
+    if a.dtype != b.dtype or min(a.ndim, b.ndim) < 2:
+        return a, b, False
+    return a, b, _axes(a) == _axes(b.mT if transposed else b) and a.shape[-2] > 1
+
+
+def _axes(x: Any) -> list[tuple[int, int]]:
+    """The length and stride of each axis, less what makes no difference: leading axes, and strides, of length 1."""
+    axes = [(length, stride if length > 1 else 0) for length, stride in zip(x.shape, x.strides, strict=True)]
+    while len(axes) > 2 and axes[0][0] == 1:
+        del axes[0]
+    return axes
 
 
 def _dtype(out_dtype: Any) -> DType | None:
@@ -188,17 +215,66 @@ def _scaled(c: Any, *, beta: complex, **settings: Any) -> dict[str, Any]:
     return settings | ({"residual": c, "beta": beta} if beta else {})
 
 
-def _split(terms: Callable[..., Terms]) -> Callable[..., Split]:
-    return lambda *views, **settings: split_product(_MATMUL, terms, *views, **settings)
+Terms = tuple[Any, Any, Any, Any]
+"""`a`, `b`, `bias` and `residual`."""
+
+
+def _split(
+    terms: Callable[..., Terms], *views: Any, out_dtype: Any, precision: str, symmetric: bool = False, **epilogue: Any
+) -> Split:
+    """How a product of host arrays is cut into blocks. `terms` finds its `Terms` among the op's operands.
+
+    Along K each block is a plain product in the accumulator's dtype, and the epilogue is applied once, to their sum.
+    A symmetric product is cut along M and N only if its result does not fit, and is then mirrored at the end.
+    """
+    a, b, *added = terms(*views)
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    *outer, m, n, k = range(len(batch) + 3)
+    lengths = (*batch, math.prod(a.shape[-2:-1]), b.shape[-1] if b.ndim > 1 else 1, a.shape[-1])
+    result = [*outer, *[m] * (a.ndim > 1), *[n] * (b.ndim > 1)]
+    b_axes = [k] if b.ndim == 1 else [*outer, k, n] if any(b is view for view in views) else [n, k]
+    operands = [[*outer, m, k] if view is a else b_axes if view and view.slot == b.slot else result for view in views]
+    dtype = reference.result_dtype(a.dtype, b.dtype) if out_dtype is None else out_dtype
+    accumulator = reference.accumulator_for(dtypes.promote(a.dtype, b.dtype), dtype)
+
+    def settings(shape: Shape) -> dict[str, Any]:
+        return {"symmetric": symmetric and (shape[m], shape[n]) == (lengths[m], lengths[n])}
+
+    def step(block: Block, acc: Any, *arrays: Any) -> tuple[list[Any], Any]:
+        a, b, bias, residual = terms(*arrays)
+        partial = _MATMUL(a, b, out_dtype=accumulator, precision=precision, **settings(block.shape))
+        if acc is None:
+            acc = partial
+        else:
+            acc += partial
+        del partial
+        return [_EPILOGUE(acc, bias, residual, dtype=dtype, **epilogue) if block.last else None], acc
+
+    mirrored = [m, n] if symmetric and are_uniform(*added) else []
+    return Split(lengths, operands, [result], [k], step, settings=settings, mended=mirrored, mend=reference.mirror)
+
+
+def _lower_epilogue(program: Program, y: View, acc: View, *terms: View | None, dtype: DType, **settings: Any) -> None:
+    shape = 1, math.prod(y.shape[:-1]), math.prod(y.shape[-1:])
+    bias, residual = (view and copies.reshape(program, view.broadcast_to(y.shape), *shape) for view in terms)
+    reduce_partials(program, acc.reshape(*shape), Output(y.reshape(*shape), acc.dtype, bias, residual, **settings))
+
+
+_EPILOGUE = Op(
+    "epilogue",
+    ("acc", "bias?", "residual?"),
+    lambda acc, *terms, dtype, **settings: Spec(acc.shape, dtype),
+    lambda acc, *terms, dtype, **settings: reference.epilogue(acc, dtype, *terms, **settings),
+    _lower_epilogue,
+)
 
 
 def _split_addmm(c: View, a: View, b: View, *, beta: complex, **settings: Any) -> Split:
-    return split_product(
-        _MATMUL, lambda c, a, b: (a, b, None, c if beta else None), c, a, b, beta=beta or 1, **settings
-    )
+    return _split(lambda c, a, b: (a, b, None, c if beta else None), c, a, b, beta=beta or 1, **settings)
 
 
-_MATMUL = Op("matmul", ("a", "b"), _check_matmul, _reference, _lower, split=_split(lambda a, b: (a, b, None, None)))
+_split_matmul = functools.partial(_split, lambda a, b: (a, b, None, None))
+_MATMUL = Op("matmul", ("a", "b"), _check_matmul, _reference, _lower, split=_split_matmul)
 _ADDMM = Op(
     "addmm",
     ("c", "a", "b"),
@@ -215,7 +291,7 @@ _LINEAR = Op(
     lambda program, y, x, weight, bias, residual, **settings: _lower(
         program, y, x, weight.T, bias=bias, residual=residual, **settings
     ),
-    split=_split(lambda x, weight, bias, residual: (x, weight.T, bias, residual)),
+    split=functools.partial(_split, lambda x, weight, bias, residual: (x, weight.T, bias, residual)),
 )
 
 implements(np.matmul, matmul)

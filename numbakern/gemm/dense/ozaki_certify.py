@@ -21,8 +21,8 @@ from numbakern.base.dtypes import FLOAT32, INT32, UINT8
 from numbakern.compiler.language import at, f32, i32, registers, unrolled
 from numbakern.compiler.parameters import F32, I32, Address, Tensor3
 from numbakern.gemm.dense.bf16x6_guards import flag_address
-from numbakern.gemm.dense.bf16x6_params import STRIP_M, Flags
-from numbakern.gemm.dense.ozaki_params import (
+from numbakern.gemm.dense.bf16x6_plans import STRIP_M, Flags
+from numbakern.gemm.dense.ozaki_plans import (
     CERTIFY_LAYOUT,
     CERTIFY_M,
     CERTIFY_N,

@@ -18,8 +18,8 @@ from numbakern.base.dtypes import INT32, UINT32
 from numbakern.compiler.language import Registers, at, device, f64, i32, i64, registers, reinterpret, u32, u64, unrolled
 from numbakern.compiler.parameters import Tensor3
 from numbakern.gemm.dense.bf16x6_guards import is_flagged
-from numbakern.gemm.dense.bf16x6_params import Flags
-from numbakern.gemm.dense.ozaki_params import CRT_COLUMNS, CRT_THREADS, MODULI, RowScales
+from numbakern.gemm.dense.bf16x6_plans import Flags
+from numbakern.gemm.dense.ozaki_plans import CRT_COLUMNS, CRT_THREADS, MODULI, RowScales
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueConfig, EpilogueParams
 from numbakern.ptx.arithmetic import divide, dp2a_high, dp2a_low, mad_wide_unsigned, mul_hi
@@ -66,8 +66,7 @@ def build(config: EpilogueConfig) -> Any:
         for i in unrolled(CRT_COLUMNS):
             high, low = _integer(words, i)
             values[i] = _to_float64(high, low, row_exponent + exponents[i])
-        epilogue.apply(values, out, batch, row, column)
-        epilogue.store(values, out, batch, row, column)
+        epilogue.finish(values, out, batch, row, column)
 
     return ozaki_crt
 

@@ -1,41 +1,94 @@
-"""For float64 by int8 residues: where it pays, how a product is cut into panels, and each panel's launches."""
+"""float64 products from int8 residues (Ozaki scheme II): the method, where it pays, its panels and launches.
+
+    A[m, k] = round(a[m, k] / 2^e[m]),  B[n, k] = round(b[n, k] / 2^e[n])    integers, with 2-norms of rows under 2⁶²
+    R[i] = (A mod p[i]) @ (B mod p[i]).T mod p[i]                             16 int8 products, which are exact
+    result[m, n] = 2^(e[m] + e[n]) * (the X with |X| < P / 2 and X = R[i] mod p[i]),    P = product of p[i]
+
+Only the rounding to integers, and that of the result, lose anything. One more int8 product bounds |A| @ |B|.T from
+below, and so certifies that the loss is small. What it cannot certify is computed in float64. The launches are:
+
+| File | Step |
+|---|---|
+| `ozaki_split.py` | The exponent e of each row. Then the 16 residues of each element, and its magnitude in 7 bits |
+| `wgmma.py` or `mma.py` | The product of the magnitudes |
+| `ozaki_certify.py` | Flags the strips of the result that are not certified |
+| `wgmma.py` or `mma.py` | The 16 products, whose epilogue takes the residue |
+| `ozaki_crt.py` | The Chinese remainder theorem, and the call's epilogue |
+| `simt.py` | The flagged strips, in float64 |
+
+The first six use integer and float32 arithmetic, as the cards that gain most have almost no float64 units.
+"""
 
 import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from numbakern.base.dtypes import FLOAT32, FLOAT64, INT8, INT32, UINT8
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, round_up
 from numbakern.base.kernel_ref import KernelRef
+from numbakern.base.shared_layout import SharedLayout
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
-from numbakern.compiler.parameters import Arguments
+from numbakern.compiler.parameters import Arguments, Tensor2
 from numbakern.dispatch.kernel import Kernel
-from numbakern.gemm.dense import ozaki_params as params
-from numbakern.gemm.dense.bf16x6_params import STRIP_M, STRIP_N, Flags
-from numbakern.gemm.dense.bf16x6_plans import launch_redo
-from numbakern.gemm.dense.dmma_params import DmmaConfig
-from numbakern.gemm.dense.dmma_plans import Dmma
-from numbakern.gemm.dense.ozaki_params import MODULI, OzakiConfig, RowScales
-from numbakern.gemm.dense.params import Operands, Problem, SimtConfig
-from numbakern.gemm.dense.plans import DenseKernel, Mma, Wgmma, is_transposed
+from numbakern.gemm.dense.bf16x6_plans import STRIP_M, STRIP_N, Flags, launch_redo
+from numbakern.gemm.dense.dmma_plans import Dmma, DmmaConfig
+from numbakern.gemm.dense.plans import DenseKernel, Mma, Operands, Problem, SimtConfig, cast, is_transposed
+from numbakern.gemm.dense.wgmma_plans import Wgmma
 from numbakern.gemm.params import Gate, Output, reduce_partials
 
 if TYPE_CHECKING:
     import numbakern.gemm.dense.ozaki_certify
     import numbakern.gemm.dense.ozaki_crt
-    import numbakern.gemm.dense.ozaki_norms
-    import numbakern.gemm.dense.ozaki_residues
+    import numbakern.gemm.dense.ozaki_split
 
-_OZAKI_NORMS = KernelRef("ozaki_norms", lambda: numbakern.gemm.dense.ozaki_norms.build)
-_OZAKI_RESIDUES = KernelRef("ozaki_residues", lambda: numbakern.gemm.dense.ozaki_residues.build)
+_OZAKI_NORMS = KernelRef("ozaki_norms", lambda: numbakern.gemm.dense.ozaki_split.build_norms)
+_OZAKI_RESIDUES = KernelRef("ozaki_residues", lambda: numbakern.gemm.dense.ozaki_split.build_residues)
 _OZAKI_CERTIFY = KernelRef("ozaki_certify", lambda: numbakern.gemm.dense.ozaki_certify.build)
 _OZAKI_CRT = KernelRef("ozaki_crt", lambda: numbakern.gemm.dense.ozaki_crt.build)
+
+
+MODULI = (256, 255, 253, 251, 247, 241, 239, 233, 229, 227, 223, 217, 211, 199, 197, 193)
+"""They are coprime, and their product P is 2^125.4."""
+NORM_BITS = 62
+"""By the Cauchy-Schwarz inequality, no sum then exceeds 2¹²⁴, which is 0.39 P."""
+LONGEST_K = 1 << 15
+"""The K of one panel. Up to it, the int32 sums lie within 2²⁹."""
+
+NORMS_ROWS, NORMS_ROW_THREADS = 8, 64
+NORMS_LAYOUT = SharedLayout(sums=16 * NORMS_ROWS * NORMS_ROW_THREADS)
+RESIDUES_ROWS, RESIDUES_ROW_THREADS, RESIDUES_K = 16, 16, 128
+CERTIFY_WARPS = 4
+CERTIFY_M, CERTIFY_N = CERTIFY_WARPS * STRIP_M, STRIP_N
+CERTIFY_LAYOUT = SharedLayout(votes=4 * CERTIFY_WARPS)
+CRT_THREADS, CRT_COLUMNS = 256, 4
+
+
+@dataclass(frozen=True)
+class OzakiConfig:
+    """A product runs one panel at a time, so that its scratch memory is bounded. These are a panel's extents."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+
+
+class RowScales(NamedTuple):
+    """What is known of each row of an operand's panel. Each tensor is (batch, rows)."""
+
+    exponent: Tensor2
+    """The int32 e. It is huge for a row that holds inf or NaN."""
+    weight: Tensor2
+    """The float32 by which the row multiplies the other operand's rounding errors. See ozaki_certify.py."""
+    inexact: Tensor2
+    """An int32 that is not 0 if rounding the row to integers changed it."""
+
 
 MOST_SCRATCH_BYTES = 2 << 30
 
@@ -49,8 +102,6 @@ _MOST_REDONE = 0.1
 
 
 class Ozaki(Kernel[Problem, OzakiConfig]):
-    """ozaki_params.py describes the method."""
-
     scratch_hungry = True
     int8_kernel: ClassVar[DenseKernel[Any]]
     redo_tile: ClassVar[SimtConfig]
@@ -73,7 +124,7 @@ class Ozaki(Kernel[Problem, OzakiConfig]):
         for batches, columns, rows in itertools.product(*(_ranges(*each) for each in extents)):
             if problem.symmetric and rows.stop <= columns.start:
                 continue
-            output, lower = _part(operands.output, (batches, rows, columns)), problem.symmetric and rows == columns
+            output, lower = operands.output.part((batches, rows, columns)), problem.symmetric and rows == columns
             for index, k_range in enumerate(k_ranges):
                 b_panel = b_splitter.panel((batches, columns, k_range))
                 a_panel = b_panel if lower else a_splitter.panel((batches, rows, k_range))
@@ -93,13 +144,13 @@ class Ozaki(Kernel[Problem, OzakiConfig]):
         """An operand as the float64 kernels can read it, so that no panel needs a copy of its own."""
         if self.float64_tile is not None:
             return Dmma().prepare(program, problem, self.float64_tile, view)
-        return view if view.dtype == FLOAT64 else copies.repack(program, view, FLOAT64)
+        return cast(program, view, FLOAT64)
 
     def _multiply(self, program: Program, a: "_Split", b: "_Split", output: Output, work: "_Workspace") -> None:
         """Record one panel's product. If `a` and `b` are one object, only its lower triangle is needed."""
         (batch, m, n), lower = output.result.shape, a is b
         (_, padded_m, k), padded_n = a.magnitudes.shape, b.magnitudes.shape[1]
-        tiles = ceil_div(m, params.CERTIFY_M) * ceil_div(n, params.CERTIFY_N)
+        tiles = ceil_div(m, CERTIFY_M) * ceil_div(n, CERTIFY_N)
         bounds = _shaped(work.bounds, batch, padded_m, padded_n)
         products = _shaped(work.products, batch * _PLANES, padded_m, padded_n)
         strips = _shaped(work.flags, batch, ceil_div(m, STRIP_M), ceil_div(n, STRIP_N))
@@ -121,7 +172,7 @@ class Ozaki(Kernel[Problem, OzakiConfig]):
             n=n,
             allowance=2.0 ** (2 * _step(k) - 52),
         )
-        block, shared = 32 * params.CERTIFY_WARPS, params.CERTIFY_LAYOUT.nbytes
+        block, shared = 32 * CERTIFY_WARPS, CERTIFY_LAYOUT.nbytes
         program.launch(_OZAKI_CERTIFY, None, arguments, grid=(tiles, batch), block=block, shared=shared)
 
         # The products of the residues, and the result from those
@@ -135,10 +186,8 @@ class Ozaki(Kernel[Problem, OzakiConfig]):
             b=b.scales,
             flags=flags,
         )
-        grid = ceil_div(m * ceil_div(n, params.CRT_COLUMNS), params.CRT_THREADS), batch
-        program.launch(
-            _OZAKI_CRT, output.epilogue.narrowed(params.CRT_COLUMNS), arguments, grid=grid, block=params.CRT_THREADS
-        )
+        grid = ceil_div(m * ceil_div(n, CRT_COLUMNS), CRT_THREADS), batch
+        program.launch(_OZAKI_CRT, output.epilogue.narrowed(CRT_COLUMNS), arguments, grid=grid, block=CRT_THREADS)
 
         # In float64: the flagged strips, or else the whole panel
         operands = Operands(a.source, b.source, output)
@@ -151,7 +200,7 @@ class Ozaki(Kernel[Problem, OzakiConfig]):
 class OzakiWgmma(Ozaki):
     name = "ozaki_wgmma"
     int8_kernel, float64_tile = Wgmma(), DmmaConfig(128, 128, 2, 4)
-    redo_tile = SimtConfig(params.CERTIFY_M, params.CERTIFY_N, 8, 4, 4, 1)
+    redo_tile = SimtConfig(CERTIFY_M, CERTIFY_N, 8, 4, 4, 1)
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         return super().declines(problem, hardware) if hardware.hopper else "it needs compute capability 9.0"
@@ -184,14 +233,9 @@ def _ranges(extent: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, extent, size)]
 
 
-def _part(output: Output, key: tuple[slice, ...]) -> Output:
-    result, bias, residual = (view and view[key] for view in (output.result, output.bias, output.residual))
-    return output._replace(result=result, bias=bias, residual=residual)  # type: ignore[arg-type]
-
-
 def _padded(config: OzakiConfig) -> tuple[int, int, int]:
-    m, n = (round_up(rows, params.RESIDUES_ROWS) for rows in (config.m, config.n))
-    return m, n, round_up(config.k, params.RESIDUES_K)
+    m, n = (round_up(rows, RESIDUES_ROWS) for rows in (config.m, config.n))
+    return m, n, round_up(config.k, RESIDUES_K)
 
 
 def _panel_shapes(problem: Problem) -> Iterator[OzakiConfig]:
@@ -284,7 +328,7 @@ def _shaped(flat: View, count: int, rows: int, columns: int) -> View:
 
 def _step(padded_k: int) -> int:
     """The exponent of the magnitudes' unit. The root mean square of a row is then 5 to 16 units."""
-    return params.NORM_BITS - 4 - (padded_k.bit_length() - 1) // 2
+    return NORM_BITS - 4 - (padded_k.bit_length() - 1) // 2
 
 
 class _Split(NamedTuple):
@@ -303,7 +347,7 @@ class _Splitter:
 
     def __init__(self, program: Program, config: OzakiConfig, operand: View, rows: int) -> None:
         self._program, self._operand = program, operand
-        self._rows = config.batch * round_up(rows, params.RESIDUES_ROWS)
+        self._rows = config.batch * round_up(rows, RESIDUES_ROWS)
         self._elements = self._rows * _padded(config)[2]
         self._key: tuple[slice, ...] = ()
 
@@ -321,8 +365,8 @@ class _Splitter:
 
 def _split(program: Program, x: View, planes: View, statistics: View) -> _Split:
     (batch, rows, k), transposed = x.shape, is_transposed(x)
-    padded_rows, padded_k = round_up(rows, params.RESIDUES_ROWS), round_up(k, params.RESIDUES_K)
-    assert padded_k <= params.LONGEST_K
+    padded_rows, padded_k = round_up(rows, RESIDUES_ROWS), round_up(k, RESIDUES_K)
+    assert padded_k <= LONGEST_K
     exponent, weight, inexact = (_shaped(statistics, 3, batch, padded_rows)[i] for i in range(3))
     scales = RowScales(exponent=exponent.tensor(), weight=weight.view(FLOAT32).tensor(), inexact=inexact.tensor())
     planes = _shaped(planes, batch * (_PLANES + 1), padded_rows, padded_k)
@@ -332,9 +376,9 @@ def _split(program: Program, x: View, planes: View, statistics: View) -> _Split:
         _OZAKI_NORMS,
         None,
         Arguments(**source, interleave=3 * transposed),
-        grid=(padded_rows // params.NORMS_ROWS, batch),
-        block=params.NORMS_ROWS * params.NORMS_ROW_THREADS,
-        shared=params.NORMS_LAYOUT.nbytes,
+        grid=(padded_rows // NORMS_ROWS, batch),
+        block=NORMS_ROWS * NORMS_ROW_THREADS,
+        shared=NORMS_LAYOUT.nbytes,
     )
     arguments = Arguments(
         residues=residues.reshape(batch, _PLANES, padded_rows, padded_k).tensor(3),
@@ -347,8 +391,8 @@ def _split(program: Program, x: View, planes: View, statistics: View) -> _Split:
         _OZAKI_RESIDUES,
         None,
         arguments,
-        grid=(padded_rows // params.RESIDUES_ROWS * (padded_k // params.RESIDUES_K), batch),
-        block=params.RESIDUES_ROWS * params.RESIDUES_ROW_THREADS,
+        grid=(padded_rows // RESIDUES_ROWS * (padded_k // RESIDUES_K), batch),
+        block=RESIDUES_ROWS * RESIDUES_ROW_THREADS,
     )
     return _Split(x, residues, magnitudes, scales)
 

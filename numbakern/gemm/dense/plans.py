@@ -1,44 +1,32 @@
-"""For each dense kernel: the problems that it takes, the configs that it chooses among, and its launch."""
+"""What every dense kernel's plan shares, and then the plans of the kernels for any card: `mma`, `simt` and `gemv`.
+
+A plan has the kernel's config, the problems that it takes, and its launch. Every config has `splits`, for split-K.
+"""
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from numbakern.base import dtypes
-from numbakern.base.dtypes import DType
+from numbakern.base.dtypes import INT8, DType
 from numbakern.base.hardware import Hardware
-from numbakern.base.integers import ceil_div, next_power_of_two, round_up
+from numbakern.base.integers import ceil_div, next_power_of_two
 from numbakern.base.kernel_ref import KernelRef
-from numbakern.base.shared_layout import SharedLayout
+from numbakern.base.shared_layout import Repeated, SharedLayout, padded_pitch
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
-from numbakern.compiler.parameters import Arguments
+from numbakern.compiler.parameters import I32, Arguments, TensorMap
 from numbakern.dispatch.kernel import Kernel
-from numbakern.gemm.dense.cost_model import simt_cycles, tiled_cycles, wave_size, wgmma_cycles, work_tiles
-from numbakern.gemm.dense.params import (
-    WGMMA_BLOCK_K_BYTES,
-    Config,
-    Edges,
-    GemvConfig,
-    MmaConfig,
-    Operands,
-    Problem,
-    SimtConfig,
-    TmaOperand,
-    Variant,
-    WgmmaConfig,
-)
-from numbakern.gemm.params import SchedulerParams, partial_output, reduce_partials
+from numbakern.gemm.params import EpilogueConfig, Output, SchedulerParams, Triangle, partial_output, reduce_partials
 
 if TYPE_CHECKING:
     import numbakern.gemm.dense.gemv
     import numbakern.gemm.dense.mma
     import numbakern.gemm.dense.simt
-    import numbakern.gemm.dense.wgmma
 
-_GEMM_WGMMA = KernelRef("gemm_wgmma", lambda: numbakern.gemm.dense.wgmma.build)
 _GEMM_MMA = KernelRef("gemm_mma", lambda: numbakern.gemm.dense.mma.build)
 _GEMM_SIMT = KernelRef("gemm_simt", lambda: numbakern.gemm.dense.simt.build)
 _GEMV = KernelRef("gemv", lambda: numbakern.gemm.dense.gemv.build)
@@ -46,6 +34,70 @@ _GEMV = KernelRef("gemv", lambda: numbakern.gemm.dense.gemv.build)
 _GROUP_ROWS = 2048
 """The rows in one group of the threadblock swizzle."""
 _FEWEST_K_TILES, _MOST_SPLITS = 8, 128
+
+
+Config = TypeVar("Config", bound=Any)
+
+_LONGEST_INT8_SUM = 2**17 - 1
+
+
+@stable_ids("gemm")
+@dataclass(frozen=True)
+class Problem:
+    batch: int
+    m: int
+    n: int
+    k: int
+    dtype: DType
+    """The dtype that both operands have, or are cast to."""
+    precision: str
+    a_transposed: bool
+    b_transposed: bool
+    """An operand is transposed (MN-major) if its contiguous axis is not K. Neither is in `x @ w.T`."""
+    epilogue: EpilogueConfig
+    symmetric: bool = False
+    """Whether B is the very same view as A. A kernel may then leave out what lies above the diagonal."""
+
+    @property
+    def promotes(self) -> bool:
+        """Whether each K tile's sum must leave the tensor cores: for accuracy, to be scaled, or before int32 wraps."""
+        scaling = self.epilogue.scaling
+        return scaling is not None and (scaling.blockwise or self.dtype != INT8 or self.k > _LONGEST_INT8_SUM)
+
+    def tiles(self, block_m: int, block_n: int) -> int:
+        return self.batch * ceil_div(self.m, block_m) * ceil_div(self.n, block_n)
+
+    def triangle(self, block_m: int, block_n: int) -> Triangle | None:
+        return Triangle.of(block_m, block_n) if self.symmetric else None
+
+    def visited_tiles(self, block_m: int, block_n: int) -> int:
+        """The tiles of a kernel that takes them from `tile_scheduler(self.triangle(block_m, block_n))`."""
+        if triangle := self.triangle(block_m, block_n):
+            return self.batch * triangle.tiles(ceil_div(self.m, block_m), ceil_div(self.n, block_n))
+        return self.tiles(block_m, block_n)
+
+
+class Operands(NamedTuple):
+    """`a` is (batch, M, K) and `b` is (batch, N, K)."""
+
+    a: View
+    b: View
+    output: Output
+
+
+@dataclass(frozen=True)
+class Variant(Generic[Config]):
+    """What a kernel is compiled for."""
+
+    config: Config
+    dtype: DType
+    a_transposed: bool
+    b_transposed: bool
+    epilogue: EpilogueConfig
+    promote: bool = False
+    """Whether each K tile's sum joins the accumulator by an ordinary addition. Tensor cores round sums toward zero."""
+    triangle: Triangle | None = None
+    """This is for `tile_scheduler`."""
 
 
 def is_transposed(view: View) -> bool:
@@ -64,24 +116,14 @@ def vectorized(program: Program, view: View, dtype: DType, *, transposable: bool
     return packed.mT[:, : view.shape[1]] if transposed else packed[..., : view.shape[2]]
 
 
-def _fitting_splits(k: int, block_k: int, splits: int) -> int:
+def fitting_splits(k: int, block_k: int, splits: int) -> int:
     """The most splits, up to `splits`, that leave none of them empty."""
     k_tiles = ceil_div(k, block_k)
     return ceil_div(k_tiles, ceil_div(k_tiles, max(splits, 1)))
 
 
-def _launch_tiled(
-    program: Program,
-    kernel: KernelRef[Variant[Config]],
-    variant: Variant[Config],
-    layout: SharedLayout,
-    operands: Operands,
-    schedule: SchedulerParams,
-) -> None:
-    """Launch one block for each work tile."""
-    a, b, output = operands
-    arguments = Arguments(a=a.tensor(), b=b.tensor(), out=output.params, schedule=schedule, k=a.shape[2])
-    program.launch(kernel, variant, arguments, grid=schedule.tiles, block=variant.config.threads, shared=layout.nbytes)
+def cast(program: Program, view: View, dtype: DType) -> View:
+    return view if view.dtype == dtype else copies.repack(program, view, dtype)
 
 
 def tma_operand(program: Program, view: View, dtype: DType, transposed: bool) -> View:
@@ -92,10 +134,66 @@ def tma_operand(program: Program, view: View, dtype: DType, transposed: bool) ->
     return stored.mT if transposed else stored
 
 
+def declines_tensor_cores(problem: Problem, *more: DType) -> str | None:
+    """Why tensor cores that take half types, int8, tf32, scaled codes and `more` cannot take the problem."""
+    taken = (*dtypes.HALVES, dtypes.INT8, *more)
+    if problem.epilogue.scaling is not None:
+        return None
+    if problem.dtype not in taken and problem.precision != "tf32":
+        return f"it takes {', '.join(sorted(map(str, taken)))}, and float32 as tf32"
+    if problem.dtype == dtypes.INT8 and problem.epilogue.accumulator != dtypes.INT32:
+        return "tensor cores add int8 in 32 bits"
+    return None
+
+
+class MappedOperand(NamedTuple):
+    """A or B, as TMA loads it."""
+
+    map: TensorMap
+    batched: I32
+    """It is 1, or 0 if one matrix serves the whole batch."""
+
+    @classmethod
+    def of(cls, view: View, block_mn: int, block_k: int, box_columns: int) -> "MappedOperand":
+        stored, rows = (view.mT, block_k) if is_transposed(view) else (view, block_mn)
+        return cls(map=stored.tensor_map((1, rows, box_columns)), batched=view.distinct().shape[0] > 1)
+
+
+@dataclass(frozen=True)
+class Gemm(Generic[Config]):
+    """A launch of a tiled kernel, whose operands are as it can read them."""
+
+    program: Program
+    variant: Variant[Config]
+    operands: Operands
+    schedule: SchedulerParams
+
+    def compiled_for(self, vector_width: int, **fields: Any) -> "Gemm[Config]":
+        """The same with a narrower epilogue, and with the config's `fields` that only the host reads reset."""
+        config, epilogue = replace(self.variant.config, **fields), self.variant.epilogue.narrowed(vector_width)
+        return replace(self, variant=replace(self.variant, config=config, epilogue=epilogue))
+
+    def launch(self, kernel: KernelRef[Variant[Config]], layout: SharedLayout, **last: Any) -> None:
+        """Launch one block for each work tile. `last` are the arguments that follow `k`."""
+        (a, b, output), schedule, threads = self.operands, self.schedule, self.variant.config.threads
+        arguments = Arguments(a=a.tensor(), b=b.tensor(), out=output.params, schedule=schedule, k=a.shape[2], **last)
+        self.program.launch(kernel, self.variant, arguments, grid=schedule.tiles, block=threads, shared=layout.nbytes)
+
+    def launch_persistent(
+        self, kernel: KernelRef[Variant[Config]], blocks: int, box: tuple[int, int], **last: Any
+    ) -> None:
+        """Launch `blocks` that load by TMA. `box` is the K of a K tile, and the columns of a TMA box."""
+        (a, b, output), config = self.operands, self.variant.config
+        maps = {"a": MappedOperand.of(a, config.block_m, *box), "b": MappedOperand.of(b, config.block_n, *box)}
+        arguments = Arguments(**maps, out=output.params, schedule=self.schedule, **last)
+        shared = config.layout.nbytes
+        self.program.launch(kernel, self.variant, arguments, grid=blocks, block=config.threads, shared=shared)
+
+
 class DenseKernel(Kernel[Problem, Config]):
     """A launch repacks the operands if it must, runs the GEMM, and under split-K reduces the partials."""
 
-    triangular = False
+    triangular = True
     """Whether its kernel uses `tile_scheduler(variant.triangle)`, and so computes half of a symmetric product."""
 
     def launch(self, program: Program, problem: Problem, config: Config, operands: Operands) -> None:
@@ -103,7 +201,7 @@ class DenseKernel(Kernel[Problem, Config]):
         b = a if operands.b is operands.a else self.prepare(program, problem, config, operands.b)
         problem = replace(problem, symmetric=problem.symmetric and self.triangular)
         block_m, block_n, block_k = self.tile_shape(problem, config)
-        splits = _fitting_splits(problem.k, block_k, config.splits)
+        splits = fitting_splits(problem.k, block_k, config.splits)
         output = operands.output if splits == 1 else partial_output(program, operands.output, splits)
         tiles_m, k_tiles = ceil_div(problem.m, block_m), ceil_div(problem.k, block_k)
         schedule = SchedulerParams(
@@ -119,9 +217,16 @@ class DenseKernel(Kernel[Problem, Config]):
         transposed = is_transposed(a), is_transposed(b)
         variant = Variant(replace(config, splits=1), problem.dtype, *transposed, output.epilogue, problem.promotes)
         variant = replace(variant, triangle=problem.triangle(block_m, block_n))
-        self.multiply(program, problem, variant, Operands(a, b, output), schedule)
+        self.multiply(problem, Gemm(program, variant, Operands(a, b, output), schedule))
         if splits > 1:
             reduce_partials(program, output.result, operands.output, lower=problem.symmetric)
+
+    def choose(self, problem: Problem, hardware: Hardware) -> Config:
+        return min(self.candidates(problem, hardware), key=lambda config: self.cycles(problem, hardware, config))
+
+    def cycles(self, problem: Problem, hardware: Hardware, config: Config) -> float:
+        """The cost model. Without one, the first candidate is chosen."""
+        return 0
 
     def with_split_k(self, problem: Problem, hardware: Hardware, config: Config) -> Iterator[Config]:
         """The config, and if its tiles leave multiprocessors idle, the same with K split to fill them twice over."""
@@ -130,209 +235,60 @@ class DenseKernel(Kernel[Problem, Config]):
         tiles = problem.visited_tiles(block_m, block_n)
         # A triangle's tiles seldom divide the multiprocessors, so it has more numbers of waves to choose from.
         wanted = (waves * hardware.multiprocessors // tiles for waves in ((2, 4, 6) if problem.symmetric else (2,)))
-        for splits in {_fitting_splits(problem.k, _FEWEST_K_TILES * block_k, min(n, _MOST_SPLITS)) for n in wanted}:
+        for splits in {fitting_splits(problem.k, _FEWEST_K_TILES * block_k, min(n, _MOST_SPLITS)) for n in wanted}:
             if splits > 1:
                 yield replace(config, splits=splits)
 
-    @abstractmethod
     def tile_shape(self, problem: Problem, config: Config) -> tuple[int, int, int]:
         """The M and N of the tile that a block, or a cluster, works on, and the K of one K tile."""
+        return config.block_m, config.block_n, config.block_k
 
-    @abstractmethod
     def prepare(self, program: Program, problem: Problem, config: Config, view: View) -> View:
         """An operand as the kernel can read it."""
+        return vectorized(program, view, problem.dtype)
 
     @abstractmethod
-    def multiply(
-        self,
-        program: Program,
-        problem: Problem,
-        variant: Variant[Config],
-        operands: Operands,
-        schedule: SchedulerParams,
-    ) -> None:
+    def multiply(self, problem: Problem, gemm: Gemm[Config]) -> None:
         """Record the kernel's launch."""
 
 
-# wgmma
-
-_BOX_ALIGNMENT = 8
-"""A box starts on 16 bytes along its contiguous axis, which this many elements ensure."""
-_BEST_CANDIDATES = 8
-_MOST_PREFETCHED_BYTES = 3 << 20
-"""The limit for both operands together. With more, the first K tiles lose more behind the rest than later ones gain."""
-
-_WGMMA_TILES = (
-    WgmmaConfig(128, 256),
-    WgmmaConfig(128, 192),
-    WgmmaConfig(128, 192, pingpong=True),
-    WgmmaConfig(128, 128, pingpong=True),
-    WgmmaConfig(128, 128),
-    WgmmaConfig(128, 64),
-    WgmmaConfig(64, 128, consumers=1),
-    WgmmaConfig(64, 64, consumers=1),
-)
-_FILLING_TILES = (
-    *(WgmmaConfig(192, block_n, consumers=3) for block_n in (192, 176, 160, 128, 96)),
-    WgmmaConfig(128, 160, pingpong=True),
-    *(WgmmaConfig(128, block_n) for block_n in (240, 224, 160, 96)),
-    *(WgmmaConfig(64, block_n, consumers=1) for block_n in (192, 160, 96, 32)),
-)
-"""Further shapes fill the last wave. A transposed B, and blockwise scales, come in multiples of 64."""
-
-
-def _clustered(tiles: tuple[WgmmaConfig, ...], *clusters: tuple[int, int]) -> list[WgmmaConfig]:
-    """The slice of B that a block multicasts must be a multiple of 8 rows."""
-    every = (replace(tile, cluster_m=m, cluster_n=n) for tile in tiles for m, n in clusters)
-    return [each for each in every if each.block_n % (8 * each.cluster_m) == 0]
-
-
-_USUAL = dict.fromkeys(_clustered(_WGMMA_TILES, (1, 1), (2, 1), (1, 2)), 0)
-_RARE = dict.fromkeys(
-    _clustered(_FILLING_TILES, (1, 1), (2, 1), (1, 2))
-    + _clustered(tuple(tile for tile in _WGMMA_TILES + _FILLING_TILES if not tile.pingpong), (2, 2), (4, 1), (1, 4)),
-    200,
-)
-"""Each config has a handicap: the cycles that it must save to repay one more compile."""
-
-
-def _suits(problem: Problem, config: WgmmaConfig) -> bool:
-    if problem.promotes and (config.warpgroup_m > 64 or config.block_n > 192 or config.consumers > 2):
-        return False  # it keeps two accumulators
-    epilogue = problem.epilogue
-    crowded = (config.pingpong and config.block_n > 160) or (config.consumers == 3 and config.block_n > 176)
-    unaligned_bias = epilogue.bias if epilogue.vector_width == 1 else None
-    terms = epilogue.activation, epilogue.residual, epilogue.scaling, unaligned_bias
-    if crowded and any(term is not None for term in terms):
-        return False  # it has registers left for an aligned bias, and no more
-    tall = config.block_m * (config.cluster_m - 1) >= problem.m or config.block_m >= problem.m + 128
-    return not tall and config.block_n * (config.cluster_n - 1) < problem.n
-
-
-def _loaded_rows(view: View, block_mn: int, multicast: int) -> int:
-    """The extent along M or N of what TMA loads of an operand's tile."""
-    if is_transposed(view):
-        return block_mn
-    return min(block_mn, round_up(view.shape[1], block_mn // multicast if multicast > 1 else 1))
-
-
-def _tma_operand(problem: Problem, view: View, block_mn: int, multicast: int, prefetch: bool) -> TmaOperand:
-    block_k = WGMMA_BLOCK_K_BYTES // problem.dtype.itemsize
-    if is_transposed(view):
-        view, rows, box = view.mT, block_k, (1, block_k // multicast, block_k)
-    else:
-        rows = _loaded_rows(view, block_mn, multicast)
-        box = 1, min(rows, block_mn // multicast), block_k
-    whole = view.distinct()
-    return TmaOperand(
-        map=view.tensor_map(box, round_to_tf32=problem.precision == "tf32"),
-        batched=whole.shape[0] > 1,
-        loaded_rows=rows,
-        address=view.address,
-        prefetch_bytes=whole.nbytes if prefetch and whole.contiguous else 0,
-        rows=view.shape[1],
-        batch_stride=view.strides[0],
-        row_stride=view.strides[1],
-    )
-
-
-class Wgmma(DenseKernel[WgmmaConfig]):
-    name = "wgmma"
-    triangular = True
-
-    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
-        if not hardware.hopper:
-            return "it needs compute capability 9.0"
-        if problem.epilogue.scaling is not None:
-            return None
-        if problem.dtype not in (*dtypes.HALVES, dtypes.INT8) and problem.precision != "tf32":
-            return "it takes bfloat16, float16, int8, and float32 as tf32"
-        if problem.dtype == dtypes.INT8 and problem.epilogue.accumulator != dtypes.INT32:
-            return "tensor cores add int8 in 32 bits"
-        return None
-
-    def choose(self, problem: Problem, hardware: Hardware) -> WgmmaConfig:
-        return self._ranked(problem, hardware)[0]
-
-    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
-        """The model's best, and the usual configs whatever it makes of them."""
-        for rank, config in enumerate(self._ranked(problem, hardware)):
-            if rank < _BEST_CANDIDATES or config in _USUAL:
-                yield config
-
-    def valid(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
-        return (config for config, _ in self._handicapped(problem, hardware))
-
-    def _ranked(self, problem: Problem, hardware: Hardware) -> list[WgmmaConfig]:
-        handicaps = dict(self._handicapped(problem, hardware))
-        return sorted(handicaps, key=lambda config: wgmma_cycles(problem, hardware, config) + handicaps[config])
-
-    def _handicapped(self, problem: Problem, hardware: Hardware) -> Iterator[tuple[WgmmaConfig, int]]:
-        four_k_tiles = 4 * WGMMA_BLOCK_K_BYTES // problem.dtype.itemsize
-        # With a shorter K, one more kernel would not repay its compile.
-        fills = problem.k >= four_k_tiles and not problem.b_transposed and problem.epilogue.scaling is None
-        for config, handicap in (_USUAL | _RARE if fills else _USUAL).items():
-            if config.cluster <= hardware.max_cluster and _suits(problem, config):
-                yield config, handicap
-                spare = wave_size(hardware, config) // work_tiles(problem, config)
-                if spare > 1 and not config.pingpong:
-                    yield replace(config, splits=_fitting_splits(problem.k, four_k_tiles, spare)), handicap
-
-    def tile_shape(self, problem: Problem, config: WgmmaConfig) -> tuple[int, int, int]:
-        block_k = WGMMA_BLOCK_K_BYTES // problem.dtype.itemsize
-        return config.block_m * config.cluster_m, config.block_n * config.cluster_n, block_k
-
-    def prepare(self, program: Program, problem: Problem, config: WgmmaConfig, view: View) -> View:
-        return tma_operand(program, view, problem.dtype, is_transposed(view) and problem.dtype in dtypes.HALVES)
-
-    def multiply(
-        self,
-        program: Program,
-        problem: Problem,
-        variant: Variant[WgmmaConfig],
-        operands: Operands,
-        schedule: SchedulerParams,
-    ) -> None:
-        config, (a, b, output) = variant.config, operands
-        # TMA stores the result. One that it cannot describe goes through scratch memory.
-        result = stored = output.result
-        if not result.storable or (result.itemsize not in (2, 4) and not output.moduli):
-            dtype = result.dtype if result.itemsize in (2, 4) else output.accumulator
-            stored = program.scratch(result.shape, dtype, aligned_rows=True)
-        output, subtile_bytes = output._replace(result=stored), config.subtile_bytes(stored.dtype)
-        reads = output.bias is not None or output.residual is not None
-        epilogue = replace(output.epilogue.narrowed(2 if reads else 1), coalesced=output.coalesced)
-
-        a_tile, b_tile = (a, config.block_m, config.cluster_n), (b, config.block_n, config.cluster_m)
-        prefetch = a.distinct().nbytes + b.distinct().nbytes <= _MOST_PREFETCHED_BYTES
-        n_alignment = max(_BOX_ALIGNMENT, epilogue.scaling.granularity_n if epilogue.scaling else 1)
-        arguments = Arguments(
-            a=_tma_operand(problem, *a_tile, prefetch),
-            b=_tma_operand(problem, *b_tile, prefetch),
-            result_map=stored.tensor_map((1, 16, subtile_bytes // stored.itemsize), subtile_bytes),
-            out=output.params,
-            schedule=schedule,
-            edges=Edges(
-                last_m0=round_up(max(problem.m - config.block_m, 0), _BOX_ALIGNMENT if is_transposed(a) else 1),
-                last_n0=round_up(max(problem.n - config.block_n, 0), n_alignment),
-                tma_bytes=WGMMA_BLOCK_K_BYTES * (_loaded_rows(*a_tile) + _loaded_rows(*b_tile)),
-                k=problem.k,
-            ),
-        )
-        program.launch(
-            _GEMM_WGMMA,
-            replace(variant, epilogue=epilogue),
-            arguments,
-            grid=config.cluster * min(schedule.tiles, wave_size(program.hardware, config) // config.cluster),
-            block=config.threads,
-            shared=config.layout.nbytes,
-            cluster=config.cluster,
-        )
-        if stored is not result:
-            copies.copy(program, result, stored)
+def _tiled_cycles(problem: Problem, hardware: Hardware, config: Any, block_k: int, rate: float) -> float:
+    """The time of a kernel that gives each block one tile. A multiprocessor does `rate` multiply-adds a cycle."""
+    blocks = ceil_div(problem.visited_tiles(config.block_m, config.block_n) * config.splits, hardware.multiprocessors)
+    k_tiles = ceil_div(ceil_div(problem.k, block_k), config.splits)
+    area, edges = config.block_m * config.block_n, config.block_m + config.block_n
+    # A small tile spends more of its time loading, and a lone block waits out each load's latency.
+    k_tile = max(area * block_k / rate * (1 + 16 * edges / area), edges * block_k * problem.dtype.itemsize / 24)
+    reduction = 3000 + config.splits * problem.batch * problem.m * problem.n / 500
+    return k_tiles * (blocks * k_tile + 150) + blocks * area / 8 + reduction * (config.splits > 1)
 
 
 # mma
+
+
+@stable_ids(block_k_bytes="depth_bytes")
+@dataclass(frozen=True)
+class MmaConfig:
+    block_m: int
+    block_n: int
+    warps_m: int
+    warps_n: int
+    block_k_bytes: int = 64
+    stages: int = 4
+    splits: int = 1
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_m * self.warps_n
+
+    def layout(self, dtype: DType, a_transposed: bool, b_transposed: bool) -> SharedLayout:
+        size, block_k = dtype.itemsize, self.block_k_bytes // dtype.itemsize
+        a, b = (
+            block_k * padded_pitch(block_mn, size, True) if transposed else block_mn * padded_pitch(block_k, size)
+            for block_mn, transposed in ((self.block_m, a_transposed), (self.block_n, b_transposed))
+        )
+        return SharedLayout(stage=Repeated(self.stages, a=a, b=b))
+
 
 _SMALL_MMA_TILES = (MmaConfig(64, 64, 2, 2, 128, 3), MmaConfig(16, 64, 1, 4, 128, 4))
 _MMA_TILES = (MmaConfig(128, 128, 2, 2), *_SMALL_MMA_TILES)
@@ -342,27 +298,20 @@ _WIDE_MMA_TILES = (MmaConfig(128, 128, 2, 4, 128, 4), MmaConfig(128, 64, 2, 2, 1
 
 class Mma(DenseKernel[MmaConfig]):
     name = "mma"
-    triangular = True
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
-        if problem.epilogue.scaling is not None:
-            return None
-        if problem.dtype not in (*dtypes.HALVES, dtypes.INT8, dtypes.FLOAT64) and problem.precision != "tf32":
-            return "it takes bfloat16, float16, int8, float64, and float32 as tf32"
-        if problem.dtype == dtypes.INT8 and problem.epilogue.accumulator != dtypes.INT32:
-            return "tensor cores add int8 in 32 bits"
-        if hardware.capability < (8, 0) and problem.dtype not in (dtypes.FLOAT16, dtypes.INT8):
+        if reason := declines_tensor_cores(problem, dtypes.FLOAT64):
+            return reason
+        on_any_card = problem.dtype in (dtypes.FLOAT16, dtypes.INT8) or problem.epilogue.scaling is not None
+        if hardware.capability < (8, 0) and not on_any_card:
             return f"tensor cores take {problem.dtype} only from compute capability 8.0"
         return None
 
-    def choose(self, problem: Problem, hardware: Hardware) -> MmaConfig:
-        def cycles(config: MmaConfig) -> float:
-            rate = 128 if problem.dtype == dtypes.FLOAT64 else 2048 / problem.dtype.itemsize
-            # With two blocks on a multiprocessor, one multiplies while the other is at its barrier.
-            rate *= 1.2 if 2 * self._most_shared(problem, config) < hardware.shared_per_multiprocessor else 1
-            return tiled_cycles(problem, hardware, config, self.tile_shape(problem, config)[2], rate)
-
-        return min(self.candidates(problem, hardware), key=cycles)
+    def cycles(self, problem: Problem, hardware: Hardware, config: MmaConfig) -> float:
+        rate = 128 if problem.dtype == dtypes.FLOAT64 else 2048 / problem.dtype.itemsize
+        # With two blocks on a multiprocessor, one multiplies while the other is at its barrier.
+        rate *= 1.2 if 2 * self._most_shared(problem, config) < hardware.shared_per_multiprocessor else 1
+        return _tiled_cycles(problem, hardware, config, self.tile_shape(problem, config)[2], rate)
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[MmaConfig]:
         for tile in _WIDE_MMA_TILES if problem.dtype == dtypes.FLOAT64 or problem.promotes else _MMA_TILES:
@@ -382,20 +331,41 @@ class Mma(DenseKernel[MmaConfig]):
     def prepare(self, program: Program, problem: Problem, config: MmaConfig, view: View) -> View:
         return vectorized(program, view, problem.dtype, transposable=problem.dtype.itemsize > 1)
 
-    def multiply(
-        self,
-        program: Program,
-        problem: Problem,
-        variant: Variant[MmaConfig],
-        operands: Operands,
-        schedule: SchedulerParams,
-    ) -> None:
-        variant = replace(variant, epilogue=variant.epilogue.narrowed(2))
-        layout = variant.config.layout(variant.dtype, variant.a_transposed, variant.b_transposed)
-        _launch_tiled(program, _GEMM_MMA, variant, layout, operands, schedule)
+    def multiply(self, problem: Problem, gemm: Gemm[MmaConfig]) -> None:
+        layout = gemm.variant.config.layout(problem.dtype, gemm.variant.a_transposed, gemm.variant.b_transposed)
+        gemm.compiled_for(2).launch(_GEMM_MMA, layout)
 
 
 # simt
+
+SIMT_PADDING = 4
+"""The elements after each row in shared memory, which spread the stores of a transposition over the banks."""
+
+
+@dataclass(frozen=True)
+class SimtConfig:
+    block_m: int
+    block_n: int
+    block_k: int
+    thread_m: int
+    thread_n: int
+    blocks_per_sm: int = 2
+    """The blocks that a multiprocessor must have the registers for."""
+    splits: int = 1
+
+    @property
+    def threads(self) -> int:
+        return self.block_m // self.thread_m * (self.block_n // self.thread_n)
+
+    @property
+    def vectorized(self) -> bool:
+        """Large tiles read whole vectors, which is worth a repack. Small ones read any strides as they are."""
+        return self.thread_m * self.thread_n > 16
+
+    def layout(self, accumulator: DType) -> SharedLayout:
+        a, b = (self.block_k * (rows + SIMT_PADDING) * accumulator.itemsize for rows in (self.block_m, self.block_n))
+        return SharedLayout(stage=Repeated(2, a=a, b=b))
+
 
 _SIMT_TILES = (SimtConfig(64, 64, 8, 4, 4, 1), SimtConfig(16, 32, 8, 4, 4, 1))
 _FOUR_BYTE_TILES = (SimtConfig(128, 128, 8, 8, 16), SimtConfig(128, 128, 8, 8, 8), SimtConfig(64, 128, 8, 8, 8, 3))
@@ -403,42 +373,53 @@ _FOUR_BYTE_TILES = (SimtConfig(128, 128, 8, 8, 16), SimtConfig(128, 128, 8, 8, 8
 
 class Simt(DenseKernel[SimtConfig]):
     name = "simt"
-    triangular = True
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         return None if problem.epilogue.scaling is None else "it takes no scales"
 
-    def choose(self, problem: Problem, hardware: Hardware) -> SimtConfig:
-        return min(self.candidates(problem, hardware), key=lambda config: simt_cycles(problem, hardware, config))
+    def cycles(self, problem: Problem, hardware: Hardware, config: SimtConfig) -> float:
+        # Each multiply-add needs its operands from shared memory, and a larger thread tile needs fewer.
+        rate = 128 / (1 + 1 / config.thread_m + 1 / config.thread_n) / (1 if config.vectorized else 1.3)
+        return _tiled_cycles(problem, hardware, config, config.block_k, rate)
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[SimtConfig]:
         large = problem.epilogue.accumulator.itemsize == 4 and min(problem.m, problem.n) >= 64
         for tile in (*(_FOUR_BYTE_TILES if large and problem.dtype != dtypes.BOOL else ()), *_SIMT_TILES):
             yield from self.with_split_k(problem, hardware, tile)
 
-    def tile_shape(self, problem: Problem, config: SimtConfig) -> tuple[int, int, int]:
-        return config.block_m, config.block_n, config.block_k
-
     def prepare(self, program: Program, problem: Problem, config: SimtConfig, view: View) -> View:
-        if config.vectorized:
-            return vectorized(program, view, problem.dtype)
-        return view if view.dtype == problem.dtype else copies.repack(program, view, problem.dtype)
+        return (vectorized if config.vectorized else cast)(program, view, problem.dtype)
 
-    def multiply(
-        self,
-        program: Program,
-        problem: Problem,
-        variant: Variant[SimtConfig],
-        operands: Operands,
-        schedule: SchedulerParams,
-    ) -> None:
-        if not variant.config.vectorized:
-            variant = replace(variant, epilogue=variant.epilogue.narrowed(1))
-        layout = variant.config.layout(variant.epilogue.accumulator)
-        _launch_tiled(program, _GEMM_SIMT, variant, layout, operands, schedule)
+    def multiply(self, problem: Problem, gemm: Gemm[SimtConfig]) -> None:
+        config = gemm.variant.config
+        gemm.compiled_for(4 if config.vectorized else 1).launch(_GEMM_SIMT, config.layout(problem.epilogue.accumulator))
 
 
 # gemv
+
+
+@stable_ids(block_m="rows", vectors="lines")
+@dataclass(frozen=True)
+class GemvConfig:
+    block_m: int
+    threads_k: int
+    threads_n: int
+    vectors: int
+    """The vectors of B that a thread loads at once: from that many columns or, if B is transposed, at that many K."""
+    splits: int = 1
+
+    @property
+    def threads(self) -> int:
+        return self.threads_k * self.threads_n
+
+    def thread_tile(self, dtype: DType, b_transposed: bool) -> tuple[int, int]:
+        """The N and the K that those vectors cover."""
+        width = VECTOR_BYTES // dtype.itemsize
+        return (width, self.vectors) if b_transposed else (self.vectors, width)
+
+    def layout(self, block_n: int, accumulator: DType) -> SharedLayout:
+        return SharedLayout(partials=block_n * (self.threads_k + 1) * accumulator.itemsize)
+
 
 MOST_GEMV_ROWS = 8
 _GEMV_BLOCKS_PER_SM, _MOST_GEMV_SPLITS = 4, 512
@@ -454,7 +435,7 @@ def _few_rows(problem: Problem) -> Problem:
 
 
 class Gemv(DenseKernel[GemvConfig]):
-    name = "gemv"
+    name, triangular = "gemv", False
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if problem.epilogue.scaling is not None:
@@ -471,9 +452,6 @@ class Gemv(DenseKernel[GemvConfig]):
             return "the matrices are too small to be worth aligning"
         return None
 
-    def choose(self, problem: Problem, hardware: Hardware) -> GemvConfig:
-        return next(self.candidates(problem, hardware))
-
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[GemvConfig]:
         problem = _few_rows(problem)
         block_m = 1 if problem.m == 1 else max(next_power_of_two(problem.m), 2)
@@ -487,7 +465,7 @@ class Gemv(DenseKernel[GemvConfig]):
             config = GemvConfig(block_m, threads_k, threads_n, most if problem.dtype.itemsize > 1 else min(most, 4))
             _, block_n, block_k = self.tile_shape(problem, config)
             wanted = _GEMV_BLOCKS_PER_SM * hardware.multiprocessors // problem.tiles(block_m, block_n)
-            splits = _fitting_splits(problem.k, _FEWEST_K_TILES * block_k, min(wanted, _MOST_GEMV_SPLITS))
+            splits = fitting_splits(problem.k, _FEWEST_K_TILES * block_k, min(wanted, _MOST_GEMV_SPLITS))
             yield replace(config, splits=splits)
 
     def launch(self, program: Program, problem: Problem, config: GemvConfig, operands: Operands) -> None:
@@ -504,14 +482,7 @@ class Gemv(DenseKernel[GemvConfig]):
     def prepare(self, program: Program, problem: Problem, config: GemvConfig, view: View) -> View:
         return view
 
-    def multiply(
-        self,
-        program: Program,
-        problem: Problem,
-        variant: Variant[GemvConfig],
-        operands: Operands,
-        schedule: SchedulerParams,
-    ) -> None:
-        variant = replace(variant, b_transposed=problem.b_transposed, epilogue=variant.epilogue.narrowed(1))
-        layout = variant.config.layout(self.tile_shape(problem, variant.config)[1], variant.epilogue.accumulator)
-        _launch_tiled(program, _GEMV, variant, layout, operands, schedule)
+    def multiply(self, problem: Problem, gemm: Gemm[GemvConfig]) -> None:
+        variant = replace(gemm.variant, b_transposed=problem.b_transposed)
+        layout = variant.config.layout(self.tile_shape(problem, variant.config)[1], problem.epilogue.accumulator)
+        replace(gemm, variant=variant).compiled_for(1).launch(_GEMV, layout)

@@ -13,7 +13,7 @@ from numba import cuda
 
 from numbakern.call.view import VECTOR_BYTES
 from numbakern.compiler.language import Registers, device, i32, part, registers, shared_memory, unrolled
-from numbakern.gemm.dense.thin_params import MOST_THREADS, PanelParams, ShortKParams, ThinVariant
+from numbakern.gemm.dense.thin_plans import MOST_THREADS, PanelParams, ShortKParams, ThinVariant
 from numbakern.gemm.dense.thin_tiles import Panel, ThreadTile, fast_divide
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueParams
@@ -102,7 +102,6 @@ def build(variant: ThinVariant) -> Any:
     def store_vector(out: EpilogueParams, address: int, batch: int, row: int, column: int) -> None:
         values = registers(width, epilogue.value)
         stored.load(values, address)
-        epilogue.apply(values, out, batch, row, column)
-        epilogue.store(values, out, batch, row, column)
+        epilogue.finish(values, out, batch, row, column)
 
     return gemm_short_k

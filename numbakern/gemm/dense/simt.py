@@ -16,8 +16,8 @@ from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, Static, at, device, i32, i64, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Address, Tensor3
 from numbakern.gemm.dense.bf16x6_guards import is_flagged, is_screened_out
-from numbakern.gemm.dense.bf16x6_params import STRIP_M, STRIP_N, Flags
-from numbakern.gemm.dense.params import SIMT_PADDING, SimtConfig, Variant
+from numbakern.gemm.dense.bf16x6_plans import STRIP_M, STRIP_N, Flags
+from numbakern.gemm.dense.plans import SIMT_PADDING, SimtConfig, Variant
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueParams, SchedulerParams
 from numbakern.gemm.scheduler import WorkTile, tile_scheduler

@@ -11,7 +11,7 @@ from numba import cuda
 from numbakern.base.dtypes import DType
 from numbakern.call.view import VECTOR_BYTES
 from numbakern.compiler.language import Registers, Static, at, device, i32, i64, part, registers, unrolled
-from numbakern.gemm.dense.thin_params import DIVISOR_SHIFT, Divisor, PanelLayout, PanelParams
+from numbakern.gemm.dense.thin_plans import DIVISOR_SHIFT, Divisor, PanelLayout, PanelParams
 from numbakern.ptx.cp_async import cp_async_of
 from numbakern.tiles.elements import Elements
 

@@ -36,10 +36,10 @@ from numbakern.compiler.language import (
     unrolled,
 )
 from numbakern.compiler.parameters import TensorMap
-from numbakern.gemm.dense.params import WGMMA_BLOCK_K_BYTES, Edges, TmaOperand, Variant, WgmmaConfig
-from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.dense.plans import Variant
+from numbakern.gemm.dense.wgmma_plans import WGMMA_BLOCK_K_BYTES, Edges, TmaOperand, WgmmaConfig
+from numbakern.gemm.epilogue import Epilogue, Scaler
 from numbakern.gemm.params import EpilogueConfig, EpilogueParams, SchedulerParams
-from numbakern.gemm.scales import Scaler
 from numbakern.gemm.scheduler import WorkTile, tile_scheduler
 from numbakern.ptx import sync, tma
 from numbakern.ptx.arithmetic import divide, selp

@@ -79,8 +79,7 @@ def build_redo(traits: tuple[CodeTraits, EpilogueConfig]) -> Any:
         while m < out.m and vote_any(flagged):
             value[0] = redo.mended(f32(math.nan) if flagged else f32(0), x, w, m, n, 0, w.columns)
             if flagged:
-                epilogue.apply(value, out, 0, m, n)
-                epilogue.store(value, out, 0, m, n)
+                epilogue.finish(value, out, 0, m, n)
             m = i32(m + cuda.gridDim.y * _WARPS)
 
     return dequant_redo

@@ -57,7 +57,6 @@ def build(traits: GemvTraits) -> Any:
             value[0] = reduced if lane() == i else value[0]
         if lane() < block_m * warp_n:
             row, column = divide(lane(), warp_n)
-            epilogue.apply(value, out, 0, m0 + row, n0 + column)
-            epilogue.store(value, out, 0, m0 + row, n0 + column)
+            epilogue.finish(value, out, 0, m0 + row, n0 + column)
 
     return dequant_gemv

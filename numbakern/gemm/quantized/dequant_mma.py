@@ -15,16 +15,15 @@ from numba import cuda
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Address, Tensor2
-from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.epilogue import Epilogue, scale_at
 from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer, Float32Redo
 from numbakern.gemm.quantized.params import MMA_PARTIALS_PITCH, MMA_WARP_N, QUAD_K_TILES, THREAD_K, TILE_K, MmaTraits
-from numbakern.gemm.scales import scale_at
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, shfl, warp
 from numbakern.quantization.params import QTensor
-from numbakern.tiles.accumulator import Accumulator, fragment_column, quad_lane
+from numbakern.tiles.accumulator import Accumulator, fragment_column, quad_lane, quad_leader
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.shared import SharedMemory
 
@@ -127,7 +126,9 @@ def build(traits: MmaTraits) -> Any:
                 if scale_acc:
                     for slot in unrolled(slots):
                         first = slot * row_words + code_words
-                        shfl_scales(part(current, first), part(scales, first), lane() & -4 | k_tile & QUAD_K_TILES - 1)
+                        shfl_scales(
+                            part(current, first), part(scales, first), quad_leader() | k_tile & QUAD_K_TILES - 1
+                        )
                 if k_tile < k_end:
                     k = k_tile * TILE_K + quad_lane() * THREAD_K
                     mma_k_tile(acc, current, fragments + k_tile * _X_TILE_BYTES, x_stride, w, k)
@@ -153,8 +154,7 @@ def build(traits: MmaTraits) -> Any:
                 value[0] = redo.mended(value[0], plain_x, w, tile_m * block_m + row, n, 0, w.columns)
             if x_is_scaled:
                 value[0] *= scale_at(out.a_scales, tile_m * block_m + row, out.m, 0)
-            epilogue.apply(value, out, 0, tile_m * block_m + row, n0 + lane())
-            epilogue.store(value, out, 0, tile_m * block_m + row, n0 + lane())
+            epilogue.finish(value, out, 0, tile_m * block_m + row, n0 + lane())
             row += warps_k
 
     return dequant_mma

@@ -21,7 +21,7 @@ from numba import cuda
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import Tensor2, TensorMap
-from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.epilogue import Epilogue, scale_at
 from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer, Float32Redo
 from numbakern.gemm.quantized.params import (
@@ -33,13 +33,12 @@ from numbakern.gemm.quantized.params import (
     WgmmaTraits,
     swizzle_bytes,
 )
-from numbakern.gemm.quantized.stream_k import Fixup, WorkRange, first_n, is_sk_block, work_range
-from numbakern.gemm.scales import scale_at
+from numbakern.gemm.quantized.stream_k import Fixup, WorkRange, first_n, work_range
 from numbakern.ptx import memory, sync, tma, wgmma
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import WARPGROUP, lane, shfl, vote_any, warpgroup
+from numbakern.ptx.warp import WARPGROUP, shfl, vote_any, warpgroup
 from numbakern.quantization.params import QTensor
-from numbakern.tiles.accumulator import fragment_column, fragment_row, quad_lane
+from numbakern.tiles.accumulator import fragment_column, fragment_row, quad_lane, quad_leader
 from numbakern.tiles.elements import fill
 from numbakern.tiles.pipeline import TmaPipeline
 from numbakern.tiles.shared import SharedMemory
@@ -177,7 +176,7 @@ def build(traits: WgmmaTraits) -> Any:
             # Get the scales from the lane that fetched them
             for slot in unrolled(2 * scale_acc):
                 held = part(quad_affine, 4 * n_tile + 2 * slot)
-                holder = lane() & -4 | k_tile & QUAD_K_TILES - stage_k_tiles | k_inner
+                holder = quad_leader() | k_tile & QUAD_K_TILES - stage_k_tiles | k_inner
                 if promotes:
                     _shfl_scale_and_zero(part(unit_affine, 2 * slot), held, holder)
                 if not promotes or not has_zero_points:
@@ -283,17 +282,13 @@ def build(traits: WgmmaTraits) -> Any:
         while True:
             next_n0 = tile_origin(work, out, min(i32(tile + 1), i32(mine.tile_end - 1)))[1]
             k_iter = mainloop(acc, words, scales, k_iter, mine, w, out, n0, next_n0)
-            if is_sk_block(work):
-                fixup.store_partials(work, tile, acc)
+            fixup.store_partials(work, tile, acc)
             tile, n0 = i32(tile + 1), next_n0
             if tile == mine.tile_end:
                 break
 
         # Stream-K's fixup, and the epilogue
-        if is_sk_block(work):
-            fixup.signal(work)
-        else:
-            fixup.add_partials(work, acc, k_iter)
+        if fixup.finish(work, acc, k_iter):
             if redoes:
                 k_end = min(i32((mine.k_begin + mine.k_tiles) * TILE_K), w.columns)
                 mend_tile(acc, plain_x, w, out, m0, n0, (mine.k_begin - work.sk_k_tiles) * TILE_K, k_end)

@@ -17,7 +17,7 @@ from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
-from numbakern.gemm.dense import params as dense
+from numbakern.gemm.dense import plans as dense
 from numbakern.gemm.dense.lowering import multiply
 from numbakern.gemm.params import Output, ScaleParams, partial_output, reduce_partials
 from numbakern.gemm.quantized import params

@@ -25,7 +25,7 @@ from numba import cuda
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, reinterpret, u32, unrolled
 from numbakern.compiler.parameters import Address, TensorMap
-from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.epilogue import Epilogue, scale_at
 from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.quantized.dequant import PAIRS
 from numbakern.gemm.quantized.params import (
@@ -38,14 +38,13 @@ from numbakern.gemm.quantized.params import (
     StreamKParams,
     swizzle_bytes,
 )
-from numbakern.gemm.quantized.stream_k import Fixup, WorkRange, first_n, is_sk_block, work_range
-from numbakern.gemm.scales import scale_at
+from numbakern.gemm.quantized.stream_k import Fixup, WorkRange, first_n, work_range
 from numbakern.ptx import bulk, memory, mma, sync, tma, wgmma
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import WARPGROUP, lane, syncwarp, uniform, warpgroup
+from numbakern.ptx.warp import WARPGROUP, syncwarp, uniform, warpgroup
 from numbakern.quantization.decoder import Decoder
 from numbakern.quantization.params import QTensor
-from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane, warp_row
+from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, ldmatrix_a, quad_lane, warp_row
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.pipeline import TmaPipeline
 from numbakern.tiles.shared import SharedMemory
@@ -127,13 +126,8 @@ class _ScaleTable(Static):
 
 
 def build(traits: RawTraits) -> Any:
-    config, dtype, bits, groups, x_bytes = (
-        traits.config,
-        traits.x.dtype,
-        traits.x.bits,
-        traits.x.groups,
-        traits.x.nbytes,
-    )
+    config, dtype, bits = traits.config, traits.x.dtype, traits.x.bits
+    groups, x_bytes = traits.x.groups, traits.x.nbytes
     consumers, buffers, block_m, block_n = config.consumers, config.register_buffers, config.block_m, config.block_n
     threads, blockwise, x_is_scaled = config.threads, traits.blockwise, bool(traits.epilogue.scaling)
     epilogue, acc_tile = Epilogue(traits.epilogue, 1), Accumulator(16, block_m, dtype)
@@ -286,7 +280,8 @@ def build(traits: RawTraits) -> Any:
         acc, scales = acc_tile.registers(), registers(scale_table.words, u32)
         tile, k_iter, k_end = mine.tile_begin, i32(0), i32(mine.k_begin + mine.k_tiles)
         wg = warpgroup()
-        codes_offset = codes_tile.address(0, (cuda.threadIdx.x >> 5 & 3) * 16 + (lane() & 15), lane() & 16)
+        row, column = ldmatrix_a()
+        codes_offset = codes_tile.address(0, i32((warp_row() & TILE_N - 1) + row), i32(2 * column))
         first_scales.fetch(scales, w, out, thread_n(out, tile), mine.k_begin)
         sync.bar_arrive(_SCALES_REQUESTED, threads)
         sync.griddepcontrol_wait()
@@ -304,17 +299,13 @@ def build(traits: RawTraits) -> Any:
                     mma_stage(acc, k_iter, wg, codes_offset, table)
                     k_iter, k_tile = i32(k_iter + 1), i32(k_tile + QUAD_K_TILES)
                     table = i32(table + blockwise * scale_table.stage_bytes)
-            if is_sk_block(work):
-                fixup.store_partials(work, tile, acc)
+            fixup.store_partials(work, tile, acc)
             tile = i32(tile + 1)
             if tile == mine.tile_end:
                 break
 
         # Stream-K's fixup, and the epilogue
-        if is_sk_block(work):
-            fixup.signal(work)
-        else:
-            fixup.add_partials(work, acc, k_iter)
+        if fixup.finish(work, acc, k_iter):
             store_tile(acc, out, thread_n(out, tile - 1))
 
     @cuda.jit(launch_bounds=(threads, 1))

@@ -19,7 +19,7 @@ from numba import cuda
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, at, device, f32, i32, part, registers, reinterpret, u32, unrolled
 from numbakern.compiler.parameters import Tensor1, Tensor2, TensorMap
-from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.epilogue import Epilogue, scale_at
 from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer, Float32Redo
 from numbakern.gemm.quantized.params import (
@@ -33,7 +33,6 @@ from numbakern.gemm.quantized.params import (
     SmallMTraits,
     swizzle_bytes,
 )
-from numbakern.gemm.scales import scale_at
 from numbakern.ptx import memory, mma, sync, tma
 from numbakern.ptx.arithmetic import divide, maximum, power_of_two
 from numbakern.ptx.bits import prmt
@@ -41,7 +40,7 @@ from numbakern.ptx.convert import round_to_int32
 from numbakern.ptx.warp import LANES, lane, shfl, warp
 from numbakern.quantization.decoder import Decoder
 from numbakern.quantization.params import QTensor
-from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane
+from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane, quad_leader
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.pipeline import TmaPipeline
 from numbakern.tiles.reductions import Reduction, add
@@ -75,12 +74,8 @@ class _MathPolicy(NamedTuple):
 def _kernel_body(traits: SmallMTraits, policy: _MathPolicy) -> Any:
     config, bits, blockwise, scale_acc = traits.config, traits.dequant.bits, traits.blockwise, traits.dequant.scale_acc
     block_m, block_n, tiles, warps_n = config.block_m, config.block_n, config.warp_tiles, config.warps_n
-    k_slices, stage_k_tiles, threads, pitch = (
-        config.k_slices,
-        config.stage_k_tiles,
-        config.threads,
-        config.partials_pitch,
-    )
+    k_slices, stage_k_tiles = config.k_slices, config.stage_k_tiles
+    threads, pitch = config.threads, config.partials_pitch
     prepare_x, load_x, read_x, mma_tile, b_words, columns_per_m = policy
     decoder, epilogue = Decoder(traits.dequant.codes), Epilogue(traits.epilogue, 1)
     acc_tile, x_is_scaled = Accumulator(16 * tiles, block_m), bool(traits.epilogue.scaling)
@@ -89,10 +84,8 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy) -> Any:
     fetches = slots * (1 if scale_acc else stage_k_tiles)
 
     smem, row_bytes = SharedMemory(traits.smem), config.row_bytes(bits)
-    pipeline, load_codes = (
-        TmaPipeline(config.stages, traits.smem["barriers"], warps_n),
-        memory.load("shared", load_bytes),
-    )
+    pipeline = TmaPipeline(config.stages, traits.smem["barriers"], warps_n)
+    load_codes = memory.load("shared", load_bytes)
     codes_tile = SwizzledTile(dtypes.UINT8, block_n, row_bytes, swizzle=swizzle_bytes(row_bytes), evict_first=True)
 
     @device
@@ -162,7 +155,7 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy) -> Any:
             stage = pipeline.consumer_wait(k_iter)
             for k_inner in unrolled(stage_k_tiles):
                 for slot in unrolled(slots * scale_acc * blockwise):
-                    holder = lane() & -4 | k_tile - k_begin & QUAD_K_TILES - stage_k_tiles | k_inner
+                    holder = quad_leader() | k_tile - k_begin & QUAD_K_TILES - stage_k_tiles | k_inner
                     _shfl_scale_and_zero(part(affine, 2 * slot), part(quad_affine, 2 * slot), holder)
                 rows = part(words, k_inner * slots % fetches * row_words)
                 read_x(b, stage, k_inner, k_tile + k_inner, i32(out.m - 1))
@@ -190,8 +183,7 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy) -> Any:
             if n < rows:
                 if x_is_scaled:
                     value[0] *= scale_at(out.a_scales, m, out.m, 0)
-                epilogue.apply(value, out, 0, m, n0 + n)
-                epilogue.store(value, out, 0, m, n0 + n)
+                epilogue.finish(value, out, 0, m, n0 + n)
             index = i32(index + threads)
 
     @device
@@ -250,9 +242,9 @@ def build_half(traits: SmallMTraits) -> Any:
     def read_x(b: Registers, stage: int, k_inner: int, k_tile: int, last_m: int) -> None:
         words, tile = registers(PAIRS, u32), smem.x(stage) + k_inner * x_tile.nbytes
         for m_tile in unrolled(block_m // 8):
-            row = folds * min(i32(8 * m_tile + fragment_row()), last_m) + (lane() >> 1 & 1)
+            row = folds * min(i32(8 * m_tile + fragment_row()), last_m) + (quad_lane() >> 1)
             for i in unrolled(4):
-                _load_16(part(words, 4 * i), x_tile.address(tile, row, (lane() & 1) * THREAD_K + 8 * i))
+                _load_16(part(words, 4 * i), x_tile.address(tile, row, (quad_lane() & 1) * THREAD_K + 8 * i))
             for i in unrolled(PAIRS):
                 low = i // distance * 2 * distance + i % distance
                 paired = prmt(words[low >> 1], words[low + distance >> 1], 0x7632 if low & 1 else 0x5410)
@@ -311,11 +303,8 @@ def build_int8(traits: SmallMTraits) -> Any:
     are two limbs of each vector, with zeros against the other vectors' codes, and a second B has the other two.
     """
     config, bits, scale_acc = traits.config, traits.dequant.bits, traits.dequant.scale_acc
-    decoder, smem, x_vector = (
-        Decoder(traits.dequant.codes),
-        SharedMemory(traits.smem),
-        Elements(traits.dequant.dtype, 8),
-    )
+    decoder, smem = Decoder(traits.dequant.codes), SharedMemory(traits.smem)
+    x_vector = Elements(traits.dequant.dtype, 8)
     per_byte, mask, gain = 8 // bits, 0x01010101 * ((1 << bits) - 1), f32(decoder.format.gain)
     consumer_threads, mmas = LANES * config.k_slices * config.warps_n, 1 if scale_acc else 2
 
@@ -383,14 +372,14 @@ def build_int8(traits: SmallMTraits) -> Any:
     @device
     def read_x(b: Registers, stage: int, k_inner: int, k_tile: int, last_m: int) -> None:
         """`b` has the lane's scale and sum, then its fragments. It supplies one column, and gets the results of two."""
-        _load_8(b, locate(k_tile, lane() >> 1 & 1, last_m) + _STATS_OFFSET + 8 * quad_lane())
+        _load_8(b, locate(k_tile, quad_lane() >> 1, last_m) + _STATS_OFFSET + 8 * quad_lane())
         for i in unrolled(2 * mmas):
             words, half = part(b, 2 + 4 * i), 256 * (i & 1)
             if scale_acc:
-                _load_16(words, locate(k_tile, lane() >> 4, last_m) + half + 16 * (lane() & 15))
+                _load_16(words, locate(k_tile, fragment_row() >> 2, last_m) + half + 16 * (lane() & 15))
             else:
                 fill(words, 4, 0)
-                if lane() >> 3 == quad_lane():
+                if fragment_row() >> 1 == quad_lane():
                     _load_16(words, locate(k_tile, 0, 0) + half + 128 * (i >> 1) + 16 * (lane() & 7))
 
     @device

@@ -35,13 +35,13 @@ class WorkRange(NamedTuple):
 
 
 @device
-def is_sk_block(work: StreamKParams) -> bool:
+def _is_sk_block(work: StreamKParams) -> bool:
     return cuda.blockIdx.x < work.sk_blocks
 
 
 @device
 def work_range(work: StreamKParams) -> WorkRange:
-    if is_sk_block(work):
+    if _is_sk_block(work):
         tile = i32(cuda.blockIdx.x * work.tiles_per_sk_block)
         return WorkRange(tile, min(i32(tile + work.tiles_per_sk_block), work.tiles), i32(0), work.sk_k_tiles)
     tile = i32(cuda.blockIdx.x - work.sk_blocks)
@@ -66,32 +66,37 @@ class Fixup(Static):
 
     @device
     def store_partials(self, work: StreamKParams, tile: int, acc: Registers) -> None:
-        for i in unrolled(self.count // 4):
-            _global.store(work.partials + tile * self._nbytes + self._offset(i), part(acc, 4 * i))
-
-    @device
-    def signal(self, work: StreamKParams) -> None:
-        """A Stream-K block calls this once for all its tiles, since it waits for the stores to complete."""
-        syncwarp()
-        if lane() == 0:
-            bulk.semaphore_increment(work.semaphores + 4 * cuda.blockIdx.x)
+        """Consumers call this after each output tile."""
+        if _is_sk_block(work):
+            for i in unrolled(self.count // 4):
+                _global.store(work.partials + tile * self._nbytes + self._offset(i), part(acc, 4 * i))
 
     @device
     def load_partials(self, work: StreamKParams, tile: int, k_iter: int) -> None:
-        """The producer calls this after its last stage. Like `add_partials`, it does nothing without Stream-K."""
-        if work.sk_blocks > 0 and not is_sk_block(work):
+        """The producer calls this after its last stage. It does nothing without Stream-K."""
+        if work.sk_blocks > 0 and not _is_sk_block(work):
             bulk.semaphore_wait(work.semaphores + 4 * divide(tile, work.tiles_per_sk_block)[0], self.threads // LANES)
             stage, full_barrier = self.pipeline.producer_acquire(k_iter, self._nbytes)
             bulk.load(self.stage_address(stage), work.partials + tile * self._nbytes, self._nbytes, full_barrier)
 
     @device
-    def add_partials(self, work: StreamKParams, acc: Registers, k_iter: int) -> None:
+    def finish(self, work: StreamKParams, acc: Registers, k_iter: int) -> bool:
+        """Consumers call this after their last output tile. It returns whether `acc` is then a result to store.
+
+        A Stream-K block signals only here, once for all its tiles, since that waits for the stores to complete.
+        """
+        if _is_sk_block(work):
+            syncwarp()
+            if lane() == 0:
+                bulk.semaphore_increment(work.semaphores + 4 * cuda.blockIdx.x)
+            return False
         if work.sk_blocks > 0:
             partials, vector = self.stage_address(self.pipeline.consumer_wait(k_iter)), registers(4, f32)
             for i in unrolled(self.count // 4):
                 _shared.load(vector, partials + self._offset(i))
                 for j in unrolled(4):
                     acc[4 * i + j] += vector[j]
+        return True
 
     @device
     def _offset(self, vector: int) -> int:

@@ -9,7 +9,7 @@ import numbakern as nk
 from numbakern.base import options
 from numbakern.base.hardware import A100, H100
 from numbakern.call.explain import program_of
-from numbakern.gemm.dense.bf16x6_params import Bf16x6MmaConfig, Bf16x6WgmmaConfig
+from numbakern.gemm.dense.bf16x6_plans import Bf16x6MmaConfig, Bf16x6WgmmaConfig
 from tests.gemm.dense.test_kernels import operands
 from tests.gemm.dense.test_plans import pair, plan
 from tests.support.checks import assert_close, guarded, hardware, random, skip_unless_hopper, wide
@@ -195,7 +195,8 @@ def test_high_keeps_about_16_bits(backend, rng, config):
 @pytest.mark.parametrize("card", [A100, H100], ids=["a100", "h100"])
 def test_the_planes_and_the_scratch_of_each_precision(card, precision, planes):
     chosen = plan(card, F32, precision=precision)
-    assert chosen.config.planes == planes and chosen.scratch_bytes == 4096 * 4096 // 1024
+    assert chosen.config.planes == planes and chosen.config.screened == (card is A100)
+    assert chosen.scratch_bytes == 4096 * 4096 // 1024 + 128 * chosen.config.screened
 
 
 @pytest.mark.parametrize("shape", [(64, 64, 64), (4096, 4096, 32), (4096, 12, 12)])
@@ -212,7 +213,7 @@ def test_small_and_shallow_products_are_left_to_other_kernels(shape):
     ids=lambda card: card.architecture,
 )
 def test_it_compiles_cleanly(card):
-    fast, redo = compiled(card, nk.matmul, *pair(F32, 4096, 4096, 4096))
+    *_, fast, redo = compiled(card, nk.matmul, *pair(F32, 4096, 4096, 4096))
     assert ("wgmma.mma_async" if card.hopper else "mma.sync.aligned.m16n8k16") in fast.ptx
     assert not float64_arithmetic(fast) and not float64_arithmetic(redo)
 

@@ -9,7 +9,7 @@ import numbakern as nk
 from numbakern.base import options
 from numbakern.base.hardware import H100
 from numbakern.call.explain import program_of
-from numbakern.gemm.dense.dmma_params import DmmaConfig
+from numbakern.gemm.dense.dmma_plans import DmmaConfig
 from tests.gemm.dense.test_kernels import bound, check, gelu, operands
 from tests.support.checks import assert_close, epsilon, guarded, hardware, random, skip_unless_hopper, wide
 from tests.support.compiling import compiled

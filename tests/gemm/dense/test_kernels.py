@@ -8,7 +8,8 @@ import pytest
 import numbakern as nk
 from numbakern.base import options
 from numbakern.call.explain import program_of
-from numbakern.gemm.dense.params import GemvConfig, MmaConfig, SimtConfig, WgmmaConfig
+from numbakern.gemm.dense.plans import GemvConfig, MmaConfig, SimtConfig
+from numbakern.gemm.dense.wgmma_plans import WgmmaConfig
 from tests.support.checks import assert_close, epsilon, guarded, hardware, random, skip_unless_hopper, wide
 
 BF16, F16, F32, F64 = nk.bfloat16, np.float16, np.float32, np.float64

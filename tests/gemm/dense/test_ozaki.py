@@ -9,9 +9,8 @@ import pytest
 import numbakern as nk
 from numbakern.base import options
 from numbakern.base.hardware import A100, B200, H100, RTX_4090, RTX_5090, T4
-from numbakern.gemm.dense.ozaki_params import MODULI, NORM_BITS, OzakiConfig
-from numbakern.gemm.dense.ozaki_plans import MOST_SCRATCH_BYTES
-from numbakern.gemm.dense.params import SimtConfig
+from numbakern.gemm.dense.ozaki_plans import MODULI, MOST_SCRATCH_BYTES, NORM_BITS, OzakiConfig
+from numbakern.gemm.dense.plans import SimtConfig
 from tests.gemm.dense.test_kernels import operands
 from tests.gemm.dense.test_plans import pair, plan
 from tests.support.checks import assert_close, guarded, random, skip_unless_hopper, wide

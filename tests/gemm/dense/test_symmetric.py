@@ -7,7 +7,8 @@ import numbakern as nk
 from numbakern.base import options
 from numbakern.base.hardware import H100
 from numbakern.call.explain import program_of
-from numbakern.gemm.dense.params import MmaConfig, SimtConfig, WgmmaConfig
+from numbakern.gemm.dense.plans import MmaConfig, SimtConfig
+from numbakern.gemm.dense.wgmma_plans import WgmmaConfig
 from tests.gemm.dense.test_kernels import bound
 from tests.support.checks import assert_close, guarded, random, skip_unless_hopper, wide
 

@@ -452,3 +452,12 @@ def test_raw_codes_compile_without_a_spill(m, group_size):
     """A spilled scale is waited for as soon as it is asked for, which costs a quarter of the speed."""
     *_, product = compiled(H100, nk.linear, np.empty((m, 8192), BF16), empty_int4(28672, 8192, group_size))
     assert product.name.endswith("dequant_raw_wgmma") and not product.resources.spilled_bytes
+
+
+@exhaustive
+@pytest.mark.parametrize(("hardware", "m"), [(H100, 16), (H100, 64), (A100, 32), (H100, 1024)])
+@pytest.mark.parametrize("format", ["int4", "nvfp4", "fp8_e4m3"])
+def test_the_float32_redo_compiles_cleanly(rng, hardware, m, format):
+    weight = quantized(rng, (64, 1024), format, None if format == "nvfp4" else 32)
+    for binary in compiled(hardware, nk.linear, np.empty((m, 1024), F16), weight):
+        assert not float64_arithmetic(binary) and not binary.resources.spilled_bytes
