@@ -1,158 +1,95 @@
-"""The device function of each ufunc, with NumPy's results at the edges: zero divisors, NaN and long shifts."""
+"""The device function of each ufunc.
+
+The front end of users' functions knows NumPy's ufuncs, with their results at the edges: zero divisors, NaN, long shifts
+and branch cuts (`compiler/user/prelude.py`). So most are compiled from the ufunc itself, and the rest from these tables.
+"""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.compiler.language import device, i64, u64
+from numbakern.base.functions import Signature, UserFunction
+from numbakern.compiler.language import device
+from numbakern.compiler.user.gpu import device_function
 from numbakern.inline.elementwise_kernel import elementwise_kernel
 from numbakern.inline.plans import ElementwiseConfig
 from numbakern.tiles.status import report
 
 Function = Callable[..., Any]
 
-_PLAIN: dict[str, Function] = {
-    "add": lambda a, b: a + b,
-    "subtract": lambda a, b: a - b,
-    "multiply": lambda a, b: a * b,
-    "divide": lambda a, b: a / b,
-    "power": lambda a, b: math.pow(a, b),
-    "bitwise_and": lambda a, b: a & b,
-    "bitwise_or": lambda a, b: a | b,
-    "bitwise_xor": lambda a, b: a ^ b,
-    "logical_and": lambda a, b: a & b,
-    "logical_or": lambda a, b: a | b,
-    "logical_xor": lambda a, b: a ^ b,
-    "maximum": lambda a, b: a if a > b or a != a else b,
-    "minimum": lambda a, b: a if a < b or a != a else b,
-    "where": lambda condition, a, b: a if condition else b,
-    "logical_not": lambda a: not a,
-    "invert": lambda a: ~a,
-    "negative": lambda a: -a,
-    "conjugate": lambda a: a.conjugate(),
-    "positive": lambda a: a,
-    "absolute": lambda a: abs(a),
-    "square": lambda a: a * a,
-    "sqrt": lambda a: math.sqrt(a),
-    "exp": lambda a: math.exp(a),
-    "log": lambda a: math.log(a),
-    "sin": lambda a: math.sin(a),
-    "cos": lambda a: math.cos(a),
-    "tanh": lambda a: math.tanh(a),
-    "isnan": lambda a: a != a,
-    "isfinite": lambda a: a - a == a - a,
-}
-_COMPARISONS = {
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
+
+def _isclose(a: Any, b: Any, rtol: float, atol: float, equal_nan: bool) -> bool:
+    return np.isclose(a, b, rtol, atol) or (equal_nan and a != a and b != b)
+
+
+_ANY_DTYPE: dict[str, Function] = {
+    "isclose": _isclose,
+    "nan_to_num": lambda x, nan, high, low: nan if x != x else high if x == math.inf else low if x == -math.inf else x,
 }
 
 
-def _comparison(compare: Function, first: DType, second: DType) -> Function:
-    if first.kind == second.kind:
-        return lambda a, b: compare(a, b)
-    # int64 with uint64, which Numba would compare as floats.
-    return lambda a, b: compare(b < 0, a < 0) if a < 0 or b < 0 else compare(u64(a), u64(b))
+def _before(a: complex, b: complex) -> bool:
+    """NumPy orders complex numbers by their real parts, and then by their imaginary parts."""
+    return a.imag < b.imag if a.real == b.real else a.real < b.real and a == a and b == b
 
 
-def _integer_functions(dtype: DType) -> dict[str, Function]:
-    bits, wide = 8 * dtype.itemsize, u64 if dtype.kind == "u" else i64
-
-    def floor_divide(a: int, b: int) -> int:
-        if b == 0:
-            return wide(0)
-        return wide(-wide(a)) if b < 0 and b == -1 else wide(a) // wide(b)
-
-    def power(a: int, b: int) -> int:
-        result, base, exponent = u64(1), u64(wide(a)), u64(wide(b))
-        while exponent:
-            if exponent & u64(1):
-                result *= base
-            base, exponent = base * base, exponent >> u64(1)
-        return result
-
-    unsigned_power = device(power)
-
-    def signed_power(a: int, b: int, fault: int) -> int:
-        if b < 0:
-            report(fault, b, 0)
-        return unsigned_power(a, b)
-
-    return {
-        "floor_divide": floor_divide,
-        "remainder": lambda a, b: wide(0) if b == 0 or (b < 0 and b == -1) else wide(a) % wide(b),
-        "power": power if dtype.kind == "u" else signed_power,
-        "left_shift": lambda a, b: wide(a) << wide(b) if 0 <= b < bits else wide(0),
-        "right_shift": lambda a, b: wide(a) >> wide(b) if 0 <= b < bits else wide(-1 if a < 0 else 0),
-        "absolute": lambda a: wide(-wide(a)) if a < 0 else wide(a),
-    }
+def _larger(a: complex, b: complex) -> complex:
+    return b if a == a and (b != b or _before(a, b)) else a
 
 
-def _float_functions(dtype: DType) -> dict[str, Function]:
-    zero, half, one = map(dtype.type, (0, 0.5, 1))
-
-    def remainder(a: float, b: float) -> float:
-        rest = math.fmod(a, b)
-        if rest == zero:
-            return math.copysign(zero, b)
-        return rest + b if (b < zero) != (rest < zero) else rest
-
-    def floor_divide(a: float, b: float) -> float:
-        """Through the exact remainder, since `floor(a / b)` is wrong where the quotient rounds up to an integer."""
-        if b == zero:
-            return a / b
-        rest = math.fmod(a, b)
-        quotient = (a - rest) / b
-        if rest != zero and (b < zero) != (rest < zero):
-            quotient -= one
-        if quotient == zero:
-            return math.copysign(zero, a / b)
-        whole = math.floor(quotient)
-        return whole + one if quotient - whole > half else whole
-
-    return {"remainder": remainder, "floor_divide": floor_divide, "negative": lambda a: a * -one}
+def _smaller(a: complex, b: complex) -> complex:
+    return b if a == a and (b != b or _before(b, a)) else a
 
 
-def _complex_functions(dtype: DType) -> dict[str, Function]:
-    zero = np.finfo(dtype).dtype.type(0)
-
-    def divide(a: complex, b: complex) -> complex:
-        """Smith's method, which does not overflow in |b|². Numba's own ends the thread on a zero divisor."""
-        if b.real == zero and b.imag == zero:
-            return complex(a.real / zero, a.imag / zero)
-        if abs(b.real) >= abs(b.imag):
-            ratio = b.imag / b.real
-            scale = b.real + b.imag * ratio
-            return complex((a.real + a.imag * ratio) / scale, (a.imag - a.real * ratio) / scale)
-        ratio = b.real / b.imag
-        scale = b.imag + b.real * ratio
-        return complex((a.real * ratio + a.imag) / scale, (a.imag * ratio - a.real) / scale)
-
-    return {"divide": divide, "absolute": lambda a: math.hypot(a.real, a.imag)}
-
-
-_BY_KIND: dict[str, Callable[[DType], dict[str, Function]]] = {
-    "b": lambda dtype: {"absolute": _PLAIN["positive"]},
-    "i": _integer_functions,
-    "u": _integer_functions,
-    "f": _float_functions,
-    "c": _complex_functions,
+_COMPLEX: dict[str, Function] = {
+    "less": _before,
+    "less_equal": lambda a, b: _before(a, b) or a == b,
+    "greater": lambda a, b: _before(b, a),
+    "greater_equal": lambda a, b: _before(b, a) or a == b,
+    "maximum": _larger,
+    "minimum": _smaller,
+    "fmax": lambda a, b: a if b != b else b if a != a else _larger(a, b),
+    "fmin": lambda a, b: a if b != b else b if a != a else _smaller(a, b),
+    "clip": lambda x, low, high: _smaller(_larger(x, low), high),
 }
+
+
+def _half_nextafter(dtype: DType) -> Function:
+    """In float32: a step of 5/8 eps |a| is within half a step of the neighbour, to which the store then rounds."""
+    limits = ml_dtypes.finfo(dtype)
+    ratio, least, most = 0.625 * float(limits.eps), float(limits.smallest_subnormal), float(limits.max)
+
+    def nextafter(a: float, b: float) -> float:
+        if not (a < b or a > b):
+            return b if a == b else a + b
+        moved = most if math.isinf(a) else a + math.copysign(max(ratio * abs(a), least), b - a)
+        return math.copysign(moved, a if a else b)
+
+    return nextafter
+
+
+def _compiled(name: str, function: Function, given: list[DType], results: tuple[DType, ...]) -> Any:
+    inputs = tuple("np." * (dtype.kind in "biu") + dtypes.computed_as(dtype).name for dtype in given)
+    return device_function(Signature(UserFunction(name, function), inputs, tuple(x.name for x in results), casts=True))
 
 
 def build(config: ElementwiseConfig) -> Any:
-    name, given = str(config.operation), [dtypes.computed_as(source.given) for source in config.sources]
-    if name in _COMPARISONS:
-        function = _comparison(_COMPARISONS[name], *given)
+    name, given = str(config.operation), [source.given for source in config.sources]
+    if name == "power" and given[0].kind == "i":
+        power = _compiled(name, lambda a, b: np.uint64(a) ** np.uint64(b), given[:2], config.results)
+
+        def check(a: int, b: int, fault: int) -> None:
+            if b < 0:
+                report(fault, b, 0)
+
+        return elementwise_kernel(config, device(lambda a, b, fault: power(a, b)), device(check))
+    if name == "nextafter" and given[0] in dtypes.HALVES:
+        function = _half_nextafter(given[0])
     else:
-        function = (_PLAIN | _BY_KIND[given[0].kind](given[0]))[name]
-    return elementwise_kernel(config, device(function))
+        function = (_ANY_DTYPE | _COMPLEX if given[0].kind == "c" else _ANY_DTYPE).get(name) or getattr(np, name)
+    return elementwise_kernel(config, _compiled(name, function, given, config.results))

@@ -1,5 +1,6 @@
-"""`Array`'s operators, the NumPy ufuncs behind them, and `where`."""
+"""`Array`'s operators, an op for each of NumPy's ufuncs, and `where`."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -47,57 +48,103 @@ _COMPARISONS = {
 }
 _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
 _LOGICAL = (np.logical_and, np.logical_or, np.logical_xor, np.logical_not)
-_ELEMENTARY = (np.square, np.sqrt, np.exp, np.log, np.sin, np.cos, np.tanh)
-_OTHERS = (np.maximum, np.minimum, np.conjugate, *_ELEMENTARY, np.isnan, np.isfinite)
-_FOR_COMPLEX = (
-    np.add,
-    np.subtract,
-    np.multiply,
-    np.divide,
-    np.square,
-    np.negative,
-    np.positive,
-    np.absolute,
-    np.conjugate,
-    np.equal,
-    np.not_equal,
-)
+_OTHERS = """
+    arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_count cbrt ceil conjugate copysign cos cosh deg2rad
+    degrees divmod exp exp2 expm1 fabs float_power floor fmax fmin fmod frexp gcd heaviside hypot isfinite isinf isnan
+    lcm ldexp log log10 log1p log2 logaddexp logaddexp2 maximum minimum modf nextafter rad2deg radians reciprocal rint
+    sign signbit sin sinh sqrt square tan tanh trunc
+"""
+_BLOCK = 1 << 15
+"""The elements that a reference computes at a time, so that its temporaries stay in the cache."""
 
 
 def _describe(kinds: tuple[Kind, ...]) -> str:
     return " and ".join(f"a Python {kind.__name__}" if isinstance(kind, type) else str(kind) for kind in kinds)
 
 
-def _resolve(ufunc: np.ufunc, kinds: tuple[Kind, ...]) -> Loop:
+def resolve(ufunc: np.ufunc, kinds: tuple[Kind, ...], dtype: DType | None = None, casting: Any = "same_kind") -> Loop:
     """NumPy's own choice of a loop, with float16 standing in for bfloat16."""
     strong = [kind for kind in kinds if not isinstance(kind, type)]
-    if ufunc in _LOGICAL:
+    if ufunc in _LOGICAL and (dtype is None or dtype.kind == "b"):
         return Loop((dtypes.BOOL,) * len(kinds), (dtypes.BOOL,))
-    integers = bool(strong) and all(dtype.kind in "biu" for dtype in strong)
-    if ufunc in _COMPARISONS.values() and integers and any(kind is int for kind in kinds):
-        # A Python integer is compared by its value, even where the array's dtype cannot hold it.
-        widest = (kind if not isinstance(kind, type) and kind == np.uint64 else dtypes.INT64 for kind in kinds)
-        return Loop(tuple(widest), (dtypes.BOOL,))
     half = dtypes.FLOAT16
-    if dtypes.BFLOAT16 in strong:
+    if dtype is not None and dtype in dtypes.HALVES:
+        half = dtype
+    elif dtypes.BFLOAT16 in strong:
         half = dtypes.FLOAT32 if dtypes.FLOAT16 in strong else dtypes.BFLOAT16
     known = [np.dtype(kind) for kind in kinds] if not strong else kinds
-    stand_ins = [dtypes.FLOAT16 if not isinstance(x, type) and x == dtypes.BFLOAT16 else x for x in known]
+    *given, wanted = (dtypes.FLOAT16 if isinstance(x, np.dtype) and x == dtypes.BFLOAT16 else x for x in (*known, dtype))
+    signature: Any = (None,) * ufunc.nin + (wanted,) * ufunc.nout
     try:
-        loop = [half if dtype == dtypes.FLOAT16 else dtype for dtype in ufunc.resolve_dtypes((*stand_ins, None))]
-    except TypeError:
-        raise TypeError(f"{ufunc.__name__} was given {_describe(kinds)}; expected dtypes that NumPy's takes") from None
-    if loop[0].kind == "c" and ufunc not in _FOR_COMPLEX:
-        raise TypeError(f"{ufunc.__name__} was given {_describe(kinds)}; expected real numbers")
+        found = ufunc.resolve_dtypes((*given, *(None,) * ufunc.nout), signature=signature, casting=casting)
+    except TypeError as error:
+        expected = "dtypes that NumPy's takes" if (dtype, casting) == (None, "same_kind") else f"others. {error}"
+        raise TypeError(f"{ufunc.__name__} was given {_describe(kinds)}; expected {expected}") from None
     # NumPy has two names for a 64-bit integer. One is enough for the cache's keys.
-    loop = [np.dtype(dtype.name) if dtype.kind in "iu" else dtype for dtype in loop]
+    loop = tuple(half if each == dtypes.FLOAT16 else np.dtype(each.name) for each in found)
     fault = (ValueError, _NEGATIVE_EXPONENT) if ufunc is np.power and loop[0].kind == "i" else None
-    return Loop(tuple(loop[:-1]), (loop[-1],), fault)
+    return Loop(loop[: ufunc.nin], loop[ufunc.nin :], fault)
 
 
-def _from_ufunc(ufunc: np.ufunc, reference: Callable[..., Any] | None = None) -> Callable[..., Any]:
-    name, operands = ufunc.__name__, ("x",) if ufunc.nin == 1 else ("x1", "x2")
-    op = Elementwise(name, operands, lambda *kinds: _resolve(ufunc, kinds), reference or ufunc, OPERATOR_KERNEL, name)
+def in_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A reference that is `like_ufunc`, from a function of arrays that returns a new one."""
+
+    def reference(*arrays: Any, signature: tuple[DType, ...], casting: Any, out: tuple[NDArray[Any]]) -> Any:
+        flags: Any = ["external_loop", "buffered", "zerosize_ok", "copy_if_overlap"]
+        uses: Any = [[use, "overlap_assume_elementwise"] for use in ("readonly",) * len(arrays) + ("writeonly",)]
+        with np.nditer((*arrays, *out), flags, uses, signature, casting=casting, buffersize=_BLOCK) as blocks:
+            for *inputs, result in blocks:
+                result[...] = function(*inputs)
+        return out[0]
+
+    return reference
+
+
+def elementwise_op(
+    name: str, operands: tuple[str, ...], resolve: Callable[..., Loop], reference: Callable[..., Any]
+) -> Elementwise:
+    """The op whose device function has this name in `operator_kernels`. Its reference is `like_ufunc`."""
+    return Elementwise(name, operands, resolve, reference, OPERATOR_KERNEL, name, like_ufunc=True)
+
+
+def _power_on_host(x1: NDArray[Any], x2: NDArray[Any], **keywords: Any) -> Any:
+    if keywords["signature"][0].kind == "i" and keywords["out"][0].size and (least := x2.min()) < 0:
+        raise ValueError(_NEGATIVE_EXPONENT.format(value=least))
+    return np.power(x1, x2, **keywords)
+
+
+def _nextafter_on_host(*arrays: Any, signature: Any, casting: Any, out: tuple[NDArray[Any]]) -> Any:
+    """The one ufunc for which a half type cannot be computed in float32."""
+    return np.nextafter(*arrays, signature=(out[0].dtype,) * 3, casting=casting, out=out)
+
+
+def _except(kinds: str, ufunc: np.ufunc, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The ufunc as a reference, but `function` for these kinds of dtype."""
+    other = in_blocks(function)
+    return lambda *arrays, **keywords: (other if keywords["signature"][0].kind in kinds else ufunc)(*arrays, **keywords)
+
+
+def _complex_expm1(z: NDArray[Any]) -> Any:
+    """NumPy's misses the standard's results at the infinities, and overflows early."""
+    result, far = np.expm1(z), ~(abs(z.real) < 80)
+    result[far] = np.exp(z[far]) - 1
+    return result
+
+
+_REFERENCES: dict[np.ufunc, Callable[..., Any]] = {
+    np.power: _power_on_host,
+    np.nextafter: _nextafter_on_host,
+    np.expm1: _except("c", np.expm1, _complex_expm1),
+    # For an integer 0, NumPy's result depends on the CPU. For a complex 0 it is not the standard's 1 / 0.
+    np.reciprocal: _except("iuc", np.reciprocal, lambda x: 1 / x if x.dtype.kind == "c" else x * ((x == 1) | (x == -1))),
+}
+
+
+@functools.cache
+def op_of(ufunc: np.ufunc, dtype: DType | None = None, casting: str = "same_kind") -> Callable[..., Any]:
+    """The op of a ufunc with these of its keywords."""
+    operands, reference = ("x",) if ufunc.nin == 1 else ("x1", "x2"), _REFERENCES.get(ufunc, ufunc)
+    op = elementwise_op(ufunc.__name__, operands, lambda *kinds: resolve(ufunc, kinds, dtype, casting), reference)
     return op.as_function()
 
 
@@ -106,10 +153,17 @@ def _kind(value: Any) -> str:
 
 
 def _comparing(op: Callable[..., Any]) -> Callable[..., Any]:
+    """A Python integer is compared by its value, even where the other operand's dtype cannot hold it."""
+
     def comparable(value: Any, other: Any) -> Any:
-        if type(value) is not int or -(2**63) <= value < 2**63 or _kind(other) not in ("b", "i", "u"):
+        if type(value) is not int or 0 <= value < 128 or _kind(other) not in ("b", "i", "u"):
             return value
-        return np.uint64(value) if 0 < value < 2**64 else math.inf if value > 0 else -math.inf
+        low, high = _LIMITS.get(other.dtype, (0, 0))
+        if low <= value <= high:
+            return value
+        if -(2**63) <= value < 2**64:
+            return np.int64(value) if value < 2**63 else np.uint64(value)
+        return math.inf if value > 0 else -math.inf
 
     def compare(x1: Any, x2: Any, *, out: Any = None, stream: Any = None) -> Any:
         if type(x1) is int or type(x2) is int:
@@ -123,21 +177,17 @@ def _power(x1: Any, x2: Any, *, out: Any = None, stream: Any = None) -> Any:
     if type(x2) is int and x2 < 0 and _kind(x1) in ("b", "i", "u"):
         raise ValueError(_NEGATIVE_EXPONENT.format(value=x2))
     # NumPy takes the same two short cuts. The root differs from `pow` at -0 and -inf.
-    if type(x2) in (int, float) and x2 in (2, 0.5) and _kind(x1) not in ("", "b", "i", "u"):
+    if type(x2) in (int, float) and x2 in (2, 0.5) and _kind(x1) not in ("", "b", *"iu" * (type(x2) is float)):
         return UFUNCS[np.square if x2 == 2 else np.sqrt](x1, out=out, stream=stream)
     return _POWER(x1, x2, out=out, stream=stream)
 
 
-def _power_on_host(x1: NDArray[Any], x2: NDArray[Any]) -> Any:
-    if x2.dtype.kind == "i" and x1.size and (least := x2.min(initial=0)) < 0:
-        raise ValueError(_NEGATIVE_EXPONENT.format(value=least))
-    return np.power(x1, x2)
-
-
-_POWER = _from_ufunc(np.power, _power_on_host)
+_LIMITS = {dtype: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)) for dtype in dtypes.INTEGERS}
+_POWER = op_of(np.power)
 UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
-    **{ufunc: _from_ufunc(ufunc) for ufunc in (*_ARITHMETIC.values(), *_UNARY.values(), *_LOGICAL, *_OTHERS)},
-    **{ufunc: _comparing(_from_ufunc(ufunc)) for ufunc in _COMPARISONS.values()},
+    **{ufunc: op_of(ufunc) for ufunc in (*_ARITHMETIC.values(), *_UNARY.values(), *_LOGICAL)},
+    **{getattr(np, name): op_of(getattr(np, name)) for name in _OTHERS.split()},
+    **{ufunc: _comparing(op_of(ufunc)) for ufunc in _COMPARISONS.values()},
     np.power: _power,
 }
 """The op for each of NumPy's ufuncs that has one."""
@@ -148,12 +198,16 @@ def _resolve_where(condition: Kind, x: Kind, y: Kind) -> Loop:
     return Loop((dtypes.BOOL, common, common), (common,))
 
 
-_WHERE = Elementwise("where", ("condition", "x", "y"), _resolve_where, np.where, OPERATOR_KERNEL, "where")
+_WHERE = elementwise_op("where", ("condition", "x", "y"), _resolve_where, in_blocks(np.where))
 
 
 @declare(lambda condition, x, y: broadcast(condition, x, y))
 def where(condition: Any, x: Any, y: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """`x` where `condition` holds, and `y` elsewhere. All three broadcast, and any may be a scalar."""
+    """`x` where `condition` holds, and `y` elsewhere. All three broadcast, and any may be a scalar.
+
+    >>> print(nk.where(nk.asarray([1, -2, 3]) > 0, 1.5, 0))
+    [1.5 0.  1.5]
+    """
     return _WHERE(condition, x, y, out=out, stream=stream)
 
 
@@ -179,7 +233,9 @@ def _install() -> None:
     register(**{f"__{name}__": UFUNCS[ufunc] for name, ufunc in _UNARY.items()})
     for function, op in UFUNCS.items():
         implements(function, op)
-    implements(np.where, where)
+    implements(np.where, lambda condition, *choices: where(condition, *choices) if choices else np.nonzero(condition))
+    divmods = binary_methods("divmod", np.divmod, UFUNCS[np.divmod])
+    register(__divmod__=divmods["__divmod__"], __rdivmod__=divmods["__rdivmod__"])
     implements(np.any, _any)
     implements(np.all, _all)
     register(any=_any, all=_all)

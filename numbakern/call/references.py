@@ -22,7 +22,7 @@ def evaluate(
     resident: bool,
 ) -> list[Any]:
     """The results, also written into `targets` where they are given. They are `Array`s if the call is `resident`."""
-    operands = _on_host(operands)
+    operands = on_host(operands)
     updated = [operands[index] for index in plan.updated]
     inputs = [x if x is None or index in plan.updated else _readable(x, updated) for index, x in enumerate(operands)]
     with np.errstate(all="ignore"):
@@ -56,7 +56,7 @@ def record(
         filling(plan.device.allocate(nbytes, stream), signature) if target is None else target
         for target, (signature, nbytes) in zip(targets, plan.results, strict=True)
     ]
-    inputs, outputs = _on_host(operands), _on_host(arrays)
+    inputs, outputs = on_host(operands), on_host(arrays)
 
     def launch(addresses: Sequence[int], stream: int) -> None:
         evaluate(name, reference, plan, inputs, outputs, resident=False)
@@ -68,7 +68,7 @@ def record(
     return arrays
 
 
-def _on_host(arrays: Sequence[Any]) -> list[Any]:
+def on_host(arrays: Sequence[Any]) -> list[Any]:
     return [host_view(x) if isinstance(x, Array) else x for x in arrays]
 
 

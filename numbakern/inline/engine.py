@@ -9,7 +9,9 @@ import numpy as np
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.kernel_ref import KernelRef
-from numbakern.call.op import Op
+from numbakern.call import references
+from numbakern.call.op import Op, Operands
+from numbakern.call.plan import Plan
 from numbakern.call.program import Program
 from numbakern.call.runtime_scalars import PYTHON_NUMBERS, pack_scalar, unpack_scalar
 from numbakern.call.split import broadcasting
@@ -17,6 +19,7 @@ from numbakern.call.view import Spec, View
 from numbakern.inline.plans import Constant, record_elementwise
 from numbakern.inline.scalars import Kind, is_scalar, kind_of
 from numbakern.runtime.array import Array
+from numbakern.runtime.device import recordings
 from numbakern.runtime.importing import adopt
 
 
@@ -41,6 +44,9 @@ class Elementwise:
     - `builder` refers to a `build(config)` that returns `elementwise_kernel(config, function)`, and `operation`
       reaches it as `config.operation`.
 
+    With `like_ufunc`, `reference` takes the operands in their own dtypes, and a ufunc's `signature`, `casting` and `out`.
+    The `numpy` back end then needs no temporary arrays.
+
     Scalars are arguments of the launch, so a new value needs neither a new kernel nor a new plan.
     """
 
@@ -52,8 +58,10 @@ class Elementwise:
         reference: Callable[..., Any],
         builder: KernelRef[Any],
         operation: Hashable,
+        *,
+        like_ufunc: bool = False,
     ) -> None:
-        self.name, self.operands = name, operands
+        self.name, self.operands, self.like_ufunc = name, operands, like_ufunc
         self.resolve, self.reference = resolve, reference
         self.builder, self.operation = builder, operation
         self._variants: dict[tuple[Any, ...], _Variant] = {}
@@ -110,6 +118,27 @@ class Elementwise:
         return self.operands[index] if index < len(self.operands) else f"argument {index + 1}"
 
 
+class _WritesInPlace(Op):
+    """On the `numpy` back end, its reference writes straight into an `out` that has the result's dtype."""
+
+    def _on_host(
+        self,
+        plan: Plan,
+        operands: Operands,
+        targets: Operands,
+        stream: int,
+        resident: bool,
+        settings: dict[str, Any],
+        scalars: Sequence[int],
+    ) -> list[Any]:
+        wanted = zip(targets, plan.results, strict=True)
+        if stream in recordings or any(x is None or x.dtype != dtype for x, ((_, _, dtype, _), _) in wanted):
+            return super()._on_host(plan, operands, targets, stream, resident, settings, scalars)
+        with np.errstate(all="ignore"):
+            self.reference(*references.on_host(operands), scalars=scalars, outs=references.on_host(targets))
+        return list(targets)
+
+
 class _Variant:
     """The op for one choice of dtypes, and of the operands that are scalars. Those are None among the arrays."""
 
@@ -122,21 +151,26 @@ class _Variant:
         ]
         self._parent, self._loop = parent, parent.loop(kinds, given)
         self.constants = [(index, self._loop.inputs[index]) for index, array in enumerate(arrays) if array is None]
+        self._signature = tuple(map(dtypes.computed_as, self._loop.inputs + self._loop.results))
         names = tuple(f"{name}?" for name in parent.operands)
         # With several results, an `out` could also be the very same view as another `out`.
         alone = len(self._loop.results) == 1
         split = partial(broadcasting, results=len(self._loop.results))
-        self.op = Op(parent.name, names, self._check, self._reference, self._lower, elementwise=alone, split=split)
+        kind = _WritesInPlace if parent.like_ufunc else Op
+        self.op = kind(parent.name, names, self._check, self._reference, self._lower, elementwise=alone, split=split)
 
     def _check(self, *views: View | None) -> Any:
         shapes = {name: view.shape for name, view in zip(self._parent.operands, views, strict=True) if view}
         specs = tuple(Spec(broadcast_shape(shapes), dtype) for dtype in self._loop.results)
         return specs[0] if len(specs) == 1 else specs
 
-    def _reference(self, *arrays: Any, scalars: Sequence[int] = ()) -> Any:
+    def _reference(self, *arrays: Any, scalars: Sequence[int] = (), outs: Sequence[Any] = ()) -> Any:
         values = list(arrays)
         for order, (index, dtype) in enumerate(self.constants):
             values[index] = unpack_scalar(scalars[2 * order : 2 * order + 2], dtype)
+        if self._parent.like_ufunc:
+            outs = outs or [np.empty(np.broadcast(*values).shape, dtype) for dtype in self._loop.results]
+            return self._parent.reference(*values, signature=self._signature, casting="unsafe", out=tuple(outs))
         inputs = zip(values, self._loop.inputs, strict=True)
         first = () if self._loop.operation is None else (self._loop.operation,)
         return self._parent.reference(

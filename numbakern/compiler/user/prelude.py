@@ -245,8 +245,15 @@ def numpy_square(x: Any) -> Any:
 
 def numpy_sign(x: Any) -> Any:
     if isinstance(x, (complex, np.complexfloating)):
-        return np.divide(x, np.abs(x)) if x else x
+        return _direction(x)
     return 1 if x > 0 else -1 if x < 0 else abs(x)
+
+
+def _direction(z: Any) -> Any:
+    if math.isinf(z.real) != math.isinf(z.imag):
+        return complex(np.sign(z.real), 0) if math.isinf(z.real) else complex(0, np.sign(z.imag))
+    x, y, _ = _rescaled(z)
+    return complex(x / math.hypot(x, y), y / math.hypot(x, y)) if z else 0j
 
 
 def numpy_reciprocal(x: Any) -> Any:
@@ -294,6 +301,10 @@ def numpy_isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any
 
 
 # Complex numbers. The inverse functions are Kahan's, from "Branch Cuts for Complex Elementary Functions".
+# Zeros, infinities and NaN give what C99's Annex G and the array API standard say. The constants suit float32 too.
+
+_LARGE = 1e9
+"""From here on, z² + 1 rounds to z²."""
 
 
 def complex_add(a: complex, b: complex) -> complex:
@@ -324,6 +335,13 @@ def complex_truediv(a: complex, b: complex) -> complex:
 def complex_pow(a: complex, b: complex) -> complex:
     if not b or not a:
         return 1 if not b else 0 if b.real > 0 else complex(math.nan, math.nan)
+    if b.imag == 0 and abs(b.real) < 100 and b.real == np.floor(b.real):  # multiplied out, so that 1j ** 2 is -1
+        power, factor, count = a, a, int(abs(b.real)) - 1
+        while count:
+            if count & 1:
+                power = power * factor
+            factor, count = factor * factor, count >> 1
+        return power if b.real > 0 else 1 / power
     size, angle = abs(a), cmath.phase(a)
     return cmath.rect(size**b.real * math.exp(-angle * b.imag), angle * b.real + b.imag * math.log(size))
 
@@ -356,44 +374,112 @@ def complex_isfinite(z: complex) -> bool:
     return math.isfinite(z.real) and math.isfinite(z.imag)
 
 
+def complex_rint(z: complex) -> complex:
+    return complex(np.rint(z.real), np.rint(z.imag))
+
+
+def _larger_part(z: complex) -> float:
+    return np.fmax(abs(z.real), abs(z.imag))
+
+
+def _rescaled(z: complex) -> tuple[float, float, float]:
+    """x, y and s with z = (x + iy) s², so that |x + iy| neither overflows nor is subnormal."""
+    scale = 2.0 if _larger_part(z) > 1e30 else 2.0**-40 if _larger_part(z) < 1e-30 else 1.0
+    return z.real * (1 / (scale * scale)), z.imag * (1 / (scale * scale)), scale
+
+
 def complex_sqrt(z: complex) -> complex:
     if not z or math.isinf(z.imag):
         return complex(abs(z.imag), z.imag)
-    larger = math.sqrt(abs(z.real) / 2 + math.hypot(z.real / 2, z.imag / 2))
+    x, y, scale = _rescaled(z)
+    larger = math.sqrt((abs(x) + math.hypot(x, y)) / 2) * scale
     smaller = abs(z.imag) / (2 * larger)
     if z.real >= 0:
         return complex(larger, math.copysign(smaller, z.imag))
     return complex(smaller, math.copysign(larger, z.imag))
 
 
+def _exp_times(x: float, angle: float, factor: float) -> complex:
+    """factor eˣ (cos + i sin)(angle) for a large x, where eˣ alone may overflow."""
+    if math.isinf(x) and not math.isfinite(angle):
+        return complex(x, math.nan)
+    root = math.exp(x / 2)
+    return complex(root * math.cos(angle) * factor * root, root * math.sin(angle) * factor * root if angle else angle)
+
+
 def complex_exp(z: complex) -> complex:
-    return cmath.rect(math.exp(z.real), z.imag)
+    if z.real > 80:
+        return _exp_times(z.real, z.imag, 1.0)
+    return 0j if z.real == -math.inf and not math.isfinite(z.imag) else cmath.rect(math.exp(z.real), z.imag)
+
+
+def complex_exp2(z: complex) -> complex:
+    if abs(z.real) < 120:
+        return cmath.rect(math.exp2(z.real), z.imag * math.log(2))
+    return cmath.exp(complex(z.real * math.log(2), z.imag * math.log(2)))
+
+
+def complex_expm1(z: complex) -> complex:
+    w = cmath.exp(z)
+    if not abs(z.real) < 1:
+        return complex(w.real - 1, w.imag)
+    return complex(math.expm1(z.real) * math.cos(z.imag) - 2 * math.sin(z.imag / 2) ** 2, w.imag)
+
+
+def _log_abs(z: complex) -> float:
+    larger, smaller = _larger_part(z), min(abs(z.real), abs(z.imag))
+    x, y, scale = _rescaled(z)
+    size = math.hypot(x, y)
+    if 0.71 <= size <= 1.73:
+        return math.log1p((larger - 1) * (larger + 1) + smaller * smaller) / 2
+    return math.log(size) + (2 * math.log(2) if scale > 1 else -80 * math.log(2) if scale < 1 else 0.0)
 
 
 def complex_log(z: complex) -> complex:
-    size, larger, smaller = abs(z), max(abs(z.real), abs(z.imag)), min(abs(z.real), abs(z.imag))
-    near_one = math.log1p((larger - 1) * (larger + 1) + smaller * smaller) / 2
-    return complex(near_one if 0.71 <= size <= 1.73 else math.log(size), cmath.phase(z))
+    return complex(_log_abs(z), cmath.phase(z))
 
 
 def complex_log2(z: complex) -> complex:
-    return cmath.log(z) / math.log(2)
+    return complex(_log_abs(z) / math.log(2), cmath.phase(z) / math.log(2))
 
 
 def complex_log10(z: complex) -> complex:
-    return cmath.log(z) / math.log(10)
+    return complex(_log_abs(z) / math.log(10), cmath.phase(z) / math.log(10))
+
+
+def complex_log1p(z: complex) -> complex:
+    w = complex(z.real + 1, z.imag)
+    near_zero = _larger_part(z) < 0.5
+    return complex(math.log1p(z.real * (z.real + 2) + z.imag**2) / 2 if near_zero else _log_abs(w), cmath.phase(w))
+
+
+def _times(a: float, b: float) -> float:
+    """a b, where a zero `a` outweighs NaN."""
+    return a if a == 0 and b != b else a * b
 
 
 def complex_sinh(z: complex) -> complex:
-    return complex(math.sinh(z.real) * math.cos(z.imag), math.cosh(z.real) * math.sin(z.imag))
+    x, y = z.real, z.imag
+    if abs(x) > 80:
+        w = _exp_times(abs(x), y, 0.5)
+        return complex(math.copysign(1.0, x) * w.real, w.imag)
+    return complex(_times(math.sinh(x), math.cos(y)), _times(math.sin(y), math.cosh(x)))
 
 
 def complex_cosh(z: complex) -> complex:
-    return complex(math.cosh(z.real) * math.cos(z.imag), math.sinh(z.real) * math.sin(z.imag))
+    x, y = z.real, z.imag
+    if abs(x) > 80:
+        w = _exp_times(abs(x), y, 0.5)
+        return complex(w.real, math.copysign(1.0, x) * w.imag)
+    return complex(math.cosh(x) * math.cos(y), _times(math.sinh(x), math.sin(y)) if y else _times(y, x))
 
 
 def complex_tanh(z: complex) -> complex:
     along, across, inverse = math.tanh(z.real), math.tan(z.imag), 1 / math.cosh(z.real)
+    if z.imag == 0 or z.real == 0:
+        return complex(along, across)
+    if math.isinf(z.real) and not math.isfinite(z.imag):
+        return complex(along, math.copysign(0.0, z.imag))
     scale = 1 + (along * across) ** 2
     return complex(along * (1 + across * across) / scale, across / scale * inverse * inverse)
 
@@ -417,18 +503,30 @@ def complex_tan(z: complex) -> complex:
 
 
 def complex_asinh(z: complex) -> complex:
-    a, b = cmath.sqrt(complex(1 + z.imag, -z.real)), cmath.sqrt(complex(1 - z.imag, z.real))
-    return complex(math.asinh(a.real * b.imag - b.real * a.imag), math.atan2(z.imag, a.real * b.real - a.imag * b.imag))
+    x, y = z.real, z.imag
+    if _larger_part(z) > _LARGE:
+        return complex(math.copysign(_log_abs(z) + math.log(2), x), math.atan2(y, abs(x)))
+    a, b = cmath.sqrt(complex(1 + y, -x)), cmath.sqrt(complex(1 - y, x))
+    angle = math.atan2(y, a.real * b.real - a.imag * b.imag) if y else y
+    return complex(math.asinh(a.real * b.imag - b.real * a.imag), angle)
 
 
 def complex_acosh(z: complex) -> complex:
-    a, b = cmath.sqrt(complex(z.real - 1, z.imag)), cmath.sqrt(complex(z.real + 1, z.imag))
-    return complex(math.asinh(a.real * b.real + a.imag * b.imag), 2 * math.atan2(a.imag, b.real))
+    w = cmath.acos(z)
+    return complex(abs(w.imag), math.copysign(w.real, z.imag))
 
 
 def complex_atanh(z: complex) -> complex:
     x, y = abs(z.real), z.imag
-    real = math.log1p(4 * x / ((1 - x) ** 2 + y * y)) / 4
+    if _larger_part(z) > _LARGE:
+        half = math.hypot(x / 2, y / 2)  # atanh(z) = 1 / z ± iπ / 2
+        if math.isinf(half):
+            return complex(math.copysign(0.0, z.real), math.copysign(math.pi / 2, y) if y == y else y)
+        return complex(z.real / 4 / half / half, math.copysign(math.pi / 2, y) - y / 4 / half / half)
+    if x == 1 and abs(y) < 1:  # y² may underflow
+        real = (math.log(math.hypot(2, y)) - math.log(abs(y))) / 2
+    else:
+        real = math.log1p(4 * x / ((1 - x) ** 2 + y * y)) / 4 if x else x
     return complex(math.copysign(real, z.real), math.atan2(2 * y, (1 - x) * (1 + x) - y * y) / 2)
 
 
@@ -437,8 +535,12 @@ def complex_asin(z: complex) -> complex:
 
 
 def complex_acos(z: complex) -> complex:
-    a, b = cmath.sqrt(complex(1 - z.real, -z.imag)), cmath.sqrt(complex(1 + z.real, z.imag))
-    return complex(2 * math.atan2(a.real, b.real), math.asinh(b.real * a.imag - b.imag * a.real))
+    x, y = z.real, z.imag
+    if _larger_part(z) > _LARGE:
+        return complex(math.atan2(abs(y), x), -math.copysign(_log_abs(z) + math.log(2), y))
+    a, b = cmath.sqrt(complex(1 - x, -y)), cmath.sqrt(complex(1 + x, y))
+    angle = 2 * math.atan2(a.real, b.real) if x else math.pi / 2
+    return complex(angle, math.asinh(b.real * a.imag - b.imag * a.real))
 
 
 def complex_atan(z: complex) -> complex:
