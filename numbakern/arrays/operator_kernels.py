@@ -1,7 +1,8 @@
 """The device function of each ufunc.
 
 The front end of users' functions knows NumPy's ufuncs, with their results at the edges: zero divisors, NaN, long shifts
-and branch cuts (`compiler/user/prelude.py`). So most are compiled from the ufunc itself, and the rest from these tables.
+and branch cuts (`compiler/user/prelude.py`). So most are compiled from the ufunc itself, and the rest from the
+definitions here.
 """
 
 import math

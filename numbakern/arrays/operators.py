@@ -73,7 +73,9 @@ def resolve(ufunc: np.ufunc, kinds: tuple[Kind, ...], dtype: DType | None = None
     elif dtypes.BFLOAT16 in strong:
         half = dtypes.FLOAT32 if dtypes.FLOAT16 in strong else dtypes.BFLOAT16
     known = [np.dtype(kind) for kind in kinds] if not strong else kinds
-    *given, wanted = (dtypes.FLOAT16 if isinstance(x, np.dtype) and x == dtypes.BFLOAT16 else x for x in (*known, dtype))
+    *given, wanted = (
+        dtypes.FLOAT16 if isinstance(x, np.dtype) and x == dtypes.BFLOAT16 else x for x in (*known, dtype)
+    )
     signature: Any = (None,) * ufunc.nin + (wanted,) * ufunc.nout
     try:
         found = ufunc.resolve_dtypes((*given, *(None,) * ufunc.nout), signature=signature, casting=casting)
@@ -113,9 +115,21 @@ def _power_on_host(x1: NDArray[Any], x2: NDArray[Any], **keywords: Any) -> Any:
     return np.power(x1, x2, **keywords)
 
 
-def _nextafter_on_host(*arrays: Any, signature: Any, casting: Any, out: tuple[NDArray[Any]]) -> Any:
-    """The one ufunc for which a half type cannot be computed in float32."""
-    return np.nextafter(*arrays, signature=(out[0].dtype,) * 3, casting=casting, out=out)
+def _nextafter_on_host(*arrays: Any, **keywords: Any) -> Any:
+    """A half type cannot be computed in float32 here. Of two zeros, NumPy's float16 alone would choose the first."""
+    if (dtype := keywords["out"][0].dtype) not in dtypes.HALVES:
+        return np.nextafter(*arrays, **keywords)
+    step = in_blocks(lambda a, b: np.where(a == b, b, np.nextafter(a, b)))
+    return step(*arrays, **keywords | {"signature": (dtype,) * 3})
+
+
+def _comparing_on_host(ufunc: np.ufunc) -> Callable[..., Any]:
+    def compare(*arrays: Any, signature: tuple[DType, ...], **keywords: Any) -> Any:
+        """NumPy knows its loops for int64 with uint64 only by the names of `long long`."""
+        mixed = {"iu": "qQ->?", "ui": "Qq->?"}.get(signature[0].kind + signature[1].kind)
+        return ufunc(*arrays, signature=mixed or signature, **keywords)
+
+    return compare
 
 
 def _except(kinds: str, ufunc: np.ufunc, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -132,11 +146,14 @@ def _complex_expm1(z: NDArray[Any]) -> Any:
 
 
 _REFERENCES: dict[np.ufunc, Callable[..., Any]] = {
+    **{ufunc: _comparing_on_host(ufunc) for ufunc in _COMPARISONS.values()},
     np.power: _power_on_host,
     np.nextafter: _nextafter_on_host,
     np.expm1: _except("c", np.expm1, _complex_expm1),
     # For an integer 0, NumPy's result depends on the CPU. For a complex 0 it is not the standard's 1 / 0.
-    np.reciprocal: _except("iuc", np.reciprocal, lambda x: 1 / x if x.dtype.kind == "c" else x * ((x == 1) | (x == -1))),
+    np.reciprocal: _except(
+        "iuc", np.reciprocal, lambda x: 1 / x if x.dtype.kind == "c" else x * ((x == 1) | (x == -1))
+    ),
 }
 
 

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from numbakern.arrays.lending import lend
+from numbakern.call.creation import asarray
 from numbakern.runtime.array import Array, register
 
 _OPS: dict[Any, Callable[..., Any]] = {}
-_OWN = frozenset((Array, np.ndarray, float, int))
+_OWN = frozenset((Array, np.ndarray, float, int, bool, complex, np.float32, np.float64, np.int64))
 
 
 def implements(function: Any, op: Callable[..., Any]) -> None:
@@ -65,16 +66,21 @@ def binary_methods(name: str, ufunc: np.ufunc, op: Callable[..., Any]) -> dict[s
     """The methods of the operator `name`, such as "add": plain, reflected and in place. They defer as NumPy's do."""
 
     def plain(self: Array, other: Any) -> Any:
-        if type(other) in _OWN or not _overrides(type(other), "__array_ufunc__"):
-            return op(self, other)
-        return NotImplemented if other.__array_ufunc__ is None else ufunc(self, other)
+        return op(self, other) if type(other) in _OWN else with_any(self, other, 1)
 
     def reflected(self: Array, other: Any) -> Any:
-        if type(other) in _OWN or not _overrides(type(other), "__array_ufunc__"):
-            return op(other, self)
-        return NotImplemented if other.__array_ufunc__ is None else ufunc(other, self)
+        return op(other, self) if type(other) in _OWN else with_any(self, other, -1)
+
+    def with_any(self: Array, other: Any, order: int) -> Any:
+        if name == "mul" and isinstance(other, list | tuple | str) and self._is_scalar and self.dtype.kind in "iu":
+            return NotImplemented  # `[0] * count` repeats the list, as with NumPy's scalars
+        if not _overrides(type(other), "__array_ufunc__"):
+            return op(*(self, other)[::order])
+        return NotImplemented if other.__array_ufunc__ is None else ufunc(*(self, other)[::order])
 
     def in_place(self: Array, other: Any) -> Any:
+        if not self.shape and self._is_scalar:
+            return plain(self, other)
         if type(other) in _OWN or not _overrides(type(other), "__array_ufunc__"):
             return op(self, other, out=self)
         return ufunc(self, other, out=(self,))
@@ -141,7 +147,9 @@ def _array_function(self: Array, function: Any, types: Any, args: tuple[Any, ...
                 positional.insert(len(args), named.pop(parameter.name))
     result = _call(function, tuple(positional), named)
     if result is NotImplemented:
-        return lend(function, f"{function.__module__}.{function.__name__}", args, kwargs)
+        return lend(function, f"{function.__module__}.{function.__name__}", tuple(positional), named, self)
+    if type(result) is Array and result._storage.device is not self._storage.device:  # made by `like=self`
+        return asarray(result, device=self.device)
     return result
 
 
@@ -156,11 +164,18 @@ def _array_ufunc(self: Array, ufunc: np.ufunc, method: str, *inputs: Any, **kwar
     if method == "__call__" and not kwargs and (op := _OPS.get(ufunc)):
         return op(*inputs)
     _load_definitions()
-    function = ufunc if method == "__call__" else getattr(ufunc, method)
-    result = _call(function, inputs, kwargs | {"out": outs[0]} if len(outs) == 1 else kwargs)
+    function, named = getattr(ufunc, method), kwargs | {"out": outs[0]} if len(outs) == 1 else kwargs
+    result = _call(ufunc if method == "__call__" and function not in _OPS else function, inputs, named)
     if result is NotImplemented:
-        return lend(function, f"numpy.{ufunc.__name__}.{method}".removesuffix(".__call__"), inputs, kwargs)
+        return lend(function, f"{_name_of(ufunc)}.{method}".removesuffix(".__call__"), inputs, kwargs, self)
     return result
+
+
+def _name_of(ufunc: np.ufunc) -> str:
+    """With its module, which a ufunc need not know."""
+    name = ufunc.__name__
+    homes = (home for home in ("numpy", "scipy.special") if getattr(sys.modules.get(home), name, None) is ufunc)
+    return next((f"{home}.{name}" for home in homes), name)
 
 
 register(__array_function__=_array_function, __array_ufunc__=_array_ufunc)

@@ -24,6 +24,7 @@ from numbakern.attention.params import (
     as_paged_kv,
 )
 from numbakern.base import dtypes
+from numbakern.base.axes import as_number
 from numbakern.base.dtypes import DType
 from numbakern.base.functions import UserFunction
 from numbakern.base.hardware import Hardware
@@ -134,7 +135,7 @@ def _window(window: Any) -> tuple[int | None, int | None]:
 def _number(name: str, value: Any) -> float | None:
     if value is None:
         return None
-    number = value.item() if isinstance(value, np.generic | np.ndarray) and value.ndim == 0 else value
+    number = as_number(value)
     if not isinstance(number, numbers.Real):
         raise TypeError(f"{name} is {value!r}; expected a real number")
     if not math.isfinite(number):

@@ -1,9 +1,12 @@
-"""Reading `axis` arguments, and others that must be integers, as hashable settings."""
+"""Reading `axis` arguments, and others that must be numbers, as hashable settings."""
 
 import operator
 from typing import Any
 
-import numpy as np
+
+def as_number(value: Any) -> Any:
+    """The Python number in a NumPy scalar or an array with no axes, or else the value itself."""
+    return value.item() if getattr(value, "shape", None) == () else value
 
 
 def as_integer(name: str, value: Any) -> int:
@@ -21,9 +24,9 @@ def as_integer(name: str, value: Any) -> int:
 def as_axis_or_none(axis: Any) -> int | None:
     if axis is None or type(axis) is int:
         return axis
-    if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
+    if type(number := as_number(axis)) is bool or not isinstance(number, int):
         raise TypeError(f"axis is {axis!r}; expected an integer or None")
-    return operator.index(axis)
+    return int(number)
 
 
 def as_axes(axis: Any) -> tuple[int, ...] | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.base import options
+from numbakern.base import options, trees
 from numbakern.base.dtypes import as_dtype
 from numbakern.base.locks import new_lock
 from numbakern.call import foreign_ops
@@ -20,7 +20,7 @@ from numbakern.call.creation import EACH_ARRAY, asnumpy
 from numbakern.call.op import ASSIGN, CAST, deliver
 from numbakern.call.results import check_writable
 from numbakern.runtime import backends, streams
-from numbakern.runtime.array import Array, allocate, bounds, overlap
+from numbakern.runtime.array import Array, allocate, bounds, mark_scalar, overlap
 from numbakern.runtime.device import Storage
 from numbakern.runtime.importing import adopt
 from numbakern.runtime.recording import Recording, lasting, refused, refused_transfer
@@ -33,8 +33,10 @@ class Captured:
     """A recorded function. Call it with arrays of the same shapes and dtypes, and the same scalars."""
 
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        self._arguments = _map(lambda name, x: x if isinstance(x, _FROZEN) else _Slot(name, x), arguments, "args")
-        slots = [leaf for _, leaf in _leaves(self._arguments) if isinstance(leaf, _Slot)]
+        self._arguments = trees.mapped(
+            lambda name, x: x if isinstance(x, _FROZEN) else _Slot(name, x), arguments, "args"
+        )
+        slots = [leaf for _, leaf in trees.leaves(self._arguments) if isinstance(leaf, _Slot)]
         device = self._device = backends.device(next((slot.device for slot in slots if slot.device is not None), None))
         device.status.check(0)
         recording = Recording(device)
@@ -58,10 +60,10 @@ class Captured:
                 return leaf
             array = allocate(recording.device, leaf.shape, leaf.dtype, recording.stream)
             leaf.buffer = _lasting(array)
-            return array
+            return mark_scalar(array) if leaf.scalar else array
 
         with recording.started():
-            inputs = _map(stand_in, self._arguments, "args")
+            inputs = trees.mapped(stand_in, self._arguments, "args")
             bindings = Bindings(function, inputs)
             for name in bindings.numpy_scalars():
                 raise refused_transfer(f"The NumPy array `{name}` cannot be read")
@@ -92,7 +94,7 @@ class Captured:
             return _map_arrays(lambda array: fresh(array, stream=stream), self._results)
 
     def _matched(self, arguments: tuple[Any, ...]) -> dict["_Slot", Any]:
-        expected, found = _leaves(self._arguments), _leaves(arguments)
+        expected, found = trees.leaves(self._arguments), trees.leaves(arguments)
         if [name for name, _ in found] != [name for name, _ in expected]:
             raise TypeError(
                 f"the arguments are {[name for name, _ in found]}; expected {[name for name, _ in expected]}"
@@ -121,6 +123,7 @@ class _Slot:
         array = adopt(name, value)
         self.name, self.shape, self.dtype = name, array.shape, as_dtype(name, array.dtype)
         self.device = array.device if isinstance(array, Array) else None
+        self.scalar = isinstance(array, Array) and array._is_scalar
 
     def settle(self, recording: Recording, slots: list["_Slot"]) -> None:
         """Find what the argument must not share memory with, since the function works on a copy of it."""
@@ -178,19 +181,4 @@ def _map_arrays(function: Callable[[Array], Any], results: Any) -> Any:
     def mapped(_: str, leaf: Any) -> Any:
         return function(leaf) if isinstance(leaf, Array) else copy.deepcopy(leaf, {EACH_ARRAY: function})
 
-    return _map(mapped, results, "result")
-
-
-def _map(function: Callable[[str, Any], Any], tree: Any, name: str) -> Any:
-    if isinstance(tree, dict):
-        return {key: _map(function, value, f"{name}[{key!r}]") for key, value in tree.items()}
-    if isinstance(tree, tuple | list):
-        branches = [_map(function, value, f"{name}[{index}]") for index, value in enumerate(tree)]
-        return tree._make(branches) if hasattr(tree, "_make") else type(tree)(branches)
-    return function(name, tree)
-
-
-def _leaves(tree: Any) -> list[tuple[str, Any]]:
-    found: list[tuple[str, Any]] = []
-    _map(lambda name, leaf: found.append((name, leaf)), tree, "args")
-    return found
+    return trees.mapped(mapped, results, "result")

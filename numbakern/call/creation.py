@@ -50,7 +50,7 @@ def _move(x: Any, dtype: Any, device: int | None, stream: Any) -> Any:
         elif 0 in array.strides:  # the result can be written, so a broadcast is spelled out
             array = np.array(array, order="C")
         array = staging.upload(_device(device), array, handle)
-    return array if array.dtype == dtype else CAST(array, dtype=dtype, stream=stream)
+    return array if array.dtype == dtype else _same_kind(CAST(array, dtype=dtype, stream=stream), array)
 
 
 register_container = _move.register
@@ -173,7 +173,14 @@ def _astype(
         return self if not copy and dtype == self.dtype and self.T._dense else _astype(self.T, dtype).T
     if not copy and dtype == self.dtype and (order != "C" or self._dense):
         return self
-    return CAST.apply_to_one(self, (("dtype", dtype),), None, None)
+    result = CAST.apply_to_one(self, (("dtype", dtype),), None, None)
+    return result if self.shape else _same_kind(result, self)
+
+
+def _same_kind(copy: Array, original: Array) -> Array:
+    """A copy is a scalar only if the original is."""
+    copy._variable = not original._is_scalar
+    return copy
 
 
 def _copy(self: Array, order: Any = "C") -> Array:

@@ -29,13 +29,12 @@ def evaluate(
         computed = list(results.leaves(plan.template, reference(*inputs)))
         arrays = [_readable(np.asarray(value, spec.dtype, order="C"), operands) for _, spec, value in computed]
         values: list[Any] = []
-        for array, target, ((shape, strides, dtype, _), _) in zip(arrays, targets, plan.results, strict=True):
-            assert array.shape == shape, f"the reference of {name} gave {array.shape}, not {shape}"
+        for array, target, (signature, _) in zip(arrays, targets, plan.results, strict=True):
+            assert array.shape == signature[0], f"the reference of {name} gave {array.shape}, not {signature[0]}"
             if target is not None:
                 (host_view(target) if isinstance(target, Array) else target)[...] = array
             if resident:
-                storage = backends.HOST.adopt(as_bytes(array))
-                values.append(Array(storage, storage.address, shape, strides, dtype))
+                values.append(filling(backends.HOST.adopt(as_bytes(array)), signature))
             else:
                 values.append(array[()])
     return values

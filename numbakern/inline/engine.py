@@ -44,8 +44,8 @@ class Elementwise:
     - `builder` refers to a `build(config)` that returns `elementwise_kernel(config, function)`, and `operation`
       reaches it as `config.operation`.
 
-    With `like_ufunc`, `reference` takes the operands in their own dtypes, and a ufunc's `signature`, `casting` and `out`.
-    The `numpy` back end then needs no temporary arrays.
+    With `like_ufunc`, `reference` takes the operands in their own dtypes, and a ufunc's `signature`, `casting` and
+    `out`. The `numpy` back end then needs no temporary arrays.
 
     Scalars are arguments of the launch, so a new value needs neither a new kernel nor a new plan.
     """

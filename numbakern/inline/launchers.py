@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from numbakern.base import options
+from numbakern.base.axes import as_integer
 from numbakern.base.fifo_cache import FifoCache
 from numbakern.base.functions import UserFunction, current
 from numbakern.base.hardware import Hardware
@@ -40,8 +41,7 @@ def parallel_for(n: int, body: Callable[..., Any], /, *args: Any, stream: Any = 
     `args` are arrays, scalars, None, and tuples or named tuples of these. The body may write any array that is not
     read-only. NumPy arrays are copied to the GPU and back, so a call with one waits.
     """
-    if isinstance(n, bool) or not isinstance(n, int | np.integer):
-        raise TypeError(f"n is {n!r}; expected an integer")
+    n = n if type(n) is int else as_integer("n", n)
     if not 0 <= n <= _MOST_BLOCKS[0] * THREADS:
         raise ValueError(f"n is {n}; expected a count from 0 to {_MOST_BLOCKS[0] * THREADS}")
     function = current("body", body if type(body) is FunctionType else wrappers.python_function("body", body))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from numbakern.base.axes import as_number
 from numbakern.base.dtypes import FLOATS, FP8_E4M3, FP8_E5M2, DType, as_dtype, require_dtype
 from numbakern.call.declaration import Arguments, Lengths, declare
 from numbakern.call.op import Op
@@ -98,7 +99,7 @@ def _as_scale(scale: Any, format: Format) -> float | None:
 
 
 def _within(name: str, value: Any, least: float, most: float) -> float:
-    if not isinstance(value, numbers.Real):
+    if not isinstance(value := as_number(value), numbers.Real):
         raise TypeError(f"{name} is {value!r}; expected a number")
     if not least <= float(value) <= most:
         raise ValueError(f"{name} is {value!r}; expected a number from {least:g} to {most:g}")

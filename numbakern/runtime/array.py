@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from numbakern.base import options
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import as_shape
-from numbakern.runtime import dlpack, exporting
+from numbakern.runtime import dlpack, exporting, printing
 from numbakern.runtime import strides as arithmetic
 from numbakern.runtime.device import Device, Storage
 from numbakern.runtime.strided import Strided
@@ -26,9 +26,18 @@ class Array(Strided):
 
     Views share memory, as NumPy's do, and `strides` are in bytes. The methods that run kernels are added by the
     layers above, through `register`.
+
+    A result with no axes, such as `x.sum()` or `x[0]`, stands for NumPy's scalar: `total += 1` makes a new one, and it
+    hashes by its value. An array with no axes that was created or is a view is written in place, as any other.
+
+    >>> x = nk.asarray([1.5, 2.5])
+    >>> x
+    Array([1.5, 2.5])
+    >>> f"{x.sum():.2f}", round(x[1]), 2.5 in x
+    ('4.00', 2, True)
     """
 
-    __slots__ = ("__weakref__", "_address", "_signature", "_storage", "_writable")
+    __slots__ = ("__weakref__", "_address", "_signature", "_storage", "_variable", "_writable")
     __module__ = "numbakern"
     __array_priority__ = 100
 
@@ -37,13 +46,20 @@ class Array(Strided):
     ) -> None:
         self._storage, self._address, self._writable = storage, address, writable
         self.shape, self.strides, self.dtype = shape, strides, dtype
+        self._variable = True
         self._signature: Signature = shape, strides, dtype, address & 15
 
     def _derive(self, offset: int, shape: Shape, strides: Shape, dtype: DType) -> Self:
         view, address = object.__new__(type(self)), self._address + offset  # quicker than a call of `__init__`
         view._storage, view._address, view._writable = self._storage, address, self._writable
         view.shape, view.strides, view.dtype, _ = view._signature = shape, strides, dtype, address & 15
+        view._variable = True
         return view
+
+    @property
+    def _is_scalar(self) -> bool:
+        """An op's result leaves `_variable` unset, which costs it no time."""
+        return not self.shape and not getattr(self, "_variable", False)
 
     @property
     def device(self) -> int:
@@ -64,7 +80,7 @@ class Array(Strided):
             return self._gather(key)
         view = self._indexed(key)
         # As in NumPy, an element is a copy, or else `x[0], x[1] = x[1], x[0]` would lose one.
-        return view if view.shape or Ellipsis in key else view._own_copy()
+        return view if view.shape or Ellipsis in key else mark_scalar(view)._own_copy()
 
     def _own_copy(self) -> "Array":
         """A copy, whichever back end is in force."""
@@ -87,8 +103,19 @@ class Array(Strided):
     def __iter__(self) -> Iterator["Array"]:
         return (self[index] for index in range(len(self)))
 
-    def item(self) -> Any:
-        """The only element, as a Python scalar. This waits for the GPU."""
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
+
+    def item(self, *index: Any) -> Any:
+        """The only element, or that at an index or a flat position, as a Python scalar. This waits for the GPU.
+
+        >>> nk.asarray([[1, 2], [3, 4]]).item(1, 0)
+        3
+        """
+        if len(index) == 1 and not isinstance(index[0], tuple):
+            return self.reshape(-1)[index[0], ...].item()
+        if index:
+            return self[(*(index[0] if len(index) == 1 else index), ...)].item()
         if self.size != 1:
             raise ValueError(f"the array has shape {self.shape}; expected one element")
         return np.asarray(self).item()
@@ -102,8 +129,50 @@ class Array(Strided):
     def __float__(self) -> float:
         return float(self.item())
 
-    def __repr__(self) -> str:
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError(f"the array is {self._description()}; expected an integer with no axes")
+        return self.item()
+
+    __trunc__ = __int__
+
+    def __floor__(self) -> int:
+        return math.floor(self.item())
+
+    def __ceil__(self) -> int:
+        return math.ceil(self.item())
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item()) if ndigits is None and not self.shape else np.round(self, ndigits or 0)
+
+    def __hash__(self) -> int:
+        if self.shape:
+            return object.__hash__(self)
+        if not self._is_scalar:
+            raise TypeError("an Array with no axes that `+=` writes in place cannot be hashed; expected its `item()`")
+        value, self._writable = self.item(), False  # a key must keep its value
+        return hash(value) if value == value else object.__hash__(self)
+
+    def _description(self) -> str:
         return f"Array(shape={self.shape}, dtype={self.dtype}, on {self._storage.device})"
+
+    def _text(self, text: Callable[[NDArray[Any]], str]) -> str:
+        """Inside `capture` there are no values to show."""
+        return text(printing.shown(self)) if options.current.get().capture is None else self._description()
+
+    def __repr__(self) -> str:
+        return self._text(np.array_repr)
+
+    def __str__(self) -> str:
+        return self._text(np.array_str)
+
+    def __format__(self, spec: str) -> str:
+        if self.shape:
+            return object.__format__(self, spec)
+        return self._text(lambda host: format(host.item() if spec else host[()], spec))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return exporting.dlpack_device(self._storage.device)
@@ -153,9 +222,12 @@ class Array(Strided):
         def argmax(
             self, axis: int | None = None, *, keepdims: bool = False, out: Any = None, stream: Any = None
         ) -> "Array": ...
+        def round(self, decimals: int = 0, out: Any = None) -> "Array": ...
         def _binary(self, other: Any) -> "Array": ...
         def _unary(self) -> "Array": ...
 
+        real: "Array"
+        imag: "Array"
         all = any
         mean = sum
         min = max
@@ -171,6 +243,12 @@ def register(**methods: Callable[..., Any]) -> None:
     """Give `Array` methods that are built on the layers above this one."""
     for name, method in methods.items():
         setattr(Array, name, method)
+
+
+def mark_scalar(array: Array) -> Array:
+    """Mark a new array, or a new view of one, as standing for NumPy's scalar if it has no axes."""
+    array._variable = False
+    return array
 
 
 def filling(storage: Storage, signature: Signature) -> Array:
@@ -192,7 +270,9 @@ def dense_layout(shape: Shape, dtype: DType) -> tuple[Signature, int]:
 def allocate(device: Device, shape: Shape, dtype: DType, stream: int) -> Array:
     """An uninitialised, C-contiguous array."""
     signature, nbytes = dense_layout(shape, dtype)
-    return filling(device.allocate(nbytes, stream), signature)
+    array = filling(device.allocate(nbytes, stream), signature)
+    array._variable = True
+    return array
 
 
 def host_view(array: Array) -> NDArray[Any]:

@@ -25,7 +25,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 NUMPY_DTYPES = [dtype for dtype in dtypes.NUMBERS if dtype != dtypes.BFLOAT16]
 BINARY = [getattr(operator, name) for name in "add sub mul truediv floordiv mod and_ xor lshift eq lt ge".split()]  # noqa: SIM905
-ROUNDED = (np.power, np.exp, np.log, np.sin, np.cos, np.tanh)
+EXACT = """
+    absolute add ceil conjugate copysign divide divmod fabs floor floor_divide fmod frexp heaviside ldexp modf multiply
+    negative nextafter positive reciprocal remainder rint sign sqrt square subtract trunc
+"""
 
 
 def edges(dtype):
@@ -35,22 +38,29 @@ def edges(dtype):
         values = (limits.min, -7, -2, -1, 0, 1, 2, 3, 7, 31, 32, 63, 64, limits.max)
         return np.array([value for value in values if value >= limits.min], dtype)
     if dtype.kind == "c":
-        return np.array([0, 1, -2j, 3 + 4j, -0.5 + 7j, 1e15 + 1e14j], dtype)
-    return np.array([-np.inf, -7.5, -1, -0.0, 0, 1e-40, 0.1, 1, 2, 3, 1000, np.inf, np.nan]).astype(dtype)
+        return np.array([0, 1, -2j, 3 + 4j, 3 + 1j, -0.5 + 7j, 0.25 - 0.5j], dtype)
+    return np.array([-np.inf, -7.5, -1, -0.0, 0, 1e-40, 0.1, 0.5, 1, 2, 3, 1000, np.inf, np.nan]).astype(dtype)
 
 
 def check_edges(ufunc, *kinds):
     arrays = [grid.ravel() for grid in np.meshgrid(*map(edges, kinds))]
     if ufunc is np.power and arrays[1].dtype.kind == "i":
         arrays[1] = np.maximum(arrays[1], 0)
-    got, want = ufunc(*map(nk.asarray, arrays)), ufunc(*arrays)
-    if (ufunc in ROUNDED and want.dtype.kind == "f") or arrays[0].dtype.kind == "c":
-        assert got.dtype == want.dtype
-        np.testing.assert_allclose(nk.asnumpy(got), want, rtol=4 * np.finfo(np.result_type(want, "e")).eps, atol=1e-38)
-    elif ufunc in (np.maximum, np.minimum):  # which zero wins is left open
-        np.testing.assert_array_equal(nk.asnumpy(got), want, strict=True)
-    else:
-        assert_same(got, want)
+    if ufunc is np.reciprocal and arrays[0].dtype.kind != "f":
+        arrays[0] = arrays[0][arrays[0] != 0]
+    if ufunc is np.nextafter and arrays[0].dtype == "f2":  # NumPy's departs from its float32 at two zeros
+        arrays[0] = np.where(arrays[0] == arrays[1], arrays[1], arrays[0])
+    results = ufunc(*map(nk.asarray, arrays)), ufunc(*arrays)
+    for got, want in zip(*results, strict=True) if ufunc.nout > 1 else [results]:
+        if ufunc in (np.maximum, np.minimum, np.fmax, np.fmin):  # which zero wins is left open
+            np.testing.assert_array_equal(nk.asnumpy(got), want, strict=True)
+        elif want.dtype.kind in "biu" or (ufunc.__name__ in EXACT.split() and arrays[0].dtype.kind != "c"):
+            assert_same(got, want)
+        else:
+            assert got.dtype == want.dtype
+            # A complex power's error grows with its exponent, in NumPy too.
+            ulps = 16 if want.dtype.kind == "c" and ufunc in (np.power, np.float_power) else 4
+            np.testing.assert_allclose(nk.asnumpy(got), want, rtol=ulps * np.finfo(want.dtype).eps, atol=1e-38)
 
 
 EDGES = [
@@ -63,6 +73,13 @@ EDGES = [
     ("invert", "?"),
     ("logical_and", "f4"),
     ("exp", "f2"),
+    ("nextafter", "f2"),
+    ("arctan2", "f4"),
+    ("divmod", "f8"),
+    ("frexp", "f4"),
+    ("gcd", "i4"),
+    ("less_equal", "c8"),
+    ("power", "c8"),
 ]
 
 
@@ -76,11 +93,69 @@ def test_edge_values(backend, name, dtype):
 @pytest.mark.parametrize("dtype", ["?", "i1", "u4", "i8", "u8", "f2", "f4", "f8", "c16"])
 @pytest.mark.parametrize("ufunc", UFUNCS, ids=lambda ufunc: ufunc.__name__)
 def test_every_ufunc(backend, ufunc, dtype):
+    kinds = (dtype, "i4") if ufunc is np.ldexp else (dtype,) * ufunc.nin
     try:
-        nk.explain(UFUNCS[ufunc], *[np.ones(1, dtype)] * ufunc.nin)
+        ufunc(*(np.ones(1, kind) for kind in kinds))
     except TypeError:
         pytest.skip("it takes no such dtype")
-    check_edges(ufunc, *[dtype] * ufunc.nin)
+    check_edges(ufunc, *kinds)
+
+
+def complex_grid(dtype, values):
+    """Each pair of these values and their negatives, as the two parts."""
+    parts = np.array([*values, *(-np.array(values)), np.nan], np.finfo(dtype).dtype)
+    return np.stack(np.meshgrid(parts, parts), -1).view(dtype).ravel()
+
+
+def assert_parts_close(got, want, ulps=8):
+    """Each part on its own: the same NaN or infinity, or within a few roundings of the whole number's size."""
+    got, limits = nk.asnumpy(got), np.finfo(want.dtype)
+    for ours, theirs in ((got.real, want.real), (got.imag, want.imag)):
+        size = np.where(np.isfinite(abs(want)), abs(want), abs(theirs))
+        close = np.isfinite(theirs) & (abs(ours - theirs) <= ulps * limits.eps * size + limits.tiny)
+        np.testing.assert_array_equal(np.where(close, theirs, ours), theirs)
+
+
+@pytest.mark.targets("numpy", exhaustive=["sm_90"])
+@pytest.mark.parametrize("dtype", ["c8", pytest.param("c16", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "name",
+    "sqrt exp log log10 sinh cosh tanh sin cos tan arcsinh arccosh arctanh arcsin arccos arctan".split(),  # noqa: SIM905
+)
+def test_complex_functions_at_cuts_and_extremes(backend, name, dtype):
+    """NumPy calls the C library, which follows Annex G. On the `numpy` back end, ours is the compiled function."""
+    limits, ufunc = np.finfo(dtype), getattr(np, name)
+    z = complex_grid(dtype, [0, 3 * limits.smallest_subnormal, 1e-20, 0.3, 1, 2, 89, 710, 1e12, limits.max, np.inf])
+    got, want = nk.asnumpy((nk.elementwise(ufunc) if backend == "numpy" else ufunc)(nk.asarray(z))), ufunc(z)
+    for ours, theirs in ((got.real, want.real), (got.imag, want.imag)):
+        open_sign = np.isnan(want) & np.isinf(theirs)
+        ours[open_sign] = np.copysign(ours, theirs)[open_sign]
+        zero = (theirs == 0) & np.isfinite(z)
+        np.testing.assert_array_equal(np.signbit(ours)[zero], np.signbit(theirs)[zero])
+    assert_parts_close(got, want)
+
+
+@everywhere
+def test_complex_expm1_follows_the_standard(backend):
+    inf, nan = np.inf, np.nan
+    cases = {(inf, 0): (inf, 0), (-inf, inf): (-1, 0), (-inf, nan): (-1, 0), (inf, nan): (inf, nan), (nan, 0): (nan, 0)}
+    cases |= {(1e-10, 1e-10): (1e-10, 1e-10), (1, inf): (nan, nan)}
+    z, want = (np.array(list(pairs), "f4").view("c8").ravel() for pairs in (cases, cases.values()))
+    assert_parts_close(np.expm1(nk.asarray(z)), want)
+
+
+@everywhere
+def test_complex_division_by_each_zero(backend):
+    a, b = (grid.ravel() for grid in np.meshgrid(complex_grid("c8", [0, 1]), complex_grid("c8", [0, 2, np.inf])))
+    for divide in (np.divide, nk.elementwise(lambda x, y: x / y)):
+        assert_same(divide(nk.asarray(a), nk.asarray(b)).view("f4"), (a / b).view("f4"))
+
+
+@everywhere
+def test_the_neighbours_of_every_bfloat16(backend):
+    a = np.arange(0, 2**16, 1 if backend == "cuda" else 32, "u2").view(nk.bfloat16)
+    for target in np.array([-np.inf, np.inf], nk.bfloat16):
+        assert_same(np.nextafter(nk.asarray(a), target), np.nextafter(a, target))
 
 
 def test_signed_and_unsigned_are_compared_exactly(backend):
@@ -114,8 +189,6 @@ def test_promotion(backend, function, first, second, swap):
     device = [nk.asarray(x) if np.ndim(x) else x for x in host]
     try:
         want = function(*host)
-        if any(np.iscomplexobj(x) for x in host) and function in (operator.lt, operator.ge):
-            raise TypeError
     except TypeError:
         with pytest.raises(TypeError, match="was given"):
             function(*device)

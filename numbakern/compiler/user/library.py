@@ -300,6 +300,10 @@ def _numpy_fmod(a: Any, b: Any) -> Any:
     return _on_integers(prelude.integer_fmod, a, b) if whole else function_of_floats("fmod", np, a, b)
 
 
+def _float_power(a: Any, b: Any) -> Number:
+    return binary(operator.pow, cast(a, dtypes.COMPLEX128 if number(a).kind == "c" else dtypes.FLOAT64), b)
+
+
 def _numpy_unary(function: Any, value: Any) -> Number:
     x = number(value)
     return unary(function, cast(x, dtypes.BOOL) if x.kind == "b" else x)
@@ -441,7 +445,7 @@ def _register() -> None:
         np.bitwise_count: partial(_count_bits, "ctpop"),
         np.dtype: arrays.as_dtype,
         np.fix: partial(_numpy_whole, "trunc"),
-        np.float_power: lambda a, b: binary(operator.pow, cast(a, dtypes.FLOAT64), b),
+        np.float_power: _float_power,
         np.fmod: _numpy_fmod,
         np.gcd: partial(_on_integers, prelude.gcd),
         np.lcm: partial(_on_integers, prelude.lcm),

@@ -11,6 +11,7 @@ import numpy as np
 from numbakern.arrays.protocols import binary_methods, implements
 from numbakern.base import dtypes
 from numbakern.base.activations import Activation, as_activation
+from numbakern.base.axes import as_number
 from numbakern.base.dtypes import DType
 from numbakern.base.precision import as_precision
 from numbakern.call import copies
@@ -130,7 +131,7 @@ def _dtype(out_dtype: Any) -> DType | None:
 
 def _number(name: str, value: Any) -> complex:
     """As the simplest Python type that holds it, so that `2.0` scales integers."""
-    number = value.item() if isinstance(value, np.generic | np.ndarray) and value.ndim == 0 else value
+    number = as_number(value)
     if not isinstance(number, numbers.Complex):
         raise TypeError(f"{name} is {value!r}; expected a number")
     if isinstance(number, numbers.Integral):

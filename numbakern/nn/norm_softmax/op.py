@@ -8,7 +8,7 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_index
 
 from numbakern.base import dtypes
-from numbakern.base.axes import as_integer
+from numbakern.base.axes import as_integer, as_number
 from numbakern.call import copies
 from numbakern.call.declaration import declare, second_result_if
 from numbakern.call.op import Op
@@ -80,7 +80,7 @@ def normalize(x: Any, axis: int = -1, *, eps: float = 1e-12, out: Any = None, st
 
 
 def _eps(eps: Any) -> float:
-    if type(eps) is not float and not isinstance(eps, numbers.Real):
+    if type(eps) is not float and not isinstance(eps := as_number(eps), numbers.Real):
         raise TypeError(f"eps is {eps!r}; expected a number")
     if not 0.0 <= (number := float(eps)) < math.inf:
         raise ValueError(f"eps is {eps!r}; expected a finite number that is not negative")

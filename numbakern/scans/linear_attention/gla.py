@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from numbakern.base import dtypes
+from numbakern.base.axes import as_number
 from numbakern.base.precision import as_precision
 from numbakern.call.declaration import Lengths, declare
 from numbakern.call.program import Program
@@ -26,7 +27,7 @@ from numbakern.scans.sequence_op import (
 
 
 def as_scale(scale: Any) -> float | None:
-    if scale is not None and not isinstance(scale, numbers.Real):
+    if scale is not None and not isinstance(scale := as_number(scale), numbers.Real):
         raise TypeError(f"scale is {scale!r}; expected a number or None")
     return None if scale is None else float(scale)
 

@@ -5,6 +5,7 @@ import numbers
 from typing import Any
 
 from numbakern.base import dtypes
+from numbakern.base.axes import as_number
 from numbakern.call import copies
 from numbakern.call.declaration import Lengths, declare, second_result_if
 from numbakern.call.op import Op
@@ -202,7 +203,7 @@ def rwkv8(
     `q` is (B, T, H, L) and not negative, `v` is (B, T, H or 1, E), and `decay` is d, of shape (H, L). The state is a
     named tuple `(rho, n)`, of shapes (B, H, L, E) and (B, H, L).
     """
-    if not isinstance(eps, numbers.Real):
+    if not isinstance(eps := as_number(eps), numbers.Real):
         raise TypeError(f"eps is {eps!r}; expected a number")
     if not 0 <= float(eps) < math.inf:
         raise ValueError(f"eps is {eps!r}; expected a finite number that is not negative")

@@ -1,0 +1,29 @@
+"""An `Array` as lists, and as text with NumPy's keywords."""
+
+from typing import Any
+
+import numpy as np
+
+from numbakern.arrays.protocols import implements
+from numbakern.call.creation import asnumpy
+from numbakern.runtime.array import Array, register
+from numbakern.runtime.printing import shown
+
+
+def tolist(x: Array) -> Any:
+    """The elements as nested lists of Python scalars. This waits for the GPU.
+
+    >>> nk.asarray([[1, 2], [3, 4]]).tolist()
+    [[1, 2], [3, 4]]
+    """
+    return asnumpy(x).tolist()
+
+
+def _array2string(a: Array, **keywords: Any) -> str:
+    return np.array2string(shown(a, keywords.get("threshold"), keywords.get("edgeitems")), **keywords)
+
+
+implements(np.array2string, _array2string)
+implements(np.array_str, lambda a, **keywords: np.array_str(shown(a), **keywords))
+implements(np.array_repr, lambda arr, **keywords: np.array_repr(shown(arr), **keywords))
+register(tolist=tolist)
