@@ -169,6 +169,8 @@ def number(value: Any) -> Number:
     value = present(value)
     if isinstance(value, Number):
         return value
+    if isinstance(value, Array) and not value.shape:
+        return here.call(lambda array: array[()], value)
     if not is_constant(value):
         raise Refusal(f"This is {describe(value)}; expected a number")
     strict = isinstance(value, np.generic)
