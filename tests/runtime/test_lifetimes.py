@@ -17,6 +17,7 @@ F32 = np.float32
 
 def doomed(torch):
     """One of everything that has something to give back to the driver."""
+    gc.collect()  # an earlier test's dead `torch.cuda.CUDAGraph` would break the capture in which it was collected
     side = torch.cuda.Stream()
     with torch.cuda.stream(side):
         exported = torch.from_dlpack(nk.zeros(64, F32))
