@@ -3,11 +3,14 @@
 import importlib as _importlib
 import typing as _typing
 
+from numbakern.arrays import indexing as _indexing  # noqa: F401 (it registers methods)
 from numbakern.arrays.gathers import take, take_along_axis
 from numbakern.arrays.joining import concatenate
 from numbakern.arrays.operators import where
 from numbakern.arrays.ranges import arange, eye, linspace
 from numbakern.arrays.reductions.op import argmax, argmin, max, mean, min, sum
+from numbakern.arrays.scatter.op import segment_sum
+from numbakern.arrays.sort.op import argsort, sort
 from numbakern.arrays.topk.op import topk
 from numbakern.attention.append_kv.op import append_kv
 from numbakern.attention.op import paged_attention, scaled_dot_product_attention, varlen_attention
@@ -56,6 +59,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asarray",
     "asnumpy",
     "associative_scan",
@@ -112,9 +116,11 @@ __all__ = [
     "rwkv8",
     "save_quantized",
     "scaled_dot_product_attention",
+    "segment_sum",
     "silu",
     "silu_and_mul",
     "softmax",
+    "sort",
     "sum",
     "synchronize",
     "take",

@@ -2,6 +2,7 @@
 
 A launch of `advance` adds one term to an array of byte offsets, and `read` adds the last and loads. The load waits for
 its index, so whatever lies between the two costs bandwidth. Indices out of range are therefore reported afterwards.
+For a scatter the last term is added by `slot`, or by `id`, for which a negative index is out of range.
 """
 
 from typing import Any
@@ -27,6 +28,7 @@ def build(config: ElementwiseConfig) -> Any:
     """The last operand, `otherwise`, is the fill value if there is one, and else the fault to report."""
     elements, fills = Elements(config.results[0]), config.operation == "fill"
     unsigned = config.sources[-4].given.kind == "u"
+    wraps = not unsigned and config.operation != "id"
 
     @device
     def read(address: int, offset: int, index: int, length: int, stride: int, otherwise: Any) -> Any:
@@ -38,7 +40,7 @@ def build(config: ElementwiseConfig) -> Any:
     @device
     def check_advance(offset: int, index: int, length: int, stride: int, fault: int) -> None:
         """It tests the index afresh, since keeping each 64-bit position in registers would lower occupancy."""
-        negatives = u64(0 if unsigned else length)
+        negatives = u64(length if wraps else 0)
         if u64(i64(index)) + negatives >= u64(length) + negatives:
             report(fault, _LARGEST if unsigned and i64(index) < 0 else i64(index), length)
 
@@ -46,6 +48,10 @@ def build(config: ElementwiseConfig) -> Any:
     def check_read(address: int, offset: int, index: int, length: int, stride: int, fault: int) -> None:
         check_advance(offset, index, length, stride, fault)
 
-    if config.operation == "advance":
-        return elementwise_kernel(config, advance, check_advance)
+    @device
+    def slot(offset: int, index: int, length: int, stride: int, fault: int) -> int:
+        return max(advance(offset, index, length, stride, fault), -1) if wraps or index >= 0 else -1
+
+    if config.operation in ("advance", "slot", "id"):
+        return elementwise_kernel(config, advance if config.operation == "advance" else slot, check_advance)
     return elementwise_kernel(config, read, None if fills else check_read)

@@ -193,7 +193,8 @@ def _set(self: Array, key: Any, value: Any) -> None:
     if key is not Ellipsis:
         items = key if isinstance(key, tuple) else (key,)
         if not arithmetic.is_basic(items):
-            raise TypeError(f"the index of an assignment is {key!r}; expected integers, slices, None or ...")
+            self._scatter(items, value)
+            return
         target = self._indexed(items)
     same = isinstance(value, Array) and value._address == target._address and value._signature == target._signature
     if not same or value._storage is not target._storage:  # `x[i] += y` assigns a view to itself

@@ -56,6 +56,12 @@ prefetch_bulk: Callable[[int, int], None] = instruction("cp.async.bulk.prefetch.
 red_add: Callable[[int, int], None] = instruction("red.global.add.s32 [$0], $1;", "l i")
 """`red_add(address, value)` adds to an int32, atomically."""
 
+red_add_wide: Callable[[int, int], None] = instruction("red.global.add.u64 [$0], $1;", "l l")
+"""The same for an int64."""
+
+red_inc_shared: Callable[[int], None] = instruction("red.shared.add.u32 [$0], 1;", "r")
+"""Add 1 to an int32 in shared memory. From sm_80 on, the lanes that name one address take a single step together."""
+
 _cp_async = instruction("cp.async.cg.shared.global [$0], [$1], 16, $2;", "r l r")
 _commit = instruction("cp.async.commit_group;")
 _load_16, _store_16 = load("global", 16), store("shared", 16)

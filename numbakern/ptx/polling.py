@@ -15,3 +15,7 @@ load_flagged: Callable[[int], tuple[int, int]] = instruction(
     "{ .reg .b64 both; ld.relaxed.gpu.global.b64 both, [$2]; mov.b64 {$0, $1}, both; }", "l", "r r"
 )
 """`load_flagged(address)`: the word, and 1 if it has been published or else 0."""
+
+store_relaxed: Callable[[int, int], None] = instruction("st.relaxed.gpu.global.b64 [$0], $1;", "l l")
+load_relaxed: Callable[[int], int] = instruction("ld.relaxed.gpu.global.b64 $0, [$1];", "l", "l")
+"""The same for an int64 that keeps its flag in bits of its own."""

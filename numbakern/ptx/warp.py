@@ -68,3 +68,20 @@ warp_atomic_inc: Callable[[int], int] = instruction(
 def vote_any(condition: bool) -> bool:
     """Whether the condition holds in any lane."""
     return _any(condition) != 0
+
+
+lanemask_lt: Callable[[], int] = instruction("mov.u32 $0, %lanemask_lt;", returns="r", pure=True)
+"""A bit for each lane below this one."""
+
+_AGREE = (
+    "and.b32 votes, $1, {}; setp.ne.u32 mine, votes, 0; vote.sync.ballot.b32 votes, mine, -1; "
+    "@!mine not.b32 votes, votes; and.b32 peers, peers, votes; "
+)
+match_byte: Callable[[int], int] = instruction(
+    "{ .reg .pred mine; .reg .b32 votes, peers; mov.b32 peers, -1; "
+    + "".join(_AGREE.format(1 << bit) for bit in range(8))
+    + "mov.b32 $0, peers; }",
+    "r",
+    "r",
+)
+"""A bit for each lane whose word has the same low byte. `match.any` takes a step for each distinct value."""

@@ -29,6 +29,12 @@ def group_and_rank(groups: ThreadGroups) -> tuple[int, int]:
 
 
 @device
+def block_group(threads: int) -> ThreadGroups:
+    """The whole block as one group."""
+    return ThreadGroups(i32(threads), i32(1), i32(0), i32(2 * LANE_BITS))
+
+
+@device
 def warp_partition(groups: ThreadGroups) -> ThreadGroups:
     """The part of each block-wide group that is in this warp, as a group of its own."""
     return ThreadGroups(i32(LANES >> groups.log2_interleave), groups.per_block, groups.log2_interleave, i32(LANE_BITS))

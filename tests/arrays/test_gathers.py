@@ -90,8 +90,6 @@ def test_masks(backend):
     x = nk.asarray(a)
     assert_same(x[a > 6], a[a > 6])
     assert_same(x[[]], a[[]])
-    with pytest.raises(TypeError, match=r"nk\.where"):
-        x[x > 6]
     with pytest.raises(IndexError, match=r"mask has shape \(2,\); expected \(3,\)"):
         x[[True, False]]
 

@@ -253,6 +253,9 @@ OPS = [
 
     *(Op(name, "BT", X, AXES | {"keepdims": BOTH}) for name in ("sum", "mean", "max", "min", "argmax", "argmin")),
     Op("topk", "BTK", X, {"k": [SIZES["K"], 1], "largest": [True, False]}, least={"D": SIZES["K"]}),
+    *(Op(name, "BTD", X, AXES | {"descending": BOTH}) for name in ("sort", "argsort")),
+    Op("segment_sum", "PD", {"x": Arg("TD"), "segment_ids": Arg("T", below(lambda sizes: SIZES["P"]))},
+       {"count": [SIZES["P"]]}),
     Op("take", "BTK", X | {"indices": Arg("K", PICKS)}, {"axis": [2]}),
     Op("take_along_axis", "BTK", X | {"indices": Arg("BTK", PICKS)}),
     Op("where", "BTD", X | {"y": Arg("D"), "condition": Arg("BT1", lambda rng, shape, sizes: rng.random(shape) < 0.5)}),

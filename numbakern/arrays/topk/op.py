@@ -6,6 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import NDArray
 
+from numbakern.arrays.sort.reference import argsort
 from numbakern.arrays.topk.plans import record_topk
 from numbakern.base import dtypes
 from numbakern.base.axes import as_integer
@@ -16,6 +17,9 @@ from numbakern.call.program import Program
 from numbakern.call.rowwise import interleaved
 from numbakern.call.split import broadcasting
 from numbakern.call.view import Spec, View
+from numbakern.runtime.strides import chunks
+
+_CHUNK_BYTES = 1 << 20
 
 
 class TopK(NamedTuple):
@@ -29,6 +33,9 @@ def topk(x: Any, k: int, axis: int = -1, *, largest: bool = True, out: Any = Non
 
     Equal entries come in the order of their positions. NaN is above every number, as in `np.sort`. With
     `largest=False` they are the smallest, in rising order.
+
+    >>> nk.topk(np.array([1, 9, 4, 9]), 3)
+    TopK(values=array([9, 9, 4]), indices=array([1, 3, 2]))
     """
     settings = ("k", as_integer("k", k)), ("axis", as_integer("axis", axis)), ("largest", bool(largest))
     return _TOPK.apply((x,), settings, out, stream)
@@ -45,13 +52,34 @@ def _check(x: View, *, k: int, axis: int, largest: bool) -> TopK:
 
 
 def _reference(x: NDArray[Any], *, k: int, axis: int, largest: bool) -> TopK:
-    keys = np.moveaxis(x, axis, -1).astype(dtypes.computed_as(x.dtype))
-    if largest:  # reversed before and after, so that ties keep their order
-        order = keys.shape[-1] - 1 - np.argsort(keys[..., ::-1], kind="stable")[..., ::-1]
-    else:
-        order = np.argsort(keys, kind="stable")
-    indices = np.moveaxis(order[..., :k], -1, axis)
+    rows = np.moveaxis(x, axis, -1)
+    indices = np.empty((*rows.shape[:-1], k), np.int64)
+    for _, key in chunks(rows.shape[:-1], x.itemsize * rows.shape[-1], _CHUNK_BYTES) if indices.size else ():
+        keys = rows[key].reshape(-1, rows.shape[-1]).astype(dtypes.computed_as(x.dtype), copy=False)
+        indices[key].reshape(-1, k)[...] = _best(keys, k, largest)
+    indices = np.moveaxis(indices, -1, axis)
     return TopK(np.take_along_axis(x, indices, axis), indices)
+
+
+def _best(x: NDArray[Any], k: int, largest: bool) -> NDArray[Any]:
+    """The positions of each row's best. Only those that are no worse than the k-th are sorted."""
+    width = x.shape[1]
+    kth = width - k if largest else k - 1
+    threshold = np.partition(x, kth)[:, kth, None]
+    found = np.flatnonzero(~(x < threshold) if largest else ~(x > threshold))
+    starts = np.searchsorted(found, np.arange(len(x) + 1) * width)
+    if len(found) > max(len(x) * k, x.size // 16):  # many tie with the k-th, or are NaN
+        return _ranked(x, largest)[:, :k]
+    if len(found) == len(x) * k:
+        found = found.reshape(-1, k)
+        return np.take_along_axis(found, _ranked(x.flat[found], largest), 1) % width
+    found = found[_ranked(x.flat[found], largest)]
+    return found[np.argsort(found // width, kind="stable")][starts[:-1, None] + np.arange(k)] % width
+
+
+def _ranked(x: NDArray[Any], largest: bool) -> NDArray[Any]:
+    """For `largest` it is reversed before and after, so that NaN comes first and ties keep their order."""
+    return x.shape[-1] - 1 - argsort(x[..., ::-1], False)[..., ::-1] if largest else argsort(x, False)
 
 
 def _lower(program: Program, result: TopK, x: View, *, k: int, axis: int, largest: bool) -> None:

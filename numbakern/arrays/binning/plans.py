@@ -1,0 +1,52 @@
+"""Planning binary searches and counts."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
+from numbakern.call import copies
+from numbakern.call.program import Program
+from numbakern.call.view import View
+from numbakern.compiler.parameters import Arguments
+from numbakern.inline.plans import Constant, record_elementwise
+
+if TYPE_CHECKING:
+    import numbakern.arrays.binning.count
+    import numbakern.arrays.binning.search
+
+THREADS = 1024
+_LEAST_PER_BLOCK = 16 * THREADS
+
+_SEARCH = KernelRef("searchsorted", lambda: numbakern.arrays.binning.search.build)
+_COUNT = KernelRef("bincount", lambda: numbakern.arrays.binning.count.build)
+
+
+@dataclass(frozen=True)
+class CountConfig:
+    dtype: DType
+    private: bool
+    """Whether each block counts in shared memory."""
+
+
+def record_search(program: Program, result: View, edges: View, values: View, side: str) -> None:
+    common = dtypes.promote(edges.dtype, values.dtype)
+    edges = copies.contiguous(program, edges, common)
+    operands: list[View | Constant] = [
+        values,
+        Constant(dtypes.INT64, edges.address),
+        Constant(dtypes.INT64, edges.size),
+    ]
+    record_elementwise(program, _SEARCH, side, [result], operands, [common, dtypes.INT64, dtypes.INT64])
+
+
+def record_count(program: Program, counts: View, ids: View) -> None:
+    copies.fill(program, counts)
+    ids, hardware = copies.contiguous(program, ids), program.hardware
+    shared = 4 * counts.size if 4 * counts.size <= hardware.shared_per_block else 0
+    grid = min(ceil_div(ids.size, _LEAST_PER_BLOCK), hardware.multiprocessors)
+    grid = max(grid, ceil_div(ids.size, 2**31))  # a block counts in 32 bits
+    arguments = Arguments(ids=ids.address, counts=counts.address, size=ids.size, bins=counts.size)
+    program.launch(_COUNT, CountConfig(ids.dtype, shared > 0), arguments, grid=grid, block=THREADS, shared=shared)

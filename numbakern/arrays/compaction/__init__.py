@@ -1,0 +1,1 @@
+"""Stream compaction: reading and writing the elements that a mask selects."""

@@ -1,0 +1,149 @@
+"""`x[mask]`, `x[mask] = value` and `nonzero`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbakern.arrays import assigned
+from numbakern.arrays.compaction import plans
+from numbakern.arrays.compaction.params import SPAN
+from numbakern.arrays.operators import OPERATOR_KERNEL
+from numbakern.base import dtypes, options
+from numbakern.call import copies
+from numbakern.call.creation import asarray, empty
+from numbakern.call.op import Op
+from numbakern.call.program import Program
+from numbakern.call.view import VECTOR_BYTES, Spec, View
+from numbakern.inline.plans import Constant, record_elementwise
+from numbakern.runtime import staging, streams
+from numbakern.runtime.array import Array
+from numbakern.runtime.importing import Operand
+from numbakern.runtime.recording import refused
+from numbakern.runtime.strides import Shape
+
+
+def compress(x: Array, mask: Operand) -> Array:
+    """`x[mask]`, for a mask of the shape of `x`. It waits for the count."""
+    mask = mask if type(mask) is Array else asarray(mask, device=x.device)
+    count, packed = _count(mask)
+    if not count:
+        return empty(0, x.dtype, device=x.device)
+    return _COMPRESS(x, mask, *packed, count=count)
+
+
+def coordinates(mask: Array) -> Array:
+    """The int64 positions of the elements that are not zero, with a row for each axis. It waits for the count."""
+    count, packed = _count(mask)
+    if not count:
+        return empty((mask.ndim, 0), np.int64, device=mask.device)
+    return _POSITIONS(*packed, shape=mask.shape, count=count)
+
+
+def nonzero(mask: Operand) -> tuple[Any, ...]:
+    return tuple(coordinates(mask)) if isinstance(mask, Array) else mask.nonzero()
+
+
+def assign_masked(x: Operand, axis: int, mask: Operand, value: Any) -> None:
+    """`x[:, ..., :, mask] = value`, where the mask has the shape of the axes from `axis` on. It does not wait."""
+    if mask.ndim == x.ndim and np.ndim(value) > 1:
+        raise TypeError(f"value has shape {np.shape(value)}; expected at most one axis, as the mask covers the array")
+    source, scalars = assigned.read(value, x.dtype, x.ndim - mask.ndim + 1)
+    _ASSIGN.apply((x, mask, source), (("axis", axis),), None, None, scalars)
+
+
+def _count(mask: Array) -> tuple[int, tuple[Array, ...]]:
+    if options.current.get().capture is not None:
+        raise refused(
+            "The number of elements that a mask selects, which sets the result's shape, cannot be read",
+            "Keep the shape with np.where, or assign with x[mask] = value.",
+        )
+    if not mask.size:
+        return 0, ()
+    packed = _PACK.apply_to_one(mask, (), None, None)
+    return int(staging.download(packed[1][-1:], streams.for_call(None))[0]), packed
+
+
+def _check_pack(mask: View) -> tuple[Spec, Spec]:
+    dtypes.require_dtype("the array", mask.dtype, dtypes.NUMBERS)
+    return plans.packed_specs(mask)
+
+
+def _pack_on_host(mask: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    packed = np.packbits(mask.astype(bool, copy=False), bitorder="little")
+    packed.resize(-(-mask.size // SPAN) * SPAN // 8, refcheck=False)
+    counts = np.bitwise_count(packed.view(np.uint64)).reshape(-1, SPAN // 64).sum(1, np.int64)
+    return packed.view(np.uint32), np.cumulative_sum(counts, include_initial=True)
+
+
+def _positions_on_host(words: NDArray[Any], ranks: NDArray[Any], *, shape: Shape, count: int) -> NDArray[Any]:
+    result = np.empty((len(shape), count), np.int64)
+    step = 64
+    for span in range(0, len(ranks) - 1, step):
+        bits = words[span * SPAN // 32 : (span + step) * SPAN // 32].view(np.uint8)
+        found = np.flatnonzero(np.unpackbits(bits, bitorder="little").view(bool))
+        part = result[:, ranks[span] : ranks[span] + len(found)]
+        np.add(found, span * SPAN, out=part[0])
+        for axis in range(len(shape) - 1, 0, -1):
+            quotient = part[0] // shape[axis]
+            part[axis], part[0] = part[0] - quotient * shape[axis], quotient
+    return result
+
+
+def _selected_shape(x: Any, mask: Any, value: Any, axis: int) -> Shape:
+    """The shape of what is assigned to, with as many entries for the mask as `value` has."""
+    after = x.shape[axis + mask.ndim :]
+    count = value.shape[-1 - len(after)] if value is not None and value.ndim > len(after) else 1
+    return (*x.shape[:axis], count, *after)
+
+
+def _assign_on_host(x: NDArray[Any], mask: NDArray[Any], value: Any, *, axis: int, scalars: Sequence[int] = ()) -> None:
+    count = _selected_shape(x, mask, value, axis)[axis]
+    if count != 1 and count != (selected := np.count_nonzero(mask)):
+        raise ValueError(plans.MISCOUNTED.format(value=count, limit=selected))
+    x[(*(slice(None),) * axis, mask)] = assigned.on_host(value, x.dtype, scalars)
+
+
+def _lower_assign(program: Program, _: None, x: View, mask: View, value: View | None, *, axis: int) -> None:
+    shape, unit = _selected_shape(x, mask, value, axis), dtypes.bits_of(x.dtype)
+    spread = mask[(..., *(None,) * (len(shape) - axis - 1))].broadcast_to(x.shape)
+    source: View | Constant = Constant(unit, program.scalar(0), program.scalar(1))
+    if value is not None:
+        source = assigned.on_device(program, value, shape, x.dtype).view(unit)
+        if shape[axis] != 1:
+            plans.record_expand(program, x.view(unit), spread, source, math.prod((*shape[:axis], *shape[axis + 1 :])))
+            return
+        source = source[(*(slice(None),) * axis, *(None,) * (mask.ndim - 1))]
+    # A value that all the selected share needs no ranks: `x = where(mask, value, x)`.
+    x = x.view(unit)
+    result = x if x.contiguous and x.offset % VECTOR_BYTES == 0 else program.scratch(x.shape, unit)
+    record_elementwise(program, OPERATOR_KERNEL, "where", [result], [spread, source, x], [dtypes.BOOL, unit, unit])
+    if result is not x:
+        copies.copy(program, x, result)
+
+
+_PACK = Op("nonzero", ("mask",), _check_pack, _pack_on_host, plans.record_pack)
+_COMPRESS = Op(
+    "compress",
+    ("x", "mask", "packed"),
+    lambda x, *_, count: Spec((count,), x.dtype),
+    lambda x, mask, *_, count: x[mask],
+    lambda program, result, x, mask, *packed, count: plans.record_compress(program, result, x, *packed),
+)
+_POSITIONS = Op(
+    "nonzero",
+    ("packed",),
+    lambda *_, shape, count: Spec((len(shape), count), dtypes.INT64),
+    _positions_on_host,
+    plans.record_positions,
+)
+_ASSIGN = Op(
+    "assign",
+    ("x", "mask", "value?"),
+    lambda x, mask, value, axis: assigned.check(value, _selected_shape(x, mask, value, axis), x.dtype),
+    _assign_on_host,
+    _lower_assign,
+    updates=("x",),
+)

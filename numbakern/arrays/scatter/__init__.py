@@ -1,0 +1,1 @@
+"""Writing and accumulating through arrays of indices."""

@@ -1,0 +1,192 @@
+"""`segment_sum`, and the ops behind `x[indices] = value`, `ufunc.at` and `ufunc.reduceat`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbakern.arrays import assigned
+from numbakern.arrays.gathers import (
+    OUT_OF_RANGE,
+    OutOfRangeError,
+    Step,
+    as_indices,
+    check_range,
+    check_unused,
+    chosen_shape,
+    record_slots,
+)
+from numbakern.arrays.scatter import plans
+from numbakern.base import dtypes
+from numbakern.base.axes import as_integer
+from numbakern.base.dtypes import DType
+from numbakern.call import copies
+from numbakern.call.declaration import declare, with_axis
+from numbakern.call.op import Op
+from numbakern.call.program import Program
+from numbakern.call.view import Spec, View
+from numbakern.runtime.array import Array
+from numbakern.runtime.importing import Operand
+from numbakern.runtime.strides import Shape
+
+_BAD_ID = "segment_ids holds {value}; expected ids that are at least 0 and below count, which is {limit}"
+_CHUNK = 1 << 15
+
+
+@declare(lambda x, segment_ids, *, count: (count, *x[len(segment_ids) :]))
+def segment_sum(x: Any, segment_ids: Any, count: int, *, out: Any = None, stream: Any = None) -> Any:
+    """`y[s]` is the sum of the rows `x[i]` for which `segment_ids[i] == s`, for each s below `count`.
+
+    `segment_ids` has the shape of the first axes of `x`, and may be in any order. The rows are added in a fixed order,
+    so every run gives the same bits. The result has the dtype that `sum` gives. An id that is negative or not below
+    `count` is an `IndexError`, which for ids on the GPU is raised at the next wait.
+
+    >>> nk.segment_sum(np.array([1.0, 2.0, 4.0]), np.array([2, 0, 2]), 3)
+    array([2., 0., 5.])
+    """
+    ids, count = as_indices(segment_ids, "segment_ids"), as_integer("count", count)
+    result = _SEGMENT_SUM(x, ids, count=count, out=out, stream=stream)
+    if not result.size and isinstance(ids, Array):  # an empty result launches no kernel
+        _SLOTS(ids, count=count, stream=stream)
+    return result
+
+
+def scatter(x: Operand, axis: int, indices: Sequence[Operand], value: Any, ufunc: str = "", dtype: Any = None) -> None:
+    """`x[:, ..., :, *indices] = value`, with the first of `indices` on `axis`. Of equal indices, the last wins.
+
+    With the name of a `ufunc` it is that ufunc's `at`, which computes in `dtype`.
+    """
+    dtype, lengths = x.dtype if dtype is None else dtype, x.shape[axis : axis + len(indices)]
+    source, scalars = assigned.read(value, dtype, x.ndim - len(indices) + max(array.ndim for array in indices))
+    settings = ("axis", axis), ("lengths", lengths), ("ufunc", ufunc), ("dtype", dtype)
+    _SCATTER.apply((x, source, *indices), settings, None, None, scalars)
+    if not x.size:
+        check_unused(indices, lengths)
+
+
+def _selected_shape(x: View, indices: Sequence[View], axis: int) -> Shape:
+    return (*x.shape[:axis], *chosen_shape(indices), *x.shape[axis + len(indices) :])
+
+
+def _check_scatter(x: View, value: View | None, *indices: View, axis: int, dtype: DType, **_: Any) -> None:
+    assigned.check(value, _selected_shape(x, indices, axis), dtype)
+
+
+def _scatter_on_host(
+    x: NDArray[Any], value: Any, *indices: Any, axis: int, ufunc: str, dtype: DType, scalars: Any = (), **_: Any
+) -> None:
+    # NumPy visits the indices in the order of their memory, which decides the winner among equal ones.
+    key = (*(slice(None),) * axis, *(np.asarray(array, order="C") for array in indices))
+    value = assigned.on_host(value, dtype, scalars)
+    if not ufunc:
+        x[key] = value
+        return
+    wide = x.astype(dtypes.computed_as(x.dtype), copy=False)
+    getattr(np, ufunc).at(wide, key, np.asarray(value, dtypes.computed_as(dtype)))
+    if wide is not x:
+        x[key] = wide[key]
+
+
+def _lower_scatter(
+    program: Program, _: None, x: View, value: Any, *indices: View, axis: int, ufunc: str, dtype: DType, lengths: Shape
+) -> None:
+    values = assigned.on_device(program, value, _selected_shape(x, indices, axis), dtype)
+    if ufunc and x.dtype in dtypes.HALVES:  # each launch of the reduction would round the sums again
+        wide = copies.contiguous(program, x, dtypes.FLOAT32)
+        plans.record_scatter(program, wide, axis, indices, values, ufunc)
+        copies.copy(program, x, wide)
+    else:
+        plans.record_scatter(program, x, axis, indices, values, ufunc)
+
+
+def _check_ids(ids: NDArray[Any] | None, count: int, message: str = _BAD_ID) -> None:
+    for value in () if ids is None or not ids.size else (int(ids.min()), int(ids.max())):
+        if not 0 <= value < count:
+            raise OutOfRangeError(message.format(value=value, limit=count))
+
+
+def _record_ids(program: Program, slots: View, ids: View, count: int, message: str = _BAD_ID) -> None:
+    record_slots(program, slots, [Step(ids, count, 1, (OutOfRangeError, message))])
+
+
+def _check_segment_sum(x: View, ids: View, *, count: int) -> Spec:
+    dtypes.require_dtype("x", x.dtype, dtypes.NUMBERS)
+    if count < 0:
+        raise ValueError(f"count is {count}; expected at least 0")
+    if x.shape[: ids.ndim] != ids.shape:
+        raise ValueError(f"segment_ids has shape {ids.shape}; expected the first axes of {x.shape}, the shape of x")
+    dtype = x.dtype if x.dtype.kind not in "biu" else np.dtype(np.uint64 if x.dtype.kind == "u" else np.int64)
+    return Spec((count, *x.shape[ids.ndim :]), dtype)
+
+
+def _segment_sum_on_host(x: NDArray[Any], ids: NDArray[Any], *, count: int) -> NDArray[Any]:
+    """It adds in 64 bits, a chunk at a time, by the quick path that `np.add.at` has for one axis."""
+    shape, width = (count, *x.shape[ids.ndim :]), math.prod(x.shape[ids.ndim :])
+    wide = {"b": np.int64, "i": np.int64, "u": np.uint64, "c": np.complex128}.get(x.dtype.kind, np.float64)
+    total, step = np.zeros(count * width, wide), max(_CHUNK // max(width, 1), 1)
+    x, ids = x.reshape(ids.size, width), ids.reshape(-1)
+    for first in range(0, ids.size, step):
+        places = ids[first : first + step].astype(np.intp, copy=False)
+        places = places if width == 1 else (places[:, None] * width + np.arange(width)).reshape(-1)
+        np.add.at(total, places, x[first : first + step].astype(wide, copy=False).reshape(-1))
+    return total.reshape(shape)
+
+
+def _lower_segment_sum(program: Program, y: View, x: View, ids: View, *, count: int) -> None:
+    total = program.scratch(y.shape, dtypes.FLOAT32) if y.dtype in dtypes.HALVES else y
+    copies.fill(program, total)
+    if ids.size:
+        slots = program.scratch(ids.shape, plans.slot_dtype(count))
+        _record_ids(program, slots, ids, count)
+        x = x if x.dtype == y.dtype else copies.contiguous(program, x, y.dtype)
+        rows = copies.reshape(program, x, ids.size, *y.shape[1:])
+        plans.record_segment_reduce(program, total, rows, slots.reshape(-1), "add")
+    if total is not y:
+        copies.copy(program, y, total)
+
+
+def _reduceat_on_host(x: NDArray[Any], indices: NDArray[Any], *, axis: int, ufunc: str, dtype: DType, **_: Any) -> Any:
+    x = x.astype(dtypes.computed_as(x.dtype), copy=False)
+    return getattr(np, ufunc).reduceat(x, indices.astype(np.intp, copy=False), axis, dtypes.computed_as(dtype))
+
+
+def _lower_reduceat(program: Program, y: View, x: View, indices: View, *, axis: int, ufunc: str, **_: Any) -> None:
+    starts = program.scratch(indices.shape, dtypes.INT64)
+    _record_ids(program, starts, indices, x.shape[axis], OUT_OF_RANGE)
+    if x.size:
+        plans.record_reduceat(program, y, x, starts, axis, ufunc)
+
+
+_SCATTER = Op(
+    "assign",
+    ("x", "value?", "indices"),
+    _check_scatter,
+    _scatter_on_host,
+    _lower_scatter,
+    updates=("x",),
+    check_values=lambda x, value, *indices, lengths, **_: check_range(x, *indices, lengths=lengths),
+    sees_shapes=True,
+)
+_SEGMENT_SUM = Op(
+    "segment_sum",
+    ("x", "segment_ids"),
+    _check_segment_sum,
+    _segment_sum_on_host,
+    _lower_segment_sum,
+    check_values=lambda x, ids, count: _check_ids(ids, count),
+)
+_SLOTS = Op(
+    "segment_sum", ("ids",), lambda ids, count: Spec(ids.shape, dtypes.INT64), lambda ids, count: ids, _record_ids
+)
+"""It only reports ids on the device that are out of range."""
+REDUCEAT = Op(
+    "reduceat",
+    ("array", "indices"),
+    lambda x, indices, axis, dtype, **_: Spec(with_axis(x.shape, axis, *indices.shape), dtype),
+    _reduceat_on_host,
+    _lower_reduceat,
+    check_values=lambda x, indices, length, **_: _check_ids(indices, length, OUT_OF_RANGE),
+)
+"""`REDUCEAT(array, indices, axis=, length=, ufunc=, dtype=)`, where `length` is that of `axis`."""

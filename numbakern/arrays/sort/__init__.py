@@ -1,0 +1,1 @@
+"""Stable sorting along an axis."""

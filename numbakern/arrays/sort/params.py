@@ -1,0 +1,78 @@
+"""What the sort's plans and kernels share."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.base.shared_layout import Repeated, SharedLayout
+from numbakern.compiler.parameters import I32, I64, Address
+from numbakern.tiles.group_shape import LANES, GroupShape
+
+RADIX_BITS = 8
+RADIX = THREADS = 1 << RADIX_BITS
+"""A block has a thread for each value of a digit."""
+ITEMS = 16
+TILE = THREADS * ITEMS
+
+
+def key_dtype(dtype: DType) -> DType:
+    return dtypes.INT64 if dtype.itemsize == 8 else dtypes.INT32
+
+
+class Order(NamedTuple):
+    """How values become keys. A number's key is `(ascending key ^ flip) & keep`."""
+
+    flip: I64
+    keep: I64
+    nan: I64
+    """The key of every NaN."""
+
+    @classmethod
+    def of(cls, dtype: DType, *, descending: bool = False, nan_first: bool = False, only_nan: bool = False) -> "Order":
+        """With `only_nan`, all numbers are equal."""
+        keys = np.iinfo(key_dtype(dtype))
+        significant = -1 << keys.bits - 8 * dtype.itemsize
+        return cls(
+            significant * descending, significant * (not only_nan), (keys.max & significant, keys.min)[nan_first]
+        )
+
+
+class Digits(NamedTuple):
+    """The digits of the keys that can differ, from the least significant."""
+
+    shift: I32
+    count: I32
+
+
+class Sorted(NamedTuple):
+    """A sort's contiguous results. Each address may be 0."""
+
+    values: Address
+    indices: Address
+    """int64: where in its row each value was, or else the label that it had there."""
+    labels: Address
+
+
+@dataclass(frozen=True)
+class SortConfig:
+    dtype: DType
+    index: DType = dtypes.INT32
+    """The dtype of positions, until the last pass."""
+
+    @property
+    def blocks(self) -> int:
+        """Those on a multiprocessor, which limit a thread's registers."""
+        return 3 if self.dtype.itemsize <= 4 and self.index.itemsize == 4 else 2
+
+    @property
+    def layout(self) -> SharedLayout:
+        return SharedLayout(
+            partials=GroupShape(THREADS).shared_bytes,
+            counters=Repeated(THREADS // LANES, 4 * RADIX),
+            offsets=8 * RADIX,
+            keys=TILE * key_dtype(self.dtype).itemsize,
+            indices=TILE * self.index.itemsize,
+        )
