@@ -94,21 +94,10 @@ def _apply(
     op: Op, operands: Sequence[Operand], settings: Settings, fill_value: Any = None, out: Any = None, stream: Any = None
 ) -> Any:
     """Call a gather on `x` and its index arrays."""
-    x = operands[0]
     if fill_value is not None:
-        fill = _packed_fill(fill_value, dtypes.as_dtype("x", x.dtype))
+        fill = _packed_fill(fill_value, dtypes.as_dtype("x", operands[0].dtype))
         return op.apply(operands, (*settings, ("fills", True)), out, stream, fill)
-    result = op.apply(operands, settings, out, stream)
-    if 0 in x.shape:
-        check_unused(operands[1:], dict(settings)["lengths"], stream)
-    return result
-
-
-def check_unused(indices: Sequence[Operand], lengths: Shape, stream: Any = None) -> None:
-    """Check indices on the device into an empty array, for which no other kernel is launched."""
-    for array, length in zip(indices, lengths, strict=True):
-        if isinstance(array, Array) and all(each.size for each in indices):
-            _CHECK(array, stream=stream, length=length)
+    return op.apply(operands, settings, out, stream)
 
 
 def _packed_fill(value: Any, dtype: DType) -> tuple[int, ...]:
@@ -184,6 +173,10 @@ def record_slots(program: Program, slots: View, steps: Sequence[Step], start: in
 
 def _record(program: Program, result: View, base: View, steps: list[Step], fills: bool) -> None:
     """Each element comes from the same place in `base`, moved along by every step. Only a lone step `fills`."""
+    if not result.size:
+        if not fills and all(step.indices.size for step in steps):
+            _offsets(program, steps)  # only to check the indices
+        return
     base = base.broadcast_to(result.shape)
     steps = [step._replace(indices=step.indices.broadcast_to(result.shape)) for step in steps]
     whole = VECTOR_BYTES // result.itemsize
@@ -261,20 +254,9 @@ def record_take_along(
     _record(program, result, base, [Step(indices, x.shape[axis], x.strides[axis])], fills)
 
 
-_CHECKED: dict[str, Any] = {"check_values": check_range, "sees_shapes": True}
+_CHECKED: dict[str, Any] = {"check_values": check_range, "sees_shapes": True, "checks_when_empty": True}
 _TAKE = Op("take", ("x", "indices"), _check_take, _take_on_host, _lower_take, **_CHECKED)
 _TAKE_ALONG = Op("take_along_axis", ("x", "indices"), _check_along, _take_along_on_host, record_take_along, **_CHECKED)
-_CHECK = Op(
-    "take",
-    ("indices",),
-    lambda indices, length: Spec(indices.shape, dtypes.INT64),
-    lambda indices, length: np.zeros(indices.shape, np.int64),
-    lambda program, zeros, indices, length: _advance(
-        program, zeros, Constant(zeros.dtype, 0), Step(indices, length, 0)
-    ),
-)
-"""It only reports indices on the device that are out of range. Its result is their offsets at a stride of 0."""
-
 
 register(take=take)
 implements(np.take, take)

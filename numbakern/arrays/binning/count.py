@@ -1,7 +1,7 @@
 """`counts[b]` is how many of the ids equal b. Ids outside the bins are skipped.
 
 The blocks are persistent. Where the bins fit in shared memory, each block counts into its own copy of them
-(privatization) and adds that to the result at its end. Integers add exactly, so the order of the atomics is of no account.
+(privatization) and adds that to the result at its end. Integers add exactly, so the atomics may come in any order.
 """
 
 from typing import Any

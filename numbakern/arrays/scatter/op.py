@@ -14,7 +14,6 @@ from numbakern.arrays.gathers import (
     Step,
     as_indices,
     check_range,
-    check_unused,
     chosen_shape,
     record_slots,
 )
@@ -27,7 +26,6 @@ from numbakern.call.declaration import declare, with_axis
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
-from numbakern.runtime.array import Array
 from numbakern.runtime.importing import Operand
 from numbakern.runtime.strides import Shape
 
@@ -47,10 +45,7 @@ def segment_sum(x: Any, segment_ids: Any, count: int, *, out: Any = None, stream
     array([2., 0., 5.])
     """
     ids, count = as_indices(segment_ids, "segment_ids"), as_integer("count", count)
-    result = _SEGMENT_SUM(x, ids, count=count, out=out, stream=stream)
-    if not result.size and isinstance(ids, Array):  # an empty result launches no kernel
-        _SLOTS(ids, count=count, stream=stream)
-    return result
+    return _SEGMENT_SUM(x, ids, count=count, out=out, stream=stream)
 
 
 def scatter(x: Operand, axis: int, indices: Sequence[Operand], value: Any, ufunc: str = "", dtype: Any = None) -> None:
@@ -62,8 +57,6 @@ def scatter(x: Operand, axis: int, indices: Sequence[Operand], value: Any, ufunc
     source, scalars = assigned.read(value, dtype, x.ndim - len(indices) + max(array.ndim for array in indices))
     settings = ("axis", axis), ("lengths", lengths), ("ufunc", ufunc), ("dtype", dtype)
     _SCATTER.apply((x, source, *indices), settings, None, None, scalars)
-    if not x.size:
-        check_unused(indices, lengths)
 
 
 def _selected_shape(x: View, indices: Sequence[View], axis: int) -> Shape:
@@ -137,9 +130,9 @@ def _segment_sum_on_host(x: NDArray[Any], ids: NDArray[Any], *, count: int) -> N
 def _lower_segment_sum(program: Program, y: View, x: View, ids: View, *, count: int) -> None:
     total = program.scratch(y.shape, dtypes.FLOAT32) if y.dtype in dtypes.HALVES else y
     copies.fill(program, total)
-    if ids.size:
-        slots = program.scratch(ids.shape, plans.slot_dtype(count))
-        _record_ids(program, slots, ids, count)
+    slots = program.scratch(ids.shape, plans.slot_dtype(count))
+    _record_ids(program, slots, ids, count)
+    if x.size and y.size:
         x = x if x.dtype == y.dtype else copies.contiguous(program, x, y.dtype)
         rows = copies.reshape(program, x, ids.size, *y.shape[1:])
         plans.record_segment_reduce(program, total, rows, slots.reshape(-1), "add")
@@ -155,7 +148,7 @@ def _reduceat_on_host(x: NDArray[Any], indices: NDArray[Any], *, axis: int, ufun
 def _lower_reduceat(program: Program, y: View, x: View, indices: View, *, axis: int, ufunc: str, **_: Any) -> None:
     starts = program.scratch(indices.shape, dtypes.INT64)
     _record_ids(program, starts, indices, x.shape[axis], OUT_OF_RANGE)
-    if x.size:
+    if x.size and y.size:
         plans.record_reduceat(program, y, x, starts, axis, ufunc)
 
 
@@ -168,6 +161,7 @@ _SCATTER = Op(
     updates=("x",),
     check_values=lambda x, value, *indices, lengths, **_: check_range(x, *indices, lengths=lengths),
     sees_shapes=True,
+    checks_when_empty=True,
 )
 _SEGMENT_SUM = Op(
     "segment_sum",
@@ -176,11 +170,8 @@ _SEGMENT_SUM = Op(
     _segment_sum_on_host,
     _lower_segment_sum,
     check_values=lambda x, ids, count: _check_ids(ids, count),
+    checks_when_empty=True,
 )
-_SLOTS = Op(
-    "segment_sum", ("ids",), lambda ids, count: Spec(ids.shape, dtypes.INT64), lambda ids, count: ids, _record_ids
-)
-"""It only reports ids on the device that are out of range."""
 REDUCEAT = Op(
     "reduceat",
     ("array", "indices"),
@@ -188,5 +179,6 @@ REDUCEAT = Op(
     _reduceat_on_host,
     _lower_reduceat,
     check_values=lambda x, indices, length, **_: _check_ids(indices, length, OUT_OF_RANGE),
+    checks_when_empty=True,
 )
 """`REDUCEAT(array, indices, axis=, length=, ufunc=, dtype=)`, where `length` is that of `axis`."""

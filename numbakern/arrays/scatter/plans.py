@@ -44,17 +44,19 @@ def slot_dtype(count: int) -> DType:
 def record_scatter(program: Program, x: View, axis: int, indices: Sequence[View], values: View, ufunc: str) -> None:
     """`x[:, ..., :, *indices] = values`, or `ufunc.at` of the same. `values` has the shape of what is selected."""
     chosen, end = chosen_shape(indices), axis + len(indices)
-    if not math.prod(chosen):
+    if 0 in chosen:
         return
     # A slot is an offset, in units that divide every indexed stride, from the lowest address that they reach.
     lengths = x.shape[axis:end]
     strides = tuple(stride * (length > 1) for length, stride in zip(lengths, x.strides[axis:end], strict=True))
-    pitch, (low, high) = math.gcd(*strides) or x.itemsize, arithmetic.span(lengths, strides, 1)
+    pitch, (low, high) = math.gcd(*strides) or x.itemsize, arithmetic.span(lengths, strides, 1) if x.size else (0, 1)
     row_shape, count = (*x.shape[:axis], *x.shape[end:]), (high - 1 - low) // pitch + 1
     target = x.restride((count, *row_shape), (pitch, *x.strides[:axis], *x.strides[end:]), low)
     slots = program.scratch(chosen, slot_dtype(count))
     steps = [Step(*step) for step in zip(indices, lengths, (stride // pitch for stride in strides), strict=True)]
     record_slots(program, slots, steps, -low // pitch)
+    if not x.size:
+        return
 
     moved = values.transpose([*range(axis, axis + len(chosen)), *range(axis), *range(axis + len(chosen), values.ndim)])
     source = copies.reshape(program, moved, slots.size, *row_shape)

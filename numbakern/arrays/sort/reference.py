@@ -1,4 +1,4 @@
-"""A stable sort in NumPy. Its own takes several times as long as its default, so these sort so and then mend the ties."""
+"""A stable sort in NumPy. Its default sort is several times as quick as its stable one, so these mend its ties."""
 
 from typing import Any
 

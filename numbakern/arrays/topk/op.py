@@ -1,5 +1,6 @@
 """`topk`."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +18,8 @@ from numbakern.call.program import Program
 from numbakern.call.rowwise import interleaved
 from numbakern.call.split import broadcasting
 from numbakern.call.view import Spec, View
-from numbakern.runtime.strides import chunks
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK = 1 << 17
 
 
 class TopK(NamedTuple):
@@ -52,12 +52,13 @@ def _check(x: View, *, k: int, axis: int, largest: bool) -> TopK:
 
 
 def _reference(x: NDArray[Any], *, k: int, axis: int, largest: bool) -> TopK:
-    rows = np.moveaxis(x, axis, -1)
-    indices = np.empty((*rows.shape[:-1], k), np.int64)
-    for _, key in chunks(rows.shape[:-1], x.itemsize * rows.shape[-1], _CHUNK_BYTES) if indices.size else ():
-        keys = rows[key].reshape(-1, rows.shape[-1]).astype(dtypes.computed_as(x.dtype), copy=False)
-        indices[key].reshape(-1, k)[...] = _best(keys, k, largest)
-    indices = np.moveaxis(indices, -1, axis)
+    moved = np.moveaxis(x, axis, -1)
+    rows = moved.reshape(math.prod(moved.shape[:-1]), moved.shape[-1])
+    indices, step = np.empty((len(rows), k), np.int64), max(_CHUNK // max(rows.shape[1], 1), 1)
+    for first in range(0, len(rows) if k else 0, step):
+        keys = rows[first : first + step].astype(dtypes.computed_as(x.dtype), copy=False)
+        indices[first : first + step] = _best(keys, k, largest)
+    indices = np.moveaxis(indices.reshape(*moved.shape[:-1], k), -1, axis)
     return TopK(np.take_along_axis(x, indices, axis), indices)
 
 
