@@ -171,6 +171,28 @@ def record_slots(program: Program, slots: View, steps: Sequence[Step], start: in
     _advance(program, slots, _offsets(program, steps[:-1], start), steps[-1], "id" if steps[-1].refusal else "slot")
 
 
+def check_ids(ids: NDArray[Any] | None, count: int, message: str, error: type[Exception] = OutOfRangeError) -> None:
+    """Check ids that are on the host. They are indices that do not count from the end."""
+    for value in () if ids is None or not ids.size else (int(ids.min()), int(ids.max())):
+        if not 0 <= value < count:
+            raise error(message.format(value=value, limit=count))
+
+
+def record_ids(
+    program: Program, slots: View, ids: View, count: int, message: str, error: type[Exception] = OutOfRangeError
+) -> None:
+    """The same check on the device. `slots` gets the ids, with -1 for those that fail it."""
+    record_slots(program, slots, [Step(ids, count, 1, (error, message))])
+
+
+def refuse(faults: Any, message: str) -> None:
+    """Raise a `ValueError` if any of the booleans `faults` is true: for an `Array`, at the next wait."""
+    if isinstance(faults, Array):
+        _REFUSE(faults.view(np.uint8), message=message)
+    elif np.any(faults):
+        raise ValueError(message)
+
+
 def _record(program: Program, result: View, base: View, steps: list[Step], fills: bool) -> None:
     """Each element comes from the same place in `base`, moved along by every step. Only a lone step `fills`."""
     if not result.size:
@@ -258,6 +280,14 @@ _CHECKED: dict[str, Any] = {"check_values": check_range, "sees_shapes": True, "c
 _TAKE = Op("take", ("x", "indices"), _check_take, _take_on_host, _lower_take, **_CHECKED)
 _TAKE_ALONG = Op("take_along_axis", ("x", "indices"), _check_along, _take_along_on_host, record_take_along, **_CHECKED)
 
+_REFUSE = Op(
+    "",
+    ("faults",),
+    lambda faults, message: Spec(faults.shape, dtypes.INT32),
+    lambda faults, message: faults,
+    lambda program, slots, faults, message: record_ids(program, slots, faults, 1, message, ValueError),
+    check_values=lambda faults, message: check_ids(faults, 1, message, ValueError),
+)
+
 register(take=take)
-implements(np.take, take)
 implements(np.take_along_axis, take_along_axis)

@@ -1,14 +1,17 @@
-"""The ops behind `np.searchsorted`, `np.bincount` and `np.histogram`. Their callers check the shapes."""
+"""The ops behind `np.searchsorted`, `isin`, `repeat`, `bincount` and `histogram`. Their callers check the shapes."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from numbakern.arrays.binning.plans import record_count, record_search
+from numbakern.arrays.binning.plans import record_count, record_runs, record_search
+from numbakern.arrays.gathers import record_take_along
 from numbakern.arrays.scatter.plans import record_segment_reduce, slot_dtype
+from numbakern.arrays.sort.op import record_sorted
 from numbakern.base import dtypes
 from numbakern.call import copies
+from numbakern.call.declaration import with_axis
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
@@ -16,19 +19,41 @@ from numbakern.call.view import Spec, View
 _CHUNK = 1 << 16
 
 
-def _check_search(a: View, v: View, side: str) -> Spec:
+def _check_search(a: View, v: View, side: str = "") -> Spec:
     dtypes.require_dtype("a", a.dtype, dtypes.NUMBERS)
     dtypes.require_dtype("v", v.dtype, dtypes.NUMBERS)
     return Spec(v.shape, dtypes.INT64)
 
 
-def _search_on_host(a: NDArray[Any], v: NDArray[Any], side: Any) -> Any:
-    common = dtypes.computed_as(dtypes.promote(a.dtype, v.dtype))
-    return np.searchsorted(a.astype(common, copy=False), v.astype(common, copy=False), side)
+def _common(*arrays: NDArray[Any]) -> list[NDArray[Any]]:
+    common = dtypes.computed_as(dtypes.promote(*(x.dtype for x in arrays)))
+    return [x.astype(common, copy=False) for x in arrays]
+
+
+def _lower_isin(program: Program, result: View, tests: View, x: View, invert: bool) -> None:
+    ordered = program.scratch(tests.shape, tests.dtype)
+    record_sorted(program, ordered, tests, axis=0)
+    record_search(program, result, ordered, x, "not in" if invert else "in")
+
+
+def _lower_repeat(
+    program: Program, y: View, x: View, counts: View | None, ends: Any, *, axis: int, length: int
+) -> None:
+    if counts is None:
+        spread = y.reshape(*with_axis(y.shape, axis, x.shape[axis], length // x.shape[axis]))
+        copies.copy(program, spread, x[(*(slice(None),) * (axis + 1), None)].broadcast_to(spread.shape))
+    else:
+        runs = program.scratch((length,), dtypes.INT64)
+        record_runs(program, runs, copies.contiguous(program, ends))
+        record_take_along(program, y, x, runs[(..., *(None,) * (x.ndim - axis - 1))], axis)
+
+
+def _repeat_on_host(x: NDArray[Any], counts: Any, ends: Any, *, axis: int, length: int) -> NDArray[Any]:
+    return np.repeat(x, length // max(x.shape[axis], 1) if counts is None else counts, axis)
 
 
 def _check_histogram(x: View, edges: View, weights: View | None) -> Spec:
-    _check_search(x, edges, "")
+    _check_search(x, edges)
     kind = "i" if weights is None else weights.dtype.kind
     dtype = dtypes.INT64 if kind in "biu" else dtypes.COMPLEX128 if kind == "c" else dtypes.FLOAT64
     return Spec((edges.size - 1,), dtype)
@@ -63,10 +88,28 @@ SEARCHSORTED = Op(
     "searchsorted",
     ("a", "v"),
     _check_search,
-    _search_on_host,
+    lambda a, v, side: np.searchsorted(*_common(a, v), side),
     lambda program, result, a, v, side: record_search(program, result, a, v, side),
 )
 """`SEARCHSORTED(a, v, side=)`."""
+
+ISIN = Op(
+    "isin",
+    ("test_elements", "element"),
+    lambda tests, x, invert: _check_search(tests, x)._replace(dtype=dtypes.BOOL),
+    lambda tests, x, invert: np.isin(*_common(x, tests), invert=invert),
+    _lower_isin,
+)
+"""`ISIN(test_elements, element, invert=)`, where the first has one axis and is not empty."""
+
+REPEAT = Op(
+    "repeat",
+    ("a", "repeats?", "ends?"),
+    lambda x, counts, ends, axis, length: Spec(with_axis(x.shape, axis, length), x.dtype),
+    _repeat_on_host,
+    _lower_repeat,
+)
+"""`REPEAT(a, repeats, cumsum(repeats), axis=, length=)`, or with None for both if the repeats are equal."""
 
 BINCOUNT = Op(
     "bincount",

@@ -11,7 +11,7 @@ from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.compiler.parameters import Arguments
-from numbakern.inline.plans import Constant, record_elementwise
+from numbakern.inline.plans import Addresses, Constant, record_elementwise
 
 if TYPE_CHECKING:
     import numbakern.arrays.binning.count
@@ -32,6 +32,10 @@ class CountConfig:
 
 
 def record_search(program: Program, result: View, edges: View, values: View, side: str) -> None:
+    """Search the sorted `edges` for each value. `side` is "left" or "right", "in" or "not in", or "bin".
+
+    The last gives the number of a histogram's bin, or -1 outside them all.
+    """
     common = dtypes.promote(edges.dtype, values.dtype)
     edges = copies.contiguous(program, edges, common)
     operands: list[View | Constant] = [
@@ -40,6 +44,12 @@ def record_search(program: Program, result: View, edges: View, values: View, sid
         Constant(dtypes.INT64, edges.size),
     ]
     record_elementwise(program, _SEARCH, side, [result], operands, [common, dtypes.INT64, dtypes.INT64])
+
+
+def record_runs(program: Program, runs: View, ends: View) -> None:
+    """The number of the run that each position lies in, given where the runs end. Both are int64 and contiguous."""
+    constants = [Constant(dtypes.INT64, value) for value in (ends.address, ends.size, runs.address)]
+    record_elementwise(program, _SEARCH, "run", [runs], [Addresses(runs), *constants], [dtypes.INT64] * 4)
 
 
 def record_count(program: Program, counts: View, ids: View) -> None:

@@ -10,8 +10,10 @@ from numbakern.tiles.elements import Elements
 
 
 def build(config: ElementwiseConfig) -> Any:
-    """The operation is the side, or "bin": the number of a histogram's bin, or -1 outside them all."""
-    edges, left, bins = Elements(config.sources[0].given), config.operation == "left", config.operation == "bin"
+    """The operations are those of `plans.record_search`."""
+    edges, bins, runs = Elements(config.sources[0].given), config.operation == "bin", config.operation == "run"
+    members, inverts = config.operation in ("in", "not in"), config.operation == "not in"
+    left = config.operation == "left" or members
     before = precedes(edges.dtype)
 
     @device
@@ -27,6 +29,12 @@ def build(config: ElementwiseConfig) -> Any:
         if bins:  # the last bin includes its right edge
             last = edges.read(address + (length - 1) * edges.size)
             return low - 1 if low < length else length - 2 if value == last else -1
+        if members:
+            return (edges.read(address + min(low, length - 1) * edges.size) == value) != inverts
         return low
 
-    return elementwise_kernel(config, search)
+    @device
+    def search_position(own: int, address: int, length: int, first: int) -> int:
+        return search((own - first) >> 3, address, length)
+
+    return elementwise_kernel(config, search_position if runs else search)

@@ -1,7 +1,8 @@
-"""`x[mask]`, `x[mask] = value` and `nonzero`."""
+"""`x[mask]`, `x[mask] = value` and `nonzero`, and the ops behind `np.place` and `np.putmask`."""
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numbakern.arrays.compaction import plans
 from numbakern.arrays.compaction.params import SPAN
 from numbakern.arrays.operators import OPERATOR_KERNEL
 from numbakern.base import dtypes, options
+from numbakern.base.integers import ceil_div
 from numbakern.call import copies
 from numbakern.call.creation import asarray, empty
 from numbakern.call.op import Op
@@ -73,7 +75,7 @@ def _check_pack(mask: View) -> tuple[Spec, Spec]:
 
 def _pack_on_host(mask: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     packed = np.packbits(mask.astype(bool, copy=False), bitorder="little")
-    packed.resize(-(-mask.size // SPAN) * SPAN // 8, refcheck=False)
+    packed.resize(ceil_div(mask.size, SPAN) * SPAN // 8, refcheck=False)
     counts = np.bitwise_count(packed.view(np.uint64)).reshape(-1, SPAN // 64).sum(1, np.int64)
     return packed.view(np.uint32), np.cumulative_sum(counts, include_initial=True)
 
@@ -116,10 +118,23 @@ def _lower_assign(program: Program, _: None, x: View, mask: View, value: View | 
             plans.record_expand(program, x.view(unit), spread, source, math.prod((*shape[:axis], *shape[axis + 1 :])))
             return
         source = source[(*(slice(None),) * axis, *(None,) * (mask.ndim - 1))]
-    # A value that all the selected share needs no ranks: `x = where(mask, value, x)`.
-    x = x.view(unit)
+    _record_where(program, x.view(unit), spread, source)  # a value that all the selected share needs no ranks
+
+
+def _lower_cycling(program: Program, _: None, x: View, mask: View, values: View, *, by_rank: bool) -> None:
+    x, values = (view.view(dtypes.bits_of(x.dtype)) for view in (x, values))
+    cycled = copies.reshape(program, values.broadcast_to((ceil_div(x.size, values.size), values.size)), -1)[: x.size]
+    if by_rank:
+        plans.record_expand(program, x, mask, cycled, 0)
+    else:
+        _record_where(program, x, mask, cycled.reshape(*x.shape))
+
+
+def _record_where(program: Program, x: View, mask: View, source: View | Constant) -> None:
+    """`x = where(mask, source, x)`."""
+    unit = x.dtype
     result = x if x.contiguous and x.offset % VECTOR_BYTES == 0 else program.scratch(x.shape, unit)
-    record_elementwise(program, OPERATOR_KERNEL, "where", [result], [spread, source, x], [dtypes.BOOL, unit, unit])
+    record_elementwise(program, OPERATOR_KERNEL, "where", [result], [mask, source, x], [dtypes.BOOL, unit, unit])
     if result is not x:
         copies.copy(program, x, result)
 
@@ -147,3 +162,15 @@ _ASSIGN = Op(
     _lower_assign,
     updates=("x",),
 )
+PLACE, PUTMASK = (
+    Op(
+        function.__name__,
+        ("a", "mask", "values"),
+        lambda *_: None,
+        function,
+        partial(_lower_cycling, by_rank=function is np.place),
+        updates=("a",),
+    )
+    for function in (np.place, np.putmask)
+)
+"""The mask has the shape of `a`. The values have its dtype, and one axis that is not empty."""

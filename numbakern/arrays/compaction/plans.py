@@ -52,7 +52,10 @@ def record_positions(program: Program, result: View, *packed: View, shape: Shape
 
 
 def record_expand(program: Program, x: View, mask: View, values: View, group: int) -> None:
-    """`x[mask] = values`, for a mask of the shape of `x`. An error counts the values in groups of `group`."""
+    """`x[mask] = values`, for a mask of the shape of `x`. An error counts the values in groups of `group`.
+
+    With a `group` of 0, any values beyond those that are needed are ignored.
+    """
     packed = tuple(program.scratch(*spec) for spec in packed_specs(mask))
     record_pack(program, packed, mask)
     view = x.try_reshape(-1)
@@ -80,7 +83,7 @@ def _select(
         count=compact.size,
         inner=inner,
         extent=extent,
-        fault=program.fault(ValueError, MISCOUNTED) if mode == "expand" else 0,
+        fault=program.fault(ValueError, MISCOUNTED) if mode == "expand" and inner else 0,
     )
     config = SelectConfig(mode, dtypes.bits_of(compact.dtype))
     program.launch(_SELECT, config, arguments, grid=ceil_div(spans * LANES, THREADS), block=THREADS)

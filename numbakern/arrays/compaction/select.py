@@ -38,11 +38,11 @@ def build(config: SelectConfig) -> Any:
         extent: I64,
         fault: Address,
     ) -> None:
-        """To expand, `compact` must have as many elements as are selected. They come in groups of `inner`."""
+        """With a `fault`, `compact` must have as many elements as are selected. They come in groups of `inner`."""
         span = cuda.blockIdx.x * THREADS + cuda.threadIdx.x >> 5
         if span >= spans:
             return
-        if expands and _RANK.read(packed.ranks + spans * _RANK.size) != count:
+        if expands and fault and _RANK.read(packed.ranks + spans * _RANK.size) != count:
             if span == 0:
                 selected = _RANK.read(packed.ranks + spans * _RANK.size)
                 report(fault, divide_wide(count, inner)[0], divide_wide(selected, inner)[0])

@@ -2,6 +2,7 @@
 
     assign:  target[slot] = the last of the slot's rows
     reduce:  target[slot] = apply(target[slot], row ∘ row ∘ ... ∘ row)        in the entries' order
+    fold:    target[slot] = apply(apply(apply(target[slot], row), row), ...)  where the terms cannot be grouped
 
 In the segmented reduction, a thread takes one column of a chunk of entries, so its work does not depend on their skew.
 It applies each run of equal slots that starts in its chunk. What continues a run from the chunk before is its *carry*.
@@ -47,6 +48,13 @@ class Entries(Static):
         return _ORDER.read(p.order + min(entry, p.entries - 1) * _ORDER.size) if p.order else entry
 
 
+@device
+def _columns(p: Any, column: int) -> tuple[int, int]:
+    """The addresses of a column in the first rows of the source and the target."""
+    source, target = offset_of(column, p.shape, p.source.strides), offset_of(column, p.shape, p.target.strides)
+    return p.source.address + source, p.target.address + target
+
+
 def build_assign(config: ScatterConfig) -> Any:
     entries, unit, params = Entries(Elements(config.slot)), Elements(config.target), scatter_params(config.rank)
 
@@ -57,10 +65,32 @@ def build_assign(config: ScatterConfig) -> Any:
             return
         slot, row, words = entries.slot(p, entry), entries.row(p, entry), registers(unit.words, u32)
         if slot >= 0 and not (p.order and slot == entries.slot(p, entry + 1)):
-            unit.fetch(words, p.source.address + offset_of(column, p.shape, p.source.strides) + row * p.source_pitch)
-            unit.put(p.target.address + offset_of(column, p.shape, p.target.strides) + slot * p.target_pitch, words)
+            source, target = _columns(p, column)
+            unit.fetch(words, source + row * p.source_pitch)
+            unit.put(target + slot * p.target_pitch, words)
 
     return scatter
+
+
+def build_fold(config: ScatterConfig) -> Any:
+    sources, targets, params = Elements(config.source), Elements(config.target), scatter_params(config.rank)
+    entries, apply = Entries(Elements(config.slot)), combination(config.apply, config.source)
+    cast = device((lambda value: value != 0) if config.target == dtypes.BOOL else (lambda value: value.real))
+
+    @cuda.jit(launch_bounds=THREADS)
+    def segment_fold(p: params) -> None:  # type: ignore[valid-type]
+        """The thread of a slot's first entry takes all of them, and casts to the target's dtype after each."""
+        entry, column = entries.locate(p, p.entries)
+        slot = entries.slot(p, entry)
+        if slot >= 0 and slot != entries.slot(p, entry - 1):
+            source, target = _columns(p, column)
+            target += slot * p.target_pitch
+            while entries.slot(p, entry) == slot:
+                term = sources.read(source + entries.row(p, entry) * p.source_pitch)
+                targets.write(target, cast(apply(sources.value(targets.read(target)), term)))
+                entry += 1
+
+    return segment_fold
 
 
 def build_reduce(config: ScatterConfig) -> Any:
@@ -86,8 +116,7 @@ def build_reduce(config: ScatterConfig) -> Any:
         chunk, column = entries.locate(p, (p.entries + CHUNK - 1) // CHUNK)
         if chunk < 0:
             return
-        source = p.source.address + offset_of(column, p.shape, p.source.strides)
-        target = p.target.address + offset_of(column, p.shape, p.target.strides)
+        source, target = _columns(p, column)
         first, carry_address = chunk * CHUNK, carries + (chunk * p.columns + column) * carry.nbytes
         continued = entries.slot(p, first - 1)
         if column == 0:

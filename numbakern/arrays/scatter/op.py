@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 from numbakern.arrays import assigned
 from numbakern.arrays.gathers import (
     OUT_OF_RANGE,
-    OutOfRangeError,
-    Step,
     as_indices,
+    check_ids,
     check_range,
     chosen_shape,
-    record_slots,
+    record_ids,
 )
 from numbakern.arrays.scatter import plans
 from numbakern.base import dtypes
@@ -94,16 +93,6 @@ def _lower_scatter(
         plans.record_scatter(program, x, axis, indices, values, ufunc)
 
 
-def _check_ids(ids: NDArray[Any] | None, count: int, message: str = _BAD_ID) -> None:
-    for value in () if ids is None or not ids.size else (int(ids.min()), int(ids.max())):
-        if not 0 <= value < count:
-            raise OutOfRangeError(message.format(value=value, limit=count))
-
-
-def _record_ids(program: Program, slots: View, ids: View, count: int, message: str = _BAD_ID) -> None:
-    record_slots(program, slots, [Step(ids, count, 1, (OutOfRangeError, message))])
-
-
 def _check_segment_sum(x: View, ids: View, *, count: int) -> Spec:
     dtypes.require_dtype("x", x.dtype, dtypes.NUMBERS)
     if count < 0:
@@ -131,7 +120,7 @@ def _lower_segment_sum(program: Program, y: View, x: View, ids: View, *, count: 
     total = program.scratch(y.shape, dtypes.FLOAT32) if y.dtype in dtypes.HALVES else y
     copies.fill(program, total)
     slots = program.scratch(ids.shape, plans.slot_dtype(count))
-    _record_ids(program, slots, ids, count)
+    record_ids(program, slots, ids, count, _BAD_ID)
     if x.size and y.size:
         x = x if x.dtype == y.dtype else copies.contiguous(program, x, y.dtype)
         rows = copies.reshape(program, x, ids.size, *y.shape[1:])
@@ -147,7 +136,7 @@ def _reduceat_on_host(x: NDArray[Any], indices: NDArray[Any], *, axis: int, ufun
 
 def _lower_reduceat(program: Program, y: View, x: View, indices: View, *, axis: int, ufunc: str, **_: Any) -> None:
     starts = program.scratch(indices.shape, dtypes.INT64)
-    _record_ids(program, starts, indices, x.shape[axis], OUT_OF_RANGE)
+    record_ids(program, starts, indices, x.shape[axis], OUT_OF_RANGE)
     if x.size and y.size:
         plans.record_reduceat(program, y, x, starts, axis, ufunc)
 
@@ -169,7 +158,7 @@ _SEGMENT_SUM = Op(
     _check_segment_sum,
     _segment_sum_on_host,
     _lower_segment_sum,
-    check_values=lambda x, ids, count: _check_ids(ids, count),
+    check_values=lambda x, ids, count: check_ids(ids, count, _BAD_ID),
     checks_when_empty=True,
 )
 REDUCEAT = Op(
@@ -178,7 +167,7 @@ REDUCEAT = Op(
     lambda x, indices, axis, dtype, **_: Spec(with_axis(x.shape, axis, *indices.shape), dtype),
     _reduceat_on_host,
     _lower_reduceat,
-    check_values=lambda x, indices, length, **_: _check_ids(indices, length, OUT_OF_RANGE),
+    check_values=lambda x, indices, length, **_: check_ids(indices, length, OUT_OF_RANGE),
     checks_when_empty=True,
 )
 """`REDUCEAT(array, indices, axis=, length=, ufunc=, dtype=)`, where `length` is that of `axis`."""

@@ -30,10 +30,12 @@ if TYPE_CHECKING:
     import numbakern.arrays.scatter.reduceat
 
 _ASSIGN = KernelRef("scatter", lambda: numbakern.arrays.scatter.kernels.build_assign)
+_FOLD = KernelRef("segment_fold", lambda: numbakern.arrays.scatter.kernels.build_fold)
 _REDUCE = KernelRef("segment_reduce", lambda: numbakern.arrays.scatter.kernels.build_reduce)
 _REDUCEAT = KernelRef("reduceat", lambda: numbakern.arrays.scatter.reduceat.build)
 
 _FOR_BOOL = {"add": "bitwise_or", "multiply": "bitwise_and"}
+_KINDS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 _MOST_VECTOR = 4
 
 
@@ -87,6 +89,13 @@ def record_segment_reduce(program: Program, target: View, source: View, slots: V
     slots, order = _grouped(program, slots, target.shape[0])
     target, source = _merged(target, source)
     wide = dtypes.computed_as(source.dtype)
+    if ufunc == "divide" or _KINDS[wide.kind] > _KINDS[target.dtype.kind]:  # a cast would lose more than rounding does
+        params = _params(target, source, slots, order, 1)
+        config = ScatterConfig(target.dtype, source.dtype, slots.dtype, target.ndim - 1, apply=ufunc)
+        program.launch(
+            _FOLD, config, Arguments(p=params), grid=ceil_div(slots.size * params.columns, THREADS), block=THREADS
+        )
+        return
     vec_size = min(VECTOR_BYTES // wide.itemsize, _MOST_VECTOR)
     vec_size = vec_size if target.vectorizable(vec_size) and source.vectorizable(vec_size) else 1
     apply = _named(ufunc, wide)

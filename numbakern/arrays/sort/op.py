@@ -1,7 +1,7 @@
-"""`sort`, `argsort` and `lexsort`."""
+"""`sort` and `argsort`, and the ops behind `np.lexsort` and `np.partition`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -90,6 +90,10 @@ def _lower(
         copies.copy(program, wanted, packed)
 
 
+record_sorted = partial(_lower, values=True)
+"""`record_sorted(program, result, x, axis=)`."""
+
+
 def _split(x: View, *, axis: int | None, **_: Any) -> Split:
     return broadcasting(x, whole=range(x.ndim) if axis is None else [axis])
 
@@ -98,7 +102,17 @@ def _lexsort_on_host(*keys: NDArray[Any], axis: int) -> NDArray[Any]:
     return np.lexsort([key.astype(dtypes.computed_as(key.dtype), copy=False) for key in keys], axis)
 
 
-_SORT = Op("sort", ("x",), _check_sort, _on_host(reference.sort), partial(_lower, values=True), split=_split)
+def _partition_on_host(function: Any, x: NDArray[Any], *, axis: int | None, scalars: Sequence[int] = ()) -> Any:
+    x = x.astype(dtypes.computed_as(x.dtype), copy=False)
+    if not x.size:
+        return x.reshape(_shape(x.shape, axis=axis))
+    return function(x, np.array(scalars, np.intp), axis)
+
+
+_SORT = Op("sort", ("x",), _check_sort, _on_host(reference.sort), record_sorted, split=_split)
 _ARGSORT = Op("argsort", ("x",), _check_argsort, _on_host(reference.argsort), _lower, split=_split)
 LEXSORT = Op("lexsort", ("keys[]",), _check_argsort, _lexsort_on_host, _lower)
 """`LEXSORT(*keys, axis=)`, as `np.lexsort`."""
+PARTITION = Op("partition", ("a",), _check_sort, partial(_partition_on_host, np.partition), record_sorted)
+ARGPARTITION = Op("argpartition", ("a",), _check_argsort, partial(_partition_on_host, np.argpartition), _lower)
+"""`PARTITION(a, axis=, scalars=kth)`. The device sorts, which partitions about every position. The host need not."""
