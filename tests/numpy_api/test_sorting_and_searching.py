@@ -38,6 +38,10 @@ class Draws:
             x = np.where(self.rng.random(shape) < 0.2, np.nan, x)
         return np.asarray(x).astype(self.dtype)
 
+    def filled(self):
+        """For functions that NumPy gets wrong, or never ends, on some empty arrays."""
+        return self.x if self.x.size else self.values([max(extent, 1) for extent in self.shape])
+
     def mask(self, shape):
         return self.rng.random(shape) < 0.4
 
@@ -64,7 +68,7 @@ def partitioned(x, kth, axis):
 
 
 def quantiles(function, whole):
-    return lambda d: (function, d.x, d.q(whole), {"axis": d.axes(), "method": d.one(*METHODS), "keepdims": d.flag()})
+    return lambda d: (function, d.filled(), d.q(whole), {"axis": d.axes(), "method": d.one(*METHODS), "keepdims": d.flag()})
 
 
 def at(d):
@@ -92,8 +96,9 @@ def histogram(d):
 
 def unique(d):
     flags = {name: d.flag() for name in ("return_index", "return_inverse", "return_counts")}
-    x = np.nan_to_num(d.x) if (axis := d.one(None, d.axis)) is not None else d.x
-    return np.unique, x, flags | {"axis": axis, "equal_nan": d.flag()}
+    flags |= {"axis": d.one(None, d.axis), "equal_nan": d.flag()}
+    unordered = flags["axis"] is not None or (flags["return_inverse"] and not flags["equal_nan"])
+    return np.unique, np.nan_to_num(d.x) if unordered else d.x, flags  # NumPy leaves the order of its NaN open
 
 
 def bincount(d):
@@ -107,20 +112,21 @@ CALLS = {
     "partition": lambda d: (partitioned, d.x, d.one(0, 1, 4), d.axis, {}),
     "lexsort": lambda d: (lambda *keys: np.lexsort(keys, d.axis), d.x, d.mask(d.shape), d.values(d.shape), {}),
     **{
-        name: lambda d, name=name: (getattr(np, name), d.x, {"axis": d.axes(), "keepdims": d.flag()})
+        name: lambda d, name=name: (getattr(np, name), d.filled(), {"axis": d.axes(), "keepdims": d.flag()})
         for name in ("median", "nanmedian")
     },
     **{name: quantiles(getattr(np, name), 1) for name in ("quantile", "nanquantile")},
     **{name: quantiles(getattr(np, name), 100) for name in ("percentile", "nanpercentile")},
     **{
         name: lambda d, name=name: (getattr(np, name), d.x, {})
-        for name in ("nonzero", "flatnonzero", "argwhere", "where", "unique_all", "unique_inverse", "unique_counts")
+        for name in ("nonzero", "flatnonzero", "argwhere", "where", "unique_all", "unique_counts")
     },
     "unique_values": lambda d: (lambda x: np.sort(np.unique_values(x)), d.x, {}),
+    "unique_inverse": lambda d: (np.unique_inverse, np.nan_to_num(d.x), {}),
     "unique": unique,
-    "compress": lambda d: (np.compress, d.mask(d.one(d.length, 3)), d.x, {"axis": d.one(None, d.axis)}),
+    "compress": lambda d: (np.compress, d.mask(d.one(d.length, 3)), d.filled(), {"axis": d.one(None, d.axis)}),
     "extract": lambda d: (np.extract, d.values(d.shape), d.x, {}),
-    "take": lambda d: (np.take, d.x, d.indices(9, 3), {"axis": d.axis, "mode": d.one("wrap", "clip")}),
+    "take": lambda d: (np.take, d.filled(), d.indices(9, 3), {"axis": d.axis, "mode": d.one("wrap", "clip")}),
     "searchsorted": lambda d: (
         np.searchsorted,
         np.sort(d.values(9)),
@@ -266,6 +272,13 @@ def test_bad_values_on_the_device_are_errors(backend):
         with pytest.raises(ValueError, match=message):
             call(x, x)
             nk.synchronize()
+
+
+@everywhere
+def test_statistics_of_no_values(backend):
+    for function in (np.median, np.nanmedian, lambda x, axis: np.nanquantile(x, 0.5, axis)):
+        check(function, np.zeros((2, 0), "f4"), 1, {})
+    check(np.quantile, np.zeros(0, "f4"), 0.5, {})
 
 
 def test_out_and_bfloat16():

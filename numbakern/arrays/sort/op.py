@@ -103,10 +103,9 @@ def _lexsort_on_host(*keys: NDArray[Any], axis: int) -> NDArray[Any]:
 
 
 def _partition_on_host(function: Any, x: NDArray[Any], *, axis: int | None, scalars: Sequence[int] = ()) -> Any:
-    x = x.astype(dtypes.computed_as(x.dtype), copy=False)
     if not x.size:
-        return x.reshape(_shape(x.shape, axis=axis))
-    return function(x, np.array(scalars, np.intp), axis)
+        return np.empty(_shape(x.shape, axis=axis))
+    return function(x.astype(dtypes.computed_as(x.dtype), copy=False), np.array(scalars, np.intp), axis)
 
 
 _SORT = Op("sort", ("x",), _check_sort, _on_host(reference.sort), record_sorted, split=_split)
