@@ -13,7 +13,7 @@ from numbakern.arrays.protocols import implements
 from numbakern.arrays.ranges import arange
 from numbakern.arrays.scatter.op import REDUCEAT, scatter
 from numbakern.base import dtypes
-from numbakern.call.creation import resident
+from numbakern.call.creation import require_cast, resident
 from numbakern.call.runtime_scalars import SCALARS
 from numbakern.inline import scalars
 from numbakern.numpy_api.searching import in_mode
@@ -38,6 +38,8 @@ def _put(a: Any, ind: Any, v: Any, mode: str = "raise") -> Any:
     if not isinstance(a, Array):
         return NotImplemented
     places = in_mode(ind, a.size, mode).reshape(-1)
+    if places.size and not a.size:
+        raise IndexError("a is empty; expected an array that has the elements of ind")
     if not isinstance(v, SCALARS):
         if not (v := adopt("v", v).reshape(-1)).size:
             return None
@@ -72,6 +74,8 @@ def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> An
 def _cycling(op: Any, a: Any, mask: Any, values: Any) -> Any:
     if not isinstance(a, Array):
         return NotImplemented
+    if isinstance(values, np.ndarray | Array) and values.ndim:
+        require_cast("values", values.dtype, a.dtype, "safe")
     mask, values = resident(a, mask)[1], resident(a, values, dtype=a.dtype)[1]
     if mask.size != a.size:
         raise ValueError(f"mask has {mask.size} elements; expected {a.size}, as the array has")

@@ -86,7 +86,7 @@ def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
     if counts.shape not in ((), (1,), (a.shape[axis],)):
         raise ValueError(f"repeats has shape {counts.shape}; expected one number, or {a.shape[axis]}")
     counts = counts.astype(np.int64, copy=False)
-    if counts.size and (least := int(counts.min())) < 0:
+    if (least := int(counts.min()) if a.shape[axis] else 0) < 0:
         raise ValueError(f"repeats holds {least}; expected no negative number")
     if counts.size == 1:
         return REPEAT(a, None, None, axis=axis, length=least * a.shape[axis])

@@ -51,8 +51,10 @@ class Draws:
     def axes(self):
         return self.one(None, self.axis, self.axis, tuple(range(0, self.x.ndim, 2)))
 
-    def q(self, whole):
-        q = self.one(0.5, 0.3, 1, 0.0, [0.25, 0.75, 1], np.array([[0.1], [0.5]]), np.float32(0.75))
+    def q(self, whole, flat):
+        q = self.one(
+            0.5, 0.3, 1, 0.0, [0.25, 0.75, 1], np.array([0.1, 0.5] if flat else [[0.1], [0.5]]), np.float32(0.75)
+        )
         return [each * whole for each in q] if isinstance(q, list) else q * whole
 
 
@@ -68,7 +70,13 @@ def partitioned(x, kth, axis):
 
 
 def quantiles(function, whole):
-    return lambda d: (function, d.filled(), d.q(whole), {"axis": d.axes(), "method": d.one(*METHODS), "keepdims": d.flag()})
+    flat = function.__name__.startswith("nan")  # NumPy misplaces the second axis of q
+    return lambda d: (
+        function,
+        d.filled(),
+        d.q(whole, flat),
+        {"axis": d.axes(), "method": d.one(*METHODS), "keepdims": d.flag()},
+    )
 
 
 def at(d):
