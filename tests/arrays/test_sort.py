@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import numbakern as nk
-from numbakern.arrays.sort.params import TILE
+from numbakern.arrays.sort.params import SortConfig
 from numbakern.base import dtypes
 from numbakern.base.hardware import H100, T4
 from tests.support.checks import guarded, random
@@ -14,6 +14,7 @@ from tests.support.compiling import compiled
 from tests.support.strategies import seeded, twins
 
 everywhere = pytest.mark.targets("numpy", "sm_90")
+TILE = SortConfig(dtypes.FLOAT32).tile
 SHAPES = [(70, 5), (5, 128), (3, 200), (30, 129), (2, TILE), (2, 2 * TILE + 1)]
 """For each of the three kernels, with one row and with several in a block."""
 

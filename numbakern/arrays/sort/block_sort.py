@@ -9,8 +9,8 @@ from typing import Any
 from numba import cuda
 
 from numbakern.arrays.sort.keys import Keys
-from numbakern.arrays.sort.params import ITEMS, RADIX_BITS, THREADS, Digits, Order, SortConfig, Sorted
-from numbakern.arrays.sort.ranking import Ranking, striped
+from numbakern.arrays.sort.params import RADIX_BITS, THREADS, Digits, Order, SortConfig, Sorted
+from numbakern.arrays.sort.ranking import Ranking
 from numbakern.base import dtypes
 from numbakern.compiler.language import i32, registers, unrolled
 from numbakern.compiler.parameters import I32, I64, Address
@@ -22,8 +22,8 @@ _POSITION = Elements(dtypes.INT32, 1, "shared")
 
 
 def build(config: SortConfig) -> Any:
-    keys, smem = Keys(config.dtype), SharedMemory(config.layout)
-    ranking = Ranking(smem)
+    keys, smem, items = Keys(config.dtype), SharedMemory(config.layout), config.items
+    ranking = Ranking(smem, config.items)
 
     @cuda.jit(launch_bounds=(THREADS, config.blocks))
     def block_sort(
@@ -34,33 +34,36 @@ def build(config: SortConfig) -> Any:
         count, tile = i32(min(size - start, rows_per_block * width)), x + start * keys.raw.size
 
         # Load. Padding has the highest key, and comes last, so it stays there
-        own, positions, ranks = registers(ITEMS, keys.key), registers(ITEMS, i32), registers(ITEMS, i32)
-        for i in unrolled(ITEMS):
-            own[i] = keys.raw.read(tile + min(striped(i), i32(count - 1)) * keys.raw.size)
-        for i in unrolled(ITEMS):
-            own[i], positions[i] = keys.of(own[i], order) if striped(i) < count else keys.highest, striped(i)
+        own, positions, ranks = registers(items, keys.key), registers(items, i32), registers(items, i32)
+        for i in unrolled(items):
+            own[i] = keys.raw.read(tile + min(ranking.position(i), i32(count - 1)) * keys.raw.size)
+        for i in unrolled(items):
+            own[i], positions[i] = (
+                keys.of(own[i], order) if ranking.position(i) < count else keys.highest,
+                ranking.position(i),
+            )
 
         # Sort
         for step in range(digits.count + (count > width)):
-            for i in unrolled(ITEMS):
+            for i in unrolled(items):
                 digit = keys.digit(own[i], digits.shift + step * RADIX_BITS)
                 ranks[i] = digit if step < digits.count else i32(mul_hi(positions[i], inverse))
             ranking.rank(ranks)
-            for i in unrolled(ITEMS):
+            for i in unrolled(items):
                 keys.shared.write(smem.keys() + ranks[i] * keys.shared.size, own[i])
                 _POSITION.write(smem.indices() + ranks[i] * _POSITION.size, positions[i])
             cuda.syncthreads()
-            for i in unrolled(ITEMS):
-                own[i] = keys.shared.read(smem.keys() + striped(i) * keys.shared.size)
-                positions[i] = _POSITION.read(smem.indices() + striped(i) * _POSITION.size)
+            for i in unrolled(items):
+                own[i] = keys.shared.read(smem.keys() + ranking.position(i) * keys.shared.size)
+                positions[i] = _POSITION.read(smem.indices() + ranking.position(i) * _POSITION.size)
 
         # Store. A key does not tell its value's bits, so those are gathered from the cache
         if out.values:
-            for i in unrolled(ITEMS):
+            for i in unrolled(items):
                 own[i] = keys.raw.read(tile + min(positions[i], i32(count - 1)) * keys.raw.size)
-        for i in unrolled(ITEMS):
-            if striped(i) < count:
-                row_start = i32(i32(mul_hi(striped(i), inverse)) * width)
-                keys.emit(out, start + striped(i), own[i], start + row_start, i32(positions[i] - row_start))
+        for i in unrolled(items):
+            if ranking.position(i) < count:
+                row_start = i32(i32(mul_hi(ranking.position(i), inverse)) * width)
+                keys.emit(out, start + ranking.position(i), own[i], start + row_start, i32(positions[i] - row_start))
 
     return block_sort

@@ -12,8 +12,8 @@ from typing import Any
 from numba import cuda
 
 from numbakern.arrays.sort.keys import Keys
-from numbakern.arrays.sort.params import ITEMS, RADIX, RADIX_BITS, THREADS, TILE, Digits, Order, SortConfig, Sorted
-from numbakern.arrays.sort.ranking import Ranking, striped
+from numbakern.arrays.sort.params import RADIX, RADIX_BITS, THREADS, Digits, Order, SortConfig, Sorted
+from numbakern.arrays.sort.ranking import Ranking
 from numbakern.base import dtypes
 from numbakern.compiler.language import at, device, i32, i64, registers, shared_memory, unrolled
 from numbakern.compiler.parameters import I32, I64, Address, Tensor1, Tensor2
@@ -29,6 +29,7 @@ _INT64 = Elements(dtypes.INT64)
 
 def build_histogram(config: SortConfig) -> Any:
     keys, most_digits = Keys(config.dtype), config.dtype.itemsize
+    items, tile_size = config.items, config.tile
 
     @cuda.jit(launch_bounds=THREADS)
     def digit_histogram(
@@ -40,18 +41,18 @@ def build_histogram(config: SortConfig) -> Any:
             _COUNTER.write(shared_memory() + 4 * (step * RADIX + cuda.threadIdx.x), 0)
         cuda.syncthreads()
 
-        raw, first = registers(ITEMS, keys.key), i64(split) * TILE
+        raw, first = registers(items, keys.key), i64(split) * tile_size
         while first < width:
-            tile, count = x + (row * width + first) * keys.raw.size, i32(min(width - first, TILE))
-            for i in unrolled(ITEMS):
-                raw[i] = keys.raw.read(tile + min(striped(i), i32(count - 1)) * keys.raw.size)
-            for i in unrolled(ITEMS):
+            tile, count = x + (row * width + first) * keys.raw.size, i32(min(width - first, tile_size))
+            for i in unrolled(items):
+                raw[i] = keys.raw.read(tile + min(i32(i * THREADS + cuda.threadIdx.x), i32(count - 1)) * keys.raw.size)
+            for i in unrolled(items):
                 key = keys.of(raw[i], order)
                 for step in unrolled(most_digits):
-                    if step < digits.count and striped(i) < count:
+                    if step < digits.count and i32(i * THREADS + cuda.threadIdx.x) < count:
                         digit = keys.digit(key, digits.shift + step * RADIX_BITS)
                         red_inc_shared(shared_memory() + 4 * (step * RADIX + digit))
-            first += blocks_per_row * TILE
+            first += blocks_per_row * tile_size
         cuda.syncthreads()
 
         for step in range(digits.count):
@@ -62,8 +63,12 @@ def build_histogram(config: SortConfig) -> Any:
 
 
 def build_pass(config: SortConfig) -> Any:
-    keys, smem = Keys(config.dtype), SharedMemory(config.layout)
-    ranking, index, shared_index = Ranking(smem), Elements(config.index), Elements(config.index, 1, "shared")
+    keys, smem, items, tile_size = Keys(config.dtype), SharedMemory(config.layout), config.items, config.tile
+    ranking, index, shared_index = (
+        Ranking(smem, config.items),
+        Elements(config.index),
+        Elements(config.index, 1, "shared"),
+    )
 
     @device
     def lower_digits(counts: int) -> int:
@@ -91,31 +96,31 @@ def build_pass(config: SortConfig) -> Any:
     ) -> None:
         """Positions go from `indices_in`, which the first pass lacks, to `indices_out`, or in the last to `out`."""
         row, tile = divide(cuda.blockIdx.x, tiles_per_row)
-        row_start, first = row * width, i64(tile) * TILE
-        count, indexed = i32(min(width - first, TILE)), indices_out | out.indices != 0
+        row_start, first = row * width, i64(tile) * tile_size
+        count, indexed = i32(min(width - first, tile_size)), indices_out | out.indices != 0
         base = lower_digits(at(histogram, row)) if tile == 0 else i64(0)
 
         # Load and rank. Padding has the highest digit, and is in a tile whose counts nobody reads
-        own, ranks = registers(ITEMS, keys.key), registers(ITEMS, i32)
+        own, ranks = registers(items, keys.key), registers(items, i32)
         source = x + (row_start + first) * keys.raw.size
-        for i in unrolled(ITEMS):
-            own[i] = keys.raw.read(source + min(striped(i), i32(count - 1)) * keys.raw.size)
-        for i in unrolled(ITEMS):
-            ranks[i] = keys.digit(keys.of(own[i], order), shift) if striped(i) < count else i32(RADIX - 1)
+        for i in unrolled(items):
+            own[i] = keys.raw.read(source + min(ranking.position(i), i32(count - 1)) * keys.raw.size)
+        for i in unrolled(items):
+            ranks[i] = keys.digit(keys.of(own[i], order), shift) if ranking.position(i) < count else i32(RADIX - 1)
         first_rank, found = ranking.rank(ranks)
         record = records + 8 * (cuda.blockIdx.x * RADIX + cuda.threadIdx.x)
         publish(record, tile, epoch, base + found)
 
         # Sort the tile in shared memory
-        for i in unrolled(ITEMS):
+        for i in unrolled(items):
             keys.shared.write(smem.keys() + ranks[i] * keys.shared.size, own[i])
         if indexed:
-            positions, source = registers(ITEMS, index.value), indices_in + (row_start + first) * index.size
-            for i in unrolled(ITEMS):
-                positions[i] = first + striped(i)
+            positions, source = registers(items, index.value), indices_in + (row_start + first) * index.size
+            for i in unrolled(items):
+                positions[i] = first + ranking.position(i)
                 if indices_in:
-                    positions[i] = index.read(source + min(striped(i), i32(count - 1)) * index.size)
-            for i in unrolled(ITEMS):
+                    positions[i] = index.read(source + min(ranking.position(i), i32(count - 1)) * index.size)
+            for i in unrolled(items):
                 shared_index.write(smem.indices() + ranks[i] * index.size, positions[i])
 
         # Look back, for where each digit's keys go
@@ -124,7 +129,7 @@ def build_pass(config: SortConfig) -> Any:
         cuda.syncthreads()
 
         # Scatter
-        for i in unrolled(ITEMS):
+        for i in unrolled(items):
             rank = i32(i * THREADS + cuda.threadIdx.x)
             if rank < count:
                 raw = keys.shared.read(smem.keys() + rank * keys.shared.size)

@@ -14,8 +14,6 @@ from numbakern.tiles.group_shape import LANES, GroupShape
 RADIX_BITS = 8
 RADIX = THREADS = 1 << RADIX_BITS
 """A block has a thread for each value of a digit."""
-ITEMS = 16
-TILE = THREADS * ITEMS
 
 
 def key_dtype(dtype: DType) -> DType:
@@ -63,6 +61,15 @@ class SortConfig:
     """The dtype of positions, until the last pass."""
 
     @property
+    def items(self) -> int:
+        """The keys that a thread holds. Their tile fits in 48 KiB of shared memory."""
+        return {8: 16, 12: 12, 16: 8}[key_dtype(self.dtype).itemsize + self.index.itemsize]
+
+    @property
+    def tile(self) -> int:
+        return THREADS * self.items
+
+    @property
     def blocks(self) -> int:
         """Those on a multiprocessor, which limit a thread's registers."""
         return 3 if self.dtype.itemsize <= 4 and self.index.itemsize == 4 else 2
@@ -73,6 +80,6 @@ class SortConfig:
             partials=GroupShape(THREADS).shared_bytes,
             counters=Repeated(THREADS // LANES, 4 * RADIX),
             offsets=8 * RADIX,
-            keys=TILE * key_dtype(self.dtype).itemsize,
-            indices=TILE * self.index.itemsize,
+            keys=self.tile * key_dtype(self.dtype).itemsize,
+            indices=self.tile * self.index.itemsize,
         )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from numbakern.arrays.gathers import record_take_along
-from numbakern.arrays.sort.params import RADIX, RADIX_BITS, THREADS, TILE, Digits, Order, SortConfig, Sorted, key_dtype
+from numbakern.arrays.sort.params import RADIX, RADIX_BITS, THREADS, Digits, Order, SortConfig, Sorted, key_dtype
 from numbakern.base import dtypes
 from numbakern.base.integers import ceil_div
 from numbakern.base.kernel_ref import KernelRef
@@ -55,8 +55,8 @@ def record_sort(
         arguments = Arguments(x=x.address, out=out, order=order, size=x.size, width=width, rows_per_block=per_block)
         grid, shared = ceil_div(rows, per_block), THREADS * key_bytes
         program.launch(_ENUMERATION, config, arguments, grid=grid, block=THREADS, shared=shared)
-    elif width <= TILE:
-        per_block = min(TILE // width, ceil_div(rows, program.hardware.multiprocessors))
+    elif width <= config.tile:
+        per_block = min(config.tile // width, ceil_div(rows, program.hardware.multiprocessors))
         arguments = Arguments(
             x=x.address,
             out=out,
@@ -83,7 +83,7 @@ def _record_onesweep(
     values: View | None,
     indexed: bool,
 ) -> None:
-    (rows, width), tiles = x.shape, ceil_div(x.shape[1], TILE)
+    (rows, width), tiles = x.shape, ceil_div(x.shape[1], config.tile)
     zeros = program.scratch((rows * (digits.count + tiles), RADIX), dtypes.INT64)
     histogram, records = zeros[rows * tiles :].reshape(rows, digits.count, RADIX), zeros[: rows * tiles]
     copies.fill(program, zeros)

@@ -1,13 +1,13 @@
 """The stable rank of each key of a tile by one digit: a warp-level multi-split, as in CUB's `BlockRadixRankMatch`.
 
-The tile is warp-striped: a warp has `32 * ITEMS` consecutive keys, and its lanes take them in turn.
+The tile is warp-striped: a warp has `32 * items` consecutive keys, and its lanes take them in turn.
 """
 
 from dataclasses import dataclass
 
 from numba import cuda
 
-from numbakern.arrays.sort.params import ITEMS, RADIX, THREADS
+from numbakern.arrays.sort.params import RADIX, THREADS
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, device, i32, registers, u32, unrolled
 from numbakern.ptx.warp import LANES, lane, lanemask_lt, match_byte, syncwarp
@@ -19,15 +19,15 @@ _COUNTER = Elements(dtypes.INT32, 1, "shared")
 _WARPS = THREADS // LANES
 
 
-@device
-def striped(item: int) -> int:
-    """The position in the tile of one of this thread's keys."""
-    return i32((cuda.threadIdx.x >> 5) * (LANES * ITEMS) + lane() + item * LANES)
-
-
 @dataclass(frozen=True)
 class Ranking(Static):
     smem: SharedMemory
+    items: int
+
+    @device
+    def position(self, item: int) -> int:
+        """In the tile, of one of this thread's keys."""
+        return i32((cuda.threadIdx.x >> 5) * (LANES * self.items) + lane() + item * LANES)
 
     @device
     def rank(self, ranks: Registers) -> tuple[int, int]:
@@ -38,7 +38,7 @@ class Ranking(Static):
             _COUNTER.write(own + 4 * (i * LANES + lane()), 0)
 
         # Rank within the warp. The lowest lane of those that share a digit advances its counter
-        for i in unrolled(ITEMS):
+        for i in unrolled(self.items):
             peers, counter = match_byte(ranks[i]), i32(own + 4 * ranks[i])
             syncwarp()
             before, lower = _COUNTER.read(counter), i32(cuda.popc(u32(peers & lanemask_lt())))
@@ -57,6 +57,6 @@ class Ranking(Static):
         for w in unrolled(_WARPS):
             _COUNTER.write(self.smem.counters(w) + 4 * cuda.threadIdx.x, first + counts[w])
         cuda.syncthreads()
-        for i in unrolled(ITEMS):
+        for i in unrolled(self.items):
             ranks[i] = _COUNTER.read(ranks[i] >> 16) + (ranks[i] & 0xFFFF)
         return first, count
