@@ -96,8 +96,9 @@ def _gather(self: Array, key: Sequence[Any]) -> Array:
         return view.copy()
     if selection.one_mask and arrays[0].ndim == view.ndim:
         return compress(view, arrays[0])
-    # Where NumPy has a scalar, as from `argmax`, we have a 0-d array. It must give a view, or a write would be lost.
-    if view.ndim > len(arrays) and not any(array.ndim for array in arrays) and options.current.get().capture is None:
+    # A scalar, as from `argmax`, gives a view as in NumPy, or a write to it would be lost. That needs its value.
+    scalars = all(isinstance(array, Array) and array._is_scalar for array in arrays)
+    if scalars and view.ndim > len(arrays) and options.current.get().capture is None:
         return view[(*(slice(None),) * axis, *map(int, arrays))]
     return gather(view, axis, *selection.integers())
 

@@ -38,6 +38,7 @@ def _compress(condition: Any, a: Any, axis: int | None = None, out: Any = None) 
 def in_mode(indices: Any, length: int, mode: Any) -> Operand:
     """Indices that are out of range, wrapped or clipped if NumPy's `mode` says so."""
     indices = as_indices(indices.view(np.uint8) if getattr(indices, "dtype", None) == np.bool_ else indices)
+    mode = {0: "clip", 1: "wrap", 2: "raise", None: "raise"}.get(mode, mode)
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"mode is {mode!r}; expected 'raise', 'wrap' or 'clip'")
     if mode == "raise" or not length:

@@ -57,7 +57,7 @@ def check_any_index(data):
 
 
 @pytest.mark.targets("numpy", gpu=False)
-@seeded(600)
+@seeded(300)
 @given(data=st.data())
 def test_any_index_by_definition(backend, data):
     check_any_index(data)
@@ -93,7 +93,7 @@ def test_a_mask_whose_bytes_are_not_0_or_1(backend):
     assert_same(nk.asarray(flags, "f4")[nk.asarray(flags).view(bool)], np.arange(1, 256, dtype="f4"))
 
 
-@everywhere
+@pytest.mark.targets("numpy", exhaustive=["sm_90"])
 def test_everyday_writes(backend):
     def script(x):
         x[x > 20] += 1

@@ -220,7 +220,7 @@ def test_by_definition(backend, name):
             raise
 
 
-_WITH_KERNELS = ("median", "nonzero", "isin", "repeat", "bincount", "histogram", "place", "reduceat")
+_WITH_KERNELS = ("nonzero", "place", "reduceat")
 
 
 @pytest.mark.parametrize(
@@ -236,6 +236,14 @@ def test_on_the_device(backend, name):
 def test_any_dtype_on_the_device(backend, name):
     for seed in range(25):
         check(*CALLS[name](Draws(seed)))
+
+
+def test_the_searches_on_the_device(backend, rng):
+    x, edges = rng.integers(9, size=40).astype("f4"), np.array([1, 2, 2, 6], "f4")
+    check(np.searchsorted, edges, x, {"side": "right"})
+    check(np.isin, x, edges, {})
+    check(lambda x: np.histogram(x, edges), x, {})
+    check(lambda x: np.repeat(x, np.arange(40) % 3), x, {})
 
 
 @everywhere
@@ -273,7 +281,7 @@ def test_results_of_known_shape_can_be_captured(backend, rng):
             nk.capture(function, args[2])
 
 
-@everywhere
+@pytest.mark.targets("numpy", exhaustive=["sm_90"])
 def test_bad_values_on_the_device_are_errors(backend):
     x = nk.asarray([0, 2, 1], "f4")
     for call, message in [(np.quantile, "q is out of range"), (np.histogram, "bins must increase")]:

@@ -10,6 +10,7 @@ from numbakern.arrays.sort.params import RADIX, Order, Sorted, key_dtype
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Static, device, i32
+from numbakern.ptx.bits import prmt
 from numbakern.tiles.elements import Elements
 
 _INT64 = Elements(dtypes.INT64)
@@ -57,7 +58,10 @@ class Keys(Static):
 
     @device
     def digit(self, key: int, shift: int) -> int:
-        return i32(self.key(key ^ self.lowest) >> (shift & self.width - 1) & RADIX - 1)
+        """The byte at `shift`, of the key as an unsigned number."""
+        if self.width == 32:
+            return i32(prmt(key ^ self.lowest, 0, 0x4440 + (shift >> 3)))
+        return i32(prmt(key, (key ^ self.lowest) >> 32, shift >> 3) & RADIX - 1)
 
     @device
     def emit(self, out: Sorted, slot: int, raw: int, row_start: int, index: int) -> None:
