@@ -1,37 +1,53 @@
-"""What the sequence ops share on the host: the checks of their arguments, and the state that they carry.
+"""What the sequence ops share on the host: the checks of their arguments, their state, and their references' loops.
 
 An op's last operand is `cu_seqlens`, and one of its settings is `return_state`.
 """
 
-from collections.abc import Callable, Iterable
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from numbakern.base import dtypes
+from numbakern.base.activations import activate
+from numbakern.base.dtypes import DType
 from numbakern.call import copies
 from numbakern.call.declaration import Lengths, second_result_if
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.runtime.strides import Shape
-from numbakern.scans.varlen import check_cu_seqlens, count_sequences
+from numbakern.scans.varlen import check_cu_seqlens, count_sequences, make_varlen, record_padding
+
+Values = NDArray[Any]
+_BLOCK, _FEWEST_STEPS = 1 << 15, 16
 
 
-def sequence_op(
-    name: str,
-    operands: tuple[str, ...],
-    check: Callable[..., Any],
-    reference: Callable[..., Any],
-    lower: Callable[..., None],
-) -> Op:
-    """An op whose first operand is (B, T, ...). A `cu_seqlens` on the host gets the errors that a kernel would give."""
+def sequence_op(name: str, operands: tuple[str, ...], check: Any, reference: Any, lower: Any) -> Op:
+    """An op whose first operand is (B, T, ...). A bad `cu_seqlens` gives one error on the host and on the device."""
 
     def check_values(x: Any, *others: Any, **_: Any) -> None:
         if isinstance(others[-1], np.ndarray):
             check_cu_seqlens(name, others[-1].astype(np.int64), x.shape[1])
 
-    return Op(name, operands, check, reference, lower, check_values=check_values, sees_shapes=True)
+    def lower_with_check(program: Program, result: Any, x: View, *others: Any, **settings: Any) -> None:
+        sizes = _sizes(result)
+        if any(sizes):
+            lower(program, result, x, *others, **settings)
+        if not (x.size and sizes[0]):  # there may be no kernel, which would check `cu_seqlens`
+            record_padding(program, make_varlen(program, 1, x.shape[1], others[-1]))
+
+    checks: dict[str, Any] = {"check_values": check_values, "sees_shapes": True, "checks_when_empty": True}
+    return Op(name, operands, check, reference, lower_with_check, **checks)
+
+
+def _sizes(tree: Any) -> list[int]:
+    return (
+        [size for branch in tree for size in _sizes(branch)] if isinstance(tree, tuple) else [tree.size] if tree else []
+    )
 
 
 def check_axes(name: str, view: View, axes: str) -> Shape:
@@ -91,14 +107,17 @@ def split_result(result: Any, return_state: bool) -> tuple[View, Any]:
     return result if return_state else (result, None)
 
 
-def record_no_tokens(
-    program: Program, found: Iterable[View | None], dinitial: View | None, dfinal: View | None
-) -> None:
-    """The gradients when nothing touches the state: zeros, but for the initial state's."""
-    for view in filter(None, found):
+def packed_as(program: Program, dtype: DType | None, *views: View | None) -> list[Any]:
+    """Contiguous views in `dtype`, or each in its own. None stays None."""
+    return [view and copies.contiguous(program, view, dtype) for view in views]
+
+
+def record_no_tokens(program: Program, results: Iterable[View | None], target: View | None, state: View | None) -> None:
+    """What a pass gives when nothing touches its `state`, or the state's gradient: that in `target`, and else zeros."""
+    for view in filter(None, results):
         copies.fill(program, view)
-    if dinitial is not None and dfinal is not None:
-        copies.copy(program, dinitial, dfinal)
+    if target is not None and state is not None:
+        copies.copy(program, target, state)
 
 
 # The arguments that the three Mamba scans share
@@ -129,3 +148,96 @@ def check_gates(x: View, dt: View, D: View | None, z: View | None, dt_bias: View
 def grouped(projection: View) -> View:
     """B or C as (B, T, G, N)."""
     return projection if projection.ndim == 4 else projection[:, :, None]
+
+
+# What the NumPy references share: the loop over tokens, padding, and Mamba's gates
+
+
+def blocks(shape: Shape, axis: int, size: int = _BLOCK) -> Iterator[tuple[slice, ...]]:
+    """Cuts an array into pieces that stay in the CPU's cache. Neighbours along `axis` come one after another."""
+    room = [size // _FEWEST_STEPS if other > axis else size for other in range(len(shape))]
+    extents = [
+        max(room[i] // max(math.prod(shape[i + 1 :]), 1), _FEWEST_STEPS if i == axis else 1) for i in range(len(shape))
+    ]
+    cuts = [[slice(i, i + extent) for i in range(0, n, extent)] for n, extent in zip(shape, extents, strict=True)]
+    for *others, steps in itertools.product(*cuts[:axis], *cuts[axis + 1 :], cuts[axis]):
+        yield (*others[:axis], steps, *others[axis:])
+
+
+def unpadded(cu_seqlens: Values | None, *arrays: Values | None) -> list[Any]:
+    """The (B, T, ...) arrays without the tokens after the end of `cu_seqlens`. None stays None."""
+    return [x if x is None or cu_seqlens is None else x[:, : cu_seqlens[-1]] for x in arrays]
+
+
+def padded(x: Values, length: int) -> Values:
+    """The reverse of `unpadded`, with zeros."""
+    return x if x.shape[1] == length else np.pad(x, [(0, 0), (0, length - x.shape[1]), *[(0, 0)] * (x.ndim - 2)])
+
+
+def zero_padding(y: Values, cu_seqlens: Values | None) -> Values:
+    return padded(unpadded(cu_seqlens, y)[0], y.shape[1])
+
+
+def widened(dtype: DType, *arrays: Values | None) -> list[Any]:
+    """The arrays in the type that results of `dtype` are computed in. None stays None."""
+    return [None if array is None else np.asarray(array).astype(dtypes.computed_as(dtype)) for array in arrays]
+
+
+def starting_state(initial_state: Values | None, y: Values, row: Shape, cu_seqlens: Values | None) -> Values:
+    """A copy of the initial state in the dtype of `y`, or zeros."""
+    if initial_state is not None:
+        return np.array(initial_state, y.dtype)
+    return np.zeros((len(y) if cu_seqlens is None else len(cu_seqlens) - 1, *row), y.dtype)
+
+
+def sequence_ranges(cu_seqlens: Values | None, length: int) -> list[tuple[slice, int, int]]:
+    """The rows of the state that run together, with their first token and the end of their tokens."""
+    if cu_seqlens is None:
+        return [(slice(None), 0, length)]
+    return [(slice(i, i + 1), start, end) for i, (start, end) in enumerate(itertools.pairwise(cu_seqlens.tolist()))]
+
+
+def run_steps(
+    step: Callable[..., Values],
+    y: Values,
+    states: Sequence[Values],
+    inputs: Sequence[Values | None],
+    cu_seqlens: Values | None,
+) -> None:
+    """Fill `y`, one token at a time, with `step(*states, *inputs at that token)`, which updates the states in place.
+
+    `y` and the inputs are (B, T, ...). `step` sees them without T, and a packed sequence as a batch of one.
+    """
+    y[...] = 0
+    for rows, start, end in sequence_ranges(cu_seqlens, y.shape[1]):
+        current = [state[rows] for state in states]
+        for t in range(start, end):
+            y[:, t] = step(*current, *(None if x is None else x[:, t] for x in inputs))
+
+
+def run_steps_backward(
+    step: Callable[..., Values], y: Values, states: Sequence[Values], inputs: Sequence[Values], cu_seqlens: Any
+) -> None:
+    """`run_steps`, from each sequence's last token to its first."""
+    if cu_seqlens is not None:
+        states, cu_seqlens = [state[::-1] for state in states], y.shape[1] - cu_seqlens[::-1].astype(dtypes.INT64)
+    run_steps(step, y[:, ::-1], states, [x[:, ::-1] for x in inputs], cu_seqlens)
+
+
+def spread_groups(projection: Values, members: int) -> Values:
+    """One token's B or C, (B, N) or (B, G, N), with a row for each head or channel."""
+    groups = projection if projection.ndim == 3 else projection[:, None]
+    return np.repeat(groups, members // max(groups.shape[1], 1), axis=1)
+
+
+def step_sizes(dt: Values, dt_bias: Values | None, dt_softplus: bool) -> Values:
+    """The step size Δ = softplus(dt + dt_bias)."""
+    biased = dt if dt_bias is None else dt + dt_bias
+    return np.logaddexp(biased, 0) if dt_softplus else biased
+
+
+def gated_output(y: Values, x: Values, D: Values | None, z: Values | None) -> Values:
+    """`(y + D x) silu(z)`, where `D` lies along the third axis."""
+    if D is not None:
+        y = y + D.reshape(-1, *[1] * (x.ndim - 3)) * x
+    return y if z is None else y * activate("silu", z)

@@ -1,7 +1,11 @@
-"""Variable-length sequences, packed along the time axis and described by `cu_seqlens`: the host's half.
+"""Where a sequence's tokens lie: in arrays of shape (B, T, ...), along whose time axis `cu_seqlens` may pack several.
 
 Tokens after the last entry of `cu_seqlens` are padding: they enter no state, and their results and gradients are zeros.
 `varlen_device` reads the structs that are built here.
+
+Where there are too few sequences to fill the card, each is split into *segments*, which is to a scan what split-K is to
+a GEMM. A first pass summarises each segment from a zero state, the summaries give each its starting state, and a second
+pass computes the outputs.
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,7 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.base import dtypes
-from numbakern.base.integers import ceil_div
+from numbakern.base.dtypes import DType
+from numbakern.base.hardware import Hardware
+from numbakern.base.integers import ceil_div, round_up
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
@@ -28,6 +34,34 @@ MOST_PADDED = 10
 
 _VARLEN_PADDING = KernelRef("varlen_padding", lambda: numbakern.scans.varlen_device.build_padding)
 _REVERSE_CU_SEQLENS = KernelRef("reverse_cu_seqlens", lambda: numbakern.scans.varlen_device.build_reversal)
+
+
+class TokenTensor(NamedTuple):
+    """A `Tensor4` whose token stride has 32 bits, so that a loop finds a token's address with one `mad.wide`."""
+
+    address: Address = 0
+    batch_stride: I64 = 0
+    token_stride: I32 = 0
+    head_stride: I64 = 0
+    channel_stride: I64 = 0
+
+
+def walkable(program: Program, view: View, dtype: DType | None = None) -> View:
+    """`view`, or a copy if it is not of `dtype` or its tokens lie too far apart for a `TokenTensor`."""
+    fits = view.shape[1] <= 1 or abs(view.strides[1]) < 2**31
+    return view if fits and (dtype is None or view.dtype == dtype) else copies.contiguous(program, view, dtype)
+
+
+def token_tensor(view: View | None) -> TokenTensor:
+    if view is None:
+        return TokenTensor()
+    return TokenTensor(
+        address=view.address,
+        batch_stride=view.strides[0],
+        token_stride=view.strides[1] if view.shape[1] > 1 else 0,
+        head_stride=view.strides[2] if view.ndim == 4 else 0,
+        channel_stride=view.strides[-1],
+    )
 
 
 class Faults(NamedTuple):
@@ -142,3 +176,23 @@ def reversed_varlen(program: Program, varlen: Varlen) -> Varlen:
     arguments = Arguments(result=cu_seqlens.address, varlen=varlen)
     program.launch(_REVERSE_CU_SEQLENS, None, arguments, grid=ceil_div(cu_seqlens.size, THREADS), block=THREADS)
     return make_varlen(program, 1, varlen.length, cu_seqlens)._replace(faults=Faults())
+
+
+def count_segments(spare: int, length: int, shortest: int, *, fewest: int = 3, most: int = 64) -> int:
+    """Into how many segments, of at least `shortest` tokens, to split a sequence of `length`.
+
+    `spare` is how many times over the card could hold the unsplit work. Two passes take twice the time of one, so a
+    split into fewer than `fewest` gains nothing. Combining the summaries takes time for each segment, hence `most`.
+    """
+    segments = min(spare, length // shortest, most)
+    return segments if segments >= fewest else 1
+
+
+def segments_to_fill(hardware: Hardware, blocks: int, length: int, shortest: int) -> int:
+    """`count_segments` for a grid of `blocks` per segment, of which an SM runs two at once."""
+    return count_segments(2 * hardware.multiprocessors // max(blocks, 1), length, shortest)
+
+
+def segment_length(length: int, segments: int, chunk: int) -> int:
+    """The tokens in each segment but the last: a whole number of chunks."""
+    return round_up(ceil_div(max(length, 1), segments), chunk)

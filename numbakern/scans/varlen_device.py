@@ -1,19 +1,88 @@
-"""Variable-length sequences in a kernel: where each starts and ends, whether `cu_seqlens` is valid, and the padding."""
+"""Sequences in a kernel: addresses and loads of tokens, their bounds, the check of `cu_seqlens`, and the padding."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from numba import cuda
 
 from numbakern.base import dtypes
-from numbakern.compiler.language import device, i32, i64, registers, u32, unrolled
+from numbakern.base.dtypes import DType
+from numbakern.compiler.language import Registers, Static, device, i32, i64, part, registers, u32, unrolled
 from numbakern.compiler.parameters import Address
 from numbakern.ptx import memory
-from numbakern.scans.varlen import MOST_PADDED, PADDING_BLOCKS, THREADS, TokenRows, Varlen
+from numbakern.ptx.arithmetic import mad_wide, opaque
+from numbakern.ptx.bits import load_word
+from numbakern.ptx.memory import store_if
+from numbakern.scans.varlen import MOST_PADDED, PADDING_BLOCKS, THREADS, TokenRows, TokenTensor, Varlen
 from numbakern.tiles import status
 from numbakern.tiles.elements import Elements, fill
 
 _INT32, _INT64 = Elements(dtypes.INT32), Elements(dtypes.INT64)
 _store_vector, _store_half = memory.store("global", 16), memory.store("global", 2)
+_load_half = load_word(2)
+
+
+@device
+def token_at(tensor: TokenTensor, batch: int, token: int, head: int, channel: int) -> int:
+    """The address of one element."""
+    row = mad_wide(tensor.address + batch * tensor.batch_stride, token, tensor.token_stride)
+    return row + head * tensor.head_stride + channel * tensor.channel_stride
+
+
+@dataclass(frozen=True)
+class Column(Static):
+    """A thread's `count` elements of one array for one chunk, `spacing` tokens apart."""
+
+    dtype: DType
+    count: int
+    spacing: int
+
+    @property
+    def words(self) -> int:
+        return self.count * self._one.words
+
+    @device
+    def fetch(self, words: Registers, address: int, stride: int, token: int, last: int) -> None:
+        """Start the loads. Past the `last` token they read that again."""
+        for i in unrolled(self.count):
+            clamped = min(i32(token + i * self.spacing), last)
+            self._fetch_one(words, i, mad_wide(address, clamped, stride))
+
+    @device
+    def fetch_inside(self, words: Registers, address: int, stride: int, token: int) -> None:
+        """`fetch` where no token is past the last, in half the instructions."""
+        at = mad_wide(address, token, stride)
+        for i in unrolled(self.count):
+            self._fetch_one(words, i, at)
+            at = opaque(at + i64(stride) * self.spacing)
+
+    @device
+    def value(self, words: Registers, index: int) -> float:
+        values = registers(1, self._one.value)
+        self._one.unpack(values, part(words, index * self._one.words))
+        return values[0]
+
+    @device
+    def store(self, address: int, value: float, wanted: bool) -> None:
+        values, words = registers(1, self._one.value), registers(self._one.words, u32)
+        values[0] = value
+        self._one.pack(words, values)
+        self._store_if(address, words, wanted)
+
+    @device
+    def _fetch_one(self, words: Registers, index: int, address: int) -> None:
+        if self._one.size == 2:
+            words[index] = _load_half(address)
+        else:
+            self._one.fetch(part(words, index * self._one.words), address)
+
+    @property
+    def _one(self) -> Elements:
+        return Elements(self.dtype)
+
+    @property
+    def _store_if(self) -> Any:
+        return store_if(self.dtype.itemsize)
 
 
 @device

@@ -9,10 +9,6 @@ import numpy as np
 import numbakern as nk
 from numbakern.bench import State, Target, benchmark
 from numbakern.bench.peers import to_torch
-from numbakern.scans.causal_conv1d import reference as convolution
-from numbakern.scans.prefix import reference as prefix
-from numbakern.scans.selective_scan import reference as selective
-from numbakern.scans.wide_keys import reference as wide_keys
 
 WIDE_SHAPES = ("1x128x1x32768x256", "2x128x8x64x128")
 """B x T x H x L x E."""
@@ -25,6 +21,13 @@ _HALF_TOLERANCE, _SINGLE_TOLERANCE = 4e-3, 2e-6
 
 def _wide(x: Any) -> Any:
     return nk.asnumpy(x).astype(np.float64)
+
+
+def _defined(op: Any, *arrays: Any, **keywords: Any) -> Any:
+    """The op by its definition, in float64."""
+    wide = list(map(_wide, arrays))
+    with nk.options(backend="numpy"):
+        return op(*wide, **keywords)
 
 
 @benchmark(
@@ -57,8 +60,7 @@ def linear_recurrence(state: State) -> None:
 
     def pair(h: Any) -> tuple[Any, Any]:
         lines = (slice(-1, None), slice(1 << 15), *[slice(-_CHECKED, None)] * (b.ndim - 2))
-        settings = {"reverse": False, "return_state": False, "weak": False}
-        return h[lines], prefix.linear_recurrence(_wide(a[lines]), _wide(b[lines]), None, 1, **settings)
+        return h[lines], _defined(nk.linear_recurrence, a[lines], b[lines], axis=1)
 
     state.check(pair, _SINGLE_TOLERANCE)
     state.exec(lambda launch: nk.linear_recurrence(a, b, axis=1))
@@ -74,8 +76,7 @@ def causal_conv1d(state: State) -> None:
     state.copy_peer()
 
     def pair(y: Any) -> tuple[Any, Any]:
-        arrays = map(_wide, (x[..., last], weight[last], bias[last]))
-        return y[..., last], convolution.causal_conv1d(*arrays, activation="silu")
+        return y[..., last], _defined(nk.causal_conv1d, x[..., last], weight[last], bias[last], activation="silu")
 
     state.check(pair, _HALF_TOLERANCE)
     state.exec(lambda launch: nk.causal_conv1d(x, weight, bias, activation="silu"))
@@ -93,8 +94,8 @@ def mamba1(state: State) -> None:
     state.limit_in_cycles("the exp rate", x.size * size / _EXPONENTIALS_PER_CYCLE / state.hardware.multiprocessors)
 
     def pair(y: Any) -> tuple[Any, Any]:
-        arrays = map(_wide, (x[..., last], dt[..., last], A[last], B, C, D[last], z[..., last], dt_bias[last]))
-        return y[..., last], selective.mamba1_scan(*arrays, dt_softplus=True)
+        gates = {"D": _wide(D[last]), "z": _wide(z[..., last]), "dt_bias": _wide(dt_bias[last]), "dt_softplus": True}
+        return y[..., last], _defined(nk.mamba1_scan, x[..., last], dt[..., last], A[last], B, C, **gates)
 
     state.check(pair, _HALF_TOLERANCE)
     state.exec(lambda launch: nk.mamba1_scan(x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, dt_softplus=True))
@@ -121,7 +122,7 @@ def bdh_attention(state: State) -> None:
         return functools.partial(masked, to_torch(q), to_torch(v), weights)
 
     state.peer("PyTorch, quadratic", make, needs="torch", tolerance=10 * _SINGLE_TOLERANCE)
-    state.check(lambda y: (y, wide_keys.dense_causal_attention(*map(_wide, (q, v, decay)))), _SINGLE_TOLERANCE)
+    state.check(lambda y: (y, _defined(nk.dense_causal_attention, q, v, decay)), _SINGLE_TOLERANCE)
     state.exec(lambda launch: nk.recurrent_attention(q, v, decay))
 
 
@@ -143,7 +144,7 @@ def rwkv8(state: State) -> None:
         return functools.partial(factored, torch, to_torch(q), to_torch(v), d ** (tokens - 1.0), d ** (-1.0 * tokens))
 
     def pair(y: Any) -> tuple[Any, Any]:
-        return y[..., -_CHECKED:], wide_keys.rwkv8(*map(_wide, (q, v[..., -_CHECKED:], decay)), eps=eps)
+        return y[..., -_CHECKED:], _defined(nk.rwkv8, q, v[..., -_CHECKED:], decay, eps=eps)
 
     state.peer("PyTorch, factored", make, needs="torch", tolerance=10 * _SINGLE_TOLERANCE)
     state.check(pair, _SINGLE_TOLERANCE)

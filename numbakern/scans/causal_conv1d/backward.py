@@ -24,9 +24,8 @@ from numbakern.scans.causal_conv1d.plans import (
     BackwardTraits,
     Filter,
 )
-from numbakern.scans.tokens import TokenTensor
-from numbakern.scans.tokens_device import token_at
-from numbakern.scans.varlen_device import sequence_bounds
+from numbakern.scans.varlen import TokenTensor
+from numbakern.scans.varlen_device import sequence_bounds, token_at
 from numbakern.tiles.activations import activation_vjp
 from numbakern.tiles.elements import Elements, fill
 
@@ -93,10 +92,8 @@ def build_sliding(traits: BackwardTraits) -> Any:
         state = segment.sequence * (taps - 1) * pitch + channel * accs.size
         # An empty sequence reads no token, but still passes its state's cotangent on.
         start, last = segment.start, i32(segment.length - 1)
-        x_at, dy_at = (
-            token_at(inputs.x, segment.batch, start, 0, channel),
-            token_at(inputs.dy, segment.batch, start, 0, channel),
-        )
+        x_at = token_at(inputs.x, segment.batch, start, 0, channel)
+        dy_at = token_at(inputs.dy, segment.batch, start, 0, channel)
         dx_at = token_at(outputs.dx, segment.batch, start, 0, channel)
 
         # Load the weights, and the K - 1 tokens before the segment
@@ -147,10 +144,8 @@ def build_sliding(traits: BackwardTraits) -> Any:
                     for tap in unrolled(taps):
                         u += real(weights[c * taps + tap]) * window[tap * vector + c]
                     du_t = vjp(u, values[c])
-                    du[newest + c], du_owned = (
-                        du_t if t < segment.length else real(0),
-                        du_t if t < segment.end else real(0),
-                    )
+                    du[newest + c] = du_t if t < segment.length else real(0)
+                    du_owned = du_t if t < segment.end else real(0)
                     dbias[c], values[c] = dbias[c] + du_owned, 0
                     for tap in unrolled(taps):
                         dweight[c * taps + tap] += du_owned * window[tap * vector + c]
@@ -166,7 +161,7 @@ def build_sliding(traits: BackwardTraits) -> Any:
                     accs.store(outputs.dinitial + state + t * pitch, values)
             token = i32(token + _CHUNK)
 
-        # Store the segment's partial accs
+        # Store the segment's partial sums
         partial = segment.row * grid.channels + channel
         for i in unrolled(taps):
             accs.store(outputs.dweight + (partial * taps + i * vector) * accs.size, part(dweight, i * vector))
@@ -205,7 +200,7 @@ def _direct_accessors(kind: Filter) -> tuple[Any, ...]:
     return xs, accs, element_at, in_state, history, weight
 
 
-def build_direct_activation(kind: Filter) -> Any:
+def build_direct_du(kind: Filter) -> Any:
     xs, accs, element_at, _, history, weight = _direct_accessors(kind)
     biases, real, vjp = Elements(kind.bias), kind.working.type, _activation_vjp(kind)
 
@@ -254,13 +249,10 @@ def build_direct(kind: Filter) -> Any:
                 accs.write(outputs.dinitial + in_state(segment, grid, taps, reach), acc)
         # The segment's partial sum of dweight
         for tap in range(taps):
-            acc = real(0)
+            acc, index = real(0), (segment.row * grid.channels + segment.channel) * taps + tap
             for token in range(segment.first, segment.end):
-                acc += accs.read(element_at(du, segment, token)) * history(
-                    inputs, segment, grid, taps, token - taps + 1 + tap
-                )
-            accs.write(
-                outputs.dweight + ((segment.row * grid.channels + segment.channel) * taps + tap) * accs.size, acc
-            )
+                du_t = accs.read(element_at(du, segment, token))
+                acc += du_t * history(inputs, segment, grid, taps, token - taps + 1 + tap)
+            accs.write(outputs.dweight + index * accs.size, acc)
 
     return direct_gradients

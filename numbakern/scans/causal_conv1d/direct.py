@@ -14,10 +14,8 @@ from numbakern.compiler.language import device, i32
 from numbakern.compiler.parameters import I32, I64, Address
 from numbakern.ptx.arithmetic import divide_wide
 from numbakern.scans.causal_conv1d.plans import THREADS, Filter
-from numbakern.scans.tokens import TokenTensor
-from numbakern.scans.tokens_device import token_at
-from numbakern.scans.varlen import Varlen
-from numbakern.scans.varlen_device import check_and_pad, sequence_bounds
+from numbakern.scans.varlen import TokenTensor, Varlen
+from numbakern.scans.varlen_device import check_and_pad, sequence_bounds, token_at
 from numbakern.tiles.activations import activation_function
 from numbakern.tiles.elements import Elements
 
@@ -75,10 +73,8 @@ def build(traits: Filter) -> Any:
         # Store the last K - 1 tokens as the final state
         row = slot
         while final and row < taps - 1:
-            states.write(
-                final + state + row * pitch,
-                value_at(first, x.token_stride, history, pitch, i32(length - taps + 1 + row)),
-            )
+            value = value_at(first, x.token_stride, history, pitch, i32(length - taps + 1 + row))
+            states.write(final + state + row * pitch, value)
             row += slots
 
     return convolve_directly

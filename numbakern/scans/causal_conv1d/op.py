@@ -2,80 +2,66 @@
 
 from typing import Any
 
-from numbakern.base import dtypes
-from numbakern.base.activations import Activation, as_activation
-from numbakern.call import copies
+import numpy as np
+
+from numbakern.base.activations import Activation, activate, as_activation
 from numbakern.call.declaration import declare
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
-from numbakern.scans.causal_conv1d import reference
-from numbakern.scans.causal_conv1d.plans import KERNELS, VECTOR, Filter, Operands, Problem
+from numbakern.scans.causal_conv1d.plans import KERNELS, prepare
 from numbakern.scans.sequence_op import (
     WITH_STATE,
+    Values,
+    blocks,
     check_axes,
     check_shape,
     check_state,
     result_shapes,
     sequence_op,
+    sequence_ranges,
     split_result,
+    starting_state,
+    widened,
     with_state,
 )
-from numbakern.scans.tokens import walkable
-from numbakern.scans.varlen import make_varlen, record_padding
 
 
-def _check(
-    x: View,
-    weight: View,
-    bias: View | None,
-    initial_state: View | None,
-    cu_seqlens: View | None,
-    activation: Activation | None,
-    return_state: bool,
-) -> Any:
+def _check(x: View, weight: View, bias: View | None, *state: Any, return_state: bool, **_: Any) -> Any:
     channels = check_axes("x", x, "B, T, C")[2]
     taps = check_axes("weight", weight, "C, K")[1]
     check_shape("weight", weight, (channels, max(taps, 1)))
     check_shape("bias", bias, (channels,))
     y = Spec(x.shape, x.dtype)
-    state = check_state(y, (taps - 1, channels), initial_state, cu_seqlens)
+    return with_state(y, check_state(y, (taps - 1, channels), *state), return_state)
+
+
+def reference(x: Values, *operands: Any, activation: Activation | None = None, return_state: bool = False) -> Any:
+    """It takes a block of tokens at a time, with the state before it, so that the temporaries stay in the cache."""
+    (weight, bias), (initial_state, cu_seqlens) = widened(x.dtype, *operands[:2]), operands[2:]
+    (channels, taps), y = weight.shape, np.zeros(x.shape, x.dtype)
+    state = starting_state(initial_state, x[:, :0].astype(weight.dtype), (taps - 1, channels), cu_seqlens)
+    for rows, start, end in sequence_ranges(cu_seqlens, x.shape[1]):
+        for block in blocks((len(x), end - start, channels), 1):
+            tokens, before = x[:, start:end][block], state[rows][block[0], :, block[2]]
+            history: Values = np.concatenate([before, tokens], axis=1, dtype=state.dtype)
+            u: Values = np.zeros(tokens.shape, state.dtype)
+            if bias is not None:
+                u[...] = bias[block[2]]
+            for tap in range(taps):
+                u += weight[block[2], tap].copy() * history[:, tap : tap + u.shape[1]]
+            y[:, start:end][block], before[...] = activate(activation, u), history[:, u.shape[1] :]
     return with_state(y, state, return_state)
 
 
-def _lower(
-    program: Program,
-    result: Any,
-    x: View,
-    weight: View,
-    bias: View | None,
-    initial: View | None,
-    cu_seqlens: View | None,
-    activation: Activation | None,
-    return_state: bool,
-) -> None:
-    y, final = split_result(result, return_state)
-    x, weight, bias = (
-        walkable(program, x),
-        copies.contiguous(program, weight),
-        bias and copies.contiguous(program, bias),
-    )
-    initial = initial and copies.contiguous(program, initial, dtypes.computed_as(x.dtype))
-    varlen = make_varlen(program, x.shape[0], x.shape[1], cu_seqlens, y)
-    if not y.size:
-        record_padding(program, varlen)
-    kind = Filter(x.dtype, weight.dtype, (bias or weight).dtype, activation)
-    problem = Problem(kind, x.shape[0], x.shape[1], x.shape[2], weight.shape[1], x.vectorizable(VECTOR))
-    program.dispatch(KERNELS, problem, Operands(y, x, weight, bias, initial, final, varlen))
+def _lower(program: Program, result: Any, *views: Any, activation: Activation | None, return_state: bool) -> None:
+    program.dispatch(KERNELS, *prepare(program, *split_result(result, return_state), views, activation))
 
 
-_OPERANDS = ("x", "weight", "bias?", "initial_state?", "cu_seqlens?")
-_CONVOLUTION = sequence_op("causal_conv1d", _OPERANDS, _check, reference.causal_conv1d, _lower)
+OPERANDS = ("x", "weight", "bias?", "initial_state?", "cu_seqlens?")
+_CONVOLUTION = sequence_op("causal_conv1d", OPERANDS, _check, reference, _lower)
 
 
-@declare(
-    lambda x, weight, cu_seqlens: result_shapes(x, cu_seqlens, (weight[1] - 1, x[2])),
-    structure=WITH_STATE,
-)
+@declare(lambda x, weight, cu_seqlens: result_shapes(x, cu_seqlens, (weight[1] - 1, x[2])), structure=WITH_STATE)
 def causal_conv1d(
     x: Any,
     weight: Any,

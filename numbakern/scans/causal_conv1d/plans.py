@@ -13,12 +13,11 @@ from numbakern.base.integers import ceil_div
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call.program import Program
-from numbakern.call.view import View
+from numbakern.call.view import View, tensor_of
 from numbakern.compiler.parameters import I32, I64, Address, Arguments
 from numbakern.dispatch.kernel import Kernel
-from numbakern.scans.causal_conv1d.reference import Gradients
-from numbakern.scans.tokens import TokenTensor, address_of, token_tensor
-from numbakern.scans.varlen import Varlen, is_packed
+from numbakern.scans.sequence_op import packed_as
+from numbakern.scans.varlen import TokenTensor, Varlen, is_packed, make_varlen, token_tensor, walkable
 
 if TYPE_CHECKING:
     import numbakern.scans.causal_conv1d.backward
@@ -34,13 +33,11 @@ _MOST_TOKENS_PER_THREAD = 32
 _BACKWARD_TOKENS, _BACKWARD_WINDOW = 64, 16
 """A thread of the backward pass takes about so many tokens, with at most so many values of x in its window."""
 
-_CONV1D_SLIDING = KernelRef("conv1d_sliding", lambda: numbakern.scans.causal_conv1d.sliding.build)
-_CONV1D_DIRECT = KernelRef("conv1d_direct", lambda: numbakern.scans.causal_conv1d.direct.build)
-_CONV1D_BWD_SLIDING = KernelRef("conv1d_bwd_sliding", lambda: numbakern.scans.causal_conv1d.backward.build_sliding)
-_CONV1D_BWD_DIRECT_ACTIVATION = KernelRef(
-    "conv1d_bwd_direct_activation", lambda: numbakern.scans.causal_conv1d.backward.build_direct_activation
-)
-_CONV1D_BWD_DIRECT = KernelRef("conv1d_bwd_direct", lambda: numbakern.scans.causal_conv1d.backward.build_direct)
+_SLIDING = KernelRef("conv1d_sliding", lambda: numbakern.scans.causal_conv1d.sliding.build)
+_DIRECT = KernelRef("conv1d_direct", lambda: numbakern.scans.causal_conv1d.direct.build)
+_BWD_SLIDING = KernelRef("conv1d_bwd_sliding", lambda: numbakern.scans.causal_conv1d.backward.build_sliding)
+_BWD_DU = KernelRef("conv1d_bwd_direct_activation", lambda: numbakern.scans.causal_conv1d.backward.build_direct_du)
+_BWD_DIRECT = KernelRef("conv1d_bwd_direct", lambda: numbakern.scans.causal_conv1d.backward.build_direct)
 
 
 @dataclass(frozen=True)
@@ -78,6 +75,22 @@ class Operands(NamedTuple):
     initial: View | None
     final: View | None
     varlen: Varlen
+
+
+def prepare(
+    program: Program, y: View, final: View | None, views: Sequence[Any], activation: Any, backward: bool = False
+) -> tuple[Problem, Operands]:
+    """From the op's operands. In the `backward` pass, `y` and `final` are cotangents."""
+    x, (weight, bias), (initial, cu_seqlens) = (
+        walkable(program, views[0]),
+        packed_as(program, None, *views[1:3]),
+        views[3:],
+    )
+    kind, (batch, length, channels) = Filter(x.dtype, weight.dtype, (bias or weight).dtype, activation), x.shape
+    states = packed_as(program, kind.working, initial, final)
+    varlen = make_varlen(program, batch, length, cu_seqlens, None if backward else y)
+    problem = Problem(kind, batch, length, channels, weight.shape[1], x.vectorizable(VECTOR))
+    return problem, Operands(y, x, weight, bias, states[0], states[1], varlen)
 
 
 @stable_ids(vector="run")
@@ -129,7 +142,7 @@ class Sliding(Kernel[Problem, SlidingConfig]):
             threads=threads,
         )
         variant = (problem.filter, replace(config, chunks=1), problem.taps)
-        program.launch(_CONV1D_SLIDING, variant, arguments, grid=ceil_div(threads, THREADS), block=THREADS)
+        program.launch(_SLIDING, variant, arguments, grid=ceil_div(threads, THREADS), block=THREADS)
         # It took each row of the batch for one sequence with no history. What that got wrong is done again.
         packed = is_packed(operands.varlen)
         wrong = problem.taps - 1 if packed or operands.initial is not None else 0
@@ -153,8 +166,8 @@ def _launch_direct(program: Program, problem: Problem, operands: Operands, token
     threads = operands.varlen.sequences * slots * problem.channels
     arguments = Arguments(
         **_arrays(operands),
-        initial=address_of(operands.initial),
-        final=address_of(operands.final),
+        initial=operands.initial,
+        final=operands.final,
         varlen=operands.varlen,
         channels=problem.channels,
         taps=problem.taps,
@@ -162,12 +175,12 @@ def _launch_direct(program: Program, problem: Problem, operands: Operands, token
         slots=slots,
         threads=threads,
     )
-    program.launch(_CONV1D_DIRECT, problem.filter, arguments, grid=ceil_div(threads, THREADS), block=THREADS)
+    program.launch(_DIRECT, problem.filter, arguments, grid=ceil_div(threads, THREADS), block=THREADS)
 
 
 def _arrays(operands: Operands) -> dict[str, Any]:
     y, x = token_tensor(operands.y), token_tensor(operands.x)
-    return {"y": y, "x": x, "weight": operands.weight.address, "bias": address_of(operands.bias)}
+    return {"y": y, "x": x, "weight": operands.weight.address, "bias": operands.bias}
 
 
 KERNELS = (Sliding(), Direct())
@@ -182,10 +195,17 @@ class BackwardProblem(Problem):
     sequences: int
 
 
-class BackwardOperands(NamedTuple):
-    given: Operands
-    """The forward pass's operands, with cotangents for `y` and `final`."""
-    grads: Gradients
+class Gradients(NamedTuple):
+    """A gradient is None where there is no such argument."""
+
+    x: Any
+    weight: Any
+    bias: Any
+    initial_state: Any
+
+
+BackwardOperands = tuple[Operands, Gradients]
+"""The forward pass's operands, with cotangents for `y` and `final`, and the gradients to fill."""
 
 
 @stable_ids(vector="run")
@@ -252,9 +272,9 @@ class SlidingBackward(Kernel[BackwardProblem, BackwardConfig]):
     def launch(
         self, program: Program, problem: BackwardProblem, config: BackwardConfig, operands: BackwardOperands
     ) -> None:
-        stateful = operands.given.initial is not None or operands.given.final is not None
+        stateful = operands[0].initial is not None or operands[0].final is not None
         variant = BackwardTraits(problem.filter, config.vector, problem.taps, stateful)
-        _launch_backward(program, problem, config, operands, variant, [_CONV1D_BWD_SLIDING])
+        _launch_backward(program, problem, config, operands, variant, [_BWD_SLIDING])
 
 
 class DirectBackward(Kernel[BackwardProblem, BackwardConfig]):
@@ -266,8 +286,8 @@ class DirectBackward(Kernel[BackwardProblem, BackwardConfig]):
     def launch(
         self, program: Program, problem: BackwardProblem, config: BackwardConfig, operands: BackwardOperands
     ) -> None:
-        du = token_tensor(program.scratch(operands.given.x.shape, problem.filter.working))
-        kernels = [_CONV1D_BWD_DIRECT_ACTIVATION, _CONV1D_BWD_DIRECT]
+        du = token_tensor(program.scratch(operands[0].x.shape, problem.filter.working))
+        kernels = [_BWD_DU, _BWD_DIRECT]
         _launch_backward(program, problem, config, operands, problem.filter, kernels, du=du, taps=problem.taps)
 
 
@@ -292,15 +312,15 @@ def _launch_backward(
         dy=token_tensor(given.y),
         x=token_tensor(given.x),
         weight=given.weight.address,
-        bias=address_of(given.bias),
-        initial=address_of(given.initial),
-        dfinal=address_of(given.final),
+        bias=tensor_of(given.bias, 0).address,
+        initial=tensor_of(given.initial, 0).address,
+        dfinal=tensor_of(given.final, 0).address,
     )
     outputs = BackwardOutputs(
         dx=token_tensor(grads.x),
         dweight=dweight.address,
-        dbias=address_of(dbias),
-        dinitial=address_of(grads.initial_state),
+        dbias=tensor_of(dbias, 0).address,
+        dinitial=tensor_of(grads.initial_state, 0).address,
     )
     grid = BackwardGrid(varlen=given.varlen, channels=problem.channels, segments=segments, threads=threads)
     for kernel in kernels:

@@ -14,8 +14,8 @@ from numbakern.compiler.language import i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, I64, Address
 from numbakern.ptx.arithmetic import divide_wide, mad_wide
 from numbakern.scans.causal_conv1d.plans import THREADS, Filter, SlidingConfig
-from numbakern.scans.tokens import TokenTensor
-from numbakern.scans.tokens_device import token_at
+from numbakern.scans.varlen import TokenTensor
+from numbakern.scans.varlen_device import token_at
 from numbakern.tiles.activations import activation_function
 from numbakern.tiles.elements import Elements, fill
 

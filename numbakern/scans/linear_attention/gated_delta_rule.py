@@ -12,8 +12,18 @@ from numbakern.call.view import View
 from numbakern.scans.linear_attention.gla import as_scale, check_queries, query_shapes, scale_for
 from numbakern.scans.linear_attention.plans import for_each_token, lower_recurrence, transposed_state
 from numbakern.scans.linear_attention.problem import Inputs, outer
-from numbakern.scans.reference import Values, run_steps, spread_groups, starting_state, widened
-from numbakern.scans.sequence_op import WITH_STATE, check_shape, sequence_op, split_result, with_state
+from numbakern.scans.sequence_op import (
+    WITH_STATE,
+    Values,
+    check_shape,
+    run_steps,
+    sequence_op,
+    split_result,
+    spread_groups,
+    starting_state,
+    widened,
+    with_state,
+)
 
 
 @declare(query_shapes, structure=WITH_STATE)

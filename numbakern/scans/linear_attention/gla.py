@@ -13,15 +13,19 @@ from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans.linear_attention.plans import for_each_token, lower_recurrence, transposed_state
 from numbakern.scans.linear_attention.problem import Inputs, outer
-from numbakern.scans.reference import Values, run_steps, spread_groups, starting_state, widened
 from numbakern.scans.sequence_op import (
     WITH_STATE,
+    Values,
     check_axes,
     check_shape,
     check_state,
     result_shapes,
+    run_steps,
     sequence_op,
     split_result,
+    spread_groups,
+    starting_state,
+    widened,
     with_state,
 )
 

@@ -11,27 +11,25 @@ from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans.linear_attention.plans import for_each_token, lower_recurrence
 from numbakern.scans.linear_attention.problem import Inputs, State, outer
-from numbakern.scans.reference import (
-    Values,
-    gated_output,
-    run_steps,
-    spread_groups,
-    starting_state,
-    widened,
-    zero_padding,
-)
 from numbakern.scans.sequence_op import (
+    Values,
     check_axes,
     check_gates,
     check_projections,
     check_shape,
     check_state,
+    gated_output,
     grouped,
     result_shapes,
+    run_steps,
     sequence_op,
     split_result,
+    spread_groups,
+    starting_state,
     state_parts,
+    widened,
     with_state,
+    zero_padding,
 )
 
 

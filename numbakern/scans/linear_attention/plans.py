@@ -43,8 +43,7 @@ from numbakern.scans.linear_attention.layouts import (
 )
 from numbakern.scans.linear_attention.params import Retry, Sizes, as_state, as_states, as_tokens, sizes_of
 from numbakern.scans.linear_attention.problem import Inputs, Operands, Problem, State, Traits, UpdateRule, traits_for
-from numbakern.scans.sequence_split import count_segments
-from numbakern.scans.varlen import Faults, Varlen, count_sequences, make_varlen
+from numbakern.scans.varlen import Faults, Varlen, count_segments, count_sequences, make_varlen
 
 if TYPE_CHECKING:
     import numbakern.scans.linear_attention.chunk_fwd

@@ -18,7 +18,7 @@ from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call.view import View
-from numbakern.scans.reference import Values
+from numbakern.scans.sequence_op import Values
 
 UpdateRule = Literal["additive", "delta", "rwkv"]
 """The rank-one term: none; `-weight · (h k) kᵀ` of the decayed state; or `(h a) bᵀ` of the state before its decay."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from numbakern.base.activations import DERIVATIVES, activate
 from numbakern.scans.linear_attention.problem import Inputs, State, UpdateRule, outer
-from numbakern.scans.reference import Values, sequence_ranges, step_sizes, widened
+from numbakern.scans.sequence_op import Values, sequence_ranges, step_sizes, widened
 
 _INTERVAL = 64
 """The tokens from one checkpoint to the next."""

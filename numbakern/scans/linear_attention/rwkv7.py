@@ -11,15 +11,18 @@ from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans.linear_attention.plans import lower_recurrence
 from numbakern.scans.linear_attention.problem import Inputs, State, outer
-from numbakern.scans.reference import Values, run_steps, starting_state, widened
 from numbakern.scans.sequence_op import (
     WITH_STATE,
+    Values,
     check_axes,
     check_shape,
     check_state,
     result_shapes,
+    run_steps,
     sequence_op,
     split_result,
+    starting_state,
+    widened,
     with_state,
 )
 

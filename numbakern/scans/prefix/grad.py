@@ -19,8 +19,7 @@ from numbakern.call.view import Spec, View
 from numbakern.scans.prefix import reference
 from numbakern.scans.prefix.op import as_gain, cumsum, linear_recurrence, lower_recurrence
 from numbakern.scans.prefix.plans import record_shift
-from numbakern.scans.reference import Values
-from numbakern.scans.sequence_op import record_no_tokens
+from numbakern.scans.sequence_op import Values, record_no_tokens
 
 
 class Gradients(NamedTuple):
@@ -61,18 +60,8 @@ def _reference(
     return Gradients(None if earlier is None else G * earlier, G, first * gains[-1])
 
 
-def _lower(
-    program: Program,
-    grads: Gradients,
-    dy: View,
-    dfinal: View | None,
-    a: View,
-    h: View | None,
-    initial: View | None,
-    axis: int,
-    reverse: bool,
-    summed: bool,
-) -> None:
+def _lower(program: Program, grads: Gradients, dy: View, *views: Any, axis: int, reverse: bool, **_: bool) -> None:
+    dfinal, a, h, initial = views
     if not dy.size:
         record_no_tokens(program, grads, grads.initial_state, dfinal)
         return
@@ -80,7 +69,8 @@ def _lower(
     lines = dy.shape[:axis] + dy.shape[axis + 1 :]
     first = grads.initial_state and program.scratch(lines, working)
     # Every G goes to `grads.b`, and that of the first step also to `first`, unrounded.
-    lower_recurrence(program, (grads.b, first), a, dy, dfinal, axis, not reverse, True, False, "linear_backward")
+    settings = {"axis": axis, "reverse": not reverse, "return_state": True}
+    lower_recurrence(program, (grads.b, first), a, dy, dfinal, "linear_backward", **settings)
     if h is not None:
         edge = initial and copies.contiguous(program, initial.broadcast_to(lines), working)
         record_shift(program, grads.a, h, grads.b, edge, axis, -step)

@@ -21,7 +21,7 @@ from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.polling import load_flagged, store_flagged
 from numbakern.scans.prefix import reference
 from numbakern.scans.prefix.one_pass import WarpScan
-from numbakern.scans.prefix.operators import Field, ModerateProducts, Products, combination, fields_of
+from numbakern.scans.prefix.operators import Field, ModerateProducts, combination, fields_of, float_arithmetic
 from numbakern.scans.prefix.plans import RECORD_BYTES, NarrowTraits, Scan
 from numbakern.tiles.elements import fill
 from numbakern.tiles.narrow import NarrowTile, rows_in_tile
@@ -39,9 +39,7 @@ class SerialScan(Static):
 
     @functools.cached_property
     def items(self) -> WarpScan:
-        products = self._products
-        multiply = device(lambda result, first, second: products.combine(result, first, second))
-        return WarpScan(multiply if self.scan.multiplies else combination(self.scan), self.scan.offsets[-1], 1, 1, 1)
+        return WarpScan(combination(self.scan), self.scan.offsets[-1], 1, 1, 1)
 
     @property
     def neutral(self) -> Any:
@@ -62,8 +60,8 @@ class SerialScan(Static):
         """Take `running` past one step, and return the step's result."""
         item, before = registers(self.items.words, u32), self._field.get(running)
         self._set(item, value)
-        if self._multiplies:
-            self._products.advance(running, True, step, item)
+        if self._has_floats:
+            self._floats.advance(running, True, step, item)
             return self._field.get(item)
         self.items.combine(running, running, item)
         return before if self._exclusive else self._field.get(running)
@@ -78,8 +76,8 @@ class SerialScan(Static):
         return self.scan.exclusive
 
     @property
-    def _multiplies(self) -> bool:
-        return self.scan.multiplies
+    def _has_floats(self) -> bool:
+        return self._floats is not None
 
     @property
     def _field(self) -> Field:
@@ -90,8 +88,8 @@ class SerialScan(Static):
         return reference.identity(str(self.scan.combine), self._field.dtype)[()]
 
     @property
-    def _products(self) -> Products:
-        return (ModerateProducts if self.moderate else Products)(self.scan, self.steps, 1)
+    def _floats(self) -> Any:
+        return (ModerateProducts if self.moderate else float_arithmetic)(self.scan, self.steps, 1)
 
 
 def build_rows(traits: NarrowTraits) -> Any:
@@ -139,23 +137,27 @@ def build_columns(traits: NarrowTraits) -> Any:
         return moderate
 
     @device
+    def partial_at(index: int) -> int:
+        return shared_memory() + index * item_bytes  # `narrow_layout` puts the partials first
+
+    @device
     def scan_segments(prefix: Registers, total: Registers, item: Registers, columns: int, segments: int) -> None:
         """A Kogge-Stone scan of the threads' items down each column, through two buffers in shared memory."""
         tid, distance, buffer = i32(cuda.threadIdx.x), columns, i32(0)
         while True:
-            items.store_shared(shared_memory() + (buffer + tid) * item_bytes, item)
+            items.store_shared(partial_at(buffer + tid), item)
             cuda.syncthreads()
             if distance >= segments * columns:
                 break
             if tid >= distance:
-                items.load_shared(prefix, shared_memory() + (buffer + tid - distance) * item_bytes)
+                items.load_shared(prefix, partial_at(buffer + tid - distance))
                 items.combine(item, prefix, item)
             distance, buffer = i32(2 * distance), i32(THREADS - buffer)
         serial.clear(prefix)
         if tid >= columns:
-            items.load_shared(prefix, shared_memory() + (buffer + tid - columns) * item_bytes)
+            items.load_shared(prefix, partial_at(buffer + tid - columns))
         last = (segments - 1) * columns + divide(tid, columns)[1]
-        items.load_shared(total, shared_memory() + (buffer + last) * item_bytes)
+        items.load_shared(total, partial_at(buffer + last))
         cuda.syncthreads()
 
     @device

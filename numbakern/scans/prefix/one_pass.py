@@ -18,25 +18,24 @@ from typing import Annotated, Any, NamedTuple
 
 from numba import cuda
 
+from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.compiler.language import (
-    Registers,
-    Static,
-    device,
-    i32,
-    i64,
-    part,
-    registers,
-    u32,
-    unrolled,
-)
+from numbakern.compiler.language import Registers, Static, device, i32, i64, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, I64, Address, Scalar
-from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide, divide_wide
 from numbakern.ptx.memory import prefetch_to_l2
 from numbakern.ptx.polling import load_flagged, store_flagged
 from numbakern.ptx.warp import LANES, lane, shfl, vote_any, warp
-from numbakern.scans.prefix.operators import Combine, Decays, Field, ModerateProducts, Products, combination, fields_of
+from numbakern.scans.prefix.operators import (
+    Combine,
+    Decays,
+    Field,
+    ModerateProducts,
+    Products,
+    combination,
+    fields_of,
+    float_arithmetic,
+)
 from numbakern.scans.prefix.plans import RECORD_BYTES, THREADS, WARPS, ScanTraits, scan_tensor_type, shared_layout
 from numbakern.tiles.elements import Elements, fill, scalar
 from numbakern.tiles.order import offset_of
@@ -207,13 +206,15 @@ class WarpScan(Static):
     def shfl_idx(self) -> Callable[[Registers, Registers, int], None]:
         return shfl("idx", self.words)
 
-    @property
-    def load_shared(self) -> memory.Load:
-        return memory.load("shared", 4 * self.words) if self._power_of_two else self._word_by_word("ld")
+    @device
+    def load_shared(self, target: Registers, address: int) -> None:
+        for i in unrolled(self.words // self._vector.count):
+            self._vector.fetch(part(target, i * self._vector.count), address + i * self._vector.nbytes)
 
-    @property
-    def store_shared(self) -> memory.Store:
-        return memory.store("shared", 4 * self.words) if self._power_of_two else self._word_by_word("st")
+    @device
+    def store_shared(self, address: int, source: Registers) -> None:
+        for i in unrolled(self.words // self._vector.count):
+            self._vector.put(address + i * self._vector.nbytes, part(source, i * self._vector.count))
 
     @device
     def copy(self, target: Registers, source: Registers) -> None:
@@ -244,23 +245,8 @@ class WarpScan(Static):
                 self.combine(partial, earlier, partial)
 
     @property
-    def _power_of_two(self) -> bool:
-        return self.words & (self.words - 1) == 0
-
-    def _word_by_word(self, access: str) -> Any:
-        words, load, store = self.words, memory.load("shared", 4), memory.store("shared", 4)
-
-        @device
-        def load_all(target: Registers, address: int) -> None:
-            for i in unrolled(words):
-                load(part(target, i), address + 4 * i)
-
-        @device
-        def store_all(address: int, source: Registers) -> None:
-            for i in unrolled(words):
-                store(address + 4 * i, part(source, i))
-
-        return load_all if access == "ld" else store_all
+    def _vector(self) -> Elements:
+        return Elements(dtypes.INT32, self.words if self.words & (self.words - 1) == 0 else 1, "shared")
 
 
 @dataclass(frozen=True)
@@ -367,9 +353,9 @@ class TileScan(Static):
     items: WarpScan
     lane_items: WarpScan
     """It combines the runs of a warp's lanes, which may take cheaper arithmetic."""
-    products: Products
-    """It takes the single steps, if the scan multiplies floats."""
-    multiplies: bool
+    floats: Any
+    """The `Sums` or `Products` that take the single steps, if `has_floats`."""
+    has_floats: bool
     exclusive: bool
     runs: int
     steps: int
@@ -386,8 +372,8 @@ class TileScan(Static):
             prefix = part(run_prefixes, run * self.items.words)
             for step in unrolled(self.steps):
                 value = part(values, (run * self.steps + step) * self.items.words)
-                if self.multiplies:
-                    self.products.extend(partial, step, value)
+                if self.has_floats:
+                    self.floats.extend(partial, step, value)
                 else:
                     self.items.extend(partial, step > 0, value)
             self.lane_items.scan_lanes(partial, lane_along)
@@ -444,8 +430,8 @@ class TileScan(Static):
             for step in unrolled(self.steps):
                 value = part(values, (run * self.steps + step) * self.items.words)
                 follows = has_start | (run + step > 0) | (lane_along > 0)
-                if self.multiplies:
-                    self.products.advance(running, follows, step, value)
+                if self.has_floats:
+                    self.floats.advance(running, follows, step, value)
                 else:
                     self.items.copy(partial, value)
                     if self.exclusive:
@@ -463,9 +449,8 @@ def build(traits: ScanTraits) -> Any:
     exclusive, stateful, threads_across = scan.exclusive, scan.stateful, config.threads_across
     warp_steps = runs * along * steps
 
-    multiplies, products = scan.multiplies, Products(scan, steps, columns)
-    combine = device(lambda result, a, b: products.combine(result, a, b)) if multiplies else combination(scan)
-    items = WarpScan(combine, scan.offsets[-1], columns, along, 1 if rows else across)
+    floats, products = float_arithmetic(scan, steps, columns), Products(scan, steps, columns)
+    items = WarpScan(combination(scan), scan.offsets[-1], columns, along, 1 if rows else across)
     look_back, words, fields = LookBack(items), items.words, fields_of(scan)
     first_field, last_field, states = fields[0], fields[-1], Elements(fields[-1].dtype)
     identity_type = Elements(first_field.dtype).value
@@ -484,12 +469,12 @@ def build(traits: ScanTraits) -> Any:
     gain_items = replace(items, combine_one=device(lambda result, a, b: products.multiply_exact(result, a, b)))
     real_product, moderates = scan.is_real_product, ModerateProducts(scan, steps, columns)
     lane_items = gain_items if real_product else items
-    tile_scan = TileScan(items, lane_items, products, multiplies, exclusive, runs, steps, warps_along, pitch)
-    moderate_scan = replace(tile_scan, products=moderates)
+    tile_scan = TileScan(items, lane_items, floats, floats is not None, exclusive, runs, steps, warps_along, pitch)
+    moderate_scan = replace(tile_scan, floats=moderates)
     recurrence, decays = scan.is_recurrence, Decays(scan, steps, columns)
     decay_items = replace(items, combine_one=device(lambda result, a, b: decays.combine(result, a, b)))
     folds_carry = warps_along > 1 and not looks_back
-    decay_scan = replace(tile_scan, items=decay_items, lane_items=decay_items, products=decays, folds_carry=folds_carry)
+    decay_scan = replace(tile_scan, items=decay_items, lane_items=decay_items, floats=decays, folds_carry=folds_carry)
 
     @device
     def share_warp_gain(values: Registers, address: int, lane_along: int) -> None:

@@ -4,12 +4,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from numbakern.arrays.joining import concatenate
 from numbakern.arrays.protocols import implements
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
@@ -18,18 +20,18 @@ from numbakern.call import copies
 from numbakern.call.declaration import Arguments, Lengths, broadcast, declare, with_axis
 from numbakern.call.op import Op
 from numbakern.call.program import Program
-from numbakern.call.split import Split
+from numbakern.call.split import Block, Scaled, Split, broadcasting, loops
 from numbakern.call.view import Spec, View
 from numbakern.compiler import host
 from numbakern.compiler.kinds import Returned
 from numbakern.inline.plans import record_elementwise
-from numbakern.inline.user_elementwise import BUILDER
+from numbakern.inline.user_elementwise import BUILDER, elementwise
 from numbakern.runtime.importing import adopt
-from numbakern.scans.prefix import reference, streaming
+from numbakern.scans.prefix import reference
 from numbakern.scans.prefix.plans import Component, Operands, Scan, record_scan
 from numbakern.scans.sequence_op import WITH_STATE, split_result
 
-_ORDERED = tuple(dtype for dtype in dtypes.NUMBERS if dtype.kind != "c")
+_REAL = tuple(dtype for dtype in dtypes.NUMBERS if dtype.kind != "c")
 _LOGICAL = {"sum": "max", "product": "min"}
 """What a sum and a product are for bool."""
 _MOST_ARRAYS = 8
@@ -53,10 +55,10 @@ def _cumulative_shape(x: Lengths, *, axis: int | None) -> Lengths:
 
 
 def _check_cumulative(x: View, combine: str, axis: int | None, dtype: DType | None, **_: bool) -> Spec:
-    dtypes.require_dtype("x", x.dtype, dtypes.NUMBERS if combine in _LOGICAL else _ORDERED)
+    dtypes.require_dtype("x", x.dtype, _REAL if combine == "logsumexp" else dtypes.NUMBERS)
     result = reference.result_dtype(combine, x.dtype, dtype)
-    if combine not in _LOGICAL:
-        dtypes.require_dtype("the result", result, dtypes.FLOATS if combine == "logsumexp" else _ORDERED)
+    if combine == "logsumexp":
+        dtypes.require_dtype("the result", result, dtypes.FLOATS)
     shape = _cumulative_shape(x.shape, axis=axis)
     _check_axis(axis or 0, shape)
     return Spec(shape, result)
@@ -75,11 +77,78 @@ def _lower_cumulative(
     record_scan(program, scan, operands, (axis or 0) % y.ndim, reverse)
 
 
+def _continued(
+    scan: Any, arrays: Sequence[Any], carry: Any, axis: int, reverse: bool, exclusive: bool = False
+) -> tuple[list[Any], list[Any]]:
+    """Scan a block with the carry as one more element before it. It gives the results and the next carry.
+
+    `scan(*arrays)` is the inclusive scan of each, in its own dtype.
+    """
+    count, outer = arrays[0].shape[axis], (slice(None),) * axis
+    if carry is not None:
+        arrays = [concatenate((x, c) if reverse else (c, x), axis) for x, c in zip(arrays, carry, strict=True)]
+    scanned = scan(*arrays)
+    own = slice(count) if reverse != exclusive else slice(-count, None)
+    last = slice(1) if reverse else slice(-1, None)
+    return [y[(*outer, own)] for y in scanned], [y[(*outer, last)].copy() for y in scanned]
+
+
+@elementwise(dtype=(np.float64, np.int64))
+def _frexp(x: float) -> tuple[float, int]:
+    return math.frexp(x)
+
+
+def _scaled_product(earlier: tuple[float, int], later: tuple[float, int]) -> tuple[float, int]:
+    mantissa, exponent = math.frexp(earlier[0] * later[0])
+    return mantissa, earlier[1] + later[1] + exponent
+
+
+@elementwise(dtype=np.float64)
+def _ldexp(mantissa: float, exponent: int) -> Any:
+    return np.ldexp(mantissa, exponent)
+
+
+def _split_cumulative(
+    scan: Any, x: View, combine: str, axis: int | None, dtype: DType | None, reverse: bool, exclusive: bool
+) -> Split:
+    """How host arrays are cut into blocks, each of which starts from the last one's result. `scan` is the op itself."""
+    result = reference.result_dtype(combine, x.dtype, dtype)
+    flat, along = axis is None or not x.ndim, (axis or 0) % max(x.ndim, 1)
+    # A running float is carried in float64, so that many blocks lose no more than one tree does.
+    floats = dtypes.computed_as(result).kind in "fc" and combine not in ("max", "min")
+    wide = dtypes.promote(result, dtypes.FLOAT64) if floats else result
+    # As in the kernel, a product's exponent is kept apart, so that only a result can be out of range.
+    apart = floats and combine == "product"
+
+    def inclusive(*arrays: Any) -> Any:
+        if apart:
+            return associative_scan(_scaled_product, arrays, along, reverse=reverse)
+        return [scan(arrays[0], along, dtype=wide, reverse=reverse)]
+
+    def step(block: Block, carry: Any, part: Any) -> tuple[list[Any], Any]:
+        part = (part.reshape(-1) if flat else part).astype(result, copy=False).astype(wide, copy=False)
+        if carry is None:
+            first = part[(slice(None),) * along + (slice(1),)].copy()
+            first[...] = reference.identity(combine, dtypes.computed_as(wide))[()]
+            carry = _frexp(first) if apart else [first]
+        ys, carry = _continued(inclusive, _frexp(part) if apart else [part], carry, along, reverse, exclusive)
+        return [_ldexp(*ys)] if apart else ys, carry
+
+    if apart and wide.kind == "c":
+        return Split((), [()], [()]) if flat else broadcasting(x, whole=[along])
+    if not flat:
+        return broadcasting(x)._replace(carried=[along], step=step, reverse=reverse)
+    # The flattened array is cut only along its first axis that is longer than 1.
+    first = next((axis for axis, n in enumerate(x.shape) if n > 1), 0)
+    rows, rest = math.prod(x.shape[: first + 1]), x.shape[first + 1 :]
+    return Split((rows,), [[0, *[None] * len(rest)]], [[Scaled(0, Fraction(math.prod(rest)))]], [0], step, reverse)
+
+
 def _cumulative(name: str, combine: str, summary: str) -> Callable[..., Any]:
     parts: tuple[Callable[..., Any], ...] = _check_cumulative, reference.cumulative, _lower_cumulative
 
     def split(x: View, **settings: Any) -> Split:
-        return streaming.split_cumulative(scan, associative_scan, x, combine, **settings)
+        return _split_cumulative(scan, x, combine, **settings)
 
     op = Op(name, ("x",), *(partial(part, combine=combine) for part in parts), split=split)
 
@@ -196,12 +265,17 @@ def _lower_associative(
 
 
 def _split_associative(*views: View, combine: UserFunction, axis: int, reverse: bool, tupled: bool) -> Split:
+    results, axis = _combination(combine, tuple(x.dtype for x in views), tupled).results, axis % views[0].ndim
+
     def scan(*arrays: Any) -> Any:
         result = _ASSOCIATIVE(*arrays, combine=combine, axis=axis, reverse=reverse, tupled=tupled)
         return result if tupled else (result,)
 
-    results = _combination(combine, tuple(x.dtype for x in views), tupled).results
-    return streaming.split_associative(scan, views, results, axis, reverse)
+    def step(block: Block, carry: Any, *parts: Any) -> tuple[list[Any], Any]:
+        wide = [x.astype(dtypes.computed_as(dtype), copy=False) for x, dtype in zip(parts, results, strict=True)]
+        return _continued(scan, wide, carry, axis, reverse)
+
+    return broadcasting(*views, results=len(views))._replace(carried=[axis], step=step, reverse=reverse)
 
 
 _ASSOCIATIVE = Op(
@@ -254,23 +328,14 @@ def _check_recurrence(
     state = Spec(shape[:axis] + shape[axis + 1 :], working)
     if initial_state is not None:
         initial_state.broadcast_to(state.shape, "initial_state")
-        dtypes.require_dtype("initial_state", initial_state.dtype, dtypes.NUMBERS if working.kind == "c" else _ORDERED)
+        dtypes.require_dtype("initial_state", initial_state.dtype, dtypes.NUMBERS if working.kind == "c" else _REAL)
     return (Spec(shape, result), state) if return_state else Spec(shape, result)
 
 
 def lower_recurrence(
-    program: Program,
-    result: Any,
-    a: View,
-    b: View,
-    initial: View | None,
-    axis: int,
-    reverse: bool,
-    return_state: bool,
-    weak: bool,
-    combine: str = "linear",
+    program: Program, result: Any, a: View, b: View, initial: View | None, combine: str = "linear", **settings: Any
 ) -> None:
-    y, final = split_result(result, return_state)
+    (y, final), axis = split_result(result, settings["return_state"]), settings["axis"]
     axis, working = axis % y.ndim, dtypes.computed_as(y.dtype)
     initial = initial and initial.broadcast_to(y.shape[:axis] + y.shape[axis + 1 :])
     if not y.size:
@@ -281,17 +346,24 @@ def lower_recurrence(
     sources = a.broadcast_to(y.shape), b.broadcast_to(y.shape)
     initial = initial and copies.contiguous(program, initial, working)
     operands = Operands(sources, (None, y), np.ones((), gain).tobytes(), initial, final)
-    return record_scan(program, scan, operands, axis, reverse)
+    return record_scan(program, scan, operands, axis, settings["reverse"])
 
 
-_RECURRENCE: Op = Op(
-    "linear_recurrence",
-    ("a", "b", "initial_state?"),
-    _check_recurrence,
-    reference.linear_recurrence,
-    lower_recurrence,
-    split=lambda *views, **settings: streaming.split_recurrence(_RECURRENCE, *views, **settings),
-)
+def _split_recurrence(a: View, b: View, initial_state: View | None, *, return_state: bool, **settings: Any) -> Split:
+    """The op's own state is the carry."""
+    shape = np.broadcast_shapes(a.shape, b.shape)
+    axis, every = settings["axis"] % len(shape), loops(len(shape))
+    state = [loop for loop in every if loop != axis]
+
+    def step(block: Block, carry: Any, a: Any, b: Any, initial: Any) -> tuple[list[Any], Any]:
+        y, carry = _RECURRENCE(a, b, initial if carry is None else carry, return_state=True, **settings)
+        return [y, carry if block.last else None][: 1 + return_state], carry
+
+    return Split(shape, [every, every, state], [every, state][: 1 + return_state], [axis], step, settings["reverse"])
+
+
+_PARTS = _check_recurrence, reference.linear_recurrence, lower_recurrence
+_RECURRENCE: Op = Op("linear_recurrence", ("a", "b", "initial_state?"), *_PARTS, split=_split_recurrence)
 
 
 def as_gain(a: Any, b: Any) -> tuple[Any, Any, bool]:

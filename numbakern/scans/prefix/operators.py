@@ -13,15 +13,7 @@ import numpy as np
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.compiler.language import (
-    Registers,
-    Static,
-    device,
-    i32,
-    part,
-    reinterpret,
-    unrolled,
-)
+from numbakern.compiler.language import Registers, Static, device, i32, part, reinterpret, unrolled
 from numbakern.compiler.user.gpu import device_function
 from numbakern.scans.prefix.plans import Scan
 from numbakern.tiles.exponents import Exponents
@@ -36,6 +28,17 @@ def _log_add_exp(first: float, second: float) -> float:
     return top if math.isinf(top) else top + math.log1p(math.exp(-abs(first - second)))
 
 
+@device
+def _beats(first: complex, second: complex, at_least: bool) -> bool:
+    """Whether `first` is the maximum, or else the minimum. As in NumPy, real parts come first, and a NaN stays."""
+    a, b = (first.imag, second.imag) if first.real == second.real else (first.real, second.real)
+    return first != first or (second == second and (a >= b if at_least else a <= b))
+
+
+_COMPLEX_FUNCTIONS = {
+    "max": device(lambda first, second: first if _beats(first, second, True) else second),
+    "min": device(lambda first, second: first if _beats(first, second, False) else second),
+}
 _FUNCTIONS = {
     "sum": add,
     "product": device(lambda first, second: first * second),
@@ -94,10 +97,13 @@ def _writer(fields: list[Field]) -> Callable[[Registers, tuple[Any, ...]], None]
 
 
 def combination(scan: Scan) -> Combine:
-    """`combine(result, first, second)` for items. `result` may be either of the others."""
-    fields = fields_of(scan)
+    """`combine(result, first, second)` for aggregates. `result` may be either of the others."""
+    fields, floats = fields_of(scan), float_arithmetic(scan, 1, 1)
+    if floats is not None:
+        return device(lambda result, first, second: floats.combine(result, first, second))
     if isinstance(scan.combine, str):
-        return _applying(_FUNCTIONS[scan.combine], fields, scan.tupled)
+        functions = _COMPLEX_FUNCTIONS if fields[0].dtype.kind == "c" else _FUNCTIONS
+        return _applying(functions[scan.combine], fields, scan.tupled)
     count = len(scan.combine.results)
     combine, inside = _applying(device_function(scan.combine), fields[:count], scan.tupled), fields[-1]
 
@@ -119,24 +125,25 @@ def _applying(function: Callable[..., Any], fields: list[Field], tupled: bool) -
     return device(lambda result, first, second: write(result, function(read(first), read(second))))
 
 
-# cumprod and the linear recurrence
+# Floats. A tree forms the sums and products of stretches of steps, which may be out of range where a loop's are not.
 
+_HEADROOM = 2.0**32
+"""A sum is also kept divided by this."""
 _STEPS_UNNORMALIZED = 4
 """The mantissas of this many subnormal numbers have a normal product."""
 _MODERATE_FRACTION = 6
 """A moderate factor's exponent is at most the largest divided by this."""
 
 
+_if_finite = device(lambda value, otherwise: value if math.isfinite(value) else otherwise)
+
+
 @dataclass(frozen=True)
-class Products(Static):
-    """The scans that multiply floats, for a thread that has runs of `steps` steps on each of its `columns` lines.
+class Sums(Static):
+    """`cumsum` of floats, for a thread that has runs of `steps` steps on each of its `columns` lines.
 
-    A parallel scan forms the products of stretches of steps, which may overflow or vanish where the running value does
-    not. So the gain of an aggregate has an exponent of its own. A step is a plain item, as it was loaded.
-
-    The backward recurrence is `G = conj(a_before) G_before + dy`, from items that hold `a` and `dy` of the same step.
-    What is scanned is `P = conj(a) G`, which a step hands to the next. As `P = conj(a) P_before + conj(a) dy`, it is a
-    linear recurrence that needs no neighbour's gain, and `G = P_before + dy`.
+    # Floats. A tree forms sums and products of stretches of steps, which may be out of range where a loop stays in it.
+        overflow. The second lacks the last bits of tiny values, so it is read only where the first is not finite.
     """
 
     scan: Scan
@@ -146,53 +153,160 @@ class Products(Static):
     @device
     def combine(self, result: Registers, first: Registers, second: Registers) -> None:
         """Two aggregates of one line, as one. `result` may be either of the others."""
-        gain, exponent = self._gain.get(second), self._exponent.get(second)
-        if self._has_term:
-            self._term.set(result, self._math.multiply(self._term.get(first), gain, exponent) + self._term.get(second))
-        self._multiply(result, first, gain, exponent, True)
-
-    @device
-    def multiply_exact(self, result: Registers, first: Registers, second: Registers) -> None:
-        """The product of two normalized gains. The mantissas of a whole warp stay in range with no normalizing."""
-        self._multiply(result, first, self._gain.get(second), self._exponent.get(second), False)
+        self._term.set(result, self._term.get(first) + self._term.get(second))
+        self._scaled.set(result, self._scaled.get(first) + self._scaled.get(second))
 
     @device
     def extend(self, aggregates: Registers, step: int, loaded: Registers) -> None:
         """Add a step at the end of its run's aggregate."""
         for column in unrolled(self.columns):
-            aggregate, item = part(aggregates, column * self._words), part(loaded, column * self._words)
-            if self._has_term:
-                self._recur(aggregate, step > 0, item)
-            self._extend_gain(aggregate, step > 0, step, item)
+            self._extend(part(aggregates, column * self._words), step > 0, step, part(loaded, column * self._words))
 
     @device
     def advance(self, running: Registers, has_prefix: bool, step: int, loaded: Registers) -> None:
         """Take the aggregate of all the earlier steps past this one, and replace the step with its result."""
         for column in unrolled(self.columns):
-            aggregate, item = part(running, column * self._words), part(loaded, column * self._words)
-            if self._has_term:
-                self._term.set(item, self._recur(aggregate, has_prefix, item))
-            elif self._exclusive:
-                before = self._plain_gain(aggregate)
-                self._extend_gain(aggregate, has_prefix, step, item)
-                self._gain.set(item, before)
-            else:
-                self._extend_gain(aggregate, has_prefix, step, item)
-                self._gain.set(item, self._plain_gain(aggregate))
+            self._advance(part(running, column * self._words), has_prefix, step, part(loaded, column * self._words))
 
     @device
-    def _recur(self, aggregate: Registers, has_prefix: bool, item: Registers) -> Any:
-        """Take the term of an aggregate through one step, and return the step's h or G."""
-        gain, value = self._step_gain(item), self._term.get(item)
-        if self._backward:
-            if has_prefix:
-                value += self._term.get(aggregate)
-            self._term.set(aggregate, gain * value)
+    def _extend(self, aggregate: Registers, has_prefix: bool, step: int, item: Registers) -> None:
+        value, scaled = self._term.get(item), self._scaled_down(self._term.get(item))
+        self._term.set(aggregate, self._term.get(aggregate) + value if has_prefix else value)
+        self._scaled.set(aggregate, self._scaled.get(aggregate) + scaled if has_prefix else scaled)
+
+    @device
+    def _advance(self, aggregate: Registers, has_prefix: bool, step: int, item: Registers) -> None:
+        before = self._result(aggregate)
+        self._extend(aggregate, has_prefix, step, item)
+        self._term.set(item, before if self._exclusive else self._result(aggregate))
+
+    @device
+    def _result(self, aggregate: Registers) -> Any:
+        return self._finite(self._term.get(aggregate), self._scaled_up(self._scaled.get(aggregate)))
+
+    @device
+    def _scaled_up(self, value: Any) -> Any:
+        return self._term_math.times(value, self._real(_HEADROOM))
+
+    @device
+    def _scaled_down(self, value: Any) -> Any:
+        return self._term_math.times(value, self._real(1 / _HEADROOM))
+
+    @device
+    def _finite(self, value: Any, otherwise: Any) -> Any:
+        if self._complex_term:
+            return complex(_if_finite(value.real, otherwise.real), _if_finite(value.imag, otherwise.imag))
+        return _if_finite(value, otherwise)
+
+    @property
+    def _term(self) -> Field:
+        return fields_of(self.scan)[-1]
+
+    @property
+    def _scaled(self) -> Field:
+        return Field(self._term.dtype, self.scan.offsets[1])
+
+    @property
+    def _term_math(self) -> Exponents:
+        return Exponents(self._term.dtype)
+
+    @property
+    def _complex_term(self) -> bool:
+        return self._term.dtype.kind == "c"
+
+    @property
+    def _real(self) -> Any:
+        return np.finfo(self._term.dtype).dtype.type
+
+    @property
+    def _words(self) -> int:
+        return self.scan.offsets[-1]
+
+    @property
+    def _exclusive(self) -> bool:
+        return self.scan.exclusive
+
+
+@dataclass(frozen=True)
+class Products(Sums):
+    """The scans that multiply floats. The gain of an aggregate has an exponent of its own.
+
+    A recurrence's aggregate also has a term, which is a sum. There are no registers for two copies of it, so it is
+    scaled down where it has overflowed, and the lowest bit of the exponent's word says so.
+
+    The backward recurrence is `G = conj(a_before) G_before + dy`, from items that hold `a` and `dy` of the same step.
+    What is scanned is `P = conj(a) G`, which a step hands to the next. As `P = conj(a) P_before + conj(a) dy`, it is a
+    linear recurrence that needs no neighbour's gain, and `G = P_before + dy`.
+    """
+
+    @device
+    def combine(self, result: Registers, first: Registers, second: Registers) -> None:
+        gain, exponent = self._gain.get(second), self._exponent_of(second)
+        if self._has_term:
+            plain = self._math.multiply(self._plain_term(first), gain, exponent) + self._plain_term(second)
+            scaled = self._math.multiply(self._scaled_term(first), gain, exponent) + self._scaled_term(second)
+            self._set_term(result, plain, scaled)
+        self._multiply(result, first, gain, exponent, True)
+
+    @device
+    def multiply_exact(self, result: Registers, first: Registers, second: Registers) -> None:
+        """The product of two normalized gains. The mantissas of a whole warp stay in range with no normalizing."""
+        self._multiply(result, first, self._gain.get(second), self._exponent_of(second), False)
+
+    @device
+    def _extend(self, aggregate: Registers, has_prefix: bool, step: int, item: Registers) -> None:
+        self._start_gain(aggregate, has_prefix)
+        if self._has_term:
+            gain, term = self._step_gain(item), self._term.get(item)
+            plain = self._recur(self._plain_term(aggregate), has_prefix, gain, term)[1]
+            scaled = self._recur(self._scaled_term(aggregate), has_prefix, gain, self._scaled_down(term))[1]
+            self._set_term(aggregate, plain, scaled)
+        self._extend_gain(aggregate, step, item)
+
+    @device
+    def _advance(self, aggregate: Registers, has_prefix: bool, step: int, item: Registers) -> None:
+        if self._has_term:
+            before = self._plain_term(aggregate) if step == 0 else self._term.get(aggregate)
+            result, after = self._recur(before, has_prefix, self._step_gain(item), self._term.get(item))
+            self._term.set(item, result)
+            self._term.set(aggregate, after)
         else:
-            if has_prefix:
-                value += gain * self._term.get(aggregate)
-            self._term.set(aggregate, value)
-        return value
+            before = self._plain_gain(aggregate)
+            self._extend(aggregate, has_prefix, step, item)
+            self._gain.set(item, before if self._exclusive else self._plain_gain(aggregate))
+
+    @device
+    def _plain_term(self, aggregate: Registers) -> Any:
+        term = self._term.get(aggregate)
+        return self._scaled_up(term) if self._exponent.get(aggregate) & 1 else term
+
+    @device
+    def _scaled_term(self, aggregate: Registers) -> Any:
+        term = self._term.get(aggregate)
+        return term if self._exponent.get(aggregate) & 1 else self._scaled_down(term)
+
+    @device
+    def _set_term(self, aggregate: Registers, plain: Any, scaled: Any) -> None:
+        plain = self._finite(plain, self._scaled_up(scaled))
+        fits = math.isfinite(plain.real) & math.isfinite(plain.imag)
+        self._term.set(aggregate, plain if fits else scaled)
+        self._exponent.set(aggregate, self._exponent.get(aggregate) & -2 | (not fits))
+
+    @device
+    def _exponent_of(self, aggregate: Registers) -> int:
+        return i32(self._exponent.get(aggregate) >> self._has_term)
+
+    @device
+    def _set_gain(self, aggregate: Registers, gain: Any, exponent: int) -> None:
+        self._gain.set(aggregate, gain)
+        self._exponent.set(aggregate, 2 * exponent | self._exponent.get(aggregate) & 1 if self._has_term else exponent)
+
+    @device
+    def _recur(self, before: Any, has_prefix: bool, gain: Any, value: Any) -> tuple[Any, Any]:
+        """A step's h or G, and the term that it hands to the next."""
+        if has_prefix:
+            value += before if self._backward else gain * before
+        return value, gain * value if self._backward else value
 
     @device
     def _start_gain(self, aggregate: Registers, has_prefix: bool) -> None:
@@ -201,12 +315,10 @@ class Products(Static):
             self._exponent.set(aggregate, 0)
 
     @device
-    def _extend_gain(self, aggregate: Registers, has_prefix: bool, step: int, item: Registers) -> None:
-        self._start_gain(aggregate, has_prefix)
+    def _extend_gain(self, aggregate: Registers, step: int, item: Registers) -> None:
         gain, exponent = self._split_gain(item)
-        self._multiply(
-            aggregate, aggregate, gain, exponent, ((step + 1) % _STEPS_UNNORMALIZED == 0) | (step + 1 == self.steps)
-        )
+        normalize = ((step + 1) % _STEPS_UNNORMALIZED == 0) | (step + 1 == self.steps)
+        self._multiply(aggregate, aggregate, gain, exponent, normalize)
 
     @device
     def _split_gain(self, item: Registers) -> tuple[Any, int]:
@@ -214,11 +326,10 @@ class Products(Static):
 
     @device
     def _multiply(self, result: Registers, aggregate: Registers, gain: Any, exponent: int, normalize: bool) -> None:
-        product, power = self._gain.get(aggregate) * gain, i32(self._exponent.get(aggregate) + exponent)
+        product, power = self._gain.get(aggregate) * gain, i32(self._exponent_of(aggregate) + exponent)
         if normalize:
             product, power = self._math.normalize(product, power)
-        self._gain.set(result, product)
-        self._exponent.set(result, power)
+        self._set_gain(result, product, power)
 
     @device
     def _plain_gain(self, aggregate: Registers) -> Any:
@@ -235,10 +346,6 @@ class Products(Static):
         return fields_of(self.scan)[0]
 
     @property
-    def _term(self) -> Field:
-        return fields_of(self.scan)[-1]
-
-    @property
     def _exponent(self) -> Field:
         return Field(dtypes.INT32, self.scan.offsets[-2])
 
@@ -247,16 +354,8 @@ class Products(Static):
         return Exponents(self._gain.dtype)
 
     @property
-    def _words(self) -> int:
-        return self.scan.offsets[-1]
-
-    @property
     def _has_term(self) -> bool:
         return len(self.scan.components) > 1
-
-    @property
-    def _exclusive(self) -> bool:
-        return self.scan.exclusive
 
     @property
     def _backward(self) -> bool:
@@ -287,14 +386,12 @@ class ModerateProducts(Products):
         return applies
 
     @device
-    def advance(self, running: Registers, has_prefix: bool, step: int, loaded: Registers) -> None:
-        for column in unrolled(self.columns):
-            aggregate, item = part(running, column * self._words), part(loaded, column * self._words)
-            self._start_gain(aggregate, has_prefix)
-            before, exponent = self._gain.get(aggregate), self._exponent.get(aggregate)
-            result = self._math.ldexp(before if self._exclusive else before * self._gain.get(item), exponent)
-            self._extend_gain(aggregate, True, step, item)
-            self._gain.set(item, result)
+    def _advance(self, aggregate: Registers, has_prefix: bool, step: int, item: Registers) -> None:
+        self._start_gain(aggregate, has_prefix)
+        before, exponent = self._gain.get(aggregate), self._exponent.get(aggregate)
+        result = self._math.ldexp(before if self._exclusive else before * self._gain.get(item), exponent)
+        self._extend_gain(aggregate, step, item)
+        self._gain.set(item, result)
 
     @device
     def _split_gain(self, item: Registers) -> tuple[float, int]:
@@ -314,7 +411,7 @@ class Decays(Products):
     """The recurrence in nearly plain arithmetic, for a tile whose gains are at most 1 and whose terms are not huge.
 
     Such products cannot overflow. An aggregate holds its gain times a fixed S, 2**63 in float32, and every h is below
-    S. So a gain underflows only where its product with h would too, as in a loop. The exponent's word is unused.
+    S. So a gain underflows only where its product with h would too, as in a loop. The exponent's word is zero.
     """
 
     @device
@@ -364,8 +461,7 @@ class Decays(Products):
             gain = self._step_gain(items) * (self._scale * self._scale)
             for step in unrolled(steps - 1):
                 gain *= self._step_gain(part(items, (step + 1) * self.columns * self._words))
-            self._gain.set(product, 1)
-            self._exponent.set(product, 0)
+            self._start_gain(product, False)
             if abs(gain.real) + abs(gain.imag) >= self._least_normal:
                 self._multiply(product, product, gain, -2 * self._scale_exponent, True)
             else:
@@ -378,17 +474,22 @@ class Decays(Products):
         """Give `target` the gains of `source`, normalized. It keeps its terms."""
         for column in unrolled(self.columns):
             to, item = part(target, column * self._words), part(source, column * self._words)
-            gain, exponent = self._math.normalize(self._gain.get(item), self._exponent.get(item))
-            self._gain.set(to, gain)
-            self._exponent.set(to, exponent)
+            gain, exponent = self._math.normalize(self._gain.get(item), self._exponent_of(item))
+            self._set_gain(to, gain, exponent)
 
     @device
-    def _extend_gain(self, aggregate: Registers, has_prefix: bool, step: int, item: Registers) -> None:
+    def _extend(self, aggregate: Registers, has_prefix: bool, step: int, item: Registers) -> None:
+        after = self._recur(self._term.get(aggregate), has_prefix, self._step_gain(item), self._term.get(item))[1]
+        self._term.set(aggregate, after)
         if has_prefix:
             self._gain.set(aggregate, self._gain.get(aggregate) * self._step_gain(item))
         else:
             self._gain.set(aggregate, self._math.times(self._step_gain(item), self._scale))
             self._exponent.set(aggregate, 0)
+
+    @device
+    def _plain_term(self, aggregate: Registers) -> Any:
+        return self._term.get(aggregate)
 
     @device
     def _gain_size(self, item: Registers) -> float:
@@ -405,14 +506,6 @@ class Decays(Products):
     @property
     def _complex_gain(self) -> bool:
         return self._gain.dtype.kind == "c"
-
-    @property
-    def _term_math(self) -> Exponents:
-        return Exponents(self._term.dtype)
-
-    @property
-    def _real(self) -> Any:
-        return np.finfo(self._gain.dtype).dtype.type
 
     @property
     def _least_normal(self) -> Any:
@@ -434,3 +527,10 @@ class Decays(Products):
     def _largest_term(self) -> Any:
         """A tile has fewer than 2**16 steps, so the sum of its terms stays below S."""
         return self._scale / 2**17
+
+
+def float_arithmetic(scan: Scan, steps: int, columns: int) -> Sums | None:
+    """It is None for the scans whose aggregates are plain items."""
+    return (
+        Products(scan, steps, columns) if scan.multiplies else Sums(scan, steps, columns) if scan.is_float_sum else None
+    )

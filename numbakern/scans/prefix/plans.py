@@ -26,14 +26,7 @@ from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.compiler.parameters import I32, I64, Address, Arguments, as_scalar
 from numbakern.dispatch.kernel import Kernel
 from numbakern.runtime import strides as arithmetic
-from numbakern.scans.tokens import address_of
-from numbakern.tiles.narrow_shape import (
-    NarrowConfig,
-    narrow_declines,
-    narrow_defers,
-    narrow_layout,
-    segment_length,
-)
+from numbakern.tiles.narrow_shape import NarrowConfig, narrow_declines, narrow_defers, narrow_layout, segment_length
 
 if TYPE_CHECKING:
     import numbakern.scans.prefix.narrow
@@ -97,13 +90,20 @@ class Scan:
         return self.multiplies and self.stateful
 
     @property
+    def is_float_sum(self) -> bool:
+        """No sum of float16 values outgrows float32, so theirs is plain."""
+        first = self.components[0]
+        return self.combine == "sum" and first.value.kind in "fc" and first.source != dtypes.FLOAT16
+
+    @property
     def is_real_product(self) -> bool:
         return self.combine == "product" and self.components[0].value.kind == "f"
 
     @property
     def offsets(self) -> tuple[int, ...]:
-        """The word at which each component starts in an item, then any exponent, and last the words of a whole item."""
-        sizes = [ceil_div(component.value.itemsize, 4) for component in self.components] + [1] * self.multiplies
+        """The word at which each component starts in an item, then any scaled sum or exponent, and last its end."""
+        sizes = [ceil_div(component.value.itemsize, 4) for component in self.components]
+        sizes += sizes * self.is_float_sum + [1] * self.multiplies
         starts, end = [], 0
         for size in sizes:
             starts.append(round_up(end, size))
@@ -112,8 +112,8 @@ class Scan:
 
     @property
     def step_words(self) -> int:
-        """The registers that a loaded step takes. In a recurrence, only aggregates have an exponent."""
-        return self.offsets[-2 if self.is_recurrence else -1]
+        """The registers that a loaded step takes. In a float sum or recurrence, only aggregates have the last field."""
+        return self.offsets[-2 if self.is_float_sum or self.is_recurrence else -1]
 
     def vector(self, rows: bool) -> int:
         """The elements in one access. If they lie across the lines, each has aggregates of its own."""
@@ -246,7 +246,7 @@ class OnePass(Kernel[Problem, ScanConfig]):
         look_back = blocks < 2 * hardware.multiprocessors and problem.length > 2 * config.tile(problem)
         if look_back and light and words == 1 and problem.rows and blocks < _FEW_LINES:
             # Blocks spend half their time waiting for each other, and meanwhile load nothing.
-            config = replace(config, blocks_per_sm=4, prefetch_tiles=ceil_div(hardware.multiprocessors, blocks))
+            config = replace(config, prefetch_tiles=ceil_div(hardware.multiprocessors, blocks))
         sources_single = all(each.source == dtypes.FLOAT32 for each in scan.components)
         if singles and sources_single and (scan.is_real_product or (scan.is_recurrence and look_back and problem.rows)):
             # Exponents make an aggregate dear, so each should cover more steps.
@@ -256,15 +256,11 @@ class OnePass(Kernel[Problem, ScanConfig]):
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[ScanConfig]:
         chosen = self.choose(problem, hardware)
         yield chosen
-        if chosen.prefetch_tiles:
-            yield from (
-                replace(chosen, prefetch_tiles=n)
-                for n in (ceil_div(chosen.prefetch_tiles, 2), 2 * chosen.prefetch_tiles)
-            )
+        if ahead := chosen.prefetch_tiles:
+            yield from (replace(chosen, prefetch_tiles=n) for n in (ceil_div(ahead, 2), 2 * ahead))
+            yield replace(chosen, blocks_per_sm=4)
             # Longer tiles look back less often, with as many bytes in the registers.
-            yield replace(
-                chosen, accesses=2 * chosen.accesses, blocks_per_sm=2, prefetch_tiles=ceil_div(chosen.prefetch_tiles, 2)
-            )
+            yield replace(chosen, accesses=2 * chosen.accesses, blocks_per_sm=2, prefetch_tiles=ceil_div(ahead, 2))
         elif chosen.warps_along == WARPS:
             yield replace(chosen, look_back=not chosen.look_back)
             if problem.scan.multiplies and problem.rows and chosen.accesses == 8:
@@ -294,21 +290,17 @@ class OnePass(Kernel[Problem, ScanConfig]):
             tiles=tiles,
             line_blocks=line_blocks,
             identity=as_scalar(operands.identity),
-            initial=address_of(operands.initial),
-            final=address_of(operands.final),
-            records=address_of(records),
+            initial=operands.initial,
+            final=operands.final,
+            records=records,
             levels=levels,
             prefetch_steps=config.prefetch_tiles * config.tile(problem),
         )
         compiled = replace(config, prefetch_tiles=min(config.prefetch_tiles, 1))
-        program.launch(
-            _PREFIX_SCAN,
-            ScanTraits(scan, compiled, problem.rows, problem.rows and problem.reverse, rank),
-            arguments,
-            grid=line_blocks * (tiles if config.look_back else 1),
-            block=THREADS,
-            shared=shared_layout(scan, 4 * words, levels).nbytes if config.warps_along > 1 else 0,
-        )
+        traits = ScanTraits(scan, compiled, problem.rows, problem.rows and problem.reverse, rank)
+        grid = line_blocks * (tiles if config.look_back else 1)
+        shared = shared_layout(scan, 4 * words, levels).nbytes if config.warps_along > 1 else 0
+        program.launch(_PREFIX_SCAN, traits, arguments, grid=grid, block=THREADS, shared=shared)
 
 
 def _scan_tensor(view: View | None, problem: Problem, rank: int) -> Any:
@@ -320,13 +312,8 @@ def _scan_tensor(view: View | None, problem: Problem, rank: int) -> Any:
     if problem.reverse:
         vectorized = vectorized and not (problem.rows and problem.length % problem.vector)
         view = view[..., ::-1]
-    return struct(
-        address=view.address,
-        strides=view.strides[:-2],
-        line_stride=view.strides[-2],
-        step_stride=view.strides[-1],
-        vectorized=vectorized,
-    )
+    *strides, line_stride, step_stride = view.strides
+    return struct(view.address, tuple(strides), line_stride=line_stride, step_stride=step_stride, vectorized=vectorized)
 
 
 @dataclass(frozen=True)
@@ -374,16 +361,9 @@ class Narrow(Kernel[Problem, NarrowConfig]):
             radix_bits = (config.tile_rows // segment_length(dtype)).bit_length() - 1
             records = program.scratch((2 * shape.tiles, columns, problem.scan.offsets[-1]), dtypes.INT64)
             copies.fill(program, records)
+            tree = {"levels": ceil_div((shape.tiles - 1).bit_length(), radix_bits), "radix_bits": radix_bits}
             kernel = _NARROW_COLUMNS
-            arguments = Arguments(
-                x=x,
-                y=y,
-                shape=shape,
-                records=records.address,
-                levels=ceil_div((shape.tiles - 1).bit_length(), radix_bits),
-                radix_bits=radix_bits,
-                prefetch_tiles=config.prefetch_tiles,
-            )
+            arguments = Arguments(x=x, y=y, shape=shape, records=records, **tree, prefetch_tiles=config.prefetch_tiles)
         smem = narrow_layout(shape, dtype, traits.partial_bytes)
         program.launch(kernel, traits, arguments, grid=shape.tiles, block=THREADS, shared=smem.nbytes)
 
@@ -437,15 +417,7 @@ def record_shift(
 ) -> None:
     """`result[t] = conj(source[t + by]) factor[t]` along `axis`. Past the end the source is `edge`, or else 0."""
     source, inner = copies.contiguous(program, source), math.prod(result.shape[axis + 1 :])
-    arguments = Arguments(
-        result=result.address,
-        source=source.address,
-        factor=factor.address,
-        edge=address_of(edge),
-        offset=by * inner,
-        inner=inner,
-        line=inner * result.shape[axis],
-        size=result.size,
-    )
+    sizes = {"offset": by * inner, "inner": inner, "line": inner * result.shape[axis], "size": result.size}
+    arguments = Arguments(result=result, source=source, factor=factor, edge=edge, **sizes)
     traits, grid = ShiftTraits(source.dtype, factor.dtype, result.dtype), ceil_div(result.size, THREADS * SHIFT_ROUNDS)
     program.launch(_PREFIX_SCAN_BWD_SHIFT, traits, arguments, grid=grid, block=THREADS)

@@ -31,7 +31,7 @@ from numbakern.compiler.parameters import I32, Address
 from numbakern.ptx.arithmetic import divide, mad_wide, opaque
 from numbakern.ptx.warp import LANES, lane, shfl
 from numbakern.scans.selective_scan.gates import Gates
-from numbakern.scans.selective_scan.params import (
+from numbakern.scans.selective_scan.plans import (
     BWD_BLOCK_N,
     BWD_ENTRIES,
     BWD_LANES,
@@ -41,9 +41,8 @@ from numbakern.scans.selective_scan.params import (
     Parameters,
     Tokens,
 )
-from numbakern.scans.tokens_device import Column, token_at
 from numbakern.scans.varlen import Varlen
-from numbakern.scans.varlen_device import sequence_bounds
+from numbakern.scans.varlen_device import Column, sequence_bounds, token_at
 from numbakern.tiles.activations import sigmoid
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.shared import SharedMemory
@@ -165,9 +164,8 @@ class Chunks(Static):
         tile_row, entry = divide(cuda.threadIdx.x, BWD_BLOCK_N)
         tile_row, entry = tile_row + token, max(min(shape.first_entry + entry, shape.d_state - 1), 0)
         self.xs.fetch(words, token_at(tokens.x, batch, start, 0, channel), tokens.x.token_stride, row, last)
-        self.dts.fetch(
-            part(words, self.words), token_at(tokens.dt, batch, start, 0, channel), tokens.dt.token_stride, row, last
-        )
+        base = token_at(tokens.dt, batch, start, 0, channel)
+        self.dts.fetch(part(words, self.words), base, tokens.dt.token_stride, row, last)
         base = token_at(tokens.B, batch, start, block.group, entry)
         self.projections.fetch(part(words, 2 * self.words), base, tokens.B.token_stride, tile_row, last)
         if backward:
@@ -468,14 +466,8 @@ def build(traits: BackwardTraits) -> Any:
             store(dxs, dx_at, out.dx.token_stride, token + t, ddeltas[1] * saved[1] + D * g, valid)
             store(ddts, ddt_at, out.ddt.token_stride, token + t, ddt, valid)
             if gates.gated:
-                store(
-                    dzs,
-                    dz_at,
-                    out.dz.token_stride,
-                    token + t,
-                    (shared.read(y_tile.at(t, column)) + D * x) * saved[3],
-                    valid,
-                )
+                dz = (shared.read(y_tile.at(t, column)) + D * x) * saved[3]
+                store(dzs, dz_at, out.dz.token_stride, token + t, dz, valid)
             dD_dbias[0] += g * x if valid else real(0)
             dD_dbias[1] += ddt if valid else real(0)
 

@@ -24,11 +24,9 @@ from numbakern.compiler.parameters import I32, Address
 from numbakern.ptx.arithmetic import divide, mad_wide, opaque
 from numbakern.ptx.warp import syncwarp
 from numbakern.scans.selective_scan.gates import Gates
-from numbakern.scans.selective_scan.params import FusedTraits, Parameters, Tokens
-from numbakern.scans.tokens import TokenTensor
-from numbakern.scans.tokens_device import Column, token_at
-from numbakern.scans.varlen import Varlen
-from numbakern.scans.varlen_device import check_and_pad, sequence_bounds
+from numbakern.scans.selective_scan.plans import FusedTraits, Parameters, Tokens
+from numbakern.scans.varlen import TokenTensor, Varlen
+from numbakern.scans.varlen_device import Column, check_and_pad, sequence_bounds, token_at
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.reductions import Reduction, add
 

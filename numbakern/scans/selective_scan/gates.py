@@ -8,7 +8,7 @@ from numbakern.base import dtypes
 from numbakern.compiler.language import Static, device, f32, unrolled
 from numbakern.ptx.arithmetic import LOG2_E, exp2, maximum
 from numbakern.scans.powers import Powers, times
-from numbakern.scans.selective_scan.params import Traits
+from numbakern.scans.selective_scan.plans import Traits
 from numbakern.tiles.activations import activation_function
 from numbakern.tiles.elements import Elements
 

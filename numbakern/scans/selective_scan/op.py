@@ -1,48 +1,40 @@
-"""`mamba1_scan`: its checks and its lowering."""
+"""`mamba1_scan`."""
 
+from dataclasses import replace
 from typing import Any
 
-from numbakern.base import dtypes
+import numpy as np
+
 from numbakern.call import copies
 from numbakern.call.declaration import declare
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
-from numbakern.scans.selective_scan import reference
-from numbakern.scans.selective_scan.params import Traits
-from numbakern.scans.selective_scan.plans import KERNELS, Operands, Problem
+from numbakern.scans.selective_scan.plans import KERNELS, prepare
 from numbakern.scans.sequence_op import (
     WITH_STATE,
+    Values,
     check_axes,
     check_gates,
     check_projections,
     check_shape,
     check_state,
-    grouped,
+    gated_output,
+    record_no_tokens,
     result_shapes,
+    run_steps,
     sequence_op,
     split_result,
+    spread_groups,
+    starting_state,
+    step_sizes,
+    widened,
     with_state,
+    zero_padding,
 )
-from numbakern.scans.tokens import walkable
-from numbakern.scans.varlen import make_varlen, record_padding
-
-Optional = View | None
 
 
-def _check(
-    x: View,
-    dt: View,
-    A: View,
-    B: View,
-    C: View,
-    D: Optional,
-    z: Optional,
-    dt_bias: Optional,
-    initial_state: Optional,
-    cu_seqlens: Optional,
-    dt_softplus: bool,
-    return_state: bool,
-) -> Any:
+def _check(x: View, dt: View, A: View, B: View, C: View, *optional: Any, return_state: bool, **_: bool) -> Any:
+    D, z, dt_bias, initial_state, cu_seqlens = optional
     channels = check_axes("x", x, "B, T, E")[2]
     check_gates(x, dt, D, z, dt_bias)
     d_state = check_projections(x, B, C, "channels")[1]
@@ -51,49 +43,37 @@ def _check(
     return with_state(y, check_state(y, A.shape, initial_state, cu_seqlens), return_state)
 
 
-def _lower(
-    program: Program,
-    result: Any,
-    x: View,
-    dt: View,
-    A: View,
-    B: View,
-    C: View,
-    D: Optional,
-    z: Optional,
-    dt_bias: Optional,
-    initial: Optional,
-    cu_seqlens: Optional,
-    dt_softplus: bool,
-    return_state: bool,
-) -> None:
+def reference(*operands: Any, dt_softplus: bool = False, return_state: bool = False) -> Any:
+    *floats, initial_state, cu_seqlens = operands
+    dtype = floats[0].dtype
+    x, dt, A, B, C, D, z, dt_bias = widened(dtype, *floats)
+    y = np.empty_like(x)
+    state = starting_state(initial_state, y, A.shape, cu_seqlens)
+
+    def step(h: Values, x: Values, delta: Values, B: Values, C: Values) -> Values:
+        h *= np.exp(delta[..., None] * A)
+        h += (delta * x)[..., None] * spread_groups(B, len(A))
+        return np.asarray((h * spread_groups(C, len(A))).sum(-1))
+
+    run_steps(step, y, [state], [x, step_sizes(dt, dt_bias, dt_softplus), B, C], cu_seqlens)
+    y = zero_padding(gated_output(y, x, D, z), cu_seqlens)
+    return with_state(y.astype(dtype), state, return_state)
+
+
+def _lower(program: Program, result: Any, *views: Any, dt_softplus: bool, return_state: bool) -> None:
     y, final = split_result(result, return_state)
-    working = dtypes.computed_as(x.dtype)
-    A = copies.contiguous(program, A, working)
-    D, dt_bias, initial = (view and copies.contiguous(program, view, working) for view in (D, dt_bias, initial))
-    varlen = make_varlen(program, x.shape[0], x.shape[1], cu_seqlens, y)
     if not y.size:
-        record_padding(program, varlen)
-        return copies.fill(program, final) if initial is None else copies.copy(program, final, initial)
-    B, C = grouped(B), grouped(C)
-    if not A.size:  # a state of no entries gives what one entry that stays zero gives
-        zero = program.scratch((), working)
-        copies.fill(program, zero)
-        A = copies.contiguous(program, zero.broadcast_to((x.shape[2], 1)))
-        B = C = zero.broadcast_to((*x.shape[:2], 1, 1))
-        initial = final = None
-    common = dtypes.promote(B.dtype, C.dtype)
-    x, dt = walkable(program, x), walkable(program, dt)
-    B, C = walkable(program, B, common), walkable(program, C, common)
-    z = z and walkable(program, z)
-    traits = Traits(x.dtype, dt.dtype, common, None if z is None else z.dtype, dt_softplus)
-    (_, length, channels), (groups, d_state) = x.shape, B.shape[2:]
-    problem = Problem(traits, varlen.sequences, length, channels, groups, d_state, cu_seqlens is not None)
-    return program.dispatch(KERNELS, problem, Operands(y, x, dt, z, A, B, C, D, dt_bias, initial, final, varlen))
+        return record_no_tokens(program, [final], final, views[-2])
+    problem, operands = prepare(program, y, final, views, dt_softplus)
+    if not problem.d_state:  # a state of no entries gives what one entry that stays zero gives
+        A = program.scratch((problem.channels, 1), problem.traits.working)
+        copies.fill(program, A)
+        problem, operands = replace(problem, d_state=1), operands._replace(A=A, initial=None, final=None)
+    return program.dispatch(KERNELS, problem, operands)
 
 
 OPERANDS = ("x", "dt", "A", "B", "C", "D?", "z?", "dt_bias?", "initial_state?", "cu_seqlens?")
-_MAMBA1 = sequence_op("mamba1_scan", OPERANDS, _check, reference.mamba1_scan, _lower)
+_MAMBA1 = sequence_op("mamba1_scan", OPERANDS, _check, reference, _lower)
 
 
 @declare(lambda x, A, cu_seqlens: result_shapes(x, cu_seqlens, A), structure=WITH_STATE)

@@ -1,33 +1,42 @@
-"""Choosing and launching Mamba-1's kernels, forward and backward."""
+"""Planning Mamba-1's kernels, forward and backward: their traits, tiles, shared memory, parameters and launches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numbakern.arrays.reductions.lowering import lower_reduction
 from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two
 from numbakern.base.kernel_ref import KernelRef
+from numbakern.base.shared_layout import Repeated, SharedLayout
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
-from numbakern.call.view import View, tensor_of
-from numbakern.compiler.parameters import Arguments
+from numbakern.call.view import VECTOR_BYTES, View, tensor_of
+from numbakern.compiler.parameters import I32, Address, Arguments
 from numbakern.dispatch.kernel import Kernel
-from numbakern.scans.selective_scan import params
-from numbakern.scans.selective_scan.params import BWD_BLOCK_N, BackwardConfig, FusedConfig, Traits
-from numbakern.scans.selective_scan.reference import Gradients
-from numbakern.scans.sequence_op import grouped
-from numbakern.scans.sequence_split import segment_length, segments_to_fill
-from numbakern.scans.tokens import token_tensor
-from numbakern.scans.varlen import Varlen
+from numbakern.scans.sequence_op import grouped, packed_as
+from numbakern.scans.varlen import (
+    TokenTensor,
+    Varlen,
+    make_varlen,
+    segment_length,
+    segments_to_fill,
+    token_tensor,
+    walkable,
+)
 
 if TYPE_CHECKING:
     import numbakern.scans.selective_scan.fused_bwd
     import numbakern.scans.selective_scan.fused_fwd
     import numbakern.scans.selective_scan.step
 
+STEP_THREADS, STEP_LANES = 128, 4
+BWD_LANES, BWD_ENTRIES = 4, 4
+"""In the backward pass, `BWD_LANES` lanes share a channel, and each has `BWD_ENTRIES` entries of its state."""
+BWD_BLOCK_N = BWD_LANES * BWD_ENTRIES
 _MOST_LANES = 8
 _SHORTEST_SEGMENT = 64
 
@@ -35,6 +44,42 @@ _STEP = KernelRef("selective_scan_step", lambda: numbakern.scans.selective_scan.
 _FUSED = KernelRef("selective_scan_fused", lambda: numbakern.scans.selective_scan.fused_fwd.build)
 _BWD_SUMMARY = KernelRef("selective_scan_bwd_summary", lambda: numbakern.scans.selective_scan.fused_bwd.build_summary)
 _BWD_FUSED = KernelRef("selective_scan_bwd_fused", lambda: numbakern.scans.selective_scan.fused_bwd.build)
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What is compiled into every kernel. `projections` is the dtype of B and C."""
+
+    x: DType
+    dt: DType
+    projections: DType
+    z: DType | None
+    softplus: bool
+
+    @property
+    def working(self) -> DType:
+        return dtypes.computed_as(self.x)
+
+
+class Tokens(NamedTuple):
+    """The arrays that have a time axis. In the backward pass `y` is dy."""
+
+    y: TokenTensor
+    x: TokenTensor
+    dt: TokenTensor
+    z: TokenTensor
+    B: TokenTensor
+    C: TokenTensor
+
+
+class Parameters(NamedTuple):
+    """All but `A` may be 0. In the backward pass `final` is the final state's gradient."""
+
+    A: Address
+    D: Address
+    dt_bias: Address
+    initial: Address
+    final: Address
 
 
 @stable_ids("selective_scan", traits="features", d_state="size")
@@ -76,13 +121,30 @@ class Operands(NamedTuple):
     final: View | None
     varlen: Varlen
 
-    def tokens(self) -> params.Tokens:
-        return params.Tokens(**{name: token_tensor(getattr(self, name)) for name in params.Tokens._fields})
+    def tokens(self) -> Tokens:
+        return Tokens(**{name: token_tensor(getattr(self, name)) for name in Tokens._fields})
 
-    def parameters(self) -> params.Parameters:
-        return params.Parameters(
-            **{name: tensor_of(getattr(self, name), 0).address for name in params.Parameters._fields}
-        )
+    def parameters(self) -> Parameters:
+        return Parameters(**{name: tensor_of(getattr(self, name), 0).address for name in Parameters._fields})
+
+
+def prepare(
+    program: Program, y: View, final: View | None, views: Sequence[Any], softplus: bool, backward: bool = False
+) -> tuple[Problem, Operands]:
+    """From the op's operands. In the `backward` pass, `y` and `final` are cotangents."""
+    x, dt, A, B, C, D, z, dt_bias, initial, cu_seqlens = views
+    (batch, length, channels), (groups, d_state) = x.shape, grouped(B).shape[2:]
+    traits = Traits(x.dtype, dt.dtype, dtypes.promote(B.dtype, C.dtype), z and z.dtype, softplus)
+    A, D, dt_bias, initial, final = packed_as(program, traits.working, A, D, dt_bias, initial, final)
+    varlen = make_varlen(program, batch, length, cu_seqlens, None if backward else y)
+    x, dt, z = (view and walkable(program, view) for view in (x, dt, z))
+    B, C = (walkable(program, grouped(view), traits.projections) for view in (B, C))
+    if not d_state:  # the kernels read one entry even so
+        zero = program.scratch((), traits.projections)
+        copies.fill(program, zero)
+        B = C = zero.broadcast_to((batch, length, groups, 1))
+    problem = Problem(traits, varlen.sequences, length, channels, groups, d_state, cu_seqlens is not None)
+    return problem, Operands(y, x, dt, z, A, B, C, D, dt_bias, initial, final, varlen)
 
 
 @stable_ids(vector="run")
@@ -111,8 +173,50 @@ class Step(Kernel[Problem, StepConfig]):
             group_channels=problem.channels // problem.groups,
             d_state=problem.d_state,
         )
-        grid = ceil_div(rows * params.STEP_LANES, params.STEP_THREADS)
-        program.launch(_STEP, (problem.traits, config.vector), arguments, grid=grid, block=params.STEP_THREADS)
+        grid = ceil_div(rows * STEP_LANES, STEP_THREADS)
+        program.launch(_STEP, (problem.traits, config.vector), arguments, grid=grid, block=STEP_THREADS)
+
+
+@dataclass(frozen=True)
+class FusedConfig:
+    lanes: int
+    """The threads that share a channel."""
+    entries: int
+    """The entries of the state that each thread holds."""
+    chunk: int
+    """The tokens that are loaded at once: a multiple of `lanes`."""
+    threads: int = 128
+    segments: int = 1
+    """The parts of a sequence that run side by side."""
+
+    @property
+    def block_e(self) -> int:
+        return self.threads // self.lanes
+
+    @property
+    def block_n(self) -> int:
+        return self.lanes * self.entries
+
+    def layout(self, working: DType) -> SharedLayout:
+        tile, scalars = (self.chunk * width * working.itemsize for width in (self.block_n, self.block_e))
+        return SharedLayout(
+            stage=Repeated(2, B=tile, C=tile),
+            deltas=Repeated(self.chunk // self.lanes, 2 * self.threads * working.itemsize),  # pairs of Δ and Δx
+            gate=scalars,
+            partials=Repeated(self.lanes, scalars + VECTOR_BYTES),  # of h · C, in a row for each lane that sums some
+        )
+
+
+@dataclass(frozen=True)
+class FusedTraits:
+    op: Traits
+    config: FusedConfig
+    summarizes: bool = False
+    """Whether the kernel only finds what each segment adds to the state, and the sum of its Δ."""
+    continues: bool = False
+    """Whether it adds the partial y of earlier entries, of a state that is too large for one launch."""
+    finishes: bool = True
+    """Whether it writes y, and not a partial y."""
 
 
 class Fused(Kernel[Problem, FusedConfig]):
@@ -142,16 +246,16 @@ class Fused(Kernel[Problem, FusedConfig]):
         segment_deltas = program.scratch(rows, working) if config.segments > 1 else None
         partial_y = program.scratch(operands.y.shape, working) if problem.d_state > config.block_n else None
         tile, grid = replace(config, segments=1), problem.blocks(config.block_e) * config.segments
-        summary = params.FusedTraits(replace(problem.traits, z=None), tile, summarizes=True)
+        summary = FusedTraits(replace(problem.traits, z=None), tile, summarizes=True)
         for first in range(0, problem.d_state, config.block_n):
             last = first + config.block_n >= problem.d_state
-            main = params.FusedTraits(problem.traits, tile, continues=first > 0, finishes=last)
+            main = FusedTraits(problem.traits, tile, continues=first > 0, finishes=last)
             arguments = Arguments(
                 tokens=operands.tokens(),
                 parameters=operands.parameters(),
                 partial_y=token_tensor(partial_y),
-                segment_states=segment_states and segment_states.address,
-                segment_deltas=segment_deltas and segment_deltas.address,
+                segment_states=segment_states,
+                segment_deltas=segment_deltas,
                 varlen=operands.varlen,
                 channels=problem.channels,
                 groups=problem.groups,
@@ -165,6 +269,84 @@ class Fused(Kernel[Problem, FusedConfig]):
                 program.launch(
                     _FUSED, traits, arguments, grid=grid, block=config.threads, shared=config.layout(working).nbytes
                 )
+
+
+# The backward pass
+
+
+class Gradients(NamedTuple):
+    """A gradient is None where there is no such argument."""
+
+    x: Any
+    dt: Any
+    A: Any
+    B: Any
+    C: Any
+    D: Any
+    z: Any
+    dt_bias: Any
+    initial_state: Any
+
+
+@dataclass(frozen=True)
+class BackwardConfig:
+    channels: int
+    """The channels whose state each thread holds a part of."""
+    threads: int
+    chunk: int
+    """The tokens between checkpoints. A thread has all their states in registers at once."""
+    segments: int = 1
+
+    @property
+    def block_e(self) -> int:
+        return self.threads // BWD_LANES * self.channels
+
+    def layout(self, working: DType) -> SharedLayout:
+        scalars, tile = (self.chunk * width * working.itemsize for width in (self.block_e, BWD_BLOCK_N))
+        return SharedLayout(
+            deltas=2 * scalars,  # Δ and Δx
+            g=scalars,  # dy through the gate
+            saved=4 * scalars,  # for the epilogue: x, Δ, dΔ/ddt, and dy silu'(z)
+            B=tile,
+            C=tile,
+            y=scalars,  # h · C
+            ddeltas=2 * scalars,  # the gradients of Δ and Δx
+            dBC=self.threads // 32 * 2 * tile,  # each warp's dB and dC
+            dA=self.block_e * BWD_BLOCK_N * working.itemsize,
+        )
+
+
+@dataclass(frozen=True)
+class BackwardTraits:
+    op: Traits
+    config: BackwardConfig
+    accumulates: bool = False
+    """Whether dx, ddt and dz are added to sums in the working dtype."""
+
+
+class BackwardShape(NamedTuple):
+    channels: I32
+    groups: I32
+    blocks_per_group: I32
+    threads_per_group: I32
+    """It counts only the threads that have a channel."""
+    d_state: I32
+    first_entry: I32
+    segments: I32
+    segment_length: I32
+
+
+class BackwardOutputs(NamedTuple):
+    """`dA`, `dD`, `dbias` and `dBC` are partial sums, which later launches add up."""
+
+    dx: TokenTensor
+    ddt: TokenTensor
+    dz: TokenTensor
+    dA: Address
+    dD: Address
+    dbias: Address
+    dinitial: Address
+    dBC: Address
 
 
 @stable_ids("selective_scan_backward")
@@ -186,9 +368,6 @@ class FusedBackward(Kernel[BackwardProblem, BackwardConfig]):
 
     name = "fused"
 
-    def choose(self, problem: BackwardProblem, hardware: Hardware) -> BackwardConfig:
-        return next(self.candidates(problem, hardware))
-
     def candidates(self, problem: BackwardProblem, hardware: Hardware) -> Iterator[BackwardConfig]:
         working = problem.traits.working
         for config in _FLOAT64_TILES if working == dtypes.FLOAT64 else _FLOAT32_TILES:
@@ -201,14 +380,14 @@ class FusedBackward(Kernel[BackwardProblem, BackwardConfig]):
         (forward, grads), working = operands, problem.traits.working
         batch, blocks = forward.x.shape[0], problem.blocks_per_group(config.block_e)
         segments, slices = problem.sequences * config.segments, ceil_div(problem.d_state or 1, BWD_BLOCK_N)
-        traits = params.BackwardTraits(problem.traits, replace(config, segments=1), accumulates=slices > 1)
+        traits = BackwardTraits(problem.traits, replace(config, segments=1), accumulates=slices > 1)
         results = sums = [grads.x, grads.dt, grads.z]
         if traits.accumulates:
             sums = [view and program.scratch(view.shape, working) for view in results]
             for view in filter(None, sums):
                 copies.fill(program, view)
-        threads = ceil_div(problem.channels // problem.groups, config.channels) * params.BWD_LANES
-        state = (problem.groups, threads, config.channels * params.BWD_ENTRIES)
+        threads = ceil_div(problem.channels // problem.groups, config.channels) * BWD_LANES
+        state = (problem.groups, threads, config.channels * BWD_ENTRIES)
         chunks = batch * ceil_div(problem.length, config.chunk) + problem.sequences * problem.packed
         checkpoints = program.scratch((chunks, *state), working)
         summaries = program.scratch((segments, 3, *state), working) if config.segments > 1 else None
@@ -222,7 +401,7 @@ class FusedBackward(Kernel[BackwardProblem, BackwardConfig]):
         lasting = program.scratch_bytes
         for index in range(slices):
             program.scratch_bytes, first = lasting, index * BWD_BLOCK_N
-            shape = params.BackwardShape(
+            shape = BackwardShape(
                 channels=problem.channels,
                 groups=problem.groups,
                 blocks_per_group=blocks,
@@ -232,7 +411,7 @@ class FusedBackward(Kernel[BackwardProblem, BackwardConfig]):
                 segments=config.segments,
                 segment_length=segment_length(problem.length, config.segments, config.chunk),
             )
-            outputs = params.BackwardOutputs(
+            outputs = BackwardOutputs(
                 dx=token_tensor(sums[0]),
                 ddt=token_tensor(sums[1]),
                 dz=token_tensor(sums[2]),
@@ -245,18 +424,9 @@ class FusedBackward(Kernel[BackwardProblem, BackwardConfig]):
             parameters = forward._replace(D=None if index else forward.D).parameters()  # the skip is added once
             common = {"tokens": forward.tokens(), "parameters": parameters, "varlen": forward.varlen, "shape": shape}
             if summaries is not None:
-                summary, arguments = (
-                    replace(traits, accumulates=False),
-                    Arguments(**common, summaries=summaries.address),
-                )
+                summary, arguments = replace(traits, accumulates=False), Arguments(**common, summaries=summaries)
                 program.launch(_BWD_SUMMARY, summary, arguments, grid=grid, block=block, shared=shared)
-            arguments = Arguments(
-                **common,
-                summaries=summaries and summaries.address,
-                checkpoints=checkpoints.address,
-                out=outputs,
-                batches=batch,
-            )
+            arguments = Arguments(**common, summaries=summaries, checkpoints=checkpoints, out=outputs, batches=batch)
             program.launch(_BWD_FUSED, traits, arguments, grid=grid, block=block, shared=shared)
             lower_reduction(program, "sum", dBC, partial_dBC, (0,))
             for column, result in ((0, grads.B), (BWD_BLOCK_N, grads.C)):

@@ -13,8 +13,8 @@ from numbakern.compiler.language import i32, registers, unrolled
 from numbakern.compiler.parameters import I32, I64
 from numbakern.ptx.arithmetic import divide, divide_wide
 from numbakern.scans.selective_scan.gates import Gates
-from numbakern.scans.selective_scan.params import STEP_LANES, STEP_THREADS, Parameters, Tokens, Traits
-from numbakern.scans.tokens_device import token_at
+from numbakern.scans.selective_scan.plans import STEP_LANES, STEP_THREADS, Parameters, Tokens, Traits
+from numbakern.scans.varlen_device import token_at
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.reductions import Reduction, add
 
@@ -38,7 +38,7 @@ def build(traits: tuple[Traits, int]) -> Any:
         dt = real(dts.read(token_at(tokens.dt, batch, 0, 0, channel)))
         delta = gates.delta(dt + gates.read_optional(parameters.dt_bias, channel))
 
-        # TokenTensor the state through
+        # Stream the state through
         h, A = registers(vector, real), registers(vector, real)
         y, entry = real(0), i32(channel_lane * vector)
         while entry < d_state:

@@ -2,33 +2,44 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from numbakern.base import dtypes
 from numbakern.base.axes import as_number
-from numbakern.call import copies
 from numbakern.call.declaration import Lengths, declare, second_result_if
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans.sequence_op import (
     WITH_STATE,
+    Values,
     check_axes,
     check_shape,
     check_state,
+    packed_as,
+    record_no_tokens,
     result_shapes,
+    run_steps,
     sequence_op,
     split_result,
+    starting_state,
     state_parts,
+    widened,
     with_state,
 )
-from numbakern.scans.tokens import walkable
-from numbakern.scans.varlen import make_varlen, record_padding
-from numbakern.scans.wide_keys import reference
+from numbakern.scans.varlen import make_varlen, walkable
 from numbakern.scans.wide_keys.plans import KERNELS, Operands, Problem, record_w
-from numbakern.scans.wide_keys.reference import Rwkv8State
 
-Optional = View | None
+_PANEL_ROWS = 256
+
+
+class Rwkv8State(NamedTuple):
+    rho: Any
+    """(B, H, L, E)."""
+    n: Any
+    """(B, H, L)."""
 
 
 def _check_tokens(q: View, v: View) -> Spec:
@@ -38,23 +49,18 @@ def _check_tokens(q: View, v: View) -> Spec:
     return Spec((batch, length, heads, head_dim_v), dtypes.promote(q.dtype, v.dtype))
 
 
-def _check_dense(q: View, v: View, decay: Optional) -> Spec:
+def _check_dense(q: View, v: View, decay: View | None) -> Spec:
     y = _check_tokens(q, v)
     check_shape("decay", decay, q.shape[2:3])
     return y
 
 
-def _check_recurrent(
-    q: View, v: View, decay: Optional, initial_state: Optional, cu_seqlens: Optional, return_state: bool
-) -> Any:
+def _check_recurrent(q: View, v: View, decay: View | None, *state: Any, return_state: bool) -> Any:
     y = _check_dense(q, v, decay)
-    state = check_state(y, (*q.shape[2:], v.shape[3]), initial_state, cu_seqlens)
-    return with_state(y, state, return_state)
+    return with_state(y, check_state(y, (*q.shape[2:], v.shape[3]), *state), return_state)
 
 
-def _check_rwkv8(
-    q: View, v: View, decay: View, rho: Optional, n: Optional, cu_seqlens: Optional, eps: float, return_state: bool
-) -> Any:
+def _check_rwkv8(q: View, v: View, decay: View, rho: Any, n: Any, cu_seqlens: Any, return_state: bool, **_: Any) -> Any:
     y = _check_tokens(q, v)
     check_shape("decay", decay, q.shape[2:])
     state = Rwkv8State(
@@ -64,86 +70,93 @@ def _check_rwkv8(
     return with_state(y, state, return_state)
 
 
-def _operands(
-    program: Program,
-    y: View,
-    final: Optional,
-    q: View,
-    v: View,
-    decay: Optional,
-    initial: Optional,
-    cu_seqlens: Optional,
-) -> Operands:
-    decay, initial = (
-        view and copies.contiguous(program, view, dtypes.computed_as(y.dtype)) for view in (decay, initial)
+def _prepared(q: Values, v: Values, decay: Any) -> tuple[Any, Values, Values, Values, Values]:
+    """The result's dtype, the arguments in the working dtype, and room for the result."""
+    dtype = dtypes.promote(q.dtype, v.dtype)
+    q, v, decay = widened(dtype, q, v, np.ones(q.shape[2]) if decay is None else decay)
+    return dtype, q, v, decay, np.empty((*q.shape[:3], v.shape[3]), q.dtype)
+
+
+def _recurrent_reference(q: Values, v: Values, decay: Any, initial: Any, cu_seqlens: Any, return_state: bool) -> Any:
+    dtype, q, v, gamma, y = _prepared(q, v, decay)
+    state = starting_state(initial, y, (*q.shape[2:], v.shape[3]), cu_seqlens)
+
+    def step(rho: Values, q: Values, v: Values) -> Values:
+        read = (q[:, :, None] @ rho)[:, :, 0]
+        rho += q[..., None] * v[:, :, None]
+        rho *= gamma[:, None, None]
+        return np.asarray(read)
+
+    run_steps(step, y, [state], [q, v], cu_seqlens)
+    return with_state(y.astype(dtype), state, return_state)
+
+
+def _dense_reference(q: Values, v: Values, decay: Values | None) -> Values:
+    dtype, q, v, gamma, y = _prepared(q, v, decay)
+    q, v = q.swapaxes(1, 2), v.swapaxes(1, 2)
+    for first in range(0, y.shape[1], _PANEL_ROWS):
+        end = min(first + _PANEL_ROWS, y.shape[1])
+        lag = np.arange(first, end)[:, None] - np.arange(end)
+        decays = gamma[:, None, None] ** np.maximum(lag, 0).astype(gamma.dtype)
+        scores = np.where(lag > 0, q[:, :, first:end] @ q[:, :, :end].mT * decays, 0)
+        y[:, first:end] = (scores @ v[:, :, :end]).swapaxes(1, 2)
+    # A score, a power of the decay or zero times a later value may have left a NaN where the recurrence has none.
+    if not np.isfinite(y).all():
+        y = _recurrent_reference(q.swapaxes(1, 2), v.swapaxes(1, 2), gamma, None, None, False)
+    return y.astype(dtype)
+
+
+def _rwkv8_reference(q: Values, v: Values, decay: Values, *others: Any, eps: float, return_state: bool) -> Any:
+    (dtype, q, v, decay, y), (initial_rho, initial_n, cu_seqlens) = _prepared(q, v, decay), others
+    state = Rwkv8State(
+        starting_state(initial_rho, y, (*q.shape[2:], v.shape[3]), cu_seqlens),
+        starting_state(initial_n, y, q.shape[2:], cu_seqlens),
     )
+
+    def step(rho: Values, n: Values, q: Values, v: Values) -> Values:
+        w = q / (q.sum(-1, keepdims=True) + eps) / (n + eps)
+        read = (w[:, :, None] @ rho)[:, :, 0]
+        rho[...] = decay[..., None] * rho + q[..., None] * v[:, :, None]
+        n[...] = decay * n + q
+        return np.asarray(read)
+
+    run_steps(step, y, state, [q, v], cu_seqlens)
+    return with_state(y.astype(dtype), state, return_state)
+
+
+def _operands(program: Program, y: View, final: View | None, q: View, v: View, *others: Any) -> Operands:
+    """The `others` are the decay, the initial ρ and `cu_seqlens`."""
+    decay, initial = packed_as(program, dtypes.computed_as(y.dtype), *others[:2])
     q, v = walkable(program, q), walkable(program, v).broadcast_to(y.shape)
-    return Operands(y, q, None, v, decay, initial, final, make_varlen(program, q.shape[0], q.shape[1], cu_seqlens))
+    return Operands(y, q, None, v, decay, initial, final, make_varlen(program, q.shape[0], q.shape[1], others[2]))
 
 
 def _attend(program: Program, operands: Operands, *, dense: bool = False) -> None:
     if operands.y.size and operands.q.size:
         program.dispatch(KERNELS[:2] if dense else KERNELS, Problem.of(operands, dense), operands)
-        return
-    record_padding(program, operands.varlen)
-    copies.fill(program, operands.y)
-    if operands.final is not None and operands.initial is not None:
-        copies.copy(program, operands.final, operands.initial)
-    elif operands.final is not None:
-        copies.fill(program, operands.final)
+    else:
+        record_no_tokens(program, (operands.y, operands.final), operands.final, operands.initial)
 
 
-def _lower_dense(program: Program, y: View, q: View, v: View, decay: Optional) -> None:
+def _lower_dense(program: Program, y: View, q: View, v: View, decay: View | None) -> None:
     _attend(program, _operands(program, y, None, q, v, decay, None, None), dense=True)
 
 
-def _lower_recurrent(
-    program: Program,
-    result: Any,
-    q: View,
-    v: View,
-    decay: Optional,
-    initial: Optional,
-    cu_seqlens: Optional,
-    return_state: bool,
-) -> None:
-    _attend(program, _operands(program, *split_result(result, return_state), q, v, decay, initial, cu_seqlens))
+def _lower_recurrent(program: Program, result: Any, *views: Any, return_state: bool) -> None:
+    _attend(program, _operands(program, *split_result(result, return_state), *views))
 
 
-def _lower_rwkv8(
-    program: Program,
-    result: Any,
-    q: View,
-    v: View,
-    decay: View,
-    rho: Optional,
-    n: Optional,
-    cu_seqlens: Optional,
-    eps: float,
-    return_state: bool,
-) -> None:
-    y, final = split_result(result, return_state)
+def _lower_rwkv8(program: Program, result: Any, *views: Any, eps: float, return_state: bool) -> None:
+    (y, final), (q, v, decay, rho, n, cu_seqlens) = split_result(result, return_state), views
     operands = _operands(program, y, final and final.rho, q, v, decay, rho, cu_seqlens)
     _attend(program, operands._replace(w=record_w(program, operands, n, final and final.n, eps)))
 
 
-_DENSE = Op(
-    "dense_causal_attention", ("q", "v", "decay?"), _check_dense, reference.dense_causal_attention, _lower_dense
-)
-_RECURRENT = sequence_op(
-    "recurrent_attention",
-    ("q", "v", "decay?", "initial_state?", "cu_seqlens?"),
-    _check_recurrent,
-    reference.recurrent_attention,
-    _lower_recurrent,
-)
-_RWKV8 = sequence_op(
-    "rwkv8",
-    ("q", "v", "decay", "initial_state.rho?", "initial_state.n?", "cu_seqlens?"),
-    _check_rwkv8,
-    reference.rwkv8,
-    _lower_rwkv8,
-)
+_BDH_OPERANDS = ("q", "v", "decay?", "initial_state?", "cu_seqlens?")
+_RWKV8_OPERANDS = ("q", "v", "decay", "initial_state.rho?", "initial_state.n?", "cu_seqlens?")
+_DENSE = Op("dense_causal_attention", _BDH_OPERANDS[:3], _check_dense, _dense_reference, _lower_dense)
+_RECURRENT = sequence_op("recurrent_attention", _BDH_OPERANDS, _check_recurrent, _recurrent_reference, _lower_recurrent)
+_RWKV8 = sequence_op("rwkv8", _RWKV8_OPERANDS, _check_rwkv8, _rwkv8_reference, _lower_rwkv8)
 
 
 def _shapes(q: Lengths, v: Lengths, cu_seqlens: Lengths | None) -> list[Lengths]:

@@ -3,7 +3,8 @@
     s = q qᵀ,     p = M ⊙ s,                   y = p v
     dp = dy vᵀ,   ds = M ⊙ dp + (M ⊙ dp)ᵀ,    dq = ds q,    dv = pᵀ dy,    dγ = Σ ∂M/∂γ ⊙ dp ⊙ s
 
-A thread takes `MASK_VECTOR` neighbours of one row, with one `pow` and then a running product.
+A thread takes `MASK_VECTOR` neighbours of one row, with one `pow` and then a running product. It raises its
+head's flag where a square of what it finds is not finite, which leaves the GEMMs after it room for their sums.
 """
 
 import math
@@ -16,7 +17,7 @@ from numbakern.compiler.language import at, i64, registers, unrolled
 from numbakern.compiler.parameters import I32, I64, Address, Tensor2
 from numbakern.ptx.arithmetic import divide, divide_wide
 from numbakern.ptx.warp import LANES, lane
-from numbakern.scans.wide_keys.params import MASK_THREADS, MASK_VECTOR
+from numbakern.scans.wide_keys.plans import MASK_THREADS, MASK_VECTOR
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.reductions import Reduction, add
 
@@ -28,6 +29,7 @@ def build_mask(traits: tuple[DType, DType]) -> Any:
     @cuda.jit(launch_bounds=MASK_THREADS)
     def mask(
         p: Address,
+        flags: Address,
         s: Address,
         gamma: Address,
         heads: I32,
@@ -49,14 +51,17 @@ def build_mask(traits: tuple[DType, DType]) -> Any:
         # From the vector's last score, which has the shortest lag, to its first
         lag = first + row - (vector + 1) * MASK_VECTOR + 1
         decay = inputs.read(gamma + divide_wide(batch_head, heads)[1] * inputs.size) if gamma else real(1)
-        power = math.pow(decay, real(max(lag, 1)))
+        power, squares = math.pow(decay, real(max(lag, 1))), real(0)
         for i in unrolled(MASK_VECTOR):
             if lag + i > 0:
                 values[MASK_VECTOR - 1 - i] *= power
+                squares += values[MASK_VECTOR - 1 - i] * values[MASK_VECTOR - 1 - i]
                 power *= decay
             else:
                 values[MASK_VECTOR - 1 - i] = 0
         outputs.store(p + offset * outputs.size, values)
+        if not math.isfinite(squares):
+            inputs.write(flags + batch_head * inputs.size, 1)
 
     return mask
 
@@ -70,6 +75,7 @@ def build_mask_bwd(traits: tuple[DType, DType]) -> Any:
     def mask_bwd(
         ds: Address,
         p_t: Address,
+        flags: Address,
         dp: Address,
         dp_t: Address,
         s: Address,
@@ -109,14 +115,19 @@ def build_mask_bwd(traits: tuple[DType, DType]) -> Any:
                     lower[MASK_VECTOR - 1 - i] *= power
                 else:
                     lower[MASK_VECTOR - 1 - i] = 0
-            power = nearest
+            power, squares = nearest, real(0)
             for i in unrolled(MASK_VECTOR):
+                if column + i == token:  # the diagonal shows an input that is not finite, which zeros would multiply
+                    squares += upper[i] * upper[i] + scores[i] * scores[i]
                 if token < column + i < length:
                     partial += real(column + i - token) * power * upper[i] * scores[i]
                     power *= decay
                     lower[i], scores[i] = upper[i] * power, scores[i] * power
                 else:
                     scores[i] = 0
+                squares += lower[i] * lower[i] + scores[i] * scores[i]
+            if not math.isfinite(squares + partial * partial):
+                inputs.write(flags + batch_head * inputs.size, 1)
             outputs.store(ds + offset * outputs.size, lower)
             if column + MASK_VECTOR > first:
                 outputs.store(p_t + offset * outputs.size, scores)

@@ -4,18 +4,24 @@
 
 BDH has w = q and d = g = γ. `rwkv8` has g = 1, and a w that holds both of its normalisations. `Recurrent` forms the
 state. `Triangle` and `Panels` are quadratic forms, which never do: scores against earlier tokens, times the values.
+
+A *key* is one of the `head_dim` channels of q, and a *value* one of the `head_dim_v` channels of v.
+
+A quadratic form multiplies later values by zero, and its scores and its powers of the decay may overflow. So each head
+of each sequence has a *flag*, which a kernel raises at an infinity or a NaN. A last launch retries those by recurrence.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, round_up
 from numbakern.base.kernel_ref import KernelRef
+from numbakern.base.shared_layout import Repeated, SharedLayout, padded_pitch
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
@@ -24,26 +30,15 @@ from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.dense.lowering import lower_product
 from numbakern.gemm.params import Output, reduce_partials
-from numbakern.scans.sequence_split import count_segments, segment_length, segments_to_fill
-from numbakern.scans.tokens import token_tensor, walkable
-from numbakern.scans.varlen import Varlen, is_packed, token_rows
-from numbakern.scans.wide_keys.params import (
-    CHUNK,
-    MASK_THREADS,
-    MASK_VECTOR,
-    MOST_THREADS,
-    THREAD_GRID,
-    THREADS,
-    TILE,
-    UNROLL,
-    VECTOR,
-    WARP,
-    OutputTraits,
-    RecurrentConfig,
-    RecurrentTraits,
-    RowSumsTraits,
-    ScoresTraits,
-    TriangleConfig,
+from numbakern.scans.varlen import (
+    Varlen,
+    count_segments,
+    is_packed,
+    segment_length,
+    segments_to_fill,
+    token_rows,
+    token_tensor,
+    walkable,
 )
 
 if TYPE_CHECKING:
@@ -52,7 +47,18 @@ if TYPE_CHECKING:
     import numbakern.scans.wide_keys.recurrent_fwd
     import numbakern.scans.wide_keys.triangle_fwd
 
-WIDE_ROW = 4096
+WARP, WARPS = 32, 8
+THREADS, CHUNK = WARP * WARPS, WARPS
+"""The recurrence takes a chunk of tokens at a time. It has a token for each warp, which reduces its partial sums."""
+TILE, THREAD_GRID, VECTOR = 128, 16, 4
+"""A block's `THREAD_GRID`² threads compute `TILE`² scores, reading `VECTOR` keys at once."""
+POWER_ROWS = THREAD_GRID + 2
+"""The rows of the table of a decay's powers."""
+MASK_THREADS, MASK_VECTOR = 256, 8
+MOST_THREADS, BWD_MOST_THREADS, UNROLL = 1024, 512, 8
+"""The largest blocks of `rwkv8`'s normalisers, and the loads that one of their threads has in flight."""
+
+_WIDE_ROW = 4096
 """From this many keys on, a whole block sums a row of q."""
 _SHORTEST_SEGMENT = 64
 _LONGEST_TRIANGLE = 4 * TILE
@@ -63,6 +69,7 @@ _PANEL_BYTES, _TALLEST_PANEL = 256 << 20, 1024
 _NOT_FRESH = "it takes no initial state and no packed sequences"
 
 _ROW_SUMS = KernelRef("wide_row_sums", lambda: numbakern.scans.wide_keys.normalizers.build_row_sums)
+_BWD_ROW_SUMS = KernelRef("wide_bwd_row_sums", lambda: numbakern.scans.wide_keys.normalizers.build_row_sums_bwd)
 _NORMALIZERS = KernelRef("wide_normalizers", lambda: numbakern.scans.wide_keys.normalizers.build)
 _RECURRENT = KernelRef("wide_recurrent", lambda: numbakern.scans.wide_keys.recurrent_fwd.build)
 _SCORES = KernelRef("wide_triangle", lambda: numbakern.scans.wide_keys.triangle_fwd.build_scores)
@@ -82,6 +89,28 @@ class Operands(NamedTuple):
     initial: View | None
     final: View | None
     varlen: Varlen
+
+
+@stable_ids(thread_k="keys", thread_v="values")
+@dataclass(frozen=True)
+class RecurrentConfig:
+    """A thread holds `thread_k` × `thread_v` of the state. Warps lie along the keys, and lanes along the values."""
+
+    thread_k: int
+    thread_v: int
+    segments: int = 1
+
+    @property
+    def block_k(self) -> int:
+        return self.thread_k * WARPS
+
+    @property
+    def block_v(self) -> int:
+        return self.thread_v * WARP
+
+    def layout(self, working: DType) -> SharedLayout:
+        keys, values = (CHUNK * width * working.itemsize for width in (self.block_k, self.block_v))
+        return SharedLayout(k=keys, w=keys, v=values, partials=WARPS * values)
 
 
 @stable_ids("wide_keys", head_dim="keys", head_dim_v="values")
@@ -127,35 +156,77 @@ class Problem:
         return covered and self.working == dtypes.FLOAT32
 
 
+# rwkv8's normalisers
+
+
+@dataclass(frozen=True)
+class RowSumsTraits:
+    q: DType
+    working: DType
+    row_threads: int
+    """The threads that sum one row."""
+    threads: int
+    backward: bool
+
+    @property
+    def layout(self) -> SharedLayout:
+        return SharedLayout(warp_sums=Repeated(1 + self.backward, self.threads // WARP * self.working.itemsize))
+
+
+def summaries_layout(working: DType, backward: bool) -> SharedLayout:
+    """What a warp's segment adds to n for each lane's key, and in the `backward` pass also to σ and to dn."""
+    row, warps = WARP * working.itemsize, (BWD_MOST_THREADS if backward else MOST_THREADS) // WARP
+    return SharedLayout(segment=Repeated(warps, n=row, sigma=row * backward, dn=row * backward))
+
+
+def record_row_sums(program: Program, q: View, working: DType, eps: float, w: Any = None, dw: Any = None) -> View:
+    """For each token and head, `1 / (Σq + eps)`. If `dw` is given, `Σ dw w` follows it."""
+    (_, length, heads, head_dim), rows, backward = q.shape, math.prod(q.shape[:3]), dw is not None
+    block = BWD_MOST_THREADS if backward else MOST_THREADS if head_dim >= _WIDE_ROW else 4 * WARP
+    traits = RowSumsTraits(q.dtype, working, block if head_dim >= _WIDE_ROW else WARP, block, backward)
+    sums, sizes = (
+        program.scratch((rows, 1 + backward), working),
+        {"length": length, "heads": heads, "head_dim": head_dim},
+    )
+    arguments = Arguments(sums=sums, q=token_tensor(q), w=w, dw=dw, rows=rows, **sizes, eps=eps)
+    grid = ceil_div(rows * traits.row_threads, block) if head_dim else 0
+    kernel = _BWD_ROW_SUMS if backward else _ROW_SUMS
+    program.launch(kernel, traits, arguments, grid=grid, block=block, shared=traits.layout.nbytes)
+    return sums
+
+
 def record_w(program: Program, operands: Operands, initial: View | None, final: View | None, eps: float) -> View:
     """`rwkv8`'s `w = q / (Σq + eps) / (n + eps)`. `initial` and `final` are the states of n."""
     q, working, sequences = operands.q, dtypes.computed_as(operands.y.dtype), operands.varlen.sequences
-    (batch, length, heads, head_dim), rows = q.shape, math.prod(q.shape[:3])
-    scales, w = program.scratch((max(rows, 1),), working), program.scratch(q.shape, working)
-    traits = RowSumsTraits(q.dtype, working, *((MOST_THREADS, MOST_THREADS) if head_dim >= WIDE_ROW else (WARP, 128)))
-    sizes = {"heads": heads, "head_dim": head_dim, "eps": eps}
-    arguments = Arguments(scales=scales.address, q=token_tensor(q), rows=rows, length=length, **sizes)
-    grid = ceil_div(rows * traits.row_threads, traits.threads)
-    program.launch(_ROW_SUMS, traits, arguments, grid=grid, block=traits.threads, shared=traits.layout(1).nbytes)
+    (batch, length, heads, head_dim), w = q.shape, program.scratch(q.shape, working)
+    scales = record_row_sums(program, q, working, eps)
 
     # Each warp of a block takes a segment of time: as many as it needs to fill the card.
     hardware, grid = program.hardware, sequences * heads * ceil_div(head_dim, WARP)
     spare = hardware.multiprocessors * hardware.threads_per_multiprocessor // 2 // WARP // max(grid, 1)
-    block = WARP * count_segments(
-        spare, batch * length // max(sequences, 1), UNROLL, fewest=1, most=MOST_THREADS // WARP
-    )
-    arguments = Arguments(
-        w=w.address,
-        scales=scales.address,
-        q=token_tensor(q),
-        decay=operands.decay,
-        initial=initial and copies.contiguous(program, initial, working),
-        final=final,
-        varlen=operands.varlen,
-        **sizes,
-    )
-    program.launch(_NORMALIZERS, (q.dtype, working), arguments, grid=grid, block=block, shared=block * working.itemsize)
+    segments = count_segments(spare, batch * length // max(sequences, 1), UNROLL, fewest=1, most=MOST_THREADS // WARP)
+    states = {"initial": initial and copies.contiguous(program, initial, working), "final": final}
+    sizes = {"varlen": operands.varlen, "heads": heads, "head_dim": head_dim}
+    arguments = Arguments(w=w, scales=scales, q=token_tensor(q), decay=operands.decay, **states, **sizes, eps=eps)
+    shared = summaries_layout(working, False).nbytes
+    program.launch(_NORMALIZERS, (q.dtype, working), arguments, grid=grid, block=WARP * segments, shared=shared)
     return w
+
+
+# The recurrence
+
+
+@dataclass(frozen=True)
+class RecurrentTraits:
+    config: RecurrentConfig
+    q: DType
+    v: DType
+    working: DType
+    normalised: bool
+    y: DType | None
+    """It is None if the kernel only finds what each segment adds to the state."""
+    retries: bool = False
+    """Whether it runs only where a quadratic form has failed."""
 
 
 _LARGE, _SMALL = RecurrentConfig(16, 4), RecurrentConfig(4, 2)
@@ -204,16 +275,17 @@ def _launch_recurrent(
     y: View | None,
     summaries: View | None,
     splits: int,
-    sums: View | None = None,
+    flags: View | None = None,
 ) -> None:
-    """`sums` makes it a retry, and is where that accumulates over the tiles of keys."""
+    """`flags` makes it a retry, which accumulates over the tiles of keys in the working dtype."""
     q, v, working, tile = operands.q, operands.v, problem.working, replace(config, segments=1)
-    y_dtype = None if y is None else y.dtype
-    traits = RecurrentTraits(tile, q.dtype, v.dtype, working, problem.normalised, y_dtype, sums is not None)
+    y_dtype = y.dtype if y else None
+    traits = RecurrentTraits(tile, q.dtype, v.dtype, working, problem.normalised, y_dtype, flags is not None)
     planes = y and y.reshape(y.size // operands.y.size * q.shape[0], *operands.y.shape[1:])
     arguments = Arguments(
         y=y,
-        sums=sums or y,
+        sums=in_working_dtype(program, y) if y and flags else y,
+        flags=flags,
         y_size=operands.y.size,
         q=token_tensor(q),
         w=token_tensor(operands.w),
@@ -234,17 +306,67 @@ def _launch_recurrent(
     program.launch(_RECURRENT, traits, arguments, grid=grid, block=THREADS, shared=config.layout(working).nbytes)
 
 
-def _finish_quadratic(program: Program, problem: Problem, operands: Operands) -> None:
-    """Run the recurrence for the results that a quadratic form has left infinite or NaN, and for any final state.
+def in_working_dtype(program: Program, result: View) -> View:
+    """Where to accumulate a result: in itself, or for a half type in scratch memory."""
+    working = dtypes.computed_as(result.dtype)
+    return result if result.dtype == working else program.scratch(result.shape, working)
 
-    That form multiplies later values by zero, and its powers of the decay may overflow. The last token shows both.
-    """
-    y = operands.y
-    sums = y if y.dtype == problem.working else program.scratch(y.shape, problem.working)
-    _launch_recurrent(program, problem, _SMALL, operands._replace(final=None), y, None, 1, sums)
+
+# The quadratic forms
+
+
+def _finish_quadratic(program: Program, problem: Problem, operands: Operands, flags: View) -> None:
+    """Run the recurrence for the results that a quadratic form has left infinite or NaN, and for any final state."""
+    _launch_recurrent(program, problem, _SMALL, operands._replace(final=None), operands.y, None, 1, flags)
     if operands.final is not None:  # it is the summary of one segment
         config = replace(Recurrent().choose(problem, program.hardware), segments=1)
         _launch_recurrent(program, problem, config, operands, None, operands.final, _tiles(problem, config)[0])
+
+
+@stable_ids(block_k="depth", blocks_per_sm="blocks_per_multiprocessor")
+@dataclass(frozen=True)
+class TriangleConfig:
+    block_k: int
+    stages: int
+    blocks_per_sm: int = 1
+    """The occupancy that the split-K aims at."""
+
+    @property
+    def pitch(self) -> int:
+        return padded_pitch(self.block_k, 4)
+
+
+@dataclass(frozen=True)
+class ScoresTraits:
+    config: TriangleConfig
+    normalised: bool
+    diagonal: bool
+
+    @property
+    def one_operand(self) -> bool:
+        """Whether w and k are one tile, as they are on BDH's diagonal."""
+        return self.diagonal and not self.normalised
+
+    @property
+    def layout(self) -> SharedLayout:
+        tile = TILE * self.config.pitch
+        return SharedLayout(
+            stage=Repeated(self.config.stages, w=tile, k=0 if self.one_operand else tile),
+            powers=Repeated(2, POWER_ROWS * self.config.pitch * self.normalised),
+        )
+
+
+@dataclass(frozen=True)
+class OutputTraits:
+    v: DType
+    y: DType
+    block_m: int
+    groups: int
+    """The groups of `TILE` threads, which divide the partial scores and then the earlier tokens among them."""
+
+    @property
+    def layout(self) -> SharedLayout:
+        return SharedLayout(p=self.block_m * TILE * 4, partials=self.groups * self.block_m * TILE * 4)
 
 
 class Triangle(Kernel[Problem, TriangleConfig]):
@@ -265,9 +387,6 @@ class Triangle(Kernel[Problem, TriangleConfig]):
             return "the recurrence takes fewer operations"
         return None
 
-    def choose(self, problem: Problem, hardware: Hardware) -> TriangleConfig:
-        return next(self.candidates(problem, hardware))
-
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[TriangleConfig]:
         for config in (TriangleConfig(32, 3), TriangleConfig(16, 2), TriangleConfig(16, 4, 2)):
             if ScoresTraits(config, normalised=True, diagonal=False).layout.nbytes <= hardware.shared_per_block:
@@ -279,12 +398,13 @@ class Triangle(Kernel[Problem, TriangleConfig]):
         split_iters = ceil_div(k_iters, max(config.blocks_per_sm * sms // (batch_heads * tiles), 1))
         splits = ceil_div(k_iters, split_iters)
         s = program.scratch((batch_heads, splits, length, tiles * TILE), dtypes.FLOAT32)
-        k = _in_vectors(program, operands.q)
+        k, flags = _in_vectors(program, operands.q), program.scratch((batch_heads,), dtypes.FLOAT32)
         w = k if operands.w is None else _in_vectors(program, operands.w)
         for diagonal, count in ((True, tiles), (False, tiles * (tiles - 1) // 2)):
             traits = ScoresTraits(replace(config, blocks_per_sm=1), problem.normalised, diagonal)
             arguments = Arguments(
-                s=s.address,
+                s=s,
+                flags=flags,
                 w=token_tensor(w),
                 k=token_tensor(k),
                 decay=operands.decay,
@@ -302,19 +422,12 @@ class Triangle(Kernel[Problem, TriangleConfig]):
         v_tiles = ceil_div(problem.head_dim_v, TILE)
         block_m, groups = (1, 8) if batch_heads * length * v_tiles < 4 * sms else (8, 4)
         output = OutputTraits(operands.v.dtype, operands.y.dtype, block_m, groups)
-        arguments = Arguments(
-            y=operands.y.address,
-            s=s.address,
-            v=token_tensor(operands.v),
-            gamma=None if problem.normalised else operands.decay,
-            length=length,
-            heads=problem.heads,
-            head_dim_v=problem.head_dim_v,
-            splits=splits,
-        )
+        gamma = None if problem.normalised else operands.decay
+        sizes = {"length": length, "heads": problem.heads, "head_dim_v": problem.head_dim_v, "splits": splits}
+        arguments = Arguments(y=operands.y, flags=flags, s=s, v=token_tensor(operands.v), gamma=gamma, **sizes)
         grid = batch_heads * ceil_div(length, block_m) * v_tiles
         program.launch(_OUTPUT, output, arguments, grid=grid, block=TILE * groups, shared=output.layout.nbytes)
-        _finish_quadratic(program, problem, operands)
+        _finish_quadratic(program, problem, operands, flags)
 
 
 def _in_vectors(program: Program, view: View) -> View:
@@ -363,13 +476,16 @@ class Panels(Kernel[Problem, PanelsConfig]):
         block_m, pitch = min(config.block_m, problem.length), round_up(problem.length, MASK_VECTOR)
         s = program.scratch((q.shape[0], block_m, pitch), problem.working)
         p = s if rounded == problem.working else program.scratch(s.shape, rounded)
+        flags = program.scratch((problem.batch_heads,), problem.working)
+        copies.fill(program, flags)
         for first, end in panels(program, problem.length, block_m):
             rows, vectors = end - first, ceil_div(end, MASK_VECTOR)
             lower_product(program, s[:, :rows, :end], q[:, first:end], q[:, :end].mT)
             count = q.shape[0] * rows * vectors
             arguments = Arguments(
-                p=p.address,
-                s=s.address,
+                p=p,
+                flags=flags,
+                s=s,
                 gamma=operands.decay,
                 heads=problem.heads,
                 first=first,
@@ -384,7 +500,7 @@ class Panels(Kernel[Problem, PanelsConfig]):
             lower_product(program, y[:, first:end], p[:, :rows, :end], v[:, :end])
         if direct is None:
             copies.copy(program, by_head, y.reshape(*by_head.shape))
-        _finish_quadratic(program, problem, operands)
+        _finish_quadratic(program, problem, operands, flags)
 
 
 def panels(program: Program, length: int, block_m: int) -> Iterator[tuple[int, int]]:

@@ -14,17 +14,16 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.compiler.language import Registers, device, i32, i64, registers, shared_memory, u32, unrolled
+from numbakern.compiler.language import Registers, device, i32, i64, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, I64, Address
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, vote_any, warp
 from numbakern.scans.powers import Powers, times
-from numbakern.scans.tokens import TokenTensor
-from numbakern.scans.tokens_device import Column, token_at
-from numbakern.scans.varlen import Varlen
-from numbakern.scans.varlen_device import check_and_pad, sequence_bounds
-from numbakern.scans.wide_keys.params import CHUNK, THREADS, WARPS, RecurrentTraits
+from numbakern.scans.varlen import TokenTensor, Varlen
+from numbakern.scans.varlen_device import Column, check_and_pad, sequence_bounds, token_at
+from numbakern.scans.wide_keys.plans import CHUNK, THREADS, WARPS, RecurrentTraits
 from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.shared import SharedMemory
 
 _CHUNK_BITS = CHUNK.bit_length()
 
@@ -47,8 +46,7 @@ def build(traits: RecurrentTraits) -> Any:
     k_rows, v_rows = THREADS // block_k, THREADS // block_v
     qs, ws = (Column(dtype, CHUNK // k_rows, k_rows) for dtype in (traits.q, working))
     vs = Column(traits.v, CHUNK // v_rows, v_rows)
-    layout, k_pitch, v_pitch = config.layout(working), block_k * size, block_v * size  # k comes first in it
-    w_start, v_start, partials_start = (layout[name].start for name in ("w", "v", "partials"))
+    smem, k_pitch, v_pitch = SharedMemory(config.layout(working)), block_k * size, block_v * size
     k_vector, v_vector = Elements(working, thread_k, "shared"), Elements(working, thread_v, "shared")
 
     @device
@@ -81,15 +79,19 @@ def build(traits: RecurrentTraits) -> Any:
             rho[c * thread_v + e] *= factor
 
     @device
+    def partial_at(t: int, warp_id: int) -> int:
+        return smem.partials() + (t * WARPS + warp_id) * v_pitch + lane() * v_vector.nbytes
+
+    @device
     def token_step(rho: Registers, decays: Registers, t: int, warp_id: int) -> None:
         """One token of the chunk. In a summary k has its decay already, and nothing is read."""
         k, w = registers(thread_k, real), registers(thread_k, real)
         v, y = registers(thread_v, real), registers(thread_v, real)
-        k_at = shared_memory() + t * k_pitch + warp_id * k_vector.nbytes
-        k_vector.load(k, k_at)
-        v_vector.load(v, shared_memory() + v_start + t * v_pitch + lane() * v_vector.nbytes)
+        along_k = t * k_pitch + warp_id * k_vector.nbytes
+        k_vector.load(k, smem.k() + along_k)
+        v_vector.load(v, smem.v() + t * v_pitch + lane() * v_vector.nbytes)
         if not summarizes:
-            k_vector.load(w, k_at + w_start)
+            k_vector.load(w, smem.w() + along_k)
         fill(y, thread_v, 0)
         for c in unrolled(thread_k):
             for e in unrolled(thread_v):
@@ -99,8 +101,7 @@ def build(traits: RecurrentTraits) -> Any:
                     y[e] += w[c] * rho[c * thread_v + e]
                     rho[c * thread_v + e] = decays[c] * rho[c * thread_v + e] + k[c] * v[e]
         if not summarizes:
-            offset = partials_start + (t * WARPS + warp_id) * v_pitch + lane() * v_vector.nbytes
-            v_vector.store(shared_memory() + offset, y)
+            v_vector.store(partial_at(t, warp_id), y)
 
     @device
     def store_y(y: int, sums: int, values_left: int, first: bool, last: bool, t: int) -> None:
@@ -108,8 +109,7 @@ def build(traits: RecurrentTraits) -> Any:
         acc, partial = registers(thread_v, real), registers(thread_v, real)
         fill(acc, thread_v, 0)
         for other in unrolled(WARPS):
-            offset = partials_start + (t * WARPS + other) * v_pitch + lane() * v_vector.nbytes
-            v_vector.load(partial, shared_memory() + offset)
+            v_vector.load(partial, partial_at(t, other))
             for e in unrolled(thread_v):
                 acc[e] += partial[e]
         for e in unrolled(thread_v):
@@ -133,6 +133,7 @@ def build(traits: RecurrentTraits) -> Any:
     def recurrent_fwd(
         y: Address,
         sums: Address,
+        flags: Address,
         y_size: I64,
         q: TokenTensor,
         w: TokenTensor,
@@ -163,11 +164,12 @@ def build(traits: RecurrentTraits) -> Any:
         values_left, state_bytes = i32(head_dim_v - value), i64(varlen.sequences) * heads * head_dim * head_dim_v * size
         k_row, k_column = divide(cuda.threadIdx.x, block_k)
         v_row, v_column = divide(cuda.threadIdx.x, block_v)
-        v_offset = v_start + ((v_column & LANES - 1) * thread_v + v_column // LANES) * size
+        v_offset = ((v_column & LANES - 1) * thread_v + v_column // LANES) * size
         v_at = token_at(v, batch, start, head, min(tile_v * block_v + v_column, head_dim_v - 1))
         y_index = split * y_size + ((i64(batch) * varlen.length + start + warp_id) * heads + head) * head_dim_v + value
-        if retries:  # noqa: SIM102 (the outer test is folded away)
-            if is_finite(y + (y_index + i64(last - warp_id) * heads * head_dim_v) * ys.size, values_left):
+        if retries:  # The last token shows a value that is not finite, which a quadratic form multiplies by zeros
+            fine = is_finite(y + (y_index + i64(last - warp_id) * heads * head_dim_v) * ys.size, values_left)
+            if fine & (scalars.read(flags + batch_head * size) == 0):
                 return
 
         rho, decays = registers(thread_k * thread_v, real), registers(thread_k, real)
@@ -193,17 +195,16 @@ def build(traits: RecurrentTraits) -> Any:
                 if token >= first:
                     for i in unrolled(qs.count):
                         t = k_row + i * k_rows
-                        address = shared_memory() + t * k_pitch + k_column * size
+                        offset = t * k_pitch + k_column * size
                         k_t = real(qs.value(q_words, i)) if k0 + k_column < head_dim else real(0)
                         if not summarizes:
                             w_t = real(ws.value(w_words, i)) if normalised else k_t
-                            k_vector.write(address + w_start, w_t if k0 + k_column < head_dim else real(0))
+                            k_vector.write(smem.w() + offset, w_t if k0 + k_column < head_dim else real(0))
                         if summarizes:
                             k_t *= _short_power(staged_decay, count - 1 - t, real(1))
-                        k_vector.write(address, k_t if normalised else k_t * staged_decay)
+                        k_vector.write(smem.k() + offset, k_t if normalised else k_t * staged_decay)
                     for i in unrolled(vs.count):
-                        address = shared_memory() + (v_row + i * v_rows) * v_pitch + v_offset
-                        v_vector.write(address, vs.value(v_words, i))
+                        v_vector.write(smem.v() + (v_row + i * v_rows) * v_pitch + v_offset, vs.value(v_words, i))
                 if token + CHUNK < end:
                     qs.fetch(q_words, q_at, q.token_stride, token + CHUNK + k_row, last)
                     vs.fetch(v_words, v_at, v.token_stride, token + CHUNK + v_row, last)

@@ -12,6 +12,7 @@ tokens costs one multiply-add. Within the tile, Horner's rule carries the sums o
 comes from the sums' derivatives by d, which are carried beside them. In both kernels all warps are alike.
 """
 
+import math
 from typing import Any
 
 from numba import cuda
@@ -34,22 +35,31 @@ from numbakern.compiler.language import (
 from numbakern.compiler.parameters import I32, Address, Tensor2
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide, mad_wide
-from numbakern.scans.tokens import TokenTensor
-from numbakern.scans.tokens_device import Column, token_at
-from numbakern.scans.wide_keys.params import BWD_TILE, DP_BLOCK_V, DP_LAYOUT, DP_PITCH, VECTOR, TriangleBackwardTraits
+from numbakern.scans.varlen import TokenTensor
+from numbakern.scans.varlen_device import Column, token_at
+from numbakern.scans.wide_keys.plans import VECTOR
+from numbakern.scans.wide_keys.plans_bwd import BWD_TILE, DP_BLOCK_V, DP_LAYOUT, DP_PITCH, TriangleBackwardTraits
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.pipeline import CpAsyncPipeline
+from numbakern.tiles.shared import SharedMemory
 
 _GLOBAL, _SHARED = Elements(dtypes.FLOAT32), Elements(dtypes.FLOAT32, VECTOR, "shared")
 _STRIP_ROW = Elements(dtypes.FLOAT32, BWD_TILE, "shared")
 
 
+@device
+def _strip_row(token: int) -> int:
+    """The address of a row of the block's strip of dp, which is all its shared memory."""
+    return shared_memory() + token * _STRIP_ROW.nbytes
+
+
 def build_dp(dtype: DType) -> Any:
-    inputs, loads = Elements(dtype), DP_BLOCK_V // BWD_TILE
-    dy_start, v_start = DP_LAYOUT["dy"].start, DP_LAYOUT["v"].start
+    inputs, loads, smem = Elements(dtype), DP_BLOCK_V // BWD_TILE, SharedMemory(DP_LAYOUT)
 
     @cuda.jit(launch_bounds=BWD_TILE * BWD_TILE)
-    def dp_tile(dp: Address, dy: TokenTensor, v: TokenTensor, length: I32, heads: I32, head_dim_v: I32) -> None:
+    def dp_tile(
+        dp: Address, flags: Address, dy: TokenTensor, v: TokenTensor, length: I32, heads: I32, head_dim_v: I32
+    ) -> None:
         tiles = divide(length + BWD_TILE - 1, BWD_TILE)[0]
         rest, tile_n = divide(cuda.blockIdx.x, tiles)
         batch_head, tile_m = divide(rest, tiles)
@@ -59,7 +69,7 @@ def build_dp(dtype: DType) -> Any:
         row, column = divide(cuda.threadIdx.x, BWD_TILE)
         dy_at = token_at(dy, batch, min(tile_m * BWD_TILE + row, length - 1), head, 0)
         v_at = token_at(v, batch, min(tile_n * BWD_TILE + row, length - 1), head, 0)
-        dy_tile, v_tile = shared_memory() + dy_start, shared_memory() + v_start
+        dy_tile, v_tile = smem.dy(), smem.v()
 
         # acc = dy @ v.T, through shared memory
         loaded, acc = registers(2 * loads, f32), registers(VECTOR, f32)
@@ -84,7 +94,9 @@ def build_dp(dtype: DType) -> Any:
             cuda.syncthreads()
             first = i32(first + DP_BLOCK_V)
 
-        # Mask, and store on both sides of the diagonal
+        # Clear the head's flag. Mask, and store on both sides of the diagonal
+        if tile_m == 0 and cuda.threadIdx.x == 0:
+            _GLOBAL.write(flags + batch_head * 4, 0)
         t, j, strips = tile_m * BWD_TILE + row, tile_n * BWD_TILE + column, i64(batch_head) * tiles
         result = (acc[0] + acc[1]) + (acc[2] + acc[3]) if j < t and t < length else f32(0)
         if j <= t:
@@ -127,7 +139,7 @@ def _sweep(traits: TriangleBackwardTraits, direction: int, decay_grad: bool) -> 
             prefetch(words, bases, stride, ahead if 0 <= ahead < length else m0, length)
             for done in unrolled(BWD_TILE):
                 j = done if direction > 0 else BWD_TILE - 1 - done
-                _STRIP_ROW.load(dp, shared_memory() + (token + j) * _STRIP_ROW.nbytes)
+                _STRIP_ROW.load(dp, _strip_row(token + j))
                 for c in unrolled(thread_k):
                     decayed, derived = values[c * BWD_TILE + j] * power[c], values[c * BWD_TILE + j] * dpower[c]
                     for i in unrolled(BWD_TILE):
@@ -140,7 +152,7 @@ def _sweep(traits: TriangleBackwardTraits, direction: int, decay_grad: bool) -> 
         # The diagonal tile, by Horner's rule
         for done in unrolled(BWD_TILE - 1):
             j = BWD_TILE - 1 - done if direction > 0 else done
-            _STRIP_ROW.load(dp, shared_memory() + (m0 + j) * _STRIP_ROW.nbytes)
+            _STRIP_ROW.load(dp, _strip_row(m0 + j))
             for c in unrolled(thread_k):
                 value = column.value(words, c * BWD_TILE + j)
                 for i in unrolled(BWD_TILE):
@@ -165,13 +177,14 @@ def build(traits: TriangleBackwardTraits) -> Any:
         w: TokenTensor,
         k: TokenTensor,
         dp: Address,
+        flags: Address,
         decay: Address,
         ddecay: Tensor2,
         length: I32,
         heads: I32,
         head_dim: I32,
     ) -> None:
-        # Load the block's strip of dp, which is all its shared memory
+        # Load the block's strip of dp
         tiles = divide(length + BWD_TILE - 1, BWD_TILE)[0]
         rest, tile_m = divide(cuda.blockIdx.x, tiles)
         batch_head, tile_k = divide(rest, divide(head_dim + block_k - 1, block_k)[0])
@@ -180,7 +193,7 @@ def build(traits: TriangleBackwardTraits) -> Any:
         strip_bytes = tiles * BWD_TILE * _STRIP_ROW.nbytes
         strip, offset = dp + (i64(batch_head) * tiles + tile_m) * strip_bytes, i32(cuda.threadIdx.x * 16)
         while offset < strip_bytes:
-            memory.cp_async(shared_memory() + offset, strip + offset, True)
+            memory.cp_async(_strip_row(0) + offset, strip + offset, True)
             offset = i32(offset + threads * 16)
         pipeline.producer_commit()
         decays, w_at, k_at = registers(thread_k, f32), registers(thread_k, i64), registers(thread_k, i64)
@@ -193,7 +206,7 @@ def build(traits: TriangleBackwardTraits) -> Any:
 
         # dw, from the earlier tokens' k, and the tile's partial sum of the decay's gradient
         acc_dw, acc_dk = registers(count, f32), registers(count, f32)
-        dacc, words = registers(count, f32), registers(BWD_TILE, u32)
+        dacc, words, checksum = registers(count, f32), registers(BWD_TILE, u32), f32(0)
         fill(words, BWD_TILE, 0)
         over_earlier(acc_dw, dacc, decays, k_at, k.token_stride, m0, length)
         for c in unrolled(thread_k):
@@ -204,14 +217,15 @@ def build(traits: TriangleBackwardTraits) -> Any:
                     r = c * BWD_TILE + i
                     derivative = dacc[r] if normalised else dacc[r] * decays[c] + acc_dw[r]
                     partial += column.value(words, i) * derivative
+                checksum += partial
                 if valid:
                     _GLOBAL.write(at(ddecay, head, batch) + (tile_m * head_dim + key + c * threads) * 4, partial)
             if normalised:
                 base = token_at(dw, batch, m0, head, key + c * threads)
                 for i in unrolled(BWD_TILE):
-                    column.store(
-                        mad_wide(base, i, dw.token_stride), acc_dw[c * BWD_TILE + i], valid & (m0 + i < length)
-                    )
+                    value = acc_dw[c * BWD_TILE + i]
+                    column.store(mad_wide(base, i, dw.token_stride), value, valid & (m0 + i < length))
+                    checksum += value
 
         # dk, from the later tokens' w. BDH stores dq = dw + dk
         over_later(acc_dk, dacc, decays, w_at, w.token_stride, m0, length)
@@ -221,5 +235,8 @@ def build(traits: TriangleBackwardTraits) -> Any:
                 r = c * BWD_TILE + i
                 value = acc_dk[r] if normalised else decays[c] * (acc_dw[r] + acc_dk[r])
                 column.store(mad_wide(base, i, dk.token_stride), value, valid & (m0 + i < length))
+                checksum += value
+        if not math.isfinite(checksum):
+            _GLOBAL.write(flags + batch_head * 4, 1)
 
     return triangle_bwd

@@ -19,16 +19,17 @@ from typing import Any
 from numba import cuda
 
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, device, f32, i32, i64, part, registers, shared_memory, u32, unrolled
+from numbakern.compiler.language import Registers, device, f32, i32, i64, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Address
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide, mad_wide
-from numbakern.ptx.warp import lane
-from numbakern.scans.tokens import TokenTensor
-from numbakern.scans.tokens_device import Column, token_at
-from numbakern.scans.wide_keys.params import POWER_ROWS, THREAD_GRID, TILE, VECTOR, OutputTraits, ScoresTraits
+from numbakern.ptx.warp import lane, warp
+from numbakern.scans.varlen import TokenTensor
+from numbakern.scans.varlen_device import Column, token_at
+from numbakern.scans.wide_keys.plans import POWER_ROWS, THREAD_GRID, TILE, VECTOR, OutputTraits, ScoresTraits
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.pipeline import CpAsyncPipeline
+from numbakern.tiles.shared import SharedMemory
 
 _THREADS, _THREAD_TILE = THREAD_GRID * THREAD_GRID, TILE // THREAD_GRID
 _GLOBAL, _SHARED = Elements(dtypes.FLOAT32), Elements(dtypes.FLOAT32, VECTOR, "shared")
@@ -43,8 +44,7 @@ def _scale(values: Registers, factors: Registers) -> None:
 def build_scores(traits: ScoresTraits) -> Any:
     block_k, stages, pitch = traits.config.block_k, traits.config.stages, traits.config.pitch
     normalised, diagonal, pipeline = traits.normalised, traits.diagonal, CpAsyncPipeline(stages)
-    stage_bytes, w_to_k = traits.layout["stage"].stride, 0 if traits.one_operand else traits.layout["k"].offset
-    powers_start, powers_bytes = traits.layout["powers"].start, traits.layout["powers"].stride
+    smem, w_to_k = SharedMemory(traits.layout), 0 if traits.one_operand else traits.layout["k"].offset
     rows_at_once, powers_at_once = _THREADS * VECTOR // block_k, _THREADS // block_k
     lowest = 0 if diagonal else 1 - _THREAD_TILE
     diagonals = _THREAD_TILE - lowest
@@ -105,6 +105,7 @@ def build_scores(traits: ScoresTraits) -> Any:
     @cuda.jit(launch_bounds=(_THREADS, 1))
     def scores(
         s: Address,
+        flags: Address,
         w: TokenTensor,
         k: TokenTensor,
         decay: Address,
@@ -125,13 +126,14 @@ def build_scores(traits: ScoresTraits) -> Any:
         m0, n0 = i32(tile_m * TILE), i32(tile_n * TILE)
         first, end = i32(split * split_keys), i32(min((split + 1) * split_keys, head_dim))
         w_at, k_at = token_at(w, batch, 0, head, 0), token_at(k, batch, 0, head, 0)
-        row, column = (cuda.threadIdx.x >> 6 << 2) + (lane() >> 3), (cuda.threadIdx.x >> 2 & 8) + (lane() & 7)
+        (warp_m, warp_n), (lane_m, lane_n) = divide(warp(), 2), divide(lane(), 8)
+        row, column = 4 * warp_m + lane_m, 8 * warp_n + lane_n
         decays, table_key = decay + i64(head) * head_dim * 4, cuda.threadIdx.x & block_k - 1
 
         # Main loop. Its first iterations only load: `key` is what is multiplied, and `ahead` what is loaded
         acc = registers(_THREAD_TILE * _THREAD_TILE, f32)
         fill(acc, _THREAD_TILE * _THREAD_TILE, 0)
-        powers, next_decay = shared_memory() + powers_start, f32(0)
+        powers, next_decay = i32(smem.powers(0)), f32(0)
         key, stage = i32(first - (stages - 1) * block_k), i32(1)
         while key < end:
             if key >= first:
@@ -139,7 +141,7 @@ def build_scores(traits: ScoresTraits) -> Any:
                     tabulate(powers, next_decay, m0 - n0 - TILE)
                 pipeline.consumer_wait()
             ahead = i32(key + (stages - 1) * block_k)
-            free = shared_memory() + (stage or stages) * stage_bytes - stage_bytes
+            free = smem.w((stage or stages) - 1)
             if ahead < end:
                 load_tile(free, w_at, w.token_stride, m0, length, ahead, end)
                 if w_to_k:
@@ -149,12 +151,14 @@ def build_scores(traits: ScoresTraits) -> Any:
                 next_decay = _GLOBAL.read(decays + min(max(key + block_k + table_key, 0), head_dim - 1) * 4)
             if key >= first:
                 for vector in unrolled(block_k // VECTOR):
-                    w_tile = shared_memory() + stage * stage_bytes + vector * _SHARED.nbytes
+                    w_tile = smem.w(stage) + vector * _SHARED.nbytes
                     multiply(acc, w_tile, w_tile + w_to_k, powers + vector * _SHARED.nbytes, row, column)
             key, stage = i32(key + block_k), i32(stage + 1 if stage + 1 < stages else 0)
-            powers = i32(2 * (shared_memory() + powers_start) + powers_bytes - powers)  # the other table
+            powers = i32(smem.powers(0) + smem.powers(1) - powers)  # the other table
 
-        # Store the split's partial scores
+        # Clear the head's flag, and store the split's partial scores
+        if diagonal and cuda.threadIdx.x == 0:
+            _GLOBAL.write(flags + batch_head * 4, 0)
         columns = (length + TILE - 1) & -TILE
         corner = s + ((i64(partial) * length + m0 + row) * columns + n0 + column) * 4
         for i in unrolled(_THREAD_TILE):
@@ -168,7 +172,7 @@ def build_scores(traits: ScoresTraits) -> Any:
 
 def build_output(traits: OutputTraits) -> Any:
     block_m, groups, ys = traits.block_m, traits.groups, Elements(traits.y)
-    p_start, partials_start = traits.layout["p"].start, traits.layout["partials"].start
+    smem = SharedMemory(traits.layout)
     tokens, in_flight, pitch = TILE // groups, 16 if block_m == 1 else 1, TILE * 4
     vs = Column(traits.v, tokens, 1)
 
@@ -181,7 +185,15 @@ def build_output(traits: OutputTraits) -> Any:
 
     @cuda.jit(launch_bounds=(TILE * groups, 1))
     def output(
-        y: Address, s: Address, v: TokenTensor, gamma: Address, length: I32, heads: I32, head_dim_v: I32, splits: I32
+        y: Address,
+        flags: Address,
+        s: Address,
+        v: TokenTensor,
+        gamma: Address,
+        length: I32,
+        heads: I32,
+        head_dim_v: I32,
+        splits: I32,
     ) -> None:
         # The block's tokens and values
         rest, tile_v = divide(cuda.blockIdx.x, divide(head_dim_v + TILE - 1, TILE)[0])
@@ -193,7 +205,7 @@ def build_output(traits: OutputTraits) -> Any:
         v_at = token_at(v, batch, 0, head, min(value, head_dim_v - 1))
         decay = _GLOBAL.read(gamma + head * 4) if gamma else f32(1)
         s_at = s + (((i64(batch_head) * splits + group) * length + m0) * columns + column) * 4
-        s_stride, partials = groups * length * columns * 4, shared_memory() + partials_start + column * 4
+        s_stride, partials = groups * length * columns * 4, smem.partials() + column * 4
 
         acc, sums = registers(block_m, f32), registers(block_m, f32)
         loaded, p, words = registers(block_m * in_flight, f32), registers(VECTOR, f32), registers(vs.words, u32)
@@ -228,14 +240,14 @@ def build_output(traits: OutputTraits) -> Any:
                 score = sum_groups(partials, row)
                 if gamma and lag > 0:
                     score *= math.pow(decay, f32(lag))
-                _SHARED.write(shared_memory() + p_start + row * pitch + column * 4, score)
+                _SHARED.write(smem.p() + row * pitch + column * 4, score)
                 row += groups
             cuda.syncthreads()
 
             # acc += p @ v, over the group's tokens
             for i in unrolled(tokens // VECTOR):
                 for m in unrolled(block_m):
-                    _SHARED.load(p, shared_memory() + p_start + m * pitch + (group * tokens + i * VECTOR) * 4)
+                    _SHARED.load(p, smem.p() + m * pitch + (group * tokens + i * VECTOR) * 4)
                     for j in unrolled(VECTOR):
                         acc[m] += p[j] * f32(vs.value(words, i * VECTOR + j))
             n0 = i32(n0 + TILE)
@@ -248,6 +260,8 @@ def build_output(traits: OutputTraits) -> Any:
         while row < block_m and m0 + row < length and value < head_dim_v:
             result = sum_groups(partials, row)
             ys.write(y + (((i64(batch) * length + m0 + row) * heads + head) * head_dim_v + value) * ys.size, result)
+            if not math.isfinite(result):
+                _GLOBAL.write(flags + batch_head * 4, 1)
             row += groups
 
     return output

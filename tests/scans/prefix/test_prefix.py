@@ -1,5 +1,7 @@
 """`cumsum` and its kin, `associative_scan` and `linear_recurrence`."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -103,6 +105,8 @@ def test_any_strides(backend, rng, axis):
         ("cumprod", "complex64"),
         ("cummax", "bool"),
         ("cummin", "float64"),
+        ("cummax", "complex64"),
+        pytest.param("cummin", "complex128", marks=exhaustive),
         *(
             pytest.param(name, dtype, marks=exhaustive)
             for name in UFUNCS
@@ -234,7 +238,7 @@ def test_lengths_share_a_few_kernels(backend):
     [
         (lambda x: nk.cumsum(x, 2), ValueError, "axis is 2"),
         (lambda x: nk.cumsum(x, 1.0), TypeError, "axis is 1.0"),
-        (lambda x: nk.cummax(x + 1j), TypeError, "x has dtype complex128"),
+        (lambda x: nk.logcumsumexp(x + 1j), TypeError, "x has dtype complex128"),
         (lambda x: nk.logcumsumexp(x, dtype=int), TypeError, "has dtype int64"),
         (lambda x: nk.associative_scan(lambda a: a, x), TypeError, "combine takes 1"),
         (lambda x: nk.associative_scan(last_nonzero, (x, x.T)), ValueError, r"x\[1\] has shape"),
@@ -247,3 +251,49 @@ def test_lengths_share_a_few_kernels(backend):
 def test_bad_arguments(backend, call, error, message):
     with pytest.raises(error, match=message):
         call(np.ones((2, 3)))
+
+
+@both
+def test_complex_extrema_order_as_numpy_does(backend):
+    x = np.array([[1 + 1j, 1 + 2j, 9j, 1 - 5j, complex(0, np.nan), 7, np.nan]] * 3, np.complex64)
+    np.testing.assert_array_equal(nk.cummax(x, 1).view(np.float32), np.maximum.accumulate(x, 1).view(np.float32))
+
+
+@pytest.mark.targets("numpy", gpu=False)
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("shape", "axis"), [((70001,), 0), ((37, 5000), 0), ((3, 1500, 33), 1), ((9000, 5), -1)])
+def test_the_cpu_carries_from_block_to_block(backend, rng, shape, axis, reverse):
+    def flipped(y):
+        return np.flip(y, axis) if reverse else y
+
+    x, settings = whole_numbers(rng, shape), {"axis": axis, "reverse": reverse}
+    sums = flipped(flipped(x).cumsum(axis))
+    np.testing.assert_array_equal(nk.cumsum(x, **settings, exclusive=True), sums - x)
+    h, last = nk.linear_recurrence(1, x, **settings, initial_state=x.take(1, axis), return_state=True)
+    np.testing.assert_array_equal(h, sums + x.take([1], axis))
+    np.testing.assert_array_equal(last, flipped(h).take(-1, axis))
+    powers = 100 * x.astype(int)  # their running sums leave float64's range, and come back
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(
+            nk.cumprod(np.ldexp(1.0, powers), **settings), np.ldexp(1.0, 100 * sums.astype(int))
+        )
+
+
+@pytest.mark.targets("numpy", gpu=False)
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(nk.cumsum, nk.cumprod, nk.cummax, nk.logcumsumexp),
+        lambda x: nk.linear_recurrence(0.5, x),
+        lambda x: nk.associative_scan(np.add, x),
+        lambda x: nk.causal_conv1d(x, np.ones((x.shape[2], 4), np.float32), activation="silu"),
+    ],
+)
+def test_the_cpu_keeps_no_copy_of_a_large_array(backend, rng, call):
+    x = rng.random((2, 2000, 300), np.float32)
+    call(x)
+    tracemalloc.start()
+    call(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.5 * x.nbytes

@@ -1,4 +1,4 @@
-"""The product of a stretch of steps may lie outside the dtype's range while the running value stays inside it."""
+"""The sum or product of a stretch of steps may lie outside the dtype's range while the running value stays in it."""
 
 import numpy as np
 import pytest
@@ -140,3 +140,37 @@ def test_tiles_of_decays_among_tiles_that_need_exponents(backend, rng, dtype, ax
         with options.override(kernel="one_pass", config=config):
             h = nk.linear_recurrence(laid_out(a[lines], axis, False), laid_out(b[lines], axis, False), axis=axis)
         np.testing.assert_allclose(nk.asnumpy(h), laid_out(want[lines], axis, False), rtol=40 * info.eps)
+
+
+def cancelling(dtype, length):
+    """Lines whose running sums are exact and in range, and those sums. The last has only subnormal values."""
+    info, sums = np.finfo(dtype), np.ones((4, length), np.int64)
+    sums[0], sums[1] = np.resize([-1, 0, 1, 0], length), np.resize([-1] * 37 + [0] + [1] * 37 + [0], length)
+    sums[2, : length // 2 + 1], sums[3] = [-1] * (length // 2) + [0], np.arange(length)
+    scale = np.array([[2.0 ** (info.maxexp - 1)]] * 3 + [[info.smallest_subnormal]])
+    unit = 1j if np.dtype(dtype).kind == "c" else 1
+    return [(x * scale * unit).astype(dtype) for x in (np.diff(sums, prepend=0), sums)]
+
+
+@pytest.mark.parametrize(("dtype", "length", "axis", "reverse"), LAYOUTS)
+def test_huge_terms_that_cancel(backend, dtype, length, axis, reverse):
+    x, sums = (laid_out(lines, axis, reverse) for lines in cancelling(dtype, length))
+    np.testing.assert_array_equal(nk.cumsum(x, axis, reverse=reverse), sums)
+    ones = np.ones_like(x)
+    np.testing.assert_array_equal(nk.linear_recurrence(ones, x, axis=axis, reverse=reverse), sums)
+    pullback = nk.vjp(nk.linear_recurrence, ones, np.zeros_like(x), axis=axis, reverse=not reverse)[1]
+    np.testing.assert_array_equal(pullback(x)["b"], sums)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=exhaustive)])
+def test_huge_terms_that_cancel_down_a_few_columns(backend, dtype):
+    x, sums = (laid_out(lines, 0, False) for lines in cancelling(dtype, 7000))
+    with nk.options(kernel="narrow"):
+        np.testing.assert_array_equal(nk.cumsum(x, 0), sums)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_sum_comes_back_into_range(backend, dtype):
+    big = 2.0 ** (np.finfo(dtype).maxexp - 1)
+    y = nk.cumsum(np.array([big, big, big, -big, -big, -big, -np.inf, np.inf], dtype))
+    np.testing.assert_array_equal(y, [big, np.inf, np.inf, np.inf, big, 0, -np.inf, np.nan])

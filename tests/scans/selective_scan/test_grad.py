@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
-from numbakern.scans.selective_scan.params import BackwardConfig
-from numbakern.scans.selective_scan.plans import FusedBackward
+from numbakern.scans.selective_scan.plans import BackwardConfig, FusedBackward
 from tests.scans.calls import carried, check
 from tests.scans.sequence_ops import mamba1_scan as model
 from tests.support.gradients import check_differences

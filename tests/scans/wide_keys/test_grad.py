@@ -4,11 +4,17 @@ import numpy as np
 import pytest
 
 import numbakern as nk
-from numbakern.scans.wide_keys.params import RecurrentBackwardConfig, TriangleBackwardConfig
 from numbakern.scans.wide_keys.plans import PanelsConfig
-from numbakern.scans.wide_keys.plans_bwd import PanelsBackward, RecurrentBackward, TriangleBackward
+from numbakern.scans.wide_keys.plans_bwd import (
+    PanelsBackward,
+    RecurrentBackward,
+    RecurrentBackwardConfig,
+    TriangleBackward,
+    TriangleBackwardConfig,
+)
 from tests.scans import sequence_ops as ops
 from tests.scans.calls import carried, check, op_of
+from tests.support.checks import epsilon, wide
 from tests.support.gradients import check_differences
 
 exhaustive = pytest.mark.exhaustive
@@ -108,3 +114,54 @@ def test_empty(backend, rng, model, sizes):
 
 def _named(sizes):
     return {"heads": sizes[2], "keys": sizes[3], "values": sizes[4], "value_heads": sizes[2]}
+
+
+def extreme(rng, model, dtype, case):
+    """The arguments and dy. Only the second head of the second sequence is out of the ordinary."""
+    given = positive(model(rng, dtype, 2, 37, keys=40, values=70))
+    dy = rng.standard_normal((2, 37, 2, 70)).astype(dtype)
+    q, v, cotangent = given["q"][1, :, 1], given["v"][1, :, 1], dy[1, :, 1]
+    if case == "dp overflows":
+        q[...], v[3], cotangent[20] = q * 1e-15, v[3] * 1e20, cotangent[20] * 1e20
+    elif case == "scores overflow":
+        q[[3, 20]], v[...], cotangent[...] = q[[3, 20]] * 1e20, v * 1e-20, cotangent * 1e-20
+    elif case == "powers overflow":
+        given["decay"][1], given["q"][:, :-3, 1], dy[:, 3:, 1] = 64, 0, 0
+        given["eps"] = 1.0
+    else:
+        {"q": q, "v": v, "dy": cotangent}[case][20, 5] = np.nan
+    return {name: x for name, x in given.items() if name != "eps" or model is ops.rwkv8}, dy
+
+
+@pytest.mark.targets("sm_90", "numpy")
+@pytest.mark.parametrize(
+    ("model", "kernel", "dtype"),
+    [
+        (ops.recurrent_attention, "triangle", np.float32),
+        (ops.recurrent_attention, "panels", nk.bfloat16),
+        pytest.param(ops.recurrent_attention, "triangle", nk.bfloat16, marks=exhaustive),
+        pytest.param(ops.recurrent_attention, "panels", np.float32, marks=exhaustive),
+        pytest.param(ops.recurrent_attention, "panels", np.float16, marks=exhaustive),
+        pytest.param(ops.rwkv8, "triangle", np.float32, marks=exhaustive),
+    ],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+@pytest.mark.parametrize("case", ["dp overflows", "scores overflow", "powers overflow", "q", "v", "dy"])
+def test_a_quadratic_form_has_a_nan_only_where_the_recurrence_does(backend, rng, model, kernel, dtype, case):
+    if case.startswith(("dp", "scores")) and (dtype == np.float16 or model is ops.rwkv8):
+        pytest.skip("these values are beyond float16, and beyond the gradients of rwkv8")
+    given, dy = extreme(rng, model, dtype, case)
+    runs = []
+    for chosen in ({"kernel": kernel}, {"backend": "numpy"}):
+        with nk.options(**chosen):
+            y, pullback = nk.vjp(
+                nk.dense_causal_attention if "kernel" in chosen and model is not ops.rwkv8 else op_of(model), **given
+            )
+            runs.append(pullback(dy) | {"y": y})
+    for name, want in runs[1].items():
+        found, want = wide(runs[0][name]), wide(want)
+        assert len(case) < 3 or np.isfinite(want).all()
+        np.testing.assert_array_equal(np.isfinite(found), np.isfinite(want), name)
+        found, want = np.nan_to_num(found), np.nan_to_num(want)
+        largest = abs(want).max((1, 3), keepdims=True) if want.ndim == 4 else abs(want).max()
+        assert (abs(found - want) <= (100 * epsilon(np.float32) + 2 * epsilon(dtype)) * largest).all(), name

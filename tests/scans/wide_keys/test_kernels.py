@@ -7,8 +7,7 @@ import numbakern as nk
 from numbakern.base import options
 from numbakern.base.hardware import H100
 from numbakern.call.explain import program_of
-from numbakern.scans.wide_keys.params import RecurrentConfig
-from numbakern.scans.wide_keys.plans import PanelsConfig
+from numbakern.scans.wide_keys.plans import PanelsConfig, RecurrentConfig
 from tests.scans import sequence_ops as ops
 from tests.scans.sequence_ops import check, expected, with_random_state
 from tests.support.checks import assert_close, epsilon, guarded
