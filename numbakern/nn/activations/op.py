@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from numpy.typing import NDArray
 
 from numbakern.base import dtypes
-from numbakern.base.activations import activate
+from numbakern.base.activations import DEFINITIONS
+from numbakern.base.host_blocks import by_blocks
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.declaration import Lengths, declare
 from numbakern.call.op import Op
@@ -73,8 +74,14 @@ def _check_plain(x: View, **_: Any) -> Spec:
     return Spec(x.shape, x.dtype)
 
 
+def _activated(activation: str, x: NDArray[Any]) -> NDArray[Any]:
+    return DEFINITIONS[activation](x.astype(dtypes.computed_as(x.dtype), copy=False))
+
+
 def _plain_reference(x: NDArray[Any], *, activation: str) -> NDArray[Any]:
-    return activate(activation, x.astype(dtypes.computed_as(x.dtype)))
+    if activation == "relu" and x.dtype not in dtypes.HALVES:  # one pass, with no temporary
+        return _activated(activation, x)
+    return by_blocks(lambda part: _activated(activation, part), x.dtype, x)
 
 
 def _lower_plain(program: Program, y: View, x: View, *, activation: str) -> None:
@@ -94,8 +101,7 @@ def _check_gated(x: View, *, reverse: bool, **_: Any) -> Spec:
 
 
 def _gated_reference(x: NDArray[Any], *, activation: str, reverse: bool) -> NDArray[Any]:
-    gate, values = halves(x.astype(dtypes.computed_as(x.dtype)), reverse)
-    return activate(activation, gate) * values
+    return by_blocks(lambda gate, values: _activated(activation, gate) * values, x.dtype, *halves(x, reverse))
 
 
 def _lower_gated(program: Program, y: View, x: View, *, activation: str, reverse: bool) -> None:

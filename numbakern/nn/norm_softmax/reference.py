@@ -1,12 +1,26 @@
-"""The norms and softmax and their gradients in NumPy, computed in float64."""
+"""The norms and softmax and their gradients in NumPy, computed in float64.
 
+The forward ops widen a block at a time, so that they need no more memory than NumPy's own formulas.
+"""
+
+import functools
 import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from numbakern.base import dtypes
+from numbakern.base.host_blocks import blocks_of, results_of
+
 Values = NDArray[Any]
+
+_BLOCK, _LEAST_DOT = 1 << 15, 64
+_EXP_ENTRIES, _EXP_STEPS = 1 << 15, 256
+_EXP_ROUNDER = 1.5 * 2**52 / _EXP_STEPS
+"""Adding it rounds to a whole number of steps, and leaves that number in the low bits."""
+_MODERATE = 1e100
+"""Numbers within this factor of 1 can be squared and summed as they are."""
 
 
 def rescaled(x: Values, axis: int, floor: float) -> tuple[Values, Values, Values]:
@@ -14,6 +28,34 @@ def rescaled(x: Values, axis: int, floor: float) -> tuple[Values, Values, Values
     absmax = np.max(np.abs(x), axis, keepdims=True, initial=floor, where=np.isfinite(x))
     exponent = np.frexp(absmax)[1]
     return np.ldexp(x, -exponent), np.ldexp(floor, -exponent), exponent
+
+
+def _in_range(y: Values, axis: int, floor: float, from_float64: bool) -> tuple[Values, Any]:
+    """`y` and `floor`, which are `rescaled` only if their squares could overflow or vanish in float64."""
+    if not from_float64 and (not floor or 1 / _MODERATE < floor < _MODERATE):
+        return y, floor
+    y = y.astype(np.float64, copy=False)
+    sizes = np.append(np.maximum(y.max(axis, initial=0), -y.min(axis, initial=0)), floor)
+    if ((sizes == 0) | (sizes > 1 / _MODERATE) & (sizes < _MODERATE)).all():
+        return y, floor
+    return rescaled(y, axis, floor)[:2]
+
+
+def _sum_of_squares(y: Values, axis: int, from_float64: bool) -> Values:
+    """Narrower values leave digits to spare, and need not be added in pairs."""
+    if from_float64:
+        return (y * y).sum(axis, keepdims=True)
+    if y.dtype == np.float64 and y.strides[axis] == y.itemsize and y.shape[axis] >= _LEAST_DOT:
+        return np.vecdot(y, y, axis=axis, keepdims=True)
+    rows = np.moveaxis(y, axis, -1)
+    return np.expand_dims(np.einsum("...i,...i->...", rows, rows, dtype=np.float64), axis)
+
+
+def _divide(y: Values, divisor: Values, out: Values) -> Values:
+    """For a narrower result a product by the reciprocal does as well, and is quicker."""
+    if out.dtype == np.float64:
+        return np.divide(y, divisor, out=out)
+    return np.multiply(y, 1 / divisor, out=out, casting="unsafe")
 
 
 def norm(
@@ -26,30 +68,86 @@ def norm(
     eps: float,
     return_sum: bool,
 ) -> Values | tuple[Values, Values]:
-    s = x.astype(np.float64) if residual is None else x.astype(np.float64) + residual.astype(np.float64)
-    y, floor, _ = rescaled(s, -1, math.sqrt(eps))
-    if formula == "layer_norm":
-        for _ in range(2):  # the second pass removes the first mean's rounding error
-            y = y - y.sum(-1, keepdims=True) / x.shape[-1]
-    variance = (y * y).sum(-1, keepdims=True) / x.shape[-1] + floor**2
-    y = y / np.sqrt(np.maximum(variance, np.finfo(np.float64).tiny if eps else 0))
-    if weight is not None:
-        y = y * weight.astype(np.float64)
-    if bias is not None:
-        y = y + bias.astype(np.float64)
-    return (y, s) if return_sum else y
+    result, s = np.empty(x.shape, x.dtype), np.empty(x.shape if return_sum else 0, x.dtype)
+    from_float64 = any(each is not None and each.dtype == np.float64 for each in (x, residual))
+    if x.size > x.shape[-1]:  # they are cast once for all the rows
+        weight, bias = (None if each is None else each.astype(np.float64) for each in (weight, bias))
+    for block in blocks_of(x, _BLOCK, (x.ndim - 1,)):
+        y = x[block].astype(np.float64)
+        if residual is not None:
+            y += np.broadcast_to(residual, x.shape)[block].astype(np.float64, copy=False)
+        if return_sum:
+            s[block] = y
+        y, floor = _in_range(y, -1, math.sqrt(eps), from_float64)
+        if formula == "layer_norm":
+            for _ in range(2):  # the second pass removes the first mean's rounding error
+                y -= y.sum(-1, keepdims=True) / x.shape[-1]
+        variance = _sum_of_squares(y, -1, from_float64) / x.shape[-1] + floor**2
+        y /= np.sqrt(np.maximum(variance, np.finfo(np.float64).tiny if eps else 0))
+        if weight is not None:
+            y *= weight
+        if bias is not None:
+            y += bias
+        result[block] = y
+    return (result, s) if return_sum else result
+
+
+def _exp_for_narrow_result(y: Values) -> Values:
+    """`exp(y)` within 2e-9 for y ≤ 0, in place: by a table and a quadratic. NumPy's has no AVX2 code for float64."""
+    np.maximum(y, 1 - _EXP_ENTRIES / _EXP_STEPS, out=y)  # which is far below float32's range
+    rounded = y + _EXP_ROUNDER
+    nearest = _exp_table().take(rounded.view(np.int64) & _EXP_ENTRIES - 1)
+    rounded -= _EXP_ROUNDER
+    y -= rounded
+    y += 1
+    y *= y
+    y += 1
+    y *= nearest
+    return y
+
+
+@functools.cache
+def _exp_table() -> Values:
+    """Half of exp(i / 256), for i ≤ 0 in two's complement. 1 + r + r² / 2 is half of (1 + r)² + 1."""
+    return np.exp(-(-np.arange(_EXP_ENTRIES) % _EXP_ENTRIES) / _EXP_STEPS) / 2
+
+
+def _normalize(x: Values, axis: int, eps: float) -> Values:
+    result, from_float64 = np.empty(x.shape, x.dtype), x.dtype == np.float64
+    for block in blocks_of(x, _BLOCK, (axis,) if x.strides[axis] == x.itemsize else range(x.ndim)):
+        y = x[block]
+        y, floor = _in_range(y.astype(np.float64, copy=False) if y.size <= _BLOCK else y, axis, eps, from_float64)
+        _divide(y, np.maximum(np.sqrt(_sum_of_squares(y, axis, from_float64)), floor), result[block])
+    return result
 
 
 def along_axis(x: Values, *, formula: str, axis: int, eps: float) -> Values:
     """`softmax`, `log_softmax` or `normalize`."""
-    x = x.astype(np.float64)
+    axis %= x.ndim
     if formula == "normalize":
-        y, floor, _ = rescaled(x, axis, eps)
-        return y / np.maximum(np.sqrt((y * y).sum(axis, keepdims=True)), floor)
-    shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
-    powers = np.exp(shifted)
-    row_sum = powers.sum(axis, keepdims=True)
-    return powers / row_sum if formula == "softmax" else shifted - np.log(row_sum)
+        return _normalize(x, axis, eps)
+    row_max = x.max(axis, keepdims=True, initial=-np.inf)
+    row_sum, blocks = np.zeros(row_max.shape), [(block, results_of(block, (axis,))) for block in blocks_of(x, _BLOCK)]
+    # Where the blocks cut the rows, a softmax keeps its numerators in the result until their sums are known
+    keeps = formula == "softmax" and blocks[0][0] != blocks[0][1]
+    result = np.empty(x.shape, dtypes.computed_as(x.dtype) if keeps else x.dtype)
+
+    def shifted(block: Any, rows: Any) -> Values:
+        y = x[block].astype(np.float64)
+        y -= row_max[rows].astype(np.float64)
+        return y
+
+    for block, rows in blocks:
+        powers = (np.exp if x.dtype == np.float64 else _exp_for_narrow_result)(shifted(block, rows))
+        row_sum[rows] += powers.sum(axis, keepdims=True)
+        if keeps:
+            result[block] = powers
+        elif formula == "softmax":
+            _divide(powers, row_sum[rows], result[block])
+    if formula == "log_softmax":
+        for block, rows in blocks:
+            result[block] = shifted(block, rows) - np.log(row_sum[rows])
+    return _divide(result, row_sum, result) if keeps else result
 
 
 def norm_backward(
