@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from numbakern import random
 from numbakern.arrays import indexing as _indexing  # noqa: F401 (it registers methods)
 from numbakern.arrays.gathers import take, take_along_axis
 from numbakern.arrays.joining import concatenate
@@ -107,6 +108,7 @@ __all__ = [
     "paged_attention",
     "parallel_for",
     "quantize",
+    "random",
     "recurrent_attention",
     "release_memory",
     "relu",

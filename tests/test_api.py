@@ -10,7 +10,15 @@ import numbakern as nk
 import numbakern.numpy_api
 from tests.support.processes import ROOT
 
-WITH_MEMBERS = (nk.Array, nk.QuantizedArray, nk.bench.Measurement, nk.bench.State, nk.bench.Timer, nk.bench.Launch)
+WITH_MEMBERS = (
+    nk.Array,
+    nk.QuantizedArray,
+    nk.random.Generator,
+    nk.bench.Measurement,
+    nk.bench.State,
+    nk.bench.Timer,
+    nk.bench.Launch,
+)
 CONSTRUCTED = (nk.QuantizedArray, nk.bench.Target)
 
 
@@ -52,7 +60,7 @@ def documented():
 
 def test_the_page_has_every_public_name_and_signature():
     listed = [line for line in documented() if not line.startswith("torch.")]
-    assert sorted(listed) == sorted([*described(nk), *described(nk.bench, "bench.")])
+    assert sorted(listed) == sorted([*described(nk), *described(nk.bench, "bench."), *described(nk.random, "random.")])
 
 
 def test_the_names_for_pytorch():

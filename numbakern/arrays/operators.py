@@ -228,16 +228,6 @@ def where(condition: Any, x: Any, y: Any, *, out: Any = None, stream: Any = None
     return _WHERE(condition, x, y, out=out, stream=stream)
 
 
-def _any(self: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
-    """`np.any`."""
-    return self.astype(bool, copy=False).sum(axis, keepdims=keepdims) > 0
-
-
-def _all(self: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
-    """`np.all`."""
-    return ~_any(~self.astype(bool, copy=False), axis, keepdims=keepdims)
-
-
 def _comparison_method(ufunc: np.ufunc) -> Callable[[Array, Any], Any]:
     compare = binary_methods("compare", ufunc, UFUNCS[ufunc])["__compare__"]
     return lambda self, other: NotImplemented if other is None or isinstance(other, str) else compare(self, other)
@@ -253,9 +243,6 @@ def _install() -> None:
     implements(np.where, lambda condition, *choices: where(condition, *choices) if choices else np.nonzero(condition))
     divmods = binary_methods("divmod", np.divmod, UFUNCS[np.divmod])
     register(__divmod__=divmods["__divmod__"], __rdivmod__=divmods["__rdivmod__"])
-    implements(np.any, _any)
-    implements(np.all, _all)
-    register(any=_any, all=_all)
 
 
 _install()

@@ -13,8 +13,8 @@ from numbakern.numpy_api.layout import in_order
 from numbakern.runtime.array import Array, register
 
 _AS_FUNCTIONS = (
-    *("argpartition", "argsort", "choose", "cumprod", "cumsum", "diagonal", "dot", "nonzero", "prod", "put"),
-    *("ravel", "repeat", "round", "searchsorted", "squeeze", "std", "trace", "var"),
+    *("argpartition", "argsort", "choose", "cumprod", "cumsum", "diagonal", "dot", "nonzero", "put"),
+    *("ravel", "repeat", "round", "searchsorted", "squeeze", "trace"),
 )
 """Those whose arguments are the function's, after the array."""
 _VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")

@@ -15,6 +15,10 @@ log2: Unary = instruction("lg2.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
 reciprocal: Unary = instruction("rcp.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
 rsqrt: Unary = instruction("rsqrt.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
 
+# float32, within 2⁻²⁰ for angles from -π to π.
+sin: Unary = instruction("sin.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
+cos: Unary = instruction("cos.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
+
 # These return the other operand for a NaN.
 maximum: Callable[[float, float], float] = instruction("max.f32 $0, $1, $2;", "f f", "f", pure=True)
 minimum: Callable[[float, float], float] = instruction("min.f32 $0, $1, $2;", "f f", "f", pure=True)
@@ -58,6 +62,9 @@ mad_wide_unsigned: Callable[[int, int, int], int] = instruction("mad.wide.u32 $0
 
 mul_hi: Callable[[int, int], int] = instruction("mul.hi.u32 $0, $1, $2;", "r r", "r", pure=True)
 """The high word of the product of two unsigned words."""
+
+mul_hi_64: Callable[[int, int], int] = instruction("mul.hi.u64 $0, $1, $2;", "l l", "l", pure=True)
+"""The same for two int64, which are read as unsigned."""
 
 opaque: Callable[[int], int] = instruction("mov.b64 $0, $1;", "l", "l")
 """An int64, worked out here and once. NVVM otherwise rebuilds an address from its terms in each branch that uses it."""

@@ -1,4 +1,4 @@
-"""float32 arithmetic with one IEEE rounding each. The assembler never fuses these, so NumPy gives the same bits."""
+"""Float arithmetic with one IEEE rounding each. The assembler never fuses these, so NumPy gives the same bits."""
 
 from collections.abc import Callable
 

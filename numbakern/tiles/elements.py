@@ -146,6 +146,13 @@ def fill(values: Registers, count: int, value: Any) -> None:
 
 
 @device
+def assign(values: Registers, items: tuple[Any, ...]) -> None:
+    """Copy a tuple, whose items have one type, to registers."""
+    for i in unrolled(len(items)):
+        values[i] = items[i]
+
+
+@device
 def scalar(bits: tuple[int, int], kind: Any) -> Any:
     """The value that a `Scalar` parameter holds, given its type."""
     words = registers(2, np.int64)

@@ -26,9 +26,13 @@ class Butterfly(Static):
     @device
     def _exchange(self, acc: Registers, lane_mask: int) -> None:
         """One round: combine `acc[0]` with that of lane `lane ^ lane_mask`."""
-        received = registers(1, self._shared.value)
+        received = registers(self._shared.count, self._shared.value)
         self._shfl_xor(received, acc, lane_mask)
-        acc[0] = self.combine(acc[0], received[0])
+        self._combine_into(acc, received)
+
+    @device
+    def _combine_into(self, acc: Registers, other: Registers) -> None:
+        acc[0] = self.combine(acc[0], other[0])
 
     @property
     def _shared(self) -> Elements:
@@ -36,7 +40,7 @@ class Butterfly(Static):
 
     @property
     def _shfl_xor(self) -> Callable[[Registers, Registers, int], None]:
-        return shfl("bfly", self.dtype.itemsize // 4)
+        return shfl("bfly", self._shared.words)
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from typing import Any
 from numba import cuda
 
 from numbakern.base.dtypes import INT32
-from numbakern.compiler.language import device, i32, registers, shared_memory, unrolled
+from numbakern.compiler.language import Registers, device, i32, registers, shared_memory, unrolled
 from numbakern.ptx.warp import LANES, lane, shfl
-from numbakern.tiles.elements import Elements
+from numbakern.tiles.elements import Elements, assign
 from numbakern.tiles.group_shape import PARTIAL_BYTES, ThreadGroups
 from numbakern.tiles.reductions import Butterfly
 
@@ -55,33 +55,37 @@ class GroupReduce(Butterfly):
     @device
     def all_reduce(self, groups: ThreadGroups, value: Any, identity: Any, phase: int) -> Any:
         """The parity of `phase` picks one of two buffers, so it must differ between two calls in a row."""
-        lane_masks = i32(_low_bits(LANES - 1, groups.log2_tile) >> groups.log2_interleave << groups.log2_interleave)
-        result = self._butterfly(value, lane_masks)
-        if groups.log2_tile > LANE_BITS:
-            slots = i32(cuda.blockDim.x >> LANE_BITS << groups.log2_interleave)
-            partials = i32(shared_memory() + (phase & 1) * slots * PARTIAL_BYTES)
-            if lane() >> groups.log2_interleave == 0:
-                warp_slot = (cuda.threadIdx.x >> LANE_BITS << groups.log2_interleave) + lane()
-                self._shared.write(partials + warp_slot * self._shared.size, result)
-            cuda.syncthreads()
-            result = self._shared.value(identity)
-            if lane() < slots:
-                result = self._shared.read(partials + lane() * self._shared.size)
-            if groups.log2_interleave > 0 and slots > LANES:
-                slot = i32(lane() + LANES)
-                while slot < slots:
-                    partial = self._shared.read(partials + slot * self._shared.size)
-                    result = self._shared.value(self.combine(result, partial))
-                    slot = i32(slot + LANES)
-            result = self._butterfly(result, lane_masks)
-        return result
-
-    @device
-    def _butterfly(self, value: Any, lane_masks: int) -> Any:
-        """Each set bit of `lane_masks` is the mask of one `shfl.bfly`."""
         acc = registers(1, self._shared.value)
         acc[0] = value
-        if lane_masks == LANES - 1:
+        self.reduce_in_place(groups, acc, (identity,), phase)
+        return acc[0]
+
+    @device
+    def reduce_in_place(self, groups: ThreadGroups, acc: Registers, identity: tuple[Any, ...], phase: int) -> None:
+        lane_masks = i32(_low_bits(LANES - 1, groups.log2_tile) >> groups.log2_interleave << groups.log2_interleave)
+        self._butterfly(acc, lane_masks)
+        if groups.log2_tile > LANE_BITS:
+            slots = i32(cuda.blockDim.x >> LANE_BITS << groups.log2_interleave)
+            partials = i32(shared_memory() + (phase & 1) * slots * self._slot_bytes)
+            if lane() >> groups.log2_interleave == 0:
+                warp_slot = (cuda.threadIdx.x >> LANE_BITS << groups.log2_interleave) + lane()
+                self._shared.store(partials + warp_slot * self._shared.nbytes, acc)
+            cuda.syncthreads()
+            assign(acc, identity)
+            if lane() < slots:
+                self._shared.load(acc, partials + lane() * self._shared.nbytes)
+            if groups.log2_interleave > 0 and slots > LANES:
+                slot, partial = i32(lane() + LANES), registers(self._shared.count, self._shared.value)
+                while slot < slots:
+                    self._shared.load(partial, partials + slot * self._shared.nbytes)
+                    self._combine_into(acc, partial)
+                    slot = i32(slot + LANES)
+            self._butterfly(acc, lane_masks)
+
+    @device
+    def _butterfly(self, acc: Registers, lane_masks: int) -> None:
+        """Each set bit of `lane_masks` is the mask of one `shfl.bfly`."""
+        if self._shared.count == 1 and lane_masks == LANES - 1:
             for i in unrolled(LANE_BITS):
                 self._exchange(acc, 1 << i)
         else:
@@ -89,7 +93,28 @@ class GroupReduce(Butterfly):
             while remaining:
                 self._exchange(acc, remaining & -remaining)
                 remaining = i32(remaining & remaining - 1)
-        return acc[0]
+
+    @property
+    def _slot_bytes(self) -> int:
+        return max(self._shared.nbytes, PARTIAL_BYTES)
+
+
+@dataclass(frozen=True)
+class GroupMerge(GroupReduce):
+    """`reduce_in_place` for states of several `fields`. `combine` takes two in registers, and returns a tuple.
+
+    If it is commutative only up to rounding, each thread gets bits of its own.
+    """
+
+    fields: int
+
+    @device
+    def _combine_into(self, acc: Registers, other: Registers) -> None:
+        assign(acc, self.combine(acc, other))
+
+    @property
+    def _shared(self) -> Elements:
+        return Elements(self.dtype, self.fields, "shared")
 
 
 _counts = Elements(INT32, 1, "shared")

@@ -57,8 +57,7 @@ def test_any_shape_strides_and_axes(backend, name, dtype, data):
 @seeded(25)
 @given(data=st.data())
 def test_any_dtype_too(backend, name, data):
-    allowed = [dtype for dtype in dtypes.NUMBERS if dtype.kind != "c" or name in ("sum", "mean")]
-    check_any_layout(data, name, data.draw(st.sampled_from(allowed)))
+    check_any_layout(data, name, data.draw(st.sampled_from(dtypes.NUMBERS)))
 
 
 @everywhere
@@ -130,7 +129,6 @@ def test_methods_and_numpys_functions(backend):
         (lambda x: nk.sum(x, 2), ValueError, "axis 2 is out of bounds"),
         (lambda x: nk.sum(x, (0, -2)), ValueError, "repeated axis"),
         (lambda x: nk.argmax(x, (0, 1)), TypeError, r"axis is \(0, 1\)"),
-        (lambda x: nk.max(x * 1j), TypeError, "x has dtype complex"),
         (lambda x: nk.mean(x, dtype=int), TypeError, "dtype is int64"),
     ],
 )

@@ -3,6 +3,7 @@
 An array is described by its axes, a letter each. Entries along B are independent of each other, as are those along H.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
+from numbakern.arrays.reductions.op import reduce
 from tests.support.checks import epsilon, wide
 
 SIZES = {"B": 3, "H": 2, "T": 21, "S": 26, "D": 32, "E": 32, "K": 4, "P": 5, "Z": 8, "W": 4}
@@ -252,6 +254,7 @@ OPS = [
     *(Op(name, "BTD", {"x": Arg("BTF")}, {"reverse": BOTH}) for name in ("silu_and_mul", "gelu_and_mul")),
 
     *(Op(name, "BT", X, AXES | {"keepdims": BOTH}) for name in ("sum", "mean", "max", "min", "argmax", "argmin")),
+    *(Op(name, "BT", X, AXES | {"keepdims": BOTH}, functools.partial(reduce, name)) for name in ("nanstd", "norm")),
     Op("topk", "BTK", X, {"k": [SIZES["K"], 1], "largest": [True, False]}, least={"D": SIZES["K"]}),
     *(Op(name, "BTD", X, AXES | {"descending": BOTH}) for name in ("sort", "argsort")),
     Op("segment_sum", "PD", {"x": Arg("TD"), "segment_ids": Arg("T", below(lambda sizes: SIZES["P"]))},

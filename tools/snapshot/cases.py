@@ -63,6 +63,10 @@ def gram(tall: Any) -> Any:
     return nk.matmul(tall.T, tall)
 
 
+def draw(method: str, dtype: Any) -> Any:
+    return getattr(nk.random.default_rng(0), method)(5001, dtype)
+
+
 def arrays() -> None:
     matrix = x(96, 200, dtype=F32)
     add("arrays.add", operator.add, matrix, x(200, dtype=F32), on=ALL)
@@ -80,6 +84,12 @@ def arrays() -> None:
     add("arrays.argmax", nk.argmax, x(1 << 17, dtype=F32))
     add("arrays.sum_narrow_rows", nk.sum, x(3000, 3, dtype=F32), axis=1, kernel="narrow")
     add("arrays.argmax_narrow_columns", nk.argmax, x(3000, 5, dtype=F32), axis=0, kernel="narrow")
+    add("arrays.std_columns", np.std, x(3000, 40, dtype=F32), axis=0, on=TURING)
+    add("arrays.nanmean_narrow_columns", np.nanmean, x(3000, 5, dtype=F32), axis=0, kernel="narrow")
+    add("arrays.any_rows", np.any, np.arange(9600).reshape(96, 100) % 150 == 0, axis=1, on=TURING)
+    add("arrays.prod", np.prod, x(96, 200, dtype=F32, low=0.5, high=2), axis=1)
+    add("arrays.random_uniform", draw, "random", F64, on=TURING)
+    add("arrays.random_normal", draw, "standard_normal", F32, on=TURING)
     add("arrays.topk", nk.topk, x(4, 500, dtype=F32), 8, on=TURING)
     add("arrays.topk_long", nk.topk, x(1, 50000), 50)
     add("arrays.user_elementwise", nk.elementwise(softplus), matrix, 2.0, on=TURING)

@@ -1,58 +1,124 @@
 """From a reduction over any axes to passes that each reduce the last axis of a view, in the order of its memory."""
 
 import math
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.arrays.reductions.plans import KERNELS, Operands, Problem, accumulator_for
+from numbakern.arrays.operators import OPERATOR_KERNEL
+from numbakern.arrays.reductions.params import Constants, Reduction, neutral_element
+from numbakern.arrays.reductions.plans import KERNELS, Operands, Problem
 from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.rowwise import coalesce_outer_axes
 from numbakern.call.view import View
+from numbakern.compiler.parameters import as_scalar
+from numbakern.inline.plans import Constant, record_elementwise
 from numbakern.runtime import strides as arithmetic
 
+_WITH_TERMS = {
+    **{f"nan{name}": (name, "skip_nan") for name in ("sum", "prod", "argmax", "argmin")},
+    **{name: (name, "skip_nan") for name in ("nanmean", "nanvar", "nanstd")},
+    **{name: (name, "nonzero") for name in ("any", "all", "require")},
+    "count_nonzero": ("sum", "nonzero"),
+    "sum_of_squares": ("sum", "square"),
+    "norm": ("norm", "square"),
+    "p_norm": ("p_norm", "power"),
+    **{f"{name}_norm": (name, "magnitude") for name in ("sum", "max", "min")},
+}
+"""The name and the term that the kernels know a reduction by. Any other keeps its name, and has no term."""
+_OF_BOOLS = {"sum": "any", "max": "any", "prod": "all", "min": "all"}
 
-def lower_reduction(program: Program, name: str, y: View, x: View, axes: tuple[int, ...]) -> None:
-    """Record `y = name(x, axes)`, for a contiguous `y` with or without the reduced axes."""
+
+class Task(NamedTuple):
+    name: str
+    axes: tuple[int, ...]
+    parameter: float = 0
+    """The `ddof` of a variance, or the p of a norm."""
+
+    def count(self, shape: tuple[int, ...]) -> int:
+        """The elements that each result is made of."""
+        return math.prod(shape[axis] for axis in self.axes)
+
+
+def masked(program: Program, name: str, x: View, where: View) -> View:
+    """A copy of `x` in which only the elements `where` the mask holds can change the reduction."""
+    copy, neutral = program.scratch(x.shape, x.dtype), Constant(x.dtype, *_scalar(neutral_element(name, x.dtype)))
+    record_elementwise(program, OPERATOR_KERNEL, "where", (copy,), (where, x, neutral), (where.dtype, x.dtype, x.dtype))
+    return copy
+
+
+def lower_reduction(
+    program: Program, name: str, y: View, x: View, axes: tuple[int, ...], parameter: float = 0, fault: Any = 0
+) -> None:
+    """Record `y = name(x, axes)`, for a contiguous `y` with or without the reduced axes. `fault` is for "require"."""
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     y, count = y.reshape(*(x.shape[axis] for axis in kept)), math.prod(x.shape[axis] for axis in axes)
     if not count:
-        copies.fill(program, y, math.nan if name == "mean" else 0)
+        copies.fill(program, y, _of_nothing(name, parameter))
         return
-    if name.startswith("arg"):
-        _reduce_last_axis(program, name, y, copies.reshape(program, x.transpose((*kept, *axes)), *y.shape, count))
+    if name in _OF_BOOLS and y.dtype == dtypes.BOOL:
+        name = _OF_BOOLS[name]
+    elif name.removeprefix("nan") in ("sum", "mean", "prod") and not np.can_cast(x.dtype, y.dtype):
+        x = copies.contiguous(program, x, y.dtype)  # NumPy casts each element to `dtype` before it adds
+    reduction = _reduction(name, x.dtype, y.dtype)
+    constants = Constants(elements=count, parameter=_scalar(reduction.accumulator.type(parameter)), fault=fault)
+    if reduction.is_arg:
+        x = copies.reshape(program, x.transpose((*kept, *axes)), *y.shape, count)
+        _reduce_last_axis(program, reduction, y, x, constants)
         return
-    if not np.can_cast(x.dtype, y.dtype):  # NumPy casts each element to `dtype` before it adds
-        x = copies.contiguous(program, x, y.dtype)
-    if y.dtype == dtypes.BOOL and name == "sum":
-        name = "max"
 
     # Reduced axes that are contiguous with each other become one axis. The others take a pass each, from the innermost.
     x = x.transpose((*kept, *_outermost_first(x, axes)))
     shape, (strides,) = arithmetic.merged(x.shape[y.ndim :], x.strides[y.ndim :])
     x = x.restride(y.shape + (shape or (1,)), x.strides[: y.ndim] + (strides or (0,)))
-    early = "sum" if name == "mean" else name
     while x.ndim > y.ndim + 1:
         order = _outermost_first(x, tuple(range(x.ndim - 1)))
-        partial = program.scratch(tuple(x.shape[axis] for axis in order), accumulator_for(name, y.dtype))
+        partial = program.scratch(tuple(x.shape[axis] for axis in order), reduction.partial().result)
         partial = partial.transpose(tuple(map(order.index, range(partial.ndim))))
-        _reduce_last_axis(program, early, partial, x)
-        x = partial
-    _reduce_last_axis(program, name, y, x, count)
+        _reduce_last_axis(program, reduction.partial(), partial, x, constants)
+        x, reduction = partial, reduction.of_partials()
+    _reduce_last_axis(program, reduction, y, x, constants)
+
+
+def _scalar(value: Any) -> Any:
+    return as_scalar(np.asarray(value).tobytes())
+
+
+def _of_nothing(name: str, parameter: float) -> float:
+    if name.endswith(("mean", "var", "std")):
+        return 0 if parameter < 0 else math.nan
+    return math.inf if name == "p_norm" and parameter < 0 else name.endswith(("prod", "all"))
+
+
+def _reduction(name: str, source: DType, result: DType) -> Reduction:
+    """Chooses the accumulator, which has at least the 4 bytes that lanes exchange."""
+    if name == "sum" and source == dtypes.BOOL and result.kind in "iu":
+        name = "count_nonzero"
+    name, term = _WITH_TERMS.get(name, (name, ""))
+    held = source if name.startswith("arg") else result
+    if name.endswith(("var", "std")):
+        held = dtypes.promote(dtypes.FLOAT64 if source.kind in "biu" else source, result)
+    reduction = Reduction(name, source, dtypes.computed_as(held), result, term)
+    if held.kind not in "biu":
+        return reduction
+    if name in ("sum", "prod") or term == "nonzero":  # int64 wraps as every narrower or unsigned type does
+        return replace(reduction, name="wrapping_prod" if name == "prod" else name, accumulator=dtypes.INT64)
+    return replace(reduction, accumulator=dtypes.INT32) if held.itemsize < 4 else reduction
 
 
 def _outermost_first(x: View, axes: tuple[int, ...]) -> list[int]:
     return sorted(axes, key=lambda axis: -abs(x.strides[axis]) or -math.inf)
 
 
-def _reduce_last_axis(program: Program, name: str, y: View, x: View, count: int = 1) -> None:
-    """Reduce the last axis of `x`. A mean divides by `count`."""
+def _reduce_last_axis(program: Program, reduction: Reduction, y: View, x: View, constants: Constants) -> None:
     order = _outermost_first(x, tuple(range(y.ndim)))
     x, y = x.transpose((*order, y.ndim)), y.transpose(order)
     target = y if y.contiguous else program.scratch(y.shape, y.dtype)
     (x,) = coalesce_outer_axes(program, x)
-    accumulator = accumulator_for(name, x.dtype if name.startswith("arg") else y.dtype)
-    program.dispatch(KERNELS, Problem.of(name, x, accumulator, y.dtype), Operands(x, target, count))
+    program.dispatch(KERNELS, Problem.of(reduction, x), Operands(x, target, constants))
     if target is not y:
         copies.copy(program, y, target)

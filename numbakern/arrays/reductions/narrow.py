@@ -9,101 +9,105 @@ A block stages a `NarrowTile`. All warps have the same role.
 
 from typing import Any
 
-import numpy as np
 from numba import cuda
 
-from numbakern.arrays.reductions.kernel import combiner
-from numbakern.arrays.reductions.plans import NARROW_PARTIAL_BYTES, NarrowVariant
+from numbakern.arrays.reductions.monoids import State, map_reduce
+from numbakern.arrays.reductions.params import Constants, Reduction
+from numbakern.arrays.reductions.plans import NarrowRows
 from numbakern.base import dtypes
 from numbakern.compiler.language import device, i32, registers, shared_memory, unrolled
-from numbakern.compiler.parameters import I64, Address, Tensor2
+from numbakern.compiler.parameters import Address, Tensor2
 from numbakern.ptx.arithmetic import divide
-from numbakern.tiles.elements import Elements
+from numbakern.tiles.elements import Elements, assign
 from numbakern.tiles.narrow import NarrowTile, rows_in_tile
 from numbakern.tiles.narrow_shape import THREADS, NarrowShape
 
 _INDICES, _SHARED_INDICES = Elements(dtypes.INT64), Elements(dtypes.INT32, 1, "shared")
 
 
-def _accumulator(variant: NarrowVariant) -> Any:
-    acc_type, combine = variant.accumulator.type, combiner(variant.name)
-
+def _accumulator(merge: Any) -> Any:
     @device
-    def accumulate(acc: Any, acc_index: int, value: Any, index: int) -> tuple[Any, int]:
+    def accumulate(acc: State, acc_index: int, state: State, index: int) -> tuple[State, int]:
         """The first tie or NaN keeps its index. The compiler drops the indices where nothing stores them."""
-        combined = acc_type(combine(acc, acc_type(value)))
-        return combined, i32(acc_index if (combined == acc) | (acc != acc) else index)
+        merged = merge(acc, state)
+        return merged, i32(acc_index if (merged[0] == acc[0]) | (acc[0] != acc[0]) else index)
 
     return accumulate
 
 
-def build_rows(variant: NarrowVariant) -> Any:
-    columns, acc_type, value_type = variant.columns, variant.accumulator.type, variant.source.type
-    is_mean, is_arg, accumulate = variant.name == "mean", "arg" in variant.name, _accumulator(variant)
-    X, out_io = NarrowTile(variant.source, columns), Elements(variant.result)
-    real = np.finfo(variant.accumulator).dtype.type if is_mean else None
+def build_rows(variant: NarrowRows) -> Any:
+    reduction, columns = variant.reduction, variant.columns
+    _, state_of, merge, store = map_reduce(reduction)
+    is_arg, accumulate = reduction.is_arg, _accumulator(merge)
+    X, value_type, result_bytes = (
+        NarrowTile(reduction.source, columns),
+        reduction.source.type,
+        reduction.result.itemsize,
+    )
 
     @cuda.jit(launch_bounds=THREADS)
-    def reduce_narrow_rows(x: Tensor2, out: Address, shape: NarrowShape, divisor: I64) -> None:
+    def reduce_narrow_rows(x: Tensor2, out: Address, shape: NarrowShape, constants: Constants) -> None:
         tile, row, values = cuda.blockIdx.x, i32(cuda.threadIdx.x), registers(columns, value_type)
         X.load_rows(x, shape, tile)
         while row < rows_in_tile(shape, tile):
             X.read_row(values, x, shape, tile, row)
-            acc, index = acc_type(values[0]), i32(0)
+            acc, index = state_of(values[0], constants), i32(0)
             for i in unrolled(columns - 1):
-                acc, index = accumulate(acc, index, values[i + 1], i + 1)
-            address = out + (tile * shape.tile_rows + row) * out_io.size
+                acc, index = accumulate(acc, index, state_of(values[i + 1], constants), i + 1)
+            address = out + (tile * shape.tile_rows + row) * result_bytes
             if is_arg:
-                out_io.write(address, index)
+                _INDICES.write(address, index)
             else:
-                out_io.write(address, acc / real(divisor) if is_mean else acc)  # type: ignore[misc]
+                store(address, acc, constants)
             row = i32(row + THREADS)
 
     return reduce_narrow_rows
 
 
-def build_columns(variant: NarrowVariant) -> Any:
-    acc_type, is_arg, accumulate = variant.accumulator.type, "arg" in variant.name, _accumulator(variant)
-    X = NarrowTile(variant.source, partial_bytes=NARROW_PARTIAL_BYTES)
-    length, out_io, partials = (
-        X.segment_length,
-        Elements(variant.accumulator),
-        Elements(variant.accumulator, 1, "shared"),
-    )
+def build_columns(reduction: Reduction) -> Any:
+    identity, state_of, merge, store = map_reduce(reduction)
+    is_arg, accumulate = reduction.is_arg, _accumulator(merge)
+    X = NarrowTile(reduction.source, partial_bytes=reduction.partial_bytes)
+    length, partials = X.segment_length, Elements(reduction.accumulator, len(identity), "shared")
 
     @cuda.jit(launch_bounds=THREADS)
-    def reduce_narrow_columns(x: Tensor2, out_values: Address, out_indices: Address, shape: NarrowShape) -> None:
+    def reduce_narrow_columns(
+        x: Tensor2, out_values: Address, out_indices: Address, shape: NarrowShape, constants: Constants
+    ) -> None:
         """The results are [columns, tiles]."""
         tile, tid, (segment, column) = cuda.blockIdx.x, cuda.threadIdx.x, divide(cuda.threadIdx.x, shape.columns)
-        values, indices = shared_memory(), shared_memory() + THREADS * partials.size
+        states, indices = shared_memory(), shared_memory() + THREADS * partials.nbytes
         X.load(x, shape, tile)
 
         # Reduce the thread's segment
-        first, rows, acc, index = i32(segment * length), rows_in_tile(shape, tile), acc_type(0), i32(0)
+        first, rows, acc, index = i32(segment * length), rows_in_tile(shape, tile), identity, i32(0)
         if first < rows:
-            acc, index = acc_type(X.read(shape, first, column)), first
+            acc, index = state_of(X.read(shape, first, column), constants), first
             for i in unrolled(length - 1):
                 if i32(first + i + 1) < rows:
-                    acc, index = accumulate(acc, index, X.read(shape, first + i + 1, column), first + i + 1)
+                    state = state_of(X.read(shape, first + i + 1, column), constants)
+                    acc, index = accumulate(acc, index, state, first + i + 1)
 
         # Combine the column's segments in pairs. Each passes its result to an earlier one, once
-        distance = i32(1)
+        distance, passed = i32(1), registers(partials.count, partials.value)
         while distance * length < rows:
             if segment & 2 * distance - 1 == distance:
-                partials.write(values + tid * partials.size, acc)
+                assign(passed, acc)
+                partials.store(states + tid * partials.nbytes, passed)
                 if is_arg:
                     _SHARED_INDICES.write(indices + tid * _SHARED_INDICES.size, index)
             cuda.syncthreads()
             if segment & 2 * distance - 1 == 0 and first + distance * length < rows:
                 other = i32(tid + distance * shape.columns)
                 its_index = _SHARED_INDICES.read(indices + other * _SHARED_INDICES.size) if is_arg else i32(0)
-                acc, index = accumulate(acc, index, partials.read(values + other * partials.size), its_index)
+                partials.load(passed, states + other * partials.nbytes)
+                acc, index = accumulate(acc, index, passed, its_index)
             distance = i32(2 * distance)
 
         # Store
         if segment == 0:
             slot = column * cuda.gridDim.x + tile
-            out_io.write(out_values + slot * out_io.size, acc)
+            store(out_values + slot * partials.nbytes, acc, constants)
             if is_arg:
                 _INDICES.write(out_indices + slot * _INDICES.size, tile * shape.tile_rows + index)
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from numbakern.arrays.reductions.params import THREADS, Constants, Reduction, RowSplits
 from numbakern.base import dtypes
-from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
 from numbakern.base.kernel_ref import KernelRef
@@ -14,9 +14,9 @@ from numbakern.base.stable_ids import stable_ids
 from numbakern.call.program import Program
 from numbakern.call.rowwise import interleaved
 from numbakern.call.view import VECTOR_BYTES, View, tensor_of
-from numbakern.compiler.parameters import I32, I64, Arguments
+from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
-from numbakern.tiles.group_shape import LANES, GroupShape
+from numbakern.tiles.group_shape import LANES, PARTIAL_BYTES, GroupShape
 from numbakern.tiles.narrow_shape import (
     MAX_COLUMNS,
     NarrowConfig,
@@ -29,9 +29,6 @@ if TYPE_CHECKING:
     import numbakern.arrays.reductions.kernel
     import numbakern.arrays.reductions.narrow
 
-THREADS = 256
-NARROW_PARTIAL_BYTES = 12
-"""A thread's widest accumulator, and its index."""
 _MAX_ROWS_PER_VECTOR = 8
 _MIN_GROUP_SIZE = 4
 """The loads of a group of this size cover whole sectors."""
@@ -45,29 +42,19 @@ _NARROW_ROWS = KernelRef("reduction_narrow_rows", lambda: numbakern.arrays.reduc
 _NARROW_COLUMNS = KernelRef("reduction_narrow_columns", lambda: numbakern.arrays.reductions.narrow.build_columns)
 
 
-def accumulator_for(name: str, dtype: DType) -> DType:
-    """What `name` combines values of `dtype` in. It has at least the 4 bytes that lanes exchange."""
-    if dtype.kind in "biu" and name == "sum":
-        return dtypes.INT64  # it wraps as every narrower or unsigned type does
-    return dtypes.INT32 if dtype.kind in "biu" and dtype.itemsize < 4 else dtypes.computed_as(dtype)
-
-
 class Operands(NamedTuple):
     x: View
     y: View
     """The result is contiguous, with an element for each row."""
-    divisor: int
+    constants: Constants
     indices: View | None = None
     """In an `argmax` of partial results, the index that each of them came from."""
 
 
-@stable_ids(vec_size="run", along_row="along")
+@stable_ids(reduction="/variant", vec_size="run", along_row="along")
 @dataclass(frozen=True)
 class Variant:
-    name: str
-    source: DType
-    accumulator: DType
-    result: DType
+    reduction: Reduction
     vec_size: int
     """The elements in one load."""
     along_row: bool
@@ -85,32 +72,23 @@ class Problem:
     interleave: int
 
     @classmethod
-    def of(cls, name: str, x: View, accumulator: DType, result: DType) -> "Problem":
+    def of(cls, reduction: Reduction, x: View) -> "Problem":
         along_row, vec_size = x.unit_stride() and x.shape[-1] > 1, VECTOR_BYTES // x.itemsize
+        if x.dtype.names:  # a state of several fields is a vector by itself
+            along_row, vec_size = False, 1
         if not along_row:
             vec_size = min(vec_size, _MAX_ROWS_PER_VECTOR)
             vec_size = vec_size if x.vectorizable(vec_size, -2) else 1
         rows_per_vector = 1 if along_row else vec_size
         rows, neighbours = math.prod(x.shape[:-1]) // rows_per_vector, x.shape[-2] // rows_per_vector
         interleave = min(next_power_of_two(neighbours), LANES) if interleaved(x) and not along_row else 1
-        variant = Variant(name, x.dtype, accumulator, result, vec_size, along_row, x.ndim - 1)
+        variant = Variant(reduction, vec_size, along_row, x.ndim - 1)
         return cls(variant, rows, x.shape[-1], interleave)
 
     @property
     def loads(self) -> int:
         """The loads that each row takes."""
         return ceil_div(self.length, self.variant.vec_size) if self.variant.along_row else self.length
-
-
-class RowSplits(NamedTuple):
-    """The kernel's parameter for how the rows are split."""
-
-    rows: I64
-    length: I64
-    row_blocks: I32
-    """The blocks for each split."""
-    splits: I32
-    split_length: I32
 
 
 @stable_ids(group_size="team", splits="pieces")
@@ -139,17 +117,14 @@ class GroupPerRow(Kernel[Problem, ReductionConfig]):
 
     def launch(self, program: Program, problem: Problem, config: ReductionConfig, operands: Operands) -> None:
         variant, groups = problem.variant, GroupShape(config.group_size, problem.interleave)
-        x, y, divisor, source_indices = operands
-        is_arg = variant.name.startswith("arg")
+        reduction, (x, y, constants, source_indices) = variant.reduction, operands
         per_iteration = groups.size * (variant.vec_size if variant.along_row else 1)
         length = round_up(ceil_div(problem.length, config.splits), per_iteration)
         splits = ceil_div(problem.length, length)
-        values, indices = (None, y) if is_arg else (y, None)
+        values, indices = (None, y) if reduction.is_arg else (y, None)
         if splits > 1:
-            values = program.scratch((y.size, splits), variant.accumulator)
-            indices = program.scratch((y.size, splits), dtypes.INT64) if is_arg else None
-        name = "sum" if variant.name == "mean" and splits > 1 else variant.name
-        result = variant.accumulator if values is not y else variant.result
+            values, indices = _partials(program, reduction, y.size, splits)
+        compiled = reduction if values is y else reduction.partial()
         vectors = x if variant.along_row else x[..., :: variant.vec_size, :]
         row_blocks = ceil_div(problem.rows, groups.per_block)
         arguments = Arguments(
@@ -162,33 +137,37 @@ class GroupPerRow(Kernel[Problem, ReductionConfig]):
             out_values=tensor_of(values, 0).address,
             out_indices=tensor_of(indices, 0).address,
             source_indices=tensor_of(source_indices, 0).address,
-            divisor=divisor,
+            constants=constants,
         )
         program.launch(
             _REDUCTION,
-            replace(variant, name=name, result=result),
+            replace(variant, reduction=compiled),
             arguments,
             grid=row_blocks * splits,
             block=groups.threads,
-            shared=groups.shared_bytes,
+            shared=groups.shared_bytes * ceil_div(reduction.partial().result.itemsize, PARTIAL_BYTES),
         )
         if values is not None and splits > 1:
-            _reduce_partials(program, variant, Operands(values, y, divisor, indices))
+            _reduce_partials(program, reduction, Operands(values, y, constants, indices))
 
 
-def _reduce_partials(program: Program, variant: Variant, partials: Operands) -> None:
-    kernel, rest = GroupPerRow(), Problem.of(variant.name, partials.x, variant.accumulator, variant.result)
+def _partials(program: Program, reduction: Reduction, rows: int, splits: int) -> tuple[View, View | None]:
+    """Scratch memory for the splits' states, and for the indices that they came from."""
+    states = program.scratch((rows, splits), reduction.partial().result)
+    return states, program.scratch((rows, splits), dtypes.INT64) if reduction.is_arg else None
+
+
+def _reduce_partials(program: Program, reduction: Reduction, partials: Operands) -> None:
+    kernel, rest = GroupPerRow(), Problem.of(reduction.of_partials(), partials.x)
     kernel.launch(program, rest, kernel.choose(rest, program.hardware), partials)
 
 
 @dataclass(frozen=True)
-class NarrowVariant:
-    name: str
-    source: DType
-    accumulator: DType
-    result: DType
-    columns: int = 0
-    """It is compiled in only for the kernel that reduces the rows."""
+class NarrowRows:
+    """What the kernel that reduces the short rows is compiled for."""
+
+    reduction: Reduction
+    columns: int
 
 
 class Narrow(Kernel[Problem, NarrowConfig]):
@@ -197,49 +176,50 @@ class Narrow(Kernel[Problem, NarrowConfig]):
     name = "narrow"
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
-        if problem.variant.rank > 1 or problem.variant.accumulator.kind == "c":
+        reduction = problem.variant.reduction
+        if problem.variant.rank > 1 or reduction.accumulator.kind == "c" or reduction.source.names:
             return "it takes one matrix, and a real result"
-        return narrow_declines(self._matrix(problem)[1], problem.variant.source)
+        return narrow_declines(self._matrix(problem)[1], reduction.source)
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         rows, columns = self._matrix(problem)
         if columns == 1 or (problem.variant.along_row and not self._along_rows(problem)):
             return "it has one column, or contiguous ones"
-        return narrow_defers(rows, columns, problem.variant.source, whole_rows=problem.variant.along_row)
+        return narrow_defers(rows, columns, problem.variant.reduction.source, whole_rows=problem.variant.along_row)
 
     def choose(self, problem: Problem, hardware: Hardware) -> NarrowConfig:
         for_kernel = NarrowConfig.for_rows if self._along_rows(problem) else NarrowConfig.for_columns
-        return for_kernel(self._matrix(problem)[1], problem.variant.source)
+        return for_kernel(self._matrix(problem)[1], problem.variant.reduction.source)
 
     def launch(self, program: Program, problem: Problem, config: NarrowConfig, operands: Operands) -> None:
-        variant, (x, y, divisor, _), (rows, columns) = problem.variant, operands, self._matrix(problem)
+        reduction, (x, y, constants, _), (rows, columns) = problem.variant.reduction, operands, self._matrix(problem)
         shape = config.shape(rows, columns)
         if self._along_rows(problem):
             program.launch(
                 _NARROW_ROWS,
-                NarrowVariant(variant.name, x.dtype, variant.accumulator, variant.result, columns),
-                Arguments(x=x.tensor(), out=y.address, shape=shape, divisor=divisor),
+                NarrowRows(reduction, columns),
+                Arguments(x=x.tensor(), out=y.address, shape=shape, constants=constants),
                 grid=shape.tiles,
                 block=THREADS,
                 shared=narrow_layout(shape, x.dtype).nbytes,
             )
             return
-        values = program.scratch((columns, shape.tiles), variant.accumulator)
-        indices = program.scratch(values.shape, dtypes.INT64) if variant.name.startswith("arg") else None
+        values, indices = _partials(program, reduction, columns, shape.tiles)
         program.launch(
             _NARROW_COLUMNS,
-            NarrowVariant("sum" if variant.name == "mean" else variant.name, x.dtype, values.dtype, values.dtype),
+            reduction.partial(),
             Arguments(
                 x=x.moveaxis(0, 1).tensor(),
                 out_values=values.address,
                 out_indices=tensor_of(indices, 0).address,
                 shape=shape,
+                constants=constants,
             ),
             grid=shape.tiles,
             block=THREADS,
-            shared=narrow_layout(shape, x.dtype, NARROW_PARTIAL_BYTES).nbytes,
+            shared=narrow_layout(shape, x.dtype, reduction.partial_bytes).nbytes,
         )
-        _reduce_partials(program, variant, Operands(values, y, divisor, indices))
+        _reduce_partials(program, reduction, Operands(values, y, constants, indices))
 
     def _along_rows(self, problem: Problem) -> bool:
         return problem.length <= MAX_COLUMNS

@@ -1,0 +1,191 @@
+"""Filling an array from Philox4x64-10 (Salmon, Moraes, Dror and Shaw, 2011), with the words in NumPy's order:
+
+    word[w] = philox(key, counter = w // 4 + 1)[w % 4]
+
+A draw starts at the word where the last one stopped, which need not be a counter's first. So a block of 256 threads
+makes 2048 words in shared memory, and then each thread turns pairs of them into vectors of the result. All warps have
+the same role. For a word w, or in float32 for each of its halves, with u = w / 2⁶⁴:
+
+    uniform       shift + scale u, with u cut to the digits of the dtype
+    exponential   -scale log(1 - u)
+    normal        shift + scale √(-2 log(1 - u₁)) (cos, sin)(2π u₂), the Box-Muller transform
+    integers      shift + ⌊scale u⌋, where u has 128 bits if scale is over 2³². No value is favoured by more than 2⁻³²
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from numbakern.base import dtypes
+from numbakern.compiler.language import (
+    Registers,
+    device,
+    f32,
+    f64,
+    i32,
+    i64,
+    part,
+    registers,
+    reinterpret,
+    shared_memory,
+    u32,
+    u64,
+    unrolled,
+)
+from numbakern.compiler.parameters import I64, Address
+from numbakern.ptx import arithmetic, exact
+from numbakern.ptx.arithmetic import mul_hi_64
+from numbakern.random import params
+from numbakern.random.params import (
+    COUNTERS_PER_THREAD,
+    QUARTER_ANGLE,
+    THREADS,
+    TILE_PAIRS,
+    WORDS_PER_COUNTER,
+    Draw,
+    Stream,
+)
+from numbakern.tiles.elements import Elements
+
+_MULTIPLIER_0, _MULTIPLIER_1, _WEYL_0, _WEYL_1 = (
+    np.uint64(bits).view(np.int64)
+    for bits in (0xD2E7470EE14C6C93, 0xCA5A826395121157, 0x9E3779B97F4A7C15, 0xBB67AE8584CAA73B)
+)
+_ROUNDS, _WORD_BYTES = 10, 8
+_POSITION = Elements(dtypes.INT64)
+_STAGED_WORD, _STAGED_COUNTER = Elements(dtypes.INT64, 1, "shared"), Elements(dtypes.INT64, WORDS_PER_COUNTER, "shared")
+
+_on_circle = device(params.on_circle)
+
+
+@device
+def _philox(words: Registers, counter: int, key_0: int, key_1: int) -> None:
+    # The first round, for a counter whose other three words are 0
+    high_0, low_0 = _multiply(_MULTIPLIER_0, counter)
+    a, b, c, d = key_0, i64(0), high_0 ^ key_1, low_0
+    for _ in unrolled(_ROUNDS - 1):
+        key_0, key_1 = i64(u64(key_0) + u64(_WEYL_0)), i64(u64(key_1) + u64(_WEYL_1))
+        high_0, low_0 = _multiply(_MULTIPLIER_0, a)
+        high_1, low_1 = _multiply(_MULTIPLIER_1, c)
+        a, b, c, d = high_1 ^ b ^ key_0, low_1, high_0 ^ d ^ key_1, low_0
+    words[0], words[1], words[2], words[3] = a, b, c, d
+
+
+@device
+def _multiply(a: int, b: int) -> tuple[int, int]:
+    """The high and low halves of an unsigned product."""
+    return mul_hi_64(a, b), i64(u64(a) * u64(b))
+
+
+@device
+def _fraction(word: int) -> float:
+    return f64(u64(word) >> u64(11)) * 2.0**-53
+
+
+def _floats(distribution: str) -> Any:
+    """`convert(values, pair of words, stream)`, for float32, which has no shift or scale."""
+    is_uniform, is_normal = distribution == "uniform", distribution == "normal"
+
+    @device
+    def exponential(half: int) -> float:
+        return f32(0) - math.log(f32(half) * f32(2.0**-32) + f32(2.0**-33))
+
+    @device
+    def convert(values: Registers, words: Registers, stream: Stream) -> None:
+        halves = reinterpret(words, u32)
+        if is_normal:
+            for j in unrolled(2):
+                radius = math.sqrt(f32(2) * exponential(halves[2 * j]))
+                angle = f32(i32(halves[2 * j + 1])) * f32(math.pi / 2**31)
+                values[2 * j], values[2 * j + 1] = radius * arithmetic.cos(angle), radius * arithmetic.sin(angle)
+        else:
+            for j in unrolled(4):
+                values[j] = f32(u32(halves[j] >> u32(8))) * f32(2.0**-24) if is_uniform else exponential(halves[j])
+
+    return convert
+
+
+def _doubles(distribution: str) -> Any:
+    is_uniform, is_normal = distribution == "uniform", distribution == "normal"
+
+    @device
+    def exponential(word: int) -> float:
+        return 0 - math.log(1 - _fraction(word))
+
+    @device
+    def convert(values: Registers, words: Registers, stream: Stream) -> None:
+        if is_normal:
+            radius, (cosine, sine) = math.sqrt(2 * exponential(words[0])), _on_circle(f64(words[1]) * QUARTER_ANGLE)
+            values[0], values[1] = radius * cosine, radius * sine
+        else:
+            for j in unrolled(2):
+                values[j] = _fraction(words[j]) if is_uniform else exponential(words[j])
+        for j in unrolled(2):  # rounded twice, as NumPy's are
+            values[j] = reinterpret(stream.shift, f64) + exact.multiply_float64(
+                reinterpret(stream.scale, f64), values[j]
+            )
+
+    return convert
+
+
+@device
+def _integers(values: Registers, words: Registers, stream: Stream) -> None:
+    for j in unrolled(2):
+        values[j] = u64(stream.shift) + u64(mul_hi_64(words[j], stream.scale))
+
+
+@device
+def _wide_integers(values: Registers, words: Registers, stream: Stream) -> None:
+    """A scale of 0 stands for 2⁶⁴."""
+    high, low = _multiply(words[0], stream.scale)
+    carry = u64(low) + u64(mul_hi_64(words[1], stream.scale)) < u64(low)
+    values[0] = u64(stream.shift) + (u64(high) + u64(carry) if stream.scale else u64(words[0]))
+
+
+def build_reserve(config: None) -> Any:
+    @cuda.jit(launch_bounds=1)
+    def reserve(position: Address, start: Address, words: I64) -> None:
+        """Take the stream's next words for a draw, whose blocks then need not agree on who is last to read."""
+        first = _POSITION.read(position)
+        _POSITION.write(start, first)
+        _POSITION.write(position, first + words)
+
+    return reserve
+
+
+def build(draw: Draw) -> Any:
+    per_pair, out_vec = draw.per_pair, Elements(draw.dtype, draw.per_pair)
+    convert = {"integers": _integers, "wide_integers": _wide_integers}.get(draw.distribution)
+    convert = convert or (_floats if draw.dtype == dtypes.FLOAT32 else _doubles)(draw.distribution)
+
+    @cuda.jit(launch_bounds=THREADS)
+    def fill(out: Address, size: I64, start: Address, stream: Stream) -> None:
+        # Make the words of the counters that the tile touches
+        first_pair, tid = i64(cuda.blockIdx.x) * TILE_PAIRS, i32(cuda.threadIdx.x)
+        first_word, words = _POSITION.read(start) + 2 * first_pair, registers(WORDS_PER_COUNTER, i64)
+        for i in unrolled(COUNTERS_PER_THREAD):
+            counter = tid + i * THREADS
+            _philox(words, (first_word >> 2) + 1 + counter, stream.key_0, stream.key_1)
+            _STAGED_COUNTER.store(shared_memory() + counter * _STAGED_COUNTER.nbytes, words)
+        cuda.syncthreads()
+
+        # Turn pairs of words into vectors, and store them
+        staged, values = i32(shared_memory() + (first_word & 3) * _WORD_BYTES), registers(per_pair, out_vec.value)
+        count = i32(min(size - first_pair * per_pair, TILE_PAIRS * per_pair))
+        tile = out + first_pair * out_vec.nbytes
+        for i in unrolled(2 * COUNTERS_PER_THREAD):
+            pair = i32(tid + i * THREADS)
+            if i32(pair * per_pair) < count:
+                for j in unrolled(2):
+                    _STAGED_WORD.load(part(words, j), staged + (2 * pair + j) * _WORD_BYTES)
+                convert(values, words, stream)
+                if i32((pair + 1) * per_pair) <= count:
+                    out_vec.store(tile + pair * out_vec.nbytes, values)
+                else:
+                    for j in unrolled(per_pair - 1):
+                        if pair * per_pair + j < count:
+                            out_vec.write(tile + pair * out_vec.nbytes + j * out_vec.size, values[j])
+
+    return fill
