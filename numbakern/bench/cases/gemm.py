@@ -156,7 +156,9 @@ def float32_high(state: State) -> None:
 
 
 @benchmark(
-    axes={"shape": [CUBE]}, target=Target("float32 GEMM on data that defeats bf16x6", 1 / 1.5, 1.0), tunable=False
+    axes={"shape": [CUBE, "1024x1024x1024"]},
+    target=Target("float32 GEMM on data that defeats bf16x6", 1 / 1.5, 1.0),
+    tunable=False,
 )
 def float32_tiny(state: State) -> None:
     a, b = _operands(state, "float32")

@@ -54,7 +54,7 @@ from numbakern.gemm.scheduler import WorkTile
 from numbakern.ptx.arithmetic import divide, divide_wide, minimum, opaque
 from numbakern.ptx.warp import LANES, lane, uniform, vote_any
 from numbakern.tiles.accumulator import Accumulator, fragment_column
-from numbakern.tiles.elements import Elements
+from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.reductions import Reduction, add, larger
 from numbakern.tiles.shared import SharedMemory
 from numbakern.tiles.split import TINY
@@ -193,7 +193,7 @@ def is_flagged(flags: Flags, out: EpilogueParams, batch: int, row: int, column: 
     return wanted and (screened_out or _FLAG.read(flag_address(flags, batch, row, column)) != 0)
 
 
-_LOADS, _STRIDE = 2, SCREEN_BLOCKS * SCREEN_THREADS
+_LOADS, _STRIDE = 4, SCREEN_BLOCKS * SCREEN_THREADS
 _LEAST_BITS, _MOST_BITS = 127 - 48 << 23, 127 + 48 << 23
 _vector, _block_any = Elements(UINT32, 4), Reduction(larger, INT32, SCREEN_THREADS)
 
@@ -204,16 +204,16 @@ def build_screen(config: None) -> Any:
 
     @cuda.jit(launch_bounds=SCREEN_THREADS)
     def gemm_bf16x6_screen(verdicts: Address, a: ScreenedOperand, b: ScreenedOperand) -> None:
-        words, extreme = registers(8 * _LOADS, u32), False
+        words, most, least = registers(8 * _LOADS, u32), u32(0), u32(0xFFFFFFFF)  # keys, as in `Range`
         index = i64(cuda.blockIdx.x * SCREEN_THREADS + cuda.threadIdx.x)
         while index < max(a.vectors, b.vectors):
             for i in unrolled(_LOADS):
-                _vector.fetch(part(words, 8 * i), _vector_address(a, index + i * _STRIDE))
-                _vector.fetch(part(words, 8 * i + 4), _vector_address(b, index + i * _STRIDE))
+                _fetch_vector(part(words, 8 * i), a, index + i * _STRIDE)
+                _fetch_vector(part(words, 8 * i + 4), b, index + i * _STRIDE)
             for i in unrolled(8 * _LOADS):
-                bits = i32(words[i] & 0x7FFFFFFF)
-                extreme |= (bits > _MOST_BITS) | ((bits < _LEAST_BITS) & (bits > 0))
+                most, least = max(most, u32(2 * words[i])), min(least, u32(2 * words[i] - 1))
             index += _LOADS * _STRIDE
+        extreme = (most > u32(2 * _MOST_BITS)) | (least < u32(2 * _LEAST_BITS - 1))
         verdict = _block_any.in_block(i32(extreme), smem.votes())
         if cuda.threadIdx.x == 0:
             _FLAG.write(verdicts + cuda.blockIdx.x, verdict)
@@ -222,8 +222,13 @@ def build_screen(config: None) -> Any:
 
 
 @device
-def _vector_address(operand: ScreenedOperand, index: int) -> int:
-    """Past the end it is that of the last vector."""
-    rest, vector = divide_wide(min(index, operand.vectors - 1), operand.row_vectors)
-    batch, row = divide_wide(rest, operand.rows)
-    return at(operand.tensor, batch, row) + vector * _vector.nbytes
+def _fetch_vector(words: Registers, operand: ScreenedOperand, index: int) -> None:
+    """Past the end it gives zeros. A contiguous operand needs no division, which would set the pace."""
+    fill(words, 4, 0)
+    if index < operand.vectors:
+        address = operand.tensor.address + index * _vector.nbytes
+        if not operand.contiguous:
+            rest, vector = divide_wide(index, operand.row_vectors)
+            batch, row = divide_wide(rest, operand.rows)
+            address = at(operand.tensor, batch, row) + vector * _vector.nbytes
+        _vector.fetch(words, address)

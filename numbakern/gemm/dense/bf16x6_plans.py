@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from numbakern.base.dtypes import FLOAT32, UINT8
-from numbakern.base.hardware import H100, Hardware
+from numbakern.base.hardware import H100, KIB, Hardware
 from numbakern.base.integers import ceil_div
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.precision import planes_for
@@ -63,6 +63,7 @@ class ScreenedOperand(NamedTuple):
     rows: I32
     row_vectors: I32
     vectors: I64
+    contiguous: I32
 
 
 class Flags(NamedTuple):
@@ -148,6 +149,8 @@ _FEWEST_PRODUCTS = 1 << 25
 _FEWEST_K_TILES, _MOST_SPLITS = 2, 128
 _MOST_UNSCREENED = 0.38
 """Data that defeats the fast kernel pays for both. So past this share of the plain kernel's time, a screen decides."""
+_MOST_SCREEN = 0.25
+"""Such data then pays for the screen, which may take this share."""
 
 
 def launch_redo(
@@ -173,16 +176,19 @@ def launch_redo(
         k_tiles_per_split=ceil_div(split_k, tile.block_k),
     )
     gemm = Gemm(program, Variant(tile, a.dtype, is_transposed(a), is_transposed(b), epilogue), operands, schedule)
-    gemm.launch(_GEMM_SIMT_REDO, tile.layout(a.dtype), flags=flags, verdicts=verdicts)
+    # The blocks of a partial wave would crowd onto the multiprocessors that are free first. Padding keeps them apart.
+    layout, per_sm = tile.layout(a.dtype), ceil_div(schedule.tiles, program.hardware.multiprocessors)
+    if per_sm < tile.blocks_per_sm:
+        layout = SharedLayout(padded=program.hardware.shared_for(per_sm + 1) + KIB)
+    gemm.launch(_GEMM_SIMT_REDO, layout, flags=flags, verdicts=verdicts)
 
 
 def _plain_cycles(problem: Problem, hardware: Hardware) -> float:
     return Simt().cycles(problem, hardware, Simt().choose(problem, hardware))
 
 
-def _redo_tile(elements: int, hardware: Hardware, config: Any) -> SimtConfig:
-    few = elements < 1.5 * hardware.multiprocessors * _LARGE_REDO.block_m * _LARGE_REDO.block_n
-    return _SMALL_REDO if few else _LARGE_REDO
+def _screen_cycles(problem: Problem) -> float:
+    return 7500 + problem.batch * (problem.m + problem.n) * problem.k / 500
 
 
 def _launch_screen(program: Program, operands: Operands) -> Any:
@@ -191,7 +197,8 @@ def _launch_screen(program: Program, operands: Operands) -> Any:
     def screened(view: View) -> ScreenedOperand:
         stored = (view.mT if is_transposed(view) else view).distinct()
         (batch, rows, _), row_vectors = stored.shape, ceil_div(stored.shape[2], 4)
-        return ScreenedOperand(stored.tensor(2), rows=rows, row_vectors=row_vectors, vectors=batch * rows * row_vectors)
+        counts = {"rows": rows, "row_vectors": row_vectors, "vectors": batch * rows * row_vectors}
+        return ScreenedOperand(stored.tensor(2), **counts, contiguous=stored.contiguous and stored.shape[2] % 4 == 0)
 
     verdicts = program.scratch((SCREEN_BLOCKS,), UINT8).address
     arguments = Arguments(verdicts=verdicts, a=screened(operands.a), b=screened(operands.b))
@@ -213,9 +220,11 @@ class Bf16x6(DenseKernel[Config]):
             return "one tf32 product is quicker"
         if problem.k < _SHORTEST_K or problem.batch * problem.m * problem.n * problem.k < _FEWEST_PRODUCTS:
             return f"it is for large products, with K from {_SHORTEST_K}"
-        plain = _plain_cycles(problem, hardware)
-        if plain < self.cycles(problem, hardware, self.choose(problem, hardware)):
+        plain, config = _plain_cycles(problem, hardware), self.choose(problem, hardware)
+        if plain < self.cycles(problem, hardware, config):
             return "plain float32 is quicker"
+        if config.screened and _screen_cycles(problem) > _MOST_SCREEN * plain:
+            return "data that defeats it would cost over 1.5 times plain float32"
         return None
 
     def candidates(self, problem: Problem, hardware: Hardware) -> list[Config]:
@@ -240,8 +249,8 @@ class Bf16x6(DenseKernel[Config]):
         mainloop = ceil_div(problem.k, BLOCK_K * config.splits) * self.k_tile_cycles(hardware, config)
         epilogue = 0.4 * config.block_m * config.block_n
         reduction = 2600 + config.splits * problem.batch * problem.m * problem.n / 285
-        screen = 4000 + problem.batch * (problem.m + problem.n) * problem.k / 500
-        return 5000 + waves * (mainloop + epilogue) + reduction * (config.splits > 1) + screen * config.screened
+        screen = _screen_cycles(problem) * config.screened
+        return 5000 + waves * (mainloop + epilogue) + reduction * (config.splits > 1) + screen
 
     @abstractmethod
     def tiles(self, problem: Problem, hardware: Hardware) -> list[Config]:
@@ -259,8 +268,8 @@ class Bf16x6(DenseKernel[Config]):
         self.multiply_planes(gemm.compiled_for(2, screened=False), flags=flags, verdicts=verdicts)
 
         # The plain kernel has tiles of its own, over the same splits of K.
-        tile = _redo_tile(matrices * m * n, program.hardware, variant.config)
-        split_k = gemm.schedule.k_tiles_per_split * BLOCK_K
+        few = matrices * m * n < 1.5 * program.hardware.multiprocessors * _LARGE_REDO.block_m * _LARGE_REDO.block_n
+        tile, split_k = _SMALL_REDO if few else _LARGE_REDO, gemm.schedule.k_tiles_per_split * BLOCK_K
         launch_redo(program, tile, variant.epilogue, gemm.operands, flags, split_k, verdicts)
 
     @abstractmethod

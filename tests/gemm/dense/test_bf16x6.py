@@ -199,6 +199,12 @@ def test_the_planes_and_the_scratch_of_each_precision(card, precision, planes):
     assert chosen.scratch_bytes == 4096 * 4096 // 1024 + 128 * chosen.config.screened
 
 
+@pytest.mark.parametrize(("size", "screened"), [(768, True), (1024, True), (2048, False), (8192, False)])
+def test_a_product_that_cannot_afford_both_kernels_is_screened(size, screened):
+    chosen = plan(H100, F32, size, size, size)
+    assert chosen.kernel == "bf16x6_wgmma" and ("gemm_bf16x6_screen" in chosen.launches) == screened
+
+
 @pytest.mark.parametrize("shape", [(64, 64, 64), (4096, 4096, 32), (4096, 12, 12)])
 def test_small_and_shallow_products_are_left_to_other_kernels(shape):
     assert not plan(H100, F32, *shape).kernel.startswith("bf16x6")
