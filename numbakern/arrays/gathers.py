@@ -235,7 +235,7 @@ def _take_on_host(
     if scalars:
         x, chosen = _padded_with_fill(x, indices[0], axis, scalars)
         indices = (chosen,)
-    if len(indices) == 1 and x.flags.c_contiguous and np.can_cast(indices[0].dtype, np.intp):
+    if len(indices) == 1 and x.flags.c_contiguous and indices[0].dtype == np.intp:
         return x.take(indices[0], axis)
     key: Any = (*(slice(None),) * axis, *indices, ...)
     return x[key]

@@ -9,9 +9,10 @@ from numbakern.arrays.binning.op import REPEAT, SEARCHSORTED
 from numbakern.arrays.compaction.op import coordinates, nonzero
 from numbakern.arrays.gathers import OutOfRangeError, as_indices, refuse, take
 from numbakern.arrays.protocols import implements
-from numbakern.call.creation import asnumpy, resident
+from numbakern.call.creation import resident
 from numbakern.call.op import CAST
 from numbakern.runtime.array import Array
+from numbakern.runtime.backends import backend
 from numbakern.runtime.importing import Operand, adopt
 
 
@@ -91,7 +92,8 @@ def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
         raise ValueError(f"repeats holds {least}; expected no negative number")
     if counts.size == 1:
         return REPEAT(a, None, None, axis=axis, length=least * a.shape[axis])
-    return REPEAT(a, counts, np.cumsum(counts), axis=axis, length=int(asnumpy(counts.sum())))
+    ends = None if backend() == "numpy" else np.cumsum(counts)
+    return REPEAT(a, counts, ends, axis=axis, length=int(counts.sum()))
 
 
 implements(np.nonzero, _nonzero)

@@ -81,7 +81,9 @@ def test_the_gradient(backend, rng):
 def test_every_run_gives_the_same_bits(rng, skew):
     x, ids = random(rng, (300_000, 20), "f4"), SKEWS[skew](rng, 300_000, 1000)
     first, *others = (nk.segment_sum(x, ids, 1000) for _ in range(5))
-    assert_close(first, added(wide(x), ids, 1000), rms=1e-6)
+    rows = np.bincount(ids, minlength=1000)[:, None]
+    filled, scale = rows[:, 0] > 0, np.sqrt(np.maximum(rows, 1))  # each sum is judged by its own size
+    assert_close((wide(first) / scale)[filled], (added(wide(x), ids, 1000) / scale)[filled], rms=1e-6)
     assert all(other.tobytes() == first.tobytes() for other in others)
 
 

@@ -15,7 +15,7 @@ from tests.support.strategies import seeded, twins
 
 everywhere = pytest.mark.targets("numpy", "sm_90")
 TILE = SortConfig(dtypes.FLOAT32).tile
-SHAPES = [(70, 5), (5, 128), (3, 200), (30, 129), (2, TILE), (2, 2 * TILE + 1)]
+SHAPES = [(70, 5), (11, 48), (3, 200), (200, 49), (2, TILE), (2, 2 * TILE + 1)]
 """For each of the three kernels, with one row and with several in a block."""
 
 

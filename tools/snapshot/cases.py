@@ -92,6 +92,15 @@ def arrays() -> None:
     add("arrays.random_normal", draw, "standard_normal", F32, on=TURING)
     add("arrays.topk", nk.topk, x(4, 500, dtype=F32), 8, on=TURING)
     add("arrays.topk_long", nk.topk, x(1, 50000), 50)
+    add("arrays.sort_tiny_rows", nk.sort, x(300, 9, dtype=F32), on=TURING)
+    add("arrays.sort_rows", nk.sort, x(3, 1000, dtype=F32), on=TURING)
+    add("arrays.argsort_long", nk.argsort, x(9000, dtype=F64), on=TURING)
+    add("arrays.assign_masked", operator.setitem, x(3000), np.arange(3000) % 3 == 0, x(1000), on=TURING)
+    add("arrays.assign_rows", operator.setitem, matrix, ints(5, 0, 5), x(3, 200, dtype=F32), on=TURING)
+    add("arrays.segment_sum", nk.segment_sum, matrix, np.arange(96) % 7, 7, grad=True, on=TURING)
+    add("arrays.divide_at", np.divide.at, matrix, ints(5, 0, 5), 3.0)
+    add("arrays.reduceat", np.add.reduceat, matrix, ints(0, 50, 7), on=TURING)
+    add("arrays.histogram", np.histogram, matrix, np.linspace(-1, 1, 9), on=TURING)
     add("arrays.user_elementwise", nk.elementwise(softplus), matrix, 2.0, on=TURING)
 
 

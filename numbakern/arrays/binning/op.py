@@ -69,9 +69,17 @@ def _histogram_on_host(x: NDArray[Any], edges: NDArray[Any], weights: NDArray[An
             values.sort()
             total[1:-1] += np.diff(np.r_[values.searchsorted(edges[:-1]), values.searchsorted(edges[-1], "right")])
         else:
-            places = edges.searchsorted(values, "right") - (values == edges[-1])
-            np.add.at(total, places, weights[first : first + _CHUNK].astype(total.dtype, copy=False))
+            np.add.at(total, _places(values, edges), weights[first : first + _CHUNK].astype(total.dtype, copy=False))
     return total[1:-1]
+
+
+def _places(values: NDArray[Any], edges: NDArray[Any]) -> NDArray[Any]:
+    """One more than each value's bin. It is guessed as if the bins were equal, and sought where that is wrong."""
+    guess = (values - np.float64(edges[0])) * ((edges.size - 1) / (np.float64(edges[-1]) - edges[0]))
+    places = guess.astype(np.intp).clip(0, edges.size - 2) + 1
+    wrong = np.flatnonzero(~((edges[places - 1] <= values) & (values < edges[places])))
+    places[wrong] = edges.searchsorted(values[wrong], "right") - (values[wrong] == edges[-1])
+    return places
 
 
 def _lower_histogram(program: Program, counts: View, x: View, edges: View, weights: View | None) -> None:
@@ -109,7 +117,10 @@ REPEAT = Op(
     _repeat_on_host,
     _lower_repeat,
 )
-"""`REPEAT(a, repeats, cumsum(repeats), axis=, length=)`, or with None for both if the repeats are equal."""
+"""`REPEAT(a, repeats, cumsum(repeats), axis=, length=)`, or with None for both if the repeats are equal.
+
+The `numpy` back end needs no running sums.
+"""
 
 BINCOUNT = Op(
     "bincount",

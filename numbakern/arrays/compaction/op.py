@@ -26,6 +26,8 @@ from numbakern.runtime.importing import Operand
 from numbakern.runtime.recording import refused
 from numbakern.runtime.strides import Shape
 
+_CHUNK = 1 << 15
+
 
 def compress(x: Array, mask: Operand) -> Array:
     """`x[mask]`, for a mask of the shape of `x`. It waits for the count."""
@@ -41,7 +43,7 @@ def coordinates(mask: Array) -> Array:
     count, packed = _count(mask)
     if not count:
         return empty((mask.ndim, 0), np.int64, device=mask.device)
-    return _POSITIONS(*packed, shape=mask.shape, count=count)
+    return _POSITIONS(mask, *packed, count=count)
 
 
 def nonzero(mask: Operand) -> tuple[Any, ...]:
@@ -80,17 +82,24 @@ def _pack_on_host(mask: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     return packed.view(np.uint32), np.cumulative_sum(counts, include_initial=True)
 
 
-def _positions_on_host(words: NDArray[Any], ranks: NDArray[Any], *, shape: Shape, count: int) -> NDArray[Any]:
-    result = np.empty((len(shape), count), np.int64)
-    step = 64
-    for span in range(0, len(ranks) - 1, step):
-        bits = words[span * SPAN // 32 : (span + step) * SPAN // 32].view(np.uint8)
-        found = np.flatnonzero(np.unpackbits(bits, bitorder="little").view(bool))
-        part = result[:, ranks[span] : ranks[span] + len(found)]
-        np.add(found, span * SPAN, out=part[0])
-        for axis in range(len(shape) - 1, 0, -1):
-            quotient = part[0] // shape[axis]
-            part[axis], part[0] = part[0] - quotient * shape[axis], quotient
+def _compress_on_host(x: NDArray[Any], mask: NDArray[Any], *_: Any, count: int) -> NDArray[Any]:
+    """Unless nearly all are selected, `x[mask]` mispredicts its branches and a gather is several times as quick."""
+    if count > 0.95 * x.size or not (x.flags.c_contiguous and mask.flags.c_contiguous):
+        return x[mask]
+    result, x, mask, done = np.empty(count, x.dtype), x.reshape(-1), mask.reshape(-1), 0
+    for first in range(0, x.size, _CHUNK):
+        chosen = x[first : first + _CHUNK].compress(mask[first : first + _CHUNK])
+        result[done : done + chosen.size], done = chosen, done + chosen.size
+    return result
+
+
+def _positions_on_host(mask: NDArray[Any], *_: Any, count: int) -> NDArray[Any]:
+    flat = np.flatnonzero(mask)
+    if mask.ndim == 1:
+        return flat[None]
+    result = np.empty((mask.ndim, count), np.int64)
+    for axis in reversed(range(mask.ndim)):
+        np.divmod(flat, mask.shape[axis], out=(flat, result[axis]))
     return result
 
 
@@ -144,13 +153,13 @@ _COMPRESS = Op(
     "compress",
     ("x", "mask", "packed"),
     lambda x, *_, count: Spec((count,), x.dtype),
-    lambda x, mask, *_, count: x[mask],
-    lambda program, result, x, mask, *packed, count: plans.record_compress(program, result, x, *packed),
+    _compress_on_host,
+    plans.record_compress,
 )
 _POSITIONS = Op(
     "nonzero",
-    ("packed",),
-    lambda *_, shape, count: Spec((len(shape), count), dtypes.INT64),
+    ("mask", "packed"),
+    lambda mask, *_, count: Spec((mask.ndim, count), dtypes.INT64),
     _positions_on_host,
     plans.record_positions,
 )

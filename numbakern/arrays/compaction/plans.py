@@ -11,7 +11,6 @@ from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View, tensor_of
 from numbakern.compiler.parameters import Arguments
-from numbakern.runtime.strides import Shape
 from numbakern.tiles.group_shape import LANES, GroupShape
 
 if TYPE_CHECKING:
@@ -41,11 +40,12 @@ def record_pack(program: Program, packed: tuple[View, ...], mask: View) -> None:
     program.launch(_PACK, None, arguments, grid=records.size, block=THREADS, shared=shared)
 
 
-def record_compress(program: Program, result: View, x: View, *packed: View) -> None:
+def record_compress(program: Program, result: View, x: View, mask: View, *packed: View, count: int) -> None:
     _select(program, "compress", packed, copies.reshape(program, x, -1), result)
 
 
-def record_positions(program: Program, result: View, *packed: View, shape: Shape, **_: Any) -> None:
+def record_positions(program: Program, result: View, mask: View, *packed: View, count: int) -> None:
+    shape = mask.shape
     for axis, extent in enumerate(shape):
         inner = math.prod(shape[axis + 1 :])
         _select(program, "positions", packed, None, result[axis], inner, extent if len(shape) > 1 else 0)

@@ -24,7 +24,7 @@ _BLOCK_SORT = KernelRef("sort_block", lambda: numbakern.arrays.sort.block_sort.b
 _HISTOGRAM = KernelRef("sort_histogram", lambda: numbakern.arrays.sort.onesweep.build_histogram)
 _ONESWEEP = KernelRef("sort_onesweep", lambda: numbakern.arrays.sort.onesweep.build_pass)
 
-_LONGEST_ENUMERATED = 128
+_LONGEST_ENUMERATED = 48
 _HISTOGRAM_BLOCKS_PER_SM = 4
 
 

@@ -9,6 +9,8 @@ from numbakern.base import dtypes
 
 _CHUNK = 1 << 15
 _POSITION_BITS = 32
+_SHORTEST = 17
+"""For shorter rows the stable sort is as quick."""
 
 
 def sort(x: NDArray[Any], descending: bool) -> NDArray[Any]:
@@ -33,9 +35,14 @@ def argsort(x: NDArray[Any], descending: bool) -> NDArray[Any]:
     """Along the last axis."""
     x = x.astype(dtypes.computed_as(x.dtype), copy=False)
     width = x.shape[-1]
-    if x.dtype.kind == "c" or x.itemsize <= 2 or not x.size or width >> _POSITION_BITS - 1:
-        return np.argsort(_reversed(x) if descending else x, kind="stable")
     x = _reversed(x) if descending else x
+    if x.dtype.kind == "c" or x.itemsize <= 2 or not x.size or not _SHORTEST <= width < 1 << _POSITION_BITS - 1:
+        return np.argsort(x, kind="stable")
+    if x.dtype.kind in "iu" and int(x.max()) - int(least := x.min()) < 1 << _POSITION_BITS - 1:
+        order = np.subtract(x, least, out=np.empty(x.shape, np.int64), casting="unsafe")
+        order <<= _POSITION_BITS
+        order |= np.arange(width, dtype=np.int32)
+        return _positions(order)
     order = np.ascontiguousarray(np.argsort(x))
     rows, lanes = x.reshape(-1, width), order.reshape(-1, width)
     step = max(_CHUNK // width, 1)
@@ -58,8 +65,14 @@ def _order_ties(x: NDArray[Any], order: NDArray[Any]) -> None:
     for first in range(0, width, _CHUNK):
         runs = runs[:, -1:] + np.cumsum(starts[:, first : first + _CHUNK], axis=1)
         order[:, first : first + _CHUNK] |= runs << _POSITION_BITS
-    order.sort()
-    order &= (1 << _POSITION_BITS) - 1
+    _positions(order)
+
+
+def _positions(packed: NDArray[Any]) -> NDArray[Any]:
+    """Sort in place what has a key in its high bits and a position in its low ones, and keep the positions."""
+    packed.sort()
+    packed &= (1 << _POSITION_BITS) - 1
+    return packed
 
 
 def _reversed(x: NDArray[Any], out: NDArray[Any] | None = None) -> NDArray[Any]:
