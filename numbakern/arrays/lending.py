@@ -67,7 +67,7 @@ def lend(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     kwargs = {key: value for key, value in kwargs.items() if key != "overwrite_input"}  # it promises no write
     with options.override(backend=like._storage.device.backend):
         if name in _FILES or (name in LIKE and not any(isinstance(x, Array) for _, x in leaves)):
-            return _on_host(function, name, args, kwargs, like)  # the data must cross anyway
+            return on_host(function, name, args, kwargs, like)  # the data must cross anyway
         may_write = writes or kwargs.get("out") is not None or kwargs.get("copy", True) is not True
         calls_back = any(callable(x) and not isinstance(x, type) for _, x in leaves)
         if backends.backend() != "cuda":
@@ -83,7 +83,7 @@ def lend(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
                 raise
             except Exception as error:  # if the fault is the caller's, NumPy raises its own error for it
                 remedy = f"CuPy cannot take this call ({type(error).__name__}: {error})"
-        result = _on_host(function, name, args, kwargs, like)
+        result = on_host(function, name, args, kwargs, like)
     _warn(name, remedy)
     return result
 
@@ -112,7 +112,8 @@ def _on_a_device(x: Any) -> bool:
     return isinstance(x, Array) or hasattr(x, "__cuda_array_interface__")
 
 
-def _on_host(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], like: Array) -> Any:
+def on_host(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], like: Array) -> Any:
+    """The call in NumPy, with no warning."""
     shared = like._storage.device is backends.HOST
     lent: list[tuple[Array, NDArray[Any]]] = []
     written: list[tuple[Array, NDArray[Any]]] = []

@@ -74,13 +74,20 @@ def _half_nextafter(dtype: DType) -> Function:
     return nextafter
 
 
+def _masked(function: Function, count: int) -> Function:
+    if count == 1:
+        return lambda x, where, old: function(x) if where else old
+    return lambda a, b, where, old: function(a, b) if where else old
+
+
 def _compiled(name: str, function: Function, given: list[DType], results: tuple[DType, ...]) -> Any:
     inputs = tuple("np." * (dtype.kind in "biu") + dtypes.computed_as(dtype).name for dtype in given)
     return device_function(Signature(UserFunction(name, function), inputs, tuple(x.name for x in results), casts=True))
 
 
 def build(config: ElementwiseConfig) -> Any:
-    name, given = str(config.operation), [source.given for source in config.sources]
+    masked, _, name = str(config.operation).rpartition(" ")
+    given = [source.given for source in config.sources]
     if name == "power" and given[0].kind == "i":
         power = _compiled(name, lambda a, b: np.uint64(a) ** np.uint64(b), given[:2], config.results)
 
@@ -93,4 +100,6 @@ def build(config: ElementwiseConfig) -> Any:
         function = _half_nextafter(given[0])
     else:
         function = (_ANY_DTYPE | _COMPLEX if given[0].kind == "c" else _ANY_DTYPE).get(name) or getattr(np, name)
+    if masked:
+        function = _masked(function, len(given) - 2)
     return elementwise_kernel(config, _compiled(name, function, given, config.results))

@@ -165,6 +165,27 @@ def op_of(ufunc: np.ufunc, dtype: DType | None = None, casting: str = "same_kind
     return op.as_function()
 
 
+@functools.cache
+def masked_op_of(ufunc: np.ufunc, dtype: DType | None, casting: str) -> Elementwise | None:
+    """The op of `(*inputs, where, old)` that gives `old` where it is masked out, for a ufunc with a plain reference."""
+    if ufunc in _REFERENCES or ufunc.nout > 1:
+        return None
+
+    def resolve_masked(*kinds: Kind) -> Loop:
+        loop = resolve(ufunc, kinds[:-2], dtype, casting)
+        return Loop((*loop.inputs, dtypes.BOOL, *loop.results), loop.results)
+
+    def reference(*arrays: Any, signature: tuple[DType, ...], casting: Any, out: tuple[NDArray[Any]]) -> Any:
+        np.copyto(out[0], arrays[-1])  # this costs nothing where they are the same array
+        return ufunc(
+            *arrays[:-2], where=arrays[-2], signature=signature[:-3] + signature[-1:], casting=casting, out=out
+        )
+
+    return elementwise_op(
+        f"masked {ufunc.__name__}", (*("x1", "x2")[: ufunc.nin], "where", "out"), resolve_masked, reference
+    )
+
+
 def _kind(value: Any) -> str:
     return value.dtype.kind if isinstance(getattr(value, "dtype", None), np.dtype) else ""
 
@@ -193,13 +214,14 @@ def _comparing(op: Callable[..., Any]) -> Callable[..., Any]:
 def _power(x1: Any, x2: Any, *, out: Any = None, stream: Any = None) -> Any:
     if type(x2) is int and x2 < 0 and _kind(x1) in ("b", "i", "u"):
         raise ValueError(_NEGATIVE_EXPONENT.format(value=x2))
-    # NumPy takes the same two short cuts. The root differs from `pow` at -0 and -inf.
-    if type(x2) in (int, float) and x2 in (2, 0.5) and _kind(x1) not in ("", "b", *"iu" * (type(x2) is float)):
-        return UFUNCS[np.square if x2 == 2 else np.sqrt](x1, out=out, stream=stream)
+    # NumPy takes the same short cuts. The root differs from `pow` at -0 and -inf.
+    if type(x2) in (int, float) and x2 in _POWERS and _kind(x1) not in ("", "b", *"iu" * (type(x2) is float)):
+        return UFUNCS[_POWERS[x2]](x1, out=out, stream=stream)
     return _POWER(x1, x2, out=out, stream=stream)
 
 
 _LIMITS = {dtype: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)) for dtype in dtypes.INTEGERS}
+_POWERS = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal}
 _POWER = op_of(np.power)
 UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     **{ufunc: op_of(ufunc) for ufunc in (*_ARITHMETIC.values(), *_UNARY.values(), *_LOGICAL)},

@@ -11,6 +11,7 @@ import numpy as np
 from numbakern.base import options
 from numbakern.base.dtypes import UINT8
 from numbakern.base.errors import DeviceError
+from numbakern.base.fifo_cache import FifoCache
 from numbakern.call import aliasing, blocking, copies, references, results, streaming
 from numbakern.call.definition import Settings
 from numbakern.call.plan import Plan, Scalars, plans
@@ -25,6 +26,8 @@ from numbakern.runtime.device import Device, recordings
 from numbakern.runtime.importing import Operand, adopt
 
 Operands = Sequence[Operand | None]
+_checked_on_host: FifoCache[Any, Plan] = FifoCache(2048)
+"""The calls that have passed their checks on the `numpy` back end, where those take longer than a small op."""
 
 
 class Planned(BaseException):
@@ -43,6 +46,10 @@ class Op(Repeats):
 
     def _call_generally(self, given: Sequence[Any], pairs: Settings, out: Any, stream: Any, scalars: Scalars) -> Any:
         chosen, stream, settings = options.current.get(), streams.for_call(stream), dict(pairs)
+        repeat = self._key_on_host(given, pairs, out, chosen) if backends.backend() == "numpy" else None
+        if (plan := _checked_on_host.get(repeat)) is not None:
+            values = self._on_host(plan, given, [out] * len(plan.results), stream, True, settings, scalars)
+            return results.rebuild(plan.template, iter(values)) if out is None else out
         operands = [self.adopt(index, value) for index, value in enumerate(given)]
         for index in self.updated:
             results.check_writable(self.name_of(index), given[index], operands[index])
@@ -81,11 +88,22 @@ class Op(Repeats):
             values = streaming.run(call, schedule, device, stream)
         elif device.hardware is None:
             values = self._on_host(plan, operands, targets, stream, bool(resident), settings, scalars)
+            if repeat and resident and not chosen.memory_limit:
+                _checked_on_host.remember(repeat, plan)
         else:
             self.check_host_values(operands, settings)
             values = self._on_device(device, plan, operands, targets, stream, bool(resident), scalars)
         finished = (value if leaf is None else leaf for (_, _, leaf), value in zip(wanted, values, strict=True))
         return results.rebuild(plan.template, finished)
+
+    def _key_on_host(self, given: Sequence[Any], pairs: Settings, out: Any, chosen: options.Options) -> Any:
+        """All that the checks depend on, for a call on `Array`s of the `numpy` back end. None for any other call."""
+        key: list[Any] = [self, chosen, pairs]
+        for x in (*given, out):
+            if x is not None and (type(x) is not Array or x._storage.device is not backends.HOST):
+                return None
+            key.append(None if x is None else (x._signature, x._writable))
+        return tuple(key) if chosen.capture is None else None
 
     def _plan(self, device: Device, signatures: list[Any], settings: dict[str, Any], chosen: options.Options) -> Plan:
         key = (self, chosen._replace(capture=None), tuple(settings.items()), *signatures, device)

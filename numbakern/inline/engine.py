@@ -18,7 +18,7 @@ from numbakern.call.split import broadcasting
 from numbakern.call.view import Spec, View
 from numbakern.inline.plans import Constant, record_elementwise
 from numbakern.inline.scalars import Kind, is_scalar, kind_of
-from numbakern.runtime.array import Array
+from numbakern.runtime.array import Array, filling
 from numbakern.runtime.device import recordings
 from numbakern.runtime.importing import adopt
 
@@ -119,7 +119,7 @@ class Elementwise:
 
 
 class _WritesInPlace(Op):
-    """On the `numpy` back end, its reference writes straight into an `out` that has the result's dtype."""
+    """On the `numpy` back end, its reference writes straight into the results, or an `out` of their dtype."""
 
     def _on_host(
         self,
@@ -131,12 +131,14 @@ class _WritesInPlace(Op):
         settings: dict[str, Any],
         scalars: Sequence[int],
     ) -> list[Any]:
-        wanted = zip(targets, plan.results, strict=True)
-        if stream in recordings or any(x is None or x.dtype != dtype for x, ((_, _, dtype, _), _) in wanted):
-            return super()._on_host(plan, operands, targets, stream, resident, settings, scalars)
+        arrays: list[Any] = []
+        for target, (signature, nbytes) in zip(targets, plan.results, strict=True):
+            if stream in recordings or (not resident if target is None else target.dtype != signature[2]):
+                return super()._on_host(plan, operands, targets, stream, resident, settings, scalars)
+            arrays.append(filling(plan.device.allocate(nbytes, 0), signature) if target is None else target)
         with np.errstate(all="ignore"):
-            self.reference(*references.on_host(operands), scalars=scalars, outs=references.on_host(targets))
-        return list(targets)
+            self.reference(*references.on_host(operands), scalars=scalars, outs=references.on_host(arrays))
+        return arrays
 
 
 class _Variant:

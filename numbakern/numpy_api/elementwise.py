@@ -199,11 +199,14 @@ def _numeric(*values: Any) -> list[Any] | None:
         return None
 
 
+def _nan_to_num_on_host(x: Any, nan: Any, high: Any, low: Any) -> Any:
+    result, places = x.copy(), np.flatnonzero(~np.isfinite(x))
+    result[places] = np.where(np.isnan(x[places]), nan[places], np.where(x[places] > 0, high[places], low[places]))
+    return result
+
+
 _NAN_TO_NUM = elementwise_op(
-    "nan_to_num",
-    ("x", "nan", "posinf", "neginf"),
-    lambda x, *_: Loop((x,) * 4, (x,)),
-    in_blocks(lambda x, nan, high, low: np.where(np.isinf(x), np.where(x > 0, high, low), np.where(x != x, nan, x))),
+    "nan_to_num", ("x", "nan", "posinf", "neginf"), lambda x, *_: Loop((x,) * 4, (x,)), in_blocks(_nan_to_num_on_host)
 )
 
 

@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from numbakern.arrays.operators import UFUNCS, op_of, resolve, where
+from numbakern.arrays.lending import on_host
+from numbakern.arrays.operators import UFUNCS, masked_op_of, op_of, resolve, where
 from numbakern.arrays.protocols import implements
-from numbakern.base import dtypes, trees
+from numbakern.base import dtypes, options, trees
 from numbakern.base.dtypes import DType
 from numbakern.call.creation import asarray, full
 from numbakern.call.results import check_out, check_writable
 from numbakern.call.view import Spec
 from numbakern.inline.engine import broadcast_shape
 from numbakern.inline.scalars import is_scalar, kind_of
+from numbakern.runtime import backends
 from numbakern.runtime.array import Array, mark_scalar
 from numbakern.runtime.importing import adopt
 from numbakern.scans.prefix.op import cummax, cummin, logcumsumexp
@@ -72,6 +74,9 @@ def _call(
         operands[1] = _select(mask, operands[1], 0)
     if mask is True and casting != "unsafe" and _has_shape_of(out, operands):
         return op(*operands, out=out)
+    fits = mask is not True and isinstance(out, Array) and out.dtype == loop.results[0]
+    if fits and (masked := masked_op_of(ufunc, dtype, casting)):
+        return masked(*operands, mask, out, out=out)
     results = [*op(*operands)] if ufunc.nout > 1 else [op(*operands)]
     for index, result in enumerate(results):
         if (target := targets.get(index)) is not None:
@@ -121,6 +126,9 @@ def _fold(
     x = asarray(array, dtype)
     axes = tuple(range(x.ndim)) if axis is None or not x.ndim else normalize_axis_tuple(axis, x.ndim)
     kind = resolve(ufunc, (x.dtype, x.dtype)).results[0]
+    if backends.backend() == "numpy" and options.current.get().capture is None and kind not in dtypes.HALVES:
+        keywords = {"axis": axis, "out": out, "keepdims": keepdims}  # NumPy's own loop needs no temporaries
+        return on_host(ufunc.reduce, f"numpy.{ufunc.__name__}.reduce", (x,), keywords, x)
     if any(not x.shape[each] for each in axes):
         if ufunc.identity is None:
             raise ValueError(f"{ufunc.__name__} has no identity; expected no empty axis in the shape {x.shape}")

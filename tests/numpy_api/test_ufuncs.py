@@ -85,6 +85,7 @@ def test_keywords(backend, data, ufunc, shapes, dtype, casting, has_out, masked)
     "call",
     [
         lambda x, n: np.divide(n, x, out=np.full_like(x, 7), where=x != 0),
+        lambda x, n: np.negative(n[::-1], out=n, where=[True, False, True]),
         lambda x, n: np.power(n, n, out=np.zeros_like(n), where=n >= 0),
         lambda x, n: np.multiply(n, n, dtype="i4"),
         lambda x, n: np.add(1, 2, out=x),
@@ -150,9 +151,14 @@ def test_reduce(backend, data, name, shape, dtype, keepdims):
     axis = data.draw(st.sampled_from([0, -1, None, tuple(range(len(shape)))[::2]]))
     if dtype != "f8" and name in ("hypot", "logaddexp"):
         dtype = "f8"
-    agree(
-        lambda x: getattr(np, name).reduce(x, axis, keepdims=keepdims), [data.draw(twins(shape, dtype))], assert_close
-    )
+    pairs = [data.draw(twins(shape, dtype))]
+
+    def reduce(x):
+        return getattr(np, name).reduce(x, axis, keepdims=keepdims)
+
+    agree(reduce, pairs, assert_close)
+    # Inside `capture`, the `numpy` back end takes the steps that the GPU does.
+    agree(lambda x: nk.capture(reduce, x)(x) if isinstance(x, nk.Array) else reduce(x), pairs, assert_close)
 
 
 @everywhere
@@ -198,6 +204,7 @@ def test_in_a_graph(backend):
         (lambda x, n: np.add(x, n), 2),
         (lambda x, n: np.add(x, x, out=x), 0),
         (lambda x, n: np.clip(x, 0, 1, out=x), 0),
+        (lambda x, n: np.divide(1, x, out=x, where=x != 0), 0.25),
         (lambda x, n: n > -3, 0.25),
         (lambda x, n: np.where(n, x, n), 2),
         (lambda x, n: np.isclose(x, n), 0.25),
