@@ -134,10 +134,18 @@ def _is_default(value: Any, default: Any) -> bool:
     return value is default or (type(value) is str and value == default)
 
 
-def _array_function(self: Array, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if len(types) > 1 and any(_overrides(kind, "__array_function__") for kind in types):
-        return _defer(lambda: function(*args, **kwargs))
-    _load_definitions()
+@functools.cache
+def _required(function: Any) -> int:
+    """How many arguments come before the first optional one that has a name."""
+    listed = list(_parameters(function).values())
+    optional = (
+        i for i, each in enumerate(listed) if each.kind is not each.POSITIONAL_ONLY and each.default is not each.empty
+    )
+    return next(optional, len(listed))
+
+
+def _by_role(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The same call, with the required arguments by position and the optional ones by name."""
     positional, named = list(args), dict(kwargs)
     for index, parameter in reversed(list(enumerate(_parameters(function).values()))):
         if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
@@ -145,9 +153,18 @@ def _array_function(self: Array, function: Any, types: Any, args: tuple[Any, ...
                 named[parameter.name] = positional.pop()
             elif parameter.default is parameter.empty and parameter.name in named:
                 positional.insert(len(args), named.pop(parameter.name))
-    result = _call(function, tuple(positional), named)
+    return tuple(positional), named
+
+
+def _array_function(self: Array, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if len(types) > 1 and any(_overrides(kind, "__array_function__") for kind in types):
+        return _defer(lambda: function(*args, **kwargs))
+    _load_definitions()
+    if kwargs or len(args) > _required(function):
+        args, kwargs = _by_role(function, args, kwargs)
+    result = _call(function, args, kwargs)
     if result is NotImplemented:
-        return lend(function, f"{function.__module__}.{function.__name__}", tuple(positional), named, self)
+        return lend(function, f"{function.__module__}.{function.__name__}", args, kwargs, self)
     if type(result) is Array and result._storage.device is not self._storage.device:  # made by `like=self`
         return asarray(result, device=self.device)
     return result
@@ -161,8 +178,12 @@ def _array_ufunc(self: Array, ufunc: np.ufunc, method: str, *inputs: Any, **kwar
                 return _defer(lambda: getattr(ufunc, method)(*inputs, **kwargs))
             if not outs:  # pandas holds only host arrays, and refuses any others
                 return getattr(ufunc, method)(*(np.asarray(x) if type(x) is Array else x for x in inputs), **kwargs)
-    if method == "__call__" and not kwargs and (op := _OPS.get(ufunc)):
-        return op(*inputs)
+    if method == "__call__" and (op := _OPS.get(ufunc)):
+        if not kwargs:
+            return op(*inputs)
+        only_out = len(kwargs) == len(outs) == 1 and not ufunc.signature
+        if only_out and inputs[0] is self and getattr(outs[0], "shape", None) == self.shape:
+            return op(*inputs, out=outs[0])
     _load_definitions()
     function, named = getattr(ufunc, method), kwargs | {"out": outs[0]} if len(outs) == 1 else kwargs
     result = _call(ufunc if method == "__call__" and function not in _OPS else function, inputs, named)

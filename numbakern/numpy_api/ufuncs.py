@@ -79,8 +79,9 @@ def _call(
         return masked(*operands, mask, out, out=out)
     results = [*op(*operands)] if ufunc.nout > 1 else [op(*operands)]
     for index, result in enumerate(results):
-        if (target := targets.get(index)) is not None:
-            results[index] = _select(mask, result.astype(target.dtype, copy=False), target, out=outs[index])
+        if index in targets:
+            old = targets[index]
+            results[index] = _select(mask, result.astype(old.dtype, copy=False), old, out=outs[index])
         elif result.shape != shape:
             results[index] = full(shape, result, device=device)
     return tuple(results) if ufunc.nout > 1 else results[0]
