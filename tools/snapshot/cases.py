@@ -71,6 +71,7 @@ def arrays() -> None:
     matrix = x(96, 200, dtype=F32)
     add("arrays.add", operator.add, matrix, x(200, dtype=F32), on=ALL)
     add("arrays.multiply_scalar", operator.mul, x(4096), 0.5)
+    add("arrays.clip", np.clip, matrix, -1.0, 1.0)
     add("arrays.where", nk.where, np.arange(200) % 3 == 0, matrix, 0.0)
     add("arrays.cast", nk.asarray, matrix, F16, on=TURING)
     add("arrays.transpose", np.negative, x(1024, 1024, dtype=F32, transposed=True), on=TURING)
