@@ -1,7 +1,10 @@
 """Making arrays, moving them to and from the host, and the methods of `Array` that copy."""
 
+import dis
 import functools
 import operator
+import sys
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -196,9 +199,20 @@ def _set(self: Array, key: Any, value: Any) -> None:
             self._scatter(items, value)
             return
         target = self._indexed(items)
-    same = isinstance(value, Array) and value._address == target._address and value._signature == target._signature
-    if not same or value._storage is not target._storage:  # `x[i] += y` assigns a view to itself
-        assign(target, value)
+    if isinstance(value, Array) and value._storage is target._storage:
+        if value._address == target._address and value._signature == target._signature:
+            return  # `x[i] += y` assigns a view to itself
+        if type(key) is int and target.shape and _is_calling_shuffle(sys._getframe(1)):
+            raise TypeError(
+                "NumPy's shuffle swaps the rows of any array but its own through views, which would lose some. "
+                "Write `x[...] = x[rng.permutation(len(x))]`."
+            )
+    assign(target, value)
+
+
+def _is_calling_shuffle(frame: FrameType) -> bool:
+    """NumPy's `shuffle` is compiled and has no protocol, so only its caller's frame shows that it is running."""
+    return "shuffle" in frame.f_code.co_names and dis.opname[frame.f_code.co_code[frame.f_lasti]] != "STORE_SUBSCR"
 
 
 def _to_numpy(self: Array, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:

@@ -166,3 +166,17 @@ def test_copies_are_independent(backend):
 def test_ops_take_them_as_numbers(backend, call):
     got = call(nk.asarray(A), nk.asarray([2])[0], nk.asarray([0.5], "f4")[0])
     assert_same(got, nk.asnumpy(call(nk.asarray(A), 2, np.float32(0.5))))
+
+
+@on_host
+@pytest.mark.filterwarnings("ignore:you are shuffling")
+def test_numpys_shuffle_loses_no_row(backend):
+    host = np.arange(20).reshape(10, 2)
+    x, column = nk.asarray(host), nk.asarray(host[:, 0])
+    with pytest.raises(TypeError, match="permutation"):
+        np.random.default_rng(0).shuffle(x)
+    assert_same(x, host)
+    np.random.default_rng(0).shuffle(column)
+    assert_same(column, np.random.default_rng(0).permutation(host[:, 0]))
+    x[0] = x[1]
+    assert x[0].tolist() == [2, 3]

@@ -263,7 +263,7 @@ OPS = [
     Op("take", "BTK", X | {"indices": Arg("K", PICKS)}, {"axis": [2]}),
     Op("take_along_axis", "BTK", X | {"indices": Arg("BTK", PICKS)}),
     Op("where", "BTD", X | {"y": Arg("D"), "condition": Arg("BT1", lambda rng, shape, sizes: rng.random(shape) < 0.5)}),
-    Op("hypot", "BTD", X | {"y": Arg("T1")}, function=lambda x, y, **keywords: UFUNCS[np.hypot](x, y, **keywords)),
+    Op("hypot", "BTD", {"x1": Arg("BTD"), "x2": Arg("T1")}, function=UFUNCS[np.hypot]),
     Op("concatenate", "BTF", X | {"y": Arg("BTD")}, AXES, lambda x, y, **keywords: nk.concatenate([x, y], **keywords)),
     Op("elementwise", "BTD", X | {"y": Arg("T1")}, function=_blend),
 ]
