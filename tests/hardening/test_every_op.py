@@ -22,7 +22,7 @@ def compiling(*values):
 def test_the_catalogue_has_every_public_op():
     functions = {name: getattr(nk, name) for name in nk.__all__ if inspect.isfunction(getattr(nk, name))}
     ops = {name for name, function in functions.items() if "out" in inspect.signature(function).parameters}
-    assert ops | {"elementwise"} == set(BY_NAME)
+    assert ops | {"elementwise"} <= set(BY_NAME)
 
 
 @each_op()

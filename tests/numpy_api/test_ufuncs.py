@@ -142,7 +142,7 @@ def test_functions(backend, array, call):
 @seeded(300)
 @given(
     data=st.data(),
-    name=st.sampled_from("add maximum logical_or logical_xor bitwise_and fmin hypot logaddexp gcd".split()),  # noqa: SIM905
+    name=st.sampled_from("add multiply maximum logical_or logical_xor bitwise_and fmin hypot logaddexp gcd".split()),  # noqa: SIM905
     shape=array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=5),
     dtype=st.sampled_from(["?", "i4", "f8"]),
     keepdims=st.booleans(),
