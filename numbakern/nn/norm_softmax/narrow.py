@@ -5,7 +5,8 @@ A block stages a `NarrowTile`, replaces its values with their results, and store
     Along the rows      A thread holds a whole row, so it needs nothing from any other.
     Along the columns   A thread holds a segment of a column. A first launch writes each tile's statistics,
                         `build_combine`'s kernel combines them, and a second launch reads the tiles again. It starts
-                        with the last ones, which are still in L2. Eviction hints and prefetches gain under 2% on an H200.
+                        with the last ones, which are still in L2. Eviction hints and prefetches gain
+                        under 2% on an H200.
 """
 
 from typing import Any
