@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from numbakern.base.dtypes import FLOAT32, UINT8
@@ -75,9 +75,10 @@ class Flags(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Bf16x6WgmmaConfig:
+class Bf16x6Config:
     block_m: int
     block_n: int
+    _: KW_ONLY
     planes: int = 3
     """Three planes make six products, and two make three."""
     splits: int = 1
@@ -85,6 +86,9 @@ class Bf16x6WgmmaConfig:
     """Whether the screen of bf16x6_guards.py runs first."""
     block_k: ClassVar[int] = BLOCK_K
 
+
+@dataclass(frozen=True)
+class Bf16x6WgmmaConfig(Bf16x6Config):
     @property
     def threads(self) -> int:
         return 384
@@ -110,17 +114,9 @@ class Bf16x6WgmmaConfig:
 
 
 @dataclass(frozen=True)
-class Bf16x6MmaConfig:
-    block_m: int
-    block_n: int
+class Bf16x6MmaConfig(Bf16x6Config):
     warps_m: int
     warps_n: int
-    planes: int = 3
-    """Three planes make six products, and two make three."""
-    splits: int = 1
-    screened: bool = False
-    """Whether the screen of bf16x6_guards.py runs first."""
-    block_k: ClassVar[int] = BLOCK_K
 
     @property
     def threads(self) -> int:
@@ -291,7 +287,7 @@ class Bf16x6Wgmma(Bf16x6[Bf16x6WgmmaConfig]):
         return super().declines(problem, hardware) if hardware.hopper else "it needs compute capability 9.0"
 
     def tiles(self, problem: Problem, hardware: Hardware) -> list[Bf16x6WgmmaConfig]:
-        return [Bf16x6WgmmaConfig(*shape, planes_for(problem.precision)) for shape in _WGMMA_CYCLES]
+        return [Bf16x6WgmmaConfig(*shape, planes=planes_for(problem.precision)) for shape in _WGMMA_CYCLES]
 
     def k_tile_cycles(self, hardware: Hardware, config: Bf16x6WgmmaConfig) -> float:
         return _WGMMA_CYCLES[config.block_m, config.block_n][config.planes - 2]

@@ -182,7 +182,8 @@ def test_the_epilogue_is_applied_once_whichever_kernel_stores(backend, rng, conf
 
 
 @pytest.mark.parametrize(
-    "config", [Bf16x6WgmmaConfig(256, 128, 2), pytest.param(Bf16x6MmaConfig(128, 128, 4, 2, 2), marks=exhaustive)]
+    "config",
+    [Bf16x6WgmmaConfig(256, 128, planes=2), pytest.param(Bf16x6MmaConfig(128, 128, 4, 2, planes=2), marks=exhaustive)],
 )
 def test_high_keeps_about_16_bits(backend, rng, config):
     for kind in KINDS:
