@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from numbakern.arrays.sort import op as sorting
 from numbakern.numpy_api.linalg import promoted_matmul
 from numbakern.runtime.array import Array
 
@@ -14,9 +15,7 @@ def argsort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bo
     >>> nk.array_api.argsort(nk.asarray([1, 3, 1]), descending=True).tolist()
     [1, 0, 2]
     """
-    from numbakern.arrays.sort import op
-
-    return op.argsort(x, axis, descending=descending)
+    return sorting.argsort(x, axis, descending=descending)
 
 
 def sort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Any:
@@ -25,9 +24,7 @@ def sort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bool 
     >>> nk.array_api.sort(nk.asarray([1, 3, 2]), descending=True).tolist()
     [3, 2, 1]
     """
-    from numbakern.arrays.sort import op
-
-    return op.sort(x, axis, descending=descending)
+    return sorting.sort(x, axis, descending=descending)
 
 
 def clip(x: Array, /, min: Any = None, max: Any = None) -> Any:

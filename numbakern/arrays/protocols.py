@@ -165,8 +165,8 @@ def _array_function(self: Array, function: Any, types: Any, args: tuple[Any, ...
     result = _call(function, args, kwargs)
     if result is NotImplemented:
         return lend(function, f"{function.__module__}.{function.__name__}", args, kwargs, self)
-    if type(result) is Array and result._storage.device is not self._storage.device:  # made by `like=self`
-        return asarray(result, device=self.device)
+    if type(result) is Array and result._storage.device is not self._storage.device and kwargs.get("device") is None:
+        return asarray(result, device=self.device)  # it was made by `like=self`
     return result
 
 
@@ -195,8 +195,9 @@ def _array_ufunc(self: Array, ufunc: np.ufunc, method: str, *inputs: Any, **kwar
 def _name_of(ufunc: np.ufunc) -> str:
     """With its module, which a ufunc need not know."""
     name = ufunc.__name__
-    homes = (home for home in ("numpy", "scipy.special") if getattr(sys.modules.get(home), name, None) is ufunc)
-    return next((f"{home}.{name}" for home in homes), name)
+    homes = {home: getattr(sys.modules.get(home), name, object) for home in ("numpy", "scipy.special")}
+    # With SCIPY_ARRAY_API set, SciPy wraps its ufuncs.
+    return next((f"{home}.{name}" for home, found in homes.items() if inspect.unwrap(found) is ufunc), name)
 
 
 register(__array_function__=_array_function, __array_ufunc__=_array_ufunc)

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     import numbakern.arrays.arange_kernel
 
 _ARANGE_KERNEL = KernelRef("arange", lambda: numbakern.arrays.arange_kernel.build)
+_HOST_BLOCK = 1 << 16
+"""The elements that stay in the cache between two passes."""
 
 
 def arange(
@@ -81,11 +83,13 @@ def _reference(anchor: NDArray[Any], *, length: int, scalars: Sequence[int]) -> 
     working = _working(anchor.dtype)
     head = np.array([unpack_scalar(scalars[:2], working), unpack_scalar(scalars[2:], working)])
     head = head.astype(anchor.dtype) if anchor.dtype.kind in "iu" else head
-    y, step = np.arange(length, dtype=head.dtype), np.diff(head)
-    if step != 1:
-        y *= step
-    if head[0]:
-        y += head[0]
+    y, offsets = np.empty(length, head.dtype), np.arange(min(length, _HOST_BLOCK), dtype=head.dtype)
+    for start in range(0, length, _HOST_BLOCK):
+        block = y[start : start + _HOST_BLOCK]
+        np.add(offsets[: block.size], np.int64(start).astype(y.dtype), out=block)
+        if head[0] or head[1] != 1:
+            block *= head[1] - head[0]
+            block += head[0]
     y[:2] = head[:length]
     return y
 

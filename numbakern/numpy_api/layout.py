@@ -155,7 +155,7 @@ for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d, np.broadcast_arra
     implements(_function, _viewing_each(_function))
 for _function in (np.size, np.diag_indices_from, np.tril_indices_from, np.triu_indices_from, np.einsum_path):
     implements(_function, _asking(_function, _stand_in))
-for _function in (np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj):
+for _function in (np.can_cast, np.common_type):
     implements(_function, _asking(_function, lambda x: np.empty(0, x.dtype)))
 for _function in (np.may_share_memory, np.shares_memory):
     implements(_function, _sharing(_function))

@@ -227,11 +227,11 @@ def _copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -
         np.copyto(np.empty((), dst.dtype), src, casting)  # type: ignore[arg-type]
     else:
         require_cast("src", adopt("src", src).dtype, dst.dtype, casting)
-    if where is not True:
-        _, src, where = *resident(dst, src, dtype=dst.dtype), resident(dst, where)[1]
-        require_cast("where", where.dtype, np.dtype(bool), "safe")
-        src = np.where(np.broadcast_to(where, dst.shape), src.astype(dst.dtype, copy=False), dst)
-    dst[...] = src
+    if where is True:
+        dst[...] = src
+    else:
+        identity = np.absolute if dst.dtype == bool else np.positive
+        identity(resident(dst, src, dtype=dst.dtype)[1].astype(dst.dtype, copy=False), out=dst, where=where)
 
 
 def _fill_diagonal(x: Array, val: Any, wrap: bool = False) -> None:
