@@ -33,7 +33,8 @@ def finfo(type: Any, /) -> FloatInfo:
     32
     """
     info = ml_dtypes.finfo(_dtype_of(type))
-    return FloatInfo(info.bits, *map(float, (info.eps, info.max, info.min, info.smallest_normal)), info.dtype)
+    limits = {name: float(getattr(info, name)) for name in ("eps", "max", "min", "smallest_normal")}
+    return FloatInfo(bits=info.bits, dtype=info.dtype, **limits)
 
 
 def iinfo(type: Any, /) -> Any:
@@ -64,7 +65,7 @@ class __array_namespace_info__:
     """
 
     def capabilities(self) -> dict[str, Any]:
-        return np.__array_namespace_info__().capabilities()
+        return dict(np.__array_namespace_info__().capabilities())
 
     def default_device(self) -> int:
         return backends.device().index

@@ -25,7 +25,7 @@ def eig(x: _typing.Any, /) -> _typing.Any:
     >>> nk.array_api.linalg.eig(nk.eye(1)).eigenvalues.tolist()
     [(1+0j)]
     """
-    found = _np.linalg.eig(x)
+    found: _typing.Any = _np.linalg.eig(x)
     return found._make(map(_as_complex, found))
 
 

@@ -97,7 +97,7 @@ def _reference(anchor: NDArray[Any], *, length: int, scalars: Sequence[int]) -> 
 def _lower(program: Program, y: View, anchor: View, *, length: int) -> None:
     working = _working(y.dtype)
     head = [Constant(working, program.scalar(index), program.scalar(index + 1)) for index in (0, 2)]
-    operands = Addresses(y.restride(y.shape, (1,))), Constant(dtypes.INT64, y.address), *head
+    operands: list[Any] = [Addresses(y.restride(y.shape, (1,))), Constant(dtypes.INT64, y.address), *head]
     record_elementwise(program, _ARANGE_KERNEL, None, (y,), operands, (dtypes.INT64, dtypes.INT64, working, working))
 
 
@@ -139,7 +139,8 @@ def linspace(
         if intervals <= 0:
             y = y * delta
         elif isinstance(step := delta / intervals, Array):  # a step may underflow, though its multiples do not
-            y = where(step == 0, y / intervals * delta, y * step)
+            y = y / where(step == 0, working.type(intervals), 1)
+            y *= where(step == 0, delta, step)
         elif step:
             y *= step
         else:

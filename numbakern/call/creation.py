@@ -113,7 +113,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: int | None =
     return array
 
 
-def resident(*values: Any, dtype: Any = None) -> list[Array]:
+def resident(*values: Any, dtype: Any = None) -> list[Any]:
     """The values as `Array`s, on the GPU of the first that is on one. A scalar needs no transfer, and gets `dtype`."""
     found = [x if isinstance(x, SCALARS) else adopt("an argument", x) for x in values]
     device = next((x.device for x in found if isinstance(x, Array)), None)

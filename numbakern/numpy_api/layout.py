@@ -36,6 +36,7 @@ def _view_as(x: Array, found: Any) -> Any:
         return x.copy()
     address, read_only = found.__array_interface__["data"]
     offset = address - _ORIGIN if found.size else 0
+    assert abs(offset) < _ORIGIN // 2, "NumPy copied the stand-in"
     return Array(x._storage, x._address + offset, found.shape, found.strides, x.dtype, not read_only)
 
 
@@ -120,7 +121,7 @@ def _ravel(x: Array, order: Any = "C") -> Array:
     return (x if x._dense else x.copy()).reshape(-1)
 
 
-def _trim_zeros(x: Array, trim: str = "fb", axis: Any = None) -> Array:
+def _trim_zeros(x: Array, trim: Any = "fb", axis: Any = None) -> Array:
     """The view's shape depends on the data, so this waits. Only a row of flags for each axis reaches the host."""
     key = [slice(None)] * x.ndim
     for each in range(x.ndim) if axis is None else np.lib.array_utils.normalize_axis_tuple(axis, x.ndim):
@@ -149,6 +150,7 @@ _VIEWS = (
     *(np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit),
     *(np.broadcast_to, np.lib.stride_tricks.sliding_window_view),
 )
+_function: Any
 for _function in _VIEWS:
     implements(_function, viewing(_function))
 for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d, np.broadcast_arrays):

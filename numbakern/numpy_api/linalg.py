@@ -113,7 +113,7 @@ def _cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, ax
     a, b = (np.moveaxis(x, own, -1) for x, own in zip(resident(a, b), (axisa, axisb), strict=True))
     if a.shape[-1] != 3 or b.shape[-1] != 3:
         return NotImplemented
-    y = empty(np.broadcast_shapes(a.shape, b.shape), dtypes.promote(a.dtype, b.dtype), device=a.device)
+    y: Any = empty(np.broadcast_shapes(a.shape, b.shape), dtypes.promote(a.dtype, b.dtype), device=a.device)
     for i, j, k in ((0, 1, 2), (1, 2, 0), (2, 0, 1)):
         part = a[..., j] * b[..., k]
         part -= a[..., k] * b[..., j]
@@ -144,7 +144,7 @@ def _multi_dot(arrays: Sequence[Any], *, out: Any = None) -> Any:
     if len(arrays) < 2:
         raise ValueError(f"arrays holds {len(arrays)}; expected at least two")
     if len(arrays) == 2:
-        return _dot(*arrays, out=out)
+        return _dot(arrays[0], arrays[1], out)
     if len(arrays) > most:
         return _multi_dot([_multi_dot(arrays[:most]), *arrays[most:]], out=out)
     terms = [LETTERS[number : number + 2] for number in range(len(arrays))]

@@ -25,7 +25,7 @@ def _along(x: Any, axis: int, start: int | None, stop: int | None) -> Any:
     return x[(slice(None),) * axis + (slice(start, stop),)]
 
 
-def _with_rank(x: Array, rank: int) -> Array:
+def _with_rank(x: Array, rank: int) -> Any:
     """With leading axes of length 1, up to `rank` axes."""
     return x[(*(None,) * (rank - x.ndim), ...)]
 
@@ -219,18 +219,19 @@ def _insert(x: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
     return concatenate([_along(x, axis, None, int(obj)), values, _along(x, axis, int(obj), None)], axis)
 
 
-def _copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
+def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     if not isinstance(dst, Array):
-        np.copyto(dst, *(asnumpy(x) if isinstance(x, Array) else x for x in (src, casting, where)))
+        src, where = (asnumpy(x) if isinstance(x, Array) else x for x in (src, where))
+        np.copyto(dst, src, casting, where)
         return
     if type(src) in (int, float, complex):  # a Python number has no dtype, and NumPy has rules for each kind
-        np.copyto(np.empty((), dst.dtype), src, casting)  # type: ignore[arg-type]
+        np.copyto(np.empty((), dst.dtype), src, casting)
     else:
         require_cast("src", adopt("src", src).dtype, dst.dtype, casting)
     if where is True:
         dst[...] = src
     else:
-        identity = np.absolute if dst.dtype == bool else np.positive
+        identity: Any = np.absolute if dst.dtype == bool else np.positive
         identity(resident(dst, src, dtype=dst.dtype)[1].astype(dst.dtype, copy=False), out=dst, where=where)
 
 
