@@ -51,4 +51,4 @@ def vecdot(x1: Array, x2: Array, /, *, axis: int = -1) -> Any:
     >>> nk.array_api.vecdot(nk.eye(2), nk.arange(2.0)).tolist()
     [0.0, 1.0]
     """
-    return np.linalg.vecdot(x1, x2, axis=axis)
+    return np.vecdot(x1, x2, axis=axis)  # type: ignore[call-overload]

@@ -77,7 +77,8 @@ class _Contraction(NamedTuple):
         kept = x.in_memory_order(needed) if result is None else result.term
         if not (dropped := x.in_memory_order(set(x.term) - needed)):
             return x
-        y = self._destination(kept, result)
+        narrows = result is not None and x.view.itemsize > result.view.itemsize  # a sum would round each term first
+        y = self._destination(kept, None if narrows else result)
         lower_reduction(self.program, "sum", y.view, x.along(kept, dropped), tuple(range(len(kept), len(x.term))))
         return y
 
@@ -85,8 +86,9 @@ class _Contraction(NamedTuple):
         larger, smaller = (a, b) if a.view.size >= b.view.size else (b, a)
         shared = set(a.term) & set(b.term)
         k = larger.in_memory_order(shared - needed)
-        # Many dot products of narrow elements would each take a whole tile of the tensor cores.
-        if not k or (len(k) < len(shared) == len(a.term) == len(b.term) and larger.view.itemsize < 4):
+        # Many dot products are no work for a GEMM if they lie across memory, or would each fill a tensor core's tile.
+        dots = len(k) < len(shared) == len(a.term) == len(b.term)
+        if not k or (dots and (larger.view.itemsize < 4 or larger.in_memory_order(shared)[-1] not in k)):
             letters = smaller.in_memory_order(needed - shared) + larger.in_memory_order(larger.term)
             y = self._destination(letters, None) if k or result is None else result
             operands, name = (a.along(y.term), b.along(y.term)), "logical_and" if self.dtype == bool else "multiply"

@@ -66,7 +66,7 @@ def operands_of(rng, subscripts, dtypes):
         ("iil,ij,j->j", ["f4"]),
         *(
             pytest.param(subscripts, dtypes, marks=pytest.mark.exhaustive)
-            for subscripts in ("ij,jk,kl->li", "ij,ij->i", "il,j->ji", "iij->i")
+            for subscripts in ("ij,jk,kl->li", "ij,ij->i", "ij,ij->j", "il,j->ji", "iij->i")
             for dtypes in (["?"], ["i1"], ["f2"], ["c8"], ["?", "i1", "f2"])
         ),
     ],
@@ -90,10 +90,11 @@ def test_the_order_avoids_a_large_intermediate(backend):
     assert nk.explain(nk.einsum, "i,j,j,k,k,l,l->i", *[vector] * 7).scratch_bytes < 2**16
 
 
-@on_host
+@pytest.mark.targets("numpy", exhaustive=["sm_90"])
 def test_half_intermediates_do_not_overflow(backend):
     large, small = np.full((4, 4), 256, "f2"), np.full((4, 4), 2**-12, "f2")
     assert_same(nk.einsum("ij,jk,kl", large, large, small), np.full((4, 4), 256, "f2"))
+    assert_same(nk.einsum("ij,ij->i", large, large * np.float16([1, -1, 1, -1])), np.zeros(4, "f2"))
 
 
 @on_host
