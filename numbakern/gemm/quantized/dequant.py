@@ -1,7 +1,7 @@
 """Dequantizing a thread's codes in registers, into the half-precision A fragments of a tensor core.
 
 A weight that is rounded to float16 may lie outside its range. One that is too large becomes infinite, and one that is
-too small is made NaN, so its sums are not finite. `Float32Redo` then computes those sums again.
+too small is made infinite or NaN, so its sums are not finite. `Float32Redo` then computes those again.
 """
 
 import math
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, Static, at, device, f32, i32, registers, u32, unrolled
+from numbakern.compiler.language import Registers, Static, at, device, f32, i32, registers, reinterpret, u32, unrolled
 from numbakern.compiler.parameters import Tensor2
 from numbakern.gemm.quantized.params import LEAST_NORMAL, THREAD_K, VEC_SIZE, DequantTraits, may_underflow
 from numbakern.ptx import convert, pairs
@@ -26,7 +26,7 @@ from numbakern.tiles.reductions import Reduction, add
 PAIRS = THREAD_K // 2
 """The registers that a thread's elements of one row fill, in a K tile."""
 
-_EXPONENT_BITS, _NAN = 0x7C007C00, 0x7FFF7FFF
+_EXPONENT_BITS, _NAN, _MAGNITUDE_BITS = 0x7C007C00, 0x7FFF7FFF, 0x7F7F7F7F
 _half, _warp_sum, _shfl_task = Elements(dtypes.FLOAT16), Reduction(add, dtypes.FLOAT32), shfl("idx", 3)
 
 
@@ -42,6 +42,8 @@ class Dequantizer(Static):
 
     @device
     def dequantize(self, halves: Registers, words: Registers, zero_point: float, w: QTensor, k: int) -> None:
+        if self._checks_scales:
+            self._inflate_tiny_scales(words)
         if self._traits.pair_distance > 1:
             self._convert_pairs(halves, words, zero_point)
             if not self._traits.scale_acc:
@@ -54,24 +56,32 @@ class Dequantizer(Static):
                 self.decoder.decode(values, words, w, k)
             for i in unrolled(PAIRS):
                 halves[i] = self._pack(values[2 * i], values[2 * i + 1])
-        if self._may_underflow:
+        if self._checks_values:
             halves[0] = _NAN if self._underflows(halves, words) & (k < w.columns) else halves[0]
 
     @device
+    def _inflate_tiny_scales(self, words: Registers) -> None:
+        """A scale under which even the largest level would underflow is made so large that every level but 0 overflows.
+
+        Under a power of two, every level is exact from 2⁻²³ on.
+        """
+        for i in unrolled(self.decoder.num_scales):
+            word = words[self._bits + i]
+            if self._e8m0:
+                words[self._bits + i] = 254 if word < 127 - 23 else word
+            else:
+                scale = abs(reinterpret(word, f32))
+                words[self._bits + i] = 254 << 23 if (scale < self._least_scale) & (scale > f32(0)) else word
+
+    @device
     def _underflows(self, halves: Registers, words: Registers) -> bool:
-        """Whether float16 loses the vector. The scales tell, unless the levels have 8 bits and may all be small."""
-        tiny, codes, exponents = False, u32(0), u32(0)
+        """Whether no value is a normal float16, though the levels are not all 0. Those of fp8 may all be small."""
+        codes, exponents = u32(0), u32(0)
         for i in unrolled(self._bits):
             codes = u32(codes | words[i])
-        if self._bits == 8:
-            for i in unrolled(PAIRS):
-                exponents = u32(exponents | halves[i])
-            tiny = exponents & _EXPONENT_BITS == 0
-        else:
-            for i in unrolled(self.decoder.num_scales):
-                scale = abs(self.decoder.affine(words, i)[0])
-                tiny |= (scale < self._least_scale) & (scale > f32(0))
-        return tiny & (codes & self._magnitude_bits != 0) if self._magnitude_bits else tiny
+        for i in unrolled(PAIRS):
+            exponents = u32(exponents | halves[i])
+        return (exponents & _EXPONENT_BITS == 0) & (codes & _MAGNITUDE_BITS != 0)
 
     @device
     def _convert_pairs(self, halves: Registers, words: Registers, zero_point: float) -> None:
@@ -109,20 +119,20 @@ class Dequantizer(Static):
         return self.traits.dtype == dtypes.FLOAT16
 
     @property
-    def _may_underflow(self) -> bool:
-        return self.traits.redo is not None and may_underflow(self.traits.codes.format)
+    def _checks_values(self) -> bool:
+        return self.traits.redo is not None and self.traits.codes.format.code in (dtypes.FP8_E4M3, dtypes.FP8_E5M2)
+
+    @property
+    def _checks_scales(self) -> bool:
+        return self.traits.redo is not None and may_underflow(self.traits.codes.format) and not self._checks_values
+
+    @property
+    def _e8m0(self) -> bool:
+        return self.traits.codes.format.scale == E8M0
 
     @property
     def _least_scale(self) -> float:
-        """From it on, the largest level gives a normal float16. Under a power of two, every level is exact."""
-        format = self.traits.codes.format
-        return f32(2**-23 if format.scale == E8M0 else LEAST_NORMAL / max(format.largest, 1))
-
-    @property
-    def _magnitude_bits(self) -> int:
-        """The bits of a word that are clear if its levels are zeros. Ternary and binary codes have no such bits."""
-        signs = 0 if self.traits.codes.format.code == dtypes.INT8 else {4: 0x88888888, 8: 0x80808080}.get(self._bits)
-        return 0 if signs is None else 0xFFFFFFFF ^ signs
+        return f32(LEAST_NORMAL / max(self.traits.codes.format.largest, 1))
 
     @property
     def _exact_scales(self) -> bool:

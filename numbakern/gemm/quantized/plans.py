@@ -182,9 +182,15 @@ def _mixed_input(program: Program, problem: Problem, operands: Operands) -> _Mix
         matrix, dtype = x.codes(program), dtypes.BFLOAT16
         output = output._replace(a_scales=x.scales(program))
     parts = contiguous_parts(program, weight.parts)
-    scale_acc = _scale_acc(problem.weight)
-    redo = code_traits(problem.weight, VEC_SIZE) if dtype == dtypes.FLOAT16 and not scale_acc else None
-    dequant = DequantTraits(dtype, code_traits(problem.weight, THREAD_K), scale_acc, redo)
+    scale_acc, codes, redo = _scale_acc(problem.weight), code_traits(problem.weight, THREAD_K), None
+    if dtype == dtypes.FLOAT16 and not scale_acc:
+        if codes.format.global_scale:
+            # Without that scale float16 holds nvfp4 exactly, so it is applied to the sums, as one of `x` would be.
+            codes = replace(codes, format=replace(codes.format, global_scale=False))
+            output = output._replace(a_scales=ScaleParams(parts.global_scale.address, row_shift=31, groups=1))
+        else:
+            redo = code_traits(problem.weight, VEC_SIZE)
+    dequant = DequantTraits(dtype, codes, scale_acc, redo)
     return _MixedInput(matrix, qtensor(parts, problem.weight), parts.codes, dequant, output)
 
 
