@@ -45,6 +45,8 @@ LIKE = _in_numpy("""
     fromstring full genfromtxt identity loadtxt ones require tri zeros
 """)
 """These reach us only through `like=`."""
+_ONLY_READ = _in_numpy("convolve correlate interp")
+"""These never write, and would copy an argument that is read-only."""
 _NAMED_RESULTS = _in_numpy("linalg.eig linalg.eigh linalg.qr linalg.slogdet linalg.svd")
 
 warned: set[str] = set()
@@ -123,7 +125,7 @@ def on_host(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, A
             return x
         x = asarray(x)
         host, is_out = host_view(x) if shared else asnumpy(x), path.startswith("kwargs['out']")
-        host.flags.writeable = is_out and x._writable
+        host.flags.writeable = (is_out and x._writable) or name in _ONLY_READ
         (written if is_out else lent).append((x, host))
         return host
 
