@@ -17,11 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.base import options, trees
-from numbakern.base.dtypes import STORABLE
+from numbakern.base.dtypes import BFLOAT16, NUMBERS, STORABLE
 from numbakern.base.errors import LendingWarning
 from numbakern.call.creation import asarray, asnumpy, assign
 from numbakern.runtime import backends, staging
-from numbakern.runtime.array import Array, host_view, mark_scalar
+from numbakern.runtime.array import Array, host_view, mark_scalar, overlap
 from numbakern.runtime.host import as_bytes
 from numbakern.runtime.recording import refused
 
@@ -33,8 +33,8 @@ def _in_numpy(names: str) -> frozenset[str]:
 WRITES = _in_numpy("copyto fill_diagonal place put put_along_axis putmask")
 """These, and each ufunc's `at`, write to their first argument."""
 VIEWS = _in_numpy("""
-    array_split atleast_1d atleast_2d atleast_3d broadcast_arrays broadcast_to diagonal dsplit expand_dims flip fliplr
-    flipud hsplit imag ix_ lib.stride_tricks.sliding_window_view linalg.diagonal linalg.matrix_transpose
+    array_split atleast_1d atleast_2d atleast_3d broadcast_arrays broadcast_to diag diagonal dsplit expand_dims flip
+    fliplr flipud hsplit imag ix_ lib.stride_tricks.sliding_window_view linalg.diagonal linalg.matrix_transpose
     matrix_transpose may_share_memory moveaxis ravel real reshape rollaxis rot90 shares_memory split squeeze swapaxes
     transpose trim_zeros unstack vsplit
 """)
@@ -71,20 +71,17 @@ def lend(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
         if name in _FILES or (name in LIKE and not any(isinstance(x, Array) for _, x in leaves)):
             return on_host(function, name, args, kwargs, like)  # the data must cross anyway
         may_write = writes or kwargs.get("out") is not None or kwargs.get("copy", True) is not True
-        calls_back = any(callable(x) and not isinstance(x, type) for _, x in leaves)
         if backends.backend() != "cuda":
             remedy = "With a GPU, install CuPy to keep the data there"
         elif (cupy := _cupy()) is None:
             remedy = "Install CuPy to keep the data on the GPU"
-        elif may_write or calls_back or (theirs := _in_cupy(name)) is None:
+        elif may_write or not all(_suits_cupy(x) for _, x in leaves) or _in_cupy(name) is None:
             remedy = "CuPy cannot take this call"
         else:
             try:
-                return _on_cupy(cupy, function, theirs, name, args, kwargs, like)
-            except np.linalg.LinAlgError:
-                raise
-            except Exception as error:  # if the fault is the caller's, NumPy raises its own error for it
-                remedy = f"CuPy cannot take this call ({type(error).__name__}: {error})"
+                return _on_cupy(cupy, function, name, args, kwargs, like)
+            except _DeclinedError as error:
+                remedy = f"CuPy cannot take this call ({error})"
         result = on_host(function, name, args, kwargs, like)
     _warn(name, remedy)
     return result
@@ -130,7 +127,7 @@ def on_host(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, A
         return host
 
     def for_caller(_: str, result: Any) -> Any:
-        if not isinstance(result, np.ndarray | np.generic) or result.dtype not in STORABLE:
+        if not (type(result) is np.ndarray or isinstance(result, np.generic)) or result.dtype not in STORABLE:
             return result
         for x, host in (*written, *lent):
             if result is host:
@@ -164,7 +161,7 @@ def _wrapped(result: NDArray[Any]) -> Array:
     owner = result.base if isinstance(result.base, np.ndarray) else result
     if not (packed.flags.c_contiguous and packed.flags.writeable and owner.flags.owndata and packed.size):
         return asarray(result)
-    storage = backends.HOST.adopt(as_bytes(np.asarray(packed)))
+    storage = backends.HOST.adopt(as_bytes(packed))
     return Array(storage, storage.address, result.shape, result.strides, result.dtype)
 
 
@@ -185,41 +182,56 @@ def _in_cupy(name: str) -> Any:
     return None
 
 
-def _on_cupy(
-    cupy: Any, function: Any, theirs: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], like: Array
-) -> Any:
+class _DeclinedError(Exception):
+    """CuPy raised. If the fault is the caller's, NumPy will raise its own error for it."""
+
+
+def _suits_cupy(x: Any) -> bool:
+    """Whether an argument is no callback, and no array of a dtype that CuPy lacks."""
+    if isinstance(x, Array | np.ndarray):
+        return type(x) in (Array, np.ndarray) and x.dtype in NUMBERS and x.dtype != BFLOAT16
+    return isinstance(x, type) or not callable(x)
+
+
+def _on_cupy(cupy: Any, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], like: Array) -> Any:
     """It runs on the default stream, as NumPy's functions of ours do, and DLPack orders it after our work."""
     lent: list[tuple[Array, Any]] = []
 
     def as_array(_: str, x: Any) -> Any:
-        is_array = _on_a_device(x) or (hasattr(x, "__array__") and np.ndim(x))
-        return asarray(x, device=like.device) if is_array else x
+        return asarray(x, device=like.device) if _on_a_device(x) or (isinstance(x, np.ndarray) and x.ndim) else x
 
     def for_cupy(_: str, x: Any) -> Any:
         if not isinstance(x, Array):
             return x
-        lent.append((x, cupy.from_dlpack(x)))
+        writable = Array(x._storage, x._address, x.shape, x.strides, x.dtype)  # CuPy takes no other
+        lent.append((x, cupy.from_dlpack(writable)))
         return lent[-1][1]
 
     def for_caller(_: str, result: Any) -> Any:
         if not isinstance(result, cupy.ndarray | np.ndarray | np.generic):
             return result
+        array = asarray(result, device=like.device)
         for x, view in lent:
             if result is view:
                 return x
-        array = asarray(result, device=like.device)
-        if any(cupy.may_share_memory(result, view) for _, view in lent if isinstance(result, cupy.ndarray)):
+            array._storage.status |= x._storage.status  # a fault behind an argument is raised at the wait for a result
+        if any(overlap(array, x) for x, _ in lent):
             raise _unsafe(name, "returns a view")
-        return array if array.shape else mark_scalar(array)
+        return mark_scalar(array)
 
     # CuPy takes no list where NumPy takes an array.
-    listed = (
-        np.asarray(x) if type(x) is list and all(isinstance(y, int | float | complex) for y in x) else x for x in args
-    )
-    arguments = trees.mapped(as_array, (tuple(listed), kwargs))
+    numbers = [type(x) is list and all(isinstance(y, int | float | complex) for y in x) for x in args]
+    args = tuple(np.asarray(x) if listed else x for x, listed in zip(args, numbers, strict=True))
+    arguments = trees.mapped(as_array, (args, kwargs))
     with cupy.cuda.Device(like.device), cupy.cuda.Stream.null, sys.modules["cupyx"].errstate(linalg="raise"):
         args, kwargs = trees.mapped(for_cupy, arguments)
-        results = trees.mapped(for_caller, theirs(*args, **kwargs))
-    if name in _NAMED_RESULTS and isinstance(results, tuple):
-        return function(np.eye(1))._make(results)
-    return results
+        try:
+            results = _in_cupy(name)(*args, **kwargs)
+        except np.linalg.LinAlgError:
+            raise
+        except Exception as error:
+            raise _DeclinedError(f"{type(error).__name__}: {error}") from error
+        results = trees.mapped(for_caller, results)
+    if not isinstance(results, tuple | list):
+        return results
+    return function(np.eye(1))._make(results) if name in _NAMED_RESULTS else tuple(results)

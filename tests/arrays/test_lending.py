@@ -30,6 +30,8 @@ ON_CUPY = {
     "ifft2": lambda x: np.fft.ifft2(x[::-1] * 1j),
     "interp": lambda x: np.interp(x, [0, 1, 5], x[0], left=-1),
     "polyval": lambda x: np.polyval([1, 2], x),
+    "read-only": lambda x: np.fft.fft(np.broadcast_to(x[0], (2, 3))),
+    "gradient": np.gradient,
     "unwrap": lambda x: np.unwrap(p=x * 2),
 }
 ON_NUMPY = {
@@ -67,6 +69,11 @@ def test_errors_are_numpys(backend):
         np.linalg.inv(nk.zeros((2, 2)))
     with pytest.raises(ValueError, match="same length"):
         np.interp(nk.asarray(A), [0, 1], [0, 1, 2])
+
+
+def test_a_kernels_fault_is_not_lost(backend):
+    with pytest.raises(IndexError):
+        nk.asnumpy(np.fft.fft(nk.take(nk.asarray(A), nk.asarray([0, 99]))))
 
 
 def test_one_warning_names_the_function_and_the_remedy(backend, monkeypatch):
@@ -110,7 +117,7 @@ def lent(function, *args, **kwargs):
         lambda x: lent(np.nan_to_num, x, copy=False),
         lambda x: lent(np.flip, x),
         lambda x: lent(np.meshgrid, x[0], x[1], copy=False),
-        lambda x: lent(np.diag, x),
+        lambda x: lent(np.real_if_close, x + 0j),
         lambda x: lent(np.shares_memory, x, x),
         lambda x: lent(np.apply_along_axis, lambda row: row.fill(0), 0, x),
         lambda x: np.spacing.at(x, [0]),
