@@ -15,13 +15,21 @@ from typing import Any
 
 from numba import cuda
 
+from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, device, i32, registers, shared_memory, u32, unrolled
 from numbakern.compiler.parameters import I32, Address, Tensor2
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.polling import load_flagged, store_flagged
 from numbakern.scans.prefix import reference
 from numbakern.scans.prefix.one_pass import WarpScan
-from numbakern.scans.prefix.operators import Field, ModerateProducts, combination, fields_of, float_arithmetic
+from numbakern.scans.prefix.operators import (
+    Field,
+    ModerateProducts,
+    combination,
+    fields_of,
+    float_arithmetic,
+    huge_test,
+)
 from numbakern.scans.prefix.plans import RECORD_BYTES, NarrowTraits, Scan
 from numbakern.tiles.elements import fill
 from numbakern.tiles.narrow import NarrowTile, rows_in_tile
@@ -121,12 +129,13 @@ def build_columns(traits: NarrowTraits) -> Any:
     serial = SerialScan(traits.scan, length)
     items, item_bytes, direction = serial.items, 4 * words, -1 if reverse else 1
     real_product, moderate_serial = traits.scan.is_real_product, SerialScan(traits.scan, length, moderate=True)
-    moderates = ModerateProducts(traits.scan, length, 1)
+    moderates, watches = ModerateProducts(traits.scan, length, 1), traits.scan.watches
+    is_huge = huge_test(traits.scan.components[0].value if watches else dtypes.FLOAT32)
 
     @device
     def sweep(scan: SerialScan, running: Registers, shape: NarrowShape, first: int, column: int, down: bool) -> bool:
-        """Take `running` through a segment, and return whether all its values were moderate factors."""
-        moderate = real_product
+        """Take `running` through a segment, and return whether all its factors or terms were moderate."""
+        moderate = real_product or watches
         for step in unrolled(length):
             value = X.read(shape, first + direction * step, column)
             result = scan.advance(running, step, value)
@@ -134,6 +143,8 @@ def build_columns(traits: NarrowTraits) -> Any:
                 X.write(shape, first + direction * step, column, result)
             if real_product:
                 moderate &= moderates.is_moderate(value)
+            if watches:
+                moderate &= not is_huge(value)
         return moderate
 
     @device
@@ -182,7 +193,14 @@ def build_columns(traits: NarrowTraits) -> Any:
 
     @cuda.jit(launch_bounds=THREADS)
     def scan_narrow_columns(
-        x: Tensor2, y: Tensor2, shape: NarrowShape, records: Address, levels: I32, radix_bits: I32, prefetch_tiles: I32
+        x: Tensor2,
+        y: Tensor2,
+        shape: NarrowShape,
+        records: Address,
+        flag: Address,
+        levels: I32,
+        radix_bits: I32,
+        prefetch_tiles: I32,
     ) -> None:
         # Load the tile. A reverse scan numbers the tiles, and the rows in each, from the end
         index, columns = i32(cuda.blockIdx.x), shape.columns
@@ -203,7 +221,8 @@ def build_columns(traits: NarrowTraits) -> Any:
                 moderate = sweep(moderate_serial, item, shape, first_row, column, False)
             if not moderate:
                 serial.clear(item)
-                sweep(serial, item, shape, first_row, column, False)
+                if not sweep(serial, item, shape, first_row, column, False) and watches:
+                    store_flagged(flag, 0)
         scan_segments(prefix, aggregate, item, columns, segments)
 
         # Publish the tile's aggregate in a tree like `LookBack`'s. The last of a group also publishes the group's

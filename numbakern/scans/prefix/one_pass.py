@@ -9,7 +9,8 @@ Every warp does all of that. In the look-back, the last warp also publishes, and
 
 The linear recurrence first tries each tile in the cheap arithmetic of `Decays`. Only if its values rule that out does
 the block take it again with the separate exponents of `Products`. In `cumprod`, each warp takes the cheaper
-`ModerateProducts` if its factors allow.
+`ModerateProducts` if its factors allow. A float sum either has the scaled copies of `Sums`, or `watches` for the huge
+values that need them, and is then followed by a launch that `retries`.
 """
 
 from collections.abc import Callable
@@ -35,6 +36,7 @@ from numbakern.scans.prefix.operators import (
     combination,
     fields_of,
     float_arithmetic,
+    huge_test,
 )
 from numbakern.scans.prefix.plans import RECORD_BYTES, THREADS, WARPS, ScanTraits, scan_tensor_type, shared_layout
 from numbakern.tiles.elements import Elements, fill, scalar
@@ -476,6 +478,17 @@ def build(traits: ScanTraits) -> Any:
     folds_carry = warps_along > 1 and not looks_back
     decay_scan = replace(tile_scan, items=decay_items, lane_items=decay_items, floats=decays, folds_carry=folds_carry)
 
+    watches, retries = scan.watches, traits.retries
+    is_huge = huge_test(first_field.dtype if watches else dtypes.FLOAT32)
+
+    @device
+    def watch(values: Registers, flag: int) -> None:
+        huge = False
+        for i in unrolled(runs * steps * columns):
+            huge |= is_huge(first_field.get(part(values, i * items.item_words)))
+        if huge:
+            store_flagged(flag, 0)
+
     @device
     def share_warp_gain(values: Registers, address: int, lane_along: int) -> None:
         """A later tile may take a huge h through this one, so the gain that is published needs its exponent."""
@@ -518,9 +531,13 @@ def build(traits: ScanTraits) -> Any:
         initial: Address,
         final: Address,
         records: Address,
+        flag: Address,
         levels: I32,
         prefetch_steps: I64,
     ) -> None:
+        if retries and not load_flagged(flag)[1]:
+            return
+
         # Find the thread's lines, and its steps within each tile
         tile, line_block = divide(cuda.blockIdx.x, line_blocks) if looks_back else (i32(0), i32(cuda.blockIdx.x))
         lane_across, lane_along = divide(lane(), along) if rows else divide(lane(), across)[::-1]
@@ -553,6 +570,8 @@ def build(traits: ScanTraits) -> Any:
                 left = i32(max(min(length - step - prefetch_steps, warp_steps + 1), 0) if columns_left else 0)
                 prefetch(values, sources, ThreadTile(shape, outer, column, step + prefetch_steps, columns_left, left))
             load(values, sources, where)
+            if watches:
+                watch(values, flag)
 
             # Up-sweep: reduce each run, then scan over lanes, warps and tiles
             # A block that loops over tiles alternates between two buffers, so that one barrier a tile is enough.

@@ -13,7 +13,7 @@ import numpy as np
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.compiler.language import Registers, Static, device, i32, part, reinterpret, unrolled
+from numbakern.compiler.language import Registers, Static, device, i32, i64, part, reinterpret, u32, unrolled
 from numbakern.compiler.user.gpu import device_function
 from numbakern.scans.prefix.plans import Scan
 from numbakern.tiles.exponents import Exponents
@@ -102,7 +102,7 @@ def combination(scan: Scan) -> Combine:
     if floats is not None:
         return device(lambda result, first, second: floats.combine(result, first, second))
     if isinstance(scan.combine, str):
-        functions = _COMPLEX_FUNCTIONS if fields[0].dtype.kind == "c" else _FUNCTIONS
+        functions = _FUNCTIONS | _COMPLEX_FUNCTIONS if fields[0].dtype.kind == "c" else _FUNCTIONS
         return _applying(functions[scan.combine], fields, scan.tupled)
     count = len(scan.combine.results)
     combine, inside = _applying(device_function(scan.combine), fields[:count], scan.tupled), fields[-1]
@@ -136,6 +136,15 @@ _MODERATE_FRACTION = 6
 
 
 _if_finite = device(lambda value, otherwise: value if math.isfinite(value) else otherwise)
+
+
+def huge_test(dtype: DType) -> Callable[[Any], bool]:
+    """The test of whether a float is finite, but within 2**40 of overflowing. It compares only integers."""
+    real = np.finfo(dtype)
+    bits, shift = (i64, 32) if real.bits == 64 else (i32, 0)
+    least, end = (int(x.view(bits)) >> shift for x in np.array([real.max / 2**40, np.inf], real.dtype))
+    is_huge = device(lambda x: u32((i32(reinterpret(x, bits) >> shift) & 0x7FFFFFFF) - least) < u32(end - least))
+    return device(lambda z: is_huge(z.real) | is_huge(z.imag)) if dtype.kind == "c" else is_huge
 
 
 @dataclass(frozen=True)

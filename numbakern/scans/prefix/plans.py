@@ -44,6 +44,7 @@ _WORDS_PER_THREAD = 32
 _SHORT_LINE, _MEDIUM_LINE = 32, 2048
 _LANES_PER_CACHE_LINE = 8
 _FEW_LINES = 16
+_MANY_HALVES = 1 << 22
 _MOST_PREFETCHED_COLUMNS = 4
 
 _PREFIX_SCAN = KernelRef("prefix_scan", lambda: numbakern.scans.prefix.one_pass.build)
@@ -74,6 +75,8 @@ class Scan:
     exclusive: bool = False
     stateful: bool = False
     """Whether the last component may start from a state, and leave one."""
+    watches: bool = False
+    """Whether it is a plain sum of floats, which raises a flag at a value so huge that a stretch might overflow."""
 
     @property
     def backward(self) -> bool:
@@ -91,9 +94,11 @@ class Scan:
 
     @property
     def is_float_sum(self) -> bool:
-        """No sum of float16 values outgrows float32, so theirs is plain."""
+        """Whether an item ends with a scaled copy of its sum. No sum of float16 values outgrows float32."""
         first = self.components[0]
-        return self.combine == "sum" and first.value.kind in "fc" and first.source != dtypes.FLOAT16
+        return (
+            self.combine == "sum" and first.value.kind in "fc" and first.source != dtypes.FLOAT16 and not self.watches
+        )
 
     @property
     def is_real_product(self) -> bool:
@@ -192,6 +197,8 @@ class ScanTraits:
     flipped: bool
     """Whether a vector holds its steps last to first."""
     rank: int
+    retries: bool
+    """Whether it runs only if the flag is raised."""
 
 
 @functools.cache
@@ -246,7 +253,7 @@ class OnePass(Kernel[Problem, ScanConfig]):
         look_back = blocks < 2 * hardware.multiprocessors and problem.length > 2 * config.tile(problem)
         if look_back and light and words == 1 and problem.rows and blocks < _FEW_LINES:
             # Blocks spend half their time waiting for each other, and meanwhile load nothing.
-            config = replace(config, prefetch_tiles=ceil_div(hardware.multiprocessors, blocks))
+            config = replace(config, blocks_per_sm=4, prefetch_tiles=ceil_div(hardware.multiprocessors, blocks))
         sources_single = all(each.source == dtypes.FLOAT32 for each in scan.components)
         if singles and sources_single and (scan.is_real_product or (scan.is_recurrence and look_back and problem.rows)):
             # Exponents make an aggregate dear, so each should cover more steps.
@@ -258,7 +265,6 @@ class OnePass(Kernel[Problem, ScanConfig]):
         yield chosen
         if ahead := chosen.prefetch_tiles:
             yield from (replace(chosen, prefetch_tiles=n) for n in (ceil_div(ahead, 2), 2 * ahead))
-            yield replace(chosen, blocks_per_sm=4)
             # Longer tiles look back less often, with as many bytes in the registers.
             yield replace(chosen, accesses=2 * chosen.accesses, blocks_per_sm=2, prefetch_tiles=ceil_div(ahead, 2))
         elif chosen.warps_along == WARPS:
@@ -271,36 +277,63 @@ class OnePass(Kernel[Problem, ScanConfig]):
                 yield from (wider, replace(chosen, prefetch_tiles=1), replace(wider, prefetch_tiles=1))
 
     def launch(self, program: Program, problem: Problem, config: ScanConfig, operands: Operands) -> None:
-        scan, shape = problem.scan, operands.sources[0].shape
-        tiles, line_blocks = ceil_div(problem.length, config.tile(problem)), config.line_blocks(problem)
-        words = scan.offsets[-1] * problem.columns * config.lanes_across
-        records, levels = None, 0
-        if config.look_back:
-            levels = ceil_div((tiles - 1).bit_length(), config.lanes_along.bit_length() - 1)
-            records = program.scratch((line_blocks, 2 * tiles, words), dtypes.INT64)
-            copies.fill(program, records)
-        rank = len(shape) - 2
-        arguments = Arguments(
-            sources=tuple(_scan_tensor(view, problem, rank) for view in operands.sources),
-            results=tuple(_scan_tensor(view, problem, rank) for view in operands.results),
-            shape=shape[:-2],
-            sets=problem.outer,
-            width=problem.width,
-            length=problem.length,
-            tiles=tiles,
-            line_blocks=line_blocks,
-            identity=as_scalar(operands.identity),
-            initial=operands.initial,
-            final=operands.final,
-            records=records,
-            levels=levels,
-            prefetch_steps=config.prefetch_tiles * config.tile(problem),
-        )
-        compiled = replace(config, prefetch_tiles=min(config.prefetch_tiles, 1))
-        traits = ScanTraits(scan, compiled, problem.rows, problem.rows and problem.reverse, rank)
-        grid = line_blocks * (tiles if config.look_back else 1)
-        shared = shared_layout(scan, 4 * words, levels).nbytes if config.warps_along > 1 else 0
-        program.launch(_PREFIX_SCAN, traits, arguments, grid=grid, block=THREADS, shared=shared)
+        # Aggregates of two words slow down a look-back, and half types, which have twice the elements for each byte.
+        halves = problem.scan.components[0].source in dtypes.HALVES
+        if problem.scan.is_float_sum and halves and not config.look_back and operands.sources[0].size < _MANY_HALVES:
+            _launch(program, problem, replace(config, blocks_per_sm=1), operands)
+        elif problem.scan.is_float_sum and (halves or config.look_back):
+            watching = replace(problem, scan=replace(problem.scan, watches=True))
+            _retry(program, problem, operands, _launch(program, watching, config, operands))
+        else:
+            _launch(program, problem, config, operands)
+
+
+def _zeroed_records(program: Program, count: int) -> tuple[View, View]:
+    """The records of a look-back, and the flag that a scan raises if it `watches`."""
+    room = program.scratch((count + 1,), dtypes.INT64)
+    copies.fill(program, room)
+    return room[:count], room[count:]
+
+
+def _retry(program: Program, problem: Problem, operands: Operands, flag: View | None) -> None:
+    """Sum again, with scaled copies, if the flag is raised. Blocks loop over their tiles, so few have to read it."""
+    config = replace(OnePass().choose(problem, program.hardware), look_back=False, blocks_per_sm=1, prefetch_tiles=0)
+    _launch(program, problem, config, operands, flag)
+
+
+def _launch(
+    program: Program, problem: Problem, config: ScanConfig, operands: Operands, flag: Any = None
+) -> View | None:
+    """A `flag` makes it a retry. It returns the flag of a scan that `watches`."""
+    scan, shape, retries = problem.scan, operands.sources[0].shape, flag is not None
+    tiles, line_blocks = ceil_div(problem.length, config.tile(problem)), config.line_blocks(problem)
+    words, rank, records = scan.offsets[-1] * problem.columns * config.lanes_across, len(shape) - 2, None
+    levels = ceil_div((tiles - 1).bit_length(), config.lanes_along.bit_length() - 1) if config.look_back else 0
+    if config.look_back or scan.watches:
+        records, flag = _zeroed_records(program, line_blocks * 2 * tiles * words * config.look_back)
+    arguments = Arguments(
+        sources=tuple(_scan_tensor(view, problem, rank) for view in operands.sources),
+        results=tuple(_scan_tensor(view, problem, rank) for view in operands.results),
+        shape=shape[:-2],
+        sets=problem.outer,
+        width=problem.width,
+        length=problem.length,
+        tiles=tiles,
+        line_blocks=line_blocks,
+        identity=as_scalar(operands.identity),
+        initial=operands.initial,
+        final=operands.final,
+        records=records,
+        flag=flag,
+        levels=levels,
+        prefetch_steps=config.prefetch_tiles * config.tile(problem),
+    )
+    compiled = replace(config, prefetch_tiles=min(config.prefetch_tiles, 1))
+    traits = ScanTraits(scan, compiled, problem.rows, problem.rows and problem.reverse, rank, retries)
+    grid = line_blocks * (tiles if config.look_back else 1)
+    shared = shared_layout(scan, 4 * words, levels).nbytes if config.warps_along > 1 else 0
+    program.launch(_PREFIX_SCAN, traits, arguments, grid=grid, block=THREADS, shared=shared)
+    return flag
 
 
 def _scan_tensor(view: View | None, problem: Problem, rank: int) -> Any:
@@ -353,19 +386,21 @@ class Narrow(Kernel[Problem, NarrowConfig]):
     def launch(self, program: Program, problem: Problem, config: NarrowConfig, operands: Operands) -> None:
         (rows, columns), along_rows, dtype = self._matrix(problem), self._along_rows(problem), operands.sources[0].dtype
         shape = config.shape(rows, columns)
-        traits = NarrowTraits(problem.scan, problem.reverse, columns * along_rows)
+        scan = replace(problem.scan, watches=problem.scan.is_float_sum and not along_rows)
+        traits = NarrowTraits(scan, problem.reverse, columns * along_rows)
         x, y = (view[0].moveaxis(0, 1 - along_rows).tensor() for view in (*operands.sources, *operands.results) if view)
         kernel, arguments = _NARROW_ROWS, Arguments(x=x, y=y, shape=shape)
         if not along_rows:
             # Each segment's threads wait for one member of a group, so there are at least as many segments.
             radix_bits = (config.tile_rows // segment_length(dtype)).bit_length() - 1
-            records = program.scratch((2 * shape.tiles, columns, problem.scan.offsets[-1]), dtypes.INT64)
-            copies.fill(program, records)
+            records, flag = _zeroed_records(program, 2 * shape.tiles * columns * scan.offsets[-1])
             tree = {"levels": ceil_div((shape.tiles - 1).bit_length(), radix_bits), "radix_bits": radix_bits}
-            kernel = _NARROW_COLUMNS
-            arguments = Arguments(x=x, y=y, shape=shape, records=records, **tree, prefetch_tiles=config.prefetch_tiles)
+            kernel, ahead = _NARROW_COLUMNS, config.prefetch_tiles
+            arguments = Arguments(x=x, y=y, shape=shape, records=records, flag=flag, **tree, prefetch_tiles=ahead)
         smem = narrow_layout(shape, dtype, traits.partial_bytes)
         program.launch(kernel, traits, arguments, grid=shape.tiles, block=THREADS, shared=smem.nbytes)
+        if scan.watches:
+            _retry(program, problem, operands, flag)
 
     def _along_rows(self, problem: Problem) -> bool:
         return problem.rows and problem.width > 1

@@ -169,6 +169,14 @@ def test_huge_terms_that_cancel_down_a_few_columns(backend, dtype):
         np.testing.assert_array_equal(nk.cumsum(x, 0), sums)
 
 
+@exhaustive
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128, nk.bfloat16])
+def test_huge_terms_that_cancel_across_a_look_back(backend, dtype):
+    x, sums = (lines[:3].astype(dtype) for lines in cancelling(np.float32 if dtype == nk.bfloat16 else dtype, 9000))
+    with options.override(kernel="one_pass", config=ScanConfig(32, 8, 1, look_back=True)):
+        np.testing.assert_array_equal(nk.cumsum(x, 1), sums)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_sum_comes_back_into_range(backend, dtype):
     big = 2.0 ** (np.finfo(dtype).maxexp - 1)
