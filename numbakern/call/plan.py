@@ -84,7 +84,7 @@ class Plan:
         self.device.run(self.launches, addresses, handle, reads, (storage,))
         array = _new(Array)  # `filling`, with no call
         array._storage, array._address, array._writable = storage, storage.address, True
-        array.shape, array.strides, array.dtype, _ = array._signature = signature
+        array._shape, array.strides, array.dtype, _ = array._signature = signature
         return array
 
 

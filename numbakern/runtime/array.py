@@ -45,14 +45,14 @@ class Array(Strided):
         self, storage: Storage, address: int, shape: Shape, strides: Shape, dtype: DType, writable: bool = True
     ) -> None:
         self._storage, self._address, self._writable = storage, address, writable
-        self.shape, self.strides, self.dtype = shape, strides, dtype
+        self._shape, self.strides, self.dtype = shape, strides, dtype
         self._variable = True
         self._signature: Signature = shape, strides, dtype, address & 15
 
     def _derive(self, offset: int, shape: Shape, strides: Shape, dtype: DType) -> Self:
         view, address = object.__new__(type(self)), self._address + offset  # quicker than a call of `__init__`
         view._storage, view._address, view._writable = self._storage, address, self._writable
-        view.shape, view.strides, view.dtype, _ = view._signature = shape, strides, dtype, address & 15
+        view._shape, view.strides, view.dtype, _ = view._signature = shape, strides, dtype, address & 15
         view._variable = True
         return view
 
@@ -60,6 +60,15 @@ class Array(Strided):
     def _is_scalar(self) -> bool:
         """An op's result leaves `_variable` unset, which costs it no time."""
         return not self.shape and not getattr(self, "_variable", False)
+
+    def _set_shape(self, shape: Any) -> None:
+        if (view := self._reshaped(as_shape(shape))) is None:
+            raise AttributeError(f"shape is {shape}, which these strides cannot show; expected `x = x.reshape(...)`")
+        self._shape, self.strides, self._signature, self._variable = view.shape, view.strides, view._signature, True
+
+    _shape: Shape = vars(Strided)["shape"]  # the slot itself
+    if not TYPE_CHECKING:
+        shape = property(lambda self: self._shape, _set_shape, doc="Setting it reshapes the array in place.")
 
     @property
     def device(self) -> int:
@@ -256,7 +265,7 @@ def filling(storage: Storage, signature: Signature) -> Array:
     """The array that fills fresh storage. Each result is made here, which is quicker than `Array(...)`."""
     array = object.__new__(Array)
     array._storage, array._address, array._writable = storage, storage.address, True
-    array.shape, array.strides, array.dtype, _ = array._signature = signature
+    array._shape, array.strides, array.dtype, _ = array._signature = signature
     return array
 
 

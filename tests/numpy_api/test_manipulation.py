@@ -189,6 +189,15 @@ def test_an_array_that_is_made_read_only(backend):
 
 
 @on_host
+def test_setting_the_shape(backend):
+    x = nk.arange(6)
+    x.shape = (2, -1)
+    assert_same(x + x, np.arange(0, 12, 2).reshape(2, 3))
+    with pytest.raises(AttributeError, match="shape is 6"):
+        x.T.shape = 6
+
+
+@on_host
 def test_host_arrays_beside_arrays(backend):
     host, x = np.zeros(3), nk.arange(3.0)
     np.copyto(host, x, where=x > 1)
