@@ -38,11 +38,7 @@ from numbakern.quantization.op import dequantize, quantize
 from numbakern.runtime.array import Array
 from numbakern.runtime.backends import backend, release_memory, synchronize
 from numbakern.scans.causal_conv1d.op import causal_conv1d
-from numbakern.scans.linear_attention.gated_delta_rule import gated_delta_rule
-from numbakern.scans.linear_attention.gla import linear_attention
-from numbakern.scans.linear_attention.mamba2 import mamba2_scan
-from numbakern.scans.linear_attention.mamba3 import mamba3_scan
-from numbakern.scans.linear_attention.rwkv7 import rwkv7
+from numbakern.scans.linear_attention.op import gated_delta_rule, linear_attention, mamba2_scan, mamba3_scan, rwkv7
 from numbakern.scans.prefix.op import associative_scan, cummax, cummin, cumprod, cumsum, linear_recurrence, logcumsumexp
 from numbakern.scans.selective_scan.op import mamba1_scan
 from numbakern.scans.wide_keys.op import dense_causal_attention, recurrent_attention, rwkv8

@@ -13,7 +13,7 @@ from typing import Any
 
 import numbakern
 from numbakern.arrays.topk.op import TopK
-from numbakern.scans.linear_attention.mamba3 import Mamba3State
+from numbakern.scans.linear_attention.op import Mamba3State
 from numbakern.scans.wide_keys.op import Rwkv8State
 
 _RESULTS = {kind.__name__: kind for kind in (TopK, Mamba3State, Rwkv8State)}

@@ -42,3 +42,8 @@ wait: Callable[[int, int], None] = instruction(
     "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra AGAIN; }", "r r"
 )
 """`wait(barrier, parity)` for the phase of that parity to end. On a fresh barrier, parity 1 passes at once."""
+
+poll: Callable[[int, int], None] = instruction(
+    "{ .reg .pred done; AGAIN: mbarrier.test_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra AGAIN; }", "r r"
+)
+"""`wait` for compute capability 8, where a thread cannot be suspended at an mbarrier."""

@@ -1,6 +1,6 @@
 """Software pipelines: circular buffers of stages in shared memory, whose loads run ahead of the math.
 
-Both take a running count `k_iter` from 0. It uses stage `k_iter % stages`, in the phase `k_iter // stages % 2`.
+All take a running count `k_iter` from 0. It uses stage `k_iter % stages`, in the phase `k_iter // stages % 2`.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from numba import cuda
 
 from numbakern.base.shared_layout import MBARRIER_BYTES, Buffer
-from numbakern.compiler.language import Static, device, i32, shared_memory, unrolled
+from numbakern.compiler.language import Static, architecture, device, i32, shared_memory, unrolled
 from numbakern.ptx import mbarrier, memory, tma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import lane, syncwarp, uniform
@@ -103,6 +103,60 @@ class TmaPipeline(Static):
     @device
     def empty_barrier(self, stage: int) -> int:
         return self.full_barrier(self.stages + stage)
+
+    @property
+    def _start(self) -> int:
+        return self.barriers.start
+
+
+@dataclass(frozen=True)
+class AsyncPipeline(Static):
+    """Threads fill the stages with their own stores, as with CUTLASS's `PipelineAsync`. Every thread arrives."""
+
+    stages: int
+    barriers: Buffer
+    """Of `pipeline_barriers(stages)` bytes."""
+    producer_threads: int
+    """The threads that fill one stage."""
+    consumer_threads: int
+
+    @device
+    def init(self) -> None:
+        """One thread calls this. The block must then synchronise."""
+        for stage in unrolled(self.stages):
+            mbarrier.init(self._barrier(stage), self.producer_threads)
+            mbarrier.init(self._barrier(self.stages + stage), self.consumer_threads)
+
+    @device
+    def producer_acquire(self, k_iter: int) -> None:
+        phase, stage = divide(k_iter, self.stages)
+        self._wait(self._barrier(self.stages + stage), phase & 1 ^ 1)
+
+    @device
+    def producer_commit(self, k_iter: int) -> None:
+        mbarrier.arrive(self._barrier(divide(k_iter, self.stages)[1]))
+
+    @device
+    def consumer_wait(self, k_iter: int) -> int:
+        """Wait for a full stage, and return its index."""
+        phase, stage = divide(k_iter, self.stages)
+        self._wait(self._barrier(stage), phase & 1)
+        return stage
+
+    @device
+    def consumer_release(self, k_iter: int) -> None:
+        mbarrier.arrive(self._barrier(self.stages + divide(k_iter, self.stages)[1]))
+
+    @device
+    def _barrier(self, index: int) -> int:
+        return i32(shared_memory() + self._start + MBARRIER_BYTES * index)
+
+    @device
+    def _wait(self, barrier: int, parity: int) -> None:
+        if architecture() >= 90:
+            mbarrier.wait(barrier, parity)
+        else:
+            mbarrier.poll(barrier, parity)
 
     @property
     def _start(self) -> int:

@@ -1,5 +1,6 @@
-"""Which tokens a block works on, and how it reads and writes tensors with ragged edges."""
+"""Which tokens a block works on, how it reads and writes tensors with ragged edges, and the flags for a retry."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,15 +8,17 @@ from numba import cuda
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.compiler.language import Registers, Static, at, device, i32, part, registers, u32, unrolled
+from numbakern.compiler.language import Registers, Static, at, device, i32, i64, part, registers, u32, unrolled
 from numbakern.compiler.parameters import Tensor4
 from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.warp import LANES, lane, syncwarp, vote_any
 from numbakern.scans.linear_attention.layouts import SEGMENT_MULTIPLE
-from numbakern.scans.linear_attention.params import Sizes
-from numbakern.scans.linear_attention.problem import ABSENT
+from numbakern.scans.linear_attention.problem import ABSENT, Flags, Sizes
 from numbakern.scans.varlen import Varlen
 from numbakern.scans.varlen_device import read_cu_seqlens, sequence_bounds
 from numbakern.tiles.elements import Elements, fill
+
+FLAG = Elements(dtypes.INT32)
 
 
 class Block(NamedTuple):
@@ -127,9 +130,8 @@ def first_checkpoint(varlen: Varlen, sequence: int, interval: int) -> int:
     """A packed sequence's is `start // interval + sequence`, which leaves a few unused, but needs no table."""
     if varlen.cu_seqlens == 0:
         return i32(sequence * divide(varlen.length + interval - 1, interval)[0])
-    start = (
-        read_cu_seqlens(varlen, sequence) if sequence else i32(0)
-    )  # so every checkpoint has an owner, even after a fault
+    # The first starts at 0 even after a fault, so that every checkpoint has an owner.
+    start = read_cu_seqlens(varlen, sequence) if sequence else i32(0)
     return i32(divide(start, interval)[0] + sequence)
 
 
@@ -160,3 +162,57 @@ def locate_interval(varlen: Varlen, sizes: Sizes, interval: int) -> tuple[Block,
     remaining, group = i32(seqlen - skipped), divide(head, sizes.heads_in_group)[0]
     start, length = i32(first + skipped), i32(min(interval, remaining))
     return Block(sequence, index, head, group, tile, batch, start, length, remaining, seqlen), checkpoint
+
+
+# A fast pass that leaves an infinity or a NaN sets a flag, which asks for that head to be run again. `plans` says why.
+
+
+@device
+def not_finite(values: Registers, count: int) -> bool:
+    """Whether their sum is infinite or NaN, which is quicker to test than each."""
+    checksum = values[0]
+    for i in unrolled(count - 1):
+        checksum += values[i + 1]
+    return not math.isfinite(checksum)
+
+
+@device
+def flag_at(flags: Flags, heads: int, sequence: int, head: int, index: int) -> int:
+    return flags.address + ((i64(sequence) * heads + head) * flags.count + index) * FLAG.size
+
+
+@device
+def _warp_flag(flags: Flags, sizes: Sizes, block: Block) -> int:
+    index = block.tile * (cuda.blockDim.x >> 5) + (cuda.threadIdx.x >> 5)
+    return flag_at(flags, sizes.heads, block.sequence, block.head, index)
+
+
+@device
+def clear_flag(flags: Flags, sizes: Sizes, block: Block) -> None:
+    """Every warp of a forward pass starts with this. Where there are segments, `segments_combine` has done it."""
+    if flags.address and sizes.segments == 1 and lane() == 0:
+        FLAG.write(_warp_flag(flags, sizes, block), 0)
+    syncwarp()
+
+
+@device
+def set_flag(flags: Flags, sizes: Sizes, block: Block) -> None:
+    if flags.address:
+        FLAG.write(_warp_flag(flags, sizes, block), 1)
+
+
+@device
+def is_skipped(only: Flags, heads: int, sequence: int, head: int) -> bool:
+    """Whether a retry leaves this head alone. The whole warp takes part."""
+    if only.address == 0:
+        return False
+    index, found = lane(), i32(0)
+    while index < only.count:
+        index, found = i32(index + LANES), i32(found | FLAG.read(flag_at(only, heads, sequence, head, index)))
+    return not vote_any(found != 0)
+
+
+@device
+def flag_head(flags: Flags, heads: int, sequence: int, head: int) -> None:
+    """In the backward pass a head has one flag, which all the kernels share."""
+    FLAG.write(flag_at(flags, heads, sequence, head, 0), 1)

@@ -24,22 +24,27 @@ from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide, opaque
 from numbakern.ptx.sync import barrier_sync
 from numbakern.ptx.warp import lane, shfl_idx, syncwarp, warp
-from numbakern.scans.linear_attention.access import Block, first_checkpoint, locate
-from numbakern.scans.linear_attention.chunk_bwd_rotation import LANE_TOKENS, Rotation, first_phases, gather_dts
-from numbakern.scans.linear_attention.chunk_bwd_state import WarpState, transpose
+from numbakern.scans.linear_attention.access import Block, first_checkpoint, flag_head, locate, not_finite
+from numbakern.scans.linear_attention.chunk_bwd_tiles import (
+    LANE_TOKENS,
+    Rotation,
+    WarpState,
+    first_phases,
+    gather_dts,
+    transpose,
+)
 from numbakern.scans.linear_attention.chunk_prepare import (
     STAGE_BARRIER,
     ChunkSmem,
     decay_per_key,
+    load_chunk,
     prepare_per_key_decay,
     prepare_scalar_decay,
 )
 from numbakern.scans.linear_attention.chunk_tiles import FRAGMENT, TILE, load_shared, load_token_vector, store_shared
-from numbakern.scans.linear_attention.gates import GATE_WORDS
 from numbakern.scans.linear_attention.layouts import CHUNK, LANE_PAIRS, MATRIX_BYTES, WARP_ROWS, ChunkLayout
-from numbakern.scans.linear_attention.params import Scratch, Sizes, States, Tokens
-from numbakern.scans.linear_attention.state import ThreadState
-from numbakern.scans.varlen import Varlen
+from numbakern.scans.linear_attention.problem import BackwardParams, States
+from numbakern.scans.linear_attention.recurrence import GATE_WORDS, ThreadState
 from numbakern.tiles.elements import fill
 
 
@@ -125,8 +130,8 @@ def _forward_step(smem: ChunkSmem, state: WarpState, h: Registers, slot: int, ro
 @device
 def _backward_step(
     smem: ChunkSmem, state: WarpState, dh: Registers, slot: int, row: int, scale: float, D: float
-) -> None:
-    """The tile of v holds do, and gets dv. That of z gets RWKV-7's du."""
+) -> bool:
+    """The tile of v holds do, and gets dv. That of z gets RWKV-7's du. Returns whether dv has an infinity or a NaN."""
     traits, V, A = smem.traits, smem.V, smem.A
     do, dv = V.registers(), registers(2 * FRAGMENT, f32)
     du, do_operand, operand = part(dv, FRAGMENT), V.operand(), V.operand()
@@ -158,6 +163,7 @@ def _backward_step(
         _update_weighted(state, dh, dv, decay, f32(-1), slot + smem.k)
     V.to_operand(operand, dv)
     smem.value_tile.store_transposed(slot + smem.v, row, operand)
+    return not_finite(dv, FRAGMENT)
 
 
 def build(layout: ChunkLayout) -> Any:
@@ -175,24 +181,8 @@ def build(layout: ChunkLayout) -> Any:
         return i32(first if first >= 0 else block.length)
 
     @device
-    def load_chunk(tokens: Tokens, sizes: Sizes, block: Block, slot: int, first: int) -> None:
-        keys, zero, row = smem.key_tile, i32(0), i32(block.tile * block_v)
-        keys.load(slot + smem.k, tokens.k, block, first, block.group, zero, sizes.dim_k)
-        smem.value_tile.load(
-            slot + smem.v, tokens.o if backward else tokens.v, block, first, block.head, row, sizes.dim_v
-        )
-        if backward:
-            keys.load(slot + smem.q, tokens.q, block, first, block.group, zero, sizes.dim_k)
-        if traits.rwkv:
-            keys.load(slot + smem.a, tokens.a, block, first, block.group, zero, sizes.dim_k)
-            keys.load(slot + smem.b, tokens.b, block, first, block.group, zero, sizes.dim_k)
-        if traits.per_key_decay:
-            smem.decay_tile.load(slot + smem.log_decay, tokens.log_decay, block, first, block.head, zero, sizes.dim_k)
-        if rotates:
-            smem.angle_tile.load(slot + smem.angles, tokens.angles, block, first, block.head, zero, sizes.pairs)
-
-    @device
-    def store_chunk(grads: Tokens, work: Scratch, sizes: Sizes, block: Block, slot: int, first: int) -> None:
+    def store_chunk(params: BackwardParams, block: Block, slot: int, first: int) -> None:
+        grads, work, sizes = params.grads, params.work, params.sizes
         values, row = smem.value_tile, i32(block.tile * block_v)
         if backward:
             values.store(slot + smem.v, grads.v, block, first, row, sizes.dim_v)
@@ -203,10 +193,9 @@ def build(layout: ChunkLayout) -> Any:
 
     @device
     def rotate(
+        params: BackwardParams,
         phases: Registers,
-        work: Scratch,
         origin: int,
-        sizes: Sizes,
         block: Block,
         slot: int,
         index: int,
@@ -214,6 +203,7 @@ def build(layout: ChunkLayout) -> Any:
         chunk: int,
     ) -> None:
         """Backward it finds the chunk's phases, which lie from `origin` on. Forward it fetches those of the next."""
+        work, sizes = params.work, params.sizes
         first = first_token(block, index if backward else i32(index + chunks))
         address = origin + (first >> 4) * work.phases.strides[0]
         pairs = i32(sizes.pairs * ((first < block.length) & (block.tile * backward == 0)))
@@ -227,16 +217,8 @@ def build(layout: ChunkLayout) -> Any:
             rotation.fetch_phases(phases, address, pairs)
 
     @device
-    def producer(
-        tokens: Tokens,
-        grads: Tokens,
-        work: Scratch,
-        varlen: Varlen,
-        sizes: Sizes,
-        block: Block,
-        iters: int,
-        scale: float,
-    ) -> None:
+    def producer(params: BackwardParams, block: Block, iters: int, scale: float) -> None:
+        tokens, _, work, varlen, sizes = params
         chunk, dt_bias, gate_words = warp(), traits.head_constants(tokens, block)[0], registers(GATE_WORDS, u32)
         token = i32(first_token(block, chunk) + (lane() & CHUNK - 1))
         traits.fetch_gates(gate_words, tokens, block, token)
@@ -248,9 +230,17 @@ def build(layout: ChunkLayout) -> Any:
             # Store what the consumers finished in the last iteration, and start to refill its slot
             index, slot = i32(k_iter * chunks + chunk), smem.slot(k_iter + ahead, chunk)
             if k_iter >= 2:
-                store_chunk(grads, work, sizes, block, slot, first_token(block, i32(index - 2 * chunks)))
+                store_chunk(params, block, slot, first_token(block, i32(index - 2 * chunks)))
             if k_iter + ahead < iters:
-                load_chunk(tokens, sizes, block, slot, first_token(block, i32(index + ahead * chunks)))
+                load_chunk(
+                    smem,
+                    tokens,
+                    tokens.o if backward else tokens.v,
+                    sizes,
+                    block,
+                    slot,
+                    first_token(block, i32(index + ahead * chunks)),
+                )
             memory.cp_async_commit()
 
             # Prepare the chunk whose loads are the oldest
@@ -261,7 +251,7 @@ def build(layout: ChunkLayout) -> Any:
                 wait_for_oldest()
                 syncwarp()
                 if rotates:
-                    rotate(phases, work, origin, sizes, block, slot, index, gates.dt, chunk)
+                    rotate(params, phases, origin, block, slot, index, gates.dt, chunk)
                 if traits.per_key_decay:
                     prepare_per_key_decay(smem, slot, smem.workspace(chunk), scale)
                 else:
@@ -279,23 +269,16 @@ def build(layout: ChunkLayout) -> Any:
 
     @device
     def consumer(
-        tokens: Tokens,
-        work: Scratch,
-        states: States,
-        sizes: Sizes,
-        block: Block,
-        iters: int,
-        base: int,
-        interval: int,
-        scale: float,
+        params: BackwardParams, states: States, block: Block, iters: int, base: int, interval: int, scale: float
     ) -> None:
         """The sequence's checkpoints are `interval` tokens apart, from number `base` on. Backward, `h` is dh."""
+        tokens, work, sizes = params.tokens, params.work, params.sizes
         first_row, D = i32(WARP_ROWS * (warp() - chunks)), traits.head_constants(tokens, block)[1]
         row, h = i32(block.tile * block_v + first_row), smem.H.registers()
         ends.load(h, tokens, states, sizes, block, i32(row + TILE.row(0)), TILE.column(0))
         checkpoints, dim_k = work.dh if backward else work.h, i32(sizes.dim_k if row < sizes.dim_v else 0)
         last = divide(max(block.seqlen - 1, 0), interval)[0]
-        saved = last if backward else i32(0)
+        saved, failed = last if backward else i32(0), False
         if block.seqlen:
             state.save(h, checkpoints, i32(base + saved), block.head, row, dim_k)
         barrier_sync(STAGE_BARRIER, threads)
@@ -305,7 +288,7 @@ def build(layout: ChunkLayout) -> Any:
             while index < end:
                 first = first_token(block, index)
                 if backward:
-                    _backward_step(smem, state, h, slot, first_row, scale, D)
+                    failed |= _backward_step(smem, state, h, slot, first_row, scale, D)
                     due = (first == i32(saved * interval)) & (saved > 0)
                 else:
                     _forward_step(smem, state, h, slot, first_row)
@@ -317,27 +300,21 @@ def build(layout: ChunkLayout) -> Any:
             barrier_sync(STAGE_BARRIER, threads)
         if backward:  # if the store shared the columns' numbers with the load, they would take up registers throughout
             ends.store(h, tokens, states, sizes, block, i32(row + TILE.row(0)), i32(opaque(TILE.column(0))))
+            if failed or not_finite(h, smem.H.count):
+                flag_head(work.failed, sizes.heads, block.sequence, block.head)
 
     @cuda.jit(launch_bounds=(threads, 1))
-    def chunk_bwd_values(
-        tokens: Tokens,
-        grads: Tokens,
-        work: Scratch,
-        varlen: Varlen,
-        sizes: Sizes,
-        states: States,
-        interval: I32,
-        scale: F32,
-    ) -> None:
+    def chunk_bwd_values(params: BackwardParams, states: States, interval: I32, scale: F32) -> None:
+        varlen, sizes = params.varlen, params.sizes
         # With no u to find, the forward pass ends at its last checkpoint.
         sequence, segment, head, group, tile, batch, start, length, remaining, seqlen = locate(varlen, sizes, False)
         needed = length if whole else i32(divide(max(length - 1, 0), interval)[0] * interval)
         block = Block(sequence, segment, head, group, tile, batch, start, needed, remaining, seqlen)
         iters = divide(needed + CHUNK * chunks - 1, CHUNK * chunks)[0]
         if warp() < chunks:
-            producer(tokens, grads, work, varlen, sizes, block, iters, scale)
+            producer(params, block, iters, scale)
         else:
             base = first_checkpoint(varlen, block.sequence, interval)
-            consumer(tokens, work, states, sizes, block, iters, base, interval, scale)
+            consumer(params, states, block, iters, base, interval, scale)
 
     return chunk_bwd_values

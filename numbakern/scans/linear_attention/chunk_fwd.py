@@ -32,7 +32,7 @@ from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide, opaque
 from numbakern.ptx.sync import bar_sync, barrier_sync
 from numbakern.ptx.warp import LANES, lane, shfl_idx, syncwarp, vote_any, warp
-from numbakern.scans.linear_attention.access import Block, locate
+from numbakern.scans.linear_attention.access import Block, clear_flag, locate, not_finite, set_flag
 from numbakern.scans.linear_attention.chunk_prepare import (
     ROTATION_BARRIER,
     STAGE_BARRIER,
@@ -43,18 +43,10 @@ from numbakern.scans.linear_attention.chunk_prepare import (
     prepare_scalar_decay,
     rotate_tile,
 )
-from numbakern.scans.linear_attention.chunk_tiles import (
-    FRAGMENT,
-    GROW,
-    SHRINK,
-    SINGLE,
-    TILE,
-    load_token_vector,
-)
-from numbakern.scans.linear_attention.gates import GATE_WORDS
+from numbakern.scans.linear_attention.chunk_tiles import FRAGMENT, GROW, SHRINK, SINGLE, TILE, load_token_vector
 from numbakern.scans.linear_attention.layouts import CHUNK, WARP_ROWS, ChunkLayout
-from numbakern.scans.linear_attention.params import Retry, Sizes, States, Tokens
-from numbakern.scans.linear_attention.state import ThreadState, clear_flag, not_finite, set_flag
+from numbakern.scans.linear_attention.problem import Retry, Sizes, States, Tokens
+from numbakern.scans.linear_attention.recurrence import GATE_WORDS, ThreadState
 from numbakern.scans.varlen import Varlen
 from numbakern.scans.varlen_device import check_and_pad
 from numbakern.tiles.accumulator import Accumulator
@@ -219,7 +211,7 @@ def build(layout: ChunkLayout) -> Any:
                     done = i32(first - 2 * CHUNK * chunks)
                     smem.value_tile.store(slot + smem.v, tokens.o, block, done, i32(block.tile * block_v), sizes.dim_v)
             if k_iter + ahead < iters:
-                load_chunk(smem, tokens, sizes, block, slot, i32(first + ahead * CHUNK * chunks))
+                load_chunk(smem, tokens, tokens.v, sizes, block, slot, i32(first + ahead * CHUNK * chunks))
             memory.cp_async_commit()
 
             # Prepare the chunk whose loads are the oldest
@@ -258,19 +250,19 @@ def build(layout: ChunkLayout) -> Any:
             slot, tokens_left = smem.slot(k_iter, 0), i32(min(block.length - k_iter * CHUNK * chunks, CHUNK * chunks))
             while tokens_left > 0:
                 if chunk_step(smem, h, slot, first_row, scale, D):
-                    set_flag(retry)
+                    set_flag(retry.failed, sizes, block)
                 slot, tokens_left = i32(slot + smem.slot_bytes), i32(tokens_left - CHUNK)
             barrier_sync(STAGE_BARRIER, threads)
         # If the store shared the columns' numbers with the load, they would take up registers throughout.
         state.store(h, tokens, states, sizes, block, row, i32(opaque(TILE.column(0))))
         if not_finite(h, smem.H.count):
-            set_flag(retry)
+            set_flag(retry.failed, sizes, block)
 
     @cuda.jit(launch_bounds=(threads, 1))
     def chunk_fwd(tokens: Tokens, states: States, varlen: Varlen, sizes: Sizes, scale: F32, retry: Retry) -> None:
         check_and_pad(varlen)
-        clear_flag(retry)
         block = locate(varlen, sizes, traits.summary)
+        clear_flag(retry.failed, sizes, block)
         iters = divide(block.length + CHUNK * chunks - 1, CHUNK * chunks)[0]
         if warp() < chunks:
             producer(tokens, states, sizes, block, iters, scale)

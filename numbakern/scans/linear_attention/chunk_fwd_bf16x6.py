@@ -1,6 +1,6 @@
 """`chunk_fwd`'s recurrence for float32: each product is bf16x6 (`tiles/split.py`), or bf16x3 with two planes.
 
-    o = scale * (exp(g) * (q @ h.T) + Aqk @ v)
+    o = scale * exp(g) * (q @ h.T) + Aqk @ v
     h = exp(g_last) * h + (v * weight * exp(g_last - g)).T @ k
 
     a decay for each key:  q is q * exp(g), k is k / exp(g), and h = (h + v.T @ k) * exp(g_last)
@@ -12,10 +12,13 @@ The delta rule and RWKV-7 use the WY form, as there. A block takes `block_v` row
   and stores the outputs.
 - `state_warps` consumers hold 16 rows of h each, split as they are read. They go round the slots.
 
-A slot has a named barrier for when it is full, and one for when it is empty. The split's guards are these:
+The slots are the stages of a pipeline on mbarriers. The split's guards are these:
 
-- Each product of the top planes covers 16 of K, and is added to its sum in float32. So h never passes through the
-  tensor core's truncating accumulator. Nor does a token's own term, which is all that counts under a steep decay.
+- Each product of the top planes covers 16 of K, and is added to its sum outside the tensor core, which truncates.
+  So is a token's own term, which is all that counts under a steep decay.
+- A plain loop rounds only two or three times where a few terms outweigh the rest, and the delta rule erases its own
+  earlier errors. To stay below that, the producers work out Aqk, the decays and the phases in float64. What rounding
+  takes from Aqk and from v_new goes into their last plane, which has three bits to spare.
 - Operands are scaled up by `_UP`, so that even a subnormal float32 splits exactly. h and the scores carry that factor
   twice, and o three times.
 - What overflows on the way leaves a NaN, and what might have underflowed sets the flag too. The retry redoes both.
@@ -26,23 +29,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from numba import cuda
+from numba.cuda import libdevice
 
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
+from numbakern.compiler.language import Registers, device, f32, f64, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import F32
-from numbakern.ptx import memory, mma
-from numbakern.ptx.arithmetic import divide, maximum, minimum, opaque, reciprocal
-from numbakern.ptx.sync import bar_arrive, bar_sync
-from numbakern.ptx.warp import LANES, lane, shfl_idx, syncwarp, warp
-from numbakern.scans.linear_attention.access import Block, locate
-from numbakern.scans.linear_attention.chunk_prepare import (
-    ChunkSmem,
-    cumsum,
-    decay_per_key,
-    load_chunk,
-    rotate_tile,
-    solve_tril,
-)
+from numbakern.ptx import convert, memory, mma
+from numbakern.ptx.arithmetic import divide, maximum, opaque, reciprocal
+from numbakern.ptx.warp import LANES, lane, shfl, shfl_idx, syncwarp, warp
+from numbakern.scans.linear_attention.access import Block, clear_flag, locate, not_finite, set_flag
+from numbakern.scans.linear_attention.chunk_prepare import ChunkSmem, decay_per_key, load_chunk, rotate_tile, solve_tril
 from numbakern.scans.linear_attention.chunk_tiles import (
     FRAGMENT,
     PAIR,
@@ -56,7 +52,6 @@ from numbakern.scans.linear_attention.chunk_tiles import (
     store_word,
     token_slot,
 )
-from numbakern.scans.linear_attention.gates import GATE_WORDS, Gates, Recurrence
 from numbakern.scans.linear_attention.layouts import (
     CHUNK,
     MATRIX_BYTES,
@@ -66,13 +61,14 @@ from numbakern.scans.linear_attention.layouts import (
     WARP_ROWS,
     Bf16x6Layout,
 )
-from numbakern.scans.linear_attention.params import Retry, Sizes, States, Tokens
-from numbakern.scans.linear_attention.state import ThreadState, clear_flag, not_finite, set_flag
+from numbakern.scans.linear_attention.problem import Retry, Sizes, States, Tokens
+from numbakern.scans.linear_attention.recurrence import GATE_WORDS, Gates, Phases, Recurrence, ThreadState
 from numbakern.scans.varlen import Varlen
 from numbakern.scans.varlen_device import check_and_pad
 from numbakern.tiles.accumulator import Accumulator
 from numbakern.tiles.activations import activation_function
-from numbakern.tiles.elements import fill
+from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.pipeline import AsyncPipeline
 from numbakern.tiles.split import Split
 
 _UP, _DOWN = f32(2.0**16), f32(2.0**-16)
@@ -80,17 +76,18 @@ _UP2, _DOWN2, _DOWN3 = f32(2.0**32), f32(2.0**-32), f32(2.0**-48)
 _LARGEST = f32(2.0**40) * _UP
 """A score is kept to 2⁻¹⁶⁶. Times a value up to this, what it loses is less than the smallest normal number."""
 _SMALLEST_NORMAL = f32(2.0**-126)
-_LOWEST, _STEEP = f32(-256), f32(-60)
-"""The log of a decay that is 0 already, and of the least that one float32 factor stands for."""
-_ROUNDER = f32(1.5 * 2**12)
-"""Adding this rounds a log decay to a multiple of 2⁻¹¹, so that a chunk's sums of them are exact."""
+_LOWEST = f32(-256)
+"""The log of a decay that is 0 already."""
+_STEEP = 2.0**-100
+"""A decay below this is kept as two factors, since it may underflow where its product with a large value does not."""
 
 _WORDS = FRAGMENT // 2
 """A thread's words of one plane of a `TILE`."""
-_QK, _QB, _AK, _AB, _SCORES = (FRAGMENT * i for i in range(5))
-"""A producer's scores. The delta rule's k @ k.T takes the place of a @ b.T."""
+_QB, _AK, _AB, _SCORES = (FRAGMENT * i for i in range(4))
+"""A producer's scores beside Aqk. The delta rule's k @ k.T takes the place of a @ b.T."""
 _TWO_TILES = Accumulator(WARP_ROWS, 2 * CHUNK)
 
+_DOUBLE, _PHASES, _shfl_double = Elements(dtypes.FLOAT64, 1, "shared"), Phases(dtypes.FLOAT64), shfl("idx", 2)
 _silu = activation_function("silu", dtypes.FLOAT32)
 _ldmatrix, _ldmatrix_trans = mma.ldmatrix(), mma.ldmatrix(transposed=True)
 
@@ -142,34 +139,61 @@ class Planes(Split):
             b[i] = a[(i & -4) + (i >> 1 & 1) + 2 * (i & 1)]
 
     @device
-    def store_matrix(self, matrix: int, acc: Registers) -> None:
-        a, b = registers(self.words, u32), registers(self.words, u32)
-        self.to_planes(a, acc, FRAGMENT)
+    def refine(self, a: Registers, low: Registers) -> None:
+        """Add to the last plane what rounding to float32 took from the values."""
+        last = part(a, self.words - _WORDS)
+        for i in unrolled(_WORDS):
+            first, second = convert.unpack_bfloat16(last[i])
+            last[i] = convert.pack_bfloat16(first + low[2 * i], second + low[2 * i + 1])
+
+    @device
+    def store_matrix(self, matrix: int, acc: Registers, diagonal: int) -> None:
+        """Store `tril(acc, diagonal)`, of float32 or float64."""
+        a, b, high, low = registers(self.words, u32), registers(self.words, u32), TILE.registers(), TILE.registers()
+        for i in unrolled(FRAGMENT):
+            high[i] = f32(acc[i])
+            low[i] = f32(acc[i] - high[i])
+        TILE.tril(high, diagonal)
+        TILE.tril(low, diagonal)
+        self.to_planes(a, high, FRAGMENT)
+        self.refine(a, low)
         self.transpose(b, a)
         for plane in unrolled(self.planes):
             store_shared(matrix + plane * MATRIX_BYTES + 16 * lane(), part(b, _WORDS * plane))
 
     @device
-    def multiply(self, acc: Registers, small: Registers, a: Registers, a_stride: int, b: Registers, count: int) -> None:
-        """`acc + small += a @ b`, for `count` tiles side by side. Two keep the tensor core busy; one waits on itself.
+    def multiply(
+        self, top: Registers, rest: Registers, a: Registers, a_stride: int, b: Registers, count: int, exact: bool
+    ) -> None:
+        """For `count` tiles side by side, `top` gets the top planes' part of `a @ b`, and `rest` adds the others.
 
-        The top planes' product goes into `acc` and the rest into `small`, which may be the same registers.
+        With `exact` it also adds what truncation took from `top`: the same product once more, added to `-top`. Two
+        tiles keep the tensor core busy, where one waits on itself.
         """
-        for product in unrolled(self.products):
-            for n in unrolled(2 * count):
-                a_words = part(a, (n >> 1) * a_stride + _WORDS * self.a_plane(product))
-                b_words = part(b, (n >> 1) * self.words + _WORDS * self.b_plane(product) + 2 * (n & 1))
-                if product < self.products - 1:
-                    self._mma(part(small, 4 * n), a_words, b_words)
-                else:
-                    self._mma(part(acc, 4 * n), a_words, b_words)
+        lost = _TWO_TILES.registers()
+        fill(top, FRAGMENT * count, f32(0))
+        self._product(top, a, a_stride, b, count, self.products - 1)
+        if exact:
+            for i in unrolled(FRAGMENT * count):
+                lost[i] = -top[i]
+            self._product(lost, a, a_stride, b, count, self.products - 1)
+            for i in unrolled(FRAGMENT * count):
+                rest[i] += lost[i]
+        for product in unrolled(self.products - 1):
+            self._product(rest, a, a_stride, b, count, product)
+
+    @device
+    def _product(self, acc: Registers, a: Registers, a_stride: int, b: Registers, count: int, product: int) -> None:
+        for n in unrolled(2 * count):
+            a_words = part(a, (n >> 1) * a_stride + _WORDS * self.a_plane(product))
+            b_words = part(b, (n >> 1) * self.words + _WORDS * self.b_plane(product) + 2 * (n & 1))
+            self._mma(part(acc, 4 * n), a_words, b_words)
 
     @device
     def add_step(self, acc: Registers, small: Registers, a: Registers, a_stride: int, b: Registers, count: int) -> None:
-        """`multiply` as one step of a long sum. Alone, the top planes' product has few bits to be truncated."""
+        """`multiply` as one step of a long sum, `acc + small`."""
         top = _TWO_TILES.registers()
-        _TWO_TILES.zero(top)
-        self.multiply(top, small, a, a_stride, b, count)
+        self.multiply(top, small, a, a_stride, b, count, self.planes == 3)
         for i in unrolled(FRAGMENT * count):
             acc[i] += top[i]
 
@@ -181,15 +205,12 @@ class Planes(Split):
         self.add_step(acc, small, readers, 0, b, 1)
 
     @device
-    def add_matrix(self, acc: Registers, a: Registers, matrix: int, factor: float) -> None:
-        """`acc += factor * a @ matrix.T`."""
-        b, product = registers(self.words, u32), TILE.registers()
+    def add_matrix(self, acc: Registers, small: Registers, a: Registers, matrix: int) -> None:
+        """`acc + small += a @ matrix.T`."""
+        b = registers(self.words, u32)
         for plane in unrolled(self.planes):
             load_shared(part(b, _WORDS * plane), matrix + plane * MATRIX_BYTES + 16 * lane())
-        TILE.zero(product)
-        self.multiply(product, product, a, 0, b, 1)
-        for i in unrolled(FRAGMENT):
-            acc[i] += factor * product[i]
+        self.add_step(acc, small, a, 0, b, 1)
 
 
 @dataclass(frozen=True)
@@ -206,30 +227,42 @@ class Bf16x6Smem(Bf16x6Layout, ChunkSmem):
     def split(self) -> Planes:
         return Planes(self.planes)
 
+    @property
+    def pipeline(self) -> AsyncPipeline:
+        return AsyncPipeline(self.chunks, self.shared["slot_barriers"], LANES, LANES * self.state_warps)
+
+    @property
+    def phase_pipeline(self) -> AsyncPipeline:
+        """Each producer passes Mamba-3's phases on to the next. They go round in a ring, so none needs a release."""
+        return AsyncPipeline(self.chunks, self.shared["phase_barriers"], LANES, LANES)
+
 
 # The producers' work on one chunk
 
 
 @device
-def _rotate(smem: Bf16x6Smem, slot: int, dt: float, pairs: int) -> None:
+def _rotate(smem: Bf16x6Smem, slot: int, chunk: int, dt: float, pairs: int) -> None:
     """Mamba-3: rotate q and k, and pass the phases on to the next producer. Lane t has the `dt` of token t."""
-    phases, within = smem.traits.phases, registers(CHUNK * (smem.pairs // LANES), f32)
+    half_turns = registers(CHUNK * (smem.pairs // LANES), f32)
     sines, cosines = registers(CHUNK, f32), registers(CHUNK, f32)
-    following = divide(warp() + 1, smem.chunks)[1]
+    following = divide(smem.phase_pipeline.consumer_wait(chunk) + 1, smem.chunks)[1]
     for n in unrolled(smem.pairs // LANES):
         pair = i32(LANES * n + lane())
-        phase = SINGLE.read(slot + smem.phases + 4 * pair)
+        phase = _DOUBLE.read(slot + smem.phases + 8 * pair)
         for t in unrolled(CHUNK):
             angle = smem.angle_tile.pair.read(smem.angle_tile.address(slot + smem.angles, t, pair))
-            within[CHUNK * n + t] = phase = phases.wrap(phase + f32(angle) * shfl_idx(dt, t))
-        SINGLE.write(smem.slot(0, following) + smem.phases + 4 * pair, phase)
-    bar_arrive(smem.phase_barriers + following, 2 * LANES)
+            phase += f64(angle) * shfl_idx(dt, t)
+            turns = phase * (1 / math.tau)
+            half_turns[CHUNK * n + t] = f32(2 * (turns - libdevice.rint(turns)))
+        _DOUBLE.write(smem.slot(0, following) + smem.phases + 8 * pair, _PHASES.wrap(phase))
+    smem.phase_pipeline.producer_commit(i32(chunk + 1))
 
     for n in unrolled(smem.pairs // LANES):
         pair = i32(LANES * n + lane())
         if pair < pairs:
             for t in unrolled(CHUNK):
-                cosines[t], sines[t] = phases.rotate(f32(1), f32(0), within[CHUNK * n + t])
+                angle = half_turns[CHUNK * n + t]
+                cosines[t], sines[t] = libdevice.cospif(angle), libdevice.sinpif(angle)
             rotate_tile(smem.key_tile, slot + smem.k, pair, sines, cosines)
             if smem.traits.outputs:
                 rotate_tile(smem.key_tile, slot + smem.q, pair, sines, cosines)
@@ -282,18 +315,19 @@ def _decay_keys(smem: Bf16x6Smem, slot: int) -> bool:
 
 
 @device
-def _split_and_score(smem: Bf16x6Smem, scores: Registers, slot: int) -> None:
-    traits, split, small = smem.traits, smem.split, registers(_SCORES, f32)
+def _split_and_score(smem: Bf16x6Smem, Aqk: Registers, scores: Registers, slot: int) -> None:
+    traits, split, small = smem.traits, smem.split, registers(_SCORES + FRAGMENT, f32)
     q, k = registers(split.words, u32), registers(split.words, u32)
     a, b = registers(split.words, u32), registers(split.words, u32)
     fill(scores, _SCORES, f32(0))
-    fill(small, _SCORES, f32(0))
+    fill(small, _SCORES + FRAGMENT, f32(0))
+    TILE.zero(Aqk)
     k_step = i32(0)
     while k_step < smem.block_k // 16:
         split.split_square(k, slot + smem.k, k_step)
         if traits.outputs:
             split.split_square(q, slot + smem.q, k_step)
-            split.add_scores(part(scores, _QK), part(small, _QK), q, k)
+            split.add_scores(Aqk, part(small, _SCORES), q, k)
         if traits.delta:
             split.add_scores(part(scores, _AB), part(small, _AB), k, k)
         if traits.rwkv:
@@ -306,73 +340,79 @@ def _split_and_score(smem: Bf16x6Smem, scores: Registers, slot: int) -> None:
         k_step = i32(k_step + 1)
     for i in unrolled(_SCORES):
         scores[i] += small[i]
+    TILE.add(Aqk, part(small, _SCORES))
 
 
 @device
-def _exp(high: float, low: float) -> tuple[float, float]:
-    """`exp(high + low)` as two factors, since it may underflow where its product with a large value does not."""
-    first = _STEEP if high < _STEEP else high
-    rounded = first + low
-    factor = math.exp(rounded)
-    return factor + factor * (first - rounded + low), math.exp(minimum(high - _STEEP, f32(0)))
+def _of_token(value: float, token: int) -> float:
+    """`shfl_idx` for a float64."""
+    mine, other = registers(1, f64), registers(1, f64)
+    mine[0] = value
+    _shfl_double(other, mine, token)
+    return other[0]
 
 
 @device
-def _store_decays(address: int, high: float, low: float) -> None:
-    first, second = _exp(high, low)
-    store_token_vector(address, first)
-    store_token_vector(address + TOKEN_VECTOR_BYTES, second)
+def _eighth_power(root: float) -> float:
+    """A chunk's decay can leave even float64's range, but its eighth root cannot."""
+    square = root * root
+    return square * square * (square * square)
 
 
 @device
-def _decay_scores(smem: Bf16x6Smem, scores: Registers, slot: int, gates: Gates) -> None:
-    """With one decay for each token: decay and weight the scores, and store the consumers' vectors.
+def _store_factors(address: int, value: float) -> None:
+    steep = abs(value) < _STEEP
+    store_token_vector(address, f32(value * (1 / _STEEP) if steep else value))
+    store_token_vector(address + TOKEN_VECTOR_BYTES, f32(_STEEP) if steep else f32(1))
 
-    g is summed as a high and a low part, so that the difference of two is accurate however large they are.
-    """
+
+@device
+def _decay_scores(smem: Bf16x6Smem, Aqk: Registers, L: Registers, slot: int, gates: Gates, scale: float) -> None:
+    """With one decay for each token: decay and weight the scores, and store the consumers' vectors."""
     traits, token = smem.traits, lane() & CHUNK - 1
-    log_decay = _LOWEST if gates.g < _LOWEST else gates.g
-    rounded = log_decay + _ROUNDER - _ROUNDER
-    high, low = cumsum(rounded, token), cumsum(log_decay - rounded, token)
-    weight_later = gates.weight + gates.carry if traits.rotates else gates.weight
-    _store_decays(slot + smem.decay, high, low)
-    _store_decays(slot + smem.decay_to_end, shfl_idx(high, CHUNK - 1) - high, shfl_idx(low, CHUNK - 1) - low)
-    store_token_vector(slot + smem.weight, weight_later)
+    g, weight_later = f64(_LOWEST if gates.g < _LOWEST else gates.g), f64(gates.weight) + gates.carry
+    for i in unrolled(4):
+        earlier = _of_token(g, token - (1 << i) & CHUNK - 1)
+        g += earlier if token >= 1 << i else 0.0
+    root, inverse_root = math.exp(g * 0.125), math.exp(g * -0.125)
+    decay = _eighth_power(root)
+    _store_factors(slot + smem.decay, decay)
+    _store_factors(slot + smem.scaled_decay, scale * decay)
+    _store_factors(slot + smem.weight_at_end, weight_later * _eighth_power(_of_token(root, CHUNK - 1) * inverse_root))
+    store_token_vector(slot + smem.weight, f32(weight_later))
     for i in unrolled(FRAGMENT):
         if i >> 1 != 2:  # that quarter is wholly above the diagonal
             t, s = TILE.row(i), TILE.column(i)
-            first, second = _exp(shfl_idx(high, t) - shfl_idx(high, s), shfl_idx(low, t) - shfl_idx(low, s))
-            weight = shfl_idx(weight_later, s)
+            factor = _eighth_power(_of_token(root, t) * _of_token(inverse_root, s)) * _of_token(weight_later, s)
             if traits.rotates:
                 own = shfl_idx(gates.weight, s)
-                weight = own if s == t else weight
-            scores[_QK + i] = scores[_QK + i] * weight * first * second
-            scores[_AB + i] = -scores[_AB + i] * weight * first * second
+                factor = own if s == t else factor
+            Aqk[i], L[i] = Aqk[i] * factor, f32(-L[i] * factor)
 
 
 @device
-def _store_scores(smem: Bf16x6Smem, scores: Registers, slot: int) -> None:
-    """Mask and store the matrices. Aqk's diagonal goes into a vector, and the inverse is stored without its own."""
+def _store_scores(smem: Bf16x6Smem, Aqk: Registers, scores: Registers, slot: int, scale: float, D: float) -> None:
+    """Mask and store the matrices. Aqk's diagonal goes into a vector, with D, and the inverse is without its own."""
     traits, split, L = smem.traits, smem.split, part(scores, _AB)
     if traits.outputs:
+        TILE.scale(Aqk, scale)
         for i in unrolled(FRAGMENT):
             if TILE.row(i) == TILE.column(i):
-                SINGLE.write(slot + smem.diagonal + 4 * token_slot(TILE.row(i)), scores[_QK + i])
-        TILE.tril(part(scores, _QK), -1)
-        split.store_matrix(slot + smem.Aqk, part(scores, _QK))
+                own, address = Aqk[i] + D * _UP2, slot + smem.diagonal + 4 * token_slot(TILE.row(i))
+                SINGLE.write(address, f32(own))
+                SINGLE.write(address + TOKEN_VECTOR_BYTES, f32(own - f32(own)))
+        split.store_matrix(slot + smem.Aqk, Aqk, -1)
     if traits.rwkv:
-        TILE.tril(part(scores, _AK), -1)
-        split.store_matrix(slot + smem.Aak, part(scores, _AK))
+        split.store_matrix(slot + smem.Aak, part(scores, _AK), -1)
         if traits.outputs:
-            TILE.tril(part(scores, _QB), 0)
-            split.store_matrix(slot + smem.Aqb, part(scores, _QB))
+            TILE.scale(part(scores, _QB), scale)
+            split.store_matrix(slot + smem.Aqb, part(scores, _QB), 0)
     if traits.dplr:
         TILE.scale(L, _DOWN2)
         solve_tril(L, slot + smem.inverse)
-        TILE.tril(L, -1)
         TILE.scale(L, _UP)
         syncwarp()
-        split.store_matrix(slot + smem.inverse, L)
+        split.store_matrix(slot + smem.inverse, L, -1)
 
 
 # The consumers' step
@@ -386,12 +426,11 @@ def _load_values(smem: Bf16x6Smem, values: Registers, tile: int, row: int) -> No
 
 
 @device
-def _mul_tokens(acc: Registers, vectors: int, count: int) -> None:
-    """Multiply a `TILE`'s columns by each of `count` vectors in shared memory."""
-    vector = TILE.column_vector()
-    for n in unrolled(count):
-        load_token_vector(vector, vectors + n * TOKEN_VECTOR_BYTES)
-        TILE.mul_columns(acc, vector)
+def _decay_tokens(acc: Registers, decay: Registers, factors: int) -> None:
+    """Multiply a `TILE`'s columns by the second of two `factors`. `decay` gets the first, for an FMA to apply."""
+    load_token_vector(decay, factors + TOKEN_VECTOR_BYTES)
+    TILE.mul_columns(acc, decay)
+    load_token_vector(decay, factors)
 
 
 @device
@@ -433,83 +472,93 @@ def _read_state(smem: Bf16x6Smem, o_and_u: Registers, h: Registers, slot: int) -
 @device
 def _write_state(smem: Bf16x6Smem, h: Registers, decay: float, values: Registers, keys: int) -> None:
     """`h = decay * h + values @ keys`."""
-    split, product = smem.split, _TWO_TILES.registers()
+    split, top, small = smem.split, _TWO_TILES.registers(), _TWO_TILES.registers()
     b = registers(2 * split.words, u32)
     for n in unrolled(smem.block_k // 32):
         for i in unrolled(2):
             split.load_square(part(b, i * split.words), keys, 2 * n + i, True)
-        _TWO_TILES.zero(product)
-        split.multiply(product, product, values, 0, b, 2)
+        _TWO_TILES.zero(small)
+        split.multiply(top, small, values, 0, b, 2, False)
         for i in unrolled(_TWO_TILES.count):
-            h[_TWO_TILES.count * n + i] = decay * h[_TWO_TILES.count * n + i] + product[i]
+            h[_TWO_TILES.count * n + i] = decay * h[_TWO_TILES.count * n + i] + (top[i] + small[i])
 
 
 @device
-def chunk_step(smem: Bf16x6Smem, h: Registers, slot: int, row: int, scale: float, D: float) -> bool:
+def _apply_inverse(smem: Bf16x6Smem, x: Registers, low: Registers, operand: Registers, slot: int) -> None:
+    """`x + low = x @ inverse.T`, which `operand` gets too. `low` is what rounding took from x (Knuth's two-sum)."""
+    top = TILE.registers()
+    TILE.zero(top)
+    TILE.zero(low)
+    smem.split.to_planes(operand, x, FRAGMENT)
+    smem.split.add_matrix(top, low, operand, slot + smem.inverse)
+    for i in unrolled(FRAGMENT):
+        term = top[i] * _DOWN
+        rough = x[i] + term
+        added = rough - x[i]
+        rest = (x[i] - (rough - added)) + (term - added) + low[i] * _DOWN
+        x[i] = rough + rest
+        low[i] = rough - x[i] + rest
+    smem.split.to_planes(operand, x, FRAGMENT)
+    smem.split.refine(operand, low)
+
+
+@device
+def chunk_step(smem: Bf16x6Smem, h: Registers, slot: int, row: int, scale: float) -> bool:
     """Take the warp's 16 rows of h, which start at the block's `row`, through one chunk.
 
     The outputs replace those columns of v in shared memory. Returns whether they need the retry.
     """
     traits, split = smem.traits, smem.split
-    o_and_u, v, weighted = _TWO_TILES.registers(), TILE.registers(), TILE.registers()
+    o_and_u, v, low = _TWO_TILES.registers(), TILE.registers(), TILE.registers()
     o, u, decay = o_and_u, part(o_and_u, FRAGMENT), TILE.column_vector()
     v_operand, operand = registers(split.words, u32), registers(split.words, u32)
 
     # Inter-chunk: read the state as it was at the chunk's start
     _read_state(smem, o_and_u, h, slot)
-    fill(decay, TILE.thread_columns, f32(1))
-    if not traits.per_key_decay:
-        _mul_tokens(o, slot + smem.decay + TOKEN_VECTOR_BYTES, 1)
-        _mul_tokens(u, slot + smem.decay + TOKEN_VECTOR_BYTES, 1)
-        load_token_vector(decay, slot + smem.decay)  # this factor is applied by an FMA, which spares a rounding
 
     # WY form: solve for v_new, which replaces v, or for RWKV-7's u
     _load_values(smem, v, slot + smem.v, row)
     TILE.scale(v, _UP)
     if traits.delta:
+        _decay_tokens(u, decay, slot + smem.decay)
         for i in unrolled(FRAGMENT):
             v[i] -= u[i] * _DOWN2 * decay[TILE.column_slot(i)]
-        split.to_planes(operand, v, FRAGMENT)
-        split.add_matrix(v, operand, slot + smem.inverse, _DOWN)
-    split.to_planes(v_operand, v, FRAGMENT)
+        _apply_inverse(smem, v, low, v_operand, slot)
+    else:
+        split.to_planes(v_operand, v, FRAGMENT)
     failed = _too_large(v)
     if traits.rwkv:
-        split.add_matrix(u, v_operand, slot + smem.Aak, f32(1))
+        TILE.zero(low)
+        split.add_matrix(u, low, v_operand, slot + smem.Aak)
+        TILE.add(u, low)
         TILE.scale(u, _DOWN2)
-        split.to_planes(operand, u, FRAGMENT)
-        split.add_matrix(u, operand, slot + smem.inverse, _DOWN)
-        split.to_planes(operand, u, FRAGMENT)
+        _apply_inverse(smem, u, low, operand, slot)
         failed |= _too_large(u)
-
-    # Update the state
-    if traits.per_key_decay:
-        _write_state(smem, h, f32(1), v_operand, slot + smem.k)
-        if traits.rwkv:
-            _write_state(smem, h, f32(1), operand, slot + smem.b)
-        decay_per_key(smem, h, slot)
-    else:
-        TILE.copy(weighted, v)
-        _mul_tokens(weighted, slot + smem.weight, 1)
-        failed |= _too_large(weighted)
-        _mul_tokens(weighted, slot + smem.decay_to_end, 2)
-        split.to_planes(operand, weighted, FRAGMENT)
-        last = slot + smem.decay + 4 * token_slot(CHUNK - 1)
-        smem.H.scale(h, SINGLE.read(last + TOKEN_VECTOR_BYTES))  # mostly by 1, but a branch would cost more
-        _write_state(smem, h, SINGLE.read(last), operand, slot + smem.k)
 
     if traits.outputs:
         # Intra-chunk
-        o_intra, diagonal, z = TILE.registers(), TILE.column_vector(), TILE.registers()
-        fill(o_intra, FRAGMENT, f32(-0.0))  # to which the compiler need not add
-        split.add_matrix(o_intra, v_operand, slot + smem.Aqk, f32(1))
+        top, small, z = TILE.registers(), TILE.registers(), TILE.registers()
+        diagonal, diagonal_low = TILE.column_vector(), TILE.column_vector()
+        fill(top, FRAGMENT, f32(-0.0))  # to which the compiler need not add
+        TILE.zero(small)
+        split.add_matrix(top, small, v_operand, slot + smem.Aqk)
         if traits.rwkv:
-            split.add_matrix(o_intra, operand, slot + smem.Aqb, f32(1))
+            split.add_matrix(top, small, operand, slot + smem.Aqb)
+
+        # Add up the output, from its least part to the token's own
+        if traits.per_key_decay:
+            fill(decay, TILE.thread_columns, scale)
+        else:
+            _decay_tokens(o, decay, slot + smem.scaled_decay)
         load_token_vector(diagonal, slot + smem.diagonal)
+        load_token_vector(diagonal_low, slot + smem.diagonal + TOKEN_VECTOR_BYTES)
         for i in unrolled(FRAGMENT):
-            o_intra[i] += diagonal[TILE.column_slot(i)] * v[i]
-            o[i] = (decay[TILE.column_slot(i)] * o[i] + o_intra[i]) * scale * _DOWN3
-            if traits.skips:
-                o[i] += D * (v[i] * _DOWN)
+            t = TILE.column_slot(i)
+            small[i] += diagonal_low[t] * v[i]
+            if traits.delta:
+                small[i] += diagonal[t] * low[i]
+            others = libdevice.fmaf(decay[t], o[i], small[i]) + top[i]
+            o[i] = libdevice.fmaf(diagonal[t], v[i], others) * _DOWN3
         failed |= not_finite(o, FRAGMENT)
 
         # Gate the output, and leave it for the producer
@@ -519,6 +568,25 @@ def chunk_step(smem: Bf16x6Smem, h: Registers, slot: int, row: int, scale: float
                 o[i] *= _silu(z[i])
         for i in unrolled(FRAGMENT):
             SINGLE.write(smem.value_tile.address(slot + smem.v, TILE.column(i), row + TILE.row(i)), o[i])
+
+    # Update the state
+    if traits.per_key_decay:
+        _write_state(smem, h, f32(1), v_operand, slot + smem.k)
+        if traits.rwkv:
+            _write_state(smem, h, f32(1), operand, slot + smem.b)
+        decay_per_key(smem, h, slot)
+    else:
+        weighted, weight = TILE.registers(), TILE.column_vector()
+        load_token_vector(weight, slot + smem.weight)
+        TILE.times_columns(weighted, v, weight)
+        failed |= _too_large(weighted)
+        TILE.copy(weighted, v)
+        _decay_tokens(weighted, weight, slot + smem.weight_at_end)
+        TILE.mul_columns(weighted, weight)
+        split.to_planes(operand, weighted, FRAGMENT)
+        last = slot + smem.decay + 4 * token_slot(CHUNK - 1)
+        smem.H.scale(h, SINGLE.read(last + TOKEN_VECTOR_BYTES))  # mostly by 1, but a branch would cost more
+        _write_state(smem, h, SINGLE.read(last), operand, slot + smem.k)
     return failed
 
 
@@ -526,18 +594,20 @@ def build(layout: Bf16x6Layout) -> Any:
     smem, chunks, block_v = Bf16x6Smem.of(layout), layout.chunks, layout.block_v
     traits, lane_pairs = smem.traits, max(layout.block_k // 2 // LANES, 1)
     state = ThreadState(traits, rows=2, row_step=8, run=2, runs=layout.block_k // 8, run_step=8)
-    full_barriers, empty_barriers, slot_threads = 1, 1 + chunks, LANES * (1 + layout.state_warps)
-    wait_for_loads = memory.cp_async_wait(0)
+    pipeline, phase_pipeline, wait_for_loads = smem.pipeline, smem.phase_pipeline, memory.cp_async_wait(0)
 
     @device
-    def producer(tokens: Tokens, states: States, sizes: Sizes, block: Block, count: int, retry: Retry) -> None:
-        chunk, slot, dt_bias = warp(), smem.slot(0, warp()), traits.head_constants(tokens, block)[0]
-        gate_words, scores = registers(GATE_WORDS, u32), registers(_SCORES, f32)
+    def producer(
+        tokens: Tokens, states: States, sizes: Sizes, block: Block, count: int, scale: float, retry: Retry
+    ) -> None:
+        chunk, slot, (dt_bias, D) = warp(), smem.slot(0, warp()), traits.head_constants(tokens, block)
+        gate_words, Aqk, scores = registers(GATE_WORDS, u32), registers(FRAGMENT, f64), registers(_SCORES, f32)
         if traits.rotates:  # noqa: SIM102 (the outer test is folded away)
             if chunk == 0:
                 for n in unrolled(smem.pairs // LANES):
                     pair = i32(LANES * n + lane())
-                    SINGLE.write(slot + smem.phases + 4 * pair, state.load_phase(states, sizes, block, pair))
+                    _DOUBLE.write(slot + smem.phases + 8 * pair, f64(state.load_phase(states, sizes, block, pair)))
+                phase_pipeline.producer_commit(chunk)
 
         while True:
             # Once the consumers have left the slot, store their outputs, and load the next chunk
@@ -545,12 +615,12 @@ def build(layout: Bf16x6Layout) -> Any:
             token = i32(first + (lane() & CHUNK - 1))
             traits.fetch_gates(gate_words, tokens, block, token)
             if chunk >= chunks:
-                bar_sync(empty_barriers + warp(), slot_threads)
+                pipeline.producer_acquire(chunk)
                 if traits.outputs:
                     smem.value_tile.store(slot + smem.v, tokens.o, block, i32(first - CHUNK * chunks), row, sizes.dim_v)
             if chunk >= count:
                 break
-            load_chunk(smem, tokens, sizes, block, slot, first)
+            load_chunk(smem, tokens, tokens.v, sizes, block, slot, first)
             memory.cp_async_commit()
             gates = traits.gates(gate_words, dt_bias, token < block.length)
             wait_for_loads()
@@ -558,49 +628,44 @@ def build(layout: Bf16x6Layout) -> Any:
 
             # Rotate or decay the keys, in float32
             if traits.rotates:
-                if chunk > 0:
-                    bar_sync(smem.phase_barriers + warp(), 2 * LANES)
-                _rotate(smem, slot, gates.dt, sizes.pairs)
+                _rotate(smem, slot, chunk, gates.dt, sizes.pairs)
             if traits.per_key_decay:  # noqa: SIM102
                 if _decay_keys(smem, slot):
-                    set_flag(retry)
+                    set_flag(retry.failed, sizes, block)
             syncwarp()
 
             # Split them, and work out the chunk's matrices
-            _split_and_score(smem, scores, slot)
+            _split_and_score(smem, Aqk, scores, slot)
             if not traits.per_key_decay:
-                _decay_scores(smem, scores, slot, gates)
-            _store_scores(smem, scores, slot)
-            bar_arrive(full_barriers + warp(), slot_threads)
+                _decay_scores(smem, Aqk, part(scores, _AB), slot, gates, scale)
+            _store_scores(smem, Aqk, scores, slot, scale, D)
+            pipeline.producer_commit(chunk)
             chunk = i32(chunk + chunks)
 
         # The producer whose chunk would be next gets the final phases
         if traits.rotates:  # noqa: SIM102
             if chunk == count:
-                if chunk > 0:
-                    bar_sync(smem.phase_barriers + warp(), 2 * LANES)
+                phase_pipeline.consumer_wait(chunk)
                 if block.tile == 0:
                     for n in unrolled(lane_pairs):
                         pair = i32(LANES * n + lane())
-                        phase = SINGLE.read(slot + smem.phases + 4 * pair) if pair < sizes.pairs else f32(0)
+                        phase = f32(_DOUBLE.read(slot + smem.phases + 8 * pair)) if pair < sizes.pairs else f32(0)
                         state.store_pair(phase, tokens, states, sizes, block, pair)
 
     @device
     def consumer(
         tokens: Tokens, states: States, sizes: Sizes, block: Block, count: int, scale: float, retry: Retry
     ) -> None:
-        first_row, D = i32(WARP_ROWS * (warp() - chunks)), traits.head_constants(tokens, block)[1]
+        first_row = i32(WARP_ROWS * (warp() - chunks))
         row, h = i32(block.tile * block_v + first_row + TILE.row(0)), smem.H.registers()
         state.load(h, tokens, states, sizes, block, row, TILE.column(0))
         smem.H.scale(h, _UP2)
-        index, failed = i32(0), False
-        for _ in range(count):
-            bar_sync(full_barriers + index, slot_threads)
-            failed |= chunk_step(smem, h, smem.slot(0, index), first_row, scale, D)
-            bar_arrive(empty_barriers + index, slot_threads)
-            index = i32(index + 1 if index + 1 < chunks else 0)
+        failed = False
+        for chunk in range(count):
+            failed |= chunk_step(smem, h, smem.slot(0, pipeline.consumer_wait(i32(chunk))), first_row, scale)
+            pipeline.consumer_release(i32(chunk))
         if failed or not_finite(h, smem.H.count):
-            set_flag(retry)
+            set_flag(retry.failed, sizes, block)
         smem.H.scale(h, _DOWN2)
         state.store(h, tokens, states, sizes, block, row, i32(opaque(TILE.column(0))))
 
@@ -609,11 +674,16 @@ def build(layout: Bf16x6Layout) -> Any:
         tokens: Tokens, states: States, varlen: Varlen, sizes: Sizes, scale: F32, retry: Retry
     ) -> None:
         check_and_pad(varlen)
-        clear_flag(retry)
         block = locate(varlen, sizes, traits.summary)
+        clear_flag(retry.failed, sizes, block)
         count = divide(block.length + CHUNK - 1, CHUNK)[0]
+        if cuda.threadIdx.x == 0:
+            pipeline.init()
+            if traits.rotates:
+                phase_pipeline.init()
+        cuda.syncthreads()
         if warp() < chunks:
-            producer(tokens, states, sizes, block, count, retry)
+            producer(tokens, states, sizes, block, count, scale, retry)
         else:
             consumer(tokens, states, sizes, block, count, scale, retry)
 

@@ -27,6 +27,7 @@ from numbakern.compiler.language import (
     u32,
     unrolled,
 )
+from numbakern.compiler.parameters import Tensor4
 from numbakern.ptx.arithmetic import LOG2_E, divide, exp2, maximum
 from numbakern.ptx.warp import LANES, lane, shfl_idx, syncwarp, vote_any
 from numbakern.scans.linear_attention.access import Block
@@ -42,9 +43,9 @@ from numbakern.scans.linear_attention.chunk_tiles import (
     TokenTile,
     store_token_vector,
 )
-from numbakern.scans.linear_attention.gates import Gates, Recurrence
 from numbakern.scans.linear_attention.layouts import CHUNK, SOLVER_PITCH, WARP_ROWS, ChunkLayout
-from numbakern.scans.linear_attention.params import Sizes, Tokens
+from numbakern.scans.linear_attention.problem import Sizes, Tokens
+from numbakern.scans.linear_attention.recurrence import Gates, Recurrence
 from numbakern.tiles.accumulator import Accumulator
 from numbakern.tiles.elements import fill
 
@@ -88,26 +89,31 @@ class ChunkSmem(ChunkLayout, Smem):
         return Square(WARP_ROWS, CHUNK, self.traits.dtype)
 
     @property
+    def loads_gate(self) -> bool:
+        """RWKV-7 has no gate. In its backward pass, the tile of z is for du."""
+        return self.traits.gated and not self.traits.rwkv
+
+    @property
     def A(self) -> ChunkMatrix:
         return ChunkMatrix(self.V)
 
 
 @device
-def load_chunk(smem: ChunkSmem, tokens: Tokens, sizes: Sizes, block: Block, slot: int, first: int) -> None:
-    """Start copying the tiles of the chunk from token `first` on."""
+def load_chunk(smem: ChunkSmem, tokens: Tokens, v: Tensor4, sizes: Sizes, block: Block, slot: int, first: int) -> None:
+    """Start copying the tiles of the chunk from token `first` on. The backward pass has do for `v`."""
     traits, zero, row = smem.traits, i32(0), i32(block.tile * smem.block_v)
     smem.key_tile.load(slot + smem.k, tokens.k, block, first, block.group, zero, sizes.dim_k)
-    smem.value_tile.load(slot + smem.v, tokens.v, block, first, block.head, row, sizes.dim_v)
+    smem.value_tile.load(slot + smem.v, v, block, first, block.head, row, sizes.dim_v)
     if traits.outputs:
         smem.key_tile.load(slot + smem.q, tokens.q, block, first, block.group, zero, sizes.dim_k)
-    if traits.gated:
+    if smem.loads_gate:
         smem.value_tile.load(slot + smem.z, tokens.z, block, first, block.head, row, sizes.dim_v)
     if traits.per_key_decay:
         smem.decay_tile.load(slot + smem.log_decay, tokens.log_decay, block, first, block.head, zero, sizes.dim_k)
     if traits.rwkv:
         smem.key_tile.load(slot + smem.a, tokens.a, block, first, block.group, zero, sizes.dim_k)
         smem.key_tile.load(slot + smem.b, tokens.b, block, first, block.group, zero, sizes.dim_k)
-    if traits.rotates:
+    if smem.pairs:
         smem.angle_tile.load(slot + smem.angles, tokens.angles, block, first, block.head, zero, sizes.pairs)
 
 
@@ -131,18 +137,13 @@ def clamped_log2(log_decay: float) -> float:
 
 
 @device
-def cumsum(g: float, token: int) -> float:
-    """The cumulative sum over a chunk. Each half of the warp has the chunk's tokens, a `token` in each lane."""
+def cumsum_log2(log_decay: float, token: int) -> float:
+    """The cumulative log2 decay g. Each half of the warp has the chunk's tokens, a `token` in each lane."""
+    g = clamped_log2(log_decay)
     for i in unrolled(4):
         earlier = shfl_idx(g, token - (1 << i) & CHUNK - 1)
         g += earlier if token >= 1 << i else f32(0)
     return g
-
-
-@device
-def cumsum_log2(log_decay: float, token: int) -> float:
-    """The cumulative log2 decay g."""
-    return cumsum(clamped_log2(log_decay), token)
 
 
 @device

@@ -22,8 +22,8 @@ from numbakern.ptx import memory, mma
 from numbakern.ptx.arithmetic import divide, opaque
 from numbakern.ptx.warp import LANES, lane, movmatrix
 from numbakern.scans.linear_attention.access import Block, at_token
-from numbakern.scans.linear_attention.gates import Recurrence
 from numbakern.scans.linear_attention.layouts import CHUNK, MATRIX_BYTES
+from numbakern.scans.linear_attention.recurrence import Recurrence
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, ldmatrix_b, quad_lane
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.padded import PaddedTile

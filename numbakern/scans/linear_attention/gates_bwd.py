@@ -19,8 +19,7 @@ from numbakern.compiler.parameters import I32, Tensor4
 from numbakern.ptx.arithmetic import divide_wide
 from numbakern.scans.linear_attention.access import Run
 from numbakern.scans.linear_attention.layouts import AUX_THREADS, GATE_RUN, AuxConfig, OutputGateConfig
-from numbakern.scans.linear_attention.params import SUMS, Shape, Tokens
-from numbakern.scans.linear_attention.problem import ABSENT
+from numbakern.scans.linear_attention.problem import ABSENT, SUMS, Shape, Tokens
 from numbakern.tiles.activations import activation_function, activation_vjp, sigmoid
 from numbakern.tiles.elements import Elements, fill
 
@@ -40,7 +39,7 @@ def _sigmoid_for(dtype: DType) -> Any:
 
 def build_output_gate(config: OutputGateConfig) -> Any:
     o_run, z_run, ungated_run = (Run(dtype, GATE_RUN, config.vectors) for dtype in (config.o, config.z, config.ungated))
-    computed = dtypes.computed_as(config.o)
+    computed, narrow = dtypes.computed_as(config.o), config.o == dtypes.FLOAT16
     real, silu, silu_vjp = computed.type, activation_function("silu", computed), activation_vjp("silu", computed)
 
     @cuda.jit(launch_bounds=AUX_THREADS)
@@ -56,6 +55,8 @@ def build_output_gate(config: OutputGateConfig) -> Any:
             for i in unrolled(GATE_RUN):
                 outputs[i] *= silu_vjp(gates[i], given[i])
                 given[i] *= silu(gates[i])
+                if narrow:  # o may have overflowed where dz would not. The NaN that this leaves asks for the retry
+                    given[i] += real(0) * outputs[i]
             ungated_run.store(at(ungated, batch, token, head, first), ungated.strides[3], valid, given)
             z_run.store(at(dz, batch, token, head, first), dz.strides[3], valid, outputs)
 

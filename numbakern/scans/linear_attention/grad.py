@@ -1,20 +1,31 @@
-"""The five ops' gradient rules. Each only names its op's arguments in `recurrence_gradients`, the op behind them."""
+"""The five ops' gradient rules, and `recurrence_gradients`, the op behind them, with its definition in NumPy."""
 
+import itertools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from numbakern.arrays.reductions.lowering import lower_reduction
 from numbakern.base import dtypes
+from numbakern.base.activations import DERIVATIVES, activate
 from numbakern.base.dtypes import DType
 from numbakern.call import copies
 from numbakern.call.declaration import Arguments
 from numbakern.call.gradient import RESULTS, Backward, Rule
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
-from numbakern.scans.linear_attention.gated_delta_rule import gated_delta_rule
-from numbakern.scans.linear_attention.gla import as_scale, linear_attention, scale_for
-from numbakern.scans.linear_attention.mamba2 import mamba2_scan
-from numbakern.scans.linear_attention.mamba3 import Mamba3State, mamba3_scan
+from numbakern.scans.linear_attention.op import (
+    Mamba3State,
+    as_scale,
+    gated_delta_rule,
+    linear_attention,
+    mamba2_scan,
+    mamba3_scan,
+    rwkv7,
+    scale_for,
+)
 from numbakern.scans.linear_attention.plans import state_as
 from numbakern.scans.linear_attention.plans_bwd import BACKWARD_KERNELS
 from numbakern.scans.linear_attention.problem import (
@@ -23,18 +34,177 @@ from numbakern.scans.linear_attention.problem import (
     Inputs,
     State,
     UpdateRule,
+    as_parts,
+    for_each_head,
+    inputs_on_four_axes,
+    outer,
+    rotated,
+    state_on_four_axes,
     traits_for,
 )
-from numbakern.scans.linear_attention.reference_bwd import (
-    inputs_on_four_axes,
-    reference_gradients,
-    repeats,
-    split_operands,
-    state_on_four_axes,
-)
-from numbakern.scans.linear_attention.rwkv7 import rwkv7
-from numbakern.scans.sequence_op import sequence_op
-from numbakern.scans.varlen import count_sequences
+from numbakern.scans.sequence_op import Values, sequence_op, sequence_ranges, step_sizes, widened
+
+# The definition: each step of the recurrence, undone in turn
+
+_INTERVAL = 64
+"""The tokens from one checkpoint to the next."""
+
+
+def split_operands(operands: tuple[Any, ...]) -> tuple[Any, Inputs, State, State, Any]:
+    """`dy`, the inputs, the initial state, the final state's cotangent, and `cu_seqlens`."""
+    end, parts = 1 + len(Inputs._fields), len(State._fields)
+    states = State(*operands[end : end + parts]), State(*operands[end + parts : -1])
+    return operands[0], Inputs(*operands[1:end]), *states, operands[-1]
+
+
+def repeats(full: tuple[int, ...], given: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """`full`, (B, T, H, X), with its heads split by group, and the axes to sum over to get the shape `given`."""
+    shape = (*full[:2], given[2], full[2] // max(given[2], 1), full[3])
+    return shape, (*(axis for axis in (0, 1) if given[axis] != full[axis]), 3)
+
+
+class _Carried(NamedTuple):
+    """A state or its gradient, with leading axes of sequences and heads."""
+
+    matrix: Values
+    phase: Values
+    last_k: Values
+    last_v: Values
+
+
+class _Definition(NamedTuple):
+    """Its methods take one token `x`, which has a row for each head. An absent input is 0, or 1 if it is a factor."""
+
+    rule: UpdateRule
+    scale: float
+    softplus: bool
+    rotates: bool
+
+    def forward(self, old: _Carried, x: Any) -> tuple[_Carried, tuple[Values, ...]]:
+        """The next state, and what was found on the way."""
+        delta = step_sizes(x.dt, x.dt_bias, self.softplus)
+        phase = (old.phase + x.angles * delta) % math.tau
+        q, k, decay = rotated(x.q, phase), rotated(x.k, phase), np.exp(x.log_decay * delta)[..., None, :]
+        before = old.matrix + outer((1 - x.beta) * delta * old.last_v, old.last_k) if self.rotates else old.matrix
+        decayed = before * decay
+        v_new = x.v - np.matvec(decayed, k) if self.rule == "delta" else x.v
+        matrix = decayed + outer(x.beta * delta * v_new, k)
+        if self.rule == "rwkv":
+            matrix += outer(np.matvec(before, x.a), x.b)
+        return _Carried(matrix, phase, k, x.v), (delta, q, decay, decayed, v_new)
+
+    def backward(self, old: _Carried, x: Any, dy: Values, later: _Carried) -> tuple[_Carried, dict[str, Values]]:
+        """The gradients of `old` and of `x`, given that of the next state."""
+        (matrix, phase, k, _), (delta, q, decay, decayed, v_new) = self.forward(old, x)
+        d: dict[str, Values] = {}
+        if x.z is not None:
+            y = self.scale * np.matvec(matrix, q) + x.D * x.v
+            d["z"], dy = dy * y * DERIVATIVES["silu"](x.z), dy * activate("silu", x.z)
+        d["D"] = _dot(dy, x.v)
+        dq, dh = self.scale * np.vecmat(dy, matrix), later.matrix + outer(self.scale * dy, q)
+
+        weight, dh_k = x.beta * delta, np.matvec(dh, k)
+        dweight, dk = _dot(dh_k, v_new), weight * np.vecmat(v_new, dh) + later.last_k
+        d["v"] = weight * dh_k + x.D * dy + later.last_v
+        if self.rule == "delta":
+            dk, dh = dk - np.vecmat(weight * dh_k, decayed), dh - outer(weight * dh_k, k)
+        dg = (dh * decayed).sum(-2) if x.log_decay.shape[-1] != 1 else (dh * decayed).sum((-2, -1))[..., None]
+        earlier = dh * decay
+        if self.rule == "rwkv":
+            du = np.matvec(dh, x.b)
+            d["a"], d["b"] = np.vecmat(du, old.matrix), np.vecmat(np.matvec(old.matrix, x.a), dh)
+            earlier += outer(du, x.a)
+
+        dcarry, dlast = np.zeros_like(delta), (np.zeros_like(k), np.zeros_like(x.v))
+        if self.rotates:
+            carry, carried = (1 - x.beta) * delta, np.matvec(earlier, old.last_k)
+            dcarry, dlast = _dot(carried, old.last_v), (carry * np.vecmat(old.last_v, earlier), carry * carried)
+        dphase = later.phase + _dphase(q, dq, phase.shape[-1]) + _dphase(k, dk, phase.shape[-1])
+        d["q"], d["k"], d["angles"] = rotated(dq, -phase), rotated(dk, -phase), dphase * delta
+        d["log_decay"], d["beta"] = dg * delta, (dweight - dcarry) * delta
+        ddelta = _dot(dg, np.where(dg == 0, 0, x.log_decay)) + _dot(dphase, x.angles)
+        ddelta += dweight * x.beta + dcarry * (1 - x.beta)
+        d["dt"] = d["dt_bias"] = ddelta * _sigmoid(x.dt + x.dt_bias) if self.softplus else ddelta
+        return _Carried(earlier, dphase, *dlast), d
+
+
+def _dot(first: Values, second: Values) -> Values:
+    return (first * second).sum(-1, keepdims=True)
+
+
+def _sigmoid(x: Values) -> Values:
+    return 1 / (1 + np.exp(-x))
+
+
+def _dphase(keys: Values, gradient: Values, pairs: int) -> Values:
+    """The gradient of the angle by which each pair of `keys` has been rotated."""
+    even, odd = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    return keys[..., even] * gradient[..., odd] - keys[..., odd] * gradient[..., even]
+
+
+def _spread(given: Any, dy: Values) -> dict[str, Any]:
+    def spread(name: str, x: Values | None) -> Values | None:
+        if x is None and name in ("z", "a", "b"):
+            return None
+        if x is None:
+            x = np.full((1, 1, 1, int(name != "angles")), name in ("dt", "beta"), dy.dtype)
+        x = np.repeat(x, dy.shape[2] // max(x.shape[2], 1), axis=2)
+        return np.broadcast_to(x, (*dy.shape[:3], x.shape[3]))
+
+    return {name: spread(name, x) for name, x in given._asdict().items()}
+
+
+def _filled(state: Any, shapes: list[tuple[int, ...]], dtype: Any) -> _Carried:
+    pairs = zip(state, shapes, strict=True)
+    return _Carried(*(np.zeros(shape, dtype) if x is None else x.astype(dtype).reshape(shape) for x, shape in pairs))
+
+
+def reference_gradients(
+    *operands: Any, rule: UpdateRule, scale: float, softplus: bool, transposed: bool
+) -> tuple[Inputs, State]:
+    dy, given, initial, dfinal, cu_seqlens = split_operands(operands)
+    arrays: tuple[Any, ...] = inputs_on_four_axes(given)
+    dy, *rest = widened(dy.dtype, dy, *arrays)
+    narrow = Inputs(*rest)
+    inputs, definition = _spread(narrow, dy), _Definition(rule, scale, softplus, given.angles is not None)
+    grads = {name: np.zeros(x.shape, dy.dtype) for name, x in inputs.items() if getattr(given, name) is not None}
+
+    (batch, length, heads, values), keys = dy.shape, narrow.k.shape[3]
+    rows = (batch if cu_seqlens is None else len(cu_seqlens) - 1, heads)
+    shapes = [(*rows, values, keys), (*rows, inputs["angles"].shape[3]), (*rows, keys), (*rows, values)]
+    first, dstate = (_filled(state_on_four_axes(each, transposed), shapes, dy.dtype) for each in (initial, dfinal))
+
+    def token(t: int) -> Any:
+        return Inputs._make(x if x is None else x[:, t] for x in inputs.values())
+
+    def advanced(state: _Carried, t: int) -> _Carried:
+        return definition.forward(state, token(t))[0]
+
+    for batch_rows, start, end in sequence_ranges(cu_seqlens, length):
+        state, later = (_Carried(*(part[batch_rows] for part in each)) for each in (first, dstate))
+        states = itertools.accumulate(range(start, end - 1), advanced, initial=state)
+        checkpoints = list(
+            zip(range(start, end, _INTERVAL), itertools.islice(states, 0, None, _INTERVAL), strict=False)
+        )
+        for begin, checkpoint in reversed(checkpoints):
+            tokens = range(begin, min(begin + _INTERVAL, end))
+            states = itertools.accumulate(tokens[:-1], advanced, initial=checkpoint)
+            for t, state in reversed(list(zip(tokens, states, strict=True))):
+                later, d = definition.backward(state, token(t), dy[:, t], later)
+                for name, gradient in grads.items():
+                    gradient[:, t] = d[name]
+        for part, value in zip(dstate, later, strict=True):
+            part[batch_rows] = value
+
+    for name, gradient in grads.items():
+        shape, axes = repeats(gradient.shape, getattr(narrow, name).shape)
+        grads[name] = gradient.reshape(shape).sum(axes).reshape(getattr(given, name).shape)
+    parts: list[Any] = [dstate.matrix.swapaxes(2, 3) if transposed else dstate.matrix, *dstate[1:]]
+    dinitial = State._make(None if x is None else part for x, part in zip(initial, parts, strict=True))
+    return Inputs._make(map(grads.get, Inputs._fields)), dinitial
+
+
+# The op, and the rules, each of which only names its own op's arguments in it
 
 _VECTORS = ("q", "k", "v", "z", "a", "b", "angles")
 
@@ -72,22 +242,19 @@ def _lower(program: Program, result: Any, *operands: Any, rule: UpdateRule, scal
     initial, dfinal, dinitial = (state_on_four_axes(x, settings["transposed"]) for x in (initial, dfinal, result[1]))
 
     # The kernels write a gradient for each token and head. That is the result itself, unless the input repeats.
-    inputs, gradients = given._asdict(), results._asdict()
-    for name, view in inputs.items():
+    inputs, gradients = for_each_head(given, tokens), results._asdict()
+    for name, view in given._asdict().items():
         if view is not None:
             full, vector = (*tokens, view.shape[3]), name in _VECTORS or (name == "log_decay" and traits.per_key_decay)
-            inputs[name] = view if name in ("q", "k") else view.broadcast_to(full)
             dtype = view.dtype if vector else traits.accumulator
             if (view.shape, view.dtype) != (full, dtype):
                 gradients[name] = program.scratch(full, dtype)
 
     kind = traits.accumulator
     dstate = State._make(x if x is None or x.dtype == kind else program.scratch(x.shape, kind) for x in dinitial)
-    sequences, pairs = count_sequences(tokens[0], cu_seqlens), 0 if given.angles is None else given.angles.shape[3]
-    problem = BackwardProblem(traits, sequences, tokens[0] * tokens[1], tokens[2], given.k.shape[3], dy.shape[3], pairs)
     states = state_as(program, initial, kind), state_as(program, dfinal, kind)
-    backward = BackwardOperands(dy, Inputs(**inputs), *states, cu_seqlens, scale, Inputs(**gradients), dstate)
-    program.dispatch(BACKWARD_KERNELS, problem, backward)
+    backward = BackwardOperands(dy, inputs, *states, cu_seqlens, scale, Inputs(**gradients), dstate)
+    program.dispatch(BACKWARD_KERNELS, BackwardProblem.of(traits, inputs, cu_seqlens), backward)
 
     for target, partial in zip((*results, *dinitial), (*gradients.values(), *dstate), strict=True):
         if target is not None and partial is not None and partial is not target:
@@ -111,13 +278,6 @@ _OPERANDS = ("dy", *(f"{name}?" for name in (*Inputs._fields, *_STATES, "cu_seql
 _GRADIENTS = sequence_op("recurrence_gradients", _OPERANDS, _check, reference_gradients, _lower)
 
 
-def _as_state(state: Any) -> State:
-    if isinstance(state, tuple | list):
-        phase, matrix, last_k, last_x = state
-        return State(matrix, phase, last_k, last_x)
-    return State(state)
-
-
 def _rule(op: Callable[..., Any], settings: Callable[[Arguments], dict[str, Any]], **names: str) -> Rule:
     """`names` gives the op's parameter for each of the recurrence's inputs."""
 
@@ -125,7 +285,7 @@ def _rule(op: Callable[..., Any], settings: Callable[[Arguments], dict[str, Any]
         arguments = step.arguments
         dy, dfinal = step.cotangents
         inputs = Inputs(**{role: arguments[name] for role, name in names.items()})
-        states = _as_state(arguments["initial_state"]), _as_state(dfinal)
+        states = as_parts(arguments["initial_state"]), as_parts(dfinal)
         grads, (matrix, phase, *last) = recurrence_gradients(
             dy, inputs, *states, arguments["cu_seqlens"], **settings(arguments)
         )

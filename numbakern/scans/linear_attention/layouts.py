@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.base.shared_layout import Repeated, SharedLayout, padded_pitch
+from numbakern.base.shared_layout import Repeated, SharedLayout, padded_pitch, pipeline_barriers
 from numbakern.scans.linear_attention.problem import Traits
 
 CHUNK = 16
@@ -66,11 +66,10 @@ class ChunkLayout:
     def g_pitch(self) -> int:
         return padded_pitch(self.block_k, 4, transposed=True)
 
-    @cached_property
-    def shared(self) -> SharedLayout:
-        traits, per_key = self.traits, self.traits.per_key_decay
-        keys, values = (CHUNK * padded_pitch(columns, 2) for columns in (self.block_k, self.block_v))
-        slots = Repeated(
+    def slots(self, keys: int, matrix: int, **rest: int) -> Repeated:
+        """A slot has the chunk's inputs and scores, and the `rest`. `keys` and `matrix` are sizes in bytes."""
+        traits, values = self.traits, CHUNK * padded_pitch(self.block_v, self.traits.dtype.itemsize)
+        return Repeated(
             self.stages * self.chunks,
             q=keys * traits.outputs,
             k=keys,
@@ -78,11 +77,20 @@ class ChunkLayout:
             b=keys * traits.rwkv,
             v=values,
             z=values * traits.gated,
-            log_decay=CHUNK * padded_pitch(self.block_k, traits.type_of("log_decay").itemsize) * per_key,
+            log_decay=CHUNK * padded_pitch(self.block_k, traits.type_of("log_decay").itemsize) * traits.per_key_decay,
             angles=CHUNK * padded_pitch(self.pairs, traits.type_of("angles").itemsize) * traits.rotates,
-            Aqk=MATRIX_BYTES * traits.outputs,
-            Aqb=MATRIX_BYTES * (traits.rwkv and traits.outputs),
-            Aak=MATRIX_BYTES * traits.rwkv,
+            Aqk=matrix * traits.outputs,
+            Aqb=matrix * (traits.rwkv and traits.outputs),
+            Aak=matrix * traits.rwkv,
+            **rest,
+        )
+
+    @cached_property
+    def shared(self) -> SharedLayout:
+        traits, per_key = self.traits, self.traits.per_key_decay
+        slots = self.slots(
+            CHUNK * padded_pitch(self.block_k, 2),
+            MATRIX_BYTES,
             inverse=2 * MATRIX_BYTES * traits.dplr,  # a high and a low part
             decay=4 * (self.block_k if per_key else CHUNK),  # exp(g_last) of each key, or exp(g) of each token
             weight_at_end=TOKEN_VECTOR_BYTES * (not per_key),  # weight · exp(g_last - g)
@@ -102,37 +110,23 @@ class Bf16x6Layout(ChunkLayout):
 
     planes: int
 
-    @property
-    def phase_barriers(self) -> int:
-        """The first of the named barriers that pass on Mamba-3's phases. They follow the slots' full and empty ones."""
-        return 1 + 2 * self.chunks
-
     @cached_property
     def shared(self) -> SharedLayout:
         traits, per_key = self.traits, self.traits.per_key_decay
-        keys, values = self.block_k // 16 * SQUARE_BYTES, CHUNK * padded_pitch(self.block_v, 4)
         matrix, vector = self.planes * MATRIX_BYTES, TOKEN_VECTOR_BYTES * (not per_key)
-        slots = Repeated(
-            self.chunks,
-            q=keys * traits.outputs,
-            k=keys,
-            a=keys * traits.rwkv,
-            b=keys * traits.rwkv,
-            v=values,
-            z=values * traits.gated,
-            log_decay=CHUNK * padded_pitch(self.block_k, traits.type_of("log_decay").itemsize) * per_key,
-            angles=CHUNK * padded_pitch(self.pairs, traits.type_of("angles").itemsize) * traits.rotates,
-            phases=4 * self.pairs,  # at the chunk's start
-            Aqk=matrix * traits.outputs,
-            Aqb=matrix * (traits.rwkv and traits.outputs),
-            Aak=matrix * traits.rwkv,
+        slots = self.slots(
+            self.block_k // 16 * SQUARE_BYTES,
+            matrix,
+            phases=8 * self.pairs,  # at the chunk's start, in float64
             inverse=max(matrix, CHUNK * SOLVER_PITCH) * traits.dplr,  # the solver works in it
-            diagonal=TOKEN_VECTOR_BYTES * traits.outputs,  # of Aqk
+            diagonal=2 * TOKEN_VECTOR_BYTES * traits.outputs,  # of Aqk, as a high and a low part
             decay=4 * self.block_k if per_key else 2 * vector,  # exp(g_last) of each key, or exp(g) as two factors
-            decay_to_end=2 * vector,  # exp(g_last - g), likewise
+            scaled_decay=2 * vector,  # scale · exp(g), likewise
+            weight_at_end=2 * vector,  # weight · exp(g_last - g), likewise
             weight=vector,
         )
-        return SharedLayout(slot=slots)
+        barriers = pipeline_barriers(self.chunks)
+        return SharedLayout(slot=slots, slot_barriers=barriers, phase_barriers=barriers * traits.rotates)
 
 
 @dataclass(frozen=True)
@@ -246,6 +240,16 @@ class RecurrentBackwardLayout:
     runs: int
     lines: int
     vectors: bool
+
+    @property
+    def carried(self) -> int:
+        """What a thread of `retry_bwd` has of a checkpoint: its entries of the state, and its phases."""
+        return RUN * self.runs * self.lines + RUN // 2 * self.runs * self.traits.rotates
+
+    @property
+    def summed(self) -> int:
+        """Its entries of the gradients that are summed over the rows: dq, dk and dg, and RWKV-7's da and db."""
+        return RUN * self.runs * (3 + 2 * self.traits.rwkv)
 
 
 @dataclass(frozen=True)

@@ -19,14 +19,34 @@ from typing import Any, Self
 from numba import cuda
 from numba.cuda import libdevice
 
-from numbakern.compiler.language import Registers, Static, device, i32, part, registers, shared_memory, u32, unrolled
-from numbakern.compiler.parameters import I32, Tensor4
+from numbakern.compiler.language import (
+    Registers,
+    Static,
+    at,
+    device,
+    i32,
+    part,
+    registers,
+    shared_memory,
+    u32,
+    unrolled,
+)
+from numbakern.compiler.parameters import Tensor4
 from numbakern.ptx.arithmetic import divide, divide_wide
 from numbakern.ptx.warp import LANES, lane, warp
-from numbakern.scans.linear_attention.access import Block, Run, at, at_token, first_checkpoint, locate, locate_interval
-from numbakern.scans.linear_attention.gates import GATE_WORDS, Phases, Recurrence
+from numbakern.scans.linear_attention.access import (
+    Block,
+    Run,
+    at_token,
+    first_checkpoint,
+    flag_head,
+    locate,
+    locate_interval,
+    not_finite,
+)
 from numbakern.scans.linear_attention.layouts import AUX_THREADS, HEAD_LANES, LANE_PAIRS, AuxConfig
-from numbakern.scans.linear_attention.params import EndStates, Rotated, Sizes, Tokens
+from numbakern.scans.linear_attention.problem import EndStates, RotationParams, Sizes, Tokens
+from numbakern.scans.linear_attention.recurrence import GATE_WORDS, Phases, Recurrence
 from numbakern.scans.varlen import Varlen
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.reductions import Reduction, add
@@ -178,12 +198,11 @@ def _for_each_interval(body: Any) -> Any:
     """A kernel that runs `body` on each interval that has tokens. `index` is the interval's checkpoint."""
 
     @cuda.jit(launch_bounds=LANES)
-    def rotation(
-        tokens: Tokens, grads: Tokens, ends: EndStates, rotated: Rotated, varlen: Varlen, sizes: Sizes, interval: I32
-    ) -> None:
+    def rotation(params: RotationParams) -> None:
+        varlen, sizes, interval = params.varlen, params.sizes, params.interval
         warp, index = locate_interval(varlen, _warp_sizes(sizes), interval)
         if warp.length:
-            body(tokens, grads, ends, rotated, sizes, _lane_coord(warp, sizes), index, interval)
+            body(params, _lane_coord(warp, sizes), index)
 
     return rotation
 
@@ -192,9 +211,8 @@ def build_angle_sums(config: AuxConfig) -> Any:
     on = _Pairs.of(config)
 
     @device
-    def body(
-        tokens: Tokens, _: Any, ends: EndStates, rotated: Rotated, sizes: Sizes, block: Block, index: int, interval: int
-    ) -> None:
+    def body(params: RotationParams, block: Block, index: int) -> None:
+        tokens, rotated, sizes = params.tokens, params.rotated, params.sizes
         angle_sum, angles = registers(LANE_PAIRS, on.real), registers(LANE_PAIRS, on.real)
         angle_words, dt_words, dt = registers(on.angles.words, u32), registers(on.dt.words, u32), registers(1, on.real)
         fill(angle_sum, LANE_PAIRS, on.real(0))
@@ -214,9 +232,8 @@ def build_phases(config: AuxConfig) -> Any:
     on = _Pairs.of(config)
 
     @cuda.jit(launch_bounds=LANES)
-    def scan_phases(
-        tokens: Tokens, grads: Tokens, ends: EndStates, rotated: Rotated, varlen: Varlen, sizes: Sizes, interval: I32
-    ) -> None:
+    def scan_phases(params: RotationParams) -> None:
+        _, _, ends, rotated, varlen, sizes, interval = params
         block = _lane_coord(locate(varlen, _warp_sizes(sizes), False), sizes)
         phase, angle_sums = registers(LANE_PAIRS, on.real), registers(_BATCH * LANE_PAIRS, on.real)
         on.load_phases(phase, ends.initial.phase, block.sequence, sizes, block)
@@ -239,9 +256,8 @@ def build_rotate(config: AuxConfig) -> Any:
     on = _Pairs.of(config)
 
     @device
-    def body(
-        tokens: Tokens, _: Any, ends: EndStates, rotated: Rotated, sizes: Sizes, block: Block, index: int, interval: int
-    ) -> None:
+    def body(params: RotationParams, block: Block, index: int) -> None:
+        tokens, rotated, sizes = params.tokens, params.rotated, params.sizes
         phase, angles, dt = registers(LANE_PAIRS, on.real), registers(LANE_PAIRS, on.real), registers(1, on.real)
         angle_words, dt_words = registers(on.angles.words, u32), registers(on.dt.words, u32)
         q_words, k_words = registers(on.q.words, u32), registers(on.k.words, u32)
@@ -271,17 +287,9 @@ def build_unrotate(config: AuxConfig) -> Any:
     across_head = Reduction(add, config.traits.accumulator, HEAD_LANES)
 
     @device
-    def later_dphase(
-        dphase: Registers,
-        dlast: Registers,
-        ends: EndStates,
-        rotated: Rotated,
-        sizes: Sizes,
-        block: Block,
-        index: int,
-        interval: int,
-    ) -> None:
+    def later_dphase(params: RotationParams, dphase: Registers, dlast: Registers, block: Block, index: int) -> None:
         """The gradient of the phase after the interval. `dlast` gets the lane's part of that of the last k."""
+        _, _, ends, rotated, _, sizes, interval = params
         last, final, here = registers(_KEYS, on.real), registers(LANE_PAIRS, on.real), registers(LANE_PAIRS, on.real)
         key, given = i32(2 * block.tile), ends.dfinal.last_k
         valid = i32(sizes.dim_k - key if given.address else 0)
@@ -298,16 +306,10 @@ def build_unrotate(config: AuxConfig) -> Any:
 
     @device
     def store_gradients(
-        dphase: Registers,
-        angles: Registers,
-        dt: float,
-        grads: Tokens,
-        rotated: Rotated,
-        sizes: Sizes,
-        block: Block,
-        token: int,
+        params: RotationParams, dphase: Registers, angles: Registers, dt: float, block: Block, token: int
     ) -> None:
         """Store the gradients of one token's angles and its Δ."""
+        grads, rotated, sizes = params.grads, params.rotated, params.sizes
         dangles, ddt = registers(LANE_PAIRS, on.real), on.real(0)
         for i in unrolled(LANE_PAIRS):
             dangles[i] = dphase[i] * dt
@@ -318,16 +320,8 @@ def build_unrotate(config: AuxConfig) -> Any:
             entry.write(at_token(rotated.ddt, block, token, block.head, group), ddt)
 
     @device
-    def body(
-        tokens: Tokens,
-        grads: Tokens,
-        ends: EndStates,
-        rotated: Rotated,
-        sizes: Sizes,
-        block: Block,
-        index: int,
-        interval: int,
-    ) -> None:
+    def body(params: RotationParams, block: Block, index: int) -> None:
+        tokens, grads, ends, rotated, _, sizes, _ = params
         phase, angles, dt = registers(LANE_PAIRS, on.real), registers(LANE_PAIRS, on.real), registers(1, on.real)
         angle_words, dt_words = registers(on.angles.words, u32), registers(on.dt.words, u32)
         q_words, k_words = registers(on.rotated.words, u32), registers(on.rotated.words, u32)
@@ -335,7 +329,7 @@ def build_unrotate(config: AuxConfig) -> Any:
         keys, dq, dk = registers(_KEYS, on.real), registers(_KEYS, on.real), registers(_KEYS, on.real)
         dphase, dlast = registers(LANE_PAIRS, on.real), registers(_KEYS, on.real)
         on.load_phases(phase, rotated.phases, index, sizes, block)
-        later_dphase(dphase, dlast, ends, rotated, sizes, block, index, interval)
+        later_dphase(params, dphase, dlast, block, index)
         for first in range(block.length - 1 & -on.together, -1, -on.together):
             on.angles.fetch(angle_words, tokens.angles, block, i32(first), block.head, sizes.pairs)
             on.dt.fetch(dt_words, tokens.dt, block, i32(first), block.head, sizes.pairs)
@@ -361,7 +355,9 @@ def build_unrotate(config: AuxConfig) -> Any:
                 on.add_angles(phase, angles, -dt[0])
                 on.q.store(dq, grads.q, block, token, sizes.dim_k)
                 on.k.store(dk, grads.k, block, token, sizes.dim_k)
-                store_gradients(dphase, angles, dt[0], grads, rotated, sizes, block, token)
+                store_gradients(params, dphase, angles, dt[0], block, token)
+        if block.head < sizes.heads and not_finite(dphase, LANE_PAIRS):  # a rotated dq or dk may have overflowed
+            flag_head(rotated.failed, sizes.heads, block.sequence, block.head)
         if block.segment == 0:
             on.store_phases(dphase, ends.dinitial.phase, block.sequence, sizes, block)
 
@@ -391,7 +387,7 @@ def build_carry(config: AuxConfig) -> Any:
     read, write = _accessors(traits)
 
     @cuda.jit(launch_bounds=AUX_THREADS)
-    def add_carry(tokens: Tokens, grads: Tokens, ends: EndStates, h0: Tensor4, varlen: Varlen, sizes: Sizes) -> None:
+    def add_carry(tokens: Tokens, grads: Tokens, ends: EndStates, varlen: Varlen, h0: Tensor4, sizes: Sizes) -> None:
         block, initial = locate(varlen, sizes, False), ends.initial
         carry = traits.first_carry(tokens, block)
         for index in range(cuda.threadIdx.x, sizes.dim_v * sizes.dim_k, AUX_THREADS):
@@ -441,7 +437,7 @@ def build_end_states(config: AuxConfig) -> Any:
 
     @cuda.jit(launch_bounds=AUX_THREADS)
     def end_states_bwd(
-        tokens: Tokens, grads: Tokens, ends: EndStates, h0: Tensor4, varlen: Varlen, sizes: Sizes
+        tokens: Tokens, grads: Tokens, ends: EndStates, varlen: Varlen, h0: Tensor4, sizes: Sizes
     ) -> None:
         block = locate(varlen, sizes, False)
         if ends.initial.last_k.address or ends.initial.last_v.address:  # one that is empty has no address

@@ -6,7 +6,7 @@ diagonal. A small kernel combines the summaries into each segment's starting sta
 
 Segments and chunks form products that the definition does not: M, a score in a half type, or zero times a later
 token. So they can give an infinity or a NaN where it gives none. A head of a sequence in which they give one is
-therefore run again, token by token, by a last launch whose blocks otherwise end at once.
+therefore flagged, and run again token by token, by launches whose blocks otherwise end at once.
 """
 
 import math
@@ -20,7 +20,7 @@ from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
 from numbakern.base.kernel_ref import KernelRef
-from numbakern.base.precision import planes_for
+from numbakern.base.precision import as_precision, planes_for
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
@@ -41,9 +41,28 @@ from numbakern.scans.linear_attention.layouts import (
     CombineConfig,
     RecurrentLayout,
 )
-from numbakern.scans.linear_attention.params import Retry, Sizes, as_state, as_states, as_tokens, sizes_of
-from numbakern.scans.linear_attention.problem import Inputs, Operands, Problem, State, Traits, UpdateRule, traits_for
-from numbakern.scans.varlen import Faults, Varlen, count_segments, count_sequences, make_varlen
+from numbakern.scans.linear_attention.problem import (
+    Flags,
+    Inputs,
+    Operands,
+    Problem,
+    Retry,
+    Sizes,
+    State,
+    Traits,
+    UpdateRule,
+    as_parts,
+    as_state,
+    as_states,
+    as_tokens,
+    for_each_head,
+    inputs_on_four_axes,
+    sizes_of,
+    state_on_four_axes,
+    traits_for,
+)
+from numbakern.scans.sequence_op import split_result
+from numbakern.scans.varlen import Faults, Varlen, count_segments, make_varlen
 
 if TYPE_CHECKING:
     import numbakern.scans.linear_attention.chunk_fwd
@@ -92,6 +111,9 @@ def choose_segments(problem: Problem, spare: int, shortest: int) -> int:
 class SegmentedKernel(Kernel[Problem, Config]):
     """A forward kernel of the recurrence. Its config has a field `segments`."""
 
+    retry_waits: ClassVar[bool] = False
+    """Whether the retry forgoes an early launch, which would crowd its blocks onto the first SMs to be free."""
+
     @abstractmethod
     def prepare(self, program: Program, problem: Problem, operands: Operands) -> Operands:
         """The operands in a layout that the kernel takes. If `o` is another view, it is copied back."""
@@ -103,35 +125,44 @@ class SegmentedKernel(Kernel[Problem, Config]):
         """The pass over a state of `rows` rows."""
 
     @abstractmethod
-    def plan_retry(self, problem: Problem, config: Config, operands: Operands) -> Pass | None:
-        """The pass that takes each sequence whole and token by token, unless that is what `config` does."""
+    def retry_with(self, problem: Problem, config: Config, hardware: Hardware) -> "RecurrentConfig | None":
+        """How `Recurrent` runs the flagged heads again, unless `config` follows the definition itself."""
 
-    def launch(self, program: Program, problem: Problem, config: Any, operands: Operands) -> None:
+    def launch(
+        self, program: Program, problem: Problem, config: Any, operands: Operands, only: Flags | None = None
+    ) -> None:
+        """A retry has the flags that pick its heads, `only`."""
         (batch, length), segments, dim_v = operands.o.shape[:2], config.segments, problem.dim_v
-        prepared, rerun = self.prepare(program, problem, operands), self.plan_retry(problem, config, operands)
+        prepared, again = self.prepare(program, problem, operands), self.retry_with(problem, config, program.hardware)
         traits = replace(problem.traits, types=prepared.inputs.types)
         varlen = make_varlen(program, batch, length, operands.cu_seqlens, prepared.o)
+        varlen = varlen._replace(faults=Faults()) if only else varlen
+        plan = self.plan_pass(program, problem, config, prepared, traits, dim_v)
+        sizes = _sizes(problem, prepared, plan, dim_v, segments)
+        failed = make_flags(program, problem, sizes.tiles * plan.threads // 32)[0] if again else Flags()
 
-        starts, retry = State(), Retry()
+        starts, retry = State(), Retry(only or Flags(), failed)
         if segments > 1:
             rows = dim_v + (problem.dim_k if traits.dplr else 1)
             summaries, starts = (_segment_states(program, problem, segments, count) for count in (rows, dim_v))
-            plan = self.plan_pass(program, problem, config, prepared, replace(traits, summary=True), rows)
-            sizes = _sizes(problem, prepared, plan, rows, segments)
-            _run(program, plan, prepared._replace(final=summaries), State(), varlen, sizes, retry, segments - 1)
-            _combine(program, problem, summaries, starts, sizes)
-        plan = self.plan_pass(program, problem, config, prepared, traits, dim_v)
-        sizes = _sizes(problem, prepared, plan, dim_v, segments)
-        if rerun is not None:
-            warps = sizes.tiles * plan.threads // 32
-            flags = program.scratch((problem.sequences, segments, problem.heads, warps), dtypes.INT32)
-            retry = Retry(flags=flags.address, segments=segments, warps=warps)
-        _run(program, plan, prepared, starts, varlen, sizes, retry, segments)
+            first = self.plan_pass(program, problem, config, prepared, replace(traits, summary=True), rows)
+            tall = _sizes(problem, prepared, first, rows, segments)
+            _run(program, first, prepared._replace(final=summaries), State(), varlen, tall, Retry(retry.only))
+            _combine(program, problem, summaries, starts, tall, retry)
+        _run(program, plan, prepared, starts, varlen, sizes, retry)
         if prepared.o is not operands.o:
             copies.copy(program, operands.o, prepared.o)
-        if rerun is not None:
-            sizes, varlen = _sizes(problem, operands, rerun, dim_v, 1), varlen._replace(faults=Faults())
-            _run(program, rerun, operands, State(), varlen, sizes, retry._replace(rerun=True), 1)
+        if again:
+            first_retry = len(program.launches)
+            Recurrent().launch(program, problem, again, operands, failed)
+            if self.retry_waits and first_retry < len(program.launches):
+                launch = program.launches[first_retry]
+                program.launches[first_retry] = launch._replace(geometry=launch.geometry._replace(early=False))
+
+
+def make_flags(program: Program, problem: Problem, count: int) -> tuple[Flags, View]:
+    view = program.scratch((problem.sequences, problem.heads, count), dtypes.INT32)
+    return Flags(view.address, count), view
 
 
 def _sizes(problem: Problem, operands: Operands, plan: Pass, rows: int, segments: int) -> Sizes:
@@ -139,19 +170,12 @@ def _sizes(problem: Problem, operands: Operands, plan: Pass, rows: int, segments
 
 
 def _run(
-    program: Program,
-    plan: Pass,
-    operands: Operands,
-    starts: State,
-    varlen: Varlen,
-    sizes: Sizes,
-    retry: Retry,
-    segments: int,
+    program: Program, plan: Pass, operands: Operands, starts: State, varlen: Varlen, sizes: Sizes, retry: Retry
 ) -> None:
-    """Launch a pass over the first `segments` of each sequence."""
+    """Launch a pass. A summary leaves out the last segment of each sequence."""
     tokens, states = as_tokens(operands.inputs, operands.o), as_states(operands.initial, starts, operands.final)
     arguments = Arguments(tokens=tokens, states=states, varlen=varlen, sizes=sizes, scale=operands.scale, retry=retry)
-    grid = varlen.sequences * segments * sizes.heads * sizes.tiles
+    grid = varlen.sequences * (sizes.segments - plan.config.traits.summary) * sizes.heads * sizes.tiles
     program.launch(plan.kernel, plan.config, arguments, grid=grid, block=plan.threads, shared=plan.shared)
 
 
@@ -161,12 +185,14 @@ def _segment_states(program: Program, problem: Problem, segments: int, rows: int
     return State(program.scratch((*outer, rows, problem.dim_k), dtype), phase)
 
 
-def _combine(program: Program, problem: Problem, summaries: State, starts: State, sizes: Sizes) -> None:
-    traits, tiles = problem.traits, ceil_div(problem.dim_v, COMBINE_ROWS)
+def _combine(program: Program, problem: Problem, summaries: State, starts: State, sizes: Sizes, retry: Retry) -> None:
+    traits, tiles = problem.traits, max(ceil_div(problem.dim_v, COMBINE_ROWS), 1)
     program.launch(
         _SEGMENTS_COMBINE,
         CombineConfig(traits.accumulator, traits.dplr, traits.rotates),
-        Arguments(summaries=as_state(summaries), starts=as_state(starts), sizes=sizes._replace(tiles=tiles)),
+        Arguments(
+            summaries=as_state(summaries), starts=as_state(starts), sizes=sizes._replace(tiles=tiles), retry=retry
+        ),
         grid=problem.sequences * problem.heads * tiles,
         block=round_up(problem.dim_k, 32),
         shared=problem.dim_k * COMBINE_ROWS * traits.accumulator.itemsize,
@@ -268,8 +294,8 @@ class Chunked(SegmentedKernel[ChunkedConfig]):
             o = program.scratch(o.shape, o.dtype, aligned_rows=True)
         return operands._replace(o=o, inputs=operands.inputs._replace(**inputs))
 
-    def plan_retry(self, problem: Problem, config: ChunkedConfig, operands: Operands) -> Pass:
-        return _plan_recurrent(problem, 1, operands, problem.traits, problem.dim_v)
+    def retry_with(self, problem: Problem, config: ChunkedConfig, hardware: Hardware) -> "RecurrentConfig":
+        return RecurrentConfig()
 
     def plan_pass(
         self, program: Program, problem: Problem, config: ChunkedConfig, operands: Operands, traits: Traits, rows: int
@@ -288,22 +314,21 @@ class ChunkedBf16x6(Chunked):
     name = "chunked_bf16x6"
     kernel = _CHUNKED_FWD_BF16X6
     takes = (dtypes.FLOAT32,)
+    retry_waits = True
     pipelines = ((4, 1), (3, 1), (2, 1))
     """A fifth producer would cost the consumers a third of their registers, and Mamba-3's phases need a second."""
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         if hardware.capability not in ((8, 0), (9, 0), (10, 0)):
             return "this card's tensor cores are under six times as fast as its float32 units"
-        if (
-            problem.traits.per_key_decay
-            and not problem.traits.rwkv
-            and Recurrent().choose(problem, hardware).segments > 1
-        ):
-            return "a steep decay of one key needs the retry, which would take these few long sequences whole"
         side = 64 if problem.traits.dplr or problem.traits.per_key_decay or problem.traits.rotates else 32
         if min(problem.dim_k, problem.dim_v) < WARP_ROWS or problem.dim_k * problem.dim_v < side * side:
             return "the state is too small to repay the work on each chunk"
         return "the sequences are shorter than two chunks" if problem.mean_length < 2 * CHUNK else None
+
+    def retry_with(self, problem: Problem, config: ChunkedConfig, hardware: Hardware) -> "RecurrentConfig":
+        """Ordinary finite data can defeat the split, so its retry is all that `Recurrent` would have done."""
+        return Recurrent().choose(problem, hardware)
 
     def _layout(self, problem: Problem, traits: Traits, config: ChunkedConfig) -> ChunkLayout:
         return Bf16x6Layout(**vars(super()._layout(problem, traits, config)), planes=planes_for(problem.precision))
@@ -351,28 +376,24 @@ class Recurrent(SegmentedKernel[RecurrentConfig]):
     def plan_pass(
         self, program: Program, problem: Problem, config: RecurrentConfig, operands: Operands, traits: Traits, rows: int
     ) -> Pass:
-        return _plan_recurrent(problem, config.segments, operands, traits, rows)
+        (lanes, runs, thread_rows), given = split_row(problem.dim_k), operands.inputs
+        wide = (operands.o, given.q, given.k, given.v, given.z, given.a, given.b)
+        views = (*wide, given.log_decay if traits.per_key_decay else None)
+        vectors = all(view.vectorizable(RUN) for view in views if view is not None)
+        matrices = [view for view in (operands.initial.matrix, operands.final.matrix) if view is not None]
+        axes = (axis for axis in (3, 2) if all(view.vectorizable(RUN, axis) for view in matrices))
+        state_axis = next(axes, None) if config.segments == 1 else None
+        blocks = _BUSY_THREADS // THREADS if _is_light(traits) and vectors and runs <= 2 and lanes <= 32 else 1
+        layout = RecurrentLayout(traits, lanes, runs, thread_rows, vectors, state_axis, blocks)
+        threads, shared = recurrent_threads(rows, lanes, thread_rows), 4 * REDUCTION_BYTES if lanes > 32 else 0
+        return Pass(_RECURRENT_FWD, layout, threads // lanes * thread_rows, threads, shared)
 
-    def plan_retry(self, problem: Problem, config: RecurrentConfig, operands: Operands) -> Pass | None:
-        return _plan_recurrent(problem, 1, operands, problem.traits, problem.dim_v) if config.segments > 1 else None
+    def retry_with(self, problem: Problem, config: RecurrentConfig, hardware: Hardware) -> RecurrentConfig | None:
+        return RecurrentConfig() if config.segments > 1 else None
 
 
-def recurrent_threads(rows: int, lanes: int, thread_rows: int) -> int:
-    return max(min(round_up(lanes * ceil_div(rows, thread_rows), 32), THREADS), lanes, 32)
-
-
-def _plan_recurrent(problem: Problem, segments: int, operands: Operands, traits: Traits, rows: int) -> Pass:
-    (lanes, runs, thread_rows), given = split_row(problem.dim_k), operands.inputs
-    wide = (operands.o, given.q, given.k, given.v, given.z, given.a, given.b)
-    views = (*wide, given.log_decay if traits.per_key_decay else None)
-    vectors = all(view.vectorizable(RUN) for view in views if view is not None)
-    matrices = [view for view in (operands.initial.matrix, operands.final.matrix) if view is not None]
-    axes = (axis for axis in (3, 2) if all(view.vectorizable(RUN, axis) for view in matrices))
-    state_axis = next(axes, None) if segments == 1 else None
-    blocks = _BUSY_THREADS // THREADS if _is_light(traits) and vectors and runs <= 2 and lanes <= 32 else 1
-    layout = RecurrentLayout(traits, lanes, runs, thread_rows, vectors, state_axis, blocks)
-    threads, shared = recurrent_threads(rows, lanes, thread_rows), 4 * REDUCTION_BYTES if lanes > 32 else 0
-    return Pass(_RECURRENT_FWD, layout, threads // lanes * thread_rows, threads, shared)
+def recurrent_threads(rows: int, lanes: int, thread_rows: int, most: int = THREADS) -> int:
+    return max(min(round_up(lanes * ceil_div(rows, thread_rows), 32), most), lanes, 32)
 
 
 # From an op to the kernels
@@ -380,37 +401,34 @@ def _plan_recurrent(problem: Problem, segments: int, operands: Operands, traits:
 KERNELS = (Chunked(), ChunkedBf16x6(), Recurrent())
 
 
-def for_each_token(view: View | None, o: View) -> View | None:
-    """A scalar for each head, (H,), or for each token and head, (B, T, H), as (B, T, H, 1)."""
-    return view and view.broadcast_to(o.shape[:3])[..., None]
-
-
-def transposed_state(matrix: View | None) -> State:
-    """The state of an op that keeps it as (B, H, K, V)."""
-    return State(matrix and matrix.moveaxis(2, 3))
-
-
 def state_as(program: Program, state: State, dtype: DType) -> State:
     return State._make(x if x is None or x.dtype == dtype else copies.contiguous(program, x, dtype) for x in state)
+
+
+def common_settings(return_state: Any, precision: Any) -> dict[str, Any]:
+    """The settings that each of the five ops passes to `lower_recurrence`."""
+    return {"return_state": bool(return_state), "precision": as_precision(precision)}
 
 
 def lower_recurrence(
     program: Program,
     rule: UpdateRule,
-    o: View,
+    result: Any,
     inputs: Inputs,
-    initial: State,
-    final: State,
+    initial: Any,
     cu_seqlens: View | None,
     *,
+    return_state: bool,
+    precision: str,
     scale: float = 1.0,
     softplus: bool = False,
-    precision: str = "highest",
+    transposed: bool = False,
 ) -> None:
+    """The views are in the op's own shapes. `transposed` says that it keeps its state as keys by values."""
+    o, final = split_result(result, return_state)
+    inputs = for_each_head(inputs_on_four_axes(inputs), o.shape[:3])
     traits = traits_for(rule, o.dtype, inputs, softplus)
-    initial = state_as(program, initial, traits.accumulator)
-    batch, length, heads, values = o.shape
-    pairs = 0 if inputs.angles is None else inputs.angles.shape[3]
-    sequences, precision = count_sequences(batch, cu_seqlens), precision if o.dtype == dtypes.FLOAT32 else "highest"
-    problem = Problem(traits, sequences, batch * length, heads, inputs.k.shape[3], values, pairs, precision)
-    program.dispatch(KERNELS, problem, Operands(o, inputs, initial, final, cu_seqlens, scale))
+    initial, final = (state_on_four_axes(as_parts(state), transposed) for state in (initial, final))
+    problem = Problem.of(traits, inputs, cu_seqlens, precision if o.dtype == dtypes.FLOAT32 else "highest")
+    operands = Operands(o, inputs, state_as(program, initial, traits.accumulator), final, cu_seqlens, scale)
+    program.dispatch(KERNELS, problem, operands)

@@ -11,8 +11,12 @@ The gradient dg of a log decay is `Σ dh ⊙ h` at its token. That is computed o
 tokens, from checkpoints. From there back it changes by `q ⊙ dq - k ⊙ dk` at each token, and likewise for a and b.
 
 Around the core run the kernels of the output's gate, of Mamba-3's rotation and end states, and of the scalar gates.
+
+Chunks, half types and dg's running sum can all give an infinity or a NaN where the definition gives none. The kernels
+flag each head in which they leave one, and `retry_bwd` then finds that head's gradients again, by the definition.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -37,6 +41,7 @@ from numbakern.scans.linear_attention.layouts import (
     HEAD_LANES,
     LANE_PAIRS,
     MATRIX_BYTES,
+    MOST_THREADS,
     REDUCTION_BYTES,
     RUN,
     WARP_KEYS,
@@ -48,28 +53,39 @@ from numbakern.scans.linear_attention.layouts import (
     RecurrentBackwardLayout,
     checkpoint_planes,
 )
-from numbakern.scans.linear_attention.params import (
+from numbakern.scans.linear_attention.plans import (
+    KERNELS,
+    MOST_KEYS,
+    Chunked,
+    aligned_operand,
+    make_flags,
+    recurrent_threads,
+    split_row,
+)
+from numbakern.scans.linear_attention.problem import (
     SUMS,
+    BackwardOperands,
+    BackwardParams,
+    BackwardProblem,
     EndStates,
+    Flags,
+    Inputs,
+    Operands,
+    Problem,
     Rotated,
+    RotationParams,
     Scratch,
     Shape,
+    Stack,
+    State,
+    Traits,
     as_state,
     as_states,
     as_tokens,
     sizes_of,
     tensors,
 )
-from numbakern.scans.linear_attention.plans import (
-    MOST_KEYS,
-    Chunked,
-    aligned_operand,
-    lower_recurrence,
-    recurrent_threads,
-    split_row,
-)
-from numbakern.scans.linear_attention.problem import BackwardOperands, BackwardProblem, Inputs, State, Traits
-from numbakern.scans.varlen import Varlen, is_packed, make_varlen, record_padding
+from numbakern.scans.varlen import Varlen, is_packed, make_varlen, record_padding, segment_length
 
 if TYPE_CHECKING:
     import numbakern.scans.linear_attention.chunk_bwd_keys
@@ -77,6 +93,7 @@ if TYPE_CHECKING:
     import numbakern.scans.linear_attention.gates_bwd
     import numbakern.scans.linear_attention.mamba3_bwd
     import numbakern.scans.linear_attention.recurrent_bwd
+    import numbakern.scans.linear_attention.retry_bwd
 
 _CHUNKED_VALUES = KernelRef("chunked_bwd_values", lambda: numbakern.scans.linear_attention.chunk_bwd_values.build)
 _CHUNKED_KEYS = KernelRef("chunked_bwd_keys", lambda: numbakern.scans.linear_attention.chunk_bwd_keys.build)
@@ -84,6 +101,7 @@ _RECURRENT_U = KernelRef("recurrent_bwd_values_replay", lambda: numbakern.scans.
 _RECURRENT_DV = KernelRef("recurrent_bwd_values", lambda: numbakern.scans.linear_attention.recurrent_bwd.build_dv)
 _RECURRENT_DQ = KernelRef("recurrent_bwd_keys_replay", lambda: numbakern.scans.linear_attention.recurrent_bwd.build_dq)
 _RECURRENT_DK = KernelRef("recurrent_bwd_keys", lambda: numbakern.scans.linear_attention.recurrent_bwd.build_dk)
+_RETRY = KernelRef("recurrence_bwd_retry", lambda: numbakern.scans.linear_attention.retry_bwd.build)
 _ANGLE_SUMS = KernelRef("mamba3_bwd_angle_sums", lambda: numbakern.scans.linear_attention.mamba3_bwd.build_angle_sums)
 _PHASES = KernelRef("mamba3_bwd_phases", lambda: numbakern.scans.linear_attention.mamba3_bwd.build_phases)
 _ROTATE = KernelRef("mamba3_bwd_rotate", lambda: numbakern.scans.linear_attention.mamba3_bwd.build_rotate)
@@ -98,6 +116,8 @@ Config = TypeVar("Config")
 _SCALARS = ("dt", "dt_bias", "beta", "D")
 _MOST_VALUES, _MOST_KEPT = 256, 128
 """The most values for which a warp's columns of one matrix fit in its registers, and of two."""
+_RETRY_BYTES = 16 << 20
+"""The scratch that the retry's blocks may take together, where the core has left them less."""
 
 
 class Core(NamedTuple):
@@ -110,15 +130,16 @@ class Core(NamedTuple):
     dh0: View | None
     gradients: Inputs
     """The core writes those of the vectors."""
+    failed: Flags
     sums: View
-    """This and the rest are as in `params.Scratch`."""
+    """This and the rest are as in `problem.Scratch`."""
     dphase: View | None = None
     ddt: View | None = None
     """A core that is given it does the whole rotation itself."""
 
     def scratch(self, **views: View | None) -> Scratch:
-        known = {name: getattr(self, name, None) for name in Scratch._fields}
-        return Scratch(**tensors(**known | views))
+        known = {name: getattr(self, name, None) for name in Scratch._fields if name != "failed"}
+        return Scratch(**tensors(**known | views), failed=self.failed)
 
 
 class Context(NamedTuple):
@@ -140,6 +161,11 @@ class Context(NamedTuple):
         """With `names`, the traits of just those inputs, so that calls which differ in the others share a binary."""
         types = tuple((name, dtype) for name, dtype in inputs.types if not names or name in names)
         return replace(self.problem.traits, types=types)
+
+    def params(self, core: Core, work: Scratch, tiles: int) -> BackwardParams:
+        tokens, grads = as_tokens(core.inputs, core.do), as_tokens(core.gradients)
+        sizes = sizes_of(self.problem, core.inputs, tiles=tiles)
+        return BackwardParams(tokens=tokens, grads=grads, work=work, varlen=self.varlen, sizes=sizes)
 
 
 # Around the core
@@ -168,18 +194,27 @@ class BackwardKernel(Kernel[BackwardProblem, Config]):
         varlen = make_varlen(program, batch, length, operands.cu_seqlens)
         context = Context(program, problem, varlen, config.interval, operands.scale)
         sums = program.scratch((batch, length, heads, SUMS * self.count_partials(problem, config)), traits.accumulator)
-
-        do = _undo_output_gate(context, operands, self.operand_dtype(traits)) if traits.gated else operands.do
+        ddt = (batch, length, heads, ceil_div(problem.pairs, GROUP_PAIRS))
+        failed, flags = make_flags(program, problem, 1)
+        copies.fill(program, flags)
         states = operands.initial.matrix, operands.dfinal.matrix, operands.dinitial.matrix
-        core = Core(do, operands.inputs._replace(z=None), *states, operands.gradients, sums)
-        if traits.rotates:
-            shape = (batch, length, heads, ceil_div(problem.pairs, GROUP_PAIRS))
-            core = core._replace(ddt=program.scratch(shape, traits.accumulator))
+        core = Core(operands.do, operands.inputs._replace(z=None), *states, operands.gradients, failed, sums)
+        core = core._replace(ddt=program.scratch(ddt, traits.accumulator) if traits.rotates else None)
+        if traits.rotates and core.h0 is not None:
+            core = core._replace(h0=program.scratch(core.h0.shape, traits.accumulator))
+            _for_each_head(context, _CARRY, operands, core.h0)
+
+        spent = program.scratch_bytes
+        if traits.gated:
+            core = core._replace(do=_undo_output_gate(context, operands, self.operand_dtype(traits)))
         if traits.rotates and not self.fuses_rotation(problem, operands):
             self._launch_rotated(context, config, operands, core)
         else:
             self.launch_core(context, config, core)
-            _finish_scalar_gates(context, operands, sums, core.ddt)
+        _retry(context, operands, core, spent)
+        _finish_scalar_gates(context, operands, sums, core.ddt)
+        if traits.rotates and (core.h0 is not None or operands.dfinal.last_v is not None):
+            _for_each_head(context, _END_STATES, operands, None)
         record_padding(program, varlen, *operands.gradients)
 
     def _launch_rotated(self, context: Context, config: Config, operands: BackwardOperands, core: Core) -> None:
@@ -189,10 +224,8 @@ class BackwardKernel(Kernel[BackwardProblem, Config]):
         phases, dphase = (program.scratch((checkpoints, problem.heads, 1, problem.pairs), accumulator) for _ in "pd")
         shape, dtype = (*operands.do.shape[:3], problem.dim_k), self.operand_dtype(problem.traits)
         q, k = (program.scratch(shape, dtype, aligned_rows=True) for _ in "qk")
-        ddt, core = core.ddt, core._replace(ddt=None)
-        ends = EndStates(**{name: as_state(getattr(operands, name)) for name in EndStates._fields})
-        common = {"tokens": as_tokens(inputs), "grads": as_tokens(gradients), "ends": ends}
-        rotated = Rotated(**tensors(q=q, k=k, phases=phases, dphase=dphase, ddt=ddt))
+        rotated = Rotated(**tensors(q=q, k=k, phases=phases, dphase=dphase, ddt=core.ddt), failed=core.failed)
+        common = _with_ends(context, operands)
         angles = all(view.vectorizable(LANE_PAIRS) for view in (inputs.angles, gradients.angles) if view)
         keys = all(view.vectorizable(2 * LANE_PAIRS) for view in (inputs.q, inputs.k, gradients.q, gradients.k))
         traits = replace(context.traits_of(inputs, "q", "k", "dt", "angles"), dtype=dtype)
@@ -200,39 +233,70 @@ class BackwardKernel(Kernel[BackwardProblem, Config]):
         def by_pairs(kernel: KernelRef[AuxConfig], outer: int, tiles: int) -> None:
             sizes = sizes_of(problem, inputs, tiles=tiles)
             grid = outer * ceil_div(problem.heads, 32 // HEAD_LANES) * tiles
-            arguments = Arguments(
-                **common, rotated=rotated, varlen=context.varlen, sizes=sizes, interval=context.interval
-            )
-            program.launch(kernel, AuxConfig(traits, angles and keys), arguments, grid=grid, block=32)
-
-        def by_heads(kernel: KernelRef[AuxConfig], h0: View | None) -> None:
-            aux = AuxConfig(context.traits_of(inputs, "v", "dt", "beta", "angles"))
-            sizes = sizes_of(problem, inputs, tiles=1)
-            arguments = Arguments(**common, h0=tensor_of(h0, 4), varlen=context.varlen, sizes=sizes)
-            grid, shared = problem.sequences * problem.heads, AUX_THREADS // 32 * accumulator.itemsize
-            program.launch(kernel, aux, arguments, grid=grid, block=AUX_THREADS, shared=shared)
+            params = RotationParams(**common, rotated=rotated, sizes=sizes, interval=context.interval)
+            program.launch(kernel, AuxConfig(traits, angles and keys), Arguments(params=params), grid=grid, block=32)
 
         by_pairs(_ANGLE_SUMS, checkpoints, pair_tiles)
         by_pairs(_PHASES, problem.sequences, pair_tiles)
         by_pairs(_ROTATE, checkpoints, key_tiles)
-        if core.h0 is not None:
-            core = core._replace(h0=program.scratch(core.h0.shape, accumulator))
-            by_heads(_CARRY, core.h0)
-        self.launch_core(context, config, core._replace(inputs=core.inputs._replace(q=q, k=k), dphase=dphase))
+        self.launch_core(context, config, core._replace(inputs=core.inputs._replace(q=q, k=k), dphase=dphase, ddt=None))
         by_pairs(_UNROTATE, checkpoints, key_tiles if operands.dfinal.last_k else pair_tiles)
-        _finish_scalar_gates(context, operands, core.sums, ddt)
-        if core.h0 is not None or operands.dfinal.last_v is not None:
-            by_heads(_END_STATES, None)
+
+
+def _end_states(operands: BackwardOperands) -> EndStates:
+    return EndStates(**{name: as_state(getattr(operands, name)) for name in EndStates._fields})
+
+
+def _with_ends(context: Context, operands: BackwardOperands) -> dict[str, Any]:
+    """The arguments that all of `mamba3_bwd`'s kernels have."""
+    tokens, grads = as_tokens(operands.inputs), as_tokens(operands.gradients)
+    return {"tokens": tokens, "grads": grads, "ends": _end_states(operands), "varlen": context.varlen}
+
+
+def _for_each_head(context: Context, kernel: KernelRef[AuxConfig], operands: BackwardOperands, h0: View | None) -> None:
+    problem, config = context.problem, AuxConfig(context.traits_of(operands.inputs, "v", "dt", "beta", "angles"))
+    sizes = sizes_of(problem, operands.inputs, tiles=1)
+    arguments = Arguments(**_with_ends(context, operands), h0=tensor_of(h0, 4), sizes=sizes)
+    grid, shared = problem.sequences * problem.heads, AUX_THREADS // 32 * problem.traits.accumulator.itemsize
+    context.program.launch(kernel, config, arguments, grid=grid, block=AUX_THREADS, shared=shared)
+
+
+def _retry(context: Context, operands: BackwardOperands, core: Core, start: int) -> None:
+    """The scratch from byte `start` on is spent, so the retry's lies over it."""
+    program, problem, dtype = context.program, context.problem, context.problem.traits.accumulator
+    lanes, runs, lines = split_row(problem.dim_k)
+    if runs == 2 and lanes < 32:  # h, dh and the gradients must fit in the registers together
+        lanes, runs = 2 * lanes, 1
+    lines = max(lines * 4 // (runs * dtype.itemsize), 1)
+    layout = RecurrentBackwardLayout(problem.traits, operands.do.dtype, lanes, runs, lines, vectors=False)
+    threads = recurrent_threads(problem.dim_v, lanes, lines, MOST_THREADS)
+    tiles, slots = max(ceil_div(problem.dim_v, threads // lanes * lines), 1), 2 + context.varlen.length.bit_length()
+    shapes = {"states": (slots, tiles * layout.carried, MOST_THREADS), "partials": (1, layout.summed, MOST_THREADS)}
+
+    end, block_bytes = program.scratch_bytes, sum(map(math.prod, shapes.values())) * dtype.itemsize
+    room = max(max(end - start, _RETRY_BYTES) // block_bytes, 1)
+    blocks = min(problem.sequences * problem.heads, program.hardware.multiprocessors, room)
+    program.scratch_bytes = start
+    views = {name: program.scratch((blocks, *shape), dtype) for name, shape in shapes.items()}
+    program.scratch_bytes = max(program.scratch_bytes, end)
+    partials = {"sum_partials": core.sums.shape[3] // SUMS, "ddt_partials": ceil_div(problem.pairs, GROUP_PAIRS)}
+    params = context.params(core._replace(do=operands.do, inputs=operands.inputs), core.scratch(), tiles)
+    stack = Stack(**tensors(**views), **partials)
+    arguments = Arguments(params=params, ends=_end_states(operands), stack=stack, scale=context.scale)
+    program.launch(_RETRY, layout, arguments, grid=blocks, block=threads, shared=REDUCTION_BYTES if lanes > 32 else 0)
 
 
 def _undo_output_gate(context: Context, operands: BackwardOperands, dtype: DType) -> View:
     """Write dz, for which the forward pass is run again, and return the gradient of the output before its gate."""
-    program, traits, do, z = context.program, context.problem.traits, operands.do, operands.inputs.z
+    program, do, z = context.program, operands.do, operands.inputs.z
     o = program.scratch(do.shape, do.dtype)
     ungated = o if dtype == o.dtype else program.scratch(do.shape, dtype)
     if do.size and z is not None:
-        rest = operands.inputs._replace(z=None), operands.initial, State(), operands.cu_seqlens
-        lower_recurrence(program, traits.rule, o, *rest, scale=operands.scale, softplus=traits.softplus)
+        inputs = operands.inputs._replace(z=None)
+        problem = Problem.of(context.traits_of(inputs), inputs, operands.cu_seqlens)
+        program.dispatch(
+            KERNELS, problem, Operands(o, inputs, operands.initial, State(), operands.cu_seqlens, operands.scale)
+        )
         views = {"do": do, "z": z, "o": o, "ungated": ungated, "dz": operands.gradients.z}
         vectors = all(view.vectorizable(GATE_RUN) for view in views.values() if view is not None)
         config = OutputGateConfig(do.dtype, z.dtype, dtype, vectors)
@@ -392,8 +456,7 @@ def _segment(context: Context, layout: KeysLayout, tiles: int) -> int:
     room = context.program.hardware.multiprocessors * layout.blocks_per_sm
     count = max(room // max(problem.sequences * problem.heads * tiles, 1), 1)
     # A packed sequence may be far longer than the mean, and the others should not have to wait for it.
-    intervals = ceil_div(problem.mean_length, count * context.interval)
-    return context.interval * (max(intervals, 1) if layout.keeps_state else 1)
+    return segment_length(problem.mean_length, count, context.interval) if layout.keeps_state else context.interval
 
 
 def _launch_chunked(context: Context, core: Core, layout: KeysLayout) -> None:
@@ -411,8 +474,7 @@ def _launch_chunked(context: Context, core: Core, layout: KeysLayout) -> None:
     chunks = (context.count_checkpoints(CHUNK), problem.heads, 1, problem.pairs)
     phases = program.scratch(chunks, dtypes.FLOAT32) if layout.pairs else None
     work = core.scratch(u=u, du=du, h=checkpoints(segment), dh=checkpoints(context.interval), phases=phases)
-    tokens = as_tokens(core.inputs, aligned_operand(program, core.do, traits.dtype))
-    common = {"tokens": tokens, "grads": as_tokens(core.gradients), "work": work, "varlen": context.varlen}
+    core = core._replace(do=aligned_operand(program, core.do, traits.dtype))
 
     backward = _values_layout(problem, traits, program.hardware)
     assert backward is not None
@@ -423,13 +485,12 @@ def _launch_chunked(context: Context, core: Core, layout: KeysLayout) -> None:
         (backward, core.dht, core.dh0, context.interval),
         (forward, core.h0, None, segment),
     ):
-        sizes = sizes_of(problem, core.inputs, tiles=ceil_div(problem.dim_v, each.block_v))
-        states, grid = as_states(State(first), State(), State(last)), problem.sequences * problem.heads * sizes.tiles
-        arguments = Arguments(**common, sizes=sizes, states=states, interval=interval, scale=context.scale)
+        tiles, states = ceil_div(problem.dim_v, each.block_v), as_states(State(first), State(), State(last))
+        params, grid = context.params(core, work, tiles), problem.sequences * problem.heads * tiles
+        arguments = Arguments(params=params, states=states, interval=interval, scale=context.scale)
         program.launch(_CHUNKED_VALUES, each, arguments, grid=grid, block=each.threads, shared=each.shared.nbytes)
 
-    sizes = sizes_of(problem, core.inputs, tiles=key_tiles)
-    arguments = Arguments(**common, sizes=sizes, segment=segment, scale=context.scale)
+    arguments = Arguments(params=context.params(core, work, key_tiles), segment=segment, scale=context.scale)
     grid = context.count_checkpoints(segment) * problem.heads * key_tiles
     program.launch(_CHUNKED_KEYS, layout, arguments, grid=grid, block=layout.threads, shared=layout.shared.nbytes)
 
@@ -485,15 +546,9 @@ class RecurrentBackward(BackwardKernel[RecurrentBackwardConfig]):
             states = {"h0": core.h0, "dht": core.dht, "dh0": core.dh0, "h": h}
             if by_keys:
                 states = {name: view and view.swapaxes(2, 3) for name, view in states.items()}
-            arguments = Arguments(
-                tokens=as_tokens(core.inputs, core.do),
-                grads=as_tokens(Inputs(**grads)),
-                work=core.scratch(u=u, du=du, ddt=None, **states),
-                varlen=context.varlen,
-                sizes=sizes_of(problem, core.inputs, tiles=tiles),
-                interval=context.interval,
-                scale=context.scale,
-            )
+            work = core.scratch(u=u, du=du, ddt=None, **states)
+            params = context.params(core._replace(gradients=Inputs(**grads)), work, tiles)
+            arguments = Arguments(params=params, interval=context.interval, scale=context.scale)
             layout = RecurrentBackwardLayout(traits, core.do.dtype, lanes, runs, lines, vectors)
             grid, shared = problem.sequences * problem.heads * tiles, REDUCTION_BYTES if lanes > 32 else 0
             program.launch(kernel, layout, arguments, grid=grid, block=threads, shared=shared)

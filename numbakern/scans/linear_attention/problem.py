@@ -10,15 +10,17 @@ The letters are flash-linear-attention's, but h is the transpose of its state, a
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.stable_ids import stable_ids
-from numbakern.call.view import View
+from numbakern.call.view import View, tensor_of
+from numbakern.compiler.parameters import I32, Address, Tensor, Tensor4
 from numbakern.scans.sequence_op import Values
+from numbakern.scans.varlen import Varlen, count_sequences
 
 UpdateRule = Literal["additive", "delta", "rwkv"]
 """The rank-one term: none; `-weight · (h k) kᵀ` of the decayed state; or `(h a) bᵀ` of the state before its decay."""
@@ -148,6 +150,12 @@ class Problem:
     precision: str = "highest"
     """Only a float32 problem has another."""
 
+    @classmethod
+    def of(cls, traits: Traits, inputs: Inputs, cu_seqlens: View | None, precision: str = "highest") -> Self:
+        (batch, length, heads, values), pairs = inputs.v.shape, 0 if inputs.angles is None else inputs.angles.shape[3]
+        sequences = count_sequences(batch, cu_seqlens)
+        return cls(traits, sequences, batch * length, heads, inputs.k.shape[3], values, pairs, precision)
+
     @property
     def mean_length(self) -> int:
         return self.tokens // max(self.sequences, 1)
@@ -179,3 +187,236 @@ def traits_for(rule: UpdateRule, dtype: DType, inputs: Inputs, softplus: bool) -
 def outer(rows: Values, columns: Values) -> Values:
     """The references' outer product, of the last axes."""
     return rows[..., None] * columns[..., None, :]
+
+
+def rotated(keys: Values, phase: Values) -> Values:
+    """The references' rotation of the first pairs of `keys`."""
+    result, end = keys.copy(), 2 * phase.shape[-1]
+    first, second = keys[..., 0:end:2], keys[..., 1:end:2]
+    result[..., 0:end:2] = first * np.cos(phase) - second * np.sin(phase)
+    result[..., 1:end:2] = first * np.sin(phase) + second * np.cos(phase)
+    return result
+
+
+# From an op's arguments to these. They take views and NumPy arrays alike
+
+
+def inputs_on_four_axes(inputs: Inputs) -> Inputs:
+    """The inputs with an axis of 1 wherever one repeats."""
+
+    def widen(name: str, x: Any) -> Any:
+        if x is None or x.ndim == 4:
+            return x
+        if x.ndim == 1:
+            return x[None, None, :, None]
+        return x[:, :, None] if name in ("q", "k") else x[..., None]
+
+    return Inputs._make(map(widen, Inputs._fields, inputs))
+
+
+def state_on_four_axes(state: State, transposed: bool) -> State:
+    """`transposed` says that the op keeps its matrix as keys by values."""
+    matrix, phase, last_k, last_v = state
+    return State(
+        matrix.swapaxes(2, 3) if transposed and matrix is not None else matrix,
+        None if phase is None else phase[:, :, None],
+        None if last_k is None else last_k[:, :, None],
+        None if last_v is None else last_v[..., None],
+    )
+
+
+def as_parts(state: Any) -> State:
+    """An op's state: None, a matrix, or Mamba-3's tuple."""
+    if isinstance(state, tuple | list):
+        phase, matrix, last_k, last_x = state
+        return State(matrix, phase, last_k, last_x)
+    return State(state)
+
+
+def for_each_head(inputs: Inputs, tokens: tuple[int, ...]) -> Inputs:
+    """Views on four axes, broadcast to `tokens`, which is (B, T, H). Only q and k stay in their groups."""
+    return Inputs(*inputs[:2], *(view and view.broadcast_to((*tokens, view.shape[3])) for view in inputs[2:]))
+
+
+# The structs that the kernels take as parameters
+
+SUMS = 4
+"""A token's scalar gradients: those of g, its weight, its carry and D. Each may be left in several partial sums."""
+
+
+class Tokens(NamedTuple):
+    """`Inputs` and the output, or their gradients. Among a backward kernel's inputs, `o` holds do."""
+
+    q: Tensor4
+    k: Tensor4
+    v: Tensor4
+    log_decay: Tensor4
+    dt: Tensor4
+    dt_bias: Tensor4
+    beta: Tensor4
+    D: Tensor4
+    z: Tensor4
+    angles: Tensor4
+    a: Tensor4
+    b: Tensor4
+    o: Tensor4
+
+
+class StateTensors(NamedTuple):
+    """The parts of a `State`."""
+
+    matrix: Tensor4
+    phase: Tensor4
+    last_k: Tensor4
+    last_v: Tensor4
+
+
+class States(NamedTuple):
+    initial: StateTensors
+    starts: StateTensors
+    """The state at the start of every segment but the first of its sequence."""
+    final: StateTensors
+    """The state at the end of each sequence, or in a summary of every segment but the last."""
+
+
+class Sizes(NamedTuple):
+    heads: I32
+    heads_in_group: I32
+    dim_k: I32
+    dim_v: I32
+    pairs: I32
+    rows: I32
+    """The state's rows: the values, and in a summary the probes after them."""
+    tiles: I32
+    """The blocks among which one head's state is divided."""
+    segments: I32
+
+
+class Flags(NamedTuple):
+    """(sequences, heads, count) of int32. A head in which any is set is run again. Absent flags have the address 0."""
+
+    address: Address = 0
+    count: I32 = 0
+
+
+class Retry(NamedTuple):
+    only: Flags = Flags()
+    """The flags of an earlier pass, which pick the heads that this one runs. Without them it runs all."""
+    failed: Flags = Flags()
+    """This pass's own flags, with one for each of a head's warps. Its segments share them."""
+
+
+class Scratch(NamedTuple):
+    """What passes between the passes by values and by keys."""
+
+    u: Tensor4
+    """(B, T, H, V): v_new = `v - h k` under the delta rule, and `h a` in RWKV-7."""
+    du: Tensor4
+    """The gradient through which u acts on the state: dv under the delta rule, and u's own in RWKV-7."""
+    h0: Tensor4
+    dht: Tensor4
+    dh0: Tensor4
+    h: Tensor4
+    """(checkpoints, H, ...): the state's checkpoints, as each kernel lays them out. `dh` has its gradient's."""
+    dh: Tensor4
+    sums: Tensor4
+    """(B, T, H, partials · SUMS)."""
+    dphase: Tensor4
+    """(checkpoints, H, 1, R): the gradient of a rotation of each pair of the state's keys, at an interval's end."""
+    ddt: Tensor4
+    """(B, T, H, partials): the gradient of Δ through the angles."""
+    phases: Tensor4
+    """(chunks, H, 1, R): the phases at the start of each chunk, where the rotation is fused."""
+    failed: Flags
+
+
+class BackwardParams(NamedTuple):
+    """What every kernel of the backward pass's core takes."""
+
+    tokens: Tokens
+    grads: Tokens
+    work: Scratch
+    varlen: Varlen
+    sizes: Sizes
+
+
+class Rotated(NamedTuple):
+    """What passes between the kernels of `mamba3_bwd`."""
+
+    q: Tensor4
+    k: Tensor4
+    phases: Tensor4
+    """(checkpoints, H, 1, R): first the angle that each interval adds, and then the phase at its end."""
+    dphase: Tensor4
+    """This and `ddt` are as in `Scratch`."""
+    ddt: Tensor4
+    failed: Flags
+
+
+class Stack(NamedTuple):
+    """The scratch of each block of `retry_bwd`."""
+
+    states: Tensor4
+    """(blocks, slots, entries of a thread, `MOST_THREADS`)."""
+    partials: Tensor4
+    """(blocks, 1, entries of a thread, `MOST_THREADS`): terms of sums over the state's rows."""
+    sum_partials: I32
+    """How many partial sums `Scratch.sums` has, and `ddt_partials` how many `Scratch.ddt`."""
+    ddt_partials: I32
+
+
+class EndStates(NamedTuple):
+    """The states at the two ends of each sequence."""
+
+    initial: StateTensors
+    dfinal: StateTensors
+    dinitial: StateTensors
+
+
+class RotationParams(NamedTuple):
+    """What the rotating kernels of `mamba3_bwd` take."""
+
+    tokens: Tokens
+    grads: Tokens
+    ends: EndStates
+    rotated: Rotated
+    varlen: Varlen
+    sizes: Sizes
+    interval: I32
+
+
+class Shape(NamedTuple):
+    batch: I32
+    length: I32
+    heads: I32
+    columns: I32
+
+
+def tensors(**views: View | None) -> dict[str, Tensor]:
+    """The keywords of a struct of tensors."""
+    return {name: tensor_of(view, 4) for name, view in views.items()}
+
+
+def as_tokens(inputs: Inputs, o: View | None = None) -> Tokens:
+    return Tokens(**tensors(**inputs._asdict(), o=o))
+
+
+def as_state(state: State) -> StateTensors:
+    return StateTensors(**tensors(**state._asdict()))
+
+
+def as_states(initial: State, starts: State, final: State) -> States:
+    return States(initial=as_state(initial), starts=as_state(starts), final=as_state(final))
+
+
+def sizes_of(problem: Problem, inputs: Inputs, *, tiles: int, rows: int | None = None, segments: int = 1) -> Sizes:
+    return Sizes(
+        heads=problem.heads,
+        heads_in_group=problem.heads // max(inputs.k.shape[2], 1),
+        dim_k=problem.dim_k,
+        dim_v=problem.dim_v,
+        pairs=problem.pairs,
+        rows=problem.dim_v if rows is None else rows,
+        tiles=tiles,
+        segments=segments,
+    )

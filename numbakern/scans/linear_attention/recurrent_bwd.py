@@ -31,11 +31,10 @@ from numbakern.compiler.language import (
 from numbakern.compiler.parameters import F32, F64, I32, Tensor4
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.memory import prefetch_to_l2
-from numbakern.scans.linear_attention.access import Block, Run, at_token, first_checkpoint, locate
-from numbakern.scans.linear_attention.gates import GATE_WORDS, Gates, Recurrence
+from numbakern.scans.linear_attention.access import Block, Run, at_token, first_checkpoint, flag_head, locate
 from numbakern.scans.linear_attention.layouts import PREFETCH_TOKENS, RUN, THREADS, RecurrentBackwardLayout
-from numbakern.scans.linear_attention.params import SUMS, Scratch, Sizes, Tokens
-from numbakern.scans.varlen import Varlen
+from numbakern.scans.linear_attention.problem import SUMS, BackwardParams, Scratch, Sizes, Tokens
+from numbakern.scans.linear_attention.recurrence import GATE_WORDS, Gates, Recurrence
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.reductions import Reduction, add
 
@@ -101,7 +100,12 @@ class Lines(Static):
         acc = self._real(0)
         for i in unrolled(self.width):
             acc += first[i] * second[i]
-        acc = self._across_lanes.in_block(acc, shared_memory())
+        return self.sum(acc)
+
+    @device
+    def sum(self, term: Any) -> Any:
+        """The sum over the group's threads."""
+        acc = self._across_lanes.in_block(term, shared_memory())
         if self.lanes > 32:
             cuda.syncthreads()
         return acc
@@ -175,6 +179,16 @@ class Vector(Static):
         self._run.store(address, tensor.strides[3], i32(0 if self.lines.start() else valid), values)
 
     @device
+    def store_along(self, values: Registers, tensor: Tensor4, sizes: Sizes, block: Block, token: int) -> None:
+        """Store a gradient along the lines, which each head has for itself. The block's first group does it."""
+        for j in unrolled(self._runs):
+            first = self.lines.start() + j * self.lines.run_step
+            valid = i32(self.lines.length_left(sizes) - j * self.lines.run_step)
+            if cuda.threadIdx.x < self.lines.lanes:
+                address = at_token(tensor, block, token, block.head, first)
+                self._run.store(address, tensor.strides[3], valid, part(values, RUN * j))
+
+    @device
     def reload(self, values: Registers, tensor: Tensor4, sizes: Sizes, block: Block, token: int) -> None:
         """Load, for that thread alone, what `store` wrote."""
         address, valid = self._find(tensor, sizes, block, token)
@@ -196,7 +210,7 @@ class Vector(Static):
 
 
 @dataclass(frozen=True)
-class _Pass(Static):
+class Pass(Static):
     """The state and the vectors of one pass."""
 
     traits: Recurrence
@@ -259,27 +273,25 @@ class _Pass(Static):
             self.v.load(v, tokens.v, sizes, block, token)
 
 
-def _kernel(on: _Pass, body: Any) -> Any:
+def _kernel(on: Pass, body: Any) -> Any:
     Scale: Any = F64 if on.traits.accumulator.itemsize == 8 else F32
 
     @cuda.jit(launch_bounds=(max(on.lines.lanes, THREADS), 1))
-    def recurrent_bwd(
-        tokens: Tokens, grads: Tokens, work: Scratch, varlen: Varlen, sizes: Sizes, interval: I32, scale: Scale
-    ) -> None:
+    def recurrent_bwd(params: BackwardParams, interval: I32, scale: Scale) -> None:
+        varlen, sizes = params.varlen, params.sizes
         block = locate(varlen, sizes, False)
-        body(tokens, grads, work, sizes, block, first_checkpoint(varlen, block.sequence, interval), interval, scale)
+        body(params, block, first_checkpoint(varlen, block.sequence, interval), interval, scale)
 
     return recurrent_bwd
 
 
 def build_u(layout: RecurrentBackwardLayout) -> Any:
-    on = _Pass.of(layout, False, 1)
+    on = Pass.of(layout, False, 1)
     traits, lines, real, n = on.traits, on.lines, on.traits.real, on.size
 
     @device
-    def body(
-        tokens: Tokens, _: Tokens, work: Scratch, sizes: Sizes, block: Block, base: int, interval: int, scale: Any
-    ) -> None:
+    def body(params: BackwardParams, block: Block, base: int, interval: int, scale: Any) -> None:
+        tokens, work, sizes = params.tokens, params.work, params.sizes
         h, g, u = registers(lines.size, real), registers(n, real), registers(n, real)
         k, a, b, v = registers(n, real), registers(n, real), registers(n, real), registers(n, real)
         lines.load(h, work.h0, block.sequence, sizes, block)
@@ -306,13 +318,12 @@ def build_u(layout: RecurrentBackwardLayout) -> Any:
 
 
 def build_dv(layout: RecurrentBackwardLayout) -> Any:
-    on = _Pass.of(layout, False, -1)
+    on = Pass.of(layout, False, -1)
     traits, lines, real, n = on.traits, on.lines, on.traits.real, on.size
 
     @device
-    def body(
-        tokens: Tokens, grads: Tokens, work: Scratch, sizes: Sizes, block: Block, base: int, interval: int, scale: Any
-    ) -> None:
+    def body(params: BackwardParams, block: Block, base: int, interval: int, scale: Any) -> None:
+        tokens, grads, work, _, sizes = params
         dh, g, do = registers(lines.size, real), registers(n, real), registers(n, real)
         q, k, a, b = registers(n, real), registers(n, real), registers(n, real), registers(n, real)
         dv, product = registers(n, real), registers(n, real)
@@ -354,13 +365,12 @@ def build_dv(layout: RecurrentBackwardLayout) -> Any:
 
 def build_dq(layout: RecurrentBackwardLayout) -> Any:
     """Under the delta rule, it leaves in dk the part that comes of reading the state."""
-    on = _Pass.of(layout, True, 1)
+    on = Pass.of(layout, True, 1)
     traits, lines, real, n = on.traits, on.lines, on.traits.real, on.size
 
     @device
-    def body(
-        tokens: Tokens, grads: Tokens, work: Scratch, sizes: Sizes, block: Block, base: int, interval: int, scale: Any
-    ) -> None:
+    def body(params: BackwardParams, block: Block, base: int, interval: int, scale: Any) -> None:
+        tokens, grads, work, _, sizes = params
         h, g, product = registers(lines.size, real), registers(n, real), registers(n, real)
         k, b, v, do = registers(n, real), registers(n, real), registers(n, real), registers(n, real)
         u, du, dt_bias = registers(n, real), registers(n, real), traits.head_constants(tokens, block)[0]
@@ -399,7 +409,7 @@ def build_dq(layout: RecurrentBackwardLayout) -> Any:
 
 
 def build_dk(layout: RecurrentBackwardLayout) -> Any:
-    on = _Pass.of(layout, True, -1)
+    on = Pass.of(layout, True, -1)
     traits, lines, real, n = on.traits, on.lines, on.traits.real, on.size
     count, width = lines.count, lines.width
 
@@ -418,9 +428,8 @@ def build_dk(layout: RecurrentBackwardLayout) -> Any:
                     on.dphase.write(at(work.dphase, index, block.head, 0, pair), dphase)
 
     @device
-    def body(
-        tokens: Tokens, grads: Tokens, work: Scratch, sizes: Sizes, block: Block, base: int, interval: int, scale: Any
-    ) -> None:
+    def body(params: BackwardParams, block: Block, base: int, interval: int, scale: Any) -> None:
+        tokens, grads, work, _, sizes = params
         dh, g, dg = registers(lines.size, real), registers(n, real), registers(n, real)
         q, k, a, b = registers(n, real), registers(n, real), registers(n, real), registers(n, real)
         dq, dk, da, db = registers(n, real), registers(n, real), registers(n, real), registers(n, real)
@@ -428,6 +437,7 @@ def build_dk(layout: RecurrentBackwardLayout) -> Any:
         dk_carry, sums, dt_bias = registers(n, real), registers(SUMS, real), traits.head_constants(tokens, block)[0]
         lines.load(dh, work.dht, block.sequence, sizes, block)
         fill(dg, count, real(0))
+        checksum = real(0)
         for done in range(block.length):
             token = i32(block.length - 1 - done)
             if (token + 1) & (interval - 1) == 0 or done == 0:
@@ -473,6 +483,7 @@ def build_dk(layout: RecurrentBackwardLayout) -> Any:
                     dg[r], dk[r] = dg[r] - k[r] * da[r], dk[r] - da[r]
                 if traits.rwkv:
                     dg[r] -= b[r] * db[r]
+                checksum += dg[r]
                 dg[r] = dg[r] if math.exp(g[r]) != 0 else real(0)
                 sums[0] += dg[r]
             on.keys.store(dk, grads.k, sizes, block, token)
@@ -483,9 +494,11 @@ def build_dk(layout: RecurrentBackwardLayout) -> Any:
                     dg[r] += a[r] * da[r]
             if traits.skips:
                 dD = lines.dot(do, v)
-                sums[3] = real(0) if lines.first_line(block) else dD
+                sums[3], checksum = real(0) if lines.first_line(block) else dD, checksum + dD
             if lines.start() == 0 and (lines.first_line(block) == 0 or lines.lines_left(sizes, block) > 0):
                 column = i32(SUMS * divide(lines.first_line(block), count)[0])
                 on.sums.store(at_token(work.sums, block, token, block.head, column), sums)
+        if not math.isfinite(checksum):  # the running sum takes it to tokens that the definition spares
+            flag_head(work.failed, sizes.heads, block.sequence, block.head)
 
     return _kernel(on, body)

@@ -16,11 +16,19 @@ from numbakern.compiler.language import Registers, device, i32, part, registers,
 from numbakern.compiler.parameters import F32, F64, Tensor4
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.memory import prefetch_to_l2
-from numbakern.scans.linear_attention.access import Block, Run, at_token, locate
-from numbakern.scans.linear_attention.gates import GATE_WORDS, Recurrence
+from numbakern.scans.linear_attention.access import (
+    Block,
+    Run,
+    at_token,
+    clear_flag,
+    is_skipped,
+    locate,
+    not_finite,
+    set_flag,
+)
 from numbakern.scans.linear_attention.layouts import PREFETCH_TOKENS, REDUCTION_BYTES, RUN, THREADS, RecurrentLayout
-from numbakern.scans.linear_attention.params import Retry, Sizes, States, Tokens
-from numbakern.scans.linear_attention.state import ThreadState, clear_flag, is_flagged, not_finite, set_flag
+from numbakern.scans.linear_attention.problem import Retry, Sizes, States, Tokens
+from numbakern.scans.linear_attention.recurrence import GATE_WORDS, Recurrence, ThreadState
 from numbakern.scans.varlen import Varlen
 from numbakern.scans.varlen_device import check_and_pad
 from numbakern.tiles.activations import activation_function
@@ -89,9 +97,9 @@ def build(layout: RecurrentLayout) -> Any:
     @cuda.jit(launch_bounds=(max(lanes, THREADS), layout.blocks_per_sm))
     def recurrent_fwd(tokens: Tokens, states: States, varlen: Varlen, sizes: Sizes, scale: Scale, retry: Retry) -> None:
         check_and_pad(varlen)
-        clear_flag(retry)
         block = locate(varlen, sizes, traits.summary)
-        if retry.rerun and not is_flagged(retry, sizes, block):
+        clear_flag(retry.failed, sizes, block)
+        if is_skipped(retry.only, sizes.heads, block.sequence, block.head):
             return
         lane_group, member = divide(cuda.threadIdx.x, lanes)
         row, key = i32((block.tile * divide(cuda.blockDim.x, lanes)[0] + lane_group) * rows), i32(member * RUN)
@@ -168,8 +176,8 @@ def build(layout: RecurrentLayout) -> Any:
                 add_outer(h, v, k, gates.carry)
 
         # Store the state
-        if retry.flags and not_finite(h, thread_state.count):
-            set_flag(retry)
+        if retry.failed.address and not_finite(h, thread_state.count):
+            set_flag(retry.failed, sizes, block)
         thread_state.store(h, tokens, states, sizes, block, row, key)
         if traits.rotates:  # noqa: SIM102 (the outer test is folded away)
             if row == 0:

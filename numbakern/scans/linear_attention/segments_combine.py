@@ -11,10 +11,10 @@ from numba import cuda
 
 from numbakern.compiler.language import Registers, at, device, i32, registers, shared_memory, unrolled
 from numbakern.ptx.arithmetic import divide
-from numbakern.scans.linear_attention.access import Run
-from numbakern.scans.linear_attention.gates import Phases
+from numbakern.scans.linear_attention.access import FLAG, Run, flag_at, is_skipped
 from numbakern.scans.linear_attention.layouts import COMBINE_ROWS, MOST_COMBINED_KEYS, CombineConfig
-from numbakern.scans.linear_attention.params import Sizes, StateTensors
+from numbakern.scans.linear_attention.problem import Retry, Sizes, StateTensors
+from numbakern.scans.linear_attention.recurrence import Phases
 from numbakern.tiles.elements import Elements, fill
 
 _BATCH = 16
@@ -45,10 +45,16 @@ def build(config: CombineConfig) -> Any:
             first = i32(first + _BATCH)
 
     @cuda.jit(launch_bounds=(MOST_COMBINED_KEYS, 1))
-    def segments_combine(summaries: StateTensors, starts: StateTensors, sizes: Sizes) -> None:
+    def segments_combine(summaries: StateTensors, starts: StateTensors, sizes: Sizes, retry: Retry) -> None:
         rest, tile = divide(cuda.blockIdx.x, sizes.tiles)
         sequence, head = divide(rest, sizes.heads)
         row, key = i32(tile * COMBINE_ROWS), i32(cuda.threadIdx.x)
+        index = i32(key if tile == 0 else retry.failed.count)
+        while index < retry.failed.count:  # clear the flags that the last pass's segments share
+            FLAG.write(flag_at(retry.failed, sizes.heads, sequence, head, index), 0)
+            index = i32(index + cuda.blockDim.x)
+        if is_skipped(retry.only, sizes.heads, sequence, head):
+            return
         rows, stride = i32(sizes.dim_v - row if key < sizes.dim_k else 0), summaries.matrix.strides[2]
         h, local, partner = registers(COMBINE_ROWS, real), registers(COMBINE_ROWS, real), registers(COMBINE_ROWS, real)
         fill(h, COMBINE_ROWS, real(0))

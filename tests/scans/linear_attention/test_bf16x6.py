@@ -23,10 +23,7 @@ from tests.support.compiling import compiled, float64_arithmetic
 
 KERNEL, F32, SIZE = "chunked_bf16x6", np.float32, {"keys": 24, "values": 24}
 HEADS = {"mamba2": (128, 64), "mamba3": (128, 64), "keyed": (64, 128), "delta": (128, 128), "rwkv7": (64, 64)}
-KINDS = dict.fromkeys(("normal", "no decay", "scaled keys", "bumps", "subnormal"), 1.0)
-KINDS |= dict.fromkeys(("steep", "lognormal", "positive", "one key"), 1.5)
-"""The most error, over a loop's. In the last four a loop has only a rounding or two that count: a few terms outweigh
-the rest, or the delta rule erases its own earlier errors."""
+KINDS = ("normal", "no decay", "scaled keys", "bumps", "subnormal", "steep", "lognormal", "positive", "one key")
 
 
 @pytest.fixture
@@ -65,14 +62,14 @@ def data(rng, model, kind, **sizes):
     return given
 
 
-def assert_as_exact_as_a_loop(model, kind, given):
+def assert_as_exact_as_a_loop(model, given):
     """The plain loops are the recurrent kernel and NumPy's, whose sums are trees. The fast path must have served."""
     want, results = expected(model, given)[0], []
     for options in ({"kernel": KERNEL}, {"kernel": "recurrent"}, {"backend": "numpy"}):
         with nk.options(**options):
             results.append(OPS[model](**given))
     ours, *loops = (np.linalg.norm(y - want) for y in results)
-    assert ours <= KINDS[kind] * max(loops)
+    assert ours <= max(loops)
     assert not np.array_equal(results[0], results[1])
     return results[0]
 
@@ -80,7 +77,7 @@ def assert_as_exact_as_a_loop(model, kind, given):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("model", some(OPS, "mamba2", "delta"))
 def test_the_error_beside_a_loops(backend, rng, model, kind):
-    assert_as_exact_as_a_loop(model, kind, data(rng, model, kind, length=64, **SIZE))
+    assert_as_exact_as_a_loop(model, data(rng, model, kind, length=64, **SIZE))
 
 
 @pytest.mark.gpu
@@ -88,7 +85,7 @@ def test_the_error_beside_a_loops(backend, rng, model, kind):
 def test_full_heads_are_as_exact_as_a_loop_and_their_bits_repeat(rng, model, forced):
     for kind in KINDS:
         given = data(rng, model, kind, length=250, keys=HEADS[model][0], values=HEADS[model][1])
-        y = assert_as_exact_as_a_loop(model, kind, given)
+        y = assert_as_exact_as_a_loop(model, given)
         np.testing.assert_array_equal(OPS[model](**given), y)
 
 
@@ -217,13 +214,34 @@ def test_it_is_the_choice_where_it_pays(rng, model, card):
     assert model == "mamba3" or program.scratch_bytes <= 256 * 4 * 64  # its 42 angles are copied, to align them
 
 
-def test_few_long_sequences_whose_keys_may_decay_steeply_stay_in_segments(rng):
-    given = stand_ins(rng, "keyed", F32, 1, 8192, 2, 64, 64)
-    choice = program_of(nk.linear_attention, (), given, hardware.H100).choices[-1]
-    assert choice.kernel.name == "recurrent" and choice.config.segments > 1
+@pytest.mark.parametrize("model", HEADS)
+def test_the_retry_is_cut_into_the_recurrent_kernels_segments(rng, model):
+    given = stand_ins(rng, model, F32, 1, 8192, 2, 64, 64)
+    program = program_of(OPS[model], (), given, hardware.H100)
+    with nk.options(kernel="recurrent"):
+        plain = program_of(OPS[model], (), given, hardware.H100)
+    assert program.choices[-1].kernel.name == KERNEL and plain.choices[-1].config.segments > 1
+    ours, theirs = ([(launch.source, launch.geometry.grid) for launch in each.launches] for each in (program, plain))
+    assert ours[-len(theirs) :] == theirs
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model", ["mamba3", "delta"])
+def test_a_retry_in_segments_gives_the_recurrent_kernels_bits(backend, rng, model, forced):
+    """One head's values are too large for the split, and another's NaN needs the retry's own retry."""
+    given = inputs(rng, model, F32, length=260, heads=3, **SIZE)
+    main_operand(given)[0, 70, 0] *= 1e20
+    main_operand(given)[0, 200, 1, 0] = np.nan
+    y = OPS[model](**given)
+    with nk.options(kernel="recurrent"):
+        assert nk.explain(OPS[model], **given).config.segments > 1
+        want = OPS[model](**given)
+    np.testing.assert_array_equal(y[:, :, :2], want[:, :, :2])
+    assert not np.array_equal(y[:, :, 2], want[:, :, 2])
+    assert_close(y[:, :, 2], want[:, :, 2], 1e-6)
 
 
 @pytest.mark.parametrize("model", some(HEADS, "mamba2"))
 def test_the_usual_shapes_compile_cleanly(rng, model):
     binaries = compiled(hardware.H100, OPS[model], **stand_ins(rng, model, F32, 4, 1024, 64, HEADS[model][0], 64))
-    assert "bf16.bf16" in binaries[0].ptx and not float64_arithmetic(binaries[0])
+    assert "bf16.bf16" in binaries[0].ptx and not any(map(float64_arithmetic, binaries[1:]))
