@@ -75,6 +75,8 @@ from numbakern.scans.linear_attention.chunk_tiles import (
     Smem,
     Square,
     TokenTile,
+    chunk_token,
+    fragment_offset,
     load_shared,
     store_global,
     store_word,
@@ -299,7 +301,7 @@ class KeysSmem(KeysLayout, Smem):
 
     @device
     def kept_at(self, coord: WarpCoord, index: int) -> int:
-        return i32(coord.workspace + self.kept + (index * self.chunks + coord.chunk) * MATRIX_BYTES + 16 * lane())
+        return i32(coord.workspace + self.kept + (index * self.chunks + coord.chunk) * MATRIX_BYTES + fragment_offset())
 
     @device
     def token_vectors(self, coord: WarpCoord) -> int:
@@ -411,7 +413,7 @@ _cp_async_wait = memory.cp_async_wait(0)
 @device
 def _prepare(smem: KeysSmem, coord: WarpCoord, gates: Gates, scale: float) -> None:
     """Fill the chunk's table. Each half of the warp has the gates of the chunk's tokens, one in each lane."""
-    token, factors = lane() & CHUNK - 1, TILE.registers()
+    token, factors = chunk_token(), TILE.registers()
     g = cumsum_log2(gates.g, token)
     decay_to_end, weight_later = exp2(shfl_idx(g, CHUNK - 1) - g), gates.weight + gates.carry
     entry = smem.table(coord.stage, coord.chunk) + 4 * token_slot(token)
@@ -642,6 +644,12 @@ def _per_key_prepare(smem: KeysSmem, coord: WarpCoord, scale: float) -> None:
 
 
 @device
+def _from_quad(value: float, position: int) -> float:
+    """The value of the lane at that `quad_lane`, among the four that have the same keys."""
+    return shfl_idx(value, lane() & 28 | position)
+
+
+@device
 def _cumsum(values: Registers, carried: Registers, backward: bool) -> None:
     """Sum along the tokens of a `TILE`. `carried` has what came before for the thread's two keys, and moves on."""
     position = quad_lane()
@@ -651,10 +659,10 @@ def _cumsum(values: Registers, carried: Registers, backward: bool) -> None:
         acc = values[early] + values[late]
         for i in unrolled(2):
             source = position + (1 << i) if backward else position - (1 << i)
-            other = shfl_idx(acc, lane() & 28 | source & 3)
+            other = _from_quad(acc, source & 3)
             acc += other if source & 4 == 0 else f32(0)
         values[early], values[late] = carried[row_slot] + (acc - values[late]), carried[row_slot] + acc
-        carried[row_slot] += shfl_idx(acc, lane() & 28 | (0 if backward else 3))
+        carried[row_slot] += _from_quad(acc, 0 if backward else 3)
 
 
 @device
@@ -717,7 +725,7 @@ def _per_key_intra_chunk(
         for row_slot in unrolled(2):
             near = g[2 * row_slot + 1] if pivot & 1 else g[2 * row_slot]
             far = g[2 * row_slot + 5] if pivot & 1 else g[2 * row_slot + 4]
-            pivots[row_slot] = shfl_idx(far if pivot & 8 else near, lane() & 28 | pivot >> 1 & 3)
+            pivots[row_slot] = _from_quad(far if pivot & 8 else near, pivot >> 1 & 3)
         for i in unrolled(count):
             log = pivots[TILE.row_slot(i)] - g[i % FRAGMENT] if backward else g[i] - pivots[TILE.row_slot(i)]
             acc[i] += products[i] * exp2(log) if products[i] != f32(0) else f32(0)
@@ -1094,7 +1102,7 @@ def _build_role(layout: KeysLayout, forward: bool, backward: bool) -> Any:
         h, dh, dg_later = state.H.registers(), state.H.registers(), registers(2, f32)
         stored, gate_words = registers(state.checkpoint_words, u32), registers(GATE_WORDS, u32)
         angles, phases, dt = registers(angle_words, u32), registers(lane_phases, f32), f32(0)
-        token = i32(CHUNK * warp_id + (lane() & CHUNK - 1))
+        token = i32(CHUNK * warp_id + chunk_token())
         sources, targets = sources_of(tokens, work, sizes, block), smem.targets(grads, block, key, sizes.dim_k)
         if rotates:
             cursors = _rotation_cursors(params, smem, block, warp_id)

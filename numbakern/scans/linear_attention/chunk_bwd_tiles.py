@@ -14,7 +14,7 @@ from numbakern.ptx.sync import bar_sync
 from numbakern.ptx.warp import LANES, lane, movmatrix, shfl_idx, shfl_xor, syncwarp, vote_any
 from numbakern.scans.linear_attention.access import Block, Run, first_checkpoint
 from numbakern.scans.linear_attention.chunk_prepare import ROTATION_BARRIER, ChunkSmem
-from numbakern.scans.linear_attention.chunk_tiles import FRAGMENT, GROW, QUAD, SHRINK, TILE, TokenTile
+from numbakern.scans.linear_attention.chunk_tiles import FRAGMENT, GROW, QUAD, SHRINK, TILE, TokenTile, fragment_offset
 from numbakern.scans.linear_attention.layouts import (
     CHUNK,
     GROUP_PAIRS,
@@ -109,7 +109,9 @@ class WarpState(Static):
     @device
     def save(self, h: Registers, checkpoints: Tensor4, index: int, head: int, row: int, dim_k: int) -> None:
         """Write 16 rows, so that `fetch` finds 16 columns. A square is kept as the lanes' fragments."""
-        address = opaque(at(checkpoints, index, head, 0, 0) + (row >> 4) * self.planes * MATRIX_BYTES) + 16 * lane()
+        address = (
+            opaque(at(checkpoints, index, head, 0, 0) + (row >> 4) * self.planes * MATRIX_BYTES) + fragment_offset()
+        )
         low, high, words = TILE.registers(), TILE.registers(), registers(4, u32)
         for n in unrolled(self.squares):
             square = part(h, FRAGMENT * n)
@@ -125,7 +127,7 @@ class WarpState(Static):
     @device
     def fetch(self, words: Registers, checkpoints: Tensor4, index: int, head: int, key: int, dim_v: int) -> None:
         """Start the loads for `restore`."""
-        address = opaque(at(checkpoints, index, head, key >> 4, 0)) + 16 * lane()
+        address = opaque(at(checkpoints, index, head, key >> 4, 0)) + fragment_offset()
         fill(words, self.checkpoint_words, 0)
         for i in unrolled(self.planes * self.squares):
             if 16 * (i // self.planes) < dim_v:

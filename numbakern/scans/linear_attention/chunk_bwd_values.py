@@ -23,7 +23,7 @@ from numbakern.compiler.parameters import F32, I32
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide, opaque
 from numbakern.ptx.sync import barrier_sync
-from numbakern.ptx.warp import lane, shfl_idx, syncwarp, warp
+from numbakern.ptx.warp import shfl_idx, syncwarp, warp
 from numbakern.scans.linear_attention.access import Block, first_checkpoint, flag_head, locate, not_finite
 from numbakern.scans.linear_attention.chunk_bwd_tiles import (
     LANE_TOKENS,
@@ -41,7 +41,15 @@ from numbakern.scans.linear_attention.chunk_prepare import (
     prepare_per_key_decay,
     prepare_scalar_decay,
 )
-from numbakern.scans.linear_attention.chunk_tiles import FRAGMENT, TILE, load_shared, load_token_vector, store_shared
+from numbakern.scans.linear_attention.chunk_tiles import (
+    FRAGMENT,
+    TILE,
+    chunk_token,
+    fragment_offset,
+    load_shared,
+    load_token_vector,
+    store_shared,
+)
 from numbakern.scans.linear_attention.layouts import CHUNK, LANE_PAIRS, MATRIX_BYTES, WARP_ROWS, ChunkLayout
 from numbakern.scans.linear_attention.problem import BackwardParams, States
 from numbakern.scans.linear_attention.recurrence import GATE_WORDS, ThreadState
@@ -51,9 +59,9 @@ from numbakern.tiles.elements import fill
 @device
 def _transpose_matrix(matrix: int) -> None:
     words = registers(4, u32)
-    load_shared(words, matrix + 16 * lane())
+    load_shared(words, matrix + fragment_offset())
     transpose(words)
-    store_shared(matrix + 16 * lane(), words)
+    store_shared(matrix + fragment_offset(), words)
 
 
 @device
@@ -220,7 +228,7 @@ def build(layout: ChunkLayout) -> Any:
     def producer(params: BackwardParams, block: Block, iters: int, scale: float) -> None:
         tokens, _, work, varlen, sizes = params
         chunk, dt_bias, gate_words = warp(), traits.head_constants(tokens, block)[0], registers(GATE_WORDS, u32)
-        token = i32(first_token(block, chunk) + (lane() & CHUNK - 1))
+        token = i32(first_token(block, chunk) + chunk_token())
         traits.fetch_gates(gate_words, tokens, block, token)
         phases, origin = registers(lane_phases, f32), first_phases(work.phases, varlen, block)
         if rotates:
@@ -246,7 +254,7 @@ def build(layout: ChunkLayout) -> Any:
             # Prepare the chunk whose loads are the oldest
             if 0 <= k_iter < iters:
                 gates, slot = traits.gates(gate_words, dt_bias, token < block.length), smem.slot(k_iter, chunk)
-                token = i32(first_token(block, i32(index + chunks)) + (lane() & CHUNK - 1))
+                token = i32(first_token(block, i32(index + chunks)) + chunk_token())
                 traits.fetch_gates(gate_words, tokens, block, token)
                 wait_for_oldest()
                 syncwarp()

@@ -43,7 +43,15 @@ from numbakern.scans.linear_attention.chunk_prepare import (
     prepare_scalar_decay,
     rotate_tile,
 )
-from numbakern.scans.linear_attention.chunk_tiles import FRAGMENT, GROW, SHRINK, SINGLE, TILE, load_token_vector
+from numbakern.scans.linear_attention.chunk_tiles import (
+    FRAGMENT,
+    GROW,
+    SHRINK,
+    SINGLE,
+    TILE,
+    chunk_token,
+    load_token_vector,
+)
 from numbakern.scans.linear_attention.layouts import CHUNK, WARP_ROWS, ChunkLayout
 from numbakern.scans.linear_attention.problem import Retry, Sizes, States, Tokens
 from numbakern.scans.linear_attention.recurrence import GATE_WORDS, ThreadState
@@ -197,7 +205,7 @@ def build(layout: ChunkLayout) -> Any:
     def producer(tokens: Tokens, states: States, sizes: Sizes, block: Block, iters: int, scale: float) -> None:
         chunk, dt_bias = warp(), traits.head_constants(tokens, block)[0]
         gate_words, phases = registers(GATE_WORDS, u32), registers(lane_pairs, f32)
-        token = i32(CHUNK * chunk + (lane() & CHUNK - 1))
+        token = i32(CHUNK * chunk + chunk_token())
         traits.fetch_gates(gate_words, tokens, block, token)
         if traits.rotates:
             for n in unrolled(lane_pairs):

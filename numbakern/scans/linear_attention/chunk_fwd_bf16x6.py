@@ -45,6 +45,8 @@ from numbakern.scans.linear_attention.chunk_tiles import (
     SINGLE,
     TILE,
     TokenTile,
+    chunk_token,
+    fragment_offset,
     load_shared,
     load_token_vector,
     store_shared,
@@ -159,7 +161,7 @@ class Planes(Split):
         self.refine(a, low)
         self.transpose(b, a)
         for plane in unrolled(self.planes):
-            store_shared(matrix + plane * MATRIX_BYTES + 16 * lane(), part(b, _WORDS * plane))
+            store_shared(matrix + plane * MATRIX_BYTES + fragment_offset(), part(b, _WORDS * plane))
 
     @device
     def multiply(
@@ -209,7 +211,7 @@ class Planes(Split):
         """`acc + small += a @ matrix.T`."""
         b = registers(self.words, u32)
         for plane in unrolled(self.planes):
-            load_shared(part(b, _WORDS * plane), matrix + plane * MATRIX_BYTES + 16 * lane())
+            load_shared(part(b, _WORDS * plane), matrix + plane * MATRIX_BYTES + fragment_offset())
         self.add_step(acc, small, a, 0, b, 1)
 
 
@@ -369,7 +371,7 @@ def _store_factors(address: int, value: float) -> None:
 @device
 def _decay_scores(smem: Bf16x6Smem, Aqk: Registers, L: Registers, slot: int, gates: Gates, scale: float) -> None:
     """With one decay for each token: decay and weight the scores, and store the consumers' vectors."""
-    traits, token = smem.traits, lane() & CHUNK - 1
+    traits, token = smem.traits, chunk_token()
     g, weight_later = f64(_LOWEST if gates.g < _LOWEST else gates.g), f64(gates.weight) + gates.carry
     for i in unrolled(4):
         earlier = _of_token(g, token - (1 << i) & CHUNK - 1)
@@ -612,7 +614,7 @@ def build(layout: Bf16x6Layout) -> Any:
         while True:
             # Once the consumers have left the slot, store their outputs, and load the next chunk
             first, row = i32(CHUNK * chunk), i32(block.tile * block_v)
-            token = i32(first + (lane() & CHUNK - 1))
+            token = i32(first + chunk_token())
             traits.fetch_gates(gate_words, tokens, block, token)
             if chunk >= chunks:
                 pipeline.producer_acquire(chunk)

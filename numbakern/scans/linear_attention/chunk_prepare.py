@@ -41,6 +41,7 @@ from numbakern.scans.linear_attention.chunk_tiles import (
     Smem,
     Square,
     TokenTile,
+    chunk_token,
     store_token_vector,
 )
 from numbakern.scans.linear_attention.layouts import CHUNK, SOLVER_PITCH, WARP_ROWS, ChunkLayout
@@ -157,7 +158,7 @@ def solve_tril(matrix: Registers, scratch: int) -> None:
     for i in unrolled(FRAGMENT // 2):
         PAIR.store(scratch + TILE.row(2 * i) * SOLVER_PITCH + 4 * TILE.column(2 * i), part(matrix, 2 * i))
     syncwarp()
-    column, row, mine = registers(CHUNK, f32), registers(CHUNK, f32), lane() & CHUNK - 1
+    column, row, mine = registers(CHUNK, f32), registers(CHUNK, f32), chunk_token()
     for t in unrolled(CHUNK):
         for quad in unrolled(CHUNK // 4):
             if 4 * quad < t:
@@ -183,7 +184,7 @@ def prepare_scalar_decay(smem: ChunkSmem, slot: int, workspace: int, gates: Gate
     traits, V = smem.traits, smem.V
 
     # The decays from the chunk's start and to its end
-    g = cumsum_log2(gates.g, lane() & CHUNK - 1)
+    g = cumsum_log2(gates.g, chunk_token())
     weight_later = gates.weight + gates.carry if traits.rotates else gates.weight
     store_token_vector(slot + smem.decay, exp2(g))
     store_token_vector(slot + smem.weight_at_end, exp2(shfl_idx(g, CHUNK - 1) - g) * weight_later)

@@ -60,6 +60,18 @@ store_word, store_global = memory.store("shared", 4), memory.store("global", 16)
 _stmatrix_trans = mma.stmatrix(transposed=True)
 
 
+@device
+def chunk_token() -> int:
+    """The token whose scalars this lane has. Each half of the warp has all of a chunk's."""
+    return lane() & CHUNK - 1
+
+
+@device
+def fragment_offset() -> int:
+    """Where this lane's 16 bytes lie, in a 16×16 matrix of halves that is kept as the lanes' fragments."""
+    return 16 * lane()
+
+
 @dataclass(frozen=True)
 class TokenTile(Static):
     """A tile with a row for each token of a chunk. One warp moves it, 16 bytes to a lane."""
@@ -167,13 +179,13 @@ class ChunkMatrix(Static):
         words = self.tile.operand()
         self.tile.to_operand(words, acc)
         words[1], words[2] = words[2], words[1]
-        store_shared(matrix + 16 * lane(), words)
+        store_shared(matrix + fragment_offset(), words)
 
     @device
     def mma(self, acc: Registers, a: Registers, matrix: int) -> None:
         """`acc += a @ matrix.T`, where `a` is rows of the state by tokens."""
         words = self.tile.operand()
-        load_shared(words, matrix + 16 * lane())
+        load_shared(words, matrix + fragment_offset())
         self.tile.mma_fragments(acc, a, words)
 
     @device
