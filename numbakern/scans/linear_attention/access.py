@@ -178,7 +178,7 @@ def not_finite(values: Registers, count: int) -> bool:
 
 @device
 def flag_at(flags: Flags, heads: int, sequence: int, head: int, index: int) -> int:
-    return flags.address + ((i64(sequence) * heads + head) * flags.count + index) * FLAG.size
+    return flags.address + ((i64(sequence) * heads + head) * flags.per_head + index) * FLAG.size
 
 
 @device
@@ -207,7 +207,7 @@ def is_skipped(only: Flags, heads: int, sequence: int, head: int) -> bool:
     if only.address == 0:
         return False
     index, found = lane(), i32(0)
-    while index < only.count:
+    while index < only.per_head:
         index, found = i32(index + LANES), i32(found | FLAG.read(flag_at(only, heads, sequence, head, index)))
     return not vote_any(found != 0)
 

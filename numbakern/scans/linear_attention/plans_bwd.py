@@ -271,17 +271,16 @@ def _retry(context: Context, operands: BackwardOperands, core: Core, start: int)
     layout = RecurrentBackwardLayout(problem.traits, operands.do.dtype, lanes, runs, lines, vectors=False)
     threads = recurrent_threads(problem.dim_v, lanes, lines, MOST_THREADS)
     tiles, slots = max(ceil_div(problem.dim_v, threads // lanes * lines), 1), 2 + context.varlen.length.bit_length()
-    shapes = {"states": (slots, tiles * layout.carried, MOST_THREADS), "partials": (1, layout.summed, MOST_THREADS)}
+    shapes = (slots, tiles * layout.carried, MOST_THREADS), (1, layout.summed, MOST_THREADS)
 
-    end, block_bytes = program.scratch_bytes, sum(map(math.prod, shapes.values())) * dtype.itemsize
+    end, block_bytes = program.scratch_bytes, sum(map(math.prod, shapes)) * dtype.itemsize
     room = max(max(end - start, _RETRY_BYTES) // block_bytes, 1)
     blocks = min(problem.sequences * problem.heads, program.hardware.multiprocessors, room)
     program.scratch_bytes = start
-    views = {name: program.scratch((blocks, *shape), dtype) for name, shape in shapes.items()}
+    states, partials = (program.scratch((blocks, *shape), dtype) for shape in shapes)
     program.scratch_bytes = max(program.scratch_bytes, end)
-    partials = {"sum_partials": core.sums.shape[3] // SUMS, "ddt_partials": ceil_div(problem.pairs, GROUP_PAIRS)}
     params = context.params(core._replace(do=operands.do, inputs=operands.inputs), core.scratch(), tiles)
-    stack = Stack(**tensors(**views), **partials)
+    stack = Stack(states.tensor(), partials.tensor(), core.sums.shape[3] // SUMS, ceil_div(problem.pairs, GROUP_PAIRS))
     arguments = Arguments(params=params, ends=_end_states(operands), stack=stack, scale=context.scale)
     program.launch(_RETRY, layout, arguments, grid=blocks, block=threads, shared=REDUCTION_BYTES if lanes > 32 else 0)
 

@@ -235,7 +235,7 @@ def as_parts(state: Any) -> State:
 
 def for_each_head(inputs: Inputs, tokens: tuple[int, ...]) -> Inputs:
     """Views on four axes, broadcast to `tokens`, which is (B, T, H). Only q and k stay in their groups."""
-    return Inputs(*inputs[:2], *(view and view.broadcast_to((*tokens, view.shape[3])) for view in inputs[2:]))
+    return Inputs._make([*inputs[:2], *(view and view.broadcast_to((*tokens, view.shape[3])) for view in inputs[2:])])
 
 
 # The structs that the kernels take as parameters
@@ -293,10 +293,10 @@ class Sizes(NamedTuple):
 
 
 class Flags(NamedTuple):
-    """(sequences, heads, count) of int32. A head in which any is set is run again. Absent flags have the address 0."""
+    """(sequences, heads, per_head) of int32. A head with any of them set is run again. Absent ones have address 0."""
 
     address: Address = 0
-    count: I32 = 0
+    per_head: I32 = 0
 
 
 class Retry(NamedTuple):

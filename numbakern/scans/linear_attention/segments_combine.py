@@ -49,8 +49,8 @@ def build(config: CombineConfig) -> Any:
         rest, tile = divide(cuda.blockIdx.x, sizes.tiles)
         sequence, head = divide(rest, sizes.heads)
         row, key = i32(tile * COMBINE_ROWS), i32(cuda.threadIdx.x)
-        index = i32(key if tile == 0 else retry.failed.count)
-        while index < retry.failed.count:  # clear the flags that the last pass's segments share
+        index = i32(key if tile == 0 else retry.failed.per_head)
+        while index < retry.failed.per_head:  # clear the flags that the last pass's segments share
             FLAG.write(flag_at(retry.failed, sizes.heads, sequence, head, index), 0)
             index = i32(index + cuda.blockDim.x)
         if is_skipped(retry.only, sizes.heads, sequence, head):
