@@ -1,7 +1,6 @@
 """NumPy's functions that have no definition here run in CuPy or NumPy, and never lose a write."""
 
 import collections
-import inspect
 import io
 import tracemalloc
 import warnings
@@ -165,8 +164,7 @@ def test_each_of_numpys_functions_that_gives_a_view_or_writes_is_ours_or_refused
                     got = function(x, *(np.copy(y) if isinstance(y, np.ndarray) else y for y in more))
                 except TypeError:
                     continue
-            if "overwrite_input" not in inspect.signature(function).parameters:
-                assert np.array_equal(x, host), name
+            assert np.array_equal(x, host), name
             host += 1
             x += 1
             for ours, theirs in zip(got if isinstance(got, tuple | list) else [got], views, strict=False):

@@ -121,7 +121,8 @@ def test_kernels(backend, call):
     "call",
     [
         *(np.real, np.imag, np.angle, np.isreal, np.iscomplex, np.iscomplexobj, np.isposinf, np.isneginf, np.round),
-        *(np.nan_to_num, np.sinc, np.real_if_close, np.fix),
+        *(np.nan_to_num, np.real_if_close, np.fix),
+        lambda x: np.sinc(x * np.float32(1)),  # NumPy 2.2 gives NaN for a float16 zero
         lambda x: x.conj(),
         lambda x: np.angle(x, True),
         lambda x: np.round(x, 1),
