@@ -3,15 +3,20 @@
 The kernels check them too, in `paged_kv`, and raise the same errors through the arguments that `faults` makes.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from numbakern.attention.params import Faults, LengthFaults
 from numbakern.base import dtypes
+from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import View
+from numbakern.compiler.parameters import Address
+
+indexed_op = partial(Op, sees_shapes=True)
+"""An `Op` with such operands."""
 
 
 def check_indices(name: str, view: View | None, shape: tuple[int, ...], meaning: str) -> None:
@@ -65,13 +70,16 @@ _STARTS_LATE = " starts at {value}; expected it to start at 0"
 _FALLS = " falls from {limit} to {value}; expected it never to fall"
 
 
-def check_lengths(q: Any, k: Any, q_lengths: Any, kv_lengths: Any) -> None:
+def check_lengths(q: Any, k: Any, *others: Any, **_: Any) -> None:
+    """It is the `check_values` of ops whose last operands are `q_lengths` and `kv_lengths`."""
+    q_lengths, kv_lengths = others[-2:]
     _Q_LENGTHS.check(on_host(q_lengths), q.shape[2])
     _KV_LENGTHS.check(on_host(kv_lengths), k.shape[2])
 
 
-def check_starts(q: Any, k: Any, cu_seqlens_q: Any, cu_seqlens_k: Any) -> None:
-    for allowed, starts, tokens in zip(_STARTS, map(on_host, (cu_seqlens_q, cu_seqlens_k)), (q, k), strict=True):
+def check_starts(q: Any, k: Any, *others: Any, **_: Any) -> None:
+    """The same where they are `cu_seqlens_q` and `cu_seqlens_k`."""
+    for allowed, starts, tokens in zip(_STARTS, map(on_host, others[-2:]), (q, k), strict=True):
         if starts is not None:
             allowed.check(starts, tokens.shape[0])
             if starts[0]:
@@ -91,6 +99,19 @@ def check_pages(q: Any, k_pages: Any, page_table: Any, q_lengths: Any, kv_length
         first = 0 if left is None else keys - queries - min(left, entries * size)
         starts = np.arange(entries) * size
         _PAGES.check(page_table[(queries > 0) & (starts < keys) & (starts + size > first)], count - 1)
+
+
+class LengthFaults(NamedTuple):
+    out_of_range: Address
+    starts_late: Address
+    falls: Address
+    """The last two are 0 unless the sequences are packed."""
+
+
+class Faults(NamedTuple):
+    q: LengthFaults
+    kv: LengthFaults
+    page: Address
 
 
 def faults(program: Program, *, ragged: bool, packed: bool, paged: bool) -> Faults:

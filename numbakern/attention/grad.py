@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 from numbakern.attention import checks, reference
-from numbakern.attention.backward.bf16x6_plans import Bf16x6
-from numbakern.attention.backward.plans import BackwardOperands, BackwardProblem, Mma, Tiled, Wgmma
+from numbakern.attention.backward.plans import BackwardOperands, BackwardProblem, Bf16x6, Mma, Tiled, Wgmma
+from numbakern.attention.checks import indexed_op
 from numbakern.attention.op import DENSE, PACKED, scaled_dot_product_attention, varlen_attention
-from numbakern.attention.problem import Operands, Settings, as_settings, has_keys, pose
+from numbakern.attention.problem import Operands, Settings, as_one_batch, as_settings, has_keys, pose
 from numbakern.call import copies
 from numbakern.call.declaration import Arguments
 from numbakern.call.gradient import Backward, Rule
@@ -51,30 +51,27 @@ def _lower(
 
 
 def _lower_packed(program: Program, gradients: Any, *views: Any, settings: Settings, deterministic: bool) -> None:
-    def batched(view: View | None) -> View | None:
-        return view and (view.swapaxes(0, 1) if view.ndim == 3 else view)[None]
+    given = *map(as_one_batch, views[: len(_COMMON)]), None, *views[len(_COMMON) :]
+    _lower(
+        program, [*map(as_one_batch, gradients)], *given, settings=settings, deterministic=deterministic, packed=True
+    )
 
-    given = *map(batched, views[: len(_COMMON)]), None, *views[len(_COMMON) :]
-    _lower(program, tuple(map(batched, gradients)), *given, settings=settings, deterministic=deterministic, packed=True)
 
-
-DENSE_BACKWARD = Op(
+DENSE_BACKWARD = indexed_op(
     "scaled_dot_product_attention_backward",
     (*_COMMON, "mask?", "q_lengths?", "kv_lengths?"),
     _check,
     reference.dense_backward,
     _lower,
-    check_values=lambda q, k, *rest, **_: checks.check_lengths(q, k, *rest[-2:]),
-    sees_shapes=True,
+    check_values=checks.check_lengths,
 )
-PACKED_BACKWARD = Op(
+PACKED_BACKWARD = indexed_op(
     "varlen_attention_backward",
     (*_COMMON, "cu_seqlens_q", "cu_seqlens_k"),
     partial(_check, packed=True),
     reference.packed_backward,
     _lower_packed,
-    check_values=lambda q, k, *rest, **_: checks.check_starts(q, k, *rest[-2:]),
-    sees_shapes=True,
+    check_values=checks.check_starts,
 )
 
 

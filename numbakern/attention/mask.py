@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.attention.params import ScoreParams
-from numbakern.attention.problem import Features
+from numbakern.attention.problem import Features, ScoreParams
 from numbakern.attention.scheduler import Query, clamp
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, at, device, f32, i32, part, registers, unrolled

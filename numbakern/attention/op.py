@@ -3,15 +3,21 @@
 from typing import Any
 
 from numbakern.attention import checks, reference
-from numbakern.attention.checks import check_indices, check_page_table
+from numbakern.attention.checks import check_indices, check_page_table, indexed_op
 from numbakern.attention.decode.plans import Decode, Stream
-from numbakern.attention.prefill.bf16x6_plans import Bf16x6Mma, Bf16x6Wgmma
-from numbakern.attention.prefill.dmma_plans import Dmma
-from numbakern.attention.prefill.plans import Mma, Tiled, Wgmma
-from numbakern.attention.problem import LONGEST, Operands, Settings, as_settings, has_keys, launch_without_keys, pose
+from numbakern.attention.prefill.plans import Bf16x6Mma, Bf16x6Wgmma, Dmma, Mma, Tiled, Wgmma
+from numbakern.attention.problem import (
+    LONGEST,
+    Operands,
+    Settings,
+    as_one_batch,
+    as_settings,
+    has_keys,
+    launch_without_keys,
+    pose,
+)
 from numbakern.base import dtypes
 from numbakern.call.declaration import declare, second_result_if
-from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.runtime.array import Array
@@ -209,103 +215,63 @@ def _check_paged(
     return specs
 
 
-def _check_dense_values(
-    q: Any, k: Any, v: Any, mask: Any, q_lengths: Any, kv_lengths: Any, *, settings: Settings
-) -> None:
-    checks.check_lengths(q, k, q_lengths, kv_lengths)
+def _check_paged_values(q: Any, k: Any, v: Any, table: Any, kv_lengths: Any, *rest: Any, settings: Settings) -> None:
+    checks.check_pages(q, k, table, rest[-1], kv_lengths, settings.window[0])
 
 
-def _check_packed_values(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, *, settings: Settings) -> None:
-    checks.check_starts(q, k, cu_seqlens_q, cu_seqlens_k)
+def _lower(program: Program, results: Any, q: View, k: View, v: View, *rest: Any, settings: Settings) -> None:
+    """`rest` are the last fields of `Operands`."""
+    _dispatch(program, Operands(*settings.among(results), q, k, v, settings, *rest), packed=False)
 
 
-def _check_paged_values(
-    q: Any, k: Any, v: Any, page_table: Any, kv_lengths: Any, mask: Any, q_lengths: Any, *, settings: Settings
-) -> None:
-    checks.check_pages(q, k, page_table, q_lengths, kv_lengths, settings.window[0])
+def _lower_packed(program: Program, results: Any, *views: View, settings: Settings) -> None:
+    o, lse, statistics, q, k, v = map(as_one_batch, (*settings.among(results), *views[:3]))
+    _dispatch(program, Operands(o, lse, statistics, q, k, v, settings, None, *views[3:]), packed=True)
 
 
-def _lower(
-    program: Program, outputs: Any, inputs: Any, settings: Settings, packed: bool = False, **extras: View | None
-) -> None:
-    (o, lse, statistics), (q, k, v) = outputs, inputs
-    problem, operands = pose(Operands(o, lse, statistics, q, k, v, settings, **extras), packed)
+def _lower_paged(program: Program, results: Any, q: View, k: View, v: View, *rest: Any, settings: Settings) -> None:
+    table, kv_lengths, mask, q_lengths = rest
+    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+    _lower(program, results, q, k, v, mask, q_lengths, kv_lengths, table, settings=settings)
+
+
+def _dispatch(program: Program, operands: Operands, packed: bool) -> None:
+    problem, operands = pose(operands, packed)
     if has_keys(problem, operands):
         program.dispatch(KERNELS, problem, operands)
     else:
         launch_without_keys(program, problem, operands)
 
 
-def _lower_dense(
-    program: Program,
-    results: Any,
-    q: View,
-    k: View,
-    v: View,
-    mask: Any,
-    q_lengths: Any,
-    kv_lengths: Any,
-    *,
-    settings: Settings,
-) -> None:
-    _lower(program, settings.among(results), (q, k, v), settings, mask=mask, q_lengths=q_lengths, kv_lengths=kv_lengths)
-
-
-def _lower_packed(
-    program: Program,
-    results: Any,
-    q: View,
-    k: View,
-    v: View,
-    cu_seqlens_q: View,
-    cu_seqlens_k: View,
-    *,
-    settings: Settings,
-) -> None:
-    o, lse, statistics = settings.among(results)
-    o, q, k, v = (view.swapaxes(0, 1)[None] for view in (o, q, k, v))
-    outputs = o, lse and lse[None], statistics and statistics.swapaxes(0, 1)[None]
-    _lower(program, outputs, (q, k, v), settings, packed=True, q_lengths=cu_seqlens_q, kv_lengths=cu_seqlens_k)
-
-
-def _lower_paged(program: Program, results: Any, q: View, k: View, v: View, *rest: Any, settings: Settings) -> None:
-    extras = dict(zip(("page_table", "kv_lengths", "mask", "q_lengths"), rest, strict=True))
-    _lower(program, settings.among(results), (q, k.swapaxes(1, 2), v.swapaxes(1, 2)), settings, **extras)
-
-
-DENSE = Op(
+DENSE = indexed_op(
     "scaled_dot_product_attention",
     ("q", "k", "v", "mask?", "q_lengths?", "kv_lengths?"),
     _check_dense,
     reference.dense,
-    _lower_dense,
-    check_values=_check_dense_values,
-    sees_shapes=True,
+    _lower,
+    check_values=checks.check_lengths,
 )
-_DENSE_BY_TOKENS = Op(
+_DENSE_BY_TOKENS = indexed_op(
     DENSE.name,
     DENSE.operands,
     _check_dense_by_tokens,
     lambda *arrays, settings: reference.dense(*arrays, settings=settings).swapaxes(1, 2),
-    lambda program, result, *views, settings: _lower_dense(program, result.swapaxes(1, 2), *views, settings=settings),
-    check_values=_check_dense_values,
-    sees_shapes=True,
+    lambda program, result, *views, settings: _lower(program, result.swapaxes(1, 2), *views, settings=settings),
+    check_values=checks.check_lengths,
 )
-PACKED = Op(
+PACKED = indexed_op(
     "varlen_attention",
     ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"),
     _check_packed,
     reference.packed,
     _lower_packed,
-    check_values=_check_packed_values,
-    sees_shapes=True,
+    check_values=checks.check_starts,
 )
-_PAGED = Op(
+_PAGED = indexed_op(
     "paged_attention",
     ("q", "k_pages", "v_pages", "page_table", "kv_lengths", "mask?", "q_lengths?"),
     _check_paged,
     reference.paged,
     _lower_paged,
     check_values=_check_paged_values,
-    sees_shapes=True,
 )

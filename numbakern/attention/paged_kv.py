@@ -1,10 +1,11 @@
 """Reading lengths, positions and page tables on the device, and reporting bad ones. `checks` has the messages."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import cuda
 
-from numbakern.attention.params import Faults, Indices, LengthFaults, PagedKV, SeqlenInfo
+from numbakern.attention.checks import Faults, LengthFaults
+from numbakern.attention.problem import Indices, PagedKV, SeqlenInfo
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, at, device, i32, i64, part
 from numbakern.ptx.arithmetic import divide
@@ -13,6 +14,14 @@ from numbakern.tiles.status import report
 
 _INT32, _INT64 = Elements(dtypes.INT32), Elements(dtypes.INT64)
 _LARGEST = 2**31 - 1
+
+
+class PageLookup(NamedTuple):
+    """What it takes to find a key, and to report a page that does not exist."""
+
+    paged_kv: PagedKV
+    seqlens: SeqlenInfo
+    faults: Faults
 
 
 @device

@@ -1,4 +1,4 @@
-"""One attention call as the kernels see it, and the arguments and launches that all of their plans share."""
+"""One attention call as the kernels see it, and the parameters and launches that all of their plans share."""
 
 import math
 import numbers
@@ -10,19 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from numbakern.attention import checks
-from numbakern.attention.params import (
-    Faults,
-    Output,
-    PagedKV,
-    Partials,
-    Schedule,
-    ScoreParams,
-    SeqlenInfo,
-    TmaSource,
-    as_heads,
-    as_indices,
-    as_paged_kv,
-)
+from numbakern.attention.checks import Faults
 from numbakern.base import dtypes
 from numbakern.base.axes import as_number
 from numbakern.base.dtypes import DType
@@ -34,8 +22,21 @@ from numbakern.base.precision import as_precision, planes_for
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
-from numbakern.call.view import VECTOR_BYTES, View
-from numbakern.compiler.parameters import Arguments, Tensor, as_scalar
+from numbakern.call.view import VECTOR_BYTES, View, tensor_of
+from numbakern.compiler.parameters import (
+    F32,
+    I32,
+    I64,
+    Address,
+    Arguments,
+    Scalar,
+    Tensor,
+    Tensor2,
+    Tensor3,
+    Tensor4,
+    TensorMap,
+    as_scalar,
+)
 
 if TYPE_CHECKING:
     import numbakern.attention.decode.combine
@@ -67,6 +68,124 @@ _ORDINARY_SCALES = (1e-12, 1e12)
 
 _COMBINE = KernelRef("attention_combine", lambda: numbakern.attention.decode.combine.build)
 _CHECK_LENGTHS = KernelRef("attention_check_lengths", lambda: numbakern.attention.paged_kv.build_check_lengths)
+
+
+# The kernels' parameters. A `Tensor3` is (batch, heads, tokens), of whole rows
+
+
+class Indices(NamedTuple):
+    """A vector or a matrix of lengths, pages or positions. Its address is 0 if it was not given."""
+
+    array: Tensor2
+    is_int64: I32
+
+
+class PagedKV(NamedTuple):
+    table: Indices
+    page_size: I32
+    pages: I32
+
+
+class SeqlenInfo(NamedTuple):
+    batch: I32
+    seqlen_q: I32
+    seqlen_k: I32
+    """These two are the room for each sequence, or for all of them if they are packed."""
+    q_lengths: Indices
+    kv_lengths: Indices
+    """If the sequences are packed, these two are `cu_seqlens`."""
+    group: I32
+    """The query heads for each KV head."""
+    window_left: I32
+    window_right: I32
+    """The keys that a query sees on each side of its own position. A causal mask has 0 on the right."""
+
+
+class Schedule(NamedTuple):
+    """The work tiles of a launch. A batch-head is one head of one sequence, or of all the packed ones."""
+
+    tiles: I32
+    batch_heads: I32
+    m_blocks: I32
+    """The tiles of each batch-head."""
+    l2_group: I32
+    """The batch-heads that are worked on together, longest tiles first, so that their operands stay in L2."""
+    heads: I32
+    pack_gqa: I32
+    """A tile's rows for each query: the group, if its heads share the tile, and else 1."""
+
+
+class ScoreParams(NamedTuple):
+    scale: Scalar
+    """The scale, divided by the softcap if there is one."""
+    softcap: Scalar
+    mask: Tensor4
+
+
+class TmaSource(NamedTuple):
+    map: TensorMap
+    batched: I32
+    headed: I32
+    """Each of these two is 1, or 0 if one matrix serves the whole axis."""
+
+
+class Inputs(NamedTuple):
+    """What the kernels without TMA read. In a paged cache, the pages stand where the batch would."""
+
+    q: Tensor3
+    k: Tensor3
+    v: Tensor3
+    paged_kv: PagedKV
+    head_dim: I32
+    head_dim_v: I32
+
+
+class Output(NamedTuple):
+    o: Tensor3
+    """The result, or with split-KV the unnormalised partials, each row followed by its row_max and its row_sum."""
+    lse: Tensor3
+    statistics: Tensor3
+    """Each row's row_max and log(row_sum). The address of these or of the lse is 0 if they are not wanted."""
+    head_dim_v: I32
+    splits: I32
+    split_stride: I64
+
+
+class SplitKVArguments(NamedTuple):
+    """What every kernel with pack-GQA tiles and split-KV takes."""
+
+    inputs: Inputs
+    out: Output
+    params: ScoreParams
+    seqlens: SeqlenInfo
+    schedule: Schedule
+    faults: Faults
+
+
+class Redo(NamedTuple):
+    """How a bf16x6 kernel hands rows to the plain one."""
+
+    flags: Tensor3
+    """For each row of the result, a byte for each split of the keys."""
+    largest_score: F32
+    """A row whose `row_max` is finite and of a greater magnitude is flagged too."""
+
+
+class Partials(NamedTuple):
+    """What the combine kernel reads."""
+
+    o: Tensor3
+    splits: I32
+    split_stride: I64
+    split_ranges: Address
+    """0, or for each set of heads and each sequence, the slot of its first split and its count of splits.
+
+    Slots then stand for the batch in `o`. A count of 1 means that the result is already written.
+    """
+    heads_in_set: I32
+
+
+# The call
 
 
 class Settings(NamedTuple):
@@ -169,6 +288,10 @@ class Features:
         return dtypes.computed_as(self.dtype)
 
     @property
+    def largest_head(self) -> int:
+        return max(self.head_dim, self.head_dim_v)
+
+    @property
     def chunk_columns(self) -> int:
         """The columns of K or V that a SIMT kernel holds at once: 16 bytes of accumulator for each thread of a row."""
         return ROW_THREADS * 16 // self.accumulator.itemsize
@@ -235,15 +358,48 @@ class Problem:
 
     def schedule(self, hardware: Hardware, block_m: int, pack_gqa: int) -> Schedule:
         """The forward pass's schedule, for tiles of `block_m` rows that `pack_gqa` heads share."""
-        schedule, l2_group = (
-            self.tiles(self.seqlen_q, block_m, self.heads // pack_gqa, pack_gqa),
-            self.group // pack_gqa,
-        )
+        schedule = self.tiles(self.seqlen_q, block_m, self.heads // pack_gqa, pack_gqa)
+        l2_group = self.group // pack_gqa
         if self.uneven:  # as many batch-heads as have their K and V in half of L2, in groups of equal size
             features, kv_heads = self.features, schedule.batch_heads // l2_group
             kv_bytes = self.seqlen_k * (features.head_dim + features.head_dim_v) * features.dtype.itemsize
             l2_group *= ceil_div(kv_heads, ceil_div(kv_heads, max(hardware.l2_bytes // 2 // kv_bytes, 1)))
         return schedule._replace(l2_group=l2_group)
+
+    def declines_tensor_cores(self, hardware: Hardware) -> str | None:
+        if self.features.dtype not in dtypes.HALVES:
+            return "it takes bfloat16 and float16"
+        if self.features.dtype == dtypes.BFLOAT16 and hardware.capability < (8, 0):
+            return "bfloat16 needs compute capability 8.0"
+        if self.features.largest_head > _LARGEST_TENSOR_CORE_HEAD:
+            return f"it takes head sizes up to {_LARGEST_TENSOR_CORE_HEAD}"
+        return None
+
+    def declines_tma(self, hardware: Hardware) -> str | None:
+        if not hardware.hopper:
+            return "it needs compute capability 9.0"
+        if self.page_size % _SWIZZLED_ROWS:
+            return f"it needs a page size that is a multiple of {_SWIZZLED_ROWS}"
+        return self.declines_tensor_cores(hardware)
+
+    def seqlen_info(self, program: Program, operands: "Operands") -> SeqlenInfo:
+        count = self.batch + self.features.packed
+        return SeqlenInfo(
+            batch=self.batch,
+            seqlen_q=self.seqlen_q,
+            seqlen_k=self.seqlen_k,
+            q_lengths=as_indices(program, operands.q_lengths, count),
+            kv_lengths=as_indices(program, operands.kv_lengths, count),
+            group=self.group,
+            window_left=self.window_left,
+            window_right=self.window_right,
+        )
+
+    def paged_kv(self, program: Program, operands: "Operands") -> PagedKV:
+        return as_paged_kv(program, operands.page_table, self.page_size, operands.k.shape[0])
+
+    def faults(self, program: Program) -> Faults:
+        return checks.faults(program, ragged=self.ragged, packed=self.features.packed, paged=self.features.paged)
 
 
 class Operands(NamedTuple):
@@ -265,6 +421,19 @@ class Operands(NamedTuple):
     @property
     def scale(self) -> float:
         return self.settings.scale_for(self.q.shape[-1])
+
+    def score_params(self) -> ScoreParams:
+        cap, dtype, (address, strides) = self.settings.softcap or 1.0, self.o.dtype, as_heads(self.mask)
+        return ScoreParams(
+            scale=accumulator_scalar(dtype, self.scale / cap),
+            softcap=accumulator_scalar(dtype, cap),
+            mask=Tensor(address, (*strides, self.mask.strides[-1] if self.mask else 0)),
+        )
+
+
+def as_one_batch(view: View | None) -> Any:
+    """A view of packed sequences in the layout of `Operands`. Only the lse, which has two axes, has its heads first."""
+    return view and (view.swapaxes(0, 1) if view.ndim == 3 else view)[None]
 
 
 def pose(operands: Operands, packed: bool) -> tuple[Problem, Operands]:
@@ -302,26 +471,27 @@ def has_keys(problem: Problem, operands: Operands) -> bool:
     return bool(problem.batch and problem.seqlen_k and operands.k.size)
 
 
-def declines_tensor_cores(problem: Problem, hardware: Hardware) -> str | None:
-    features = problem.features
-    if features.dtype not in dtypes.HALVES:
-        return "it takes bfloat16 and float16"
-    if features.dtype == dtypes.BFLOAT16 and hardware.capability < (8, 0):
-        return "bfloat16 needs compute capability 8.0"
-    if max(features.head_dim, features.head_dim_v) > _LARGEST_TENSOR_CORE_HEAD:
-        return f"it takes head sizes up to {_LARGEST_TENSOR_CORE_HEAD}"
-    return None
-
-
-def declines_tma(problem: Problem, hardware: Hardware) -> str | None:
-    if not hardware.hopper:
-        return "it needs compute capability 9.0"
-    if problem.page_size % _SWIZZLED_ROWS:
-        return f"it needs a page size that is a multiple of {_SWIZZLED_ROWS}"
-    return declines_tensor_cores(problem, hardware)
-
-
 # Arguments
+
+
+def as_heads(view: View | None) -> Tensor:
+    """The `Tensor3` of a view whose first axes are the batch, heads and tokens. An axis of length 1 gets stride 0."""
+    address, strides = tensor_of(view, 3)
+    return Tensor(address, tuple(stride if view and view.shape[axis] > 1 else 0 for axis, stride in enumerate(strides)))
+
+
+def as_indices(program: Program, view: View | None, *shape: int) -> Indices:
+    """`view`, broadcast to one or two axes."""
+    if view is None:
+        return Indices(array=tensor_of(None, 2), is_int64=False)
+    if view.dtype not in (dtypes.INT32, dtypes.INT64):
+        view = copies.contiguous(program, view, dtypes.INT64)
+    strides = view.broadcast_to(shape).strides
+    return Indices(array=Tensor(view.address, (strides[0], strides[-1])), is_int64=view.dtype == dtypes.INT64)
+
+
+def as_paged_kv(program: Program, table: View | None, page_size: int, pages: int) -> PagedKV:
+    return PagedKV(table=as_indices(program, table, *(table.shape if table else ())), page_size=page_size, pages=pages)
 
 
 def readable(program: Program, view: View, dtype: DType) -> View:
@@ -343,37 +513,6 @@ def accumulator_scalar(dtype: DType, value: float) -> Any:
     """A `Scalar` of the type that `dtype` is computed in."""
     with np.errstate(over="ignore"):
         return as_scalar(np.array(value, dtypes.computed_as(dtype)).tobytes())
-
-
-def score_params(operands: Operands) -> ScoreParams:
-    cap, dtype, (address, strides) = operands.settings.softcap or 1.0, operands.o.dtype, as_heads(operands.mask)
-    return ScoreParams(
-        scale=accumulator_scalar(dtype, operands.scale / cap),
-        softcap=accumulator_scalar(dtype, cap),
-        mask=Tensor(address, (*strides, operands.mask.strides[-1] if operands.mask else 0)),
-    )
-
-
-def seqlen_info(program: Program, problem: Problem, operands: Operands) -> SeqlenInfo:
-    count = problem.batch + problem.features.packed
-    return SeqlenInfo(
-        batch=problem.batch,
-        seqlen_q=problem.seqlen_q,
-        seqlen_k=problem.seqlen_k,
-        q_lengths=as_indices(program, operands.q_lengths, count),
-        kv_lengths=as_indices(program, operands.kv_lengths, count),
-        group=problem.group,
-        window_left=problem.window_left,
-        window_right=problem.window_right,
-    )
-
-
-def paged_kv(program: Program, problem: Problem, operands: Operands) -> PagedKV:
-    return as_paged_kv(program, operands.page_table, problem.page_size, operands.k.shape[0])
-
-
-def faults(program: Program, problem: Problem) -> Faults:
-    return checks.faults(program, ragged=problem.ragged, packed=problem.features.packed, paged=problem.features.paged)
 
 
 def output(o: View | None, head_dim_v: int, splits: int, split_stride: int, final: Operands | None = None) -> Output:
@@ -453,9 +592,9 @@ def launch_without_keys(program: Program, problem: Problem, operands: Operands) 
             copies.fill(program, view, value)
     if problem.ragged:
         arguments = Arguments(
-            seqlens=seqlen_info(program, problem, operands),
-            paged_kv=paged_kv(program, problem, operands),
-            faults=faults(program, problem),
+            seqlens=problem.seqlen_info(program, operands),
+            paged_kv=problem.paged_kv(program, operands),
+            faults=problem.faults(program),
         )
         grid = ceil_div(problem.batch + 1, _CHECK_THREADS)
         program.launch(_CHECK_LENGTHS, _CHECK_THREADS, arguments, grid=grid, block=_CHECK_THREADS)

@@ -6,8 +6,10 @@ Lengths are read here, on the device. `check_lengths` reports a bad one, which i
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from numba import cuda
+
 from numbakern.attention.paged_kv import index_at
-from numbakern.attention.params import Indices, Schedule, SeqlenInfo
+from numbakern.attention.problem import Indices, Schedule, SeqlenInfo, SplitKVArguments
 from numbakern.compiler.language import Static, device, i32
 from numbakern.ptx.arithmetic import divide, divide_wide
 from numbakern.tiles.order import grouped_order
@@ -83,6 +85,23 @@ class TileScheduler(Static):
         first, last = divide(tile.first_row, pack_gqa)[0], divide(tile.first_row + self.block_m - 1, pack_gqa)[0]
         begin = query_of(seqlens, tile, 0, first).first_key
         return begin, query_of(seqlens, tile, 0, last).end_key if first < tile.q_length else begin
+
+
+@dataclass(frozen=True)
+class SplitScheduler(TileScheduler):
+    """Each block takes one pack-GQA tile, and one split of its keys."""
+
+    block_n: int
+    split_kv: bool
+
+    @device
+    def work(self, args: SplitKVArguments) -> tuple[WorkTile, int, int, int]:
+        """The block's work tile and its split, with that split's first key and its count of blocks of keys."""
+        split, index = divide(cuda.blockIdx.x, args.schedule.tiles) if self.split_kv else (i32(0), i32(cuda.blockIdx.x))
+        tile = self.work_tile(args.seqlens, args.schedule, index)
+        begin, end = self.key_range(args.seqlens, tile, args.seqlens.group)
+        first_key, n_blocks = split_range(begin, end, self.block_n, split, args.out.splits if self.split_kv else 1)
+        return tile, split, first_key, n_blocks
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from numbakern.attention.params import Output, SeqlenInfo
+from numbakern.attention.problem import Output, SeqlenInfo
 from numbakern.attention.scheduler import WorkTile, unpack_gqa
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType

@@ -5,9 +5,9 @@ from typing import Any
 
 from numba import cuda
 
+from numbakern.attention.checks import Faults
 from numbakern.attention.paged_kv import find_page, report_page
-from numbakern.attention.params import Faults, Inputs, SeqlenInfo
-from numbakern.attention.problem import BOX_COLUMNS, ROW_THREADS
+from numbakern.attention.problem import BOX_COLUMNS, ROW_THREADS, Inputs, SeqlenInfo
 from numbakern.attention.scheduler import WorkTile, unpack_gqa
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, at, device, i32, part, registers, unrolled
@@ -45,6 +45,12 @@ class KVCache(Static):
     def report(self, inputs: Inputs, seqlens: SeqlenInfo, faults: Faults, tile: WorkTile, missing: Registers) -> None:
         if self.paged and missing[0] >= 0:
             report_page(seqlens, inputs.paged_kv, faults, tile.batch, missing[0])
+
+
+@device
+def interleaved_row(row: int) -> int:
+    """Each 8 rows in the order 0, 4, 1, 5, ..., so that neighbours get rows that are 4 apart, in different banks."""
+    return row & -8 | (row & 1) << 2 | row >> 1 & 3
 
 
 @device

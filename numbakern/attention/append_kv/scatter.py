@@ -7,9 +7,9 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.attention.append_kv.plans import THREADS, AppendConfig, Copy, Extents, Faults
+from numbakern.attention.append_kv.op import THREADS, AppendConfig, Copy, Extents, Faults
 from numbakern.attention.paged_kv import exact_index_at, find_page
-from numbakern.attention.params import Indices, PagedKV
+from numbakern.attention.problem import Indices, PagedKV
 from numbakern.compiler.language import at, device, registers, u32
 from numbakern.compiler.parameters import I32
 from numbakern.ptx import memory

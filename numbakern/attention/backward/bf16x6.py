@@ -25,18 +25,27 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.attention.backward.bf16x6_plans import K_COLUMNS, Bf16x6Sweep
-from numbakern.attention.backward.plans import DELTA, LOG_SUM, PLANES, ROW_MAX, Gradient, Sides, Workspace
-from numbakern.attention.backward.scheduler import Sweep, SweepWork, redo_flags, visible
-from numbakern.attention.backward.softmax import SoftmaxBackward
-from numbakern.attention.params import Schedule, ScoreParams, SeqlenInfo
+from numbakern.attention.backward.plans import (
+    DELTA,
+    K_COLUMNS,
+    LOG_SUM,
+    PLANES,
+    ROW_MAX,
+    Bf16x6Sweep,
+    Gradient,
+    Sides,
+    SweepArguments,
+    Workspace,
+)
+from numbakern.attention.backward.scheduler import Sweep, SweepWork, redo_flags
+from numbakern.attention.mask import Mask
 from numbakern.attention.problem import LARGEST_SPLIT_SCORE, Variant
-from numbakern.attention.scheduler import WorkTile, clamp
-from numbakern.attention.tiles import COPY_THREADS
+from numbakern.attention.scheduler import WorkTile
+from numbakern.attention.tiles import COPY_THREADS, interleaved_row
 from numbakern.base.dtypes import BFLOAT16, FLOAT32, INT32
 from numbakern.compiler.language import Registers, at, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import Tensor2, Tensor3
-from numbakern.ptx import exact, memory
+from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import divide, opaque
 from numbakern.ptx.warp import lane, uniform, vote_any
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane, quad_sum, warp_row
@@ -66,24 +75,12 @@ def build(variant: Variant[Bf16x6Sweep]) -> Any:
     plane_qk, plane_dov = (PaddedTile(BFLOAT16, columns, size) for size in head_dims)
     transposed_qk, transposed_dov = (replace(tile, transposed=True) for tile in (plane_qk, plane_dov))
     S, DQK, DV = (Accumulator(16, size, BFLOAT16) for size in (columns, *head_dims))
-    sweep, softmax = (
-        Sweep(features, keys_resident, config.rows, columns, threads, True),
-        SoftmaxBackward(features, columns),
-    )
+    sweep, mask = Sweep(features, keys_resident, config.rows, columns, threads, True), Mask(features)
 
     @cuda.jit(launch_bounds=(threads, 1))
-    def attention_bwd_bf16x6(
-        sides: Sides,
-        d_qk: Gradient,
-        dv: Gradient,
-        workspace: Workspace,
-        params: ScoreParams,
-        seqlen_info: SeqlenInfo,
-        schedule: Schedule,
-        redo: Tensor2,
-        d_lse: Tensor3,
-    ) -> None:
+    def attention_bwd_bf16x6(args: SweepArguments, redo: Tensor2, d_lse: Tensor3) -> None:
         # Find the work tile, unless the sweep for dQ has given up on it, and start loading
+        sides, d_qk, dv, workspace, params, seqlen_info, schedule = args
         seqlens = sweep.oriented(seqlen_info)
         work = sweep.work(sides, seqlens, schedule, cuda.blockIdx.x)
         tile = work.tile
@@ -94,16 +91,11 @@ def build(variant: Variant[Bf16x6Sweep]) -> Any:
         load_streamed(sides, workspace, work, 0)
 
         # Find what this thread's two rows see, and their statistics if they are queries
-        row, last = i32(warp_row() + fragment_row()), tile.q_length - 1
-        upper, lower = visible(seqlens, tile, row), visible(seqlens, tile, row + 8)
-        tokens = clamp(tile.first_row + row, 0, last), clamp(tile.first_row + row + 8, 0, last)
         statistics, poison = registers(2 * PLANES, f32), f32(0)
-        if not keys_resident:
-            for i in unrolled(2 * PLANES):
-                query = tokens[0] if i < PLANES else tokens[1]
-                statistics[i] = _SINGLE.read(sweep.statistic_address(workspace, tile, tile.head, query, i % PLANES))
-                if i % PLANES == ROW_MAX and f32(LARGEST_SPLIT_SCORE) < abs(statistics[i]) < f32(math.inf):
-                    poison = f32(math.nan)
+        rows = sweep.thread_rows(statistics, workspace, seqlens, tile, i32(warp_row() + fragment_row()))
+        for row in unrolled(2):
+            if not keys_resident and f32(LARGEST_SPLIT_SCORE) < abs(statistics[row * PLANES + ROW_MAX]) < f32(math.inf):
+                poison = f32(math.nan)
         s, dp, acc_d_qk, acc_dv = S.registers(), S.registers(), DQK.registers(), DV.registers()
         acc_pk, sums, factors, k_iter = DQK.registers(), registers(4, f32), S.row_vector(), i32(0)
         DQK.zero(acc_pk)
@@ -135,15 +127,8 @@ def build(variant: Variant[Bf16x6Sweep]) -> Any:
                 if capped and not keys_resident:
                     for i in unrolled(S.count):
                         centred[i] = dp[i] - statistics[S.row_slot(i) * PLANES + DELTA]
-                        d_softcap[i] = softmax.scale_and_cap(s[i], params)[1]
-                coords = tile.batch, head, column, i32(tile.kv_length - 1), tokens[0], tokens[1]
-                if keys_resident:
-                    softmax.of_query_columns(s, dp, params, smem.statistics(k_iter & 1), coords)
-                else:
-                    softmax.of_query_rows(s, dp, params, statistics, coords)
-                if vote_any((column < max(upper[0], lower[0])) | (column + columns > min(upper[1], lower[1]))):
-                    softmax.zero_hidden(s, column, upper, lower)
-                    softmax.zero_hidden(dp, column, upper, lower)
+                        d_softcap[i] = mask.scale_and_cap(s[i], params)[1]
+                sweep.p_and_ds(s, dp, params, tile, rows, (head, column, smem.statistics(k_iter & 1)))
 
                 # The gradients
                 if keys_resident:
@@ -178,10 +163,7 @@ def build(variant: Variant[Bf16x6Sweep]) -> Any:
             coords = sweep.coordinates(sides, work, k_iter)
             sweep.load_streamed(loaded_qk, smem.loaded_qk(), sides, work.tile, False, 0, coords)
             sweep.load_streamed(loaded_dov, smem.loaded_dov(), sides, work.tile, True, 0, coords)
-            if keys_resident and cuda.threadIdx.x < PLANES * columns // 4:
-                plane, column = divide(4 * cuda.threadIdx.x, columns)
-                source = sweep.statistic_address(workspace, work.tile, coords[0], coords[1] + column, plane)
-                memory.cp_async(smem.statistics(k_iter & 1) + 16 * cuda.threadIdx.x, source, True)
+            sweep.load_statistics(smem.statistics(k_iter & 1), workspace, work.tile, coords)
         pipeline.producer_commit()
 
     @device
@@ -192,13 +174,9 @@ def build(variant: Variant[Bf16x6Sweep]) -> Any:
 
     @device
     def split_streamed(loaded: PaddedTile, source: int, plane: PaddedTile, target: int) -> None:
-        """Neighbouring groups of threads take rows that are 4 apart, whose planes lie in different banks."""
-        values, words, (group, thread) = (
-            registers(4, f32),
-            registers(2 * planes, u32),
-            divide(cuda.threadIdx.x, COPY_THREADS),
-        )
-        row = i32(group & -8 | (group & 1) << 2 | group >> 1 & 3)
+        values, words = registers(4, f32), registers(2 * planes, u32)
+        group, thread = divide(cuda.threadIdx.x, COPY_THREADS)
+        row = i32(interleaved_row(group))
         source, target = loaded.address(source, row, 4 * thread), plane.address(target, row, 4 * thread)
         for i in unrolled(columns * COPY_THREADS // threads):
             for j in unrolled(loaded.columns // K_COLUMNS):
@@ -306,10 +284,8 @@ def build(variant: Variant[Bf16x6Sweep]) -> Any:
         columns_left = i32(to.head_dim - 2 * (thread & 3))
         before, poison, scale = registers(2, f32), f32(0), scalar(to.scale, f32) if last else f32(1)
         for slot in unrolled(2):
-            row, factor = (
-                i32(tile.first_row + 16 * (thread >> 5) + (thread >> 2 & 7) + 8 * slot),
-                factors[slot] if last else f32(1),
-            )
+            row = i32(tile.first_row + 16 * (thread >> 5) + (thread >> 2 & 7) + 8 * slot)
+            factor = factors[slot] if last else f32(1)
             address = at(to.array, tile.batch, tile.head, tile.q_start + row) + _PAIR.nbytes * (thread & 3)
             for i in unrolled(shape.columns // 8):
                 pair, inside = part(acc, 4 * i + 2 * slot), (row < tile.rows) & (i32(8 * i) < columns_left)

@@ -15,8 +15,7 @@ from numbakern.attention.backward.plans import (
     Workspace,
 )
 from numbakern.attention.backward.scheduler import BackwardScheduler
-from numbakern.attention.params import Schedule, SeqlenInfo
-from numbakern.attention.problem import BOX_COLUMNS, Variant
+from numbakern.attention.problem import BOX_COLUMNS, Schedule, SeqlenInfo, Variant
 from numbakern.attention.scheduler import WorkTile
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType

@@ -15,24 +15,15 @@ from typing import Any
 from numba import cuda
 
 from numbakern.attention.backward.epilogue import GradientStore
-from numbakern.attention.backward.plans import PLANES, Gradient, MmaSweep, Sides, Workspace
-from numbakern.attention.backward.scheduler import Sweep, SweepWork, visible
-from numbakern.attention.backward.softmax import SoftmaxBackward
-from numbakern.attention.params import Schedule, ScoreParams, SeqlenInfo
+from numbakern.attention.backward.plans import PLANES, MmaSweep, Sides, SweepArguments, Workspace
+from numbakern.attention.backward.scheduler import Sweep, SweepWork
 from numbakern.attention.problem import Variant
-from numbakern.attention.scheduler import clamp
-from numbakern.base import dtypes
-from numbakern.compiler.language import device, f32, i32, registers, unrolled
-from numbakern.ptx import memory
-from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import vote_any, warp
+from numbakern.compiler.language import device, f32, i32, registers
+from numbakern.ptx.warp import warp
 from numbakern.tiles.accumulator import Accumulator, fragment_row
-from numbakern.tiles.elements import Elements
 from numbakern.tiles.padded import PaddedTile
 from numbakern.tiles.pipeline import CpAsyncPipeline
 from numbakern.tiles.shared import SharedMemory
-
-_SINGLE = Elements(dtypes.FLOAT32)
 
 
 def build(variant: Variant[MmaSweep]) -> Any:
@@ -48,7 +39,7 @@ def build(variant: Variant[MmaSweep]) -> Any:
     transposed_qk, transposed_dov = (replace(tile, transposed=True) for tile in (streamed_qk, streamed_dov))
     S, DQK, DV = (Accumulator(16, size, dtype) for size in (columns, *head_dims))
     sweep = Sweep(features, keys_resident, config.rows, columns, config.threads)
-    softmax, (d_qk_store, dv_store) = SoftmaxBackward(features, columns), (GradientStore(dtype, n) for n in head_dims)
+    d_qk_store, dv_store = (GradientStore(dtype, n) for n in head_dims)
 
     @device
     def load_streamed(sides: Sides, workspace: Workspace, work: SweepWork, k_iter: int) -> None:
@@ -56,23 +47,13 @@ def build(variant: Variant[MmaSweep]) -> Any:
             stage, coords = i32(smem.stage(i32(k_iter & 1))), sweep.coordinates(sides, work, k_iter)
             sweep.load_streamed(streamed_qk, stage, sides, work.tile, False, 0, coords)
             sweep.load_streamed(streamed_dov, stage + dov_offset, sides, work.tile, True, 0, coords)
-            if keys_resident and cuda.threadIdx.x < PLANES * columns // 4:
-                plane, column = divide(4 * cuda.threadIdx.x, columns)
-                source = sweep.statistic_address(workspace, work.tile, coords[0], coords[1] + column, plane)
-                memory.cp_async(stage + statistics_offset + 16 * cuda.threadIdx.x, source, True)
+            sweep.load_statistics(stage + statistics_offset, workspace, work.tile, coords)
         pipeline.producer_commit()
 
     @cuda.jit(launch_bounds=(config.threads, 1))
-    def attention_bwd_mma(
-        sides: Sides,
-        d_qk: Gradient,
-        dv: Gradient,
-        workspace: Workspace,
-        params: ScoreParams,
-        seqlen_info: SeqlenInfo,
-        schedule: Schedule,
-    ) -> None:
+    def attention_bwd_mma(args: SweepArguments) -> None:
         # Find the work tile, and start loading it and the first streamed block
+        sides, d_qk, dv, workspace, params, seqlen_info, schedule = args
         seqlens = sweep.oriented(seqlen_info)
         work = sweep.work(sides, seqlens, schedule, cuda.blockIdx.x)
         tile, row0 = work.tile, i32(16 * warp())
@@ -83,15 +64,8 @@ def build(variant: Variant[MmaSweep]) -> Any:
         load_streamed(sides, workspace, work, 0)
 
         # Find what this thread's two rows see, and their statistics if they are queries
-        row = i32(row0 + fragment_row())
-        upper, lower = visible(seqlens, tile, row), visible(seqlens, tile, row + 8)
-        last = tile.q_length - 1
-        tokens = clamp(tile.first_row + row, 0, last), clamp(tile.first_row + row + 8, 0, last)
         statistics = registers(2 * PLANES, f32)
-        if not keys_resident:
-            for i in unrolled(2 * PLANES):
-                query = tokens[0] if i < PLANES else tokens[1]
-                statistics[i] = _SINGLE.read(sweep.statistic_address(workspace, tile, tile.head, query, i % PLANES))
+        rows = sweep.thread_rows(statistics, workspace, seqlens, tile, i32(row0 + fragment_row()))
         s, dp, operand = S.registers(), S.registers(), S.operand()
         acc_d_qk, acc_dv = DQK.registers(), DV.registers()
         DQK.zero(acc_d_qk)
@@ -110,14 +84,7 @@ def build(variant: Variant[MmaSweep]) -> Any:
                 S.mma_shared(dp, resident_dov, smem.resident_dov(), row0, streamed_dov, stage + dov_offset, 0)
 
             # p and ds, in their registers
-            coords = tile.batch, head, column, i32(tile.kv_length - 1), tokens[0], tokens[1]
-            if keys_resident:
-                softmax.of_query_columns(s, dp, params, stage + statistics_offset, coords)
-            else:
-                softmax.of_query_rows(s, dp, params, statistics, coords)
-            if vote_any((column < max(upper[0], lower[0])) | (column + columns > min(upper[1], lower[1]))):
-                softmax.zero_hidden(s, column, upper, lower)
-                softmax.zero_hidden(dp, column, upper, lower)
+            sweep.p_and_ds(s, dp, params, tile, rows, (head, column, stage + statistics_offset))
 
             # The gradients
             if wants_dv:

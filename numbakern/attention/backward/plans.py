@@ -6,24 +6,25 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from numbakern.arrays.reductions.lowering import lower_reduction
-from numbakern.attention.params import Schedule, ScoreParams, SeqlenInfo, TmaSource, as_heads
+from numbakern.attention.prefill.plans import Bf16x6Mma
 from numbakern.attention.problem import (
     ROW_THREADS,
     Features,
     Operands,
     Problem,
+    Schedule,
+    ScoreParams,
+    SeqlenInfo,
+    TmaSource,
     Variant,
     accumulator_scalar,
-    declines_tensor_cores,
-    faults,
+    as_heads,
     readable,
-    score_params,
-    seqlen_info,
     tma_source,
 )
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
-from numbakern.base.integers import ceil_div
+from numbakern.base.integers import ceil_div, round_up
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.shared_layout import (
     MBARRIER_BYTES,
@@ -37,11 +38,12 @@ from numbakern.base.shared_layout import (
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
-from numbakern.call.view import VECTOR_BYTES, View
+from numbakern.call.view import VECTOR_BYTES, View, tensor_of
 from numbakern.compiler.parameters import I32, Address, Arguments, Scalar, Tensor3
 from numbakern.dispatch.kernel import Kernel
 
 if TYPE_CHECKING:
+    import numbakern.attention.backward.bf16x6
     import numbakern.attention.backward.epilogue
     import numbakern.attention.backward.mma
     import numbakern.attention.backward.preprocess
@@ -169,6 +171,16 @@ class Sides(NamedTuple):
     heads_per_tile: I32
 
 
+class SweepArguments(NamedTuple):
+    sides: Sides
+    d_qk: Gradient
+    dv: Gradient
+    workspace: Workspace
+    params: ScoreParams
+    seqlens: SeqlenInfo
+    schedule: Schedule
+
+
 # What runs before and after
 
 
@@ -180,13 +192,6 @@ class ProcessConfig:
     planes: int = 0
 
 
-class _Preprocessed(NamedTuple):
-    do: View
-    workspace: Workspace
-    params: ScoreParams
-    seqlens: SeqlenInfo
-
-
 def _preprocess(
     program: Program,
     problem: BackwardProblem,
@@ -195,8 +200,8 @@ def _preprocess(
     *,
     dq_accum: bool = False,
     ordered: bool = False,
-) -> _Preprocessed:
-    """Record the launch that fills the workspace, and return the arguments of the kernels that follow it."""
+) -> tuple[View, dict[str, Any]]:
+    """Record the launch that fills the workspace. Returns dO, and the arguments that the next kernels share with it."""
     features, forward = problem.features, operands.forward
     schedule = problem.tiles(problem.seqlen_q, config.block_m, problem.heads)
     o, do = (readable(program, x, features.dtype) for x in (forward.o, operands.do))
@@ -209,7 +214,8 @@ def _preprocess(
         heads=problem.heads,
         m_blocks=schedule.m_blocks,
     )
-    params, seqlens = score_params(forward), seqlen_info(program, problem, forward)
+    seqlens = problem.seqlen_info(program, forward)
+    shared = {"workspace": workspace, "params": forward.score_params(), "seqlens": seqlens}
     saved = Saved(
         o=as_heads(o),
         statistics=as_heads(forward.statistics),
@@ -220,18 +226,11 @@ def _preprocess(
     program.launch(
         _PREPROCESS,
         Variant(Features(features.dtype, 0, features.head_dim_v, packed=features.packed), config),
-        Arguments(
-            saved=saved,
-            workspace=workspace,
-            params=params,
-            seqlens=seqlens,
-            schedule=schedule,
-            faults=faults(program, problem),
-        ),
+        Arguments(saved=saved, **shared, schedule=schedule, faults=problem.faults(program)),
         grid=blocks,
         block=PROCESS_THREADS,
     )
-    return _Preprocessed(do, workspace, params, seqlens)
+    return do, shared
 
 
 def _with_gradients(
@@ -318,16 +317,13 @@ class Wgmma(Kernel[BackwardProblem, WgmmaConfig]):
     def declines(self, problem: BackwardProblem, hardware: Hardware) -> str | None:
         if not hardware.hopper:
             return "it needs compute capability 9.0"
-        if max(problem.features.head_dim, problem.features.head_dim_v) > _WGMMA_HEAD_DIMS[-1]:
+        if problem.features.largest_head > _WGMMA_HEAD_DIMS[-1]:
             return f"its backward pass takes head sizes up to {_WGMMA_HEAD_DIMS[-1]}"
-        return declines_tensor_cores(problem, hardware)
-
-    def choose(self, problem: BackwardProblem, hardware: Hardware) -> WgmmaConfig:
-        return next(self.candidates(problem, hardware))
+        return problem.declines_tensor_cores(hardware)
 
     def candidates(self, problem: BackwardProblem, hardware: Hardware) -> Iterator[WgmmaConfig]:
         features = problem.features
-        head_dim = next(size for size in _WGMMA_HEAD_DIMS if max(features.head_dim, features.head_dim_v) <= size)
+        head_dim = next(size for size in _WGMMA_HEAD_DIMS if features.largest_head <= size)
         usual = WgmmaConfig(head_dim, problem.deterministic, v_in_registers=head_dim == 64 and not features.prescaled)
         # The statistics of 128 queries an iteration leave no room for a third stage, unless dQ needs none.
         pipelines = usual, replace(usual, stages=2, kv_stages=2), replace(usual, stages=2)
@@ -342,9 +338,7 @@ class Wgmma(Kernel[BackwardProblem, WgmmaConfig]):
         forward, head_dim, block_m = operands.forward, config.head_dim, config.block_m
         features = replace(problem.features, head_dim=head_dim, head_dim_v=head_dim, windowed=False, mask_vector=1)
         process = ProcessConfig(block_m, shared_planes(features).stop)
-        do, workspace, params, seqlens = _preprocess(
-            program, problem, operands, process, dq_accum=True, ordered=config.ordered
-        )
+        do, shared = _preprocess(program, problem, operands, process, dq_accum=True, ordered=config.ordered)
         sources = TmaSources(
             q=tma_source(program, forward.q, features.dtype, block_m),
             k=tma_source(program, forward.k, features.dtype, BLOCK_N),
@@ -360,15 +354,7 @@ class Wgmma(Kernel[BackwardProblem, WgmmaConfig]):
             program.launch(
                 self.builder,
                 Variant(features, replace(config, l2_mib=WgmmaConfig.l2_mib)),
-                Arguments(
-                    sources=sources,
-                    dk=dk,
-                    dv=dv,
-                    workspace=workspace,
-                    params=params,
-                    seqlens=seqlens,
-                    schedule=schedule,
-                ),
+                Arguments(sources=sources, dk=dk, dv=dv, **shared, schedule=schedule),
                 grid=min(schedule.tiles, program.hardware.multiprocessors),
                 block=config.threads,
                 shared=config.layout(features).nbytes,
@@ -376,7 +362,7 @@ class Wgmma(Kernel[BackwardProblem, WgmmaConfig]):
             program.launch(
                 _POSTPROCESS,
                 Variant(Features(features.dtype, 0, 0, packed=features.packed), ProcessConfig(block_m)),
-                Arguments(dq=dq, workspace=workspace, seqlens=seqlens, schedule=q_blocks),
+                Arguments(dq=dq, workspace=shared["workspace"], seqlens=shared["seqlens"], schedule=q_blocks),
                 grid=q_blocks.tiles,
                 block=PROCESS_THREADS,
                 shared=POSTPROCESS_LAYOUT.nbytes,
@@ -429,7 +415,7 @@ class SimtSweep:
         return ROW_THREADS * ROW_THREADS
 
     def head_splits(self, features: Features) -> int:
-        size = features.head_dim if self.wanted == "q" else max(features.head_dim, features.head_dim_v)
+        size = features.head_dim if self.wanted == "q" else features.largest_head
         return ceil_div(size, self.chunks * features.chunk_columns)
 
     def layout(self, features: Features) -> SharedLayout:
@@ -460,12 +446,12 @@ class Sweeps(Kernel[BackwardProblem, SweepsConfig]):
     def configs(self, problem: BackwardProblem) -> Iterator[SweepsConfig]:
         """The best config first, and then smaller ones for cards with less shared memory."""
 
+    def declines(self, problem: BackwardProblem, hardware: Hardware) -> str | None:
+        return None if any(self.candidates(problem, hardware)) else "its tiles would not fit in shared memory"
+
     def compiled(self, features: Features) -> Features:
         """The features without those that make no difference to the code."""
         return replace(features, windowed=False, mask_vector=1)
-
-    def choose(self, problem: BackwardProblem, hardware: Hardware) -> SweepsConfig:
-        return next(self.candidates(problem, hardware))
 
     def candidates(self, problem: BackwardProblem, hardware: Hardware) -> Iterator[SweepsConfig]:
         for config in self.configs(problem):
@@ -484,14 +470,14 @@ class Sweeps(Kernel[BackwardProblem, SweepsConfig]):
         passes, process = self.passes(program, problem, config, operands), ProcessConfig(SWEEP_BLOCK_M, PLANES)
         preprocessed = [_preprocess(program, problem, operands, process) for _ in passes]
         q, k, v = (readable(program, view, features.dtype) for view in (forward.q, forward.k, forward.v))
-        queries = Side(qk=as_heads(q), dov=as_heads(preprocessed[0].do), group=1)
+        queries = Side(qk=as_heads(q), dov=as_heads(preprocessed[0][0]), group=1)
         keys = Side(qk=as_heads(k), dov=as_heads(v), group=problem.group)
         for_dq = Sides(resident=queries, streamed=keys, head_dim=q.shape[-1], head_dim_v=v.shape[-1], heads_per_tile=1)
         heads_per_tile = problem.heads_per_tile(hardware, config.sweeps[-1].rows)
         for_dkv = for_dq._replace(resident=keys, streamed=queries, heads_per_tile=heads_per_tile)
 
         def launch(dq: Gradient, dk: Gradient, dv: Gradient) -> None:
-            for each, (_, workspace, params, seqlens) in zip(passes, preprocessed, strict=True):
+            for each, (_, shared) in zip(passes, preprocessed, strict=True):
                 for sweep in each.config.sweeps:
                     if sweep.wanted == "q":
                         sides, d_qk, d_v, resident, streamed = for_dq, dq, dq, problem.seqlen_q, problem.seqlen_k
@@ -501,19 +487,11 @@ class Sweeps(Kernel[BackwardProblem, SweepsConfig]):
                     l2_group = hardware.l2_bytes // 2 // streamed_bytes if problem.uneven else 1
                     heads = problem.heads // sides.heads_per_tile
                     schedule = problem.l2_schedule(resident, sweep.rows, heads, l2_group)
+                    args = SweepArguments(sides, d_qk=d_qk, dv=d_v, **shared, schedule=schedule)
                     program.launch(
                         each.builder,
                         Variant(each.features, sweep),
-                        Arguments(
-                            sides=sides,
-                            d_qk=d_qk,
-                            dv=d_v,
-                            workspace=workspace,
-                            params=params,
-                            seqlen_info=seqlens,
-                            schedule=schedule,
-                            **each.arguments,
-                        ),
+                        Arguments(args=args, **each.arguments),
                         grid=schedule.tiles * sweep.head_splits(features),
                         block=sweep.threads,
                         shared=sweep.layout(features).nbytes,
@@ -527,9 +505,7 @@ class Mma(Sweeps):
     builder = KernelRef("attention_bwd_mma", lambda: numbakern.attention.backward.mma.build)
 
     def declines(self, problem: BackwardProblem, hardware: Hardware) -> str | None:
-        if reason := declines_tensor_cores(problem, hardware):
-            return reason
-        return None if any(self.candidates(problem, hardware)) else "its tiles would not fit in shared memory"
+        return problem.declines_tensor_cores(hardware) or super().declines(problem, hardware)
 
     def configs(self, problem: BackwardProblem) -> Iterator[SweepsConfig]:
         features = problem.features
@@ -549,7 +525,70 @@ class Tiled(Sweeps):
 
     def configs(self, problem: BackwardProblem) -> Iterator[SweepsConfig]:
         features = problem.features
-        needed = ceil_div(max(features.head_dim, features.head_dim_v), features.chunk_columns)
+        needed = ceil_div(features.largest_head, features.chunk_columns)
         for rows in (64, 32, 16) if features.accumulator.itemsize == 4 else (32, 16):
             chunks = ceil_div(needed, ceil_div(needed, 3 if rows == 64 else 4))
             yield SweepsConfig((SimtSweep("q", rows, chunks), SimtSweep("kv", rows, chunks)))
+
+
+# float32 on tensor cores
+
+K_COLUMNS = 32
+"""The entries of a row that are split at once. Head sizes are padded to a multiple of it."""
+_ROWS, _LEAST_KEYS_OF_FEW_TILES = 128, 256
+
+_REDO = KernelRef("attention_bwd_tiled_redo", lambda: numbakern.attention.backward.simt.build_redo)
+
+
+@dataclass(frozen=True)
+class Bf16x6Sweep(MmaSweep):
+    planes: int = 3
+
+    def layout(self, features: Features) -> SharedLayout:
+        qk, dov = (round_up(size, K_COLUMNS) for size in (features.head_dim, features.head_dim_v))
+        return SharedLayout(
+            resident_qk=self.rows * padded_pitch(qk, 4, transposed=True),
+            resident_dov=self.rows * padded_pitch(dov, 4, transposed=True),
+            loaded_qk=self.columns * padded_pitch(qk, 4),
+            loaded_dov=self.columns * padded_pitch(dov, 4),
+            planes_qk=self.planes * self.columns * padded_pitch(qk, 2),
+            planes_dov=self.planes * self.columns * padded_pitch(dov, 2),
+            statistics=Repeated(2, 4 * PLANES * self.columns),
+        )
+
+
+class Bf16x6(Sweeps):
+    """The kernel flags the heads that it cannot vouch for, and launches of the plain one then redo them."""
+
+    name = Bf16x6Mma.name
+    builder = KernelRef("attention_bwd_bf16x6", lambda: numbakern.attention.backward.bf16x6.build)
+
+    def declines(self, problem: BackwardProblem, hardware: Hardware) -> str | None:
+        return Bf16x6Mma().declines(problem, hardware) or super().declines(problem, hardware)
+
+    def defers(self, problem: BackwardProblem, hardware: Hardware) -> str | None:
+        tiles = problem.tiles(problem.seqlen_q, _ROWS, problem.heads).tiles
+        if problem.typical_keys < _LEAST_KEYS_OF_FEW_TILES and tiles < hardware.multiprocessors:
+            return "so small a problem would not repay its further launches"
+        return Bf16x6Mma().defers(problem, hardware)
+
+    def compiled(self, features: Features) -> Features:
+        head_dim, head_dim_v = (round_up(size, K_COLUMNS) for size in (features.head_dim, features.head_dim_v))
+        return replace(super().compiled(features), head_dim=head_dim, head_dim_v=head_dim_v)
+
+    def configs(self, problem: BackwardProblem) -> Iterator[SweepsConfig]:
+        features = problem.features
+        widest = 64 if features.head_dim + features.head_dim_v <= 128 and features.mask is None else 32
+        for warps, columns in ((8, widest), (8, 32), (4, 32), (2, 16)):
+            yield SweepsConfig(tuple(Bf16x6Sweep(wanted, warps, columns, problem.planes) for wanted in ("q", "kv")))
+
+    def passes(
+        self, program: Program, problem: BackwardProblem, config: SweepsConfig, operands: BackwardOperands
+    ) -> list[Pass]:
+        flags, plain = program.scratch((problem.batch, problem.kv_heads, 2), dtypes.INT32), Tiled()
+        copies.fill(program, flags)
+        redo = {"redo": tensor_of(flags, 2)}
+        return [
+            Pass(self.builder, self.compiled(problem.features), config, redo | {"d_lse": as_heads(operands.d_lse)}),
+            Pass(_REDO, plain.compiled(problem.features), plain.choose(problem, program.hardware), redo),
+        ]

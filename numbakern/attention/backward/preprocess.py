@@ -24,9 +24,9 @@ from numbakern.attention.backward.plans import (
 )
 from numbakern.attention.backward.scheduler import BackwardScheduler
 from numbakern.attention.backward.softmax import HUGE
+from numbakern.attention.checks import Faults
 from numbakern.attention.paged_kv import check_lengths
-from numbakern.attention.params import Faults, Schedule, ScoreParams, SeqlenInfo
-from numbakern.attention.problem import Variant
+from numbakern.attention.problem import Schedule, ScoreParams, SeqlenInfo, Variant
 from numbakern.attention.scheduler import WorkTile
 from numbakern.attention.softmax import LARGEST_SHIFT
 from numbakern.attention.tiles import COPY_THREADS

@@ -10,14 +10,20 @@ from typing import NamedTuple
 from numba import cuda
 
 from numbakern.attention.backward.plans import PLANES, SWEEP_BLOCK_M, Side, Sides, Workspace
-from numbakern.attention.params import Schedule, SeqlenInfo
-from numbakern.attention.problem import Features
-from numbakern.attention.scheduler import TileScheduler, WorkTile, query_of, split_range
+from numbakern.attention.backward.softmax import SoftmaxBackward
+from numbakern.attention.problem import Features, Schedule, ScoreParams, SeqlenInfo
+from numbakern.attention.scheduler import TileScheduler, WorkTile, clamp, query_of, split_range
 from numbakern.attention.tiles import COPY_THREADS, copy_row
-from numbakern.compiler.language import Static, at, device, i32
+from numbakern.base.dtypes import FLOAT32
+from numbakern.compiler.language import Registers, Static, at, device, i32, unrolled
 from numbakern.compiler.parameters import Tensor
+from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.warp import vote_any
+from numbakern.tiles.elements import Elements
 from numbakern.tiles.padded import PaddedTile
+
+_SINGLE = Elements(FLOAT32)
 
 
 @device
@@ -74,6 +80,17 @@ class SweepWork(NamedTuple):
     iters: int
 
 
+class ThreadRows(NamedTuple):
+    """A thread's two resident rows of an accumulator."""
+
+    upper: tuple[int, int]
+    lower: tuple[int, int]
+    """These two are the columns that each one sees."""
+    tokens: tuple[int, int]
+    statistics: Registers
+    """Those of one row and then of the other, if the rows are queries."""
+
+
 @dataclass(frozen=True)
 class Sweep(Static):
     """A block keeps `rows` of one side, queries or keys, *resident*, and the other side is *streamed* past as columns.
@@ -123,6 +140,41 @@ class Sweep(Static):
         self._load(shape, target, sides, sides.streamed, dov, origin, tile.kv_length - coords[1])
 
     @device
+    def load_statistics(self, target: int, workspace: Workspace, tile: WorkTile, coords: tuple[int, int]) -> None:
+        """Start copying the statistics of a streamed block, if it is one of queries."""
+        if self.keys_resident and cuda.threadIdx.x < PLANES * self.columns // 4:
+            plane, column = divide(4 * cuda.threadIdx.x, self.columns)
+            source = self.statistic_address(workspace, tile, coords[0], coords[1] + column, plane)
+            memory.cp_async(target + 16 * cuda.threadIdx.x, source, True)
+
+    @device
+    def thread_rows(
+        self, statistics: Registers, workspace: Workspace, seqlens: SeqlenInfo, tile: WorkTile, row: int
+    ) -> ThreadRows:
+        upper, lower, last = visible(seqlens, tile, row), visible(seqlens, tile, row + 8), tile.q_length - 1
+        tokens = clamp(tile.first_row + row, 0, last), clamp(tile.first_row + row + 8, 0, last)
+        if not self.keys_resident:
+            for i in unrolled(2 * PLANES):
+                query = tokens[0] if i < PLANES else tokens[1]
+                statistics[i] = _SINGLE.read(self.statistic_address(workspace, tile, tile.head, query, i % PLANES))
+        return ThreadRows(upper, lower, tokens, statistics)
+
+    @device
+    def p_and_ds(
+        self, s: Registers, dp: Registers, params: ScoreParams, tile: WorkTile, rows: ThreadRows, block: tuple[int, ...]
+    ) -> None:
+        """Replace s by p and dp by ds. `block` is the streamed one's head, first column, and loaded statistics."""
+        (head, column, statistics), (upper, lower) = block, (rows.upper, rows.lower)
+        coords = tile.batch, head, column, i32(tile.kv_length - 1), rows.tokens[0], rows.tokens[1]
+        if self.keys_resident:
+            self._softmax.of_query_columns(s, dp, params, statistics, coords)
+        else:
+            self._softmax.of_query_rows(s, dp, params, rows.statistics, coords)
+        if vote_any((column < max(upper[0], lower[0])) | (column + self.columns > min(upper[1], lower[1]))):
+            self._softmax.zero_hidden(s, column, upper, lower)
+            self._softmax.zero_hidden(dp, column, upper, lower)
+
+    @device
     def statistic_address(self, workspace: Workspace, tile: WorkTile, head: int, query: int, plane: int) -> int:
         start = tile.k_start if self.keys_resident else tile.q_start
         block = self._blocks.workspace_block(workspace, tile.batch, head, start, query)
@@ -143,6 +195,10 @@ class Sweep(Static):
         while row < shape.rows:
             copy_row(shape, target, row, source + row * array.strides[2], i32(head_dim - dim), row < valid)
             row = i32(row + self.threads // COPY_THREADS)
+
+    @property
+    def _softmax(self) -> SoftmaxBackward:
+        return SoftmaxBackward(self.features, self.columns)
 
     @property
     def _tiles(self) -> BackwardScheduler:

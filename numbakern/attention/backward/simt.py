@@ -15,11 +15,10 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.attention.backward.plans import PLANES, Gradient, Sides, SimtSweep, Workspace
+from numbakern.attention.backward.plans import PLANES, Gradient, Sides, SimtSweep, SweepArguments, Workspace
 from numbakern.attention.backward.scheduler import Sweep, SweepWork, redo_flags, visible
 from numbakern.attention.backward.softmax import SoftmaxBackward
-from numbakern.attention.params import Schedule, ScoreParams, SeqlenInfo
-from numbakern.attention.problem import ROW_THREADS, Variant
+from numbakern.attention.problem import ROW_THREADS, ScoreParams, SeqlenInfo, Variant
 from numbakern.attention.scheduler import WorkTile, clamp
 from numbakern.attention.tiles import SimtMma
 from numbakern.base.dtypes import INT64
@@ -36,51 +35,32 @@ _wait_for_all = memory.cp_async_wait(0)
 
 
 def build(variant: Variant[SimtSweep]) -> Any:
-    sweep, run = _sweep(variant)
+    find_work, run = _sweep(variant)
 
     @cuda.jit(launch_bounds=(variant.config.threads, 1))
-    def attention_bwd_tiled(
-        sides: Sides,
-        d_qk: Gradient,
-        dv: Gradient,
-        workspace: Workspace,
-        params: ScoreParams,
-        seqlen_info: SeqlenInfo,
-        schedule: Schedule,
-    ) -> None:
-        seqlens, (head_split, tile_index) = sweep.oriented(seqlen_info), divide(cuda.blockIdx.x, schedule.tiles)
-        work = sweep.work(sides, seqlens, schedule, tile_index)
+    def attention_bwd_tiled(args: SweepArguments) -> None:
+        seqlens, work, head_split = find_work(args)
         if work.tile.first_row < work.tile.rows:
-            run(sides, d_qk, dv, workspace, params, seqlens, work, head_split)
+            run(args, seqlens, work, head_split)
 
     return attention_bwd_tiled
 
 
 def build_redo(variant: Variant[SimtSweep]) -> Any:
     """The same for only the heads that the bf16x6 kernel has flagged."""
-    (sweep, run), both_flags = _sweep(variant), Elements(INT64)
+    (find_work, run), both_flags = _sweep(variant), Elements(INT64)
 
     @cuda.jit(launch_bounds=(variant.config.threads, 1))
-    def attention_bwd_tiled_redo(
-        sides: Sides,
-        d_qk: Gradient,
-        dv: Gradient,
-        workspace: Workspace,
-        params: ScoreParams,
-        seqlen_info: SeqlenInfo,
-        schedule: Schedule,
-        redo: Tensor2,
-    ) -> None:
-        seqlens, (head_split, tile_index) = sweep.oriented(seqlen_info), divide(cuda.blockIdx.x, schedule.tiles)
-        work = sweep.work(sides, seqlens, schedule, tile_index)
-        if work.tile.first_row < work.tile.rows and both_flags.read(redo_flags(redo, sides, seqlens, work.tile)):
-            run(sides, d_qk, dv, workspace, params, seqlens, work, head_split)
+    def attention_bwd_tiled_redo(args: SweepArguments, redo: Tensor2) -> None:
+        seqlens, work, head_split = find_work(args)
+        if work.tile.first_row < work.tile.rows and both_flags.read(redo_flags(redo, args.sides, seqlens, work.tile)):
+            run(args, seqlens, work, head_split)
 
     return attention_bwd_tiled_redo
 
 
-def _sweep(variant: Variant[SimtSweep]) -> tuple[Sweep, Any]:
-    """The sweep, and the device function that computes one of its work tiles."""
+def _sweep(variant: Variant[SimtSweep]) -> tuple[Any, Any]:
+    """The device functions that find a block's work tile, and that compute it."""
     features, config = variant.features, variant.config
     dtype, accumulator, rows, chunks = features.dtype, features.accumulator, config.rows, config.chunks
     value, chunk, keys_resident = accumulator.type, features.chunk_columns, config.wanted != "q"
@@ -143,26 +123,20 @@ def _sweep(variant: Variant[SimtSweep]) -> tuple[Sweep, Any]:
                 outputs.store(at(to.array, tile.batch, tile.head, tile.q_start + row) + dim * outputs.size, values)
 
     @device
-    def run(
-        sides: Sides,
-        d_qk: Gradient,
-        dv: Gradient,
-        workspace: Workspace,
-        params: ScoreParams,
-        seqlens: SeqlenInfo,
-        work: SweepWork,
-        head_split: int,
-    ) -> None:
+    def find_work(args: SweepArguments) -> tuple[SeqlenInfo, SweepWork, int]:
+        seqlens, (head_split, index) = sweep.oriented(args.seqlens), divide(cuda.blockIdx.x, args.schedule.tiles)
+        return seqlens, sweep.work(args.sides, seqlens, args.schedule, index), head_split
+
+    @device
+    def run(args: SweepArguments, seqlens: SeqlenInfo, work: SweepWork, head_split: int) -> None:
         # Start loading the first chunk
+        sides, d_qk, dv, workspace, params, _, _ = args
         tile, (row_group, thread) = work.tile, divide(cuda.threadIdx.x, ROW_THREADS)
         load_chunk(sides, work, head_split, 0, 0, 0)
         row0, s_end = i32(row_group * thread_rows), chunks_in(sides.head_dim)
         dp_end = s_end + chunks_in(sides.head_dim_v)
-        s, dp, acc = (
-            registers(s_count, value),
-            registers(s_count, value),
-            registers(gradient_chunks * chunk_count, value),
-        )
+        s, dp = registers(s_count, value), registers(s_count, value)
+        acc = registers(gradient_chunks * chunk_count, value)
         fill(acc, gradient_chunks * chunk_count, 0)
 
         for block in range(work.iters):
@@ -190,10 +164,8 @@ def _sweep(variant: Variant[SimtSweep]) -> tuple[Sweep, Any]:
 
             # The gradients: the chunks of d_qk, and then those of dv
             for i in unrolled(gradient_chunks):
-                stage, a = (
-                    next_chunk(sides, work, head_split, block, dp_end + i),
-                    smem.p() if i >= chunks else smem.ds(),
-                )
+                stage = next_chunk(sides, work, head_split, block, dp_end + i)
+                a = smem.p() if i >= chunks else smem.ds()
                 gemm.pv(part(acc, i * chunk_count), vector, s_tile, a, smem.streamed(stage), row0, thread)
 
         # Epilogue
@@ -202,4 +174,4 @@ def _sweep(variant: Variant[SimtSweep]) -> tuple[Sweep, Any]:
         if keys_resident:
             store(part(acc, chunks * chunk_count), dv, tile, row0, head_split * chunks * chunk + thread * vector)
 
-    return sweep, run
+    return find_work, run

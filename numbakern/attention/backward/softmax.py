@@ -20,7 +20,7 @@ from typing import Any
 
 from numbakern.attention.backward.plans import DELTA, LOG_SUM, LSE_LOG2, PLANES, ROW_MAX
 from numbakern.attention.mask import Mask
-from numbakern.attention.params import ScoreParams
+from numbakern.attention.problem import ScoreParams
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, at, device, f32, i32, part, registers, reinterpret, u32, unrolled
 from numbakern.ptx.arithmetic import LOG2_E, exp2, reciprocal
@@ -118,11 +118,8 @@ class SoftmaxBackward(Mask):
     @device
     def subtract_row_max(self, s: Registers, params: ScoreParams, planes: int) -> None:
         """Do what a `HUGE` lse leaves undone. That is rare, so the block's other `planes` stay in global memory."""
-        row_max, log_sum, unscale = (
-            registers(2, f32),
-            registers(2, f32),
-            reciprocal(self.softmax_scale(params) * LOG2_E),
-        )
+        row_max, log_sum = registers(2, f32), registers(2, f32)
+        unscale = reciprocal(self.softmax_scale(params) * LOG2_E)
         for i in unrolled(self.block_n // 8):
             address = planes + 32 * i + _PAIR.nbytes * quad_lane()
             _GLOBAL_PAIR.load(row_max, address + 4 * ROW_MAX * self.block_n)

@@ -46,8 +46,7 @@ from numbakern.attention.backward.plans import (
 )
 from numbakern.attention.backward.scheduler import BackwardScheduler, transposed, visible
 from numbakern.attention.backward.softmax import SoftmaxBackward
-from numbakern.attention.params import Schedule, ScoreParams, SeqlenInfo, TmaSource
-from numbakern.attention.problem import BOX_COLUMNS, Variant
+from numbakern.attention.problem import BOX_COLUMNS, Schedule, ScoreParams, SeqlenInfo, TmaSource, Variant
 from numbakern.attention.scheduler import TileQueue, WorkTile
 from numbakern.attention.tiles import zero_rows
 from numbakern.base import dtypes
@@ -420,14 +419,8 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         else:
             tile = tile_queue.get_tile(tile_iter)[0]
             key, last = i32(tile.first_row + thread_row()), i32(tile.q_length - 1)
-            coords = (
-                tile.batch,
-                block.head,
-                block.query,
-                i32(tile.kv_length - 1),
-                min(key, last),
-                min(i32(key + 8), last),
-            )
+            tokens = min(key, last), min(i32(key + 8), last)
+            coords = tile.batch, block.head, block.query, i32(tile.kv_length - 1), tokens[0], tokens[1]
             wait_all()
             gemm_s.fence_operand(s)
             gemm_dp.fence_operand(dp)

@@ -10,8 +10,7 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.attention.params import Output, Partials
-from numbakern.attention.problem import COMBINE_THREADS, CombineConfig
+from numbakern.attention.problem import COMBINE_THREADS, CombineConfig, Output, Partials
 from numbakern.attention.softmax import Row, store_lse
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, architecture, at, device, i32, part, registers, unrolled
@@ -41,10 +40,8 @@ def build(config: CombineConfig) -> Any:
     def combine(acc: Registers, other: Registers, softmax_scale: Any) -> None:
         row_max = max(acc[_ROW_MAX], other[_ROW_MAX])
         base = row_max if row_max > value(-math.inf) else value(0)
-        w, w_other = (
-            math.exp((acc[_ROW_MAX] - base) * softmax_scale),
-            math.exp((other[_ROW_MAX] - base) * softmax_scale),
-        )
+        w = math.exp((acc[_ROW_MAX] - base) * softmax_scale)
+        w_other = math.exp((other[_ROW_MAX] - base) * softmax_scale)
         for i in unrolled(_ENTRY):
             acc[i] = row_max if i == _ROW_MAX else acc[i] * w + other[i] * w_other
 

@@ -5,23 +5,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from numbakern.attention.params import Output, as_heads
 from numbakern.attention.prefill.plans import Mma, MmaConfig, exchange_bytes
 from numbakern.attention.problem import (
     BOX_COLUMNS,
     PARTIAL_EXTRAS,
     Features,
     Operands,
+    Output,
     Problem,
     Variant,
-    declines_tma,
-    faults,
+    as_heads,
     launch_combine,
     output,
-    paged_kv,
     readable,
-    score_params,
-    seqlen_info,
     tma_source,
     with_output,
 )
@@ -115,7 +111,7 @@ class Stream(Kernel[Problem, StreamConfig]):
             return _TOO_MANY_ROWS
         if problem.batch * problem.kv_heads * ceil_div(problem.seqlen_k, 16) > _MOST_ITERATIONS:
             return "it counts its iterations in 32 bits"
-        return declines_tma(problem, hardware)
+        return problem.declines_tma(hardware)
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         if problem.typical_keys < _LEAST_KEYS:
@@ -124,12 +120,9 @@ class Stream(Kernel[Problem, StreamConfig]):
             return "each of its blocks would read the lengths of all the sequences"
         return None
 
-    def choose(self, problem: Problem, hardware: Hardware) -> StreamConfig:
-        return next(self.candidates(problem, hardware))
-
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[StreamConfig]:
         features, warps_m = problem.features, _warps_m(problem)
-        warps, warp_keys = _WARPS // warps_m, 32 if max(features.head_dim, features.head_dim_v) <= 64 else 16
+        warps, warp_keys = _WARPS // warps_m, 32 if features.largest_head <= 64 else 16
         # Two heads read longer runs of a page and halve a block's segments, but double the splits of a long sequence.
         many = problem.batch * problem.kv_heads > 2 * hardware.multiprocessors
         for heads in (2, 1, 4) if many or (features.paged and problem.batch > 1) else (1, 2):
@@ -146,7 +139,7 @@ class Stream(Kernel[Problem, StreamConfig]):
         k, v = (
             tma_source(program, x, dtype, page_rows or config.block_n, config.heads) for x in (operands.k, operands.v)
         )
-        pages, seqlens = paged_kv(program, problem, operands), seqlen_info(program, problem, operands)
+        pages, seqlens = problem.paged_kv(program, operands), problem.seqlen_info(program, operands)
         tiles, partials, split_ranges = head_sets * problem.batch, None, 0
         if problem.ragged or tiles % config.blocks:
             rows = tiles + config.blocks, config.heads * problem.group, problem.seqlen_q
@@ -166,10 +159,10 @@ class Stream(Kernel[Problem, StreamConfig]):
                     out=out,
                     partials=output(partials, 0, 0, 0),
                     split_ranges=split_ranges,
-                    params=score_params(operands),
+                    params=operands.score_params(),
                     seqlens=seqlens,
                     head_sets=head_sets,
-                    faults=faults(program, problem),
+                    faults=problem.faults(program),
                 ),
                 grid=config.blocks,
                 block=config.threads,

@@ -23,11 +23,11 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
+from numbakern.attention.checks import Faults
 from numbakern.attention.decode.plans import StreamConfig
 from numbakern.attention.mask import Mask
-from numbakern.attention.paged_kv import check_lengths, fetch_page, fetched_page, report_page
-from numbakern.attention.params import Faults, Output, PagedKV, ScoreParams, SeqlenInfo, TmaSource
-from numbakern.attention.problem import BOX_COLUMNS, Variant
+from numbakern.attention.paged_kv import PageLookup, check_lengths, fetch_page, fetched_page, report_page
+from numbakern.attention.problem import BOX_COLUMNS, Output, PagedKV, ScoreParams, SeqlenInfo, TmaSource, Variant
 from numbakern.attention.scheduler import WorkTile, gqa_queries, length_of
 from numbakern.attention.softmax import STATE, TOTALS, Epilogue, OnlineSoftmax, Row, WarpCombine, gqa_row
 from numbakern.base import dtypes
@@ -193,7 +193,7 @@ def build(variant: Variant[StreamConfig]) -> Any:
             if warp() == consumer_warps:
                 if k_iter > 0:
                     prefetch_q(q, q_columns, seqlens, segment)
-                producer(k, v, paged_kv, seqlens, faults, segment, k_iter)
+                producer(k, v, PageLookup(paged_kv, seqlens, faults), segment, k_iter)
             else:
                 tile_id = i32(cursor.head_set * seqlens.batch + cursor.batch)
                 write_split_range(split_ranges, tile_id, cursor, segment)
@@ -230,17 +230,9 @@ def build(variant: Variant[StreamConfig]) -> Any:
             row = i32(row + LANES)
 
     @device
-    def producer(
-        k: TmaSource,
-        v: TmaSource,
-        paged_kv: PagedKV,
-        seqlens: SeqlenInfo,
-        faults: Faults,
-        segment: Segment,
-        k_iter: int,
-    ) -> None:
+    def producer(k: TmaSource, v: TmaSource, lookup: PageLookup, segment: Segment, k_iter: int) -> None:
         """Each lane takes one of the next 32 boxes, and looks its page up a whole round ahead."""
-        lane_iter, lane_box = divide(lane(), boxes)
+        (paged_kv, seqlens, faults), (lane_iter, lane_box) = lookup, divide(lane(), boxes)
         entry, first = registers(2, i32), i32(0)
         fill(entry, 2, 0)
         start_lookup(entry, paged_kv, segment, 0)

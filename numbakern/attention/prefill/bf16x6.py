@@ -13,10 +13,10 @@ import numpy as np
 from numba import cuda
 
 from numbakern.attention.mask import Mask
-from numbakern.attention.params import Inputs, Output, Redo, ScoreParams, SeqlenInfo
+from numbakern.attention.problem import Inputs, Output, Redo, ScoreParams, SeqlenInfo
 from numbakern.attention.scheduler import Query, WorkTile, unpack_gqa
 from numbakern.attention.softmax import ROW_MAX, ROW_SUM, Epilogue, Row, store_lse
-from numbakern.attention.tiles import COPY_THREADS, KVCache
+from numbakern.attention.tiles import COPY_THREADS, KVCache, interleaved_row
 from numbakern.base.dtypes import BFLOAT16, FLOAT32, UINT8
 from numbakern.compiler.language import (
     Registers,
@@ -114,9 +114,8 @@ class PlaneTile(Static):
 
     @device
     def _row(self, i: int) -> int:
-        """Neighbouring groups of threads take rows that are 4 apart, which lie in different banks."""
         group = (cuda.threadIdx.x & self.threads - 1) // COPY_THREADS
-        return i32(i * self._pass_rows + (group & -8 | (group & 1) << 2 | group >> 1 & 3))
+        return i32(i * self._pass_rows + interleaved_row(group))
 
     @device
     def _column(self) -> int:

@@ -16,18 +16,16 @@ from typing import Any
 from numba import cuda
 
 from numbakern.attention.paged_kv import check_lengths
-from numbakern.attention.params import Faults, Inputs, Output, Redo, Schedule, ScoreParams, SeqlenInfo
 from numbakern.attention.prefill.bf16x6 import ExactSoftmax, GuardedEpilogue, GuardedMask, PlaneTile
-from numbakern.attention.prefill.bf16x6_plans import ROW_COLUMNS, Bf16x6MmaConfig
-from numbakern.attention.problem import Variant
-from numbakern.attention.scheduler import TileScheduler, gqa_queries, split_range
+from numbakern.attention.prefill.plans import ROW_COLUMNS, Bf16x6MmaConfig
+from numbakern.attention.problem import Redo, SplitKVArguments, Variant
+from numbakern.attention.scheduler import SplitScheduler, gqa_queries
 from numbakern.attention.softmax import TOTALS, gqa_row
 from numbakern.attention.tiles import KVCache
 from numbakern.base.dtypes import BFLOAT16, FLOAT32
 from numbakern.base.integers import round_up
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.ptx import mma
-from numbakern.ptx.arithmetic import divide
 from numbakern.tiles.accumulator import Accumulator, fragment_row, ldmatrix_a, ldmatrix_b, warp_row
 from numbakern.tiles.padded import PaddedTile
 from numbakern.tiles.shared import SharedMemory
@@ -47,28 +45,21 @@ def build(variant: Variant[Bf16x6MmaConfig]) -> Any:
     v_tile = PaddedTile(BFLOAT16, block_n, v_columns, transposed=True)
     Q, K, V = (PlaneTile(tile, split, threads, features.paged) for tile in (q_tile, k_tile, v_tile))
     S, O = Accumulator(16, block_n, BFLOAT16), Accumulator(16, features.head_dim_v, BFLOAT16)  # noqa: E741
-    scheduler, cache = TileScheduler(config.block_m, features.packed), KVCache(features.paged)
+    scheduler, cache = (
+        SplitScheduler(config.block_m, features.packed, block_n, variant.split_kv),
+        KVCache(features.paged),
+    )
     mask, softmax = GuardedMask(features, block_n), ExactSoftmax(S, O)
     epilogue = GuardedEpilogue(FLOAT32, features.head_dim_v, variant.split_kv)
 
     @cuda.jit(launch_bounds=(threads, 1))
-    def attention_bf16x6_mma(
-        inputs: Inputs,
-        out: Output,
-        params: ScoreParams,
-        seqlens: SeqlenInfo,
-        schedule: Schedule,
-        faults: Faults,
-        redo: Redo,
-    ) -> None:
+    def attention_bf16x6_mma(args: SplitKVArguments, redo: Redo) -> None:
         # Find the work tile, and this split's keys
+        inputs, out, params, seqlens, _, faults = args
         check_lengths(seqlens, faults, cuda.threadIdx.x, threads)
-        split_index, index = divide(cuda.blockIdx.x, schedule.tiles)
-        tile = scheduler.work_tile(seqlens, schedule, index)
+        tile, split_index, first_key, n_blocks = scheduler.work(args)
         if tile.first_row >= tile.rows:
             return
-        begin, end = scheduler.key_range(seqlens, tile, seqlens.group)
-        first_key, n_blocks = split_range(begin, end, block_n, split_index, out.splits)
 
         # Prologue: split the queries, and fetch the first block of K
         q, k, v, missing = registers(Q.count, f32), registers(K.count, f32), registers(V.count, f32), registers(1, i32)

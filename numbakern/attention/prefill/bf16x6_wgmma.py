@@ -21,18 +21,16 @@ from typing import Any
 from numba import cuda
 
 from numbakern.attention.paged_kv import check_lengths
-from numbakern.attention.params import Faults, Inputs, Output, Redo, Schedule, ScoreParams, SeqlenInfo
 from numbakern.attention.prefill.bf16x6 import ExactSoftmax, GuardedEpilogue, GuardedMask, PlaneTile
-from numbakern.attention.prefill.bf16x6_plans import Bf16x6WgmmaConfig
-from numbakern.attention.problem import BOX_COLUMNS, Variant
-from numbakern.attention.scheduler import TileScheduler, WorkTile, gqa_queries, split_range
+from numbakern.attention.prefill.plans import Bf16x6WgmmaConfig
+from numbakern.attention.problem import BOX_COLUMNS, Redo, SplitKVArguments, Variant
+from numbakern.attention.scheduler import SplitScheduler, gqa_queries
 from numbakern.attention.softmax import TOTALS, gqa_row
 from numbakern.attention.tiles import KVCache
 from numbakern.base.dtypes import BFLOAT16, FLOAT32
 from numbakern.base.integers import round_up
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.ptx import mbarrier, mma, sync, tma, wgmma
-from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import WARPGROUP, uniform, warpgroup
 from numbakern.tiles.accumulator import Accumulator, fragment_row, ldmatrix_a, warp_row
 from numbakern.tiles.pipeline import TmaPipeline
@@ -60,31 +58,20 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
     pipeline_k, pipeline_v = (TmaPipeline(config.stages, layout[f"{x}_barriers"], 4 * consumers) for x in "kv")
 
     S, O = Accumulator(16, block_n, BFLOAT16), Accumulator(16, v_tile.columns, BFLOAT16)  # noqa: E741
-    scheduler, cache = TileScheduler(config.block_m, features.packed), KVCache(features.paged)
+    scheduler, cache = SplitScheduler(config.block_m, features.packed, block_n, split_kv), KVCache(features.paged)
     mask, softmax = GuardedMask(features, block_n), ExactSoftmax(S, O)
     epilogue = GuardedEpilogue(FLOAT32, features.head_dim_v, split_kv)
     qk_shared, qk_registers = (wgmma.mma_async(BFLOAT16, block_n, a_in_registers=a) for a in (False, True))
     pv = wgmma.mma_async(BFLOAT16, v_tile.columns, a_in_registers=True, b_transposed=True)
     q_words, p_words = 4 * qk_steps * q_planes_in_registers, split.planes * S.operand_words
-    fence_s, fence_o, fence_p = (
-        wgmma.fence_operand(S.count),
-        wgmma.fence_operand(O.count),
-        wgmma.fence_operand(p_words, BFLOAT16),
-    )
+    fence_s, fence_o = wgmma.fence_operand(S.count), wgmma.fence_operand(O.count)
+    fence_p = wgmma.fence_operand(p_words, BFLOAT16)
     setmaxnreg_dec = sync.setmaxnreg_dec(_REGISTERS[consumers][0])
     setmaxnreg_inc = sync.setmaxnreg_inc(_REGISTERS[consumers][1])
 
     @cuda.jit(launch_bounds=(config.threads, 1))
-    def attention_bf16x6_wgmma(
-        inputs: Inputs,
-        out: Output,
-        params: ScoreParams,
-        seqlens: SeqlenInfo,
-        schedule: Schedule,
-        faults: Faults,
-        redo: Redo,
-    ) -> None:
-        check_lengths(seqlens, faults, cuda.threadIdx.x, threads)
+    def attention_bf16x6_wgmma(args: SplitKVArguments, redo: Redo) -> None:
+        check_lengths(args.seqlens, args.faults, cuda.threadIdx.x, threads)
         if cuda.threadIdx.x == 0:
             pipeline_k.init()
             pipeline_v.init()
@@ -94,19 +81,10 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
         wg = warpgroup()
         if wg == consumers:
             setmaxnreg_dec()
-            producer(inputs, seqlens, schedule, out.splits, faults)
+            producer(args)
         else:
             setmaxnreg_inc()
-            consumer(inputs, out, params, seqlens, schedule, redo, wg)
-
-    @device
-    def find_work(seqlens: SeqlenInfo, schedule: Schedule, splits: int) -> tuple[WorkTile, int, int, int]:
-        """The block's work tile and its split, with that split's first key and its count of blocks of keys."""
-        split_index, index = divide(cuda.blockIdx.x, schedule.tiles) if split_kv else (i32(0), i32(cuda.blockIdx.x))
-        tile = scheduler.work_tile(seqlens, schedule, index)
-        begin, end = scheduler.key_range(seqlens, tile, seqlens.group)
-        first_key, n_blocks = split_range(begin, end, block_n, split_index, splits if split_kv else 1)
-        return tile, split_index, first_key, uniform(n_blocks)
+            consumer(args, redo, wg)
 
     @device
     def publish(wg: int) -> None:
@@ -117,13 +95,13 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
     # The producer warpgroup
 
     @device
-    def producer(inputs: Inputs, seqlens: SeqlenInfo, schedule: Schedule, splits: int, faults: Faults) -> None:
-        tile, _, first_key, n_blocks = find_work(seqlens, schedule, splits)
+    def producer(args: SplitKVArguments) -> None:
+        inputs, (tile, _, first_key, n_blocks) = args.inputs, scheduler.work(args)
         if tile.first_row >= tile.rows:
             return
         k, v, missing = registers(K.count, f32), registers(V.count, f32), registers(1, i32)
         missing[0] = -1
-        for n_block in range(n_blocks):
+        for n_block in range(uniform(n_blocks)):
             key = i32(first_key + n_block * block_n)
             K.fetch_kv(k, inputs, tile, key, missing, False)
             stage = pipeline_k.producer_wait(n_block)
@@ -134,7 +112,7 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
             pipeline_v.producer_wait(n_block)
             V.store(smem.v(stage), v)
             commit(pipeline_v.full_barrier(stage))
-        cache.report(inputs, seqlens, faults, tile, missing)
+        cache.report(inputs, args.seqlens, args.faults, tile, missing)
 
     @device
     def commit(full_barrier: int) -> None:
@@ -145,11 +123,10 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
     # The consumer warpgroups
 
     @device
-    def consumer(
-        inputs: Inputs, out: Output, params: ScoreParams, seqlens: SeqlenInfo, schedule: Schedule, redo: Redo, wg: int
-    ) -> None:
+    def consumer(args: SplitKVArguments, redo: Redo, wg: int) -> None:
         # Prologue: split the queries
-        tile, split_index, first_key, n_blocks = find_work(seqlens, schedule, out.splits)
+        inputs, out, params, seqlens, _, _ = args
+        tile, split_index, first_key, n_blocks = scheduler.work(args)
         if tile.first_row >= tile.rows:
             return
         q = registers(Q.count, f32)
@@ -164,7 +141,7 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
         softmax.reset(totals)
 
         # Mainloop
-        for n_block in range(n_blocks):
+        for n_block in range(uniform(n_blocks)):
             s, p = S.registers(), registers(p_words, u32)
             multiply_qk(s, n_block, wg)
             mask.apply(s, params, tile.batch, queries, i32(first_key + n_block * block_n))

@@ -20,17 +20,15 @@ from numba import cuda
 
 from numbakern.attention.mask import Mask
 from numbakern.attention.paged_kv import check_lengths
-from numbakern.attention.params import Faults, Inputs, Output, Schedule, ScoreParams, SeqlenInfo
-from numbakern.attention.prefill.dmma_plans import DmmaConfig
-from numbakern.attention.problem import Variant
-from numbakern.attention.scheduler import TileScheduler, WorkTile, gqa_queries, split_range
+from numbakern.attention.prefill.plans import DmmaConfig
+from numbakern.attention.problem import Inputs, Output, SplitKVArguments, Variant
+from numbakern.attention.scheduler import SplitScheduler, WorkTile, gqa_queries
 from numbakern.attention.softmax import Row, gqa_row, store_lse
-from numbakern.attention.tiles import COPY_THREADS, KVCache, copy_row, load_q
+from numbakern.attention.tiles import COPY_THREADS, KVCache, copy_row, interleaved_row, load_q
 from numbakern.base.dtypes import FLOAT64
 from numbakern.base.integers import ceil_div
 from numbakern.compiler.language import Registers, at, device, f64, i32, part, registers, unrolled
 from numbakern.ptx import mma
-from numbakern.ptx.arithmetic import divide
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane, warp_row
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.exponential import exp_nonpositive
@@ -56,24 +54,17 @@ def build(variant: Variant[DmmaConfig]) -> Any:
     q_tile, k_tile = PaddedTile(FLOAT64, config.block_m, head_dim), PaddedTile(FLOAT64, block_n, head_dim)
     v_tile = PaddedTile(FLOAT64, block_n, head_dim_v, transposed=True)
     S, O, Square = (Accumulator(16, n, FLOAT64) for n in (block_n, head_dim_v, 16))  # noqa: E741
-    scheduler, cache, mask = (
-        TileScheduler(config.block_m, features.packed),
-        KVCache(features.paged),
-        Mask(features, block_n),
-    )
+    scheduler = SplitScheduler(config.block_m, features.packed, block_n, split_kv)
+    cache, mask = KVCache(features.paged), Mask(features, block_n)
 
     @cuda.jit(launch_bounds=(threads, 1))
-    def attention_dmma(
-        inputs: Inputs, out: Output, params: ScoreParams, seqlens: SeqlenInfo, schedule: Schedule, faults: Faults
-    ) -> None:
+    def attention_dmma(args: SplitKVArguments) -> None:
         # Find the work tile, and this split's keys
+        inputs, out, params, seqlens, _, faults = args
         check_lengths(seqlens, faults, cuda.threadIdx.x, threads)
-        split, index = divide(cuda.blockIdx.x, schedule.tiles)
-        tile = scheduler.work_tile(seqlens, schedule, index)
+        tile, split, first_key, n_blocks = scheduler.work(args)
         if tile.first_row >= tile.rows:
             return
-        begin, end = scheduler.key_range(seqlens, tile, seqlens.group)
-        first_key, n_blocks = split_range(begin, end, block_n, split, out.splits)
 
         # Prologue: start loading Q and the first block of K
         missing = registers(1, i32)
@@ -83,13 +74,8 @@ def build(variant: Variant[DmmaConfig]) -> Any:
             load_block(inputs, tile, first_key, missing, False)
         row = i32(warp_row() + fragment_row())
         queries = gqa_queries(seqlens, tile, row)
-        s, acc_o, row_max, row_sum, rescale = (
-            S.registers(),
-            O.registers(),
-            O.row_vector(),
-            O.row_vector(),
-            O.row_vector(),
-        )
+        s, acc_o = S.registers(), O.registers()
+        row_max, row_sum, rescale = O.row_vector(), O.row_vector(), O.row_vector()
         O.zero(acc_o)
         fill(row_max, 2, -math.inf)
         fill(row_sum, 2, 0)
@@ -124,9 +110,7 @@ def build(variant: Variant[DmmaConfig]) -> Any:
             if block_n % rows_per_copy == 0 or row < block_n:
                 k_row, v_row, valid = cache.find(inputs, tile, i32(first_key + row), missing)
                 if is_v:
-                    copy_row(
-                        v_tile, smem.v(), row & -8 | (row & 1) << 2 | row >> 1 & 3, v_row, inputs.head_dim_v, valid
-                    )
+                    copy_row(v_tile, smem.v(), interleaved_row(row), v_row, inputs.head_dim_v, valid)
                 else:
                     copy_row(k_tile, smem.k(), row, k_row, inputs.head_dim, valid)
         pipeline.producer_commit()

@@ -18,10 +18,9 @@ from numba import cuda
 
 from numbakern.attention.mask import Mask
 from numbakern.attention.paged_kv import check_lengths
-from numbakern.attention.params import Faults, Inputs, Output, Schedule, ScoreParams, SeqlenInfo
 from numbakern.attention.prefill.plans import MmaConfig
-from numbakern.attention.problem import Variant
-from numbakern.attention.scheduler import TileScheduler, WorkTile, gqa_queries, split_range
+from numbakern.attention.problem import Inputs, SplitKVArguments, Variant
+from numbakern.attention.scheduler import SplitScheduler, WorkTile, gqa_queries
 from numbakern.attention.softmax import STATE, TOTALS, Epilogue, OnlineSoftmax, WarpCombine, gqa_row
 from numbakern.attention.tiles import COPY_THREADS, KVCache, copy_row, load_q
 from numbakern.base.integers import ceil_div
@@ -48,7 +47,7 @@ def build(variant: Variant[MmaConfig]) -> Any:
     q_tile, k_tile = PaddedTile(dtype, config.block_m, head_dim), PaddedTile(dtype, block_n, head_dim)
     v_tile = PaddedTile(dtype, block_n, head_dim_v, transposed=True)
     S, O = Accumulator(16, warp_keys, dtype), Accumulator(16, head_dim_v, dtype)  # noqa: E741
-    scheduler, cache = TileScheduler(config.block_m, features.packed), KVCache(features.paged)
+    scheduler, cache = SplitScheduler(config.block_m, features.packed, block_n, split_kv), KVCache(features.paged)
     mask, softmax, epilogue = Mask(features, warp_keys), OnlineSoftmax(S, O), Epilogue(dtype, head_dim_v)
     warp_combine = WarpCombine(O, warps_m, warps_n, smem)
     wait_for_q, wait_for_all = memory.cp_async_wait(stages - 1), memory.cp_async_wait(0)
@@ -73,17 +72,13 @@ def build(variant: Variant[MmaConfig]) -> Any:
         pipeline.producer_commit()
 
     @cuda.jit(launch_bounds=(threads, 1))
-    def attention_mma(
-        inputs: Inputs, out: Output, params: ScoreParams, seqlens: SeqlenInfo, schedule: Schedule, faults: Faults
-    ) -> None:
+    def attention_mma(args: SplitKVArguments) -> None:
         # Find the work tile, and this split's keys
+        inputs, out, params, seqlens, _, faults = args
         check_lengths(seqlens, faults, cuda.threadIdx.x, threads)
-        split, index = divide(cuda.blockIdx.x, schedule.tiles)
-        tile = scheduler.work_tile(seqlens, schedule, index)
+        tile, split, first_key, n_blocks = scheduler.work(args)
         if tile.first_row >= tile.rows:
             return
-        begin, end = scheduler.key_range(seqlens, tile, seqlens.group)
-        first_key, n_blocks = split_range(begin, end, block_n, split, out.splits)
 
         # Prologue: start loading Q and the first blocks of K and V
         load_q(q_tile, smem.q(), inputs, seqlens, tile, threads)

@@ -1,4 +1,4 @@
-"""Planning the `wgmma`, `mma` and `tiled` forward kernels: which problems each takes, its tiles, and its launches."""
+"""Planning the forward kernels: which problems each takes, its tiles, and its launches."""
 
 import math
 import statistics
@@ -7,25 +7,25 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from numbakern.attention.params import Inputs, Output, as_heads
 from numbakern.attention.problem import (
     BOX_COLUMNS,
+    LARGEST_SPLIT_SCORE,
     ROW_THREADS,
     Features,
+    Inputs,
     Operands,
+    Output,
     Problem,
+    Redo,
+    SplitKVArguments,
     Variant,
-    declines_tensor_cores,
-    declines_tma,
-    faults,
-    paged_kv,
+    as_heads,
     readable,
-    score_params,
-    seqlen_info,
     tma_source,
     with_output,
 )
 from numbakern.base import dtypes
+from numbakern.base.dtypes import FLOAT32, FLOAT64, UINT8, DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, round_up
 from numbakern.base.kernel_ref import KernelRef
@@ -46,24 +46,18 @@ from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
 
 if TYPE_CHECKING:
+    import numbakern.attention.prefill.bf16x6_mma
+    import numbakern.attention.prefill.bf16x6_wgmma
+    import numbakern.attention.prefill.dmma
     import numbakern.attention.prefill.mma
     import numbakern.attention.prefill.simt
     import numbakern.attention.prefill.wgmma
 
 
-@stable_ids(q_stages="query_stages", q_in_registers="queries_in_registers")
-@dataclass(frozen=True)
-class WgmmaConfig:
-    block_n: int
-    consumers: int = 2
-    """The consumer warpgroups, each of which takes 64 queries."""
-    stages: int = 2
-    q_stages: int = 1
-    q_in_registers: bool = False
-    cluster: int = 1
-    """The blocks, with neighbouring queries, that multicast K and V to each other. Their tiles must all be alike."""
-    dynamic: bool = False
-    """Whether blocks draw tiles from an atomic counter. Otherwise the schedule is static."""
+class WarpSpecialized:
+    """The config of a block with consumer warpgroups, each of which takes 64 queries, and then the producer's."""
+
+    consumers: int
 
     @property
     def block_m(self) -> int:
@@ -72,6 +66,23 @@ class WgmmaConfig:
     @property
     def threads(self) -> int:
         return 128 * (self.consumers + 1)
+
+
+# Half types on Hopper
+
+
+@stable_ids(q_stages="query_stages", q_in_registers="queries_in_registers")
+@dataclass(frozen=True)
+class WgmmaConfig(WarpSpecialized):
+    block_n: int
+    consumers: int = 2
+    stages: int = 2
+    q_stages: int = 1
+    q_in_registers: bool = False
+    cluster: int = 1
+    """The blocks, with neighbouring queries, that multicast K and V to each other. Their tiles must all be alike."""
+    dynamic: bool = False
+    """Whether blocks draw tiles from an atomic counter. Otherwise the schedule is static."""
 
     def layout(self, features: Features) -> SharedLayout:
         qk_row, v_row = (2 * round_up(size, BOX_COLUMNS) for size in (features.head_dim, features.head_dim_v))
@@ -115,7 +126,7 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
     builder = KernelRef("attention_wgmma", lambda: numbakern.attention.prefill.wgmma.build)
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
-        return declines_tma(problem, hardware)
+        return problem.declines_tma(hardware)
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         tiles = problem.batch * problem.heads * ceil_div(problem.typical_queries, 128)
@@ -132,7 +143,7 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
 
     def _speeds(self, problem: Problem, hardware: Hardware) -> dict[WgmmaConfig, float]:
         features, speeds = problem.features, {}
-        head_dim = max(features.head_dim, features.head_dim_v)
+        head_dim = features.largest_head
         tiles = next(tiles for size, tiles in _WGMMA_TILES.items() if head_dim <= size)
         for tile, speed in (_PRESCALED_TILES if features.prescaled else tiles).items():
             if tile.consumers > 2 and (features.packed or features.paged):
@@ -153,7 +164,7 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
         q = tma_source(program, operands.q, dtype, config.block_m)
         k, v = (tma_source(program, view, dtype, box_rows) for view in (operands.k, operands.v))
         schedule = problem.schedule(program.hardware, config.block_m * config.cluster, 1)
-        seqlens = seqlen_info(program, problem, operands)
+        seqlens = problem.seqlen_info(program, operands)
         counter = program.scratch((1,), dtypes.INT32) if config.dynamic else None
         if counter:
             copies.fill(program, counter)
@@ -168,12 +179,12 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
                     v=v,
                     o_map=o.tensor_map((1, 1, 16, BOX_COLUMNS)),
                     out=out,
-                    params=score_params(operands),
+                    params=operands.score_params(),
                     seqlens=seqlens,
                     schedule=schedule,
-                    paged_kv=paged_kv(program, problem, operands),
+                    paged_kv=problem.paged_kv(program, operands),
                     tile_counter=counter.address if counter else 0,
-                    faults=faults(program, problem),
+                    faults=problem.faults(program),
                 ),
                 grid=config.cluster * min(schedule.tiles, program.hardware.multiprocessors // config.cluster),
                 cluster=config.cluster,
@@ -194,6 +205,9 @@ def _scores_computed(problem: Problem, hardware: Hardware, config: WgmmaConfig) 
     visible = [min(max(keys - queries + end + problem.window_right, 1), most) for end in ends]
     n_blocks = statistics.fmean(ceil_div(count, config.block_n) for count in visible) + 0.5
     return (waves if config.dynamic else math.ceil(waves)) * block_m * n_blocks * config.block_n
+
+
+# The kernels with pack-GQA tiles and split-KV
 
 
 @stable_ids(warps_m="row_warps", warps_n="key_warps")
@@ -277,9 +291,6 @@ class SplitKV(Kernel[Problem, Config], Generic[Config]):
     def tiles(self, problem: Problem) -> Iterator[Config]:
         """The best tile first, and then smaller ones for cards with less shared memory."""
 
-    def choose(self, problem: Problem, hardware: Hardware) -> Config:
-        return next(self.candidates(problem, hardware))
-
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[Config]:
         for tile in self.tiles(problem):
             shared = tile.layout(problem.features).nbytes
@@ -290,35 +301,37 @@ class SplitKV(Kernel[Problem, Config], Generic[Config]):
     def launch(self, program: Program, problem: Problem, config: Config, operands: Operands) -> None:
         features = problem.features
         q, k, v = (as_heads(readable(program, view, features.dtype)) for view in (operands.q, operands.k, operands.v))
-        pages, head_dim, head_dim_v = paged_kv(program, problem, operands), operands.q.shape[-1], operands.v.shape[-1]
+        pages, head_dim, head_dim_v = problem.paged_kv(program, operands), operands.q.shape[-1], operands.v.shape[-1]
         inputs = Inputs(q=q, k=k, v=v, paged_kv=pages, head_dim=head_dim, head_dim_v=head_dim_v)
-        params, seqlens = score_params(operands), seqlen_info(program, problem, operands)
+        params, seqlens = operands.score_params(), problem.seqlen_info(program, operands)
+        schedule, faults = problem.schedule(program.hardware, config.block_m, problem.group), problem.faults(program)
 
         def launch(_: View, out: Output) -> None:
-            arguments = {"inputs": inputs, "out": out, "params": params, "seqlens": seqlens}
-            self.launch_splits(program, problem, config, operands, arguments)
+            args = SplitKVArguments(
+                inputs=inputs, out=out, params=params, seqlens=seqlens, schedule=schedule, faults=faults
+            )
+            self.launch_splits(program, problem, config, operands, args)
 
         with_output(program, problem, operands, launch, config.splits)
 
     def launch_splits(
-        self, program: Program, problem: Problem, config: Config, operands: Operands, arguments: dict[str, Any]
+        self, program: Program, problem: Problem, config: Config, operands: Operands, args: SplitKVArguments
     ) -> None:
-        """Record all that comes before the combine. `arguments` are the kernel's first."""
-        self.launch_tiles(program, self.builder, problem, config, arguments)
+        """Record all that comes before the combine."""
+        _launch_tiles(program, self.builder, problem, config, args)
 
-    @staticmethod
-    def launch_tiles(
-        program: Program, builder: KernelRef[Any], problem: Problem, config: Any, arguments: dict[str, Any], **rest: Any
-    ) -> None:
-        schedule = problem.schedule(program.hardware, config.block_m, problem.group)
-        program.launch(
-            builder,
-            Variant(problem.features, replace(config, splits=1), split_kv=config.splits > 1),
-            Arguments(**arguments, schedule=schedule, faults=faults(program, problem), **rest),
-            grid=schedule.tiles * config.splits,
-            block=config.threads,
-            shared=config.layout(problem.features).nbytes,
-        )
+
+def _launch_tiles(
+    program: Program, builder: KernelRef[Any], problem: Problem, config: Any, args: SplitKVArguments, **rest: Redo
+) -> None:
+    program.launch(
+        builder,
+        Variant(problem.features, replace(config, splits=1), split_kv=config.splits > 1),
+        Arguments(args=args, **rest),
+        grid=args.schedule.tiles * config.splits,
+        block=config.threads,
+        shared=config.layout(problem.features).nbytes,
+    )
 
 
 def _splits(problem: Problem, block_m: int, wave: int) -> int:
@@ -341,7 +354,7 @@ class Mma(SplitKV[MmaConfig]):
     builder = KernelRef("attention_mma", lambda: numbakern.attention.prefill.mma.build)
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
-        return declines_tensor_cores(problem, hardware)
+        return problem.declines_tensor_cores(hardware)
 
     def tiles(self, problem: Problem) -> Iterator[MmaConfig]:
         if problem.features.head_dim_v <= 128:
@@ -363,3 +376,167 @@ class Tiled(SplitKV[SimtConfig]):
                 yield SimtConfig(row_groups, thread_rows, 64)
         for block_n in (64, 32, 16):
             yield SimtConfig(8, 1, block_n)
+
+
+# float32 and float64 on tensor cores
+
+ROW_COLUMNS = 32
+"""The threads that load a row take this many columns at once."""
+_LARGEST_HEAD = 128
+_LEAST_ROWS, _LEAST_KEYS, _LEAST_FLOAT64_ROWS = 64, 96, 33
+_KEYS_FOR_LONG_BLOCKS = 512
+_SPEEDS = {2: 1.0, 3: 1.15}
+"""For each count of consumers, the relative speed on an H200."""
+
+_REDO = KernelRef("attention_tiled_redo", lambda: numbakern.attention.prefill.simt.build_redo)
+
+
+@dataclass(frozen=True)
+class WarpsConfig:
+    """Each warp takes 16 rows."""
+
+    warps: int
+    block_n: int
+    splits: int = 1
+
+    @property
+    def block_m(self) -> int:
+        return 16 * self.warps
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+
+def _declines_dtype(problem: Problem, hardware: Hardware, dtype: DType) -> str | None:
+    if hardware.capability < (8, 0):
+        return "it needs compute capability 8.0"
+    if problem.features.dtype != dtype:
+        return f"it takes {dtype}"
+    return f"it takes head sizes up to {_LARGEST_HEAD}" if problem.features.largest_head > _LARGEST_HEAD else None
+
+
+@dataclass(frozen=True)
+class Bf16x6WgmmaConfig(WarpSpecialized):
+    block_n: int
+    planes: int = 3
+    consumers: int = 2
+    stages: int = 1
+    q_planes_in_registers: int = 1
+    """The planes of Q that are read from shared memory once for each block of keys, and not once for each product."""
+    splits: int = 1
+
+    def layout(self, features: Features) -> SharedLayout:
+        sizes = features.head_dim, features.head_dim_v
+        qk_row, v_row = (2 * self.planes * round_up(size, BOX_COLUMNS) for size in sizes)
+        return SharedLayout(
+            q=Repeated(self.consumers, 64 * qk_row),
+            k=Repeated(self.stages, self.block_n * qk_row),
+            v=Repeated(self.stages, self.block_n * v_row),
+            k_barriers=pipeline_barriers(self.stages),
+            v_barriers=pipeline_barriers(self.stages),
+        )
+
+
+@dataclass(frozen=True)
+class Bf16x6MmaConfig(WarpsConfig):
+    planes: int = 3
+
+    def layout(self, features: Features) -> SharedLayout:
+        sizes = features.head_dim, features.head_dim_v
+        qk_row, v_row = (self.planes * padded_pitch(round_up(size, ROW_COLUMNS), 2) for size in sizes)
+        return SharedLayout(q=self.block_m * qk_row, k=self.block_n * qk_row, v=self.block_n * v_row)
+
+
+def _block_n(problem: Problem) -> int:
+    """Tensor cores truncate, so a sum of 64 keys in them has as much error as a plain loop's of about 200."""
+    keys = min(problem.typical_keys, problem.window_left + problem.window_right + 1)
+    return 64 if keys >= _KEYS_FOR_LONG_BLOCKS or problem.planes < 3 else 32
+
+
+class Bf16x6(SplitKV[Config]):
+    """The kernel flags the rows that it cannot vouch for, and a launch of the plain one then redoes their tiles."""
+
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        if hardware.capability not in ((8, 0), (9, 0), (10, 0)):
+            return "this card's tensor cores are too slow for six products to pay"
+        if problem.typical_queries * problem.group < _LEAST_ROWS or problem.typical_keys < _LEAST_KEYS:
+            return "so few queries or keys would leave most of a tile empty"
+        return None
+
+    def launch_splits(
+        self, program: Program, problem: Problem, config: Config, operands: Operands, args: SplitKVArguments
+    ) -> None:
+        flags = program.scratch((*operands.o.shape[:3], config.splits), UINT8)
+        redo = Redo(flags=as_heads(flags), largest_score=LARGEST_SPLIT_SCORE if operands.statistics else math.inf)
+        plain = replace(Tiled().choose(problem, program.hardware), splits=config.splits)
+        _launch_tiles(program, self.builder, problem, config, args, redo=redo)
+        args = args._replace(schedule=problem.schedule(program.hardware, plain.block_m, problem.group))
+        _launch_tiles(program, _REDO, problem, plain, args, redo=redo)
+
+
+class Bf16x6Wgmma(Bf16x6[Bf16x6WgmmaConfig]):
+    name = "bf16x6_wgmma"
+    builder = KernelRef("attention_bf16x6_wgmma", lambda: numbakern.attention.prefill.bf16x6_wgmma.build)
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        return _declines_dtype(problem, hardware, FLOAT32) if hardware.hopper else "it needs compute capability 9.0"
+
+    def tiles(self, problem: Problem) -> Iterator[Bf16x6WgmmaConfig]:
+        features, block_n = problem.features, _block_n(problem)
+        small = features.largest_head <= BOX_COLUMNS
+        stages = 2 if small or block_n * problem.planes <= 128 else 1
+        tile = Bf16x6WgmmaConfig(block_n, problem.planes, stages=stages, q_planes_in_registers=64 // block_n)
+        yield tile
+        needs_registers = features.packed or features.paged or features.capped or features.score_mod
+        if small and block_n == 64 and not (needs_registers or features.mask is not None):
+            yield replace(tile, consumers=3)
+
+    def choose(self, problem: Problem, hardware: Hardware) -> Bf16x6WgmmaConfig:
+        def time(config: Bf16x6WgmmaConfig) -> float:
+            blocks = problem.schedule(hardware, config.block_m, problem.group).tiles * config.splits
+            waves = ceil_div(blocks, hardware.multiprocessors)
+            return waves * config.block_m / config.splits / _SPEEDS[config.consumers]
+
+        return min(self.candidates(problem, hardware), key=time)
+
+
+class Bf16x6Mma(Bf16x6[Bf16x6MmaConfig]):
+    name = "bf16x6_mma"
+    builder = KernelRef("attention_bf16x6_mma", lambda: numbakern.attention.prefill.bf16x6_mma.build)
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        return _declines_dtype(problem, hardware, FLOAT32)
+
+    def tiles(self, problem: Problem) -> Iterator[Bf16x6MmaConfig]:
+        yield Bf16x6MmaConfig(
+            8, _block_n(problem) if problem.features.largest_head <= 64 else 32, planes=problem.planes
+        )
+        yield Bf16x6MmaConfig(4, 16, planes=problem.planes)
+
+
+@dataclass(frozen=True)
+class DmmaConfig(WarpsConfig):
+    def layout(self, features: Features) -> SharedLayout:
+        qk_row, v_row = (padded_pitch(size, FLOAT64.itemsize) for size in (features.head_dim, features.head_dim_v))
+        return SharedLayout(q=self.block_m * qk_row, k=self.block_n * qk_row, v=self.block_n * v_row)
+
+
+class Dmma(SplitKV[DmmaConfig]):
+    name = "dmma"
+    builder = KernelRef("attention_dmma", lambda: numbakern.attention.prefill.dmma.build)
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        return _declines_dtype(problem, hardware, FLOAT64)
+
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        if hardware.capability not in ((8, 0), (9, 0)):
+            return "this card's tensor cores are no faster in float64 than its ordinary cores"
+        if problem.typical_queries * problem.group < _LEAST_FLOAT64_ROWS:
+            return "so few queries would leave most of a tile empty"
+        return None
+
+    def tiles(self, problem: Problem) -> Iterator[DmmaConfig]:
+        if problem.features.head_dim_v <= 64 and not problem.features.capped and problem.features.mask is None:
+            yield DmmaConfig(8, 64)
+        yield from (DmmaConfig(8, 32), DmmaConfig(4, 32), DmmaConfig(2, 16))

@@ -18,10 +18,9 @@ from numba import cuda
 
 from numbakern.attention.mask import Mask
 from numbakern.attention.paged_kv import check_lengths
-from numbakern.attention.params import Faults, Inputs, Output, Redo, Schedule, ScoreParams, SeqlenInfo
 from numbakern.attention.prefill.plans import SimtConfig
-from numbakern.attention.problem import ROW_THREADS, Variant
-from numbakern.attention.scheduler import TileScheduler, WorkTile, query_of, split_range, unpack_gqa
+from numbakern.attention.problem import ROW_THREADS, Inputs, Output, Redo, SplitKVArguments, Variant
+from numbakern.attention.scheduler import SplitScheduler, WorkTile, query_of, unpack_gqa
 from numbakern.attention.softmax import Row, gqa_row, store_lse
 from numbakern.attention.tiles import COPY_THREADS, KVCache, SimtMma, copy_row, load_q
 from numbakern.base.dtypes import UINT8
@@ -40,51 +39,37 @@ _wait_for_all = memory.cp_async_wait(0)
 
 
 def build(variant: Variant[SimtConfig]) -> Any:
-    threads, attend = variant.config.threads, _attend(variant)
-    scheduler = TileScheduler(variant.config.block_m, variant.features.packed)
+    threads, (scheduler, attend) = variant.config.threads, _attend(variant)
 
     @cuda.jit(launch_bounds=(threads, 1))
-    def attention_tiled(
-        inputs: Inputs, out: Output, params: ScoreParams, seqlens: SeqlenInfo, schedule: Schedule, faults: Faults
-    ) -> None:
-        check_lengths(seqlens, faults, cuda.threadIdx.x, threads)
-        split, index = divide(cuda.blockIdx.x, schedule.tiles)
-        tile = scheduler.work_tile(seqlens, schedule, index)
+    def attention_tiled(args: SplitKVArguments) -> None:
+        check_lengths(args.seqlens, args.faults, cuda.threadIdx.x, threads)
+        tile, split, first_key, n_blocks = scheduler.work(args)
         if tile.first_row < tile.rows:
-            attend(inputs, out, params, seqlens, faults, tile, split)
+            attend(args, tile, split, first_key, n_blocks)
 
     return attention_tiled
 
 
 def build_redo(variant: Variant[SimtConfig]) -> Any:
     """The same for only the tiles in which a bf16x6 kernel has flagged a row, in any split of its keys."""
-    block_m, attend = variant.config.block_m, _attend(variant)
-    scheduler, flag = TileScheduler(block_m, variant.features.packed), Elements(UINT8)
+    block_m, (scheduler, attend), flag = variant.config.block_m, _attend(variant), Elements(UINT8)
 
     @cuda.jit(launch_bounds=(variant.config.threads, 1))
-    def attention_tiled_redo(
-        inputs: Inputs,
-        out: Output,
-        params: ScoreParams,
-        seqlens: SeqlenInfo,
-        schedule: Schedule,
-        faults: Faults,
-        redo: Redo,
-    ) -> None:
-        split, index = divide(cuda.blockIdx.x, schedule.tiles)
-        tile, flagged = scheduler.work_tile(seqlens, schedule, index), False
+    def attention_tiled_redo(args: SplitKVArguments, redo: Redo) -> None:
+        (tile, split, first_key, n_blocks), flagged = scheduler.work(args), False
         for i in unrolled((block_m + LANES - 1) // LANES):
-            row = gqa_row(seqlens, tile, min(i * LANES + lane(), block_m - 1))
-            for other in range(out.splits if row.exists else 0):
+            row = gqa_row(args.seqlens, tile, min(i * LANES + lane(), block_m - 1))
+            for other in range(args.out.splits if row.exists else 0):
                 flagged |= flag.read(at(redo.flags, row.batch, row.head, row.token) + other) != 0
         if vote_any(flagged):
-            attend(inputs, out, params, seqlens, faults, tile, split)
+            attend(args, tile, split, first_key, n_blocks)
 
     return attention_tiled_redo
 
 
-def _attend(variant: Variant[SimtConfig]) -> Any:
-    """The device function that computes one split of a work tile."""
+def _attend(variant: Variant[SimtConfig]) -> tuple[SplitScheduler, Any]:
+    """The scheduler, and the device function that computes one split of a work tile."""
     features, config, split_kv = variant.features, variant.config, variant.split_kv
     dtype, accumulator, head_dim_v = features.dtype, features.accumulator, features.head_dim_v
     block_n, threads, value, chunk = config.block_n, config.threads, accumulator.type, features.chunk_columns
@@ -95,7 +80,7 @@ def _attend(variant: Variant[SimtConfig]) -> Any:
     q_tile, kv_tile = PaddedTile(dtype, config.block_m, k_chunks * chunk), PaddedTile(dtype, block_n, chunk)
     p_tile, gemm = PaddedTile(accumulator, config.block_m, block_n), SimtMma(thread_rows, kv_tile)
     outputs, single = Elements(accumulator if split_kv else dtype, vector), Elements(accumulator)
-    scheduler, cache = TileScheduler(config.block_m, features.packed), KVCache(features.paged)
+    scheduler, cache = SplitScheduler(config.block_m, features.packed, block_n, split_kv), KVCache(features.paged)
     mask = Mask(replace(features, mask_vector=1))
     reduce_max, reduce_sum = Reduction(larger, accumulator, ROW_THREADS), Reduction(add, accumulator, ROW_THREADS)
 
@@ -165,20 +150,9 @@ def _attend(variant: Variant[SimtConfig]) -> Any:
                 store_lse(single, out, row, row_max, softmax_scale, math.log(row_sum))
 
     @device
-    def attend(
-        inputs: Inputs,
-        out: Output,
-        params: ScoreParams,
-        seqlens: SeqlenInfo,
-        faults: Faults,
-        tile: WorkTile,
-        split: int,
-    ) -> None:
-        # Find this split's keys
-        begin, end = scheduler.key_range(seqlens, tile, seqlens.group)
-        first_key, n_blocks = split_range(begin, end, block_n, split, out.splits)
-
+    def attend(args: SplitKVArguments, tile: WorkTile, split: int, first_key: int, n_blocks: int) -> None:
         # Prologue: start loading Q and the first chunk of K
+        inputs, out, params, seqlens, _, faults = args
         load_q(q_tile, smem.q(), inputs, seqlens, tile, threads)
         missing = registers(1, i32)
         missing[0] = -1
@@ -230,4 +204,4 @@ def _attend(variant: Variant[SimtConfig]) -> Any:
                     part(acc_o, i * thread_columns), row_max[i], row_sum[i], softmax_scale, out, row, thread, split
                 )
 
-    return attend
+    return scheduler, attend

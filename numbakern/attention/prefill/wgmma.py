@@ -24,11 +24,20 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
+from numbakern.attention.checks import Faults
 from numbakern.attention.mask import Mask
-from numbakern.attention.paged_kv import check_lengths, find_page, report_page
-from numbakern.attention.params import Faults, Output, PagedKV, Schedule, ScoreParams, SeqlenInfo, TmaSource
+from numbakern.attention.paged_kv import PageLookup, check_lengths, find_page, report_page
 from numbakern.attention.prefill.plans import WgmmaConfig
-from numbakern.attention.problem import BOX_COLUMNS, Variant
+from numbakern.attention.problem import (
+    BOX_COLUMNS,
+    Output,
+    PagedKV,
+    Schedule,
+    ScoreParams,
+    SeqlenInfo,
+    TmaSource,
+    Variant,
+)
 from numbakern.attention.scheduler import TileQueue, TileScheduler, WorkTile, query_of
 from numbakern.attention.softmax import STATE, TOTALS, Epilogue, OnlineSoftmax, Row
 from numbakern.attention.tiles import zero_rows
@@ -58,14 +67,6 @@ class KVBlock(NamedTuple):
     key: int
     k_start: int
     kv_length: int
-
-
-class PageLookup(NamedTuple):
-    """What it takes to find a key, and to report a page that does not exist."""
-
-    paged_kv: PagedKV
-    seqlens: SeqlenInfo
-    faults: Faults
 
 
 def build(variant: Variant[WgmmaConfig]) -> Any:

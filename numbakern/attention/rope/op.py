@@ -1,14 +1,63 @@
-"""`rope`."""
+"""`rope`: its checks, its definition in NumPy, and the launch of its one kernel."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from numbakern.attention.checks import check_indices, on_host
-from numbakern.attention.problem import as_flag
-from numbakern.attention.rope import plans, reference
+import numpy as np
+
+from numbakern.attention.checks import Range, check_indices, indexed_op, on_host
+from numbakern.attention.problem import as_flag, as_heads, as_indices
 from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
+from numbakern.base.integers import ceil_div
+from numbakern.base.kernel_ref import KernelRef
+from numbakern.call import copies
 from numbakern.call.declaration import declare
-from numbakern.call.op import Op
-from numbakern.call.view import Spec, View
+from numbakern.call.program import Program
+from numbakern.call.view import VECTOR_BYTES, Spec, View
+from numbakern.compiler.parameters import I32, I64, Arguments
+
+if TYPE_CHECKING:
+    import numbakern.attention.rope.rotate
+
+POSITIONS = Range("positions", "the rows of cos")
+THREADS = 128
+HEADS = 4
+"""The heads that one thread takes at once: it reads their angles once, and their loads are in flight together."""
+
+_KERNEL = KernelRef("rope", lambda: numbakern.attention.rope.rotate.build)
+TABLES_KERNEL = KernelRef("rope_bwd_tables", lambda: numbakern.attention.rope.rotate.build_table_gradients)
+
+
+@dataclass(frozen=True)
+class RopeConfig:
+    dtype: DType
+    table: DType
+    count: int
+    """The pairs for each thread. With more than one, every access is a vector."""
+    interleaved: bool
+
+
+class Extents(NamedTuple):
+    threads: I64
+    heads: I64
+    tokens: I64
+    vectors: I64
+    """A row has one for each `count` pairs, and one for each `count` entries beyond them."""
+    positions: I64
+    pairs: I32
+
+
+class TableExtents(NamedTuple):
+    warps: I64
+    positions: I64
+    batch: I64
+    heads: I64
+    tokens: I64
+    pairs: I64
+    pair_stride: I64
+    partner: I64
+    """The bytes from a pair's first entry to its second."""
 
 
 @declare()
@@ -42,16 +91,62 @@ def _check(x: View, cos: View, sin: View, positions: View | None, *, interleaved
 
 
 def check_values(x: Any, cos: Any, sin: Any, positions: Any, *, interleaved: bool) -> None:
-    plans.POSITIONS.check(on_host(positions), cos.shape[0] - 1)
+    POSITIONS.check(on_host(positions), cos.shape[0] - 1)
 
 
-_ROPE = Op(
+def reference(x: Any, cos: Any, sin: Any, positions: Any, *, interleaved: bool) -> Any:
+    batch, _, tokens, _ = x.shape
+    rows = np.broadcast_to(np.arange(tokens) if positions is None else positions, (batch, tokens))
+    cosine, sine = (table[rows][:, None].astype(np.float64) for table in (cos, sin))
+    first, second = halves(cos.shape[1], interleaved)
+    result = x.astype(np.float64)
+    result[first], result[second] = (
+        result[first] * cosine - result[second] * sine,
+        result[second] * cosine + result[first] * sine,
+    )
+    return result
+
+
+def halves(pairs: int, interleaved: bool) -> tuple[Any, Any]:
+    """Indices of the first entry of each pair, and of the second."""
+    if interleaved:
+        return np.s_[..., 0 : 2 * pairs : 2], np.s_[..., 1 : 2 * pairs : 2]
+    return np.s_[..., :pairs], np.s_[..., pairs : 2 * pairs]
+
+
+def lower(
+    program: Program, y: View, x: View, cos: View, sin: View, positions: Any, *, interleaved: bool, sign: int = 1
+) -> None:
+    """A `sign` of -1 rotates the other way."""
+    (batch, heads, tokens, head_dim), (rows, pairs) = x.shape, cos.shape
+    table = dtypes.promote(cos.dtype, sin.dtype)
+    cos, sin = (view if view.dtype == table else copies.contiguous(program, view, table) for view in (cos, sin))
+    count = VECTOR_BYTES // x.itemsize
+    if not all(view.vectorizable(count) for view in (x, cos, sin)):
+        count = 1
+    vectors = (head_dim - pairs) // count
+    threads = batch * ceil_div(heads, HEADS) * tokens * vectors
+    arguments = Arguments(
+        y=as_heads(y),
+        x=as_heads(x),
+        x_stride=x.strides[3],
+        cos=cos.tensor(),
+        sin=sin.tensor(),
+        positions=as_indices(program, positions, batch, tokens),
+        extents=Extents(threads=threads, heads=heads, tokens=tokens, vectors=vectors, positions=rows, pairs=pairs),
+        sign=sign,
+        fault=POSITIONS.fault(program) if positions else 0,
+    )
+    config = RopeConfig(x.dtype, table, count, interleaved)
+    program.launch(_KERNEL, config, arguments, grid=ceil_div(threads, THREADS), block=THREADS)
+
+
+_ROPE = indexed_op(
     "rope",
     ("x", "cos", "sin", "positions?"),
     _check,
-    reference.rope,
-    plans.lower,
+    reference,
+    lower,
     check_values=check_values,
-    sees_shapes=True,
     elementwise=True,
 )
