@@ -15,8 +15,8 @@ from numbakern.call.program import Program
 from numbakern.call.view import View
 from numbakern.compiler.parameters import Address
 
-indexed_op = partial(Op, sees_shapes=True)
-"""An `Op` with such operands."""
+indexed_op = partial(Op, sees_shapes=True, checks_when_empty=True)
+"""An `Op` with such operands. A bad value is an error even if the op has nothing to write."""
 
 
 def check_indices(name: str, view: View | None, shape: tuple[int, ...], meaning: str) -> None:
@@ -29,9 +29,9 @@ def check_indices(name: str, view: View | None, shape: tuple[int, ...], meaning:
             raise ValueError(f"{name} has shape {view.shape}; expected {shape}, {meaning}") from None
 
 
-def on_host(operand: Any) -> NDArray[Any] | None:
-    """The operand, if its values can be checked without waiting for a device."""
-    return operand if isinstance(operand, np.ndarray) else None
+def on_host(operand: Any, *shape: int) -> NDArray[Any] | None:
+    """The operand, if its values can be checked without waiting for a device. It is broadcast to `shape`, if any."""
+    return np.broadcast_to(operand, shape or operand.shape) if isinstance(operand, np.ndarray) else None
 
 
 class Range(NamedTuple):
@@ -73,8 +73,8 @@ _FALLS = " falls from {limit} to {value}; expected it never to fall"
 def check_lengths(q: Any, k: Any, *others: Any, **_: Any) -> None:
     """It is the `check_values` of ops whose last operands are `q_lengths` and `kv_lengths`."""
     q_lengths, kv_lengths = others[-2:]
-    _Q_LENGTHS.check(on_host(q_lengths), q.shape[2])
-    _KV_LENGTHS.check(on_host(kv_lengths), k.shape[2])
+    _Q_LENGTHS.check(on_host(q_lengths, q.shape[0]), q.shape[2])
+    _KV_LENGTHS.check(on_host(kv_lengths, q.shape[0]), k.shape[2])
 
 
 def check_starts(q: Any, k: Any, *others: Any, **_: Any) -> None:
@@ -91,8 +91,8 @@ def check_starts(q: Any, k: Any, *others: Any, **_: Any) -> None:
 def check_pages(q: Any, k_pages: Any, page_table: Any, q_lengths: Any, kv_lengths: Any, left: int | None) -> None:
     """Only a page that holds a key within some query's window must exist. The window admits `left` earlier keys."""
     (count, size), (batch, entries) = k_pages.shape[:2], page_table.shape
-    _Q_LENGTHS.check(on_host(q_lengths), q.shape[2])
-    _PAGED_LENGTHS.check(on_host(kv_lengths), entries * size)
+    _Q_LENGTHS.check(on_host(q_lengths, q.shape[0]), q.shape[2])
+    _PAGED_LENGTHS.check(on_host(kv_lengths, q.shape[0]), entries * size)
     given = page_table, np.array(q.shape[2]) if q_lengths is None else q_lengths, kv_lengths
     if all(on_host(x) is not None for x in given):
         queries, keys = (np.broadcast_to(x, batch).astype(np.int64)[:, None] for x in given[1:])

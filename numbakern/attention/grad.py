@@ -12,7 +12,17 @@ from numbakern.attention import checks, reference
 from numbakern.attention.backward.plans import BackwardOperands, BackwardProblem, Bf16x6, Mma, Tiled, Wgmma
 from numbakern.attention.checks import indexed_op
 from numbakern.attention.op import DENSE, PACKED, scaled_dot_product_attention, varlen_attention
-from numbakern.attention.problem import Operands, Settings, as_one_batch, as_settings, has_keys, pose
+from numbakern.attention.problem import (
+    Operands,
+    Settings,
+    as_one_batch,
+    as_settings,
+    copy_back,
+    launch_if_empty,
+    pose,
+    stand_in,
+)
+from numbakern.base import dtypes
 from numbakern.call import copies
 from numbakern.call.declaration import Arguments
 from numbakern.call.gradient import Backward, Rule
@@ -28,8 +38,8 @@ _COMMON = ("q", "k", "v", "result", "statistics", "d_result", "d_lse?")
 
 
 def _check(q: View, k: View, v: View, result: View, *rest: Any, packed: bool = False, **_: Any) -> Any:
-    statistics, d_result, d_lse = rest[:3]
-    lse = Spec(q.shape[1::-1] if packed else q.shape[:3], statistics.dtype)
+    d_result, d_lse = rest[1:3]
+    lse = Spec(q.shape[1::-1] if packed else q.shape[:3], dtypes.computed_as(result.dtype))
     for name, cotangent, like in (("d_result", d_result, result), ("d_lse", d_lse or lse, lse)):
         if (cotangent.shape, cotangent.dtype) != (like.shape, like.dtype):
             found = f"{name} has shape {cotangent.shape} and dtype {cotangent.dtype}"
@@ -41,13 +51,15 @@ def _lower(
     program: Program, gradients: Any, *views: Any, settings: Settings, deterministic: bool, packed: bool = False
 ) -> None:
     q, k, v, result, statistics, d_result, d_lse, mask, q_lengths, kv_lengths = views
+    dtype = settings.working_dtype(result.dtype)
+    if dtype != result.dtype:
+        result, d_lse = (view and copies.contiguous(program, view, dtype) for view in (result, d_lse))
+    found = [stand_in(program, view, dtype) for view in gradients]
     posed, forward = pose(Operands(result, None, statistics, q, k, v, settings, mask, q_lengths, kv_lengths), packed)
-    if q.size and has_keys(posed, forward):
+    if not launch_if_empty(program, posed, forward, ((view, 0) for view in found)):
         problem = BackwardProblem(**vars(posed), deterministic=deterministic)
-        program.dispatch(KERNELS, problem, BackwardOperands(forward, d_result, d_lse, *gradients))
-    else:
-        for view in gradients:
-            copies.fill(program, view)
+        program.dispatch(KERNELS, problem, BackwardOperands(forward, d_result, d_lse, *found))
+    copy_back(program, gradients, found)
 
 
 def _lower_packed(program: Program, gradients: Any, *views: Any, settings: Settings, deterministic: bool) -> None:

@@ -1,4 +1,8 @@
-"""From q · k to a score: scaled, capped, passed through `score_mod`, and masked, in that order."""
+"""From q · k to a score: scaled, capped, passed through `score_mod`, and masked, in that order.
+
+An overflow must not pass for a hidden key, nor for a score that the cap saturates. So an infinite score becomes NaN
+before it is modified. Where none is modified, the epilogue gives NaN to a row whose visible scores are all -inf.
+"""
 
 import math
 from collections.abc import Callable
@@ -100,6 +104,8 @@ class Mask(Static):
         since one unit in the last place of a huge score is a large factor in its p.
         """
         score = self._multiply(qk, scalar(params.scale, self.value)) if self._prescaled else qk
+        if self._modified:
+            score += score * self.value(0)
         if self._capped:
             tanh = self._tanh(score)
             return self._multiply(scalar(params.softcap, self.value), tanh), self.value(1) - tanh * tanh
@@ -116,6 +122,10 @@ class Mask(Static):
     @property
     def _prescaled(self) -> bool:
         return self.features.prescaled
+
+    @property
+    def _modified(self) -> bool:
+        return self.features.modified
 
     @property
     def _windowed(self) -> bool:

@@ -1,5 +1,6 @@
 """`scaled_dot_product_attention`, `varlen_attention` and `paged_attention`."""
 
+import math
 from typing import Any
 
 from numbakern.attention import checks, reference
@@ -12,9 +13,10 @@ from numbakern.attention.problem import (
     Settings,
     as_one_batch,
     as_settings,
-    has_keys,
-    launch_without_keys,
+    copy_back,
+    launch_if_empty,
     pose,
+    stand_in,
 )
 from numbakern.base import dtypes
 from numbakern.call.declaration import declare, second_result_if
@@ -157,8 +159,8 @@ def _check_heads(
         raise ValueError(f"{k_name} has {kv_heads} heads; expected a number that divides the {heads} heads of q")
     _check_tokens("q", q.shape[0 if q.ndim == 3 else 2] * (heads // max(kv_heads, 1)))
     result = Spec((*q.shape[:-1], v.shape[-1]), dtypes.promote(q.dtype, k.dtype, v.dtype))
-    accumulator = dtypes.computed_as(result.dtype)
-    return settings.returned(result, Spec(lse_shape, accumulator), Spec((*q.shape[:-1], 2), accumulator))
+    statistics = Spec((*q.shape[:-1], 2), dtypes.computed_as(settings.working_dtype(result.dtype)))
+    return settings.returned(result, Spec(lse_shape, dtypes.computed_as(result.dtype)), statistics)
 
 
 def _check_tokens(name: str, count: int) -> None:
@@ -236,11 +238,12 @@ def _lower_paged(program: Program, results: Any, q: View, k: View, v: View, *res
 
 
 def _dispatch(program: Program, operands: Operands, packed: bool) -> None:
-    problem, operands = pose(operands, packed)
-    if has_keys(problem, operands):
+    results, dtype = operands[:2], operands.settings.working_dtype(operands.o.dtype)
+    o, lse = stand_in(program, operands.o, dtype), stand_in(program, operands.lse, dtypes.computed_as(dtype))
+    problem, operands = pose(operands._replace(o=o, lse=lse), packed)
+    if not launch_if_empty(program, problem, operands, zip(operands[:3], (0, -math.inf, -math.inf), strict=True)):
         program.dispatch(KERNELS, problem, operands)
-    else:
-        launch_without_keys(program, problem, operands)
+    copy_back(program, results, (o, lse))
 
 
 DENSE = indexed_op(

@@ -101,15 +101,17 @@ def _check_entry(lengths: Indices, entry: int, room: int, faults: LengthFaults) 
 
 
 def build_check_lengths(threads: int) -> Any:
-    """The checks alone, for a call that has no keys to attend to."""
+    """The checks alone, for a call that has no queries or no keys."""
 
     @cuda.jit(launch_bounds=threads)
     def attention_check_lengths(seqlens: SeqlenInfo, paged_kv: PagedKV, faults: Faults) -> None:
         check_lengths(seqlens, faults, cuda.threadIdx.x, threads)
         batch = cuda.blockIdx.x * threads + cuda.threadIdx.x
-        if (faults.page != 0) & (batch < seqlens.batch):  # there are no pages at all
-            keys = exact_index_at(seqlens.kv_lengths, batch, 0)
-            if (keys > 0) & (keys <= seqlens.seqlen_k):
-                report_page(seqlens, paged_kv, faults, batch, keys - 1)
+        if (faults.page != 0) & (batch < seqlens.batch):
+            for key in range(
+                0, min(index_at(seqlens.kv_lengths, batch, 0), seqlens.seqlen_k), max(paged_kv.page_size, 1)
+            ):
+                if not find_page(paged_kv, batch, key)[2]:
+                    report_page(seqlens, paged_kv, faults, batch, key)
 
     return attention_check_lengths

@@ -65,6 +65,7 @@ _LARGEST_TENSOR_CORE_HEAD = 256
 _SWIZZLED_ROWS = 8
 _ORDINARY_SCALES = (1e-12, 1e12)
 """A scale between these can wait until the exponential: it keeps the scores' order, and nothing over- or underflows."""
+_HUGE_FACTOR = 2.0**126
 
 _COMBINE = KernelRef("attention_combine", lambda: numbakern.attention.decode.combine.build)
 _CHECK_LENGTHS = KernelRef("attention_check_lengths", lambda: numbakern.attention.paged_kv.build_check_lengths)
@@ -219,6 +220,25 @@ class Settings(NamedTuple):
     def scale_for(self, head_dim: int) -> float:
         return head_dim**-0.5 if self.scale is None else self.scale
 
+    def working_dtype(self, dtype: DType) -> DType:
+        """The kernels' dtype for a result of `dtype`.
+
+        Under an extreme scale, a score of ordinary size has a q · k that float32 cannot hold, so they work in float64.
+        """
+        scale, cap = abs(self.scale or 1), self.softcap or 1
+        return dtype if _is_ordinary(scale) and max(cap, cap / scale, scale / cap) < _HUGE_FACTOR else dtypes.FLOAT64
+
+    def modifies(self, masked: bool) -> bool:
+        return masked or self.softcap is not None or self.score_mod is not None
+
+    def prescales(self, dtype: DType, masked: bool) -> bool:
+        """The `prescaled` of `Features`."""
+        return self.modifies(masked) or dtype not in dtypes.HALVES or not _is_ordinary(self.scale_for(1))
+
+
+def _is_ordinary(scale: float) -> bool:
+    return _ORDINARY_SCALES[0] < scale < _ORDINARY_SCALES[1]
+
 
 def as_settings(
     causal: Any, window: Any, scale: Any, softcap: Any, score_mod: Any, return_lse: Any, precision: Any = "highest"
@@ -288,6 +308,11 @@ class Features:
         return dtypes.computed_as(self.dtype)
 
     @property
+    def modified(self) -> bool:
+        """Whether more happens to a score than scaling."""
+        return self.mask is not None or self.capped or self.score_mod is not None
+
+    @property
     def largest_head(self) -> int:
         return max(self.head_dim, self.head_dim_v)
 
@@ -329,7 +354,7 @@ class Problem:
 
     @property
     def group(self) -> int:
-        return self.heads // self.kv_heads
+        return self.heads // max(self.kv_heads, 1)
 
     @property
     def typical_queries(self) -> int:
@@ -431,9 +456,9 @@ class Operands(NamedTuple):
         )
 
 
-def as_one_batch(view: View | None) -> Any:
-    """A view of packed sequences in the layout of `Operands`. Only the lse, which has two axes, has its heads first."""
-    return view and (view.swapaxes(0, 1) if view.ndim == 3 else view)[None]
+def as_one_batch(x: Any) -> Any:
+    """Packed sequences, as a view, an array or None, in the layout of `Operands`. An lse has heads first already."""
+    return None if x is None else (x.swapaxes(0, 1) if x.ndim == 3 else x)[None]
 
 
 def pose(operands: Operands, packed: bool) -> tuple[Problem, Operands]:
@@ -447,7 +472,6 @@ def pose(operands: Operands, packed: bool) -> tuple[Problem, Operands]:
 
     mask = mask and mask.broadcast_to((batch, heads, seqlen_q, seqlen_k))
     left, right = (LONGEST if side is None else min(side, LONGEST) for side in settings.window)
-    ordinary = _ORDINARY_SCALES[0] < operands.scale < _ORDINARY_SCALES[1] and o.dtype in dtypes.HALVES
     features = Features(
         o.dtype,
         round_up(head_dim, 16),
@@ -459,16 +483,12 @@ def pose(operands: Operands, packed: bool) -> tuple[Problem, Operands]:
         mask_vector=2 if mask and mask.vectorizable(2) and not settings.score_mod else 1,
         capped=settings.softcap is not None,
         score_mod=settings.score_mod,
-        prescaled=bool(mask or settings.softcap or settings.score_mod or not ordinary),
+        prescaled=settings.prescales(o.dtype, mask is not None),
     )
     ragged = bool(q_lengths or kv_lengths)
     planes = planes_for(settings.precision if o.dtype == dtypes.FLOAT32 else "highest")
     problem = Problem(features, batch, heads, k.shape[1], seqlen_q, seqlen_k, left, right, ragged, page_size, planes)
     return problem, operands._replace(mask=mask)
-
-
-def has_keys(problem: Problem, operands: Operands) -> bool:
-    return bool(problem.batch and problem.seqlen_k and operands.k.size)
 
 
 # Arguments
@@ -585,16 +605,27 @@ def launch_combine(
     program.launch(_COMBINE, config, arguments, grid=ceil_div(32 * warps, COMBINE_THREADS), block=COMBINE_THREADS)
 
 
-def launch_without_keys(program: Program, problem: Problem, operands: Operands) -> None:
-    """Every query gives zeros, but bad lengths must still be reported."""
-    for view, value in ((operands.o, 0), (operands.lse, -math.inf), (operands.statistics, -math.inf)):
+def launch_if_empty(program: Program, problem: Problem, operands: Operands, fills: Any) -> bool:
+    """If there are no queries or no keys, fill each view of `fills` with its value, and check the lengths and pages."""
+    if problem.batch and problem.seqlen_k and operands.q.size and operands.k.size:
+        return False
+    for view, value in fills:
         if view:
             copies.fill(program, view, value)
     if problem.ragged:
-        arguments = Arguments(
-            seqlens=problem.seqlen_info(program, operands),
-            paged_kv=problem.paged_kv(program, operands),
-            faults=problem.faults(program),
-        )
+        seqlens, paged_kv = problem.seqlen_info(program, operands), problem.paged_kv(program, operands)
+        arguments = Arguments(seqlens=seqlens, paged_kv=paged_kv, faults=problem.faults(program))
         grid = ceil_div(problem.batch + 1, _CHECK_THREADS)
         program.launch(_CHECK_LENGTHS, _CHECK_THREADS, arguments, grid=grid, block=_CHECK_THREADS)
+    return True
+
+
+def stand_in(program: Program, view: View | None, dtype: DType) -> Any:
+    """A view of `dtype` to compute a result in. `copy_back` then casts it."""
+    return view and (view if view.dtype == dtype else program.scratch(view.shape, dtype))
+
+
+def copy_back(program: Program, views: Any, stand_ins: Any) -> None:
+    for view, computed in zip(views, stand_ins, strict=True):
+        if computed is not view:
+            copies.copy(program, view, computed)

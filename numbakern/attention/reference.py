@@ -1,165 +1,156 @@
-"""Attention and its gradients in NumPy, computed in float64 for a few queries at a time."""
+"""Attention and its gradients in NumPy, for a few queries at a time.
+
+They are computed in float64, but a score overflows where it does in the kernels.
+"""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from numbakern.attention.problem import Settings
+from numbakern.attention.problem import Settings, as_one_batch
+from numbakern.base import dtypes
 
 Floats = NDArray[Any]
 
 _SCORES_AT_ONCE = 1 << 22
 
 
-def dense(q: Floats, k: Floats, v: Floats, mask: Any, q_lengths: Any, kv_lengths: Any, *, settings: Settings) -> Any:
-    return _batched(
-        q, lambda batch, length: (k[batch], v[batch]), v.shape[-1], k.shape[2], mask, q_lengths, kv_lengths, settings
-    )
+class _Sequence(NamedTuple):
+    """Where one sequence lies in arrays of (batch, heads, tokens, ...), of which packed sequences are one batch."""
+
+    batch: int
+    queries: tuple[Any, ...]
+    keys: tuple[Any, ...]
+    mask: Any = None
 
 
-def paged(
-    q: Floats,
-    k_pages: Floats,
-    v_pages: Floats,
-    page_table: Any,
-    kv_lengths: Any,
-    mask: Any,
-    q_lengths: Any,
-    *,
-    settings: Settings,
-) -> Any:
-    count, size = k_pages.shape[:2]
-
-    def gather(batch: int, length: int) -> tuple[Floats, ...]:
-        entries, slots = np.divmod(np.arange(length), max(size, 1))
-        pages = page_table[batch, entries]
-        exists = (pages >= 0) & (pages < count)  # those before every query's window need not
-        gathered = [np.zeros((length, *cache.shape[2:]), cache.dtype) for cache in (k_pages, v_pages)]
-        for rows, cache in zip(gathered, (k_pages, v_pages), strict=True):
-            rows[exists] = cache[pages[exists], slots[exists]]
-        return tuple(rows.swapaxes(0, 1) for rows in gathered)
-
-    return _batched(q, gather, v_pages.shape[-1], page_table.shape[1] * size, mask, q_lengths, kv_lengths, settings)
+def _padded(q: Floats, room: int, mask: Any, q_lengths: Any, kv_lengths: Any) -> Iterator[_Sequence]:
+    queries = np.broadcast_to(q.shape[2] if q_lengths is None else q_lengths, len(q)).tolist()
+    keys = np.broadcast_to(room if kv_lengths is None else kv_lengths, len(q)).tolist()
+    for batch, (m, n) in enumerate(zip(queries, keys, strict=True)):
+        own_mask = None if mask is None else np.broadcast_to(mask, (*q.shape[:3], room))[batch, :, :m, :n]
+        yield _Sequence(batch, np.s_[batch, :, :m], np.s_[batch, :, :n], own_mask)
 
 
-def packed(q: Floats, k: Floats, v: Floats, cu_seqlens_q: Any, cu_seqlens_k: Any, *, settings: Settings) -> Any:
-    result, statistics = np.zeros((*q.shape[:2], v.shape[-1])), np.full((*q.shape[:2], 2), -np.inf)
+def _packed(cu_seqlens_q: Any, cu_seqlens_k: Any) -> Iterator[_Sequence]:
     for batch in range(len(cu_seqlens_q) - 1):
-        queries, keys = (slice(*map(int, starts[batch : batch + 2])) for starts in (cu_seqlens_q, cu_seqlens_k))
-        by_head = [x.swapaxes(0, 1) for x in (q[queries], k[keys], v[keys], result[queries], statistics[queries])]
-        _attend(by_head[0], by_head[1], by_head[2], None, batch, settings, by_head[3], by_head[4])
-    return settings.returned(result, statistics.sum(axis=-1).T, statistics)
+        queries, keys = (slice(*starts[batch : batch + 2].tolist()) for starts in (cu_seqlens_q, cu_seqlens_k))
+        yield _Sequence(batch, np.s_[0, :, queries], np.s_[0, :, keys])
 
 
-def _batched(
-    q: Floats, cache_of: Any, head_dim_v: int, room: int, mask: Any, q_lengths: Any, kv_lengths: Any, settings: Settings
-) -> Any:
+def dense(q: Floats, k: Floats, v: Floats, *extras: Any, settings: Settings) -> Any:
+    sequences = ((each, k[each.keys], v[each.keys]) for each in _padded(q, k.shape[2], *extras))
+    return settings.returned(*_attend(q, v.shape[-1], sequences, settings))
+
+
+def paged(q: Floats, k_pages: Floats, v_pages: Floats, page_table: Any, *extras: Any, settings: Settings) -> Any:
+    (kv_lengths, mask, q_lengths), (count, size) = extras, k_pages.shape[:2]
+
+    def gather(cache: Floats, sequence: _Sequence) -> Floats:
+        entries, slots = np.divmod(np.arange(sequence.keys[2].stop), max(size, 1))
+        pages, rows = page_table[sequence.batch, entries], np.zeros((len(slots), *cache.shape[2:]), cache.dtype)
+        exists = (pages >= 0) & (pages < count)  # those before every query's window need not
+        rows[exists] = cache[pages[exists], slots[exists]]
+        return rows.swapaxes(0, 1)
+
+    found = _padded(q, page_table.shape[1] * size, mask, q_lengths, kv_lengths)
+    sequences = ((each, gather(k_pages, each), gather(v_pages, each)) for each in found)
+    return settings.returned(*_attend(q, v_pages.shape[-1], sequences, settings))
+
+
+def packed(q: Floats, k: Floats, v: Floats, *cu_seqlens: Any, settings: Settings) -> Any:
+    q, k, v = map(as_one_batch, (q, k, v))
+    sequences = ((each, k[each.keys], v[each.keys]) for each in _packed(*cu_seqlens))
+    result, lse, statistics = _attend(q, v.shape[-1], sequences, settings)
+    return settings.returned(result[0].swapaxes(0, 1), lse[0], statistics[0].swapaxes(0, 1))
+
+
+def dense_backward(*arrays: Any, settings: Settings, deterministic: bool) -> tuple[Floats, ...]:
+    return _attend_backward(arrays[:7], _padded(arrays[0], arrays[1].shape[2], *arrays[7:]), settings)
+
+
+def packed_backward(*arrays: Any, settings: Settings, deterministic: bool) -> tuple[Floats, ...]:
+    gradients = _attend_backward(map(as_one_batch, arrays[:7]), _packed(*arrays[7:]), settings)
+    return tuple(x[0].swapaxes(0, 1) for x in gradients)
+
+
+def _attend(q: Floats, head_dim_v: int, sequences: Any, settings: Settings) -> tuple[Floats, Floats, Floats]:
+    """The result, the lse, and the statistics, whose unit is 1. Each of `sequences` comes with its k and v."""
     result, statistics = np.zeros((*q.shape[:3], head_dim_v)), np.full((*q.shape[:3], 2), -np.inf)
-    for batch in range(len(q)):
-        queries, keys = _length_of(q_lengths, batch, len(q), q.shape[2]), _length_of(kv_lengths, batch, len(q), room)
-        k, v = (x[:, :keys] for x in cache_of(batch, keys))
-        seq_mask = None if mask is None else np.broadcast_to(mask, (*q.shape[:3], room))[batch, :, :queries, :keys]
-        rows = np.s_[batch, :, :queries]
-        _attend(q[rows], k, v, seq_mask, batch, settings, result[rows], statistics[rows])
-    return settings.returned(result, statistics.sum(axis=-1), statistics)
+    for sequence, k, v in sequences:
+        dtype, v = dtypes.promote(q.dtype, k.dtype, v.dtype), v.astype(np.float64)
+        for rows, p, empty, own_statistics, _ in _softmax(q[sequence.queries], k, sequence, dtype, settings):
+            o = (p.reshape(len(v), -1, p.shape[-1]) @ v).reshape(len(p), -1, head_dim_v)
+            result[sequence.queries][:, rows] = np.where(empty, 0, o / p.sum(axis=-1, keepdims=True))
+            statistics[sequence.queries][:, rows] = own_statistics
+    return result, statistics.sum(axis=-1), statistics
 
 
-def _length_of(lengths: Any, batch: int, count: int, room: int) -> int:
-    return room if lengths is None else int(np.broadcast_to(lengths, count)[batch])
+def _attend_backward(arrays: Any, sequences: Iterator[_Sequence], settings: Settings) -> tuple[Floats, ...]:
+    """The softmax is taken afresh, so the values of the result and of the statistics go unused."""
+    *inputs, result, _, d_result, d_lse = arrays
+    dq, dk, dv = (np.zeros(x.shape) for x in inputs)
+
+    def grouped(x: Floats) -> Floats:
+        return x.reshape(dk.shape[1], -1, x.shape[-1])
+
+    for sequence in sequences:
+        _, queries, keys, _ = sequence
+        q, k, v = (x[own].astype(np.float64) for x, own in zip(inputs, (queries, keys, keys), strict=True))
+        for rows, p, empty, _, capped in _softmax(q, k, sequence, result.dtype, settings):
+            p /= np.where(empty, 1, p.sum(axis=-1, keepdims=True))
+            do = grouped(d_result[queries][:, rows].astype(np.float64))
+            dp = (do @ v.mT).reshape(p.shape)
+            delta = (p * dp).sum(axis=-1, keepdims=True) - (0 if d_lse is None else d_lse[queries][:, rows, None])
+            ds = p * (dp - np.where(empty, 0, delta)) * settings.scale_for(q.shape[-1])
+            if settings.softcap is not None:
+                ds *= 1 - (capped / settings.softcap) ** 2
+            dq[queries][:, rows] = (grouped(ds) @ k).reshape(len(q), -1, q.shape[-1])
+            dk[keys] += grouped(ds).mT @ grouped(q[:, rows])
+            dv[keys] += grouped(p).mT @ do
+    return dq, dk, dv
 
 
-def _attend(
-    q: Floats, k: Floats, v: Floats, mask: Any, batch: int, settings: Settings, result: Floats, statistics: Floats
-) -> None:
-    """Fill in one sequence's result and statistics, whose unit is 1. The arrays are (heads, tokens, head_dim)."""
-    heads, (kv_heads, keys, _) = len(q), k.shape
-    v = v.astype(np.float64)
-    for rows, scores, _ in _scores(q, k, mask, batch, settings):
-        row_max = scores.max(axis=-1, keepdims=True)
-        p = np.exp(scores - np.where(row_max == -np.inf, 0, row_max))
-        row_sum = p.sum(axis=-1, keepdims=True)
-        acc_o = (p.reshape(kv_heads, -1, keys) @ v).reshape(heads, -1, v.shape[-1])
-        result[:, rows] = np.where(row_sum == 0, 0, acc_o / row_sum)
-        statistics[:, rows] = np.concatenate([row_max, np.log(row_sum)], axis=-1)
+def _softmax(q: Floats, k: Floats, sequence: _Sequence, dtype: Any, settings: Settings) -> Iterator[tuple[Any, ...]]:
+    """q and k are one sequence's, (heads, tokens, head_dim), and `dtype` is the result's. For a few queries at a time:
 
-
-def _scores(q: Floats, k: Floats, mask: Any, batch: int, settings: Settings) -> Iterator[tuple[slice, Floats, Floats]]:
-    """For a few queries at a time: their rows, their final scores, and those scores as the cap left them."""
+    their rows; p, not yet normalised; whether each sees no key; their statistics; and the scores as the cap left them.
+    """
     (heads, queries, head_dim), (kv_heads, keys, _), (left, right) = q.shape, k.shape, settings.window
     if not (keys and heads):
         return
-    k = k.astype(np.float64)
+    k, mask, dtype = k.astype(np.float64), sequence.mask, settings.working_dtype(dtype)
+    largest, modified = np.finfo(dtypes.computed_as(dtype)).max, settings.modifies(mask is not None)
+
+    def overflowed(x: Floats) -> Floats:
+        return np.where(abs(x) > largest, x * np.inf, x)
+
     block_m = max(_SCORES_AT_ONCE // max(heads * keys, 1), 1)
     for first in range(0, queries, block_m):
         rows = slice(first, first + block_m)
         head, position, key = np.ix_(np.arange(heads), np.arange(keys - queries, keys)[rows], np.arange(keys))
         grouped = q[:, rows].astype(np.float64).reshape(kv_heads, -1, head_dim)
-        scores = (grouped @ k.mT).reshape(heads, position.size, keys) * settings.scale_for(head_dim)
+        scores = overflowed(grouped @ k.mT).reshape(heads, position.size, keys) * settings.scale_for(head_dim)
+        if settings.prescales(dtype, mask is not None):
+            scores = overflowed(scores)
+        if modified:
+            scores[np.isinf(scores)] = np.nan
         if settings.softcap is not None:
             scores = settings.softcap * np.tanh(scores / settings.softcap)
         capped = scores
         if settings.score_mod is not None:
-            scores = settings.score_mod.on_host(
-                scores, *(np.asarray(x, np.int32) for x in (batch, head, position, key))
-            )
+            indices = (np.asarray(x, np.int32) for x in (sequence.batch, head, position, key))
+            scores = overflowed(settings.score_mod.on_host(scores, *indices))
         if mask is not None:
             sliced = mask[:, rows]
             scores = np.where(sliced, scores, -np.inf) if mask.dtype == bool else scores + sliced.astype(np.float64)
+            scores[scores > largest] = np.inf
         ahead = key - position
         hidden = (ahead < (-np.inf if left is None else -left)) | (ahead > (np.inf if right is None else right))
-        yield rows, np.where(hidden, -np.inf, scores), capped
-
-
-def dense_backward(*arrays: Any, settings: Settings, deterministic: bool) -> tuple[Floats, ...]:
-    """The softmax is taken afresh, so the result and the statistics go unused."""
-    q, k, v, _, _, d_result, d_lse, mask, q_lengths, kv_lengths = arrays
-    dq, dk, dv = (np.zeros(x.shape) for x in (q, k, v))
-    for batch in range(len(q)):
-        queries = np.s_[batch, :, : _length_of(q_lengths, batch, len(q), q.shape[2])]
-        keys = np.s_[batch, :, : _length_of(kv_lengths, batch, len(q), k.shape[2])]
-        seq_mask = None if mask is None else np.broadcast_to(mask, (*q.shape[:3], k.shape[2]))[*queries, keys[-1]]
-        cotangents = d_result[queries], None if d_lse is None else d_lse[queries]
-        _attend_backward(
-            (q[queries], k[keys], v[keys]), cotangents, seq_mask, settings, (dq[queries], dk[keys], dv[keys])
-        )
-    return dq, dk, dv
-
-
-def packed_backward(*arrays: Any, settings: Settings, deterministic: bool) -> tuple[Floats, ...]:
-    q, k, v, _, _, d_result, d_lse, cu_seqlens_q, cu_seqlens_k = arrays
-    dq, dk, dv = (np.zeros(x.shape) for x in (q, k, v))
-    for batch in range(len(cu_seqlens_q) - 1):
-        queries, keys = (slice(*map(int, starts[batch : batch + 2])) for starts in (cu_seqlens_q, cu_seqlens_k))
-        sliced = q[queries], k[keys], v[keys], dq[queries], dk[keys], dv[keys], d_result[queries]
-        by_head = tuple(x.swapaxes(0, 1) for x in sliced)
-        _attend_backward(
-            by_head[:3], (by_head[6], None if d_lse is None else d_lse[:, queries]), None, settings, by_head[3:6]
-        )
-    return dq, dk, dv
-
-
-def _attend_backward(
-    inputs: tuple[Floats, ...], cotangents: Any, mask: Any, settings: Settings, found: tuple[Floats, ...]
-) -> None:
-    """Fill in one sequence's gradients. The arrays are (heads, tokens, head_dim)."""
-    (q, k, v), (d_result, d_lse), (dq, dk, dv) = (x.astype(np.float64) for x in inputs), cotangents, found
-
-    def grouped(x: Floats) -> Floats:
-        return x.reshape(len(k), -1, x.shape[-1])
-
-    for rows, scores, capped in _scores(q, k, mask, 0, settings):
+        scores = np.where(hidden, -np.inf, scores)
         row_max = scores.max(axis=-1, keepdims=True)
-        dead = row_max == -np.inf
-        p = np.exp(scores - np.where(dead, 0, row_max))
-        p /= np.where(dead, 1, p.sum(axis=-1, keepdims=True))
-        do = grouped(d_result[:, rows].astype(np.float64))
-        dp = (do @ v.mT).reshape(scores.shape)
-        delta = (p * dp).sum(axis=-1, keepdims=True) - (0 if d_lse is None else d_lse[:, rows, None])
-        ds = p * (dp - np.where(dead, 0, delta)) * settings.scale_for(q.shape[-1])
-        if settings.softcap is not None:
-            ds *= 1 - (capped / settings.softcap) ** 2
-        dq[:, rows] = (grouped(ds) @ k).reshape(len(q), -1, q.shape[-1])
-        dk += grouped(ds).mT @ grouped(q[:, rows])
-        dv += grouped(p).mT @ do
+        p = np.exp(scores - np.where(row_max == -np.inf, 0, row_max))
+        empty = row_max == -np.inf if modified else hidden.all(axis=-1, keepdims=True)
+        yield rows, p, empty, np.concatenate([row_max, np.log(p.sum(axis=-1, keepdims=True))], axis=-1), capped

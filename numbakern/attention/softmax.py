@@ -8,12 +8,13 @@ every `row_max` alone, and need neither the maximum across lanes nor a rescaling
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from numbakern.attention.problem import Output, SeqlenInfo
-from numbakern.attention.scheduler import WorkTile, unpack_gqa
+import numpy as np
+
+from numbakern.attention.problem import Features, Output, SeqlenInfo
+from numbakern.attention.scheduler import WorkTile, query_of, unpack_gqa
 from numbakern.base import dtypes
-from numbakern.base.dtypes import DType
 from numbakern.compiler.language import (
     Registers,
     Static,
@@ -163,13 +164,22 @@ class Row(NamedTuple):
     exists: bool
     live: bool
     """Whether it lies within `q_lengths`."""
+    sees_keys: bool
+    """Whether it is live, and `causal`, `window` and the lengths leave it some key, in any split."""
+
+
+@device
+def row_of(seqlens: SeqlenInfo, tile: WorkTile, head: int, index: int, exists: bool) -> Row:
+    live = index < tile.q_length
+    sees_keys = live & (query_of(seqlens, tile, head, index).end_key > 0)
+    return Row(tile.batch, head, i32(tile.q_start + index), exists, live, sees_keys)
 
 
 @device
 def gqa_row(seqlens: SeqlenInfo, tile: WorkTile, row: int) -> Row:
     """A row of a pack-GQA tile."""
     head, index = unpack_gqa(seqlens, tile, row)
-    return Row(tile.batch, head, i32(tile.q_start + index), tile.first_row + row < tile.rows, index < tile.q_length)
+    return row_of(seqlens, tile, head, index, tile.first_row + row < tile.rows)
 
 
 @device
@@ -187,8 +197,11 @@ def store_lse(single: Elements, out: Output, row: Row, row_max: float, softmax_s
 class Epilogue(Static):
     """From a warp's `acc_o` and `totals` to global memory. `rows` are the thread's two."""
 
-    dtype: DType
-    head_dim_v: int
+    features: Features
+
+    @property
+    def head_dim_v(self) -> int:
+        return self.features.head_dim_v
 
     @device
     def normalize(
@@ -241,14 +254,37 @@ class Epilogue(Static):
 
     @device
     def _clear_dead_rows(self, acc_o: Registers, totals: Registers, rows: tuple[Row, Row]) -> None:
-        """A row that saw no key, or is no query, gives zeros whatever NaNs it has met."""
+        """A row that has no weight, or is no query, gets zeros in `acc_o` whatever NaNs it has met."""
         dead = (totals[ROW_SUM] == f32(0)) | (not rows[0].live), (totals[ROW_SUM + 1] == f32(0)) | (not rows[1].live)
         if vote_any(dead[0] | dead[1]):
             for i in unrolled(self._o.count):
                 acc_o[i] = f32(0) if dead[self._o.row_slot(i)] else acc_o[i]
             for row in unrolled(2):
                 if dead[row]:
-                    totals[ROW_MAX + row], totals[ROW_SUM + row] = -math.inf, 1
+                    totals[ROW_MAX + row], totals[ROW_SUM + row] = self.dead_totals(rows[row])
+
+    @device
+    def dead_totals(self, row: Row) -> tuple[Any, Any]:
+        """The `row_max` and `row_sum` of such a row, with which it comes out as zeros if it sees no key.
+
+        If it does, its keys lie in other splits, beside which these weigh nothing, or else their scores have all
+        overflowed to -inf, and it comes out as 0 / 0.
+        """
+        if row.sees_keys & self._hides_by_limits_only:
+            return self._lowest, self._value(0)
+        return self._value(-math.inf), self._value(1)
+
+    @property
+    def _hides_by_limits_only(self) -> bool:
+        return not self.features.modified
+
+    @property
+    def _value(self) -> Any:
+        return self.features.accumulator.type
+
+    @property
+    def _lowest(self) -> Any:
+        return np.finfo(self.features.accumulator).min
 
     @property
     def _o(self) -> Accumulator:
@@ -256,8 +292,8 @@ class Epilogue(Static):
 
     @property
     def _two(self) -> Elements:
-        return Elements(self.dtype, 2)
+        return Elements(self.features.dtype, 2)
 
     @property
     def _four(self) -> Elements:
-        return Elements(self.dtype, 4)
+        return Elements(self.features.dtype, 4)

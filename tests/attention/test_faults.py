@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
+from numbakern.attention.rope.grad import ROPE_TABLES
 from tests.attention.backward.oracle import KERNELS as BACKWARD_KERNELS
 from tests.attention.backward.oracle import backward
 from tests.attention.oracle import KERNELS, assert_refused, expected, forcing, in_pages, inputs
@@ -104,3 +105,59 @@ def test_a_graph_reports_the_step_that_overflows_its_cache(backend, rng):
     with pytest.raises(ValueError, match="positions holds 2;"):
         graph(nk.asarray([2]))
         nk.synchronize()
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "queries"), [(2, 1, 0), (0, 1, 2), (0, 0, 2)])
+def test_attention_with_an_empty_result_is_checked_too(backend, heads, kv_heads, queries):
+    shapes = (2, heads, queries, 4), (2, kv_heads, 5, 4), (3, 8, kv_heads, 4)
+    q, k, pages = (np.ones(shape, np.float32) for shape in shapes)
+    assert_refused("kv_lengths holds 6;", lambda lengths: attention(q, k, k, kv_lengths=lengths), [1, 6])
+    assert_refused("q_lengths holds 3;", lambda lengths: attention(q, k, k, q_lengths=lengths), [0, 3])
+    call = backward(q, k, k)
+    assert_refused("kv_lengths holds 6;", lambda bad: call.func(*call.args[:9], bad, **call.keywords), [1, 6])
+    packed = [x[0].swapaxes(0, 1) for x in (q, k, k)]
+    assert_refused("cu_seqlens_k falls", lambda bad: nk.varlen_attention(*packed, [0, 0, 0], bad), [0, 4, 3])
+
+    def paged(table, lengths):
+        return nk.asnumpy(nk.paged_attention(q, pages, pages, table, lengths))
+
+    table = [[0, 7], [1, -1]]
+    assert_refused("kv_lengths holds 17;", paged, table, [8, 17])
+    assert paged(nk.asarray(table), nk.asarray([8, 8] if queries else [16, 16])).shape == q.shape
+    if queries:
+        assert_refused("page_table holds 7;", paged, table, [9, 8])
+
+
+@pytest.mark.parametrize(("heads", "size", "pairs"), [(0, 4, 2), (1, 0, 0), (1, 4, 0)])
+def test_rope_with_nothing_to_rotate_is_checked_too(backend, heads, size, pairs):
+    x, table = np.ones((1, heads, 2, size), np.float32), np.ones((3, pairs), np.float32)
+    assert_refused("positions holds 3;", lambda bad: nk.rope(x, table, table, positions=bad), [0, 3])
+    assert_refused(
+        "positions holds 3;", lambda bad: ROPE_TABLES(x, x, bad, shape=(3, pairs), interleaved=False), [0, 3]
+    )
+    y, pullback = nk.vjp(nk.rope, x, table, table, positions=nk.asarray([0, 2]))
+    assert np.array_equal(nk.asnumpy(y), x) and not nk.asnumpy(pullback(x)["cos"]).any()
+
+
+@pytest.mark.parametrize(("heads", "tokens", "size"), [(0, 2, 4), (1, 2, 0), (1, 0, 4)])
+def test_append_kv_with_nothing_to_write_is_checked_too(backend, heads, tokens, size):
+    new, pages = np.ones((1, heads, tokens, size), np.float32), np.zeros((2, 4, heads, size), np.float32)
+
+    def append(positions, table, lengths):
+        nk.append_kv(pages, pages.copy(), new, new, positions, page_table=table, lengths=lengths)
+
+    assert_refused("lengths holds 3;", append, [0], [[0, 1]], [3])
+    if tokens:
+        assert_refused("positions holds 7;", append, [7], [[0, 1]], [2])
+        assert_refused("page_table holds 2;", append, [3], [[0, 2]], [2])
+    append(*map(nk.asarray, ([3], [[0, 1]], [tokens])))
+    nk.synchronize()
+
+
+@pytest.mark.parametrize("place", [np.asarray, nk.asarray])
+def test_a_value_that_is_broadcast_to_no_sequence_is_not_checked(backend, place):
+    x, table, bad = np.ones((0, 1, 2, 4), np.float32), np.ones((3, 2), np.float32), place([9])
+    assert attention(x, x, x, q_lengths=bad, kv_lengths=bad).shape == x.shape
+    assert nk.rope(x, table, table, positions=bad).shape == x.shape
+    nk.append_kv(x, x.copy(), x, x, bad, lengths=bad)
+    nk.synchronize()

@@ -121,7 +121,7 @@ def _room(k_cache: Any, page_table: Any) -> int:
 def _check_values(k_cache: Any, v_cache: Any, k: Any, v: Any, positions: Any, page_table: Any, lengths: Any) -> None:
     """Whatever depends on an array of the device is left to the kernel."""
     (batch, _, tokens, _), room = k.shape, _room(k_cache, page_table)
-    LENGTHS.check(on_host(lengths), min(tokens, room))
+    LENGTHS.check(on_host(lengths, batch), min(tokens, room))
     if on_host(positions) is None or (lengths is not None and on_host(lengths) is None):
         return
     starts = np.broadcast_to(positions, batch)
@@ -168,12 +168,14 @@ def _lower(
             new=as_heads(new),
             cache_stride=cache.strides[3] * count,
             new_stride=new.strides[3] * count,
-            vectors=new.shape[3] // count,
+            vectors=new.shape[3] // count if new.size else 0,
         )
 
     (k_bytes, k_copy), (v_bytes, v_copy) = copy(k_cache, k), copy(v_cache, v)
     vectors, room = max(k_copy.vectors, v_copy.vectors), page_size * (table.shape[1] if table else 1)
-    threads, paged_kv = batch * heads * tokens * vectors, as_paged_kv(program, table, page_size, pages)
+    # Even with nothing to copy, each token has a thread to check it, and each sequence has one.
+    heads, vectors = max(heads, 1), max(vectors, 1)
+    threads, paged_kv = batch * heads * max(tokens, 1) * vectors, as_paged_kv(program, table, page_size, pages)
     arguments = Arguments(
         k=k_copy,
         v=v_copy,

@@ -48,7 +48,7 @@ def build(config: AppendConfig) -> Any:
         if index >= extents.threads:
             return
         row, vector = divide_wide(index, extents.vectors)
-        batch_head, token = divide_wide(row, extents.tokens)
+        batch_head, token = divide_wide(row, max(extents.tokens, 1))
         batch, head = divide_wide(batch_head, extents.heads)
 
         # Check the length and the position. An unsigned position that looks negative is out of range

@@ -98,13 +98,12 @@ def build(config: CombineConfig) -> Any:
 
         # Normalise and store
         if lane() < LANES // splits_at_once:
-            row_sum = value(1) if acc[_ROW_SUM] == value(0) else acc[_ROW_SUM]
+            row_sum = value(1) if (acc[_ROW_SUM] == value(0)) & (acc[_ROW_MAX] == value(-math.inf)) else acc[_ROW_SUM]
             for i in unrolled(_VECTOR):
                 if column + i < out.head_dim_v:
                     result.write(target + (column + i) * result.size, acc[i] / row_sum)
             if ((out.lse.address | out.statistics.address) != 0) & (column == 0):
-                store_lse(
-                    single, out, Row(batch, head, token, True, True), acc[_ROW_MAX], softmax_scale, math.log(row_sum)
-                )
+                out_row = Row(batch, head, token, True, True, True)
+                store_lse(single, out, out_row, acc[_ROW_MAX], softmax_scale, math.log(row_sum))
 
     return attention_combine

@@ -154,7 +154,7 @@ def build(variant: Variant[StreamConfig]) -> Any:
     k_tile, v_tile = (SwizzledTile(dtype, heads * block_n, round_up(n, BOX_COLUMNS)) for n in (head_dim, head_dim_v))
     S, O, subtile = (Accumulator(16, n, dtype) for n in (warp_keys, head_dim_v, 16))  # noqa: E741
     scheduler = StreamKScheduler(block_n, heads, features.windowed)
-    mask, softmax, epilogue = Mask(features, warp_keys), OnlineSoftmax(S, O), Epilogue(dtype, head_dim_v)
+    mask, softmax, epilogue = Mask(features, warp_keys), OnlineSoftmax(S, O), Epilogue(features)
     warp_combine = WarpCombine(O, heads * warps_m, warps_n, smem)
 
     @cuda.jit(launch_bounds=(config.threads, 1))
@@ -386,6 +386,6 @@ def build(variant: Variant[StreamConfig]) -> Any:
 
     @device
     def in_slot(row: Row, slot: int, first_head: int) -> Row:
-        return Row(slot, i32(row.head - first_head), row.token, row.exists, row.live)
+        return Row(slot, i32(row.head - first_head), row.token, row.exists, row.live, row.sees_keys)
 
     return attention_stream

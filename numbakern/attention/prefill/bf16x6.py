@@ -214,7 +214,7 @@ class GuardedEpilogue(Epilogue):
             row, row_max, poison = rows[slot], totals[ROW_MAX + slot], f32(0)
             for column in unrolled(self._o.thread_columns):
                 poison += acc_o[self._o.index(slot, column)] * f32(0)
-            doubted = (quad_sum(poison) != f32(0)) | (redo.largest_score < abs(row_max) < f32(math.inf))
+            doubted = (quad_sum(poison) != f32(0)) | (redo.largest_score < abs(row_max) < -self._lowest)
             if row.exists & (quad_lane() == 0):
                 _FLAG.write(at(redo.flags, row.batch, row.head, row.token) + split, doubted)
         if self.split_kv:

@@ -22,7 +22,7 @@ from numbakern.attention.problem import Redo, SplitKVArguments, Variant
 from numbakern.attention.scheduler import SplitScheduler, gqa_queries
 from numbakern.attention.softmax import TOTALS, gqa_row
 from numbakern.attention.tiles import KVCache
-from numbakern.base.dtypes import BFLOAT16, FLOAT32
+from numbakern.base.dtypes import BFLOAT16
 from numbakern.base.integers import round_up
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.ptx import mma
@@ -50,7 +50,7 @@ def build(variant: Variant[Bf16x6MmaConfig]) -> Any:
         KVCache(features.paged),
     )
     mask, softmax = GuardedMask(features, block_n), ExactSoftmax(S, O)
-    epilogue = GuardedEpilogue(FLOAT32, features.head_dim_v, variant.split_kv)
+    epilogue = GuardedEpilogue(features, variant.split_kv)
 
     @cuda.jit(launch_bounds=(threads, 1))
     def attention_bf16x6_mma(args: SplitKVArguments, redo: Redo) -> None:

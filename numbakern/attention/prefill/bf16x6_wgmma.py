@@ -27,7 +27,7 @@ from numbakern.attention.problem import BOX_COLUMNS, Redo, SplitKVArguments, Var
 from numbakern.attention.scheduler import SplitScheduler, gqa_queries
 from numbakern.attention.softmax import TOTALS, gqa_row
 from numbakern.attention.tiles import KVCache
-from numbakern.base.dtypes import BFLOAT16, FLOAT32
+from numbakern.base.dtypes import BFLOAT16
 from numbakern.base.integers import round_up
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.ptx import mbarrier, mma, sync, tma, wgmma
@@ -60,7 +60,7 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
     S, O = Accumulator(16, block_n, BFLOAT16), Accumulator(16, v_tile.columns, BFLOAT16)  # noqa: E741
     scheduler, cache = SplitScheduler(config.block_m, features.packed, block_n, split_kv), KVCache(features.paged)
     mask, softmax = GuardedMask(features, block_n), ExactSoftmax(S, O)
-    epilogue = GuardedEpilogue(FLOAT32, features.head_dim_v, split_kv)
+    epilogue = GuardedEpilogue(features, split_kv)
     qk_shared, qk_registers = (wgmma.mma_async(BFLOAT16, block_n, a_in_registers=a) for a in (False, True))
     pv = wgmma.mma_async(BFLOAT16, v_tile.columns, a_in_registers=True, b_transposed=True)
     q_words, p_words = 4 * qk_steps * q_planes_in_registers, split.planes * S.operand_words

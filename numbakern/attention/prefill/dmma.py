@@ -23,7 +23,7 @@ from numbakern.attention.paged_kv import check_lengths
 from numbakern.attention.prefill.plans import DmmaConfig
 from numbakern.attention.problem import Inputs, Output, SplitKVArguments, Variant
 from numbakern.attention.scheduler import SplitScheduler, WorkTile, gqa_queries
-from numbakern.attention.softmax import Row, gqa_row, store_lse
+from numbakern.attention.softmax import Epilogue, Row, gqa_row, store_lse
 from numbakern.attention.tiles import COPY_THREADS, KVCache, copy_row, interleaved_row, load_q
 from numbakern.base.dtypes import FLOAT64
 from numbakern.base.integers import ceil_div
@@ -55,7 +55,7 @@ def build(variant: Variant[DmmaConfig]) -> Any:
     v_tile = PaddedTile(FLOAT64, block_n, head_dim_v, transposed=True)
     S, O, Square = (Accumulator(16, n, FLOAT64) for n in (block_n, head_dim_v, 16))  # noqa: E741
     scheduler = SplitScheduler(config.block_m, features.packed, block_n, split_kv)
-    cache, mask = KVCache(features.paged), Mask(features, block_n)
+    cache, mask, epilogue = KVCache(features.paged), Mask(features, block_n), Epilogue(features)
 
     @cuda.jit(launch_bounds=(threads, 1))
     def attention_dmma(args: SplitKVArguments) -> None:
@@ -165,12 +165,12 @@ def build(variant: Variant[DmmaConfig]) -> Any:
     def store_row(acc_o: Registers, row_max: float, row_sum: float, out: Output, row: Row, split: int) -> None:
         """The row's values are the first two of every four in `acc_o`. Without a key or a query, it gets zeros."""
         dead = (row_sum == 0) | (not row.live)
-        row_max, row_sum = -math.inf if dead else row_max if row_sum == row_sum else row_sum, 1.0 if dead else row_sum
+        row_max, row_sum = epilogue.dead_totals(row) if dead else (row_max if row_sum == row_sum else row_sum, row_sum)
         address = at(out.o, row.batch, row.head, row.token) + split * out.split_stride
         for n in unrolled(head_dim_v // 8):
             pair, column = part(acc_o, 4 * n), 8 * n + fragment_column()
             for i in unrolled(2):
-                pair[i] = 0.0 if dead else pair[i] if split_kv else pair[i] / row_sum
+                pair[i] = (0.0 if dead else pair[i]) / (1.0 if split_kv else row_sum)
             if split_kv or column < out.head_dim_v:
                 _PAIR.store(address + column * _PAIR.size, pair)
         if quad_lane() == 0:

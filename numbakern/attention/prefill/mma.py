@@ -48,7 +48,7 @@ def build(variant: Variant[MmaConfig]) -> Any:
     v_tile = PaddedTile(dtype, block_n, head_dim_v, transposed=True)
     S, O = Accumulator(16, warp_keys, dtype), Accumulator(16, head_dim_v, dtype)  # noqa: E741
     scheduler, cache = SplitScheduler(config.block_m, features.packed, block_n, split_kv), KVCache(features.paged)
-    mask, softmax, epilogue = Mask(features, warp_keys), OnlineSoftmax(S, O), Epilogue(dtype, head_dim_v)
+    mask, softmax, epilogue = Mask(features, warp_keys), OnlineSoftmax(S, O), Epilogue(features)
     warp_combine = WarpCombine(O, warps_m, warps_n, smem)
     wait_for_q, wait_for_all = memory.cp_async_wait(stages - 1), memory.cp_async_wait(0)
 

@@ -21,7 +21,7 @@ from numbakern.attention.paged_kv import check_lengths
 from numbakern.attention.prefill.plans import SimtConfig
 from numbakern.attention.problem import ROW_THREADS, Inputs, Output, Redo, SplitKVArguments, Variant
 from numbakern.attention.scheduler import SplitScheduler, WorkTile, query_of, unpack_gqa
-from numbakern.attention.softmax import Row, gqa_row, store_lse
+from numbakern.attention.softmax import Epilogue, Row, gqa_row, store_lse
 from numbakern.attention.tiles import COPY_THREADS, KVCache, SimtMma, copy_row, load_q
 from numbakern.base.dtypes import UINT8
 from numbakern.base.integers import ceil_div
@@ -81,7 +81,7 @@ def _attend(variant: Variant[SimtConfig]) -> tuple[SplitScheduler, Any]:
     p_tile, gemm = PaddedTile(accumulator, config.block_m, block_n), SimtMma(thread_rows, kv_tile)
     outputs, single = Elements(accumulator if split_kv else dtype, vector), Elements(accumulator)
     scheduler, cache = SplitScheduler(config.block_m, features.packed, block_n, split_kv), KVCache(features.paged)
-    mask = Mask(replace(features, mask_vector=1))
+    mask, epilogue = Mask(replace(features, mask_vector=1)), Epilogue(features)
     reduce_max, reduce_sum = Reduction(larger, accumulator, ROW_THREADS), Reduction(add, accumulator, ROW_THREADS)
 
     @device
@@ -134,10 +134,10 @@ def _attend(variant: Variant[SimtConfig]) -> tuple[SplitScheduler, Any]:
         acc_o: Registers, row_max: Any, row_sum: Any, softmax_scale: Any, out: Output, row: Row, thread: int, split: int
     ) -> None:
         dead = (row_sum == value(0)) | (not row.live)
-        row_max, row_sum = value(-math.inf) if dead else row_max, value(1) if dead else row_sum
+        row_max, row_sum = epilogue.dead_totals(row) if dead else (row_max, row_sum)
         address = at(out.o, row.batch, row.head, row.token) + split * out.split_stride
         for j in unrolled(thread_columns):
-            acc_o[j] = value(0) if dead else acc_o[j] if split_kv else acc_o[j] / row_sum
+            acc_o[j] = (value(0) if dead else acc_o[j]) / (value(1) if split_kv else row_sum)
         for j in unrolled(v_chunks):
             column = j * chunk + thread * vector
             if column < (head_dim_v if split_kv else out.head_dim_v):

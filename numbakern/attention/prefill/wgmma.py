@@ -39,7 +39,7 @@ from numbakern.attention.problem import (
     Variant,
 )
 from numbakern.attention.scheduler import TileQueue, TileScheduler, WorkTile, query_of
-from numbakern.attention.softmax import STATE, TOTALS, Epilogue, OnlineSoftmax, Row
+from numbakern.attention.softmax import STATE, TOTALS, Epilogue, OnlineSoftmax, row_of
 from numbakern.attention.tiles import zero_rows
 from numbakern.base.integers import round_up
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
@@ -90,7 +90,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     pv = Wgmma(None, v_tile, b_transposed=True)  # a transposed operand comes in whole boxes
     S, scheduler = qk.accumulator, TileScheduler(block_m * cluster, features.packed)
     mask, softmax = Mask(features, block_n), OnlineSoftmax(S, Accumulator(16, head_dim_v))
-    epilogue, o_store, o_subtiles = Epilogue(dtype, head_dim_v), TmaStore(dtype, rank=4), v_tile.columns // BOX_COLUMNS
+    epilogue, o_store, o_subtiles = Epilogue(features), TmaStore(dtype, rank=4), v_tile.columns // BOX_COLUMNS
     fence_p = wgmma.fence_operand(S.operand_words, dtype)
     setmaxnreg_dec = sync.setmaxnreg_dec(_REGISTERS[consumers][0])
     setmaxnreg_inc = sync.setmaxnreg_inc(_REGISTERS[consumers][1])
@@ -298,7 +298,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
 
             # The previous tile's epilogue
             if tile_iter > 0:
-                store_o(acc_o, totals, softmax_scale, tile_iter - 1, o_map, out)
+                store_o(acc_o, totals, softmax_scale, tile_iter - 1, o_map, out, seqlens)
             if n_blocks == 0:
                 break
 
@@ -349,14 +349,19 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
 
     @device
     def store_o(
-        acc_o: Registers, totals: Registers, softmax_scale: float, tile_iter: int, o_map: int, out: Output
+        acc_o: Registers,
+        totals: Registers,
+        softmax_scale: float,
+        tile_iter: int,
+        o_map: int,
+        out: Output,
+        seqlens: SeqlenInfo,
     ) -> None:
         tile = queue.get_tile(tile_iter)[0]
-        upper = i32(tile.first_row + thread_row())
-        lower = i32(upper + 8)
+        upper, lower = i32(tile.first_row + thread_row()), i32(tile.first_row + thread_row() + 8)
         rows = (
-            Row(tile.batch, tile.head, i32(tile.q_start + upper), upper < tile.rows, upper < tile.q_length),
-            Row(tile.batch, tile.head, i32(tile.q_start + lower), lower < tile.rows, lower < tile.q_length),
+            row_of(seqlens, tile, tile.head, upper, upper < tile.rows),
+            row_of(seqlens, tile, tile.head, lower, lower < tile.rows),
         )
         epilogue.normalize(acc_o, totals, softmax_scale, out, rows)
         if tma_store:

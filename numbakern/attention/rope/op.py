@@ -1,4 +1,4 @@
-"""`rope`: its checks, its definition in NumPy, and the launch of its one kernel."""
+"""`rope`: its checks, its definition in NumPy, and the launches of its kernels."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,13 +20,13 @@ from numbakern.compiler.parameters import I32, I64, Arguments
 if TYPE_CHECKING:
     import numbakern.attention.rope.rotate
 
-POSITIONS = Range("positions", "the rows of cos")
+_POSITIONS = Range("positions", "the rows of cos")
 THREADS = 128
 HEADS = 4
 """The heads that one thread takes at once: it reads their angles once, and their loads are in flight together."""
 
 _KERNEL = KernelRef("rope", lambda: numbakern.attention.rope.rotate.build)
-TABLES_KERNEL = KernelRef("rope_bwd_tables", lambda: numbakern.attention.rope.rotate.build_table_gradients)
+_TABLES_KERNEL = KernelRef("rope_bwd_tables", lambda: numbakern.attention.rope.rotate.build_table_gradients)
 
 
 @dataclass(frozen=True)
@@ -90,8 +90,12 @@ def _check(x: View, cos: View, sin: View, positions: View | None, *, interleaved
     return Spec(x.shape, x.dtype)
 
 
+def check_positions(x: Any, positions: Any, rows: int) -> None:
+    _POSITIONS.check(on_host(positions, x.shape[0], x.shape[2]), rows - 1)
+
+
 def check_values(x: Any, cos: Any, sin: Any, positions: Any, *, interleaved: bool) -> None:
-    POSITIONS.check(on_host(positions), cos.shape[0] - 1)
+    check_positions(x, positions, cos.shape[0])
 
 
 def reference(x: Any, cos: Any, sin: Any, positions: Any, *, interleaved: bool) -> Any:
@@ -119,6 +123,8 @@ def lower(
 ) -> None:
     """A `sign` of -1 rotates the other way."""
     (batch, heads, tokens, head_dim), (rows, pairs) = x.shape, cos.shape
+    if positions and not (heads and pairs):  # no thread below would read a position
+        lower_tables(program, (y, y), x, x, positions, shape=(rows, 0), interleaved=interleaved)
     table = dtypes.promote(cos.dtype, sin.dtype)
     cos, sin = (view if view.dtype == table else copies.contiguous(program, view, table) for view in (cos, sin))
     count = VECTOR_BYTES // x.itemsize
@@ -135,10 +141,39 @@ def lower(
         positions=as_indices(program, positions, batch, tokens),
         extents=Extents(threads=threads, heads=heads, tokens=tokens, vectors=vectors, positions=rows, pairs=pairs),
         sign=sign,
-        fault=POSITIONS.fault(program) if positions else 0,
+        fault=_POSITIONS.fault(program) if positions else 0,
     )
     config = RopeConfig(x.dtype, table, count, interleaved)
     program.launch(_KERNEL, config, arguments, grid=ceil_div(threads, THREADS), block=THREADS)
+
+
+def lower_tables(
+    program: Program, found: Any, dy: View, x: View, positions: Any, *, shape: tuple[int, int], interleaved: bool
+) -> None:
+    """The kernel also checks every position, and does only that if the tables have no entries."""
+    (rows, pairs), (batch, heads, tokens, _) = shape, x.shape
+    dy, x = (view if view.unit_stride() else copies.contiguous(program, view) for view in (dy, x))
+    extents = TableExtents(
+        warps=rows * ceil_div(pairs, 32),
+        positions=rows,
+        batch=batch,
+        heads=heads,
+        tokens=tokens,
+        pairs=pairs,
+        pair_stride=x.itemsize * (2 if interleaved else 1),
+        partner=x.itemsize * (1 if interleaved else pairs),
+    )
+    arguments = Arguments(
+        d_cos=found[0].address,
+        d_sin=found[1].address,
+        dy=as_heads(dy),
+        x=as_heads(x),
+        positions=as_indices(program, positions, batch, tokens),
+        extents=extents,
+        fault=_POSITIONS.fault(program) if positions else 0,
+    )
+    grid = max(ceil_div(32 * extents.warps, THREADS), bool(positions))
+    program.launch(_TABLES_KERNEL, x.dtype, arguments, grid=grid, block=THREADS)
 
 
 _ROPE = indexed_op(
