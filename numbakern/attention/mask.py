@@ -37,19 +37,25 @@ def _tanh(x: float) -> float:
 
 
 @dataclass(frozen=True)
-class Mask(Static):
-    """`apply` takes a warp's accumulator `s`, of 16 rows by `block_n`. The other methods suit any layout."""
+class Featured(Static):
+    """A part of a kernel that has each attribute of the call's `features` as a constant of its own."""
 
     features: Features
-    block_n: int = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "features"), name)
 
     @property
     def value(self) -> Any:
+        """The scalar type of scores and sums."""
         return self.features.accumulator.type
 
-    @property
-    def vector(self) -> int:
-        return self.features.mask_vector
+
+@dataclass(frozen=True)
+class Mask(Featured):
+    """`apply` takes a warp's accumulator `s`, of 16 rows by `block_n`. The other methods suit any layout."""
+
+    block_n: int = 0
 
     @property
     def S(self) -> Accumulator:
@@ -58,37 +64,37 @@ class Mask(Static):
     @device
     def softmax_scale(self, params: ScoreParams) -> float:
         """What a finished score must still be multiplied by."""
-        return self.value(1) if self._prescaled else scalar(params.scale, self.value)
+        return self.value(1) if self.prescaled else scalar(params.scale, self.value)
 
     @device
     def apply(self, s: Registers, params: ScoreParams, batch: int, queries: tuple[Query, Query], key: int) -> None:
         """Finish the scores of the keys from `key` on. Only a tile on an edge pays for causal, window and lengths."""
         column = i32(key + fragment_column())
-        if self._prescaled:
+        if self.prescaled:
             for row in unrolled(2):
                 for i in unrolled(self.block_n // 8):
-                    for j in unrolled(2 // self.vector):
+                    for j in unrolled(2 // self.mask_vector):
                         self.modify(part(s, 4 * i + 2 * row + j), params, batch, queries[row], column + 8 * i + j)
         edge = key + self.block_n > min(queries[0].end_key, queries[1].end_key)
-        if self._windowed:
+        if self.windowed:
             edge |= key < max(queries[0].first_key, queries[1].first_key)
         if vote_any(edge):
             for row in unrolled(2):
                 first, end = i32(queries[row].first_key - column), i32(queries[row].end_key - column)
                 for slot in unrolled(self.S.thread_columns):
                     offset, i = i32(self.S.column_offset(slot)), self.S.index(row, slot)
-                    hidden = (offset >= end) | (offset < first) if self._windowed else offset >= end
+                    hidden = (offset >= end) | (offset < first) if self.windowed else offset >= end
                     s[i] = f32(-math.inf) if hidden else s[i]
 
     @device
     def modify(self, s: Registers, params: ScoreParams, batch: int, query: Query, key: int) -> None:
-        """All but those limits, for `vector` neighbouring keys. Keys past the end stand in for the last before it."""
-        inside = clamp(key, 0, query.end_key - 1 & -self.vector)
+        """All but those limits, for `mask_vector` neighbouring keys. Those past the end stand in for the last."""
+        inside = clamp(key, 0, query.end_key - 1 & -self.mask_vector)
         if self._masked:
-            entries = registers(self.vector, self._mask.value)
-            stride = self._mask.size if self.vector > 1 else params.mask.strides[3]
+            entries = registers(self.mask_vector, self._mask.value)
+            stride = self._mask.size if self.mask_vector > 1 else params.mask.strides[3]
             self._mask.load(entries, at(params.mask, batch, query.head, query.token) + inside * stride)
-        for i in unrolled(self.vector):
+        for i in unrolled(self.mask_vector):
             score = self.scale_and_cap(s[i], params)[0]
             if self._has_score_mod:
                 score = self.value(
@@ -103,10 +109,10 @@ class Mask(Static):
         No multiplication may fuse with an addition that follows. The backward pass must find the very same bits,
         since one unit in the last place of a huge score is a large factor in its p.
         """
-        score = self._multiply(qk, scalar(params.scale, self.value)) if self._prescaled else qk
-        if self._modified:
+        score = self._multiply(qk, scalar(params.scale, self.value)) if self.prescaled else qk
+        if self.modified:
             score += score * self.value(0)
-        if self._capped:
+        if self.capped:
             tanh = self._tanh(score)
             return self._multiply(scalar(params.softcap, self.value), tanh), self.value(1) - tanh * tanh
         return score, self.value(1)
@@ -118,22 +124,6 @@ class Mask(Static):
         if self._narrows:  # a finite entry must stay finite
             return score + self.value(_LOWEST if -math.inf < entry < _LOWEST else entry)
         return score + self.value(entry)
-
-    @property
-    def _prescaled(self) -> bool:
-        return self.features.prescaled
-
-    @property
-    def _modified(self) -> bool:
-        return self.features.modified
-
-    @property
-    def _windowed(self) -> bool:
-        return self.features.windowed
-
-    @property
-    def _capped(self) -> bool:
-        return self.features.capped
 
     @property
     def _masked(self) -> bool:
@@ -154,7 +144,7 @@ class Mask(Static):
     @property
     def _mask(self) -> Elements:
         assert self.features.mask is not None
-        return Elements(self.features.mask, self.vector)
+        return Elements(self.features.mask, self.mask_vector)
 
     @property
     def _multiply(self) -> Callable[[float, float], float]:

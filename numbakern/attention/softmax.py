@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.attention.problem import Features, Output, SeqlenInfo
+from numbakern.attention.mask import Featured
+from numbakern.attention.problem import Output, SeqlenInfo
 from numbakern.attention.scheduler import WorkTile, query_of, unpack_gqa
 from numbakern.base import dtypes
 from numbakern.compiler.language import (
@@ -194,14 +195,8 @@ def store_lse(single: Elements, out: Output, row: Row, row_max: float, softmax_s
 
 
 @dataclass(frozen=True)
-class Epilogue(Static):
+class Epilogue(Featured):
     """From a warp's `acc_o` and `totals` to global memory. `rows` are the thread's two."""
-
-    features: Features
-
-    @property
-    def head_dim_v(self) -> int:
-        return self.features.head_dim_v
 
     @device
     def normalize(
@@ -249,8 +244,13 @@ class Epilogue(Static):
                 for i in unrolled(self.head_dim_v // 8):
                     _PAIR.store(address + 32 * i + _PAIR.nbytes * quad_lane(), part(acc_o, 4 * i + 2 * slot))
                 if quad_lane() == 0:
-                    _SINGLE.write(address + 4 * self.head_dim_v, totals[ROW_MAX + slot])
-                    _SINGLE.write(address + 4 * self.head_dim_v + 4, totals[ROW_SUM + slot])
+                    self.store_totals(address, totals[ROW_MAX + slot], totals[ROW_SUM + slot])
+
+    @device
+    def store_totals(self, address: int, row_max: Any, row_sum: Any) -> None:
+        """They follow the values in the row of a split's partial result that starts at `address`."""
+        self._single.write(address + self.head_dim_v * self._single.size, row_max)
+        self._single.write(address + (self.head_dim_v + 1) * self._single.size, row_sum)
 
     @device
     def _clear_dead_rows(self, acc_o: Registers, totals: Registers, rows: tuple[Row, Row]) -> None:
@@ -270,30 +270,26 @@ class Epilogue(Static):
         If it does, its keys lie in other splits, beside which these weigh nothing, or else their scores have all
         overflowed to -inf, and it comes out as 0 / 0.
         """
-        if row.sees_keys & self._hides_by_limits_only:
-            return self._lowest, self._value(0)
-        return self._value(-math.inf), self._value(1)
-
-    @property
-    def _hides_by_limits_only(self) -> bool:
-        return not self.features.modified
-
-    @property
-    def _value(self) -> Any:
-        return self.features.accumulator.type
+        if not self.modified and row.sees_keys:
+            return self._lowest, self.value(0)
+        return self.value(-math.inf), self.value(1)
 
     @property
     def _lowest(self) -> Any:
-        return np.finfo(self.features.accumulator).min
+        return np.finfo(self.accumulator).min
 
     @property
     def _o(self) -> Accumulator:
         return Accumulator(16, self.head_dim_v)
 
     @property
+    def _single(self) -> Elements:
+        return Elements(self.accumulator)
+
+    @property
     def _two(self) -> Elements:
-        return Elements(self.features.dtype, 2)
+        return Elements(self.dtype, 2)
 
     @property
     def _four(self) -> Elements:
-        return Elements(self.features.dtype, 4)
+        return Elements(self.dtype, 4)

@@ -11,8 +11,8 @@ from numbakern.attention.problem import BOX_COLUMNS, ROW_THREADS, Inputs, Seqlen
 from numbakern.attention.scheduler import WorkTile, unpack_gqa
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, at, device, i32, part, registers, unrolled
-from numbakern.ptx import memory, tma
-from numbakern.ptx.warp import LANES, lane
+from numbakern.ptx import mbarrier, memory, tma
+from numbakern.ptx.warp import LANES, lane, syncwarp
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.padded import PaddedTile
 from numbakern.tiles.swizzled import SwizzledTile
@@ -76,8 +76,16 @@ def load_q(shape: PaddedTile, target: int, inputs: Inputs, seqlens: SeqlenInfo, 
 
 
 @device
-def zero_rows(shape: SwizzledTile, address: int, tiles: int, first_row: int) -> None:
-    """One warp clears the rows past a sequence's end in adjacent `tiles`, since p = 0 would not hide a NaN there."""
+def commit_without_load(full_barrier: int) -> None:
+    """A producer warp completes a stage that TMA has no load in flight for."""
+    syncwarp()
+    if lane() == 0:
+        mbarrier.arrive(full_barrier)
+
+
+@device
+def commit_ragged(shape: SwizzledTile, address: int, tiles: int, first_row: int, full_barrier: int) -> None:
+    """It first clears the rows past a sequence's end in adjacent `tiles`, since p = 0 would not hide a NaN there."""
     zeros = registers(_VECTOR.count, i32)
     fill(zeros, _VECTOR.count, 0)
     offset = i32(first_row * shape.swizzle + _VECTOR.nbytes * lane())
@@ -86,6 +94,7 @@ def zero_rows(shape: SwizzledTile, address: int, tiles: int, first_row: int) -> 
             _VECTOR.store(address + box * shape.box_bytes + offset, zeros)
         offset = i32(offset + _VECTOR.nbytes * LANES)
     tma.fence_proxy_async()
+    commit_without_load(full_barrier)
 
 
 @dataclass(frozen=True)

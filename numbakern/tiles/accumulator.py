@@ -53,6 +53,12 @@ def warp_row() -> int:
 
 
 @device
+def thread_row() -> int:
+    """The first of a thread's two rows in such a block. The other is 8 further."""
+    return i32(warp_row() + fragment_row())
+
+
+@device
 def quad_sum(value: float) -> float:
     """The sum over the lanes that share a row. Each of them gets it."""
     value += shfl_xor(value, 1)

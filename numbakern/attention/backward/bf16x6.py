@@ -48,7 +48,15 @@ from numbakern.compiler.parameters import Tensor2, Tensor3
 from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import divide, opaque
 from numbakern.ptx.warp import lane, uniform, vote_any
-from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane, quad_sum, warp_row
+from numbakern.tiles.accumulator import (
+    Accumulator,
+    fragment_column,
+    fragment_row,
+    quad_lane,
+    quad_sum,
+    thread_row,
+    warp_row,
+)
 from numbakern.tiles.elements import Elements, fill, scalar
 from numbakern.tiles.padded import PaddedTile
 from numbakern.tiles.pipeline import CpAsyncPipeline
@@ -92,7 +100,7 @@ def build(variant: Variant[Bf16x6Sweep]) -> Any:
 
         # Find what this thread's two rows see, and their statistics if they are queries
         statistics, poison = registers(2 * PLANES, f32), f32(0)
-        rows = sweep.thread_rows(statistics, workspace, seqlens, tile, i32(warp_row() + fragment_row()))
+        rows = sweep.thread_rows(statistics, workspace, seqlens, tile, thread_row())
         for row in unrolled(2):
             if not keys_resident and f32(LARGEST_SPLIT_SCORE) < abs(statistics[row * PLANES + ROW_MAX]) < f32(math.inf):
                 poison = f32(math.nan)

@@ -48,7 +48,8 @@ class GradientStore(Static):
 
         `buffer` is 2 KiB of shared memory that only this warp uses.
         """
-        row, column = tile.first_row + corner[0] + (lane() >> 3), corner[1] + 8 * (lane() & 7)
+        lane_row, lane_column = lane() >> 3, 8 * (lane() & 7)  # of this lane's vector, in each 4 rows of a subtile
+        row, column = tile.first_row + corner[0] + lane_row, corner[1] + lane_column
         address = opaque(at(to.array, tile.batch, tile.head, tile.q_start + row) + 2 * column)
         values, words, scale = registers(8, f32), registers(16, u32), scalar(to.scale, f32)
         for subtile in unrolled((self.head_dim + BOX_COLUMNS - 1) // BOX_COLUMNS):
@@ -61,9 +62,9 @@ class GradientStore(Static):
                     self._to_shared(buffer, 16 * i, words)
             syncwarp()
             for i in unrolled(4):
-                _load_vector(part(words, 4 * i), self._tile.address(buffer, 4 * i + (lane() >> 3), 8 * (lane() & 7)))
+                _load_vector(part(words, 4 * i), self._tile.address(buffer, 4 * i + lane_row, lane_column))
             syncwarp()
-            inside = (column + first < to.head_dim) & (8 * (lane() & 7) + first < self.head_dim)
+            inside = (column + first < to.head_dim) & (lane_column + first < self.head_dim)
             for i in unrolled(4):
                 for j in unrolled(4):
                     words[4 * i + j] = words[4 * i + j] if live & (row + 4 * i < tile.q_length) else u32(0)

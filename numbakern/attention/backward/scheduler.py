@@ -11,19 +11,17 @@ from numba import cuda
 
 from numbakern.attention.backward.plans import PLANES, SWEEP_BLOCK_M, Side, Sides, Workspace
 from numbakern.attention.backward.softmax import SoftmaxBackward
-from numbakern.attention.problem import Features, Schedule, ScoreParams, SeqlenInfo
+from numbakern.attention.mask import Featured
+from numbakern.attention.problem import Schedule, ScoreParams, SeqlenInfo
 from numbakern.attention.scheduler import TileScheduler, WorkTile, clamp, query_of, split_range
 from numbakern.attention.tiles import COPY_THREADS, copy_row
-from numbakern.base.dtypes import FLOAT32
-from numbakern.compiler.language import Registers, Static, at, device, i32, unrolled
+from numbakern.compiler.language import Registers, at, device, i32, unrolled
 from numbakern.compiler.parameters import Tensor
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import vote_any
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.padded import PaddedTile
-
-_SINGLE = Elements(FLOAT32)
 
 
 @device
@@ -92,13 +90,12 @@ class ThreadRows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sweep(Static):
+class Sweep(Featured):
     """A block keeps `rows` of one side, queries or keys, *resident*, and the other side is *streamed* past as columns.
 
     So no two blocks add to the same gradient. The sweep over keys is that over the transposed problem's queries.
     """
 
-    features: Features
     keys_resident: bool
     rows: int
     columns: int
@@ -156,7 +153,9 @@ class Sweep(Static):
         if not self.keys_resident:
             for i in unrolled(2 * PLANES):
                 query = tokens[0] if i < PLANES else tokens[1]
-                statistics[i] = _SINGLE.read(self.statistic_address(workspace, tile, tile.head, query, i % PLANES))
+                statistics[i] = self._statistic.read(
+                    self.statistic_address(workspace, tile, tile.head, query, i % PLANES)
+                )
         return ThreadRows(upper, lower, tokens, statistics)
 
     @device
@@ -179,7 +178,7 @@ class Sweep(Static):
         start = tile.k_start if self.keys_resident else tile.q_start
         block = self._blocks.workspace_block(workspace, tile.batch, head, start, query)
         index = (block * PLANES + plane) * SWEEP_BLOCK_M + (query & SWEEP_BLOCK_M - 1)
-        return workspace.statistics + index * self._statistic_bytes
+        return workspace.statistics + index * self._statistic.size
 
     @device
     def _load(
@@ -202,12 +201,12 @@ class Sweep(Static):
 
     @property
     def _tiles(self) -> BackwardScheduler:
-        return BackwardScheduler(self.rows, self.features.packed)
+        return BackwardScheduler(self.rows, self.packed)
 
     @property
     def _blocks(self) -> BackwardScheduler:
-        return BackwardScheduler(SWEEP_BLOCK_M, self.features.packed)
+        return BackwardScheduler(SWEEP_BLOCK_M, self.packed)
 
     @property
-    def _statistic_bytes(self) -> int:
-        return self.features.accumulator.itemsize
+    def _statistic(self) -> Elements:
+        return Elements(self.accumulator)

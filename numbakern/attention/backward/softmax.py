@@ -56,7 +56,7 @@ class SoftmaxBackward(Mask):
         exponent = (score - statistics[ROW_MAX]) * scale - statistics[LOG_SUM]
         exponent = self.value(0) if exponent > self.value(0) else exponent  # unlike `min`, this keeps a NaN
         p, centred = exp2(exponent) if self._half else math.exp(exponent), dp - statistics[DELTA]
-        return p, p * (centred * d_softcap if self._capped else centred)
+        return p, p * (centred * d_softcap if self.capped else centred)
 
     @device
     def of_query_columns(

@@ -48,13 +48,13 @@ from numbakern.attention.backward.scheduler import BackwardScheduler, transposed
 from numbakern.attention.backward.softmax import SoftmaxBackward
 from numbakern.attention.problem import BOX_COLUMNS, Schedule, ScoreParams, SeqlenInfo, TmaSource, Variant
 from numbakern.attention.scheduler import TileQueue, WorkTile
-from numbakern.attention.tiles import zero_rows
+from numbakern.attention.tiles import commit_ragged
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, i32, part, registers, u32, unrolled
 from numbakern.ptx import bulk, mbarrier, mma, sync, tma, wgmma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import WARPGROUP, lane, syncwarp, uniform, warp, warp_atomic_inc, warpgroup
-from numbakern.tiles.accumulator import fragment_row, ldmatrix_a, warp_row
+from numbakern.tiles.accumulator import ldmatrix_a, thread_row, warp_row
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.pipeline import TmaPipeline
 from numbakern.tiles.shared import SharedMemory
@@ -286,10 +286,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         syncwarp()
         if ragged:
             mbarrier.wait(smem.barrier(RAGGED), ragged_iter & 1)
-            zero_rows(shape, pair, 2, valid)
-            syncwarp()
-            if lane() == 0:
-                mbarrier.arrive(full_barrier)
+            commit_ragged(shape, pair, 2, valid, full_barrier)
         return i32(ragged_iter + ragged)
 
     # The consumer warpgroups
@@ -473,11 +470,6 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         tma.fence_proxy_async()
         syncwarp()
         commit_dq(acc_dq, workspace, wg, q_iter)
-
-    @device
-    def thread_row() -> int:
-        """The first of this thread's two keys of the tile."""
-        return i32(warp_row() + fragment_row())
 
     @device
     def thread_offset() -> int:

@@ -26,7 +26,7 @@ from numbakern.base.dtypes import BFLOAT16
 from numbakern.base.integers import round_up
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.ptx import mma
-from numbakern.tiles.accumulator import Accumulator, fragment_row, ldmatrix_a, ldmatrix_b, warp_row
+from numbakern.tiles.accumulator import Accumulator, ldmatrix_a, ldmatrix_b, thread_row, warp_row
 from numbakern.tiles.padded import PaddedTile
 from numbakern.tiles.shared import SharedMemory
 from numbakern.tiles.split import Split
@@ -68,7 +68,7 @@ def build(variant: Variant[Bf16x6MmaConfig]) -> Any:
         K.fetch_kv(k, inputs, tile, first_key, missing, False)
         Q.store(smem.q(), q)
 
-        row = i32(warp_row() + fragment_row())
+        row = thread_row()
         queries = gqa_queries(seqlens, tile, row)
         s, p, acc_o = S.registers(), registers(planes * S.operand_words, u32), O.registers()
         totals, rescale = registers(TOTALS, f32), O.row_vector()

@@ -32,7 +32,7 @@ from numbakern.base.integers import round_up
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.ptx import mbarrier, mma, sync, tma, wgmma
 from numbakern.ptx.warp import WARPGROUP, uniform, warpgroup
-from numbakern.tiles.accumulator import Accumulator, fragment_row, ldmatrix_a, warp_row
+from numbakern.tiles.accumulator import Accumulator, ldmatrix_a, thread_row, warp_row
 from numbakern.tiles.pipeline import TmaPipeline
 from numbakern.tiles.shared import SharedMemory
 from numbakern.tiles.split import Split
@@ -134,7 +134,7 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
         Q.store(smem.q(wg), q)
         publish(wg)
 
-        row = i32(warp_row() + fragment_row())
+        row = thread_row()
         queries = gqa_queries(seqlens, tile, row)
         acc_o, totals, rescale = O.registers(), registers(TOTALS, f32), O.row_vector()
         O.zero(acc_o)

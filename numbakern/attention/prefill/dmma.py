@@ -29,7 +29,7 @@ from numbakern.base.dtypes import FLOAT64
 from numbakern.base.integers import ceil_div
 from numbakern.compiler.language import Registers, at, device, f64, i32, part, registers, unrolled
 from numbakern.ptx import mma
-from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane, warp_row
+from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane, thread_row, warp_row
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.exponential import exp_nonpositive
 from numbakern.tiles.padded import PaddedTile
@@ -72,7 +72,7 @@ def build(variant: Variant[DmmaConfig]) -> Any:
         load_q(q_tile, smem.q(), inputs, seqlens, tile, threads)
         if n_blocks > 0:
             load_block(inputs, tile, first_key, missing, False)
-        row = i32(warp_row() + fragment_row())
+        row = thread_row()
         queries = gqa_queries(seqlens, tile, row)
         s, acc_o = S.registers(), O.registers()
         row_max, row_sum, rescale = O.row_vector(), O.row_vector(), O.row_vector()
@@ -175,8 +175,7 @@ def build(variant: Variant[DmmaConfig]) -> Any:
                 _PAIR.store(address + column * _PAIR.size, pair)
         if quad_lane() == 0:
             if split_kv:
-                _SINGLE.write(address + head_dim_v * _SINGLE.size, row_max)
-                _SINGLE.write(address + (head_dim_v + 1) * _SINGLE.size, row_sum)
+                epilogue.store_totals(address, row_max, row_sum)
             elif out.lse.address | out.statistics.address:
                 store_lse(_SINGLE, out, row, row_max, 1.0, math.log(row_sum))
 

@@ -144,8 +144,7 @@ def _attend(variant: Variant[SimtConfig]) -> tuple[SplitScheduler, Any]:
                 outputs.store(address + column * outputs.size, part(acc_o, j * vector))
         if thread == 0:
             if split_kv:
-                single.write(address + head_dim_v * single.size, row_max)
-                single.write(address + (head_dim_v + 1) * single.size, row_sum)
+                epilogue.store_totals(address, row_max, row_sum)
             elif out.lse.address | out.statistics.address:
                 store_lse(single, out, row, row_max, softmax_scale, math.log(row_sum))
 
@@ -200,8 +199,7 @@ def _attend(variant: Variant[SimtConfig]) -> tuple[SplitScheduler, Any]:
         for i in unrolled(thread_rows):
             row = gqa_row(seqlens, tile, row0 + i)
             if row.exists:
-                store_row(
-                    part(acc_o, i * thread_columns), row_max[i], row_sum[i], softmax_scale, out, row, thread, split
-                )
+                o_row = part(acc_o, i * thread_columns)
+                store_row(o_row, row_max[i], row_sum[i], softmax_scale, out, row, thread, split)
 
     return scheduler, attend

@@ -40,14 +40,14 @@ from numbakern.attention.problem import (
 )
 from numbakern.attention.scheduler import TileQueue, TileScheduler, WorkTile, query_of
 from numbakern.attention.softmax import STATE, TOTALS, Epilogue, OnlineSoftmax, row_of
-from numbakern.attention.tiles import zero_rows
+from numbakern.attention.tiles import commit_ragged, commit_without_load
 from numbakern.base.integers import round_up
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import Address, TensorMap
 from numbakern.ptx import mbarrier, mma, sync, tma, wgmma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, WARPGROUP, lane, syncwarp, uniform, warp, warp_atomic_inc, warpgroup
-from numbakern.tiles.accumulator import Accumulator, fragment_row, ldmatrix_a, warp_row
+from numbakern.tiles.accumulator import Accumulator, ldmatrix_a, thread_row, warp_row
 from numbakern.tiles.elements import fill
 from numbakern.tiles.pipeline import TmaPipeline
 from numbakern.tiles.shared import SharedMemory
@@ -160,9 +160,8 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                 if q_early:
                     load_q(q, tile_iter, tile, first_key, n_blocks)
                 for n_block in range(n_blocks):
-                    block = KVBlock(
-                        tile.batch, kv_head, i32(first_key + n_block * block_n), tile.k_start, tile.kv_length
-                    )
+                    key = i32(first_key + n_block * block_n)
+                    block = KVBlock(tile.batch, kv_head, key, tile.k_start, tile.kv_length)
                     stage = pipeline_k.producer_wait(k_iter)
                     load_kv(k_tile, smem.k(stage), pipeline_k.full_barrier(stage), k, lookup, block, True)
                     ragged_iter = load_v(v, lookup, previous, k_iter, ragged_iter)
@@ -216,8 +215,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
         load_kv(v_tile, target, smem.ragged_barrier() if ragged else full_barrier, v, lookup, block, False)
         if ragged:
             mbarrier.wait(smem.ragged_barrier(), ragged_iter & 1)
-            zero_rows(v_tile, target, 1, max(valid, 0))
-            commit_without_load(full_barrier)
+            commit_ragged(v_tile, target, 1, max(valid, 0), full_barrier)
         return i32(ragged_iter + ragged)
 
     @device
@@ -251,12 +249,6 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             head_and_batch = head * source.headed, batch * source.batched
             shape.load(target, source.map, barrier, k_start + key, 0, head_and_batch)
         syncwarp()
-
-    @device
-    def commit_without_load(full_barrier: int) -> None:
-        syncwarp()
-        if lane() == 0:
-            mbarrier.arrive(full_barrier)
 
     # The consumer warpgroups
 
@@ -371,10 +363,5 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
                 o_store.store(buffer, tile_iter * o_subtiles + i, values, o_map, row, i * BOX_COLUMNS, outer)
         else:
             epilogue.store(acc_o, out, rows)
-
-    @device
-    def thread_row() -> int:
-        """The first of this thread's two rows of the tile."""
-        return i32(warp_row() + fragment_row())
 
     return attention_wgmma
