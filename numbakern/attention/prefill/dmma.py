@@ -24,11 +24,12 @@ from numbakern.attention.prefill.plans import DmmaConfig
 from numbakern.attention.problem import Inputs, Output, SplitKVArguments, Variant
 from numbakern.attention.scheduler import SplitScheduler, WorkTile, gqa_queries
 from numbakern.attention.softmax import Epilogue, Row, gqa_row, store_lse
-from numbakern.attention.tiles import COPY_THREADS, KVCache, copy_row, interleaved_row, load_q
+from numbakern.attention.tiles import COPY_THREADS, KVCache, interleaved_row, load_q
 from numbakern.base.dtypes import FLOAT64
 from numbakern.base.integers import ceil_div
 from numbakern.compiler.language import Registers, at, device, f64, i32, part, registers, unrolled
-from numbakern.ptx import mma
+from numbakern.ptx import memory, mma
+from numbakern.ptx.arithmetic import opaque
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane, thread_row, warp_row
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.exponential import exp_nonpositive
@@ -38,6 +39,8 @@ from numbakern.tiles.reductions import Reduction, add
 from numbakern.tiles.shared import SharedMemory
 
 _MMA_K = 8
+_GROUP_COLUMNS = 64
+"""A branch parts the columns of `acc_o` into such groups, or ptxas would hold so many partial sums that they spill."""
 _dmma = mma.mma_sync_f64(_MMA_K)
 _SINGLE, _PAIR, _SHARED = Elements(FLOAT64), Elements(FLOAT64, 2), Elements(FLOAT64, 1, "shared")
 _maximum = device(lambda first, second: second if second > first else first)
@@ -48,7 +51,7 @@ def build(variant: Variant[DmmaConfig]) -> Any:
     features, config, split_kv = variant.features, variant.config, variant.split_kv
     head_dim, head_dim_v, block_n, threads = features.head_dim, features.head_dim_v, config.block_n, config.threads
     rows_per_copy = threads // COPY_THREADS
-    copies = ceil_div(block_n, rows_per_copy)
+    copies, groups = ceil_div(block_n, rows_per_copy), ceil_div(head_dim_v, _GROUP_COLUMNS)
 
     smem, pipeline = SharedMemory(config.layout(features)), CpAsyncPipeline(2)
     q_tile, k_tile = PaddedTile(FLOAT64, config.block_m, head_dim), PaddedTile(FLOAT64, block_n, head_dim)
@@ -93,7 +96,9 @@ def build(variant: Variant[DmmaConfig]) -> Any:
             pipeline.consumer_wait()
             if n_block + 1 < n_blocks:
                 load_block(inputs, tile, key + block_n, missing, False)
-            add_pv(acc_o, rescale, s)
+            for group in unrolled(groups):
+                if group == 0 or _GROUP_COLUMNS * group < inputs.head_dim_v:
+                    add_pv(acc_o, rescale, s, _GROUP_COLUMNS * group)
 
         # Epilogue
         pipeline.drain()
@@ -110,10 +115,19 @@ def build(variant: Variant[DmmaConfig]) -> Any:
             if block_n % rows_per_copy == 0 or row < block_n:
                 k_row, v_row, valid = cache.find(inputs, tile, i32(first_key + row), missing)
                 if is_v:
-                    copy_row(v_tile, smem.v(), interleaved_row(row), v_row, inputs.head_dim_v, valid)
+                    load_row(v_tile, v_tile.address(smem.v(), interleaved_row(row), 0), v_row, inputs.head_dim_v, valid)
                 else:
-                    copy_row(k_tile, smem.k(), row, k_row, inputs.head_dim, valid)
+                    load_row(k_tile, k_tile.address(smem.k(), row, 0), k_row, inputs.head_dim, valid)
         pipeline.producer_commit()
+
+    @device
+    def load_row(shape: PaddedTile, target: int, source: int, columns: int, valid: bool) -> None:
+        """As `copy_row`, but only the last 16 columns can lie past the head. Checking the rest would cost registers."""
+        column = i32(2 * (cuda.threadIdx.x & COPY_THREADS - 1))
+        target, source = shape.address(target, 0, column), opaque(source + column * shape.size)
+        for i in unrolled(shape.columns // 16):
+            inside = 16 * i + 16 < shape.columns or 16 * i + column < columns
+            memory.cp_async(target + 16 * i * shape.size, source + 16 * i * shape.size, valid & inside)
 
     @device
     def multiply_qk(s: Registers) -> None:
@@ -146,20 +160,23 @@ def build(variant: Variant[DmmaConfig]) -> Any:
             row_max[row], row_sum[row] = top, row_sum[row] * rescale[row] + total
 
     @device
-    def add_pv(acc_o: Registers, rescale: Registers, p: Registers) -> None:
+    def add_pv(acc_o: Registers, rescale: Registers, p: Registers, n0: int) -> None:
+        """For the group of columns from `n0` on."""
         a, b, partial = registers(S.count, f64), registers(2, f64), Square.registers()
         first = v_tile.address(smem.v(), quad_lane(), fragment_row())
         for i in unrolled(S.count):
             a[i] = p[S.index(i & 1, i >> 1)]
-        for n in unrolled(head_dim_v // 16):
-            Square.zero(partial)
-            for step in unrolled(block_n // _MMA_K):
-                for half in unrolled(2):
-                    for i in unrolled(2):
-                        b[i] = _SHARED.read(first + v_tile.address(0, step * _MMA_K + 4 * i, 16 * n + 8 * half))
-                    _dmma(part(partial, 4 * half), part(a, step * 4), b)
-            for i in unrolled(Square.count):
-                acc_o[8 * n + i] = acc_o[8 * n + i] * rescale[Square.row_slot(i)] + partial[i]
+        for n in unrolled(_GROUP_COLUMNS // 16):
+            column = n0 + 16 * n
+            if column < head_dim_v:
+                Square.zero(partial)
+                for step in unrolled(block_n // _MMA_K):
+                    for half in unrolled(2):
+                        for i in unrolled(2):
+                            b[i] = _SHARED.read(first + v_tile.address(0, step * _MMA_K + 4 * i, column + 8 * half))
+                        _dmma(part(partial, 4 * half), part(a, step * 4), b)
+                for i in unrolled(Square.count):
+                    acc_o[column // 2 + i] = acc_o[column // 2 + i] * rescale[Square.row_slot(i)] + partial[i]
 
     @device
     def store_row(acc_o: Registers, row_max: float, row_sum: float, out: Output, row: Row, split: int) -> None:

@@ -164,7 +164,8 @@ def loop_errors(q, k, v, dy):
     """`errors` of float32 loops that add one term after another, for one sequence and one KV head."""
 
     def product(a, b):
-        return sum(a[:, i, None] * b[i] for i in range(len(b)))
+        columns, rows = (nk.asarray(np.ascontiguousarray(x)) for x in (a.T, b))  # on the host, this takes minutes
+        return nk.asnumpy(sum(columns[i, :, None] * rows[i] for i in range(len(b))))
 
     def gradients(product, q, k, v, dy):
         scale = q.shape[1] ** -0.5
