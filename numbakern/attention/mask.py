@@ -95,7 +95,8 @@ class Mask(Featured):
             stride = self._mask.size if self.mask_vector > 1 else params.mask.strides[3]
             self._mask.load(entries, at(params.mask, batch, query.head, query.token) + inside * stride)
         for i in unrolled(self.mask_vector):
-            score = self.scale_and_cap(s[i], params)[0]
+            score = self.scaled(s[i], params)
+            score = self.cap(score + score * self.value(0) if self.modified else score, params)[0]
             if self._has_score_mod:
                 score = self.value(
                     self._score_mod(score, i32(batch), i32(query.head), i32(query.position), i32(inside + i))
@@ -103,15 +104,17 @@ class Mask(Featured):
             s[i] = self._apply_mask(score, entries[i]) if self._masked else score
 
     @device
-    def scale_and_cap(self, qk: Any, params: ScoreParams) -> tuple[Any, Any]:
-        """q · k scaled, if that comes first, and capped; and the derivative of the softcap there.
+    def scaled(self, qk: Any, params: ScoreParams) -> Any:
+        """q · k scaled, if that comes first.
 
-        No multiplication may fuse with an addition that follows. The backward pass must find the very same bits,
-        since one unit in the last place of a huge score is a large factor in its p.
+        No multiplication here or in `cap` may fuse with an addition that follows. The backward pass must find the very
+        same bits, since one unit in the last place of a huge score is a large factor in its p.
         """
-        score = self._multiply(qk, scalar(params.scale, self.value)) if self.prescaled else qk
-        if self.modified:
-            score += score * self.value(0)
+        return self._multiply(qk, scalar(params.scale, self.value)) if self.prescaled else qk
+
+    @device
+    def cap(self, score: Any, params: ScoreParams) -> tuple[Any, Any]:
+        """The capped score, and the derivative of the softcap there."""
         if self.capped:
             tanh = self._tanh(score)
             return self._multiply(scalar(params.softcap, self.value), tanh), self.value(1) - tanh * tanh

@@ -60,10 +60,11 @@ def test_a_query_that_sees_no_key_still_gives_zeros(forced, rng, dtype):
 
 @pytest.mark.parametrize(("kernel", "dtype"), [CASES[0], CASES[1], CASES[5]])
 @pytest.mark.parametrize("query", [1, 2])
-def test_the_gradients_show_it_too(forced, rng, dtype, query):
+@pytest.mark.parametrize("softcap", [None, pytest.param(5.0, marks=pytest.mark.exhaustive)])
+def test_the_gradients_show_it_too(forced, rng, dtype, query, softcap):
     q, k, v = overflowing(rng, dtype, 6, 40)
     q = q[:, :, [0, query]]
-    gradients = nk.vjp(attention, q, k, v)[1](np.ones_like(q))
+    gradients = nk.vjp(attention, q, k, v, softcap=softcap)[1](np.ones_like(q))
     assert np.isnan(wide(gradients["q"])[0, 0, 1]).all() and np.isnan(wide(gradients["v"])).all()
 
 

@@ -135,7 +135,7 @@ def build(variant: Variant[Bf16x6Sweep]) -> Any:
                 if capped and not keys_resident:
                     for i in unrolled(S.count):
                         centred[i] = dp[i] - statistics[S.row_slot(i) * PLANES + DELTA]
-                        d_softcap[i] = mask.scale_and_cap(s[i], params)[1]
+                        d_softcap[i] = mask.cap(mask.scaled(s[i], params), params)[1]
                 sweep.p_and_ds(s, dp, params, tile, rows, (head, column, smem.statistics(k_iter & 1)))
 
                 # The gradients

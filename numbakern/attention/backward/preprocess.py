@@ -121,7 +121,7 @@ def build(variant: Variant[ProcessConfig]) -> Any:
                 if saved.d_lse.address:
                     d_lse = single.read(at(saved.d_lse, tile.batch, tile.head, tile.q_start + query))
             delta = reduce_sum.in_warp(partial_delta(saved, tile, query, thread)) - d_lse
-            dead = forward[0] == value(-math.inf)
+            dead = (forward[0] == value(-math.inf)) & (forward[1] == forward[1])  # row_max passes over NaN scores
             row_max, log_sum = value(math.inf) if dead else forward[0], value(0) if dead else forward[1] * log_base
             target = workspace.statistics + (block * planes * block_m + row) * single.size
             if thread == 0:

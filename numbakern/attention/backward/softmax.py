@@ -50,7 +50,7 @@ class SoftmaxBackward(Mask):
     @device
     def element(self, qk: Any, dp: Any, entry: Any, statistics: Registers, params: ScoreParams) -> tuple[Any, Any]:
         """One p, and the gradient of its scaled q · k."""
-        score, d_softcap = self.scale_and_cap(qk, params)
+        score, d_softcap = self.cap(self.scaled(qk, params), params)
         score = self._apply_mask(score, entry) if self._masked else score
         scale = self.softmax_scale(params) * LOG2_E if self._half else self.softmax_scale(params)
         exponent = (score - statistics[ROW_MAX]) * scale - statistics[LOG_SUM]

@@ -3,8 +3,8 @@
 For one work tile, and for each block j of its split of the keys:
 
     s = mask(q @ k[j].T)                            [block_m, block_n]
-    p = exp(s - row_max)                            the online softmax
-    acc_o = acc_o * rescale + p @ v[j]              [block_m, head_dim_v]   each block is summed by itself first
+    p = exp(s - row_max)                            the online softmax, which may rescale acc_o
+    acc_o += p @ v[j]                               [block_m, head_dim_v]   each block is summed by itself first
 
 Tiles are pack-GQA, and each warp takes 16 rows. All warps load, by `cp.async`: a block of V while they multiply by K,
 and the next block of K while they multiply by V. So one buffer for each is enough.
@@ -30,6 +30,7 @@ from numbakern.base.integers import ceil_div
 from numbakern.compiler.language import Registers, at, device, f64, i32, part, registers, unrolled
 from numbakern.ptx import memory, mma
 from numbakern.ptx.arithmetic import opaque
+from numbakern.ptx.warp import vote_any
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane, thread_row, warp_row
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.exponential import exp_nonpositive
@@ -39,8 +40,8 @@ from numbakern.tiles.reductions import Reduction, add
 from numbakern.tiles.shared import SharedMemory
 
 _MMA_K = 8
-_GROUP_COLUMNS = 64
-"""A branch parts the columns of `acc_o` into such groups, or ptxas would hold so many partial sums that they spill."""
+_GROUP_COLUMNS = 32
+"""Each such group of p @ v is a branch of its own, or ptxas would hold so many partial sums that they spill."""
 _dmma = mma.mma_sync_f64(_MMA_K)
 _SINGLE, _PAIR, _SHARED = Elements(FLOAT64), Elements(FLOAT64, 2), Elements(FLOAT64, 1, "shared")
 _maximum = device(lambda first, second: second if second > first else first)
@@ -78,7 +79,7 @@ def build(variant: Variant[DmmaConfig]) -> Any:
         row = thread_row()
         queries = gqa_queries(seqlens, tile, row)
         s, acc_o = S.registers(), O.registers()
-        row_max, row_sum, rescale = O.row_vector(), O.row_vector(), O.row_vector()
+        row_max, row_sum = O.row_vector(), O.row_vector()
         O.zero(acc_o)
         fill(row_max, 2, -math.inf)
         fill(row_sum, 2, 0)
@@ -90,15 +91,15 @@ def build(variant: Variant[DmmaConfig]) -> Any:
             load_block(inputs, tile, key, missing, True)
             multiply_qk(s)
             mask.apply(s, params, tile.batch, queries, key)
-            online_softmax(s, row_max, row_sum, rescale)
+            online_softmax(s, acc_o, row_max, row_sum)
 
-            # acc_o = acc_o * rescale + p @ v
+            # acc_o += p @ v
             pipeline.consumer_wait()
             if n_block + 1 < n_blocks:
                 load_block(inputs, tile, key + block_n, missing, False)
             for group in unrolled(groups):
-                if group == 0 or _GROUP_COLUMNS * group < inputs.head_dim_v:
-                    add_pv(acc_o, rescale, s, _GROUP_COLUMNS * group)
+                if _GROUP_COLUMNS * group < inputs.head_dim_v:
+                    add_pv(acc_o, s, _GROUP_COLUMNS * group)
 
         # Epilogue
         pipeline.drain()
@@ -144,23 +145,35 @@ def build(variant: Variant[DmmaConfig]) -> Any:
                 _dmma(part(s, 4 * n), a, b)
 
     @device
-    def online_softmax(s: Registers, row_max: Registers, row_sum: Registers, rescale: Registers) -> None:
+    def online_softmax(s: Registers, acc_o: Registers, row_max: Registers, row_sum: Registers) -> None:
         """Replace s by p. `row_sum` is only this lane's part. A NaN shows in it, and never in `row_max`."""
+        passed = False
+        for i in unrolled(S.count):
+            passed |= s[i] > row_max[S.row_slot(i)]
+        if vote_any(passed):
+            raise_row_max(s, acc_o, row_max, row_sum)
         for row in unrolled(2):
-            top, total = row_max[row], f64(0)
-            for n in unrolled(block_n // 8):
-                top = _maximum(top, _maximum(s[4 * n + 2 * row], s[4 * n + 2 * row + 1]))
-            top = _QUAD_MAX.in_warp(top)
-            base = f64(0) if top == -math.inf else top
+            base, total = f64(0) if row_max[row] == -math.inf else row_max[row], f64(0)
             for slot in unrolled(S.thread_columns):
                 i = S.index(row, slot)
                 s[i] = exp_nonpositive(s[i] - base)
                 total = total + s[i] if slot else s[i]
-            rescale[row] = exp_nonpositive(row_max[row] - base)
-            row_max[row], row_sum[row] = top, row_sum[row] * rescale[row] + total
+            row_sum[row] += total
 
     @device
-    def add_pv(acc_o: Registers, rescale: Registers, p: Registers, n0: int) -> None:
+    def raise_row_max(s: Registers, acc_o: Registers, row_max: Registers, row_sum: Registers) -> None:
+        rescale = O.row_vector()
+        for row in unrolled(2):
+            top = row_max[row]
+            for n in unrolled(block_n // 8):
+                top = _maximum(top, _maximum(s[4 * n + 2 * row], s[4 * n + 2 * row + 1]))
+            top = _QUAD_MAX.in_warp(top)
+            rescale[row] = exp_nonpositive(row_max[row] - (f64(0) if top == -math.inf else top))
+            row_max[row], row_sum[row] = top, row_sum[row] * rescale[row]
+        O.mul_rows(acc_o, rescale)
+
+    @device
+    def add_pv(acc_o: Registers, p: Registers, n0: int) -> None:
         """For the group of columns from `n0` on."""
         a, b, partial = registers(S.count, f64), registers(2, f64), Square.registers()
         first = v_tile.address(smem.v(), quad_lane(), fragment_row())
@@ -175,8 +188,7 @@ def build(variant: Variant[DmmaConfig]) -> Any:
                         for i in unrolled(2):
                             b[i] = _SHARED.read(first + v_tile.address(0, step * _MMA_K + 4 * i, column + 8 * half))
                         _dmma(part(partial, 4 * half), part(a, step * 4), b)
-                for i in unrolled(Square.count):
-                    acc_o[column // 2 + i] = acc_o[column // 2 + i] * rescale[Square.row_slot(i)] + partial[i]
+                Square.add(part(acc_o, column // 2), partial)
 
     @device
     def store_row(acc_o: Registers, row_max: float, row_sum: float, out: Output, row: Row, split: int) -> None:

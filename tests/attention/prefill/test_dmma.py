@@ -134,10 +134,10 @@ def test_which_cards_use_it(card, kernel):
 @pytest.mark.parametrize("card", [A100, H100], ids=lambda card: card.architecture)
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_it_compiles(card, head_dim):
-    """The widest tiles spill a few values, and are still the fastest."""
+    """The widest tiles may spill a value or two, and are still the fastest."""
     q = np.empty((4, 16, 2048, head_dim))
     binary = program_of(attention, (q, q, q), {}, card).launches[0].binary()
-    assert ".f64.f64.f64.f64" in binary.ptx and binary.resources.stack_bytes <= 128
+    assert ".f64.f64.f64.f64" in binary.ptx and binary.resources.stack_bytes <= 32
 
 
 @pytest.mark.gpu
