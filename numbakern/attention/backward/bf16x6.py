@@ -101,9 +101,10 @@ def build(variant: Variant[Bf16x6Sweep]) -> Any:
         # Find what this thread's two rows see, and their statistics if they are queries
         statistics, poison = registers(2 * PLANES, f32), f32(0)
         rows = sweep.thread_rows(statistics, workspace, seqlens, tile, thread_row())
-        for row in unrolled(2):
-            if not keys_resident and f32(LARGEST_SPLIT_SCORE) < abs(statistics[row * PLANES + ROW_MAX]) < f32(math.inf):
-                poison = f32(math.nan)
+        if not keys_resident:
+            for row in unrolled(2):
+                if f32(LARGEST_SPLIT_SCORE) < abs(statistics[row * PLANES + ROW_MAX]) < f32(math.inf):
+                    poison = f32(math.nan)
         s, dp, acc_d_qk, acc_dv = S.registers(), S.registers(), DQK.registers(), DV.registers()
         acc_pk, sums, factors, k_iter = DQK.registers(), registers(4, f32), S.row_vector(), i32(0)
         DQK.zero(acc_pk)
