@@ -169,7 +169,7 @@ class Sweep(Featured):
             self._softmax.of_query_columns(s, dp, params, statistics, coords)
         else:
             self._softmax.of_query_rows(s, dp, params, rows.statistics, coords)
-        if vote_any((column < max(upper[0], lower[0])) | (column + self.columns > min(upper[1], lower[1]))):
+        if vote_any((column < max(upper[0], lower[0])) | (i32(column + self.columns) > min(upper[1], lower[1]))):
             self._softmax.zero_hidden(s, column, upper, lower)
             self._softmax.zero_hidden(dp, column, upper, lower)
 
