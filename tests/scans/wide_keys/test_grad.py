@@ -126,7 +126,8 @@ def extreme(rng, model, dtype, case):
     elif case == "scores overflow":
         q[[3, 20]], v[...], cotangent[...] = q[[3, 20]] * 1e20, v * 1e-20, cotangent * 1e-20
     elif case == "powers overflow":
-        given["decay"][1], given["q"][:, :-3, 1], dy[:, 3:, 1] = 64, 0, 0
+        given["decay"][1], given["q"][:, :-3, 1], dy[:, 3:, 1] = 16, 0, 0
+        given["v"][:, :, 1] /= 16
         given["eps"] = 1.0
     else:
         {"q": q, "v": v, "dy": cotangent}[case][20, 5] = np.nan
