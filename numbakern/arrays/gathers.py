@@ -22,7 +22,7 @@ from numbakern.call.view import VECTOR_BYTES, Spec, View
 from numbakern.inline.engine import broadcast_shape
 from numbakern.inline.plans import Addresses, Constant, record_elementwise
 from numbakern.inline.scalars import is_scalar
-from numbakern.runtime.array import Array, register
+from numbakern.runtime.array import Array
 from numbakern.runtime.importing import Operand, adopt
 from numbakern.runtime.strides import Shape
 
@@ -289,5 +289,4 @@ _REFUSE = Op(
     check_values=lambda faults, message: check_ids(faults, 1, message, ValueError),
 )
 
-register(take=take)
 implements(np.take_along_axis, take_along_axis)

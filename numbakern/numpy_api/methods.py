@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from numbakern.arrays.gathers import take
+from numbakern.base import options
 from numbakern.call.creation import asarray, asnumpy, resident
 from numbakern.numpy_api.layout import in_order
+from numbakern.runtime import streams
 from numbakern.runtime.array import Array, register
 
 _AS_FUNCTIONS = {
@@ -103,6 +106,27 @@ def _flatten(self: Array, order: Any = "C") -> Array:
     Array([0, 2, 1, 3])
     """
     return in_order(self, order).copy().reshape(-1)
+
+
+def _take(
+    self: Array,
+    indices: Any,
+    axis: int | None = None,
+    out: Any = None,
+    mode: Any = "raise",
+    *,
+    fill_value: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`np.take` of the array, with the `fill_value` and `stream` of `nk.take`.
+
+    >>> nk.arange(3).take([4], mode="wrap")
+    Array([1])
+    """
+    if mode == "raise":
+        return take(self, indices, axis, fill_value=fill_value, out=out, stream=stream)
+    with options.override(stream=streams.for_call(stream)):
+        return np.take(self, indices, axis, out, mode)
 
 
 def _to_device(self: Array, device: int, /, *, stream: Any = None) -> Array:
@@ -218,6 +242,7 @@ register(
     fill=_fill,
     flatten=_flatten,
     setflags=_setflags,
+    take=_take,
     tobytes=_tobytes,
     to_device=_to_device,
     __array_namespace__=_namespace,

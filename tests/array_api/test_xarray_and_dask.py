@@ -65,6 +65,7 @@ CHUNKED = {
     "total": lambda a: a.sum() + a.std() + (a > 0).any(),
     "standardize": lambda a: (a - a.mean(0)) / a.std(0),
     "norm": lambda a: np.linalg.norm(a, axis=1),
+    "quantile": lambda a: np.quantile(a, 0.3, axis=0),
     "cov": lambda a: np.cov(a.T),
     "elementwise": lambda a: np.where(a > 0, np.exp(a), np.clip(a, -1, 1)).astype("f4").astype("f8").round(),
     "slices": lambda a: a[::-2, [3, 1]],

@@ -91,9 +91,17 @@ CALLS = {
     "fill": lambda x, n: x.fill(n),
     "flat": lambda x, k, n: (len(x.flat), x.flat[k :: n + 1], x.flat[k]),
     "flat_write": lambda x, n, counts: x.flat.__setitem__(slice(None, None, n + 1), counts),
+    "take": lambda x, k, flag: x[None].take([k], 0, None, "wrap" if flag else "clip"),
     "conj": lambda x: x[None].conj(),
     "tobytes": lambda x, order: x.tobytes(order),
 }
+
+
+def assert_drawn_call(name, data, dtypes=DTYPES):
+    names, shape = inspect.getfullargspec(CALLS[name]).args, data.draw(SHAPES)
+    arrays = [data.draw(twins(shape, data.draw(dtypes))) for each in names if each in "xy"]
+    settings = {each: data.draw(SETTINGS[each]) for each in names if each not in "xy"}
+    assert_as_numpy(lambda *given: CALLS[name](*given, **settings), *arrays)
 
 
 @on_host
@@ -101,10 +109,15 @@ CALLS = {
 @seeded(30)
 @given(data=st.data())
 def test_as_numpy(backend, name, data):
-    names, shape = inspect.getfullargspec(CALLS[name]).args, data.draw(SHAPES)
-    arrays = [data.draw(twins(shape, data.draw(DTYPES))) for each in names if each in "xy"]
-    settings = {each: data.draw(SETTINGS[each]) for each in names if each not in "xy"}
-    assert_as_numpy(lambda *given: CALLS[name](*given, **settings), *arrays)
+    assert_drawn_call(name, data)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", CALLS)
+@seeded(8)
+@given(data=st.data())
+def test_as_numpy_on_kernels(backend, name, data):
+    assert_drawn_call(name, data, st.just("f4"))
 
 
 REALS = st.integers(-20, 20) | st.floats(-20, 20, width=32).map(lambda value: round(value, 2))
@@ -153,6 +166,25 @@ def test_creation_and_manipulation_inside_a_graph(backend, rng):
     replay = nk.capture(step, np.zeros((6, 6)))
     for x in rng.standard_normal((2, 6, 6)):
         assert_same(replay(x), step(x, np))
+
+
+@on_host
+@pytest.mark.parametrize("dtype", ["f4", nk.bfloat16])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: np.pad(np.triu(x), 5, "reflect") + np.pad(x, 5, constant_values=2),
+        lambda x: np.diff(np.insert(np.delete(x, 1, 0), 0, 1, 0), prepend=x[0, 0]),
+        lambda x: np.block([[np.diag(x[0]), np.tile(x[:, :1], 2)]]),
+        lambda x: np.meshgrid(x[0], np.linspace(x.min(), x.max(), 4))[1],
+        lambda x: np.einsum("ij,jk,k", x, x, x[0]) + np.linalg.matrix_power(x, 3).trace() + np.cross(x, x.T),
+        lambda x: (np.copyto(x, 0, where=x > 4), x.flat.__setitem__(slice(None, None, 4), 9), x)[-1],
+    ],
+)
+def test_nothing_needs_the_host(backend, call, dtype):
+    x = np.arange(9).reshape(3, 3).astype(dtype)
+    got = nk.capture(call, x.copy())(x.copy())
+    np.testing.assert_allclose(got.astype("f4"), call(x.astype("f4")), 0 if dtype == "f4" else 2**-7)
 
 
 @on_host
