@@ -165,21 +165,21 @@ class Planes(Split):
 
     @device
     def multiply(
-        self, top: Registers, rest: Registers, a: Registers, a_stride: int, b: Registers, count: int, exact: bool
+        self, top: Registers, rest: Registers, a: Registers, a_stride: int, b: Registers, count: int, exact: int
     ) -> None:
         """For `count` tiles side by side, `top` gets the top planes' part of `a @ b`, and `rest` adds the others.
 
-        With `exact` it also adds what truncation took from `top`: the same product once more, added to `-top`. Two
-        tiles keep the tensor core busy, where one waits on itself.
+        With three planes, the first `exact` tiles also add what truncation took from `top`: the same product once
+        more, added to `-top`. Two tiles keep the tensor core busy, where one waits on itself.
         """
         lost = _TWO_TILES.registers()
         fill(top, FRAGMENT * count, f32(0))
         self._product(top, a, a_stride, b, count, self.products - 1)
-        if exact:
-            for i in unrolled(FRAGMENT * count):
+        if self.planes == 3:
+            for i in unrolled(FRAGMENT * exact):
                 lost[i] = -top[i]
-            self._product(lost, a, a_stride, b, count, self.products - 1)
-            for i in unrolled(FRAGMENT * count):
+            self._product(lost, a, a_stride, b, exact, self.products - 1)
+            for i in unrolled(FRAGMENT * exact):
                 rest[i] += lost[i]
         for product in unrolled(self.products - 1):
             self._product(rest, a, a_stride, b, count, product)
@@ -192,10 +192,12 @@ class Planes(Split):
             self._mma(part(acc, 4 * n), a_words, b_words)
 
     @device
-    def add_step(self, acc: Registers, small: Registers, a: Registers, a_stride: int, b: Registers, count: int) -> None:
+    def add_step(
+        self, acc: Registers, small: Registers, a: Registers, a_stride: int, b: Registers, count: int, exact: int
+    ) -> None:
         """`multiply` as one step of a long sum, `acc + small`."""
         top = _TWO_TILES.registers()
-        self.multiply(top, small, a, a_stride, b, count, self.planes == 3)
+        self.multiply(top, small, a, a_stride, b, count, exact)
         for i in unrolled(FRAGMENT * count):
             acc[i] += top[i]
 
@@ -204,7 +206,7 @@ class Planes(Split):
         """`acc + small += readers @ writers.T`."""
         b = registers(self.words, u32)
         self.transpose(b, writers)
-        self.add_step(acc, small, readers, 0, b, 1)
+        self.add_step(acc, small, readers, 0, b, 1, 1)
 
     @device
     def add_matrix(self, acc: Registers, small: Registers, a: Registers, matrix: int) -> None:
@@ -212,7 +214,7 @@ class Planes(Split):
         b = registers(self.words, u32)
         for plane in unrolled(self.planes):
             load_shared(part(b, _WORDS * plane), matrix + plane * MATRIX_BYTES + fragment_offset())
-        self.add_step(acc, small, a, 0, b, 1)
+        self.add_step(acc, small, a, 0, b, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -456,13 +458,13 @@ def _read_state(smem: Bf16x6Smem, o_and_u: Registers, h: Registers, slot: int) -
             split.to_planes(a, part(h, FRAGMENT * k_step), FRAGMENT)
             split.load_square(b, slot + smem.q, k_step, False)
             split.load_square(part(b, split.words), solved, k_step, False)
-            split.add_step(o_and_u, small, a, 0, b, 2)
+            split.add_step(o_and_u, small, a, 0, b, 2, 1)
         elif traits.outputs or traits.dplr:
             words = (k_step & 1) * split.words
             split.to_planes(part(a, words), part(h, FRAGMENT * k_step), FRAGMENT)
             split.load_square(part(b, words), solved if traits.dplr else slot + smem.q, k_step, False)
             if k_step & 1:
-                split.add_step(o_and_u, small, a, split.words, b, 2)
+                split.add_step(o_and_u, small, a, split.words, b, 2, 2 * traits.outputs)
     if traits.outputs and traits.dplr:
         _TWO_TILES.add(o_and_u, small)
     else:
@@ -480,7 +482,7 @@ def _write_state(smem: Bf16x6Smem, h: Registers, decay: float, values: Registers
         for i in unrolled(2):
             split.load_square(part(b, i * split.words), keys, 2 * n + i, True)
         _TWO_TILES.zero(small)
-        split.multiply(top, small, values, 0, b, 2, False)
+        split.multiply(top, small, values, 0, b, 2, 0)
         for i in unrolled(_TWO_TILES.count):
             h[_TWO_TILES.count * n + i] = decay * h[_TWO_TILES.count * n + i] + (top[i] + small[i])
 
