@@ -252,8 +252,9 @@ class Products(Sums):
     def combine(self, result: Registers, first: Registers, second: Registers) -> None:
         gain, exponent = self._gain.get(second), self._exponent_of(second)
         if self._has_term:
-            plain = self._math.multiply(self._plain_term(first), gain, exponent) + self._plain_term(second)
-            scaled = self._math.multiply(self._scaled_term(first), gain, exponent) + self._scaled_term(second)
+            plain = scaled = self._math.multiply(self._plain_term(first), gain, exponent) + self._plain_term(second)
+            if not self._is_finite(plain):
+                scaled = self._math.multiply(self._scaled_term(first), gain, exponent) + self._scaled_term(second)
             self._set_term(result, plain, scaled)
         self._multiply(result, first, gain, exponent, True)
 
@@ -297,9 +298,13 @@ class Products(Sums):
     @device
     def _set_term(self, aggregate: Registers, plain: Any, scaled: Any) -> None:
         plain = self._finite(plain, self._scaled_up(scaled))
-        fits = math.isfinite(plain.real) & math.isfinite(plain.imag)
+        fits = self._is_finite(plain)
         self._term.set(aggregate, plain if fits else scaled)
         self._exponent.set(aggregate, self._exponent.get(aggregate) & -2 | (not fits))
+
+    @device
+    def _is_finite(self, value: Any) -> bool:
+        return math.isfinite(value.real) & math.isfinite(value.imag)
 
     @device
     def _exponent_of(self, aggregate: Registers) -> int:
