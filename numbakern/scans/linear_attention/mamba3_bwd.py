@@ -1,4 +1,4 @@
-"""Mamba-3's backward kernels around the core, for calls whose rotation is not fused as in `chunk_bwd_rotation`.
+"""Mamba-3's backward kernels around the core, for calls whose rotation is not fused as in `chunk_bwd_tiles`.
 
 Before the core, `build_angle_sums` and `build_phases` scan the angles over the intervals, `build_rotate` rotates q and
 k, and `build_carry` adds to the initial state the token that it holds apart. After the core, `build_unrotate` rotates

@@ -1,4 +1,4 @@
-"""The backward pass's retry: `reference_bwd`'s steps, for each head in which a faster kernel left an infinity or a NaN.
+"""The backward pass's retry: the definition's steps, for each head in which a faster kernel left an infinity or a NaN.
 
     dq = scale * do @ h                     dh += scale * outer(do, q)
     dv = weight * dh @ k                    dk = weight * v @ dh
