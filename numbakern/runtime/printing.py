@@ -13,7 +13,8 @@ def shown(x: Strided, threshold: Any = None, edgeitems: Any = None) -> NDArray[A
     settings = np.get_printoptions()
     threshold = settings["threshold"] if threshold is None else threshold
     edge = max(settings["edgeitems"] if edgeitems is None else edgeitems, 1)
-    shape, strides, kept = [], [], []
+    shape: list[int] = []
+    strides, kept = [], []
     for extent, stride in zip(x.shape, x.strides, strict=True):
         cut = x.size > threshold and extent > 2 * edge
         shape += [2, edge] if cut else [extent]  # a long axis becomes its two ends
