@@ -139,7 +139,7 @@ def _ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> A
 
 def _selection(name: str, a: Any, where: Any, axis: Any, keepdims: bool) -> tuple[Any, Any]:
     """The mask of the elements that count, or None for all, and how many do for each result."""
-    mask = None if where is True else resident(a, where)[1]
+    mask: Any = None if where is True else resident(a, where)[1]
     if mask is not None:
         dtypes.require_dtype("where", mask.dtype, (dtypes.BOOL,))
         mask = np.broadcast_to(mask, a.shape)
@@ -203,7 +203,7 @@ def _spread(name: str) -> Function:
             deviations = a - mean.astype(dtypes.promote(computed, mean.dtype), copy=False)
         else:  # the second mean is the rounding error of the first
             deviations = a - _mean_where(a, axis, computed, True, mask, count).astype(computed)
-            deviations -= _mean_where(deviations, axis, computed, True, mask, count)
+            deviations -= _mean_where(deviations, axis, computed, True, mask, count).astype(computed)
         freedom = count - ddof
         variance = reduce("sum_of_squares", deviations, axis, None, True, where=mask) / np.maximum(freedom, 0)
         if name.startswith("nan") and not _is_whole(a.dtype):

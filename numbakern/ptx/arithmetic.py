@@ -14,6 +14,7 @@ exp2: Unary = instruction("ex2.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
 log2: Unary = instruction("lg2.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
 reciprocal: Unary = instruction("rcp.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
 rsqrt: Unary = instruction("rsqrt.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
+sqrt: Unary = instruction("sqrt.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
 
 # float32, within 2⁻²⁰ for angles from -π to π.
 sin: Unary = instruction("sin.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
@@ -65,6 +66,11 @@ mul_hi: Callable[[int, int], int] = instruction("mul.hi.u32 $0, $1, $2;", "r r",
 
 mul_hi_64: Callable[[int, int], int] = instruction("mul.hi.u64 $0, $1, $2;", "l l", "l", pure=True)
 """The same for two int64, which are read as unsigned."""
+
+add_128: Callable[[int, int, int, int], tuple[int, int]] = instruction(
+    "add.cc.u64 $1, $3, $5; addc.u64 $0, $2, $4;", "l l l l", "l l", pure=True
+)
+"""The sum of two numbers, each of which is its high and then its low int64."""
 
 opaque: Callable[[int], int] = instruction("mov.b64 $0, $1;", "l", "l")
 """An int64, worked out here and once. NVVM otherwise rebuilds an address from its terms in each branch that uses it."""

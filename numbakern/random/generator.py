@@ -19,6 +19,7 @@ from numbakern.random.op import DRAW
 from numbakern.random.params import Draw
 from numbakern.random.reference import scaled_wide
 from numbakern.runtime.array import Array
+from numbakern.runtime.importing import adopt
 from numbakern.scans.prefix.op import cummax
 
 _FLOATS = (dtypes.FLOAT64, dtypes.FLOAT32)
@@ -69,7 +70,7 @@ class Generator:
         """Uniform in [0, 1), in float64 or float32.
 
         >>> print(nk.random.default_rng(0).random(2, np.float32))
-        [0.13562256 0.01406699]
+        [0.13562292 0.01406699]
         """
         return self._standard("uniform", size, dtype, out)
 
@@ -161,7 +162,7 @@ class Generator:
         [0 1 2 3 4]
         """
         if isinstance(x, int | np.integer):
-            return np.argsort(self._words((max(x, 0),)))
+            return np.argsort(self._words((max(int(x), 0),)))
         x = self._array(x)
         return np.take(x, self.permutation(x.shape[normalize_axis_index(axis, x.ndim, "axis")]), axis)
 
@@ -207,8 +208,18 @@ class Generator:
         elif replace:
             chosen = self.integers(population, size=count)
         else:
-            chosen = self.permutation(population)[:count].copy()
+            chosen = self._distinct(population, count)
         return chosen.reshape(shape) if is_count else np.take(a, chosen.reshape(shape), axis)
+
+    def _distinct(self, population: int, count: int) -> Any:
+        """A small sample is the first distinct ones of twice as many draws. Too few are, with odds under 2⁻¹⁹⁰."""
+        if 16 * count >= population:
+            return self.permutation(population)[:count].copy()
+        draws = self.integers(population, size=2 * count + 64)
+        order = np.argsort(draws, stable=True)
+        ordered = draws[order]
+        order[1:] += draws.size * (ordered[1:] == ordered[:-1])  # a repeat goes to the end
+        return draws[np.sort(order)[:count]]
 
     def _weighted(self, p: Array, population: int, count: int, replace: bool) -> Any:
         if p.shape != (population,):
@@ -240,8 +251,10 @@ class Generator:
 
     def _standard(self, distribution: str, size: Any, dtype: Any, out: Any) -> Any:
         dtype = dtypes.as_dtype("dtype", dtype, _FLOATS)
+        if out is not None and (found := adopt("out", out).dtype) != dtype:  # a cast could round up to 1
+            raise TypeError(f"out has dtype {found}; expected {dtype}, which is the dtype argument")
         shape = np.shape(out) if size is None and out is not None else _shape(size)
-        return self._draw(Draw(distribution, dtype), tuple(shape), _as_bits(0, 1), out)
+        return self._draw(Draw(distribution, dtype), tuple(shape), (0, 0), out)
 
     def _scaled(
         self,
@@ -251,11 +264,12 @@ class Generator:
         size: Any,
         negative: str = "scale is negative; expected 0 or more",
     ) -> Any:
-        draw, shape = Draw(distribution, dtypes.FLOAT64), _shape(size, shift, scale)
+        shape = _shape(size, shift, scale)
         _check((scale >= 0) | (scale != scale), ValueError, negative)
         if type(shift) is float and type(scale) is float:
-            return self._draw(draw, shape, _as_bits(shift, scale))
-        values = self._draw(draw, shape, _as_bits(0, 1))
+            bits = _AS_INT64.unpack(_AS_DOUBLES.pack(shift, scale))
+            return self._draw(Draw(distribution, dtypes.FLOAT64, scaled=True), shape, bits)
+        values = self._standard(distribution, shape, dtypes.FLOAT64, None)
         values *= scale
         values += shift
         return values
@@ -263,10 +277,6 @@ class Generator:
     def _draw(self, draw: Draw, shape: tuple[int, ...], shift_and_scale: Any, out: Any = None) -> Any:
         scalars = (*self._key, *shift_and_scale)
         return DRAW.apply((self._position,), (("draw", draw), ("shape", shape)), out, None, scalars)
-
-
-def _as_bits(shift: float, scale: float) -> tuple[int, ...]:
-    return _AS_INT64.unpack(_AS_DOUBLES.pack(shift, scale))
 
 
 def _check(condition: Any, error: type[Exception], message: str) -> None:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from numbakern.base.dtypes import DType
 from numbakern.compiler.parameters import I64
 
-THREADS = 256
-COUNTERS_PER_THREAD = 2
+THREADS = 128
+COUNTERS_PER_THREAD = 8
 WORDS_PER_COUNTER = 4
 STAGED_WORDS = THREADS * COUNTERS_PER_THREAD * WORDS_PER_COUNTER
 TILE_PAIRS = STAGED_WORDS // 2 - 8
@@ -22,6 +22,8 @@ class Draw:
     distribution: str
     """One of "uniform", "normal", "exponential", "integers", or "wide_integers" for a range of more than 2³²."""
     dtype: DType
+    scaled: bool = False
+    """Whether a float64 takes the stream's shift and scale."""
 
     @property
     def per_pair(self) -> int:

@@ -2,14 +2,16 @@
 
     word[w] = philox(key, counter = w // 4 + 1)[w % 4]
 
-A draw starts at the word where the last one stopped, which need not be a counter's first. So a block of 256 threads
-makes 2048 words in shared memory, and then each thread turns pairs of them into vectors of the result. All warps have
+A draw starts at the word where the last one stopped, which need not be a counter's first. So a block of 128 threads
+makes 4096 words in shared memory, and then each thread turns pairs of them into vectors of the result. All warps have
 the same role. For a word w, or in float32 for each of its halves, with u = w / 2⁶⁴:
 
     uniform       shift + scale u, with u cut to the digits of the dtype
     exponential   -scale log(1 - u)
     normal        shift + scale √(-2 log(1 - u₁)) (cos, sin)(2π u₂), the Box-Muller transform
     integers      shift + ⌊scale u⌋, where u has 128 bits if scale is over 2³². No value is favoured by more than 2⁻³²
+
+Its speed is that of the integer multiplier rather than of the memory: 32 bytes take 68 products of 32 by 32 bits.
 """
 
 import math
@@ -36,7 +38,7 @@ from numbakern.compiler.language import (
 )
 from numbakern.compiler.parameters import I64, Address
 from numbakern.ptx import arithmetic, exact
-from numbakern.ptx.arithmetic import mul_hi_64
+from numbakern.ptx.arithmetic import add_128, mul_hi_64, opaque
 from numbakern.random import params
 from numbakern.random.params import (
     COUNTERS_PER_THREAD,
@@ -49,11 +51,12 @@ from numbakern.random.params import (
 )
 from numbakern.tiles.elements import Elements
 
-_MULTIPLIER_0, _MULTIPLIER_1, _WEYL_0, _WEYL_1 = (
-    np.uint64(bits).view(np.int64)
-    for bits in (0xD2E7470EE14C6C93, 0xCA5A826395121157, 0x9E3779B97F4A7C15, 0xBB67AE8584CAA73B)
+_MULTIPLIERS, _WEYL = (0xD2E7470EE14C6C93, 0xCA5A826395121157), (0x9E3779B97F4A7C15, 0xBB67AE8584CAA73B)
+_MULTIPLIER_0, _MULTIPLIER_1, _WEYL_0, _WEYL_1, _STEP_HIGH, _STEP_LOW = (
+    np.array([*_MULTIPLIERS, *_WEYL, *divmod(THREADS * _MULTIPLIERS[0], 2**64)], np.uint64).view(np.int64).tolist()
 )
-_ROUNDS, _WORD_BYTES = 10, 8
+_ROUNDS, _WORD_BYTES, _ONE_IN_64_BITS = 10, 8, 2.0**-64
+_PAIR_BYTES = 2 * _WORD_BYTES
 _POSITION = Elements(dtypes.INT64)
 _STAGED_WORD, _STAGED_COUNTER = Elements(dtypes.INT64, 1, "shared"), Elements(dtypes.INT64, WORDS_PER_COUNTER, "shared")
 
@@ -61,9 +64,8 @@ _on_circle = device(params.on_circle)
 
 
 @device
-def _philox(words: Registers, counter: int, key_0: int, key_1: int) -> None:
-    # The first round, for a counter whose other three words are 0
-    high_0, low_0 = _multiply(_MULTIPLIER_0, counter)
+def _philox(words: Registers, high_0: int, low_0: int, key_0: int, key_1: int) -> None:
+    """For a counter whose upper three words are 0, given the first round's one product: its own with multiplier 0."""
     a, b, c, d = key_0, i64(0), high_0 ^ key_1, low_0
     for _ in unrolled(_ROUNDS - 1):
         key_0, key_1 = i64(u64(key_0) + u64(_WEYL_0)), i64(u64(key_1) + u64(_WEYL_1))
@@ -81,7 +83,7 @@ def _multiply(a: int, b: int) -> tuple[int, int]:
 
 @device
 def _fraction(word: int) -> float:
-    return f64(u64(word) >> u64(11)) * 2.0**-53
+    return f64(u64(word & -2048)) * _ONE_IN_64_BITS
 
 
 def _floats(distribution: str) -> Any:
@@ -97,7 +99,7 @@ def _floats(distribution: str) -> Any:
         halves = reinterpret(words, u32)
         if is_normal:
             for j in unrolled(2):
-                radius = math.sqrt(f32(2) * exponential(halves[2 * j]))
+                radius = arithmetic.sqrt(f32(2) * exponential(halves[2 * j]))
                 angle = f32(i32(halves[2 * j + 1])) * f32(math.pi / 2**31)
                 values[2 * j], values[2 * j + 1] = radius * arithmetic.cos(angle), radius * arithmetic.sin(angle)
         else:
@@ -107,7 +109,7 @@ def _floats(distribution: str) -> Any:
     return convert
 
 
-def _doubles(distribution: str) -> Any:
+def _doubles(distribution: str, scaled: bool) -> Any:
     is_uniform, is_normal = distribution == "uniform", distribution == "normal"
 
     @device
@@ -122,7 +124,7 @@ def _doubles(distribution: str) -> Any:
         else:
             for j in unrolled(2):
                 values[j] = _fraction(words[j]) if is_uniform else exponential(words[j])
-        for j in unrolled(2):  # rounded twice, as NumPy's are
+        for j in unrolled(2 * scaled):  # rounded twice, as NumPy's are
             values[j] = reinterpret(stream.shift, f64) + exact.multiply_float64(
                 reinterpret(stream.scale, f64), values[j]
             )
@@ -158,34 +160,44 @@ def build_reserve(config: None) -> Any:
 def build(draw: Draw) -> Any:
     per_pair, out_vec = draw.per_pair, Elements(draw.dtype, draw.per_pair)
     convert = {"integers": _integers, "wide_integers": _wide_integers}.get(draw.distribution)
-    convert = convert or (_floats if draw.dtype == dtypes.FLOAT32 else _doubles)(draw.distribution)
+    if convert is None:
+        convert = _floats(draw.distribution) if draw.dtype.char == "f" else _doubles(draw.distribution, draw.scaled)
+
+    @device
+    def convert_pair(values: Registers, address: int, stream: Stream) -> None:
+        words = registers(2, i64)
+        for j in unrolled(2):
+            _STAGED_WORD.load(part(words, j), address + j * _WORD_BYTES)
+        convert(values, words, stream)
 
     @cuda.jit(launch_bounds=THREADS)
     def fill(out: Address, size: I64, start: Address, stream: Stream) -> None:
-        # Make the words of the counters that the tile touches
+        # Make the words of the counters that the tile touches. The first round's product goes up by a constant
         first_pair, tid = i64(cuda.blockIdx.x) * TILE_PAIRS, i32(cuda.threadIdx.x)
         first_word, words = _POSITION.read(start) + 2 * first_pair, registers(WORDS_PER_COUNTER, i64)
+        high, low = _multiply(_MULTIPLIER_0, (first_word >> 2) + 1 + tid)
         for i in unrolled(COUNTERS_PER_THREAD):
-            counter = tid + i * THREADS
-            _philox(words, (first_word >> 2) + 1 + counter, stream.key_0, stream.key_1)
-            _STAGED_COUNTER.store(shared_memory() + counter * _STAGED_COUNTER.nbytes, words)
+            _philox(words, high, low, stream.key_0, stream.key_1)
+            _STAGED_COUNTER.store(shared_memory() + (tid + i * THREADS) * _STAGED_COUNTER.nbytes, words)
+            high, low = add_128(high, low, _STEP_HIGH, _STEP_LOW)
         cuda.syncthreads()
 
         # Turn pairs of words into vectors, and store them
         staged, values = i32(shared_memory() + (first_word & 3) * _WORD_BYTES), registers(per_pair, out_vec.value)
-        count = i32(min(size - first_pair * per_pair, TILE_PAIRS * per_pair))
-        tile = out + first_pair * out_vec.nbytes
-        for i in unrolled(2 * COUNTERS_PER_THREAD):
-            pair = i32(tid + i * THREADS)
-            if i32(pair * per_pair) < count:
-                for j in unrolled(2):
-                    _STAGED_WORD.load(part(words, j), staged + (2 * pair + j) * _WORD_BYTES)
-                convert(values, words, stream)
-                if i32((pair + 1) * per_pair) <= count:
-                    out_vec.store(tile + pair * out_vec.nbytes, values)
-                else:
-                    for j in unrolled(per_pair - 1):
-                        if pair * per_pair + j < count:
-                            out_vec.write(tile + pair * out_vec.nbytes + j * out_vec.size, values[j])
+        count, tile = i32(min(size - first_pair * per_pair, TILE_PAIRS * per_pair)), out + first_pair * out_vec.nbytes
+        if count == TILE_PAIRS * per_pair:
+            source, target = i32(staged + tid * _PAIR_BYTES), opaque(tile + tid * out_vec.nbytes)
+            for i in unrolled(2 * COUNTERS_PER_THREAD):
+                if (i + 1) * THREADS <= TILE_PAIRS or tid < TILE_PAIRS - i * THREADS:
+                    convert_pair(values, source + i * THREADS * _PAIR_BYTES, stream)
+                    out_vec.store(target + i * THREADS * out_vec.nbytes, values)
+        else:  # the last tile, which may end inside a vector
+            pair = tid
+            while pair * per_pair < count:
+                convert_pair(values, staged + pair * _PAIR_BYTES, stream)
+                for j in unrolled(per_pair):
+                    if pair * per_pair + j < count:
+                        out_vec.write(tile + pair * out_vec.nbytes + j * out_vec.size, values[j])
+                pair = i32(pair + THREADS)
 
     return fill

@@ -6,19 +6,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numbakern.random.params import QUARTER_ANGLE, WORDS_PER_COUNTER, Draw, Stream, on_circle
+from numbakern.base.locks import new_lock
+from numbakern.random.params import QUARTER_ANGLE, WORDS_PER_COUNTER, Draw, on_circle
 
 Values = NDArray[Any]
 
 _ELEMENTS_PER_BLOCK = 1 << 14
 _LOW_HALF = 2**32 - 1
+_reserving = new_lock()
 
 
 def draw_on_host(position: Values, *, draw: Draw, shape: tuple[int, ...], scalars: Any) -> Values:
     result = np.empty(math.prod(shape), draw.dtype)
-    key_0, key_1, shift, scale = Stream(*np.array(scalars, np.int64).view(np.uint64))
-    counter, skipped = divmod(int(position), WORDS_PER_COUNTER)
-    position += draw.words(result.size)
+    key_0, key_1, shift, scale = np.array(scalars, np.int64).view(np.uint64)  # a `Stream`
+    with _reserving:
+        counter, skipped = divmod(int(position), WORDS_PER_COUNTER)
+        position += draw.words(result.size)
     source = np.random.Philox(key=np.array([key_0, key_1]), counter=counter)
     source.random_raw(skipped)
     for start in range(0, result.size, _ELEMENTS_PER_BLOCK):
@@ -28,7 +31,7 @@ def draw_on_host(position: Values, *, draw: Draw, shape: tuple[int, ...], scalar
         else:
             words = source.random_raw(draw.words(block.size))
             block[:] = _convert(draw, words, shift, scale)[: block.size]
-        if draw.dtype.char == "d" and (shift.view(np.float64), scale.view(np.float64)) != (0, 1):
+        if draw.scaled:
             block *= scale.view(np.float64)
             block += shift.view(np.float64)
     return result.reshape(shape)

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import scipy.special
@@ -35,6 +37,14 @@ def test_plain_activations(backend, dtype):
     assert_near(nk.silu(x), silu(wide(x)))
     assert_near(nk.gelu(x), gelu(wide(x)))
     assert_near(nk.gelu(x, approximate="tanh"), gelu_tanh(wide(x)))
+
+
+@pytest.mark.targets("numpy", gpu=False)
+def test_the_definition_of_gelu_keeps_its_digits_far_into_the_tail(backend):
+    """The rounding of erfc's argument alone can cost x² / 2 units in the last place."""
+    x = np.linspace(-37, 9, 50001)
+    want = x * 0.5 * np.array([math.erfc(each / -math.sqrt(2)) for each in x])
+    assert (np.abs(nk.gelu(x) - want) <= (4 + x**2 / 10) * epsilon(np.float64) * np.abs(want)).all()
 
 
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.exhaustive)])

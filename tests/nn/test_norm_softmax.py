@@ -13,6 +13,7 @@ from numbakern.call.explain import program_of
 from numbakern.nn.norm_softmax.plans import RowConfig
 from tests.support.checks import assert_close, epsilon, guarded, hardware, random, wide
 from tests.support.compiling import compiled, float64_arithmetic
+from tests.support.memory import with_peak
 from tests.support.strategies import seeded, twins
 
 BF16 = nk.bfloat16
@@ -268,3 +269,15 @@ def test_same_bits_every_time(rng, shape):
     assert_rounded(first, DEFINITIONS["softmax"](wide(x)))
     for _ in range(5):
         np.testing.assert_array_equal(nk.asnumpy(nk.softmax(x)), first)
+
+
+@pytest.mark.targets("numpy", gpu=False)
+@pytest.mark.parametrize("name", DEFINITIONS)
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_with_no_gpu_a_large_call_is_accurate_and_makes_no_wide_copy(backend, rng, name, order):
+    """In Fortran order the blocks cut the rows."""
+    x = np.asarray(8 * rng.standard_normal((1001, 1000), np.float32), order=order)
+    got, peak = with_peak(lambda: getattr(nk, name)(x))
+    assert peak < 1.5 * x.nbytes
+    roundings = 2 if (name, order) == ("softmax", "F") else 1
+    np.testing.assert_allclose(got, DEFINITIONS[name](wide(x)), rtol=0.52 * roundings * epsilon(np.float32), atol=1e-14)

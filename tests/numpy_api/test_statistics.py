@@ -1,5 +1,6 @@
 """NumPy's reductions, norms, averages and running sums on an `Array`, against NumPy's own on wider floats."""
 
+import functools
 import warnings
 
 import numpy as np
@@ -13,6 +14,7 @@ from numbakern.base import dtypes
 from numbakern.base.hardware import H100, T4
 from tests.support.checks import guarded
 from tests.support.compiling import compiled, float64_arithmetic
+from tests.support.memory import with_peak
 from tests.support.strategies import seeded, twins
 
 exhaustive = pytest.mark.exhaustive
@@ -284,8 +286,6 @@ def test_covariances(backend, data):
     dtype = data.draw(st.sampled_from(["f8", "f4", "i4", "?", "c16"]))
     host, x, rng = draw_array(data, np.dtype(dtype), (1, 2, 3, 8), (1, 2))
     rowvar, y = data.draw(st.booleans()), data.draw(st.none() | st.just(rng.standard_normal(host.shape)))
-    if host.shape[:1] == (1,) and not rowvar:  # NumPy 2.2 changed what such a row means
-        return
     count = host.shape[-1 if rowvar else 0]
     choices = {
         "bias": st.booleans(),
@@ -320,6 +320,22 @@ def test_running_sums_and_products(backend, name, data):
     host, x, _ = draw_array(data, data.draw(st.sampled_from(NUMPYS_DTYPES)), (0, 1, 2, 3), (0, 2))
     keywords = {} if "nan" in name else {"include_initial": data.draw(st.booleans())}
     check(getattr(np, name), host, on_device=x, axis=draw_axis(data, host.ndim, several=False), **keywords)
+
+
+@on_host
+@pytest.mark.parametrize("function", [np.sum, np.mean, np.nanmean, np.std, np.nanvar, np.linalg.norm])
+@pytest.mark.parametrize("shape", [(2001, 1500), (1_000_003, 3)])
+def test_with_no_gpu_large_ones_are_accurate_and_copy_nothing(backend, rng, function, shape):
+    host = 10 + rng.standard_normal(shape, np.float32)
+    if "nan" in function.__name__:
+        host[::7, 1] = np.nan
+    x = nk.asarray(host)
+    for axis in (None, 0, 1):
+        with warnings.catch_warnings(action="ignore"):
+            want = function(host.astype(np.float64), axis=axis)
+        got, peak = with_peak(functools.partial(function, x, axis=axis))
+        assert peak < got.nbytes + host.nbytes / 2
+        np.testing.assert_allclose(nk.asnumpy(got), want, rtol=2e-7)
 
 
 @everywhere

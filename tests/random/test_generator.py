@@ -28,12 +28,12 @@ def numpys(seed):
 @pytest.mark.parametrize("seed", [0, 2**70 + 5, [1, 2, 3]])
 def test_doubles_are_numpys_over_calls_of_any_sizes(backend, seed):
     ours, theirs = nk.random.default_rng(seed), numpys(seed)
-    for size in (1, 2, None, 0, 3, (5, 7), 2031, 2032, 2033, 4065, (0, 3), 70001):
+    for size in (1, 2, None, 0, 3, (5, 7), 4079, 4080, 4081, 8161, (0, 3), 70001):
         np.testing.assert_array_equal(nk.asnumpy(ours.random(size)), theirs.random(size), strict=True)
         np.testing.assert_array_equal(nk.asnumpy(ours.uniform(-0.3, 7.1, size)), theirs.uniform(-0.3, 7.1, size))
-    with guarded((2035,), np.float64) as out:
+    with guarded((4083,), np.float64) as out:
         assert ours.random(out=out) is out
-    np.testing.assert_array_equal(nk.asnumpy(out), theirs.random(2035))
+    np.testing.assert_array_equal(nk.asnumpy(out), theirs.random(4083))
 
 
 DRAWS = {
@@ -53,7 +53,7 @@ DRAWS = {
 def test_every_back_end_draws_the_same(backend, draw, tolerance):
     def run():
         rng = nk.random.default_rng(5)
-        return [nk.asnumpy(call(rng, n)) for n in (1, 4067, 40003) for call in (draw, type(rng).random)]
+        return [nk.asnumpy(call(rng, n)) for n in (1, 8163, 40003) for call in (draw, type(rng).random)]
 
     with nk.options(backend="numpy"):
         wants = run()
@@ -141,6 +141,15 @@ def test_choice(backend):
 
 
 @on_host
+def test_a_small_sample_has_no_repeats_whatever_the_population(backend):
+    rng = nk.random.default_rng(0)
+    sample = nk.asnumpy(rng.choice(170_000, 10_000, replace=False))
+    assert len(set(sample)) == 10_000
+    assert min(stats.kstest(part / 170_000, "uniform").pvalue for part in (sample, sample[:500])) > LEAST_P
+    assert len(set(rng.choice(10**15, 5, replace=False).tolist())) == 5
+
+
+@on_host
 def test_copies_go_on_from_the_same_place_and_children_do_not(backend):
     rng = nk.random.default_rng(0)
     rng.random(3)
@@ -159,6 +168,7 @@ def test_copies_go_on_from_the_same_place_and_children_do_not(backend):
         lambda rng: rng.random(2.5),
         lambda rng: rng.random(3, np.float16),
         lambda rng: rng.random(3, out=np.empty(4)),
+        lambda rng: rng.random(out=np.empty(4, np.float32)),
         lambda rng: rng.normal(0, -1),
         lambda rng: rng.normal(0, [1, -1]),
         lambda rng: rng.normal([0, 1], 1, 3),

@@ -111,7 +111,8 @@ def reduce(
     """
     # A dtype compares equal to None if it is float64, so the plan's key holds it in a tuple.
     wanted = () if dtype is None else (dtypes.as_dtype("dtype", dtype, dtypes.NUMBERS),)
-    settings = ("name", name), ("axes", as_axes(axis)), ("wanted", wanted), ("keepdims", bool(keepdims))
+    axes = (axis,) if type(axis) is int else as_axes(axis)
+    settings = ("name", name), ("axes", axes), ("wanted", wanted), ("keepdims", bool(keepdims))
     if where is None and name in _PUBLIC:
         return _REDUCE.apply_to_one(x, settings, out, stream)
     return _REDUCE_WHERE.apply((x, where), (*settings, ("parameter", parameter)), out, stream)

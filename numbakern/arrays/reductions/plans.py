@@ -35,7 +35,7 @@ _MIN_GROUP_SIZE = 4
 _MIN_ITERATIONS, _ITERATIONS_WORTH_SPLITTING = 8, 32
 _MAX_ITERATIONS = 256
 """The most consecutive additions into one accumulator. Its rounding error grows with them."""
-_WAVES = (4, 2, 8)
+_WAVES, _FEWER_WAVES = (4, 2, 8), (1, 2, 4)
 
 _REDUCTION = KernelRef("reduction", lambda: numbakern.arrays.reductions.kernel.build)
 _NARROW_ROWS = KernelRef("reduction_narrow_rows", lambda: numbakern.arrays.reductions.narrow.build_rows)
@@ -60,6 +60,11 @@ class Variant:
     along_row: bool
     """Whether they are neighbours in one row, rather than from `vec_size` neighbouring rows."""
     rank: int
+
+    @property
+    def counts_bytes(self) -> bool:
+        """Whether its elements are tested four to a word."""
+        return self.reduction.term == "nonzero" and self.reduction.source.itemsize == 1 and self.vec_size > 1
 
 
 @stable_ids("reduction", rows="lines", interleave="abreast")
@@ -105,13 +110,19 @@ class GroupPerRow(Kernel[Problem, ReductionConfig]):
         return next(self.candidates(problem, hardware))
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[ReductionConfig]:
-        least = min(problem.loads, _MIN_GROUP_SIZE) if problem.interleave == 1 else 1
-        size = min(max(problem.loads // _MIN_ITERATIONS, least), THREADS // problem.interleave)
+        # Where a thread's results take long to combine, beside its loads, fewer threads each do more
+        variant = problem.variant
+        is_dear = variant.counts_bytes or bool(variant.reduction.partial().result.names)
+        min_iterations, wave_counts = (2 * _MIN_ITERATIONS, _FEWER_WAVES) if is_dear else (_MIN_ITERATIONS, _WAVES)
+        least = min(problem.loads, _MIN_GROUP_SIZE >> variant.counts_bytes) if problem.interleave == 1 else 1
+        size = min(max(problem.loads // min_iterations, least), THREADS // problem.interleave)
         groups = GroupShape.of_at_least(size, problem.interleave)
         iterations, blocks = ceil_div(problem.loads, groups.size), ceil_div(problem.rows, groups.per_block)
         wave = hardware.multiprocessors * hardware.threads_per_multiprocessor // groups.threads
-        most = iterations // _MIN_ITERATIONS if iterations > _ITERATIONS_WORTH_SPLITTING else 1
-        counts = (max(min(waves * wave // blocks, most), ceil_div(iterations, _MAX_ITERATIONS)) for waves in _WAVES)
+        most = iterations // min_iterations if iterations > _ITERATIONS_WORTH_SPLITTING else 1
+        counts = (
+            max(min(waves * wave // blocks, most), ceil_div(iterations, _MAX_ITERATIONS)) for waves in wave_counts
+        )
         for splits in dict.fromkeys(counts):
             yield ReductionConfig(groups.size, splits)
 

@@ -22,7 +22,7 @@ _DOT_LENGTH = 1024
 _UFUNCS = {"max": np.maximum, "min": np.minimum, "nanmax": np.fmax, "nanmin": np.fmin}
 
 
-def reduce_on_host(task: Task, x: Values, where: Values | None, dtype: DType) -> Values:
+def reduce_on_host(task: Task, x: Values, where: Values | None, dtype: DType) -> Any:
     """The result, with or without the reduced axes. It is to be cast to `dtype`."""
     name, axes = task.name, task.axes
     mask: Any = True if where is None else np.broadcast_to(where, x.shape)
@@ -91,9 +91,8 @@ def _accumulate(task: Task, x: Values, mask: Values | None, dtype: DType) -> Any
     mean = total(None, precise) / count
     centre = mean.astype(dtypes.computed_as(precise if x.dtype.kind in "biu" else dtypes.promote(x.dtype, dtype)))
     squares = total(lambda part, kept: _squared(part - centre[kept]), dtypes.FLOAT64)
-    excess = (
-        total(lambda part, kept: part - centre[kept], precise) / count if centre.dtype == precise else mean - centre
-    )
+    is_known = centre.dtype != precise
+    excess = mean - centre if is_known else total(lambda part, kept: part - centre[kept], precise) / count
     squares = np.maximum(squares - np.where(count > 0, count * _squared(excess), 0), 0)
     variance = np.where(skips_nan & (count <= p), np.nan, squares / np.maximum(count - p, 0))
     return variance if name == "var" else np.sqrt(variance)

@@ -23,7 +23,8 @@ _CHECKED = 16
     target=Target("std, nanmean, any and linalg.norm along an axis", floor=0.7, goal=0.9),
 )
 def along_axis(state: State) -> None:
-    function, axis, x = _FUNCTIONS[state["function"]], state["axis"], state.normal(state.extents(), np.float32)
+    function, axis = _FUNCTIONS[state["function"]], state["axis"]
+    x: Any = state.normal(state.extents(), np.float32)
     if function is np.any:
         x = x > 4  # about two lines in five have one
     elif function is np.nanmean:
