@@ -55,6 +55,9 @@ def take(
 
     Negative indices count from the end. An index that is out of range gives `fill_value`, or with none an `IndexError`.
     If `indices` is on the GPU, that is raised at the next wait.
+
+    >>> nk.take(np.array([10, 20, 30]), [2, -3, 7], fill_value=0)
+    array([30, 10,  0])
     """
     x, indices, axis = adopt("x", x), as_indices(indices), as_axis_or_none(axis)
     axis = None if axis is None else normalize_axis_index(axis, len(x.shape))
@@ -80,6 +83,9 @@ def take_along_axis(
     """`np.take_along_axis`: each lane of `x` along `axis` is indexed by its own lane of `indices`.
 
     The two have the same number of axes, and their other axes broadcast. Indices are treated as in `take`.
+
+    >>> nk.take_along_axis(np.array([[1, 2], [3, 4]]), np.array([[1], [0]])).tolist()
+    [[2], [3]]
     """
     x, indices, axis = adopt("x", x), as_indices(indices), as_axis_or_none(axis)
     if len(indices.shape) != (expected := 1 if axis is None else len(x.shape)):
@@ -133,11 +139,15 @@ def check_range(x: Any, *indices: Operand, lengths: Shape, fills: bool = False, 
                 raise OutOfRangeError(OUT_OF_RANGE.format(value=index, limit=length))
 
 
-def _padded_with_fill(x: NDArray[Any], indices: NDArray[Any], axis: int, scalars: Sequence[int]) -> tuple[Any, Any]:
-    """`x` with the fill value after the end of `axis`, and indices that lead there wherever they were out of range."""
-    length, fill = x.shape[axis], np.full(with_axis(x.shape, axis, 1), unpack_scalar(scalars, x.dtype), x.dtype)
-    inside = (indices >= -length) & (indices < length)
-    return np.concatenate([x, fill], axis), np.where(inside, indices.astype(np.int64) % max(length, 1), length)
+def _filled(x: NDArray[Any], indices: NDArray[Any], axis: int, scalars: Sequence[int], along: bool) -> NDArray[Any]:
+    """A gather on the host that gives the fill value wherever an index is out of range."""
+    outside = (indices < -x.shape[axis]) | (indices >= x.shape[axis])
+    x = x if x.shape[axis] else np.zeros(with_axis(x.shape, axis, 1), x.dtype)
+    chosen = np.where(outside, 0, indices)
+    result = np.array(np.take_along_axis(x, chosen, axis) if along else _take_on_host(x, chosen, axis=axis), copy=None)
+    where = outside if along else outside[(..., *(None,) * (x.ndim - axis - 1))]
+    np.copyto(result, unpack_scalar(scalars, x.dtype), where=where)
+    return result
 
 
 def _step_operands(program: Program, step: Step, fill: DType | None = None) -> list[View | Constant]:
@@ -233,8 +243,7 @@ def _take_on_host(
 ) -> Any:
     x, axis = (x.reshape(-1), 0) if axis is None else (x, axis)
     if scalars:
-        x, chosen = _padded_with_fill(x, indices[0], axis, scalars)
-        indices = (chosen,)
+        return _filled(x, indices[0], axis, scalars, along=False)
     if len(indices) == 1 and x.flags.c_contiguous and indices[0].dtype == np.intp:
         return x.take(indices[0], axis)
     key: Any = (*(slice(None),) * axis, *indices, ...)
@@ -264,9 +273,7 @@ def _check_along(x: View, indices: View, axis: int, **_: Any) -> Spec:
 def _take_along_on_host(
     x: NDArray[Any], indices: NDArray[Any], axis: int, scalars: Sequence[int] = (), **_: Any
 ) -> Any:
-    if scalars:
-        x, indices = _padded_with_fill(x, indices, axis, scalars)
-    return np.take_along_axis(x, indices, axis)
+    return _filled(x, indices, axis, scalars, along=True) if scalars else np.take_along_axis(x, indices, axis)
 
 
 def record_take_along(

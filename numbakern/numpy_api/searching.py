@@ -11,7 +11,7 @@ from numbakern.arrays.gathers import OutOfRangeError, as_indices, refuse, take
 from numbakern.arrays.protocols import implements
 from numbakern.call.creation import resident
 from numbakern.call.op import CAST
-from numbakern.runtime.array import Array
+from numbakern.runtime.array import Array, register
 from numbakern.runtime.backends import backend
 from numbakern.runtime.importing import Operand, adopt
 
@@ -38,7 +38,8 @@ def _compress(condition: Any, a: Any, axis: int | None = None, out: Any = None) 
 
 def in_mode(indices: Any, length: int, mode: Any) -> Operand:
     """Indices that are out of range, wrapped or clipped if NumPy's `mode` says so."""
-    indices = as_indices(indices.view(np.uint8) if getattr(indices, "dtype", None) == np.bool_ else indices)
+    flags = adopt("indices", indices)
+    indices = flags.view(np.uint8) if flags.dtype == np.bool_ else as_indices(indices)
     mode = {0: "clip", 1: "wrap", 2: "raise", None: "raise"}.get(mode, mode)
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"mode is {mode!r}; expected 'raise', 'wrap' or 'clip'")
@@ -49,7 +50,8 @@ def in_mode(indices: Any, length: int, mode: Any) -> Operand:
 
 
 def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise", **keywords: Any) -> Any:
-    if mode != "raise" or getattr(indices, "dtype", None) == np.bool_:
+    """`np.take`, which also has the keywords of `nk.take`."""
+    if mode != "raise" or adopt("indices", indices).dtype == np.bool_:
         shape = np.shape(a)
         indices = in_mode(indices, np.size(a) if axis is None else shape[normalize_axis_index(axis, len(shape))], mode)
     return take(a, indices, axis, out=out, **keywords)
@@ -102,6 +104,7 @@ implements(np.argwhere, lambda a: coordinates(a).T)
 implements(np.compress, _compress)
 implements(np.extract, lambda condition, arr: _compress(np.ravel(condition), np.ravel(arr)))
 implements(np.take, _take)
+register(take=_take)
 implements(np.searchsorted, _searchsorted)
 implements(np.digitize, _digitize)
 implements(np.repeat, _repeat)

@@ -12,15 +12,14 @@ from numbakern.arrays.gathers import take
 from numbakern.arrays.protocols import implements
 from numbakern.arrays.sort.op import LEXSORT, argsort, sort
 from numbakern.call.creation import empty, full, resident
-from numbakern.runtime.array import Array
 
 
 def _unique(
-    ar: Array,
+    ar: Any,
     return_index: bool = False,
     return_inverse: bool = False,
     return_counts: bool = False,
-    axis: int | None = None,
+    axis: Any = None,
     equal_nan: bool = True,
     sorted: bool = True,
 ) -> Any:
@@ -30,7 +29,7 @@ def _unique(
     x = np.moveaxis(ar, axis, 0) if sliced else ar.reshape(-1)
 
     # Sort, and mark where each run of equal entries starts
-    starts = full(len(x), True, device=x.device)
+    starts: Any = full(len(x), True, device=x.device)
     if sliced:
         columns = x.reshape(len(x), math.prod(x.shape[1:])).T[::-1]
         order = LEXSORT(*columns, axis=0) if len(columns) else argsort(starts)
@@ -61,9 +60,9 @@ def _unique(
     return tuple(found) if len(found) > 1 else found[0]
 
 
-def _named(function: Any, *wanted: bool) -> None:
+def _named(function: Any, index: bool, inverse: bool, counts: bool) -> None:
     """One of the array API standard's forms, for which no NaN equals another."""
-    implements(function, lambda x: function([])._make(_unique(x, *wanted, equal_nan=False)))
+    implements(function, lambda x: function([])._make(_unique(x, index, inverse, counts, equal_nan=False)))
 
 
 def _isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False, kind: Any = None) -> Any:
@@ -82,9 +81,9 @@ def _filtered(invert: bool, ar1: Any, ar2: Any, assume_unique: bool = False) -> 
 
 implements(np.unique, _unique)
 implements(np.unique_values, lambda x: _unique(x, equal_nan=False))
-_named(np.unique_all, True, True, True)
-_named(np.unique_inverse, False, True, False)
-_named(np.unique_counts, False, False, True)
+_named(np.unique_all, index=True, inverse=True, counts=True)
+_named(np.unique_inverse, index=False, inverse=True, counts=False)
+_named(np.unique_counts, index=False, inverse=False, counts=True)
 implements(np.isin, _isin)
 implements(np.union1d, lambda ar1, ar2: _unique(np.concatenate((ar1, ar2), axis=None)))
 implements(np.intersect1d, functools.partial(_filtered, False))

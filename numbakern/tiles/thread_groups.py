@@ -118,28 +118,35 @@ class GroupMerge(GroupReduce):
 
 
 _counts = Elements(INT32, 1, "shared")
-_shfl_xor = shfl("bfly", 1)
+_shfl_xor, _shfl_idx = shfl("bfly", 1), shfl("idx", 1)
+
+
+@device
+def _scan_lanes(count: int, bits: int) -> tuple[int, int]:
+    """An exclusive sum within each 2^bits lanes, and their total, by a butterfly."""
+    aggregate, received = registers(1, i32), registers(1, i32)
+    aggregate[0], prefix = count, i32(0)
+    for i in unrolled(LANE_BITS):
+        if i < bits:
+            _shfl_xor(received, aggregate, 1 << i)
+            prefix = i32(prefix + (received[0] if lane() >> i & 1 else 0))
+            aggregate[0] += received[0]
+    return prefix, aggregate[0]
 
 
 @device
 def exclusive_sum(groups: ThreadGroups, count: int, phase: int) -> tuple[int, int]:
     """The sum of `count` over the lower ranks, and over the whole group. The groups must not be interleaved."""
-    aggregate, received = registers(1, i32), registers(1, i32)
-    aggregate[0], prefix = count, i32(0)
-    for i in unrolled(LANE_BITS):
-        if i < groups.log2_tile:
-            _shfl_xor(received, aggregate, 1 << i)
-            prefix = i32(prefix + (received[0] if lane() >> i & 1 else 0))
-            aggregate[0] += received[0]
+    prefix, aggregate = _scan_lanes(count, groups.log2_tile)
     if groups.log2_tile > LANE_BITS:
-        warp, warps = cuda.threadIdx.x >> LANE_BITS, cuda.blockDim.x >> LANE_BITS
-        partials = shared_memory() + (phase & 1) * warps * PARTIAL_BYTES
+        warp, warps = i32(cuda.threadIdx.x >> LANE_BITS), i32(groups.size >> LANE_BITS)
+        partials = i32(shared_memory() + (phase & 1) * warps * PARTIAL_BYTES)
         if lane() == 0:
-            _counts.write(partials + warp * _counts.size, aggregate[0])
+            _counts.write(partials + warp * _counts.size, aggregate)
         cuda.syncthreads()
-        aggregate[0] = 0
-        for other in range(warps):
-            received[0] = _counts.read(partials + other * _counts.size)
-            prefix = i32(prefix + (received[0] if other < warp else 0))
-            aggregate[0] += received[0]
-    return prefix, aggregate[0]
+        before, own = registers(1, i32), registers(1, i32)
+        partial = _counts.read(partials + lane() * _counts.size) if lane() < warps else i32(0)
+        before[0], aggregate = _scan_lanes(partial, LANE_BITS)
+        _shfl_idx(own, before, warp)
+        prefix = i32(prefix + own[0])
+    return prefix, aggregate

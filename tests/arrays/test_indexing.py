@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import numbakern as nk
-from numbakern.arrays.compaction.params import PACKED_TILE
+from numbakern.arrays.compaction.params import TILE
 from numbakern.base import dtypes
 from tests.support.checks import random
 from tests.support.strategies import assert_same, seeded, twins
@@ -74,7 +74,7 @@ def test_any_index(backend, data):
 @pytest.mark.parametrize(
     "dtype", ["f4", *(pytest.param(dtype, marks=pytest.mark.exhaustive) for dtype in ("u1", "f2", "i8", "c16"))]
 )
-@pytest.mark.parametrize("size", [1, 1024, 2 * PACKED_TILE + 77])
+@pytest.mark.parametrize("size", [1, TILE, 9 * TILE + 77])
 def test_masks(backend, rng, dtype, size):
     host = random(rng, size, dtype)
     mask = rng.random(size) < np.linspace(1.2, -0.2, size)  # from all to none
@@ -165,7 +165,7 @@ def test_8_bit_floats_are_moved(backend):
 
 @pytest.mark.gpu
 def test_many_blocks(rng):
-    host = random(rng, 30_000_001, "f4")
+    host = random(rng, 40_000_001, "f4")
     x, places = nk.asarray(host), rng.integers(0, 10**6, 3 * 10**6)
     assert_same(x[x > 1], host[host > 1])
     host[places], x[nk.asarray(places)] = host[-places.size :], x[-places.size :]

@@ -96,6 +96,15 @@ def test_empty_arrays_and_bad_arguments(backend):
         nk.argsort(np.zeros(2, dtypes.FP8_E4M3))
 
 
+@pytest.mark.targets("numpy", exhaustive=["sm_90"])
+def test_host_arrays_are_sorted_in_blocks(backend, rng):
+    x = random(rng, (200, 40), "f4")
+    with nk.options(memory_limit=x.nbytes // 2):
+        np.testing.assert_array_equal(nk.sort(x), np.sort(x))
+        with pytest.raises(nk.DeviceError):
+            nk.sort(x, None)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(3_000_001,), (7, 300_000), (5000, 1000), (100_000, 33)])
 @pytest.mark.parametrize("dtype", ["f4", "i8", "u1"])

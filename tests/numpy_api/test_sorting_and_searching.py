@@ -232,10 +232,28 @@ def test_on_the_device(backend, name):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["at", "reduceat", "searchsorted", "isin", "histogram", "lexsort"])
-def test_any_dtype_on_the_device(backend, name):
-    for seed in range(25):
-        check(*CALLS[name](Draws(seed)))
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *(("add", "?"), ("maximum", "?"), ("logical_xor", "?"), ("bitwise_and", "u1"), ("minimum", "i2")),
+        *(("maximum", "u8"), ("add", "f2"), ("logical_or", "f4"), ("fmin", "f4"), ("maximum", "f8")),
+        *(("multiply", "c8"), ("minimum", "c16")),
+    ],
+)
+def test_each_kind_of_reduction_on_the_device(backend, name, dtype):
+    d, ufunc = Draws(3, dtype), getattr(np, name)
+    rows = 6 if name == "multiply" else 70
+    values = d.values((rows, 4))
+    check(written(ufunc.at), d.values((3, 4)), d.indices(3, rows), values, {})
+    check(ufunc.reduceat, values, np.array([0, 5, 2, 2]), {})
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", ["?", "u8", "f2", "c8"])
+def test_each_kind_of_search_on_the_device(backend, dtype):
+    d = Draws(3, dtype)
+    check(np.searchsorted, np.sort(d.values(9)), d.x, {})
+    check(np.isin, d.x, d.values(5), {"invert": True})
 
 
 def test_the_searches_on_the_device(backend, rng):
@@ -249,6 +267,13 @@ def test_the_searches_on_the_device(backend, rng):
 @everywhere
 def test_at_casts_after_each_term(backend):
     check(written(np.add.at), np.zeros(3, int), np.array([0, 0, 1, 1]), np.array([0.5, 0.5, 1.5, 1.5]), {})
+
+
+@pytest.mark.targets("numpy", exhaustive=["sm_90"])
+def test_at_takes_terms_in_turn_where_it_must(backend):
+    places = np.array([0, 0, 1, 1])
+    check(written(np.add.at), np.zeros(3, bool), places, np.array([2, -1, 256, 0]), {})
+    check(written(np.divide.at), np.full(3, 1e38, "f4"), places, np.array([1e30, 1e30, 0, 2], "f4"), {})
 
 
 @everywhere

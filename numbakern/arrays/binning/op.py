@@ -10,6 +10,7 @@ from numbakern.arrays.gathers import record_take_along
 from numbakern.arrays.scatter.plans import record_segment_reduce, slot_dtype
 from numbakern.arrays.sort.op import record_sorted
 from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
 from numbakern.call import copies
 from numbakern.call.declaration import with_axis
 from numbakern.call.op import Op
@@ -25,9 +26,9 @@ def _check_search(a: View, v: View, side: str = "") -> Spec:
     return Spec(v.shape, dtypes.INT64)
 
 
-def _common(*arrays: NDArray[Any]) -> list[NDArray[Any]]:
-    common = dtypes.computed_as(dtypes.promote(*(x.dtype for x in arrays)))
-    return [x.astype(common, copy=False) for x in arrays]
+def _common(a: NDArray[Any], b: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    common = dtypes.computed_as(dtypes.promote(a.dtype, b.dtype))
+    return a.astype(common, copy=False), b.astype(common, copy=False)
 
 
 def _lower_isin(program: Program, result: View, tests: View, x: View, invert: bool) -> None:
@@ -52,19 +53,21 @@ def _repeat_on_host(x: NDArray[Any], counts: Any, ends: Any, *, axis: int, lengt
     return np.repeat(x, length // max(x.shape[axis], 1) if counts is None else counts, axis)
 
 
+def _total_dtype(weights: Any) -> DType:
+    kind = "i" if weights is None else weights.dtype.kind
+    return dtypes.INT64 if kind in "biu" else dtypes.COMPLEX128 if kind == "c" else dtypes.FLOAT64
+
+
 def _check_histogram(x: View, edges: View, weights: View | None) -> Spec:
     _check_search(x, edges)
-    kind = "i" if weights is None else weights.dtype.kind
-    dtype = dtypes.INT64 if kind in "biu" else dtypes.COMPLEX128 if kind == "c" else dtypes.FLOAT64
-    return Spec((edges.size - 1,), dtype)
+    return Spec((edges.size - 1,), _total_dtype(weights))
 
 
 def _histogram_on_host(x: NDArray[Any], edges: NDArray[Any], weights: NDArray[Any] | None) -> NDArray[Any]:
     """A chunk at a time. With no weights it is quicker to sort the values, and seek the edges among them."""
-    common = dtypes.computed_as(dtypes.promote(x.dtype, edges.dtype))
-    edges, total = edges.astype(common), np.zeros(edges.size + 1, _check_histogram(x, edges, weights).dtype)  # type: ignore[arg-type]
+    edges, total = _common(edges, x[:0])[0], np.zeros(edges.size + 1, _total_dtype(weights))
     for first in range(0, x.size, _CHUNK):
-        values = x[first : first + _CHUNK].astype(common)
+        values = x[first : first + _CHUNK].astype(edges.dtype)
         if weights is None:
             values.sort()
             total[1:-1] += np.diff(np.r_[values.searchsorted(edges[:-1]), values.searchsorted(edges[-1], "right")])

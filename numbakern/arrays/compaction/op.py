@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from numbakern.arrays import assigned
 from numbakern.arrays.compaction import plans
-from numbakern.arrays.compaction.params import SPAN
+from numbakern.arrays.compaction.params import TILE
 from numbakern.arrays.operators import OPERATOR_KERNEL
 from numbakern.base import dtypes, options
 from numbakern.base.integers import ceil_div
@@ -77,9 +77,9 @@ def _check_pack(mask: View) -> tuple[Spec, Spec]:
 
 def _pack_on_host(mask: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     packed = np.packbits(mask.astype(bool, copy=False), bitorder="little")
-    packed.resize(ceil_div(mask.size, SPAN) * SPAN // 8, refcheck=False)
-    counts = np.bitwise_count(packed.view(np.uint64)).reshape(-1, SPAN // 64).sum(1, np.int64)
-    return packed.view(np.uint32), np.cumulative_sum(counts, include_initial=True)
+    packed.resize(ceil_div(mask.size, TILE) * TILE // 8, refcheck=False)
+    counts = np.bitwise_count(packed.view(np.uint64)).reshape(-1, TILE // 64).sum(1, np.int64)
+    return packed.view(np.uint32), np.cumsum(counts)
 
 
 def _compress_on_host(x: NDArray[Any], mask: NDArray[Any], *_: Any, count: int) -> NDArray[Any]:
@@ -114,7 +114,8 @@ def _assign_on_host(x: NDArray[Any], mask: NDArray[Any], value: Any, *, axis: in
     count = _selected_shape(x, mask, value, axis)[axis]
     if count != 1 and count != (selected := np.count_nonzero(mask)):
         raise ValueError(plans.MISCOUNTED.format(value=count, limit=selected))
-    x[(*(slice(None),) * axis, mask)] = assigned.on_host(value, x.dtype, scalars)
+    key: Any = (*(slice(None),) * axis, mask)
+    x[key] = assigned.on_host(value, x.dtype, scalars)
 
 
 def _lower_assign(program: Program, _: None, x: View, mask: View, value: View | None, *, axis: int) -> None:

@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from numbakern.arrays.compaction.params import PACKED_TILE, SPAN, THREADS, PackedMask, SelectConfig
+from numbakern.arrays.compaction.params import PACK_THREADS, SCAN_THREADS, THREADS, TILE, PackedMask, SelectConfig
 from numbakern.base import dtypes
 from numbakern.base.integers import ceil_div
 from numbakern.base.kernel_ref import KernelRef
@@ -11,13 +11,14 @@ from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View, tensor_of
 from numbakern.compiler.parameters import Arguments
-from numbakern.tiles.group_shape import LANES, GroupShape
+from numbakern.tiles.group_shape import GroupShape
 
 if TYPE_CHECKING:
     import numbakern.arrays.compaction.pack
     import numbakern.arrays.compaction.select
 
-_PACK = KernelRef("mask_pack", lambda: numbakern.arrays.compaction.pack.build)
+_PACK = KernelRef("mask_pack", lambda: numbakern.arrays.compaction.pack.build_pack)
+_SCAN = KernelRef("mask_scan", lambda: numbakern.arrays.compaction.pack.build_scan)
 _SELECT = KernelRef("mask_select", lambda: numbakern.arrays.compaction.select.build)
 
 MISCOUNTED = "value has {value} entries where the mask stands; expected 1, or {limit}, as many as the mask selects"
@@ -25,23 +26,24 @@ MISCOUNTED = "value has {value} entries where the mask stands; expected 1, or {l
 
 def packed_specs(mask: View) -> tuple[Spec, Spec]:
     """Of the fields of `PackedMask`."""
-    spans = ceil_div(mask.size, SPAN)
-    return Spec((spans * LANES,), dtypes.UINT32), Spec((spans + 1,), dtypes.INT64)
+    tiles = ceil_div(mask.size, TILE)
+    return Spec((tiles * THREADS,), dtypes.UINT32), Spec((tiles,), dtypes.INT64)
 
 
 def record_pack(program: Program, packed: tuple[View, ...], mask: View) -> None:
     """`mask` is not empty. An element of any dtype is selected unless it is zero."""
-    mask = copies.contiguous(program, mask, dtypes.BOOL)
-    records = program.scratch((ceil_div(mask.size, PACKED_TILE),), dtypes.INT64)
-    if records.size > 1:
-        copies.fill(program, records)
-    arguments = Arguments(mask=mask.address, packed=_struct(packed), records=records.address, size=mask.size)
-    shared = GroupShape(THREADS).shared_bytes + records.itemsize
-    program.launch(_PACK, None, arguments, grid=records.size, block=THREADS, shared=shared)
+    mask, ranks = copies.contiguous(program, mask, dtypes.BOOL), packed[1]
+    arguments = Arguments(mask=mask.address, packed=_struct(packed), size=mask.size)
+    program.launch(
+        _PACK, None, arguments, grid=ranks.size, block=PACK_THREADS, shared=GroupShape(PACK_THREADS).shared_bytes
+    )
+    if ranks.size > 1:
+        arguments, shared = Arguments(ranks=ranks.address, tiles=ranks.size), GroupShape(SCAN_THREADS).shared_bytes
+        program.launch(_SCAN, None, arguments, grid=1, block=SCAN_THREADS, shared=shared)
 
 
 def record_compress(program: Program, result: View, x: View, mask: View, *packed: View, count: int) -> None:
-    _select(program, "compress", packed, copies.reshape(program, x, -1), result)
+    _select(program, "compress", packed, _dense(program, x), result)
 
 
 def record_positions(program: Program, result: View, mask: View, *packed: View, count: int) -> None:
@@ -58,11 +60,14 @@ def record_expand(program: Program, x: View, mask: View, values: View, group: in
     """
     packed = tuple(program.scratch(*spec) for spec in packed_specs(mask))
     record_pack(program, packed, mask)
-    view = x.try_reshape(-1)
-    flat = view or copies.reshape(program, x, -1)
-    _select(program, "expand", packed, flat, copies.reshape(program, values, values.size), group)
-    if view is None:
-        copies.copy(program, x, flat.reshape(*x.shape))
+    dense = _dense(program, x)
+    _select(program, "expand", packed, dense, _dense(program, values), group)
+    if dense is not x:
+        copies.copy(program, x, dense)
+
+
+def _dense(program: Program, view: View) -> View:
+    return view if view.contiguous else copies.contiguous(program, view)
 
 
 def _select(
@@ -74,19 +79,19 @@ def _select(
     inner: int = 1,
     extent: int = 0,
 ) -> None:
-    spans = packed[1].size - 1
     arguments = Arguments(
         packed=_struct(packed),
-        x=tensor_of(x, 1),
-        compact=compact.tensor(),
-        spans=spans,
+        x=tensor_of(x, 0).address,
+        compact=compact.address,
         count=compact.size,
         inner=inner,
         extent=extent,
         fault=program.fault(ValueError, MISCOUNTED) if mode == "expand" and inner else 0,
     )
     config = SelectConfig(mode, dtypes.bits_of(compact.dtype))
-    program.launch(_SELECT, config, arguments, grid=ceil_div(spans * LANES, THREADS), block=THREADS)
+    program.launch(
+        _SELECT, config, arguments, grid=packed[1].size, block=THREADS, shared=GroupShape(THREADS).shared_bytes
+    )
 
 
 def _struct(packed: tuple[View, ...]) -> PackedMask:

@@ -2,78 +2,78 @@
 
     compress: compact[r] = x[i]        expand: x[i] = compact[r]        positions: compact[r] = i // inner % extent
 
-A warp takes a span, 32 consecutive elements at a time, so that its accesses are coalesced on both sides.
+A block takes a tile, and scans the counts of its words for their ranks. A warp then goes through its own 32 words, with
+a lane for each bit. So its accesses are coalesced on both sides.
 """
 
 from typing import Any
 
 from numba import cuda
 
-from numbakern.arrays.compaction.params import SPAN, THREADS, PackedMask, SelectConfig
+from numbakern.arrays.compaction.params import THREADS, TILE, PackedMask, SelectConfig
 from numbakern.base import dtypes
-from numbakern.compiler.language import at, i32, part, registers, u32, unrolled
-from numbakern.compiler.parameters import I64, Address, Tensor1
-from numbakern.ptx.arithmetic import divide_wide
+from numbakern.compiler.language import i32, i64, part, registers, u32, unrolled
+from numbakern.compiler.parameters import I64, Address
+from numbakern.ptx.arithmetic import divide_wide, opaque
+from numbakern.ptx.memory import prefetch_to_l2
 from numbakern.ptx.warp import LANES, lane, lanemask_lt, shfl
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.status import report
-from numbakern.tiles.thread_groups import block_group, exclusive_sum, warp_partition
+from numbakern.tiles.thread_groups import block_group, exclusive_sum
 
 _WORD, _RANK = Elements(dtypes.UINT32), Elements(dtypes.INT64)
 _shfl_pair = shfl("idx", 2)
 
 
 def build(config: SelectConfig) -> Any:
-    unit, compresses, expands = Elements(config.unit), config.mode == "compress", config.mode == "expand"
-    in_flight = 1 if config.mode == "positions" else 16 // max(unit.words // 2, 1)
+    unit = Elements(config.unit)
+    compresses, expands, in_flight = config.mode == "compress", config.mode == "expand", config.in_flight
+    pf = config.pf
+    npf = 32 * unit.size // pf if pf else 0
 
-    @cuda.jit(launch_bounds=THREADS)
+    @cuda.jit(launch_bounds=(THREADS, config.blocks) if config.blocks else THREADS)
     def select_masked(
-        packed: PackedMask,
-        x: Tensor1,
-        compact: Tensor1,
-        spans: I64,
-        count: I64,
-        inner: I64,
-        extent: I64,
-        fault: Address,
+        packed: PackedMask, x: Address, compact: Address, count: I64, inner: I64, extent: I64, fault: Address
     ) -> None:
         """With a `fault`, `compact` must have as many elements as are selected. They come in groups of `inner`."""
-        span = cuda.blockIdx.x * THREADS + cuda.threadIdx.x >> 5
-        if span >= spans:
-            return
-        if expands and fault and _RANK.read(packed.ranks + spans * _RANK.size) != count:
-            if span == 0:
-                selected = _RANK.read(packed.ranks + spans * _RANK.size)
-                report(fault, divide_wide(count, inner)[0], divide_wide(selected, inner)[0])
-            return
+        tile = cuda.blockIdx.x
+        if expands and fault:
+            selected = _RANK.read(packed.ranks + (cuda.gridDim.x - 1) * _RANK.size)
+            if selected != count:
+                if tile == 0:
+                    report(fault, divide_wide(count, inner)[0], divide_wide(selected, inner)[0])
+                return
 
-        # Each lane holds a word of the mask, and the rank in the span at which it starts
-        own, shared = registers(2, u32), registers(2, u32)
-        own[0] = _WORD.read(packed.words + (span * LANES + lane()) * _WORD.size)
-        start = at(compact, _RANK.read(packed.ranks + span * _RANK.size))
-        own[1], total = exclusive_sum(warp_partition(block_group(THREADS)), i32(cuda.popc(own[0])), 0)
+        # Each thread holds a word of the mask, and the rank in the tile at which it starts
+        own, sent = registers(2, u32), registers(2, u32)
+        own[0] = _WORD.read(packed.words + (tile * THREADS + cuda.threadIdx.x) * _WORD.size)
+        if compresses and own[0]:
+            for i in unrolled(npf):
+                prefetch_to_l2(x + (tile * THREADS + cuda.threadIdx.x) * 32 * unit.size + i * pf)
+        start = compact + (_RANK.read(packed.ranks + (tile - 1) * _RANK.size) if tile else i64(0)) * unit.size
+        own[1], total = exclusive_sum(block_group(THREADS), i32(cuda.popc(own[0])), 0)
 
         # Move, with several loads in flight
         values, ranks, word = registers(in_flight * unit.words, u32), registers(in_flight, i32), i32(0)
         while word < LANES and total:
-            position = span * SPAN + word * LANES + lane()
+            position = tile * TILE + ((cuda.threadIdx.x & -LANES) + word) * 32 + lane()
+            dense = opaque(x + position * unit.size)
             for i in unrolled(in_flight):
-                _shfl_pair(shared, own, word + i)
-                rank = i32(shared[1] + cuda.popc(u32(shared[0] & lanemask_lt())))
-                ranks[i] = rank if shared[0] & u32(lanemask_lt() + 1) else -1
+                _shfl_pair(sent, own, word + i)
+                rank = i32(sent[1] + cuda.popc(u32(sent[0] & lanemask_lt())))
+                ranks[i] = rank if sent[0] & u32(lanemask_lt() + 1) else -1
                 if ranks[i] >= 0 and (compresses or expands):
-                    source = at(x, position + i * LANES) if compresses else start + rank * compact.strides[0]
+                    source = dense + i * 32 * unit.size if compresses else start + rank * unit.size
                     unit.fetch(part(values, i * unit.words), source)
             for i in unrolled(in_flight):
                 if ranks[i] >= 0:
-                    target = at(x, position + i * LANES) if expands else start + ranks[i] * compact.strides[0]
+                    target = dense + i * 32 * unit.size if expands else start + ranks[i] * unit.size
                     if compresses or expands:
                         unit.put(target, part(values, i * unit.words))
-                    elif extent:
-                        _RANK.write(target, divide_wide(divide_wide(position, inner)[0], extent)[1])
                     else:
-                        _RANK.write(target, position)
+                        _RANK.write(
+                            target, divide_wide(divide_wide(position, inner)[0], extent)[1] if extent else position
+                        )
             word = i32(word + in_flight)
 
     return select_masked

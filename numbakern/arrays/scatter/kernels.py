@@ -56,10 +56,11 @@ def _columns(p: Any, column: int) -> tuple[int, int]:
 
 
 def build_assign(config: ScatterConfig) -> Any:
-    entries, unit, params = Entries(Elements(config.slot)), Elements(config.target), scatter_params(config.rank)
+    entries, unit = Entries(Elements(config.slot)), Elements(config.target)
+    params: Any = scatter_params(config.rank)
 
     @cuda.jit(launch_bounds=THREADS)
-    def scatter(p: params) -> None:  # type: ignore[valid-type]
+    def scatter(p: params) -> None:
         entry, column = entries.locate(p, p.entries)
         if entry < 0:
             return
@@ -73,12 +74,13 @@ def build_assign(config: ScatterConfig) -> Any:
 
 
 def build_fold(config: ScatterConfig) -> Any:
-    sources, targets, params = Elements(config.source), Elements(config.target), scatter_params(config.rank)
+    sources, targets = Elements(config.source), Elements(config.target)
+    params: Any = scatter_params(config.rank)
     entries, apply = Entries(Elements(config.slot)), combination(config.apply, config.source)
     cast = device((lambda value: value != 0) if config.target == dtypes.BOOL else (lambda value: value.real))
 
     @cuda.jit(launch_bounds=THREADS)
-    def segment_fold(p: params) -> None:  # type: ignore[valid-type]
+    def segment_fold(p: params) -> None:
         """The thread of a slot's first entry takes all of them, and casts to the target's dtype after each."""
         entry, column = entries.locate(p, p.entries)
         slot = entries.slot(p, entry)
@@ -94,10 +96,10 @@ def build_fold(config: ScatterConfig) -> Any:
 
 
 def build_reduce(config: ScatterConfig) -> Any:
-    vec_size, wide, params = config.vec_size, dtypes.computed_as(config.source), scatter_params(config.rank)
+    vec_size, wide, slots = config.vec_size, dtypes.computed_as(config.source), Elements(config.slot)
+    params: Any = scatter_params(config.rank)
     sources, targets, carry = (Elements(dtype, vec_size) for dtype in (config.source, config.target, wide))
     combine, apply = (combination(name, wide) for name in (config.combine, config.apply))
-    slots = Elements(config.slot)
     entries = Entries(slots)
 
     @device
@@ -112,7 +114,7 @@ def build_reduce(config: ScatterConfig) -> Any:
             targets.store(target, acc)
 
     @cuda.jit(launch_bounds=THREADS)
-    def segment_reduce(p: params, carries: Address, carry_slots: Address) -> None:  # type: ignore[valid-type]
+    def segment_reduce(p: params, carries: Address, carry_slots: Address) -> None:
         chunk, column = entries.locate(p, (p.entries + CHUNK - 1) // CHUNK)
         if chunk < 0:
             return

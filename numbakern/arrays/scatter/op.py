@@ -70,7 +70,7 @@ def _scatter_on_host(
     x: NDArray[Any], value: Any, *indices: Any, axis: int, ufunc: str, dtype: DType, scalars: Any = (), **_: Any
 ) -> None:
     # NumPy visits the indices in the order of their memory, which decides the winner among equal ones.
-    key = (*(slice(None),) * axis, *(np.asarray(array, order="C") for array in indices))
+    key: Any = (*(slice(None),) * axis, *(np.asarray(array, order="C") for array in indices))
     value = assigned.on_host(value, dtype, scalars)
     if not ufunc:
         x[key] = value
@@ -106,7 +106,7 @@ def _check_segment_sum(x: View, ids: View, *, count: int) -> Spec:
 def _segment_sum_on_host(x: NDArray[Any], ids: NDArray[Any], *, count: int) -> NDArray[Any]:
     """It adds in 64 bits, a chunk at a time, by the quick path that `np.add.at` has for one axis."""
     shape, width = (count, *x.shape[ids.ndim :]), math.prod(x.shape[ids.ndim :])
-    wide = {"b": np.int64, "i": np.int64, "u": np.uint64, "c": np.complex128}.get(x.dtype.kind, np.float64)
+    wide: Any = {"b": np.int64, "i": np.int64, "u": np.uint64, "c": np.complex128}.get(x.dtype.kind, np.float64)
     total, step = np.zeros(count * width, wide), max(_CHUNK // max(width, 1), 1)
     x, ids = x.reshape(ids.size, width), ids.reshape(-1)
     for first in range(0, ids.size, step):

@@ -25,7 +25,7 @@ def build(config: SortConfig) -> Any:
     keys, smem, items = Keys(config.dtype), SharedMemory(config.layout), config.items
     ranking = Ranking(smem, config.items)
 
-    @cuda.jit(launch_bounds=(THREADS, config.blocks))
+    @cuda.jit(launch_bounds=(THREADS, config.blocks_per_sm))
     def block_sort(
         x: Address, out: Sorted, order: Order, digits: Digits, size: I64, width: I32, rows_per_block: I32, inverse: I32
     ) -> None:
@@ -44,10 +44,10 @@ def build(config: SortConfig) -> Any:
             )
 
         # Sort
-        for step in range(digits.count + (count > width)):
+        for step in range(digits.passes + (count > width)):
             for i in unrolled(items):
                 digit = keys.digit(own[i], digits.shift + step * RADIX_BITS)
-                ranks[i] = digit if step < digits.count else i32(mul_hi(positions[i], inverse))
+                ranks[i] = digit if step < digits.passes else i32(mul_hi(positions[i], inverse))
             ranking.rank(ranks)
             for i in unrolled(items):
                 keys.shared.write(smem.keys() + ranks[i] * keys.shared.size, own[i])

@@ -16,6 +16,12 @@ from numbakern.tiles.elements import Elements
 _INT64 = Elements(dtypes.INT64)
 
 
+@device
+def emit_index(out: Sorted, slot: int, row_start: int, index: int) -> None:
+    label = _INT64.read(out.labels + (row_start + index) * _INT64.size) if out.labels else index
+    _INT64.write(out.indices + slot * _INT64.size, label)
+
+
 @dataclass(frozen=True)
 class Keys(Static):
     """The keys of `dtype`. Its values move as `raw` integers, so that -0.0 and each NaN keep their bits."""
@@ -69,8 +75,7 @@ class Keys(Static):
         if out.values:
             self.raw.write(out.values + slot * self.raw.size, raw)
         if out.indices:
-            label = _INT64.read(out.labels + (row_start + index) * _INT64.size) if out.labels else index
-            _INT64.write(out.indices + slot * _INT64.size, label)
+            emit_index(out, slot, row_start, index)
 
     @property
     def _shift(self) -> int:

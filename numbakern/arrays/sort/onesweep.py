@@ -5,13 +5,18 @@
 `build_histogram` counts the first term for every pass in one read. In `build_pass`, a block ranks a tile, which gives
 the third. Thread d finds the second for digit d by decoupled look-back. The tile leaves through shared memory in
 sorted order, so that keys with one digit are stored side by side.
+
+In the look-back, each tile has an int64 record for each digit: `count << 8 | epoch << 1 | inclusive`. It publishes its
+own count there, adds up the records before it as far as one that is inclusive, and then publishes its inclusive count.
+The epoch is the pass's number, so the records are cleared only once. Integers add exactly, so timing cannot change the
+sum. Blocks start in the order of their indices, so what a block waits for is running or done.
 """
 
 from typing import Any
 
 from numba import cuda
 
-from numbakern.arrays.sort.keys import Keys
+from numbakern.arrays.sort.keys import Keys, emit_index
 from numbakern.arrays.sort.params import RADIX, RADIX_BITS, THREADS, Digits, Order, SortConfig, Sorted
 from numbakern.arrays.sort.ranking import Ranking
 from numbakern.base import dtypes
@@ -19,12 +24,39 @@ from numbakern.compiler.language import at, device, i32, i64, registers, shared_
 from numbakern.compiler.parameters import I32, I64, Address, Tensor1, Tensor2
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.memory import red_add_wide, red_inc_shared
-from numbakern.tiles.chained_scan import look_back, publish
+from numbakern.ptx.polling import load_relaxed, store_relaxed
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.shared import SharedMemory
 
 _COUNTER, _OFFSET = Elements(dtypes.INT32, 1, "shared"), Elements(dtypes.INT64, 1, "shared")
 _INT64 = Elements(dtypes.INT64)
+_WINDOW = 3
+"""The records that the look-back loads at once. More would take registers from the keys."""
+
+
+@device
+def _publish(record: int, tile: int, epoch: int, count: int) -> None:
+    """Publish the tile's own count. That of tile 0 is inclusive already."""
+    store_relaxed(record, i64(count) << 8 | epoch << 1 | (tile == 0))
+
+
+@device
+def _look_back(record: int, tile: int, epoch: int, count: int) -> int:
+    """The sum of the earlier tiles' counts, after `_publish`."""
+    words = registers(_WINDOW, i64)
+    prefix, seen, done = i64(0), i32(0), tile == 0
+    while not done:
+        for i in unrolled(_WINDOW):
+            words[i] = load_relaxed(record - min(i32(seen + i + 1), tile) * (8 * RADIX))
+        stop = False
+        for i in unrolled(_WINDOW):
+            if not stop and i32(words[i] & 0xFE) == epoch << 1:
+                prefix, seen = prefix + (words[i] >> 8), i32(seen + 1)
+                done = stop = words[i] & 1 != 0
+            else:
+                stop = True
+    store_relaxed(record, prefix + count << 8 | epoch << 1 | 1)
+    return prefix
 
 
 def build_histogram(config: SortConfig) -> Any:
@@ -37,7 +69,7 @@ def build_histogram(config: SortConfig) -> Any:
     ) -> None:
         """`histogram` is (rows, passes, RADIX), and zero at first."""
         row, split = divide(cuda.blockIdx.x, blocks_per_row)
-        for step in range(digits.count):
+        for step in range(digits.passes):
             _COUNTER.write(shared_memory() + 4 * (step * RADIX + cuda.threadIdx.x), 0)
         cuda.syncthreads()
 
@@ -49,13 +81,13 @@ def build_histogram(config: SortConfig) -> Any:
             for i in unrolled(items):
                 key = keys.of(raw[i], order)
                 for step in unrolled(most_digits):
-                    if step < digits.count and i32(i * THREADS + cuda.threadIdx.x) < count:
+                    if step < digits.passes and i32(i * THREADS + cuda.threadIdx.x) < count:
                         digit = keys.digit(key, digits.shift + step * RADIX_BITS)
                         red_inc_shared(shared_memory() + 4 * (step * RADIX + digit))
             first += blocks_per_row * tile_size
         cuda.syncthreads()
 
-        for step in range(digits.count):
+        for step in range(digits.passes):
             found = _COUNTER.read(shared_memory() + 4 * (step * RADIX + cuda.threadIdx.x))
             red_add_wide(at(histogram, row, step) + 8 * cuda.threadIdx.x, found)
 
@@ -80,7 +112,7 @@ def build_pass(config: SortConfig) -> Any:
             total += _OFFSET.read(smem.offsets() + 8 * digit)
         return total
 
-    @cuda.jit(launch_bounds=(THREADS, config.blocks))
+    @cuda.jit(launch_bounds=(THREADS, config.blocks_per_sm))
     def onesweep_pass(
         x: Address,
         indices_in: Address,
@@ -109,7 +141,7 @@ def build_pass(config: SortConfig) -> Any:
             ranks[i] = keys.digit(keys.of(own[i], order), shift) if ranking.position(i) < count else i32(RADIX - 1)
         first_rank, found = ranking.rank(ranks)
         record = records + 8 * (cuda.blockIdx.x * RADIX + cuda.threadIdx.x)
-        publish(record, tile, epoch, base + found)
+        _publish(record, tile, epoch, base + found)
 
         # Sort the tile in shared memory
         for i in unrolled(items):
@@ -124,19 +156,32 @@ def build_pass(config: SortConfig) -> Any:
                 shared_index.write(smem.indices() + ranks[i] * index.size, positions[i])
 
         # Look back, for where each digit's keys go
-        base += look_back(record, 8 * RADIX, tile, epoch, base + found)
+        base += _look_back(record, tile, epoch, base + found)
         _OFFSET.write(smem.offsets() + 8 * cuda.threadIdx.x, row_start + base - first_rank)
         cuda.syncthreads()
 
-        # Scatter
+        # Scatter. A loop for each array keeps branches out of the loops
         for i in unrolled(items):
-            rank = i32(i * THREADS + cuda.threadIdx.x)
-            if rank < count:
-                raw = keys.shared.read(smem.keys() + rank * keys.shared.size)
-                slot = _OFFSET.read(smem.offsets() + 8 * keys.digit(keys.of(raw, order), shift)) + rank
-                position = shared_index.read(smem.indices() + rank * index.size) if indexed else index.value(0)
-                keys.emit(out, slot, raw, row_start, position)
-                if indices_out:
-                    index.write(indices_out + slot * index.size, position)
+            own[i] = keys.shared.read(smem.keys() + (i * THREADS + cuda.threadIdx.x) * keys.shared.size)
+            ranks[i] = smem.offsets() + 8 * keys.digit(keys.of(own[i], order), shift)
+        if out.values:
+            for i in unrolled(items):
+                rank = i32(i * THREADS + cuda.threadIdx.x)
+                target = out.values + (_OFFSET.read(ranks[i]) + rank) * keys.raw.size
+                if rank < count:
+                    keys.raw.write(target, own[i])
+        if indices_out:
+            for i in unrolled(items):
+                rank = i32(i * THREADS + cuda.threadIdx.x)
+                target = indices_out + (_OFFSET.read(ranks[i]) + rank) * index.size
+                position = shared_index.read(smem.indices() + rank * index.size)
+                if rank < count:
+                    index.write(target, position)
+        if out.indices:
+            for i in unrolled(items):
+                rank = i32(i * THREADS + cuda.threadIdx.x)
+                slot, position = _OFFSET.read(ranks[i]) + rank, shared_index.read(smem.indices() + rank * index.size)
+                if rank < count:
+                    emit_index(out, slot, row_start, position)
 
     return onesweep_pass

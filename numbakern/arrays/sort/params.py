@@ -42,7 +42,7 @@ class Digits(NamedTuple):
     """The digits of the keys that can differ, from the least significant."""
 
     shift: I32
-    count: I32
+    passes: I32
 
 
 class Sorted(NamedTuple):
@@ -59,6 +59,8 @@ class SortConfig:
     dtype: DType
     index: DType = dtypes.INT32
     """The dtype of positions, until the last pass."""
+    blocks_per_sm: int = 3
+    """So many must fit, which limits a thread's registers."""
 
     @property
     def items(self) -> int:
@@ -68,11 +70,6 @@ class SortConfig:
     @property
     def tile(self) -> int:
         return THREADS * self.items
-
-    @property
-    def blocks(self) -> int:
-        """Those on a multiprocessor, which limit a thread's registers."""
-        return 3 if self.dtype.itemsize <= 4 and self.index.itemsize == 4 else 2
 
     @property
     def layout(self) -> SharedLayout:

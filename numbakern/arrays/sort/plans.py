@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from numbakern.arrays.gathers import record_take_along
@@ -46,9 +47,11 @@ def record_sort(
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     out = Sorted(values=_address(values), indices=_address(indices), labels=_address(labels))
     config = SortConfig(x.dtype, dtypes.INT32 if width < 2**31 else dtypes.INT64)
+    fitting = program.hardware.blocks_per_sm(THREADS, config.layout.nbytes)
+    config = replace(config, blocks_per_sm=min(config.blocks_per_sm, fitting))
     key_bytes = key_dtype(x.dtype).itemsize
     varying = x.itemsize if order.keep else 1
-    digits = Digits(shift=8 * (key_bytes - varying), count=ceil_div(bits, RADIX_BITS) if bits else varying)
+    digits = Digits(shift=8 * (key_bytes - varying), passes=ceil_div(bits, RADIX_BITS) if bits else varying)
     # A few rows take less time to enumerate than the radix sort's passes take to follow one another.
     if width <= (THREADS if rows <= program.hardware.multiprocessors else _LONGEST_ENUMERATED):
         per_block = THREADS // width
@@ -84,23 +87,23 @@ def _record_onesweep(
     indexed: bool,
 ) -> None:
     (rows, width), tiles = x.shape, ceil_div(x.shape[1], config.tile)
-    zeros = program.scratch((rows * (digits.count + tiles), RADIX), dtypes.INT64)
-    histogram, records = zeros[rows * tiles :].reshape(rows, digits.count, RADIX), zeros[: rows * tiles]
+    zeros = program.scratch((rows * (digits.passes + tiles), RADIX), dtypes.INT64)
+    histogram, records = zeros[rows * tiles :].reshape(rows, digits.passes, RADIX), zeros[: rows * tiles]
     copies.fill(program, zeros)
     blocks = min(tiles, ceil_div(_HISTOGRAM_BLOCKS_PER_SM * program.hardware.multiprocessors, rows))
     blocks = max(blocks, ceil_div(width, 2**30))  # a block counts in 32 bits
     arguments = Arguments(
         x=x.address, histogram=histogram.tensor(2), order=order, digits=digits, width=width, blocks_per_row=blocks
     )
-    program.launch(_HISTOGRAM, config, arguments, grid=rows * blocks, block=THREADS, shared=4 * RADIX * digits.count)
+    program.launch(_HISTOGRAM, config, arguments, grid=rows * blocks, block=THREADS, shared=4 * RADIX * digits.passes)
 
     # The passes alternate between two buffers. Of the values', the result is one.
-    spare = min(digits.count - 1, 2)
+    spare = min(digits.passes - 1, 2)
     keys = [program.scratch(x.shape, x.dtype) for _ in range(spare if values is None else min(spare, 1))] + [values]
     positions = [program.scratch(x.shape, config.index) if indexed else None for _ in range(spare)]
     source, source_positions = x.address, 0
-    for step in range(digits.count):
-        last, side = step == digits.count - 1, (digits.count - step) % 2
+    for step in range(digits.passes):
+        last, side = step == digits.passes - 1, (digits.passes - step) % 2
         target = out if last else Sorted(values=_address(keys[side]), indices=0, labels=0)
         target_positions = 0 if last else _address(positions[side])
         arguments = Arguments(

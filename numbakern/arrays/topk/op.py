@@ -67,7 +67,7 @@ def _best(x: NDArray[Any], k: int, largest: bool) -> NDArray[Any]:
     width = x.shape[1]
     kth = width - k if largest else k - 1
     threshold = np.partition(x, kth)[:, kth, None]
-    found = np.flatnonzero(~(x < threshold) if largest else ~(x > threshold))
+    found: Any = np.flatnonzero(~(x < threshold) if largest else ~(x > threshold))
     starts = np.searchsorted(found, np.arange(len(x) + 1) * width)
     if len(found) > max(len(x) * k, x.size // 16):  # many tie with the k-th, or are NaN
         return _ranked(x, largest)[:, :k]
