@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import numbakern as nk
 from numbakern.arrays.compaction.params import TILE
 from numbakern.base import dtypes
+from numbakern.call.plan import plans
 from tests.support.checks import random
 from tests.support.strategies import assert_same, seeded, twins
 
@@ -85,6 +86,15 @@ def test_masks(backend, rng, dtype, size):
     assert_same(x, host)
     host[mask], x[chosen] = 7, 7
     assert_same(x, host)
+
+
+def test_similar_counts_share_a_plan(backend):
+    x = nk.asarray(np.arange(3000, dtype="f4"))
+    masks = [nk.asarray(np.arange(3000) < count) for count in range(2050, 2070)]
+    x[masks[0]]
+    known = set(plans)
+    assert [len(x[mask]) for mask in masks] == list(range(2050, 2070))
+    assert set(plans) == known
 
 
 @everywhere

@@ -13,7 +13,7 @@ from numbakern.arrays.compaction import plans
 from numbakern.arrays.compaction.params import TILE
 from numbakern.arrays.operators import OPERATOR_KERNEL
 from numbakern.base import dtypes, options
-from numbakern.base.integers import ceil_div
+from numbakern.base.integers import ceil_div, round_up
 from numbakern.call import copies
 from numbakern.call.creation import asarray, empty
 from numbakern.call.op import Op
@@ -35,7 +35,7 @@ def compress(x: Array, mask: Operand) -> Array:
     count, packed = _count(mask)
     if not count:
         return empty(0, x.dtype, device=x.device)
-    return _COMPRESS(x, mask, *packed, count=count)
+    return _COMPRESS(x, mask, *packed, count=_room(x, count))[:count]
 
 
 def coordinates(mask: Array) -> Array:
@@ -43,7 +43,7 @@ def coordinates(mask: Array) -> Array:
     count, packed = _count(mask)
     if not count:
         return empty((mask.ndim, 0), np.int64, device=mask.device)
-    return _POSITIONS(mask, *packed, count=count)
+    return _POSITIONS(mask, *packed, count=_room(mask, count))[:, :count]
 
 
 def nonzero(mask: Operand) -> tuple[Any, ...]:
@@ -68,6 +68,11 @@ def _count(mask: Array) -> tuple[int, tuple[Array, ...]]:
         return 0, ()
     packed = _PACK.apply_to_one(mask, (), None, None)
     return int(staging.download(packed[1][-1:], streams.for_call(None))[0]), packed
+
+
+def _room(x: Array, count: int) -> int:
+    """A count rounded up by at most a 16th, so that a new mask seldom needs a new plan. The host makes no plans."""
+    return count if x._storage.device.hardware is None else round_up(count, 1 << max(count.bit_length() - 5, 0))
 
 
 def _check_pack(mask: View) -> tuple[Spec, Spec]:
