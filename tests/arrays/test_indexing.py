@@ -90,11 +90,23 @@ def test_masks(backend, rng, dtype, size):
 
 def test_similar_counts_share_a_plan(backend):
     x = nk.asarray(np.arange(3000, dtype="f4"))
-    masks = [nk.asarray(np.arange(3000) < count) for count in range(2050, 2070)]
+    masks = [nk.asarray(np.arange(3000) < count) for count in range(2120, 2140)]
     x[masks[0]]
     known = set(plans)
-    assert [len(x[mask]) for mask in masks] == list(range(2050, 2070))
+    assert [len(x[mask]) for mask in masks] == list(range(2120, 2140))
     assert set(plans) == known
+
+
+def test_a_guess_of_the_count_changes_no_result_and_wastes_little(backend, rng, monkeypatch):
+    monkeypatch.setattr("numbakern.arrays.compaction.op._LEAST_GUESSED", 1)
+    host = rng.permutation(10_000).astype("f4")
+    x = nk.asarray(host)
+    for count in (5000, 5001, 4800, 5600, 9000, 100, 0, 100, 10_000):
+        mask = nk.asarray(host < count)
+        chosen = x[mask]
+        assert_same(chosen, host[host < count])
+        assert 7 * chosen._storage.nbytes <= 8 * chosen.nbytes
+        assert_same(np.flatnonzero(mask), np.flatnonzero(host < count))
 
 
 @everywhere
@@ -175,8 +187,9 @@ def test_8_bit_floats_are_moved(backend):
 
 @pytest.mark.gpu
 def test_many_blocks(rng):
-    host = random(rng, 40_000_001, "f4")
+    host = random(rng, 70_000_001, "f4")
     x, places = nk.asarray(host), rng.integers(0, 10**6, 3 * 10**6)
-    assert_same(x[x > 1], host[host > 1])
+    for threshold in (1, 1.001, 0):
+        assert_same(x[x > threshold], host[host > threshold])
     host[places], x[nk.asarray(places)] = host[-places.size :], x[-places.size :]
     assert_same(x, host)

@@ -1,7 +1,8 @@
 """`x[mask]`, `x[mask] = value` and `nonzero`, and the ops behind `np.place` and `np.putmask`."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,9 @@ from numbakern.arrays.compaction import plans
 from numbakern.arrays.compaction.params import TILE
 from numbakern.arrays.operators import OPERATOR_KERNEL
 from numbakern.base import dtypes, options
-from numbakern.base.integers import ceil_div, round_up
+from numbakern.base.errors import DeviceError
+from numbakern.base.fifo_cache import FifoCache
+from numbakern.base.integers import ceil_div
 from numbakern.call import copies
 from numbakern.call.creation import asarray, empty
 from numbakern.call.op import Op
@@ -27,23 +30,21 @@ from numbakern.runtime.recording import refused
 from numbakern.runtime.strides import Shape
 
 _CHUNK = 1 << 15
+_LEAST_GUESSED = 1 << 23
+_last_room = FifoCache[Shape, int](64)
 
 
 def compress(x: Array, mask: Operand) -> Array:
     """`x[mask]`, for a mask of the shape of `x`. It waits for the count."""
     mask = mask if type(mask) is Array else asarray(mask, device=x.device)
-    count, packed = _count(mask)
-    if not count:
-        return empty(0, x.dtype, device=x.device)
-    return _COMPRESS(x, mask, *packed, count=_room(x, count))[:count]
+    result = _compacted(mask, partial(_COMPRESS, x))
+    return empty(0, x.dtype, device=x.device) if result is None else result
 
 
 def coordinates(mask: Array) -> Array:
     """The int64 positions of the elements that are not zero, with a row for each axis. It waits for the count."""
-    count, packed = _count(mask)
-    if not count:
-        return empty((mask.ndim, 0), np.int64, device=mask.device)
-    return _POSITIONS(mask, *packed, count=_room(mask, count))[:, :count]
+    result = _compacted(mask, _POSITIONS)
+    return empty((mask.ndim, 0), np.int64, device=mask.device) if result is None else result
 
 
 def nonzero(mask: Operand) -> tuple[Any, ...]:
@@ -58,21 +59,36 @@ def assign_masked(x: Operand, axis: int, mask: Operand, value: Any) -> None:
     _ASSIGN.apply((x, mask, source), (("axis", axis),), None, None, scalars)
 
 
-def _count(mask: Array) -> tuple[int, tuple[Array, ...]]:
+def _compacted(mask: Array, select: Callable[..., Array]) -> Array | None:
+    """Count the mask, and `select` into a result with room for that many. It gives None if there are none.
+
+    The GPU would idle while the host reads the count and launches. So for a large mask the launch comes first, with
+    the room that the last one of its shape needed. If that guess is wrong, the kernel does nothing.
+    """
     if options.current.get().capture is not None:
         raise refused(
             "The number of elements that a mask selects, which sets the result's shape, cannot be read",
             "Keep the shape with np.where, or assign with x[mask] = value.",
         )
     if not mask.size:
-        return 0, ()
-    packed = _PACK.apply_to_one(mask, (), None, None)
-    return int(staging.download(packed[1][-1:], streams.for_call(None))[0]), packed
-
-
-def _room(x: Array, count: int) -> int:
-    """A count rounded up by at most a 16th, so that a new mask seldom needs a new plan. The host makes no plans."""
-    return count if x._storage.device.hardware is None else round_up(count, 1 << max(count.bit_length() - 5, 0))
+        return None
+    device, packed, result = mask._storage.device, _PACK.apply_to_one(mask, (), None, None), None
+    total, guesses = packed[1][-1:], device.hardware is not None and mask.size >= _LEAST_GUESSED
+    if guesses and (guess := _last_room.get(mask.shape)):
+        with device.copy_streams() as (_, downloads):
+            device.run((), (), downloads, [total._storage], ())  # so that it waits only for the count
+            with contextlib.suppress(DeviceError):  # the memory may suffice for the true count
+                result = select(mask, *packed, room=guess)
+            count, expected = int(staging.download(total, downloads)[0]), plans.filling(guess)
+        if result is not None and expected.least <= count <= expected.most:
+            return result[..., :count]
+        del result
+    else:
+        count = int(staging.download(total, streams.for_call(None))[0])
+    room = count if device.hardware is None else plans.room_for(count)
+    if guesses:
+        _last_room.remember(mask.shape, room)
+    return select(mask, *packed, room=room)[..., :count] if count else None
 
 
 def _check_pack(mask: View) -> tuple[Spec, Spec]:
@@ -87,22 +103,22 @@ def _pack_on_host(mask: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     return packed.view(np.uint32), np.cumsum(counts)
 
 
-def _compress_on_host(x: NDArray[Any], mask: NDArray[Any], *_: Any, count: int) -> NDArray[Any]:
+def _compress_on_host(x: NDArray[Any], mask: NDArray[Any], *_: Any, room: int) -> NDArray[Any]:
     """Unless nearly all are selected, `x[mask]` mispredicts its branches and a gather is several times as quick."""
-    if count > 0.95 * x.size or not (x.flags.c_contiguous and mask.flags.c_contiguous):
+    if room > 0.95 * x.size or not (x.flags.c_contiguous and mask.flags.c_contiguous):
         return x[mask]
-    result, x, mask, done = np.empty(count, x.dtype), x.reshape(-1), mask.reshape(-1), 0
+    result, x, mask, done = np.empty(room, x.dtype), x.reshape(-1), mask.reshape(-1), 0
     for first in range(0, x.size, _CHUNK):
         chosen = x[first : first + _CHUNK].compress(mask[first : first + _CHUNK])
         result[done : done + chosen.size], done = chosen, done + chosen.size
     return result
 
 
-def _positions_on_host(mask: NDArray[Any], *_: Any, count: int) -> NDArray[Any]:
+def _positions_on_host(mask: NDArray[Any], *_: Any, room: int) -> NDArray[Any]:
     flat = np.flatnonzero(mask)
     if mask.ndim == 1:
         return flat[None]
-    result = np.empty((mask.ndim, count), np.int64)
+    result = np.empty((mask.ndim, room), np.int64)
     for axis in reversed(range(mask.ndim)):
         np.divmod(flat, mask.shape[axis], out=(flat, result[axis]))
     return result
@@ -158,14 +174,14 @@ _PACK = Op("nonzero", ("mask",), _check_pack, _pack_on_host, plans.record_pack)
 _COMPRESS = Op(
     "compress",
     ("x", "mask", "packed"),
-    lambda x, *_, count: Spec((count,), x.dtype),
+    lambda x, *_, room: Spec((room,), x.dtype),
     _compress_on_host,
     plans.record_compress,
 )
 _POSITIONS = Op(
     "nonzero",
     ("mask", "packed"),
-    lambda mask, *_, count: Spec((mask.ndim, count), dtypes.INT64),
+    lambda mask, *_, room: Spec((mask.ndim, room), dtypes.INT64),
     _positions_on_host,
     plans.record_positions,
 )

@@ -60,17 +60,18 @@ def build_pack(config: None) -> Any:
 def build_scan(config: None) -> Any:
     @cuda.jit(launch_bounds=SCAN_THREADS)
     def scan_counts(ranks: Address, tiles: I64) -> None:
-        counts, carry = registers(_COUNTS_PER_THREAD, i32), i64(0)
-        for step in range((tiles - 1) // (SCAN_THREADS * _COUNTS_PER_THREAD) + 1):
-            first, own = (step * SCAN_THREADS + cuda.threadIdx.x) * _COUNTS_PER_THREAD, i32(0)
+        counts, carry, first = registers(_COUNTS_PER_THREAD, i32), i64(0), i64(cuda.threadIdx.x)
+        while first - cuda.threadIdx.x < tiles:
             for i in unrolled(_COUNTS_PER_THREAD):
-                counts[i] = _RANK.read(ranks + (first + i) * _RANK.size) if first + i < tiles else 0
+                tile = first + i * SCAN_THREADS
+                counts[i] = _RANK.read(ranks + tile * _RANK.size) if tile < tiles else 0
             for i in unrolled(_COUNTS_PER_THREAD):
-                own = counts[i] = i32(own + counts[i])
-            before, total = exclusive_sum(block_group(SCAN_THREADS), own, step)
-            for i in unrolled(_COUNTS_PER_THREAD):
-                if first + i < tiles:
-                    _RANK.write(ranks + (first + i) * _RANK.size, carry + before + counts[i])
-            carry += total
+                tile = first + i * SCAN_THREADS
+                if tile - cuda.threadIdx.x < tiles:
+                    before, total = exclusive_sum(block_group(SCAN_THREADS), counts[i], i)
+                    if tile < tiles:
+                        _RANK.write(ranks + tile * _RANK.size, carry + before + counts[i])
+                    carry += total
+            first += _COUNTS_PER_THREAD * SCAN_THREADS
 
     return scan_counts

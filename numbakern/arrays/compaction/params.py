@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from numbakern.base.dtypes import DType
-from numbakern.compiler.parameters import Address
+from numbakern.compiler.parameters import I64, Address
 
 THREADS, PACK_THREADS, SCAN_THREADS = 256, 128, 1024
 TILE = 32 * THREADS
@@ -18,15 +18,20 @@ class PackedMask(NamedTuple):
     """int64: how many elements are selected up to the end of each tile."""
 
 
+class Expected(NamedTuple):
+    """Unless the mask selects `least` to `most` elements, nothing is moved, and an expansion reports its `fault`."""
+
+    least: I64
+    most: I64
+    fault: Address = 0
+
+
 @dataclass(frozen=True)
 class SelectConfig:
     mode: Literal["compress", "expand", "positions"]
     unit: DType
-    pf: int = 0
-    blocks: int = 0
-    most: int = 16
 
     @property
     def in_flight(self) -> int:
         """The words of the mask that a warp takes at once."""
-        return 1 if self.mode == "positions" else min(self.most, self.most * 4 // self.unit.itemsize)
+        return 1 if self.mode == "positions" else min(16, 64 // self.unit.itemsize)

@@ -3,9 +3,17 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from numbakern.arrays.compaction.params import PACK_THREADS, SCAN_THREADS, THREADS, TILE, PackedMask, SelectConfig
+from numbakern.arrays.compaction.params import (
+    PACK_THREADS,
+    SCAN_THREADS,
+    THREADS,
+    TILE,
+    Expected,
+    PackedMask,
+    SelectConfig,
+)
 from numbakern.base import dtypes
-from numbakern.base.integers import ceil_div
+from numbakern.base.integers import ceil_div, round_up
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
@@ -22,6 +30,16 @@ _SCAN = KernelRef("mask_scan", lambda: numbakern.arrays.compaction.pack.build_sc
 _SELECT = KernelRef("mask_select", lambda: numbakern.arrays.compaction.select.build)
 
 MISCOUNTED = "value has {value} entries where the mask stands; expected 1, or {limit}, as many as the mask selects"
+
+
+def room_for(count: int) -> int:
+    """The length to allocate for a result. It is a little more, so that a new mask seldom needs a new plan."""
+    return round_up(count + count // 32, 1 << max(count.bit_length() - 5, 0))
+
+
+def filling(room: int) -> Expected:
+    """The counts that fit in so much room, and waste at most an eighth of it."""
+    return Expected(least=room - room // 8, most=room)
 
 
 def packed_specs(mask: View) -> tuple[Spec, Spec]:
@@ -42,15 +60,15 @@ def record_pack(program: Program, packed: tuple[View, ...], mask: View) -> None:
         program.launch(_SCAN, None, arguments, grid=1, block=SCAN_THREADS, shared=shared)
 
 
-def record_compress(program: Program, result: View, x: View, mask: View, *packed: View, count: int) -> None:
-    _select(program, "compress", packed, _dense(program, x), result)
+def record_compress(program: Program, result: View, x: View, mask: View, *packed: View, room: int) -> None:
+    _select(program, "compress", packed, _dense(program, x), result, filling(room))
 
 
-def record_positions(program: Program, result: View, mask: View, *packed: View, count: int) -> None:
+def record_positions(program: Program, result: View, mask: View, *packed: View, room: int) -> None:
     shape = mask.shape
     for axis, extent in enumerate(shape):
         inner = math.prod(shape[axis + 1 :])
-        _select(program, "positions", packed, None, result[axis], inner, extent if len(shape) > 1 else 0)
+        _select(program, "positions", packed, None, result[axis], filling(room), inner, extent if len(shape) > 1 else 0)
 
 
 def record_expand(program: Program, x: View, mask: View, values: View, group: int) -> None:
@@ -61,7 +79,8 @@ def record_expand(program: Program, x: View, mask: View, values: View, group: in
     packed = tuple(program.scratch(*spec) for spec in packed_specs(mask))
     record_pack(program, packed, mask)
     dense = _dense(program, x)
-    _select(program, "expand", packed, dense, _dense(program, values), group)
+    expected = Expected(values.size if group else 0, values.size, program.fault(ValueError, MISCOUNTED) if group else 0)
+    _select(program, "expand", packed, dense, _dense(program, values), expected, group)
     if dense is not x:
         copies.copy(program, x, dense)
 
@@ -76,6 +95,7 @@ def _select(
     packed: tuple[View, ...],
     x: View | None,
     compact: View,
+    expected: Expected,
     inner: int = 1,
     extent: int = 0,
 ) -> None:
@@ -83,10 +103,9 @@ def _select(
         packed=_struct(packed),
         x=tensor_of(x, 0).address,
         compact=compact.address,
-        count=compact.size,
+        expected=expected,
         inner=inner,
         extent=extent,
-        fault=program.fault(ValueError, MISCOUNTED) if mode == "expand" and inner else 0,
     )
     config = SelectConfig(mode, dtypes.bits_of(compact.dtype))
     program.launch(

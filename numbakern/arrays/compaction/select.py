@@ -10,12 +10,11 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.arrays.compaction.params import THREADS, TILE, PackedMask, SelectConfig
+from numbakern.arrays.compaction.params import THREADS, TILE, Expected, PackedMask, SelectConfig
 from numbakern.base import dtypes
 from numbakern.compiler.language import i32, i64, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I64, Address
 from numbakern.ptx.arithmetic import divide_wide, opaque
-from numbakern.ptx.memory import prefetch_to_l2
 from numbakern.ptx.warp import LANES, lane, lanemask_lt, shfl
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.status import report
@@ -28,30 +27,22 @@ _shfl_pair = shfl("idx", 2)
 def build(config: SelectConfig) -> Any:
     unit = Elements(config.unit)
     compresses, expands, in_flight = config.mode == "compress", config.mode == "expand", config.in_flight
-    pf = config.pf
-    npf = 32 * unit.size // pf if pf else 0
 
-    @cuda.jit(launch_bounds=(THREADS, config.blocks) if config.blocks else THREADS)
+    @cuda.jit(launch_bounds=THREADS)
     def select_masked(
-        packed: PackedMask, x: Address, compact: Address, count: I64, inner: I64, extent: I64, fault: Address
+        packed: PackedMask, x: Address, compact: Address, expected: Expected, inner: I64, extent: I64
     ) -> None:
-        """With a `fault`, `compact` must have as many elements as are selected. They come in groups of `inner`."""
-        tile = cuda.blockIdx.x
-        if expands and fault:
-            selected = _RANK.read(packed.ranks + (cuda.gridDim.x - 1) * _RANK.size)
-            if selected != count:
-                if tile == 0:
-                    report(fault, divide_wide(count, inner)[0], divide_wide(selected, inner)[0])
-                return
-
+        """A fault's message counts the elements in groups of `inner`."""
         # Each thread holds a word of the mask, and the rank in the tile at which it starts
-        own, sent = registers(2, u32), registers(2, u32)
+        tile, own, sent = cuda.blockIdx.x, registers(2, u32), registers(2, u32)
         own[0] = _WORD.read(packed.words + (tile * THREADS + cuda.threadIdx.x) * _WORD.size)
-        if compresses and own[0]:
-            for i in unrolled(npf):
-                prefetch_to_l2(x + (tile * THREADS + cuda.threadIdx.x) * 32 * unit.size + i * pf)
+        selected = _RANK.read(packed.ranks + (cuda.gridDim.x - 1) * _RANK.size)
         start = compact + (_RANK.read(packed.ranks + (tile - 1) * _RANK.size) if tile else i64(0)) * unit.size
         own[1], total = exclusive_sum(block_group(THREADS), i32(cuda.popc(own[0])), 0)
+        if not expected.least <= selected <= expected.most:
+            if expands and tile == 0:
+                report(expected.fault, divide_wide(expected.most, inner)[0], divide_wide(selected, inner)[0])
+            return
 
         # Move, with several loads in flight
         values, ranks, word = registers(in_flight * unit.words, u32), registers(in_flight, i32), i32(0)
