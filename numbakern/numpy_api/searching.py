@@ -11,7 +11,7 @@ from numbakern.arrays.gathers import OutOfRangeError, as_indices, refuse, take
 from numbakern.arrays.protocols import implements
 from numbakern.call.creation import resident
 from numbakern.call.op import CAST
-from numbakern.runtime.array import Array, register
+from numbakern.runtime.array import Array
 from numbakern.runtime.backends import backend
 from numbakern.runtime.importing import Operand, adopt
 
@@ -49,12 +49,11 @@ def in_mode(indices: Any, length: int, mode: Any) -> Operand:
     return adopt("indices", indices % length if mode == "wrap" else np.minimum(np.maximum(indices, 0), length - 1))
 
 
-def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise", **keywords: Any) -> Any:
-    """`np.take`, which also has the keywords of `nk.take`."""
+def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
     if mode != "raise" or adopt("indices", indices).dtype == np.bool_:
         shape = np.shape(a)
         indices = in_mode(indices, np.size(a) if axis is None else shape[normalize_axis_index(axis, len(shape))], mode)
-    return take(a, indices, axis, out=out, **keywords)
+    return take(a, indices, axis, out=out)
 
 
 def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
@@ -104,7 +103,6 @@ implements(np.argwhere, lambda a: coordinates(a).T)
 implements(np.compress, _compress)
 implements(np.extract, lambda condition, arr: _compress(np.ravel(condition), np.ravel(arr)))
 implements(np.take, _take)
-register(take=_take)
 implements(np.searchsorted, _searchsorted)
 implements(np.digitize, _digitize)
 implements(np.repeat, _repeat)

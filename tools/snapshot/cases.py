@@ -96,7 +96,7 @@ def arrays() -> None:
     add("arrays.sort_tiny_rows", nk.sort, x(300, 9, dtype=F32), on=TURING)
     add("arrays.sort_rows", nk.sort, x(3, 1000, dtype=F32), on=TURING)
     add("arrays.argsort_long", nk.argsort, x(9000, dtype=F64), on=TURING)
-    add("arrays.assign_masked", operator.setitem, x(3000), np.arange(3000) % 3 == 0, x(1000), on=TURING)
+    add("arrays.assign_masked", operator.setitem, x(9000), np.arange(9000) % 3 == 0, x(3000), on=TURING)
     add("arrays.assign_rows", operator.setitem, matrix, ints(5, 0, 5), x(3, 200, dtype=F32), on=TURING)
     add("arrays.segment_sum", nk.segment_sum, matrix, np.arange(96) % 7, 7, grad=True, on=TURING)
     add("arrays.divide_at", np.divide.at, matrix, ints(5, 0, 5), 3.0)
