@@ -31,6 +31,12 @@ def test_any_skew(backend, rng, skew, rows, width, count):
         assert_same(nk.segment_sum(x, ids, count, out=y), added(x, ids, count))
 
 
+@pytest.mark.targets("numpy", gpu=False)
+def test_a_large_result_by_definition(backend, rng):
+    x, ids = rng.integers(99, size=(50, 9)).astype("f4"), rng.integers(20, size=50) * 1000
+    assert_same(nk.segment_sum(x, ids, 20_000), added(x, ids, 20_000))
+
+
 @everywhere
 def test_halves_add_in_float32(backend, rng):
     x, ids = 1 + random(rng, (2, 1500, 4), np.float16), rng.integers(2, size=(2, 1500))

@@ -16,6 +16,7 @@ from numbakern.arrays.gathers import (
     chosen_shape,
     record_ids,
 )
+from numbakern.arrays.reductions.op import result_dtype
 from numbakern.arrays.scatter import plans
 from numbakern.base import dtypes
 from numbakern.base.axes import as_integer
@@ -99,21 +100,29 @@ def _check_segment_sum(x: View, ids: View, *, count: int) -> Spec:
         raise ValueError(f"count is {count}; expected at least 0")
     if x.shape[: ids.ndim] != ids.shape:
         raise ValueError(f"segment_ids has shape {ids.shape}; expected the first axes of {x.shape}, the shape of x")
-    dtype = x.dtype if x.dtype.kind not in "biu" else np.dtype(np.uint64 if x.dtype.kind == "u" else np.int64)
-    return Spec((count, *x.shape[ids.ndim :]), dtype)
+    return Spec((count, *x.shape[ids.ndim :]), result_dtype("sum", x.dtype))
 
 
 def _segment_sum_on_host(x: NDArray[Any], ids: NDArray[Any], *, count: int) -> NDArray[Any]:
-    """It adds in 64 bits, a chunk at a time, by the quick path that `np.add.at` has for one axis."""
+    """It adds in 64 bits, so a large result is worked out a few columns at a time."""
     shape, width = (count, *x.shape[ids.ndim :]), math.prod(x.shape[ids.ndim :])
+    y, x, ids = np.empty((count, width), result_dtype("sum", x.dtype)), x.reshape(ids.size, width), ids.reshape(-1)
+    step = max(_CHUNK // max(count, 1), width // 4, 1)
+    for first in range(0, width, step):
+        y[:, first : first + step] = _added(x[:, first : first + step], ids, count)
+    return y.reshape(shape)
+
+
+def _added(x: NDArray[Any], ids: NDArray[Any], count: int) -> NDArray[Any]:
+    """A chunk of rows at a time, by the quick path that `np.add.at` has for one axis."""
     wide: Any = {"b": np.int64, "i": np.int64, "u": np.uint64, "c": np.complex128}.get(x.dtype.kind, np.float64)
-    total, step = np.zeros(count * width, wide), max(_CHUNK // max(width, 1), 1)
-    x, ids = x.reshape(ids.size, width), ids.reshape(-1)
+    width = x.shape[1]
+    total, step = np.zeros(count * width, wide), max(_CHUNK // width, 1)
     for first in range(0, ids.size, step):
         places = ids[first : first + step].astype(np.intp, copy=False)
         places = places if width == 1 else (places[:, None] * width + np.arange(width)).reshape(-1)
         np.add.at(total, places, x[first : first + step].astype(wide, copy=False).reshape(-1))
-    return total.reshape(shape)
+    return total.reshape(count, width)
 
 
 def _lower_segment_sum(program: Program, y: View, x: View, ids: View, *, count: int) -> None:
