@@ -4,7 +4,10 @@ For one work tile, and for each block j of its split of the keys:
 
     s = mask(q @ k[j].T)                            [block_m, block_n]
     p = exp(s - row_max)                            the online softmax, which may rescale acc_o
-    acc_o += p @ v[j]                               [block_m, head_dim_v]   each block is summed by itself first
+    acc_o += p @ v[j]                               [block_m, head_dim_v]
+
+Up to 64 columns, each block's p @ v is summed by itself first. A wider `acc_o` leaves no registers for that, so it is
+accumulated in place, as by a plain loop.
 
 Tiles are pack-GQA, and each warp takes 16 rows. All warps load, by `cp.async`: a block of V while they multiply by K,
 and the next block of K while they multiply by V. So one buffer for each is enough.
@@ -40,8 +43,6 @@ from numbakern.tiles.reductions import Reduction, add
 from numbakern.tiles.shared import SharedMemory
 
 _MMA_K = 8
-_GROUP_COLUMNS = 32
-"""Each such group of p @ v is a branch of its own, or ptxas would hold so many partial sums that they spill."""
 _dmma = mma.mma_sync_f64(_MMA_K)
 _SINGLE, _PAIR, _SHARED = Elements(FLOAT64), Elements(FLOAT64, 2), Elements(FLOAT64, 1, "shared")
 _maximum = device(lambda first, second: second if second > first else first)
@@ -52,7 +53,7 @@ def build(variant: Variant[DmmaConfig]) -> Any:
     features, config, split_kv = variant.features, variant.config, variant.split_kv
     head_dim, head_dim_v, block_n, threads = features.head_dim, features.head_dim_v, config.block_n, config.threads
     rows_per_copy = threads // COPY_THREADS
-    copies, groups = ceil_div(block_n, rows_per_copy), ceil_div(head_dim_v, _GROUP_COLUMNS)
+    copies, sums_by_blocks = ceil_div(block_n, rows_per_copy), head_dim_v <= 64
 
     smem, pipeline = SharedMemory(config.layout(features)), CpAsyncPipeline(2)
     q_tile, k_tile = PaddedTile(FLOAT64, config.block_m, head_dim), PaddedTile(FLOAT64, block_n, head_dim)
@@ -97,9 +98,7 @@ def build(variant: Variant[DmmaConfig]) -> Any:
             pipeline.consumer_wait()
             if n_block + 1 < n_blocks:
                 load_block(inputs, tile, key + block_n, missing, False)
-            for group in unrolled(groups):
-                if _GROUP_COLUMNS * group < inputs.head_dim_v:
-                    add_pv(acc_o, s, _GROUP_COLUMNS * group)
+            add_pv(acc_o, s)
 
         # Epilogue
         pipeline.drain()
@@ -173,22 +172,21 @@ def build(variant: Variant[DmmaConfig]) -> Any:
         O.mul_rows(acc_o, rescale)
 
     @device
-    def add_pv(acc_o: Registers, p: Registers, n0: int) -> None:
-        """For the group of columns from `n0` on."""
+    def add_pv(acc_o: Registers, p: Registers) -> None:
         a, b, partial = registers(S.count, f64), registers(2, f64), Square.registers()
         first = v_tile.address(smem.v(), quad_lane(), fragment_row())
         for i in unrolled(S.count):
             a[i] = p[S.index(i & 1, i >> 1)]
-        for n in unrolled(_GROUP_COLUMNS // 16):
-            column = n0 + 16 * n
-            if column < head_dim_v:
-                Square.zero(partial)
-                for step in unrolled(block_n // _MMA_K):
-                    for half in unrolled(2):
-                        for i in unrolled(2):
-                            b[i] = _SHARED.read(first + v_tile.address(0, step * _MMA_K + 4 * i, column + 8 * half))
-                        _dmma(part(partial, 4 * half), part(a, step * 4), b)
-                Square.add(part(acc_o, column // 2), partial)
+        for n in unrolled(head_dim_v // 16):
+            acc = partial if sums_by_blocks else part(acc_o, 8 * n)
+            Square.zero(partial)
+            for step in unrolled(block_n // _MMA_K):
+                for half in unrolled(2):
+                    for i in unrolled(2):
+                        b[i] = _SHARED.read(first + v_tile.address(0, step * _MMA_K + 4 * i, 16 * n + 8 * half))
+                    _dmma(part(acc, 4 * half), part(a, step * 4), b)
+            if sums_by_blocks:
+                Square.add(part(acc_o, 8 * n), partial)
 
     @device
     def store_row(acc_o: Registers, row_max: float, row_sum: float, out: Output, row: Row, split: int) -> None:
