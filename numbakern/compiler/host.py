@@ -90,11 +90,12 @@ def load(loop: str, *arguments: Hashable) -> Loop:
     return _loaded.remember(key, Loop(run, written))
 
 
-def apply(signature: Signature, arrays: Sequence[Any]) -> list[NDArray[Any]]:
-    """The function's results for each element of the arrays, which broadcast."""
+def apply(signature: Signature, arrays: Sequence[Any], outs: Sequence[Any] = ()) -> list[NDArray[Any]]:
+    """The function's results for each element of the arrays, which broadcast. They also fill any `outs`."""
     arrays = [_aligned(x, input_dtype(name)) for x, name in zip(arrays, signature.inputs, strict=True)]
     shape = np.broadcast(*arrays).shape
-    results = [np.empty(shape, name) for name in signature.results]
+    direct = len(outs) == 1 and outs[0].flags.aligned and not any(_clobbers(outs[0], x) for x in arrays)
+    results = list(outs) if direct else [np.empty(shape, name) for name in signature.results]
     if not results[0].size:
         return results
     # NumPy broadcasts the arrays, and merges the axes that it can.
@@ -105,7 +106,14 @@ def apply(signature: Signature, arrays: Sequence[Any]) -> list[NDArray[Any]]:
     for start in range(0, width, _STRIP if transposed else width):
         parts = [x[..., start : start + _STRIP] for x in views] if transposed else views
         run([*parts[0].shape, *(word for x in parts for word in (x.ctypes.data, *x.strides))])
+    for out, result in () if direct else zip(outs, results, strict=False):
+        out[...] = result
     return results
+
+
+def _clobbers(out: NDArray[Any], x: NDArray[Any]) -> bool:
+    """Whether writing an element of `out` may change another element of `x`."""
+    return np.may_share_memory(out, x) and out.__array_interface__ != x.__array_interface__
 
 
 def _aligned(value: Any, dtype: Any, order: Any = None) -> NDArray[Any]:

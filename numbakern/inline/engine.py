@@ -31,7 +31,8 @@ class Loop(NamedTuple):
     fault: tuple[type[Exception], str] | None = None
     """The error that the device function may report. It then takes the `program.fault` as one more argument."""
     operation: Hashable = None
-    """In place of the op's own, where it depends on the dtypes. `reference` then gets it as its first argument."""
+    """In place of the op's own, where it depends on the dtypes. `reference` then gets it as its first argument,
+    and the arrays to fill, if there are any yet, as `outs`."""
 
 
 class Elementwise:
@@ -158,7 +159,7 @@ class _Variant:
         # With several results, an `out` could also be the very same view as another `out`.
         alone = len(self._loop.results) == 1
         split = partial(broadcasting, results=len(self._loop.results))
-        kind = _WritesInPlace if parent.like_ufunc else Op
+        kind = _WritesInPlace if parent.like_ufunc or self._loop.operation is not None else Op
         self.op = kind(parent.name, names, self._check, self._reference, self._lower, elementwise=alone, split=split)
 
     def _check(self, *views: View | None) -> Any:
@@ -173,11 +174,10 @@ class _Variant:
         if self._parent.like_ufunc:
             outs = outs or [np.empty(np.broadcast(*values).shape, dtype) for dtype in self._loop.results]
             return self._parent.reference(*values, signature=self._signature, casting="unsafe", out=tuple(outs))
-        inputs = zip(values, self._loop.inputs, strict=True)
-        first = () if self._loop.operation is None else (self._loop.operation,)
-        return self._parent.reference(
-            *first, *(np.asarray(value, dtypes.computed_as(dtype)) for value, dtype in inputs)
-        )
+        inputs = [np.asarray(x, dtypes.computed_as(dtype)) for x, dtype in zip(values, self._loop.inputs, strict=True)]
+        if self._loop.operation is None:
+            return self._parent.reference(*inputs)
+        return self._parent.reference(self._loop.operation, *inputs, outs=outs)
 
     def _lower(self, program: Program, result: Any, *views: Any) -> None:
         operands = list(views)

@@ -118,8 +118,8 @@ def _make_op(function: UserFunction, operands: tuple[str, ...], results: tuple[D
     return _UsersOp(function.name, operands, resolve, _on_host, BUILDER, None)
 
 
-def _on_host(signature: Signature, *arrays: Any) -> Any:
-    results = host.apply(signature, arrays)
+def _on_host(signature: Signature, *arrays: Any, outs: Sequence[Any]) -> Any:
+    results = host.apply(signature, arrays, outs)
     return tuple(results) if len(results) > 1 else results[0]
 
 

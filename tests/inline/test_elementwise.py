@@ -206,3 +206,16 @@ def test_a_warm_start_needs_no_compiler(tmp_path, name):
     environment = os.environ | {"NUMBAKERN_BACKEND": name, "NUMBAKERN_CACHE_DIR": str(tmp_path)}
     printed = [subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment, text=True) for _ in range(2)]
     assert printed == ["[4. 4.] True\n", "[4. 4.] False\n"]
+
+
+@pytest.mark.targets("sm_90", "numpy")
+@pytest.mark.parametrize(
+    "views", [lambda x: (x, x), lambda x: (x[1:], x[:-1]), lambda x: (x, x.T), lambda x: (x, x[:1])]
+)
+def test_out_may_be_any_view_of_an_argument(backend, views):
+    want = np.arange(1600, dtype=np.float32).reshape(40, 40)
+    x = nk.asarray(want.copy())
+    (out, source), (expected, values) = views(x), views(want)
+    nk.elementwise(lambda a, b: a + 2 * b)(out, source, out=out)
+    expected += 2 * values
+    np.testing.assert_array_equal(nk.asnumpy(x), want)
