@@ -47,8 +47,9 @@ def build(variant: Variant) -> Any:
     identity, state_of, merge, store = map_reduce(reduction)
     fields, reads_states, result_bytes = len(identity), reduction.source.names is not None, reduction.result.itemsize
     x_vec = Elements(reduction.accumulator, fields) if reads_states else Elements(reduction.source, vec_size)
-    counts_bytes = variant.counts_bytes
-    num_acc, in_flight = 1 if along_row else vec_size, _VECTORS_IN_FLIGHT if vec_size > 1 else _ELEMENTS_IN_FLIGHT
+    counts_bytes = reduction.counts_bytes and vec_size > 1
+    num_acc = 1 if along_row else vec_size
+    in_flight = _VECTORS_IN_FLIGHT if vec_size > 1 and x_vec.words > 1 else _ELEMENTS_IN_FLIGHT
     in_flight = min(in_flight, _MOST_WORDS_IN_FLIGHT // x_vec.words)
     group_merge, is_at_most = GroupMerge(merge, reduction.accumulator, fields), at_most(reduction.accumulator)
     axes, last_axis, ndim = ("q",) * variant.rank, variant.rank, variant.rank + 1

@@ -66,6 +66,11 @@ class Reduction:
         return self.name.startswith("arg")
 
     @property
+    def counts_bytes(self) -> bool:
+        """Whether a vector's elements can be tested four to a word."""
+        return self.term == "nonzero" and self.source.itemsize == 1
+
+    @property
     def partial_bytes(self) -> int:
         """The shared memory in which a thread of the narrow kernel passes on its state, or its value and index."""
         return max(self.partial().result.itemsize, 12)

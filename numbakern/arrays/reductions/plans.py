@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     import numbakern.arrays.reductions.kernel
     import numbakern.arrays.reductions.narrow
 
-_MAX_ROWS_PER_VECTOR = 8
+_MAX_ROWS_PER_VECTOR, _BYTES_PER_WORD = 8, 4
 _MIN_GROUP_SIZE = 4
 """The loads of a group of this size cover whole sectors."""
 _MIN_ITERATIONS, _ITERATIONS_WORTH_SPLITTING = 8, 32
@@ -61,11 +61,6 @@ class Variant:
     """Whether they are neighbours in one row, rather than from `vec_size` neighbouring rows."""
     rank: int
 
-    @property
-    def counts_bytes(self) -> bool:
-        """Whether its elements are tested four to a word."""
-        return self.reduction.term == "nonzero" and self.reduction.source.itemsize == 1 and self.vec_size > 1
-
 
 @stable_ids("reduction", rows="lines", interleave="abreast")
 @dataclass(frozen=True)
@@ -83,7 +78,8 @@ class Problem:
             along_row, vec_size = False, 1
         if not along_row:
             vec_size = min(vec_size, _MAX_ROWS_PER_VECTOR)
-            vec_size = vec_size if x.vectorizable(vec_size, -2) else 1
+            sizes = (vec_size, _BYTES_PER_WORD, 1) if reduction.counts_bytes else (vec_size, 1)
+            vec_size = next(size for size in sizes if x.vectorizable(size, -2))
         rows_per_vector = 1 if along_row else vec_size
         rows, neighbours = math.prod(x.shape[:-1]) // rows_per_vector, x.shape[-2] // rows_per_vector
         interleave = min(next_power_of_two(neighbours), LANES) if interleaved(x) and not along_row else 1
@@ -111,10 +107,10 @@ class GroupPerRow(Kernel[Problem, ReductionConfig]):
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[ReductionConfig]:
         # Where a thread's results take long to combine, beside its loads, fewer threads each do more
-        variant = problem.variant
-        is_dear = variant.counts_bytes or bool(variant.reduction.partial().result.names)
+        reduction = problem.variant.reduction
+        is_dear = reduction.counts_bytes or bool(reduction.partial().result.names)
         min_iterations, wave_counts = (2 * _MIN_ITERATIONS, _FEWER_WAVES) if is_dear else (_MIN_ITERATIONS, _WAVES)
-        least = min(problem.loads, _MIN_GROUP_SIZE >> variant.counts_bytes) if problem.interleave == 1 else 1
+        least = min(problem.loads, _MIN_GROUP_SIZE >> reduction.counts_bytes) if problem.interleave == 1 else 1
         size = min(max(problem.loads // min_iterations, least), THREADS // problem.interleave)
         groups = GroupShape.of_at_least(size, problem.interleave)
         iterations, blocks = ceil_div(problem.loads, groups.size), ceil_div(problem.rows, groups.per_block)
