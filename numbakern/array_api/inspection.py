@@ -9,7 +9,7 @@ from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.runtime import backends
 
-DTYPES = {dtype.name: dtype for dtype in dtypes.NUMBERS}
+DTYPES = {dtype.name: dtype.type for dtype in dtypes.NUMBERS}
 """The standard's, and the two half types."""
 
 

@@ -83,7 +83,9 @@ def select(x: Array, key: Sequence[Any]) -> Selection:
     view = view._permuted([*kept[:start], *axes, *kept[start:]])
     for array in arrays:
         if _is_mask(array) and (covered := view.shape[axis : axis + array.ndim]) != array.shape:
-            raise IndexError(f"a mask has shape {array.shape}; expected {covered}")
+            if any(own not in (0, n) for own, n in zip(array.shape, covered, strict=True)):
+                raise IndexError(f"a mask has shape {array.shape}; expected {covered}")
+            view = view._indexed((slice(None),) * axis + tuple(map(slice, array.shape)))  # an empty axis fits any
         axis += array.ndim if _is_mask(array) else 1
     return Selection(view, start, arrays)
 

@@ -48,7 +48,7 @@ def test_copies_are_made_as_asked(backend):
 
 
 def test_the_default_dtype_is_float64(backend):
-    assert {make(2, dtype=None).dtype for make in (xp.empty, xp.zeros, xp.ones, xp.eye)} == {xp.float64}
+    assert {make(2, dtype=None).dtype for make in (xp.empty, xp.zeros, xp.ones, xp.eye)} == {np.dtype("f8")}
 
 
 def test_bfloat16_is_one_of_the_floats(backend):
@@ -62,3 +62,9 @@ def test_bfloat16_is_one_of_the_floats(backend):
 def test_frequencies(backend, n):
     assert_same(xp.fft.fftfreq(n, d=0.3), np.fft.fftfreq(n, 0.3))
     assert_same(xp.fft.rfftfreq(n, d=0.3, dtype=xp.float32), np.fft.rfftfreq(n, 0.3).astype("f4"))
+
+
+@pytest.mark.parametrize("shape", [(0,), (0, 0), (0, 3), (1, 0)])
+def test_an_empty_axis_of_a_mask_fits_any(backend, shape):
+    x, mask = np.ones((1, 3, 2)), np.zeros(shape, bool)
+    assert_same(xp.asarray(x)[xp.asarray(mask)], x[mask])
