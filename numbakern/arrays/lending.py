@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.base import options, trees
-from numbakern.base.dtypes import BFLOAT16, NUMBERS, STORABLE
+from numbakern.base.dtypes import BFLOAT16, NUMBERS, STORABLE, is_host_only
 from numbakern.base.errors import LendingWarning
 from numbakern.call.creation import asarray, asnumpy, assign
 from numbakern.runtime import backends, staging
@@ -68,7 +68,8 @@ def lend(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
             raise ValueError(f"the arguments of {name} are on {held} and {like._storage.device}; expected one device")
     kwargs = {key: value for key, value in kwargs.items() if key != "overwrite_input"}  # it promises no write
     with options.override(backend=like._storage.device.backend):
-        if name in _FILES or (name in LIKE and not any(isinstance(x, Array) for _, x in leaves)):
+        made = name in LIKE and not any(isinstance(x, Array) for _, x in leaves)
+        if made or name in _FILES or (writes and isinstance(args[0], np.ndarray)) or needs_host(args, kwargs):
             return on_host(function, name, args, kwargs, like)  # the data must cross anyway
         may_write = writes or kwargs.get("out") is not None or kwargs.get("copy", True) is not True
         if backends.backend() != "cuda":
@@ -85,6 +86,14 @@ def lend(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
         result = on_host(function, name, args, kwargs, like)
     _warn(name, remedy)
     return result
+
+
+def needs_host(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call is given an array of strings, dates or objects, or asks for one. Only NumPy holds those."""
+    dtypes = [x.dtype for _, x in trees.leaves((args, kwargs)) if isinstance(x, np.ndarray | np.generic)]
+    with contextlib.suppress(TypeError):
+        dtypes.append(np.dtype(kwargs.get("dtype")))
+    return any(map(is_host_only, dtypes))
 
 
 def _unsafe(name: str, because: str) -> TypeError:

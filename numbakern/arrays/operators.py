@@ -12,6 +12,7 @@ from numbakern.arrays.protocols import binary_methods, implements
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.kernel_ref import KernelRef
+from numbakern.call.creation import asnumpy, full
 from numbakern.call.declaration import broadcast, declare
 from numbakern.inline import scalars
 from numbakern.inline.engine import Elementwise, Loop
@@ -252,7 +253,21 @@ def where(condition: Any, x: Any, y: Any, *, out: Any = None, stream: Any = None
 
 def _comparison_method(ufunc: np.ufunc) -> Callable[[Array, Any], Any]:
     compare = binary_methods("compare", ufunc, UFUNCS[ufunc])["__compare__"]
-    return lambda self, other: NotImplemented if other is None or isinstance(other, str) else compare(self, other)
+
+    def method(self: Array, other: Any) -> Any:
+        if other is not None and not isinstance(other, str):
+            return compare(self, other)
+        if self.shape and ufunc in (np.equal, np.not_equal):  # no number equals it
+            return full(self.shape, ufunc is np.not_equal, device=self.device)
+        return NotImplemented
+
+    return method
+
+
+def _numpys_where(condition: Any, *choices: Any) -> Any:
+    if any(x is None or isinstance(x, str | bytes) for x in choices):  # labels, which only NumPy holds
+        return np.where(asnumpy(condition), *(asnumpy(x) if isinstance(x, Array) else x for x in choices))
+    return where(condition, *choices) if choices else np.nonzero(condition)
 
 
 def _install() -> None:
@@ -262,7 +277,7 @@ def _install() -> None:
     register(**{f"__{name}__": UFUNCS[ufunc] for name, ufunc in _UNARY.items()})
     for function, op in UFUNCS.items():
         implements(function, op)
-    implements(np.where, lambda condition, *choices: where(condition, *choices) if choices else np.nonzero(condition))
+    implements(np.where, _numpys_where)
     divmods = binary_methods("divmod", np.divmod, UFUNCS[np.divmod])
     register(__divmod__=divmods["__divmod__"], __rdivmod__=divmods["__rdivmod__"])
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.arrays.lending import lend
+from numbakern.arrays.lending import lend, needs_host
 from numbakern.call.creation import asarray
 from numbakern.runtime.array import Array, register
 
@@ -66,7 +66,12 @@ def binary_methods(name: str, ufunc: np.ufunc, op: Callable[..., Any]) -> dict[s
     """The methods of the operator `name`, such as "add": plain, reflected and in place. They defer as NumPy's do."""
 
     def plain(self: Array, other: Any) -> Any:
-        return op(self, other) if type(other) in _OWN else with_any(self, other, 1)
+        try:
+            return op(self, other) if type(other) in _OWN else with_any(self, other, 1)
+        except TypeError:
+            if not needs_host((other,), {}):
+                raise
+        return ufunc(self, other)
 
     def reflected(self: Array, other: Any) -> Any:
         return op(other, self) if type(other) in _OWN else with_any(self, other, -1)
@@ -127,7 +132,12 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             taken[keyword] = value
         elif (theirs := _parameters(function).get(keyword)) is None or not _is_default(value, theirs.default):
             return NotImplemented
-    return op(*args, **taken)
+    try:
+        return op(*args, **taken)
+    except TypeError:
+        if not needs_host(args, kwargs):
+            raise
+    return NotImplemented
 
 
 def _is_default(value: Any, default: Any) -> bool:
@@ -179,11 +189,15 @@ def _array_ufunc(self: Array, ufunc: np.ufunc, method: str, *inputs: Any, **kwar
             if not outs:  # pandas holds only host arrays, and refuses any others
                 return getattr(ufunc, method)(*(np.asarray(x) if type(x) is Array else x for x in inputs), **kwargs)
     if method == "__call__" and (op := _OPS.get(ufunc)):
-        if not kwargs:
-            return op(*inputs)
-        only_out = len(kwargs) == len(outs) == 1 and not ufunc.signature
-        if only_out and inputs[0] is self and getattr(outs[0], "shape", None) == self.shape:
-            return op(*inputs, out=outs[0])
+        try:
+            if not kwargs:
+                return op(*inputs)
+            only_out = len(kwargs) == len(outs) == 1 and not ufunc.signature
+            if only_out and inputs[0] is self and getattr(outs[0], "shape", None) == self.shape:
+                return op(*inputs, out=outs[0])
+        except TypeError:
+            if not needs_host(inputs, kwargs):
+                raise
     _load_definitions()
     function, named = getattr(ufunc, method), kwargs | {"out": outs[0]} if len(outs) == 1 else kwargs
     result = _call(ufunc if method == "__call__" and function not in _OPS else function, inputs, named)

@@ -46,6 +46,14 @@ def as_dtype(name: str, value: Any, allowed: tuple[DType, ...] | None = None) ->
     return dtype
 
 
+def is_host_only(dtype: DType) -> bool:
+    """Whether it is a dtype of strings, dates or objects, which no `Array` holds.
+
+    Records are not among them: Dask keeps an `argmax` on the device only if asking for records is a `TypeError`.
+    """
+    return dtype.kind in "SUTMmO"
+
+
 def require_dtype(name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:
     """Raise a `TypeError` unless the argument `name` has one of the `allowed` dtypes."""
     if dtype not in allowed:

@@ -1,9 +1,11 @@
 """Making arrays, moving them to and from the host, and the methods of `Array` that copy."""
 
+import contextlib
 import dis
 import functools
 import operator
 import sys
+import threading
 from types import FrameType
 from typing import Any
 
@@ -11,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.base import options
-from numbakern.base.dtypes import DType, as_dtype, can_cast
+from numbakern.base.dtypes import DType, as_dtype, can_cast, is_host_only
 from numbakern.base.integers import as_shape
 from numbakern.call import copies
 from numbakern.call.op import ASSIGN, CAST, Op
@@ -163,13 +165,23 @@ def require_cast(name: str, source: DType, target: DType, casting: Any) -> None:
 
 
 def _astype(
-    self: Array, dtype: Any, order: Any = "K", casting: str = "unsafe", subok: bool = True, copy: bool = True
-) -> Array:
+    self: Array, dtype: Any, order: Any = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+) -> Any:
     """A copy in another dtype, which is C-contiguous unless `order` is "F".
 
-    With `copy=False` it is the array itself, if that has the dtype and the order already.
+    With `copy=False` it is the array itself, if that has the dtype and the order already. Strings, dates and objects
+    are a NumPy array.
+
+    >>> nk.asarray([1.9, -1.9]).astype(int)
+    Array([ 1, -1])
     """
-    dtype = as_dtype("dtype", dtype)
+    try:
+        dtype = as_dtype("dtype", dtype)
+    except TypeError:
+        with contextlib.suppress(TypeError):
+            if is_host_only(np.dtype(dtype)):
+                return asnumpy(self).astype(dtype, order, casting)
+        raise
     if casting != "unsafe":
         require_cast("the array", self.dtype, dtype, casting)
     if order != "K" and require_order(order) == "F":
@@ -203,11 +215,23 @@ def _set(self: Array, key: Any, value: Any) -> None:
         if value._address == target._address and value._signature == target._signature:
             return  # `x[i] += y` assigns a view to itself
         if type(key) is int and target.shape and _is_calling_shuffle(sys._getframe(1)):
-            raise TypeError(
-                "NumPy's shuffle swaps the rows of any array but its own through views, which would lose some. "
-                "Write `x[...] = x[rng.permutation(len(x))]`."
-            )
+            value = _swapped(target, value)
     assign(target, value)
+
+
+_swap = threading.local()
+
+
+def _swapped(target: Array, source: Array) -> Array:
+    """What to write to `target`, in either half of `x[i], x[j] = x[j], x[i]`.
+
+    NumPy's `shuffle` swaps the rows of any array but its own so. The first half keeps the row that it overwrites.
+    """
+    addresses, overwritten = vars(_swap).pop("first_half", (None, None))
+    if addresses == (source._address, target._address):
+        return overwritten
+    _swap.first_half = (target._address, source._address), target.copy()
+    return source
 
 
 def _is_calling_shuffle(frame: FrameType) -> bool:

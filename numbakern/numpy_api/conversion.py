@@ -1,4 +1,4 @@
-"""An `Array` as lists, and as text with NumPy's keywords."""
+"""An `Array` as lists, as a file, and as text with NumPy's keywords."""
 
 from typing import Any
 
@@ -19,6 +19,16 @@ def tolist(x: Array) -> Any:
     return asnumpy(x).tolist()
 
 
+def tofile(x: Array, file: Any, /, sep: str = "", format: str = "%s") -> None:
+    """Write the elements in C order, as bytes or as text between `sep`s. This waits for the GPU.
+
+    >>> nk.arange(3.0).tofile("values.bin")
+    >>> np.fromfile("values.bin")
+    array([0., 1., 2.])
+    """
+    asnumpy(x).tofile(file, sep, format)
+
+
 def _array2string(a: Array, **keywords: Any) -> str:
     return np.array2string(shown(a, keywords.get("threshold"), keywords.get("edgeitems")), **keywords)
 
@@ -26,4 +36,4 @@ def _array2string(a: Array, **keywords: Any) -> str:
 implements(np.array2string, _array2string)
 implements(np.array_str, lambda a, **keywords: np.array_str(shown(a), **keywords))
 implements(np.array_repr, lambda arr, **keywords: np.array_repr(shown(arr), **keywords))
-register(tolist=tolist)
+register(tolist=tolist, tofile=tofile)

@@ -243,6 +243,8 @@ def _real_if_close(a: Any, tol: float = 100) -> Any:
 for _function in (real, imag, angle, sinc, round, clip, isclose, allclose, array_equal, nan_to_num):
     implements(getattr(np, _function.__name__), _function)
 implements(np.around, round)
+# The method `clip` of a host array calls this ufunc.
+implements(np._core.umath.clip, lambda a, low, high, out=None: _CLIP(a, low, high, out=out))  # type: ignore[attr-defined]
 implements(np.array_equiv, _array_equiv)
 implements(np.real_if_close, _real_if_close)
 implements(np.fix, lambda x, out=None: np.trunc(x, out=out))

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numbakern.arrays.joining import concatenate
 from numbakern.arrays.protocols import implements
 from numbakern.arrays.ranges import arange, diagonal_of
-from numbakern.base.axes import as_integer
+from numbakern.base.axes import as_integer, as_number
 from numbakern.base.integers import as_shape, ceil_div
 from numbakern.call.creation import asnumpy, empty, require_cast, resident, zeros
 from numbakern.runtime.array import Array
@@ -209,9 +209,9 @@ def _delete(x: Any, obj: Any, axis: int | None = None) -> Any:
 
 def _insert(x: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
     """At one position. NumPy has other rules for several."""
-    if not isinstance(x, Array) or not isinstance(obj, int | np.integer) or isinstance(obj, bool):
+    if not isinstance(obj := as_number(obj), int | np.integer) or isinstance(obj, bool):
         return NotImplemented
-    x, axis = _one_axis(x, axis)
+    x, axis = _one_axis(resident(x, values if isinstance(values, Array) else x)[0], axis)
     if not -x.shape[axis] <= obj <= x.shape[axis]:
         raise IndexError(f"index {obj} is out of bounds for axis {axis} with size {x.shape[axis]}")
     values = np.moveaxis(_with_rank(resident(x, values, dtype=x.dtype)[1].astype(x.dtype, copy=False), x.ndim), 0, axis)

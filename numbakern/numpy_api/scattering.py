@@ -16,22 +16,14 @@ from numbakern.base import dtypes
 from numbakern.call.creation import require_cast, resident
 from numbakern.call.runtime_scalars import SCALARS
 from numbakern.inline import scalars
-from numbakern.numpy_api.searching import in_mode
+from numbakern.numpy_api.searching import in_mode, unravelled
 from numbakern.runtime.array import Array
-from numbakern.runtime.importing import Operand, adopt
+from numbakern.runtime.importing import adopt
 
 _REDUCING = (
     "add multiply maximum minimum fmax fmin bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xor"
 )
 """The ufuncs whose terms may be grouped in any way."""
-
-
-def _flat_key(shape: tuple[int, ...], places: Operand) -> tuple[Any, ...]:
-    """The index of flat positions. One that is out of range is so on the first axis."""
-    key: list[Any] = [places.astype(np.int64, copy=False)]
-    for extent in reversed(shape[1:]):
-        key[:1] = key[0] // max(extent, 1), key[0] % max(extent, 1)
-    return tuple(key)
 
 
 def _put(a: Any, ind: Any, v: Any, mode: str = "raise") -> Any:
@@ -46,7 +38,7 @@ def _put(a: Any, ind: Any, v: Any, mode: str = "raise") -> Any:
         v = v if v.size in (1, places.size) else np.resize(v, places.size)
     flat = a._reshaped((a.size,))
     if flat is None:
-        a[_flat_key(a.shape, places)] = v
+        a[unravelled(a.shape, places)] = v
     else:
         flat[places] = v
     return None
@@ -59,7 +51,7 @@ def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> An
     if indices.ndim != (expected := 1 if axis is None else arr.ndim):
         raise ValueError(f"indices has shape {indices.shape}; expected {expected} axes")
     if axis is None:
-        (arr if arr.ndim else arr[None])[_flat_key(arr.shape, indices)] = values
+        (arr if arr.ndim else arr[None])[unravelled(arr.shape, indices)] = values
         return None
     key: list[Any] = [
         arange(extent, device=arr.device).reshape(extent, *(1,) * (arr.ndim - 1 - each))

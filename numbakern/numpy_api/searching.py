@@ -1,5 +1,6 @@
 """NumPy's functions that find elements, and those that pick or repeat them."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,13 @@ from numpy.lib.array_utils import normalize_axis_index
 from numbakern.arrays.binning.op import REPEAT, SEARCHSORTED
 from numbakern.arrays.compaction.op import coordinates, nonzero
 from numbakern.arrays.gathers import OutOfRangeError, as_indices, refuse, take
+from numbakern.arrays.lending import needs_host
 from numbakern.arrays.protocols import implements
-from numbakern.call.creation import resident
+from numbakern.base.dtypes import BOOL, require_dtype
+from numbakern.base.integers import as_shape
+from numbakern.call.creation import asnumpy, full, resident
 from numbakern.call.op import CAST
+from numbakern.call.runtime_scalars import SCALARS
 from numbakern.runtime.array import Array
 from numbakern.runtime.backends import backend
 from numbakern.runtime.importing import Operand, adopt
@@ -97,6 +102,37 @@ def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
     return REPEAT(a, counts, ends, axis=axis, length=int(counts.sum()))
 
 
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    choices = [x if isinstance(x, (Array, *SCALARS)) else np.asarray(x) for x in (*choicelist, default)]
+    if needs_host(tuple(choices), {}):
+        return np.select([asnumpy(x) for x in condlist], [np.asarray(x) for x in choicelist], np.asarray(default))
+    if len(condlist) != len(choicelist) or not len(condlist):
+        raise ValueError(f"condlist has {len(condlist)} conditions; expected at least one, and one for each choice")
+    dtype, arrays = np.result_type(*choices), resident(*condlist, *(x for x in choices if isinstance(x, Array)))
+    shape = np.broadcast_shapes(*map(np.shape, (*arrays, *choices)))
+    chosen = full(shape, choices.pop(), dtype, device=arrays[0].device)
+    for condition, choice in reversed(list(zip(arrays, choices, strict=False))):
+        require_dtype("a condition", condition.dtype, (BOOL,))
+        np.copyto(chosen, choice, where=condition)
+    return chosen
+
+
+def _unravel_index(indices: Any, shape: Any, order: str = "C") -> Any:
+    if not isinstance(indices, Array) or order != "C" or not (shape := as_shape(shape)):
+        return NotImplemented
+    places = as_indices(indices).astype(np.int64)
+    refuse((places < 0) | (places >= math.prod(shape)), f"an index is out of bounds for the shape {shape}")
+    return unravelled(shape, places)
+
+
+def unravelled(shape: tuple[int, ...], places: Operand) -> tuple[Any, ...]:
+    """The index of flat positions. One that is out of range is so on the first axis."""
+    key: list[Any] = [places.astype(np.int64, copy=False)]
+    for extent in reversed(shape[1:]):
+        key[:1] = divmod(key[0], max(extent, 1))
+    return tuple(key)
+
+
 implements(np.nonzero, _nonzero)
 implements(np.flatnonzero, lambda a: coordinates(a.reshape(-1))[0])
 implements(np.argwhere, lambda a: coordinates(a).T)
@@ -106,3 +142,5 @@ implements(np.take, _take)
 implements(np.searchsorted, _searchsorted)
 implements(np.digitize, _digitize)
 implements(np.repeat, _repeat)
+implements(np.select, _select)
+implements(np.unravel_index, _unravel_index)

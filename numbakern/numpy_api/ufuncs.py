@@ -166,8 +166,8 @@ def _running(scan: Any, kinds: str, kind: DType | None = None) -> Any:
 _ACCUMULATIONS = {
     np.add: lambda array, axis=0, dtype=None, out=None: np.cumsum(array, axis, dtype, out),
     np.multiply: lambda array, axis=0, dtype=None, out=None: np.cumprod(array, axis, dtype, out),
-    np.maximum: _running(cummax, "biuf"),
-    np.minimum: _running(cummin, "biuf"),
+    np.maximum: _running(cummax, "biufc"),
+    np.minimum: _running(cummin, "biufc"),
     np.logical_or: _running(cummax, "b", dtypes.BOOL),
     np.logical_and: _running(cummin, "b", dtypes.BOOL),
     np.logaddexp: _running(logcumsumexp, "f"),

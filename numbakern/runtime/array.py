@@ -129,6 +129,14 @@ class Array(Strided):
             raise ValueError(f"the array has shape {self.shape}; expected one element")
         return np.asarray(self).item()
 
+    def is_integer(self) -> bool:
+        """Whether the only element is a whole number, as NumPy's scalars tell. This waits for the GPU.
+
+        >>> nk.asarray([1.5, 2.5]).sum().is_integer()
+        True
+        """
+        return float(self).is_integer()
+
     def __bool__(self) -> bool:
         return bool(self.item())
 

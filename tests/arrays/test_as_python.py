@@ -173,9 +173,11 @@ def test_ops_take_them_as_numbers(backend, call):
 def test_numpys_shuffle_loses_no_row(backend):
     host = np.arange(20).reshape(10, 2)
     x, column = nk.asarray(host), nk.asarray(host[:, 0])
-    with pytest.raises(TypeError, match="permutation"):
-        np.random.default_rng(0).shuffle(x)
-    assert_same(x, host)
+    for shuffler in (np.random.default_rng, np.random.RandomState):
+        x[...] = host
+        shuffler(0).shuffle(x)
+        assert_same(x, shuffler(0).permutation(host))
+    x[...] = host
     np.random.default_rng(0).shuffle(column)
     assert_same(column, np.random.default_rng(0).permutation(host[:, 0]))
     x[0] = x[1]

@@ -28,9 +28,9 @@ ON_CUPY = {
     "rfft": lambda x: np.fft.rfft(x, 4, 0),
     "ifft2": lambda x: np.fft.ifft2(x[::-1] * 1j),
     "interp": lambda x: np.interp(x, [0, 1, 5], x[0], left=-1),
-    "polyval": lambda x: np.polyval([1, 2], x),
+    "convolve": lambda x: np.convolve([1, 2], x[0]),
     "read-only": lambda x: np.fft.fft(np.broadcast_to(x[0], (2, 3))),
-    "gradient": np.gradient,
+    "gradient": lambda x: np.gradient(x, edge_order=2),
     "unwrap": lambda x: np.unwrap(p=x * 2),
 }
 ON_NUMPY = {

@@ -276,7 +276,7 @@ def test_bad_calls_write_nothing(backend):
         x += np.ones(2, "i4")
     with pytest.raises(TypeError, match="x2 is None"):
         x + None
-    assert (x == None) is False  # noqa: E711
+    assert not (x == None).any() and (x.sum() == None) is False  # noqa: E711
     assert_same(x, np.arange(3, dtype="i4"))
 
 

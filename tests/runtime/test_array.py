@@ -147,7 +147,7 @@ def test_every_dtype_comes_in_by_dlpack(backend, rng, dtype):
         (lambda x: x[0, 0, 0], IndexError, "does not fit"),
         (lambda x: x.reshape(4, -1), ValueError, "holds 6 elements"),
         (lambda x: x.transpose(0), ValueError, "all 2 axes"),
-        (lambda x: x.astype(str), TypeError, "has dtype <U"),
+        (lambda x: nk.asarray(x, str), TypeError, "has dtype <U"),
         (bool, ValueError, "expected one element"),
         (lambda x: x.__setitem__(0, np.ones(4)), ValueError, r"value has shape \(4,\)"),
         (lambda x: nk.empty(-1), ValueError, "no negative length"),
