@@ -44,7 +44,7 @@ _WORDS_PER_THREAD = 32
 _SHORT_LINE, _MEDIUM_LINE = 32, 2048
 _LANES_PER_CACHE_LINE = 8
 _FEW_LINES = 16
-_MANY_HALVES = 1 << 22
+_MANY_ELEMENTS = 1 << 22
 _MOST_PREFETCHED_COLUMNS = 4
 
 _PREFIX_SCAN = KernelRef("prefix_scan", lambda: numbakern.scans.prefix.one_pass.build)
@@ -277,15 +277,15 @@ class OnePass(Kernel[Problem, ScanConfig]):
                 yield from (wider, replace(chosen, prefetch_tiles=1), replace(wider, prefetch_tiles=1))
 
     def launch(self, program: Program, problem: Problem, config: ScanConfig, operands: Operands) -> None:
-        # Aggregates of two words slow down a look-back, and half types, which have twice the elements for each byte.
-        halves = problem.scan.components[0].source in dtypes.HALVES
-        if problem.scan.is_float_sum and halves and not config.look_back and operands.sources[0].size < _MANY_HALVES:
+        # A scaled copy is free only where a block loops over float32 tiles. A small sum is spared the further launches.
+        singles = problem.scan.components[0].source == dtypes.FLOAT32
+        if not problem.scan.is_float_sum or (singles and not config.look_back):
+            _launch(program, problem, config, operands)
+        elif not config.look_back and operands.sources[0].size < _MANY_ELEMENTS:
             _launch(program, problem, replace(config, blocks_per_sm=1), operands)
-        elif problem.scan.is_float_sum and (halves or config.look_back):
+        else:
             watching = replace(problem, scan=replace(problem.scan, watches=True))
             _retry(program, problem, operands, _launch(program, watching, config, operands))
-        else:
-            _launch(program, problem, config, operands)
 
 
 def _zeroed_records(program: Program, count: int) -> tuple[View, View]:
