@@ -64,6 +64,10 @@ def scaled_dot_product_attention(
     `precision` is as in `matmul`: it permits float32 products that are less exact than a plain loop's.
 
     An `out` that is a (B, Sq, Hq, Dv) array with its middle axes swapped is written with no copy.
+
+    >>> q, v = np.zeros((1, 1, 3, 4)), np.array([2.0, 4.0, 6.0]).reshape(1, 1, 3, 1)
+    >>> nk.scaled_dot_product_attention(q, q, v, causal=True).ravel()  # equal scores give running means
+    array([2., 3., 4.])
     """
     settings = as_settings(causal, window, scale, softcap, score_mod, return_lse, precision)
     if not settings.return_lse and _lies_by_tokens(out, q, v):
@@ -94,6 +98,10 @@ def varlen_attention(
 
     `q` is (Tq, Hq, D), `k` is (Tk, Hkv, D) and `v` is (Tk, Hkv, Dv). Sequence b has the tokens from `cu_seqlens[b]`
     up to `cu_seqlens[b + 1]`. The result is (Tq, Hq, Dv), with zeros after the last sequence, and the lse (Hq, Tq).
+
+    >>> q, v = np.zeros((3, 1, 4)), np.array([2.0, 4.0, 9.0]).reshape(3, 1, 1)
+    >>> nk.varlen_attention(q, q, v, [0, 2, 3], [0, 2, 3]).ravel()  # equal scores give each sequence's mean
+    array([3., 3., 9.])
     """
     settings = as_settings(causal, window, scale, softcap, score_mod, return_lse, precision)
     return PACKED(q, k, v, cu_seqlens_q, cu_seqlens_k, out=out, stream=stream, settings=settings)
@@ -123,6 +131,10 @@ def paged_attention(
 
     `q` is (B, Hq, Sq, D), `k_pages` is (P, page_size, Hkv, D) and `v_pages` is (P, page_size, Hkv, Dv). Key j of
     sequence b is in slot `j % page_size` of page `page_table[b, j // page_size]`, for j below `kv_lengths[b]`.
+
+    >>> k_pages, v_pages = np.zeros((3, 2, 1, 1)), np.arange(6.0).reshape(3, 2, 1, 1)
+    >>> nk.paged_attention(np.ones((1, 1, 1, 1)), k_pages, v_pages, [[2, 0]], [3])  # the mean of 4, 5 and 0
+    array([[[[3.]]]])
     """
     settings = as_settings(causal, window, scale, softcap, score_mod, return_lse, precision)
     return _PAGED(

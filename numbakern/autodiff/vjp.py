@@ -29,6 +29,10 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
     the op was given, by parameter name and in that array's shape and dtype. It may be called many times, and it keeps
     its own copy of what it reads, so the arguments and the result may change meanwhile. With `deterministic=False` it
     may vary its bits for speed.
+
+    >>> y, pullback = nk.vjp(nk.matmul, np.array([[1.0, 2.0]]), np.array([[3.0], [4.0]]))
+    >>> pullback(np.ones_like(y))["a"]
+    array([[3., 4.]])
     """
     rule = rules.find(op)
     bound = _signature(op).bind(*args, **kwargs)

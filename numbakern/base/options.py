@@ -59,6 +59,10 @@ def options(
     falls back to another. `nk.explain` lists an op's kernels. `memory_limit` is the most device memory, in bytes,
     that a call on host arrays may use. A call that needs more is streamed in blocks, if its op can be.
     What is left out keeps its value from outside.
+
+    >>> with nk.options(backend="numpy"):
+    ...     nk.relu([-1.0, 2.0])
+    array([0., 2.])
     """
     if backend is not None:
         check_backend("backend", backend)

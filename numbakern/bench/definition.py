@@ -18,7 +18,11 @@ _OVERRIDE = re.compile(r"\s*(\w+)\s*(\[pow2\])?\s*=(.+)", re.DOTALL)
 
 
 def powers_of_two(first: int, last: int, step: int = 1) -> tuple[int, ...]:
-    """An axis from `2**first` to `2**last`, both included."""
+    """An axis from `2**first` to `2**last`, both included.
+
+    >>> nk.bench.powers_of_two(4, 8, 2)
+    (16, 64, 256)
+    """
     if not 0 <= first <= last <= _LARGEST_EXPONENT or step < 1:
         raise ValueError(
             f"first, last and step are {first}, {last} and {step}; "
@@ -165,6 +169,13 @@ def benchmark(
     """Make a benchmark of `function(state)`. It is run once for each combination of the values of `axes`.
 
     `name` defaults to `module.function`. `numbakern tune` leaves out a benchmark that is not `tunable`.
+
+    >>> @nk.bench.benchmark(axes={"n": [1000, 2000]}, name="relu")
+    ... def relu(state):
+    ...     x = state.normal((state["n"],), np.float32)
+    ...     state.exec(lambda launch: nk.relu(x))
+    >>> [case.name for case in relu.cases()]
+    ['relu[n=1000]', 'relu[n=2000]']
     """
     if not isinstance(axes, Mapping | None):
         raise TypeError(f"axes is {axes!r}; expected a dictionary from names to lists of values")

@@ -54,6 +54,10 @@ def measure(
     `bytes`, `flops` and `elements` are the work of one call. `settings` are `stopping` (`"noise"`, `"entropy"` or
     `"count"`), `min_samples`, `min_time`, `max_noise`, `max_angle`, `samples`, `timeout`, `throttle_threshold` and
     `deadlock_timeout`. Giving `samples` alone selects `"count"`.
+
+    >>> x = nk.ones(1000)
+    >>> len(nk.bench.measure(lambda: x + x, mode="wall", samples=5).samples)
+    5
     """
     work: dict[str, Any] = {"bytes": bytes, "flops": flops, "elements": elements}
     return measure_in_turn({"fn": fn}, mode=mode, stream=stream, sync=sync, **work, **settings)["fn"]
@@ -70,7 +74,13 @@ def measure_in_turn(
     sync: bool = False,
     **settings: Any,
 ) -> dict[str, Measurement]:
-    """`measure` for several named callables. They take turns, so all meet the same clocks and their ratios hold."""
+    """`measure` for several named callables. They take turns, so all meet the same clocks and their ratios hold.
+
+    >>> x = nk.ones(1000)
+    >>> times = nk.bench.measure_in_turn({"add": lambda: x + x, "scale": lambda: 2 * x}, mode="wall", samples=5)
+    >>> list(times), times["add"].median > 0
+    (['add', 'scale'], True)
+    """
     if not isinstance(fns, Mapping) or not fns:
         raise TypeError(f"fns is {fns!r}; expected a dictionary from names to callables, with at least one")
     for name, fn in fns.items():

@@ -161,6 +161,10 @@ def capture(fn: Callable[..., Any], /, *args: Any) -> Captured:
     A replay copies its array arguments in, copies back those that `fn` writes to, and returns fresh results. Arrays
     that `fn` closes over are used in place, and Python scalars are frozen. Arguments and results may be nested in
     tuples, lists and dictionaries. What a replay could not repeat is a `ValueError`. All back ends work alike.
+
+    >>> replay = nk.capture(lambda x: (x * x).sum(), nk.zeros(2))
+    >>> print(replay(nk.asarray([3.0, 4.0])))
+    25.0
     """
     if not callable(fn):
         raise TypeError(f"fn is {fn!r}; expected a function")

@@ -66,12 +66,19 @@ def asarray(x: Any, dtype: Any = None, *, device: int | None = None, stream: Any
     """`x` as an `Array` on GPU number `device`: by default the one that holds it, or else the current one.
 
     An array that is there already, of any library, is not copied unless `dtype` differs.
+
+    >>> nk.asarray([1, 2], np.float32)
+    Array([1., 2.], dtype=float32)
     """
     return _move(x, dtype, device, stream)
 
 
 def asnumpy(x: Any, *, stream: Any = None) -> NDArray[Any]:
-    """`x` as a NumPy array. This waits for the work that writes it."""
+    """`x` as a NumPy array. This waits for the work that writes it.
+
+    >>> nk.asnumpy(nk.arange(3) * 2)
+    array([0, 2, 4])
+    """
     array = adopt("x", x)
     if not isinstance(array, Array):
         return array
@@ -85,7 +92,11 @@ def asnumpy(x: Any, *, stream: Any = None) -> NDArray[Any]:
 
 
 def empty(shape: Any, dtype: Any = np.float64, *, device: int | None = None, stream: Any = None) -> Array:
-    """An uninitialised array."""
+    """An uninitialised array.
+
+    >>> nk.empty((2, 3), np.float32).nbytes
+    24
+    """
     extents, holder, handle = as_shape(shape), _device(device), streams.for_call(stream)
     array = allocate(holder, extents, as_dtype("dtype", dtype), handle)
     if handle:  # other streams must wait for the allocation itself
@@ -94,7 +105,11 @@ def empty(shape: Any, dtype: Any = np.float64, *, device: int | None = None, str
 
 
 def zeros(shape: Any, dtype: Any = np.float64, *, device: int | None = None, stream: Any = None) -> Array:
-    """An array of zeros."""
+    """An array of zeros.
+
+    >>> nk.zeros(2, int)
+    Array([0, 0])
+    """
     return full(shape, 0, as_dtype("dtype", dtype), device=device, stream=stream)
 
 
@@ -108,7 +123,11 @@ def ones(shape: Any, dtype: Any = np.float64, *, device: int | None = None, stre
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: int | None = None, stream: Any = None) -> Array:
-    """An array that holds `fill_value` everywhere, by default in that value's dtype."""
+    """An array that holds `fill_value` everywhere, by default in that value's dtype.
+
+    >>> nk.full(3, 7)
+    Array([7, 7, 7])
+    """
     dtype = adopt("fill_value", fill_value).dtype if dtype is None else dtype
     array = empty(shape, dtype, device=device, stream=stream)
     assign(array, fill_value, stream=stream)
@@ -199,7 +218,12 @@ def _same_kind(copy: Array, original: Array) -> Array:
 
 
 def _copy(self: Array, order: Any = "C") -> Array:
-    """A copy, which is C-contiguous unless `order` is "F"."""
+    """A copy, which is C-contiguous unless `order` is "F".
+
+    >>> x = nk.zeros(2)
+    >>> x.copy()[0] = 1; x
+    Array([0., 0.])
+    """
     return _astype(self, self.dtype, "K" if order == "C" else order)
 
 

@@ -41,7 +41,13 @@ class Explanation:
 
 
 def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """The plan that `op(*args, **kwargs)` would follow. Nothing is run, and no data is read or moved."""
+    """The plan that `op(*args, **kwargs)` would follow. Nothing is run, and no data is read or moved.
+
+    >>> a = np.ones((256, 256), np.float16)
+    >>> with nk.options(backend="emulator:sm_90"):  # or on a GPU
+    ...     nk.explain(nk.matmul, a, a).kernel
+    'wgmma'
+    """
     program, blocks = _planned(op, args, kwargs, None)
     if program is None or not program.launches:
         return Explanation("numpy" if program is None else "")

@@ -129,6 +129,13 @@ def cuda_kernel(source: str, name: str, *, options: Sequence[str] = ()) -> CppKe
 
     `name` may have a namespace or template arguments, and `options` are NVRTC's, such as `"-DTILE=32"`. It is compiled
     at its first launch. Pointers take contiguous arrays or None, and numbers are converted to their parameters' types.
+
+    >>> count = nk.cuda_kernel("__global__ void count(int* x) { x[threadIdx.x] = threadIdx.x; }", "count")
+    >>> x = np.zeros(4, np.int32)
+    >>> with nk.options(backend="emulator:sm_90"):  # or on a GPU
+    ...     count[1, 4](x)
+    >>> x
+    array([0, 1, 2, 3], dtype=int32)
     """
     for argument, value in (("source", source), ("name", name)):
         if not isinstance(value, str):

@@ -40,6 +40,12 @@ def parallel_for(n: int, body: Callable[..., Any], /, *args: Any, stream: Any = 
 
     `args` are arrays, scalars, None, and tuples or named tuples of these. The body may write any array that is not
     read-only. NumPy arrays are copied to the GPU and back, so a call with one waits.
+
+    >>> def square(i, y):
+    ...     y[i] = i * i
+    >>> y = nk.empty(4, int)
+    >>> nk.parallel_for(4, square, y); y
+    Array([0, 1, 4, 9])
     """
     n = n if type(n) is int else as_integer("n", n)
     if not 0 <= n <= _MOST_BLOCKS[0] * THREADS:
@@ -126,6 +132,16 @@ def kernel(function: Callable[..., Any], /) -> PythonKernel:
     """A Numba-CUDA kernel on numbakern's cache and launcher: `k[grid, block](*args, stream=None)`.
 
     It takes what `parallel_for` does, and may call plain Python functions. It needs `cuda` or an emulator.
+
+    >>> from numba import cuda
+    >>> @nk.kernel
+    ... def count(x):
+    ...     x[cuda.grid(1)] = cuda.grid(1)
+    >>> x = np.zeros(4, np.int32)
+    >>> with nk.options(backend="emulator:sm_90"):  # or on a GPU
+    ...     count[2, 2](x)
+    >>> x
+    array([0, 1, 2, 3], dtype=int32)
     """
     return PythonKernel(function)
 

@@ -84,6 +84,12 @@ def elementwise(function: Callable[..., Any] | None = None, /, *, dtype: Any = N
     dtype if it is of that kind: a comparison still gives bool, the root of an integer float64, and a NumPy scalar its
     own type. `dtype`, or a tuple of them, casts it instead. Half types are computed in float32. Integers are Python's,
     so one that does not fit its result raises `OverflowError`.
+
+    >>> @nk.elementwise
+    ... def leaky_relu(x, slope):
+    ...     return x if x > 0 else slope * x
+    >>> leaky_relu(nk.asarray([-2.0, 3.0]), 0.1)
+    Array([-0.2,  3. ])
     """
     wanted = None if dtype is None else dtype if isinstance(dtype, tuple) else (dtype,)
     results = None if wanted is None else tuple(dtypes.as_dtype("dtype", each, dtypes.NUMBERS) for each in wanted)

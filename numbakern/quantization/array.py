@@ -22,6 +22,10 @@ class QuantizedArray:
 
     The constructor wraps parts that were made elsewhere, with no copy. docs/quantization.md gives their shapes and
     dtypes.
+
+    >>> q = nk.quantize(np.ones((4, 64), np.float32), "int8")
+    >>> q.format, q.shape, q.codes.dtype
+    ('int8', (4, 64), dtype('int8'))
     """
 
     __slots__ = ("__weakref__", "_parts", "_scheme")
@@ -132,6 +136,10 @@ class QuantizedArray:
         """Read GGUF's blocks, given as bytes or uint8. `shape` is in NumPy's order, the reverse of the file's.
 
         The bits are rearranged on the host. Blocks that were on the GPU give an array on that GPU.
+
+        >>> block = np.float16(0.5).tobytes() + bytes(range(32))  # a scale and 32 codes
+        >>> nk.dequantize(nk.QuantizedArray.from_gguf(block, "q8_0", (1, 32)))[0, :4]
+        array([0. , 0.5, 1. , 1.5], dtype=float32)
         """
         scheme = scheme_for(_in_gguf(format_named(format), "format"), as_shape(shape), name="the array")
         given = np.frombuffer(data, np.uint8) if isinstance(data, bytes | bytearray) else adopt("data", data)
@@ -141,12 +149,20 @@ class QuantizedArray:
         return creation.asarray(result, device=given.device) if isinstance(given, Array) else result
 
     def to_gguf(self) -> NDArray[np.uint8]:
-        """GGUF's blocks, on the host. The last axis holds the bytes of one row."""
+        """GGUF's blocks, on the host. The last axis holds the bytes of one row.
+
+        >>> nk.quantize(np.ones((2, 64), np.float32), "q8_0").to_gguf().shape
+        (2, 68)
+        """
         _in_gguf(self._scheme.format, "the array's format")
         return gguf_blocks.join(self.to_host()._parts, self._scheme)
 
     def to_host(self) -> Self:
-        """The same array with NumPy parts. This waits for the work that writes them."""
+        """The same array with NumPy parts. This waits for the work that writes them.
+
+        >>> nk.quantize(nk.ones((1, 4), np.float32), "int8").to_host().codes
+        array([[127, 127, 127, 127]], dtype=int8)
+        """
         return self._mapped(creation.asnumpy)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:

@@ -28,7 +28,12 @@ _DTYPE_NAMES = {FLOAT32: "F32", FLOAT16: "F16", INT8: "I8", UINT8: "U8"}
 
 
 def save_quantized(path: str | os.PathLike[str], arrays: Mapping[str, QuantizedArray]) -> None:
-    """Write `{name: q}` to a safetensors file. A reader, or a crash, sees either the old file or all of the new one."""
+    """Write `{name: q}` to a safetensors file. A reader, or a crash, sees either the old file or all of the new one.
+
+    >>> nk.save_quantized("model.safetensors", {"w": nk.quantize(np.eye(2, dtype=np.float32), "int8")})
+    >>> list(nk.load_quantized("model.safetensors"))
+    ['w']
+    """
     path = _as_path(path)
     if not isinstance(arrays, Mapping):
         raise TypeError(f"arrays is {type(arrays).__name__}; expected a dictionary from names to QuantizedArrays")
@@ -51,6 +56,10 @@ def load_quantized(path: str | os.PathLike[str]) -> dict[str, QuantizedArray]:
 
     A file that is cut off, inconsistent or of a newer version raises `ValueError` before any array is allocated. One
     whose data has changed raises it once that is read.
+
+    >>> nk.save_quantized("model.safetensors", {"w": nk.quantize(np.eye(2, dtype=np.float32), "int8")})
+    >>> nk.load_quantized("model.safetensors")["w"].shape
+    (2, 2)
     """
     path = _as_path(path)
     path.open("rb").close()  # for Python's own errors, which name the file

@@ -55,6 +55,10 @@ def quantize(
     It is a `ValueError` if a scale would overflow, or if all of `x` is so small that the scales would underflow.
     A group that holds NaN or an infinity gets a NaN scale, so all of it dequantizes to NaN. The fp8 formats can take
     one fixed `scale` for the whole tensor instead. Then what is too large saturates, and NaN stays NaN.
+
+    >>> q = nk.quantize(np.ones((8, 256), np.float32), "int4", group_size=128)
+    >>> q.codes.shape, q.scales.shape
+    ((8, 128), (8, 2))
     """
     described = format_named(format, symmetric)
     if described.rule is None:
@@ -76,7 +80,11 @@ def quantize(
 
 @declare()
 def dequantize(q: QuantizedArray, dtype: Any = np.float32, *, out: Any = None, stream: Any = None) -> Any:
-    """The values of `q`. They are computed in float32, and then cast to `dtype`."""
+    """The values of `q`. They are computed in float32, and then cast to `dtype`.
+
+    >>> nk.dequantize(nk.quantize(np.array([[1, 0.3, -127]], np.float32), "int8"))
+    array([[   1.,    0., -127.]], dtype=float32)
+    """
     if not isinstance(q, QuantizedArray):
         raise TypeError(f"q is {type(q).__name__}; expected a QuantizedArray")
     return _DEQUANTIZE(*q._parts, scheme=q._scheme, dtype=as_dtype("dtype", dtype, FLOATS), out=out, stream=stream)

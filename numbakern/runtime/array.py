@@ -76,7 +76,12 @@ class Array(Strided):
         return self._storage.device.index
 
     def reshape(self, *shape: Any, order: Any = "C", copy: bool | None = None) -> "Array":
-        """The same elements in another shape: a view where the strides allow it, or else a copy."""
+        """The same elements in another shape: a view where the strides allow it, or else a copy.
+
+        >>> nk.arange(6).reshape(-1, 3)
+        Array([[0, 1, 2],
+               [3, 4, 5]])
+        """
         target = as_shape(shape[0] if len(shape) == 1 else shape)
         if order != "C" or copy is not None:
             return np.reshape(self, target, order, copy=copy)  # type: ignore[return-value]

@@ -25,7 +25,12 @@ _lock = new_lock()
 
 
 def backend() -> str:
-    """The name of the back end that a call would use now, such as `"cuda"`."""
+    """The name of the back end that a call would use now, such as `"cuda"`.
+
+    >>> with nk.options(backend="numpy"):
+    ...     nk.backend()
+    'numpy'
+    """
     return options.current.get().backend or _default or _choose_default()
 
 
@@ -107,7 +112,11 @@ def _open(name: str, index: int) -> Device:
 
 
 def synchronize() -> None:
-    """Wait for all work on every GPU that numbakern has used, and raise any error that a kernel found."""
+    """Wait for all work on every GPU that numbakern has used, and raise any error that a kernel found.
+
+    >>> y = nk.arange(3) + 1  # queued
+    >>> nk.synchronize()  # done
+    """
     if options.current.get().capture is not None:
         raise refused("The host cannot wait for the GPU", "Call nk.synchronize outside the function.")
     for each in opened():
@@ -116,6 +125,11 @@ def synchronize() -> None:
 
 
 def release_memory() -> None:
-    """Give pooled device and pinned memory that no array uses back to the driver, for other libraries to use."""
+    """Give pooled device and pinned memory that no array uses back to the driver, for other libraries to use.
+
+    >>> x = nk.zeros(1000)
+    >>> del x
+    >>> nk.release_memory()
+    """
     for each in opened():
         each.release_memory()

@@ -50,7 +50,11 @@ class Strided:
         return self.swapaxes(-2, -1)
 
     def transpose(self, *axes: Any) -> Self:
-        """A view with the axes in the given order, or reversed."""
+        """A view with the axes in the given order, or reversed.
+
+        >>> nk.zeros((2, 3, 4)).transpose(1, 2, 0).shape
+        (3, 4, 2)
+        """
         if len(axes) > 1:
             return self._permuted(axes)
         if not axes or axes[0] is None:
@@ -58,12 +62,20 @@ class Strided:
         return self._permuted(axes[0] if type(axes[0]) is tuple else normalize_axis_tuple(axes[0], self.ndim, "axes"))
 
     def swapaxes(self, axis1: int, axis2: int) -> Self:
-        """A view with two axes swapped."""
+        """A view with two axes swapped.
+
+        >>> nk.zeros((2, 3, 4)).swapaxes(0, 2).shape
+        (4, 3, 2)
+        """
         shape, strides = arithmetic.swapped(self.shape, self.strides, operator.index(axis1), operator.index(axis2))
         return self._derive(0, shape, strides, self.dtype)
 
     def view(self, dtype: Any = None) -> Self:
-        """The same bytes as another dtype. If its size differs, the last axis must be contiguous."""
+        """The same bytes as another dtype. If its size differs, the last axis must be contiguous.
+
+        >>> nk.asarray([1 + 2j]).view(np.float64)
+        Array([1., 2.])
+        """
         dtype = self.dtype if dtype is None else as_dtype("dtype", dtype)
         if dtype.itemsize == self.itemsize:
             return self._derive(0, self.shape, self.strides, dtype)

@@ -80,6 +80,11 @@ def append_kv(
 
     The caches are (B, Hkv, room, D), or with a `page_table` (P, page_size, Hkv, D), as for `paged_attention`. `k` and
     `v` are cast to their caches' dtypes. A token with no place in the cache is a `ValueError`.
+
+    >>> k_cache, v_cache, token = np.zeros((1, 1, 4, 1)), np.zeros((1, 1, 4, 1)), np.ones((1, 1, 1, 1))
+    >>> _ = nk.append_kv(k_cache, v_cache, token, 5 * token, positions=[2])
+    >>> v_cache.ravel()
+    array([0., 0., 5., 0.])
     """
     if out is not None:
         raise TypeError(f"out is {type(out).__name__}; expected None, as append_kv writes its caches and has no result")

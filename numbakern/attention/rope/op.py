@@ -68,6 +68,11 @@ def rope(
 
     `cos` and `sin` are (positions, R), with 2R ≤ D. Entry i pairs with i + R, or 2i with 2i + 1 if `interleaved`, and
     entries from 2R on are kept. `positions` broadcasts to (B, S), and defaults to 0, 1, ....
+
+    >>> cos, sin = np.array([[1.0], [0.0]]), np.array([[0.0], [1.0]])  # no turn, then a quarter turn
+    >>> nk.rope(np.array([[[[1.0, 2.0], [1.0, 2.0]]]]), cos, sin)[0, 0]
+    array([[ 1.,  2.],
+           [-2.,  1.]])
     """
     return _ROPE(x, cos, sin, positions, out=out, stream=stream, interleaved=as_flag("interleaved", interleaved))
 

@@ -44,6 +44,9 @@ def matmul(
     up in float32. By default the error is no more than a plain loop's. For float32, `precision` trades accuracy for
     speed: `"high"` keeps about 16 bits of each product, and `"tf32"` about 10. `"tf32x3"` permits 21. For float64,
     `"high"` takes int8 residues wherever they are faster, and is as accurate.
+
+    >>> nk.matmul([[1.0, 2.0], [3.0, 4.0]], [1.0, 1.0])
+    array([3., 7.])
     """
     settings = ("out_dtype", _dtype(out_dtype)), ("precision", as_precision(precision))
     a, b, symmetric = _paired(("a", "b"), a, b)
@@ -63,7 +66,12 @@ def addmm(
     out: Any = None,
     stream: Any = None,
 ) -> Any:
-    """`alpha * a @ b + beta * c` in one kernel. `c` broadcasts to the product, and with `beta=0` it is not read."""
+    """`alpha * a @ b + beta * c` in one kernel. `c` broadcasts to the product, and with `beta=0` it is not read.
+
+    >>> nk.addmm([10.0, 20.0], np.eye(2), np.eye(2), alpha=3)
+    array([[13., 20.],
+           [10., 23.]])
+    """
     alpha, beta = _number("alpha", alpha), _number("beta", beta)
     settings = {"alpha": alpha, "beta": beta, "out_dtype": _dtype(out_dtype), "precision": as_precision(precision)}
     a, b, symmetric = _paired(("a", "b"), a, b)
@@ -89,6 +97,9 @@ def linear(
     `"relu"`, `"gelu"`, `"gelu_tanh"`, `"silu"`, or a Python function of one float, which is compiled in.
 
     `weight`, `x` or both may be a `QuantizedArray`. The dense ones set the dtype, which is float32 if there is none.
+
+    >>> nk.linear([1.0, 2.0], [[1.0, 1.0], [1.0, -1.0]], bias=[0.5, 0.5], activation="relu")
+    array([3.5, 0. ])
     """
     settings = {
         "activation": as_activation(activation),

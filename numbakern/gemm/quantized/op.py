@@ -55,6 +55,10 @@ def bitlinear(
 
     `x` is (..., K) and `weight` is (N, K). The format is `"ternary"`, `"binary"` or `"int8"`, with its default group.
     A `weight` that is a `QuantizedArray` is used as it is, which spares quantizing it on every call.
+
+    >>> x, weight = np.ones((1, 4), np.float32), np.array([[1, 1, 1, -1]], np.float32)
+    >>> nk.bitlinear(x, weight).round(3)
+    array([[2.]], dtype=float32)
     """
     if not isinstance(weight_format, str) or weight_format not in BIT_FORMATS:
         raise ValueError(f"weight_format is {weight_format!r}; expected one of {', '.join(BIT_FORMATS)}")

@@ -29,19 +29,31 @@ class Operation(NamedTuple):
 
 @declare()
 def relu(x: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """`max(x, 0)`. NaN stays NaN."""
+    """`max(x, 0)`. NaN stays NaN.
+
+    >>> nk.relu([-1.0, 2.0])
+    array([0., 2.])
+    """
     return _PLAIN.apply_to_one(x, (("activation", "relu"),), out, stream)
 
 
 @declare()
 def silu(x: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """`x * sigmoid(x)`."""
+    """`x * sigmoid(x)`.
+
+    >>> nk.silu([-1.0, 0.0, 1.0]).round(4)
+    array([-0.2689,  0.    ,  0.7311])
+    """
     return _PLAIN.apply_to_one(x, (("activation", "silu"),), out, stream)
 
 
 @declare()
 def gelu(x: Any, approximate: str = "none", *, out: Any = None, stream: Any = None) -> Any:
-    """`x * Φ(x)`, or with `approximate="tanh"` its approximation by `tanh`."""
+    """`x * Φ(x)`, or with `approximate="tanh"` its approximation by `tanh`.
+
+    >>> nk.gelu([-1.0, 0.0, 1.0]).round(4)
+    array([-0.1587,  0.    ,  0.8413])
+    """
     return _PLAIN.apply_to_one(x, (("activation", gelu_named(approximate)),), out, stream)
 
 
@@ -51,7 +63,11 @@ def _halved(x: Lengths) -> Lengths:
 
 @declare(_halved)
 def silu_and_mul(x: Any, *, reverse: bool = False, out: Any = None, stream: Any = None) -> Any:
-    """`silu(x[..., :D]) * x[..., D:]` for `x` of shape (..., 2 D), rounded once. `reverse` swaps the halves' roles."""
+    """`silu(x[..., :D]) * x[..., D:]` for `x` of shape (..., 2 D), rounded once. `reverse` swaps the halves' roles.
+
+    >>> nk.silu_and_mul([0.0, 1.0, 10.0, 10.0]).round(3)
+    array([0.   , 7.311])
+    """
     return _GATED(x, out=out, stream=stream, activation="silu", reverse=bool(reverse))
 
 
@@ -59,7 +75,11 @@ def silu_and_mul(x: Any, *, reverse: bool = False, out: Any = None, stream: Any 
 def gelu_and_mul(
     x: Any, approximate: str = "none", *, reverse: bool = False, out: Any = None, stream: Any = None
 ) -> Any:
-    """As `silu_and_mul`, with `gelu`."""
+    """As `silu_and_mul`, with `gelu`.
+
+    >>> nk.gelu_and_mul([0.0, 1.0, 10.0, 10.0]).round(3)
+    array([0.   , 8.413])
+    """
     return _GATED(x, out=out, stream=stream, activation=gelu_named(approximate), reverse=bool(reverse))
 
 

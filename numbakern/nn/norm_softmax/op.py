@@ -36,6 +36,9 @@ def rms_norm(
 
     `x` is (..., D), `weight` is (D,), and `residual` broadcasts to `x`. With `return_sum` the result is `(y, s)`.
     Both have the dtype of `x`, and `y` is computed from `s` before that is rounded.
+
+    >>> nk.rms_norm([1.0, -7.0], weight=[10.0, 10.0]).round(3)
+    array([  2., -14.])
     """
     settings = ("formula", "rms_norm"), ("eps", _eps(eps)), ("return_sum", bool(return_sum))
     return _NORM.apply((x, weight, None, residual), settings, out, stream)
@@ -56,6 +59,9 @@ def layer_norm(
     """`(s - mean(s)) / sqrt(var(s) + eps) * weight + bias` along the last axis, where `s` is `x + residual`.
 
     `bias` is (D,), and the rest is as in `rms_norm`. The variance is the biased one.
+
+    >>> nk.layer_norm([1.0, 2.0, 3.0]).round(3)
+    array([-1.225,  0.   ,  1.225])
     """
     settings = ("formula", "layer_norm"), ("eps", _eps(eps)), ("return_sum", bool(return_sum))
     return _NORM.apply((x, weight, bias, residual), settings, out, stream)
@@ -63,19 +69,31 @@ def layer_norm(
 
 @declare()
 def softmax(x: Any, axis: int = -1, *, out: Any = None, stream: Any = None) -> Any:
-    """`exp(x) / sum(exp(x))` along `axis`. An entry of -inf gives 0, but a row of nothing else gives NaN."""
+    """`exp(x) / sum(exp(x))` along `axis`. An entry of -inf gives 0, but a row of nothing else gives NaN.
+
+    >>> nk.softmax([5.0, 5.0, -np.inf])
+    array([0.5, 0.5, 0. ])
+    """
     return _SOFTMAX.apply_to_one(x, (("axis", as_integer("axis", axis)),), out, stream)
 
 
 @declare()
 def log_softmax(x: Any, axis: int = -1, *, out: Any = None, stream: Any = None) -> Any:
-    """`x - log(sum(exp(x)))` along `axis`."""
+    """`x - log(sum(exp(x)))` along `axis`.
+
+    >>> nk.log_softmax([0.0, 1000.0])
+    array([-1000.,     0.])
+    """
     return _LOG_SOFTMAX.apply_to_one(x, (("axis", as_integer("axis", axis)),), out, stream)
 
 
 @declare()
 def normalize(x: Any, axis: int = -1, *, eps: float = 1e-12, out: Any = None, stream: Any = None) -> Any:
-    """`x / max(‖x‖₂, eps)` along `axis`."""
+    """`x / max(‖x‖₂, eps)` along `axis`.
+
+    >>> nk.normalize([3.0, 4.0]).round(3)
+    array([0.6, 0.8])
+    """
     return _NORMALIZE.apply_to_one(x, (("axis", as_integer("axis", axis)), ("eps", _eps(eps))), out, stream)
 
 

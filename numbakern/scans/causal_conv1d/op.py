@@ -78,6 +78,10 @@ def causal_conv1d(
 
     `x` is (B, T, C), `weight` is (C, K) and `bias` is (C,). The state is the last K - 1 tokens, oldest first, of shape
     (B, K - 1, C). `activation` is as in `linear`: a name such as `"silu"`, or a Python function of one float.
+
+    >>> x = np.array([1.0, 2.0, 4.0]).reshape(1, 3, 1)
+    >>> nk.causal_conv1d(x, np.array([[-1.0, 1.0]])).ravel()  # x[t] - x[t - 1]
+    array([1., 1., 2.])
     """
     operands = (x, weight, bias, initial_state, cu_seqlens)
     settings = {"activation": as_activation(activation), "return_state": bool(return_state)}

@@ -62,6 +62,10 @@ def mamba2_scan(
     `x`, `z` and `y` are (B, T, H, P); `dt` is (B, T, H); `A`, `D` and `dt_bias` are (H,); the state is (B, H, P, N).
     `B` and `C` are (B, T, G, N), where head h uses group `h // (H / G)`, or (B, T, N) for one group.
     Δ is `dt + dt_bias`, through softplus if asked.
+
+    >>> x, ones = np.ones((1, 3, 1, 1)), np.ones((1, 3, 1))
+    >>> nk.mamba2_scan(x, dt=ones, A=np.log([0.5]), B=ones, C=ones).ravel()
+    array([1.  , 1.5 , 1.75])
     """
     operands = (x, dt, A, B, C, D, z, dt_bias, initial_state, cu_seqlens)
     return _MAMBA2(
@@ -149,6 +153,10 @@ def mamba3_scan(
 
     Shapes are as in `mamba2_scan`. `A` is (H,) or (B, T, H), `trapezoid` is (B, T, H), and `angles` is
     (B, T, H or 1, R) with 2 R ≤ N. The state is the named tuple `(phase, matrix, last_k, last_x)`.
+
+    >>> x, dt, B = np.ones((1, 3, 1, 1)), np.ones((1, 3, 1)), np.ones((1, 3, 1, 2))
+    >>> nk.mamba3_scan(x, dt, np.log([0.5]), B, B, trapezoid=dt / 2, angles=0 * x).ravel()
+    array([1. , 2. , 2.5])
     """
     initial = state_parts(initial_state, Mamba3State._fields)
     operands = (x, dt, A, B, C, trapezoid, angles, D, z, *initial, cu_seqlens)
@@ -267,6 +275,10 @@ def linear_attention(
 
     `q` and `k` are (B, T, H, K), or have fewer heads that groups of v's share. `v` and `y` are (B, T, H, V).
     `log_decay` is (H,), (B, T, H) or (B, T, H, K), and the state is (B, H, K, V). `scale` defaults to K^-½.
+
+    >>> ones = np.ones((1, 3, 1, 1))
+    >>> nk.linear_attention(ones, ones, ones, log_decay=np.log([0.5])).ravel()
+    array([1.  , 1.5 , 1.75])
     """
     operands = (q, k, v, log_decay, initial_state, cu_seqlens)
     return _LINEAR(*operands, out=out, stream=stream, scale=as_scale(scale), **common_settings(return_state, precision))
@@ -343,6 +355,10 @@ def gated_delta_rule(
     `q` and `k` are (B, T, H, K), or have fewer heads that groups of v's share. `v` and `y` are (B, T, H, V).
     `log_decay` and `beta` are (B, T, H), and the state is (B, H, K, V). `scale` defaults to K^-½. The caller
     normalises k: the state stays bounded while `β ‖k‖² ≤ 2`.
+
+    >>> k, v = np.ones((1, 3, 1, 1)), np.full((1, 3, 1, 1), 8.0)
+    >>> nk.gated_delta_rule(k, k, v, log_decay=np.zeros((1, 3, 1)), beta=np.full((1, 3, 1), 0.5)).ravel()
+    array([4., 6., 7.])
     """
     operands = (q, k, v, log_decay, beta, initial_state, cu_seqlens)
     return _DELTA(*operands, out=out, stream=stream, scale=as_scale(scale), **common_settings(return_state, precision))
@@ -401,6 +417,10 @@ def rwkv7(
 
     All are (B, T, H, N), though `v` and `y` may have another size. The state is (B, H, value, key), as in RWKV's own
     code, which is the transpose of flash-linear-attention's. `r`, `k` and `v` set the result's dtype.
+
+    >>> ones = np.ones((1, 3, 1, 1))
+    >>> nk.rwkv7(ones, np.log(ones / 2), ones, ones, a=-ones, b=ones / 4).ravel()
+    array([1.    , 1.25  , 1.3125])
     """
     operands = (r, log_decay, k, v, a, b, initial_state, cu_seqlens)
     return _RWKV7(*operands, out=out, stream=stream, **common_settings(return_state, precision))

@@ -102,6 +102,10 @@ def mamba1_scan(
 
     `x`, `dt` and `z` are (B, T, E), `A` is (E, N), and `D` and `dt_bias` are (E,). `B` and `C` are (B, T, N), or
     (B, T, G, N) where each of G groups serves E / G neighbouring channels. The state is (B, E, N).
+
+    >>> ones = np.ones((1, 3, 1))
+    >>> nk.mamba1_scan(ones, dt=ones, A=np.log([[0.5]]), B=ones, C=ones).ravel()
+    array([1.  , 1.5 , 1.75])
     """
     operands = (x, dt, A, B, C, D, z, dt_bias, initial_state, cu_seqlens)
     return _MAMBA1(*operands, out=out, stream=stream, dt_softplus=bool(dt_softplus), return_state=bool(return_state))

@@ -180,6 +180,10 @@ def recurrent_attention(
 
     `q` is (B, T, H, L), `v` is (B, T, H or 1, E), and `decay` is γ, of shape (H,), or 1 if it is None. The result is
     (B, T, H, E) and the state (B, H, L, E).
+
+    >>> ones = np.ones((1, 3, 1, 1))
+    >>> nk.recurrent_attention(ones, ones, decay=[0.5]).ravel()
+    array([0.  , 0.5 , 0.75])
     """
     operands = (q, v, decay, initial_state, cu_seqlens)
     return _RECURRENT(*operands, out=out, stream=stream, return_state=bool(return_state))
@@ -190,6 +194,10 @@ def dense_causal_attention(q: Any, v: Any, decay: Any = None, *, out: Any = None
     """`y[t] = Σ_{s<t} γ^(t-s) (q[t] · q[s]) v[s]`: `recurrent_attention` from a zero state, in quadratic form.
 
     `q` is (B, T, H, L), `v` is (B, T, H or 1, E), and `decay` is γ, of shape (H,), or 1 if it is None.
+
+    >>> ones = np.ones((1, 3, 1, 1))
+    >>> nk.dense_causal_attention(ones, ones, decay=[0.5]).ravel()
+    array([0.  , 0.5 , 0.75])
     """
     return _DENSE(q, v, decay, out=out, stream=stream)
 
@@ -215,6 +223,10 @@ def rwkv8(
 
     `q` is (B, T, H, L) and not negative, `v` is (B, T, H or 1, E), and `decay` is d, of shape (H, L). The state is a
     named tuple `(rho, n)`, of shapes (B, H, L, E) and (B, H, L).
+
+    >>> q, v = np.ones((1, 3, 1, 1)), np.array([2.0, 4.0, 6.0]).reshape(1, 3, 1, 1)
+    >>> nk.rwkv8(q, v, decay=[[1.0]]).ravel().round(3)  # the mean of the earlier values
+    array([0., 2., 3.])
     """
     if not isinstance(eps := as_number(eps), numbers.Real):
         raise TypeError(f"eps is {eps!r}; expected a number")
