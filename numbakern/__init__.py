@@ -26,6 +26,7 @@ from numbakern.call.creation import asarray, asnumpy, empty, full, ones, zeros
 from numbakern.call.explain import explain
 from numbakern.gemm.dense.op import addmm, linear, matmul
 from numbakern.gemm.einsum.op import einsum
+from numbakern.gemm.pairwise.op import cdist, kernel_sum
 from numbakern.gemm.quantized.op import bitlinear
 from numbakern.inline.cpp_kernels import cuda_kernel
 from numbakern.inline.launchers import kernel, parallel_for
@@ -65,6 +66,7 @@ __all__ = [
     "bitlinear",
     "capture",
     "causal_conv1d",
+    "cdist",
     "concatenate",
     "cuda_kernel",
     "cummax",
@@ -83,6 +85,7 @@ __all__ = [
     "gelu",
     "gelu_and_mul",
     "kernel",
+    "kernel_sum",
     "layer_norm",
     "linear",
     "linear_attention",

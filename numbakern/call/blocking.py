@@ -132,7 +132,7 @@ class Schedule(NamedTuple):
         """Launch one block. It gives the results that are complete, ready to be copied out, and the next carry."""
         split = self.split
         if split.step and any(self.block_shape[loop] < split.lengths[loop] for loop in split.carried):
-            found, carry = split.step(block, carry, *arrays)
+            found, carry = split.step(block._replace(scalars=call.scalars), carry, *arrays)
         else:
             settings = call.settings | (split.settings(block.shape) if split.settings else {})
             tree = call.op(*arrays, scalars=call.scalars, **settings)

@@ -33,6 +33,8 @@ class Block(NamedTuple):
     shape: Shape
     last: bool
     """Whether it ends the carried loops, so that the next block starts with no carry."""
+    scalars: Sequence[int] = ()
+    """The call's runtime scalars, for a `step` to pass on."""
 
 
 class Split(NamedTuple):

@@ -1,0 +1,237 @@
+"""What becomes of a warp's tiles of distances, d, as it moves along N.
+
+    cdist:       result = d
+    kernel_sum:  p = f(d, *args),    result[split] = Σ over the split's tiles of p @ weights
+
+Up to 4 columns of weights are multiplied by FMA, in the distances' dtype. A thread adds 64 terms so, and then adds
+their sum to a float64 total. More columns go to the float64 tensor cores, where p is the A operand as it lies in
+registers. Either way the order is fixed, and the error does not grow with N.
+
+Padding repeats the last point, so `f` sees no distance that the call does not have, and raises no fault for one.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numbakern.base.dtypes import FLOAT64, DType
+from numbakern.base.functions import Signature, input_dtype
+from numbakern.compiler.language import Registers, Static, at, device, f64, i32, part, registers, unrolled
+from numbakern.compiler.user.gpu import device_function
+from numbakern.gemm.pairwise.params import MOST_FMA_WEIGHTS, WEIGHT_ROWS, Output, Schedule, Variant
+from numbakern.ptx import mma
+from numbakern.ptx.arithmetic import divide
+from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane
+from numbakern.tiles.elements import Elements, fill, scalar
+from numbakern.tiles.reductions import Reduction, add
+
+_RUN = 64
+_doubles, _quad, _dmma = Elements(FLOAT64, 2), Reduction(add, FLOAT64, 4), mma.mma_sync(FLOAT64)
+
+
+@device
+def work_tile(schedule: Schedule, index: int) -> tuple[int, int, int, int, int]:
+    """`(tile_m, split, tile_e)` of work tile number `index`, and where its tiles along N begin and end."""
+    rest, tile_m = divide(index, schedule.tiles_m)
+    tile_e, split = divide(rest, schedule.splits)
+    begin = i32(split * schedule.tiles_per_split)
+    return tile_m, split, tile_e, begin, i32(min(begin + schedule.tiles_per_split, schedule.tiles_n))
+
+
+def epilogue_of(variant: Variant, tile: Accumulator) -> Any:
+    if variant.summand is None:
+        return Store(tile, variant.metric.dtype)
+    kind = MmaSum if variant.summand.block_e > MOST_FMA_WEIGHTS else FmaSum
+    return kind(tile, variant.metric.dtype, variant.summand.function, variant.summand.block_e)
+
+
+@dataclass(frozen=True)
+class Epilogue(Static):
+    """A kernel calls `start`, then `take` for each tile of distances, and then `finish`.
+
+    It keeps `count` registers of the distances' dtype for it, `run`, and as many of float64, `total`.
+    """
+
+    tile: Accumulator
+    dtype: DType
+
+    @property
+    def count(self) -> int:
+        return 1
+
+    @device
+    def start(self, run: Registers, total: Registers) -> None:
+        fill(run, self.count, 0)
+        fill(total, self.count, 0)
+
+    @device
+    def finish(self, run: Registers, total: Registers, out: Output, m0: int, split: int, tile_e: int) -> None:
+        pass
+
+    @property
+    def _pair(self) -> Elements:
+        return Elements(self.dtype, 2)
+
+
+@dataclass(frozen=True)
+class Store(Epilogue):
+    @device
+    def take(
+        self, run: Registers, total: Registers, d: Registers, out: Output, args: Any, m0: int, tile_n: int, tile_e: int
+    ) -> None:
+        n0 = i32(tile_n * self.tile.columns)
+        left = i32(out.n - n0 - fragment_column())
+        in_pairs = (out.n & 1 == 0) & (n0 + self.tile.columns <= out.n)
+        for row in unrolled(self.tile.thread_rows):
+            if m0 + self.tile.slot_row(row) < out.m:
+                address = at(out.result, m0 + self.tile.slot_row(row)) + (n0 + fragment_column()) * self._pair.size
+                if in_pairs:
+                    for pair in unrolled(self.tile.thread_columns // 2):
+                        offset = self.tile.column_offset(2 * pair) * self._pair.size
+                        self._pair.store(address + offset, part(d, self.tile.index(row, 2 * pair)))
+                else:
+                    for column in unrolled(self.tile.thread_columns):
+                        if self.tile.column_offset(column) < left:
+                            offset = self.tile.column_offset(column) * self._pair.size
+                            self._pair.write(address + offset, d[self.tile.index(row, column)])
+
+
+@dataclass(frozen=True)
+class Args(Static):
+    """The user's `args` from number `index` on, out of two runtime scalars each."""
+
+    function: Signature
+    index: int = 0
+
+    @device
+    def values(self, words: Any) -> Any:
+        if self._more:
+            value = scalar((words[2 * self.index], words[2 * self.index + 1]), self._kind)
+            return (value, *self._rest.values(words))
+        return ()
+
+    @property
+    def _more(self) -> bool:
+        return 1 + self.index < len(self.function.inputs)
+
+    @property
+    def _kind(self) -> Any:
+        """Any float travels as float64, and the call of the function rounds it."""
+        dtype = input_dtype(self.function.inputs[1 + self.index])
+        return Elements(FLOAT64 if dtype.kind == "f" else dtype).value
+
+    @property
+    def _rest(self) -> "Args":
+        return Args(self.function, self.index + 1)
+
+
+@dataclass(frozen=True)
+class Sum(Epilogue):
+    function: Signature
+    block_e: int
+
+    @device
+    def _apply(self, d: Registers, out: Output, args: Any, tile_n: int) -> None:
+        """Turn d into p, which is 0 past the last column."""
+        values, left = self._args.values(args), i32(out.n - tile_n * self.tile.columns)
+        for i in unrolled(self.tile.count):
+            d[i] = self._f(d[i], *values)
+        if left < self.tile.columns:
+            for row in unrolled(self.tile.thread_rows):
+                self.tile.mask(d, row, 0, left, self.tile.value(0))
+
+    @device
+    def _weights(self, out: Output, tile_n: int, tile_e: int, size: int) -> int:
+        """The address of the weight of the thread's first column."""
+        return at(out.weights, tile_e) + (tile_n * (self.tile.columns * self.block_e) + fragment_column()) * size
+
+    @device
+    def _write(self, out: Output, split: int, row: int, e: int, value: float) -> None:
+        if row < out.m and e < out.e:
+            _doubles.write(at(out.result, split, row) + e * _doubles.size, value)
+
+    @property
+    def _f(self) -> Any:
+        return device_function(self.function)
+
+    @property
+    def _args(self) -> Args:
+        return Args(self.function)
+
+
+@dataclass(frozen=True)
+class FmaSum(Sum):
+    """Each thread sums its own columns, for each of its rows and each column of weights."""
+
+    @property
+    def count(self) -> int:
+        return self.tile.thread_rows * self._columns
+
+    @device
+    def take(
+        self, run: Registers, total: Registers, d: Registers, out: Output, args: Any, m0: int, tile_n: int, tile_e: int
+    ) -> None:
+        self._apply(d, out, args, tile_n)
+        weights, address = registers(2, self.tile.value), self._weights(out, tile_n, tile_e, self._pair.size)
+        for pair in unrolled(self.tile.thread_columns // 2):
+            for e in unrolled(self._columns):
+                fill(weights, 2, 1)
+                if self.block_e > 0:
+                    self._pair.load(weights, address + (pair * self.block_e + e) * (WEIGHT_ROWS * self._pair.size))
+                for row in unrolled(self.tile.thread_rows):
+                    for i in unrolled(2):
+                        run[row * self._columns + e] += d[self.tile.index(row, 2 * pair + i)] * weights[i]
+        if (tile_n + 1) & _RUN // self.tile.thread_columns - 1 == 0:
+            self._flush(run, total)
+
+    @device
+    def finish(self, run: Registers, total: Registers, out: Output, m0: int, split: int, tile_e: int) -> None:
+        self._flush(run, total)
+        for row in unrolled(self.tile.thread_rows):
+            for e in unrolled(self._columns):
+                value = _quad.in_warp(total[row * self._columns + e])
+                if quad_lane() == 0:
+                    self._write(out, split, m0 + self.tile.slot_row(row), tile_e * self._columns + e, value)
+
+    @device
+    def _flush(self, run: Registers, total: Registers) -> None:
+        for i in unrolled(self.count):
+            total[i] += run[i]
+            run[i] = 0
+
+    @property
+    def _columns(self) -> int:
+        return max(self.block_e, 1)
+
+
+@dataclass(frozen=True)
+class MmaSum(Sum):
+    """The K of one MMA is a column of each lane of a quad, so p needs no exchange. The weights are float64."""
+
+    @property
+    def count(self) -> int:
+        return self._sums.count
+
+    @device
+    def take(
+        self, run: Registers, total: Registers, d: Registers, out: Output, args: Any, m0: int, tile_n: int, tile_e: int
+    ) -> None:
+        self._apply(d, out, args, tile_n)
+        address = self._weights(out, tile_n, tile_e, _doubles.size) + fragment_row() * (WEIGHT_ROWS * _doubles.size)
+        a, b = registers(2, f64), registers(2, f64)
+        for pair in unrolled(self.tile.thread_columns // 2):
+            for n in unrolled(self.block_e // 8):
+                _doubles.load(b, address + (pair * self.block_e + 8 * n) * (WEIGHT_ROWS * _doubles.size))
+                for i in unrolled(2):
+                    for m in unrolled(self.tile.rows // 16):
+                        a[0] = d[self.tile.index(2 * m, 2 * pair + i)]
+                        a[1] = d[self.tile.index(2 * m + 1, 2 * pair + i)]
+                        _dmma(part(total, self._sums.index(2 * m, 2 * n)), a, part(b, i))
+
+    @device
+    def finish(self, run: Registers, total: Registers, out: Output, m0: int, split: int, tile_e: int) -> None:
+        for i in unrolled(self.count):
+            self._write(out, split, m0 + self._sums.row(i), tile_e * self.block_e + self._sums.column(i), total[i])
+
+    @property
+    def _sums(self) -> Accumulator:
+        return Accumulator(self.tile.rows, self.block_e, FLOAT64)

@@ -1,0 +1,220 @@
+"""Choosing and launching the kernels of `cdist` and `kernel_sum`."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from numbakern.arrays.reductions.lowering import lower_reduction
+from numbakern.base.dtypes import BFLOAT16, FLOAT32, FLOAT64
+from numbakern.base.functions import Signature
+from numbakern.base.hardware import Hardware
+from numbakern.base.integers import ceil_div, round_up
+from numbakern.base.kernel_ref import KernelRef
+from numbakern.base.stable_ids import stable_ids
+from numbakern.call import copies
+from numbakern.call.program import Program
+from numbakern.call.view import View, tensor_of
+from numbakern.compiler.parameters import Arguments
+from numbakern.dispatch.kernel import Kernel
+from numbakern.gemm.pairwise import params
+from numbakern.gemm.pairwise.params import BLOCK, BLOCK_K, CHUNK, Metric, Variant
+
+if TYPE_CHECKING:
+    import numbakern.gemm.pairwise.prepare
+    import numbakern.gemm.pairwise.simt
+    import numbakern.gemm.pairwise.wgmma
+
+_PACK = KernelRef("pairs_pack", lambda: numbakern.gemm.pairwise.prepare.build_pack)
+_CENTRE = KernelRef("pairs_centre", lambda: numbakern.gemm.pairwise.prepare.build_centre)
+_SPLIT = KernelRef("pairs_split", lambda: numbakern.gemm.pairwise.prepare.build_split)
+_SIMT = KernelRef("pairs_simt", lambda: numbakern.gemm.pairwise.simt.build)
+_WGMMA = KernelRef("pairs_wgmma", lambda: numbakern.gemm.pairwise.wgmma.build)
+
+_WAVES = 8
+"""N is split until the work tiles fill the card this often, so that the last wave wastes little."""
+_SIMT_WARPS_PER_SM = 16
+_LEAST_WGMMA_D, _LEAST_WGMMA_M, _LEAST_WGMMA_TERMS = 16, 32, 1 << 26
+
+
+@stable_ids("pairwise")
+@dataclass(frozen=True)
+class Problem:
+    m: int
+    n: int
+    d: int
+    metric: Metric
+    e: int | None
+    """The columns of weights, 0 if there are none, or None for `cdist`."""
+
+
+@dataclass(frozen=True)
+class Config:
+    least_tiles: int
+    """The fewest tiles in a split of N."""
+
+
+class Operands(NamedTuple):
+    result: View
+    x: View
+    y: View
+    weights: View | None = None
+    """(N, E)."""
+    function: Signature | None = None
+
+
+class _Pairs(Kernel[Problem, Config]):
+    """Both kernels pack the points and the weights, and sum the splits' results afterwards."""
+
+    def launch(self, program: Program, problem: Problem, config: Config, operands: Operands) -> None:
+        m, n, e, hardware = problem.m, problem.n, problem.e or 1, program.hardware
+        block_e = _block_e(problem.e or 0, hardware)
+        variant = self.variant(problem, operands.function and params.Summand(operands.function, block_e))
+        x = _packed(program, operands.x, problem.metric, variant.block_m)
+        y = _packed(program, operands.y, problem.metric, variant.block_n)
+        weights = operands.weights and _packed_weights(program, operands.weights, variant)
+
+        tiles_m, tiles_n = ceil_div(m, variant.block_m), ceil_div(n, variant.block_n)
+        tiles_e = ceil_div(e, block_e or 1)
+        wanted = ceil_div(_WAVES * self.at_once(hardware), tiles_m * tiles_e)
+        length = max(ceil_div(tiles_n, wanted), config.least_tiles)
+        splits = ceil_div(tiles_n, length)
+        result = operands.result if variant.summand is None else program.scratch((splits, m, e), FLOAT64)
+        common = {
+            "points": params.Points(x=x.tensor(2), y=y.tensor(2), chunks=x.shape[0]),
+            "schedule": params.Schedule(
+                tiles_m=tiles_m, tiles_n=tiles_n, splits=splits, tiles_per_split=length, tiles_e=tiles_e
+            ),
+            "out": params.Output(result=result.tensor(2), weights=tensor_of(weights, 2), m=m, n=n, e=e),
+            "args": (*map(program.scalar, range(variant.words - 1)), 0),
+        }
+        self.record(program, problem, variant, x, y, common, tiles_m * splits * tiles_e)
+        if variant.summand is not None:
+            sums = program.scratch((m, e), FLOAT64)
+            lower_reduction(program, "sum", sums, result, (0,))
+            copies.copy(program, operands.result, sums.reshape(*operands.result.shape))
+
+    @abstractmethod
+    def variant(self, problem: Problem, summand: params.Summand | None) -> Variant: ...
+
+    @abstractmethod
+    def at_once(self, hardware: Hardware) -> int:
+        """The work tiles that the card runs at a time."""
+
+    @abstractmethod
+    def record(
+        self, program: Program, problem: Problem, variant: Variant, x: View, y: View, common: dict[str, Any], tiles: int
+    ) -> None:
+        """Launch the kernel on the packed x and y. `common` has the arguments that both kernels end with."""
+
+
+class Wgmma(_Pairs):
+    name = "wgmma"
+    scratch_hungry = True
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        if not hardware.hopper:
+            return "it needs compute capability 9.0"
+        return None if problem.metric.dtype == FLOAT32 else "it has no float64"
+
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        if problem.d < _LEAST_WGMMA_D:
+            return "in so few dimensions, differences cost less than products"
+        if min(problem.m, problem.n) <= _LEAST_WGMMA_M or problem.m * problem.n * problem.d < _LEAST_WGMMA_TERMS:
+            return "there are too few pairs to pay for splitting the points"
+        return None
+
+    def choose(self, problem: Problem, hardware: Hardware) -> Config:
+        tiles = ceil_div(problem.m, BLOCK) * ceil_div(problem.n, BLOCK)
+        return Config(least_tiles=min(ceil_div(tiles, hardware.multiprocessors), 8))
+
+    def variant(self, problem: Problem, summand: params.Summand | None) -> Variant:
+        return Variant(problem.metric, summand, BLOCK, BLOCK)
+
+    def at_once(self, hardware: Hardware) -> int:
+        return hardware.multiprocessors
+
+    def record(
+        self, program: Program, problem: Problem, variant: Variant, x: View, y: View, common: dict[str, Any], tiles: int
+    ) -> None:
+        chunks = x.shape[0]
+        centre = program.scratch((chunks * CHUNK,), FLOAT32)
+        if problem.metric.name != "dot":
+            arguments = Arguments(packed=y.tensor(2), centre=centre.address, count=problem.n)
+            program.launch(_CENTRE, None, arguments, grid=chunks, block=32)
+        (x_map, x_norms), (y_map, y_norms) = (_split(program, each, centre, problem.metric) for each in (x, y))
+        norms, k_blocks = params.Norms(x=x_norms, y=y_norms), ceil_div(chunks * CHUNK, BLOCK_K)
+        arguments = Arguments(x=x_map, y=y_map, norms=norms, k_blocks=k_blocks, **common)
+        shared = params.WGMMA_LAYOUT.nbytes
+        program.launch(_WGMMA, variant, arguments, grid=tiles, block=params.WGMMA_THREADS, shared=shared)
+
+
+class Simt(_Pairs):
+    name = "simt"
+
+    def choose(self, problem: Problem, hardware: Hardware) -> Config:
+        return Config(least_tiles=max(32 // max(problem.d, 8), 1))
+
+    def variant(self, problem: Problem, summand: params.Summand | None) -> Variant:
+        block_n = 32 if problem.metric.dtype == FLOAT32 else 16
+        return Variant(problem.metric, summand, 32, block_n, max(problem.d, 1) if problem.d <= CHUNK else 0)
+
+    def at_once(self, hardware: Hardware) -> int:
+        return hardware.multiprocessors * _SIMT_WARPS_PER_SM
+
+    def record(
+        self, program: Program, problem: Problem, variant: Variant, x: View, y: View, common: dict[str, Any], tiles: int
+    ) -> None:
+        grid = ceil_div(tiles, params.SIMT_WARPS)
+        program.launch(_SIMT, variant, Arguments(**common), grid=grid, block=32 * params.SIMT_WARPS)
+
+
+KERNELS = (Wgmma(), Simt())
+
+
+def _block_e(e: int, hardware: Hardware) -> int:
+    most = params.MOST_FMA_WEIGHTS if hardware.slow_float64 else params.MOST_MMA_WEIGHTS
+    return e and min(1 << (e - 1).bit_length(), most)
+
+
+def _launch_by_point(program: Program, kernel: KernelRef[Any], config: Any, arguments: Arguments, count: int) -> None:
+    grid = ceil_div(count * params.PACK_LANES, params.PACK_THREADS)
+    program.launch(kernel, config, arguments, grid=grid, block=params.PACK_THREADS)
+
+
+def _packed(program: Program, points: View, metric: Metric, block: int) -> View:
+    count, d = points.shape
+    padded, chunks = round_up(count, block), max(ceil_div(d, CHUNK), 1)
+    packed = program.scratch((chunks, metric.parts, padded, CHUNK), metric.dtype)
+    arguments = Arguments(
+        points=points.tensor(), packed=packed.tensor(2), count=count, padded=padded, d=d, chunks=chunks
+    )
+    _launch_by_point(program, _PACK, params.PackConfig(points.dtype, metric), arguments, padded)
+    return packed
+
+
+def _split(program: Program, packed: View, centre: View, metric: Metric) -> tuple[Any, int]:
+    """The tensor map of the centred points' planes, and the address of their norms."""
+    chunks, _, count, _ = packed.shape
+    planes = program.scratch((params.PLANES, count, round_up(chunks * CHUNK, BLOCK_K)), BFLOAT16)
+    norms = program.scratch((count,), FLOAT32)
+    arguments = Arguments(
+        packed=packed.tensor(2), centre=centre.address, planes=planes.tensor(2), norms=norms.address, chunks=chunks
+    )
+    _launch_by_point(program, _SPLIT, metric, arguments, count)
+    return planes[..., : chunks * CHUNK].tensor_map((1, BLOCK, BLOCK_K), params.SWIZZLE), norms.address
+
+
+def _packed_weights(program: Program, weights: View, variant: Variant) -> View:
+    """The weights, rounded to the distances' dtype and padded with zeros."""
+    assert variant.summand is not None
+    (n, e), block_e, dtype = weights.shape, variant.summand.block_e, variant.metric.dtype
+    padded = program.scratch((round_up(n, variant.block_n), round_up(e, block_e)), dtype)
+    if padded.shape != weights.shape:
+        copies.fill(program, padded)
+    copies.copy(program, padded[:n, :e], weights)
+    tiled = padded.reshape(
+        padded.shape[0] // params.WEIGHT_ROWS, params.WEIGHT_ROWS, padded.shape[1] // block_e, block_e
+    )
+    return copies.contiguous(
+        program, tiled.transpose((2, 0, 3, 1)), FLOAT64 if block_e > params.MOST_FMA_WEIGHTS else dtype
+    )

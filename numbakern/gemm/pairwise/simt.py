@@ -1,0 +1,56 @@
+"""`cdist` and `kernel_sum` term by term, for low dimensions, float64 and any card.
+
+    d = metric(x, y)      [block_m, block_n]     as in direct.py
+    the epilogue stores d, or adds f(d) @ weights to the warp's sums
+
+Each warp takes a work tile of its own: 32 points of x, and one split of y. It holds d as the tensor cores would, so
+that it shares its epilogues with the wgmma kernel. Packed points are read straight through L1, with no shared memory and
+no barrier. With up to 4 coordinates, x stays in registers.
+"""
+
+from typing import Annotated, Any
+
+from numba import cuda
+
+from numbakern.compiler.language import f64, i32, registers
+from numbakern.gemm.pairwise.direct import Direct
+from numbakern.gemm.pairwise.epilogue import epilogue_of, work_tile
+from numbakern.gemm.pairwise.params import CHUNK, SIMT_WARPS, Output, Points, Schedule, Variant
+from numbakern.ptx.warp import LANES, warp
+from numbakern.tiles.accumulator import Accumulator
+
+
+def build(variant: Variant) -> Any:
+    S = Accumulator(variant.block_m, variant.block_n, variant.metric.dtype)
+    direct, epilogue = Direct(S, variant.metric, variant.dims or CHUNK), epilogue_of(variant, S)
+    one_chunk, words = variant.dims > 0, ("q",) * variant.words
+
+    @cuda.jit(launch_bounds=SIMT_WARPS * LANES)
+    def pairs_simt(points: Points, schedule: Schedule, out: Output, args: Annotated[tuple[int, ...], words]) -> None:
+        tile_m, split, tile_e, tile_n, end = work_tile(schedule, cuda.blockIdx.x * SIMT_WARPS + warp())
+        if tile_e >= schedule.tiles_e:
+            return
+
+        # Prologue
+        m0, x = i32(tile_m * S.rows), registers(direct.x_count, S.value)
+        if one_chunk:
+            direct.load_x(x, points, m0, 0)
+        run, total = registers(epilogue.count, S.value), registers(epilogue.count, f64)
+        epilogue.start(run, total)
+
+        # Mainloop
+        while tile_n < end:
+            s, n0 = S.registers(), i32(tile_n * S.columns)
+            if one_chunk:
+                direct.add_chunk(s, x, points, n0, 0, True)
+            else:
+                direct.sums(s, points, m0, n0)
+            doubtful = direct.doubtful(s)
+            direct.to_distances(s)
+            if direct.has_doubts:
+                direct.recompute(s, doubtful, points, m0, n0)
+            epilogue.take(run, total, s, out, args, m0, tile_n, tile_e)
+            tile_n = i32(tile_n + 1)
+        epilogue.finish(run, total, out, m0, split, tile_e)
+
+    return pairs_simt
