@@ -168,6 +168,10 @@ def _contracted(x, y, **keywords):
     return nk.einsum("btd,bed->bte", x, y, **keywords)
 
 
+def _cauchy(distance, width):
+    return width / (width + distance)
+
+
 def _larger(earlier, later):
     return earlier if earlier > later else later
 
@@ -202,6 +206,8 @@ OPS = [
     Op("einsum", "BTE", X | {"y": Arg("BED", unit)}, function=_contracted),
     Op("bitlinear", "BTE", X | {"weight": Arg("ED", unit)} | TERMS, {"weight_format": ["ternary", "binary", "int8"]},
        finest=np.float32),
+    Op("cdist", "TS", {"x": Arg("TD"), "y": Arg("SD")}, {"metric": ["euclidean", "cosine", "dot"]}),
+    Op("kernel_sum", "TE", {"x": Arg("TD"), "y": Arg("SD"), "weights": Arg("SE")}, {"f": [_cauchy], "args": [(8.0,)]}),
 
     Op("scaled_dot_product_attention", "BHTE",
        {"q": Arg("BHTD"), "k": Arg("BHSD"), "v": Arg("BHSE"),

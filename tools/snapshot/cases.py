@@ -347,8 +347,19 @@ def wide_keys() -> None:
     add("wide.large", bdh, *qv(BF16, 4096, 2048), decay, return_state=True, grad=True, large=True)
 
 
+def pairs() -> None:
+    def points(d: int, dtype: Any = F32) -> tuple[Random, Random]:
+        return x(70, d, dtype=dtype), x(300, d, dtype=dtype)
+
+    total = nk.kernel_sum
+    add("pairs.cdist.simt", nk.cdist, *points(3), on=TURING)
+    add("pairs.cdist.wgmma", nk.cdist, *points(40, F16), "cosine", kernel="wgmma")
+    add("pairs.sum.simt", total, softplus, *points(9, F64), x(300, 12, dtype=F64), args=(-0.5,), on=AMPERE)
+    add("pairs.sum.wgmma", total, softplus, *points(64), x(300, dtype=F32), args=(-0.1,), kernel="wgmma")
+
+
 for family in (
-    *(arrays, nn, gemm, quantization, quantized_gemm, attention),
+    *(arrays, nn, gemm, pairs, quantization, quantized_gemm, attention),
     *(prefix_scans, short_scans, linear_attention, wide_keys),
 ):
     family()

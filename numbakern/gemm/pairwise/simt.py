@@ -4,8 +4,8 @@
     the epilogue stores d, or adds f(d) @ weights to the warp's sums
 
 Each warp takes a work tile of its own: 32 points of x, and one split of y. It holds d as the tensor cores would, so
-that it shares its epilogues with the wgmma kernel. Packed points are read straight through L1, with no shared memory and
-no barrier. With up to 4 coordinates, x stays in registers.
+that it shares its epilogues with the wgmma kernel. Packed points are read straight through L1, with no shared memory
+and no barrier. With up to 4 coordinates, x stays in registers.
 """
 
 from typing import Annotated, Any

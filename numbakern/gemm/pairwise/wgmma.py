@@ -43,6 +43,7 @@ from numbakern.gemm.pairwise.params import (
     Variant,
 )
 from numbakern.ptx import sync, wgmma
+from numbakern.ptx.exact import fma
 from numbakern.ptx.warp import WARPGROUP, uniform, vote_any, warpgroup
 from numbakern.tiles.accumulator import Accumulator, fragment_column, warp_row
 from numbakern.tiles.elements import Elements
@@ -160,7 +161,7 @@ def build(variant: Variant) -> Any:
     def to_distances(s: Registers, x_norms: Registers, y_norms: Registers, points: Points, m0: int, n0: int) -> None:
         sure, doubtful = True, i64(0)
         for i in unrolled(S.count):
-            s[i] = (s[i] if dot else f32(-2) * s[i]) + y_norms[S.column_slot(i)] + x_norms[S.row_slot(i)]
+            s[i] = fma(s[i], f32(1 if dot else -2), y_norms[S.column_slot(i)]) + x_norms[S.row_slot(i)]
             sure &= is_sure(s[i], x_norms[S.row_slot(i)])
         if vote_any(not sure):
             for i in unrolled(S.count):
