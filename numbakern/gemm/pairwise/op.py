@@ -95,7 +95,7 @@ def _cdist_on_host(x: NDArray[Any], y: NDArray[Any], metric: str) -> NDArray[Any
 
 
 def _lower_cdist(program: Program, result: View, x: View, y: View, metric: str) -> None:
-    problem = Problem(*result.shape, x.shape[1], Metric(metric, result.dtype), None)
+    problem = Problem(x.shape[0], y.shape[0], x.shape[1], Metric(metric, result.dtype), None)
     program.dispatch(KERNELS, problem, Operands(result, x, y))
 
 
@@ -159,7 +159,7 @@ def _lower_sum(
         return
     dtype = distance_dtype(x.dtype, y.dtype)
     weights = weights[:, None] if weights and weights.ndim == 1 else weights
-    problem = Problem(x.shape[0], *y.shape, Metric(metric, dtype), weights.shape[1] if weights else 0)
+    problem = Problem(x.shape[0], y.shape[0], x.shape[1], Metric(metric, dtype), weights.shape[1] if weights else 0)
     program.dispatch(KERNELS, problem, Operands(result, x, y, weights, _signature(function, kinds, dtype)))
 
 
