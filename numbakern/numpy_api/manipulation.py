@@ -168,6 +168,10 @@ def _pad(x: Array, pad_width: Any, mode: Any = "constant", **settings: Any) -> A
                 source = values[axis, side]
             elif mode == "edge":
                 source = _along(filled, axis, *((-1, None) if side else (0, 1))).copy()
+            elif (count := stop - start) < n:  # one image of the axis is enough, and a view shows it
+                image, skip = filled if mode == "wrap" else np.flip(filled, axis), int(mode == "reflect")
+                first = skip if side else n - skip - count
+                source = _along(image, axis, first, first + count).copy()
             else:
                 source = filled.take(_PAD_SOURCES[mode](arange(start, stop, device=x.device), n), axis)
             _along(band, axis, before + start, before + stop)[...] = source
