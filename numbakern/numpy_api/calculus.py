@@ -12,7 +12,8 @@ from numbakern.runtime.array import Array
 
 def _gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
     """Central differences, and one-sided ones at the ends. Uneven samples and `edge_order=2` are lent."""
-    if not isinstance(f, Array) or f.dtype == bool or edge_order != 1 or any(map(np.ndim, spacings)):
+    f = resident(f, *(step for step in spacings if isinstance(step, Array)))[0]
+    if f.dtype == bool or edge_order != 1 or any(map(np.ndim, spacings)):
         return NotImplemented
     axes = tuple(range(f.ndim)) if axis is None else normalize_axis_tuple(axis, f.ndim)
     if len(spacings) not in (0, 1, len(axes)):
@@ -23,7 +24,7 @@ def _gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> 
     for each, step in zip(axes, (spacings or (1.0,)) * len(axes), strict=False):
         slopes.append(empty(f.shape, f.dtype, device=f.device))
         rows, slope = f.swapaxes(0, each), slopes[-1].swapaxes(0, each)
-        np.subtract(rows[2:], rows[:-2], out=slope[1:-1])
+        np.subtract(rows[2:], rows[:-2], out=slope[1:-1])  # type: ignore[call-overload]
         slope[1:-1] /= 2.0 * step
         slope[:1], slope[-1:] = (rows[1:2] - rows[:1]) / step, (rows[-1:] - rows[-2:-1]) / step
     return slopes[0] if len(axes) == 1 else tuple(slopes)

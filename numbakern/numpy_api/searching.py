@@ -105,12 +105,13 @@ def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
 def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     choices = [x if isinstance(x, (Array, *SCALARS)) else np.asarray(x) for x in (*choicelist, default)]
     if needs_host(tuple(choices), {}):
-        return np.select([asnumpy(x) for x in condlist], [np.asarray(x) for x in choicelist], np.asarray(default))
+        choices = [asnumpy(x) if isinstance(x, Array) else x for x in choices]
+        return np.select([asnumpy(x) for x in condlist], choices[:-1], choices[-1])
     if len(condlist) != len(choicelist) or not len(condlist):
         raise ValueError(f"condlist has {len(condlist)} conditions; expected at least one, and one for each choice")
     dtype, arrays = np.result_type(*choices), resident(*condlist, *(x for x in choices if isinstance(x, Array)))
     shape = np.broadcast_shapes(*map(np.shape, (*arrays, *choices)))
-    chosen = full(shape, choices.pop(), dtype, device=arrays[0].device)
+    chosen: Any = full(shape, choices.pop(), dtype, device=arrays[0].device)
     for condition, choice in reversed(list(zip(arrays, choices, strict=False))):
         require_dtype("a condition", condition.dtype, (BOOL,))
         np.copyto(chosen, choice, where=condition)
@@ -118,9 +119,9 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 
 
 def _unravel_index(indices: Any, shape: Any, order: str = "C") -> Any:
-    if not isinstance(indices, Array) or order != "C" or not (shape := as_shape(shape)):
+    if order != "C" or not (shape := as_shape(shape)):
         return NotImplemented
-    places = as_indices(indices).astype(np.int64)
+    places = as_indices(indices).astype(np.int64, copy=len(shape) == 1)  # with one axis it is the result
     refuse((places < 0) | (places >= math.prod(shape)), f"an index is out of bounds for the shape {shape}")
     return unravelled(shape, places)
 

@@ -145,14 +145,19 @@ class Array(Strided):
     def __bool__(self) -> bool:
         return bool(self.item())
 
+    def _number(self) -> Any:
+        if self.size != 1:  # a `TypeError`, which is what code that tries `float(x)` catches
+            raise TypeError(f"the array has shape {self.shape}; expected one element")
+        return self.item()
+
     def __int__(self) -> int:
-        return int(self.item())
+        return int(self._number())
 
     def __float__(self) -> float:
-        return float(self.item())
+        return float(self._number())
 
     def __complex__(self) -> complex:
-        return complex(self.item())
+        return complex(self._number())
 
     def __index__(self) -> int:
         if self.shape or self.dtype.kind not in "iu":

@@ -14,6 +14,7 @@ OURS = {
     "gradient": np.gradient,
     "gradient along an axis": lambda x: np.gradient(x, 0.5, axis=-1),
     "gradient with two spacings": lambda x: np.gradient(x[:2], 2, abs(x[0, 0]) + 1),
+    "gradient of a host array": lambda x: np.gradient(np.eye(3), abs(x[0, 0]) + 1),
     "trapezoid": np.trapezoid,
     "trapezoid at points": lambda x: np.trapezoid(x, [0, 1, 3, 7], axis=0),
     "trapezoid of a host array": lambda x: np.trapezoid(np.ones((4, 6)), x),
@@ -81,6 +82,8 @@ def test_on_kernels_and_in_a_graph(backend, name, rng):
         (lambda x: nk.asnumpy(np.unravel_index(x, (1, 3))[0]), ValueError),
         (lambda x: nk.asnumpy(np.unravel_index(-x, (9,))[0]), ValueError),
         (lambda x: x + NAMES[:2], TypeError),
+        (lambda x: np.select([x > 0], ["high"]), TypeError),
+        (float, TypeError),
         (lambda x: x.astype("no dtype"), TypeError),
     ],
 )
