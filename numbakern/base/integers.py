@@ -28,7 +28,7 @@ def as_shape(shape: Any) -> tuple[int, ...]:
         else:
             return shape
     try:
-        several = hasattr(shape, "__iter__") and getattr(shape, "ndim", 1)
+        several = hasattr(shape, "__iter__") and getattr(shape, "ndim", 1) != 0
         return tuple(map(operator.index, shape)) if several else (operator.index(shape),)
     except TypeError:
         raise TypeError(f"shape is {shape!r}; expected an integer or a sequence of integers") from None

@@ -66,7 +66,7 @@ class Array(Strided):
             raise AttributeError(f"shape is {shape}, which these strides cannot show; expected `x = x.reshape(...)`")
         self._shape, self.strides, self._signature, self._variable = view.shape, view.strides, view._signature, True
 
-    _shape: Shape = vars(Strided)["shape"]  # the slot itself
+    _shape: Any = vars(Strided)["shape"]  # the slot itself
     if not TYPE_CHECKING:
         shape = property(lambda self: self._shape, _set_shape, doc="Setting it reshapes the array in place.")
 

@@ -46,7 +46,7 @@ def _sum_of_squares(y: Values, axis: int, from_float64: bool) -> Values:
     if from_float64:
         return (y * y).sum(axis, keepdims=True)
     if y.dtype == np.float64 and y.strides[axis] == y.itemsize and y.shape[axis] >= _LEAST_DOT:
-        return np.vecdot(y, y, axis=axis, keepdims=True)
+        return np.vecdot(y, y, axis=axis, keepdims=True)  # type: ignore[call-overload]
     rows = np.moveaxis(y, axis, -1)
     return np.expand_dims(np.einsum("...i,...i->...", rows, rows, dtype=np.float64), axis)
 
