@@ -120,8 +120,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"{arguments.documents} is empty; expected a document on each line")
 
     encoder, tokenizer = load(find(arguments.model), arguments.dtype)
-    cosines = embed(encoder, tokenizer, arguments.queries) @ embed(encoder, tokenizer, documents).T
-    scores, indices = map(nk.asnumpy, nk.topk(cosines, min(arguments.top, len(documents))))
+    queries, corpus = (embed(encoder, tokenizer, texts) for texts in (arguments.queries, documents))
+    # The dot product of unit vectors is their cosine.
+    scores, indices = map(nk.asnumpy, nk.nearest(queries, corpus, min(arguments.top, len(documents)), metric="dot"))
     for row, query in enumerate(arguments.queries):
         print(query)
         for score, index in zip(scores[row], indices[row], strict=True):

@@ -26,6 +26,7 @@ from numbakern.call.creation import asarray, asnumpy, empty, full, ones, zeros
 from numbakern.call.explain import explain
 from numbakern.gemm.dense.op import addmm, linear, matmul
 from numbakern.gemm.einsum.op import einsum
+from numbakern.gemm.pairwise.nearest_op import nearest
 from numbakern.gemm.pairwise.op import cdist, kernel_sum
 from numbakern.gemm.quantized.op import bitlinear
 from numbakern.inline.cpp_kernels import cuda_kernel
@@ -101,6 +102,7 @@ __all__ = [
     "max",
     "mean",
     "min",
+    "nearest",
     "normalize",
     "ones",
     "options",

@@ -13,10 +13,11 @@ from typing import Any
 
 import numbakern
 from numbakern.arrays.topk.op import TopK
+from numbakern.gemm.pairwise.nearest_op import Neighbours
 from numbakern.scans.linear_attention.op import Mamba3State
 from numbakern.scans.wide_keys.op import Rwkv8State
 
-_RESULTS = {kind.__name__: kind for kind in (TopK, Mamba3State, Rwkv8State)}
+_RESULTS = {kind.__name__: kind for kind in (TopK, Neighbours, Mamba3State, Rwkv8State)}
 
 _FIRST_RELEASE = {
     "attention.append.op": "append_kv",

@@ -28,6 +28,18 @@ selp: Callable[[bool, float, float], float] = instruction(
     "{ .reg .pred first; setp.ne.b32 first, $1, 0; selp.f32 $0, $2, $3, first; }", "r f f", "f", pure=True
 )
 """`selp(condition, a, b)`. After `a if condition else b`, NVVM may emit all that follows once for each."""
+selp_float64: Callable[[bool, float, float], float] = instruction(
+    "{ .reg .pred first; setp.ne.b32 first, $1, 0; selp.f64 $0, $2, $3, first; }", "r d d", "d", pure=True
+)
+
+minimum_above: Callable[[float, float, float], float] = instruction(
+    "{ .reg .pred above; .reg .f32 kept; setp.gt.f32 above, $2, $3; mov.f32 kept, $1; "
+    "@above min.f32 kept, kept, $2; mov.f32 $0, kept; }",
+    "f f f",
+    "f",
+    pure=True,
+)
+"""`minimum_above(least, value, floor)`: the lesser of the first two if `value > floor`, and else `least`."""
 
 
 @device

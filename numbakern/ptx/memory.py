@@ -56,8 +56,11 @@ prefetch_bulk: Callable[[int, int], None] = instruction("cp.async.bulk.prefetch.
 red_add: Callable[[int, int], None] = instruction("red.global.add.s32 [$0], $1;", "l i")
 """`red_add(address, value)` adds to an int32, atomically."""
 
+atom_add: Callable[[int, int], int] = instruction("atom.global.add.s32 $0, [$1], $2;", "l i", "i")
+"""The same, and it returns the value before."""
+
 red_add_wide: Callable[[int, int], None] = instruction("red.global.add.u64 [$0], $1;", "l l")
-"""The same for an int64."""
+"""`red_add` for an int64."""
 
 red_inc_shared: Callable[[int], None] = instruction("red.shared.add.u32 [$0], 1;", "r")
 """Add 1 to an int32 in shared memory. From sm_80 on, the lanes that name one address take a single step together."""

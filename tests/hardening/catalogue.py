@@ -207,6 +207,8 @@ OPS = [
     Op("bitlinear", "BTE", X | {"weight": Arg("ED", unit)} | TERMS, {"weight_format": ["ternary", "binary", "int8"]},
        finest=np.float32),
     Op("cdist", "TS", {"x": Arg("TD"), "y": Arg("SD")}, {"metric": ["euclidean", "cosine", "dot"]}),
+    Op("nearest", "TK", {"x": Arg("TD"), "y": Arg("SD")}, {"k": [SIZES["K"], 1], "metric": ["euclidean", "dot"]},
+       least={"S": SIZES["K"]}),
     Op("kernel_sum", "TE", {"x": Arg("TD"), "y": Arg("SD"), "weights": Arg("SE")}, {"f": [_cauchy], "args": [(8.0,)]}),
 
     Op("scaled_dot_product_attention", "BHTE",

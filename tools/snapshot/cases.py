@@ -105,6 +105,16 @@ def arrays() -> None:
     add("arrays.user_elementwise", nk.elementwise(softplus), matrix, 2.0, on=TURING)
 
 
+def nearest() -> None:
+    halves, floats = (x(70, 72, dtype=F16), x(300, 72, dtype=F16)), (x(20, 40, dtype=F32), x(300, 40, dtype=F32))
+    add("nearest.centres", nk.nearest, *halves, kernel="wgmma")
+    add("nearest.cosine", nk.nearest, *floats, 5, metric="cosine", kernel="wgmma")
+    add("nearest.mma", nk.nearest, *floats, 5, kernel="mma", on=TURING)
+    add("nearest.quantized", nk.nearest, floats[0], Quantized("int4", (300, 40)), metric="dot", kernel="mma")
+    add("nearest.few_dimensions", nk.nearest, x(50, 3, dtype=F64), x(300, 3, dtype=F64), 20, on=TURING)
+    add("nearest.large_k", nk.nearest, *floats, 300)
+
+
 def nn() -> None:
     rows, weight = x(24, 512), x(512)
     add("nn.gelu", nk.gelu, rows, grad=True, on=TURING)
@@ -359,7 +369,7 @@ def pairs() -> None:
 
 
 for family in (
-    *(arrays, nn, gemm, pairs, quantization, quantized_gemm, attention),
+    *(arrays, nn, gemm, pairs, nearest, quantization, quantized_gemm, attention),
     *(prefix_scans, short_scans, linear_attention, wide_keys),
 ):
     family()

@@ -49,14 +49,16 @@ class Candidates(NamedTuple):
     indices: Address
 
 
-def record_topk(program: Program, values: View, indices: View, x: View, k: int, largest: bool) -> None:
-    """`x` is a matrix, and the results are contiguous."""
-    labels = None
+def record_topk(
+    program: Program, values: View, indices: View, x: View, k: int, largest: bool, *, nan_last: bool = False
+) -> None:
+    """`x` is a matrix, and the results are contiguous. With `nan_last`, NaN is not among the largest either."""
+    labels, nan_first = None, largest and not nan_last
     while x.shape[1] > k and 2 * k <= _LONGEST_SPLIT:
-        x, labels = _select(program, x, labels, k, Order.of(x.dtype, descending=not largest, nan_first=not largest))
+        x, labels = _select(program, x, labels, k, Order.of(x.dtype, descending=not largest, nan_first=not nan_first))
     wanted = [view.reshape(-1, k) for view in (values, indices)]
     whole = wanted if x.shape[1] == k else [program.scratch(x.shape, view.dtype) for view in wanted]
-    order = Order.of(x.dtype, descending=largest, nan_first=largest)
+    order = Order.of(x.dtype, descending=largest, nan_first=nan_first)
     record_sort(program, x, order, values=whole[0], indices=whole[1], labels=labels)
     if whole is not wanted:
         copies.copy_all(program, [(target, source[:, :k]) for target, source in zip(wanted, whole, strict=True)])
