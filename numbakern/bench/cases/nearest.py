@@ -16,9 +16,9 @@ _TORCH_BLOCK = 1024
 
 def _run(state: State, x: nk.Array, y: nk.Array, k: int) -> None:
     def last_rows(found: Any) -> tuple[Any, Any]:
-        on_host = [nk.asnumpy(points) for points in (x[-_CHECKED_ROWS:], y)]
+        queries, corpus = nk.asnumpy(x[-_CHECKED_ROWS:]), nk.asnumpy(y)
         with nk.options(backend="numpy"):
-            return found.indices[-_CHECKED_ROWS:], nk.nearest(*on_host, k).indices
+            return found.indices[-_CHECKED_ROWS:], nk.nearest(queries, corpus, k).indices
 
     state.flops = 2 * x.size * len(y)
     state.check(last_rows, tolerance=0)

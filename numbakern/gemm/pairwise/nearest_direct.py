@@ -27,7 +27,7 @@ from numbakern.gemm.pairwise.nearest_params import (
     PointsParams,
     Queries,
 )
-from numbakern.gemm.pairwise.nearest_points import Direction, Pairs
+from numbakern.gemm.pairwise.points import Direction, Pairs
 from numbakern.ptx.arithmetic import divide, selp, selp_float64
 from numbakern.ptx.bits import clz64
 from numbakern.ptx.warp import LANES, lane, syncwarp, warp
@@ -48,7 +48,7 @@ def build(traits: DirectTraits) -> Any:
     def nearest_direct(
         x: PointsParams, y: PointsParams, queries: Queries, lists: Lists, distances: Tensor2, take_root: I32
     ) -> None:
-        count = count_of(queries, x.count)
+        count = count_of(queries, x.rows)
         splits, tiles_m = splits_of(lists, count), divide(count + LANES - 1, LANES)[0]
         task, costs = i32(cuda.blockIdx.x + cuda.gridDim.x * warp()), registers(DIRECT_TILE, work)
         while task < tiles_m * splits:
@@ -61,16 +61,16 @@ def build(traits: DirectTraits) -> Any:
             if valid and not stores_all:
                 heap.clear(mine, lists.capacity)
 
-            tile_n, end = split_range(divide(y.count + DIRECT_TILE - 1, DIRECT_TILE)[0], split, splits)
+            tile_n, end = split_range(divide(y.rows + DIRECT_TILE - 1, DIRECT_TILE)[0], split, splits)
             while tile_n < end:
                 n0, tile_n = i32(tile_n * DIRECT_TILE), i32(tile_n + 1)
                 tile_costs(costs, x, y, row, direction, n0)
                 if stores_all:
                     for j in unrolled(DIRECT_TILE):
-                        if valid and n0 + j < y.count:
+                        if valid and n0 + j < y.rows:
                             distance_at.write(at(distances, row, n0 + j), pairs.distance(costs[j], take_root))
                 elif valid:
-                    root = keep_best(costs, mine, lists.capacity, root, n0, y.count)
+                    root = keep_best(costs, mine, lists.capacity, root, n0, y.rows)
 
             if valid and not stores_all:
                 heap.sort_into(mine, lists.capacity, target)
@@ -80,7 +80,7 @@ def build(traits: DirectTraits) -> Any:
     def tile_costs(costs: Registers, x: PointsParams, y: PointsParams, row: int, direction: Direction, n0: int) -> None:
         """Each lane loads one of the tile's points for all, and its own query for itself."""
         a, b, others = registers(VECTOR, work), registers(VECTOR, work), registers(DIRECT_TILE, work)
-        point, tile, column = min(i32(n0 + lane()), i32(y.count - 1)), smem.y(warp()), i32(0)
+        point, tile, column = min(i32(n0 + lane()), i32(y.rows - 1)), smem.y(warp()), i32(0)
         point_direction = pairs.y_direction(y, point, 0, 1)
         fill(costs, DIRECT_TILE, pairs.empty_sum(x))
         while column < x.dimensions:

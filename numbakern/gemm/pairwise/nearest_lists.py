@@ -16,7 +16,7 @@ _int32 = Elements(INT32)
 
 @device
 def count_of(queries: Queries, m: int) -> int:
-    return _int32.read(queries.count) if queries.count else i32(m)
+    return _int32.read(queries.size) if queries.size else i32(m)
 
 
 @device

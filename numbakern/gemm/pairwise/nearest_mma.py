@@ -25,7 +25,7 @@ from numbakern.gemm.pairwise.nearest_params import (
     PointsParams,
     Tiling,
 )
-from numbakern.gemm.pairwise.nearest_points import Points
+from numbakern.gemm.pairwise.points import Points
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import warp
 from numbakern.tiles.accumulator import warp_row
@@ -104,7 +104,7 @@ def build(traits: MmaTraits) -> Any:
         for i in unrolled(BLOCK_N * _ROW_VECTORS // threads):
             row, vector = divide(cuda.threadIdx.x + i * threads, _ROW_VECTORS)
             n, column = (
-                min(i32(n0 + row), i32(y.count - 1)),
+                min(i32(n0 + row), i32(y.rows - 1)),
                 min(i32(k0 + vector * VECTOR), i32(y.dimensions - 1 & -VECTOR)),
             )
             points.load(values, y, n, column)

@@ -94,7 +94,9 @@ def _lower(
         if view.shape[0] > _MOST_POINTS:
             raise ValueError(f"{name} has shape {view.shape}; expected at most {_MOST_POINTS} rows on the device")
     points = PointSet.of(corpus) if scheme is None else PointSet.quantized(program, Parts(*parts), scheme)
-    problem = NearestProblem(x.shape[0], *corpus.shape, k, metric, x.dtype, corpus.dtype, scheme is not None)
+    problem = NearestProblem(
+        x.shape[0], corpus.shape[0], x.shape[1], k, metric, x.dtype, corpus.dtype, scheme is not None
+    )
     operands = Operands(PointSet.of(x), points, *result)
     # The two ways add a pair's terms in different orders. Equal points tie only if all blocks go the same way.
     if (block_of_k or k) > LONGEST_LIST:
@@ -130,7 +132,7 @@ def _reference(
     y = y if scheme is None else dequantize(Parts(*parts), scheme)
     dot, best = metric == "dot", _Best(x, y, k, "sqeuclidean" if metric == "euclidean" else metric)
     margin = (x.shape[1] + 8) * (2.0**-50 if dot else 2.0**-27)
-    x_norms, y_norms = (_one_norms(points) if dot else None for points in (x, y))
+    x_norms, y_norms = (_one_norms(points if dot else points[:0]) for points in (x, y))
     for rows, columns, keys in metrics.blocks(x, y, best.metric, FLOAT32) if k else ():
         keys = np.negative(keys, out=keys) if dot else keys
         limits = best.worst[rows]
@@ -168,7 +170,9 @@ class _Best:
         step = max(_CHUNK // max(self.x.shape[1], 1), 1)
         for start in range(0, len(rows), step):
             i, j = rows[start : start + step], columns[start : start + step]
-            keys = metrics.paired(*(metrics.widened(each, self.metric) for each in (self.x[i], self.y[j])), self.metric)
+            keys = metrics.paired(
+                metrics.widened(self.x[i], self.metric), metrics.widened(self.y[j], self.metric), self.metric
+            )
             self._offered.append((i, j, -keys if self.metric == "dot" else keys))
         self._waiting += len(rows)
         if self._waiting >= len(self.x) * self.k:

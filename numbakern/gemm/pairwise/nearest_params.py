@@ -40,7 +40,7 @@ class PointsParams(NamedTuple):
 
     dense: Tensor2
     quantized: QTensor
-    count: I32
+    rows: I32
     dimensions: I32
 
 
@@ -48,7 +48,7 @@ class Queries(NamedTuple):
     """The rows of x that a search is for. With null addresses they are all of them."""
 
     rows: Address
-    count: Address
+    size: Address
 
 
 class Lists(NamedTuple):

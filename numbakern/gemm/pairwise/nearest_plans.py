@@ -80,8 +80,8 @@ _MOST_DIMENSIONS = 1 << 16
 """Beyond this, the error of a float32 sum has no useful bound."""
 _SMALL_WORK = 1 << 24
 """A search of so few terms takes less time than the launches that a product needs."""
-_LONGEST_WITHOUT_HEAPS = 1 << 15
-"""With k = 1, so many points are searched in registers. In more, heaps cost little, and leave fewer rows in doubt."""
+_LONGEST_WITHOUT_HEAPS, _WIDEST_WITHOUT_HEAPS = 1 << 15, 512
+"""With k = 1, such a corpus is searched in registers. Beyond it heaps cost little, and leave fewer rows in doubt."""
 _LANE_VECTORS = 4
 _MOST_SPLITS = 1024
 _SHARED_HEAP_BYTES = 16 << 10
@@ -89,7 +89,7 @@ _DIRECT_BLOCKS_PER_SM, _RESCORE_BLOCKS_PER_SM = 4, 32
 _HALF_ROUNDING = 2.0**-11
 _WARPS = THREADS // 32
 
-_ALL_ROWS = Queries(rows=0, count=0)
+_ALL_ROWS = Queries(rows=0, size=0)
 _NO_FRAME = Frame(centre=0, scale=0)
 _NO_CODES = QTensor(0, 0, 0, 0, 0, 0, 0, *[divmod_by(1)] * 5)
 _EXACT = Bound(EXACT, 0, 0, 0, 0, 0, 0, 0, 0)
@@ -146,12 +146,16 @@ class NearestProblem:
 
     @property
     def heaps(self) -> bool:
-        return self.k > 1 or self.n > _LONGEST_WITHOUT_HEAPS
+        return self.k > 1 or self.n > _LONGEST_WITHOUT_HEAPS or self.d > _WIDEST_WITHOUT_HEAPS
 
     @property
     def capacity(self) -> int:
-        """The length of a product's lists. It leaves room for the points that are as near as the k-th in float16."""
-        return self.k + self.k // 4 + 6 if self.heaps else 3
+        """The length of a product's lists. It leaves room for the points that are as near as the k-th in float16.
+
+        Their number grows with k, and with √D, by which distances concentrate.
+        """
+        spare = (self.k // 4 + 6) * math.sqrt(min(max(self.d / 384, 1), 4))
+        return self.k + int(spare) if self.heaps else 3
 
     @property
     def lanes(self) -> int:
@@ -218,7 +222,7 @@ class _Cascade:
             program.launch(_MERGE, cost, arguments, grid=grid, block=THREADS, shared=shared)
         doubtful = _ALL_ROWS
         if bound.kind != EXACT:
-            doubtful = Queries(rows=program.scratch((problem.m,), INT32).address, count=self._counts.pop(0))
+            doubtful = Queries(rows=program.scratch((problem.m,), INT32).address, size=self._counts.pop(0))
         arguments = Arguments(
             x=x.params,
             y=y.params,
@@ -296,7 +300,7 @@ def _record_rounding(program: Program, problem: NearestProblem, operands: Operan
     def prepare(
         points: PointSet, count: int, rule: TermRule, *, copy: bool, normalise: bool, with_factors: bool, void: int
     ) -> tuple[View | None, View, View | None]:
-        halves = program.scratch((points.params.count, round_up(d, VECTOR)), FLOAT16) if copy else None
+        halves = program.scratch((points.params.rows, round_up(d, VECTOR)), FLOAT16) if copy else None
         terms, factors = (
             program.scratch((count,), FLOAT32),
             program.scratch((count,), FLOAT64) if with_factors else None,

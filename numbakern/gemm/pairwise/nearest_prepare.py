@@ -38,10 +38,10 @@ from numbakern.gemm.pairwise.nearest_params import (
     PrepareTraits,
     TermRule,
 )
-from numbakern.gemm.pairwise.nearest_points import Points, max_over_lanes, scale_of, sum_over_lanes
+from numbakern.gemm.pairwise.points import Points, max_over_lanes, scale_of, sum_over_lanes, warp_median
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import LANES, lane, shfl, warp
+from numbakern.ptx.warp import LANES, lane, warp
 from numbakern.tiles.elements import Elements
 
 _TYPICAL_EXPONENT = 5
@@ -52,24 +52,13 @@ _halves, _float32, _float64 = Elements(FLOAT16, VECTOR), Elements(FLOAT32), Elem
 def build_frame(traits: PrepareTraits) -> Any:
     points, work = Points(traits.points, traits.work), traits.work.type
     vector, shared = Elements(traits.work, VECTOR), Elements(traits.work, 1, "shared")
-    shfl_idx, warps = shfl("idx", shared.words), CENTRE_THREADS // LANES
+    median, warps = warp_median(traits.work), CENTRE_THREADS // LANES
     most_exponent = 100 if traits.work == FLOAT32 else 500
-
-    @device
-    def median(value: float) -> float:
-        """Of the lanes' values, with NaN as the largest. It is 0 where it would not be finite."""
-        mine, other, below = registers(1, work), registers(1, work), i32(0)
-        mine[0] = value if value == value else work(math.inf)
-        for source in unrolled(LANES):
-            shfl_idx(other, mine, source)
-            below = i32(below + (other[0] < mine[0]))
-        middle = max_over_lanes(f64(mine[0]) if below <= LANES // 2 else -math.inf, LANES)
-        return work(middle if math.isfinite(middle) else 0.0)
 
     @cuda.jit(launch_bounds=CENTRE_THREADS)
     def nearest_frame(y: PointsParams, frame: Frame) -> None:
         values, centre = registers(VECTOR, work), registers(VECTOR, work)
-        row, column, extent = i32(i64(y.count) * lane() // LANES), i32(warp() * VECTOR), work(0)
+        row, column, extent = i32(i64(y.rows) * lane() // LANES), i32(warp() * VECTOR), work(0)
 
         # The centre, if one is wanted, and how far each point lies from it in any coordinate
         while column < y.dimensions:
@@ -130,7 +119,7 @@ def build(traits: PrepareTraits) -> Any:
     ) -> None:
         group, member = divide(cuda.threadIdx.x, lanes)
         place = i64(cuda.blockIdx.x) * divide(THREADS, lanes)[0] + group
-        row, factor, out_of_range = i32(min(place, source.count - 1)), work(scale_of(frame.scale)), False
+        row, factor, out_of_range = i32(min(place, source.rows - 1)), work(scale_of(frame.scale)), False
         if normalise:
             factor, out_of_range = unit_factor(source, row, member, lanes)
 
@@ -144,7 +133,7 @@ def build(traits: PrepareTraits) -> Any:
             _halves.unpack(rounded, words)
             for i in unrolled(VECTOR):
                 before, after = before + f32(values[i]) * f32(values[i]), after + rounded[i] * rounded[i]
-            if halves.address and place < source.count:
+            if halves.address and place < source.rows:
                 _halves.put(at(halves, row) + 2 * column, words)
             column = i32(column + lanes * VECTOR)
         before, after = f32(sum_over_lanes(f64(before), lanes)), f32(sum_over_lanes(f64(after), lanes))
@@ -153,7 +142,7 @@ def build(traits: PrepareTraits) -> Any:
         out_of_range |= before > rule.limit
         term = rule.quadratic * after + rule.linear * math.sqrt(after) + rule.constant
         if member == 0 and place < padded_count:
-            usable = (place < source.count) & (before == before) & (not out_of_range)
+            usable = (place < source.rows) & (before == before) & (not out_of_range)
             _float32.write(terms + 4 * place, term if usable else f32(math.nan))
             if factors:
                 _float64.write(factors + 8 * place, factor)

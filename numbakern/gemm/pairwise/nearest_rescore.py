@@ -37,7 +37,7 @@ from numbakern.gemm.pairwise.nearest_params import (
     RescoreTraits,
     Results,
 )
-from numbakern.gemm.pairwise.nearest_points import Direction, Pairs, scale_of, sum_over_lanes
+from numbakern.gemm.pairwise.points import Direction, Pairs, scale_of, sum_over_lanes
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide, minimum
 from numbakern.ptx.warp import lane, shfl, vote_any
@@ -70,7 +70,7 @@ def build(traits: RescoreTraits) -> Any:
         doubtful: Queries,
         lanes: I32,
     ) -> None:
-        count, groups = count_of(queries, x.count), divide(THREADS, lanes)[0]
+        count, groups = count_of(queries, x.rows), divide(THREADS, lanes)[0]
         (group, member), merged = divide(cuda.threadIdx.x, lanes), splits_of(lists, count) > 1
         entry_bytes = _exact.nbytes if bound.kind == EXACT else _approximate.nbytes
         list_bytes = (lists.merged_capacity if merged else lists.capacity) * entry_bytes
@@ -106,7 +106,7 @@ def build(traits: RescoreTraits) -> Any:
                 found, entry = min(i32(found + 1), out.k) if busy else found, entry + entry_bytes
 
             if member == 0 and first + group < count and not proven:
-                _int32.write(doubtful.rows + 4 * i64(memory.atom_add(doubtful.count, 1)), row)
+                _int32.write(doubtful.rows + 4 * i64(memory.atom_add(doubtful.size, 1)), row)
             first += stride
 
     @device

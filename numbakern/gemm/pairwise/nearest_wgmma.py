@@ -36,7 +36,7 @@ def build(config: WgmmaConfig) -> Any:
     X, Y = SwizzledTile(FLOAT16, block_m, WGMMA_BLOCK_K), SwizzledTile(FLOAT16, BLOCK_N, WGMMA_BLOCK_K)
     x_pipeline = TmaPipeline(x_stages, config.layout["x_barriers"], 4 * consumers)
     y_pipeline = TmaPipeline(config.stages, config.layout["y_barriers"], 4 * consumers)
-    gemm = Wgmma(X, Y)
+    gemm, heaps_overwrite_acc = Wgmma(X, Y), config.heaps
     setmaxnreg_dec, setmaxnreg_inc = sync.setmaxnreg_dec(32), sync.setmaxnreg_inc(160)
 
     @cuda.jit(launch_bounds=(config.threads, 1))
@@ -101,6 +101,8 @@ def build(config: WgmmaConfig) -> Any:
                 n0, tile_n = i32(tile_n * BLOCK_N), i32(tile_n + 1)
                 frees_x = (tile_n == end) | (tiling.k_tiles > x_stages)
                 load_terms(terms, source, n0)
+                if heaps_overwrite_acc:  # or ptxas would take their costs for the next product's input
+                    C.zero(acc)
                 product(acc, group, x_iter, y_iter, tiling.k_tiles, frees_x)
                 best.update(state, acc, terms, n0, heaps, lists)
                 x_iter, y_iter = i32(x_iter + tiling.k_tiles * frees_x), i32(y_iter + tiling.k_tiles)
@@ -115,7 +117,7 @@ def build(config: WgmmaConfig) -> Any:
         if pingpong:
             wait_for_turn(group)
         k_tile = i32(0)
-        while k_tile < k_tiles:
+        while True:  # a loop that might not run would copy `acc`, for which ptxas waits for each group of wgmmas
             x_stage, y_stage = x_pipeline.consumer_wait(x_iter + k_tile), y_pipeline.consumer_wait(y_iter + k_tile)
             gemm.mma_async(acc, i32(smem.x(x_stage)), i32(64 * group), i32(smem.y(y_stage)), k_tile > 0)
             if pingpong and k_tile == k_tiles - 1:
@@ -124,6 +126,8 @@ def build(config: WgmmaConfig) -> Any:
             if k_tile > 0:
                 release(x_iter + k_tile - 1, y_iter + k_tile - 1, frees_x)
             k_tile = i32(k_tile + 1)
+            if k_tile == k_tiles:
+                break
         wait_all()
         gemm.fence_operand(acc)
         release(x_iter + k_tiles - 1, y_iter + k_tiles - 1, frees_x)

@@ -1,6 +1,7 @@
 """Reading points of any dtype, layout or quantized format, and rounding them to float16, a vector at a time."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ from numbakern.compiler.language import Registers, Static, at, device, f32, f64,
 from numbakern.gemm.pairwise.nearest_params import LARGEST_HALF, VECTOR, ExactTraits, PointsParams, PointsTraits
 from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import maximum, minimum
-from numbakern.ptx.warp import shfl
+from numbakern.ptx.warp import LANES, shfl
 from numbakern.quantization.decoder import Decoder
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.reductions import add, larger
@@ -36,6 +37,23 @@ def _over_lanes(combine: Any) -> Any:
 
 
 sum_over_lanes, max_over_lanes = _over_lanes(add), _over_lanes(larger)
+
+
+def warp_median(dtype: DType) -> Callable[[float], float]:
+    """`median(value)` of the lanes' values, with NaN as the largest. It is 0 where it would not be finite."""
+    kind, shfl_idx = dtype.type, shfl("idx", dtype.itemsize // 4)
+
+    @device
+    def median(value: float) -> float:
+        mine, other, below = registers(1, kind), registers(1, kind), i32(0)
+        mine[0] = value if value == value else kind(math.inf)
+        for source in unrolled(LANES):
+            shfl_idx(other, mine, source)
+            below = i32(below + (other[0] < mine[0]))
+        middle = max_over_lanes(f64(mine[0]) if below <= LANES // 2 else -math.inf, LANES)
+        return kind(middle if math.isfinite(middle) else 0.0)
+
+    return median
 
 
 @device
