@@ -458,7 +458,7 @@ class Mma(_Product[MmaConfig]):
     block_k = MMA_BLOCK_K
 
     def candidates(self, problem: NearestProblem, hardware: Hardware) -> Iterator[MmaConfig]:
-        for warps in (8, 4, 2)[problem.m <= 64 :]:
+        for warps in (8, 4, 2, 1)[problem.m <= 64 :]:
             for stages in (3, 2)[hardware.capability < (8, 0) :]:
                 config = MmaConfig(warps, stages, problem.heaps)
                 shared = config.layout.nbytes + problem.heap_bytes(config.block_m)

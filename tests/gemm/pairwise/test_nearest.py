@@ -216,7 +216,7 @@ def test_the_rounding_that_misleads_most(backend, rng):
         pytest.param("int8", 21, "cosine", "mma", marks=exhaustive),
         pytest.param("nvfp4", 64, "dot", "mma", marks=exhaustive),
         pytest.param("binary", 64, "euclidean", "mma", marks=exhaustive),
-        pytest.param("q4_k", 256, "euclidean", "mma", marks=exhaustive),
+        pytest.param("q4_1", 64, "euclidean", "mma", marks=exhaustive),
         pytest.param("fp8_e4m3", 5, "sqeuclidean", "simt", marks=exhaustive),
     ],
 )
