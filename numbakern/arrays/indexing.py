@@ -91,8 +91,11 @@ def select(x: Array, key: Sequence[Any]) -> Selection:
 
 
 def _gather(self: Array, key: Sequence[Any]) -> Array:
-    if len(key) == 1 and type(key[0]) is Array and key[0].dtype.kind == "i" and key[0].shape and self.shape:
-        return gather(self, 0, key[0])  # the usual call
+    if len(key) == 1 and type(index := key[0]) is Array and index.shape and self.shape:  # the usual calls
+        if index.dtype.kind == "i":
+            return gather(self, 0, index)
+        if index.dtype.kind == "b" and index.shape == self.shape:
+            return compress(self, index)
     view, axis, arrays = selection = select(self, key)
     if not arrays:
         return view.copy()
