@@ -298,6 +298,8 @@ def _zeroed_records(program: Program, count: int) -> tuple[View, View]:
 def _retry(program: Program, problem: Problem, operands: Operands, flag: View | None) -> None:
     """Sum again, with scaled copies, if the flag is raised. Blocks loop over their tiles, so few have to read it."""
     config = replace(OnePass().choose(problem, program.hardware), look_back=False, blocks_per_sm=1, prefetch_tiles=0)
+    if config.line_blocks(problem) > 2 * program.hardware.multiprocessors:  # each costs about 1.5 ns to start and end
+        config = ScanConfig(lanes_along=1, warps_along=1, accesses=1)
     _launch(program, problem, config, operands, flag)
 
 

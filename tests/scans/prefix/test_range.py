@@ -177,6 +177,14 @@ def test_huge_terms_that_cancel_across_a_look_back(backend, dtype):
         np.testing.assert_array_equal(nk.cumsum(x, 1), sums)
 
 
+@exhaustive
+@pytest.mark.parametrize("axis", [0, 1])
+def test_huge_terms_that_cancel_in_many_lines(backend, monkeypatch, axis):
+    monkeypatch.setattr("numbakern.scans.prefix.plans._MANY_ELEMENTS", 1)
+    x, sums = (laid_out(np.tile(lines, (1100, 1)), axis, False) for lines in cancelling(np.float64, 41))
+    np.testing.assert_array_equal(nk.cumsum(x, axis), sums)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_sum_comes_back_into_range(backend, dtype):
     big = 2.0 ** (np.finfo(dtype).maxexp - 1)
