@@ -133,6 +133,8 @@ class Signature(NamedTuple):
     """Whether integers wrap to fit the results, as with `astype`. If not, one that does not fit is a fault."""
     narrows: bool = False
     """Whether the function is not called, and an input that it has computed is only checked to fit the result."""
+    shapes: tuple[Any, ...] = ()
+    """If given, the scalars of each input and of the result make up an array of this shape, or a tuple of such."""
 
 
 def input_dtype(name: str) -> DType:

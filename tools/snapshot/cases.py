@@ -274,6 +274,7 @@ def prefix_scans() -> None:
     add("prefix.narrow_columns", nk.cumsum, x(3000, 5, dtype=F32), axis=0, kernel="narrow", on=TURING)
     add("prefix.logcumsumexp", nk.logcumsumexp, rows, axis=1)
     add("prefix.user_function", nk.associative_scan, affine, (rows, rows))
+    add("prefix.matrices", nk.associative_scan, np.matmul, x(100, 2, 2, dtype=F32), axis=0, on=TURING)
     state: dict[str, Any] = {"initial_state": x(6, dtype=F32), "return_state": True}
     add("prefix.linear_recurrence", nk.linear_recurrence, rows, rows, **state, grad=True, on=TURING)
     add("prefix.complex", nk.linear_recurrence, *[x(2, 200, 8, dtype=np.complex64)] * 2, axis=1)

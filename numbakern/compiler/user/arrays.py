@@ -33,6 +33,20 @@ LONGEST = 2**56
 """No array has more elements or bytes."""
 
 
+class Matrix(tuple[Any, ...]):
+    """A small array that is a value, and has no address: the tuple of its rows. `matrices` computes with these."""
+
+    def __bool__(self) -> bool:
+        raise Refusal("This is an array, which is neither true nor false; expected `.any()` or `.all()` of it")
+
+
+def not_in_place(value: Any) -> Any:
+    """The left side of `+=` or its like. Another name may hold the same array, and would not see the change."""
+    if isinstance(value, Matrix | Array):
+        raise Refusal("This changes an array in place; expected a new one, as in `a = a + b`")
+    return value
+
+
 def _product(a: Any, b: Any) -> Any:
     """Of lengths and strides, which cannot overflow."""
     if is_constant(a) and is_constant(b):
@@ -152,9 +166,15 @@ def _whole(key: Any) -> Any:
 
 
 def require_writable(array: Any) -> None:
+    if isinstance(array, Matrix):
+        raise Refusal("This array is a value, whose elements cannot be assigned; expected cuda.local.array")
     if not isinstance(array, Array) or not array.writable:
         raise Refusal(f"This {describe(array)} is read-only; expected an array that can be written")
     here.target.written |= array.writable >> 1
+
+
+def _depth(value: Any) -> int:
+    return 1 + _depth(value[0]) if isinstance(value, Matrix) else 0
 
 
 def setitem(owner: Any, key: Any, value: Any) -> None:
@@ -167,7 +187,7 @@ def setitem(owner: Any, key: Any, value: Any) -> None:
         first, second = (here.builder.ptrtoint(each.data.value, INT64) for each in (target, value))
         here.fail_if(here.builder.icmp_signed("!=", index(target.shape[0]).value, index(value.shape[0]).value), "value")
         here.call(prelude.copy, target, value, Number(here.builder.icmp_unsigned(">", first, second), "b"))
-    elif isinstance(value, tuple) and len(target.shape) == 1:
+    elif isinstance(value, tuple) and len(target.shape) == (_depth(value) or 1):
         for i, item in enumerate(unpack(value, len(value))):
             here.fail_if(here.builder.icmp_signed("!=", index(target.shape[0]).value, INT64(len(value))), "value")
             setitem(target, i, item)
@@ -217,7 +237,7 @@ def sequence(value: Any) -> Sequence:
         raise Refusal(f"This is {describe(value)}; expected an array, a tuple or a range")
 
     def item(i: Any) -> Any:
-        if not value:
+        if not len(value):
             raise here.fail("index", index(i).value, INT64(0))
         chosen = value[0]
         for place, other in enumerate(value[1:], 1):

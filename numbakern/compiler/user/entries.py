@@ -12,7 +12,7 @@ from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.functions import Signature, UserFunction, input_dtype
 from numbakern.compiler.kinds import ArrayKind, Returned, TupleKind, parameter_codes
-from numbakern.compiler.user import arrays
+from numbakern.compiler.user import arrays, matrices
 from numbakern.compiler.user.conversions import assigned, from_register, register_type
 from numbakern.compiler.user.targets import Cpu, Target
 from numbakern.compiler.user.translator import translate
@@ -55,10 +55,15 @@ def _call(signature: Signature, values: Iterator[Any]) -> tuple[Any, ...]:
         return replace(x, strict=strict)
 
     arguments = tuple(map(argument, signature.inputs))
+    if signature.shapes:
+        arguments = tuple(matrices.unflattened(iter(each), signature.shapes) for each in arguments)
     returned = arguments[0] if signature.narrows else here.call(function.function, *arguments)
+    if signature.shapes:
+        returned = matrices.flattened(function.name, returned, signature.shapes)
     items = returned if isinstance(returned, tuple) else (returned,)
     count = len(signature.inputs[0]) if tupled else len(signature.results) or len(items)
     valid = len(items) == count > 0 and isinstance(returned, tuple) == (tupled or count > 1)
+    valid &= not isinstance(returned, arrays.Matrix)
     if not valid or not all(isinstance(item, Number) or is_constant(item) for item in items):
         free = "a number, or a tuple of two or more," if not signature.results else "a number"
         wanted = f"a tuple of {count} numbers" if tupled else free

@@ -24,7 +24,7 @@ from numba.cuda.core.compiler_lock import global_compiler_lock
 
 from numbakern.base.errors import CompileError, DeviceError
 from numbakern.base.functions import MISSING, UserFunction, from_library, is_device_array
-from numbakern.compiler.user import arrays, library, merging, threads
+from numbakern.compiler.user import arrays, library, matrices, merging, threads
 from numbakern.compiler.user.library import Builtin
 from numbakern.compiler.user.merging import ANY, UNBOUND, Conflict
 from numbakern.compiler.user.targets import Target
@@ -178,6 +178,8 @@ class _Translator:
         if isinstance(callee, type) and issubclass(callee, BaseException):
             raise Refusal(_RAISING)
         if callable(callee) and from_library(callee):
+            if matrices.takes(callee, arguments, keywords):
+                return matrices.call(callee, arguments, keywords)
             if callee in library.FUNCTIONS:
                 return library.call(callee, arguments, keywords)
             return threads.call(callee, arguments, keywords)
@@ -336,7 +338,7 @@ class _Translator:
             case "binop":
                 return self.call(node.fn, read(node.lhs), read(node.rhs))
             case "inplace_binop":
-                return self.call(node.immutable_fn, read(node.lhs), read(node.rhs))
+                return self.call(node.immutable_fn, arrays.not_in_place(read(node.lhs)), read(node.rhs))
             case "unary":
                 return self.call(node.fn, read(node.value))
             case "call" if not node.varkwarg:
@@ -346,9 +348,9 @@ class _Translator:
             case "getattr":
                 return self.attribute(present(read(node.value)), node.attr)
             case "getitem":
-                return arrays.getitem(read(node.value), read(node.index))
+                return matrices.getitem(read(node.value), read(node.index))
             case "static_getitem":
-                return arrays.getitem(read(node.value), node.index)
+                return matrices.getitem(read(node.value), node.index)
             case "build_tuple":
                 return tuple(map(read, node.items))
             case "exhaust_iter":
@@ -401,6 +403,8 @@ class _Translator:
         elif isinstance(owner, Opaque | np.dtype | slice) or from_library(owner):
             found = threads.attribute(owner, name)
         if found is MISSING or found is None:
+            found = matrices.attribute(owner, name)
+        if found is None:
             raise Refusal(f"Unknown attribute {name!r} of {describe(owner)}")
         return found
 

@@ -55,7 +55,7 @@ class ThreadTile(NamedTuple):
     steps_left: int
 
 
-Move = Callable[[Registers, Any, ThreadTile], None]
+Move = Callable[[Registers, Any, Any], None]
 
 
 @dataclass(frozen=True)
@@ -165,13 +165,13 @@ class TileIO(Static):
         return Elements(self.dtype, self.vector)
 
 
-def all_of(ios: list[TileIO], method: Callable[..., None]) -> Move:
-    """`move(items, tensors, where)`, which calls a method of each array's `TileIO`."""
+def all_of(ios: list[Any], method: Callable[..., None]) -> Move:
+    """`move(items, tensors, where)`, which calls a method of each array's `TileIO` or `ItemIO`."""
     last = ios[-1]
     earlier = all_of(ios[:-1], method) if ios[1:] else device(lambda items, tensors, where: None)
 
     @device
-    def move(items: Registers, tensors: Any, where: ThreadTile) -> None:
+    def move(items: Registers, tensors: Any, where: Any) -> None:
         earlier(items, tensors, where)
         method(last, items, tensors, where)
 

@@ -15,6 +15,7 @@ from numbakern.arrays.joining import concatenate
 from numbakern.arrays.protocols import implements
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
+from numbakern.base.errors import CompileError
 from numbakern.base.functions import Signature, UserFunction
 from numbakern.call import copies
 from numbakern.call.declaration import Arguments, Lengths, broadcast, declare, with_axis
@@ -27,14 +28,15 @@ from numbakern.compiler.kinds import Returned
 from numbakern.inline.plans import record_elementwise
 from numbakern.inline.user_elementwise import BUILDER, elementwise
 from numbakern.runtime.importing import adopt
+from numbakern.runtime.strides import Shape
 from numbakern.scans.prefix import reference
-from numbakern.scans.prefix.plans import Component, Operands, Scan, record_scan
+from numbakern.scans.prefix.plans import Component, Operands, Scan, record_item_scan, record_scan
 from numbakern.scans.sequence_op import WITH_STATE, split_result
 
 _REAL = tuple(dtype for dtype in dtypes.NUMBERS if dtype.kind != "c")
 _LOGICAL = {"sum": "max", "product": "min"}
 """What a sum and a product are for bool."""
-_MOST_ARRAYS = 8
+_MOST_ARRAYS, _MOST_ELEMENTS = 8, 256
 
 
 def _as_axis(axis: Any) -> int:
@@ -188,76 +190,129 @@ implements(np.cumprod, cumprod)
 
 class _Combination(NamedTuple):
     signature: Signature
-    """Its results are the dtypes that are carried. An integer that may outgrow its own is carried in 64 bits."""
+    """It is typed for the `carried` dtypes."""
+    carried: tuple[DType, ...]
+    """For each array. An integer that may outgrow its own dtype is carried in 64 bits."""
     results: tuple[DType, ...]
     faults: bool
-
-
-def _signature(combine: UserFunction, carried: Sequence[DType], tupled: bool) -> Signature:
-    names = tuple(dtypes.computed_as(dtype).name for dtype in carried)
-    return Signature(combine, (names, names) if tupled else names * 2, names)
+    on_host: Signature
+    """It is typed for the `results`, since a loop forms no totals of stretches."""
 
 
 @functools.lru_cache(maxsize=256)
-def _combination(combine: UserFunction, given: tuple[DType, ...], tupled: bool) -> _Combination:
-    """Dtypes are widened until they hold what `combine` returns for them."""
+def _combination(
+    combine: UserFunction, given: tuple[DType, ...], shapes: tuple[Shape, ...], tupled: bool
+) -> _Combination:
+    """Dtypes are widened until they hold what `combine` returns for items of these shapes."""
+    owners = [index for index, shape in enumerate(shapes) for _ in range(math.prod(shape))]
 
-    def typed(carried: Sequence[DType]) -> tuple[Signature, tuple[Returned, ...], bool]:
-        signature = _signature(combine, carried, tupled)
-        return signature, *host.returned(signature)
+    def signature_for(carried: Sequence[DType]) -> Signature:
+        names = tuple(dtypes.computed_as(carried[owner]).name for owner in owners)
+        if any(shapes):
+            return Signature(combine, (names, names), names, shapes=shapes if tupled else shapes[0])
+        return Signature(combine, (names, names) if tupled else names * 2, names)
 
-    results, wider = None, given
+    def returned(carried: Sequence[DType]) -> list[tuple[int, Returned]]:
+        return list(zip(owners, host.returned(signature_for(carried))[0], strict=True))
+
+    results: list[DType] = []
+    wider = list(given)
     while wider != results:
-        results, found = wider, typed(wider)[1]
-        wider = tuple(dtypes.promote(dtype, each.stored_as(dtype)) for dtype, each in zip(results, found, strict=True))
+        results = wider.copy()
+        for i, each in returned(results):
+            wider[i] = dtypes.promote(wider[i], each.stored_as(results[i]))
+    outgrown = {i for i, each in returned(results) if each.kind == "i" and not each.fits(results[i])}
     carried = [
-        dtypes.INT64
-        if each.kind == "i" and dtype.kind in "iu" and dtype.itemsize < 8 and not each.fits(dtype)
-        else dtype
-        for dtype, each in zip(results, found, strict=True)
+        dtypes.INT64 if i in outgrown and x.kind in "iu" and x.itemsize < 8 else x for i, x in enumerate(results)
     ]
-    signature, found, faults = typed(carried)
-    unfit = (
-        each.flawed or (each.kind == "i" and not each.fits(dtype)) for dtype, each in zip(carried, found, strict=True)
+    unfit = any(each.flawed or (each.kind == "i" and not each.fits(carried[i])) for i, each in returned(carried))
+    signature, computed = signature_for(carried), tuple(map(dtypes.computed_as, carried))
+    return _Combination(
+        signature, computed, tuple(results), unfit or host.returned(signature)[1], signature_for(results)
     )
-    return _Combination(signature, results, faults or any(unfit))
+
+
+@functools.lru_cache(maxsize=256)
+def _for_either(
+    combine: UserFunction, given: tuple[DType, ...], shapes: tuple[Shape, ...], tupled: bool
+) -> _Combination:
+    """For scalars, if the arrays have one shape and `combine` takes scalars. Otherwise for items of `shapes`."""
+    for_scalars = ""
+    if len(set(shapes)) == 1:
+        try:
+            return _combination(combine, given, ((),) * len(shapes), tupled)
+        except CompileError as error:
+            for_scalars = str(error)
+    if not any(shapes):
+        raise CompileError(
+            f"{for_scalars}\n\nThe items are scalars. For small arrays, give the `axis` before their own."
+        )
+    listed = ", ".join(map(str, shapes))
+    if not all(map(math.prod, shapes)) or sum(map(math.prod, shapes)) > _MOST_ELEMENTS:
+        expected = f"expected 1 to {_MOST_ELEMENTS} elements in all, with any batch before `axis`"
+        cause = f"x has items of shape {listed}; {expected}"
+        raise (
+            CompileError(f"{for_scalars}\n\nIf `combine` is for arrays: {cause}") if for_scalars else ValueError(cause)
+        )
+    try:
+        return _combination(combine, given, shapes, tupled)
+    except CompileError as error:
+        if for_scalars in ("", str(error)):
+            raise
+        raise CompileError(f"For scalars: {for_scalars}\n\nFor items of shape {listed}: {error}") from None
+
+
+def _resolved(arrays: Sequence[Any], combine: UserFunction, axis: int, tupled: bool) -> tuple[_Combination, int]:
+    """A negative `axis` counts from the end of the first array."""
+    axis = _check_axis(axis, arrays[0].shape)
+    shapes = tuple(x.shape[axis + 1 :] for x in arrays)
+    return _for_either(combine, tuple(x.dtype for x in arrays), shapes, tupled), axis
 
 
 def _check_associative(*arrays: View, combine: UserFunction, axis: int, tupled: bool, **_: Any) -> Any:
+    leading = arrays[0].shape[: _check_axis(axis, arrays[0].shape) + 1]
     for index, array in enumerate(arrays):
         name = f"x[{index}]" if tupled else "x"
         dtypes.require_dtype(name, array.dtype, dtypes.NUMBERS)
-        if array.shape != arrays[0].shape:
-            raise ValueError(f"{name} has shape {array.shape}; expected {arrays[0].shape}, as x[0] has")
-    _check_axis(axis, arrays[0].shape)
-    results = _combination(combine, tuple(x.dtype for x in arrays), tupled).results
-    specs = tuple(Spec(arrays[0].shape, dtype) for dtype in results)
+        if array.shape[: len(leading)] != leading:
+            raise ValueError(f"{name} has shape {array.shape}; expected one that starts with {leading}, as x[0]'s does")
+    results = _resolved(arrays, combine, axis, tupled)[0].results
+    specs = tuple(Spec(x.shape, dtype) for x, dtype in zip(arrays, results, strict=True))
     return specs if tupled else specs[0]
 
 
 def _associative_on_host(*arrays: Any, combine: UserFunction, axis: int, reverse: bool, tupled: bool) -> Any:
-    wanted = _combination(combine, tuple(x.dtype for x in arrays), tupled).results
-    results = reference.associative_scan(arrays, _signature(combine, wanted, tupled), axis, reverse)
+    found, axis = _resolved(arrays, combine, axis, tupled)
+    scan = reference.item_scan if found.signature.shapes else reference.associative_scan
+    results = scan(arrays, found.on_host, axis, reverse)
     return results if tupled else results[0]
 
 
 def _lower_associative(
     program: Program, result: Any, *arrays: View, combine: UserFunction, axis: int, reverse: bool, tupled: bool
 ) -> None:
-    signature, _, faults = _combination(combine, tuple(x.dtype for x in arrays), tupled)
-    finals, values = result if tupled else (result,), list(map(np.dtype, signature.results))
+    (signature, values, _, faults, _), axis = _resolved(arrays, combine, axis, tupled)
+    finals = result if tupled else (result,)
     outputs: list[Any] = [
-        y if dtypes.computed_as(y.dtype) == value else program.scratch(y.shape, value)
+        y
+        if (y.dtype if signature.shapes else dtypes.computed_as(y.dtype)) == value
+        else program.scratch(y.shape, value)
         for y, value in zip(finals, values, strict=True)
     ]
-    components = [Component(x.dtype, value, y.dtype) for x, value, y in zip(arrays, values, outputs, strict=True)]
-    if faults:  # the kernel pads with zeros, which must not reach `combine`. One more component tells them apart.
-        inside = program.scratch((), dtypes.BOOL)
-        copies.fill(program, inside, True)
-        arrays += (inside.broadcast_to(arrays[0].shape),)
-        components.append(Component(dtypes.BOOL, dtypes.BOOL, None))
-    operands = Operands(arrays, (*outputs, *[None] * faults), b"", None, None)
-    record_scan(program, Scan(signature, tuple(components), tupled), operands, axis % arrays[0].ndim, reverse)
+    if signature.shapes:
+        lines = math.prod(arrays[0].shape[:axis]), arrays[0].shape[axis]
+        targets = [y.reshape(*lines, y.size // math.prod(lines)) for y in outputs]
+        sources = [copies.contiguous(program, x, value) for x, value in zip(arrays, values, strict=True)]
+        record_item_scan(program, signature, targets, sources, reverse)
+    else:
+        components = [Component(x.dtype, value, y.dtype) for x, value, y in zip(arrays, values, outputs, strict=True)]
+        if faults:  # the kernel pads with zeros, which must not reach `combine`. One more component tells them apart.
+            inside = program.scratch((), dtypes.BOOL)
+            copies.fill(program, inside, True)
+            arrays += (inside.broadcast_to(arrays[0].shape),)
+            components.append(Component(dtypes.BOOL, dtypes.BOOL, None))
+        operands = Operands(arrays, (*outputs, *[None] * faults), b"", None, None)
+        record_scan(program, Scan(signature, tuple(components), tupled), operands, axis, reverse)
     for y, wide in zip(finals, outputs, strict=True):
         if wide is not y:
             narrowing = Signature(combine, (wide.dtype.name,), (y.dtype.name,), narrows=True)
@@ -265,17 +320,19 @@ def _lower_associative(
 
 
 def _split_associative(*views: View, combine: UserFunction, axis: int, reverse: bool, tupled: bool) -> Split:
-    results, axis = _combination(combine, tuple(x.dtype for x in views), tupled).results, axis % views[0].ndim
+    found, axis = _resolved(views, combine, axis, tupled)
 
     def scan(*arrays: Any) -> Any:
         result = _ASSOCIATIVE(*arrays, combine=combine, axis=axis, reverse=reverse, tupled=tupled)
         return result if tupled else (result,)
 
     def step(block: Block, carry: Any, *parts: Any) -> tuple[list[Any], Any]:
-        wide = [x.astype(dtypes.computed_as(dtype), copy=False) for x, dtype in zip(parts, results, strict=True)]
+        wide = [x.astype(dtypes.computed_as(dtype), copy=False) for x, dtype in zip(parts, found.results, strict=True)]
         return _continued(scan, wide, carry, axis, reverse)
 
-    return broadcasting(*views, results=len(views))._replace(carried=[axis], step=step, reverse=reverse)
+    rank = axis + 1 if found.signature.shapes else views[0].ndim
+    axes = [loops(x.ndim, whole=range(rank, x.ndim)) for x in views]
+    return Split(views[0].shape[:rank], axes, axes, [axis], step, reverse)
 
 
 _ASSOCIATIVE = Op(
@@ -299,10 +356,18 @@ def associative_scan(
 ) -> Any:
     """The running result of `combine(earlier, later)` along `axis`.
 
-    `combine` is a Python function of scalars, which is compiled into the kernel. It must be associative, but need
-    not commute or have an identity. If `x` is a tuple of arrays of one shape, `combine` takes two tuples and returns
-    one, and so the result is a tuple. A dtype is kept unless `combine` returns a wider kind or NumPy type. With
-    `reverse`, "earlier" is nearer the end.
+    `combine` is a Python function, which is compiled into the kernel. It must be associative, but need not commute or
+    have an identity. If `x` is a tuple of arrays, `combine` takes two tuples and returns one, and so the result is a
+    tuple. A dtype is kept unless `combine` returns a wider kind or NumPy type. With `reverse`, "earlier" is nearer the
+    end.
+
+    The items are scalars. But if `combine` treats them as arrays, or the shapes in a tuple differ, they are the small
+    vectors and matrices that lie along the axes after `axis`, with up to 256 elements in all.
+
+    >>> nk.associative_scan(max, np.array([3, 1, 4])).tolist()
+    [3, 3, 4]
+    >>> nk.associative_scan(lambda a, b: b @ a, np.array([[[1, 1], [1, 0]]] * 10), axis=0)[-1].tolist()
+    [[89, 55], [55, 34]]
     """
     function = UserFunction("combine", combine)
     function.require_arguments(2)

@@ -77,21 +77,24 @@ def fields_of(scan: Scan) -> list[Field]:
 
 
 def _reader(fields: list[Field]) -> Callable[[Registers], tuple[Any, ...]]:
-    first = fields[0]
     if len(fields) == 1:
-        return device(lambda item: (first.get(item),))
-    rest = _reader(fields[1:])
-    return device(lambda item: (first.get(item),) + rest(item))  # noqa: RUF005 (Numba has no starred tuples)
+        only = fields[0]
+        return device(lambda item: (only.get(item),))
+    front, back = _reader(fields[: len(fields) // 2]), _reader(fields[len(fields) // 2 :])
+    return device(lambda item: front(item) + back(item))
 
 
-def _writer(fields: list[Field]) -> Callable[[Registers, tuple[Any, ...]], None]:
-    last, index = fields[-1], len(fields) - 1
-    earlier = _writer(fields[:-1]) if index else device(lambda item, values: None)
+def _writer(fields: list[Field], index: int = 0) -> Callable[[Registers, tuple[Any, ...]], None]:
+    """`index` is the first field's, among the values."""
+    first, half = fields[0], len(fields) // 2
+    if not half:
+        return device(lambda item, values: first.set(item, values[index]))
+    front, back = _writer(fields[:half], index), _writer(fields[half:], index + half)
 
     @device
     def write(item: Registers, values: tuple[Any, ...]) -> None:
-        earlier(item, values)
-        last.set(item, values[index])
+        front(item, values)
+        back(item, values)
 
     return write
 

@@ -1,4 +1,4 @@
-"""Planning the one kernel behind every prefix scan, and the small one that `linear_recurrence`'s gradient adds.
+"""Planning the kernels of the prefix scans, and the small one that `linear_recurrence`'s gradient adds.
 
 A *line* is one independent scan, and a *step* is one position along it. A block takes a few lines and a *tile* of their
 steps. It either loops over its lines' tiles, or takes one tile and looks back at the aggregates of the earlier ones.
@@ -6,7 +6,7 @@ steps. It either loops over its lines' tiles, or takes one tile and looks back a
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -29,6 +29,7 @@ from numbakern.runtime import strides as arithmetic
 from numbakern.tiles.narrow_shape import NarrowConfig, narrow_declines, narrow_defers, narrow_layout, segment_length
 
 if TYPE_CHECKING:
+    import numbakern.scans.prefix.chunks
     import numbakern.scans.prefix.narrow
     import numbakern.scans.prefix.one_pass
     import numbakern.scans.prefix.shift_bwd
@@ -39,7 +40,9 @@ RECORD_BYTES = 8
 """A record holds one word of a published aggregate, and the flag that says it is there."""
 SHIFT_ROUNDS = 4
 """The elements that a thread of `shift_bwd` takes."""
+CHUNK_THREADS = 64
 
+_SHORTEST_CHUNK, _CHUNKS_PER_SM = 4, 512
 _WORDS_PER_THREAD = 32
 _SHORT_LINE, _MEDIUM_LINE = 32, 2048
 _LANES_PER_CACHE_LINE = 8
@@ -48,6 +51,7 @@ _MANY_ELEMENTS = 1 << 22
 _MOST_PREFETCHED_COLUMNS = 4
 
 _PREFIX_SCAN = KernelRef("prefix_scan", lambda: numbakern.scans.prefix.one_pass.build)
+_CHUNKS = KernelRef("prefix_scan_chunks", lambda: numbakern.scans.prefix.chunks.build)
 _NARROW_ROWS = KernelRef("prefix_scan_narrow_rows", lambda: numbakern.scans.prefix.narrow.build_rows)
 _NARROW_COLUMNS = KernelRef("prefix_scan_narrow_columns", lambda: numbakern.scans.prefix.narrow.build_columns)
 _PREFIX_SCAN_BWD_SHIFT = KernelRef("prefix_scan_bwd_shift", lambda: numbakern.scans.prefix.shift_bwd.build)
@@ -440,6 +444,29 @@ def _crosses(view: View, axis: int) -> bool:
     """Whether long lines run across the grain of memory, so that a transposing copy pays for itself."""
     grain = any(n >= LANES and abs(step) == view.itemsize for n, step in zip(view.shape, view.strides, strict=True))
     return grain and view.shape[axis] > _SHORT_LINE and abs(view.strides[axis]) > view.itemsize
+
+
+def record_item_scan(
+    program: Program, combine: Signature, results: Sequence[View], sources: Sequence[View], reverse: bool
+) -> None:
+    """Record a scan of small arrays. The views are (lines, steps, elements), contiguous, and in the carried dtypes."""
+    (lines, length, _), wanted = results[0].shape, program.hardware.multiprocessors * _CHUNKS_PER_SM
+    chunk = max(lines * length // wanted, _SHORTEST_CHUNK)
+    chunk = length if 2 * chunk >= length else chunk  # two passes take twice as long as one
+    chunks, traits = ceil_div(length, chunk), (combine, tuple(y.shape[2] for y in results))
+
+    def launch(targets: Sequence[View], prefixes: Sequence[View], reduces: bool) -> None:
+        arrays = {"results": tuple(targets), "sources": tuple(sources), "prefixes": tuple(prefixes)}
+        sizes = {"length": length, "chunk": chunk, "chunks": chunks, "threads": lines * chunks}
+        arguments = Arguments(**arrays, **sizes, reverse=reverse, reduces=reduces)
+        program.launch(_CHUNKS, traits, arguments, grid=ceil_div(lines * chunks, CHUNK_THREADS), block=CHUNK_THREADS)
+
+    totals = results
+    if chunks > 1:
+        totals = [program.scratch((lines, chunks, y.shape[2]), y.dtype) for y in results]
+        launch(totals, totals, True)
+        record_item_scan(program, combine, totals, totals, False)
+    launch(results, totals, False)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import cmath
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ _UFUNCS: dict[str, np.ufunc] = {
     "min": np.minimum,
     "logsumexp": np.logaddexp,
 }
+_ITEMS_AT_ONCE = 4096
 _WIDE_STEP = 256
 """From this many lines side by side, a ufunc for each step is faster than `accumulate`."""
 
@@ -190,6 +192,24 @@ def cumulative(
 def associative_scan(arrays: Sequence[Values], combine: Signature, axis: int, reverse: bool) -> tuple[Values, ...]:
     results = host.scan(combine, _in_order(axis, reverse, *arrays), axis % arrays[0].ndim)
     return tuple(_in_order(axis, reverse, *results))
+
+
+def item_scan(arrays: Sequence[Values], combine: Signature, axis: int, reverse: bool) -> tuple[Values, ...]:
+    """The axes after `axis` hold the items, each of whose elements is a component of `combine`."""
+    sizes = [math.prod(x.shape[axis + 1 :]) for x in arrays]
+    results = [np.empty(x.shape, combine.results[sum(sizes[:i])]) for i, x in enumerate(arrays)]
+    sources, targets = _in_order(axis, reverse, *arrays), _in_order(axis, reverse, *results)
+    for *lines, steps in blocks(arrays[0].shape[: axis + 1], axis, _ITEMS_AT_ONCE):
+        # A block starts with the result before it.
+        block = (*lines, slice(max(steps.start - 1, 0), steps.stop))
+        parts = [x[block].astype(y.dtype, order="C") for x, y in zip(sources, targets, strict=True)]
+        for part, y in zip(parts, targets, strict=True) if steps.start else ():
+            part.swapaxes(0, axis)[0] = y[block].swapaxes(0, axis)[0]
+        planes = [plane for part in parts for plane in np.moveaxis(part.reshape(*part.shape[: axis + 1], -1), -1, 0)]
+        scanned = iter(host.scan(combine, planes, axis))
+        for y, size in zip(targets, sizes, strict=True):
+            y[block] = np.stack(list(itertools.islice(scanned, size)), -1).reshape(y[block].shape)
+    return tuple(results)
 
 
 def linear_recurrence(
