@@ -146,7 +146,7 @@ def _split_cumulative(
     return Split((rows,), [[0, *[None] * len(rest)]], [[Scaled(0, Fraction(math.prod(rest)))]], [0], step, reverse)
 
 
-def _cumulative(name: str, combine: str, summary: str) -> Callable[..., Any]:
+def _cumulative(name: str, combine: str, summary: str, example: str) -> Callable[..., Any]:
     parts: tuple[Callable[..., Any], ...] = _check_cumulative, reference.cumulative, _lower_cumulative
 
     def split(x: View, **settings: Any) -> Split:
@@ -175,15 +175,28 @@ def _cumulative(name: str, combine: str, summary: str) -> Callable[..., Any]:
 
     `axis=None` flattens `x`, and `dtype` is that of the result. Half types accumulate in float32. `reverse` scans
     from the end. `exclusive` leaves each element out of its own result, so that the first is the identity.
+
+    >>> nk.{name}([2.0, 1.0, 3.0]).round(2)
+    array({example})
     """
     return scan
 
 
-cumsum = _cumulative("cumsum", "sum", "The running sum along `axis`. Integers widen to 64 bits, as in NumPy.")
-cumprod = _cumulative("cumprod", "product", "The running product along `axis`. Integers widen to 64 bits, as in NumPy.")
-cummax = _cumulative("cummax", "max", "The running maximum along `axis`. It is NaN from the first NaN on.")
-cummin = _cumulative("cummin", "min", "The running minimum along `axis`. It is NaN from the first NaN on.")
-logcumsumexp = _cumulative("logcumsumexp", "logsumexp", "`log(cumsum(exp(x)))` along `axis`, without overflow.")
+cumsum = _cumulative(
+    "cumsum", "sum", "The running sum along `axis`. Integers widen to 64 bits, as in NumPy.", "[2., 3., 6.]"
+)
+cumprod = _cumulative(
+    "cumprod", "product", "The running product along `axis`. Integers widen to 64 bits, as in NumPy.", "[2., 2., 6.]"
+)
+cummax = _cumulative(
+    "cummax", "max", "The running maximum along `axis`. It is NaN from the first NaN on.", "[2., 2., 3.]"
+)
+cummin = _cumulative(
+    "cummin", "min", "The running minimum along `axis`. It is NaN from the first NaN on.", "[2., 1., 1.]"
+)
+logcumsumexp = _cumulative(
+    "logcumsumexp", "logsumexp", "`log(cumsum(exp(x)))` along `axis`, without overflow.", "[2.  , 2.31, 3.41]"
+)
 implements(np.cumsum, cumsum)
 implements(np.cumprod, cumprod)
 
@@ -461,6 +474,9 @@ def linear_recurrence(
     `a` broadcasts against `b`, and their dtypes promote; a Python number for `a` does so weakly, as in NumPy. `h`
     starts from `initial_state`, which broadcasts to their shape without `axis`, or from zero. With `return_state`
     the result is `(all of h, the last h)`, and for half types the last is in float32.
+
+    >>> nk.linear_recurrence(0.5, [8.0, 0.0, 1.0])
+    array([8., 4., 3.])
     """
     a, b, weak = as_gain(a, b)
     settings = {"axis": _as_axis(axis), "reverse": bool(reverse), "return_state": bool(return_state), "weak": weak}
