@@ -46,7 +46,7 @@ LIKE = _in_numpy("""
 """)
 """These reach us only through `like=`."""
 _ONLY_READ = _in_numpy("convolve correlate interp")
-"""These never write, and would copy an argument that is read-only."""
+"""Each required argument of these is an array. They never write, and would copy one that is read-only."""
 _NAMED_RESULTS = _in_numpy("linalg.eig linalg.eigh linalg.qr linalg.slogdet linalg.svd")
 
 warned: set[str] = set()
@@ -231,6 +231,8 @@ def _on_cupy(cupy: Any, function: Any, name: str, args: tuple[Any, ...], kwargs:
     # CuPy takes no list where NumPy takes an array.
     numbers = [type(x) is list and all(isinstance(y, int | float | complex) for y in x) for x in args]
     args = tuple(np.asarray(x) if listed else x for x, listed in zip(args, numbers, strict=True))
+    if name in _ONLY_READ:  # nor a tuple or a number, which elsewhere may be an axis or a shape
+        args = tuple(asarray(x, device=like.device) for x in args)
     arguments = trees.mapped(as_array, (args, kwargs))
     with cupy.cuda.Device(like.device), cupy.cuda.Stream.null, sys.modules["cupyx"].errstate(linalg="raise"):
         args, kwargs = trees.mapped(for_cupy, arguments)

@@ -28,6 +28,8 @@ ON_CUPY = {
     "rfft": lambda x: np.fft.rfft(x, 4, 0),
     "ifft2": lambda x: np.fft.ifft2(x[::-1] * 1j),
     "interp": lambda x: np.interp(x, [0, 1, 5], x[0], left=-1),
+    "interp of tuples": lambda x: np.interp(x, (x.min(), x.max()), (0, 1)),
+    "interp at a number": lambda x: np.interp(0.3, np.sort(x[0]), x[1]),
     "convolve": lambda x: np.convolve([1, 2], x[0]),
     "read-only": lambda x: np.fft.fft(np.broadcast_to(x[0], (2, 3))),
     "gradient": lambda x: np.gradient(x, edge_order=2),
