@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from numbakern.base.dtypes import FLOAT32
 from numbakern.compiler.language import Registers, Static, at, device, f32, f64, i32, i64, part, registers, unrolled
-from numbakern.gemm.pairwise.params import CHUNK, Metric, Points
+from numbakern.gemm.pairwise.params import CHUNK, Metric, Packed
 from numbakern.ptx.bits import clz64
 from numbakern.ptx.warp import vote_any
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row
@@ -38,13 +38,13 @@ class Direct(Static):
         return self.tile.thread_rows * self._point_count
 
     @device
-    def load_x(self, x: Registers, points: Points, m0: int, chunk: int) -> None:
+    def load_x(self, x: Registers, points: Packed, m0: int, chunk: int) -> None:
         """One chunk of each of the thread's rows."""
         for slot in unrolled(self.tile.thread_rows):
             self._load(part(x, slot * self._point_count), points.x, chunk, m0 + fragment_row(), 8 * slot)
 
     @device
-    def add_chunk(self, s: Registers, x: Registers, points: Points, n0: int, chunk: int, first: bool) -> None:
+    def add_chunk(self, s: Registers, x: Registers, points: Packed, n0: int, chunk: int, first: bool) -> None:
         """Add one chunk's terms to `s`, or overwrite it if they are the `first`."""
         y = registers(self._point_count, self.tile.value)
         for column in unrolled(self.tile.thread_columns):
@@ -56,7 +56,7 @@ class Direct(Static):
                     s[i] = term if first and k == 0 else s[i] + term
 
     @device
-    def sums(self, s: Registers, points: Points, m0: int, n0: int) -> None:
+    def sums(self, s: Registers, points: Packed, m0: int, n0: int) -> None:
         """`s` over all the chunks."""
         self.tile.zero(s)
         if self._single:
@@ -87,7 +87,7 @@ class Direct(Static):
             s[i] = self._distance(s[i], self.tile.value(0.5), self.tile.value(2))
 
     @device
-    def recompute(self, distances: Registers, entries: int, points: Points, m0: int, n0: int) -> None:
+    def recompute(self, distances: Registers, entries: int, points: Packed, m0: int, n0: int) -> None:
         """Each lane computes its `entries` in float64, one at a time. The whole warp must take part."""
         while vote_any(entries != 0):
             if entries != 0:
@@ -98,7 +98,7 @@ class Direct(Static):
                     distances[i] = exact if i == entry else distances[i]
 
     @device
-    def _add_chunks(self, s: Registers, points: Points, m0: int, n0: int, chunk: int, end: int) -> None:
+    def _add_chunks(self, s: Registers, points: Packed, m0: int, n0: int, chunk: int, end: int) -> None:
         x = registers(self.x_count, self.tile.value)
         while chunk < end:
             self.load_x(x, points, m0, chunk)
@@ -106,7 +106,7 @@ class Direct(Static):
             chunk = i32(chunk + 1)
 
     @device
-    def _exact(self, points: Points, row: int, column: int) -> float:
+    def _exact(self, points: Packed, row: int, column: int) -> float:
         s, x, y = 0.0, registers(self._point_count, f64), registers(self._point_count, f64)
         narrow = registers(2 * self._point_count, self.tile.value)
         for chunk in range(points.chunks):

@@ -7,10 +7,11 @@ from numbakern.base.dtypes import FLOAT32, DType
 from numbakern.base.functions import Signature
 from numbakern.base.shared_layout import Repeated, SharedLayout, pipeline_barriers
 from numbakern.compiler.parameters import I32, Address, Tensor2
+from numbakern.gemm.pairwise.nearest_params import PointsTraits
 
 CHUNK = 4
 """The coordinates of a point that lie together once it is packed."""
-PACK_THREADS, PACK_LANES = 256, 8
+PACK_THREADS, PACK_LANES = 128, 8
 """A block of the kernels that prepare the points, and the lanes that share one point."""
 SIMT_WARPS = 4
 MOST_FMA_WEIGHTS, MOST_MMA_WEIGHTS = 4, 32
@@ -39,7 +40,7 @@ class Metric:
 
 @dataclass(frozen=True)
 class PackConfig:
-    source: DType
+    source: PointsTraits
     metric: Metric
 
 
@@ -68,7 +69,7 @@ class Variant:
         return 2 * len(self.summand.function.inputs) - 1 if self.summand else 1
 
 
-class Points(NamedTuple):
+class Packed(NamedTuple):
     """Both sets, packed as (chunks, parts, points, CHUNK). The last point is repeated up to a whole tile."""
 
     x: Tensor2

@@ -17,6 +17,7 @@ from numbakern.call.view import View, tensor_of
 from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.pairwise import params
+from numbakern.gemm.pairwise.nearest_plans import PointSet
 from numbakern.gemm.pairwise.params import BLOCK, BLOCK_K, CHUNK, Metric, Variant
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ class _Pairs(Kernel[Problem, Config]):
         splits = ceil_div(tiles_n, length)
         result = operands.result if variant.summand is None else program.scratch((splits, m, e), FLOAT64)
         common = {
-            "points": params.Points(x=x.tensor(2), y=y.tensor(2), chunks=x.shape[0]),
+            "points": params.Packed(x=x.tensor(2), y=y.tensor(2), chunks=x.shape[0]),
             "schedule": params.Schedule(
                 tiles_m=tiles_m, tiles_n=tiles_n, splits=splits, tiles_per_split=length, tiles_e=tiles_e
             ),
@@ -177,18 +178,21 @@ def _block_e(e: int, hardware: Hardware) -> int:
 
 
 def _launch_by_point(program: Program, kernel: KernelRef[Any], config: Any, arguments: Arguments, count: int) -> None:
-    grid = ceil_div(count * params.PACK_LANES, params.PACK_THREADS)
+    grid, rest = divmod(count * params.PACK_LANES, params.PACK_THREADS)
+    assert not rest, "padded points fill whole blocks"
     program.launch(kernel, config, arguments, grid=grid, block=params.PACK_THREADS)
 
 
 def _packed(program: Program, points: View, metric: Metric, block: int) -> View:
+    if not points.size:  # with no coordinates, every metric is that of two zero vectors
+        points = program.scratch((1, 1), metric.dtype).broadcast_to((points.shape[0], 1))
+        copies.fill(program, points[:1])
     count, d = points.shape
-    padded, chunks = round_up(count, block), max(ceil_div(d, CHUNK), 1)
+    padded, chunks = round_up(count, block), ceil_div(d, CHUNK)
     packed = program.scratch((chunks, metric.parts, padded, CHUNK), metric.dtype)
-    arguments = Arguments(
-        points=points.tensor(), packed=packed.tensor(2), count=count, padded=padded, d=d, chunks=chunks
-    )
-    _launch_by_point(program, _PACK, params.PackConfig(points.dtype, metric), arguments, padded)
+    source = PointSet.of(points)
+    arguments = Arguments(points=source.params, packed=packed.tensor(2), chunks=chunks)
+    _launch_by_point(program, _PACK, params.PackConfig(source.traits, metric), arguments, padded)
     return packed
 
 

@@ -15,7 +15,7 @@ from numba import cuda
 from numbakern.compiler.language import f64, i32, registers
 from numbakern.gemm.pairwise.direct import Direct
 from numbakern.gemm.pairwise.epilogue import epilogue_of, work_tile
-from numbakern.gemm.pairwise.params import CHUNK, SIMT_WARPS, Output, Points, Schedule, Variant
+from numbakern.gemm.pairwise.params import CHUNK, SIMT_WARPS, Output, Packed, Schedule, Variant
 from numbakern.ptx.warp import LANES, warp
 from numbakern.tiles.accumulator import Accumulator
 
@@ -26,7 +26,7 @@ def build(variant: Variant) -> Any:
     one_chunk, words = variant.dims > 0, ("q",) * variant.words
 
     @cuda.jit(launch_bounds=SIMT_WARPS * LANES)
-    def pairs_simt(points: Points, schedule: Schedule, out: Output, args: Annotated[tuple[int, ...], words]) -> None:
+    def pairs_simt(points: Packed, schedule: Schedule, out: Output, args: Annotated[tuple[int, ...], words]) -> None:
         tile_m, split, tile_e, tile_n, end = work_tile(schedule, cuda.blockIdx.x * SIMT_WARPS + warp())
         if tile_e >= schedule.tiles_e:
             return

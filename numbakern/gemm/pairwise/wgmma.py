@@ -38,7 +38,7 @@ from numbakern.gemm.pairwise.params import (
     WGMMA_THREADS,
     Norms,
     Output,
-    Points,
+    Packed,
     Schedule,
     Variant,
 )
@@ -73,7 +73,7 @@ def build(variant: Variant) -> Any:
         y: TensorMap,
         norms: Norms,
         k_blocks: I32,
-        points: Points,
+        points: Packed,
         schedule: Schedule,
         out: Output,
         args: Annotated[tuple[int, ...], words],
@@ -110,7 +110,7 @@ def build(variant: Variant) -> Any:
 
     @device
     def consumer(
-        norms: Norms, k_blocks: int, points: Points, schedule: Schedule, out: Output, args: Any, wg: int
+        norms: Norms, k_blocks: int, points: Packed, schedule: Schedule, out: Output, args: Any, wg: int
     ) -> None:
         # Prologue
         tile_m, split, tile_e, tile_n, end = work_tile(schedule, cuda.blockIdx.x)
@@ -158,7 +158,7 @@ def build(variant: Variant) -> Any:
         pipeline.consumer_release(k_iter)
 
     @device
-    def to_distances(s: Registers, x_norms: Registers, y_norms: Registers, points: Points, m0: int, n0: int) -> None:
+    def to_distances(s: Registers, x_norms: Registers, y_norms: Registers, points: Packed, m0: int, n0: int) -> None:
         sure, doubtful = True, i64(0)
         for i in unrolled(S.count):
             s[i] = fma(s[i], f32(1 if dot else -2), y_norms[S.column_slot(i)]) + x_norms[S.row_slot(i)]
