@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from numbakern.base.dtypes import FLOAT32
 from numbakern.compiler.language import Registers, Static, at, device, f32, f64, i32, i64, part, registers, unrolled
 from numbakern.gemm.pairwise.params import CHUNK, Metric, Packed
+from numbakern.ptx import exact
+from numbakern.ptx.arithmetic import minimum, rsqrt
 from numbakern.ptx.bits import clz64
 from numbakern.ptx.warp import vote_any
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row
@@ -21,6 +23,14 @@ UNDERFLOW = f32(2.0**-90)
 """A sum of squares above it has lost nothing that counts to underflow."""
 _RUN = 8
 """The chunks that float32 adds up before their sum joins the rest."""
+
+
+@device
+def _root(s: float) -> float:
+    """The rounded square root of a float32 that is not doubtful. `sqrt.rn` takes these steps too, behind a branch."""
+    inverse = rsqrt(s)
+    estimate = exact.multiply(s, inverse)
+    return exact.fma(exact.fma(-estimate, estimate, s), f32(0.5) * inverse, estimate)
 
 
 @dataclass(frozen=True)
@@ -70,13 +80,13 @@ class Direct(Static):
 
     @device
     def doubtful(self, s: Registers) -> int:
-        """The entries of `s` that have left float32's range where their distances may not."""
+        """The entries of `s` that have left float32's range where their distances may not. The whole warp must take part."""
         entries = i64(0)
         if self.has_doubts:
-            any_entry = False
+            least, most = s[0], f32(0)
             for i in unrolled(self.tile.count):
-                any_entry |= self._out_of_range(s[i])
-            if any_entry:
+                least, most = minimum(least, s[i]), most + abs(s[i])
+            if vote_any(self._out_of_range(least) | (not most < f32(math.inf))):
                 for i in unrolled(self.tile.count):
                     entries |= i64(self._out_of_range(s[i])) << i
         return entries
@@ -84,7 +94,10 @@ class Direct(Static):
     @device
     def to_distances(self, s: Registers) -> None:
         for i in unrolled(self.tile.count):
-            s[i] = self._distance(s[i], self.tile.value(0.5), self.tile.value(2))
+            if self._single and self._euclidean:
+                s[i] = _root(s[i])
+            else:
+                s[i] = self._distance(s[i], self.tile.value(0.5), self.tile.value(2))
 
     @device
     def recompute(self, distances: Registers, entries: int, points: Packed, m0: int, n0: int) -> None:
@@ -93,9 +106,9 @@ class Direct(Static):
             if entries != 0:
                 entry = i32(63 - clz64(entries))
                 entries ^= i64(1) << entry
-                exact = self._exact(points, m0 + self.tile.row(entry), n0 + self.tile.column(entry))
+                distance = self._exact(points, m0 + self.tile.row(entry), n0 + self.tile.column(entry))
                 for i in unrolled(self.tile.count):
-                    distances[i] = exact if i == entry else distances[i]
+                    distances[i] = distance if i == entry else distances[i]
 
     @device
     def _add_chunks(self, s: Registers, points: Packed, m0: int, n0: int, chunk: int, end: int) -> None:

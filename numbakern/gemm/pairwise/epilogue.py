@@ -130,14 +130,26 @@ class Sum(Epilogue):
     block_e: int
 
     @device
-    def _apply(self, d: Registers, out: Output, args: Any, tile_n: int) -> None:
-        """Turn d into p, which is 0 past the last column."""
-        values, left = self._args.values(args), i32(out.n - tile_n * self.tile.columns)
-        for i in unrolled(self.tile.count):
-            d[i] = self._f(d[i], *values)
+    def take(
+        self, run: Registers, total: Registers, d: Registers, out: Output, args: Any, m0: int, tile_n: int, tile_e: int
+    ) -> None:
+        """With no weights a whole tile has its own straight code, in which f's last product fuses with the sum."""
+        left = i32(out.n - tile_n * self.tile.columns)
+        if self.block_e == 0 and left >= self.tile.columns:
+            self._apply(d, args)
+            self._add(run, total, d, out, tile_n, tile_e)
+            return
+        self._apply(d, args)
         if left < self.tile.columns:
             for row in unrolled(self.tile.thread_rows):
                 self.tile.mask(d, row, 0, left, self.tile.value(0))
+        self._add(run, total, d, out, tile_n, tile_e)
+
+    @device
+    def _apply(self, d: Registers, args: Any) -> None:
+        values = self._args.values(args)
+        for i in unrolled(self.tile.count):
+            d[i] = self._f(d[i], *values)
 
     @device
     def _weights(self, out: Output, tile_n: int, tile_e: int, size: int) -> int:
@@ -167,10 +179,7 @@ class FmaSum(Sum):
         return self.tile.thread_rows * self._columns
 
     @device
-    def take(
-        self, run: Registers, total: Registers, d: Registers, out: Output, args: Any, m0: int, tile_n: int, tile_e: int
-    ) -> None:
-        self._apply(d, out, args, tile_n)
+    def _add(self, run: Registers, total: Registers, p: Registers, out: Output, tile_n: int, tile_e: int) -> None:
         weights, address = registers(2, self.tile.value), self._weights(out, tile_n, tile_e, self._pair.size)
         for pair in unrolled(self.tile.thread_columns // 2):
             for e in unrolled(self._columns):
@@ -179,7 +188,7 @@ class FmaSum(Sum):
                     self._pair.load(weights, address + (pair * self.block_e + e) * (WEIGHT_ROWS * self._pair.size))
                 for row in unrolled(self.tile.thread_rows):
                     for i in unrolled(2):
-                        run[row * self._columns + e] += d[self.tile.index(row, 2 * pair + i)] * weights[i]
+                        run[row * self._columns + e] += p[self.tile.index(row, 2 * pair + i)] * weights[i]
         if (tile_n + 1) & _RUN // self.tile.thread_columns - 1 == 0:
             self._flush(run, total)
 
@@ -212,10 +221,7 @@ class MmaSum(Sum):
         return self._sums.count
 
     @device
-    def take(
-        self, run: Registers, total: Registers, d: Registers, out: Output, args: Any, m0: int, tile_n: int, tile_e: int
-    ) -> None:
-        self._apply(d, out, args, tile_n)
+    def _add(self, run: Registers, total: Registers, p: Registers, out: Output, tile_n: int, tile_e: int) -> None:
         address = self._weights(out, tile_n, tile_e, _doubles.size) + fragment_row() * (WEIGHT_ROWS * _doubles.size)
         a, b = registers(2, f64), registers(2, f64)
         for pair in unrolled(self.tile.thread_columns // 2):
@@ -223,8 +229,8 @@ class MmaSum(Sum):
                 _doubles.load(b, address + (pair * self.block_e + 8 * n) * (WEIGHT_ROWS * _doubles.size))
                 for i in unrolled(2):
                     for m in unrolled(self.tile.rows // 16):
-                        a[0] = d[self.tile.index(2 * m, 2 * pair + i)]
-                        a[1] = d[self.tile.index(2 * m + 1, 2 * pair + i)]
+                        a[0] = p[self.tile.index(2 * m, 2 * pair + i)]
+                        a[1] = p[self.tile.index(2 * m + 1, 2 * pair + i)]
                         _dmma(part(total, self._sums.index(2 * m, 2 * n)), a, part(b, i))
 
     @device

@@ -156,8 +156,9 @@ class Simt(_Pairs):
         return Config(least_tiles=max(32 // max(problem.d, 8), 1))
 
     def variant(self, problem: Problem, summand: params.Summand | None) -> Variant:
-        block_n = 32 if problem.metric.dtype == FLOAT32 else 16
-        return Variant(problem.metric, summand, 32, block_n, max(problem.d, 1) if problem.d <= CHUNK else 0)
+        dims = max(problem.d, 1) if problem.d <= CHUNK else 0
+        block_n = 16 if problem.metric.dtype == FLOAT64 else 64 if dims else 32
+        return Variant(problem.metric, summand, 32, block_n, dims)
 
     def at_once(self, hardware: Hardware) -> int:
         return hardware.multiprocessors * _SIMT_WARPS_PER_SM
