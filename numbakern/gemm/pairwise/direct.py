@@ -80,7 +80,7 @@ class Direct(Static):
 
     @device
     def doubtful(self, s: Registers) -> int:
-        """The entries of `s` that have left float32's range where their distances may not. The whole warp must take part."""
+        """The entries of `s` that have left float32's range. The whole warp must take part."""
         entries = i64(0)
         if self.has_doubts:
             least, most = s[0], f32(0)

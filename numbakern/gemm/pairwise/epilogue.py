@@ -10,6 +10,7 @@ registers. Either way the order is fixed, and the error does not grow with N.
 Padding repeats the last point, so `f` sees no distance that the call does not have, and raises no fault for one.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -125,16 +126,20 @@ class Args(Static):
 
 
 @dataclass(frozen=True)
-class Sum(Epilogue):
+class Sum(Epilogue, ABC):
     function: Signature
     block_e: int
+
+    @abstractmethod
+    def _add(self, run: Registers, total: Registers, p: Registers, out: Output, tile_n: int, tile_e: int) -> None:
+        """Add `p @ weights` for one tile."""
 
     @device
     def take(
         self, run: Registers, total: Registers, d: Registers, out: Output, args: Any, m0: int, tile_n: int, tile_e: int
     ) -> None:
-        """With no weights a whole tile has its own straight code, in which f's last product fuses with the sum."""
         left = i32(out.n - tile_n * self.tile.columns)
+        # With no weights a whole tile has straight code of its own, in which f's last product fuses with the sum
         if self.block_e == 0 and left >= self.tile.columns:
             self._apply(d, args)
             self._add(run, total, d, out, tile_n, tile_e)
