@@ -22,8 +22,8 @@ Floats = NDArray[np.float64]
 _BLOCK = 1 << 17
 """Elements of a temporary, which then stays in the CPU's cache."""
 _BLOCK_COLUMNS = 1024
-_FEW = 6
-"""With up to this many dimensions or points, differences cost less than a product."""
+_FEW_DIMENSIONS, _FEW_POINTS = 2, 6
+"""With no more, differences cost less than a product."""
 _UNDERFLOW = 2.0**-960
 
 
@@ -53,7 +53,7 @@ def blocks(x: NDArray[Any], y: NDArray[Any], metric: str, dtype: DType) -> Itera
         return
     width = max(min(len(y), max(_BLOCK_COLUMNS, _BLOCK // max(len(x), x.shape[1]))), 1)
     height = max(min(_BLOCK // width, 8 * _BLOCK // max(x.shape[1], 1)), 1)
-    by_product = x.shape[1] > _FEW and min(len(x), len(y)) > _FEW
+    by_product = x.shape[1] > _FEW_DIMENSIONS and min(len(x), len(y)) > _FEW_POINTS
     for j in range(0, len(y), width):
         columns = slice(j, j + width)
         b = widened(y[columns], metric)
@@ -116,7 +116,7 @@ def _normalise(i: int, units: Any, points: Any) -> None:
 
 def _for_each_row(body: Callable[..., None], result: Floats, *operands: Floats) -> None:
     """Run `body(i, result, *operands)`, compiled for the CPU, for each row of a contiguous `result`."""
-    arrays = [result, *(np.require(each, FLOAT64, "CA") for each in operands)]
+    arrays = [result, *(np.require(each, FLOAT64, ["C", "A"]) for each in operands)]
     kinds = (ScalarKind(INT64, False), *(ArrayKind(FLOAT64, 2, True, each is result) for each in arrays))
     words = (word for each in arrays for word in (each.ctypes.data, *each.shape, *each.strides))
     host.load("parallel_for", UserFunction("body", body), kinds).run([len(result), *words])
