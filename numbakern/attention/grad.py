@@ -17,10 +17,8 @@ from numbakern.attention.problem import (
     Settings,
     as_one_batch,
     as_settings,
-    copy_back,
     launch_if_empty,
     pose,
-    stand_in,
 )
 from numbakern.base import dtypes
 from numbakern.call import copies
@@ -28,6 +26,7 @@ from numbakern.call.declaration import Arguments
 from numbakern.call.gradient import Backward, Rule
 from numbakern.call.op import Op
 from numbakern.call.program import Program
+from numbakern.call.staging import copy_back, stand_in
 from numbakern.call.view import Spec, View
 
 KERNELS = (Wgmma(), Mma(), Bf16x6(), Tiled())
@@ -59,7 +58,7 @@ def _lower(
     if not launch_if_empty(program, posed, forward, ((view, 0) for view in found)):
         problem = BackwardProblem(**vars(posed), deterministic=deterministic)
         program.dispatch(KERNELS, problem, BackwardOperands(forward, d_result, d_lse, *found))
-    copy_back(program, gradients, found)
+    copy_back(program, *zip(gradients, found, strict=True))
 
 
 def _lower_packed(program: Program, gradients: Any, *views: Any, settings: Settings, deterministic: bool) -> None:

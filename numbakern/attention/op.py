@@ -13,14 +13,13 @@ from numbakern.attention.problem import (
     Settings,
     as_one_batch,
     as_settings,
-    copy_back,
     launch_if_empty,
     pose,
-    stand_in,
 )
 from numbakern.base import dtypes
 from numbakern.call.declaration import declare, second_result_if
 from numbakern.call.program import Program
+from numbakern.call.staging import copy_back, stand_in
 from numbakern.call.view import Spec, View
 from numbakern.runtime.array import Array
 
@@ -255,7 +254,7 @@ def _dispatch(program: Program, operands: Operands, packed: bool) -> None:
     problem, operands = pose(operands._replace(o=o, lse=lse), packed)
     if not launch_if_empty(program, problem, operands, zip(operands[:3], (0, -math.inf, -math.inf), strict=True)):
         program.dispatch(KERNELS, problem, operands)
-    copy_back(program, results, (o, lse))
+    copy_back(program, *zip(results, (o, lse), strict=True))
 
 
 DENSE = indexed_op(

@@ -22,7 +22,8 @@ from numbakern.base.precision import as_precision, planes_for
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
-from numbakern.call.view import VECTOR_BYTES, View, tensor_of
+from numbakern.call.staging import copy_back, writable
+from numbakern.call.view import View, tensor_of
 from numbakern.compiler.parameters import (
     F32,
     I32,
@@ -514,13 +515,6 @@ def as_paged_kv(program: Program, table: View | None, page_size: int, pages: int
     return PagedKV(table=as_indices(program, table, *(table.shape if table else ())), page_size=page_size, pages=pages)
 
 
-def readable(program: Program, view: View, dtype: DType) -> View:
-    """`view`, or a copy of it, whose rows are whole vectors of `dtype`."""
-    if view.dtype == dtype and view.vectorizable(VECTOR_BYTES // view.itemsize):
-        return view
-    return copies.repack(program, view, dtype, zero_padding=True)
-
-
 def tma_source(program: Program, view: View, dtype: DType, rows: int, heads: int = 1) -> TmaSource:
     """`view`, or a copy of it, for boxes of `heads` by `rows`."""
     if not view.mappable or view.dtype != dtype or view.distinct().shape[2:] != view.shape[2:]:
@@ -557,11 +551,9 @@ def with_output(
         launch(partials[0], output(partials[0], *sizes))
         launch_combine(program, problem, operands, partials[0], output(o, *sizes, operands), *sizes[1:])
         return
-    whole = o.vectorizable(VECTOR_BYTES // o.itemsize)
-    stored = o if whole else program.scratch(o.shape, o.dtype, aligned_rows=True)
+    stored = writable(program, o, o.dtype)
     launch(stored, output(stored, o.shape[-1], 1, 0, operands))
-    if not whole:
-        copies.copy(program, o, stored)
+    copy_back(program, (o, stored))
 
 
 @dataclass(frozen=True)
@@ -618,14 +610,3 @@ def launch_if_empty(program: Program, problem: Problem, operands: Operands, fill
         grid = ceil_div(problem.batch + 1, _CHECK_THREADS)
         program.launch(_CHECK_LENGTHS, _CHECK_THREADS, arguments, grid=grid, block=_CHECK_THREADS)
     return True
-
-
-def stand_in(program: Program, view: View | None, dtype: DType) -> Any:
-    """A view of `dtype` to compute a result in. `copy_back` then casts it."""
-    return view and (view if view.dtype == dtype else program.scratch(view.shape, dtype))
-
-
-def copy_back(program: Program, views: Any, stand_ins: Any) -> None:
-    for view, computed in zip(views, stand_ins, strict=True):
-        if computed is not view:
-            copies.copy(program, view, computed)

@@ -1,5 +1,6 @@
 """The launches of one call, recorded once for its shapes and then replayed with each call's addresses."""
 
+import contextlib
 import math
 import struct
 from collections.abc import Iterator, Sequence
@@ -72,7 +73,7 @@ class Program:
         self.after: list[KernelLaunch] = []
         self.temporary_bytes = 0
         """With `before` and `after`, the copies that overlap and `out` call for. Only `explain` fills them in."""
-        self._scratch_slot = scratch_slot
+        self._scratch_slot, self._next_waits = scratch_slot, False
 
     def scratch(self, shape: Shape, dtype: DType, *, aligned_rows: bool = False) -> View:
         """Uninitialised memory for the length of the call. With `aligned_rows`, each row starts on 16 bytes."""
@@ -80,6 +81,20 @@ class Program:
         start = round_up(self.scratch_bytes, _SCRATCH_ALIGNMENT)
         self.scratch_bytes = start + max(math.prod(padded) * dtype.itemsize, 1)  # an empty view needs an address too
         return View(self._scratch_slot, shape, arithmetic.dense(padded, dtype.itemsize), dtype, start)
+
+    @contextlib.contextmanager
+    def reusing_scratch(self, start: int) -> Iterator[None]:
+        """Lay the scratch taken in this block over all that was taken since `scratch_bytes` was `start`.
+
+        Launches run in order, so that is safe if no launch from here on reads what lay there.
+        """
+        end, self.scratch_bytes = self.scratch_bytes, start
+        yield
+        self.scratch_bytes = max(self.scratch_bytes, end)
+
+    def forgo_early_launch(self) -> None:
+        """Have the next kernel launched only once the one before it has ended."""
+        self._next_waits = True
 
     def scalar(self, index: int) -> Any:
         """The argument that is number `index` of a call's runtime scalars. They follow its addresses, last first."""
@@ -122,7 +137,8 @@ class Program:
         if 0 in blocks:
             return
         # What we compile waits for the previous kernel itself, so it may be launched before that one ends.
-        early = isinstance(builder, KernelRef) and self.hardware.capability >= (9, 0)
+        early = isinstance(builder, KernelRef) and self.hardware.capability >= (9, 0) and not self._next_waits
+        self._next_waits = False
         source = (
             cache.Request(builder, config, self.hardware.architecture) if isinstance(builder, KernelRef) else builder
         )

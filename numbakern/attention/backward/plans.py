@@ -19,7 +19,6 @@ from numbakern.attention.problem import (
     Variant,
     accumulator_scalar,
     as_heads,
-    readable,
     tma_source,
 )
 from numbakern.base import dtypes
@@ -38,7 +37,8 @@ from numbakern.base.shared_layout import (
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
-from numbakern.call.view import VECTOR_BYTES, View, tensor_of
+from numbakern.call.staging import copy_back, readable, writable
+from numbakern.call.view import View, tensor_of
 from numbakern.compiler.parameters import I32, Address, Arguments, Scalar, Tensor3
 from numbakern.dispatch.kernel import Kernel
 
@@ -239,8 +239,8 @@ def _with_gradients(
     """Call `launch` with dQ, dK and dV, and record what must follow. A KV head's gradients come in `kv_splits`."""
     targets, splits, scale = (operands.dq, operands.dk, operands.dv), (1, kv_splits, kv_splits), operands.forward.scale
     stored = [
-        view
-        if count == 1 and view.vectorizable(VECTOR_BYTES // view.itemsize)
+        writable(program, view, view.dtype)
+        if count == 1
         else program.scratch((view.shape[0], view.shape[1] * count, *view.shape[2:]), view.dtype, aligned_rows=True)
         for view, count in zip(targets, splits, strict=True)
     ]
@@ -256,8 +256,8 @@ def _with_gradients(
                 lower_reduction(program, "sum", target, partials, (2,))
             else:  # packed tokens come before heads
                 lower_reduction(program, "sum", target.swapaxes(1, 2), partials.moveaxis(3, 1), (3,))
-        elif view is not target:
-            copies.copy(program, target, view)
+        else:
+            copy_back(program, (target, view))
 
 
 # The Hopper kernel

@@ -17,7 +17,6 @@ from numbakern.attention.problem import (
     as_heads,
     launch_combine,
     output,
-    readable,
     tma_source,
     with_output,
 )
@@ -28,6 +27,7 @@ from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.shared_layout import Repeated, SharedLayout, pipeline_barriers
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call.program import Program
+from numbakern.call.staging import readable
 from numbakern.call.view import View
 from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel

@@ -20,7 +20,6 @@ from numbakern.attention.problem import (
     SplitKVArguments,
     Variant,
     as_heads,
-    readable,
     tma_source,
     with_output,
 )
@@ -41,6 +40,7 @@ from numbakern.base.shared_layout import (
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
+from numbakern.call.staging import readable
 from numbakern.call.view import View
 from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel

@@ -11,8 +11,8 @@ from numbakern.base.hardware import H100, Hardware
 from numbakern.base.integers import ceil_div, round_up
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.shared_layout import Repeated, SharedLayout, pipeline_barriers
-from numbakern.call import copies
 from numbakern.call.program import Program
+from numbakern.call.staging import copy_back
 from numbakern.call.view import View
 from numbakern.compiler.parameters import I32, I64, Address, Arguments, TensorMap
 from numbakern.gemm.dense.plans import (
@@ -327,5 +327,4 @@ class Wgmma(DenseKernel[WgmmaConfig]):
             shared=config.layout.nbytes,
             cluster=config.cluster,
         )
-        if stored is not result:
-            copies.copy(program, result, stored)
+        copy_back(program, (result, stored))

@@ -15,6 +15,7 @@ from numbakern.call import copies
 from numbakern.call.declaration import Arguments
 from numbakern.call.gradient import RESULTS, Backward, Rule
 from numbakern.call.program import Program
+from numbakern.call.staging import stand_in
 from numbakern.call.view import Spec, View
 from numbakern.scans.linear_attention.op import (
     Mamba3State,
@@ -251,7 +252,7 @@ def _lower(program: Program, result: Any, *operands: Any, rule: UpdateRule, scal
                 gradients[name] = program.scratch(full, dtype)
 
     kind = traits.accumulator
-    dstate = State._make(x if x is None or x.dtype == kind else program.scratch(x.shape, kind) for x in dinitial)
+    dstate = State._make(stand_in(program, x, kind) for x in dinitial)
     states = state_as(program, initial, kind), state_as(program, dfinal, kind)
     backward = BackwardOperands(dy, inputs, *states, cu_seqlens, scale, Inputs(**gradients), dstate)
     program.dispatch(BACKWARD_KERNELS, BackwardProblem.of(traits, inputs, cu_seqlens), backward)
@@ -266,7 +267,7 @@ def _add_up(program: Program, target: View, partial: View) -> None:
     if partial.shape != target.shape and target.size:
         shape, axes = repeats(partial.shape, target.shape)
         dtype: DType = target.dtype if partial.dtype == target.dtype else dtypes.promote(partial.dtype, target.dtype)
-        summed = target if dtype == target.dtype else program.scratch(target.shape, dtype)
+        summed = stand_in(program, target, dtype)
         lower_reduction(program, "sum", summed, partial.reshape(*shape), axes)
         partial = summed
     if partial is not target and target.size:

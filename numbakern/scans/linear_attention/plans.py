@@ -24,7 +24,8 @@ from numbakern.base.precision import as_precision, planes_for
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
-from numbakern.call.view import VECTOR_BYTES, View
+from numbakern.call.staging import copy_back, in_vectors, writable
+from numbakern.call.view import View
 from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
 from numbakern.scans.linear_attention.layouts import (
@@ -150,14 +151,11 @@ class SegmentedKernel(Kernel[Problem, Config]):
             _run(program, first, prepared._replace(final=summaries), State(), varlen, tall, Retry(retry.only))
             _combine(program, problem, summaries, starts, tall, retry)
         _run(program, plan, prepared, starts, varlen, sizes, retry)
-        if prepared.o is not operands.o:
-            copies.copy(program, operands.o, prepared.o)
+        copy_back(program, (operands.o, prepared.o))
         if again:
-            first_retry = len(program.launches)
+            if self.retry_waits:
+                program.forgo_early_launch()
             Recurrent().launch(program, problem, again, operands, failed)
-            if self.retry_waits and first_retry < len(program.launches):
-                launch = program.launches[first_retry]
-                program.launches[first_retry] = launch._replace(geometry=launch.geometry._replace(early=False))
 
 
 def make_flags(program: Program, problem: Problem, count: int) -> tuple[Flags, View]:
@@ -223,7 +221,7 @@ def _fewest_warps(rows: int, most_warps: int) -> int:
 
 
 def aligned_operand(program: Program, view: View, dtype: DType) -> View:
-    if view.dtype == dtype and view.vectorizable(VECTOR_BYTES // dtype.itemsize):
+    if in_vectors(view, dtype):
         return view
     source = view.restride((*view.distinct().shape[:3], view.shape[3]), view.strides)
     padded = copies.repack(program, source, dtype, zero_padding=True)
@@ -289,9 +287,7 @@ class Chunked(SegmentedKernel[ChunkedConfig]):
                 inputs[name] = aligned_operand(program, view, traits.dtype)
             elif view is not None and (name == "angles" or (name == "log_decay" and traits.per_key_decay)):
                 inputs[name] = aligned_operand(program, view, view.dtype)
-        o = operands.o
-        if not o.vectorizable(VECTOR_BYTES // o.dtype.itemsize):
-            o = program.scratch(o.shape, o.dtype, aligned_rows=True)
+        o = writable(program, operands.o, operands.o.dtype)
         return operands._replace(o=o, inputs=operands.inputs._replace(**inputs))
 
     def retry_with(self, problem: Problem, config: ChunkedConfig, hardware: Hardware) -> "RecurrentConfig":

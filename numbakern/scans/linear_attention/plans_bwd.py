@@ -30,6 +30,7 @@ from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
+from numbakern.call.staging import copy_back, in_vectors, stand_in, writable
 from numbakern.call.view import VECTOR_BYTES, View, tensor_of
 from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
@@ -273,12 +274,11 @@ def _retry(context: Context, operands: BackwardOperands, core: Core, start: int)
     tiles, slots = max(ceil_div(problem.dim_v, threads // lanes * lines), 1), 2 + context.varlen.length.bit_length()
     shapes = (slots, tiles * layout.carried, MOST_THREADS), (1, layout.summed, MOST_THREADS)
 
-    end, block_bytes = program.scratch_bytes, sum(map(math.prod, shapes)) * dtype.itemsize
-    room = max(max(end - start, _RETRY_BYTES) // block_bytes, 1)
+    block_bytes = sum(map(math.prod, shapes)) * dtype.itemsize
+    room = max(max(program.scratch_bytes - start, _RETRY_BYTES) // block_bytes, 1)
     blocks = min(problem.sequences * problem.heads, program.hardware.multiprocessors, room)
-    program.scratch_bytes = start
-    states, partials = (program.scratch((blocks, *shape), dtype) for shape in shapes)
-    program.scratch_bytes = max(program.scratch_bytes, end)
+    with program.reusing_scratch(start):
+        states, partials = (program.scratch((blocks, *shape), dtype) for shape in shapes)
     params = context.params(core._replace(do=operands.do, inputs=operands.inputs), core.scratch(), tiles)
     stack = Stack(states.tensor(), partials.tensor(), core.sums.shape[3] // SUMS, ceil_div(problem.pairs, GROUP_PAIRS))
     arguments = Arguments(params=params, ends=_end_states(operands), stack=stack, scale=context.scale)
@@ -289,7 +289,7 @@ def _undo_output_gate(context: Context, operands: BackwardOperands, dtype: DType
     """Write dz, for which the forward pass is run again, and return the gradient of the output before its gate."""
     program, do, z = context.program, operands.do, operands.inputs.z
     o = program.scratch(do.shape, do.dtype)
-    ungated = o if dtype == o.dtype else program.scratch(do.shape, dtype)
+    ungated = stand_in(program, o, dtype)
     if do.size and z is not None:
         inputs = operands.inputs._replace(z=None)
         problem = Problem.of(context.traits_of(inputs), inputs, operands.cu_seqlens)
@@ -431,22 +431,15 @@ class ChunkedBackward(BackwardKernel[ChunkedBackwardConfig]):
         if problem.traits.per_key_decay and core.inputs.log_decay:
             given["log_decay"] = aligned_operand(program, core.inputs.log_decay, core.inputs.log_decay.dtype)
 
-        def is_staged(view: View | None) -> bool:
-            return view is not None and view.dtype == dtype and view.vectorizable(VECTOR_BYTES // 2)
-
         targets = {name: getattr(core.gradients, name) for name in names}
-        staged = {
-            name: view if is_staged(view) else program.scratch(view.shape, dtype, aligned_rows=True)
-            for name, view in targets.items()
-        }
+        staged = {name: writable(program, view, dtype) for name, view in targets.items()}
         core = core._replace(inputs=core.inputs._replace(**given), gradients=core.gradients._replace(**staged))
         layout = _keys_layout(problem, context.traits_of(core.inputs), config)
         layout = layout if core.ddt else replace(layout, pairs=0)
-        staged_decay = problem.traits.per_key_decay and is_staged(core.gradients.log_decay)
+        dg = core.gradients.log_decay
+        staged_decay = problem.traits.per_key_decay and dg is not None and in_vectors(dg, dtype)
         _launch_chunked(context, core, replace(layout, staged_decay=staged_decay))
-        for name, view in targets.items():
-            if staged[name] is not view:
-                copies.copy(program, view, staged[name])
+        copy_back(program, *((view, staged[name]) for name, view in targets.items()))
 
 
 def _segment(context: Context, layout: KeysLayout, tiles: int) -> int:
@@ -526,10 +519,7 @@ class RecurrentBackward(BackwardKernel[RecurrentBackwardConfig]):
         names = ("q", "k", "v", *("a", "b") * traits.rwkv, *["log_decay"] * traits.per_key_decay)
         targets = {name: getattr(core.gradients, name) for name in names}
         # Later passes read what earlier ones wrote, so it is not rounded until the end.
-        grads = {
-            name: view if view.dtype == traits.accumulator else program.scratch(view.shape, traits.accumulator)
-            for name, view in targets.items()
-        }
+        grads = {name: stand_in(program, view, traits.accumulator) for name, view in targets.items()}
         u = program.scratch(core.do.shape, traits.accumulator) if traits.dplr else None
         du = program.scratch(core.do.shape, traits.accumulator) if traits.rwkv else grads["v"]
         shape = (context.count_checkpoints(context.interval), problem.heads, problem.dim_v, problem.dim_k)
@@ -557,9 +547,7 @@ class RecurrentBackward(BackwardKernel[RecurrentBackwardConfig]):
         run(_RECURRENT_DV, by_keys=False)
         run(_RECURRENT_DQ, by_keys=True)
         run(_RECURRENT_DK, by_keys=True)
-        for name, view in targets.items():
-            if grads[name] is not view:
-                copies.copy(program, view, grads[name])
+        copy_back(program, *((view, grads[name]) for name, view in targets.items()))
 
 
 BACKWARD_KERNELS = (ChunkedBackward(), RecurrentBackward())

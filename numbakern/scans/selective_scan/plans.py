@@ -14,6 +14,7 @@ from numbakern.base.shared_layout import Repeated, SharedLayout
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
+from numbakern.call.staging import copy_back
 from numbakern.call.view import VECTOR_BYTES, View, tensor_of
 from numbakern.compiler.parameters import I32, Address, Arguments
 from numbakern.dispatch.kernel import Kernel
@@ -400,7 +401,7 @@ class FusedBackward(Kernel[BackwardProblem, BackwardConfig]):
         grid, block, shared = segments * problem.groups * blocks, config.threads, config.layout(working).nbytes
         lasting = program.scratch_bytes
         for index in range(slices):
-            program.scratch_bytes, first = lasting, index * BWD_BLOCK_N
+            first = index * BWD_BLOCK_N
             shape = BackwardShape(
                 channels=problem.channels,
                 groups=problem.groups,
@@ -428,14 +429,13 @@ class FusedBackward(Kernel[BackwardProblem, BackwardConfig]):
                 program.launch(_BWD_SUMMARY, summary, arguments, grid=grid, block=block, shared=shared)
             arguments = Arguments(**common, summaries=summaries, checkpoints=checkpoints, out=outputs, batches=batch)
             program.launch(_BWD_FUSED, traits, arguments, grid=grid, block=block, shared=shared)
-            lower_reduction(program, "sum", dBC, partial_dBC, (0,))
+            with program.reusing_scratch(lasting):
+                lower_reduction(program, "sum", dBC, partial_dBC, (0,))
             for column, result in ((0, grads.B), (BWD_BLOCK_N, grads.C)):
                 target = grouped(result)[..., first : first + BWD_BLOCK_N]
                 copies.copy(program, target, dBC[..., column : column + target.shape[-1]])
 
-        for result, summed in zip(results, sums, strict=True):
-            if summed is not result:
-                copies.copy(program, result, summed)
+        copy_back(program, *zip(results, sums, strict=True))
         for result, partials in ((grads.A, dA[None]), (grads.D, dD[:1]), (grads.dt_bias, dbias)):
             if result is not None and result.size:
                 lower_reduction(program, "sum", result, partials, (0, 1))

@@ -25,6 +25,7 @@ from numbakern.base.shared_layout import Repeated, SharedLayout, padded_pitch
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
+from numbakern.call.staging import readable, stand_in
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
@@ -284,7 +285,7 @@ def _launch_recurrent(
     planes = y and y.reshape(y.size // operands.y.size * q.shape[0], *operands.y.shape[1:])
     arguments = Arguments(
         y=y,
-        sums=in_working_dtype(program, y) if y and flags else y,
+        sums=stand_in(program, y, working) if y and flags else y,
         flags=flags,
         y_size=operands.y.size,
         q=token_tensor(q),
@@ -304,12 +305,6 @@ def _launch_recurrent(
     )
     grid = problem.batch_heads * _tiles(problem, config)[1] * config.segments * splits
     program.launch(_RECURRENT, traits, arguments, grid=grid, block=THREADS, shared=config.layout(working).nbytes)
-
-
-def in_working_dtype(program: Program, result: View) -> View:
-    """Where to accumulate a result: in itself, or for a half type in scratch memory."""
-    working = dtypes.computed_as(result.dtype)
-    return result if result.dtype == working else program.scratch(result.shape, working)
 
 
 # The quadratic forms
@@ -398,8 +393,9 @@ class Triangle(Kernel[Problem, TriangleConfig]):
         split_iters = ceil_div(k_iters, max(config.blocks_per_sm * sms // (batch_heads * tiles), 1))
         splits = ceil_div(k_iters, split_iters)
         s = program.scratch((batch_heads, splits, length, tiles * TILE), dtypes.FLOAT32)
-        k, flags = _in_vectors(program, operands.q), program.scratch((batch_heads,), dtypes.FLOAT32)
-        w = k if operands.w is None else _in_vectors(program, operands.w)
+        k = walkable(program, readable(program, operands.q, dtypes.FLOAT32))
+        flags = program.scratch((batch_heads,), dtypes.FLOAT32)
+        w = k if operands.w is None else walkable(program, readable(program, operands.w, dtypes.FLOAT32))
         for diagonal, count in ((True, tiles), (False, tiles * (tiles - 1) // 2)):
             traits = ScoresTraits(replace(config, blocks_per_sm=1), problem.normalised, diagonal)
             arguments = Arguments(
@@ -428,13 +424,6 @@ class Triangle(Kernel[Problem, TriangleConfig]):
         grid = batch_heads * ceil_div(length, block_m) * v_tiles
         program.launch(_OUTPUT, output, arguments, grid=grid, block=TILE * groups, shared=output.layout.nbytes)
         _finish_quadratic(program, problem, operands, flags)
-
-
-def _in_vectors(program: Program, view: View) -> View:
-    """`view` as float32 whose rows are whole aligned vectors."""
-    if view.dtype == dtypes.FLOAT32 and view.vectorizable(VECTOR):
-        return view
-    return walkable(program, copies.repack(program, view, dtypes.FLOAT32, zero_padding=True))
 
 
 @stable_ids(block_m="rows")
@@ -475,7 +464,7 @@ class Panels(Kernel[Problem, PanelsConfig]):
         y = program.scratch(shape, problem.dtype) if direct is None else direct
         block_m, pitch = min(config.block_m, problem.length), round_up(problem.length, MASK_VECTOR)
         s = program.scratch((q.shape[0], block_m, pitch), problem.working)
-        p = s if rounded == problem.working else program.scratch(s.shape, rounded)
+        p = stand_in(program, s, rounded)
         flags = program.scratch((problem.batch_heads,), problem.working)
         copies.fill(program, flags)
         for first, end in panels(program, problem.length, block_m):
@@ -505,12 +494,10 @@ class Panels(Kernel[Problem, PanelsConfig]):
 
 def panels(program: Program, length: int, block_m: int) -> Iterator[tuple[int, int]]:
     """Each panel's first row and its end. Launches run in order, so all the panels' GEMMs reuse the same scratch."""
-    lasting = most = program.scratch_bytes
+    lasting = program.scratch_bytes
     for first in range(0, length, block_m):
-        program.scratch_bytes = lasting
-        yield first, min(first + block_m, length)
-        most = max(most, program.scratch_bytes)
-    program.scratch_bytes = most
+        with program.reusing_scratch(lasting):
+            yield first, min(first + block_m, length)
 
 
 def heads_as_batch(program: Program, view: View, dtype: DType) -> View:

@@ -22,6 +22,7 @@ from numbakern.base.shared_layout import SharedLayout, padded_pitch
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
+from numbakern.call.staging import copy_back, stand_in
 from numbakern.call.view import View, tensor_of
 from numbakern.compiler.parameters import I32, Address, Arguments, Tensor2
 from numbakern.dispatch.kernel import Config, Kernel
@@ -148,10 +149,9 @@ def _copy_or_sum_heads(program: Program, result: View, each_head: View) -> None:
     if result.shape == each_head.shape:
         copies.copy(program, result, each_head)
     else:
-        summed = result if result.dtype == each_head.dtype else program.scratch(result.shape, each_head.dtype)
+        summed = stand_in(program, result, each_head.dtype)
         lower_reduction(program, "sum", summed, each_head, (2,))
-        if summed is not result:
-            copies.copy(program, result, summed)
+        copy_back(program, (result, summed))
 
 
 def decay_partials(program: Program, problem: BackwardProblem, count: int) -> View | None:
@@ -167,8 +167,7 @@ def finish(
     grads = operands.grads
     if problem.normalised:
         _record_normalizers(program, problem, operands, dw, dk, ddecay)
-    if dk is not grads.q:
-        copies.copy(program, grads.q, dk)
+    copy_back(program, (grads.q, dk))
     if ddecay is not None and grads.decay.size:
         lower_reduction(program, "sum", grads.decay, ddecay, (1, 2) if problem.normalised else (1, 2, 3))
 
@@ -293,7 +292,7 @@ class RecurrentBackward(Kernel[BackwardProblem, RecurrentConfig]):
         forward, grads, working, segments = operands.forward, operands.grads, problem.working, config.segments
         reverse = reversed_varlen(program, forward.varlen)
         _record_dv(program, problem, operands, reverse)
-        dk = plans.in_working_dtype(program, grads.q)
+        dk = stand_in(program, grads.q, working)
         dw = program.scratch(dk.shape, working) if problem.normalised else dk
         ddecay = decay_partials(program, problem, segments)
         state = (problem.sequences, problem.heads, problem.head_dim, problem.head_dim_v)
@@ -336,14 +335,14 @@ def _record_retry(
     first = RecurrentBackwardTraits(_SMALL, k.dtype, dy.dtype, problem.normalised, problem.decay_grad)
     second = replace(first, decay_grad=False, reverse=True, adds=not problem.normalised, rounded=dk.dtype)
     third = dv and replace(second, adds=False, rounded=dv.dtype)
-    sums = plans.in_working_dtype(program, dk)
+    sums = stand_in(program, dk, problem.working)
     for_dk = _walk(forward, varlen, sums=sums, result=dk, k=w, w=k, v=dy, dy=v)
     arguments = Arguments(
         flags=flags,
         for_dw=_walk(forward, None, sums=dw if problem.normalised else sums, ddecay=ddecay, k=k, w=w, v=v, dy=dy),
         for_dk=for_dk,
         # dv = γ qᵀdρ is dk of the transposed state, whose keys are dy and whose values are q.
-        for_dv=_walk(forward, varlen, sums=plans.in_working_dtype(program, dv), result=dv, k=dy, w=dy, v=k, dy=k)
+        for_dv=_walk(forward, varlen, sums=stand_in(program, dv, problem.working), result=dv, k=dy, w=dy, v=k, dy=k)
         if dv
         else for_dk,
         partials=ddecay.shape[2] if ddecay else 0,
@@ -414,7 +413,7 @@ class TriangleBackward(_LikeForward[TriangleBackwardConfig]):
         grid = problem.batch_heads * tiles * tiles
         program.launch(_DP, problem.dtype, arguments, grid=grid, block=BWD_TILE**2, shared=DP_LAYOUT.nbytes)
 
-        dk = grads.q if grads.q.dtype == forward.q.dtype else program.scratch(forward.q.shape, forward.q.dtype)
+        dk = stand_in(program, grads.q, forward.q.dtype)
         dw = program.scratch(dk.shape, dk.dtype) if problem.normalised else dk
         ddecay = decay_partials(program, problem, tiles)
         tokens = {"dw": dw, "dk": dk, "w": operands.w, "k": forward.q}
@@ -458,7 +457,7 @@ class PanelsBackward(_LikeForward[PanelsConfig]):
         dgamma = rest.reshape(problem.heads, problem.sequences, partials) if partials else None
         lasting = program.scratch_bytes
         dp, dp_t, s = (program.scratch((problem.batch_heads, block_m, pitch), working) for _ in range(3))
-        ds, p_t = (view if rounded == working else program.scratch(view.shape, rounded) for view in (dp, s))
+        ds, p_t = (stand_in(program, view, rounded) for view in (dp, s))
         for first, end in plans.panels(program, length, block_m):
             panel, rows = slice(first, end), end - first
             lower_product(program, dp[:, :rows, :end], dy[:, panel], v[:, :end].mT)
@@ -474,9 +473,8 @@ class PanelsBackward(_LikeForward[PanelsConfig]):
                 program, dv[:, panel], p_t[:, :rows, first:length], dy_rounded[:, first:], precision=precision
             )
         dq, dv = (x.reshape(problem.sequences, problem.heads, *x.shape[1:]).moveaxis(1, 2) for x in (dq, dv))
-        most, program.scratch_bytes = program.scratch_bytes, lasting  # the retry has the panels' memory
-        _record_retry(program, problem, operands, flags, dq, dq, dv, dgamma)
-        program.scratch_bytes = max(program.scratch_bytes, most)
+        with program.reusing_scratch(lasting):  # the retry has the panels' memory
+            _record_retry(program, problem, operands, flags, dq, dq, dv, dgamma)
         for result, each_head in ((grads.q, dq), (grads.v, dv)):
             if each_head.slot != result.slot:
                 _copy_or_sum_heads(program, result, each_head)
