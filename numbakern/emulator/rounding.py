@@ -83,9 +83,7 @@ def fma32(a: Array, b: Array, c: Array) -> Array:
 
 def fma64(a: Array, b: Array, c: Array) -> Array:
     """`a * b + c` in float64, rounded once to nearest (Boldo and Melquiond's method)."""
-    product = a * b
-    (a_high, a_low), (b_high, b_low) = _split(a), _split(b)
-    product_error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    product, product_error = _two_product(a, b)
     total, total_error = two_sum(c, product)
     correction = odd_sum(total_error, product_error)
     regular = np.isfinite(a) & np.isfinite(b) & (a != 0) & (b != 0)
@@ -100,6 +98,17 @@ def fma64(a: Array, b: Array, c: Array) -> Array:
         except OverflowError:
             result[lane] = np.inf if exact > 0 else -np.inf
     return result
+
+
+def fma_residual(nearest: Array, a: Array, b: Array, c: Array) -> Array | None:
+    """What `fma64` rounded away, by Boldo and Muller's ErrFma, or None unless every operand is of moderate size."""
+    sizes = np.abs([a, b, c])
+    if not ((sizes == 0) | (sizes > _SMALL) & (sizes < _LARGE)).all():
+        return None
+    product, product_error = _two_product(a, b)
+    small, small_error = two_sum(c, product_error)
+    total, total_error = two_sum(product, small)
+    return ((total - nearest) + total_error) + small_error
 
 
 def exact_residual(nearest: Array, operands: tuple[Array, ...], residual: Callable[..., Fraction]) -> Array:
@@ -121,6 +130,11 @@ def _to_odd(nearest: Array, residual: Array) -> Array:
         return nearest
     too_far = inexact & (np.signbit(residual) ^ np.signbit(nearest))
     return (nearest.view(UNITS[nearest.itemsize]) - too_far | inexact).view(nearest.dtype)
+
+
+def _two_product(a: Array, b: Array) -> tuple[Array, Array]:
+    product, (a_high, a_low), (b_high, b_low) = a * b, _split(a), _split(b)
+    return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
 
 
 def _split(values: Array) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """Arithmetic that Numba would spell more slowly, or with another meaning."""
 
 import math
+import struct
 from collections.abc import Callable
 
 from numbakern.compiler.language import device, f32, i32, i64, instruction, reinterpret, u32, u64
@@ -86,3 +87,33 @@ add_128: Callable[[int, int, int, int], tuple[int, int]] = instruction(
 
 opaque: Callable[[int], int] = instruction("mov.b64 $0, $1;", "l", "l")
 """An int64, worked out here and once. NVVM otherwise rebuilds an address from its terms in each branch that uses it."""
+
+
+HIGH_WORD_OF_2_TO_52 = u32(0x43300000)
+
+
+def multiplier_by_fma(constant: int) -> Callable[[int, int], tuple[int, int, int]]:
+    """`high, low, prefix = multiply(a, prefix)`: the unsigned product of an int64 and `constant`, in 128 bits.
+
+    The float64 unit makes two of the four partial products' high words, beside the integer multiplier. A word w under
+    `HIGH_WORD_OF_2_TO_52` is the double 2⁵² + w, and one `fma.rz` turns that into 2⁵² + ⌊w m / 2³²⌋.
+
+    Both prefixes are that constant too. The result's lies in the register beside the top word, so passing it along with
+    a value made from `high` saves a move.
+    """
+    m0, m1 = constant & 0xFFFFFFFF, constant >> 32
+    times_m0, times_m1 = (
+        ", ".join("0d" + struct.pack(">d", x).hex() for x in (m / 2**32, 2.0**52 - m * 2.0**20)) for m in (m0, m1)
+    )
+    return instruction(
+        "{ .reg .b32 a0, a1, w0, w1, w2, w3, unused; .reg .f64 d; mov.b64 {a0, a1}, $3; "
+        f"mov.b64 d, {{a0, {HIGH_WORD_OF_2_TO_52}}}; fma.rz.f64 d, d, {times_m0}; mov.b64 {{w1, unused}}, d; "
+        f"mul.lo.u32 w0, a0, {m0}; "
+        f"mov.b64 d, {{a1, $4}}; fma.rz.f64 d, d, {times_m1}; mov.b64 {{w3, $2}}, d; mul.lo.u32 w2, a1, {m1}; "
+        f"mad.lo.cc.u32 w1, a0, {m1}, w1; madc.hi.cc.u32 w2, a0, {m1}, w2; addc.u32 w3, w3, 0; "
+        f"mad.lo.cc.u32 w1, a1, {m0}, w1; madc.hi.cc.u32 w2, a1, {m0}, w2; addc.u32 w3, w3, 0; "
+        "mov.b64 $0, {w2, w3}; mov.b64 $1, {w0, w1}; }",
+        "l r",
+        "l l r",
+        pure=True,
+    )

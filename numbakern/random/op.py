@@ -9,7 +9,7 @@ from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.compiler.parameters import Arguments
-from numbakern.random.params import STAGED_WORDS, THREADS, TILE_PAIRS, Draw, Stream
+from numbakern.random.params import STAGED_WORDS, TILE_PAIRS, Draw, PhiloxConfig, Stream
 from numbakern.random.reference import draw_on_host
 
 if TYPE_CHECKING:
@@ -28,12 +28,13 @@ def _lower(program: Program, y: View, position: View, *, draw: Draw, **_: Any) -
     reserving = Arguments(position=position.address, start=start.address, words=draw.words(y.size))
     program.launch(_RESERVE, None, reserving, grid=1, block=1)
     stream = Stream(*map(program.scalar, range(len(Stream._fields))))
+    config = PhiloxConfig(draw, fast_float64=not program.hardware.slow_float64)
     program.launch(
         _PHILOX,
-        draw,
+        config,
         Arguments(out=y.address, size=y.size, start=start.address, stream=stream),
         grid=ceil_div(y.size, TILE_PAIRS * draw.per_pair),
-        block=THREADS,
+        block=config.threads,
         shared=STAGED_WORDS * dtypes.INT64.itemsize,
     )
 

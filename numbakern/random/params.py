@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 from numbakern.base.dtypes import DType
 from numbakern.compiler.parameters import I64
 
-THREADS = 128
-COUNTERS_PER_THREAD = 8
-WORDS_PER_COUNTER = 4
-STAGED_WORDS = THREADS * COUNTERS_PER_THREAD * WORDS_PER_COUNTER
+WORDS_PER_COUNTER, TILE_COUNTERS = 4, 1024
+STAGED_WORDS = TILE_COUNTERS * WORDS_PER_COUNTER
 TILE_PAIRS = STAGED_WORDS // 2 - 8
 """A tile may start at any word of a counter, so it uses fewer than it makes. Its results still start on 128 bytes."""
 
@@ -32,6 +30,18 @@ class Draw:
     def words(self, size: int) -> int:
         """What `size` elements take from the stream. Uniform doubles take a word each, as NumPy's do."""
         return size if self.distribution == "uniform" and self.per_pair == 2 else 2 * -(-size // self.per_pair)
+
+
+@dataclass(frozen=True)
+class PhiloxConfig:
+    draw: Draw
+    fast_float64: bool
+    """Whether the float64 unit takes half of the products."""
+
+    @property
+    def threads(self) -> int:
+        """Fewer threads share their set-up among more counters. A float64 logarithm needs more to hide its latency."""
+        return 256 if self.draw.dtype.char == "d" and self.draw.distribution != "uniform" else 128
 
 
 class Stream(NamedTuple):

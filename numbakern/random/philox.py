@@ -2,9 +2,9 @@
 
     word[w] = philox(key, counter = w // 4 + 1)[w % 4]
 
-A draw starts at the word where the last one stopped, which need not be a counter's first. So a block of 128 threads
-makes 4096 words in shared memory, and then each thread turns pairs of them into vectors of the result. All warps have
-the same role. For a word w, or in float32 for each of its halves, with u = w / 2⁶⁴:
+A draw starts at the word where the last one stopped, which need not be a counter's first. So a block makes 4096
+words in shared memory, and then each thread turns pairs of them into vectors of the result. All warps have the
+same role. For a word w, or in float32 for each of its halves, with u = w / 2⁶⁴:
 
     uniform       shift + scale u, with u cut to the digits of the dtype
     exponential   -scale log(1 - u)
@@ -12,6 +12,7 @@ the same role. For a word w, or in float32 for each of its halves, with u = w / 
     integers      shift + ⌊scale u⌋, where u has 128 bits if scale is over 2³². No value is favoured by more than 2⁻³²
 
 Its speed is that of the integer multiplier rather than of the memory: 32 bytes take 68 products of 32 by 32 bits.
+On cards with fast float64, that unit helps with half of them.
 """
 
 import math
@@ -38,23 +39,13 @@ from numbakern.compiler.language import (
 )
 from numbakern.compiler.parameters import I64, Address
 from numbakern.ptx import arithmetic, exact
-from numbakern.ptx.arithmetic import add_128, mul_hi_64, opaque
+from numbakern.ptx.arithmetic import HIGH_WORD_OF_2_TO_52, add_128, mul_hi_64, multiplier_by_fma, opaque
 from numbakern.random import params
-from numbakern.random.params import (
-    COUNTERS_PER_THREAD,
-    QUARTER_ANGLE,
-    THREADS,
-    TILE_PAIRS,
-    WORDS_PER_COUNTER,
-    Draw,
-    Stream,
-)
+from numbakern.random.params import QUARTER_ANGLE, TILE_COUNTERS, TILE_PAIRS, WORDS_PER_COUNTER, PhiloxConfig, Stream
 from numbakern.tiles.elements import Elements
 
-_MULTIPLIERS, _WEYL = (0xD2E7470EE14C6C93, 0xCA5A826395121157), (0x9E3779B97F4A7C15, 0xBB67AE8584CAA73B)
-_MULTIPLIER_0, _MULTIPLIER_1, _WEYL_0, _WEYL_1, _STEP_HIGH, _STEP_LOW = (
-    np.array([*_MULTIPLIERS, *_WEYL, *divmod(THREADS * _MULTIPLIERS[0], 2**64)], np.uint64).view(np.int64).tolist()
-)
+_MULTIPLIERS = 0xD2E7470EE14C6C93, 0xCA5A826395121157
+_WEYL_0, _WEYL_1 = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBB67AE8584CAA73B)
 _ROUNDS, _WORD_BYTES, _ONE_IN_64_BITS = 10, 8, 2.0**-64
 _PAIR_BYTES = 2 * _WORD_BYTES
 _POSITION = Elements(dtypes.INT64)
@@ -63,16 +54,39 @@ _STAGED_WORD, _STAGED_COUNTER = Elements(dtypes.INT64, 1, "shared"), Elements(dt
 _on_circle = device(params.on_circle)
 
 
-@device
-def _philox(words: Registers, high_0: int, low_0: int, key_0: int, key_1: int) -> None:
-    """For a counter whose upper three words are 0, given the first round's one product: its own with multiplier 0."""
-    a, b, c, d = key_0, i64(0), high_0 ^ key_1, low_0
-    for _ in unrolled(_ROUNDS - 1):
-        key_0, key_1 = i64(u64(key_0) + u64(_WEYL_0)), i64(u64(key_1) + u64(_WEYL_1))
-        high_0, low_0 = _multiply(_MULTIPLIER_0, a)
-        high_1, low_1 = _multiply(_MULTIPLIER_1, c)
-        a, b, c, d = high_1 ^ b ^ key_0, low_1, high_0 ^ d ^ key_1, low_0
-    words[0], words[1], words[2], words[3] = a, b, c, d
+def _as_int64(bits: int) -> int:
+    return (bits + 2**63) % 2**64 - 2**63
+
+
+def _multiplier(constant: int) -> Any:
+    """What `multiplier_by_fma` gives, in integers alone."""
+    signed = _as_int64(constant)
+
+    @device
+    def multiply(a: int, prefix: int) -> tuple[int, int, int]:
+        high, low = _multiply(signed, a)
+        return high, low, prefix
+
+    return multiply
+
+
+def _rounds(fast_float64: bool) -> Any:
+    multiply_0, multiply_1 = map(multiplier_by_fma if fast_float64 else _multiplier, _MULTIPLIERS)
+
+    @device
+    def philox(words: Registers, high_0: int, low_0: int, key_0: int, key_1: int) -> None:
+        """For a counter whose upper three words are 0, given the first round's one product."""
+        a, b, c, d = key_0, i64(0), high_0 ^ key_1, low_0
+        prefix_a, prefix_c = HIGH_WORD_OF_2_TO_52, HIGH_WORD_OF_2_TO_52
+        for i in unrolled(_ROUNDS - 1):
+            key_0, key_1 = i64(u64(key_0) + _WEYL_0), i64(u64(key_1) + _WEYL_1)
+            high_0, low_0, prefix_0 = multiply_0(a, prefix_a)
+            high_1, low_1, prefix_1 = multiply_1(c, prefix_c)
+            a, b, c, d = high_1 ^ b ^ key_0, low_1, high_0 ^ d ^ key_1, low_0
+            prefix_a, prefix_c = prefix_1, prefix_0 if i else HIGH_WORD_OF_2_TO_52  # all counters share the first
+        words[0], words[1], words[2], words[3] = a, b, c, d
+
+    return philox
 
 
 @device
@@ -157,7 +171,10 @@ def build_reserve(config: None) -> Any:
     return reserve
 
 
-def build(draw: Draw) -> Any:
+def build(config: PhiloxConfig) -> Any:
+    draw, threads, philox = config.draw, config.threads, _rounds(config.fast_float64)
+    counters_per_thread, multiplier = TILE_COUNTERS // threads, _as_int64(_MULTIPLIERS[0])
+    step_high, step_low = map(_as_int64, divmod(threads * _MULTIPLIERS[0], 2**64))
     per_pair, out_vec = draw.per_pair, Elements(draw.dtype, draw.per_pair)
     convert = {"integers": _integers, "wide_integers": _wide_integers}.get(draw.distribution)
     if convert is None:
@@ -170,16 +187,16 @@ def build(draw: Draw) -> Any:
             _STAGED_WORD.load(part(words, j), address + j * _WORD_BYTES)
         convert(values, words, stream)
 
-    @cuda.jit(launch_bounds=THREADS)
+    @cuda.jit(launch_bounds=threads)
     def fill(out: Address, size: I64, start: Address, stream: Stream) -> None:
         # Make the words of the counters that the tile touches. The first round's product goes up by a constant
         first_pair, tid = i64(cuda.blockIdx.x) * TILE_PAIRS, i32(cuda.threadIdx.x)
         first_word, words = _POSITION.read(start) + 2 * first_pair, registers(WORDS_PER_COUNTER, i64)
-        high, low = _multiply(_MULTIPLIER_0, (first_word >> 2) + 1 + tid)
-        for i in unrolled(COUNTERS_PER_THREAD):
-            _philox(words, high, low, stream.key_0, stream.key_1)
-            _STAGED_COUNTER.store(shared_memory() + (tid + i * THREADS) * _STAGED_COUNTER.nbytes, words)
-            high, low = add_128(high, low, _STEP_HIGH, _STEP_LOW)
+        high, low = _multiply(multiplier, (first_word >> 2) + 1 + tid)
+        for i in unrolled(counters_per_thread):
+            philox(words, high, low, stream.key_0, stream.key_1)
+            _STAGED_COUNTER.store(shared_memory() + (tid + i * threads) * _STAGED_COUNTER.nbytes, words)
+            high, low = add_128(high, low, step_high, step_low)
         cuda.syncthreads()
 
         # Turn pairs of words into vectors, and store them
@@ -187,10 +204,10 @@ def build(draw: Draw) -> Any:
         count, tile = i32(min(size - first_pair * per_pair, TILE_PAIRS * per_pair)), out + first_pair * out_vec.nbytes
         if count == TILE_PAIRS * per_pair:
             source, target = i32(staged + tid * _PAIR_BYTES), opaque(tile + tid * out_vec.nbytes)
-            for i in unrolled(2 * COUNTERS_PER_THREAD):
-                if (i + 1) * THREADS <= TILE_PAIRS or tid < TILE_PAIRS - i * THREADS:
-                    convert_pair(values, source + i * THREADS * _PAIR_BYTES, stream)
-                    out_vec.store(target + i * THREADS * out_vec.nbytes, values)
+            for i in unrolled(2 * counters_per_thread):
+                if (i + 1) * threads <= TILE_PAIRS or tid < TILE_PAIRS - i * threads:
+                    convert_pair(values, source + i * threads * _PAIR_BYTES, stream)
+                    out_vec.store(target + i * threads * out_vec.nbytes, values)
         else:  # the last tile, which may end inside a vector
             pair = tid
             while pair * per_pair < count:
@@ -198,6 +215,6 @@ def build(draw: Draw) -> Any:
                 for j in unrolled(per_pair):
                     if pair * per_pair + j < count:
                         out_vec.write(tile + pair * out_vec.nbytes + j * out_vec.size, values[j])
-                pair = i32(pair + THREADS)
+                pair = i32(pair + threads)
 
     return fill

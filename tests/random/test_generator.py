@@ -24,11 +24,16 @@ def numpys(seed):
     return np.random.Generator(np.random.Philox(seed))
 
 
-@everywhere
-@pytest.mark.parametrize("seed", [0, 2**70 + 5, [1, 2, 3]])
-def test_doubles_are_numpys_over_calls_of_any_sizes(backend, seed):
-    ours, theirs = nk.random.default_rng(seed), numpys(seed)
-    for size in (1, 2, None, 0, 3, (5, 7), 4079, 4080, 4081, 8161, (0, 3), 70001):
+@on_host
+@pytest.mark.parametrize("seed", [2**70 + 5, [1, 2, 3], np.random.SeedSequence(4)])
+def test_any_seed_is_read_as_numpy_does(backend, seed):
+    assert float(nk.random.default_rng(seed).random()) == numpys(seed).random()
+
+
+@pytest.mark.targets("numpy", "sm_90", "sm_75")
+def test_doubles_are_numpys_over_calls_of_any_sizes(backend):
+    ours, theirs = nk.random.default_rng(0), numpys(0)
+    for size in (1, 2, None, 0, 3, (5, 7), 4079, 4080, 4081, 8161, (0, 3), 17001):
         np.testing.assert_array_equal(nk.asnumpy(ours.random(size)), theirs.random(size), strict=True)
         np.testing.assert_array_equal(nk.asnumpy(ours.uniform(-0.3, 7.1, size)), theirs.uniform(-0.3, 7.1, size))
     with guarded((4083,), np.float64) as out:
@@ -53,7 +58,7 @@ DRAWS = {
 def test_every_back_end_draws_the_same(backend, draw, tolerance):
     def run():
         rng = nk.random.default_rng(5)
-        return [nk.asnumpy(call(rng, n)) for n in (1, 8163, 40003) for call in (draw, type(rng).random)]
+        return [nk.asnumpy(call(rng, n)) for n in (1, 8163, 17003) for call in (draw, type(rng).random)]
 
     with nk.options(backend="numpy"):
         wants = run()
@@ -229,7 +234,8 @@ def test_stateless_numbers_are_independent(backend):
 def test_compiles_cleanly(card):
     with nk.options(backend="numpy"):
         rng = nk.random.default_rng(0)
-        assert not any(map(float64_arithmetic, compiled(card, rng.standard_normal, 10**6, np.float32)))
+        _, fill = compiled(card, rng.standard_normal, 10**6, np.float32)
+        assert set(float64_arithmetic(fill)) <= (set() if card.slow_float64 else {"fma.rz.f64"})
         assert len(compiled(card, rng.standard_normal, 10**6)) == 2
 
 

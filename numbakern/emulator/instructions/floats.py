@@ -84,7 +84,10 @@ def _correctly_rounded(name: str, kind: str, mode: str) -> Function:
         if kind == "f32":
             return rounding.narrow(wide(*[values.astype(np.float64) for values in operands]), kind, mode)
         result = nearest(*operands)
-        return rounding.redirect(result, rounding.exact_residual(result, operands, residual), mode)
+        error = rounding.fma_residual(result, *operands) if name == "fma" else None
+        if error is None:
+            error = rounding.exact_residual(result, operands, residual)
+        return rounding.redirect(result, error, mode)
 
     if mode != "rm" or name not in _WIDE:
         return directed
