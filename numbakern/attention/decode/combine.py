@@ -19,6 +19,7 @@ from numbakern.ptx import sync
 from numbakern.ptx.arithmetic import divide, divide_wide, opaque
 from numbakern.ptx.warp import LANES, lane, shfl
 from numbakern.tiles.elements import Elements, fill, scalar
+from numbakern.tiles.lanes import warp_index
 
 _VECTOR = 4
 _IN_FLIGHT = 4
@@ -57,7 +58,7 @@ def build(config: CombineConfig) -> Any:
         warps: I64,
     ) -> None:
         # Work out the addresses, while the previous kernel is still running
-        index = cuda.blockIdx.x * (COMBINE_THREADS // LANES) + (cuda.threadIdx.x >> 5)
+        index = cuda.blockIdx.x * (COMBINE_THREADS // LANES) + warp_index()
         if index >= warps:
             return
         row, chunk = divide_wide(index, (padded_dim + columns - 1) // columns)

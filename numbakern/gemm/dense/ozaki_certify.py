@@ -34,6 +34,7 @@ from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.memory import red_add
 from numbakern.ptx.warp import LANES, lane, vote_any, warp
 from numbakern.tiles.elements import Elements
+from numbakern.tiles.lanes import group_in_warp, lane_in_group
 from numbakern.tiles.reductions import Reduction, larger
 from numbakern.tiles.shared import SharedMemory
 
@@ -56,7 +57,7 @@ def build(config: None) -> Any:
         """`bounds` times `allowance` is 2 u L. If there is a `counter`, each block with a flag adds 1 to it."""
         batch, (tile_m, tile_n) = cuda.blockIdx.y, divide(cuda.blockIdx.x, (n + CERTIFY_N - 1) // CERTIFY_N)
         m0, n0 = tile_m * CERTIFY_M + warp() * STRIP_M, tile_n * CERTIFY_N
-        column, failed = n0 + _WIDTH * (lane() & _ROW_LANES - 1), False
+        column, failed = n0 + _WIDTH * lane_in_group(_ROW_LANES), False
 
         # Test each element. For a row past the edge or above a symmetric panel's diagonal, take the nearest again
         first_row, last_row = column if flags.lower else 0, min(m0 + STRIP_M, m) - 1
@@ -66,7 +67,7 @@ def build(config: None) -> Any:
             _FLOATS.load(weights, at(b.weight, batch, column))
             _INTS.load(inexact, at(b.inexact, batch, column))
             for step in unrolled(STRIP_M // _STEP_ROWS):
-                row = i32(min(max(m0 + _STEP_ROWS * step + lane() // _ROW_LANES, first_row), last_row))
+                row = i32(min(max(m0 + _STEP_ROWS * step + group_in_warp(_ROW_LANES), first_row), last_row))
                 bound, row_exponent = registers(_WIDTH, i32), _INTS.read(at(a.exponent, batch, row))
                 row_weight, row_inexact = _FLOATS.read(at(a.weight, batch, row)), _INTS.read(at(a.inexact, batch, row))
                 _INTS.load(bound, at(bounds, batch, row, column))

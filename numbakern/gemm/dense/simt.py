@@ -24,6 +24,7 @@ from numbakern.gemm.scheduler import WorkTile, tile_scheduler
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import lane, vote_any
 from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.lanes import warp_index
 from numbakern.tiles.shared import SharedMemory
 
 VECTOR = 4
@@ -77,7 +78,7 @@ def _tile_multiplier(variant: Variant[SimtConfig], only_flagged: bool) -> Any:
         a: Tensor3, b: Tensor3, out: EpilogueParams, tile: WorkTile, k: int, flags: Any, verdicts: int
     ) -> None:
         m0, n0 = i32(tile.tile_m * block_m), i32(tile.tile_n * block_n)
-        warp_i, warp_j = divide(cuda.threadIdx.x >> 5, warps_n)
+        warp_i, warp_j = divide(warp_index(), warps_n)
         thread_m0 = warp_i * thread_m * LANES_M + VECTOR * ((lane() & 1) + (lane() >> 4 << 1))
         thread_n0 = warp_j * thread_n * LANES_N + VECTOR * (lane() >> 1 & 7)
         k0 = i32(tile.first_k_tile * block_k)

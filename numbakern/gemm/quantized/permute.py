@@ -30,6 +30,7 @@ from numbakern.ptx.arithmetic import divide, maximum, power_of_two
 from numbakern.ptx.warp import LANES, lane
 from numbakern.tiles.accumulator import fragment_row, quad_lane
 from numbakern.tiles.elements import Elements
+from numbakern.tiles.lanes import group_in_warp, lane_in_group, warp_index
 from numbakern.tiles.reductions import Reduction, add
 from numbakern.tiles.swizzled import SwizzledTile
 
@@ -72,7 +73,7 @@ def build_fragments(traits: PermuteTraits) -> Any:
     @device
     def locate(k_tiles: int, i: int) -> tuple[int, int, int]:
         m_tile, k_tile = divide(cuda.blockIdx.x, k_tiles)
-        return 8 * m_tile + fragment_row(), 4 * k_tile + quad_lane(), 4 * (cuda.threadIdx.x >> 5) + i
+        return 8 * m_tile + fragment_row(), 4 * k_tile + quad_lane(), 4 * warp_index() + i
 
     permute = _permutation(traits, locate)
 
@@ -127,7 +128,7 @@ def build_raw(traits: tuple[DType, RawX]) -> Any:
     @cuda.jit(launch_bounds=PERMUTE_THREADS)
     def permute_raw(permuted: Address, x: Tensor3, m: I32, k: I32, semaphores: Semaphores) -> None:
         values, absmax, x_sum = registers(count, f32), f32(0), f32(0)
-        k_block, row = divide(cuda.blockIdx.x * (PERMUTE_THREADS // LANES) + (cuda.threadIdx.x >> 5), block_m)
+        k_block, row = divide(cuda.blockIdx.x * (PERMUTE_THREADS // LANES) + warp_index(), block_m)
 
         # Gather
         for i in unrolled(count):
@@ -152,7 +153,7 @@ def build_raw(traits: tuple[DType, RawX]) -> Any:
         stats = stage + tile.nbytes + 4 * ((row >> 1 & 3) * (block_m // 4) + (row >> 3) * 2 + (row & 1))
         if lane() == 0:
             _float32.write(stats, power_of_two(exponent))
-        if lane() % group_lanes == 0:
-            _float32.write(stats + 4 * block_m * (1 + lane() // group_lanes), x_sum)
+        if lane_in_group(group_lanes) == 0:
+            _float32.write(stats + 4 * block_m * (1 + group_in_warp(group_lanes)), x_sum)
 
     return permute_raw

@@ -46,6 +46,7 @@ from numbakern.quantization.decoder import Decoder
 from numbakern.quantization.params import QTensor
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, ldmatrix_a, quad_lane, warp_row
 from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.lanes import warp_index
 from numbakern.tiles.pipeline import TmaPipeline
 from numbakern.tiles.shared import SharedMemory
 from numbakern.tiles.swizzled import SwizzledTile
@@ -95,7 +96,7 @@ class _ScaleTable(Static):
     @device
     def write(self, words: Registers) -> int:
         """Fill the table from what was fetched, and return the address of this quad's entries."""
-        entry, table = registers(4, f32), self.smem.scale_table(cuda.threadIdx.x >> 5)
+        entry, table = registers(4, f32), self.smem.scale_table(warp_index())
         table = i32(table + fragment_row() * _entry.nbytes)
         for slot in unrolled(2):
             self.decoder.unpack_scales(part(words, slot * self.decoder.words))

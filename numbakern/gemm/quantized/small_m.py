@@ -42,6 +42,7 @@ from numbakern.quantization.decoder import Decoder
 from numbakern.quantization.params import QTensor
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane, quad_leader
 from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.lanes import lane_in_group, warp_index
 from numbakern.tiles.pipeline import TmaPipeline
 from numbakern.tiles.reductions import Reduction, add
 from numbakern.tiles.shared import SharedMemory
@@ -91,7 +92,7 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy) -> Any:
     @device
     def slot_n(slot: int) -> int:
         """A thread's rows within the block. The rows of each eight are permuted so that lanes read different banks."""
-        g, warp_n = fragment_row(), divide(cuda.threadIdx.x >> 5, warps_n)[1]
+        g, warp_n = fragment_row(), divide(warp_index(), warps_n)[1]
         return i32((warp_n * slots + slot) * 8 + ((g & 1) << 2 | g & 2 | g >> 2))
 
     @device
@@ -376,11 +377,11 @@ def build_int8(traits: SmallMTraits) -> Any:
         for i in unrolled(2 * mmas):
             words, half = part(b, 2 + 4 * i), 256 * (i & 1)
             if scale_acc:
-                _load_16(words, locate(k_tile, fragment_row() >> 2, last_m) + half + 16 * (lane() & 15))
+                _load_16(words, locate(k_tile, fragment_row() >> 2, last_m) + half + 16 * lane_in_group(16))
             else:
                 fill(words, 4, 0)
                 if fragment_row() >> 1 == quad_lane():
-                    _load_16(words, locate(k_tile, 0, 0) + half + 128 * (i >> 1) + 16 * (lane() & 7))
+                    _load_16(words, locate(k_tile, 0, 0) + half + 128 * (i >> 1) + 16 * lane_in_group(8))
 
     @device
     def join_limbs(partial: Registers) -> float:

@@ -49,6 +49,7 @@ from numbakern.scans.linear_attention.problem import EndStates, RotationParams, 
 from numbakern.scans.linear_attention.recurrence import GATE_WORDS, Phases, Recurrence
 from numbakern.scans.varlen import Varlen
 from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.lanes import lane_in_group
 from numbakern.tiles.reductions import Reduction, add
 
 _KEYS = 2 * LANE_PAIRS
@@ -316,7 +317,7 @@ def build_unrotate(config: AuxConfig) -> Any:
             ddt += dphase[i] * angles[i] if block.tile + i < sizes.pairs else on.real(0)
         on.angles.store(dangles, grads.angles, block, token, sizes.pairs)
         ddt, group = across_head.in_warp(ddt), divide(block.tile, HEAD_LANES * LANE_PAIRS)[0]
-        if (lane() & HEAD_LANES - 1 == 0) & (block.tile < sizes.pairs) & (token < block.length):
+        if (lane_in_group(HEAD_LANES) == 0) & (block.tile < sizes.pairs) & (token < block.length):
             entry.write(at_token(rotated.ddt, block, token, block.head, group), ddt)
 
     @device
