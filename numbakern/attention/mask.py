@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.attention.problem import Features, ScoreParams
+from numbakern.attention.problem import ScoreParams, Traits
 from numbakern.attention.scheduler import Query, clamp
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, at, device, f32, i32, part, registers, unrolled
@@ -37,22 +37,22 @@ def _tanh(x: float) -> float:
 
 
 @dataclass(frozen=True)
-class Featured(Static):
-    """A part of a kernel that has each attribute of the call's `features` as a constant of its own."""
+class WithTraits(Static):
+    """A part of a kernel that has each attribute of the call's `traits` as a constant of its own."""
 
-    features: Features
+    traits: Traits
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "features"), name)
+        return getattr(object.__getattribute__(self, "traits"), name)
 
     @property
     def value(self) -> Any:
         """The scalar type of scores and sums."""
-        return self.features.accumulator.type
+        return self.traits.accumulator.type
 
 
 @dataclass(frozen=True)
-class Mask(Featured):
+class Mask(WithTraits):
     """`apply` takes a warp's accumulator `s`, of 16 rows by `block_n`. The other methods suit any layout."""
 
     block_n: int = 0
@@ -130,7 +130,7 @@ class Mask(Featured):
 
     @property
     def _masked(self) -> bool:
-        return self.features.mask is not None
+        return self.traits.mask is not None
 
     @property
     def _boolean(self) -> bool:
@@ -138,26 +138,26 @@ class Mask(Featured):
 
     @property
     def _narrows(self) -> bool:
-        return self._mask.size > self.features.accumulator.itemsize
+        return self._mask.size > self.traits.accumulator.itemsize
 
     @property
     def _has_score_mod(self) -> bool:
-        return self.features.score_mod is not None
+        return self.traits.score_mod is not None
 
     @property
     def _mask(self) -> Elements:
-        assert self.features.mask is not None
-        return Elements(self.features.mask, self.mask_vector)
+        assert self.traits.mask is not None
+        return Elements(self.traits.mask, self.mask_vector)
 
     @property
     def _multiply(self) -> Callable[[float, float], float]:
-        return exact.multiply_float64 if self.features.accumulator == dtypes.FLOAT64 else exact.multiply
+        return exact.multiply_float64 if self.traits.accumulator == dtypes.FLOAT64 else exact.multiply
 
     @property
     def _tanh(self) -> Callable[[float], float]:
-        return math.tanh if self.features.dtype not in dtypes.HALVES else _tanh
+        return math.tanh if self.traits.dtype not in dtypes.HALVES else _tanh
 
     @cached_property
     def _score_mod(self) -> Callable[..., Any]:
-        assert self.features.score_mod is not None
-        return on_device(self.features.score_mod)
+        assert self.traits.score_mod is not None
+        return on_device(self.traits.score_mod)

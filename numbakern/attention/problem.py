@@ -208,7 +208,7 @@ class Settings(NamedTuple):
     """
 
     def returned(self, result: Any, lse: Any, statistics: Any) -> Any:
-        """Those of the three that the op returns."""
+        """What the op returns: `result`, with `lse` and `statistics` if they were asked for."""
         extras = (lse,) * self.return_lse + (statistics,) * self.return_statistics
         return (result, *extras) if extras else result
 
@@ -233,7 +233,7 @@ class Settings(NamedTuple):
         return masked or self.softcap is not None or self.score_mod is not None
 
     def prescales(self, dtype: DType, masked: bool) -> bool:
-        """The `prescaled` of `Features`."""
+        """The `prescaled` of `Traits`."""
         return self.modifies(masked) or dtype not in dtypes.HALVES or not _is_ordinary(self.scale_for(1))
 
 
@@ -285,7 +285,7 @@ def _number(name: str, value: Any) -> float | None:
 
 @stable_ids(mask_vector="mask_run")
 @dataclass(frozen=True)
-class Features:
+class Traits:
     """The traits of a call that are compiled into its kernels."""
 
     dtype: DType
@@ -324,10 +324,10 @@ class Features:
 
 
 @dataclass(frozen=True)
-class Variant(Generic[Config]):
+class KernelTraits(Generic[Config]):
     """All that a builder compiles from."""
 
-    features: Features
+    traits: Traits
     config: Config
     split_kv: bool = False
     """Whether a block takes only a range of the keys, and leaves its partial result for the combine kernel."""
@@ -335,10 +335,12 @@ class Variant(Generic[Config]):
     """The keys that one TMA box takes from a page."""
 
 
-@stable_ids("attention", seqlen_q="queries", seqlen_k="keys", window_left="left", window_right="right")
+@stable_ids(
+    "attention", traits="features", seqlen_q="queries", seqlen_k="keys", window_left="left", window_right="right"
+)
 @dataclass(frozen=True)
 class Problem:
-    features: Features
+    traits: Traits
     batch: int
     heads: int
     kv_heads: int
@@ -359,12 +361,12 @@ class Problem:
 
     @property
     def typical_queries(self) -> int:
-        return ceil_div(self.seqlen_q, self.batch) if self.features.packed else self.seqlen_q
+        return ceil_div(self.seqlen_q, self.batch) if self.traits.packed else self.seqlen_q
 
     @property
     def typical_keys(self) -> int:
         """The keys that one sequence's queries see between them."""
-        keys = ceil_div(self.seqlen_k, self.batch) if self.features.packed else self.seqlen_k
+        keys = ceil_div(self.seqlen_k, self.batch) if self.traits.packed else self.seqlen_k
         return min(keys, self.window_left + self.typical_queries)
 
     @property
@@ -374,7 +376,7 @@ class Problem:
 
     def tiles(self, tokens: int, block: int, heads: int, pack_gqa: int = 1) -> Schedule:
         """The schedule for tiles of `block` rows of the queries or of the keys, one batch-head after another."""
-        packed, rows = self.features.packed, tokens * pack_gqa
+        packed, rows = self.traits.packed, tokens * pack_gqa
         batch_heads = heads if packed else self.batch * heads
         m_blocks = rows // block + self.batch if packed else ceil_div(rows, block)
         tiles = batch_heads * m_blocks
@@ -387,17 +389,17 @@ class Problem:
         schedule = self.tiles(self.seqlen_q, block_m, self.heads // pack_gqa, pack_gqa)
         l2_group = self.group // pack_gqa
         if self.uneven:  # as many batch-heads as have their K and V in half of L2, in groups of equal size
-            features, kv_heads = self.features, schedule.batch_heads // l2_group
-            kv_bytes = self.seqlen_k * (features.head_dim + features.head_dim_v) * features.dtype.itemsize
+            traits, kv_heads = self.traits, schedule.batch_heads // l2_group
+            kv_bytes = self.seqlen_k * (traits.head_dim + traits.head_dim_v) * traits.dtype.itemsize
             l2_group *= ceil_div(kv_heads, ceil_div(kv_heads, max(hardware.l2_bytes // 2 // kv_bytes, 1)))
         return schedule._replace(l2_group=l2_group)
 
     def declines_tensor_cores(self, hardware: Hardware) -> str | None:
-        if self.features.dtype not in dtypes.HALVES:
+        if self.traits.dtype not in dtypes.HALVES:
             return "it takes bfloat16 and float16"
-        if self.features.dtype == dtypes.BFLOAT16 and hardware.capability < (8, 0):
+        if self.traits.dtype == dtypes.BFLOAT16 and hardware.capability < (8, 0):
             return "bfloat16 needs compute capability 8.0"
-        if self.features.largest_head > _LARGEST_TENSOR_CORE_HEAD:
+        if self.traits.largest_head > _LARGEST_TENSOR_CORE_HEAD:
             return f"it takes head sizes up to {_LARGEST_TENSOR_CORE_HEAD}"
         return None
 
@@ -409,7 +411,7 @@ class Problem:
         return self.declines_tensor_cores(hardware)
 
     def seqlen_info(self, program: Program, operands: "Operands") -> SeqlenInfo:
-        count = self.batch + self.features.packed
+        count = self.batch + self.traits.packed
         return SeqlenInfo(
             batch=self.batch,
             seqlen_q=self.seqlen_q,
@@ -425,7 +427,7 @@ class Problem:
         return as_paged_kv(program, operands.page_table, self.page_size, operands.k.shape[0])
 
     def faults(self, program: Program) -> Faults:
-        return checks.faults(program, ragged=self.ragged, packed=self.features.packed, paged=self.features.paged)
+        return checks.faults(program, ragged=self.ragged, packed=self.traits.packed, paged=self.traits.paged)
 
 
 class Operands(NamedTuple):
@@ -473,7 +475,7 @@ def pose(operands: Operands, packed: bool) -> tuple[Problem, Operands]:
 
     mask = mask and mask.broadcast_to((batch, heads, seqlen_q, seqlen_k))
     left, right = (LONGEST if side is None else min(side, LONGEST) for side in settings.window)
-    features = Features(
+    traits = Traits(
         o.dtype,
         round_up(head_dim, 16),
         round_up(v.shape[-1], 16),
@@ -488,7 +490,7 @@ def pose(operands: Operands, packed: bool) -> tuple[Problem, Operands]:
     )
     ragged = bool(q_lengths or kv_lengths)
     planes = planes_for(settings.precision if o.dtype == dtypes.FLOAT32 else "highest")
-    problem = Problem(features, batch, heads, k.shape[1], seqlen_q, seqlen_k, left, right, ragged, page_size, planes)
+    problem = Problem(traits, batch, heads, k.shape[1], seqlen_q, seqlen_k, left, right, ragged, page_size, planes)
     return problem, operands._replace(mask=mask)
 
 
@@ -544,9 +546,9 @@ def with_output(
     program: Program, problem: Problem, operands: Operands, launch: Callable[[View, Output], None], splits: int = 1
 ) -> None:
     """Call `launch` with a view to write and its `Output`, and record the combine or the copy that must follow."""
-    o, features = operands.o, problem.features
+    o, traits = operands.o, problem.traits
     if splits > 1:
-        partials = program.scratch((splits, *o.shape[:3], features.head_dim_v + PARTIAL_EXTRAS), features.accumulator)
+        partials = program.scratch((splits, *o.shape[:3], traits.head_dim_v + PARTIAL_EXTRAS), traits.accumulator)
         sizes = o.shape[-1], splits, partials.strides[0]
         launch(partials[0], output(partials[0], *sizes))
         launch_combine(program, problem, operands, partials[0], output(o, *sizes, operands), *sizes[1:])
@@ -574,10 +576,10 @@ def launch_combine(
     split_ranges: int = 0,
 ) -> None:
     """Combine `splits` that lie `stride` bytes apart. With `split_ranges`, that is only their usual count."""
-    features = problem.features
-    batch = 1 if features.packed else problem.batch
-    config = CombineConfig(features.dtype, 128 if splits <= _FEW_SPLITS else 16)
-    warps = batch * problem.heads * problem.seqlen_q * ceil_div(features.head_dim_v, config.columns)
+    traits = problem.traits
+    batch = 1 if traits.packed else problem.batch
+    config = CombineConfig(traits.dtype, 128 if splits <= _FEW_SPLITS else 16)
+    warps = batch * problem.heads * problem.seqlen_q * ceil_div(traits.head_dim_v, config.columns)
     arguments = Arguments(
         partials=Partials(
             o=as_heads(partials),
@@ -587,11 +589,11 @@ def launch_combine(
             heads_in_set=partials.shape[1],
         ),
         out=out,
-        scale=accumulator_scalar(features.dtype, 1.0 if features.prescaled else operands.scale),
+        scale=accumulator_scalar(traits.dtype, 1.0 if traits.prescaled else operands.scale),
         batches=batch,
         heads=problem.heads,
         seqlen_q=problem.seqlen_q,
-        padded_dim=features.head_dim_v,
+        padded_dim=traits.head_dim_v,
         warps=warps,
     )
     program.launch(_COMBINE, config, arguments, grid=ceil_div(32 * warps, COMBINE_THREADS), block=COMBINE_THREADS)

@@ -31,9 +31,9 @@ class WorkTile(NamedTuple):
 class Query(NamedTuple):
     head: int
     token: int
-    """Its index in its sequence."""
+    """The query's index in its sequence."""
     position: int
-    """Its position among the sequence's keys: the last query stands at the last key."""
+    """The query's position among the sequence's keys: the last query stands at the last key."""
     first_key: int
     end_key: int
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.attention.mask import Featured
+from numbakern.attention.mask import WithTraits
 from numbakern.attention.problem import Output, SeqlenInfo
 from numbakern.attention.scheduler import WorkTile, query_of, unpack_gqa
 from numbakern.base import dtypes
@@ -37,8 +37,8 @@ from numbakern.tiles.elements import Elements
 from numbakern.tiles.shared import SharedMemory
 
 ROW_MAX, ROW_SUM, _THRESHOLD, _RESCALE = 0, 2, 4, 6
-STATE, TOTALS = 8, 4
-"""The registers of `state`, which has those four for both of a thread's rows, and of `totals`, with the first two.
+STATE, ROW_STATS = 8, 4
+"""The registers of `state`, which has those four for a thread's two rows, and of `row_stats`, with the first two.
 
 In `state`, a `row_sum` is only this lane's part.
 """
@@ -109,10 +109,10 @@ class OnlineSoftmax(Static):
         self.O.mul_rows(acc_o, part(state, _RESCALE))
 
     @device
-    def finalize(self, totals: Registers, state: Registers) -> None:
+    def finalize(self, row_stats: Registers, state: Registers) -> None:
         """Each row's `row_max`, and its `row_sum` over the quad."""
         for row in unrolled(2):
-            totals[ROW_MAX + row], totals[ROW_SUM + row] = state[ROW_MAX + row], quad_sum(state[ROW_SUM + row])
+            row_stats[ROW_MAX + row], row_stats[ROW_SUM + row] = state[ROW_MAX + row], quad_sum(state[ROW_SUM + row])
 
 
 @dataclass(frozen=True)
@@ -125,12 +125,12 @@ class WarpCombine(Static):
     smem: SharedMemory
 
     @device
-    def combine(self, acc_o: Registers, totals: Registers, softmax_scale: float, warp_n: int, warp_m: int) -> None:
+    def combine(self, acc_o: Registers, row_stats: Registers, softmax_scale: float, warp_n: int, warp_m: int) -> None:
         """The first warp along the keys adds in the others' results, in order. All the warps must call it."""
         vectors = self.O.count // 4
         bar_sync(_EXCHANGE_BARRIER, LANES * self.warps_m * self.warps_n)
         if warp_n > 0:
-            _VECTOR.store(self._address(warp_n, warp_m, vectors), totals)
+            _VECTOR.store(self._address(warp_n, warp_m, vectors), row_stats)
             for i in unrolled(vectors):
                 _VECTOR.store(self._address(warp_n, warp_m, i), part(acc_o, 4 * i))
         bar_sync(_EXCHANGE_BARRIER, LANES * self.warps_m * self.warps_n)
@@ -139,12 +139,12 @@ class WarpCombine(Static):
             for other in range(1, self.warps_n):
                 _VECTOR.load(theirs, self._address(other, warp_m, vectors))
                 for row in unrolled(2):
-                    row_max = maximum(totals[ROW_MAX + row], theirs[ROW_MAX + row])
+                    row_max = maximum(row_stats[ROW_MAX + row], theirs[ROW_MAX + row])
                     base = row_max if row_max > f32(-math.inf) else f32(0)
-                    factors[row] = exp2((totals[ROW_MAX + row] - base) * softmax_scale * LOG2_E)
+                    factors[row] = exp2((row_stats[ROW_MAX + row] - base) * softmax_scale * LOG2_E)
                     factors[2 + row] = exp2((theirs[ROW_MAX + row] - base) * softmax_scale * LOG2_E)
-                    row_sum = totals[ROW_SUM + row] * factors[row] + theirs[ROW_SUM + row] * factors[2 + row]
-                    totals[ROW_MAX + row], totals[ROW_SUM + row] = row_max, row_sum
+                    row_sum = row_stats[ROW_SUM + row] * factors[row] + theirs[ROW_SUM + row] * factors[2 + row]
+                    row_stats[ROW_MAX + row], row_stats[ROW_SUM + row] = row_max, row_sum
                 for i in unrolled(vectors):
                     _VECTOR.load(theirs, self._address(other, warp_m, i))
                     for j in unrolled(4):
@@ -195,23 +195,23 @@ def store_lse(single: Elements, out: Output, row: Row, row_max: float, softmax_s
 
 
 @dataclass(frozen=True)
-class Epilogue(Featured):
-    """From a warp's `acc_o` and `totals` to global memory. `rows` are the thread's two."""
+class Epilogue(WithTraits):
+    """Stores a warp's `acc_o` and `row_stats` to global memory. `rows` are the thread's two."""
 
     @device
     def normalize(
-        self, acc_o: Registers, totals: Registers, softmax_scale: float, out: Output, rows: tuple[Row, Row]
+        self, acc_o: Registers, row_stats: Registers, softmax_scale: float, out: Output, rows: tuple[Row, Row]
     ) -> None:
         """Divide `acc_o` by `row_sum`, and store the lse."""
-        self._clear_dead_rows(acc_o, totals, rows)
+        self._clear_dead_rows(acc_o, row_stats, rows)
         factors = registers(2, f32)
-        factors[0], factors[1] = reciprocal(totals[ROW_SUM]), reciprocal(totals[ROW_SUM + 1])
+        factors[0], factors[1] = reciprocal(row_stats[ROW_SUM]), reciprocal(row_stats[ROW_SUM + 1])
         self._o.mul_rows(acc_o, factors)
         if out.lse.address | out.statistics.address:
             for row in unrolled(2):
-                log_sum = log2(totals[ROW_SUM + row]) * _LN_2
+                log_sum = log2(row_stats[ROW_SUM + row]) * _LN_2
                 if rows[row].exists & (quad_lane() == 0):
-                    store_lse(_SINGLE, out, rows[row], totals[ROW_MAX + row], softmax_scale, log_sum)
+                    store_lse(_SINGLE, out, rows[row], row_stats[ROW_MAX + row], softmax_scale, log_sum)
 
     @device
     def store(self, acc_o: Registers, out: Output, rows: tuple[Row, Row]) -> None:
@@ -233,10 +233,10 @@ class Epilogue(Featured):
 
     @device
     def store_partial(
-        self, acc_o: Registers, totals: Registers, out: Output, rows: tuple[Row, Row], split: int
+        self, acc_o: Registers, row_stats: Registers, out: Output, rows: tuple[Row, Row], split: int
     ) -> None:
         """Store one split's unnormalised result in float32, for the combine kernel."""
-        self._clear_dead_rows(acc_o, totals, rows)
+        self._clear_dead_rows(acc_o, row_stats, rows)
         for slot in unrolled(2):
             row = rows[slot]
             if row.exists:
@@ -244,27 +244,30 @@ class Epilogue(Featured):
                 for i in unrolled(self.head_dim_v // 8):
                     _PAIR.store(address + 32 * i + _PAIR.nbytes * quad_lane(), part(acc_o, 4 * i + 2 * slot))
                 if quad_lane() == 0:
-                    self.store_totals(address, totals[ROW_MAX + slot], totals[ROW_SUM + slot])
+                    self.store_stats(address, row_stats[ROW_MAX + slot], row_stats[ROW_SUM + slot])
 
     @device
-    def store_totals(self, address: int, row_max: Any, row_sum: Any) -> None:
+    def store_stats(self, address: int, row_max: Any, row_sum: Any) -> None:
         """They follow the values in the row of a split's partial result that starts at `address`."""
         self._single.write(address + self.head_dim_v * self._single.size, row_max)
         self._single.write(address + (self.head_dim_v + 1) * self._single.size, row_sum)
 
     @device
-    def _clear_dead_rows(self, acc_o: Registers, totals: Registers, rows: tuple[Row, Row]) -> None:
+    def _clear_dead_rows(self, acc_o: Registers, row_stats: Registers, rows: tuple[Row, Row]) -> None:
         """A row that has no weight, or is no query, gets zeros in `acc_o` whatever NaNs it has met."""
-        dead = (totals[ROW_SUM] == f32(0)) | (not rows[0].live), (totals[ROW_SUM + 1] == f32(0)) | (not rows[1].live)
+        dead = (
+            (row_stats[ROW_SUM] == f32(0)) | (not rows[0].live),
+            (row_stats[ROW_SUM + 1] == f32(0)) | (not rows[1].live),
+        )
         if vote_any(dead[0] | dead[1]):
             for i in unrolled(self._o.count):
                 acc_o[i] = f32(0) if dead[self._o.row_slot(i)] else acc_o[i]
             for row in unrolled(2):
                 if dead[row]:
-                    totals[ROW_MAX + row], totals[ROW_SUM + row] = self.dead_totals(rows[row])
+                    row_stats[ROW_MAX + row], row_stats[ROW_SUM + row] = self.dead_stats(rows[row])
 
     @device
-    def dead_totals(self, row: Row) -> tuple[Any, Any]:
+    def dead_stats(self, row: Row) -> tuple[Any, Any]:
         """The `row_max` and `row_sum` of such a row, with which it comes out as zeros if it sees no key.
 
         If it does, its keys lie in other splits, beside which these weigh nothing, or else their scores have all

@@ -33,6 +33,8 @@ def build(config: EpilogueConfig, lower: bool = False) -> Any:
         if lower:  # noqa: SIM102 (the outer test is folded away)
             if index * width > row:
                 return
+
+        # Sum the splits, and apply the epilogue
         acc, partial = registers(width, epilogue.value), registers(width, epilogue.value)
         fill(acc, width, 0)
         address = at(partials, batch, row) + index * vector.nbytes

@@ -45,12 +45,12 @@ class NarrowConfig:
 
     @classmethod
     def for_rows(cls, columns: int, dtype: DType) -> "NarrowConfig":
-        """For a kernel in which a thread takes whole rows."""
+        """The config of a kernel in which a thread takes whole rows."""
         return cls(THREADS * ceil_div(_ROW_BYTES_PER_THREAD, columns * dtype.itemsize), log2_run=_log2_run(columns))
 
     @classmethod
     def for_columns(cls, columns: int, dtype: DType) -> "NarrowConfig":
-        """For one in which it takes a segment of a column. Every tile must start on 16 bytes."""
+        """The config of a kernel in which a thread takes a segment of a column. Every tile must start on 16 bytes."""
         together = _VECTOR_BYTES // math.gcd(_VECTOR_BYTES, columns * dtype.itemsize)
         return cls(THREADS // columns // together * together * segment_length(dtype), log2_run=_log2_run(columns))
 

@@ -24,7 +24,7 @@ class TmaPipeline(Static):
 
     stages: int
     barriers: Buffer
-    """Of `pipeline_barriers(stages)` bytes."""
+    """The full and empty barriers, which take `pipeline_barriers(stages)` bytes."""
     consumer_warps: int
     """In one block, the warps that release each stage."""
     cluster: int = 1
@@ -115,7 +115,7 @@ class AsyncPipeline(Static):
 
     stages: int
     barriers: Buffer
-    """Of `pipeline_barriers(stages)` bytes."""
+    """The full and empty barriers, which take `pipeline_barriers(stages)` bytes."""
     producer_threads: int
     """The threads that fill one stage."""
     consumer_threads: int
@@ -188,7 +188,7 @@ class CpAsyncPipeline(Static):
         cuda.syncthreads()
 
     @device
-    def drain(self) -> None:
+    def producer_tail(self) -> None:
         """Wait for every load, so that the stages can be put to another use."""
         self._wait_for_all()
         cuda.syncthreads()

@@ -165,7 +165,7 @@ class TmaStore(Static):
 
     @device
     def store_tail(self) -> None:
-        """Before the warp exits: its shared memory must outlive the stores."""
+        """Wait for the stores before the warp exits: its shared memory must outlive them."""
         if lane() == 0:
             _stores_read()
 

@@ -93,7 +93,7 @@ def test_a_float64_mask_is_not_mistaken_for_none():
     from numba.cuda.typing.typeof import typeof
 
     from numbakern.attention.mask import Mask
-    from numbakern.attention.problem import Features
+    from numbakern.attention.problem import Traits
 
-    masked, plain = (Mask(Features(np.dtype("f4"), 16, 16, mask=mask)) for mask in (np.dtype("f8"), None))
+    masked, plain = (Mask(Traits(np.dtype("f4"), 16, 16, mask=mask)) for mask in (np.dtype("f8"), None))
     assert typeof(masked) != typeof(plain)

@@ -39,7 +39,7 @@ from numbakern.attention.backward.plans import (
 )
 from numbakern.attention.backward.scheduler import Sweep, SweepWork, redo_flags
 from numbakern.attention.mask import Mask
-from numbakern.attention.problem import LARGEST_SPLIT_SCORE, Variant
+from numbakern.attention.problem import LARGEST_SPLIT_SCORE, KernelTraits
 from numbakern.attention.scheduler import WorkTile
 from numbakern.attention.tiles import COPY_THREADS, interleaved_row
 from numbakern.base.dtypes import BFLOAT16, FLOAT32, INT32
@@ -71,19 +71,19 @@ _FOUR_HALVES = Elements(BFLOAT16, 4, "shared")
 _SQUARE, _A = Accumulator(16, 16, BFLOAT16), Accumulator(16, K_COLUMNS, BFLOAT16)
 
 
-def build(variant: Variant[Bf16x6Sweep]) -> Any:
-    features, config = variant.features, variant.config
-    head_dims, columns, threads = (features.head_dim, features.head_dim_v), config.columns, config.threads
+def build(kernel: KernelTraits[Bf16x6Sweep]) -> Any:
+    traits, config = kernel.traits, kernel.config
+    head_dims, columns, threads = (traits.head_dim, traits.head_dim_v), config.columns, config.threads
     keys_resident, planes, segment_iters = config.wanted != "q", config.planes, _SEGMENT // columns
-    capped, b_words = features.capped, planes * max(columns, K_COLUMNS) // 4
+    capped, b_words = traits.capped, planes * max(columns, K_COLUMNS) // 4
 
-    smem, pipeline, split = SharedMemory(config.layout(features)), CpAsyncPipeline(2), Split(planes)
+    smem, pipeline, split = SharedMemory(config.layout(traits)), CpAsyncPipeline(2), Split(planes)
     resident_qk, resident_dov = (PaddedTile(FLOAT32, config.rows, size, transposed=True) for size in head_dims)
     loaded_qk, loaded_dov = (PaddedTile(FLOAT32, columns, size) for size in head_dims)
     plane_qk, plane_dov = (PaddedTile(BFLOAT16, columns, size) for size in head_dims)
     transposed_qk, transposed_dov = (replace(tile, transposed=True) for tile in (plane_qk, plane_dov))
     S, DQK, DV = (Accumulator(16, size, BFLOAT16) for size in (columns, *head_dims))
-    sweep, mask = Sweep(features, keys_resident, config.rows, columns, threads, True), Mask(features)
+    sweep, mask = Sweep(traits, keys_resident, config.rows, columns, threads, True), Mask(traits)
 
     @cuda.jit(launch_bounds=(threads, 1))
     def attention_bwd_bf16x6(args: SweepArguments, redo: Tensor2, d_lse: Tensor3) -> None:
@@ -162,7 +162,7 @@ def build(variant: Variant[Bf16x6Sweep]) -> Any:
                 break
 
         # Epilogue: flag what must be redone
-        pipeline.drain()
+        pipeline.producer_tail()
         if vote_any(poison != f32(0)) & (lane() == 0):
             _FLAG.write(redo_flags(redo, sides, seqlens, stored) + keys_resident * _FLAG.size, 1)
 

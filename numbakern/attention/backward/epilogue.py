@@ -15,7 +15,7 @@ from numbakern.attention.backward.plans import (
     Workspace,
 )
 from numbakern.attention.backward.scheduler import BackwardScheduler
-from numbakern.attention.problem import BOX_COLUMNS, Schedule, SeqlenInfo, Variant
+from numbakern.attention.problem import BOX_COLUMNS, KernelTraits, Schedule, SeqlenInfo
 from numbakern.attention.scheduler import WorkTile
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
@@ -90,10 +90,10 @@ class GradientStore(Static):
         return Elements(self.dtype, 8)
 
 
-def build_postprocess(variant: Variant[ProcessConfig]) -> Any:
+def build_postprocess(kernel: KernelTraits[ProcessConfig]) -> Any:
     """`dq = scale * dq_accum`, for one block of queries. Each warpgroup reads a 64×64 part, in accumulator order."""
-    features, block_m, side = variant.features, variant.config.block_m, wgmma.ROWS
-    scheduler, dq_store = BackwardScheduler(block_m, features.packed), GradientStore(features.dtype, side)
+    traits, block_m, side = kernel.traits, kernel.config.block_m, wgmma.ROWS
+    scheduler, dq_store = BackwardScheduler(block_m, traits.packed), GradientStore(traits.dtype, side)
     smem, stacked = SharedMemory(POSTPROCESS_LAYOUT), block_m > side  # otherwise the parts lie side by side
 
     @cuda.jit(launch_bounds=PROCESS_THREADS)
@@ -101,6 +101,8 @@ def build_postprocess(variant: Variant[ProcessConfig]) -> Any:
         tile = scheduler.work_tile(seqlens, schedule, cuda.blockIdx.x)
         if tile.first_row >= tile.rows:
             return
+
+        # Load the part
         wg, thread = divide(cuda.threadIdx.x, WARPGROUP)
         index = (
             scheduler.workspace_block(workspace, tile.batch, tile.head, tile.q_start, tile.first_row) * CONSUMERS + wg
@@ -110,6 +112,8 @@ def build_postprocess(variant: Variant[ProcessConfig]) -> Any:
             _DQ_VECTOR.load(
                 part(acc, 4 * i), workspace.dq_accum + index * DQ_PART_BYTES + (i * WARPGROUP + thread) * 16
             )
+
+        # Scale and store it, or zeros if no tile of keys wrote it
         semaphores = workspace.dq_semaphores
         written = _SEMAPHORE.read(semaphores + index * _SEMAPHORE.size) > 0 if semaphores else True
         row, column = (side * wg, 0) if stacked else (0, side * wg)

@@ -17,7 +17,7 @@ from numba import cuda
 from numbakern.attention.backward.epilogue import GradientStore
 from numbakern.attention.backward.plans import PLANES, MmaSweep, Sides, SweepArguments, Workspace
 from numbakern.attention.backward.scheduler import Sweep, SweepWork
-from numbakern.attention.problem import Variant
+from numbakern.attention.problem import KernelTraits
 from numbakern.compiler.language import device, f32, i32, registers
 from numbakern.ptx.warp import warp
 from numbakern.tiles.accumulator import Accumulator, fragment_row
@@ -26,19 +26,19 @@ from numbakern.tiles.pipeline import CpAsyncPipeline
 from numbakern.tiles.shared import SharedMemory
 
 
-def build(variant: Variant[MmaSweep]) -> Any:
-    features, config = variant.features, variant.config
-    dtype, head_dims, columns = features.dtype, (features.head_dim, features.head_dim_v), config.columns
+def build(kernel: KernelTraits[MmaSweep]) -> Any:
+    traits, config = kernel.traits, kernel.config
+    dtype, head_dims, columns = traits.dtype, (traits.head_dim, traits.head_dim_v), config.columns
     keys_resident, wants_d_qk, wants_dv = config.wanted != "q", config.wanted != "v", "v" in config.wanted
 
-    layout = config.layout(features)
+    layout = config.layout(traits)
     smem, pipeline = SharedMemory(layout), CpAsyncPipeline(2)
     dov_offset, statistics_offset = layout["streamed_dov"].offset, layout["statistics"].offset  # within a stage
     resident_qk, resident_dov = (PaddedTile(dtype, config.rows, size) for size in head_dims)
     streamed_qk, streamed_dov = (PaddedTile(dtype, columns, size) for size in head_dims)
     transposed_qk, transposed_dov = (replace(tile, transposed=True) for tile in (streamed_qk, streamed_dov))
     S, DQK, DV = (Accumulator(16, size, dtype) for size in (columns, *head_dims))
-    sweep = Sweep(features, keys_resident, config.rows, columns, config.threads)
+    sweep = Sweep(traits, keys_resident, config.rows, columns, config.threads)
     d_qk_store, dv_store = (GradientStore(dtype, n) for n in head_dims)
 
     @device
@@ -95,7 +95,7 @@ def build(variant: Variant[MmaSweep]) -> Any:
                 DQK.mma(acc_d_qk, operand, transposed_qk, stage, 0)
 
         # Epilogue
-        pipeline.drain()
+        pipeline.producer_tail()
         buffer = smem.store(warp())
         if wants_d_qk:
             d_qk_store.store(acc_d_qk, d_qk, tile, (row0, 0), True, buffer)

@@ -9,14 +9,14 @@ from numbakern.arrays.reductions.lowering import lower_reduction
 from numbakern.attention.prefill.plans import Bf16x6Mma
 from numbakern.attention.problem import (
     ROW_THREADS,
-    Features,
+    KernelTraits,
     Operands,
     Problem,
     Schedule,
     ScoreParams,
     SeqlenInfo,
     TmaSource,
-    Variant,
+    Traits,
     accumulator_scalar,
     as_heads,
     tma_source,
@@ -54,7 +54,7 @@ BLOCK_N = 128
 CONSUMERS = 2
 """A tile of the Hopper kernel has 64 keys for each of its consumer warpgroups."""
 DS_FULL, RAGGED, DQ_FULL, DQ_EMPTY = 0, 1, 2, 2 + CONSUMERS
-"""Its barriers that belong to no pipeline. Each consumer has one of each of the last two."""
+"""The Hopper kernel's barriers that belong to no pipeline. Each consumer has one of each of the last two."""
 DQ_PART_BYTES = 64 * 64 * 4
 """The float32 part of dQ that one of those warpgroups makes at each iteration."""
 SWEEP_BLOCK_M = 64
@@ -202,12 +202,12 @@ def _preprocess(
     ordered: bool = False,
 ) -> tuple[View, dict[str, Any]]:
     """Record the launch that fills the workspace. Returns dO, and the arguments that the next kernels share with it."""
-    features, forward = problem.features, operands.forward
+    traits, forward = problem.traits, operands.forward
     schedule = problem.tiles(problem.seqlen_q, config.block_m, problem.heads)
-    o, do = (readable(program, x, features.dtype) for x in (forward.o, operands.do))
+    o, do = (readable(program, x, traits.dtype) for x in (forward.o, operands.do))
     blocks = schedule.tiles
     workspace = Workspace(
-        statistics=program.scratch((blocks, config.planes, config.block_m), features.accumulator).address,
+        statistics=program.scratch((blocks, config.planes, config.block_m), traits.accumulator).address,
         dq_accum=program.scratch((blocks, CONSUMERS * DQ_PART_BYTES), dtypes.UINT8).address if dq_accum else 0,
         dq_semaphores=program.scratch((blocks, CONSUMERS), dtypes.INT32).address if ordered else 0,
         tile_counter=program.scratch((1,), dtypes.INT32).address if dq_accum else 0,
@@ -225,7 +225,7 @@ def _preprocess(
     )
     program.launch(
         _PREPROCESS,
-        Variant(Features(features.dtype, 0, features.head_dim_v, packed=features.packed), config),
+        KernelTraits(Traits(traits.dtype, 0, traits.head_dim_v, packed=traits.packed), config),
         Arguments(saved=saved, **shared, schedule=schedule, faults=problem.faults(program)),
         grid=blocks,
         block=PROCESS_THREADS,
@@ -263,9 +263,9 @@ def _with_gradients(
 # The Hopper kernel
 
 
-def shared_planes(features: Features) -> range:
+def shared_planes(traits: Traits) -> range:
     """The planes that the Hopper kernel brings to shared memory. They are the last of those that it is given."""
-    return range(PLANES) if features.prescaled else range(DELTA, LSE_LOG2 + 1)
+    return range(PLANES) if traits.prescaled else range(DELTA, LSE_LOG2 + 1)
 
 
 @stable_ids(
@@ -293,14 +293,14 @@ class WgmmaConfig:
     def threads(self) -> int:
         return 128 * (CONSUMERS + 1)
 
-    def layout(self, features: Features) -> SharedLayout:
+    def layout(self, traits: Traits) -> SharedLayout:
         kv_bytes, q_bytes = 2 * BLOCK_N * self.head_dim, 2 * self.block_m * self.head_dim
         return SharedLayout(
             ds=Repeated(2, 2 * BLOCK_N * self.block_m),
             dq=Repeated(CONSUMERS, self.dq_by_tma * DQ_PART_BYTES),
             kv_stage=Repeated(self.kv_stages, k=kv_bytes, v=kv_bytes),
             q_stage=Repeated(self.stages, q=q_bytes, do=q_bytes),
-            statistics=Repeated(self.stages, len(shared_planes(features)) * 4 * self.block_m),
+            statistics=Repeated(self.stages, len(shared_planes(traits)) * 4 * self.block_m),
             kv_barriers=pipeline_barriers(_MOST_STAGES),
             q_barriers=pipeline_barriers(_MOST_STAGES),
             barrier=Repeated(DQ_EMPTY + CONSUMERS, MBARRIER_BYTES),
@@ -317,17 +317,17 @@ class Wgmma(Kernel[BackwardProblem, WgmmaConfig]):
     def declines(self, problem: BackwardProblem, hardware: Hardware) -> str | None:
         if not hardware.hopper:
             return "it needs compute capability 9.0"
-        if problem.features.largest_head > _WGMMA_HEAD_DIMS[-1]:
+        if problem.traits.largest_head > _WGMMA_HEAD_DIMS[-1]:
             return f"its backward pass takes head sizes up to {_WGMMA_HEAD_DIMS[-1]}"
         return problem.declines_tensor_cores(hardware)
 
     def candidates(self, problem: BackwardProblem, hardware: Hardware) -> Iterator[WgmmaConfig]:
-        features = problem.features
-        head_dim = next(size for size in _WGMMA_HEAD_DIMS if features.largest_head <= size)
-        usual = WgmmaConfig(head_dim, problem.deterministic, v_in_registers=head_dim == 64 and not features.prescaled)
+        traits = problem.traits
+        head_dim = next(size for size in _WGMMA_HEAD_DIMS if traits.largest_head <= size)
+        usual = WgmmaConfig(head_dim, problem.deterministic, v_in_registers=head_dim == 64 and not traits.prescaled)
         # The statistics of 128 queries an iteration leave no room for a third stage, unless dQ needs none.
         pipelines = usual, replace(usual, stages=2, kv_stages=2), replace(usual, stages=2)
-        best = next(config for config in pipelines if config.layout(features).nbytes <= hardware.shared_per_block)
+        best = next(config for config in pipelines if config.layout(traits).nbytes <= hardware.shared_per_block)
         yield from (best, replace(best, l2_mib=32))
         if not problem.deterministic:
             yield from (replace(best, ordered=True), replace(usual, dq_by_tma=False))
@@ -336,14 +336,14 @@ class Wgmma(Kernel[BackwardProblem, WgmmaConfig]):
         self, program: Program, problem: BackwardProblem, config: WgmmaConfig, operands: BackwardOperands
     ) -> None:
         forward, head_dim, block_m = operands.forward, config.head_dim, config.block_m
-        features = replace(problem.features, head_dim=head_dim, head_dim_v=head_dim, windowed=False, mask_vector=1)
-        process = ProcessConfig(block_m, shared_planes(features).stop)
+        traits = replace(problem.traits, head_dim=head_dim, head_dim_v=head_dim, windowed=False, mask_vector=1)
+        process = ProcessConfig(block_m, shared_planes(traits).stop)
         do, shared = _preprocess(program, problem, operands, process, dq_accum=True, ordered=config.ordered)
         sources = TmaSources(
-            q=tma_source(program, forward.q, features.dtype, block_m),
-            k=tma_source(program, forward.k, features.dtype, BLOCK_N),
-            v=tma_source(program, forward.v, features.dtype, BLOCK_N),
-            do=tma_source(program, do, features.dtype, block_m),
+            q=tma_source(program, forward.q, traits.dtype, block_m),
+            k=tma_source(program, forward.k, traits.dtype, BLOCK_N),
+            v=tma_source(program, forward.v, traits.dtype, BLOCK_N),
+            do=tma_source(program, do, traits.dtype, block_m),
             heads_per_tile=problem.heads_per_tile(program.hardware, BLOCK_N),
         )
         l2_group = (config.l2_mib << 20) // (problem.seqlen_q * head_dim * _QUERY_BYTES)
@@ -353,15 +353,15 @@ class Wgmma(Kernel[BackwardProblem, WgmmaConfig]):
         def launch(dq: Gradient, dk: Gradient, dv: Gradient) -> None:
             program.launch(
                 self.builder,
-                Variant(features, replace(config, l2_mib=WgmmaConfig.l2_mib)),
+                KernelTraits(traits, replace(config, l2_mib=WgmmaConfig.l2_mib)),
                 Arguments(sources=sources, dk=dk, dv=dv, **shared, schedule=schedule),
                 grid=min(schedule.tiles, program.hardware.multiprocessors),
                 block=config.threads,
-                shared=config.layout(features).nbytes,
+                shared=config.layout(traits).nbytes,
             )
             program.launch(
                 _POSTPROCESS,
-                Variant(Features(features.dtype, 0, 0, packed=features.packed), ProcessConfig(block_m)),
+                KernelTraits(Traits(traits.dtype, 0, 0, packed=traits.packed), ProcessConfig(block_m)),
                 Arguments(dq=dq, workspace=shared["workspace"], seqlens=shared["seqlens"], schedule=q_blocks),
                 grid=q_blocks.tiles,
                 block=PROCESS_THREADS,
@@ -391,11 +391,11 @@ class MmaSweep:
     def threads(self) -> int:
         return 32 * self.warps
 
-    def head_splits(self, features: Features) -> int:
+    def head_splits(self, traits: Traits) -> int:
         return 1
 
-    def layout(self, features: Features) -> SharedLayout:
-        qk, dov, columns = padded_pitch(features.head_dim, 2), padded_pitch(features.head_dim_v, 2), self.columns
+    def layout(self, traits: Traits) -> SharedLayout:
+        qk, dov, columns = padded_pitch(traits.head_dim, 2), padded_pitch(traits.head_dim_v, 2), self.columns
         stage = Repeated(2, streamed_qk=columns * qk, streamed_dov=columns * dov, statistics=4 * PLANES * columns)
         mainloop = SharedLayout(resident_qk=self.rows * qk, resident_dov=self.rows * dov, stage=stage)
         return Union(mainloop=mainloop, store=Repeated(self.warps, _STORE_BYTES))
@@ -414,13 +414,13 @@ class SimtSweep:
     def threads(self) -> int:
         return ROW_THREADS * ROW_THREADS
 
-    def head_splits(self, features: Features) -> int:
-        size = features.head_dim if self.wanted == "q" else features.largest_head
-        return ceil_div(size, self.chunks * features.chunk_columns)
+    def head_splits(self, traits: Traits) -> int:
+        size = traits.head_dim if self.wanted == "q" else traits.largest_head
+        return ceil_div(size, self.chunks * traits.chunk_columns)
 
-    def layout(self, features: Features) -> SharedLayout:
-        chunk = self.rows * padded_pitch(features.chunk_columns, features.dtype.itemsize)
-        scores = self.rows * padded_pitch(self.rows, features.accumulator.itemsize)
+    def layout(self, traits: Traits) -> SharedLayout:
+        chunk = self.rows * padded_pitch(traits.chunk_columns, traits.dtype.itemsize)
+        scores = self.rows * padded_pitch(self.rows, traits.accumulator.itemsize)
         return SharedLayout(stage=Repeated(2, streamed=chunk, resident=chunk), ds=scores, p=scores)
 
 
@@ -433,10 +433,10 @@ class Pass(NamedTuple):
     """The sweeps of one kernel, with statistics of their own."""
 
     builder: KernelRef[Any]
-    features: Features
+    traits: Traits
     config: SweepsConfig
     arguments: dict[str, Any]
-    """Those that follow the arguments of every sweep."""
+    """The pass's own arguments, which follow those that every sweep has."""
 
 
 class Sweeps(Kernel[BackwardProblem, SweepsConfig]):
@@ -449,27 +449,27 @@ class Sweeps(Kernel[BackwardProblem, SweepsConfig]):
     def declines(self, problem: BackwardProblem, hardware: Hardware) -> str | None:
         return None if any(self.candidates(problem, hardware)) else "its tiles would not fit in shared memory"
 
-    def compiled(self, features: Features) -> Features:
-        """The features without those that make no difference to the code."""
-        return replace(features, windowed=False, mask_vector=1)
+    def compiled(self, traits: Traits) -> Traits:
+        """The traits without those that make no difference to the code."""
+        return replace(traits, windowed=False, mask_vector=1)
 
     def candidates(self, problem: BackwardProblem, hardware: Hardware) -> Iterator[SweepsConfig]:
         for config in self.configs(problem):
-            if all(sweep.layout(problem.features).nbytes <= hardware.shared_per_block for sweep in config.sweeps):
+            if all(sweep.layout(problem.traits).nbytes <= hardware.shared_per_block for sweep in config.sweeps):
                 yield config
 
     def passes(
         self, program: Program, problem: BackwardProblem, config: SweepsConfig, operands: BackwardOperands
     ) -> list[Pass]:
-        return [Pass(self.builder, self.compiled(problem.features), config, {})]
+        return [Pass(self.builder, self.compiled(problem.traits), config, {})]
 
     def launch(
         self, program: Program, problem: BackwardProblem, config: SweepsConfig, operands: BackwardOperands
     ) -> None:
-        features, forward, hardware = problem.features, operands.forward, program.hardware
+        traits, forward, hardware = problem.traits, operands.forward, program.hardware
         passes, process = self.passes(program, problem, config, operands), ProcessConfig(SWEEP_BLOCK_M, PLANES)
         preprocessed = [_preprocess(program, problem, operands, process) for _ in passes]
-        q, k, v = (readable(program, view, features.dtype) for view in (forward.q, forward.k, forward.v))
+        q, k, v = (readable(program, view, traits.dtype) for view in (forward.q, forward.k, forward.v))
         queries = Side(qk=as_heads(q), dov=as_heads(preprocessed[0][0]), group=1)
         keys = Side(qk=as_heads(k), dov=as_heads(v), group=problem.group)
         for_dq = Sides(resident=queries, streamed=keys, head_dim=q.shape[-1], head_dim_v=v.shape[-1], heads_per_tile=1)
@@ -490,11 +490,11 @@ class Sweeps(Kernel[BackwardProblem, SweepsConfig]):
                     args = SweepArguments(sides, d_qk=d_qk, dv=d_v, **shared, schedule=schedule)
                     program.launch(
                         each.builder,
-                        Variant(each.features, sweep),
+                        KernelTraits(each.traits, sweep),
                         Arguments(args=args, **each.arguments),
-                        grid=schedule.tiles * sweep.head_splits(features),
+                        grid=schedule.tiles * sweep.head_splits(traits),
                         block=sweep.threads,
-                        shared=sweep.layout(features).nbytes,
+                        shared=sweep.layout(traits).nbytes,
                     )
 
         _with_gradients(program, operands, problem.group // heads_per_tile, launch)
@@ -508,10 +508,10 @@ class Mma(Sweeps):
         return problem.declines_tensor_cores(hardware) or super().declines(problem, hardware)
 
     def configs(self, problem: BackwardProblem) -> Iterator[SweepsConfig]:
-        features = problem.features
-        both = features.head_dim + features.head_dim_v
+        traits = problem.traits
+        both = traits.head_dim + traits.head_dim_v
         of_keys = ("kv",) if both <= 256 else ("k", "v")  # by the registers that their accumulators take
-        widest = 64 if both <= 128 and features.mask is None else 32
+        widest = 64 if both <= 128 and traits.mask is None else 32
         for warps, columns in ((4, widest), (8, widest), (4, 16), (2, 16)):
             yield SweepsConfig(tuple(MmaSweep(wanted, warps, columns) for wanted in ("q", *of_keys)))
 
@@ -520,13 +520,13 @@ class Tiled(Sweeps):
     name = "tiled"
     builder = KernelRef("attention_bwd_tiled", lambda: numbakern.attention.backward.simt.build)
 
-    def compiled(self, features: Features) -> Features:
-        return replace(super().compiled(features), head_dim=0, head_dim_v=0)
+    def compiled(self, traits: Traits) -> Traits:
+        return replace(super().compiled(traits), head_dim=0, head_dim_v=0)
 
     def configs(self, problem: BackwardProblem) -> Iterator[SweepsConfig]:
-        features = problem.features
-        needed = ceil_div(features.largest_head, features.chunk_columns)
-        for rows in (64, 32, 16) if features.accumulator.itemsize == 4 else (32, 16):
+        traits = problem.traits
+        needed = ceil_div(traits.largest_head, traits.chunk_columns)
+        for rows in (64, 32, 16) if traits.accumulator.itemsize == 4 else (32, 16):
             chunks = ceil_div(needed, ceil_div(needed, 3 if rows == 64 else 4))
             yield SweepsConfig((SimtSweep("q", rows, chunks), SimtSweep("kv", rows, chunks)))
 
@@ -544,8 +544,8 @@ _REDO = KernelRef("attention_bwd_tiled_redo", lambda: numbakern.attention.backwa
 class Bf16x6Sweep(MmaSweep):
     planes: int = 3
 
-    def layout(self, features: Features) -> SharedLayout:
-        qk, dov = (round_up(size, K_COLUMNS) for size in (features.head_dim, features.head_dim_v))
+    def layout(self, traits: Traits) -> SharedLayout:
+        qk, dov = (round_up(size, K_COLUMNS) for size in (traits.head_dim, traits.head_dim_v))
         return SharedLayout(
             resident_qk=self.rows * padded_pitch(qk, 4, transposed=True),
             resident_dov=self.rows * padded_pitch(dov, 4, transposed=True),
@@ -572,13 +572,13 @@ class Bf16x6(Sweeps):
             return "so small a problem would not repay its further launches"
         return Bf16x6Mma().defers(problem, hardware)
 
-    def compiled(self, features: Features) -> Features:
-        head_dim, head_dim_v = (round_up(size, K_COLUMNS) for size in (features.head_dim, features.head_dim_v))
-        return replace(super().compiled(features), head_dim=head_dim, head_dim_v=head_dim_v)
+    def compiled(self, traits: Traits) -> Traits:
+        head_dim, head_dim_v = (round_up(size, K_COLUMNS) for size in (traits.head_dim, traits.head_dim_v))
+        return replace(super().compiled(traits), head_dim=head_dim, head_dim_v=head_dim_v)
 
     def configs(self, problem: BackwardProblem) -> Iterator[SweepsConfig]:
-        features = problem.features
-        widest = 64 if features.head_dim + features.head_dim_v <= 128 and features.mask is None else 32
+        traits = problem.traits
+        widest = 64 if traits.head_dim + traits.head_dim_v <= 128 and traits.mask is None else 32
         for warps, columns in ((8, widest), (8, 32), (4, 32), (2, 16)):
             yield SweepsConfig(tuple(Bf16x6Sweep(wanted, warps, columns, problem.planes) for wanted in ("q", "kv")))
 
@@ -589,6 +589,6 @@ class Bf16x6(Sweeps):
         copies.fill(program, flags)
         redo = {"redo": tensor_of(flags, 2)}
         return [
-            Pass(self.builder, self.compiled(problem.features), config, redo | {"d_lse": as_heads(operands.d_lse)}),
-            Pass(_REDO, plain.compiled(problem.features), plain.choose(problem, program.hardware), redo),
+            Pass(self.builder, self.compiled(problem.traits), config, redo | {"d_lse": as_heads(operands.d_lse)}),
+            Pass(_REDO, plain.compiled(problem.traits), plain.choose(problem, program.hardware), redo),
         ]

@@ -26,7 +26,7 @@ from numbakern.attention.backward.scheduler import BackwardScheduler
 from numbakern.attention.backward.softmax import HUGE
 from numbakern.attention.checks import Faults
 from numbakern.attention.paged_kv import check_lengths
-from numbakern.attention.problem import Schedule, ScoreParams, SeqlenInfo, Variant
+from numbakern.attention.problem import KernelTraits, Schedule, ScoreParams, SeqlenInfo
 from numbakern.attention.scheduler import WorkTile
 from numbakern.attention.softmax import LARGEST_SHIFT
 from numbakern.attention.tiles import COPY_THREADS
@@ -42,13 +42,13 @@ from numbakern.tiles.reductions import Reduction, add
 _COUNTER, _ZEROS = Elements(dtypes.INT32), Elements(dtypes.INT32, 4)
 
 
-def build(variant: Variant[ProcessConfig]) -> Any:
-    features, block_m, planes = variant.features, variant.config.block_m, variant.config.planes
-    scheduler, value = BackwardScheduler(block_m, features.packed), features.accumulator.type
-    vector, single = Elements(features.dtype, 16 // features.dtype.itemsize), Elements(features.accumulator)
-    pair, log_base = Elements(features.accumulator, 2), value(LOG2_E if features.dtype in dtypes.HALVES else 1)
-    thread_vectors = ceil_div(ceil_div(features.head_dim_v, vector.count), COPY_THREADS)
-    in_flight, reduce_sum = min(thread_vectors, 2), Reduction(add, features.accumulator, COPY_THREADS)
+def build(kernel: KernelTraits[ProcessConfig]) -> Any:
+    traits, block_m, planes = kernel.traits, kernel.config.block_m, kernel.config.planes
+    scheduler, value = BackwardScheduler(block_m, traits.packed), traits.accumulator.type
+    vector, single = Elements(traits.dtype, 16 // traits.dtype.itemsize), Elements(traits.accumulator)
+    pair, log_base = Elements(traits.accumulator, 2), value(LOG2_E if traits.dtype in dtypes.HALVES else 1)
+    thread_vectors = ceil_div(ceil_div(traits.head_dim_v, vector.count), COPY_THREADS)
+    in_flight, reduce_sum = min(thread_vectors, 2), Reduction(add, traits.accumulator, COPY_THREADS)
 
     @device
     def clear(workspace: Workspace, block: int) -> None:

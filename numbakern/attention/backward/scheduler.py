@@ -11,7 +11,7 @@ from numba import cuda
 
 from numbakern.attention.backward.plans import PLANES, SWEEP_BLOCK_M, Side, Sides, Workspace
 from numbakern.attention.backward.softmax import SoftmaxBackward
-from numbakern.attention.mask import Featured
+from numbakern.attention.mask import WithTraits
 from numbakern.attention.problem import Schedule, ScoreParams, SeqlenInfo
 from numbakern.attention.scheduler import TileScheduler, WorkTile, clamp, query_of, split_range
 from numbakern.attention.tiles import COPY_THREADS, copy_row
@@ -90,7 +90,7 @@ class ThreadRows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sweep(Featured):
+class Sweep(WithTraits):
     """A block keeps `rows` of one side, queries or keys, *resident*, and the other side is *streamed* past as columns.
 
     So no two blocks add to the same gradient. The sweep over keys is that over the transposed problem's queries.
@@ -197,7 +197,7 @@ class Sweep(Featured):
 
     @property
     def _softmax(self) -> SoftmaxBackward:
-        return SoftmaxBackward(self.features, self.columns)
+        return SoftmaxBackward(self.traits, self.columns)
 
     @property
     def _tiles(self) -> BackwardScheduler:

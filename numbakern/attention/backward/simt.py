@@ -18,7 +18,7 @@ from numba import cuda
 from numbakern.attention.backward.plans import PLANES, Gradient, Sides, SimtSweep, SweepArguments, Workspace
 from numbakern.attention.backward.scheduler import Sweep, SweepWork, redo_flags, visible
 from numbakern.attention.backward.softmax import SoftmaxBackward
-from numbakern.attention.problem import ROW_THREADS, ScoreParams, SeqlenInfo, Variant
+from numbakern.attention.problem import ROW_THREADS, KernelTraits, ScoreParams, SeqlenInfo
 from numbakern.attention.scheduler import WorkTile, clamp
 from numbakern.attention.tiles import SimtMma
 from numbakern.base.dtypes import INT64
@@ -34,10 +34,10 @@ from numbakern.tiles.shared import SharedMemory
 _wait_for_all = memory.cp_async_wait(0)
 
 
-def build(variant: Variant[SimtSweep]) -> Any:
-    find_work, run = _sweep(variant)
+def build(kernel: KernelTraits[SimtSweep]) -> Any:
+    find_work, run = _sweep(kernel)
 
-    @cuda.jit(launch_bounds=(variant.config.threads, 1))
+    @cuda.jit(launch_bounds=(kernel.config.threads, 1))
     def attention_bwd_tiled(args: SweepArguments) -> None:
         seqlens, work, head_split = find_work(args)
         if work.tile.first_row < work.tile.rows:
@@ -46,11 +46,11 @@ def build(variant: Variant[SimtSweep]) -> Any:
     return attention_bwd_tiled
 
 
-def build_redo(variant: Variant[SimtSweep]) -> Any:
+def build_redo(kernel: KernelTraits[SimtSweep]) -> Any:
     """The same for only the heads that the bf16x6 kernel has flagged."""
-    (find_work, run), both_flags = _sweep(variant), Elements(INT64)
+    (find_work, run), both_flags = _sweep(kernel), Elements(INT64)
 
-    @cuda.jit(launch_bounds=(variant.config.threads, 1))
+    @cuda.jit(launch_bounds=(kernel.config.threads, 1))
     def attention_bwd_tiled_redo(args: SweepArguments, redo: Tensor2) -> None:
         seqlens, work, head_split = find_work(args)
         if work.tile.first_row < work.tile.rows and both_flags.read(redo_flags(redo, args.sides, seqlens, work.tile)):
@@ -59,18 +59,18 @@ def build_redo(variant: Variant[SimtSweep]) -> Any:
     return attention_bwd_tiled_redo
 
 
-def _sweep(variant: Variant[SimtSweep]) -> tuple[Any, Any]:
+def _sweep(kernel: KernelTraits[SimtSweep]) -> tuple[Any, Any]:
     """The device functions that find a block's work tile, and that compute it."""
-    features, config = variant.features, variant.config
-    dtype, accumulator, rows, chunks = features.dtype, features.accumulator, config.rows, config.chunks
-    value, chunk, keys_resident = accumulator.type, features.chunk_columns, config.wanted != "q"
+    traits, config = kernel.traits, kernel.config
+    dtype, accumulator, rows, chunks = traits.dtype, traits.accumulator, config.rows, config.chunks
+    value, chunk, keys_resident = accumulator.type, traits.chunk_columns, config.wanted != "q"
     thread_rows, vector, gradient_chunks = rows // ROW_THREADS, chunk // ROW_THREADS, chunks * len(config.wanted)
     s_count, chunk_count = thread_rows * thread_rows, thread_rows * vector  # a thread's registers
 
-    smem, pipeline = SharedMemory(config.layout(features)), CpAsyncPipeline(2)
+    smem, pipeline = SharedMemory(config.layout(traits)), CpAsyncPipeline(2)
     chunk_tile, s_tile = PaddedTile(dtype, rows, chunk), PaddedTile(accumulator, rows, rows)
     gemm, outputs, single = SimtMma(thread_rows, chunk_tile), Elements(dtype, vector), Elements(accumulator)
-    sweep, softmax = Sweep(features, keys_resident, rows, rows, config.threads), SoftmaxBackward(features)
+    sweep, softmax = Sweep(traits, keys_resident, rows, rows, config.threads), SoftmaxBackward(traits)
 
     @device
     def chunks_in(head_dim: int) -> int:

@@ -153,4 +153,4 @@ class SoftmaxBackward(Mask):
 
     @property
     def _half(self) -> bool:
-        return self.features.dtype in dtypes.HALVES
+        return self.traits.dtype in dtypes.HALVES

@@ -46,7 +46,7 @@ from numbakern.attention.backward.plans import (
 )
 from numbakern.attention.backward.scheduler import BackwardScheduler, transposed, visible
 from numbakern.attention.backward.softmax import SoftmaxBackward
-from numbakern.attention.problem import BOX_COLUMNS, Schedule, ScoreParams, SeqlenInfo, TmaSource, Variant
+from numbakern.attention.problem import BOX_COLUMNS, KernelTraits, Schedule, ScoreParams, SeqlenInfo, TmaSource
 from numbakern.attention.scheduler import TileQueue, WorkTile
 from numbakern.attention.tiles import commit_ragged
 from numbakern.base import dtypes
@@ -77,20 +77,20 @@ class QBlock(NamedTuple):
     head: int
     query: int
     slot: int
-    """Its index in the workspace, or -1 after the last block."""
+    """The block's index in the workspace, or -1 after the last block."""
     n_block: int
     """The index of the tile of keys in its sequence."""
     follows: int
     """Whether the tile before also meets the block."""
 
 
-def build(variant: Variant[WgmmaConfig]) -> Any:
-    features, config = variant.features, variant.config
-    dtype, block_m, head_dim, prescaled = features.dtype, config.block_m, config.head_dim, features.prescaled
+def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
+    traits, config = kernel.traits, kernel.config
+    dtype, block_m, head_dim, prescaled = traits.dtype, config.block_m, config.head_dim, traits.prescaled
     dq_by_tma, ordered, v_in_registers = config.dq_by_tma, config.ordered, config.v_in_registers
-    first_plane, planes, plane_bytes = shared_planes(features).start, shared_planes(features).stop, 4 * block_m
+    first_plane, planes, plane_bytes = shared_planes(traits).start, shared_planes(traits).stop, 4 * block_m
 
-    layout = config.layout(features)
+    layout = config.layout(traits)
     smem, statistics_bytes = SharedMemory(layout), layout["statistics"].nbytes
     tile_queue, block_queue = TileQueue(layout["work_tiles"]), WorkQueue(layout["q_blocks"])
     kv_tile, q_tile = (SwizzledTile(dtype, rows, head_dim, rank=4) for rows in (BLOCK_N, block_m))
@@ -102,9 +102,9 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     gemm_dkv = Wgmma(None, q_tile, b_transposed=True)
     gemm_dq = Wgmma(ds_tile, replace(kv_tile, columns=BOX_COLUMNS), a_transposed=True, b_transposed=True)
     S, DKV, DQ = gemm_s.accumulator, gemm_dkv.accumulator, gemm_dq.accumulator
-    scheduler, q_scheduler = BackwardScheduler(BLOCK_N, features.packed), BackwardScheduler(block_m, features.packed)
+    scheduler, q_scheduler = BackwardScheduler(BLOCK_N, traits.packed), BackwardScheduler(block_m, traits.packed)
     # 128 queries an iteration leave no registers to preload the lse.
-    softmax = SoftmaxBackward(features, block_m, preloaded=0 if head_dim == 64 else 8)
+    softmax = SoftmaxBackward(traits, block_m, preloaded=0 if head_dim == 64 else 8)
     dkv_store, fence_a = GradientStore(dtype, head_dim), wgmma.fence_operand(S.operand_words, dtype)
 
     @cuda.jit(launch_bounds=(config.threads, 1))

@@ -9,11 +9,11 @@ from numbakern.attention.prefill.plans import Mma, MmaConfig, exchange_bytes
 from numbakern.attention.problem import (
     BOX_COLUMNS,
     PARTIAL_EXTRAS,
-    Features,
+    KernelTraits,
     Operands,
     Output,
     Problem,
-    Variant,
+    Traits,
     as_heads,
     launch_combine,
     output,
@@ -63,7 +63,7 @@ class Decode(Mma):
 
     def tiles(self, problem: Problem) -> Iterator[MmaConfig]:
         warps_m = _warps_m(problem)
-        if problem.features.head_dim_v <= 128:
+        if problem.traits.head_dim_v <= 128:
             yield MmaConfig(warps_m, _WARPS // warps_m, 64, 3)
         for stages in (3, 2):
             yield MmaConfig(warps_m, min(_WARPS // warps_m, 2), 32, stages)
@@ -90,12 +90,12 @@ class StreamConfig:
     def threads(self) -> int:
         return 32 * (self.consumer_warps + 1)
 
-    def layout(self, features: Features) -> SharedLayout:
+    def layout(self, traits: Traits) -> SharedLayout:
         rows = self.heads * self.block_n
-        k, v = (2 * rows * round_up(size, BOX_COLUMNS) for size in (features.head_dim, features.head_dim_v))
+        k, v = (2 * rows * round_up(size, BOX_COLUMNS) for size in (traits.head_dim, traits.head_dim_v))
         return SharedLayout(
             stage=Repeated(self.stages, k=k, v=v),
-            exchange=exchange_bytes(features, 16 * self.heads * self.warps_m, self.warps_n),
+            exchange=exchange_bytes(traits, 16 * self.heads * self.warps_m, self.warps_n),
             barriers=pipeline_barriers(_MOST_STAGES),
         )
 
@@ -105,7 +105,7 @@ class Stream(Kernel[Problem, StreamConfig]):
     builder = KernelRef("attention_stream", lambda: numbakern.attention.decode.stream.build)
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
-        if problem.features.packed:
+        if problem.traits.packed:
             return "it does not take packed sequences"
         if problem.seqlen_q * problem.group > _MOST_ROWS:
             return _TOO_MANY_ROWS
@@ -121,20 +121,20 @@ class Stream(Kernel[Problem, StreamConfig]):
         return None
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[StreamConfig]:
-        features, warps_m = problem.features, _warps_m(problem)
-        warps, warp_keys = _WARPS // warps_m, 32 if features.largest_head <= 64 else 16
+        traits, warps_m = problem.traits, _warps_m(problem)
+        warps, warp_keys = _WARPS // warps_m, 32 if traits.largest_head <= 64 else 16
         # Two heads read longer runs of a page and halve a block's segments, but double the splits of a long sequence.
         many = problem.batch * problem.kv_heads > 2 * hardware.multiprocessors
-        for heads in (2, 1, 4) if many or (features.paged and problem.batch > 1) else (1, 2):
+        for heads in (2, 1, 4) if many or (traits.paged and problem.batch > 1) else (1, 2):
             if warps % heads == 0 and problem.kv_heads % heads == 0:
                 tile = StreamConfig(warps_m, warps // heads, heads, warp_keys * warps // heads, _WARP_STAGES // warps)
-                while tile.layout(features).nbytes > hardware.shared_per_block - _ROOM_FOR_COMBINE:
+                while tile.layout(traits).nbytes > hardware.shared_per_block - _ROOM_FOR_COMBINE:
                     tile = replace(tile, stages=tile.stages - 1)
                 yield replace(tile, blocks=_blocks(problem, hardware, tile))
 
     def launch(self, program: Program, problem: Problem, config: StreamConfig, operands: Operands) -> None:
-        features, dtype, head_sets = problem.features, problem.features.dtype, problem.kv_heads // config.heads
-        page_rows = math.gcd(problem.page_size, config.block_n) if features.paged else 0
+        traits, dtype, head_sets = problem.traits, problem.traits.dtype, problem.kv_heads // config.heads
+        page_rows = math.gcd(problem.page_size, config.block_n) if traits.paged else 0
         q = readable(program, operands.q, dtype)
         k, v = (
             tma_source(program, x, dtype, page_rows or config.block_n, config.heads) for x in (operands.k, operands.v)
@@ -143,13 +143,13 @@ class Stream(Kernel[Problem, StreamConfig]):
         tiles, partials, split_ranges = head_sets * problem.batch, None, 0
         if problem.ragged or tiles % config.blocks:
             rows = tiles + config.blocks, config.heads * problem.group, problem.seqlen_q
-            partials = program.scratch((*rows, features.head_dim_v + PARTIAL_EXTRAS), dtypes.FLOAT32)
+            partials = program.scratch((*rows, traits.head_dim_v + PARTIAL_EXTRAS), dtypes.FLOAT32)
             split_ranges = program.scratch((tiles, 2), dtypes.INT32).address
 
         def launch(_: View, out: Output) -> None:
             program.launch(
                 self.builder,
-                Variant(features, replace(config, blocks=0), page_rows=page_rows),
+                KernelTraits(traits, replace(config, blocks=0), page_rows=page_rows),
                 Arguments(
                     k=k,
                     v=v,
@@ -166,7 +166,7 @@ class Stream(Kernel[Problem, StreamConfig]):
                 ),
                 grid=config.blocks,
                 block=config.threads,
-                shared=config.layout(features).nbytes,
+                shared=config.layout(traits).nbytes,
             )
             if partials:
                 splits = ceil_div(config.blocks, tiles)

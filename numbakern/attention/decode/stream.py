@@ -27,9 +27,9 @@ from numbakern.attention.checks import Faults
 from numbakern.attention.decode.plans import StreamConfig
 from numbakern.attention.mask import Mask
 from numbakern.attention.paged_kv import PageLookup, check_lengths, fetch_page, fetched_page, report_page
-from numbakern.attention.problem import BOX_COLUMNS, Output, PagedKV, ScoreParams, SeqlenInfo, TmaSource, Variant
+from numbakern.attention.problem import BOX_COLUMNS, KernelTraits, Output, PagedKV, ScoreParams, SeqlenInfo, TmaSource
 from numbakern.attention.scheduler import WorkTile, gqa_queries, length_of
-from numbakern.attention.softmax import STATE, TOTALS, Epilogue, OnlineSoftmax, Row, WarpCombine, gqa_row
+from numbakern.attention.softmax import ROW_STATS, STATE, Epilogue, OnlineSoftmax, Row, WarpCombine, gqa_row
 from numbakern.base import dtypes
 from numbakern.base.integers import round_up
 from numbakern.compiler.language import Registers, Static, at, device, f32, i32, part, registers, u32, unrolled
@@ -141,20 +141,20 @@ def _inclusive_sum(value: int) -> int:
     return mine[0]
 
 
-def build(variant: Variant[StreamConfig]) -> Any:
-    features, config = variant.features, variant.config
-    dtype, head_dim, head_dim_v, paged = features.dtype, features.head_dim, features.head_dim_v, features.paged
+def build(kernel: KernelTraits[StreamConfig]) -> Any:
+    traits, config = kernel.traits, kernel.config
+    dtype, head_dim, head_dim_v, paged = traits.dtype, traits.head_dim, traits.head_dim_v, traits.paged
     block_n, heads, warps_m, warps_n = config.block_n, config.heads, config.warps_m, config.warps_n
-    consumer_warps, warp_keys, box_rows = config.consumer_warps, block_n // warps_n, variant.page_rows or block_n
+    consumer_warps, warp_keys, box_rows = config.consumer_warps, block_n // warps_n, kernel.page_rows or block_n
     boxes = block_n // box_rows  # down one block of keys
     iters_per_lookup = LANES // boxes
 
-    layout = config.layout(features)
+    layout = config.layout(traits)
     smem, pipeline = SharedMemory(layout), TmaPipeline(config.stages, layout["barriers"], consumer_warps)
     k_tile, v_tile = (SwizzledTile(dtype, heads * block_n, round_up(n, BOX_COLUMNS)) for n in (head_dim, head_dim_v))
     S, O, subtile = (Accumulator(16, n, dtype) for n in (warp_keys, head_dim_v, 16))  # noqa: E741
-    scheduler = StreamKScheduler(block_n, heads, features.windowed)
-    mask, softmax, epilogue = Mask(features, warp_keys), OnlineSoftmax(S, O), Epilogue(features)
+    scheduler = StreamKScheduler(block_n, heads, traits.windowed)
+    mask, softmax, epilogue = Mask(traits, warp_keys), OnlineSoftmax(S, O), Epilogue(traits)
     warp_combine = WarpCombine(O, heads * warps_m, warps_n, smem)
 
     @cuda.jit(launch_bounds=(config.threads, 1))
@@ -310,7 +310,7 @@ def build(variant: Variant[StreamConfig]) -> Any:
         rows = gqa_row(seqlens, tile, row), gqa_row(seqlens, tile, row + 8)
         queries = gqa_queries(seqlens, tile, row)
         s, acc_o, state = S.registers(), O.registers(), registers(STATE, f32)
-        q_fragments, totals = registers(head_dim // 4, u32), registers(TOTALS, f32)
+        q_fragments, row_stats = registers(head_dim // 4, u32), registers(ROW_STATS, f32)
         load_q(q_fragments, q, q_columns, rows)
         O.zero(acc_o)
         softmax.reset(state)
@@ -328,17 +328,17 @@ def build(variant: Variant[StreamConfig]) -> Any:
 
         # Epilogue
         out, partials = outputs
-        softmax.finalize(totals, state)
+        softmax.finalize(row_stats, state)
         if warps_n > 1:
-            warp_combine.combine(acc_o, totals, softmax_scale, warp_n, head_and_m)
+            warp_combine.combine(acc_o, row_stats, softmax_scale, warp_n, head_and_m)
         if warp_n == 0:
             if segment.iters == segment.tile_iters:
-                epilogue.normalize(acc_o, totals, softmax_scale, out, rows)
+                epilogue.normalize(acc_o, row_stats, softmax_scale, out, rows)
                 epilogue.store(acc_o, out, rows)
             else:
                 first_head = segment.head * seqlens.group
                 slot_rows = in_slot(rows[0], slot, first_head), in_slot(rows[1], slot, first_head)
-                epilogue.store_partial(acc_o, totals, partials, slot_rows, 0)
+                epilogue.store_partial(acc_o, row_stats, partials, slot_rows, 0)
 
     @device
     def whole_sequence(seqlens: SeqlenInfo, batch: int, head: int) -> WorkTile:

@@ -151,7 +151,7 @@ class GuardedMask(Mask):
 
     @property
     def _plain(self) -> Mask:
-        return Mask(self.features, self.block_n)
+        return Mask(self.traits, self.block_n)
 
 
 @device
@@ -167,35 +167,36 @@ def _lifted_exp(x: float) -> float:
 class ExactSoftmax(Static):
     """The online softmax of scaled scores. `row_max` never lags, and is subtracted first, so the largest p are exact.
 
-    `totals` is as in softmax.py, but until `finalize` a `row_sum` is only this lane's part, and all sums are lifted.
+    `row_stats` is as in softmax.py, but until `finalize` a `row_sum` is only this lane's part, and all sums are lifted.
     """
 
     S: Accumulator
     O: Accumulator  # noqa: E741
 
     @device
-    def reset(self, totals: Registers) -> None:
+    def reset(self, row_stats: Registers) -> None:
         for row in unrolled(2):
-            totals[ROW_MAX + row], totals[ROW_SUM + row] = -math.inf, 0
+            row_stats[ROW_MAX + row], row_stats[ROW_SUM + row] = -math.inf, 0
 
     @device
-    def update(self, totals: Registers, rescale: Registers, s: Registers) -> None:
+    def update(self, row_stats: Registers, rescale: Registers, s: Registers) -> None:
         """Replace s by p, in place. The row vector `rescale` gets the factors for what was summed before."""
         for row in unrolled(2):
-            row_max = maximum(totals[ROW_MAX + row], self.S.row_max(s, row))
+            row_max = maximum(row_stats[ROW_MAX + row], self.S.row_max(s, row))
             base, row_sum = row_max if row_max > f32(-math.inf) else f32(0), f32(0)
             for slot in unrolled(self.S.thread_columns):
                 i = self.S.index(row, slot)
                 s[i] = _lifted_exp(s[i] - base)
                 row_sum += s[i]
-            rescale[row] = math.exp(totals[ROW_MAX + row] - base)
-            totals[ROW_MAX + row], totals[ROW_SUM + row] = row_max, totals[ROW_SUM + row] * rescale[row] + row_sum
+            rescale[row] = math.exp(row_stats[ROW_MAX + row] - base)
+            row_sum = row_stats[ROW_SUM + row] * rescale[row] + row_sum
+            row_stats[ROW_MAX + row], row_stats[ROW_SUM + row] = row_max, row_sum
 
     @device
-    def finalize(self, totals: Registers, acc_o: Registers) -> None:
+    def finalize(self, row_stats: Registers, acc_o: Registers) -> None:
         self.O.scale(acc_o, _UNLIFT)
         for row in unrolled(2):
-            totals[ROW_SUM + row] = quad_sum(totals[ROW_SUM + row]) * _UNLIFT
+            row_stats[ROW_SUM + row] = quad_sum(row_stats[ROW_SUM + row]) * _UNLIFT
 
 
 @dataclass(frozen=True)
@@ -206,23 +207,23 @@ class GuardedEpilogue(Epilogue):
 
     @device
     def finish(
-        self, acc_o: Registers, totals: Registers, out: Output, redo: Redo, rows: tuple[Row, Row], split: int
+        self, acc_o: Registers, row_stats: Registers, out: Output, redo: Redo, rows: tuple[Row, Row], split: int
     ) -> None:
         """Store a warp's rows, or its split's part of them, and flag those that must be redone."""
-        self._clear_dead_rows(acc_o, totals, rows)
+        self._clear_dead_rows(acc_o, row_stats, rows)
         for slot in unrolled(2):
-            row, row_max, poison = rows[slot], totals[ROW_MAX + slot], f32(0)
+            row, row_max, poison = rows[slot], row_stats[ROW_MAX + slot], f32(0)
             for column in unrolled(self._o.thread_columns):
                 poison += acc_o[self._o.index(slot, column)] * f32(0)
             doubted = (quad_sum(poison) != f32(0)) | (redo.largest_score < abs(row_max) < -self._lowest)
             if row.exists & (quad_lane() == 0):
                 _FLAG.write(at(redo.flags, row.batch, row.head, row.token) + split, doubted)
         if self.split_kv:
-            self.store_partial(acc_o, totals, out, rows, split)
+            self.store_partial(acc_o, row_stats, out, rows, split)
         else:
             for slot in unrolled(2):
                 if rows[slot].exists:
-                    self._store_row(acc_o, slot, totals[ROW_MAX + slot], totals[ROW_SUM + slot], out, rows[slot])
+                    self._store_row(acc_o, slot, row_stats[ROW_MAX + slot], row_stats[ROW_SUM + slot], out, rows[slot])
 
     @device
     def _store_row(self, acc_o: Registers, slot: int, row_max: float, row_sum: float, out: Output, row: Row) -> None:

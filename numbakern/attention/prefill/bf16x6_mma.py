@@ -18,9 +18,9 @@ from numba import cuda
 from numbakern.attention.paged_kv import check_lengths
 from numbakern.attention.prefill.bf16x6 import ExactSoftmax, GuardedEpilogue, GuardedMask, PlaneTile
 from numbakern.attention.prefill.plans import ROW_COLUMNS, Bf16x6MmaConfig
-from numbakern.attention.problem import Redo, SplitKVArguments, Variant
+from numbakern.attention.problem import KernelTraits, Redo, SplitKVArguments
 from numbakern.attention.scheduler import SplitScheduler, gqa_queries
-from numbakern.attention.softmax import TOTALS, gqa_row
+from numbakern.attention.softmax import ROW_STATS, gqa_row
 from numbakern.attention.tiles import KVCache
 from numbakern.base.dtypes import BFLOAT16
 from numbakern.base.integers import round_up
@@ -35,22 +35,22 @@ _SQUARE = Accumulator(16, 16, BFLOAT16)
 _ldmatrix, _ldmatrix_trans = mma.ldmatrix(), mma.ldmatrix(transposed=True)
 
 
-def build(variant: Variant[Bf16x6MmaConfig]) -> Any:
-    features, config = variant.features, variant.config
-    block_n, threads, planes, qk_steps = config.block_n, config.threads, config.planes, features.head_dim // 16
-    qk_columns, v_columns = round_up(features.head_dim, ROW_COLUMNS), round_up(features.head_dim_v, ROW_COLUMNS)
+def build(kernel: KernelTraits[Bf16x6MmaConfig]) -> Any:
+    traits, config = kernel.traits, kernel.config
+    block_n, threads, planes, qk_steps = config.block_n, config.threads, config.planes, traits.head_dim // 16
+    qk_columns, v_columns = round_up(traits.head_dim, ROW_COLUMNS), round_up(traits.head_dim_v, ROW_COLUMNS)
 
-    smem, split = SharedMemory(config.layout(features)), Split(planes)
+    smem, split = SharedMemory(config.layout(traits)), Split(planes)
     q_tile, k_tile = PaddedTile(BFLOAT16, config.block_m, qk_columns), PaddedTile(BFLOAT16, block_n, qk_columns)
     v_tile = PaddedTile(BFLOAT16, block_n, v_columns, transposed=True)
-    Q, K, V = (PlaneTile(tile, split, threads, features.paged) for tile in (q_tile, k_tile, v_tile))
-    S, O = Accumulator(16, block_n, BFLOAT16), Accumulator(16, features.head_dim_v, BFLOAT16)  # noqa: E741
+    Q, K, V = (PlaneTile(tile, split, threads, traits.paged) for tile in (q_tile, k_tile, v_tile))
+    S, O = Accumulator(16, block_n, BFLOAT16), Accumulator(16, traits.head_dim_v, BFLOAT16)  # noqa: E741
     scheduler, cache = (
-        SplitScheduler(config.block_m, features.packed, block_n, variant.split_kv),
-        KVCache(features.paged),
+        SplitScheduler(config.block_m, traits.packed, block_n, kernel.split_kv),
+        KVCache(traits.paged),
     )
-    mask, softmax = GuardedMask(features, block_n), ExactSoftmax(S, O)
-    epilogue = GuardedEpilogue(features, variant.split_kv)
+    mask, softmax = GuardedMask(traits, block_n), ExactSoftmax(S, O)
+    epilogue = GuardedEpilogue(traits, kernel.split_kv)
 
     @cuda.jit(launch_bounds=(threads, 1))
     def attention_bf16x6_mma(args: SplitKVArguments, redo: Redo) -> None:
@@ -71,9 +71,9 @@ def build(variant: Variant[Bf16x6MmaConfig]) -> Any:
         row = thread_row()
         queries = gqa_queries(seqlens, tile, row)
         s, p, acc_o = S.registers(), registers(planes * S.operand_words, u32), O.registers()
-        totals, rescale = registers(TOTALS, f32), O.row_vector()
+        row_stats, rescale = registers(ROW_STATS, f32), O.row_vector()
         O.zero(acc_o)
-        softmax.reset(totals)
+        softmax.reset(row_stats)
         for n_block in range(n_blocks):
             # s = q @ k.T, and the online softmax
             key = i32(first_key + n_block * block_n)
@@ -82,7 +82,7 @@ def build(variant: Variant[Bf16x6MmaConfig]) -> Any:
             cuda.syncthreads()
             multiply_qk(s)
             mask.apply(s, params, tile.batch, queries, key)
-            softmax.update(totals, rescale, s)
+            softmax.update(row_stats, rescale, s)
             split.to_planes(p, s, S.count)
 
             # acc_o = acc_o * rescale + p @ v
@@ -96,9 +96,9 @@ def build(variant: Variant[Bf16x6MmaConfig]) -> Any:
 
         # Epilogue
         cache.report(inputs, seqlens, faults, tile, missing)
-        softmax.finalize(totals, acc_o)
+        softmax.finalize(row_stats, acc_o)
         rows = gqa_row(seqlens, tile, row), gqa_row(seqlens, tile, row + 8)
-        epilogue.finish(acc_o, totals, out, redo, rows, split_index)
+        epilogue.finish(acc_o, row_stats, out, redo, rows, split_index)
 
     @device
     def multiply_qk(s: Registers) -> None:

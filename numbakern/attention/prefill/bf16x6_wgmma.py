@@ -23,9 +23,9 @@ from numba import cuda
 from numbakern.attention.paged_kv import check_lengths
 from numbakern.attention.prefill.bf16x6 import ExactSoftmax, GuardedEpilogue, GuardedMask, PlaneTile
 from numbakern.attention.prefill.plans import Bf16x6WgmmaConfig
-from numbakern.attention.problem import BOX_COLUMNS, Redo, SplitKVArguments, Variant
+from numbakern.attention.problem import BOX_COLUMNS, KernelTraits, Redo, SplitKVArguments
 from numbakern.attention.scheduler import SplitScheduler, gqa_queries
-from numbakern.attention.softmax import TOTALS, gqa_row
+from numbakern.attention.softmax import ROW_STATS, gqa_row
 from numbakern.attention.tiles import KVCache
 from numbakern.base.dtypes import BFLOAT16
 from numbakern.base.integers import round_up
@@ -44,23 +44,23 @@ _REGISTERS = {2: (104, 200), 3: (56, 152)}
 _ldmatrix = mma.ldmatrix()
 
 
-def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
-    features, config, split_kv = variant.features, variant.config, variant.split_kv
+def build(kernel: KernelTraits[Bf16x6WgmmaConfig]) -> Any:
+    traits, config, split_kv = kernel.traits, kernel.config, kernel.split_kv
     block_n, consumers, q_planes_in_registers = config.block_n, config.consumers, config.q_planes_in_registers
-    qk_steps, pv_steps, threads = features.head_dim // 16, block_n // 16, config.threads
+    qk_steps, pv_steps, threads = traits.head_dim // 16, block_n // 16, config.threads
 
-    layout, split = config.layout(features), Split(config.planes)
-    q_tile = SwizzledTile(BFLOAT16, wgmma.ROWS, round_up(features.head_dim, BOX_COLUMNS))
+    layout, split = config.layout(traits), Split(config.planes)
+    q_tile = SwizzledTile(BFLOAT16, wgmma.ROWS, round_up(traits.head_dim, BOX_COLUMNS))
     k_tile = replace(q_tile, rows=block_n)
-    v_tile = replace(k_tile, columns=round_up(features.head_dim_v, BOX_COLUMNS))
-    Q, K, V = (PlaneTile(tile, split, WARPGROUP, features.paged) for tile in (q_tile, k_tile, v_tile))
+    v_tile = replace(k_tile, columns=round_up(traits.head_dim_v, BOX_COLUMNS))
+    Q, K, V = (PlaneTile(tile, split, WARPGROUP, traits.paged) for tile in (q_tile, k_tile, v_tile))
     smem = SharedMemory(layout)
     pipeline_k, pipeline_v = (TmaPipeline(config.stages, layout[f"{x}_barriers"], 4 * consumers) for x in "kv")
 
     S, O = Accumulator(16, block_n, BFLOAT16), Accumulator(16, v_tile.columns, BFLOAT16)  # noqa: E741
-    scheduler, cache = SplitScheduler(config.block_m, features.packed, block_n, split_kv), KVCache(features.paged)
-    mask, softmax = GuardedMask(features, block_n), ExactSoftmax(S, O)
-    epilogue = GuardedEpilogue(features, split_kv)
+    scheduler, cache = SplitScheduler(config.block_m, traits.packed, block_n, split_kv), KVCache(traits.paged)
+    mask, softmax = GuardedMask(traits, block_n), ExactSoftmax(S, O)
+    epilogue = GuardedEpilogue(traits, split_kv)
     qk_shared, qk_registers = (wgmma.mma_async(BFLOAT16, block_n, a_in_registers=a) for a in (False, True))
     pv = wgmma.mma_async(BFLOAT16, v_tile.columns, a_in_registers=True, b_transposed=True)
     q_words, p_words = 4 * qk_steps * q_planes_in_registers, split.planes * S.operand_words
@@ -136,24 +136,24 @@ def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
 
         row = thread_row()
         queries = gqa_queries(seqlens, tile, row)
-        acc_o, totals, rescale = O.registers(), registers(TOTALS, f32), O.row_vector()
+        acc_o, row_stats, rescale = O.registers(), registers(ROW_STATS, f32), O.row_vector()
         O.zero(acc_o)
-        softmax.reset(totals)
+        softmax.reset(row_stats)
 
         # Mainloop
         for n_block in range(uniform(n_blocks)):
             s, p = S.registers(), registers(p_words, u32)
             multiply_qk(s, n_block, wg)
             mask.apply(s, params, tile.batch, queries, i32(first_key + n_block * block_n))
-            softmax.update(totals, rescale, s)
+            softmax.update(row_stats, rescale, s)
             split.to_planes(p, s, S.count)
             fence_p(p)
             add_pv(acc_o, rescale, p, n_block)
 
         # Epilogue
-        softmax.finalize(totals, acc_o)
+        softmax.finalize(row_stats, acc_o)
         rows = gqa_row(seqlens, tile, row), gqa_row(seqlens, tile, row + 8)
-        epilogue.finish(acc_o, totals, out, redo, rows, split_index)
+        epilogue.finish(acc_o, row_stats, out, redo, rows, split_index)
 
     @device
     def multiply_qk(s: Registers, n_block: int, wg: int) -> None:

@@ -24,7 +24,7 @@ from numba import cuda
 from numbakern.attention.mask import Mask
 from numbakern.attention.paged_kv import check_lengths
 from numbakern.attention.prefill.plans import DmmaConfig
-from numbakern.attention.problem import Inputs, Output, SplitKVArguments, Variant
+from numbakern.attention.problem import Inputs, KernelTraits, Output, SplitKVArguments
 from numbakern.attention.scheduler import SplitScheduler, WorkTile, gqa_queries
 from numbakern.attention.softmax import Epilogue, Row, gqa_row, store_lse
 from numbakern.attention.tiles import COPY_THREADS, KVCache, interleaved_row, load_q
@@ -49,18 +49,18 @@ _maximum = device(lambda first, second: second if second > first else first)
 _QUAD_MAX, _QUAD_SUM = Reduction(_maximum, FLOAT64, 4), Reduction(add, FLOAT64, 4)
 
 
-def build(variant: Variant[DmmaConfig]) -> Any:
-    features, config, split_kv = variant.features, variant.config, variant.split_kv
-    head_dim, head_dim_v, block_n, threads = features.head_dim, features.head_dim_v, config.block_n, config.threads
+def build(kernel: KernelTraits[DmmaConfig]) -> Any:
+    traits, config, split_kv = kernel.traits, kernel.config, kernel.split_kv
+    head_dim, head_dim_v, block_n, threads = traits.head_dim, traits.head_dim_v, config.block_n, config.threads
     rows_per_copy = threads // COPY_THREADS
     copies, sums_by_blocks = ceil_div(block_n, rows_per_copy), head_dim_v <= 64
 
-    smem, pipeline = SharedMemory(config.layout(features)), CpAsyncPipeline(2)
+    smem, pipeline = SharedMemory(config.layout(traits)), CpAsyncPipeline(2)
     q_tile, k_tile = PaddedTile(FLOAT64, config.block_m, head_dim), PaddedTile(FLOAT64, block_n, head_dim)
     v_tile = PaddedTile(FLOAT64, block_n, head_dim_v, transposed=True)
     S, O, Square = (Accumulator(16, n, FLOAT64) for n in (block_n, head_dim_v, 16))  # noqa: E741
-    scheduler = SplitScheduler(config.block_m, features.packed, block_n, split_kv)
-    cache, mask, epilogue = KVCache(features.paged), Mask(features, block_n), Epilogue(features)
+    scheduler = SplitScheduler(config.block_m, traits.packed, block_n, split_kv)
+    cache, mask, epilogue = KVCache(traits.paged), Mask(traits, block_n), Epilogue(traits)
 
     @cuda.jit(launch_bounds=(threads, 1))
     def attention_dmma(args: SplitKVArguments) -> None:
@@ -101,7 +101,7 @@ def build(variant: Variant[DmmaConfig]) -> Any:
             add_pv(acc_o, s)
 
         # Epilogue
-        pipeline.drain()
+        pipeline.producer_tail()
         cache.report(inputs, seqlens, faults, tile, missing)
         for slot in unrolled(2):
             total, out_row = _QUAD_SUM.in_warp(row_sum[slot]), gqa_row(seqlens, tile, row + 8 * slot)
@@ -192,7 +192,7 @@ def build(variant: Variant[DmmaConfig]) -> Any:
     def store_row(acc_o: Registers, row_max: float, row_sum: float, out: Output, row: Row, split: int) -> None:
         """The row's values are the first two of every four in `acc_o`. Without a key or a query, it gets zeros."""
         dead = (row_sum == 0) | (not row.live)
-        row_max, row_sum = epilogue.dead_totals(row) if dead else (row_max if row_sum == row_sum else row_sum, row_sum)
+        row_max, row_sum = epilogue.dead_stats(row) if dead else (row_max if row_sum == row_sum else row_sum, row_sum)
         address = at(out.o, row.batch, row.head, row.token) + split * out.split_stride
         for n in unrolled(head_dim_v // 8):
             pair, column = part(acc_o, 4 * n), 8 * n + fragment_column()
@@ -202,7 +202,7 @@ def build(variant: Variant[DmmaConfig]) -> Any:
                 _PAIR.store(address + column * _PAIR.size, pair)
         if quad_lane() == 0:
             if split_kv:
-                epilogue.store_totals(address, row_max, row_sum)
+                epilogue.store_stats(address, row_max, row_sum)
             elif out.lse.address | out.statistics.address:
                 store_lse(_SINGLE, out, row, row_max, 1.0, math.log(row_sum))
 

@@ -19,9 +19,9 @@ from numba import cuda
 from numbakern.attention.mask import Mask
 from numbakern.attention.paged_kv import check_lengths
 from numbakern.attention.prefill.plans import MmaConfig
-from numbakern.attention.problem import Inputs, SplitKVArguments, Variant
+from numbakern.attention.problem import Inputs, KernelTraits, SplitKVArguments
 from numbakern.attention.scheduler import SplitScheduler, WorkTile, gqa_queries
-from numbakern.attention.softmax import STATE, TOTALS, Epilogue, OnlineSoftmax, WarpCombine, gqa_row
+from numbakern.attention.softmax import ROW_STATS, STATE, Epilogue, OnlineSoftmax, WarpCombine, gqa_row
 from numbakern.attention.tiles import COPY_THREADS, KVCache, copy_row, load_q
 from numbakern.base.integers import ceil_div
 from numbakern.compiler.language import Registers, device, f32, i32, i64, part, registers, u32, unrolled
@@ -34,21 +34,21 @@ from numbakern.tiles.pipeline import CpAsyncPipeline
 from numbakern.tiles.shared import SharedMemory
 
 
-def build(variant: Variant[MmaConfig]) -> Any:
-    features, config, split_kv = variant.features, variant.config, variant.split_kv
-    dtype, head_dim, head_dim_v = features.dtype, features.head_dim, features.head_dim_v
+def build(kernel: KernelTraits[MmaConfig]) -> Any:
+    traits, config, split_kv = kernel.traits, kernel.config, kernel.split_kv
+    dtype, head_dim, head_dim_v = traits.dtype, traits.head_dim, traits.head_dim_v
     block_n, stages, threads = config.block_n, config.stages, config.threads
     warps_m, warps_n, warp_keys = config.warps_m, config.warps_n, block_n // config.warps_n
     rows_per_copy = threads // COPY_THREADS
     copies = ceil_div(block_n, rows_per_copy)
     q_in_registers = head_dim + head_dim_v <= 256
 
-    smem, pipeline = SharedMemory(config.layout(features)), CpAsyncPipeline(stages)
+    smem, pipeline = SharedMemory(config.layout(traits)), CpAsyncPipeline(stages)
     q_tile, k_tile = PaddedTile(dtype, config.block_m, head_dim), PaddedTile(dtype, block_n, head_dim)
     v_tile = PaddedTile(dtype, block_n, head_dim_v, transposed=True)
     S, O = Accumulator(16, warp_keys, dtype), Accumulator(16, head_dim_v, dtype)  # noqa: E741
-    scheduler, cache = SplitScheduler(config.block_m, features.packed, block_n, split_kv), KVCache(features.paged)
-    mask, softmax, epilogue = Mask(features, warp_keys), OnlineSoftmax(S, O), Epilogue(features)
+    scheduler, cache = SplitScheduler(config.block_m, traits.packed, block_n, split_kv), KVCache(traits.paged)
+    mask, softmax, epilogue = Mask(traits, warp_keys), OnlineSoftmax(S, O), Epilogue(traits)
     warp_combine = WarpCombine(O, warps_m, warps_n, smem)
     wait_for_q, wait_for_all = memory.cp_async_wait(stages - 1), memory.cp_async_wait(0)
 
@@ -92,7 +92,7 @@ def build(variant: Variant[MmaConfig]) -> Any:
         row, softmax_scale = 16 * warp_m + fragment_row(), mask.softmax_scale(params)
         queries = gqa_queries(seqlens, tile, row)
         s, p, acc_o, state = S.registers(), S.operand(), O.registers(), registers(STATE, f32)
-        q, totals = registers(head_dim // 4, u32), registers(TOTALS, f32)
+        q, row_stats = registers(head_dim // 4, u32), registers(ROW_STATS, f32)
         O.zero(acc_o)
         softmax.reset(state)
         wait_for_q()
@@ -128,16 +128,16 @@ def build(variant: Variant[MmaConfig]) -> Any:
 
         # Epilogue
         cache.report(inputs, seqlens, faults, tile, missing)
-        softmax.finalize(totals, state)
+        softmax.finalize(row_stats, state)
         if warps_n > 1:
             wait_for_all()
-            warp_combine.combine(acc_o, totals, softmax_scale, warp_n, warp_m)
+            warp_combine.combine(acc_o, row_stats, softmax_scale, warp_n, warp_m)
         if warp_n == 0:
             rows = gqa_row(seqlens, tile, row), gqa_row(seqlens, tile, row + 8)
             if split_kv:
-                epilogue.store_partial(acc_o, totals, out, rows, split)
+                epilogue.store_partial(acc_o, row_stats, out, rows, split)
             else:
-                epilogue.normalize(acc_o, totals, softmax_scale, out, rows)
+                epilogue.normalize(acc_o, row_stats, softmax_scale, out, rows)
                 epilogue.store(acc_o, out, rows)
 
     return attention_mma

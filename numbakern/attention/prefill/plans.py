@@ -11,14 +11,14 @@ from numbakern.attention.problem import (
     BOX_COLUMNS,
     LARGEST_SPLIT_SCORE,
     ROW_THREADS,
-    Features,
     Inputs,
+    KernelTraits,
     Operands,
     Output,
     Problem,
     Redo,
     SplitKVArguments,
-    Variant,
+    Traits,
     as_heads,
     tma_source,
     with_output,
@@ -84,14 +84,14 @@ class WgmmaConfig(WarpSpecialized):
     dynamic: bool = False
     """Whether blocks draw tiles from an atomic counter. Otherwise the schedule is static."""
 
-    def layout(self, features: Features) -> SharedLayout:
-        qk_row, v_row = (2 * round_up(size, BOX_COLUMNS) for size in (features.head_dim, features.head_dim_v))
+    def layout(self, traits: Traits) -> SharedLayout:
+        qk_row, v_row = (2 * round_up(size, BOX_COLUMNS) for size in (traits.head_dim, traits.head_dim_v))
         return SharedLayout(
             q=Repeated(self.q_stages, self.block_m * qk_row),
             k=Repeated(self.stages, self.block_n * qk_row),
             v=Repeated(self.stages, self.block_n * v_row),
             # Each warp's `TmaStore`. One would run over into the next packed sequence, so those go without.
-            o=Repeated(4 * self.consumers, 0 if features.packed else 4096),
+            o=Repeated(4 * self.consumers, 0 if traits.packed else 4096),
             q_barriers=pipeline_barriers(_MOST_STAGES),
             k_barriers=pipeline_barriers(_MOST_STAGES),
             v_barriers=pipeline_barriers(_MOST_STAGES),
@@ -142,24 +142,24 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
         return list(self._speeds(problem, hardware))
 
     def _speeds(self, problem: Problem, hardware: Hardware) -> dict[WgmmaConfig, float]:
-        features, speeds = problem.features, {}
-        head_dim = features.largest_head
+        traits, speeds = problem.traits, {}
+        head_dim = traits.largest_head
         tiles = next(tiles for size, tiles in _WGMMA_TILES.items() if head_dim <= size)
-        for tile, speed in (_PRESCALED_TILES if features.prescaled else tiles).items():
-            if tile.consumers > 2 and (features.packed or features.paged):
+        for tile, speed in (_PRESCALED_TILES if traits.prescaled else tiles).items():
+            if tile.consumers > 2 and (traits.packed or traits.paged):
                 continue  # the producer warp would be short of registers
             if tile.cluster > hardware.max_cluster:
                 continue
             several_waves = problem.schedule(hardware, tile.block_m, 1).tiles > hardware.multiprocessors
-            if tile.cluster == 1 or (several_waves and not (problem.uneven or features.windowed)):
+            if tile.cluster == 1 or (several_waves and not (problem.uneven or traits.windowed)):
                 # With one block of keys at most, tiles take too alike a time to repay the launch that clears a counter.
                 dynamic = problem.uneven and several_waves and problem.seqlen_k > tile.block_n
                 speeds[replace(tile, dynamic=dynamic)] = speed
         return speeds
 
     def launch(self, program: Program, problem: Problem, config: WgmmaConfig, operands: Operands) -> None:
-        features, dtype = problem.features, problem.features.dtype
-        page_rows = math.gcd(problem.page_size, config.block_n) if features.paged else 0
+        traits, dtype = problem.traits, problem.traits.dtype
+        page_rows = math.gcd(problem.page_size, config.block_n) if traits.paged else 0
         box_rows = page_rows or config.block_n // config.cluster
         q = tma_source(program, operands.q, dtype, config.block_m)
         k, v = (tma_source(program, view, dtype, box_rows) for view in (operands.k, operands.v))
@@ -172,7 +172,7 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
         def launch(o: View, out: Output) -> None:
             program.launch(
                 self.builder,
-                Variant(features, replace(config, dynamic=False), page_rows=page_rows),
+                KernelTraits(traits, replace(config, dynamic=False), page_rows=page_rows),
                 Arguments(
                     q=q,
                     k=k,
@@ -189,7 +189,7 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
                 grid=config.cluster * min(schedule.tiles, program.hardware.multiprocessors // config.cluster),
                 cluster=config.cluster,
                 block=config.threads,
-                shared=config.layout(features).nbytes,
+                shared=config.layout(traits).nbytes,
             )
 
         with_output(program, problem, operands, launch)
@@ -229,16 +229,16 @@ class MmaConfig:
     def threads(self) -> int:
         return 32 * self.warps_m * self.warps_n
 
-    def layout(self, features: Features) -> SharedLayout:
-        qk_row, v_row = padded_pitch(features.head_dim, 2), padded_pitch(features.head_dim_v, 2)
+    def layout(self, traits: Traits) -> SharedLayout:
+        qk_row, v_row = padded_pitch(traits.head_dim, 2), padded_pitch(traits.head_dim_v, 2)
         stage = Repeated(self.stages, k=self.block_n * qk_row, v=self.block_n * v_row)
         mainloop = SharedLayout(q=self.block_m * qk_row, stage=stage)
-        return Union(mainloop=mainloop, exchange=exchange_bytes(features, self.block_m, self.warps_n))
+        return Union(mainloop=mainloop, exchange=exchange_bytes(traits, self.block_m, self.warps_n))
 
 
-def exchange_bytes(features: Features, rows: int, warps_n: int) -> int:
+def exchange_bytes(traits: Traits, rows: int, warps_n: int) -> int:
     """The shared memory of `softmax.WarpCombine`."""
-    return (warps_n - 1) * rows * (features.head_dim_v + 8) * 4
+    return (warps_n - 1) * rows * (traits.head_dim_v + 8) * 4
 
 
 @stable_ids(row_groups="teams", thread_rows="own_rows")
@@ -258,11 +258,11 @@ class SimtConfig:
     def threads(self) -> int:
         return ROW_THREADS * self.row_groups
 
-    def layout(self, features: Features) -> SharedLayout:
-        size, chunk = features.dtype.itemsize, features.chunk_columns
+    def layout(self, traits: Traits) -> SharedLayout:
+        size, chunk = traits.dtype.itemsize, traits.chunk_columns
         return SharedLayout(
-            q=self.block_m * padded_pitch(round_up(features.head_dim, chunk), size),
-            p=self.block_m * padded_pitch(self.block_n, features.accumulator.itemsize),
+            q=self.block_m * padded_pitch(round_up(traits.head_dim, chunk), size),
+            p=self.block_m * padded_pitch(self.block_n, traits.accumulator.itemsize),
             kv=Repeated(2, self.block_n * padded_pitch(chunk, size)),
         )
 
@@ -293,14 +293,14 @@ class SplitKV(Kernel[Problem, Config], Generic[Config]):
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[Config]:
         for tile in self.tiles(problem):
-            shared = tile.layout(problem.features).nbytes
+            shared = tile.layout(problem.traits).nbytes
             if shared <= hardware.shared_per_block:
                 blocks_per_sm = max(hardware.blocks_per_sm(tile.threads, shared, _REGISTERS), 1)
                 yield replace(tile, splits=_splits(problem, tile.block_m, blocks_per_sm * hardware.multiprocessors))
 
     def launch(self, program: Program, problem: Problem, config: Config, operands: Operands) -> None:
-        features = problem.features
-        q, k, v = (as_heads(readable(program, view, features.dtype)) for view in (operands.q, operands.k, operands.v))
+        traits = problem.traits
+        q, k, v = (as_heads(readable(program, view, traits.dtype)) for view in (operands.q, operands.k, operands.v))
         pages, head_dim, head_dim_v = problem.paged_kv(program, operands), operands.q.shape[-1], operands.v.shape[-1]
         inputs = Inputs(q=q, k=k, v=v, paged_kv=pages, head_dim=head_dim, head_dim_v=head_dim_v)
         params, seqlens = operands.score_params(), problem.seqlen_info(program, operands)
@@ -326,11 +326,11 @@ def _launch_tiles(
 ) -> None:
     program.launch(
         builder,
-        Variant(problem.features, replace(config, splits=1), split_kv=config.splits > 1),
+        KernelTraits(problem.traits, replace(config, splits=1), split_kv=config.splits > 1),
         Arguments(args=args, **rest),
         grid=args.schedule.tiles * config.splits,
         block=config.threads,
-        shared=config.layout(problem.features).nbytes,
+        shared=config.layout(problem.traits).nbytes,
     )
 
 
@@ -357,7 +357,7 @@ class Mma(SplitKV[MmaConfig]):
         return problem.declines_tensor_cores(hardware)
 
     def tiles(self, problem: Problem) -> Iterator[MmaConfig]:
-        if problem.features.head_dim_v <= 128:
+        if problem.traits.head_dim_v <= 128:
             yield MmaConfig(4, 1, 64, 2)
             yield MmaConfig(8, 1, 64, 2)
         yield MmaConfig(4, 1, 32, 2)
@@ -369,8 +369,8 @@ class Tiled(SplitKV[SimtConfig]):
     builder = KernelRef("attention_tiled", lambda: numbakern.attention.prefill.simt.build)
 
     def tiles(self, problem: Problem) -> Iterator[SimtConfig]:
-        features, rows = problem.features, problem.typical_queries * problem.group
-        row_bytes = features.head_dim_v // ROW_THREADS * features.accumulator.itemsize
+        traits, rows = problem.traits, problem.typical_queries * problem.group
+        row_bytes = traits.head_dim_v // ROW_THREADS * traits.accumulator.itemsize
         for row_groups, thread_rows in ((16, 4), (16, 2), (8, 2)):
             if thread_rows * row_bytes <= _ACC_BYTES and rows > row_groups * thread_rows // 2:
                 yield SimtConfig(row_groups, thread_rows, 64)
@@ -411,9 +411,9 @@ class WarpsConfig:
 def _declines_dtype(problem: Problem, hardware: Hardware, dtype: DType) -> str | None:
     if hardware.capability < (8, 0):
         return "it needs compute capability 8.0"
-    if problem.features.dtype != dtype:
+    if problem.traits.dtype != dtype:
         return f"it takes {dtype}"
-    return f"it takes head sizes up to {_LARGEST_HEAD}" if problem.features.largest_head > _LARGEST_HEAD else None
+    return f"it takes head sizes up to {_LARGEST_HEAD}" if problem.traits.largest_head > _LARGEST_HEAD else None
 
 
 @dataclass(frozen=True)
@@ -426,8 +426,8 @@ class Bf16x6WgmmaConfig(WarpSpecialized):
     """The planes of Q that are read from shared memory once for each block of keys, and not once for each product."""
     splits: int = 1
 
-    def layout(self, features: Features) -> SharedLayout:
-        sizes = features.head_dim, features.head_dim_v
+    def layout(self, traits: Traits) -> SharedLayout:
+        sizes = traits.head_dim, traits.head_dim_v
         qk_row, v_row = (2 * self.planes * round_up(size, BOX_COLUMNS) for size in sizes)
         return SharedLayout(
             q=Repeated(self.consumers, 64 * qk_row),
@@ -442,8 +442,8 @@ class Bf16x6WgmmaConfig(WarpSpecialized):
 class Bf16x6MmaConfig(WarpsConfig):
     planes: int = 3
 
-    def layout(self, features: Features) -> SharedLayout:
-        sizes = features.head_dim, features.head_dim_v
+    def layout(self, traits: Traits) -> SharedLayout:
+        sizes = traits.head_dim, traits.head_dim_v
         qk_row, v_row = (self.planes * padded_pitch(round_up(size, ROW_COLUMNS), 2) for size in sizes)
         return SharedLayout(q=self.block_m * qk_row, k=self.block_n * qk_row, v=self.block_n * v_row)
 
@@ -483,13 +483,13 @@ class Bf16x6Wgmma(Bf16x6[Bf16x6WgmmaConfig]):
         return _declines_dtype(problem, hardware, FLOAT32) if hardware.hopper else "it needs compute capability 9.0"
 
     def tiles(self, problem: Problem) -> Iterator[Bf16x6WgmmaConfig]:
-        features, block_n = problem.features, _block_n(problem)
-        small = features.largest_head <= BOX_COLUMNS
+        traits, block_n = problem.traits, _block_n(problem)
+        small = traits.largest_head <= BOX_COLUMNS
         stages = 2 if small or block_n * problem.planes <= 128 else 1
         tile = Bf16x6WgmmaConfig(block_n, problem.planes, stages=stages, q_planes_in_registers=64 // block_n)
         yield tile
-        needs_registers = features.packed or features.paged or features.capped or features.score_mod
-        if small and block_n == 64 and not (needs_registers or features.mask is not None):
+        needs_registers = traits.packed or traits.paged or traits.capped or traits.score_mod
+        if small and block_n == 64 and not (needs_registers or traits.mask is not None):
             yield replace(tile, consumers=3)
 
     def choose(self, problem: Problem, hardware: Hardware) -> Bf16x6WgmmaConfig:
@@ -509,16 +509,14 @@ class Bf16x6Mma(Bf16x6[Bf16x6MmaConfig]):
         return _declines_dtype(problem, hardware, FLOAT32)
 
     def tiles(self, problem: Problem) -> Iterator[Bf16x6MmaConfig]:
-        yield Bf16x6MmaConfig(
-            8, _block_n(problem) if problem.features.largest_head <= 64 else 32, planes=problem.planes
-        )
+        yield Bf16x6MmaConfig(8, _block_n(problem) if problem.traits.largest_head <= 64 else 32, planes=problem.planes)
         yield Bf16x6MmaConfig(4, 16, planes=problem.planes)
 
 
 @dataclass(frozen=True)
 class DmmaConfig(WarpsConfig):
-    def layout(self, features: Features) -> SharedLayout:
-        qk_row, v_row = (padded_pitch(size, FLOAT64.itemsize) for size in (features.head_dim, features.head_dim_v))
+    def layout(self, traits: Traits) -> SharedLayout:
+        qk_row, v_row = (padded_pitch(size, FLOAT64.itemsize) for size in (traits.head_dim, traits.head_dim_v))
         return SharedLayout(q=self.block_m * qk_row, k=self.block_n * qk_row, v=self.block_n * v_row)
 
 
@@ -537,6 +535,6 @@ class Dmma(SplitKV[DmmaConfig]):
         return None
 
     def tiles(self, problem: Problem) -> Iterator[DmmaConfig]:
-        if problem.features.head_dim_v <= 64 and not problem.features.capped and problem.features.mask is None:
+        if problem.traits.head_dim_v <= 64 and not problem.traits.capped and problem.traits.mask is None:
             yield DmmaConfig(8, 64)
         yield from (DmmaConfig(8, 32), DmmaConfig(4, 32), DmmaConfig(2, 16))

@@ -19,7 +19,7 @@ from numba import cuda
 from numbakern.attention.mask import Mask
 from numbakern.attention.paged_kv import check_lengths
 from numbakern.attention.prefill.plans import SimtConfig
-from numbakern.attention.problem import ROW_THREADS, Inputs, Output, Redo, SplitKVArguments, Variant
+from numbakern.attention.problem import ROW_THREADS, Inputs, KernelTraits, Output, Redo, SplitKVArguments
 from numbakern.attention.scheduler import SplitScheduler, WorkTile, query_of, unpack_gqa
 from numbakern.attention.softmax import Epilogue, Row, gqa_row, store_lse
 from numbakern.attention.tiles import COPY_THREADS, KVCache, SimtMma, copy_row, load_q
@@ -38,8 +38,8 @@ from numbakern.tiles.shared import SharedMemory
 _wait_for_all = memory.cp_async_wait(0)
 
 
-def build(variant: Variant[SimtConfig]) -> Any:
-    threads, (scheduler, attend) = variant.config.threads, _attend(variant)
+def build(kernel: KernelTraits[SimtConfig]) -> Any:
+    threads, (scheduler, attend) = kernel.config.threads, _attend(kernel)
 
     @cuda.jit(launch_bounds=(threads, 1))
     def attention_tiled(args: SplitKVArguments) -> None:
@@ -51,11 +51,11 @@ def build(variant: Variant[SimtConfig]) -> Any:
     return attention_tiled
 
 
-def build_redo(variant: Variant[SimtConfig]) -> Any:
+def build_redo(kernel: KernelTraits[SimtConfig]) -> Any:
     """The same for only the tiles in which a bf16x6 kernel has flagged a row, in any split of its keys."""
-    block_m, (scheduler, attend), flag = variant.config.block_m, _attend(variant), Elements(UINT8)
+    block_m, (scheduler, attend), flag = kernel.config.block_m, _attend(kernel), Elements(UINT8)
 
-    @cuda.jit(launch_bounds=(variant.config.threads, 1))
+    @cuda.jit(launch_bounds=(kernel.config.threads, 1))
     def attention_tiled_redo(args: SplitKVArguments, redo: Redo) -> None:
         (tile, split, first_key, n_blocks), flagged = scheduler.work(args), False
         for i in unrolled((block_m + LANES - 1) // LANES):
@@ -68,20 +68,20 @@ def build_redo(variant: Variant[SimtConfig]) -> Any:
     return attention_tiled_redo
 
 
-def _attend(variant: Variant[SimtConfig]) -> tuple[SplitScheduler, Any]:
+def _attend(kernel: KernelTraits[SimtConfig]) -> tuple[SplitScheduler, Any]:
     """The scheduler, and the device function that computes one split of a work tile."""
-    features, config, split_kv = variant.features, variant.config, variant.split_kv
-    dtype, accumulator, head_dim_v = features.dtype, features.accumulator, features.head_dim_v
-    block_n, threads, value, chunk = config.block_n, config.threads, accumulator.type, features.chunk_columns
-    vector, k_chunks, v_chunks = chunk // ROW_THREADS, ceil_div(features.head_dim, chunk), ceil_div(head_dim_v, chunk)
+    traits, config, split_kv = kernel.traits, kernel.config, kernel.split_kv
+    dtype, accumulator, head_dim_v = traits.dtype, traits.accumulator, traits.head_dim_v
+    block_n, threads, value, chunk = config.block_n, config.threads, accumulator.type, traits.chunk_columns
+    vector, k_chunks, v_chunks = chunk // ROW_THREADS, ceil_div(traits.head_dim, chunk), ceil_div(head_dim_v, chunk)
     thread_rows, thread_keys, thread_columns = config.thread_rows, block_n // ROW_THREADS, v_chunks * vector
 
-    smem, pipeline = SharedMemory(config.layout(features)), CpAsyncPipeline(2)
+    smem, pipeline = SharedMemory(config.layout(traits)), CpAsyncPipeline(2)
     q_tile, kv_tile = PaddedTile(dtype, config.block_m, k_chunks * chunk), PaddedTile(dtype, block_n, chunk)
     p_tile, gemm = PaddedTile(accumulator, config.block_m, block_n), SimtMma(thread_rows, kv_tile)
     outputs, single = Elements(accumulator if split_kv else dtype, vector), Elements(accumulator)
-    scheduler, cache = SplitScheduler(config.block_m, features.packed, block_n, split_kv), KVCache(features.paged)
-    mask, epilogue = Mask(replace(features, mask_vector=1)), Epilogue(features)
+    scheduler, cache = SplitScheduler(config.block_m, traits.packed, block_n, split_kv), KVCache(traits.paged)
+    mask, epilogue = Mask(replace(traits, mask_vector=1)), Epilogue(traits)
     reduce_max, reduce_sum = Reduction(larger, accumulator, ROW_THREADS), Reduction(add, accumulator, ROW_THREADS)
 
     @device
@@ -134,7 +134,7 @@ def _attend(variant: Variant[SimtConfig]) -> tuple[SplitScheduler, Any]:
         acc_o: Registers, row_max: Any, row_sum: Any, softmax_scale: Any, out: Output, row: Row, thread: int, split: int
     ) -> None:
         dead = (row_sum == value(0)) | (not row.live)
-        row_max, row_sum = epilogue.dead_totals(row) if dead else (row_max, row_sum)
+        row_max, row_sum = epilogue.dead_stats(row) if dead else (row_max, row_sum)
         address = at(out.o, row.batch, row.head, row.token) + split * out.split_stride
         for j in unrolled(thread_columns):
             acc_o[j] = (value(0) if dead else acc_o[j]) / (value(1) if split_kv else row_sum)
@@ -144,7 +144,7 @@ def _attend(variant: Variant[SimtConfig]) -> tuple[SplitScheduler, Any]:
                 outputs.store(address + column * outputs.size, part(acc_o, j * vector))
         if thread == 0:
             if split_kv:
-                epilogue.store_totals(address, row_max, row_sum)
+                epilogue.store_stats(address, row_max, row_sum)
             elif out.lse.address | out.statistics.address:
                 store_lse(single, out, row, row_max, softmax_scale, math.log(row_sum))
 

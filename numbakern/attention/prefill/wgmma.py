@@ -30,16 +30,16 @@ from numbakern.attention.paged_kv import PageLookup, check_lengths, find_page, r
 from numbakern.attention.prefill.plans import WgmmaConfig
 from numbakern.attention.problem import (
     BOX_COLUMNS,
+    KernelTraits,
     Output,
     PagedKV,
     Schedule,
     ScoreParams,
     SeqlenInfo,
     TmaSource,
-    Variant,
 )
 from numbakern.attention.scheduler import TileQueue, TileScheduler, WorkTile, query_of
-from numbakern.attention.softmax import STATE, TOTALS, Epilogue, OnlineSoftmax, row_of
+from numbakern.attention.softmax import ROW_STATS, STATE, Epilogue, OnlineSoftmax, row_of
 from numbakern.attention.tiles import commit_ragged, commit_without_load
 from numbakern.base.integers import round_up
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
@@ -69,15 +69,15 @@ class KVBlock(NamedTuple):
     kv_length: int
 
 
-def build(variant: Variant[WgmmaConfig]) -> Any:
-    features, config = variant.features, variant.config
-    dtype, head_dim, head_dim_v, paged = features.dtype, features.head_dim, features.head_dim_v, features.paged
+def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
+    traits, config = kernel.traits, kernel.config
+    dtype, head_dim, head_dim_v, paged = traits.dtype, traits.head_dim, traits.head_dim_v, traits.paged
     block_m, block_n, consumers, cluster = config.block_m, config.block_n, config.consumers, config.cluster
-    q_in_registers, tma_store = config.q_in_registers, not features.packed
+    q_in_registers, tma_store = config.q_in_registers, not traits.packed
     q_early = q_in_registers or config.q_stages > 1  # whether Q's stage comes free before a tile's last iteration
-    key_alignment = variant.page_rows or 2  # a box must not straddle pages, nor a pair of a mask's entries
+    key_alignment = kernel.page_rows or 2  # a box must not straddle pages, nor a pair of a mask's entries
 
-    layout = config.layout(features)
+    layout = config.layout(traits)
     smem, queue = SharedMemory(layout), TileQueue(layout["work_tiles"])
     q_tile = SwizzledTile(dtype, block_m, round_up(head_dim, BOX_COLUMNS), rank=4)
     k_tile = replace(q_tile, rows=block_n, multicast=cluster)
@@ -88,9 +88,9 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
 
     qk = Wgmma(None if q_in_registers else q_tile, replace(k_tile, columns=head_dim))
     pv = Wgmma(None, v_tile, b_transposed=True)  # a transposed operand comes in whole boxes
-    S, scheduler = qk.accumulator, TileScheduler(block_m * cluster, features.packed)
-    mask, softmax = Mask(features, block_n), OnlineSoftmax(S, Accumulator(16, head_dim_v))
-    epilogue, o_store, o_subtiles = Epilogue(features), TmaStore(dtype, rank=4), v_tile.columns // BOX_COLUMNS
+    S, scheduler = qk.accumulator, TileScheduler(block_m * cluster, traits.packed)
+    mask, softmax = Mask(traits, block_n), OnlineSoftmax(S, Accumulator(16, head_dim_v))
+    epilogue, o_store, o_subtiles = Epilogue(traits), TmaStore(dtype, rank=4), v_tile.columns // BOX_COLUMNS
     fence_p = wgmma.fence_operand(S.operand_words, dtype)
     setmaxnreg_dec = sync.setmaxnreg_dec(_REGISTERS[consumers][0])
     setmaxnreg_inc = sync.setmaxnreg_inc(_REGISTERS[consumers][1])
@@ -256,7 +256,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     def consumer(o_map: int, out: Output, params: ScoreParams, seqlens: SeqlenInfo, wg: int) -> None:
         s, p = S.registers(), S.operand()
         acc_o, q_fragments = registers(pv.count, f32), registers(head_dim // 4, u32)
-        state, totals, softmax_scale = registers(STATE, f32), registers(TOTALS, f32), mask.softmax_scale(params)
+        state, row_stats, softmax_scale = registers(STATE, f32), registers(ROW_STATS, f32), mask.softmax_scale(params)
         fill(p, S.operand_words, 0)
         softmax.reset(state)
         if wg == consumers - 1:
@@ -280,7 +280,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             issue_gemms(s, q, acc_o, p, accumulate, k_iter, wg)
             if q_in_registers or n_blocks == 1:
                 pipeline_q.consumer_release(tile_iter)
-            softmax.finalize(totals, state)
+            softmax.finalize(row_stats, state)
             softmax.reset(state)
             if n_blocks > 0:
                 mask.apply(s, params, tile.batch, queries, key)
@@ -290,7 +290,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
 
             # The previous tile's epilogue
             if tile_iter > 0:
-                store_o(acc_o, totals, softmax_scale, tile_iter - 1, o_map, out, seqlens)
+                store_o(acc_o, row_stats, softmax_scale, tile_iter - 1, o_map, out, seqlens)
             if n_blocks == 0:
                 break
 
@@ -342,7 +342,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
     @device
     def store_o(
         acc_o: Registers,
-        totals: Registers,
+        row_stats: Registers,
         softmax_scale: float,
         tile_iter: int,
         o_map: int,
@@ -355,7 +355,7 @@ def build(variant: Variant[WgmmaConfig]) -> Any:
             row_of(seqlens, tile, tile.head, upper, upper < tile.rows),
             row_of(seqlens, tile, tile.head, lower, lower < tile.rows),
         )
-        epilogue.normalize(acc_o, totals, softmax_scale, out, rows)
+        epilogue.normalize(acc_o, row_stats, softmax_scale, out, rows)
         if tma_store:
             buffer, row = smem.o(warp()), tile.first_row + 16 * warp()
             for i in unrolled(o_subtiles):

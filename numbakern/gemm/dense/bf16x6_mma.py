@@ -22,7 +22,7 @@ from numbakern.compiler.language import Registers, Static, at, device, f32, i32,
 from numbakern.compiler.parameters import I32, Address, Tensor3
 from numbakern.gemm.dense.bf16x6_guards import GuardedEpilogue, Range, is_screened_out
 from numbakern.gemm.dense.bf16x6_plans import BLOCK_K, Bf16x6MmaConfig, Flags
-from numbakern.gemm.dense.plans import Variant
+from numbakern.gemm.dense.plans import Traits
 from numbakern.gemm.params import EpilogueParams, SchedulerParams
 from numbakern.gemm.scheduler import tile_scheduler
 from numbakern.ptx.arithmetic import divide
@@ -48,19 +48,19 @@ class Cursor(NamedTuple):
     columns: int
 
 
-def build(variant: Variant[Bf16x6MmaConfig]) -> Any:
-    config = variant.config
-    work_tile = tile_scheduler(variant.triangle)
+def build(traits: Traits[Bf16x6MmaConfig]) -> Any:
+    config = traits.config
+    work_tile = tile_scheduler(traits.triangle)
     block_m, block_n, threads, planes = config.block_m, config.block_n, config.threads, config.planes
     warps_n, warp_m, warp_n = config.warps_n, block_m // config.warps_m, block_n // config.warps_n
     mmas_m, pieces = warp_m // 16, warp_n // _PIECE_N
 
-    smem, split = SharedMemory(config.layout(variant.a_transposed, variant.b_transposed)), Split(planes)
-    A = Operand(block_m, variant.a_transposed, threads, pieces, split)
-    B = Operand(block_n, variant.b_transposed, threads, pieces, split)
+    smem, split = SharedMemory(config.layout(traits.a_transposed, traits.b_transposed)), Split(planes)
+    A = Operand(block_m, traits.a_transposed, threads, pieces, split)
+    B = Operand(block_n, traits.b_transposed, threads, pieces, split)
     wait_for_oldest = cp_async_wait(pieces - 1)
     C, Piece = Accumulator(warp_m, warp_n, BFLOAT16), Accumulator(warp_m, _PIECE_N, BFLOAT16)
-    epilogue = GuardedEpilogue(variant.epilogue, warp_n)
+    epilogue = GuardedEpilogue(traits.epilogue, warp_n)
 
     @cuda.jit(launch_bounds=(threads, 1))
     def gemm_bf16x6_mma(

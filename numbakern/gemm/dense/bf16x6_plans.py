@@ -21,7 +21,7 @@ from numbakern.gemm.dense.plans import (
     Problem,
     Simt,
     SimtConfig,
-    Variant,
+    Traits,
     is_transposed,
     tma_operand,
     vectorized,
@@ -171,7 +171,7 @@ def launch_redo(
         k_tiles=ceil_div(k, tile.block_k),
         k_tiles_per_split=ceil_div(split_k, tile.block_k),
     )
-    gemm = Gemm(program, Variant(tile, a.dtype, is_transposed(a), is_transposed(b), epilogue), operands, schedule)
+    gemm = Gemm(program, Traits(tile, a.dtype, is_transposed(a), is_transposed(b), epilogue), operands, schedule)
     # The blocks of a partial wave would crowd onto the multiprocessors that are free first. Padding keeps them apart.
     layout, per_sm = tile.layout(a.dtype), ceil_div(schedule.tiles, program.hardware.multiprocessors)
     if per_sm < tile.blocks_per_sm:
@@ -257,16 +257,16 @@ class Bf16x6(DenseKernel[Config]):
         """The time that a multiprocessor spends on one K tile."""
 
     def multiply(self, problem: Problem, gemm: Gemm[Config]) -> None:
-        program, variant, (matrices, m, n) = gemm.program, gemm.variant, gemm.operands.output.result.shape
+        program, traits, (matrices, m, n) = gemm.program, gemm.traits, gemm.operands.output.result.shape
         strips = program.scratch((matrices, ceil_div(m, STRIP_M), ceil_div(n, STRIP_N)), UINT8)
-        flags = Flags(strips=strips.tensor(), lower=variant.triangle is not None)
-        verdicts = _launch_screen(program, gemm.operands) if variant.config.screened else 0
+        flags = Flags(strips=strips.tensor(), lower=traits.triangle is not None)
+        verdicts = _launch_screen(program, gemm.operands) if traits.config.screened else 0
         self.multiply_planes(gemm.compiled_for(2, screened=False), flags=flags, verdicts=verdicts)
 
         # The plain kernel has tiles of its own, over the same splits of K.
         few = matrices * m * n < 1.5 * program.hardware.multiprocessors * _LARGE_REDO.block_m * _LARGE_REDO.block_n
         tile, split_k = _SMALL_REDO if few else _LARGE_REDO, gemm.schedule.k_tiles_per_split * BLOCK_K
-        launch_redo(program, tile, variant.epilogue, gemm.operands, flags, split_k, verdicts)
+        launch_redo(program, tile, traits.epilogue, gemm.operands, flags, split_k, verdicts)
 
     @abstractmethod
     def multiply_planes(self, gemm: Gemm[Config], **guards: Any) -> None:
@@ -326,5 +326,5 @@ class Bf16x6Mma(Bf16x6[Bf16x6MmaConfig]):
         return config.block_m * config.block_n * config.planes / 16 + 6 * (config.block_m + config.block_n)
 
     def multiply_planes(self, gemm: Gemm[Bf16x6MmaConfig], **guards: Any) -> None:
-        layout = gemm.variant.config.layout(gemm.variant.a_transposed, gemm.variant.b_transposed)
+        layout = gemm.traits.config.layout(gemm.traits.a_transposed, gemm.traits.b_transposed)
         gemm.launch(_GEMM_BF16X6_MMA, layout, **guards)

@@ -25,7 +25,7 @@ from numbakern.compiler.language import Registers, Static, device, f32, i32, par
 from numbakern.compiler.parameters import Address
 from numbakern.gemm.dense.bf16x6_guards import GuardedEpilogue, Range, is_screened_out
 from numbakern.gemm.dense.bf16x6_plans import BLOCK_K, PLANE_STAGES, Bf16x6WgmmaConfig, Flags
-from numbakern.gemm.dense.plans import MappedOperand, Variant
+from numbakern.gemm.dense.plans import MappedOperand, Traits
 from numbakern.gemm.params import EpilogueParams, SchedulerParams
 from numbakern.gemm.scheduler import WorkTile, tile_scheduler
 from numbakern.ptx import mbarrier, sync, tma, wgmma
@@ -48,18 +48,18 @@ _two_floats, _four_floats = Elements(FLOAT32, 2, "shared"), Elements(FLOAT32, 4,
 _eight_halves = Elements(BFLOAT16, 8, "shared")
 
 
-def build(variant: Variant[Bf16x6WgmmaConfig]) -> Any:
-    config, b_transposed = variant.config, variant.b_transposed
+def build(traits: Traits[Bf16x6WgmmaConfig]) -> Any:
+    config, b_transposed = traits.config, traits.b_transposed
     block_m, block_n, planes = config.block_m, config.block_n, config.planes
     warpgroup_m, lookahead = block_m // _CONSUMERS, config.stages - PLANE_STAGES
     wgmmas_m = warpgroup_m // wgmma.ROWS
-    work_tile = tile_scheduler(variant.triangle)
+    work_tile = tile_scheduler(traits.triangle)
 
     smem, split, ranges = SharedMemory(config.layout), Split(planes), Range()
     loads = TmaPipeline(config.stages, config.layout["barriers"], 4 * _CONSUMERS)
     b_planes = TmaPipeline(PLANE_STAGES, config.layout["plane_barriers"], 4 * _CONSUMERS)
-    A, B = Operand(block_m, variant.a_transposed), Operand(block_n, b_transposed)
-    C, epilogue = Accumulator(16, block_n, BFLOAT16), GuardedEpilogue(variant.epilogue, block_n)
+    A, B = Operand(block_m, traits.a_transposed), Operand(block_n, b_transposed)
+    C, epilogue = Accumulator(16, block_n, BFLOAT16), GuardedEpilogue(traits.epilogue, block_n)
     mma_async = wgmma.mma_async(BFLOAT16, block_n, a_in_registers=True, b_transposed=b_transposed)
     fence_sums, fence_planes = wgmma.fence_operand(C.count), wgmma.fence_operand(planes * _A_VALUES // 2, BFLOAT16)
 

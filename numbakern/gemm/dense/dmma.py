@@ -27,7 +27,7 @@ from numba import cuda
 from numbakern.base.dtypes import FLOAT64
 from numbakern.compiler.language import Registers, Static, at, device, f64, i32, part, registers, unrolled
 from numbakern.gemm.dense.dmma_plans import BLOCK_K, DmmaConfig, StreamKParams
-from numbakern.gemm.dense.plans import MappedOperand, Variant
+from numbakern.gemm.dense.plans import MappedOperand, Traits
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueParams, SchedulerParams
 from numbakern.gemm.scheduler import tile_scheduler
@@ -49,17 +49,17 @@ _PAIR = Elements(FLOAT64, 2, hints=memory.PAST_L1)
 _setmaxnreg_dec, _setmaxnreg_inc = sync.setmaxnreg_dec(40), sync.setmaxnreg_inc(232)
 
 
-def build(variant: Variant[DmmaConfig]) -> Any:
-    config = variant.config
+def build(traits: Traits[DmmaConfig]) -> Any:
+    config = traits.config
     block_m, block_n, warps_n = config.block_m, config.block_n, config.warps_n
     warp_m, warp_n = block_m // config.warps_m, block_n // warps_n
     consumer_warps, moves_registers, stage_bytes = config.consumer_warps, config.moves_registers, config.stage_bytes
 
     smem = SharedMemory(config.layout)
     pipeline = TmaPipeline(config.stages, config.layout["barriers"], consumer_warps)
-    A, B = Operand(block_m, variant.a_transposed), Operand(block_n, variant.b_transposed)
-    C, epilogue = Accumulator(warp_m, warp_n, FLOAT64), Epilogue(variant.epilogue, 2)
-    work_tile, handover = tile_scheduler(variant.triangle), Handover(C.count)
+    A, B = Operand(block_m, traits.a_transposed), Operand(block_n, traits.b_transposed)
+    C, epilogue = Accumulator(warp_m, warp_n, FLOAT64), Epilogue(traits.epilogue, 2)
+    work_tile, handover = tile_scheduler(traits.triangle), Handover(C.count)
 
     # A step of the mainloop multiplies 16 of the warp's rows by all of its columns, over 16 of K
     mmas_m, mmas_n = warp_m // 16, warp_n // 8
@@ -254,7 +254,7 @@ class Operand(Static):
 
     @device
     def lane_offset(self, warp_mn0: int) -> int:
-        """Where a lane's first value lies in the tile."""
+        """The offset of a lane's first value in the tile."""
         mn, k = warp_mn0 + fragment_row(), 3 * (quad_lane() & 1) + 6 * (quad_lane() & 2)
         return self.tile.address(0, k, mn) if self.transposed else self.tile.address(0, mn, k)
 

@@ -158,7 +158,7 @@ class Dmma(DenseKernel[DmmaConfig]):
         return tma_operand(program, view, problem.dtype, is_transposed(view))
 
     def multiply(self, problem: Problem, gemm: Gemm[DmmaConfig]) -> None:
-        program, config = gemm.program, gemm.variant.config
+        program, config = gemm.program, gemm.traits.config
         blocks = min(gemm.schedule.tiles, config.blocks_per_sm * program.hardware.multiprocessors)
         stream_k = _stream_k(program, config, gemm.schedule, blocks)
         gemm = gemm.compiled_for(2, stream_k=False)

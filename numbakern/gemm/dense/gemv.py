@@ -12,7 +12,7 @@ from numba import cuda
 
 from numbakern.compiler.language import at, device, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Tensor3
-from numbakern.gemm.dense.plans import GemvConfig, Variant
+from numbakern.gemm.dense.plans import GemvConfig, Traits
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueParams, SchedulerParams
 from numbakern.gemm.scheduler import work_tile
@@ -22,15 +22,15 @@ from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.shared import SharedMemory
 
 
-def build(variant: Variant[GemvConfig]) -> Any:
-    config, transposed, accumulator = variant.config, variant.b_transposed, variant.epilogue.accumulator
+def build(traits: Traits[GemvConfig]) -> Any:
+    config, transposed, accumulator = traits.config, traits.b_transposed, traits.epilogue.accumulator
     threads, threads_k, threads_n, vectors = config.threads, config.threads_k, config.threads_n, config.vectors
-    thread_n, thread_k = config.thread_tile(variant.dtype, transposed)
+    thread_n, thread_k = config.thread_tile(traits.dtype, transposed)
     block_m, block_n = config.block_m, thread_n * threads_n
-    a_vector = Elements(variant.dtype, 1 if transposed else thread_k)
-    b_vector = Elements(variant.dtype, thread_n if transposed else thread_k, hints=memory.READ_ONCE)
+    a_vector = Elements(traits.dtype, 1 if transposed else thread_k)
+    b_vector = Elements(traits.dtype, thread_n if transposed else thread_k, hints=memory.READ_ONCE)
     smem, partial = SharedMemory(config.layout(block_n, accumulator)), Elements(accumulator, 1, "shared")
-    epilogue = Epilogue(variant.epilogue, 1)
+    epilogue = Epilogue(traits.epilogue, 1)
 
     @cuda.jit(launch_bounds=(threads, 1))
     def gemv(a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: SchedulerParams, k: I32) -> None:

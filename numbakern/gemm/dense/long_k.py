@@ -21,7 +21,7 @@ from numbakern.gemm.dense.thin_plans import (
     MOST_THREADS,
     LongKParams,
     PanelParams,
-    ThinVariant,
+    ThinTraits,
 )
 from numbakern.gemm.dense.thin_tiles import Panel, ThreadTile, fast_divide
 from numbakern.gemm.epilogue import Epilogue
@@ -33,13 +33,13 @@ from numbakern.tiles.pipeline import CpAsyncPipeline
 from numbakern.tiles.reductions import Reduction, add
 
 
-def build(variant: ThinVariant) -> Any:
+def build(traits: ThinTraits) -> Any:
     # Where a panel's runs lie along K, a thread takes whole vectors of it. A single row is read in either way.
-    orders = {layout.transposed for layout in (variant.a, variant.b) if layout.thread_rows > 1}
-    k_step, slices_first = 1 if orders == {True} else VECTOR_BYTES // variant.dtype.itemsize, True not in orders
-    epilogue, pipeline, stages = Epilogue(variant.epilogue, 1), CpAsyncPipeline(LONG_K_STAGES), LONG_K_STAGES
-    A, B = Panel(variant.dtype, variant.a, k_step), Panel(variant.dtype, variant.b, k_step)
-    C, partial = ThreadTile(A, B, epilogue.value), Elements(variant.epilogue.accumulator, 1, "shared")
+    orders = {layout.transposed for layout in (traits.a, traits.b) if layout.thread_rows > 1}
+    k_step, slices_first = 1 if orders == {True} else VECTOR_BYTES // traits.dtype.itemsize, True not in orders
+    epilogue, pipeline, stages = Epilogue(traits.epilogue, 1), CpAsyncPipeline(LONG_K_STAGES), LONG_K_STAGES
+    A, B = Panel(traits.dtype, traits.a, k_step), Panel(traits.dtype, traits.b, k_step)
+    C, partial = ThreadTile(A, B, epilogue.value), Elements(traits.epilogue.accumulator, 1, "shared")
 
     @cuda.jit(launch_bounds=(MOST_THREADS, 1 if C.count * partial.size > 256 else 2))
     def gemm_long_k(a: PanelParams, b: PanelParams, out: EpilogueParams, params: LongKParams) -> None:
@@ -51,8 +51,8 @@ def build(variant: ThinVariant) -> Any:
         active = (tile < params.tiles.value) & (slice_k < params.slices.value)
         thread_m, thread_n = tile_coordinates(params, tile if active else i32(0))
         a_offsets, b_offsets = registers(A.groups, i32), registers(B.groups, i32)
-        A.locate(a_offsets, a, 0, thread_m, params.threads_m, out.m)
-        B.locate(b_offsets, b, 0, thread_n, params.threads_n, out.n)
+        A.find_rows(a_offsets, a, 0, thread_m, params.threads_m, out.m)
+        B.find_rows(b_offsets, b, 0, thread_n, params.threads_n, out.n)
         acc = registers(C.count, epilogue.value)
         fill(acc, C.count, 0)
 
@@ -72,7 +72,7 @@ def build(variant: ThinVariant) -> Any:
                 count, stage = min(params.block_k, i32(params.k - k0)), stage_address(params, k_iter + 1)
                 C.accumulate(acc, stage, (a, a_offsets), (b, b_offsets), count, slice_k, params.slices.value)
             k_iter, k0 = i32(k_iter + 1), k0 + k_stride
-        pipeline.drain()
+        pipeline.producer_tail()
 
         # Reduction: the slices meet in shared memory, and one thread adds up each element
         if active:
@@ -96,7 +96,7 @@ def build(variant: ThinVariant) -> Any:
 
     @device
     def slot(params: LongKParams, i: int, tile: int, slice_k: int) -> int:
-        """Where a thread leaves its accumulator number `i`. An odd pitch spreads the readers over the banks."""
+        """The address of a thread's accumulator number `i`. An odd pitch spreads the readers over the banks."""
         return i32(shared_memory() + (i * (cuda.blockDim.x + 1) + slice_k * params.tiles.value + tile) * partial.size)
 
     @device

@@ -168,7 +168,7 @@ _COMPLEX_KERNELS = ("short_k", "long_k", "gemv", "simt")
 _PRODUCTS_PER_ELEMENT = 12
 """The complex multiply-adds in which the real kernels save the time to read or write one element."""
 _FEWEST_PRODUCTS = 1 << 17
-"""Those in which they save the time of the expansion's launch."""
+"""The complex multiply-adds in which the real kernels save the time of the expansion's launch."""
 
 
 def _pays_as_real(program: Program, operands: Operands, dtype: DType) -> bool:

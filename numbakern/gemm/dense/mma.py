@@ -14,7 +14,7 @@ from numba import cuda
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, Static, at, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Tensor3
-from numbakern.gemm.dense.plans import MmaConfig, Variant
+from numbakern.gemm.dense.plans import MmaConfig, Traits
 from numbakern.gemm.epilogue import Epilogue, Scaler
 from numbakern.gemm.params import EpilogueParams, SchedulerParams
 from numbakern.gemm.scheduler import tile_scheduler
@@ -26,18 +26,18 @@ from numbakern.tiles.pipeline import CpAsyncPipeline
 from numbakern.tiles.shared import SharedMemory
 
 
-def build(variant: Variant[MmaConfig]) -> Any:
-    config, promote, stages = variant.config, variant.promote, variant.config.stages
-    block_m, block_n, block_k = config.block_m, config.block_n, config.block_k_bytes // variant.dtype.itemsize
+def build(traits: Traits[MmaConfig]) -> Any:
+    config, promote, stages = traits.config, traits.promote, traits.config.stages
+    block_m, block_n, block_k = config.block_m, config.block_n, config.block_k_bytes // traits.dtype.itemsize
     warps_n, warp_m, warp_n = config.warps_n, block_m // config.warps_m, block_n // config.warps_n
     mmas_m, mmas_n = warp_m // 16, warp_n // 8
 
-    smem = SharedMemory(config.layout(variant.dtype, variant.a_transposed, variant.b_transposed))
-    A = Operand(variant.dtype, block_m, block_k, variant.a_transposed, config.threads)
-    B = Operand(variant.dtype, block_n, block_k, variant.b_transposed, config.threads)
-    C, pipeline = Accumulator(warp_m, warp_n, variant.dtype), CpAsyncPipeline(stages)
-    epilogue, scaler = Epilogue(variant.epilogue, 2), Scaler(variant.epilogue.scaling, warp_n)
-    work_tile = tile_scheduler(variant.triangle)
+    smem = SharedMemory(config.layout(traits.dtype, traits.a_transposed, traits.b_transposed))
+    A = Operand(traits.dtype, block_m, block_k, traits.a_transposed, config.threads)
+    B = Operand(traits.dtype, block_n, block_k, traits.b_transposed, config.threads)
+    C, pipeline = Accumulator(warp_m, warp_n, traits.dtype), CpAsyncPipeline(stages)
+    epilogue, scaler = Epilogue(traits.epilogue, 2), Scaler(traits.epilogue.scaling, warp_n)
+    work_tile = tile_scheduler(traits.triangle)
     b_offset = smem.layout["b"].offset
     acc_type = epilogue.value if promote else C.value
 

@@ -86,7 +86,7 @@ class Operands(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Variant(Generic[Config]):
+class Traits(Generic[Config]):
     """What a kernel is compiled for."""
 
     config: Config
@@ -97,7 +97,7 @@ class Variant(Generic[Config]):
     promote: bool = False
     """Whether each K tile's sum joins the accumulator by an ordinary addition. Tensor cores round sums toward zero."""
     triangle: Triangle | None = None
-    """This is for `tile_scheduler`."""
+    """The part of a symmetric product that `tile_scheduler` visits."""
 
 
 def is_transposed(view: View) -> bool:
@@ -164,37 +164,37 @@ class Gemm(Generic[Config]):
     """A launch of a tiled kernel, whose operands are as it can read them."""
 
     program: Program
-    variant: Variant[Config]
+    traits: Traits[Config]
     operands: Operands
     schedule: SchedulerParams
 
     def compiled_for(self, vector_width: int, **fields: Any) -> "Gemm[Config]":
         """The same with a narrower epilogue, and with the config's `fields` that only the host reads reset."""
-        config, epilogue = replace(self.variant.config, **fields), self.variant.epilogue.narrowed(vector_width)
-        return replace(self, variant=replace(self.variant, config=config, epilogue=epilogue))
+        config, epilogue = replace(self.traits.config, **fields), self.traits.epilogue.narrowed(vector_width)
+        return replace(self, traits=replace(self.traits, config=config, epilogue=epilogue))
 
-    def launch(self, kernel: KernelRef[Variant[Config]], layout: SharedLayout, **last: Any) -> None:
+    def launch(self, kernel: KernelRef[Traits[Config]], layout: SharedLayout, **last: Any) -> None:
         """Launch one block for each work tile. `last` are the arguments that follow `k`."""
-        (a, b, output), schedule, threads = self.operands, self.schedule, self.variant.config.threads
+        (a, b, output), schedule, threads = self.operands, self.schedule, self.traits.config.threads
         arguments = Arguments(a=a.tensor(), b=b.tensor(), out=output.params, schedule=schedule, k=a.shape[2], **last)
-        self.program.launch(kernel, self.variant, arguments, grid=schedule.tiles, block=threads, shared=layout.nbytes)
+        self.program.launch(kernel, self.traits, arguments, grid=schedule.tiles, block=threads, shared=layout.nbytes)
 
     def launch_persistent(
-        self, kernel: KernelRef[Variant[Config]], blocks: int, box: tuple[int, int], **last: Any
+        self, kernel: KernelRef[Traits[Config]], blocks: int, box: tuple[int, int], **last: Any
     ) -> None:
         """Launch `blocks` that load by TMA. `box` is the K of a K tile, and the columns of a TMA box."""
-        (a, b, output), config = self.operands, self.variant.config
+        (a, b, output), config = self.operands, self.traits.config
         maps = {"a": MappedOperand.of(a, config.block_m, *box), "b": MappedOperand.of(b, config.block_n, *box)}
         arguments = Arguments(**maps, out=output.params, schedule=self.schedule, **last)
         shared = config.layout.nbytes
-        self.program.launch(kernel, self.variant, arguments, grid=blocks, block=config.threads, shared=shared)
+        self.program.launch(kernel, self.traits, arguments, grid=blocks, block=config.threads, shared=shared)
 
 
 class DenseKernel(Kernel[Problem, Config]):
     """A launch repacks the operands if it must, runs the GEMM, and under split-K reduces the partials."""
 
     triangular = True
-    """Whether its kernel uses `tile_scheduler(variant.triangle)`, and so computes half of a symmetric product."""
+    """Whether its kernel uses `tile_scheduler(traits.triangle)`, and so computes half of a symmetric product."""
 
     def launch(self, program: Program, problem: Problem, config: Config, operands: Operands) -> None:
         a = self.prepare(program, problem, config, operands.a)
@@ -215,9 +215,9 @@ class DenseKernel(Kernel[Problem, Config]):
         )
         # The splits are a run-time argument, so they are left out of what is compiled.
         transposed = is_transposed(a), is_transposed(b)
-        variant = Variant(replace(config, splits=1), problem.dtype, *transposed, output.epilogue, problem.promotes)
-        variant = replace(variant, triangle=problem.triangle(block_m, block_n))
-        self.multiply(problem, Gemm(program, variant, Operands(a, b, output), schedule))
+        traits = Traits(replace(config, splits=1), problem.dtype, *transposed, output.epilogue, problem.promotes)
+        traits = replace(traits, triangle=problem.triangle(block_m, block_n))
+        self.multiply(problem, Gemm(program, traits, Operands(a, b, output), schedule))
         if splits > 1:
             reduce_partials(program, output.result, operands.output, lower=problem.symmetric)
 
@@ -332,7 +332,7 @@ class Mma(DenseKernel[MmaConfig]):
         return vectorized(program, view, problem.dtype, transposable=problem.dtype.itemsize > 1)
 
     def multiply(self, problem: Problem, gemm: Gemm[MmaConfig]) -> None:
-        layout = gemm.variant.config.layout(problem.dtype, gemm.variant.a_transposed, gemm.variant.b_transposed)
+        layout = gemm.traits.config.layout(problem.dtype, gemm.traits.a_transposed, gemm.traits.b_transposed)
         gemm.compiled_for(2).launch(_GEMM_MMA, layout)
 
 
@@ -391,7 +391,7 @@ class Simt(DenseKernel[SimtConfig]):
         return (vectorized if config.vectorized else cast)(program, view, problem.dtype)
 
     def multiply(self, problem: Problem, gemm: Gemm[SimtConfig]) -> None:
-        config = gemm.variant.config
+        config = gemm.traits.config
         gemm.compiled_for(4 if config.vectorized else 1).launch(_GEMM_SIMT, config.layout(problem.epilogue.accumulator))
 
 
@@ -483,6 +483,6 @@ class Gemv(DenseKernel[GemvConfig]):
         return view
 
     def multiply(self, problem: Problem, gemm: Gemm[GemvConfig]) -> None:
-        variant = replace(gemm.variant, b_transposed=problem.b_transposed)
-        layout = variant.config.layout(self.tile_shape(problem, variant.config)[1], problem.epilogue.accumulator)
-        replace(gemm, variant=variant).compiled_for(1).launch(_GEMV, layout)
+        traits = replace(gemm.traits, b_transposed=problem.b_transposed)
+        layout = traits.config.layout(self.tile_shape(problem, traits.config)[1], problem.epilogue.accumulator)
+        replace(gemm, traits=traits).compiled_for(1).launch(_GEMV, layout)

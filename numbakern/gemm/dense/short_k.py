@@ -13,7 +13,7 @@ from numba import cuda
 
 from numbakern.call.view import VECTOR_BYTES
 from numbakern.compiler.language import Registers, device, i32, part, registers, shared_memory, unrolled
-from numbakern.gemm.dense.thin_plans import MOST_THREADS, PanelParams, ShortKParams, ThinVariant
+from numbakern.gemm.dense.thin_plans import MOST_THREADS, PanelParams, ShortKParams, ThinTraits
 from numbakern.gemm.dense.thin_tiles import Panel, ThreadTile, fast_divide
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueParams
@@ -25,13 +25,13 @@ Triple = tuple[int, int, int]
 """Along the batch, M and N."""
 
 
-def build(variant: ThinVariant) -> Any:
-    k_step, flat_result = VECTOR_BYTES // variant.dtype.itemsize, variant.flat_result
-    accumulator, width = variant.epilogue.accumulator, variant.epilogue.vector_width
-    epilogue, pipeline = Epilogue(variant.epilogue, width), CpAsyncPipeline(2)
-    A, B = Panel(variant.dtype, variant.a, k_step), Panel(variant.dtype, variant.b, k_step)
+def build(traits: ThinTraits) -> Any:
+    k_step, flat_result = VECTOR_BYTES // traits.dtype.itemsize, traits.flat_result
+    accumulator, width = traits.epilogue.accumulator, traits.epilogue.vector_width
+    epilogue, pipeline = Epilogue(traits.epilogue, width), CpAsyncPipeline(2)
+    A, B = Panel(traits.dtype, traits.a, k_step), Panel(traits.dtype, traits.b, k_step)
     C = ThreadTile(A, B, epilogue.value)
-    staged = Elements(accumulator, B.vector.count if variant.b.transposed and not flat_result else 1, "shared")
+    staged = Elements(accumulator, B.vector.count if traits.b.transposed and not flat_result else 1, "shared")
     stored = Elements(accumulator, width, "shared")
 
     @cuda.jit(launch_bounds=MOST_THREADS)
@@ -49,9 +49,9 @@ def build(variant: ThinVariant) -> Any:
         rest, thread_n = fast_divide(cuda.threadIdx.x, params.threads_n)
         matrix, thread_m = fast_divide(rest, params.threads_m)
         a_offsets, b_offsets = registers(A.groups, i32), registers(B.groups, i32)
-        A.locate(a_offsets, a, matrix, thread_m, params.threads_m.value, rows)
-        B.locate(b_offsets, b, matrix, thread_n, params.threads_n.value, columns)
-        pipeline.drain()
+        A.find_rows(a_offsets, a, matrix, thread_m, params.threads_m.value, rows)
+        B.find_rows(b_offsets, b, matrix, thread_n, params.threads_n.value, columns)
+        pipeline.producer_tail()
 
         # Multiply
         acc = registers(C.count, epilogue.value)

@@ -17,7 +17,7 @@ from numbakern.compiler.language import Registers, Static, at, device, i32, i64,
 from numbakern.compiler.parameters import I32, Address, Tensor3
 from numbakern.gemm.dense.bf16x6_guards import is_flagged, is_screened_out
 from numbakern.gemm.dense.bf16x6_plans import STRIP_M, STRIP_N, Flags
-from numbakern.gemm.dense.plans import SIMT_PADDING, SimtConfig, Variant
+from numbakern.gemm.dense.plans import SIMT_PADDING, SimtConfig, Traits
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueParams, SchedulerParams
 from numbakern.gemm.scheduler import WorkTile, tile_scheduler
@@ -32,21 +32,21 @@ VECTOR = 4
 LANES_M, LANES_N = 4, 8
 
 
-def build(variant: Variant[SimtConfig]) -> Any:
-    multiply, work_tile = _tile_multiplier(variant, False), tile_scheduler(variant.triangle)
+def build(traits: Traits[SimtConfig]) -> Any:
+    multiply, work_tile = _tile_multiplier(traits, False), tile_scheduler(traits.triangle)
 
-    @cuda.jit(launch_bounds=(variant.config.threads, variant.config.blocks_per_sm))
+    @cuda.jit(launch_bounds=(traits.config.threads, traits.config.blocks_per_sm))
     def gemm_simt(a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: SchedulerParams, k: I32) -> None:
         multiply(a, b, out, work_tile(schedule, cuda.blockIdx.x), k, None, 0)
 
     return gemm_simt
 
 
-def build_redo(variant: Variant[SimtConfig]) -> Any:
+def build_redo(traits: Traits[SimtConfig]) -> Any:
     """The kernel that stores only the strips which a faster kernel has flagged. A block with none exits at once."""
-    config, multiply, work_tile = variant.config, _tile_multiplier(variant, True), tile_scheduler(None)
+    config, multiply, work_tile = traits.config, _tile_multiplier(traits, True), tile_scheduler(None)
     block_m, block_n = config.block_m, config.block_n
-    strips_m, strips_n, epilogue = block_m // STRIP_M, max(block_n // STRIP_N, 1), Epilogue(variant.epilogue, VECTOR)
+    strips_m, strips_n, epilogue = block_m // STRIP_M, max(block_n // STRIP_N, 1), Epilogue(traits.epilogue, VECTOR)
 
     @cuda.jit(launch_bounds=(config.threads, config.blocks_per_sm))
     def gemm_simt_redo(
@@ -63,15 +63,15 @@ def build_redo(variant: Variant[SimtConfig]) -> Any:
     return gemm_simt_redo
 
 
-def _tile_multiplier(variant: Variant[SimtConfig], only_flagged: bool) -> Any:
-    config, accumulator = variant.config, variant.epilogue.accumulator
+def _tile_multiplier(traits: Traits[SimtConfig], only_flagged: bool) -> Any:
+    config, accumulator = traits.config, traits.epilogue.accumulator
     block_m, block_n, block_k = config.block_m, config.block_n, config.block_k
     thread_m, thread_n, width = config.thread_m, config.thread_n, VECTOR if config.vectorized else 1
     warps_n, layout = block_n // (thread_n * LANES_N), config.layout(accumulator)
-    smem, stage_bytes, epilogue = SharedMemory(layout), layout["stage"].stride, Epilogue(variant.epilogue, VECTOR)
+    smem, stage_bytes, epilogue = SharedMemory(layout), layout["stage"].stride, Epilogue(traits.epilogue, VECTOR)
     strip_values = min(STRIP_N // LANES_N, thread_n)  # a thread's, in one row of a strip
-    A = Operand(variant.dtype, accumulator, block_m, block_k, variant.a_transposed, config.threads, width)
-    B = Operand(variant.dtype, accumulator, block_n, block_k, variant.b_transposed, config.threads, width)
+    A = Operand(traits.dtype, accumulator, block_m, block_k, traits.a_transposed, config.threads, width)
+    B = Operand(traits.dtype, accumulator, block_n, block_k, traits.b_transposed, config.threads, width)
 
     @device
     def multiply(
@@ -79,6 +79,7 @@ def _tile_multiplier(variant: Variant[SimtConfig], only_flagged: bool) -> Any:
     ) -> None:
         m0, n0 = i32(tile.tile_m * block_m), i32(tile.tile_n * block_n)
         warp_i, warp_j = divide(warp_index(), warps_n)
+        # A warp's lanes lie 4 by 8: bits 0 and 4 of the lane give its row, and bits 1 to 3 its column.
         thread_m0 = warp_i * thread_m * LANES_M + VECTOR * ((lane() & 1) + (lane() >> 4 << 1))
         thread_n0 = warp_j * thread_n * LANES_N + VECTOR * (lane() >> 1 & 7)
         k0 = i32(tile.first_k_tile * block_k)

@@ -68,7 +68,7 @@ class PanelLayout:
 
 
 @dataclass(frozen=True)
-class ThinVariant:
+class ThinTraits:
     dtype: DType
     a: PanelLayout
     b: PanelLayout
@@ -361,7 +361,7 @@ class ShortK(ThinKernel[ShortKConfig]):
         threads = config.threads
         program.launch(
             _GEMM_SHORT_K,
-            ThinVariant(problem.dtype, a_panel.layout, b_panel.layout, epilogue, flat is not None),
+            ThinTraits(problem.dtype, a_panel.layout, b_panel.layout, epilogue, flat is not None),
             Arguments(
                 a=a_panel.params(0, threads),
                 b=b_panel.params(a_panel.nbytes, threads),
@@ -514,7 +514,7 @@ class LongK(ThinKernel[LongKConfig]):
         reduction_bytes = config.thread_m * config.thread_n * (config.threads + 1) * output.accumulator.itemsize
         program.launch(
             _GEMM_LONG_K,
-            ThinVariant(problem.dtype, a_panel.layout, b_panel.layout, target.epilogue.narrowed(1)),
+            ThinTraits(problem.dtype, a_panel.layout, b_panel.layout, target.epilogue.narrowed(1)),
             Arguments(a=a_panel.params(0, config.threads), b=b_params, out=target.params, params=params),
             grid=problem.batch * splits,
             block=config.threads,

@@ -112,7 +112,9 @@ class Panel(Static):
             position = i32(position + cuda.blockDim.x)
 
     @device
-    def locate(self, offsets: Registers, panel: PanelParams, matrix: int, thread: int, threads: int, rows: int) -> None:
+    def find_rows(
+        self, offsets: Registers, panel: PanelParams, matrix: int, thread: int, threads: int, rows: int
+    ) -> None:
         """The offset of each of a thread's groups, at K = 0. Past the panel's `rows` it reads the last again."""
         for i in unrolled(self.groups):
             row = min(self.row(i * self.group, thread, threads), i32((rows - 1) & -self.group))
@@ -157,7 +159,7 @@ class Panel(Static):
 
 
 Fragments = tuple[PanelParams, Registers]
-"""A panel, and the offsets that `Panel.locate` gave a thread."""
+"""A panel, and the offsets that `Panel.find_rows` gave a thread."""
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ from numbakern.compiler.language import (
     unrolled,
 )
 from numbakern.compiler.parameters import TensorMap
-from numbakern.gemm.dense.plans import Variant
+from numbakern.gemm.dense.plans import Traits
 from numbakern.gemm.dense.wgmma_plans import WGMMA_BLOCK_K_BYTES, Edges, TmaOperand, WgmmaConfig
 from numbakern.gemm.epilogue import Epilogue, Scaler
 from numbakern.gemm.params import EpilogueConfig, EpilogueParams, SchedulerParams
@@ -60,25 +60,25 @@ _WORKING_REGISTERS = 56
 _ONE_FLOAT, _FOUR_FLOATS = Elements(FLOAT32), Elements(FLOAT32, 4)
 
 
-def build(variant: Variant[WgmmaConfig]) -> Any:
-    config, promote, scaling = variant.config, variant.promote, variant.epilogue.scaling
-    block_m, block_n, block_k = config.block_m, config.block_n, WGMMA_BLOCK_K_BYTES // variant.dtype.itemsize
+def build(traits: Traits[WgmmaConfig]) -> Any:
+    config, promote, scaling = traits.config, traits.promote, traits.epilogue.scaling
+    block_m, block_n, block_k = config.block_m, config.block_n, WGMMA_BLOCK_K_BYTES // traits.dtype.itemsize
     consumers, pingpong, warpgroup_m = config.consumers, config.pingpong, config.warpgroup_m
     cluster, cluster_m, cluster_n = config.cluster, config.cluster_m, config.cluster_n
-    work_tile = tile_scheduler(variant.triangle)
+    work_tile = tile_scheduler(traits.triangle)
 
     # The mainloop's tiles
     smem = SharedMemory(config.layout)
     pipeline = TmaPipeline(config.stages, config.layout["barriers"], 4 if pingpong else 4 * consumers, cluster)
-    A = Operand(variant.dtype, block_m, block_k, variant.a_transposed, cluster_n, cluster_m)
-    B = Operand(variant.dtype, block_n, block_k, variant.b_transposed, cluster_m, 1)
+    A = Operand(traits.dtype, block_m, block_k, traits.a_transposed, cluster_n, cluster_m)
+    B = Operand(traits.dtype, block_n, block_k, traits.b_transposed, cluster_m, 1)
     gemm = Wgmma(A.tile, B.tile, warpgroup_m, A.transposed, B.transposed)
     C, scaler = gemm.accumulator, Scaler(scaling, block_n)
-    tma_rounds, repair = variant.dtype == FLOAT32, OverflowRepair(C.count, block_n)
+    tma_rounds, repair = traits.dtype == FLOAT32, OverflowRepair(C.count, block_n)
 
     # The epilogue's tiles
-    tma_store = TmaStore(variant.epilogue.dtype, 3, config.subtile_bytes(variant.epilogue.dtype))
-    epilogue, subtile_scaler = SubtileEpilogue(variant.epilogue, tma_store), Scaler(scaling, tma_store.columns)
+    tma_store = TmaStore(traits.epilogue.dtype, 3, config.subtile_bytes(traits.epilogue.dtype))
+    epilogue, subtile_scaler = SubtileEpilogue(traits.epilogue, tma_store), Scaler(scaling, tma_store.columns)
     subtiles, subtiles_n = C.count // tma_store.count, block_n // tma_store.columns
     subtiles_start = config.layout["subtiles"].start  # as a bare constant, it folds into each store's address
     acc_type = epilogue.pairs.value if promote else C.value

@@ -292,7 +292,7 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         return tma_operand(program, view, problem.dtype, is_transposed(view) and problem.dtype in dtypes.HALVES)
 
     def multiply(self, problem: Problem, gemm: Gemm[WgmmaConfig]) -> None:
-        program, config, (a, b, output) = gemm.program, gemm.variant.config, gemm.operands
+        program, config, (a, b, output) = gemm.program, gemm.traits.config, gemm.operands
         # TMA stores the result. One that it cannot describe goes through scratch memory.
         result = stored = output.result
         if not result.storable or (result.itemsize not in (2, 4) and not output.moduli):
@@ -320,7 +320,7 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         )
         program.launch(
             _GEMM_WGMMA,
-            replace(gemm.variant, epilogue=epilogue),
+            replace(gemm.traits, epilogue=epilogue),
             arguments,
             grid=config.cluster * min(gemm.schedule.tiles, _wave_size(program.hardware, config) // config.cluster),
             block=config.threads,

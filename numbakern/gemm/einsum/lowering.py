@@ -1,4 +1,4 @@
-"""From an equation to launches.
+"""The lowering of an `einsum` equation to products, sums and copies.
 
 A diagonal is a view. A letter that only one operand has, and the result lacks, is summed first. Then the operands are
 contracted in pairs: by one batched GEMM, whose batch, M, N and K are each a group of letters, or by an elementwise

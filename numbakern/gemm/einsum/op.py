@@ -1,4 +1,4 @@
-"""`einsum`."""
+"""`einsum`: its checks, and its definition in NumPy."""
 
 from typing import Any
 

@@ -11,7 +11,7 @@ from numbakern.runtime.strided import Strided
 from numbakern.runtime.strides import REMEMBERED, Shape
 
 LETTERS = string.ascii_uppercase + string.ascii_lowercase
-"""In the order in which NumPy numbers them."""
+"""The subscripts, in the order in which NumPy numbers them."""
 _MOST_SEARCHED = 5
 """Up to this many operands every order is tried. For more, each step is the one that looks best by itself."""
 

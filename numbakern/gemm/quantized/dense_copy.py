@@ -49,6 +49,8 @@ def build_copy(codes: CodeTraits) -> Any:
     def dequant_copy(dense: Tensor1, flags: Tensor1, w: QTensor) -> None:
         words, values = registers(_LOADS * decoder.words, u32), registers(VEC_SIZE, f32)
         n, k0, flagged = i32(cuda.blockIdx.x), i32(cuda.threadIdx.x * VEC_SIZE), False
+
+        # Dequantize the row, with several loads in flight
         while k0 < w.columns:
             for i in unrolled(_LOADS):
                 k = min(i32(k0 + i * COPY_THREADS * VEC_SIZE), i32(w.columns - 1 & -VEC_SIZE))
@@ -61,6 +63,8 @@ def build_copy(codes: CodeTraits) -> Any:
                         flagged = True
                     _halves.store(at(dense, n) + k0 * _halves.size, values)
                 k0 = i32(k0 + COPY_THREADS * VEC_SIZE)
+
+        # Flag the row if any thread lost a vector
         flag = _block_any.in_block(i32(flagged), _smem.votes())
         if cuda.threadIdx.x == 0:
             _flag.write(at(flags, n), flag)
@@ -93,12 +97,15 @@ def build_add_lost(codes: CodeTraits) -> Any:
     def dequant_add_lost(x: Tensor2, flags: Tensor1, w: QTensor, y: Tensor2, rows: I32, w_rows: I32) -> None:
         m, k = i32(cuda.blockIdx.y * _WARPS + warp()), i32((cuda.blockIdx.x * LANES + lane()) * VEC_SIZE)
         acc, values, words = registers(VEC_SIZE, f32), registers(VEC_SIZE, f32), registers(decoder.words, u32)
+
+        # Exit unless some row of the weight is flagged
         flagged, n = i32(0), i32(cuda.threadIdx.x)
         while n < w_rows:
             flagged, n = i32(flagged | _flag.read(at(flags, n))), i32(n + COPY_THREADS)
         if not _block_any.in_block(flagged, _smem.votes()):
             return
 
+        # For each row of x, sum its products with the flagged rows' lost vectors, and add that to y
         while m < rows:
             fill(acc, VEC_SIZE, 0)
             for chunk in range((w_rows + LANES - 1) // LANES):

@@ -42,7 +42,7 @@ def build(traits: MmaTraits) -> Any:
     shfl_scales = shfl("idx", row_words - code_words)
 
     @device
-    def locate(w: QTensor, out: EpilogueParams, n0: int, slot: int, k_tile: int, vector: int) -> tuple[int, int]:
+    def coords(w: QTensor, out: EpilogueParams, n0: int, slot: int, k_tile: int, vector: int) -> tuple[int, int]:
         """The row and column of a vector in one of a thread's rows. Past an edge it is the last one, and `x` is 0."""
         n = min(i32(n0 + tile.slot_row(slot)), i32(out.n - 1))
         return n, min(i32(k_tile * TILE_K + vector * THREAD_K), i32(w.columns - 1 & -THREAD_K))
@@ -50,7 +50,7 @@ def build(traits: MmaTraits) -> Any:
     @device
     def fetch(words: Registers, w: QTensor, out: EpilogueParams, n0: int, k_tile: int) -> None:
         for slot in unrolled(slots):
-            n, k = locate(w, out, n0, slot, k_tile, quad_lane())
+            n, k = coords(w, out, n0, slot, k_tile, quad_lane())
             decoder.fetch_codes(part(words, slot * row_words), w, n, k)
             if not scale_acc:
                 decoder.fetch_scales(part(words, slot * row_words), w, n, k)
@@ -59,7 +59,7 @@ def build(traits: MmaTraits) -> Any:
     def fetch_quad_scales(words: Registers, w: QTensor, out: EpilogueParams, n0: int, k_tile: int) -> None:
         """Each lane of a quad takes the scales of one of four K tiles."""
         for slot in unrolled(slots):
-            n, k = locate(w, out, n0, slot, k_tile + quad_lane(), 0)
+            n, k = coords(w, out, n0, slot, k_tile + quad_lane(), 0)
             decoder.fetch_scales(part(words, slot * row_words), w, n, k)
 
     @device

@@ -161,7 +161,7 @@ def _lower(
 
 
 def _split(*views: View | None, schemes: Any, on_the_fly: str | None, **_: Any) -> Split:
-    """Along the rows of `x` and of `weight`. A dense operand stays whole where quantizing it looks at all of it."""
+    """Cut the rows of `x` and of `weight`. A dense operand stays whole where quantizing it looks at all of it."""
     x, weight, _bias, _residual = _unflatten(views, schemes)
     n, k = len(x.shape) - 1, x.shape[-1]
     whole_x = on_the_fly and x.scheme is None and x.dense.dtype == dtypes.FLOAT64

@@ -22,7 +22,7 @@ QUAD_K_TILES = 4
 VEC_SIZE = 8
 """The neighbouring elements that a thread decodes at once, where no tensor core takes them."""
 LEAST_NORMAL = 2.0**-14
-"""That of float16."""
+"""It is float16's least normal number."""
 
 
 def may_underflow(format: Format) -> bool:

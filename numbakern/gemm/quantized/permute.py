@@ -51,15 +51,15 @@ def _read(element: Elements, x: Tensor3, m: int, k: int, row: int, column: int) 
     return f32(value) if (row < m) & (column < k) else f32(0)
 
 
-def _permutation(traits: PermuteTraits, locate: Any) -> Any:
-    """Each thread stores the next 4 pairs of the copy. `locate(k_tiles, i)` gives the row, `v` and `p` of each."""
+def _permutation(traits: PermuteTraits, coords: Any) -> Any:
+    """Each thread stores the next 4 pairs of the copy. `coords(k_tiles, i)` gives the row, `v` and `p` of each."""
     element, output, distance = Elements(traits.x_dtype), Elements(traits.dtype, 8), traits.pair_distance
 
     @device
     def permute(permuted: int, x: Tensor3, m: int, k: int, k_tiles: int) -> None:
         values = registers(8, f32)
         for i in unrolled(8):
-            row, vector, pair = locate(k_tiles, i >> 1)
+            row, vector, pair = coords(k_tiles, i >> 1)
             column = vector * THREAD_K + pair // distance * 2 * distance + pair % distance + (i & 1) * distance
             values[i] = _read(element, x, m, k, row, column)
         output.store(permuted + (cuda.blockIdx.x * PERMUTE_THREADS + cuda.threadIdx.x) * output.nbytes, values)
@@ -71,11 +71,11 @@ def build_fragments(traits: PermuteTraits) -> Any:
     """dequant_mma.py takes (8 rows, K tile, quarter of a vector, lane, 4 pairs), so that a warp loads 512 bytes."""
 
     @device
-    def locate(k_tiles: int, i: int) -> tuple[int, int, int]:
+    def coords(k_tiles: int, i: int) -> tuple[int, int, int]:
         m_tile, k_tile = divide(cuda.blockIdx.x, k_tiles)
         return 8 * m_tile + fragment_row(), 4 * k_tile + quad_lane(), 4 * warp_index() + i
 
-    permute = _permutation(traits, locate)
+    permute = _permutation(traits, coords)
 
     @cuda.jit(launch_bounds=PERMUTE_THREADS)
     def permute_fragments(permuted: Address, x: Tensor3, m: I32, k: I32, k_tiles: I32) -> None:
@@ -88,11 +88,11 @@ def build_rows(traits: PermuteTraits) -> Any:
     """dequant_wgmma.py takes (row, K tile, pair, vector), which is a plain matrix."""
 
     @device
-    def locate(k_tiles: int, i: int) -> tuple[int, int, int]:
+    def coords(k_tiles: int, i: int) -> tuple[int, int, int]:
         row, k_tile = divide(cuda.blockIdx.x * (PERMUTE_THREADS // 16) + (cuda.threadIdx.x >> 4), k_tiles)
         return row, 4 * k_tile + i, cuda.threadIdx.x & 15
 
-    permute = _permutation(traits, locate)
+    permute = _permutation(traits, coords)
 
     @cuda.jit(launch_bounds=PERMUTE_THREADS)
     def permute_rows(

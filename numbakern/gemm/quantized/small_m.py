@@ -310,7 +310,7 @@ def build_int8(traits: SmallMTraits) -> Any:
     consumer_threads, mmas = LANES * config.k_slices * config.warps_n, 1 if scale_acc else 2
 
     @device
-    def locate(k_tile: int, m: int, last_m: int) -> int:
+    def limbs_at(k_tile: int, m: int, last_m: int) -> int:
         return i32(smem.limbs() + (k_tile * (last_m + 1) + min(i32(m), last_m)) * LIMB_TILE_BYTES)
 
     @device
@@ -363,7 +363,7 @@ def build_int8(traits: SmallMTraits) -> Any:
                 x_vector.load(part(loaded, 8 * i), address + i * x_vector.nbytes)
             for i in unrolled(THREAD_K):
                 values[i] = f32(loaded[i]) if column < k else f32(0)
-            write_vector(locate(k_tile, row, i32(m - 1)), vector, values)
+            write_vector(limbs_at(k_tile, row, i32(m - 1)), vector, values)
             index = i32(index + consumer_threads)
 
     @device
@@ -373,15 +373,15 @@ def build_int8(traits: SmallMTraits) -> Any:
     @device
     def read_x(b: Registers, stage: int, k_inner: int, k_tile: int, last_m: int) -> None:
         """`b` has the lane's scale and sum, then its fragments. It supplies one column, and gets the results of two."""
-        _load_8(b, locate(k_tile, quad_lane() >> 1, last_m) + _STATS_OFFSET + 8 * quad_lane())
+        _load_8(b, limbs_at(k_tile, quad_lane() >> 1, last_m) + _STATS_OFFSET + 8 * quad_lane())
         for i in unrolled(2 * mmas):
             words, half = part(b, 2 + 4 * i), 256 * (i & 1)
             if scale_acc:
-                _load_16(words, locate(k_tile, fragment_row() >> 2, last_m) + half + 16 * lane_in_group(16))
+                _load_16(words, limbs_at(k_tile, fragment_row() >> 2, last_m) + half + 16 * lane_in_group(16))
             else:
                 fill(words, 4, 0)
                 if fragment_row() >> 1 == quad_lane():
-                    _load_16(words, locate(k_tile, 0, 0) + half + 128 * (i >> 1) + 16 * lane_in_group(8))
+                    _load_16(words, limbs_at(k_tile, 0, 0) + half + 128 * (i >> 1) + 16 * lane_in_group(8))
 
     @device
     def join_limbs(partial: Registers) -> float:

@@ -1,4 +1,4 @@
-"""`causal_conv1d`."""
+"""`causal_conv1d`: its checks, and its definition in NumPy."""
 
 from typing import Any
 

@@ -80,7 +80,7 @@ class Operands(NamedTuple):
 def prepare(
     program: Program, y: View, final: View | None, views: Sequence[Any], activation: Any, backward: bool = False
 ) -> tuple[Problem, Operands]:
-    """From the op's operands. In the `backward` pass, `y` and `final` are cotangents."""
+    """Pose the problem from the op's operands. In the `backward` pass, `y` and `final` are cotangents."""
     x, (weight, bias), (initial, cu_seqlens) = (
         walkable(program, views[0]),
         packed_as(program, None, *views[1:3]),
@@ -141,8 +141,8 @@ class Sliding(Kernel[Problem, SlidingConfig]):
             vectors=vectors,
             threads=threads,
         )
-        variant = (problem.filter, replace(config, chunks=1), problem.taps)
-        program.launch(_SLIDING, variant, arguments, grid=ceil_div(threads, THREADS), block=THREADS)
+        traits = (problem.filter, replace(config, chunks=1), problem.taps)
+        program.launch(_SLIDING, traits, arguments, grid=ceil_div(threads, THREADS), block=THREADS)
         # It took each row of the batch for one sequence with no history. What that got wrong is done again.
         packed = is_packed(operands.varlen)
         wrong = problem.taps - 1 if packed or operands.initial is not None else 0
@@ -273,8 +273,8 @@ class SlidingBackward(Kernel[BackwardProblem, BackwardConfig]):
         self, program: Program, problem: BackwardProblem, config: BackwardConfig, operands: BackwardOperands
     ) -> None:
         stateful = operands[0].initial is not None or operands[0].final is not None
-        variant = BackwardTraits(problem.filter, config.vector, problem.taps, stateful)
-        _launch_backward(program, problem, config, operands, variant, [_BWD_SLIDING])
+        traits = BackwardTraits(problem.filter, config.vector, problem.taps, stateful)
+        _launch_backward(program, problem, config, operands, traits, [_BWD_SLIDING])
 
 
 class DirectBackward(Kernel[BackwardProblem, BackwardConfig]):

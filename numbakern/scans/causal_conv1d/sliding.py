@@ -20,8 +20,8 @@ from numbakern.tiles.activations import activation_function
 from numbakern.tiles.elements import Elements, fill
 
 
-def build(variant: tuple[Filter, SlidingConfig, int]) -> Any:
-    traits, config, taps = variant
+def build(compiled: tuple[Filter, SlidingConfig, int]) -> Any:
+    traits, config, taps = compiled
     vector, chunk, real = config.vector, config.chunk, traits.working.type
     xs, ws, biases = Elements(traits.x, vector), Elements(traits.weight, vector), Elements(traits.bias, vector)
     activation = activation_function(traits.activation, traits.working)

@@ -39,7 +39,7 @@ class Block(NamedTuple):
 
 
 @device
-def locate(varlen: Varlen, sizes: Sizes, summary: bool) -> Block:
+def find_block(varlen: Varlen, sizes: Sizes, summary: bool) -> Block:
     """Find the block in a grid of sequences by segments by heads by tiles. A `summary` omits each last segment."""
     rest, tile = divide(cuda.blockIdx.x, sizes.tiles)
     rest, head = divide(rest, sizes.heads)
@@ -151,7 +151,7 @@ def _owner(varlen: Varlen, checkpoint: int, interval: int) -> int:
 
 
 @device
-def locate_interval(varlen: Varlen, sizes: Sizes, interval: int) -> tuple[Block, int]:
+def find_interval(varlen: Varlen, sizes: Sizes, interval: int) -> tuple[Block, int]:
     """In a grid of checkpoints by heads by tiles: the interval as a segment, and its checkpoint. It may be empty."""
     rest, tile = divide(cuda.blockIdx.x, sizes.tiles)
     checkpoint, head = divide(rest, sizes.heads)

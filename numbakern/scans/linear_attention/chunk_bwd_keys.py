@@ -46,9 +46,9 @@ from numbakern.ptx.warp import LANES, lane, shfl_idx, shfl_xor, syncwarp, unifor
 from numbakern.scans.linear_attention.access import (
     Block,
     at_token,
+    find_interval,
     first_checkpoint,
     flag_head,
-    locate_interval,
     not_finite,
 )
 from numbakern.scans.linear_attention.chunk_bwd_tiles import (
@@ -102,7 +102,7 @@ from numbakern.tiles.reductions import Reduction, add
 
 
 class WarpCoord(NamedTuple):
-    """Where a warp is working."""
+    """A warp's coordinates."""
 
     shared: int
     """This and the next two are addresses: of the block's memory, of the stage, and of the warp's workspace."""
@@ -436,7 +436,7 @@ def _sum_at(smem: KeysSmem, workspace: int, which: int, token: int) -> int:
 @device
 def _store_sums(smem: KeysSmem, coord: WarpCoord, which: int, value: float) -> None:
     """Store what `sum_four` made of a column vector, in `token_slot`'s order."""
-    if lane() & 4 == 0:
+    if lane() & 4 == 0:  # the first of the two lanes that got each sum. Each 8 lanes have the next term
         token = i32(CHUNK * coord.chunk + 4 * quad_lane() + (lane() >> 3))
         SINGLE.write(_sum_at(smem, coord.workspace, which, token), value)
 
@@ -870,7 +870,7 @@ def _rotation_cursors(params: BackwardParams, smem: KeysSmem, block: Block, chun
         cursor_at(grads.q, block, token, head, i32(2 * pair), sizes.dim_k),
         cursor_at(grads.k, block, token, head, i32(2 * pair), sizes.dim_k),
         cursor_at(grads.angles, block, token, head, pair, pairs),
-        cursor_at(work.ddt, block, lane_token(lane() >> 1 & 3), head, i32(first >> 5), sizes.pairs),
+        cursor_at(work.ddt, block, lane_token(lane() >> 1 & 3), head, i32(first >> 5), sizes.pairs),  # as `sum_four`
         i32(pairs - first),
         i32(sizes.dim_k - 2 * first),
     )
@@ -989,7 +989,7 @@ def _unrotate_gradients(smem: KeysSmem, coord: WarpCoord, cursors: RotationCurso
             valid &= lane_pair(group) < cursors.pairs
             rotation.global_angles.store(target + group * GROUP_PAIRS * rotation.angles.size, 0, i32(valid), dangles)
         ddt, (target, valid) = sum_four(ddts, 1), seek(cursors.ddt, coord.first)
-        if valid & (lane() & 1 == 0) & (GROUP_PAIRS * group < cursors.pairs):
+        if valid & (lane() & 1 == 0) & (GROUP_PAIRS * group < cursors.pairs):  # two lanes got each sum
             _DDT.write(target + 4 * group, ddt)
 
 
@@ -1215,7 +1215,7 @@ def build(layout: KeysLayout) -> Any:
     @cuda.jit(launch_bounds=(layout.threads, layout.blocks_per_sm))
     def chunk_bwd_keys(params: BackwardParams, segment: I32, scale: F32) -> None:
         varlen, sizes = params.varlen, params.sizes
-        (block, start), warp_id = locate_interval(varlen, sizes, segment), warp()
+        (block, start), warp_id = find_interval(varlen, sizes, segment), warp()
         if block.length == 0:
             return
         if specialized:  # noqa: SIM102 (the outer test is folded away)

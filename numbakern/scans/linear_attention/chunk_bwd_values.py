@@ -24,7 +24,7 @@ from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide, opaque
 from numbakern.ptx.sync import barrier_sync
 from numbakern.ptx.warp import shfl_idx, syncwarp, warp
-from numbakern.scans.linear_attention.access import Block, first_checkpoint, flag_head, locate, not_finite
+from numbakern.scans.linear_attention.access import Block, find_block, first_checkpoint, flag_head, not_finite
 from numbakern.scans.linear_attention.chunk_bwd_tiles import (
     LANE_TOKENS,
     Rotation,
@@ -315,7 +315,7 @@ def build(layout: ChunkLayout) -> Any:
     def chunk_bwd_values(params: BackwardParams, states: States, interval: I32, scale: F32) -> None:
         varlen, sizes = params.varlen, params.sizes
         # With no u to find, the forward pass ends at its last checkpoint.
-        sequence, segment, head, group, tile, batch, start, length, remaining, seqlen = locate(varlen, sizes, False)
+        sequence, segment, head, group, tile, batch, start, length, remaining, seqlen = find_block(varlen, sizes, False)
         needed = length if whole else i32(divide(max(length - 1, 0), interval)[0] * interval)
         block = Block(sequence, segment, head, group, tile, batch, start, needed, remaining, seqlen)
         iters = divide(needed + CHUNK * chunks - 1, CHUNK * chunks)[0]

@@ -32,7 +32,7 @@ from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide, opaque
 from numbakern.ptx.sync import bar_sync, barrier_sync
 from numbakern.ptx.warp import LANES, lane, shfl_idx, syncwarp, vote_any, warp
-from numbakern.scans.linear_attention.access import Block, clear_flag, locate, not_finite, set_flag
+from numbakern.scans.linear_attention.access import Block, clear_flag, find_block, not_finite, set_flag
 from numbakern.scans.linear_attention.chunk_prepare import (
     ROTATION_BARRIER,
     STAGE_BARRIER,
@@ -269,7 +269,7 @@ def build(layout: ChunkLayout) -> Any:
     @cuda.jit(launch_bounds=(threads, 1))
     def chunk_fwd(tokens: Tokens, states: States, varlen: Varlen, sizes: Sizes, scale: F32, retry: Retry) -> None:
         check_and_pad(varlen)
-        block = locate(varlen, sizes, traits.summary)
+        block = find_block(varlen, sizes, traits.summary)
         clear_flag(retry.failed, sizes, block)
         iters = divide(block.length + CHUNK * chunks - 1, CHUNK * chunks)[0]
         if warp() < chunks:

@@ -37,7 +37,7 @@ from numbakern.compiler.parameters import F32
 from numbakern.ptx import convert, memory, mma
 from numbakern.ptx.arithmetic import divide, maximum, opaque, reciprocal
 from numbakern.ptx.warp import LANES, lane, shfl, shfl_idx, syncwarp, warp
-from numbakern.scans.linear_attention.access import Block, clear_flag, locate, not_finite, set_flag
+from numbakern.scans.linear_attention.access import Block, clear_flag, find_block, not_finite, set_flag
 from numbakern.scans.linear_attention.chunk_prepare import ChunkSmem, decay_per_key, load_chunk, rotate_tile, solve_tril
 from numbakern.scans.linear_attention.chunk_tiles import (
     FRAGMENT,
@@ -126,6 +126,7 @@ class Planes(Split):
     @device
     def load_square(self, b: Registers, tile: int, k_step: int, by_token: bool) -> None:
         """Load a square's planes as B, whose K runs over the keys, or `by_token`."""
+        # Over the keys, the two middle quarters change places.
         row = lane() if by_token else (lane() & 7) + 2 * (lane() & 8) + (lane() >> 1 & 8)
         for plane in unrolled(self.planes):
             address = i32(tile + k_step * SQUARE_BYTES + plane * MATRIX_BYTES + 16 * row)
@@ -678,7 +679,7 @@ def build(layout: Bf16x6Layout) -> Any:
         tokens: Tokens, states: States, varlen: Varlen, sizes: Sizes, scale: F32, retry: Retry
     ) -> None:
         check_and_pad(varlen)
-        block = locate(varlen, sizes, traits.summary)
+        block = find_block(varlen, sizes, traits.summary)
         clear_flag(retry.failed, sizes, block)
         count = divide(block.length + CHUNK - 1, CHUNK)[0]
         if cuda.threadIdx.x == 0:

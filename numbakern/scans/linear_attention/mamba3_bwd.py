@@ -38,10 +38,10 @@ from numbakern.scans.linear_attention.access import (
     Block,
     Run,
     at_token,
+    find_block,
+    find_interval,
     first_checkpoint,
     flag_head,
-    locate,
-    locate_interval,
     not_finite,
 )
 from numbakern.scans.linear_attention.layouts import AUX_THREADS, HEAD_LANES, LANE_PAIRS, AuxConfig
@@ -201,7 +201,7 @@ def _for_each_interval(body: Any) -> Any:
     @cuda.jit(launch_bounds=LANES)
     def rotation(params: RotationParams) -> None:
         varlen, sizes, interval = params.varlen, params.sizes, params.interval
-        warp, index = locate_interval(varlen, _warp_sizes(sizes), interval)
+        warp, index = find_interval(varlen, _warp_sizes(sizes), interval)
         if warp.length:
             body(params, _lane_coord(warp, sizes), index)
 
@@ -235,7 +235,7 @@ def build_phases(config: AuxConfig) -> Any:
     @cuda.jit(launch_bounds=LANES)
     def scan_phases(params: RotationParams) -> None:
         _, _, ends, rotated, varlen, sizes, interval = params
-        block = _lane_coord(locate(varlen, _warp_sizes(sizes), False), sizes)
+        block = _lane_coord(find_block(varlen, _warp_sizes(sizes), False), sizes)
         phase, angle_sums = registers(LANE_PAIRS, on.real), registers(_BATCH * LANE_PAIRS, on.real)
         on.load_phases(phase, ends.initial.phase, block.sequence, sizes, block)
         start = first_checkpoint(varlen, block.sequence, interval)
@@ -389,7 +389,7 @@ def build_carry(config: AuxConfig) -> Any:
 
     @cuda.jit(launch_bounds=AUX_THREADS)
     def add_carry(tokens: Tokens, grads: Tokens, ends: EndStates, varlen: Varlen, h0: Tensor4, sizes: Sizes) -> None:
-        block, initial = locate(varlen, sizes, False), ends.initial
+        block, initial = find_block(varlen, sizes, False), ends.initial
         carry = traits.first_carry(tokens, block)
         for index in range(cuda.threadIdx.x, sizes.dim_v * sizes.dim_k, AUX_THREADS):
             row, key = divide_wide(index, sizes.dim_k)
@@ -440,7 +440,7 @@ def build_end_states(config: AuxConfig) -> Any:
     def end_states_bwd(
         tokens: Tokens, grads: Tokens, ends: EndStates, varlen: Varlen, h0: Tensor4, sizes: Sizes
     ) -> None:
-        block = locate(varlen, sizes, False)
+        block = find_block(varlen, sizes, False)
         if ends.initial.last_k.address or ends.initial.last_v.address:  # one that is empty has no address
             undo_carry(tokens, grads, ends, sizes, block)
         for row in range(cuda.threadIdx.x, sizes.dim_v if block.length else 0, AUX_THREADS):

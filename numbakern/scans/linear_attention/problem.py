@@ -148,7 +148,7 @@ class Problem:
     pairs: int
     """The pairs of keys that are rotated."""
     precision: str = "highest"
-    """Only a float32 problem has another."""
+    """The precision of the products. It is "highest" unless the problem is float32."""
 
     @classmethod
     def of(cls, traits: Traits, inputs: Inputs, cu_seqlens: View | None, precision: str = "highest") -> Self:

@@ -63,7 +63,7 @@ class Block(NamedTuple):
     end: int
     group: int
     tile_e: int
-    """Its tile of the group's channels."""
+    """The block's tile of the group's channels."""
     first_channel: int
     channels_left: int
     """The group's channels from that one on."""
@@ -217,21 +217,21 @@ class Chunks(Static):
 
     @device
     def load_deltas_B(self, deltas: Registers, B: Registers, t: int) -> None:
-        team, channel_lane = divide(cuda.threadIdx.x, BWD_LANES)
-        self._delta_pairs.load(deltas, self.deltas.at(t, team * self.channels))
+        lane_group, channel_lane = divide(cuda.threadIdx.x, BWD_LANES)
+        self._delta_pairs.load(deltas, self.deltas.at(t, lane_group * self.channels))
         self._entry_vector.load(B, self.B.at(t, channel_lane * BWD_ENTRIES))
 
     @device
     def load_g_C(self, g: Registers, C: Registers, t: int) -> None:
-        team, channel_lane = divide(cuda.threadIdx.x, BWD_LANES)
-        self._channel_vector.load(g, self.g.at(t, team * self.channels))
+        lane_group, channel_lane = divide(cuda.threadIdx.x, BWD_LANES)
+        self._channel_vector.load(g, self.g.at(t, lane_group * self.channels))
         self._entry_vector.load(C, self.C.at(t, channel_lane * BWD_ENTRIES))
 
     @device
     def entry_index(self, shape: BackwardShape, block: Block, row: int, i: int) -> int:
         """The index of the thread's entry `i` in an array of (rows, E, N), or -1 if there is no such entry."""
-        team, channel_lane = divide(cuda.threadIdx.x, BWD_LANES)
-        channel = team * self.channels + i // BWD_ENTRIES
+        lane_group, channel_lane = divide(cuda.threadIdx.x, BWD_LANES)
+        channel = lane_group * self.channels + i // BWD_ENTRIES
         entry = shape.first_entry + channel_lane * BWD_ENTRIES + i % BWD_ENTRIES
         index = (opaque(row) * shape.channels + block.first_channel + channel) * shape.d_state + entry
         return index if channel < block.channels_left and entry < shape.d_state else -1
@@ -430,17 +430,17 @@ def build(traits: BackwardTraits) -> Any:
             chunks.load_g_C(g, C, t - 1)
 
         # Sum dB and dC over the warp's channels, and the others over a channel's lanes
-        team, channel_lane = divide(cuda.threadIdx.x, BWD_LANES)
+        lane_group, channel_lane = divide(cuda.threadIdx.x, BWD_LANES)
         value, which = reduce_dBC(dBC), lane() // BWD_LANES
         column = (cuda.threadIdx.x & -LANES) + which // BWD_ENTRIES * BWD_BLOCK_N
         shared.write(dBC_tile.at(t, column + channel_lane * BWD_ENTRIES + which % BWD_ENTRIES), value)
         value, column = reduce_ddeltas(ddeltas), channel_lane * 2 * channels // BWD_LANES
         if channels == 2 or channel_lane % 2 == 0:
-            shared.write(ddeltas_tile.at(t, team * channels) + column * shared.size, value)
+            shared.write(ddeltas_tile.at(t, lane_group * channels) + column * shared.size, value)
         if gates.gated:
             value = reduce_y(y)
             if channel_lane * channels % BWD_LANES == 0:
-                shared.write(y_tile.at(t, team * channels + channel_lane * channels // BWD_LANES), value)
+                shared.write(y_tile.at(t, lane_group * channels + channel_lane * channels // BWD_LANES), value)
 
     @device
     def store(column: Column, base: int, stride: int, token: int, value: float, valid: bool) -> None:

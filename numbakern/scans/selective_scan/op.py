@@ -1,4 +1,4 @@
-"""`mamba1_scan`."""
+"""`mamba1_scan`: its checks, and its definition in NumPy."""
 
 from dataclasses import replace
 from typing import Any

@@ -132,7 +132,7 @@ class Operands(NamedTuple):
 def prepare(
     program: Program, y: View, final: View | None, views: Sequence[Any], softplus: bool, backward: bool = False
 ) -> tuple[Problem, Operands]:
-    """From the op's operands. In the `backward` pass, `y` and `final` are cotangents."""
+    """Pose the problem from the op's operands. In the `backward` pass, `y` and `final` are cotangents."""
     x, dt, A, B, C, D, z, dt_bias, initial, cu_seqlens = views
     (batch, length, channels), (groups, d_state) = x.shape, grouped(B).shape[2:]
     traits = Traits(x.dtype, dt.dtype, dtypes.promote(B.dtype, C.dtype), z and z.dtype, softplus)

@@ -202,7 +202,7 @@ def build(traits: TriangleBackwardTraits) -> Any:
             index = i64(head) * head_dim + clamped if normalised else head
             decays[c] = _GLOBAL.read(decay + index * 4) if decay else f32(1)
             w_at[c], k_at[c] = token_at(w, batch, 0, head, clamped), token_at(k, batch, 0, head, clamped)
-        pipeline.drain()
+        pipeline.producer_tail()
 
         # dw, from the earlier tokens' k, and the tile's partial sum of the decay's gradient
         acc_dw, acc_dk = registers(count, f32), registers(count, f32)
