@@ -205,7 +205,7 @@ class _Combination(NamedTuple):
     signature: Signature
     """It is typed for the `carried` dtypes."""
     carried: tuple[DType, ...]
-    """For each array. An integer that may outgrow its own dtype is carried in 64 bits."""
+    """The dtype in which each array is carried. An integer that may outgrow its own is carried in 64 bits."""
     results: tuple[DType, ...]
     faults: bool
     on_host: Signature
