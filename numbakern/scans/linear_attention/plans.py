@@ -320,7 +320,7 @@ class ChunkedBf16x6(Chunked):
         side = 64 if problem.traits.dplr or problem.traits.per_key_decay or problem.traits.rotates else 32
         if min(problem.dim_k, problem.dim_v) < WARP_ROWS or problem.dim_k * problem.dim_v < side * side:
             return "the state is too small to repay the work on each chunk"
-        # On shorter sequences it gains too little: with its retry it could take over 1.5 times the plain kernel's time.
+        # On shorter sequences it gains little, and with its retry it takes up to twice the plain kernel's time.
         return "the sequences are shorter than 16 chunks" if problem.mean_length < 16 * CHUNK else None
 
     def retry_with(self, problem: Problem, config: ChunkedConfig, hardware: Hardware) -> "RecurrentConfig":
