@@ -14,18 +14,31 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
+from numba import cuda
+
 from numbakern.base.dtypes import FLOAT64, DType
 from numbakern.base.functions import Signature, input_dtype
+from numbakern.base.shared_layout import SharedLayout
 from numbakern.compiler.language import Registers, Static, at, device, f64, i32, part, registers, unrolled
 from numbakern.compiler.user.gpu import device_function
-from numbakern.gemm.pairwise.params import MOST_FMA_WEIGHTS, WEIGHT_ROWS, Output, Schedule, Variant
+from numbakern.gemm.pairwise.params import (
+    MOST_FMA_WEIGHTS,
+    STAGING_PITCH,
+    STAGING_ROW_BYTES,
+    WEIGHT_ROWS,
+    Output,
+    Schedule,
+    Variant,
+)
 from numbakern.ptx import mma
 from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.warp import LANES, lane, syncwarp
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane
 from numbakern.tiles.elements import Elements, fill, scalar
 from numbakern.tiles.reductions import Reduction, add
+from numbakern.tiles.shared import SharedMemory
 
-_RUN = 64
+_RUN, _SECTOR_BYTES = 64, 32
 _doubles, _quad, _dmma = Elements(FLOAT64, 2), Reduction(add, FLOAT64, 4), mma.mma_sync(FLOAT64)
 
 
@@ -38,9 +51,9 @@ def work_tile(schedule: Schedule, index: int) -> tuple[int, int, int, int, int]:
     return tile_m, split, tile_e, begin, i32(min(begin + schedule.tiles_per_split, schedule.tiles_n))
 
 
-def epilogue_of(variant: Variant, tile: Accumulator) -> Any:
+def epilogue_of(variant: Variant, tile: Accumulator, layout: SharedLayout) -> Any:
     if variant.summand is None:
-        return Store(tile, variant.metric.dtype)
+        return Store(tile, variant.metric.dtype, SharedMemory(layout))
     kind = MmaSum if variant.summand.block_e > MOST_FMA_WEIGHTS else FmaSum
     return kind(tile, variant.metric.dtype, variant.summand.function, variant.summand.block_e)
 
@@ -75,25 +88,52 @@ class Epilogue(Static):
 
 @dataclass(frozen=True)
 class Store(Epilogue):
+    """A quad's pairs fill whole sectors if the rows start on them. Otherwise the warp stores one row at a time."""
+
+    smem: SharedMemory
+
     @device
     def take(
         self, run: Registers, total: Registers, d: Registers, out: Output, args: Any, m0: int, tile_n: int, tile_e: int
     ) -> None:
         n0 = i32(tile_n * self.tile.columns)
-        left = i32(out.n - n0 - fragment_column())
-        in_pairs = (out.n & 1 == 0) & (n0 + self.tile.columns <= out.n)
+        if (out.result.strides[0] & _SECTOR_BYTES - 1 != 0) | (n0 + self.tile.columns > out.n):
+            self._store_by_rows(d, out, m0, n0)
+            return
         for row in unrolled(self.tile.thread_rows):
             if m0 + self.tile.slot_row(row) < out.m:
                 address = at(out.result, m0 + self.tile.slot_row(row)) + (n0 + fragment_column()) * self._pair.size
-                if in_pairs:
-                    for pair in unrolled(self.tile.thread_columns // 2):
-                        offset = self.tile.column_offset(2 * pair) * self._pair.size
-                        self._pair.store(address + offset, part(d, self.tile.index(row, 2 * pair)))
-                else:
-                    for column in unrolled(self.tile.thread_columns):
-                        if self.tile.column_offset(column) < left:
-                            offset = self.tile.column_offset(column) * self._pair.size
-                            self._pair.write(address + offset, d[self.tile.index(row, column)])
+                for pair in unrolled(self.tile.thread_columns // 2):
+                    offset = self.tile.column_offset(2 * pair) * self._pair.size
+                    self._pair.store(address + offset, part(d, self.tile.index(row, 2 * pair)))
+
+    @device
+    def _store_by_rows(self, d: Registers, out: Output, m0: int, n0: int) -> None:
+        staging, size = self.smem.staging(cuda.threadIdx.x >> 5), self._pair.size
+        mine = i32(staging + fragment_row() * STAGING_PITCH + fragment_column() * size)
+        first_row, column = divide(lane(), self._width)
+        for row in unrolled(self.tile.thread_rows):
+            for piece in unrolled(self.tile.columns // self._width):
+                syncwarp()
+                for pair in unrolled(self._width // 8):
+                    values = part(d, self.tile.index(row, piece * self._width // 4 + 2 * pair))
+                    self._staged.store(mine + 8 * pair * size, values)
+                syncwarp()
+                m, n = i32(m0 + 8 * row + first_row), i32(n0 + piece * self._width + column)
+                address, rows = at(out.result, m) + n * size, i32(out.m - m if n < out.n else 0)
+                for i in unrolled(8 * self._width // LANES):
+                    below = i * (LANES // self._width)
+                    value = self._staged.read(staging + (first_row + below) * STAGING_PITCH + column * size)
+                    if below < rows:
+                        self._pair.write(address + below * out.result.strides[0], value)
+
+    @property
+    def _width(self) -> int:
+        return STAGING_ROW_BYTES // self.dtype.itemsize
+
+    @property
+    def _staged(self) -> Elements:
+        return Elements(self.dtype, 2, "shared")
 
 
 @dataclass(frozen=True)

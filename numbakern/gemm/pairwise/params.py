@@ -23,7 +23,15 @@ BLOCK, BLOCK_K, PLANES, STAGES, CONSUMERS, SWIZZLE = 128, 32, 3, 4, 2, 64
 """Of the wgmma kernel, whose tiles are square."""
 WGMMA_THREADS = 128 * (CONSUMERS + 1)
 TILE_BYTES = PLANES * BLOCK * BLOCK_K * 2
-WGMMA_LAYOUT = SharedLayout(stage=Repeated(STAGES, x=TILE_BYTES, y=TILE_BYTES), barriers=pipeline_barriers(STAGES))
+
+STAGING_ROW_BYTES, STAGING_PITCH = 128, 160
+"""A warp of `cdist` passes 8 such rows at a time through shared memory, unless the result's rows start on sectors."""
+SIMT_LAYOUT = SharedLayout(staging=Repeated(SIMT_WARPS, 8 * STAGING_PITCH))
+WGMMA_LAYOUT = SharedLayout(
+    stage=Repeated(STAGES, x=TILE_BYTES, y=TILE_BYTES),
+    staging=Repeated(4 * CONSUMERS, 8 * STAGING_PITCH),
+    barriers=pipeline_barriers(STAGES),
+)
 
 
 @dataclass(frozen=True)

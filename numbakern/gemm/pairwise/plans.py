@@ -166,8 +166,8 @@ class Simt(_Pairs):
     def record(
         self, program: Program, problem: Problem, variant: Variant, x: View, y: View, common: dict[str, Any], tiles: int
     ) -> None:
-        grid = ceil_div(tiles, params.SIMT_WARPS)
-        program.launch(_SIMT, variant, Arguments(**common), grid=grid, block=32 * params.SIMT_WARPS)
+        grid, shared = ceil_div(tiles, params.SIMT_WARPS), 0 if variant.summand else params.SIMT_LAYOUT.nbytes
+        program.launch(_SIMT, variant, Arguments(**common), grid=grid, block=32 * params.SIMT_WARPS, shared=shared)
 
 
 KERNELS = (Wgmma(), Simt())

@@ -4,8 +4,8 @@
     the epilogue stores d, or adds f(d) @ weights to the warp's sums
 
 Each warp takes a work tile of its own: 32 points of x, and one split of y. It holds d as the tensor cores would, so
-that it shares its epilogues with the wgmma kernel. Packed points are read straight through L1, with no shared memory
-and no barrier. With up to 4 coordinates, x stays in registers.
+that it shares its epilogues with the wgmma kernel. Packed points are read straight through L1, with no
+barrier. With up to 4 coordinates, x stays in registers.
 """
 
 from typing import Annotated, Any
@@ -15,14 +15,14 @@ from numba import cuda
 from numbakern.compiler.language import f64, i32, registers
 from numbakern.gemm.pairwise.direct import Direct
 from numbakern.gemm.pairwise.epilogue import epilogue_of, work_tile
-from numbakern.gemm.pairwise.params import CHUNK, SIMT_WARPS, Output, Packed, Schedule, Variant
+from numbakern.gemm.pairwise.params import CHUNK, SIMT_LAYOUT, SIMT_WARPS, Output, Packed, Schedule, Variant
 from numbakern.ptx.warp import LANES, warp
 from numbakern.tiles.accumulator import Accumulator
 
 
 def build(variant: Variant) -> Any:
     S = Accumulator(variant.block_m, variant.block_n, variant.metric.dtype)
-    direct, epilogue = Direct(S, variant.metric, variant.dims or CHUNK), epilogue_of(variant, S)
+    direct, epilogue = Direct(S, variant.metric, variant.dims or CHUNK), epilogue_of(variant, S, SIMT_LAYOUT)
     one_chunk, words = variant.dims > 0, ("q",) * variant.words
 
     @cuda.jit(launch_bounds=SIMT_WARPS * LANES)

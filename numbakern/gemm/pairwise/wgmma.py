@@ -63,7 +63,7 @@ _floats = Elements(FLOAT32, 2)
 def build(variant: Variant) -> Any:
     S, plane = Accumulator(16, BLOCK, BFLOAT16), SwizzledTile(BFLOAT16, BLOCK, BLOCK_K, rank=3, swizzle=SWIZZLE)
     smem, pipeline = SharedMemory(WGMMA_LAYOUT), TmaPipeline(STAGES, WGMMA_LAYOUT["barriers"], 4 * CONSUMERS)
-    direct, epilogue, planes = Direct(S, variant.metric), epilogue_of(variant, S), Split(PLANES)
+    direct, epilogue, planes = Direct(S, variant.metric), epilogue_of(variant, S, WGMMA_LAYOUT), Split(PLANES)
     mma_async, fence = wgmma.mma_async(BFLOAT16, BLOCK), wgmma.fence_operand(S.count)
     dot, words = variant.metric.name == "dot", ("q",) * variant.words
 

@@ -114,6 +114,15 @@ def test_wgmma_on_ragged_shapes_and_with_x_kept_or_reloaded(backend, rng, m, n, 
         assert_distances(nk.cdist(x, y, out=out), x, y, "euclidean")
 
 
+@everywhere
+@pytest.mark.parametrize("n", [136, 137])
+@pytest.mark.parametrize("dtype", [F32, rare(F64)])
+def test_simt_stores_rows_that_start_on_sectors_and_rows_that_do_not(backend, rng, n, dtype):
+    x, y = points(rng, "normal", 150, n, 3, dtype)
+    with guarded((150, n), dtype) as out:
+        assert_distances(nk.cdist(x, y, out=out), x, y, "euclidean")
+
+
 @pytest.mark.targets("numpy", exhaustive=["sm_90"])
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("kind", ["normal", "far", "clusters", "duplicates", "special"])
