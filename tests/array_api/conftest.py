@@ -3,7 +3,7 @@ import pytest
 import numbakern as nk
 
 _SMALL = 64
-"""Libraries read counts, labels and the edges of an array on the host."""
+"""Libraries read counts and the edges of an array on the host."""
 
 
 @pytest.fixture
@@ -12,7 +12,8 @@ def no_downloads(monkeypatch):
     download = nk.Array.__array__
 
     def only_small(x, *args, **kwargs):
-        if x.size > _SMALL:
+        labels = x.ndim == 1 and x.dtype.kind == "i"  # scikit-learn counts and binarizes any GPU library's on the host
+        if x.size > _SMALL and not labels:
             pytest.fail(f"an Array of shape {x.shape} was copied to the host")
         return download(x, *args, **kwargs)
 

@@ -107,11 +107,18 @@ def test_100000_mixed_calls_leave_all_memory_flat():
 
 
 FINITE = {
+    "arrays.lending._in_cupy": "one for each of NumPy's and SciPy's functions",
+    "arrays.operators.masked_op_of": "one for each ufunc, dtype and casting",
+    "arrays.operators.op_of": "one for each ufunc, dtype and casting",
     "arrays.protocols._parameters": "one for each of our functions",
+    "arrays.protocols._required": "one for each of NumPy's functions",
+    "arrays.reductions.monoids._monoid": "one for each reduction and dtype",
+    "arrays.scatter.params.scatter_params": "one for each number of axes",
     "bench.cuda_timer.blocking_kernel": "one for each kind of card",
     "bench.inputs._draws": "two",
     "bench.dry_run.dry_run_device": "one for each kind of card",
     "call.copies.copy_params": "one for each number of axes",
+    "call.declaration.variadic": "one for each op",
     "compiler.instruction.instruction": "one for each variant of a PTX instruction",
     "compiler.sources._closure": "one for each of our modules",
     "compiler.sources._locate": "one for each of our modules",
@@ -124,6 +131,7 @@ FINITE = {
     "ptx.mma.mma_sync_f64": "three",
     "quantization.encoder._packer": "one for each 8-bit float",
     "scans.prefix.plans.scan_tensor_type": "one for each number of axes",
+    "scans.prefix.reference._loop_of": "one for each of our steps",
 }
 
 

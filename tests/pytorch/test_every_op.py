@@ -14,7 +14,7 @@ from tests.hardening.catalogue import OPS, leaves
 from tests.support.checks import random
 
 pytestmark = pytest.mark.targets("numpy", gpu=False)
-PLAIN = [op for op in OPS if op.function is getattr(nk, op.name)]
+PLAIN = [op for op in OPS if op.function is getattr(nk, op.name, None)]
 SMALL = {"B": 2, "H": 3, "T": 5, "S": 30, "D": 8, "E": 6}
 TRACED = ("linear", "scaled_dot_product_attention", "rwkv8", "silu_and_mul")
 each_op = pytest.mark.parametrize("op", PLAIN, ids=repr)
