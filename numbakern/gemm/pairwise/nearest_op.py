@@ -179,10 +179,15 @@ class _Best:
             self.merge()
 
     def merge(self) -> None:
+        if not self._offered:
+            return
         rows, columns, keys = map(
             np.concatenate, zip((self.rows, self.columns, self.keys), *self._offered, strict=True)
         )
-        order, counts = np.lexsort((keys, rows)), np.bincount(rows, minlength=len(self.x))
+        # Complex numbers sort as pairs, and unlike `lexsort` that gains from the runs that are in order already.
+        pairs, nan = np.empty(len(rows), complex), np.isnan(keys)
+        pairs.real, pairs.imag = 2 * rows + nan, np.where(nan, 0, keys)
+        order, counts = np.argsort(pairs, kind="stable"), np.bincount(rows, minlength=len(self.x))
         ranks = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
         kept, last = order[ranks < self.k], order[ranks == self.k - 1]
         self.worst[rows[last]] = keys[last]

@@ -7,7 +7,7 @@ host never waits. A large k has no lists: blocks of rows get all their distances
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -94,6 +94,7 @@ _NO_FRAME = Frame(centre=0, scale=0)
 _NO_CODES = QTensor(0, 0, 0, 0, 0, 0, 0, *[divmod_by(1)] * 5)
 _EXACT = Bound(EXACT, 0, 0, 0, 0, 0, 0, 0, 0)
 
+Step = TypeVar("Step")
 Config = TypeVar("Config", WgmmaConfig, MmaConfig)
 
 
@@ -182,6 +183,16 @@ def _exact_traits(problem: NearestProblem, operands: Operands) -> ExactTraits:
     return ExactTraits(operands.x.traits, operands.y.traits, metric)
 
 
+def _in_same_scratch(program: Program, steps: Iterable[Step]) -> Iterator[Step]:
+    """What is recorded for each of the steps takes the scratch memory that the one before had."""
+    lasting = most = program.scratch_bytes
+    for step in steps:
+        program.scratch_bytes = lasting
+        yield step
+        most = max(most, program.scratch_bytes)
+    program.scratch_bytes = most
+
+
 class _Cascade:
     """Records the searches of one call. `queries` are those of the next."""
 
@@ -191,7 +202,8 @@ class _Cascade:
         self.counters = program.scratch((3,), INT32)
         """The rows that the first and the second search leave in doubt, and the `Bound`'s `void`."""
         copies.fill(program, self.counters)
-        *self._counts, self.void = (self.counters[i:].address for i in range(3))
+        *counts, self.void = (self.counters[i:].address for i in range(3))
+        self._doubtful = [Queries(rows=program.scratch((problem.m,), INT32).address, size=count) for count in counts]
         keys = program.scratch(operands.indices.shape, INT64) if problem.k > 1 else None
         self._results = Results(
             operands.distances.address,
@@ -220,9 +232,7 @@ class _Cascade:
             arguments = Arguments(queries=self.queries, m=problem.m, lists=lists)
             grid, shared = min(ceil_div(problem.m, _WARPS), most_blocks), 4 * _WARPS * lists.most_splits
             program.launch(_MERGE, cost, arguments, grid=grid, block=THREADS, shared=shared)
-        doubtful = _ALL_ROWS
-        if bound.kind != EXACT:
-            doubtful = Queries(rows=program.scratch((problem.m,), INT32).address, size=self._counts.pop(0))
+        doubtful = _ALL_ROWS if bound.kind == EXACT else self._doubtful.pop(0)
         arguments = Arguments(
             x=x.params,
             y=y.params,
@@ -237,13 +247,20 @@ class _Cascade:
         program.launch(_RESCORE, RescoreTraits(self.pairs, distances.dtype), arguments, grid=grid, block=THREADS)
         self.queries = doubtful
 
-    def search_directly(self) -> None:
-        """The end of every cascade. Only sums of squares of float32 values have a relative bound in float32."""
+    def record(self, *products: Callable[[], None]) -> None:
+        """The search by a product, if there is one, and the direct searches."""
+        for search in _in_same_scratch(self.program, (*products, self._search_float32, self._search_float64)):
+            search()
+
+    def _search_float32(self) -> None:
+        """Only a sum of squares has a relative bound, and only if float32 holds the points."""
         d, k = self.problem.d, self.problem.k
         if self.problem.work == FLOAT32 and self.pairs.metric == "sqeuclidean" and d <= _MOST_DIMENSIONS:
             bound = _EXACT._replace(kind=DIRECT, accumulation=(d + 4) * 2.0**-23, underflow=d * 2.0**-126)
             self._search(FLOAT32, k + k // 8 + 3, bound)
-        self._search(FLOAT64, k + 1, _EXACT)
+
+    def _search_float64(self) -> None:
+        self._search(FLOAT64, self.problem.k + 1, _EXACT)
 
     def _search(self, cost: DType, capacity: int, bound: Bound) -> None:
         program, problem, (x, y, *_) = self.program, self.problem, self.operands
@@ -321,10 +338,12 @@ def _record_rounding(program: Program, problem: NearestProblem, operands: Operan
         program.launch(_PREPARE, PrepareTraits(points.traits, work), arguments, grid=grid, block=THREADS)
         return halves, terms, factors
 
-    rule = TermRule(quadratic=(1 - accumulation) / 2, linear=0, constant=0, limit=math.inf)
+    # An infinity that is not clamped must not reach a cost. Its point is nobody's neighbour, except by "dot"
+    limit = math.inf if rounds_y else float(np.finfo(FLOAT32).max)
+    rule = TermRule(quadratic=(1 - accumulation) / 2, linear=0, constant=0, limit=limit)
     if dot:  # a clamped coordinate would change the products
         error = 1.02 * (rounding * (1 + rounds_y) + accumulation) * UNIT + underflow
-        limit = LARGEST_HALF**2 if rounds_y else float(np.finfo(FLOAT32).max)
+        limit = LARGEST_HALF**2 if rounds_y else limit
         rule = TermRule(quadratic=0, linear=-error, constant=-UNIT * underflow, limit=limit)
     y_halves, terms, y_factors = prepare(
         y,
@@ -333,7 +352,7 @@ def _record_rounding(program: Program, problem: NearestProblem, operands: Operan
         copy=rounds_y and not problem.quantized,
         normalise=cosine,
         with_factors=problem.quantized,
-        void=void,
+        void=void if dot or cosine else 0,
     )
     x_halves, x_norms, x_factors = x.dense, None, None
     if rounds_x:
@@ -376,15 +395,16 @@ class _Product(Kernel[NearestProblem, Config]):
 
     def launch(self, program: Program, problem: NearestProblem, config: Config, operands: Operands) -> None:
         cascade = _Cascade(program, problem, operands)
-        rounded = _record_rounding(program, problem, operands, cascade.void)
-        lists = cascade.lists(FLOAT32, problem.capacity, problem.m * config.splits, config.splits)
         tiles = map(ceil_div, (problem.m, problem.n, problem.d), (config.block_m, BLOCK_N, self.block_k))
-        shared = config.layout.nbytes + problem.heap_bytes(config.block_m)
-        self._search(
-            program, problem, replace(config, splits=1), rounded, lists, Tiling(problem.m, problem.n, *tiles), shared
-        )
-        cascade.finish(FLOAT32, lists, rounded.bound)
-        cascade.search_directly()
+        tiling, shared = Tiling(problem.m, problem.n, *tiles), config.layout.nbytes + problem.heap_bytes(config.block_m)
+
+        def product() -> None:
+            rounded = _record_rounding(program, problem, operands, cascade.void)
+            lists = cascade.lists(FLOAT32, problem.capacity, problem.m * config.splits, config.splits)
+            self._search(program, problem, replace(config, splits=1), rounded, lists, tiling, shared)
+            cascade.finish(FLOAT32, lists, rounded.bound)
+
+        cascade.record(product)
 
     def _search(
         self,
@@ -499,7 +519,7 @@ class Simt(Kernel[NearestProblem, None]):
         return None
 
     def launch(self, program: Program, problem: NearestProblem, config: None, operands: Operands) -> None:
-        _Cascade(program, problem, operands).search_directly()
+        _Cascade(program, problem, operands).record()
 
 
 KERNELS = (Wgmma(), Mma(), Simt())
@@ -514,8 +534,7 @@ def record_by_sorting(program: Program, problem: NearestProblem, operands: Opera
     wide = distances if distances.dtype == FLOAT64 else program.scratch((m, k), FLOAT64)
     traits = DirectTraits(_exact_traits(problem, operands), FLOAT64, None)
     blocks = _DIRECT_BLOCKS_PER_SM * program.hardware.multiprocessors
-    start = most = program.scratch_bytes
-    for first in range(0, m, height):
+    for first in _in_same_scratch(program, range(0, m, height)):
         rows, count = slice(first, first + height), min(height, m - first)
         splits = min(ceil_div(blocks * _WARPS, ceil_div(count, DIRECT_TILE)), ceil_div(n, DIRECT_TILE))
         arguments = Arguments(
@@ -528,9 +547,6 @@ def record_by_sorting(program: Program, problem: NearestProblem, operands: Opera
         )
         grid = min(ceil_div(count, DIRECT_TILE) * splits, blocks)
         program.launch(_DIRECT, traits, arguments, grid=grid, block=THREADS, shared=traits.layout.nbytes)
-        program.scratch_bytes = start  # each block's `topk` takes the same scratch memory
         record_topk(program, wide[rows], indices[rows], matrix[:count], k, problem.metric == "dot", nan_last=True)
-        most = max(most, program.scratch_bytes)
-    program.scratch_bytes = most
     if wide is not distances:
         copies.copy(program, distances, wide)

@@ -142,8 +142,8 @@ def build(traits: RescoreTraits) -> Any:
             cost -= abs(cost) * _COLUMN_BITS_ERROR
             squares = f64(_float32.read(bound.x_norms + 4 * i64(row))) if bound.x_norms else squares
             scale = UNIT if cosine else scale_of(bound.scale)
-            if dot:
-                least = cost / (scale * _float64.read(bound.x_factors + 8 * i64(row))) + 0.0 * squares
+            if dot:  # `squares` is NaN for a query that could not be normalised
+                least = cost / (scale * _float64.read(bound.x_factors + 8 * i64(row))) if squares > 0 else math.nan
             else:
                 r = root_below(squares - bound.accumulation * (squares + _SUBNORMAL_TERMS) + 2 * cost)
                 apart = (1 - bound.y_rounding) * r - (bound.x_rounding + bound.y_rounding) * root_above(squares)

@@ -171,10 +171,11 @@ def test_ragged_shapes(backend, rng, kernel, m, n, d, k):
 def rows_in_doubt(monkeypatch):
     """A call then stops after the product, and gives the number of rows that that left in doubt."""
 
-    def report(cascade):
+    def report(cascade, product):
+        product()
         copies.copy(cascade.program, cascade.operands.indices[0, :1], cascade.counters[:1])
 
-    monkeypatch.setattr(nearest_plans._Cascade, "search_directly", report)
+    monkeypatch.setattr(nearest_plans._Cascade, "record", report)
     plans.clear()
     yield lambda *given, **settings: nk.nearest(*given, **settings).indices[0, 0]
     plans.clear()
@@ -198,6 +199,13 @@ def test_the_product_proves_ordinary_rows(backend, rng, rows_in_doubt, kernel, d
         if moved:  # the frame takes care of an offset, a scale and an outlier
             y[7] = 1e9
             assert rows_in_doubt(1e-20 * (x + 1000), 1e-20 * (y + 1000), k) <= 1
+
+
+def test_an_infinity_in_float16_hides_no_other_point(backend, rng):
+    x, y = normal(rng, 6, 140, 16, np.float16)
+    y[2:8:2, 0], y[3:8:2], x[:, 0] = np.inf, x[:3], 1
+    with nk.options(kernel="wgmma"):
+        check(x, y, 3)
 
 
 def test_the_rounding_that_misleads_most(backend, rng):
