@@ -21,6 +21,14 @@ unpack_float16: Callable[[int], tuple[float, float]] = instruction(
 )
 """The two float16 in a word, low bits first."""
 
+unpack_float16_wide: Callable[[int], tuple[float, float]] = instruction(
+    "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f64.f16 $0, low; cvt.f64.f16 $1, high; }",
+    "r",
+    "d d",
+    pure=True,
+)
+"""The same as float64, in one instruction each."""
+
 round_to_float16: Callable[[float], float] = instruction(
     "{ .reg .b16 half; cvt.rn.f16.f64 half, $1; cvt.f32.f16 $0, half; }", "d", "f", pure=True
 )

@@ -55,6 +55,7 @@ def build(traits: DirectTraits) -> Any:
             split, tile_m = divide(task, tiles_m)
             position = i32(tile_m * LANES + lane())
             valid, row = position < count, row_of(queries, min(position, i32(count - 1)))
+            pairs.x.prefetch(x, row, 0, 1)
             direction = pairs.x_direction(x, row, 0, 1)
             target, root = entries.list_of(lists, position, split, splits), entries.empty
             mine = smem.heaps() + cuda.threadIdx.x * entries.nbytes if shared_heaps else target
@@ -81,6 +82,7 @@ def build(traits: DirectTraits) -> Any:
         """Each lane loads one of the tile's points for all, and its own query for itself."""
         a, b, others = registers(VECTOR, work), registers(VECTOR, work), registers(DIRECT_TILE, work)
         point, tile, column = min(i32(n0 + lane()), i32(y.rows - 1)), smem.y(warp()), i32(0)
+        pairs.y.prefetch(y, point, 0, 1)
         point_direction = pairs.y_direction(y, point, 0, 1)
         fill(costs, DIRECT_TILE, pairs.empty_sum(x))
         while column < x.dimensions:

@@ -26,7 +26,7 @@ def row_of(queries: Queries, position: int) -> int:
 
 @device
 def splits_of(lists: Lists, count: int) -> int:
-    return min(divide(lists.room, max(count, i32(1)))[0], lists.most_splits)
+    return max(min(divide(lists.room, max(count, i32(1)))[0], lists.most_splits), i32(1))
 
 
 @device

@@ -57,7 +57,7 @@ class Lists(NamedTuple):
     entries: Address
     capacity: I32
     room: I32
-    """The number of lists."""
+    """The most lists, unless the queries are more than that. Each then has one."""
     most_splits: I32
     merged: Address
     """One list for each query, if there are several splits."""
@@ -148,6 +148,8 @@ class DirectTraits:
 class RescoreTraits:
     pairs: ExactTraits
     distances: DType
+    vectors: int = 2
+    blocks: int = 1
 
 
 @dataclass(frozen=True)
@@ -157,8 +159,8 @@ class WgmmaConfig:
     x_stages: int
     heaps: bool
     """Whether rows keep their best in heaps. Otherwise k is 1, and registers do."""
-    pingpong: bool
     splits: int = 1
+    early: bool = True
 
     @property
     def block_m(self) -> int:

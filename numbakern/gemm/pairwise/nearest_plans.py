@@ -83,6 +83,7 @@ _SMALL_WORK = 1 << 24
 _LONGEST_WITHOUT_HEAPS, _WIDEST_WITHOUT_HEAPS = 1 << 15, 512
 """With k = 1, such a corpus is searched in registers. Beyond it heaps cost little, and leave fewer rows in doubt."""
 _LANE_VECTORS = 4
+_RT = (2, 1)
 _MOST_SPLITS = 1024
 _SHARED_HEAP_BYTES = 16 << 10
 _DIRECT_BLOCKS_PER_SM, _RESCORE_BLOCKS_PER_SM = 4, 32
@@ -218,7 +219,8 @@ class _Cascade:
         merged_capacity = capacity if cost == FLOAT64 else 2 * capacity + 8
         merged_rows = min(self.problem.m, room // 2) * (most_splits > 1)
         entries, merged = (
-            self.program.scratch((*shape, 2), cost) for shape in ((room, capacity), (merged_rows, merged_capacity))
+            self.program.scratch((*shape, 2), cost)
+            for shape in ((max(room, self.problem.m), capacity), (merged_rows, merged_capacity))
         )
         return Lists(entries.address, capacity, room, most_splits, merged.address, merged_capacity)
 
@@ -244,7 +246,7 @@ class _Cascade:
             lanes=problem.lanes,
         )
         grid = min(ceil_div(problem.m * problem.lanes, THREADS), most_blocks)
-        program.launch(_RESCORE, RescoreTraits(self.pairs, distances.dtype), arguments, grid=grid, block=THREADS)
+        program.launch(_RESCORE, RescoreTraits(self.pairs, distances.dtype, *_RT), arguments, grid=grid, block=THREADS)
         self.queries = doubtful
 
     def record(self, *products: Callable[[], None]) -> None:
@@ -269,7 +271,7 @@ class _Cascade:
         # There are lists for every thread of a full card, unless they would outweigh the corpus
         most_splits = min(ceil_div(problem.n, max(DIRECT_TILE, capacity)), _MOST_SPLITS)
         affordable = problem.n * max(problem.d, 8) // (4 * capacity)
-        room = max(problem.m, min(problem.m * most_splits, blocks * THREADS, affordable))
+        room = min(problem.m * most_splits, blocks * THREADS, affordable)
         lists = self.lists(cost, capacity, room, most_splits)
         heap_bytes = THREADS * capacity * 2 * cost.itemsize
         in_shared = heap_bytes <= _SHARED_HEAP_BYTES
@@ -439,17 +441,14 @@ class Wgmma(_Product[WgmmaConfig]):
         return "TMA cannot decode a quantized corpus" if problem.quantized else super().declines(problem, hardware)
 
     def candidates(self, problem: NearestProblem, hardware: Hardware) -> Iterator[WgmmaConfig]:
-        """Resident queries come first, and then as many consumers as there are queries for."""
-        k_tiles = ceil_div(problem.d, WGMMA_BLOCK_K)
-        for resident in (True, False):
-            for consumers in range(min(ceil_div(problem.m, 64), 3), 1 if resident and problem.m > 64 else 0, -1):
-                for stages in range(8, 3, -1):
-                    x_stages = max(k_tiles, 4) if resident else stages
-                    pingpong = consumers > 1 and stages >= k_tiles
-                    config = WgmmaConfig(consumers, stages, x_stages, problem.heaps, pingpong)
-                    if config.layout.nbytes + problem.heap_bytes(config.block_m) <= hardware.shared_per_block:
-                        yield self._with_splits(problem, config, hardware.multiprocessors)
-                        break
+        """As many consumers as there are queries for come first, and then resident queries."""
+        resident = max(ceil_div(problem.d, WGMMA_BLOCK_K), 4)
+        for consumers in range(min(ceil_div(problem.m, 64), 3), 0, -1):
+            for stages, x_stages in [*((count, resident) for count in range(8, 3, -1)), (6, 6), (5, 5), (4, 4)]:
+                config = WgmmaConfig(consumers, stages, x_stages, problem.heaps)
+                if config.layout.nbytes + problem.heap_bytes(config.block_m) <= hardware.shared_per_block:
+                    yield self._with_splits(problem, config, hardware.multiprocessors)
+                    break
 
     def _search(
         self,

@@ -20,7 +20,7 @@ from typing import Any
 from numba import cuda
 
 from numbakern.base.dtypes import FLOAT32, FLOAT64, INT32, INT64
-from numbakern.compiler.language import at, device, f32, f64, i32, i64, registers, unrolled
+from numbakern.compiler.language import device, f32, f64, i32, i64, part, registers, unrolled
 from numbakern.compiler.parameters import I32
 from numbakern.gemm.pairwise.nearest_lists import Entries, count_of, precedes, row_of, splits_of
 from numbakern.gemm.pairwise.nearest_params import (
@@ -57,9 +57,9 @@ _shfl_idx = shfl("idx", 2)
 def build(traits: RescoreTraits) -> Any:
     pairs, distance_at = Pairs(traits.pairs, FLOAT64), Elements(traits.distances)
     dot, cosine = traits.pairs.metric == "dot", traits.pairs.metric == "cosine"
-    line = 64 // traits.pairs.x.dtype.itemsize
+    vectors = traits.vectors
 
-    @cuda.jit(launch_bounds=(THREADS, 1))
+    @cuda.jit(launch_bounds=(THREADS, traits.blocks))
     def nearest_rescore(
         x: PointsParams,
         y: PointsParams,
@@ -80,7 +80,8 @@ def build(traits: RescoreTraits) -> Any:
             position = min(first + group, count - 1)
             row, entry = row_of(queries, position), (lists.merged if merged else lists.entries) + position * list_bytes
             if queries.rows == 0 and position + stride < count:
-                prefetch(x, position + stride, entry + stride * list_bytes, member, lanes)
+                memory.prefetch_to_l2(entry + stride * list_bytes)
+                pairs.x.prefetch(x, position + stride, member, lanes)
             direction = pairs.x_direction(x, row, member, lanes)
             busy, proven, found, squares = first + group < count, bound.kind == EXACT, i32(0), 0.0
             worst[0] = _exact.empty
@@ -110,27 +111,23 @@ def build(traits: RescoreTraits) -> Any:
             first += stride
 
     @device
-    def prefetch(x: PointsParams, row: int, entry: int, member: int, lanes: int) -> None:
-        """Ask L2 for the group's next query and its list."""
-        memory.prefetch_to_l2(entry)
-        column = i32(member * line)
-        while column < x.dimensions:
-            memory.prefetch_to_l2(at(x.dense, row, column))
-            column = i32(column + lanes * line)
-
-    @device
     def exact_key(
         x: PointsParams, y: PointsParams, rows: tuple[int, int], direction: Direction, member: int, lanes: int
     ) -> tuple[float, float]:
         """The pair's key, and `‖x‖²`. The order of its sum depends on D alone, so equal points tie exactly."""
-        a, b = registers(VECTOR, f64), registers(VECTOR, f64)
+        a, b = registers(vectors * VECTOR, f64), registers(vectors * VECTOR, f64)
         directions = direction, pairs.y_direction(y, rows[1], member, lanes)
         column, key, squares = i32(member * VECTOR), pairs.empty_sum(x), 0.0
         while column < x.dimensions:
-            pairs.load(a, b, x, y, rows, column, directions)
-            for i in unrolled(VECTOR):
-                key, squares = pairs.add_term(key, a[i], b[i]), squares + a[i] * a[i]
-            column = i32(column + lanes * VECTOR)
+            for v in unrolled(vectors):  # past the end it loads the last vector, so that no branch parts the loads
+                start = min(i32(column + v * lanes * VECTOR), i32(x.dimensions - 1 & -VECTOR))
+                pairs.load(part(a, v * VECTOR), part(b, v * VECTOR), x, y, rows, start, directions)
+            for v in unrolled(vectors):
+                if column < x.dimensions:
+                    for i in unrolled(VECTOR):
+                        mine, theirs = a[v * VECTOR + i], b[v * VECTOR + i]
+                        key, squares = pairs.add_term(key, mine, theirs), squares + mine * mine
+                column = i32(column + lanes * VECTOR)
         return sum_over_lanes(key, lanes), sum_over_lanes(squares, lanes)
 
     @device
@@ -141,14 +138,16 @@ def build(traits: RescoreTraits) -> Any:
         if bound.kind == PRODUCT:
             cost -= abs(cost) * _COLUMN_BITS_ERROR
             squares = f64(_float32.read(bound.x_norms + 4 * i64(row))) if bound.x_norms else squares
-            scale = UNIT if cosine else scale_of(bound.scale)
             if dot:  # `squares` is NaN for a query that could not be normalised
-                least = cost / (scale * _float64.read(bound.x_factors + 8 * i64(row))) if squares > 0 else math.nan
+                factor = scale_of(bound.scale) * _float64.read(bound.x_factors + 8 * i64(row))
+                least = cost / factor if squares > 0 else math.nan
             else:
-                r = root_below(squares - bound.accumulation * (squares + _SUBNORMAL_TERMS) + 2 * cost)
-                apart = (1 - bound.y_rounding) * r - (bound.x_rounding + bound.y_rounding) * root_above(squares)
-                apart = (apart - bound.underflow) / scale
-                least = apart * abs(apart)
+                least = squares - bound.accumulation * (squares + _SUBNORMAL_TERMS) + 2 * cost
+                if bound.x_norms:  # otherwise nothing was rounded
+                    apart = (1 - bound.y_rounding) * root_below(least) - bound.underflow
+                    apart -= (bound.x_rounding + bound.y_rounding) * root_above(squares)
+                    apart /= UNIT if cosine else scale_of(bound.scale)
+                    least = apart * abs(apart)
         return least - abs(least) * _SLACK - _LEAST_BOUND if math.isfinite(least) else -math.inf
 
     @device

@@ -7,8 +7,8 @@ coordinates. Nothing of the product is stored: nearest_epilogue.py takes it from
 
 - The producer is one thread of the last warpgroup. If x's stages hold all of its K tiles, it loads them once for each
   work tile, and they stay resident. Otherwise they stream beside y's.
-- Each of one to three consumer warpgroups has 64 of the queries. With `pingpong` they take turns at the tensor cores,
-  as in FlashAttention-3, so that one's epilogue overlaps another's product.
+- Each of one to three consumer warpgroups has 64 of the queries. No barrier orders them. They drift apart
+  by a few stages, so that one's epilogue overlaps the others' products. That is faster than a strict ping-pong.
 """
 
 from typing import Any
@@ -31,13 +31,14 @@ from numbakern.tiles.wgmma import Wgmma, wait_all, wait_all_but_one
 
 
 def build(config: WgmmaConfig) -> Any:
-    consumers, block_m, x_stages, pingpong = config.consumers, config.block_m, config.x_stages, config.pingpong
+    consumers, block_m, x_stages = config.consumers, config.block_m, config.x_stages
     smem, best = SharedMemory(config.layout), BestK() if config.heaps else BestOne()
     X, Y = SwizzledTile(FLOAT16, block_m, WGMMA_BLOCK_K), SwizzledTile(FLOAT16, BLOCK_N, WGMMA_BLOCK_K)
     x_pipeline = TmaPipeline(x_stages, config.layout["x_barriers"], 4 * consumers)
     y_pipeline = TmaPipeline(config.stages, config.layout["y_barriers"], 4 * consumers)
+    early = config.early
     gemm, heaps_overwrite_acc = Wgmma(X, Y), config.heaps
-    setmaxnreg_dec, setmaxnreg_inc = sync.setmaxnreg_dec(32), sync.setmaxnreg_inc(160)
+    setmaxnreg_dec, setmaxnreg_inc = sync.setmaxnreg_dec(32), sync.setmaxnreg_inc(160 if consumers == 3 else 112)
 
     @cuda.jit(launch_bounds=(config.threads, 1))
     def nearest_wgmma(x: TensorMap, y: TensorMap, terms: Address, lists: Lists, tiling: Tiling) -> None:
@@ -91,8 +92,6 @@ def build(config: WgmmaConfig) -> Any:
         acc, terms, state = C.registers(), C.column_vector(), registers(best.registers, f32)
         index, x_iter, y_iter = i32(cuda.blockIdx.x), i32(0), i32(0)
         heaps = warp_heaps(smem.heaps(), lists, warp())
-        if pingpong and group == consumers - 1:
-            pass_turn(group)
         while index < tiling.tiles_m * lists.most_splits:
             m0, split, tile_n, end = work_tile(index, lists, tiling)
             m0 = i32(m0 + C.rows * warp())
@@ -100,28 +99,25 @@ def build(config: WgmmaConfig) -> Any:
             while tile_n < end:
                 n0, tile_n = i32(tile_n * BLOCK_N), i32(tile_n + 1)
                 frees_x = (tile_n == end) | (tiling.k_tiles > x_stages)
-                load_terms(terms, source, n0)
+                if early:
+                    load_terms(terms, source, n0)
                 if heaps_overwrite_acc:  # or ptxas would take their costs for the next product's input
                     C.zero(acc)
                 product(acc, group, x_iter, y_iter, tiling.k_tiles, frees_x)
+                if not early:
+                    load_terms(terms, source, n0)
                 best.update(state, acc, terms, n0, heaps, lists)
                 x_iter, y_iter = i32(x_iter + tiling.k_tiles * frees_x), i32(y_iter + tiling.k_tiles)
             best.finish(state, heaps, lists, tiling, m0, split)
             index = i32(index + cuda.gridDim.x)
-        if pingpong and group == 0:
-            wait_for_turn(group)
 
     @device
     def product(acc: Registers, group: int, x_iter: int, y_iter: int, k_tiles: int, frees_x: bool) -> None:
         """One tile's. Each K tile is released once the wgmmas of the next have been issued."""
-        if pingpong:
-            wait_for_turn(group)
         k_tile = i32(0)
         while True:  # a loop that might not run would copy `acc`, for which ptxas waits for each group of wgmmas
             x_stage, y_stage = x_pipeline.consumer_wait(x_iter + k_tile), y_pipeline.consumer_wait(y_iter + k_tile)
             gemm.mma_async(acc, i32(smem.x(x_stage)), i32(64 * group), i32(smem.y(y_stage)), k_tile > 0)
-            if pingpong and k_tile == k_tiles - 1:
-                pass_turn(group)
             wait_all_but_one()
             if k_tile > 0:
                 release(x_iter + k_tile - 1, y_iter + k_tile - 1, frees_x)
@@ -137,13 +133,5 @@ def build(config: WgmmaConfig) -> Any:
         y_pipeline.consumer_release(y_iter)
         if frees_x:
             x_pipeline.consumer_release(x_iter)
-
-    @device
-    def wait_for_turn(group: int) -> None:
-        sync.barrier_sync(1 + group, 2 * WARPGROUP)
-
-    @device
-    def pass_turn(group: int) -> None:
-        sync.bar_arrive(1 if group == consumers - 1 else 2 + group, 2 * WARPGROUP)
 
     return nearest_wgmma

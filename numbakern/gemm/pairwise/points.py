@@ -8,8 +8,9 @@ from typing import Any
 from numbakern.base.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
 from numbakern.compiler.language import Registers, Static, at, device, f32, f64, i32, registers, u32, unrolled
 from numbakern.gemm.pairwise.nearest_params import LARGEST_HALF, VECTOR, ExactTraits, PointsParams, PointsTraits
-from numbakern.ptx import exact
+from numbakern.ptx import exact, memory
 from numbakern.ptx.arithmetic import maximum, minimum
+from numbakern.ptx.convert import unpack_float16_wide
 from numbakern.ptx.warp import LANES, shfl
 from numbakern.quantization.decoder import Decoder
 from numbakern.tiles.elements import Elements, fill
@@ -75,6 +76,12 @@ class Points(Static):
     @device
     def load(self, values: Registers, points: PointsParams, row: int, column: int) -> None:
         """`row` and `column`, a multiple of `VECTOR`, must lie inside the array."""
+        if self._widens_halves:
+            halves = registers(_halves.words, u32)
+            _halves.fetch(halves, at(points.dense, row) + 2 * column)
+            for i in unrolled(_halves.words):
+                values[2 * i], values[2 * i + 1] = unpack_float16_wide(halves[i])
+            return
         stored = registers(VECTOR, self._vector.value)
         if self._quantized:
             words = registers(self._decoder.words, u32)
@@ -89,6 +96,15 @@ class Points(Static):
                     stored[i] = self._vector.read(at(points.dense, row, column + i))
         for i in unrolled(VECTOR):
             values[i] = stored[i]
+
+    @device
+    def prefetch(self, points: PointsParams, row: int, member: int, lanes: int) -> None:
+        """Ask L2 for a dense point, or for a `member`'s share of it."""
+        if not self._quantized:
+            column = i32(member * self._line)
+            while column < points.dimensions:
+                memory.prefetch_to_l2(at(points.dense, row, column))
+                column = i32(column + lanes * self._line)
 
     @device
     def direction(self, points: PointsParams, row: int, member: int, lanes: int) -> Direction:
@@ -139,8 +155,17 @@ class Points(Static):
         return Elements(self.traits.dtype, VECTOR)
 
     @property
+    def _line(self) -> int:
+        """The coordinates that L2 fetches together."""
+        return 64 // self.traits.dtype.itemsize
+
+    @property
     def _centre(self) -> Elements:
         return Elements(self.work, VECTOR)
+
+    @property
+    def _widens_halves(self) -> bool:
+        return self.traits.vectorized and (self.traits.dtype, self.work) == (FLOAT16, FLOAT64)
 
     @property
     def _single(self) -> bool:
@@ -169,11 +194,11 @@ class Pairs(Static):
 
     @device
     def x_direction(self, x: PointsParams, row: int, member: int, lanes: int) -> Direction:
-        return self._x.direction(x, row, member, lanes) if self._cosine else (1.0, 1.0)
+        return self.x.direction(x, row, member, lanes) if self._cosine else (1.0, 1.0)
 
     @device
     def y_direction(self, y: PointsParams, row: int, member: int, lanes: int) -> Direction:
-        return self._y.direction(y, row, member, lanes) if self._cosine else (1.0, 1.0)
+        return self.y.direction(y, row, member, lanes) if self._cosine else (1.0, 1.0)
 
     @device
     def load(
@@ -187,11 +212,11 @@ class Pairs(Static):
         directions: tuple[Direction, Direction],
     ) -> None:
         if self._cosine:
-            self._x.load_unit(a, x, rows[0], column, directions[0])
-            self._y.load_unit(b, y, rows[1], column, directions[1])
+            self.x.load_unit(a, x, rows[0], column, directions[0])
+            self.y.load_unit(b, y, rows[1], column, directions[1])
         else:
-            self._x.load(a, x, rows[0], column)
-            self._y.load(b, y, rows[1], column)
+            self.x.load(a, x, rows[0], column)
+            self.y.load(b, y, rows[1], column)
 
     @device
     def empty_sum(self, x: PointsParams) -> float:
@@ -211,11 +236,11 @@ class Pairs(Static):
         return math.sqrt(key) if take_root else key
 
     @property
-    def _x(self) -> Points:
+    def x(self) -> Points:
         return Points(self.traits.x, self.work)
 
     @property
-    def _y(self) -> Points:
+    def y(self) -> Points:
         return Points(self.traits.y, self.work)
 
     @property
