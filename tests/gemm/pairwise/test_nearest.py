@@ -115,7 +115,7 @@ def test_the_definition(on_host, rng, kind, metric):
 
 
 def test_it_agrees_with_scikit_learn(backend, rng):
-    x, y = normal(rng, 40, 300, 3)
+    x, y = normal(rng, 40, 300, 8)
     distances, indices = NearestNeighbors(n_neighbors=4, algorithm="brute").fit(np.float64(y)).kneighbors(np.float64(x))
     found = nk.nearest(x, y, 4)
     np.testing.assert_array_equal(found.indices, indices)
@@ -154,6 +154,7 @@ def test_hard_data(backend, rng, kernel, dtype, metric, k):
         ("simt", 2, 2500, 8, 20),
         ("simt", 3, 40, 16, 40),
         ("simt", 35, 300, 8, 300),
+        pytest.param("simt", 70, 130, 3, 2, marks=exhaustive),
         pytest.param("wgmma", 900, 260, 128, 1, marks=exhaustive),
         pytest.param("wgmma", 130, 300, 1032, 2, marks=exhaustive),
         pytest.param("wgmma", 70, 600, 64, 128, marks=exhaustive),
