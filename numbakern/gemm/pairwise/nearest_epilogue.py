@@ -69,6 +69,7 @@ class BestOne(Static):
     """
 
     slots: int = 8
+    """Fewer take fewer registers, and more comparisons."""
 
     @property
     def registers(self) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 from numba import cuda
 
 from numbakern.base.dtypes import FLOAT16, FLOAT64
+from numbakern.base.hardware import REGISTERS_PER_SM
 from numbakern.compiler.language import at, device, f32, i32, i64, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Address, Tensor1
 from numbakern.gemm.pairwise.nearest_epilogue import BestK, BestOne, C, load_terms, warp_heaps
@@ -41,12 +42,14 @@ _halves, _float64 = Elements(FLOAT16, VECTOR, "shared"), Elements(FLOAT64)
 def build(traits: MmaTraits) -> Any:
     config, quantized = traits.config, traits.quantized is not None
     block_m, threads, stages = config.block_m, config.threads, config.stages
-    smem, pipeline, best = SharedMemory(config.layout), CpAsyncPipeline(stages), BestK() if config.heaps else BestOne()
+    smem, pipeline = SharedMemory(config.layout), CpAsyncPipeline(stages)
+    best = BestK() if config.heaps else BestOne(slots=4)
     X, Y = PaddedTile(FLOAT16, block_m, MMA_BLOCK_K), PaddedTile(FLOAT16, BLOCK_N, MMA_BLOCK_K)
+    blocks_per_sm = min(REGISTERS_PER_SM // (config.registers(quantized) * threads), 4)
     if traits.quantized is not None:
         points = Points(traits.quantized.points, traits.quantized.work)
 
-    @cuda.jit(launch_bounds=(threads, 1))
+    @cuda.jit(launch_bounds=(threads, blocks_per_sm))
     def nearest_mma(
         x: Tensor1,
         y: PointsParams,

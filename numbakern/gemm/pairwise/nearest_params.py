@@ -148,8 +148,6 @@ class DirectTraits:
 class RescoreTraits:
     pairs: ExactTraits
     distances: DType
-    vectors: int = 2
-    blocks: int = 1
 
 
 @dataclass(frozen=True)
@@ -160,7 +158,6 @@ class WgmmaConfig:
     heaps: bool
     """Whether rows keep their best in heaps. Otherwise k is 1, and registers do."""
     splits: int = 1
-    early: bool = True
 
     @property
     def block_m(self) -> int:
@@ -195,6 +192,10 @@ class MmaConfig:
     @property
     def threads(self) -> int:
         return 32 * self.warps
+
+    def registers(self, quantized: bool) -> int:
+        """A thread's. With 128, two blocks hide each other's barriers. Loads that pass through registers need more."""
+        return 255 if quantized or self.stages == 2 else 128
 
     @property
     def layout(self) -> SharedLayout:

@@ -83,7 +83,6 @@ _SMALL_WORK = 1 << 24
 _LONGEST_WITHOUT_HEAPS, _WIDEST_WITHOUT_HEAPS = 1 << 15, 512
 """With k = 1, such a corpus is searched in registers. Beyond it heaps cost little, and leave fewer rows in doubt."""
 _LANE_VECTORS = 4
-_RT = (2, 1)
 _MOST_SPLITS = 1024
 _SHARED_HEAP_BYTES = 16 << 10
 _DIRECT_BLOCKS_PER_SM, _RESCORE_BLOCKS_PER_SM = 4, 32
@@ -246,7 +245,7 @@ class _Cascade:
             lanes=problem.lanes,
         )
         grid = min(ceil_div(problem.m * problem.lanes, THREADS), most_blocks)
-        program.launch(_RESCORE, RescoreTraits(self.pairs, distances.dtype, *_RT), arguments, grid=grid, block=THREADS)
+        program.launch(_RESCORE, RescoreTraits(self.pairs, distances.dtype), arguments, grid=grid, block=THREADS)
         self.queries = doubtful
 
     def record(self, *products: Callable[[], None]) -> None:
@@ -268,9 +267,9 @@ class _Cascade:
         program, problem, (x, y, *_) = self.program, self.problem, self.operands
         blocks = _DIRECT_BLOCKS_PER_SM * program.hardware.multiprocessors
 
-        # There are lists for every thread of a full card, unless they would outweigh the corpus
+        # There are lists for every thread of a full card, unless they would outweigh the points
         most_splits = min(ceil_div(problem.n, max(DIRECT_TILE, capacity)), _MOST_SPLITS)
-        affordable = problem.n * max(problem.d, 8) // (4 * capacity)
+        affordable = (problem.m + problem.n) * max(problem.d, 8) // (4 * capacity)
         room = min(problem.m * most_splits, blocks * THREADS, affordable)
         lists = self.lists(cost, capacity, room, most_splits)
         heap_bytes = THREADS * capacity * 2 * cost.itemsize
@@ -482,7 +481,8 @@ class Mma(_Product[MmaConfig]):
                 config = MmaConfig(warps, stages, problem.heaps)
                 shared = config.layout.nbytes + problem.heap_bytes(config.block_m)
                 if shared <= hardware.shared_per_block:
-                    blocks = hardware.blocks_per_sm(config.threads, shared, 168) * hardware.multiprocessors
+                    registers = config.registers(problem.quantized)
+                    blocks = hardware.blocks_per_sm(config.threads, shared, registers) * hardware.multiprocessors
                     yield self._with_splits(problem, config, blocks)
                     break
 

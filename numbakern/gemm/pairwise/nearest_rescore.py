@@ -49,6 +49,8 @@ _LEAST_BOUND, _LARGEST_COST = 2.0**-900, f32(2.0**126)
 """Below the first, exact keys may have underflowed. A cost above the second may have overflowed."""
 _SUBNORMAL_TERMS = 2.0**-20
 """A tensor core aligns a subnormal operand as if it were the least normal one. This covers what that adds."""
+_IN_FLIGHT = 2
+"""The vectors of each point that a lane loads before it uses one."""
 _approximate, _exact = Entries(FLOAT32), Entries(FLOAT64)
 _int32, _int64, _float32, _float64 = map(Elements, (INT32, INT64, FLOAT32, FLOAT64))
 _shfl_idx = shfl("idx", 2)
@@ -57,9 +59,8 @@ _shfl_idx = shfl("idx", 2)
 def build(traits: RescoreTraits) -> Any:
     pairs, distance_at = Pairs(traits.pairs, FLOAT64), Elements(traits.distances)
     dot, cosine = traits.pairs.metric == "dot", traits.pairs.metric == "cosine"
-    vectors = traits.vectors
 
-    @cuda.jit(launch_bounds=(THREADS, traits.blocks))
+    @cuda.jit(launch_bounds=(THREADS, 1))
     def nearest_rescore(
         x: PointsParams,
         y: PointsParams,
@@ -115,14 +116,14 @@ def build(traits: RescoreTraits) -> Any:
         x: PointsParams, y: PointsParams, rows: tuple[int, int], direction: Direction, member: int, lanes: int
     ) -> tuple[float, float]:
         """The pair's key, and `‖x‖²`. The order of its sum depends on D alone, so equal points tie exactly."""
-        a, b = registers(vectors * VECTOR, f64), registers(vectors * VECTOR, f64)
+        a, b = registers(_IN_FLIGHT * VECTOR, f64), registers(_IN_FLIGHT * VECTOR, f64)
         directions = direction, pairs.y_direction(y, rows[1], member, lanes)
         column, key, squares = i32(member * VECTOR), pairs.empty_sum(x), 0.0
         while column < x.dimensions:
-            for v in unrolled(vectors):  # past the end it loads the last vector, so that no branch parts the loads
+            for v in unrolled(_IN_FLIGHT):  # past the end it loads the last vector, so that no branch parts the loads
                 start = min(i32(column + v * lanes * VECTOR), i32(x.dimensions - 1 & -VECTOR))
                 pairs.load(part(a, v * VECTOR), part(b, v * VECTOR), x, y, rows, start, directions)
-            for v in unrolled(vectors):
+            for v in unrolled(_IN_FLIGHT):
                 if column < x.dimensions:
                     for i in unrolled(VECTOR):
                         mine, theirs = a[v * VECTOR + i], b[v * VECTOR + i]

@@ -36,9 +36,8 @@ def build(config: WgmmaConfig) -> Any:
     X, Y = SwizzledTile(FLOAT16, block_m, WGMMA_BLOCK_K), SwizzledTile(FLOAT16, BLOCK_N, WGMMA_BLOCK_K)
     x_pipeline = TmaPipeline(x_stages, config.layout["x_barriers"], 4 * consumers)
     y_pipeline = TmaPipeline(config.stages, config.layout["y_barriers"], 4 * consumers)
-    early = config.early
-    gemm, heaps_overwrite_acc = Wgmma(X, Y), config.heaps
-    setmaxnreg_dec, setmaxnreg_inc = sync.setmaxnreg_dec(32), sync.setmaxnreg_inc(160 if consumers == 3 else 112)
+    gemm, overwrites_acc = Wgmma(X, Y), config.heaps
+    setmaxnreg_dec, setmaxnreg_inc = sync.setmaxnreg_dec(32), sync.setmaxnreg_inc(160)
 
     @cuda.jit(launch_bounds=(config.threads, 1))
     def nearest_wgmma(x: TensorMap, y: TensorMap, terms: Address, lists: Lists, tiling: Tiling) -> None:
@@ -99,13 +98,12 @@ def build(config: WgmmaConfig) -> Any:
             while tile_n < end:
                 n0, tile_n = i32(tile_n * BLOCK_N), i32(tile_n + 1)
                 frees_x = (tile_n == end) | (tiling.k_tiles > x_stages)
-                if early:
-                    load_terms(terms, source, n0)
-                if heaps_overwrite_acc:  # or ptxas would take their costs for the next product's input
+                load_terms(terms, source, n0)
+                if (
+                    overwrites_acc
+                ):  # ptxas would otherwise carry the epilogue's costs into the wgmmas, and serialize them
                     C.zero(acc)
                 product(acc, group, x_iter, y_iter, tiling.k_tiles, frees_x)
-                if not early:
-                    load_terms(terms, source, n0)
                 best.update(state, acc, terms, n0, heaps, lists)
                 x_iter, y_iter = i32(x_iter + tiling.k_tiles * frees_x), i32(y_iter + tiling.k_tiles)
             best.finish(state, heaps, lists, tiling, m0, split)
