@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
+from numbakern.base.host_blocks import write_by_tiles
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.call.program import Program
@@ -268,11 +269,14 @@ def check_assignment(destination: View, value: View) -> None:
     check_cast(value.broadcast_to(destination.shape, "value"), destination.dtype)
 
 
-def castable(x: NDArray[Any], dtype: DType) -> NDArray[Any]:
-    """`x` without the imaginary part that a cast to `dtype` drops, and that NumPy would warn of."""
-    return x.real if x.dtype.kind == "c" and dtype.kind not in "bc" else x
+def assign_on_host(destination: NDArray[Any], value: NDArray[Any]) -> None:
+    """`destination[...] = value`. A cast drops an imaginary part, without NumPy's warning."""
+    value = value.real if value.dtype.kind == "c" and destination.dtype.kind not in "bc" else value
+    write_by_tiles(functools.partial(np.copyto, casting="unsafe"), destination, [value])
 
 
 def cast_on_host(x: NDArray[Any], dtype: DType) -> NDArray[Any]:
-    """NumPy's `astype`."""
-    return castable(x, dtype).astype(dtype, order="C")
+    """NumPy's `astype`, to a C-contiguous array."""
+    result = np.empty(x.shape, dtype)
+    assign_on_host(result, x)
+    return result

@@ -228,7 +228,7 @@ ASSIGN = Op(
     "assign",
     ("destination", "value"),
     copies.check_assignment,
-    lambda destination, value: np.copyto(destination, copies.castable(value, destination.dtype), "unsafe"),
+    copies.assign_on_host,
     lambda program, _, destination, value: copies.copy(program, destination, value.broadcast_to(destination.shape)),
     updates=("destination",),
 )

@@ -8,6 +8,7 @@ import numpy as np
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
+from numbakern.base.host_blocks import write_by_tiles
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import references
 from numbakern.call.op import Op, Operands
@@ -173,7 +174,10 @@ class _Variant:
             values[index] = unpack_scalar(scalars[2 * order : 2 * order + 2], dtype)
         if self._parent.like_ufunc:
             outs = outs or [np.empty(np.broadcast(*values).shape, dtype) for dtype in self._loop.results]
-            return self._parent.reference(*values, signature=self._signature, casting="unsafe", out=tuple(outs))
+            ufunc = partial(self._parent.reference, signature=self._signature, casting="unsafe")
+            if len(outs) > 1 or self._loop.fault:  # a fault is found before anything is written
+                return ufunc(*values, out=tuple(outs))
+            return write_by_tiles(lambda out, *inputs: ufunc(*inputs, out=(out,)), outs[0], values)
         inputs = [np.asarray(x, dtypes.computed_as(dtype)) for x, dtype in zip(values, self._loop.inputs, strict=True)]
         if self._loop.operation is None:
             return self._parent.reference(*inputs)
