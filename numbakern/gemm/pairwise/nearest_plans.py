@@ -7,7 +7,7 @@ host never waits. A large k has no lists: blocks of rows get all their distances
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -18,6 +18,7 @@ from numbakern.base.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
 from numbakern.base.kernel_ref import KernelRef
+from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View, tensor_of
@@ -94,7 +95,6 @@ _NO_FRAME = Frame(centre=0, scale=0)
 _NO_CODES = QTensor(0, 0, 0, 0, 0, 0, 0, *[divmod_by(1)] * 5)
 _EXACT = Bound(EXACT, 0, 0, 0, 0, 0, 0, 0, 0)
 
-Step = TypeVar("Step")
 Config = TypeVar("Config", WgmmaConfig, MmaConfig)
 
 
@@ -128,6 +128,7 @@ class PointSet(NamedTuple):
         )
 
 
+@stable_ids("nearest")
 @dataclass(frozen=True)
 class NearestProblem:
     m: int
@@ -181,16 +182,6 @@ def _address(view: View | None) -> int:
 def _exact_traits(problem: NearestProblem, operands: Operands) -> ExactTraits:
     metric = "sqeuclidean" if problem.metric == "euclidean" else problem.metric
     return ExactTraits(operands.x.traits, operands.y.traits, metric)
-
-
-def _in_same_scratch(program: Program, steps: Iterable[Step]) -> Iterator[Step]:
-    """What is recorded for each of the steps takes the scratch memory that the one before had."""
-    lasting = most = program.scratch_bytes
-    for step in steps:
-        program.scratch_bytes = lasting
-        yield step
-        most = max(most, program.scratch_bytes)
-    program.scratch_bytes = most
 
 
 class _Cascade:
@@ -250,8 +241,10 @@ class _Cascade:
 
     def record(self, *products: Callable[[], None]) -> None:
         """The search by a product, if there is one, and the direct searches."""
-        for search in _in_same_scratch(self.program, (*products, self._search_float32, self._search_float64)):
-            search()
+        lasting = self.program.scratch_bytes
+        for search in (*products, self._search_float32, self._search_float64):
+            with self.program.reusing_scratch(lasting):
+                search()
 
     def _search_float32(self) -> None:
         """Only a sum of squares has a relative bound, and only if float32 holds the points."""
@@ -533,7 +526,8 @@ def record_by_sorting(program: Program, problem: NearestProblem, operands: Opera
     wide = distances if distances.dtype == FLOAT64 else program.scratch((m, k), FLOAT64)
     traits = DirectTraits(_exact_traits(problem, operands), FLOAT64, None)
     blocks = _DIRECT_BLOCKS_PER_SM * program.hardware.multiprocessors
-    for first in _in_same_scratch(program, range(0, m, height)):
+    lasting = program.scratch_bytes
+    for first in range(0, m, height):
         rows, count = slice(first, first + height), min(height, m - first)
         splits = min(ceil_div(blocks * _WARPS, ceil_div(count, DIRECT_TILE)), ceil_div(n, DIRECT_TILE))
         arguments = Arguments(
@@ -546,6 +540,7 @@ def record_by_sorting(program: Program, problem: NearestProblem, operands: Opera
         )
         grid = min(ceil_div(count, DIRECT_TILE) * splits, blocks)
         program.launch(_DIRECT, traits, arguments, grid=grid, block=THREADS, shared=traits.layout.nbytes)
-        record_topk(program, wide[rows], indices[rows], matrix[:count], k, problem.metric == "dot", nan_last=True)
+        with program.reusing_scratch(lasting):
+            record_topk(program, wide[rows], indices[rows], matrix[:count], k, problem.metric == "dot", nan_last=True)
     if wide is not distances:
         copies.copy(program, distances, wide)
