@@ -504,13 +504,18 @@ class Mma(_Product[MmaConfig]):
         program.launch(_MMA, traits, arguments, grid=grid, block=config.threads, shared=shared)
 
 
-class Simt(Kernel[NearestProblem, None]):
+@dataclass(frozen=True)
+class SimtConfig:
+    """It has nothing to tune: the kernel chooses its splits from the number of queries."""
+
+
+class Simt(Kernel[NearestProblem, SimtConfig]):
     name = "simt"
 
-    def choose(self, problem: NearestProblem, hardware: Hardware) -> None:
-        return None
+    def choose(self, problem: NearestProblem, hardware: Hardware) -> SimtConfig:
+        return SimtConfig()
 
-    def launch(self, program: Program, problem: NearestProblem, config: None, operands: Operands) -> None:
+    def launch(self, program: Program, problem: NearestProblem, config: SimtConfig, operands: Operands) -> None:
         _Cascade(program, problem, operands).record()
 
 
