@@ -183,7 +183,11 @@ def record_slots(program: Program, slots: View, steps: Sequence[Step], start: in
 
 def check_ids(ids: NDArray[Any] | None, count: int, message: str, error: type[Exception] = OutOfRangeError) -> None:
     """Check ids that are on the host. They are indices that do not count from the end."""
-    for value in () if ids is None or not ids.size else (int(ids.min()), int(ids.max())):
+    if ids is None or not ids.size:
+        return
+    if ids.dtype == np.int64 and int(ids.view(np.uint64).max()) < count:  # one pass, as a negative id wraps
+        return
+    for value in int(ids.min()), int(ids.max()):
         if not 0 <= value < count:
             raise error(message.format(value=value, limit=count))
 

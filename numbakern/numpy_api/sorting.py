@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,10 @@ from numbakern.base.axes import as_axis_or_none
 from numbakern.call.creation import asnumpy, full, resident
 from numbakern.call.op import CAST
 from numbakern.runtime.array import Array
+from numbakern.runtime.backends import HOST
 from numbakern.runtime.importing import adopt
+
+_HOST_BLOCK = 1 << 16
 
 
 def _sorting(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,11 +91,20 @@ class _Lanes:
         """A rank broadcasts with the lanes, and is clipped to them. A lane that has a NaN gives it, unless it skips."""
         last = np.maximum(self.count - 1, 0)
         ranks = tuple(np.minimum(np.maximum(rank, 0), last).astype(np.int64) for rank in ranks)
+        if not (self.skips_nan and self.shape and self.x.size > _HOST_BLOCK and self.x._storage.device is HOST):
+            return self._select(self.x, ranks)
+        # The `numpy` back end sorts a few lanes at a time, as NumPy does, in place of a copy of them all
+        step, rest = max(_HOST_BLOCK * len(self.x) // self.x.size, 1), (slice(None),) * (len(self.shape) - 1)
+        cuts = (slice(first, first + step) for first in range(0, len(self.x), step))
+        parts = [self._select(self.x[cut], [rank[(..., cut, *rest)] for rank in ranks]) for cut in cuts]
+        return [np.concatenate(each, -len(self.shape)) for each in zip(*parts, strict=True)]
+
+    def _select(self, x: Array, ranks: Sequence[Any]) -> list[Any]:
         if any(isinstance(rank, Array) for rank in ranks):
-            ordered = sort(self.x)
+            ordered = sort(x)
         else:
             kth = {self.length - 1} if self.inexact else set()
-            ordered = PARTITION(self.x, axis=-1, scalars=sorted(kth.union(*(r.reshape(-1).tolist() for r in ranks))))
+            ordered = PARTITION(x, axis=-1, scalars=sorted(kth.union(*(r.reshape(-1).tolist() for r in ranks))))
         found = [
             take_along_axis(ordered[(None,) * (rank.ndim - len(self.shape))], rank[..., None])[..., 0]
             if rank.ndim or isinstance(rank, Array)

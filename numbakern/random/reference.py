@@ -41,7 +41,7 @@ def _convert(draw: Draw, words: Values, shift: Any, scale: Any) -> Values:
     if draw.distribution == "integers":
         return shift + ((words >> 32) * scale + ((words & _LOW_HALF) * scale >> 32) >> 32)
     if draw.distribution == "wide_integers":
-        return shift + (scaled_wide(words[::2], words[1::2], scale) if scale else words[::2])
+        return shift + (_scaled_on_host(words[::2], words[1::2], scale) if scale else words[::2])
     bits = words.view(np.uint32) if draw.dtype.char == "f" else words
     if draw.distribution == "exponential":
         return _exponential(bits)
@@ -58,6 +58,17 @@ def _exponential(bits: Values) -> Values:
     if bits.itemsize == 4:
         return 0 - np.log(bits.astype(np.float32) * 2.0**-32 + 2.0**-33)
     return 0 - np.log(1 - (bits >> 11).view(np.int64) * 2.0**-53)
+
+
+def _scaled_on_host(high: Values, low: Values, scale: Any) -> Values:
+    """`scaled_wide`. The low word adds less than `scale` to the middle one, so with a small scale it seldom carries."""
+    if scale >> 60:
+        return scaled_wide(high, low, scale)
+    high = high.copy()
+    result, may_carry = _high_half(high, scale), np.flatnonzero(high * scale > ~scale)
+    if may_carry.size:
+        result[may_carry] = scaled_wide(high[may_carry], low[may_carry], scale)
+    return result
 
 
 def scaled_wide(high: Any, low: Any, scale: Any) -> Any:

@@ -121,3 +121,16 @@ def test_many_blocks(rng, shape, dtype):
 def test_keys_stay_in_registers(card, dtype):
     assert [len(compiled(card, nk.argsort, np.empty((500, width), dtype))) for width in (8, 1000)] == [1, 1]
     assert len(compiled(card, nk.argsort, np.empty(10**5, dtype))) == 2 + np.dtype(dtype).itemsize
+
+
+@pytest.mark.targets("numpy", gpu=False)
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64])
+@pytest.mark.parametrize("shape", [(70_000,), (2, 35_000), (3500, 20)])
+def test_with_no_gpu_integers_of_any_spread_are_sorted_stably(backend, rng, dtype, shape):
+    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    wide, few = rng.integers(least, most, shape, dtype, endpoint=True), rng.integers(0, 10, shape, dtype)
+    repeated, some_close, outlier = wide.flat[few.astype(int)], wide.copy(), few.copy()
+    some_close[..., ::9], outlier[..., 0] = few[..., ::9] + wide.flat[0] // 2, most
+    for x in wide, few, few + dtype(least), repeated, some_close, outlier:
+        np.testing.assert_array_equal(nk.argsort(x), np.argsort(x, stable=True))
+        np.testing.assert_array_equal(nk.argsort(x, descending=True), np.argsort(~x, stable=True))

@@ -281,3 +281,13 @@ def test_with_no_gpu_a_large_call_is_accurate_and_makes_no_wide_copy(backend, rn
     assert peak < 1.5 * x.nbytes
     roundings = 2 if (name, order) == ("softmax", "F") else 1
     np.testing.assert_allclose(got, DEFINITIONS[name](wide(x)), rtol=0.52 * roundings * epsilon(np.float32), atol=1e-14)
+
+
+@pytest.mark.targets("numpy", gpu=False)
+@pytest.mark.parametrize(("shape", "axis"), [((1, 500_000), 1), ((1000, 500), 0), ((1000, 500), 1)])
+def test_with_no_gpu_a_large_float64_normalize_takes_any_scale_and_no_copy(backend, rng, shape, axis):
+    x = rng.standard_normal(shape)
+    expected = x / np.linalg.norm(x, axis=axis, keepdims=True)
+    assert with_peak(lambda: nk.normalize(x, axis=axis))[1] < 1.25 * x.nbytes
+    for scale in 1, 2.0**600, 2.0**-600:
+        np.testing.assert_allclose(nk.normalize(x * scale, axis=axis, eps=0), expected, rtol=1e-14)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
+from tests.support.memory import with_peak
 
 everywhere = pytest.mark.targets("numpy", "sm_90")
 DTYPES = ["?", "u1", "i2", "i4", "i8", "f2", "f4", "f8", "c8"]
@@ -329,3 +330,15 @@ def test_out_and_bfloat16():
         assert nk.asnumpy(out).tolist() == [2, 4]
         found = np.quantile(x, 0.5), np.unique(x)[-1], np.histogram(x, 2)[1][1]
         assert [(each.dtype, float(each)) for each in found] == [(x.dtype, value) for value in (3.5, 8, 4.5)]
+
+
+@pytest.mark.targets("numpy", gpu=False)
+@pytest.mark.parametrize(("shape", "axis"), [((701, 1000), 0), ((701, 1000), 1), ((50, 2000, 7), 1)])
+def test_with_no_gpu_order_statistics_that_skip_nan_do_not_copy_the_array(backend, rng, shape, axis):
+    x = np.where(rng.random(shape) < 0.1, np.nan, rng.random(shape))
+    a = nk.asarray(x)
+    found, peak = with_peak(lambda: np.nanmedian(a, axis))
+    assert peak < x.nbytes / 3
+    np.testing.assert_array_equal(nk.asnumpy(found), np.nanmedian(x, axis))
+    for q in 0.3, [0.1, 0.9]:
+        np.testing.assert_allclose(nk.asnumpy(np.nanquantile(a, q, axis)), np.nanquantile(x, q, axis), rtol=1e-14)

@@ -244,3 +244,11 @@ def test_more_than_2_to_the_32_elements():
     got = nk.random.default_rng(0).integers(256, size=2**32 + 100, dtype=np.uint8)[-100:]
     words = np.random.Philox(0).advance(2**30).random_raw(100)
     np.testing.assert_array_equal(nk.asnumpy(got), words >> 56)
+
+
+@pytest.mark.targets("numpy", gpu=False)
+@pytest.mark.parametrize("count", [2**32 + 1, 10**12, 2**60 - 1, 2**60, 2**63 - 5])
+def test_with_no_gpu_wide_integers_are_the_exact_product(backend, count):
+    words = np.random.Philox(5).random_raw(4000).reshape(-1, 2).tolist()
+    expected = [((high << 64) + low) * count >> 128 for high, low in words]
+    assert nk.random.default_rng(5).integers(count, size=2000).tolist() == expected

@@ -38,16 +38,54 @@ def argsort(x: NDArray[Any], descending: bool) -> NDArray[Any]:
     x = _reversed(x) if descending else x
     if x.dtype.kind == "c" or x.itemsize <= 2 or not x.size or not _SHORTEST <= width < 1 << _POSITION_BITS - 1:
         return np.argsort(x, kind="stable")
-    if x.dtype.kind in "iu" and int(x.max()) - int(least := x.min()) < 1 << _POSITION_BITS - 1:
-        order = np.subtract(x, least, out=np.empty(x.shape, np.int64), casting="unsafe")
-        order <<= _POSITION_BITS
-        order |= np.arange(width, dtype=np.int32)
-        return _positions(order)
+    if x.dtype.kind in "iu" and (order := _argsort_packed(x)) is not None:
+        return order
     order = np.ascontiguousarray(np.argsort(x))
     rows, lanes = x.reshape(-1, width), order.reshape(-1, width)
     step = max(_CHUNK // width, 1)
     for first in range(0, len(rows), step):
         _order_ties(rows[first : first + step], lanes[first : first + step])
+    return order
+
+
+def _argsort_packed(x: NDArray[Any]) -> NDArray[Any] | None:
+    """Sort words that have an integer's offset from the least in their high bits, and its position in their low ones.
+
+    In one row, an offset that does not fit loses its low bits. The result is None if that leaves many out of order.
+    """
+    width, least = x.shape[-1], x.min()
+    position_bits = (width - 1).bit_length()
+    bits = (int(x.max()) - int(least)).bit_length() + position_bits
+    lost = max(bits - 64, 0)
+    if lost and x.ndim > 1:
+        return None
+    packed = np.subtract(
+        x,
+        least,
+        out=np.empty(x.shape, np.uint32 if bits <= 32 else np.uint64),
+        casting="unsafe",
+        dtype=f"u{x.itemsize}",
+    )
+    for first in range(0, width, _CHUNK):
+        part = packed[..., first : first + _CHUNK]
+        if lost:
+            part >>= lost
+        part <<= position_bits
+        part |= np.arange(first, first + part.shape[-1], dtype=packed.dtype)
+    packed.sort()
+    tied = np.zeros(width if lost else 0, bool)
+    for first in range(0, len(tied), _CHUNK):
+        part, marks = packed[first : first + _CHUNK + 1], tied[first : first + _CHUNK + 1]
+        marks[1:] = (part[1:] ^ part[:-1]) >> position_bits == 0
+        marks[:-1] |= marks[1:]
+    packed &= (1 << position_bits) - 1
+    order = packed.astype(np.int64) if bits <= 32 else packed.view(np.int64)
+    if np.count_nonzero(tied) > width // 4:  # too many to sort again, but those of equal values are in order already
+        chunks = (x[order[first : first + _CHUNK + 1]] for first in range(0, width, _CHUNK))
+        return order if all((values[:-1] <= values[1:]).all() for values in chunks) else None
+    if lost:
+        positions = order[tied]
+        order[tied] = positions[np.argsort(x[positions], kind="stable")]
     return order
 
 
@@ -65,14 +103,8 @@ def _order_ties(x: NDArray[Any], order: NDArray[Any]) -> None:
     for first in range(0, width, _CHUNK):
         runs = runs[:, -1:] + np.cumsum(starts[:, first : first + _CHUNK], axis=1)
         order[:, first : first + _CHUNK] |= runs << _POSITION_BITS
-    _positions(order)
-
-
-def _positions(packed: NDArray[Any]) -> NDArray[Any]:
-    """Sort in place what has a key in its high bits and a position in its low ones, and keep the positions."""
-    packed.sort()
-    packed &= (1 << _POSITION_BITS) - 1
-    return packed
+    order.sort()
+    order &= (1 << _POSITION_BITS) - 1
 
 
 def _reversed(x: NDArray[Any], out: NDArray[Any] | None = None) -> NDArray[Any]:

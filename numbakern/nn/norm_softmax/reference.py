@@ -114,6 +114,13 @@ def _exp_table() -> Values:
 
 def _normalize(x: Values, axis: int, eps: float) -> Values:
     result, from_float64 = np.empty(x.shape, x.dtype), x.dtype == np.float64
+    if from_float64 and x.size > _BLOCK:  # it is rescaled only if the plain sums turn out to need it
+        length = np.zeros([1 if each == axis else extent for each, extent in enumerate(x.shape)])
+        for block in blocks_of(x, _BLOCK):
+            length[results_of(block, (axis,))] += _sum_of_squares(x[block], axis, from_float64)
+        np.maximum(np.sqrt(length, out=length), eps, out=length)
+        if length.min() > 1 / _MODERATE and length.max() < _MODERATE:
+            return _divide(x, length, result)
     for block in blocks_of(x, _BLOCK, (axis,) if x.strides[axis] == x.itemsize else range(x.ndim)):
         y = x[block]
         y, floor = _in_range(y.astype(np.float64, copy=False) if y.size <= _BLOCK else y, axis, eps, from_float64)
