@@ -47,7 +47,11 @@ def write_by_tiles(write: Callable[..., Any], out: NDArray[Any], inputs: Sequenc
     """
     full = [x for x in inputs if x.shape == out.shape and all(x.strides)] if out.size > _TILE else []
     inner = _fastest_axis(out) if full else 0
-    if not full or not all(_thrashes(x, inner) for x in full) or any(np.may_share_memory(x, out) for x in inputs):
+    if (
+        not full
+        or not all(_thrashes(x, inner, len(full)) for x in full)
+        or any(np.may_share_memory(x, out) for x in inputs)
+    ):
         write(out, *inputs)
         return out
     inputs = [np.broadcast_to(x, out.shape) if x.ndim else x for x in inputs]
@@ -61,10 +65,10 @@ def write_by_tiles(write: Callable[..., Any], out: NDArray[Any], inputs: Sequenc
     return out
 
 
-def _thrashes(x: NDArray[Any], axis: int) -> bool:
-    """Whether a column along `axis` leaves the cache before the next is read: it is long, or falls in few sets."""
+def _thrashes(x: NDArray[Any], axis: int, arrays: int) -> bool:
+    """Whether columns along `axis` evict each other: they fall in few sets, are of several arrays, or are long."""
     lines, length = abs(x.strides[axis]) / _LINE_BYTES, x.shape[axis]
-    return axis != _fastest_axis(x) and lines >= 4 and length >= (64 if lines % 8 == 0 else 2048)
+    return axis != _fastest_axis(x) and lines >= 4 and length >= (64 if lines % 8 == 0 or arrays > 1 else 2048)
 
 
 def _fastest_axis(x: NDArray[Any]) -> int:
