@@ -87,7 +87,7 @@ class _Lanes:
         self.skips_nan = skips_nan and self.inexact
         self.count = self.length - np.isnan(self.x).sum(-1) if self.skips_nan else self.length
 
-    def ranked(self, *ranks: Any) -> list[Array]:
+    def ranked(self, *ranks: Any) -> list[Any]:
         """A rank broadcasts with the lanes, and is clipped to them. A lane that has a NaN gives it, unless it skips."""
         last = np.maximum(self.count - 1, 0)
         ranks = tuple(np.minimum(np.maximum(rank, 0), last).astype(np.int64) for rank in ranks)
