@@ -32,7 +32,7 @@ def test_lengths_share_a_few_kernels(op):
     }
     retries = {kernel for kernel in kernels if getattr(kernel.config, "retries", False)}
     assert len(retries) <= 1 or len(kernels) <= 12
-    assert len(kernels - retries) <= 12  # with the copies and reductions round the main ones
+    assert len(kernels - retries) <= 13  # with the fills, copies and reductions round the main ones
 
 
 @each_op()

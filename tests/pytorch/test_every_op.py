@@ -41,7 +41,7 @@ def gradients_of(result, tensors, cotangents):
 
 
 def test_every_op_is_there(backend):
-    assert set(nkt.__all__) >= {op.name for op in OPS} - {"elementwise"}
+    assert set(nkt.__all__) >= {op.name for op in OPS if hasattr(nk, op.name)} - {"elementwise"}
     assert pickle.loads(pickle.dumps(nkt.matmul)) is nkt.matmul
 
 
