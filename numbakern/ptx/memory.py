@@ -48,6 +48,7 @@ READ_ONCE = ".L1::no_allocate"
 PAST_L1 = ".cg"
 """A hint for a load that must not find a stale line in L1."""
 
+prefetch_to_l1: Callable[[int], None] = instruction("prefetch.global.L1 [$0];", "l")
 prefetch_to_l2: Callable[[int], None] = instruction("prefetch.global.L2 [$0];", "l")
 
 prefetch_bulk: Callable[[int, int], None] = instruction("cp.async.bulk.prefetch.L2.global [$0], $1;", "l r")

@@ -62,7 +62,8 @@ def epilogue_of(variant: Variant, tile: Accumulator, layout: SharedLayout) -> An
 class Epilogue(Static):
     """A kernel calls `start`, then `take` for each tile of distances, and then `finish`.
 
-    It keeps `count` registers of the distances' dtype for it, `run`, and as many of float64, `total`.
+    It keeps `count` registers of the distances' dtype for it, `run`, and as many of float64, `total`. A tile is `whole`
+    if none of its columns is padding.
     """
 
     tile: Accumulator
@@ -94,10 +95,19 @@ class Store(Epilogue):
 
     @device
     def take(
-        self, run: Registers, total: Registers, d: Registers, out: Output, args: Any, m0: int, tile_n: int, tile_e: int
+        self,
+        run: Registers,
+        total: Registers,
+        d: Registers,
+        out: Output,
+        args: Any,
+        m0: int,
+        tile_n: int,
+        tile_e: int,
+        whole: bool,
     ) -> None:
         n0 = i32(tile_n * self.tile.columns)
-        if (out.result.strides[0] & _SECTOR_BYTES - 1 != 0) | (n0 + self.tile.columns > out.n):
+        if (out.result.strides[0] & _SECTOR_BYTES - 1 != 0) | (not whole):
             self._store_by_rows(d, out, m0, n0)
             return
         for row in unrolled(self.tile.thread_rows):
@@ -176,25 +186,24 @@ class Sum(Epilogue, ABC):
 
     @device
     def take(
-        self, run: Registers, total: Registers, d: Registers, out: Output, args: Any, m0: int, tile_n: int, tile_e: int
+        self,
+        run: Registers,
+        total: Registers,
+        d: Registers,
+        out: Output,
+        args: Any,
+        m0: int,
+        tile_n: int,
+        tile_e: int,
+        whole: bool,
     ) -> None:
-        left = i32(out.n - tile_n * self.tile.columns)
-        # With no weights a whole tile has straight code of its own, in which f's last product fuses with the sum
-        if self.block_e == 0 and left >= self.tile.columns:
-            self._apply(d, args)
-            self._add(run, total, d, out, tile_n, tile_e)
-            return
-        self._apply(d, args)
-        if left < self.tile.columns:
-            for row in unrolled(self.tile.thread_rows):
-                self.tile.mask(d, row, 0, left, self.tile.value(0))
-        self._add(run, total, d, out, tile_n, tile_e)
-
-    @device
-    def _apply(self, d: Registers, args: Any) -> None:
         values = self._args.values(args)
         for i in unrolled(self.tile.count):
             d[i] = self._f(d[i], *values)
+        if not whole:
+            for row in unrolled(self.tile.thread_rows):
+                self.tile.mask(d, row, 0, out.n - tile_n * self.tile.columns, self.tile.value(0))
+        self._add(run, total, d, out, tile_n, tile_e)
 
     @device
     def _weights(self, out: Output, tile_n: int, tile_e: int, size: int) -> int:

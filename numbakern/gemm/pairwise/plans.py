@@ -31,7 +31,7 @@ _SPLIT = KernelRef("pairs_split", lambda: numbakern.gemm.pairwise.prepare.build_
 _SIMT = KernelRef("pairs_simt", lambda: numbakern.gemm.pairwise.simt.build)
 _WGMMA = KernelRef("pairs_wgmma", lambda: numbakern.gemm.pairwise.wgmma.build)
 
-_WAVES = 8
+_WGMMA_WAVES, _SIMT_WAVES = 8, 32
 """N is split until the work tiles fill the card this often, so that the last wave wastes little."""
 _SIMT_WARPS_PER_SM = 16
 _LEAST_WGMMA_D, _LEAST_WGMMA_M, _LEAST_WGMMA_TERMS = 16, 32, 1 << 26
@@ -76,7 +76,7 @@ class _Pairs(Kernel[Problem, Config]):
 
         tiles_m, tiles_n = ceil_div(m, variant.block_m), ceil_div(n, variant.block_n)
         tiles_e = ceil_div(e, block_e or 1)
-        wanted = ceil_div(_WAVES * self.at_once(hardware), tiles_m * tiles_e)
+        wanted = ceil_div(self.work_tiles(hardware, block_e), tiles_m * tiles_e)
         length = max(ceil_div(tiles_n, wanted), config.least_tiles)
         splits = ceil_div(tiles_n, length)
         result = operands.result if variant.summand is None else program.scratch((splits, m, e), FLOAT64)
@@ -98,8 +98,8 @@ class _Pairs(Kernel[Problem, Config]):
     def variant(self, problem: Problem, summand: params.Summand | None) -> Variant: ...
 
     @abstractmethod
-    def at_once(self, hardware: Hardware) -> int:
-        """The work tiles that the card runs at a time."""
+    def work_tiles(self, hardware: Hardware, block_e: int) -> int:
+        """How many to aim for. Each takes scratch memory for its sums."""
 
     @abstractmethod
     def record(
@@ -131,8 +131,8 @@ class Wgmma(_Pairs):
     def variant(self, problem: Problem, summand: params.Summand | None) -> Variant:
         return Variant(problem.metric, summand, BLOCK, BLOCK)
 
-    def at_once(self, hardware: Hardware) -> int:
-        return hardware.multiprocessors
+    def work_tiles(self, hardware: Hardware, block_e: int) -> int:
+        return hardware.multiprocessors * _WGMMA_WAVES
 
     def record(
         self, program: Program, problem: Problem, variant: Variant, x: View, y: View, common: dict[str, Any], tiles: int
@@ -160,8 +160,8 @@ class Simt(_Pairs):
         block_n = 16 if problem.metric.dtype == FLOAT64 else 64 if dims else 32
         return Variant(problem.metric, summand, 32, block_n, dims)
 
-    def at_once(self, hardware: Hardware) -> int:
-        return hardware.multiprocessors * _SIMT_WARPS_PER_SM
+    def work_tiles(self, hardware: Hardware, block_e: int) -> int:
+        return hardware.multiprocessors * _SIMT_WARPS_PER_SM * max(_SIMT_WAVES // (block_e or 1), 4)
 
     def record(
         self, program: Program, problem: Problem, variant: Variant, x: View, y: View, common: dict[str, Any], tiles: int

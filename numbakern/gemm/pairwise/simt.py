@@ -12,18 +12,23 @@ from typing import Annotated, Any
 
 from numba import cuda
 
-from numbakern.compiler.language import f64, i32, registers
+from numbakern.compiler.language import Registers, at, device, f64, i32, registers
 from numbakern.gemm.pairwise.direct import Direct
 from numbakern.gemm.pairwise.epilogue import epilogue_of, work_tile
 from numbakern.gemm.pairwise.params import CHUNK, SIMT_LAYOUT, SIMT_WARPS, Output, Packed, Schedule, Variant
-from numbakern.ptx.warp import LANES, warp
+from numbakern.ptx.memory import prefetch_to_l1
+from numbakern.ptx.warp import LANES, lane, warp
 from numbakern.tiles.accumulator import Accumulator
+
+_AHEAD = 2
+"""The tiles by which the prefetch of y leads."""
 
 
 def build(variant: Variant) -> Any:
     S = Accumulator(variant.block_m, variant.block_n, variant.metric.dtype)
     direct, epilogue = Direct(S, variant.metric, variant.dims or CHUNK), epilogue_of(variant, S, SIMT_LAYOUT)
     one_chunk, words = variant.dims > 0, ("q",) * variant.words
+    peeled, tile_bytes = one_chunk and variant.summand is not None, S.columns * CHUNK * variant.metric.dtype.itemsize
 
     @cuda.jit(launch_bounds=SIMT_WARPS * LANES)
     def pairs_simt(points: Packed, schedule: Schedule, out: Output, args: Annotated[tuple[int, ...], words]) -> None:
@@ -38,19 +43,31 @@ def build(variant: Variant) -> Any:
         run, total = registers(epilogue.count, S.value), registers(epilogue.count, f64)
         epilogue.start(run, total)
 
-        # Mainloop
+        # Mainloop. Peeling the ragged tile leaves straight code, in which distances, f and sums interleave
+        s, whole_end = S.registers(), min(end, i32(out.n // S.columns))
+        if peeled:
+            while tile_n < whole_end:
+                if tile_n + _AHEAD < end:
+                    prefetch_to_l1(at(points.y) + (tile_n + _AHEAD) * tile_bytes + lane() * (tile_bytes // LANES))
+                distances(s, x, points, m0, tile_n)
+                epilogue.take(run, total, s, out, args, m0, tile_n, tile_e, True)
+                tile_n = i32(tile_n + 1)
         while tile_n < end:
-            s, n0 = S.registers(), i32(tile_n * S.columns)
-            if one_chunk:
-                direct.add_chunk(s, x, points, n0, 0, True)
-            else:
-                direct.sums(s, points, m0, n0)
-            doubtful = direct.doubtful(s)
-            direct.to_distances(s)
-            if direct.has_doubts:
-                direct.recompute(s, doubtful, points, m0, n0)
-            epilogue.take(run, total, s, out, args, m0, tile_n, tile_e)
+            distances(s, x, points, m0, tile_n)
+            epilogue.take(run, total, s, out, args, m0, tile_n, tile_e, tile_n < whole_end)
             tile_n = i32(tile_n + 1)
         epilogue.finish(run, total, out, m0, split, tile_e)
+
+    @device
+    def distances(s: Registers, x: Registers, points: Packed, m0: int, tile_n: int) -> None:
+        n0 = i32(tile_n * S.columns)
+        if one_chunk:
+            direct.add_chunk(s, x, points, n0, 0, True)
+        else:
+            direct.sums(s, points, m0, n0)
+        doubtful = direct.doubtful(s)
+        direct.to_distances(s)
+        if direct.has_doubts:
+            direct.recompute(s, doubtful, points, m0, n0)
 
     return pairs_simt

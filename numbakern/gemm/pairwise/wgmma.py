@@ -134,7 +134,7 @@ def build(variant: Variant) -> Any:
             k_iter = i32(k_iter + k_blocks)
 
             to_distances(s, x_norms, y_norms, points, m0, n0)
-            epilogue.take(run, total, s, out, args, m0, tile_n, tile_e)
+            epilogue.take(run, total, s, out, args, m0, tile_n, tile_e, n0 + BLOCK <= out.n)
             tile_n = i32(tile_n + 1)
         epilogue.finish(run, total, out, m0, split, tile_e)
 
