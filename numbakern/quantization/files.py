@@ -68,7 +68,7 @@ def load_quantized(path: str | os.PathLike[str]) -> dict[str, QuantizedArray]:
             metadata = file.metadata() or {}
             schemes = _schemes(metadata)
             _check_tensors(file, schemes)
-            tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
+            tensors = {key: file.get_tensor(key) for key in sorted(file.keys())}
         if _CHECKSUM_KEY in metadata and metadata[_CHECKSUM_KEY] != _checksum(tensors):
             raise ValueError(f"its data is damaged, since it does not match the {_CHECKSUM_KEY} of its metadata")
         return {name: _assemble(tensors, name, scheme) for name, scheme in schemes.items()}
