@@ -161,6 +161,7 @@ def test_copies_are_independent(backend):
         lambda x, n, s: nk.scaled_dot_product_attention(*[x[None, None]] * 3, scale=s),
         lambda x, n, s: nk.linear_attention(*[x[None, None]] * 3, scale=s),
         lambda x, n, s: nk.parallel_for(n, lambda i, row, s: row[i].fill(s * 2), x, s) or x,
+        lambda x, n, s: nk.parallel_for(n, lambda i, y, s: y[i].fill(np.dot(np.ones(2) * s, s).sum()), x, s) or x,
     ],
 )
 def test_ops_take_them_as_numbers(backend, call):

@@ -22,8 +22,8 @@ MOST_ELEMENTS = 1024
 
 
 def _is_small(value: Any) -> bool:
-    if isinstance(value, Array):
-        return all(map(is_constant, value.shape)) and math.prod(value.shape) <= MOST_ELEMENTS
+    if isinstance(value, Array):  # one with no axes is a number
+        return bool(value.shape) and all(map(is_constant, value.shape)) and math.prod(value.shape) <= MOST_ELEMENTS
     return isinstance(value, Matrix) or (type(value) is tuple and any(map(_is_small, value)))
 
 
@@ -84,7 +84,7 @@ def _by_numpy(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
     def given(value: Any) -> Any:
         if type(value) is tuple and _is_small(value):
             return tuple(map(given, value))
-        return _terms(value) if _is_small(value) or isinstance(value, Number) else value
+        return _terms(value) if _is_small(value) or isinstance(value, Number | Array) else value
 
     return _value(function(*map(given, arguments), **keywords))
 
