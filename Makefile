@@ -2,7 +2,8 @@
 PYTHON ?= python3
 CUDA ?= cu13
 VENV ?= .venv
-# What the tests of numbakern.torch run on. `make TORCH= test` leaves them out. PyPI's build of it needs CUDA 13.
+# What the tests of numbakern.torch and of whole models run on. `make TORCH= test` leaves them out.
+# PyPI's build of it needs CUDA 13.
 TORCH ?= $(if $(filter cu13,$(CUDA)),torch==2.13.0)
 BIN := $(VENV)/bin
 
@@ -14,7 +15,7 @@ $(VENV)/.installed: pyproject.toml
 	touch $@
 
 $(VENV)/.tested-with: $(VENV)/.installed
-	$(if $(TORCH),$(BIN)/python -m pip install --quiet "$(TORCH)" && touch $@)
+	$(if $(TORCH),$(BIN)/python -m pip install --quiet "$(TORCH)" "transformers>=5.17,<6" && touch $@)
 
 demo: $(VENV)/.installed
 	$(BIN)/numbakern demo

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.autodiff.shaping import leaves, map_leaves
+from numbakern.autodiff.shaping import map_leaves
+from numbakern.base.trees import present
 from numbakern.call.creation import empty
 from numbakern.quantization.array import QuantizedArray
 from numbakern.runtime.array import Array
@@ -19,7 +20,7 @@ _ARRAY_PROTOCOLS = ("__dlpack__", "__array__", "__array_interface__", "__cuda_ar
 def storages(*trees: Any) -> set[Storage]:
     """Those of the `Array`s and the quantized arrays in the trees."""
     found = set()
-    for leaf in leaves(trees):
+    for leaf in present(trees):
         if isinstance(leaf, QuantizedArray):
             found |= storages(leaf._parts)
         elif isinstance(leaf, Array):

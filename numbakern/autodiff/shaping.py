@@ -17,13 +17,6 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return tree._make(branches) if hasattr(tree, "_make") else tuple(branches)
 
 
-def leaves(tree: Any) -> list[Any]:
-    """In order, and without those that are None."""
-    if isinstance(tree, tuple):
-        return [leaf for branch in tree for leaf in leaves(branch)]
-    return [] if tree is None else [tree]
-
-
 def shaped_like(gradient: Any, argument: Any) -> Any:
     """Sum over the axes along which the argument was broadcast, and cast."""
     return map_leaves(lambda leaf, found: _summed(found, leaf.shape, leaf.dtype), argument, gradient)

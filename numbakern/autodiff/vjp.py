@@ -7,8 +7,9 @@ from typing import Any
 
 from numbakern.autodiff import rules
 from numbakern.autodiff.ownership import Snapshots, stand_in, storages, unshared
-from numbakern.autodiff.shaping import as_cotangent, leaves, map_leaves
+from numbakern.autodiff.shaping import as_cotangent, map_leaves
 from numbakern.base import dtypes, options
+from numbakern.base.trees import present
 from numbakern.call.creation import asarray, asnumpy, zeros
 from numbakern.call.declaration import Arguments, variadic
 from numbakern.call.gradient import Backward, Rule
@@ -46,7 +47,7 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
         arguments[name] = tuple(adopt(f"{name}[{index}]", x) for index, x in enumerate(arguments[name]))
     given = {name: _adopted(name, arguments[name], name in rule.tuples) for name in rule.parameters}
     given = {name: value for name, value in given.items() if value is not None}
-    wanted = frozenset(name for name, value in given.items() if any(map(_inexact, leaves(value))))
+    wanted = frozenset(name for name, value in given.items() if any(map(_inexact, present(value))))
     if not wanted:
         names = ", ".join(rule.parameters)
         raise TypeError(f"this call of {op.__name__} has no gradient: expected an array of floats among {names}")
@@ -114,7 +115,7 @@ def _moved(array: Any, device: int | None) -> Any:
 
 def _device_of(tree: Any) -> int | None:
     """The GPU of the first array that is on one."""
-    for leaf in leaves(tree):
+    for leaf in present(tree):
         array = leaf.codes if isinstance(leaf, QuantizedArray) else leaf
         if type(array) is not Array and (hasattr(array, "__dlpack__") or hasattr(array, "__cuda_array_interface__")):
             array = adopt("an argument", array)

@@ -19,3 +19,10 @@ def leaves(tree: Any) -> list[tuple[str, Any]]:
     found: list[tuple[str, Any]] = []
     mapped(lambda name, leaf: found.append((name, leaf)), tree)
     return found
+
+
+def present(tree: Any) -> list[Any]:
+    """The arrays of an op's results or gradients, which nest only in tuples: in order, without those that are None."""
+    if isinstance(tree, tuple):
+        return [leaf for branch in tree for leaf in present(branch)]
+    return [] if tree is None else [tree]

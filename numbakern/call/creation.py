@@ -1,12 +1,9 @@
 """Making arrays, moving them to and from the host, and the methods of `Array` that copy."""
 
 import contextlib
-import dis
 import functools
 import operator
 import sys
-import threading
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -15,7 +12,7 @@ from numpy.typing import NDArray
 from numbakern.base import options
 from numbakern.base.dtypes import DType, as_dtype, can_cast, is_host_only
 from numbakern.base.integers import as_shape
-from numbakern.call import copies
+from numbakern.call import copies, undispatched
 from numbakern.call.op import ASSIGN, CAST, Op
 from numbakern.call.runtime_scalars import SCALARS, pack_scalar, unpack_scalar
 from numbakern.runtime import backends, staging, streams
@@ -238,34 +235,15 @@ def _set(self: Array, key: Any, value: Any) -> None:
     if isinstance(value, Array) and value._storage is target._storage:
         if value._address == target._address and value._signature == target._signature:
             return  # `x[i] += y` assigns a view to itself
-        if type(key) is int and target.shape and _is_calling_shuffle(sys._getframe(1)):
-            value = _swapped(target, value)
+        if type(key) is int and target.shape:
+            value = undispatched.row_to_assign(sys._getframe(1), target, value)
     assign(target, value)
-
-
-_swap = threading.local()
-
-
-def _swapped(target: Array, source: Array) -> Array:
-    """What to write to `target`, in either half of `x[i], x[j] = x[j], x[i]`.
-
-    NumPy's `shuffle` swaps the rows of any array but its own so. The first half keeps the row that it overwrites.
-    """
-    addresses, overwritten = vars(_swap).pop("first_half", (None, None))
-    if addresses == (source._address, target._address):
-        return overwritten
-    _swap.first_half = (target._address, source._address), target.copy()
-    return source
-
-
-def _is_calling_shuffle(frame: FrameType) -> bool:
-    """NumPy's `shuffle` is compiled and has no protocol, so only its caller's frame shows that it is running."""
-    return "shuffle" in frame.f_code.co_names and dis.opname[frame.f_code.co_code[frame.f_lasti]] != "STORE_SUBSCR"
 
 
 def _to_numpy(self: Array, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
     if copy is False:
         raise ValueError("copy is False, but an Array reaches NumPy only as a copy")
+    undispatched.refuse_as_strided(sys._getframe().f_back)
     return np.asarray(asnumpy(self), dtype)
 
 

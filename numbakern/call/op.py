@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.base import options
+from numbakern.base import options, trees
 from numbakern.base.dtypes import UINT8
 from numbakern.base.errors import DeviceError
-from numbakern.base.fifo_cache import FifoCache
 from numbakern.call import aliasing, blocking, copies, references, results, streaming
 from numbakern.call.definition import Settings
 from numbakern.call.plan import Plan, Scalars, plans
@@ -26,8 +25,6 @@ from numbakern.runtime.device import Device, recordings
 from numbakern.runtime.importing import Operand, adopt
 
 Operands = Sequence[Operand | None]
-_checked_on_host: FifoCache[Any, Plan] = FifoCache(2048)
-"""The calls that have passed their checks on the `numpy` back end, where those take longer than a small op."""
 
 
 class Planned(BaseException):
@@ -47,13 +44,13 @@ class Op(Repeats):
     def _call_generally(self, given: Sequence[Any], pairs: Settings, out: Any, stream: Any, scalars: Scalars) -> Any:
         chosen, stream, settings = options.current.get(), streams.for_call(stream), dict(pairs)
         repeat = self._key_on_host(given, pairs, out, chosen) if backends.backend() == "numpy" else None
-        if (plan := _checked_on_host.get(repeat)) is not None:
+        if repeat and (plan := plans.get(repeat)) is not None:
             values = self._on_host(plan, given, [out] * len(plan.results), stream, True, settings, scalars)
             return results.rebuild(plan.template, iter(values)) if out is None else out
         operands = [self.adopt(index, value) for index, value in enumerate(given)]
         for index in self.updated:
             results.check_writable(self.name_of(index), given[index], operands[index])
-        outs = {id(leaf): adopt("out", leaf) for leaf in _arrays_in(out)}
+        outs = {id(leaf): adopt("out", leaf) for leaf in trees.present(out)}
         resident = [(self.name_of(i), x) for i, x in enumerate(operands) if isinstance(x, Array)]
         resident += [("out", x) for x in outs.values() if isinstance(x, Array)]
         signatures = [blocking.signature_of(operand) for operand in operands]
@@ -89,7 +86,7 @@ class Op(Repeats):
         elif device.hardware is None:
             values = self._on_host(plan, operands, targets, stream, bool(resident), settings, scalars)
             if repeat and resident and not chosen.memory_limit:
-                _checked_on_host.remember(repeat, plan)
+                plans.remember(repeat, plan)
         else:
             self.check_host_values(operands, settings)
             values = self._on_device(device, plan, operands, targets, stream, bool(resident), scalars)
@@ -97,7 +94,10 @@ class Op(Repeats):
         return results.rebuild(plan.template, finished)
 
     def _key_on_host(self, given: Sequence[Any], pairs: Settings, out: Any, chosen: options.Options) -> Any:
-        """All that the checks depend on, for a call on `Array`s of the `numpy` back end. None for any other call."""
+        """The key of a call on `Array`s of the `numpy` back end, or None for any other call.
+
+        The checks there take longer than a small op, so the key holds all that they depend on, and a repeat skips them.
+        """
         key: list[Any] = [self, chosen, pairs]
         for x in (*given, out):
             if x is not None and (type(x) is not Array or x._storage.device is not backends.HOST):
@@ -182,12 +182,6 @@ class Op(Repeats):
                 deliver(array, target, stream)
             values.append(array if resident or target is not None else staging.download(array, stream)[()])
         return values
-
-
-def _arrays_in(tree: Any) -> list[Any]:
-    if isinstance(tree, tuple):
-        return [leaf for branch in tree for leaf in _arrays_in(branch)]
-    return [] if tree is None else [tree]
 
 
 def device_of(arrays: list[tuple[str, Array]]) -> Device:

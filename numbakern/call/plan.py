@@ -84,9 +84,12 @@ class Plan:
         self.device.run(self.launches, addresses, handle, reads, (storage,))
         array = _new(Array)  # `filling`, with no call
         array._storage, array._address, array._writable = storage, storage.address, True
-        array._shape, array.strides, array.dtype, _ = array._signature = signature
+        array._shape, array._strides, array._dtype, _ = array._signature = signature
         return array
 
 
 plans: FifoCache[tuple[Any, ...], Plan] = FifoCache(2048)
-"""Under `(op, options, settings, *signatures, device)`. No key's options capture, so a captured call finds none."""
+"""Under `(op, options, settings, *signatures, device)`, or `Op._key_on_host` on the `numpy` back end.
+
+No key's options capture, so a captured call finds none.
+"""

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -45,14 +46,14 @@ class Array(Strided):
         self, storage: Storage, address: int, shape: Shape, strides: Shape, dtype: DType, writable: bool = True
     ) -> None:
         self._storage, self._address, self._writable = storage, address, writable
-        self._shape, self.strides, self.dtype = shape, strides, dtype
+        self._shape, self._strides, self._dtype = shape, strides, dtype
         self._variable = True
         self._signature: Signature = shape, strides, dtype, address & 15
 
     def _derive(self, offset: int, shape: Shape, strides: Shape, dtype: DType) -> Self:
         view, address = object.__new__(type(self)), self._address + offset  # quicker than a call of `__init__`
         view._storage, view._address, view._writable = self._storage, address, self._writable
-        view._shape, view.strides, view.dtype, _ = view._signature = shape, strides, dtype, address & 15
+        view._shape, view._strides, view._dtype, _ = view._signature = shape, strides, dtype, address & 15
         view._variable = True
         return view
 
@@ -61,14 +62,27 @@ class Array(Strided):
         """An op's result leaves `_variable` unset, which costs it no time."""
         return not self.shape and not getattr(self, "_variable", False)
 
+    def _become(self, view: Self) -> None:
+        self._shape, self._strides, self._dtype, _ = self._signature = view._signature
+        self._variable = True
+
     def _set_shape(self, shape: Any) -> None:
         if (view := self._reshaped(as_shape(shape))) is None:
             raise AttributeError(f"shape is {shape}, which these strides cannot show; expected `x = x.reshape(...)`")
-        self._shape, self.strides, self._signature, self._variable = view.shape, view.strides, view._signature, True
+        self._become(view)
 
-    _shape: Any = vars(Strided)["shape"]  # the slot itself
+    # Plans are found by `_signature`, so the slots that it repeats are hidden behind properties.
+    _shape: Any = vars(Strided)["shape"]
+    _strides: Any = vars(Strided)["strides"]
+    _dtype: Any = vars(Strided)["dtype"]
     if not TYPE_CHECKING:
-        shape = property(lambda self: self._shape, _set_shape, doc="Setting it reshapes the array in place.")
+        shape = property(attrgetter("_shape"), _set_shape, doc="Setting it reshapes the array in place.")
+        strides = property(attrgetter("_strides"), doc="They are in bytes, and cannot be set.")
+        dtype = property(
+            attrgetter("_dtype"),
+            lambda self, dtype: self._become(self.view(dtype)),
+            doc="Setting it reads the same bytes as another dtype.",
+        )
 
     @property
     def device(self) -> int:
@@ -283,7 +297,7 @@ def filling(storage: Storage, signature: Signature) -> Array:
     """The array that fills fresh storage. Each result is made here, which is quicker than `Array(...)`."""
     array = object.__new__(Array)
     array._storage, array._address, array._writable = storage, storage.address, True
-    array._shape, array.strides, array.dtype, _ = array._signature = signature
+    array._shape, array._strides, array._dtype, _ = array._signature = signature
     return array
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from numbakern.autodiff import rules
-from numbakern.autodiff.shaping import leaves
 from numbakern.base import options
+from numbakern.base.trees import present
 from numbakern.call.creation import zeros
 from numbakern.call.gradient import Backward, Rule
 from numbakern.runtime import backends
@@ -79,7 +79,7 @@ class Gradient:
             if isinstance(arguments[name], tuple) and not calls.slots(arguments[name]):
                 raise TypeError(f"{name} is a list; expected a tensor, as the backward pass may read it")
         dense = [name for name in parameters if not isinstance(arguments[name], QuantizedTensor)]
-        results = len(leaves(self.interface.assemble(arguments, range(_MOST_RESULTS))))
+        results = len(present(self.interface.assemble(arguments, range(_MOST_RESULTS))))
         names, unread = (*owners, "y", *("state",) * (results - 1)), self.rule.unread_for(arguments)
         return _Call(
             owners,
@@ -91,7 +91,7 @@ class Gradient:
     def _forward(self, arrays: Sequence[Any], *settings: Any) -> list[Array]:
         """The results, then what the rule saves."""
         result, saved = rules.run_forward(self.rule, self.interface.arguments(arrays, settings))
-        results = leaves(result)
+        results = present(result)
         return distinct([*results, *saved], arrays, len(results))
 
     def _traced_forward(self, tensors: Sequence[Any], *settings: Any) -> list[Any]:
@@ -112,12 +112,12 @@ class Gradient:
         if cotangents[0] is None:
             cotangents[0] = zeros(outputs[0].shape, outputs[0].dtype)
         result, cotangent = (self.interface.assemble(arguments, flat) for flat in (outputs[:count], cotangents))
-        if count > 2 and len(cotangent) == 2 and not leaves(cotangent[1]):  # a whole state that was not used
+        if count > 2 and len(cotangent) == 2 and not present(cotangent[1]):  # a whole state that was not used
             cotangent = cotangent[0], None
         deterministic = _deterministic or torch.are_deterministic_algorithms_enabled()
         step = Backward(arguments, result, tuple(outputs[count:]), cotangent, frozenset(wanted), deterministic)
         found = rules.run_backward(self.rule, step)
-        gradients = [leaf for name in wanted for leaf in leaves(found[name])]
+        gradients = [leaf for name in wanted for leaf in present(found[name])]
         return distinct(gradients, arrays, len(gradients))
 
     def _traced_backward(self, tensors: Sequence[Any], *rest: Any) -> list[Any]:

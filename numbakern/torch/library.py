@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from numbakern.autodiff import rules
-from numbakern.autodiff.shaping import leaves
+from numbakern.base.trees import present
 from numbakern.call.declaration import invoke, variadic
 from numbakern.runtime.array import Array
 from numbakern.torch import calls, operators, shapes, updates
@@ -94,7 +94,7 @@ def _returning(interface: Interface) -> Any:
 
     def work(arrays: Sequence[Any], *settings: Any) -> list[Array]:
         result = invoke(op, interface.arguments(arrays, settings))
-        flat = result._parts if declared.quantized else leaves(result)
+        flat = result._parts if declared.quantized else present(result)
         return distinct(flat, arrays, len(flat))
 
     def traced(tensors: Sequence[Any], *settings: Any) -> list[Any]:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from numbakern.autodiff.shaping import leaves
 from numbakern.base import options
 from numbakern.base.hardware import A100
+from numbakern.base.trees import present
 from numbakern.call.declaration import Arguments, Lengths, ShapeRule
 from numbakern.runtime import backends
 from numbakern.runtime.array import Array, allocate
@@ -41,7 +41,7 @@ def shape_of(value: Any) -> Any:
     """That of a tensor, a list or a number, or a list of shapes for a sequence that holds tensors."""
     if isinstance(value, torch.Tensor | QuantizedTensor):
         return tuple(value.shape)
-    if any(isinstance(leaf, torch.Tensor) for leaf in leaves(value)):
+    if any(isinstance(leaf, torch.Tensor) for leaf in present(value)):
         return list(map(shape_of, value))
     return None if value is None else np.shape(value)
 

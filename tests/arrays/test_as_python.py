@@ -183,3 +183,18 @@ def test_numpys_shuffle_loses_no_row(backend):
     assert_same(column, np.random.default_rng(0).permutation(host[:, 0]))
     x[0] = x[1]
     assert x[0].tolist() == [2, 3]
+
+
+def test_as_strided_is_refused_since_a_write_would_be_lost(backend):
+    with pytest.raises(TypeError, match="sliding_window_view"):
+        np.lib.stride_tricks.as_strided(nk.arange(8), (4,), (16,))
+
+
+@on_host
+def test_a_new_dtype_reaches_the_next_op(backend):
+    x = nk.ones(4, "f4")
+    x + 1
+    x.dtype = np.dtype("i4")
+    assert_same(x + 1, np.ones(4, "f4").view("i4") + 1)
+    with pytest.raises(AttributeError, match="strides"):
+        x.strides = (0,)
