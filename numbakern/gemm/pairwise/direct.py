@@ -2,8 +2,9 @@
 
     s = Σ_k (x_k - y_k)²,  or  Σ_k x_k y_k          then the distance is √s, s or s / 2
 
-No term cancels, wherever the points lie. float32 adds 32 terms at a time, and then their sums. An entry is *doubtful*
-if its `s` cannot be trusted, and is then computed again in float64. Here that takes an overflow or an underflow.
+No square cancels, wherever the points lie; dot.py sums the products of float32, which do. float32 adds 32 terms at a
+time, and then their sums. An entry is *doubtful* if its `s` cannot be trusted, and is then computed again in float64.
+Here that takes an overflow or an underflow.
 """
 
 import math
@@ -51,14 +52,14 @@ class Direct(Static):
     def load_x(self, x: Registers, points: Packed, m0: int, chunk: int) -> None:
         """One chunk of each of the thread's rows."""
         for slot in unrolled(self.tile.thread_rows):
-            self._load(part(x, slot * self._point_count), points.x, chunk, m0 + fragment_row(), 8 * slot)
+            self.load(part(x, slot * self._point_count), points.x, chunk, m0 + fragment_row(), 8 * slot)
 
     @device
     def add_chunk(self, s: Registers, x: Registers, points: Packed, n0: int, chunk: int, first: bool) -> None:
         """Add one chunk's terms to `s`, or overwrite it if they are the `first`."""
         y = registers(self._point_count, self.tile.value)
         for column in unrolled(self.tile.thread_columns):
-            self._load(y, points.y, chunk, n0 + fragment_column(), self.tile.column_offset(column))
+            self.load(y, points.y, chunk, n0 + fragment_column(), self.tile.column_offset(column))
             for row in unrolled(self.tile.thread_rows):
                 i = self.tile.index(row, column)
                 for k in unrolled(self.dims):
@@ -85,7 +86,7 @@ class Direct(Static):
         if self.has_doubts:
             least, most = s[0], f32(0)
             for i in unrolled(self.tile.count):
-                least, most = minimum(least, s[i]), most + abs(s[i])
+                least, most = minimum(least, s[i]), most + s[i]
             if vote_any(self._out_of_range(least) | (not most < f32(math.inf))):
                 for i in unrolled(self.tile.count):
                     entries |= i64(self._out_of_range(s[i])) << i
@@ -123,8 +124,8 @@ class Direct(Static):
         s, x, y = 0.0, registers(self._point_count, f64), registers(self._point_count, f64)
         narrow = registers(2 * self._point_count, self.tile.value)
         for chunk in range(points.chunks):
-            self._load(narrow, points.x, chunk, row, 0)
-            self._load(part(narrow, self._point_count), points.y, chunk, column, 0)
+            self.load(narrow, points.x, chunk, row, 0)
+            self.load(part(narrow, self._point_count), points.y, chunk, column, 0)
             for k in unrolled(self._point_count):
                 x[k], y[k] = narrow[k], narrow[self._point_count + k]
             for k in unrolled(self.dims):
@@ -132,7 +133,7 @@ class Direct(Static):
         return self.tile.value(self._distance(s, 0.5, 2.0))
 
     @device
-    def _load(self, values: Registers, packed: object, chunk: int, point: int, offset: int) -> None:
+    def load(self, values: Registers, packed: object, chunk: int, point: int, offset: int) -> None:
         """One chunk of a point, and then its low part. The constant `offset` is added to `point` for free."""
         for which in unrolled(self._parts):
             address = at(packed, chunk, which) + point * self._vector.nbytes
@@ -157,8 +158,6 @@ class Direct(Static):
 
     @device
     def _out_of_range(self, s: float) -> bool:
-        if self._dot:
-            return not abs(s) < f32(math.inf)
         return (s < UNDERFLOW) | (s == f32(math.inf))
 
     @property
@@ -183,7 +182,7 @@ class Direct(Static):
 
     @property
     def has_doubts(self) -> bool:
-        return self._single and (self._euclidean or self._dot)
+        return self._single and self._euclidean
 
     @property
     def _point_count(self) -> int:

@@ -14,8 +14,6 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from numba import cuda
-
 from numbakern.base.dtypes import FLOAT64, DType
 from numbakern.base.functions import Signature, input_dtype
 from numbakern.base.shared_layout import SharedLayout
@@ -27,14 +25,15 @@ from numbakern.gemm.pairwise.params import (
     STAGING_ROW_BYTES,
     WEIGHT_ROWS,
     Output,
+    PairsTraits,
     Schedule,
-    Variant,
 )
 from numbakern.ptx import mma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, syncwarp
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane
 from numbakern.tiles.elements import Elements, fill, scalar
+from numbakern.tiles.lanes import warp_index
 from numbakern.tiles.reductions import Reduction, add
 from numbakern.tiles.shared import SharedMemory
 
@@ -51,11 +50,11 @@ def work_tile(schedule: Schedule, index: int) -> tuple[int, int, int, int, int]:
     return tile_m, split, tile_e, begin, i32(min(begin + schedule.tiles_per_split, schedule.tiles_n))
 
 
-def epilogue_of(variant: Variant, tile: Accumulator, layout: SharedLayout) -> Any:
-    if variant.summand is None:
-        return Store(tile, variant.metric.dtype, SharedMemory(layout))
-    kind = MmaSum if variant.summand.block_e > MOST_FMA_WEIGHTS else FmaSum
-    return kind(tile, variant.metric.dtype, variant.summand.function, variant.summand.block_e)
+def epilogue_of(traits: PairsTraits, tile: Accumulator, layout: SharedLayout) -> Any:
+    if traits.summand is None:
+        return Store(tile, traits.metric.dtype, SharedMemory(layout))
+    kind = MmaSum if traits.summand.block_e > MOST_FMA_WEIGHTS else FmaSum
+    return kind(tile, traits.metric.dtype, traits.summand.function, traits.summand.block_e)
 
 
 @dataclass(frozen=True)
@@ -119,7 +118,7 @@ class Store(Epilogue):
 
     @device
     def _store_by_rows(self, d: Registers, out: Output, m0: int, n0: int) -> None:
-        staging, size = self.smem.staging(cuda.threadIdx.x >> 5), self._pair.size
+        staging, size = self.smem.staging(warp_index()), self._pair.size
         mine = i32(staging + fragment_row() * STAGING_PITCH + fragment_column() * size)
         first_row, column = divide(lane(), self._width)
         for row in unrolled(self.tile.thread_rows):

@@ -62,7 +62,9 @@ class Summand:
 
 
 @dataclass(frozen=True)
-class Variant:
+class PairsTraits:
+    """What a kernel is compiled for."""
+
     metric: Metric
     summand: Summand | None
     """None for `cdist`."""
@@ -70,6 +72,8 @@ class Variant:
     block_n: int
     dims: int = 0
     """D, if it is compiled in. It then fits in one chunk."""
+    float64_mma: bool = False
+    """Whether the distances come from the float64 tensor cores."""
 
     @property
     def words(self) -> int:

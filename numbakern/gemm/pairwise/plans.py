@@ -18,7 +18,7 @@ from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.pairwise import params
 from numbakern.gemm.pairwise.nearest_plans import PointSet
-from numbakern.gemm.pairwise.params import BLOCK, BLOCK_K, CHUNK, Metric, Variant
+from numbakern.gemm.pairwise.params import BLOCK, BLOCK_K, CHUNK, Metric, PairsTraits
 
 if TYPE_CHECKING:
     import numbakern.gemm.pairwise.prepare
@@ -69,33 +69,33 @@ class _Pairs(Kernel[Problem, Config]):
     def launch(self, program: Program, problem: Problem, config: Config, operands: Operands) -> None:
         m, n, e, hardware = problem.m, problem.n, problem.e or 1, program.hardware
         block_e = _block_e(problem.e or 0, hardware)
-        variant = self.variant(problem, operands.function and params.Summand(operands.function, block_e))
-        x = _packed(program, operands.x, problem.metric, variant.block_m)
-        y = _packed(program, operands.y, problem.metric, variant.block_n)
-        weights = operands.weights and _packed_weights(program, operands.weights, variant)
+        traits = self.traits(problem, operands.function and params.Summand(operands.function, block_e), hardware)
+        x = _packed(program, operands.x, problem.metric, traits.block_m)
+        y = _packed(program, operands.y, problem.metric, traits.block_n)
+        weights = operands.weights and _packed_weights(program, operands.weights, traits)
 
-        tiles_m, tiles_n = ceil_div(m, variant.block_m), ceil_div(n, variant.block_n)
+        tiles_m, tiles_n = ceil_div(m, traits.block_m), ceil_div(n, traits.block_n)
         tiles_e = ceil_div(e, block_e or 1)
         wanted = ceil_div(self.work_tiles(hardware, block_e), tiles_m * tiles_e)
         length = max(ceil_div(tiles_n, wanted), config.least_tiles)
         splits = ceil_div(tiles_n, length)
-        result = operands.result if variant.summand is None else program.scratch((splits, m, e), FLOAT64)
+        result = operands.result if traits.summand is None else program.scratch((splits, m, e), FLOAT64)
         common = {
             "points": params.Packed(x=x.tensor(2), y=y.tensor(2), chunks=x.shape[0]),
             "schedule": params.Schedule(
                 tiles_m=tiles_m, tiles_n=tiles_n, splits=splits, tiles_per_split=length, tiles_e=tiles_e
             ),
             "out": params.Output(result=result.tensor(2), weights=tensor_of(weights, 2), m=m, n=n, e=e),
-            "args": (*map(program.scalar, range(variant.words - 1)), 0),
+            "args": (*map(program.scalar, range(traits.words - 1)), 0),
         }
-        self.record(program, problem, variant, x, y, common, tiles_m * splits * tiles_e)
-        if variant.summand is not None:
+        self.record(program, problem, traits, x, y, common, tiles_m * splits * tiles_e)
+        if traits.summand is not None:
             sums = program.scratch((m, e), FLOAT64)
             lower_reduction(program, "sum", sums, result, (0,))
             copies.copy(program, operands.result, sums.reshape(*operands.result.shape))
 
     @abstractmethod
-    def variant(self, problem: Problem, summand: params.Summand | None) -> Variant: ...
+    def traits(self, problem: Problem, summand: params.Summand | None, hardware: Hardware) -> PairsTraits: ...
 
     @abstractmethod
     def work_tiles(self, hardware: Hardware, block_e: int) -> int:
@@ -103,7 +103,14 @@ class _Pairs(Kernel[Problem, Config]):
 
     @abstractmethod
     def record(
-        self, program: Program, problem: Problem, variant: Variant, x: View, y: View, common: dict[str, Any], tiles: int
+        self,
+        program: Program,
+        problem: Problem,
+        traits: PairsTraits,
+        x: View,
+        y: View,
+        common: dict[str, Any],
+        tiles: int,
     ) -> None:
         """Launch the kernel on the packed x and y. `common` has the arguments that both kernels end with."""
 
@@ -115,6 +122,8 @@ class Wgmma(_Pairs):
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if not hardware.hopper:
             return "it needs compute capability 9.0"
+        if problem.metric.name == "dot":
+            return "a float32 sum of products cancels"
         return None if problem.metric.dtype == FLOAT32 else "it has no float64"
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
@@ -128,25 +137,31 @@ class Wgmma(_Pairs):
         tiles = ceil_div(problem.m, BLOCK) * ceil_div(problem.n, BLOCK)
         return Config(least_tiles=min(ceil_div(tiles, hardware.multiprocessors), 8))
 
-    def variant(self, problem: Problem, summand: params.Summand | None) -> Variant:
-        return Variant(problem.metric, summand, BLOCK, BLOCK)
+    def traits(self, problem: Problem, summand: params.Summand | None, hardware: Hardware) -> PairsTraits:
+        return PairsTraits(problem.metric, summand, BLOCK, BLOCK)
 
     def work_tiles(self, hardware: Hardware, block_e: int) -> int:
         return hardware.multiprocessors * _WGMMA_WAVES
 
     def record(
-        self, program: Program, problem: Problem, variant: Variant, x: View, y: View, common: dict[str, Any], tiles: int
+        self,
+        program: Program,
+        problem: Problem,
+        traits: PairsTraits,
+        x: View,
+        y: View,
+        common: dict[str, Any],
+        tiles: int,
     ) -> None:
         chunks = x.shape[0]
         centre = program.scratch((chunks * CHUNK,), FLOAT32)
-        if problem.metric.name != "dot":
-            arguments = Arguments(packed=y.tensor(2), centre=centre.address, count=problem.n)
-            program.launch(_CENTRE, None, arguments, grid=chunks, block=32)
+        arguments = Arguments(packed=y.tensor(2), centre=centre.address, count=problem.n)
+        program.launch(_CENTRE, None, arguments, grid=chunks, block=32)
         (x_map, x_norms), (y_map, y_norms) = (_split(program, each, centre, problem.metric) for each in (x, y))
         norms, k_blocks = params.Norms(x=x_norms, y=y_norms), ceil_div(chunks * CHUNK, BLOCK_K)
         arguments = Arguments(x=x_map, y=y_map, norms=norms, k_blocks=k_blocks, **common)
         shared = params.WGMMA_LAYOUT.nbytes
-        program.launch(_WGMMA, variant, arguments, grid=tiles, block=params.WGMMA_THREADS, shared=shared)
+        program.launch(_WGMMA, traits, arguments, grid=tiles, block=params.WGMMA_THREADS, shared=shared)
 
 
 class Simt(_Pairs):
@@ -155,19 +170,29 @@ class Simt(_Pairs):
     def choose(self, problem: Problem, hardware: Hardware) -> Config:
         return Config(least_tiles=max(32 // max(problem.d, 8), 1))
 
-    def variant(self, problem: Problem, summand: params.Summand | None) -> Variant:
+    def traits(self, problem: Problem, summand: params.Summand | None, hardware: Hardware) -> PairsTraits:
+        if problem.metric.name == "dot":
+            block_n = 16 if problem.metric.dtype == FLOAT64 else 32
+            return PairsTraits(problem.metric, summand, 32, block_n, float64_mma=not hardware.slow_float64)
         dims = max(problem.d, 1) if problem.d <= CHUNK else 0
         block_n = 16 if problem.metric.dtype == FLOAT64 else 64 if dims else 32
-        return Variant(problem.metric, summand, 32, block_n, dims)
+        return PairsTraits(problem.metric, summand, 32, block_n, dims)
 
     def work_tiles(self, hardware: Hardware, block_e: int) -> int:
         return hardware.multiprocessors * _SIMT_WARPS_PER_SM * max(_SIMT_WAVES // (block_e or 1), 4)
 
     def record(
-        self, program: Program, problem: Problem, variant: Variant, x: View, y: View, common: dict[str, Any], tiles: int
+        self,
+        program: Program,
+        problem: Problem,
+        traits: PairsTraits,
+        x: View,
+        y: View,
+        common: dict[str, Any],
+        tiles: int,
     ) -> None:
-        grid, shared = ceil_div(tiles, params.SIMT_WARPS), 0 if variant.summand else params.SIMT_LAYOUT.nbytes
-        program.launch(_SIMT, variant, Arguments(**common), grid=grid, block=32 * params.SIMT_WARPS, shared=shared)
+        grid, shared = ceil_div(tiles, params.SIMT_WARPS), 0 if traits.summand else params.SIMT_LAYOUT.nbytes
+        program.launch(_SIMT, traits, Arguments(**common), grid=grid, block=32 * params.SIMT_WARPS, shared=shared)
 
 
 KERNELS = (Wgmma(), Simt())
@@ -209,11 +234,11 @@ def _split(program: Program, packed: View, centre: View, metric: Metric) -> tupl
     return planes[..., : chunks * CHUNK].tensor_map((1, BLOCK, BLOCK_K), params.SWIZZLE), norms.address
 
 
-def _packed_weights(program: Program, weights: View, variant: Variant) -> View:
+def _packed_weights(program: Program, weights: View, traits: PairsTraits) -> View:
     """The weights, rounded to the distances' dtype and padded with zeros."""
-    assert variant.summand is not None
-    (n, e), block_e, dtype = weights.shape, variant.summand.block_e, variant.metric.dtype
-    padded = program.scratch((round_up(n, variant.block_n), round_up(e, block_e)), dtype)
+    assert traits.summand is not None
+    (n, e), block_e, dtype = weights.shape, traits.summand.block_e, traits.metric.dtype
+    padded = program.scratch((round_up(n, traits.block_n), round_up(e, block_e)), dtype)
     if padded.shape != weights.shape:
         copies.fill(program, padded)
     copies.copy(program, padded[:n, :e], weights)

@@ -20,7 +20,7 @@ from numbakern.gemm.pairwise.params import CHUNK, PACK_LANES, PACK_THREADS, PLAN
 from numbakern.gemm.pairwise.points import Points, sum_over_lanes, warp_median
 from numbakern.ptx.warp import LANES, lane
 from numbakern.tiles.elements import Elements
-from numbakern.tiles.split import TINY, Split
+from numbakern.tiles.split import Split
 
 _LARGEST_NORM = 2.0**124
 """Below it, no step of ‖x‖² - 2 x·y + ‖y‖² overflows."""
@@ -78,24 +78,19 @@ def build_centre(config: None) -> Any:
 
 def build_split(metric: Metric) -> Any:
     split, halves = Split(PLANES), Elements(BFLOAT16, CHUNK)
-    dot, has_low_part = metric.name == "dot", metric.parts == 2
+    has_low_part = metric.parts == 2
 
     @cuda.jit(launch_bounds=PACK_THREADS)
     def pairs_split(packed: Tensor2, centre: Address, planes: Tensor2, norms: Address, chunks: I32) -> None:
-        """A product is not centred, and its "norm" is 0 unless a coordinate is too small to split."""
         point, first = _point_and_member()
         norm, values, words = 0.0, registers(CHUNK, f32), registers(PLANES * halves.words, u32)
         for chunk in range(first, chunks, PACK_LANES):
             _floats.load(values, at(packed, chunk) + point * _floats.nbytes)
-            if not dot:
-                add_chunk(values, centre + chunk * _floats.nbytes, f32(-1))
+            add_chunk(values, centre + chunk * _floats.nbytes, f32(-1))
             if has_low_part:
                 add_chunk(values, at(packed, chunk, 1) + point * _floats.nbytes, f32(1))
             for i in unrolled(CHUNK):
-                if dot:
-                    norm = math.nan if f32(0) < abs(values[i]) < f32(TINY) else norm
-                else:
-                    norm += f64(values[i]) * f64(values[i])
+                norm += f64(values[i]) * f64(values[i])
             split.to_planes(words, values, CHUNK)
             for plane in unrolled(PLANES):
                 halves.put(at(planes, plane, point) + chunk * halves.nbytes, part(words, plane * halves.words))

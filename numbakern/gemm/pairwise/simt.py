@@ -1,6 +1,6 @@
 """`cdist` and `kernel_sum` term by term, for low dimensions, float64 and any card.
 
-    d = metric(x, y)      [block_m, block_n]     as in direct.py
+    d = metric(x, y)      [block_m, block_n]     as in direct.py, or dot.py
     the epilogue stores d, or adds f(d) @ weights to the warp's sums
 
 Each warp takes a work tile of its own: 32 points of x, and one split of y. It holds d as the tensor cores would, so
@@ -12,10 +12,12 @@ from typing import Annotated, Any
 
 from numba import cuda
 
+from numbakern.base.dtypes import FLOAT32
 from numbakern.compiler.language import Registers, at, device, f64, i32, registers
 from numbakern.gemm.pairwise.direct import Direct
+from numbakern.gemm.pairwise.dot import CompensatedDot, MmaDot
 from numbakern.gemm.pairwise.epilogue import epilogue_of, work_tile
-from numbakern.gemm.pairwise.params import CHUNK, SIMT_LAYOUT, SIMT_WARPS, Output, Packed, Schedule, Variant
+from numbakern.gemm.pairwise.params import CHUNK, SIMT_LAYOUT, SIMT_WARPS, Output, Packed, PairsTraits, Schedule
 from numbakern.ptx.memory import prefetch_to_l1
 from numbakern.ptx.warp import LANES, lane, warp
 from numbakern.tiles.accumulator import Accumulator
@@ -24,11 +26,13 @@ _AHEAD = 2
 """The tiles by which the prefetch of y leads."""
 
 
-def build(variant: Variant) -> Any:
-    S = Accumulator(variant.block_m, variant.block_n, variant.metric.dtype)
-    direct, epilogue = Direct(S, variant.metric, variant.dims or CHUNK), epilogue_of(variant, S, SIMT_LAYOUT)
-    one_chunk, words = variant.dims > 0, ("q",) * variant.words
-    peeled, tile_bytes = one_chunk and variant.summand is not None, S.columns * CHUNK * variant.metric.dtype.itemsize
+def build(traits: PairsTraits) -> Any:
+    S = Accumulator(traits.block_m, traits.block_n, traits.metric.dtype)
+    direct, epilogue = Direct(S, traits.metric, traits.dims or CHUNK), epilogue_of(traits, S, SIMT_LAYOUT)
+    dot = (MmaDot if traits.float64_mma else CompensatedDot)(direct)
+    by_dot = traits.metric.name == "dot" and (traits.float64_mma or traits.metric.dtype == FLOAT32)
+    one_chunk, words = traits.dims > 0, ("q",) * traits.words
+    peeled, tile_bytes = one_chunk and traits.summand is not None, S.columns * CHUNK * traits.metric.dtype.itemsize
 
     @cuda.jit(launch_bounds=SIMT_WARPS * LANES)
     def pairs_simt(points: Packed, schedule: Schedule, out: Output, args: Annotated[tuple[int, ...], words]) -> None:
@@ -61,7 +65,9 @@ def build(variant: Variant) -> Any:
     @device
     def distances(s: Registers, x: Registers, points: Packed, m0: int, tile_n: int) -> None:
         n0 = i32(tile_n * S.columns)
-        if one_chunk:
+        if by_dot:
+            dot.distances(s, points, m0, n0)
+        elif one_chunk:
             direct.add_chunk(s, x, points, n0, 0, True)
         else:
             direct.sums(s, points, m0, n0)

@@ -16,7 +16,6 @@ one with many computes its whole tile term by term, as the SIMT kernel does.
 | The last warpgroup | The producer: one thread loads planes by TMA. Up to D = 128, x stays in the stages |
 """
 
-import math
 from typing import Annotated, Any
 
 from numba import cuda
@@ -39,8 +38,8 @@ from numbakern.gemm.pairwise.params import (
     Norms,
     Output,
     Packed,
+    PairsTraits,
     Schedule,
-    Variant,
 )
 from numbakern.ptx import sync, wgmma
 from numbakern.ptx.exact import fma
@@ -60,12 +59,12 @@ _setmaxnreg_dec, _setmaxnreg_inc = sync.setmaxnreg_dec(24), sync.setmaxnreg_inc(
 _floats = Elements(FLOAT32, 2)
 
 
-def build(variant: Variant) -> Any:
+def build(traits: PairsTraits) -> Any:
     S, plane = Accumulator(16, BLOCK, BFLOAT16), SwizzledTile(BFLOAT16, BLOCK, BLOCK_K, rank=3, swizzle=SWIZZLE)
     smem, pipeline = SharedMemory(WGMMA_LAYOUT), TmaPipeline(STAGES, WGMMA_LAYOUT["barriers"], 4 * CONSUMERS)
-    direct, epilogue, planes = Direct(S, variant.metric), epilogue_of(variant, S, WGMMA_LAYOUT), Split(PLANES)
+    direct, epilogue, planes = Direct(S, traits.metric), epilogue_of(traits, S, WGMMA_LAYOUT), Split(PLANES)
     mma_async, fence = wgmma.mma_async(BFLOAT16, BLOCK), wgmma.fence_operand(S.count)
-    dot, words = variant.metric.name == "dot", ("q",) * variant.words
+    words = ("q",) * traits.words
 
     @cuda.jit(launch_bounds=(WGMMA_THREADS, 1))
     def pairs_wgmma(
@@ -161,7 +160,7 @@ def build(variant: Variant) -> Any:
     def to_distances(s: Registers, x_norms: Registers, y_norms: Registers, points: Packed, m0: int, n0: int) -> None:
         sure, doubtful = True, i64(0)
         for i in unrolled(S.count):
-            s[i] = fma(s[i], f32(1 if dot else -2), y_norms[S.column_slot(i)]) + x_norms[S.row_slot(i)]
+            s[i] = fma(s[i], f32(-2), y_norms[S.column_slot(i)]) + x_norms[S.row_slot(i)]
             sure &= is_sure(s[i], x_norms[S.row_slot(i)])
         if vote_any(not sure):
             for i in unrolled(S.count):
@@ -174,6 +173,6 @@ def build(variant: Variant) -> Any:
 
     @device
     def is_sure(s: float, x_norm: float) -> bool:
-        return abs(s) < f32(math.inf) if dot else s > f32(0.25) * x_norm + UNDERFLOW
+        return s > f32(0.25) * x_norm + UNDERFLOW
 
     return pairs_wgmma

@@ -42,9 +42,8 @@ def brute_force(x, y, metric):
 
 
 def assert_distances(got, x, y, metric):
-    """Each one is right to a few roundings of itself, or for a product of its terms' magnitudes."""
+    """Each one is right to a few roundings of itself, beyond the error of a float64 sum of products."""
     got, want = nk.asnumpy(got), brute_force(x, y, metric)
-    scale = brute_force(np.abs(wide(x)), np.abs(wide(y)), metric) if metric == "dot" else want
     with np.errstate(all="ignore"):
         rounded, error = want.astype(got.dtype), np.abs(got - want)
     finite = np.isfinite(rounded)
@@ -52,7 +51,9 @@ def assert_distances(got, x, y, metric):
     roundings, floor = (8, np.finfo(F32).tiny * epsilon(F32) * x.shape[1]) if got.dtype == F32 else (32, 0)
     if metric == "cosine":  # the unit vectors are themselves rounded
         floor = 32 * epsilon(F64) * np.sqrt(want[finite])
-    assert (error[finite] <= roundings * epsilon(got.dtype) * scale[finite] + floor).all()
+    if metric == "dot":
+        floor += 32 * epsilon(F64) * brute_force(np.abs(wide(x)), np.abs(wide(y)), metric)[finite]
+    assert (error[finite] <= roundings * epsilon(got.dtype) * np.abs(want[finite]) + floor).all()
 
 
 def points(rng, kind, m, n, d, dtype=F32):
@@ -64,6 +65,9 @@ def points(rng, kind, m, n, d, dtype=F32):
         x, y = x + centres[rng.integers(3, size=m)], y + centres[rng.integers(3, size=n)]
     elif kind == "duplicates":
         y[: m // 2], y[-m // 2 :] = x[: m // 2], x[-m // 2 :] * (1 + 1e-5 * y[-m // 2 :])
+    elif kind == "orthogonal":
+        x[:, d // 2 :], y[:, d // 2 :] = np.resize(x[:, : d // 2].T, (d - d // 2, m)).T, 0
+        y[:, d // 2 : d // 2 * 2] = -y[:, : d // 2] * (1 + 10.0 ** rng.integers(-8, 0, (n, 1)))
     elif kind in ("huge", "tiny"):
         x, y = (each * (1e30 if kind == "huge" else 1e-30) for each in (x, y))
     elif kind == "wide":
@@ -74,7 +78,7 @@ def points(rng, kind, m, n, d, dtype=F32):
     return x.astype(dtype), y.astype(dtype)
 
 
-KINDS = ("normal", "far", "clusters", "duplicates", "huge", "tiny", "wide", "special")
+KINDS = ("normal", "far", "clusters", "duplicates", "orthogonal", "huge", "tiny", "wide", "special")
 
 
 def gaussian(squared, scale):
@@ -95,7 +99,7 @@ def assert_sums(got, terms, weights):
 @pytest.mark.parametrize(
     ("kernel", "d", "metric"),
     [
-        *(("simt", 3, "euclidean"), ("wgmma", 37, "euclidean"), ("wgmma", 20, "cosine"), ("wgmma", 20, "dot")),
+        *(("simt", 3, "euclidean"), ("wgmma", 37, "euclidean"), ("wgmma", 20, "cosine"), ("simt", 20, "dot")),
         *(rare("simt", d, metric) for d in (2, 37) for metric in METRICS),
         rare("wgmma", 20, "sqeuclidean"),
     ],
@@ -104,6 +108,22 @@ def test_distances_are_exact_on_hard_data(backend, rng, kernel, d, metric, kind)
     x, y = points(rng, kind, 19, 70, d)
     with forced(backend, kernel), guarded((19, 70), F32) as out:
         assert_distances(nk.cdist(x, y, metric, out=out), x, y, metric)
+
+
+@pytest.mark.targets("sm_75", gpu=False)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [F32, rare(F64)])
+def test_products_are_exact_on_a_card_whose_float64_is_slow(backend, rng, kind, dtype):
+    x, y = points(rng, kind, 19, 70, 37, dtype)
+    assert_distances(nk.cdist(x, y, "dot"), x, y, "dot")
+
+
+@pytest.mark.targets("numpy", "sm_90", "sm_75")
+@pytest.mark.parametrize("dtype", [F32, rare(nk.bfloat16), rare(F64)])
+def test_a_product_whose_large_terms_cancel(backend, dtype):
+    x, y = np.array([[1e8, 1, -1e8], [3, 2.0**-30, -3]]).astype(dtype), np.ones((2, 3), dtype)
+    np.testing.assert_array_equal(nk.cdist(x, y, "dot"), [[1, 1], [2.0**-30] * 2])
+    np.testing.assert_array_equal(nk.kernel_sum(lambda product: product, x, y, metric="dot"), [2, 2.0**-29])
 
 
 @everywhere
@@ -316,6 +336,7 @@ def test_the_kernels_fit_and_do_not_spill(card, d, word):
 def test_large_sets_and_the_same_bits_every_run(rng, kind, d):
     (x, y), weights = points(rng, kind, 1500, 3001, d), random(rng, (3001,), F32)
     assert_distances(nk.cdist(x, y), x, y, "euclidean")
+    assert_distances(nk.cdist(x, y, "dot"), x, y, "dot")
     first, *others = (nk.kernel_sum(gaussian, x, y, weights, args=(-0.5 / d,)) for _ in range(3))
     assert_sums(first, np.exp(wide(F32(-0.5 / d)) * brute_force(x, y, "sqeuclidean")), weights)
     assert all(other.tobytes() == first.tobytes() for other in others)
