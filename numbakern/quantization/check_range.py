@@ -18,7 +18,8 @@ from numbakern.base.dtypes import FLOAT64, DType, computed_as
 from numbakern.compiler.language import at, device, f32, i64, registers, unrolled
 from numbakern.compiler.parameters import Address, Tensor1
 from numbakern.ptx.arithmetic import divide_wide
-from numbakern.quantization.plans import CHECK_LOADS, REDUCTION_SMEM, THREADS, RangeCheck
+from numbakern.quantization.plans import CHECK_LOADS, REDUCTION_SMEM, THREADS, RangeCheck, RowCounts
+from numbakern.quantization.row_counts import RowMask
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.reductions import Reduction, larger
 from numbakern.tiles.shared import SharedMemory
@@ -27,19 +28,21 @@ from numbakern.tiles.status import report
 _smem = SharedMemory(REDUCTION_SMEM)
 
 
-def range_checker(dtype: DType, threads: int) -> Callable[[Tensor1, RangeCheck, int], None]:
-    """`check_range(x, check, too_large)`, which all `threads` of each of the first `check.blocks` blocks call."""
+def range_checker(dtype: DType, threads: int, mask: RowMask) -> Callable[[Tensor1, RangeCheck, int, RowCounts], None]:
+    """`check_range(x, check, too_large, counts)`, which all `threads` of the first `check.blocks` blocks call."""
     elements, maximum = Elements(dtype), Reduction(larger, computed_as(dtype), threads)
     real, chunk, may_overflow = elements.value, CHECK_LOADS * threads, dtype == FLOAT64
 
     @device
-    def search(x: Tensor1, check: RangeCheck, first: int, stride: int, enough: float) -> Any:
+    def search(x: Tensor1, check: RangeCheck, counts: RowCounts, first: int, stride: int, enough: float) -> Any:
         """The largest finite magnitude in every `stride`-th chunk from `first` on, or the first that is `enough`."""
         absmax, start, values = real(0), i64(first) * chunk, registers(CHECK_LOADS, real)
         while start < check.size and absmax < enough:
             for i in unrolled(CHECK_LOADS):
                 row, column = divide_wide(min(start + i * threads + cuda.threadIdx.x, check.size - 1), check.columns)
-                values[i] = elements.read(at(x, row) + column * elements.size)
+                values[i] = (
+                    elements.read(at(x, row) + column * elements.size) if mask.valid(counts, row, 1) else real(0)
+                )
             for i in unrolled(CHECK_LOADS):
                 absmax = larger(absmax, abs(values[i]) if math.isfinite(values[i]) else real(0))
             cuda.syncthreads()  # whatever was last reduced in shared memory has been read
@@ -48,21 +51,21 @@ def range_checker(dtype: DType, threads: int) -> Callable[[Tensor1, RangeCheck, 
         return absmax
 
     @device
-    def check_range(x: Tensor1, check: RangeCheck, too_large: int) -> None:
-        absmax = search(x, check, cuda.blockIdx.x, check.blocks, f32(math.inf) if may_overflow else check.least)
+    def check_range(x: Tensor1, check: RangeCheck, too_large: int, counts: RowCounts) -> None:
+        absmax = search(x, check, counts, cuda.blockIdx.x, check.blocks, f32(math.inf) if may_overflow else check.least)
         if may_overflow and math.isinf(f32(absmax)):
             report(too_large, 0, 0)
-        if real(0) < absmax < check.least and search(x, check, 0, 1, check.least) < check.least:
+        if real(0) < absmax < check.least and search(x, check, counts, 0, 1, check.least) < check.least:
             report(check.too_small, 0, 0)
 
     return check_range
 
 
-def build(dtype: DType) -> Any:
-    check_range = range_checker(dtype, THREADS)
+def build(traits: tuple[DType, bool]) -> Any:
+    check_range = range_checker(traits[0], THREADS, RowMask(traits[1]))
 
     @cuda.jit(launch_bounds=THREADS)
-    def quantize_check_range(x: Tensor1, check: RangeCheck, too_large: Address) -> None:
-        check_range(x, check, too_large)
+    def quantize_check_range(x: Tensor1, check: RangeCheck, too_large: Address, counts: RowCounts) -> None:
+        check_range(x, check, too_large, counts)
 
     return quantize_check_range

@@ -155,6 +155,7 @@ COARSE_SCALE_BITS = 256
 _REMEDY = "Scale x by a constant first. Within float32's range, int8, fp8_e4m3, fp8_e5m2 and nvfp4 take any values"
 TOO_SMALL = f"all of x is too small for this format, whose scales would underflow. {_REMEDY}"
 TOO_LARGE = f"x holds a value that is too large for this format, whose scale would overflow. {_REMEDY}"
+BAD_ROW_COUNT = "row_counts holds {value}; expected values from 0 to {limit}, the rows of a matrix of x"
 LARGEST_E4M3 = 448
 FP8_NAN = 0x7F
 """The code that stands for every NaN, in both fp8 formats."""

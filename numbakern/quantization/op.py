@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from numbakern.base.axes import as_number
-from numbakern.base.dtypes import FLOATS, FP8_E4M3, FP8_E5M2, DType, as_dtype, require_dtype
+from numbakern.base.dtypes import FLOATS, FP8_E4M3, FP8_E5M2, INTEGERS, DType, as_dtype, require_dtype
 from numbakern.call.declaration import Arguments, Lengths, declare
 from numbakern.call.op import Op
 from numbakern.call.program import Program
@@ -43,6 +43,7 @@ def quantize(
     symmetric: bool | None = None,
     threshold: float | None = None,
     scale: float | None = None,
+    row_counts: Any = None,
     out: QuantizedArray | None = None,
     stream: Any = None,
 ) -> QuantizedArray:
@@ -56,6 +57,9 @@ def quantize(
     A group that holds NaN or an infinity gets a NaN scale, so all of it dequantizes to NaN. The fp8 formats can take
     one fixed `scale` for the whole tensor instead. Then what is too large saturates, and NaN stays NaN.
 
+    `row_counts` has an integer for each matrix of an `x` of shape (..., rows, columns), such as the tokens that each
+    expert was given. A matrix's rows from its count on are not read, change no scale, and dequantize to zeros.
+
     >>> q = nk.quantize(np.ones((8, 256), np.float32), "int4", group_size=128)
     >>> q.codes.shape, q.scales.shape
     ((8, 128), (8, 2))
@@ -68,13 +72,13 @@ def quantize(
     threshold, scale = _as_threshold(threshold, described), _as_scale(scale, described)
     scheme = scheme_for(described, x.shape, _group_size(group_size, scale))
     if out is None:
-        parts = _QUANTIZE(x, scheme=scheme, threshold=threshold, scale=scale, stream=stream)
+        parts = _QUANTIZE(x, row_counts, scheme=scheme, threshold=threshold, scale=scale, stream=stream)
         return QuantizedArray._assemble(scheme, parts)
     if not isinstance(out, QuantizedArray):
         raise TypeError(f"out is {type(out).__name__}; expected a QuantizedArray, as the result is")
     if out._scheme != scheme:
         raise ValueError(f"out is {out._scheme}; expected {scheme}")
-    _QUANTIZE(x, scheme=scheme, threshold=threshold, scale=scale, out=out._parts, stream=stream)
+    _QUANTIZE(x, row_counts, scheme=scheme, threshold=threshold, scale=scale, out=out._parts, stream=stream)
     return out
 
 
@@ -114,8 +118,19 @@ def _within(name: str, value: Any, least: float, most: float) -> float:
     return float(value)
 
 
-def _check_quantize(x: View, scheme: Scheme, **_: Any) -> Parts:
+def _check_quantize(x: View, row_counts: View | None, scheme: Scheme, **_: Any) -> Parts:
     require_dtype("x", x.dtype, FLOATS)
+    if row_counts is not None:
+        require_dtype("row_counts", row_counts.dtype, INTEGERS)
+        if x.ndim < 2 or row_counts.shape != x.shape[:-2]:
+            raise ValueError(
+                f"row_counts has shape {row_counts.shape}; expected one count for each matrix of x, of shape {x.shape}"
+            )
+        if scheme.format.bits == 1 and scheme.group[0] > 1:
+            raise ValueError(
+                f"group_size is {scheme.group_size!r}; expected groups within a row, such as 'row', since binary has "
+                "no code for the zeros that row_counts calls for"
+            )
     return scheme.specs
 
 
@@ -124,11 +139,26 @@ def _check_dequantize(*parts: View | None, scheme: Scheme, dtype: DType) -> Spec
     return Spec(scheme.shape, dtype)
 
 
-def _lower_quantize(program: Program, parts: Parts, x: View, scheme: Scheme, **settings: Any) -> None:
-    plans.record_quantize(program, x, scheme, parts, **settings)
+def _check_row_counts(x: Any, row_counts: Any, **_: Any) -> None:
+    if isinstance(row_counts, np.ndarray):
+        reference.check_row_counts(row_counts, x.shape[-2])
 
 
-_QUANTIZE = Op("quantize", ("x",), _check_quantize, reference.quantize, _lower_quantize, split=streaming.split_quantize)
+def _lower_quantize(program: Program, parts: Parts, x: View, row_counts: View | None, **settings: Any) -> None:
+    plans.record_quantize(program, x, parts=parts, row_counts=row_counts, **settings)
+
+
+_QUANTIZE = Op(
+    "quantize",
+    ("x", "row_counts?"),
+    _check_quantize,
+    lambda x, row_counts, **settings: reference.quantize(x, row_counts=row_counts, **settings),
+    _lower_quantize,
+    check_values=_check_row_counts,
+    sees_shapes=True,
+    checks_when_empty=True,
+    split=streaming.split_quantize,
+)
 _DEQUANTIZE = Op(
     "dequantize",
     operand_names("q"),

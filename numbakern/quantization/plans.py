@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ml_dtypes
 
-from numbakern.base.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES, UINT8, DType
+from numbakern.base.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, UINT8, DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two
 from numbakern.base.kernel_ref import KernelRef
@@ -19,8 +19,16 @@ from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.compiler.parameters import F32, I32, I64, Address, Arguments
 from numbakern.dispatch.kernel import Kernel
-from numbakern.quantization.formats import DEFAULT_THRESHOLD, FORMATS, LARGEST_E4M3, TOO_LARGE, TOO_SMALL, Format
-from numbakern.quantization.params import CodeTraits, code_traits, contiguous_parts, divmod_by, qtensor
+from numbakern.quantization.formats import (
+    BAD_ROW_COUNT,
+    DEFAULT_THRESHOLD,
+    FORMATS,
+    LARGEST_E4M3,
+    TOO_LARGE,
+    TOO_SMALL,
+    Format,
+)
+from numbakern.quantization.params import CodeTraits, FastDivmod, code_traits, contiguous_parts, divmod_by, qtensor
 from numbakern.quantization.scheme import Parts, Scheme
 
 if TYPE_CHECKING:
@@ -28,6 +36,7 @@ if TYPE_CHECKING:
     import numbakern.quantization.dequantize
     import numbakern.quantization.quantize_one_pass
     import numbakern.quantization.quantize_two_pass
+    import numbakern.quantization.row_counts
 
 THREADS = 256
 STATS_VECTORS = 4
@@ -55,6 +64,7 @@ _STATISTICS = KernelRef("quantize_statistics", lambda: numbakern.quantization.qu
 _SCALES = KernelRef("quantize_scales", lambda: numbakern.quantization.quantize_two_pass.build_scales)
 _ENCODE = KernelRef("quantize_encode", lambda: numbakern.quantization.quantize_two_pass.build_encode)
 _CHECK_RANGE = KernelRef("quantize_check_range", lambda: numbakern.quantization.check_range.build)
+_ROW_COUNTS = KernelRef("quantize_row_counts", lambda: numbakern.quantization.row_counts.build)
 _DEQUANTIZE = KernelRef("dequantize", lambda: numbakern.quantization.dequantize.build)
 
 
@@ -87,12 +97,27 @@ class DequantizeProblem(Problem):
     """It has other kernels than quantizing the same array has, and so its own tuned entries."""
 
 
+class RowCounts(NamedTuple):
+    """An int32 for each matrix: how many of its first rows are data. The address is 0 if all rows are."""
+
+    address: Address = 0
+    matrix_rows: FastDivmod = divmod_by(1)
+
+    @property
+    def given(self) -> bool:
+        return self.address != 0
+
+
+_ALL_ROWS = RowCounts()
+
+
 class Operands(NamedTuple):
     dense: View
     """A matrix with contiguous rows."""
     parts: Parts
     threshold: float = DEFAULT_THRESHOLD
     check_range: bool = False
+    counts: RowCounts = _ALL_ROWS
 
 
 class RangeCheck(NamedTuple):
@@ -140,6 +165,7 @@ class OnePassTraits:
     flat: bool
     """Whether each group fills its threads and follows the last in memory. The kernel then takes a group for a row."""
     check_range: bool
+    counted: bool
 
 
 def _one_pass_config(problem: Problem, vec_size: int, thread_values: int) -> OnePassConfig:
@@ -180,16 +206,17 @@ class OnePass(Kernel[Problem, OnePassConfig]):
         return iter(configs)
 
     def launch(self, program: Program, problem: Problem, config: OnePassConfig, operands: Operands) -> None:
-        scheme, (x, parts, threshold, check_range) = problem.scheme, operands
+        scheme, (x, parts, threshold, check_range, counts) = problem.scheme, operands
         groups, q = math.prod(scheme.groups), qtensor(parts, scheme)
         codes = replace(code_traits(scheme, config.vec_size), row_alignment=1)
         vectorized, size, columns = problem.vectorized(config.vec_size), config.group_capacity, x.shape[1]
         flat = vectorized and scheme.group == (1, size) and columns % size == 0 and x.strides[0] == columns * x.itemsize
+        flat = flat and not counts.given
         grid = ceil_div(groups, config.threads // config.threads_per_group * config.groups_per_thread)
         check = _range_check(program, x, scheme.format, config.threads, grid) if check_range else RangeCheck()
         program.launch(
             _ONE_PASS,
-            OnePassTraits(config, codes, x.dtype, vectorized, flat, check.blocks > 0),
+            OnePassTraits(config, codes, x.dtype, vectorized, flat, check.blocks > 0, counts.given),
             Arguments(
                 x=x.tensor(1),
                 q=q._replace(matrix_rows=divmod_by(math.prod(scheme.groups[1:]))) if flat else q,
@@ -198,6 +225,7 @@ class OnePass(Kernel[Problem, OnePassConfig]):
                 threshold=threshold,
                 too_large=_too_large(program, scheme.format),
                 check=check,
+                counts=counts,
             ),
             grid=grid,
             block=config.threads,
@@ -215,12 +243,14 @@ class StatisticsTraits:
     vec_size: int
     vectorized: bool
     threads_per_split: int
+    counted: bool
 
 
 @dataclass(frozen=True)
 class ScalesTraits:
     format: Format
     threads_per_group: int
+    counted: bool
 
     @property
     def threads(self) -> int:
@@ -241,6 +271,7 @@ class ElementwiseTraits:
     dtype: DType
     vectorized: bool
     vectors: int
+    counted: bool
 
 
 class TwoPass(Kernel[Problem, ElementwiseConfig]):
@@ -261,9 +292,10 @@ class TwoPass(Kernel[Problem, ElementwiseConfig]):
     def launch(self, program: Program, problem: Problem, config: ElementwiseConfig, operands: Operands) -> None:
         if problem.scheme.format.rule != "fixed":
             _launch_scales(program, problem, operands)
-        _launch_elementwise(program, _ENCODE, problem, config, operands, threshold=operands.threshold)
+        more = {"threshold": operands.threshold, "counts": operands.counts}
+        _launch_elementwise(program, _ENCODE, problem, config, operands, **more)
         if operands.check_range:
-            _launch_range_check(program, operands.dense, problem.scheme.format)
+            _launch_range_check(program, operands.dense, problem.scheme.format, operands.counts)
 
 
 class Dequantize(Kernel[Problem, ElementwiseConfig]):
@@ -290,14 +322,14 @@ def _launch_elementwise(
     problem: Problem,
     config: ElementwiseConfig,
     operands: Operands,
-    **more: float,
+    **more: Any,
 ) -> None:
     dense, (rows, columns), vec_size = operands.dense, operands.dense.shape, config.vec_size
     q, row_vectors = qtensor(contiguous_parts(program, operands.parts), problem.scheme), ceil_div(columns, vec_size)
     codes = code_traits(problem.scheme, vec_size)
     program.launch(
         kernel,
-        ElementwiseTraits(codes, dense.dtype, problem.vectorized(vec_size), config.vectors),
+        ElementwiseTraits(codes, dense.dtype, problem.vectorized(vec_size), config.vectors, operands.counts.given),
         Arguments(dense=dense.tensor(1), q=q, rows=rows, row_vectors=divmod_by(row_vectors), **more),
         grid=ceil_div(rows * row_vectors, config.vectors * THREADS),
         block=THREADS,
@@ -319,7 +351,7 @@ def _launch_scales(program: Program, problem: Problem, operands: Operands) -> No
     alike = FORMATS["binary" if scheme.format.rule == "mean" else "int4" if scheme.format.has_zeros else "int8"]
     program.launch(
         _STATISTICS,
-        StatisticsTraits(alike, x.dtype, vec_size, vectorized, threads),
+        StatisticsTraits(alike, x.dtype, vec_size, vectorized, threads, operands.counts.given),
         Arguments(
             x=x.tensor(1),
             q=q,
@@ -328,16 +360,18 @@ def _launch_scales(program: Program, problem: Problem, operands: Operands) -> No
             splits=divmod_by(splits),
             iters=iters,
             row_vectors=divmod_by(ceil_div(scheme.group[1], vec_size)),
+            counts=operands.counts,
         ),
         grid=ceil_div(groups * splits, THREADS // threads),
         block=THREADS,
         shared=REDUCTION_SMEM.nbytes,
     )
-    traits = ScalesTraits(scheme.format, 1 if splits == 1 else _MAX_THREADS)
+    traits = ScalesTraits(scheme.format, 1 if splits == 1 else _MAX_THREADS, operands.counts.given)
+    too_large = _too_large(program, scheme.format)
     program.launch(
         _SCALES,
         traits,
-        Arguments(q=q, partials=partials, groups=groups, splits=splits, too_large=_too_large(program, scheme.format)),
+        Arguments(q=q, partials=partials, groups=groups, splits=splits, too_large=too_large, counts=operands.counts),
         grid=ceil_div(groups, traits.threads // traits.threads_per_group),
         block=traits.threads,
         shared=REDUCTION_SMEM.nbytes,
@@ -360,12 +394,25 @@ def _range_check(program: Program, x: View, format: Format, threads: int, max_bl
     return RangeCheck(size=x.size, columns=x.shape[1], too_small=too_small, least=least, blocks=blocks)
 
 
-def _launch_range_check(program: Program, x: View, format: Format, may_be_tiny: bool = False) -> None:
+def _launch_range_check(
+    program: Program, x: View, format: Format, counts: RowCounts, may_be_tiny: bool = False
+) -> None:
     check = _range_check(program, x, format, THREADS)
     if check.blocks:
         check = check._replace(least=0) if may_be_tiny else check
-        arguments = Arguments(x=x.tensor(1), check=check, too_large=program.fault(ValueError, TOO_LARGE))
-        program.launch(_CHECK_RANGE, x.dtype, arguments, grid=check.blocks, block=THREADS, shared=REDUCTION_SMEM.nbytes)
+        arguments = Arguments(x=x.tensor(1), check=check, too_large=program.fault(ValueError, TOO_LARGE), counts=counts)
+        traits = x.dtype, counts.given
+        program.launch(_CHECK_RANGE, traits, arguments, grid=check.blocks, block=THREADS, shared=REDUCTION_SMEM.nbytes)
+
+
+def _checked_counts(program: Program, row_counts: View, rows: int) -> RowCounts:
+    given, checked = copies.reshape(program, row_counts, row_counts.size), program.scratch((row_counts.size,), INT32)
+    fault = program.fault(ValueError, BAD_ROW_COUNT)
+    arguments = Arguments(
+        checked=checked.address, row_counts=given.tensor(), matrices=given.size, rows=rows, fault=fault
+    )
+    program.launch(_ROW_COUNTS, given.dtype, arguments, grid=ceil_div(given.size, THREADS), block=THREADS)
+    return RowCounts(address=checked.address, matrix_rows=divmod_by(rows))
 
 
 # What ops call
@@ -390,6 +437,7 @@ def record_quantize(
     threshold: float = DEFAULT_THRESHOLD,
     scale: float | None = None,
     may_be_tiny: bool = False,
+    row_counts: View | None = None,
 ) -> Parts:
     """Quantize `x`, of any layout and float dtype, into `parts`, which are contiguous and aligned, or into scratch.
 
@@ -397,6 +445,7 @@ def record_quantize(
     """
     if parts is None:
         parts = Parts(*(spec and program.scratch(*spec) for spec in scheme.specs))
+    counts = _ALL_ROWS if row_counts is None else _checked_counts(program, row_counts, x.shape[-2])
     if not x.size:
         if parts.global_scale is not None:
             copies.fill(program, parts.global_scale)
@@ -411,12 +460,11 @@ def record_quantize(
         # It is the absmax scale of a group that is the whole matrix.
         per_matrix = replace(FORMATS["int8"], largest=scheme.format.largest * LARGEST_E4M3)
         matrices = replace(problem, scheme=Scheme(per_matrix, scheme.stack, scheme.stack[1:]))
-        _launch_scales(program, matrices, Operands(rows, Parts(None, parts.global_scale)))
-    program.dispatch(
-        QUANTIZERS, problem, Operands(rows, parts, threshold, check_range=x.dtype != FLOAT64 and not may_be_tiny)
-    )
+        _launch_scales(program, matrices, Operands(rows, Parts(None, parts.global_scale), counts=counts))
+    check_range = x.dtype != FLOAT64 and not may_be_tiny
+    program.dispatch(QUANTIZERS, problem, Operands(rows, parts, threshold, check_range, counts))
     if scale is None and x.dtype == FLOAT64:  # its float32 copy has already lost what is out of range
-        _launch_range_check(program, given, scheme.format, may_be_tiny)
+        _launch_range_check(program, given, scheme.format, counts, may_be_tiny)
     return parts
 
 

@@ -18,7 +18,8 @@ from numbakern.ptx.arithmetic import divide
 from numbakern.quantization.check_range import range_checker
 from numbakern.quantization.encoder import DenseLoader, Encoder
 from numbakern.quantization.params import FastDivmod, QTensor
-from numbakern.quantization.plans import OnePassTraits, RangeCheck
+from numbakern.quantization.plans import OnePassTraits, RangeCheck, RowCounts
+from numbakern.quantization.row_counts import RowMask
 from numbakern.quantization.scales import ScaleRule
 from numbakern.quantization.storage import GroupMap, fast_divmod
 
@@ -30,7 +31,8 @@ def build(traits: OnePassTraits) -> Any:
     group_stride = config.threads // threads_per_group
     loader, group_map = DenseLoader(traits.dtype, vec_size, traits.vectorized), GroupMap(multirow)
     rule, encoder = ScaleRule(traits.codes.format, threads_per_group, loader.elements), Encoder(traits.codes)
-    checks_range, check_range = traits.check_range, range_checker(traits.dtype, config.threads)
+    mask = RowMask(traits.counted)
+    checks_range, check_range = traits.check_range, range_checker(traits.dtype, config.threads, mask)
 
     @device
     def bounds_of(q: QTensor, group: int) -> tuple[int, int, int, int]:
@@ -54,6 +56,7 @@ def build(traits: OnePassTraits) -> Any:
         threshold: F32,
         too_large: Address,
         check: RangeCheck,
+        counts: RowCounts,
     ) -> None:
         group_in_block, thread_in_group = divide(cuda.threadIdx.x, threads_per_group)
         first_group = i32(cuda.blockIdx.x * (group_stride * groups_per_thread) + group_in_block)
@@ -68,6 +71,7 @@ def build(traits: OnePassTraits) -> Any:
             bounds = bounds_of(q, min(i32(first_group + g * group_stride), i32(groups - 1)))
             for v in unrolled(vectors):
                 row, column, valid = locate(bounds, thread_in_group + v * threads_per_group, row_vectors)
+                valid = mask.valid(counts, row, valid)
                 loader.fetch(part(words, (g * vectors + v) * loader.words), dense, row, column, valid)
             global_scales[g] = rule.fetch_global_scale(q, bounds[0])
 
@@ -81,7 +85,8 @@ def build(traits: OnePassTraits) -> Any:
             rule.update(stats, group_words, vectors)
             rule.all_reduce(stats)
             leader = thread_in_group == 0 and group < groups
-            scale, zero = rule.finalize(stats, bounds[2] * bounds[3], global_scales[g], q, group, leader, too_large)
+            size = mask.group_size(counts, bounds[0], bounds[2], bounds[3])
+            scale, zero = rule.finalize(stats, size, global_scales[g], q, group, leader, too_large)
 
             # Round, pack and store the codes. Most groups need no clamp
             above, below = rule.extremes(stats)
@@ -97,6 +102,6 @@ def build(traits: OnePassTraits) -> Any:
 
         # The first blocks check the range of the whole array while the others work, which saves a launch
         if checks_range and cuda.blockIdx.x < check.blocks:
-            check_range(x, check, too_large)
+            check_range(x, check, too_large, counts)
 
     return quantize_one_pass

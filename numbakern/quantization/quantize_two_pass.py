@@ -23,9 +23,11 @@ from numbakern.quantization.plans import (
     STATS_VECTORS,
     THREADS,
     ElementwiseTraits,
+    RowCounts,
     ScalesTraits,
     StatisticsTraits,
 )
+from numbakern.quantization.row_counts import RowMask
 from numbakern.quantization.scales import ScaleRule
 from numbakern.quantization.storage import GroupMap, ThreadMap, fast_divmod
 
@@ -37,11 +39,18 @@ def build_statistics(traits: StatisticsTraits) -> Any:
     """A thread, a warp or a block reduces one split of one group."""
     vec_size, threads_per_split = traits.vec_size, traits.threads_per_split
     loader = DenseLoader(traits.dtype, vec_size, traits.vectorized)
-    rule = ScaleRule(traits.format, threads_per_split, loader.elements)
+    rule, mask = ScaleRule(traits.format, threads_per_split, loader.elements), RowMask(traits.counted)
 
     @cuda.jit(launch_bounds=(THREADS, 1))
     def quantize_statistics(
-        x: Tensor1, q: QTensor, partials: Address, tasks: I32, splits: FastDivmod, iters: I32, row_vectors: FastDivmod
+        x: Tensor1,
+        q: QTensor,
+        partials: Address,
+        tasks: I32,
+        splits: FastDivmod,
+        iters: I32,
+        row_vectors: FastDivmod,
+        counts: RowCounts,
     ) -> None:
         # Blocks go from the end to the start, so that the next pass finds its first rows in the L2 cache
         task_in_block, thread = divide(cuda.threadIdx.x, threads_per_split)
@@ -57,7 +66,7 @@ def build_statistics(traits: StatisticsTraits) -> Any:
             for i in unrolled(STATS_VECTORS):
                 r, v = fast_divmod(i32(v0 + (it * STATS_VECTORS + i) * threads_per_split + thread), row_vectors)
                 r = i32(r0 + r)
-                valid = i32(width - v * vec_size) if r < height else i32(0)
+                valid = mask.valid(counts, row + r, i32(width - v * vec_size) if r < height else i32(0))
                 loader.fetch(part(words, i * loader.words), x, i32(row + r), i32(column + v * vec_size), valid)
             rule.update(stats, words, STATS_VECTORS)
 
@@ -72,10 +81,12 @@ def build_statistics(traits: StatisticsTraits) -> Any:
 def build_scales(traits: ScalesTraits) -> Any:
     """A thread or a block merges one group's partials, and writes its scale."""
     threads_per_group, threads = traits.threads_per_group, traits.threads
-    rule = ScaleRule(traits.format, threads_per_group)
+    rule, mask = ScaleRule(traits.format, threads_per_group), RowMask(traits.counted)
 
     @cuda.jit(launch_bounds=(threads, 1))
-    def quantize_scales(q: QTensor, partials: Address, groups: I32, splits: I32, too_large: Address) -> None:
+    def quantize_scales(
+        q: QTensor, partials: Address, groups: I32, splits: I32, too_large: Address, counts: RowCounts
+    ) -> None:
         group_in_block, thread = divide(cuda.threadIdx.x, threads_per_group)
         task = i32(cuda.blockIdx.x * (threads // threads_per_group) + group_in_block)
         group = min(task, i32(groups - 1))
@@ -92,8 +103,8 @@ def build_scales(traits: ScalesTraits) -> Any:
 
         # Store the scale and the zero
         row, _, height, width = _group_map.bounds(q, group)
-        global_scale = rule.fetch_global_scale(q, row)
-        rule.finalize(stats, i64(height) * width, global_scale, q, group, thread == 0 and task < groups, too_large)
+        global_scale, size = rule.fetch_global_scale(q, row), mask.group_size(counts, row, height, width)
+        rule.finalize(stats, size, global_scale, q, group, thread == 0 and task < groups, too_large)
 
     return quantize_scales
 
@@ -102,10 +113,12 @@ def build_encode(traits: ElementwiseTraits) -> Any:
     """A thread takes a few vectors, a block's width apart."""
     decoder, encoder, vectors = Decoder(traits.codes), Encoder(traits.codes), traits.vectors
     loader = DenseLoader(traits.dtype, decoder.vec_size, traits.vectorized)
-    thread_map = ThreadMap(decoder.vec_size, vectors, THREADS)
+    thread_map, mask = ThreadMap(decoder.vec_size, vectors, THREADS), RowMask(traits.counted)
 
     @cuda.jit(launch_bounds=(THREADS, 1))
-    def quantize_encode(dense: Tensor1, q: QTensor, rows: I32, row_vectors: FastDivmod, threshold: F32) -> None:
+    def quantize_encode(
+        dense: Tensor1, q: QTensor, rows: I32, row_vectors: FastDivmod, threshold: F32, counts: RowCounts
+    ) -> None:
         words, scales = registers(vectors * loader.words, u32), registers(vectors * decoder.words, u32)
         values, start = registers(decoder.vec_size, f32), thread_map.start(row_vectors)
 
@@ -113,7 +126,8 @@ def build_encode(traits: ElementwiseTraits) -> Any:
         for v in unrolled(vectors):
             row, column = thread_map.locate(start, v, row_vectors)
             row = min(row, i32(rows - 1))
-            loader.fetch(part(words, v * loader.words), dense, row, column, i32(q.columns - column))
+            valid = mask.valid(counts, row, i32(q.columns - column))
+            loader.fetch(part(words, v * loader.words), dense, row, column, valid)
             decoder.fetch_scales(part(scales, v * decoder.words), q, row, column)
 
         # Round, pack and store the codes

@@ -40,8 +40,13 @@ def unpack(packed: NDArray[Any], bits: int, interleave: int = 1) -> NDArray[np.u
 class _Groups:
     """Moves between one value for each element, laid out as `Scheme.stack`, and one for each group."""
 
-    def __init__(self, scheme: Scheme) -> None:
-        self.extents, self.group = scheme.stack[1:], scheme.group
+    def __init__(self, scheme: Scheme, is_data: Any = True) -> None:
+        self.extents, self.group, self.is_data = scheme.stack[1:], scheme.group, is_data
+
+    def sizes(self) -> Values:
+        """The elements of each group that are not padding, or 1 if there are none."""
+        is_data = np.broadcast_to(self.is_data, np.broadcast_shapes(np.shape(self.is_data), (1, *self.extents)))
+        return np.maximum(self.reduce(np.add, is_data, np.int64), 1)
 
     def reduce(self, combine: np.ufunc, values: Values, dtype: Any = None) -> Values:
         for axis in (1, 0):
@@ -120,8 +125,7 @@ def _power_of_two(x: Values, format: Format, groups: _Groups, threshold: float) 
 
 
 def _mean(x: Values, format: Format, groups: _Groups, threshold: float) -> _Fit:
-    counts = groups.reduce(np.add, np.broadcast_to(1, (1, *x.shape[1:])))
-    scales = _finite(groups.reduce(np.add, np.abs(x), np.float64) / counts)
+    scales = _finite(groups.reduce(np.add, np.abs(x), np.float64) / groups.sizes())
     x = np.where(groups.broadcast(np.isnan(scales)), 0, x)
     if format.bits == 1:
         return _Fit(np.where(x >= 0, f32(1), f32(-1)), scales)
@@ -205,14 +209,30 @@ def _check_float16_scales(x: Values, fit: _Fit, groups: _Groups) -> None:
         raise ValueError(formats.TOO_LARGE)
 
 
+def check_row_counts(row_counts: Values, rows: int) -> None:
+    for value in row_counts[(row_counts < 0) | (row_counts > rows)][:1]:
+        raise ValueError(f"quantize: {formats.BAD_ROW_COUNT.format(value=value, limit=rows)}")
+
+
+def data_rows(row_counts: Values, rows: int) -> NDArray[np.bool_]:
+    """Whether each row lies before its matrix's count, in the shape (..., rows, 1)."""
+    check_row_counts(row_counts, rows)
+    return (np.arange(rows) < row_counts[..., None])[..., None]
+
+
 def quantize(
     x: Values,
     scheme: Scheme,
     threshold: float = formats.DEFAULT_THRESHOLD,
     scale: float | None = None,
     may_be_tiny: bool = False,
+    row_counts: Values | None = None,
 ) -> Parts:
     """The parts of `x`, which is first rounded to float32."""
+    is_data: Any = True
+    if row_counts is not None:
+        is_data = data_rows(row_counts, x.shape[-2])
+        x, is_data = np.where(is_data, x, np.zeros((), x.dtype)), is_data.reshape(*scheme.stack[:2], 1)
     if not x.size:
         return Parts(*(spec and np.zeros(*spec) for spec in scheme.specs))
     format = scheme.format
@@ -220,7 +240,7 @@ def quantize(
         return _at_fixed_scale(x, scheme, f32(scale))
     with np.errstate(all="ignore"):
         _check_magnitude(x, format, may_be_tiny)
-        x, groups = np.asarray(x, f32).reshape(scheme.stack), _Groups(scheme)
+        x, groups = np.asarray(x, f32).reshape(scheme.stack), _Groups(scheme, is_data)
         fit = _RULES[format.rule](x, format, groups, threshold)
         if format.scale == FLOAT16:
             _check_float16_scales(x, fit, groups)

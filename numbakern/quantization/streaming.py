@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.base.dtypes import DType, computed_as
+from numbakern.call.creation import asnumpy
 from numbakern.call.split import Axes, Scaled, Split, loops
 from numbakern.call.view import View
 from numbakern.quantization.formats import TOO_SMALL
+from numbakern.quantization.reference import data_rows
 from numbakern.quantization.scheme import Parts, Scheme
 from numbakern.runtime import strides as arithmetic
 
@@ -38,27 +40,29 @@ def split_dequantize(*parts: View | None, scheme: Scheme, dtype: DType) -> Split
     )
 
 
-def split_quantize(x: View, scheme: Scheme, threshold: float, scale: float | None) -> Split:
-    """An axis along which one scale is fitted is taken whole."""
+def split_quantize(x: View, row_counts: View | None, scheme: Scheme, threshold: float, scale: float | None) -> Split:
+    """An axis along which one scale is fitted is taken whole, and so are rows that are counted."""
     _, down, across = scheme.groups
     shared = scheme.format.global_scale
     whole = [axis for axis, count in ((-2, down), (-1, across)) if x.ndim >= -axis and (count == 1 or shared)]
-    axes = loops(x.ndim, () if scale is not None else range(x.ndim) if scheme.group_size == "tensor" else whole)
+    whole = [] if scale is not None else [*range(x.ndim)] if scheme.group_size == "tensor" else whole
+    axes, least = loops(x.ndim, [*whole, -2] if row_counts else whole), scheme.format.least_absmax(x.dtype)
     return Split(
         x.shape,
-        [axes],
+        [axes, axes[:-2]],
         [each for each, spec in zip(part_axes(scheme, axes), scheme.specs, strict=True) if spec],
         settings=lambda shape: {"scheme": replace(scheme, shape=shape), "may_be_tiny": True},
-        check=None if scale is not None else lambda host: _check_least(host, scheme.format.least_absmax(x.dtype)),
+        check=None if scale is not None else lambda *arrays: _check_least(*arrays, least=least),
     )
 
 
-def _check_least(x: NDArray[Any], least: float) -> None:
+def _check_least(x: NDArray[Any], row_counts: Any, least: float) -> None:
     """Raise if all of `x` is too small, which no block can tell. An ordinary array ends the search at once."""
+    is_data = np.broadcast_to(row_counts is None or data_rows(asnumpy(row_counts), x.shape[-2]), x.shape)
     absmax = 0.0
     for _, key in arithmetic.chunks(x.shape, x.itemsize, _SEARCH_BYTES):
         magnitudes = np.abs(x[key].astype(computed_as(x.dtype.newbyteorder("="))))
-        absmax = max(absmax, magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
+        absmax = max(absmax, magnitudes.max(initial=0, where=np.isfinite(magnitudes) & is_data[key]))
         if absmax >= least:
             return
     if absmax:

@@ -174,6 +174,7 @@ def quantization() -> None:
         add(f"quantization.quantize.{format}", nk.quantize, x(*shape), format, on=on)
     add("quantization.quantize.blocks", nk.quantize, x(256, 256), "fp8_e4m3", group_size=(128, 128))
     add("quantization.quantize.staged", nk.quantize, x(9, 77, dtype=F32), "int8", group_size="tensor", on=TURING)
+    add("quantization.quantize.row_counts", nk.quantize, x(2, 9, 128), "int4", row_counts=np.array([9, 4]))
     add("quantization.quantize.range_check", nk.quantize, x(*shape), "int4", kernel="staged")
     for format in ("int8", "int4", "fp8_e5m2", "nvfp4", "mxfp4", "binary", "q5_1", "q4_k", "q6_k"):
         on = ALL if format in ("int4", "fp8_e5m2") else ("h100",)
