@@ -78,6 +78,8 @@ class EpilogueConfig:
     moduli: tuple[int, ...] = ()
     gate: int = 0
     """These two are `Output.moduli` and `Gate.sign`."""
+    glu: bool = False
+    """This is `Output.glu`."""
 
     def narrowed(self, vector_width: int) -> "EpilogueConfig":
         """The config for a kernel that has no use for wider vectors, so that it is not compiled again for them."""
@@ -154,6 +156,9 @@ class Output(NamedTuple):
     """16 numbers from 129 to 256, or none. Matrix i of int32 sums within 2²⁹ is then stored modulo number i % 16."""
     gate: Gate | None = None
     """Only the `wgmma`, `dmma` and `simt` kernels heed it, without split-K. It travels in the place of A's scales."""
+    glu: bool = False
+    """Whether it is a gated linear unit. B and the bias then have 2 N columns, and the activation of the first half is
+    multiplied by the second. Only the `wgmma`, `mma`, `simt` and `gemv` kernels heed it, without split-K."""
 
     @property
     def epilogue(self) -> EpilogueConfig:
@@ -164,13 +169,13 @@ class Output(NamedTuple):
         scaling = Scaling(a.groups > 1, b.groups > 1, 64 if b.row_shift >= 6 else 1) if a.address else None
         dtype = self.result.dtype
         config = EpilogueConfig(self.accumulator, dtype, bias, residual, self.activation, scaled, width, scaling)
-        return replace(config, moduli=self.moduli, gate=self.gate.sign if self.gate else 0)
+        return replace(config, moduli=self.moduli, gate=self.gate.sign if self.gate else 0, glu=self.glu)
 
     @property
     def coalesced(self) -> bool:
         """Whether there are terms that a warp can load whole: a bias of one row, a residual of halves by 16 bytes."""
         bias, residual = self.bias, self.residual
-        if self.accumulator != FLOAT32 or self.epilogue.vector_width == 1 or (bias is None and residual is None):
+        if self.accumulator != FLOAT32 or self.epilogue.vector_width == 1 or self.glu or not (bias or residual):
             return False
         return (bias is None or (bias.distinct().shape[1] == 1 and bias.dtype in (*HALVES, FLOAT32))) and (
             residual is None or (residual.dtype in HALVES and self.result.dtype in HALVES and residual.vectorizable(8))
@@ -214,6 +219,13 @@ def check_term(name: str, term: View | None, shape: tuple[int, ...], accumulator
         term.broadcast_to(shape, name)
         if not can_cast(term.dtype, accumulator):
             raise TypeError(f"{name} has dtype {term.dtype}; expected one that can be added to {accumulator} sums")
+
+
+def check_gated(weight: tuple[int, ...], glu: bool) -> int:
+    """The columns of the result, for a weight whose shape ends in (N, K)."""
+    if glu and weight[-2] % 2:
+        raise ValueError(f"weight has shape {weight}; expected an even number of rows, as gated is True")
+    return weight[-2] // 2 if glu else weight[-2]
 
 
 def partial_output(program: Program, output: Output, splits: int) -> Output:

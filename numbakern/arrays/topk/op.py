@@ -54,12 +54,17 @@ def _check(x: View, *, k: int, axis: int, largest: bool) -> TopK:
 def _reference(x: NDArray[Any], *, k: int, axis: int, largest: bool) -> TopK:
     moved = np.moveaxis(x, axis, -1)
     rows = moved.reshape(math.prod(moved.shape[:-1]), moved.shape[-1])
+    indices = np.moveaxis(best_positions(rows, k, largest).reshape(*moved.shape[:-1], k), -1, axis)
+    return TopK(np.take_along_axis(x, indices, axis), indices)
+
+
+def best_positions(rows: NDArray[Any], k: int, largest: bool) -> NDArray[Any]:
+    """The indices of `topk` for a matrix, in NumPy."""
     indices, step = np.empty((len(rows), k), np.int64), max(_CHUNK // max(rows.shape[1], 1), 1)
     for first in range(0, len(rows) if k else 0, step):
-        keys = rows[first : first + step].astype(dtypes.computed_as(x.dtype), copy=False)
+        keys = rows[first : first + step].astype(dtypes.computed_as(rows.dtype), copy=False)
         indices[first : first + step] = _best(keys, k, largest)
-    indices = np.moveaxis(indices.reshape(*moved.shape[:-1], k), -1, axis)
-    return TopK(np.take_along_axis(x, indices, axis), indices)
+    return indices
 
 
 def _best(x: NDArray[Any], k: int, largest: bool) -> NDArray[Any]:

@@ -20,6 +20,7 @@ from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.compiler.parameters import I32, Arguments, TensorMap
 from numbakern.dispatch.kernel import Kernel
+from numbakern.gemm.grouped.params import Grouping
 from numbakern.gemm.params import EpilogueConfig, Output, SchedulerParams, Triangle, partial_output, reduce_partials
 
 if TYPE_CHECKING:
@@ -98,6 +99,10 @@ class Traits(Generic[Config]):
     """Whether each K tile's sum joins the accumulator by an ordinary addition. Tensor cores round sums toward zero."""
     triangle: Triangle | None = None
     """The part of a symmetric product that `tile_scheduler` visits."""
+    grouping: Grouping | None = None
+    """With one, the launch has a `GroupedSchedule`. `wgmma`, `mma`, `simt` and `gemv` take it."""
+    b_dtype: DType | None = None
+    """That of B, if it is not `dtype`. Only `simt` converts it."""
 
 
 def is_transposed(view: View) -> bool:

@@ -35,6 +35,7 @@ def product(
     alpha: complex = 1,
     beta: complex = 1,
     symmetric: bool = False,
+    glu: bool = False,
 ) -> NDArray[Any]:
     """`activation(alpha * a @ b + bias) + beta * residual`, rounded to `dtype` once, at the end.
 
@@ -46,7 +47,7 @@ def product(
     acc = np.asarray(a @ b)
     if symmetric:
         mirror(acc)
-    return epilogue(acc, dtype, bias, residual, activation, alpha, beta)
+    return epilogue(acc, dtype, bias, residual, activation, alpha, beta, glu)
 
 
 def mirror(c: Any) -> None:
@@ -67,14 +68,19 @@ def epilogue(
     activation: Activation | None = None,
     alpha: complex = 1,
     beta: complex = 1,
+    glu: bool = False,
 ) -> NDArray[Any]:
-    """The epilogue, in the dtype of `acc`."""
+    """The epilogue, in the dtype of `acc`. With `glu`, the activation of the first half is multiplied by the second."""
     accumulator = acc.dtype
     if alpha != 1:
         acc = acc * np.array(alpha).astype(accumulator)
     if bias is not None:
         acc = acc + bias.astype(accumulator)
-    acc = activate(activation, np.asarray(acc))
+    if glu:
+        gate, up = np.split(acc, 2, -1)
+        acc = activate(activation, gate) * up
+    else:
+        acc = activate(activation, np.asarray(acc))
     if residual is not None:
         term = residual.astype(accumulator)
         acc = acc + (term if beta == 1 else np.array(beta).astype(accumulator) * term)

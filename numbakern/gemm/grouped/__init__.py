@@ -1,0 +1,1 @@
+"""Mixtures of experts: `route`, `grouped_linear` and `moe`."""
