@@ -34,6 +34,13 @@ def on_host(operand: Any, *shape: int) -> NDArray[Any] | None:
     return np.broadcast_to(operand, shape or operand.shape) if isinstance(operand, np.ndarray) else None
 
 
+class LengthFaults(NamedTuple):
+    out_of_range: Address
+    starts_late: Address
+    falls: Address
+    """The last two are 0 unless the sequences are packed."""
+
+
 class Range(NamedTuple):
     """An argument whose values must lie from 0 to some limit. The host and the kernels raise the same error for it."""
 
@@ -54,6 +61,29 @@ class Range(NamedTuple):
 
     def fault(self, program: Program) -> int:
         return program.fault(ValueError, self.message)
+
+    def check_starts(self, starts: NDArray[Any] | None, tokens: int) -> None:
+        """`check` for a `cu_seqlens`, which must also start at 0 and never fall."""
+        if starts is not None:
+            self.check(starts, tokens)
+            if starts[0]:
+                raise ValueError(self.name + _STARTS_LATE.format(value=starts[0]))
+            if (falls := np.flatnonzero(starts[1:] < starts[:-1])).size:
+                raise ValueError(self.name + _FALLS.format(limit=starts[falls[0]], value=starts[falls[0] + 1]))
+
+    def length_faults(self, program: Program, *, ragged: bool = True, packed: bool) -> LengthFaults:
+        return LengthFaults(
+            out_of_range=self.fault(program) if ragged else 0,
+            starts_late=program.fault(ValueError, self.name + _STARTS_LATE) if packed else 0,
+            falls=program.fault(ValueError, self.name + _FALLS) if packed else 0,
+        )
+
+
+def count_sequences(name: str, cu_seqlens: View) -> int:
+    dtypes.require_dtype(name, cu_seqlens.dtype, dtypes.INTEGERS)
+    if cu_seqlens.ndim != 1 or not cu_seqlens.size:
+        raise ValueError(f"{name} has shape {cu_seqlens.shape}; expected (sequences + 1,)")
+    return cu_seqlens.size - 1
 
 
 def check_page_table(page_table: View, batch: int) -> None:
@@ -80,12 +110,7 @@ def check_lengths(q: Any, k: Any, *others: Any, **_: Any) -> None:
 def check_starts(q: Any, k: Any, *others: Any, **_: Any) -> None:
     """The same where they are `cu_seqlens_q` and `cu_seqlens_k`."""
     for allowed, starts, tokens in zip(_STARTS, map(on_host, others[-2:]), (q, k), strict=True):
-        if starts is not None:
-            allowed.check(starts, tokens.shape[0])
-            if starts[0]:
-                raise ValueError(allowed.name + _STARTS_LATE.format(value=starts[0]))
-            if (falls := np.flatnonzero(starts[1:] < starts[:-1])).size:
-                raise ValueError(allowed.name + _FALLS.format(limit=starts[falls[0]], value=starts[falls[0] + 1]))
+        allowed.check_starts(starts, tokens.shape[0])
 
 
 def check_pages(q: Any, k_pages: Any, page_table: Any, q_lengths: Any, kv_lengths: Any, left: int | None) -> None:
@@ -101,13 +126,6 @@ def check_pages(q: Any, k_pages: Any, page_table: Any, q_lengths: Any, kv_length
         _PAGES.check(page_table[(queries > 0) & (starts < keys) & (starts + size > first)], count - 1)
 
 
-class LengthFaults(NamedTuple):
-    out_of_range: Address
-    starts_late: Address
-    falls: Address
-    """The last two are 0 unless the sequences are packed."""
-
-
 class Faults(NamedTuple):
     q: LengthFaults
     kv: LengthFaults
@@ -116,13 +134,9 @@ class Faults(NamedTuple):
 
 def faults(program: Program, *, ragged: bool, packed: bool, paged: bool) -> Faults:
     """A launch with no lengths to read gets none, which spares it the status word."""
-
-    def of_lengths(allowed: Range) -> LengthFaults:
-        return LengthFaults(
-            out_of_range=allowed.fault(program) if ragged else 0,
-            starts_late=program.fault(ValueError, allowed.name + _STARTS_LATE) if packed else 0,
-            falls=program.fault(ValueError, allowed.name + _FALLS) if packed else 0,
-        )
-
-    q, kv = _STARTS if packed else (_Q_LENGTHS, _PAGED_LENGTHS if paged else _KV_LENGTHS)
-    return Faults(q=of_lengths(q), kv=of_lengths(kv), page=_PAGES.fault(program) if paged else 0)
+    q, kv = _STARTS if packed else (_Q_LENGTHS, _KV_LENGTHS)
+    return Faults(
+        q=q.length_faults(program, ragged=ragged, packed=packed),
+        kv=(_PAGED_LENGTHS if paged else kv).length_faults(program, ragged=ragged, packed=packed and not paged),
+        page=_PAGES.fault(program) if paged else 0,
+    )

@@ -81,13 +81,13 @@ def check_lengths(seqlens: SeqlenInfo, faults: Faults, thread: int, threads: int
     if faults.q.out_of_range:
         entry = i32(cuda.blockIdx.x * threads + thread) if cuda.blockIdx.x * threads <= seqlens.batch else i32(-1)
         while (entry >= 0) & (entry < seqlens.batch + (faults.q.falls != 0)):
-            _check_entry(seqlens.q_lengths, entry, seqlens.seqlen_q, faults.q)
-            _check_entry(seqlens.kv_lengths, entry, seqlens.seqlen_k, faults.kv)
+            check_entry(seqlens.q_lengths, entry, seqlens.seqlen_q, faults.q)
+            check_entry(seqlens.kv_lengths, entry, seqlens.seqlen_k, faults.kv)
             entry = i32(min(entry + cuda.gridDim.x * threads, seqlens.batch + 1))
 
 
 @device
-def _check_entry(lengths: Indices, entry: int, room: int, faults: LengthFaults) -> None:
+def check_entry(lengths: Indices, entry: int, room: int, faults: LengthFaults) -> None:
     if lengths.array.address:
         value = exact_index_at(lengths, entry, 0)
         if (value < 0) | (value > room):

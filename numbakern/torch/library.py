@@ -46,11 +46,12 @@ def define(op: Callable[..., Any]) -> Callable[..., Any]:
             if key in arguments:
                 layout.append(key)
                 flatten(key, arguments[key], lists)
-        for key in updated or (starred or known[:1]) * (not tensors):
+        changed = [key for key in updated if key == updated[0] or arguments.get(key) is not None]
+        for key in changed or (starred or known[:1]) * (not tensors):
             if not isinstance(arguments.get(key), torch.Tensor):
                 raise TypeError(f"{key} is {type(arguments.get(key)).__name__}; expected a tensor")
         if updated:
-            return operator(*tensors[: len(updated)], tensors[len(updated) :], layout, integers, floats)
+            return operator(*[arguments.get(key) for key in updated], tensors[len(changed) :], layout, integers, floats)
         if torch.compiler.is_compiling() or _tracked(tensors):
             flat = operator(tensors, layout, integers, floats)
         else:
@@ -117,7 +118,10 @@ def _returning(interface: Interface) -> Any:
 
 
 def _updating(interface: Interface) -> Any:
-    """The operator takes each tensor that it changes by itself, then the list of the others, then its views."""
+    """The operator takes each tensor that it changes by itself, then the list of the others, then its views.
+
+    Of those that it changes, any but the first may be None.
+    """
     name, updated = interface.name, interface.declaration.updates
     count = len(updated)
 
@@ -126,16 +130,16 @@ def _updating(interface: Interface) -> Any:
         return []
 
     def operands(given: Sequence[Any]) -> tuple[Any, ...]:
-        return [*updates.to_views(given[:count], given[-1]), *given[count]], *given[count + 1 : -1]
+        return [*present(tuple(updates.to_views(given[:count], given[-1]))), *given[count]], *given[count + 1 : -1]
 
     def real(*given: Any) -> None:
-        operators.run(work, *operands(given), updated=count)
+        operators.run(work, *operands(given), updated=len(present(given[:count])))
 
     def traced(*given: Any) -> None:
         shapes.dry_run(work, *operands(given))
 
     def differentiated(*given: Any) -> None:
-        if _tracked(tensors := [*given[:count], *given[count]]):
+        if _tracked(tensors := [*present(given[:count]), *given[count]]):
             raise _no_gradient(name, tensors, given[count + 1 : -1])
         with torch._C._AutoDispatchBelowAutograd():
             operator(*given)
@@ -144,7 +148,7 @@ def _updating(interface: Interface) -> Any:
         bases, layouts = updates.to_bases(given[:count])
         operator(*bases, *given[count:], layouts)
 
-    written = "".join(f"Tensor(a{index}!) {parameter}, " for index, parameter in enumerate(updated))
+    written = "".join(f"Tensor(a{index}!){'?' * (index > 0)} {parameter}, " for index, parameter in enumerate(updated))
     parameters = f"{written}Tensor[] tensors, {calls.SCHEMA}"
     operator = operators.define(f"{name}({parameters}, SymInt[] views) -> ()", real, traced)
     operators.LIBRARY.impl(name, differentiated, "Autograd")

@@ -131,6 +131,16 @@ def test_append_kv_changes_its_caches(backend):
     torch.library.opcheck(*operators.calls[0])
 
 
+def test_append_kv_to_a_cache_of_fp8_with_no_values(backend):
+    def step(cache, k, scale):
+        nkt.append_kv(cache, None, k, None, [1], k_scale=scale)
+        return cache.float()
+
+    for function in (step, torch.compile(step, backend="aot_eager", fullgraph=True)):
+        cache = torch.zeros(1, 2, 4).to(torch.float8_e4m3fn)
+        assert function(cache, torch.ones(1, 1, 4), torch.tensor(0.25))[0, :, 0].tolist() == [0, 4]
+
+
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 @pytest.mark.parametrize(
     ("dynamic", "mode"), [(False, torch.no_grad), (True, torch.no_grad), (False, torch.inference_mode)]

@@ -3,16 +3,29 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from numbakern.attention.checks import Range, check_indices, check_page_table, indexed_op, on_host
-from numbakern.attention.problem import as_heads, as_indices, as_paged_kv
+from numbakern.attention import kv_scales
+from numbakern.attention.checks import (
+    LengthFaults,
+    Range,
+    check_indices,
+    check_page_table,
+    count_sequences,
+    indexed_op,
+    on_host,
+)
+from numbakern.attention.kv_scales import FP8, KVScale, Numbers
+from numbakern.attention.problem import as_heads, as_indices, as_one_batch, as_paged_kv
 from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.declaration import declare
+from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.compiler.parameters import I64, Address, Arguments, Tensor3
@@ -22,6 +35,7 @@ if TYPE_CHECKING:
 
 THREADS = 128
 LENGTHS = Range("lengths", "the tokens that both k and the cache have room for")
+STARTS = Range("cu_seqlens", "the tokens of k")
 POSITIONS = Range("positions", "so that the new tokens fit the cache")
 PAGES = Range("page_table", "the pages of k_cache")
 
@@ -29,11 +43,20 @@ _APPEND_KV = KernelRef("append_kv", lambda: numbakern.attention.append_kv.scatte
 
 
 @dataclass(frozen=True)
+class Vector:
+    """What a thread writes of a key or of a value: `count` elements, which are only moved unless the dtypes differ."""
+
+    new: DType
+    cache: DType
+    count: int
+
+
+@dataclass(frozen=True)
 class AppendConfig:
-    k_bytes: int
-    v_bytes: int
-    """These two are the size of a thread's vector: 16 bytes, or one element."""
+    k: Vector
+    v: Vector
     paged: bool
+    packed: bool
 
 
 class Copy(NamedTuple):
@@ -43,21 +66,54 @@ class Copy(NamedTuple):
     new_stride: I64
     """These two lead from one vector of a row to the next."""
     vectors: I64
+    scale: KVScale
 
 
 class Extents(NamedTuple):
     threads: I64
+    batch: I64
     heads: I64
     tokens: I64
+    """Those of each sequence, or of all if they are packed."""
     vectors: I64
     room: I64
     """The tokens that one sequence may have."""
 
 
 class Faults(NamedTuple):
-    length: Address
+    length: LengthFaults
     position: Address
     page: Address
+
+
+class _Operands(NamedTuple):
+    """The op's views or arrays. `_with_heads` brings them to one layout."""
+
+    k_cache: Any
+    k: Any
+    positions: Any
+    page_table: Any
+    lengths: Any
+    cu_seqlens: Any
+    k_scale: Any
+    v_scale: Any
+    v_cache: Any = None
+    v: Any = None
+
+    @property
+    def pairs(self) -> list[tuple[Any, Any, Any]]:
+        """Each cache, with its new tokens and its scale."""
+        return [(self.k_cache, self.k, self.k_scale), (self.v_cache, self.v, self.v_scale)][: 1 + (self.v is not None)]
+
+    @property
+    def batch(self) -> int:
+        return int(self.k.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1)
+
+    @property
+    def room(self) -> int:
+        """The tokens that one sequence may have, given the layout of `_with_heads`."""
+        matrices, _, tokens, _ = self.k_cache.shape
+        return int(tokens if self.page_table is None else tokens * self.page_table.shape[1] * (matrices > 0))
 
 
 @declare(updates=("k_cache", "v_cache"))
@@ -70,6 +126,9 @@ def append_kv(
     *,
     page_table: Any = None,
     lengths: Any = None,
+    cu_seqlens: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
     out: None = None,
     stream: Any = None,
 ) -> None:
@@ -77,9 +136,13 @@ def append_kv(
 
     `positions`, (B,), is where each sequence's first new token goes, and a negative one skips its sequence.
     `lengths`, (B,), says how many of a sequence's S tokens are real. The rest are padding, and are not written.
+    With `cu_seqlens`, (B + 1,), the new tokens are packed instead, (T, Hkv, D), and those after the last are padding.
 
     The caches are (B, Hkv, room, D), or with a `page_table` (P, page_size, Hkv, D), as for `paged_attention`. `k` and
-    `v` are cast to their caches' dtypes. A token with no place in the cache is a `ValueError`.
+    `v` are cast to their caches' dtypes. For a cache of fp8 they are first divided by `k_scale` or `v_scale`, a number
+    or (Hkv,), and the quotient saturates. A token with no place in the cache is a `ValueError`.
+
+    `v_cache` and `v` may both be None. `k_cache` and `k` may then lack the axis of heads, as `mla_attention`'s do.
 
     >>> k_cache, v_cache, token = np.zeros((1, 1, 4, 1)), np.zeros((1, 1, 4, 1)), np.ones((1, 1, 1, 1))
     >>> _ = nk.append_kv(k_cache, v_cache, token, 5 * token, positions=[2])
@@ -88,119 +151,164 @@ def append_kv(
     """
     if out is not None:
         raise TypeError(f"out is {type(out).__name__}; expected None, as append_kv writes its caches and has no result")
-    _APPEND(k_cache, v_cache, k, v, positions, page_table, lengths, stream=stream)
+    if (v_cache is None) != (v is None):
+        raise TypeError(f"{'v' if v is None else 'v_cache'} is None; expected an array, or None for both v_cache and v")
+    scales, numbers = kv_scales.split_scales(k_scale, v_scale)
+    op, values = (_APPEND_KEYS, ()) if v is None else (_APPEND, (v_cache, v))
+    op(k_cache, k, positions, page_table, lengths, cu_seqlens, *scales, *values, stream=stream, numbers=numbers)
 
 
-def _check(
-    k_cache: View, v_cache: View, k: View, v: View, positions: View, page_table: View | None, lengths: View | None
-) -> None:
-    for name, view in (("k_cache", k_cache), ("v_cache", v_cache), ("k", k), ("v", v)):
-        dtypes.require_dtype(name, view.dtype, dtypes.FLOATS)
-        if view.ndim != 4:
-            raise ValueError(f"{name} has shape {view.shape}; expected four axes")
-    if v.shape[:3] != k.shape[:3]:
-        raise ValueError(f"v has shape {v.shape}; expected it to start with {k.shape[:3]}, as k does")
-    batch, heads = k.shape[:2]
-    leading = (*k_cache.shape[:2], heads) if page_table else (batch, heads, k_cache.shape[2])
-    for name, cache, new in (("k", k_cache, k), ("v", v_cache, v)):
-        if cache.shape != (*leading, new.shape[3]):
-            raise ValueError(
-                f"{name}_cache has shape {cache.shape}; expected {(*leading, new.shape[3])}, as {name} is {new.shape}"
-            )
-    check_indices("positions", positions, (batch,), "a position for each sequence")
-    check_indices("lengths", lengths, (batch,), "a length for each sequence")
-    if page_table:
-        check_page_table(page_table, batch)
-    room = _room(k_cache, page_table)
-    if k.shape[2] > room and not (lengths and room):
-        raise ValueError(f"k has {k.shape[2]} tokens; expected at most the {room} of a sequence's cache")
+def _check(*views: Any, numbers: Numbers) -> None:
+    given = _Operands(*views)
+    packed, paged = given.cu_seqlens is not None, given.page_table is not None
+    headless = given.v is None and given.k_cache.ndim == 3
+    for name, (cache, new, _) in zip("kv", given.pairs, strict=False):
+        dtypes.require_dtype(f"{name}_cache", cache.dtype, kv_scales.CACHE_DTYPES)
+        dtypes.require_dtype(name, new.dtype, dtypes.FLOATS)
+        if cache.ndim != 4 - headless:
+            raise ValueError(f"{name}_cache has shape {cache.shape}; expected four axes")
+        if new.ndim != 4 - packed - headless:
+            layout = ("T, Hkv, D" if packed else "B, Hkv, S, D").replace("Hkv, ", "" if headless else "Hkv, ")
+            raise ValueError(f"{name} has shape {new.shape}; expected ({layout})")
+        if new.shape[:-1] != given.k.shape[:-1]:
+            raise ValueError(f"v has shape {new.shape}; expected it to start with {given.k.shape[:-1]}, as k does")
+    if packed and given.lengths:
+        raise TypeError("lengths is given; expected None, as cu_seqlens holds the lengths of packed tokens")
+
+    batch = count_sequences("cu_seqlens", given.cu_seqlens) if packed else given.batch
+    heads = () if headless else (given.k.shape[1],)
+    leading = (*given.k_cache.shape[:2], *heads) if paged else (batch, *heads, given.k_cache.shape[-2])
+    for name, (cache, new, _) in zip("kv", given.pairs, strict=False):
+        if cache.shape != (wanted := (*leading, new.shape[-1])):
+            raise ValueError(f"{name}_cache has shape {cache.shape}; expected {wanted}, as {name} is {new.shape}")
+    check_indices("positions", given.positions, (batch,), "a position for each sequence")
+    check_indices("lengths", given.lengths, (batch,), "a length for each sequence")
+    if paged:
+        check_page_table(given.page_table, batch)
+
+    x = _with_heads(views)
+    kv_scales.check_scale("k_scale", x.k_scale, numbers[0], x.k_cache, x.k.shape[1])
+    kv_scales.check_scale("v_scale", x.v_scale, numbers[1], x.v_cache, x.k.shape[1])
+    if x.k.shape[2] > x.room and not ((x.lengths or packed) and x.room):
+        raise ValueError(f"k has {x.k.shape[2]} tokens; expected at most the {x.room} of a sequence's cache")
 
 
-def _room(k_cache: Any, page_table: Any) -> int:
-    """The tokens that one sequence may have."""
-    if page_table is None:
-        return int(k_cache.shape[2])
-    return int(k_cache.shape[1] * page_table.shape[1]) if k_cache.shape[0] else 0
+def _with_heads(operands: tuple[Any, ...]) -> _Operands:
+    """Caches and new tokens as (batch, heads, tokens, D). Pages stand for the batch, and packed tokens are one."""
+    x = _Operands(*operands)
+    paged, packed, headless = x.page_table is not None, x.cu_seqlens is not None, x.k_cache.ndim == 3
+
+    def cache(array: Any) -> Any:
+        return array[:, None] if headless else array.swapaxes(1, 2) if paged else array
+
+    def new(array: Any) -> Any:
+        array = array[:, None] if headless else array
+        return as_one_batch(array) if packed else array
+
+    x = x._replace(k_cache=cache(x.k_cache), k=new(x.k))
+    return x if x.v is None else x._replace(v_cache=cache(x.v_cache), v=new(x.v))
 
 
-def _check_values(k_cache: Any, v_cache: Any, k: Any, v: Any, positions: Any, page_table: Any, lengths: Any) -> None:
+def _check_values(*operands: Any, numbers: Numbers) -> None:
     """Whatever depends on an array of the device is left to the kernel."""
-    (batch, _, tokens, _), room = k.shape, _room(k_cache, page_table)
-    LENGTHS.check(on_host(lengths, batch), min(tokens, room))
-    if on_host(positions) is None or (lengths is not None and on_host(lengths) is None):
+    if not any(isinstance(operand, np.ndarray) for operand in operands[2:6]):
         return
-    starts = np.broadcast_to(positions, batch)
-    counts = np.broadcast_to(tokens if lengths is None else lengths, batch).astype(np.int64)
-    if (full := np.flatnonzero((counts > 0) & (starts > room - counts))).size:
-        POSITIONS.check(starts[full[:1]], room - int(counts[full[0]]))
-    if on_host(page_table) is not None and room:
-        sequences, _, targets = _written(k.shape, starts, counts)
-        PAGES.check(page_table[sequences, targets // k_cache.shape[1]], k_cache.shape[0] - 1)
+    x = _with_heads(operands)
+    LENGTHS.check(on_host(x.lengths, x.batch), min(x.k.shape[2], x.room))
+    STARTS.check_starts(on_host(x.cu_seqlens), x.k.shape[2])
+    if any(each is not None and on_host(each) is None for each in (x.positions, x.lengths, x.cu_seqlens)):
+        return
+    starts, counts = _starts_and_counts(x)
+    if (full := np.flatnonzero((counts > 0) & (starts > x.room - counts))).size:
+        POSITIONS.check(starts[full[:1]], x.room - int(counts[full[0]]))
+    if on_host(x.page_table) is not None and x.room:
+        sequences, _, targets = _written(x)
+        PAGES.check(x.page_table[sequences, targets // x.k_cache.shape[2]], x.k_cache.shape[0] - 1)
 
 
-def _reference(k_cache: Any, v_cache: Any, k: Any, v: Any, positions: Any, page_table: Any, lengths: Any) -> None:
-    sequences, tokens, targets = _written(k.shape, positions, lengths)
-    for cache, new in ((k_cache, k), (v_cache, v)):
-        if page_table is None:
-            cache[sequences, :, targets] = new[sequences, :, tokens]
-        elif targets.size:
-            entries, slots = np.divmod(targets, cache.shape[1])
-            cache[page_table[sequences, entries], slots] = new[sequences, :, tokens]
+def _reference(*operands: Any, numbers: Numbers) -> None:
+    x = _with_heads(operands)
+    sequences, tokens, slots = _written(x)
+    if not slots.size:
+        return
+    source = np.s_[sequences if x.cu_seqlens is None else 0, :, tokens]
+    if x.page_table is not None:
+        entries, slots = np.divmod(slots, x.k_cache.shape[2])
+        sequences = x.page_table[sequences, entries]
+    for (cache, new, scale), number in zip(x.pairs, numbers, strict=False):
+        rows = new[source]
+        if cache.dtype in FP8:
+            rows, largest = rows.astype(np.float32, copy=False), float(ml_dtypes.finfo(cache.dtype).max)
+            np.divide(rows, kv_scales.scale_on_host(scale, number), out=rows, where=rows != 0)
+            np.clip(rows, -largest, largest, out=rows)
+        cache[sequences, :, slots] = rows
 
 
-def _written(shape: tuple[int, ...], positions: Any, lengths: Any) -> tuple[NDArray[np.int64], ...]:
-    """For each token that is written, from k of this `shape`: its sequence, its index in k, and that in the cache."""
-    batch, _, count, _ = shape
-    starts, counts = np.broadcast_to(positions, batch), np.broadcast_to(count if lengths is None else lengths, batch)
-    sequences, tokens = np.nonzero((starts >= 0)[:, None] & (np.arange(count) < counts[:, None]))
-    return sequences, tokens, starts[sequences].astype(np.int64) + tokens
+def _starts_and_counts(x: _Operands) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    """Each sequence's position, and its new tokens. One that is skipped has none."""
+    counts = np.diff(x.cu_seqlens) if x.cu_seqlens is not None else x.k.shape[2] if x.lengths is None else x.lengths
+    starts = np.broadcast_to(x.positions, x.batch)
+    return starts, np.where(starts >= 0, np.asarray(counts, np.int64), 0)
 
 
-def _lower(
-    program: Program, _: None, k_cache: View, v_cache: View, k: View, v: View, positions: View, table: Any, lengths: Any
-) -> None:
-    if table:
-        k_cache, v_cache = k_cache.swapaxes(1, 2), v_cache.swapaxes(1, 2)
-    (batch, heads, tokens), (pages, page_size) = k.shape[:3], k_cache.shape[::2]
+def _written(x: _Operands) -> tuple[NDArray[np.int64], ...]:
+    """For each token that is written: its sequence, its index in k, and that in the sequence's cache."""
+    starts, counts = _starts_and_counts(x)
+    sequences = np.repeat(np.arange(x.batch), counts)
+    offsets = np.arange(len(sequences)) - (counts.cumsum() - counts)[sequences]
+    tokens = offsets if x.cu_seqlens is None else x.cu_seqlens[sequences].astype(np.int64) + offsets
+    return sequences, tokens, starts[sequences].astype(np.int64) + offsets
 
-    def copy(cache: View, new: View) -> tuple[int, Copy]:
-        """The bytes of a vector, and the kernel's argument."""
-        new = new if new.dtype == cache.dtype else copies.contiguous(program, new, cache.dtype)
+
+def _lower(program: Program, _: None, *views: Any, numbers: Numbers) -> None:
+    x = _with_heads(views)
+    (matrices, heads, tokens), (pages, page_size), packed = x.k.shape[:3], x.k_cache.shape[::2], bool(x.cu_seqlens)
+
+    def copy(cache: View, new: View, scale: View | None, number: float | None) -> tuple[Vector, Copy]:
+        if new.dtype != cache.dtype and cache.dtype not in FP8:
+            new = copies.contiguous(program, new, cache.dtype)
         count = VECTOR_BYTES // new.itemsize
         count = count if cache.vectorizable(count) and new.vectorizable(count) else 1
-        return count * new.itemsize, Copy(
+        moved = dtypes.bits_of(dtypes.COMPLEX128 if count > 1 else new.dtype)
+        return Vector(new.dtype, cache.dtype, count) if cache.dtype in FP8 else Vector(moved, moved, 1), Copy(
             cache=as_heads(cache),
             new=as_heads(new),
             cache_stride=cache.strides[3] * count,
             new_stride=new.strides[3] * count,
             vectors=new.shape[3] // count if new.size else 0,
+            scale=kv_scales.as_kv_scale(program, scale, number, heads),
         )
 
-    (k_bytes, k_copy), (v_bytes, v_copy) = copy(k_cache, k), copy(v_cache, v)
-    vectors, room = max(k_copy.vectors, v_copy.vectors), page_size * (table.shape[1] if table else 1)
-    # Even with nothing to copy, each token has a thread to check it, and each sequence has one.
-    heads, vectors = max(heads, 1), max(vectors, 1)
-    threads, paged_kv = batch * heads * max(tokens, 1) * vectors, as_paged_kv(program, table, page_size, pages)
+    k_vector, k_copy = copy(x.k_cache, x.k, x.k_scale, numbers[0])
+    v_vector, v_copy = copy(x.v_cache, x.v, x.v_scale, numbers[1]) if x.v else (k_vector, k_copy._replace(vectors=0))
+    # Even with nothing to copy, each token has a thread to check it, and each length or entry of cu_seqlens has one.
+    heads, vectors = max(heads, 1), max(k_copy.vectors, v_copy.vectors, 1)
+    threads, room = (
+        matrices * heads * max(tokens, 1) * vectors,
+        page_size * (x.page_table.shape[1] if x.page_table else 1),
+    )
     arguments = Arguments(
         k=k_copy,
         v=v_copy,
-        positions=as_indices(program, positions, batch),
-        lengths=as_indices(program, lengths, batch),
-        signed=positions.dtype.kind == "i",
-        paged_kv=paged_kv,
-        extents=Extents(threads=threads, heads=heads, tokens=tokens, vectors=vectors, room=room),
-        faults=Faults(length=LENGTHS.fault(program), position=POSITIONS.fault(program), page=PAGES.fault(program)),
+        positions=as_indices(program, x.positions, x.batch),
+        lengths=as_indices(program, x.cu_seqlens or x.lengths, x.batch + packed),
+        signed=x.positions.dtype.kind == "i",
+        paged_kv=as_paged_kv(program, x.page_table, page_size, pages),
+        extents=Extents(threads=threads, batch=x.batch, heads=heads, tokens=tokens, vectors=vectors, room=room),
+        faults=Faults(
+            length=(STARTS if packed else LENGTHS).length_faults(program, packed=packed),
+            position=POSITIONS.fault(program),
+            page=PAGES.fault(program),
+        ),
     )
-    config = AppendConfig(k_bytes, v_bytes, table is not None)
-    program.launch(_APPEND_KV, config, arguments, grid=ceil_div(threads, THREADS), block=THREADS)
+    config = AppendConfig(k_vector, v_vector, x.page_table is not None, packed)
+    program.launch(_APPEND_KV, config, arguments, grid=ceil_div(max(threads, x.batch + packed), THREADS), block=THREADS)
 
 
-_APPEND = indexed_op(
-    "append_kv",
-    ("k_cache", "v_cache", "k", "v", "positions", "page_table?", "lengths?"),
-    _check,
-    _reference,
-    _lower,
-    updates=("k_cache", "v_cache"),
-    check_values=_check_values,
-)
+def _op(*values: str) -> Op:
+    operands = "k_cache", "k", "positions", "page_table?", "lengths?", "cu_seqlens?", "k_scale?", "v_scale?", *values
+    updates = "k_cache", *values[:1]
+    return indexed_op("append_kv", operands, _check, _reference, _lower, updates=updates, check_values=_check_values)
+
+
+_APPEND, _APPEND_KEYS = _op("v_cache", "v"), _op()
