@@ -1,0 +1,138 @@
+"""Stream-K over the KV cache: how persistent blocks divide the keys of all sequences among them.
+
+A *tile* is all the queries of one sequence under one set of neighbouring KV heads, and it has an iteration for each
+block of its keys. The iterations of all tiles are laid end to end, a set of heads at a time, and each block takes an
+equal range of them, whatever the lengths. Where that range meets a tile, it is a *segment*. A block writes the result
+of a tile that it has to itself, and otherwise leaves a partial result for `combine.py`.
+
+Every warp works the segments out for itself from the lengths, so the same lengths always give the same splits.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from numba import cuda
+
+from numbakern.attention.problem import SeqlenInfo
+from numbakern.attention.scheduler import WorkTile, length_of
+from numbakern.attention.softmax import Row
+from numbakern.base import dtypes
+from numbakern.compiler.language import Static, device, i32, registers, unrolled
+from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.warp import LANES, lane, redux_add, shfl
+from numbakern.tiles.elements import Elements
+
+_SPLIT_RANGE = Elements(dtypes.INT32, 2)
+_shfl_up = shfl("up", 1)
+
+
+class Cursor(NamedTuple):
+    """The tile that a block has come to."""
+
+    head_set: int
+    batch: int
+    first_iter: int
+    """The tile's first iteration, among those of all tiles."""
+    iters_per_block: int
+
+
+class Segment(NamedTuple):
+    batch: int
+    head: int
+    """The first KV head of the set."""
+    kv_length: int
+    first_key: int
+    iters: int
+    """This is 0 or less once the block's range is done."""
+    tile_iters: int
+
+
+@dataclass(frozen=True)
+class StreamKScheduler(Static):
+    block_n: int
+    heads: int
+    windowed: bool
+
+    @device
+    def first(self, seqlens: SeqlenInfo, head_sets: int) -> Cursor:
+        """All of a warp's threads must call it. No load of keys can start until it returns, so it is kept short."""
+        first, iters = i32(0), i32(0)
+        while first < seqlens.batch:
+            first, iters = i32(first + LANES), i32(iters + self._tile_iters(seqlens, i32(first + lane())))
+        set_iters = redux_add(iters)
+        iters_per_block = divide(set_iters * head_sets + cuda.gridDim.x - 1, cuda.gridDim.x)[0]
+        head_set, offset = divide(cuda.blockIdx.x * iters_per_block, set_iters)
+
+        batch, passed, count = i32(0), i32(0), i32(LANES)
+        while count == LANES:
+            tile_iters = self._tile_iters(seqlens, i32(batch + lane()))
+            behind = i32(passed + _inclusive_sum(tile_iters)) <= offset
+            count = redux_add(i32(behind))
+            batch, passed = i32(batch + count), i32(passed + redux_add(tile_iters if behind else i32(0)))
+        return Cursor(head_set, batch, i32(head_set * set_iters + passed), iters_per_block)
+
+    @device
+    def segment(self, seqlens: SeqlenInfo, head_sets: int, cursor: Cursor) -> Segment:
+        kv_length, key, tile_iters = self._keys(seqlens, cursor.batch)
+        begin = i32(cuda.blockIdx.x * cursor.iters_per_block - cursor.first_iter)
+        skipped, end = max(begin, i32(0)), min(i32(begin + cursor.iters_per_block), tile_iters)
+        iters, head = i32(end - skipped if cursor.head_set < head_sets else 0), i32(cursor.head_set * self.heads)
+        return Segment(cursor.batch, head, kv_length, i32(key + skipped * self.block_n), iters, tile_iters)
+
+    @device
+    def advance(self, seqlens: SeqlenInfo, cursor: Cursor, segment: Segment) -> Cursor:
+        wraps = cursor.batch + 1 == seqlens.batch
+        batch = i32(0 if wraps else cursor.batch + 1)
+        return Cursor(
+            i32(cursor.head_set + wraps), batch, i32(cursor.first_iter + segment.tile_iters), cursor.iters_per_block
+        )
+
+    @device
+    def write_split_range(self, split_ranges: int, tile_id: int, cursor: Cursor, segment: Segment) -> None:
+        """The first block of a tile tells the combine kernel which slots are the tile's."""
+        words = registers(2, i32)
+        first, count = self._blocks_of(cursor, segment)
+        words[0], words[1] = tile_id + first, count
+        if (split_ranges != 0) & (first == cuda.blockIdx.x) & (cuda.threadIdx.x == 0):
+            _SPLIT_RANGE.store(split_ranges + tile_id * _SPLIT_RANGE.nbytes, words)
+
+    @device
+    def _blocks_of(self, cursor: Cursor, segment: Segment) -> tuple[int, int]:
+        """The first block that has a segment of this tile, and how many do."""
+        first = divide(cursor.first_iter, cursor.iters_per_block)[0]
+        return first, i32(divide(cursor.first_iter + segment.tile_iters - 1, cursor.iters_per_block)[0] - first + 1)
+
+    @device
+    def _tile_iters(self, seqlens: SeqlenInfo, batch: int) -> int:
+        return self._keys(seqlens, batch)[2] if batch < seqlens.batch else i32(0)
+
+    @device
+    def _keys(self, seqlens: SeqlenInfo, batch: int) -> tuple[int, int, int]:
+        """A tile's length, first key and iterations. One with no keys has an iteration too, to write its zeros."""
+        kv_length, key = length_of(seqlens.kv_lengths, batch, seqlens.seqlen_k), i32(0)
+        if self.windowed:
+            key = i32(max(i32(kv_length - seqlens.seqlen_q - seqlens.window_left), key) & -self.block_n)
+        return kv_length, key, max(divide(kv_length - key + self.block_n - 1, self.block_n)[0], i32(1))
+
+
+@device
+def _inclusive_sum(value: int) -> int:
+    """The sum over a warp's lanes up to this one."""
+    mine, theirs = registers(1, i32), registers(1, i32)
+    mine[0] = value
+    for i in unrolled(5):
+        _shfl_up(theirs, mine, 1 << i)
+        mine[0] += theirs[0] if lane() >= 1 << i else 0
+    return mine[0]
+
+
+@device
+def whole_sequence(seqlens: SeqlenInfo, batch: int, head: int) -> WorkTile:
+    q_length = length_of(seqlens.q_lengths, batch, seqlens.seqlen_q)
+    kv_length = length_of(seqlens.kv_lengths, batch, seqlens.seqlen_k)
+    return WorkTile(batch, head, i32(0), i32(seqlens.seqlen_q * seqlens.group), i32(0), q_length, i32(0), kv_length)
+
+
+@device
+def in_slot(row: Row, slot: int, first_head: int) -> Row:
+    return Row(slot, i32(row.head - first_head), row.token, row.exists, row.live, row.sees_keys)
