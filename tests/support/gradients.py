@@ -9,7 +9,8 @@ import inspect
 import numpy as np
 
 import numbakern as nk
-from numbakern.autodiff.shaping import leaves, map_leaves
+from numbakern.autodiff.shaping import map_leaves
+from numbakern.base.trees import present
 from tests.support.checks import assert_close, random, wide
 
 
@@ -27,15 +28,15 @@ def check_differences(op, *args, expect=None, only_dy=False, step=1e-6, toleranc
 
     def moved(name, leaf, offset):
         value = map_leaves(lambda other: other + offset if other is leaf else other, arguments[name])
-        return leaves(op(**arguments | {name: value}))
+        return present(op(**arguments | {name: value}))
 
     for name, gradient in gradients.items():
-        for part, (leaf, found) in enumerate(zip(leaves(arguments[name]), leaves(gradient), strict=True)):
+        for part, (leaf, found) in enumerate(zip(present(arguments[name]), present(gradient), strict=True)):
             for _ in range(2):
                 direction = random(rng, leaf.shape, leaf.dtype)
                 after, before = moved(name, leaf, step * direction), moved(name, leaf, -step * direction)
                 slope = size = 0.0
-                for weight, high, low in zip(leaves(cotangents), after, before, strict=False):
+                for weight, high, low in zip(present(cotangents), after, before, strict=False):
                     with np.errstate(invalid="ignore"):  # an infinite result that stays so has no slope
                         terms = np.conj(weight) * np.where(high == low, 0, high - low) / (2 * step)
                     slope, size = slope + terms.sum().real, size + np.linalg.norm(terms)
@@ -59,7 +60,7 @@ def check_against_numpy(op, *args, rms, worst=None, expect=None, only_dy=False, 
     assert gradients.keys() == wanted.keys()
     for name, gradient in gradients.items():
         bounds = [bound.get(name, bound.get(...)) if isinstance(bound, dict) else bound for bound in (rms, worst)]
-        for part, (got, want) in enumerate(zip(leaves(gradient), leaves(wanted[name]), strict=True)):
+        for part, (got, want) in enumerate(zip(present(gradient), present(wanted[name]), strict=True)):
             try:
                 assert_close(got, want, *bounds)
             except AssertionError as error:
@@ -88,5 +89,5 @@ def _check_forms(gradients, arguments, expect):
     assert gradients
     assert expect is None or set(gradients) == set(expect)
     for name, gradient in gradients.items():
-        forms = [[(leaf.shape, leaf.dtype) for leaf in leaves(tree)] for tree in (gradient, arguments[name])]
+        forms = [[(leaf.shape, leaf.dtype) for leaf in present(tree)] for tree in (gradient, arguments[name])]
         assert forms[0] == forms[1], name

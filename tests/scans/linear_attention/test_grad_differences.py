@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
-from numbakern.autodiff.shaping import leaves
+from numbakern.base.trees import present
 from tests.scans.linear_attention.models import OPS, inputs, with_random_state
 from tests.support.gradients import check_differences
 
@@ -66,4 +66,6 @@ def test_parts_of_a_cotangent_may_be_left_out(rng):
     given = inputs(rng, "mamba3", np.float64, length=4, **SIZE)
     (y, state), pullback = nk.vjp(nk.mamba3_scan, **given, return_state=True)
     whole = pullback(y, state._make(part * (part is state.last_k) for part in state))
-    np.testing.assert_equal(leaves(tuple(pullback(y, (None, None, state.last_k, None)).values())), list(whole.values()))
+    np.testing.assert_equal(
+        present(tuple(pullback(y, (None, None, state.last_k, None)).values())), list(whole.values())
+    )

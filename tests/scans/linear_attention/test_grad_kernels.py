@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import numbakern as nk
-from numbakern.autodiff.shaping import leaves
 from numbakern.base.options import override
+from numbakern.base.trees import present
 from numbakern.scans.linear_attention.plans_bwd import ChunkedBackwardConfig
 from tests.scans.linear_attention.grad_bounds import check, rms_bounds
 from tests.scans.linear_attention.models import BF16, OPS, inputs, main_operand, with_random_state
@@ -198,5 +198,5 @@ def test_other_pipelines(backend, rng, model, config):
     dy, pullback = random(rng, given["v"].shape, BF16), nk.vjp(OPS[model], **given)[1]
     with override(kernel="chunked", config=config):
         got = pullback(dy)
-    for pair in zip(*(leaves(tuple(each.values())) for each in (got, pullback(dy))), strict=True):
+    for pair in zip(*(present(tuple(each.values())) for each in (got, pullback(dy))), strict=True):
         assert_close(*pair, 2 * epsilon(BF16))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
-from numbakern.autodiff.shaping import leaves
+from numbakern.base.trees import present
 from tests.scans.linear_attention.models import BF16, OPS, each_part, inputs, main_operand, some, with_random_state
 from tests.support.checks import assert_close, epsilon, random, wide
 
@@ -20,7 +20,7 @@ def check(model, given, dy, dstate=None):
     with nk.options(backend="numpy"), np.errstate(all="ignore"):
         wanted = nk.vjp(OPS[model], **given, **keywords)[1](*cotangents)
     for name in wanted:
-        for ours, want in zip(leaves(got[name]), leaves(wanted[name]), strict=True):
+        for ours, want in zip(present(got[name]), present(wanted[name]), strict=True):
             finite = np.isfinite(wide(want))
             np.testing.assert_array_equal(np.isfinite(wide(ours)), finite, err_msg=name)
             rms = epsilon(dy.dtype) * (3 if dy.dtype.itemsize == 2 else 48)
@@ -29,7 +29,7 @@ def check(model, given, dy, dstate=None):
 
 
 def all_finite(gradients):
-    return all(np.isfinite(wide(gradient)).all() for gradient in leaves(tuple(gradients.values())))
+    return all(np.isfinite(wide(gradient)).all() for gradient in present(tuple(gradients.values())))
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float32])
