@@ -15,6 +15,7 @@ from numbakern.attention.problem import (
     as_settings,
     launch_if_empty,
     pose,
+    with_unused_key,
 )
 from numbakern.base import dtypes
 from numbakern.call.declaration import declare, second_result_if
@@ -42,6 +43,7 @@ def scaled_dot_product_attention(
     q_lengths: Any = None,
     kv_lengths: Any = None,
     score_mod: Any = None,
+    sinks: Any = None,
     return_lse: bool = False,
     precision: str = "highest",
     out: Any = None,
@@ -60,6 +62,9 @@ def scaled_dot_product_attention(
     `score_mod(score, batch, head, q_index, k_index)`, which is compiled in, and masked. `q_index` is the query's
     position. `mask` broadcasts to (B, Hq, Sq, Sk): True admits a key, and a float is added to the score.
 
+    `sinks`, (Hq,), is one more logit in each of a head's softmaxes, with a value of zero. It is neither scaled nor
+    capped, and it counts in the lse.
+
     `precision` is as in `matmul`: it permits float32 products that are less exact than a plain loop's.
 
     An `out` that is a (B, Sq, Hq, Dv) array with its middle axes swapped is written with no copy.
@@ -69,10 +74,11 @@ def scaled_dot_product_attention(
     array([2., 3., 4.])
     """
     settings = as_settings(causal, window, scale, softcap, score_mod, return_lse, precision)
+    operands = q, k, v, sinks, mask, q_lengths, kv_lengths
     if not settings.return_lse and _lies_by_tokens(out, q, v):
-        _DENSE_BY_TOKENS(q, k, v, mask, q_lengths, kv_lengths, out=out.swapaxes(1, 2), stream=stream, settings=settings)
+        _DENSE_BY_TOKENS(*operands, out=out.swapaxes(1, 2), stream=stream, settings=settings)
         return out
-    return DENSE(q, k, v, mask, q_lengths, kv_lengths, out=out, stream=stream, settings=settings)
+    return DENSE(*operands, out=out, stream=stream, settings=settings)
 
 
 @declare(lambda q, v: [(*q[:2], v[2]), (q[1], q[0])], structure=_WITH_LSE, autocast=("q", "k", "v"))
@@ -88,6 +94,7 @@ def varlen_attention(
     scale: float | None = None,
     softcap: float | None = None,
     score_mod: Any = None,
+    sinks: Any = None,
     return_lse: bool = False,
     precision: str = "highest",
     out: Any = None,
@@ -103,7 +110,7 @@ def varlen_attention(
     array([3., 3., 9.])
     """
     settings = as_settings(causal, window, scale, softcap, score_mod, return_lse, precision)
-    return PACKED(q, k, v, cu_seqlens_q, cu_seqlens_k, out=out, stream=stream, settings=settings)
+    return PACKED(q, k, v, sinks, cu_seqlens_q, cu_seqlens_k, out=out, stream=stream, settings=settings)
 
 
 @declare(lambda q, v_pages: [(*q[:3], v_pages[3]), q[:3]], structure=_WITH_LSE)
@@ -121,6 +128,7 @@ def paged_attention(
     softcap: float | None = None,
     q_lengths: Any = None,
     score_mod: Any = None,
+    sinks: Any = None,
     return_lse: bool = False,
     precision: str = "highest",
     out: Any = None,
@@ -137,7 +145,7 @@ def paged_attention(
     """
     settings = as_settings(causal, window, scale, softcap, score_mod, return_lse, precision)
     return _PAGED(
-        q, k_pages, v_pages, page_table, kv_lengths, mask, q_lengths, out=out, stream=stream, settings=settings
+        q, k_pages, v_pages, sinks, page_table, kv_lengths, mask, q_lengths, out=out, stream=stream, settings=settings
     )
 
 
@@ -149,7 +157,12 @@ def _lies_by_tokens(out: Any, q: Any, v: Any) -> bool:
 
 
 def _check_heads(
-    views: dict[str, View], layouts: tuple[str, str], kv_axis: int, lse_shape: Any, settings: Settings
+    views: dict[str, View],
+    sinks: View | None,
+    layouts: tuple[str, str],
+    kv_axis: int,
+    lse_shape: Any,
+    settings: Settings,
 ) -> Any:
     """The checks that every layout shares. `layouts` spell the axes of q and of k, and `kv_axis` is k's of heads."""
     for (name, view), layout in zip(views.items(), (*layouts, layouts[1] + "v"), strict=True):
@@ -168,6 +181,10 @@ def _check_heads(
     heads, kv_heads = q.shape[1], k.shape[kv_axis]
     if heads % kv_heads if kv_heads else heads:
         raise ValueError(f"{k_name} has {kv_heads} heads; expected a number that divides the {heads} heads of q")
+    if sinks is not None:
+        dtypes.require_dtype("sinks", sinks.dtype, dtypes.FLOATS)
+        if sinks.shape != (heads,):
+            raise ValueError(f"sinks has shape {sinks.shape}; expected {(heads,)}, a logit for each head of q")
     _check_tokens("q", q.shape[0 if q.ndim == 3 else 2] * (heads // max(kv_heads, 1)))
     result = Spec((*q.shape[:-1], v.shape[-1]), dtypes.promote(q.dtype, k.dtype, v.dtype))
     statistics = Spec((*q.shape[:-1], 2), dtypes.computed_as(settings.working_dtype(result.dtype)))
@@ -188,8 +205,10 @@ def _check_extras(q: View, keys: int, mask: View | None, q_lengths: View | None,
     check_indices("kv_lengths", kv_lengths, q.shape[:1], "a length for each sequence")
 
 
-def _check_dense(q: View, k: View, v: View, mask: Any, q_lengths: Any, kv_lengths: Any, *, settings: Settings) -> Any:
-    specs = _check_heads({"q": q, "k": k, "v": v}, ("B, Hq, Sq, D", "B, Hkv, Sk, D"), 1, q.shape[:3], settings)
+def _check_dense(
+    q: View, k: View, v: View, sinks: Any, mask: Any, q_lengths: Any, kv_lengths: Any, *, settings: Settings
+) -> Any:
+    specs = _check_heads({"q": q, "k": k, "v": v}, sinks, ("B, Hq, Sq, D", "B, Hkv, Sk, D"), 1, q.shape[:3], settings)
     if k.shape[0] != q.shape[0]:
         raise ValueError(f"k has shape {k.shape}; expected a batch of {q.shape[0]}, as q has shape {q.shape}")
     _check_tokens("k", k.shape[2])
@@ -203,8 +222,10 @@ def _check_dense_by_tokens(*views: Any, settings: Settings) -> Spec:
     return Spec((batch, tokens, heads, head_dim_v), result.dtype)
 
 
-def _check_packed(q: View, k: View, v: View, cu_seqlens_q: View, cu_seqlens_k: View, *, settings: Settings) -> Any:
-    specs = _check_heads({"q": q, "k": k, "v": v}, ("Tq, Hq, D", "Tk, Hkv, D"), 1, q.shape[1::-1], settings)
+def _check_packed(
+    q: View, k: View, v: View, sinks: Any, cu_seqlens_q: View, cu_seqlens_k: View, *, settings: Settings
+) -> Any:
+    specs = _check_heads({"q": q, "k": k, "v": v}, sinks, ("Tq, Hq, D", "Tk, Hkv, D"), 1, q.shape[1::-1], settings)
     _check_tokens("k", k.shape[0])
     for name, starts in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
         dtypes.require_dtype(name, starts.dtype, dtypes.INTEGERS)
@@ -218,34 +239,47 @@ def _check_packed(q: View, k: View, v: View, cu_seqlens_q: View, cu_seqlens_k: V
 
 
 def _check_paged(
-    q: View, k: View, v: View, page_table: View, kv_lengths: View, mask: Any, q_lengths: Any, *, settings: Settings
+    q: View,
+    k: View,
+    v: View,
+    sinks: Any,
+    page_table: View,
+    kv_lengths: View,
+    mask: Any,
+    q_lengths: Any,
+    *,
+    settings: Settings,
 ) -> Any:
     views = {"q": q, "k_pages": k, "v_pages": v}
-    specs = _check_heads(views, ("B, Hq, Sq, D", "P, page_size, Hkv, D"), 2, q.shape[:3], settings)
+    specs = _check_heads(views, sinks, ("B, Hq, Sq, D", "P, page_size, Hkv, D"), 2, q.shape[:3], settings)
     check_page_table(page_table, q.shape[0])
     _check_tokens("page_table", page_table.shape[1] * k.shape[1])
     _check_extras(q, page_table.shape[1] * k.shape[1], mask, q_lengths, kv_lengths)
     return specs
 
 
-def _check_paged_values(q: Any, k: Any, v: Any, table: Any, kv_lengths: Any, *rest: Any, settings: Settings) -> None:
+def _check_paged_values(
+    q: Any, k: Any, v: Any, sinks: Any, table: Any, kv_lengths: Any, *rest: Any, settings: Settings
+) -> None:
     checks.check_pages(q, k, table, rest[-1], kv_lengths, settings.window[0])
 
 
-def _lower(program: Program, results: Any, q: View, k: View, v: View, *rest: Any, settings: Settings) -> None:
-    """`rest` are the last fields of `Operands`."""
-    _dispatch(program, Operands(*settings.among(results), q, k, v, settings, *rest), packed=False)
+def _lower(
+    program: Program, results: Any, q: View, k: View, v: View, sinks: Any, *rest: Any, settings: Settings
+) -> None:
+    """`rest` are the fields of `Operands` from the mask on."""
+    _dispatch(program, Operands(*settings.among(results), q, k, v, settings, *rest, sinks=sinks), packed=False)
 
 
 def _lower_packed(program: Program, results: Any, *views: View, settings: Settings) -> None:
     o, lse, statistics, q, k, v = map(as_one_batch, (*settings.among(results), *views[:3]))
-    _dispatch(program, Operands(o, lse, statistics, q, k, v, settings, None, *views[3:]), packed=True)
+    _dispatch(program, Operands(o, lse, statistics, q, k, v, settings, None, *views[4:], sinks=views[3]), packed=True)
 
 
 def _lower_paged(program: Program, results: Any, q: View, k: View, v: View, *rest: Any, settings: Settings) -> None:
-    table, kv_lengths, mask, q_lengths = rest
+    sinks, table, kv_lengths, mask, q_lengths = rest
     k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
-    _lower(program, results, q, k, v, mask, q_lengths, kv_lengths, table, settings=settings)
+    _lower(program, results, q, k, v, sinks, mask, q_lengths, kv_lengths, table, settings=settings)
 
 
 def _dispatch(program: Program, operands: Operands, packed: bool) -> None:
@@ -254,12 +288,14 @@ def _dispatch(program: Program, operands: Operands, packed: bool) -> None:
     problem, operands = pose(operands._replace(o=o, lse=lse), packed)
     if not launch_if_empty(program, problem, operands, zip(operands[:3], (0, -math.inf, -math.inf), strict=True)):
         program.dispatch(KERNELS, problem, operands)
+    elif operands.sinks and problem.batch and o.size:
+        program.dispatch(KERNELS, *pose(with_unused_key(program, problem, operands), packed))
     copy_back(program, *zip(results, (o, lse), strict=True))
 
 
 DENSE = indexed_op(
     "scaled_dot_product_attention",
-    ("q", "k", "v", "mask?", "q_lengths?", "kv_lengths?"),
+    ("q", "k", "v", "sinks?", "mask?", "q_lengths?", "kv_lengths?"),
     _check_dense,
     reference.dense,
     _lower,
@@ -275,7 +311,7 @@ _DENSE_BY_TOKENS = indexed_op(
 )
 PACKED = indexed_op(
     "varlen_attention",
-    ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"),
+    ("q", "k", "v", "sinks?", "cu_seqlens_q", "cu_seqlens_k"),
     _check_packed,
     reference.packed,
     _lower_packed,
@@ -283,7 +319,7 @@ PACKED = indexed_op(
 )
 _PAGED = indexed_op(
     "paged_attention",
-    ("q", "k_pages", "v_pages", "page_table", "kv_lengths", "mask?", "q_lengths?"),
+    ("q", "k_pages", "v_pages", "sinks?", "page_table", "kv_lengths", "mask?", "q_lengths?"),
     _check_paged,
     reference.paged,
     _lower_paged,

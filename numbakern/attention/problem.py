@@ -32,6 +32,7 @@ from numbakern.compiler.parameters import (
     Arguments,
     Scalar,
     Tensor,
+    Tensor1,
     Tensor2,
     Tensor3,
     Tensor4,
@@ -151,6 +152,7 @@ class Output(NamedTuple):
     head_dim_v: I32
     splits: I32
     split_stride: I64
+    sinks: Tensor1
 
 
 class SplitKVArguments(NamedTuple):
@@ -303,6 +305,7 @@ class Traits:
     score_mod: UserFunction | None = None
     prescaled: bool = False
     """Whether scores are scaled first. If nothing else changes them, the scale rides along in the exponential."""
+    sinks: DType | None = None
 
     @property
     def accumulator(self) -> DType:
@@ -445,6 +448,7 @@ class Operands(NamedTuple):
     kv_lengths: View | None = None
     """For packed sequences, these two are `cu_seqlens`."""
     page_table: View | None = None
+    sinks: View | None = None
 
     @property
     def scale(self) -> float:
@@ -466,7 +470,7 @@ def as_one_batch(x: Any) -> Any:
 
 def pose(operands: Operands, packed: bool) -> tuple[Problem, Operands]:
     """The problem, and its operands with the mask broadcast."""
-    o, _, _, q, k, v, settings, mask, q_lengths, kv_lengths, page_table = operands
+    o, _, _, q, k, v, settings, mask, q_lengths, kv_lengths, page_table = operands[:11]
     batch, heads, seqlen_q, head_dim = q.shape
     page_size = k.shape[2] if page_table else 0
     seqlen_k = page_table.shape[1] * page_size if page_table else k.shape[2]
@@ -487,6 +491,7 @@ def pose(operands: Operands, packed: bool) -> tuple[Problem, Operands]:
         capped=settings.softcap is not None,
         score_mod=settings.score_mod,
         prescaled=settings.prescales(o.dtype, mask is not None),
+        sinks=operands.sinks.dtype if operands.sinks else None,
     )
     ragged = bool(q_lengths or kv_lengths)
     planes = planes_for(settings.precision if o.dtype == dtypes.FLOAT32 else "highest")
@@ -532,10 +537,16 @@ def accumulator_scalar(dtype: DType, value: float) -> Any:
 
 
 def output(o: View | None, head_dim_v: int, splits: int, split_stride: int, final: Operands | None = None) -> Output:
-    """With `final`, the lse and the statistics that those operands ask for are written too."""
+    """With `final`, those operands' sinks count, and the lse and the statistics that they ask for are written too."""
     lse, statistics = (as_heads(view) for view in ((final.lse, final.statistics) if final else (None, None)))
     return Output(
-        o=as_heads(o), lse=lse, statistics=statistics, head_dim_v=head_dim_v, splits=splits, split_stride=split_stride
+        o=as_heads(o),
+        lse=lse,
+        statistics=statistics,
+        head_dim_v=head_dim_v,
+        splits=splits,
+        split_stride=split_stride,
+        sinks=tensor_of(final and final.sinks, 1),
     )
 
 
@@ -563,6 +574,7 @@ class CombineConfig:
     dtype: DType
     columns: int
     """The columns of a row that one warp takes. With fewer, it reads more splits at once."""
+    sinks: DType | None = None
 
 
 def launch_combine(
@@ -578,7 +590,7 @@ def launch_combine(
     """Combine `splits` that lie `stride` bytes apart. With `split_ranges`, that is only their usual count."""
     traits = problem.traits
     batch = 1 if traits.packed else problem.batch
-    config = CombineConfig(traits.dtype, 128 if splits <= _FEW_SPLITS else 16)
+    config = CombineConfig(traits.dtype, 128 if splits <= _FEW_SPLITS else 16, traits.sinks)
     warps = batch * problem.heads * problem.seqlen_q * ceil_div(traits.head_dim_v, config.columns)
     arguments = Arguments(
         partials=Partials(
@@ -595,6 +607,8 @@ def launch_combine(
         seqlen_q=problem.seqlen_q,
         padded_dim=traits.head_dim_v,
         warps=warps,
+        q_lengths=as_indices(program, operands.sinks and operands.q_lengths, problem.batch + traits.packed),
+        sequences=problem.batch if traits.packed else 0,
     )
     program.launch(_COMBINE, config, arguments, grid=ceil_div(32 * warps, COMBINE_THREADS), block=COMBINE_THREADS)
 
@@ -612,3 +626,16 @@ def launch_if_empty(program: Program, problem: Problem, operands: Operands, fill
         grid = ceil_div(problem.batch + 1, _CHECK_THREADS)
         program.launch(_CHECK_LENGTHS, _CHECK_THREADS, arguments, grid=grid, block=_CHECK_THREADS)
     return True
+
+
+def with_unused_key(program: Program, problem: Problem, operands: Operands) -> Operands:
+    """For a call that has sinks but no keys: one key for the kernels to load, and lengths of 0 that hide it."""
+    (batch, heads), packed = operands.q.shape[:2], problem.traits.packed
+    key, zero = program.scratch(operands.q.shape[-1:], operands.o.dtype), program.scratch((1,), dtypes.INT32)
+    value = program.scratch(operands.o.shape[-1:], operands.o.dtype)
+    for view in (key, value, zero):
+        copies.fill(program, view)
+    k, v = (view.broadcast_to((batch, heads, 1, *view.shape)) for view in (key, value))
+    return operands._replace(
+        k=k, v=v, mask=None, kv_lengths=zero.broadcast_to((problem.batch + packed,)), page_table=None
+    )

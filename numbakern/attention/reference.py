@@ -40,12 +40,14 @@ def _packed(cu_seqlens_q: Any, cu_seqlens_k: Any) -> Iterator[_Sequence]:
         yield _Sequence(batch, np.s_[0, :, queries], np.s_[0, :, keys])
 
 
-def dense(q: Floats, k: Floats, v: Floats, *extras: Any, settings: Settings) -> Any:
+def dense(q: Floats, k: Floats, v: Floats, sinks: Any, *extras: Any, settings: Settings) -> Any:
     sequences = ((each, k[each.keys], v[each.keys]) for each in _padded(q, k.shape[2], *extras))
-    return settings.returned(*_attend(q, v.shape[-1], sequences, settings))
+    return settings.returned(*_attend(q, v.shape[-1], sinks, sequences, settings))
 
 
-def paged(q: Floats, k_pages: Floats, v_pages: Floats, page_table: Any, *extras: Any, settings: Settings) -> Any:
+def paged(
+    q: Floats, k_pages: Floats, v_pages: Floats, sinks: Any, page_table: Any, *extras: Any, settings: Settings
+) -> Any:
     (kv_lengths, mask, q_lengths), (count, size) = extras, k_pages.shape[:2]
 
     def gather(cache: Floats, sequence: _Sequence) -> Floats:
@@ -57,41 +59,58 @@ def paged(q: Floats, k_pages: Floats, v_pages: Floats, page_table: Any, *extras:
 
     found = _padded(q, page_table.shape[1] * size, mask, q_lengths, kv_lengths)
     sequences = ((each, gather(k_pages, each), gather(v_pages, each)) for each in found)
-    return settings.returned(*_attend(q, v_pages.shape[-1], sequences, settings))
+    return settings.returned(*_attend(q, v_pages.shape[-1], sinks, sequences, settings))
 
 
-def packed(q: Floats, k: Floats, v: Floats, *cu_seqlens: Any, settings: Settings) -> Any:
+def packed(q: Floats, k: Floats, v: Floats, sinks: Any, *cu_seqlens: Any, settings: Settings) -> Any:
     q, k, v = map(as_one_batch, (q, k, v))
     sequences = ((each, k[each.keys], v[each.keys]) for each in _packed(*cu_seqlens))
-    result, lse, statistics = _attend(q, v.shape[-1], sequences, settings)
+    result, lse, statistics = _attend(q, v.shape[-1], sinks, sequences, settings)
     return settings.returned(result[0].swapaxes(0, 1), lse[0], statistics[0].swapaxes(0, 1))
 
 
 def dense_backward(*arrays: Any, settings: Settings, deterministic: bool) -> tuple[Floats, ...]:
-    return _attend_backward(arrays[:7], _padded(arrays[0], arrays[1].shape[2], *arrays[7:]), settings)
+    return _attend_backward(arrays[:7], arrays[7], _padded(arrays[0], arrays[1].shape[2], *arrays[8:]), settings)
 
 
 def packed_backward(*arrays: Any, settings: Settings, deterministic: bool) -> tuple[Floats, ...]:
-    gradients = _attend_backward(map(as_one_batch, arrays[:7]), _packed(*arrays[7:]), settings)
-    return tuple(x[0].swapaxes(0, 1) for x in gradients)
+    gradients = _attend_backward(map(as_one_batch, arrays[:7]), arrays[7], _packed(*arrays[8:]), settings)
+    return *(x[0].swapaxes(0, 1) for x in gradients[:3]), *gradients[3:]
 
 
-def _attend(q: Floats, head_dim_v: int, sequences: Any, settings: Settings) -> tuple[Floats, Floats, Floats]:
+def _attend(
+    q: Floats, head_dim_v: int, sinks: Any, sequences: Any, settings: Settings
+) -> tuple[Floats, Floats, Floats]:
     """The result, the lse, and the statistics, whose unit is 1. Each of `sequences` comes with its k and v."""
     result, statistics = np.zeros((*q.shape[:3], head_dim_v)), np.full((*q.shape[:3], 2), -np.inf)
+    lse = statistics[..., 0].copy()
     for sequence, k, v in sequences:
         dtype, v = dtypes.promote(q.dtype, k.dtype, v.dtype), v.astype(np.float64)
         for rows, p, empty, own_statistics, _ in _softmax(q[sequence.queries], k, sequence, dtype, settings):
             o = (p.reshape(len(v), -1, p.shape[-1]) @ v).reshape(len(p), -1, head_dim_v)
             result[sequence.queries][:, rows] = np.where(empty, 0, o / p.sum(axis=-1, keepdims=True))
             statistics[sequence.queries][:, rows] = own_statistics
-    return result, statistics.sum(axis=-1), statistics
+        own = statistics[sequence.queries]
+        lse[sequence.queries] = own.sum(axis=-1)
+        if sinks is not None:
+            gap = _sink_gap(sinks, own)
+            result[sequence.queries] /= 1 + np.exp(gap)
+            lse[sequence.queries] = np.logaddexp(lse[sequence.queries], sinks.astype(np.float64)[:, None])
+            own[..., 1:] += np.where(own[..., :1] == -np.inf, 0, np.logaddexp(0, gap))
+    return result, lse, statistics
 
 
-def _attend_backward(arrays: Any, sequences: Iterator[_Sequence], settings: Settings) -> tuple[Floats, ...]:
+def _sink_gap(sinks: Floats, statistics: Floats) -> Floats:
+    """The log of each query's odds for its sink against its keys, (heads, queries, 1). A sink of -inf is none."""
+    sinks = sinks.astype(np.float64)[:, None, None]
+    return np.where(sinks == -np.inf, sinks, sinks - statistics[..., :1] - statistics[..., 1:])
+
+
+def _attend_backward(arrays: Any, sinks: Any, sequences: Iterator[_Sequence], settings: Settings) -> tuple[Floats, ...]:
     """The softmax is taken afresh, so the values of the result and of the statistics go unused."""
     *inputs, result, _, d_result, d_lse = arrays
     dq, dk, dv = (np.zeros(x.shape) for x in inputs)
+    d_sinks = np.zeros(dq.shape[1])
 
     def grouped(x: Floats) -> Floats:
         return x.reshape(dk.shape[1], -1, x.shape[-1])
@@ -99,18 +118,27 @@ def _attend_backward(arrays: Any, sequences: Iterator[_Sequence], settings: Sett
     for sequence in sequences:
         _, queries, keys, _ = sequence
         q, k, v = (x[own].astype(np.float64) for x, own in zip(inputs, (queries, keys, keys), strict=True))
-        for rows, p, empty, _, capped in _softmax(q, k, sequence, result.dtype, settings):
+        statistics, deltas = np.full((*q.shape[:2], 2), -np.inf), np.zeros((*q.shape[:2], 1))
+        if d_lse is not None:
+            deltas -= d_lse[queries][..., None]
+        for rows, p, empty, own_statistics, capped in _softmax(q, k, sequence, result.dtype, settings):
             p /= np.where(empty, 1, p.sum(axis=-1, keepdims=True))
+            if sinks is not None:
+                statistics[:, rows] = own_statistics
+                p /= 1 + np.exp(_sink_gap(sinks, own_statistics))
             do = grouped(d_result[queries][:, rows].astype(np.float64))
             dp = (do @ v.mT).reshape(p.shape)
-            delta = (p * dp).sum(axis=-1, keepdims=True) - (0 if d_lse is None else d_lse[queries][:, rows, None])
-            ds = p * (dp - np.where(empty, 0, delta)) * settings.scale_for(q.shape[-1])
+            deltas[:, rows] += np.where(empty, 0, (p * dp).sum(axis=-1, keepdims=True))
+            ds = p * (dp - np.where(empty, 0, deltas[:, rows])) * settings.scale_for(q.shape[-1])
             if settings.softcap is not None:
                 ds *= 1 - (capped / settings.softcap) ** 2
             dq[queries][:, rows] = (grouped(ds) @ k).reshape(len(q), -1, q.shape[-1])
             dk[keys] += grouped(ds).mT @ grouped(q[:, rows])
             dv[keys] += grouped(p).mT @ do
-    return dq, dk, dv
+        if sinks is not None:
+            p_sink = 1 / (1 + np.exp(-_sink_gap(sinks, statistics)))
+            d_sinks -= np.where(p_sink == 0, 0, p_sink * deltas).sum(axis=(1, 2))
+    return (dq, dk, dv) if sinks is None else (dq, dk, dv, d_sinks)
 
 
 def _softmax(q: Floats, k: Floats, sequence: _Sequence, dtype: Any, settings: Settings) -> Iterator[tuple[Any, ...]]:

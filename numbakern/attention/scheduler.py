@@ -38,6 +38,19 @@ class Query(NamedTuple):
     end_key: int
 
 
+class Row(NamedTuple):
+    """A row of the output."""
+
+    batch: int
+    head: int
+    token: int
+    exists: bool
+    live: bool
+    """Whether it lies within `q_lengths`."""
+    sees_keys: bool
+    """Whether it is live, and `causal`, `window` and the lengths leave it some key, in any split."""
+
+
 @dataclass(frozen=True)
 class TileScheduler(Static):
     """Within a group of batch-heads that fits L2, the last rows go first: under a causal mask they take longest."""

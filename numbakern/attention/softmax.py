@@ -8,13 +8,14 @@ every `row_max` alone, and need neither the maximum across lanes nor a rescaling
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from numbakern.attention.mask import WithTraits
 from numbakern.attention.problem import Output, SeqlenInfo
-from numbakern.attention.scheduler import WorkTile, query_of, unpack_gqa
+from numbakern.attention.scheduler import Row, WorkTile, query_of, unpack_gqa
+from numbakern.attention.sinks import Sinks
 from numbakern.base import dtypes
 from numbakern.compiler.language import (
     Registers,
@@ -49,7 +50,7 @@ _LAG = 8
 _ALWAYS = -(2**31)
 _LN_2 = f32(math.log(2))
 _EXCHANGE_BARRIER = 1
-_SINGLE, _PAIR, _VECTOR = Elements(dtypes.FLOAT32), Elements(dtypes.FLOAT32, 2), Elements(dtypes.FLOAT32, 4, "shared")
+_PAIR, _VECTOR = Elements(dtypes.FLOAT32, 2), Elements(dtypes.FLOAT32, 4, "shared")
 _shfl_bfly = shfl("bfly", 1)
 
 
@@ -156,19 +157,6 @@ class WarpCombine(Static):
         return i32(self.smem.exchange() + ((first + vector) * LANES + lane()) * _VECTOR.nbytes)
 
 
-class Row(NamedTuple):
-    """A row of the output."""
-
-    batch: int
-    head: int
-    token: int
-    exists: bool
-    live: bool
-    """Whether it lies within `q_lengths`."""
-    sees_keys: bool
-    """Whether it is live, and `causal`, `window` and the lengths leave it some key, in any split."""
-
-
 @device
 def row_of(seqlens: SeqlenInfo, tile: WorkTile, head: int, index: int, exists: bool) -> Row:
     live = index < tile.q_length
@@ -183,17 +171,6 @@ def gqa_row(seqlens: SeqlenInfo, tile: WorkTile, row: int) -> Row:
     return row_of(seqlens, tile, head, index, tile.first_row + row < tile.rows)
 
 
-@device
-def store_lse(single: Elements, out: Output, row: Row, row_max: float, softmax_scale: float, log_sum: float) -> None:
-    """Store a row's lse, and its two terms apart for the backward pass. `single` has the accumulator's type."""
-    if out.lse.address:
-        single.write(at(out.lse, row.batch, row.head, row.token), row_max * softmax_scale + log_sum)
-    if out.statistics.address:
-        address = at(out.statistics, row.batch, row.head, row.token)
-        single.write(address, row_max)
-        single.write(address + single.size, log_sum)
-
-
 @dataclass(frozen=True)
 class Epilogue(WithTraits):
     """Stores a warp's `acc_o` and `row_stats` to global memory. `rows` are the thread's two."""
@@ -205,13 +182,17 @@ class Epilogue(WithTraits):
         """Divide `acc_o` by `row_sum`, and store the lse."""
         self._clear_dead_rows(acc_o, row_stats, rows)
         factors = registers(2, f32)
-        factors[0], factors[1] = reciprocal(row_stats[ROW_SUM]), reciprocal(row_stats[ROW_SUM + 1])
+        for row in unrolled(2):
+            row_max, row_sum = row_stats[ROW_MAX + row], row_stats[ROW_SUM + row]
+            factors[row] = reciprocal(row_sum) * self.sinks.share_of_keys(
+                out, rows[row], row_max, softmax_scale, row_sum
+            )
         self._o.mul_rows(acc_o, factors)
         if out.lse.address | out.statistics.address:
             for row in unrolled(2):
                 log_sum = log2(row_stats[ROW_SUM + row]) * _LN_2
                 if rows[row].exists & (quad_lane() == 0):
-                    store_lse(_SINGLE, out, rows[row], row_stats[ROW_MAX + row], softmax_scale, log_sum)
+                    self.sinks.store_lse(out, rows[row], row_stats[ROW_MAX + row], softmax_scale, log_sum)
 
     @device
     def store(self, acc_o: Registers, out: Output, rows: tuple[Row, Row]) -> None:
@@ -276,6 +257,10 @@ class Epilogue(WithTraits):
         if not self.modified and row.sees_keys:
             return self._lowest, self.value(0)
         return self.value(-math.inf), self.value(1)
+
+    @property
+    def sinks(self) -> Sinks:
+        return Sinks(self.accumulator, self.traits.sinks)
 
     @property
     def _lowest(self) -> Any:

@@ -212,11 +212,11 @@ OPS = [
     Op("kernel_sum", "TE", {"x": Arg("TD"), "y": Arg("SD"), "weights": Arg("SE")}, {"f": [_cauchy], "args": [(8.0,)]}),
 
     Op("scaled_dot_product_attention", "BHTE",
-       {"q": Arg("BHTD"), "k": Arg("BHSD"), "v": Arg("BHSE"),
+       {"q": Arg("BHTD"), "k": Arg("BHSD"), "v": Arg("BHSE"), "sinks": Arg("H", optional=True),
         "kv_lengths": Arg("B", below(lambda sizes: sizes["S"] + 1), optional=True)}, SCORING),
     Op("varlen_attention", "NHE",
        {"q": Arg("NHD"), "k": Arg("NHD"), "v": Arg("NHE"),
-        "cu_seqlens_q": Arg("M", borders), "cu_seqlens_k": Arg("M", borders)}, SCORING),
+        "cu_seqlens_q": Arg("M", borders), "cu_seqlens_k": Arg("M", borders), "sinks": Arg("H", optional=True)}, SCORING),
     Op("paged_attention", "BHTE",
        {"q": Arg("BHTD"), "k_pages": Arg("PZHD"), "v_pages": Arg("PZHE"),
         "page_table": Arg("BW", below(lambda sizes: sizes["P"])),

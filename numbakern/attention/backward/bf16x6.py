@@ -15,6 +15,7 @@ warps load a streamed block as float32, and split it into planes in shared memor
       dq = (dq - residual * p @ k) / row_sum                                            one product is enough for p @ k
 
   It adds `log(row_sum)` and `residual` to the statistics for the sweep over keys, whose s and dp have the same bits.
+  A sink counts in both sums, as a key whose dp is 0.
 - An infinity, a NaN or an overflow shows in s or in a gradient. That, or a `row_max` beyond `LARGEST_SPLIT_SCORE`,
   flags the sequence's KV head, whose gradients `simt.build_redo` then computes again on ordinary cores.
 """
@@ -41,10 +42,11 @@ from numbakern.attention.backward.scheduler import Sweep, SweepWork, redo_flags
 from numbakern.attention.mask import Mask
 from numbakern.attention.problem import LARGEST_SPLIT_SCORE, KernelTraits
 from numbakern.attention.scheduler import WorkTile
+from numbakern.attention.sinks import Sinks
 from numbakern.attention.tiles import COPY_THREADS, interleaved_row
 from numbakern.base.dtypes import BFLOAT16, FLOAT32, INT32
 from numbakern.compiler.language import Registers, at, device, f32, i32, part, registers, u32, unrolled
-from numbakern.compiler.parameters import Tensor2, Tensor3
+from numbakern.compiler.parameters import Tensor1, Tensor2, Tensor3
 from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import divide, opaque
 from numbakern.ptx.warp import lane, uniform, vote_any
@@ -84,9 +86,10 @@ def build(kernel: KernelTraits[Bf16x6Sweep]) -> Any:
     transposed_qk, transposed_dov = (replace(tile, transposed=True) for tile in (plane_qk, plane_dov))
     S, DQK, DV = (Accumulator(16, size, BFLOAT16) for size in (columns, *head_dims))
     sweep, mask = Sweep(traits, keys_resident, config.rows, columns, threads, True), Mask(traits)
+    sink = Sinks(FLOAT32, traits.sinks)
 
     @cuda.jit(launch_bounds=(threads, 1))
-    def attention_bwd_bf16x6(args: SweepArguments, redo: Tensor2, d_lse: Tensor3) -> None:
+    def attention_bwd_bf16x6(args: SweepArguments, redo: Tensor2, d_lse: Tensor3, sinks: Tensor1) -> None:
         # Find the work tile, unless the sweep for dQ has given up on it, and start loading
         sides, d_qk, dv, workspace, params, seqlen_info, schedule = args
         seqlens = sweep.oriented(seqlen_info)
@@ -156,6 +159,8 @@ def build(kernel: KernelTraits[Bf16x6Sweep]) -> Any:
                 for i in unrolled(4):
                     sums[i] += quad_sum(segment_sums[i])
                 if last_segment:
+                    if sink.given:
+                        add_sink(sums, statistics, sinks, stored.head)
                     correct(acc_d_qk, factors, acc_pk, sums, statistics, workspace, d_lse, stored)
             poison += store(DQK, acc_d_qk, d_qk, stored, factors, first_segment, last_segment)
             if last_segment:
@@ -254,6 +259,14 @@ def build(kernel: KernelTraits[Bf16x6Sweep]) -> Any:
             S.mul(p, d_softcap)
         S.to_operand(a, p)
         DQK.mma(acc_pk, a, transposed_qk, smem.planes_qk(), 0)
+
+    @device
+    def add_sink(sums: Registers, statistics: Registers, sinks: Tensor1, head: int) -> None:
+        for slot in unrolled(2):
+            own = part(statistics, slot * PLANES)
+            p = sink.probability(sinks, head, own[ROW_MAX], f32(1), own[LOG_SUM])
+            if sums[slot] > f32(0):  # otherwise the row, which may be padding, has nothing to correct
+                sums[slot], sums[2 + slot] = sums[slot] + p, sums[2 + slot] - p * own[DELTA]
 
     @device
     def correct(

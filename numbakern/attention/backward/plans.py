@@ -39,7 +39,7 @@ from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.staging import copy_back, readable, writable
 from numbakern.call.view import View, tensor_of
-from numbakern.compiler.parameters import I32, Address, Arguments, Scalar, Tensor3
+from numbakern.compiler.parameters import I32, Address, Arguments, Scalar, Tensor1, Tensor3
 from numbakern.dispatch.kernel import Kernel
 
 if TYPE_CHECKING:
@@ -103,6 +103,8 @@ class BackwardOperands(NamedTuple):
     forward: Operands
     do: View
     d_lse: View | None
+    sink_terms: View | None
+    """Each query's term of its sink's gradient."""
     dq: View
     dk: View
     dv: View
@@ -119,6 +121,8 @@ class Saved(NamedTuple):
     do: Tensor3
     d_lse: Tensor3
     head_dim_v: I32
+    sinks: Tensor1
+    sink_terms: Tensor3
 
 
 class Workspace(NamedTuple):
@@ -222,10 +226,15 @@ def _preprocess(
         do=as_heads(do),
         d_lse=as_heads(operands.d_lse),
         head_dim_v=forward.o.shape[-1],
+        sinks=tensor_of(forward.sinks, 1),
+        sink_terms=as_heads(operands.sink_terms),
     )
+    compiled = Traits(traits.dtype, 0, traits.head_dim_v, packed=traits.packed)
+    if traits.sinks:
+        compiled = replace(compiled, sinks=traits.sinks, prescaled=traits.prescaled)
     program.launch(
         _PREPROCESS,
-        KernelTraits(Traits(traits.dtype, 0, traits.head_dim_v, packed=traits.packed), config),
+        KernelTraits(compiled, config),
         Arguments(saved=saved, **shared, schedule=schedule, faults=problem.faults(program)),
         grid=blocks,
         block=PROCESS_THREADS,
@@ -336,7 +345,9 @@ class Wgmma(Kernel[BackwardProblem, WgmmaConfig]):
         self, program: Program, problem: BackwardProblem, config: WgmmaConfig, operands: BackwardOperands
     ) -> None:
         forward, head_dim, block_m = operands.forward, config.head_dim, config.block_m
-        traits = replace(problem.traits, head_dim=head_dim, head_dim_v=head_dim, windowed=False, mask_vector=1)
+        traits = replace(
+            problem.traits, head_dim=head_dim, head_dim_v=head_dim, windowed=False, mask_vector=1, sinks=None
+        )
         process = ProcessConfig(block_m, shared_planes(traits).stop)
         do, shared = _preprocess(program, problem, operands, process, dq_accum=True, ordered=config.ordered)
         sources = TmaSources(
@@ -451,7 +462,7 @@ class Sweeps(Kernel[BackwardProblem, SweepsConfig]):
 
     def compiled(self, traits: Traits) -> Traits:
         """The traits without those that make no difference to the code."""
-        return replace(traits, windowed=False, mask_vector=1)
+        return replace(traits, windowed=False, mask_vector=1, sinks=None)
 
     def candidates(self, problem: BackwardProblem, hardware: Hardware) -> Iterator[SweepsConfig]:
         for config in self.configs(problem):
@@ -574,7 +585,7 @@ class Bf16x6(Sweeps):
 
     def compiled(self, traits: Traits) -> Traits:
         head_dim, head_dim_v = (round_up(size, K_COLUMNS) for size in (traits.head_dim, traits.head_dim_v))
-        return replace(super().compiled(traits), head_dim=head_dim, head_dim_v=head_dim_v)
+        return replace(super().compiled(traits), head_dim=head_dim, head_dim_v=head_dim_v, sinks=traits.sinks)
 
     def configs(self, problem: BackwardProblem) -> Iterator[SweepsConfig]:
         traits = problem.traits
@@ -588,7 +599,8 @@ class Bf16x6(Sweeps):
         flags, plain = program.scratch((problem.batch, problem.kv_heads, 2), dtypes.INT32), Tiled()
         copies.fill(program, flags)
         redo = {"redo": tensor_of(flags, 2)}
+        own = {"d_lse": as_heads(operands.d_lse), "sinks": tensor_of(operands.forward.sinks, 1)}
         return [
-            Pass(self.builder, self.compiled(problem.traits), config, redo | {"d_lse": as_heads(operands.d_lse)}),
+            Pass(self.builder, self.compiled(problem.traits), config, redo | own),
             Pass(_REDO, plain.compiled(problem.traits), plain.choose(problem, program.hardware), redo),
         ]

@@ -1,6 +1,6 @@
 """The kernel that runs first: each query's statistics, and zeros for whatever the next kernel adds to.
 
-    delta = dO · O - d_lse,    lse_log2 = (row_max * scale + log(row_sum)) * log2(e)
+    delta = dO · O - d_lse,    lse_log2 = (row_max * scale + log(row_sum)) * log2(e),    sink_term = -p_sink * delta
 
 A block takes `block_m` queries of one head, and 8 threads share a row. `softmax.py` describes the planes.
 """
@@ -25,9 +25,11 @@ from numbakern.attention.backward.plans import (
 from numbakern.attention.backward.scheduler import BackwardScheduler
 from numbakern.attention.backward.softmax import HUGE
 from numbakern.attention.checks import Faults
+from numbakern.attention.mask import Mask
 from numbakern.attention.paged_kv import check_lengths
 from numbakern.attention.problem import KernelTraits, Schedule, ScoreParams, SeqlenInfo
 from numbakern.attention.scheduler import WorkTile
+from numbakern.attention.sinks import Sinks
 from numbakern.attention.softmax import LARGEST_SHIFT
 from numbakern.attention.tiles import COPY_THREADS
 from numbakern.base import dtypes
@@ -49,6 +51,7 @@ def build(kernel: KernelTraits[ProcessConfig]) -> Any:
     pair, log_base = Elements(traits.accumulator, 2), value(LOG2_E if traits.dtype in dtypes.HALVES else 1)
     thread_vectors = ceil_div(ceil_div(traits.head_dim_v, vector.count), COPY_THREADS)
     in_flight, reduce_sum = min(thread_vectors, 2), Reduction(add, traits.accumulator, COPY_THREADS)
+    mask, sinks = Mask(traits), Sinks(traits.accumulator, traits.sinks)
 
     @device
     def clear(workspace: Workspace, block: int) -> None:
@@ -131,6 +134,12 @@ def build(kernel: KernelTraits[ProcessConfig]) -> Any:
                 if planes > LSE_LOG2:
                     lse = exact.add(row_max * scale + log_sum, f32(0))  # which is never -0
                     single.write(target + LSE_LOG2 * block_m * single.size, f32(HUGE) if huge else lse)
+            if sinks.given and (thread == 0) & (query < tile.rows):
+                p_sink = sinks.probability(saved.sinks, tile.head, forward[0], mask.softmax_scale(params), forward[1])
+                term = (
+                    p_sink * (d_lse if dead else -delta) if (query < tile.q_length) & (p_sink != value(0)) else value(0)
+                )
+                single.write(at(saved.sink_terms, tile.batch, tile.head, tile.q_start + query), term)
             row = i32(row + PROCESS_THREADS // COPY_THREADS)
 
     return attention_bwd_preprocess

@@ -10,8 +10,9 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.attention.problem import COMBINE_THREADS, CombineConfig, Output, Partials
-from numbakern.attention.softmax import Row, store_lse
+from numbakern.attention.problem import COMBINE_THREADS, CombineConfig, Indices, Output, Partials
+from numbakern.attention.scheduler import Row, length_of
+from numbakern.attention.sinks import Sinks
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, architecture, at, device, i32, part, registers, unrolled
 from numbakern.compiler.parameters import I32, I64, Scalar
@@ -34,7 +35,7 @@ def build(config: CombineConfig) -> Any:
     shuffles = splits_at_once.bit_length() - 1
     accumulator = dtypes.computed_as(dtype)
     value, single, result = accumulator.type, Elements(accumulator), Elements(dtype)
-    vectors, pairs = Elements(accumulator, _VECTOR), Elements(accumulator, 2)
+    vectors, pairs, sinks = Elements(accumulator, _VECTOR), Elements(accumulator, 2), Sinks(accumulator, config.sinks)
     shfl_bfly = shfl("bfly", _ENTRY * accumulator.itemsize // 4)
 
     @device
@@ -46,6 +47,11 @@ def build(config: CombineConfig) -> Any:
         for i in unrolled(_ENTRY):
             acc[i] = row_max if i == _ROW_MAX else acc[i] * w + other[i] * w_other
 
+    @device
+    def is_live(q_lengths: Indices, sequences: int, batch: int, token: int, seqlen_q: int) -> bool:
+        """Whether a row is no padding. Packed `sequences`, if there are any, end at the last entry of `cu_seqlens`."""
+        return token < length_of(q_lengths, sequences if sequences else batch, seqlen_q)
+
     @cuda.jit(launch_bounds=COMBINE_THREADS)
     def attention_combine(
         partials: Partials,
@@ -56,6 +62,8 @@ def build(config: CombineConfig) -> Any:
         seqlen_q: I32,
         padded_dim: I32,
         warps: I64,
+        q_lengths: Indices,
+        sequences: I32,
     ) -> None:
         # Work out the addresses, while the previous kernel is still running
         index = cuda.blockIdx.x * (COMBINE_THREADS // LANES) + warp_index()
@@ -100,11 +108,13 @@ def build(config: CombineConfig) -> Any:
         # Normalise and store
         if lane() < LANES // splits_at_once:
             row_sum = value(1) if (acc[_ROW_SUM] == value(0)) & (acc[_ROW_MAX] == value(-math.inf)) else acc[_ROW_SUM]
+            live = is_live(q_lengths, sequences, batch, token, seqlen_q) if sinks.given else True
+            out_row = Row(batch, head, token, True, live, True)
+            share = sinks.share_of_keys(out, out_row, acc[_ROW_MAX], softmax_scale, row_sum)
             for i in unrolled(_VECTOR):
                 if column + i < out.head_dim_v:
-                    result.write(target + (column + i) * result.size, acc[i] / row_sum)
+                    result.write(target + (column + i) * result.size, acc[i] / row_sum * share)
             if ((out.lse.address | out.statistics.address) != 0) & (column == 0):
-                out_row = Row(batch, head, token, True, True, True)
-                store_lse(single, out, out_row, acc[_ROW_MAX], softmax_scale, math.log(row_sum))
+                sinks.store_lse(out, out_row, acc[_ROW_MAX], softmax_scale, math.log(row_sum))
 
     return attention_combine

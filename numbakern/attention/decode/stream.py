@@ -23,8 +23,8 @@ from numbakern.attention.decode.scheduler import Segment, StreamKScheduler, in_s
 from numbakern.attention.mask import Mask
 from numbakern.attention.paged_kv import PageLookup, check_lengths, fetch_page, fetched_page, report_page
 from numbakern.attention.problem import BOX_COLUMNS, KernelTraits, Output, PagedKV, ScoreParams, SeqlenInfo, TmaSource
-from numbakern.attention.scheduler import gqa_queries
-from numbakern.attention.softmax import ROW_STATS, STATE, Epilogue, OnlineSoftmax, Row, WarpCombine, gqa_row
+from numbakern.attention.scheduler import Row, gqa_queries
+from numbakern.attention.softmax import ROW_STATS, STATE, Epilogue, OnlineSoftmax, WarpCombine, gqa_row
 from numbakern.base.integers import round_up
 from numbakern.compiler.language import Registers, at, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Address, Tensor3

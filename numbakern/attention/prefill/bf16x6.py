@@ -14,8 +14,8 @@ from numba import cuda
 
 from numbakern.attention.mask import Mask
 from numbakern.attention.problem import Inputs, Output, Redo, ScoreParams, SeqlenInfo
-from numbakern.attention.scheduler import Query, WorkTile, unpack_gqa
-from numbakern.attention.softmax import ROW_MAX, ROW_SUM, Epilogue, Row, store_lse
+from numbakern.attention.scheduler import Query, Row, WorkTile, unpack_gqa
+from numbakern.attention.softmax import ROW_MAX, ROW_SUM, Epilogue
 from numbakern.attention.tiles import COPY_THREADS, KVCache, interleaved_row
 from numbakern.base.dtypes import BFLOAT16, FLOAT32, UINT8
 from numbakern.compiler.language import (
@@ -44,7 +44,7 @@ _LARGE = 2.0**48
 _UNLIFT = f32(2.0**-_LIFT)
 _TINY_KEY = 2 * int(np.float32(TINY).view(np.uint32)) - 1
 _COLUMNS = 4 * COPY_THREADS
-_FLAG, _SINGLE, _PAIR = Elements(UINT8), Elements(FLOAT32), Elements(FLOAT32, 2)
+_FLAG, _PAIR = Elements(UINT8), Elements(FLOAT32, 2)
 _FOUR_FLOATS, _FOUR_HALVES = Elements(FLOAT32, 4), Elements(BFLOAT16, 4, "shared")
 
 
@@ -229,11 +229,12 @@ class GuardedEpilogue(Epilogue):
     def _store_row(self, acc_o: Registers, slot: int, row_max: float, row_sum: float, out: Output, row: Row) -> None:
         address = opaque(at(out.o, row.batch, row.head, row.token) + 4 * fragment_column())
         inverse, columns = exact.inverse(row_sum), i32(out.head_dim_v - fragment_column())
+        share = self.sinks.share_of_keys(out, row, row_max, f32(1), row_sum)
         for i in unrolled(self.head_dim_v // 8):
             pair = part(acc_o, 4 * i + 2 * slot)
             for j in unrolled(2):
-                pair[j] = exact.divide_by_known(pair[j], row_sum, inverse)
+                pair[j] = exact.divide_by_known(pair[j], row_sum, inverse) * share
             if i32(8 * i) < columns:
                 _PAIR.store(address + 32 * i, pair)
         if (out.lse.address | out.statistics.address != 0) & (quad_lane() == 0):
-            store_lse(_SINGLE, out, row, row_max, f32(1), math.log(row_sum))
+            self.sinks.store_lse(out, row, row_max, f32(1), math.log(row_sum))

@@ -25,8 +25,8 @@ from numbakern.attention.mask import Mask
 from numbakern.attention.paged_kv import check_lengths
 from numbakern.attention.prefill.plans import DmmaConfig
 from numbakern.attention.problem import Inputs, KernelTraits, Output, SplitKVArguments
-from numbakern.attention.scheduler import SplitScheduler, WorkTile, gqa_queries
-from numbakern.attention.softmax import Epilogue, Row, gqa_row, store_lse
+from numbakern.attention.scheduler import Row, SplitScheduler, WorkTile, gqa_queries
+from numbakern.attention.softmax import Epilogue, gqa_row
 from numbakern.attention.tiles import COPY_THREADS, KVCache, interleaved_row, load_q
 from numbakern.base.dtypes import FLOAT64
 from numbakern.base.integers import ceil_div
@@ -44,7 +44,7 @@ from numbakern.tiles.shared import SharedMemory
 
 _MMA_K = 8
 _dmma = mma.mma_sync_f64(_MMA_K)
-_SINGLE, _PAIR, _SHARED = Elements(FLOAT64), Elements(FLOAT64, 2), Elements(FLOAT64, 1, "shared")
+_PAIR, _SHARED = Elements(FLOAT64, 2), Elements(FLOAT64, 1, "shared")
 _maximum = device(lambda first, second: second if second > first else first)
 _QUAD_MAX, _QUAD_SUM = Reduction(_maximum, FLOAT64, 4), Reduction(add, FLOAT64, 4)
 
@@ -194,16 +194,17 @@ def build(kernel: KernelTraits[DmmaConfig]) -> Any:
         dead = (row_sum == 0) | (not row.live)
         row_max, row_sum = epilogue.dead_stats(row) if dead else (row_max if row_sum == row_sum else row_sum, row_sum)
         address = at(out.o, row.batch, row.head, row.token) + split * out.split_stride
+        share = 1.0 if split_kv else epilogue.sinks.share_of_keys(out, row, row_max, 1.0, row_sum)
         for n in unrolled(head_dim_v // 8):
             pair, column = part(acc_o, 4 * n), 8 * n + fragment_column()
             for i in unrolled(2):
-                pair[i] = (0.0 if dead else pair[i]) / (1.0 if split_kv else row_sum)
+                pair[i] = (0.0 if dead else pair[i]) / (1.0 if split_kv else row_sum) * share
             if split_kv or column < out.head_dim_v:
                 _PAIR.store(address + column * _PAIR.size, pair)
         if quad_lane() == 0:
             if split_kv:
                 epilogue.store_stats(address, row_max, row_sum)
             elif out.lse.address | out.statistics.address:
-                store_lse(_SINGLE, out, row, row_max, 1.0, math.log(row_sum))
+                epilogue.sinks.store_lse(out, row, row_max, 1.0, math.log(row_sum))
 
     return attention_dmma

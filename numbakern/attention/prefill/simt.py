@@ -20,8 +20,8 @@ from numbakern.attention.mask import Mask
 from numbakern.attention.paged_kv import check_lengths
 from numbakern.attention.prefill.plans import SimtConfig
 from numbakern.attention.problem import ROW_THREADS, Inputs, KernelTraits, Output, Redo, SplitKVArguments
-from numbakern.attention.scheduler import SplitScheduler, WorkTile, query_of, unpack_gqa
-from numbakern.attention.softmax import Epilogue, Row, gqa_row, store_lse
+from numbakern.attention.scheduler import Row, SplitScheduler, WorkTile, query_of, unpack_gqa
+from numbakern.attention.softmax import Epilogue, gqa_row
 from numbakern.attention.tiles import COPY_THREADS, KVCache, SimtMma, copy_row, load_q
 from numbakern.base.dtypes import UINT8
 from numbakern.base.integers import ceil_div
@@ -79,7 +79,7 @@ def _attend(kernel: KernelTraits[SimtConfig]) -> tuple[SplitScheduler, Any]:
     smem, pipeline = SharedMemory(config.layout(traits)), CpAsyncPipeline(2)
     q_tile, kv_tile = PaddedTile(dtype, config.block_m, k_chunks * chunk), PaddedTile(dtype, block_n, chunk)
     p_tile, gemm = PaddedTile(accumulator, config.block_m, block_n), SimtMma(thread_rows, kv_tile)
-    outputs, single = Elements(accumulator if split_kv else dtype, vector), Elements(accumulator)
+    outputs = Elements(accumulator if split_kv else dtype, vector)
     scheduler, cache = SplitScheduler(config.block_m, traits.packed, block_n, split_kv), KVCache(traits.paged)
     mask, epilogue = Mask(replace(traits, mask_vector=1)), Epilogue(traits)
     reduce_max, reduce_sum = Reduction(larger, accumulator, ROW_THREADS), Reduction(add, accumulator, ROW_THREADS)
@@ -136,8 +136,9 @@ def _attend(kernel: KernelTraits[SimtConfig]) -> tuple[SplitScheduler, Any]:
         dead = (row_sum == value(0)) | (not row.live)
         row_max, row_sum = epilogue.dead_stats(row) if dead else (row_max, row_sum)
         address = at(out.o, row.batch, row.head, row.token) + split * out.split_stride
+        share = value(1) if split_kv else epilogue.sinks.share_of_keys(out, row, row_max, softmax_scale, row_sum)
         for j in unrolled(thread_columns):
-            acc_o[j] = (value(0) if dead else acc_o[j]) / (value(1) if split_kv else row_sum)
+            acc_o[j] = (value(0) if dead else acc_o[j]) / (value(1) if split_kv else row_sum) * share
         for j in unrolled(v_chunks):
             column = j * chunk + thread * vector
             if column < (head_dim_v if split_kv else out.head_dim_v):
@@ -146,7 +147,7 @@ def _attend(kernel: KernelTraits[SimtConfig]) -> tuple[SplitScheduler, Any]:
             if split_kv:
                 epilogue.store_stats(address, row_max, row_sum)
             elif out.lse.address | out.statistics.address:
-                store_lse(single, out, row, row_max, softmax_scale, math.log(row_sum))
+                epilogue.sinks.store_lse(out, row, row_max, softmax_scale, math.log(row_sum))
 
     @device
     def attend(args: SplitKVArguments, tile: WorkTile, split: int, first_key: int, n_blocks: int) -> None:

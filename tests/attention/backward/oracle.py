@@ -19,7 +19,7 @@ KERNELS = ["wgmma", "mma", "tiled"]
 def backward(q, k, v, *starts, dy=None, d_lse=None, deterministic=True, **settings):
     """The backward op with all its arguments. The reference does the forward pass, so that it need not be compiled."""
     parsed = as_settings(settings.get("causal", False), *map(settings.get, ("window", "scale", "softcap")), None, False)
-    extras = starts or tuple(map(settings.get, ("mask", "q_lengths", "kv_lengths")))
+    extras = settings.get("sinks"), *(starts or map(settings.get, ("mask", "q_lengths", "kv_lengths")))
     with nk.options(backend="numpy"):
         attend = forward.PACKED if starts else forward.DENSE
         result, statistics = attend(

@@ -24,7 +24,20 @@ def backward(tokens, head_dim, dtype=nk.bfloat16, heads=2, mask=None, determinis
     )
     parsed = as_settings(True, None, None, None, None, True)
     return partial(
-        DENSE_BACKWARD, x, x, x, x, statistics, x, None, mask, None, None, settings=parsed, deterministic=deterministic
+        DENSE_BACKWARD,
+        x,
+        x,
+        x,
+        x,
+        statistics,
+        x,
+        None,
+        None,
+        mask,
+        None,
+        None,
+        settings=parsed,
+        deterministic=deterministic,
     )
 
 
