@@ -14,8 +14,7 @@ from typing import NamedTuple
 from numba import cuda
 
 from numbakern.attention.problem import SeqlenInfo
-from numbakern.attention.scheduler import WorkTile, length_of
-from numbakern.attention.softmax import Row
+from numbakern.attention.scheduler import Row, WorkTile, length_of
 from numbakern.base import dtypes
 from numbakern.compiler.language import Static, device, i32, registers, unrolled
 from numbakern.ptx.arithmetic import divide
