@@ -14,6 +14,7 @@ from numbakern.arrays.scatter.op import segment_sum
 from numbakern.arrays.sort.op import argsort, sort
 from numbakern.arrays.topk.op import topk
 from numbakern.attention.append_kv.op import append_kv
+from numbakern.attention.mla.op import mla_attention
 from numbakern.attention.op import paged_attention, scaled_dot_product_attention, varlen_attention
 from numbakern.attention.rope.op import rope
 from numbakern.autodiff.vjp import vjp
@@ -102,6 +103,7 @@ __all__ = [
     "max",
     "mean",
     "min",
+    "mla_attention",
     "nearest",
     "normalize",
     "ones",

@@ -144,7 +144,7 @@ def paged_attention(
     array([[[[3.]]]])
     """
     settings = as_settings(causal, window, scale, softcap, score_mod, return_lse, precision)
-    return _PAGED(
+    return PAGED(
         q, k_pages, v_pages, sinks, page_table, kv_lengths, mask, q_lengths, out=out, stream=stream, settings=settings
     )
 
@@ -268,12 +268,12 @@ def _lower(
     program: Program, results: Any, q: View, k: View, v: View, sinks: Any, *rest: Any, settings: Settings
 ) -> None:
     """`rest` are the fields of `Operands` from the mask on."""
-    _dispatch(program, Operands(*settings.among(results), q, k, v, settings, *rest, sinks=sinks), packed=False)
+    dispatch(program, Operands(*settings.among(results), q, k, v, settings, *rest, sinks=sinks), packed=False)
 
 
 def _lower_packed(program: Program, results: Any, *views: View, settings: Settings) -> None:
     o, lse, statistics, q, k, v = map(as_one_batch, (*settings.among(results), *views[:3]))
-    _dispatch(program, Operands(o, lse, statistics, q, k, v, settings, None, *views[4:], sinks=views[3]), packed=True)
+    dispatch(program, Operands(o, lse, statistics, q, k, v, settings, None, *views[4:], sinks=views[3]), packed=True)
 
 
 def _lower_paged(program: Program, results: Any, q: View, k: View, v: View, *rest: Any, settings: Settings) -> None:
@@ -282,14 +282,14 @@ def _lower_paged(program: Program, results: Any, q: View, k: View, v: View, *res
     _lower(program, results, q, k, v, sinks, mask, q_lengths, kv_lengths, table, settings=settings)
 
 
-def _dispatch(program: Program, operands: Operands, packed: bool) -> None:
+def dispatch(program: Program, operands: Operands, packed: bool, kernels: Any = KERNELS) -> None:
     results, dtype = operands[:2], operands.settings.working_dtype(operands.o.dtype)
     o, lse = stand_in(program, operands.o, dtype), stand_in(program, operands.lse, dtypes.computed_as(dtype))
     problem, operands = pose(operands._replace(o=o, lse=lse), packed)
     if not launch_if_empty(program, problem, operands, zip(operands[:3], (0, -math.inf, -math.inf), strict=True)):
-        program.dispatch(KERNELS, problem, operands)
+        program.dispatch(kernels, problem, operands)
     elif operands.sinks and problem.batch and o.size:
-        program.dispatch(KERNELS, *pose(with_unused_key(program, problem, operands), packed))
+        program.dispatch(kernels, *pose(with_unused_key(program, problem, operands), packed))
     copy_back(program, *zip(results, (o, lse), strict=True))
 
 
@@ -317,7 +317,7 @@ PACKED = indexed_op(
     _lower_packed,
     check_values=checks.check_starts,
 )
-_PAGED = indexed_op(
+PAGED = indexed_op(
     "paged_attention",
     ("q", "k_pages", "v_pages", "sinks?", "page_table", "kv_lengths", "mask?", "q_lengths?"),
     _check_paged,

@@ -397,14 +397,18 @@ class Problem:
             l2_group *= ceil_div(kv_heads, ceil_div(kv_heads, max(hardware.l2_bytes // 2 // kv_bytes, 1)))
         return schedule._replace(l2_group=l2_group)
 
-    def declines_tensor_cores(self, hardware: Hardware) -> str | None:
+    def declines_halves(self, hardware: Hardware) -> str | None:
         if self.traits.dtype not in dtypes.HALVES:
             return "it takes bfloat16 and float16"
         if self.traits.dtype == dtypes.BFLOAT16 and hardware.capability < (8, 0):
             return "bfloat16 needs compute capability 8.0"
-        if self.traits.largest_head > _LARGEST_TENSOR_CORE_HEAD:
-            return f"it takes head sizes up to {_LARGEST_TENSOR_CORE_HEAD}"
         return None
+
+    def declines_tensor_cores(self, hardware: Hardware) -> str | None:
+        large = self.traits.largest_head > _LARGEST_TENSOR_CORE_HEAD
+        return self.declines_halves(hardware) or (
+            f"it takes head sizes up to {_LARGEST_TENSOR_CORE_HEAD}" if large else None
+        )
 
     def declines_tma(self, hardware: Hardware) -> str | None:
         if not hardware.hopper:

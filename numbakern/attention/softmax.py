@@ -37,7 +37,7 @@ from numbakern.tiles.accumulator import Accumulator, quad_lane, quad_sum
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.shared import SharedMemory
 
-ROW_MAX, ROW_SUM, _THRESHOLD, _RESCALE = 0, 2, 4, 6
+ROW_MAX, ROW_SUM, _THRESHOLD, RESCALE = 0, 2, 4, 6
 STATE, ROW_STATS = 8, 4
 """The registers of `state`, which has those four for a thread's two rows, and of `row_stats`, with the first two.
 
@@ -62,7 +62,7 @@ class OnlineSoftmax(Static):
     @device
     def reset(self, state: Registers) -> None:
         for row in unrolled(2):
-            state[ROW_MAX + row], state[ROW_SUM + row], state[_RESCALE + row] = -math.inf, 0, 0
+            state[ROW_MAX + row], state[ROW_SUM + row], state[RESCALE + row] = -math.inf, 0, 0
             state[_THRESHOLD + row] = reinterpret(i32(_ALWAYS), f32)
 
     @device
@@ -94,8 +94,8 @@ class OnlineSoftmax(Static):
             old, top = state[ROW_MAX + row], self.S.row_max(s, row)
             row_max = top if (top - old) * scale > f32(_LAG) else old
             base = row_max if row_max > f32(-math.inf) else f32(0)
-            state[ROW_MAX + row], state[_RESCALE + row] = row_max, exp2((old - base) * scale)
-            state[ROW_SUM + row] *= state[_RESCALE + row]
+            state[ROW_MAX + row], state[RESCALE + row] = row_max, exp2((old - base) * scale)
+            state[ROW_SUM + row] *= state[RESCALE + row]
             large, threshold = abs(base * scale) > f32(LARGEST_SHIFT), row_max + f32(_LAG) * reciprocal(scale)
             state[_THRESHOLD + row] = (
                 threshold if (threshold >= f32(0)) & (not large) else reinterpret(i32(_ALWAYS), f32)
@@ -107,7 +107,7 @@ class OnlineSoftmax(Static):
 
     @device
     def rescale(self, state: Registers, acc_o: Registers) -> None:
-        self.O.mul_rows(acc_o, part(state, _RESCALE))
+        self.O.mul_rows(acc_o, part(state, RESCALE))
 
     @device
     def finalize(self, row_stats: Registers, state: Registers) -> None:

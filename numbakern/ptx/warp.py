@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from numba import cuda
 
-from numbakern.compiler.language import Registers, device, i32, instruction
+from numbakern.compiler.language import Registers, architecture, device, i32, instruction
 
 LANES = 32
 WARPGROUP = 128
@@ -17,8 +17,18 @@ uniform: Callable[[int], int] = instruction("shfl.sync.idx.b32 $0, $1, 0, 31, -1
 shfl_xor: Callable[[float, int], float] = instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "f r", "f")
 """`shfl_xor(value, mask)`: the float32 of lane `lane ^ mask`."""
 
-redux_add: Callable[[int], int] = instruction("redux.sync.add.s32 $0, $1, -1;", "i", "i")
-"""The sum of every lane's int32. It needs sm_80."""
+_redux_add = instruction("redux.sync.add.s32 $0, $1, -1;", "i", "i")
+_add_xor = instruction(
+    "{ .reg .s32 other; shfl.sync.bfly.b32 other, $1, $2, 31, -1; add.s32 $0, $1, other; }", "i r", "i"
+)
+
+
+@device
+def redux_add(value: int) -> int:
+    """The sum of every lane's int32. sm_75 takes five shuffles."""
+    if architecture() >= 80:
+        return _redux_add(value)
+    return _add_xor(_add_xor(_add_xor(_add_xor(_add_xor(value, 1), 2), 4), 8), 16)
 
 
 def shfl(mode: str, words: int) -> Callable[[Registers, Registers, int], None]:
