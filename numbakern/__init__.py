@@ -35,6 +35,7 @@ from numbakern.inline.launchers import kernel, parallel_for
 from numbakern.inline.user_elementwise import elementwise
 from numbakern.nn.activations.op import gelu, gelu_and_mul, relu, silu, silu_and_mul
 from numbakern.nn.norm_softmax.op import layer_norm, log_softmax, normalize, rms_norm, softmax
+from numbakern.nn.sampling.op import sample
 from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.files import load_quantized, save_quantized
 from numbakern.quantization.op import dequantize, quantize
@@ -119,6 +120,7 @@ __all__ = [
     "rope",
     "rwkv7",
     "rwkv8",
+    "sample",
     "save_quantized",
     "scaled_dot_product_attention",
     "segment_sum",

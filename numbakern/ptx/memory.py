@@ -66,6 +66,9 @@ red_add_wide: Callable[[int, int], None] = instruction("red.global.add.u64 [$0],
 red_inc_shared: Callable[[int], None] = instruction("red.shared.add.u32 [$0], 1;", "r")
 """Add 1 to an int32 in shared memory. From sm_80 on, the lanes that name one address take a single step together."""
 
+atom_add_shared: Callable[[int, int], int] = instruction("atom.shared.add.u32 $0, [$1], $2;", "r r", "r")
+"""`atom_add` for a uint32 in shared memory."""
+
 _cp_async = instruction("cp.async.cg.shared.global [$0], [$1], 16, $2;", "r l r")
 _commit = instruction("cp.async.commit_group;")
 _load_16, _store_16 = load("global", 16), store("shared", 16)

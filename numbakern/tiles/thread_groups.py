@@ -5,12 +5,14 @@ Up to 32 groups may be interleaved: consecutive lanes then belong to consecutive
 where the rows are really neighbouring columns.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from numba import cuda
 
-from numbakern.base.dtypes import INT32
+from numbakern.base.dtypes import INT32, DType
 from numbakern.compiler.language import Registers, device, i32, registers, shared_memory, unrolled
 from numbakern.ptx.warp import LANES, lane, shfl
 from numbakern.tiles.elements import Elements, assign
@@ -117,36 +119,42 @@ class GroupMerge(GroupReduce):
         return Elements(self.dtype, self.fields, "shared")
 
 
-_counts = Elements(INT32, 1, "shared")
-_shfl_xor, _shfl_idx = shfl("bfly", 1), shfl("idx", 1)
+@functools.cache
+def exclusive_sum_of(dtype: DType) -> Callable[[ThreadGroups, int, int], tuple[int, int]]:
+    """`exclusive_sum` for counts of int32 or int64."""
+    counts, integer = Elements(dtype, 1, "shared"), dtype.type
+    shfl_xor, shfl_idx = shfl("bfly", counts.words), shfl("idx", counts.words)
+
+    @device
+    def scan_lanes(count: int, bits: int) -> tuple[int, int]:
+        """An exclusive sum within each 2^bits lanes, and their total, by a butterfly."""
+        aggregate, received = registers(1, integer), registers(1, integer)
+        aggregate[0], prefix = count, integer(0)
+        for i in unrolled(LANE_BITS):
+            if i < bits:
+                shfl_xor(received, aggregate, 1 << i)
+                prefix = integer(prefix + (received[0] if lane() >> i & 1 else 0))
+                aggregate[0] += received[0]
+        return prefix, aggregate[0]
+
+    @device
+    def exclusive_sum(groups: ThreadGroups, count: int, phase: int) -> tuple[int, int]:
+        prefix, aggregate = scan_lanes(count, groups.log2_tile)
+        if groups.log2_tile > LANE_BITS:
+            warp, warps = i32(cuda.threadIdx.x >> LANE_BITS), i32(groups.size >> LANE_BITS)
+            partials = i32(shared_memory() + (phase & 1) * warps * PARTIAL_BYTES)
+            if lane() == 0:
+                counts.write(partials + warp * counts.size, aggregate)
+            cuda.syncthreads()
+            before, own = registers(1, integer), registers(1, integer)
+            partial = counts.read(partials + lane() * counts.size) if lane() < warps else integer(0)
+            before[0], aggregate = scan_lanes(partial, LANE_BITS)
+            shfl_idx(own, before, warp)
+            prefix = integer(prefix + own[0])
+        return prefix, aggregate
+
+    return exclusive_sum
 
 
-@device
-def _scan_lanes(count: int, bits: int) -> tuple[int, int]:
-    """An exclusive sum within each 2^bits lanes, and their total, by a butterfly."""
-    aggregate, received = registers(1, i32), registers(1, i32)
-    aggregate[0], prefix = count, i32(0)
-    for i in unrolled(LANE_BITS):
-        if i < bits:
-            _shfl_xor(received, aggregate, 1 << i)
-            prefix = i32(prefix + (received[0] if lane() >> i & 1 else 0))
-            aggregate[0] += received[0]
-    return prefix, aggregate[0]
-
-
-@device
-def exclusive_sum(groups: ThreadGroups, count: int, phase: int) -> tuple[int, int]:
-    """The sum of `count` over the lower ranks, and over the whole group. The groups must not be interleaved."""
-    prefix, aggregate = _scan_lanes(count, groups.log2_tile)
-    if groups.log2_tile > LANE_BITS:
-        warp, warps = i32(cuda.threadIdx.x >> LANE_BITS), i32(groups.size >> LANE_BITS)
-        partials = i32(shared_memory() + (phase & 1) * warps * PARTIAL_BYTES)
-        if lane() == 0:
-            _counts.write(partials + warp * _counts.size, aggregate)
-        cuda.syncthreads()
-        before, own = registers(1, i32), registers(1, i32)
-        partial = _counts.read(partials + lane() * _counts.size) if lane() < warps else i32(0)
-        before[0], aggregate = _scan_lanes(partial, LANE_BITS)
-        _shfl_idx(own, before, warp)
-        prefix = i32(prefix + own[0])
-    return prefix, aggregate
+exclusive_sum = exclusive_sum_of(INT32)
+"""`exclusive_sum(groups, count, phase)` over the lower ranks, and over the whole group, which is not interleaved."""
