@@ -117,6 +117,8 @@ def nearest() -> None:
 
 def nn() -> None:
     rows, weight = x(24, 512), x(512)
+    draws = x(2, 20000, dtype=F32), x(2, dtype=F32, low=0)
+    add("nn.sample", nk.sample, *draws, top_k=50, top_p=0.9, on=TURING)
     add("nn.gelu", nk.gelu, rows, grad=True, on=TURING)
     add("nn.silu_and_mul", nk.silu_and_mul, rows, grad=True)
     add("nn.gelu_and_mul_odd", nk.gelu_and_mul, x(5, 14, dtype=F32), grad=True)
@@ -258,6 +260,9 @@ def attention() -> None:
         large = [x(4, 2048 // dim, 4096, dim)] * 3
         add(f"attention.large.dim{dim}", sdpa, *large, causal=causal, grad=True, on=AMPERE, large=True)
     add("attention.large.decode", sdpa, x(32, 32, 1, 128), *[x(32, 8, 8192, 128)] * 2, on=AMPERE, large=True)
+    latent = x(2, 20, 1, 576, dtype=F16), x(6, 64, 576, dtype=F16), ints([4, 0, 2], [1, 5, 3]), ints(150, 70)
+    for kernel, on in (("mla_wgmma", ("h100",)), ("mla_mma", ALL)):
+        add(f"attention.{kernel}", nk.mla_attention, *latent, scale=0.1, kernel=kernel, on=on)
     angles = x(40, 32, dtype=F32), x(40, 32, dtype=F32)
     add("attention.rope", nk.rope, x(2, 3, 20, 64), *angles, grad=True, on=TURING)
     add("attention.rope.interleaved", nk.rope, x(1, 3, 2, 80), *angles, positions=ints(7, 3), interleaved=True)
