@@ -27,6 +27,7 @@ from numbakern.call.creation import asarray, asnumpy, empty, full, ones, zeros
 from numbakern.call.explain import explain
 from numbakern.gemm.dense.op import addmm, linear, matmul
 from numbakern.gemm.einsum.op import einsum
+from numbakern.gemm.grouped.op import grouped_linear, moe, route
 from numbakern.gemm.pairwise.nearest_op import nearest
 from numbakern.gemm.pairwise.op import cdist, kernel_sum
 from numbakern.gemm.quantized.op import bitlinear
@@ -87,6 +88,7 @@ __all__ = [
     "gated_delta_rule",
     "gelu",
     "gelu_and_mul",
+    "grouped_linear",
     "kernel",
     "kernel_sum",
     "layer_norm",
@@ -105,6 +107,7 @@ __all__ = [
     "mean",
     "min",
     "mla_attention",
+    "moe",
     "nearest",
     "normalize",
     "ones",
@@ -118,6 +121,7 @@ __all__ = [
     "relu",
     "rms_norm",
     "rope",
+    "route",
     "rwkv7",
     "rwkv8",
     "sample",

@@ -1,6 +1,7 @@
 """The epilogue of every GEMM kernel: `activation(alpha * acc + bias) + beta * residual`, and the store.
 
 Before it come the scales of quantized operands, if there are any: `acc[m, n] * a_scale[m] * b_scale[n]`.
+A gated linear unit has two accumulators for each result: `activation(gate + bias[n]) * (up + bias[N + n])`.
 """
 
 from collections.abc import Callable
@@ -72,6 +73,19 @@ class Epilogue(Static):
                     vector[j] = self.with_residual(vector[j], residual[j], out)
                 if self._modular:
                     vector[j] = self._residue(vector[j], batch)
+
+    @device
+    def apply_glu(self, gate: Registers, up: Registers, out: EpilogueParams, batch: int, row: int, column: int) -> None:
+        """`apply` for a gated linear unit, in place in `gate`. `up` has the sums that lie N columns further in B."""
+        self.apply(gate, out, batch, row, column)
+        for i in unrolled(self.count // self._width):
+            if self._has_bias:
+                bias = registers(self._width, self._bias.value)
+                address = self.clamped(out.bias, self._bias, out, batch, row, column + i * self._width)
+                self._bias.load(bias, address + out.n * out.bias.strides[2])
+            for j in unrolled(self._width):
+                value = up[i * self._width + j]
+                gate[i * self._width + j] *= value + self.value(bias[j]) if self._has_bias else value
 
     @device
     def activated(self, acc: Any, bias: Any, out: EpilogueParams) -> Any:

@@ -158,7 +158,8 @@ class Output(NamedTuple):
     """Only the `wgmma`, `dmma` and `simt` kernels heed it, without split-K. It travels in the place of A's scales."""
     glu: bool = False
     """Whether it is a gated linear unit. B and the bias then have 2 N columns, and the activation of the first half is
-    multiplied by the second. Only the `wgmma`, `mma`, `simt` and `gemv` kernels heed it, without split-K."""
+    multiplied by the second. Only the `wgmma`, `mma`, `simt` and `gemv` kernels heed it, with no split-K, `alpha` or
+    `residual`."""
 
     @property
     def epilogue(self) -> EpilogueConfig:

@@ -20,6 +20,9 @@ arrive_if: Callable[[int, bool], None] = instruction(
 )
 """`arrive_if(barrier, condition)` takes a predicate, where a branch would stall a loop of `mma.sync`."""
 
+arrive_after_cp_async: Callable[[int], None] = instruction("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", "r")
+"""It arrives once all of this thread's `cp.async` so far have landed. The thread does not wait."""
+
 arrive_expect_tx: Callable[[int, int], None] = instruction(
     "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", "r r"
 )

@@ -137,6 +137,8 @@ def mbarrier_arrive(op: Instruction) -> Handler:
             before = np.zeros_like(queue.committed)
             before[lanes] = queue.committed[lanes] + 1
             barrier.track(partial(queue.complete, warps, before, list(queue.copies)))
+            if writes := warps.wave.generic_writes:  # the arrival orders the copies before whoever waits for it
+                barrier.track(partial(writes.synchronise, offset // warps.wave.stride))
             if counts:
                 barrier.update(len(lanes))
 

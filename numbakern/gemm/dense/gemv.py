@@ -4,18 +4,21 @@
 
 A block's threads form a grid of `threads_n` by `threads_k`, with neighbours along B's contiguous axis. Each takes all
 the rows by `thread_n` columns, and `thread_k` of every K tile. The block then reduces over `threads_k` (sliced-K).
+
+For a gated linear unit, the second half of `threads_n` takes the same columns as the first, N rows further in B.
 """
 
 from typing import Any
 
 from numba import cuda
 
-from numbakern.compiler.language import at, device, i32, part, registers, u32, unrolled
+from numbakern.compiler.language import at, device, i32, i64, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Tensor3
 from numbakern.gemm.dense.plans import GemvConfig, Traits
 from numbakern.gemm.epilogue import Epilogue
-from numbakern.gemm.params import EpilogueParams, SchedulerParams
-from numbakern.gemm.scheduler import work_tile
+from numbakern.gemm.grouped.scheduler import TileScheduler
+from numbakern.gemm.params import EpilogueParams
+from numbakern.gemm.scheduler import WorkTile
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
 from numbakern.tiles.elements import Elements, fill
@@ -30,17 +33,35 @@ def build(traits: Traits[GemvConfig]) -> Any:
     a_vector = Elements(traits.dtype, 1 if transposed else thread_k)
     b_vector = Elements(traits.dtype, thread_n if transposed else thread_k, hints=memory.READ_ONCE)
     smem, partial = SharedMemory(config.layout(block_n, accumulator)), Elements(accumulator, 1, "shared")
-    epilogue = Epilogue(traits.epilogue, 1)
+    epilogue, scheduler = Epilogue(traits.epilogue, 1), TileScheduler(traits.grouping, block_m, threads_k * thread_k)
+    glu, stored_n = traits.epilogue.glu, block_n // 2 if traits.epilogue.glu else block_n
 
     @cuda.jit(launch_bounds=(threads, 1))
-    def gemv(a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: SchedulerParams, k: I32) -> None:
-        tile = work_tile(schedule, cuda.blockIdx.x)
+    def gemv(a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: scheduler.params, k: I32) -> None:  # type: ignore[name-defined]
+        if scheduler.is_spare(schedule, cuda.blockIdx.x):
+            return
+        tile = scheduler.work_tile(schedule, cuda.blockIdx.x)
+        if scheduler.by_rows:
+            m0, tile_out = scheduler.rows(schedule, tile, out)
+            if m0 < tile_out.m:
+                multiply(a, b, tile_out, schedule, tile, m0, k)
+        else:
+            multiply(a, b, out, schedule, tile, 0, k)
+
+    @device
+    def multiply(a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: Any, tile: WorkTile, m0: int, k: int) -> None:
         if transposed:
             slice_k, slice_n = divide(cuda.threadIdx.x, threads_n)
         else:
             slice_n, slice_k = divide(cuda.threadIdx.x, threads_k)
-        n0 = i32(tile.tile_n * block_n + slice_n * thread_n)
-        a_matrix, b_matrix = at(a, tile.batch), at(b, tile.batch)
+        if glu:
+            half, within = divide(slice_n * thread_n, stored_n)
+            n0, b_matrix = i32(tile.tile_n * stored_n + within), at(b, tile.batch, half * out.n)
+        else:
+            n0, b_matrix = i32(tile.tile_n * block_n + slice_n * thread_n), at(b, tile.batch)
+        a_matrix, sources = at(a, tile.batch), registers(block_m, i64)
+        for row in unrolled(block_m):
+            sources[row] = scheduler.source(schedule, min(m0 + row, out.m - 1))
         acc, b_words = registers(block_m * thread_n, epilogue.value), registers(vectors * b_vector.words, u32)
         a_values, b_values = registers(block_m * thread_k, a_vector.value), registers(b_vector.count, b_vector.value)
         fill(acc, block_m * thread_n, 0)
@@ -52,7 +73,7 @@ def build(traits: Traits[GemvConfig]) -> Any:
             for v in unrolled(vectors):
                 b_vector.fetch(part(b_words, v * b_vector.words), b_matrix + b_offset(b, n0, k0, v, out.n, k))
             for row in unrolled(block_m):
-                a_row = a_matrix + min(row, out.m - 1) * a.strides[1]
+                a_row = a_matrix + sources[row] * a.strides[1]
                 for i in unrolled(thread_k // a_vector.count):
                     a_vector.load(part(a_values, row * thread_k + i), a_row + min(k0 + i, k - 1) * a_vector.size)
             for v in unrolled(vectors):
@@ -66,7 +87,7 @@ def build(traits: Traits[GemvConfig]) -> Any:
             k0 += threads_k * thread_k
 
         # Reduction and epilogue: row by row the slices meet in shared memory, and one thread adds each column in order
-        value = registers(1, epilogue.value)
+        value, up = registers(1, epilogue.value), registers(1, epilogue.value)
         for row in unrolled(block_m):
             cuda.syncthreads()
             for i in unrolled(thread_n):
@@ -74,12 +95,23 @@ def build(traits: Traits[GemvConfig]) -> Any:
                 partial.write(smem.partials() + slot * partial.size, acc[row * thread_n + i])
             cuda.syncthreads()
             column = cuda.threadIdx.x
-            while column < block_n:
-                value[0] = 0
-                for other in range(threads_k):
-                    value[0] += partial.read(smem.partials() + (column * (threads_k + 1) + other) * partial.size)
-                epilogue.finish(value, out, tile.out_batch, row, tile.tile_n * block_n + column)
+            while column < stored_n:
+                value[0], n = column_sum(column), tile.tile_n * stored_n + column
+                if glu:
+                    up[0] = column_sum(column + stored_n)
+                    epilogue.apply_glu(value, up, out, tile.out_batch, m0 + row, n)
+                else:
+                    epilogue.apply(value, out, tile.out_batch, m0 + row, n)
+                epilogue.store(value, out, tile.out_batch, m0 + row, n)
                 column += threads
+
+    @device
+    def column_sum(column: int) -> Any:
+        total = registers(1, epilogue.value)
+        total[0] = 0
+        for other in range(threads_k):
+            total[0] += partial.read(smem.partials() + (column * (threads_k + 1) + other) * partial.size)
+        return total[0]
 
     @device
     def b_offset(b: Tensor3, n0: int, k0: int, v: int, n: int, k: int) -> int:

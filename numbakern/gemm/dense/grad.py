@@ -24,7 +24,7 @@ from numbakern.quantization.op import dequantize, quantize
 from numbakern.runtime.importing import adopt
 
 
-def _working_dtype(*operands: Any) -> DType:
+def working_dtype(*operands: Any) -> DType:
     """The dtype that the product's operands are multiplied in."""
     dense = [operand.dtype for operand in operands if not isinstance(operand, QuantizedArray)]
     if len(set(dense)) == 1:
@@ -32,7 +32,7 @@ def _working_dtype(*operands: Any) -> DType:
     return dtypes.promote(*dense) if dense else dtypes.FLOAT32
 
 
-def _backward_types(working: DType, dy: Any, precision: str) -> tuple[DType, str]:
+def backward_types(working: DType, dy: Any, precision: str) -> tuple[DType, str]:
     """The dtype that `dy` is rounded to, so that it can use the forward pass's tensor cores, and their precision.
 
     A wider `dy` could overflow or vanish in float16. tf32 has the same 10 bits, with float32's range.
@@ -72,7 +72,7 @@ def _product(a: Any, b: Any, like: Any, precision: str, alpha: complex = 1) -> A
 def _matmul(step: Backward, alpha: complex = 1) -> dict[str, Any]:
     """The batch axes that an operand lacks join the axis that its gradient's product sums."""
     a, b = step.arguments["a"], step.arguments["b"]
-    dtype, precision = _backward_types(_working_dtype(a, b), step.cotangent, step.arguments["precision"])
+    dtype, precision = backward_types(working_dtype(a, b), step.cotangent, step.arguments["precision"])
     a_matrix, b_matrix = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     dy, rank, found = step.cotangent.astype(dtype, copy=False), max(a_matrix.ndim, b_matrix.ndim), {}
     dy = _shaped(dy, (*dy.shape[: rank - 2], a_matrix.shape[-2], b_matrix.shape[-1]))
@@ -104,12 +104,12 @@ def _keeps_slope(arguments: Arguments) -> bool:
     return activation is not None and (activation != "relu" or arguments["residual"] is not None)
 
 
-def _linear_forward(op: Callable[..., Any], arguments: Arguments) -> tuple[Any, tuple[Any, ...]]:
+def linear_forward(op: Callable[..., Any], arguments: Arguments) -> tuple[Any, tuple[Any, ...]]:
     """With an activation, the pre-activation leaves the GEMM unrounded, so that the result is still rounded once."""
     if not _keeps_slope(arguments):
         return op(**arguments), ()
     dense = [name for name in ("x", "weight") if not isinstance(arguments[name], QuantizedArray)]
-    working = _working_dtype(*(adopt(name, arguments[name]) for name in dense))
+    working = working_dtype(*(adopt(name, arguments[name]) for name in dense))
     if working not in dtypes.FLOATS:
         return op(**arguments), ()  # which says why not
     name, residual, out_dtype = (arguments[name] for name in ("activation", "residual", "out_dtype"))
@@ -122,10 +122,18 @@ def _linear_forward(op: Callable[..., Any], arguments: Arguments) -> tuple[Any, 
     return y, (slope,)
 
 
+def preactivation_gradient(step: Backward, working: DType) -> Any:
+    """The cotangent times the activation's slope, after `linear_forward`."""
+    dy = step.cotangent
+    if step.saved:
+        return UFUNCS[np.multiply](dy, step.saved[0], out=empty(dy.shape, working, device=dy.device))
+    return dy if step.arguments["activation"] is None else activation_backward("relu", step.result, dy, working)
+
+
 def linear_backward(step: Backward, formats: tuple[str | None, str | None] = (None, None)) -> dict[str, Any]:
     """`formats` are those that `x` and `weight` were quantized to on the fly. Gradients pass straight through that."""
     x, weight, dy = step.arguments["x"], step.arguments["weight"], step.cotangent
-    working, precision = _backward_types(_working_dtype(x, weight), dy, step.arguments.get("precision", "highest"))
+    working, precision = backward_types(working_dtype(x, weight), dy, step.arguments.get("precision", "highest"))
 
     def times(dz: Any, operand: Any, format: str | None, like: Any) -> Any:
         if format is not None and not isinstance(operand, QuantizedArray):
@@ -135,12 +143,7 @@ def linear_backward(step: Backward, formats: tuple[str | None, str | None] = (No
         values = dequantize(operand, working) if isinstance(operand, QuantizedArray) else _conjugate(operand)
         return _product(dz, _shaped(values, (dz.shape[1], like.shape[-1])), like, precision)
 
-    if step.saved:
-        dpreact = UFUNCS[np.multiply](dy, step.saved[0], out=empty(dy.shape, working, device=dy.device))
-    elif step.arguments["activation"] is not None:
-        dpreact = activation_backward("relu", step.result, dy, working)
-    else:
-        dpreact = dy
+    dpreact = preactivation_gradient(step, working)
     found = {"residual": dy, "bias": dpreact}
     if step.wanted & {"x", "weight"}:
         dpreact = _shaped(dpreact.astype(working, copy=False), (math.prod(dy.shape[:-1]), dy.shape[-1]))
@@ -151,7 +154,7 @@ def linear_backward(step: Backward, formats: tuple[str | None, str | None] = (No
     return found
 
 
-def _refuse_functions(arguments: Arguments) -> str | None:
+def refuse_functions(arguments: Arguments) -> str | None:
     if callable(arguments["activation"]):
         return f"activation is a function; expected None, or one of {', '.join(DERIVATIVES)}"
     as_activation(arguments["activation"])
@@ -164,8 +167,8 @@ def _unread_by_linear(arguments: Arguments) -> tuple[str, ...]:
 
 
 def linear_rule(op: Callable[..., Any], backward: Callable[[Backward], dict[str, Any]]) -> Rule:
-    forward = functools.partial(_linear_forward, op)
-    return Rule(op, ("x", "weight", "bias", "residual"), backward, forward, _refuse_functions, _unread_by_linear)
+    forward = functools.partial(linear_forward, op)
+    return Rule(op, ("x", "weight", "bias", "residual"), backward, forward, refuse_functions, _unread_by_linear)
 
 
 RULES = (

@@ -4,6 +4,8 @@
 
 A block takes one tile of `block_m` by `block_n`, in K tiles of `block_k_bytes`. Its warps form a grid of `warps_m` by
 `warps_n`. Each of them loads, multiplies, and stores its own tile straight from registers.
+
+For a gated linear unit, B's tile has two halves, which start N rows apart in B, and each warp takes columns of both.
 """
 
 from dataclasses import dataclass
@@ -16,8 +18,9 @@ from numbakern.compiler.language import Registers, Static, at, device, f32, i32,
 from numbakern.compiler.parameters import I32, Tensor3
 from numbakern.gemm.dense.plans import MmaConfig, Traits
 from numbakern.gemm.epilogue import Epilogue, Scaler
-from numbakern.gemm.params import EpilogueParams, SchedulerParams
-from numbakern.gemm.scheduler import tile_scheduler
+from numbakern.gemm.grouped.scheduler import Gather, TileScheduler
+from numbakern.gemm.params import EpilogueParams
+from numbakern.gemm.scheduler import WorkTile
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import warp
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row
@@ -30,23 +33,36 @@ def build(traits: Traits[MmaConfig]) -> Any:
     config, promote, stages = traits.config, traits.promote, traits.config.stages
     block_m, block_n, block_k = config.block_m, config.block_n, config.block_k_bytes // traits.dtype.itemsize
     warps_n, warp_m, warp_n = config.warps_n, block_m // config.warps_m, block_n // config.warps_n
-    mmas_m, mmas_n = warp_m // 16, warp_n // 8
+    mmas_m, mmas_n, glu = warp_m // 16, warp_n // 8, traits.epilogue.glu
+    halves, stored_mmas = (2, mmas_n // 2) if glu else (1, mmas_n)
 
-    smem = SharedMemory(config.layout(traits.dtype, traits.a_transposed, traits.b_transposed))
+    smem = SharedMemory(config.layout(traits.dtype, traits.a_transposed, traits.b_transposed, glu))
     A = Operand(traits.dtype, block_m, block_k, traits.a_transposed, config.threads)
-    B = Operand(traits.dtype, block_n, block_k, traits.b_transposed, config.threads)
+    B = Operand(traits.dtype, block_n // halves, block_k, traits.b_transposed, config.threads)
     C, pipeline = Accumulator(warp_m, warp_n, traits.dtype), CpAsyncPipeline(stages)
     epilogue, scaler = Epilogue(traits.epilogue, 2), Scaler(traits.epilogue.scaling, warp_n)
-    work_tile = tile_scheduler(traits.triangle)
+    scheduler = TileScheduler(traits.grouping, block_m, block_k, traits.triangle)
+    gather = Gather(scheduler, A.tile, config.threads)
     b_offset = smem.layout["b"].offset
     acc_type = epilogue.value if promote else C.value
 
     @cuda.jit(launch_bounds=(config.threads, 1))
-    def gemm_mma(a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: SchedulerParams, k: I32) -> None:
-        tile = work_tile(schedule, cuda.blockIdx.x)
-        m0, n0 = i32(tile.tile_m * block_m), i32(tile.tile_n * block_n)
+    def gemm_mma(a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: scheduler.params, k: I32) -> None:  # type: ignore[name-defined]
+        if scheduler.is_spare(schedule, cuda.blockIdx.x):
+            return
+        tile = scheduler.work_tile(schedule, cuda.blockIdx.x)
+        m0, tile_out = scheduler.rows(schedule, tile, out)
+        tile_a, tile_b, tile_k = scheduler.operands(schedule, tile, a, b, k)
+        multiply(tile_a, tile_b, tile_out, schedule, tile, m0, tile_k)
+
+    @device
+    def multiply(a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: Any, tile: WorkTile, m0: int, k: int) -> None:
+        n0 = i32(tile.tile_n * (block_n // halves))
         warp_i, warp_j = divide(warp(), warps_n)
-        warp_m0, warp_n0 = warp_i * warp_m, warp_j * warp_n
+        warp_m0, warp_n0 = warp_i * warp_m, warp_j * (warp_n // halves)
+        if scheduler.gathered:
+            sources = registers(gather.rows_per_thread, i32)
+            gather.find_sources(sources, schedule, m0, out.m)
         acc = registers(C.count, acc_type)
         C.zero(acc)
 
@@ -55,8 +71,14 @@ def build(traits: Traits[MmaConfig]) -> Any:
             pipeline.consumer_wait()
             if k_iter < tile.k_tiles:
                 k_tile = tile.first_k_tile + k_iter
-                A.load(stage_address(k_iter), a, tile.batch, m0, out.m, k_tile, k)
+                if scheduler.gathered:
+                    gather.load(stage_address(k_iter), sources, a.address, a.strides[1], k_tile, k)
+                else:
+                    A.load(stage_address(k_iter), a, tile.batch, m0, out.m, k_tile, k)
                 B.load(stage_address(k_iter) + b_offset, b, tile.batch, n0, out.n, k_tile, k)
+                if glu:
+                    up = stage_address(k_iter) + b_offset + B.tile.nbytes
+                    B.load(up, b, tile.batch, out.n + n0, 2 * out.n, k_tile, k)
             pipeline.producer_commit()
             if k_iter >= stages - 1:
                 if promote:  # the K tile is summed apart, and then scaled and added outside the tensor cores
@@ -76,9 +98,13 @@ def build(traits: Traits[MmaConfig]) -> Any:
             if slot & 1 == 0:
                 scaler.apply(values, part(acc, C.index(slot, 0)), out, m0 + warp_m0 + 8 * slot, n0 + warp_n0)
             row, column = m0 + warp_m0 + 8 * slot + fragment_row(), n0 + warp_n0 + fragment_column()
-            for j in unrolled(mmas_n):
-                epilogue.apply(part(values, C.index(slot & 1, 2 * j)), out, tile.out_batch, row, column + 8 * j)
-            for j in unrolled(mmas_n):
+            for j in unrolled(stored_mmas):
+                pair = part(values, C.index(slot & 1, 2 * j))
+                if glu:
+                    epilogue.apply_glu(pair, part(pair, 4 * stored_mmas), out, tile.out_batch, row, column + 8 * j)
+                else:
+                    epilogue.apply(pair, out, tile.out_batch, row, column + 8 * j)
+            for j in unrolled(stored_mmas):
                 epilogue.store(part(values, C.index(slot & 1, 2 * j)), out, tile.out_batch, row, column + 8 * j)
 
     @device
@@ -91,8 +117,10 @@ def build(traits: Traits[MmaConfig]) -> Any:
         for k_step in unrolled(A.tile.k_steps):
             for i in unrolled(mmas_m):
                 A.tile.load_a(part(a, 4 * i), stage, warp_m0 + 16 * i, k_step)
-            for j in unrolled(mmas_n // 2):
+            for j in unrolled(stored_mmas // 2):
                 B.tile.load_b(part(b, 4 * j), stage + b_offset, warp_n0 + 16 * j, k_step)
+                if glu:
+                    B.tile.load_b(part(b, mmas_n + 4 * j), stage + b_offset + B.tile.nbytes, warp_n0 + 16 * j, k_step)
             C.mma_fragments(acc, a, b)
 
     return gemm_mma

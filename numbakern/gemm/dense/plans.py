@@ -286,13 +286,13 @@ class MmaConfig:
     def threads(self) -> int:
         return 32 * self.warps_m * self.warps_n
 
-    def layout(self, dtype: DType, a_transposed: bool, b_transposed: bool) -> SharedLayout:
-        size, block_k = dtype.itemsize, self.block_k_bytes // dtype.itemsize
+    def layout(self, dtype: DType, a_transposed: bool, b_transposed: bool, glu: bool = False) -> SharedLayout:
+        size, block_k, halves = dtype.itemsize, self.block_k_bytes // dtype.itemsize, 2 if glu else 1
         a, b = (
             block_k * padded_pitch(block_mn, size, True) if transposed else block_mn * padded_pitch(block_k, size)
-            for block_mn, transposed in ((self.block_m, a_transposed), (self.block_n, b_transposed))
+            for block_mn, transposed in ((self.block_m, a_transposed), (self.block_n // halves, b_transposed))
         )
-        return SharedLayout(stage=Repeated(self.stages, a=a, b=b))
+        return SharedLayout(stage=Repeated(self.stages, a=a, b=halves * b))
 
 
 _SMALL_MMA_TILES = (MmaConfig(64, 64, 2, 2, 128, 3), MmaConfig(16, 64, 1, 4, 128, 4))
@@ -328,7 +328,7 @@ class Mma(DenseKernel[MmaConfig]):
     def _most_shared(self, problem: Problem, config: MmaConfig) -> int:
         """A transposed operand may be repacked as one that is not."""
         majors = [(a, b) for a in {False, problem.a_transposed} for b in {False, problem.b_transposed}]
-        return max(config.layout(problem.dtype, *transposed).nbytes for transposed in majors)
+        return max(config.layout(problem.dtype, *transposed, problem.epilogue.glu).nbytes for transposed in majors)
 
     def tile_shape(self, problem: Problem, config: MmaConfig) -> tuple[int, int, int]:
         return config.block_m, config.block_n, config.block_k_bytes // problem.dtype.itemsize
@@ -337,7 +337,8 @@ class Mma(DenseKernel[MmaConfig]):
         return vectorized(program, view, problem.dtype, transposable=problem.dtype.itemsize > 1)
 
     def multiply(self, problem: Problem, gemm: Gemm[MmaConfig]) -> None:
-        layout = gemm.traits.config.layout(problem.dtype, gemm.traits.a_transposed, gemm.traits.b_transposed)
+        traits = gemm.traits
+        layout = traits.config.layout(problem.dtype, traits.a_transposed, traits.b_transposed, traits.epilogue.glu)
         gemm.compiled_for(2).launch(_GEMM_MMA, layout)
 
 

@@ -5,6 +5,8 @@
 A block takes one tile of `block_m` by `block_n`, and each thread `thread_m` by `thread_n` of that. A warp's lanes form
 a grid of 4 by 8, and all warps do the same job. Shared memory is double-buffered: one K tile is multiplied while the
 next travels from global memory, through registers, into the other stage. Fragments are double-buffered too.
+
+For a gated linear unit, B's tile takes its columns in pairs from each half of B in turn.
 """
 
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ from numbakern.gemm.dense.bf16x6_guards import is_flagged, is_screened_out
 from numbakern.gemm.dense.bf16x6_plans import STRIP_M, STRIP_N, Flags
 from numbakern.gemm.dense.plans import SIMT_PADDING, SimtConfig, Traits
 from numbakern.gemm.epilogue import Epilogue
+from numbakern.gemm.grouped.scheduler import TileScheduler
 from numbakern.gemm.params import EpilogueParams, SchedulerParams
 from numbakern.gemm.scheduler import WorkTile, tile_scheduler
 from numbakern.ptx.arithmetic import divide
@@ -33,11 +36,16 @@ LANES_M, LANES_N = 4, 8
 
 
 def build(traits: Traits[SimtConfig]) -> Any:
-    multiply, work_tile = _tile_multiplier(traits, False), tile_scheduler(traits.triangle)
+    config, multiply, scheduler = traits.config, _tile_multiplier(traits, False), _scheduler(traits)
 
-    @cuda.jit(launch_bounds=(traits.config.threads, traits.config.blocks_per_sm))
-    def gemm_simt(a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: SchedulerParams, k: I32) -> None:
-        multiply(a, b, out, work_tile(schedule, cuda.blockIdx.x), k, None, 0)
+    @cuda.jit(launch_bounds=(config.threads, config.blocks_per_sm))
+    def gemm_simt(a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: scheduler.params, k: I32) -> None:  # type: ignore[name-defined]
+        if scheduler.is_spare(schedule, cuda.blockIdx.x):
+            return
+        tile = scheduler.work_tile(schedule, cuda.blockIdx.x)
+        m0, tile_out = scheduler.rows(schedule, tile, out)
+        tile_a, tile_b, tile_k = scheduler.operands(schedule, tile, a, b, k)
+        multiply(tile_a, tile_b, tile_out, schedule, tile, m0, tile_k, None, 0)
 
     return gemm_simt
 
@@ -58,9 +66,13 @@ def build_redo(traits: Traits[SimtConfig]) -> Any:
         i, j = divide(lane() & strips_m * strips_n - 1, strips_n)
         row, column = tile.tile_m * block_m + i * STRIP_M, tile.tile_n * block_n + j * STRIP_N
         if vote_any(is_flagged(flags, out, tile.out_batch, row, column, is_screened_out(verdicts))):
-            multiply(a, b, out, tile, k, flags, verdicts)
+            multiply(a, b, out, schedule, tile, i32(tile.tile_m * block_m), k, flags, verdicts)
 
     return gemm_simt_redo
+
+
+def _scheduler(traits: Traits[SimtConfig]) -> TileScheduler:
+    return TileScheduler(traits.grouping, traits.config.block_m, traits.config.block_k, traits.triangle)
 
 
 def _tile_multiplier(traits: Traits[SimtConfig], only_flagged: bool) -> Any:
@@ -71,13 +83,23 @@ def _tile_multiplier(traits: Traits[SimtConfig], only_flagged: bool) -> Any:
     smem, stage_bytes, epilogue = SharedMemory(layout), layout["stage"].stride, Epilogue(traits.epilogue, VECTOR)
     strip_values = min(STRIP_N // LANES_N, thread_n)  # a thread's, in one row of a strip
     A = Operand(traits.dtype, accumulator, block_m, block_k, traits.a_transposed, config.threads, width)
-    B = Operand(traits.dtype, accumulator, block_n, block_k, traits.b_transposed, config.threads, width)
+    b_dtype = traits.dtype if traits.b_dtype is None else traits.b_dtype
+    B = Operand(b_dtype, accumulator, block_n, block_k, traits.b_transposed, config.threads, width)
+    scheduler, glu, pairs = _scheduler(traits), traits.epilogue.glu, Epilogue(traits.epilogue, 2)
 
     @device
     def multiply(
-        a: Tensor3, b: Tensor3, out: EpilogueParams, tile: WorkTile, k: int, flags: Any, verdicts: int
+        a: Tensor3,
+        b: Tensor3,
+        out: EpilogueParams,
+        schedule: Any,
+        tile: WorkTile,
+        m0: int,
+        k: int,
+        flags: Any,
+        verdicts: int,
     ) -> None:
-        m0, n0 = i32(tile.tile_m * block_m), i32(tile.tile_n * block_n)
+        n0 = i32(tile.tile_n * block_n)
         warp_i, warp_j = divide(warp_index(), warps_n)
         # A warp's lanes lie 4 by 8: bits 0 and 4 of the lane give its row, and bits 1 to 3 its column.
         thread_m0 = warp_i * thread_m * LANES_M + VECTOR * ((lane() & 1) + (lane() >> 4 << 1))
@@ -85,8 +107,13 @@ def _tile_multiplier(traits: Traits[SimtConfig], only_flagged: bool) -> Any:
         k0 = i32(tile.first_k_tile * block_k)
         k_left = min(i32(k - k0), i32(tile.k_tiles * block_k))
         a_pointers, b_pointers = registers(A.loads, i64), registers(B.loads, i64)
-        A.init_pointers(a_pointers, a, tile.batch, m0, out.m, k0)
-        B.init_pointers(b_pointers, b, tile.batch, n0, out.n, k0)
+        for load in unrolled(A.loads):
+            row, k_step = A.coordinates(load)
+            source = scheduler.source(schedule, A.clamped(m0 + row, out.m))
+            a_pointers[load] = at(a, tile.batch, source, k0 + k_step)
+        for load in unrolled(B.loads):
+            row, k_step = B.coordinates(load)
+            b_pointers[load] = at(b, tile.batch, b_row(n0 + row, out.n), k0 + k_step)
 
         # Prologue: load the first K tile, and its first fragments
         acc = registers(thread_m * thread_n, epilogue.value)
@@ -133,8 +160,20 @@ def _tile_multiplier(traits: Traits[SimtConfig], only_flagged: bool) -> Any:
                 for j in unrolled(thread_n // strip_values):
                     if is_flagged(flags, out, tile.out_batch, row, column + j * STRIP_N, screened_out):
                         store(part(values, strip_values * j), strip_values, out, tile, row, column + j * STRIP_N)
+            elif glu:
+                for j in unrolled(thread_n // VECTOR):
+                    gate, n = part(values, VECTOR * j), column + j * VECTOR * LANES_N >> 1
+                    pairs.apply_glu(gate, part(gate, 2), out, tile.out_batch, row, n)
+                    pairs.store(gate, out, tile.out_batch, row, n)
             else:
                 store(values, thread_n, out, tile, row, column)
+
+    @device
+    def b_row(column: int, n: int) -> int:
+        """The row of B for a column of the accumulators."""
+        if glu:
+            return i32(B.clamped((column >> 2 << 1) + (column & 1), n) + (column >> 1 & 1) * n)
+        return B.clamped(column, n)
 
     @device
     def store(values: Registers, count: int, out: EpilogueParams, tile: WorkTile, row: int, column: int) -> None:
@@ -172,12 +211,9 @@ class Operand(Static):
         return (self.block_mn + SIMT_PADDING) * self.accumulator.itemsize
 
     @device
-    def init_pointers(self, pointers: Registers, source: Tensor3, batch: int, mn0: int, mn: int, k0: int) -> None:
-        """Point this thread's loads at their first K tile. Past the last row they read that again."""
-        last = (mn - 1) & -self.width if self.transposed else mn - 1
-        for load in unrolled(self.loads):
-            row, k = self._coordinates(load)
-            pointers[load] = at(source, batch, min(i32(mn0 + row), i32(last)), k0 + k)
+    def clamped(self, row: int, rows: int) -> int:
+        """Past the last row, a load reads that again."""
+        return min(i32(row), i32((rows - 1) & -self.width if self.transposed else rows - 1))
 
     @device
     def load_global(self, words: Registers, pointers: Registers, source: Tensor3, k_left: int) -> None:
@@ -185,7 +221,7 @@ class Operand(Static):
         for load in unrolled(self.loads):
             loaded = part(words, load * self._global.words)
             fill(loaded, self._global.words, 0)
-            if self._coordinates(load)[1] < k_left:
+            if self.coordinates(load)[1] < k_left:
                 self._global.fetch(loaded, pointers[load])
             pointers[load] += self.block_k * source.strides[2]
 
@@ -193,7 +229,7 @@ class Operand(Static):
     def store_shared(self, tile: int, words: Registers) -> None:
         values = registers(self.width, self._global.value)
         for load in unrolled(self.loads):
-            row, k = self._coordinates(load)
+            row, k = self.coordinates(load)
             self._global.unpack(values, part(words, load * self._global.words))
             address = tile + k * self.pitch + row * self._shared.size
             if self.transposed and self.width == VECTOR:
@@ -210,7 +246,7 @@ class Operand(Static):
             self._shared.load(part(values, VECTOR * i), address)
 
     @device
-    def _coordinates(self, load: int) -> tuple[int, int]:
+    def coordinates(self, load: int) -> tuple[int, int]:
         """The row and the k of one of this thread's loads. Neighbouring threads take neighbours in memory."""
         index = cuda.threadIdx.x + load * self.threads
         if self.transposed:

@@ -12,11 +12,15 @@ A block takes work tiles of `block_m` by `block_n`, one after another. A K tile 
 
 For most quantized operands, each K tile's sum is promoted: it is scaled, and added to the accumulator outside the
 tensor cores, as in DeepGEMM. Under split-K, gemm/split_k.py applies the epilogue.
+
+In a grouped product, a warp whose 16 rows run past its expert's last stores from registers instead, and a consumer with
+no rows skips its wgmmas. Where A is gathered, the producer's whole warpgroup loads it by `cp.async`. For a gated linear
+unit, B's tile has two halves, which start N rows apart in B.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from numba import cuda
@@ -39,11 +43,12 @@ from numbakern.compiler.parameters import TensorMap
 from numbakern.gemm.dense.plans import Traits
 from numbakern.gemm.dense.wgmma_plans import WGMMA_BLOCK_K_BYTES, Edges, TmaOperand, WgmmaConfig
 from numbakern.gemm.epilogue import Epilogue, Scaler
-from numbakern.gemm.params import EpilogueConfig, EpilogueParams, SchedulerParams
-from numbakern.gemm.scheduler import WorkTile, tile_scheduler
-from numbakern.ptx import sync, tma
+from numbakern.gemm.grouped.scheduler import Gather, TileScheduler
+from numbakern.gemm.params import EpilogueConfig, EpilogueParams
+from numbakern.gemm.scheduler import WorkTile
+from numbakern.ptx import mbarrier, sync, tma
 from numbakern.ptx.arithmetic import divide, selp
-from numbakern.ptx.warp import WARPGROUP, lane, shfl, warp, warpgroup
+from numbakern.ptx.warp import WARPGROUP, lane, shfl, uniform, warp, warpgroup
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.pipeline import TmaPipeline
@@ -65,21 +70,24 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
     block_m, block_n, block_k = config.block_m, config.block_n, WGMMA_BLOCK_K_BYTES // traits.dtype.itemsize
     consumers, pingpong, warpgroup_m = config.consumers, config.pingpong, config.warpgroup_m
     cluster, cluster_m, cluster_n = config.cluster, config.cluster_m, config.cluster_n
-    work_tile = tile_scheduler(traits.triangle)
+    scheduler, glu = TileScheduler(traits.grouping, block_m, block_k, traits.triangle), traits.epilogue.glu
+    stored_n, skips_rows = block_n // 2 if glu else block_n, scheduler.by_rows and warpgroup_m < block_m
 
     # The mainloop's tiles
     smem = SharedMemory(config.layout)
-    pipeline = TmaPipeline(config.stages, config.layout["barriers"], 4 if pingpong else 4 * consumers, cluster)
+    releases, copiers = 4 if pingpong else 4 * consumers, WARPGROUP if scheduler.gathered else 0
+    pipeline = TmaPipeline(config.stages, config.layout["barriers"], releases, cluster, copying_threads=copiers)
     A = Operand(traits.dtype, block_m, block_k, traits.a_transposed, cluster_n, cluster_m)
     B = Operand(traits.dtype, block_n, block_k, traits.b_transposed, cluster_m, 1)
     gemm = Wgmma(A.tile, B.tile, warpgroup_m, A.transposed, B.transposed)
+    gather, half_b = Gather(scheduler, A.tile, WARPGROUP), replace(B, block_mn=stored_n)
     C, scaler = gemm.accumulator, Scaler(scaling, block_n)
     tma_rounds, repair = traits.dtype == FLOAT32, OverflowRepair(C.count, block_n)
 
     # The epilogue's tiles
-    tma_store = TmaStore(traits.epilogue.dtype, 3, config.subtile_bytes(traits.epilogue.dtype))
+    tma_store = TmaStore(traits.epilogue.dtype, 3, config.subtile_bytes(traits.epilogue.dtype, glu))
     epilogue, subtile_scaler = SubtileEpilogue(traits.epilogue, tma_store), Scaler(scaling, tma_store.columns)
-    subtiles, subtiles_n = C.count // tma_store.count, block_n // tma_store.columns
+    subtiles, subtiles_n = warpgroup_m // 64 * stored_n // tma_store.columns, stored_n // tma_store.columns
     subtiles_start = config.layout["subtiles"].start  # as a bare constant, it folds into each store's address
     acc_type = epilogue.pairs.value if promote else C.value
 
@@ -97,7 +105,7 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
         b: TmaOperand,
         result_map: TensorMap,
         out: EpilogueParams,
-        schedule: SchedulerParams,
+        schedule: scheduler.params,  # type: ignore[name-defined]
         edges: Edges,
     ) -> None:
         # Prefetch the tensor maps and initialise the barriers, while the previous launch is still running
@@ -120,8 +128,8 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
         if group == consumers:
             if consumers > 1:
                 setmaxnreg_dec()
-            if is_producer:
-                producer(a, b, schedule, edges)
+            if scheduler.gathered or is_producer:
+                producer(a, b, out, schedule, edges, is_producer)
         else:
             if consumers > 1:
                 setmaxnreg_inc()
@@ -131,11 +139,14 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
             consumer(a, b, result_map, out, schedule, edges, group)
 
     @device
-    def block_origin(tile: WorkTile, edges: Edges) -> tuple[int, int]:
-        """The row and column at which this block's part of the cluster's tile starts."""
+    def block_origin(schedule: Any, tile: WorkTile, out: EpilogueParams, edges: Edges) -> tuple[int, int, Any]:
+        """The row and column at which this block's part of the cluster's tile starts, and the tile's own `out`."""
         rank = sync.cluster_rank() if cluster > 1 else 0
         tile_m, tile_n = tile.tile_m * cluster_m + rank % cluster_m, tile.tile_n * cluster_n + rank // cluster_m
-        return min(i32(tile_m * block_m), edges.last_m0), min(i32(tile_n * block_n), edges.last_n0)
+        if scheduler.by_rows:
+            m0, tile_out = scheduler.rows(schedule, tile, out)
+            return m0, min(i32(tile_n * stored_n), edges.last_n0), tile_out
+        return min(i32(tile_m * block_m), edges.last_m0), min(i32(tile_n * stored_n), edges.last_n0), out
 
     @device
     def warp_row(group_row: int) -> int:
@@ -143,40 +154,66 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
         return i32(group_row + 16 * (warp() & 3))
 
     @device
-    def producer(a: TmaOperand, b: TmaOperand, schedule: SchedulerParams, edges: Edges) -> None:
-        index, k_iter = i32(cuda.blockIdx.x // cluster), i32(0)
-        while index < schedule.tiles:
-            tile = work_tile(schedule, index)
-            m0, n0 = block_origin(tile, edges)
+    def producer(a: TmaOperand, b: TmaOperand, out: EpilogueParams, schedule: Any, edges: Edges, leads: bool) -> None:
+        """Only the thread that `leads` uses TMA."""
+        index, k_iter, tiles = i32(cuda.blockIdx.x // cluster), i32(0), scheduler.count(schedule)
+        while index < tiles:
+            tile = scheduler.work_tile(schedule, index)
+            m0, n0, tile_out = block_origin(schedule, tile, out, edges)
+            if scheduler.gathered:
+                sources = registers(gather.rows_per_thread, i32)
+                gather.find_sources(sources, schedule, m0, tile_out.m)
+            if scheduler.by_k:
+                k_range = scheduler.k_range(schedule, tile)
             k_tile = tile.first_k_tile
             while k_tile < i32(tile.first_k_tile + tile.k_tiles):
-                stage, full_barrier = pipeline.producer_acquire(k_iter, edges.tma_bytes)
-                A.load(smem.a(stage), a, full_barrier, tile.batch, m0, k_tile)
-                B.load(smem.b(stage), b, full_barrier, tile.batch, n0, k_tile)
+                if scheduler.gathered:
+                    stage = pipeline.producer_wait(k_iter)
+                    full_barrier = pipeline.full_barrier(stage)
+                    if leads:
+                        mbarrier.arrive_expect_tx(full_barrier, edges.tma_bytes)
+                        load_b(smem.b(stage), b, full_barrier, tile.batch, n0, out.n, k_tile)
+                    gather.load(smem.a(stage), sources, a.address, a.row_stride, k_tile, edges.k)
+                    mbarrier.arrive_after_cp_async(full_barrier)
+                else:
+                    stage, full_barrier = pipeline.producer_acquire(k_iter, edges.tma_bytes)
+                    if scheduler.by_k:
+                        A.load_ragged(smem.a(stage), a, full_barrier, m0, k_tile, k_range)
+                        B.load_ragged(smem.b(stage), b, full_barrier, n0, k_tile, k_range)
+                    else:
+                        A.load(smem.a(stage), a, full_barrier, tile.batch, m0, k_tile)
+                        load_b(smem.b(stage), b, full_barrier, tile.batch, n0, out.n, k_tile)
                 k_tile, k_iter = i32(k_tile + 1), i32(k_iter + 1)
             index = i32(index + cuda.gridDim.x // cluster)
-        if cluster > 1:
+        if cluster > 1 or scheduler.gathered:
             pipeline.producer_tail(k_iter)
+
+    @device
+    def load_b(tile: int, b: TmaOperand, full_barrier: int, batch: int, n0: int, n: int, k_tile: int) -> None:
+        half_b.load(tile, b, full_barrier, batch, n0, k_tile)
+        if glu:
+            half_b.load(tile + half_b.tile.nbytes, b, full_barrier, batch, n + n0, k_tile)
 
     @device
     def consumer(
         a: TmaOperand,
         b: TmaOperand,
         result_map: int,
-        out: EpilogueParams,
-        schedule: SchedulerParams,
+        whole_out: EpilogueParams,
+        schedule: Any,
         edges: Edges,
         group: int,
     ) -> None:
         acc = registers(C.count, acc_type)
         group_row = 0 if pingpong else group * warpgroup_m
         index, k_iter, tile_iter, tiles_stored = i32(cuda.blockIdx.x // cluster), i32(0), i32(0), i32(0)
-        while index < schedule.tiles:
-            tile = work_tile(schedule, index)
+        tiles = scheduler.count(schedule)
+        while index < tiles:
+            tile = scheduler.work_tile(schedule, index)
             index = i32(index + cuda.gridDim.x // cluster)
             if not pingpong or tile_iter & 1 == group:
                 # Start the loads of the epilogue's terms, which are the bias and the residual
-                m0, n0 = block_origin(tile, edges)
+                m0, n0, out = block_origin(schedule, tile, whole_out, edges)
                 terms = registers(subtiles * epilogue.words, u32)
                 origin = tile.out_batch, m0 + warp_row(group_row), n0
                 if not promote:
@@ -188,9 +225,11 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
                     sync.bar_sync(1 + group, 2 * WARPGROUP)
                 if promote:
                     promoting_mainloop(acc, group_row, k_iter, tile, m0, n0, out)
+                elif skips_rows and uniform(out.m - m0) <= group_row:
+                    idle_mainloop(k_iter, tile.k_tiles)
                 else:
                     mainloop(acc, group_row, k_iter, tile.k_tiles)
-                if pingpong and index < schedule.tiles:
+                if pingpong and index < tiles:
                     sync.bar_arrive(2 - group, 2 * WARPGROUP)
 
                 # Mainloop tail
@@ -217,11 +256,20 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
         k_iter = first_iter
         while k_iter < i32(first_iter + k_tiles):
             stage = pipeline.consumer_wait(k_iter)
+            if scheduler.gathered:
+                tma.fence_proxy_async()
             gemm.mma_async(acc, smem.a(stage), group_row, smem.b(stage), k_iter != first_iter)
             wait_all_but_one()
             if k_iter != first_iter:
                 pipeline.consumer_release(k_iter - 1)
             k_iter = i32(k_iter + 1)
+
+    @device
+    def idle_mainloop(first_iter: int, k_tiles: int) -> None:
+        for k_iter in range(first_iter, i32(first_iter + k_tiles)):
+            pipeline.consumer_wait(k_iter)
+            if k_iter != first_iter:
+                pipeline.consumer_release(k_iter - 1)
 
     @device
     def promoting_mainloop(
@@ -272,10 +320,23 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
         buffer = shared_memory() + subtiles_start + warp() * tma_store.nbytes
         for subtile in unrolled(subtiles):
             (batch, m0, n0), store_iter = subtile_origin(origin, subtile), tiles_stored * subtiles + subtile
-            values = registers(tma_store.count, epilogue.pairs.value)
-            subtile_scaler.apply(values, part(acc, subtile * tma_store.count), out, m0, n0)
-            epilogue.apply(values, part(terms, subtile * epilogue.words), buffer, store_iter, out, (batch, m0, n0))
-            tma_store.store(buffer, store_iter, values, result_map, m0, n0, (batch,))
+            if not scheduler.by_rows or m0 < out.m:
+                values = registers(tma_store.count, epilogue.pairs.value)
+                sums = part(acc, C.index(subtile // subtiles_n * 2, subtile % subtiles_n * tma_store.columns // 4))
+                subtile_scaler.apply(values, sums, out, m0, n0)
+                if glu:
+                    epilogue.apply_glu(values, part(sums, C.index(0, stored_n // 4)), out, (batch, m0, n0))
+                else:
+                    words = part(terms, subtile * epilogue.words)
+                    epilogue.apply(values, words, buffer, store_iter, out, (batch, m0, n0))
+                if not scheduler.by_rows or m0 + 16 <= out.m:
+                    tma_store.store(
+                        buffer, store_iter, values, result_map, m0, n0, (0 if scheduler.by_rows else batch,)
+                    )
+                else:
+                    epilogue.store_ragged(values, out, (batch, m0, n0))
+            if scheduler.by_rows and m0 + 16 > out.m:  # the two buffers still take turns, so the last must be free
+                tma_store.store_tail()
             if subtile + lookahead < subtiles:
                 epilogue.fetch(terms, subtile + lookahead, out, subtile_origin(origin, subtile + lookahead))
 
@@ -313,6 +374,18 @@ class Operand(Static):
         row, column = (k_tile * self.block_k, mn0) if self.transposed else (mn0, k_tile * self.block_k)
         if self.multicast == 1 or self.tile.multicast_first_row() < source.loaded_rows:
             self.tile.load(tile, source.map, full_barrier, row, column, (batch * source.batched,))
+
+    @device
+    def load_ragged(
+        self, tile: int, source: TmaOperand, full_barrier: int, mn0: int, k_tile: int, k_range: tuple[int, int]
+    ) -> None:
+        """Load from a range of K whose end is no edge of the tensor.
+
+        The map's matrix i is a window of `block_k` rows from row i on. A box that starts before its window gets zeros
+        there, and as many rows fewer.
+        """
+        k0 = i32(k_range[0] + k_tile * self.block_k)
+        self.tile.load(tile, source.map, full_barrier, min(k_range[1] - k0 - self.block_k, 0), mn0, (k0,))
 
 
 @dataclass(frozen=True)
@@ -363,6 +436,19 @@ class SubtileEpilogue(Static):
                 self.pairs.apply(part(values, 2 * i), out, origin[0], origin[1] + row, origin[2] + column)
 
     @device
+    def apply_glu(self, gate: Registers, up: Registers, out: EpilogueParams, origin: Origin) -> None:
+        for i in unrolled(self._tile.count // 2):
+            row, column = origin[1] + self._tile.row(2 * i), origin[2] + self._tile.column(2 * i)
+            self.pairs.apply_glu(part(gate, 2 * i), part(up, 2 * i), out, origin[0], row, column)
+
+    @device
+    def store_ragged(self, values: Registers, out: EpilogueParams, origin: Origin) -> None:
+        """Store the rows before `out.m` without TMA, which would stop only at the tensor's edge."""
+        for i in unrolled(self._tile.count // 2):
+            row, column = origin[1] + self._tile.row(2 * i), origin[2] + self._tile.column(2 * i)
+            self._aligned_pairs.store(part(values, 2 * i), out, origin[0], row, column)
+
+    @device
     def _activate(self, values: Registers, words: Registers, out: EpilogueParams) -> None:
         for fragment in unrolled(self._tile.count // 4):
             bias = registers(2, self.pairs.value)
@@ -381,6 +467,10 @@ class SubtileEpilogue(Static):
             self._residual.unpack(residual, part(words, 4 * i))
             for j in unrolled(8):
                 values[8 * i + j] = self.pairs.with_residual(values[8 * i + j], residual[j], out)
+
+    @property
+    def _aligned_pairs(self) -> Epilogue:
+        return Epilogue(replace(self.config, vector_width=2), 2)
 
     @property
     def _tile(self) -> Accumulator:

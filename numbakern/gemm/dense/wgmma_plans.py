@@ -70,9 +70,9 @@ class WgmmaConfig:
     def layout(self) -> SharedLayout:
         return self._layout(self.stages)
 
-    def subtile_bytes(self, dtype: DType) -> int:
+    def subtile_bytes(self, dtype: DType, glu: bool = False) -> int:
         """The bytes of each row in one epilogue subtile."""
-        return math.gcd(self.block_n * dtype.itemsize, self._widest_subtile)
+        return math.gcd((self.block_n // 2 if glu else self.block_n) * dtype.itemsize, self._widest_subtile)
 
     def _layout(self, stages: int) -> SharedLayout:
         return SharedLayout(
@@ -229,19 +229,24 @@ def _suits(problem: Problem, config: WgmmaConfig) -> bool:
     return not tall and config.block_n * (config.cluster_n - 1) < problem.n
 
 
-def _loaded_rows(view: View, block_mn: int, multicast: int) -> int:
+def _loaded_rows(view: View, transposed: bool, block_mn: int, multicast: int) -> int:
     """The extent along M or N of what TMA loads of an operand's tile."""
-    if is_transposed(view):
+    if transposed:
         return block_mn
     return min(block_mn, round_up(view.shape[1], block_mn // multicast if multicast > 1 else 1))
 
 
-def _tma_operand(problem: Problem, view: View, block_mn: int, multicast: int, prefetch: bool) -> TmaOperand:
+def _tma_operand(
+    problem: Problem, view: View, transposed: bool, block_mn: int, multicast: int, prefetch: bool, ragged: bool
+) -> TmaOperand:
+    """A `ragged` operand is one transposed matrix, mapped as the windows that `Operand.load_ragged` reads."""
     block_k = WGMMA_BLOCK_K_BYTES // problem.dtype.itemsize
-    if is_transposed(view):
+    if transposed:
         view, rows, box = view.mT, block_k, (1, block_k // multicast, block_k)
+        if ragged:
+            view = view.restride((problem.k, block_k, view.shape[2]), (view.strides[1], *view.strides[1:]))
     else:
-        rows = _loaded_rows(view, block_mn, multicast)
+        rows = _loaded_rows(view, transposed, block_mn, multicast)
         box = 1, min(rows, block_mn // multicast), block_k
     whole = view.distinct()
     return TmaOperand(
@@ -298,23 +303,27 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         if not result.storable or (result.itemsize not in (2, 4) and not output.moduli):
             dtype = result.dtype if result.itemsize in (2, 4) else output.accumulator
             stored = program.scratch(result.shape, dtype, aligned_rows=True)
-        output, subtile_bytes = output._replace(result=stored), config.subtile_bytes(stored.dtype)
+        output, subtile_bytes = output._replace(result=stored), config.subtile_bytes(stored.dtype, output.glu)
         reads = output.bias is not None or output.residual is not None
         epilogue = replace(output.epilogue.narrowed(2 if reads else 1), coalesced=output.coalesced)
 
-        a_tile, b_tile = (a, config.block_m, config.cluster_n), (b, config.block_n, config.cluster_m)
-        prefetch = a.distinct().nbytes + b.distinct().nbytes <= _MOST_PREFETCHED_BYTES
+        grouping, halves = gemm.traits.grouping, 2 if output.glu else 1
+        a_tile = a, gemm.traits.a_transposed, config.block_m, config.cluster_n
+        b_tile = b, gemm.traits.b_transposed, config.block_n // halves, config.cluster_m
+        prefetch = grouping is None and a.distinct().nbytes + b.distinct().nbytes <= _MOST_PREFETCHED_BYTES
+        ragged, a_rows = grouping is not None and grouping.axis == "k", _loaded_rows(*a_tile)
+        tma_rows = (0 if grouping and grouping.gathered else a_rows) + halves * _loaded_rows(*b_tile)
         n_alignment = max(_BOX_ALIGNMENT, epilogue.scaling.granularity_n if epilogue.scaling else 1)
         arguments = Arguments(
-            a=_tma_operand(problem, *a_tile, prefetch),
-            b=_tma_operand(problem, *b_tile, prefetch),
+            a=_tma_operand(problem, *a_tile, prefetch, ragged),
+            b=_tma_operand(problem, *b_tile, prefetch, ragged),
             result_map=stored.tensor_map((1, 16, subtile_bytes // stored.itemsize), subtile_bytes),
             out=output.params,
             schedule=gemm.schedule,
             edges=Edges(
                 last_m0=round_up(max(problem.m - config.block_m, 0), _BOX_ALIGNMENT if is_transposed(a) else 1),
-                last_n0=round_up(max(problem.n - config.block_n, 0), n_alignment),
-                tma_bytes=WGMMA_BLOCK_K_BYTES * (_loaded_rows(*a_tile) + _loaded_rows(*b_tile)),
+                last_n0=round_up(max(problem.n - config.block_n // halves, 0), n_alignment),
+                tma_bytes=WGMMA_BLOCK_K_BYTES * tma_rows,
                 k=problem.k,
             ),
         )

@@ -235,7 +235,9 @@ def record_weight_gradient(program: Program, dweight: View, dy: View, x: View, o
         copies.fill(program, dweight)
         return
     a, b = (
-        (view if view.dtype == dtype and _in_vectors(view) else copies.repack(program, view, dtype, zero_padding=True))
+        view
+        if view.dtype == dtype and rows > 1 and _in_vectors(view)
+        else copies.repack(program, view, dtype, zero_padding=True)
         for view in (dy, x)
     )
     output = Output(dweight, dtypes.computed_as(dtype))

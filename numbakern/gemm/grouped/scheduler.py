@@ -9,12 +9,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from numba import cuda
+
 from numbakern.base.dtypes import INT32, DType
-from numbakern.compiler.language import Static, device, i32, i64, registers
+from numbakern.compiler.language import Registers, Static, at, device, i32, i64, registers, unrolled
+from numbakern.compiler.parameters import Tensor, Tensor3
 from numbakern.gemm.grouped.params import ENTRY_BYTES, GroupedSchedule, Grouping, Groups
 from numbakern.gemm.params import EpilogueParams, SchedulerParams, Triangle
 from numbakern.gemm.scheduler import WorkTile, tile_scheduler
 from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.memory import cp_async
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.order import grouped_order
 
@@ -117,6 +121,11 @@ class TileScheduler(Static):
         return schedule.bound.tiles if self.by_k else schedule.tiles
 
     @device
+    def is_spare(self, schedule: Any, index: int) -> bool:
+        """Whether a launch with a block for each work tile that there could be has none for this one."""
+        return index >= self.count(schedule) if self.by_rows else False
+
+    @device
     def work_tile(self, schedule: Any, index: int) -> WorkTile:
         """Work tile number `index`, which is below `count`. An empty expert's gradient has one K tile, of zeros."""
         if self.by_rows:
@@ -126,7 +135,7 @@ class TileScheduler(Static):
             return WorkTile(expert, expert, tile_m, tile_n, i32(0), bound.k_tiles)
         if self.by_k:
             tile = self._dense_tile(schedule.bound, index)
-            begin, end = self.k_range(schedule, tile, 0)
+            begin, end = self.k_range(schedule, tile)
             k_tiles = max(divide(end - begin + self.block_k - 1, self.block_k)[0], i32(1))
             return WorkTile(tile.batch, tile.batch, tile.tile_m, tile.tile_n, i32(0), k_tiles)
         return self._dense_tile(schedule, index)
@@ -141,12 +150,18 @@ class TileScheduler(Static):
         return i32(tile.tile_m * self.block_m), out
 
     @device
-    def k_range(self, schedule: Any, tile: WorkTile, k: int) -> tuple[int, int]:
-        """Where K tile 0 starts, and where K ends."""
+    def k_range(self, schedule: Any, tile: WorkTile) -> tuple[int, int]:
+        """Where the tile's expert starts and ends along K, in a weight's gradient."""
+        _, begin, end = self._rows.tile(schedule.groups, tile.batch)
+        return begin, end
+
+    @device
+    def operands(self, schedule: Any, tile: WorkTile, a: Tensor3, b: Tensor3, k: int) -> tuple[Tensor3, Tensor3, int]:
+        """A, B and K, cut to the tile's expert if the experts divide K."""
         if self.by_k:
-            _, begin, end = self._rows.tile(schedule.groups, tile.batch)
-            return begin, end
-        return i32(0), i32(k)
+            begin, end = self.k_range(schedule, tile)
+            return Tensor(at(a, 0, 0, begin), a.strides), Tensor(at(b, 0, 0, begin), b.strides), i32(end - begin)
+        return a, b, k
 
     @device
     def source(self, schedule: Any, row: int) -> int:
@@ -161,3 +176,55 @@ class TileScheduler(Static):
     @property
     def _dense_tile(self) -> Callable[[SchedulerParams, int], WorkTile]:
         return tile_scheduler(self.triangle)
+
+
+@dataclass(frozen=True)
+class Gather(Static):
+    """A group of `threads` loads A's `tile`, padded or swizzled, by `cp.async`, each row from its own token.
+
+    The rows past an expert's end are left as they are. They reach only rows of the product that are not stored.
+    """
+
+    scheduler: TileScheduler
+    tile: Any
+    threads: int
+
+    @property
+    def rows_per_thread(self) -> int:
+        return max(self.tile.rows // self._row_step, 1)
+
+    @device
+    def find_sources(self, sources: Registers, schedule: Any, m0: int, end: int) -> None:
+        """The token of each of the thread's rows, or -1."""
+        for i in unrolled(self.rows_per_thread):
+            row = i32(m0 + self._first()[0] + i * self._row_step)
+            source = self.scheduler.source(schedule, min(row, i32(end - 1)))
+            sources[i] = source if row < end else i32(-1)
+
+    @device
+    def load(self, tile: int, sources: Registers, a: int, row_stride: int, k_tile: int, k: int) -> None:
+        """Start loading a K tile. Past `k` it gets zeros."""
+        row, column = self._first()
+        target, k0 = self.tile.address(tile, row, column), i32(k_tile * self.tile.columns + column)
+        for i in unrolled(self.rows_per_thread):
+            if sources[i] >= 0:
+                cp_async(target + i * self._step_bytes, a + sources[i] * row_stride + k0 * self.tile.size, k0 < k)
+
+    @device
+    def _first(self) -> tuple[int, int]:
+        """The row and column of the thread's first vector."""
+        row, vector = divide(cuda.threadIdx.x & self.threads - 1, self._vectors)
+        return row, i32(vector * (16 // self.tile.size))
+
+    @property
+    def _vectors(self) -> int:
+        return self.tile.columns * self.tile.size // 16
+
+    @property
+    def _row_step(self) -> int:
+        """It is a multiple of 8, after which a swizzle repeats."""
+        return self.threads // self._vectors
+
+    @property
+    def _step_bytes(self) -> int:
+        return self.tile.nbytes // self.tile.rows * self._row_step

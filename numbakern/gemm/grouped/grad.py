@@ -1,0 +1,179 @@
+"""Gradients of `route`, `grouped_linear` and `moe`.
+
+That of x is a grouped product with the transposed weights, and that of a weight one whose experts divide K. A gated
+layer keeps nothing between the passes, and computes its pre-activations again.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from numbakern.arrays.gathers import take, take_along_axis
+from numbakern.arrays.joining import concatenate
+from numbakern.arrays.reductions.op import sum as add_up
+from numbakern.base import dtypes
+from numbakern.base.dtypes import INT32, DType
+from numbakern.call import copies
+from numbakern.call.creation import asarray, ones, zeros
+from numbakern.call.declaration import Arguments
+from numbakern.call.gradient import RESULTS, Backward, Rule
+from numbakern.call.op import Op
+from numbakern.call.program import Program
+from numbakern.call.view import Spec, View
+from numbakern.gemm.dense import grad as dense
+from numbakern.gemm.grouped import plans, reference
+from numbakern.gemm.grouped.op import grouped_linear, moe, route
+from numbakern.gemm.grouped.routing import WHOLE, ByChoices, combine
+from numbakern.nn.activations.grad import gated_backward
+from numbakern.nn.activations.op import halves
+from numbakern.nn.norm_softmax.op import softmax
+
+_ONES = 8
+"""A bias's gradient is that of a weight whose inputs are all 1. This many columns of them fill a vector."""
+
+
+def _lower_sort(program: Program, results: tuple[View, ...], choices: View, *, experts: int) -> None:
+    routing = ByChoices(program, choices, experts, sort=True)
+    routing.groups(program, WHOLE)
+    copies.copy_all(program, zip(results, (routing.offsets, routing.pairs, routing.positions), strict=True))
+
+
+def _sort_reference(choices: Any, *, experts: int) -> tuple[Any, ...]:
+    offsets, pairs = reference.sort(choices, experts)
+    return offsets, pairs, np.argsort(pairs).reshape(choices.shape)
+
+
+def _combine_reference(rows: Any, weights: Any, choices: Any, positions: Any, *, dtype: DType, **_: Any) -> Any:
+    y = np.zeros((len(choices), rows.shape[1]), dtypes.computed_as(dtype))
+    for j in range(choices.shape[1]):
+        y += np.where(choices[:, j, None] < 0, 0, weights[:, j, None].astype(y.dtype) * rows[positions[:, j]])
+    return y
+
+
+_SORT = Op(
+    "moe",
+    ("experts",),
+    lambda choices, experts: tuple(Spec(shape, INT32) for shape in ((experts + 1,), (choices.size,), choices.shape)),
+    _sort_reference,
+    _lower_sort,
+)
+_COMBINE = Op(
+    "moe",
+    ("rows", "weights", "experts", "positions"),
+    lambda rows, weights, *_, dtype, experts: Spec((weights.shape[0], rows.shape[1]), dtype),
+    _combine_reference,
+    lambda program, y, *views, dtype, experts: combine(program, y, *views, experts),
+)
+_WEIGHT_GRADIENT = Op(
+    "grouped_linear",
+    ("dy", "x", "offsets"),
+    lambda dy, x, offsets, dtype: Spec((offsets.size - 1, dy.shape[1], x.shape[1]), dtype),
+    reference.weight_gradient,
+    lambda program, dweight, *views, dtype: plans.record_weight_gradient(program, dweight, *views),
+)
+
+
+def _times_weight(dz: Any, weight: Any, offsets: Any, dtype: DType) -> Any:
+    """`dz[row] @ weight[e]`, in `dtype`."""
+    return grouped_linear(dz, weight.mT, offsets, out_dtype=dtype)
+
+
+def _gated_backward(activation: str | None, preact: Any, dy: Any) -> Any:
+    """The gradient of both halves of the pre-activations."""
+    dy = dy.astype(preact.dtype, copy=False)
+    if activation is None:
+        return concatenate([dy * half for half in halves(preact, reverse=True)], -1)
+    return gated_backward(activation, preact, dy, False)
+
+
+def _grouped_forward(arguments: Arguments) -> tuple[Any, tuple[Any, ...]]:
+    if arguments["gated"]:
+        return grouped_linear(**arguments), ()
+    return dense.linear_forward(lambda residual, **rest: grouped_linear(**rest), {**arguments, "residual": None})
+
+
+def _unread_by_grouped(arguments: Arguments) -> tuple[str, ...]:
+    if arguments["gated"]:
+        return RESULTS
+    return ("bias",) if arguments["activation"] == "relu" else ("bias", "y")
+
+
+def _grouped_backward(step: Backward) -> dict[str, Any]:
+    x, weight, offsets, bias = (step.arguments[name] for name in ("x", "weight", "offsets", "bias"))
+    working, _ = dense.backward_types(dense.working_dtype(x, weight), step.cotangent, "highest")
+    if step.arguments["gated"]:
+        preact = grouped_linear(x, weight, offsets, bias, out_dtype=dtypes.computed_as(working))
+        dpreact = _gated_backward(step.arguments["activation"], preact, step.cotangent)
+    else:
+        dpreact = dense.preactivation_gradient(step, working)
+    dz, found = dpreact.astype(working, copy=False), {}
+    if "x" in step.wanted:
+        found["x"] = _times_weight(dz, weight, offsets, x.dtype)
+    if "weight" in step.wanted:
+        found["weight"] = _WEIGHT_GRADIENT(dz, x, offsets, dtype=weight.dtype)
+    if "bias" in step.wanted:
+        inputs = ones((len(dz), _ONES), working, device=dz.device)
+        found["bias"] = _WEIGHT_GRADIENT(dz, inputs, offsets, dtype=dtypes.computed_as(working))[..., 0]
+    return found
+
+
+def _moe_backward(step: Backward) -> dict[str, Any]:
+    """With `dh = dy @ down[e]` for each pair, the gradient of its weight is `dh · hidden`."""
+    x, gate_up, down, weights = (step.arguments[name] for name in ("x", "gate_up", "down", "weights"))
+    dy, activation, experts = step.cotangent, step.arguments["activation"], down.shape[0]
+    (top_k,), working, wide = weights.shape[-1:], dy.dtype, dtypes.computed_as(dy.dtype)
+    tokens, width = math.prod(x.shape[:-1]), x.shape[-1]
+    choices = asarray(step.arguments["experts"], device=dy.device).reshape(tokens, top_k)
+    offsets, pairs, positions = _SORT(choices, experts=experts)
+    sources = pairs // max(top_k, 1)
+    x_rows, dy_rows = (take(each.reshape(tokens, width).astype(working, copy=False), sources, 0) for each in (x, dy))
+    factors = take(weights.reshape(-1), pairs, 0).astype(wide, copy=False)[:, None]
+    dhidden, found = _times_weight(dy_rows, down, offsets, wide), {}
+
+    if step.wanted & {"weights", "down"}:
+        hidden = grouped_linear(x_rows, gate_up, offsets, activation=activation, gated=True, out_dtype=wide)
+    if "weights" in step.wanted:
+        found["weights"] = take(add_up(dhidden * hidden, 1), positions, 0).reshape(weights.shape)
+    if "down" in step.wanted:
+        found["down"] = _WEIGHT_GRADIENT(dy_rows, (hidden * factors).astype(working), offsets, dtype=down.dtype)
+    if step.wanted & {"x", "gate_up"}:
+        preact = grouped_linear(x_rows, gate_up, offsets, out_dtype=wide)
+        dz = _gated_backward(activation, preact, dhidden * factors).astype(working, copy=False)
+    if "gate_up" in step.wanted:
+        found["gate_up"] = _WEIGHT_GRADIENT(dz, x_rows, offsets, dtype=gate_up.dtype)
+    if "x" in step.wanted:
+        rows, unit = _times_weight(dz, gate_up, offsets, wide), ones(choices.shape, wide, device=dy.device)
+        found["x"] = _COMBINE(rows, unit, choices, positions, dtype=x.dtype, experts=experts).reshape(x.shape)
+    return found
+
+
+def _route_backward(step: Backward) -> dict[str, Any]:
+    """Each weight is `exp(score) / total`, so the gradient of a chosen score starts from `weight * dweight`."""
+    logits, experts, sigmoid = step.arguments["logits"], step.result.experts, step.arguments["scoring"] == "sigmoid"
+    wide, normalize = dtypes.computed_as(logits.dtype), step.arguments["normalize"]
+    logits = logits.astype(wide, copy=False)
+    weights = route(logits, step.arguments["k"], scoring=step.arguments["scoring"], normalize=normalize).weights
+    dscores = weights * step.cotangents[0].astype(wide, copy=False)
+    dtotal = add_up(dscores, -1, keepdims=True)
+    if normalize:
+        dscores = dscores - weights * dtotal
+    if sigmoid:
+        dscores = dscores / (1 + np.exp(take_along_axis(logits, experts, -1)))
+    dlogits = zeros(logits.shape, wide, device=logits.device)
+    np.put_along_axis(dlogits, experts, dscores, -1)
+    return {"logits": dlogits if sigmoid or normalize else dlogits - softmax(logits) * dtotal}
+
+
+RULES = (
+    Rule(route, ("logits",), _route_backward, unread=("y",)),
+    Rule(
+        grouped_linear,
+        ("x", "weight", "bias"),
+        _grouped_backward,
+        _grouped_forward,
+        dense.refuse_functions,
+        _unread_by_grouped,
+    ),
+    Rule(moe, ("x", "gate_up", "down", "weights"), _moe_backward, refuses=dense.refuse_functions, unread=RESULTS),
+)
