@@ -36,7 +36,9 @@ def through_torch(op, choice=0):
 
 def gradients_of(result, tensors, cotangents):
     tracked = {name: x for name, x in tensors.items() if x.requires_grad}
-    found = torch.autograd.grad(leaves(result), list(tracked.values()), cotangents) if tracked else ()
+    floats = [place for place, y in enumerate(leaves(result)) if y.is_floating_point()]
+    results, cotangents = ([each[place] for place in floats] for each in (leaves(result), cotangents))
+    found = torch.autograd.grad(results, list(tracked.values()), cotangents) if tracked else ()
     return dict(zip(tracked, found, strict=True))
 
 

@@ -1,10 +1,11 @@
 """Expert layers in float64, a token at a time, and inputs for them."""
 
 import numpy as np
+from scipy.special import expit
 
 from tests.support.checks import random, wide
 
-ACTIVATIONS = {None: lambda x: x, "relu": lambda x: np.maximum(x, 0), "silu": lambda x: x / (1 + np.exp(-x))}
+ACTIVATIONS = {None: lambda x: x, "relu": lambda x: np.maximum(x, 0), "silu": lambda x: x * expit(x)}
 
 
 def gate(preact, activation):

@@ -364,6 +364,19 @@ def wide_keys() -> None:
     add("wide.large", bdh, *qv(BF16, 4096, 2048), decay, return_state=True, grad=True, large=True)
 
 
+def experts() -> None:
+    def layer(tokens: int, dtype: Any = BF16) -> tuple[Random, ...]:
+        routed = x(tokens, 2, dtype=F32), x(tokens, 2, dtype=I32, low=0, high=4)
+        return x(tokens, 64, dtype=dtype), x(4, 96, 64, dtype=dtype), x(4, 64, 48, dtype=dtype), *routed
+
+    grouped = x(200, 64), x(3, 96, 64), ints(0, 130, 130, 190), x(3, 96)
+    add("experts.route", nk.route, x(20, 40), 4, on=TURING)
+    add("experts.grouped_linear", nk.grouped_linear, *grouped, activation="relu", grad=True, on=AMPERE)
+    add("experts.moe.one_token", nk.moe, *layer(1), on=TURING)
+    add("experts.moe.prefill", nk.moe, *layer(200), on=TURING)
+    add("experts.moe.float16", nk.moe, *layer(20, F16), on=TURING)
+
+
 def pairs() -> None:
     def points(d: int, dtype: Any = F32) -> tuple[Random, Random]:
         return x(70, d, dtype=dtype), x(300, d, dtype=dtype)
@@ -376,7 +389,7 @@ def pairs() -> None:
 
 
 for family in (
-    *(arrays, nn, gemm, pairs, nearest, quantization, quantized_gemm, attention),
+    *(arrays, nn, gemm, experts, pairs, nearest, quantization, quantized_gemm, attention),
     *(prefix_scans, short_scans, linear_attention, wide_keys),
 ):
     family()

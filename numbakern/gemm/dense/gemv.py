@@ -12,7 +12,7 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.compiler.language import at, device, i32, i64, part, registers, u32, unrolled
+from numbakern.compiler.language import Registers, at, device, i32, i64, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Tensor3
 from numbakern.gemm.dense.plans import GemvConfig, Traits
 from numbakern.gemm.epilogue import Epilogue
@@ -56,12 +56,12 @@ def build(traits: Traits[GemvConfig]) -> Any:
             slice_n, slice_k = divide(cuda.threadIdx.x, threads_k)
         if glu:
             half, within = divide(slice_n * thread_n, stored_n)
-            n0, b_matrix = i32(tile.tile_n * stored_n + within), at(b, tile.batch, half * out.n)
-        else:
-            n0, b_matrix = i32(tile.tile_n * block_n + slice_n * thread_n), at(b, tile.batch)
-        a_matrix, sources = at(a, tile.batch), registers(block_m, i64)
-        for row in unrolled(block_m):
-            sources[row] = scheduler.source(schedule, min(m0 + row, out.m - 1))
+        n0 = i32(tile.tile_n * stored_n + (within if glu else slice_n * thread_n))
+        a_matrix, b_matrix = at(a, tile.batch), at(b, tile.batch, half * out.n) if glu else at(b, tile.batch)
+        if scheduler.by_rows:
+            sources = registers(block_m, i64)
+            for row in unrolled(block_m):
+                sources[row] = scheduler.source(schedule, min(m0 + row, out.m - 1))
         acc, b_words = registers(block_m * thread_n, epilogue.value), registers(vectors * b_vector.words, u32)
         a_values, b_values = registers(block_m * thread_k, a_vector.value), registers(b_vector.count, b_vector.value)
         fill(acc, block_m * thread_n, 0)
@@ -73,7 +73,7 @@ def build(traits: Traits[GemvConfig]) -> Any:
             for v in unrolled(vectors):
                 b_vector.fetch(part(b_words, v * b_vector.words), b_matrix + b_offset(b, n0, k0, v, out.n, k))
             for row in unrolled(block_m):
-                a_row = a_matrix + sources[row] * a.strides[1]
+                a_row = a_matrix + (sources[row] if scheduler.by_rows else min(row, out.m - 1)) * a.strides[1]
                 for i in unrolled(thread_k // a_vector.count):
                     a_vector.load(part(a_values, row * thread_k + i), a_row + min(k0 + i, k - 1) * a_vector.size)
             for v in unrolled(vectors):
@@ -96,9 +96,10 @@ def build(traits: Traits[GemvConfig]) -> Any:
             cuda.syncthreads()
             column = cuda.threadIdx.x
             while column < stored_n:
-                value[0], n = column_sum(column), tile.tile_n * stored_n + column
+                add_slices(value, column)
+                n = tile.tile_n * stored_n + column
                 if glu:
-                    up[0] = column_sum(column + stored_n)
+                    add_slices(up, column + stored_n)
                     epilogue.apply_glu(value, up, out, tile.out_batch, m0 + row, n)
                 else:
                     epilogue.apply(value, out, tile.out_batch, m0 + row, n)
@@ -106,12 +107,10 @@ def build(traits: Traits[GemvConfig]) -> Any:
                 column += threads
 
     @device
-    def column_sum(column: int) -> Any:
-        total = registers(1, epilogue.value)
+    def add_slices(total: Registers, column: int) -> None:
         total[0] = 0
         for other in range(threads_k):
             total[0] += partial.read(smem.partials() + (column * (threads_k + 1) + other) * partial.size)
-        return total[0]
 
     @device
     def b_offset(b: Tensor3, n0: int, k0: int, v: int, n: int, k: int) -> int:

@@ -21,10 +21,12 @@ from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.status import report
 
 _IN_FLIGHT = 8
+_SCALE = Elements(dtypes.FLOAT32)
 
 
 def build(config: CombineConfig) -> Any:
-    width, is_sorted, value = config.vector_width, config.sorted, dtypes.computed_as(config.dtype).type
+    width, is_sorted, scaled = config.vector_width, config.sorted, config.scaled
+    value = dtypes.computed_as(config.dtype).type
     result, row = Elements(config.dtype, width), Elements(config.rows, width, hints=memory.READ_ONCE)
     weight, reader, lowest = Elements(config.weights), Choices(config.experts), -(config.experts.kind == "i")
 
@@ -35,6 +37,7 @@ def build(config: CombineConfig) -> Any:
         weights: Tensor2,
         choices: Tensor2,
         positions: Address,
+        scales: Address,
         columns: I32,
         blocks_per_token: I32,
         top_k: I32,
@@ -61,6 +64,8 @@ def build(config: CombineConfig) -> Any:
             for i in unrolled(_IN_FLIGHT):
                 if sources[i] >= 0:
                     row.fetch(part(words, i * row.words), at(rows, sources[i]) + column * row.size)
+                    if scaled:
+                        factors[i] *= _SCALE.read(scales + 4 * sources[i])
             for i in unrolled(_IN_FLIGHT):
                 row.unpack(values, part(words, i * row.words))
                 for c in unrolled(width):

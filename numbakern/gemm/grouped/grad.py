@@ -11,6 +11,8 @@ import numpy as np
 
 from numbakern.arrays.gathers import take, take_along_axis
 from numbakern.arrays.joining import concatenate
+from numbakern.arrays.operators import where
+from numbakern.arrays.reductions.op import max as largest
 from numbakern.arrays.reductions.op import sum as add_up
 from numbakern.base import dtypes
 from numbakern.base.dtypes import INT32, DType
@@ -29,6 +31,7 @@ from numbakern.nn.activations.grad import gated_backward
 from numbakern.nn.activations.op import halves
 from numbakern.nn.norm_softmax.op import softmax
 
+_FLOAT16_TOP = 2.0**15
 _ONES = 8
 """A bias's gradient is that of a weight whose inputs are all 1. This many columns of them fill a vector."""
 
@@ -118,6 +121,19 @@ def _grouped_backward(step: Backward) -> dict[str, Any]:
     return found
 
 
+def _rounded(rows: Any, dtype: DType) -> tuple[Any, Any]:
+    """`rows` in `dtype`, and the power of two that they were divided by to fit float16, or None."""
+    if dtype != dtypes.FLOAT16 or not rows.size:
+        return rows.astype(dtype, copy=False), None
+    top = largest(where(np.isfinite(rows), abs(rows), 0))
+    scale = np.exp2(np.ceil(np.log2(np.maximum(top / _FLOAT16_TOP, 1))))
+    return (rows / scale).astype(dtype), scale
+
+
+def _restored(gradient: Any, scale: Any) -> Any:
+    return gradient if scale is None else np.multiply(gradient, scale, out=gradient)
+
+
 def _moe_backward(step: Backward) -> dict[str, Any]:
     """With `dh = dy @ down[e]` for each pair, the gradient of its weight is `dh · hidden`."""
     x, gate_up, down, weights = (step.arguments[name] for name in ("x", "gate_up", "down", "weights"))
@@ -136,24 +152,28 @@ def _moe_backward(step: Backward) -> dict[str, Any]:
     if "weights" in step.wanted:
         found["weights"] = take(add_up(dhidden * hidden, 1), positions, 0).reshape(weights.shape)
     if "down" in step.wanted:
-        found["down"] = _WEIGHT_GRADIENT(dy_rows, (hidden * factors).astype(working), offsets, dtype=down.dtype)
+        weighted, scale = _rounded(hidden * factors, working)
+        found["down"] = _restored(_WEIGHT_GRADIENT(dy_rows, weighted, offsets, dtype=down.dtype), scale)
     if step.wanted & {"x", "gate_up"}:
         preact = grouped_linear(x_rows, gate_up, offsets, out_dtype=wide)
-        dz = _gated_backward(activation, preact, dhidden * factors).astype(working, copy=False)
+        dz, scale = _rounded(_gated_backward(activation, preact, dhidden * factors), working)
     if "gate_up" in step.wanted:
-        found["gate_up"] = _WEIGHT_GRADIENT(dz, x_rows, offsets, dtype=gate_up.dtype)
+        found["gate_up"] = _restored(_WEIGHT_GRADIENT(dz, x_rows, offsets, dtype=gate_up.dtype), scale)
     if "x" in step.wanted:
-        rows, unit = _times_weight(dz, gate_up, offsets, wide), ones(choices.shape, wide, device=dy.device)
+        rows, unit = (
+            _restored(_times_weight(dz, gate_up, offsets, wide), scale),
+            ones(choices.shape, wide, device=dy.device),
+        )
         found["x"] = _COMBINE(rows, unit, choices, positions, dtype=x.dtype, experts=experts).reshape(x.shape)
     return found
 
 
 def _route_backward(step: Backward) -> dict[str, Any]:
     """Each weight is `exp(score) / total`, so the gradient of a chosen score starts from `weight * dweight`."""
-    logits, experts, sigmoid = step.arguments["logits"], step.result.experts, step.arguments["scoring"] == "sigmoid"
-    wide, normalize = dtypes.computed_as(logits.dtype), step.arguments["normalize"]
+    logits, k, scoring, normalize = (step.arguments[name] for name in ("logits", "k", "scoring", "normalize"))
+    wide, sigmoid = dtypes.computed_as(logits.dtype), scoring == "sigmoid"
     logits = logits.astype(wide, copy=False)
-    weights = route(logits, step.arguments["k"], scoring=step.arguments["scoring"], normalize=normalize).weights
+    weights, experts = route(logits, k, scoring=scoring, normalize=normalize)
     dscores = weights * step.cotangents[0].astype(wide, copy=False)
     dtotal = add_up(dscores, -1, keepdims=True)
     if normalize:
@@ -166,7 +186,7 @@ def _route_backward(step: Backward) -> dict[str, Any]:
 
 
 RULES = (
-    Rule(route, ("logits",), _route_backward, unread=("y",)),
+    Rule(route, ("logits",), _route_backward, unread=RESULTS),
     Rule(
         grouped_linear,
         ("x", "weight", "bias"),

@@ -12,7 +12,7 @@ from numbakern.compiler.parameters import I32, Address
 from numbakern.gemm.params import SchedulerParams
 
 ENTRY_BYTES = 16
-SORT_THREADS, TABLE_THREADS, COMBINE_THREADS, ROUTE_THREADS = 512, 256, 128, 128
+SORT_THREADS, TABLE_THREADS, COMBINE_THREADS, WARP_PER_ROW_THREADS = 512, 256, 128, 128
 MOST_EXPERTS = 4096
 """The sort counts them in shared memory."""
 
@@ -68,6 +68,7 @@ class CombineConfig(NamedTuple):
     experts: DType
     vector_width: int
     sorted: bool
+    scaled: bool
 
 
 class RouteConfig(NamedTuple):

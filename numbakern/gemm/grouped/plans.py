@@ -24,14 +24,16 @@ from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.dense import plans as dense
 from numbakern.gemm.dense.plans import Config, DenseKernel, Gemm, GemvConfig, MmaConfig, SimtConfig, is_transposed
 from numbakern.gemm.dense.wgmma_plans import Wgmma, WgmmaConfig
-from numbakern.gemm.grouped.params import ROUTE_THREADS, GroupedSchedule, Grouping, RouteConfig
+from numbakern.gemm.grouped.params import WARP_PER_ROW_THREADS, GroupedSchedule, Grouping, RouteConfig
 from numbakern.gemm.grouped.routing import WHOLE, ByChoices, ByOffsets, Routing, combine
 from numbakern.gemm.params import Output, SchedulerParams
 
 if TYPE_CHECKING:
+    import numbakern.gemm.grouped.rescale
     import numbakern.gemm.grouped.route
 
 _MOE_ROUTE = KernelRef("moe_route", lambda: numbakern.gemm.grouped.route.build)
+_MOE_RESCALE = KernelRef("moe_rescale", lambda: numbakern.gemm.grouped.rescale.build)
 
 _GROUP_M = 16
 """The row tiles in one group of the threadblock swizzle."""
@@ -261,16 +263,31 @@ def record_moe(
     # Pairs that are not sorted read an expert's weights once each, so few of them should have one in common.
     sort = tokens > 1 and pairs > min(experts // 4, _MOST_UNSORTED_PAIRS)
     routing = ByChoices(program, choices, experts, sort=sort)
-    hidden = program.scratch((pairs, inner), y.dtype)
-    # An expert's output may lie beyond float16, where its share of the sum does not.
-    outputs = program.scratch((pairs, width), FLOAT32 if y.dtype == FLOAT16 else y.dtype)
+    # Neither a hidden layer nor an expert's output need lie within float16 for their sum to.
+    held, scales = FLOAT32 if y.dtype == FLOAT16 else y.dtype, None
+    hidden, outputs = program.scratch((pairs, inner), held), program.scratch((pairs, width), held)
     multiply(program, routing, hidden, x, gate_up, y.dtype, None, activation, glu=True, gathered=True)
+    if held != y.dtype:
+        hidden, scales = _rescaled(program, hidden)
     multiply(program, routing, outputs, hidden, down, y.dtype)
-    combine(program, y, outputs, weights, routing.choices, routing.positions if sort else None, experts)
+    combine(program, y, outputs, weights, routing.choices, routing.positions if sort else None, experts, scales)
+
+
+def _rescaled(program: Program, rows: View) -> tuple[View, View]:
+    """Contiguous float32 rows in float16, and the scale of each."""
+    count, columns = rows.shape
+    rounded, scales = program.scratch(rows.shape, FLOAT16), program.scratch((count,), FLOAT32)
+    views = {"rounded": rounded.tensor(1), "scales": scales.tensor(), "rows": rows.tensor(1)}
+    _warp_per_row(program, _MOE_RESCALE, 1 if columns % 4 else 4, count, **views, count=count, columns=columns)
+    return rounded, scales
+
+
+def _warp_per_row(program: Program, kernel: KernelRef[Any], config: Any, rows: int, /, **arguments: Any) -> None:
+    grid = ceil_div(32 * rows, WARP_PER_ROW_THREADS)
+    program.launch(kernel, config, Arguments(**arguments), grid=grid, block=WARP_PER_ROW_THREADS)
 
 
 def record_route(program: Program, config: RouteConfig, logits: View, weights: View, choices: View) -> None:
     tokens, experts = logits.shape
     views = {"logits": logits.tensor(), "weights": weights.tensor(), "choices": choices.tensor()}
-    arguments = Arguments(**views, tokens=tokens, experts=experts, k=choices.shape[1])
-    program.launch(_MOE_ROUTE, config, arguments, grid=ceil_div(32 * tokens, ROUTE_THREADS), block=ROUTE_THREADS)
+    _warp_per_row(program, _MOE_ROUTE, config, tokens, **views, tokens=tokens, experts=experts, k=choices.shape[1])

@@ -75,12 +75,12 @@ def moe(
     dtype: DType,
     activation: Activation | None,
 ) -> Values:
-    """For (tokens, H) `x`. The hidden layer is rounded to `dtype`."""
+    """For (tokens, H) `x`. It adds up in the type that `dtype` is computed in, and rounds nothing on the way."""
     offsets, pairs = sort(choices, experts)
     y = np.zeros(x.shape, dtypes.computed_as(dtype))
     for expert, rows in spans(offsets):
         tokens, slots = np.divmod(pairs[rows], choices.shape[1])
-        hidden = product(x[tokens], gate_up(expert).T, dtype, activation=activation, glu=True)
+        hidden = product(x[tokens], gate_up(expert).T, y.dtype, activation=activation, glu=True)
         z = product(hidden, down(expert).T, y.dtype)
         z *= weights[tokens, slots, None].astype(y.dtype)
         if (tokens[1:] == tokens[:-1]).any():  # a token has chosen this expert twice

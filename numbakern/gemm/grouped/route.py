@@ -14,7 +14,7 @@ from numba import cuda
 from numbakern.base import dtypes
 from numbakern.compiler.language import at, device, i32, registers, unrolled
 from numbakern.compiler.parameters import I32, I64, Tensor2
-from numbakern.gemm.grouped.params import ROUTE_THREADS, RouteConfig
+from numbakern.gemm.grouped.params import WARP_PER_ROW_THREADS, RouteConfig
 from numbakern.ptx.warp import LANES, lane, shfl, syncwarp
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.lanes import warp_index
@@ -37,9 +37,9 @@ def build(config: RouteConfig) -> Any:
     value, warp_sum = element.value, Reduction(add, dtypes.computed_as(config.dtype))
     shfl_value, shfl_index = shfl("bfly", Elements(dtypes.computed_as(config.dtype)).words), shfl("bfly", 1)
 
-    @cuda.jit(launch_bounds=ROUTE_THREADS)
+    @cuda.jit(launch_bounds=WARP_PER_ROW_THREADS)
     def moe_route(logits: Tensor2, weights: Tensor2, choices: Tensor2, tokens: I64, experts: I32, k: I32) -> None:
-        token = cuda.blockIdx.x * (ROUTE_THREADS // LANES) + warp_index()
+        token = cuda.blockIdx.x * (WARP_PER_ROW_THREADS // LANES) + warp_index()
         if token >= tokens:
             return
 

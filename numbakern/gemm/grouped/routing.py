@@ -130,15 +130,29 @@ class ByChoices(Routing):
 
 
 def combine(
-    program: Program, y: View, rows: View, weights: View, choices: View, positions: View | None, experts: int
+    program: Program,
+    y: View,
+    rows: View,
+    weights: View,
+    choices: View,
+    positions: View | None,
+    experts: int,
+    scales: View | None = None,
 ) -> None:
     """Record `y[t] = sum over j of weights[t, j] * rows[positions[t, j]]`, and the check of `choices`.
 
-    `y` and `rows` are contiguous. With no `positions`, each pair's row has its own number.
+    `y` and `rows` are contiguous. With no `positions`, each pair's row has its own number. `scales` has a float32
+    factor for each row.
     """
     (tokens, columns), width = y.shape, VECTOR_BYTES // max(y.itemsize, rows.itemsize)
     config = CombineConfig(
-        y.dtype, rows.dtype, weights.dtype, choices.dtype, 1 if columns % width else width, positions is not None
+        y.dtype,
+        rows.dtype,
+        weights.dtype,
+        choices.dtype,
+        1 if columns % width else width,
+        positions is not None,
+        scales is not None,
     )
     blocks = max(ceil_div(columns, config.vector_width * params.COMBINE_THREADS), 1)
     arguments = Arguments(
@@ -147,6 +161,7 @@ def combine(
         weights=weights.tensor(),
         choices=choices.tensor(),
         positions=0 if positions is None else positions.address,
+        scales=0 if scales is None else scales.address,
         columns=columns,
         blocks_per_token=blocks,
         top_k=choices.shape[1],
