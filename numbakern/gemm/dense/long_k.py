@@ -12,8 +12,9 @@ from typing import Any
 
 from numba import cuda
 
+from numbakern.base.shared_layout import Union
 from numbakern.call.view import VECTOR_BYTES
-from numbakern.compiler.language import at, device, i32, registers, shared_memory, unrolled
+from numbakern.compiler.language import at, device, i32, registers, unrolled
 from numbakern.compiler.parameters import I32, Tensor3
 from numbakern.gemm.dense.thin_plans import (
     COMBINE_THREADS,
@@ -31,6 +32,10 @@ from numbakern.ptx.arithmetic import divide
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.pipeline import CpAsyncPipeline
 from numbakern.tiles.reductions import Reduction, add
+from numbakern.tiles.shared import SharedMemory
+
+smem = SharedMemory(Union(stages=0, partials=0))
+"""Their sizes are run-time arguments."""
 
 
 def build(traits: ThinTraits) -> Any:
@@ -86,7 +91,7 @@ def build(traits: ThinTraits) -> Any:
 
     @device
     def stage_address(params: LongKParams, k_iter: int) -> int:
-        return i32(shared_memory() + pipeline.stage(k_iter) * params.stage_bytes)
+        return i32(smem.stages() + pipeline.stage(k_iter) * params.stage_bytes)
 
     @device
     def tile_coordinates(params: LongKParams, tile: int) -> tuple[int, int]:
@@ -97,7 +102,7 @@ def build(traits: ThinTraits) -> Any:
     @device
     def slot(params: LongKParams, i: int, tile: int, slice_k: int) -> int:
         """The address of a thread's accumulator number `i`. An odd pitch spreads the readers over the banks."""
-        return i32(shared_memory() + (i * (cuda.blockDim.x + 1) + slice_k * params.tiles.value + tile) * partial.size)
+        return i32(smem.partials() + (i * (cuda.blockDim.x + 1) + slice_k * params.tiles.value + tile) * partial.size)
 
     @device
     def reduce_and_store(out: EpilogueParams, params: LongKParams, batch: int, index: int) -> None:
@@ -131,7 +136,7 @@ def build_combine(config: EpilogueConfig) -> Any:
         while split < splits:
             value[0] += partial.read(at(partials, split * batches + batch, row, column))
             split = i32(split + COMBINE_THREADS)
-        value[0] = reduction.in_block(value[0], shared_memory())
+        value[0] = reduction.in_block(value[0], smem.partials())
         if cuda.threadIdx.x == 0:
             epilogue.finish(value, out, batch, row, column)
 

@@ -20,7 +20,6 @@ from numbakern.gemm.dense.plans import MmaConfig, Traits
 from numbakern.gemm.epilogue import Epilogue, Scaler
 from numbakern.gemm.grouped.scheduler import Gather, TileScheduler
 from numbakern.gemm.params import EpilogueParams
-from numbakern.gemm.scheduler import WorkTile
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import warp
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row
@@ -51,12 +50,8 @@ def build(traits: Traits[MmaConfig]) -> Any:
         if scheduler.is_spare(schedule, cuda.blockIdx.x):
             return
         tile = scheduler.work_tile(schedule, cuda.blockIdx.x)
-        m0, tile_out = scheduler.rows(schedule, tile, out)
-        tile_a, tile_b, tile_k = scheduler.operands(schedule, tile, a, b, k)
-        multiply(tile_a, tile_b, tile_out, schedule, tile, m0, tile_k)
-
-    @device
-    def multiply(a: Tensor3, b: Tensor3, out: EpilogueParams, schedule: Any, tile: WorkTile, m0: int, k: int) -> None:
+        m0, out = scheduler.rows(schedule, tile, out)
+        a, b, k = scheduler.operands(schedule, tile, a, b, k)
         n0 = i32(tile.tile_n * (block_n // halves))
         warp_i, warp_j = divide(warp(), warps_n)
         warp_m0, warp_n0 = warp_i * warp_m, warp_j * (warp_n // halves)

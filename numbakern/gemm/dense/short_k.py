@@ -11,8 +11,9 @@ from typing import Any
 
 from numba import cuda
 
+from numbakern.base.shared_layout import Union
 from numbakern.call.view import VECTOR_BYTES
-from numbakern.compiler.language import Registers, device, i32, part, registers, shared_memory, unrolled
+from numbakern.compiler.language import Registers, device, i32, part, registers, unrolled
 from numbakern.gemm.dense.thin_plans import MOST_THREADS, PanelParams, ShortKParams, ThinTraits
 from numbakern.gemm.dense.thin_tiles import Panel, ThreadTile, fast_divide
 from numbakern.gemm.epilogue import Epilogue
@@ -20,6 +21,10 @@ from numbakern.gemm.params import EpilogueParams
 from numbakern.ptx.arithmetic import divide
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.pipeline import CpAsyncPipeline
+from numbakern.tiles.shared import SharedMemory
+
+smem = SharedMemory(Union(panels=0, result=0))
+"""Their sizes are run-time arguments."""
 
 Triple = tuple[int, int, int]
 """Along the batch, M and N."""
@@ -43,8 +48,8 @@ def build(traits: ThinTraits) -> Any:
         rows, columns = min(params.block_m, i32(params.m - m0)), min(params.block_n, i32(params.n - n0))
 
         # Load both panels
-        A.load(shared_memory(), a, (batch, m0, 0), (matrices, rows, params.k))
-        B.load(shared_memory(), b, (batch, n0, 0), (matrices, columns, params.k))
+        A.load(smem.panels(), a, (batch, m0, 0), (matrices, rows, params.k))
+        B.load(smem.panels(), b, (batch, n0, 0), (matrices, columns, params.k))
         pipeline.producer_commit()
         rest, thread_n = fast_divide(cuda.threadIdx.x, params.threads_n)
         matrix, thread_m = fast_divide(rest, params.threads_m)
@@ -57,7 +62,7 @@ def build(traits: ThinTraits) -> Any:
         acc = registers(C.count, epilogue.value)
         fill(acc, C.count, 0)
         if matrix < matrices:
-            C.accumulate(acc, shared_memory(), (a, a_offsets), (b, b_offsets), params.k, 0, 1)
+            C.accumulate(acc, smem.panels(), (a, a_offsets), (b, b_offsets), params.k, 0, 1)
         cuda.syncthreads()
 
         # Epilogue: the tiles take the panels' place, and the threads then store neighbouring vectors
@@ -73,7 +78,7 @@ def build(traits: ThinTraits) -> Any:
     def stage_tile(acc: Registers, params: ShortKParams, thread: Triple, rows: int, columns: int) -> None:
         for i in unrolled(A.rows):
             row = A.row(i, thread[1], params.threads_m.value)
-            address = i32(shared_memory() + thread[0] * params.matrix_pitch + row * params.row_pitch)
+            address = i32(smem.result() + thread[0] * params.matrix_pitch + row * params.row_pitch)
             for j in unrolled(B.rows // staged.count):
                 column = B.row(j * staged.count, thread[2], params.threads_n.value)
                 if (row < rows) & (column < columns):
@@ -83,7 +88,7 @@ def build(traits: ThinTraits) -> Any:
     def store_flat(out: EpilogueParams, first: int, count: int) -> None:
         index = i32(cuda.threadIdx.x * width)
         while index < count:
-            store_vector(out, shared_memory() + index * stored.size, 0, 0, i32(first + index))
+            store_vector(out, smem.result() + index * stored.size, 0, 0, i32(first + index))
             index = i32(index + cuda.blockDim.x * width)
 
     @device
@@ -92,7 +97,7 @@ def build(traits: ThinTraits) -> Any:
         while index < i32(matrices * params.rows.value * params.vectors.value):
             rest, vector = fast_divide(index, params.vectors)
             matrix, row = fast_divide(rest, params.rows)
-            address = shared_memory() + matrix * params.matrix_pitch + row * params.row_pitch + vector * stored.nbytes
+            address = smem.result() + matrix * params.matrix_pitch + row * params.row_pitch + vector * stored.nbytes
             m, n = i32(origin[1] + row), i32(origin[2] + vector * width)
             if (m < out.m) & (n < out.n):
                 store_vector(out, address, i32(origin[0] + matrix), m, n)

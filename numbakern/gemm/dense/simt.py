@@ -27,7 +27,7 @@ from numbakern.gemm.scheduler import WorkTile, tile_scheduler
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import lane, vote_any
 from numbakern.tiles.elements import Elements, fill
-from numbakern.tiles.lanes import warp_index
+from numbakern.tiles.lanes import lane_in_group, warp_index
 from numbakern.tiles.shared import SharedMemory
 
 VECTOR = 4
@@ -43,9 +43,9 @@ def build(traits: Traits[SimtConfig]) -> Any:
         if scheduler.is_spare(schedule, cuda.blockIdx.x):
             return
         tile = scheduler.work_tile(schedule, cuda.blockIdx.x)
-        m0, tile_out = scheduler.rows(schedule, tile, out)
-        tile_a, tile_b, tile_k = scheduler.operands(schedule, tile, a, b, k)
-        multiply(tile_a, tile_b, tile_out, schedule, tile, m0, tile_k, None, 0)
+        m0, out = scheduler.rows(schedule, tile, out)
+        a, b, k = scheduler.operands(schedule, tile, a, b, k)
+        multiply(a, b, out, schedule, tile, m0, k, None, 0)
 
     return gemm_simt
 
@@ -63,7 +63,7 @@ def build_redo(traits: Traits[SimtConfig]) -> Any:
         tile = work_tile(schedule, cuda.blockIdx.x)
         if epilogue.is_cancelled(out):
             return
-        i, j = divide(lane() & strips_m * strips_n - 1, strips_n)
+        i, j = divide(lane_in_group(strips_m * strips_n), strips_n)
         row, column = tile.tile_m * block_m + i * STRIP_M, tile.tile_n * block_n + j * STRIP_N
         if vote_any(is_flagged(flags, out, tile.out_batch, row, column, is_screened_out(verdicts))):
             multiply(a, b, out, schedule, tile, i32(tile.tile_m * block_m), k, flags, verdicts)
