@@ -255,6 +255,8 @@ OPS = [
     Op("mamba3_scan", "BTHE", HEADED | {"trapezoid": _gate("BTH", 0, 1), "angles": _gate("BTHR", 0.01, 0.1)}, STATE),
     Op("linear_attention", "BTHE", QKV | {"log_decay": _gate("BTH", -1, 0, True)}, {"scale": [None, 1.0]} | STATE),
     Op("gated_delta_rule", "BTHE", QKV | {"log_decay": _gate("BTH", -1, 0), "beta": _gate("BTH", 0, 1)}, STATE),
+    Op("kimi_delta_attention", "BTHE", QKV | {"log_decay": _gate("BTHD", -1, 0), "beta": _gate("BTH", 0, 1)}, STATE,
+       function=nk.gated_delta_rule),
     Op("rwkv7", "BTHD",
        {"r": Arg("BTHD"), "log_decay": _gate("BTHD", -1, -0.5), "k": Arg("BTHD", unit), "v": Arg("BTHD"),
         "a": Arg("BTHD", unit), "b": Arg("BTHD", lambda *given: 0.3 * unit(*given))}, STATE),

@@ -95,7 +95,7 @@ def test_tokens_after_the_last_border_are_padding(backend, op, dtype, borders):
 def test_bad_borders_give_one_error_wherever_they_are(backend, op, borders, message):
     arrays = op.inputs(F16, B=1, T=21)
     for given in (borders, nk.asarray(borders)):
-        with pytest.raises(ValueError, match=f"^{op.name}: cu_seqlens {message}"):
+        with pytest.raises(ValueError, match=f"^{op.function.__name__}: cu_seqlens {message}"):
             op(arrays, cu_seqlens=given)
             nk.synchronize()
 

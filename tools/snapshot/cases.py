@@ -320,6 +320,7 @@ def linear_attention() -> None:
             "plain": (nk.linear_attention, k, k, v),
             "gla": (nk.linear_attention, k, k, v, key_decay),
             "delta": (nk.gated_delta_rule, k, k, v, decay, gate),
+            "kda": (nk.gated_delta_rule, k, k, v, key_decay, gate),
             "rwkv7": (nk.rwkv7, k, key_decay, k, v, k, k),
         }
 
@@ -330,7 +331,7 @@ def linear_attention() -> None:
     for name in ("mamba2", "mamba3", "gla", "delta", "rwkv7"):
         on = {"mamba2": TURING}.get(name, ("t4",))
         add(f"{prefix}.recurrent.{name}", *calls(1, 24, 2, F32)[name], kernel="recurrent", grad=True, on=on)
-    for name in ("mamba3", "delta", "rwkv7"):
+    for name in ("mamba3", "delta", "kda", "rwkv7"):
         add(f"{prefix}.bf16x6.{name}", *calls(1, 80, 2, F32)[name], kernel="chunked_bf16x6", on=AMPERE)
     gates: dict[str, Any] = {
         "D": x(2, dtype=F32),

@@ -66,6 +66,11 @@ def gated_delta_rule(state: State) -> None:
     _run(state, nk.gated_delta_rule, forward.delta_inputs(state))
 
 
+@benchmark(axes={"shape": [DELTA]})
+def kimi_delta_attention(state: State) -> None:
+    _run(state, nk.gated_delta_rule, forward.kimi_inputs(state))
+
+
 @benchmark(axes={"shape": [RWKV]}, target=_TARGET)
 def rwkv7(state: State) -> None:
     _run(state, nk.rwkv7, forward.rwkv7_inputs(state))

@@ -41,6 +41,11 @@ def delta_inputs(state: State, dtype: str = "bfloat16") -> Arguments:
     return *linear_inputs(state, dtype), state.uniform(state.extents()[:3], dtype)
 
 
+def kimi_inputs(state: State, dtype: str = "bfloat16") -> Arguments:
+    q, k, v, _, beta = delta_inputs(state, dtype)
+    return q, k, v, state.uniform(k.shape, "float32", -0.1, 0), beta
+
+
 def rwkv7_inputs(state: State, dtype: str = "bfloat16") -> Arguments:
     r, removed, v, _ = linear_inputs(state, dtype)
     log_decay = state.uniform(r.shape, dtype, -np.exp(-0.5), 0)  # all that the model's gate can give
@@ -112,6 +117,15 @@ def gated_delta_rule(state: State) -> None:
     _run(state, nk.gated_delta_rule, arguments)
 
 
+@benchmark(axes={"shape": [DELTA]}, target=Target("Kimi delta attention", floor=0.55, goal=0.85))
+def kimi_delta_attention(state: State) -> None:
+    arguments = q, k, v, log_decay, beta = kimi_inputs(state)
+    state.peer(
+        "our gated delta rule", lambda: functools.partial(nk.gated_delta_rule, q, k, v, log_decay[..., 0].copy(), beta)
+    )
+    _run(state, nk.gated_delta_rule, arguments)
+
+
 @benchmark(axes={"shape": [RWKV]}, target=Target("RWKV-7", floor=1.2, goal=3))
 def rwkv7(state: State) -> None:
     arguments = rwkv7_inputs(state)
@@ -123,6 +137,49 @@ def rwkv7(state: State) -> None:
 def long_sequence(state: State) -> None:
     state.copy_peer()
     _run(state, getattr(nk, state["op"]), _MODELS[state["op"]](state))
+
+
+def _beside_a_full_batch(state: State) -> None:
+    """The peer has 4 sequences of 4096 tokens and 32 heads, so ours is repeated until it has done as much work."""
+    arguments, (batch, length, heads, _, _) = delta_inputs(state), state.extents()
+    repeats = 4 * 4096 * 32 // (batch * length * heads)
+
+    def make() -> Callable[[], Any]:
+        full = (nk.concatenate([x] * repeats).reshape(4, 4096, 32, *x.shape[3:]) for x in arguments)
+        return functools.partial(nk.gated_delta_rule, *full)
+
+    state.peer("our 4x4096x32, a token and head", make)
+    _check(state, nk.gated_delta_rule, arguments)
+    state.exec(lambda launch: [nk.gated_delta_rule(*arguments) for _ in range(repeats)][-1])
+
+
+@benchmark(axes={"shape": ["1x8192x32x128x128"]}, target=Target("Gated delta rule, one sequence", floor=0.5, goal=0.8))
+def one_sequence(state: State) -> None:
+    _beside_a_full_batch(state)
+
+
+@benchmark(axes={"shape": ["1x32768x4x128x128"]}, target=Target("Gated delta rule, few heads", floor=0.2, goal=0.4))
+def few_heads(state: State) -> None:
+    _beside_a_full_batch(state)
+
+
+@benchmark(
+    axes={"op": ["gated_delta_rule", "rwkv7"], "shape": [RWKV]},
+    target=Target("float32 recurrences, every head given up", floor=1 / 1.5, goal=0.9),
+    tunable=False,
+)
+def given_up(state: State) -> None:
+    """The last token's values are too large for the bfloat16 split. That is the worst case, as it is found last."""
+    op = getattr(nk, state["op"])
+    arguments = (rwkv7_inputs if op is nk.rwkv7 else delta_inputs)(state, "float32")
+    arguments[3 if op is nk.rwkv7 else 2][:, -1] *= 1e15
+
+    def plain() -> Any:
+        with nk.options(kernel="recurrent"):
+            return op(*arguments)
+
+    state.peer("our recurrent kernel", lambda: plain)
+    _run(state, op, arguments)
 
 
 @benchmark(axes={"op": list(_MODELS), "shape": [MAMBA]}, target=Target("float32 recurrences", floor=0.16, goal=0.3))

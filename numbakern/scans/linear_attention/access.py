@@ -12,7 +12,6 @@ from numbakern.compiler.language import Registers, Static, at, device, i32, i64,
 from numbakern.compiler.parameters import Tensor4
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, syncwarp, vote_any
-from numbakern.scans.linear_attention.layouts import SEGMENT_MULTIPLE
 from numbakern.scans.linear_attention.problem import ABSENT, Flags, Sizes
 from numbakern.scans.varlen import Varlen
 from numbakern.scans.varlen_device import read_cu_seqlens, sequence_bounds
@@ -39,17 +38,65 @@ class Block(NamedTuple):
 
 
 @device
-def find_block(varlen: Varlen, sizes: Sizes, summary: bool) -> Block:
-    """Find the block in a grid of sequences by segments by heads by tiles. A `summary` omits each last segment."""
+def in_grid(sizes: Sizes) -> tuple[int, int, int]:
+    """The block's item, head and tile, in a grid of items by heads by tiles."""
     rest, tile = divide(cuda.blockIdx.x, sizes.tiles)
-    rest, head = divide(rest, sizes.heads)
-    sequence, segment = divide(rest, sizes.segments - 1 if summary else sizes.segments)
+    item, head = divide(rest, sizes.heads)
+    return item, head, tile
+
+
+@device
+def find_sequence(varlen: Varlen, sizes: Sizes) -> Block:
+    """Find the block in a grid whose items are whole sequences."""
+    sequence, head, tile = in_grid(sizes)
+    (batch, start, seqlen), group = sequence_bounds(varlen, sequence), divide(head, sizes.heads_in_group)[0]
+    return Block(sequence, i32(0), head, group, tile, batch, start, seqlen, seqlen, seqlen)
+
+
+@device
+def last_sequence(varlen: Varlen, index: int, interval: int, step: int) -> int:
+    """The last packed sequence for which `start // interval + step * sequence` is at most `index`."""
+    low, high = i32(0), varlen.sequences
+    while high - low > 1:
+        middle = i32(low + (high - low >> 1))
+        if i32(divide(read_cu_seqlens(varlen, middle), interval)[0] + step * middle) <= index:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+# A long sequence is cut every `segment_length` tokens from its start. Two cuts in a row of the batch are at least that
+# far apart, so a cut's place on the time axis gives it a number of its own, with no table. Some numbers stay unused.
+
+
+@device
+def next_cut(sizes: Sizes, batch: int, start: int) -> int:
+    """The number of the cut that ends the segment which begins at token `start`."""
+    return i32(batch * (sizes.segments - 1) + divide(start, sizes.segment_length)[0])
+
+
+@device
+def find_segment(varlen: Varlen, sizes: Sizes, summary: bool) -> Block:
+    """Find the block in a grid whose items are the segment after each cut, and then the first of each sequence.
+
+    Those of a `summary` are the segment before each cut. For a number that no cut has, the length is -1.
+    """
+    (item, head, tile), most = in_grid(sizes), sizes.segment_length
+    cuts = i32((sizes.segments - 1) * (1 if varlen.cu_seqlens else varlen.sequences))
+    sequence, index = i32(item - cuts), i32(0)
+    if item < cuts:
+        sequence, index = divide(item, sizes.segments - 1)
+        if varlen.cu_seqlens:
+            sequence = last_sequence(varlen, index, most, 0)
     batch, first, seqlen = sequence_bounds(varlen, sequence)
-    most = divide(seqlen, sizes.segments)[0] + SEGMENT_MULTIPLE & -SEGMENT_MULTIPLE
-    skipped = min(segment * most, seqlen)
-    remaining, group = i32(seqlen - skipped), divide(head, sizes.heads_in_group)[0]
-    start, length = i32(first + skipped), i32(min(most, remaining))
-    return Block(sequence, segment, head, group, tile, batch, start, length, remaining, seqlen)
+    segment, is_cut, exists = i32(0), seqlen > sizes.longest_uncut, True
+    if item < cuts:
+        before = i32(index - divide(first, most)[0])
+        segment, exists = i32(before + (not summary)), is_cut & (before >= 0) & (i32((before + 1) * most) < seqlen)
+    remaining, group = i32(seqlen - segment * most), divide(head, sizes.heads_in_group)[0]
+    length = i32((min(most, remaining) if is_cut else seqlen) if exists else -1)
+    return Block(sequence, segment, head, group, tile, batch, i32(first + segment * most), length, remaining, seqlen)
 
 
 @device
@@ -140,21 +187,13 @@ def _owner(varlen: Varlen, checkpoint: int, interval: int) -> int:
     """The last sequence whose checkpoints start at or before this one."""
     if varlen.cu_seqlens == 0:
         return divide(checkpoint, divide(varlen.length + interval - 1, interval)[0])[0]
-    low, high = i32(0), varlen.sequences
-    while high - low > 1:
-        middle = i32(low + (high - low >> 1))
-        if first_checkpoint(varlen, middle, interval) <= checkpoint:
-            low = middle
-        else:
-            high = middle
-    return low
+    return last_sequence(varlen, checkpoint, interval, 1)
 
 
 @device
 def find_interval(varlen: Varlen, sizes: Sizes, interval: int) -> tuple[Block, int]:
     """In a grid of checkpoints by heads by tiles: the interval as a segment, and its checkpoint. It may be empty."""
-    rest, tile = divide(cuda.blockIdx.x, sizes.tiles)
-    checkpoint, head = divide(rest, sizes.heads)
+    checkpoint, head, tile = in_grid(sizes)
     sequence = _owner(varlen, checkpoint, interval)
     batch, first, seqlen = sequence_bounds(varlen, sequence)
     index = i32(checkpoint - first_checkpoint(varlen, sequence, interval))
@@ -189,8 +228,8 @@ def _warp_flag(flags: Flags, sizes: Sizes, block: Block) -> int:
 
 @device
 def clear_flag(flags: Flags, sizes: Sizes, block: Block) -> None:
-    """Every warp of a forward pass starts with this. Where there are segments, `segments_combine` has done it."""
-    if flags.address and sizes.segments == 1 and lane() == 0:
+    """Every warp of a forward pass starts with this. Where its sequence is cut, `segments_combine` has done it."""
+    if flags.address and block.length == block.seqlen and lane() == 0:
         FLAG.write(_warp_flag(flags, sizes, block), 0)
     syncwarp()
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from numba import cuda
 
 from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
 from numbakern.compiler.language import (
     Registers,
     Static,
@@ -28,6 +29,7 @@ from numbakern.ptx.arithmetic import opaque
 from numbakern.ptx.warp import LANES, lane, shfl_idx, shfl_xor, syncwarp
 from numbakern.scans.linear_attention.access import (
     Block,
+    Run,
     at_token,
     flag_head,
 )
@@ -53,6 +55,7 @@ from numbakern.scans.linear_attention.chunk_tiles import (
 )
 from numbakern.scans.linear_attention.layouts import (
     CHUNK,
+    LANE_PAIRS,
     MATRIX_BYTES,
     TOKEN_VECTOR_BYTES,
     WARP_KEYS,
@@ -62,6 +65,7 @@ from numbakern.scans.linear_attention.problem import SUMS, Scratch, Sizes, Token
 from numbakern.scans.linear_attention.recurrence import Recurrence
 from numbakern.tiles.accumulator import quad_lane
 from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.lanes import group_in_warp, lane_in_group
 
 
 class WarpCoord(NamedTuple):
@@ -165,6 +169,47 @@ class _Outgoing(TokenTile):
 
 
 @dataclass(frozen=True)
+class KeysStore(Static):
+    """How a warp writes a `TILE` of a gradient: through shared memory if `staged`, or else from its registers."""
+
+    dtype: DType
+    staged: bool
+
+    @device
+    def cursor(self, tensor: Tensor4, block: Block, key: int, keys: int) -> Cursor:
+        if self.staged:
+            return self._copier.cursor(tensor, block, block.head, key, keys)
+        return cursor_at(tensor, block, TILE.column(0), block.head, i32(key + TILE.row(0)), keys)
+
+    @device
+    def store(self, values: Registers, tile: int, coord: WarpCoord, target: Cursor) -> None:
+        if self.staged:  # so that each lane writes 16 bytes
+            words = registers(4, u32)
+            self._square.to_operand(words, values)
+            syncwarp()
+            self._copier.tile.store_transposed(tile, 0, words)
+            syncwarp()
+            self._copier.store(tile, target, coord.first)
+        else:
+            for i in unrolled(FRAGMENT):
+                address, valid = seek(target, coord.first + TILE.column_offset(TILE.column_slot(i)))
+                if valid & (TILE.row(i) < coord.dim_k - coord.key):
+                    self._entry.write(address + 8 * TILE.row_slot(i) * self._entry.size, values[i])
+
+    @property
+    def _copier(self) -> Copier:
+        return Copier(_Outgoing(self.dtype, WARP_KEYS), LANES)
+
+    @property
+    def _square(self) -> Square:
+        return Square(WARP_KEYS, CHUNK, self.dtype)
+
+    @property
+    def _entry(self) -> Elements:
+        return Elements(self.dtype)
+
+
+@dataclass(frozen=True)
 class KeysSmem(KeysLayout, Smem):
     """A `KeysLayout` in a kernel. It also has the offsets of the buffers in a chunk's table."""
 
@@ -214,8 +259,25 @@ class KeysSmem(KeysLayout, Smem):
         return self.decay_tile == self.key_tile
 
     @property
-    def decay_entry(self) -> Elements:
-        return Elements(self.decay_tile.dtype)
+    def keys_store(self) -> KeysStore:
+        """For dq and dk, da and db. Those that a group of heads adds up from float16 are float32."""
+        dtype = self.traits.gradient_type("q") if self.traits.float16 else self.traits.dtype
+        return KeysStore(dtype, dtype == self.traits.dtype)
+
+    @property
+    def decay_store(self) -> KeysStore:
+        return KeysStore(
+            self.traits.type_of("log_decay") if self.traits.per_key_decay else self.traits.dtype, self.staged_decay
+        )
+
+    @property
+    def lane_dkeys(self) -> Elements:
+        """What a lane writes of a token's dq or dk once it is rotated back, as `lane_dangles` is of the angles'."""
+        return Elements(self.keys_store.dtype, 2 * LANE_PAIRS)
+
+    @property
+    def lane_dangles(self) -> Run:
+        return Run(self.traits.gradient_type("angles"), LANE_PAIRS, vector=True)
 
     @property
     def rotation(self) -> Rotation:
@@ -255,11 +317,11 @@ class KeysSmem(KeysLayout, Smem):
     @device
     def targets(self, grads: Tokens, block: Block, key: int, keys: int) -> Targets:
         return Targets(
-            self._copier_out.cursor(grads.q, block, block.head, key, keys),
-            self._copier_out.cursor(grads.k, block, block.head, key, keys),
-            self._copier_out.cursor(grads.a, block, block.head, key, keys),
-            self._copier_out.cursor(grads.b, block, block.head, key, keys),
-            self._copier_out.cursor(grads.log_decay, block, block.head, key, keys),
+            self.keys_store.cursor(grads.q, block, key, keys),
+            self.keys_store.cursor(grads.k, block, key, keys),
+            self.keys_store.cursor(grads.a, block, key, keys),
+            self.keys_store.cursor(grads.b, block, key, keys),
+            self.decay_store.cursor(grads.log_decay, block, key, keys),
         )
 
     @device
@@ -278,12 +340,8 @@ class KeysSmem(KeysLayout, Smem):
         self.K.from_operand(values, words)
 
     @device
-    def store_keys(self, values: Registers, coord: WarpCoord, target: Cursor) -> None:
-        self._store_staged(values, i32(coord.workspace + self.outgoing), target, coord.first)
-
-    @device
     def store_gradient(self, values: Registers, coord: WarpCoord, target: Cursor, backward: bool) -> None:
-        """Store dq, or `backward` dk. Where the keys are rotated, it waits in shared memory to be rotated back."""
+        """Store dq or da, or `backward` dk or db. That of rotated keys waits in shared memory to be rotated back."""
         if self.pairs:  # noqa: SIM102 (the outer test is folded away)
             if coord.column < 2 * self.pairs:
                 words, tile = registers(4, u32), self.dk if backward else self.dq
@@ -293,7 +351,7 @@ class KeysSmem(KeysLayout, Smem):
                 )
                 return
         role = self.roles - 1 if backward else 0
-        self._store_staged(values, i32(coord.workspace + self.outgoing + role * MATRIX_BYTES), target, coord.first)
+        self.keys_store.store(values, i32(coord.workspace + self.outgoing + role * MATRIX_BYTES), coord, target)
 
     @device
     def load_dA(self, words: Registers, coord: WarpCoord, index: int, backward: bool) -> None:
@@ -333,20 +391,6 @@ class KeysSmem(KeysLayout, Smem):
             for i in unrolled(4):  # each quarter is a matrix for `ldmatrix`
                 store_word(table + self.dA + n * MATRIX_BYTES + 128 * i + 4 * lane(), part(words, i))
 
-    @device
-    def _store_staged(self, values: Registers, tile: int, target: Cursor, first: int) -> None:
-        """Store by way of shared memory, so that each lane writes 16 bytes."""
-        words = registers(4, u32)
-        self.K.to_operand(words, values)
-        syncwarp()
-        self._copier_out.tile.store_transposed(tile, 0, words)
-        syncwarp()
-        self._copier_out.store(tile, target, first)
-
-    @property
-    def _copier_out(self) -> Copier:
-        return Copier(_Outgoing(self.traits.dtype, WARP_KEYS), LANES)
-
 
 @device
 def sum_four(terms: Registers, nearest: int) -> float:
@@ -376,8 +420,8 @@ def _sum_at(smem: KeysSmem, workspace: int, which: int, token: int) -> int:
 @device
 def store_sums(smem: KeysSmem, coord: WarpCoord, which: int, value: float) -> None:
     """Store what `sum_four` made of a column vector, in `token_slot`'s order."""
-    if lane() & 4 == 0:  # the first of the two lanes that got each sum. Each 8 lanes have the next term
-        token = i32(CHUNK * coord.chunk + 4 * quad_lane() + (lane() >> 3))
+    if lane_in_group(8) < 4:  # the first of the two lanes that got each sum. Each 8 lanes have the next term
+        token = i32(CHUNK * coord.chunk + 4 * quad_lane() + group_in_warp(8))
         SINGLE.write(_sum_at(smem, coord.workspace, which, token), value)
 
 
@@ -393,10 +437,14 @@ def _sum_over_warps(smem: KeysSmem, shared: int, which: int, token: int) -> floa
 def store_scalars(
     smem: KeysSmem, shared: int, stage: int, work: Scratch, sizes: Sizes, block: Block, first: int
 ) -> None:
-    """One warp writes the `SUMS` of an interval's tokens, from the last to the segment's token `first`."""
+    """One warp writes the `SUMS` of an interval's tokens, from the last to the segment's token `first`.
+
+    With a decay for each key, only the weight's gradient is read.
+    """
     record, dg_later = registers(SUMS, f32), f32(0)
-    for warp_id in unrolled(smem.warps):
-        dg_later += SINGLE.read(smem.workspace(shared, warp_id) + smem.dg_last)
+    if not smem.traits.per_key_decay:
+        for warp_id in unrolled(smem.warps):
+            dg_later += SINGLE.read(smem.workspace(shared, warp_id) + smem.dg_last)
     for n in unrolled((smem.chunks + 1) // 2):
         token, change = i32(CHUNK * smem.chunks - 1 - LANES * n - lane()), f32(0)
         valid = (token >= 0) & (first + token < block.length)
@@ -405,7 +453,8 @@ def store_scalars(
             index = token_slot(token & CHUNK - 1)
             entry, kept = smem.table(stage, token >> 4) + 4 * index, i32(token & -CHUNK | index)
             weight, record[1] = SINGLE.read(entry + smem.weight), _sum_over_warps(smem, shared, DWEIGHT, kept)
-            change = _sum_over_warps(smem, shared, DG, kept) - weight * record[1]
+            readers = f32(0) if smem.traits.per_key_decay else _sum_over_warps(smem, shared, DG, kept)
+            change = readers - weight * record[1]
             if smem.traits.rotates:
                 carries = first + token + 1 < block.remaining
                 record[2] = _sum_over_warps(smem, shared, DCARRY, kept) if carries else f32(0)

@@ -275,7 +275,7 @@ def _build_role(layout: KeysLayout, forward: bool, backward: bool) -> Any:
     key_copier, value_copier = Copier(smem.key_tile, threads), Copier(smem.value_tile, threads)
     decay_copier = Copier(smem.decay_tile, threads)
     rotation, rotates = smem.rotation, layout.pairs > 0
-    all_threads, unrotates, stores_scalars = layout.threads, rotates and backward, forward and not traits.per_key_decay
+    all_threads, unrotates, stores_scalars = layout.threads, rotates and backward, forward and traits.has_scalars
     angle_words, lane_phases = max(rotation.words, 1), max(LANE_PAIRS * rotation.groups, 1)
     dphase_entry = Elements(dtypes.FLOAT32, space="shared" if rotates else "global")
 
@@ -403,10 +403,10 @@ def _build_role(layout: KeysLayout, forward: bool, backward: bool) -> Any:
             # A warp prepares each chunk, and then starts the loads for its next.
             if forward:  # noqa: SIM102
                 if warp_id < smem.chunks:
+                    gates = traits.gates(gate_words, dt_bias, token + index * interval < block.length)
                     if traits.per_key_decay:
-                        per_key_prepare(smem, coord_of(home, index, warp_id), scale)
+                        per_key_prepare(smem, coord_of(home, index, warp_id), gates, scale)
                     else:
-                        gates = traits.gates(gate_words, dt_bias, token + index * interval < block.length)
                         _prepare(smem, coord_of(home, index, warp_id), gates, scale)
                         if rotates:
                             dt = gates.dt
@@ -458,7 +458,7 @@ def _build_role(layout: KeysLayout, forward: bool, backward: bool) -> Any:
                             load(sources, coord_of(home, i32(index + 1), chunk))
                     coord = coord_of(home, index, chunk)
                     if traits.per_key_decay:
-                        per_key_backward_step(smem, dh, dg_later, coord, targets, grads.log_decay, block, scale)
+                        per_key_backward_step(smem, dh, dg_later, coord, targets, scale)
                     else:
                         _backward_step(smem, dh, coord, targets, scale)
                 if traits.per_key_decay:  # noqa: SIM102

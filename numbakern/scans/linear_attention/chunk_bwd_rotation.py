@@ -39,7 +39,6 @@ from numbakern.scans.linear_attention.chunk_prepare import ROTATION_BARRIER
 from numbakern.scans.linear_attention.chunk_tiles import (
     QUAD,
     SINGLE,
-    store_global,
 )
 from numbakern.scans.linear_attention.layouts import (
     CHUNK,
@@ -129,7 +128,6 @@ def _store_keys(
     """Write dq and dk, given the tokens' phases `within` the chunk. `terms` gets their parts of dphase."""
     rotation, buffers, column = smem.rotation, smem.rotation_of(coord.shared, coord.chunk), i32(2 * lane_pair(group))
     start, keys, both = registers(LANE_PAIRS, f32), registers(LANE_KEYS, f32), registers(2 * LANE_KEYS, f32)
-    words = registers(4, u32)
     QUAD.load(start, buffers + smem.phases + 2 * column)
     for i in unrolled(LANE_TOKENS):
         for which in unrolled(2):
@@ -145,10 +143,11 @@ def _store_keys(
             within[LANE_PAIRS * i + j] += start[j]
         rotate_keys(both, part(within, LANE_PAIRS * i), f32(-1))
         for which in unrolled(2):
-            rotation.keys.pack(words, part(both, LANE_KEYS * which))
             target, valid = seek(cursors.dk if which else cursors.dq, coord.first + i)
             if valid & (column < cursors.keys):
-                store_global(target + group * 2 * GROUP_PAIRS * rotation.keys.size, words)
+                smem.lane_dkeys.store(
+                    target + group * 2 * GROUP_PAIRS * smem.lane_dkeys.size, part(both, LANE_KEYS * which)
+                )
 
 
 @device
@@ -199,7 +198,9 @@ def unrotate_gradients(smem: KeysSmem, coord: WarpCoord, cursors: RotationCursor
                 ddts[i] += dphase[j] * angles[j]
             target, valid = seek(cursors.dangles, coord.first + i)
             valid &= lane_pair(group) < cursors.pairs
-            rotation.global_angles.store(target + group * GROUP_PAIRS * rotation.angles.size, 0, i32(valid), dangles)
+            smem.lane_dangles.store(
+                target + group * GROUP_PAIRS * smem.lane_dangles.access.size, 0, i32(valid), dangles
+            )
         ddt, (target, valid) = sum_four(ddts, 1), seek(cursors.ddt, coord.first)
         if valid & (lane() & 1 == 0) & (GROUP_PAIRS * group < cursors.pairs):  # two lanes got each sum
             _DDT.write(target + 4 * group, ddt)

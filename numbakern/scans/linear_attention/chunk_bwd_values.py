@@ -24,7 +24,7 @@ from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide, opaque
 from numbakern.ptx.sync import barrier_sync
 from numbakern.ptx.warp import shfl_idx, syncwarp, warp
-from numbakern.scans.linear_attention.access import Block, find_block, first_checkpoint, flag_head, not_finite
+from numbakern.scans.linear_attention.access import Block, find_sequence, first_checkpoint, flag_head, not_finite
 from numbakern.scans.linear_attention.chunk_bwd_tiles import (
     LANE_TOKENS,
     Rotation,
@@ -38,8 +38,7 @@ from numbakern.scans.linear_attention.chunk_prepare import (
     ChunkSmem,
     decay_per_key,
     load_chunk,
-    prepare_per_key_decay,
-    prepare_scalar_decay,
+    prepare_chunk,
 )
 from numbakern.scans.linear_attention.chunk_tiles import (
     FRAGMENT,
@@ -106,7 +105,7 @@ def _forward_step(smem: ChunkSmem, state: WarpState, h: Registers, slot: int, ro
 
     # Inter-chunk
     if traits.dplr:
-        state.read(u, h, i32(slot + (smem.a if traits.rwkv else smem.k)), slot)
+        state.read(u, h, i32(slot + smem.solved), slot)
     _decay_state(smem, h, decay, weight_at_end, slot)
 
     # Solve the WY form, and update the state
@@ -128,7 +127,8 @@ def _forward_step(smem: ChunkSmem, state: WarpState, h: Registers, slot: int, ro
         for i in unrolled(FRAGMENT):
             v[i] = u[i] - v[i]
         state.update(h, u, slot + smem.k)
-        state.update(h, v, slot + smem.k)
+        if not traits.per_key_decay:
+            state.update(h, v, slot + smem.k)
     else:
         _update_weighted(state, h, v, weight_at_end, f32(1), slot + smem.k)
     if traits.dplr:
@@ -168,7 +168,7 @@ def _backward_step(
         smem.value_tile.store_transposed(slot + smem.z, row, operand)
     if traits.delta:
         _apply_inverse(smem, dv, operand, slot)
-        _update_weighted(state, dh, dv, decay, f32(-1), slot + smem.k)
+        _update_weighted(state, dh, dv, decay, f32(-1), slot + smem.solved)
     V.to_operand(operand, dv)
     smem.value_tile.store_transposed(slot + smem.v, row, operand)
     return not_finite(dv, FRAGMENT)
@@ -260,10 +260,7 @@ def build(layout: ChunkLayout) -> Any:
                 syncwarp()
                 if rotates:
                     rotate(params, phases, origin, block, slot, index, gates.dt, chunk)
-                if traits.per_key_decay:
-                    prepare_per_key_decay(smem, slot, smem.workspace(chunk), scale)
-                else:
-                    prepare_scalar_decay(smem, slot, smem.workspace(chunk), gates, scale)
+                prepare_chunk(smem, slot, smem.workspace(chunk), gates, scale)
                 if backward:
                     _transpose_matrix(i32(slot + smem.Aqk))
                     if traits.dplr:
@@ -315,7 +312,7 @@ def build(layout: ChunkLayout) -> Any:
     def chunk_bwd_values(params: BackwardParams, states: States, interval: I32, scale: F32) -> None:
         varlen, sizes = params.varlen, params.sizes
         # With no u to find, the forward pass ends at its last checkpoint.
-        sequence, segment, head, group, tile, batch, start, length, remaining, seqlen = find_block(varlen, sizes, False)
+        sequence, segment, head, group, tile, batch, start, length, remaining, seqlen = find_sequence(varlen, sizes)
         needed = length if whole else i32(divide(max(length - 1, 0), interval)[0] * interval)
         block = Block(sequence, segment, head, group, tile, batch, start, needed, remaining, seqlen)
         iters = divide(needed + CHUNK * chunks - 1, CHUNK * chunks)[0]

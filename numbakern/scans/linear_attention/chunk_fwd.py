@@ -4,7 +4,7 @@ with the WY form for the delta rule and RWKV-7. For one chunk, with g its cumula
     o = scale * exp(g) * (q @ h.T) + Aqk @ v                        o_inter + o_intra
     h = exp(g_last) * h + (v * weight * exp(g_last - g)).T @ k
 
-    delta rule:  v_new = inverse @ (v - exp(g) * (k @ h.T)) takes the place of v
+    delta rule:  v_new = inverse @ (v - (k * exp(g)) @ h.T) takes the place of v
     RWKV-7:      u = inverse @ (a @ h.T + Aak @ v) is written with b, and read through Aqb, as v is with k and Aqk
 
 Unlike flash-linear-attention's, it is one fused kernel, and h stays in registers from the first token to the last.
@@ -32,15 +32,15 @@ from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide, opaque
 from numbakern.ptx.sync import bar_sync, barrier_sync
 from numbakern.ptx.warp import LANES, lane, shfl_idx, syncwarp, vote_any, warp
-from numbakern.scans.linear_attention.access import Block, clear_flag, find_block, not_finite, set_flag
+from numbakern.scans.linear_attention.access import Block, clear_flag, find_segment, not_finite, set_flag
 from numbakern.scans.linear_attention.chunk_prepare import (
     ROTATION_BARRIER,
     STAGE_BARRIER,
     ChunkSmem,
     decay_per_key,
     load_chunk,
-    prepare_per_key_decay,
-    prepare_scalar_decay,
+    prefetch_chunk,
+    prepare_chunk,
     rotate_tile,
 )
 from numbakern.scans.linear_attention.chunk_tiles import (
@@ -107,7 +107,7 @@ def _read_scaled(smem: ChunkSmem, o_and_u: Registers, h: Registers, slot: int, f
             keys.load_b(b, slot + smem.q, 0, k_step)
             V.mma_fragments(o_and_u, h_operand, b)
         if traits.dplr:
-            keys.load_b(b, slot + (smem.a if traits.rwkv else smem.k), 0, k_step)
+            keys.load_b(b, slot + smem.solved, 0, k_step)
             V.mma_fragments(part(o_and_u, FRAGMENT), h_operand, b)
 
 
@@ -221,6 +221,8 @@ def build(layout: ChunkLayout) -> Any:
             if k_iter + ahead < iters:
                 load_chunk(smem, tokens, tokens.v, sizes, block, slot, i32(first + ahead * CHUNK * chunks))
             memory.cp_async_commit()
+            if ahead == 0:
+                prefetch_chunk(smem, tokens, sizes, block, i32(first + CHUNK * chunks))
 
             # Prepare the chunk whose loads are the oldest
             if 0 <= k_iter < iters:
@@ -234,10 +236,7 @@ def build(layout: ChunkLayout) -> Any:
                         pair = i32(LANES * n + lane())
                         phases[n] = _rotate_pair(smem, phases[n], slot, chunk, gates.dt, pair, sizes.pairs)
                     syncwarp()
-                if traits.per_key_decay:
-                    prepare_per_key_decay(smem, slot, smem.workspace(chunk), scale)
-                else:
-                    prepare_scalar_decay(smem, slot, smem.workspace(chunk), gates, scale)
+                prepare_chunk(smem, slot, smem.workspace(chunk), gates, scale)
             if 0 <= k_iter <= iters:
                 barrier_sync(STAGE_BARRIER, threads)
 
@@ -269,7 +268,9 @@ def build(layout: ChunkLayout) -> Any:
     @cuda.jit(launch_bounds=(threads, 1))
     def chunk_fwd(tokens: Tokens, states: States, varlen: Varlen, sizes: Sizes, scale: F32, retry: Retry) -> None:
         check_and_pad(varlen)
-        block = find_block(varlen, sizes, traits.summary)
+        block = find_segment(varlen, sizes, traits.summary)
+        if block.length < 0:
+            return
         clear_flag(retry.failed, sizes, block)
         iters = divide(block.length + CHUNK * chunks - 1, CHUNK * chunks)[0]
         if warp() < chunks:

@@ -22,6 +22,8 @@ The slots are the stages of a pipeline on mbarriers. The split's guards are thes
 - Operands are scaled up by `_UP`, so that even a subnormal float32 splits exactly. h and the scores carry that factor
   twice, and o three times.
 - What overflows on the way leaves a NaN, and what might have underflowed sets the flag too. The retry redoes both.
+
+A warp in doubt gives the head up at once, and tells the others through its slot. They then only go round the barriers.
 """
 
 import math
@@ -36,9 +38,16 @@ from numbakern.compiler.language import Registers, device, f32, f64, i32, part, 
 from numbakern.compiler.parameters import F32
 from numbakern.ptx import convert, memory, mma
 from numbakern.ptx.arithmetic import divide, maximum, opaque, reciprocal
-from numbakern.ptx.warp import LANES, lane, shfl, shfl_idx, syncwarp, warp
-from numbakern.scans.linear_attention.access import Block, clear_flag, find_block, not_finite, set_flag
-from numbakern.scans.linear_attention.chunk_prepare import ChunkSmem, decay_per_key, load_chunk, rotate_tile, solve_tril
+from numbakern.ptx.warp import LANES, lane, shfl, shfl_idx, syncwarp, vote_any, warp
+from numbakern.scans.linear_attention.access import Block, clear_flag, find_segment, not_finite, set_flag
+from numbakern.scans.linear_attention.chunk_prepare import (
+    ChunkSmem,
+    decay_per_key,
+    load_chunk,
+    prefetch_chunk,
+    rotate_tile,
+    solve_tril,
+)
 from numbakern.scans.linear_attention.chunk_tiles import (
     FRAGMENT,
     PAIR,
@@ -90,6 +99,7 @@ _QB, _AK, _AB, _SCORES = (FRAGMENT * i for i in range(4))
 _TWO_TILES = Accumulator(WARP_ROWS, 2 * CHUNK)
 
 _DOUBLE, _PHASES, _shfl_double = Elements(dtypes.FLOAT64, 1, "shared"), Phases(dtypes.FLOAT64), shfl("idx", 2)
+_WORD = Elements(dtypes.INT32, 1, "shared")
 _silu = activation_function("silu", dtypes.FLOAT32)
 _ldmatrix, _ldmatrix_trans = mma.ldmatrix(), mma.ldmatrix(transposed=True)
 
@@ -229,6 +239,10 @@ class Bf16x6Smem(Bf16x6Layout, ChunkSmem):
         return KeyTile(self.traits.dtype, self.block_k)
 
     @property
+    def decayed_k(self) -> int:
+        return self.shared["decayed_k"].offset
+
+    @property
     def split(self) -> Planes:
         return Planes(self.planes)
 
@@ -274,7 +288,7 @@ def _rotate(smem: Bf16x6Smem, slot: int, chunk: int, dt: float, pairs: int) -> N
 
 
 @device
-def _rescale(keys: TokenTile, tile: int, key: int, decays: Registers, divides: bool) -> bool:
+def _rescale(keys: TokenTile, target: int, tile: int, key: int, decays: Registers, divides: bool) -> bool:
     """Multiply two keys of each token by their `decays`, or divide them. Returns whether any underflows."""
     values, lost = registers(2 * CHUNK, f32), False
     for t in unrolled(CHUNK):
@@ -289,7 +303,7 @@ def _rescale(keys: TokenTile, tile: int, key: int, decays: Registers, divides: b
         lost |= (abs(scaled) < _SMALLEST_NORMAL) & (values[i] != f32(0))
         values[i] = scaled
     for t in unrolled(CHUNK):
-        PAIR.store(keys.address(tile, t, key), part(values, 2 * t))
+        PAIR.store(keys.address(target, t, key), part(values, 2 * t))
     return lost
 
 
@@ -297,7 +311,8 @@ def _rescale(keys: TokenTile, tile: int, key: int, decays: Registers, divides: b
 def _decay_keys(smem: Bf16x6Smem, slot: int) -> bool:
     """Multiply q and a by each key's decay since the chunk's start, and divide k and b. Returns whether any underflows.
 
-    The decay is a running product, so the ratio of two has only the rounding errors of the tokens between them.
+    The delta rule's k is kept both ways. The decay is a running product, so the ratio of two has only the rounding
+    errors of the tokens between them.
     """
     traits, keys, lost = smem.traits, smem.key_tile, False
     before, key = registers(2 * CHUNK + 2, f32), i32(2 * lane())
@@ -309,12 +324,14 @@ def _decay_keys(smem: Bf16x6Smem, slot: int) -> bool:
         for i in unrolled(2 * CHUNK):
             after[i] = before[i] * math.exp(after[i])
         PAIR.store(slot + smem.decay + 4 * key, part(before, 2 * CHUNK))
-        lost |= _rescale(keys, slot + smem.k, key, after, True)
+        if traits.delta:
+            lost |= _rescale(keys, slot + smem.solved, slot + smem.k, key, after, False)
+        lost |= _rescale(keys, slot + smem.k, slot + smem.k, key, after, True)
         if traits.rwkv:
-            lost |= _rescale(keys, slot + smem.b, key, after, True)
-            lost |= _rescale(keys, slot + smem.a, key, before, False)
+            lost |= _rescale(keys, slot + smem.b, slot + smem.b, key, after, True)
+            lost |= _rescale(keys, slot + smem.a, slot + smem.a, key, before, False)
         if traits.outputs:
-            lost |= _rescale(keys, slot + smem.q, key, after, False)
+            lost |= _rescale(keys, slot + smem.q, slot + smem.q, key, after, False)
         key = i32(key + 2 * LANES)
     return lost
 
@@ -334,7 +351,9 @@ def _split_and_score(smem: Bf16x6Smem, Aqk: Registers, scores: Registers, slot: 
             split.split_square(q, slot + smem.q, k_step)
             split.add_scores(Aqk, part(small, _SCORES), q, k)
         if traits.delta:
-            split.add_scores(part(scores, _AB), part(small, _AB), k, k)
+            if traits.per_key_decay:
+                split.split_square(a, slot + smem.solved, k_step)
+            split.add_scores(part(scores, _AB), part(small, _AB), a if traits.per_key_decay else k, k)
         if traits.rwkv:
             split.split_square(a, slot + smem.a, k_step)
             split.split_square(b, slot + smem.b, k_step)
@@ -396,6 +415,15 @@ def _decay_scores(smem: Bf16x6Smem, Aqk: Registers, L: Registers, slot: int, gat
 
 
 @device
+def _weigh_scores(smem: Bf16x6Smem, Aqk: Registers, L: Registers, slot: int, weight: float) -> None:
+    """`_decay_scores` for the delta rule with a decay for each key, whose tiles hold the decays."""
+    store_token_vector(slot + smem.weight, weight)
+    for i in unrolled(FRAGMENT):
+        factor = shfl_idx(weight, TILE.column(i))
+        Aqk[i], L[i] = Aqk[i] * factor, -L[i] * factor
+
+
+@device
 def _store_scores(smem: Bf16x6Smem, Aqk: Registers, scores: Registers, slot: int, scale: float, D: float) -> None:
     """Mask and store the matrices. Aqk's diagonal goes into a vector, with D, and the inverse is without its own."""
     traits, split, L = smem.traits, smem.split, part(scores, _AB)
@@ -451,7 +479,7 @@ def _read_state(smem: Bf16x6Smem, o_and_u: Registers, h: Registers, slot: int) -
     """`h @ q.T`, and `h @ k.T` or `h @ a.T`. Where only one is wanted, the two tiles take alternate steps of it."""
     traits, split, small = smem.traits, smem.split, _TWO_TILES.registers()
     a, b = registers(2 * split.words, u32), registers(2 * split.words, u32)
-    solved = slot + (smem.a if traits.rwkv else smem.k)
+    solved = slot + smem.solved
     _TWO_TILES.zero(o_and_u)
     _TWO_TILES.zero(small)
     for k_step in unrolled(smem.block_k // 16):
@@ -525,7 +553,10 @@ def chunk_step(smem: Bf16x6Smem, h: Registers, slot: int, row: int, scale: float
     _load_values(smem, v, slot + smem.v, row)
     TILE.scale(v, _UP)
     if traits.delta:
-        _decay_tokens(u, decay, slot + smem.decay)
+        if traits.per_key_decay:
+            fill(decay, TILE.thread_columns, f32(1))
+        else:
+            _decay_tokens(u, decay, slot + smem.decay)
         for i in unrolled(FRAGMENT):
             v[i] -= u[i] * _DOWN2 * decay[TILE.column_slot(i)]
         _apply_inverse(smem, v, low, v_operand, slot)
@@ -575,16 +606,19 @@ def chunk_step(smem: Bf16x6Smem, h: Registers, slot: int, row: int, scale: float
             SINGLE.write(smem.value_tile.address(slot + smem.v, TILE.column(i), row + TILE.row(i)), o[i])
 
     # Update the state
+    weighted, weight = TILE.registers(), TILE.column_vector()
+    if traits.has_scalars:
+        load_token_vector(weight, slot + smem.weight)
+        TILE.times_columns(weighted, v, weight)
+        failed |= _too_large(weighted)
     if traits.per_key_decay:
+        if traits.delta:
+            split.to_planes(v_operand, weighted, FRAGMENT)
         _write_state(smem, h, f32(1), v_operand, slot + smem.k)
         if traits.rwkv:
             _write_state(smem, h, f32(1), operand, slot + smem.b)
         decay_per_key(smem, h, slot)
     else:
-        weighted, weight = TILE.registers(), TILE.column_vector()
-        load_token_vector(weight, slot + smem.weight)
-        TILE.times_columns(weighted, v, weight)
-        failed |= _too_large(weighted)
         TILE.copy(weighted, v)
         _decay_tokens(weighted, weight, slot + smem.weight_at_end)
         TILE.mul_columns(weighted, weight)
@@ -602,11 +636,30 @@ def build(layout: Bf16x6Layout) -> Any:
     pipeline, phase_pipeline, wait_for_loads = smem.pipeline, smem.phase_pipeline, memory.cp_async_wait(0)
 
     @device
-    def producer(
-        tokens: Tokens, states: States, sizes: Sizes, block: Block, count: int, scale: float, retry: Retry
-    ) -> None:
+    def prepare(slot: int, chunk: int, gates: Gates, pairs: int, scale: float, D: float) -> bool:
+        """Returns whether the chunk needs the retry."""
+        Aqk, scores, lost = registers(FRAGMENT, f64), registers(_SCORES, f32), False
+
+        # Rotate or decay the keys, in float32
+        if traits.rotates:
+            _rotate(smem, slot, chunk, gates.dt, pairs)
+        if traits.per_key_decay:
+            lost = vote_any(_decay_keys(smem, slot))
+        syncwarp()
+
+        # Split them, and work out the chunk's matrices
+        _split_and_score(smem, Aqk, scores, slot)
+        if not traits.per_key_decay:
+            _decay_scores(smem, Aqk, part(scores, _AB), slot, gates, scale)
+        elif traits.delta:
+            _weigh_scores(smem, Aqk, part(scores, _AB), slot, gates.weight)
+        _store_scores(smem, Aqk, scores, slot, scale, D)
+        return lost
+
+    @device
+    def producer(tokens: Tokens, states: States, sizes: Sizes, block: Block, count: int, scale: float) -> None:
         chunk, slot, (dt_bias, D) = warp(), smem.slot(0, warp()), traits.head_constants(tokens, block)
-        gate_words, Aqk, scores = registers(GATE_WORDS, u32), registers(FRAGMENT, f64), registers(_SCORES, f32)
+        gate_words, given_up = registers(GATE_WORDS, u32), False
         if traits.rotates:  # noqa: SIM102 (the outer test is folded away)
             if chunk == 0:
                 for n in unrolled(smem.pairs // LANES):
@@ -621,29 +674,24 @@ def build(layout: Bf16x6Layout) -> Any:
             traits.fetch_gates(gate_words, tokens, block, token)
             if chunk >= chunks:
                 pipeline.producer_acquire(chunk)
-                if traits.outputs:
+                given_up = vote_any(_WORD.read(slot + smem.given_up + 4 * min(lane(), smem.state_warps - 1)) != 0)
+                if traits.outputs and not given_up:
                     smem.value_tile.store(slot + smem.v, tokens.o, block, i32(first - CHUNK * chunks), row, sizes.dim_v)
             if chunk >= count:
                 break
-            load_chunk(smem, tokens, tokens.v, sizes, block, slot, first)
-            memory.cp_async_commit()
-            gates = traits.gates(gate_words, dt_bias, token < block.length)
-            wait_for_loads()
-            syncwarp()
-
-            # Rotate or decay the keys, in float32
-            if traits.rotates:
-                _rotate(smem, slot, chunk, gates.dt, sizes.pairs)
-            if traits.per_key_decay:  # noqa: SIM102
-                if _decay_keys(smem, slot):
-                    set_flag(retry.failed, sizes, block)
-            syncwarp()
-
-            # Split them, and work out the chunk's matrices
-            _split_and_score(smem, Aqk, scores, slot)
-            if not traits.per_key_decay:
-                _decay_scores(smem, Aqk, part(scores, _AB), slot, gates, scale)
-            _store_scores(smem, Aqk, scores, slot, scale, D)
+            if not given_up:
+                load_chunk(smem, tokens, tokens.v, sizes, block, slot, first)
+                memory.cp_async_commit()
+                prefetch_chunk(smem, tokens, sizes, block, i32(first + CHUNK * chunks))
+                gates = traits.gates(gate_words, dt_bias, token < block.length)
+                wait_for_loads()
+                syncwarp()
+                given_up = prepare(slot, chunk, gates, sizes.pairs, scale, D)
+            elif traits.rotates:  # the next producer waits for phases
+                phase_pipeline.consumer_wait(chunk)
+                phase_pipeline.producer_commit(i32(chunk + 1))
+            if lane() == 0:
+                _WORD.write(slot + smem.given_up + 4 * smem.state_warps, given_up)
             pipeline.producer_commit(chunk)
             chunk = i32(chunk + chunks)
 
@@ -661,17 +709,23 @@ def build(layout: Bf16x6Layout) -> Any:
     def consumer(
         tokens: Tokens, states: States, sizes: Sizes, block: Block, count: int, scale: float, retry: Retry
     ) -> None:
-        first_row = i32(WARP_ROWS * (warp() - chunks))
+        index = i32(warp() - chunks)
+        first_row = i32(WARP_ROWS * index)
         row, h = i32(block.tile * block_v + first_row + TILE.row(0)), smem.H.registers()
         state.load(h, tokens, states, sizes, block, row, TILE.column(0))
         smem.H.scale(h, _UP2)
         failed = False
         for chunk in range(count):
-            failed |= chunk_step(smem, h, smem.slot(0, pipeline.consumer_wait(i32(chunk))), first_row, scale)
+            slot = smem.slot(0, pipeline.consumer_wait(i32(chunk)))
+            failed |= _WORD.read(slot + smem.given_up + 4 * smem.state_warps) != 0
+            if not failed:
+                failed = vote_any(chunk_step(smem, h, slot, first_row, scale))
+            if lane() == 0:
+                _WORD.write(slot + smem.given_up + 4 * index, failed)
             pipeline.consumer_release(i32(chunk))
         if failed or not_finite(h, smem.H.count):
             set_flag(retry.failed, sizes, block)
-        smem.H.scale(h, _DOWN2)
+        smem.H.scale(h, f32(math.nan) if failed else _DOWN2)  # a summary has no flags, and the NaN fails the last pass
         state.store(h, tokens, states, sizes, block, row, i32(opaque(TILE.column(0))))
 
     @cuda.jit(launch_bounds=(layout.threads, 1))
@@ -679,7 +733,9 @@ def build(layout: Bf16x6Layout) -> Any:
         tokens: Tokens, states: States, varlen: Varlen, sizes: Sizes, scale: F32, retry: Retry
     ) -> None:
         check_and_pad(varlen)
-        block = find_block(varlen, sizes, traits.summary)
+        block = find_segment(varlen, sizes, traits.summary)
+        if block.length < 0:
+            return
         clear_flag(retry.failed, sizes, block)
         count = divide(block.length + CHUNK - 1, CHUNK)[0]
         if cuda.threadIdx.x == 0:
@@ -688,7 +744,7 @@ def build(layout: Bf16x6Layout) -> Any:
                 phase_pipeline.init()
         cuda.syncthreads()
         if warp() < chunks:
-            producer(tokens, states, sizes, block, count, scale, retry)
+            producer(tokens, states, sizes, block, count, scale)
         else:
             consumer(tokens, states, sizes, block, count, scale, retry)
 

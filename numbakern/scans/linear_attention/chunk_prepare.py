@@ -13,6 +13,7 @@ kept as base-2 logarithms.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from numbakern.base import dtypes
 from numbakern.compiler.language import (
@@ -61,7 +62,9 @@ _STEEPEST = f32(80)
 """The log2 of the largest factor of a tf32 operand. It leaves 46 bits of float32's range either way."""
 _TRUNCATED = f32(2**-10)
 """Tensor cores truncate both sides to tf32. This is the log2 of what that takes from a product, on average."""
+_UNTRUNCATED = f32(2**_TRUNCATED)
 _QK, _QB, _AK, _AB, _SCORES = (FRAGMENT * i for i in range(5))
+"""A producer's scores. The delta rule's k @ k.T takes the place of a @ b.T."""
 _TF32 = Accumulator(CHUNK, CHUNK, dtypes.FLOAT32)
 
 
@@ -95,6 +98,16 @@ class ChunkSmem(ChunkLayout, Smem):
         return self.traits.gated and not self.traits.rwkv
 
     @property
+    def solved(self) -> int:
+        """The tile with which the WY form reads the state: a, k, or with a decay for each key `k * exp(g)`."""
+        return self.a if self.traits.rwkv else self.decayed_k if self.traits.per_key_decay else self.k
+
+    @property
+    def decayed_k(self) -> int:
+        """It takes the place of the log decays, once they are summed."""
+        return self.log_decay
+
+    @property
     def A(self) -> ChunkMatrix:
         return ChunkMatrix(self.V)
 
@@ -116,6 +129,21 @@ def load_chunk(smem: ChunkSmem, tokens: Tokens, v: Tensor4, sizes: Sizes, block:
         smem.key_tile.load(slot + smem.b, tokens.b, block, first, block.group, zero, sizes.dim_k)
     if smem.pairs:
         smem.angle_tile.load(slot + smem.angles, tokens.angles, block, first, block.head, zero, sizes.pairs)
+
+
+@device
+def prefetch_chunk(smem: ChunkSmem, tokens: Tokens, sizes: Sizes, block: Block, first: int) -> None:
+    """Bring a chunk's large tiles into L2, for a producer that has no stage into which to load ahead."""
+    traits, zero = smem.traits, i32(0)
+    smem.key_tile.prefetch(tokens.k, block, first, block.group, zero, sizes.dim_k)
+    smem.value_tile.prefetch(tokens.v, block, first, block.head, i32(block.tile * smem.block_v), sizes.dim_v)
+    if traits.outputs:
+        smem.key_tile.prefetch(tokens.q, block, first, block.group, zero, sizes.dim_k)
+    if traits.per_key_decay:
+        smem.decay_tile.prefetch(tokens.log_decay, block, first, block.head, zero, sizes.dim_k)
+    if traits.rwkv:
+        smem.key_tile.prefetch(tokens.a, block, first, block.group, zero, sizes.dim_k)
+        smem.key_tile.prefetch(tokens.b, block, first, block.group, zero, sizes.dim_k)
 
 
 @device
@@ -180,7 +208,7 @@ def solve_tril(matrix: Registers, scratch: int) -> None:
 
 
 @device
-def prepare_scalar_decay(smem: ChunkSmem, slot: int, workspace: int, gates: Gates, scale: float) -> None:
+def _prepare_scalar_decay(smem: ChunkSmem, slot: int, workspace: int, gates: Gates, scale: float) -> None:
     traits, V = smem.traits, smem.V
 
     # The decays from the chunk's start and to its end
@@ -247,103 +275,152 @@ def _cumsum_per_key(smem: ChunkSmem, slot: int, g: int) -> bool:
     return vote_any(largest > _STEEPEST)
 
 
-@device
-def _score_exactly(smem: ChunkSmem, scores: Registers, g: int, reader: int, writer: int, lag: int) -> None:
-    """Sum the scores term by term. With a `lag` of 1, the reader sees the state before its own token's decay."""
-    read, written, g_reader, g_writer = registers(2, f32), registers(2, f32), registers(2, f32), registers(2, f32)
-    TILE.zero(scores)
-    key = i32(0)
-    while key < smem.block_k:
-        for i in unrolled(FRAGMENT):
-            if i >> 1 != 2:
-                t, s = TILE.row(i), TILE.column(i)
-                smem.key_tile.pair.load(read, smem.key_tile.address(reader, t, key))
-                smem.key_tile.pair.load(written, smem.key_tile.address(writer, s, key))
-                PAIR.load(g_reader, g + (t + 1 - lag) * smem.g_pitch + 4 * key)
-                PAIR.load(g_writer, g + (s + 1) * smem.g_pitch + 4 * key)
-                for j in unrolled(2):
-                    scores[i] += read[j] * written[j] * exp2(g_reader[j] - g_writer[j])
-        key = i32(key + 2)
+class _Factors(NamedTuple):
+    """What multiplies a lane's two keys of two tokens, on their way into the scores."""
+
+    reader: Registers
+    """Of q, and of the delta rule's k where it reads the state."""
+    lagged: Registers
+    """Of RWKV-7's a, which reads the state before its own token's decay."""
+    writer: Registers
+    """Of k and b."""
 
 
 @device
-def _rescale(keys: TokenTile, words: Registers, tile: int, key: int, kept: Registers, scored: Registers) -> None:
-    """Multiply a lane's two keys of two tokens: by `kept` in the tile, and by `scored` into `words`."""
-    values = registers(4, f32)
+def _new_factors(values: Registers) -> _Factors:
+    return _Factors(values, part(values, 4), part(values, 8))
+
+
+@device
+def _load_pairs(keys: TokenTile, values: Registers, tile: int, key: int) -> None:
     for i in unrolled(2):
         keys.pair.load(part(values, 2 * i), keys.address(tile, TILE.row(2 * i), key))
+
+
+@device
+def _store_pairs(keys: TokenTile, tile: int, key: int, values: Registers, factors: Registers) -> None:
+    scaled = registers(4, f32)
     for i in unrolled(4):
-        words[i] = reinterpret(values[i] * scored[i], u32)
-        values[i] *= kept[i]
+        scaled[i] = values[i] * factors[i]
     for i in unrolled(2):
-        keys.pair.store(keys.address(tile, TILE.row(2 * i), key), part(values, 2 * i))
+        keys.pair.store(keys.address(tile, TILE.row(2 * i), key), part(scaled, 2 * i))
 
 
 @device
-def _score(scores: Registers, readers: Registers, writers: Registers) -> None:
+def _score(scores: Registers, readers: Registers, since: Registers, writers: Registers, until: Registers) -> None:
     """A lane's two keys stand for the two that tf32 expects of it. That reorders the sum alike on both sides."""
-    a = registers(4, u32)
-    a[0], a[1], a[2], a[3] = readers[0], readers[2], readers[1], readers[3]
-    _TF32.mma_fragments(scores, a, writers)
+    a, b = registers(4, u32), registers(4, u32)
+    for i in unrolled(4):
+        a[(i >> 1) + 2 * (i & 1)] = reinterpret(readers[i] * since[i], u32)
+        b[i] = reinterpret(writers[i] * until[i], u32)
+    _TF32.mma_fragments(scores, a, b)
 
 
 @device
-def _rescale_and_score(smem: ChunkSmem, scores: Registers, slot: int, g: int, key: int) -> None:
-    """Take 8 keys, of which the lane has `key` and the next."""
-    q, k, a, b = registers(4, u32), registers(4, u32), registers(4, u32), registers(4, u32)
-    after, before, undone, to_end = registers(4, f32), registers(4, f32), registers(4, f32), registers(4, f32)
-    g_last = registers(2, f32)
-    PAIR.load(g_last, g + CHUNK * smem.g_pitch + 4 * key)
+def _score_keys(
+    smem: ChunkSmem, scores: Registers, slot: int, key: int, factors: _Factors, to_end: Registers, rescales: bool
+) -> None:
+    """Add 8 keys to the scores, of which the lane has `key` and the next. It `rescales` the tiles too, if asked."""
+    traits, keys = smem.traits, smem.key_tile
+    q, k, a, b = registers(4, f32), registers(4, f32), registers(4, f32), registers(4, f32)
+    _load_pairs(keys, k, slot + smem.k, key)
+    if traits.outputs:
+        _load_pairs(keys, q, slot + smem.q, key)
+        _score(part(scores, _QK), q, factors.reader, k, factors.writer)
+    if traits.delta:
+        _score(part(scores, _AB), k, factors.reader, k, factors.writer)
+    if traits.rwkv:
+        _load_pairs(keys, a, slot + smem.a, key)
+        _load_pairs(keys, b, slot + smem.b, key)
+        _score(part(scores, _AK), a, factors.lagged, k, factors.writer)
+        _score(part(scores, _AB), a, factors.lagged, b, factors.writer)
+        if traits.outputs:
+            _score(part(scores, _QB), q, factors.reader, b, factors.writer)
+    if rescales:
+        _store_pairs(keys, slot + smem.k, key, k, to_end)
+        if traits.outputs:
+            _store_pairs(keys, slot + smem.q, key, q, factors.reader)
+        if traits.delta:
+            _store_pairs(keys, slot + smem.solved, key, k, factors.reader)
+        if traits.rwkv:
+            _store_pairs(keys, slot + smem.a, key, a, factors.lagged)
+            _store_pairs(keys, slot + smem.b, key, b, to_end)
+
+
+@device
+def _load_decays(smem: ChunkSmem, after: Registers, before: Registers, g: int, key: int) -> None:
+    """The log2 decays of a lane's two keys, up to its two tokens and, for RWKV-7, up to just before them."""
     for i in unrolled(2):
         row = g + TILE.row(2 * i) * smem.g_pitch + 4 * key
         PAIR.load(part(after, 2 * i), row + smem.g_pitch)
         if smem.traits.rwkv:
             PAIR.load(part(before, 2 * i), row)
-    for i in unrolled(4):
-        undone[i], to_end[i], after[i] = exp2(_TRUNCATED - after[i]), exp2(g_last[i & 1] - after[i]), exp2(after[i])
-    _rescale(smem.key_tile, k, slot + smem.k, key, to_end, undone)
-    if smem.traits.outputs:
-        _rescale(smem.key_tile, q, slot + smem.q, key, after, after)
-        _score(part(scores, _QK), q, k)
-    if smem.traits.rwkv:
-        for i in unrolled(4):
-            before[i] = exp2(before[i])
-        _rescale(smem.key_tile, a, slot + smem.a, key, before, before)
-        _rescale(smem.key_tile, b, slot + smem.b, key, to_end, undone)
-        _score(part(scores, _AK), a, k)
-        _score(part(scores, _AB), a, b)
-        if smem.traits.outputs:
-            _score(part(scores, _QB), q, b)
 
 
 @device
-def prepare_per_key_decay(smem: ChunkSmem, slot: int, workspace: int, scale: float) -> None:
+def _score_by_halves(smem: ChunkSmem, scores: Registers, slot: int, g: int, weights: Registers) -> None:
+    """The scores under any decay. The chunk is halved again and again, and a cut comes between any two tokens.
+
+    Those after a cut read with the decay since it, and those before it write with the decay until it, so no factor
+    exceeds 1. One product serves all the cuts between blocks of `half` tokens, and a `half` of 0 is the diagonal.
+    """
+    partial, factors, at_cut = registers(_SCORES, f32), _new_factors(registers(12, f32)), registers(4, f32)
+    half = i32(0)
+    while half < CHUNK:
+        fill(partial, _SCORES, f32(0))
+        for k_step in range(smem.block_k // 8):
+            key = i32(8 * k_step + TILE.column(0))
+            _load_decays(smem, factors.reader, factors.lagged, g, key)
+            for i in unrolled(2):
+                cut = (TILE.row(2 * i) & -2 * half) + half if half else TILE.row(2 * i) + 1
+                PAIR.load(part(at_cut, 2 * i), g + cut * smem.g_pitch + 4 * key)
+            for i in unrolled(4):
+                since_cut = factors.reader[i] - at_cut[i]
+                factors.reader[i] = exp2(since_cut if TILE.row(i) & half else -since_cut)
+                factors.writer[i] = factors.reader[i] * (weights[i >> 1] * _UNTRUNCATED)
+                if smem.traits.rwkv:
+                    factors.lagged[i] = exp2(factors.lagged[i] - at_cut[i])
+            _score_keys(smem, partial, slot, key, factors, at_cut, False)
+        for i in unrolled(_SCORES):  # a later, coarser cut replaces what this one leaves between other tokens
+            scores[i] = partial[i] if TILE.row(i % FRAGMENT) ^ TILE.column(i % FRAGMENT) >= half else scores[i]
+        half = i32(max(2 * half, 1))
+
+
+@device
+def _prepare_per_key_decay(smem: ChunkSmem, slot: int, workspace: int, gates: Gates, scale: float) -> None:
     """As in GLA, the scores are `(q exp(g)) @ (k exp(-g)).T`, here in tf32 for its range.
 
-    Where the decay is too steep even for that, they are summed term by term. The tiles are rescaled in place by
-    factors of at most 1: q and a by the decay since the chunk's start, and k and b by the decay until its end.
+    Where the decay is too steep even for that, `_score_by_halves` finds them. The tiles are rescaled in place by
+    factors of at most 1: q and a by the decay since the chunk's start, and k and b by the decay until its end. The
+    delta rule's k is kept both ways, and has its weight where it writes.
     """
-    traits = smem.traits
-    g, scores, exact = i32(workspace + smem.g), registers(_SCORES, f32), registers(_SCORES, f32)
+    traits, g, weights = smem.traits, i32(workspace + smem.g), TILE.row_vector()
+    scores, steep_scores = registers(_SCORES, f32), registers(_SCORES, f32)
+    for i in unrolled(2):
+        weights[i] = shfl_idx(gates.weight, TILE.row(2 * i)) if traits.delta else f32(1)
     steep = _cumsum_per_key(smem, slot, g)
-    fill(exact, _SCORES, f32(0))
+    fill(steep_scores, _SCORES, f32(0))
     if steep:
-        if traits.outputs:
-            _score_exactly(smem, part(exact, _QK), g, slot + smem.q, slot + smem.k, i32(0))
-        if traits.rwkv:
-            _score_exactly(smem, part(exact, _AK), g, slot + smem.a, slot + smem.k, i32(1))
-            _score_exactly(smem, part(exact, _AB), g, slot + smem.a, slot + smem.b, i32(1))
-            if traits.outputs:
-                _score_exactly(smem, part(exact, _QB), g, slot + smem.q, slot + smem.b, i32(0))
-        syncwarp()
+        _score_by_halves(smem, steep_scores, slot, g, weights)
+
+    factors, to_end, g_last = _new_factors(registers(12, f32)), registers(4, f32), registers(2, f32)
     fill(scores, _SCORES, f32(0))
     for k_step in unrolled(smem.block_k // 8):
-        _rescale_and_score(smem, scores, slot, g, i32(8 * k_step + TILE.column(0)))
+        key = i32(8 * k_step + TILE.column(0))
+        PAIR.load(g_last, g + CHUNK * smem.g_pitch + 4 * key)
+        _load_decays(smem, factors.reader, factors.lagged, g, key)
+        for i in unrolled(4):
+            factors.writer[i] = exp2(_TRUNCATED - factors.reader[i]) * weights[i >> 1]
+            to_end[i] = exp2(g_last[i & 1] - factors.reader[i]) * weights[i >> 1]
+            factors.reader[i] = exp2(factors.reader[i])
+            if traits.rwkv:
+                factors.lagged[i] = exp2(factors.lagged[i])
+        _score_keys(smem, scores, slot, key, factors, to_end, True)
 
     # Mask and store them
     for i in unrolled(_SCORES):
         t, s = TILE.row(i % FRAGMENT), TILE.column(i % FRAGMENT)
-        score = exact[i] if steep else scores[i]
+        score = steep_scores[i] if steep else scores[i]
         scores[i] = (score * scale if s <= t else f32(0)) if i < _AK else (score if s < t else f32(0))
     if traits.outputs:
         smem.A.store(slot + smem.Aqk, part(scores, _QK))
@@ -351,8 +428,19 @@ def prepare_per_key_decay(smem: ChunkSmem, slot: int, workspace: int, scale: flo
         if traits.outputs:
             smem.A.store(slot + smem.Aqb, part(scores, _QB))
         smem.A.store(slot + smem.Aak, part(scores, _AK))
+    if traits.delta:
+        TILE.scale(part(scores, _AB), f32(-1))
+    if traits.dplr:
         solve_tril(part(scores, _AB), workspace + smem.solver)
         smem.A.store_split(slot + smem.inverse, part(scores, _AB))
+
+
+@device
+def prepare_chunk(smem: ChunkSmem, slot: int, workspace: int, gates: Gates, scale: float) -> None:
+    if smem.traits.per_key_decay:
+        _prepare_per_key_decay(smem, slot, workspace, gates, scale)
+    else:
+        _prepare_scalar_decay(smem, slot, workspace, gates, scale)
 
 
 @device

@@ -26,6 +26,7 @@ from numbakern.scans.linear_attention.layouts import CHUNK, MATRIX_BYTES
 from numbakern.scans.linear_attention.recurrence import Recurrence
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, ldmatrix_b, quad_lane
 from numbakern.tiles.elements import Elements
+from numbakern.tiles.lanes import group_in_warp
 from numbakern.tiles.padded import PaddedTile
 
 
@@ -57,6 +58,7 @@ SHRINK, GROW = f32(2.0**-24), f32(2.0**24)
 SINGLE, PAIR, QUAD = (Elements(dtypes.FLOAT32, count, "shared") for count in (1, 2, 4))
 load_shared, store_shared = memory.load("shared", 16), memory.store("shared", 16)
 store_word, store_global = memory.store("shared", 4), memory.store("global", 16)
+_LINE_BYTES = 128
 _stmatrix_trans = mma.stmatrix(transposed=True)
 
 
@@ -122,6 +124,15 @@ class TokenTile(Static):
                     source + token * tensor.strides[1] + offset * self.plain.size,
                     valid,
                 )
+
+    @device
+    def prefetch(self, tensor: Tensor4, block: Block, first: int, head: int, column: int, columns: int) -> None:
+        """Bring what `load` would copy into L2. Each half of the warp takes one line of every token at a time."""
+        token = i32(first + chunk_token())
+        for i in unrolled((self.columns * self.plain.size + 2 * _LINE_BYTES - 1) // (2 * _LINE_BYTES)):
+            offset = i32((2 * i + group_in_warp(CHUNK)) * (_LINE_BYTES // self.plain.size))
+            if (token < block.length) & (offset < min(columns - column, self.columns)):
+                memory.prefetch_to_l2(at_token(tensor, block, token, head, i32(column + offset)))
 
     @device
     def store(self, tile: int, tensor: Tensor4, block: Block, first: int, column: int, columns: int) -> None:

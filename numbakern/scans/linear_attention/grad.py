@@ -247,7 +247,10 @@ def _lower(program: Program, result: Any, *operands: Any, rule: UpdateRule, scal
     for name, view in given._asdict().items():
         if view is not None:
             full, vector = (*tokens, view.shape[3]), name in _VECTORS or (name == "log_decay" and traits.per_key_decay)
-            dtype = view.dtype if vector else traits.accumulator
+            summed_halves = (
+                view.shape != full and view.dtype == dtypes.FLOAT16
+            )  # a part may outgrow it, and the sum not
+            dtype = view.dtype if vector and not summed_halves else traits.accumulator
             if (view.shape, view.dtype) != (full, dtype):
                 gradients[name] = program.scratch(full, dtype)
 

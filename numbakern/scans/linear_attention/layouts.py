@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
+from numbakern.base.integers import round_up
 from numbakern.base.shared_layout import Repeated, SharedLayout, padded_pitch, pipeline_barriers
 from numbakern.scans.linear_attention.problem import Traits
 
@@ -19,7 +20,6 @@ SOLVER_PITCH = 4 * CHUNK + 16
 SQUARE_PITCH = 96
 SQUARE_BYTES = CHUNK * SQUARE_PITCH + 64
 """16 tokens by 16 keys of float32, with room for their three planes. Both paddings avoid bank conflicts."""
-SEGMENT_MULTIPLE = 16
 
 RUN = 4
 """The neighbouring entries of the state that a thread of a recurrent kernel holds together."""
@@ -30,8 +30,8 @@ REDUCTION_BYTES = 8 * MOST_THREADS // 32
 PREFETCH_TOKENS = 8
 """How far ahead of the token that it reads a recurrent kernel brings one into L2."""
 
-COMBINE_ROWS, MOST_COMBINED_KEYS = 8, 1024
-"""A block of `segments_combine` takes that many rows of the state, with a thread for each key."""
+MOST_COMBINED_KEYS = 1024
+"""A block of `segments_combine` has up to that many threads, one for each entry of its rows of the state."""
 
 AUX_THREADS, GATE_RUN = 256, 8
 """The threads in a block of an elementwise backward kernel, and the values that each takes of the output's gate."""
@@ -114,8 +114,9 @@ class Bf16x6Layout(ChunkLayout):
     def shared(self) -> SharedLayout:
         traits, per_key = self.traits, self.traits.per_key_decay
         matrix, vector = self.planes * MATRIX_BYTES, TOKEN_VECTOR_BYTES * (not per_key)
+        keys = self.block_k // 16 * SQUARE_BYTES
         slots = self.slots(
-            self.block_k // 16 * SQUARE_BYTES,
+            keys,
             matrix,
             phases=8 * self.pairs,  # at the chunk's start, in float64
             inverse=max(matrix, CHUNK * SOLVER_PITCH) * traits.dplr,  # the solver works in it
@@ -123,7 +124,9 @@ class Bf16x6Layout(ChunkLayout):
             decay=4 * self.block_k if per_key else 2 * vector,  # exp(g_last) of each key, or exp(g) as two factors
             scaled_decay=2 * vector,  # scale · exp(g), likewise
             weight_at_end=2 * vector,  # weight · exp(g_last - g), likewise
-            weight=vector,
+            weight=TOKEN_VECTOR_BYTES * traits.has_scalars,
+            decayed_k=keys * (traits.delta and per_key),  # k · exp(g), which reads the state
+            given_up=round_up(4 * (self.state_warps + 1), 16),  # a word from each consumer, and one from the producer
         )
         barriers = pipeline_barriers(self.chunks)
         return SharedLayout(slot=slots, slot_barriers=barriers, phase_barriers=barriers * traits.rotates)
@@ -168,7 +171,7 @@ class KeysLayout:
             decay=vector,  # exp(g)
             decay_to_end=vector,  # exp(g_last - g)
             weight_at_end=vector,
-            weight=vector,
+            weight=TOKEN_VECTOR_BYTES * traits.has_scalars,
             weight_later=vector,  # weight + carry, with which later tokens see a token
         )
 
@@ -193,7 +196,7 @@ class KeysLayout:
             self.warps,
             outgoing=self.roles * MATRIX_BYTES,
             kept=self.chunks * MATRIX_BYTES * (per_key + traits.dplr),  # from the forward sweep, for the backward one
-            sums=self.chunks * TOKEN_VECTOR_BYTES * (2 + traits.rotates) * (not per_key),
+            sums=self.chunks * TOKEN_VECTOR_BYTES * (2 + traits.rotates) * traits.has_scalars,
             dg_last=16,
         )
         rotated = CHUNK * padded_pitch(2 * self.pairs, 2)
@@ -258,6 +261,18 @@ class CombineConfig:
     dense: bool
     """Whether a segment's transition is a full matrix, and not a diagonal one."""
     rotates: bool
+    columns: int
+    """The keys, padded."""
+
+    @property
+    def rows(self) -> int:
+        """The rows of the state that a block takes."""
+        return min(MOST_COMBINED_KEYS // self.columns, 32 // self.dtype.itemsize)
+
+    @cached_property
+    def shared(self) -> SharedLayout:
+        nbytes = self.rows * self.columns * self.dtype.itemsize * self.dense
+        return SharedLayout(h=nbytes, partials=Repeated(self.rows, nbytes))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ In the rotating kernels a block is one warp, with 8 lanes for each of 4 heads, a
 interval. In the other two, a block takes one head of one sequence.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from numba import cuda
@@ -38,8 +38,8 @@ from numbakern.scans.linear_attention.access import (
     Block,
     Run,
     at_token,
-    find_block,
     find_interval,
+    find_sequence,
     first_checkpoint,
     flag_head,
     not_finite,
@@ -61,7 +61,7 @@ _BATCH = 8
 def _warp_sizes(sizes: Sizes) -> Sizes:
     """The sizes by which a warp is located: its heads count as one."""
     heads = divide(sizes.heads + LANES // HEAD_LANES - 1, LANES // HEAD_LANES)[0]
-    return Sizes(heads, i32(1), sizes.dim_k, sizes.dim_v, sizes.pairs, sizes.rows, sizes.tiles, sizes.segments)
+    return Sizes(heads, i32(1), sizes.dim_k, sizes.dim_v, sizes.pairs, sizes.rows, sizes.tiles, i32(1), i32(1), i32(0))
 
 
 @device
@@ -235,7 +235,7 @@ def build_phases(config: AuxConfig) -> Any:
     @cuda.jit(launch_bounds=LANES)
     def scan_phases(params: RotationParams) -> None:
         _, _, ends, rotated, varlen, sizes, interval = params
-        block = _lane_coord(find_block(varlen, _warp_sizes(sizes), False), sizes)
+        block = _lane_coord(find_sequence(varlen, _warp_sizes(sizes)), sizes)
         phase, angle_sums = registers(LANE_PAIRS, on.real), registers(_BATCH * LANE_PAIRS, on.real)
         on.load_phases(phase, ends.initial.phase, block.sequence, sizes, block)
         start = first_checkpoint(varlen, block.sequence, interval)
@@ -286,6 +286,10 @@ def build_rotate(config: AuxConfig) -> Any:
 def build_unrotate(config: AuxConfig) -> Any:
     on, entry = _Pairs.of(config), Elements(config.traits.accumulator)
     across_head = Reduction(add, config.traits.accumulator, HEAD_LANES)
+    dq_runs, dk_runs, dangle_runs = (
+        _TokenRuns(replace(getattr(on, name).run, dtype=config.traits.gradient_type(name)), on.together)
+        for name in ("q", "k", "angles")
+    )
 
     @device
     def later_dphase(params: RotationParams, dphase: Registers, dlast: Registers, block: Block, index: int) -> None:
@@ -315,7 +319,7 @@ def build_unrotate(config: AuxConfig) -> Any:
         for i in unrolled(LANE_PAIRS):
             dangles[i] = dphase[i] * dt
             ddt += dphase[i] * angles[i] if block.tile + i < sizes.pairs else on.real(0)
-        on.angles.store(dangles, grads.angles, block, token, sizes.pairs)
+        dangle_runs.store(dangles, grads.angles, block, token, sizes.pairs)
         ddt, group = across_head.in_warp(ddt), divide(block.tile, HEAD_LANES * LANE_PAIRS)[0]
         if (lane_in_group(HEAD_LANES) == 0) & (block.tile < sizes.pairs) & (token < block.length):
             entry.write(at_token(rotated.ddt, block, token, block.head, group), ddt)
@@ -326,7 +330,7 @@ def build_unrotate(config: AuxConfig) -> Any:
         phase, angles, dt = registers(LANE_PAIRS, on.real), registers(LANE_PAIRS, on.real), registers(1, on.real)
         angle_words, dt_words = registers(on.angles.words, u32), registers(on.dt.words, u32)
         q_words, k_words = registers(on.rotated.words, u32), registers(on.rotated.words, u32)
-        dq_words, dk_words = registers(on.q.words, u32), registers(on.k.words, u32)
+        dq_words, dk_words = registers(dq_runs.words, u32), registers(dk_runs.words, u32)
         keys, dq, dk = registers(_KEYS, on.real), registers(_KEYS, on.real), registers(_KEYS, on.real)
         dphase, dlast = registers(LANE_PAIRS, on.real), registers(_KEYS, on.real)
         on.load_phases(phase, rotated.phases, index, sizes, block)
@@ -336,15 +340,15 @@ def build_unrotate(config: AuxConfig) -> Any:
             on.dt.fetch(dt_words, tokens.dt, block, i32(first), block.head, sizes.pairs)
             on.rotated.fetch(q_words, rotated.q, block, i32(first), block.head, sizes.dim_k)
             on.rotated.fetch(k_words, rotated.k, block, i32(first), block.head, sizes.dim_k)
-            on.q.fetch(dq_words, grads.q, block, i32(first), block.head, sizes.dim_k)
-            on.k.fetch(dk_words, grads.k, block, i32(first), block.head, sizes.dim_k)
+            dq_runs.fetch(dq_words, grads.q, block, i32(first), block.head, sizes.dim_k)
+            dk_runs.fetch(dk_words, grads.k, block, i32(first), block.head, sizes.dim_k)
             for back in unrolled(on.together):
                 i = on.together - 1 - back
                 token = i32(first + i)
                 on.angles.unpack(angles, angle_words, i)
                 on.dt.unpack(dt, dt_words, i)
-                on.q.unpack(dq, dq_words, i)
-                on.k.unpack(dk, dk_words, i)
+                dq_runs.unpack(dq, dq_words, i)
+                dk_runs.unpack(dk, dk_words, i)
                 on.rotated.unpack(keys, q_words, i)
                 _add_dphase(dphase, keys, dq)
                 on.rotated.unpack(keys, k_words, i)
@@ -354,8 +358,8 @@ def build_unrotate(config: AuxConfig) -> Any:
                         dk[j] += dlast[j]
                 on.rotate(dq, dk, phase, on.real(-1), i32(sizes.pairs - block.tile))
                 on.add_angles(phase, angles, -dt[0])
-                on.q.store(dq, grads.q, block, token, sizes.dim_k)
-                on.k.store(dk, grads.k, block, token, sizes.dim_k)
+                dq_runs.store(dq, grads.q, block, token, sizes.dim_k)
+                dk_runs.store(dk, grads.k, block, token, sizes.dim_k)
                 store_gradients(params, dphase, angles, dt[0], block, token)
         if block.head < sizes.heads and not_finite(dphase, LANE_PAIRS):  # a rotated dq or dk may have overflowed
             flag_head(rotated.failed, sizes.heads, block.sequence, block.head)
@@ -389,7 +393,7 @@ def build_carry(config: AuxConfig) -> Any:
 
     @cuda.jit(launch_bounds=AUX_THREADS)
     def add_carry(tokens: Tokens, grads: Tokens, ends: EndStates, varlen: Varlen, h0: Tensor4, sizes: Sizes) -> None:
-        block, initial = find_block(varlen, sizes, False), ends.initial
+        block, initial = find_sequence(varlen, sizes), ends.initial
         carry = traits.first_carry(tokens, block)
         for index in range(cuda.threadIdx.x, sizes.dim_v * sizes.dim_k, AUX_THREADS):
             row, key = divide_wide(index, sizes.dim_k)
@@ -440,7 +444,7 @@ def build_end_states(config: AuxConfig) -> Any:
     def end_states_bwd(
         tokens: Tokens, grads: Tokens, ends: EndStates, varlen: Varlen, h0: Tensor4, sizes: Sizes
     ) -> None:
-        block = find_block(varlen, sizes, False)
+        block = find_sequence(varlen, sizes)
         if ends.initial.last_k.address or ends.initial.last_v.address:  # one that is empty has no address
             undo_carry(tokens, grads, ends, sizes, block)
         for row in range(cuda.threadIdx.x, sizes.dim_v if block.length else 0, AUX_THREADS):

@@ -356,6 +356,8 @@ def gated_delta_rule(
     `log_decay` and `beta` are (B, T, H), and the state is (B, H, K, V). `scale` defaults to K^-½. The caller
     normalises k: the state stays bounded while `β ‖k‖² ≤ 2`.
 
+    A `log_decay` of (B, T, H, K) gives each key its own decay, which is Kimi delta attention (KDA).
+
     >>> k, v = np.ones((1, 3, 1, 1)), np.full((1, 3, 1, 1), 8.0)
     >>> nk.gated_delta_rule(k, k, v, log_decay=np.zeros((1, 3, 1)), beta=np.full((1, 3, 1), 0.5)).ravel()
     array([4., 6., 7.])
@@ -368,7 +370,7 @@ def _check_delta(
     q: View, k: View, v: View, log_decay: View, beta: View, *rest: Any, scale: Any, return_state: bool, **_: Any
 ) -> Any:
     result = _check_queries(q, k, v, *rest, return_state=return_state)
-    check_shape("log_decay", log_decay, v.shape[:3])
+    check_shape("log_decay", log_decay, v.shape[:3], (*v.shape[:3], k.shape[3]))
     check_shape("beta", beta, v.shape[:3])
     return result
 
@@ -383,7 +385,7 @@ def _reference_delta(
 
     def step(S: Values, q: Values, k: Values, v: Values, log_decay: Values, beta: Values) -> Values:
         q, k = spread_groups(q, heads), spread_groups(k, heads)
-        S *= np.exp(log_decay)[..., None, None]
+        S *= np.exp(log_decay if log_decay.ndim == k.ndim else log_decay[..., None])[..., None]
         S += outer(k, beta[..., None] * (v - np.vecmat(k, S)))
         return scale_for(scale, keys) * np.vecmat(q, S)
 

@@ -30,7 +30,6 @@ from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
 from numbakern.scans.linear_attention.layouts import (
     CHUNK,
-    COMBINE_ROWS,
     MOST_COMBINED_KEYS,
     MOST_THREADS,
     REDUCTION_BYTES,
@@ -63,7 +62,7 @@ from numbakern.scans.linear_attention.problem import (
     traits_for,
 )
 from numbakern.scans.sequence_op import split_result
-from numbakern.scans.varlen import Faults, Varlen, count_segments, make_varlen
+from numbakern.scans.varlen import Faults, Varlen, count_segments, is_packed, make_varlen, segment_length
 
 if TYPE_CHECKING:
     import numbakern.scans.linear_attention.chunk_fwd
@@ -99,14 +98,31 @@ class Pass(NamedTuple):
     shared: int
 
 
-def choose_segments(problem: Problem, spare: int, shortest: int) -> int:
-    """`spare` is how many times over the card could hold the work, and no segment is under `shortest` tokens.
+def _fewest_segments(traits: Traits) -> int:
+    """Two passes take twice the time of one, and probes for a dense M as much again."""
+    return 4 if traits.dplr else 3
 
-    Two passes take twice the time of one, and probes for a dense M as much again. Each segment adds to the combine.
+
+def choose_segments(problem: Problem, spare: int, shortest: int) -> int:
+    """The segments in a row of the batch. `spare` is how many times over the card could hold one sequence's blocks.
+
+    No segment is under `shortest` tokens, and each adds to the combine. Packed sequences are planned for the case that
+    one has nearly all the tokens, and the kernel cuts only those that are long enough to gain.
     """
-    length, fewest = problem.mean_length, 4 if problem.traits.dplr else 3
-    most = math.isqrt(length) if problem.dim_k <= MOST_COMBINED_KEYS else 1
-    return count_segments(spare, length, shortest, fewest=fewest, most=most)
+    length = problem.tokens - problem.sequences + 1 if problem.packed else problem.mean_length
+    spare = spare if problem.packed else spare // max(problem.sequences, 1)
+    most = math.isqrt(max(length, 0)) if problem.dim_k <= MOST_COMBINED_KEYS else 1
+    return count_segments(spare, length, shortest, fewest=_fewest_segments(problem.traits), most=most)
+
+
+def _cut(problem: Problem, length: int, segments: int) -> dict[str, int]:
+    """The fields of `Sizes` that cut a time axis of `length` into at most `segments`."""
+    tokens = segment_length(length, segments, CHUNK)
+    if tokens >= length:
+        return {}
+    segments = ceil_div(length, tokens)
+    uncut = min(_fewest_segments(problem.traits), segments) - 1 if problem.packed else 1
+    return {"segments": segments, "segment_length": tokens, "longest_uncut": uncut * tokens}
 
 
 class SegmentedKernel(Kernel[Problem, Config]):
@@ -133,23 +149,26 @@ class SegmentedKernel(Kernel[Problem, Config]):
         self, program: Program, problem: Problem, config: Any, operands: Operands, only: Flags | None = None
     ) -> None:
         """A retry has the flags that pick its heads, `only`."""
-        (batch, length), segments, dim_v = operands.o.shape[:2], config.segments, problem.dim_v
+        (batch, length), dim_v = operands.o.shape[:2], problem.dim_v
         prepared, again = self.prepare(program, problem, operands), self.retry_with(problem, config, program.hardware)
         traits = replace(problem.traits, types=prepared.inputs.types)
         varlen = make_varlen(program, batch, length, operands.cu_seqlens, prepared.o)
         varlen = varlen._replace(faults=Faults()) if only else varlen
         plan = self.plan_pass(program, problem, config, prepared, traits, dim_v)
-        sizes = _sizes(problem, prepared, plan, dim_v, segments)
+        cut = _cut(problem, length, config.segments)
+        sizes = _sizes(problem, prepared, plan, dim_v, cut)
         failed = make_flags(program, problem, sizes.tiles * plan.threads // 32)[0] if again else Flags()
 
         starts, retry = State(), Retry(only or Flags(), failed)
-        if segments > 1:
+        if cut:
             rows = dim_v + (problem.dim_k if traits.dplr else 1)
-            summaries, starts = (_segment_states(program, problem, segments, count) for count in (rows, dim_v))
+            summaries, starts = (
+                _segment_states(program, problem, _count_cuts(varlen, sizes), count) for count in (rows, dim_v)
+            )
             first = self.plan_pass(program, problem, config, prepared, replace(traits, summary=True), rows)
-            tall = _sizes(problem, prepared, first, rows, segments)
+            tall = _sizes(problem, prepared, first, rows, cut)
             _run(program, first, prepared._replace(final=summaries), State(), varlen, tall, Retry(retry.only))
-            _combine(program, problem, summaries, starts, tall, retry)
+            _combine(program, problem, summaries, starts, varlen, tall, retry)
         _run(program, plan, prepared, starts, varlen, sizes, retry)
         copy_back(program, (operands.o, prepared.o))
         if again:
@@ -163,8 +182,13 @@ def make_flags(program: Program, problem: Problem, count: int) -> tuple[Flags, V
     return Flags(view.address, count), view
 
 
-def _sizes(problem: Problem, operands: Operands, plan: Pass, rows: int, segments: int) -> Sizes:
-    return sizes_of(problem, operands.inputs, tiles=max(ceil_div(rows, plan.block_v), 1), rows=rows, segments=segments)
+def _sizes(problem: Problem, operands: Operands, plan: Pass, rows: int, cut: dict[str, int]) -> Sizes:
+    return sizes_of(problem, operands.inputs, tiles=max(ceil_div(rows, plan.block_v), 1), rows=rows)._replace(**cut)
+
+
+def _count_cuts(varlen: Varlen, sizes: Sizes) -> int:
+    """The numbers that `access.next_cut` can give."""
+    return (sizes.segments - 1) * (1 if is_packed(varlen) else varlen.sequences)
 
 
 def _run(
@@ -173,27 +197,30 @@ def _run(
     """Launch a pass. A summary leaves out the last segment of each sequence."""
     tokens, states = as_tokens(operands.inputs, operands.o), as_states(operands.initial, starts, operands.final)
     arguments = Arguments(tokens=tokens, states=states, varlen=varlen, sizes=sizes, scale=operands.scale, retry=retry)
-    grid = varlen.sequences * (sizes.segments - plan.config.traits.summary) * sizes.heads * sizes.tiles
+    grid = (_count_cuts(varlen, sizes) + varlen.sequences * plan.config.traits.outputs) * sizes.heads * sizes.tiles
     program.launch(plan.kernel, plan.config, arguments, grid=grid, block=plan.threads, shared=plan.shared)
 
 
-def _segment_states(program: Program, problem: Problem, segments: int, rows: int) -> State:
-    outer, dtype = (problem.sequences * (segments - 1), problem.heads), problem.traits.accumulator
+def _segment_states(program: Program, problem: Problem, cuts: int, rows: int) -> State:
+    outer, dtype = (cuts, problem.heads), problem.traits.accumulator
     phase = program.scratch((*outer, 1, problem.pairs), dtype) if problem.traits.rotates else None
     return State(program.scratch((*outer, rows, problem.dim_k), dtype), phase)
 
 
-def _combine(program: Program, problem: Problem, summaries: State, starts: State, sizes: Sizes, retry: Retry) -> None:
-    traits, tiles = problem.traits, max(ceil_div(problem.dim_v, COMBINE_ROWS), 1)
+def _combine(
+    program: Program, problem: Problem, summaries: State, starts: State, varlen: Varlen, sizes: Sizes, retry: Retry
+) -> None:
+    traits = problem.traits
+    config = CombineConfig(traits.accumulator, traits.dplr, traits.rotates, max(next_power_of_two(problem.dim_k), 32))
+    sizes = sizes._replace(tiles=max(ceil_div(problem.dim_v, config.rows), 1))
+    items = ceil_div(varlen.length, sizes.longest_uncut) if is_packed(varlen) else varlen.sequences
     program.launch(
         _SEGMENTS_COMBINE,
-        CombineConfig(traits.accumulator, traits.dplr, traits.rotates),
-        Arguments(
-            summaries=as_state(summaries), starts=as_state(starts), sizes=sizes._replace(tiles=tiles), retry=retry
-        ),
-        grid=problem.sequences * problem.heads * tiles,
-        block=round_up(problem.dim_k, 32),
-        shared=problem.dim_k * COMBINE_ROWS * traits.accumulator.itemsize,
+        config,
+        Arguments(summaries=as_state(summaries), starts=as_state(starts), varlen=varlen, sizes=sizes, retry=retry),
+        grid=items * problem.heads * sizes.tiles,
+        block=(config.columns, config.rows),
+        shared=config.shared.nbytes,
     )
 
 
@@ -232,8 +259,10 @@ class Chunked(SegmentedKernel[ChunkedConfig]):
     name = "chunked"
     kernel: ClassVar[KernelRef[Any]] = _CHUNKED_FWD
     takes: ClassVar[tuple[DType, ...]] = (dtypes.BFLOAT16, dtypes.FLOAT16)
-    pipelines: ClassVar[tuple[tuple[int, int], ...]] = ((4, 3), (3, 3), (2, 3), (1, 3))
-    """Its chunks and stages, best first."""
+
+    def pipelines(self, traits: Traits) -> list[tuple[int, int]]:
+        """Its chunks and stages, best first. A decay for each key needs producers more than it needs loads ahead."""
+        return [(chunks, stages) for chunks in (4, 3, 2, 1) for stages in (3, 2)[: 1 + traits.per_key_decay]]
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         traits = problem.traits
@@ -255,10 +284,9 @@ class Chunked(SegmentedKernel[ChunkedConfig]):
 
     def choose(self, problem: Problem, hardware: Hardware) -> ChunkedConfig:
         config = next(self._shapes(problem, hardware))
-        blocks = problem.sequences * problem.heads * ceil_div(problem.dim_v, WARP_ROWS * config.state_warps)
-        spare = hardware.multiprocessors // blocks
+        spare = hardware.multiprocessors // (problem.heads * ceil_div(problem.dim_v, WARP_ROWS * config.state_warps))
         segments = choose_segments(problem, spare, _SHORTEST_CHUNKED_SEGMENT)
-        if segments == 1 and spare >= 2 and config.state_warps > 4:
+        if segments == 1 and spare >= 2 * problem.sequences and config.state_warps > 4:
             return replace(config, state_warps=ceil_div(config.state_warps, 2))
         return replace(config, segments=segments)
 
@@ -270,7 +298,7 @@ class Chunked(SegmentedKernel[ChunkedConfig]):
     def _shapes(self, problem: Problem, hardware: Hardware) -> Iterator[ChunkedConfig]:
         most = _most_state_warps(problem)
         for warps in dict.fromkeys(_fewest_warps(problem.dim_v, count) for count in (most, most // 2)):
-            for chunks, stages in self.pipelines:
+            for chunks, stages in self.pipelines(problem.traits):
                 config = ChunkedConfig(warps, chunks, stages)
                 if self._layout(problem, problem.traits, config).shared.nbytes <= hardware.shared_per_block:
                     yield config
@@ -311,8 +339,10 @@ class ChunkedBf16x6(Chunked):
     kernel = _CHUNKED_FWD_BF16X6
     takes = (dtypes.FLOAT32,)
     retry_waits = True
-    pipelines = ((4, 1), (3, 1), (2, 1))
-    """A fifth producer would cost the consumers a third of their registers, and Mamba-3's phases need a second."""
+
+    def pipelines(self, traits: Traits) -> list[tuple[int, int]]:
+        """A fifth producer would cost the consumers a third of their registers, and Mamba-3's phases need a second."""
+        return [(4, 1), (3, 1), (2, 1)]
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         if hardware.capability not in ((8, 0), (9, 0), (10, 0)):
@@ -358,7 +388,7 @@ class Recurrent(SegmentedKernel[RecurrentConfig]):
 
     def choose(self, problem: Problem, hardware: Hardware) -> RecurrentConfig:
         lanes, _, rows = split_row(problem.dim_k)
-        threads = problem.sequences * problem.heads * round_up(lanes * ceil_div(problem.dim_v, rows), 32)
+        threads = problem.heads * round_up(lanes * ceil_div(problem.dim_v, rows), 32)
         threads_per_sm = _BUSY_THREADS if _is_light(problem.traits) else _BUSY_THREADS // 2
         spare = hardware.multiprocessors * threads_per_sm // threads if threads and problem.dim_k else 1
         return RecurrentConfig(choose_segments(problem, spare, _SHORTEST_RECURRENT_SEGMENT))

@@ -151,6 +151,8 @@ class Context(NamedTuple):
     varlen: Varlen
     interval: int
     scale: float
+    widened: tuple[str, ...]
+    """The vectors whose gradients are written in the accumulator's dtype, and not in their own."""
 
     def count_checkpoints(self, interval: int) -> int:
         """The room for checkpoints that are `interval` tokens apart. `access.first_checkpoint` says where each lies."""
@@ -161,7 +163,8 @@ class Context(NamedTuple):
     def traits_of(self, inputs: Inputs, *names: str) -> Traits:
         """With `names`, the traits of just those inputs, so that calls which differ in the others share a binary."""
         types = tuple((name, dtype) for name, dtype in inputs.types if not names or name in names)
-        return replace(self.problem.traits, types=types)
+        wide = tuple((f"d{name}", self.problem.traits.accumulator) for name, _ in types if name in self.widened)
+        return replace(self.problem.traits, types=types + wide)
 
     def params(self, core: Core, work: Scratch, tiles: int) -> BackwardParams:
         tokens, grads = as_tokens(core.inputs, core.do), as_tokens(core.gradients)
@@ -193,7 +196,9 @@ class BackwardKernel(Kernel[BackwardProblem, Config]):
     def launch(self, program: Program, problem: BackwardProblem, config: Any, operands: BackwardOperands) -> None:
         (batch, length, heads, _), traits = operands.do.shape, problem.traits
         varlen = make_varlen(program, batch, length, operands.cu_seqlens)
-        context = Context(program, problem, varlen, config.interval, operands.scale)
+        differing = dict(set(operands.gradients.types) - set(traits.types))
+        widened = tuple(name for name in ("q", "k", "angles") if name in differing)
+        context = Context(program, problem, varlen, config.interval, operands.scale, widened)
         sums = program.scratch((batch, length, heads, SUMS * self.count_partials(problem, config)), traits.accumulator)
         ddt = (batch, length, heads, ceil_div(problem.pairs, GROUP_PAIRS))
         failed, flags = make_flags(program, problem, 1)
@@ -269,7 +274,9 @@ def _retry(context: Context, operands: BackwardOperands, core: Core, start: int)
     if runs == 2 and lanes < 32:  # h, dh and the gradients must fit in the registers together
         lanes, runs = 2 * lanes, 1
     lines = max(lines * 4 // (runs * dtype.itemsize), 1)
-    layout = RecurrentBackwardLayout(problem.traits, operands.do.dtype, lanes, runs, lines, vectors=False)
+    layout = RecurrentBackwardLayout(
+        context.traits_of(operands.inputs), operands.do.dtype, lanes, runs, lines, vectors=False
+    )
     threads = recurrent_threads(problem.dim_v, lanes, lines, MOST_THREADS)
     tiles, slots = max(ceil_div(problem.dim_v, threads // lanes * lines), 1), 2 + context.varlen.length.bit_length()
     shapes = (slots, tiles * layout.carried, MOST_THREADS), (1, layout.summed, MOST_THREADS)
@@ -292,7 +299,7 @@ def _undo_output_gate(context: Context, operands: BackwardOperands, dtype: DType
     ungated = stand_in(program, o, dtype)
     if do.size and z is not None:
         inputs = operands.inputs._replace(z=None)
-        problem = Problem.of(context.traits_of(inputs), inputs, operands.cu_seqlens)
+        problem = Problem.of(replace(context.problem.traits, types=inputs.types), inputs, operands.cu_seqlens)
         program.dispatch(
             KERNELS, problem, Operands(o, inputs, operands.initial, State(), operands.cu_seqlens, operands.scale)
         )
@@ -357,9 +364,8 @@ def _values_layout(problem: BackwardProblem, traits: Traits, hardware: Hardware)
     warps = min(max(next_power_of_two(problem.dim_v) // WARP_ROWS, 2), 8 if keys < MOST_KEYS else 4)
     if warps > 4 and 2 * problem.sequences * problem.heads <= hardware.multiprocessors:
         warps = 4
-    layouts = (
-        ChunkLayout(traits, keys, round_up(problem.pairs, GROUP_PAIRS), warps, chunks, 3) for chunks in (4, 3, 2, 1)
-    )
+    pairs = round_up(problem.pairs, GROUP_PAIRS)
+    layouts = (ChunkLayout(traits, keys, pairs, warps, *pipeline) for pipeline in Chunked().pipelines(traits))
     return next((layout for layout in layouts if layout.shared.nbytes <= hardware.shared_per_block), None)
 
 
@@ -416,7 +422,7 @@ class ChunkedBackward(BackwardKernel[ChunkedBackwardConfig]):
         return traits.dtype
 
     def count_partials(self, problem: BackwardProblem, config: ChunkedBackwardConfig) -> int:
-        return 0 if problem.traits.per_key_decay else ceil_div(problem.dim_k, WARP_KEYS * config.warps)
+        return ceil_div(problem.dim_k, WARP_KEYS * config.warps) * problem.traits.has_scalars
 
     def fuses_rotation(self, problem: BackwardProblem, operands: BackwardOperands) -> bool:
         """With a state at either end, the phases and their gradients depend on the whole sequence."""
@@ -432,7 +438,10 @@ class ChunkedBackward(BackwardKernel[ChunkedBackwardConfig]):
             given["log_decay"] = aligned_operand(program, core.inputs.log_decay, core.inputs.log_decay.dtype)
 
         targets = {name: getattr(core.gradients, name) for name in names}
-        staged = {name: writable(program, view, dtype) for name, view in targets.items()}
+        staged = {
+            name: writable(program, view, view.dtype if problem.traits.float16 else dtype)
+            for name, view in targets.items()
+        }
         core = core._replace(inputs=core.inputs._replace(**given), gradients=core.gradients._replace(**staged))
         layout = _keys_layout(problem, context.traits_of(core.inputs), config)
         layout = layout if core.ddt else replace(layout, pairs=0)

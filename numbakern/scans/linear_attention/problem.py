@@ -95,6 +95,10 @@ class Traits:
     def type_of(self, name: str) -> DType:
         return dict(self.types).get(name, ABSENT)
 
+    def gradient_type(self, name: str) -> DType:
+        """The dtype in which the kernels write an input's gradient. `types` has it, as "dq" for q, where it differs."""
+        return dict(self.types).get(f"d{name}", self.type_of(name))
+
     @property
     def accumulator(self) -> DType:
         return dtypes.computed_as(self.dtype)
@@ -119,6 +123,11 @@ class Traits:
     def dplr(self) -> bool:
         """Whether the transition is diagonal plus low rank, so that what a token writes depends on the state."""
         return self.rule != "additive"
+
+    @property
+    def has_scalars(self) -> bool:
+        """Whether a token has a decay or a weight that all its keys share."""
+        return self.delta or not self.per_key_decay
 
     @property
     def rotates(self) -> bool:
@@ -149,12 +158,15 @@ class Problem:
     """The pairs of keys that are rotated."""
     precision: str = "highest"
     """The precision of the products. It is "highest" unless the problem is float32."""
+    packed: bool = False
+    """Whether several sequences share the tokens, in lengths that only the device knows. Only forward plans ask."""
 
     @classmethod
     def of(cls, traits: Traits, inputs: Inputs, cu_seqlens: View | None, precision: str = "highest") -> Self:
         (batch, length, heads, values), pairs = inputs.v.shape, 0 if inputs.angles is None else inputs.angles.shape[3]
         sequences = count_sequences(batch, cu_seqlens)
-        return cls(traits, sequences, batch * length, heads, inputs.k.shape[3], values, pairs, precision)
+        packed = cls is Problem and cu_seqlens is not None and sequences > 1
+        return cls(traits, sequences, batch * length, heads, inputs.k.shape[3], values, pairs, precision, packed)
 
     @property
     def mean_length(self) -> int:
@@ -274,9 +286,9 @@ class StateTensors(NamedTuple):
 class States(NamedTuple):
     initial: StateTensors
     starts: StateTensors
-    """The state at the start of every segment but the first of its sequence."""
+    """The state at each cut between two segments."""
     final: StateTensors
-    """The state at the end of each sequence, or in a summary of every segment but the last."""
+    """The state at the end of each sequence, or in a summary at each cut."""
 
 
 class Sizes(NamedTuple):
@@ -289,7 +301,11 @@ class Sizes(NamedTuple):
     """The state's rows: the values, and in a summary the probes after them."""
     tiles: I32
     """The blocks among which one head's state is divided."""
-    segments: I32
+    segments: I32 = 1
+    """The most in one row of the batch, of `segment_length` tokens each."""
+    segment_length: I32 = 1
+    longest_uncut: I32 = 2**31 - 1
+    """A sequence of up to that many tokens stays whole."""
 
 
 class Flags(NamedTuple):
@@ -409,7 +425,7 @@ def as_states(initial: State, starts: State, final: State) -> States:
     return States(initial=as_state(initial), starts=as_state(starts), final=as_state(final))
 
 
-def sizes_of(problem: Problem, inputs: Inputs, *, tiles: int, rows: int | None = None, segments: int = 1) -> Sizes:
+def sizes_of(problem: Problem, inputs: Inputs, *, tiles: int, rows: int | None = None) -> Sizes:
     return Sizes(
         heads=problem.heads,
         heads_in_group=problem.heads // max(inputs.k.shape[2], 1),
@@ -418,5 +434,4 @@ def sizes_of(problem: Problem, inputs: Inputs, *, tiles: int, rows: int | None =
         pairs=problem.pairs,
         rows=problem.dim_v if rows is None else rows,
         tiles=tiles,
-        segments=segments,
     )

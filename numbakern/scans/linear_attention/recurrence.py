@@ -10,7 +10,7 @@ from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, Static, at, device, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import Tensor4
-from numbakern.scans.linear_attention.access import Block, Run, at_token
+from numbakern.scans.linear_attention.access import Block, Run, at_token, next_cut
 from numbakern.scans.linear_attention.problem import ABSENT, Sizes, States, Tokens, Traits
 
 GATE_WORDS = 10
@@ -277,14 +277,14 @@ class ThreadState(Static):
     @device
     def _source(self, sizes: Sizes, block: Block) -> int:
         """The row of the initial or starting states that this segment reads."""
-        return i32(block.sequence * (sizes.segments - 1) + block.segment - 1 if block.segment else block.sequence)
+        return i32(next_cut(sizes, block.batch, block.start) - 1 if block.segment else block.sequence)
 
     @device
     def _target(self, sizes: Sizes, block: Block) -> int:
         """The row of the final state that this segment writes, or -1."""
         if self.traits.summary:
-            return i32(block.sequence * (sizes.segments - 1) + block.segment)
-        return i32(block.sequence if block.segment == i32(sizes.segments - 1) else -1)
+            return next_cut(sizes, block.batch, block.start)
+        return i32(block.sequence if block.length == block.remaining else -1)
 
     @device
     def _line_at(self, row_stride: int, key_stride: int, rows: int, keys: int, j: int, n: int) -> tuple[int, int]:

@@ -31,7 +31,7 @@ from numbakern.compiler.language import (
 from numbakern.compiler.parameters import F32, F64, I32, Tensor4
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.memory import prefetch_to_l2
-from numbakern.scans.linear_attention.access import Block, Run, at_token, find_block, first_checkpoint, flag_head
+from numbakern.scans.linear_attention.access import Block, Run, at_token, find_sequence, first_checkpoint, flag_head
 from numbakern.scans.linear_attention.layouts import PREFETCH_TOKENS, RUN, THREADS, RecurrentBackwardLayout
 from numbakern.scans.linear_attention.problem import SUMS, BackwardParams, Scratch, Sizes, Tokens
 from numbakern.scans.linear_attention.recurrence import GATE_WORDS, Gates, Recurrence
@@ -279,7 +279,7 @@ def _kernel(on: Pass, body: Any) -> Any:
     @cuda.jit(launch_bounds=(max(on.lines.lanes, THREADS), 1))
     def recurrent_bwd(params: BackwardParams, interval: I32, scale: Scale) -> None:
         varlen, sizes = params.varlen, params.sizes
-        block = find_block(varlen, sizes, False)
+        block = find_sequence(varlen, sizes)
         body(params, block, first_checkpoint(varlen, block.sequence, interval), interval, scale)
 
     return recurrent_bwd

@@ -21,7 +21,7 @@ from numbakern.scans.linear_attention.access import (
     Run,
     at_token,
     clear_flag,
-    find_block,
+    find_segment,
     is_skipped,
     not_finite,
     set_flag,
@@ -97,7 +97,9 @@ def build(layout: RecurrentLayout) -> Any:
     @cuda.jit(launch_bounds=(max(lanes, THREADS), layout.blocks_per_sm))
     def recurrent_fwd(tokens: Tokens, states: States, varlen: Varlen, sizes: Sizes, scale: Scale, retry: Retry) -> None:
         check_and_pad(varlen)
-        block = find_block(varlen, sizes, traits.summary)
+        block = find_segment(varlen, sizes, traits.summary)
+        if block.length < 0:
+            return
         clear_flag(retry.failed, sizes, block)
         if is_skipped(retry.only, sizes.heads, block.sequence, block.head):
             return

@@ -12,6 +12,7 @@ The blocks are persistent, and take one flagged head at a time, tile by tile. A 
 `recurrent_bwd`'s passes by values. All warps have the same role.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from numba import cuda
@@ -54,6 +55,8 @@ def build(layout: RecurrentBackwardLayout) -> Any:
     slot_size, summed, entry = layout.carried, layout.summed, Run(accumulator)
     carried, pitch = Run(accumulator, slot_size), MOST_THREADS * accumulator.itemsize
     angle_run, phase_run = Run(traits.type_of("angles"), 2), Run(accumulator, 2)
+    dq_vector, dk_vector = (replace(getattr(on, name), dtype=traits.gradient_type(name)) for name in "qk")
+    dangle_run = Run(traits.gradient_type("angles"), 2)
     z_vector = Vector(lines, traits.type_of("z"), across=True, aligned=False, direction=1)
     silu, silu_vjp = activation_function("silu", accumulator), activation_vjp("silu", accumulator)
     Scale: Any = F64 if accumulator.itemsize == 8 else F32
@@ -248,14 +251,14 @@ def build(layout: RecurrentBackwardLayout) -> Any:
                 d.angles[i], ddt = dphase[i] * dt, ddt + dphase[i] * x.angles[i]
             rotate(d, phases, real(-1), sizes)
             target = at_token(grads.angles, head, token, head.head, 0)
-            move_pairs(angle_run, d.angles, grads.angles, target, sizes.pairs, True)
+            move_pairs(dangle_run, d.angles, grads.angles, target, sizes.pairs, True)
             ddt = lines.sum(ddt)
             for index in range(i32(0 if cuda.threadIdx.x else stack.ddt_partials)):
                 entry.access.write(at_token(work.ddt, head, token, head.head, index), real(0) if index else ddt)
 
         # Store the keys' gradients, and the scalars' as the first of their partial sums
-        on.q.store_along(d.q, grads.q, sizes, head, token)
-        on.k.store_along(d.k, grads.k, sizes, head, token)
+        dq_vector.store_along(d.q, grads.q, sizes, head, token)
+        dk_vector.store_along(d.k, grads.k, sizes, head, token)
         if traits.rwkv:
             on.a.store_along(d.a, grads.a, sizes, head, token)
             on.b.store_along(d.b, grads.b, sizes, head, token)

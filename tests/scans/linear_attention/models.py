@@ -13,9 +13,10 @@ OPS = {
     "linear": nk.linear_attention,
     "keyed": nk.linear_attention,
     "delta": nk.gated_delta_rule,
+    "kimi": nk.gated_delta_rule,
     "rwkv7": nk.rwkv7,
 }
-"""`keyed` is linear attention with a decay for each key."""
+"""`keyed` is linear attention with a decay for each key, and `kimi` the delta rule with one."""
 
 
 def inputs(rng, model, dtype, batch=1, length=37, heads=2, keys=32, values=32, groups=None):
@@ -40,9 +41,9 @@ def inputs(rng, model, dtype, batch=1, length=37, heads=2, keys=32, values=32, g
         removed = {"a": (-unit).astype(dtype), "b": (unit * uniform(0, 1, k.shape)).astype(dtype)}
         k = random(rng, k.shape, dtype)
         return {"r": q.astype(dtype), "log_decay": -0.6 * uniform(0, 1, k.shape) ** 4, "k": k, "v": v} | removed
-    log_decay = uniform(-0.1, 0, (*tokens, keys) if model == "keyed" else tokens)
+    log_decay = uniform(-0.1, 0, (*tokens, keys) if model in ("keyed", "kimi") else tokens)
     given = {"q": q.astype(dtype), "k": unit.astype(dtype), "v": v, "log_decay": log_decay}
-    return given | ({"beta": uniform(0, 1)} if model == "delta" else {})
+    return given | ({"beta": uniform(0, 1)} if model in ("delta", "kimi") else {})
 
 
 def some(values, *usual):

@@ -6,6 +6,7 @@ import pytest
 import numbakern as nk
 from numbakern.base import hardware
 from numbakern.base.options import override
+from numbakern.base.trees import present
 from numbakern.call.explain import program_of
 from numbakern.scans.linear_attention.plans import ChunkedConfig
 from tests.scans.linear_attention.models import (
@@ -47,7 +48,7 @@ def data(rng, model, kind, **sizes):
         for x in (q, v):
             x *= np.exp(2 * rng.standard_normal(x.shape))
     elif kind == "scaled keys":  # the delta rule's keys must stay unit vectors, and Mamba-3 mixes each pair
-        scales = 2.0 ** rng.integers(-30, 31, q.shape[3] // 2).repeat(2) if model != "delta" else 1
+        scales = 2.0 ** rng.integers(-30, 31, q.shape[3] // 2).repeat(2) if "beta" not in given else 1
         for x in readers:
             x *= scales
         for x in writers:
@@ -245,3 +246,21 @@ def test_a_retry_in_segments_gives_the_recurrent_kernels_bits(backend, rng, mode
 def test_the_usual_shapes_compile_cleanly(rng, model):
     binaries = compiled(hardware.H100, OPS[model], **stand_ins(rng, model, F32, 4, 1024, 64, HEADS[model][0], 64))
     assert "bf16.bf16" in binaries[0].ptx and not any(map(float64_arithmetic, binaries[1:]))
+
+
+@pytest.mark.parametrize("model", some(OPS, "mamba3", "delta"))
+@pytest.mark.parametrize("segments", [1, pytest.param(3, marks=pytest.mark.exhaustive)])
+def test_a_head_is_given_up_in_any_chunk(backend, rng, model, segments):
+    """The first head fails at once, and the second in one warp, once the slots have gone round. The third is sound."""
+    given = inputs(rng, model, F32, length=170, heads=3, **SIZE)
+    main_operand(given)[0, 2, 0] *= 1e20
+    main_operand(given)[0, 70, 1, 20] = 1e20
+    with override(kernel=KERNEL, config=ChunkedConfig(2, 4, 1, segments)):
+        y, state = OPS[model](**given, return_state=True)
+    with nk.options(kernel="recurrent"):
+        want, want_state = OPS[model](**given, return_state=True)
+    np.testing.assert_array_equal(y[:, :, :2], want[:, :, :2])
+    for part, want_part in zip(present(state), present(want_state), strict=True):
+        np.testing.assert_array_equal(part[:, :2], want_part[:, :2])
+    assert not np.array_equal(y[:, :, 2], want[:, :, 2])
+    assert_close(y[:, :, 2], want[:, :, 2], 1e-6)

@@ -14,7 +14,7 @@ from tests.support.gradients import check_differences
 
 SIZE = {"keys": 24, "values": 24}
 DTYPES = {"chunked": BF16, "recurrent": np.float32}
-USUAL = ("mamba3", "delta", "rwkv7")
+USUAL = ("mamba3", "delta", "kimi", "rwkv7")
 """Between them they reach every kernel."""
 exhaustive = pytest.mark.exhaustive
 models = pytest.mark.parametrize("model", [pytest.param(m, marks=() if m in USUAL else exhaustive) for m in OPS])
@@ -84,7 +84,7 @@ def test_mamba3_with_no_states_in_other_sizes(backend, rng, dtype, keys, values,
         assert_close(got[name], want, rms, 25 * rms)
 
 
-@pytest.mark.parametrize("model", ["delta", "rwkv7", pytest.param("keyed", marks=exhaustive)])
+@pytest.mark.parametrize("model", ["delta", "kimi", "rwkv7", pytest.param("keyed", marks=exhaustive)])
 def test_steep_and_infinite_decays(backend, rng, model, dtype):
     given = inputs(rng, model, dtype, length=50, **SIZE)
     steep, cleared = np.s_[:, 3:12], np.s_[:, 15:34:9]

@@ -81,6 +81,33 @@ def test_a_score_may_outgrow_float16(backend, rng, model, large):
     assert all_finite(check(model, given, dy))
 
 
+@pytest.mark.parametrize("kernel", some(("chunked", "recurrent"), "chunked"))
+@pytest.mark.parametrize("model", some(("linear", "keyed", "delta", "kimi", "mamba2", "mamba3"), "linear"))
+@pytest.mark.parametrize("retried", [False, True])
+def test_only_the_sum_over_a_group_must_fit_float16(backend, rng, model, kernel, retried):
+    """Two heads are alike but for their cotangents, which cancel by three quarters. Each head's part is too large."""
+    given = inputs(rng, model, np.float16, length=20, heads=1, **SIZE)
+    given.pop("z", None)
+    main_operand(given)[...] *= 32
+    dy, shared = random(rng, main_operand(given).shape, np.float16), ("B", "C") if "x" in given else ("q", "k")
+    if model == "mamba3":
+        given["angles"], shared = given["angles"].astype(np.float16), (*shared, "angles")
+    with nk.options(backend="numpy"):
+        parts = nk.vjp(OPS[model], **{name: wide(x) if np.ndim(x) else x for name, x in given.items()})[1](wide(dy))
+    dy *= 1e5 / max(abs(parts[name]).max() for name in shared)
+    twice = {name: x.repeat(2, min(x.ndim - 1, 2)) for name, x in given.items() if np.ndim(x) and name not in shared}
+    dy = np.concatenate([dy, dy * np.float16(-0.75)], axis=2)
+    if retried:
+        dy[0, 0, 0, 0] = np.inf
+    with nk.options(kernel=kernel):
+        got = nk.vjp(OPS[model], **given | twice)[1](dy)
+    with nk.options(backend="numpy"), np.errstate(all="ignore"):
+        wanted = nk.vjp(OPS[model], **given | twice)[1](dy)
+    for name in shared:  # the rounding errors are those of the parts, and an angle's is three times the others'
+        assert np.isfinite(wanted[name][:, 1:]).all()
+        assert_close(got[name][:, 1:], wanted[name][:, 1:], (24 if name == "angles" else 8) * epsilon(np.float16))
+
+
 @exhaustive
 @pytest.mark.parametrize("kernel", ["chunked", "recurrent"])
 def test_the_output_before_its_gate_may_outgrow_float16(backend, rng, kernel):

@@ -61,6 +61,13 @@ def test_the_delta_rule_overwrites_a_key():
     assert_close(y.ravel(), [5, 7, 3.5 + 0.5 * (1 - 3.5)], 1e-15)
 
 
+def test_a_decay_for_each_key_comes_before_the_delta_rules_read():
+    key, v = one_head([1, 1], [1, 1]), one_head([2], [0])
+    log_decay = one_head([0, 0], [math.log(0.5), -math.inf])
+    state = nk.gated_delta_rule(key, key, v, log_decay, one_head(1, 0.25), return_state=True)[1]
+    assert_close(state.ravel(), [1 - 0.25, -0.25], 1e-15)
+
+
 def test_rwkv7_holds_the_delta_rule(rng):
     given = inputs(rng, "delta", np.float64)
     k, log_decay = given["k"], np.broadcast_to(given["log_decay"][..., None], given["k"].shape)
@@ -160,7 +167,14 @@ def test_lengths_share_one_binary(rng):
     assert len({launch.source for program in programs for launch in program.launches}) == 2
 
 
-HEADS = {"mamba2": (128, 64), "mamba3": (128, 64), "keyed": (128, 128), "delta": (128, 128), "rwkv7": (64, 64)}
+HEADS = {
+    "mamba2": (128, 64),
+    "mamba3": (128, 64),
+    "keyed": (128, 128),
+    "delta": (128, 128),
+    "kimi": (128, 128),
+    "rwkv7": (64, 64),
+}
 
 
 @pytest.mark.parametrize(

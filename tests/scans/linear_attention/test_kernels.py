@@ -80,8 +80,61 @@ def test_whole_split_and_stepped_runs_agree(backend, rng, model):
 @pytest.mark.parametrize("model", some(OPS, "mamba3", "delta"))
 def test_segments(backend, rng, model, dtype):
     given = inputs(rng, model, dtype, length=90, heads=1, **SIZE) | {"cu_seqlens": np.array([0, 20, 20, 90])}
-    with override(config=ChunkedConfig(2, segments=4) if dtype == BF16 else RecurrentConfig(segments=4)):
+    with in_segments(dtype, 4):
         check(model, with_random_state(rng, model, given))
+
+
+def in_segments(dtype, segments):
+    return override(config=ChunkedConfig(2, segments=segments) if dtype == BF16 else RecurrentConfig(segments))
+
+
+@pytest.mark.parametrize("model", some(OPS, "delta"))
+@pytest.mark.parametrize("borders", [None, [0, 5, 5, 70, 87, 190, 191], [0, 64, 193], [0, 40, 80, 120, 160]], ids=str)
+def test_each_sequence_is_cut_by_its_own_length_and_forgets_nothing(backend, rng, model, dtype, borders):
+    """The segments have 16 tokens. The decays and the delta rule's weights are so small that the first token counts."""
+    given = inputs(rng, model, dtype, batch=1 if borders else 2, length=193, heads=1, **SIZE)
+    for name in {"log_decay", "A", "beta", "b"} & set(given):
+        given[name] /= 16
+    with in_segments(dtype, 13):
+        check(model, with_random_state(rng, model, given | ({"cu_seqlens": np.array(borders)} if borders else {})))
+
+
+@pytest.mark.parametrize("borders", [[0, 90, 10, 96], [7, 20, 30, 96], [0, -5, 80, 96], [0, 3, 9, 500]], ids=str)
+def test_bad_borders_of_sequences_that_are_cut_raise(backend, rng, dtype, borders):
+    given = inputs(rng, "delta", dtype, length=96, heads=1, **SIZE)
+    with in_segments(dtype, 6), pytest.raises(ValueError, match="cu_seqlens"):
+        nk.asnumpy(nk.gated_delta_rule(**given, cu_seqlens=nk.asarray(borders), return_state=True)[0])
+
+
+def test_one_graph_cuts_whichever_sequence_is_long(backend, rng):
+    given = inputs(rng, "delta", BF16, length=96, heads=1, **SIZE)
+    arrays = {name: nk.asarray(value) for name, value in given.items()}
+    with in_segments(BF16, 6):
+        graph = nk.capture(lambda cu: nk.gated_delta_rule(**arrays, cu_seqlens=cu), nk.asarray([0, 32, 64, 96]))
+        for borders in ([0, 90, 93, 96], [0, 1, 2, 80], [0, 32, 64, 96]):
+            want = expected("delta", given | {"cu_seqlens": np.array(borders)})[0]
+            assert_close(graph(nk.asarray(borders)), want, 2**-7)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("kind", "keys"), [(np.float32, 130), (np.float32, 600), (np.float64, 70), (np.float32, 0)])
+@pytest.mark.parametrize("model", ["delta", "mamba3"])
+def test_segments_of_other_sizes(backend, rng, model, kind, keys):
+    with override(kernel="recurrent", config=RecurrentConfig(3)):
+        check(model, inputs(rng, model, kind, length=35, heads=1, keys=keys, values=5))
+
+
+@pytest.mark.parametrize("model", some(("keyed", "kimi", "rwkv7"), "kimi"))
+@pytest.mark.parametrize("kind", [BF16, pytest.param(np.float16, marks=pytest.mark.exhaustive)])
+def test_keys_that_decay_at_every_rate(backend, rng, model, kind):
+    """The fast path must have served, since the recurrent kernel's bits are others."""
+    given = inputs(rng, model, kind, length=50, **SIZE)
+    given["log_decay"] *= np.geomspace(1e-2, 1e4, 24, dtype=np.float32)
+    given["log_decay"][rng.random(given["log_decay"].shape) < 0.02] = -np.inf
+    given = with_random_state(rng, model, given)
+    y = check(model, given)[0]
+    with nk.options(kernel="recurrent"):
+        assert (wide(OPS[model](**given)) != wide(y)).any(axis=(0, 1, 3)).all()
 
 
 @pytest.mark.parametrize("model", ["linear", "keyed"])
@@ -92,7 +145,7 @@ def test_a_steep_decay_does_not_overflow(backend, rng, model, log_decay):
     assert_close(nk.linear_attention(ones, ones, ones, decay, scale=1 / 24), ones, 2**-8)
 
 
-@pytest.mark.parametrize("model", ["linear", "keyed", "delta", "rwkv7"])
+@pytest.mark.parametrize("model", ["linear", "keyed", "delta", "kimi", "rwkv7"])
 def test_a_few_steep_decays_among_mild_ones(backend, rng, model, dtype):
     given = inputs(rng, model, dtype, length=50, **SIZE)
     log_decay = given["log_decay"]
@@ -101,8 +154,9 @@ def test_a_few_steep_decays_among_mild_ones(backend, rng, model, dtype):
     check(model, given)
 
 
-def test_the_solve_is_stable_when_keys_repeat(backend, rng):
-    given = inputs(rng, "delta", BF16, length=48, **SIZE)
+@pytest.mark.parametrize("model", ["delta", "kimi"])
+def test_the_solve_is_stable_when_keys_repeat(backend, rng, model):
+    given = inputs(rng, model, BF16, length=48, **SIZE)
     given["k"][:], given["beta"][:], given["log_decay"][:] = given["k"][:, :1], 1, 0
     assert_close(nk.gated_delta_rule(**given), expected("delta", given)[0], 2**-6, 2**-2)
 
