@@ -20,7 +20,7 @@ from numbakern.compiler.language import (
 from numbakern.ptx import exact
 from numbakern.ptx.bits import load_word, lop3_and_or, prmt
 from numbakern.ptx.convert import unpack_float16
-from numbakern.ptx.memory import prefetch_to_l2
+from numbakern.ptx.memory import prefetch_bulk, prefetch_to_l2
 from numbakern.quantization.formats import E2M1, SUPER_BLOCK
 from numbakern.quantization.params import CodeTraits, QTensor
 from numbakern.quantization.small_floats import MAGIC, MAGIC_BITS, unpack_e2m1, unpack_e4m3, unpack_e5m2
@@ -33,6 +33,14 @@ _UNPACK_FOUR = {FP8_E4M3: unpack_e4m3, FP8_E5M2: unpack_e5m2, E2M1: unpack_e2m1}
 def _byte_plus_magic(word: int, byte: int) -> float:
     """`MAGIC` plus the byte."""
     return reinterpret(prmt(word, MAGIC_BITS, 0x7440 + byte), f32)
+
+
+@device
+def _prefetch_range(array: int, begin: int, end: int, size: int) -> None:
+    """The whole 16-byte vectors up to the end of the elements from `begin` to `end`."""
+    first, last = i64(begin) * i64(size) & -16, i64(end) * i64(size) & -16
+    if last > first:
+        prefetch_bulk(array + first, i32(last - first))
 
 
 @dataclass(frozen=True)
@@ -125,6 +133,18 @@ class Decoder(Static):
         prefetch_to_l2(q.scales + group * self._scale.size)
         if self.format.has_zeros:
             prefetch_to_l2(q.zeros + group * self._zero.size)
+
+    @device
+    def prefetch_rows(self, q: QTensor, first: int, last: int) -> None:
+        """One thread asks L2 for all that `fetch_scales` reads of the rows from `first` to `last`. It needs sm_90."""
+        begin, end = self._groups.first_of_row(q, first), self._groups.first_of_row(q, last) + q.scale_columns.divisor
+        _prefetch_range(q.scales, begin, end, self._scale.size)
+        if self.format.has_zeros:
+            _prefetch_range(q.zeros, begin, end, self._zero.size)
+        if self.format.block_scales:
+            _prefetch_range(
+                q.block_scales, first, last + 1, u32(q.columns) // SUPER_BLOCK * 2 * self.format.block_scales
+            )
 
     @device
     def decode(self, values: Registers, words: Registers, q: QTensor, column: int) -> None:

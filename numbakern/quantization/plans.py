@@ -56,7 +56,7 @@ _SMALL_GROUP = 128
 _STATS_BLOCKS_PER_SM = 32
 """Groups are split until the statistics kernel has so many blocks for each multiprocessor."""
 _CHECK_THREADS_PER_SM = 512
-_MAX_INDEX = 2**31 - 2**26
+MAX_INDEX = 2**31 - 2**26
 """Kernels count rows, columns and groups in 32 bits, and a block counts on past the last."""
 
 _ONE_PASS = KernelRef("quantize_local", lambda: numbakern.quantization.quantize_one_pass.build)
@@ -383,7 +383,7 @@ def _too_large(program: Program, format: Format) -> Fault | None:
     return program.fault(ValueError, TOO_LARGE) if format.scale == FLOAT16 else None
 
 
-def _range_check(program: Program, x: View, format: Format, threads: int, max_blocks: int = _MAX_INDEX) -> RangeCheck:
+def _range_check(program: Program, x: View, format: Format, threads: int, max_blocks: int = MAX_INDEX) -> RangeCheck:
     """The check of a matrix by blocks of `threads`. It has no blocks if the format takes every value of the dtype."""
     least = format.least_absmax(x.dtype)
     if least <= float(ml_dtypes.finfo(x.dtype).smallest_subnormal):
@@ -419,8 +419,8 @@ def _checked_counts(program: Program, row_counts: View, rows: int) -> RowCounts:
 
 
 def _problem(kind: type[Problem], scheme: Scheme, dense: View) -> Problem:
-    if max(*dense.shape, math.prod(scheme.groups)) > _MAX_INDEX:
-        raise ValueError(f"the array is {scheme}; expected at most {_MAX_INDEX} rows, columns and groups")
+    if max(*dense.shape, math.prod(scheme.groups)) > MAX_INDEX:
+        raise ValueError(f"the array is {scheme}; expected at most {MAX_INDEX} rows, columns and groups")
     return kind(scheme, dense.dtype, dense.row_alignment() == VECTOR_BYTES)
 
 

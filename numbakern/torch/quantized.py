@@ -9,7 +9,7 @@ from numbakern.torch.memory import from_host
 
 
 class QuantizedTensor(NamedTuple):
-    """What `quantize` returns, and `linear`, `bitlinear` and `dequantize` take. The fields are `QuantizedArray`'s."""
+    """What `quantize` returns, and `dequantize` and the products take. The fields are `QuantizedArray`'s."""
 
     format: str
     shape: tuple[int, ...]

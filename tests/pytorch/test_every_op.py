@@ -211,6 +211,23 @@ def test_quantized_weights(backend, rng, format, keywords):
     torch.testing.assert_close(nkt.linear(tensor, nkt.QuantizedTensor.from_array(quantized, "cpu")), y)
 
 
+def test_quantized_experts(backend, rng):
+    def layer(x, gate_up, down, counts):
+        weights = nkt.quantize(gate_up, "int4"), nkt.quantize(down, "mxfp4", row_counts=counts)
+        rows = nkt.grouped_linear(x, weights[0], torch.tensor([0, 1, 3]), gated=True)
+        y = nkt.moe(x, *weights, torch.ones(3, 1), torch.tensor([[0], [1], [1]]))
+        return y + rows, [nkt.dequantize(weight) for weight in weights]
+
+    x, gate_up, down = (torch.tensor(random(rng, shape, "f")) / 4 for shape in ((3, 32), (2, 64, 32), (2, 32, 32)))
+    x.requires_grad_()
+    for function in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
+        y, values = function(x, gate_up, down, torch.tensor([32, 20]))
+        gate, up = (values[0][[0, 1, 1]] @ x[..., None]).chunk(2, 1)
+        want = (values[1][[0, 1, 1]] @ (torch.nn.functional.silu(gate) * up) + gate * up)[..., 0]
+        torch.testing.assert_close(y, want)
+        torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x)[0] for each in (y, want)))
+
+
 def test_sequences_of_tensors(backend):
     def joined(x, y):
         sums = nkt.associative_scan(lambda a, b: (a[0] + b[0], a[1] * b[1]), (x, x))

@@ -375,6 +375,9 @@ def experts() -> None:
     add("experts.grouped_linear", nk.grouped_linear, *grouped, activation="relu", grad=True, on=AMPERE)
     add("experts.moe.one_token", nk.moe, *layer(1), on=TURING)
     add("experts.moe.prefill", nk.moe, *layer(200), on=TURING)
+    quantized = grouped[0], Quantized("mxfp4", (3, 96, 64)), *grouped[2:]
+    for kernel in ("decoding_wgmma", "decoding_mma", "decoding_gemv", "dequantized"):
+        add(f"experts.quantized.{kernel}", nk.grouped_linear, *quantized, activation="silu", gated=True, kernel=kernel)
     add("experts.moe.float16", nk.moe, *layer(20, F16), on=TURING)
 
 

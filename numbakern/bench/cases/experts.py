@@ -29,12 +29,19 @@ def routed(state: State) -> tuple[nk.Array, nk.Array, nk.Array, int]:
     return x, weights, nk.asarray(experts), len(np.unique(experts))
 
 
-def _layer(state: State, *, of_copy: bool = False) -> None:
+def _layer(state: State, *, of_copy: bool = False, format: str | None = None) -> None:
+    """With a `format`, the peers take the quantized weights' values in bfloat16."""
     x, weights, experts, used = routed(state)
-    gate_up = state.normal((EXPERTS, 2 * INNER, WIDTH), nk.bfloat16, std=WIDTH**-0.5)
-    down = state.normal((EXPERTS, WIDTH, INNER), nk.bfloat16, std=INNER**-0.5)
+    gate_up: Any = state.normal((EXPERTS, 2 * INNER, WIDTH), nk.bfloat16, std=WIDTH**-0.5)
+    down: Any = state.normal((EXPERTS, WIDTH, INNER), nk.bfloat16, std=INNER**-0.5)
+    dense = x, gate_up, down, weights, experts
+    if format is not None:
+        gate_up, down = (nk.quantize(each, format) for each in (gate_up, down))
+        for values, quantized in zip(dense[1:3], (gate_up, down), strict=True):
+            nk.dequantize(quantized, nk.bfloat16, out=values)
+        state.peer("Our bfloat16", lambda: lambda: nk.moe(*dense), counts=not of_copy)
     state.bytes = used * (gate_up.nbytes + down.nbytes) // EXPERTS + 2 * x.nbytes
-    state.torch_peer("PyTorch", torch_layer, x, gate_up, down, weights, experts, tolerance=1e-2, counts=not of_copy)
+    state.torch_peer("PyTorch", torch_layer, *dense, tolerance=1e-2, counts=not of_copy and format is None)
     if of_copy:
         state.copy_peer()
     state.exec(lambda launch: nk.moe(x, gate_up, down, weights, experts))
@@ -53,3 +60,15 @@ def moe_batch(state: State) -> None:
 @benchmark(axes={"tokens": [4096]}, target=Target("`moe`, 4096 tokens", floor=1.6, goal=2.3))
 def moe_prefill(state: State) -> None:
     _layer(state)
+
+
+@benchmark(
+    axes={"format": ["int4", "mxfp4"], "tokens": [32]}, target=Target("`moe`, quantized, of copy", floor=0.55, goal=0.8)
+)
+def moe_quantized_batch(state: State) -> None:
+    _layer(state, of_copy=True, format=state["format"])
+
+
+@benchmark(axes={"format": ["int4", "mxfp4"], "tokens": [1, 4096]})
+def moe_quantized(state: State) -> None:
+    _layer(state, format=state["format"])

@@ -24,12 +24,15 @@ from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.gemm.dense import grad as dense
-from numbakern.gemm.grouped import plans, reference
-from numbakern.gemm.grouped.op import grouped_linear, moe, route
-from numbakern.gemm.grouped.routing import WHOLE, ByChoices, combine
+from numbakern.gemm.grouped import plans, quantized_plans, reference
+from numbakern.gemm.grouped.op import grouped_linear, matrix, moe, route
+from numbakern.gemm.grouped.routing import WHOLE, ByChoices, ByOffsets, combine
+from numbakern.gemm.quantized.plans import Operand
 from numbakern.nn.activations.grad import gated_backward
 from numbakern.nn.activations.op import halves
 from numbakern.nn.norm_softmax.op import softmax
+from numbakern.quantization.array import QuantizedArray
+from numbakern.quantization.scheme import Parts, Scheme, operand_names
 
 _FLOAT16_TOP = 2.0**15
 _ONES = 8
@@ -77,8 +80,31 @@ _WEIGHT_GRADIENT = Op(
 )
 
 
+def _quantized_reference(dz: Any, offsets: Any, *parts: Any, scheme: Scheme, dtype: DType) -> Any:
+    weight = Operand(None, Parts(*parts), scheme)
+    return reference.grouped_linear(dz, lambda e: matrix(weight, e).T, offsets, None, scheme.shape[2], dtype)
+
+
+def _lower_quantized(
+    program: Program, dx: View, dz: View, offsets: View, *parts: Any, scheme: Scheme, **_: Any
+) -> None:
+    routing = ByOffsets(dz.shape[0], offsets, dx)
+    quantized_plans.multiply_untransposed(program, routing, dx, dz, Operand(None, Parts(*parts), scheme))
+
+
+_TIMES_QUANTIZED = Op(
+    "grouped_linear",
+    ("dy", "offsets", *operand_names("weight")),
+    lambda dz, *_, scheme, dtype: Spec((dz.shape[0], scheme.shape[2]), dtype),
+    _quantized_reference,
+    _lower_quantized,
+)
+
+
 def _times_weight(dz: Any, weight: Any, offsets: Any, dtype: DType) -> Any:
     """`dz[row] @ weight[e]`, in `dtype`."""
+    if isinstance(weight, QuantizedArray):
+        return _TIMES_QUANTIZED(dz, offsets, *weight._parts, scheme=weight._scheme, dtype=dtype)
     return grouped_linear(dz, weight.mT, offsets, out_dtype=dtype)
 
 

@@ -1,6 +1,9 @@
 """`route`, `grouped_linear` and `moe`."""
 
+import functools
+import itertools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +15,19 @@ from numbakern.base.axes import as_integer
 from numbakern.base.dtypes import DType
 from numbakern.call import copies
 from numbakern.call.declaration import declare
+from numbakern.call.definition import Settings
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.split import broadcasting
 from numbakern.call.view import Spec, View
-from numbakern.gemm.grouped import plans, reference
+from numbakern.gemm.grouped import plans, quantized_plans, reference
 from numbakern.gemm.grouped.params import MOST_EXPERTS, RouteConfig
 from numbakern.gemm.grouped.routing import BAD_EXPERT, BAD_OFFSETS, ByOffsets
 from numbakern.gemm.params import check_gated, check_term
+from numbakern.gemm.quantized.plans import Operand
+from numbakern.quantization.array import QuantizedArray
+from numbakern.quantization.reference import dequantize
+from numbakern.quantization.scheme import Parts, Scheme, operand_names
 
 Values = NDArray[Any]
 
@@ -68,6 +76,7 @@ def grouped_linear(
 
     `x` is (T, K), `weight` is (E, N, K), `offsets` is (E + 1,) and `bias` broadcasts to (E, N). The offsets are read on
     the device. With `gated`, the result is (T, N / 2): the activation of the first half, times the second half.
+    `weight` may be a `QuantizedArray`.
 
     >>> weight = np.array([[[1.0, 1.0]], [[1.0, -1.0]]])
     >>> nk.grouped_linear(np.full((4, 2), [3.0, 1.0]), weight, [0, 2, 3]).ravel()
@@ -75,7 +84,7 @@ def grouped_linear(
     """
     dtype = None if out_dtype is None else dtypes.as_dtype("out_dtype", out_dtype, dtypes.FLOATS)
     settings = ("activation", as_activation(activation)), ("glu", bool(gated)), ("out_dtype", dtype)
-    return _GROUPED_LINEAR.apply((x, weight, offsets, bias), settings, out, stream)
+    return _GROUPED_LINEAR.apply(*_flattened(x, {"weight": weight}, (offsets, bias), settings), out, stream)
 
 
 @declare(autocast=("x", "gate_up", "down"))
@@ -94,6 +103,7 @@ def moe(
 
     Here `e = experts[t, j]`, where -1 skips, and `gate` and `up` are the halves of `gate_up[e] @ x[t]`. `x` is
     (..., H), `gate_up` is (E, 2 I, H), `down` is (E, H, I), and `weights` and `experts` are (..., k), as `route` gives.
+    `gate_up`, `down` or both may be a `QuantizedArray`.
 
     >>> gate_up, down = np.array([[[1.0], [2.0]], [[1.0], [3.0]]]), np.ones((2, 1, 1))
     >>> nk.moe([[1.0], [2.0]], gate_up, down, [[0.5, 0.5], [1.0, 1.0]], [[0, 1], [1, -1]], activation="relu")
@@ -101,13 +111,48 @@ def moe(
            [12. ]])
     """
     settings = (("activation", as_activation(activation)),)
-    return _MOE.apply((x, gate_up, down, weights, experts), settings, out, stream)
+    return _MOE.apply(*_flattened(x, {"gate_up": gate_up, "down": down}, (weights, experts), settings), out, stream)
 
 
-def _working_dtype(**operands: Any) -> DType:
-    for name, operand in operands.items():
+def _flattened(x: Any, weights: dict[str, Any], rest: tuple[Any, ...], settings: Settings) -> tuple[Any, Settings]:
+    """An op's arrays and settings. A quantized weight leaves None in its place, and the weights' parts come last."""
+    for name, weight in weights.items():
+        if weight is None:
+            raise TypeError(f"{name} is None; expected an array")
+    if QuantizedArray not in map(type, weights.values()):
+        return (x, *weights.values(), *rest), settings
+    operands = [
+        Operand(None, w._parts, w._scheme) if type(w) is QuantizedArray else Operand.of(w) for w in weights.values()
+    ]
+    dense, parts, schemes = zip(*operands, strict=True)
+    return (x, *dense, *rest, *itertools.chain(*parts)), (*settings, ("schemes", schemes))
+
+
+def _joining(weights: int, function: Callable[..., Any], first: int = 1) -> Callable[..., Any]:
+    """It undoes `_flattened`: `function` gets an `Operand` for each of the `weights` from argument `first` on."""
+    size = len(Parts._fields)
+
+    def joined(*arrays: Any, schemes: tuple[Scheme | None, ...] = (), **settings: Any) -> Any:
+        end = len(arrays) - size * len(schemes)
+        operands = [Operand.of(dense) for dense in arrays[first : first + weights]]
+        for i, scheme in enumerate(schemes):
+            operands[i] = Operand(operands[i].dense, Parts(*arrays[end + i * size :][:size]), scheme)
+        return function(*arrays[:first], *operands, *arrays[first + weights : end], **settings)
+
+    return joined
+
+
+def _working_dtype(x: Any, **weights: Operand) -> DType:
+    """The dense operands set it."""
+    dense = {"x": x} | {name: weight.dense for name, weight in weights.items() if weight.scheme is None}
+    for name, operand in dense.items():
         dtypes.require_dtype(name, operand.dtype, dtypes.FLOATS)
-    return dtypes.promote(*(operand.dtype for operand in operands.values()))
+    return dtypes.promote(*(operand.dtype for operand in dense.values()))
+
+
+def matrix(weight: Operand, expert: int) -> Values:
+    """One expert's dense weight, on the host."""
+    return weight.dense[expert] if weight.scheme is None else dequantize(*weight.matrices(expert, expert + 1)[1:])[0]
 
 
 def _as_rows(program: Program, view: View) -> View:
@@ -154,9 +199,9 @@ _ROUTE = Op(
 
 
 def _check_grouped(
-    x: View, weight: View, offsets: View, bias: View | None, *, glu: bool, out_dtype: DType | None, **_: Any
+    x: View, weight: Operand, offsets: View, bias: View | None, *, glu: bool, out_dtype: DType | None, **_: Any
 ) -> Spec:
-    dtype = _working_dtype(x=x, weight=weight)
+    dtype = _working_dtype(x, weight=weight)
     if x.ndim != 2 or x.shape[0] > _MOST_ROWS:
         raise ValueError(f"x has shape {x.shape}; expected (T, K), with at most {_MOST_ROWS} rows")
     if len(weight.shape) != 3 or weight.shape[2] != x.shape[1]:
@@ -182,29 +227,29 @@ def check_offsets(op: str, offsets: Any, rows: int) -> None:
 
 
 def _grouped_reference(
-    x: Values, weight: Values, offsets: Values, bias: Values | None, *, out_dtype: DType | None, **epilogue: Any
+    x: Values, weight: Operand, offsets: Values, bias: Values | None, *, out_dtype: DType | None, **epilogue: Any
 ) -> Values:
-    dtype = dtypes.promote(x.dtype, weight.dtype) if out_dtype is None else out_dtype
+    dtype = _working_dtype(x, weight=weight) if out_dtype is None else out_dtype
     bias = None if bias is None else np.broadcast_to(bias, weight.shape[:2])
     columns = check_gated(weight.shape, epilogue["glu"])
-    return reference.grouped_linear(x, weight.__getitem__, offsets, bias, columns, dtype, **epilogue)
+    return reference.grouped_linear(x, functools.partial(matrix, weight), offsets, bias, columns, dtype, **epilogue)
 
 
 def _lower_grouped(
-    program: Program, y: View, x: View, weight: View, offsets: View, bias: View | None, **settings: Any
+    program: Program, y: View, x: View, weight: Operand, offsets: View, bias: View | None, **settings: Any
 ) -> None:
-    routing, dtype = ByOffsets(x.shape[0], offsets, y), dtypes.promote(x.dtype, weight.dtype)
+    routing, dtype = ByOffsets(x.shape[0], offsets, y), _working_dtype(x, weight=weight)
     bias = bias and bias.broadcast_to(weight.shape[:2])
-    plans.multiply(program, routing, y, x, weight, dtype, bias, settings["activation"], glu=settings["glu"])
+    quantized_plans.multiply(program, routing, y, x, weight, dtype, bias, settings["activation"], glu=settings["glu"])
 
 
 _GROUPED_LINEAR = Op(
     "grouped_linear",
-    ("x", "weight", "offsets", "bias?"),
-    _check_grouped,
-    _grouped_reference,
-    _lower_grouped,
-    check_values=lambda x, weight, offsets, bias, **_: check_offsets("grouped_linear", offsets, x.shape[0]),
+    ("x", "weight?", "offsets", "bias?", *operand_names("weight")),
+    _joining(1, _check_grouped),
+    _joining(1, _grouped_reference),
+    _joining(1, _lower_grouped, first=3),
+    check_values=lambda x, weight, offsets, *rest, **_: check_offsets("grouped_linear", offsets, x.shape[0]),
     sees_shapes=True,
     checks_when_empty=True,
 )
@@ -213,8 +258,8 @@ _GROUPED_LINEAR = Op(
 # moe
 
 
-def _check_moe(x: View, gate_up: View, down: View, weights: View, experts: View, **_: Any) -> Spec:
-    dtype = _working_dtype(x=x, gate_up=gate_up, down=down)
+def _check_moe(x: View, gate_up: Operand, down: Operand, weights: View, experts: View, **_: Any) -> Spec:
+    dtype = _working_dtype(x, gate_up=gate_up, down=down)
     dtypes.require_dtype("weights", weights.dtype, dtypes.FLOATS)
     dtypes.require_dtype("experts", experts.dtype, dtypes.INTEGERS)
     if not x.ndim:
@@ -241,27 +286,28 @@ def check_experts(experts: Any, count: int) -> None:
 
 
 def _moe_reference(
-    x: Values, gate_up: Values, down: Values, weights: Values, experts: Values, *, activation: Activation | None
+    x: Values, gate_up: Operand, down: Operand, weights: Values, experts: Values, *, activation: Activation | None
 ) -> Values:
-    dtype = dtypes.promote(x.dtype, gate_up.dtype, down.dtype)
-    tokens, routed = _flat(x).astype(dtype, copy=False), (_flat(weights), _flat(experts), len(down))
-    return reference.moe(tokens, gate_up.__getitem__, down.__getitem__, *routed, dtype, activation).reshape(x.shape)
+    dtype = _working_dtype(x, gate_up=gate_up, down=down)
+    tokens, routed = _flat(x).astype(dtype, copy=False), (_flat(weights), _flat(experts), down.shape[0])
+    matrices = (functools.partial(matrix, weight) for weight in (gate_up, down))
+    return reference.moe(tokens, *matrices, *routed, dtype, activation).reshape(x.shape)
 
 
 def _lower_moe(
-    program: Program, y: View, x: View, gate_up: View, down: View, *routed: View, activation: Activation | None
+    program: Program, y: View, x: View, gate_up: Operand, down: Operand, *routed: View, activation: Activation | None
 ) -> None:
     y, x, weights, experts = (_as_rows(program, view) for view in (y, x, *routed))
-    plans.record_moe(program, y, x, gate_up, down, weights, experts, activation)
+    plans.record_moe(program, y, x, gate_up, down, weights, experts, activation, quantized_plans.multiply)
 
 
 _MOE = Op(
     "moe",
-    ("x", "gate_up", "down", "weights", "experts"),
-    _check_moe,
-    _moe_reference,
-    _lower_moe,
-    check_values=lambda x, gate_up, down, weights, experts, **_: check_experts(experts, down.shape[0]),
+    ("x", "gate_up?", "down?", "weights", "experts", *operand_names("gate_up"), *operand_names("down")),
+    _joining(2, _check_moe),
+    _joining(2, _moe_reference),
+    _joining(2, _lower_moe, first=3),
+    check_values=_joining(2, lambda x, gate_up, down, weights, experts, **_: check_experts(experts, down.shape[0])),
     sees_shapes=True,
     checks_when_empty=True,
 )

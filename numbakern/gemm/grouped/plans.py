@@ -5,7 +5,7 @@ kernels cannot read as it lies goes to `simt`, which takes any strides and dtype
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -214,14 +214,22 @@ def multiply(
         zero = program.scratch((1,), dtype)
         copies.fill(program, zero)
         x, weight, k = zero.broadcast_to((x.shape[0], 1)), zero.broadcast_to((experts, n, 1)), 1
-    bias = bias and bias[:, None].broadcast_to((experts, rows, n))
-    output = Output(y.broadcast_to((experts, *y.shape)), dtypes.computed_as(dtype), bias, None, activation, glu=glu)
+    output = grouped_output(y, weight.shape, dtype, bias, activation, glu)
     transposed = is_transposed(weight)
     product = dense.Problem(experts, rows, y.shape[1], k, dtype, "highest", False, transposed, output.epilogue)
     stored = (weight[:, : y.shape[1]].mT if transposed else weight, weight.mT if transposed else weight)
     aligned = weight.dtype == dtype and all(map(_in_vectors, stored))
     problem = Problem(product, routing.grouping(gathered=gathered), weight.dtype, aligned)
     program.dispatch(KERNELS, problem, Operands(routing, x, weight, output))
+
+
+def grouped_output(
+    y: View, weight: tuple[int, ...], dtype: DType, bias: View | None, activation: Activation | None, glu: bool
+) -> Output:
+    """A batch with a matrix for each expert of a `weight` of that shape, all of which are `y`."""
+    (experts, n, _), rows = weight, y.shape[0]
+    bias = bias and bias[:, None].broadcast_to((experts, rows, n))
+    return Output(y.broadcast_to((experts, *y.shape)), dtypes.computed_as(dtype), bias, None, activation, glu=glu)
 
 
 def _in_vectors(view: View) -> bool:
@@ -252,13 +260,14 @@ def record_moe(
     program: Program,
     y: View,
     x: View,
-    gate_up: View,
-    down: View,
+    gate_up: Any,
+    down: Any,
     weights: View,
     choices: View,
     activation: Activation | None,
+    multiply: Callable[..., None],
 ) -> None:
-    """Record the sort, the two products and the combination. `y` and `x` are (tokens, H)."""
+    """Record the sort, the two products by `multiply`, and the combination. `y` and `x` are (tokens, H)."""
     (experts, width, inner), (tokens, _), pairs = down.shape, choices.shape, choices.size
     # Pairs that are not sorted read an expert's weights once each, so few of them should have one in common.
     sort = tokens > 1 and pairs > min(experts // 4, _MOST_UNSORTED_PAIRS)

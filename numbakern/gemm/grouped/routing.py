@@ -43,6 +43,8 @@ _ZEROED_BYTES = 1 << 16
 class Routing(ABC):
     """Which expert each of a product's `rows` uses. Only the device knows."""
 
+    offsets: View
+
     def __init__(self, rows: int, experts: int) -> None:
         self.rows, self.experts = rows, experts
         self._groups: dict[int, Groups] = {}
@@ -127,6 +129,18 @@ class ByChoices(Routing):
         grid, shared = ceil_div(chunks, chunks_per_block), params.sort_layout(self.experts).nbytes
         program.launch(_MOE_SORT, self.choices.dtype, arguments, grid=grid, block=params.SORT_THREADS, shared=shared)
         return groups
+
+
+class ExpertRange(ByOffsets):
+    """The experts from `first` to `last` of a sorted routing, numbered from 0."""
+
+    def __init__(self, whole: Routing, first: int, last: int) -> None:
+        super().__init__(whole.rows, whole.offsets[first : last + 1], part=True)
+        self._whole = whole
+
+    def _record(self, program: Program, block_m: int) -> Groups:
+        whole = self._whole.groups(program, WHOLE)
+        return super()._record(program, block_m)._replace(pairs=whole.pairs, top_k=whole.top_k)
 
 
 def combine(

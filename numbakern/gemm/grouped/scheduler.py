@@ -30,6 +30,7 @@ class Choices(Static):
     """Reads the experts that tokens have chosen, in any integer dtype."""
 
     dtype: DType
+    hints: str = ""
 
     @device
     def read(self, address: int) -> int:
@@ -43,7 +44,7 @@ class Choices(Static):
 
     @property
     def _element(self) -> Elements:
-        return Elements(self.dtype)
+        return Elements(self.dtype, hints=self.hints)
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,12 @@ class RowTiles(Static):
     """The row tiles of a `Groups` parameter."""
 
     grouping: Grouping
+    hints: str = ""
+    """The cache hints of the loads of `count` and `tile`."""
 
     @device
     def count(self, groups: Groups) -> int:
-        return groups.most_tiles if self._unsorted else INDEX.read(groups.table)
+        return groups.most_tiles if self._unsorted else self._count.read(groups.table)
 
     @device
     def tile(self, groups: Groups, index: int) -> tuple[int, int, int]:
@@ -64,7 +67,7 @@ class RowTiles(Static):
             used = expert < groups.experts
             return i32(expert if used else 0), i32(index), i32(index + used)
         entry = registers(ENTRY.count, i32)
-        ENTRY.load(entry, groups.table + (index + 1) * ENTRY_BYTES)
+        self._entry.load(entry, groups.table + (index + 1) * ENTRY_BYTES)
         return entry[0], entry[1], entry[2]
 
     @device
@@ -85,7 +88,21 @@ class RowTiles(Static):
     @property
     def _choices(self) -> Choices:
         assert self.grouping.unsorted is not None
-        return Choices(self.grouping.unsorted)
+        return Choices(self.grouping.unsorted, self.hints)
+
+    @property
+    def _count(self) -> Elements:
+        return Elements(INT32, hints=self.hints)
+
+    @property
+    def _entry(self) -> Elements:
+        return Elements(INT32, ENTRY.count, hints=self.hints)
+
+
+@device
+def cut_off(out: EpilogueParams, m: int) -> EpilogueParams:
+    """`out` with only its first `m` rows."""
+    return EpilogueParams(out.result, out.bias, out.residual, out.alpha, out.beta, m, out.n, out.a_scales, out.b_scales)
 
 
 @dataclass(frozen=True)
@@ -145,8 +162,7 @@ class TileScheduler(Static):
         """The tile's first row, and `out` cut off after the last row that the tile may store."""
         if self.by_rows:
             _, begin, end = self._rows.tile(schedule.groups, tile.tile_m)
-            terms = out.result, out.bias, out.residual, out.alpha, out.beta
-            return begin, EpilogueParams(*terms, end, out.n, out.a_scales, out.b_scales)
+            return begin, cut_off(out, end)
         return i32(tile.tile_m * self.block_m), out
 
     @device

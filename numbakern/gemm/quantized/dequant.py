@@ -17,7 +17,7 @@ from numbakern.ptx import convert, pairs
 from numbakern.ptx.bits import lop3_and_or
 from numbakern.ptx.warp import LANES, lane, shfl, vote_any
 from numbakern.quantization.decoder import Decoder
-from numbakern.quantization.formats import E8M0
+from numbakern.quantization.formats import E2M1, E8M0
 from numbakern.quantization.params import CodeTraits, QTensor
 from numbakern.quantization.storage import Constant
 from numbakern.tiles.elements import Elements
@@ -45,7 +45,10 @@ class Dequantizer(Static):
         if self._checks_scales:
             self._inflate_tiny_scales(words)
         if self._traits.pair_distance > 1:
-            self._convert_pairs(halves, words, zero_point)
+            if self._e2m1:
+                self._convert_e2m1_pairs(halves, words)
+            else:
+                self._convert_pairs(halves, words, zero_point)
             if not self._traits.scale_acc:
                 self._scale_pairs(halves, self.decoder.affine(words, 0)[0])
         else:
@@ -99,6 +102,21 @@ class Dequantizer(Static):
             halves[i] = self._fma(biased, self._splat(factor), self._splat(offset))
 
     @device
+    def _convert_e2m1_pairs(self, halves: Registers, words: Registers) -> None:
+        """A code's sign goes to a half's, and its other bits to the end of the exponent and the start of the mantissa.
+
+        That half is the level times the least normal number, as 0.5 is subnormal in both. In bfloat16 the two
+        places are far enough apart for one multiplication to make both copies.
+        """
+        for i in unrolled(PAIRS):
+            word, shift = words[i >> 2] >> 4 * (i & 2), 4 * (i & 1)
+            if self._float16:
+                bits = lop3_and_or(word << 9 - shift, 0x0E000E00, word << 12 - shift & 0x80008000)
+            else:
+                bits = u32(word & 0x000F000F << shift) * u32(0x1040 >> shift) & 0x81C081C0
+            halves[i] = self._fma(bits, self._splat(self._e2m1_gain), 0)
+
+    @device
     def _scale_pairs(self, halves: Registers, scale: float) -> None:
         """What a half drops of the scale is applied apart, so that a value is in effect rounded once."""
         high = self._splat(scale)
@@ -131,12 +149,20 @@ class Dequantizer(Static):
         return self.traits.codes.format.scale == E8M0
 
     @property
+    def _e2m1(self) -> bool:
+        return self.traits.codes.format.code == E2M1
+
+    @property
+    def _e2m1_gain(self) -> float:
+        return f32(2.0 ** (14 if self._float16 else 126))
+
+    @property
     def _least_scale(self) -> float:
         return f32(LEAST_NORMAL / max(self.traits.codes.format.largest, 1))
 
     @property
     def _exact_scales(self) -> bool:
-        return self.traits.codes.format.scale == self.traits.dtype
+        return self.traits.codes.format.scale in (self.traits.dtype, E8M0)
 
     @property
     def _bits(self) -> int:

@@ -15,10 +15,11 @@ from numba import cuda
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Address, Tensor2
-from numbakern.gemm.epilogue import Epilogue, scale_at
+from numbakern.gemm.grouped.params import Groups
 from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer, Float32Redo
 from numbakern.gemm.quantized.params import MMA_PARTIALS_PITCH, MMA_WARP_N, QUAD_K_TILES, THREAD_K, TILE_K, MmaTraits
+from numbakern.gemm.quantized.rows import Row, Rows
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, shfl, warp
@@ -32,8 +33,8 @@ _partial, _load_b = Elements(dtypes.FLOAT32, 1, "shared"), memory.load("global",
 
 
 def build(traits: MmaTraits) -> Any:
-    block_m, scale_acc, x_is_scaled = traits.config.block_m, traits.dequant.scale_acc, bool(traits.epilogue.scaling)
-    dequantizer, epilogue = Dequantizer(traits.dequant), Epilogue(traits.epilogue, 1)
+    block_m, scale_acc = traits.config.block_m, traits.dequant.scale_acc
+    dequantizer, rows = Dequantizer(traits.dequant), Rows(traits.grouping, block_m, traits.epilogue)
     decoder, smem = dequantizer.decoder, SharedMemory(traits.config.smem)
     redo, redoes = Float32Redo(traits.dequant.redo), traits.dequant.redo is not None
     # The accumulator is one such tile for every 8 rows of x.
@@ -42,24 +43,24 @@ def build(traits: MmaTraits) -> Any:
     shfl_scales = shfl("idx", row_words - code_words)
 
     @device
-    def coords(w: QTensor, out: EpilogueParams, n0: int, slot: int, k_tile: int, vector: int) -> tuple[int, int]:
+    def coords(w: QTensor, out: EpilogueParams, first: Row, slot: int, k_tile: int, vector: int) -> tuple[int, int]:
         """The row and column of a vector in one of a thread's rows. Past an edge it is the last one, and `x` is 0."""
-        n = min(i32(n0 + tile.slot_row(slot)), i32(out.n - 1))
+        n = rows.weight_row(out, first.expert, first.n + tile.slot_row(slot))
         return n, min(i32(k_tile * TILE_K + vector * THREAD_K), i32(w.columns - 1 & -THREAD_K))
 
     @device
-    def fetch(words: Registers, w: QTensor, out: EpilogueParams, n0: int, k_tile: int) -> None:
+    def fetch(words: Registers, w: QTensor, out: EpilogueParams, first: Row, k_tile: int) -> None:
         for slot in unrolled(slots):
-            n, k = coords(w, out, n0, slot, k_tile, quad_lane())
+            n, k = coords(w, out, first, slot, k_tile, quad_lane())
             decoder.fetch_codes(part(words, slot * row_words), w, n, k)
             if not scale_acc:
                 decoder.fetch_scales(part(words, slot * row_words), w, n, k)
 
     @device
-    def fetch_quad_scales(words: Registers, w: QTensor, out: EpilogueParams, n0: int, k_tile: int) -> None:
+    def fetch_quad_scales(words: Registers, w: QTensor, out: EpilogueParams, first: Row, k_tile: int) -> None:
         """Each lane of a quad takes the scales of one of four K tiles."""
         for slot in unrolled(slots):
-            n, k = coords(w, out, n0, slot, k_tile + quad_lane(), 0)
+            n, k = coords(w, out, first, slot, k_tile + quad_lane(), 0)
             decoder.fetch_scales(part(words, slot * row_words), w, n, k)
 
     @device
@@ -92,16 +93,20 @@ def build(traits: MmaTraits) -> Any:
     def dequant_mma(
         x: Address,
         w: QTensor,
-        out: EpilogueParams,
+        whole: EpilogueParams,
         k_tiles: I32,
         k_tiles_per_warp: I32,
         warps_n: I32,
         warps_k: I32,
-        tiles_m: I32,
         plain_x: Tensor2,
+        groups: Groups,
     ) -> None:
-        (tile_n, tile_m), (warp_k, warp_n) = divide(cuda.blockIdx.x, tiles_m), divide(warp(), warps_n)
+        (tile_m, tile_n), (warp_k, warp_n) = rows.block_tile(groups), divide(warp(), warps_n)
+        if rows.is_unused(groups, tile_m):
+            return
+        expert, m0, m_end = rows.tile(groups, tile_m, whole.m)
         n0, k_tile = i32((tile_n * warps_n + warp_n) * MMA_WARP_N), i32(warp_k * k_tiles_per_warp)
+        first, out = Row(expert, n0), rows.until(whole, m_end)
         k_end, x_stride = min(k_tiles, i32(k_tile + k_tiles_per_warp)), k_tiles * _X_TILE_BYTES
         fragments = x + tile_m * m_tiles * x_stride + 16 * lane()
         acc, words = registers(count, f32), registers(2 * slots * row_words, u32)
@@ -111,28 +116,26 @@ def build(traits: MmaTraits) -> Any:
 
         # Prologue: the codes are double-buffered in registers, two K tiles ahead of their use
         for buffer in unrolled(2):
-            fetch(part(words, slots * row_words * buffer), w, out, n0, k_tile + buffer)
+            fetch(part(words, slots * row_words * buffer), w, out, first, k_tile + buffer)
         if scale_acc:
-            fetch_quad_scales(next_scales, w, out, n0, k_tile)
+            fetch_quad_scales(next_scales, w, out, first, k_tile)
 
         # Main loop
         while k_tile < k_end:
             if scale_acc and k_tile & QUAD_K_TILES - 1 == 0:
                 for i in unrolled(slots * row_words):
                     scales[i] = next_scales[i]
-                fetch_quad_scales(next_scales, w, out, n0, k_tile + QUAD_K_TILES)
+                fetch_quad_scales(next_scales, w, out, first, k_tile + QUAD_K_TILES)
             for buffer in unrolled(2):
                 current = part(words, slots * row_words * buffer)
                 if scale_acc:
                     for slot in unrolled(slots):
-                        first = slot * row_words + code_words
-                        shfl_scales(
-                            part(current, first), part(scales, first), quad_leader() | k_tile & QUAD_K_TILES - 1
-                        )
+                        word = slot * row_words + code_words
+                        shfl_scales(part(current, word), part(scales, word), quad_leader() | k_tile & QUAD_K_TILES - 1)
                 if k_tile < k_end:
                     k = k_tile * TILE_K + quad_lane() * THREAD_K
                     mma_k_tile(acc, current, fragments + k_tile * _X_TILE_BYTES, x_stride, w, k)
-                fetch(current, w, out, n0, min(i32(k_tile + 2), i32(k_end - 1)))
+                fetch(current, w, out, first, min(i32(k_tile + 2), i32(k_end - 1)))
                 k_tile = i32(k_tile + 1)
 
         # Reduce the slices of K in shared memory, transposed so that a warp stores along a row of the result
@@ -143,18 +146,17 @@ def build(traits: MmaTraits) -> Any:
         cuda.syncthreads()
 
         # Epilogue
-        value, row = registers(1, f32), warp_k
-        while row < block_m and tile_m * block_m + row < out.m:
+        value, row = registers(2, f32), warp_k
+        while row < block_m and m0 + row < out.m:
             value[0] = 0
             for k_slice in range(warps_k):
                 index = ((k_slice * warps_n + warp_n) * block_m + row) * MMA_PARTIALS_PITCH + lane()
                 value[0] += _partial.read(smem.partials() + 4 * index)
             if redoes:
-                n = min(i32(n0 + lane()), i32(out.n - 1))
-                value[0] = redo.mended(value[0], plain_x, w, tile_m * block_m + row, n, 0, w.columns)
-            if x_is_scaled:
-                value[0] *= scale_at(out.a_scales, tile_m * block_m + row, out.m, 0)
-            epilogue.finish(value, out, 0, tile_m * block_m + row, n0 + lane())
+                x_row, w_row = rows.x_row(groups, m0 + row, m_end), rows.weight_row(out, expert, n0 + lane())
+                value[0] = redo.mended(value[0], plain_x, w, x_row, w_row, 0, w.columns)
+            value[0] *= rows.scale(out, expert, m0 + row)
+            rows.finish_lanes(value, out, expert, m0 + row, n0 + lane(), True)
             row += warps_k
 
     return dequant_mma

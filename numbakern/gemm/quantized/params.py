@@ -10,8 +10,9 @@ from numbakern.base.integers import round_up
 from numbakern.base.shared_layout import Repeated, SharedLayout, Union, pipeline_barriers
 from numbakern.base.stable_ids import stable_ids
 from numbakern.compiler.parameters import I32, Address, TensorMap
+from numbakern.gemm.grouped.params import ENTRY_BYTES, Grouping
 from numbakern.gemm.params import EpilogueConfig
-from numbakern.quantization.formats import Format
+from numbakern.quantization.formats import E2M1, Format
 from numbakern.quantization.params import CodeTraits
 
 TILE_K = 128
@@ -52,10 +53,10 @@ class DequantTraits:
 
     @property
     def pair_distance(self) -> int:
-        """How far apart the two elements that share a register are. Small unsigned codes are masked out in pairs."""
+        """How far apart the two elements that share a register are. Codes under a byte are masked out in pairs."""
         format = self.codes.format
         plain = self.codes.scale_vec_size == THREAD_K and format.zeros in (None, "point")
-        return 16 // format.bits if plain and format.code == dtypes.UINT8 and format.bits in (2, 4) else 1
+        return 16 // format.bits if plain and format.code in (dtypes.UINT8, E2M1) and format.bits in (2, 4) else 1
 
 
 # permute.py
@@ -68,22 +69,23 @@ class PermuteTraits:
     x_dtype: DType
     dtype: DType
     pair_distance: int
+    grouping: Grouping | None
 
 
 class Semaphores(NamedTuple):
     """Stream-K's semaphores, one for each Stream-K block. The permutation clears them, which saves a launch."""
 
-    address: Address
-    blocks: I32
+    address: Address = 0
+    blocks: I32 = 0
 
 
 class WeightPrefetch(NamedTuple):
     """The boxes of codes that the GEMM will load first. The memory would otherwise stand idle until it begins."""
 
     codes: TensorMap
-    tiles_n: I32
-    block_n: I32
-    first_byte: I32
+    tiles_n: I32 = 0
+    block_n: I32 = 0
+    first_byte: I32 = 0
 
 
 # dense_copy.py
@@ -109,6 +111,7 @@ class GemvTraits:
     dtype: DType
     codes: CodeTraits
     epilogue: EpilogueConfig
+    grouping: Grouping | None
 
 
 # dequant_mma.py
@@ -142,6 +145,7 @@ class MmaTraits:
     config: MmaConfig
     dequant: DequantTraits
     epilogue: EpilogueConfig
+    grouping: Grouping | None
 
 
 # small_m.py
@@ -222,6 +226,9 @@ class SmallMParams(NamedTuple):
 TILE_N = 64
 """The rows of the weight in one wgmma."""
 
+BLOCK_TILES = 64
+"""A block of a grouped launch takes up to so many output tiles."""
+
 _WGMMA_MAX_STAGES = 8
 _SMEM_SPARING_L1 = 195 * KIB
 """With more shared memory, L1 shrinks from 60 KiB to 28, which is too little for a line of scales for each row."""
@@ -231,7 +238,7 @@ _SMEM_SPARING_L1 = 195 * KIB
 @dataclass(frozen=True)
 class WgmmaConfig:
     block_m: int
-    """A block takes 8, 16, 32 or 64 rows of `x`."""
+    """A block takes 8, 16, 32 or 64 rows of `x`, or 128 in a grouped product."""
     consumers: int = 2
     consumer_tiles: int = 2
     """Each consumer warpgroup takes so many tiles of `TILE_N` rows of the weight."""
@@ -256,16 +263,16 @@ class WgmmaConfig:
         """The bytes of one row of the weight in a stage."""
         return self.stage_k_tiles * TILE_K * bits // 8
 
-    def smem(self, bits: int) -> SharedLayout:
+    def smem(self, bits: int, grouped: bool = False) -> SharedLayout:
         """The layout of the kernel that dequantizes. `RawTraits.smem` is that of the other."""
         codes, x = self.block_n * self.row_bytes(bits), self.block_m * self.stage_k_tiles * TILE_K * 2
-        barriers = pipeline_barriers(_WGMMA_MAX_STAGES)
-        few, most = ((room - barriers) // (codes + x) for room in (_SMEM_SPARING_L1, H100.shared_per_block))
+        barriers, tiles = pipeline_barriers(_WGMMA_MAX_STAGES), BLOCK_TILES * ENTRY_BYTES * grouped
+        few, most = ((room - barriers - tiles) // (codes + x) for room in (_SMEM_SPARING_L1, H100.shared_per_block))
         stages = min(few if few >= 3 else most, _WGMMA_MAX_STAGES)
-        return SharedLayout(stage=Repeated(stages, codes=codes, x=x), barriers=barriers)
+        return SharedLayout(stage=Repeated(stages, codes=codes, x=x), barriers=barriers, tiles=tiles)
 
-    def stages(self, bits: int) -> int:
-        return self.smem(bits)["stage"].copies or 0
+    def stages(self, bits: int, grouped: bool = False) -> int:
+        return self.smem(bits, grouped)["stage"].copies or 0
 
 
 @dataclass(frozen=True)
@@ -277,20 +284,21 @@ class WgmmaTraits:
     evict_first: bool
     """Whether one block has all the rows of `x`, so that no other reads the same codes."""
     epilogue: EpilogueConfig
+    grouping: Grouping | None = None
 
 
 class StreamKParams(NamedTuple):
     """The output tiles of a launch, and the part of their K that Stream-K blocks take. See stream_k.py."""
 
-    tiles: I32
-    tiles_m: I32
-    k_tiles: I32
-    k_tiles_per_split: I32
-    sk_blocks: I32
-    tiles_per_sk_block: I32
-    sk_k_tiles: I32
-    partials: Address
-    semaphores: Address
+    tiles: I32 = 0
+    tiles_m: I32 = 0
+    k_tiles: I32 = 0
+    k_tiles_per_split: I32 = 0
+    sk_blocks: I32 = 0
+    tiles_per_sk_block: I32 = 0
+    sk_k_tiles: I32 = 0
+    partials: Address = 0
+    semaphores: Address = 0
     """Each counts the warps of a Stream-K block that have finished. They start at 0."""
 
 

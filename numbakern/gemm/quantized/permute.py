@@ -4,7 +4,7 @@ In each K tile, lane `t` of a quad has vector `t`, of 32 codes, and converts it 
 
     pair p of vector v holds the columns    k = 32 v + 2 d (p // d) + p % d    and    k + d
 
-The copy has zeros past every edge.
+The copy has zeros past every edge. In a grouped product it also gathers each row from its token.
 """
 
 from typing import Any
@@ -14,6 +14,8 @@ from numba import cuda
 from numbakern.base.dtypes import FLOAT32, INT32, DType
 from numbakern.compiler.language import device, f32, i32, part, registers, reinterpret, unrolled
 from numbakern.compiler.parameters import I32, Address, Tensor3
+from numbakern.gemm.grouped.params import Groups
+from numbakern.gemm.quantized.dequant import PAIRS
 from numbakern.gemm.quantized.params import (
     PERMUTE_THREADS,
     RAW_BLOCK_K,
@@ -25,6 +27,7 @@ from numbakern.gemm.quantized.params import (
     Semaphores,
     WeightPrefetch,
 )
+from numbakern.gemm.quantized.rows import Rows
 from numbakern.ptx import tma
 from numbakern.ptx.arithmetic import divide, maximum, power_of_two
 from numbakern.ptx.warp import LANES, lane
@@ -45,58 +48,64 @@ def _clear(semaphores: Semaphores) -> None:
 
 
 @device
-def _read(element: Elements, x: Tensor3, m: int, k: int, row: int, column: int) -> float:
-    """An element as float32, or zero past an edge."""
-    value = element.read(x.address + min(row, m - 1) * x.strides[1] + min(column, k - 1) * x.strides[2])
-    return f32(value) if (row < m) & (column < k) else f32(0)
+def _read(element: Elements, x: Tensor3, row: int, exists: bool, k: int, column: int) -> float:
+    """An element as float32, or zero past an edge. `row` is in `x` even if the copy's row does not exist."""
+    value = element.read(x.address + row * x.strides[1] + min(column, k - 1) * x.strides[2])
+    return f32(value) if exists & (column < k) else f32(0)
 
 
 def _permutation(traits: PermuteTraits, coords: Any) -> Any:
-    """Each thread stores the next 4 pairs of the copy. `coords(k_tiles, i)` gives the row, `v` and `p` of each."""
+    """Each thread stores the next 4 pairs of the copy, which are of one row. `coords(i)` gives `v` and `p` of each."""
     element, output, distance = Elements(traits.x_dtype), Elements(traits.dtype, 8), traits.pair_distance
+    rows = Rows(traits.grouping, 1)
 
     @device
-    def permute(permuted: int, x: Tensor3, m: int, k: int, k_tiles: int) -> None:
-        values = registers(8, f32)
+    def permute(permuted: int, x: Tensor3, m: int, k: int, row: int, k_tile: int, groups: Groups) -> None:
+        values, source = registers(8, f32), rows.x_row(groups, min(row, m - 1), m)
         for i in unrolled(8):
-            row, vector, pair = coords(k_tiles, i >> 1)
-            column = vector * THREAD_K + pair // distance * 2 * distance + pair % distance + (i & 1) * distance
-            values[i] = _read(element, x, m, k, row, column)
+            vector, pair = coords(i >> 1)
+            column = pair // distance * 2 * distance + pair % distance + (i & 1) * distance
+            values[i] = _read(element, x, source, row < m, k, (4 * k_tile + vector) * THREAD_K + column)
         output.store(permuted + (cuda.blockIdx.x * PERMUTE_THREADS + cuda.threadIdx.x) * output.nbytes, values)
 
     return permute
 
 
 def build_fragments(traits: PermuteTraits) -> Any:
-    """dequant_mma.py takes (8 rows, K tile, quarter of a vector, lane, 4 pairs), so that a warp loads 512 bytes."""
+    """dequant_mma.py takes (8 rows, K tile, quarter of a vector, lane, 4 pairs), so that a warp loads 512 bytes.
 
-    @device
-    def coords(k_tiles: int, i: int) -> tuple[int, int, int]:
-        m_tile, k_tile = divide(cuda.blockIdx.x, k_tiles)
-        return 8 * m_tile + fragment_row(), 4 * k_tile + quad_lane(), 4 * warp_index() + i
-
-    permute = _permutation(traits, coords)
+    Each row tile starts at a multiple of `block_m`.
+    """
+    permute = _permutation(traits, device(lambda i: (quad_lane(), 4 * warp_index() + i)))
+    rows, grouped = Rows(traits.grouping, 8), traits.grouping is not None
 
     @cuda.jit(launch_bounds=PERMUTE_THREADS)
-    def permute_fragments(permuted: Address, x: Tensor3, m: I32, k: I32, k_tiles: I32) -> None:
-        permute(permuted, x, m, k, k_tiles)
+    def permute_fragments(
+        permuted: Address, x: Tensor3, m: I32, k: I32, k_tiles: I32, block_m: I32, groups: Groups
+    ) -> None:
+        eighth, k_tile = divide(cuda.blockIdx.x, k_tiles)
+        tile_m, within = divide(8 * eighth, block_m) if grouped else (eighth, i32(0))
+        if not rows.is_unused(groups, tile_m):
+            _, m0, m_end = rows.tile(groups, tile_m, m)
+            permute(permuted, x, m_end, k, m0 + within + fragment_row(), k_tile, groups)
 
     return permute_fragments
 
 
 def build_rows(traits: PermuteTraits) -> Any:
     """dequant_wgmma.py takes (row, K tile, pair, vector), which is a plain matrix."""
-
-    @device
-    def coords(k_tiles: int, i: int) -> tuple[int, int, int]:
-        row, k_tile = divide(cuda.blockIdx.x * (PERMUTE_THREADS // 16) + (cuda.threadIdx.x >> 4), k_tiles)
-        return row, 4 * k_tile + i, cuda.threadIdx.x & 15
-
-    permute = _permutation(traits, coords)
+    permute = _permutation(traits, device(lambda i: (i, lane_in_group(PAIRS))))
 
     @cuda.jit(launch_bounds=PERMUTE_THREADS)
     def permute_rows(
-        permuted: Address, x: Tensor3, m: I32, k: I32, k_tiles: I32, prefetch: WeightPrefetch, semaphores: Semaphores
+        permuted: Address,
+        x: Tensor3,
+        m: I32,
+        k: I32,
+        k_tiles: I32,
+        prefetch: WeightPrefetch,
+        semaphores: Semaphores,
+        groups: Groups,
     ) -> None:
         # Prepare for the GEMM: clear its semaphores, and ask L2 for its first codes
         _clear(semaphores)
@@ -105,7 +114,8 @@ def build_rows(traits: PermuteTraits) -> Any:
             while tile_n < prefetch.tiles_n:
                 _prefetch_box(prefetch.codes, prefetch.first_byte, tile_n * prefetch.block_n)
                 tile_n = i32(tile_n + cuda.gridDim.x)
-        permute(permuted, x, m, k, k_tiles)
+        row, k_tile = divide(cuda.blockIdx.x * (PERMUTE_THREADS // PAIRS) + divide(cuda.threadIdx.x, PAIRS)[0], k_tiles)
+        permute(permuted, x, m, k, row, k_tile, groups)
 
     return permute_rows
 
@@ -134,7 +144,7 @@ def build_raw(traits: tuple[DType, RawX]) -> Any:
         for i in unrolled(count):
             word, pair = divide(2 * lane() + (i >> 3), distance)
             column = k_block * RAW_BLOCK_K + (8 * word + (i & 7)) * distance + pair
-            values[i] = _read(element, x, m, k, row, i32(column))
+            values[i] = _read(element, x, min(row, m - 1), row < m, k, i32(column))
         _clear(semaphores)
 
         # Scale by powers of two, and store

@@ -19,6 +19,8 @@ from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.dense import plans as dense
 from numbakern.gemm.dense.lowering import multiply
+from numbakern.gemm.grouped.params import Grouping, Groups
+from numbakern.gemm.grouped.routing import Routing
 from numbakern.gemm.params import Output, ScaleParams, partial_output, reduce_partials
 from numbakern.gemm.quantized import params
 from numbakern.gemm.quantized.params import (
@@ -54,15 +56,16 @@ _REDO = KernelRef("dequant_redo", lambda: numbakern.gemm.quantized.dense_copy.bu
 _ADD_LOST = KernelRef("dequant_add_lost", lambda: numbakern.gemm.quantized.dense_copy.build_add_lost)
 _GEMV = KernelRef("dequant_gemv", lambda: numbakern.gemm.quantized.dequant_gemv.build)
 _MMA = KernelRef("dequant_mma", lambda: numbakern.gemm.quantized.dequant_mma.build)
-_WGMMA = KernelRef("dequant_wgmma", lambda: numbakern.gemm.quantized.dequant_wgmma.build)
+WGMMA = KernelRef("dequant_wgmma", lambda: numbakern.gemm.quantized.dequant_wgmma.build)
 _RAW_WGMMA = KernelRef("dequant_raw_wgmma", lambda: numbakern.gemm.quantized.raw_wgmma.build)
 _PERMUTE_FRAGMENTS = KernelRef("dequant_permute_fragments", lambda: numbakern.gemm.quantized.permute.build_fragments)
 _PERMUTE_ROWS = KernelRef("dequant_permute_rows", lambda: numbakern.gemm.quantized.permute.build_rows)
 _PERMUTE_RAW = KernelRef("dequant_permute_raw", lambda: numbakern.gemm.quantized.permute.build_raw)
 
 _MAX_M, _WGMMA_MAX_M = 128, 512
-"""Up to here the weight is dequantized in registers. With more rows, a dense copy and a dense GEMM are quicker."""
+"""Up to here a matrix is dequantized in registers. With more rows, a dense copy and a dense GEMM are quicker."""
 _AS_INT8 = ("ternary", "binary")
+_NO_GROUPS, _NO_SEMAPHORES = Groups(table=0, most_tiles=0, experts=1), params.Semaphores()
 
 
 class Operand(NamedTuple):
@@ -72,9 +75,20 @@ class Operand(NamedTuple):
     parts: Parts
     scheme: Scheme | None
 
+    @classmethod
+    def of(cls, dense: Any) -> "Operand":
+        return cls(dense, Parts(None, None), None)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.dense.shape) if self.scheme is None else self.scheme.shape
+
+    def matrices(self, first: int, last: int) -> "Operand":
+        """A range along the first of a quantized operand's three axes. A scale that all share is kept."""
+        assert self.scheme is not None
+        count = self.shape[0]
+        parts = Parts(*(part if part is None or part.shape[0] < count else part[first:last] for part in self.parts))
+        return Operand(None, parts, replace(self.scheme, shape=(last - first, *self.shape[1:])))
 
     def values(self, program: Program, dtype: DType) -> View:
         """The values as a matrix: the dense array itself, or a dequantized copy in `dtype`."""
@@ -89,7 +103,7 @@ class Operand(NamedTuple):
         return copies.reshape(program, self.parts.codes, math.prod(self.shape[:-1]), self.shape[-1])
 
     def scales(self, program: Program) -> ScaleParams:
-        """The float32 scales of a scheme that has `_scale_acc` and `_shiftable_rows`."""
+        """The float32 scales of a scheme that has `scales_accumulator` and `_shiftable_rows`."""
         assert self.scheme is not None
         (group_rows, group_k), (matrices, scale_rows, groups) = self.scheme.group, self.scheme.groups
         shift = 31 if matrices * scale_rows == 1 else group_rows.bit_length() - 1
@@ -102,6 +116,13 @@ class Operands(NamedTuple):
     weight: Operand
     output: Output
     precision: str
+    routing: Routing | None = None
+
+    def groups(self, program: Program, block_m: int) -> Groups:
+        """The row tiles. A plain product's are only counted."""
+        if self.routing is None:
+            return _NO_GROUPS._replace(most_tiles=ceil_div(self.output.result.shape[1], block_m))
+        return self.routing.groups(program, block_m)
 
 
 @stable_ids("quantized_gemm")
@@ -114,6 +135,30 @@ class Problem:
     """The dtype of `x`, or float32 if it is quantized."""
     x: Scheme | None
     weight: Scheme
+    grouping: Grouping | None = None
+    """With one, the weight is (experts, N, K), and `m` counts the rows of all the experts."""
+
+    @property
+    def experts(self) -> int:
+        return math.prod(self.weight.shape[:-2])
+
+    @property
+    def is_unsorted(self) -> bool:
+        return self.grouping is not None and self.grouping.unsorted is not None
+
+    @property
+    def rows_per_expert(self) -> int:
+        """The mean, rounded up."""
+        return 1 if self.is_unsorted else ceil_div(self.m, self.experts)
+
+    @property
+    def tile_rows(self) -> int:
+        """So many rows of `x` hold those of most experts."""
+        return self.m if self.grouping is None else 1 if self.is_unsorted else min(2 * self.rows_per_expert, self.m)
+
+    def tiles_m(self, block_m: int) -> int:
+        """An estimate of the row tiles."""
+        return min(self.experts * ceil_div(self.rows_per_expert, block_m), self.m)
 
     @property
     def k_tiles(self) -> int:
@@ -129,7 +174,7 @@ class Problem:
         return self.weight.groups[2] > 1
 
 
-def _scale_acc(scheme: Scheme) -> bool:
+def scales_accumulator(scheme: Scheme) -> bool:
     """Whether the accumulator can be scaled: a row's scale is the same over each K tile, with no minimum beside it."""
     whole_tiles = scheme.groups[2] == 1 or scheme.group[1] % TILE_K == 0
     return whole_tiles and scheme.format.zeros in (None, "point")
@@ -143,14 +188,14 @@ def _shiftable_rows(scheme: Scheme) -> bool:
 
 
 def _too_many_rows(problem: Problem, max_m: int) -> str | None:
-    return f"past {max_m} rows it would dequantize the weight too often" if problem.m > max_m else None
+    return f"past {max_m} rows it would dequantize the weight too often" if problem.rows_per_expert > max_m else None
 
 
 def _declines_tensor_cores(problem: Problem) -> str | None:
     if problem.x is None:
         return None if problem.dtype in dtypes.HALVES else f"tensor cores would round {problem.dtype}"
     by_row = problem.x.format.name == "int8" and problem.x.groups[2] == 1 and _shiftable_rows(problem.x)
-    return None if by_row and _scale_acc(problem.weight) else "tensor cores would round these scaled values"
+    return None if by_row and scales_accumulator(problem.weight) else "tensor cores would round these scaled values"
 
 
 def _declines_tma(problem: Problem, hardware: Hardware) -> str | None:
@@ -174,20 +219,21 @@ class _MixedInput(NamedTuple):
     """It has the scales of `x`, if that is quantized."""
 
 
-def _mixed_input(program: Program, problem: Problem, operands: Operands) -> _MixedInput:
-    x, weight, output, _ = operands
+def mixed_input(program: Program, problem: Problem, operands: Operands) -> _MixedInput:
+    x, weight, output, *_ = operands
     if x.scheme is None:
         matrix, dtype = x.values(program, problem.dtype), problem.dtype
     else:  # bfloat16 holds each code exactly
         matrix, dtype = x.codes(program), dtypes.BFLOAT16
         output = output._replace(a_scales=x.scales(program))
     parts = contiguous_parts(program, weight.parts)
-    scale_acc, codes, redo = _scale_acc(problem.weight), code_traits(problem.weight, THREAD_K), None
+    scale_acc, codes, redo = scales_accumulator(problem.weight), code_traits(problem.weight, THREAD_K), None
     if dtype == dtypes.FLOAT16 and not scale_acc:
         if codes.format.global_scale:
             # Without that scale float16 holds nvfp4 exactly, so it is applied to the sums, as one of `x` would be.
             codes = replace(codes, format=replace(codes.format, global_scale=False))
-            output = output._replace(a_scales=ScaleParams(parts.global_scale.address, row_shift=31, groups=1))
+            shift = 31 if problem.grouping is None else 0
+            output = output._replace(a_scales=ScaleParams(parts.global_scale.address, row_shift=shift, groups=1))
         else:
             redo = code_traits(problem.weight, VEC_SIZE)
     dequant = DequantTraits(dtype, codes, scale_acc, redo)
@@ -203,47 +249,73 @@ class NoChoice:
 
 
 def multiply_dense(program: Program, dtype: DType, operands: Operands) -> None:
-    x, weight, output, precision = operands
+    x, weight, output, precision, _ = operands
     if dtype != dtypes.FLOAT16 or not x.shape[-1]:
         a, b = x.values(program, dtype), weight.values(program, dtype)
         multiply(program, dense.Operands(a[None], b[None], output), dtype, precision)
         return
     # One operand is dense, since that sets the dtype. If it is the weight, the redo takes the transposed product.
     plain, quantized = (x, weight) if x.scheme is None else (weight, x)
-    matrix, (copy, codes, inputs) = plain.values(program, dtype), _float16_copy(program, quantized)
+    matrix, (copy, lost) = plain.values(program, dtype), _float16_copy(program, quantized)
     a, b = (matrix, copy) if plain is x else (copy, matrix)
     multiply(program, dense.Operands(a[None], b[None], output), dtype, precision)
-    output = output if plain is x else output.transposed()
-    arguments = Arguments(x=matrix.tensor(), **inputs, out=output.params)
-    grid = _mending_grid(program, matrix.shape[0], copy.shape[0])
-    program.launch(_REDO, (codes, output.epilogue.narrowed(1)), arguments, grid=grid, block=COPY_THREADS)
+    lost.redo(program, matrix, output if plain is x else output.transposed())
 
 
 def multiply_untransposed(program: Program, y: View, x: View, weight: Operand) -> None:
     """`y = x @ dequantize(weight)`, for float16 matrices."""
-    copy, codes, inputs = _float16_copy(program, weight)
+    copy, lost = _float16_copy(program, weight)
     multiply(program, dense.Operands(x[None], copy.T[None], Output(y[None], dtypes.FLOAT32)), y.dtype, "highest")
-    arguments = Arguments(x=x.tensor(), **inputs, y=y.tensor(), rows=y.shape[0], w_rows=copy.shape[0])
-    grid = _mending_grid(program, y.shape[0], ceil_div(y.shape[1], VEC_SIZE))
-    program.launch(_ADD_LOST, codes, arguments, grid=grid, block=COPY_THREADS, shared=COPY_SMEM.nbytes)
+    lost.add(program, y, x)
 
 
-def _float16_copy(program: Program, operand: Operand) -> tuple[View, CodeTraits, dict[str, Any]]:
-    """The values that float16 holds, and the traits and arguments by which a later kernel finds the rest."""
+class _Lost(NamedTuple):
+    """What a float16 copy lacks, and the launches that make up for it. Their `groups` have a tile for each expert."""
+
+    codes: CodeTraits
+    flags: View
+    w: QTensor
+
+    def redo(
+        self, program: Program, x: View, output: Output, grouping: Grouping | None = None, groups: Groups = _NO_GROUPS
+    ) -> None:
+        """Mend the `output` of `x @ copy.T`."""
+        arguments = Arguments(x=x.tensor(), flags=self.flags.tensor(), w=self.w, out=output.params, groups=groups)
+        grid = self._grid(program, output.result.shape[1], self.flags.size // groups.experts, groups)
+        program.launch(
+            _REDO, (self.codes, output.epilogue.narrowed(1), grouping), arguments, grid=grid, block=COPY_THREADS
+        )
+
+    def add(
+        self, program: Program, y: View, x: View, grouping: Grouping | None = None, groups: Groups = _NO_GROUPS
+    ) -> None:
+        """Mend `y = x @ copy`."""
+        inputs = {"x": x.tensor(), "flags": self.flags.tensor(), "w": self.w, "y": y.tensor()}
+        arguments = Arguments(**inputs, rows=y.shape[0], w_rows=x.shape[1], groups=groups)
+        grid = self._grid(program, y.shape[0], ceil_div(y.shape[1], VEC_SIZE), groups)
+        traits = self.codes, y.dtype, grouping
+        program.launch(_ADD_LOST, traits, arguments, grid=grid, block=COPY_THREADS, shared=COPY_SMEM.nbytes)
+
+    @staticmethod
+    def _grid(program: Program, rows: int, lanes: int, groups: Groups) -> tuple[int, int, int]:
+        """As many blocks for the rows as make about one wave, since they seldom have work."""
+        across, wave = ceil_div(lanes, 32), 8 * program.hardware.multiprocessors
+        return across, min(ceil_div(rows, COPY_THREADS // 32), ceil_div(wave, across * groups.experts)), groups.experts
+
+
+def dense_copy(program: Program, operand: Operand, dtype: DType) -> tuple[View, _Lost | None]:
+    """The values as a matrix of `dtype`, and what that lacks if it is float16."""
+    return _float16_copy(program, operand) if dtype == dtypes.FLOAT16 else (operand.values(program, dtype), None)
+
+
+def _float16_copy(program: Program, operand: Operand) -> tuple[View, _Lost]:
     assert operand.scheme is not None
     rows, codes = math.prod(operand.shape[:-1]), code_traits(operand.scheme, VEC_SIZE)
     copy = program.scratch((rows, operand.shape[-1]), dtypes.FLOAT16, aligned_rows=True)
-    flags, parts = program.scratch((rows,), dtypes.INT32), contiguous_parts(program, operand.parts)
-    inputs = {"flags": flags.tensor(), "w": qtensor(parts, operand.scheme)}
-    arguments = Arguments(dense=copy.tensor(1), **inputs)
+    flags, w = program.scratch((rows,), dtypes.INT32), qtensor(contiguous_parts(program, operand.parts), operand.scheme)
+    arguments = Arguments(dense=copy.tensor(1), flags=flags.tensor(), w=w)
     program.launch(_COPY, codes, arguments, grid=rows, block=COPY_THREADS, shared=COPY_SMEM.nbytes)
-    return copy, codes, inputs
-
-
-def _mending_grid(program: Program, rows: int, lanes: int) -> tuple[int, int]:
-    """As many blocks for the rows as make about one wave, since they seldom have work."""
-    across = ceil_div(lanes, 32)
-    return across, min(ceil_div(rows, COPY_THREADS // 32), ceil_div(8 * program.hardware.multiprocessors, across))
+    return copy, _Lost(codes, flags, w)
 
 
 class Dequantized(Kernel[Problem, NoChoice]):
@@ -269,7 +341,7 @@ class Scaled(Dequantized):
             return "it takes int8 by int8, ternary or binary, or the same fp8 on both sides"
         if format != "int8" and hardware.capability < (8, 9):
             return "tensor cores take fp8 only from compute capability 8.9"
-        if not all(_scale_acc(scheme) and _shiftable_rows(scheme) for scheme in (problem.x, problem.weight)):
+        if not all(scales_accumulator(scheme) and _shiftable_rows(scheme) for scheme in (problem.x, problem.weight)):
             return f"a group must be a power of two high, and a whole row or a multiple of {TILE_K} wide"
         return None
 
@@ -279,7 +351,7 @@ class Scaled(Dequantized):
         return None
 
     def launch(self, program: Program, problem: Problem, config: NoChoice, operands: Operands) -> None:
-        x, weight, output, _ = operands
+        x, weight, output, *_ = operands
         if problem.weight.format.name in _AS_INT8:
             ones, b = program.scratch(*problem.weight.specs.scales), program.scratch(weight.shape, dtypes.INT8)
             copies.fill(program, ones, 1)
@@ -300,22 +372,23 @@ class DequantGemv(Kernel[Problem, GemvConfig]):
         return _too_many_rows(problem, _MAX_M)
 
     def choose(self, problem: Problem, hardware: Hardware) -> GemvConfig:
-        return GemvConfig(1 if problem.m == 1 else 4 if problem.m <= 4 or problem.dtype == dtypes.FLOAT64 else 8)
+        rows = problem.tile_rows
+        return GemvConfig(1 if rows == 1 else 4 if rows <= 4 or problem.dtype == dtypes.FLOAT64 else 8)
 
     def launch(self, program: Program, problem: Problem, config: GemvConfig, operands: Operands) -> None:
         x, output, vec_size = operands.x.values(program, problem.dtype), operands.output, VEC_SIZE
         if not x.vectorizable(vec_size):
-            padded = program.scratch((problem.m, round_up(problem.k, vec_size)), x.dtype)
+            padded = program.scratch((x.shape[0], round_up(problem.k, vec_size)), x.dtype)
             copies.copy(program, padded[:, : problem.k], x)
             copies.fill(program, padded[:, problem.k :])
             x = padded
         w = qtensor(contiguous_parts(program, operands.weight.parts), problem.weight)
-        tiles_m = ceil_div(problem.m, config.block_m)
+        groups, codes = operands.groups(program, config.block_m), code_traits(problem.weight, vec_size)
         program.launch(
             _GEMV,
-            params.GemvTraits(config, x.dtype, code_traits(problem.weight, vec_size), output.epilogue.narrowed(1)),
-            Arguments(x=x[None].tensor(), w=w, out=output.params, tiles_m=tiles_m),
-            grid=ceil_div(problem.n, params.GEMV_WARP_N * params.GEMV_WARPS) * tiles_m,
+            params.GemvTraits(config, x.dtype, codes, output.epilogue.narrowed(1), problem.grouping),
+            Arguments(x=x[None].tensor(), w=w, whole=output.params, groups=groups),
+            grid=ceil_div(problem.n, params.GEMV_WARP_N * params.GEMV_WARPS) * groups.most_tiles,
             block=32 * params.GEMV_WARPS,
         )
 
@@ -331,49 +404,57 @@ class DequantMma(Kernel[Problem, MmaConfig]):
 
     def choose(self, problem: Problem, hardware: Hardware) -> MmaConfig:
         def cycles(config: MmaConfig) -> float:
-            blocks = ceil_div(problem.n, params.MMA_WARP_N * config.warps_n) * ceil_div(problem.m, config.block_m)
+            blocks = ceil_div(problem.n, params.MMA_WARP_N * config.warps_n) * problem.tiles_m(config.block_m)
             warps = config.warps_n * config.warps_k
             k_tiles = round_up(ceil_div(problem.k_tiles, config.warps_k), QUAD_K_TILES)
             # A K tile costs its issue slots, with `x` coming through L2, or else its own latency.
-            issue = 60 + 3 * config.block_m + 6 * min(config.block_m, problem.m) / config.warps_n
+            issue = 60 + 3 * config.block_m + 6 * min(config.block_m, problem.tile_rows) / config.warps_n
             each = ceil_div(blocks, hardware.multiprocessors)
             return (k_tiles + 2) * max(each * warps * issue, ceil_div(each, config.max_warps // warps) * 900)
 
         return min(self.candidates(problem, hardware), key=cycles)
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[MmaConfig]:
-        base = MmaConfig(min(max(next_power_of_two(problem.m), 8), 32))
+        base = MmaConfig(min(max(next_power_of_two(problem.tile_rows), 8), 32))
         for warps_n in range(1, 9):
             most = min(base.max_warps // warps_n, ceil_div(problem.k_tiles, QUAD_K_TILES))
             for warps_k in sorted({most, 1 << most.bit_length() - 1, max(most // 2, 1)}):
                 yield replace(base, warps_n=warps_n, warps_k=warps_k)
 
     def launch(self, program: Program, problem: Problem, config: MmaConfig, operands: Operands) -> None:
-        x, w, _, dequant, output = _mixed_input(program, problem, operands)
-        k_tiles, tiles_m = problem.k_tiles, ceil_div(problem.m, config.block_m)
-        fragments = program.scratch((tiles_m * config.block_m // 8, k_tiles, 8 * TILE_K), dequant.dtype)
+        x, w, _, dequant, output = mixed_input(program, problem, operands)
+        k_tiles, groups = problem.k_tiles, operands.groups(program, config.block_m)
+        fragments = program.scratch((groups.most_tiles * config.block_m // 8, k_tiles, 8 * TILE_K), dequant.dtype)
         program.launch(
             _PERMUTE_FRAGMENTS,
-            params.PermuteTraits(x.dtype, dequant.dtype, dequant.pair_distance),
-            Arguments(permuted=fragments.address, x=x[None].tensor(), m=problem.m, k=problem.k, k_tiles=k_tiles),
+            params.PermuteTraits(x.dtype, dequant.dtype, dequant.pair_distance, problem.grouping),
+            Arguments(
+                permuted=fragments.address,
+                x=x[None].tensor(),
+                m=problem.m,
+                k=problem.k,
+                k_tiles=k_tiles,
+                block_m=config.block_m,
+                groups=groups,
+            ),
             grid=fragments.shape[0] * k_tiles,
             block=PERMUTE_THREADS,
         )
         program.launch(
             _MMA,
-            params.MmaTraits(MmaConfig(config.block_m), dequant, output.epilogue.narrowed(1)),
+            params.MmaTraits(MmaConfig(config.block_m), dequant, output.epilogue.narrowed(1), problem.grouping),
             Arguments(
                 x=fragments.address,
                 w=w,
-                out=output.params,
+                whole=output.params,
                 k_tiles=k_tiles,
                 k_tiles_per_warp=round_up(ceil_div(k_tiles, config.warps_k), QUAD_K_TILES),
                 warps_n=config.warps_n,
                 warps_k=config.warps_k,
-                tiles_m=tiles_m,
                 plain_x=x.tensor(),
+                groups=groups,
             ),
-            grid=ceil_div(problem.n, params.MMA_WARP_N * config.warps_n) * tiles_m,
+            grid=ceil_div(problem.n, params.MMA_WARP_N * config.warps_n) * groups.most_tiles,
             block=32 * config.warps_n * config.warps_k,
             shared=config.smem.nbytes,
         )
@@ -413,7 +494,7 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[SmallMConfig]:
         """Each shape with the longest stages of which a slice of K can have two."""
-        many_scales = not _scale_acc(problem.weight) or (problem.m > 8 and problem.blockwise)
+        many_scales = not scales_accumulator(problem.weight) or (problem.m > 8 and problem.blockwise)
         for shape in self.shapes:
             for k_tiles in (QUAD_K_TILES, 2, 1):
                 config = SmallMConfig(*shape, k_tiles, 1, round_up(problem.m, 8))
@@ -427,7 +508,7 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
                     break
 
     def launch(self, program: Program, problem: Problem, config: SmallMConfig, operands: Operands) -> None:
-        matrix, w, codes, dequant, output = _mixed_input(program, problem, operands)
+        matrix, w, codes, dequant, output = mixed_input(program, problem, operands)
         x, last, dequant = self.x_arguments(program, matrix, dequant)
         rows = ceil_div(problem.n, _waves(problem, program.hardware, config) * program.hardware.multiprocessors)
         row_bytes, x_bytes = config.row_bytes(problem.bits), self.x_stage_bytes(config.block_m, config.stage_k_tiles)
@@ -459,7 +540,7 @@ class SmallMInt8(_SmallM):
         if problem.weight.format.code != dtypes.UINT8:
             return "it takes unsigned codes"
         by_thread = problem.m <= 1 and code_traits(problem.weight, THREAD_K).scale_vec_size == THREAD_K
-        if not _scale_acc(problem.weight) and not by_thread:
+        if not scales_accumulator(problem.weight) and not by_thread:
             return f"a scale must hold for {TILE_K} columns, with no minimum, or for {THREAD_K} if x has one row"
         return None if any(self.candidates(problem, hardware)) else "x must fit in shared memory"
 
@@ -499,7 +580,7 @@ def _waves(problem: Problem, hardware: Hardware, config: SmallMConfig) -> int:
 
 # Hopper: wgmma, on dequantized or raw codes
 
-_SHAPES, _RAW_SHAPES = ((2, 2, 2), (2, 1, 2)), ((4, 1, 1), (2, 1, 2))
+WGMMA_SHAPES, _RAW_SHAPES = ((2, 2, 2), (2, 1, 2)), ((4, 1, 1), (2, 1, 2))
 """Each is `consumers`, `consumer_tiles` and `register_buffers`. Four consumers have too few registers to dequantize."""
 _FIXUP_K_TILES = 6
 """A Stream-K block ends so much earlier than the others, for its partials to reach them."""
@@ -526,9 +607,9 @@ class DequantWgmma(Kernel[Problem, WgmmaConfig]):
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
         block_m = min(max(next_power_of_two(problem.m), 8), 64)
         raw = _is_raw(problem, WgmmaConfig(block_m, *_RAW_SHAPES[0], stage_k_tiles=QUAD_K_TILES))
-        for shape in _RAW_SHAPES if raw else _SHAPES:
+        for shape in _RAW_SHAPES if raw else WGMMA_SHAPES:
             config = WgmmaConfig(block_m, *shape, stage_k_tiles=QUAD_K_TILES)  # long reads of each row suit the memory
-            if not raw and (not _scale_acc(problem.weight) or config.stages(problem.bits) < 2):
+            if not raw and (not scales_accumulator(problem.weight) or config.stages(problem.bits) < 2):
                 config = replace(config, stage_k_tiles=2)
             yield config
             spare = hardware.multiprocessors // _tiles(problem, config)
@@ -536,7 +617,7 @@ class DequantWgmma(Kernel[Problem, WgmmaConfig]):
                 yield replace(config, splits=splits)
 
     def launch(self, program: Program, problem: Problem, config: WgmmaConfig, operands: Operands) -> None:
-        x, w, codes, dequant, output = _mixed_input(program, problem, operands)
+        x, w, codes, dequant, output = mixed_input(program, problem, operands)
         (m, k), k_tiles, raw = x.shape, problem.k_tiles, _is_raw(problem, config)
         swizzle = params.swizzle_bytes(config.row_bytes(problem.bits))
         codes_map = codes.tensor_map((TILE_N if raw else config.block_n, swizzle), swizzle)
@@ -577,27 +658,37 @@ class DequantWgmma(Kernel[Problem, WgmmaConfig]):
             )
             launch_gemm(_RAW_WGMMA, raw_traits, permuted.address, raw_traits.smem.nbytes)
         else:
-            permuted = program.scratch((round_up(m, config.block_m), k_tiles * TILE_K), dequant.dtype)
-            prefetch = params.WeightPrefetch(
-                codes=codes_map,
-                tiles_n=ceil_div(problem.n, config.block_n),
-                block_n=config.block_n,
-                first_byte=sk.k_tiles * TILE_K * problem.bits // 8,
-            )
-            arguments = {"permuted": permuted.address, "x": x[None].tensor(), "m": m, "k": k, "k_tiles": k_tiles}
-            program.launch(
-                _PERMUTE_ROWS,
-                params.PermuteTraits(x.dtype, dequant.dtype, dequant.pair_distance),
-                Arguments(**arguments, prefetch=prefetch, semaphores=semaphores),
-                grid=permuted.size // (8 * PERMUTE_THREADS),
-                block=PERMUTE_THREADS,
-            )
+            first_byte = sk.k_tiles * TILE_K * problem.bits // 8
+            prefetch = params.WeightPrefetch(codes_map, ceil_div(problem.n, config.block_n), config.block_n, first_byte)
+            x_map = permute_rows(program, problem, config, dequant, x, prefetch, semaphores)
             epilogue = target.epilogue.narrowed(2)
             traits = params.WgmmaTraits(config, dequant, problem.blockwise, m <= config.block_m, epilogue)
-            x_map, shared = permuted.tensor_map((config.block_m, 64)), config.smem(problem.bits).nbytes
-            launch_gemm(_WGMMA, traits, x_map, shared, plain_x=x.tensor())
+            launch_gemm(WGMMA, traits, x_map, config.smem(problem.bits).nbytes, plain_x=x.tensor(), groups=_NO_GROUPS)
         if splits > 1:
             reduce_partials(program, target.result, output)
+
+
+def permute_rows(
+    program: Program,
+    problem: Problem,
+    config: WgmmaConfig,
+    dequant: DequantTraits,
+    x: View,
+    prefetch: params.WeightPrefetch,
+    semaphores: params.Semaphores = _NO_SEMAPHORES,
+    groups: Groups = _NO_GROUPS,
+) -> Any:
+    """Record the launch that must come just before `WGMMA`, and return the tensor map of the permuted `x`."""
+    permuted = program.scratch((round_up(problem.m, config.block_m), problem.k_tiles * TILE_K), dequant.dtype)
+    arguments = {"permuted": permuted.address, "x": x[None].tensor(), "m": problem.m, "k": problem.k}
+    program.launch(
+        _PERMUTE_ROWS,
+        params.PermuteTraits(x.dtype, dequant.dtype, dequant.pair_distance, problem.grouping),
+        Arguments(**arguments, k_tiles=problem.k_tiles, prefetch=prefetch, semaphores=semaphores, groups=groups),
+        grid=permuted.size // (8 * PERMUTE_THREADS),
+        block=PERMUTE_THREADS,
+    )
+    return permuted.tensor_map((config.block_m, 64))
 
 
 def _is_raw(problem: Problem, config: WgmmaConfig) -> bool:
@@ -628,7 +719,7 @@ def _stream_k(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> _Str
     fits = _is_raw(problem, config) or 4 * config.block_n * config.block_m <= config.smem(bits)["stage"].nbytes
     if idle < 1 or config.splits > 1 or not fits:
         return _StreamK()
-    if config.block_m <= 2 * bits and _scale_acc(problem.weight) and 4 * tiles > 3 * hardware.multiprocessors:
+    if config.block_m <= 2 * bits and scales_accumulator(problem.weight) and 4 * tiles > 3 * hardware.multiprocessors:
         return _StreamK()  # so many blocks with so little to compute already saturate the memory
     each = ceil_div(tiles, idle)
     k_tiles = (problem.k_tiles - _FIXUP_K_TILES) // (each + 1) & -QUAD_K_TILES

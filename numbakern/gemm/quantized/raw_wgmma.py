@@ -160,13 +160,13 @@ def build(traits: RawTraits) -> Any:
     @device
     def thread_n(out: EpilogueParams, tile: int) -> int:
         """The first of this thread's two rows of the weight."""
-        return i32(first_n(out, tile, block_n) + warp_row() + fragment_row())
+        return i32(first_n(out.n, tile, block_n) + warp_row() + fragment_row())
 
     @device
     def producer(x: int, codes: int, work: StreamKParams, out: EpilogueParams, mine: WorkRange) -> None:
         tile, k_iter = mine.tile_begin, i32(0)
         while tile < mine.tile_end:
-            n0, k_tile = first_n(out, tile, block_n), mine.k_begin
+            n0, k_tile = first_n(out.n, tile, block_n), mine.k_begin
             while k_tile < i32(mine.k_begin + mine.k_tiles):
                 for wg in unrolled(consumers):
                     stage, full_barrier = codes_pipeline.producer_acquire(k_iter * consumers + wg, codes_tile.nbytes)

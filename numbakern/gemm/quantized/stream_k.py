@@ -14,7 +14,6 @@ from numba import cuda
 
 from numbakern.base.dtypes import FLOAT32
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, unrolled
-from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.quantized.params import StreamKParams
 from numbakern.ptx import bulk
 from numbakern.ptx.arithmetic import divide
@@ -50,9 +49,9 @@ def work_range(work: StreamKParams) -> WorkRange:
 
 
 @device
-def first_n(out: EpilogueParams, tile_n: int, block_n: int) -> int:
-    """A tile's first row of the weight. The last tile moves inside, since TMA is slow past an edge."""
-    return min(i32(tile_n * block_n), i32(max(out.n - block_n, 0) + 1 & -2))
+def first_n(n: int, tile_n: int, block_n: int) -> int:
+    """A tile's first of the weight's `n` rows. The last tile moves inside, since TMA is slow past an edge."""
+    return min(i32(tile_n * block_n), i32(max(n - block_n, 0) + 1 & -2))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from numbakern.bench.inputs import random_array
 from numbakern.call.explain import program_of
 from numbakern.gemm.quantized.params import MmaConfig, SmallMConfig, WgmmaConfig
 from numbakern.quantization.formats import FORMATS
-from tests.quantization.samples import random_bits
+from tests.gemm.quantized.samples import assert_each_is_close, beyond_float16, quantized, values
 from tests.support.checks import assert_close, epsilon, guarded, hardware, random, skip_unless_hopper, wide
 from tests.support.compiling import compiled, float64_arithmetic
 
@@ -20,22 +20,10 @@ BF16, F16, F32, F64 = nk.bfloat16, np.float16, np.float32, np.float64
 exhaustive = pytest.mark.exhaustive
 
 
-def quantized(rng, shape, format, group_size=None):
-    """With rows and parts of K of different sizes, so that a scale from the wrong place shows."""
-    values = rng.standard_normal(shape) * rng.uniform(0.3, 1, (*shape[:-1], 1)) * np.linspace(0.3, 1, shape[-1])
-    with nk.options(backend="numpy"):
-        return nk.quantize(values.astype(F32), format, **({} if group_size is None else {"group_size": group_size}))
-
-
 def empty_int4(n, k, group_size):
     groups = n, k // group_size
     parts = np.empty((n, k // 2), np.uint8), np.zeros(groups, F16), np.zeros(groups, np.uint8)
     return nk.QuantizedArray("int4", (n, k), *parts, group_size=group_size)
-
-
-def values(operand):
-    with nk.options(backend="numpy"):
-        return wide(nk.dequantize(operand) if isinstance(operand, nk.QuantizedArray) else operand)
 
 
 def check(kernel, x, weight, rms, config=None):
@@ -236,24 +224,6 @@ def test_raw_codes_keep_what_is_not_finite_in_its_own_row(backend, rng, value):
     assert_close(got[::2], wide(x[::2]) @ values(weight).T, 5e-5)
 
 
-def beyond_float16(rng, shape, format, group_size):
-    """Of every four rows one is too large for float16, one is ordinary, and one flushes. One has a large group."""
-    smallest = 1e-3 if FORMATS[format].scale == F16 else 1e-9
-    dense = rng.standard_normal(shape) * np.resize([1e5, 1, smallest, 1], shape[-2])[:, None]
-    dense[..., 3::4, -32:] *= 1e5 if format != "q4_1" else 0
-    if format == "q4_1":  # its minimum is a float16
-        dense = np.abs(dense)
-    if format == "nvfp4":  # one matrix's scales span only 2¹⁸
-        dense = rng.standard_normal(shape) * 1e-9
-    with nk.options(backend="numpy"):
-        return nk.quantize(dense.astype(F32), format, **({} if group_size is None else {"group_size": group_size}))
-
-
-def assert_each_is_close(got, a, b):
-    """The bound is that of rounding each weight and the result, element by element."""
-    assert (np.abs(wide(got) - a @ b) <= 2**-10 * np.abs(a) @ np.abs(b)).all()
-
-
 @pytest.mark.parametrize(
     ("kernel", "format", "group_size", "shape", "config"),
     [
@@ -338,11 +308,7 @@ def test_every_format(backend, rng, format, kernel, dtype, rms):
         skip_unless_hopper()
         if FORMATS[format].high_bits:
             pytest.skip("it takes codes of 1, 2, 4 or 8 bits")
-    weight = quantized(rng, (37, 512), format) if FORMATS[format].rule else random_bits(rng, format, (37, 512))
-    if not FORMATS[format].rule:  # random bits would give NaN for some of the float16 factors
-        parts = (part if part is None or part.dtype != F16 else random(rng, part.shape, F16) for part in weight._parts)
-        weight = nk.QuantizedArray(format, weight.shape, *parts)
-    x = random(rng, (3, 512), dtype)
+    x, weight = random(rng, (3, 512), dtype), quantized(rng, (37, 512), format)
     check(kernel, x, weight, rms)
     if kernel is None:
         check(kernel, x[:1], weight, rms)

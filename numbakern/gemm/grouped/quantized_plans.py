@@ -1,0 +1,159 @@
+"""The launches of a grouped product on quantized weights.
+
+The kernels are those of `gemm/quantized`, compiled with a `Grouping`. With many rows for each expert, and for the
+gradient of x, a few experts at a time are dequantized for the dense kernels.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from numbakern.base.activations import Activation
+from numbakern.base.dtypes import DType
+from numbakern.base.hardware import Hardware
+from numbakern.base.integers import ceil_div, round_up
+from numbakern.call import copies
+from numbakern.call.program import Program
+from numbakern.call.view import View
+from numbakern.compiler.parameters import Arguments
+from numbakern.gemm.grouped import plans as dense
+from numbakern.gemm.grouped.params import Grouping
+from numbakern.gemm.grouped.routing import WHOLE, ExpertRange, Routing
+from numbakern.gemm.quantized import params, plans
+from numbakern.gemm.quantized.params import BLOCK_TILES, QUAD_K_TILES, TILE_N, WgmmaConfig
+from numbakern.gemm.quantized.plans import NoChoice, Operand, Operands, Problem
+from numbakern.quantization.plans import MAX_INDEX
+
+_DENSE_BYTES = 1 << 28
+_LEAST_PARTS = 4
+"""The experts that are dequantized together take at most so many bytes, and are at most one of so many parts."""
+_MOST_RANGE = 4096
+
+
+class GroupedWgmma(plans.DequantWgmma):
+    def choose(self, problem: Problem, hardware: Hardware) -> WgmmaConfig:
+        return min(self.candidates(problem, hardware), key=lambda config: _cycles(problem, hardware, config))
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
+        scale_acc = plans.scales_accumulator(problem.weight)
+        for block_m in (8,) if problem.is_unsorted else (8, 16, 32, 64):
+            for shape in plans.WGMMA_SHAPES:
+                config = WgmmaConfig(block_m, *shape, stage_k_tiles=QUAD_K_TILES)
+                long = scale_acc and -problem.k_tiles % QUAD_K_TILES < 2 and config.stages(problem.bits, True) > 2
+                yield config if long else replace(config, stage_k_tiles=2)
+        if not problem.is_unsorted:  # a consumer has the registers for 128 sums, of which `scale_acc` needs two sets
+            yield WgmmaConfig(128, 2, 1 if scale_acc else 2, 1, stage_k_tiles=2 if problem.bits == 1 else 1)
+
+    def launch(self, program: Program, problem: Problem, config: WgmmaConfig, operands: Operands) -> None:
+        x, w, codes, dequant, output = plans.mixed_input(program, problem, operands)
+        groups, halves = operands.groups(program, config.block_m), 1 + output.glu
+        swizzle = params.swizzle_bytes(config.row_bytes(problem.bits))
+        interleaved = codes.reshape(problem.experts, halves, problem.n // halves, -1).transpose((0, 2, 1, 3))
+        codes_map = interleaved.tensor_map((1, config.block_n // halves, halves, swizzle), swizzle)
+        tiles, multiprocessors = (
+            groups.most_tiles * ceil_div(problem.n, config.block_n),
+            program.hardware.multiprocessors,
+        )
+        x_map = plans.permute_rows(
+            program, problem, config, dequant, x, params.WeightPrefetch(codes_map), groups=groups
+        )
+        evict_first, epilogue = 2 * problem.rows_per_expert <= config.block_m, output.epilogue.narrowed(2 // halves)
+        program.launch(
+            plans.WGMMA,
+            params.WgmmaTraits(config, dequant, problem.blockwise, evict_first, epilogue, problem.grouping),
+            Arguments(
+                x=x_map,
+                codes=codes_map,
+                w=w,
+                out=output.params,
+                work=params.StreamKParams(k_tiles=problem.k_tiles),
+                plain_x=x.tensor(),
+                groups=groups,
+            ),
+            grid=min(tiles, round_up(ceil_div(tiles, BLOCK_TILES), multiprocessors)),
+            block=config.threads,
+            shared=config.smem(problem.bits, True).nbytes,
+        )
+
+
+def _cycles(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> float:
+    """An estimate for the busiest multiprocessor, if tokens choose their experts at random."""
+    used = problem.m if problem.is_unsorted else -problem.experts * math.expm1(-problem.m / problem.experts)
+    tiles_m = max(used, problem.m / config.block_m + used / 2)
+    waves = tiles_m * ceil_div(problem.n, config.block_n) / hardware.multiprocessors
+    unit = max(260 + 2 * config.block_m, 4.4 * config.block_m) * (1.1 if config.consumer_tiles == 1 else 1)
+    return max(waves + 0.5, 1) * config.block_n // TILE_N * unit
+
+
+class GroupedDequantized(plans.Dequantized):
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        return "with so few tokens nothing is sorted by expert" if problem.is_unsorted else None
+
+    def launch(self, program: Program, problem: Problem, config: NoChoice, operands: Operands) -> None:
+        assert operands.routing is not None and problem.grouping is not None
+        x, output, gathered = operands.x.dense, operands.output, problem.grouping.gathered
+        for experts, routing, weight in _ranges(program, operands.routing, operands.weight, problem.dtype):
+            part, (values, lost) = output.part((experts,)), plans.dense_copy(program, weight, problem.dtype)
+            bias, settings = part.bias and part.bias[:, 0], {"glu": part.glu, "gathered": gathered}
+            matrices = values.reshape(*weight.shape)
+            dense.multiply(
+                program, routing, part.result[0], x, matrices, problem.dtype, bias, part.activation, **settings
+            )
+            if lost is not None:
+                lost.redo(program, x, part, problem.grouping, routing.groups(program, WHOLE))
+
+
+def _ranges(
+    program: Program, routing: Routing, weight: Operand, dtype: DType
+) -> Iterator[tuple[slice, Routing, Operand]]:
+    """Ranges of experts whose dense weights are small. What is recorded for one takes the scratch of the one before."""
+    experts, n, k = weight.shape
+    step = max(min(_DENSE_BYTES // (n * k * dtype.itemsize), experts // _LEAST_PARTS, _MOST_RANGE), 1)
+    routing.groups(program, WHOLE)  # which checks all the offsets, or sorts
+    start = program.scratch_bytes
+    for first in range(0, experts, step):
+        last = min(first + step, experts)
+        with program.reusing_scratch(start):
+            yield slice(first, last), ExpertRange(routing, first, last), weight.matrices(first, last)
+
+
+KERNELS = (GroupedWgmma(), plans.DequantMma(), plans.DequantGemv(), GroupedDequantized())
+"""The kernels, in order of preference."""
+
+
+def multiply(
+    program: Program,
+    routing: Routing,
+    y: View,
+    x: View,
+    weight: Operand,
+    dtype: DType,
+    bias: View | None = None,
+    activation: Activation | None = None,
+    *,
+    glu: bool = False,
+    gathered: bool = False,
+) -> None:
+    """`plans.multiply`, for a weight that may be quantized."""
+    if weight.scheme is None or not y.size or not math.prod(weight.shape):
+        values = weight.dense or program.scratch((1,), dtype).broadcast_to(weight.shape)  # of which nothing is read
+        dense.multiply(program, routing, y, x, values, dtype, bias, activation, glu=glu, gathered=gathered)
+        return
+    if max(math.prod(weight.shape[:2]), math.prod(weight.scheme.groups)) > MAX_INDEX:
+        raise ValueError(f"the weight is {weight.scheme}; expected at most {MAX_INDEX} rows and groups")
+    (_, n, k), output = weight.shape, dense.grouped_output(y, weight.shape, dtype, bias, activation, glu)
+    problem = Problem(routing.rows, n, k, dtype, None, weight.scheme, routing.grouping(gathered=gathered))
+    x = x if x.dtype == dtype else copies.contiguous(program, x, dtype)
+    program.dispatch(KERNELS, problem, Operands(Operand.of(x), weight, output, "highest", routing))
+
+
+def multiply_untransposed(program: Program, routing: Routing, y: View, x: View, weight: Operand) -> None:
+    """Record `y[row] = x[row] @ dequantize(weight[e])`."""
+    if not math.prod(weight.shape):
+        copies.fill(program, y)
+        return
+    for _, part, matrices in _ranges(program, routing, weight, x.dtype):
+        values, lost = plans.dense_copy(program, matrices, x.dtype)
+        dense.multiply(program, part, y, x, values.reshape(*matrices.shape).mT, x.dtype)
+        if lost is not None:
+            lost.add(program, y, x, Grouping(), part.groups(program, WHOLE))
