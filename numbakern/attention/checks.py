@@ -114,10 +114,17 @@ def check_starts(q: Any, k: Any, *others: Any, **_: Any) -> None:
 
 
 def check_pages(q: Any, k_pages: Any, page_table: Any, q_lengths: Any, kv_lengths: Any, left: int | None) -> None:
-    """Only a page that holds a key within some query's window must exist. The window admits `left` earlier keys."""
+    """Only a page that holds a key within some query's window must exist. The window admits `left` earlier keys.
+
+    If `q` is packed, `q_lengths` is `cu_seqlens_q`.
+    """
     (count, size), (batch, entries) = k_pages.shape[:2], page_table.shape
-    _Q_LENGTHS.check(on_host(q_lengths, q.shape[0]), q.shape[2])
-    _PAGED_LENGTHS.check(on_host(kv_lengths, q.shape[0]), entries * size)
+    if q.ndim == 3:
+        _STARTS[0].check_starts(on_host(q_lengths), q.shape[0])
+        q_lengths = q_lengths if on_host(q_lengths) is None else np.diff(q_lengths)
+    else:
+        _Q_LENGTHS.check(on_host(q_lengths, batch), q.shape[2])
+    _PAGED_LENGTHS.check(on_host(kv_lengths, batch), entries * size)
     given = page_table, np.array(q.shape[2]) if q_lengths is None else q_lengths, kv_lengths
     if all(on_host(x) is not None for x in given):
         queries, keys = (np.broadcast_to(x, batch).astype(np.int64)[:, None] for x in given[1:])

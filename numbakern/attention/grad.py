@@ -12,6 +12,7 @@ from numbakern.arrays.reductions.lowering import lower_reduction
 from numbakern.attention import checks, reference
 from numbakern.attention.backward.plans import BackwardOperands, BackwardProblem, Bf16x6, Mma, Tiled, Wgmma
 from numbakern.attention.checks import indexed_op
+from numbakern.attention.kv_scales import FP8
 from numbakern.attention.op import DENSE, PACKED, scaled_dot_product_attention, varlen_attention
 from numbakern.attention.problem import (
     Operands,
@@ -36,6 +37,7 @@ KERNELS = (Wgmma(), Mma(), Bf16x6(), Tiled())
 
 _INPUTS = ("q", "k", "v")
 _DIFFERENTIATED = (*_INPUTS, "sinks")
+_SCALES = ("k_scale", "v_scale")
 _SETTINGS = ("causal", "window", "scale", "softcap", "score_mod", "return_lse", "precision")
 _COMMON = ("q", "k", "v", "result", "statistics", "d_result", "d_lse?")
 
@@ -108,7 +110,9 @@ PACKED_BACKWARD = indexed_op(
 def _attend(op: Op, extras: tuple[str, ...], given: Arguments) -> tuple[Any, tuple[Any, ...]]:
     """Each query's statistics are saved. Its lse would not do, as a huge row_max rounds the rest of it away."""
     settings = as_settings(*(given[name] for name in _SETTINGS))._replace(return_statistics=True)
-    result, lse, statistics = settings.among(op(*(given[name] for name in (*_INPUTS, *extras)), settings=settings))
+    result, lse, statistics = settings.among(
+        op(*(given[name] for name in (*_INPUTS, *extras, *_SCALES)), settings=settings)
+    )
     return (result, lse) if settings.return_lse else result, (statistics,)
 
 
@@ -121,6 +125,8 @@ def _attention(op: Op, extras: tuple[str, ...], step: Backward) -> dict[str, Any
 
 
 def _refuses(arguments: Arguments) -> str | None:
+    if getattr(arguments["k"], "dtype", None) in FP8:
+        return f"k has dtype {arguments['k'].dtype}; expected 16 bits or more, as a cache of fp8 has no gradient"
     return None if arguments["score_mod"] is None else "score_mod is given; expected None, or an additive mask instead"
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View, tensor_of
@@ -18,7 +19,7 @@ from numbakern.compiler.parameters import F32, Tensor1
 
 FP8 = (dtypes.FP8_E4M3, dtypes.FP8_E5M2)
 CACHE_DTYPES = (*dtypes.FLOATS, *FP8)
-NAMES = ("k_scale", "v_scale")
+NO_SCALES = (None, None)
 
 Numbers = tuple[float | None, float | None]
 """The two scales, where they are numbers."""
@@ -35,8 +36,8 @@ class KVScale(NamedTuple):
 def split_scales(k_scale: Any, v_scale: Any) -> tuple[tuple[Any, Any], Numbers]:
     """The scales that are arrays, and those that are numbers. Each has None where it is the other kind."""
     if k_scale is None and v_scale is None:
-        return (None, None), (None, None)
-    (k_array, k_number), (v_array, v_number) = map(_split, NAMES, (k_scale, v_scale))
+        return NO_SCALES, NO_SCALES
+    (k_array, k_number), (v_array, v_number) = _split("k_scale", k_scale), _split("v_scale", v_scale)
     return (k_array, v_array), (k_number, v_number)
 
 
@@ -57,6 +58,11 @@ def check_scale(name: str, array: View | None, number: float | None, cache: View
         dtypes.require_dtype(name, array.dtype, dtypes.FLOATS)
         if array.shape not in ((), (1,), (kv_heads,)):
             raise ValueError(f"{name} has shape {array.shape}; expected () or ({kv_heads},), a scale for each KV head")
+
+
+def result_dtype(q: Any, k: Any, v: Any) -> DType:
+    """That of attention over these views or arrays. A cache of fp8 has no say."""
+    return q.dtype if k.dtype in FP8 else dtypes.promote(q.dtype, k.dtype, v.dtype)
 
 
 def scale_on_host(array: Any, number: float | None) -> NDArray[np.float32]:

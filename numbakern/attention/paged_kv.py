@@ -69,6 +69,8 @@ def report_page(seqlens: SeqlenInfo, paged_kv: PagedKV, faults: Faults, batch: i
     such keys. Nor is it if the sequence's lengths are bad, which is the error to tell.
     """
     queries = exact_index_at(seqlens.q_lengths, batch, 0) if seqlens.q_lengths.array.address else i64(seqlens.seqlen_q)
+    if faults.q.falls:  # the queries are packed
+        queries = exact_index_at(seqlens.q_lengths, batch + 1, 0) - queries
     keys, entry = exact_index_at(seqlens.kv_lengths, batch, 0), divide(key, paged_kv.page_size)[0]
     sound = (queries > 0) & (queries <= seqlens.seqlen_q) & (keys <= seqlens.seqlen_k)
     if sound & ((entry + 1) * paged_kv.page_size > keys - queries - seqlens.window_left):
@@ -82,7 +84,8 @@ def check_lengths(seqlens: SeqlenInfo, faults: Faults, thread: int, threads: int
         entry = i32(cuda.blockIdx.x * threads + thread) if cuda.blockIdx.x * threads <= seqlens.batch else i32(-1)
         while (entry >= 0) & (entry < seqlens.batch + (faults.q.falls != 0)):
             check_entry(seqlens.q_lengths, entry, seqlens.seqlen_q, faults.q)
-            check_entry(seqlens.kv_lengths, entry, seqlens.seqlen_k, faults.kv)
+            if entry < seqlens.batch + (faults.kv.falls != 0):
+                check_entry(seqlens.kv_lengths, entry, seqlens.seqlen_k, faults.kv)
             entry = i32(min(entry + cuda.gridDim.x * threads, seqlens.batch + 1))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from numbakern.attention import checks
 from numbakern.attention.checks import Faults
+from numbakern.attention.kv_scales import FP8, NO_SCALES, KVScale, Numbers, as_kv_scale
 from numbakern.base import dtypes
 from numbakern.base.axes import as_number
 from numbakern.base.dtypes import DType
@@ -22,7 +23,7 @@ from numbakern.base.precision import as_precision, planes_for
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
-from numbakern.call.staging import copy_back, writable
+from numbakern.call.staging import copy_back, readable, writable
 from numbakern.call.view import View, tensor_of
 from numbakern.compiler.parameters import (
     F32,
@@ -96,7 +97,7 @@ class SeqlenInfo(NamedTuple):
     """These two are the room for each sequence, or for all of them if they are packed."""
     q_lengths: Indices
     kv_lengths: Indices
-    """If the sequences are packed, these two are `cu_seqlens`."""
+    """If the sequences are packed, these two are `cu_seqlens`. Keys in pages are never packed."""
     group: I32
     """The query heads for each KV head."""
     window_left: I32
@@ -133,7 +134,7 @@ class TmaSource(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """What the kernels without TMA read. In a paged cache, the pages stand where the batch would."""
+    """What the kernels read without TMA. In a paged cache, the pages stand where the batch would."""
 
     q: Tensor3
     k: Tensor3
@@ -141,6 +142,8 @@ class Inputs(NamedTuple):
     paged_kv: PagedKV
     head_dim: I32
     head_dim_v: I32
+    k_scale: KVScale
+    v_scale: KVScale
 
 
 class Output(NamedTuple):
@@ -208,6 +211,7 @@ class Settings(NamedTuple):
     `p = exp((s - row_max) * softmax_scale - log(row_sum))`, where `softmax_scale` is the part of the scale that the
     kernels put off until the exponential. A query that sees no key has the row_max -inf.
     """
+    kv_scales: Numbers = NO_SCALES
 
     def returned(self, result: Any, lse: Any, statistics: Any) -> Any:
         """What the op returns: `result`, with `lse` and `statistics` if they were asked for."""
@@ -244,7 +248,14 @@ def _is_ordinary(scale: float) -> bool:
 
 
 def as_settings(
-    causal: Any, window: Any, scale: Any, softcap: Any, score_mod: Any, return_lse: Any, precision: Any = "highest"
+    causal: Any,
+    window: Any,
+    scale: Any,
+    softcap: Any,
+    score_mod: Any,
+    return_lse: Any,
+    precision: Any = "highest",
+    kv_scales: Numbers = NO_SCALES,
 ) -> Settings:
     left, right = (None, None) if window is None else _window(window)
     cap = _number("softcap", softcap)
@@ -255,7 +266,9 @@ def as_settings(
         function.require_arguments(5)
     window = left, 0 if as_flag("causal", causal) else right
     with_lse = as_flag("return_lse", return_lse)
-    return Settings(window, _number("scale", scale), cap, function, with_lse, as_precision(precision))
+    return Settings(
+        window, _number("scale", scale), cap, function, with_lse, as_precision(precision), kv_scales=kv_scales
+    )
 
 
 def as_flag(name: str, value: Any) -> bool:
@@ -306,6 +319,12 @@ class Traits:
     prescaled: bool = False
     """Whether scores are scaled first. If nothing else changes them, the scale rides along in the exponential."""
     sinks: DType | None = None
+    fp8: DType | None = None
+    """The dtype of K and V, if it is one of fp8."""
+
+    @property
+    def kv_dtype(self) -> DType:
+        return self.dtype if self.fp8 is None else self.fp8
 
     @property
     def accumulator(self) -> DType:
@@ -335,7 +354,9 @@ class KernelTraits(Generic[Config]):
     split_kv: bool = False
     """Whether a block takes only a range of the keys, and leaves its partial result for the combine kernel."""
     page_rows: int = 0
-    """The keys that one TMA box takes from a page."""
+    """The keys that one TMA box takes from a page. It is 0 for pages that are gathered by `cp.async`."""
+    decode_rows: int = 0
+    """In `mixed`, the most pack-GQA rows that a sequence may have for `stream` to take it."""
 
 
 @stable_ids(
@@ -369,7 +390,7 @@ class Problem:
     @property
     def typical_keys(self) -> int:
         """The keys that one sequence's queries see between them."""
-        keys = ceil_div(self.seqlen_k, self.batch) if self.traits.packed else self.seqlen_k
+        keys = ceil_div(self.seqlen_k, self.batch) if self.traits.packed and not self.traits.paged else self.seqlen_k
         return min(keys, self.window_left + self.typical_queries)
 
     @property
@@ -393,7 +414,7 @@ class Problem:
         l2_group = self.group // pack_gqa
         if self.uneven:  # as many batch-heads as have their K and V in half of L2, in groups of equal size
             traits, kv_heads = self.traits, schedule.batch_heads // l2_group
-            kv_bytes = self.seqlen_k * (traits.head_dim + traits.head_dim_v) * traits.dtype.itemsize
+            kv_bytes = self.seqlen_k * (traits.head_dim + traits.head_dim_v) * traits.kv_dtype.itemsize
             l2_group *= ceil_div(kv_heads, ceil_div(kv_heads, max(hardware.l2_bytes // 2 // kv_bytes, 1)))
         return schedule._replace(l2_group=l2_group)
 
@@ -413,18 +434,20 @@ class Problem:
     def declines_tma(self, hardware: Hardware) -> str | None:
         if not hardware.hopper:
             return "it needs compute capability 9.0"
-        if self.page_size % _SWIZZLED_ROWS:
-            return f"it needs a page size that is a multiple of {_SWIZZLED_ROWS}"
         return self.declines_tensor_cores(hardware)
 
+    def page_rows(self, block_n: int) -> int:
+        """The `page_rows` of `KernelTraits`. A box must be whole groups of the 8 rows that are swizzled together."""
+        return math.gcd(self.page_size, block_n) if self.traits.paged and self.page_size % _SWIZZLED_ROWS == 0 else 0
+
     def seqlen_info(self, program: Program, operands: "Operands") -> SeqlenInfo:
-        count = self.batch + self.traits.packed
+        packed, paged = self.traits.packed, self.traits.paged
         return SeqlenInfo(
             batch=self.batch,
             seqlen_q=self.seqlen_q,
             seqlen_k=self.seqlen_k,
-            q_lengths=as_indices(program, operands.q_lengths, count),
-            kv_lengths=as_indices(program, operands.kv_lengths, count),
+            q_lengths=as_indices(program, operands.q_lengths, self.batch + packed),
+            kv_lengths=as_indices(program, operands.kv_lengths, self.batch + (packed and not paged)),
             group=self.group,
             window_left=self.window_left,
             window_right=self.window_right,
@@ -432,6 +455,21 @@ class Problem:
 
     def paged_kv(self, program: Program, operands: "Operands") -> PagedKV:
         return as_paged_kv(program, operands.page_table, self.page_size, operands.k.shape[0])
+
+    def inputs(self, program: Program, operands: "Operands", *, q: bool = True, kv: bool = True) -> Inputs:
+        """Unless the kernel reads `q`, or `kv`, through these, they are not repacked for it."""
+        traits, (k_number, v_number) = self.traits, operands.settings.kv_scales
+        k, v = (readable(program, view, traits.kv_dtype) if kv else None for view in (operands.k, operands.v))
+        return Inputs(
+            q=as_heads(readable(program, operands.q, traits.dtype) if q else None),
+            k=as_heads(k),
+            v=as_heads(v),
+            paged_kv=self.paged_kv(program, operands),
+            head_dim=operands.q.shape[-1],
+            head_dim_v=operands.v.shape[-1],
+            k_scale=as_kv_scale(program, operands.kv_scales[0], k_number, self.kv_heads),
+            v_scale=as_kv_scale(program, operands.kv_scales[1], v_number, self.kv_heads),
+        )
 
     def faults(self, program: Program) -> Faults:
         return checks.faults(program, ragged=self.ragged, packed=self.traits.packed, paged=self.traits.paged)
@@ -453,6 +491,7 @@ class Operands(NamedTuple):
     """For packed sequences, these two are `cu_seqlens`."""
     page_table: View | None = None
     sinks: View | None = None
+    kv_scales: tuple[View | None, View | None] = NO_SCALES
 
     @property
     def scale(self) -> float:
@@ -496,6 +535,7 @@ def pose(operands: Operands, packed: bool) -> tuple[Problem, Operands]:
         score_mod=settings.score_mod,
         prescaled=settings.prescales(o.dtype, mask is not None),
         sinks=operands.sinks.dtype if operands.sinks else None,
+        fp8=k.dtype if k.dtype in FP8 else None,
     )
     ragged = bool(q_lengths or kv_lengths)
     planes = planes_for(settings.precision if o.dtype == dtypes.FLOAT32 else "highest")
@@ -526,12 +566,14 @@ def as_paged_kv(program: Program, table: View | None, page_size: int, pages: int
     return PagedKV(table=as_indices(program, table, *(table.shape if table else ())), page_size=page_size, pages=pages)
 
 
-def tma_source(program: Program, view: View, dtype: DType, rows: int, heads: int = 1) -> TmaSource:
+def tma_source(program: Program, view: View, dtype: DType, rows: int, heads: int = 1, swizzle: int = 128) -> TmaSource:
     """`view`, or a copy of it, for boxes of `heads` by `rows`."""
     if not view.mappable or view.dtype != dtype or view.distinct().shape[2:] != view.shape[2:]:
         view = copies.repack(program, view, dtype)
     batched, headed = (extent > 1 for extent in view.distinct().shape[:2])
-    return TmaSource(map=view.tensor_map((1, heads, rows, BOX_COLUMNS)), batched=batched, headed=headed)
+    return TmaSource(
+        map=view.tensor_map((1, heads, rows, swizzle // dtype.itemsize), swizzle), batched=batched, headed=headed
+    )
 
 
 def accumulator_scalar(dtype: DType, value: float) -> Any:
@@ -557,9 +599,10 @@ def output(o: View | None, head_dim_v: int, splits: int, split_stride: int, fina
 # Launches
 
 
-def with_output(
-    program: Program, problem: Problem, operands: Operands, launch: Callable[[View, Output], None], splits: int = 1
-) -> None:
+Launch = Callable[[View, Output], None]
+
+
+def with_output(program: Program, problem: Problem, operands: Operands, launch: Launch, splits: int = 1) -> None:
     """Call `launch` with a view to write and its `Output`, and record the combine or the copy that must follow."""
     o, traits = operands.o, problem.traits
     if splits > 1:
@@ -579,6 +622,8 @@ class CombineConfig:
     columns: int
     """The columns of a row that one warp takes. With fewer, it reads more splits at once."""
     sinks: DType | None = None
+    mixed: bool = False
+    """Whether the rows are those of the packed sequences that decode: the ones with few enough queries."""
 
 
 def launch_combine(
@@ -593,9 +638,10 @@ def launch_combine(
 ) -> None:
     """Combine `splits` that lie `stride` bytes apart. With `split_ranges`, that is only their usual count."""
     traits = problem.traits
-    batch = 1 if traits.packed else problem.batch
-    config = CombineConfig(traits.dtype, 128 if splits <= _FEW_SPLITS else 16, traits.sinks)
-    warps = batch * problem.heads * problem.seqlen_q * ceil_div(traits.head_dim_v, config.columns)
+    mixed = traits.packed and bool(split_ranges)
+    batch, seqlen_q = 1 if traits.packed and not mixed else problem.batch, partials.shape[2]
+    config = CombineConfig(traits.dtype, 128 if splits <= _FEW_SPLITS else 16, traits.sinks, mixed)
+    warps = batch * problem.heads * seqlen_q * ceil_div(traits.head_dim_v, config.columns)
     arguments = Arguments(
         partials=Partials(
             o=as_heads(partials),
@@ -608,11 +654,14 @@ def launch_combine(
         scale=accumulator_scalar(traits.dtype, 1.0 if traits.prescaled else operands.scale),
         batches=batch,
         heads=problem.heads,
-        seqlen_q=problem.seqlen_q,
+        seqlen_q=seqlen_q,
         padded_dim=traits.head_dim_v,
         warps=warps,
-        q_lengths=as_indices(program, operands.sinks and operands.q_lengths, problem.batch + traits.packed),
+        q_lengths=as_indices(
+            program, operands.q_lengths if mixed or operands.sinks else None, problem.batch + traits.packed
+        ),
         sequences=problem.batch if traits.packed else 0,
+        tokens=problem.seqlen_q,
     )
     program.launch(_COMBINE, config, arguments, grid=ceil_div(32 * warps, COMBINE_THREADS), block=COMBINE_THREADS)
 

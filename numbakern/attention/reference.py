@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from numbakern.attention.kv_scales import FP8, NO_SCALES, result_dtype, scale_on_host
 from numbakern.attention.problem import Settings, as_one_batch
 from numbakern.base import dtypes
 
@@ -40,15 +41,16 @@ def _packed(cu_seqlens_q: Any, cu_seqlens_k: Any) -> Iterator[_Sequence]:
         yield _Sequence(batch, np.s_[0, :, queries], np.s_[0, :, keys])
 
 
-def dense(q: Floats, k: Floats, v: Floats, sinks: Any, *extras: Any, settings: Settings) -> Any:
+def dense(q: Floats, k: Floats, v: Floats, sinks: Any, *extras: Any, settings: Settings, scales: Any) -> Any:
     sequences = ((each, k[each.keys], v[each.keys]) for each in _padded(q, k.shape[2], *extras))
-    return settings.returned(*_attend(q, v.shape[-1], sinks, sequences, settings))
+    return settings.returned(*_attend(q, v.shape[-1], sinks, scales, sequences, settings))
 
 
 def paged(
-    q: Floats, k_pages: Floats, v_pages: Floats, sinks: Any, page_table: Any, *extras: Any, settings: Settings
+    q: Floats, k_pages: Floats, v_pages: Floats, *extras: Any, settings: Settings, scales: Any = NO_SCALES
 ) -> Any:
-    (kv_lengths, mask, q_lengths), (count, size) = extras, k_pages.shape[:2]
+    """The `extras` end in `mask` and `q_lengths`, or for packed queries in `cu_seqlens_q`."""
+    (sinks, page_table, kv_lengths, *rest), (count, size) = extras, k_pages.shape[:2]
 
     def gather(cache: Floats, sequence: _Sequence) -> Floats:
         entries, slots = np.divmod(np.arange(sequence.keys[2].stop), max(size, 1))
@@ -57,15 +59,24 @@ def paged(
         rows[exists] = cache[pages[exists], slots[exists]]
         return rows.swapaxes(0, 1)
 
-    found = _padded(q, page_table.shape[1] * size, mask, q_lengths, kv_lengths)
-    sequences = ((each, gather(k_pages, each), gather(v_pages, each)) for each in found)
-    return settings.returned(*_attend(q, v_pages.shape[-1], sinks, sequences, settings))
+    def attend(q: Floats, found: Iterator[_Sequence]) -> tuple[Floats, Floats, Floats]:
+        sequences = ((each, gather(k_pages, each), gather(v_pages, each)) for each in found)
+        return _attend(q, v_pages.shape[-1], sinks, scales, sequences, settings)
+
+    if q.ndim == 4:
+        return settings.returned(*attend(q, _padded(q, page_table.shape[1] * size, *rest, kv_lengths)))
+    lengths = np.broadcast_to(kv_lengths, len(page_table)).tolist()
+    found = (each._replace(keys=np.s_[0, :, : lengths[each.batch]]) for each in _packed(*rest, *rest))
+    return _as_packed(*attend(as_one_batch(q), found), settings)
 
 
-def packed(q: Floats, k: Floats, v: Floats, sinks: Any, *cu_seqlens: Any, settings: Settings) -> Any:
+def packed(q: Floats, k: Floats, v: Floats, sinks: Any, *cu_seqlens: Any, settings: Settings, scales: Any) -> Any:
     q, k, v = map(as_one_batch, (q, k, v))
     sequences = ((each, k[each.keys], v[each.keys]) for each in _packed(*cu_seqlens))
-    result, lse, statistics = _attend(q, v.shape[-1], sinks, sequences, settings)
+    return _as_packed(*_attend(q, v.shape[-1], sinks, scales, sequences, settings), settings)
+
+
+def _as_packed(result: Floats, lse: Floats, statistics: Floats, settings: Settings) -> Any:
     return settings.returned(result[0].swapaxes(0, 1), lse[0], statistics[0].swapaxes(0, 1))
 
 
@@ -79,13 +90,16 @@ def packed_backward(*arrays: Any, settings: Settings, deterministic: bool) -> tu
 
 
 def _attend(
-    q: Floats, head_dim_v: int, sinks: Any, sequences: Any, settings: Settings
+    q: Floats, head_dim_v: int, sinks: Any, scales: Any, sequences: Any, settings: Settings
 ) -> tuple[Floats, Floats, Floats]:
     """The result, the lse, and the statistics, whose unit is 1. Each of `sequences` comes with its k and v."""
     result, statistics = np.zeros((*q.shape[:3], head_dim_v)), np.full((*q.shape[:3], 2), -np.inf)
     lse = statistics[..., 0].copy()
     for sequence, k, v in sequences:
-        dtype, v = dtypes.promote(q.dtype, k.dtype, v.dtype), v.astype(np.float64)
+        dtype, v = result_dtype(q, k, v), v.astype(np.float64)
+        if k.dtype in FP8:
+            k_scale, v_scale = (scale[..., None] for scale in map(scale_on_host, scales, settings.kv_scales))
+            k, v = k.astype(np.float64) * k_scale, v * v_scale
         for rows, p, empty, own_statistics, _ in _softmax(q[sequence.queries], k, sequence, dtype, settings):
             o = (p.reshape(len(v), -1, p.shape[-1]) @ v).reshape(len(p), -1, head_dim_v)
             result[sequence.queries][:, rows] = np.where(empty, 0, o / p.sum(axis=-1, keepdims=True))

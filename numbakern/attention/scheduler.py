@@ -3,17 +3,20 @@
 Lengths are read here, on the device. `check_lengths` reports a bad one, which is clamped so that it leaves no array.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from numba import cuda
 
 from numbakern.attention.paged_kv import index_at
 from numbakern.attention.problem import Indices, Schedule, SeqlenInfo, SplitKVArguments
-from numbakern.compiler.language import Static, device, i32
+from numbakern.compiler.language import Static, device, i32, registers, unrolled
 from numbakern.ptx.arithmetic import divide, divide_wide
+from numbakern.ptx.warp import LANES, lane, redux_add, shfl
 from numbakern.tiles.order import grouped_order
 from numbakern.tiles.work_queue import WorkQueue
+
+_shfl_up = shfl("up", 1)
 
 
 class WorkTile(NamedTuple):
@@ -57,6 +60,12 @@ class TileScheduler(Static):
 
     block_m: int
     packed: bool
+    paged: bool = field(default=False, kw_only=True)
+    """In pages, the keys of packed queries have lengths and no `cu_seqlens`."""
+
+    @device
+    def tiles(self, seqlens: SeqlenInfo, schedule: Schedule) -> int:
+        return schedule.tiles
 
     @device
     def work_tile(self, seqlens: SeqlenInfo, schedule: Schedule, index: int) -> WorkTile:
@@ -80,8 +89,11 @@ class TileScheduler(Static):
                 batch = middle
             else:
                 beyond = middle
-        q_start, q_length = _start_and_length(seqlens.q_lengths, batch, seqlens.seqlen_q)
-        k_start, kv_length = _start_and_length(seqlens.kv_lengths, batch, seqlens.seqlen_k)
+        q_start, q_length = start_and_length(seqlens.q_lengths, batch, seqlens.seqlen_q)
+        if self.paged:
+            k_start, kv_length = i32(0), length_of(seqlens.kv_lengths, batch, seqlens.seqlen_k)
+        else:
+            k_start, kv_length = start_and_length(seqlens.kv_lengths, batch, seqlens.seqlen_k)
         room = i32(seqlens.seqlen_q - q_start) if batch == seqlens.batch - 1 else q_length
         first_row = i32((m_block - self._first_m_block(seqlens, pack_gqa, batch)) * self.block_m)
         return WorkTile(batch, head, first_row, i32(room * pack_gqa), q_start, q_length, k_start, kv_length)
@@ -89,7 +101,7 @@ class TileScheduler(Static):
     @device
     def _first_m_block(self, seqlens: SeqlenInfo, pack_gqa: int, batch: int) -> int:
         """One spare tile for each sequence leaves it enough wherever it starts, with no prefix sum."""
-        start = _start_and_length(seqlens.q_lengths, batch, seqlens.seqlen_q)[0]
+        start = start_and_length(seqlens.q_lengths, batch, seqlens.seqlen_q)[0]
         return i32(divide_wide(start * pack_gqa, self.block_m)[0] + batch)
 
     @device
@@ -115,6 +127,46 @@ class SplitScheduler(TileScheduler):
         begin, end = self.key_range(args.seqlens, tile, args.seqlens.group)
         first_key, n_blocks = split_range(begin, end, self.block_n, split, args.out.splits if self.split_kv else 1)
         return tile, split, first_key, n_blocks
+
+
+class SequenceSearch(Static):
+    """Each sequence has a `count` of pieces of work, and all are laid end to end. A whole warp must take part."""
+
+    def count(self, seqlens: SeqlenInfo, batch: int) -> int:
+        raise NotImplementedError
+
+    @device
+    def total(self, seqlens: SeqlenInfo) -> int:
+        first, pieces = i32(0), i32(0)
+        while first < seqlens.batch:
+            first, pieces = i32(first + LANES), i32(pieces + self._count_or_zero(seqlens, i32(first + lane())))
+        return redux_add(pieces)
+
+    @device
+    def find(self, seqlens: SeqlenInfo, piece: int) -> tuple[int, int]:
+        """The sequence that has this piece, which must exist, and the pieces of the sequences before it."""
+        batch, passed, sequences = i32(0), i32(0), i32(LANES)
+        while sequences == LANES:
+            pieces = self._count_or_zero(seqlens, i32(batch + lane()))
+            behind = i32(passed + _inclusive_sum(pieces)) <= piece
+            sequences = redux_add(i32(behind))
+            batch, passed = i32(batch + sequences), i32(passed + redux_add(pieces if behind else i32(0)))
+        return batch, passed
+
+    @device
+    def _count_or_zero(self, seqlens: SeqlenInfo, batch: int) -> int:
+        return self.count(seqlens, batch) if batch < seqlens.batch else i32(0)
+
+
+@device
+def _inclusive_sum(value: int) -> int:
+    """The sum over a warp's lanes up to this one."""
+    mine, theirs = registers(1, i32), registers(1, i32)
+    mine[0] = value
+    for i in unrolled(5):
+        _shfl_up(theirs, mine, 1 << i)
+        mine[0] += theirs[0] if lane() >= 1 << i else 0
+    return mine[0]
 
 
 @dataclass(frozen=True)
@@ -179,6 +231,6 @@ def length_of(lengths: Indices, batch: int, room: int) -> int:
 
 
 @device
-def _start_and_length(cu_seqlens: Indices, batch: int, room: int) -> tuple[int, int]:
+def start_and_length(cu_seqlens: Indices, batch: int, room: int) -> tuple[int, int]:
     start = clamp(index_at(cu_seqlens, batch, 0), 0, room) if batch else i32(0)
     return start, i32(clamp(index_at(cu_seqlens, batch + 1, 0), start, room) - start)

@@ -6,20 +6,24 @@ from typing import Any
 from numba import cuda
 
 from numbakern.attention.checks import Faults
+from numbakern.attention.fp8 import Fp8
 from numbakern.attention.paged_kv import find_page, report_page
 from numbakern.attention.problem import BOX_COLUMNS, ROW_THREADS, Inputs, SeqlenInfo
 from numbakern.attention.scheduler import WorkTile, unpack_gqa
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, Static, at, device, i32, part, registers, unrolled
+from numbakern.base.dtypes import DType
+from numbakern.compiler.language import Registers, Static, at, device, i32, i64, part, registers, u32, unrolled
 from numbakern.ptx import mbarrier, memory, tma
-from numbakern.ptx.warp import LANES, lane, syncwarp
+from numbakern.ptx.warp import LANES, lane, shfl, syncwarp
 from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.lanes import group_in_warp, lane_in_group
 from numbakern.tiles.padded import PaddedTile
 from numbakern.tiles.swizzled import SwizzledTile
 
 COPY_THREADS = 8
 """The neighbouring threads that copy one row, 128 bytes at a time."""
 _VECTOR = Elements(dtypes.INT32, 4, "shared")
+_shfl_address = shfl("idx", 2)
 
 
 @dataclass(frozen=True)
@@ -56,11 +60,79 @@ def interleaved_row(row: int) -> int:
 @device
 def copy_row(shape: PaddedTile, tile: int, row: int, source: int, columns: int, valid: bool) -> None:
     """`COPY_THREADS` threads start copying one row. It gets zeros past `columns`, and throughout unless `valid`."""
-    vector = 16 // shape.size
-    for i in unrolled((shape.columns + vector * COPY_THREADS - 1) // (vector * COPY_THREADS)):
-        column = vector * (i * COPY_THREADS + (lane() & COPY_THREADS - 1))
-        if shape.columns % (vector * COPY_THREADS) == 0 or column < shape.columns:
-            memory.cp_async(shape.address(tile, row, column), source + column * shape.size, valid & (column < columns))
+    _copy_row(shape, shape.size, COPY_THREADS, tile, row, source, columns, valid)
+
+
+@device
+def _copy_row(shape: Any, size: int, threads: int, tile: int, row: int, source: int, columns: int, valid: bool) -> None:
+    """The source's elements have `size` bytes."""
+    vector = 16 // size
+    for i in unrolled((shape.columns + vector * threads - 1) // (vector * threads)):
+        column = vector * (i * threads + lane_in_group(threads))
+        if shape.columns % (vector * threads) == 0 or column < shape.columns:
+            memory.cp_async(shape.address(tile, row, column), source + column * size, valid & (column < columns))
+
+
+@dataclass(frozen=True)
+class CacheRows(Static):
+    """Copies rows of a cache, whose dtype is `stored`, into a tile.
+
+    Codes of fp8 land where the first of their values belong. The thread that copied them later widens them in place,
+    which takes neither a buffer nor a barrier.
+    """
+
+    shape: PaddedTile | SwizzledTile
+    stored: DType
+
+    @property
+    def size(self) -> int:
+        return self.stored.itemsize
+
+    @property
+    def threads(self) -> int:
+        """Those that share a row. In a swizzled tile they take one box at a time, or they would meet in its banks."""
+        return self.shape.box_columns * self.size // 16 if isinstance(self.shape, SwizzledTile) else COPY_THREADS
+
+    @property
+    def widens(self) -> bool:
+        return self.stored != self.shape.dtype
+
+    @device
+    def copy(self, tile: int, row: int, source: int, columns: int, valid: bool) -> None:
+        """As `copy_row`."""
+        _copy_row(self.shape, self.size, self.threads, tile, row, source, columns, valid)
+
+    @device
+    def widen(self, tile: int, row: int) -> None:
+        """After this thread's `copy` of the row has completed."""
+        codes, words, size = registers(4, u32), registers(4 * self.shape.size, u32), self.shape.size
+        for i in unrolled((self.shape.columns + 16 * self.threads - 1) // (16 * self.threads)):
+            column = 16 * (i * self.threads + lane_in_group(self.threads))
+            if self.shape.columns % (16 * self.threads) == 0 or column < self.shape.columns:
+                _VECTOR.fetch(codes, self.shape.address(tile, row, column))
+                for j in unrolled(4):
+                    self._fp8.widen(part(words, j * size), codes[j])
+                for j in unrolled(size):
+                    _VECTOR.put(self.shape.address(tile, row, column + j * (16 // size)), part(words, 4 * j))
+
+    @device
+    def gather(self, tile: int, first_row: int, rows: int, source: int, columns: int) -> None:
+        """A warp starts copying up to 32 `rows`. Lane i has the address of row i as its `source`, or 0 for zeros."""
+        mine, theirs = registers(1, i64), registers(1, i64)
+        mine[0] = source
+        for i in unrolled(rows * self.threads // LANES):
+            row = i32(i * (LANES // self.threads) + group_in_warp(self.threads))
+            _shfl_address(theirs, mine, row)
+            self.copy(tile, i32(first_row + row), theirs[0], columns, theirs[0] != 0)
+
+    @device
+    def widen_gathered(self, tile: int, first_row: int, rows: int) -> None:
+        for i in unrolled(rows * self.threads // LANES):
+            self.widen(tile, i32(first_row + i * (LANES // self.threads) + group_in_warp(self.threads)))
+
+    @property
+    def _fp8(self) -> Fp8:
+        return Fp8(self.stored, self.shape.dtype)
 
 
 @device

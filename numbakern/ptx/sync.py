@@ -18,6 +18,9 @@ griddepcontrol_wait: Callable[[], None] = instruction("griddepcontrol.wait; grid
 Before it, global memory may be read only by TMA or with `memory.PAST_L1`, and only what that launch does not write.
 """
 
+griddepcontrol_launch_dependents: Callable[[], None] = instruction("griddepcontrol.launch_dependents;")
+"""Let the next launch start. It is for a kernel that runs beside the one before it, and waits only at its end."""
+
 cluster_rank: Callable[[], int] = instruction("mov.u32 $0, %cluster_ctarank;", returns="i", pure=True)
 cluster_sync: Callable[[], None] = instruction("barrier.cluster.arrive; barrier.cluster.wait;")
 cluster_arrive: Callable[[], None] = instruction("barrier.cluster.arrive.relaxed;")

@@ -29,14 +29,14 @@ class TmaPipeline(Static):
     """In one block, the warps that release each stage."""
     cluster: int = 1
     """Blocks that multicast into each other's stages, so that a stage is empty only once all have released it."""
-    copying_threads: int = 0
-    """The threads that also load into each stage by `cp.async`, and then call `mbarrier.arrive_after_cp_async`."""
+    producer_arrivals: int = 1
+    """Those at a full barrier. There are more where threads also load by `cp.async`, and then arrive."""
 
     @device
     def init(self) -> None:
         """One thread calls this. The block, or the cluster, must then synchronise."""
         for stage in unrolled(self.stages):
-            mbarrier.init(self.full_barrier(stage), 1 + self.copying_threads)
+            mbarrier.init(self.full_barrier(stage), self.producer_arrivals)
             mbarrier.init(self.empty_barrier(stage), self.consumer_warps * self.cluster)
         mbarrier.fence_init()
 

@@ -13,7 +13,7 @@ KERNELS = ["wgmma", "mma", "decode", "tiled"]
 
 
 def forcing(kernel):
-    if kernel in ("wgmma", "bf16x6_wgmma", "stream") and not hardware().hopper:
+    if kernel in ("wgmma", "bf16x6_wgmma", "stream", "mixed") and not hardware().hopper:
         pytest.skip("it needs a Hopper GPU")
     return nk.options(kernel=kernel)
 
@@ -31,9 +31,14 @@ def in_pages(rng, k, v, page_size):
     return *pages, order.argsort().reshape(k.shape[0], -1).astype(np.int32)
 
 
-def expected(op, q, k, v, *others, **settings):
+def expected(op, q, k, v, *others, k_scale=None, v_scale=None, **settings):
+    heads = (-1, 1, 1) if op is nk.scaled_dot_product_attention else (-1, 1)
+    k, v = (
+        wide(x) if scale is None else wide(x) * np.float32(wide(scale)).reshape(heads)
+        for x, scale in ((k, k_scale), (v, v_scale))
+    )
     with nk.options(backend="numpy"):
-        return op(wide(q), wide(k), wide(v), *others, return_lse=True, **settings)
+        return op(wide(q), k, v, *others, return_lse=True, **settings)
 
 
 def assert_refused(message, call, *indices):

@@ -11,7 +11,7 @@ from typing import Any
 from numba import cuda
 
 from numbakern.attention.problem import COMBINE_THREADS, CombineConfig, Indices, Output, Partials
-from numbakern.attention.scheduler import Row, length_of
+from numbakern.attention.scheduler import Row, length_of, start_and_length
 from numbakern.attention.sinks import Sinks
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, architecture, at, device, i32, part, registers, unrolled
@@ -30,7 +30,7 @@ _ROW_MAX, _ROW_SUM, _ENTRY = _VECTOR, _VECTOR + 1, _VECTOR + 2
 
 
 def build(config: CombineConfig) -> Any:
-    dtype, columns = config.dtype, config.columns
+    dtype, columns, mixed = config.dtype, config.columns, config.mixed
     splits_at_once = LANES * _VECTOR // columns
     shuffles = splits_at_once.bit_length() - 1
     accumulator = dtypes.computed_as(dtype)
@@ -48,9 +48,9 @@ def build(config: CombineConfig) -> Any:
             acc[i] = row_max if i == _ROW_MAX else acc[i] * w + other[i] * w_other
 
     @device
-    def is_live(q_lengths: Indices, sequences: int, batch: int, token: int, seqlen_q: int) -> bool:
+    def is_live(q_lengths: Indices, sequences: int, batch: int, token: int, tokens: int) -> bool:
         """Whether a row is no padding. Packed `sequences`, if there are any, end at the last entry of `cu_seqlens`."""
-        return token < length_of(q_lengths, sequences if sequences else batch, seqlen_q)
+        return token < length_of(q_lengths, sequences if sequences else batch, tokens)
 
     @cuda.jit(launch_bounds=COMBINE_THREADS)
     def attention_combine(
@@ -64,6 +64,7 @@ def build(config: CombineConfig) -> Any:
         warps: I64,
         q_lengths: Indices,
         sequences: I32,
+        tokens: I32,
     ) -> None:
         # Work out the addresses, while the previous kernel is still running
         index = cuda.blockIdx.x * (COMBINE_THREADS // LANES) + warp_index()
@@ -80,6 +81,11 @@ def build(config: CombineConfig) -> Any:
         target = opaque(at(out.o, batch, head, token))
         if architecture() >= 90:
             sync.griddepcontrol_wait()
+        if mixed:
+            q_start, q_length = start_and_length(q_lengths, batch, tokens)
+            if (token >= q_length) | (q_length > seqlen_q):
+                return
+            token, target = token + q_start, target + q_start * out.o.strides[2]
         if partials.split_ranges:
             split_range = registers(2, i32)
             _SPLIT_RANGE.load(split_range, range_address)
@@ -108,7 +114,7 @@ def build(config: CombineConfig) -> Any:
         # Normalise and store
         if lane() < LANES // splits_at_once:
             row_sum = value(1) if (acc[_ROW_SUM] == value(0)) & (acc[_ROW_MAX] == value(-math.inf)) else acc[_ROW_SUM]
-            live = is_live(q_lengths, sequences, batch, token, seqlen_q) if sinks.given else True
+            live = is_live(q_lengths, sequences, batch, token, tokens) if sinks.given else True
             out_row = Row(batch, head, token, True, live, True)
             share = sinks.share_of_keys(out, out_row, acc[_ROW_MAX], softmax_scale, row_sum)
             for i in unrolled(_VECTOR):

@@ -1,20 +1,20 @@
-"""Planning the kernels that decode: `stream` on Hopper, and `decode`, which is `prefill/mma.py` with other tiles."""
+"""Planning the kernels that decode: `stream` and `mixed` on Hopper, and `decode`, which is `prefill/mma.py` again."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from numbakern.attention.prefill.plans import Mma, MmaConfig, exchange_bytes
+from numbakern.attention.prefill.plans import Mma, MmaConfig, Wgmma, WgmmaConfig, exchange_bytes
 from numbakern.attention.problem import (
     BOX_COLUMNS,
     PARTIAL_EXTRAS,
     KernelTraits,
+    Launch,
     Operands,
     Output,
     Problem,
     Traits,
-    as_heads,
     launch_combine,
     output,
     tma_source,
@@ -27,7 +27,6 @@ from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.shared_layout import Repeated, SharedLayout, pipeline_barriers
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call.program import Program
-from numbakern.call.staging import readable
 from numbakern.call.view import View
 from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
@@ -46,12 +45,12 @@ _ROOM_FOR_COMBINE = 4 * KIB
 _MOST_ITERATIONS = 2**30
 _MOST_SEQUENCES = 1024
 _LEAST_KEYS = 1024
+_PREFILL_COST = 120
 _LEAST_BUSY = 0.9
 """The fraction of the multiprocessors that is enough to keep memory busy."""
 
 
-def _warps_m(problem: Problem) -> int:
-    rows = problem.typical_queries * problem.group
+def _warps_m(rows: int) -> int:
     return 1 if rows <= 16 else 2 if rows <= 32 else 4
 
 
@@ -62,7 +61,7 @@ class Decode(Mma):
         return _TOO_MANY_ROWS if problem.typical_queries * problem.group > _MOST_ROWS else None
 
     def tiles(self, problem: Problem) -> Iterator[MmaConfig]:
-        warps_m = _warps_m(problem)
+        warps_m = _warps_m(problem.typical_queries * problem.group)
         if problem.traits.head_dim_v <= 128:
             yield MmaConfig(warps_m, _WARPS // warps_m, 64, 3)
         for stages in (3, 2):
@@ -81,23 +80,30 @@ class StreamConfig:
     block_n: int
     stages: int
     blocks: int = 0
+    prefill_cost: int = 0
+    """In `mixed`, that of `DecodeScheduler`, in hundredths."""
 
     @property
     def consumer_warps(self) -> int:
         return self.heads * self.warps_m * self.warps_n
 
-    @property
-    def threads(self) -> int:
-        return 32 * (self.consumer_warps + 1)
+    def producer_warps(self, kernel: KernelTraits["StreamConfig"]) -> int:
+        """A power of two. More than the stages could mistake one phase of a barrier for another."""
+        return min(1 << self.stages.bit_length() - 1, 4) if kernel.traits.paged and not kernel.page_rows else 1
 
     def layout(self, traits: Traits) -> SharedLayout:
-        rows = self.heads * self.block_n
-        k, v = (2 * rows * round_up(size, BOX_COLUMNS) for size in (traits.head_dim, traits.head_dim_v))
+        column = self.heads * self.block_n * traits.kv_dtype.itemsize
+        k, v = (column * round_up(size, BOX_COLUMNS) for size in (traits.head_dim, traits.head_dim_v))
         return SharedLayout(
             stage=Repeated(self.stages, k=k, v=v),
             exchange=exchange_bytes(traits, 16 * self.heads * self.warps_m, self.warps_n),
             barriers=pipeline_barriers(_MOST_STAGES),
         )
+
+
+def kv_swizzle(traits: Traits, head_dim: int) -> int:
+    """The bytes of a row in one of `stream`'s boxes."""
+    return math.gcd(round_up(head_dim, BOX_COLUMNS) * traits.kv_dtype.itemsize, 128)
 
 
 class Stream(Kernel[Problem, StreamConfig]):
@@ -107,22 +113,18 @@ class Stream(Kernel[Problem, StreamConfig]):
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if problem.traits.packed:
             return "it does not take packed sequences"
-        if problem.seqlen_q * problem.group > _MOST_ROWS:
-            return _TOO_MANY_ROWS
-        if problem.batch * problem.kv_heads * ceil_div(problem.seqlen_k, 16) > _MOST_ITERATIONS:
-            return "it counts its iterations in 32 bits"
-        return problem.declines_tma(hardware)
+        return _declines_streaming(problem, hardware, problem.seqlen_q)
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         if problem.typical_keys < _LEAST_KEYS:
             return "the sequences are too short to fill its pipeline"
-        if problem.batch > _MOST_SEQUENCES:
-            return "each of its blocks would read the lengths of all the sequences"
-        return None
+        return _defers_streaming(problem)
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[StreamConfig]:
-        traits, warps_m = problem.traits, _warps_m(problem)
-        warps, warp_keys = _WARPS // warps_m, 32 if traits.largest_head <= 64 else 16
+        traits, rows = problem.traits, problem.typical_queries * problem.group
+        # Packed sequences with more rows than this on average are mostly a prefill, beside decodes of one token.
+        warps_m = _warps_m(problem.group if traits.packed and rows > _MOST_ROWS // 2 else rows)
+        warps, warp_keys = _WARPS // warps_m, (64 if traits.largest_head <= 64 else 32) // traits.kv_dtype.itemsize
         # Two heads read longer runs of a page and halve a block's segments, but double the splits of a long sequence.
         many = problem.batch * problem.kv_heads > 2 * hardware.multiprocessors
         for heads in (2, 1, 4) if many or (traits.paged and problem.batch > 1) else (1, 2):
@@ -133,29 +135,39 @@ class Stream(Kernel[Problem, StreamConfig]):
                 yield replace(tile, blocks=_blocks(problem, hardware, tile))
 
     def launch(self, program: Program, problem: Problem, config: StreamConfig, operands: Operands) -> None:
-        traits, dtype, head_sets = problem.traits, problem.traits.dtype, problem.kv_heads // config.heads
-        page_rows = math.gcd(problem.page_size, config.block_n) if traits.paged else 0
-        q = readable(program, operands.q, dtype)
-        k, v = (
-            tma_source(program, x, dtype, page_rows or config.block_n, config.heads) for x in (operands.k, operands.v)
-        )
-        pages, seqlens = problem.paged_kv(program, operands), problem.seqlen_info(program, operands)
+        with_output(program, problem, operands, self.prepare(program, problem, config, operands))
+
+    def prepare(
+        self, program: Program, problem: Problem, config: StreamConfig, operands: Operands, beside: Launch | None = None
+    ) -> Launch:
+        """As `Wgmma.prepare`. The launch `beside` comes between this kernel's and that of the combine."""
+        traits, head_sets = problem.traits, problem.kv_heads // config.heads
+        page_rows, decode_rows = problem.page_rows(config.block_n), 16 * config.warps_m * traits.packed
+        kernel = KernelTraits(traits, replace(config, blocks=0), page_rows=page_rows, decode_rows=decode_rows)
+        gathers, queries = traits.paged and not page_rows, decode_rows // problem.group or problem.seqlen_q
+        inputs, seqlens = problem.inputs(program, operands, kv=gathers), problem.seqlen_info(program, operands)
+        if gathers:
+            k = v = tma_source(program, operands.q, traits.dtype, 1)  # which the kernel does not use
+        else:
+            box = page_rows or config.block_n, config.heads
+            k, v = (
+                tma_source(program, x, traits.kv_dtype, *box, kv_swizzle(traits, x.shape[-1]))
+                for x in (operands.k, operands.v)
+            )
         tiles, partials, split_ranges = head_sets * problem.batch, None, 0
         if problem.ragged or tiles % config.blocks:
-            rows = tiles + config.blocks, config.heads * problem.group, problem.seqlen_q
+            rows = tiles + config.blocks, config.heads * problem.group, queries
             partials = program.scratch((*rows, traits.head_dim_v + PARTIAL_EXTRAS), dtypes.FLOAT32)
             split_ranges = program.scratch((tiles, 2), dtypes.INT32).address
 
-        def launch(_: View, out: Output) -> None:
+        def launch(o: View, out: Output) -> None:
             program.launch(
                 self.builder,
-                KernelTraits(traits, replace(config, blocks=0), page_rows=page_rows),
+                kernel,
                 Arguments(
                     k=k,
                     v=v,
-                    paged_kv=pages,
-                    q=as_heads(q),
-                    q_columns=q.shape[-1],
+                    inputs=inputs,
                     out=out,
                     partials=output(partials, 0, 0, 0),
                     split_ranges=split_ranges,
@@ -165,14 +177,59 @@ class Stream(Kernel[Problem, StreamConfig]):
                     faults=problem.faults(program),
                 ),
                 grid=config.blocks,
-                block=config.threads,
+                block=32 * (config.consumer_warps + config.producer_warps(kernel)),
                 shared=config.layout(traits).nbytes,
             )
+            if beside:
+                beside(o, out)
             if partials:
                 splits = ceil_div(config.blocks, tiles)
                 launch_combine(program, problem, operands, partials, out, splits, partials.strides[0], split_ranges)
 
-        with_output(program, problem, operands, launch)
+        return launch
+
+
+@dataclass(frozen=True)
+class MixedConfig:
+    decode: StreamConfig
+    prefill: WgmmaConfig
+
+
+class Mixed(Kernel[Problem, MixedConfig]):
+    """Packed queries on a paged cache, by `stream` and `wgmma` side by side. `attention/mixed.py` divides the work."""
+
+    name = "mixed"
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        if not (problem.traits.packed and problem.traits.paged):
+            return "it takes packed queries on a paged cache"
+        if problem.batch * problem.heads * ceil_div(problem.seqlen_q, 64) > _MOST_ITERATIONS:
+            return "it counts its tiles in 32 bits"
+        return _declines_streaming(problem, hardware, 1)
+
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        return _defers_streaming(problem)
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[MixedConfig]:
+        prefill = replace(Wgmma().choose(problem, hardware), dynamic=True)
+        for decode in Stream().candidates(problem, hardware):
+            yield MixedConfig(replace(decode, prefill_cost=_PREFILL_COST), prefill)
+
+    def launch(self, program: Program, problem: Problem, config: MixedConfig, operands: Operands) -> None:
+        prefill = Wgmma().prepare(program, problem, config.prefill, operands, 16 * config.decode.warps_m)
+        with_output(program, problem, operands, Stream().prepare(program, problem, config.decode, operands, prefill))
+
+
+def _declines_streaming(problem: Problem, hardware: Hardware, queries: int) -> str | None:
+    if queries * problem.group > _MOST_ROWS:
+        return _TOO_MANY_ROWS
+    if problem.batch * problem.kv_heads * ceil_div(problem.seqlen_k, 16) > _MOST_ITERATIONS:
+        return "it counts its iterations in 32 bits"
+    return problem.declines_tma(hardware)
+
+
+def _defers_streaming(problem: Problem) -> str | None:
+    return "each of its blocks would read the lengths of all the sequences" if problem.batch > _MOST_SEQUENCES else None
 
 
 def _blocks(problem: Problem, hardware: Hardware, config: StreamConfig) -> int:

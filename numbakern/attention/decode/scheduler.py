@@ -14,15 +14,13 @@ from typing import NamedTuple
 from numba import cuda
 
 from numbakern.attention.problem import SeqlenInfo
-from numbakern.attention.scheduler import Row, WorkTile, length_of
+from numbakern.attention.scheduler import Row, SequenceSearch, WorkTile, length_of
 from numbakern.base import dtypes
-from numbakern.compiler.language import Static, device, i32, registers, unrolled
+from numbakern.compiler.language import device, i32, registers
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import LANES, lane, redux_add, shfl
 from numbakern.tiles.elements import Elements
 
 _SPLIT_RANGE = Elements(dtypes.INT32, 2)
-_shfl_up = shfl("up", 1)
 
 
 class Cursor(NamedTuple):
@@ -47,7 +45,7 @@ class Segment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StreamKScheduler(Static):
+class StreamKScheduler(SequenceSearch):
     block_n: int
     heads: int
     windowed: bool
@@ -55,24 +53,19 @@ class StreamKScheduler(Static):
     @device
     def first(self, seqlens: SeqlenInfo, head_sets: int) -> Cursor:
         """All of a warp's threads must call it. No load of keys can start until it returns, so it is kept short."""
-        first, iters = i32(0), i32(0)
-        while first < seqlens.batch:
-            first, iters = i32(first + LANES), i32(iters + self._tile_iters(seqlens, i32(first + lane())))
-        set_iters = redux_add(iters)
+        set_iters = self.total(seqlens)
         iters_per_block = divide(set_iters * head_sets + cuda.gridDim.x - 1, cuda.gridDim.x)[0]
-        head_set, offset = divide(cuda.blockIdx.x * iters_per_block, set_iters)
+        return self.locate(seqlens, set_iters, cuda.blockIdx.x * iters_per_block, iters_per_block)
 
-        batch, passed, count = i32(0), i32(0), i32(LANES)
-        while count == LANES:
-            tile_iters = self._tile_iters(seqlens, i32(batch + lane()))
-            behind = i32(passed + _inclusive_sum(tile_iters)) <= offset
-            count = redux_add(i32(behind))
-            batch, passed = i32(batch + count), i32(passed + redux_add(tile_iters if behind else i32(0)))
+    @device
+    def locate(self, seqlens: SeqlenInfo, set_iters: int, iteration: int, iters_per_block: int) -> Cursor:
+        head_set, offset = divide(iteration, set_iters)
+        batch, passed = self.find(seqlens, offset)
         return Cursor(head_set, batch, i32(head_set * set_iters + passed), iters_per_block)
 
     @device
     def segment(self, seqlens: SeqlenInfo, head_sets: int, cursor: Cursor) -> Segment:
-        kv_length, key, tile_iters = self._keys(seqlens, cursor.batch)
+        kv_length, key, tile_iters = self.keys(seqlens, cursor.batch)
         begin = i32(cuda.blockIdx.x * cursor.iters_per_block - cursor.first_iter)
         skipped, end = max(begin, i32(0)), min(i32(begin + cursor.iters_per_block), tile_iters)
         iters, head = i32(end - skipped if cursor.head_set < head_sets else 0), i32(cursor.head_set * self.heads)
@@ -80,6 +73,10 @@ class StreamKScheduler(Static):
 
     @device
     def advance(self, seqlens: SeqlenInfo, cursor: Cursor, segment: Segment) -> Cursor:
+        return self.next_tile(seqlens, cursor, segment)
+
+    @device
+    def next_tile(self, seqlens: SeqlenInfo, cursor: Cursor, segment: Segment) -> Cursor:
         wraps = cursor.batch + 1 == seqlens.batch
         batch = i32(0 if wraps else cursor.batch + 1)
         return Cursor(
@@ -102,27 +99,20 @@ class StreamKScheduler(Static):
         return first, i32(divide(cursor.first_iter + segment.tile_iters - 1, cursor.iters_per_block)[0] - first + 1)
 
     @device
-    def _tile_iters(self, seqlens: SeqlenInfo, batch: int) -> int:
-        return self._keys(seqlens, batch)[2] if batch < seqlens.batch else i32(0)
+    def count(self, seqlens: SeqlenInfo, batch: int) -> int:
+        return self.keys(seqlens, batch)[2]
 
     @device
-    def _keys(self, seqlens: SeqlenInfo, batch: int) -> tuple[int, int, int]:
+    def keys(self, seqlens: SeqlenInfo, batch: int) -> tuple[int, int, int]:
         """A tile's length, first key and iterations. One with no keys has an iteration too, to write its zeros."""
-        kv_length, key = length_of(seqlens.kv_lengths, batch, seqlens.seqlen_k), i32(0)
+        return self.keys_of(seqlens, length_of(seqlens.kv_lengths, batch, seqlens.seqlen_k), seqlens.seqlen_q)
+
+    @device
+    def keys_of(self, seqlens: SeqlenInfo, kv_length: int, queries: int) -> tuple[int, int, int]:
+        key = i32(0)
         if self.windowed:
-            key = i32(max(i32(kv_length - seqlens.seqlen_q - seqlens.window_left), key) & -self.block_n)
+            key = i32(max(i32(kv_length - queries - seqlens.window_left), key) & -self.block_n)
         return kv_length, key, max(divide(kv_length - key + self.block_n - 1, self.block_n)[0], i32(1))
-
-
-@device
-def _inclusive_sum(value: int) -> int:
-    """The sum over a warp's lanes up to this one."""
-    mine, theirs = registers(1, i32), registers(1, i32)
-    mine[0] = value
-    for i in unrolled(5):
-        _shfl_up(theirs, mine, 1 << i)
-        mine[0] += theirs[0] if lane() >= 1 << i else 0
-    return mine[0]
 
 
 @device

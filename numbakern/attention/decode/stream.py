@@ -11,6 +11,9 @@ of a segment's keys:
 |---|---|
 | `heads` × `warps_m` × `warps_n` consumers | Each has one KV head, 16 pack-GQA rows, and a part of each block of keys |
 | The last | The producer: it looks up pages, and fills the pipeline of K and V |
+
+Pages that are too small for TMA's boxes are gathered by `cp.async`, by several producers that take the stages in turn.
+Codes of fp8 stay so in shared memory, and each consumer widens its own fragments.
 """
 
 from typing import Any
@@ -18,20 +21,32 @@ from typing import Any
 from numba import cuda
 
 from numbakern.attention.checks import Faults
-from numbakern.attention.decode.plans import StreamConfig
+from numbakern.attention.decode.plans import StreamConfig, kv_swizzle
 from numbakern.attention.decode.scheduler import Segment, StreamKScheduler, in_slot, whole_sequence
+from numbakern.attention.fp8 import Fp8, scale_of
 from numbakern.attention.mask import Mask
+from numbakern.attention.mixed import DecodeScheduler, packed_sequence
 from numbakern.attention.paged_kv import PageLookup, check_lengths, fetch_page, fetched_page, report_page
-from numbakern.attention.problem import BOX_COLUMNS, KernelTraits, Output, PagedKV, ScoreParams, SeqlenInfo, TmaSource
-from numbakern.attention.scheduler import Row, gqa_queries
+from numbakern.attention.problem import (
+    BOX_COLUMNS,
+    Inputs,
+    KernelTraits,
+    Output,
+    PagedKV,
+    ScoreParams,
+    SeqlenInfo,
+    TmaSource,
+)
+from numbakern.attention.scheduler import Row, WorkTile, gqa_queries, start_and_length
 from numbakern.attention.softmax import ROW_STATS, STATE, Epilogue, OnlineSoftmax, WarpCombine, gqa_row
-from numbakern.base.integers import round_up
-from numbakern.compiler.language import Registers, at, device, f32, i32, part, registers, u32, unrolled
+from numbakern.attention.tiles import CacheRows, KVCache
+from numbakern.base.integers import ceil_div, round_up
+from numbakern.compiler.language import Registers, at, device, f32, i32, i64, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Address, Tensor3
 from numbakern.ptx import mbarrier, memory, mma, sync, tma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, syncwarp, warp
-from numbakern.tiles.accumulator import Accumulator, fragment_row, ldmatrix_a, ldmatrix_b, quad_lane
+from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, ldmatrix_a, ldmatrix_b, quad_lane
 from numbakern.tiles.elements import fill
 from numbakern.tiles.pipeline import TmaPipeline
 from numbakern.tiles.shared import SharedMemory
@@ -40,6 +55,7 @@ from numbakern.tiles.swizzled import SwizzledTile
 _SECTOR_ENTRIES = 8
 """The entries of a page table in one sector."""
 _tma_load, _load_word = tma.load(4), memory.load("global", 4)
+_wait_for_all = memory.cp_async_wait(0)
 _ldmatrix, _ldmatrix_trans = mma.ldmatrix(), mma.ldmatrix(transposed=True)
 
 
@@ -48,24 +64,32 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
     dtype, head_dim, head_dim_v, paged = traits.dtype, traits.head_dim, traits.head_dim_v, traits.paged
     block_n, heads, warps_m, warps_n = config.block_n, config.heads, config.warps_m, config.warps_n
     consumer_warps, warp_keys, box_rows = config.consumer_warps, block_n // warps_n, kernel.page_rows or block_n
+    gathers, fp8, mixed = paged and not kernel.page_rows, traits.fp8 is not None, traits.packed
+    producers, lane_keys = config.producer_warps(kernel), ceil_div(block_n, LANES)
     boxes = block_n // box_rows  # down one block of keys
     iters_per_lookup = LANES // boxes
 
     layout = config.layout(traits)
-    smem, pipeline = SharedMemory(layout), TmaPipeline(config.stages, layout["barriers"], consumer_warps)
-    k_tile, v_tile = (SwizzledTile(dtype, heads * block_n, round_up(n, BOX_COLUMNS)) for n in (head_dim, head_dim_v))
+    smem, cache, codes = SharedMemory(layout), KVCache(paged), Fp8(traits.kv_dtype, dtype)
+    pipeline = TmaPipeline(config.stages, layout["barriers"], consumer_warps, producer_arrivals=LANES if gathers else 1)
+    k_tile, v_tile = (
+        SwizzledTile(traits.kv_dtype, heads * block_n, round_up(n, BOX_COLUMNS), swizzle=kv_swizzle(traits, n))
+        for n in (head_dim, head_dim_v)
+    )
+    k_rows, v_rows = CacheRows(k_tile, traits.kv_dtype), CacheRows(v_tile, traits.kv_dtype)
     S, O, subtile = (Accumulator(16, n, dtype) for n in (warp_keys, head_dim_v, 16))  # noqa: E741
     scheduler = StreamKScheduler(block_n, heads, traits.windowed)
+    if mixed:
+        scheduler = DecodeScheduler(block_n, heads, traits.windowed, kernel.decode_rows, config.prefill_cost / 100)
+    sequence_tile = packed_sequence if mixed else whole_sequence
     mask, softmax, epilogue = Mask(traits, warp_keys), OnlineSoftmax(S, O), Epilogue(traits)
     warp_combine = WarpCombine(O, heads * warps_m, warps_n, smem)
 
-    @cuda.jit(launch_bounds=(config.threads, 1))
+    @cuda.jit(launch_bounds=(LANES * (consumer_warps + producers), 1))
     def attention_stream(
         k: TmaSource,
         v: TmaSource,
-        paged_kv: PagedKV,
-        q: Tensor3,
-        q_columns: I32,
+        inputs: Inputs,
         out: Output,
         partials: Output,
         split_ranges: Address,
@@ -83,7 +107,7 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
         sync.griddepcontrol_wait()
         if warp() < consumer_warps:  # these have nothing to do until the first keys arrive
             if paged:
-                prefetch_page_table(paged_kv, seqlens)
+                prefetch_page_table(inputs.paged_kv, seqlens)
             check_lengths(seqlens, faults, cuda.threadIdx.x, LANES * consumer_warps)
 
         # Work through this block's segments
@@ -92,16 +116,22 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
             segment = scheduler.segment(seqlens, head_sets, cursor)
             if segment.iters <= 0:
                 break
-            if warp() == consumer_warps:
+            if warp() >= consumer_warps:
                 if k_iter > 0:
-                    prefetch_q(q, q_columns, seqlens, segment)
-                producer(k, v, PageLookup(paged_kv, seqlens, faults), segment, k_iter)
+                    prefetch_q(inputs, seqlens, segment)
+                if gathers:
+                    gather(inputs, seqlens, faults, segment, k_iter)
+                else:
+                    producer(k, v, PageLookup(inputs.paged_kv, seqlens, faults), segment, k_iter)
             else:
                 tile_id = i32(cursor.head_set * seqlens.batch + cursor.batch)
                 scheduler.write_split_range(split_ranges, tile_id, cursor, segment)
                 slot = i32(tile_id + cuda.blockIdx.x)  # one or the other grows from each segment to the next
-                consumer(q, q_columns, (k.headed, v.headed), (out, partials), params, seqlens, segment, slot, k_iter)
+                headed = (i32(1), i32(1)) if gathers else (k.headed, v.headed)
+                consumer(inputs, headed, (out, partials), params, seqlens, segment, slot, k_iter)
             cursor, k_iter = scheduler.advance(seqlens, cursor, segment), i32(k_iter + segment.iters)
+        if gathers:
+            _wait_for_all()  # a thread must outlive its copies
 
     @device
     def prefetch_page_table(paged_kv: PagedKV, seqlens: SeqlenInfo) -> None:
@@ -120,14 +150,16 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
     # The producer warp
 
     @device
-    def prefetch_q(q: Tensor3, q_columns: int, seqlens: SeqlenInfo, segment: Segment) -> None:
+    def prefetch_q(inputs: Inputs, seqlens: SeqlenInfo, segment: Segment) -> None:
         """The producer is several iterations ahead of the warps that will wait for these."""
-        row = lane()
-        while row < heads * seqlens.group * seqlens.seqlen_q:
-            head, token = divide(row, seqlens.seqlen_q)
-            address = at(q, segment.batch, segment.head * seqlens.group + head, token)
+        row, q_start, queries = lane(), i32(0), seqlens.seqlen_q
+        if mixed:
+            q_start, queries = start_and_length(seqlens.q_lengths, segment.batch, seqlens.seqlen_q)
+        while row < heads * seqlens.group * queries:
+            head, token = divide(row, queries)
+            address = at(inputs.q, segment.batch, segment.head * seqlens.group + head, q_start + token)
             for i in unrolled((head_dim + 31) // 32):
-                if 32 * i < q_columns:
+                if 32 * i < inputs.head_dim:
                     memory.prefetch_to_l2(address + 64 * i)
             row = i32(row + LANES)
 
@@ -156,9 +188,11 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
                     mbarrier.arrive_expect_tx(full_barrier, k_tile.nbytes + v_tile.nbytes)
                 syncwarp()
                 if n_block == i32(first + lane_iter):
-                    target = k_smem + stage_row(0, lane_box * box_rows) * k_tile.swizzle
-                    load_boxes(k_tile, target, full_barrier, k, segment.head, box)
-                    load_boxes(v_tile, target + k_tile.nbytes, full_barrier, v, segment.head, box)
+                    row = stage_row(0, lane_box * box_rows)
+                    load_boxes(k_tile, k_smem + row * k_tile.swizzle, full_barrier, k, segment.head, box)
+                    load_boxes(
+                        v_tile, k_smem + k_tile.nbytes + row * v_tile.swizzle, full_barrier, v, segment.head, box
+                    )
                 syncwarp()
                 n_block = i32(n_block + 1)
             first = end
@@ -178,15 +212,40 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
         """A box that does not exist lies outside the tensor map, and loads as zeros."""
         matrix, row, exists = box
         outer = head * source.headed, matrix * source.batched if exists else -1
-        for i in unrolled(shape.columns // BOX_COLUMNS):
-            _tma_load(target + i * shape.box_bytes, source.map, barrier, i * BOX_COLUMNS, row, *outer)
+        for i in unrolled(shape.columns // shape.box_columns):
+            _tma_load(target + i * shape.box_bytes, source.map, barrier, i * shape.box_columns, row, *outer)
+
+    @device
+    def gather(inputs: Inputs, seqlens: SeqlenInfo, faults: Faults, segment: Segment, k_iter: int) -> None:
+        """A warp looks up the keys of its next stage, a lane each, while the consumers still have that stage."""
+        tile = WorkTile(segment.batch, segment.head, 0, 0, 0, 0, 0, segment.kv_length)
+        sources, missing, rows = registers(2 * lane_keys, i64), registers(1, i32), min(block_n, LANES)
+        missing[0] = -1
+        n_block = i32(warp() - consumer_warps - k_iter & producers - 1)
+        while n_block < segment.iters:
+            for i in unrolled(lane_keys):
+                key = i32(segment.first_key + n_block * block_n + i * LANES + lane())
+                k_row, v_row, valid = cache.find(inputs, tile, key, missing)
+                sources[2 * i], sources[2 * i + 1] = (k_row, v_row) if valid else (0, 0)
+            stage = pipeline.producer_wait(k_iter + n_block)
+            for i in unrolled(lane_keys):
+                for head in unrolled(heads):
+                    row, valid = head * block_n + i * LANES, sources[2 * i] != 0
+                    k_row, v_row = (
+                        sources[2 * i] + head * inputs.k.strides[1],
+                        sources[2 * i + 1] + head * inputs.v.strides[1],
+                    )
+                    k_rows.gather(smem.k(stage), row, rows, k_row if valid else 0, inputs.head_dim)
+                    v_rows.gather(smem.v(stage), row, rows, v_row if valid else 0, inputs.head_dim_v)
+            mbarrier.arrive_after_cp_async(pipeline.full_barrier(stage))
+            n_block = i32(n_block + producers)
+        cache.report(inputs, seqlens, faults, tile, missing)
 
     # The consumer warps
 
     @device
     def consumer(
-        q: Tensor3,
-        q_columns: int,
+        inputs: Inputs,
         headed: tuple[int, int],
         outputs: tuple[Output, Output],
         params: ScoreParams,
@@ -198,13 +257,16 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
         # Find this warp's rows, and load their queries
         warp_n, head_and_m = divide(warp(), heads * warps_m)
         head, warp_m = divide(head_and_m, warps_m)
-        tile = whole_sequence(seqlens, segment.batch, i32(segment.head + head))
+        tile = sequence_tile(seqlens, segment.batch, i32(segment.head + head))
         row, softmax_scale, key0 = 16 * warp_m + fragment_row(), mask.softmax_scale(params), i32(warp_n * warp_keys)
         rows = gqa_row(seqlens, tile, row), gqa_row(seqlens, tile, row + 8)
         queries = gqa_queries(seqlens, tile, row)
         s, acc_o, state = S.registers(), O.registers(), registers(STATE, f32)
         q_fragments, row_stats = registers(head_dim // 4, u32), registers(ROW_STATS, f32)
-        load_q(q_fragments, q, q_columns, rows)
+        load_q(q_fragments, inputs.q, inputs.head_dim, rows)
+        k_scale, v_scale = (
+            (scale_of(inputs.k_scale, tile.head), scale_of(inputs.v_scale, tile.head)) if fp8 else (f32(1), f32(1))
+        )
         O.zero(acc_o)
         softmax.reset(state)
 
@@ -213,6 +275,8 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
             k_smem = i32(smem.k(pipeline.consumer_wait(k_iter + n_block)))
             key = i32(segment.first_key + n_block * block_n + key0)
             gemm_qk(s, q_fragments, k_smem, head * headed[0], key0)
+            if fp8:
+                S.scale(s, k_scale)
             mask.apply(s, params, tile.batch, queries, key)
             if softmax.update(state, s, softmax_scale):
                 softmax.rescale(state, acc_o)
@@ -225,50 +289,69 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
         if warps_n > 1:
             warp_combine.combine(acc_o, row_stats, softmax_scale, warp_n, head_and_m)
         if warp_n == 0:
+            if fp8:
+                codes.restore_columns(acc_o, head_dim_v)
+                O.scale(acc_o, v_scale)
             if segment.iters == segment.tile_iters:
                 epilogue.normalize(acc_o, row_stats, softmax_scale, out, rows)
                 epilogue.store(acc_o, out, rows)
             else:
                 first_head = segment.head * seqlens.group
+                if mixed:  # a slot's rows are counted from its sequence's start
+                    own = WorkTile(tile.batch, tile.head, 0, tile.rows, 0, tile.q_length, 0, tile.kv_length)
+                    rows = gqa_row(seqlens, own, row), gqa_row(seqlens, own, row + 8)
                 slot_rows = in_slot(rows[0], slot, first_head), in_slot(rows[1], slot, first_head)
                 epilogue.store_partial(acc_o, row_stats, partials, slot_rows, 0)
 
     @device
     def load_q(fragments: Registers, q: Tensor3, q_columns: int, rows: tuple[Row, Row]) -> None:
-        """Load the A operand straight from global memory."""
+        """Load the A operand straight from global memory. For fp8, its columns are in the order of K's."""
         fill(fragments, head_dim // 4, 0)
         for slot in unrolled(2):
             row = rows[slot]
-            address = at(q, row.batch, row.head, row.token) + 4 * quad_lane()
+            address = at(q, row.batch, row.head, row.token) + (8 if fp8 else 4) * quad_lane()
             for i in unrolled(head_dim // 8):
-                if row.live & (i < head_dim // 8 - 1 or 8 * i < q_columns):
-                    _load_word(part(fragments, 2 * i + slot), address + 16 * i)
+                column = 16 * (i >> 1) + 4 * quad_lane() if fp8 else 8 * i
+                if row.live & (i < head_dim // 8 - (2 if fp8 else 1) or column < q_columns):
+                    _load_word(
+                        part(fragments, 2 * i + slot), address + (32 * (i >> 1) + 4 * (i & 1) if fp8 else 16 * i)
+                    )
 
     @device
     def gemm_qk(s: Registers, q: Registers, k: int, head: int, key0: int) -> None:
-        b = registers(4, u32)
+        """For fp8, one `ldmatrix` serves two steps of K."""
+        b, words = registers(4, u32), registers(warp_keys // 4, u32)
         S.zero(s)
         for k_step in unrolled(head_dim // 16):
             for i in unrolled(warp_keys // 16):
                 row, column = ldmatrix_b()
-                _ldmatrix(b, k_tile.address(k, stage_row(head, key0 + 16 * i + row), 16 * k_step + column))
+                row = stage_row(head, key0 + 16 * i + row)
+                if fp8:
+                    if k_step & 1 == 0:
+                        _ldmatrix(part(words, 4 * i), k_tile.address(k, row, 16 * k_step + 2 * column))
+                    for j in unrolled(2):
+                        codes.widen(part(b, 2 * j), words[4 * i + 2 * j + (k_step & 1)])
+                else:
+                    _ldmatrix(b, k_tile.address(k, row, 16 * k_step + column))
                 subtile.mma_fragments(part(s, 8 * i), part(q, 4 * k_step), b)
 
     @device
     def gemm_pv(acc_o: Registers, s: Registers, v: int, head: int, key0: int, valid: int) -> None:
         """Values after the first `valid` are cleared, since p = 0 would not hide a NaN there."""
-        p, b, kept = S.operand(), registers(4, u32), registers(2, u32)
+        p, b, words, kept = S.operand(), registers(4, u32), registers(4, u32), registers(2, u32)
         S.to_operand(p, s)
         for k_step in unrolled(warp_keys // 16):
             row = stage_row(head, key0 + 16 * k_step + ldmatrix_a()[0])
             for half in unrolled(2):
-                # Through `fragment_column`, this sum would be 64 bits wide.
-                remaining = i32(valid - 16 * k_step - 8 * half - 2 * (lane() & 3))
+                remaining = i32(valid - 16 * k_step - 8 * half - i32(fragment_column()))
                 kept[half] = 0xFFFFFFFF if remaining > 1 else 0xFFFF if remaining == 1 else 0
             for i in unrolled(head_dim_v // 16):
-                _ldmatrix_trans(b, v_tile.address(v, row, 16 * i + ldmatrix_a()[1]))
-                for j in unrolled(4):
-                    b[j] &= kept[j & 1]
-                subtile.mma_fragments(part(acc_o, 8 * i), part(p, 4 * k_step), b)
+                if not fp8 or i & 1 == 0:
+                    _ldmatrix_trans(words, v_tile.address(v, row, 16 * i + (2 if fp8 else 1) * ldmatrix_a()[1]))
+                    for j in unrolled(4):
+                        words[j] &= kept[j & 1]
+                if fp8:
+                    codes.v_fragments(b, part(words, 2 * (i & 1)))
+                subtile.mma_fragments(part(acc_o, 8 * i), part(p, 4 * k_step), b if fp8 else words)
 
     return attention_stream

@@ -5,6 +5,7 @@ from typing import Any
 from numbakern.attention import op as attention
 from numbakern.attention import reference
 from numbakern.attention.checks import check_pages, indexed_op
+from numbakern.attention.kv_scales import NO_SCALES
 from numbakern.attention.mla.plans import MlaMma, MlaWgmma
 from numbakern.attention.problem import Operands, Settings, as_settings
 from numbakern.base import dtypes
@@ -66,7 +67,7 @@ def _check(q: View, pages: View, *rest: Any, settings: Settings, value_size: int
         raise ValueError(f"value_size is {value_size}; expected 1 to {most}, as q has shape {q.shape}")
     # The head sizes are settled, and `paged_attention` would refuse that of the keys.
     values = q[..., :value_size], pages[..., :value_size]
-    return attention.PAGED.check(*_as_paged(*values, *rest, value_size), settings=settings)
+    return attention.PAGED.check(*_as_paged(*values, *rest, value_size), *NO_SCALES, settings=settings)
 
 
 def _check_values(q: Any, pages: Any, page_table: Any, kv_lengths: Any, *_: Any, **__: Any) -> None:

@@ -138,10 +138,8 @@ class _StreamK(Kernel[Problem, Config], Generic[Config]):
 
     def launch(self, program: Program, problem: Problem, config: Config, operands: Operands) -> None:
         traits, batch = problem.traits, problem.batch
-        q, k = (readable(program, view, traits.dtype) for view in (operands.q, operands.k))
-        pages, head_dim, head_dim_v = problem.paged_kv(program, operands), q.shape[-1], operands.v.shape[-1]
-        keys = as_heads(k)
-        inputs = Inputs(q=as_heads(q), k=keys, v=keys, paged_kv=pages, head_dim=head_dim, head_dim_v=head_dim_v)
+        k = readable(program, operands.k, traits.dtype)
+        inputs = problem.inputs(program, operands, kv=False)._replace(k=as_heads(k), v=as_heads(k))
         seqlens, partials, split_ranges = problem.seqlen_info(program, operands), None, 0
         page_rows, more_arguments = self.tma_arguments(program, problem, k)
         if config.blocks > 1:

@@ -45,10 +45,8 @@ def build(kernel: KernelTraits[Bf16x6MmaConfig]) -> Any:
     v_tile = PaddedTile(BFLOAT16, block_n, v_columns, transposed=True)
     Q, K, V = (PlaneTile(tile, split, threads, traits.paged) for tile in (q_tile, k_tile, v_tile))
     S, O = Accumulator(16, block_n, BFLOAT16), Accumulator(16, traits.head_dim_v, BFLOAT16)  # noqa: E741
-    scheduler, cache = (
-        SplitScheduler(config.block_m, traits.packed, block_n, kernel.split_kv),
-        KVCache(traits.paged),
-    )
+    scheduler = SplitScheduler(config.block_m, traits.packed, block_n, kernel.split_kv, paged=traits.paged)
+    cache = KVCache(traits.paged)
     mask, softmax = GuardedMask(traits, block_n), ExactSoftmax(S, O)
     epilogue = GuardedEpilogue(traits, kernel.split_kv)
 

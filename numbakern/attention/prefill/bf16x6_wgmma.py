@@ -58,7 +58,8 @@ def build(kernel: KernelTraits[Bf16x6WgmmaConfig]) -> Any:
     pipeline_k, pipeline_v = (TmaPipeline(config.stages, layout[f"{x}_barriers"], 4 * consumers) for x in "kv")
 
     S, O = Accumulator(16, block_n, BFLOAT16), Accumulator(16, v_tile.columns, BFLOAT16)  # noqa: E741
-    scheduler, cache = SplitScheduler(config.block_m, traits.packed, block_n, split_kv), KVCache(traits.paged)
+    scheduler = SplitScheduler(config.block_m, traits.packed, block_n, split_kv, paged=traits.paged)
+    cache = KVCache(traits.paged)
     mask, softmax = GuardedMask(traits, block_n), ExactSoftmax(S, O)
     epilogue = GuardedEpilogue(traits, split_kv)
     qk_shared, qk_registers = (wgmma.mma_async(BFLOAT16, block_n, a_in_registers=a) for a in (False, True))

@@ -59,7 +59,7 @@ def build(kernel: KernelTraits[DmmaConfig]) -> Any:
     q_tile, k_tile = PaddedTile(FLOAT64, config.block_m, head_dim), PaddedTile(FLOAT64, block_n, head_dim)
     v_tile = PaddedTile(FLOAT64, block_n, head_dim_v, transposed=True)
     S, O, Square = (Accumulator(16, n, FLOAT64) for n in (block_n, head_dim_v, 16))  # noqa: E741
-    scheduler = SplitScheduler(config.block_m, traits.packed, block_n, split_kv)
+    scheduler = SplitScheduler(config.block_m, traits.packed, block_n, split_kv, paged=traits.paged)
     cache, mask, epilogue = KVCache(traits.paged), Mask(traits, block_n), Epilogue(traits)
 
     @cuda.jit(launch_bounds=(threads, 1))

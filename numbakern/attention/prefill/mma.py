@@ -16,13 +16,14 @@ from typing import Any
 
 from numba import cuda
 
+from numbakern.attention.fp8 import scale_of
 from numbakern.attention.mask import Mask
 from numbakern.attention.paged_kv import check_lengths
 from numbakern.attention.prefill.plans import MmaConfig
 from numbakern.attention.problem import Inputs, KernelTraits, SplitKVArguments
 from numbakern.attention.scheduler import SplitScheduler, WorkTile, gqa_queries
 from numbakern.attention.softmax import ROW_STATS, STATE, Epilogue, OnlineSoftmax, WarpCombine, gqa_row
-from numbakern.attention.tiles import COPY_THREADS, KVCache, copy_row, load_q
+from numbakern.attention.tiles import COPY_THREADS, CacheRows, KVCache, load_q
 from numbakern.base.integers import ceil_div
 from numbakern.compiler.language import Registers, device, f32, i32, i64, part, registers, u32, unrolled
 from numbakern.ptx import memory
@@ -46,11 +47,13 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
     smem, pipeline = SharedMemory(config.layout(traits)), CpAsyncPipeline(stages)
     q_tile, k_tile = PaddedTile(dtype, config.block_m, head_dim), PaddedTile(dtype, block_n, head_dim)
     v_tile = PaddedTile(dtype, block_n, head_dim_v, transposed=True)
+    k_rows, v_rows, fp8 = CacheRows(k_tile, traits.kv_dtype), CacheRows(v_tile, traits.kv_dtype), traits.fp8 is not None
     S, O = Accumulator(16, warp_keys, dtype), Accumulator(16, head_dim_v, dtype)  # noqa: E741
-    scheduler, cache = SplitScheduler(config.block_m, traits.packed, block_n, split_kv), KVCache(traits.paged)
+    scheduler = SplitScheduler(config.block_m, traits.packed, block_n, split_kv, paged=traits.paged)
+    cache = KVCache(traits.paged)
     mask, softmax, epilogue = Mask(traits, warp_keys), OnlineSoftmax(S, O), Epilogue(traits)
     warp_combine = WarpCombine(O, warps_m, warps_n, smem)
-    wait_for_q, wait_for_all = memory.cp_async_wait(stages - 1), memory.cp_async_wait(0)
+    wait_for_q, wait_for_kv, wait_for_all = map(memory.cp_async_wait, (stages - 1, stages - 2, 0))
 
     @device
     def find_kv(
@@ -67,9 +70,18 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
                 row, readable = i * rows_per_copy + cuda.threadIdx.x // COPY_THREADS, valid[i] != 0
                 if block_n % rows_per_copy == 0 or row < block_n:
                     stage = pipeline.stage(n_block)
-                    copy_row(k_tile, smem.k(stage), row, sources[2 * i], inputs.head_dim, readable)
-                    copy_row(v_tile, smem.v(stage), row, sources[2 * i + 1], inputs.head_dim_v, readable)
+                    k_rows.copy(smem.k(stage), row, sources[2 * i], inputs.head_dim, readable)
+                    v_rows.copy(smem.v(stage), row, sources[2 * i + 1], inputs.head_dim_v, readable)
         pipeline.producer_commit()
+
+    @device
+    def widen_kv(stage: int) -> None:
+        wait_for_kv()
+        for i in unrolled(copies):
+            row = i * rows_per_copy + cuda.threadIdx.x // COPY_THREADS
+            if block_n % rows_per_copy == 0 or row < block_n:
+                k_rows.widen(smem.k(stage), row)
+                v_rows.widen(smem.v(stage), row)
 
     @cuda.jit(launch_bounds=(threads, 1))
     def attention_mma(args: SplitKVArguments) -> None:
@@ -93,6 +105,7 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
         queries = gqa_queries(seqlens, tile, row)
         s, p, acc_o, state = S.registers(), S.operand(), O.registers(), registers(STATE, f32)
         q, row_stats = registers(head_dim // 4, u32), registers(ROW_STATS, f32)
+        k_scale = scale_of(inputs.k_scale, tile.head) if fp8 else f32(1)
         O.zero(acc_o)
         softmax.reset(state)
         wait_for_q()
@@ -104,6 +117,8 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
         for n_block in range(n_blocks):
             # Load ahead. Pages are looked up first, while the loads that are in flight hide the delay
             find_kv(sources, valid, missing, inputs, tile, first_key + (n_block + stages - 1) * block_n)
+            if fp8:
+                widen_kv(pipeline.stage(n_block))
             pipeline.consumer_wait()
             load_kv(sources, valid, inputs, n_block + stages - 1, n_blocks)
 
@@ -114,6 +129,8 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
                 S.mma(s, q, k_tile, smem.k(stage), warp_n * warp_keys)
             else:
                 S.mma_shared(s, q_tile, smem.q(), 16 * warp_m, k_tile, smem.k(stage), warp_n * warp_keys)
+            if fp8:
+                S.scale(s, k_scale)
 
             # The online softmax
             mask.apply(s, params, tile.batch, queries, i32(first_key + n_block * block_n + warp_n * warp_keys))
@@ -128,6 +145,8 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
 
         # Epilogue
         cache.report(inputs, seqlens, faults, tile, missing)
+        if fp8:
+            O.scale(acc_o, scale_of(inputs.v_scale, tile.head))
         softmax.finalize(row_stats, state)
         if warps_n > 1:
             wait_for_all()

@@ -11,8 +11,8 @@ from numbakern.attention.problem import (
     BOX_COLUMNS,
     LARGEST_SPLIT_SCORE,
     ROW_THREADS,
-    Inputs,
     KernelTraits,
+    Launch,
     Operands,
     Output,
     Problem,
@@ -40,7 +40,6 @@ from numbakern.base.shared_layout import (
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
-from numbakern.call.staging import readable
 from numbakern.call.view import View
 from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
@@ -96,6 +95,7 @@ class WgmmaConfig(WarpSpecialized):
             k_barriers=pipeline_barriers(_MOST_STAGES),
             v_barriers=pipeline_barriers(_MOST_STAGES),
             ragged_barrier=MBARRIER_BYTES,
+            drawn=Repeated(2, 4),  # the tile that one producer warp has drawn for all of them
             # Consumers read a tile's entry until they start the next tile, and the loads run up to two tiles ahead.
             work_tiles=aligned(64, Repeated(4, 48)),
         )
@@ -146,9 +146,9 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
         head_dim = traits.largest_head
         tiles = next(tiles for size, tiles in _WGMMA_TILES.items() if head_dim <= size)
         for tile, speed in (_PRESCALED_TILES if traits.prescaled else tiles).items():
-            if tile.consumers > 2 and (traits.packed or traits.paged):
+            if tile.consumers > 2 and (traits.packed or traits.paged or traits.fp8 is not None):
                 continue  # the producer warp would be short of registers
-            if tile.cluster > hardware.max_cluster:
+            if tile.cluster > (hardware.max_cluster if traits.fp8 is None else 1):
                 continue
             several_waves = problem.schedule(hardware, tile.block_m, 1).tiles > hardware.multiprocessors
             if tile.cluster == 1 or (several_waves and not (problem.uneven or traits.windowed)):
@@ -158,11 +158,20 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
         return speeds
 
     def launch(self, program: Program, problem: Problem, config: WgmmaConfig, operands: Operands) -> None:
+        with_output(program, problem, operands, self.prepare(program, problem, config, operands))
+
+    def prepare(
+        self, program: Program, problem: Problem, config: WgmmaConfig, operands: Operands, decode_rows: int = 0
+    ) -> Launch:
+        """Record all that must come before the kernel, and return the function that records the kernel."""
         traits, dtype = problem.traits, problem.traits.dtype
-        page_rows = math.gcd(problem.page_size, config.block_n) if traits.paged else 0
-        box_rows = page_rows or config.block_n // config.cluster
-        q = tma_source(program, operands.q, dtype, config.block_m)
-        k, v = (tma_source(program, view, dtype, box_rows) for view in (operands.k, operands.v))
+        page_rows = problem.page_rows(config.block_n) if traits.fp8 is None else 0
+        kernel = KernelTraits(traits, replace(config, dynamic=False), page_rows=page_rows, decode_rows=decode_rows)
+        inputs = problem.inputs(program, operands, q=False, kv=gathers(kernel))
+        q = k = v = tma_source(program, operands.q, dtype, config.block_m)
+        if not gathers(kernel):
+            box_rows = page_rows or config.block_n // config.cluster
+            k, v = (tma_source(program, view, dtype, box_rows) for view in (operands.k, operands.v))
         schedule = problem.schedule(program.hardware, config.block_m * config.cluster, 1)
         seqlens = problem.seqlen_info(program, operands)
         counter = program.scratch((1,), dtypes.INT32) if config.dynamic else None
@@ -172,7 +181,7 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
         def launch(o: View, out: Output) -> None:
             program.launch(
                 self.builder,
-                KernelTraits(traits, replace(config, dynamic=False), page_rows=page_rows),
+                kernel,
                 Arguments(
                     q=q,
                     k=k,
@@ -182,7 +191,7 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
                     params=operands.score_params(),
                     seqlens=seqlens,
                     schedule=schedule,
-                    paged_kv=problem.paged_kv(program, operands),
+                    inputs=inputs,
                     tile_counter=counter.address if counter else 0,
                     faults=problem.faults(program),
                 ),
@@ -192,7 +201,12 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
                 shared=config.layout(traits).nbytes,
             )
 
-        with_output(program, problem, operands, launch)
+        return launch
+
+
+def gathers(kernel: KernelTraits[WgmmaConfig]) -> bool:
+    """Whether K and V are loaded by `cp.async`, as TMA can neither widen fp8 nor load small pages."""
+    return kernel.traits.fp8 is not None or (kernel.traits.paged and not kernel.page_rows)
 
 
 def _scores_computed(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> float:
@@ -299,10 +313,7 @@ class SplitKV(Kernel[Problem, Config], Generic[Config]):
                 yield replace(tile, splits=_splits(problem, tile.block_m, blocks_per_sm * hardware.multiprocessors))
 
     def launch(self, program: Program, problem: Problem, config: Config, operands: Operands) -> None:
-        traits = problem.traits
-        q, k, v = (as_heads(readable(program, view, traits.dtype)) for view in (operands.q, operands.k, operands.v))
-        pages, head_dim, head_dim_v = problem.paged_kv(program, operands), operands.q.shape[-1], operands.v.shape[-1]
-        inputs = Inputs(q=q, k=k, v=v, paged_kv=pages, head_dim=head_dim, head_dim_v=head_dim_v)
+        inputs = problem.inputs(program, operands)
         params, seqlens = operands.score_params(), problem.seqlen_info(program, operands)
         schedule, faults = problem.schedule(program.hardware, config.block_m, problem.group), problem.faults(program)
 
@@ -413,6 +424,8 @@ def _declines_dtype(problem: Problem, hardware: Hardware, dtype: DType) -> str |
         return "it needs compute capability 8.0"
     if problem.traits.dtype != dtype:
         return f"it takes {dtype}"
+    if problem.traits.fp8 is not None:
+        return "it takes no cache of fp8"
     return f"it takes head sizes up to {_LARGEST_HEAD}" if problem.traits.largest_head > _LARGEST_HEAD else None
 
 

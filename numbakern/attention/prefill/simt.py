@@ -16,13 +16,15 @@ from typing import Any
 
 from numba import cuda
 
+from numbakern.attention.fp8 import scale_of
+from numbakern.attention.kv_scales import KVScale
 from numbakern.attention.mask import Mask
 from numbakern.attention.paged_kv import check_lengths
 from numbakern.attention.prefill.plans import SimtConfig
 from numbakern.attention.problem import ROW_THREADS, Inputs, KernelTraits, Output, Redo, SplitKVArguments
 from numbakern.attention.scheduler import Row, SplitScheduler, WorkTile, query_of, unpack_gqa
 from numbakern.attention.softmax import Epilogue, gqa_row
-from numbakern.attention.tiles import COPY_THREADS, KVCache, SimtMma, copy_row, load_q
+from numbakern.attention.tiles import COPY_THREADS, CacheRows, KVCache, SimtMma, load_q
 from numbakern.base.dtypes import UINT8
 from numbakern.base.integers import ceil_div
 from numbakern.compiler.language import Registers, at, device, i32, part, registers, unrolled
@@ -79,8 +81,10 @@ def _attend(kernel: KernelTraits[SimtConfig]) -> tuple[SplitScheduler, Any]:
     smem, pipeline = SharedMemory(config.layout(traits)), CpAsyncPipeline(2)
     q_tile, kv_tile = PaddedTile(dtype, config.block_m, k_chunks * chunk), PaddedTile(dtype, block_n, chunk)
     p_tile, gemm = PaddedTile(accumulator, config.block_m, block_n), SimtMma(thread_rows, kv_tile)
+    kv_rows, fp8 = CacheRows(kv_tile, traits.kv_dtype), traits.fp8 is not None
     outputs = Elements(accumulator if split_kv else dtype, vector)
-    scheduler, cache = SplitScheduler(config.block_m, traits.packed, block_n, split_kv), KVCache(traits.paged)
+    scheduler = SplitScheduler(config.block_m, traits.packed, block_n, split_kv, paged=traits.paged)
+    cache = KVCache(traits.paged)
     mask, epilogue = Mask(replace(traits, mask_vector=1)), Epilogue(traits)
     reduce_max, reduce_sum = Reduction(larger, accumulator, ROW_THREADS), Reduction(add, accumulator, ROW_THREADS)
 
@@ -96,7 +100,7 @@ def _attend(kernel: KernelTraits[SimtConfig]) -> tuple[SplitScheduler, Any]:
         while (row < block_n) & (n_block < n_blocks):
             k_row, v_row, valid = cache.find(inputs, tile, i32(first_key + n_block * block_n + row), missing)
             source, columns = (k_row, inputs.head_dim) if is_k else (v_row, inputs.head_dim_v)
-            copy_row(kv_tile, smem.kv(k_iter & 1), row, source + column * kv_tile.size, columns - column, valid)
+            kv_rows.copy(smem.kv(k_iter & 1), row, source + column * kv_rows.size, columns - column, valid)
             row = i32(row + threads // COPY_THREADS)
         pipeline.producer_commit()
 
@@ -105,9 +109,19 @@ def _attend(kernel: KernelTraits[SimtConfig]) -> tuple[SplitScheduler, Any]:
         inputs: Inputs, tile: WorkTile, missing: Registers, first_key: int, n_blocks: int, k_iter: int
     ) -> int:
         """Wait for this chunk, start loading the next, and return this one's address."""
+        if fp8:
+            _wait_for_all()
+            for row in range(cuda.threadIdx.x // COPY_THREADS, block_n, threads // COPY_THREADS):
+                kv_rows.widen(smem.kv(k_iter & 1), row)
         pipeline.consumer_wait()
         load_chunk(inputs, tile, missing, first_key, n_blocks, k_iter + 1)
         return smem.kv(k_iter & 1)
+
+    @device
+    def scale_all(values: Registers, count: int, scale: KVScale, tile: WorkTile) -> None:
+        factor = value(scale_of(scale, tile.head))
+        for i in unrolled(count):
+            values[i] *= factor
 
     @device
     def online_softmax(
@@ -172,6 +186,8 @@ def _attend(kernel: KernelTraits[SimtConfig]) -> tuple[SplitScheduler, Any]:
                 k = next_chunk(inputs, tile, missing, first_key, n_blocks, k_iter)
                 gemm.qk(s, q_tile, smem.q(), k_chunk * chunk, k, row0, thread)
                 k_iter = i32(k_iter + 1)
+            if fp8:
+                scale_all(s, thread_rows * thread_keys, inputs.k_scale, tile)
 
             # The mask and the online softmax, a row at a time
             for i in unrolled(thread_rows):
@@ -195,6 +211,8 @@ def _attend(kernel: KernelTraits[SimtConfig]) -> tuple[SplitScheduler, Any]:
         # Epilogue
         _wait_for_all()
         cache.report(inputs, seqlens, faults, tile, missing)
+        if fp8:
+            scale_all(acc_o, thread_rows * thread_columns, inputs.v_scale, tile)
         for i in unrolled(thread_rows):
             row_sum[i] = reduce_sum.in_warp(row_sum[i])
         for i in unrolled(thread_rows):

@@ -13,6 +13,9 @@ For a work tile of queries, and for each block j of the keys that they see:
 | The first warp of the last warpgroup | The producer: it schedules tiles, and fills the pipelines of Q, K and V |
 | The second | Checks the lengths |
 
+For a cache of fp8, or of small pages, all four warps of that warpgroup are producers. Each gathers a quarter of the
+rows of K and V by `cp.async`, and widens them.
+
 Intra-warpgroup overlap: an iteration issues `q @ k[j].T` together with `p[j - 1] @ v[j - 1]`, and takes the softmax of
 the first while the second runs. So V's pipeline is one block behind K's. Its first stage is blank, as are the last
 of Q's and K's. Ping-pong: named barriers make the warpgroups issue in rotation, so that one multiplies while the others
@@ -25,14 +28,16 @@ from typing import Any, NamedTuple
 from numba import cuda
 
 from numbakern.attention.checks import Faults
+from numbakern.attention.fp8 import scale_of
 from numbakern.attention.mask import Mask
+from numbakern.attention.mixed import PrefillScheduler
 from numbakern.attention.paged_kv import PageLookup, check_lengths, find_page, report_page
-from numbakern.attention.prefill.plans import WgmmaConfig
+from numbakern.attention.prefill.plans import WgmmaConfig, gathers
 from numbakern.attention.problem import (
     BOX_COLUMNS,
+    Inputs,
     KernelTraits,
     Output,
-    PagedKV,
     Schedule,
     ScoreParams,
     SeqlenInfo,
@@ -40,15 +45,16 @@ from numbakern.attention.problem import (
 )
 from numbakern.attention.scheduler import TileQueue, TileScheduler, WorkTile, query_of
 from numbakern.attention.softmax import ROW_STATS, STATE, Epilogue, OnlineSoftmax, row_of
-from numbakern.attention.tiles import commit_ragged, commit_without_load
+from numbakern.attention.tiles import CacheRows, KVCache, commit_ragged, commit_without_load
+from numbakern.base.dtypes import INT32
 from numbakern.base.integers import round_up
-from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
+from numbakern.compiler.language import Registers, at, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import Address, TensorMap
-from numbakern.ptx import mbarrier, mma, sync, tma, wgmma
+from numbakern.ptx import mbarrier, memory, mma, sync, tma, wgmma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, WARPGROUP, lane, syncwarp, uniform, warp, warp_atomic_inc, warpgroup
 from numbakern.tiles.accumulator import Accumulator, ldmatrix_a, thread_row, warp_row
-from numbakern.tiles.elements import fill
+from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.pipeline import TmaPipeline
 from numbakern.tiles.shared import SharedMemory
 from numbakern.tiles.swizzled import SwizzledTile
@@ -56,6 +62,10 @@ from numbakern.tiles.wgmma import TmaStore, Wgmma, wait_all, wait_all_but_one
 
 _REGISTERS = {2: (40, 232), 3: (32, 160)}
 """For each count of consumers: the registers of a producer thread, and of a consumer thread."""
+_GATHERING_REGISTERS = 56, 224
+_PRODUCERS_BARRIER = 4
+_INDEX = Elements(INT32, 1, "shared")
+_wait_for_k, _wait_for_v = memory.cp_async_wait(1), memory.cp_async_wait(0)
 _tma_load, _ldmatrix = tma.load(4), mma.ldmatrix()
 
 
@@ -76,6 +86,9 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
     q_in_registers, tma_store = config.q_in_registers, not traits.packed
     q_early = q_in_registers or config.q_stages > 1  # whether Q's stage comes free before a tile's last iteration
     key_alignment = kernel.page_rows or 2  # a box must not straddle pages, nor a pair of a mask's entries
+    gathering, fp8, mixed = gathers(kernel), traits.fp8 is not None, kernel.decode_rows > 0
+    producers = 4 if gathering else 1
+    warp_rows = block_n // producers
 
     layout = config.layout(traits)
     smem, queue = SharedMemory(layout), TileQueue(layout["work_tiles"])
@@ -83,17 +96,19 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
     k_tile = replace(q_tile, rows=block_n, multicast=cluster)
     v_tile = replace(k_tile, columns=round_up(head_dim_v, BOX_COLUMNS))
     pipeline_q = TmaPipeline(config.q_stages, layout["q_barriers"], 4 * consumers)
-    pipeline_k = TmaPipeline(config.stages, layout["k_barriers"], 4 * consumers, cluster)
-    pipeline_v = TmaPipeline(config.stages, layout["v_barriers"], 4 * consumers, cluster)
+    pipeline_k = TmaPipeline(config.stages, layout["k_barriers"], 4 * consumers, cluster, producers)
+    pipeline_v = TmaPipeline(config.stages, layout["v_barriers"], 4 * consumers, cluster, producers)
+    cache, k_rows, v_rows = KVCache(paged), CacheRows(k_tile, traits.kv_dtype), CacheRows(v_tile, traits.kv_dtype)
 
     qk = Wgmma(None if q_in_registers else q_tile, replace(k_tile, columns=head_dim))
     pv = Wgmma(None, v_tile, b_transposed=True)  # a transposed operand comes in whole boxes
-    S, scheduler = qk.accumulator, TileScheduler(block_m * cluster, traits.packed)
+    S, scheduler = qk.accumulator, TileScheduler(block_m * cluster, traits.packed, paged=paged)
+    work = PrefillScheduler(block_m, kernel.decode_rows) if mixed else scheduler
     mask, softmax = Mask(traits, block_n), OnlineSoftmax(S, Accumulator(16, head_dim_v))
     epilogue, o_store, o_subtiles = Epilogue(traits), TmaStore(dtype, rank=4), v_tile.columns // BOX_COLUMNS
     fence_p = wgmma.fence_operand(S.operand_words, dtype)
-    setmaxnreg_dec = sync.setmaxnreg_dec(_REGISTERS[consumers][0])
-    setmaxnreg_inc = sync.setmaxnreg_inc(_REGISTERS[consumers][1])
+    producer_registers, consumer_registers = _GATHERING_REGISTERS if gathering else _REGISTERS[consumers]
+    setmaxnreg_dec, setmaxnreg_inc = sync.setmaxnreg_dec(producer_registers), sync.setmaxnreg_inc(consumer_registers)
 
     @cuda.jit(launch_bounds=(config.threads, 1))
     def attention_wgmma(
@@ -105,10 +120,14 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
         params: ScoreParams,
         seqlens: SeqlenInfo,
         schedule: Schedule,
-        paged_kv: PagedKV,
+        inputs: Inputs,
         tile_counter: Address,
         faults: Faults,
     ) -> None:
+        if mixed:  # this launch starts while `stream` runs, and so without the wait that would empty L1
+            sync.griddepcontrol_launch_dependents()
+            cuda.threadfence()
+
         # Prefetch the TMA descriptors, and initialise the barriers
         if cuda.threadIdx.x == consumers * WARPGROUP:
             tma.prefetch_tensormap(q.map)
@@ -127,13 +146,15 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
         wg = warpgroup()
         if wg == consumers:
             setmaxnreg_dec()
-            if warp() == 4 * consumers:
-                producer(q, k, v, PageLookup(paged_kv, seqlens, faults), schedule, tile_counter)
-            elif warp() == 4 * consumers + 1:
+            if gathering or warp() == 4 * consumers:
+                producer(q, k, v, inputs, PageLookup(inputs.paged_kv, seqlens, faults), schedule, tile_counter)
+            if warp() == 4 * consumers + 1 and not mixed:
                 check_lengths(seqlens, faults, lane(), LANES)
+            if mixed and cuda.blockIdx.x == cuda.gridDim.x - 1:
+                sync.griddepcontrol_wait()  # so that a launch which waits for this one has waited for `stream` too
         else:
             setmaxnreg_inc()
-            consumer(o_map, out, params, seqlens, wg)
+            consumer(o_map, inputs, out, params, seqlens, wg)
         if cluster > 1:
             sync.cluster_sync()  # a block must outlive the arrivals that its neighbour sends it
 
@@ -141,14 +162,17 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
 
     @device
     def producer(
-        q: TmaSource, k: TmaSource, v: TmaSource, lookup: PageLookup, schedule: Schedule, counter: int
+        q: TmaSource, k: TmaSource, v: TmaSource, inputs: Inputs, lookup: PageLookup, schedule: Schedule, counter: int
     ) -> None:
         seqlens = lookup.seqlens
         index, wave, tile_iter, k_iter = i32(cuda.blockIdx.x // cluster), i32(0), i32(0), i32(0)
         zero, ragged_iter = i32(0), i32(0)
         previous = KVBlock(zero, zero, zero, zero, zero)
-        while index < schedule.tiles:
-            tile = scheduler.work_tile(seqlens, schedule, index)
+        if mixed:  # blocks start at any time, so none has a tile of its own
+            index = next_tile(wave, counter)
+        tiles = work.tiles(seqlens, schedule)
+        while index < tiles:
+            tile = work.work_tile(seqlens, schedule, index)
             if tile.first_row < tile.rows:
                 # Find the blocks of keys that the tile sees
                 begin, end = scheduler.key_range(seqlens, tile, 1)
@@ -157,36 +181,57 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
                 kv_head = divide(tile.head, seqlens.group)[0]
 
                 # Load Q, and each block of K with the previous block of V
-                if q_early:
+                if q_early and loads_q():
                     load_q(q, tile_iter, tile, first_key, n_blocks)
                 for n_block in range(n_blocks):
                     key = i32(first_key + n_block * block_n)
                     block = KVBlock(tile.batch, kv_head, key, tile.k_start, tile.kv_length)
-                    stage = pipeline_k.producer_wait(k_iter)
-                    load_kv(k_tile, smem.k(stage), pipeline_k.full_barrier(stage), k, lookup, block, True)
-                    ragged_iter = load_v(v, lookup, previous, k_iter, ragged_iter)
+                    if gathering:
+                        gather_kv(inputs, lookup, block, previous, k_iter)
+                    else:
+                        stage = pipeline_k.producer_wait(k_iter)
+                        load_kv(k_tile, smem.k(stage), pipeline_k.full_barrier(stage), k, lookup, block, True)
+                        ragged_iter = load_v(v, lookup, previous, k_iter, ragged_iter)
                     previous, k_iter = block, i32(k_iter + 1)
-                    if not q_early and n_block == 0:
+                    if not q_early and n_block == 0 and loads_q():
                         load_q(q, tile_iter, tile, first_key, n_blocks)
                 tile_iter = i32(tile_iter + 1)
             wave = i32(wave + 1)
             index = next_tile(wave, counter)
 
         # Load the last block of V, and end with a tile of no iterations
-        load_v(v, lookup, previous, k_iter, ragged_iter)
-        commit_without_load(pipeline_k.full_barrier(pipeline_k.producer_wait(k_iter)))
-        full_barrier = pipeline_q.full_barrier(pipeline_q.producer_wait(tile_iter))
-        if lane() == 0:
-            queue.put_tile(tile_iter, (0, 0, 0, 0, 0, 0, 0, 0), 0, 0)
-        commit_without_load(full_barrier)
+        if gathering:
+            gather_kv(inputs, lookup, KVBlock(zero, zero, zero, zero, zero), previous, k_iter)
+        else:
+            load_v(v, lookup, previous, k_iter, ragged_iter)
+            commit_without_load(pipeline_k.full_barrier(pipeline_k.producer_wait(k_iter)))
+        if loads_q():
+            full_barrier = pipeline_q.full_barrier(pipeline_q.producer_wait(tile_iter))
+            if lane() == 0:
+                queue.put_tile(tile_iter, (0, 0, 0, 0, 0, 0, 0, 0), 0, 0)
+            commit_without_load(full_barrier)
+
+    @device
+    def loads_q() -> bool:
+        """Whether this producer warp is the first."""
+        return warp() == 4 * consumers if gathering else True
 
     @device
     def next_tile(wave: int, counter: int) -> int:
         """The static schedule runs back and forth across the clusters, which evens out tiles that shrink steadily."""
         cluster_id, clusters = cuda.blockIdx.x // cluster, cuda.gridDim.x // cluster
         if counter:
-            return i32(clusters + warp_atomic_inc(counter))
+            return i32((0 if mixed else clusters) + draw(wave, counter))
         return i32(wave * clusters + (clusters - 1 - cluster_id if wave & 1 else cluster_id))
+
+    @device
+    def draw(wave: int, counter: int) -> int:
+        if gathering:
+            if cuda.threadIdx.x == consumers * WARPGROUP:
+                _INDEX.write(smem.drawn(wave & 1), memory.atom_add(counter, 1))
+            sync.bar_sync(_PRODUCERS_BARRIER, WARPGROUP)
+            return _INDEX.read(smem.drawn(wave & 1))
+        return warp_atomic_inc(counter)
 
     @device
     def load_q(q: TmaSource, tile_iter: int, tile: WorkTile, first_key: int, n_blocks: int) -> None:
@@ -250,10 +295,51 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
             shape.load(target, source.map, barrier, k_start + key, 0, head_and_batch)
         syncwarp()
 
+    @device
+    def gather_kv(inputs: Inputs, lookup: PageLookup, block: KVBlock, previous: KVBlock, k_iter: int) -> None:
+        """K of `block` and V of `previous`. K arrives while V's stage is awaited, and V while K is widened."""
+        first_row, missing = i32((warp() & 3) * warp_rows), registers(1, i32)
+        missing[0] = -1
+        source = find_rows(inputs, block, first_row, missing)[0]
+        if paged and missing[0] >= 0:
+            report_page(lookup.seqlens, lookup.paged_kv, lookup.faults, block.batch, missing[0])
+        ahead = i32(block.key + block_n + first_row + lane())
+        if paged and ahead < block.kv_length:
+            memory.prefetch_to_l1(
+                at(inputs.paged_kv.table.array, block.batch, divide(ahead, inputs.paged_kv.page_size)[0])
+            )
+        stage = pipeline_k.producer_wait(k_iter)
+        k_rows.gather(smem.k(stage), first_row, warp_rows, source, inputs.head_dim)
+        memory.cp_async_commit()
+
+        source = find_rows(inputs, previous, first_row, missing)[1]
+        pipeline_v.producer_wait(k_iter)
+        v_rows.gather(smem.v(stage), first_row, warp_rows, source, inputs.head_dim_v)
+        memory.cp_async_commit()
+
+        _wait_for_k()
+        commit_rows(k_rows, smem.k(stage), first_row, pipeline_k.full_barrier(stage))
+        _wait_for_v()
+        commit_rows(v_rows, smem.v(stage), first_row, pipeline_v.full_barrier(stage))
+
+    @device
+    def find_rows(inputs: Inputs, block: KVBlock, first_row: int, missing: Registers) -> tuple[int, int]:
+        """The addresses of this lane's key and value, or 0."""
+        tile = WorkTile(block.batch, block.head, 0, 0, 0, 0, block.k_start, block.kv_length)
+        key, value, valid = cache.find(inputs, tile, i32(block.key + first_row + lane()), missing)
+        return (key, value) if valid else (0, 0)
+
+    @device
+    def commit_rows(rows: CacheRows, tile: int, first_row: int, full_barrier: int) -> None:
+        if fp8:
+            rows.widen_gathered(tile, first_row, warp_rows)
+        tma.fence_proxy_async()
+        commit_without_load(full_barrier)
+
     # The consumer warpgroups
 
     @device
-    def consumer(o_map: int, out: Output, params: ScoreParams, seqlens: SeqlenInfo, wg: int) -> None:
+    def consumer(o_map: int, inputs: Inputs, out: Output, params: ScoreParams, seqlens: SeqlenInfo, wg: int) -> None:
         s, p = S.registers(), S.operand()
         acc_o, q_fragments = registers(pv.count, f32), registers(head_dim // 4, u32)
         state, row_stats, softmax_scale = registers(STATE, f32), registers(ROW_STATS, f32), mask.softmax_scale(params)
@@ -275,6 +361,7 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
             q = q_fragments if q_in_registers else q_smem
             index = tile.first_row + thread_row()
             queries = query_of(seqlens, tile, tile.head, index), query_of(seqlens, tile, tile.head, index + 8)
+            k_scale = scale_of(inputs.k_scale, divide(tile.head, seqlens.group)[0]) if fp8 else f32(1)
 
             # The first iteration, whose p @ v completes the previous tile
             issue_gemms(s, q, acc_o, p, accumulate, k_iter, wg)
@@ -283,6 +370,8 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
             softmax.finalize(row_stats, state)
             softmax.reset(state)
             if n_blocks > 0:
+                if fp8:
+                    S.scale(s, k_scale)
                 mask.apply(s, params, tile.batch, queries, key)
                 softmax.update(state, s, softmax_scale)
             wait_for_pv(s, acc_o, p, k_iter)
@@ -290,7 +379,7 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
 
             # The previous tile's epilogue
             if tile_iter > 0:
-                store_o(acc_o, row_stats, softmax_scale, tile_iter - 1, o_map, out, seqlens)
+                store_o(acc_o, row_stats, softmax_scale, tile_iter - 1, o_map, inputs, out, seqlens)
             if n_blocks == 0:
                 break
 
@@ -301,6 +390,8 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
                 issue_gemms(s, q, acc_o, p, accumulate, k_iter, wg)
                 if not q_in_registers and k_iter == last:
                     pipeline_q.consumer_release(tile_iter)
+                if fp8:
+                    S.scale(s, k_scale)
                 mask.apply(s, params, tile.batch, queries, key)
                 row_max_moved = softmax.update(state, s, softmax_scale)
                 wait_for_pv(s, acc_o, p, k_iter)
@@ -346,6 +437,7 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
         softmax_scale: float,
         tile_iter: int,
         o_map: int,
+        inputs: Inputs,
         out: Output,
         seqlens: SeqlenInfo,
     ) -> None:
@@ -355,6 +447,8 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
             row_of(seqlens, tile, tile.head, upper, upper < tile.rows),
             row_of(seqlens, tile, tile.head, lower, lower < tile.rows),
         )
+        if fp8:
+            softmax.O.scale(acc_o, scale_of(inputs.v_scale, divide(tile.head, seqlens.group)[0]))
         epilogue.normalize(acc_o, row_stats, softmax_scale, out, rows)
         if tma_store:
             buffer, row = smem.o(warp()), tile.first_row + 16 * warp()

@@ -76,7 +76,7 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
     # The mainloop's tiles
     smem = SharedMemory(config.layout)
     releases, copiers = 4 if pingpong else 4 * consumers, WARPGROUP if scheduler.gathered else 0
-    pipeline = TmaPipeline(config.stages, config.layout["barriers"], releases, cluster, copying_threads=copiers)
+    pipeline = TmaPipeline(config.stages, config.layout["barriers"], releases, cluster, producer_arrivals=1 + copiers)
     A = Operand(traits.dtype, block_m, block_k, traits.a_transposed, cluster_n, cluster_m)
     B = Operand(traits.dtype, block_n, block_k, traits.b_transposed, cluster_m, 1)
     gemm = Wgmma(A.tile, B.tile, warpgroup_m, A.transposed, B.transposed)
