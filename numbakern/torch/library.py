@@ -73,7 +73,7 @@ def define(op: Callable[..., Any]) -> Callable[..., Any]:
 def _autocast(x: Any) -> Any:
     if type(x) is tuple:
         return tuple(_autocast(member) for member in x)
-    eligible = isinstance(x, torch.Tensor) and x.is_floating_point() and x.dtype != torch.float64
+    eligible = isinstance(x, torch.Tensor) and x.is_floating_point() and x.element_size() in (2, 4)
     return x.to(torch.get_autocast_dtype(x.device.type)) if eligible and torch.is_autocast_enabled(x.device.type) else x
 
 

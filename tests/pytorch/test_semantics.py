@@ -116,6 +116,13 @@ def test_autocast_gives_the_products_half_precision(backend):
         assert torch.autograd.grad(y.sum(), weight)[0].dtype == function(x, weight).dtype == torch.float32
 
 
+def test_autocast_leaves_a_cache_of_fp8_as_it_is(backend):
+    cache = torch.ones(1, 1, 2, 4).to(torch.float8_e4m3fn)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = nkt.scaled_dot_product_attention(torch.ones(1, 1, 1, 4), cache, cache, v_scale=torch.tensor([3.0]))
+    assert y.dtype == torch.bfloat16 and (y == 3).all()
+
+
 def test_each_function_gets_its_own_trace(backend):
     def scaling(factor):
         return lambda value: factor * value

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import numbakern as nk
+from numbakern.base.dtypes import FP8_E4M3
 from tools.snapshot.case import Case, Quantized, Random
 
 CASES: list[Case] = []
@@ -256,6 +257,10 @@ def attention() -> None:
         cache = x(2, 8, 1, 128), x(2, 2, 1500, 128), x(2, 2, 1500, 128)
         add(f"attention.{kernel}.dense", sdpa, *cache, kv_lengths=ints(1500, 700), kernel=kernel, on=on)
         add(f"attention.{kernel}.paged", nk.paged_attention, x(2, 8, 1, 128), *pages, kernel=kernel, on=on[:2])
+    codes, step = [x(24, 16, 2, 128, dtype=FP8_E4M3)] * 2, {"cu_seqlens_q": ints(0, 1, 150), "k_scale": 0.5}
+    add("attention.mixed.fp8", nk.paged_attention, x(152, 8, 128, dtype=F16), *codes, *pages[2:], **step, on=ALL)
+    single = *[x(384, 1, 2, 128)] * 2, np.arange(384, dtype=I32)[::-1].reshape(2, 192).copy(), pages[3]
+    add("attention.mixed.gather", nk.paged_attention, x(152, 8, 128), *single, cu_seqlens_q=ints(0, 1, 150))
     for dim, causal in ((64, False), (128, True)):
         large = [x(4, 2048 // dim, 4096, dim)] * 3
         add(f"attention.large.dim{dim}", sdpa, *large, causal=causal, grad=True, on=AMPERE, large=True)
@@ -268,6 +273,8 @@ def attention() -> None:
     add("attention.rope.interleaved", nk.rope, x(1, 3, 2, 80), *angles, positions=ints(7, 3), interleaved=True)
     new = x(2, 2, 3, 128), x(2, 2, 3, 128), ints(4, 30)
     add("attention.append_kv", nk.append_kv, x(2, 2, 40, 128), x(2, 2, 40, 128), *new, on=TURING)
+    packing = {"page_table": pages[2], "cu_seqlens": ints(0, 1, 6), "k_scale": 0.5}
+    add("attention.append_kv.packed_fp8", nk.append_kv, *codes, *[x(7, 2, 128)] * 2, new[2], **packing, on=TURING)
     add("attention.append_kv.paged", nk.append_kv, *pages[:2], *new, page_table=pages[2])
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import numbakern as nk
+from numbakern.base.dtypes import FP8_E4M3
 from numbakern.bench import State, Target, benchmark
 from numbakern.bench.inputs import log_uniform
 
@@ -94,10 +95,13 @@ def long_context(state: State) -> None:
     state.exec(lambda launch: nk.scaled_dot_product_attention(q, k, v, causal=True), batched=False)
 
 
+def _operands(state: State, batch: int, keys: int, queries: int = 1) -> list[nk.Array]:
+    sizes = (_HEADS, queries), (_KV_HEADS, keys), (_KV_HEADS, keys)
+    return [state.normal((batch, *size, _DEPTH), nk.bfloat16) for size in sizes]
+
+
 def _decoding(state: State) -> list[nk.Array]:
-    batch, keys = state.extents()
-    q = state.normal((batch, _HEADS, 1, _DEPTH), nk.bfloat16)
-    k, v = (state.normal((batch, _KV_HEADS, keys, _DEPTH), nk.bfloat16) for _ in range(2))
+    q, k, v = _operands(state, *state.extents())
     state.bytes = 2 * q.nbytes + k.nbytes + v.nbytes
     check_last_queries(state, q, k, v)
     return [q, k, v]
@@ -116,7 +120,7 @@ def decode_paged(state: State) -> None:
     q, k, v = _decoding(state)
     _add_peers(state, q, k, v)
     batch, keys = state.extents()
-    pages, lengths = _in_pages(k, v), nk.asarray(np.full(batch, keys, np.int32))
+    pages, lengths = _in_pages(k, v), _lengths(*[keys] * batch)
     state.exec(lambda launch: nk.paged_attention(q, *pages, lengths))
 
 
@@ -131,10 +135,76 @@ def decode_ragged(state: State) -> None:
     state.exec(lambda launch: nk.paged_attention(q, *pages, lengths))
 
 
-def _in_pages(k: nk.Array, v: nk.Array) -> tuple[nk.Array, nk.Array, nk.Array]:
+@benchmark(axes={"shape": _CACHES}, target=Target("Decode from an fp8 cache", floor=1.55, goal=1.9), tunable=False)
+def decode_fp8(state: State) -> None:
+    """Shuffled pages of e4m3, beside the same of bfloat16."""
+    (q, k, v), (batch, keys) = _operands(state, *state.extents()), state.extents()
+    halves, codes, lengths = _in_pages(k, v), _in_pages(k, v, dtype=FP8_E4M3), _lengths(*[keys] * batch)
+    state.bytes = 2 * q.nbytes + codes[0].nbytes + codes[1].nbytes
+    state.peer("Our bfloat16 cache", lambda: lambda: nk.paged_attention(q, *halves, lengths))
+    _check_on_host(state, q, *codes, lengths)
+    state.exec(lambda launch: nk.paged_attention(q, *codes, lengths))
+
+
+@benchmark(
+    axes={"shape": ["32x8192x1", "4x4096x2048"]}, target=Target("Pages of 1 token", floor=0.8, goal=0.95), tunable=False
+)
+def pages_of_one(state: State) -> None:
+    """Sequences by keys by queries, with every token at a random place."""
+    (q, k, v), (batch, keys, _) = _operands(state, *state.extents()), state.extents()
+    usual, single, lengths = _in_pages(k, v), _in_pages(k, v, page_size=1), _lengths(*[keys] * batch)
+    state.peer("Our pages of 16", lambda: lambda: nk.paged_attention(q, *usual, lengths), tolerance=_TOLERANCE)
+    check_last_queries(state, q, k, v, causal=True)
+    state.exec(lambda launch: nk.paged_attention(q, *single, lengths))
+
+
+@benchmark(
+    axes={"keys": [1024, 4096]},
+    target=Target("512 prefill tokens and 63 decodes, packed", floor=1, goal=1.2),
+    tunable=False,
+)
+def mixed_step(state: State) -> None:
+    """63 sequences decode, and the last has a chunk of its prompt."""
+    decodes, chunk, keys = 63, 512, state["keys"]
+    _, k, v = _operands(state, decodes + 1, keys)
+    q, (*pages, table) = state.normal((decodes + chunk, _HEADS, _DEPTH), nk.bfloat16), _in_pages(k, v)
+    lengths, starts = _lengths(*[keys] * (decodes + 1)), _lengths(*range(decodes + 1), decodes + chunk)
+    decoding = q[:decodes, :, None], *pages, table[:decodes], lengths[:decodes]
+    prefill = q[decodes:].swapaxes(0, 1)[None], *pages, table[decodes:], lengths[decodes:]
+
+    def apart() -> Any:
+        return nk.paged_attention(*decoding), nk.paged_attention(*prefill)
+
+    def pair(result: Any) -> tuple[Any, Any]:
+        decoded, filled = map(nk.asnumpy, apart())
+        return result, np.concatenate([decoded[:, :, 0], filled[0].swapaxes(0, 1)])
+
+    state.peer("Our two separate calls", lambda: apart)
+    state.check(pair, _TOLERANCE)
+    state.exec(lambda launch: nk.paged_attention(q, *pages, table, lengths, cu_seqlens_q=starts))
+
+
+def _check_on_host(state: State, q: nk.Array, k: nk.Array, v: nk.Array, table: nk.Array, lengths: nk.Array) -> None:
+    """The last head of the last sequence, from its pages."""
+
+    def pair(result: Any) -> tuple[Any, Any]:
+        arrays = [nk.asnumpy(x) for x in (q[-1:, -1:], k[:, :, -1:], v[:, :, -1:], table[-1:], lengths[-1:])]
+        with nk.options(backend="numpy"):
+            return result[-1:, -1:], nk.paged_attention(arrays[0].astype(np.float64), *arrays[1:])
+
+    state.check(pair, _TOLERANCE)
+
+
+def _lengths(*values: int) -> nk.Array:
+    return nk.asarray(np.array(values, np.int32))
+
+
+def _in_pages(
+    k: nk.Array, v: nk.Array, page_size: int = _PAGE_SIZE, dtype: Any = nk.bfloat16
+) -> tuple[nk.Array, nk.Array, nk.Array]:
     batch, _, keys, _ = k.shape
-    count = batch * keys // _PAGE_SIZE
+    count = batch * keys // page_size
     table = nk.asarray(np.random.default_rng(0).permutation(count).astype(np.int32).reshape(batch, -1))
-    k_pages, v_pages = (nk.empty((count, _PAGE_SIZE, _KV_HEADS, _DEPTH), dtype=nk.bfloat16) for _ in range(2))
+    k_pages, v_pages = (nk.empty((count, page_size, _KV_HEADS, _DEPTH), dtype=dtype) for _ in range(2))
     nk.append_kv(k_pages, v_pages, k, v, 0, page_table=table)
     return k_pages, v_pages, table
