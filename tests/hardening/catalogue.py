@@ -53,6 +53,10 @@ def below(limit):
     return lambda rng, shape, sizes: rng.integers(max(limit(sizes), 1), size=shape, dtype=np.int32)
 
 
+def codes(rng, shape, sizes):
+    return rng.standard_normal(shape).astype(ml_dtypes.float8_e4m3fn)
+
+
 def borders(rng, shape, sizes):
     return np.arange(shape[0], dtype=np.int32) * np.int32(sizes["T"])
 
@@ -224,8 +228,13 @@ OPS = [
         "kv_lengths": Arg("B", below(lambda sizes: sizes["S"] + 1), optional=True)}, SCORING),
     Op("varlen_attention", "NHE",
        {"q": Arg("NHD"), "k": Arg("NHD"), "v": Arg("NHE"),
-        "cu_seqlens_q": Arg("M", borders), "cu_seqlens_k": Arg("M", borders),
-        "sinks": Arg("H", optional=True)}, SCORING),
+        "cu_seqlens_q": Arg("M", borders), "cu_seqlens_k": Arg("M", borders), "sinks": Arg("H", optional=True)},
+       SCORING),
+    Op("paged_attention", "NHE",
+       {"q": Arg("NHD"), "k_pages": Arg("PZHD", codes), "v_pages": Arg("PZHE", codes),
+        "page_table": Arg("BW", below(lambda sizes: sizes["P"])),
+        "kv_lengths": Arg("B", below(lambda sizes: sizes["W"] * sizes["Z"] + 1)), "cu_seqlens_q": Arg("M", borders),
+        "k_scale": _gate("H", 0.5, 1, True), "v_scale": _gate("H", 0.5, 2, True)}, SCORING),
     Op("paged_attention", "BHTE",
        {"q": Arg("BHTD"), "k_pages": Arg("PZHD"), "v_pages": Arg("PZHE"),
         "page_table": Arg("BW", below(lambda sizes: sizes["P"])),

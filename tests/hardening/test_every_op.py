@@ -142,7 +142,7 @@ def test_each_bad_argument_is_named_before_anything_is_written(backend, op):
         elsewhere = resident(op.inputs(F16))
     for name, x in op.inputs(F16).items():
         called = rf"(arrays|operands)\[{'xy'.index(name)}\]" if op.name in ("concatenate", "einsum") else name
-        for value in (x.astype(str), x.astype(object), [[1.0], [1.0, 2.0]], elsewhere[name]):
+        for value in (np.full(x.shape, "1"), x.astype(object), [[1.0], [1.0, 2.0]], elsewhere[name]):
             assert re.search(rf"(^|\W){called}\W", refused(name, value))
     assert "stream is 'fast'" in refused(op.first, op.inputs(F16)[op.first], stream="fast")
 

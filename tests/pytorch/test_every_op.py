@@ -10,6 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import numbakern as nk
 import numbakern.torch as nkt
 from numbakern.autodiff import rules
+from numbakern.base.dtypes import FP8_E4M3
 from tests.hardening.catalogue import OPS, leaves
 from tests.support.checks import random
 
@@ -26,7 +27,11 @@ some_ops = pytest.mark.parametrize(
 def tensors_for(op, **sizes):
     rule = rules.every().get(op.function)
     arrays = op.inputs(np.float64, **SMALL | sizes)
-    return {name: torch.tensor(x, requires_grad=bool(rule) and name in rule.parameters) for name, x in arrays.items()}
+    return {name: as_tensor(x).requires_grad_(bool(rule) and name in rule.parameters) for name, x in arrays.items()}
+
+
+def as_tensor(x):
+    return torch.tensor(x.view(np.uint8)).view(torch.float8_e4m3fn) if x.dtype == FP8_E4M3 else torch.tensor(x)
 
 
 def through_torch(op, choice=0):
@@ -51,7 +56,7 @@ def test_every_op_is_there(backend):
 @pytest.mark.parametrize("choice", [0, -1])
 def test_results_and_gradients_are_the_ops_own(backend, rng, op, choice):
     tensors, options = tensors_for(op), {name: values[choice] for name, values in op.options.items()}
-    arrays = {name: x.detach().numpy() for name, x in tensors.items()}
+    arrays = op.inputs(np.float64, **SMALL)
     got, want = through_torch(op, choice)(tensors), op.function(**arrays, **options)
     assert type(got) is (type(want) if isinstance(want, tuple) else torch.Tensor)
     for ours, theirs in zip(leaves(got), leaves(want), strict=True):

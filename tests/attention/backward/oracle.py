@@ -23,7 +23,7 @@ def backward(q, k, v, *starts, dy=None, d_lse=None, deterministic=True, **settin
     with nk.options(backend="numpy"):
         attend = forward.PACKED if starts else forward.DENSE
         result, statistics = attend(
-            wide(q), wide(k), wide(v), *extras, settings=parsed._replace(return_statistics=True)
+            wide(q), wide(k), wide(v), *extras, None, None, settings=parsed._replace(return_statistics=True)
         )
     scale, plain = parsed.scale_for(q.shape[-1]), settings.get("mask") is None and parsed.softcap is None
     if plain and scale > 0 and q.dtype in dtypes.HALVES:  # the kernels keep such a row_max as a bare product
