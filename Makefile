@@ -5,6 +5,7 @@ VENV ?= .venv
 # What the tests of numbakern.torch and of whole models run on. `make TORCH= test` leaves them out.
 # PyPI's build of it needs CUDA 13.
 TORCH ?= $(if $(filter cu13,$(CUDA)),torch==2.13.0)
+TRANSFORMERS ?= transformers>=5.17,<6
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-all test-gpu test-properties sanitize install-check toolchain-check asv-quick snapshot lint format clean
@@ -15,7 +16,7 @@ $(VENV)/.installed: pyproject.toml
 	touch $@
 
 $(VENV)/.tested-with: $(VENV)/.installed
-	$(if $(TORCH),$(BIN)/python -m pip install --quiet "$(TORCH)" "transformers>=5.17,<6" && touch $@)
+	$(if $(TORCH),$(BIN)/python -m pip install --quiet "$(TORCH)" "$(TRANSFORMERS)" && touch $@)
 
 demo: $(VENV)/.installed
 	$(BIN)/numbakern demo
