@@ -147,6 +147,24 @@ def test_views_and_repeats_give_the_same_bits(backend, rng, kernel):
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_any_real_score_counts_and_no_half_sum_overflows(backend, rng, kernel, blocks):
+    q, pages, _, _ = arrays = inputs(rng, [128], 20)
+    q[...], pages[...] = -60000, 60000
+    with on_blocks(kernel, blocks, arrays):
+        assert (nk.mla_attention(*arrays, scale=SCALE) == 60000).all()
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_out_may_be_the_queries_own_memory(backend, rng, kernel):
+    q, *cache = arrays = inputs(rng, [130, 40], 20)
+    with on_blocks(kernel, 3, arrays):
+        want, q = check(*arrays), nk.asarray(q)
+        nk.mla_attention(q, *cache, scale=SCALE, out=q[..., 64:])
+    np.testing.assert_array_equal(nk.asnumpy(q), np.concatenate([arrays[0][..., :64], want], axis=-1))
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
 def test_bad_lengths_and_pages(backend, rng, kernel):
     q, pages, table, lengths = inputs(rng, [70, 3], 20)
 
@@ -229,3 +247,25 @@ def test_a_ragged_batch_that_fills_the_card(rng, kernel, heads):
         given = [nk.asarray(x) for x in arrays]
         for _ in range(10):
             np.testing.assert_array_equal(nk.asnumpy(nk.mla_attention(*given, scale=SCALE)), first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_pages_beyond_32_bit_offsets(rng, kernel):
+    q, pages, table, lengths = inputs(rng, [200, 70], 20)
+    cache = nk.empty((2**32 // pages[0].nbytes + 1 + len(pages), *pages.shape[1:]), pages.dtype)
+    cache[-len(pages) :] = pages
+    with forcing(kernel):
+        got = nk.mla_attention(q, cache, table + (len(cache) - len(pages)), lengths, scale=SCALE)
+        np.testing.assert_array_equal(nk.asnumpy(got), check(q, pages, table, lengths))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_more_than_65535_sequences(rng, kernel):
+    q, pages, table, lengths = arrays = inputs(rng, [3, 0, 64], 1)
+    which = np.arange(65538) % 3
+    with forcing(kernel):
+        got = nk.mla_attention(q[which], pages, table[which], lengths[which], scale=SCALE)
+        np.testing.assert_array_equal(got[:3], got[-3:])
+    assert_close(got[-3:], definition(*arrays)[0], 0.6 * epsilon(np.float16))
