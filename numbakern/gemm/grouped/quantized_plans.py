@@ -19,7 +19,7 @@ from numbakern.compiler.parameters import Arguments
 from numbakern.gemm.grouped import plans as dense
 from numbakern.gemm.grouped.params import Grouping
 from numbakern.gemm.grouped.routing import WHOLE, ExpertRange, Routing
-from numbakern.gemm.quantized import params, plans
+from numbakern.gemm.quantized import params, plans, wgmma_plans
 from numbakern.gemm.quantized.params import BLOCK_TILES, QUAD_K_TILES, TILE_N, WgmmaConfig
 from numbakern.gemm.quantized.plans import NoChoice, Operand, Operands, Problem
 from numbakern.quantization.plans import MAX_INDEX
@@ -30,14 +30,14 @@ _LEAST_PARTS = 4
 _MOST_RANGE = 4096
 
 
-class GroupedWgmma(plans.DequantWgmma):
+class GroupedWgmma(wgmma_plans.DequantWgmma):
     def choose(self, problem: Problem, hardware: Hardware) -> WgmmaConfig:
         return min(self.candidates(problem, hardware), key=lambda config: _cycles(problem, hardware, config))
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
         scale_acc = plans.scales_accumulator(problem.weight)
         for block_m in (8,) if problem.is_unsorted else (8, 16, 32, 64):
-            for shape in plans.WGMMA_SHAPES:
+            for shape in wgmma_plans.WGMMA_SHAPES:
                 config = WgmmaConfig(block_m, *shape, stage_k_tiles=QUAD_K_TILES)
                 long = scale_acc and -problem.k_tiles % QUAD_K_TILES < 2 and config.stages(problem.bits, True) > 2
                 yield config if long else replace(config, stage_k_tiles=2)
@@ -54,12 +54,12 @@ class GroupedWgmma(plans.DequantWgmma):
             groups.most_tiles * ceil_div(problem.n, config.block_n),
             program.hardware.multiprocessors,
         )
-        x_map = plans.permute_rows(
+        x_map = wgmma_plans.permute_rows(
             program, problem, config, dequant, x, params.WeightPrefetch(codes_map), groups=groups
         )
         evict_first, epilogue = 2 * problem.rows_per_expert <= config.block_m, output.epilogue.narrowed(2 // halves)
         program.launch(
-            plans.WGMMA,
+            wgmma_plans.WGMMA,
             params.WgmmaTraits(config, dequant, problem.blockwise, evict_first, epilogue, problem.grouping),
             Arguments(
                 x=x_map,

@@ -17,7 +17,19 @@ from numbakern.call.split import Axes, Split
 from numbakern.call.view import Spec, View
 from numbakern.gemm.dense.reference import product
 from numbakern.gemm.params import Output, check_term
-from numbakern.gemm.quantized.plans import KERNELS, Operand, Operands, Problem, multiply_dense, multiply_untransposed
+from numbakern.gemm.quantized.plans import (
+    DequantGemv,
+    Dequantized,
+    DequantMma,
+    Operand,
+    Operands,
+    Problem,
+    Scaled,
+    multiply_dense,
+    multiply_untransposed,
+)
+from numbakern.gemm.quantized.small_m_plans import SmallMHalf, SmallMInt8
+from numbakern.gemm.quantized.wgmma_plans import DequantWgmma
 from numbakern.quantization import reference
 from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.formats import FORMATS
@@ -25,6 +37,8 @@ from numbakern.quantization.plans import record_quantize
 from numbakern.quantization.scheme import Parts, Scheme, operand_names, scheme_for
 from numbakern.quantization.streaming import part_axes
 
+KERNELS = (Scaled(), SmallMInt8(), SmallMHalf(), DequantWgmma(), DequantMma(), DequantGemv(), Dequantized())
+"""The kernels, in order of preference."""
 BIT_FORMATS = ("ternary", "binary", "int8")
 _ABSENT = (None,) * len(Parts._fields)
 
