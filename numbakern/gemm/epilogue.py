@@ -1,7 +1,7 @@
 """The epilogue of every GEMM kernel: `activation(alpha * acc + bias) + beta * residual`, and the store.
 
 Before it come the scales of quantized operands, if there are any: `acc[m, n] * a_scale[m] * b_scale[n]`.
-A gated linear unit has two accumulators for each result: `activation(gate + bias[n]) * (up + bias[N + n])`.
+A gated linear unit has two accumulators for each result: `activation(gate + bias[n]) * (up + bias[N + n]) + residual`.
 """
 
 from collections.abc import Callable
@@ -46,7 +46,8 @@ class Epilogue(Static):
 
     @property
     def is_identity(self) -> bool:
-        return not (self._has_bias or self._has_residual or self._scaled or self.config.activation or self._modular)
+        terms = self._has_bias, self._has_residual, self._scaled, self.config.activation, self._modular, self._glu
+        return not any(terms)
 
     @device
     def is_cancelled(self, out: EpilogueParams) -> bool:
@@ -58,34 +59,32 @@ class Epilogue(Static):
     @device
     def apply(self, values: Registers, out: EpilogueParams, batch: int, row: int, column: int) -> None:
         """Apply the epilogue in place. Past an edge it reads the last element again, which spares a branch."""
+        self.apply_glu(values, values, out, batch, row, column)
+
+    @device
+    def apply_glu(self, gate: Registers, up: Registers, out: EpilogueParams, batch: int, row: int, column: int) -> None:
+        """`apply`, in place in `gate`. `up` has the sums that lie N columns further in B; only a GLU reads them."""
         for i in unrolled(self.count // self._width):
             if self._has_bias:
-                bias = registers(self._width, self._bias.value)
-                self._bias.load(bias, self.clamped(out.bias, self._bias, out, batch, row, column + i * self._width))
+                bias, up_bias = registers(self._width, self._bias.value), registers(self._width, self._bias.value)
+                address = self.clamped(out.bias, self._bias, out, batch, row, column + i * self._width)
+                self._bias.load(bias, address)
+                if self._glu:
+                    self._bias.load(up_bias, address + out.n * out.bias.strides[2])
             if self._has_residual:
                 residual = registers(self._width, self._residual.value)
                 address = self.clamped(out.residual, self._residual, out, batch, row, column + i * self._width)
                 self._residual.load(residual, address)
-            vector = part(values, i * self._width)
+            vector = part(gate, i * self._width)
             for j in unrolled(self._width):
                 vector[j] = self.activated(vector[j], bias[j] if self._has_bias else 0, out)
+                if self._glu:
+                    factor = up[i * self._width + j]
+                    vector[j] *= factor + self.value(up_bias[j]) if self._has_bias else factor
                 if self._has_residual:
                     vector[j] = self.with_residual(vector[j], residual[j], out)
                 if self._modular:
                     vector[j] = self._residue(vector[j], batch)
-
-    @device
-    def apply_glu(self, gate: Registers, up: Registers, out: EpilogueParams, batch: int, row: int, column: int) -> None:
-        """`apply` for a gated linear unit, in place in `gate`. `up` has the sums that lie N columns further in B."""
-        self.apply(gate, out, batch, row, column)
-        for i in unrolled(self.count // self._width):
-            if self._has_bias:
-                bias = registers(self._width, self._bias.value)
-                address = self.clamped(out.bias, self._bias, out, batch, row, column + i * self._width)
-                self._bias.load(bias, address + out.n * out.bias.strides[2])
-            for j in unrolled(self._width):
-                value = up[i * self._width + j]
-                gate[i * self._width + j] *= value + self.value(bias[j]) if self._has_bias else value
 
     @device
     def activated(self, acc: Any, bias: Any, out: EpilogueParams) -> Any:
@@ -150,6 +149,10 @@ class Epilogue(Static):
     @property
     def _gate(self) -> int:
         return self.config.gate
+
+    @property
+    def _glu(self) -> bool:
+        return self.config.glu
 
     @property
     def _modular(self) -> bool:

@@ -158,8 +158,8 @@ class Output(NamedTuple):
     """Only the `wgmma`, `dmma` and `simt` kernels heed it, without split-K. It travels in the place of A's scales."""
     glu: bool = False
     """Whether it is a gated linear unit. B and the bias then have 2 N columns, and the activation of the first half is
-    multiplied by the second. Only the `wgmma`, `mma`, `simt` and `gemv` kernels heed it, with no split-K, `alpha` or
-    `residual`."""
+    multiplied by the second. There is no `alpha`. Of the dense kernels, `wgmma`, `mma`, `simt` and `gemv` heed it;
+    any other writes a `partial_output`, and `reduce_partials` gates that."""
 
     @property
     def epilogue(self) -> EpilogueConfig:
@@ -229,9 +229,14 @@ def check_gated(weight: tuple[int, ...], glu: bool) -> int:
     return weight[-2] // 2 if glu else weight[-2]
 
 
+def ungated_shape(result: tuple[int, ...], glu: bool) -> tuple[int, ...]:
+    """The shape of the sums that give a result, which is also the shape that the bias broadcasts to."""
+    return (*result[:-1], 2 * result[-1]) if glu else result
+
+
 def partial_output(program: Program, output: Output, splits: int) -> Output:
     """Where a split-K kernel writes, with no epilogue: matrix `split * batch + i` is a partial sum of matrix `i`."""
-    batch, m, n = output.result.shape
+    batch, m, n = ungated_shape(output.result.shape, output.glu)
     partials = program.scratch((splits * batch, m, n), output.accumulator, aligned_rows=True)
     return Output(partials, output.accumulator, a_scales=output.a_scales, b_scales=output.b_scales)
 

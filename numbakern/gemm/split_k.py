@@ -1,13 +1,13 @@
 """The reduction of split-K: `result[b] = epilogue(sum over s of partials[s * batches + b])`, with s in order.
 
-Each thread takes one vector of a row.
+Each thread takes one vector of a row, or for a gated linear unit one from each half of it.
 """
 
 from typing import Any
 
 from numba import cuda
 
-from numbakern.compiler.language import at, registers, unrolled
+from numbakern.compiler.language import at, part, registers, unrolled
 from numbakern.compiler.parameters import I32, Tensor3
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import REDUCE_THREADS, EpilogueConfig, EpilogueParams
@@ -21,7 +21,7 @@ def build_lower(config: EpilogueConfig) -> Any:
 
 
 def build(config: EpilogueConfig, lower: bool = False) -> Any:
-    width = config.vector_width
+    width, halves = config.vector_width, 2 if config.glu else 1
     epilogue, vector = Epilogue(config, width), Elements(config.accumulator, width)
 
     @cuda.jit(launch_bounds=REDUCE_THREADS)
@@ -35,13 +35,15 @@ def build(config: EpilogueConfig, lower: bool = False) -> Any:
                 return
 
         # Sum the splits, and apply the epilogue
-        acc, partial = registers(width, epilogue.value), registers(width, epilogue.value)
-        fill(acc, width, 0)
+        acc, partial = registers(halves * width, epilogue.value), registers(width, epilogue.value)
+        fill(acc, halves * width, 0)
         address = at(partials, batch, row) + index * vector.nbytes
         for split in range(splits):
-            vector.load(partial, address + split * batches * partials.strides[0])
-            for i in unrolled(width):
-                acc[i] += partial[i]
-        epilogue.finish(acc, out, batch, row, index * width)
+            for half in unrolled(halves):
+                vector.load(partial, address + split * batches * partials.strides[0] + half * out.n * vector.size)
+                for i in unrolled(width):
+                    acc[half * width + i] += partial[i]
+        epilogue.apply_glu(acc, part(acc, (halves - 1) * width), out, batch, row, index * width)
+        epilogue.store(acc, out, batch, row, index * width)
 
     return split_k_reduce

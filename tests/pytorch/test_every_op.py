@@ -216,6 +216,18 @@ def test_quantized_weights(backend, rng, format, keywords):
     torch.testing.assert_close(nkt.linear(tensor, nkt.QuantizedTensor.from_array(quantized, "cpu")), y)
 
 
+def test_a_gated_linear_unit(backend, rng):
+    def layer(x, weight):
+        return nkt.linear(x, weight, activation="silu", gated=True)
+
+    inputs = [torch.tensor(random(rng, shape, "d"), requires_grad=True) for shape in ((2, 3, 5), (8, 5))]
+    for function in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)):
+        gate, up = torch.nn.functional.linear(*inputs).chunk(2, -1)
+        y, want = function(*inputs), torch.nn.functional.silu(gate) * up
+        torch.testing.assert_close(y, want)
+        torch.testing.assert_close(*(torch.autograd.grad(each.sum(), inputs) for each in (y, want)))
+
+
 def test_quantized_experts(backend, rng):
     def layer(x, gate_up, down, counts):
         weights = nkt.quantize(gate_up, "int4"), nkt.quantize(down, "mxfp4", row_counts=counts)

@@ -148,6 +148,7 @@ def gemm() -> None:
     add("gemm.transposed", nk.matmul, x(256, 192, transposed=True), b, on=AMPERE)
     add("gemm.ragged_batch", nk.matmul, x(3, 67, 45), x(3, 45, 51))
     add("gemm.addmm", nk.addmm, x(192, 160), a, b, alpha=0.5, beta=2, out_dtype=F32)
+    add("gemm.gated", nk.linear, a, weight, bias, activation="silu", gated=True, on=ALL)
     add("gemm.user_activation", nk.linear, a, weight, activation=leaky)
     for kernel, on in (("wgmma", ("h100",)), ("mma", ALL[:3]), ("simt", ("t4",))):
         epilogue: dict[str, Any] = {"activation": "gelu", "residual": x(192, 160)}

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from numbakern.arrays.joining import concatenate
 from numbakern.arrays.operators import UFUNCS
 from numbakern.base import dtypes
 from numbakern.base.activations import DERIVATIVES, as_activation
@@ -15,10 +16,11 @@ from numbakern.call.creation import empty, zeros
 from numbakern.call.declaration import Arguments
 from numbakern.call.gradient import RESULTS, Backward, Rule
 from numbakern.call.view import View
-from numbakern.gemm.dense.op import addmm, linear, matmul
-from numbakern.gemm.params import check_term
+from numbakern.gemm.dense.op import EPILOGUE, addmm, linear, matmul
+from numbakern.gemm.params import check_gated, check_term
 from numbakern.gemm.quantized.op import float16_matmul
-from numbakern.nn.activations.grad import activate_with_derivative, activation_backward
+from numbakern.nn.activations.grad import activate_with_derivative, activation_backward, gated_backward
+from numbakern.nn.activations.op import halves
 from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.op import dequantize, quantize
 from numbakern.runtime.importing import adopt
@@ -101,20 +103,28 @@ def _addmm(step: Backward) -> dict[str, Any]:
 def _keeps_slope(arguments: Arguments) -> bool:
     """The result shows the slope of a ReLU, unless a residual hides it."""
     activation = arguments["activation"]
-    return activation is not None and (activation != "relu" or arguments["residual"] is not None)
+    return activation is not None and (activation != "relu" or arguments.get("residual") is not None)
 
 
 def linear_forward(op: Callable[..., Any], arguments: Arguments) -> tuple[Any, tuple[Any, ...]]:
-    """With an activation, the pre-activation leaves the GEMM unrounded, so that the result is still rounded once."""
-    if not _keeps_slope(arguments):
+    """With an activation, the pre-activation leaves the GEMM unrounded, so that the result is still rounded once.
+
+    What is saved is the activation's slope or, for a gated linear unit, the pre-activation.
+    """
+    gated = arguments.get("gated")
+    if not (gated or _keeps_slope(arguments)):
         return op(**arguments), ()
     dense = [name for name in ("x", "weight") if not isinstance(arguments[name], QuantizedArray)]
     working = working_dtype(*(adopt(name, arguments[name]) for name in dense))
     if working not in dtypes.FLOATS:
         return op(**arguments), ()  # which says why not
-    name, residual, out_dtype = (arguments[name] for name in ("activation", "residual", "out_dtype"))
+    name, residual, out_dtype = (arguments.get(name) for name in ("activation", "residual", "out_dtype"))
     dtype = working if out_dtype is None else dtypes.as_dtype("out_dtype", out_dtype, dtypes.FLOATS)
-    preact = op(**{**arguments, "activation": None, "residual": None, "out_dtype": dtypes.computed_as(working)})
+    plain = {key: value for key, value in arguments.items() if key not in ("activation", "gated", "residual")}
+    preact = op(**plain | {"out_dtype": dtypes.computed_as(working)})
+    if gated:
+        check_gated(np.shape(arguments["weight"]), glu=True)
+        return EPILOGUE(preact, None, residual, dtype=dtype, activation=as_activation(name), glu=True), (preact,)
     if residual is not None:
         residual = adopt("residual", residual)
         check_term("residual", View(0, residual.shape, residual.strides, residual.dtype), preact.shape, preact.dtype)
@@ -122,9 +132,19 @@ def linear_forward(op: Callable[..., Any], arguments: Arguments) -> tuple[Any, t
     return y, (slope,)
 
 
+def glu_backward(activation: str | None, preact: Any, dy: Any) -> Any:
+    """The gradient of both halves of a gated linear unit's pre-activation."""
+    dy = dy.astype(preact.dtype, copy=False)
+    if activation is None:
+        return concatenate([dy * half for half in halves(preact, reverse=True)], -1)
+    return gated_backward(activation, preact, dy, False)
+
+
 def preactivation_gradient(step: Backward, working: DType) -> Any:
     """The cotangent times the activation's slope, after `linear_forward`."""
     dy = step.cotangent
+    if step.arguments.get("gated"):
+        return glu_backward(step.arguments["activation"], step.saved[0], dy)
     if step.saved:
         return UFUNCS[np.multiply](dy, step.saved[0], out=empty(dy.shape, working, device=dy.device))
     return dy if step.arguments["activation"] is None else activation_backward("relu", step.result, dy, working)
@@ -146,7 +166,7 @@ def linear_backward(step: Backward, formats: tuple[str | None, str | None] = (No
     dpreact = preactivation_gradient(step, working)
     found = {"residual": dy, "bias": dpreact}
     if step.wanted & {"x", "weight"}:
-        dpreact = _shaped(dpreact.astype(working, copy=False), (math.prod(dy.shape[:-1]), dy.shape[-1]))
+        dpreact = _shaped(dpreact.astype(working, copy=False), (math.prod(dy.shape[:-1]), weight.shape[0]))
     if "x" in step.wanted:
         found["x"] = times(dpreact, weight, formats[1], x)
     if "weight" in step.wanted:
@@ -162,13 +182,17 @@ def refuse_functions(arguments: Arguments) -> str | None:
 
 
 def _unread_by_linear(arguments: Arguments) -> tuple[str, ...]:
-    reads_result = arguments["activation"] is not None and not _keeps_slope(arguments)
+    reads_result = arguments["activation"] is not None and not (arguments.get("gated") or _keeps_slope(arguments))
     return ("bias", "residual") if reads_result else ("bias", "residual", "y")
 
 
-def linear_rule(op: Callable[..., Any], backward: Callable[[Backward], dict[str, Any]]) -> Rule:
-    forward = functools.partial(linear_forward, op)
-    return Rule(op, ("x", "weight", "bias", "residual"), backward, forward, refuse_functions, _unread_by_linear)
+def linear_rule(
+    op: Callable[..., Any],
+    backward: Callable[[Backward], dict[str, Any]],
+    parameters: tuple[str, ...] = ("x", "weight", "bias", "residual"),
+) -> Rule:
+    forward, saved_shape = functools.partial(linear_forward, op), lambda x, weight: (*x[:-1], weight[-2])
+    return Rule(op, parameters, backward, forward, refuse_functions, _unread_by_linear, saved_shape)
 
 
 RULES = (

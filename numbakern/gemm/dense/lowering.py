@@ -10,6 +10,7 @@ dispatched like any other, so every kernel and `precision` for float32 and float
 """
 
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from numbakern.base import dtypes
@@ -19,8 +20,9 @@ from numbakern.base.integers import ceil_div, round_up
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
-from numbakern.call.view import View
+from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.compiler.parameters import Arguments
+from numbakern.dispatch.selection import select
 from numbakern.gemm.dense.bf16x6_plans import Bf16x6Mma, Bf16x6Wgmma
 from numbakern.gemm.dense.dmma_plans import Dmma
 from numbakern.gemm.dense.ozaki_plans import OzakiMma, OzakiWgmma
@@ -28,7 +30,7 @@ from numbakern.gemm.dense.plans import MOST_GEMV_ROWS, Gemv, Mma, Operands, Prob
 from numbakern.gemm.dense.reference import accumulator_for
 from numbakern.gemm.dense.thin_plans import LongK, ShortK, mirrors_itself
 from numbakern.gemm.dense.wgmma_plans import Wgmma
-from numbakern.gemm.params import Output, are_uniform, mirror, partial_output, reduce_partials
+from numbakern.gemm.params import Output, are_uniform, mirror, partial_output, reduce_partials, ungated_shape
 
 if TYPE_CHECKING:
     import numbakern.gemm.dense.complex_expand
@@ -39,6 +41,7 @@ KERNELS = (
     *(Wgmma(), Dmma(), Mma(), Simt()),
 )
 """The kernels are in order of preference."""
+_GLU_KERNELS = tuple(kernel for kernel in KERNELS if type(kernel) in (Gemv, Wgmma, Mma, Simt))
 
 _LONGEST = 2**31 - 2**16
 """Kernels count rows, columns and K in 32 bits, with room for a tile past the end."""
@@ -59,18 +62,20 @@ def lower_product(
     beta: complex = 1,
     precision: str = "highest",
     symmetric: bool = False,
+    glu: bool = False,
 ) -> None:
     """Record `result = activation(alpha * a @ b + bias) + beta * residual`, with `np.matmul`'s rules for shapes.
 
-    `symmetric` says that `b` holds the elements of `a.mT`.
+    `symmetric` says that `b` holds the elements of `a.mT`. `glu` is `Output.glu`.
     """
     dtype = dtypes.promote(a.dtype, b.dtype)
     # Give every view two axes of its own, and the batch axes of the result.
-    shape = result.shape
+    shapes = result.shape, ungated_shape(result.shape, glu), result.shape
     missing = (..., *((None,) if a.ndim == 1 else (slice(None),)), *((None,) if b.ndim == 1 else (slice(None),)))
-    results = [view and view.broadcast_to(shape)[missing] for view in (result, bias, residual)]
+    terms = zip((result, bias, residual), shapes, strict=True)
+    results = [view and view.broadcast_to(shape)[missing] for view, shape in terms]
     a, b = a[None] if a.ndim == 1 else a, b[None] if b.ndim == 1 else b.mT
-    *batch, m, n = results[0].shape  # type: ignore[union-attr]
+    (*batch, m, _), n = results[0].shape, b.shape[-2]  # type: ignore[union-attr]
     a, b = (view.broadcast_to((*batch, *view.shape[-2:])) for view in (a, b))
 
     # With one B for the whole batch, the batch is just more rows.
@@ -82,7 +87,7 @@ def lower_product(
     b = a if symmetric else _batched(program, b, count, n)
     out, bias, residual = (view and _batched(program, view, count, m) for view in results)
     assert out is not None
-    output = Output(out, accumulator_for(dtype, result.dtype), bias, residual, activation, alpha, beta)
+    output = Output(out, accumulator_for(dtype, result.dtype), bias, residual, activation, alpha, beta, glu=glu)
     multiply(program, Operands(a, b, output), dtype, precision)
 
 
@@ -108,6 +113,8 @@ def multiply(program: Program, operands: Operands, dtype: DType, precision: str)
         zeros = program.scratch((1, 1, n), output.accumulator)
         copies.fill(program, zeros)
         reduce_partials(program, zeros.broadcast_to((batch, m, n)), output)
+    elif output.glu and not _fuses_glu(program, operands, dtype, precision):
+        _multiply_staged(program, operands, dtype, precision)
     elif max(m, n) > _LONGEST:
         _in_halves(program, operands, dtype, precision)
     elif k > _LONGEST:
@@ -121,21 +128,40 @@ def multiply(program: Program, operands: Operands, dtype: DType, precision: str)
         reduce_partials(program, partials, output)
     elif a is b and not symmetric and k >= max(m, _SHORTEST_STAGED_K):
         # The terms differ between the two triangles, so the epilogue follows the mirror.
-        product = partial_output(program, output, 1)
-        multiply(program, Operands(a, b, product), dtype, precision)
-        reduce_partials(program, product.result, output)
+        _multiply_staged(program, operands, dtype, precision)
     elif _pays_as_real(program, operands, dtype):
         _multiply_as_real(program, operands, dtype, precision)
         if symmetric:
             mirror(program, output.result)
     else:
-        precision = _precision_used(program, dtype, precision, min(m, n))
-        transposed = is_transposed(a), is_transposed(b)
-        problem = Problem(batch, m, n, k, dtype, precision, *transposed, output.epilogue, symmetric)
-        place = len(program.choices)
-        program.dispatch(KERNELS, problem, Operands(a, b, output))
+        problem, place = _problem(program, operands, dtype, precision, symmetric), len(program.choices)
+        program.dispatch(_GLU_KERNELS if output.glu else KERNELS, problem, operands)
         if symmetric and not mirrors_itself(program.choices[place]):
             mirror(program, output.result)
+
+
+def _problem(program: Program, operands: Operands, dtype: DType, precision: str, symmetric: bool) -> Problem:
+    a, b, output = operands
+    (batch, m, k), n = a.shape, b.shape[1]
+    precision = _precision_used(program, dtype, precision, min(m, n))
+    return Problem(batch, m, n, k, dtype, precision, is_transposed(a), is_transposed(b), output.epilogue, symmetric)
+
+
+def _multiply_staged(program: Program, operands: Operands, dtype: DType, precision: str) -> None:
+    """The unrounded sums go to scratch memory, and a second launch applies the epilogue."""
+    product = partial_output(program, operands.output, 1)
+    multiply(program, operands._replace(output=product), dtype, precision)
+    reduce_partials(program, product.result, operands.output)
+
+
+def _fuses_glu(program: Program, operands: Operands, dtype: DType, precision: str) -> bool:
+    """Whether the kernel that suits the plain product can gate it. B's second half must start on a vector."""
+    gated = _problem(program, operands, dtype, precision, symmetric=False)
+    if max(gated.m, gated.n) > _LONGEST or (gated.b_transposed and gated.n // 2 * dtype.itemsize % VECTOR_BYTES):
+        return False
+    plain = replace(gated, epilogue=replace(gated.epilogue, glu=False))
+    kernel = select(KERNELS, plain, program.hardware, program.options).kernel
+    return kernel in _GLU_KERNELS and not kernel.declines(gated, program.hardware)
 
 
 def _precision_used(program: Program, dtype: DType, precision: str, narrowest: int) -> str:

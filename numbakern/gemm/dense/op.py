@@ -22,7 +22,7 @@ from numbakern.call.split import Block, Split
 from numbakern.call.view import Spec, View
 from numbakern.gemm.dense import reference
 from numbakern.gemm.dense.lowering import lower_product
-from numbakern.gemm.params import Output, are_uniform, check_term, reduce_partials
+from numbakern.gemm.params import Output, are_uniform, check_gated, check_term, reduce_partials, ungated_shape
 from numbakern.gemm.quantized.op import quantized_linear
 from numbakern.quantization.array import QuantizedArray
 from numbakern.runtime.array import Array, register
@@ -78,13 +78,14 @@ def addmm(
     return _ADDMM.apply((c, a, b), (*settings.items(), ("symmetric", symmetric)), out, stream)
 
 
-@declare(lambda x, weight: (*x[:-1], weight[0]), autocast=("x", "weight"))
+@declare(lambda x, weight, *, gated: (*x[:-1], weight[0] // 2 if gated else weight[0]), autocast=("x", "weight"))
 def linear(
     x: Any,
     weight: Any,
     bias: Any = None,
     *,
     activation: Any = None,
+    gated: bool = False,
     residual: Any = None,
     out_dtype: Any = None,
     precision: str = "highest",
@@ -96,20 +97,27 @@ def linear(
     `x` is (..., K) and `weight` is (N, K). `bias` and `residual` broadcast to the result, (..., N). `activation` is
     `"relu"`, `"gelu"`, `"gelu_tanh"`, `"silu"`, or a Python function of one float, which is compiled in.
 
+    With `gated`, the result is (..., N / 2): the activation of the first half times the second half, plus `residual`.
+    `bias` still has all N columns.
+
     `weight`, `x` or both may be a `QuantizedArray`. The dense ones set the dtype, which is float32 if there is none.
 
     >>> nk.linear([1.0, 2.0], [[1.0, 1.0], [1.0, -1.0]], bias=[0.5, 0.5], activation="relu")
     array([3.5, 0. ])
+    >>> nk.linear([1.0, 2.0], [[1.0, 1.0], [1.0, -1.0]], activation="relu", gated=True)
+    array([-3.])
     """
     settings = {
         "activation": as_activation(activation),
         "out_dtype": _dtype(out_dtype),
         "precision": as_precision(precision),
+        "glu": bool(gated),
     }
     if type(weight) is QuantizedArray or type(x) is QuantizedArray:
         return quantized_linear(x, weight, bias, residual, out=out, stream=stream, **settings)
     x, weight, symmetric = _paired(("x", "weight"), x, weight, transposed=False)
-    return _LINEAR.apply((x, weight, bias, residual), (*settings.items(), ("symmetric", symmetric)), out, stream)
+    settings["symmetric"] = symmetric and not gated
+    return _LINEAR.apply((x, weight, bias, residual), tuple(settings.items()), out, stream)
 
 
 def _paired(names: tuple[str, str], a: Any, b: Any, *, transposed: bool = True) -> tuple[Any, Any, bool]:
@@ -200,16 +208,18 @@ def _check_linear(
     out_dtype: DType | None,
     precision: str,
     symmetric: bool,
+    glu: bool,
 ) -> Spec:
     dtype = _result_dtype(("x", "weight"), x, weight, out_dtype)
     if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
         raise ValueError(f"weight has shape {weight.shape}; expected (N, {x.shape[-1]}), as x has shape {x.shape}")
-    shape = (*x.shape[:-1], weight.shape[0])
+    shape = (*x.shape[:-1], check_gated(weight.shape, glu))
     accumulator = reference.accumulator_for(dtypes.promote(x.dtype, weight.dtype), dtype)
-    check_term("bias", bias, shape, accumulator)
+    check_term("bias", bias, ungated_shape(shape, glu), accumulator)
     check_term("residual", residual, shape, accumulator)
-    if activation is not None and accumulator.kind != "f":
-        raise TypeError(f"x and weight have dtypes {x.dtype} and {weight.dtype}; an activation expects real floats")
+    if (activation is not None or glu) and accumulator.kind != "f":
+        what = "gated=True" if glu else "an activation"
+        raise TypeError(f"x and weight have dtypes {x.dtype} and {weight.dtype}; {what} expects real floats")
     return Spec(shape, dtype)
 
 
@@ -238,13 +248,15 @@ def _split(
 
     Along K each block is a plain product in the accumulator's dtype, and the epilogue is applied once, to their sum.
     A symmetric product is cut along M and N only if its result does not fit, and is then mirrored at the end.
+    A gated product is never cut along N, since its halves go together.
     """
     a, b, *added = terms(*views)
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     *outer, m, n, k = range(len(batch) + 3)
-    lengths = (*batch, math.prod(a.shape[-2:-1]), b.shape[-1] if b.ndim > 1 else 1, a.shape[-1])
-    result = [*outer, *[m] * (a.ndim > 1), *[n] * (b.ndim > 1)]
-    b_axes = [k] if b.ndim == 1 else [*outer, k, n] if any(b is view for view in views) else [n, k]
+    column = None if epilogue.get("glu") else n
+    lengths = (*batch, math.prod(a.shape[-2:-1]), b.shape[-1] if b.ndim > 1 and column else 1, a.shape[-1])
+    result = [*outer, *[m] * (a.ndim > 1), *[column] * (b.ndim > 1)]
+    b_axes = [k] if b.ndim == 1 else [*outer, k, n] if any(b is view for view in views) else [column, k]
     operands = [[*outer, m, k] if view is a else b_axes if view and view.slot == b.slot else result for view in views]
     dtype = reference.result_dtype(a.dtype, b.dtype) if out_dtype is None else out_dtype
     accumulator = reference.accumulator_for(dtypes.promote(a.dtype, b.dtype), dtype)
@@ -260,22 +272,33 @@ def _split(
         else:
             acc += partial
         del partial
-        return [_EPILOGUE(acc, bias, residual, dtype=dtype, **epilogue) if block.last else None], acc
+        return [EPILOGUE(acc, bias, residual, dtype=dtype, **epilogue) if block.last else None], acc
 
     mirrored = [m, n] if symmetric and are_uniform(*added) else []
     return Split(lengths, operands, [result], [k], step, settings=settings, mended=mirrored, mend=reference.mirror)
 
 
-def _lower_epilogue(program: Program, y: View, acc: View, *terms: View | None, dtype: DType, **settings: Any) -> None:
-    shape = 1, math.prod(y.shape[:-1]), math.prod(y.shape[-1:])
-    bias, residual = (view and copies.reshape(program, view.broadcast_to(y.shape), *shape) for view in terms)
-    reduce_partials(program, acc.reshape(*shape), Output(y.reshape(*shape), acc.dtype, bias, residual, **settings))
+def _lower_epilogue(
+    program: Program, y: View, acc: View, bias: View | None, residual: View | None, *, dtype: DType, **settings: Any
+) -> None:
+    def matrix(view: View, like: View) -> View:
+        rows, columns = math.prod(like.shape[:-1]), math.prod(like.shape[-1:])
+        return copies.reshape(program, view.broadcast_to(like.shape), 1, rows, columns)
+
+    terms = bias and matrix(bias, acc), residual and matrix(residual, y)
+    reduce_partials(program, matrix(acc, acc), Output(matrix(y, y), acc.dtype, *terms, **settings))
 
 
-_EPILOGUE = Op(
+def _check_epilogue(acc: View, bias: View | None, residual: View | None, *, dtype: DType, **settings: Any) -> Spec:
+    shape = (*acc.shape[:-1], acc.shape[-1] // 2) if settings.get("glu") else acc.shape
+    check_term("residual", residual, shape, acc.dtype)
+    return Spec(shape, dtype)
+
+
+EPILOGUE = Op(
     "epilogue",
     ("acc", "bias?", "residual?"),
-    lambda acc, *terms, dtype, **settings: Spec(acc.shape, dtype),
+    _check_epilogue,
     lambda acc, *terms, dtype, **settings: reference.epilogue(acc, dtype, *terms, **settings),
     _lower_epilogue,
 )

@@ -48,6 +48,7 @@ class Problem:
     batch: int
     m: int
     n: int
+    """The rows of B. A gated linear unit's result has half as many columns, and so does each of its tiles."""
     k: int
     dtype: DType
     """The dtype that both operands have, or are cast to."""
@@ -320,6 +321,8 @@ class Mma(DenseKernel[MmaConfig]):
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[MmaConfig]:
         for tile in _WIDE_MMA_TILES if problem.dtype == dtypes.FLOAT64 or problem.promotes else _MMA_TILES:
+            if problem.epilogue.glu:  # a warp takes at least 16 columns of each half
+                tile = replace(tile, warps_n=min(tile.warps_n, tile.block_n // 32))
             while tile.stages >= 2 and self._most_shared(problem, tile) > hardware.shared_per_block:
                 tile = replace(tile, stages=tile.stages - 1)
             if tile.stages >= 2:
@@ -390,7 +393,9 @@ class Simt(DenseKernel[SimtConfig]):
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[SimtConfig]:
         large = problem.epilogue.accumulator.itemsize == 4 and min(problem.m, problem.n) >= 64
-        for tile in (*(_FOUR_BYTE_TILES if large and problem.dtype != dtypes.BOOL else ()), *_SIMT_TILES):
+        # A gated tile takes its columns in pairs from each half, which a vector of a transposed B would span.
+        large = large and problem.dtype != dtypes.BOOL and not (problem.epilogue.glu and problem.b_transposed)
+        for tile in (*(_FOUR_BYTE_TILES if large else ()), *_SIMT_TILES):
             yield from self.with_split_k(problem, hardware, tile)
 
     def prepare(self, program: Program, problem: Problem, config: SimtConfig, view: View) -> View:
@@ -448,6 +453,8 @@ class Gemv(DenseKernel[GemvConfig]):
             return "it takes no scales"
         if min(problem.m, problem.n) > MOST_GEMV_ROWS:
             return f"it takes at most {MOST_GEMV_ROWS} rows or columns"
+        if problem.epilogue.glu and problem.m > problem.n:
+            return "it gates only a product that has no more rows than columns"
         return None
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
@@ -459,7 +466,7 @@ class Gemv(DenseKernel[GemvConfig]):
         return None
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[GemvConfig]:
-        problem = _few_rows(problem)
+        problem, halves = _few_rows(problem), 2 if problem.epilogue.glu else 1
         block_m = 1 if problem.m == 1 else max(next_power_of_two(problem.m), 2)
         if problem.b_transposed:
             shapes = [(16, 16, 8), (32, 8, 8), (8, 32, 4)]
@@ -468,7 +475,8 @@ class Gemv(DenseKernel[GemvConfig]):
         else:
             shapes = [(32, 4, 4), (32, 4, 2), (128, 1, 4), (128, 1, 8)]
         for threads_k, threads_n, most in shapes:
-            config = GemvConfig(block_m, threads_k, threads_n, most if problem.dtype.itemsize > 1 else min(most, 4))
+            vectors = most if problem.dtype.itemsize > 1 else min(most, 4)
+            config = GemvConfig(block_m, threads_k, max(threads_n, halves), vectors)
             _, block_n, block_k = self.tile_shape(problem, config)
             wanted = _GEMV_BLOCKS_PER_SM * hardware.multiprocessors // problem.tiles(block_m, block_n)
             splits = fitting_splits(problem.k, _FEWEST_K_TILES * block_k, min(wanted, _MOST_GEMV_SPLITS))

@@ -82,7 +82,7 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
     gemm = Wgmma(A.tile, B.tile, warpgroup_m, A.transposed, B.transposed)
     gather, half_b = Gather(scheduler, A.tile, WARPGROUP), replace(B, block_mn=stored_n)
     C, scaler = gemm.accumulator, Scaler(scaling, block_n)
-    tma_rounds, repair = traits.dtype == FLOAT32, OverflowRepair(C.count, block_n)
+    tma_rounds, repair = traits.dtype == FLOAT32, OverflowRepair(C.count, block_n, glu)
 
     # The epilogue's tiles
     tma_store = TmaStore(traits.epilogue.dtype, 3, config.subtile_bytes(traits.epilogue.dtype, glu))
@@ -218,7 +218,7 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
                 origin = tile.out_batch, m0 + warp_row(group_row), n0
                 if not promote:
                     fetch_first_terms(terms, out, origin)
-                epilogue.pairs.prefetch(out, tile.out_batch, m0 + group_row, n0, warpgroup_m, block_n, WARPGROUP)
+                epilogue.pairs.prefetch(out, tile.out_batch, m0 + group_row, n0, warpgroup_m, stored_n, WARPGROUP)
 
                 # Mainloop. In ping-pong, an order barrier holds it until the other consumer has issued all its wgmmas
                 if pingpong and tile_iter > 0:
@@ -515,6 +515,7 @@ class OverflowRepair(Static):
 
     count: int
     block_n: int
+    glu: bool
 
     @device
     def apply(
@@ -530,7 +531,7 @@ class OverflowRepair(Static):
                     if 32 * word + i < self.count:
                         wrong = u32(wrong | u32(not math.isfinite(acc[32 * word + i])) << i)
                 while wrong:
-                    row, column = self._coordinates(origin, index)
+                    row, column = self._coordinates(origin, index, b.rows)
                     if wrong & 1 and row < a.rows and column < b.rows:
                         a_row = a.address + batch * a.batch_stride + row * a.row_stride
                         value = _dot(a_row, b.address + batch * b.batch_stride + column * b.row_stride, k_begin, k_end)
@@ -540,11 +541,14 @@ class OverflowRepair(Static):
                     wrong, index = u32(wrong >> 1), i32(index + 1)
 
     @device
-    def _coordinates(self, origin: Origin, index: int) -> tuple[int, int]:
-        """The row and column of an accumulator register whose `index` is known only at run time."""
+    def _coordinates(self, origin: Origin, index: int, b_rows: int) -> tuple[int, int]:
+        """The rows of A and of B for an accumulator register whose `index` is known only at run time."""
         wgmma_m, within = divide(index, self.block_n // 2)
         row = origin[1] + 64 * wgmma_m + fragment_row() + 4 * (within & 2)
-        return i32(row), i32(origin[2] + 2 * (within & -4) + fragment_column() + (within & 1))
+        column = i32(origin[2] + 2 * (within & -4) + fragment_column() + (within & 1))
+        if self.glu:
+            return i32(row), i32(column + (b_rows - self.block_n >> 1 if within >= self.block_n // 4 else 0))
+        return i32(row), column
 
 
 @device

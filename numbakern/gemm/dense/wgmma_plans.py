@@ -151,6 +151,7 @@ def _wgmma_cycles(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> 
     terms = 0.062 * (problem.epilogue.activation is not None) + 0.072 * (problem.epilogue.residual is not None)
     stores = 128 // math.gcd(block_n * size, 128)  # for each cache line of the result
     epilogue = area * (size / 26 + 0.033 * (stores - 1) + terms * (config.splits == 1))
+    epilogue /= 2 if problem.epilogue.glu and config.splits == 1 else 1
     if config.pingpong:  # one warpgroup's epilogue runs beside the other's mainloop
         working = waves * max(mainloop, (mainloop + 2.9 * epilogue) / 2) + 1.4 * epilogue
     else:
@@ -223,8 +224,10 @@ def _suits(problem: Problem, config: WgmmaConfig) -> bool:
     crowded = (config.pingpong and config.block_n > 160) or (config.consumers == 3 and config.block_n > 176)
     unaligned_bias = epilogue.bias if epilogue.vector_width == 1 else None
     terms = epilogue.activation, epilogue.residual, epilogue.scaling, unaligned_bias
-    if crowded and any(term is not None for term in terms):
+    if crowded and (epilogue.glu or any(term is not None for term in terms)):
         return False  # it has registers left for an aligned bias, and no more
+    if epilogue.glu and config.block_n // 2 % (64 if problem.b_transposed else 16 * config.cluster_m):
+        return False  # each half of B's tile is loaded by boxes of its own
     tall = config.block_m * (config.cluster_m - 1) >= problem.m or config.block_m >= problem.m + 128
     return not tall and config.block_n * (config.cluster_n - 1) < problem.n
 
@@ -322,7 +325,7 @@ class Wgmma(DenseKernel[WgmmaConfig]):
             schedule=gemm.schedule,
             edges=Edges(
                 last_m0=round_up(max(problem.m - config.block_m, 0), _BOX_ALIGNMENT if is_transposed(a) else 1),
-                last_n0=round_up(max(problem.n - config.block_n // halves, 0), n_alignment),
+                last_n0=round_up(max(problem.n - config.block_n, 0) // halves, n_alignment),
                 tma_bytes=WGMMA_BLOCK_K_BYTES * tma_rows,
                 k=problem.k,
             ),

@@ -1,7 +1,7 @@
 """Gradients of `route`, `grouped_linear` and `moe`.
 
-That of x is a grouped product with the transposed weights, and that of a weight one whose experts divide K. A gated
-layer keeps nothing between the passes, and computes its pre-activations again.
+That of x is a grouped product with the transposed weights, and that of a weight one whose experts divide K. `moe`
+keeps nothing between the passes, and computes its pre-activations again.
 """
 
 import math
@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from numbakern.arrays.gathers import take, take_along_axis
-from numbakern.arrays.joining import concatenate
 from numbakern.arrays.operators import where
 from numbakern.arrays.reductions.op import max as largest
 from numbakern.arrays.reductions.op import sum as add_up
@@ -18,7 +17,6 @@ from numbakern.base import dtypes
 from numbakern.base.dtypes import INT32, DType
 from numbakern.call import copies
 from numbakern.call.creation import asarray, ones, zeros
-from numbakern.call.declaration import Arguments
 from numbakern.call.gradient import RESULTS, Backward, Rule
 from numbakern.call.op import Op
 from numbakern.call.program import Program
@@ -28,8 +26,6 @@ from numbakern.gemm.grouped import plans, quantized_plans, reference
 from numbakern.gemm.grouped.op import grouped_linear, matrix, moe, route
 from numbakern.gemm.grouped.routing import WHOLE, ByChoices, ByOffsets, combine
 from numbakern.gemm.quantized.plans import Operand
-from numbakern.nn.activations.grad import gated_backward
-from numbakern.nn.activations.op import halves
 from numbakern.nn.norm_softmax.op import softmax
 from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.scheme import Parts, Scheme, operand_names
@@ -108,35 +104,10 @@ def _times_weight(dz: Any, weight: Any, offsets: Any, dtype: DType) -> Any:
     return grouped_linear(dz, weight.mT, offsets, out_dtype=dtype)
 
 
-def _gated_backward(activation: str | None, preact: Any, dy: Any) -> Any:
-    """The gradient of both halves of the pre-activations."""
-    dy = dy.astype(preact.dtype, copy=False)
-    if activation is None:
-        return concatenate([dy * half for half in halves(preact, reverse=True)], -1)
-    return gated_backward(activation, preact, dy, False)
-
-
-def _grouped_forward(arguments: Arguments) -> tuple[Any, tuple[Any, ...]]:
-    if arguments["gated"]:
-        return grouped_linear(**arguments), ()
-    return dense.linear_forward(lambda residual, **rest: grouped_linear(**rest), {**arguments, "residual": None})
-
-
-def _unread_by_grouped(arguments: Arguments) -> tuple[str, ...]:
-    if arguments["gated"]:
-        return RESULTS
-    return ("bias",) if arguments["activation"] == "relu" else ("bias", "y")
-
-
 def _grouped_backward(step: Backward) -> dict[str, Any]:
-    x, weight, offsets, bias = (step.arguments[name] for name in ("x", "weight", "offsets", "bias"))
+    x, weight, offsets = (step.arguments[name] for name in ("x", "weight", "offsets"))
     working, _ = dense.backward_types(dense.working_dtype(x, weight), step.cotangent, "highest")
-    if step.arguments["gated"]:
-        preact = grouped_linear(x, weight, offsets, bias, out_dtype=dtypes.computed_as(working))
-        dpreact = _gated_backward(step.arguments["activation"], preact, step.cotangent)
-    else:
-        dpreact = dense.preactivation_gradient(step, working)
-    dz, found = dpreact.astype(working, copy=False), {}
+    dz, found = dense.preactivation_gradient(step, working).astype(working, copy=False), {}
     if "x" in step.wanted:
         found["x"] = _times_weight(dz, weight, offsets, x.dtype)
     if "weight" in step.wanted:
@@ -182,7 +153,7 @@ def _moe_backward(step: Backward) -> dict[str, Any]:
         found["down"] = _restored(_WEIGHT_GRADIENT(dy_rows, weighted, offsets, dtype=down.dtype), scale)
     if step.wanted & {"x", "gate_up"}:
         preact = grouped_linear(x_rows, gate_up, offsets, out_dtype=wide)
-        dz, scale = _rounded(_gated_backward(activation, preact, dhidden * factors), working)
+        dz, scale = _rounded(dense.glu_backward(activation, preact, dhidden * factors), working)
     if "gate_up" in step.wanted:
         found["gate_up"] = _restored(_WEIGHT_GRADIENT(dz, x_rows, offsets, dtype=gate_up.dtype), scale)
     if "x" in step.wanted:
@@ -213,13 +184,6 @@ def _route_backward(step: Backward) -> dict[str, Any]:
 
 RULES = (
     Rule(route, ("logits",), _route_backward, unread=RESULTS),
-    Rule(
-        grouped_linear,
-        ("x", "weight", "bias"),
-        _grouped_backward,
-        _grouped_forward,
-        dense.refuse_functions,
-        _unread_by_grouped,
-    ),
+    dense.linear_rule(grouped_linear, _grouped_backward, ("x", "weight", "bias")),
     Rule(moe, ("x", "gate_up", "down", "weights"), _moe_backward, refuses=dense.refuse_functions, unread=RESULTS),
 )

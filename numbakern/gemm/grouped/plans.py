@@ -44,7 +44,7 @@ _MOST_UNSORTED_PAIRS = 32
 @dataclass(frozen=True)
 class Problem:
     product: dense.Problem
-    """Its batch is the experts. Its `n` counts the result's columns, which are half of a gated weight's rows."""
+    """Its batch is the experts."""
     grouping: Grouping
     b_dtype: DType
     aligned: bool
@@ -77,7 +77,7 @@ class GroupedKernel(Kernel[Problem, Config]):
         block_m, block_n, block_k = self.kernel.tile_shape(product, config)
         groups = routing.groups(program, WHOLE if by_k else block_m)
         tiles_m = ceil_div(product.m, block_m) if by_k else groups.most_tiles
-        tiles_n, k_tiles = ceil_div(product.n, block_n // 2 if output.glu else block_n), ceil_div(product.k, block_k)
+        tiles_n, k_tiles = ceil_div(product.n, block_n), ceil_div(product.k, block_k)
         batches = product.batch if by_k else 1
         bound = SchedulerParams(
             tiles=batches * tiles_m * tiles_n,
@@ -135,14 +135,14 @@ class GroupedWgmma(GroupedKernel[WgmmaConfig]):
             return "it needs compute capability 9.0"
         if product.dtype not in HALVES or product.epilogue.dtype == FLOAT64:
             return "it takes float16 and bfloat16, and gives no float64"
-        if product.n * product.epilogue.dtype.itemsize % VECTOR_BYTES:
+        if product.n // (1 + product.epilogue.glu) * product.epilogue.dtype.itemsize % VECTOR_BYTES:
             return "TMA stores rows of whole 16-byte vectors"
         return None
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
         few = [WgmmaConfig(64, 128, consumers=1), WgmmaConfig(64, 256, consumers=1)]
         many = [WgmmaConfig(128, 256), WgmmaConfig(128, 128, pingpong=True)]
-        if problem.product.n * (1 + problem.product.epilogue.glu) <= 128:
+        if problem.product.n <= 128:
             many.reverse()
         return iter(few + many if problem.rows_per_expert <= 48 else many + few)
 
@@ -157,10 +157,8 @@ class GroupedMma(GroupedKernel[MmaConfig]):
         return self.kernel.declines(problem.product, hardware)
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[MmaConfig]:
-        """The shortest tile that holds an expert's rows comes first. A gated warp takes 16 columns of each half."""
+        """The shortest tile that holds an expert's rows comes first."""
         tiles = [tile for tile in self.kernel.candidates(problem.product, hardware) if tile.splits == 1]
-        if problem.product.epilogue.glu:
-            tiles = [replace(tile, warps_n=min(tile.warps_n, tile.block_n // 32)) for tile in tiles]
         wanted = min(1.25 * problem.rows_per_expert, max(tile.block_m for tile in tiles))
         return iter(sorted(tiles, key=lambda tile: (tile.block_m < wanted, tile.block_m)))
 
@@ -174,12 +172,9 @@ class GroupedSimt(GroupedKernel[SimtConfig]):
     declines_aligned = declines
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[SimtConfig]:
-        """A gated tile takes its columns in pairs from each half, which a vector of a transposed weight would span."""
-        product, rows = problem.product, problem.rows_per_expert
-        in_vectors = problem.aligned and not (product.epilogue.glu and product.b_transposed)
-        tiles = [tile for tile in self.kernel.candidates(product, hardware) if tile.splits == 1]
-        tiles = [tile for tile in tiles if in_vectors or not tile.vectorized]
-        return iter(sorted(tiles, key=lambda tile: tile.block_m > max(2 * rows, 16)))
+        tiles = [tile for tile in self.kernel.candidates(problem.product, hardware) if tile.splits == 1]
+        tiles = [tile for tile in tiles if problem.aligned or not tile.vectorized]
+        return iter(sorted(tiles, key=lambda tile: tile.block_m > max(2 * problem.rows_per_expert, 16)))
 
     def prepare(self, program: Program, dtype: DType, config: SimtConfig, a: View) -> View:
         return super().prepare(program, dtype, config, a) if config.vectorized else dense.cast(program, a, dtype)
@@ -216,7 +211,7 @@ def multiply(
         x, weight, k = zero.broadcast_to((x.shape[0], 1)), zero.broadcast_to((experts, n, 1)), 1
     output = grouped_output(y, weight.shape, dtype, bias, activation, glu)
     transposed = is_transposed(weight)
-    product = dense.Problem(experts, rows, y.shape[1], k, dtype, "highest", False, transposed, output.epilogue)
+    product = dense.Problem(experts, rows, n, k, dtype, "highest", False, transposed, output.epilogue)
     stored = (weight[:, : y.shape[1]].mT if transposed else weight, weight.mT if transposed else weight)
     aligned = weight.dtype == dtype and all(map(_in_vectors, stored))
     problem = Problem(product, routing.grouping(gathered=gathered), weight.dtype, aligned)

@@ -16,7 +16,7 @@ from numbakern.call.program import Program
 from numbakern.call.split import Axes, Split
 from numbakern.call.view import Spec, View
 from numbakern.gemm.dense.reference import product
-from numbakern.gemm.params import Output, check_term
+from numbakern.gemm.params import Output, check_gated, check_term, partial_output, reduce_partials, ungated_shape
 from numbakern.gemm.quantized.plans import (
     DequantGemv,
     Dequantized,
@@ -77,7 +77,7 @@ def bitlinear(
     if not isinstance(weight_format, str) or weight_format not in BIT_FORMATS:
         raise ValueError(f"weight_format is {weight_format!r}; expected one of {', '.join(BIT_FORMATS)}")
     dtype = None if out_dtype is None else dtypes.as_dtype("out_dtype", out_dtype)
-    settings = {"activation": as_activation(activation), "out_dtype": dtype, "precision": "highest"}
+    settings = {"activation": as_activation(activation), "out_dtype": dtype, "precision": "highest", "glu": False}
     return _call(x, weight, bias, residual, on_the_fly=weight_format, out=out, stream=stream, **settings)
 
 
@@ -110,7 +110,7 @@ def _result_dtype(x: Operand, weight: Operand, out_dtype: DType | None) -> DType
     return _working_dtype(x, weight) if out_dtype is None else out_dtype
 
 
-def _check(*views: View | None, schemes: Any, out_dtype: DType | None, **settings: Any) -> Spec:
+def _check(*views: View | None, schemes: Any, out_dtype: DType | None, glu: bool, **settings: Any) -> Spec:
     x, weight, bias, residual = _unflatten(views, schemes)
     for name, operand in (("x", x), ("weight", weight)):
         if operand.scheme is None:
@@ -121,9 +121,9 @@ def _check(*views: View | None, schemes: Any, out_dtype: DType | None, **setting
         raise ValueError(f"weight has shape {weight.shape}; expected (N, {x.shape[-1]}), as x has shape {x.shape}")
     if out_dtype is not None and out_dtype not in dtypes.FLOATS:
         raise TypeError(f"out_dtype is {out_dtype}; expected a real float")
-    shape = (*x.shape[:-1], weight.shape[0])
-    for name, term in (("bias", bias), ("residual", residual)):
-        check_term(name, term, shape, dtypes.computed_as(_working_dtype(x, weight)))
+    shape, accumulator = (*x.shape[:-1], check_gated(weight.shape, glu)), dtypes.computed_as(_working_dtype(x, weight))
+    check_term("bias", bias, ungated_shape(shape, glu), accumulator)
+    check_term("residual", residual, shape, accumulator)
     return Spec(shape, _result_dtype(x, weight, out_dtype))
 
 
@@ -158,29 +158,36 @@ def _lower(
     out_dtype: DType | None,
     activation: Activation | None,
     precision: str,
+    glu: bool,
 ) -> None:
     x, weight, bias, residual = _unflatten(views, schemes)
     x, weight = _quantized_on_the_fly(x, weight, on_the_fly, lambda *given: record_quantize(program, *given))
     m, (n, k), dtype = math.prod(x.shape[:-1]), weight.shape, _working_dtype(x, weight)
     bias, residual = (
-        None if term is None else copies.reshape(program, term.broadcast_to(result.shape), 1, m, n)
-        for term in (bias, residual)
+        term and copies.reshape(program, term.broadcast_to(shape), 1, m, shape[-1])
+        for term, shape in ((bias, ungated_shape(result.shape, glu)), (residual, result.shape))
     )
-    output = Output(result.reshape(1, m, n), dtypes.computed_as(dtype), bias, residual, activation)
-    operands = Operands(x, weight, output, precision)
+    result = result.reshape(1, m, result.shape[-1])
+    output = Output(result, dtypes.computed_as(dtype), bias, residual, activation, glu=glu)
+    operands = Operands(x, weight, partial_output(program, output, 1) if glu else output, precision)
     if weight.scheme is None or not k:
         multiply_dense(program, dtype, operands)
     else:
         program.dispatch(KERNELS, Problem(m, n, k, dtype, x.scheme, weight.scheme), operands)
+    if glu:
+        reduce_partials(program, operands.output.result, output)
 
 
-def _split(*views: View | None, schemes: Any, on_the_fly: str | None, **_: Any) -> Split:
-    """Cut the rows of `x` and of `weight`. A dense operand stays whole where quantizing it looks at all of it."""
+def _split(*views: View | None, schemes: Any, on_the_fly: str | None, glu: bool, **_: Any) -> Split:
+    """Cut the rows of `x` and of `weight`. A dense operand stays whole where quantizing it looks at all of it.
+
+    So does a gated weight, whose halves go together.
+    """
     x, weight, _bias, _residual = _unflatten(views, schemes)
     n, k = len(x.shape) - 1, x.shape[-1]
     whole_x = on_the_fly and x.scheme is None and x.dense.dtype == dtypes.FLOAT64
     rows = [None if whole_x else axis for axis in range(n)]
-    column = None if on_the_fly and weight.scheme is None else n
+    column = None if glu or (on_the_fly and weight.scheme is None) else n
     operands: list[Axes] = []
     for scheme, axes in zip(schemes, ([*rows, None], [column, None]), strict=True):
         operands += [axes, *(part_axes(scheme, axes) if scheme else [()] * len(_ABSENT))]

@@ -5,7 +5,7 @@ import pytest
 
 import numbakern as nk
 from tests.support.checks import assert_close, epsilon, guarded, random, wide
-from tests.support.experts import exact_grouped, exact_moe, layer, scaled
+from tests.support.experts import assert_gradients, exact_grouped, exact_moe, layer, scaled
 
 BF16, F16, F32, F64 = nk.bfloat16, np.float16, np.float32, np.float64
 exhaustive = pytest.mark.exhaustive
@@ -143,21 +143,6 @@ def test_bad_arguments(rng, change, error, message):
     arguments = dict(zip(("x", "gate_up", "down", "weights", "experts"), layer(rng, F64, 3), strict=True))
     with nk.options(backend="numpy"), pytest.raises(error, match=message):
         nk.moe(**arguments | change)
-
-
-def assert_gradients(rng, op, exact, arguments, dtype, **settings):
-    """Each gradient against central differences of `exact` in float64, along a few random directions."""
-    y, pullback = nk.vjp(op, **arguments, **settings)
-    dy = random(rng, (y[0] if isinstance(y, tuple) else y).shape, dtype)
-    gradients, floats = pullback(dy), {name for name, value in arguments.items() if value.dtype.kind not in "iu"}
-    assert gradients.keys() == floats
-    for name, gradient in gradients.items():
-        assert (gradient.shape, gradient.dtype) == (arguments[name].shape, arguments[name].dtype)
-        for _ in range(3):
-            step = 1e-7 * rng.standard_normal(gradient.shape) * np.abs(wide(arguments[name])).mean()
-            ahead, behind = (exact(**arguments | {name: wide(arguments[name]) + s}, **settings) for s in (step, -step))
-            slope, terms = np.vdot(ahead - behind, wide(dy)) / 2, wide(gradient) * step
-            assert abs(terms.sum() - slope) <= max(4 * epsilon(dtype), 1e-6) * np.linalg.norm(terms), name
 
 
 @pytest.mark.parametrize("dtype", [F64, BF16])

@@ -1,6 +1,5 @@
 """Each kernel forced in turn, on ragged and uneven groups, against float64."""
 
-import math
 from itertools import pairwise
 
 import numpy as np
@@ -12,22 +11,13 @@ from numbakern.base.hardware import H100, KNOWN, T4
 from numbakern.call.explain import program_of
 from numbakern.gemm.dense.plans import GemvConfig, MmaConfig, SimtConfig
 from numbakern.gemm.dense.wgmma_plans import WgmmaConfig
-from tests.support.checks import assert_close, epsilon, guarded, random, skip_unless_hopper, wide
+from tests.support.checks import assert_close, guarded, random, skip_unless_hopper, wide
 from tests.support.compiling import compiled, float64_arithmetic
-from tests.support.experts import exact_grouped, exact_moe, layer, scaled
+from tests.support.experts import bound, exact_grouped, exact_moe, layer, rare, scaled
 
 BF16, F16, F32, F64 = nk.bfloat16, np.float16, np.float32, np.float64
 WIDE, NARROW = WgmmaConfig(128, 256), WgmmaConfig(64, 128, consumers=1)
 PINGPONG = WgmmaConfig(128, 128, pingpong=True)
-
-
-def rare(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
-
-
-def bound(dtype, k):
-    """That of `linear`: twice the error of rounding the result, or of a plain sum over K."""
-    return epsilon(dtype) * (0.5 if np.dtype(dtype).itemsize == 2 else max(math.sqrt(k) / 3, 1))
 
 
 def forced(kernel, config):
