@@ -15,7 +15,7 @@ from numba import cuda
 
 from numbakern.arrays.reductions.monoids import at_most, map_reduce, smaller
 from numbakern.arrays.reductions.params import THREADS, Constants, RowSplits
-from numbakern.arrays.reductions.plans import Variant
+from numbakern.arrays.reductions.plans import Traits
 from numbakern.base import dtypes
 from numbakern.call.view import VECTOR_BYTES
 from numbakern.compiler.language import Registers, device, i32, part, registers, u32, unrolled
@@ -41,8 +41,8 @@ def _nonzero_bytes(word: int) -> int:
     return u32(u32(u32(word & low_bits) + low_bits | word) >> u32(7) & u32(_EACH_BYTE))
 
 
-def build(variant: Variant) -> Any:
-    reduction, vec_size, along_row = variant.reduction, variant.vec_size, variant.along_row
+def build(traits: Traits) -> Any:
+    reduction, vec_size, along_row = traits.reduction, traits.vec_size, traits.along_row
     acc_type, is_arg, is_max = reduction.accumulator.type, reduction.is_arg, reduction.name.endswith("max")
     identity, state_of, merge, store = map_reduce(reduction)
     fields, reads_states, result_bytes = len(identity), reduction.source.names is not None, reduction.result.itemsize
@@ -52,7 +52,7 @@ def build(variant: Variant) -> Any:
     in_flight = _VECTORS_IN_FLIGHT if vec_size > 1 and x_vec.words > 1 else _ELEMENTS_IN_FLIGHT
     in_flight = min(in_flight, _MOST_WORDS_IN_FLIGHT // x_vec.words)
     group_merge, is_at_most = GroupMerge(merge, reduction.accumulator, fields), at_most(reduction.accumulator)
-    axes, last_axis, ndim = ("q",) * variant.rank, variant.rank, variant.rank + 1
+    axes, last_axis, ndim = ("q",) * traits.rank, traits.rank, traits.rank + 1
 
     @device
     def accumulate(acc: Registers, acc_index: Registers, a: int, state: Any, index: int) -> None:

@@ -35,8 +35,8 @@ def _accumulator(merge: Any) -> Any:
     return accumulate
 
 
-def build_rows(variant: NarrowRows) -> Any:
-    reduction, columns = variant.reduction, variant.columns
+def build_rows(traits: NarrowRows) -> Any:
+    reduction, columns = traits.reduction, traits.columns
     _, state_of, merge, store = map_reduce(reduction)
     is_arg, accumulate = reduction.is_arg, _accumulator(merge)
     X, value_type, result_bytes = (

@@ -53,7 +53,7 @@ class Operands(NamedTuple):
 
 @stable_ids(reduction="/variant", vec_size="run", along_row="along")
 @dataclass(frozen=True)
-class Variant:
+class Traits:
     reduction: Reduction
     vec_size: int
     """The elements in one load."""
@@ -62,10 +62,10 @@ class Variant:
     rank: int
 
 
-@stable_ids("reduction", rows="lines", interleave="abreast")
+@stable_ids("reduction", traits="variant", rows="lines", interleave="abreast")
 @dataclass(frozen=True)
 class Problem:
-    variant: Variant
+    traits: Traits
     rows: int
     """Where a vector lies across several rows, those count as one."""
     length: int
@@ -83,13 +83,13 @@ class Problem:
         rows_per_vector = 1 if along_row else vec_size
         rows, neighbours = math.prod(x.shape[:-1]) // rows_per_vector, x.shape[-2] // rows_per_vector
         interleave = min(next_power_of_two(neighbours), LANES) if interleaved(x) and not along_row else 1
-        variant = Variant(reduction, vec_size, along_row, x.ndim - 1)
-        return cls(variant, rows, x.shape[-1], interleave)
+        traits = Traits(reduction, vec_size, along_row, x.ndim - 1)
+        return cls(traits, rows, x.shape[-1], interleave)
 
     @property
     def loads(self) -> int:
         """The loads that each row takes."""
-        return ceil_div(self.length, self.variant.vec_size) if self.variant.along_row else self.length
+        return ceil_div(self.length, self.traits.vec_size) if self.traits.along_row else self.length
 
 
 @stable_ids(group_size="team", splits="pieces")
@@ -107,7 +107,7 @@ class GroupPerRow(Kernel[Problem, ReductionConfig]):
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[ReductionConfig]:
         # Where a thread's results take long to combine, beside its loads, fewer threads each do more
-        reduction = problem.variant.reduction
+        reduction = problem.traits.reduction
         is_dear = reduction.counts_bytes or bool(reduction.partial().result.names)
         min_iterations, wave_counts = (2 * _MIN_ITERATIONS, _FEWER_WAVES) if is_dear else (_MIN_ITERATIONS, _WAVES)
         least = min(problem.loads, _MIN_GROUP_SIZE >> reduction.counts_bytes) if problem.interleave == 1 else 1
@@ -123,16 +123,16 @@ class GroupPerRow(Kernel[Problem, ReductionConfig]):
             yield ReductionConfig(groups.size, splits)
 
     def launch(self, program: Program, problem: Problem, config: ReductionConfig, operands: Operands) -> None:
-        variant, groups = problem.variant, GroupShape(config.group_size, problem.interleave)
-        reduction, (x, y, constants, source_indices) = variant.reduction, operands
-        per_iteration = groups.size * (variant.vec_size if variant.along_row else 1)
+        traits, groups = problem.traits, GroupShape(config.group_size, problem.interleave)
+        reduction, (x, y, constants, source_indices) = traits.reduction, operands
+        per_iteration = groups.size * (traits.vec_size if traits.along_row else 1)
         length = round_up(ceil_div(problem.length, config.splits), per_iteration)
         splits = ceil_div(problem.length, length)
         values, indices = (None, y) if reduction.is_arg else (y, None)
         if splits > 1:
             values, indices = _partials(program, reduction, y.size, splits)
         compiled = reduction if values is y else reduction.partial()
-        vectors = x if variant.along_row else x[..., :: variant.vec_size, :]
+        vectors = x if traits.along_row else x[..., :: traits.vec_size, :]
         row_blocks = ceil_div(problem.rows, groups.per_block)
         arguments = Arguments(
             x=vectors.tensor(),
@@ -148,7 +148,7 @@ class GroupPerRow(Kernel[Problem, ReductionConfig]):
         )
         program.launch(
             _REDUCTION,
-            replace(variant, reduction=compiled),
+            replace(traits, reduction=compiled),
             arguments,
             grid=row_blocks * splits,
             block=groups.threads,
@@ -183,23 +183,23 @@ class Narrow(Kernel[Problem, NarrowConfig]):
     name = "narrow"
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
-        reduction = problem.variant.reduction
-        if problem.variant.rank > 1 or reduction.accumulator.kind == "c" or reduction.source.names:
+        reduction = problem.traits.reduction
+        if problem.traits.rank > 1 or reduction.accumulator.kind == "c" or reduction.source.names:
             return "it takes one matrix, and a real result"
         return narrow_declines(self._matrix(problem)[1], reduction.source)
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         rows, columns = self._matrix(problem)
-        if columns == 1 or (problem.variant.along_row and not self._along_rows(problem)):
+        if columns == 1 or (problem.traits.along_row and not self._along_rows(problem)):
             return "it has one column, or contiguous ones"
-        return narrow_defers(rows, columns, problem.variant.reduction.source, whole_rows=problem.variant.along_row)
+        return narrow_defers(rows, columns, problem.traits.reduction.source, whole_rows=problem.traits.along_row)
 
     def choose(self, problem: Problem, hardware: Hardware) -> NarrowConfig:
         for_kernel = NarrowConfig.for_rows if self._along_rows(problem) else NarrowConfig.for_columns
-        return for_kernel(self._matrix(problem)[1], problem.variant.reduction.source)
+        return for_kernel(self._matrix(problem)[1], problem.traits.reduction.source)
 
     def launch(self, program: Program, problem: Problem, config: NarrowConfig, operands: Operands) -> None:
-        reduction, (x, y, constants, _), (rows, columns) = problem.variant.reduction, operands, self._matrix(problem)
+        reduction, (x, y, constants, _), (rows, columns) = problem.traits.reduction, operands, self._matrix(problem)
         shape = config.shape(rows, columns)
         if self._along_rows(problem):
             program.launch(
@@ -232,7 +232,7 @@ class Narrow(Kernel[Problem, NarrowConfig]):
         return problem.length <= MAX_COLUMNS
 
     def _matrix(self, problem: Problem) -> tuple[int, int]:
-        rows = problem.rows * (1 if problem.variant.along_row else problem.variant.vec_size)
+        rows = problem.rows * (1 if problem.traits.along_row else problem.traits.vec_size)
         return (rows, problem.length) if self._along_rows(problem) else (problem.length, rows)
 
 
