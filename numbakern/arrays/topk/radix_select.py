@@ -54,8 +54,10 @@ def build(config: SelectConfig) -> Any:
             column = min(i32(thread_first + i * vec_size), i32(length - vec_size))
             x_vec.load(part(raw, i * vec_size), start + column * x.strides[1])
         for i in unrolled(ITEMS_PER_THREAD):
-            valid = i32(thread_first + i // vec_size * vec_size) < length
-            keys[i] = ordering.of(raw[i], order) if valid else ordering.lowest
+            keys[i] = ordering.of(raw[i], order)
+        if i32(thread_first + ITEMS_PER_THREAD) > length:  # apart, or else each key is made in a branch of its own
+            for i in unrolled(ITEMS_PER_THREAD):
+                keys[i] = keys[i] if i32(thread_first + i // vec_size * vec_size) < length else ordering.lowest
 
         # Select: raise the threshold by each bit that still leaves k keys at or above it
         threshold, iteration = ordering.lowest, i32(0)
