@@ -58,6 +58,19 @@ def layer_norm(state: State) -> None:
     _rowwise(state, nk.layer_norm, lambda functional, x, w, b: functional.layer_norm(x, w.shape, w, b), vectors=2)
 
 
+@benchmark(axes={"shape": [HIDDEN], "group_size": [128, 1024]})
+def gated_rms_norm(state: State) -> None:
+    def fused(x: Any, gate: Any, weight: Any) -> Any:
+        return nk.rms_norm(x, weight, gate=gate, gate_first=True, group_size=int(state["group_size"]))
+
+    shape = state.extents()
+    arrays = [state.normal(extents, nk.bfloat16) for extents in (shape, shape, shape[-1])]
+    state.bytes = 3 * arrays[0].nbytes
+    state.copy_peer()
+    _check(state, fused, *arrays)
+    state.exec(lambda launch: fused(*arrays))
+
+
 @benchmark(axes={"shape": [HIDDEN]}, target=_target("rms_norm with a residual"))
 def add_rms_norm(state: State) -> None:
     def fused(x: Any, residual: Any, weight: Any) -> Any:

@@ -3,6 +3,8 @@
     layer_norm   x_hat = (x - mean(x)) * rstd,  c1 = mean(wdy * x_hat),  c2 = mean(wdy)
                  dx = (wdy - c2 - x_hat * c1) * rstd + dsum,  dweight += dy * x_hat,  dbias += dy
     rms_norm     The same with mean(x) = c2 = 0. `normalize` also has sums in place of means.
+    gate         dy * silu(gate) takes the place of dy,  dgate = dy * silu'(gate) * weight * x_hat
+    gate first   x * silu(gate) takes that of x, with a gradient d:  dx = d * silu(gate),  dgate = d * x * silu'(gate)
     softmax      dx = y * (dy - sum(dy * y)),    log_softmax  dx = dy - exp(y) * sum(dy),    with y given as x
 
 The kernel is persistent. A group of up to 512 threads holds a row of x and of dy in registers, striped as `vectors`
@@ -37,9 +39,10 @@ from numbakern.compiler.language import (
     unrolled,
 )
 from numbakern.compiler.parameters import F32, F64, I64, Address, Tensor1
-from numbakern.nn.norm_softmax.backward_plans import MAX_THREADS, Variant, shared_layout
+from numbakern.nn.norm_softmax.backward_plans import MAX_THREADS, KernelTraits, shared_layout
 from numbakern.ptx import arithmetic, memory
 from numbakern.ptx.warp import vote_any
+from numbakern.tiles.activations import activation_function, activation_vjp
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.group_shape import ThreadGroups
 from numbakern.tiles.reductions import add, larger
@@ -165,17 +168,20 @@ class RowRegisters(NamedTuple):
     """A thread's registers for its row."""
 
     words: Registers
-    """The raw loads of x, the residual and dy."""
+    """The raw loads of x, the residual, dy and the gate."""
     x: Registers
     dy: Registers
+    silu: Registers
+    dsilu: Registers
+    """silu'(gate), times the x or dy that was gated."""
     phase: Registers
     """The count of reductions so far."""
 
 
-def build(variant: Variant) -> Any:
-    traits, vectors, vec_size, streamed = variant.traits, variant.vectors, variant.traits.vec_size, variant.streamed
+def build(compiled: KernelTraits) -> Any:
+    traits, vectors, vec_size, streamed = compiled.op, compiled.vectors, compiled.op.vec_size, compiled.streamed
     has_residual, has_weight, has_dsum = traits.residual is not None, traits.weight is not None, traits.dsum
-    has_dweight, has_dbias, prefetch = traits.dweight, traits.dbias, variant.prefetch
+    has_dweight, has_dbias, prefetch = traits.dweight, traits.dbias, compiled.prefetch
     formula, items, num_outputs = Formula(traits.formula, traits.computed), vectors * vec_size, has_dweight + has_dbias
     real, single = formula.real, traits.computed == dtypes.FLOAT32
     Real: Any = F32 if single else F64
@@ -187,7 +193,13 @@ def build(variant: Variant) -> Any:
     loads = max(weight_vec.nbytes // 16, 1)
     smem_vec = Elements(weight_vec.dtype, vec_size // loads, "shared")
     dy_at, residual_at = vectors * x_vec.words, 2 * vectors * x_vec.words
-    all_words = residual_at + vectors * residual_vec.words
+    gated, gate_first, grouped = traits.gate is not None, traits.gate_first, traits.grouped
+    gate_vec, gate_at = (
+        Elements(traits.gate or traits.dtype, vec_size, hints=hints),
+        residual_at + vectors * residual_vec.words,
+    )
+    silu, silu_vjp = activation_function("silu", traits.computed), activation_vjp("silu", traits.computed)
+    all_words = gate_at + vectors * gate_vec.words * gated
     reduce_sum, reduce_max = GroupReduce(add, traits.computed), GroupReduce(larger, traits.computed)
     reduce_pair = GroupReduce(add, dtypes.COMPLEX64 if single else dtypes.COMPLEX128)
     bits, tiny = np.int32 if single else np.int64, np.finfo(traits.computed).tiny
@@ -217,11 +229,22 @@ def build(variant: Variant) -> Any:
                 memory.prefetch_to_l2(address + i32(i * thread.stride * vec.size))
 
     @device
-    def issue_loads(regs: RowRegisters, inputs: tuple[Tensor1, Tensor1, Tensor1], thread: ThreadSlice) -> None:
+    def issue_loads(regs: RowRegisters, inputs: tuple[Tensor1, ...], thread: ThreadSlice) -> None:
         fetch(x_vec, regs.words, inputs[0], thread)
         if has_residual:
             fetch(residual_vec, part(regs.words, residual_at), inputs[1], thread)
         fetch(x_vec, part(regs.words, dy_at), inputs[2], thread)
+        if gated:
+            fetch(gate_vec, part(regs.words, gate_at), inputs[3], thread)
+
+    @device
+    def apply_gate(regs: RowRegisters, values: Registers) -> None:
+        gates = registers(items, gate_vec.value)
+        for i in unrolled(vectors):
+            gate_vec.unpack(part(gates, i * vec_size), part(regs.words, gate_at + i * gate_vec.words))
+        for i in unrolled(items):
+            regs.silu[i], regs.dsilu[i] = silu(real(gates[i])), silu_vjp(real(gates[i]), values[i])
+            values[i] *= regs.silu[i]
 
     @device
     def unpack(regs: RowRegisters) -> None:
@@ -233,6 +256,8 @@ def build(variant: Variant) -> Any:
                 residual_vec.unpack(addends, part(regs.words, residual_at + i * residual_vec.words))
                 for j in unrolled(vec_size):
                     regs.x[i * vec_size + j] += real(addends[j])
+        if gated:
+            apply_gate(regs, regs.x if gate_first else regs.dy)
 
     @device
     def load_tile(
@@ -333,6 +358,7 @@ def build(variant: Variant) -> Any:
     @device
     def store_dx(
         dx: Tensor1,
+        dgate: Tensor1,
         acc: Registers,
         regs: RowRegisters,
         dsum_words: Registers,
@@ -342,21 +368,32 @@ def build(variant: Variant) -> Any:
         factors: Factors,
     ) -> None:
         wdy, dx_values, addends = registers(vec_size, real), registers(vec_size, real), registers(vec_size, real)
+        dgate_values = registers(vec_size, real)
         address = at(dx, thread.row) + thread.column * x_vec.size
         for i in unrolled(vectors):
             if i32(i * thread.stride) < thread.remaining:
                 times_weight(wdy, part(regs.dy, i * vec_size), weight, thread, i)
+                if gated and not gate_first:
+                    times_weight(dgate_values, part(regs.dsilu, i * vec_size), weight, thread, i)
                 if has_dsum:
                     x_vec.unpack(addends, part(dsum_words, i * x_vec.words))
                 for j in unrolled(vec_size):
                     x_hat = formula.normalize(factors, regs.x[i * vec_size + j] * frame[0] - frame[1])
                     gradient = formula.gradient(factors, x_hat, wdy[j])
+                    if gate_first:
+                        dgate_values[j] = gradient * regs.dsilu[i * vec_size + j]
+                        gradient *= regs.silu[i * vec_size + j]
+                    elif gated:
+                        dgate_values[j] *= x_hat
                     dx_values[j] = gradient + addends[j] if has_dsum else gradient
                     if has_dweight:
                         acc[i * vec_size + j] += regs.dy[i * vec_size + j] * x_hat
                     if has_dbias:
                         acc[(num_outputs - 1) * items + i * vec_size + j] += regs.dy[i * vec_size + j]
                 x_vec.store(address + i32(i * thread.stride * x_vec.size), dx_values)
+                if gated:
+                    column = thread.column + i * thread.stride
+                    gate_vec.store(at(dgate, thread.row) + column * gate_vec.size, dgate_values)
 
     acc_count = max(num_outputs, 1) * items
 
@@ -373,10 +410,18 @@ def build(variant: Variant) -> Any:
         width: I64,
         groups: ThreadGroups,
         floor: Real,
+        gate: Tensor1,
+        dgate: Tensor1,
+        weight_rows: I64,
     ) -> None:
-        inputs, shape, inv_n = (x, residual, dy), (rows, width), real(1) / real(width)
+        inputs, shape, inv_n = (x, residual, dy, gate), (rows, width), real(1) / real(width)
         regs = RowRegisters(
-            registers(all_words, u32), registers(items, real), registers(items, real), registers(1, i32)
+            registers(all_words, u32),
+            registers(items, real),
+            registers(items, real),
+            registers(items, real),
+            registers(items, real),
+            registers(1, i32),
         )
         sums, acc, dsum_words = registers(NUM_SUMS, real), registers(acc_count, real), registers(dy_at, u32)
         fill(regs.words, all_words, 0)
@@ -385,6 +430,8 @@ def build(variant: Variant) -> Any:
         group, row_stride = group_and_rank(groups)[0], i64(cuda.gridDim.x * groups.per_block)
         row = i64(cuda.blockIdx.x * groups.per_block + group)
         group_partials = partials + row * width * (num_outputs * partial_vec.size)
+        if grouped:
+            weight += arithmetic.divide_wide(row, weight_rows)[1] * width * weight_vec.size
 
         # Prologue: issue the first row's loads, and cache the weight in shared memory
         if not streamed:
@@ -405,6 +452,8 @@ def build(variant: Variant) -> Any:
                 prefetch_l2(x_vec, dy, later)
                 if has_residual:
                     prefetch_l2(residual_vec, residual, later)
+                if gated:
+                    prefetch_l2(gate_vec, gate, later)
                 if has_dsum:
                     prefetch_l2(x_vec, dsum, slice_of(row + row_stride, rows, 0, width, groups))
 
@@ -426,7 +475,7 @@ def build(variant: Variant) -> Any:
                     move_partials(acc, group_partials, width, thread, False)
                     if has_dsum:
                         fetch(x_vec, dsum_words, dsum, thread)
-                store_dx(dx, acc, regs, dsum_words, weight, thread, frame, factors)
+                store_dx(dx, dgate, acc, regs, dsum_words, weight, thread, frame, factors)
                 if streamed:
                     move_partials(acc, group_partials, width, thread, True)
                 first += vectors * thread.stride

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numbakern.arrays.reductions.lowering import lower_reduction
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
-from numbakern.base.integers import ceil_div
+from numbakern.base.integers import ceil_div, round_up
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.shared_layout import SharedLayout
 from numbakern.base.stable_ids import stable_ids
@@ -51,6 +51,11 @@ class Operands(NamedTuple):
     dbias: View | None = None
     floor: float = 0.0
     """`eps` in the units of `x`."""
+    gate: View | None = None
+    dgate: View | None = None
+    gate_first: bool = False
+    weight_rows: int = 1
+    """With groups, each is a row here, and row r has row `r % weight_rows` of the weight."""
 
 
 @stable_ids(vec_size="run")
@@ -65,6 +70,10 @@ class Traits:
     dbias: bool
     vec_size: int
     """The elements in one access: 16 bytes of `x`, or 1 where rows are not aligned."""
+    gate: DType | None = None
+    gate_first: bool = False
+    grouped: bool = False
+    """Whether the weight has several rows."""
 
     @property
     def computed(self) -> DType:
@@ -77,7 +86,8 @@ class Traits:
         added = 0 if self.residual is None else self.residual.itemsize
         loaded = count * ((2 + self.dsum) * self.dtype.itemsize + added)
         needed = loaded + (2 + self.dweight + self.dbias) * _HELD_BYTES
-        if self.vec_size == 1 or needed > _REGISTER_BYTES - (0 if self.dtype in dtypes.HALVES else _HELD_BYTES):
+        room = _REGISTER_BYTES - (0 if self.dtype in dtypes.HALVES else _HELD_BYTES)
+        if self.vec_size == 1 or self.gate is not None or needed > room:
             return count // 2 // self.vec_size
         return count // self.vec_size * (2 if "softmax" in self.formula and self.dtype in dtypes.HALVES else 1)
 
@@ -102,8 +112,8 @@ class Config:
 
 
 @dataclass(frozen=True)
-class Variant:
-    traits: Traits
+class KernelTraits:
+    op: Traits
     vectors: int
     prefetch: bool
     streamed: bool
@@ -120,6 +130,9 @@ class _BackwardKernel(Kernel[Problem, Config]):
         most = program.hardware.multiprocessors * (config.oversubscription * MAX_THREADS // groups.threads)
         blocks = ceil_div(rows, groups.per_block)
         blocks = ceil_div(blocks, ceil_div(blocks, most))  # as few as take the same number of iterations
+        # Each group's rows must all have the same row of the weight.
+        weight_rows = operands.weight_rows if traits.grouped else 1
+        blocks = round_up(blocks, weight_rows // math.gcd(weight_rows, groups.per_block))
 
         outputs = [view for view in (operands.dweight, operands.dbias) if view is not None]
         partials = (
@@ -140,11 +153,15 @@ class _BackwardKernel(Kernel[Problem, Config]):
             width=width,
             groups=groups.params,
             floor=operands.floor,
+            gate=tensor_of(operands.gate, 1),
+            dgate=tensor_of(operands.dgate, 1),
+            weight_rows=weight_rows,
         )
         smem = shared_layout(groups.threads * config.vectors * traits.vec_size * cached.itemsize if cached else 0)
-        variant = Variant(traits, config.vectors, config.prefetch, streamed)
-        program.launch(_NORM_BWD, variant, arguments, grid=blocks, block=groups.threads, shared=smem.nbytes)
+        compiled = KernelTraits(traits, config.vectors, config.prefetch, streamed)
+        program.launch(_NORM_BWD, compiled, arguments, grid=blocks, block=groups.threads, shared=smem.nbytes)
         if partials is not None:
+            partials = partials.reshape(-1, len(outputs), weight_rows * width)  # only rms_norm has groups, and no bias
             sums = program.scratch(partials.shape[1:], partials.dtype)
             lower_reduction(program, "sum", sums, partials, (0,))
             for index, output in enumerate(outputs):
@@ -178,13 +195,18 @@ KERNELS = (Registers(), Streamed())
 
 
 def lower_backward(program: Program, formula: str, operands: Operands) -> None:
-    """Record the gradient of `formula` along the last axis. `dx`, `dweight` and `dbias` are contiguous."""
+    """Record the gradient of `formula` along the last axis. The gradients are contiguous."""
     rows, width = math.prod(operands.x.shape[:-1]), operands.x.shape[-1]
     vec_size = VECTOR_BYTES // operands.x.itemsize
     vec_size = 1 if width % vec_size else vec_size
-    x, dy, dx, residual, dsum = (view and as_matrix(program, view, vec_size) for view in operands[:5])
-    assert x and dy and dx
-    extras = [view.dtype if view else None for view in (residual, operands.weight)]
-    flags = (dsum is not None, operands.dweight is not None, operands.dbias is not None)
-    problem = Problem(Traits(formula, x.dtype, extras[0], extras[1], *flags, vec_size), rows, width)
-    program.dispatch(KERNELS, problem, operands._replace(x=x, dy=dy, dx=dx, residual=residual, dsum=dsum))
+    names = ("x", "dy", "dx", "residual", "dsum", "gate", "dgate")
+    matrices: dict[str, Any] = {
+        name: as_matrix(program, view, vec_size) for name in names if (view := getattr(operands, name))
+    }
+    residual, weight, gate = (
+        view.dtype if view else None for view in (operands.residual, operands.weight, operands.gate)
+    )
+    flags = (operands.dsum is not None, operands.dweight is not None, operands.dbias is not None)
+    optional = gate, operands.gate_first, weight is not None and operands.weight_rows > 1
+    traits = Traits(formula, operands.x.dtype, residual, weight, *flags, vec_size, *optional)
+    program.dispatch(KERNELS, Problem(traits, rows, width), operands._replace(**matrices))

@@ -1,6 +1,6 @@
 """The forward pass of the norms and softmax. For each row, with s = x + residual:
 
-    rms_norm    y = s / sqrt(mean(s²) + eps) * weight
+    rms_norm    y = s / sqrt(mean(s²) + eps) * weight * silu(gate),    or with `gate_first`, of s * silu(gate)
     layer_norm  y = (s - mean(s)) / sqrt(var(s) + eps) * weight + bias
     normalize   y = x / max(‖x‖, eps)
     softmax     y = exp(x - row_max) / row_sum,    log_softmax  y = x - row_max - log(row_sum)
@@ -34,20 +34,21 @@ from numbakern.compiler.language import (
     u32,
     unrolled,
 )
-from numbakern.compiler.parameters import F32, F64, I32, Address, Tensor
+from numbakern.compiler.parameters import F32, F64, I32, I64, Address, Tensor
 from numbakern.nn.norm_softmax.plans import (
     MAX_CLUSTER,
     STATS_FIELDS,
     Cluster,
-    CombineVariant,
+    CombineTraits,
+    KernelTraits,
     RowSplits,
     TwoPasses,
-    Variant,
 )
 from numbakern.nn.norm_softmax.statistics import Stats, formula_for, length_of_split
 from numbakern.ptx import mbarrier, memory
-from numbakern.ptx.arithmetic import divide, opaque
+from numbakern.ptx.arithmetic import divide, divide_wide, opaque
 from numbakern.ptx.sync import cluster_arrive, cluster_wait
+from numbakern.tiles.activations import activation_function
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.group_shape import MAX_THREADS, ThreadGroups
 from numbakern.tiles.order import offset_of
@@ -114,11 +115,11 @@ class ClusterAllGather(Static):
         return gathered
 
 
-def build(variant: Variant) -> Any:
-    traits, vectors, vec_size = variant.traits, variant.vectors, variant.traits.vec_size
-    clustered, two_passes = variant.kernel == Cluster.name, variant.kernel == TwoPasses.name
+def build(compiled: KernelTraits) -> Any:
+    traits, vectors, vec_size = compiled.op, compiled.vectors, compiled.op.vec_size
+    clustered, two_passes = compiled.kernel == Cluster.name, compiled.kernel == TwoPasses.name
     is_split, return_sum, vectorized = clustered or two_passes, traits.return_sum, vec_size > 1
-    block_per_row, prefetches, peeled = variant.block_per_row, variant.prefetches, traits.peeled
+    block_per_row, prefetches, peeled = compiled.block_per_row, compiled.prefetches, traits.peeled
     optional = traits.residual, traits.weight, traits.bias
     has_residual, has_weight, has_bias = (dtype is not None for dtype in optional)
     # Single elements share their sectors with other loads, so only whole vectors bypass the L1 cache.
@@ -126,7 +127,13 @@ def build(variant: Variant) -> Any:
     x_vec = Elements(traits.dtype, vec_size, hints=hints)
     residual_vec = Elements(traits.dtype if traits.residual is None else traits.residual, vec_size, hints=hints)
     weight_vec, bias_vec = (Elements(traits.dtype if dtype is None else dtype, vec_size) for dtype in optional[1:])
-    bounded, items = traits.dtype == residual_vec.dtype == dtypes.FLOAT16, vectors * vec_size + peeled
+    gated, gate_first, grouped = traits.gate is not None, traits.gate_first, traits.grouped
+    gate_vec = Elements(traits.gate or traits.dtype, vec_size, hints=hints)
+    silu = activation_function("silu", traits.computed)
+    bounded, items = (
+        traits.dtype == residual_vec.dtype == dtypes.FLOAT16 and not gate_first,
+        vectors * vec_size + peeled,
+    )
     formula = formula_for(
         traits.formula, traits.computed, items, vec_size, bounded, "shared" if clustered else "global"
     )
@@ -180,6 +187,15 @@ def build(variant: Variant) -> Any:
                 residual_vec.unpack(addends, part(residual_words, i * residual_vec.words))
                 for j in unrolled(vec_size):
                     values[i * vec_size + j] += real(addends[j])
+
+    @device
+    def apply_gate(values: Registers, words: Registers) -> None:
+        """Multiply by `silu(gate)`. Gated rows are never peeled."""
+        gates = registers(vec_size, gate_vec.value)
+        for i in unrolled(vectors):
+            gate_vec.unpack(gates, part(words, i * gate_vec.words))
+            for j in unrolled(vec_size):
+                values[i * vec_size + j] *= silu(real(gates[j]))
 
     @device
     def apply_affine(values: Registers, count: int, weight: int, bias: int, column: int) -> None:
@@ -238,6 +254,8 @@ def build(variant: Variant) -> Any:
         row_stats: Address,
         barrier_offset: I32,
         prefetch_distance: I32,
+        gate: Annotated[Tensor, ndim],
+        weight_rows: I64,
     ) -> None:
         # Find this thread's row and split. A group beyond the last row repeats that row, but stores nothing
         groups = ThreadGroups(planned.size, i32(1), i32(0), i32(_LOG2_MAX_THREADS)) if block_per_row else planned
@@ -267,11 +285,16 @@ def build(variant: Variant) -> Any:
             if has_residual:
                 prefetch(residual, group_row + prefetch_distance, shape, column, length * residual_vec.size)
 
-        # Load s = x + residual, store it if it is wanted, and pad it with the reduction's identity
+        # Load s = x + residual, store it if it is wanted, gate it, and pad it with the reduction's identity
         values, residual_src = registers(items, real), address_of(residual, row, shape, column)
+        gate_words = registers(vectors * gate_vec.words, u32)
+        if gated:
+            fetch(gate_vec, gate_words, address_of(gate, row, shape, column), gate.strides[last_axis], thread, valid)
         load(values, src, x.strides[last_axis], residual_src, residual.strides[last_axis], thread, valid)
         if return_sum and group_row < problem.rows and not (two_passes and row_stats == 0):
             store(s + (dst - y.address), y.strides[last_axis], values, thread, valid, False, 0, 0)
+        if gate_first:
+            apply_gate(values, gate_words)
         if not valid[vectors - 1]:
             for i in unrolled(vectors * vec_size):
                 values[i] = values[i] if valid[i // vec_size] else real(formula.padding)
@@ -293,18 +316,22 @@ def build(variant: Variant) -> Any:
                 return
             stats = formula.read(row_stats, row)
 
-        # Normalize, apply the weight and bias, and store
+        # Normalize, apply the gate, weight and bias, and store
         formula.normalize(values, partial, stats, problem.width, floor)
+        if gated and not gate_first:
+            apply_gate(values, gate_words)
         if group_row < problem.rows:
             w, b = weight + column * weight_vec.size, bias + column * bias_vec.size
+            if grouped:
+                w += divide_wide(row, weight_rows)[1] * problem.width * weight_vec.size
             store(dst, y.strides[last_axis], values, thread, valid, True, w, b)
 
     return norm_forward
 
 
-def build_combine(variant: CombineVariant) -> Any:
+def build_combine(compiled: CombineTraits) -> Any:
     """Between the two passes, one group combines the statistics of each row's splits."""
-    formula = formula_for(variant.formula, variant.computed)
+    formula = formula_for(compiled.formula, compiled.computed)
 
     @cuda.jit
     def norm_combine(partial_stats: Address, row_stats: Address, problem: RowSplits, groups: ThreadGroups) -> None:

@@ -14,18 +14,19 @@ from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.nn.norm_softmax import reference
 from numbakern.nn.norm_softmax.backward_plans import Operands, lower_backward
-from numbakern.nn.norm_softmax.op import layer_norm, log_softmax, normalize, rms_norm, softmax
+from numbakern.nn.norm_softmax.op import gate_settings, layer_norm, log_softmax, normalize, rms_norm, softmax
+from numbakern.nn.norm_softmax.plans import in_groups
 
 
 def norm_backward(
-    formula: str, x: Any, residual: Any, weight: Any, dy: Any, dsum: Any, *, eps: float, summed: dict[str, DType]
-) -> tuple[Any, Any, Any]:
-    """The gradients of `x + residual`, of the weight and of the bias.
+    formula: str, *arrays: Any, eps: float, summed: dict[str, DType], gate: Any = None, **gating: Any
+) -> Any:
+    """The gradients of `x + residual`, of the weight, of the bias and of any gate.
 
-    `summed` has the dtype of `"weight"` and of `"bias"` if that gradient is wanted. The others are None.
+    `arrays` are x, the residual, the weight, dy and dsum. `summed` has the dtype of `"weight"` and of `"bias"` if that
+    gradient is wanted. The others are None.
     """
-    settings = {"formula": formula, "eps": float(eps), "summed": tuple(summed.items())}
-    return _NORM(x, residual, weight, dy, dsum, **settings)
+    return _NORM(*arrays, gate, formula=formula, eps=float(eps), summed=tuple(summed.items()), **gating)
 
 
 def along_axis_backward(formula: str, x: Any, dy: Any, *, axis: int, eps: float = 0.0) -> Any:
@@ -35,23 +36,22 @@ def along_axis_backward(formula: str, x: Any, dy: Any, *, axis: int, eps: float 
 
 def _check_norm(x: View, *others: View | None, summed: tuple[tuple[str, DType], ...], **_: Any) -> tuple[Any, ...]:
     vectors = {name: Spec(x.shape[-1:], dtype) for name, dtype in summed}
-    return Spec(x.shape, x.dtype), vectors.get("weight"), vectors.get("bias")
+    dgate = others[-1] and Spec(x.shape, others[-1].dtype)
+    return Spec(x.shape, x.dtype), vectors.get("weight"), vectors.get("bias"), dgate
 
 
 def _lower_norm(
     program: Program,
-    result: tuple[View, View | None, View | None],
+    result: Any,
     x: View,
-    residual: View | None,
-    weight: View | None,
-    dy: View,
-    dsum: View | None,
-    *,
+    *others: Any,
     formula: str,
     eps: float,
+    gate_first: bool = False,
+    group_size: int | None = None,
     **_: Any,
 ) -> None:
-    dx, dweight, dbias = result
+    (dx, dweight, dbias, dgate), (residual, weight, dy, dsum, gate) = result, others
     if not x.size:
         for vector in filter(None, (dweight, dbias)):
             copies.fill(program, vector)
@@ -60,8 +60,11 @@ def _lower_norm(
         residual = copies.contiguous(program, residual, dtypes.computed_as(x.dtype))
     if weight is not None:
         weight = copies.contiguous(program, weight, x.dtype if weight.dtype == x.dtype else dtypes.computed_as(x.dtype))
-    residual = residual and residual.broadcast_to(x.shape)
-    lower_backward(program, formula, Operands(x, dy, dx, residual, dsum, weight, dweight, dbias, math.sqrt(eps)))
+    groups, (x, dy, dx, residual, dsum, gate, dgate) = in_groups(group_size, x, dy, dx, residual, dsum, gate, dgate)
+    operands = Operands(
+        x, dy, dx, residual, dsum, weight, dweight, dbias, math.sqrt(eps), gate, dgate, gate_first, groups
+    )
+    lower_backward(program, formula, operands)
 
 
 def _lower_along_axis(program: Program, dx: View, x: View, dy: View, *, formula: str, axis: int, eps: float) -> None:
@@ -73,7 +76,11 @@ def _lower_along_axis(program: Program, dx: View, x: View, dy: View, *, formula:
 
 
 _NORM = Op(
-    "norm backward", ("x", "residual?", "weight?", "dy", "dsum?"), _check_norm, reference.norm_backward, _lower_norm
+    "norm backward",
+    ("x", "residual?", "weight?", "dy", "dsum?", "gate?"),
+    _check_norm,
+    reference.norm_backward,
+    _lower_norm,
 )
 _ALONG_AXIS = Op(
     "softmax backward",
@@ -92,15 +99,16 @@ def _norm(op: Callable[..., Any], *vectors: str) -> Rule:
     def backward(call: Backward) -> dict[str, Any]:
         given = call.arguments
         x, residual = (call.result[1], None) if from_sum(given) else (given["x"], given["residual"])
-        dy, dsum = call.cotangents
-        summed = {name: given[name].dtype for name in vectors if name in call.wanted}
-        found = norm_backward(op.__name__, x, residual, given["weight"], dy, dsum, eps=given["eps"], summed=summed)
-        return dict(zip(("x", "weight", "bias"), found, strict=True), residual=found[0])
+        gate, summed = given.get("gate"), {name: given[name].dtype for name in vectors if name in call.wanted}
+        gating = gate_settings(gate, given.get("gate_first"), given.get("group_size"))
+        arrays = x, residual, given["weight"], *call.cotangents
+        found = norm_backward(op.__name__, *arrays, eps=given["eps"], summed=summed, gate=gate, **gating)
+        return dict(zip(("x", "weight", "bias", "gate"), found, strict=True), residual=found[0])
 
     def unread(arguments: Arguments) -> tuple[str, ...]:
         return ("x", "residual", "y") if from_sum(arguments) else ("bias", "y", "state")
 
-    return Rule(op, ("x", *vectors, "residual"), backward, unread=unread)
+    return Rule(op, ("x", *vectors, "residual", *["gate"] * (op is rms_norm)), backward, unread=unread)
 
 
 def _softmax(op: Callable[..., Any]) -> Rule:

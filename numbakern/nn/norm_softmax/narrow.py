@@ -17,7 +17,7 @@ from numba import cuda
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, i32, registers, shared_memory, unrolled
 from numbakern.compiler.parameters import F32, F64, Address, Tensor2
-from numbakern.nn.norm_softmax.plans import STATS_FIELDS, NarrowVariant, RowSplits
+from numbakern.nn.norm_softmax.plans import STATS_FIELDS, NarrowTraits, RowSplits
 from numbakern.nn.norm_softmax.statistics import Stats, formula_for
 from numbakern.ptx.arithmetic import divide
 from numbakern.tiles.elements import Elements
@@ -35,12 +35,12 @@ def _reduce_alone(formula: Any, values: Registers, floor: float) -> Stats:
     return formula.reduce(values, valid, formula.count, ThreadGroups(i32(1), i32(THREADS), i32(0), i32(0)), floor)
 
 
-def build_rows(variant: NarrowVariant) -> Any:
-    columns, has_weight, has_bias = variant.columns, variant.weight is not None, variant.bias is not None
-    X, formula = NarrowTile(variant.dtype, columns), formula_for(variant.formula, variant.dtype, columns, columns)
-    weights, biases = (Elements(variant.dtype if each is None else each) for each in (variant.weight, variant.bias))
+def build_rows(traits: NarrowTraits) -> Any:
+    columns, has_weight, has_bias = traits.columns, traits.weight is not None, traits.bias is not None
+    X, formula = NarrowTile(traits.dtype, columns), formula_for(traits.formula, traits.dtype, columns, columns)
+    weights, biases = (Elements(traits.dtype if each is None else each) for each in (traits.weight, traits.bias))
     real = formula.real
-    Real: Any = F64 if variant.dtype == dtypes.FLOAT64 else F32
+    Real: Any = F64 if traits.dtype == dtypes.FLOAT64 else F32
 
     @cuda.jit(launch_bounds=THREADS)
     def norm_narrow_rows(
@@ -63,11 +63,11 @@ def build_rows(variant: NarrowVariant) -> Any:
     return norm_narrow_rows
 
 
-def build_columns(variant: NarrowVariant) -> Any:
-    first_pass, dtype = variant.first_pass, variant.dtype
+def build_columns(traits: NarrowTraits) -> Any:
+    first_pass, dtype = traits.first_pass, traits.dtype
     X = NarrowTile(dtype, partial_bytes=STATS_FIELDS * dtype.itemsize * first_pass)
-    formula = formula_for(variant.formula, dtype)
-    in_block = formula_for(variant.formula, dtype, space="shared", partial=True)
+    formula = formula_for(traits.formula, dtype)
+    in_block = formula_for(traits.formula, dtype, space="shared", partial=True)
     length, real = X.segment_length, formula.real
     Real: Any = F64 if dtype == dtypes.FLOAT64 else F32
 

@@ -11,12 +11,13 @@ from numbakern.base import dtypes
 from numbakern.base.axes import as_integer, as_number
 from numbakern.call import copies
 from numbakern.call.declaration import declare, second_result_if
+from numbakern.call.definition import Settings
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.split import Split, broadcasting
 from numbakern.call.view import Spec, View
 from numbakern.nn.norm_softmax import reference
-from numbakern.nn.norm_softmax.plans import Operands, lower_rows
+from numbakern.nn.norm_softmax.plans import Operands, in_groups, lower_rows
 
 _REALS = (*dtypes.FLOATS, *dtypes.INTEGERS)
 
@@ -29,19 +30,26 @@ def rms_norm(
     eps: float = 1e-6,
     residual: Any = None,
     return_sum: bool = False,
+    gate: Any = None,
+    gate_first: bool = False,
+    group_size: int | None = None,
     out: Any = None,
     stream: Any = None,
 ) -> Any:
-    """`s / sqrt(mean(s²) + eps) * weight` along the last axis, where `s` is `x + residual`.
+    """`s / sqrt(mean(s²) + eps) * weight * silu(gate)` along the last axis, where `s` is `x + residual`.
 
-    `x` is (..., D), `weight` is (D,), and `residual` broadcasts to `x`. With `return_sum` the result is `(y, s)`.
-    Both have the dtype of `x`, and `y` is computed from `s` before that is rounded.
+    `x` is (..., D), `weight` is (D,), and `residual` and `gate` broadcast to `x`. With `gate_first` it is
+    `s * silu(gate)` that is normalized, as in Mamba-2. With `group_size`, each run of so many elements has a mean of
+    its own. With `return_sum` the result is `(y, s)`. Both have the dtype of `x`, and `y` is computed from `s` before
+    that is rounded.
 
     >>> nk.rms_norm([1.0, -7.0], weight=[10.0, 10.0]).round(3)
     array([  2., -14.])
     """
-    settings = ("formula", "rms_norm"), ("eps", _eps(eps)), ("return_sum", bool(return_sum))
-    return _NORM.apply((x, weight, None, residual), settings, out, stream)
+    settings: Settings = ("formula", "rms_norm"), ("eps", _eps(eps)), ("return_sum", bool(return_sum))
+    if gate is not None or group_size is not None:
+        settings += tuple(gate_settings(gate, gate_first, group_size).items())
+    return _NORM.apply((x, weight, None, residual, gate), settings, out, stream)
 
 
 @declare(structure=second_result_if("return_sum"))
@@ -64,7 +72,7 @@ def layer_norm(
     array([-1.225,  0.   ,  1.225])
     """
     settings = ("formula", "layer_norm"), ("eps", _eps(eps)), ("return_sum", bool(return_sum))
-    return _NORM.apply((x, weight, bias, residual), settings, out, stream)
+    return _NORM.apply((x, weight, bias, residual, None), settings, out, stream)
 
 
 @declare()
@@ -105,6 +113,11 @@ def _eps(eps: Any) -> float:
     return number
 
 
+def gate_settings(gate: Any, gate_first: Any, group_size: Any) -> dict[str, Any]:
+    group_size = None if group_size is None else as_integer("group_size", group_size)
+    return {"gate_first": gate is not None and bool(gate_first), "group_size": group_size}
+
+
 def _check_rows(x: View) -> Spec:
     dtypes.require_dtype("x", x.dtype, dtypes.FLOATS)
     if not x.ndim:
@@ -112,9 +125,8 @@ def _check_rows(x: View) -> Spec:
     return Spec(x.shape, x.dtype)
 
 
-def _check_norm(
-    x: View, weight: View | None, bias: View | None, residual: View | None, *, return_sum: bool, **_: Any
-) -> Spec | tuple[Spec, Spec]:
+def _check_norm(x: View, *others: View | None, return_sum: bool, group_size: int | None = None, **_: Any) -> Any:
+    weight, bias, residual, gate = others
     spec = _check_rows(x)
     for name, view in (("weight", weight), ("bias", bias), ("residual", residual)):
         if view is not None and view.dtype not in _REALS:
@@ -124,6 +136,11 @@ def _check_norm(
             raise ValueError(f"{name} has shape {view.shape}; expected {x.shape[-1:]}, as x has shape {x.shape}")
     if residual is not None:
         residual.broadcast_to(x.shape, "residual")
+    if gate is not None:
+        dtypes.require_dtype("gate", gate.dtype, dtypes.FLOATS)
+        gate.broadcast_to(x.shape, "gate")
+    if group_size is not None and (group_size < 1 or x.shape[-1] % group_size):
+        raise ValueError(f"group_size is {group_size}; expected a positive divisor of the {x.shape[-1]} columns of x")
     return (spec, spec) if return_sum else spec
 
 
@@ -131,18 +148,18 @@ def _lower_norm(
     program: Program,
     result: Any,
     x: View,
-    weight: View | None,
-    bias: View | None,
-    residual: View | None,
-    *,
+    *others: View | None,
     formula: str,
     eps: float,
     return_sum: bool,
+    gate_first: bool = False,
+    group_size: int | None = None,
 ) -> None:
     y, s = result if return_sum else (result, None)
-    weight, bias = (view and copies.contiguous(program, view) for view in (weight, bias))
-    residual = residual and residual.broadcast_to(x.shape)
-    lower_rows(program, formula, Operands(x, y, residual, s, weight, bias, math.sqrt(eps)))
+    weight, bias = (view and copies.contiguous(program, view) for view in others[:2])
+    groups, (x, y, residual, gate) = in_groups(group_size, x, y, *others[2:])
+    operands = Operands(x, y, residual, s, weight, bias, math.sqrt(eps), gate, gate_first, groups)
+    lower_rows(program, formula, operands)
 
 
 def _check_along_axis(x: View, *, axis: int, **_: Any) -> Spec:
@@ -172,7 +189,7 @@ def _along_axis(**fixed: Any) -> Op:
 # A thread reads each element before it writes it, so `out` may be an input.
 _NORM = Op(
     "norm",
-    ("x", "weight?", "bias?", "residual?"),
+    ("x", "weight?", "bias?", "residual?", "gate?"),
     _check_norm,
     reference.norm,
     _lower_norm,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
@@ -58,6 +58,10 @@ class Operands(NamedTuple):
     bias: View | None = None
     floor: float = 0.0
     """`eps` in the units of `x`."""
+    gate: View | None = None
+    gate_first: bool = False
+    weight_rows: int = 1
+    """With groups, each is a row here, and row r has row `r % weight_rows` of the weight."""
 
 
 @stable_ids(vec_size="run", peeled="ragged")
@@ -76,6 +80,10 @@ class Traits:
     peeled: bool
     """Whether rows start or end between vectors. Then each thread may hold one more element, peeled from an edge."""
     rank: int
+    gate: DType | None = None
+    gate_first: bool = False
+    grouped: bool = False
+    """Whether the weight has several rows."""
 
     @property
     def computed(self) -> DType:
@@ -83,11 +91,11 @@ class Traits:
 
     def max_threads(self, vectors: int) -> int:
         """The largest block leaves 64 registers to each thread, which the hungrier variants would spill from."""
-        inputs = (dtype for dtype in (self.dtype, self.residual) if dtype is not None)
+        inputs = (dtype for dtype in (self.dtype, self.residual, self.gate) if dtype is not None)
         loaded = sum(max(self.vec_size * dtype.itemsize, 4) for dtype in inputs)
         held = self.vec_size * self.computed.itemsize
         awkward = self.dtype == dtypes.FLOAT64 or self.vec_size == 1 or (self.peeled and self.weight is not None)
-        roomy = vectors * max(loaded, held) <= _HELD_BYTES and not awkward
+        roomy = vectors * max(loaded, held) <= _HELD_BYTES and not awkward and self.gate is None
         return MAX_THREADS if roomy else MAX_THREADS // 2
 
 
@@ -133,8 +141,8 @@ class RowConfig:
 
 
 @dataclass(frozen=True)
-class Variant:
-    traits: Traits
+class KernelTraits:
+    op: Traits
     vectors: int
     kernel: str
     """The name of one of `KERNELS`."""
@@ -144,7 +152,7 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class CombineVariant:
+class CombineTraits:
     formula: str
     computed: DType
 
@@ -165,7 +173,7 @@ class _RowKernel(Kernel[Problem, RowConfig]):
 
     def launch(self, program: Program, problem: Problem, config: RowConfig, operands: Operands) -> None:
         traits, groups = problem.traits, config.groups(problem)
-        x, y, residual, s, weight, bias, floor = operands
+        x, y, residual, s, weight, bias, floor, gate = operands[:8]
         length = min(ceil_div(problem.vectors, config.splits) * traits.vec_size, problem.width)
         splits = ceil_div(problem.width, length)
         row_splits = RowSplits(rows=problem.rows, width=problem.width, splits=splits, split_length=length)
@@ -195,10 +203,12 @@ class _RowKernel(Kernel[Problem, RowConfig]):
                 row_stats=tensor_of(row_stats, 0).address,
                 barrier_offset=smem["barrier"].start,
                 prefetch_distance=config.prefetch_distance,
+                gate=tensor_of(gate, x.ndim),
+                weight_rows=operands.weight_rows,
             )
             program.launch(
                 _NORM,
-                Variant(traits, config.vectors, kernel, groups.per_block == 1, config.prefetch_distance > 0),
+                KernelTraits(traits, config.vectors, kernel, groups.per_block == 1, config.prefetch_distance > 0),
                 arguments,
                 grid=ceil_div(problem.rows, groups.per_block) * splits,
                 block=groups.threads,
@@ -220,7 +230,7 @@ def _combine(program: Program, traits: Traits, partials: View, splits: RowSplits
     groups = GroupShape.of_at_least(min(splits.splits, most_threads))
     program.launch(
         _NORM_COMBINE,
-        CombineVariant(traits.formula, traits.computed),
+        CombineTraits(traits.formula, traits.computed),
         Arguments(partial_stats=partials.address, row_stats=stats.address, problem=splits, groups=groups.params),
         grid=ceil_div(splits.rows, groups.per_block),
         block=groups.threads,
@@ -300,7 +310,7 @@ class TwoPasses(_RowKernel):
 
 
 @dataclass(frozen=True)
-class NarrowVariant:
+class NarrowTraits:
     formula: str
     dtype: DType
     columns: int = 0
@@ -317,8 +327,8 @@ class Narrow(Kernel[Problem, NarrowConfig]):
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         traits = problem.traits
-        if traits.rank > 1 or traits.residual is not None or traits.return_sum:
-            return "it takes one matrix, with no residual or sum"
+        if traits.rank > 1 or traits.residual is not None or traits.return_sum or traits.gate or traits.grouped:
+            return "it takes one matrix, with no residual, sum, gate or groups"
         return narrow_declines(self._matrix(problem)[1], traits.dtype)
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
@@ -331,26 +341,26 @@ class Narrow(Kernel[Problem, NarrowConfig]):
         return for_kernel(self._matrix(problem)[1], problem.traits.dtype)
 
     def launch(self, program: Program, problem: Problem, config: NarrowConfig, operands: Operands) -> None:
-        traits, (rows, columns), (x, y, _, _, weight, bias, floor) = problem.traits, self._matrix(problem), operands
+        traits, (rows, columns), (x, y, _, _, weight, bias, floor) = problem.traits, self._matrix(problem), operands[:7]
         shape = config.shape(rows, columns)
 
-        def launch(kernel: KernelRef[NarrowVariant], variant: NarrowVariant, **addresses: int) -> None:
+        def launch(kernel: KernelRef[NarrowTraits], compiled: NarrowTraits, **addresses: int) -> None:
             source, target = (
                 view.tensor() if problem.interleave == 1 else view.moveaxis(0, 1).tensor() for view in (x, y)
             )
-            smem = narrow_layout(shape, x.dtype, STATS_FIELDS * x.itemsize * variant.first_pass)
+            smem = narrow_layout(shape, x.dtype, STATS_FIELDS * x.itemsize * compiled.first_pass)
             arguments = Arguments(x=source, y=target, **addresses, shape=shape, floor=floor)
-            program.launch(kernel, variant, arguments, grid=shape.tiles, block=THREADS, shared=smem.nbytes)
+            program.launch(kernel, compiled, arguments, grid=shape.tiles, block=THREADS, shared=smem.nbytes)
 
         if problem.interleave == 1:
-            variant = NarrowVariant(traits.formula, x.dtype, columns, traits.weight, traits.bias)
-            launch(_NORM_NARROW_ROWS, variant, weight=tensor_of(weight, 0).address, bias=tensor_of(bias, 0).address)
+            compiled = NarrowTraits(traits.formula, x.dtype, columns, traits.weight, traits.bias)
+            launch(_NORM_NARROW_ROWS, compiled, weight=tensor_of(weight, 0).address, bias=tensor_of(bias, 0).address)
             return
         partials = program.scratch((columns, shape.tiles, STATS_FIELDS), x.dtype)
         splits = RowSplits(rows=columns, width=rows, splits=shape.tiles, split_length=shape.tile_rows)
-        launch(_NORM_NARROW_COLUMNS, NarrowVariant(traits.formula, x.dtype, first_pass=True), stats=partials.address)
+        launch(_NORM_NARROW_COLUMNS, NarrowTraits(traits.formula, x.dtype, first_pass=True), stats=partials.address)
         stats = _combine(program, traits, partials, splits, MAX_THREADS)
-        launch(_NORM_NARROW_COLUMNS, NarrowVariant(traits.formula, x.dtype), stats=stats.address)
+        launch(_NORM_NARROW_COLUMNS, NarrowTraits(traits.formula, x.dtype), stats=stats.address)
 
     def _matrix(self, problem: Problem) -> tuple[int, int]:
         return (problem.rows, problem.width) if problem.interleave == 1 else (problem.width, problem.rows)
@@ -366,13 +376,22 @@ def _same_alignment(first: View, second: View) -> bool:
     return contiguous and all((one - other) % VECTOR_BYTES == 0 for one, other in offsets)
 
 
+def in_groups(group_size: int | None, x: View, *others: View | None) -> tuple[int, list[Any]]:
+    """The groups in a row of `x`, and all the views, broadcast to `x`, with each group as a row."""
+    views = [view and view.broadcast_to(x.shape) for view in (x, *others)]
+    if group_size is None or group_size == x.shape[-1]:
+        return 1, views
+    groups = x.shape[-1] // group_size
+    return groups, [view and view.reshape(*x.shape[:-1], groups, group_size) for view in views]
+
+
 def lower_rows(program: Program, formula: str, operands: Operands, axis: int = -1) -> None:
     """Record `formula` along `axis`. `y` and `s` are contiguous, and so are `weight` and `bias`."""
-    x, y, residual, s, weight, bias, _ = operands
+    x, y, residual, s, weight, bias, _, gate, gate_first, weight_rows = operands
     columns = math.prod(y.shape[axis:][1:]) if y.shape[axis] > 1 else 1
 
     # The narrow kernels read any layout of a matrix as it is.
-    plain = x.ndim == 2 and residual is None and s is None
+    plain = x.ndim == 2 and residual is None and s is None and gate is None and weight_rows == 1
     narrow = plain and not (narrow_declines(x.shape[1], x.dtype) or x.shape[0] < MIN_ROWS)
 
     def along(view: View) -> View:
@@ -383,16 +402,19 @@ def lower_rows(program: Program, formula: str, operands: Operands, axis: int = -
             return copies.contiguous(program, view).moveaxis(axis, -1)
         return moved
 
-    views = along(x), y.moveaxis(axis, -1), *([along(residual)] if residual else [])
+    views = along(x), y.moveaxis(axis, -1), *map(along, filter(None, (residual, gate)))
     x, y, *added = coalesce_outer_axes(program, *views)
     vec_size = VECTOR_BYTES // x.itemsize
     vectorizable = all(view.vectorizable(vec_size) for view in (x, y, *added))
     peelable = y.shape[-1] >= _SHORTEST_PEELED and all(_same_alignment(view, y) for view in (x, *added))
-    peeled = peelable and not vectorizable
+    peeled = peelable and not vectorizable and gate is None
     vec_size = vec_size if vectorizable or peeled else 1
-    residual = added[0] if added else None
-    extras = [view.dtype if view else None for view in (residual, weight, bias)]
-    traits = Traits(formula, x.dtype, extras[0], extras[1], extras[2], s is not None, vec_size, peeled, x.ndim - 1)
+    residual, gate = residual and added[0], gate and added[-1]
+    extras: list[Any] = [view and view.dtype for view in (residual, weight, bias, gate)]
+    optional = extras[3], gate_first, weight is not None and weight_rows > 1
+    traits = Traits(
+        formula, x.dtype, extras[0], extras[1], extras[2], s is not None, vec_size, peeled, x.ndim - 1, *optional
+    )
     interleave = min(next_power_of_two(columns), _COLUMN_BYTES // x.itemsize)
     problem = Problem(traits, math.prod(x.shape[:-1]), x.shape[-1], interleave)
-    program.dispatch(KERNELS, problem, operands._replace(x=x, y=y, residual=residual))
+    program.dispatch(KERNELS, problem, operands._replace(x=x, y=y, residual=residual, gate=gate))

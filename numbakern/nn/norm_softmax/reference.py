@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.base import dtypes
+from numbakern.base.activations import DERIVATIVES, activate
 from numbakern.base.host_blocks import blocks_of, results_of
 
 Values = NDArray[Any]
@@ -58,18 +59,25 @@ def _divide(y: Values, divisor: Values, out: Values) -> Values:
     return np.multiply(y, 1 / divisor, out=out, casting="unsafe")
 
 
+def _in_groups(y: Values, group_size: int | None) -> Values:
+    return y if group_size is None else y.reshape(*y.shape[:-1], y.shape[-1] // group_size, group_size)
+
+
 def norm(
     x: Values,
     weight: Values | None,
     bias: Values | None,
     residual: Values | None,
+    gate: Values | None = None,
     *,
     formula: str,
     eps: float,
     return_sum: bool,
+    gate_first: bool = False,
+    group_size: int | None = None,
 ) -> Values | tuple[Values, Values]:
     result, s = np.empty(x.shape, x.dtype), np.empty(x.shape if return_sum else 0, x.dtype)
-    from_float64 = any(each is not None and each.dtype == np.float64 for each in (x, residual))
+    from_float64 = any(each is not None and each.dtype == np.float64 for each in (x, residual, gate))
     if x.size > x.shape[-1]:  # they are cast once for all the rows
         weight, bias = (None if each is None else each.astype(np.float64) for each in (weight, bias))
     for block in blocks_of(x, _BLOCK, (x.ndim - 1,)):
@@ -78,12 +86,19 @@ def norm(
             y += np.broadcast_to(residual, x.shape)[block].astype(np.float64, copy=False)
         if return_sum:
             s[block] = y
-        y, floor = _in_range(y, -1, math.sqrt(eps), from_float64)
+        silu = None if gate is None else activate("silu", np.broadcast_to(gate, x.shape)[block].astype(np.float64))
+        if gate_first:
+            y *= silu
+        shape = y.shape
+        y, floor = _in_range(_in_groups(y, group_size), -1, math.sqrt(eps), from_float64 or gate_first)
         if formula == "layer_norm":
             for _ in range(2):  # the second pass removes the first mean's rounding error
                 y -= y.sum(-1, keepdims=True) / x.shape[-1]
-        variance = _sum_of_squares(y, -1, from_float64) / x.shape[-1] + floor**2
+        variance = _sum_of_squares(y, -1, from_float64) / y.shape[-1] + floor**2
         y /= np.sqrt(np.maximum(variance, np.finfo(np.float64).tiny if eps else 0))
+        y = y.reshape(shape)
+        if silu is not None and not gate_first:
+            y *= silu
         if weight is not None:
             y *= weight
         if bias is not None:
@@ -163,27 +178,35 @@ def norm_backward(
     weight: Values | None,
     dy: Values,
     dsum: Values | None,
+    gate: Values | None = None,
     *,
     formula: str,
     eps: float,
+    gate_first: bool = False,
+    group_size: int | None = None,
     **_: Any,
-) -> tuple[Values, Values, Values]:
+) -> tuple[Values, Values, Values, Values | None]:
     def mean(values: Values) -> Values:
-        return values.sum(-1, keepdims=True) / x.shape[-1]
+        return values.sum(-1, keepdims=True) / values.shape[-1]
 
     s = x.astype(np.float64) if residual is None else x.astype(np.float64) + residual.astype(np.float64)
-    values, floor, exponent = rescaled(s, -1, math.sqrt(eps))
+    silu = 1 if gate is None else activate("silu", gate := gate.astype(np.float64))
+    before, after = (silu, 1) if gate_first else (1, silu)
+    values, floor, exponent = rescaled(_in_groups(s * before, group_size), -1, math.sqrt(eps))
     dy = dy.astype(np.float64)
-    wdy = dy if weight is None else dy * weight.astype(np.float64)
+    ungated = dy if weight is None else dy * weight.astype(np.float64)
+    wdy = _in_groups(ungated * after, group_size)
     if formula == "layer_norm":
         wdy = wdy - mean(wdy)
         for _pass in range(2):  # the second pass removes the first mean's rounding error
             values = values - mean(values)
     std = np.hypot(np.sqrt(mean(values * values)), floor)
     x_hat = values / std
-    dx = (wdy - x_hat * mean(wdy * x_hat)) / np.ldexp(std, exponent)
-    rows = tuple(range(x.ndim - 1))
-    return dx if dsum is None else dx + dsum.astype(np.float64), (dy * x_hat).sum(rows), dy.sum(rows)
+    ds = ((wdy - x_hat * mean(wdy * x_hat)) / np.ldexp(std, exponent)).reshape(x.shape)
+    x_hat, rows = x_hat.reshape(x.shape), tuple(range(x.ndim - 1))
+    dgate = None if gate is None else (ds * s if gate_first else ungated * x_hat) * DERIVATIVES["silu"](gate)
+    dx = ds * before if dsum is None else ds * before + dsum.astype(np.float64)
+    return dx, (dy * after * x_hat).sum(rows), dy.sum(rows), dgate
 
 
 def along_axis_backward(x: Values, dy: Values, *, formula: str, axis: int, eps: float) -> Values:
