@@ -28,9 +28,16 @@ def find(op: Any) -> Rule:
     return every()[op]
 
 
+def _refusal(rule: Rule, arguments: Arguments) -> str | None:
+    """Why these arguments have no gradient, if so."""
+    if DECLARED[rule.op].state and arguments["state"] is not None:
+        return "state is given, which is updated in place; expected initial_state and return_state"
+    return rule.refuses(arguments)
+
+
 def run_forward(rule: Rule, arguments: Arguments) -> tuple[Any, tuple[Any, ...]]:
     """The result, and the arrays that the rule saves."""
-    if reason := rule.refuses(arguments):
+    if reason := _refusal(rule, arguments):
         raise ValueError(f"this call of {rule.op.__name__} has no gradient: {reason}")
     return rule.forward(arguments) if rule.forward else (invoke(rule.op, arguments), ())
 

@@ -38,6 +38,8 @@ class Declaration:
     """For a result that is a `QuantizedArray`: its format, shape and group size. `shape` is then that of its parts."""
     updates: tuple[str, ...] = ()
     """For an op with no result: the parameters that it changes in place."""
+    state: tuple[str, ...] = ()
+    """For an op that changes its parameter `state` in place, if that is given: the names of the arrays in it."""
     autocast: tuple[str, ...] = ()
     """The parameters that `torch.autocast` casts to its half type."""
     discrete: bool = False

@@ -1,6 +1,6 @@
 """What the sequence ops share on the host: the checks of their arguments, their state, and their references' loops.
 
-An op's last operand is `cu_seqlens`, and one of its settings is `return_state`.
+An op's last operands are the arrays of its initial state and `cu_seqlens`, and one of its settings is `return_state`.
 """
 
 import itertools
@@ -15,11 +15,12 @@ from numbakern.base import dtypes
 from numbakern.base.activations import activate
 from numbakern.base.dtypes import DType
 from numbakern.call import copies
-from numbakern.call.declaration import Lengths, second_result_if
+from numbakern.call.declaration import Function, Lengths, ShapeRule, declare, second_result_if
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.runtime.strides import Shape
+from numbakern.scans.slots import Slots, check_state_indices
 from numbakern.scans.varlen import check_cu_seqlens, count_sequences, make_varlen, record_padding
 
 Values = NDArray[Any]
@@ -42,6 +43,123 @@ def sequence_op(name: str, operands: tuple[str, ...], check: Any, reference: Any
 
     checks: dict[str, Any] = {"check_values": check_values, "sees_shapes": True, "checks_when_empty": True}
     return Op(name, operands, check, reference, lower_with_check, **checks)
+
+
+class StatefulOp:
+    """A sequence op, whose state is given and returned by value, or else updated in place in slots.
+
+    `tokens` names the operands before the state, and `parts` is the named tuple of a state that has several arrays.
+    `check`, `reference` and `lower` are those of the call by value. On slots, `lower` gets no state, but `slots=`.
+    """
+
+    def __init__(
+        self, name: str, tokens: tuple[str, ...], check: Any, reference: Any, lower: Any, parts: Any = None
+    ) -> None:
+        self._parts, self._count, self._names = parts, len(tokens), state_names("state", parts)
+        initial = (f"{part}?" for part in state_names("initial_state", parts))
+        self._by_value = sequence_op(name, (*tokens, *initial, "cu_seqlens?"), check, reference, lower)
+        self._on_slots = Op(
+            name,
+            (*tokens, *self._names, "cu_seqlens?", "state_indices?"),
+            self._check,
+            self._reference,
+            self._lower,
+            updates=self._names,
+            check_values=self._check_values,
+            sees_shapes=True,
+            checks_when_empty=True,
+        )
+
+    def __call__(
+        self, tokens: tuple[Any, ...], keywords: tuple[Any, ...], out: Any, stream: Any, **settings: Any
+    ) -> Any:
+        """`keywords` are those that every sequence op has, in the order of its signature."""
+        initial_state, return_state, cu_seqlens, state, state_indices = keywords
+        if state is None:
+            if state_indices is not None:
+                raise ValueError("state_indices is given without state; expected the slots that it names")
+            operands = (*tokens, *state_parts(initial_state, self._parts, "initial_state"), cu_seqlens)
+            return self._by_value.apply(
+                operands, (*settings.items(), ("return_state", bool(return_state))), out, stream
+            )
+        if initial_state is not None or return_state:
+            name = "return_state" if initial_state is None else "initial_state"
+            raise ValueError(f"{name} is given with state; expected only one of them, as state is updated in place")
+        operands = (*tokens, *state_parts(state, self._parts, "state"), cu_seqlens, state_indices)
+        return self._on_slots.apply(operands, tuple(settings.items()), out, stream)
+
+    def _split(self, operands: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...], Any, Any]:
+        """The operands on slots: those before the state, its pools, `cu_seqlens` and `state_indices`."""
+        return operands[: self._count], operands[self._count : -2], *operands[-2:]
+
+    def _check(self, *operands: Any, **settings: Any) -> Spec:
+        tokens, pools, cu_seqlens, indices = self._split(operands)
+        y: Spec
+        y, state = self._by_value.check(*tokens, *[None] * len(pools), cu_seqlens, **settings, return_state=True)
+        specs = state_parts(state, self._parts, "state")
+        rows = specs[0].shape[:1]
+        if indices is not None:
+            if indices.size:  # an empty list is read as floats
+                dtypes.require_dtype("state_indices", indices.dtype, dtypes.INTEGERS)
+            if indices.shape != rows:
+                raise ValueError(f"state_indices has shape {indices.shape}; expected {rows}, one for each sequence")
+            rows = pools[0].shape[:1] if pools[0].ndim == len(specs[0].shape) else rows
+        for name, pool, spec in zip(self._names, pools, specs, strict=True):
+            check_shape(name, pool, (*rows, *spec.shape[1:]))
+        if rows[0] >= 2**31:
+            raise ValueError(f"{self._names[0]} has {rows[0]} slots; expected fewer than 2³¹")
+        return y
+
+    def _check_values(self, *operands: Any, **_: Any) -> None:
+        pools, indices = self._split(operands)[1::2]
+        self._by_value.check_host_values(operands[:-1], {})
+        if isinstance(indices, np.ndarray):
+            check_state_indices(self._on_slots.name, indices.astype(np.int64), pools[0].shape[0])
+
+    def _reference(self, *operands: Any, **settings: Any) -> Values:
+        tokens, pools, cu_seqlens, indices = self._split(operands)
+        batch, length = tokens[0].shape[:2]
+        slots = np.arange(len(pools[0])) if indices is None else indices.astype(np.int64)
+        lengths = np.full(batch, length) if cu_seqlens is None else np.diff(cu_seqlens.astype(np.int64))
+        initial = [pool[slots] if len(pool) else None for pool in pools]
+        y: Values
+        y, final = self._by_value.reference(*tokens, *initial, cu_seqlens, **settings, return_state=True)
+        for pool, states in zip(pools, state_parts(final, self._parts, "state"), strict=True):
+            for sequence in np.flatnonzero((slots >= 0) & (lengths > 0)):
+                pool[slots[sequence]] = states[sequence]
+        skipped = slots < 0
+        y[skipped if cu_seqlens is None else (0, np.flatnonzero(np.repeat(skipped, lengths)))] = 0
+        return y
+
+    def _lower(self, program: Program, y: View, *operands: Any, **settings: Any) -> None:
+        tokens, pools, cu_seqlens, indices = self._split(operands)
+        slots, lower = Slots(program, y, pools, indices, cu_seqlens), self._by_value.lower
+        if all(view.size for view in (y, *pools)):
+            lower(program, y, *tokens, *[None] * len(pools), cu_seqlens, **settings, return_state=False, slots=slots)
+        else:
+            with slots.gathered(*pools) as (initial, final):
+                state = final[0] if self._parts is None else self._parts(*final)
+                lower(program, (y, state), *tokens, *initial, cu_seqlens, **settings, return_state=True)
+            slots.zero_skipped()
+
+
+def state_parts(state: Any, parts: Any, name: str = "initial_state") -> Sequence[Any]:
+    """The arrays of a state, or a None for each. `parts` is its named tuple, if it has several."""
+    if parts is None:
+        return (state,)
+    if state is not None and not (isinstance(state, tuple | list) and len(state) == len(parts._fields)):
+        raise TypeError(f"{name} is {type(state).__name__}; expected a tuple ({', '.join(parts._fields)})")
+    return state or (None,) * len(parts._fields)
+
+
+def state_names(parameter: str, parts: Any) -> tuple[str, ...]:
+    """What errors call the arrays of a state."""
+    return (parameter,) if parts is None else tuple(f"{parameter}.{field}" for field in parts._fields)
+
+
+def declare_stateful(shape: ShapeRule, parts: Any = None) -> Callable[[Function], Function]:
+    """`declare`, for the public function of a `StatefulOp`."""
+    return declare(shape, structure=second_result_if("return_state", parts), state=state_names("state", parts))
 
 
 def _sizes(tree: Any) -> list[int]:
@@ -78,22 +196,9 @@ def check_state(
     return Spec(shape, dtypes.computed_as(y.dtype))
 
 
-def state_parts(initial_state: Any, fields: tuple[str, ...]) -> tuple[Any, ...]:
-    """The arrays of a state that is a named tuple, or a None for each."""
-    if initial_state is None:
-        return (None,) * len(fields)
-    if not isinstance(initial_state, tuple | list) or len(initial_state) != len(fields):
-        raise TypeError(f"initial_state is {type(initial_state).__name__}; expected a tuple ({', '.join(fields)})")
-    return tuple(initial_state)
-
-
 def with_state(y: Any, state: Any, return_state: bool) -> Any:
     """An op's result, whether of specs or of arrays."""
     return (y, state) if return_state else y
-
-
-WITH_STATE = second_result_if("return_state")
-"""The same structure, for an op's declaration."""
 
 
 def result_shapes(y: Lengths, cu_seqlens: Lengths | None, *rows: Lengths) -> list[Lengths]:
@@ -230,10 +335,13 @@ def spread_groups(projection: Values, members: int) -> Values:
     return np.repeat(groups, members // max(groups.shape[1], 1), axis=1)
 
 
-def step_sizes(dt: Values, dt_bias: Values | None, dt_softplus: bool) -> Values:
-    """The step size Δ = softplus(dt + dt_bias)."""
+def step_sizes(
+    dt: Values, dt_bias: Values | None, dt_softplus: bool, dt_limit: tuple[float, float] | None = None
+) -> Values:
+    """The step size Δ = clip(softplus(dt + dt_bias), *dt_limit)."""
     biased = dt if dt_bias is None else dt + dt_bias
-    return np.logaddexp(biased, 0) if dt_softplus else biased
+    delta = np.logaddexp(biased, 0) if dt_softplus else biased
+    return delta if dt_limit is None else np.clip(delta, *dt_limit)
 
 
 def gated_output(y: Values, x: Values, D: Values | None, z: Values | None) -> Values:

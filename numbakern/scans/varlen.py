@@ -125,12 +125,16 @@ def check_cu_seqlens(op: str, cu_seqlens: NDArray[Any], tokens: int) -> None:
         raise ValueError(f"{op}: {message.format(value=value, limit=limit)}")
 
 
+def as_indices(program: Program, view: View) -> View:
+    """Integers as `varlen_device.read_index` takes them: int32 or int64."""
+    return view if view.dtype in (dtypes.INT32, dtypes.INT64) else copies.contiguous(program, view, dtypes.INT64)
+
+
 def make_varlen(program: Program, batch: int, length: int, cu_seqlens: View | None, y: View | None = None) -> Varlen:
     """`y` is the result whose padding `varlen_device.check_and_pad` zeroes."""
     if cu_seqlens is None:
         return Varlen(cu_seqlens=0, stride=0, is_int64=0, sequences=batch, length=length)
-    if cu_seqlens.dtype not in (dtypes.INT32, dtypes.INT64):
-        cu_seqlens = copies.contiguous(program, cu_seqlens, dtypes.INT64)
+    cu_seqlens = as_indices(program, cu_seqlens)
     return Varlen(
         cu_seqlens=cu_seqlens.address,
         stride=cu_seqlens.strides[0],

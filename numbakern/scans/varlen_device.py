@@ -86,9 +86,13 @@ class Column(Static):
 
 
 @device
+def read_index(address: int, is_int64: int) -> int:
+    return _INT64.read(address) if is_int64 else i64(_INT32.read(address))
+
+
+@device
 def _entry(varlen: Varlen, index: int) -> int:
-    address = varlen.cu_seqlens + index * varlen.stride
-    return _INT64.read(address) if varlen.is_int64 else i64(_INT32.read(address))
+    return read_index(varlen.cu_seqlens + index * varlen.stride, varlen.is_int64)
 
 
 @device
@@ -114,7 +118,7 @@ def _padding_thread() -> tuple[int, int]:
 
 
 @device
-def _fault_at(varlen: Varlen, index: int) -> tuple[int, int, int]:
+def fault_at(varlen: Varlen, index: int) -> tuple[int, int, int]:
     """The arguments of `status.report` for one entry. The first is 0 if the entry is valid."""
     value, faults = _entry(varlen, index), varlen.faults
     if index == 0:
@@ -151,11 +155,11 @@ def check_and_pad(varlen: Varlen) -> None:
     if varlen.faults.start and cuda.blockIdx.x < PADDING_BLOCKS:
         index, threads = _padding_thread()
         while index <= varlen.sequences:
-            if _fault_at(varlen, index)[0]:
+            if fault_at(varlen, index)[0]:
                 first = i64(0)
-                while first < index and _fault_at(varlen, first)[0] == 0:
+                while first < index and fault_at(varlen, first)[0] == 0:
                     first += 1
-                fault, value, limit = _fault_at(varlen, first)
+                fault, value, limit = fault_at(varlen, first)
                 status.report(fault, value, limit)
                 break
             index += threads

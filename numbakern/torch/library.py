@@ -25,8 +25,11 @@ def define(op: Callable[..., Any]) -> Callable[..., Any]:
     known = tuple(signature.parameters)
     positional = tuple(p.name for p in signature.parameters.values() if p.kind is not p.KEYWORD_ONLY)
     starred = variadic(op)[-1:]
-    order = (*updated, *(key for key in known if key not in updated))
-    operator = _updating(interface) if updated else _returning(interface)
+    first = ("state",) if declared.state else updated
+    order = (*first, *(key for key in known if key not in first))
+    operator = _updating(interface, name, updated) if updated else _returning(interface)
+    state_count = len(declared.state)
+    on_slots = _updating(interface, f"{name}_on_slots", declared.state, returns=True) if state_count else None
 
     def function(*args: Any, **kwargs: Any) -> Any:
         if starred and len(args) >= len(positional) - 1:
@@ -50,6 +53,9 @@ def define(op: Callable[..., Any]) -> Callable[..., Any]:
         for key in changed or (starred or known[:1]) * (not tensors):
             if not isinstance(arguments.get(key), torch.Tensor):
                 raise TypeError(f"{key} is {type(arguments.get(key)).__name__}; expected a tensor")
+        if on_slots is not None and arguments.get("state") is not None:
+            _check_state(arguments["state"], state_count)
+            return on_slots(*tensors[:state_count], tensors[state_count:], layout, integers, floats)
         if updated:
             return operator(*[arguments.get(key) for key in updated], tensors[len(changed) :], layout, integers, floats)
         if torch.compiler.is_compiling() or _tracked(tensors):
@@ -68,6 +74,13 @@ def define(op: Callable[..., Any]) -> Callable[..., Any]:
     function.__module__, function.__doc__ = "numbakern.torch", op.__doc__
     function.__signature__ = signature  # type: ignore[attr-defined]
     return function
+
+
+def _check_state(state: Any, count: int) -> None:
+    parts = state if count > 1 and isinstance(state, (tuple, list)) else (state,)
+    if len(parts) != count or not all(isinstance(part, torch.Tensor) for part in parts):
+        expected = f"a tuple of {count} tensors" if count > 1 else "a tensor"
+        raise TypeError(f"state is {type(state).__name__}; expected {expected}")
 
 
 def _autocast(x: Any) -> Any:
@@ -117,40 +130,45 @@ def _returning(interface: Interface) -> Any:
     return operator
 
 
-def _updating(interface: Interface) -> Any:
+def _updating(interface: Interface, name: str, updated: tuple[str, ...], *, returns: bool = False) -> Any:
     """The operator takes each tensor that it changes by itself, then the list of the others, then its views.
 
-    Of those that it changes, any but the first may be None.
+    Of those that it changes, any but the first may be None. It `returns` one tensor, as on state slots, or none.
     """
-    name, updated = interface.name, interface.declaration.updates
-    count = len(updated)
+    count, subject = len(updated), f"{interface.name} with state=" if returns else name
 
     def work(arrays: Sequence[Any], *settings: Any) -> list[Array]:
-        interface.op(**interface.arguments(arrays, settings))
-        return []
+        result = interface.op(**interface.arguments(arrays, settings))
+        return distinct([result], arrays, 1) if returns else []
 
     def operands(given: Sequence[Any]) -> tuple[Any, ...]:
         return [*present(tuple(updates.to_views(given[:count], given[-1]))), *given[count]], *given[count + 1 : -1]
 
-    def real(*given: Any) -> None:
-        operators.run(work, *operands(given), updated=len(present(given[:count])))
+    def real(*given: Any) -> Any:
+        results = operators.run(work, *operands(given), updated=len(present(given[:count])))
+        return results[0] if returns else None
 
-    def traced(*given: Any) -> None:
-        shapes.dry_run(work, *operands(given))
+    def traced(*given: Any) -> Any:
+        tensors, *settings = operands(given)
+        arrays = shapes.dry_run(work, tensors, *settings)
+        if not returns:
+            return None
+        lengths = interface.result_shapes(interface.arguments(tensors, settings), 1)
+        return shapes.fakes(name, arrays, lengths, tensors)[0]
 
-    def differentiated(*given: Any) -> None:
+    def differentiated(*given: Any) -> Any:
         if _tracked(tensors := [*present(given[:count]), *given[count]]):
-            raise _no_gradient(name, tensors, given[count + 1 : -1])
+            raise _no_gradient(subject, tensors, given[count + 1 : -1])
         with torch._C._AutoDispatchBelowAutograd():
-            operator(*given)
+            return operator(*given)
 
-    def through_bases(*given: Any) -> None:
+    def through_bases(*given: Any) -> Any:
         bases, layouts = updates.to_bases(given[:count])
-        operator(*bases, *given[count:], layouts)
+        return operator(*bases, *given[count:], layouts)
 
-    written = "".join(f"Tensor(a{index}!){'?' * (index > 0)} {parameter}, " for index, parameter in enumerate(updated))
-    parameters = f"{written}Tensor[] tensors, {calls.SCHEMA}"
-    operator = operators.define(f"{name}({parameters}, SymInt[] views) -> ()", real, traced)
+    written = "".join(f"Tensor(a{i}!){'?' * (i > 0)} {array.replace('.', '_')}, " for i, array in enumerate(updated))
+    parameters, result = f"{written}Tensor[] tensors, {calls.SCHEMA}", "Tensor" if returns else "()"
+    operator = operators.define(f"{name}({parameters}, SymInt[] views) -> {result}", real, traced)
     operators.LIBRARY.impl(name, differentiated, "Autograd")
-    in_graphs = operators.define_composite(f"{name}_views({parameters}) -> ()", through_bases)
+    in_graphs = operators.define_composite(f"{name}_views({parameters}) -> {result}", through_bases)
     return lambda *given: in_graphs(*given) if torch.compiler.is_compiling() else operator(*given, [])

@@ -124,6 +124,7 @@ def nn() -> None:
     add("nn.silu_and_mul", nk.silu_and_mul, rows, grad=True)
     add("nn.gelu_and_mul_odd", nk.gelu_and_mul, x(5, 14, dtype=F32), grad=True)
     add("nn.rms_norm", nk.rms_norm, rows, weight, grad=True, on=ALL)
+    add("nn.rms_norm_gated", nk.rms_norm, rows, weight, gate=rows, gate_first=True, group_size=128, grad=True)
     add("nn.layer_norm", nk.layer_norm, rows, weight, weight, residual=rows, return_sum=True, grad=True)
     add("nn.softmax", nk.softmax, x(24, 333, dtype=F32), grad=True)
     add("nn.log_softmax", nk.log_softmax, x(8, 256, dtype=F64), grad=True)
@@ -352,6 +353,9 @@ def linear_attention() -> None:
     add(f"{prefix}.mamba3_state", *small["mamba3"], initial_state=state, return_state=True, grad=True)
     add(f"{prefix}.delta_varlen", *small["delta"], cu_seqlens=ints(0, 33, 80), return_state=True, grad=True)
     add(f"{prefix}.decode", *calls(2, 1, 2)["delta"], initial_state=x(2, 2, 64, 64, dtype=F32), return_state=True)
+    slots: dict[str, Any] = {"state": x(3, 2, 64, 64, dtype=F32), "state_indices": ints(2, -1)}
+    add(f"{prefix}.slots.step", *calls(2, 1, 2)["delta"], **slots, normalize_qk=True, on=TURING)
+    add(f"{prefix}.slots.packed", *small["delta"], **slots, normalize_qk=True, cu_seqlens=ints(0, 33, 80))
     for name in ("mamba2", "delta"):
         add(f"{prefix}.segments.{name}", *calls(1, 2048, 1)[name])
     for name in ("mamba2", "gla", "delta"):

@@ -201,6 +201,38 @@ def step(state: State) -> None:
     state.exec(lambda launch: op(*arguments, initial_state=before, return_state=True))
 
 
+_STEPPED = _MODELS | {"mamba3_scan": mamba3_inputs, "linear_attention": linear_inputs, "rwkv7": rwkv7_inputs}
+_ON_SLOTS = Target("A step on state slots", floor=0.8, goal=0.95)
+
+
+@benchmark(axes={"op": list(_STEPPED), "shape": ["64x1x32x128x128"]}, target=_ON_SLOTS)
+def step_on_slots(state: State) -> None:
+    """The requests have every other slot, last first. Each call moves their states on, so the check takes its own."""
+    op, arguments, batch = getattr(nk, state["op"]), _STEPPED[state["op"]](state), state.extents()[0]
+    before, slots = op(*arguments, return_state=True)[1], nk.arange(2 * batch - 1, 0, -2)
+    parts = before if isinstance(before, tuple) else (before,)
+
+    def new_pool() -> Any:
+        pools = tuple(nk.take(part, nk.arange(2 * batch)[::-1] // 2, 0) for part in parts)
+        return pools if len(pools) > 1 else pools[0]
+
+    pool = new_pool()
+    state.bytes = 2 * sum(part.nbytes for part in parts)
+    state.copy_peer()
+    state.check(
+        lambda _: (op(*arguments, state=new_pool(), state_indices=slots), op(*arguments, initial_state=before)),
+        _TOLERANCES["bfloat16"],
+    )
+    state.exec(lambda launch: op(*arguments, state=pool, state_indices=slots))
+
+
+@benchmark(axes={"shape": [DELTA]})
+def normalize_qk(state: State) -> None:
+    q, k, *others = arguments = delta_inputs(state)
+    state.peer("our separate norms", lambda: lambda: nk.gated_delta_rule(nk.normalize(q), nk.normalize(k), *others))
+    _run(state, functools.partial(nk.gated_delta_rule, normalize_qk=True), arguments)
+
+
 @benchmark(axes={"cache": ["cold", "warm"]})
 def first_rwkv7(state: State) -> None:
     """Its kernel is the slowest of the forward ones to compile."""

@@ -5,25 +5,25 @@ from typing import Any
 import numpy as np
 
 from numbakern.base.activations import Activation, activate, as_activation
-from numbakern.call.declaration import declare
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans.causal_conv1d.plans import KERNELS, prepare
 from numbakern.scans.sequence_op import (
-    WITH_STATE,
+    StatefulOp,
     Values,
     blocks,
     check_axes,
     check_shape,
     check_state,
+    declare_stateful,
     result_shapes,
-    sequence_op,
     sequence_ranges,
     split_result,
     starting_state,
     widened,
     with_state,
 )
+from numbakern.scans.slots import Slots, dispatch_on
 
 
 def _check(x: View, weight: View, bias: View | None, *state: Any, return_state: bool, **_: Any) -> Any:
@@ -53,15 +53,17 @@ def reference(x: Values, *operands: Any, activation: Activation | None = None, r
     return with_state(y, state, return_state)
 
 
-def _lower(program: Program, result: Any, *views: Any, activation: Activation | None, return_state: bool) -> None:
-    program.dispatch(KERNELS, *prepare(program, *split_result(result, return_state), views, activation))
+def _lower(
+    program: Program, result: Any, *views: Any, activation: Any, return_state: bool, slots: Slots | None = None
+) -> None:
+    dispatch_on(slots, program, KERNELS, *prepare(program, *split_result(result, return_state), views, activation))
 
 
 OPERANDS = ("x", "weight", "bias?", "initial_state?", "cu_seqlens?")
-_CONVOLUTION = sequence_op("causal_conv1d", OPERANDS, _check, reference, _lower)
+_CONVOLUTION = StatefulOp("causal_conv1d", OPERANDS[:-2], _check, reference, _lower)
 
 
-@declare(lambda x, weight, cu_seqlens: result_shapes(x, cu_seqlens, (weight[1] - 1, x[2])), structure=WITH_STATE)
+@declare_stateful(lambda x, weight, cu_seqlens: result_shapes(x, cu_seqlens, (weight[1] - 1, x[2])))
 def causal_conv1d(
     x: Any,
     weight: Any,
@@ -71,6 +73,8 @@ def causal_conv1d(
     initial_state: Any = None,
     return_state: bool = False,
     cu_seqlens: Any = None,
+    state: Any = None,
+    state_indices: Any = None,
     out: Any = None,
     stream: Any = None,
 ) -> Any:
@@ -83,6 +87,5 @@ def causal_conv1d(
     >>> nk.causal_conv1d(x, np.array([[-1.0, 1.0]])).ravel()  # x[t] - x[t - 1]
     array([1., 1., 2.])
     """
-    operands = (x, weight, bias, initial_state, cu_seqlens)
-    settings = {"activation": as_activation(activation), "return_state": bool(return_state)}
-    return _CONVOLUTION(*operands, out=out, stream=stream, **settings)
+    keywords = (initial_state, return_state, cu_seqlens, state, state_indices)
+    return _CONVOLUTION((x, weight, bias), keywords, out, stream, activation=as_activation(activation))

@@ -17,6 +17,7 @@ from numbakern.call.view import View, tensor_of
 from numbakern.compiler.parameters import I32, I64, Address, Arguments
 from numbakern.dispatch.kernel import Kernel
 from numbakern.scans.sequence_op import packed_as
+from numbakern.scans.slots import Pool, SlotKernel, has_dense_slots
 from numbakern.scans.varlen import TokenTensor, Varlen, is_packed, make_varlen, token_tensor, walkable
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ class Problem:
 
 
 class Operands(NamedTuple):
-    """All but `x` are contiguous."""
+    """All but `x` are contiguous, as is each slot of a pool."""
 
     y: View
     x: View
@@ -75,6 +76,7 @@ class Operands(NamedTuple):
     initial: View | None
     final: View | None
     varlen: Varlen
+    pool: Pool | None = None
 
 
 def prepare(
@@ -150,20 +152,24 @@ class Sliding(Kernel[Problem, SlidingConfig]):
             _launch_direct(program, problem, operands, wrong, max(problem.taps - 1, packed))
 
 
-class Direct(Kernel[Problem, DirectConfig]):
+class Direct(SlotKernel[Problem, DirectConfig]):
     name = "direct"
 
     def choose(self, problem: Problem, hardware: Hardware) -> DirectConfig:
         return DirectConfig()
 
+    def takes_pool(self, problem: Problem, config: DirectConfig, pool: View) -> bool:
+        """One thread must have a channel to itself, and a long sequence needs more threads than that."""
+        return problem.length <= problem.taps and has_dense_slots(pool)
+
     def launch(self, program: Program, problem: Problem, config: DirectConfig, operands: Operands) -> None:
         typical = problem.batch * problem.length // max(operands.varlen.sequences, 1)
-        _launch_direct(program, problem, operands, problem.length, max(typical, 1))
+        _launch_direct(program, problem, operands, problem.length, 1 if operands.pool else max(typical, 1))
 
 
-def _launch_direct(program: Program, problem: Problem, operands: Operands, tokens: int, slots: int) -> None:
-    """The first `tokens` of each sequence, and its final state, by `slots` threads for each channel."""
-    threads = operands.varlen.sequences * slots * problem.channels
+def _launch_direct(program: Program, problem: Problem, operands: Operands, tokens: int, channel_threads: int) -> None:
+    """The first `tokens` of each sequence, and its final state."""
+    threads = operands.varlen.sequences * channel_threads * problem.channels
     arguments = Arguments(
         **_arrays(operands),
         initial=operands.initial,
@@ -172,10 +178,12 @@ def _launch_direct(program: Program, problem: Problem, operands: Operands, token
         channels=problem.channels,
         taps=problem.taps,
         tokens=tokens,
-        slots=slots,
+        channel_threads=channel_threads,
         threads=threads,
+        pool=operands.pool or Pool(),
     )
-    program.launch(_DIRECT, problem.filter, arguments, grid=ceil_div(threads, THREADS), block=THREADS)
+    pool_dtype = operands.final.dtype if operands.pool and operands.final else None
+    program.launch(_DIRECT, (problem.filter, pool_dtype), arguments, grid=ceil_div(threads, THREADS), block=THREADS)
 
 
 def _arrays(operands: Operands) -> dict[str, Any]:

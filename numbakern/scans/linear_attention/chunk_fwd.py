@@ -39,6 +39,7 @@ from numbakern.scans.linear_attention.chunk_prepare import (
     ChunkSmem,
     decay_per_key,
     load_chunk,
+    normalize_qk,
     prefetch_chunk,
     prepare_chunk,
     rotate_tile,
@@ -231,6 +232,8 @@ def build(layout: ChunkLayout) -> Any:
                 traits.fetch_gates(gate_words, tokens, block, token)
                 wait_for_oldest()
                 syncwarp()
+                if traits.normalize_qk:
+                    normalize_qk(smem, slot)
                 if traits.rotates:
                     for n in unrolled(smem.pairs // LANES):
                         pair = i32(LANES * n + lane())

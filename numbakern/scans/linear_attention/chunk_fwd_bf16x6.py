@@ -44,6 +44,7 @@ from numbakern.scans.linear_attention.chunk_prepare import (
     ChunkSmem,
     decay_per_key,
     load_chunk,
+    normalize_qk,
     prefetch_chunk,
     rotate_tile,
     solve_tril,
@@ -640,7 +641,9 @@ def build(layout: Bf16x6Layout) -> Any:
         """Returns whether the chunk needs the retry."""
         Aqk, scores, lost = registers(FRAGMENT, f64), registers(_SCORES, f32), False
 
-        # Rotate or decay the keys, in float32
+        # Normalize, rotate or decay the keys, in float32
+        if traits.normalize_qk:
+            normalize_qk(smem, slot)
         if traits.rotates:
             _rotate(smem, slot, chunk, gates.dt, pairs)
         if traits.per_key_decay:

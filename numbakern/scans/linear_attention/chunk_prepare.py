@@ -12,6 +12,7 @@ with L strictly lower triangular. The UT transform of the WY form inverts `I - L
 kept as base-2 logarithms.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -157,6 +158,37 @@ def rotate_tile(keys: TokenTile, tile: int, pair: int, sines: Registers, cosines
         values[2 * t] = first * cosines[t] - second * sines[t]
         values[2 * t + 1] = first * sines[t] + second * cosines[t]
         keys.pair.store(keys.address(tile, t, 2 * pair), part(values, 2 * t))
+
+
+@device
+def _sum_of_squares(keys: TokenTile, tile: int, factor: float) -> float:
+    values, sums = registers(keys.vector.count, f32), registers(4, f32)
+    fill(sums, 4, f32(0))
+    for column in unrolled(keys.row_vectors):
+        keys.vector.load(values, keys.address(tile, chunk_token(), column * keys.vector.count))
+        for i in unrolled(keys.vector.count):
+            sums[i % 4] += (values[i] * factor) * (values[i] * factor)
+    return (sums[0] + sums[1]) + (sums[2] + sums[3])
+
+
+@device
+def normalize_qk(smem: ChunkSmem, slot: int) -> None:
+    """In place. A lane takes one token: of k in the warp's first half, and of q in its second."""
+    keys, values = smem.key_tile, registers(smem.key_tile.vector.count, f32)
+    if lane() < CHUNK or smem.traits.outputs:
+        tile = i32(slot + (smem.k if lane() < CHUNK else smem.q))
+        squares = _sum_of_squares(keys, tile, f32(1))
+        overflowed = math.isinf(squares)
+        if overflowed:
+            squares = _sum_of_squares(keys, tile, smem.traits.shrink)
+        factor = smem.traits.inverse_norm(squares, overflowed)
+        for column in unrolled(keys.row_vectors):
+            address = keys.address(tile, chunk_token(), column * keys.vector.count)
+            keys.vector.load(values, address)
+            for i in unrolled(keys.vector.count):
+                values[i] *= factor
+            keys.vector.store(address, values)
+    syncwarp()
 
 
 @device

@@ -96,6 +96,10 @@ class TokenTile(Static):
         return Elements(self.dtype, 2, "shared")
 
     @property
+    def vector(self) -> Elements:
+        return Elements(self.dtype, 16 // self.dtype.itemsize, "shared")
+
+    @property
     def row_vectors(self) -> int:
         return self.columns * self.dtype.itemsize // 16
 

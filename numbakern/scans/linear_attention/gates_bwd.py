@@ -4,7 +4,7 @@ The output's gate, with o before it:   dz = do * o * silu'(z),   do = do * silu(
 The scalars, from the core's dg, dweight and dcarry, with a thread for each token and head:
 
     dlog_decay = dg * Δ,    dbeta = (dweight - dcarry) * Δ
-    dΔ = dg * log_decay + dweight * beta + dcarry * (1 - beta) + (the part through the angles)
+    dΔ = dg * log_decay + dweight * beta + dcarry * (1 - beta) + (the angles' part),    or 0 if Δ was clipped
 """
 
 import math
@@ -20,6 +20,7 @@ from numbakern.ptx.arithmetic import divide_wide
 from numbakern.scans.linear_attention.access import Run
 from numbakern.scans.linear_attention.layouts import AUX_THREADS, GATE_RUN, AuxConfig, OutputGateConfig
 from numbakern.scans.linear_attention.problem import ABSENT, SUMS, Shape, Tokens
+from numbakern.scans.linear_attention.recurrence import Recurrence
 from numbakern.tiles.activations import activation_function, activation_vjp, sigmoid
 from numbakern.tiles.elements import Elements, fill
 
@@ -64,9 +65,9 @@ def build_output_gate(config: OutputGateConfig) -> Any:
 
 
 def build_scalar_gates(config: AuxConfig) -> Any:
-    traits = config.traits
+    traits = Recurrence.of(config.traits)
     real, logistic = traits.accumulator.type, _sigmoid_for(traits.accumulator)
-    softplus, rotates = traits.softplus, traits.rotates
+    softplus, clips, rotates = traits.softplus, traits.dt_limit is not None, traits.rotates
     entry, record = Elements(traits.accumulator), Elements(traits.accumulator, SUMS)
     log_decay, dt, dt_bias, beta = (Run(traits.type_of(name)) for name in ("log_decay", "dt", "dt_bias", "beta"))
     has_dt, has_beta = traits.type_of("dt") != ABSENT, traits.type_of("beta") != ABSENT
@@ -99,7 +100,8 @@ def build_scalar_gates(config: AuxConfig) -> Any:
             delta = real(dt.read(at(tokens.dt, batch, token, head, 0), True))
             delta += real(dt_bias.read(at(tokens.dt_bias, batch, token, head, 0), True))
         if softplus:
-            delta, derivative = (delta if delta > zero else zero) + math.log1p(math.exp(-abs(delta))), logistic(delta)
+            delta, derivative = traits.activated(delta), logistic(delta)
+        unclipped, delta = delta, traits.clipped(delta)
         if has_beta:
             beta_value = real(beta.read(at(tokens.beta, batch, token, head, 0), True))
         if rotates:
@@ -113,6 +115,8 @@ def build_scalar_gates(config: AuxConfig) -> Any:
         rate = real(log_decay.read(at(tokens.log_decay, batch, token, head, 0), True))
         dg, rate = (zero, zero) if math.exp(rate * delta) == 0 else (summed[0], rate)
         ddelta = (ddelta + dg * rate + summed[1] * beta_value + dcarry * (one - beta_value)) * derivative
+        if clips:
+            ddelta = zero if unclipped < delta or unclipped > delta else ddelta
         if log_decay.present:
             store(grads.log_decay, batch, token, head, dg * delta)
         store(grads.dt, batch, token, head, ddelta)

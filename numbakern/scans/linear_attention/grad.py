@@ -15,10 +15,16 @@ from numbakern.call import copies
 from numbakern.call.declaration import Arguments
 from numbakern.call.gradient import RESULTS, Backward, Rule
 from numbakern.call.program import Program
-from numbakern.call.staging import stand_in
+from numbakern.call.staging import copy_back, stand_in
 from numbakern.call.view import Spec, View
+from numbakern.nn.norm_softmax.backward_plans import Operands as NormOperands
+from numbakern.nn.norm_softmax.backward_plans import lower_backward
+from numbakern.nn.norm_softmax.plans import Operands as RowOperands
+from numbakern.nn.norm_softmax.plans import lower_rows
+from numbakern.nn.norm_softmax.reference import norm_backward
 from numbakern.scans.linear_attention.op import (
     Mamba3State,
+    as_dt_limit,
     as_scale,
     gated_delta_rule,
     linear_attention,
@@ -30,6 +36,7 @@ from numbakern.scans.linear_attention.op import (
 from numbakern.scans.linear_attention.plans import state_as
 from numbakern.scans.linear_attention.plans_bwd import BACKWARD_KERNELS
 from numbakern.scans.linear_attention.problem import (
+    QK_EPS,
     BackwardOperands,
     BackwardProblem,
     Inputs,
@@ -38,12 +45,14 @@ from numbakern.scans.linear_attention.problem import (
     as_parts,
     for_each_head,
     inputs_on_four_axes,
+    normalized,
     outer,
     rotated,
     state_on_four_axes,
     traits_for,
 )
-from numbakern.scans.sequence_op import Values, sequence_op, sequence_ranges, step_sizes, widened
+from numbakern.scans.sequence_op import Values, sequence_op, sequence_ranges, step_sizes, widened, zero_padding
+from numbakern.scans.varlen import make_varlen, record_padding
 
 # The definition: each step of the recurrence, undone in turn
 
@@ -79,11 +88,12 @@ class _Definition(NamedTuple):
     rule: UpdateRule
     scale: float
     softplus: bool
+    dt_limit: tuple[float, float] | None
     rotates: bool
 
     def forward(self, old: _Carried, x: Any) -> tuple[_Carried, tuple[Values, ...]]:
         """The next state, and what was found on the way."""
-        delta = step_sizes(x.dt, x.dt_bias, self.softplus)
+        delta = step_sizes(x.dt, x.dt_bias, self.softplus, self.dt_limit)
         phase = (old.phase + x.angles * delta) % math.tau
         q, k, decay = rotated(x.q, phase), rotated(x.k, phase), np.exp(x.log_decay * delta)[..., None, :]
         before = old.matrix + outer((1 - x.beta) * delta * old.last_v, old.last_k) if self.rotates else old.matrix
@@ -125,6 +135,9 @@ class _Definition(NamedTuple):
         d["log_decay"], d["beta"] = dg * delta, (dweight - dcarry) * delta
         ddelta = _dot(dg, np.where(dg == 0, 0, x.log_decay)) + _dot(dphase, x.angles)
         ddelta += dweight * x.beta + dcarry * (1 - x.beta)
+        if self.dt_limit is not None:
+            unclipped = step_sizes(x.dt, x.dt_bias, self.softplus)
+            ddelta = np.where((unclipped < delta) | (unclipped > delta), 0, ddelta)
         d["dt"] = d["dt_bias"] = ddelta * _sigmoid(x.dt + x.dt_bias) if self.softplus else ddelta
         return _Carried(earlier, dphase, *dlast), d
 
@@ -161,13 +174,13 @@ def _filled(state: Any, shapes: list[tuple[int, ...]], dtype: Any) -> _Carried:
 
 
 def reference_gradients(
-    *operands: Any, rule: UpdateRule, scale: float, softplus: bool, transposed: bool
+    *operands: Any, rule: UpdateRule, scale: float, softplus: bool, transposed: bool, dt_limit: Any = None
 ) -> tuple[Inputs, State]:
     dy, given, initial, dfinal, cu_seqlens = split_operands(operands)
     arrays: tuple[Any, ...] = inputs_on_four_axes(given)
     dy, *rest = widened(dy.dtype, dy, *arrays)
     narrow = Inputs(*rest)
-    inputs, definition = _spread(narrow, dy), _Definition(rule, scale, softplus, given.angles is not None)
+    inputs, definition = _spread(narrow, dy), _Definition(rule, scale, softplus, dt_limit, given.angles is not None)
     grads = {name: np.zeros(x.shape, dy.dtype) for name, x in inputs.items() if getattr(given, name) is not None}
 
     (batch, length, heads, values), keys = dy.shape, narrow.k.shape[3]
@@ -221,14 +234,17 @@ def recurrence_gradients(
     scale: float = 1.0,
     softplus: bool = False,
     transposed: bool = False,
+    dt_limit: tuple[float, float] | None = None,
+    normalize_qk: bool = False,
 ) -> tuple[Inputs, State]:
     """The gradients of the inputs and of the initial state, each in its own shape and dtype, or None if it is absent.
 
     The arrays are those that a forward op has accepted, in that op's shapes, and `dy` is in its result's dtype.
     `transposed` says that the op keeps its state as keys by values.
     """
-    settings = {"rule": rule, "scale": scale, "softplus": softplus, "transposed": transposed}
-    return _GRADIENTS(dy, *inputs, *initial, *dfinal, cu_seqlens, **settings)
+    settings = {"rule": rule, "scale": scale, "softplus": softplus, "transposed": transposed, "dt_limit": dt_limit}
+    op = _NORMALIZED_GRADIENTS if normalize_qk else _GRADIENTS
+    return op(dy, *inputs, *initial, *dfinal, cu_seqlens, **settings)
 
 
 def _check(*operands: Any, **_: Any) -> Any:
@@ -236,10 +252,10 @@ def _check(*operands: Any, **_: Any) -> Any:
     return tuple(tree._make(view and Spec(view.shape, view.dtype) for view in tree) for tree in trees)
 
 
-def _lower(program: Program, result: Any, *operands: Any, rule: UpdateRule, scale: float, **settings: bool) -> None:
+def _lower(program: Program, result: Any, *operands: Any, rule: UpdateRule, scale: float, **settings: Any) -> None:
     dy, given, initial, dfinal, cu_seqlens = split_operands(operands)
     given, results, tokens = inputs_on_four_axes(given), inputs_on_four_axes(result[0]), dy.shape[:3]
-    traits = traits_for(rule, dy.dtype, given, settings["softplus"])
+    traits = traits_for(rule, dy.dtype, given, settings["softplus"], dt_limit=settings["dt_limit"])
     initial, dfinal, dinitial = (state_on_four_axes(x, settings["transposed"]) for x in (initial, dfinal, result[1]))
 
     # The kernels write a gradient for each token and head. That is the result itself, unless the input repeats.
@@ -277,9 +293,41 @@ def _add_up(program: Program, target: View, partial: View) -> None:
         copies.copy(program, target, partial)
 
 
+# `normalize_qk` is an RMS norm with a weight of K^-½, before the recurrence
+
+
+def _reference_normalized(dy: Values, q: Values, k: Values, *operands: Any, **settings: Any) -> tuple[Inputs, State]:
+    (q, k), keys = widened(dy.dtype, q, k), max(k.shape[3], 1)
+    grads, dinitial = reference_gradients(dy, normalized(q), normalized(k), *operands, **settings)
+    dq, dk = (
+        norm_backward(x, None, None, dx * keys**-0.5, None, formula="rms_norm", eps=QK_EPS / keys)[0]
+        for x, dx in zip((q, k), grads[:2], strict=True)
+    )
+    return grads._replace(q=zero_padding(dq, operands[-1]), k=zero_padding(dk, operands[-1])), dinitial
+
+
+def _lower_normalized(program: Program, result: Any, dy: View, q: View, k: View, *rest: Any, **settings: Any) -> None:
+    if not k.size:
+        return _lower(program, result, dy, q, k, *rest, **settings)
+    grads, keys = result[0], k.shape[3]
+    weight, floor = program.scratch((keys,), dtypes.computed_as(dy.dtype)), math.sqrt(QK_EPS / keys)
+    copies.fill(program, weight, keys**-0.5)
+    raw = [x if x.dtype == dy.dtype else copies.contiguous(program, x, dy.dtype) for x in (q, k)]
+    units, dunits = ([program.scratch(k.shape, dy.dtype) for _ in raw] for _ in range(2))
+    for x, unit in zip(raw, units, strict=True):
+        lower_rows(program, "rms_norm", RowOperands(x, unit, weight=weight, floor=floor))
+    _lower(program, (grads._replace(q=dunits[0], k=dunits[1]), result[1]), dy, *units, *rest, **settings)
+    for x, dunit, target in zip(raw, dunits, grads[:2], strict=True):
+        dx = stand_in(program, target, dy.dtype)
+        lower_backward(program, "rms_norm", NormOperands(x, dunit, dx, weight=weight, floor=floor))
+        copy_back(program, (target, dx))
+    return record_padding(program, make_varlen(program, *dy.shape[:2], rest[-1]), *grads[:2])
+
+
 _STATES = tuple(f"{state}.{part}" for state in ("initial_state", "dstate") for part in State._fields)
 _OPERANDS = ("dy", *(f"{name}?" for name in (*Inputs._fields, *_STATES, "cu_seqlens")))
 _GRADIENTS = sequence_op("recurrence_gradients", _OPERANDS, _check, reference_gradients, _lower)
+_NORMALIZED_GRADIENTS = sequence_op("recurrence_gradients", _OPERANDS, _check, _reference_normalized, _lower_normalized)
 
 
 def _rule(op: Callable[..., Any], settings: Callable[[Arguments], dict[str, Any]], **names: str) -> Rule:
@@ -304,7 +352,7 @@ def _with_scale(rule: str) -> Callable[[Arguments], dict[str, Any]]:
 
     def settings(arguments: Arguments) -> dict[str, Any]:
         scale = scale_for(as_scale(arguments["scale"]), arguments["k"].shape[3])
-        return {"rule": rule, "scale": scale, "transposed": True}
+        return {"rule": rule, "scale": scale, "transposed": True, "normalize_qk": arguments.get("normalize_qk", False)}
 
     return settings
 
@@ -315,7 +363,11 @@ _ATTENTION = {"q": "q", "k": "k", "v": "v", "log_decay": "log_decay"}
 RULES = (
     _rule(
         mamba2_scan,
-        lambda given: {"rule": "additive", "softplus": bool(given["dt_softplus"])},
+        lambda given: {
+            "rule": "additive",
+            "softplus": bool(given["dt_softplus"]),
+            "dt_limit": as_dt_limit(given["dt_limit"]),
+        },
         **_MAMBA,
         dt_bias="dt_bias",
     ),

@@ -231,6 +231,10 @@ class RecurrentLayout:
     """The axis along which the runs of every state are aligned vectors, if any."""
     blocks_per_sm: int
     """The least that must fit, which caps the registers."""
+    pool_dtype: DType | None = None
+    """The dtype of the matrix's slots, if it works in their pool."""
+    interleave: int = 1
+    """The groups of `lanes` threads that alternate across a warp's lanes."""
 
 
 @dataclass(frozen=True)

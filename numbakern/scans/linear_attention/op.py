@@ -9,26 +9,27 @@ import numpy as np
 
 from numbakern.base import dtypes
 from numbakern.base.axes import as_number
-from numbakern.call.declaration import Lengths, declare, second_result_if
+from numbakern.base.precision import as_precision
+from numbakern.call.declaration import Lengths
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
-from numbakern.scans.linear_attention.plans import common_settings, lower_recurrence
-from numbakern.scans.linear_attention.problem import Inputs, UpdateRule, outer, rotated
+from numbakern.scans.linear_attention.plans import lower_recurrence
+from numbakern.scans.linear_attention.problem import Inputs, UpdateRule, normalized, outer, rotated
 from numbakern.scans.sequence_op import (
-    WITH_STATE,
+    StatefulOp,
     Values,
     check_axes,
     check_gates,
     check_projections,
     check_shape,
     check_state,
+    declare_stateful,
     gated_output,
     result_shapes,
     run_steps,
-    sequence_op,
     spread_groups,
     starting_state,
-    state_parts,
+    state_names,
     step_sizes,
     widened,
     with_state,
@@ -38,7 +39,7 @@ from numbakern.scans.sequence_op import (
 # Mamba-2, the state space duality (SSD) layer, and Mamba-3
 
 
-@declare(lambda x, B, cu_seqlens: result_shapes(x, cu_seqlens, (*x[2:], B[-1])), structure=WITH_STATE)
+@declare_stateful(lambda x, B, cu_seqlens: result_shapes(x, cu_seqlens, (*x[2:], B[-1])))
 def mamba2_scan(
     x: Any,
     dt: Any,
@@ -50,9 +51,12 @@ def mamba2_scan(
     z: Any = None,
     dt_bias: Any = None,
     dt_softplus: bool = False,
+    dt_limit: tuple[float, float] | None = None,
     initial_state: Any = None,
     return_state: bool = False,
     cu_seqlens: Any = None,
+    state: Any = None,
+    state_indices: Any = None,
     precision: str = "highest",
     out: Any = None,
     stream: Any = None,
@@ -61,21 +65,29 @@ def mamba2_scan(
 
     `x`, `z` and `y` are (B, T, H, P); `dt` is (B, T, H); `A`, `D` and `dt_bias` are (H,); the state is (B, H, P, N).
     `B` and `C` are (B, T, G, N), where head h uses group `h // (H / G)`, or (B, T, N) for one group.
-    Δ is `dt + dt_bias`, through softplus if asked.
+    Δ is `dt + dt_bias`, through softplus if asked, and then clipped to any `dt_limit`, which is `(least, most)`.
 
     >>> x, ones = np.ones((1, 3, 1, 1)), np.ones((1, 3, 1))
     >>> nk.mamba2_scan(x, dt=ones, A=np.log([0.5]), B=ones, C=ones).ravel()
     array([1.  , 1.5 , 1.75])
     """
-    operands = (x, dt, A, B, C, D, z, dt_bias, initial_state, cu_seqlens)
-    return _MAMBA2(
-        *operands, out=out, stream=stream, dt_softplus=bool(dt_softplus), **common_settings(return_state, precision)
-    )
+    keywords = (initial_state, return_state, cu_seqlens, state, state_indices)
+    settings = {"softplus": bool(dt_softplus), "dt_limit": as_dt_limit(dt_limit), "precision": as_precision(precision)}
+    return _MAMBA2((x, dt, A, B, C, D, z, dt_bias), keywords, out, stream, **settings)
 
 
-def _check_mamba2(
-    x: View, dt: View, A: View, B: View, C: View, *rest: Any, dt_softplus: bool, return_state: bool, **_: Any
-) -> Any:
+def as_dt_limit(dt_limit: Any) -> tuple[float, float] | None:
+    if dt_limit is None:
+        return None
+    bounds = [as_number(bound) for bound in dt_limit] if isinstance(dt_limit, tuple | list) else []
+    if len(bounds) != 2 or not all(isinstance(bound, numbers.Real) for bound in bounds):
+        raise TypeError(f"dt_limit is {dt_limit!r}; expected two numbers, (least, most), or None")
+    if not bounds[0] <= bounds[1]:
+        raise ValueError(f"dt_limit is {dt_limit!r}; expected (least, most), with least ≤ most")
+    return float(bounds[0]), float(bounds[1])
+
+
+def _check_mamba2(x: View, dt: View, A: View, B: View, C: View, *rest: Any, return_state: bool, **_: Any) -> Any:
     D, z, dt_bias, initial_state, cu_seqlens = rest
     y = Spec(check_axes("x", x, "B, T, H, P"), x.dtype)
     check_gates(x, dt, D, z, dt_bias)
@@ -84,7 +96,7 @@ def _check_mamba2(
     return with_state(y, check_state(y, (*x.shape[2:], keys), initial_state, cu_seqlens), return_state)
 
 
-def _reference_mamba2(x: Values, *operands: Any, dt_softplus: bool, return_state: bool, **_: Any) -> Any:
+def _reference_mamba2(x: Values, *operands: Any, softplus: bool, dt_limit: Any, return_state: bool, **_: Any) -> Any:
     *given, initial_state, cu_seqlens = operands
     x, dt, A, B, C, D, z, dt_bias = widened(x.dtype, x, *given)
     heads, y = x.shape[2], np.zeros_like(x)
@@ -95,18 +107,18 @@ def _reference_mamba2(x: Values, *operands: Any, dt_softplus: bool, return_state
         S += outer(delta[..., None] * x, spread_groups(B, heads))
         return np.matvec(S, spread_groups(C, heads))
 
-    run_steps(step, y, [state], [x, step_sizes(dt, dt_bias, dt_softplus), B, C], cu_seqlens)
+    run_steps(step, y, [state], [x, step_sizes(dt, dt_bias, softplus, dt_limit), B, C], cu_seqlens)
     return with_state(zero_padding(gated_output(y, x, D, z), cu_seqlens), state, return_state)
 
 
-def _lower_mamba2(program: Program, result: Any, *operands: Any, dt_softplus: bool, **settings: Any) -> None:
+def _lower_mamba2(program: Program, result: Any, *operands: Any, **settings: Any) -> None:
     x, dt, A, B, C, D, z, dt_bias, *rest = operands
     inputs = Inputs(C, B, x, A, dt, dt_bias, D=D, z=z)
-    lower_recurrence(program, "additive", result, inputs, *rest, softplus=dt_softplus, **settings)
+    lower_recurrence(program, "additive", result, inputs, *rest, **settings)
 
 
-_MAMBA2_OPERANDS = ("x", "dt", "A", "B", "C", "D?", "z?", "dt_bias?", "initial_state?", "cu_seqlens?")
-_MAMBA2 = sequence_op("mamba2_scan", _MAMBA2_OPERANDS, _check_mamba2, _reference_mamba2, _lower_mamba2)
+_MAMBA2_OPERANDS = ("x", "dt", "A", "B", "C", "D?", "z?", "dt_bias?")
+_MAMBA2 = StatefulOp("mamba2_scan", _MAMBA2_OPERANDS, _check_mamba2, _reference_mamba2, _lower_mamba2)
 
 
 class Mamba3State(NamedTuple):
@@ -126,7 +138,7 @@ def _shapes(x: Lengths, B: Lengths, angles: Lengths, cu_seqlens: Lengths | None)
     return result_shapes(x, cu_seqlens, (x[2], angles[3]), (*x[2:], B[-1]), (x[2], B[-1]), x[2:])
 
 
-@declare(_shapes, structure=second_result_if("return_state", Mamba3State))
+@declare_stateful(_shapes, Mamba3State)
 def mamba3_scan(
     x: Any,
     dt: Any,
@@ -141,6 +153,8 @@ def mamba3_scan(
     initial_state: Any = None,
     return_state: bool = False,
     cu_seqlens: Any = None,
+    state: Any = None,
+    state_indices: Any = None,
     precision: str = "highest",
     out: Any = None,
     stream: Any = None,
@@ -158,9 +172,8 @@ def mamba3_scan(
     >>> nk.mamba3_scan(x, dt, np.log([0.5]), B, B, trapezoid=dt / 2, angles=0 * x).ravel()
     array([1. , 2. , 2.5])
     """
-    initial = state_parts(initial_state, Mamba3State._fields)
-    operands = (x, dt, A, B, C, trapezoid, angles, D, z, *initial, cu_seqlens)
-    return _MAMBA3(*operands, out=out, stream=stream, **common_settings(return_state, precision))
+    keywords = (initial_state, return_state, cu_seqlens, state, state_indices)
+    return _MAMBA3((x, dt, A, B, C, trapezoid, angles, D, z), keywords, out, stream, precision=as_precision(precision))
 
 
 def _state_rows(x: Any, B: Any, angles: Any) -> Mamba3State:
@@ -216,11 +229,9 @@ def _lower_mamba3(program: Program, result: Any, *operands: Any, **settings: Any
     lower_recurrence(program, "additive", result, inputs, initial, cu_seqlens, **settings)
 
 
-_STATE_NAMES = tuple(f"initial_state.{name}" for name in Mamba3State._fields)
-_MAMBA3_OPERANDS = ("x", "dt", "A", "B", "C", "trapezoid", "angles", "D?", "z?", *(f"{name}?" for name in _STATE_NAMES))
-_MAMBA3 = sequence_op(
-    "mamba3_scan", (*_MAMBA3_OPERANDS, "cu_seqlens?"), _check_mamba3, _reference_mamba3, _lower_mamba3
-)
+_STATE_NAMES = state_names("initial_state", Mamba3State)
+_MAMBA3_OPERANDS = ("x", "dt", "A", "B", "C", "trapezoid", "angles", "D?", "z?")
+_MAMBA3 = StatefulOp("mamba3_scan", _MAMBA3_OPERANDS, _check_mamba3, _reference_mamba3, _lower_mamba3, Mamba3State)
 
 
 # Linear attention, which with a decay for each key is gated linear attention (GLA)
@@ -256,7 +267,7 @@ def _check_queries(
     return with_state(y, check_state(y, (heads, keys, values), initial_state, cu_seqlens), return_state)
 
 
-@declare(_query_shapes, structure=WITH_STATE)
+@declare_stateful(_query_shapes)
 def linear_attention(
     q: Any,
     k: Any,
@@ -267,6 +278,8 @@ def linear_attention(
     initial_state: Any = None,
     return_state: bool = False,
     cu_seqlens: Any = None,
+    state: Any = None,
+    state_indices: Any = None,
     precision: str = "highest",
     out: Any = None,
     stream: Any = None,
@@ -280,8 +293,10 @@ def linear_attention(
     >>> nk.linear_attention(ones, ones, ones, log_decay=np.log([0.5])).ravel()
     array([1.  , 1.5 , 1.75])
     """
-    operands = (q, k, v, log_decay, initial_state, cu_seqlens)
-    return _LINEAR(*operands, out=out, stream=stream, scale=as_scale(scale), **common_settings(return_state, precision))
+    keywords = (initial_state, return_state, cu_seqlens, state, state_indices)
+    return _LINEAR(
+        (q, k, v, log_decay), keywords, out, stream, scale=as_scale(scale), precision=as_precision(precision)
+    )
 
 
 def _check_linear(
@@ -325,8 +340,8 @@ def _lower_queries(rule: UpdateRule, *names: str) -> Callable[..., None]:
     return lower
 
 
-_LINEAR_OPERANDS = ("q", "k", "v", "log_decay?", "initial_state?", "cu_seqlens?")
-_LINEAR = sequence_op(
+_LINEAR_OPERANDS = ("q", "k", "v", "log_decay?")
+_LINEAR = StatefulOp(
     "linear_attention", _LINEAR_OPERANDS, _check_linear, _reference_linear, _lower_queries("additive", "log_decay")
 )
 
@@ -334,7 +349,7 @@ _LINEAR = sequence_op(
 # The gated delta rule of Gated DeltaNet, and RWKV-7's generalized delta rule
 
 
-@declare(_query_shapes, structure=WITH_STATE)
+@declare_stateful(_query_shapes)
 def gated_delta_rule(
     q: Any,
     k: Any,
@@ -343,9 +358,12 @@ def gated_delta_rule(
     beta: Any,
     *,
     scale: float | None = None,
+    normalize_qk: bool = False,
     initial_state: Any = None,
     return_state: bool = False,
     cu_seqlens: Any = None,
+    state: Any = None,
+    state_indices: Any = None,
     precision: str = "highest",
     out: Any = None,
     stream: Any = None,
@@ -353,8 +371,8 @@ def gated_delta_rule(
     """For each head and token, `S = exp(log_decay) S`, then `S += β k (v - Sᵀ k)ᵀ`, and `y = scale qᵀ S`.
 
     `q` and `k` are (B, T, H, K), or have fewer heads that groups of v's share. `v` and `y` are (B, T, H, V).
-    `log_decay` and `beta` are (B, T, H), and the state is (B, H, K, V). `scale` defaults to K^-½. The caller
-    normalises k: the state stays bounded while `β ‖k‖² ≤ 2`.
+    `log_decay` and `beta` are (B, T, H), and the state is (B, H, K, V). `scale` defaults to K^-½. The state
+    stays bounded while `β ‖k‖² ≤ 2`. `normalize_qk` first divides q and k by their `sqrt(‖·‖² + 1e-6)`.
 
     A `log_decay` of (B, T, H, K) gives each key its own decay, which is Kimi delta attention (KDA).
 
@@ -362,8 +380,9 @@ def gated_delta_rule(
     >>> nk.gated_delta_rule(k, k, v, log_decay=np.zeros((1, 3, 1)), beta=np.full((1, 3, 1), 0.5)).ravel()
     array([4., 6., 7.])
     """
-    operands = (q, k, v, log_decay, beta, initial_state, cu_seqlens)
-    return _DELTA(*operands, out=out, stream=stream, scale=as_scale(scale), **common_settings(return_state, precision))
+    keywords = (initial_state, return_state, cu_seqlens, state, state_indices)
+    settings = {"scale": as_scale(scale), "normalize_qk": bool(normalize_qk), "precision": as_precision(precision)}
+    return _DELTA((q, k, v, log_decay, beta), keywords, out, stream, **settings)
 
 
 def _check_delta(
@@ -376,10 +395,19 @@ def _check_delta(
 
 
 def _reference_delta(
-    q: Values, k: Values, v: Values, *operands: Any, scale: float | None, return_state: bool, **_: Any
+    q: Values,
+    k: Values,
+    v: Values,
+    *operands: Any,
+    scale: float | None,
+    normalize_qk: bool,
+    return_state: bool,
+    **_: Any,
 ) -> Any:
     *gates, initial_state, cu_seqlens = operands
     inputs = widened(dtypes.promote(q.dtype, k.dtype, v.dtype), q, k, v, *gates)
+    if normalize_qk:
+        inputs[:2] = map(normalized, inputs[:2])
     heads, keys, y = v.shape[2], k.shape[3], np.zeros_like(inputs[2])
     state = starting_state(initial_state, y, (heads, keys, v.shape[3]), cu_seqlens)
 
@@ -393,13 +421,13 @@ def _reference_delta(
     return with_state(y, state, return_state)
 
 
-_DELTA_OPERANDS = ("q", "k", "v", "log_decay", "beta", "initial_state?", "cu_seqlens?")
-_DELTA = sequence_op(
+_DELTA_OPERANDS = ("q", "k", "v", "log_decay", "beta")
+_DELTA = StatefulOp(
     "gated_delta_rule", _DELTA_OPERANDS, _check_delta, _reference_delta, _lower_queries("delta", "log_decay", "beta")
 )
 
 
-@declare(lambda k, v, cu_seqlens: result_shapes(v, cu_seqlens, (*v[2:], k[3])), structure=WITH_STATE)
+@declare_stateful(lambda k, v, cu_seqlens: result_shapes(v, cu_seqlens, (*v[2:], k[3])))
 def rwkv7(
     r: Any,
     log_decay: Any,
@@ -411,6 +439,8 @@ def rwkv7(
     initial_state: Any = None,
     return_state: bool = False,
     cu_seqlens: Any = None,
+    state: Any = None,
+    state_indices: Any = None,
     precision: str = "highest",
     out: Any = None,
     stream: Any = None,
@@ -424,8 +454,8 @@ def rwkv7(
     >>> nk.rwkv7(ones, np.log(ones / 2), ones, ones, a=-ones, b=ones / 4).ravel()
     array([1.    , 1.25  , 1.3125])
     """
-    operands = (r, log_decay, k, v, a, b, initial_state, cu_seqlens)
-    return _RWKV7(*operands, out=out, stream=stream, **common_settings(return_state, precision))
+    keywords = (initial_state, return_state, cu_seqlens, state, state_indices)
+    return _RWKV7((r, log_decay, k, v, a, b), keywords, out, stream, precision=as_precision(precision))
 
 
 def _check_rwkv7(
@@ -461,5 +491,5 @@ def _lower_rwkv7(program: Program, result: Any, *operands: Any, **settings: Any)
     lower_recurrence(program, "rwkv", result, Inputs(r, k, v, log_decay, a=a, b=b), *rest, **settings)
 
 
-_RWKV7_OPERANDS = ("r", "log_decay", "k", "v", "a", "b", "initial_state?", "cu_seqlens?")
-_RWKV7 = sequence_op("rwkv7", _RWKV7_OPERANDS, _check_rwkv7, _reference_rwkv7, _lower_rwkv7)
+_RWKV7_OPERANDS = ("r", "log_decay", "k", "v", "a", "b")
+_RWKV7 = StatefulOp("rwkv7", _RWKV7_OPERANDS, _check_rwkv7, _reference_rwkv7, _lower_rwkv7)

@@ -11,7 +11,7 @@ therefore flagged, and run again token by token, by launches whose blocks otherw
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
@@ -20,7 +20,7 @@ from numbakern.base.dtypes import DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
 from numbakern.base.kernel_ref import KernelRef
-from numbakern.base.precision import as_precision, planes_for
+from numbakern.base.precision import planes_for
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
@@ -62,7 +62,9 @@ from numbakern.scans.linear_attention.problem import (
     traits_for,
 )
 from numbakern.scans.sequence_op import split_result
+from numbakern.scans.slots import Pool, SlotKernel, Slots
 from numbakern.scans.varlen import Faults, Varlen, count_segments, is_packed, make_varlen, segment_length
+from numbakern.tiles.group_shape import GroupShape
 
 if TYPE_CHECKING:
     import numbakern.scans.linear_attention.chunk_fwd
@@ -96,6 +98,8 @@ class Pass(NamedTuple):
     block_v: int
     threads: int
     shared: int
+    arguments: Mapping[str, Any] = {}
+    """Those that only this kernel takes."""
 
 
 def _fewest_segments(traits: Traits) -> int:
@@ -196,7 +200,9 @@ def _run(
 ) -> None:
     """Launch a pass. A summary leaves out the last segment of each sequence."""
     tokens, states = as_tokens(operands.inputs, operands.o), as_states(operands.initial, starts, operands.final)
-    arguments = Arguments(tokens=tokens, states=states, varlen=varlen, sizes=sizes, scale=operands.scale, retry=retry)
+    arguments = Arguments(
+        tokens=tokens, states=states, varlen=varlen, sizes=sizes, scale=operands.scale, retry=retry, **plan.arguments
+    )
     grid = (_count_cuts(varlen, sizes) + varlen.sequences * plan.config.traits.outputs) * sizes.heads * sizes.tiles
     program.launch(plan.kernel, plan.config, arguments, grid=grid, block=plan.threads, shared=plan.shared)
 
@@ -383,7 +389,7 @@ def split_row(keys: int) -> tuple[int, int, int]:
     return MOST_THREADS, ceil_div(keys, RUN * MOST_THREADS), 1
 
 
-class Recurrent(SegmentedKernel[RecurrentConfig]):
+class Recurrent(SegmentedKernel[RecurrentConfig], SlotKernel[Problem, RecurrentConfig]):
     name = "recurrent"
 
     def choose(self, problem: Problem, hardware: Hardware) -> RecurrentConfig:
@@ -396,6 +402,9 @@ class Recurrent(SegmentedKernel[RecurrentConfig]):
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[RecurrentConfig]:
         segments = self.choose(problem, hardware).segments
         yield from map(RecurrentConfig, sorted({1, segments, 2 * segments - 1}))
+
+    def takes_pool(self, problem: Problem, config: RecurrentConfig, pool: View) -> bool:
+        return config.segments == 1
 
     def prepare(self, program: Program, problem: Problem, operands: Operands) -> Operands:
         return operands
@@ -411,9 +420,15 @@ class Recurrent(SegmentedKernel[RecurrentConfig]):
         axes = (axis for axis in (3, 2) if all(view.vectorizable(RUN, axis) for view in matrices))
         state_axis = next(axes, None) if config.segments == 1 else None
         blocks = _BUSY_THREADS // THREADS if _is_light(traits) and vectors and runs <= 2 and lanes <= 32 else 1
-        layout = RecurrentLayout(traits, lanes, runs, thread_rows, vectors, state_axis, blocks)
-        threads, shared = recurrent_threads(rows, lanes, thread_rows), 4 * REDUCTION_BYTES if lanes > 32 else 0
-        return Pass(_RECURRENT_FWD, layout, threads // lanes * thread_rows, threads, shared)
+        threads, buffers = recurrent_threads(rows, lanes, thread_rows), 8 if traits.normalize_qk else 4
+        steps = state_axis == 2 and problem.mean_length < _SHORTEST_CHUNKED and traits.accumulator == dtypes.FLOAT32
+        interleave = threads // lanes if steps and threads == THREADS and 4 <= lanes <= 32 else 1
+        shared = max(
+            buffers * REDUCTION_BYTES * (lanes > 32), GroupShape(lanes, interleave).shared_bytes * (interleave > 1)
+        )
+        pool, pool_dtype = operands.pool or Pool(), matrices[0].dtype if operands.pool else None
+        layout = RecurrentLayout(traits, lanes, runs, thread_rows, vectors, state_axis, blocks, pool_dtype, interleave)
+        return Pass(_RECURRENT_FWD, layout, threads // lanes * thread_rows, threads, shared, {"pool": pool})
 
     def retry_with(self, problem: Problem, config: RecurrentConfig, hardware: Hardware) -> RecurrentConfig | None:
         return RecurrentConfig() if config.segments > 1 else None
@@ -432,11 +447,6 @@ def state_as(program: Program, state: State, dtype: DType) -> State:
     return State._make(x if x is None or x.dtype == dtype else copies.contiguous(program, x, dtype) for x in state)
 
 
-def common_settings(return_state: Any, precision: Any) -> dict[str, Any]:
-    """The settings that each of the five ops passes to `lower_recurrence`."""
-    return {"return_state": bool(return_state), "precision": as_precision(precision)}
-
-
 def lower_recurrence(
     program: Program,
     rule: UpdateRule,
@@ -448,14 +458,32 @@ def lower_recurrence(
     return_state: bool,
     precision: str,
     scale: float = 1.0,
-    softplus: bool = False,
     transposed: bool = False,
+    slots: Slots | None = None,
+    **optional: Any,
 ) -> None:
-    """The views are in the op's own shapes. `transposed` says that it keeps its state as keys by values."""
+    """The views are in the op's own shapes. `transposed` says that it keeps its state as keys by values.
+
+    The `optional` settings are fields of `Traits`.
+    """
     o, final = split_result(result, return_state)
     inputs = for_each_head(inputs_on_four_axes(inputs), o.shape[:3])
-    traits = traits_for(rule, o.dtype, inputs, softplus)
-    initial, final = (state_on_four_axes(as_parts(state), transposed) for state in (initial, final))
+    traits = traits_for(rule, o.dtype, inputs, **optional)
     problem = Problem.of(traits, inputs, cu_seqlens, precision if o.dtype == dtypes.FLOAT32 else "highest")
-    operands = Operands(o, inputs, state_as(program, initial, traits.accumulator), final, cu_seqlens, scale)
-    program.dispatch(KERNELS, problem, operands)
+
+    def operands_with(initial: State, final: State, pool: Pool | None = None) -> Operands:
+        initial, final = (state_on_four_axes(state, transposed) for state in (initial, final))
+        initial = initial if pool else state_as(program, initial, traits.accumulator)
+        return Operands(o, inputs, initial, final, cu_seqlens, scale, pool)
+
+    if slots is None:
+        program.dispatch(KERNELS, problem, operands_with(as_parts(initial), as_parts(final)))
+        return
+    # All the blocks of a head read Mamba-3's other parts, and one writes them, so those are never updated in place.
+    matrix, *others = filter(None, as_parts(slots.pools if traits.rotates else slots.pools[0]))
+    with slots.gathered(*others) as (before, after):
+
+        def bind(initial: View, final: View, pool: Pool | None = None) -> Operands:
+            return operands_with(State(initial, *before), State(final, *after), pool)
+
+        slots.dispatch(KERNELS, problem, matrix, bind)

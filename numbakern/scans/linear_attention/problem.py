@@ -3,12 +3,14 @@
     h = h diag(exp(g)) + weight · v kᵀ + (the rule's rank-one term),    g = log_decay · Δ,    weight = Δ · beta
     o = (scale · h q + D v) silu(z)
 
-A factor that is absent counts as 1. Mamba-3 also rotates q and k, and writes each token a second time just before the
-next one's decay, with the weight (1 - beta) · Δ of that next token. That second weight is called the carry.
+A factor that is absent counts as 1. Δ is `dt + dt_bias`, through any softplus and `dt_limit`, and `normalize_qk` first
+gives q and k a length of 1. Mamba-3 also rotates q and k, and writes each token a second time just before the next
+one's decay, with the weight (1 - beta) · Δ of that next token. That second weight is called the carry.
 
 The letters are flash-linear-attention's, but h is the transpose of its state, and the ops call o `y`.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
@@ -19,11 +21,16 @@ from numbakern.base.dtypes import DType
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call.view import View, tensor_of
 from numbakern.compiler.parameters import I32, Address, Tensor, Tensor4
+from numbakern.nn.norm_softmax.reference import rescaled
 from numbakern.scans.sequence_op import Values
+from numbakern.scans.slots import Pool
 from numbakern.scans.varlen import Varlen, count_sequences
 
 UpdateRule = Literal["additive", "delta", "rwkv"]
 """The rank-one term: none; `-weight · (h k) kᵀ` of the decayed state; or `(h a) bᵀ` of the state before its decay."""
+
+QK_EPS = 1e-6
+"""`normalize_qk` divides by `sqrt(‖x‖² + QK_EPS)`, as flash-linear-attention and transformers do."""
 
 ABSENT = np.dtype("V0")
 """The dtype of an input that is not given. None would not do, since NumPy holds it equal to float64."""
@@ -75,6 +82,8 @@ class Operands(NamedTuple):
     final: State
     cu_seqlens: View | None
     scale: float
+    pool: Pool | None = None
+    """It is given where both states' matrix is a pool of slots."""
 
 
 @stable_ids(None, {"beta": "blend"}, per_key_decay="keyed_decay")
@@ -91,6 +100,8 @@ class Traits:
     softplus: bool
     summary: bool = False
     """Whether only the final state is wanted, as in the first pass over segments."""
+    dt_limit: tuple[float, float] | None = None
+    normalize_qk: bool = False
 
     def type_of(self, name: str) -> DType:
         return dict(self.types).get(name, ABSENT)
@@ -191,14 +202,20 @@ class BackwardOperands(NamedTuple):
     dinitial: State
 
 
-def traits_for(rule: UpdateRule, dtype: DType, inputs: Inputs, softplus: bool) -> Traits:
+def traits_for(rule: UpdateRule, dtype: DType, inputs: Inputs, softplus: bool = False, **optional: Any) -> Traits:
     per_key_decay = inputs.log_decay is not None and (inputs.log_decay.shape[3] != 1 or rule == "rwkv")
-    return Traits(rule, dtype, inputs.types, per_key_decay, softplus)
+    return Traits(rule, dtype, inputs.types, per_key_decay, softplus, **optional)
 
 
 def outer(rows: Values, columns: Values) -> Values:
     """The references' outer product, of the last axes."""
     return rows[..., None] * columns[..., None, :]
+
+
+def normalized(x: Values) -> Values:
+    """The references' `normalize_qk`, along the last axis."""
+    scaled, floor, _ = rescaled(x, -1, math.sqrt(QK_EPS))
+    return np.asarray(scaled / np.sqrt((scaled * scaled).sum(-1, keepdims=True) + floor * floor), x.dtype)
 
 
 def rotated(keys: Values, phase: Values) -> Values:

@@ -4,14 +4,16 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 from numba.cuda import libdevice
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import Registers, Static, at, device, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import Tensor4
+from numbakern.ptx import arithmetic
 from numbakern.scans.linear_attention.access import Block, Run, at_token, next_cut
-from numbakern.scans.linear_attention.problem import ABSENT, Sizes, States, Tokens, Traits
+from numbakern.scans.linear_attention.problem import ABSENT, QK_EPS, Sizes, States, Tokens, Traits
 
 GATE_WORDS = 10
 """Room for five scalars of any dtype."""
@@ -97,14 +99,33 @@ class Recurrence(Traits, Static):
         delta, carry = one, zero
         if self._dt.present:
             delta = self.real(self._dt.value_of(part(words, 2))) + bias
-        if self.softplus:
-            delta = (delta if delta > zero else zero) + math.log1p(math.exp(-abs(delta)))
+        delta = self.clipped(self.activated(delta))
         delta = delta if valid else zero
         weight = delta * self.real(self._beta.value_of(part(words, 4))) if self._beta.present else delta
         if self.rotates:
             carry = self.real(self._dt.value_of(part(words, 6)))
             carry *= one - self.real(self._beta.value_of(part(words, 8)))
         return Gates(self.real(self._log_decay.value_of(words)) * delta, delta, weight, carry)
+
+    @device
+    def activated(self, dt: float) -> float:
+        """`dt + dt_bias` through any softplus."""
+        if self.softplus:
+            return (dt if dt > self.real(0) else self.real(0)) + math.log1p(math.exp(-abs(dt)))
+        return dt
+
+    @device
+    def clipped(self, delta: float) -> float:
+        """Δ within any `dt_limit`. A NaN stays."""
+        if self._clips:
+            least, most = self.real(self._limits[0]), self.real(self._limits[1])
+            return least if delta < least else most if delta > most else delta
+        return delta
+
+    @device
+    def inverse_norm(self, squares: float, shrunk: bool) -> float:
+        """`normalize_qk`'s factor. Squares that overflow are summed again, `shrunk`: of the values times `shrink`."""
+        return self._rsqrt(squares) * self.shrink if shrunk else self._rsqrt(squares + self.real(QK_EPS))
 
     @device
     def first_carry(self, tokens: Tokens, block: Block) -> float:
@@ -119,6 +140,22 @@ class Recurrence(Traits, Static):
         """The head's `dt_bias` and `D`."""
         bias = self._dt_bias.read(tokens.dt_bias.address + block.head * tokens.dt_bias.strides[2], True)
         return self.real(bias), self.real(self._skip.read(tokens.D.address + block.head * tokens.D.strides[2], True))
+
+    @property
+    def shrink(self) -> Any:
+        return self.real(2.0 ** (-np.finfo(self.accumulator).maxexp // 2 - 16))
+
+    @property
+    def _rsqrt(self) -> Any:
+        return libdevice.rsqrt if self.accumulator == dtypes.FLOAT64 else arithmetic.rsqrt
+
+    @property
+    def _clips(self) -> bool:
+        return self.dt_limit is not None
+
+    @property
+    def _limits(self) -> tuple[float, float]:
+        return self.dt_limit or (-math.inf, math.inf)
 
     @property
     def _log_decay(self) -> Run:
@@ -166,6 +203,8 @@ class ThreadState(Static):
     run_step: int
     vector_axis: int | None = None
     """The axis of the stored matrices along which a thread's neighbours are an aligned vector."""
+    pool_dtype: DType | None = None
+    """The dtype of the stored matrices, if they are a pool of slots. Any others are in the accumulator's."""
 
     @property
     def count(self) -> int:
@@ -306,7 +345,8 @@ class ThreadState(Static):
 
     @property
     def _line(self) -> Run:
-        return Run(self.traits.accumulator, self.rows if self._vertical else self.run, self.vector_axis is not None)
+        dtype = self.pool_dtype or self.traits.accumulator
+        return Run(dtype, self.rows if self._vertical else self.run, self.vector_axis is not None)
 
     @property
     def _lines(self) -> int:

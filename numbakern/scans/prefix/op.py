@@ -18,7 +18,7 @@ from numbakern.base.dtypes import DType
 from numbakern.base.errors import CompileError
 from numbakern.base.functions import Signature, UserFunction
 from numbakern.call import copies
-from numbakern.call.declaration import Arguments, Lengths, broadcast, declare, with_axis
+from numbakern.call.declaration import Arguments, Lengths, broadcast, declare, second_result_if, with_axis
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.split import Block, Scaled, Split, broadcasting, loops
@@ -31,7 +31,7 @@ from numbakern.runtime.importing import adopt
 from numbakern.runtime.strides import Shape
 from numbakern.scans.prefix import reference
 from numbakern.scans.prefix.plans import Component, Operands, Scan, record_item_scan, record_scan
-from numbakern.scans.sequence_op import WITH_STATE, split_result
+from numbakern.scans.sequence_op import split_result
 
 _REAL = tuple(dtype for dtype in dtypes.NUMBERS if dtype.kind != "c")
 _LOGICAL = {"sum": "max", "product": "min"}
@@ -457,7 +457,7 @@ def _recurrence_shapes(a: Lengths, b: Lengths, *, axis: int) -> list[Lengths]:
     return [broadcast(a, b), with_axis(broadcast(a, b), axis)]
 
 
-@declare(_recurrence_shapes, structure=WITH_STATE)
+@declare(_recurrence_shapes, structure=second_result_if("return_state"))
 def linear_recurrence(
     a: Any,
     b: Any,

@@ -6,23 +6,22 @@ from typing import Any
 import numpy as np
 
 from numbakern.call import copies
-from numbakern.call.declaration import declare
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans.selective_scan.plans import KERNELS, prepare
 from numbakern.scans.sequence_op import (
-    WITH_STATE,
+    StatefulOp,
     Values,
     check_axes,
     check_gates,
     check_projections,
     check_shape,
     check_state,
+    declare_stateful,
     gated_output,
     record_no_tokens,
     result_shapes,
     run_steps,
-    sequence_op,
     split_result,
     spread_groups,
     starting_state,
@@ -31,6 +30,7 @@ from numbakern.scans.sequence_op import (
     with_state,
     zero_padding,
 )
+from numbakern.scans.slots import Slots, dispatch_on
 
 
 def _check(x: View, dt: View, A: View, B: View, C: View, *optional: Any, return_state: bool, **_: bool) -> Any:
@@ -60,7 +60,9 @@ def reference(*operands: Any, dt_softplus: bool = False, return_state: bool = Fa
     return with_state(y.astype(dtype), state, return_state)
 
 
-def _lower(program: Program, result: Any, *views: Any, dt_softplus: bool, return_state: bool) -> None:
+def _lower(
+    program: Program, result: Any, *views: Any, dt_softplus: bool, return_state: bool, slots: Slots | None = None
+) -> None:
     y, final = split_result(result, return_state)
     if not y.size:
         return record_no_tokens(program, [final], final, views[-2])
@@ -69,14 +71,14 @@ def _lower(program: Program, result: Any, *views: Any, dt_softplus: bool, return
         A = program.scratch((problem.channels, 1), problem.traits.working)
         copies.fill(program, A)
         problem, operands = replace(problem, d_state=1), operands._replace(A=A, initial=None, final=None)
-    return program.dispatch(KERNELS, problem, operands)
+    return dispatch_on(slots, program, KERNELS, problem, operands)
 
 
 OPERANDS = ("x", "dt", "A", "B", "C", "D?", "z?", "dt_bias?", "initial_state?", "cu_seqlens?")
-_MAMBA1 = sequence_op("mamba1_scan", OPERANDS, _check, reference, _lower)
+_MAMBA1 = StatefulOp("mamba1_scan", OPERANDS[:-2], _check, reference, _lower)
 
 
-@declare(lambda x, A, cu_seqlens: result_shapes(x, cu_seqlens, A), structure=WITH_STATE)
+@declare_stateful(lambda x, A, cu_seqlens: result_shapes(x, cu_seqlens, A))
 def mamba1_scan(
     x: Any,
     dt: Any,
@@ -91,6 +93,8 @@ def mamba1_scan(
     initial_state: Any = None,
     return_state: bool = False,
     cu_seqlens: Any = None,
+    state: Any = None,
+    state_indices: Any = None,
     out: Any = None,
     stream: Any = None,
 ) -> Any:
@@ -107,5 +111,5 @@ def mamba1_scan(
     >>> nk.mamba1_scan(ones, dt=ones, A=np.log([[0.5]]), B=ones, C=ones).ravel()
     array([1.  , 1.5 , 1.75])
     """
-    operands = (x, dt, A, B, C, D, z, dt_bias, initial_state, cu_seqlens)
-    return _MAMBA1(*operands, out=out, stream=stream, dt_softplus=bool(dt_softplus), return_state=bool(return_state))
+    keywords = (initial_state, return_state, cu_seqlens, state, state_indices)
+    return _MAMBA1((x, dt, A, B, C, D, z, dt_bias), keywords, out, stream, dt_softplus=bool(dt_softplus))

@@ -19,6 +19,7 @@ from numbakern.call.view import VECTOR_BYTES, View, tensor_of
 from numbakern.compiler.parameters import I32, Address, Arguments
 from numbakern.dispatch.kernel import Kernel
 from numbakern.scans.sequence_op import grouped, packed_as
+from numbakern.scans.slots import Pool, SlotKernel, has_dense_slots
 from numbakern.scans.varlen import (
     TokenTensor,
     Varlen,
@@ -107,7 +108,7 @@ class Problem:
 
 
 class Operands(NamedTuple):
-    """`A`, `D`, `dt_bias` and the states are contiguous, in the working dtype."""
+    """`A`, `D`, `dt_bias` and the states are contiguous, in the working dtype. A pool has its own."""
 
     y: View
     x: View
@@ -121,6 +122,7 @@ class Operands(NamedTuple):
     initial: View | None
     final: View | None
     varlen: Varlen
+    pool: Pool | None = None
 
     def tokens(self) -> Tokens:
         return Tokens(**{name: token_tensor(getattr(self, name)) for name in Tokens._fields})
@@ -155,7 +157,7 @@ class StepConfig:
     """The neighbouring entries of the state that a thread moves at once."""
 
 
-class Step(Kernel[Problem, StepConfig]):
+class Step(SlotKernel[Problem, StepConfig]):
     name = "step"
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
@@ -163,6 +165,9 @@ class Step(Kernel[Problem, StepConfig]):
 
     def choose(self, problem: Problem, hardware: Hardware) -> StepConfig:
         return StepConfig(1 if problem.d_state % 4 else 4)
+
+    def takes_pool(self, problem: Problem, config: StepConfig, pool: View) -> bool:
+        return has_dense_slots(pool, config.vector)
 
     def launch(self, program: Program, problem: Problem, config: StepConfig, operands: Operands) -> None:
         rows = problem.sequences * problem.channels
@@ -173,9 +178,11 @@ class Step(Kernel[Problem, StepConfig]):
             channels=problem.channels,
             group_channels=problem.channels // problem.groups,
             d_state=problem.d_state,
+            pool=operands.pool or Pool(),
         )
         grid = ceil_div(rows * STEP_LANES, STEP_THREADS)
-        program.launch(_STEP, (problem.traits, config.vector), arguments, grid=grid, block=STEP_THREADS)
+        pool_dtype = operands.final.dtype if operands.pool and operands.final else None
+        program.launch(_STEP, (problem.traits, config.vector, pool_dtype), arguments, grid=grid, block=STEP_THREADS)
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,7 @@ def _bdh(call: Backward) -> dict[str, Any]:
 
 def _rwkv8(call: Backward) -> dict[str, Any]:
     (dy, dstate), given = call.cotangents, call.arguments
-    dstate, state = (state_parts(parts, Rwkv8State._fields) for parts in (dstate, given["initial_state"]))
+    dstate, state = (state_parts(parts, Rwkv8State) for parts in (dstate, given["initial_state"]))
     operands = (given["q"], given["v"], given["decay"], *state, given["cu_seqlens"])
     grads = _BACKWARD(dy, *dstate, *operands, eps=float(given["eps"]), dense=False, decay_grad="decay" in call.wanted)
     return grads._asdict() | {"initial_state": Rwkv8State(grads.rho, grads.n)}

@@ -2,33 +2,35 @@
 
 import math
 import numbers
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbakern.base import dtypes
 from numbakern.base.axes import as_number
-from numbakern.call.declaration import Lengths, declare, second_result_if
+from numbakern.call.declaration import Lengths, declare
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.scans.sequence_op import (
-    WITH_STATE,
+    StatefulOp,
     Values,
     check_axes,
     check_shape,
     check_state,
+    declare_stateful,
     packed_as,
     record_no_tokens,
     result_shapes,
     run_steps,
-    sequence_op,
     split_result,
     starting_state,
-    state_parts,
     widened,
     with_state,
 )
+from numbakern.scans.slots import Slots, dispatch_on
 from numbakern.scans.varlen import make_varlen, walkable
 from numbakern.scans.wide_keys.plans import KERNELS, Operands, Problem, record_w
 
@@ -131,9 +133,11 @@ def _operands(program: Program, y: View, final: View | None, q: View, v: View, *
     return Operands(y, q, None, v, decay, initial, final, make_varlen(program, q.shape[0], q.shape[1], others[2]))
 
 
-def _attend(program: Program, operands: Operands, *, dense: bool = False) -> None:
+def _attend(program: Program, operands: Operands, slots: Slots | None = None, *, dense: bool = False) -> None:
     if operands.y.size and operands.q.size:
-        program.dispatch(KERNELS[:2] if dense else KERNELS, Problem.of(operands, dense), operands)
+        problem = Problem.of(operands, dense)
+        problem = replace(problem, fresh=False) if slots else problem
+        dispatch_on(slots, program, KERNELS[:2] if dense else KERNELS, problem, operands)
     else:
         record_no_tokens(program, (operands.y, operands.final), operands.final, operands.initial)
 
@@ -142,21 +146,26 @@ def _lower_dense(program: Program, y: View, q: View, v: View, decay: View | None
     _attend(program, _operands(program, y, None, q, v, decay, None, None), dense=True)
 
 
-def _lower_recurrent(program: Program, result: Any, *views: Any, return_state: bool) -> None:
-    _attend(program, _operands(program, *split_result(result, return_state), *views))
+def _lower_recurrent(
+    program: Program, result: Any, *views: Any, return_state: bool, slots: Slots | None = None
+) -> None:
+    _attend(program, _operands(program, *split_result(result, return_state), *views), slots)
 
 
-def _lower_rwkv8(program: Program, result: Any, *views: Any, eps: float, return_state: bool) -> None:
+def _lower_rwkv8(
+    program: Program, result: Any, *views: Any, eps: float, return_state: bool, slots: Slots | None = None
+) -> None:
     (y, final), (q, v, decay, rho, n, cu_seqlens) = split_result(result, return_state), views
     operands = _operands(program, y, final and final.rho, q, v, decay, rho, cu_seqlens)
-    _attend(program, operands._replace(w=record_w(program, operands, n, final and final.n, eps)))
+    with slots.gathered(slots.pools[1]) if slots else nullcontext(([n], [final and final.n])) as ([n], [final_n]):
+        w = record_w(program, operands, n, final_n, eps)
+    _attend(program, operands._replace(w=w), slots)
 
 
-_BDH_OPERANDS = ("q", "v", "decay?", "initial_state?", "cu_seqlens?")
-_RWKV8_OPERANDS = ("q", "v", "decay", "initial_state.rho?", "initial_state.n?", "cu_seqlens?")
-_DENSE = Op("dense_causal_attention", _BDH_OPERANDS[:3], _check_dense, _dense_reference, _lower_dense)
-_RECURRENT = sequence_op("recurrent_attention", _BDH_OPERANDS, _check_recurrent, _recurrent_reference, _lower_recurrent)
-_RWKV8 = sequence_op("rwkv8", _RWKV8_OPERANDS, _check_rwkv8, _rwkv8_reference, _lower_rwkv8)
+_BDH_OPERANDS = ("q", "v", "decay?")
+_DENSE = Op("dense_causal_attention", _BDH_OPERANDS, _check_dense, _dense_reference, _lower_dense)
+_RECURRENT = StatefulOp("recurrent_attention", _BDH_OPERANDS, _check_recurrent, _recurrent_reference, _lower_recurrent)
+_RWKV8 = StatefulOp("rwkv8", ("q", "v", "decay"), _check_rwkv8, _rwkv8_reference, _lower_rwkv8, Rwkv8State)
 
 
 def _shapes(q: Lengths, v: Lengths, cu_seqlens: Lengths | None) -> list[Lengths]:
@@ -164,7 +173,7 @@ def _shapes(q: Lengths, v: Lengths, cu_seqlens: Lengths | None) -> list[Lengths]
     return result_shapes((*q[:3], v[3]), cu_seqlens, (*q[2:], v[3]), q[2:])
 
 
-@declare(_shapes, structure=WITH_STATE)
+@declare_stateful(_shapes)
 def recurrent_attention(
     q: Any,
     v: Any,
@@ -173,6 +182,8 @@ def recurrent_attention(
     initial_state: Any = None,
     return_state: bool = False,
     cu_seqlens: Any = None,
+    state: Any = None,
+    state_indices: Any = None,
     out: Any = None,
     stream: Any = None,
 ) -> Any:
@@ -185,8 +196,7 @@ def recurrent_attention(
     >>> nk.recurrent_attention(ones, ones, decay=[0.5]).ravel()
     array([0.  , 0.5 , 0.75])
     """
-    operands = (q, v, decay, initial_state, cu_seqlens)
-    return _RECURRENT(*operands, out=out, stream=stream, return_state=bool(return_state))
+    return _RECURRENT((q, v, decay), (initial_state, return_state, cu_seqlens, state, state_indices), out, stream)
 
 
 @declare(lambda q, v: (*q[:3], v[3]))
@@ -202,7 +212,7 @@ def dense_causal_attention(q: Any, v: Any, decay: Any = None, *, out: Any = None
     return _DENSE(q, v, decay, out=out, stream=stream)
 
 
-@declare(_shapes, structure=second_result_if("return_state", Rwkv8State))
+@declare_stateful(_shapes, Rwkv8State)
 def rwkv8(
     q: Any,
     v: Any,
@@ -212,6 +222,8 @@ def rwkv8(
     initial_state: Any = None,
     return_state: bool = False,
     cu_seqlens: Any = None,
+    state: Any = None,
+    state_indices: Any = None,
     out: Any = None,
     stream: Any = None,
 ) -> Any:
@@ -232,6 +244,5 @@ def rwkv8(
         raise TypeError(f"eps is {eps!r}; expected a number")
     if not 0 <= float(eps) < math.inf:
         raise ValueError(f"eps is {eps!r}; expected a finite number that is not negative")
-    state = state_parts(initial_state, Rwkv8State._fields)
-    operands = (q, v, decay, *state, cu_seqlens)
-    return _RWKV8(*operands, out=out, stream=stream, eps=float(eps), return_state=bool(return_state))
+    keywords = (initial_state, return_state, cu_seqlens, state, state_indices)
+    return _RWKV8((q, v, decay), keywords, out, stream, eps=float(eps))

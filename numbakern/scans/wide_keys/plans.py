@@ -31,6 +31,7 @@ from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.dense.lowering import lower_product
 from numbakern.gemm.params import Output, reduce_partials
+from numbakern.scans.slots import Pool, SlotKernel, has_dense_slots
 from numbakern.scans.varlen import (
     Varlen,
     count_segments,
@@ -90,6 +91,7 @@ class Operands(NamedTuple):
     initial: View | None
     final: View | None
     varlen: Varlen
+    pool: Pool | None = None
 
 
 @stable_ids(thread_k="keys", thread_v="values")
@@ -228,6 +230,7 @@ class RecurrentTraits:
     """It is None if the kernel only finds what each segment adds to the state."""
     retries: bool = False
     """Whether it runs only where a quadratic form has failed."""
+    pooled: bool = False
 
 
 _LARGE, _SMALL = RecurrentConfig(16, 4), RecurrentConfig(4, 2)
@@ -238,8 +241,9 @@ def _tiles(problem: Problem, config: RecurrentConfig) -> tuple[int, int]:
     return ceil_div(problem.head_dim, config.block_k), ceil_div(problem.head_dim_v, config.block_v)
 
 
-class Recurrent(Kernel[Problem, RecurrentConfig]):
+class Recurrent(SlotKernel[Problem, RecurrentConfig]):
     name = "recurrent"
+    writes_skipped = True
 
     def choose(self, problem: Problem, hardware: Hardware) -> RecurrentConfig:
         large, small = (problem.split(each, math.prod(_tiles(problem, each)), hardware) for each in (_LARGE, _SMALL))
@@ -250,6 +254,9 @@ class Recurrent(Kernel[Problem, RecurrentConfig]):
         chosen = self.choose(problem, hardware)
         tiles = (_LARGE, RecurrentConfig(8, 4), _SMALL) if problem.working == dtypes.FLOAT32 else (_SMALL,)
         return (replace(tile, segments=chosen.segments) for tile in tiles)
+
+    def takes_pool(self, problem: Problem, config: RecurrentConfig, pool: View) -> bool:
+        return config.segments == 1 and pool.dtype == problem.working and has_dense_slots(pool)
 
     def launch(self, program: Program, problem: Problem, config: RecurrentConfig, operands: Operands) -> None:
         y, (k_tiles, v_tiles), summaries = operands.y, _tiles(problem, config), None
@@ -280,8 +287,8 @@ def _launch_recurrent(
 ) -> None:
     """`flags` makes it a retry, which accumulates over the tiles of keys in the working dtype."""
     q, v, working, tile = operands.q, operands.v, problem.working, replace(config, segments=1)
-    y_dtype = y.dtype if y else None
-    traits = RecurrentTraits(tile, q.dtype, v.dtype, working, problem.normalised, y_dtype, flags is not None)
+    y_dtype, pooled = y.dtype if y else None, operands.pool is not None
+    traits = RecurrentTraits(tile, q.dtype, v.dtype, working, problem.normalised, y_dtype, flags is not None, pooled)
     planes = y and y.reshape(y.size // operands.y.size * q.shape[0], *operands.y.shape[1:])
     arguments = Arguments(
         y=y,
@@ -302,6 +309,7 @@ def _launch_recurrent(
         splits=splits,
         segments=config.segments,
         segment_length=segment_length(problem.length, config.segments, CHUNK),
+        pool=operands.pool or Pool(),
     )
     grid = problem.batch_heads * _tiles(problem, config)[1] * config.segments * splits
     program.launch(_RECURRENT, traits, arguments, grid=grid, block=THREADS, shared=config.layout(working).nbytes)

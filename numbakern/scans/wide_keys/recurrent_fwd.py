@@ -19,6 +19,8 @@ from numbakern.compiler.parameters import I32, I64, Address
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, vote_any, warp
 from numbakern.scans.powers import Powers, times
+from numbakern.scans.slots import Pool
+from numbakern.scans.slots_device import slot_of
 from numbakern.scans.varlen import TokenTensor, Varlen
 from numbakern.scans.varlen_device import Column, check_and_pad, sequence_bounds, token_at
 from numbakern.scans.wide_keys.plans import CHUNK, THREADS, WARPS, RecurrentTraits
@@ -41,7 +43,7 @@ def _short_power(base: float, exponent: int, one: float) -> float:
 def build(traits: RecurrentTraits) -> Any:
     config, working, normalised, retries = traits.config, traits.working, traits.normalised, traits.retries
     thread_k, thread_v, block_k, block_v = config.thread_k, config.thread_v, config.block_k, config.block_v
-    real, size, summarizes = working.type, working.itemsize, traits.y is None
+    real, size, summarizes, pooled = working.type, working.itemsize, traits.y is None, traits.pooled
     scalars, ys, powers = Elements(working), Elements(traits.y or working), Powers(working)
     k_rows, v_rows = THREADS // block_k, THREADS // block_v
     qs, ws = (Column(dtype, CHUNK // k_rows, k_rows) for dtype in (traits.q, working))
@@ -149,6 +151,7 @@ def build(traits: RecurrentTraits) -> Any:
         splits: I32,
         segments: I32,
         segment_length: I32,
+        pool: Pool,
     ) -> None:
         # The block's tokens and values, and what the thread stages
         check_and_pad(varlen)
@@ -160,6 +163,12 @@ def build(traits: RecurrentTraits) -> Any:
         first, end = i32(segment * segment_length), i32(min(length, (segment + 1) * segment_length))
         if (segments > 1 and end == length) if summarizes else (segment > 0 and first >= length):
             return
+        state_head = batch_head
+        if pooled:
+            slot, state_head = slot_of(pool.slots, sequence), head
+            if slot < 0:
+                return
+            initial = final = initial + slot * pool.stride
         value, last, warp_id = tile_v * block_v + lane(), i32(end - 1), warp()
         values_left, state_bytes = i32(head_dim_v - value), i64(varlen.sequences) * heads * head_dim * head_dim_v * size
         k_row, k_column = divide(cuda.threadIdx.x, block_k)
@@ -181,7 +190,7 @@ def build(traits: RecurrentTraits) -> Any:
         while k0 < head_dim:
             # One tile of keys
             key, staged_key = k0 + warp_id * thread_k, min(k0 + k_column, head_dim - 1)
-            keys_left, state = i32(head_dim - key), ((i64(batch_head) * head_dim + key) * head_dim_v + value) * size
+            keys_left, state = i32(head_dim - key), ((i64(state_head) * head_dim + key) * head_dim_v + value) * size
             q_at, w_at = token_at(q, batch, start, head, staged_key), token_at(w, batch, start, head, staged_key)
             staged_decay = decay_of(decay, head, staged_key, head_dim)
             for c in unrolled(thread_k):
