@@ -22,7 +22,7 @@ from numbakern.gemm.scheduler import WorkTile
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
 from numbakern.tiles.elements import Elements, fill
-from numbakern.tiles.shared import SharedMemory
+from numbakern.tiles.shared_array import SharedArray
 
 
 def build(traits: Traits[GemvConfig]) -> Any:
@@ -32,7 +32,7 @@ def build(traits: Traits[GemvConfig]) -> Any:
     block_m, block_n = config.block_m, thread_n * threads_n
     a_vector = Elements(traits.dtype, 1 if transposed else thread_k)
     b_vector = Elements(traits.dtype, thread_n if transposed else thread_k, hints=memory.READ_ONCE)
-    smem, partial = SharedMemory(config.layout(block_n, accumulator)), Elements(accumulator, 1, "shared")
+    partials, pitch = SharedArray(config.layout(block_n, accumulator)["partials"], accumulator), threads_k + 1
     epilogue, scheduler = Epilogue(traits.epilogue, 1), TileScheduler(traits.grouping, block_m, threads_k * thread_k)
     glu, stored_n = traits.epilogue.glu, block_n // 2 if traits.epilogue.glu else block_n
 
@@ -91,8 +91,7 @@ def build(traits: Traits[GemvConfig]) -> Any:
         for row in unrolled(block_m):
             cuda.syncthreads()
             for i in unrolled(thread_n):
-                slot = (slice_n * thread_n + i) * (threads_k + 1) + slice_k
-                partial.write(smem.partials() + slot * partial.size, acc[row * thread_n + i])
+                partials.write((slice_n * thread_n + i) * pitch + slice_k, acc[row * thread_n + i])
             cuda.syncthreads()
             column = cuda.threadIdx.x
             while column < stored_n:
@@ -110,7 +109,7 @@ def build(traits: Traits[GemvConfig]) -> Any:
     def add_slices(total: Registers, column: int) -> None:
         total[0] = 0
         for other in range(threads_k):
-            total[0] += partial.read(smem.partials() + (column * (threads_k + 1) + other) * partial.size)
+            total[0] += partials.read(column * pitch + other)
 
     @device
     def b_offset(b: Tensor3, n0: int, k0: int, v: int, n: int, k: int) -> int:

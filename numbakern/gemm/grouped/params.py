@@ -78,5 +78,5 @@ class RouteConfig(NamedTuple):
 
 
 def sort_layout(experts: int = MOST_EXPERTS) -> SharedLayout:
-    """`counters` has two int32 for each expert, and for the skipped pairs."""
+    """`counters` has two int32 for each expert, and for the skipped pairs: all the first ones, and then the rest."""
     return SharedLayout(chunk=4 * SORT_THREADS, counters=8 * (experts + 1))

@@ -18,15 +18,14 @@ from numbakern.gemm.grouped.scheduler import INDEX, Choices
 from numbakern.gemm.grouped.table import append_tiles, warp_scan
 from numbakern.ptx.memory import red_inc_shared
 from numbakern.ptx.warp import LANES, lane
-from numbakern.tiles.elements import Elements
-from numbakern.tiles.shared import SharedMemory
+from numbakern.tiles.shared_array import SharedArray
 
 _LOADS_IN_FLIGHT = 16
-_SHARED, _FOUR_SHARED = Elements(INT32, 1, "shared"), Elements(INT32, 4, "shared")
 
 
 def build(dtype: DType) -> Any:
-    reader, smem = Choices(dtype), SharedMemory(sort_layout())
+    reader, layout = Choices(dtype), sort_layout()
+    chunk, counters = SharedArray(layout["chunk"], INT32, 4), SharedArray(layout["counters"], INT32)
 
     @cuda.jit(launch_bounds=SORT_THREADS)
     def moe_sort(
@@ -38,7 +37,7 @@ def build(dtype: DType) -> Any:
         # Count each expert's pairs: those before the block's slice, and the rest
         index = thread
         while index < 2 * (experts + 1):
-            _SHARED.write(smem.counters() + 4 * index, 0)
+            counters.write(index, 0)
             index = i32(index + SORT_THREADS)
         cuda.syncthreads()
         chosen, first = registers(_LOADS_IN_FLIGHT, i32), thread
@@ -46,12 +45,13 @@ def build(dtype: DType) -> Any:
             for i in unrolled(_LOADS_IN_FLIGHT):
                 chosen[i] = reader.expert(choices, min(i32(first + i * SORT_THREADS), i32(rows - 1)), experts)
             for i in unrolled(_LOADS_IN_FLIGHT):
-                if first + i * SORT_THREADS < rows:
-                    red_inc_shared(cursor(chosen[i]) if first + i * SORT_THREADS < begin else rest(chosen[i], experts))
+                pair = i32(first + i * SORT_THREADS)
+                if pair < rows:
+                    red_inc_shared(counters.address(chosen[i] if pair < begin else rest(chosen[i], experts)))
             first = i32(first + _LOADS_IN_FLIGHT * SORT_THREADS)
         cuda.syncthreads()
 
-        # One warp scans the counts, so that each cursor holds its expert's next row
+        # One warp scans the counts, so that each expert's first counter holds its next row
         if thread < LANES:
             scan(groups, offsets, block_m)
 
@@ -60,27 +60,24 @@ def build(dtype: DType) -> Any:
         while first < min(begin + rows_per_block, rows):
             pair = i32(first + thread)
             expert = reader.expert(choices, min(pair, i32(rows - 1)), experts)
-            _SHARED.write(smem.chunk() + 4 * thread, expert)
+            chunk.write(thread, expert)
             cuda.syncthreads()
             if pair < rows:
-                row = _SHARED.read(cursor(expert))
+                row = counters.read(expert)
                 for other in range(0, thread, 4):
-                    _FOUR_SHARED.load(four, smem.chunk() + 4 * other)
+                    chunk.load(four, other)
                     for i in unrolled(4):
                         row = i32(row + ((four[i] == expert) & (i32(other + i) < thread)))
                 INDEX.write(positions + 4 * pair, row)
                 INDEX.write(groups.pairs + 4 * row, pair)
             cuda.syncthreads()
-            red_inc_shared(cursor(expert))
+            red_inc_shared(counters.address(expert))
             first = i32(first + SORT_THREADS)
 
     @device
-    def cursor(expert: int) -> int:
-        return i32(smem.counters() + 4 * expert)
-
-    @device
     def rest(expert: int, experts: int) -> int:
-        return cursor(experts + 1 + expert)
+        """The index of an expert's second counter."""
+        return i32(experts + 1 + expert)
 
     @device
     def scan(groups: Groups, offsets: int, block_m: int) -> None:
@@ -89,12 +86,12 @@ def build(dtype: DType) -> Any:
         while first <= experts:
             expert, before, count = i32(first + lane()), i32(0), i32(0)
             if expert <= experts:
-                before = _SHARED.read(cursor(expert))
-                count = i32(before + _SHARED.read(rest(expert, experts)))
+                before = counters.read(expert)
+                count = i32(before + counters.read(rest(expert, experts)))
             earlier, total = warp_scan(count)
             begin = i32(placed + earlier)
             if expert <= experts:
-                _SHARED.write(cursor(expert), begin + before)
+                counters.write(expert, begin + before)
             if cuda.blockIdx.x == 0:
                 if expert <= experts:
                     INDEX.write(offsets + 4 * expert, begin)

@@ -15,12 +15,12 @@ from numbakern.compiler.parameters import I32, I64, Address, Tensor1
 from numbakern.gemm.grouped.params import ENTRY_BYTES, TABLE_THREADS, Groups, OffsetFaults
 from numbakern.gemm.grouped.scheduler import ENTRY, INDEX
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import LANES, lane, shfl
+from numbakern.ptx.warp import LANES, lane
 from numbakern.tiles.elements import Elements, assign, fill
 from numbakern.tiles.reductions import Reduction
 from numbakern.tiles.status import report
+from numbakern.tiles.thread_groups import block_group, exclusive_sum, warp_partition
 
-_shfl_up, _shfl_idx = shfl("up", 1), shfl("idx", 1)
 _WARP_MIN = Reduction(device(lambda first, second: min(first, second)), INT32)
 _HALFWORD, _VECTOR = Elements(np.dtype(np.uint16)), Elements(np.dtype(np.uint32), 4)
 
@@ -28,13 +28,7 @@ _HALFWORD, _VECTOR = Elements(np.dtype(np.uint16)), Elements(np.dtype(np.uint32)
 @device
 def warp_scan(value: int) -> tuple[int, int]:
     """The sum of `value` over the lanes before this one, and over all."""
-    inclusive, received = registers(1, i32), registers(1, i32)
-    inclusive[0] = value
-    for step in unrolled(5):
-        _shfl_up(received, inclusive, 1 << step)
-        inclusive[0] += received[0] if lane() >= 1 << step else i32(0)
-    _shfl_idx(received, inclusive, LANES - 1)
-    return i32(inclusive[0] - value), received[0]
+    return exclusive_sum(warp_partition(block_group(LANES)), i32(value), 0)
 
 
 @device
@@ -109,7 +103,8 @@ def build(dtype: DType) -> Any:
         """By whole vectors, and by 16 bits where the range cuts one."""
         zeros = registers(_VECTOR.count, u32)
         fill(zeros, _VECTOR.count, 0)
-        address = (begin & -_VECTOR.nbytes) + ((cuda.blockIdx.x - 1) * TABLE_THREADS + cuda.threadIdx.x) * 16
+        thread = (cuda.blockIdx.x - 1) * TABLE_THREADS + cuda.threadIdx.x
+        address = (begin & -_VECTOR.nbytes) + thread * _VECTOR.nbytes
         while address < end:
             if address >= begin and address + _VECTOR.nbytes <= end:
                 _VECTOR.put(address, zeros)
