@@ -19,7 +19,7 @@ from numbakern.quantization.small_floats import unpack_e4m3, unpack_e5m2
 from numbakern.tiles.accumulator import quad_lane, quad_leader
 from numbakern.tiles.elements import Elements
 
-_SINGLE = Elements(dtypes.FLOAT32)
+_SINGLE, _CODE = Elements(dtypes.FLOAT32), Elements(dtypes.UINT8)
 _shfl_idx = shfl("idx", 8)
 
 
@@ -49,6 +49,13 @@ class Fp8(Static):
             words[0], words[1] = self._pair(values[0], values[1]), self._pair(values[2], values[3])
         else:
             self._four.pack(words, values)
+
+    @device
+    def read(self, address: int) -> float:
+        """The value of one code in global memory."""
+        values = registers(4, f32)
+        self._unpack(values, u32(_CODE.read(address)))
+        return values[0]
 
     @device
     def v_fragments(self, b: Registers, words: Registers) -> None:

@@ -1,7 +1,7 @@
 """From q · k to a score: scaled, capped, passed through `score_mod`, and masked, in that order.
 
-An overflow must not pass for a hidden key, nor for a score that the cap saturates. So an infinite score becomes NaN
-before it is modified. Where none is modified, the epilogue gives NaN to a row whose visible scores are all -inf.
+An overflow must not pass for a hidden key, nor for a score that the cap saturates. So a score that a row sees, and that
+is not finite before it is modified, puts a NaN in that row, which `overflow.py` then computes again.
 """
 
 import math
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from numbakern.attention.problem import ScoreParams, Traits
-from numbakern.attention.scheduler import Query, clamp
+from numbakern.attention.scheduler import KeyBlocks, Query, clamp
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, at, device, f32, i32, part, registers, unrolled
 from numbakern.compiler.user.gpu import on_device
@@ -21,7 +21,8 @@ from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import LOG2_E, exp2, reciprocal
 from numbakern.ptx.warp import vote_any
 from numbakern.tiles.accumulator import Accumulator, fragment_column
-from numbakern.tiles.elements import Elements, scalar
+from numbakern.tiles.elements import Elements, fill, scalar
+from numbakern.tiles.swizzled import SwizzledTile
 
 _LOWEST = float(np.finfo(np.float32).min)
 _SERIES_BOUND = 0.125
@@ -58,6 +59,10 @@ class Mask(WithTraits):
     block_n: int = 0
 
     @property
+    def blocks(self) -> KeyBlocks:
+        return KeyBlocks(self.block_n, self.traits.masked)
+
+    @property
     def S(self) -> Accumulator:
         return Accumulator(16, self.block_n)
 
@@ -67,41 +72,110 @@ class Mask(WithTraits):
         return self.value(1) if self.prescaled else scalar(params.scale, self.value)
 
     @device
-    def apply(self, s: Registers, params: ScoreParams, batch: int, queries: tuple[Query, Query], key: int) -> None:
-        """Finish the scores of the keys from `key` on. Only a tile on an edge pays for causal, window and lengths."""
-        column = i32(key + fragment_column())
-        if self.prescaled:
-            for row in unrolled(2):
-                for i in unrolled(self.block_n // 8):
-                    for j in unrolled(2 // self.mask_vector):
-                        self.modify(part(s, 4 * i + 2 * row + j), params, batch, queries[row], column + 8 * i + j)
+    def apply(self, s: Registers, params: ScoreParams, batch: int, queries: tuple[Query, Query], block: int) -> None:
+        """Finish the scores of one of `KeyBlocks`. Only a partial one pays for the mask."""
+        edge = self.prepare(s, params, batch, queries, block)
+        if self.masked and self.blocks.is_partial(block):
+            self._apply_global(s, params, batch, queries, i32(self.blocks.key(block) + fragment_column()))
+        if edge:
+            self.hide_edges(s, queries, block)
+
+    @device
+    def prepare(self, s: Registers, params: ScoreParams, batch: int, queries: tuple[Query, Query], block: int) -> bool:
+        """All that comes before the mask. Returns whether causal, window or the lengths hide part of the tile."""
+        key = self.blocks.key(block)
         edge = key + self.block_n > min(queries[0].end_key, queries[1].end_key)
         if self.windowed:
             edge |= key < max(queries[0].first_key, queries[1].first_key)
-        if vote_any(edge):
+        edge = vote_any(edge)
+        if self._transforms or (edge | self.blocks.is_partial(block) if self._boolean else edge):
             for row in unrolled(2):
-                first, end = i32(queries[row].first_key - column), i32(queries[row].end_key - column)
                 for slot in unrolled(self.S.thread_columns):
-                    offset, i = i32(self.S.column_offset(slot)), self.S.index(row, slot)
-                    hidden = (offset >= end) | (offset < first) if self.windowed else offset >= end
-                    s[i] = f32(-math.inf) if hidden else s[i]
+                    i = self.S.index(row, slot)
+                    s[i] = self.modified(s[i], params, batch, queries[row], i32(key + self.S.slot_column(slot)))
+        else:
+            self._scale_and_guard_rows(s, params)
+        return edge
 
     @device
-    def modify(self, s: Registers, params: ScoreParams, batch: int, query: Query, key: int) -> None:
-        """All but those limits, for `mask_vector` neighbouring keys. Those past the end stand in for the last."""
-        inside = clamp(key, 0, query.end_key - 1 & -self.mask_vector)
-        if self._masked:
-            entries = registers(self.mask_vector, self._mask.value)
-            stride = self._mask.size if self.mask_vector > 1 else params.mask.strides[3]
-            self._mask.load(entries, at(params.mask, batch, query.head, query.token) + inside * stride)
-        for i in unrolled(self.mask_vector):
-            score = self.scaled(s[i], params)
-            score = self.cap(score + score * self.value(0) if self.modified else score, params)[0]
-            if self._has_score_mod:
-                score = self.value(
-                    self._score_mod(score, i32(batch), i32(query.head), i32(query.position), i32(inside + i))
+    def _scale_and_guard_rows(self, s: Registers, params: ScoreParams) -> None:
+        """Where a row sees all its scores, one sum of their products in pairs shows any that is not finite.
+
+        A bias could push a finite score over the edge of the range, so with one, each score is paired with itself.
+        """
+        sums = registers(4, self.value)
+        fill(sums, 4, 0)
+        for pair in unrolled(self.S.count // 2):
+            first, second = self.scaled(s[2 * pair], params), self.scaled(s[2 * pair + 1], params)
+            s[2 * pair], s[2 * pair + 1] = first, second
+            if self._additive:
+                sums[pair & 3] = second * second + (first * first + sums[pair & 3])
+            else:
+                sums[pair & 3] += first * second
+        for row in unrolled(2):
+            s[2 * row] += (sums[row] + sums[2 + row]) * self.value(0)
+
+    @device
+    def _apply_global(self, s: Registers, params: ScoreParams, batch: int, queries: Any, column: int) -> None:
+        """Entries past a query's last key stand in for the last."""
+        entries = registers(self.S.count, self._mask.value)
+        stride = self._mask.size if self.mask_vector > 1 else params.mask.strides[3]
+        for row in unrolled(2):
+            query = queries[row]
+            for slot in unrolled(self.S.thread_columns // self.mask_vector):
+                key = clamp(
+                    column + self.S.column_offset(slot * self.mask_vector), 0, query.end_key - 1 & -self.mask_vector
                 )
-            s[i] = self._apply_mask(score, entries[i]) if self._masked else score
+                i = self.S.index(row, slot * self.mask_vector)
+                self._mask.load(part(entries, i), at(params.mask, batch, query.head, query.token) + key * stride)
+                for j in unrolled(self.mask_vector):
+                    s[i + j] = self._apply_mask(s[i + j], entries[i + j])
+
+    @device
+    def apply_shared(self, s: Registers, shape: SwizzledTile, tile: int, upper: int, lower: int) -> None:
+        """Apply a tile of the mask in shared memory, of which the thread's rows are `upper` and `lower`."""
+        entries = registers(2, self._mask.value)
+        for row in unrolled(2):
+            first = shape.address(tile, lower if row else upper, fragment_column())
+            for i in unrolled(self.block_n // 8):
+                self._shared_pair.load(entries, shape.offset_address(first, 0, 8 * i))
+                for j in unrolled(2):
+                    s[4 * i + 2 * row + j] = self._apply_mask(s[4 * i + 2 * row + j], entries[j])
+
+    @device
+    def hide_edges(self, s: Registers, queries: tuple[Query, Query], block: int) -> None:
+        column = i32(self.blocks.key(block) + fragment_column())
+        for row in unrolled(2):
+            first, end = i32(queries[row].first_key - column), i32(queries[row].end_key - column)
+            for slot in unrolled(self.S.thread_columns):
+                offset, i = i32(self.S.column_offset(slot)), self.S.index(row, slot)
+                hidden = (offset >= end) | (offset < first) if self.windowed else offset >= end
+                s[i] = f32(-math.inf) if hidden else s[i]
+
+    @device
+    def finished(self, qk: Any, params: ScoreParams, batch: int, query: Query, key: int, partial: bool) -> Any:
+        """All the steps, for one score."""
+        score, seen = self.modified(qk, params, batch, query, key), (key >= query.first_key) & (key < query.end_key)
+        if self.masked and partial:
+            entry = self.mask_entry(params, batch, query.head, query.token, clamp(key, 0, query.end_key - 1))
+            score = self._apply_mask(score, entry)
+        return score if seen else self.value(-math.inf)
+
+    @device
+    def modified(self, qk: Any, params: ScoreParams, batch: int, query: Query, key: int) -> Any:
+        """One score as the mask finds it, or NaN. To `score_mod`, a key past the end stands in for the last."""
+        scaled = self.scaled(qk, params)
+        score = self.cap(scaled, params)[0]
+        if self._has_score_mod:
+            indices = i32(batch), i32(query.head), i32(query.position), clamp(key, 0, query.end_key - 1)
+            score = self.value(self._score_mod(score, indices[0], indices[1], indices[2], indices[3]))
+        return score + (scaled * scaled if self._additive else scaled) * self.value(0)
+
+    @device
+    def mask_entry(self, params: ScoreParams, batch: int, head: int, query: int, key: int) -> Any:
+        if self.masked:
+            return self._mask.read(at(params.mask, batch, head, query, key))
+        return 0
 
     @device
     def scaled(self, qk: Any, params: ScoreParams) -> Any:
@@ -129,12 +203,16 @@ class Mask(WithTraits):
         return score + self.value(entry)
 
     @property
-    def _masked(self) -> bool:
-        return self.traits.mask is not None
+    def _transforms(self) -> bool:
+        return self.traits.capped or self._has_score_mod
+
+    @property
+    def _additive(self) -> bool:
+        return self.traits.masked and not self._boolean
 
     @property
     def _boolean(self) -> bool:
-        return self._mask.dtype == dtypes.BOOL
+        return self.traits.masked and self._mask.dtype == dtypes.BOOL
 
     @property
     def _narrows(self) -> bool:
@@ -148,6 +226,10 @@ class Mask(WithTraits):
     def _mask(self) -> Elements:
         assert self.traits.mask is not None
         return Elements(self.traits.mask, self.mask_vector)
+
+    @property
+    def _shared_pair(self) -> Elements:
+        return Elements(self._mask.dtype, 2, "shared")
 
     @property
     def _multiply(self) -> Callable[[float, float], float]:

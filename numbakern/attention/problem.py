@@ -62,6 +62,8 @@ LARGEST_SPLIT_SCORE = 128.0
 The backward pass must do the same, since a unit in the last place of a huge score is a large factor in its p. Below
 this, the two passes need only agree to within rounding, so each may choose its own kernel.
 """
+LARGE_PRODUCT = {dtypes.FLOAT32: 2.0**112, dtypes.FLOAT64: 2.0**1000}
+"""For each accumulator, the bound on the terms of a q · k under which their sum cannot overflow."""
 _CHECK_THREADS = 128
 _FEW_SPLITS = 4
 _LARGEST_TENSOR_CORE_HEAD = 256
@@ -90,6 +92,14 @@ class PagedKV(NamedTuple):
     pages: I32
 
 
+class BlockLists(NamedTuple):
+    """For each work tile, the blocks that a mask does not hide wholly. `classify_plans.py` describes the table."""
+
+    table: Tensor3
+    heads_first: I32
+    """Whether tiles are scheduled head by head, so that the sequences which share a head's mask find it in L2."""
+
+
 class SeqlenInfo(NamedTuple):
     batch: I32
     seqlen_q: I32
@@ -103,6 +113,7 @@ class SeqlenInfo(NamedTuple):
     window_left: I32
     window_right: I32
     """The keys that a query sees on each side of its own position. A causal mask has 0 on the right."""
+    lists: BlockLists = BlockLists(table=tensor_of(None, 3), heads_first=False)
 
 
 class Schedule(NamedTuple):
@@ -131,6 +142,9 @@ class TmaSource(NamedTuple):
     batched: I32
     headed: I32
     """Each of these two is 1, or 0 if one matrix serves the whole axis."""
+
+
+NO_TMA = TmaSource(map=None, batched=False, headed=False)
 
 
 class Inputs(NamedTuple):
@@ -167,6 +181,8 @@ class SplitKVArguments(NamedTuple):
     seqlens: SeqlenInfo
     schedule: Schedule
     faults: Faults
+    final: Output
+    """The call's own result. Without split-KV, so is `out`."""
 
 
 class Redo(NamedTuple):
@@ -235,12 +251,10 @@ class Settings(NamedTuple):
         scale, cap = abs(self.scale or 1), self.softcap or 1
         return dtype if _is_ordinary(scale) and max(cap, cap / scale, scale / cap) < _HUGE_FACTOR else dtypes.FLOAT64
 
-    def modifies(self, masked: bool) -> bool:
-        return masked or self.softcap is not None or self.score_mod is not None
-
-    def prescales(self, dtype: DType, masked: bool) -> bool:
+    def prescales(self, dtype: DType, mask: DType | None) -> bool:
         """The `prescaled` of `Traits`."""
-        return self.modifies(masked) or dtype not in dtypes.HALVES or not _is_ordinary(self.scale_for(1))
+        modified = self.softcap is not None or self.score_mod is not None or (mask is not None and mask != dtypes.BOOL)
+        return modified or dtype not in dtypes.HALVES or not _is_ordinary(self.scale_for(1))
 
 
 def _is_ordinary(scale: float) -> bool:
@@ -331,9 +345,8 @@ class Traits:
         return dtypes.computed_as(self.dtype)
 
     @property
-    def modified(self) -> bool:
-        """Whether more happens to a score than scaling."""
-        return self.mask is not None or self.capped or self.score_mod is not None
+    def masked(self) -> bool:
+        return self.mask is not None
 
     @property
     def largest_head(self) -> int:
@@ -378,6 +391,8 @@ class Problem:
     page_size: int = 0
     planes: int = 3
     """The bfloat16 planes into which `precision` lets a kernel split float32 operands."""
+    mask_mappable: bool = False
+    """Whether TMA can load the mask as it lies."""
 
     @property
     def group(self) -> int:
@@ -396,7 +411,7 @@ class Problem:
     @property
     def uneven(self) -> bool:
         """Whether some tiles of queries see more keys than others."""
-        return self.ragged or self.window_right < self.seqlen_q
+        return self.ragged or self.traits.masked or self.window_right < self.seqlen_q
 
     def tiles(self, tokens: int, block: int, heads: int, pack_gqa: int = 1) -> Schedule:
         """The schedule for tiles of `block` rows of the queries or of the keys, one batch-head after another."""
@@ -456,14 +471,20 @@ class Problem:
     def paged_kv(self, program: Program, operands: "Operands") -> PagedKV:
         return as_paged_kv(program, operands.page_table, self.page_size, operands.k.shape[0])
 
-    def inputs(self, program: Program, operands: "Operands", *, q: bool = True, kv: bool = True) -> Inputs:
-        """Unless the kernel reads `q`, or `kv`, through these, they are not repacked for it."""
+    def inputs(
+        self,
+        program: Program,
+        operands: "Operands",
+        q: View | None = None,
+        k: View | None = None,
+        v: View | None = None,
+    ) -> Inputs:
+        """q, k and v are given if they are already as the kernel takes them: of its dtype, with contiguous rows."""
         traits, (k_number, v_number) = self.traits, operands.settings.kv_scales
-        k, v = (readable(program, view, traits.kv_dtype) if kv else None for view in (operands.k, operands.v))
         return Inputs(
-            q=as_heads(readable(program, operands.q, traits.dtype) if q else None),
-            k=as_heads(k),
-            v=as_heads(v),
+            q=as_heads(q or readable(program, operands.q, traits.dtype)),
+            k=as_heads(k or readable(program, operands.k, traits.kv_dtype)),
+            v=as_heads(v or readable(program, operands.v, traits.kv_dtype)),
             paged_kv=self.paged_kv(program, operands),
             head_dim=operands.q.shape[-1],
             head_dim_v=operands.v.shape[-1],
@@ -530,16 +551,17 @@ def pose(operands: Operands, packed: bool) -> tuple[Problem, Operands]:
         paged=page_table is not None,
         windowed=left < LONGEST,
         mask=mask.dtype if mask else None,
-        mask_vector=2 if mask and mask.vectorizable(2) and not settings.score_mod else 1,
+        mask_vector=2 if mask and mask.vectorizable(2) else 1,
         capped=settings.softcap is not None,
         score_mod=settings.score_mod,
-        prescaled=settings.prescales(o.dtype, mask is not None),
+        prescaled=settings.prescales(o.dtype, mask.dtype if mask else None),
         sinks=operands.sinks.dtype if operands.sinks else None,
         fp8=k.dtype if k.dtype in FP8 else None,
     )
     ragged = bool(q_lengths or kv_lengths)
     planes = planes_for(settings.precision if o.dtype == dtypes.FLOAT32 else "highest")
-    problem = Problem(traits, batch, heads, k.shape[1], seqlen_q, seqlen_k, left, right, ragged, page_size, planes)
+    sizes = batch, heads, k.shape[1], seqlen_q, seqlen_k
+    problem = Problem(traits, *sizes, left, right, ragged, page_size, planes, bool(mask and mask.mappable))
     return problem, operands._replace(mask=mask)
 
 
@@ -566,14 +588,17 @@ def as_paged_kv(program: Program, table: View | None, page_size: int, pages: int
     return PagedKV(table=as_indices(program, table, *(table.shape if table else ())), page_size=page_size, pages=pages)
 
 
-def tma_source(program: Program, view: View, dtype: DType, rows: int, heads: int = 1, swizzle: int = 128) -> TmaSource:
-    """`view`, or a copy of it, for boxes of `heads` by `rows`."""
-    if not view.mappable or view.dtype != dtype or view.distinct().shape[2:] != view.shape[2:]:
-        view = copies.repack(program, view, dtype)
+def mappable(program: Program, view: View, dtype: DType) -> View:
+    """`view`, or a copy of it, that TMA can load as `dtype`."""
+    fits = view.mappable and view.dtype == dtype and view.distinct().shape[2:] == view.shape[2:]
+    return view if fits else copies.repack(program, view, dtype)
+
+
+def tma_source(view: View, rows: int, heads: int = 1, swizzle: int = 128) -> TmaSource:
+    """For boxes of `heads` by `rows`, each of `swizzle` bytes."""
     batched, headed = (extent > 1 for extent in view.distinct().shape[:2])
-    return TmaSource(
-        map=view.tensor_map((1, heads, rows, swizzle // dtype.itemsize), swizzle), batched=batched, headed=headed
-    )
+    box = 1, heads, rows, swizzle // view.itemsize
+    return TmaSource(map=view.tensor_map(box, swizzle), batched=batched, headed=headed)
 
 
 def accumulator_scalar(dtype: DType, value: float) -> Any:

@@ -1,6 +1,7 @@
 """Attention and its gradients in NumPy, for a few queries at a time.
 
-They are computed in float64, but a score overflows where it does in the kernels.
+They are computed in float64. Where a q · k could overflow in the kernels, its large terms are summed apart, as in
+`overflow.py`, and in a long double, whose range holds them where it is wider than float64.
 """
 
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.attention.kv_scales import FP8, NO_SCALES, result_dtype, scale_on_host
-from numbakern.attention.problem import Settings, as_one_batch
+from numbakern.attention.problem import LARGE_PRODUCT, Settings, as_one_batch
 from numbakern.base import dtypes
 
 Floats = NDArray[Any]
@@ -163,36 +164,49 @@ def _softmax(q: Floats, k: Floats, sequence: _Sequence, dtype: Any, settings: Se
     (heads, queries, head_dim), (kv_heads, keys, _), (left, right) = q.shape, k.shape, settings.window
     if not (keys and heads):
         return
-    k, mask, dtype = k.astype(np.float64), sequence.mask, settings.working_dtype(dtype)
-    largest, modified = np.finfo(dtypes.computed_as(dtype)).max, settings.modifies(mask is not None)
-
-    def overflowed(x: Floats) -> Floats:
-        return np.where(abs(x) > largest, x * np.inf, x)
-
+    k, mask = k.astype(np.float64), sequence.mask
+    accumulator = dtypes.computed_as(settings.working_dtype(dtype))
+    largest, k_bounds = np.finfo(accumulator).max, _bounds(k)
     block_m = max(_SCORES_AT_ONCE // max(heads * keys, 1), 1)
     for first in range(0, queries, block_m):
         rows = slice(first, first + block_m)
         head, position, key = np.ix_(np.arange(heads), np.arange(keys - queries, keys)[rows], np.arange(keys))
         grouped = q[:, rows].astype(np.float64).reshape(kv_heads, -1, head_dim)
-        scores = overflowed(grouped @ k.mT).reshape(heads, position.size, keys) * settings.scale_for(head_dim)
-        if settings.prescales(dtype, mask is not None):
-            scores = overflowed(scores)
-        if modified:
-            scores[np.isinf(scores)] = np.nan
+        scores = _products(grouped, k, k_bounds, LARGE_PRODUCT[accumulator], settings.scale_for(head_dim))
+        scores = scores.reshape(heads, position.size, keys)
         if settings.softcap is not None:
             scores = settings.softcap * np.tanh(scores / settings.softcap)
-        capped = scores
+        capped, ahead = scores, key - position
+        hidden = (ahead < (-np.inf if left is None else -left)) | (ahead > (np.inf if right is None else right))
         if settings.score_mod is not None:
             indices = (np.asarray(x, np.int32) for x in (sequence.batch, head, position, key))
-            scores = overflowed(settings.score_mod.on_host(scores, *indices))
-        if mask is not None:
-            sliced = mask[:, rows]
-            scores = np.where(sliced, scores, -np.inf) if mask.dtype == bool else scores + sliced.astype(np.float64)
-            scores[scores > largest] = np.inf
-        ahead = key - position
-        hidden = (ahead < (-np.inf if left is None else -left)) | (ahead > (np.inf if right is None else right))
+            scores = settings.score_mod.on_host(scores.astype(np.float64, copy=False), *indices)
+            hidden = hidden | ((scores < -largest) & ~(capped < -largest))
+        if mask is not None and mask.dtype == bool:
+            hidden = hidden | ~mask[:, rows]
+        elif mask is not None:
+            bias = mask[:, rows].astype(np.float64)
+            scores, hidden = scores + np.where(bias > largest, np.inf, bias), hidden | (bias == -np.inf)
         scores = np.where(hidden, -np.inf, scores)
         row_max = scores.max(axis=-1, keepdims=True)
-        p = np.exp(scores - np.where(row_max == -np.inf, 0, row_max))
-        empty = row_max == -np.inf if modified else hidden.all(axis=-1, keepdims=True)
-        yield rows, p, empty, np.concatenate([row_max, np.log(p.sum(axis=-1, keepdims=True))], axis=-1), capped
+        p = np.exp(scores - np.where(row_max == -np.inf, 0, row_max)).astype(np.float64, copy=False)
+        statistics = np.concatenate([row_max, np.log(p.sum(axis=-1, keepdims=True))], axis=-1)
+        yield rows, p, hidden.all(axis=-1, keepdims=True), statistics, capped
+
+
+def _bounds(x: Floats) -> Floats:
+    """The largest finite magnitude in each column of a head."""
+    return np.max(abs(x), axis=(0, 1), where=np.isfinite(x), initial=0)
+
+
+def _products(q: Floats, k: Floats, k_bounds: Floats, large: float, scale: float) -> Floats:
+    """`q @ k.mT * scale`."""
+    bounds = _bounds(q) * k_bounds
+    apart = ~(bounds < large)
+    if not apart.any() and bounds.sum() * abs(scale) < LARGE_PRODUCT[dtypes.FLOAT64]:
+        return q @ k.mT * scale
+    small, rest = q[..., ~apart] @ k[..., ~apart].mT, np.longdouble(0)
+    for column in np.flatnonzero(apart):
+        terms = q[..., column, None].astype(np.longdouble) * k[:, None, :, column]
+        small, rest = small + np.where(abs(terms) < large, terms, 0), rest + np.where(abs(terms) < large, 0, terms)
+    return (rest + small) * scale

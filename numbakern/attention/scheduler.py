@@ -4,18 +4,22 @@ Lengths are read here, on the device. `check_lengths` reports a bad one, which i
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numba import cuda
 
+from numbakern.attention.classify_plans import COUNT, ENTRIES, ENTRY_BYTES, PARTIAL, SCHEDULED
 from numbakern.attention.paged_kv import index_at
-from numbakern.attention.problem import Indices, Schedule, SeqlenInfo, SplitKVArguments
-from numbakern.compiler.language import Static, device, i32, registers, unrolled
+from numbakern.attention.problem import Indices, KernelTraits, Schedule, SeqlenInfo, SplitKVArguments
+from numbakern.base.dtypes import INT32
+from numbakern.compiler.language import Static, at, device, i32, registers, unrolled
 from numbakern.ptx.arithmetic import divide, divide_wide
 from numbakern.ptx.warp import LANES, lane, redux_add, shfl
+from numbakern.tiles.elements import Elements
 from numbakern.tiles.order import grouped_order
 from numbakern.tiles.work_queue import WorkQueue
 
+_WORD, _PAIR = Elements(INT32), Elements(INT32, 2)
 _shfl_up = shfl("up", 1)
 
 
@@ -50,8 +54,6 @@ class Row(NamedTuple):
     exists: bool
     live: bool
     """Whether it lies within `q_lengths`."""
-    sees_keys: bool
-    """Whether it is live, and `causal`, `window` and the lengths leave it some key, in any split."""
 
 
 @dataclass(frozen=True)
@@ -74,10 +76,21 @@ class TileScheduler(Static):
         if self.packed:
             return self._packed_tile(seqlens, schedule.pack_gqa, batch_head, m_block)
         batch, head = divide(batch_head, schedule.heads)
-        q_length = length_of(seqlens.q_lengths, batch, seqlens.seqlen_q)
-        kv_length = length_of(seqlens.kv_lengths, batch, seqlens.seqlen_k)
-        rows = i32(seqlens.seqlen_q * schedule.pack_gqa)
-        return WorkTile(batch, head, i32(m_block * self.block_m), rows, i32(0), q_length, i32(0), kv_length)
+        return dense_tile(seqlens, batch, head, i32(m_block * self.block_m), schedule.pack_gqa)
+
+    @device
+    def listed_tile(self, seqlens: SeqlenInfo, schedule: Schedule, index: int) -> tuple[WorkTile, int]:
+        """With a mask, tiles come in the order of its lists. It also gives the length of this tile's list."""
+        batch_head, rank = grouped_order(index, schedule.batch_heads, schedule.m_blocks, schedule.l2_group)
+        outer, inner = divide(batch_head, seqlens.batch if seqlens.lists.heads_first else schedule.heads)
+        batch, head = (inner, outer) if seqlens.lists.heads_first else (outer, inner)
+        scheduled = registers(2, i32)
+        _PAIR.load(scheduled, at(seqlens.lists.table, batch, head, rank) + SCHEDULED)
+        return dense_tile(seqlens, batch, head, i32(scheduled[0] * self.block_m), schedule.pack_gqa), scheduled[1]
+
+    @device
+    def list_of(self, seqlens: SeqlenInfo, tile: WorkTile) -> int:
+        return list_at(seqlens, tile.batch, tile.head, divide(tile.first_row, self.block_m)[0])
 
     @device
     def _packed_tile(self, seqlens: SeqlenInfo, pack_gqa: int, head: int, m_block: int) -> WorkTile:
@@ -108,8 +121,35 @@ class TileScheduler(Static):
     def key_range(self, seqlens: SeqlenInfo, tile: WorkTile, pack_gqa: int) -> tuple[int, int]:
         """The first key that any of a tile's queries sees, and the end of those keys."""
         first, last = divide(tile.first_row, pack_gqa)[0], divide(tile.first_row + self.block_m - 1, pack_gqa)[0]
-        begin = query_of(seqlens, tile, 0, first).first_key
-        return begin, query_of(seqlens, tile, 0, last).end_key if first < tile.q_length else begin
+        return keys_between(seqlens, tile, first, last)
+
+
+@dataclass(frozen=True)
+class KeyBlocks(Static):
+    """A work tile's blocks of keys, from a `start` on: the first key, or if they are `listed`, an entry's address."""
+
+    block_n: int
+    listed: bool
+
+    @device
+    def block(self, start: int, index: int, count: int) -> int:
+        """A block's first key. If it is listed, `PARTIAL` may be added. Loads that run ahead may pass `count`."""
+        if self.listed:
+            return _WORD.read(start + ENTRY_BYTES * min(i32(index), i32(count)))
+        return i32(start + index * self.block_n)
+
+    @device
+    def key(self, block: int) -> int:
+        return i32(block & ~PARTIAL) if self.listed else block
+
+    @device
+    def key_at(self, start: int, index: int, count: int) -> int:
+        return self.key(self.block(start, index, count))
+
+    @device
+    def is_partial(self, block: int) -> bool:
+        """Whether a mask, if there is one, must be read."""
+        return block & PARTIAL != 0 if self.listed else True
 
 
 @dataclass(frozen=True)
@@ -118,14 +158,29 @@ class SplitScheduler(TileScheduler):
 
     block_n: int
     split_kv: bool
+    listed: bool
+
+    @classmethod
+    def of(cls, kernel: KernelTraits[Any]) -> "SplitScheduler":
+        traits, config = kernel.traits, kernel.config
+        return cls(config.block_m, traits.packed, config.block_n, kernel.split_kv, traits.masked, paged=traits.paged)
+
+    @property
+    def blocks(self) -> KeyBlocks:
+        return KeyBlocks(self.block_n, self.listed)
 
     @device
     def work(self, args: SplitKVArguments) -> tuple[WorkTile, int, int, int]:
-        """The block's work tile and its split, with that split's first key and its count of blocks of keys."""
+        """The block's work tile and its split, with the start and the count of that split's `blocks`."""
         split, index = divide(cuda.blockIdx.x, args.schedule.tiles) if self.split_kv else (i32(0), i32(cuda.blockIdx.x))
+        splits = args.out.splits if self.split_kv else 1
+        if self.listed:
+            tile, count = self.listed_tile(args.seqlens, args.schedule, index)
+            first, n_blocks = split_range(0, count, 1, split, splits)
+            return tile, split, self.list_of(args.seqlens, tile) + first * ENTRY_BYTES, n_blocks
         tile = self.work_tile(args.seqlens, args.schedule, index)
         begin, end = self.key_range(args.seqlens, tile, args.seqlens.group)
-        first_key, n_blocks = split_range(begin, end, self.block_n, split, args.out.splits if self.split_kv else 1)
+        first_key, n_blocks = split_range(begin, end, self.block_n, split, splits)
         return tile, split, first_key, n_blocks
 
 
@@ -195,6 +250,39 @@ def query_of(seqlens: SeqlenInfo, tile: WorkTile, head: int, index: int) -> Quer
     position = i32(token + tile.kv_length - tile.q_length)
     first = max(i32(position - seqlens.window_left), i32(0))
     return Query(i32(head), token, position, first, clamp(position + seqlens.window_right + 1, 0, tile.kv_length))
+
+
+@device
+def keys_between(seqlens: SeqlenInfo, tile: WorkTile, first: int, last: int) -> tuple[int, int]:
+    """The first key that any query from `first` to `last` sees, and the end of those keys."""
+    begin = query_of(seqlens, tile, 0, first).first_key
+    return begin, query_of(seqlens, tile, 0, last).end_key if first < tile.q_length else begin
+
+
+@device
+def dense_tile(seqlens: SeqlenInfo, batch: int, head: int, first_row: int, pack_gqa: int) -> WorkTile:
+    """A tile of a sequence that is not packed."""
+    q_length = length_of(seqlens.q_lengths, batch, seqlens.seqlen_q)
+    kv_length = length_of(seqlens.kv_lengths, batch, seqlens.seqlen_k)
+    return WorkTile(batch, head, first_row, i32(seqlens.seqlen_q * pack_gqa), i32(0), q_length, i32(0), kv_length)
+
+
+@device
+def list_at(seqlens: SeqlenInfo, batch: int, head: int, m_block: int) -> int:
+    """The address of the first entry on a work tile's list."""
+    return at(seqlens.lists.table, batch, head, m_block) + ENTRIES
+
+
+@device
+def list_length(start: int) -> int:
+    return _WORD.read(start - ENTRIES + COUNT)
+
+
+@device
+def transposed(seqlens: SeqlenInfo) -> SeqlenInfo:
+    """Keys see queries by the very rule by which queries see keys, once the two are swapped."""
+    batch, seqlen_q, seqlen_k, q_lengths, kv_lengths, group, left, right, lists = seqlens
+    return SeqlenInfo(batch, seqlen_k, seqlen_q, kv_lengths, q_lengths, group, right, left, lists)
 
 
 @device

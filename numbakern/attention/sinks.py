@@ -30,8 +30,12 @@ class Sinks(Static):
     def share_of_keys(self, out: Output, row: Row, row_max: Any, softmax_scale: Any, row_sum: Any) -> Any:
         """The part of a row's weight that its sink leaves to the keys, by which `acc_o / row_sum` is multiplied."""
         if self.given:
-            return row_sum / (row_sum + math.exp(self._gap(self._sink(out, row), row_max, softmax_scale)))
+            return self.share(self._sink(out, row), row_max, softmax_scale, row_sum)
         return self._value(1)
+
+    @device
+    def share(self, sink: Any, row_max: Any, softmax_scale: Any, row_sum: Any) -> Any:
+        return row_sum / (row_sum + math.exp(self._gap(sink, row_max, softmax_scale)))
 
     @device
     def store_lse(self, out: Output, row: Row, row_max: Any, softmax_scale: Any, log_sum: Any) -> None:
@@ -42,6 +46,10 @@ class Sinks(Static):
             lse, log_sum = self._logaddexp(lse, sink), self._logaddexp(log_sum, self._gap(sink, row_max, softmax_scale))
         if out.lse.address:
             self._single.write(at(out.lse, row.batch, row.head, row.token), lse)
+        self.store_statistics(out, row, row_max, log_sum)
+
+    @device
+    def store_statistics(self, out: Output, row: Row, row_max: Any, log_sum: Any) -> None:
         if out.statistics.address:
             address = at(out.statistics, row.batch, row.head, row.token)
             self._single.write(address, row_max)

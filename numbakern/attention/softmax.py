@@ -10,11 +10,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from numbakern.attention.mask import WithTraits
 from numbakern.attention.problem import Output, SeqlenInfo
-from numbakern.attention.scheduler import Row, WorkTile, query_of, unpack_gqa
+from numbakern.attention.scheduler import Row, WorkTile, unpack_gqa
 from numbakern.attention.sinks import Sinks
 from numbakern.base import dtypes
 from numbakern.compiler.language import (
@@ -158,17 +156,15 @@ class WarpCombine(Static):
 
 
 @device
-def row_of(seqlens: SeqlenInfo, tile: WorkTile, head: int, index: int, exists: bool) -> Row:
-    live = index < tile.q_length
-    sees_keys = live & (query_of(seqlens, tile, head, index).end_key > 0)
-    return Row(tile.batch, head, i32(tile.q_start + index), exists, live, sees_keys)
+def row_of(tile: WorkTile, head: int, index: int, exists: bool) -> Row:
+    return Row(tile.batch, i32(head), i32(tile.q_start + index), exists, index < tile.q_length)
 
 
 @device
 def gqa_row(seqlens: SeqlenInfo, tile: WorkTile, row: int) -> Row:
     """A row of a pack-GQA tile."""
     head, index = unpack_gqa(seqlens, tile, row)
-    return row_of(seqlens, tile, head, index, tile.first_row + row < tile.rows)
+    return row_of(tile, head, index, tile.first_row + row < tile.rows)
 
 
 @dataclass(frozen=True)
@@ -245,26 +241,11 @@ class Epilogue(WithTraits):
                 acc_o[i] = f32(0) if dead[self._o.row_slot(i)] else acc_o[i]
             for row in unrolled(2):
                 if dead[row]:
-                    row_stats[ROW_MAX + row], row_stats[ROW_SUM + row] = self.dead_stats(rows[row])
-
-    @device
-    def dead_stats(self, row: Row) -> tuple[Any, Any]:
-        """The `row_max` and `row_sum` of such a row, with which it comes out as zeros if it sees no key.
-
-        If it does, its keys lie in other splits, beside which these weigh nothing, or else their scores have all
-        overflowed to -inf, and it comes out as 0 / 0.
-        """
-        if not self.modified and row.sees_keys:
-            return self._lowest, self.value(0)
-        return self.value(-math.inf), self.value(1)
+                    row_stats[ROW_MAX + row], row_stats[ROW_SUM + row] = -math.inf, 1
 
     @property
     def sinks(self) -> Sinks:
         return Sinks(self.accumulator, self.traits.sinks)
-
-    @property
-    def _lowest(self) -> Any:
-        return np.finfo(self.accumulator).min
 
     @property
     def _o(self) -> Accumulator:

@@ -53,6 +53,9 @@ def store_wait(pending: int) -> Callable[[], None]:
     return instruction(f"cp.async.bulk.wait_group.read {pending};")
 
 
+store_wait_written: Callable[[], None] = instruction("cp.async.bulk.wait_group 0; fence.proxy.async.global;")
+"""It waits until all of this thread's stores are in global memory, so that ordinary stores can follow them there."""
+
 fence_proxy_async: Callable[[], None] = instruction("fence.proxy.async.shared::cta;")
 """It lets TMA and wgmma see this thread's ordinary stores to shared memory. It goes before the barrier."""
 

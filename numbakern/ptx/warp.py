@@ -80,6 +80,11 @@ def vote_any(condition: bool) -> bool:
     return _any(condition) != 0
 
 
+ballot: Callable[[bool], int] = instruction(
+    "{ .reg .pred mine; setp.ne.u32 mine, $1, 0; vote.sync.ballot.b32 $0, mine, -1; }", "r", "r"
+)
+"""A bit for each lane in which the condition holds."""
+
 lanemask_lt: Callable[[], int] = instruction("mov.u32 $0, %lanemask_lt;", returns="r", pure=True)
 """A bit for each lane below this one."""
 

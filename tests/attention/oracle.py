@@ -13,7 +13,7 @@ KERNELS = ["wgmma", "mma", "decode", "tiled"]
 
 
 def forcing(kernel):
-    if kernel in ("wgmma", "bf16x6_wgmma", "stream", "mixed") and not hardware().hopper:
+    if kernel in ("wgmma", "bf16x6_wgmma", "stream", "mixed", "mla_wgmma") and not hardware().hopper:
         pytest.skip("it needs a Hopper GPU")
     return nk.options(kernel=kernel)
 

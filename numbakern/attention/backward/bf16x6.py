@@ -85,7 +85,7 @@ def build(kernel: KernelTraits[Bf16x6Sweep]) -> Any:
     plane_qk, plane_dov = (PaddedTile(BFLOAT16, columns, size) for size in head_dims)
     transposed_qk, transposed_dov = (replace(tile, transposed=True) for tile in (plane_qk, plane_dov))
     S, DQK, DV = (Accumulator(16, size, BFLOAT16) for size in (columns, *head_dims))
-    sweep, mask = Sweep(traits, keys_resident, config.rows, columns, threads, True), Mask(traits)
+    sweep, mask = Sweep(traits, keys_resident, config.rows, columns, threads, traits.masked, True), Mask(traits)
     sink = Sinks(FLOAT32, traits.sinks)
 
     @cuda.jit(launch_bounds=(threads, 1))
@@ -126,7 +126,7 @@ def build(kernel: KernelTraits[Bf16x6Sweep]) -> Any:
                 split_streamed(loaded_dov, smem.loaded_dov(), plane_dov, smem.planes_dov())
                 cuda.syncthreads()
                 load_streamed(sides, workspace, work, k_iter + 1)
-                head, column = sweep.coordinates(sides, work, k_iter)
+                block = sweep.coordinates(sides, work, k_iter)
 
                 # s and dp
                 multiply_rows(s, resident_qk, smem.resident_qk(), plane_qk, smem.planes_qk())
@@ -140,7 +140,7 @@ def build(kernel: KernelTraits[Bf16x6Sweep]) -> Any:
                     for i in unrolled(S.count):
                         centred[i] = dp[i] - statistics[S.row_slot(i) * PLANES + DELTA]
                         d_softcap[i] = mask.cap(mask.scaled(s[i], params), params)[1]
-                sweep.p_and_ds(s, dp, params, tile, rows, (head, column, smem.statistics(k_iter & 1)))
+                sweep.p_and_ds(s, dp, params, tile, rows, block, smem.statistics(k_iter & 1))
 
                 # The gradients
                 if keys_resident:

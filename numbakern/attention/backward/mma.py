@@ -38,7 +38,7 @@ def build(kernel: KernelTraits[MmaSweep]) -> Any:
     streamed_qk, streamed_dov = (PaddedTile(dtype, columns, size) for size in head_dims)
     transposed_qk, transposed_dov = (replace(tile, transposed=True) for tile in (streamed_qk, streamed_dov))
     S, DQK, DV = (Accumulator(16, size, dtype) for size in (columns, *head_dims))
-    sweep = Sweep(traits, keys_resident, config.rows, columns, config.threads)
+    sweep = Sweep(traits, keys_resident, config.rows, columns, config.threads, traits.masked)
     d_qk_store, dv_store = (GradientStore(dtype, n) for n in head_dims)
 
     @device
@@ -74,7 +74,7 @@ def build(kernel: KernelTraits[MmaSweep]) -> Any:
         for k_iter in range(work.iters):
             pipeline.consumer_wait()
             load_streamed(sides, workspace, work, k_iter + 1)
-            stage, (head, column) = i32(smem.stage(i32(k_iter & 1))), sweep.coordinates(sides, work, k_iter)
+            stage, block = i32(smem.stage(i32(k_iter & 1))), sweep.coordinates(sides, work, k_iter)
 
             # s and dp
             S.zero(s)
@@ -84,7 +84,7 @@ def build(kernel: KernelTraits[MmaSweep]) -> Any:
                 S.mma_shared(dp, resident_dov, smem.resident_dov(), row0, streamed_dov, stage + dov_offset, 0)
 
             # p and ds, in their registers
-            sweep.p_and_ds(s, dp, params, tile, rows, (head, column, stage + statistics_offset))
+            sweep.p_and_ds(s, dp, params, tile, rows, block, stage + statistics_offset)
 
             # The gradients
             if wants_dv:

@@ -3,12 +3,15 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from numbakern.arrays.reductions.lowering import lower_reduction
+from numbakern.attention.classify_plans import Tiling, with_lists
 from numbakern.attention.prefill.plans import Bf16x6Mma
 from numbakern.attention.problem import (
     ROW_THREADS,
+    Inputs,
     KernelTraits,
     Operands,
     Problem,
@@ -19,6 +22,7 @@ from numbakern.attention.problem import (
     Traits,
     accumulator_scalar,
     as_heads,
+    mappable,
     tma_source,
 )
 from numbakern.base import dtypes
@@ -46,6 +50,7 @@ if TYPE_CHECKING:
     import numbakern.attention.backward.bf16x6
     import numbakern.attention.backward.epilogue
     import numbakern.attention.backward.mma
+    import numbakern.attention.backward.overflow
     import numbakern.attention.backward.preprocess
     import numbakern.attention.backward.simt
     import numbakern.attention.backward.wgmma
@@ -76,6 +81,7 @@ _QUERY_BYTES = 8
 """The bytes for each entry of a query: q, dO, and the float32 dQ."""
 
 _PREPROCESS = KernelRef("attention_bwd_preprocess", lambda: numbakern.attention.backward.preprocess.build)
+_OVERFLOW = KernelRef("attention_bwd_overflow", lambda: numbakern.attention.backward.overflow.build)
 _POSTPROCESS = KernelRef("attention_bwd_postprocess", lambda: numbakern.attention.backward.epilogue.build_postprocess)
 
 
@@ -136,6 +142,8 @@ class Workspace(NamedTuple):
     """For each part of `dq_accum`, the count of tiles of keys up to the last that has added to it."""
     tile_counter: Address
     """One count, of the tiles of keys that have been taken."""
+    marks: Address
+    """A byte for each warp of the preprocess kernel: whether the forward pass redid one of its rows."""
     heads: I32
     m_blocks: I32
 
@@ -185,6 +193,20 @@ class SweepArguments(NamedTuple):
     schedule: Schedule
 
 
+class OverflowArguments(NamedTuple):
+    inputs: Inputs
+    saved: Saved
+    statistics: Tensor3
+    """Scratch, of four numbers for each query."""
+    dq: Tensor3
+    dk: Tensor3
+    dv: Tensor3
+    scale: Scalar
+    workspace: Workspace
+    params: ScoreParams
+    seqlens: SeqlenInfo
+
+
 # What runs before and after
 
 
@@ -204,8 +226,8 @@ def _preprocess(
     *,
     dq_accum: bool = False,
     ordered: bool = False,
-) -> tuple[View, dict[str, Any]]:
-    """Record the launch that fills the workspace. Returns dO, and the arguments that the next kernels share with it."""
+) -> tuple[View, Saved, dict[str, Any]]:
+    """Record the launch that fills the workspace. Returns dO, and its arguments that later kernels take."""
     traits, forward = problem.traits, operands.forward
     schedule = problem.tiles(problem.seqlen_q, config.block_m, problem.heads)
     o, do = (readable(program, x, traits.dtype) for x in (forward.o, operands.do))
@@ -215,6 +237,7 @@ def _preprocess(
         dq_accum=program.scratch((blocks, CONSUMERS * DQ_PART_BYTES), dtypes.UINT8).address if dq_accum else 0,
         dq_semaphores=program.scratch((blocks, CONSUMERS), dtypes.INT32).address if ordered else 0,
         tile_counter=program.scratch((1,), dtypes.INT32).address if dq_accum else 0,
+        marks=program.scratch((blocks, PROCESS_THREADS // 32), dtypes.UINT8).address,
         heads=problem.heads,
         m_blocks=schedule.m_blocks,
     )
@@ -229,9 +252,9 @@ def _preprocess(
         sinks=tensor_of(forward.sinks, 1),
         sink_terms=as_heads(operands.sink_terms),
     )
-    compiled = Traits(traits.dtype, 0, traits.head_dim_v, packed=traits.packed)
-    if traits.sinks:
-        compiled = replace(compiled, sinks=traits.sinks, prescaled=traits.prescaled)
+    compiled = Traits(
+        traits.dtype, 0, traits.head_dim_v, packed=traits.packed, prescaled=traits.prescaled, sinks=traits.sinks
+    )
     program.launch(
         _PREPROCESS,
         KernelTraits(compiled, config),
@@ -239,7 +262,25 @@ def _preprocess(
         grid=blocks,
         block=PROCESS_THREADS,
     )
-    return do, shared
+    return do, saved, shared
+
+
+def _redo_overflows(
+    program: Program, problem: BackwardProblem, operands: BackwardOperands, block_m: int, **arguments: Any
+) -> None:
+    """Record the last launch, which takes the `arguments` of the earlier ones."""
+    traits, columns = problem.traits, round_up(problem.traits.largest_head, 128)
+    compiled = replace(traits, head_dim=columns, head_dim_v=columns, windowed=False, mask_vector=1, prescaled=False)
+    args = OverflowArguments(
+        statistics=as_heads(program.scratch((*operands.dq.shape[:3], 4), traits.accumulator)),
+        dq=as_heads(operands.dq),
+        dk=as_heads(operands.dk),
+        dv=as_heads(operands.dv),
+        scale=accumulator_scalar(traits.dtype, operands.forward.scale),
+        **arguments,
+    )
+    kernel, grid = KernelTraits(compiled, ProcessConfig(block_m)), problem.batch * problem.kv_heads
+    program.launch(_OVERFLOW, kernel, Arguments(args=args), grid=grid, block=PROCESS_THREADS)
 
 
 def _with_gradients(
@@ -274,7 +315,7 @@ def _with_gradients(
 
 def shared_planes(traits: Traits) -> range:
     """The planes that the Hopper kernel brings to shared memory. They are the last of those that it is given."""
-    return range(PLANES) if traits.prescaled else range(DELTA, LSE_LOG2 + 1)
+    return range(PLANES) if traits.capped else range(DELTA, LSE_LOG2 + 1)
 
 
 @stable_ids(
@@ -333,7 +374,9 @@ class Wgmma(Kernel[BackwardProblem, WgmmaConfig]):
     def candidates(self, problem: BackwardProblem, hardware: Hardware) -> Iterator[WgmmaConfig]:
         traits = problem.traits
         head_dim = next(size for size in _WGMMA_HEAD_DIMS if traits.largest_head <= size)
-        usual = WgmmaConfig(head_dim, problem.deterministic, v_in_registers=head_dim == 64 and not traits.prescaled)
+        usual = WgmmaConfig(
+            head_dim, problem.deterministic, v_in_registers=head_dim == 64 and not (traits.prescaled or traits.masked)
+        )
         # The statistics of 128 queries an iteration leave no room for a third stage, unless dQ needs none.
         pipelines = usual, replace(usual, stages=2, kv_stages=2), replace(usual, stages=2)
         best = next(config for config in pipelines if config.layout(traits).nbytes <= hardware.shared_per_block)
@@ -349,14 +392,17 @@ class Wgmma(Kernel[BackwardProblem, WgmmaConfig]):
             problem.traits, head_dim=head_dim, head_dim_v=head_dim, windowed=False, mask_vector=1, sinks=None
         )
         process = ProcessConfig(block_m, shared_planes(traits).stop)
-        do, shared = _preprocess(program, problem, operands, process, dq_accum=True, ordered=config.ordered)
+        do, saved, shared = _preprocess(program, problem, operands, process, dq_accum=True, ordered=config.ordered)
+        q, k, v, do = (mappable(program, view, traits.dtype) for view in (forward.q, forward.k, forward.v, do))
         sources = TmaSources(
-            q=tma_source(program, forward.q, traits.dtype, block_m),
-            k=tma_source(program, forward.k, traits.dtype, BLOCK_N),
-            v=tma_source(program, forward.v, traits.dtype, BLOCK_N),
-            do=tma_source(program, do, traits.dtype, block_m),
+            q=tma_source(q, block_m),
+            k=tma_source(k, BLOCK_N),
+            v=tma_source(v, BLOCK_N),
+            do=tma_source(do, block_m),
             heads_per_tile=problem.heads_per_tile(program.hardware, BLOCK_N),
         )
+        tiling = Tiling(BLOCK_N, block_m, heads=sources.heads_per_tile, keys_are_rows=True, in_order=config.ordered)
+        shared["seqlens"] = with_lists(program, problem, forward, shared["seqlens"], tiling)
         l2_group = (config.l2_mib << 20) // (problem.seqlen_q * head_dim * _QUERY_BYTES)
         schedule = problem.l2_schedule(problem.seqlen_k, BLOCK_N, problem.heads // sources.heads_per_tile, l2_group)
         q_blocks = problem.tiles(problem.seqlen_q, block_m, problem.heads)
@@ -380,6 +426,8 @@ class Wgmma(Kernel[BackwardProblem, WgmmaConfig]):
             )
 
         _with_gradients(program, operands, problem.group // sources.heads_per_tile, launch)
+        inputs = problem.inputs(program, forward, q, k, v)
+        _redo_overflows(program, problem, operands, block_m, inputs=inputs, saved=saved, **shared)
 
 
 # The kernels that work in sweeps
@@ -424,6 +472,10 @@ class SimtSweep:
     @property
     def threads(self) -> int:
         return ROW_THREADS * ROW_THREADS
+
+    @property
+    def columns(self) -> int:
+        return self.rows
 
     def head_splits(self, traits: Traits) -> int:
         size = traits.head_dim if self.wanted == "q" else traits.largest_head
@@ -487,8 +539,10 @@ class Sweeps(Kernel[BackwardProblem, SweepsConfig]):
         heads_per_tile = problem.heads_per_tile(hardware, config.sweeps[-1].rows)
         for_dkv = for_dq._replace(resident=keys, streamed=queries, heads_per_tile=heads_per_tile)
 
+        listed = cache(partial(with_lists, program, problem, forward, preprocessed[0][2]["seqlens"]))
+
         def launch(dq: Gradient, dk: Gradient, dv: Gradient) -> None:
-            for each, (_, shared) in zip(passes, preprocessed, strict=True):
+            for each, (*_, shared) in zip(passes, preprocessed, strict=True):
                 for sweep in each.config.sweeps:
                     if sweep.wanted == "q":
                         sides, d_qk, d_v, resident, streamed = for_dq, dq, dq, problem.seqlen_q, problem.seqlen_k
@@ -499,6 +553,12 @@ class Sweeps(Kernel[BackwardProblem, SweepsConfig]):
                     heads = problem.heads // sides.heads_per_tile
                     schedule = problem.l2_schedule(resident, sweep.rows, heads, l2_group)
                     args = SweepArguments(sides, d_qk=d_qk, dv=d_v, **shared, schedule=schedule)
+                    if each.builder is not _REDO:
+                        args = args._replace(
+                            seqlens=listed(
+                                Tiling(sweep.rows, sweep.columns, sides.heads_per_tile, keys_are_rows=sides is for_dkv)
+                            )
+                        )
                     program.launch(
                         each.builder,
                         KernelTraits(each.traits, sweep),
@@ -509,6 +569,8 @@ class Sweeps(Kernel[BackwardProblem, SweepsConfig]):
                     )
 
         _with_gradients(program, operands, problem.group // heads_per_tile, launch)
+        (_, saved, shared), inputs = preprocessed[0], problem.inputs(program, forward, q, k, v)
+        _redo_overflows(program, problem, operands, SWEEP_BLOCK_M, inputs=inputs, saved=saved, **shared)
 
 
 class Mma(Sweeps):

@@ -38,10 +38,12 @@ from numbakern.compiler.language import at, device, f32, i32, part, registers, u
 from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import LOG2_E
 from numbakern.ptx.warp import LANES, lane, vote_any
-from numbakern.tiles.elements import Elements, fill, scalar
+from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.lanes import warp_index
 from numbakern.tiles.reductions import Reduction, add
 
 _COUNTER, _ZEROS = Elements(dtypes.INT32), Elements(dtypes.INT32, 4)
+_MARK = Elements(dtypes.UINT8)
 
 
 def build(kernel: KernelTraits[ProcessConfig]) -> Any:
@@ -113,9 +115,9 @@ def build(kernel: KernelTraits[ProcessConfig]) -> Any:
         # Write each row's statistics
         row, thread = i32(cuda.threadIdx.x // COPY_THREADS), i32(cuda.threadIdx.x & COPY_THREADS - 1)
         if planes > LSE_LOG2:
-            scale = scalar(params.scale, f32) * LOG2_E
+            scale = mask.softmax_scale(params) * LOG2_E
             huge = is_huge(saved, tile, scale)
-        forward = registers(2, value)
+        forward, marked = registers(2, value), False
         while row < block_m:
             query, d_lse = i32(tile.first_row + row), value(0)
             fill(forward, 2, -math.inf)
@@ -124,7 +126,8 @@ def build(kernel: KernelTraits[ProcessConfig]) -> Any:
                 if saved.d_lse.address:
                     d_lse = single.read(at(saved.d_lse, tile.batch, tile.head, tile.q_start + query))
             delta = reduce_sum.in_warp(partial_delta(saved, tile, query, thread)) - d_lse
-            dead = (forward[0] == value(-math.inf)) & (forward[1] == forward[1])  # row_max passes over NaN scores
+            marked |= (forward[0] != forward[0]) & (forward[1] == value(0))
+            dead = forward[0] == value(-math.inf)
             row_max, log_sum = value(math.inf) if dead else forward[0], value(0) if dead else forward[1] * log_base
             target = workspace.statistics + (block * planes * block_m + row) * single.size
             if thread == 0:
@@ -141,5 +144,10 @@ def build(kernel: KernelTraits[ProcessConfig]) -> Any:
                 )
                 single.write(at(saved.sink_terms, tile.batch, tile.head, tile.q_start + query), term)
             row = i32(row + PROCESS_THREADS // COPY_THREADS)
+
+        # Tell the overflow kernel whether the forward pass redid a row
+        marked = vote_any(marked)
+        if lane() == 0:
+            _MARK.write(workspace.marks + block * (PROCESS_THREADS // LANES) + warp_index(), marked)
 
     return attention_bwd_preprocess

@@ -1,11 +1,11 @@
 """The backward pass's work tiles: blocks of queries, the tiles of keys that meet them, and sweeps.
 
-Keys see queries by the very rule by which queries see keys, once the two are swapped. So a tile of keys is a
-`WorkTile` of the `transposed` problem: its rows and its `q_` fields are the keys', and its "keys" are queries.
+A tile of keys is a `WorkTile` of the `transposed` problem: its rows and its `q_` fields are the keys', and its "keys"
+are queries.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numba import cuda
 
@@ -13,7 +13,17 @@ from numbakern.attention.backward.plans import PLANES, SWEEP_BLOCK_M, Side, Side
 from numbakern.attention.backward.softmax import SoftmaxBackward
 from numbakern.attention.mask import WithTraits
 from numbakern.attention.problem import Schedule, ScoreParams, SeqlenInfo
-from numbakern.attention.scheduler import TileScheduler, WorkTile, clamp, query_of, split_range
+from numbakern.attention.scheduler import (
+    KeyBlocks,
+    TileScheduler,
+    WorkTile,
+    clamp,
+    dense_tile,
+    query_of,
+    split_range,
+    start_and_length,
+    transposed,
+)
 from numbakern.attention.tiles import COPY_THREADS, copy_row
 from numbakern.compiler.language import Registers, at, device, i32, unrolled
 from numbakern.compiler.parameters import Tensor
@@ -22,12 +32,6 @@ from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import vote_any
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.padded import PaddedTile
-
-
-@device
-def transposed(seqlens: SeqlenInfo) -> SeqlenInfo:
-    batch, seqlen_q, seqlen_k, q_lengths, kv_lengths, group, left, right = seqlens
-    return SeqlenInfo(batch, seqlen_k, seqlen_q, kv_lengths, q_lengths, group, right, left)
 
 
 @device
@@ -43,6 +47,15 @@ class BackwardScheduler(TileScheduler):
     def ascending_tile(self, seqlens: SeqlenInfo, schedule: Schedule, index: int) -> WorkTile:
         """As `work_tile`, but a sequence's first tile comes first. Of causal keys, that is the longest."""
         return self.work_tile(seqlens, schedule, i32(schedule.tiles - 1 - index))
+
+    @device
+    def sequence(self, seqlens: SeqlenInfo, batch: int, head: int) -> WorkTile:
+        """A tile that starts at a sequence's first row."""
+        if not self.packed:
+            return dense_tile(seqlens, batch, head, i32(0), 1)
+        q_start, q_length = start_and_length(seqlens.q_lengths, batch, seqlens.seqlen_q)
+        k_start, kv_length = start_and_length(seqlens.kv_lengths, batch, seqlens.seqlen_k)
+        return WorkTile(batch, head, i32(0), q_length, q_start, q_length, k_start, kv_length)
 
     @device
     def workspace_block(self, workspace: Workspace, batch: int, head: int, start: int, query: int) -> int:
@@ -73,7 +86,8 @@ class SweepWork(NamedTuple):
     """A block's work: for each of its query heads, the same iterations."""
 
     tile: WorkTile
-    first_column: int
+    start: int
+    """That of its `KeyBlocks`."""
     iters_per_head: int
     iters: int
 
@@ -100,6 +114,8 @@ class Sweep(WithTraits):
     rows: int
     columns: int
     threads: int
+    listed: bool
+    """Whether it takes the blocks on a mask's lists."""
     unrolled: bool = False
     """Whether a thread's copies are unrolled, which takes fewer instructions."""
 
@@ -109,6 +125,10 @@ class Sweep(WithTraits):
 
     @device
     def work(self, sides: Sides, seqlens: SeqlenInfo, schedule: Schedule, index: int) -> SweepWork:
+        if self.listed:
+            tile, count = self._tiles.listed_tile(seqlens, schedule, index)
+            start = self._tiles.list_of(seqlens, tile)
+            return SweepWork(tile, start, max(count, i32(1)), i32(count * sides.heads_per_tile))
         if self.keys_resident:
             tile = self._tiles.ascending_tile(seqlens, schedule, index)
         else:
@@ -118,10 +138,15 @@ class Sweep(WithTraits):
         return SweepWork(tile, first, max(iters, i32(1)), i32(iters * sides.heads_per_tile) if end > begin else i32(0))
 
     @device
-    def coordinates(self, sides: Sides, work: SweepWork, k_iter: int) -> tuple[int, int]:
-        """The query head and the first column of an iteration."""
-        head, block = divide(k_iter, work.iters_per_head)
-        return i32(work.tile.head * sides.heads_per_tile + head), i32(work.first_column + block * self.columns)
+    def coordinates(self, sides: Sides, work: SweepWork, k_iter: int) -> tuple[int, int, bool]:
+        """The query head and the first column of an iteration, and whether a mask must be read."""
+        head, index = divide(k_iter, work.iters_per_head)
+        block = self._streamed.block(work.start, index, index)
+        return (
+            i32(work.tile.head * sides.heads_per_tile + head),
+            self._streamed.key(block),
+            self._streamed.is_partial(block),
+        )
 
     @device
     def load_resident(self, shape: PaddedTile, target: int, sides: Sides, tile: WorkTile, dov: bool, dim: int) -> None:
@@ -131,13 +156,13 @@ class Sweep(WithTraits):
 
     @device
     def load_streamed(
-        self, shape: PaddedTile, target: int, sides: Sides, tile: WorkTile, dov: bool, dim: int, coords: tuple[int, int]
+        self, shape: PaddedTile, target: int, sides: Sides, tile: WorkTile, dov: bool, dim: int, coords: tuple[int, ...]
     ) -> None:
         origin = tile.batch, coords[0], i32(tile.k_start + coords[1]), dim
         self._load(shape, target, sides, sides.streamed, dov, origin, tile.kv_length - coords[1])
 
     @device
-    def load_statistics(self, target: int, workspace: Workspace, tile: WorkTile, coords: tuple[int, int]) -> None:
+    def load_statistics(self, target: int, workspace: Workspace, tile: WorkTile, coords: tuple[int, ...]) -> None:
         """Start copying the statistics of a streamed block, if it is one of queries."""
         if self.keys_resident and cuda.threadIdx.x < PLANES * self.columns // 4:
             plane, column = divide(4 * cuda.threadIdx.x, self.columns)
@@ -160,18 +185,34 @@ class Sweep(WithTraits):
 
     @device
     def p_and_ds(
-        self, s: Registers, dp: Registers, params: ScoreParams, tile: WorkTile, rows: ThreadRows, block: tuple[int, ...]
+        self,
+        s: Registers,
+        dp: Registers,
+        params: ScoreParams,
+        tile: WorkTile,
+        rows: ThreadRows,
+        block: Any,
+        statistics: int,
     ) -> None:
-        """Replace s by p and dp by ds. `block` is the streamed one's head, first column, and loaded statistics."""
-        (head, column, statistics), (upper, lower) = block, (rows.upper, rows.lower)
+        """Replace s by p and dp by ds. The streamed `block` has those `coordinates` and loaded `statistics`."""
+        (head, column, partial), (upper, lower) = block, (rows.upper, rows.lower)
         coords = tile.batch, head, column, i32(tile.kv_length - 1), rows.tokens[0], rows.tokens[1]
-        if self.keys_resident:
-            self._softmax.of_query_columns(s, dp, params, statistics, coords)
+        if self.masked and not partial:
+            self._orient(self._softmax.unmasked, s, dp, params, (statistics, rows.statistics), coords)
         else:
-            self._softmax.of_query_rows(s, dp, params, rows.statistics, coords)
+            self._orient(self._softmax, s, dp, params, (statistics, rows.statistics), coords)
         if vote_any((column < max(upper[0], lower[0])) | (i32(column + self.columns) > min(upper[1], lower[1]))):
             self._softmax.zero_hidden(s, column, upper, lower)
             self._softmax.zero_hidden(dp, column, upper, lower)
+
+    @device
+    def _orient(
+        self, softmax: SoftmaxBackward, s: Registers, dp: Registers, params: ScoreParams, statistics: Any, coords: Any
+    ) -> None:
+        if self.keys_resident:
+            softmax.of_query_columns(s, dp, params, statistics[0], coords)
+        else:
+            softmax.of_query_rows(s, dp, params, statistics[1], coords)
 
     @device
     def statistic_address(self, workspace: Workspace, tile: WorkTile, head: int, query: int, plane: int) -> int:
@@ -198,6 +239,10 @@ class Sweep(WithTraits):
     @property
     def _softmax(self) -> SoftmaxBackward:
         return SoftmaxBackward(self.traits, self.columns)
+
+    @property
+    def _streamed(self) -> KeyBlocks:
+        return KeyBlocks(self.columns, self.listed)
 
     @property
     def _tiles(self) -> BackwardScheduler:

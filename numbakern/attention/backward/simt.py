@@ -35,7 +35,7 @@ _wait_for_all = memory.cp_async_wait(0)
 
 
 def build(kernel: KernelTraits[SimtSweep]) -> Any:
-    find_work, run = _sweep(kernel)
+    find_work, run = _sweep(kernel, kernel.traits.masked)
 
     @cuda.jit(launch_bounds=(kernel.config.threads, 1))
     def attention_bwd_tiled(args: SweepArguments) -> None:
@@ -48,7 +48,7 @@ def build(kernel: KernelTraits[SimtSweep]) -> Any:
 
 def build_redo(kernel: KernelTraits[SimtSweep]) -> Any:
     """The same for only the heads that the bf16x6 kernel has flagged."""
-    (find_work, run), both_flags = _sweep(kernel), Elements(INT64)
+    (find_work, run), both_flags = _sweep(kernel, False), Elements(INT64)
 
     @cuda.jit(launch_bounds=(kernel.config.threads, 1))
     def attention_bwd_tiled_redo(args: SweepArguments, redo: Tensor2) -> None:
@@ -59,10 +59,11 @@ def build_redo(kernel: KernelTraits[SimtSweep]) -> Any:
     return attention_bwd_tiled_redo
 
 
-def _sweep(kernel: KernelTraits[SimtSweep]) -> tuple[Any, Any]:
+def _sweep(kernel: KernelTraits[SimtSweep], listed: bool) -> tuple[Any, Any]:
     """The device functions that find a block's work tile, and that compute it."""
     traits, config = kernel.traits, kernel.config
     dtype, accumulator, rows, chunks = traits.dtype, traits.accumulator, config.rows, config.chunks
+    masked = traits.masked
     value, chunk, keys_resident = accumulator.type, traits.chunk_columns, config.wanted != "q"
     thread_rows, vector, gradient_chunks = rows // ROW_THREADS, chunk // ROW_THREADS, chunks * len(config.wanted)
     s_count, chunk_count = thread_rows * thread_rows, thread_rows * vector  # a thread's registers
@@ -70,7 +71,7 @@ def _sweep(kernel: KernelTraits[SimtSweep]) -> tuple[Any, Any]:
     smem, pipeline = SharedMemory(config.layout(traits)), CpAsyncPipeline(2)
     chunk_tile, s_tile = PaddedTile(dtype, rows, chunk), PaddedTile(accumulator, rows, rows)
     gemm, outputs, single = SimtMma(thread_rows, chunk_tile), Elements(dtype, vector), Elements(accumulator)
-    sweep, softmax = Sweep(traits, keys_resident, rows, rows, config.threads), SoftmaxBackward(traits)
+    sweep, softmax = Sweep(traits, keys_resident, rows, rows, config.threads, listed), SoftmaxBackward(traits)
 
     @device
     def chunks_in(head_dim: int) -> int:
@@ -104,13 +105,16 @@ def _sweep(kernel: KernelTraits[SimtSweep]) -> tuple[Any, Any]:
 
     @device
     def p_and_ds(s: Any, dp: Any, workspace: Workspace, params: ScoreParams, tile: WorkTile, coords: Any) -> Any:
-        """`coords` is a head, and a row and a column of the sequence."""
+        """`coords` is a head, a row and a column of the sequence, and whether a mask must be read."""
         head, row, column = coords[0], clamp(coords[1], 0, tile.q_length - 1), clamp(coords[2], 0, tile.kv_length - 1)
         query, key = (column, row) if keys_resident else (row, column)
         statistics = registers(PLANES, value)
         for plane in unrolled(PLANES):
             statistics[plane] = single.read(sweep.statistic_address(workspace, tile, head, query, plane))
-        return softmax.element(s, dp, softmax.mask_entry(params, tile.batch, head, query, key), statistics, params)
+        entry = (
+            softmax.mask_entry(params, tile.batch, head, query, key) if masked and coords[3] else softmax.plain_entry
+        )
+        return softmax.element(s, dp, entry, statistics, params)
 
     @device
     def store(acc: Registers, to: Gradient, tile: WorkTile, row0: int, first_dim: int) -> None:
@@ -151,11 +155,11 @@ def _sweep(kernel: KernelTraits[SimtSweep]) -> tuple[Any, Any]:
                     gemm.qk(dp, chunk_tile, smem.resident(stage), 0, smem.streamed(stage), row0, thread)
 
             # p and ds, to shared memory
-            head, first = sweep.coordinates(sides, work, block)
+            head, first, partial = sweep.coordinates(sides, work, block)
             for i in unrolled(s_count):
                 row, column = row0 + i // thread_rows, thread + i % thread_rows * ROW_THREADS
                 begin, end = visible(seqlens, tile, row)
-                coords = head, i32(tile.first_row + row), i32(first + column)
+                coords = head, i32(tile.first_row + row), i32(first + column), partial
                 p, ds = p_and_ds(s[i], dp[i], workspace, params, tile, coords)
                 unmasked = (first + column >= begin) & (first + column < end)
                 gemm.p_elements.write(s_tile.address(smem.ds(), row, column), ds if unmasked else value(0))

@@ -15,7 +15,7 @@ With `LSE_LOG2`, the exponent takes one instruction.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from numbakern.attention.backward.plans import DELTA, LOG_SUM, LSE_LOG2, PLANES, ROW_MAX
@@ -23,7 +23,7 @@ from numbakern.attention.mask import Mask
 from numbakern.attention.problem import ScoreParams
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, at, device, f32, i32, part, registers, reinterpret, u32, unrolled
-from numbakern.ptx.arithmetic import LOG2_E, exp2, reciprocal
+from numbakern.ptx.arithmetic import LOG2_E, exp2, opaque, reciprocal
 from numbakern.ptx.warp import lane
 from numbakern.tiles.accumulator import fragment_column, quad_lane
 from numbakern.tiles.elements import Elements
@@ -41,17 +41,28 @@ class SoftmaxBackward(Mask):
     preloaded: int = 0
     """The fragments, of 8 columns, whose lse `preload_lse` loads."""
 
+    @property
+    def unmasked(self) -> "SoftmaxBackward":
+        """For a tile that the mask admits wholly."""
+        return replace(self, traits=replace(self.traits, mask=None))
+
+    @property
+    def plain_entry(self) -> Any:
+        """The entry of a mask that changes nothing."""
+        return self._mask.value(self._boolean) if self.traits.masked else 0
+
     @device
-    def mask_entry(self, params: ScoreParams, batch: int, head: int, query: int, key: int) -> Any:
-        if self._masked:
-            return self._mask.read(at(params.mask, batch, head, query, key))
-        return 0
+    def _masked_score(self, score: Any, entry: Any) -> Any:
+        """-inf hides even a score that has overflowed. The forward pass may have skipped it, and so marked nothing."""
+        return self.value(-math.inf) if self._additive and entry == -self._infinity else self._apply_mask(score, entry)
 
     @device
     def element(self, qk: Any, dp: Any, entry: Any, statistics: Registers, params: ScoreParams) -> tuple[Any, Any]:
         """One p, and the gradient of its scaled q · k."""
         score, d_softcap = self.cap(self.scaled(qk, params), params)
-        score = self._apply_mask(score, entry) if self._masked else score
+        if self.masked:
+            score = self._masked_score(score, entry)
+            d_softcap = self.value(0) if score == self.value(-math.inf) else d_softcap
         scale = self.softmax_scale(params) * LOG2_E if self._half else self.softmax_scale(params)
         exponent = (score - statistics[ROW_MAX]) * scale - statistics[LOG_SUM]
         exponent = self.value(0) if exponent > self.value(0) else exponent  # unlike `min`, this keeps a NaN
@@ -102,7 +113,7 @@ class SoftmaxBackward(Mask):
                 i = self.S.index(row, slot)
                 acc[i] = acc[i] if u32(self.S.column_offset(slot) - start) < u32(count) else f32(0)
 
-    # The fast path, for scores that are not prescaled. The columns are queries, and shared memory has their `DELTA`
+    # The fast path, for scores that are not capped. The columns are queries, and shared memory has their `DELTA`
     # and `LSE_LOG2`
 
     @device
@@ -114,6 +125,22 @@ class SoftmaxBackward(Mask):
     def is_huge(self, lse: Registers, statistics: int) -> bool:
         first = lse[0] if self.preloaded else _PAIR.read(statistics + 4 * (LSE_LOG2 - DELTA) * self.block_n)
         return reinterpret(first, i32) == _HUGE_BITS
+
+    @device
+    def scale_scores(self, s: Registers, params: ScoreParams) -> None:
+        for i in unrolled(self.S.count):
+            s[i] = self.scaled(s[i], params)
+
+    @device
+    def mask_scores(self, s: Registers, params: ScoreParams, coords: tuple[int, ...]) -> None:
+        """`coords` is as in `of_query_columns`."""
+        batch, head, first, last, upper, lower = coords
+        keys = opaque(at(params.mask, batch, head, 0, upper)), opaque(at(params.mask, batch, head, 0, lower))
+        for slot in unrolled(self.S.thread_columns):
+            offset = min(i32(first + self.S.slot_column(slot)), i32(last)) * params.mask.strides[2]
+            for row in unrolled(2):
+                i = self.S.index(row, slot)
+                s[i] = self._masked_score(s[i], self._mask.read(keys[row] + offset))
 
     @device
     def subtract_row_max(self, s: Registers, params: ScoreParams, planes: int) -> None:
@@ -150,6 +177,10 @@ class SoftmaxBackward(Mask):
     def _pair_address(self, statistics: int, plane: int, fragment: int) -> int:
         """The address of the statistics of this thread's two columns of a fragment."""
         return i32(statistics + 4 * (plane * self.block_n + 8 * fragment) + _PAIR.nbytes * quad_lane())
+
+    @property
+    def _infinity(self) -> Any:
+        return self._mask.value(math.inf)
 
     @property
     def _half(self) -> bool:

@@ -21,6 +21,8 @@ start at the same block, which they share in L2.
 To repeat its bits, a dQ writer waits at a semaphore until the previous tile of keys has added to the same part. The
 first tile to reach a part stores it, so `dq_accum` then needs no zeros. `preprocess.py` runs before this kernel, and
 the postprocess kernel of `epilogue.py` after it. Tiles and lengths here are those of the `transposed` problem.
+
+With a mask, a tile takes only the blocks on its list, and the previous tile is the last one that has the same block.
 """
 
 from dataclasses import replace
@@ -44,10 +46,11 @@ from numbakern.attention.backward.plans import (
     Workspace,
     shared_planes,
 )
-from numbakern.attention.backward.scheduler import BackwardScheduler, transposed, visible
+from numbakern.attention.backward.scheduler import BackwardScheduler, visible
 from numbakern.attention.backward.softmax import SoftmaxBackward
+from numbakern.attention.classify_plans import ENTRY_BYTES
 from numbakern.attention.problem import BOX_COLUMNS, KernelTraits, Schedule, ScoreParams, SeqlenInfo, TmaSource
-from numbakern.attention.scheduler import TileQueue, WorkTile
+from numbakern.attention.scheduler import KeyBlocks, TileQueue, WorkTile, transposed
 from numbakern.attention.tiles import commit_ragged
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, i32, part, registers, u32, unrolled
@@ -62,7 +65,7 @@ from numbakern.tiles.swizzled import SwizzledTile
 from numbakern.tiles.wgmma import Wgmma, wait_all, wait_all_but_one
 from numbakern.tiles.work_queue import WorkQueue
 
-_VECTOR = Elements(dtypes.FLOAT32, 4, "shared")
+_VECTOR, _ENTRY = Elements(dtypes.FLOAT32, 4, "shared"), Elements(dtypes.INT32, 2)
 _WARPGROUP_BYTES = WARPGROUP * _VECTOR.nbytes
 _setmaxnreg_dec, _setmaxnreg_inc = sync.setmaxnreg_dec(24), sync.setmaxnreg_inc(240)
 _wait_all_but_two, _wait_for_store_reads = wgmma.wait_group(2), tma.store_wait(0)
@@ -79,14 +82,17 @@ class QBlock(NamedTuple):
     slot: int
     """The block's index in the workspace, or -1 after the last block."""
     n_block: int
-    """The index of the tile of keys in its sequence."""
+    """The index of the tile of keys in its sequence, or with a mask, among the tiles that meet the block."""
     follows: int
     """Whether the tile before also meets the block."""
+    partial: int
+    """Whether a mask must be read."""
 
 
 def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
     traits, config = kernel.traits, kernel.config
     dtype, block_m, head_dim, prescaled = traits.dtype, config.block_m, config.head_dim, traits.prescaled
+    capped, listed, blocks = traits.capped, traits.masked, KeyBlocks(block_m, traits.masked)
     dq_by_tma, ordered, v_in_registers = config.dq_by_tma, config.ordered, config.v_in_registers
     first_plane, planes, plane_bytes = shared_planes(traits).start, shared_planes(traits).stop, 4 * block_m
 
@@ -146,15 +152,15 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
     @device
     def put_block(q_iter: int, block: QBlock) -> None:
         entry = block_queue.entry()
-        entry[0], entry[1], entry[2], entry[3], entry[4], entry[5] = block
-        entry[6], entry[7] = 0, 0
+        entry[0], entry[1], entry[2], entry[3], entry[4], entry[5], entry[6] = block
+        entry[7] = 0
         block_queue.put(q_iter, entry)
 
     @device
     def get_block(q_iter: int) -> QBlock:
         entry = block_queue.entry()
         block_queue.get(entry, q_iter)
-        return QBlock(entry[0], entry[1], entry[2], entry[3], entry[4], entry[5])
+        return QBlock(entry[0], entry[1], entry[2], entry[3], entry[4], entry[5], entry[6])
 
     @device
     def plane_address(workspace: Workspace, block: int, plane: int) -> int:
@@ -173,16 +179,21 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
         # Every tile is drawn, even a block's first, so that none waits for a tile whose block has yet to start.
         index = warp_atomic_inc(workspace.tile_counter)
         while index < schedule.tiles:
-            tile = scheduler.ascending_tile(seqlens, schedule, index)
+            if listed:
+                tile, count = scheduler.listed_tile(seqlens, schedule, index)
+            else:
+                tile, count = scheduler.ascending_tile(seqlens, schedule, index), 0
             if tile.first_row < tile.rows:
-                q_iter, ragged_iter = load_tile(sources, workspace, seqlens, tile, tile_iter, q_iter, ragged_iter)
+                q_iter, ragged_iter = load_tile(
+                    sources, workspace, seqlens, tile, count, tile_iter, q_iter, ragged_iter
+                )
                 tile_iter = i32(tile_iter + 1)
             index = warp_atomic_inc(workspace.tile_counter)
 
         # End with a tile of -1 iterations, and a block of slot -1
         full_barrier = pipeline_kv.full_barrier(pipeline_kv.producer_wait(tile_iter))
         if lane() == 0:
-            put_block(q_iter, QBlock(0, 0, 0, -1, 0, 0))
+            put_block(q_iter, QBlock(0, 0, 0, -1, 0, 0, 0))
             tile_queue.put_tile(tile_iter, (0, 0, 0, 0, 0, 0, 0, 0), -1, 0)
             mbarrier.arrive(full_barrier)
 
@@ -192,16 +203,17 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
         workspace: Workspace,
         seqlens: SeqlenInfo,
         tile: WorkTile,
+        count: int,
         tile_iter: int,
         q_iter: int,
         ragged_iter: int,
     ) -> tuple[int, int]:
-        """Returns the new `q_iter` and `ragged_iter`."""
+        """`count` is the length of its list, if it has one. Returns the new `q_iter` and `ragged_iter`."""
         # Publish the work tile, and prefetch its K and V
-        begin, end = scheduler.key_range(seqlens, tile, 1)
+        begin, end = (i32(0), i32(count * block_m)) if listed else scheduler.key_range(seqlens, tile, 1)
         lowest, highest = i32(begin & -block_m), i32(end - 1 & -block_m)
         iters = i32(divide(highest - lowest + block_m, block_m)[0] * sources.heads_per_tile) if end > begin else i32(0)
-        head, query = i32(tile.head * sources.heads_per_tile), highest
+        head, cursor = i32(tile.head * sources.heads_per_tile), highest
         if lane() == 0:
             tile_queue.put_tile(tile_iter, tile, iters, 0)
         if iters == 0:
@@ -213,20 +225,36 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
             prefetch_kv(sources.v, tile, divide(head, seqlens.group)[0])
         syncwarp()
 
-        # Stream the queries of each head, from last to first
+        # Stream the queries of each head, from last to first. `cursor` is a query, or `block_m` times a list's index
         last_begin, last_end = visible(seqlens, tile, BLOCK_N - 1)
         inner_end = min(visible(seqlens, tile, 0)[1], last_end)
-        previous_end = scheduler.previous_end(seqlens, tile) if ordered else 0
+        previous_end = scheduler.previous_end(seqlens, tile) if ordered and not listed else 0
         for i in range(iters):
-            edge, n_block = (query < last_begin) | (query + block_m > inner_end), divide(tile.first_row, BLOCK_N)[0]
+            if listed:
+                entry = registers(2, i32)
+                _ENTRY.load(entry, scheduler.list_of(seqlens, tile) + divide(cursor, block_m)[0] * ENTRY_BYTES)
+                query, n_block, follows, partial = (
+                    blocks.key(entry[0]),
+                    entry[1],
+                    entry[1] > 0,
+                    blocks.is_partial(entry[0]),
+                )
+            else:
+                query, n_block, follows, partial = (
+                    cursor,
+                    divide(tile.first_row, BLOCK_N)[0],
+                    cursor < previous_end,
+                    False,
+                )
+            edge = (query < last_begin) | (query + block_m > inner_end)
             index = q_scheduler.workspace_block(workspace, tile.batch, head, tile.k_start, query)
-            block = QBlock(i32(edge), head, query, index, n_block, i32(query < previous_end))
+            block = QBlock(i32(edge), head, query, index, n_block, i32(follows), i32(partial))
             ragged_iter = load_q_do(sources, workspace, tile, block, seqlens.seqlen_k, q_iter, ragged_iter)
             if i == 0:  # the stage of K and V is the last to come free
                 ragged_iter = load_k_v(sources, seqlens, tile_iter, ragged_iter)
-            q_iter, query = i32(q_iter + 1), i32(query - block_m)
-            if query < lowest:
-                head, query = i32(head + 1), highest
+            q_iter, cursor = i32(q_iter + 1), i32(cursor - block_m)
+            if cursor < lowest:
+                head, cursor = i32(head + 1), highest
         return q_iter, ragged_iter
 
     @device
@@ -348,7 +376,7 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
         stage = pipeline_q.consumer_wait(q_iter)
         q, do, v = smem.q(stage), smem.do(stage), v_fragments if v_in_registers else k + kv_tile.nbytes
         block, lse = get_block(q_iter), S.column_vector()
-        if not prescaled:  # once the wgmmas have started, a load waits long behind their reads of shared memory
+        if not capped:  # once the wgmmas have started, a load waits long behind their reads of shared memory
             softmax.preload_lse(lse, statistics_of(q_iter))
         gemm_s.mma_async(s, k, wgmma.ROWS * wg, q, False)
         gemm_dp.mma_async(dp, v, wgmma.ROWS * wg, do, False)
@@ -400,10 +428,14 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
     ) -> None:
         """Wait for s and dp, and replace them by p and ds."""
         (s, dp, lse), statistics = tiles, statistics_of(q_iter)
-        if not prescaled:  # the exponentials overlap the wgmma of dp
+        if not capped:  # the exponentials overlap the wgmma of dp
             huge = softmax.is_huge(lse, statistics)
             wait_all_but_one()
             gemm_s.fence_operand(s)
+            if prescaled:
+                softmax.scale_scores(s, params)
+            if listed and block.partial:
+                softmax.mask_scores(s, params, coordinates(block, tile_iter))
             if huge:
                 softmax.subtract_row_max(s, params, plane_address(workspace, get_block(q_iter).slot, ROW_MAX))
             softmax.s_to_p(s, params, lse, statistics)
@@ -414,17 +446,24 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
             gemm_dp.fence_operand(dp)
             softmax.dp_to_ds(dp, s, statistics)
         else:
-            tile = tile_queue.get_tile(tile_iter)[0]
-            key, last = i32(tile.first_row + thread_row()), i32(tile.q_length - 1)
-            tokens = min(key, last), min(i32(key + 8), last)
-            coords = tile.batch, block.head, block.query, i32(tile.kv_length - 1), tokens[0], tokens[1]
+            coords = coordinates(block, tile_iter)
             wait_all()
             gemm_s.fence_operand(s)
             gemm_dp.fence_operand(dp)
-            softmax.of_query_columns(s, dp, params, statistics, coords)
+            if listed and not block.partial:
+                softmax.unmasked.of_query_columns(s, dp, params, statistics, coords)
+            else:
+                softmax.of_query_columns(s, dp, params, statistics, coords)
             if block.edge:
                 zero_hidden(s, seqlens, block, tile_iter)
                 zero_hidden(dp, seqlens, block, tile_iter)
+
+    @device
+    def coordinates(block: QBlock, tile_iter: int) -> tuple[int, ...]:
+        """The `coords` of `SoftmaxBackward`."""
+        tile = tile_queue.get_tile(tile_iter)[0]
+        key, last = i32(tile.first_row + thread_row()), i32(tile.q_length - 1)
+        return tile.batch, block.head, block.query, i32(tile.kv_length - 1), min(key, last), min(i32(key + 8), last)
 
     @device
     def zero_hidden(acc: Registers, seqlens: SeqlenInfo, block: QBlock, tile_iter: int) -> None:

@@ -111,11 +111,11 @@ def build(config: CombineConfig) -> Any:
             shfl_bfly(others, acc, LANES // splits_at_once << i)
             combine(acc, others, softmax_scale)
 
-        # Normalise and store
-        if lane() < LANES // splits_at_once:
-            row_sum = value(1) if (acc[_ROW_SUM] == value(0)) & (acc[_ROW_MAX] == value(-math.inf)) else acc[_ROW_SUM]
+        # Normalise and store, unless a split has found the row's sum to be NaN and has written its result
+        if (lane() < LANES // splits_at_once) & (acc[_ROW_SUM] == acc[_ROW_SUM]):
+            row_sum = value(1) if acc[_ROW_SUM] == value(0) else acc[_ROW_SUM]
             live = is_live(q_lengths, sequences, batch, token, tokens) if sinks.given else True
-            out_row = Row(batch, head, token, True, live, True)
+            out_row = Row(batch, head, token, True, live)
             share = sinks.share_of_keys(out, out_row, acc[_ROW_MAX], softmax_scale, row_sum)
             for i in unrolled(_VECTOR):
                 if column + i < out.head_dim_v:

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from numbakern.attention.classify_plans import Tiling, with_lists
 from numbakern.attention.prefill.plans import Mma, MmaConfig, Wgmma, WgmmaConfig, exchange_bytes
 from numbakern.attention.problem import (
     BOX_COLUMNS,
+    NO_TMA,
     PARTIAL_EXTRAS,
     KernelTraits,
     Launch,
@@ -16,6 +18,7 @@ from numbakern.attention.problem import (
     Problem,
     Traits,
     launch_combine,
+    mappable,
     output,
     tma_source,
     with_output,
@@ -27,6 +30,7 @@ from numbakern.base.kernel_ref import KernelRef
 from numbakern.base.shared_layout import Repeated, SharedLayout, pipeline_barriers
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call.program import Program
+from numbakern.call.staging import readable
 from numbakern.call.view import View
 from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
@@ -145,17 +149,16 @@ class Stream(Kernel[Problem, StreamConfig]):
         page_rows, decode_rows = problem.page_rows(config.block_n), 16 * config.warps_m * traits.packed
         kernel = KernelTraits(traits, replace(config, blocks=0), page_rows=page_rows, decode_rows=decode_rows)
         gathers, queries = traits.paged and not page_rows, decode_rows // problem.group or problem.seqlen_q
-        inputs, seqlens = problem.inputs(program, operands, kv=gathers), problem.seqlen_info(program, operands)
-        if gathers:
-            k = v = tma_source(program, operands.q, traits.dtype, 1)  # which the kernel does not use
-        else:
+        staged = readable if gathers else mappable
+        keys, values = (staged(program, view, traits.kv_dtype) for view in (operands.k, operands.v))
+        inputs, k, v = problem.inputs(program, operands, k=keys, v=values), NO_TMA, NO_TMA
+        tiling = Tiling(queries, config.block_n, problem.heads)
+        seqlens = with_lists(program, problem, operands, problem.seqlen_info(program, operands), tiling)
+        if not gathers:
             box = page_rows or config.block_n, config.heads
-            k, v = (
-                tma_source(program, x, traits.kv_dtype, *box, kv_swizzle(traits, x.shape[-1]))
-                for x in (operands.k, operands.v)
-            )
+            k, v = (tma_source(x, *box, kv_swizzle(traits, x.shape[-1])) for x in (keys, values))
         tiles, partials, split_ranges = head_sets * problem.batch, None, 0
-        if problem.ragged or tiles % config.blocks:
+        if problem.ragged or traits.masked or tiles % config.blocks:
             rows = tiles + config.blocks, config.heads * problem.group, queries
             partials = program.scratch((*rows, traits.head_dim_v + PARTIAL_EXTRAS), dtypes.FLOAT32)
             split_ranges = program.scratch((tiles, 2), dtypes.INT32).address

@@ -8,13 +8,14 @@ of a tile that it has to itself, and otherwise leaves a partial result for `comb
 Every warp works the segments out for itself from the lengths, so the same lengths always give the same splits.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from numba import cuda
 
+from numbakern.attention.classify_plans import ENTRY_BYTES
 from numbakern.attention.problem import SeqlenInfo
-from numbakern.attention.scheduler import Row, SequenceSearch, WorkTile, length_of
+from numbakern.attention.scheduler import Row, SequenceSearch, WorkTile, dense_tile, length_of, list_at, list_length
 from numbakern.base import dtypes
 from numbakern.compiler.language import device, i32, registers
 from numbakern.ptx.arithmetic import divide
@@ -38,7 +39,8 @@ class Segment(NamedTuple):
     head: int
     """The first KV head of the set."""
     kv_length: int
-    first_key: int
+    start: int
+    """That of its `KeyBlocks`."""
     iters: int
     """This is 0 or less once the block's range is done."""
     tile_iters: int
@@ -49,6 +51,7 @@ class StreamKScheduler(SequenceSearch):
     block_n: int
     heads: int
     windowed: bool
+    listed: bool = field(default=False, kw_only=True)
 
     @device
     def first(self, seqlens: SeqlenInfo, head_sets: int) -> Cursor:
@@ -69,7 +72,8 @@ class StreamKScheduler(SequenceSearch):
         begin = i32(cuda.blockIdx.x * cursor.iters_per_block - cursor.first_iter)
         skipped, end = max(begin, i32(0)), min(i32(begin + cursor.iters_per_block), tile_iters)
         iters, head = i32(end - skipped if cursor.head_set < head_sets else 0), i32(cursor.head_set * self.heads)
-        return Segment(cursor.batch, head, kv_length, i32(key + skipped * self.block_n), iters, tile_iters)
+        start = key + skipped * ENTRY_BYTES if self.listed else i32(key + skipped * self.block_n)
+        return Segment(cursor.batch, head, kv_length, start, iters, tile_iters)
 
     @device
     def advance(self, seqlens: SeqlenInfo, cursor: Cursor, segment: Segment) -> Cursor:
@@ -104,8 +108,12 @@ class StreamKScheduler(SequenceSearch):
 
     @device
     def keys(self, seqlens: SeqlenInfo, batch: int) -> tuple[int, int, int]:
-        """A tile's length, first key and iterations. One with no keys has an iteration too, to write its zeros."""
-        return self.keys_of(seqlens, length_of(seqlens.kv_lengths, batch, seqlens.seqlen_k), seqlens.seqlen_q)
+        """A tile's length, start and iterations. One with no keys has an iteration too, to write its zeros."""
+        kv_length = length_of(seqlens.kv_lengths, batch, seqlens.seqlen_k)
+        if self.listed:  # all of a sequence's heads have one list
+            start = list_at(seqlens, batch, 0, 0)
+            return kv_length, start, max(list_length(start), i32(1))
+        return self.keys_of(seqlens, kv_length, seqlens.seqlen_q)
 
     @device
     def keys_of(self, seqlens: SeqlenInfo, kv_length: int, queries: int) -> tuple[int, int, int]:
@@ -117,11 +125,9 @@ class StreamKScheduler(SequenceSearch):
 
 @device
 def whole_sequence(seqlens: SeqlenInfo, batch: int, head: int) -> WorkTile:
-    q_length = length_of(seqlens.q_lengths, batch, seqlens.seqlen_q)
-    kv_length = length_of(seqlens.kv_lengths, batch, seqlens.seqlen_k)
-    return WorkTile(batch, head, i32(0), i32(seqlens.seqlen_q * seqlens.group), i32(0), q_length, i32(0), kv_length)
+    return dense_tile(seqlens, batch, head, i32(0), seqlens.group)
 
 
 @device
 def in_slot(row: Row, slot: int, first_head: int) -> Row:
-    return Row(slot, i32(row.head - first_head), row.token, row.exists, row.live, row.sees_keys)
+    return Row(slot, i32(row.head - first_head), row.token, row.exists, row.live)

@@ -26,6 +26,7 @@ from numbakern.attention.decode.scheduler import Segment, StreamKScheduler, in_s
 from numbakern.attention.fp8 import Fp8, scale_of
 from numbakern.attention.mask import Mask
 from numbakern.attention.mixed import DecodeScheduler, packed_sequence
+from numbakern.attention.overflow import Call, Overflow
 from numbakern.attention.paged_kv import PageLookup, check_lengths, fetch_page, fetched_page, report_page
 from numbakern.attention.problem import (
     BOX_COLUMNS,
@@ -37,8 +38,8 @@ from numbakern.attention.problem import (
     SeqlenInfo,
     TmaSource,
 )
-from numbakern.attention.scheduler import Row, WorkTile, gqa_queries, start_and_length
-from numbakern.attention.softmax import ROW_STATS, STATE, Epilogue, OnlineSoftmax, WarpCombine, gqa_row
+from numbakern.attention.scheduler import KeyBlocks, Row, WorkTile, gqa_queries, start_and_length
+from numbakern.attention.softmax import ROW_STATS, ROW_SUM, STATE, Epilogue, OnlineSoftmax, WarpCombine, gqa_row
 from numbakern.attention.tiles import CacheRows, KVCache
 from numbakern.base.integers import ceil_div, round_up
 from numbakern.compiler.language import Registers, at, device, f32, i32, i64, part, registers, u32, unrolled
@@ -78,10 +79,11 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
     )
     k_rows, v_rows = CacheRows(k_tile, traits.kv_dtype), CacheRows(v_tile, traits.kv_dtype)
     S, O, subtile = (Accumulator(16, n, dtype) for n in (warp_keys, head_dim_v, 16))  # noqa: E741
-    scheduler = StreamKScheduler(block_n, heads, traits.windowed)
+    scheduler = StreamKScheduler(block_n, heads, traits.windowed, listed=traits.masked)
     if mixed:
         scheduler = DecodeScheduler(block_n, heads, traits.windowed, kernel.decode_rows, config.prefill_cost / 100)
     sequence_tile = packed_sequence if mixed else whole_sequence
+    blocks, overflow = KeyBlocks(block_n, traits.masked), Overflow(traits)
     mask, softmax, epilogue = Mask(traits, warp_keys), OnlineSoftmax(S, O), Epilogue(traits)
     warp_combine = WarpCombine(O, heads * warps_m, warps_n, smem)
 
@@ -100,8 +102,9 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
     ) -> None:
         # Prefetch the TMA descriptors, and initialise the barriers
         if cuda.threadIdx.x == 0:
-            tma.prefetch_tensormap(k.map)
-            tma.prefetch_tensormap(v.map)
+            if not gathers:
+                tma.prefetch_tensormap(k.map)
+                tma.prefetch_tensormap(v.map)
             pipeline.init()
         cuda.syncthreads()
         sync.griddepcontrol_wait()
@@ -200,7 +203,8 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
     @device
     def box_key(segment: Segment, n_block: int) -> int:
         """The first key of this lane's box, among those from `n_block` on."""
-        return i32(segment.first_key + n_block * block_n + lane() * box_rows)
+        lane_iter, lane_box = divide(lane(), boxes)
+        return i32(blocks.key_at(segment.start, n_block + lane_iter, segment.iters - 1) + lane_box * box_rows)
 
     @device
     def start_lookup(entry: Registers, paged_kv: PagedKV, segment: Segment, n_block: int) -> None:
@@ -224,7 +228,7 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
         n_block = i32(warp() - consumer_warps - k_iter & producers - 1)
         while n_block < segment.iters:
             for i in unrolled(lane_keys):
-                key = i32(segment.first_key + n_block * block_n + i * LANES + lane())
+                key = i32(blocks.key_at(segment.start, n_block, segment.iters) + i * LANES + lane())
                 k_row, v_row, valid = cache.find(inputs, tile, key, missing)
                 sources[2 * i], sources[2 * i + 1] = (k_row, v_row) if valid else (0, 0)
             stage = pipeline.producer_wait(k_iter + n_block)
@@ -273,14 +277,14 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
         # The mainloop
         for n_block in range(segment.iters):
             k_smem = i32(smem.k(pipeline.consumer_wait(k_iter + n_block)))
-            key = i32(segment.first_key + n_block * block_n + key0)
+            block = i32(blocks.block(segment.start, n_block, segment.iters) + key0)
             gemm_qk(s, q_fragments, k_smem, head * headed[0], key0)
             if fp8:
                 S.scale(s, k_scale)
-            mask.apply(s, params, tile.batch, queries, key)
+            mask.apply(s, params, tile.batch, queries, block)
             if softmax.update(state, s, softmax_scale):
                 softmax.rescale(state, acc_o)
-            gemm_pv(acc_o, s, k_smem + k_tile.nbytes, head * headed[1], key0, tile.kv_length - key)
+            gemm_pv(acc_o, s, k_smem + k_tile.nbytes, head * headed[1], key0, tile.kv_length - blocks.key(block))
             pipeline.consumer_release_fenced(k_iter + n_block)
 
         # Epilogue
@@ -296,12 +300,13 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
                 epilogue.normalize(acc_o, row_stats, softmax_scale, out, rows)
                 epilogue.store(acc_o, out, rows)
             else:
-                first_head = segment.head * seqlens.group
+                first_head, own_rows = segment.head * seqlens.group, rows
                 if mixed:  # a slot's rows are counted from its sequence's start
                     own = WorkTile(tile.batch, tile.head, 0, tile.rows, 0, tile.q_length, 0, tile.kv_length)
-                    rows = gqa_row(seqlens, own, row), gqa_row(seqlens, own, row + 8)
-                slot_rows = in_slot(rows[0], slot, first_head), in_slot(rows[1], slot, first_head)
+                    own_rows = gqa_row(seqlens, own, row), gqa_row(seqlens, own, row + 8)
+                slot_rows = in_slot(own_rows[0], slot, first_head), in_slot(own_rows[1], slot, first_head)
                 epilogue.store_partial(acc_o, row_stats, partials, slot_rows, 0)
+            overflow.redo(Call(inputs, out, params, seqlens), tile, overflow.quads_row(rows, part(row_stats, ROW_SUM)))
 
     @device
     def load_q(fragments: Registers, q: Tensor3, q_columns: int, rows: tuple[Row, Row]) -> None:

@@ -64,7 +64,7 @@ def build(kernel: KernelTraits[MlaMmaConfig]) -> Any:
                 break
             scheduler.write_split_range(args.split_ranges, segment.batch, cursor, segment)
             tile, n_blocks = scheduler.work(args.seqlens, segment)
-            attend(args, tile, segment.first_key, n_blocks, segment.iters == segment.tile_iters)
+            attend(args, tile, segment.start, n_blocks, segment.iters == segment.tile_iters)
             cursor = scheduler.advance(args.seqlens, cursor, segment)
 
     @device

@@ -18,8 +18,8 @@ from numbakern.attention.problem import (
     ScoreParams,
     SeqlenInfo,
     Traits,
-    as_heads,
     launch_combine,
+    mappable,
     output,
     tma_source,
     with_output,
@@ -139,7 +139,7 @@ class _StreamK(Kernel[Problem, Config], Generic[Config]):
     def launch(self, program: Program, problem: Problem, config: Config, operands: Operands) -> None:
         traits, batch = problem.traits, problem.batch
         k = readable(program, operands.k, traits.dtype)
-        inputs = problem.inputs(program, operands, kv=False)._replace(k=as_heads(k), v=as_heads(k))
+        inputs = problem.inputs(program, operands, k=k, v=k)
         seqlens, partials, split_ranges = problem.seqlen_info(program, operands), None, 0
         page_rows, more_arguments = self.tma_arguments(program, problem, k)
         if config.blocks > 1:
@@ -192,7 +192,7 @@ class MlaWgmma(_StreamK[MlaWgmmaConfig]):
 
     def tma_arguments(self, program: Program, problem: Problem, k: View) -> tuple[int, dict[str, Any]]:
         page_rows = math.gcd(problem.page_size, MlaWgmmaConfig.block_n)
-        return page_rows, {"k": tma_source(program, k, problem.traits.dtype, page_rows)}
+        return page_rows, {"k": tma_source(mappable(program, k, problem.traits.dtype), page_rows)}
 
 
 class MlaMma(_StreamK[MlaMmaConfig]):

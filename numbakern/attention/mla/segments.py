@@ -12,10 +12,11 @@ from numba import cuda
 from numbakern.attention.decode.scheduler import Segment, StreamKScheduler, in_slot
 from numbakern.attention.mask import WithTraits
 from numbakern.attention.mla.plans import MlaArguments
+from numbakern.attention.overflow import Call, Overflow
 from numbakern.attention.problem import Output, SeqlenInfo
 from numbakern.attention.scheduler import TileScheduler, WorkTile
 from numbakern.attention.softmax import ROW_MAX, ROW_SUM, Epilogue, gqa_row
-from numbakern.compiler.language import Registers, at, device, i32, unrolled
+from numbakern.compiler.language import Registers, at, device, i32, part, unrolled
 from numbakern.compiler.parameters import Tensor
 from numbakern.ptx.arithmetic import divide
 from numbakern.tiles.accumulator import quad_lane
@@ -31,7 +32,7 @@ class MlaScheduler(StreamKScheduler):
         zero, first_row = i32(0), i32(cuda.blockIdx.y * self.block_m)
         rows = i32(seqlens.seqlen_q * seqlens.group)
         tile = WorkTile(segment.batch, zero, first_row, rows, zero, seqlens.seqlen_q, zero, segment.kv_length)
-        keys = max(self._tiles.key_range(seqlens, tile, seqlens.group)[1] - segment.first_key, 0)
+        keys = max(self._tiles.key_range(seqlens, tile, seqlens.group)[1] - segment.start, 0)
         return tile, min(divide(keys + self.block_n - 1, self.block_n)[0], segment.iters)
 
     @property
@@ -78,6 +79,12 @@ class SlicedEpilogue(WithTraits):
                 if rows[i].exists & (column == 0) & (quad_lane() == 0):
                     address = at(args.partials.o, slot, rows[i].head, rows[i].token)
                     self._whole.store_stats(address, row_stats[ROW_MAX + i], row_stats[ROW_SUM + i])
+        marked = self._overflow.quads_row(rows, part(row_stats, ROW_SUM))
+        self._overflow.redo_columns(Call(args.inputs, args.out, args.params, args.seqlens), tile, marked, column)
+
+    @property
+    def _overflow(self) -> Overflow:
+        return Overflow(replace(self.traits, head_dim_v=self.columns))
 
     @property
     def _slice(self) -> Epilogue:

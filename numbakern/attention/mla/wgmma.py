@@ -113,13 +113,13 @@ def build(kernel: KernelTraits[MlaWgmmaConfig]) -> Any:
         cleared. Returns the count of those.
         """
         lane_iter, lane_box = divide(lane(), boxes)
-        first, end_key = i32(0), min(i32(segment.first_key + n_blocks * block_n), segment.kv_length)
+        first, end_key = i32(0), min(i32(segment.start + n_blocks * block_n), segment.kv_length)
         while first < n_blocks:
-            key = i32(segment.first_key + first * block_n + lane() * box_rows)
+            key = i32(segment.start + first * block_n + lane() * box_rows)
             matrix, row = find_box(args, k, segment.batch, key, end_key)
             later_matrix, later_row = find_box(args, k, segment.batch, i32(key + prefetch * block_n), end_key)
             for n_block in range(first, min(i32(first + iters_per_lookup), n_blocks)):
-                mine, valid = n_block == first + lane_iter, i32(end_key - segment.first_key - n_block * block_n)
+                mine, valid = n_block == first + lane_iter, i32(end_key - segment.start - n_block * block_n)
                 stage = pipeline_k.producer_wait(k_iter + n_block)
                 barrier = smem.ragged_barrier() if valid < block_n else pipeline_k.full_barrier(stage)
                 if lane() == 0:
@@ -164,7 +164,7 @@ def build(kernel: KernelTraits[MlaWgmmaConfig]) -> Any:
             scheduler.write_split_range(args.split_ranges, segment.batch, cursor, segment)
             O.zero(acc_o)
             if wg == 0:
-                left_half(acc_o, row_stats, args, tile, segment.first_key, n_blocks, k_iter, p_iter)
+                left_half(acc_o, row_stats, args, tile, segment.start, n_blocks, k_iter, p_iter)
             else:
                 right_half(acc_o, row_stats, n_blocks, k_iter, p_iter)
             whole, row = segment.iters == segment.tile_iters, i32(thread_row() - wgmma.ROWS * wg)

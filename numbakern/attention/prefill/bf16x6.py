@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from numbakern.attention.mask import Mask
-from numbakern.attention.problem import Inputs, Output, Redo, ScoreParams, SeqlenInfo
-from numbakern.attention.scheduler import Query, Row, WorkTile, unpack_gqa
+from numbakern.attention.problem import Inputs, Output, Redo, SeqlenInfo
+from numbakern.attention.scheduler import Row, WorkTile, unpack_gqa
 from numbakern.attention.softmax import ROW_MAX, ROW_SUM, Epilogue
 from numbakern.attention.tiles import COPY_THREADS, KVCache, interleaved_row
 from numbakern.base.dtypes import BFLOAT16, FLOAT32, UINT8
@@ -138,22 +137,6 @@ class PlaneTile(Static):
         return KVCache(self.paged)
 
 
-@dataclass(frozen=True)
-class GuardedMask(Mask):
-    """It keeps the NaN of a poisoned operand, which `score_mod` could turn into a number."""
-
-    @device
-    def modify(self, s: Registers, params: ScoreParams, batch: int, query: Query, key: int) -> None:
-        qk = s[0]
-        self._plain.modify(s, params, batch, query, key)
-        if self._has_score_mod:
-            s[0] = s[0] if qk == qk else qk
-
-    @property
-    def _plain(self) -> Mask:
-        return Mask(self.traits, self.block_n)
-
-
 @device
 def _lifted_exp(x: float) -> float:
     """`2**_LIFT * exp(x)`. Adding to the exponent first would round it, unless it is far below zero."""
@@ -215,7 +198,7 @@ class GuardedEpilogue(Epilogue):
             row, row_max, poison = rows[slot], row_stats[ROW_MAX + slot], f32(0)
             for column in unrolled(self._o.thread_columns):
                 poison += acc_o[self._o.index(slot, column)] * f32(0)
-            doubted = (quad_sum(poison) != f32(0)) | (redo.largest_score < abs(row_max) < -self._lowest)
+            doubted = (quad_sum(poison) != f32(0)) | (redo.largest_score < abs(row_max) < f32(math.inf))
             if row.exists & (quad_lane() == 0):
                 _FLAG.write(at(redo.flags, row.batch, row.head, row.token) + split, doubted)
         if self.split_kv:

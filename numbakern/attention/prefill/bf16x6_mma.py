@@ -15,8 +15,9 @@ from typing import Any
 
 from numba import cuda
 
+from numbakern.attention.mask import Mask
 from numbakern.attention.paged_kv import check_lengths
-from numbakern.attention.prefill.bf16x6 import ExactSoftmax, GuardedEpilogue, GuardedMask, PlaneTile
+from numbakern.attention.prefill.bf16x6 import ExactSoftmax, GuardedEpilogue, PlaneTile
 from numbakern.attention.prefill.plans import ROW_COLUMNS, Bf16x6MmaConfig
 from numbakern.attention.problem import KernelTraits, Redo, SplitKVArguments
 from numbakern.attention.scheduler import SplitScheduler, gqa_queries
@@ -45,17 +46,17 @@ def build(kernel: KernelTraits[Bf16x6MmaConfig]) -> Any:
     v_tile = PaddedTile(BFLOAT16, block_n, v_columns, transposed=True)
     Q, K, V = (PlaneTile(tile, split, threads, traits.paged) for tile in (q_tile, k_tile, v_tile))
     S, O = Accumulator(16, block_n, BFLOAT16), Accumulator(16, traits.head_dim_v, BFLOAT16)  # noqa: E741
-    scheduler = SplitScheduler(config.block_m, traits.packed, block_n, kernel.split_kv, paged=traits.paged)
-    cache = KVCache(traits.paged)
-    mask, softmax = GuardedMask(traits, block_n), ExactSoftmax(S, O)
+    scheduler = SplitScheduler.of(kernel)
+    blocks, cache = scheduler.blocks, KVCache(traits.paged)
+    mask, softmax = Mask(traits, block_n), ExactSoftmax(S, O)
     epilogue = GuardedEpilogue(traits, kernel.split_kv)
 
     @cuda.jit(launch_bounds=(threads, 1))
     def attention_bf16x6_mma(args: SplitKVArguments, redo: Redo) -> None:
         # Find the work tile, and this split's keys
-        inputs, out, params, seqlens, _, faults = args
+        inputs, out, params, seqlens, _, faults, _ = args
         check_lengths(seqlens, faults, cuda.threadIdx.x, threads)
-        tile, split_index, first_key, n_blocks = scheduler.work(args)
+        tile, split_index, start, n_blocks = scheduler.work(args)
         if tile.first_row >= tile.rows:
             return
 
@@ -63,7 +64,7 @@ def build(kernel: KernelTraits[Bf16x6MmaConfig]) -> Any:
         q, k, v, missing = registers(Q.count, f32), registers(K.count, f32), registers(V.count, f32), registers(1, i32)
         missing[0] = -1
         Q.fetch_q(q, inputs, seqlens, tile, 0)
-        K.fetch_kv(k, inputs, tile, first_key, missing, False)
+        K.fetch_kv(k, inputs, tile, blocks.key_at(start, 0, n_blocks), missing, False)
         Q.store(smem.q(), q)
 
         row = thread_row()
@@ -74,18 +75,18 @@ def build(kernel: KernelTraits[Bf16x6MmaConfig]) -> Any:
         softmax.reset(row_stats)
         for n_block in range(n_blocks):
             # s = q @ k.T, and the online softmax
-            key = i32(first_key + n_block * block_n)
+            block = blocks.block(start, n_block, n_blocks)
             K.store(smem.k(), k)
-            V.fetch_kv(v, inputs, tile, key, missing, True)
+            V.fetch_kv(v, inputs, tile, blocks.key(block), missing, True)
             cuda.syncthreads()
             multiply_qk(s)
-            mask.apply(s, params, tile.batch, queries, key)
+            mask.apply(s, params, tile.batch, queries, block)
             softmax.update(row_stats, rescale, s)
             split.to_planes(p, s, S.count)
 
             # acc_o = acc_o * rescale + p @ v
             V.store(smem.v(), v)
-            K.fetch_kv(k, inputs, tile, key + block_n, missing, False)
+            K.fetch_kv(k, inputs, tile, blocks.key_at(start, n_block + 1, n_blocks), missing, False)
             cuda.syncthreads()
             for n in unrolled(O.columns // 16):
                 # This always holds, but as a branch it keeps ptxas from interleaving so many sums that they spill.

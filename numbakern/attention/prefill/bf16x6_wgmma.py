@@ -20,8 +20,9 @@ from typing import Any
 
 from numba import cuda
 
+from numbakern.attention.mask import Mask
 from numbakern.attention.paged_kv import check_lengths
-from numbakern.attention.prefill.bf16x6 import ExactSoftmax, GuardedEpilogue, GuardedMask, PlaneTile
+from numbakern.attention.prefill.bf16x6 import ExactSoftmax, GuardedEpilogue, PlaneTile
 from numbakern.attention.prefill.plans import Bf16x6WgmmaConfig
 from numbakern.attention.problem import BOX_COLUMNS, KernelTraits, Redo, SplitKVArguments
 from numbakern.attention.scheduler import SplitScheduler, gqa_queries
@@ -58,9 +59,9 @@ def build(kernel: KernelTraits[Bf16x6WgmmaConfig]) -> Any:
     pipeline_k, pipeline_v = (TmaPipeline(config.stages, layout[f"{x}_barriers"], 4 * consumers) for x in "kv")
 
     S, O = Accumulator(16, block_n, BFLOAT16), Accumulator(16, v_tile.columns, BFLOAT16)  # noqa: E741
-    scheduler = SplitScheduler(config.block_m, traits.packed, block_n, split_kv, paged=traits.paged)
-    cache = KVCache(traits.paged)
-    mask, softmax = GuardedMask(traits, block_n), ExactSoftmax(S, O)
+    scheduler = SplitScheduler.of(kernel)
+    blocks, cache = scheduler.blocks, KVCache(traits.paged)
+    mask, softmax = Mask(traits, block_n), ExactSoftmax(S, O)
     epilogue = GuardedEpilogue(traits, split_kv)
     qk_shared, qk_registers = (wgmma.mma_async(BFLOAT16, block_n, a_in_registers=a) for a in (False, True))
     pv = wgmma.mma_async(BFLOAT16, v_tile.columns, a_in_registers=True, b_transposed=True)
@@ -97,13 +98,13 @@ def build(kernel: KernelTraits[Bf16x6WgmmaConfig]) -> Any:
 
     @device
     def producer(args: SplitKVArguments) -> None:
-        inputs, (tile, _, first_key, n_blocks) = args.inputs, scheduler.work(args)
+        inputs, (tile, _, start, n_blocks) = args.inputs, scheduler.work(args)
         if tile.first_row >= tile.rows:
             return
         k, v, missing = registers(K.count, f32), registers(V.count, f32), registers(1, i32)
         missing[0] = -1
         for n_block in range(uniform(n_blocks)):
-            key = i32(first_key + n_block * block_n)
+            key = blocks.key_at(start, n_block, n_blocks)
             K.fetch_kv(k, inputs, tile, key, missing, False)
             stage = pipeline_k.producer_wait(n_block)
             K.store(smem.k(stage), k)
@@ -126,8 +127,8 @@ def build(kernel: KernelTraits[Bf16x6WgmmaConfig]) -> Any:
     @device
     def consumer(args: SplitKVArguments, redo: Redo, wg: int) -> None:
         # Prologue: split the queries
-        inputs, out, params, seqlens, _, _ = args
-        tile, split_index, first_key, n_blocks = scheduler.work(args)
+        inputs, out, params, seqlens = args[:4]
+        tile, split_index, start, n_blocks = scheduler.work(args)
         if tile.first_row >= tile.rows:
             return
         q = registers(Q.count, f32)
@@ -145,7 +146,7 @@ def build(kernel: KernelTraits[Bf16x6WgmmaConfig]) -> Any:
         for n_block in range(uniform(n_blocks)):
             s, p = S.registers(), registers(p_words, u32)
             multiply_qk(s, n_block, wg)
-            mask.apply(s, params, tile.batch, queries, i32(first_key + n_block * block_n))
+            mask.apply(s, params, tile.batch, queries, blocks.block(start, n_block, n_blocks))
             softmax.update(row_stats, rescale, s)
             split.to_planes(p, s, S.count)
             fence_p(p)

@@ -22,6 +22,7 @@ from typing import Any
 from numba import cuda
 
 from numbakern.attention.mask import Mask
+from numbakern.attention.overflow import Call, Overflow
 from numbakern.attention.paged_kv import check_lengths
 from numbakern.attention.prefill.plans import DmmaConfig
 from numbakern.attention.problem import Inputs, KernelTraits, Output, SplitKVArguments
@@ -59,15 +60,16 @@ def build(kernel: KernelTraits[DmmaConfig]) -> Any:
     q_tile, k_tile = PaddedTile(FLOAT64, config.block_m, head_dim), PaddedTile(FLOAT64, block_n, head_dim)
     v_tile = PaddedTile(FLOAT64, block_n, head_dim_v, transposed=True)
     S, O, Square = (Accumulator(16, n, FLOAT64) for n in (block_n, head_dim_v, 16))  # noqa: E741
-    scheduler = SplitScheduler(config.block_m, traits.packed, block_n, split_kv, paged=traits.paged)
+    scheduler = SplitScheduler.of(kernel)
+    blocks, overflow = scheduler.blocks, Overflow(traits)
     cache, mask, epilogue = KVCache(traits.paged), Mask(traits, block_n), Epilogue(traits)
 
     @cuda.jit(launch_bounds=(threads, 1))
     def attention_dmma(args: SplitKVArguments) -> None:
         # Find the work tile, and this split's keys
-        inputs, out, params, seqlens, _, faults = args
+        inputs, out, params, seqlens, _, faults, final = args
         check_lengths(seqlens, faults, cuda.threadIdx.x, threads)
-        tile, split, first_key, n_blocks = scheduler.work(args)
+        tile, split, start, n_blocks = scheduler.work(args)
         if tile.first_row >= tile.rows:
             return
 
@@ -76,7 +78,7 @@ def build(kernel: KernelTraits[DmmaConfig]) -> Any:
         missing[0] = -1
         load_q(q_tile, smem.q(), inputs, seqlens, tile, threads)
         if n_blocks > 0:
-            load_block(inputs, tile, first_key, missing, False)
+            load_block(inputs, tile, blocks.key_at(start, 0, n_blocks), missing, False)
         row = thread_row()
         queries = gqa_queries(seqlens, tile, row)
         s, acc_o = S.registers(), O.registers()
@@ -87,26 +89,28 @@ def build(kernel: KernelTraits[DmmaConfig]) -> Any:
 
         for n_block in range(n_blocks):
             # s = q @ k.T, and the online softmax
-            key = i32(first_key + n_block * block_n)
+            block = blocks.block(start, n_block, n_blocks)
             pipeline.consumer_wait()
-            load_block(inputs, tile, key, missing, True)
+            load_block(inputs, tile, blocks.key(block), missing, True)
             multiply_qk(s)
-            mask.apply(s, params, tile.batch, queries, key)
+            mask.apply(s, params, tile.batch, queries, block)
             online_softmax(s, acc_o, row_max, row_sum)
 
             # acc_o += p @ v
             pipeline.consumer_wait()
             if n_block + 1 < n_blocks:
-                load_block(inputs, tile, key + block_n, missing, False)
+                load_block(inputs, tile, blocks.key_at(start, n_block + 1, n_blocks), missing, False)
             add_pv(acc_o, s)
 
         # Epilogue
         pipeline.producer_tail()
         cache.report(inputs, seqlens, faults, tile, missing)
+        rows = gqa_row(seqlens, tile, row), gqa_row(seqlens, tile, row + 8)
         for slot in unrolled(2):
-            total, out_row = _QUAD_SUM.in_warp(row_sum[slot]), gqa_row(seqlens, tile, row + 8 * slot)
-            if out_row.exists:
-                store_row(part(acc_o, 2 * slot), row_max[slot], total, out, out_row, split)
+            row_sum[slot] = _QUAD_SUM.in_warp(row_sum[slot])
+            if rows[slot].exists:
+                store_row(part(acc_o, 2 * slot), row_max[slot], row_sum[slot], out, rows[slot], split)
+        overflow.redo(Call(inputs, final, params, seqlens), tile, overflow.quads_row(rows, row_sum))
 
     @device
     def load_block(inputs: Inputs, tile: WorkTile, first_key: int, missing: Registers, is_v: bool) -> None:
@@ -192,7 +196,7 @@ def build(kernel: KernelTraits[DmmaConfig]) -> Any:
     def store_row(acc_o: Registers, row_max: float, row_sum: float, out: Output, row: Row, split: int) -> None:
         """The row's values are the first two of every four in `acc_o`. Without a key or a query, it gets zeros."""
         dead = (row_sum == 0) | (not row.live)
-        row_max, row_sum = epilogue.dead_stats(row) if dead else (row_max if row_sum == row_sum else row_sum, row_sum)
+        row_max, row_sum = (-math.inf, 1.0) if dead else (row_max, row_sum)
         address = at(out.o, row.batch, row.head, row.token) + split * out.split_stride
         share = 1.0 if split_kv else epilogue.sinks.share_of_keys(out, row, row_max, 1.0, row_sum)
         for n in unrolled(head_dim_v // 8):

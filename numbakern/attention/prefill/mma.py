@@ -18,11 +18,12 @@ from numba import cuda
 
 from numbakern.attention.fp8 import scale_of
 from numbakern.attention.mask import Mask
+from numbakern.attention.overflow import Call, Overflow
 from numbakern.attention.paged_kv import check_lengths
 from numbakern.attention.prefill.plans import MmaConfig
 from numbakern.attention.problem import Inputs, KernelTraits, SplitKVArguments
 from numbakern.attention.scheduler import SplitScheduler, WorkTile, gqa_queries
-from numbakern.attention.softmax import ROW_STATS, STATE, Epilogue, OnlineSoftmax, WarpCombine, gqa_row
+from numbakern.attention.softmax import ROW_STATS, ROW_SUM, STATE, Epilogue, OnlineSoftmax, WarpCombine, gqa_row
 from numbakern.attention.tiles import COPY_THREADS, CacheRows, KVCache, load_q
 from numbakern.base.integers import ceil_div
 from numbakern.compiler.language import Registers, device, f32, i32, i64, part, registers, u32, unrolled
@@ -49,8 +50,8 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
     v_tile = PaddedTile(dtype, block_n, head_dim_v, transposed=True)
     k_rows, v_rows, fp8 = CacheRows(k_tile, traits.kv_dtype), CacheRows(v_tile, traits.kv_dtype), traits.fp8 is not None
     S, O = Accumulator(16, warp_keys, dtype), Accumulator(16, head_dim_v, dtype)  # noqa: E741
-    scheduler = SplitScheduler(config.block_m, traits.packed, block_n, split_kv, paged=traits.paged)
-    cache = KVCache(traits.paged)
+    scheduler = SplitScheduler.of(kernel)
+    blocks, cache, overflow = scheduler.blocks, KVCache(traits.paged), Overflow(traits)
     mask, softmax, epilogue = Mask(traits, warp_keys), OnlineSoftmax(S, O), Epilogue(traits)
     warp_combine = WarpCombine(O, warps_m, warps_n, smem)
     wait_for_q, wait_for_kv, wait_for_all = map(memory.cp_async_wait, (stages - 1, stages - 2, 0))
@@ -86,9 +87,9 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
     @cuda.jit(launch_bounds=(threads, 1))
     def attention_mma(args: SplitKVArguments) -> None:
         # Find the work tile, and this split's keys
-        inputs, out, params, seqlens, _, faults = args
+        inputs, out, params, seqlens, _, faults, final = args
         check_lengths(seqlens, faults, cuda.threadIdx.x, threads)
-        tile, split, first_key, n_blocks = scheduler.work(args)
+        tile, split, start, n_blocks = scheduler.work(args)
         if tile.first_row >= tile.rows:
             return
 
@@ -97,7 +98,7 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
         sources, valid, missing = registers(2 * copies, i64), registers(copies, i32), registers(1, i32)
         missing[0] = -1
         for n_block in range(stages - 1):
-            find_kv(sources, valid, missing, inputs, tile, first_key + n_block * block_n)
+            find_kv(sources, valid, missing, inputs, tile, blocks.key_at(start, n_block, n_blocks))
             load_kv(sources, valid, inputs, n_block, n_blocks)
 
         warp_n, warp_m = divide(warp(), warps_m)
@@ -116,7 +117,7 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
 
         for n_block in range(n_blocks):
             # Load ahead. Pages are looked up first, while the loads that are in flight hide the delay
-            find_kv(sources, valid, missing, inputs, tile, first_key + (n_block + stages - 1) * block_n)
+            find_kv(sources, valid, missing, inputs, tile, blocks.key_at(start, n_block + stages - 1, n_blocks))
             if fp8:
                 widen_kv(pipeline.stage(n_block))
             pipeline.consumer_wait()
@@ -133,7 +134,7 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
                 S.scale(s, k_scale)
 
             # The online softmax
-            mask.apply(s, params, tile.batch, queries, i32(first_key + n_block * block_n + warp_n * warp_keys))
+            mask.apply(s, params, tile.batch, queries, i32(blocks.block(start, n_block, n_blocks) + warp_n * warp_keys))
             if softmax.update(state, s, softmax_scale):
                 softmax.rescale(state, acc_o)
 
@@ -158,5 +159,8 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
             else:
                 epilogue.normalize(acc_o, row_stats, softmax_scale, out, rows)
                 epilogue.store(acc_o, out, rows)
+            overflow.redo(
+                Call(inputs, final, params, seqlens), tile, overflow.quads_row(rows, part(row_stats, ROW_SUM))
+            )
 
     return attention_mma

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
+from numbakern.attention.classify_plans import Tiling, with_lists
 from numbakern.attention.problem import (
     BOX_COLUMNS,
     LARGEST_SPLIT_SCORE,
+    NO_TMA,
     ROW_THREADS,
     KernelTraits,
     Launch,
@@ -20,6 +22,8 @@ from numbakern.attention.problem import (
     SplitKVArguments,
     Traits,
     as_heads,
+    mappable,
+    output,
     tma_source,
     with_output,
 )
@@ -40,6 +44,7 @@ from numbakern.base.shared_layout import (
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
+from numbakern.call.staging import readable
 from numbakern.call.view import View
 from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
@@ -82,18 +87,27 @@ class WgmmaConfig(WarpSpecialized):
     """The blocks, with neighbouring queries, that multicast K and V to each other. Their tiles must all be alike."""
     dynamic: bool = False
     """Whether blocks draw tiles from an atomic counter. Otherwise the schedule is static."""
+    mask_stages: int = 0
+    """Each consumer's buffers for the partial tiles of a mask. With none, it reads those from global memory."""
+
+    def mask_swizzle(self, traits: Traits) -> int:
+        """The bytes in a row of a box of the mask."""
+        return 64 if traits.mask == dtypes.BOOL and self.block_n == 64 else 128
 
     def layout(self, traits: Traits) -> SharedLayout:
         qk_row, v_row = (2 * round_up(size, BOX_COLUMNS) for size in (traits.head_dim, traits.head_dim_v))
+        mask_row = 0 if traits.mask is None else self.block_n * traits.mask.itemsize
         return SharedLayout(
             q=Repeated(self.q_stages, self.block_m * qk_row),
             k=Repeated(self.stages, self.block_n * qk_row),
             v=Repeated(self.stages, self.block_n * v_row),
             # Each warp's `TmaStore`. One would run over into the next packed sequence, so those go without.
             o=Repeated(4 * self.consumers, 0 if traits.packed else 4096),
+            mask=Repeated(self.mask_stages * self.consumers, 64 * mask_row),
             q_barriers=pipeline_barriers(_MOST_STAGES),
             k_barriers=pipeline_barriers(_MOST_STAGES),
             v_barriers=pipeline_barriers(_MOST_STAGES),
+            mask_barriers=pipeline_barriers(self.mask_stages * self.consumers),
             ragged_barrier=MBARRIER_BYTES,
             drawn=Repeated(2, 4),  # the tile that one producer warp has drawn for all of them
             # Consumers read a tile's entry until they start the next tile, and the loads run up to two tiles ahead.
@@ -118,7 +132,7 @@ _WGMMA_TILES = {
     256: {WgmmaConfig(64): 1.0},
 }
 _PRESCALED_TILES = {WgmmaConfig(64): 1.0}
-"""Masks, caps and `score_mod` need registers of their own."""
+"""Caps, `score_mod`, and masks that are read from global memory need registers of their own."""
 
 
 class Wgmma(Kernel[Problem, WgmmaConfig]):
@@ -143,10 +157,8 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
 
     def _speeds(self, problem: Problem, hardware: Hardware) -> dict[WgmmaConfig, float]:
         traits, speeds = problem.traits, {}
-        head_dim = traits.largest_head
-        tiles = next(tiles for size, tiles in _WGMMA_TILES.items() if head_dim <= size)
-        for tile, speed in (_PRESCALED_TILES if traits.prescaled else tiles).items():
-            if tile.consumers > 2 and (traits.packed or traits.paged or traits.fp8 is not None):
+        for tile, speed in _wgmma_tiles(problem, hardware).items():
+            if tile.consumers > 2 and (traits.packed or traits.paged or traits.masked or traits.fp8 is not None):
                 continue  # the producer warp would be short of registers
             if tile.cluster > (hardware.max_cluster if traits.fp8 is None else 1):
                 continue
@@ -167,15 +179,18 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
         traits, dtype = problem.traits, problem.traits.dtype
         page_rows = problem.page_rows(config.block_n) if traits.fp8 is None else 0
         kernel = KernelTraits(traits, replace(config, dynamic=False), page_rows=page_rows, decode_rows=decode_rows)
-        inputs = problem.inputs(program, operands, q=False, kv=gathers(kernel))
-        q = k = v = tma_source(program, operands.q, dtype, config.block_m)
-        if not gathers(kernel):
-            box_rows = page_rows or config.block_n // config.cluster
-            k, v = (tma_source(program, view, dtype, box_rows) for view in (operands.k, operands.v))
+        staged, box_rows = readable if gathers(kernel) else mappable, page_rows or config.block_n // config.cluster
+        q, mask = mappable(program, operands.q, dtype), NO_TMA
+        k, v = (staged(program, view, traits.kv_dtype) for view in (operands.k, operands.v))
+        inputs = problem.inputs(program, operands, q, k, v)
+        if operands.mask and config.mask_stages:
+            rows = 64 if operands.mask.distinct().shape[2] > 1 else 1
+            mask = tma_source(operands.mask, rows, swizzle=config.mask_swizzle(traits))
         schedule = problem.schedule(program.hardware, config.block_m * config.cluster, 1)
-        seqlens = problem.seqlen_info(program, operands)
+        seqlens, tiling = problem.seqlen_info(program, operands), Tiling(config.block_m, config.block_n)
         counter = program.scratch((1,), dtypes.INT32) if config.dynamic else None
-        if counter:
+        seqlens = with_lists(program, problem, operands, seqlens, tiling, counter.address if counter else 0)
+        if counter and not traits.masked:
             copies.fill(program, counter)
 
         def launch(o: View, out: Output) -> None:
@@ -183,9 +198,10 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
                 self.builder,
                 kernel,
                 Arguments(
-                    q=q,
-                    k=k,
-                    v=v,
+                    q=tma_source(q, config.block_m),
+                    k=NO_TMA if gathers(kernel) else tma_source(k, box_rows),
+                    v=NO_TMA if gathers(kernel) else tma_source(v, box_rows),
+                    mask_source=mask,
                     o_map=o.tensor_map((1, 1, 16, BOX_COLUMNS)),
                     out=out,
                     params=operands.score_params(),
@@ -207,6 +223,19 @@ class Wgmma(Kernel[Problem, WgmmaConfig]):
 def gathers(kernel: KernelTraits[WgmmaConfig]) -> bool:
     """Whether K and V are loaded by `cp.async`, as TMA can neither widen fp8 nor load small pages."""
     return kernel.traits.fp8 is not None or (kernel.traits.paged and not kernel.page_rows)
+
+
+def _wgmma_tiles(problem: Problem, hardware: Hardware) -> dict[WgmmaConfig, float]:
+    traits = problem.traits
+    tiles = next(tiles for size, tiles in _WGMMA_TILES.items() if traits.largest_head <= size)
+    if problem.mask_mappable:
+        first = next(iter(tiles))
+        wide = first.block_n == 128 and not traits.capped and traits.score_mod is None
+        for tile in (*[first] * wide, *_PRESCALED_TILES):
+            for staged in (replace(tile, mask_stages=count) for count in (2, 1)):
+                if staged.layout(traits).nbytes <= hardware.shared_per_block:
+                    return {staged: 1.0}
+    return _PRESCALED_TILES if traits.prescaled or traits.masked else tiles
 
 
 def _scores_computed(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> float:
@@ -313,13 +342,15 @@ class SplitKV(Kernel[Problem, Config], Generic[Config]):
                 yield replace(tile, splits=_splits(problem, tile.block_m, blocks_per_sm * hardware.multiprocessors))
 
     def launch(self, program: Program, problem: Problem, config: Config, operands: Operands) -> None:
-        inputs = problem.inputs(program, operands)
-        params, seqlens = operands.score_params(), problem.seqlen_info(program, operands)
+        inputs, params = problem.inputs(program, operands), operands.score_params()
+        tiling = Tiling(config.block_m, config.block_n, heads=problem.group, pack_gqa=problem.group)
+        seqlens = with_lists(program, problem, operands, problem.seqlen_info(program, operands), tiling)
         schedule, faults = problem.schedule(program.hardware, config.block_m, problem.group), problem.faults(program)
 
         def launch(_: View, out: Output) -> None:
+            final = out if config.splits == 1 else output(operands.o, inputs.head_dim_v, 1, 0, operands)
             args = SplitKVArguments(
-                inputs=inputs, out=out, params=params, seqlens=seqlens, schedule=schedule, faults=faults
+                inputs=inputs, out=out, params=params, seqlens=seqlens, schedule=schedule, faults=faults, final=final
             )
             self.launch_splits(program, problem, config, operands, args)
 

@@ -11,7 +11,6 @@ a double buffer, a chunk of columns at a time, so a large head needs little more
 """
 
 import math
-from dataclasses import replace
 from typing import Any
 
 from numba import cuda
@@ -19,6 +18,7 @@ from numba import cuda
 from numbakern.attention.fp8 import scale_of
 from numbakern.attention.kv_scales import KVScale
 from numbakern.attention.mask import Mask
+from numbakern.attention.overflow import Call, Overflow
 from numbakern.attention.paged_kv import check_lengths
 from numbakern.attention.prefill.plans import SimtConfig
 from numbakern.attention.problem import ROW_THREADS, Inputs, KernelTraits, Output, Redo, SplitKVArguments
@@ -41,36 +41,39 @@ _wait_for_all = memory.cp_async_wait(0)
 
 
 def build(kernel: KernelTraits[SimtConfig]) -> Any:
-    threads, (scheduler, attend) = kernel.config.threads, _attend(kernel)
+    threads, (scheduler, attend) = kernel.config.threads, _attend(kernel, kernel.traits.masked)
 
     @cuda.jit(launch_bounds=(threads, 1))
     def attention_tiled(args: SplitKVArguments) -> None:
         check_lengths(args.seqlens, args.faults, cuda.threadIdx.x, threads)
-        tile, split, first_key, n_blocks = scheduler.work(args)
+        tile, split, start, n_blocks = scheduler.work(args)
         if tile.first_row < tile.rows:
-            attend(args, tile, split, first_key, n_blocks)
+            attend(args, tile, split, start, n_blocks)
 
     return attention_tiled
 
 
 def build_redo(kernel: KernelTraits[SimtConfig]) -> Any:
-    """The same for only the tiles in which a bf16x6 kernel has flagged a row, in any split of its keys."""
-    block_m, (scheduler, attend), flag = kernel.config.block_m, _attend(kernel), Elements(UINT8)
+    """The same for only the tiles in which a bf16x6 kernel has flagged a row, in any split of its keys.
+
+    That is too rare to repay the lists of a mask.
+    """
+    block_m, (scheduler, attend), flag = kernel.config.block_m, _attend(kernel, False), Elements(UINT8)
 
     @cuda.jit(launch_bounds=(kernel.config.threads, 1))
     def attention_tiled_redo(args: SplitKVArguments, redo: Redo) -> None:
-        (tile, split, first_key, n_blocks), flagged = scheduler.work(args), False
+        (tile, split, start, n_blocks), flagged = scheduler.work(args), False
         for i in unrolled((block_m + LANES - 1) // LANES):
             row = gqa_row(args.seqlens, tile, min(i * LANES + lane(), block_m - 1))
             for other in range(args.out.splits if row.exists else 0):
                 flagged |= flag.read(at(redo.flags, row.batch, row.head, row.token) + other) != 0
         if vote_any(flagged):
-            attend(args, tile, split, first_key, n_blocks)
+            attend(args, tile, split, start, n_blocks)
 
     return attention_tiled_redo
 
 
-def _attend(kernel: KernelTraits[SimtConfig]) -> tuple[SplitScheduler, Any]:
+def _attend(kernel: KernelTraits[SimtConfig], listed: bool) -> tuple[SplitScheduler, Any]:
     """The scheduler, and the device function that computes one split of a work tile."""
     traits, config, split_kv = kernel.traits, kernel.config, kernel.split_kv
     dtype, accumulator, head_dim_v = traits.dtype, traits.accumulator, traits.head_dim_v
@@ -83,38 +86,34 @@ def _attend(kernel: KernelTraits[SimtConfig]) -> tuple[SplitScheduler, Any]:
     p_tile, gemm = PaddedTile(accumulator, config.block_m, block_n), SimtMma(thread_rows, kv_tile)
     kv_rows, fp8 = CacheRows(kv_tile, traits.kv_dtype), traits.fp8 is not None
     outputs = Elements(accumulator if split_kv else dtype, vector)
-    scheduler = SplitScheduler(config.block_m, traits.packed, block_n, split_kv, paged=traits.paged)
-    cache = KVCache(traits.paged)
-    mask, epilogue = Mask(replace(traits, mask_vector=1)), Epilogue(traits)
+    scheduler = SplitScheduler.of(kernel)
+    blocks, cache, overflow = scheduler.blocks, KVCache(traits.paged), Overflow(traits)
+    mask, epilogue = Mask(traits), Epilogue(traits)
     reduce_max, reduce_sum = Reduction(larger, accumulator, ROW_THREADS), Reduction(add, accumulator, ROW_THREADS)
 
     @device
-    def load_chunk(
-        inputs: Inputs, tile: WorkTile, missing: Registers, first_key: int, n_blocks: int, k_iter: int
-    ) -> None:
+    def load_chunk(inputs: Inputs, tile: WorkTile, missing: Registers, start: int, n_blocks: int, k_iter: int) -> None:
         """`k_iter` counts the chunks of K and then of V, block after block."""
         n_block, index = divide(k_iter, k_chunks + v_chunks)
         is_k = index < k_chunks
         column = i32(chunk * (index if is_k else index - k_chunks))
-        row = i32(cuda.threadIdx.x // COPY_THREADS)
+        key, row = blocks.key_at(start, n_block, n_blocks), i32(cuda.threadIdx.x // COPY_THREADS)
         while (row < block_n) & (n_block < n_blocks):
-            k_row, v_row, valid = cache.find(inputs, tile, i32(first_key + n_block * block_n + row), missing)
+            k_row, v_row, valid = cache.find(inputs, tile, i32(key + row), missing)
             source, columns = (k_row, inputs.head_dim) if is_k else (v_row, inputs.head_dim_v)
             kv_rows.copy(smem.kv(k_iter & 1), row, source + column * kv_rows.size, columns - column, valid)
             row = i32(row + threads // COPY_THREADS)
         pipeline.producer_commit()
 
     @device
-    def next_chunk(
-        inputs: Inputs, tile: WorkTile, missing: Registers, first_key: int, n_blocks: int, k_iter: int
-    ) -> int:
+    def next_chunk(inputs: Inputs, tile: WorkTile, missing: Registers, start: int, n_blocks: int, k_iter: int) -> int:
         """Wait for this chunk, start loading the next, and return this one's address."""
         if fp8:
             _wait_for_all()
             for row in range(cuda.threadIdx.x // COPY_THREADS, block_n, threads // COPY_THREADS):
                 kv_rows.widen(smem.kv(k_iter & 1), row)
         pipeline.consumer_wait()
-        load_chunk(inputs, tile, missing, first_key, n_blocks, k_iter + 1)
+        load_chunk(inputs, tile, missing, start, n_blocks, k_iter + 1)
         return smem.kv(k_iter & 1)
 
     @device
@@ -148,7 +147,7 @@ def _attend(kernel: KernelTraits[SimtConfig]) -> tuple[SplitScheduler, Any]:
         acc_o: Registers, row_max: Any, row_sum: Any, softmax_scale: Any, out: Output, row: Row, thread: int, split: int
     ) -> None:
         dead = (row_sum == value(0)) | (not row.live)
-        row_max, row_sum = epilogue.dead_stats(row) if dead else (row_max, row_sum)
+        row_max, row_sum = (value(-math.inf), value(1)) if dead else (row_max, row_sum)
         address = at(out.o, row.batch, row.head, row.token) + split * out.split_stride
         share = value(1) if split_kv else epilogue.sinks.share_of_keys(out, row, row_max, softmax_scale, row_sum)
         for j in unrolled(thread_columns):
@@ -164,13 +163,13 @@ def _attend(kernel: KernelTraits[SimtConfig]) -> tuple[SplitScheduler, Any]:
                 epilogue.sinks.store_lse(out, row, row_max, softmax_scale, math.log(row_sum))
 
     @device
-    def attend(args: SplitKVArguments, tile: WorkTile, split: int, first_key: int, n_blocks: int) -> None:
+    def attend(args: SplitKVArguments, tile: WorkTile, split: int, start: int, n_blocks: int) -> None:
         # Prologue: start loading Q and the first chunk of K
-        inputs, out, params, seqlens, _, faults = args
+        inputs, out, params, seqlens, _, faults, final = args
         load_q(q_tile, smem.q(), inputs, seqlens, tile, threads)
         missing = registers(1, i32)
         missing[0] = -1
-        load_chunk(inputs, tile, missing, first_key, n_blocks, 0)
+        load_chunk(inputs, tile, missing, start, n_blocks, 0)
 
         row_group, thread = divide(cuda.threadIdx.x, ROW_THREADS)
         row0, k_iter, softmax_scale = i32(row_group * thread_rows), i32(0), mask.softmax_scale(params)
@@ -183,20 +182,20 @@ def _attend(kernel: KernelTraits[SimtConfig]) -> tuple[SplitScheduler, Any]:
             # s = q @ k.T
             fill(s, thread_rows * thread_keys, 0)
             for k_chunk in range(k_chunks):
-                k = next_chunk(inputs, tile, missing, first_key, n_blocks, k_iter)
+                k = next_chunk(inputs, tile, missing, start, n_blocks, k_iter)
                 gemm.qk(s, q_tile, smem.q(), k_chunk * chunk, k, row0, thread)
                 k_iter = i32(k_iter + 1)
             if fp8:
                 scale_all(s, thread_rows * thread_keys, inputs.k_scale, tile)
 
             # The mask and the online softmax, a row at a time
+            block = blocks.block(start, n_block, n_blocks)
             for i in unrolled(thread_rows):
                 head, token = unpack_gqa(seqlens, tile, row0 + i)
                 query, s_row = query_of(seqlens, tile, head, token), part(s, i * thread_keys)
                 for j in unrolled(thread_keys):
-                    key = i32(first_key + n_block * block_n + thread + j * ROW_THREADS)
-                    mask.modify(part(s_row, j), params, tile.batch, query, key)
-                    s_row[j] = s_row[j] if (key >= query.first_key) & (key < query.end_key) else value(-math.inf)
+                    key = i32(blocks.key(block) + thread + j * ROW_THREADS)
+                    s_row[j] = mask.finished(s_row[j], params, tile.batch, query, key, blocks.is_partial(block))
                 o_row = part(acc_o, i * thread_columns)
                 row_max[i], row_sum[i] = online_softmax(
                     s_row, o_row, row_max[i], row_sum[i], softmax_scale, row0 + i, thread
@@ -204,7 +203,7 @@ def _attend(kernel: KernelTraits[SimtConfig]) -> tuple[SplitScheduler, Any]:
 
             # acc_o += p @ v
             for j in unrolled(v_chunks):
-                v = next_chunk(inputs, tile, missing, first_key, n_blocks, k_iter)
+                v = next_chunk(inputs, tile, missing, start, n_blocks, k_iter)
                 gemm.pv(part(acc_o, j * vector), thread_columns, p_tile, smem.p(), v, row0, thread)
                 k_iter = i32(k_iter + 1)
 
@@ -213,12 +212,16 @@ def _attend(kernel: KernelTraits[SimtConfig]) -> tuple[SplitScheduler, Any]:
         cache.report(inputs, seqlens, faults, tile, missing)
         if fp8:
             scale_all(acc_o, thread_rows * thread_columns, inputs.v_scale, tile)
+        own_sum = value(0)
         for i in unrolled(thread_rows):
             row_sum[i] = reduce_sum.in_warp(row_sum[i])
+            own_sum = row_sum[i] if thread == i else own_sum
         for i in unrolled(thread_rows):
             row = gqa_row(seqlens, tile, row0 + i)
             if row.exists:
                 o_row = part(acc_o, i * thread_columns)
                 store_row(o_row, row_max[i], row_sum[i], softmax_scale, out, row, thread, split)
+        own = overflow.marked(gqa_row(seqlens, tile, row0 + thread), own_sum, thread < thread_rows)
+        overflow.redo(Call(inputs, final, params, seqlens), tile, own)
 
     return scheduler, attend

@@ -20,6 +20,8 @@ Intra-warpgroup overlap: an iteration issues `q @ k[j].T` together with `p[j - 1
 the first while the second runs. So V's pipeline is one block behind K's. Its first stage is blank, as are the last
 of Q's and K's. Ping-pong: named barriers make the warpgroups issue in rotation, so that one multiplies while the others
 take their softmax. The iterations run on from one work tile into the next, so the epilogue is overlapped too.
+
+With a mask, a tile takes only the blocks on its list, and the producer loads the mask's entries for the partial ones.
 """
 
 from dataclasses import replace
@@ -28,9 +30,11 @@ from typing import Any, NamedTuple
 from numba import cuda
 
 from numbakern.attention.checks import Faults
+from numbakern.attention.classify_plans import ENTRY_BYTES
 from numbakern.attention.fp8 import scale_of
 from numbakern.attention.mask import Mask
 from numbakern.attention.mixed import PrefillScheduler
+from numbakern.attention.overflow import Call, Overflow
 from numbakern.attention.paged_kv import PageLookup, check_lengths, find_page, report_page
 from numbakern.attention.prefill.plans import WgmmaConfig, gathers
 from numbakern.attention.problem import (
@@ -43,8 +47,8 @@ from numbakern.attention.problem import (
     SeqlenInfo,
     TmaSource,
 )
-from numbakern.attention.scheduler import TileQueue, TileScheduler, WorkTile, query_of
-from numbakern.attention.softmax import ROW_STATS, STATE, Epilogue, OnlineSoftmax, row_of
+from numbakern.attention.scheduler import KeyBlocks, TileQueue, TileScheduler, WorkTile, query_of
+from numbakern.attention.softmax import ROW_STATS, ROW_SUM, STATE, Epilogue, OnlineSoftmax, row_of
 from numbakern.attention.tiles import CacheRows, KVCache, commit_ragged, commit_without_load
 from numbakern.base.dtypes import INT32
 from numbakern.base.integers import round_up
@@ -52,7 +56,7 @@ from numbakern.compiler.language import Registers, at, device, f32, i32, part, r
 from numbakern.compiler.parameters import Address, TensorMap
 from numbakern.ptx import mbarrier, memory, mma, sync, tma, wgmma
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import LANES, WARPGROUP, lane, syncwarp, uniform, warp, warp_atomic_inc, warpgroup
+from numbakern.ptx.warp import LANES, WARPGROUP, lane, syncwarp, uniform, vote_any, warp, warp_atomic_inc, warpgroup
 from numbakern.tiles.accumulator import Accumulator, ldmatrix_a, thread_row, warp_row
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.pipeline import TmaPipeline
@@ -85,7 +89,8 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
     block_m, block_n, consumers, cluster = config.block_m, config.block_n, config.consumers, config.cluster
     q_in_registers, tma_store = config.q_in_registers, not traits.packed
     q_early = q_in_registers or config.q_stages > 1  # whether Q's stage comes free before a tile's last iteration
-    key_alignment = kernel.page_rows or 2  # a box must not straddle pages, nor a pair of a mask's entries
+    key_alignment = kernel.page_rows or 1  # a box must not straddle pages
+    listed, staged = traits.masked, config.mask_stages > 0
     gathering, fp8, mixed = gathers(kernel), traits.fp8 is not None, kernel.decode_rows > 0
     producers = 4 if gathering else 1
     warp_rows = block_n // producers
@@ -99,6 +104,11 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
     pipeline_k = TmaPipeline(config.stages, layout["k_barriers"], 4 * consumers, cluster, producers)
     pipeline_v = TmaPipeline(config.stages, layout["v_barriers"], 4 * consumers, cluster, producers)
     cache, k_rows, v_rows = KVCache(paged), CacheRows(k_tile, traits.kv_dtype), CacheRows(v_tile, traits.kv_dtype)
+    if traits.mask is not None and staged:  # each consumer has stages of its own, for its 64 rows
+        mask_tile = SwizzledTile(traits.mask, wgmma.ROWS, block_n, rank=4, swizzle=config.mask_swizzle(traits))
+        pipeline_mask = TmaPipeline(config.mask_stages * consumers, layout["mask_barriers"], 4)
+    else:
+        mask_tile, pipeline_mask = k_tile, pipeline_k
 
     qk = Wgmma(None if q_in_registers else q_tile, replace(k_tile, columns=head_dim))
     pv = Wgmma(None, v_tile, b_transposed=True)  # a transposed operand comes in whole boxes
@@ -106,6 +116,7 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
     work = PrefillScheduler(block_m, kernel.decode_rows) if mixed else scheduler
     mask, softmax = Mask(traits, block_n), OnlineSoftmax(S, Accumulator(16, head_dim_v))
     epilogue, o_store, o_subtiles = Epilogue(traits), TmaStore(dtype, rank=4), v_tile.columns // BOX_COLUMNS
+    blocks, overflow = KeyBlocks(block_n, listed), Overflow(traits)
     fence_p = wgmma.fence_operand(S.operand_words, dtype)
     producer_registers, consumer_registers = _GATHERING_REGISTERS if gathering else _REGISTERS[consumers]
     setmaxnreg_dec, setmaxnreg_inc = sync.setmaxnreg_dec(producer_registers), sync.setmaxnreg_inc(consumer_registers)
@@ -115,6 +126,7 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
         q: TmaSource,
         k: TmaSource,
         v: TmaSource,
+        mask_source: TmaSource,
         o_map: TensorMap,
         out: Output,
         params: ScoreParams,
@@ -131,61 +143,59 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
         # Prefetch the TMA descriptors, and initialise the barriers
         if cuda.threadIdx.x == consumers * WARPGROUP:
             tma.prefetch_tensormap(q.map)
-            tma.prefetch_tensormap(k.map)
-            tma.prefetch_tensormap(v.map)
+            if not gathering:
+                tma.prefetch_tensormap(k.map)
+                tma.prefetch_tensormap(v.map)
             mbarrier.init(smem.ragged_barrier(), 1)
             pipeline_q.init()
             pipeline_k.init()
             pipeline_v.init()
+            if staged:
+                pipeline_mask.init()
         if cluster > 1:
             sync.cluster_sync()
         else:
             cuda.syncthreads()
 
         # Specialize the warps, and move the producer's registers to the consumers
-        wg = warpgroup()
+        wg, call = warpgroup(), Call(inputs, out, params, seqlens)
         if wg == consumers:
             setmaxnreg_dec()
             if gathering or warp() == 4 * consumers:
-                producer(q, k, v, inputs, PageLookup(inputs.paged_kv, seqlens, faults), schedule, tile_counter)
+                producer((q, k, v, mask_source), call, faults, schedule, tile_counter)
             if warp() == 4 * consumers + 1 and not mixed:
                 check_lengths(seqlens, faults, lane(), LANES)
             if mixed and cuda.blockIdx.x == cuda.gridDim.x - 1:
                 sync.griddepcontrol_wait()  # so that a launch which waits for this one has waited for `stream` too
         else:
             setmaxnreg_inc()
-            consumer(o_map, inputs, out, params, seqlens, wg)
+            consumer(o_map, call, wg)
         if cluster > 1:
             sync.cluster_sync()  # a block must outlive the arrivals that its neighbour sends it
 
     # The producer warp
 
     @device
-    def producer(
-        q: TmaSource, k: TmaSource, v: TmaSource, inputs: Inputs, lookup: PageLookup, schedule: Schedule, counter: int
-    ) -> None:
-        seqlens = lookup.seqlens
+    def producer(sources: tuple[TmaSource, ...], call: Call, faults: Faults, schedule: Schedule, counter: int) -> None:
+        (q, k, v, mask_source), (inputs, _, params, seqlens) = sources, call
+        lookup = PageLookup(inputs.paged_kv, seqlens, faults)
         index, wave, tile_iter, k_iter = i32(cuda.blockIdx.x // cluster), i32(0), i32(0), i32(0)
-        zero, ragged_iter = i32(0), i32(0)
+        zero, ragged_iter, mask_iter = i32(0), i32(0), i32(0)
         previous = KVBlock(zero, zero, zero, zero, zero)
         if mixed:  # blocks start at any time, so none has a tile of its own
             index = next_tile(wave, counter)
         tiles = work.tiles(seqlens, schedule)
         while index < tiles:
-            tile = work.work_tile(seqlens, schedule, index)
+            tile, start, n_blocks = find_work(seqlens, schedule, index)
             if tile.first_row < tile.rows:
-                # Find the blocks of keys that the tile sees
-                begin, end = scheduler.key_range(seqlens, tile, 1)
-                first_key = i32(begin & -key_alignment)
-                n_blocks = max(divide(max(end - first_key, 0) + block_n - 1, block_n)[0], i32(1))
                 kv_head = divide(tile.head, seqlens.group)[0]
 
                 # Load Q, and each block of K with the previous block of V
                 if q_early and loads_q():
-                    load_q(q, tile_iter, tile, first_key, n_blocks)
+                    load_q(q, tile_iter, tile, start, n_blocks)
                 for n_block in range(n_blocks):
-                    key = i32(first_key + n_block * block_n)
-                    block = KVBlock(tile.batch, kv_head, key, tile.k_start, tile.kv_length)
+                    entry = blocks.block(start, n_block, n_blocks)
+                    block = KVBlock(tile.batch, kv_head, blocks.key(entry), tile.k_start, tile.kv_length)
                     if gathering:
                         gather_kv(inputs, lookup, block, previous, k_iter)
                     else:
@@ -194,7 +204,9 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
                         ragged_iter = load_v(v, lookup, previous, k_iter, ragged_iter)
                     previous, k_iter = block, i32(k_iter + 1)
                     if not q_early and n_block == 0 and loads_q():
-                        load_q(q, tile_iter, tile, first_key, n_blocks)
+                        load_q(q, tile_iter, tile, start, n_blocks)
+                    if staged and blocks.is_partial(entry) and loads_q():
+                        mask_iter = load_mask(mask_source, params, tile, block.key, mask_iter)
                 tile_iter = i32(tile_iter + 1)
             wave = i32(wave + 1)
             index = next_tile(wave, counter)
@@ -217,6 +229,31 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
         return warp() == 4 * consumers if gathering else True
 
     @device
+    def find_work(seqlens: SeqlenInfo, schedule: Schedule, index: int) -> tuple[WorkTile, int, int]:
+        """A work tile, and the start and the count of its blocks of keys. One that sees no key takes a block too."""
+        if listed:
+            tile, count = scheduler.listed_tile(seqlens, schedule, index)
+            return tile, scheduler.list_of(seqlens, tile), max(count, i32(1))
+        tile = work.work_tile(seqlens, schedule, index)
+        begin, end = scheduler.key_range(seqlens, tile, 1)
+        first_key = i32(begin & -key_alignment)
+        return tile, first_key, max(divide(max(end - first_key, 0) + block_n - 1, block_n)[0], i32(1))
+
+    @device
+    def load_mask(source: TmaSource, params: ScoreParams, tile: WorkTile, key: int, mask_iter: int) -> int:
+        """A mask that is the same for all queries has boxes of one row. Returns the new `mask_iter`."""
+        by_rows = params.mask.strides[2] != 0
+        for wg in unrolled(consumers):
+            stage = pipeline_mask.producer_wait(mask_iter + wg)
+            if lane() == 0:
+                full_barrier, row = pipeline_mask.full_barrier(stage), (tile.first_row + wgmma.ROWS * wg) * by_rows
+                mbarrier.arrive_expect_tx(full_barrier, mask_tile.nbytes if by_rows else block_n * mask_tile.size)
+                outer = tile.head * source.headed, tile.batch * source.batched
+                mask_tile.load(smem.mask(stage), source.map, full_barrier, row, key, outer)
+            syncwarp()
+        return i32(mask_iter + consumers)
+
+    @device
     def next_tile(wave: int, counter: int) -> int:
         """The static schedule runs back and forth across the clusters, which evens out tiles that shrink steadily."""
         cluster_id, clusters = cuda.blockIdx.x // cluster, cuda.gridDim.x // cluster
@@ -234,14 +271,14 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
         return warp_atomic_inc(counter)
 
     @device
-    def load_q(q: TmaSource, tile_iter: int, tile: WorkTile, first_key: int, n_blocks: int) -> None:
+    def load_q(q: TmaSource, tile_iter: int, tile: WorkTile, start: int, n_blocks: int) -> None:
         """Q's full barrier also publishes the work tile."""
         stage = pipeline_q.producer_wait(tile_iter)
         target, full_barrier = smem.q(stage), pipeline_q.full_barrier(stage)
         row = i32(tile.first_row + (sync.cluster_rank() * block_m if cluster > 1 else 0))
         if lane() == 0:
             mine = tile.batch, tile.head, row, tile.rows, tile.q_start, tile.q_length, tile.k_start, tile.kv_length
-            queue.put_tile(tile_iter, mine, n_blocks, first_key)
+            queue.put_tile(tile_iter, mine, n_blocks, 0 if listed else start)
             mbarrier.arrive_expect_tx(full_barrier, q_tile.nbytes)
             outer = tile.head * q.headed, tile.batch * q.batched
             q_tile.load(target, q.map, full_barrier, tile.q_start + row, 0, outer)
@@ -339,7 +376,8 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
     # The consumer warpgroups
 
     @device
-    def consumer(o_map: int, inputs: Inputs, out: Output, params: ScoreParams, seqlens: SeqlenInfo, wg: int) -> None:
+    def consumer(o_map: int, call: Call, wg: int) -> None:
+        (inputs, _, params, seqlens), mask_iter = call, wg
         s, p = S.registers(), S.operand()
         acc_o, q_fragments = registers(pv.count, f32), registers(head_dim // 4, u32)
         state, row_stats, softmax_scale = registers(STATE, f32), registers(ROW_STATS, f32), mask.softmax_scale(params)
@@ -352,8 +390,11 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
         while True:
             # Wait for the next work tile and its Q
             q_smem = smem.q(pipeline_q.consumer_wait(tile_iter))
-            tile, count, key = queue.get_tile(tile_iter)
+            tile, count, block = queue.get_tile(tile_iter)
             n_blocks = uniform(count)
+            if listed:
+                entry = scheduler.list_of(seqlens, tile)
+                block = blocks.block(entry, 0, 0)
             if q_in_registers:
                 for i in unrolled(head_dim // 16):
                     row, column = ldmatrix_a()
@@ -372,27 +413,29 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
             if n_blocks > 0:
                 if fp8:
                     S.scale(s, k_scale)
-                mask.apply(s, params, tile.batch, queries, key)
+                mask_iter = apply_mask(s, params, tile.batch, queries, block, mask_iter)
                 softmax.update(state, s, softmax_scale)
             wait_for_pv(s, acc_o, p, k_iter)
             S.to_operand(p, s)
 
             # The previous tile's epilogue
             if tile_iter > 0:
-                store_o(acc_o, row_stats, softmax_scale, tile_iter - 1, o_map, inputs, out, seqlens)
+                store_o(acc_o, row_stats, softmax_scale, tile_iter - 1, o_map, call)
             if n_blocks == 0:
                 break
 
             # The mainloop
             last, k_iter, accumulate = i32(k_iter + n_blocks - 1), i32(k_iter + 1), False
             while k_iter <= last:
-                key = i32(key + block_n)
+                if listed:
+                    entry += ENTRY_BYTES
+                block = blocks.block(entry, 0, 0) if listed else i32(block + block_n)
                 issue_gemms(s, q, acc_o, p, accumulate, k_iter, wg)
                 if not q_in_registers and k_iter == last:
                     pipeline_q.consumer_release(tile_iter)
                 if fp8:
                     S.scale(s, k_scale)
-                mask.apply(s, params, tile.batch, queries, key)
+                mask_iter = apply_mask(s, params, tile.batch, queries, block, mask_iter)
                 row_max_moved = softmax.update(state, s, softmax_scale)
                 wait_for_pv(s, acc_o, p, k_iter)
                 S.to_operand(p, s)
@@ -405,6 +448,22 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
             sync.bar_sync(1, 2 * WARPGROUP)  # take the last consumer's last arrival
         if tma_store:
             o_store.store_tail()
+
+    @device
+    def apply_mask(s: Registers, params: ScoreParams, batch: int, queries: Any, block: int, mask_iter: int) -> int:
+        """Returns the new `mask_iter`."""
+        if not staged:
+            mask.apply(s, params, batch, queries, block)
+            return mask_iter
+        edge = mask.prepare(s, params, batch, queries, block)
+        if blocks.is_partial(block):
+            row, step = (thread_row() & wgmma.ROWS - 1, 8) if params.mask.strides[2] else (0, 0)
+            mask.apply_shared(s, mask_tile, smem.mask(pipeline_mask.consumer_wait(mask_iter)), row, row + step)
+            pipeline_mask.consumer_release_fenced(mask_iter)
+            mask_iter = i32(mask_iter + consumers)
+        if edge:
+            mask.hide_edges(s, queries, block)
+        return mask_iter
 
     @device
     def issue_gemms(
@@ -437,15 +496,13 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
         softmax_scale: float,
         tile_iter: int,
         o_map: int,
-        inputs: Inputs,
-        out: Output,
-        seqlens: SeqlenInfo,
+        call: Call,
     ) -> None:
-        tile = queue.get_tile(tile_iter)[0]
+        tile, (inputs, out, _, seqlens) = queue.get_tile(tile_iter)[0], call
         upper, lower = i32(tile.first_row + thread_row()), i32(tile.first_row + thread_row() + 8)
         rows = (
-            row_of(seqlens, tile, tile.head, upper, upper < tile.rows),
-            row_of(seqlens, tile, tile.head, lower, lower < tile.rows),
+            row_of(tile, tile.head, upper, upper < tile.rows),
+            row_of(tile, tile.head, lower, lower < tile.rows),
         )
         if fp8:
             softmax.O.scale(acc_o, scale_of(inputs.v_scale, divide(tile.head, seqlens.group)[0]))
@@ -457,5 +514,11 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
                 o_store.store(buffer, tile_iter * o_subtiles + i, values, o_map, row, i * BOX_COLUMNS, outer)
         else:
             epilogue.store(acc_o, out, rows)
+        marked = overflow.quads_row(rows, part(row_stats, ROW_SUM))
+        if vote_any(marked.exists):
+            if tma_store and lane() == 0:
+                tma.store_wait_written()
+            overflow.redo(call, tile, marked)
+            fill(acc_o, pv.count, 0)  # which frees its registers for that
 
     return attention_wgmma

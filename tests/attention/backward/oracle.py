@@ -25,9 +25,9 @@ def backward(q, k, v, *starts, dy=None, d_lse=None, deterministic=True, **settin
         result, statistics = attend(
             wide(q), wide(k), wide(v), *extras, None, None, settings=parsed._replace(return_statistics=True)
         )
-    scale, plain = parsed.scale_for(q.shape[-1]), settings.get("mask") is None and parsed.softcap is None
-    if plain and scale > 0 and q.dtype in dtypes.HALVES:  # the kernels keep such a row_max as a bare product
-        statistics[..., 0] /= scale
+    mask = settings.get("mask")
+    if not parsed.prescales(q.dtype, None if mask is None else mask.dtype):  # row_max is then a bare product
+        statistics[..., 0] /= parsed.scale_for(q.shape[-1])
     dy = random(np.random.default_rng(1), result.shape, q.dtype) if dy is None else dy
     d_lse = None if d_lse is None else d_lse.astype(dtypes.computed_as(q.dtype))
     saved = result.astype(q.dtype), statistics.astype(dtypes.computed_as(q.dtype))
