@@ -37,7 +37,9 @@ class Declaration:
     quantized: Callable[[Arguments], tuple[str, Lengths, Any]] | None = None
     """For a result that is a `QuantizedArray`: its format, shape and group size. `shape` is then that of its parts."""
     updates: tuple[str, ...] = ()
-    """For an op with no result: the parameters that it changes in place."""
+    """The parameters that an op always changes in place. It then has no result, unless `returns_if`."""
+    returns_if: str = ""
+    """With `updates`: a parameter that makes the op return one array, if it is given."""
     state: tuple[str, ...] = ()
     """For an op that changes its parameter `state` in place, if that is given: the names of the arrays in it."""
     autocast: tuple[str, ...] = ()

@@ -28,6 +28,8 @@ def define(op: Callable[..., Any]) -> Callable[..., Any]:
     first = ("state",) if declared.state else updated
     order = (*first, *(key for key in known if key not in first))
     operator = _updating(interface, name, updated) if updated else _returning(interface)
+    returns_if = declared.returns_if
+    with_result = _updating(interface, f"{name}_with_{returns_if}", updated, returns=True) if returns_if else operator
     state_count = len(declared.state)
     on_slots = _updating(interface, f"{name}_on_slots", declared.state, returns=True) if state_count else None
 
@@ -57,7 +59,8 @@ def define(op: Callable[..., Any]) -> Callable[..., Any]:
             _check_state(arguments["state"], state_count)
             return on_slots(*tensors[:state_count], tensors[state_count:], layout, integers, floats)
         if updated:
-            return operator(*[arguments.get(key) for key in updated], tensors[len(changed) :], layout, integers, floats)
+            chosen = operator if arguments.get(returns_if) is None else with_result
+            return chosen(*[arguments.get(key) for key in updated], tensors[len(changed) :], layout, integers, floats)
         if torch.compiler.is_compiling() or _tracked(tensors):
             flat = operator(tensors, layout, integers, floats)
         else:
@@ -135,7 +138,7 @@ def _updating(interface: Interface, name: str, updated: tuple[str, ...], *, retu
 
     Of those that it changes, any but the first may be None. It `returns` one tensor, as on state slots, or none.
     """
-    count, subject = len(updated), f"{interface.name} with state=" if returns else name
+    count, subject = len(updated), f"{interface.name} with state=" if interface.declaration.state else interface.name
 
     def work(arrays: Sequence[Any], *settings: Any) -> list[Array]:
         result = interface.op(**interface.arguments(arrays, settings))

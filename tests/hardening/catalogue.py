@@ -155,8 +155,8 @@ def same_bits(got, want):
 
 
 def _appended(k_cache, v_cache, **keywords):
-    nk.append_kv(k_cache, v_cache, **keywords)
-    return k_cache, v_cache
+    q = nk.append_kv(k_cache, v_cache, **keywords)
+    return (k_cache, v_cache) if q is None else (k_cache, v_cache, q)
 
 
 def _quantized(x, out=None, **keywords):
@@ -248,6 +248,10 @@ OPS = [
         "kv_lengths": Arg("B", below(lambda sizes: sizes["W"] * sizes["Z"] + 1)), "sinks": Arg("H", optional=True)},
        {"scale": [0.2], "value_size": [SIZES["K"]], "causal": [True, False], "return_lse": BOTH},
        least={"D": SIZES["K"]}),
+    Op("append_kv", "BHSD",
+       {"k_cache": Arg("BHSD"), "v_cache": Arg("BHSE"), "k": Arg("BHKD"), "v": Arg("BHKE"),
+        "positions": Arg("B", below(lambda sizes: sizes["S"] - sizes["K"] + 1)), "q": Arg("BHKD", optional=True),
+        "cos": _gate("SR", -1, 1), "sin": _gate("SR", -1, 1)}, {"interleaved": BOTH}, _appended, least={"S": 4}),
     Op("append_kv", "BHSD",
        {"k_cache": Arg("BHSD"), "v_cache": Arg("BHSE"), "k": Arg("BHKD"), "v": Arg("BHKE"),
         "positions": Arg("B", below(lambda sizes: sizes["S"] - sizes["K"] + 1))}, function=_appended, least={"S": 4}),

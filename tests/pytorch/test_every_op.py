@@ -138,6 +138,20 @@ def test_append_kv_changes_its_caches(backend):
     torch.library.opcheck(*operators.calls[0])
 
 
+def test_append_kv_returns_the_rotated_queries(backend):
+    def step(cache, x, cos, sin):
+        return nkt.append_kv(cache[0], cache[1], x[:, 2:3], x[:, 3:], [1], q=x[:, :2], cos=cos, sin=sin)
+
+    x, cos, sin = torch.arange(8.0).reshape(1, 4, 1, 2), *torch.eye(2)[..., None]
+    for function in (step, torch.compile(step, backend="aot_eager", fullgraph=True)):
+        cache = torch.zeros(2, 1, 1, 2, 2)
+        assert function(cache, x, cos, sin).ravel().tolist() == [-1, 0, -3, 2]
+        assert cache.ravel().tolist() == [0, 0, -5, 4, 0, 0, 6, 7]
+    with Operators() as operators:
+        nkt.append_kv(cache[0].clone(), cache[1].clone(), x[:, :1], x[:, :1], [0], q=x, cos=cos, sin=sin)
+    torch.library.opcheck(*operators.calls[0])
+
+
 def test_append_kv_to_a_cache_of_fp8_with_no_values(backend):
     def step(cache, k, scale):
         nkt.append_kv(cache, None, k, None, [1], k_scale=scale)

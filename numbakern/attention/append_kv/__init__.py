@@ -1,1 +1,1 @@
-"""Writing new keys and values into a dense or paged cache."""
+"""Writing new keys and values into a dense or paged cache, with rotary position embedding if it is asked for."""

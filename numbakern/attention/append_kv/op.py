@@ -1,6 +1,6 @@
 """`append_kv`: its checks, its definition in NumPy, and the launch of its one kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ml_dtypes
@@ -18,17 +18,17 @@ from numbakern.attention.checks import (
     on_host,
 )
 from numbakern.attention.kv_scales import FP8, KVScale, Numbers
-from numbakern.attention.problem import as_heads, as_indices, as_one_batch, as_paged_kv
+from numbakern.attention.problem import Indices, as_flag, as_heads, as_indices, as_one_batch, as_paged_kv
+from numbakern.attention.rope import op as rope
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div
 from numbakern.base.kernel_ref import KernelRef
-from numbakern.call import copies
 from numbakern.call.declaration import declare
 from numbakern.call.op import Op
 from numbakern.call.program import Program
-from numbakern.call.view import VECTOR_BYTES, View
-from numbakern.compiler.parameters import I64, Address, Arguments, Tensor3
+from numbakern.call.view import VECTOR_BYTES, Spec, View, tensor_of
+from numbakern.compiler.parameters import I32, I64, Address, Arguments, Tensor2, Tensor3
 
 if TYPE_CHECKING:
     import numbakern.attention.append_kv.scatter
@@ -37,6 +37,8 @@ THREADS = 128
 LENGTHS = Range("lengths", "the tokens that both k and the cache have room for")
 STARTS = Range("cu_seqlens", "the tokens of k")
 POSITIONS = Range("positions", "so that the new tokens fit the cache")
+POSITIONS_IN_TABLES = Range("positions", "so that the new tokens have rows of cos")
+ROPE_POSITIONS = Range("rope_positions", "the rows of cos")
 PAGES = Range("page_table", "the pages of k_cache")
 
 _APPEND_KV = KernelRef("append_kv", lambda: numbakern.attention.append_kv.scatter.build)
@@ -44,15 +46,19 @@ _APPEND_KV = KernelRef("append_kv", lambda: numbakern.attention.append_kv.scatte
 
 @dataclass(frozen=True)
 class Vector:
-    """What a thread writes of a key or of a value: `count` elements, which are only moved unless the dtypes differ."""
+    """What a thread writes of a query, a key or a value: `count` elements."""
 
     new: DType
     cache: DType
     count: int
+    table: DType | None = None
+    """The dtype of `cos` and `sin`, if the elements are rotated."""
+    interleaved: bool = False
 
 
 @dataclass(frozen=True)
 class AppendConfig:
+    q: Vector | None
     k: Vector
     v: Vector
     paged: bool
@@ -60,6 +66,8 @@ class AppendConfig:
 
 
 class Copy(NamedTuple):
+    """For the queries, the result stands for the cache."""
+
     cache: Tensor3
     new: Tensor3
     cache_stride: I64
@@ -69,20 +77,42 @@ class Copy(NamedTuple):
     scale: KVScale
 
 
+class Sequences(NamedTuple):
+    positions: Indices
+    signed: I32
+    """Whether a position may be negative."""
+    lengths: Indices
+    """If the tokens are packed, this is `cu_seqlens`."""
+
+
+class Tables(NamedTuple):
+    cos: Tensor2
+    sin: Tensor2
+    rows: I64
+    pairs: I64
+    positions: Indices
+    """Each token's row. If their address is 0, it is the token's place in its sequence's cache."""
+
+
 class Extents(NamedTuple):
     threads: I64
     batch: I64
+    kv_heads: I64
     heads: I64
+    """The KV heads, and then those of the queries."""
     tokens: I64
     """Those of each sequence, or of all if they are packed."""
     vectors: I64
     room: I64
     """The tokens that one sequence may have."""
+    reach: I64
+    """The same, or fewer if the tables end sooner."""
 
 
 class Faults(NamedTuple):
     length: LengthFaults
     position: Address
+    rope_position: Address
     page: Address
 
 
@@ -97,6 +127,10 @@ class _Operands(NamedTuple):
     cu_seqlens: Any
     k_scale: Any
     v_scale: Any
+    q: Any
+    cos: Any
+    sin: Any
+    rope_positions: Any
     v_cache: Any = None
     v: Any = None
 
@@ -115,8 +149,14 @@ class _Operands(NamedTuple):
         matrices, _, tokens, _ = self.k_cache.shape
         return int(tokens if self.page_table is None else tokens * self.page_table.shape[1] * (matrices > 0))
 
+    def reach(self, room: int) -> tuple[Range, int]:
+        """The check of `positions`, and the place by which a sequence's new tokens must end."""
+        if self.cos is not None and self.rope_positions is None and self.cos.shape[0] < room:
+            return POSITIONS_IN_TABLES, self.cos.shape[0]
+        return POSITIONS, room
 
-@declare(updates=("k_cache", "v_cache"))
+
+@declare(lambda q: q, updates=("k_cache", "v_cache"), returns_if="q")
 def append_kv(
     k_cache: Any,
     v_cache: Any,
@@ -129,9 +169,14 @@ def append_kv(
     cu_seqlens: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
-    out: None = None,
+    q: Any = None,
+    cos: Any = None,
+    sin: Any = None,
+    interleaved: bool = False,
+    rope_positions: Any = None,
+    out: Any = None,
     stream: Any = None,
-) -> None:
+) -> Any:
     """Write new keys and values, (B, Hkv, S, D) and (B, Hkv, S, Dv), into their caches in place.
 
     `positions`, (B,), is where each sequence's first new token goes, and a negative one skips its sequence.
@@ -144,21 +189,32 @@ def append_kv(
 
     `v_cache` and `v` may both be None. `k_cache` and `k` may then lack the axis of heads, as `mla_attention`'s do.
 
+    With `cos` and `sin`, the keys are first rotated as by `rope`, each at its place in the cache, or else at its entry
+    of `rope_positions`, (B, S) or (T,). So is `q`, (B, Hq, S, D) or (T, Hq, D), if it is given, and that is the result.
+    It has zeros for the tokens that are not written. Without `q` the result is None.
+
     >>> k_cache, v_cache, token = np.zeros((1, 1, 4, 1)), np.zeros((1, 1, 4, 1)), np.ones((1, 1, 1, 1))
     >>> _ = nk.append_kv(k_cache, v_cache, token, 5 * token, positions=[2])
     >>> v_cache.ravel()
     array([0., 0., 5., 0.])
+    >>> cos, sin = np.array([[1.0], [0.0]]), np.array([[0.0], [1.0]])  # no turn, then a quarter turn
+    >>> cache, token = np.zeros((1, 1, 2, 2)), np.array([[[[1.0, 2.0]]]])
+    >>> nk.append_kv(cache, None, token, None, [1], q=10 * token, cos=cos, sin=sin).ravel()
+    array([-20.,  10.])
+    >>> cache.ravel()
+    array([ 0.,  0., -2.,  1.])
     """
-    if out is not None:
-        raise TypeError(f"out is {type(out).__name__}; expected None, as append_kv writes its caches and has no result")
+    if out is not None and q is None:
+        raise TypeError(f"out is {type(out).__name__}; expected None, as append_kv has no result without q")
     if (v_cache is None) != (v is None):
         raise TypeError(f"{'v' if v is None else 'v_cache'} is None; expected an array, or None for both v_cache and v")
     scales, numbers = kv_scales.split_scales(k_scale, v_scale)
     op, values = (_APPEND_KEYS, ()) if v is None else (_APPEND, (v_cache, v))
-    op(k_cache, k, positions, page_table, lengths, cu_seqlens, *scales, *values, stream=stream, numbers=numbers)
+    operands = k_cache, k, positions, page_table, lengths, cu_seqlens, *scales, q, cos, sin, rope_positions, *values
+    return op(*operands, out=out, stream=stream, numbers=numbers, interleaved=as_flag("interleaved", interleaved))
 
 
-def _check(*views: Any, numbers: Numbers) -> None:
+def _check(*views: Any, numbers: Numbers, interleaved: bool) -> Spec | None:
     given = _Operands(*views)
     packed, paged = given.cu_seqlens is not None, given.page_table is not None
     headless = given.v is None and given.k_cache.ndim == 3
@@ -191,6 +247,25 @@ def _check(*views: Any, numbers: Numbers) -> None:
     kv_scales.check_scale("v_scale", x.v_scale, numbers[1], x.v_cache, x.k.shape[1])
     if x.k.shape[2] > x.room and not ((x.lengths or packed) and x.room):
         raise ValueError(f"k has {x.k.shape[2]} tokens; expected at most the {x.room} of a sequence's cache")
+    _check_rotation(given, x.k.shape[:3:2][packed:])
+    return given.q and Spec(given.q.shape, given.q.dtype)
+
+
+def _check_rotation(given: _Operands, tokens: tuple[int, ...]) -> None:
+    """`tokens` is (B, S), or (T,) if they are packed."""
+    if not (given.cos and given.sin):
+        for name in ("cos", "sin", "q", "rope_positions"):
+            if getattr(given, name):
+                raise TypeError(f"{'sin' if given.cos else 'cos'} is None; expected an array, as {name} is given")
+        return
+    rope.check_tables(given.cos, given.sin, "k", given.k)
+    check_indices("rope_positions", given.rope_positions, tokens, "a position for each token")
+    if q := given.q:
+        dtypes.require_dtype("q", q.dtype, dtypes.FLOATS)
+        first, *others = *tokens, given.k.shape[-1]
+        if q.shape[:1] + q.shape[2:] != (first, *others):
+            wanted = ", ".join(map(str, (first, "Hq", *others)))
+            raise ValueError(f"q has shape {q.shape}; expected ({wanted}), as k is {given.k.shape}")
 
 
 def _with_heads(operands: tuple[Any, ...]) -> _Operands:
@@ -205,11 +280,11 @@ def _with_heads(operands: tuple[Any, ...]) -> _Operands:
         array = array[:, None] if headless else array
         return as_one_batch(array) if packed else array
 
-    x = x._replace(k_cache=cache(x.k_cache), k=new(x.k))
+    x = x._replace(k_cache=cache(x.k_cache), k=new(x.k), q=as_one_batch(x.q) if packed else x.q)
     return x if x.v is None else x._replace(v_cache=cache(x.v_cache), v=new(x.v))
 
 
-def _check_values(*operands: Any, numbers: Numbers) -> None:
+def _check_values(*operands: Any, **_: Any) -> None:
     """Whatever depends on an array of the device is left to the kernel."""
     if not any(isinstance(operand, np.ndarray) for operand in operands[2:6]):
         return
@@ -219,29 +294,46 @@ def _check_values(*operands: Any, numbers: Numbers) -> None:
     if any(each is not None and on_host(each) is None for each in (x.positions, x.lengths, x.cu_seqlens)):
         return
     starts, counts = _starts_and_counts(x)
-    if (full := np.flatnonzero((counts > 0) & (starts > x.room - counts))).size:
-        POSITIONS.check(starts[full[:1]], x.room - int(counts[full[0]]))
+    allowed, reach = x.reach(x.room)
+    if (full := np.flatnonzero((counts > 0) & (starts > reach - counts))).size:
+        allowed.check(starts[full[:1]], reach - int(counts[full[0]]))
+    if on_host(x.rope_positions) is not None:
+        matrices, tokens = _written(x)[1]
+        ROPE_POSITIONS.check(np.broadcast_to(x.rope_positions, x.k.shape[:3:2])[matrices, tokens], x.cos.shape[0] - 1)
     if on_host(x.page_table) is not None and x.room:
         sequences, _, targets = _written(x)
         PAGES.check(x.page_table[sequences, targets // x.k_cache.shape[2]], x.k_cache.shape[0] - 1)
 
 
-def _reference(*operands: Any, numbers: Numbers) -> None:
-    x = _with_heads(operands)
-    sequences, tokens, slots = _written(x)
+def _reference(*operands: Any, numbers: Numbers, interleaved: bool) -> Any:
+    x, q = _with_heads(operands), _Operands(*operands).q
+    sequences, (matrices, tokens), slots = _written(x)
+    result = None if q is None else np.zeros(q.shape, q.dtype)
     if not slots.size:
-        return
-    source = np.s_[sequences if x.cu_seqlens is None else 0, :, tokens]
+        return result
+    source = np.s_[matrices, :, tokens]
+    new = [each[source] for _, each, _ in x.pairs]
+    if x.cos is not None:
+        given = x.rope_positions
+        angles = slots if given is None else np.broadcast_to(given, x.k.shape[:3:2])[matrices, tokens]
+
+        def rotated(rows: Any) -> Any:
+            turned = rope.reference(rows[:, :, None], x.cos, x.sin, angles[:, None], interleaved=interleaved)
+            return turned[:, :, 0].astype(rows.dtype)
+
+        new[0] = rotated(new[0])
+        if result is not None:
+            (result if x.cu_seqlens is None else as_one_batch(result))[source] = rotated(x.q[source])
     if x.page_table is not None:
         entries, slots = np.divmod(slots, x.k_cache.shape[2])
         sequences = x.page_table[sequences, entries]
-    for (cache, new, scale), number in zip(x.pairs, numbers, strict=False):
-        rows = new[source]
+    for (cache, _, scale), rows, number in zip(x.pairs, new, numbers, strict=False):
         if cache.dtype in FP8:
             rows, largest = rows.astype(np.float32, copy=False), float(ml_dtypes.finfo(cache.dtype).max)
             np.divide(rows, kv_scales.scale_on_host(scale, number), out=rows, where=rows != 0)
             np.clip(rows, -largest, largest, out=rows)
         cache[sequences, :, slots] = rows
+    return result
 
 
 def _starts_and_counts(x: _Operands) -> tuple[NDArray[Any], NDArray[np.int64]]:
@@ -251,62 +343,96 @@ def _starts_and_counts(x: _Operands) -> tuple[NDArray[Any], NDArray[np.int64]]:
     return starts, np.where(starts >= 0, np.asarray(counts, np.int64), 0)
 
 
-def _written(x: _Operands) -> tuple[NDArray[np.int64], ...]:
-    """For each token that is written: its sequence, its index in k, and that in the sequence's cache."""
+def _written(x: _Operands) -> tuple[NDArray[np.int64], tuple[Any, Any], NDArray[np.int64]]:
+    """For each token that is written: its sequence, its two indices in k, and its place in the sequence's cache."""
     starts, counts = _starts_and_counts(x)
     sequences = np.repeat(np.arange(x.batch), counts)
     offsets = np.arange(len(sequences)) - (counts.cumsum() - counts)[sequences]
-    tokens = offsets if x.cu_seqlens is None else x.cu_seqlens[sequences].astype(np.int64) + offsets
-    return sequences, tokens, starts[sequences].astype(np.int64) + offsets
+    source = (sequences, offsets) if x.cu_seqlens is None else (0, x.cu_seqlens[sequences].astype(np.int64) + offsets)
+    return sequences, source, starts[sequences].astype(np.int64) + offsets
 
 
-def _lower(program: Program, _: None, *views: Any, numbers: Numbers) -> None:
+def _lower(program: Program, result: View | None, *views: Any, numbers: Numbers, interleaved: bool) -> None:
     x = _with_heads(views)
-    (matrices, heads, tokens), (pages, page_size), packed = x.k.shape[:3], x.k_cache.shape[::2], bool(x.cu_seqlens)
+    (matrices, kv_heads, tokens), (pages, page_size), packed = x.k.shape[:3], x.k_cache.shape[::2], bool(x.cu_seqlens)
+    tables = rope.in_one_dtype(program, x.cos, x.sin) if x.cos else []
 
-    def copy(cache: View, new: View, scale: View | None, number: float | None) -> tuple[Vector, Copy]:
-        if new.dtype != cache.dtype and cache.dtype not in FP8:
-            new = copies.contiguous(program, new, cache.dtype)
+    def copy(cache: View, new: View, tables: list[View], scale: KVScale) -> tuple[Vector, Copy]:
         count = VECTOR_BYTES // new.itemsize
-        count = count if cache.vectorizable(count) and new.vectorizable(count) else 1
-        moved = dtypes.bits_of(dtypes.COMPLEX128 if count > 1 else new.dtype)
-        return Vector(new.dtype, cache.dtype, count) if cache.dtype in FP8 else Vector(moved, moved, 1), Copy(
+        count = count if all(view.vectorizable(count) for view in (cache, new, *tables)) else 1
+        if tables:
+            vector = Vector(new.dtype, cache.dtype, count, tables[0].dtype, interleaved)
+        elif new.dtype != cache.dtype:
+            vector = Vector(new.dtype, cache.dtype, count)
+        else:  # the bits are only moved, so one kernel serves every dtype
+            moved = dtypes.bits_of(dtypes.COMPLEX128 if count > 1 else new.dtype)
+            vector = Vector(moved, moved, 1)
+        return vector, Copy(
             cache=as_heads(cache),
             new=as_heads(new),
             cache_stride=cache.strides[3] * count,
             new_stride=new.strides[3] * count,
             vectors=new.shape[3] // count if new.size else 0,
-            scale=kv_scales.as_kv_scale(program, scale, number, heads),
+            scale=scale,
         )
 
-    k_vector, k_copy = copy(x.k_cache, x.k, x.k_scale, numbers[0])
-    v_vector, v_copy = copy(x.v_cache, x.v, x.v_scale, numbers[1]) if x.v else (k_vector, k_copy._replace(vectors=0))
-    # Even with nothing to copy, each token has a thread to check it, and each length or entry of cu_seqlens has one.
-    heads, vectors = max(heads, 1), max(k_copy.vectors, v_copy.vectors, 1)
-    threads, room = (
-        matrices * heads * max(tokens, 1) * vectors,
-        page_size * (x.page_table.shape[1] if x.page_table else 1),
+    k_scale, v_scale = (
+        kv_scales.as_kv_scale(program, scale, number, kv_heads)
+        for scale, number in zip((x.k_scale, x.v_scale), numbers, strict=True)
     )
+    k_vector, k_copy = copy(x.k_cache, x.k, tables, k_scale)
+    nothing = k_copy._replace(vectors=0)
+    v_vector, v_copy = copy(x.v_cache, x.v, [], v_scale) if x.v else (replace(k_vector, table=None), nothing)
+    q_vector, q_copy = (
+        copy(as_one_batch(result) if packed else result, x.q, tables, k_scale) if x.q else (None, nothing)
+    )
+
+    # Even with nothing to copy, each token has a thread to check it, and each length or entry of cu_seqlens has one.
+    kv_heads, vectors = max(kv_heads, 1), max(q_copy.vectors, k_copy.vectors, v_copy.vectors, 1)
+    heads, room = kv_heads + (x.q.shape[1] if x.q else 0), page_size * (x.page_table.shape[1] if x.page_table else 1)
+    threads, (allowed, reach) = matrices * heads * max(tokens, 1) * vectors, x.reach(room)
+    (cos, sin), (rows, pairs) = tables or (None, None), x.cos.shape if x.cos else (0, 0)
     arguments = Arguments(
+        q=q_copy,
         k=k_copy,
         v=v_copy,
-        positions=as_indices(program, x.positions, x.batch),
-        lengths=as_indices(program, x.cu_seqlens or x.lengths, x.batch + packed),
-        signed=x.positions.dtype.kind == "i",
+        tables=Tables(
+            cos=tensor_of(cos, 2),
+            sin=tensor_of(sin, 2),
+            rows=rows,
+            pairs=pairs,
+            positions=as_indices(program, x.rope_positions, matrices, tokens),
+        ),
+        sequences=Sequences(
+            positions=as_indices(program, x.positions, x.batch),
+            signed=x.positions.dtype.kind == "i",
+            lengths=as_indices(program, x.cu_seqlens or x.lengths, x.batch + packed),
+        ),
         paged_kv=as_paged_kv(program, x.page_table, page_size, pages),
-        extents=Extents(threads=threads, batch=x.batch, heads=heads, tokens=tokens, vectors=vectors, room=room),
+        extents=Extents(
+            threads=threads,
+            batch=x.batch,
+            kv_heads=kv_heads,
+            heads=heads,
+            tokens=tokens,
+            vectors=vectors,
+            room=room,
+            reach=reach,
+        ),
         faults=Faults(
             length=(STARTS if packed else LENGTHS).length_faults(program, packed=packed),
-            position=POSITIONS.fault(program),
+            position=allowed.fault(program),
+            rope_position=ROPE_POSITIONS.fault(program) if x.rope_positions else 0,
             page=PAGES.fault(program),
         ),
     )
-    config = AppendConfig(k_vector, v_vector, x.page_table is not None, packed)
+    config = AppendConfig(q_vector, k_vector, v_vector, x.page_table is not None, packed)
     program.launch(_APPEND_KV, config, arguments, grid=ceil_div(max(threads, x.batch + packed), THREADS), block=THREADS)
 
 
 def _op(*values: str) -> Op:
-    operands = "k_cache", "k", "positions", "page_table?", "lengths?", "cu_seqlens?", "k_scale?", "v_scale?", *values
+    optional = "page_table", "lengths", "cu_seqlens", "k_scale", "v_scale", "q", "cos", "sin", "rope_positions"
+    operands = "k_cache", "k", "positions", *(f"{name}?" for name in optional), *values
     updates = "k_cache", *values[:1]
     return indexed_op("append_kv", operands, _check, _reference, _lower, updates=updates, check_values=_check_values)
 

@@ -78,21 +78,28 @@ def rope(
 
 
 def _check(x: View, cos: View, sin: View, positions: View | None, *, interleaved: bool) -> Spec:
-    for name, view in (("x", x), ("cos", cos), ("sin", sin)):
-        dtypes.require_dtype(name, view.dtype, dtypes.FLOATS)
+    dtypes.require_dtype("x", x.dtype, dtypes.FLOATS)
     if x.ndim != 4:
         raise ValueError(f"x has shape {x.shape}; expected (B, H, S, D)")
-    batch, _, tokens, size = x.shape
-    if cos.ndim != 2 or 2 * cos.shape[1] > size:
-        raise ValueError(
-            f"cos has shape {cos.shape}; expected (positions, R) with R at most {size // 2}, half of x's D"
-        )
-    if sin.shape != cos.shape:
-        raise ValueError(f"sin has shape {sin.shape}; expected {cos.shape}, as cos has")
+    check_tables(cos, sin, "x", x)
+    batch, _, tokens, _ = x.shape
     if positions is None and cos.shape[0] < tokens:
         raise ValueError(f"cos has shape {cos.shape}; expected a row for each of the {tokens} tokens of x")
     check_indices("positions", positions, (batch, tokens), "a position for each token")
     return Spec(x.shape, x.dtype)
+
+
+def check_tables(cos: View, sin: View, name: str, x: View) -> None:
+    """`x` is what they rotate, and `name` is its name."""
+    dtypes.require_dtype("cos", cos.dtype, dtypes.FLOATS)
+    dtypes.require_dtype("sin", sin.dtype, dtypes.FLOATS)
+    most = x.shape[-1] // 2
+    if cos.ndim != 2 or cos.shape[1] > most:
+        raise ValueError(
+            f"cos has shape {cos.shape}; expected (positions, R) with R at most {most}, half of {name}'s D"
+        )
+    if sin.shape != cos.shape:
+        raise ValueError(f"sin has shape {sin.shape}; expected {cos.shape}, as cos has")
 
 
 def check_positions(x: Any, positions: Any, rows: int) -> None:
@@ -123,6 +130,11 @@ def halves(pairs: int, interleaved: bool) -> tuple[Any, Any]:
     return np.s_[..., :pairs], np.s_[..., pairs : 2 * pairs]
 
 
+def in_one_dtype(program: Program, cos: View, sin: View) -> list[View]:
+    table = dtypes.promote(cos.dtype, sin.dtype)
+    return [view if view.dtype == table else copies.contiguous(program, view, table) for view in (cos, sin)]
+
+
 def lower(
     program: Program, y: View, x: View, cos: View, sin: View, positions: Any, *, interleaved: bool, sign: int = 1
 ) -> None:
@@ -130,8 +142,7 @@ def lower(
     (batch, heads, tokens, head_dim), (rows, pairs) = x.shape, cos.shape
     if positions and not (heads and pairs):  # no thread below would read a position
         lower_tables(program, (y, y), x, x, positions, shape=(rows, 0), interleaved=interleaved)
-    table = dtypes.promote(cos.dtype, sin.dtype)
-    cos, sin = (view if view.dtype == table else copies.contiguous(program, view, table) for view in (cos, sin))
+    cos, sin = in_one_dtype(program, cos, sin)
     count = VECTOR_BYTES // x.itemsize
     if not all(view.vectorizable(count) for view in (x, cos, sin)):
         count = 1
@@ -148,7 +159,7 @@ def lower(
         sign=sign,
         fault=_POSITIONS.fault(program) if positions else 0,
     )
-    config = RopeConfig(x.dtype, table, count, interleaved)
+    config = RopeConfig(x.dtype, cos.dtype, count, interleaved)
     program.launch(_KERNEL, config, arguments, grid=ceil_div(threads, THREADS), block=THREADS)
 
 

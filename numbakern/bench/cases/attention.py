@@ -184,6 +184,25 @@ def mixed_step(state: State) -> None:
     state.exec(lambda launch: nk.paged_attention(q, *pages, table, lengths, cu_seqlens_q=starts))
 
 
+@benchmark(axes={"tokens": [1, 4096]}, tunable=False)
+def append_with_rope(state: State) -> None:
+    """q, k and v are slices of one product."""
+    tokens, rotated = state["tokens"], _HEADS + _KV_HEADS
+    x = state.normal((1, tokens, rotated + _KV_HEADS, _DEPTH), nk.bfloat16).swapaxes(1, 2)
+    q, k, v, qk = x[:, :_HEADS], x[:, _HEADS:rotated], x[:, rotated:], x[:, :rotated]
+    cos, sin = (state.normal((tokens, _DEPTH // 2), np.float32) for _ in range(2))
+    cache, start = [nk.empty(k.shape, dtype=k.dtype) for _ in range(2)], _lengths(0)
+
+    def apart() -> Any:
+        y = nk.rope(qk, cos, sin)
+        nk.append_kv(*cache, y[:, _HEADS:], v, start)
+        return y[:, :_HEADS]
+
+    state.bytes = 2 * x.nbytes + cos.nbytes + sin.nbytes
+    state.peer("Our two separate calls", lambda: apart, tolerance=_TOLERANCE)
+    state.exec(lambda launch: nk.append_kv(*cache, k, v, start, q=q, cos=cos, sin=sin))
+
+
 def _check_on_host(state: State, q: nk.Array, k: nk.Array, v: nk.Array, table: nk.Array, lengths: nk.Array) -> None:
     """The last head of the last sequence, from its pages."""
 
