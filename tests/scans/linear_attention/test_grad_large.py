@@ -9,7 +9,7 @@ from tests.scans.linear_attention.models import BF16, OPS, inputs, main_operand
 from tests.support.checks import assert_close, random, wide
 
 pytestmark = pytest.mark.gpu
-HEADS = {"mamba2": (128, 64), "mamba3": (128, 64), "linear": (128, 64), "delta": (128, 128)}
+HEADS = {"mamba2": (128, 64), "mamba3": (128, 64), "linear": (128, 64), "delta": (128, 128), "kimi": (128, 128)}
 
 
 def scan(torch, q, k, v, log_decay, beta=None, a=None, b=None):

@@ -12,7 +12,14 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize(
     ("model", "keys", "values"),
-    [("mamba2", 128, 64), ("mamba3", 128, 64), ("keyed", 64, 128), ("delta", 128, 128), ("rwkv7", 64, 64)],
+    [
+        ("mamba2", 128, 64),
+        ("mamba3", 128, 64),
+        ("keyed", 64, 128),
+        ("delta", 128, 128),
+        ("kimi", 128, 128),
+        ("rwkv7", 64, 64),
+    ],
 )
 def test_a_long_sequence_is_cut_into_segments(rng, model, keys, values):
     given = with_random_state(rng, model, inputs(rng, model, BF16, length=1501, heads=1, keys=keys, values=values))
