@@ -15,6 +15,11 @@ funnel_shift_left: Callable[[int, int, int], int] = instruction(
 )
 """`funnel_shift_left(word, other, count)`: `word << count`, filled with the top bits of `other`."""
 
+funnel_shift_right: Callable[[int, int, int], int] = instruction(
+    "shf.r.wrap.b32 $0, $1, $2, $3;", "r r r", "r", pure=True
+)
+"""`funnel_shift_right(word, other, count)`: `word >> count % 32`, filled with the low bits of `other`."""
+
 shr64: Callable[[int, int], int] = instruction("shr.u64 $0, $1, $2;", "l r", "l", pure=True)
 """`shr64(bits, count)` fills with zeros. Unlike Numba's `>>`, it takes any count, and gives 0 from 64 on."""
 

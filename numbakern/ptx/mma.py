@@ -98,6 +98,11 @@ def mma_sync_f64(k: int) -> Step:
     return step
 
 
+mma_sync_f64_into: Callable[[Registers, Registers, Registers, Registers], None] = instruction(
+    "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 $0, $1, {$2}, $3;", "=4d 2d 1d 4d"
+)
+"""`mma(d, a, b, c)` is `d = a @ b + c` over a K of 4, for a `c` that is used again. It needs sm_90."""
+
 mma_sync_unsigned: Step = instruction("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 $0, $1, $2, $0;", "+4i 4r 2r")
 """This is the MMA for int8, with an A of uint8. It needs sm_80."""
 

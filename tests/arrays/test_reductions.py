@@ -159,3 +159,29 @@ def test_positions_beyond_32_bits():
     x = nk.zeros(2**32 + 100, dtype=np.int8)
     x[2**32 + 7] = 3
     assert (int(nk.argmax(x)), int(nk.sum(x)), int(nk.topk(x, 2).indices[0])) == (2**32 + 7, 3, 2**32 + 7)
+
+
+@everywhere
+@pytest.mark.parametrize("width", [2, 3, 16, 31, 32, 33, 100, 512])
+@pytest.mark.parametrize("function", [np.count_nonzero, np.any, pytest.param(np.all, marks=exhaustive)])
+def test_short_rows_of_bytes(backend, rng, function, width):
+    shape = (40_001 // width, width)
+    host = (rng.integers(1, 256, shape) * (rng.random(shape) < rng.choice([0, 0.1, 0.9, 1], (shape[0], 1)))).astype(
+        "u1"
+    )
+    with nk.options(kernel="short_rows"):
+        got = function(nk.asarray(host), axis=1)
+    np.testing.assert_array_equal(nk.asnumpy(got), function(host, axis=1), strict=True)
+
+
+@pytest.mark.targets("sm_90")
+@pytest.mark.parametrize("shape", [(2100, 3), (67, 2049), (64, 514), (1100, 8)])
+def test_columns_of_narrow_dtypes_are_folded_into_vectors(backend, rng, monkeypatch, shape):
+    monkeypatch.setattr("numbakern.arrays.reductions.lowering._LEAST_FOLDED", 1)
+    monkeypatch.setattr("numbakern.arrays.reductions.lowering._LEAST_FOLDED_ROWS", 2)
+    host = rng.random(shape) < rng.choice([0, 0.5, 1], shape[1])
+    host[-1] ^= rng.random(shape[1]) < 0.5
+    for function in (np.any, np.count_nonzero):
+        np.testing.assert_array_equal(nk.asnumpy(function(nk.asarray(host), axis=0)), function(host, axis=0))
+    halves = (rng.standard_normal(shape) + 100).astype("f2")
+    np.testing.assert_allclose(nk.asnumpy(np.var(nk.asarray(halves), 0, "f4")), wide(halves).var(0), rtol=1e-6)

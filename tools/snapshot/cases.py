@@ -88,6 +88,7 @@ def arrays() -> None:
     add("arrays.argmax_narrow_columns", nk.argmax, x(3000, 5, dtype=F32), axis=0, kernel="narrow")
     add("arrays.std_columns", np.std, x(3000, 40, dtype=F32), axis=0, on=TURING)
     add("arrays.nanmean_narrow_columns", np.nanmean, x(3000, 5, dtype=F32), axis=0, kernel="narrow")
+    add("arrays.any_short_rows", np.any, np.arange(9600).reshape(960, 10) % 15 == 0, axis=1, kernel="short_rows")
     add("arrays.any_rows", np.any, np.arange(9600).reshape(96, 100) % 150 == 0, axis=1, on=TURING)
     add("arrays.prod", np.prod, x(96, 200, dtype=F32, low=0.5, high=2), axis=1)
     add("arrays.random_uniform", draw, "random", F64, on=TURING)
@@ -402,6 +403,8 @@ def pairs() -> None:
     total = nk.kernel_sum
     add("pairs.cdist.simt", nk.cdist, *points(3), on=TURING)
     add("pairs.cdist.wgmma", nk.cdist, *points(40, F16), "cosine", kernel="wgmma")
+    add("pairs.cdist.dot", nk.cdist, *points(20), "dot", on=TURING)
+    add("pairs.sum.dmma", total, softplus, *points(3), args=(-0.5,), kernel="dmma")
     add("pairs.sum.simt", total, softplus, *points(9, F64), x(300, 12, dtype=F64), args=(-0.5,), on=AMPERE)
     add("pairs.sum.wgmma", total, softplus, *points(64), x(300, dtype=F32), args=(-0.1,), kernel="wgmma")
 

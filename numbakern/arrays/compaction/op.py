@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from numbakern.arrays import assigned
 from numbakern.arrays.compaction import plans
+from numbakern.arrays.compaction.notice import Notice
 from numbakern.arrays.compaction.params import TILE
 from numbakern.arrays.operators import OPERATOR_KERNEL
 from numbakern.base import dtypes, options
@@ -37,13 +38,13 @@ _last_room = FifoCache[Shape, int](64)
 def compress(x: Array, mask: Operand) -> Array:
     """`x[mask]`, for a mask of the shape of `x`. It waits for the count."""
     mask = mask if type(mask) is Array else asarray(mask, device=x.device)
-    result = _compacted(mask, partial(_COMPRESS, x))
+    result = _compacted(_COMPRESS, (x, mask))
     return empty(0, x.dtype, device=x.device) if result is None else result
 
 
 def coordinates(mask: Array) -> Array:
     """The int64 positions of the elements that are not zero, with a row for each axis. It waits for the count."""
-    result = _compacted(mask, _POSITIONS)
+    result = _compacted(_POSITIONS, (mask,))
     return empty((mask.ndim, 0), np.int64, device=mask.device) if result is None else result
 
 
@@ -59,12 +60,13 @@ def assign_masked(x: Operand, axis: int, mask: Operand, value: Any) -> None:
     _ASSIGN.apply((x, mask, source), (("axis", axis),), None, None, scalars)
 
 
-def _compacted(mask: Array, select: Callable[..., Array]) -> Array | None:
-    """Count the mask, and `select` into a result with room for that many. It gives None if there are none.
+def _compacted(select: Op, operands: tuple[Array, ...]) -> Array | None:
+    """Count the mask, the last operand, and `select` into a result with room for that many. None if there are none.
 
-    The GPU would idle while the host reads the count and launches. So for a large mask the launch comes first, with
-    the room that the last one of its shape needed. If that guess is wrong, the kernel does nothing.
+    The GPU would idle while the host reads the count and launches. So for a large mask all the launches come first,
+    with the room that the last one of its shape needed. If that guess is wrong, nothing is moved.
     """
+    mask = operands[-1]
     if options.current.get().capture is not None:
         raise refused(
             "The number of elements that a mask selects, which sets the result's shape, cannot be read",
@@ -72,23 +74,22 @@ def _compacted(mask: Array, select: Callable[..., Array]) -> Array | None:
         )
     if not mask.size:
         return None
-    device, packed, result = mask._storage.device, _PACK.apply_to_one(mask, (), None, None), None
-    total, guesses = packed[1][-1:], device.hardware is not None and mask.size >= _LEAST_GUESSED
+    device = mask._storage.device
+    guesses = device.hardware is not None and mask.size >= _LEAST_GUESSED
     if guesses and (guess := _last_room.get(mask.shape)):
-        with device.copy_streams() as (_, downloads):
-            device.run((), (), downloads, [total._storage], ())  # so that it waits only for the count
-            with contextlib.suppress(DeviceError):  # the memory may suffice for the true count
-                result = select(mask, *packed, room=guess)
-            count, expected = int(staging.download(total, downloads)[0]), plans.filling(guess)
-        if result is not None and expected.least <= count <= expected.most:
-            return result[..., :count]
-        del result
-    else:
-        count = int(staging.download(total, streams.for_call(None))[0])
+        with contextlib.suppress(DeviceError):  # the memory may suffice for the true count
+            notice = Notice.take(device)
+            result = select.apply(operands, (("room", guess),), None, None, (notice.address,))
+            count, expected = notice.wait(result), plans.filling(guess)
+            if expected.least <= count <= expected.most:
+                return result[..., :count]
+            del result
+    packed = _PACK.apply_to_one(mask, (), None, None)
+    count = int(staging.download(packed[1][-1:], streams.for_call(None))[0])
     room = count if device.hardware is None else plans.room_for(count)
     if guesses:
         _last_room.remember(mask.shape, room)
-    return select(mask, *packed, room=room)[..., :count] if count else None
+    return select(*operands, *packed, room=room)[..., :count] if count else None
 
 
 def _check_pack(mask: View) -> tuple[Spec, Spec]:

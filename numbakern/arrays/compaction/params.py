@@ -4,11 +4,14 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from numbakern.base.dtypes import DType
+from numbakern.base.shared_layout import SharedLayout
 from numbakern.compiler.parameters import I64, Address
+from numbakern.tiles.group_shape import GroupShape
 
 THREADS, PACK_THREADS, SCAN_THREADS = 256, 128, 1024
 TILE = 32 * THREADS
 """The elements whose bits a block holds at once, with a word to each thread."""
+PACK_LAYOUT = SharedLayout(partials=GroupShape(PACK_THREADS).shared_bytes)
 
 
 class PackedMask(NamedTuple):

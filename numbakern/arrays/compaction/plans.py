@@ -4,6 +4,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from numbakern.arrays.compaction.params import (
+    PACK_LAYOUT,
     PACK_THREADS,
     SCAN_THREADS,
     THREADS,
@@ -48,24 +49,25 @@ def packed_specs(mask: View) -> tuple[Spec, Spec]:
     return Spec((tiles * THREADS,), dtypes.UINT32), Spec((tiles,), dtypes.INT64)
 
 
-def record_pack(program: Program, packed: tuple[View, ...], mask: View) -> None:
+def record_pack(program: Program, packed: tuple[View, ...], mask: View, notice: Any = None) -> None:
     """`mask` is not empty. An element of any dtype is selected unless it is zero."""
     mask, ranks = copies.contiguous(program, mask, dtypes.BOOL), packed[1]
     arguments = Arguments(mask=mask.address, packed=_struct(packed), size=mask.size)
-    program.launch(
-        _PACK, None, arguments, grid=ranks.size, block=PACK_THREADS, shared=GroupShape(PACK_THREADS).shared_bytes
-    )
-    if ranks.size > 1:
-        arguments, shared = Arguments(ranks=ranks.address, tiles=ranks.size), GroupShape(SCAN_THREADS).shared_bytes
+    program.launch(_PACK, None, arguments, grid=ranks.size, block=PACK_THREADS, shared=PACK_LAYOUT.nbytes)
+    if ranks.size > 1 or notice is not None:
+        arguments = Arguments(ranks=ranks.address, tiles=ranks.size, notice=0 if notice is None else notice)
+        shared = GroupShape(SCAN_THREADS).shared_bytes
         program.launch(_SCAN, None, arguments, grid=1, block=SCAN_THREADS, shared=shared)
 
 
 def record_compress(program: Program, result: View, x: View, mask: View, *packed: View, room: int) -> None:
+    """With no `packed` mask it packs one, and the first runtime scalar is where the host wants its count."""
+    packed = packed or _packed_in_scratch(program, mask, program.scalar(0))
     _select(program, "compress", packed, _dense(program, x), result, filling(room))
 
 
 def record_positions(program: Program, result: View, mask: View, *packed: View, room: int) -> None:
-    shape = mask.shape
+    shape, packed = mask.shape, packed or _packed_in_scratch(program, mask, program.scalar(0))
     for axis, extent in enumerate(shape):
         inner = math.prod(shape[axis + 1 :])
         _select(program, "positions", packed, None, result[axis], filling(room), inner, extent if len(shape) > 1 else 0)
@@ -76,13 +78,17 @@ def record_expand(program: Program, x: View, mask: View, values: View, group: in
 
     With a `group` of 0, any values beyond those that are needed are ignored.
     """
-    packed = tuple(program.scratch(*spec) for spec in packed_specs(mask))
-    record_pack(program, packed, mask)
-    dense = _dense(program, x)
+    packed, dense = _packed_in_scratch(program, mask), _dense(program, x)
     expected = Expected(values.size if group else 0, values.size, program.fault(ValueError, MISCOUNTED) if group else 0)
     _select(program, "expand", packed, dense, _dense(program, values), expected, group)
     if dense is not x:
         copies.copy(program, x, dense)
+
+
+def _packed_in_scratch(program: Program, mask: View, notice: Any = None) -> tuple[View, ...]:
+    packed = tuple(program.scratch(*spec) for spec in packed_specs(mask))
+    record_pack(program, packed, mask, notice)
+    return packed
 
 
 def _dense(program: Program, view: View) -> View:

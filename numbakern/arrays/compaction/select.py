@@ -17,6 +17,7 @@ from numbakern.compiler.parameters import I64, Address
 from numbakern.ptx.arithmetic import divide_wide, opaque
 from numbakern.ptx.warp import LANES, lane, lanemask_lt, shfl
 from numbakern.tiles.elements import Elements
+from numbakern.tiles.lanes import warp_index
 from numbakern.tiles.status import report
 from numbakern.tiles.thread_groups import block_group, exclusive_sum
 
@@ -47,7 +48,7 @@ def build(config: SelectConfig) -> Any:
         # Move, with several loads in flight
         values, ranks, word = registers(in_flight * unit.words, u32), registers(in_flight, i32), i32(0)
         while word < LANES and total:
-            position = tile * TILE + ((cuda.threadIdx.x & -LANES) + word) * 32 + lane()
+            position = tile * TILE + (warp_index() * LANES + word) * 32 + lane()
             dense = opaque(x + position * unit.size)
             for i in unrolled(in_flight):
                 _shfl_pair(sent, own, word + i)

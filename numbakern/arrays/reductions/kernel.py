@@ -48,6 +48,7 @@ def build(traits: Traits) -> Any:
     fields, reads_states, result_bytes = len(identity), reduction.source.names is not None, reduction.result.itemsize
     x_vec = Elements(reduction.accumulator, fields) if reads_states else Elements(reduction.source, vec_size)
     counts_bytes = reduction.counts_bytes and vec_size > 1
+    merges_in_flight = fields > 1 and not along_row and vec_size > 1 and x_vec.size < 4
     num_acc = 1 if along_row else vec_size
     in_flight = _VECTORS_IN_FLIGHT if vec_size > 1 and x_vec.words > 1 else _ELEMENTS_IN_FLIGHT
     in_flight = min(in_flight, _MOST_WORDS_IN_FLIGHT // x_vec.words)
@@ -75,6 +76,14 @@ def build(traits: Traits) -> Any:
             index = i32(index + stride)
 
     @device
+    def merged(values: Registers, count: int, step: int, constants: Constants) -> Any:
+        """The state of several values. Unlike an accumulator's, its counts are constants, which makes merges cheap."""
+        partial = state_of(values[0], constants)
+        for j in unrolled(count - 1):
+            partial = merge(partial, state_of(values[(j + 1) * step], constants))
+        return partial
+
+    @device
     def accumulate_vector(
         acc: Registers, acc_index: Registers, words: Registers, index: int, constants: Constants
     ) -> None:
@@ -83,14 +92,19 @@ def build(traits: Traits) -> Any:
         if reads_states:
             accumulate(acc, acc_index, 0, values, index)
         elif along_row and not is_arg:
-            partial = state_of(values[0], constants)
-            for j in unrolled(vec_size - 1):
-                partial = merge(partial, state_of(values[j + 1], constants))
-            accumulate(acc, acc_index, 0, partial, index)
+            accumulate(acc, acc_index, 0, merged(values, vec_size, 1, constants), index)
         else:
             for j in unrolled(vec_size):
                 state = state_of(values[j], constants)
                 accumulate(acc, acc_index, 0 if along_row else j, state, index + j if along_row else index)
+
+    @device
+    def accumulate_in_flight(acc: Registers, acc_index: Registers, words: Registers, constants: Constants) -> None:
+        values = registers(in_flight * vec_size, x_vec.value)
+        for i in unrolled(in_flight):
+            x_vec.unpack(part(values, i * vec_size), part(words, i * x_vec.words))
+        for j in unrolled(vec_size):
+            accumulate(acc, acc_index, j, merged(part(values, j), in_flight, vec_size, constants), 0)
 
     @device
     def count_bytes(acc: Registers, words: Registers, remaining: int, stride: int) -> None:
@@ -148,6 +162,11 @@ def build(traits: Traits) -> Any:
                 count_bytes(acc, words, i32(num_vectors - vector), groups.size)
                 vector = i32(vector + in_flight * groups.size)
             else:
+                if merges_in_flight:  # noqa: SIM102 (only an `if` on a constant alone compiles one branch)
+                    if vector + (in_flight - 1) * groups.size < num_vectors:
+                        accumulate_in_flight(acc, acc_index, words, constants)
+                        vector = i32(vector + in_flight * groups.size)
+                        continue
                 for i in unrolled(in_flight):
                     if i32(vector) < num_vectors:
                         column = head + vector * vec_size if along_row else vector

@@ -8,16 +8,17 @@ import numpy as np
 
 from numbakern.arrays.operators import OPERATOR_KERNEL
 from numbakern.arrays.reductions.params import Constants, Reduction, neutral_element
-from numbakern.arrays.reductions.plans import KERNELS, Operands, Problem
+from numbakern.arrays.reductions.plans import KERNELS, MAX_ROWS_PER_VECTOR, Operands, Problem
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.rowwise import coalesce_outer_axes
-from numbakern.call.view import View
+from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.compiler.parameters import as_scalar
 from numbakern.inline.plans import Constant, record_elementwise
 from numbakern.runtime import strides as arithmetic
+from numbakern.tiles.group_shape import LANES
 
 _WITH_TERMS = {
     **{f"nan{name}": (name, "skip_nan") for name in ("sum", "prod", "argmax", "argmin")},
@@ -31,6 +32,10 @@ _WITH_TERMS = {
 }
 """The name and the term that the kernels know a reduction by. Any other keeps its name, and has no term."""
 _OF_BOOLS = {"sum": "any", "max": "any", "prod": "all", "min": "all"}
+_LEAST_FOLDED, _LEAST_FOLDED_ROWS = 1 << 22, 64
+"""With fewer elements or folded rows, the launches and partial results that folding adds cost more than it saves."""
+_LEAST_RUNS = 8
+"""In a row of so many loads of a whole warp, it matters little that the last is not full."""
 
 
 class Task(NamedTuple):
@@ -119,6 +124,34 @@ def _reduce_last_axis(program: Program, reduction: Reduction, y: View, x: View, 
     x, y = x.transpose((*order, y.ndim)), y.transpose(order)
     target = y if y.contiguous else program.scratch(y.shape, y.dtype)
     (x,) = coalesce_outer_axes(program, x)
+    if (fold := _rows_to_fold(reduction, x)) > 1:
+        x, reduction = _reduce_folded(program, reduction.partial(), x, fold, constants), reduction.of_partials()
     program.dispatch(KERNELS, Problem.of(reduction, x), Operands(x, target, constants))
     if target is not y:
         copies.copy(program, y, target)
+
+
+def _rows_to_fold(reduction: Reduction, x: View) -> int:
+    """How many rows of a dense matrix `x.T` to take as one, so that they are whole vectors that fill a warp's loads.
+
+    Elements of 4 bytes or more are loaded quickly enough one by one.
+    """
+    if x.ndim != 2 or x.itemsize >= 4 or reduction.is_arg or x.offset % VECTOR_BYTES or x.size < _LEAST_FOLDED:
+        return 1
+    (columns, rows), run = x.shape, MAX_ROWS_PER_VECTOR * LANES
+    if columns == 1 or not x.moveaxis(0, 1).contiguous:
+        return 1
+    fold = MAX_ROWS_PER_VECTOR // math.gcd(columns, MAX_ROWS_PER_VECTOR)
+    while fold * columns % run and fold * columns < _LEAST_RUNS * run:
+        fold *= 2
+    return fold if rows >= _LEAST_FOLDED_ROWS * fold else 1
+
+
+def _reduce_folded(program: Program, reduction: Reduction, x: View, fold: int, constants: Constants) -> View:
+    """Partial results, for each column of `x.T`: of each of the `fold` rows in a folded one, and of those left over."""
+    columns, (rows, left_over) = x.shape[0], divmod(x.shape[1], fold)
+    partials = program.scratch((fold + bool(left_over), columns), reduction.result)
+    folded = x.restride((fold * columns, rows), (x.itemsize, fold * columns * x.itemsize))
+    for source, target in [(folded, partials[:fold]), (x[:, rows * fold :], partials[fold:])][: 1 + bool(left_over)]:
+        program.dispatch(KERNELS, Problem.of(reduction, source), Operands(source, target, constants))
+    return partials.moveaxis(0, 1)

@@ -15,12 +15,13 @@ from numbakern.arrays.reductions.monoids import State, map_reduce
 from numbakern.arrays.reductions.params import Constants, Reduction
 from numbakern.arrays.reductions.plans import NarrowRows
 from numbakern.base import dtypes
-from numbakern.compiler.language import device, i32, registers, shared_memory, unrolled
+from numbakern.compiler.language import device, i32, registers, unrolled
 from numbakern.compiler.parameters import Address, Tensor2
 from numbakern.ptx.arithmetic import divide
 from numbakern.tiles.elements import Elements, assign
 from numbakern.tiles.narrow import NarrowTile, rows_in_tile
 from numbakern.tiles.narrow_shape import THREADS, NarrowShape
+from numbakern.tiles.shared import SharedMemory
 
 _INDICES, _SHARED_INDICES = Elements(dtypes.INT64), Elements(dtypes.INT32, 1, "shared")
 
@@ -67,7 +68,10 @@ def build_rows(traits: NarrowRows) -> Any:
 def build_columns(reduction: Reduction) -> Any:
     identity, state_of, merge, store = map_reduce(reduction)
     is_arg, accumulate = reduction.is_arg, _accumulator(merge)
-    X = NarrowTile(reduction.source, partial_bytes=reduction.partial_bytes)
+    X, smem = (
+        NarrowTile(reduction.source, partial_bytes=reduction.partial_bytes),
+        SharedMemory(reduction.partials_layout),
+    )
     length, partials = X.segment_length, Elements(reduction.accumulator, len(identity), "shared")
 
     @cuda.jit(launch_bounds=THREADS)
@@ -76,7 +80,7 @@ def build_columns(reduction: Reduction) -> Any:
     ) -> None:
         """The results are [columns, tiles]."""
         tile, tid, (segment, column) = cuda.blockIdx.x, cuda.threadIdx.x, divide(cuda.threadIdx.x, shape.columns)
-        states, indices = shared_memory(), shared_memory() + THREADS * partials.nbytes
+        states, indices = smem.states(), smem.indices()
         X.load(x, shape, tile)
 
         # Reduce the thread's segment

@@ -11,9 +11,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from numbakern.base.dtypes import DType
+from numbakern.base.shared_layout import SharedLayout
 from numbakern.compiler.parameters import I32, I64, Address, Scalar
 
 THREADS = 256
+SHORT_ROWS_TILE = 1 << 14
+"""The most bytes that a block of short_rows.py takes."""
+SHORT_ROWS_LAYOUT = SharedLayout(bits=SHORT_ROWS_TILE // 8, overrun=4)
 
 _MONOIDS = {
     **dict.fromkeys(("mean", "any", "all", "require", "norm", "p_norm"), "sum"),
@@ -74,6 +78,11 @@ class Reduction:
     def partial_bytes(self) -> int:
         """The shared memory in which a thread of the narrow kernel passes on its state, or its value and index."""
         return max(self.partial().result.itemsize, 12)
+
+    @property
+    def partials_layout(self) -> SharedLayout:
+        """Those of a whole block."""
+        return SharedLayout(states=THREADS * self.partial().result.itemsize, indices=THREADS * 4 * self.is_arg)
 
 
 class Constants(NamedTuple):

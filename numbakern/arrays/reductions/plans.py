@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from numbakern.arrays.reductions.params import THREADS, Constants, Reduction, RowSplits
+from numbakern.arrays.reductions.params import (
+    SHORT_ROWS_LAYOUT,
+    SHORT_ROWS_TILE,
+    THREADS,
+    Constants,
+    Reduction,
+    RowSplits,
+)
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
@@ -19,6 +26,7 @@ from numbakern.dispatch.kernel import Kernel
 from numbakern.tiles.group_shape import LANES, PARTIAL_BYTES, GroupShape
 from numbakern.tiles.narrow_shape import (
     MAX_COLUMNS,
+    MIN_ROWS,
     NarrowConfig,
     narrow_declines,
     narrow_defers,
@@ -28,18 +36,21 @@ from numbakern.tiles.narrow_shape import (
 if TYPE_CHECKING:
     import numbakern.arrays.reductions.kernel
     import numbakern.arrays.reductions.narrow
+    import numbakern.arrays.reductions.short_rows
 
-_MAX_ROWS_PER_VECTOR, _BYTES_PER_WORD = 8, 4
+MAX_ROWS_PER_VECTOR, _BYTES_PER_WORD = 8, 4
 _MIN_GROUP_SIZE = 4
 """The loads of a group of this size cover whole sectors."""
 _MIN_ITERATIONS, _ITERATIONS_WORTH_SPLITTING = 8, 32
 _MAX_ITERATIONS = 256
 """The most consecutive additions into one accumulator. Its rounding error grows with them."""
+_LONGEST_SHORT_ROW = 512
 _WAVES, _FEWER_WAVES = (4, 2, 8), (1, 2, 4)
 
 _REDUCTION = KernelRef("reduction", lambda: numbakern.arrays.reductions.kernel.build)
 _NARROW_ROWS = KernelRef("reduction_narrow_rows", lambda: numbakern.arrays.reductions.narrow.build_rows)
 _NARROW_COLUMNS = KernelRef("reduction_narrow_columns", lambda: numbakern.arrays.reductions.narrow.build_columns)
+_SHORT_ROWS = KernelRef("reduction_short_rows", lambda: numbakern.arrays.reductions.short_rows.build)
 
 
 class Operands(NamedTuple):
@@ -51,7 +62,7 @@ class Operands(NamedTuple):
     """In an `argmax` of partial results, the index that each of them came from."""
 
 
-@stable_ids(reduction="/variant", vec_size="run", along_row="along")
+@stable_ids(reduction="/traits", vec_size="run", along_row="along")
 @dataclass(frozen=True)
 class Traits:
     reduction: Reduction
@@ -62,7 +73,7 @@ class Traits:
     rank: int
 
 
-@stable_ids("reduction", traits="variant", rows="lines", interleave="abreast")
+@stable_ids("reduction", traits="traits", rows="lines", interleave="abreast")
 @dataclass(frozen=True)
 class Problem:
     traits: Traits
@@ -70,6 +81,8 @@ class Problem:
     """Where a vector lies across several rows, those count as one."""
     length: int
     interleave: int
+    dense: bool = False
+    """Whether they are rows of counted bytes that follow one another, from an aligned start."""
 
     @classmethod
     def of(cls, reduction: Reduction, x: View) -> "Problem":
@@ -77,14 +90,15 @@ class Problem:
         if x.dtype.names:  # a state of several fields is a vector by itself
             along_row, vec_size = False, 1
         if not along_row:
-            vec_size = min(vec_size, _MAX_ROWS_PER_VECTOR)
+            vec_size = min(vec_size, MAX_ROWS_PER_VECTOR)
             sizes = (vec_size, _BYTES_PER_WORD, 1) if reduction.counts_bytes else (vec_size, 1)
             vec_size = next(size for size in sizes if x.vectorizable(size, -2))
         rows_per_vector = 1 if along_row else vec_size
         rows, neighbours = math.prod(x.shape[:-1]) // rows_per_vector, x.shape[-2] // rows_per_vector
         interleave = min(next_power_of_two(neighbours), LANES) if interleaved(x) and not along_row else 1
         traits = Traits(reduction, vec_size, along_row, x.ndim - 1)
-        return cls(traits, rows, x.shape[-1], interleave)
+        dense = reduction.counts_bytes and along_row and x.contiguous and x.offset % VECTOR_BYTES == 0
+        return cls(traits, rows, x.shape[-1], interleave, dense)
 
     @property
     def loads(self) -> int:
@@ -236,4 +250,28 @@ class Narrow(Kernel[Problem, NarrowConfig]):
         return (rows, problem.length) if self._along_rows(problem) else (problem.length, rows)
 
 
-KERNELS = (Narrow(), GroupPerRow())
+class ShortRows(Kernel[Problem, NarrowConfig]):
+    name = "short_rows"
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        if not (problem.traits.reduction.counts_bytes and problem.dense):
+            return "it counts the bytes of a dense, aligned matrix"
+        return f"it takes rows of at most {_LONGEST_SHORT_ROW}" if problem.length > _LONGEST_SHORT_ROW else None
+
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        return f"it is for at least {MIN_ROWS} rows" if problem.rows < MIN_ROWS else None
+
+    def choose(self, problem: Problem, hardware: Hardware) -> NarrowConfig:
+        """Every tile must start on 16 bytes."""
+        together = VECTOR_BYTES // math.gcd(VECTOR_BYTES, problem.length)
+        return NarrowConfig(SHORT_ROWS_TILE // problem.length // together * together)
+
+    def launch(self, program: Program, problem: Problem, config: NarrowConfig, operands: Operands) -> None:
+        shape, reduction = config.shape(problem.rows, problem.length), problem.traits.reduction
+        arguments = Arguments(x=operands.x.address, out=operands.y.address, shape=shape, constants=operands.constants)
+        program.launch(
+            _SHORT_ROWS, reduction, arguments, grid=shape.tiles, block=THREADS, shared=SHORT_ROWS_LAYOUT.nbytes
+        )
+
+
+KERNELS = (Narrow(), ShortRows(), GroupPerRow())

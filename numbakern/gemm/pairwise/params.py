@@ -11,6 +11,8 @@ from numbakern.gemm.pairwise.nearest_params import PointsTraits
 
 CHUNK = 4
 """The coordinates of a point that lie together once it is packed."""
+LIFTED_BYTES = 8 * CHUNK
+"""Of a lifted point: three centred coordinates and their squared norm, in float64."""
 PACK_THREADS, PACK_LANES = 128, 8
 """A block of the kernels that prepare the points, and the lanes that share one point."""
 SIMT_WARPS = 4
@@ -94,6 +96,13 @@ class Norms(NamedTuple):
 
     x: Address
     y: Address
+
+
+class LiftedPoints(NamedTuple):
+    """Both are null unless the kernel uses lifted.py."""
+
+    x: Address = 0
+    y: Address = 0
 
 
 class Schedule(NamedTuple):

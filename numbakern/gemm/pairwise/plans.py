@@ -1,7 +1,7 @@
 """Choosing and launching the kernels of `cdist` and `kernel_sum`."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numbakern.arrays.reductions.lowering import lower_reduction
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _PACK = KernelRef("pairs_pack", lambda: numbakern.gemm.pairwise.prepare.build_pack)
 _CENTRE = KernelRef("pairs_centre", lambda: numbakern.gemm.pairwise.prepare.build_centre)
 _SPLIT = KernelRef("pairs_split", lambda: numbakern.gemm.pairwise.prepare.build_split)
+_LIFT = KernelRef("pairs_lift", lambda: numbakern.gemm.pairwise.prepare.build_lift)
 _SIMT = KernelRef("pairs_simt", lambda: numbakern.gemm.pairwise.simt.build)
 _WGMMA = KernelRef("pairs_wgmma", lambda: numbakern.gemm.pairwise.wgmma.build)
 
@@ -35,6 +36,7 @@ _WGMMA_WAVES, _SIMT_WAVES = 8, 32
 """N is split until the work tiles fill the card this often, so that the last wave wastes little."""
 _SIMT_WARPS_PER_SM = 16
 _LEAST_WGMMA_D, _LEAST_WGMMA_M, _LEAST_WGMMA_TERMS = 16, 32, 1 << 26
+_LEAST_DMMA_POINTS, _LEAST_DMMA_PAIRS = 1 << 10, 1 << 28
 
 
 @stable_ids("pairwise")
@@ -153,10 +155,7 @@ class Wgmma(_Pairs):
         common: dict[str, Any],
         tiles: int,
     ) -> None:
-        chunks = x.shape[0]
-        centre = program.scratch((chunks * CHUNK,), FLOAT32)
-        arguments = Arguments(packed=y.tensor(2), centre=centre.address, count=problem.n)
-        program.launch(_CENTRE, None, arguments, grid=chunks, block=32)
+        chunks, centre = x.shape[0], _centre(program, y, problem.n)
         (x_map, x_norms), (y_map, y_norms) = (_split(program, each, centre, problem.metric) for each in (x, y))
         norms, k_blocks = params.Norms(x=x_norms, y=y_norms), ceil_div(chunks * CHUNK, BLOCK_K)
         arguments = Arguments(x=x_map, y=y_map, norms=norms, k_blocks=k_blocks, **common)
@@ -192,10 +191,39 @@ class Simt(_Pairs):
         tiles: int,
     ) -> None:
         grid, shared = ceil_div(tiles, params.SIMT_WARPS), 0 if traits.summand else params.SIMT_LAYOUT.nbytes
-        program.launch(_SIMT, traits, Arguments(**common), grid=grid, block=32 * params.SIMT_WARPS, shared=shared)
+        arguments = Arguments(**common, lifted=self.lift(program, problem, x, y))
+        program.launch(_SIMT, traits, arguments, grid=grid, block=32 * params.SIMT_WARPS, shared=shared)
+
+    def lift(self, program: Program, problem: Problem, x: View, y: View) -> params.LiftedPoints:
+        return params.LiftedPoints()
 
 
-KERNELS = (Wgmma(), Simt())
+class Dmma(Simt):
+    """The SIMT kernel, with the distances of lifted.py."""
+
+    name = "dmma"
+
+    def declines(self, problem: Problem, hardware: Hardware) -> str | None:
+        if not hardware.hopper:
+            return "it needs compute capability 9.0"
+        takes = problem.d < CHUNK and problem.metric.dtype == FLOAT32 and problem.metric.name.endswith("euclidean")
+        return None if takes else f"it takes Euclidean distances in float32, in up to {CHUNK - 1} dimensions"
+
+    def defers(self, problem: Problem, hardware: Hardware) -> str | None:
+        if problem.e is None or problem.e > params.MOST_FMA_WEIGHTS or problem.d < CHUNK - 1:
+            return "differences take little of the time"
+        few = min(problem.m, problem.n) < _LEAST_DMMA_POINTS or problem.m * problem.n < _LEAST_DMMA_PAIRS
+        return "there are too few pairs to pay for lifting the points" if few else None
+
+    def traits(self, problem: Problem, summand: params.Summand | None, hardware: Hardware) -> PairsTraits:
+        return replace(super().traits(problem, summand, hardware), float64_mma=True)
+
+    def lift(self, program: Program, problem: Problem, x: View, y: View) -> params.LiftedPoints:
+        centre = _centre(program, y, problem.n)
+        return params.LiftedPoints(x=_lifted(program, x, centre), y=_lifted(program, y, centre))
+
+
+KERNELS = (Wgmma(), Dmma(), Simt())
 
 
 def _block_e(e: int, hardware: Hardware) -> int:
@@ -220,6 +248,21 @@ def _packed(program: Program, points: View, metric: Metric, block: int) -> View:
     arguments = Arguments(points=source.params, packed=packed.tensor(2), chunks=chunks)
     _launch_by_point(program, _PACK, params.PackConfig(source.traits, metric), arguments, padded)
     return packed
+
+
+def _centre(program: Program, packed: View, count: int) -> View:
+    centre = program.scratch((packed.shape[0] * CHUNK,), FLOAT32)
+    arguments = Arguments(packed=packed.tensor(2), centre=centre.address, count=count)
+    program.launch(_CENTRE, None, arguments, grid=packed.shape[0], block=32)
+    return centre
+
+
+def _lifted(program: Program, packed: View, centre: View) -> int:
+    count = packed.shape[2]
+    lifted = program.scratch((count, CHUNK), FLOAT64)
+    arguments = Arguments(packed=packed.address, centre=centre.address, lifted=lifted.address, count=count)
+    program.launch(_LIFT, None, arguments, grid=ceil_div(count, params.PACK_THREADS), block=params.PACK_THREADS)
+    return lifted.address
 
 
 def _split(program: Program, packed: View, centre: View, metric: Metric) -> tuple[Any, int]:

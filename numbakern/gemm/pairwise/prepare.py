@@ -3,6 +3,7 @@
     pack:    p = the point in float32 or float64, or p / ‖p‖ for the cosine      [chunks, parts, points, CHUNK]
     centre:  c = the median of 32 evenly spaced points of y, in each coordinate  [D]
     split:   p - c as the bfloat16 planes of tiles/split.py, and ‖p - c‖²        [planes, points, D]
+    lift:    (p - c, ‖p - c‖²) in float64, for D ≤ 3, with a thread to a point   [points, 4]
 
 A median ignores outliers, infinities and NaN. It is also one of the coordinates, so whole numbers stay whole.
 """
@@ -16,7 +17,7 @@ from numbakern.base.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from numbakern.compiler.language import Registers, at, device, f32, f64, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Address, Tensor2
 from numbakern.gemm.pairwise.nearest_params import VECTOR, PointsParams
-from numbakern.gemm.pairwise.params import CHUNK, PACK_LANES, PACK_THREADS, PLANES, Metric, PackConfig
+from numbakern.gemm.pairwise.params import CHUNK, LIFTED_BYTES, PACK_LANES, PACK_THREADS, PLANES, Metric, PackConfig
 from numbakern.gemm.pairwise.points import Points, sum_over_lanes, warp_median
 from numbakern.ptx.warp import LANES, lane
 from numbakern.tiles.elements import Elements
@@ -74,6 +75,25 @@ def build_centre(config: None) -> Any:
             _floats.store(centre + chunk * _floats.nbytes, values)
 
     return pairs_centre
+
+
+def build_lift(config: None) -> Any:
+    doubles = Elements(FLOAT64, CHUNK)
+
+    @cuda.jit(launch_bounds=PACK_THREADS)
+    def pairs_lift(packed: Address, centre: Address, lifted: Address, count: I32) -> None:
+        point, norm = cuda.blockIdx.x * PACK_THREADS + cuda.threadIdx.x, 0.0
+        values, origin, wide = registers(CHUNK, f32), registers(CHUNK, f32), registers(CHUNK, f64)
+        if point < count:
+            _floats.load(values, packed + point * _floats.nbytes)
+            _floats.load(origin, centre)
+            for i in unrolled(CHUNK - 1):
+                wide[i] = f64(values[i]) - f64(origin[i])
+                norm += wide[i] * wide[i]
+            wide[CHUNK - 1] = norm if norm < _LARGEST_NORM else math.nan
+            doubles.store(lifted + point * LIFTED_BYTES, wide)
+
+    return pairs_lift
 
 
 def build_split(metric: Metric) -> Any:

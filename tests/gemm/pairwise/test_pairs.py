@@ -26,7 +26,7 @@ def rare(*values):
 
 
 def forced(backend, kernel):
-    if kernel == "wgmma" and backend != "numpy":
+    if kernel != "simt" and backend != "numpy":
         skip_unless_hopper()
     return nk.options(kernel=kernel)
 
@@ -101,6 +101,7 @@ def assert_sums(got, terms, weights):
     [
         *(("simt", 3, "euclidean"), ("wgmma", 37, "euclidean"), ("wgmma", 20, "cosine"), ("simt", 20, "dot")),
         *(rare("simt", d, metric) for d in (2, 37) for metric in METRICS),
+        *(("dmma", 3, "euclidean"), rare("dmma", 2, "sqeuclidean")),
         rare("wgmma", 20, "sqeuclidean"),
     ],
 )
@@ -108,6 +109,14 @@ def test_distances_are_exact_on_hard_data(backend, rng, kernel, d, metric, kind)
     x, y = points(rng, kind, 19, 70, d)
     with forced(backend, kernel), guarded((19, 70), F32) as out:
         assert_distances(nk.cdist(x, y, metric, out=out), x, y, metric)
+
+
+@everywhere
+def test_lifted_distances_that_float32_holds_are_exact(backend, rng):
+    sides = rng.integers(1, 800, 40)
+    x, y = (np.outer(sides, direction).astype(F32) for direction in ([3, 0, 0], [0, 0, 4]))
+    with forced(backend, "dmma"):
+        np.testing.assert_array_equal(np.diagonal(nk.cdist(x, y)), 5 * sides)
 
 
 @pytest.mark.targets("sm_75", gpu=False)
@@ -186,6 +195,7 @@ def test_points_with_no_coordinates(backend, metric):
     ("kernel", "d", "columns", "dtype"),
     [
         *(("simt", 3, None, F32), ("simt", 6, (3,), F32), ("simt", 6, (35,), F64), ("wgmma", 24, (), F32)),
+        *(("dmma", 3, None, F32), rare("dmma", 3, (3,), F32)),
         *(rare("wgmma", 24, columns, F32) for columns in (None, (3,), (9,), (35,))),
     ],
 )
@@ -269,10 +279,11 @@ def test_no_matrix_of_all_pairs_is_made(backend, rng):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8 << 20
-    for d in (3, 128):
+    for kernel, d, times in (("simt", 3, 6), ("wgmma", 128, 6), ("dmma", 3, 11)):
         large = np.broadcast_to(F32(0), (10**6, d))
-        scratch = program_of(nk.kernel_sum, (gaussian, large, large), {"args": (1.0,)}, H100).scratch_bytes
-        assert scratch < 6 * large.nbytes
+        with nk.options(kernel=kernel):
+            scratch = program_of(nk.kernel_sum, (gaussian, large, large), {"args": (1.0,)}, H100).scratch_bytes
+        assert scratch < times * large.nbytes
 
 
 POINTS = np.ones((4, 3))
