@@ -9,7 +9,7 @@ from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 from numbakern.compiler.parameters import Arguments
-from numbakern.random.params import STAGED_WORDS, TILE_PAIRS, Draw, PhiloxConfig, Stream
+from numbakern.random.params import LAYOUT, TILE_PAIRS, Draw, PhiloxConfig, Stream
 from numbakern.random.reference import draw_on_host
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def _lower(program: Program, y: View, position: View, *, draw: Draw, **_: Any) -
         Arguments(out=y.address, size=y.size, start=start.address, stream=stream),
         grid=ceil_div(y.size, TILE_PAIRS * draw.per_pair),
         block=config.threads,
-        shared=STAGED_WORDS * dtypes.INT64.itemsize,
+        shared=LAYOUT.nbytes,
     )
 
 

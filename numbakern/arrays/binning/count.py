@@ -8,16 +8,18 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.arrays.binning.plans import THREADS, CountConfig
+from numbakern.arrays.binning.plans import THREADS, CountConfig, count_layout
 from numbakern.base import dtypes
 from numbakern.call.view import VECTOR_BYTES
-from numbakern.compiler.language import device, i32, i64, part, registers, shared_memory, u32, u64, unrolled
+from numbakern.compiler.language import device, i32, i64, part, registers, u32, u64, unrolled
 from numbakern.compiler.parameters import I64, Address
 from numbakern.ptx.memory import red_add_wide, red_inc_shared
 from numbakern.tiles.elements import Elements
+from numbakern.tiles.shared import SharedMemory
 
 _COUNTER = Elements(dtypes.UINT32, 1, "shared")
 _IN_FLIGHT = 4
+smem = SharedMemory(count_layout(bins=0))  # no address depends on their number
 
 
 def build(config: CountConfig) -> Any:
@@ -27,7 +29,7 @@ def build(config: CountConfig) -> Any:
     def count(counts: int, bins: int, value: int) -> None:
         if u64(i64(value)) < u64(bins):
             if private:
-                red_inc_shared(shared_memory() + 4 * i32(value))
+                red_inc_shared(smem.counters(i32(value)))
             else:
                 red_add_wide(counts + 8 * i64(value), 1)
 
@@ -35,7 +37,7 @@ def build(config: CountConfig) -> Any:
     def bincount(ids: Address, counts: Address, size: I64, bins: I64) -> None:
         if private:
             for index in range(cuda.threadIdx.x, bins, THREADS):
-                _COUNTER.write(shared_memory() + 4 * index, 0)
+                _COUNTER.write(smem.counters(index), 0)
             cuda.syncthreads()
 
         # Whole vectors, and then the elements after the last
@@ -57,7 +59,7 @@ def build(config: CountConfig) -> Any:
         if private:
             cuda.syncthreads()
             for index in range(cuda.threadIdx.x, bins, THREADS):
-                found = _COUNTER.read(shared_memory() + 4 * index)
+                found = _COUNTER.read(smem.counters(index))
                 if found:
                     red_add_wide(counts + 8 * index, found)
 

@@ -7,6 +7,7 @@ from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div
 from numbakern.base.kernel_ref import KernelRef
+from numbakern.base.shared_layout import Repeated, SharedLayout
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
@@ -29,6 +30,10 @@ class CountConfig:
     dtype: DType
     private: bool
     """Whether each block counts in shared memory."""
+
+
+def count_layout(bins: int) -> SharedLayout:
+    return SharedLayout(counters=Repeated(bins, 4))
 
 
 def record_search(program: Program, result: View, edges: View, values: View, side: str) -> None:
@@ -55,7 +60,8 @@ def record_runs(program: Program, runs: View, ends: View) -> None:
 def record_count(program: Program, counts: View, ids: View) -> None:
     copies.fill(program, counts)
     ids, hardware = copies.contiguous(program, ids), program.hardware
-    shared = 4 * counts.size if 4 * counts.size <= hardware.shared_per_block else 0
+    private = count_layout(counts.size).nbytes
+    shared = private if private <= hardware.shared_per_block else 0
     grid = min(ceil_div(ids.size, _LEAST_PER_BLOCK), hardware.multiprocessors)
     grid = max(grid, ceil_div(ids.size, 2**31))  # a block counts in 32 bits
     arguments = Arguments(ids=ids.address, counts=counts.address, size=ids.size, bins=counts.size)

@@ -9,20 +9,21 @@ from numba import cuda
 
 from numbakern.arrays.sort.keys import Keys
 from numbakern.arrays.sort.params import THREADS, Order, SortConfig, Sorted
-from numbakern.compiler.language import i32, shared_memory
+from numbakern.compiler.language import i32
 from numbakern.compiler.parameters import I32, I64, Address
 from numbakern.ptx.arithmetic import divide
+from numbakern.tiles.shared import SharedMemory
 
 
 def build(config: SortConfig) -> Any:
-    keys = Keys(config.dtype)
+    keys, smem = Keys(config.dtype), SharedMemory(config.enumeration_layout)
 
     @cuda.jit(launch_bounds=THREADS)
     def enumeration_sort(x: Address, out: Sorted, order: Order, size: I64, width: I32, rows_per_block: I32) -> None:
         row, column = divide(cuda.threadIdx.x, width)
         row_start = (cuda.blockIdx.x * rows_per_block + row) * width
         raw = keys.raw.read(x + min(row_start + column, size - 1) * keys.raw.size)
-        key, row_keys = keys.of(raw, order), i32(shared_memory() + row * width * keys.shared.size)
+        key, row_keys = keys.of(raw, order), smem.keys(row * width)
         keys.shared.write(row_keys + column * keys.shared.size, key)
         cuda.syncthreads()
 

@@ -20,7 +20,7 @@ from numbakern.arrays.sort.keys import Keys, emit_index
 from numbakern.arrays.sort.params import RADIX, RADIX_BITS, THREADS, Digits, Order, SortConfig, Sorted
 from numbakern.arrays.sort.ranking import Ranking
 from numbakern.base import dtypes
-from numbakern.compiler.language import at, device, i32, i64, registers, shared_memory, unrolled
+from numbakern.compiler.language import at, device, i32, i64, registers, unrolled
 from numbakern.compiler.parameters import I32, I64, Address, Tensor1, Tensor2
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.memory import red_add_wide, red_inc_shared
@@ -61,7 +61,7 @@ def _look_back(record: int, tile: int, epoch: int, count: int) -> int:
 
 def build_histogram(config: SortConfig) -> Any:
     keys, most_digits = Keys(config.dtype), config.dtype.itemsize
-    items, tile_size = config.items, config.tile
+    items, tile_size, smem = config.items, config.tile, SharedMemory(config.histogram_layout)
 
     @cuda.jit(launch_bounds=THREADS)
     def digit_histogram(
@@ -70,7 +70,7 @@ def build_histogram(config: SortConfig) -> Any:
         """`histogram` is (rows, passes, RADIX), and zero at first."""
         row, split = divide(cuda.blockIdx.x, blocks_per_row)
         for step in range(digits.passes):
-            _COUNTER.write(shared_memory() + 4 * (step * RADIX + cuda.threadIdx.x), 0)
+            _COUNTER.write(smem.counters(step * RADIX + cuda.threadIdx.x), 0)
         cuda.syncthreads()
 
         raw, first = registers(items, keys.key), i64(split) * tile_size
@@ -83,12 +83,12 @@ def build_histogram(config: SortConfig) -> Any:
                 for step in unrolled(most_digits):
                     if step < digits.passes and i32(i * THREADS + cuda.threadIdx.x) < count:
                         digit = keys.digit(key, digits.shift + step * RADIX_BITS)
-                        red_inc_shared(shared_memory() + 4 * (step * RADIX + digit))
+                        red_inc_shared(smem.counters(step * RADIX + digit))
             first += blocks_per_row * tile_size
         cuda.syncthreads()
 
         for step in range(digits.passes):
-            found = _COUNTER.read(shared_memory() + 4 * (step * RADIX + cuda.threadIdx.x))
+            found = _COUNTER.read(smem.counters(step * RADIX + cuda.threadIdx.x))
             red_add_wide(at(histogram, row, step) + 8 * cuda.threadIdx.x, found)
 
     return digit_histogram

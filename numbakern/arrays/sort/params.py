@@ -80,3 +80,12 @@ class SortConfig:
             keys=self.tile * key_dtype(self.dtype).itemsize,
             indices=self.tile * self.index.itemsize,
         )
+
+    @property
+    def enumeration_layout(self) -> SharedLayout:
+        return SharedLayout(keys=Repeated(THREADS, key_dtype(self.dtype).itemsize))
+
+    @property
+    def histogram_layout(self) -> SharedLayout:
+        """A counter for each value of each digit."""
+        return SharedLayout(counters=Repeated(self.dtype.itemsize * RADIX, 4))

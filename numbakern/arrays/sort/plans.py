@@ -56,7 +56,7 @@ def record_sort(
     if width <= (THREADS if rows <= program.hardware.multiprocessors else _LONGEST_ENUMERATED):
         per_block = THREADS // width
         arguments = Arguments(x=x.address, out=out, order=order, size=x.size, width=width, rows_per_block=per_block)
-        grid, shared = ceil_div(rows, per_block), THREADS * key_bytes
+        grid, shared = ceil_div(rows, per_block), config.enumeration_layout.nbytes
         program.launch(_ENUMERATION, config, arguments, grid=grid, block=THREADS, shared=shared)
     elif width <= config.tile:
         per_block = min(config.tile // width, ceil_div(rows, program.hardware.multiprocessors))
@@ -95,7 +95,8 @@ def _record_onesweep(
     arguments = Arguments(
         x=x.address, histogram=histogram.tensor(2), order=order, digits=digits, width=width, blocks_per_row=blocks
     )
-    program.launch(_HISTOGRAM, config, arguments, grid=rows * blocks, block=THREADS, shared=4 * RADIX * digits.passes)
+    shared = config.histogram_layout.nbytes
+    program.launch(_HISTOGRAM, config, arguments, grid=rows * blocks, block=THREADS, shared=shared)
 
     # The passes alternate between two buffers. Of the values', the result is one.
     spare = min(digits.passes - 1, 2)

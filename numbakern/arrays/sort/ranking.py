@@ -12,6 +12,7 @@ from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, device, i32, registers, u32, unrolled
 from numbakern.ptx.warp import LANES, lane, lanemask_lt, match_byte, syncwarp
 from numbakern.tiles.elements import Elements
+from numbakern.tiles.lanes import warp_index
 from numbakern.tiles.shared import SharedMemory
 from numbakern.tiles.thread_groups import block_group, exclusive_sum
 
@@ -27,12 +28,12 @@ class Ranking(Static):
     @device
     def position(self, item: int) -> int:
         """In the tile, of one of this thread's keys."""
-        return i32((cuda.threadIdx.x >> 5) * (LANES * self.items) + lane() + item * LANES)
+        return i32(warp_index() * (LANES * self.items) + lane() + item * LANES)
 
     @device
     def rank(self, ranks: Registers) -> tuple[int, int]:
         """Replace each digit by its key's rank. Thread d also gets the first rank of digit d, and its count."""
-        own = i32(self.smem.counters(cuda.threadIdx.x >> 5))
+        own = i32(self.smem.counters(warp_index()))
         syncwarp()
         for i in unrolled(RADIX // LANES):
             _COUNTER.write(own + 4 * (i * LANES + lane()), 0)

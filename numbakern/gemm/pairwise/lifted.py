@@ -60,8 +60,8 @@ class Lifted(Static):
             value = _doubles.read(x + i64(m0 + self.tile.slot_row(row)) * LIFTED_BYTES + quad_lane() * _doubles.size)
             scaled[0], c = _SCALE * value, part(a, self.tile.thread_rows + 2 * row)
             a[row] = _SCALE if quad_lane() == _NORM else -2 * scaled[0]
-            for column in unrolled(2):  # ptxas would repeat a plain copy before each MMA
-                _shfl_idx(part(c, column), scaled, quad_leader() + _NORM)
+            _shfl_idx(c, scaled, quad_leader() + _NORM)
+            _shfl_idx(part(c, 1), c, quad_leader())  # ptxas would repeat a plain copy before each MMA
             largest = c[0] if c[0] > largest else largest
         return reinterpret(f32(largest * (_DOUBT / _SCALE)) + UNDERFLOW, i32)
 

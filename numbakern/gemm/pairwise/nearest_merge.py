@@ -9,15 +9,17 @@ from typing import Any
 from numba import cuda
 
 from numbakern.base.dtypes import INT32, DType
-from numbakern.compiler.language import device, i32, i64, registers, shared_memory, unrolled
+from numbakern.compiler.language import device, i32, i64, registers, unrolled
 from numbakern.compiler.parameters import I32
 from numbakern.gemm.pairwise.nearest_lists import Entries, count_of, precedes, splits_of
-from numbakern.gemm.pairwise.nearest_params import NONE, THREADS, Lists, Queries
+from numbakern.gemm.pairwise.nearest_params import NONE, THREADS, Lists, Queries, merge_layout
 from numbakern.ptx.warp import LANES, lane, shfl, warp
 from numbakern.tiles.elements import Elements
+from numbakern.tiles.shared import SharedMemory
 
 _WARPS = THREADS // LANES
 _cursor = Elements(INT32, 1, "shared")
+smem = SharedMemory(merge_layout(splits=0))  # no address depends on their number
 
 
 def build(cost: DType) -> Any:
@@ -28,7 +30,7 @@ def build(cost: DType) -> Any:
     def nearest_merge(queries: Queries, m: I32, lists: Lists) -> None:
         count = count_of(queries, m)
         splits, position = splits_of(lists, count), i32(cuda.blockIdx.x + cuda.gridDim.x * warp())
-        cursors = i32(shared_memory() + 4 * warp() * lists.most_splits)
+        cursors = smem.cursors(warp() * lists.most_splits)
         while position < count and splits > 1:
             for split in range(lane(), splits, LANES):
                 _cursor.write(cursors + 4 * split, 0)

@@ -207,3 +207,12 @@ class MmaConfig:
 class MmaTraits:
     config: MmaConfig
     quantized: PrepareTraits | None
+
+
+def frame_layout(work: DType) -> SharedLayout:
+    return SharedLayout(extents=Repeated(CENTRE_THREADS, work.itemsize))
+
+
+def merge_layout(splits: int) -> SharedLayout:
+    """Each warp has a cursor in each split's list."""
+    return SharedLayout(cursors=Repeated(THREADS // 32 * splits, 4))

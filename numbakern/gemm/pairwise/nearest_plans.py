@@ -54,6 +54,8 @@ from numbakern.gemm.pairwise.nearest_params import (
     TermRule,
     Tiling,
     WgmmaConfig,
+    frame_layout,
+    merge_layout,
 )
 from numbakern.quantization.params import QTensor, code_traits, contiguous_parts, divmod_by, qtensor
 from numbakern.quantization.scheme import Parts, Scheme
@@ -222,7 +224,7 @@ class _Cascade:
             most_blocks //= 4
         if lists.most_splits > 1:
             arguments = Arguments(queries=self.queries, m=problem.m, lists=lists)
-            grid, shared = min(ceil_div(problem.m, _WARPS), most_blocks), 4 * _WARPS * lists.most_splits
+            grid, shared = min(ceil_div(problem.m, _WARPS), most_blocks), merge_layout(lists.most_splits).nbytes
             program.launch(_MERGE, cost, arguments, grid=grid, block=THREADS, shared=shared)
         doubtful = _ALL_ROWS if bound.kind == EXACT else self._doubtful.pop(0)
         arguments = Arguments(
@@ -305,7 +307,7 @@ def _record_rounding(program: Program, problem: NearestProblem, operands: Operan
     if rounds_y and not cosine:
         centre = None if dot else program.scratch((round_up(d, VECTOR),), work)
         frame = Frame(centre=_address(centre), scale=program.scratch((1,), FLOAT64).address)
-        arguments, shared = Arguments(y=y.params, frame=frame), CENTRE_THREADS * work.itemsize
+        arguments, shared = Arguments(y=y.params, frame=frame), frame_layout(work).nbytes
         program.launch(_FRAME, PrepareTraits(y.traits, work), arguments, grid=1, block=CENTRE_THREADS, shared=shared)
 
     def prepare(

@@ -23,7 +23,6 @@ from numbakern.compiler.language import (
     i64,
     registers,
     reinterpret,
-    shared_memory,
     u32,
     unrolled,
 )
@@ -37,12 +36,14 @@ from numbakern.gemm.pairwise.nearest_params import (
     PointsParams,
     PrepareTraits,
     TermRule,
+    frame_layout,
 )
 from numbakern.gemm.pairwise.points import Points, max_over_lanes, scale_of, sum_over_lanes, warp_median
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, warp
 from numbakern.tiles.elements import Elements
+from numbakern.tiles.shared import SharedMemory
 
 _TYPICAL_EXPONENT = 5
 """A typical point's largest coordinate is scaled to this binade, which leaves 11 above it and 19 below."""
@@ -53,6 +54,7 @@ def build_frame(traits: PrepareTraits) -> Any:
     points, work = Points(traits.points, traits.work), traits.work.type
     vector, shared = Elements(traits.work, VECTOR), Elements(traits.work, 1, "shared")
     median, warps = warp_median(traits.work), CENTRE_THREADS // LANES
+    smem = SharedMemory(frame_layout(traits.work))
     most_exponent = 100 if traits.work == FLOAT32 else 500
 
     @cuda.jit(launch_bounds=CENTRE_THREADS)
@@ -70,13 +72,13 @@ def build_frame(traits: PrepareTraits) -> Any:
             if frame.centre and lane() == 0:
                 vector.store(frame.centre + column * vector.size, centre)
             column = i32(column + warps * VECTOR)
-        shared.write(shared_memory() + cuda.threadIdx.x * shared.size, extent)
+        shared.write(smem.extents(cuda.threadIdx.x), extent)
         cuda.syncthreads()
 
         # The scale, a power of two
         if warp() == 0:
             for other in range(warps):
-                extent = max(extent, shared.read(shared_memory() + (other * LANES + lane()) * shared.size))
+                extent = max(extent, shared.read(smem.extents(other * LANES + lane())))
             middle, largest = f64(median(extent)), max_over_lanes(f64(extent), LANES)
             typical = middle if middle > 0 else largest if largest > 0 else 1.0
             exponent = _TYPICAL_EXPONENT + 1023 - (reinterpret(typical, i64) >> 52)
