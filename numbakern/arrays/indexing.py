@@ -103,9 +103,13 @@ def _gather(self: Array, key: Sequence[Any]) -> Array:
         return compress(view, arrays[0])
     # A scalar, as from `argmax`, gives a view as in NumPy, or a write to it would be lost. That needs its value.
     scalars = all(isinstance(array, Array) and array._is_scalar for array in arrays)
-    if scalars and view.ndim > len(arrays) and options.current.get().capture is None:
+    is_view, recording = scalars and view.ndim > len(arrays), options.current.get().capture
+    if is_view and recording is None:
         return view[(*(slice(None),) * axis, *map(int, arrays))]
-    return gather(view, axis, *selection.integers())
+    result = gather(view, axis, *selection.integers())
+    if is_view:
+        recording.in_place_of_views[result._storage] = self._storage
+    return result
 
 
 def _scatter(self: Array, key: Sequence[Any], value: Any) -> None:
@@ -116,6 +120,10 @@ def _scatter(self: Array, key: Sequence[Any], value: Any) -> None:
         assign_masked(view, axis, arrays[0], value)
     else:
         scatter(view, axis, selection.integers(), value)
+        recording = options.current.get().capture
+        saves = recording and type(value) is Array and value._storage in recording.unsaved
+        if saves and recording.in_place_of_views[value._storage] is self._storage:  # as in `x[i] += 1`
+            recording.unsaved.remove(value._storage)
 
 
 register(_gather=_gather, _scatter=_scatter)

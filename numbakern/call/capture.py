@@ -41,6 +41,9 @@ class Captured:
         device.status.check(0)
         recording = Recording(device)
         self._results = self._record(function, recording)
+        if recording.unsaved:
+            remedy = "Write `x[i, ...] = value`, or change `x[i].copy()`."
+            raise refused("What an index on the GPU picks cannot be written as a view", remedy)
         if recording.lends():
             gc.collect()
             if recording.lends():

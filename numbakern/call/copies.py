@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.base.host_blocks import write_by_tiles
 from numbakern.base.integers import ceil_div, next_power_of_two, round_up
 from numbakern.base.kernel_ref import KernelRef
+from numbakern.call.host_tiles import write_by_tiles
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, Spec, View
 from numbakern.compiler.parameters import I64, Arguments, Tensor, as_scalar

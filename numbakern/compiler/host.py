@@ -12,13 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from numbakern.base.dtypes import INT64
 from numbakern.base.fifo_cache import FifoCache
-from numbakern.base.functions import FAULTS, Signature, input_dtype
+from numbakern.base.functions import FAULTS, Signature, UserFunction, input_dtype
 from numbakern.base.launch import Binary, Resources
 from numbakern.compiler import cache, guard, sources
-from numbakern.compiler.kinds import Returned
+from numbakern.compiler.kinds import ArrayKind, Returned, ScalarKind
 
 _LOOPS = "numbakern.compiler.user.cpu"
+WORTH_COMPILING = 1 << 17
+"""A reference that could do without a compiled loop uses one from so many elements on."""
+_VECTOR_BYTES = 16
 _STRIP = 32
 """A transposed array is read this many columns at a time, so that its lines stay in the cache."""
 _VECTORIZED = re.compile(
@@ -109,6 +113,31 @@ def apply(signature: Signature, arrays: Sequence[Any], outs: Sequence[Any] = ())
     for out, result in () if direct else zip(outs, results, strict=False):
         out[...] = result
     return results
+
+
+def for_each(body: Callable[..., None], count: int, result: NDArray[Any], *arrays: NDArray[Any]) -> None:
+    """Run `body(i, result, *arrays)` for i below `count`, for a reference of ours. Its sums have no fixed order.
+
+    It may write to those of the arrays that are contiguous and aligned, as `result` must be. The others are copied.
+    """
+    given = [result, *(_aligned(x, None, "C") for x in arrays)]
+    words = (word for x in given for word in (x.ctypes.data, *x.shape, *x.strides))
+    _own_loop(body, *((x.dtype, x.ndim) for x in given)).run([count, *words])
+
+
+@functools.cache
+def _own_loop(body: Callable[..., None], *arrays: tuple[Any, int]) -> Loop:
+    kinds = (ScalarKind(INT64, False), *(ArrayKind(dtype, ndim, True, True) for dtype, ndim in arrays))
+    return load("reassociated", UserFunction("body", body), kinds)
+
+
+def copy_transposed(target: NDArray[Any], source: NDArray[Any]) -> None:
+    """`target[...] = source.T`, for matrices of one dtype whose rows are contiguous and which do not overlap."""
+    side = _VECTOR_BYTES // source.itemsize
+    rows, columns = (extent // side * side for extent in source.shape)
+    matrices = (word for x in (source, target) for word in (x.ctypes.data, x.strides[0]))
+    load("transpose", source.itemsize, side).run([rows // side, columns // side, *matrices])
+    target[:, rows:], target[columns:, :rows] = source[rows:].T, source[:rows, columns:].T
 
 
 def _clobbers(out: NDArray[Any], x: NDArray[Any]) -> bool:

@@ -8,9 +8,9 @@ import numpy as np
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.base.host_blocks import write_by_tiles
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import references
+from numbakern.call.host_tiles import write_by_tiles
 from numbakern.call.op import Op, Operands
 from numbakern.call.plan import Plan
 from numbakern.call.program import Program

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from numbakern.arrays.gathers import refuse, take, take_along_axis
 from numbakern.arrays.protocols import implements
-from numbakern.arrays.sort.op import ARGPARTITION, LEXSORT, PARTITION, argsort, sort
+from numbakern.arrays.sort.op import GROUP, LEXSORT, PARTITION, argsort, sort
 from numbakern.base import dtypes, options
 from numbakern.base.axes import as_axis_or_none
 from numbakern.call.creation import asnumpy, full, resident
@@ -20,6 +20,8 @@ from numbakern.runtime.backends import HOST
 from numbakern.runtime.importing import adopt
 
 _HOST_BLOCK = 1 << 16
+_MOST_PIVOTS = 8
+"""A partition about more positions is a sort."""
 
 
 def _sorting(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,16 +33,27 @@ def _sorting(op: Callable[..., Any]) -> Callable[..., Any]:
     return ordered
 
 
-def _partitioning(op: Callable[..., Any]) -> Callable[..., Any]:
-    def partition(a: Any, kth: Any, axis: Any = -1) -> Any:
-        (a,), axis, kth = resident(a), as_axis_or_none(axis), asnumpy(kth)
-        dtypes.require_dtype("kth", kth.dtype, dtypes.INTEGERS)
-        length = a.size if axis is None else a.shape[normalize_axis_index(axis, a.ndim)]
-        if kth.ndim > 1 or (a.size and ((kth < -length) | (kth >= length)).any()):
-            raise ValueError(f"kth is {kth}; expected positions in an axis with size {length}")
-        return op(a, axis=axis, scalars=kth.reshape(-1).tolist())
-
-    return partition
+def _partition(positions: bool, a: Any, kth: Any, axis: Any = -1) -> Any:
+    """The elements below the k-th, those equal to it and those above it each keep their order, on every back end."""
+    (a,), axis, kth = resident(a), as_axis_or_none(axis), asnumpy(kth)
+    dtypes.require_dtype("kth", kth.dtype, dtypes.INTEGERS)
+    a, axis = (a.reshape(-1), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+    length = a.shape[axis]
+    if kth.ndim > 1 or (a.size and ((kth < -length) | (kth >= length)).any()):
+        raise ValueError(f"kth is {kth}; expected positions in an axis with size {length}")
+    if not (a.size and 0 < kth.size <= _MOST_PIVOTS) or a.dtype.kind == "c":
+        return (argsort if positions else sort)(a, axis)
+    ranks, x = sorted({k % length for k in kth.reshape(-1).tolist()}), np.moveaxis(a, axis, -1)
+    ordered = PARTITION(x, axis=-1, scalars=ranks)
+    pivots = [ordered[..., rank : rank + 1].copy() for rank in ranks]
+    del ordered
+    # NaN compares as the largest. Under a pivot that is NaN itself, the numbers are those up to infinity
+    bounds = pivots if a.dtype.kind in "biu" else [np.fmin(pivot, math.inf) for pivot in pivots]
+    below = (
+        (x < pivot).view(np.uint8) + (x <= bound).view(np.uint8) for pivot, bound in zip(pivots, bounds, strict=True)
+    )
+    grouped = GROUP(functools.reduce(np.add, below), None if positions else x)
+    return grouped if axis == a.ndim - 1 else np.moveaxis(grouped, -1, axis).copy()
 
 
 def _lexsort(keys: Any, axis: int = -1) -> Any:
@@ -174,8 +187,8 @@ def _quantile(
 
 implements(np.sort, _sorting(sort))
 implements(np.argsort, _sorting(argsort))
-implements(np.partition, _partitioning(PARTITION))
-implements(np.argpartition, _partitioning(ARGPARTITION))
+implements(np.partition, functools.partial(_partition, False))
+implements(np.argpartition, functools.partial(_partition, True))
 implements(np.lexsort, _lexsort)
 implements(np.median, functools.partial(_median, False))
 implements(np.nanmedian, functools.partial(_median, True))

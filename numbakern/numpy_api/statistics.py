@@ -42,6 +42,21 @@ def _without_nan(a: Any, neutral: int) -> Any:
     return a if _is_whole(a.dtype) else np.where(np.isnan(a), neutral, a)
 
 
+def _dtype_for(out: Any, name: str, a: Any, dtype: Any) -> Any:
+    """With no `dtype`, floats accumulate in that of a wider `out`, where they neither overflow nor round as soon."""
+    given: Any
+    wanted: Any
+    given, wanted = getattr(a, "dtype", None), getattr(out, "dtype", None)
+    if dtype is not None or name.endswith(("max", "min")) or not all(isinstance(x, np.dtype) for x in (given, wanted)):
+        return dtype
+    own = result_dtype(name, given) if given in dtypes.NUMBERS else dtypes.BOOL
+    return (
+        wanted
+        if wanted.kind == ("c" if own.kind == "c" else "f") and wanted in dtypes.NUMBERS and np.can_cast(own, wanted)
+        else None
+    )
+
+
 def _finished(result: Any, dtype: DType, out: Any) -> Any:
     result = result.astype(dtype, copy=False)
     # A sum over no axis is a copy, and checks `out` as every other reduction does.
@@ -81,6 +96,7 @@ def _accumulation(name: str) -> Function:
         *,
         stream: Any = None,
     ) -> Any:
+        dtype = dtype if out is None else _dtype_for(out, name, a, dtype)
         if initial is None and where is True and (dtype is None or not name.startswith("nan")):
             return reduce(name, a, axis, dtype, keepdims, out, stream)
         with _on(stream):
@@ -90,22 +106,11 @@ def _accumulation(name: str) -> Function:
 
 
 def _extreme(name: str) -> Function:
-    def extreme(
-        a: Any,
-        axis: Any = None,
-        out: Any = None,
-        keepdims: bool = False,
-        initial: Any = None,
-        where: Any = True,
-        *,
-        stream: Any = None,
-    ) -> Any:
-        if initial is None and where is True:
-            return reduce(name, a, axis, None, keepdims, out, stream)
-        with _on(stream):
-            return _folded(name, a, axis, None, out, keepdims, initial, where)
-
-    return extreme
+    """The same with no `dtype`."""
+    accumulation = _accumulation(name)
+    return lambda a, axis=None, out=None, keepdims=False, initial=None, where=True, *, stream=None: accumulation(
+        a, axis, None, out, keepdims, initial, where, stream=stream
+    )
 
 
 def _truth(name: str) -> Function:
@@ -165,6 +170,7 @@ def _mean(name: str) -> Function:
         where: Any = True,
         stream: Any = None,
     ) -> Any:
+        dtype = dtype if out is None else _dtype_for(out, name, a, dtype)
         if where is True and (dtype is None or not _is_whole(dtype)):
             return reduce(name, a, axis, dtype, keepdims, out, stream)
         a = resident(a, where)[0] if type(a) is not Array else a
@@ -193,6 +199,7 @@ def _spread(name: str) -> Function:
         if correction is not None and ddof != 0:
             raise ValueError(f"ddof is {ddof} and correction is {correction}; expected only one of them")
         ddof = float(ddof if correction is None else correction)
+        dtype = dtype if out is None else _dtype_for(out, name, a, dtype)
         if where is True and mean is None:
             return reduce(name, a, axis, dtype, keepdims, out, parameter=ddof)
         a, mean = _resident_or_none(a, mean, None if where is True else where)[:2]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from numbakern.arrays.reductions.op import require
-from numbakern.base import dtypes
+from numbakern.base import dtypes, options
 from numbakern.base.dtypes import DType
 from numbakern.base.functions import is_device_array
 from numbakern.base.integers import as_shape
@@ -17,13 +17,16 @@ from numbakern.call.creation import asarray, zeros
 from numbakern.inline.scalars import is_scalar
 from numbakern.random.op import DRAW
 from numbakern.random.params import Draw
-from numbakern.random.reference import scaled_wide
-from numbakern.runtime.array import Array
+from numbakern.random.reference import first_distinct, scaled_wide
+from numbakern.runtime.array import Array, host_view
+from numbakern.runtime.backends import HOST
 from numbakern.runtime.importing import adopt
 from numbakern.scans.prefix.op import cummax
 
 _FLOATS = (dtypes.FLOAT64, dtypes.FLOAT32)
 _UINT64 = np.dtype(np.uint64)
+_LEAST_HASHED = 1 << 15
+"""From this size on, the `numpy` back end finds a sample's repeats with a hash table, and not by sorting."""
 _AS_DOUBLES, _AS_INT64 = struct.Struct("dd"), struct.Struct("qq")
 
 
@@ -212,10 +215,16 @@ class Generator:
         return chosen.reshape(shape) if is_count else np.take(a, chosen.reshape(shape), axis)
 
     def _distinct(self, population: int, count: int) -> Any:
-        """A small sample is the first distinct ones of twice as many draws. Too few are, with odds under 2⁻¹⁹⁰."""
-        if 16 * count >= population:
+        """Unless it is most of them, a sample is the first distinct ones of enough draws.
+
+        Those have `expected` distinct ones on average. By McDiarmid's inequality, the odds of too few are under 2⁻¹⁹⁰.
+        """
+        expected = count + 12 * math.sqrt(count) + 128
+        if 4 * expected > 3 * population:
             return self.permutation(population)[:count].copy()
-        draws = self.integers(population, size=2 * count + 64)
+        draws = self.integers(population, size=math.ceil(-population * math.log1p(-expected / population)))
+        if draws._storage.device is HOST and count >= _LEAST_HASHED and options.current.get().capture is None:
+            return self._array(first_distinct(host_view(draws), population, count))
         order = np.argsort(draws, stable=True)
         ordered = draws[order]
         order[1:] += draws.size * (ordered[1:] == ordered[:-1])  # a repeat goes to the end

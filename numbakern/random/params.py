@@ -8,7 +8,6 @@ from numbakern.base.dtypes import DType
 from numbakern.base.shared_layout import Repeated, SharedLayout
 from numbakern.compiler.parameters import I64
 
-ROUNDS, MULTIPLIERS, WEYL = 10, (0xD2E7470EE14C6C93, 0xCA5A826395121157), (0x9E3779B97F4A7C15, 0xBB67AE8584CAA73B)
 WORDS_PER_COUNTER, TILE_COUNTERS = 4, 1024
 TILE_PAIRS = TILE_COUNTERS * WORDS_PER_COUNTER // 2 - 8
 """A tile may start at any word of a counter, so it uses fewer than it makes. Its results still start on 128 bytes."""

@@ -42,12 +42,9 @@ from numbakern.ptx.arithmetic import HIGH_WORD_OF_2_TO_52, add_128, mul_hi_64, m
 from numbakern.random import params
 from numbakern.random.params import (
     LAYOUT,
-    MULTIPLIERS,
     QUARTER_ANGLE,
-    ROUNDS,
     TILE_COUNTERS,
     TILE_PAIRS,
-    WEYL,
     WORDS_PER_COUNTER,
     PhiloxConfig,
     Stream,
@@ -55,8 +52,9 @@ from numbakern.random.params import (
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.shared import SharedMemory
 
-_WEYL_0, _WEYL_1 = map(np.uint64, WEYL)
-_WORD_BYTES, _ONE_IN_64_BITS = 8, 2.0**-64
+_MULTIPLIERS = 0xD2E7470EE14C6C93, 0xCA5A826395121157
+_WEYL_0, _WEYL_1 = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBB67AE8584CAA73B)
+_ROUNDS, _WORD_BYTES, _ONE_IN_64_BITS = 10, 8, 2.0**-64
 _PAIR_BYTES = 2 * _WORD_BYTES
 _POSITION = Elements(dtypes.INT64)
 smem = SharedMemory(LAYOUT)
@@ -82,14 +80,14 @@ def _multiplier(constant: int) -> Any:
 
 
 def _rounds(fast_float64: bool) -> Any:
-    multiply_0, multiply_1 = map(multiplier_by_fma if fast_float64 else _multiplier, MULTIPLIERS)
+    multiply_0, multiply_1 = map(multiplier_by_fma if fast_float64 else _multiplier, _MULTIPLIERS)
 
     @device
     def philox(words: Registers, high_0: int, low_0: int, key_0: int, key_1: int) -> None:
         """For a counter whose upper three words are 0, given the first round's one product."""
         a, b, c, d = key_0, i64(0), high_0 ^ key_1, low_0
         prefix_a, prefix_c = HIGH_WORD_OF_2_TO_52, HIGH_WORD_OF_2_TO_52
-        for i in unrolled(ROUNDS - 1):
+        for i in unrolled(_ROUNDS - 1):
             key_0, key_1 = i64(u64(key_0) + _WEYL_0), i64(u64(key_1) + _WEYL_1)
             high_0, low_0, prefix_0 = multiply_0(a, prefix_a)
             high_1, low_1, prefix_1 = multiply_1(c, prefix_c)
@@ -184,8 +182,8 @@ def build_reserve(config: None) -> Any:
 
 def build(config: PhiloxConfig) -> Any:
     draw, threads, philox = config.draw, config.threads, _rounds(config.fast_float64)
-    counters_per_thread, multiplier = TILE_COUNTERS // threads, _as_int64(MULTIPLIERS[0])
-    step_high, step_low = map(_as_int64, divmod(threads * MULTIPLIERS[0], 2**64))
+    counters_per_thread, multiplier = TILE_COUNTERS // threads, _as_int64(_MULTIPLIERS[0])
+    step_high, step_low = map(_as_int64, divmod(threads * _MULTIPLIERS[0], 2**64))
     per_pair, out_vec = draw.per_pair, Elements(draw.dtype, draw.per_pair)
     convert = {"integers": _integers, "wide_integers": _wide_integers}.get(draw.distribution)
     if convert is None:

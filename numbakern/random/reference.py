@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from numbakern.base.integers import next_power_of_two
 from numbakern.base.locks import new_lock
+from numbakern.compiler import host
 from numbakern.random.params import QUARTER_ANGLE, WORDS_PER_COUNTER, Draw, on_circle
 
 Values = NDArray[Any]
 
-_ELEMENTS_PER_BLOCK = 1 << 14
+_ELEMENTS_PER_BLOCK = 1 << 15
 _LOW_HALF = 2**32 - 1
 _reserving = new_lock()
 
@@ -30,18 +32,23 @@ def draw_on_host(position: Values, *, draw: Draw, shape: tuple[int, ...], scalar
             np.random.Generator(source).random(dtype=draw.dtype, out=block)
         else:
             words = source.random_raw(draw.words(block.size))
-            block[:] = _convert(draw, words, shift, scale)[: block.size]
+            block[:] = _convert(draw, words, shift, scale, result.size >= host.WORTH_COMPILING)[: block.size]
         if draw.scaled:
             block *= scale.view(np.float64)
             block += shift.view(np.float64)
     return result.reshape(shape)
 
 
-def _convert(draw: Draw, words: Values, shift: Any, scale: Any) -> Values:
-    if draw.distribution == "integers":
-        return shift + ((words >> 32) * scale + ((words & _LOW_HALF) * scale >> 32) >> 32)
-    if draw.distribution == "wide_integers":
-        return shift + (_scaled_on_host(words[::2], words[1::2], scale) if scale else words[::2])
+def _convert(draw: Draw, words: Values, shift: Any, scale: Any, compiled: bool) -> Values:
+    if draw.distribution.endswith("integers"):
+        wide = draw.distribution == "wide_integers"
+        if wide and not scale:
+            return shift + words[::2]
+        if not compiled:
+            return shift + (scaled_wide(words[::2], words[1::2], scale) if wide else _scaled(words, scale))
+        values = np.empty(len(words) >> wide, np.uint64)
+        host.for_each(_scale_pair if wide else _scale_word, len(values), values, words, np.array([shift, scale]))
+        return values
     bits = words.view(np.uint32) if draw.dtype.char == "f" else words
     if draw.distribution == "exponential":
         return _exponential(bits)
@@ -60,15 +67,40 @@ def _exponential(bits: Values) -> Values:
     return 0 - np.log(1 - (bits >> 11).view(np.int64) * 2.0**-53)
 
 
-def _scaled_on_host(high: Values, low: Values, scale: Any) -> Values:
-    """`scaled_wide`. The low word adds less than `scale` to the middle one, so with a small scale it seldom carries."""
-    if scale >> 60:
-        return scaled_wide(high, low, scale)
-    high = high.copy()
-    result, may_carry = _high_half(high, scale), np.flatnonzero(high * scale > ~scale)
-    if may_carry.size:
-        result[may_carry] = scaled_wide(high[may_carry], low[may_carry], scale)
+def _scale_word(i: int, values: Any, words: Any, stream: Any) -> None:
+    values[i] = np.uint64(stream[0]) + _scaled(np.uint64(words[i]), np.uint64(stream[1]))
+
+
+def _scale_pair(i: int, values: Any, words: Any, stream: Any) -> None:
+    high, low = np.uint64(words[2 * i]), np.uint64(words[2 * i + 1])
+    values[i] = np.uint64(stream[0]) + scaled_wide(high, low, np.uint64(stream[1]))
+
+
+def _scaled(word: Any, scale: Any) -> Any:
+    """`word scale >> 64`, for a scale of 1 to 2³², by products of 32-bit numbers, which SIMD has."""
+    high, low, factor = word >> 32, word & _LOW_HALF, scale - 1 & _LOW_HALF
+    return high * factor + high + (low * factor + low >> 32) >> 32
+
+
+def first_distinct(draws: Values, population: int, count: int) -> Values:
+    """Of draws that are uniform below `population`, and so need no hashing."""
+    result, slots = np.empty(count, np.int64), next_power_of_two(min(population, 3 * count))
+    host.for_each(_keep_new, 1, result, draws, np.full(slots, -1, np.int32 if population < 2**31 else np.int64))
     return result
+
+
+def _keep_new(_: int, result: Any, draws: Any, table: Any) -> None:
+    """`table` is a set with linear probing."""
+    found = 0
+    for value in draws:
+        if found == len(result):
+            break
+        slot = value & len(table) - 1
+        while (table[slot] != value) & (table[slot] >= 0):
+            slot = slot + 1 & len(table) - 1
+        result[found] = value
+        found += table[slot] < 0
+        table[slot] = value
 
 
 def scaled_wide(high: Any, low: Any, scale: Any) -> Any:

@@ -34,6 +34,10 @@ class Recording:
         """With `first_write`, the number of an op for each storage. They keep it alive."""
         self.loans: dict[Storage, weakref.ref[Loan]] = {}
         """The latest loan of each of its own blocks. A replay needs the same addresses, so the blocks are kept."""
+        self.in_place_of_views = weakref.WeakKeyDictionary[Storage, Storage]()
+        """Each copy that NumPy would give as a view, with the storage that it came from."""
+        self.unsaved: set[Storage] = set()
+        """Those that have been written to, and not assigned back."""
         self._by_size: dict[int, list[Storage]] = collections.defaultdict(list)
 
     @contextlib.contextmanager
@@ -70,6 +74,8 @@ class Recording:
         if launches:
             for storage in writes:
                 self.first_write.setdefault(lasting(storage), len(self.launches))
+                if type(storage) is Loan and storage in self.in_place_of_views:
+                    self.unsaved.add(storage)
             self.last_use.update(dict.fromkeys(map(lasting, (*reads, *writes)), len(self.launches)))
             self.launches += [(launch, addresses) for launch in launches]
 

@@ -193,3 +193,19 @@ def test_many_blocks(rng):
         assert_same(x[x > threshold], host[host > threshold])
     host[places], x[nk.asarray(places)] = host[-places.size :], x[-places.size :]
     assert_same(x, host)
+
+
+@pytest.mark.targets("numpy", exhaustive=["sm_90"])
+def test_a_write_to_a_row_that_a_scalar_picks_is_not_lost_in_a_graph(backend):
+    x, scores = nk.zeros((3, 2)), nk.asarray([1.0, 5.0, 2.0])
+
+    def by_assignment(scores):
+        x[scores.argmax()] += 1
+
+    def through_the_row(scores):
+        x[scores.argmax()][0] = 7
+
+    nk.capture(by_assignment, scores)(scores)
+    assert x.tolist() == [[0, 0], [1, 1], [0, 0]]
+    with pytest.raises(ValueError, match="cannot be written as a view"):
+        nk.capture(through_the_row, scores)

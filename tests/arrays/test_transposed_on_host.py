@@ -63,3 +63,13 @@ def test_a_negative_exponent_in_the_last_tile_writes_nothing():
 def test_the_operand_is_not_copied():
     x = nk.asarray(values(1024, 1024))
     assert with_peak(lambda: x.T + 1)[1] < 1.25 * x.nbytes
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8", "c16"])
+@pytest.mark.parametrize("shape", [(1031, 1027), (19, 60_001), (60_001, 19)])
+def test_a_large_matrix_is_transposed_in_vectors(dtype, shape):
+    x = values(*shape).astype(dtype)
+    np.testing.assert_array_equal(nk.asnumpy(nk.asarray(x).T + 1), x.T + 1, strict=True)
+    out = nk.zeros((shape[1], shape[0] + 1), dtype)
+    np.add(nk.asarray(x), 1, out=out[::-1, 1:].T)
+    np.testing.assert_array_equal(nk.asnumpy(out), np.pad(x.T[::-1] + 1, [(0, 0), (1, 0)]))

@@ -342,3 +342,27 @@ def test_with_no_gpu_order_statistics_that_skip_nan_do_not_copy_the_array(backen
     np.testing.assert_array_equal(nk.asnumpy(found), np.nanmedian(x, axis))
     for q in 0.3, [0.1, 0.9]:
         np.testing.assert_allclose(nk.asnumpy(np.nanquantile(a, q, axis)), np.nanquantile(x, q, axis), rtol=1e-14)
+
+
+@pytest.mark.targets("numpy", "sm_90")
+@pytest.mark.parametrize(("kth", "axis"), [(7, 1), (-1, 1), ([2, 30], 1), (1, 0), (50, None)])
+def test_a_partition_has_one_order_on_every_back_end(backend, rng, kth, axis):
+    host = rng.choice([*range(-9, 9), -0.0, np.inf, -np.inf, np.nan], (4, 40)).astype("f4")
+    assert_stable_partition(host, kth, axis)
+
+
+@pytest.mark.targets("numpy", gpu=False)
+@pytest.mark.parametrize("dtype", ["?", "u1", "f2", "i8", "f8"])
+@pytest.mark.parametrize(("kth", "axis"), [(7, 1), ([0, 200], 0)])
+def test_a_large_partition_has_that_order_too(backend, rng, dtype, kth, axis):
+    assert_stable_partition(rng.integers(0, 99, (300, 500)).astype(dtype), kth, axis)
+
+
+def assert_stable_partition(host, kth, axis):
+    keys = np.nan_to_num(host.astype("f8"), nan=np.inf, posinf=1e9)
+    keys = keys.reshape(-1) if axis is None else keys
+    pivots = (np.take(np.sort(keys, axis), [k], axis) for k in np.atleast_1d(kth))
+    order = np.argsort(sum(np.add(keys > pivot, keys >= pivot, dtype=int) for pivot in pivots), axis, stable=True)
+    np.testing.assert_array_equal(nk.asnumpy(np.argpartition(nk.asarray(host), kth, axis)), order, strict=True)
+    found = np.partition(nk.asarray(host), kth, axis)
+    assert found.flags.c_contiguous and nk.asnumpy(found).tobytes() == np.take_along_axis(host, order, axis).tobytes()

@@ -202,6 +202,23 @@ def test_no_partial_product_overflows(backend):
 
 
 @everywhere
+@pytest.mark.parametrize("count", [2, 333])
+@pytest.mark.parametrize("dtype", ["f4", pytest.param("c16", marks=exhaustive)])
+def test_a_product_may_leave_the_range_and_come_back(backend, dtype, count):
+    large = 2.0 ** (np.finfo(dtype).maxexp - 9)
+    rows = np.repeat([[large, 1 / large], [1 / large, large]], count, 1)
+    got = np.prod(nk.asarray(np.column_stack([rows, [3, -5]]), dtype), 1)
+    np.testing.assert_array_equal(nk.asnumpy(got), np.array([3, -5], dtype), strict=True)
+
+
+@pytest.mark.targets("numpy", exhaustive=["sm_90"])
+@pytest.mark.parametrize("function", [np.sum, np.nansum, np.prod, np.mean, np.var])
+def test_a_wider_out_is_what_floats_accumulate_in(backend, function):
+    host, out = np.array([[60000, 50000, 3]], "f2"), nk.empty(1, "f8")
+    np.testing.assert_allclose(nk.asnumpy(function(nk.asarray(host), 1, out=out)), function(host.astype("f8"), 1))
+
+
+@everywhere
 @pytest.mark.parametrize("axis", [0, 1])
 def test_bytes_are_counted_four_to_a_word(backend, rng, axis):
     """A bool that was viewed from other bytes is true unless it is 0."""

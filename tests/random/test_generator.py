@@ -252,3 +252,23 @@ def test_with_no_gpu_wide_integers_are_the_exact_product(backend, count):
     words = np.random.Philox(5).random_raw(4000).reshape(-1, 2).tolist()
     expected = [((high << 64) + low) * count >> 128 for high, low in words]
     assert nk.random.default_rng(5).integers(count, size=2000).tolist() == expected
+
+
+@pytest.mark.targets("numpy", gpu=False)
+@pytest.mark.parametrize("count", [1, 1000, 2**32, 10**12, 2**63 - 5])
+def test_with_no_gpu_a_large_draw_of_integers_is_the_small_ones_in_a_row(backend, count):
+    rng = nk.random.default_rng(5)
+    parts = [nk.asnumpy(rng.integers(-7, count - 7, 20_000)) for _ in range(7)]
+    whole = nk.random.default_rng(5).integers(-7, count - 7, 140_000)
+    np.testing.assert_array_equal(nk.asnumpy(whole), np.concatenate(parts))
+
+
+@pytest.mark.targets("numpy", gpu=False)
+@pytest.mark.parametrize("population", [60_000, 10**6, 10**15])
+def test_a_hash_table_finds_the_sample_that_sorting_does(backend, monkeypatch, population):
+    hashed = nk.asnumpy(nk.random.default_rng(0).choice(population, 40_000, replace=False))
+    monkeypatch.setattr("numbakern.random.generator._LEAST_HASHED", 10**6)
+    np.testing.assert_array_equal(
+        hashed, nk.asnumpy(nk.random.default_rng(0).choice(population, 40_000, replace=False))
+    )
+    assert len(set(hashed)) == 40_000

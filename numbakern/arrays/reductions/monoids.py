@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.arrays.reductions.params import Constants, Reduction, monoid_of, neutral_element
+from numbakern.arrays.reductions.params import LARGEST_EXPONENT, Constants, Reduction, monoid_of, neutral_element
 from numbakern.base.dtypes import DType
 from numbakern.compiler.language import device, i32, registers, unrolled
 from numbakern.ptx.arithmetic import reciprocal
@@ -32,9 +32,6 @@ from numbakern.tiles.status import report
 
 Function = Callable[..., Any]
 State = tuple[Any, ...]
-
-_LARGEST_EXPONENT = 4096
-"""No float has one as large, and it fits an int32."""
 
 smaller = device(lambda first, second: first if first < second or first != first else second)
 
@@ -151,7 +148,7 @@ def _finish(name: str, dtype: DType) -> Function:
         }
         return device(counting.get(name, lambda state, constants: state[0]))
     real, exponents, skips_nan = np.finfo(dtype).dtype.type, Exponents(dtype), name.startswith("nan")
-    zero, nan, limit = real(0), real(np.nan), real(_LARGEST_EXPONENT)
+    zero, nan, limit = real(0), real(np.nan), real(LARGEST_EXPONENT)
     # Numba's complex division ends the thread on a zero divisor.
     over = device((lambda z, n: complex(z.real / n, z.imag / n)) if dtype.kind == "c" else lambda x, n: x / n)
 

@@ -15,6 +15,8 @@ from numbakern.base.shared_layout import SharedLayout
 from numbakern.compiler.parameters import I32, I64, Address, Scalar
 
 THREADS = 256
+LARGEST_EXPONENT = 4096
+"""No float has one as large, and it fits an int32."""
 SHORT_ROWS_TILE = 1 << 14
 """The most bytes that a block of short_rows.py takes."""
 SHORT_ROWS_LAYOUT = SharedLayout(bits=SHORT_ROWS_TILE // 8, overrun=4)

@@ -1,5 +1,6 @@
 """The reductions in NumPy. Floats add up in float64, a block at a time, so that nothing makes a copy of `x`."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.arrays.reductions.lowering import Task
-from numbakern.arrays.reductions.params import neutral_element
+from numbakern.arrays.reductions.params import LARGEST_EXPONENT, neutral_element
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.host_blocks import blocks_of, results_of
@@ -53,10 +54,13 @@ def _accumulate(task: Task, x: Values, mask: Values | None, dtype: DType) -> Any
     if name == "prod":
         counted = (x == x if skips_nan else True) & (True if mask is None else mask)
         factors = cast_on_host(x, dtype) if casts else x
-        return np.multiply.reduce(factors, axes, dtypes.computed_as(dtype), keepdims=True, where=counted)
-    add = _sum_of_slabs if dtype.char in "fF" and name not in ("var", "std") else _sum
+        if dtype.kind in "biu":
+            return np.multiply.reduce(factors, axes, dtype, keepdims=True, where=counted)
+        factors = factors if counted is True else np.where(counted, factors, factors.dtype.type(1))
+        return _product(factors, axes, dtypes.computed_as(dtype))
+    quickest = _sum_of_slabs if dtype.char in "fF" else _sum
 
-    def total(term: Callable[[Values, Any], Values] | None = None, wide: DType = wide) -> Values:
+    def total(term: Callable[[Values, Any], Values] | None = None, wide: DType = wide, add: Any = quickest) -> Values:
         """Σ `term(part of x, index of its results)`, over the elements that count."""
         is_plain = term is None and not (skips_nan or casts) and mask is None
         if is_plain and x.dtype.char not in "fF":
@@ -88,14 +92,54 @@ def _accumulate(task: Task, x: Values, mask: Values | None, dtype: DType) -> Any
 
     # The corrected two-pass variance: what the deviations from a rounded mean add up to is taken out again
     precise = dtypes.promote(x.dtype, dtypes.FLOAT64)
-    mean = total(None, precise) / count
+    mean = total(None, precise, _sum) / count
     centre = mean.astype(dtypes.computed_as(precise if x.dtype.kind in "biu" else dtypes.promote(x.dtype, dtype)))
     squares = total(lambda part, kept: _squared(part - centre[kept]), dtypes.FLOAT64)
     is_known = centre.dtype != precise
-    excess = mean - centre if is_known else total(lambda part, kept: part - centre[kept], precise) / count
+    excess = mean - centre if is_known else total(lambda part, kept: part - centre[kept], precise, _sum) / count
     squares = np.maximum(squares - np.where(count > 0, count * _squared(excess), 0), 0)
     variance = np.where(skips_nan & (count <= p), np.nan, squares / np.maximum(count - p, 0))
     return variance if name == "var" else np.sqrt(variance)
+
+
+def _product(x: Values, axes: tuple[int, ...], dtype: DType) -> Values:
+    """As a tree of short runs. Where one would leave the dtype's range, the factors' exponents are first set apart."""
+    shape, count = _reduced_shape(x, axes), math.prod(x.shape[axis] for axis in axes)
+    factors = np.moveaxis(x, axes, range(len(axes)))
+    factors, exponent = factors.reshape(count, *factors.shape[len(axes) :]), np.zeros((), np.int64)
+
+    def of_runs(factors: Values) -> Values:
+        if len(factors) <= _RUN:
+            return factors.prod(0, dtype, keepdims=True)
+        runs, rest = np.split(factors, [len(factors) // _RUN * _RUN])
+        products = runs.reshape(_RUN, len(runs) // _RUN, *runs.shape[1:]).prod(0, dtype)
+        return np.concatenate([products, rest], dtype=dtype, casting="unsafe") if len(rest) else products
+
+    while len(factors) != 1:
+        try:
+            with np.errstate(over="raise", under="raise"):
+                factors = of_runs(factors)
+        except FloatingPointError:
+            mantissas, exponents = _frexp(factors.astype(dtype, copy=False))
+            factors, exponent = of_runs(mantissas), exponent + exponents.sum(0)
+    return _ldexp(factors.astype(dtype), exponent.clip(-LARGEST_EXPONENT, LARGEST_EXPONENT).astype(np.int32)).reshape(
+        shape
+    )
+
+
+def _frexp(x: Values) -> tuple[Values, Values]:
+    if x.dtype.kind != "c":
+        return np.frexp(x)
+    exponent = np.frexp(np.maximum(abs(x.real), abs(x.imag)))[1]
+    return _ldexp(x, -exponent), exponent
+
+
+def _ldexp(x: Values, exponent: Values) -> Values:
+    if x.dtype.kind != "c":
+        return np.ldexp(x, exponent)
+    result = np.empty_like(x)
+    result.real, result.imag = np.ldexp(x.real, exponent), np.ldexp(x.imag, exponent)
+    return result
 
 
 def _sum(x: Values, axes: tuple[int, ...], dtype: DType) -> Values:
@@ -113,8 +157,11 @@ def _sum_of_slabs(x: Values, axes: tuple[int, ...], dtype: DType) -> Values:
     So short runs are added first, whose rounding errors are independent, and together about that of the result.
     """
     axis = max(axes, key=x.shape.__getitem__, default=None)
-    if axis is None or x.dtype.char not in "fF" or x.shape[axis] < 4 * _RUN or abs(x.strides[axis]) < _SLAB_BYTES:
+    if axis is None or x.dtype.char not in "fF" or abs(x.strides[axis]) < _SLAB_BYTES:
         return _sum(x, axes, dtype)
+    if x.shape[axis] < 4 * _RUN:
+        is_one_run = x.shape[axis] <= _RUN and len(axes) == 1 and x.size >= _TERMS_PER_BLOCK // 2
+        return x.sum(axes, keepdims=True) if is_one_run else _sum(x, axes, dtype)
     runs, rest = np.split(x, [x.shape[axis] // _RUN * _RUN], axis)
     runs = runs.reshape(*x.shape[:axis], x.shape[axis] // _RUN, _RUN, *x.shape[axis + 1 :])
     return _sum(runs.sum(axis + 1), axes, dtype) + _sum(rest, axes, dtype)

@@ -102,16 +102,30 @@ def _lexsort_on_host(*keys: NDArray[Any], axis: int) -> NDArray[Any]:
     return np.lexsort([key.astype(dtypes.computed_as(key.dtype), copy=False) for key in keys], axis)
 
 
-def _partition_on_host(function: Any, x: NDArray[Any], *, axis: int | None, scalars: Sequence[int] = ()) -> Any:
+def _partition_on_host(x: NDArray[Any], *, axis: int, scalars: Sequence[int] = ()) -> Any:
     if not x.size:
-        return np.empty(_shape(x.shape, axis=axis))
-    return function(x.astype(dtypes.computed_as(x.dtype), copy=False), np.array(scalars, np.intp), axis)
+        return np.empty(x.shape)
+    return np.partition(x.astype(dtypes.computed_as(x.dtype), copy=False), np.array(scalars, np.intp), axis)
+
+
+def _lower_group(program: Program, result: View, groups: View, x: View | None) -> None:
+    order = result if x is None else program.scratch(result.shape, dtypes.INT64)
+    _lower(program, order, groups, axis=-1, descending=True)
+    if x is not None:
+        record_take_along(program, result, x, order, -1)
 
 
 _SORT = Op("sort", ("x",), _check_sort, _on_host(reference.sort), record_sorted, split=_split)
 _ARGSORT = Op("argsort", ("x",), _check_argsort, _on_host(reference.argsort), _lower, split=_split)
 LEXSORT = Op("lexsort", ("keys[]",), _check_argsort, _lexsort_on_host, _lower)
 """`LEXSORT(*keys, axis=)`, as `np.lexsort`."""
-PARTITION = Op("partition", ("a",), _check_sort, partial(_partition_on_host, np.partition), record_sorted)
-ARGPARTITION = Op("argpartition", ("a",), _check_argsort, partial(_partition_on_host, np.argpartition), _lower)
-"""`PARTITION(a, axis=, scalars=kth)`. The device sorts, which partitions about every position. The host need not."""
+PARTITION = Op("partition", ("a",), _check_sort, _partition_on_host, record_sorted)
+"""`PARTITION(a, axis=, scalars=kth)`. Back ends agree only at `kth`: the device sorts, and the host need not."""
+GROUP = Op(
+    "partition",
+    ("groups", "a?"),
+    lambda groups, a: Spec(groups.shape, dtypes.INT64 if a is None else a.dtype),
+    reference.group,
+    _lower_group,
+)
+"""`GROUP(groups, a)` is `a`, or with None its positions, in the stable order of falling uint8 `groups` in each row."""

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.base import dtypes
+from numbakern.compiler import host
 
 _CHUNK = 1 << 15
 _POSITION_BITS = 32
@@ -46,6 +47,30 @@ def argsort(x: NDArray[Any], descending: bool) -> NDArray[Any]:
     for first in range(0, len(rows), step):
         _order_ties(rows[first : first + step], lanes[first : first + step])
     return order
+
+
+def group(groups: NDArray[Any], x: NDArray[Any] | None) -> NDArray[Any]:
+    """A counting sort along the last axis, by falling `groups`, of `x` or else of the positions."""
+    if groups.size < host.WORTH_COMPILING:
+        order = argsort(groups, True)
+        return order if x is None else np.take_along_axis(x, order, -1)
+    rows, result = groups.reshape(-1, groups.shape[-1]), np.empty(groups.shape, np.int64 if x is None else x.dtype)
+    bits = result.view(dtypes.bits_of(result.dtype)).reshape(rows.shape)
+    source = bits[:0] if x is None else x.view(bits.dtype).reshape(rows.shape)
+    host.for_each(_distribute, len(rows), bits, rows, source, np.empty(int(rows.max()) + 1, np.int64))
+    return result
+
+
+def _distribute(i: int, result: Any, groups: Any, source: Any, cursors: Any) -> None:
+    row, target, start = groups[i], result[i], 0
+    for group in range(len(cursors) - 1, 0, -1):
+        cursors[group], byte = start, np.uint8(group)
+        for each in row:
+            start += each == byte
+    cursors[0] = start
+    for k in range(len(row)):
+        place = cursors[row[k]]
+        target[place], cursors[row[k]] = source[i, k] if len(source) else k, place + 1
 
 
 def _argsort_packed(x: NDArray[Any]) -> NDArray[Any] | None:

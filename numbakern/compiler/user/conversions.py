@@ -87,12 +87,15 @@ def is_negative(x: Number) -> Any:
 def limited(x: Number, low: int, high: int) -> Number:
     """An integer, checked to lie within bounds."""
     x, builder = settled(x), here.builder
+    value = builder.trunc(x.value, here.target.narrowest(min(x.low, high), max(x.high, low)))
     if x.low < low:
-        here.fail_if(builder.icmp_signed("<", x.value, INT64(low)), "overflow")
+        here.fail_if(builder.icmp_signed("<", value, here.target.bound(value.type(low))), "overflow")
     if x.high > high:
         compare = builder.icmp_unsigned if x.low >= 0 else builder.icmp_signed
-        here.fail_if(compare(">", x.value, INT64(high)), "overflow")
-    return replace(x, low=min(max(x.low, low), high), high=max(min(x.high, high), low))
+        here.fail_if(compare(">", value, here.target.bound(value.type(high))), "overflow")
+    return replace(
+        x, value=builder.sext(value, INT64), low=min(max(x.low, low), high), high=max(min(x.high, high), low)
+    )
 
 
 def wrapped(x: Number, dtype: DType) -> Number:

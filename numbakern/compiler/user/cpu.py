@@ -17,10 +17,12 @@ from numbakern.base.functions import Signature, UserFunction
 from numbakern.compiler.user import entries
 from numbakern.compiler.user.conversions import load, store
 from numbakern.compiler.user.targets import Cpu
-from numbakern.compiler.user.values import BIT, INT32, INT64, POINTER, here
+from numbakern.compiler.user.values import BIT, BYTE, INT32, INT64, POINTER, here
 
 _STRETCH = 1024
 """A scan adds up this many steps before it adds them to the rest, so that rounding errors grow slowly."""
+_MOST_FLAGS = 4
+"""So few faults each get a flag of one byte. A 32-bit code would leave room for only 8 narrow elements in a vector."""
 
 
 class _Entry:
@@ -33,6 +35,8 @@ class _Entry:
         here.builder = self.builder = ir.IRBuilder(function.append_basic_block())
         here.target, self.details, self._taken = target, function.args[0], 2
         self._worst = cgutils.alloca_once_value(self.builder, INT32(0))
+        flagged = sorted(target.codes) if len(target.codes) <= _MOST_FLAGS else []
+        self._flags = {code: cgutils.alloca_once_value(self.builder, BYTE(0)) for code in flagged}
 
     def words(self, count: int) -> list[Any]:
         first, self._taken = self._taken, self._taken + count
@@ -61,8 +65,12 @@ class _Entry:
         if self._stops:
             with builder.if_then(builder.icmp_unsigned("!=", code, INT32(0)), likely=False):
                 builder.ret(code)
-        worst = builder.load(self._worst)
-        builder.store(builder.select(builder.icmp_unsigned(">", code, worst), code, worst), self._worst)
+        for known, flag in self._flags.items():
+            found = builder.zext(builder.icmp_unsigned("==", code, INT32(known)), BYTE)
+            builder.store(builder.or_(builder.load(flag), found), flag)
+        if not self._flags:
+            worst = builder.load(self._worst)
+            builder.store(builder.select(builder.icmp_unsigned(">", code, worst), code, worst), self._worst)
 
     def call(self, function: entries.ScalarFunction, values: Sequence[Any]) -> list[Any]:
         code, results = function.call(self.builder, values, self.details)
@@ -71,7 +79,11 @@ class _Entry:
 
     def finish(self) -> tuple[str, bool, int]:
         """The module's text, and whether it has atomics."""
-        self.builder.ret(self.builder.load(self._worst))
+        builder = self.builder
+        worst = builder.load(self._worst)
+        for known, flag in self._flags.items():
+            worst = builder.select(builder.trunc(builder.load(flag), BIT), INT32(known), worst)
+        builder.ret(worst)
         return str(self.builder.module), here.target.atomics, here.target.written
 
 
@@ -151,4 +163,37 @@ def parallel_for(function: UserFunction, kinds: Sequence[Any]) -> tuple[str, boo
     for start, stop, trusted in ((None, safe, 1), (safe, count, 0))[: 1 + bool(target.lengths)]:
         with entry.loop(stop, start) as i:
             entry.note(builder.call(body, [i, *rest, BIT(trusted), entry.details]))
+    return entry.finish()
+
+
+def reassociated(function: UserFunction, kinds: Sequence[Any]) -> tuple[str, bool, int]:
+    """`parallel_for`, where LLVM may reorder sums of floats so as to vectorize them."""
+    text, atomics, written = parallel_for(function, kinds)
+    return text.replace(" = fadd ", " = fadd reassoc "), atomics, written
+
+
+def transpose(itemsize: int, side: int) -> tuple[str, bool, int]:
+    """Takes the source's rows and columns, in squares of `side`, and the address and pitch of it and of the target.
+
+    A square's rows are vectors. Each round interleaves its two halves, as a perfect shuffle does, and log₂ `side` of
+    them transpose it.
+    """
+    target = Cpu()
+    target.module, target.codes, target.atomics = ir.Module(), set(), False
+    entry, vector = _Entry(target), ir.VectorType(ir.IntType(8 * itemsize), side)
+    builder, (rows, columns), (source, destination) = entry.builder, entry.words(2), (entry.words(2) for _ in range(2))
+    halves = [[half + i // 2 + i % 2 * side for i in range(side)] for half in (0, side // 2)]
+    masks = [ir.Constant(ir.VectorType(INT32, side), half) for half in halves]
+
+    def addresses(matrix: list[Any], row: Any, column: Any) -> list[Any]:
+        start, pitch = builder.add(matrix[0], builder.mul(column, INT64(side * itemsize))), matrix[1]
+        lines = (builder.add(builder.mul(row, INT64(side)), INT64(i)) for i in range(side))
+        return [builder.inttoptr(builder.add(start, builder.mul(line, pitch)), vector.as_pointer()) for line in lines]
+
+    with entry.loop(columns) as column, entry.loop(rows) as row:
+        square = [builder.load(address, align=1) for address in addresses(source, row, column)]
+        for _ in range(side.bit_length() - 1):
+            square = [builder.shuffle_vector(*square[i :: side // 2], mask) for i in range(side // 2) for mask in masks]
+        for value, address in zip(square, addresses(destination, column, row), strict=True):
+            builder.store(value, address, align=1)
     return entry.finish()

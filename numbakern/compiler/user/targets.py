@@ -45,13 +45,15 @@ class Target(ABC):
     """Numba's, where its CUDA functions can be called."""
     module: Any
     faults: set[str]
+    codes: set[int]
+    """What the function may return for them."""
     written = 0
     """A bit for each array argument that the code may write."""
     atomics: bool
 
     def begin(self, kind: Any) -> Any:
         """A function in a new module."""
-        self.module, self.faults, self.atomics = self._module(), set(), False
+        self.module, self.faults, self.codes, self.atomics = self._module(), set(), set(), False
         function = ir.Function(self.module, kind, f"numbakern_user_{next(_names)}")
         function.attributes.add("alwaysinline")
         return function
@@ -61,11 +63,20 @@ class Target(ABC):
         fault = fault.partition(" ")[0]
         self.faults.add(fault)
         self._report(fault, *details)
-        here.builder.ret(INT32((here.line * len(FAULTS) + list(FAULTS).index(fault)) + 1))
+        self.codes.add(code := here.line * len(FAULTS) + list(FAULTS).index(fault) + 1)
+        here.builder.ret(INT32(code))
 
     def unless_checked(self, outside: Any, index: Number, length: Number) -> Any:
         """The condition under which an index is a fault."""
         return outside
+
+    def narrowest(self, low: int, high: int) -> Any:
+        """The type in which to compare integers of that range."""
+        return INT64
+
+    def bound(self, constant: Any) -> Any:
+        """A constant of that type, to compare with."""
+        return constant
 
     def pointer(self, address: Any) -> Any:
         return here.builder.inttoptr(address, POINTER)
@@ -183,6 +194,19 @@ class Gpu(Target):
 
 class Cpu(Target):
     """The function's last parameter is where a faulty index and its length go."""
+
+    def narrowest(self, low: int, high: int) -> Any:
+        """A vector holds more of a narrow one."""
+        return next((kind for kind in (INT16, INT32) if max(-low, high) < 1 << kind.width - 1), INT64)
+
+    def bound(self, constant: Any) -> Any:
+        """LLVM would widen a comparison again if it knew the constant."""
+        if constant.type == INT64:
+            return constant
+        name = f"numbakern_bound_{constant.type}_{constant.constant}"
+        variable = self.module.globals.get(name) or ir.GlobalVariable(self.module, constant.type, name)
+        variable.initializer, variable.linkage, variable.global_constant = constant, "weak", True
+        return here.builder.load(variable)
 
     def _module(self) -> Any:
         self.lengths: set[int] = set()

@@ -170,9 +170,7 @@ class _Best:
         step = max(_CHUNK // max(self.x.shape[1], 1), 1)
         for start in range(0, len(rows), step):
             i, j = rows[start : start + step], columns[start : start + step]
-            keys = metrics.paired(
-                metrics.widened(self.x[i], self.metric), metrics.widened(self.y[j], self.metric), self.metric
-            )
+            keys = metrics.paired(self.x, self.y, i, j, self.metric)
             self._offered.append((i, j, -keys if self.metric == "dot" else keys))
         self._waiting += len(rows)
         if self._waiting >= len(self.x) * self.k:

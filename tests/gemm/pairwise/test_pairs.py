@@ -351,3 +351,12 @@ def test_large_sets_and_the_same_bits_every_run(rng, kind, d):
     first, *others = (nk.kernel_sum(gaussian, x, y, weights, args=(-0.5 / d,)) for _ in range(3))
     assert_sums(first, np.exp(wide(F32(-0.5 / d)) * brute_force(x, y, "sqeuclidean")), weights)
     assert all(other.tobytes() == first.tobytes() for other in others)
+
+
+@on_the_host
+@pytest.mark.parametrize("kind", KINDS[:4])
+def test_cosines_to_a_few_points_are_as_exact_as_to_many(backend, rng, kind):
+    x, y = points(rng, kind, 40, 70, 5, F64)
+    assert_distances(nk.cdist(x, y, "cosine"), x, y, "cosine")
+    for scale in (1, 2.0**-600, 2.0**600):
+        assert_distances(nk.cdist(scale * x[:3], y, "cosine"), x[:3], y, "cosine")
