@@ -383,3 +383,14 @@ def test_large_ones_are_accurate_and_repeat(rng):
             first = nk.asnumpy(function(x, axis=axis))
             np.testing.assert_allclose(first, function(host.astype(np.float64), axis=axis), rtol=1e-6)
             np.testing.assert_array_equal(nk.asnumpy(function(x, axis=axis)), first)
+
+
+@pytest.mark.targets("numpy", gpu=False)
+@pytest.mark.parametrize("axis", [None, 0, 1, 2, (1, 0), (1, 2), (0, 2)])
+def test_with_no_gpu_the_moments_of_a_large_float32_array_are_float64s(backend, rng, axis):
+    host = 1e4 + rng.standard_normal((17, 251, 249), np.float32)
+    for function in (np.sum, np.mean, np.var, lambda x, axis: np.std(x, axis, ddof=1)):
+        got = nk.asnumpy(function(nk.asarray(host), axis))
+        assert got.dtype == np.float32
+        np.testing.assert_allclose(got, function(host.astype("f8"), axis), rtol=2e-7)
+    assert not np.var(nk.full(host.shape, 0.1, "f4"), axis).any()

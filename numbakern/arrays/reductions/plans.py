@@ -62,7 +62,7 @@ class Operands(NamedTuple):
     """In an `argmax` of partial results, the index that each of them came from."""
 
 
-@stable_ids(reduction="/traits", vec_size="run", along_row="along")
+@stable_ids(reduction="/variant", vec_size="run", along_row="along")
 @dataclass(frozen=True)
 class Traits:
     reduction: Reduction
@@ -73,7 +73,7 @@ class Traits:
     rank: int
 
 
-@stable_ids("reduction", traits="traits", rows="lines", interleave="abreast")
+@stable_ids("reduction", traits="variant", rows="lines", interleave="abreast")
 @dataclass(frozen=True)
 class Problem:
     traits: Traits

@@ -12,6 +12,7 @@ from numbakern.arrays.reductions.params import LARGEST_EXPONENT, neutral_element
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.host_blocks import blocks_of, results_of
+from numbakern.call import host_sums
 from numbakern.call.copies import cast_on_host
 
 Values = NDArray[Any]
@@ -40,11 +41,25 @@ def reduce_on_host(task: Task, x: Values, where: Values | None, dtype: DType) ->
         x = np.where(np.isnan(x), neutral_element(name[-3:], x.dtype), x)
     if "arg" in name:
         return getattr(np, name[-6:])(x, axes[0] if len(axes) == 1 else None)
+    is_plain = where is None and dtype.char in "fd" and task.count(x.shape) >= _RUN
+    if is_plain and name in ("sum", "mean", "var", "std") and host_sums.takes(x, axes):
+        return _moment(task, x)
 
     result = np.empty(_reduced_shape(x, axes), dtype)
     for block in blocks_of(x, _RESULTS_PER_BLOCK * max(task.count(x.shape), 1), axes):
         result[block] = _accumulate(task, x[block], None if where is None else mask[block], dtype)
     return result
+
+
+def _moment(task: Task, x: Values) -> Values:
+    """Of a large float32 array. Its float64 mean has digits to spare, so the variance needs no correction."""
+    count, result = task.count(x.shape), host_sums.sum_of(host_sums.element, x, task.axes)
+    if task.name != "sum":
+        result /= count
+    if task.name in ("var", "std"):
+        result = host_sums.sum_of(host_sums.square, x, task.axes, result)
+        result /= max(count - task.parameter, 0)
+    return np.sqrt(result, out=result) if task.name == "std" else result
 
 
 def _accumulate(task: Task, x: Values, mask: Values | None, dtype: DType) -> Any:

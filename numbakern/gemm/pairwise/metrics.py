@@ -83,6 +83,8 @@ def blocks(x: NDArray[Any], y: NDArray[Any], metric: str, dtype: DType) -> Itera
 
 def _cosines(x: Floats, y: Floats) -> Floats:
     """By the definition, and from unit vectors only for the points of a pair that cancels or leaves the range."""
+    if len(x) > len(y):  # NumPy's loops are slow along a short last axis
+        return _cosines(y, x).T
     x_norms, y_norms = (_squared_norms(each) for each in (x, y))
     distances = x @ y.T
     for norms in (x_norms[:, None], y_norms):

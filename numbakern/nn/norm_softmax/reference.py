@@ -5,6 +5,7 @@ The forward ops widen a block at a time, so that they need no more memory than N
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from numbakern.base import dtypes
 from numbakern.base.activations import DERIVATIVES, activate
 from numbakern.base.functions import Signature, UserFunction
 from numbakern.base.host_blocks import blocks_of, results_of
+from numbakern.call import host_sums
 from numbakern.compiler import host
 
 Values = NDArray[Any]
@@ -65,36 +67,30 @@ def _in_groups(y: Values, group_size: int | None) -> Values:
     return y if group_size is None else y.reshape(*y.shape[:-1], y.shape[-1] // group_size, group_size)
 
 
-def _is_large_float32(x: Values, eps: float) -> bool:
+def _is_large_float32(x: Values, axis: int, eps: float) -> bool:
     """Whether compiled loops take it, which widen in registers."""
-    moderate = not eps or 1 / _MODERATE < eps < _MODERATE
-    return moderate and x.dtype == np.float32 and x.size >= 8 * host.WORTH_COMPILING and x.flags.c_contiguous
+    return (not eps or 1 / _MODERATE < eps < _MODERATE) and host_sums.takes(x, (axis,))
 
 
-def _compiled_squares(x: Values, axis: int) -> Values:
-    lanes = x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
-    sums = np.zeros((len(lanes), lanes.shape[2]))
-    host.for_each(_add_squares, len(lanes), sums, lanes, lanes.reshape(len(lanes), -1))
-    return sums.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
-
-
-def _add_squares(i: int, sums: Any, lanes: Any, rows: Any) -> None:
-    own, total = sums[i], 0.0
-    if len(own) == 1:
-        for value in rows[i]:
-            total += np.float64(value) ** 2
-        own[0] = total
-    else:
-        for line in lanes[i]:
-            for k in range(min(len(own), len(line))):
-                own[k] += np.float64(line[k]) ** 2
+def _compiled(function: Callable[..., Any], x: Values, *others: Values) -> Values:
+    names = tuple(dtypes.computed_as(each.dtype).name for each in (x, *others))
+    return host.apply(Signature(UserFunction("function", function), names, (x.dtype.name,)), [x, *others])[0]
 
 
 def _compiled_product(x: Values, factor: Values, weight: Values | None = None) -> Values:
-    operands = [x, factor, np.ones((), np.float32) if weight is None else weight]
-    dtypes_of = tuple(dtypes.computed_as(each.dtype).name for each in operands)
-    product = UserFunction("product", lambda x, factor, weight: np.float64(x) * factor * weight)
-    return host.apply(Signature(product, dtypes_of, (x.dtype.name,)), operands)[0]
+    weight = np.ones((), np.float32) if weight is None else weight
+    return _compiled(lambda x, factor, weight: np.float64(x) * factor * weight, x, factor, weight)
+
+
+def _shifted_exp(x: Any, row_max: Any) -> Any:
+    return np.exp(np.float64(x) - row_max)
+
+
+def _compiled_softmax(x: Values, row_max: Values, axis: int, formula: str) -> Values:
+    row_sum = host_sums.sum_of(_shifted_exp, x, (axis,), row_max)
+    if formula == "softmax":
+        return _compiled(lambda x, row_max, factor: _shifted_exp(x, row_max) * factor, x, row_max, 1 / row_sum)
+    return _compiled(lambda x, row_max, log_sum: np.float64(x) - row_max - log_sum, x, row_max, np.log(row_sum))
 
 
 def norm(
@@ -112,8 +108,9 @@ def norm(
 ) -> Values | tuple[Values, Values]:
     extras = bias, residual, gate, group_size
     plain = formula != "layer_norm" and not return_sum and all(each is None for each in extras)
-    if plain and _is_large_float32(x, eps):
-        return _compiled_product(x, (_compiled_squares(x, x.ndim - 1) / x.shape[-1] + eps) ** -0.5, weight)
+    if plain and _is_large_float32(x, x.ndim - 1, eps):
+        squares = host_sums.sum_of(host_sums.square, x, (x.ndim - 1,))
+        return _compiled_product(x, (squares / x.shape[-1] + eps) ** -0.5, weight)
     result, s = np.empty(x.shape, x.dtype), np.empty(x.shape if return_sum else 0, x.dtype)
     from_float64 = any(each is not None and each.dtype == np.float64 for each in (x, residual, gate))
     if x.size > x.shape[-1]:  # they are cast once for all the rows
@@ -166,8 +163,8 @@ def _exp_table() -> Values:
 
 
 def _normalize(x: Values, axis: int, eps: float) -> Values:
-    if _is_large_float32(x, eps):
-        return _compiled_product(x, 1 / np.maximum(np.sqrt(_compiled_squares(x, axis)), eps))
+    if _is_large_float32(x, axis, eps):
+        return _compiled_product(x, 1 / np.maximum(np.sqrt(host_sums.sum_of(host_sums.square, x, (axis,))), eps))
     result, from_float64 = np.empty(x.shape, x.dtype), x.dtype == np.float64
     if from_float64 and x.size > _BLOCK:  # it is rescaled only if the plain sums turn out to need it
         length = np.zeros([1 if each == axis else extent for each, extent in enumerate(x.shape)])
@@ -189,6 +186,8 @@ def along_axis(x: Values, *, formula: str, axis: int, eps: float) -> Values:
     if formula == "normalize":
         return _normalize(x, axis, eps)
     row_max = x.max(axis, keepdims=True, initial=-np.inf)
+    if host_sums.takes(x, (axis,)):
+        return _compiled_softmax(x, row_max, axis, formula)
     row_sum, blocks = np.zeros(row_max.shape), [(block, results_of(block, (axis,))) for block in blocks_of(x, _BLOCK)]
     # Where the blocks cut the rows, a softmax keeps its numerators in the result until their sums are known
     keeps = formula == "softmax" and blocks[0][0] != blocks[0][1]
