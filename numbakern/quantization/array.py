@@ -11,7 +11,7 @@ from numbakern.base.dtypes import UINT8, require_dtype
 from numbakern.base.integers import as_shape
 from numbakern.call import creation
 from numbakern.quantization import gguf_blocks
-from numbakern.quantization.formats import FORMATS, SYMMETRIC, Format, GroupSize, format_named
+from numbakern.quantization.formats import SYMMETRIC, Format, GroupSize, format_named
 from numbakern.quantization.scheme import Parts, Scheme, scheme_for
 from numbakern.runtime.array import Array
 from numbakern.runtime.importing import adopt
@@ -118,7 +118,7 @@ class QuantizedArray:
 
     @property
     def high_codes(self) -> Any:
-        """The bits above the fourth of 5-bit and 6-bit codes, packed as `codes` are, or None."""
+        """The top bits of codes of 3, 5 or 6 bits, packed as `codes` are, or None."""
         return self._parts.high_codes
 
     @property
@@ -177,9 +177,8 @@ class QuantizedArray:
 
 
 def _in_gguf(format: Format, name: str) -> Format:
-    if not format.gguf:
-        known = ", ".join(other.name for other in FORMATS.values() if other.gguf)
-        raise ValueError(f"{name} is {format.name!r}; expected one of GGUF's: {known}")
+    if format.name not in gguf_blocks.LAYOUTS:
+        raise ValueError(f"{name} is {format.name!r}; expected one of GGUF's: {', '.join(gguf_blocks.LAYOUTS)}")
     return format
 
 

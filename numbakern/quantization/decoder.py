@@ -21,12 +21,15 @@ from numbakern.ptx import exact
 from numbakern.ptx.bits import load_word, lop3_and_or, prmt
 from numbakern.ptx.convert import unpack_float16
 from numbakern.ptx.memory import prefetch_bulk, prefetch_to_l2
-from numbakern.quantization.formats import E2M1, SUPER_BLOCK
+from numbakern.quantization.formats import E2M1, IQ4_LEVELS, SUPER_BLOCK
 from numbakern.quantization.params import CodeTraits, QTensor
 from numbakern.quantization.small_floats import MAGIC, MAGIC_BITS, unpack_e2m1, unpack_e4m3, unpack_e5m2
 from numbakern.quantization.storage import Constant, GroupMap, PackedCodes, ScaleType, ScaleVector, fast_divmod
 
 _UNPACK_FOUR = {FP8_E4M3: unpack_e4m3, FP8_E5M2: unpack_e5m2, E2M1: unpack_e2m1}
+_CODEBOOK = tuple(
+    int.from_bytes(bytes(level + 0x80 for level in IQ4_LEVELS[i : i + 4]), "little") for i in (0, 4, 8, 12)
+)
 
 
 @device
@@ -41,6 +44,14 @@ def _prefetch_range(array: int, begin: int, end: int, size: int) -> None:
     first, last = i64(begin) * i64(size) & -16, i64(end) * i64(size) & -16
     if last > first:
         prefetch_bulk(array + first, i32(last - first))
+
+
+@device
+def look_up_four(word: int) -> int:
+    """The codebook's levels plus 128, a byte each, for the four codes of a word's low 16 bits."""
+    index = word & 0x7777
+    low, high = prmt(_CODEBOOK[0], _CODEBOOK[1], index), prmt(_CODEBOOK[2], _CODEBOOK[3], index)
+    return prmt(low, high, lop3_and_or(word >> 1, 0x4444, 0x3210))
 
 
 @dataclass(frozen=True)
@@ -188,6 +199,13 @@ class Decoder(Static):
             for i in unrolled(self.vec_size // 4):
                 first = 4 * i * self.format.bits
                 self._unpack_four(part(values, 4 * i), u32(words[first >> 5] >> (first & 31)))
+        elif self.format.codebook:
+            for i in unrolled(self.vec_size):
+                values[i] = _byte_plus_magic(look_up_four(words[i >> 3] >> 4 * (i & 4)), i & 3) - f32(MAGIC + 0x80)
+        elif self.format.bits == 8 and self.format.has_zero_points:
+            for i in unrolled(self.vec_size):
+                offset = f32(MAGIC) + self.zero_point(words, i // self.scale_vec_size)
+                values[i] = _byte_plus_magic(words[i >> 2], i & 3) - offset
         elif self.format.bits == 8:
             for i in unrolled(self.vec_size):
                 values[i] = _byte_plus_magic(words[i >> 2] ^ 0x80808080, i & 3) - f32(MAGIC + 0x80)
@@ -213,13 +231,16 @@ class Decoder(Static):
 
     @device
     def _join_planes(self, words: Registers, eight: int, odd: int) -> int:
-        """The even or the odd ones of eight neighbouring 5-bit or 6-bit codes, a byte each."""
+        """The even or the odd ones of eight neighbouring codes that have high bits, a byte each."""
         first = (8 * eight + odd) * self.format.high_bits
         high = u32(words[self._low.words + (first >> 5)] >> (first & 31))
         if self.format.high_bits == 1:
             spread = u32(u32(u32(high & 0x55) * 0x410410) & 0x10101010)
         else:
             spread = prmt(0x30201000, 0, high & 0x3333)
+        if self.format.low_bits == 2:
+            low = u32(words[eight >> 1] >> 16 * (eight & 1) + 2 * odd)
+            return u32(prmt(0x03020100, 0, low & 0x3333) | spread >> 2)
         return lop3_and_or(words[eight] >> 4 * odd, 0x0F0F0F0F, spread)
 
     @property

@@ -16,6 +16,9 @@ E2M1, E8M0 = np.dtype(ml_dtypes.float4_e2m1fn), np.dtype(ml_dtypes.float8_e8m0fn
 SUPER_BLOCK = 256
 """The elements that share a K-quant's `block_scales`."""
 
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+"""The codebook of GGUF's non-linear 4-bit types."""
+
 
 @stable_ids(interleave="span")
 class Field(NamedTuple):
@@ -31,9 +34,9 @@ class Field(NamedTuple):
 class Format:
     name: str
     bits: int
-    """The bits of one code. If there are 5 or 6, the low 4 are in `codes` and the rest in `high_codes`."""
+    """The bits of one code. Of 3, 5 or 6, the low 2 or 4 are in `codes` and the rest in `high_codes`."""
     code: DType
-    """What the bits of a code spell: an unsigned integer, an int8, or a small float."""
+    """What the bits of a code spell: an unsigned integer, an int8, or a small float. Or what the `codebook` holds."""
     scale: DType
     group_size: GroupSize
     """The default group."""
@@ -52,7 +55,9 @@ class Format:
     block_scales: int = 0
     """How many float16 each `SUPER_BLOCK` has. The first multiplies its scales."""
     gguf: tuple[Field, ...] = field(default=(), repr=False)
-    """The layout of a GGUF block, if GGUF has the format."""
+    """The layout of a block, if the format is GGUF's own."""
+    codebook: bool = False
+    """Whether a code is an index into `IQ4_LEVELS`."""
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -60,7 +65,7 @@ class Format:
     @property
     def low_bits(self) -> int:
         """The bits of each code that are in `codes`."""
-        return 4 if 4 < self.bits < 8 else self.bits
+        return 1 << self.bits.bit_length() - 1
 
     @property
     def high_bits(self) -> int:
@@ -116,6 +121,21 @@ def _super_block(name: str, bits: int) -> Format:
 
 
 _Q8_0 = (Field("scales", 2), Field("codes", 32))
+_Q2_K = (Field("scale and zero nibbles", 16), Field("codes", 64, interleave=32), Field("block_scales", 4))
+_Q3_K = (
+    Field("high_codes", 32, interleave=32),
+    Field("codes", 64, interleave=32),
+    Field("low scales", 8, interleave=8),
+    Field("high scales", 4, interleave=4),
+    Field("block_scales", 2),
+)
+_IQ4_NL = (Field("scales", 2), Field("codes", 16, interleave=16))
+_IQ4_XS = (
+    Field("block_scales", 2),
+    Field("high scales", 2),
+    Field("low scales", 4),
+    Field("codes", 128, interleave=16),
+)
 _Q6_K = (
     Field("codes", 128, interleave=64),
     Field("high_codes", 64, interleave=32),
@@ -139,9 +159,15 @@ FORMATS = {
         _small_block("q4_1", 4, "gguf range", largest=15),
         _small_block("q5_0", 5, None, bias=16),
         _small_block("q5_1", 5, None),
+        Format("q2_k", 2, UINT8, UINT8, 16, None, zeros="scaled minimum", block_scales=2, gguf=_Q2_K),
+        Format("q3_k", 3, UINT8, INT8, 16, None, bias=4, block_scales=1, gguf=_Q3_K),
         _super_block("q4_k", 4),
         _super_block("q5_k", 5),
         Format("q6_k", 6, UINT8, INT8, 16, None, bias=32, block_scales=1, gguf=_Q6_K),
+        Format("iq4_nl", 4, INT8, FLOAT16, 32, None, gguf=_IQ4_NL, codebook=True),
+        Format("iq4_xs", 4, INT8, INT8, 32, None, block_scales=1, gguf=_IQ4_XS, codebook=True),
+        Format("uint4", 4, UINT8, FLOAT32, 32, None, 15, zeros="point"),
+        Format("uint8", 8, UINT8, FLOAT32, 32, None, 255, zeros="point"),
     )
 }
 

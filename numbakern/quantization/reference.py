@@ -255,6 +255,8 @@ def _levels(parts: Parts, scheme: Scheme) -> Values:
         codes = unpack(codes, format.low_bits)[..., :columns]
         if format.high_bits:
             codes |= unpack(parts.high_codes, format.high_bits)[..., :columns] << format.low_bits
+    if format.codebook:
+        codes = np.array(formats.IQ4_LEVELS, INT8).take(codes)
     levels = codes.view(format.code).astype(f32).reshape(scheme.stack)
     return levels * f32(format.gain) - f32(format.bias) if format.bias else levels
 

@@ -5,6 +5,7 @@ import pytest
 
 import numbakern as nk
 from numbakern.quantization.formats import FORMATS
+from numbakern.quantization.gguf_blocks import LAYOUTS
 from numbakern.quantization.scheme import scheme_for
 from tests.quantization.samples import GGUF, assert_same_values, awkward
 
@@ -23,8 +24,11 @@ def tensors(tmp_path_factory):
     """For each type a tensor of random blocks, since the package cannot quantize to the K-quants."""
     path, rng = tmp_path_factory.mktemp("gguf") / "model.gguf", np.random.default_rng(0)
     writer = gguf.GGUFWriter(path, "test")
-    for format in GGUF:
+    for format in LAYOUTS:
         blocks = rng.integers(0, 256, gguf.quant_shape_to_byte_shape(SHAPE, kind_of(format)), np.uint8)
+        if format in ("mxfp4", "nvfp4"):  # no quantizer writes a scale with a sign, or NaN's code
+            scales = blocks.reshape(-1, 17)[:, :1] if format == "mxfp4" else blocks.reshape(-1, 36)[:, :4]
+            scales %= 255 if format == "mxfp4" else 127
         writer.add_tensor(format, blocks, raw_dtype=kind_of(format))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -33,7 +37,7 @@ def tensors(tmp_path_factory):
     return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
 
 
-@pytest.mark.parametrize("format", GGUF)
+@pytest.mark.parametrize("format", LAYOUTS)
 def test_we_read_its_values(backend, tensors, format):
     tensor = tensors[format]
     q = nk.QuantizedArray.from_gguf(tensor.data, tensor.tensor_type.name.lower(), tensor.shape[::-1])
@@ -67,9 +71,32 @@ def test_bytes_may_be_flat_or_in_rows_or_in_blocks(rng, held):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_constructor_refuses_a_transposed_shape(format):
-    group_size = None if FORMATS[format].gguf else nk.quantize(np.ones((256, 512), np.float32), format).group_size
+    group_size = FORMATS[format].group_size
     specs = scheme_for(FORMATS[format], (256, 512), group_size).specs
     parts = [spec and np.zeros(spec.shape, spec.dtype) for spec in specs]
     assert nk.QuantizedArray(format, (256, 512), *parts, group_size).shape == (256, 512)
     with pytest.raises(ValueError, match="codes has shape"):
         nk.QuantizedArray(format, (512, 256), *parts, group_size)
+
+
+@pytest.mark.parametrize("format", LAYOUTS)
+def test_a_tensor_of_many_pieces(rng, format):
+    data = rng.integers(0, 64, gguf.quant_shape_to_byte_shape((1203, 4096), kind_of(format)), np.uint8)
+    q = nk.QuantizedArray.from_gguf(data, format, (1203, 4096))
+    np.testing.assert_array_equal(q.to_gguf(), data)
+
+
+def test_nvfp4_scales_have_no_sign_and_no_nan(backend, rng):
+    data = rng.integers(0, 256, (1, 36), np.uint8)
+    data[0, :4] = 0x7F, 0xB8, 0x80, 0x01
+    q = nk.QuantizedArray.from_gguf(data, "nvfp4", (1, 64))
+    assert_same_values(nk.dequantize(q), gguf.dequantize(data, kind_of("nvfp4")))
+
+
+@pytest.mark.parametrize(
+    ("format", "columns", "group_size", "cause"),
+    [("nvfp4", 64, None, "global_scale"), ("mxfp4", 64, 16, "groups of 32"), ("mxfp4", 48, None, "multiple of 32")],
+)
+def test_what_gguf_cannot_hold(format, columns, group_size, cause):
+    with nk.options(backend="numpy"), pytest.raises(ValueError, match=cause):
+        nk.quantize(np.ones((2, columns), np.float32), format, group_size=group_size).to_gguf()

@@ -1,6 +1,5 @@
 """A case is one call of a public op, with descriptions in place of its arrays."""
 
-import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,8 +8,10 @@ from typing import Any
 import numpy as np
 
 import numbakern as nk
+from numbakern.quantization.formats import FORMATS
+from numbakern.quantization.gguf_blocks import blocks_shape
+from numbakern.quantization.scheme import scheme_for
 
-_GGUF_BLOCKS = {"q5_0": (32, 22), "q5_1": (32, 24), "q4_k": (256, 144), "q5_k": (256, 176), "q6_k": (256, 210)}
 """The elements and the bytes of a block, for the formats that can only be read."""
 
 
@@ -42,12 +43,10 @@ class Quantized:
     group_size: Any = None
 
     def make(self, generator: np.random.Generator | None) -> Any:
-        if self.format in _GGUF_BLOCKS:
-            elements, nbytes = _GGUF_BLOCKS[self.format]
+        if FORMATS[self.format].rule is None:
+            blocks = blocks_shape(scheme_for(FORMATS[self.format], self.shape))
             # No float16 is large, infinite or NaN with these bits clear.
-            data = (
-                np.random.default_rng(0).integers(0, 256, math.prod(self.shape) // elements * nbytes, np.uint8) & 0xB7
-            )
+            data = np.random.default_rng(0).integers(0, 256, blocks, np.uint8) & 0xB7
             return nk.asarray(nk.QuantizedArray.from_gguf(data, self.format, self.shape))
         if generator is None:
             return nk.quantize(nk.empty(self.shape, np.float32), self.format, group_size=self.group_size)
