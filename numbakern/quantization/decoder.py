@@ -97,6 +97,10 @@ class Decoder(Static):
     @device
     def fetch_codes(self, words: Registers, q: QTensor, row: int, column: int) -> None:
         self._low.fetch(words, q.codes, q.columns, row, column)
+        self.fetch_high_codes(words, q, row, column)
+
+    @device
+    def fetch_high_codes(self, words: Registers, q: QTensor, row: int, column: int) -> None:
         if self.format.high_bits:
             self._high.fetch(part(words, self._low.words), q.high_codes, q.columns, row, column)
 

@@ -6,7 +6,6 @@ gradient of x, a few experts at a time are dequantized for the dense kernels.
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from numbakern.base.activations import Activation
 from numbakern.base.dtypes import DType
@@ -15,12 +14,11 @@ from numbakern.base.integers import ceil_div, round_up
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View
-from numbakern.compiler.parameters import Arguments
 from numbakern.gemm.grouped import plans as dense
 from numbakern.gemm.grouped.params import Grouping
 from numbakern.gemm.grouped.routing import WHOLE, ExpertRange, Routing
 from numbakern.gemm.quantized import params, plans, wgmma_plans
-from numbakern.gemm.quantized.params import BLOCK_TILES, QUAD_K_TILES, TILE_N, WgmmaConfig
+from numbakern.gemm.quantized.params import BLOCK_TILES, TILE_N, WgmmaConfig
 from numbakern.gemm.quantized.plans import NoChoice, Operand, Operands, Problem
 from numbakern.quantization.plans import MAX_INDEX
 
@@ -35,45 +33,15 @@ class GroupedWgmma(wgmma_plans.DequantWgmma):
         return min(self.candidates(problem, hardware), key=lambda config: _cycles(problem, hardware, config))
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
-        scale_acc = plans.scales_accumulator(problem.weight)
-        for block_m in (8,) if problem.is_unsorted else (8, 16, 32, 64):
-            for shape in wgmma_plans.WGMMA_SHAPES:
-                config = WgmmaConfig(block_m, *shape, stage_k_tiles=QUAD_K_TILES)
-                long = scale_acc and -problem.k_tiles % QUAD_K_TILES < 2 and config.stages(problem.bits, True) > 2
-                yield config if long else replace(config, stage_k_tiles=2)
-        if not problem.is_unsorted:  # a consumer has the registers for 128 sums, of which `scale_acc` needs two sets
-            yield WgmmaConfig(128, 2, 1 if scale_acc else 2, 1, stage_k_tiles=2 if problem.bits == 1 else 1)
+        for block_m in (8,) if problem.is_unsorted else (8, 16, *range(32, 257, 32)):
+            yield from wgmma_plans.dequantizing_tiles(problem, block_m)
 
     def launch(self, program: Program, problem: Problem, config: WgmmaConfig, operands: Operands) -> None:
-        x, w, codes, dequant, output = plans.mixed_input(program, problem, operands)
-        groups, halves = operands.groups(program, config.block_m), 1 + output.glu
-        swizzle = params.swizzle_bytes(config.row_bytes(problem.bits))
-        interleaved = codes.reshape(problem.experts, halves, problem.n // halves, -1).transpose((0, 2, 1, 3))
-        codes_map = interleaved.tensor_map((1, config.block_n // halves, halves, swizzle), swizzle)
-        tiles, multiprocessors = (
-            groups.most_tiles * ceil_div(problem.n, config.block_n),
-            program.hardware.multiprocessors,
-        )
-        x_map = wgmma_plans.permute_rows(
-            program, problem, config, dequant, x, params.WeightPrefetch(codes_map), groups=groups
-        )
-        evict_first, epilogue = 2 * problem.rows_per_expert <= config.block_m, output.epilogue.narrowed(2 // halves)
-        program.launch(
-            wgmma_plans.WGMMA,
-            params.WgmmaTraits(config, dequant, problem.blockwise, evict_first, epilogue, problem.grouping),
-            Arguments(
-                x=x_map,
-                codes=codes_map,
-                w=w,
-                out=output.params,
-                work=params.StreamKParams(k_tiles=problem.k_tiles),
-                plain_x=x.tensor(),
-                groups=groups,
-            ),
-            grid=min(tiles, round_up(ceil_div(tiles, BLOCK_TILES), multiprocessors)),
-            block=config.threads,
-            shared=config.smem(problem.bits, True).nbytes,
-        )
+        mixed = plans.mixed_input(program, problem, operands, wgmma_plans.scales_acc(problem, config.block_m))
+        groups, work = operands.groups(program, config.block_m), params.StreamKParams(k_tiles=problem.k_tiles)
+        tiles = groups.most_tiles * ceil_div(problem.n, config.block_n)
+        blocks = min(tiles, round_up(ceil_div(tiles, BLOCK_TILES), program.hardware.multiprocessors))
+        wgmma_plans.launch_dequantizing(program, problem, config, mixed, work, (blocks, 1), groups)
 
 
 def _cycles(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> float:

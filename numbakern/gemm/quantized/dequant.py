@@ -14,12 +14,13 @@ from numbakern.compiler.language import Registers, Static, at, device, f32, i32,
 from numbakern.compiler.parameters import Tensor2
 from numbakern.gemm.quantized.params import LEAST_NORMAL, THREAD_K, VEC_SIZE, DequantTraits, may_underflow
 from numbakern.ptx import convert, pairs
-from numbakern.ptx.bits import lop3_and_or
+from numbakern.ptx.bits import lop3_and_or, prmt
 from numbakern.ptx.warp import LANES, lane, shfl, vote_any
 from numbakern.quantization.decoder import Decoder
 from numbakern.quantization.formats import E2M1, E8M0
 from numbakern.quantization.params import CodeTraits, QTensor
 from numbakern.quantization.storage import Constant
+from numbakern.tiles.accumulator import quad_lane
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.reductions import Reduction, add
 
@@ -61,6 +62,27 @@ class Dequantizer(Static):
                 halves[i] = self._pack(values[2 * i], values[2 * i + 1])
         if self._checks_values:
             halves[0] = _NAN if self._underflows(halves, words) & (k < w.columns) else halves[0]
+
+    @device
+    def dequantize_in_order(self, halves: Registers, codes: Registers, words: Registers, zero_point: float) -> None:
+        """The pairs that wgmma assigns to this thread, from all the `codes` of a K tile, which have 4 bits and one scale.
+
+        Lane `t` of a quad takes byte `t` of each word. That goes to both halves, and each keeps one code where it lies.
+        bfloat16's mantissa is a bit too short for the upper code, so there they are subnormal numbers, whose spacing the
+        first normal binade shares. The levels come out divided by `in_order_gain`.
+        """
+        magic, step = (self._magic, f32(1)) if self._float16 else (f32(0), f32(2.0**127))
+        factors, offset = self._pack(step, step / f32(16)), zero_point / self.in_order_gain
+        offsets = self._pack(-magic - offset, -magic / f32(16) - offset)
+        for i in unrolled(PAIRS):
+            biased = lop3_and_or(prmt(codes[i], 0, quad_lane() * 0x1111), 0x00F0000F, self._splat(magic))
+            halves[i] = self._fma(biased, factors, offsets)
+        if not self._traits.scale_acc:
+            self._scale_pairs(halves, self.decoder.affine(words, 0)[0] * self.in_order_gain)
+
+    @property
+    def in_order_gain(self) -> float:
+        return f32(1 if self._float16 else 2.0 ** (133 - 127))
 
     @device
     def _inflate_tiny_scales(self, words: Registers) -> None:

@@ -3,15 +3,20 @@
     acc[n, m] += scale[n, k_tile] * (levels[n, :] @ x[m, :])      for each K tile, with `scale_acc`
     acc[n, m] += half(dequantize(w)[n, :]) @ x[m, :]              otherwise
 
-An output tile is 128 or 256 of N by `block_m` (8 to 64), and a stage is 1, 2 or 4 K tiles. The grid is that of
-stream_k.py, with the splits of split-K along y. A grouped launch is persistent instead, and `block_m` may be 128: each
-block lists its output tiles in shared memory, and its pipeline runs on from one to the next.
+An output tile is 128 or 256 of N by `block_m` (8 to 256), and a stage is 1, 2 or 4 K tiles. The kernel is persistent,
+and its pipeline runs on from one output tile to the next. The last wave is that of stream_k.py, and the splits of
+split-K lie along y. In a grouped launch each block lists its output tiles in shared memory instead.
 
     producer warpgroup     one thread loads the codes and `x` by TMA. permute.py has put `x` in the codes' order
     consumer warpgroups    each takes one or two tiles of 64 rows. A thread reads 32 neighbouring codes of each of its
-                           rows, dequantizes them, and hands them to wgmma. Scales come straight from global memory
+                           rows, dequantizes them, and hands them to wgmma. Scales, and the high bits of 5-bit and 6-bit
+                           codes, come straight from global memory
 
-A consumer's *unit* of work is one K tile of 64 rows. It dequantizes one unit while the last is multiplied.
+Where 4-bit codes have one scale in a K tile, `x` may stay as it is: a thread then reads the whole K tile of each row,
+and picks out the codes that wgmma assigns to it.
+
+A consumer's *unit* of work is one K tile of 64 rows. It dequantizes one unit while its last one is multiplied or, with
+one register buffer, while the other consumer's is.
 """
 
 import math
@@ -44,6 +49,7 @@ from numbakern.quantization.params import QTensor
 from numbakern.tiles.accumulator import fragment_column, fragment_row, quad_lane, quad_leader
 from numbakern.tiles.elements import Elements, assign, fill
 from numbakern.tiles.lanes import warp_index
+from numbakern.tiles.order import grouped_order
 from numbakern.tiles.pipeline import TmaPipeline
 from numbakern.tiles.shared import SharedMemory
 from numbakern.tiles.swizzled import SwizzledTile
@@ -51,19 +57,26 @@ from numbakern.tiles.wgmma import Wgmma, wait_all, wait_all_but_one
 
 _A_WORDS = 2 * PAIRS
 """A thread's A fragments for one unit, in which it has two rows."""
+_GROUP_ROWS = 1024
+"""The blocks of a wave share about so many rows of `x`, which then stay in L2."""
+_STORE_BATCH = 16
+"""The epilogue loads the terms of up to so many pairs of results before it stores them."""
 _shfl_scale_and_zero, _entry = shfl("idx", 2), Elements(dtypes.INT32, ENTRY_BYTES // 4, "shared")
 
 
 class _Tile(NamedTuple):
-    """An output tile: its first row of the weight, its first row of `x`, and the end of the rows that it may store."""
+    """An output tile: its first row of the weight, the rows of `x` that it may use, and this block's K tiles of it."""
 
     first: Row
     m0: int
     m_end: int
+    k_begin: int
+    k_end: int
 
 
 def build(traits: WgmmaTraits) -> Any:
-    config, dtype, bits, scale_acc = traits.config, traits.dequant.dtype, traits.dequant.bits, traits.dequant.scale_acc
+    config, dtype, scale_acc = traits.config, traits.dequant.dtype, traits.dequant.scale_acc
+    bits, permutes, ordered = traits.dequant.codes.format.low_bits, config.permutes, config.ordered
     block_m, block_n, consumers, tiles = config.block_m, config.block_n, config.consumers, config.consumer_tiles
     buffers, stage_k_tiles, units = config.register_buffers, config.stage_k_tiles, config.stage_k_tiles * tiles
     rows = Rows(traits.grouping, block_m, traits.epilogue, memory.PAST_L1)
@@ -77,13 +90,17 @@ def build(traits: WgmmaTraits) -> Any:
     layout, row_bytes = config.smem(bits, grouped), config.row_bytes(bits)
     smem, stage_bytes = SharedMemory(layout), layout["stage"].nbytes
     pipeline = TmaPipeline(config.stages(bits, grouped), layout["barriers"], 4 * consumers)
-    rank, swizzle = 4 if grouped else 2, swizzle_bytes(row_bytes)
+    rank, swizzle = 4 if grouped or glu else 2, swizzle_bytes(row_bytes)
     codes_tile = SwizzledTile(dtypes.UINT8, block_n, row_bytes, rank, swizzle, evict_first=traits.evict_first)
     x_stage, x_tile = (SwizzledTile(dtype, block_m, k_tiles * TILE_K) for k_tiles in (stage_k_tiles, 1))
     mma = Wgmma(None, x_tile)
     acc_tile, count = mma.accumulator, mma.count
     load_codes, fence_a = memory.load("shared", load_bytes), wgmma.fence_operand(_A_WORDS, dtype)
-    fixup = Fixup(pipeline, smem.stage, consumers * WARPGROUP, tiles * count)
+    fixup = Fixup(pipeline, smem.stage, consumers * WARPGROUP, tiles * count, config.fixup_stages(bits))
+    store_batch, level_gain = (
+        math.gcd(tiles * count // 2, _STORE_BATCH),
+        f32(1) if permutes else dequantizer.in_order_gain,
+    )
     producer_registers = 32 if grouped else 24
     setmaxnreg_dec = sync.setmaxnreg_dec(producer_registers)
     setmaxnreg_inc = sync.setmaxnreg_inc(config.consumer_registers(producer_registers))
@@ -113,39 +130,49 @@ def build(traits: WgmmaTraits) -> Any:
         return WorkRange(i32(0), mine, i32(0), work.k_tiles)
 
     @device
-    def locate(work: StreamKParams, out: EpilogueParams, tile: int) -> _Tile:
+    def first_index(work: StreamKParams, mine: WorkRange) -> int:
+        """A block counts its tiles of the full waves just before `mine`, which has those of the last."""
+        return mine.tile_begin if grouped else i32(mine.tile_begin - work.full_waves)
+
+    @device
+    def locate(work: StreamKParams, out: EpilogueParams, mine: WorkRange, index: int) -> _Tile:
         if grouped:
             entry = registers(_entry.count, i32)
-            _entry.load(entry, smem.tiles() + ENTRY_BYTES * tile)
-            return _Tile(Row(entry[0], entry[1]), entry[2], entry[3])
-        tile_n, tile_m = divide(tile, work.tiles_m)
-        return _Tile(Row(i32(0), first_n(out.n, tile_n, block_n)), i32(tile_m * block_m), out.m)
+            _entry.load(entry, smem.tiles() + ENTRY_BYTES * index)
+            return _Tile(Row(entry[0], entry[1]), entry[2], entry[3], i32(0), work.k_tiles)
+        waves_left = i32(mine.tile_begin - index)
+        number = i32(work.tiles + (waves_left - 1) * cuda.gridDim.x + cuda.blockIdx.x) if waves_left > 0 else index
+        k_begin, k_end = (i32(0), work.k_tiles) if waves_left > 0 else (mine.k_begin, i32(mine.k_begin + mine.k_tiles))
+        tile_m, tile_n = grouped_order(number, work.tiles_m, work.tiles_n, i32(_GROUP_ROWS // block_m))
+        return _Tile(Row(i32(0), first_n(rows.n(out), tile_n, block_n)), i32(tile_m * block_m), out.m, k_begin, k_end)
 
     @device
     def load_codes_tile(stage: int, codes: int, full_barrier: int, first: Row, k_tile: int) -> None:
-        """A grouped weight's map is (expert, row, gate or up, byte), which interleaves a gated one's rows."""
+        """A grouped or gated weight's map is (expert, row, gate or up, byte), which interleaves a gated one's rows."""
         column = k_tile * (TILE_K * bits // 8)
-        if grouped:
+        if rank == 4:
             codes_tile.load(smem.codes(stage), codes, full_barrier, 0, column, (first.n >> glu, first.expert))
         else:
             codes_tile.load(smem.codes(stage), codes, full_barrier, first.n, column, ())
 
     @device
     def producer(x: int, codes: int, w: QTensor, work: StreamKParams, out: EpilogueParams, mine: WorkRange) -> None:
-        tile, k_iter = mine.tile_begin, i32(0)
-        while tile < mine.tile_end:
-            (first, m0, _), k_tile = locate(work, out, tile), mine.k_begin
+        index, k_iter = first_index(work, mine), i32(0)
+        if not permutes:
+            sync.griddepcontrol_wait()
+        while index < mine.tile_end:
+            first, m0, _, k_tile, k_end = locate(work, out, mine, index)
             for half in unrolled(grouped * (1 + glu)):
                 last = min(i32(first.n + block_n), rows.n(out)) - 1 - glu + half
                 decoder.prefetch_rows(w, clamp(w, out, first, half, 0)[0], rows.weight_row(out, first.expert, last))
-            while k_tile < i32(mine.k_begin + mine.k_tiles):
+            while k_tile < k_end:
                 stage, full_barrier = pipeline.producer_acquire(k_iter, stage_bytes)
                 load_codes_tile(stage, codes, full_barrier, first, k_tile)
-                if k_iter == 0:  # the weight and the row tiles are older than the launch that permutes `x`
+                if permutes and k_iter == 0:  # the weight and the row tiles are older than the launch that permutes `x`
                     sync.griddepcontrol_wait()
                 x_stage.load(smem.x(stage), x, full_barrier, m0, k_tile * TILE_K, ())
                 k_iter, k_tile = i32(k_iter + 1), i32(k_tile + stage_k_tiles)
-            tile = i32(tile + 1)
+            index = i32(index + 1)
         if not grouped:
             fixup.load_partials(work, mine.tile_begin, k_iter)
 
@@ -156,24 +183,36 @@ def build(traits: WgmmaTraits) -> Any:
             k = (k_tile + i // slots) * TILE_K + quad_lane() * (TILE_K if scale_acc else THREAD_K)
             row, column = clamp(w, out, first, slot_n(i % slots), k)
             decoder.fetch_scales(part(words, i * row_words), w, row, column)
+            decoder.fetch_high_codes(part(words, i * row_words), w, row, column)
+
+    @device
+    def read_row(codes: Registers, first_vector: int, unit: int, slot: int) -> None:
+        """`first_vector` is the address of this thread's first codes in the first unit's first row."""
+        for i in unrolled((4 if permutes else 16) * bits // load_bytes):
+            address = codes_tile.offset_address(first_vector, slot, unit // tiles * 16 * bits + i * load_bytes)
+            load_codes(part(codes, 4 * i), address + unit % tiles * TILE_N * codes_tile.swizzle)
 
     @device
     def read_codes(words: Registers, first_vector: int, unit: int) -> None:
-        """`first_vector` is the address of this thread's codes in the first unit's first row."""
-        for slot in unrolled(2):
-            for i in unrolled(4 * bits // load_bytes):
-                address = codes_tile.offset_address(first_vector, slot, unit // tiles * 16 * bits + i * load_bytes)
-                tile_offset = unit % tiles * TILE_N * codes_tile.swizzle
-                load_codes(part(words, (2 * unit + slot) * row_words + 4 * i), address + tile_offset)
+        """Whole K tiles of codes would take too many registers to be read ahead."""
+        for slot in unrolled(2 * permutes):
+            read_row(part(words, (2 * unit + slot) * row_words), first_vector, unit, slot)
 
     @device
-    def dequantize(a: Registers, words: Registers, affine: Registers, w: QTensor, k: int) -> None:
+    def dequantize(
+        a: Registers, words: Registers, affine: Registers, w: QTensor, k: int, first_vector: int, unit: int
+    ) -> None:
         """`affine` has the scale and the zero point of each of the two rows."""
         halves = registers(PAIRS, u32)
         for slot in unrolled(2):
-            row = part(words, slot * row_words)
+            row = part(words, (2 * unit + slot) * row_words)
             zero_point = affine[2 * slot + 1] if scale_acc else decoder.zero_point(row, 0)
-            dequantizer.dequantize(halves, row, zero_point, w, k)
+            if permutes:
+                dequantizer.dequantize(halves, row, zero_point, w, k)
+            else:
+                codes = registers(PAIRS, u32)
+                read_row(codes, first_vector, unit, slot)
+                dequantizer.dequantize_in_order(halves, codes, row, zero_point)
             for i in unrolled(PAIRS):
                 a[2 * i + slot] = halves[i]
         fence_a(a)
@@ -183,11 +222,11 @@ def build(traits: WgmmaTraits) -> Any:
         """After the wait for a unit's wgmma, free its fragments, and add its scaled partial to the accumulator."""
         buffer = unit % buffers
         fence_a(part(a, buffer * _A_WORDS))
-        if scale_acc:
+        if promotes:
             mma.fence_operand(part(partial, buffer * count))
             for i in unrolled(count):
                 term, scale = partial[buffer * count + i], part(affine, 4 * buffer + 2 * acc_tile.row_slot(i))
-                acc[unit % tiles * count + i] += term * scale[0] if promotes else term
+                acc[unit % tiles * count + i] += term * scale[0]
 
     @device
     def mma_stage(
@@ -205,7 +244,7 @@ def build(traits: WgmmaTraits) -> Any:
         read_codes(words, first_vector, 0)
         for unit in unrolled(units):
             k_inner, n_tile, buffer = unit // tiles, unit % tiles, unit % buffers
-            unit_words, unit_affine = part(words, 2 * unit * row_words), part(affine, 4 * buffer)
+            unit_affine = part(affine, 4 * buffer)
             k = (k_tile + k_inner) * TILE_K + quad_lane() * THREAD_K
 
             # Get the scales from the lane that fetched them
@@ -218,12 +257,16 @@ def build(traits: WgmmaTraits) -> Any:
                     unit_affine[2 * slot + 1] = held[1]
 
             # Dequantize, and issue the wgmma. The next unit's loads run while the tensor cores work
-            dequantize(part(a, buffer * _A_WORDS), unit_words, unit_affine, w, k)
+            dequantize(part(a, buffer * _A_WORDS), words, unit_affine, w, k, first_vector, unit)
             if unit < units - 1:
                 read_codes(words, first_vector, unit + 1)
-            target = part(partial, buffer * count) if scale_acc else part(acc, n_tile * count)
+            target = part(partial, buffer * count) if promotes else part(acc, n_tile * count)
             b = smem.x(stage) + k_inner * x_tile.nbytes
-            mma.mma_async(target, part(a, buffer * _A_WORDS), 0, b, not scale_acc)
+            if ordered:
+                sync.bar_sync(1 + warpgroup(), 256)
+            mma.mma_async(target, part(a, buffer * _A_WORDS), 0, b, not promotes)
+            if ordered:
+                sync.bar_arrive(2 - warpgroup(), 256)
 
             # Wait for the unit before, and at the end for this one
             if buffers > 1 and unit > 0:
@@ -232,30 +275,23 @@ def build(traits: WgmmaTraits) -> Any:
             if buffers == 1 or unit == units - 1:
                 wait_all()
                 promote(acc, partial, a, affine, unit)
-        for n_tile in unrolled(0 if scale_acc else tiles):
+        for n_tile in unrolled(0 if promotes else tiles):
             mma.fence_operand(part(acc, n_tile * count))
 
     @device
     def mainloop(
-        acc: Registers,
-        scales: Registers,
-        k_iter: int,
-        mine: WorkRange,
-        w: QTensor,
-        out: EpilogueParams,
-        first: Row,
-        next_first: Row,
+        acc: Registers, scales: Registers, k_iter: int, w: QTensor, out: EpilogueParams, tile: _Tile, next_tile: _Tile
     ) -> int:
         """Multiply one output tile, and return the next `k_iter`. At its end, the next tile's scales are fetched."""
         words, quad_affine = registers(2 * units * row_words, u32), registers(2 * slots, f32)
-        codes_offset, k_tile = codes_tile.address(0, slot_n(0), quad_lane() * 4 * bits), mine.k_begin
+        codes_offset, k_tile = codes_tile.address(0, slot_n(0), quad_lane() * 4 * bits * permutes), tile.k_begin
         fill(acc, tiles * count, 0)
-        while k_tile < i32(mine.k_begin + mine.k_tiles):
-            wraps = i32(k_tile + lookahead) >= i32(mine.k_begin + mine.k_tiles)
-            ahead = next_first if wraps else first, mine.k_begin if wraps else i32(k_tile + lookahead)
+        while k_tile < tile.k_end:
+            wraps = i32(k_tile + lookahead) >= tile.k_end
+            ahead = next_tile.first if wraps else tile.first, next_tile.k_begin if wraps else i32(k_tile + lookahead)
             if scale_acc and (not promotes or k_tile & QUAD_K_TILES - stage_k_tiles == 0):
                 for slot in unrolled(slots):
-                    quad_affine[2 * slot] = decoder.affine(part(scales, slot * row_words), 0)[0]
+                    quad_affine[2 * slot] = decoder.affine(part(scales, slot * row_words), 0)[0] * level_gain
                     quad_affine[2 * slot + 1] = decoder.zero_point(part(scales, slot * row_words), 0)
                 if promotes:
                     fetch_scales(scales, w, out, ahead[0], ahead[1])
@@ -270,23 +306,15 @@ def build(traits: WgmmaTraits) -> Any:
         # A scale that is the same all along K is applied once
         if scale_acc and not promotes:
             for i in unrolled(tiles * count):
-                acc[i] *= decoder.affine(part(scales, (i // count * 2 + acc_tile.row_slot(i)) * row_words), 0)[0]
-            fetch_scales(scales, w, out, next_first, mine.k_begin)
+                row = part(scales, (i // count * 2 + acc_tile.row_slot(i)) * row_words)
+                acc[i] *= decoder.affine(row, 0)[0] * level_gain
+            fetch_scales(scales, w, out, next_tile.first, next_tile.k_begin)
         return k_iter
 
     @device
-    def mend_tile(
-        acc: Registers,
-        x: Tensor2,
-        w: QTensor,
-        out: EpilogueParams,
-        groups: Groups,
-        tile: _Tile,
-        k_begin: int,
-        k_end: int,
-    ) -> None:
+    def mend_tile(acc: Registers, x: Tensor2, w: QTensor, out: EpilogueParams, groups: Groups, tile: _Tile) -> None:
         """Redo the sums that are not finite. Each moves through `acc[0]` in turn, since an index must be constant."""
-        checksum = f32(0)
+        checksum, k_begin, k_end = f32(0), tile.k_begin * TILE_K, min(i32(tile.k_end * TILE_K), w.columns)
         for i in unrolled(tiles * count):
             checksum += acc[i]
         if vote_any(not math.isfinite(checksum)):
@@ -302,14 +330,19 @@ def build(traits: WgmmaTraits) -> Any:
 
     @device
     def store_tile(acc: Registers, out: EpilogueParams, tile: _Tile) -> None:
-        """A thread's two rows of each 64 are neighbours in a row of the result, or else one result's gate and up."""
-        values, batch = registers(tiles * count, f32), tile.first.expert if grouped else cuda.blockIdx.y
-        for storing in unrolled(2):
-            for i in unrolled(tiles * count // 2):
-                n_tile, slot, pair = i // acc_tile.thread_columns, i % acc_tile.thread_columns, part(values, 2 * i)
+        """A thread's two rows of each 64 are neighbours in a row of the result, or else one result's gate and up.
+
+        The last tile along N leaves out what it shares with the one before, which may have summed in another order.
+        """
+        values, batch = registers(2 * store_batch, f32), tile.first.expert if grouped else cuda.blockIdx.y
+        own_n = i32(tile.first.n + block_n - 1 & -block_n)
+        for step in unrolled(tiles * count // store_batch):
+            for i in unrolled(store_batch):
+                index, pair = (step >> 1) * store_batch + i, part(values, 2 * i)
+                n_tile, slot = index // acc_tile.thread_columns, index % acc_tile.thread_columns
                 m, n = tile.m0 + acc_tile.column_offset(slot) + fragment_column(), tile.first.n + slot_n(2 * n_tile)
-                if storing:
-                    epilogue.store(pair, out, batch, m, n >> glu)
+                if step & 1:
+                    epilogue.store(pair, out, batch, m, i32(n >> glu) if n >= own_n else out.n)
                 else:
                     scale = rows.scale(out, batch, m)
                     for j in unrolled(2):
@@ -320,46 +353,36 @@ def build(traits: WgmmaTraits) -> Any:
                         epilogue.apply(pair, out, batch, m, n)
 
     @device
-    def finish_tile(
-        acc: Registers,
-        x: Tensor2,
-        w: QTensor,
-        out: EpilogueParams,
-        groups: Groups,
-        tile: _Tile,
-        k_begin: int,
-        k_end: int,
-    ) -> None:
-        """`acc` has the sums over the K tiles from `k_begin` to `k_end`."""
-        out = rows.until(out, tile.m_end)
-        if redoes:
-            mend_tile(acc, x, w, out, groups, tile, k_begin * TILE_K, min(i32(k_end * TILE_K), w.columns))
-        store_tile(acc, out, tile)
-
-    @device
     def consumer(
         w: QTensor, out: EpilogueParams, work: StreamKParams, mine: WorkRange, plain_x: Tensor2, groups: Groups
     ) -> None:
         scales = registers(fetches * row_words, u32)
-        acc, tile, k_iter = registers(tiles * count, f32), mine.tile_begin, i32(0)
-        first, m0, m_end = locate(work, out, tile)
+        acc, index, k_iter = registers(tiles * count, f32), first_index(work, mine), i32(0)
+        tile = locate(work, out, mine, index)
         fill(scales, fetches * row_words, 0)
-        fetch_scales(scales, w, out, first, mine.k_begin)
-        while True:
-            next_first = locate(work, out, min(i32(tile + 1), i32(mine.tile_end - 1))).first
-            k_iter = mainloop(acc, scales, k_iter, mine, w, out, first, next_first)
-            if grouped:
-                finish_tile(acc, plain_x, w, out, groups, locate(work, out, tile), 0, mine.k_tiles)
-            else:
-                fixup.store_partials(work, tile, acc)
-            tile, first = i32(tile + 1), next_first
-            if tile == mine.tile_end:
-                break
+        fetch_scales(scales, w, out, tile.first, tile.k_begin)
+        if ordered and warpgroup() == 1:
+            sync.bar_arrive(1, 256)
+        while index < mine.tile_end:
+            next_tile = locate(work, out, mine, min(i32(index + 1), i32(mine.tile_end - 1)))
+            k_iter = mainloop(acc, scales, k_iter, w, out, tile, next_tile)
 
-        # Stream-K's fixup, and the epilogue
-        if not grouped and fixup.finish(work, acc, k_iter):
-            k_begin, k_end = mine.k_begin - work.sk_k_tiles, mine.k_begin + mine.k_tiles
-            finish_tile(acc, plain_x, w, out, groups, _Tile(first, m0, m_end), k_begin, k_end)
+            # Stream-K's fixup
+            (first, m0, m_end, k_begin, k_end), complete = tile, True
+            if not grouped and index >= mine.tile_begin:
+                fixup.store_partials(work, index, acc)
+                complete = index + 1 == mine.tile_end and fixup.finish(work, acc, k_iter)
+                k_begin = i32(k_begin - work.sk_k_tiles)
+
+            # Epilogue
+            if complete:
+                tile_out = rows.until(out, m_end)
+                if redoes:
+                    mend_tile(acc, plain_x, w, tile_out, groups, _Tile(first, m0, m_end, k_begin, k_end))
+                store_tile(acc, tile_out, tile)
+            index, tile = i32(index + 1), next_tile
+        if ordered and warpgroup() == 0:
+            sync.bar_sync(1, 256)
 
     @cuda.jit(launch_bounds=(config.threads, 1))
     def dequant_wgmma(
@@ -379,7 +402,8 @@ def build(traits: WgmmaTraits) -> Any:
             pipeline.init()
         mine = list_tiles(work, out, groups) if grouped else work_range(work)
         if not grouped and cuda.threadIdx.x < block_n:
-            n, k = clamp(w, out, locate(work, out, mine.tile_begin).first, cuda.threadIdx.x, mine.k_begin * TILE_K)
+            tile = locate(work, out, mine, first_index(work, mine))
+            n, k = clamp(w, out, tile.first, cuda.threadIdx.x, tile.k_begin * TILE_K)
             decoder.prefetch_scales(w, n, k)
         cuda.syncthreads()
         if grouped and mine.tile_end == 0:

@@ -16,7 +16,7 @@ from numbakern.call.program import Program
 from numbakern.call.split import Axes, Split
 from numbakern.call.view import Spec, View
 from numbakern.gemm.dense.reference import product
-from numbakern.gemm.params import Output, check_gated, check_term, partial_output, reduce_partials, ungated_shape
+from numbakern.gemm.params import Output, check_gated, check_term, ungated_shape
 from numbakern.gemm.quantized.plans import (
     DequantGemv,
     Dequantized,
@@ -27,6 +27,7 @@ from numbakern.gemm.quantized.plans import (
     Scaled,
     multiply_dense,
     multiply_untransposed,
+    ungated,
 )
 from numbakern.gemm.quantized.small_m_plans import SmallMHalf, SmallMInt8
 from numbakern.gemm.quantized.wgmma_plans import DequantWgmma
@@ -169,13 +170,12 @@ def _lower(
     )
     result = result.reshape(1, m, result.shape[-1])
     output = Output(result, dtypes.computed_as(dtype), bias, residual, activation, glu=glu)
-    operands = Operands(x, weight, partial_output(program, output, 1) if glu else output, precision)
+    operands = Operands(x, weight, output, precision)
     if weight.scheme is None or not k:
-        multiply_dense(program, dtype, operands)
+        with ungated(program, operands) as sums:
+            multiply_dense(program, dtype, sums)
     else:
         program.dispatch(KERNELS, Problem(m, n, k, dtype, x.scheme, weight.scheme), operands)
-    if glu:
-        reduce_partials(program, operands.output.result, output)
 
 
 def _split(*views: View | None, schemes: Any, on_the_fly: str | None, glu: bool, **_: Any) -> Split:

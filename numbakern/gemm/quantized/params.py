@@ -238,7 +238,7 @@ _SMEM_SPARING_L1 = 195 * KIB
 @dataclass(frozen=True)
 class WgmmaConfig:
     block_m: int
-    """A block takes 8, 16, 32 or 64 rows of `x`, or 128 in a grouped product."""
+    """A block takes 8 or 16 rows of `x`, or a multiple of 32 up to 256."""
     consumers: int = 2
     consumer_tiles: int = 2
     """Each consumer warpgroup takes so many tiles of `TILE_N` rows of the weight."""
@@ -246,6 +246,9 @@ class WgmmaConfig:
     """With two sets of A fragments, a consumer dequantizes into one while the other is multiplied."""
     stage_k_tiles: int = 2
     splits: int = 1
+    permutes: bool = True
+    """Whether `x` is permuted first. Otherwise the codes are, by `Dequantizer.dequantize_in_order`."""
+    ordered: bool = False
 
     @property
     def block_n(self) -> int:
@@ -274,6 +277,12 @@ class WgmmaConfig:
     def stages(self, bits: int, grouped: bool = False) -> int:
         return self.smem(bits, grouped)["stage"].copies or 0
 
+    def fixup_stages(self, bits: int) -> int:
+        """The stages that a tile's Stream-K partials fill. Each has an equal number of every thread's vectors."""
+        vectors, room = self.consumer_tiles * self.block_m // 8, self.smem(bits)["stage"].nbytes
+        nbytes = 4 * self.block_n * self.block_m
+        return next(count for count in range(1, vectors + 1) if vectors % count == 0 and nbytes <= count * room)
+
 
 @dataclass(frozen=True)
 class WgmmaTraits:
@@ -291,7 +300,11 @@ class StreamKParams(NamedTuple):
     """The output tiles of a launch, and the part of their K that Stream-K blocks take. See stream_k.py."""
 
     tiles: I32 = 0
+    """Those of the last wave."""
+    full_waves: I32 = 0
+    """Before that wave, each block multiplies so many whole tiles."""
     tiles_m: I32 = 0
+    tiles_n: I32 = 0
     k_tiles: I32 = 0
     k_tiles_per_split: I32 = 0
     sk_blocks: I32 = 0

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,7 +21,7 @@ from numbakern.gemm.dense import plans as dense
 from numbakern.gemm.dense.lowering import multiply
 from numbakern.gemm.grouped.params import Grouping, Groups
 from numbakern.gemm.grouped.routing import Routing
-from numbakern.gemm.params import Output, ScaleParams
+from numbakern.gemm.params import Output, ScaleParams, partial_output, reduce_partials
 from numbakern.gemm.quantized import params
 from numbakern.gemm.quantized.params import (
     COPY_SMEM,
@@ -190,14 +191,12 @@ def _declines_tensor_cores(problem: Problem) -> str | None:
 def declines_tma(problem: Problem, hardware: Hardware) -> str | None:
     if not hardware.hopper:
         return "it needs compute capability 9.0"
-    if problem.weight.format.high_bits:
-        return "it takes codes of 1, 2, 4 or 8 bits"
     if problem.weight.specs.codes.shape[-1] % VECTOR_BYTES:
         return f"a row of codes must be a multiple of {VECTOR_BYTES} bytes"
     return _declines_tensor_cores(problem)
 
 
-class _MixedInput(NamedTuple):
+class MixedInput(NamedTuple):
     """The operands as the tensor-core kernels take them."""
 
     x: View
@@ -208,7 +207,7 @@ class _MixedInput(NamedTuple):
     """It has the scales of `x`, if that is quantized."""
 
 
-def mixed_input(program: Program, problem: Problem, operands: Operands) -> _MixedInput:
+def mixed_input(program: Program, problem: Problem, operands: Operands, may_scale_acc: bool = True) -> MixedInput:
     x, weight, output, *_ = operands
     if x.scheme is None:
         matrix, dtype = x.values(program, problem.dtype), problem.dtype
@@ -216,7 +215,8 @@ def mixed_input(program: Program, problem: Problem, operands: Operands) -> _Mixe
         matrix, dtype = x.codes(program), dtypes.BFLOAT16
         output = output._replace(a_scales=x.scales(program))
     parts = contiguous_parts(program, weight.parts)
-    scale_acc, codes, redo = scales_accumulator(problem.weight), code_traits(problem.weight, THREAD_K), None
+    scale_acc = may_scale_acc and scales_accumulator(problem.weight)
+    codes, redo = code_traits(problem.weight, THREAD_K), None
     if dtype == dtypes.FLOAT16 and not scale_acc:
         if codes.format.global_scale:
             # Without that scale float16 holds nvfp4 exactly, so it is applied to the sums, as one of `x` would be.
@@ -226,7 +226,17 @@ def mixed_input(program: Program, problem: Problem, operands: Operands) -> _Mixe
         else:
             redo = code_traits(problem.weight, VEC_SIZE)
     dequant = DequantTraits(dtype, codes, scale_acc, redo)
-    return _MixedInput(matrix, qtensor(parts, problem.weight), parts.codes, dequant, output)
+    return MixedInput(matrix, qtensor(parts, problem.weight), parts.codes, dequant, output)
+
+
+@contextmanager
+def ungated(program: Program, operands: Operands) -> Iterator[Operands]:
+    """The operands for a kernel that has no gated epilogue. If one is wanted, a further launch applies it."""
+    output = operands.output
+    sums = partial_output(program, output, 1) if output.glu else output
+    yield operands._replace(output=sums)
+    if output.glu:
+        reduce_partials(program, sums.result, output)
 
 
 # The plans that hand on to the dense kernels
@@ -340,15 +350,16 @@ class Scaled(Dequantized):
         return None
 
     def launch(self, program: Program, problem: Problem, config: NoChoice, operands: Operands) -> None:
-        x, weight, output, *_ = operands
+        x, weight, *_ = operands
         if problem.weight.format.name in _AS_INT8:
             ones, b = program.scratch(*problem.weight.specs.scales), program.scratch(weight.shape, dtypes.INT8)
             copies.fill(program, ones, 1)
             record_dequantize(program, b, weight.parts._replace(scales=ones), problem.weight)
         else:
             b = weight.codes(program)
-        output = output._replace(a_scales=x.scales(program), b_scales=weight.scales(program))
-        multiply(program, dense.Operands(x.codes(program)[None], b[None], output), b.dtype, "highest")
+        with ungated(program, operands) as sums:
+            output = sums.output._replace(a_scales=x.scales(program), b_scales=weight.scales(program))
+            multiply(program, dense.Operands(x.codes(program)[None], b[None], output), b.dtype, "highest")
 
 
 # The kernels for any card

@@ -22,7 +22,7 @@ from numbakern.gemm.quantized.params import (
     DequantTraits,
     SmallMConfig,
 )
-from numbakern.gemm.quantized.plans import Operands, Problem, declines_tma, mixed_input, scales_accumulator
+from numbakern.gemm.quantized.plans import Operands, Problem, declines_tma, mixed_input, scales_accumulator, ungated
 from numbakern.quantization.params import code_traits
 
 if TYPE_CHECKING:
@@ -50,6 +50,8 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if problem.m > self.max_m:
             return f"it takes up to {self.max_m} rows"
+        if problem.weight.format.high_bits:
+            return "it takes codes of 1, 2, 4 or 8 bits"
         if problem.k % params.X_BOX_COLUMNS:
             return f"K must be a multiple of {params.X_BOX_COLUMNS}"
         return declines_tma(problem, hardware)
@@ -74,6 +76,10 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
                     break
 
     def launch(self, program: Program, problem: Problem, config: SmallMConfig, operands: Operands) -> None:
+        with ungated(program, operands) as sums:
+            self._launch(program, problem, config, sums)
+
+    def _launch(self, program: Program, problem: Problem, config: SmallMConfig, operands: Operands) -> None:
         matrix, w, codes, dequant, output = mixed_input(program, problem, operands)
         x, last, dequant = self.x_arguments(program, matrix, dequant)
         rows = ceil_div(problem.n, _waves(problem, program.hardware, config) * program.hardware.multiprocessors)

@@ -1,8 +1,8 @@
-"""Stream-K for the wgmma kernels, where the output tiles are fewer than the multiprocessors.
+"""Stream-K for the wgmma kernels, in a last wave whose output tiles are fewer than the multiprocessors.
 
-Each output tile has a data-parallel block. On each multiprocessor that would be idle, a Stream-K block multiplies the
-first K tiles of several output tiles, one after another, and leaves its partials in global memory. In the *fixup*, a
-data-parallel block loads them through its pipeline, as one stage more, and adds them to its accumulator. Stream-K
+Each of those tiles has a data-parallel block. On each multiprocessor that would be idle, a Stream-K block multiplies
+the first K tiles of several output tiles, one after another, and leaves its partials in global memory. In the *fixup*,
+a data-parallel block loads them through its pipeline, as further stages, and adds them to its accumulator. Stream-K
 blocks come first in the grid and wait for nobody, so a block waits only for one that is already running.
 """
 
@@ -25,7 +25,7 @@ _global, _shared = Elements(FLOAT32, 4), Elements(FLOAT32, 4, "shared")
 
 
 class WorkRange(NamedTuple):
-    """What one block multiplies: the same K tiles of each of a range of output tiles."""
+    """What one block multiplies in the last wave: the same K tiles of each of a range of output tiles."""
 
     tile_begin: int
     tile_end: int
@@ -45,7 +45,12 @@ def work_range(work: StreamKParams) -> WorkRange:
         return WorkRange(tile, min(i32(tile + work.tiles_per_sk_block), work.tiles), i32(0), work.sk_k_tiles)
     tile = i32(cuda.blockIdx.x - work.sk_blocks)
     k_begin = i32(work.sk_k_tiles + cuda.blockIdx.y * work.k_tiles_per_split)
-    return WorkRange(tile, i32(tile + 1), k_begin, min(work.k_tiles_per_split, i32(work.k_tiles - k_begin)))
+    return WorkRange(
+        min(tile, work.tiles),
+        min(i32(tile + 1), work.tiles),
+        k_begin,
+        min(work.k_tiles_per_split, i32(work.k_tiles - k_begin)),
+    )
 
 
 @device
@@ -62,6 +67,8 @@ class Fixup(Static):
     stage_address: Callable[[int], int]
     threads: int
     count: int
+    stages: int = 1
+    """The partials take so many stages."""
 
     @device
     def store_partials(self, work: StreamKParams, tile: int, acc: Registers) -> None:
@@ -73,10 +80,12 @@ class Fixup(Static):
     @device
     def load_partials(self, work: StreamKParams, tile: int, k_iter: int) -> None:
         """The producer calls this after its last stage. It does nothing without Stream-K."""
-        if work.sk_blocks > 0 and not _is_sk_block(work):
+        if work.sk_blocks > 0 and not _is_sk_block(work) and tile < work.tiles:
             bulk.semaphore_wait(work.semaphores + 4 * divide(tile, work.tiles_per_sk_block)[0], self.threads // LANES)
-            stage, full_barrier = self.pipeline.producer_acquire(k_iter, self._nbytes)
-            bulk.load(self.stage_address(stage), work.partials + tile * self._nbytes, self._nbytes, full_barrier)
+            for i in unrolled(self.stages):
+                stage, full_barrier = self.pipeline.producer_acquire(k_iter + i, self._stage_bytes)
+                source = work.partials + tile * self._nbytes + i * self._stage_bytes
+                bulk.load(self.stage_address(stage), source, self._stage_bytes, full_barrier)
 
     @device
     def finish(self, work: StreamKParams, acc: Registers, k_iter: int) -> bool:
@@ -90,11 +99,12 @@ class Fixup(Static):
                 bulk.semaphore_increment(work.semaphores + 4 * cuda.blockIdx.x)
             return False
         if work.sk_blocks > 0:
-            partials, vector = self.stage_address(self.pipeline.consumer_wait(k_iter)), registers(4, f32)
-            for i in unrolled(self.count // 4):
-                _shared.load(vector, partials + self._offset(i))
-                for j in unrolled(4):
-                    acc[4 * i + j] += vector[j]
+            for stage in unrolled(self.stages):
+                partials, vector = self.stage_address(self.pipeline.consumer_wait(k_iter + stage)), registers(4, f32)
+                for i in unrolled(self.count // self.stages // 4):
+                    _shared.load(vector, partials + self._offset(i))
+                    for j in unrolled(4):
+                        acc[stage * (self.count // self.stages) + 4 * i + j] += vector[j]
         return True
 
     @device
@@ -104,3 +114,7 @@ class Fixup(Static):
     @property
     def _nbytes(self) -> int:
         return 4 * self.threads * self.count
+
+    @property
+    def _stage_bytes(self) -> int:
+        return self._nbytes // self.stages

@@ -71,6 +71,64 @@ def test_dequant_wgmma(backend, rng, format, group_size, dtype, shape, config):
     check("decoding_wgmma", x, weight, epsilon(dtype) * 0.6, config)
 
 
+def wide_tile(block_m, consumer_tiles=1, **fields):
+    return WgmmaConfig(block_m, 2, consumer_tiles, 1, 1, **fields)
+
+
+@pytest.mark.parametrize(
+    ("format", "group_size", "dtype", "shape", "config"),
+    [
+        ("int4", 128, BF16, (300, 141, 1184), wide_tile(160, permutes=False)),
+        ("q6_k", None, BF16, (100, 300, 512), wide_tile(128, 2)),
+        pytest.param("int4", 128, F16, (70, 75, 1216), wide_tile(96, 2, permutes=False, splits=2), marks=exhaustive),
+        pytest.param("int4", 256, BF16, (70, 75, 1216), WgmmaConfig(64, permutes=False), marks=exhaustive),
+        pytest.param("int4", "row", BF16, (250, 75, 320), wide_tile(256, permutes=False), marks=exhaustive),
+        pytest.param("q5_0", None, F16, (130, 75, 32), None, marks=exhaustive),
+        pytest.param("q5_k", None, BF16, (250, 130, 768), wide_tile(256), marks=exhaustive),
+        pytest.param("fp8_e4m3", (16, 128), F16, (190, 40, 592), wide_tile(192), marks=exhaustive),
+        pytest.param("int8", None, BF16, (190, 40, 592), wide_tile(192), marks=exhaustive),
+        pytest.param("binary", 128, BF16, (100, 40, 1408), WgmmaConfig(128, 2, 2, 1, 2), marks=exhaustive),
+    ],
+)
+def test_many_rows(backend, rng, format, group_size, dtype, shape, config):
+    skip_unless_hopper()
+    m, n, k = shape
+    weight, x = quantized(rng, (n, k), format, group_size), nk.asarray(random(rng, (m, k + 8), dtype))
+    for view in (x[:, :k], x[::-1, 1 : k + 1]):
+        check("decoding_wgmma", view, weight, epsilon(dtype) * 0.6, config)
+
+
+@pytest.mark.parametrize("last_wave", [0.25, 0.75, 1])
+def test_persistent_blocks_end_on_a_wave_of_stream_k(backend, rng, last_wave):
+    """Both edges are ragged. The last tile along N overlaps one that is summed in another order."""
+    skip_unless_hopper()
+    tiles_n = int(hardware().multiprocessors * (1 + last_wave)) // 2
+    x, weight = random(rng, (300, 2976), BF16), quantized(rng, (128 * tiles_n - 37, 2976), "int4", 128)
+    check("decoding_wgmma", x, weight, epsilon(BF16) * 0.6, wide_tile(160, permutes=False))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "format", "dtype", "m", "config"),
+    [
+        ("decoding_wgmma", "q4_k", BF16, 90, wide_tile(96)),
+        pytest.param("decoding_wgmma", "q4_k", F16, 40, WgmmaConfig(64, splits=2), marks=exhaustive),
+        pytest.param("decoding_wgmma", "int4", BF16, 5, None, marks=exhaustive),
+        pytest.param("decoding_mma", "q6_k", BF16, 20, None, marks=exhaustive),
+        pytest.param("decoding_gemv", "int4", F16, 3, None, marks=exhaustive),
+        pytest.param("dequantized", "mxfp4", F16, 20, None, marks=exhaustive),
+    ],
+)
+def test_a_gated_epilogue(backend, rng, kernel, format, dtype, m, config):
+    if kernel == "decoding_wgmma":
+        skip_unless_hopper()
+    x, weight = random(rng, (m, 1024), dtype), quantized(rng, (2 * 75, 1024), format)
+    bias, residual = random(rng, 2 * 75, dtype), random(rng, (m, 75), dtype)
+    gate, up = np.split(wide(x) @ values(weight).T + wide(bias), 2, 1)
+    with options.override(kernel=kernel, config=config), guarded((m, 75), F32) as out:
+        nk.linear(x, weight, bias, activation="relu", residual=residual, gated=True, out_dtype=F32, out=out)
+    assert_close(out, np.maximum(gate, 0) * up + wide(residual), epsilon(dtype), 40 * epsilon(dtype))
+
+
 WIDE, NARROW = WgmmaConfig(16, 4, 1, 1, 4), WgmmaConfig(8, 2, 1, 2, 4)
 
 
@@ -306,8 +364,6 @@ def test_a_large_product_repeats_its_bits(format, group_size, m, n):
 def test_every_format(backend, rng, format, kernel, dtype, rms):
     if kernel == "decoding_wgmma":
         skip_unless_hopper()
-        if FORMATS[format].high_bits:
-            pytest.skip("it takes codes of 1, 2, 4 or 8 bits")
     x, weight = random(rng, (3, 512), dtype), quantized(rng, (37, 512), format)
     check(kernel, x, weight, rms)
     if kernel is None:
@@ -321,7 +377,7 @@ def test_dequant_gemv_takes_anything(backend, rng, dtype, m):
 
 
 def test_many_rows_go_through_a_dense_copy(backend, rng):
-    x, weight = random(rng, (2, 260, 192), BF16), quantized(rng, (72, 192), "int4")
+    x, weight = random(rng, (2, 2060, 192), BF16), quantized(rng, (72, 192), "int4")
     assert nk.explain(nk.linear, x, weight).launches == ("dequantize", "gemm_wgmma")
     check(None, x, weight, 5e-3)
 
