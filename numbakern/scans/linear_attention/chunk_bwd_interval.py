@@ -34,11 +34,8 @@ from numbakern.scans.linear_attention.access import (
     flag_head,
 )
 from numbakern.scans.linear_attention.chunk_bwd_tiles import (
+    CheckpointedState,
     Rotation,
-    WarpState,
-    ldmatrix,
-    ldmatrix_trans,
-    pinned,
 )
 from numbakern.scans.linear_attention.chunk_tiles import (
     FRAGMENT,
@@ -48,9 +45,11 @@ from numbakern.scans.linear_attention.chunk_tiles import (
     Square,
     TokenTile,
     fragment_offset,
+    load_quarters,
     load_shared,
+    pinned,
     store_global,
-    store_word,
+    store_quarters,
     token_slot,
 )
 from numbakern.scans.linear_attention.layouts import (
@@ -234,12 +233,12 @@ class KeysSmem(KeysLayout, Smem):
         return 1 + self.traits.rwkv
 
     @property
-    def h(self) -> WarpState:
-        return WarpState(self.value_tile, self.readers)
+    def h(self) -> CheckpointedState:
+        return CheckpointedState(self.value_tile, self.readers)
 
     @property
-    def dh(self) -> WarpState:
-        return WarpState(self.value_tile, self.writers)
+    def dh(self) -> CheckpointedState:
+        return CheckpointedState(self.value_tile, self.writers)
 
     @property
     def K(self) -> Square:
@@ -356,11 +355,7 @@ class KeysSmem(KeysLayout, Smem):
     @device
     def load_dA(self, words: Registers, coord: WarpCoord, index: int, backward: bool) -> None:
         """Load a matrix as a B operand that takes from earlier tokens, or `backward` from later ones."""
-        matrix = self.table(coord.stage, coord.chunk) + self.dA + index * MATRIX_BYTES
-        if backward:
-            ldmatrix_trans(words, matrix + 16 * lane())
-        else:  # the two middle quarters change places
-            ldmatrix(words, matrix + 16 * (lane() & 7 | (lane() & 8) << 1 | (lane() & 16) >> 1))
+        load_quarters(words, self.table(coord.stage, coord.chunk) + self.dA + index * MATRIX_BYTES, backward)
 
     @device
     def prepare_dA(self, coord: WarpCoord, factors: Registers, scale: float) -> None:
@@ -388,8 +383,7 @@ class KeysSmem(KeysLayout, Smem):
                 scaled = product[i] * factors[i] * (scale if n < self.writers else f32(1))
                 product[i] = scaled if TILE.column(i) < TILE.row(i) else f32(0)
             self.K.to_operand(words, product)
-            for i in unrolled(4):  # each quarter is a matrix for `ldmatrix`
-                store_word(table + self.dA + n * MATRIX_BYTES + 128 * i + 4 * lane(), part(words, i))
+            store_quarters(table + self.dA + n * MATRIX_BYTES, words)
 
 
 @device

@@ -1,6 +1,5 @@
 """The tiles that both chunked backward kernels work on: a warp's part of h or dh, and Mamba-3's rotated keys."""
 
-import math
 from dataclasses import dataclass
 
 from numba.cuda import libdevice
@@ -8,13 +7,12 @@ from numba.cuda import libdevice
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, at, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import Tensor4
-from numbakern.ptx import mma
 from numbakern.ptx.arithmetic import opaque
 from numbakern.ptx.sync import bar_sync
-from numbakern.ptx.warp import LANES, lane, movmatrix, shfl_idx, shfl_xor, syncwarp, vote_any
+from numbakern.ptx.warp import LANES, lane, movmatrix, shfl_idx, shfl_xor, syncwarp
 from numbakern.scans.linear_attention.access import Block, Run, first_checkpoint
 from numbakern.scans.linear_attention.chunk_prepare import ROTATION_BARRIER, ChunkSmem
-from numbakern.scans.linear_attention.chunk_tiles import FRAGMENT, GROW, QUAD, SHRINK, TILE, TokenTile, fragment_offset
+from numbakern.scans.linear_attention.chunk_tiles import FRAGMENT, QUAD, TILE, TokenTile, WarpState, fragment_offset
 from numbakern.scans.linear_attention.layouts import (
     CHUNK,
     GROUP_PAIRS,
@@ -25,19 +23,9 @@ from numbakern.scans.linear_attention.layouts import (
 )
 from numbakern.scans.linear_attention.recurrence import Phases
 from numbakern.scans.varlen import Varlen
-from numbakern.tiles.accumulator import Accumulator, ldmatrix_a, ldmatrix_b
 from numbakern.tiles.elements import Elements, fill
 
-# A warp's 16 rows or columns of h or dh in the chunked backward kernels, and their checkpoints.
-
 _PLANE = Elements(dtypes.BFLOAT16, FRAGMENT)
-ldmatrix, ldmatrix_trans = mma.ldmatrix(), mma.ldmatrix(transposed=True)
-
-
-@device
-def pinned(address: int) -> int:
-    """The same shared address. Constants added to it end up in the accesses, and not in the lane's own terms."""
-    return i32(opaque(address))
 
 
 @device
@@ -48,25 +36,8 @@ def transpose(words: Registers) -> None:
 
 
 @dataclass(frozen=True)
-class WarpState(Static):
-    """An accumulator as long as the rows of `tile`, through which the tokens read and write it."""
-
-    tile: TokenTile
-    readers: int
-    """How many tiles read it at once: 1 or 2."""
-
-    @property
-    def H(self) -> Accumulator:
-        return Accumulator(16, self.tile.columns, self.tile.dtype)
-
-    @property
-    def square(self) -> Accumulator:
-        """One of its 16×16 `squares`, or its product with a chunk's tokens."""
-        return Accumulator(16, 16, self.tile.dtype)
-
-    @property
-    def squares(self) -> int:
-        return self.tile.columns // 16
+class CheckpointedState(WarpState):
+    """A warp's 16 rows or columns of h or dh, which the passes by values save and the pass by keys restores."""
 
     @property
     def planes(self) -> int:
@@ -75,30 +46,6 @@ class WarpState(Static):
     @property
     def checkpoint_words(self) -> int:
         return 4 * self.planes * self.squares
-
-    @device
-    def read(self, acc: Registers, h: Registers, first: int, second: int) -> None:
-        """`h @ tile.T` for each reader's tile. A state that outgrows float16 is read again, scaled down."""
-        self._read(acc, h, first, second, f32(1))
-        if self.planes > 1:
-            checksum, again = f32(0), registers(self.readers * FRAGMENT, f32)
-            for i in unrolled(self.readers * FRAGMENT):
-                checksum += acc[i]
-            if vote_any(not math.isfinite(checksum)):
-                self._read(again, h, first, second, SHRINK)
-                for i in unrolled(self.readers * FRAGMENT):
-                    acc[i] = acc[i] if math.isfinite(acc[i]) else again[i] * GROW
-
-    @device
-    def update(self, h: Registers, x: Registers, tile: int) -> None:
-        """`h += x @ tile`, where `x` is a `TILE`."""
-        a, b = self.square.operand(), self.square.operand()
-        self.square.to_operand(a, x)
-        token, column = ldmatrix_a()
-        corner = pinned(self.tile.address(tile, token, column))
-        for n in unrolled(self.squares):
-            ldmatrix_trans(b, self.tile.address(corner, 0, 16 * n))
-            self.square.mma_fragments(part(h, FRAGMENT * n), a, b)
 
     @device
     def decay(self, h: Registers, upper: float, lower: float) -> None:
@@ -145,23 +92,6 @@ class WarpState(Static):
             else:  # a state that starts as bits would stay in integer registers, to be moved in each iteration
                 for i in unrolled(FRAGMENT):
                     h[FRAGMENT * n + i] += f32(0)
-
-    @device
-    def _read(self, acc: Registers, h: Registers, first: int, second: int, factor: float) -> None:
-        a, b, scaled = self.square.operand(), self.square.operand(), self.square.registers()
-        fill(acc, self.readers * FRAGMENT, f32(0))
-        token, column = ldmatrix_b()
-        corner = pinned(self.tile.address(first, token, column))
-        for n in unrolled(self.squares):
-            if self.planes > 1:
-                for i in unrolled(FRAGMENT):
-                    scaled[i] = h[FRAGMENT * n + i] * factor
-                self.square.to_operand(a, scaled)
-            else:  # a plain copy, too, would put the state in integer registers
-                self.square.to_operand(a, part(h, FRAGMENT * n))
-            for reader in unrolled(self.readers):
-                ldmatrix(b, self.tile.address(corner + reader * (second - first), 0, 16 * n))
-                self.square.mma_fragments(part(acc, FRAGMENT * reader), a, b)
 
 
 # Mamba-3's rotation of a chunk in shared memory.

@@ -27,8 +27,8 @@ from numbakern.ptx.warp import shfl_idx, syncwarp, warp
 from numbakern.scans.linear_attention.access import Block, find_sequence, first_checkpoint, flag_head, not_finite
 from numbakern.scans.linear_attention.chunk_bwd_tiles import (
     LANE_TOKENS,
+    CheckpointedState,
     Rotation,
-    WarpState,
     first_phases,
     gather_dts,
     transpose,
@@ -44,23 +44,22 @@ from numbakern.scans.linear_attention.chunk_tiles import (
     FRAGMENT,
     TILE,
     chunk_token,
-    fragment_offset,
-    load_shared,
+    load_fragments,
     load_token_vector,
-    store_shared,
+    store_fragments,
 )
 from numbakern.scans.linear_attention.layouts import CHUNK, LANE_PAIRS, MATRIX_BYTES, WARP_ROWS, ChunkLayout
 from numbakern.scans.linear_attention.problem import BackwardParams, States
-from numbakern.scans.linear_attention.recurrence import GATE_WORDS, ThreadState
+from numbakern.scans.linear_attention.recurrence import GATE_WORDS
 from numbakern.tiles.elements import fill
 
 
 @device
 def _transpose_matrix(matrix: int) -> None:
     words = registers(4, u32)
-    load_shared(words, matrix + fragment_offset())
+    load_fragments(words, matrix)
     transpose(words)
-    store_shared(matrix + fragment_offset(), words)
+    store_fragments(matrix, words)
 
 
 @device
@@ -77,7 +76,9 @@ def _decay_state(smem: ChunkSmem, h: Registers, decay: Registers, weight_at_end:
 
 
 @device
-def _update_weighted(state: WarpState, h: Registers, x: Registers, weights: Registers, scale: float, tile: int) -> None:
+def _update_weighted(
+    state: CheckpointedState, h: Registers, x: Registers, weights: Registers, scale: float, tile: int
+) -> None:
     """`h += (x * weights * scale) @ tile`."""
     weighted = TILE.registers()
     for i in unrolled(FRAGMENT):
@@ -95,7 +96,7 @@ def _apply_inverse(smem: ChunkSmem, x: Registers, operand: Registers, slot: int)
 
 
 @device
-def _forward_step(smem: ChunkSmem, state: WarpState, h: Registers, slot: int, row: int) -> None:
+def _forward_step(smem: ChunkSmem, state: CheckpointedState, h: Registers, slot: int, row: int) -> None:
     """v_new or u replaces the warp's columns of v in shared memory."""
     traits, V = smem.traits, smem.V
     v, u, operand = V.registers(), V.registers(), V.operand()
@@ -137,7 +138,7 @@ def _forward_step(smem: ChunkSmem, state: WarpState, h: Registers, slot: int, ro
 
 @device
 def _backward_step(
-    smem: ChunkSmem, state: WarpState, dh: Registers, slot: int, row: int, scale: float, D: float
+    smem: ChunkSmem, state: CheckpointedState, dh: Registers, slot: int, row: int, scale: float, D: float
 ) -> bool:
     """The tile of v holds do, and gets dv. That of z gets RWKV-7's du. Returns whether dv has an infinity or a NaN."""
     traits, V, A = smem.traits, smem.V, smem.A
@@ -177,8 +178,11 @@ def _backward_step(
 def build(layout: ChunkLayout) -> Any:
     smem, chunks, threads, block_v = ChunkSmem.of(layout), layout.chunks, layout.threads, layout.block_v
     traits, ahead, backward = smem.traits, layout.stages - 2, layout.traits.outputs
-    ends = ThreadState(replace(traits, types=(), summary=False), 2, 8, run=2, runs=layout.block_k // 8, run_step=8)
-    state, wait_for_oldest = WarpState(smem.key_tile, 1 + (backward and traits.rwkv)), memory.cp_async_wait(ahead)
+    ends = replace(smem.thread_state, traits=replace(traits, types=(), summary=False))
+    state, wait_for_oldest = (
+        CheckpointedState(smem.key_tile, 1 + (backward and traits.rwkv)),
+        memory.cp_async_wait(ahead),
+    )
     rotation, rotates = Rotation(smem.key_tile, smem.angle_tile, queries=backward), layout.pairs > 0
     lane_phases, whole = max(LANE_PAIRS * rotation.groups, 1), backward or traits.dplr
 
@@ -240,15 +244,8 @@ def build(layout: ChunkLayout) -> Any:
             if k_iter >= 2:
                 store_chunk(params, block, slot, first_token(block, i32(index - 2 * chunks)))
             if k_iter + ahead < iters:
-                load_chunk(
-                    smem,
-                    tokens,
-                    tokens.o if backward else tokens.v,
-                    sizes,
-                    block,
-                    slot,
-                    first_token(block, i32(index + ahead * chunks)),
-                )
+                first = first_token(block, i32(index + ahead * chunks))
+                load_chunk(smem, tokens, tokens.o if backward else tokens.v, sizes, block, slot, first)
             memory.cp_async_commit()
 
             # Prepare the chunk whose loads are the oldest

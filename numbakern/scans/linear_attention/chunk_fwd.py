@@ -19,7 +19,6 @@ A block takes `block_v` rows of one head's state, and its warps are specialized:
 A stage has a slot for each producer, and one barrier ends each iteration.
 """
 
-import math
 from typing import Any
 
 from numba import cuda
@@ -31,7 +30,7 @@ from numbakern.compiler.parameters import F32
 from numbakern.ptx import memory
 from numbakern.ptx.arithmetic import divide, opaque
 from numbakern.ptx.sync import bar_sync, barrier_sync
-from numbakern.ptx.warp import LANES, lane, shfl_idx, syncwarp, vote_any, warp
+from numbakern.ptx.warp import LANES, shfl_idx, syncwarp, warp
 from numbakern.scans.linear_attention.access import Block, clear_flag, find_segment, not_finite, set_flag
 from numbakern.scans.linear_attention.chunk_prepare import (
     ROTATION_BARRIER,
@@ -46,16 +45,15 @@ from numbakern.scans.linear_attention.chunk_prepare import (
 )
 from numbakern.scans.linear_attention.chunk_tiles import (
     FRAGMENT,
-    GROW,
-    SHRINK,
     SINGLE,
     TILE,
     chunk_token,
     load_token_vector,
+    own_pair,
 )
 from numbakern.scans.linear_attention.layouts import CHUNK, WARP_ROWS, ChunkLayout
 from numbakern.scans.linear_attention.problem import Retry, Sizes, States, Tokens
-from numbakern.scans.linear_attention.recurrence import GATE_WORDS, ThreadState
+from numbakern.scans.linear_attention.recurrence import GATE_WORDS
 from numbakern.scans.varlen import Varlen
 from numbakern.scans.varlen_device import check_and_pad
 from numbakern.tiles.accumulator import Accumulator
@@ -96,37 +94,6 @@ def _rotate_pair(smem: ChunkSmem, phase: float, slot: int, chunk: int, dt: float
 
 
 @device
-def _read_scaled(smem: ChunkSmem, o_and_u: Registers, h: Registers, slot: int, factor: float) -> None:
-    traits, V, keys = smem.traits, smem.V, smem.key_tile.plain
-    h_operand, b, scaled = V.operand(), V.operand(), V.registers()
-    _O_AND_U.zero(o_and_u)
-    for k_step in unrolled(keys.k_steps):
-        for i in unrolled(FRAGMENT):
-            scaled[i] = h[FRAGMENT * k_step + i] * factor
-        V.to_operand(h_operand, scaled)
-        if traits.outputs:
-            keys.load_b(b, slot + smem.q, 0, k_step)
-            V.mma_fragments(o_and_u, h_operand, b)
-        if traits.dplr:
-            keys.load_b(b, slot + smem.solved, 0, k_step)
-            V.mma_fragments(part(o_and_u, FRAGMENT), h_operand, b)
-
-
-@device
-def _read_state(smem: ChunkSmem, o_and_u: Registers, h: Registers, slot: int) -> None:
-    """`h @ q.T`, and `h @ k.T` or `h @ a.T`. A state that outgrows float16 is read again, scaled down."""
-    _read_scaled(smem, o_and_u, h, slot, f32(1))
-    if smem.traits.float16:
-        checksum, again = f32(0), _O_AND_U.registers()
-        for i in unrolled(_O_AND_U.count):
-            checksum += o_and_u[i]
-        if vote_any(not math.isfinite(checksum)):
-            _read_scaled(smem, again, h, slot, SHRINK)
-            for i in unrolled(_O_AND_U.count):
-                o_and_u[i] = o_and_u[i] if math.isfinite(o_and_u[i]) else again[i] * GROW
-
-
-@device
 def chunk_step(smem: ChunkSmem, h: Registers, slot: int, row: int, scale: float, D: float) -> bool:
     """Take the warp's 16 rows of h, which start at the block's `row`, through one chunk.
 
@@ -134,7 +101,7 @@ def chunk_step(smem: ChunkSmem, h: Registers, slot: int, row: int, scale: float,
     """
     traits, H, V = smem.traits, smem.H, smem.V
     A, keys, values = smem.A, smem.key_tile.by_token, smem.value_tile
-    o_and_u, v = _O_AND_U.registers(), V.registers()
+    state, o_and_u, v = smem.warp_state, _O_AND_U.registers(), V.registers()
     o, u = o_and_u, part(o_and_u, FRAGMENT)
     v_operand, operand, decay, weight_at_end = V.operand(), V.operand(), V.column_vector(), V.column_vector()
     values.by_token.load_a(v_operand, slot + smem.v, row, 0)
@@ -144,7 +111,11 @@ def chunk_step(smem: ChunkSmem, h: Registers, slot: int, row: int, scale: float,
         load_token_vector(weight_at_end, slot + smem.weight_at_end)
 
     # Inter-chunk: read the state as it was at the chunk's start, and then decay it to the chunk's end
-    _read_state(smem, o_and_u, h, slot)
+    _O_AND_U.zero(o_and_u)
+    if traits.outputs:
+        state.read(o_and_u, h, i32(slot + smem.q), i32(slot + smem.solved))
+    elif traits.dplr:
+        state.read(u, h, i32(slot + smem.solved), slot)
     if traits.per_key_decay:  # the tiles of q, k, a and b hold their decays already
         decay_per_key(smem, h, slot)
     else:
@@ -199,8 +170,7 @@ def chunk_step(smem: ChunkSmem, h: Registers, slot: int, row: int, scale: float,
 def build(layout: ChunkLayout) -> Any:
     smem, chunks, threads, block_v = ChunkSmem.of(layout), layout.chunks, layout.threads, layout.block_v
     traits, ahead = smem.traits, layout.stages - 2
-    state = ThreadState(traits, rows=2, row_step=8, run=2, runs=layout.block_k // 8, run_step=8)
-    wait_for_oldest, lane_pairs = memory.cp_async_wait(ahead), max(layout.block_k // 2 // LANES, 1)
+    state, lane_pairs, wait_for_oldest = smem.thread_state, smem.lane_pairs, memory.cp_async_wait(ahead)
 
     @device
     def producer(tokens: Tokens, states: States, sizes: Sizes, block: Block, iters: int, scale: float) -> None:
@@ -210,7 +180,7 @@ def build(layout: ChunkLayout) -> Any:
         traits.fetch_gates(gate_words, tokens, block, token)
         if traits.rotates:
             for n in unrolled(lane_pairs):
-                phases[n] = state.load_phase(states, sizes, block, i32(LANES * n + lane()))
+                phases[n] = state.load_phase(states, sizes, block, own_pair(n))
 
         for k_iter in range(i32(-ahead), i32(iters + 2)):
             # Store the outputs that the consumers finished in the last iteration, and start to refill their slot
@@ -236,8 +206,7 @@ def build(layout: ChunkLayout) -> Any:
                     normalize_qk(smem, slot)
                 if traits.rotates:
                     for n in unrolled(smem.pairs // LANES):
-                        pair = i32(LANES * n + lane())
-                        phases[n] = _rotate_pair(smem, phases[n], slot, chunk, gates.dt, pair, sizes.pairs)
+                        phases[n] = _rotate_pair(smem, phases[n], slot, chunk, gates.dt, own_pair(n), sizes.pairs)
                     syncwarp()
                 prepare_chunk(smem, slot, smem.workspace(chunk), gates, scale)
             if 0 <= k_iter <= iters:
@@ -246,7 +215,7 @@ def build(layout: ChunkLayout) -> Any:
         if traits.rotates:  # noqa: SIM102
             if chunk == 0 and block.tile == 0:
                 for n in unrolled(lane_pairs):
-                    state.store_pair(phases[n], tokens, states, sizes, block, i32(LANES * n + lane()))
+                    state.store_pair(phases[n], tokens, states, sizes, block, own_pair(n))
 
     @device
     def consumer(

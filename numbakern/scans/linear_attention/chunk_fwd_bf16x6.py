@@ -36,7 +36,7 @@ from numba.cuda import libdevice
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, device, f32, f64, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import F32
-from numbakern.ptx import convert, memory, mma
+from numbakern.ptx import convert, memory
 from numbakern.ptx.arithmetic import divide, maximum, opaque, reciprocal
 from numbakern.ptx.warp import LANES, lane, shfl, shfl_idx, syncwarp, vote_any, warp
 from numbakern.scans.linear_attention.access import Block, clear_flag, find_segment, not_finite, set_flag
@@ -56,12 +56,13 @@ from numbakern.scans.linear_attention.chunk_tiles import (
     TILE,
     TokenTile,
     chunk_token,
-    fragment_offset,
-    load_shared,
+    load_fragments,
+    load_quarters,
     load_token_vector,
-    store_shared,
+    own_pair,
+    store_fragments,
+    store_quarters,
     store_token_vector,
-    store_word,
     token_slot,
 )
 from numbakern.scans.linear_attention.layouts import (
@@ -74,7 +75,7 @@ from numbakern.scans.linear_attention.layouts import (
     Bf16x6Layout,
 )
 from numbakern.scans.linear_attention.problem import Retry, Sizes, States, Tokens
-from numbakern.scans.linear_attention.recurrence import GATE_WORDS, Gates, Phases, Recurrence, ThreadState
+from numbakern.scans.linear_attention.recurrence import GATE_WORDS, Gates, Phases, Recurrence
 from numbakern.scans.varlen import Varlen
 from numbakern.scans.varlen_device import check_and_pad
 from numbakern.tiles.accumulator import Accumulator
@@ -102,7 +103,6 @@ _TWO_TILES = Accumulator(WARP_ROWS, 2 * CHUNK)
 _DOUBLE, _PHASES, _shfl_double = Elements(dtypes.FLOAT64, 1, "shared"), Phases(dtypes.FLOAT64), shfl("idx", 2)
 _WORD = Elements(dtypes.INT32, 1, "shared")
 _silu = activation_function("silu", dtypes.FLOAT32)
-_ldmatrix, _ldmatrix_trans = mma.ldmatrix(), mma.ldmatrix(transposed=True)
 
 
 @dataclass(frozen=True)
@@ -131,20 +131,14 @@ class Planes(Split):
         TILE.scale(values, _UP)
         self.to_planes(a, values, FRAGMENT)
         syncwarp()
-        for i in unrolled(self.words):
-            store_word(square + 4 * (LANES * i + lane()), part(a, i))
+        for plane in unrolled(self.planes):
+            store_quarters(square + plane * MATRIX_BYTES, part(a, _WORDS * plane))
 
     @device
     def load_square(self, b: Registers, tile: int, k_step: int, by_token: bool) -> None:
         """Load a square's planes as B, whose K runs over the keys, or `by_token`."""
-        # Over the keys, the two middle quarters change places.
-        row = lane() if by_token else (lane() & 7) + 2 * (lane() & 8) + (lane() >> 1 & 8)
         for plane in unrolled(self.planes):
-            address = i32(tile + k_step * SQUARE_BYTES + plane * MATRIX_BYTES + 16 * row)
-            if by_token:
-                _ldmatrix_trans(part(b, _WORDS * plane), address)
-            else:
-                _ldmatrix(part(b, _WORDS * plane), address)
+            load_quarters(part(b, _WORDS * plane), i32(tile + k_step * SQUARE_BYTES + plane * MATRIX_BYTES), by_token)
 
     @device
     def transpose(self, b: Registers, a: Registers) -> None:
@@ -173,7 +167,7 @@ class Planes(Split):
         self.refine(a, low)
         self.transpose(b, a)
         for plane in unrolled(self.planes):
-            store_shared(matrix + plane * MATRIX_BYTES + fragment_offset(), part(b, _WORDS * plane))
+            store_fragments(matrix + plane * MATRIX_BYTES, part(b, _WORDS * plane))
 
     @device
     def multiply(
@@ -225,7 +219,7 @@ class Planes(Split):
         """`acc + small += a @ matrix.T`."""
         b = registers(self.words, u32)
         for plane in unrolled(self.planes):
-            load_shared(part(b, _WORDS * plane), matrix + plane * MATRIX_BYTES + fragment_offset())
+            load_fragments(part(b, _WORDS * plane), matrix + plane * MATRIX_BYTES)
         self.add_step(acc, small, a, 0, b, 1, 1)
 
 
@@ -267,7 +261,7 @@ def _rotate(smem: Bf16x6Smem, slot: int, chunk: int, dt: float, pairs: int) -> N
     sines, cosines = registers(CHUNK, f32), registers(CHUNK, f32)
     following = divide(smem.phase_pipeline.consumer_wait(chunk) + 1, smem.chunks)[1]
     for n in unrolled(smem.pairs // LANES):
-        pair = i32(LANES * n + lane())
+        pair = own_pair(n)
         phase = _DOUBLE.read(slot + smem.phases + 8 * pair)
         for t in unrolled(CHUNK):
             angle = smem.angle_tile.pair.read(smem.angle_tile.address(slot + smem.angles, t, pair))
@@ -278,7 +272,7 @@ def _rotate(smem: Bf16x6Smem, slot: int, chunk: int, dt: float, pairs: int) -> N
     smem.phase_pipeline.producer_commit(i32(chunk + 1))
 
     for n in unrolled(smem.pairs // LANES):
-        pair = i32(LANES * n + lane())
+        pair = own_pair(n)
         if pair < pairs:
             for t in unrolled(CHUNK):
                 angle = half_turns[CHUNK * n + t]
@@ -316,7 +310,7 @@ def _decay_keys(smem: Bf16x6Smem, slot: int) -> bool:
     errors of the tokens between them.
     """
     traits, keys, lost = smem.traits, smem.key_tile, False
-    before, key = registers(2 * CHUNK + 2, f32), i32(2 * lane())
+    before, key = registers(2 * CHUNK + 2, f32), i32(2 * own_pair(0))
     after = part(before, 2)
     while key < smem.block_k:
         fill(before, 2, f32(1))
@@ -632,8 +626,7 @@ def chunk_step(smem: Bf16x6Smem, h: Registers, slot: int, row: int, scale: float
 
 def build(layout: Bf16x6Layout) -> Any:
     smem, chunks, block_v = Bf16x6Smem.of(layout), layout.chunks, layout.block_v
-    traits, lane_pairs = smem.traits, max(layout.block_k // 2 // LANES, 1)
-    state = ThreadState(traits, rows=2, row_step=8, run=2, runs=layout.block_k // 8, run_step=8)
+    traits, state = smem.traits, smem.thread_state
     pipeline, phase_pipeline, wait_for_loads = smem.pipeline, smem.phase_pipeline, memory.cp_async_wait(0)
 
     @device
@@ -666,7 +659,7 @@ def build(layout: Bf16x6Layout) -> Any:
         if traits.rotates:  # noqa: SIM102 (the outer test is folded away)
             if chunk == 0:
                 for n in unrolled(smem.pairs // LANES):
-                    pair = i32(LANES * n + lane())
+                    pair = own_pair(n)
                     _DOUBLE.write(slot + smem.phases + 8 * pair, f64(state.load_phase(states, sizes, block, pair)))
                 phase_pipeline.producer_commit(chunk)
 
@@ -703,8 +696,8 @@ def build(layout: Bf16x6Layout) -> Any:
             if chunk == count:
                 phase_pipeline.consumer_wait(chunk)
                 if block.tile == 0:
-                    for n in unrolled(lane_pairs):
-                        pair = i32(LANES * n + lane())
+                    for n in unrolled(smem.lane_pairs):
+                        pair = own_pair(n)
                         phase = f32(_DOUBLE.read(slot + smem.phases + 8 * pair)) if pair < sizes.pairs else f32(0)
                         state.store_pair(phase, tokens, states, sizes, block, pair)
 

@@ -25,7 +25,6 @@ from numbakern.compiler.language import (
     part,
     registers,
     reinterpret,
-    shared_memory,
     u32,
     unrolled,
 )
@@ -43,14 +42,17 @@ from numbakern.scans.linear_attention.chunk_tiles import (
     Smem,
     Square,
     TokenTile,
+    WarpState,
     chunk_token,
+    own_pair,
     store_token_vector,
 )
 from numbakern.scans.linear_attention.layouts import CHUNK, SOLVER_PITCH, WARP_ROWS, ChunkLayout
 from numbakern.scans.linear_attention.problem import Sizes, Tokens
-from numbakern.scans.linear_attention.recurrence import Gates, Recurrence
+from numbakern.scans.linear_attention.recurrence import Gates, Recurrence, ThreadState
 from numbakern.tiles.accumulator import Accumulator
 from numbakern.tiles.elements import fill
+from numbakern.tiles.shared import SharedMemory
 
 ROTATION_BARRIER, STAGE_BARRIER = 1, 2
 """The named barriers between the warps that have a chunk each, and of the whole block at the end of an iteration.
@@ -77,16 +79,35 @@ class ChunkSmem(ChunkLayout, Smem):
 
     @device
     def slot(self, k_iter: int, chunk: int) -> int:
-        return i32(shared_memory() + (divide(k_iter, self.stages)[1] * self.chunks + chunk) * self.slot_bytes)
+        return self._buffers.slot(divide(k_iter, self.stages)[1] * self.chunks + chunk)
 
     @device
     def workspace(self, chunk: int) -> int:
-        return i32(shared_memory() + self.stages * self.chunks * self.slot_bytes + chunk * self.workspace_bytes)
+        return self._buffers.workspace(chunk)
+
+    @property
+    def _buffers(self) -> SharedMemory:
+        return SharedMemory(self.shared)
+
+    @property
+    def thread_state(self) -> ThreadState:
+        """A consumer thread's part of `H`, for the loads and stores at the segment's ends."""
+        return ThreadState(self.traits, rows=2, row_step=8, run=2, runs=self.block_k // 8, run_step=8)
+
+    @property
+    def lane_pairs(self) -> int:
+        """The pairs of keys that each lane of a producer has."""
+        return max(self.block_k // 2 // LANES, 1)
 
     @property
     def H(self) -> Accumulator:
         """A consumer warp's rows of the state."""
         return Accumulator(WARP_ROWS, self.block_k, self.traits.dtype)
+
+    @property
+    def warp_state(self) -> WarpState:
+        """`H` as the forward pass reads it: with q, and with the tile `solved`."""
+        return WarpState(self.key_tile, self.traits.outputs + self.traits.dplr)
 
     @property
     def V(self) -> Square:
@@ -289,8 +310,8 @@ def _prepare_scalar_decay(smem: ChunkSmem, slot: int, workspace: int, gates: Gat
 def _cumsum_per_key(smem: ChunkSmem, slot: int, g: int) -> bool:
     """Row t of the tile `g` gets the log2 of the decay before token t. Returns whether any is too steep."""
     logs, running, largest = registers(2 * CHUNK, f32), registers(2, f32), f32(0)
-    for n in unrolled((smem.block_k + 2 * LANES - 1) // (2 * LANES)):
-        key = i32(2 * (lane() + LANES * n))
+    for n in unrolled(smem.lane_pairs):
+        key = i32(2 * own_pair(n))
         if smem.block_k >= 2 * LANES or key < smem.block_k:
             for t in unrolled(CHUNK):
                 smem.decay_tile.pair.load(part(logs, 2 * t), smem.decay_tile.address(slot + smem.log_decay, t, key))

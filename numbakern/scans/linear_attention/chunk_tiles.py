@@ -1,5 +1,6 @@
 """A chunk's tiles in shared memory: its tokens, the 16×16 matrices between them, and vectors with a scalar for each."""
 
+import math
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -20,12 +21,12 @@ from numbakern.compiler.language import (
 from numbakern.compiler.parameters import Tensor4
 from numbakern.ptx import memory, mma
 from numbakern.ptx.arithmetic import divide, opaque
-from numbakern.ptx.warp import LANES, lane, movmatrix
+from numbakern.ptx.warp import LANES, lane, movmatrix, vote_any
 from numbakern.scans.linear_attention.access import Block, at_token
 from numbakern.scans.linear_attention.layouts import CHUNK, MATRIX_BYTES
 from numbakern.scans.linear_attention.recurrence import Recurrence
-from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, ldmatrix_b, quad_lane
-from numbakern.tiles.elements import Elements
+from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, ldmatrix_a, ldmatrix_b, quad_lane
+from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.lanes import group_in_warp
 from numbakern.tiles.padded import PaddedTile
 
@@ -52,13 +53,14 @@ class Square(Accumulator):
 TILE = Square(16, CHUNK)
 """The layout of a warp's 16 rows by a chunk's tokens. A thread has `FRAGMENT` of its values, in 4 columns."""
 FRAGMENT = TILE.count
-SHRINK, GROW = f32(2.0**-24), f32(2.0**24)
+_SHRINK, _GROW = f32(2.0**-24), f32(2.0**24)
 """A state that has outgrown float16 is scaled by these, before and after a product."""
 
 SINGLE, PAIR, QUAD = (Elements(dtypes.FLOAT32, count, "shared") for count in (1, 2, 4))
-load_shared, store_shared = memory.load("shared", 16), memory.store("shared", 16)
-store_word, store_global = memory.store("shared", 4), memory.store("global", 16)
+load_shared, _store_shared = memory.load("shared", 16), memory.store("shared", 16)
+_store_word, store_global = memory.store("shared", 4), memory.store("global", 16)
 _LINE_BYTES = 128
+_ldmatrix, _ldmatrix_trans = mma.ldmatrix(), mma.ldmatrix(transposed=True)
 _stmatrix_trans = mma.stmatrix(transposed=True)
 
 
@@ -69,9 +71,50 @@ def chunk_token() -> int:
 
 
 @device
+def own_pair(n: int) -> int:
+    """A lane's pair of keys number `n`, where the warp's lanes take one pair each in every 32."""
+    return i32(LANES * n + lane())
+
+
+@device
+def pinned(address: int) -> int:
+    """The same shared address. Constants added to it end up in the accesses, and not in the lane's own terms."""
+    return i32(opaque(address))
+
+
+# A 16×16 matrix of halves is kept as the lanes' fragments, or, where it is read both ways, as four 8×8 quarters.
+
+
+@device
 def fragment_offset() -> int:
-    """Where this lane's 16 bytes lie, in a 16×16 matrix of halves that is kept as the lanes' fragments."""
+    """Where this lane's 16 bytes lie."""
     return 16 * lane()
+
+
+@device
+def store_fragments(matrix: int, words: Registers) -> None:
+    _store_shared(matrix + fragment_offset(), words)
+
+
+@device
+def load_fragments(words: Registers, matrix: int) -> None:
+    load_shared(words, matrix + fragment_offset())
+
+
+@device
+def store_quarters(matrix: int, words: Registers) -> None:
+    """Store an A operand."""
+    for i in unrolled(4):
+        _store_word(matrix + 4 * (LANES * i + lane()), part(words, i))
+
+
+@device
+def load_quarters(b: Registers, matrix: int, by_row: bool) -> None:
+    """Load it as a B operand whose K runs along each row, or `by_row`."""
+    if by_row:
+        _ldmatrix_trans(b, matrix + fragment_offset())
+    else:  # the two middle quarters change places
+        _ldmatrix(b, matrix + 16 * (lane() & 7 | (lane() & 8) << 1 | (lane() & 16) >> 1))
 
 
 @dataclass(frozen=True)
@@ -161,7 +204,7 @@ class TokenTile(Static):
             for i in unrolled(4):
                 words[i] = movmatrix(words[i])
                 offset = column + 8 * (i & 1) + fragment_column()
-                store_word(self.address(tile, fragment_row() + 4 * (i & 2), offset), part(words, i))
+                _store_word(self.address(tile, fragment_row() + 4 * (i & 2), offset), part(words, i))
 
     @device
     def _vector(self, i: int) -> tuple[int, int]:
@@ -194,13 +237,13 @@ class ChunkMatrix(Static):
         words = self.tile.operand()
         self.tile.to_operand(words, acc)
         words[1], words[2] = words[2], words[1]
-        store_shared(matrix + fragment_offset(), words)
+        store_fragments(matrix, words)
 
     @device
     def mma(self, acc: Registers, a: Registers, matrix: int) -> None:
         """`acc += a @ matrix.T`, where `a` is rows of the state by tokens."""
         words = self.tile.operand()
-        load_shared(words, matrix + fragment_offset())
+        load_fragments(words, matrix)
         self.tile.mma_fragments(acc, a, words)
 
     @device
@@ -218,6 +261,73 @@ class ChunkMatrix(Static):
     def mma_split(self, acc: Registers, a: Registers, matrix: int) -> None:
         self.mma(acc, a, matrix + MATRIX_BYTES)
         self.mma(acc, a, matrix)
+
+
+@dataclass(frozen=True)
+class WarpState(Static):
+    """A warp's part of the state: an accumulator as long as the rows of `tile`, by which tokens read and write it."""
+
+    tile: TokenTile
+    readers: int
+    """How many tiles read it at once: 1 or 2."""
+
+    @property
+    def H(self) -> Accumulator:
+        return Accumulator(16, self.tile.columns, self.tile.dtype)
+
+    @property
+    def square(self) -> Accumulator:
+        """One of its 16×16 `squares`, or its product with a chunk's tokens."""
+        return Accumulator(16, 16, self.tile.dtype)
+
+    @property
+    def squares(self) -> int:
+        return self.tile.columns // 16
+
+    @device
+    def read(self, acc: Registers, h: Registers, first: int, second: int) -> None:
+        """`h @ tile.T` for each reader's tile. A state that outgrows float16 is read again, scaled down."""
+        self._read(acc, h, first, second, f32(1))
+        if self._float16:
+            checksum, again = f32(0), registers(self.readers * FRAGMENT, f32)
+            for i in unrolled(self.readers * FRAGMENT):
+                checksum += acc[i]
+            if vote_any(not math.isfinite(checksum)):
+                self._read(again, h, first, second, _SHRINK)
+                for i in unrolled(self.readers * FRAGMENT):
+                    acc[i] = acc[i] if math.isfinite(acc[i]) else again[i] * _GROW
+
+    @device
+    def update(self, h: Registers, x: Registers, tile: int) -> None:
+        """`h += x @ tile`, where `x` is a `TILE`."""
+        a, b = self.square.operand(), self.square.operand()
+        self.square.to_operand(a, x)
+        token, column = ldmatrix_a()
+        corner = pinned(self.tile.address(tile, token, column))
+        for n in unrolled(self.squares):
+            _ldmatrix_trans(b, self.tile.address(corner, 0, 16 * n))
+            self.square.mma_fragments(part(h, FRAGMENT * n), a, b)
+
+    @device
+    def _read(self, acc: Registers, h: Registers, first: int, second: int, factor: float) -> None:
+        a, b, scaled = self.square.operand(), self.square.operand(), self.square.registers()
+        fill(acc, self.readers * FRAGMENT, f32(0))
+        token, column = ldmatrix_b()
+        corner = pinned(self.tile.address(first, token, column))
+        for n in unrolled(self.squares):
+            if self._float16:
+                for i in unrolled(FRAGMENT):
+                    scaled[i] = h[FRAGMENT * n + i] * factor
+                self.square.to_operand(a, scaled)
+            else:  # a plain copy, too, would put the state in integer registers
+                self.square.to_operand(a, part(h, FRAGMENT * n))
+            for reader in unrolled(self.readers):
+                _ldmatrix(b, self.tile.address(corner + reader * (second - first), 0, 16 * n))
+                self.square.mma_fragments(part(acc, FRAGMENT * reader), a, b)
+
+    @property
+    def _float16(self) -> bool:
+        return self.tile.dtype == dtypes.FLOAT16
 
 
 class Smem(Static):
