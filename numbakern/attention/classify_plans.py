@@ -109,7 +109,7 @@ def with_lists(
         mask.row_alignment() < VECTOR_BYTES or tile_bytes % VECTOR_BYTES > 0
     )
     shared = {
-        "mask": MaskLayout(operands.score_params().mask, *mask.shape[1:], vectors=vectors),
+        "mask": MaskLayout._make((operands.score_params().mask, *mask.shape[1:], vectors)),
         "kinds": Kinds(array=kinds.broadcast_to(whole).tensor(), strips=distinct[2], blocks=distinct[3]),
         "tiling": tiling,
         "seqlens": seqlens,

@@ -66,7 +66,7 @@ def _lower(
         problem = BackwardProblem(**vars(posed), deterministic=deterministic)
         program.dispatch(KERNELS, problem, BackwardOperands(forward, d_result, d_lse, sink_terms, *targets))
 
-    posed, forward = pose(Operands(result, None, statistics, q, k, v, settings, *extras, sinks=sinks), packed)
+    posed, forward = pose(Operands(result, None, statistics, q, k, v, settings, *extras)._replace(sinks=sinks), packed)
     if not launch_if_empty(program, posed, forward, ((view, 0) for view in (*found, sink_terms))):
         dispatch(posed, forward, *found)
     elif sinks and posed.batch and q.size:

@@ -317,13 +317,15 @@ def _lower(
     program: Program, results: Any, q: View, k: View, v: View, sinks: Any, *rest: Any, settings: Settings, scales: Any
 ) -> None:
     """`rest` are the fields of `Operands` from the mask on."""
-    operands = Operands(*settings.among(results), q, k, v, settings, *rest, sinks=sinks, kv_scales=scales)
-    dispatch(program, operands, packed=False)
+    operands = Operands(*settings.among(results), q, k, v, settings, *rest)
+    dispatch(program, operands._replace(sinks=sinks, kv_scales=scales), packed=False)
 
 
 def _lower_packed(program: Program, results: Any, *views: View, settings: Settings, scales: Any) -> None:
     o, lse, statistics, q, k, v = map(as_one_batch, (*settings.among(results), *views[:3]))
-    operands = Operands(o, lse, statistics, q, k, v, settings, None, *views[4:], sinks=views[3], kv_scales=scales)
+    operands = Operands(
+        o, lse, statistics, q, k, v, settings, None, views[4], views[5], sinks=views[3], kv_scales=scales
+    )
     dispatch(program, operands, packed=True)
 
 
@@ -332,9 +334,9 @@ def _lower_paged(
 ) -> None:
     """`rest` are the sinks, the table and the lengths, and then `mask` and `q_lengths`, or only `cu_seqlens_q`."""
     (sinks, table, kv_lengths), packed = rest[:3], q.ndim == 3
-    views = [as_one_batch(view) if packed else view for view in (*settings.among(results), q)]
+    o, lse, statistics, q = (as_one_batch(view) if packed else view for view in (*settings.among(results), q))
     extras = None if packed else rest[3], rest[-1], kv_lengths, table, sinks, scales
-    dispatch(program, Operands(*views, k.swapaxes(1, 2), v.swapaxes(1, 2), settings, *extras), packed)
+    dispatch(program, Operands(o, lse, statistics, q, k.swapaxes(1, 2), v.swapaxes(1, 2), settings, *extras), packed)
 
 
 def dispatch(program: Program, operands: Operands, packed: bool, kernels: Any = KERNELS) -> None:

@@ -144,7 +144,7 @@ class TmaSource(NamedTuple):
     """Each of these two is 1, or 0 if one matrix serves the whole axis."""
 
 
-NO_TMA = TmaSource(map=None, batched=False, headed=False)
+NO_TMA = TmaSource._make((None, False, False))
 
 
 class Inputs(NamedTuple):

@@ -65,7 +65,7 @@ def paged(
         return _attend(q, v_pages.shape[-1], sinks, scales, sequences, settings)
 
     if q.ndim == 4:
-        return settings.returned(*attend(q, _padded(q, page_table.shape[1] * size, *rest, kv_lengths)))
+        return settings.returned(*attend(q, _padded(q, page_table.shape[1] * size, rest[0], rest[1], kv_lengths)))
     lengths = np.broadcast_to(kv_lengths, len(page_table)).tolist()
     found = (each._replace(keys=np.s_[0, :, : lengths[each.batch]]) for each in _packed(*rest, *rest))
     return _as_packed(*attend(as_one_batch(q), found), settings)
@@ -205,7 +205,7 @@ def _products(q: Floats, k: Floats, k_bounds: Floats, large: float, scale: float
     apart = ~(bounds < large)
     if not apart.any() and bounds.sum() * abs(scale) < LARGE_PRODUCT[dtypes.FLOAT64]:
         return q @ k.mT * scale
-    small, rest = q[..., ~apart] @ k[..., ~apart].mT, np.longdouble(0)
+    small, rest = q[..., ~apart] @ k[..., ~apart].mT, np.zeros((), np.longdouble)
     for column in np.flatnonzero(apart):
         terms = q[..., column, None].astype(np.longdouble) * k[:, None, :, column]
         small, rest = small + np.where(abs(terms) < large, terms, 0), rest + np.where(abs(terms) < large, 0, terms)

@@ -136,7 +136,7 @@ class CacheRows(Static):
 
 
 @device
-def load_q(shape: PaddedTile, target: int, inputs: Inputs, seqlens: SeqlenInfo, tile: WorkTile, threads: int) -> None:
+def load_q(shape: Any, target: int, inputs: Inputs, seqlens: SeqlenInfo, tile: WorkTile, threads: int) -> None:
     """Start copying the queries of a pack-GQA tile, as one group of copies."""
     row = i32(cuda.threadIdx.x // COPY_THREADS)
     while row < shape.rows:

@@ -135,6 +135,6 @@ def _joined_scales(part: str, blocks: dict[str, Bytes]) -> Bytes:
         return pack(biased & 15 if part == "low scales" else biased >> 4, _SCALE_BITS[part])
     zeros = blocks["zeros"]
     if part == _NIBBLES:
-        return scales | zeros << 4
+        return scales | zeros << np.uint8(4)
     firsts = [values[:, :4] | values[:, 4:] >> 4 << 6 for values in (scales, zeros)]
     return np.hstack([*firsts, scales[:, 4:] & 15 | zeros[:, 4:] << 4])

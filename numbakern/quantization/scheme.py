@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,6 +79,10 @@ class Scheme:
             Spec((*lines, ceil_div(columns * format.high_bits, 8)), UINT8) if format.high_bits else None,
             Spec(blocks, FLOAT16) if format.block_scales else None,
         )
+
+    def with_rows(self, *leading: int) -> "Scheme":
+        """The same, with `leading` in place of the first axis."""
+        return replace(self, shape=(*leading, *self.shape[1:]))
 
     def check(self, parts: Parts, prefix: str = "") -> None:
         """Raise unless each of `parts`, which have a shape and a dtype, is as `specs` says."""

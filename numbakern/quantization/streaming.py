@@ -52,7 +52,7 @@ def split_quantize(x: View, row_counts: View | None, scheme: Scheme, threshold: 
         [axes, axes[:-2]],
         [each for each, spec in zip(part_axes(scheme, axes), scheme.specs, strict=True) if spec],
         settings=lambda shape: {"scheme": replace(scheme, shape=shape), "may_be_tiny": True},
-        check=None if scale is not None else lambda *arrays: _check_least(*arrays, least=least),
+        check=None if scale is not None else lambda x, row_counts: _check_least(x, row_counts, least),
     )
 
 

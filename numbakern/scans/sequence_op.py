@@ -90,7 +90,7 @@ class StatefulOp:
 
     def _split(self, operands: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...], Any, Any]:
         """The operands on slots: those before the state, its pools, `cu_seqlens` and `state_indices`."""
-        return operands[: self._count], operands[self._count : -2], *operands[-2:]
+        return operands[: self._count], operands[self._count : -2], operands[-2], operands[-1]
 
     def _check(self, *operands: Any, **settings: Any) -> Spec:
         tokens, pools, cu_seqlens, indices = self._split(operands)

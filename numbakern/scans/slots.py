@@ -172,7 +172,7 @@ class Slots:
             if math.prod(pair[0].shape[1:]):
                 vec_size = _VECTOR if all(view.vectorizable(_VECTOR) for view in pair) else 1
                 target, source = (view[(slice(None), *[None] * (4 - view.ndim))][..., ::vec_size] for view in pair)
-                part = Part(target.tensor(), source.tensor(), *target.shape[2:], math.prod(target.shape[1:]))
+                part = Part._make((target.tensor(), source.tensor(), *target.shape[2:], math.prod(target.shape[1:])))
                 launches.setdefault(MoveConfig(source.dtype, target.dtype, vec_size), []).append(part)
         for config, parts in launches.items():
             tiles = ceil_div(max(part.vectors for part in parts), THREADS * THREAD_VECTORS)

@@ -39,7 +39,7 @@ class Quantized:
     """A quantized matrix of random values."""
 
     format: str
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     group_size: Any = None
 
     def make(self, generator: np.random.Generator | None) -> Any:

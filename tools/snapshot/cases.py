@@ -278,7 +278,7 @@ def attention() -> None:
     add("attention.append_kv", nk.append_kv, x(2, 2, 40, 128), x(2, 2, 40, 128), *new, on=TURING)
     packing = {"page_table": pages[2], "cu_seqlens": ints(0, 1, 6), "k_scale": 0.5}
     add("attention.append_kv.packed_fp8", nk.append_kv, *codes, *[x(7, 2, 128)] * 2, new[2], **packing, on=TURING)
-    rotary = {"q": x(2, 8, 3, 128), "cos": angles[0], "sin": angles[1]}
+    rotary: dict[str, Any] = {"q": x(2, 8, 3, 128), "cos": angles[0], "sin": angles[1]}
     add("attention.append_kv.rope", nk.append_kv, x(2, 2, 40, 128), x(2, 2, 40, 128), *new, **rotary, on=TURING)
     add("attention.append_kv.paged", nk.append_kv, *pages[:2], *new, page_table=pages[2])
 

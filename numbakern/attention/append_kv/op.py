@@ -301,7 +301,7 @@ def _check_values(*operands: Any, **_: Any) -> None:
         matrices, tokens = _written(x)[1]
         ROPE_POSITIONS.check(np.broadcast_to(x.rope_positions, x.k.shape[:3:2])[matrices, tokens], x.cos.shape[0] - 1)
     if on_host(x.page_table) is not None and x.room:
-        sequences, _, targets = _written(x)
+        sequences, targets = _written(x)[::2]
         PAGES.check(x.page_table[sequences, targets // x.k_cache.shape[2]], x.k_cache.shape[0] - 1)
 
 
@@ -382,9 +382,11 @@ def _lower(program: Program, result: View | None, *views: Any, numbers: Numbers,
     )
     k_vector, k_copy = copy(x.k_cache, x.k, tables, k_scale)
     nothing = k_copy._replace(vectors=0)
-    v_vector, v_copy = copy(x.v_cache, x.v, [], v_scale) if x.v else (replace(k_vector, table=None), nothing)
+    v_vector, v_copy = (
+        copy(x.v_cache, x.v, [], v_scale) if x.v_cache and x.v else (replace(k_vector, table=None), nothing)
+    )
     q_vector, q_copy = (
-        copy(as_one_batch(result) if packed else result, x.q, tables, k_scale) if x.q else (None, nothing)
+        copy(as_one_batch(result) if packed else result, x.q, tables, k_scale) if x.q and result else (None, nothing)
     )
 
     # Even with nothing to copy, each token has a thread to check it, and each length or entry of cu_seqlens has one.

@@ -51,7 +51,7 @@ def mla_attention(
     return _MLA(q, pages, page_table, kv_lengths, sinks, out=out, stream=stream, settings=settings, value_size=size)
 
 
-def _as_paged(q: Any, pages: Any, page_table: Any, kv_lengths: Any, sinks: Any, value_size: int) -> tuple[Any, ...]:
+def _as_paged(q: Any, pages: Any, page_table: Any, kv_lengths: Any, sinks: Any, *, value_size: int) -> tuple[Any, ...]:
     """The operands of `paged_attention`, from views or from arrays."""
     return q, pages[:, :, None], pages[:, :, None, :value_size], sinks, page_table, kv_lengths, None, None
 
@@ -67,7 +67,7 @@ def _check(q: View, pages: View, *rest: Any, settings: Settings, value_size: int
         raise ValueError(f"value_size is {value_size}; expected 1 to {most}, as q has shape {q.shape}")
     # The head sizes are settled, and `paged_attention` would refuse that of the keys.
     values = q[..., :value_size], pages[..., :value_size]
-    return attention.PAGED.check(*_as_paged(*values, *rest, value_size), *NO_SCALES, settings=settings)
+    return attention.PAGED.check(*_as_paged(*values, *rest, value_size=value_size), *NO_SCALES, settings=settings)
 
 
 def _check_values(q: Any, pages: Any, page_table: Any, kv_lengths: Any, *_: Any, **__: Any) -> None:
@@ -75,7 +75,7 @@ def _check_values(q: Any, pages: Any, page_table: Any, kv_lengths: Any, *_: Any,
 
 
 def _reference(*arrays: Any, settings: Settings, value_size: int) -> Any:
-    return reference.paged(*_as_paged(*arrays, value_size), settings=settings)
+    return reference.paged(*_as_paged(*arrays, value_size=value_size), settings=settings)
 
 
 def _lower(

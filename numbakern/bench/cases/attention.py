@@ -181,7 +181,7 @@ def mixed_step(state: State) -> None:
 
     state.peer("Our two separate calls", lambda: apart)
     state.check(pair, _TOLERANCE)
-    state.exec(lambda launch: nk.paged_attention(q, *pages, table, lengths, cu_seqlens_q=starts))
+    state.exec(lambda launch: nk.paged_attention(q, pages[0], pages[1], table, lengths, cu_seqlens_q=starts))
 
 
 @benchmark(axes={"tokens": [1, 4096]}, tunable=False)
@@ -191,7 +191,7 @@ def append_with_rope(state: State) -> None:
     x = state.normal((1, tokens, rotated + _KV_HEADS, _DEPTH), nk.bfloat16).swapaxes(1, 2)
     q, k, v, qk = x[:, :_HEADS], x[:, _HEADS:rotated], x[:, rotated:], x[:, :rotated]
     cos, sin = (state.normal((tokens, _DEPTH // 2), np.float32) for _ in range(2))
-    cache, start = [nk.empty(k.shape, dtype=k.dtype) for _ in range(2)], _lengths(0)
+    cache, start = (nk.empty(k.shape, dtype=k.dtype), nk.empty(k.shape, dtype=k.dtype)), _lengths(0)
 
     def apart() -> Any:
         y = nk.rope(qk, cos, sin)

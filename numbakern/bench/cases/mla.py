@@ -38,9 +38,9 @@ def decode(state: State) -> None:
         return lambda: wrapper.run(*parts)
 
     def last_sequence(result: Any) -> tuple[Any, Any]:
-        arrays = [nk.asnumpy(x).astype(np.float64) for x in (q[-1:], nk.take(pages, table[-1], 0))]
+        query, used = (nk.asnumpy(x).astype(np.float64) for x in (q[-1:], nk.take(pages, table[-1], 0)))
         with nk.options(backend="numpy"):
-            return result[-1:], nk.mla_attention(*arrays, np.arange(entries)[None], keys, scale=_SCALE)
+            return result[-1:], nk.mla_attention(query, used, np.arange(entries)[None], keys, scale=_SCALE)
 
     state.peer("FlashInfer", make_peer, needs=("torch", "flashinfer"))
     state.check(last_sequence, _TOLERANCE)

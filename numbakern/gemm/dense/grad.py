@@ -128,7 +128,7 @@ def linear_forward(op: Callable[..., Any], arguments: Arguments) -> tuple[Any, t
     if residual is not None:
         residual = adopt("residual", residual)
         check_term("residual", View(0, residual.shape, residual.strides, residual.dtype), preact.shape, preact.dtype)
-    y, slope = activate_with_derivative(name, preact, residual, dtype, working)
+    y, slope = activate_with_derivative(arguments["activation"], preact, residual, dtype, working)
     return y, (slope,)
 
 

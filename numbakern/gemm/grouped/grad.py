@@ -65,7 +65,9 @@ _COMBINE = Op(
     ("rows", "weights", "experts", "positions"),
     lambda rows, weights, *_, dtype, experts: Spec((weights.shape[0], rows.shape[1]), dtype),
     _combine_reference,
-    lambda program, y, *views, dtype, experts: combine(program, y, *views, experts),
+    lambda program, y, rows, weights, choices, positions, dtype, experts: combine(
+        program, y, rows, weights, choices, positions, experts
+    ),
 )
 _WEIGHT_GRADIENT = Op(
     "grouped_linear",
@@ -177,7 +179,7 @@ def _route_backward(step: Backward) -> dict[str, Any]:
         dscores = dscores - weights * dtotal
     if sigmoid:
         dscores = dscores / (1 + np.exp(take_along_axis(logits, experts, -1)))
-    dlogits = zeros(logits.shape, wide, device=logits.device)
+    dlogits: Any = zeros(logits.shape, wide, device=logits.device)
     np.put_along_axis(dlogits, experts, dscores, -1)
     return {"logits": dlogits if sigmoid or normalize else dlogits - softmax(logits) * dtotal}
 

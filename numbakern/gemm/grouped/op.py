@@ -152,7 +152,9 @@ def _working_dtype(x: Any, **weights: Operand) -> DType:
 
 def matrix(weight: Operand, expert: int) -> Values:
     """One expert's dense weight, on the host."""
-    return weight.dense[expert] if weight.scheme is None else dequantize(*weight.matrices(expert, expert + 1)[1:])[0]
+    if weight.scheme is None:
+        return weight.dense[expert]
+    return dequantize(weight.matrices(expert, expert + 1).parts, weight.scheme.with_rows(1))[0]
 
 
 def _as_rows(program: Program, view: View) -> View:
@@ -290,8 +292,8 @@ def _moe_reference(
 ) -> Values:
     dtype = _working_dtype(x, gate_up=gate_up, down=down)
     tokens, routed = _flat(x).astype(dtype, copy=False), (_flat(weights), _flat(experts), down.shape[0])
-    matrices = (functools.partial(matrix, weight) for weight in (gate_up, down))
-    return reference.moe(tokens, *matrices, *routed, dtype, activation).reshape(x.shape)
+    first, second = functools.partial(matrix, gate_up), functools.partial(matrix, down)
+    return reference.moe(tokens, first, second, *routed, dtype, activation).reshape(x.shape)
 
 
 def _lower_moe(

@@ -65,11 +65,11 @@ class Dequantizer(Static):
 
     @device
     def dequantize_in_order(self, halves: Registers, codes: Registers, words: Registers, zero_point: float) -> None:
-        """The pairs that wgmma assigns to this thread, from all the `codes` of a K tile, which have 4 bits and one scale.
+        """The pairs that wgmma assigns to this thread, from a K tile's `codes`, which have 4 bits and one scale.
 
         Lane `t` of a quad takes byte `t` of each word. That goes to both halves, and each keeps one code where it lies.
-        bfloat16's mantissa is a bit too short for the upper code, so there they are subnormal numbers, whose spacing the
-        first normal binade shares. The levels come out divided by `in_order_gain`.
+        bfloat16's mantissa is a bit too short for the upper code, so there they are subnormal numbers, whose spacing
+        the first normal binade shares. The levels come out divided by `in_order_gain`.
         """
         magic, step = (self._magic, f32(1)) if self._float16 else (f32(0), f32(2.0**127))
         factors, offset = self._pack(step, step / f32(16)), zero_point / self.in_order_gain

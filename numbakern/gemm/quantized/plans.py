@@ -78,7 +78,7 @@ class Operand(NamedTuple):
         assert self.scheme is not None
         count = self.shape[0]
         parts = Parts(*(part if part is None or part.shape[0] < count else part[first:last] for part in self.parts))
-        return Operand(None, parts, replace(self.scheme, shape=(last - first, *self.shape[1:])))
+        return Operand(None, parts, self.scheme.with_rows(last - first))
 
     def values(self, program: Program, dtype: DType) -> View:
         """The values as a matrix: the dense array itself, or a dequantized copy in `dtype`."""

@@ -51,7 +51,7 @@ _WGMMA_MAX_M = 4096
 _RAW_SHAPES = (4, 1, 1), (2, 1, 2)
 """Each is `consumers`, `consumer_tiles` and `register_buffers`. Four consumers have too few registers to dequantize."""
 _SCALE_ACC_MAX_M = 64
-"""A wider tile has no registers for each K tile's sums beside the accumulator, and more of them to scale than weights."""
+"""A wider tile has no registers for a K tile's sums beside the accumulator, and more sums to scale than weights."""
 
 
 class _StreamK(NamedTuple):

@@ -8,7 +8,7 @@ everywhere: `2^round(t)` times a polynomial of `t - round(t)`. So every back end
 
 import math
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,9 +18,9 @@ from numbakern.base.shared_layout import SharedLayout
 from numbakern.compiler.parameters import F32, F64, I32, Address, Tensor1, Tensor2
 from numbakern.tiles.group_shape import PARTIAL_BYTES
 
-EXP2_POLYNOMIAL = tuple(np.float32([1.3264730e-3, 9.6715130e-3, 5.5507336e-2, 0.24022242, 0.69314700, 1]))
+EXP2_POLYNOMIAL = tuple(np.array([1.3264730e-3, 9.6715130e-3, 5.5507336e-2, 0.24022242, 0.69314700, 1], np.float32))
 """2^f from -½ to ½, within 10⁻⁷, highest power first."""
-LEAST_EXPONENT = np.float32(-64)
+LEAST_EXPONENT: Any = np.float32(-64)
 """A lower t, whose weight is 0 too, is raised to this."""
 LOG2_E = math.log2(math.e)
 LARGEST_FACTOR = float(np.finfo(np.float32).max)

@@ -303,7 +303,8 @@ def _reference_normalized(dy: Values, q: Values, k: Values, *operands: Any, **se
         norm_backward(x, None, None, dx * keys**-0.5, None, formula="rms_norm", eps=QK_EPS / keys)[0]
         for x, dx in zip((q, k), grads[:2], strict=True)
     )
-    return grads._replace(q=zero_padding(dq, operands[-1]), k=zero_padding(dk, operands[-1])), dinitial
+    padded: dict[str, Any] = {"q": zero_padding(dq, operands[-1]), "k": zero_padding(dk, operands[-1])}
+    return grads._replace(**padded), dinitial
 
 
 def _lower_normalized(program: Program, result: Any, dy: View, q: View, k: View, *rest: Any, **settings: Any) -> None:
@@ -321,7 +322,7 @@ def _lower_normalized(program: Program, result: Any, dy: View, q: View, k: View,
         dx = stand_in(program, target, dy.dtype)
         lower_backward(program, "rms_norm", NormOperands(x, dunit, dx, weight=weight, floor=floor))
         copy_back(program, (target, dx))
-    return record_padding(program, make_varlen(program, *dy.shape[:2], rest[-1]), *grads[:2])
+    return record_padding(program, make_varlen(program, dy.shape[0], dy.shape[1], rest[-1]), *grads[:2])
 
 
 _STATES = tuple(f"{state}.{part}" for state in ("initial_state", "dstate") for part in State._fields)

@@ -25,14 +25,14 @@ from numbakern.tiles.shared import SharedMemory
 
 
 class _Chain(NamedTuple):
-    """A thread's entry of the state, and the `count` cuts through which it takes it, from number `cut` on."""
+    """A thread's entry of the state, and the `cuts` through which it takes it, from number `cut` on."""
 
     head: int
     row: int
     key: int
     exists: bool
     cut: int
-    count: int
+    cuts: int
 
 
 @device
@@ -61,7 +61,7 @@ def build(config: CombineConfig) -> Any:
     def fetch(factors: Registers, matrix: Tensor4, sizes: Sizes, chain: _Chain, step: int, first: int) -> None:
         """The thread's column of M, from row `first` on."""
         address = at(matrix, i32(chain.cut + step), chain.head, i32(sizes.dim_v + first), chain.key)
-        exists = (chain.key < sizes.dim_k) & (step < chain.count)
+        exists = (chain.key < sizes.dim_k) & (step < chain.cuts)
         batch.load(factors, address, matrix.strides[2], i32(sizes.dim_k - first if exists else 0))
 
     @device
@@ -98,7 +98,7 @@ def build(config: CombineConfig) -> Any:
         for half in unrolled(2):
             first = half * (depth // 2)
             fetch(part(factors, first), summaries, sizes, chain, i32(1), i32(cuda.threadIdx.y * depth + first))
-        for step in range(chain.count):
+        for step in range(chain.cuts):
             cut = i32(chain.cut + step)
             local = entry.read(at(summaries, cut, chain.head, chain.row, chain.key), chain.exists)
             h = (transform(h, factors, summaries, sizes, chain, i32(step)) if step else real(0)) + local
@@ -112,8 +112,8 @@ def build(config: CombineConfig) -> Any:
         partners, angles = registers(depth, real), registers(depth, real)
         matrix, head, row, key = summaries.matrix, chain.head, chain.row, chain.key
         h, phase, pair, first = real(0), real(0), i32(key >> 1), i32(0)
-        while first < chain.count and key < sizes.dim_k:
-            cut, left, stride = i32(chain.cut + first), i32(chain.count - first), matrix.strides[0]
+        while first < chain.cuts and key < sizes.dim_k:
+            cut, left, stride = i32(chain.cut + first), i32(chain.cuts - first), matrix.strides[0]
             steps, rotated = i32(left if chain.exists else 0), pair < sizes.pairs
             batch.load(local, at(matrix, cut, head, row, key), stride, steps)
             batch.load(factors, at(matrix, cut, head, sizes.dim_v, key), stride, steps)
