@@ -30,7 +30,7 @@ from numbakern.gemm.einsum.op import einsum
 from numbakern.gemm.grouped.op import grouped_linear, moe, route
 from numbakern.gemm.pairwise.nearest_op import nearest
 from numbakern.gemm.pairwise.op import cdist, kernel_sum
-from numbakern.gemm.quantized.op import bitlinear
+from numbakern.gemm.quantized.op import bitlinear, rms_norm_linear
 from numbakern.inline.cpp_kernels import cuda_kernel
 from numbakern.inline.launchers import kernel, parallel_for
 from numbakern.inline.user_elementwise import elementwise
@@ -120,6 +120,7 @@ __all__ = [
     "release_memory",
     "relu",
     "rms_norm",
+    "rms_norm_linear",
     "rope",
     "route",
     "rwkv7",

@@ -87,7 +87,7 @@ class Decoder(Static):
     @property
     def words(self) -> int:
         """The registers for the codes, their high bits, the scales, the zeros, and a global or super-block scale."""
-        return self._super_at + (self.format.global_scale or self.format.block_scales > 0)
+        return self.super_at + (self.format.global_scale or self.format.block_scales > 0)
 
     @device
     def fetch(self, words: Registers, q: QTensor, row: int, column: int) -> None:
@@ -113,33 +113,33 @@ class Decoder(Static):
             if self._ragged:
                 start = min(start, i32(q.columns - 1))
             group = i32(first + fast_divmod(start, q.group_columns)[0])
-            words[self._scales_at + i] = self._scale.fetch(q.scales, group)
+            words[self.scales_at + i] = self._scale.fetch(q.scales, group)
             if self.format.has_zeros:
-                words[self._zeros_at + i] = self._zero.fetch(q.zeros, group)
+                words[self.zeros_at + i] = self._zero.fetch(q.zeros, group)
         self._fetch_super_scales(words, q, row, column)
 
     @device
     def fetch_packed_scales(self, words: Registers, q: QTensor, row: int, column: int) -> None:
         """The same in fewer loads and registers, until `unpack_scales`. Several scales must be neighbours."""
         group = i32(self._groups.first_of_row(q, row) + fast_divmod(column, q.group_columns)[0])
-        self._packed_scales.fetch(part(words, self._scales_at), q.scales, group)
+        self._packed_scales.fetch(part(words, self.scales_at), q.scales, group)
         if self.format.has_zeros:
-            self._packed_zeros.fetch(part(words, self._zeros_at), q.zeros, group)
+            self._packed_zeros.fetch(part(words, self.zeros_at), q.zeros, group)
         self._fetch_super_scales(words, q, row, column)
 
     @device
     def unpack_scales(self, words: Registers) -> None:
-        self._packed_scales.unpack(part(words, self._scales_at))
+        self._packed_scales.unpack(part(words, self.scales_at))
         if self.format.has_zeros:
-            self._packed_zeros.unpack(part(words, self._zeros_at))
+            self._packed_zeros.unpack(part(words, self.zeros_at))
 
     @device
     def _fetch_super_scales(self, words: Registers, q: QTensor, row: int, column: int) -> None:
         if self.format.global_scale:
-            words[self._super_at] = self._load_super(q.global_scale + fast_divmod(row, q.matrix_rows)[0] * 4)
+            words[self.super_at] = self._load_super(q.global_scale + fast_divmod(row, q.matrix_rows)[0] * 4)
         if self.format.block_scales:
             block = i64(row) * i32(u32(q.columns) // SUPER_BLOCK) + i32(u32(column) // SUPER_BLOCK)
-            words[self._super_at] = self._load_super(q.block_scales + block * 2 * self.format.block_scales)
+            words[self.super_at] = self._load_super(q.block_scales + block * 2 * self.format.block_scales)
 
     @device
     def prefetch_scales(self, q: QTensor, row: int, column: int) -> None:
@@ -177,13 +177,13 @@ class Decoder(Static):
     @device
     def affine(self, words: Registers, index: int) -> tuple[float, float]:
         """One of a vector's scales, and its minimum: the values are `level * scale + minimum`."""
-        scale, minimum = self._scale.value(words[self._scales_at + index]), f32(0)
+        scale, minimum = self._scale.value(words[self.scales_at + index]), f32(0)
         if self.has_minimum:
-            minimum = self._zero.value(words[self._zeros_at + index])
+            minimum = self._zero.value(words[self.zeros_at + index])
         if self.format.global_scale:
-            scale = exact.multiply(scale, reinterpret(words[self._super_at], f32))
+            scale = exact.multiply(scale, reinterpret(words[self.super_at], f32))
         if self.format.block_scales:
-            for_scales, for_zeros = unpack_float16(words[self._super_at])
+            for_scales, for_zeros = unpack_float16(words[self.super_at])
             scale = exact.multiply(scale, for_scales)
             if self.has_minimum:
                 minimum = exact.multiply(minimum, exact.negate(for_zeros))
@@ -193,7 +193,7 @@ class Decoder(Static):
     def zero_point(self, words: Registers, index: int) -> float:
         """What is taken from an unsigned code to give its level."""
         if self.format.has_zero_points:
-            return self._zero.value(words[self._zeros_at + index])
+            return self._zero.value(words[self.zeros_at + index])
         return f32(self.format.bias)
 
     @device
@@ -215,7 +215,7 @@ class Decoder(Static):
                 values[i] = _byte_plus_magic(words[i >> 2] ^ 0x80808080, i & 3) - f32(MAGIC + 0x80)
         elif self.format.high_bits:
             for i in unrolled(self.vec_size):
-                values[i] = _byte_plus_magic(self._join_planes(words, i >> 3, i & 1), i >> 1 & 3) - f32(
+                values[i] = _byte_plus_magic(self.join_planes(words, i >> 3, i & 1), i >> 1 & 3) - f32(
                     MAGIC + self.format.bias
                 )
         elif self.format.bits == 1:
@@ -234,7 +234,7 @@ class Decoder(Static):
                 )
 
     @device
-    def _join_planes(self, words: Registers, eight: int, odd: int) -> int:
+    def join_planes(self, words: Registers, eight: int, odd: int) -> int:
         """The even or the odd ones of eight neighbouring codes that have high bits, a byte each."""
         first = (8 * eight + odd) * self.format.high_bits
         high = u32(words[self._low.words + (first >> 5)] >> (first & 31))
@@ -268,16 +268,16 @@ class Decoder(Static):
         return GroupMap(self.traits.multirow)
 
     @property
-    def _scales_at(self) -> int:
+    def scales_at(self) -> int:
         return self._low.words + self._high.words
 
     @property
-    def _zeros_at(self) -> int:
-        return self._scales_at + self.num_scales
+    def zeros_at(self) -> int:
+        return self.scales_at + self.num_scales
 
     @property
-    def _super_at(self) -> int:
-        return self._zeros_at + self.num_scales * self.format.has_zeros
+    def super_at(self) -> int:
+        return self.zeros_at + self.num_scales * self.format.has_zeros
 
     @property
     def _load_super(self) -> Callable[[int], int]:

@@ -89,6 +89,14 @@ class Format:
         return FLOAT16 if self.zeros == "minimum" else UINT8
 
     @property
+    def scale_bytes(self) -> int:
+        return self.scale.itemsize
+
+    @property
+    def zeros_bytes(self) -> int:
+        return self.zeros_dtype.itemsize
+
+    @property
     def gguf_block(self) -> int:
         """The elements of a GGUF block."""
         return SUPER_BLOCK if self.block_scales else 32

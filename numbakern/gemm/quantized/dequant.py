@@ -10,15 +10,29 @@ from dataclasses import dataclass
 from typing import Any
 
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, Static, at, device, f32, i32, registers, reinterpret, u32, unrolled
+from numbakern.compiler.language import (
+    Registers,
+    Static,
+    at,
+    device,
+    f32,
+    i32,
+    part,
+    registers,
+    reinterpret,
+    u32,
+    unrolled,
+)
 from numbakern.compiler.parameters import Tensor2
 from numbakern.gemm.quantized.params import LEAST_NORMAL, THREAD_K, VEC_SIZE, DequantTraits, may_underflow
-from numbakern.ptx import convert, pairs
+from numbakern.ptx import convert, exact, pairs
+from numbakern.ptx.arithmetic import maximum, minimum, reciprocal
 from numbakern.ptx.bits import lop3_and_or, prmt
 from numbakern.ptx.warp import LANES, lane, shfl, vote_any
-from numbakern.quantization.decoder import Decoder
+from numbakern.quantization.decoder import Decoder, look_up_four
 from numbakern.quantization.formats import E2M1, E8M0
 from numbakern.quantization.params import CodeTraits, QTensor
+from numbakern.quantization.small_floats import MAGIC
 from numbakern.quantization.storage import Constant
 from numbakern.tiles.accumulator import quad_lane
 from numbakern.tiles.elements import Elements
@@ -29,6 +43,7 @@ PAIRS = THREAD_K // 2
 
 _EXPONENT_BITS, _NAN, _MAGNITUDE_BITS = 0x7C007C00, 0x7FFF7FFF, 0x7F7F7F7F
 _half, _warp_sum, _shfl_task = Elements(dtypes.FLOAT16), Reduction(add, dtypes.FLOAT32), shfl("idx", 3)
+_shfl_word = shfl("idx", 1)
 
 
 @dataclass(frozen=True)
@@ -45,16 +60,20 @@ class Dequantizer(Static):
     def dequantize(self, halves: Registers, words: Registers, zero_point: float, w: QTensor, k: int) -> None:
         if self._checks_scales:
             self._inflate_tiny_scales(words)
-        if self._traits.pair_distance > 1:
-            if self._e2m1:
-                self._convert_e2m1_pairs(halves, words)
-            else:
-                self._convert_pairs(halves, words, zero_point)
-            if not self._traits.scale_acc:
-                self._scale_pairs(halves, self.decoder.affine(words, 0)[0])
+        if self._traits.in_pairs and self._traits.scale_acc:
+            for i in unrolled(PAIRS):
+                halves[i] = self._levels(words, i, zero_point)
+        elif self._traits.in_pairs:
+            for group in unrolled(self.decoder.num_scales):
+                scale, zero, rest = self._centred(words, group)
+                for j in unrolled(self._group_pairs):
+                    i = group * self._group_pairs + j
+                    halves[i] = self._scaled(self._levels(words, i, zero), scale * self._levels_gain, rest)
         else:
             values = registers(THREAD_K, f32)
             if self._traits.scale_acc:
+                if self.decoder.format.has_zero_points:
+                    words[self.decoder.zeros_at] = reinterpret(zero_point + f32(MAGIC), u32)
                 self.decoder.levels(values, words)
             else:
                 self.decoder.decode(values, words, w, k)
@@ -77,8 +96,8 @@ class Dequantizer(Static):
         for i in unrolled(PAIRS):
             biased = lop3_and_or(prmt(codes[i], 0, quad_lane() * 0x1111), 0x00F0000F, self._splat(magic))
             halves[i] = self._fma(biased, factors, offsets)
-        if not self._traits.scale_acc:
-            self._scale_pairs(halves, self.decoder.affine(words, 0)[0] * self.in_order_gain)
+            if not self._traits.scale_acc:
+                halves[i] = self._scaled(halves[i], self.decoder.affine(words, 0)[0] * self.in_order_gain, f32(0))
 
     @property
     def in_order_gain(self) -> float:
@@ -86,7 +105,7 @@ class Dequantizer(Static):
 
     @device
     def _inflate_tiny_scales(self, words: Registers) -> None:
-        """A scale under which even the largest level would underflow is made so large that every level but 0 overflows.
+        """A scale under which levels would lose bits to underflow is made so large that every level but 0 overflows.
 
         Under a power of two, every level is exact from 2⁻²³ on.
         """
@@ -109,42 +128,68 @@ class Dequantizer(Static):
         return (exponents & _EXPONENT_BITS == 0) & (codes & _MAGNITUDE_BITS != 0)
 
     @device
-    def _convert_pairs(self, halves: Registers, words: Registers, zero_point: float) -> None:
+    def _centred(self, words: Registers, group: int) -> tuple[float, float, float]:
+        """A group's values as `(code - zero) * scale + rest`.
+
+        Rounding a minimum to a half would shift the whole group. So most of it becomes a zero point, which is exact.
+        """
+        scale, rest = self.decoder.affine(words, group)
+        if not self.decoder.has_minimum:
+            return scale, self.decoder.zero_point(words, group), f32(0)
+        nearest = minimum(maximum(-rest * reciprocal(scale), f32(0)), f32((1 << self._bits) - 1))
+        zero = exact.add(exact.add(nearest, f32(MAGIC)), f32(-MAGIC))
+        return scale, zero, exact.fma(zero, scale, rest)
+
+    @device
+    def _levels(self, words: Registers, i: int, zero_point: float) -> int:
+        """Pair `i` of the levels, divided by `_levels_gain`."""
+        if self._e2m1:
+            return self._convert_e2m1(words[i >> 2] >> 4 * (i & 2), 4 * (i & 1))
+        if self.decoder.format.codebook:
+            return self._convert_bytes(look_up_four(words[i >> 2] >> 8 * (i & 2)), 0x4140 + 0x202 * (i & 1), f32(0x80))
+        if self.decoder.format.high_bits:
+            codes = self.decoder.join_planes(words, i >> 2, i & 1)
+            return self._convert_bytes(codes, 0x4240 + 0x101 * (i >> 1 & 1), zero_point)
+        return self._convert_masked(words[i // self._traits.pair_distance], i % self._traits.pair_distance, zero_point)
+
+    @device
+    def _convert_masked(self, word: int, first: int, zero_point: float) -> int:
         """The `lop3` conversion of FasterTransformer and Marlin.
 
         Two codes, 16 bits apart, are masked into the mantissas of a magic number. One fma undoes their shift.
         """
-        for i in unrolled(PAIRS):
-            first = i % self._traits.pair_distance
-            shift = first % (self._mantissa // self._bits) * self._bits
-            word = words[i // self._traits.pair_distance] >> first * self._bits - shift
-            biased = lop3_and_or(word, 0x10001 * ((1 << self._bits) - 1) << shift, self._splat(self._magic))
-            factor = f32(1) / f32(1 << shift)
-            offset = -self._magic * factor - zero_point
-            halves[i] = self._fma(biased, self._splat(factor), self._splat(offset))
+        shift = first % (self._mantissa // self._bits) * self._bits
+        mask, factor = 0x10001 * ((1 << self._bits) - 1) << shift, f32(1) / f32(1 << shift)
+        biased = lop3_and_or(word >> first * self._bits - shift, mask, self._splat(self._magic))
+        return self._fma(biased, self._splat(factor), self._splat(-self._magic * factor - zero_point))
 
     @device
-    def _convert_e2m1_pairs(self, halves: Registers, words: Registers) -> None:
+    def _convert_bytes(self, word: int, selector: int, zero_point: float) -> int:
+        """Two of a word's bytes become the low bytes of a magic number or, if they need 8 bits, of subnormal ones."""
+        magic, step = (f32(0), f32(2.0**127)) if self._levels_gain > 1 else (self._magic, f32(1))
+        biased = prmt(word, self._splat(magic) >> 8, selector)
+        return self._fma(biased, self._splat(step), self._splat(-magic - zero_point / self._levels_gain))
+
+    @device
+    def _convert_e2m1(self, word: int, shift: int) -> int:
         """A code's sign goes to a half's, and its other bits to the end of the exponent and the start of the mantissa.
 
         That half is the level times the least normal number, as 0.5 is subnormal in both. In bfloat16 the two
         places are far enough apart for one multiplication to make both copies.
         """
-        for i in unrolled(PAIRS):
-            word, shift = words[i >> 2] >> 4 * (i & 2), 4 * (i & 1)
-            if self._float16:
-                bits = lop3_and_or(word << 9 - shift, 0x0E000E00, word << 12 - shift & 0x80008000)
-            else:
-                bits = u32(word & 0x000F000F << shift) * u32(0x1040 >> shift) & 0x81C081C0
-            halves[i] = self._fma(bits, self._splat(self._e2m1_gain), 0)
+        if self._float16:
+            bits = lop3_and_or(word << 9 - shift, 0x0E000E00, word << 12 - shift & 0x80008000)
+        else:
+            bits = u32(word & 0x000F000F << shift) * u32(0x1040 >> shift) & 0x81C081C0
+        return self._fma(bits, self._splat(self._e2m1_gain), 0)
 
     @device
-    def _scale_pairs(self, halves: Registers, scale: float) -> None:
+    def _scaled(self, levels: int, scale: float, rest: float) -> int:
         """What a half drops of the scale is applied apart, so that a value is in effect rounded once."""
-        high = self._splat(scale)
-        low = self._splat(scale - self._unpack(high)[0])
-        for i in unrolled(PAIRS):
-            halves[i] = self._fma(halves[i], high, 0 if self._exact_scales else self._fma(halves[i], low, 0))
+        high, addend = self._splat(scale), self._splat(rest)
+        if not self._exact_scales:
+            addend = self._fma(levels, self._splat(scale - self._unpack(high)[0]), addend)
+        return self._fma(levels, high, addend)
 
     @device
     def _splat(self, value: float) -> int:
@@ -180,11 +225,20 @@ class Dequantizer(Static):
 
     @property
     def _least_scale(self) -> float:
-        return f32(LEAST_NORMAL / max(self.traits.codes.format.largest, 1))
+        return f32(LEAST_NORMAL / (1 if self.traits.in_pairs else max(self.traits.codes.format.largest, 1)))
+
+    @property
+    def _group_pairs(self) -> int:
+        return self.decoder.scale_vec_size // 2
+
+    @property
+    def _levels_gain(self) -> float:
+        return self.in_order_gain if self.traits.codes.format.codebook else f32(1)
 
     @property
     def _exact_scales(self) -> bool:
-        return self.traits.codes.format.scale in (self.traits.dtype, E8M0)
+        format = self.traits.codes.format
+        return format.scale in (self.traits.dtype, E8M0, dtypes.FP8_E4M3) and not format.global_scale
 
     @property
     def _bits(self) -> int:
@@ -209,6 +263,35 @@ class Dequantizer(Static):
     @property
     def _fma(self) -> Callable[[int, int, int], int]:
         return pairs.fma(self.traits.dtype)
+
+
+@dataclass(frozen=True)
+class QuadScales(Static):
+    """Each lane of a quad fetches all the scales of one of four K tiles, in a few wide loads, and hands them round."""
+
+    tile: Decoder
+    """Its vector is a K tile."""
+    thread: Decoder
+
+    @device
+    def take(self, words: Registers, fetched: Registers, holder: int) -> None:
+        """Put this thread's scales, from the K tile of the lane `holder`, among the `words` of its decoder."""
+        tile, thread = self.tile, self.thread
+        self._pick(part(words, thread.scales_at), part(fetched, tile.scales_at), thread.format.scale_bytes, holder)
+        if thread.format.has_zeros:
+            self._pick(part(words, thread.zeros_at), part(fetched, tile.zeros_at), thread.format.zeros_bytes, holder)
+        if thread.words > thread.super_at:
+            _shfl_word(part(words, thread.super_at), part(fetched, tile.super_at), holder)
+
+    @device
+    def _pick(self, entries: Registers, packed: Registers, size: int, holder: int) -> None:
+        word, other, first = registers(1, u32), registers(1, u32), quad_lane() * self.tile.num_scales // 4 * size
+        _shfl_word(word, packed, holder)
+        for i in unrolled((self.tile.num_scales * size - 1) // 4):
+            _shfl_word(other, part(packed, i + 1), holder)
+            word[0] = other[0] if first >> 2 > i else word[0]
+        for i in unrolled(self.thread.num_scales):
+            entries[i] = u32(word[0] >> 8 * ((first & 3) + i * size)) & u32((1 << 8 * size) - 1)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""`linear` with a quantized operand, and `bitlinear`. Each operand travels as a dense array or as its six parts."""
+"""`linear` with a quantized operand, `bitlinear` and `rms_norm_linear`.
+
+Each operand travels as a dense array or as its six parts.
+"""
 
 import math
 from dataclasses import replace
@@ -15,12 +18,14 @@ from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.split import Axes, Split
 from numbakern.call.view import Spec, View
+from numbakern.dispatch.selection import select
 from numbakern.gemm.dense.reference import product
 from numbakern.gemm.params import Output, check_gated, check_term, ungated_shape
 from numbakern.gemm.quantized.plans import (
     DequantGemv,
     Dequantized,
     DequantMma,
+    Norm,
     Operand,
     Operands,
     Problem,
@@ -31,6 +36,10 @@ from numbakern.gemm.quantized.plans import (
 )
 from numbakern.gemm.quantized.small_m_plans import SmallMHalf, SmallMInt8
 from numbakern.gemm.quantized.wgmma_plans import DequantWgmma
+from numbakern.nn.norm_softmax.op import as_eps
+from numbakern.nn.norm_softmax.plans import Operands as NormOperands
+from numbakern.nn.norm_softmax.plans import lower_rows
+from numbakern.nn.norm_softmax.reference import norm
 from numbakern.quantization import reference
 from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.formats import FORMATS
@@ -42,6 +51,8 @@ KERNELS = (Scaled(), SmallMInt8(), SmallMHalf(), DequantWgmma(), DequantMma(), D
 """The kernels, in order of preference."""
 BIT_FORMATS = ("ternary", "binary", "int8")
 _ABSENT = (None,) * len(Parts._fields)
+_LEAST_FUSED_EPS = 1e-30
+"""Beside it, squares that underflow do not matter."""
 
 
 def quantized_linear(x: Any, weight: Any, bias: Any, residual: Any, **settings: Any) -> Any:
@@ -51,6 +62,35 @@ def quantized_linear(x: Any, weight: Any, bias: Any, residual: Any, **settings: 
 def float16_matmul(x: Any, weight: QuantizedArray) -> Any:
     """`x @ weight` for a float16 matrix `x`, whatever the weight's range. The weight's leading axes are its rows."""
     return _MATMUL(x, *weight._parts, scheme=weight._scheme)
+
+
+@declare(lambda x, weight, *, gated: (*x[:-1], weight[0] // 2 if gated else weight[0]))
+def rms_norm_linear(
+    x: Any,
+    norm_weight: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    eps: float = 1e-6,
+    activation: Any = None,
+    gated: bool = False,
+    residual: Any = None,
+    out_dtype: Any = None,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`linear(rms_norm(x, norm_weight, eps=eps), weight, ...)`, as a decoder calls it. It has no gradient.
+
+    For one row and a weight of 4 bits or fewer on Hopper, the norm costs no launch of its own.
+
+    >>> nk.rms_norm_linear([1.0, -7.0], [10.0, 10.0], [[1.0, 1.0]]).round(3)
+    array([-12.])
+    """
+    dtype = None if out_dtype is None else dtypes.as_dtype("out_dtype", out_dtype)
+    settings = {"activation": as_activation(activation), "out_dtype": dtype, "precision": "highest", "glu": bool(gated)}
+    if isinstance(x, QuantizedArray):
+        raise TypeError("x is a QuantizedArray; expected a dense array, which can be normalized")
+    return _call(x, weight, bias, residual, norm_weight, eps=as_eps(eps), out=out, stream=stream, **settings)
 
 
 @declare(lambda x, weight: (*x[:-1], weight[0]))
@@ -82,7 +122,7 @@ def bitlinear(
     return _call(x, weight, bias, residual, on_the_fly=weight_format, out=out, stream=stream, **settings)
 
 
-def _call(x: Any, weight: Any, bias: Any, residual: Any, **settings: Any) -> Any:
+def _call(x: Any, weight: Any, bias: Any, residual: Any, *norm_weight: Any, **settings: Any) -> Any:
     arrays: list[Any] = []
     schemes = []
     for name, operand in (("x", x), ("weight", weight)):
@@ -91,7 +131,8 @@ def _call(x: Any, weight: Any, bias: Any, residual: Any, **settings: Any) -> Any
         quantized = isinstance(operand, QuantizedArray)
         arrays += (None, *operand._parts) if quantized else (operand, *_ABSENT)
         schemes.append(operand._scheme if quantized else None)
-    return _LINEAR(*arrays, bias, residual, schemes=tuple(schemes), **settings)
+    op = _NORM_LINEAR if norm_weight else _LINEAR
+    return op(*norm_weight, *arrays, bias, residual, schemes=tuple(schemes), **settings)
 
 
 def _unflatten(arrays: tuple[Any, ...], schemes: tuple[Scheme | None, ...]) -> tuple[Operand, Operand, Any, Any]:
@@ -160,6 +201,7 @@ def _lower(
     activation: Activation | None,
     precision: str,
     glu: bool,
+    norm: Norm | None = None,
 ) -> None:
     x, weight, bias, residual = _unflatten(views, schemes)
     x, weight = _quantized_on_the_fly(x, weight, on_the_fly, lambda *given: record_quantize(program, *given))
@@ -170,12 +212,51 @@ def _lower(
     )
     result = result.reshape(1, m, result.shape[-1])
     output = Output(result, dtypes.computed_as(dtype), bias, residual, activation, glu=glu)
-    operands = Operands(x, weight, output, precision)
-    if weight.scheme is None or not k:
+    problem = Problem(m, n, k, dtype, x.scheme, weight.scheme) if weight.scheme and k else None
+    if norm and not (problem and _fuses(program, problem, norm)):
+        normed = program.scratch(x.shape, x.dense.dtype)
+        if normed.size:
+            lower_rows(program, "rms_norm", NormOperands(x.dense, normed, weight=norm.weight, floor=norm.eps**0.5))
+        x, norm = Operand.of(normed), None
+    operands = Operands(x, weight, output, precision, norm=norm)
+    if problem:
+        program.dispatch(KERNELS, problem, operands)
+    elif x.scheme is None:
+        multiply_dense(program, dtype, operands)
+    else:
         with ungated(program, operands) as sums:
             multiply_dense(program, dtype, sums)
-    else:
-        program.dispatch(KERNELS, Problem(m, n, k, dtype, x.scheme, weight.scheme), operands)
+
+
+def _fuses(program: Program, problem: Problem, norm: Norm) -> bool:
+    suits = problem.m == 1 and norm.eps >= _LEAST_FUSED_EPS and norm.weight.dtype in (*dtypes.HALVES, dtypes.FLOAT32)
+    return suits and isinstance(select(KERNELS, problem, program.hardware, program.options).kernel, SmallMInt8)
+
+
+def _check_normed(norm_weight: View, x: View, *rest: View | None, eps: float, **settings: Any) -> Spec:
+    result = _check(x, *rest, **settings)
+    dtypes.require_dtype("norm_weight", norm_weight.dtype, dtypes.FLOATS)
+    if norm_weight.shape != x.shape[-1:]:
+        raise ValueError(
+            f"norm_weight has shape {norm_weight.shape}; expected {x.shape[-1:]}, as x has shape {x.shape}"
+        )
+    return result
+
+
+def _normed_reference(norm_weight: Any, x: Any, *rest: Any, eps: float, **settings: Any) -> Any:
+    normed = norm(x, norm_weight, None, None, None, formula="rms_norm", eps=eps, return_sum=False) if x.size else x
+    return _reference(normed, *rest, on_the_fly=None, **settings)
+
+
+def _lower_normed(program: Program, result: View, norm_weight: View, *views: Any, eps: float, **settings: Any) -> None:
+    _lower(
+        program, result, *views, norm=Norm(copies.contiguous(program, norm_weight), eps), on_the_fly=None, **settings
+    )
+
+
+def _split_normed(norm_weight: View, *views: View | None, **settings: Any) -> Split:
+    plain = _split(*views, on_the_fly=None, **settings)
+    return plain._replace(operands=[[None], *plain.operands])
 
 
 def _split(*views: View | None, schemes: Any, on_the_fly: str | None, glu: bool, **_: Any) -> Split:
@@ -202,6 +283,9 @@ def _split(*views: View | None, schemes: Any, on_the_fly: str | None, glu: bool,
 
 _NAMES = ("x?", *operand_names("x"), "weight?", *operand_names("weight"), "bias?", "residual?")
 _LINEAR = Op("linear", _NAMES, _check, _reference, _lower, split=_split)
+_NORM_LINEAR = Op(
+    "rms_norm_linear", ("norm_weight", *_NAMES), _check_normed, _normed_reference, _lower_normed, split=_split_normed
+)
 _MATMUL = Op(
     "quantized_matmul",
     ("x", *operand_names("weight")),

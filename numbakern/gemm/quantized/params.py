@@ -9,10 +9,10 @@ from numbakern.base.hardware import H100, KIB
 from numbakern.base.integers import round_up
 from numbakern.base.shared_layout import Repeated, SharedLayout, Union, pipeline_barriers
 from numbakern.base.stable_ids import stable_ids
-from numbakern.compiler.parameters import I32, Address, TensorMap
+from numbakern.compiler.parameters import F32, I32, Address, TensorMap
 from numbakern.gemm.grouped.params import ENTRY_BYTES, Grouping
 from numbakern.gemm.params import EpilogueConfig
-from numbakern.quantization.formats import E2M1, Format
+from numbakern.quantization.formats import Format
 from numbakern.quantization.params import CodeTraits
 
 TILE_K = 128
@@ -52,11 +52,17 @@ class DequantTraits:
         return self.codes.format.bits
 
     @property
-    def pair_distance(self) -> int:
-        """How far apart the two elements that share a register are. Codes under a byte are masked out in pairs."""
+    def in_pairs(self) -> bool:
+        """Whether codes become halves two at a time, with no float32 between. A word's codes must share a scale."""
         format = self.codes.format
-        plain = self.codes.scale_vec_size == THREAD_K and format.zeros in (None, "point")
-        return 16 // format.bits if plain and format.code in (dtypes.UINT8, E2M1) and format.bits in (2, 4) else 1
+        whole_words = self.codes.scale_vec_size * format.low_bits >= 32
+        return 1 < format.bits < 8 and whole_words and not (format.codebook and self.scale_acc)
+
+    @property
+    def pair_distance(self) -> int:
+        """How far apart the two elements that share a register are."""
+        format = self.codes.format
+        return 1 if format.codebook or not self.in_pairs else 4 if format.high_bits else 16 // format.bits
 
 
 # permute.py
@@ -188,12 +194,14 @@ class SmallMConfig:
         """The bytes of one row of the weight in a stage."""
         return self.stage_k_tiles * TILE_K * bits // 8
 
-    def smem(self, bits: int, x_bytes: int, limb_bytes: int = 0) -> SharedLayout:
+    def smem(self, format: Format, x_bytes: int, limb_bytes: int = 0) -> SharedLayout:
         """`x` is either in the stages, or at the end as limbs, whose size the kernel need not be compiled for."""
-        stages = Repeated(self.stages, codes=round_up(self.block_n * self.row_bytes(bits), KIB), x=x_bytes)
+        low, high = (round_up(self.block_n * self.row_bytes(bits), KIB) for bits in (format.low_bits, format.high_bits))
+        stages = Repeated(self.stages, codes=low, high_codes=high, x=x_bytes)
         return SharedLayout(
             reused=Union(stage=stages, partials=self.k_slices * self.block_m * self.partials_pitch * 4),
             barriers=pipeline_barriers(SMALL_M_MAX_STAGES),
+            squares=8 * 32,
             limbs=limb_bytes,
         )
 
@@ -206,19 +214,32 @@ class SmallMTraits:
     """Whether a row's scale changes along K."""
     x_stage_bytes: int
     epilogue: EpilogueConfig
+    tile_scales: CodeTraits | None = None
+    """If a lane can fetch all the scales of a K tile at once, it reads them by these."""
+    norm: DType | None = None
+    """If `x` goes through an RMS norm first, the dtype of that norm's weight."""
 
     @property
     def smem(self) -> SharedLayout:
-        return self.config.smem(self.dequant.bits, self.x_stage_bytes)
+        return self.config.smem(self.dequant.codes.format, self.x_stage_bytes)
+
+
+class NormParams(NamedTuple):
+    weight: Address = 0
+    eps: F32 = 0.0
 
 
 class SmallMParams(NamedTuple):
     codes: TensorMap
+    high_codes: TensorMap
     rows_per_block: I32
     """A block takes so many rows of the weight, at most `block_n`, so that the blocks fill whole waves."""
     k_tiles_per_slice: I32
     transaction_bytes: I32
     """TMA loads so much into each stage."""
+    prefetch_k_tiles: I32
+    """Each slice asks L2 for so many K tiles while the launch before is still running."""
+    prefetch_scales: I32
 
 
 # dequant_wgmma.py

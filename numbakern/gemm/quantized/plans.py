@@ -101,12 +101,20 @@ class Operand(NamedTuple):
         return ScaleParams(address=address, row_shift=shift, groups=groups, group_k=group_k)
 
 
+class Norm(NamedTuple):
+    """The RMS norm that `x` has yet to go through."""
+
+    weight: View
+    eps: float
+
+
 class Operands(NamedTuple):
     x: Operand
     weight: Operand
     output: Output
     precision: str
     routing: Routing | None = None
+    norm: Norm | None = None
 
     def groups(self, program: Program, block_m: int) -> Groups:
         """The row tiles. A plain product's are only counted."""
@@ -205,6 +213,7 @@ class MixedInput(NamedTuple):
     dequant: DequantTraits
     output: Output
     """It has the scales of `x`, if that is quantized."""
+    high_codes: View | None
 
 
 def mixed_input(program: Program, problem: Problem, operands: Operands, may_scale_acc: bool = True) -> MixedInput:
@@ -226,7 +235,7 @@ def mixed_input(program: Program, problem: Problem, operands: Operands, may_scal
         else:
             redo = code_traits(problem.weight, VEC_SIZE)
     dequant = DequantTraits(dtype, codes, scale_acc, redo)
-    return MixedInput(matrix, qtensor(parts, problem.weight), parts.codes, dequant, output)
+    return MixedInput(matrix, qtensor(parts, problem.weight), parts.codes, dequant, output, parts.high_codes)
 
 
 @contextmanager
@@ -248,8 +257,8 @@ class NoChoice:
 
 
 def multiply_dense(program: Program, dtype: DType, operands: Operands) -> None:
-    x, weight, output, precision, _ = operands
-    if dtype != dtypes.FLOAT16 or not x.shape[-1]:
+    x, weight, output, precision, *_ = operands
+    if dtype != dtypes.FLOAT16 or not x.shape[-1] or not (x.scheme or weight.scheme):
         a, b = x.values(program, dtype), weight.values(program, dtype)
         multiply(program, dense.Operands(a[None], b[None], output), dtype, precision)
         return
@@ -422,7 +431,7 @@ class DequantMma(Kernel[Problem, MmaConfig]):
                 yield replace(base, warps_n=warps_n, warps_k=warps_k)
 
     def launch(self, program: Program, problem: Problem, config: MmaConfig, operands: Operands) -> None:
-        x, w, _, dequant, output = mixed_input(program, problem, operands)
+        x, w, _, dequant, output, _ = mixed_input(program, problem, operands)
         k_tiles, groups = problem.k_tiles, operands.groups(program, config.block_m)
         fragments = program.scratch((groups.most_tiles * config.block_m // 8, k_tiles, 8 * TILE_K), dequant.dtype)
         program.launch(

@@ -5,23 +5,39 @@
 A block takes up to `block_n` rows of the weight and all of K, which it cuts into `k_slices` (sliced-K). Each slice has
 its own stages, of 1, 2 or 4 K tiles, and its own warps. The slices' partials are added up in shared memory.
 
-    producer warp     one thread loads the slice's codes by TMA
+    producer warp     one thread loads the slice's codes by TMA, and their high bits
     consumer warps    each takes `warp_tiles` tiles of 16 rows. A thread reads 32 neighbouring codes of each of its rows
+
+Scales come straight from global memory. Before the launch before it has ended, a block already asks L2 for its first
+codes and its scales, which is harmless even if that launch is writing them.
 
 `_kernel_body` is that much. `build_half` and `build_int8` give it their way to load `x` and to multiply.
 """
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from numba import cuda
 
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, at, device, f32, i32, part, registers, reinterpret, u32, unrolled
+from numbakern.compiler.language import (
+    Registers,
+    Static,
+    at,
+    device,
+    f32,
+    i32,
+    part,
+    registers,
+    reinterpret,
+    u32,
+    unrolled,
+)
 from numbakern.compiler.parameters import Tensor1, Tensor2, TensorMap
-from numbakern.gemm.epilogue import Epilogue, scale_at
 from numbakern.gemm.params import EpilogueParams
-from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer, Float32Redo
+from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer, Float32Redo, QuadScales
 from numbakern.gemm.quantized.params import (
     LIMB_TILE_BYTES,
     LIMB_WARP_K,
@@ -29,12 +45,15 @@ from numbakern.gemm.quantized.params import (
     THREAD_K,
     TILE_K,
     X_BOX_COLUMNS,
+    NormParams,
+    SmallMConfig,
     SmallMParams,
     SmallMTraits,
     swizzle_bytes,
 )
+from numbakern.gemm.quantized.rows import Rows
 from numbakern.ptx import memory, mma, sync, tma
-from numbakern.ptx.arithmetic import divide, maximum, power_of_two
+from numbakern.ptx.arithmetic import divide, maximum, power_of_two, rsqrt
 from numbakern.ptx.bits import prmt
 from numbakern.ptx.convert import round_to_int32
 from numbakern.ptx.warp import LANES, lane, shfl, warp
@@ -51,6 +70,59 @@ from numbakern.tiles.swizzled import SwizzledTile
 _partial, _shfl_scale_and_zero = Elements(dtypes.FLOAT32, 1, "shared"), shfl("idx", 2)
 _load_16, _store_16 = memory.load("shared", 16), memory.store("shared", 16)
 _load_8, _store_8 = memory.load("shared", 8), memory.store("shared", 8)
+_prefetch_2d, _prefetch_3d = tma.prefetch(2), tma.prefetch(3)
+
+
+@dataclass(frozen=True)
+class _Plane(Static):
+    """A stage's codes, or their high bits. A gated weight's map is (row, gate or up, byte), which interleaves it."""
+
+    config: SmallMConfig
+    bits: int
+    glu: bool
+
+    @device
+    def load(self, target: int, source: int, full_barrier: int, n0: int, k_tile: int) -> None:
+        if self.glu:
+            self._tile.load(target, source, full_barrier, 0, k_tile * self._k_tile_bytes, (n0 >> 1,))
+        else:
+            self._tile.load(target, source, full_barrier, n0, k_tile * self._k_tile_bytes, ())
+
+    @device
+    def prefetch(self, source: int, n0: int, k_tile: int) -> None:
+        for box in unrolled(self._tile.columns // self._tile.swizzle):
+            column = k_tile * self._k_tile_bytes + box * self._tile.swizzle
+            if self.glu:
+                _prefetch_3d(source, column, 0, n0 >> 1)
+            else:
+                _prefetch_2d(source, column, n0)
+
+    @device
+    def read(self, words: Registers, stage: int, first_row: int, slot: int, k_inner: int) -> None:
+        """This thread's part of one K tile, in the row that lies `8 * slot` after its first."""
+        first = i32(stage + self._tile.address(0, first_row, quad_lane() * 4 * self.bits))
+        for i in unrolled(4 * self.bits // self._load_bytes):
+            address = self._tile.offset_address(first, 0, k_inner * self._k_tile_bytes + i * self._load_bytes)
+            self._load(part(words, 4 * i), address + slot * 8 * self._tile.swizzle)
+
+    @property
+    def _tile(self) -> SwizzledTile:
+        width = self.config.row_bytes(self.bits)
+        return SwizzledTile(
+            dtypes.UINT8, self.config.block_n, width, 2 + self.glu, swizzle_bytes(width), evict_first=True
+        )
+
+    @property
+    def _k_tile_bytes(self) -> int:
+        return TILE_K * self.bits // 8
+
+    @property
+    def _load_bytes(self) -> int:
+        return min(4 * self.bits, 16)
+
+    @property
+    def _load(self) -> memory.Load:
+        return memory.load("shared", self._load_bytes)
 
 
 class _MathPolicy(NamedTuple):
@@ -73,21 +145,24 @@ class _MathPolicy(NamedTuple):
 
 
 def _kernel_body(traits: SmallMTraits, policy: _MathPolicy) -> Any:
-    config, bits, blockwise, scale_acc = traits.config, traits.dequant.bits, traits.blockwise, traits.dequant.scale_acc
+    config, blockwise, scale_acc = traits.config, traits.blockwise, traits.dequant.scale_acc
     block_m, block_n, tiles, warps_n = config.block_m, config.block_n, config.warp_tiles, config.warps_n
     k_slices, stage_k_tiles = config.k_slices, config.stage_k_tiles
     threads, pitch = config.threads, config.partials_pitch
     prepare_x, load_x, read_x, mma_tile, b_words, columns_per_m = policy
-    decoder, epilogue = Decoder(traits.dequant.codes), Epilogue(traits.epilogue, 1)
-    acc_tile, x_is_scaled = Accumulator(16 * tiles, block_m), bool(traits.epilogue.scaling)
-    row_words, slots, tile_count, load_bytes = decoder.words, acc_tile.thread_rows, block_m // 2, min(4 * bits, 16)
+    decoder, rows = Decoder(traits.dequant.codes), Rows(None, block_m, traits.epilogue)
+    acc_tile, glu = Accumulator(16 * tiles, block_m), rows.glu
+    row_words, slots, tile_count = decoder.words, acc_tile.thread_rows, block_m // 2
     redo, redoes = Float32Redo(traits.dequant.redo), traits.dequant.redo is not None
-    fetches = slots * (1 if scale_acc else stage_k_tiles)
 
-    smem, row_bytes = SharedMemory(traits.smem), config.row_bytes(bits)
+    # With `scale_acc` or `tile_scales`, a lane fetches the scales of one of four K tiles. Otherwise its own in a stage
+    fetcher, packed = Decoder(traits.tile_scales or traits.dequant.codes), traits.tile_scales is not None
+    by_quad, quad_scales, fetch_words = scale_acc or packed, QuadScales(fetcher, decoder), fetcher.words
+    fetches, lookahead = (slots, QUAD_K_TILES) if by_quad else (slots * stage_k_tiles, stage_k_tiles)
+
+    smem, bits, high_bits = SharedMemory(traits.smem), decoder.format.low_bits, decoder.format.high_bits
     pipeline = TmaPipeline(config.stages, traits.smem["barriers"], warps_n)
-    load_codes = memory.load("shared", load_bytes)
-    codes_tile = SwizzledTile(dtypes.UINT8, block_n, row_bytes, swizzle=swizzle_bytes(row_bytes), evict_first=True)
+    low, high = (_Plane(config, each, glu) for each in (bits, high_bits))
 
     @device
     def slot_n(slot: int) -> int:
@@ -96,21 +171,39 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy) -> Any:
         return i32((warp_n * slots + slot) * 8 + ((g & 1) << 2 | g & 2 | g >> 2))
 
     @device
+    def prefetch(work: SmallMParams, w: QTensor, out: EpilogueParams, n0: int, k_begin: int, k_end: int) -> None:
+        if k_begin == 0 and work.prefetch_scales:
+            for half in unrolled(1 + glu):
+                last = n0 + work.rows_per_block - 1 - glu + half
+                decoder.prefetch_rows(w, rows.weight_row(out, 0, n0 + half), rows.weight_row(out, 0, last))
+        k_tile = k_begin
+        while k_tile < min(k_end, i32(k_begin + work.prefetch_k_tiles)):
+            low.prefetch(work.codes, n0, k_tile)
+            if high_bits:
+                high.prefetch(work.high_codes, n0, k_tile)
+            k_tile = i32(k_tile + stage_k_tiles)
+
+    @device
     def producer(x: Any, work: SmallMParams, k_slice: int, n0: int, k_begin: int, k_end: int) -> None:
         k_iter, k_tile = k_slice, k_begin
         while k_tile < k_end:
             stage, full_barrier = pipeline.producer_acquire(k_iter, work.transaction_bytes)
-            codes_tile.load(smem.codes(stage), work.codes, full_barrier, n0, k_tile * (TILE_K * bits // 8), ())
+            low.load(smem.codes(stage), work.codes, full_barrier, n0, k_tile)
+            if high_bits:
+                high.load(smem.high_codes(stage), work.high_codes, full_barrier, n0, k_tile)
             load_x(x, stage, full_barrier, k_tile)
             k_iter, k_tile = i32(k_iter + k_slices), i32(k_tile + stage_k_tiles)
 
     @device
     def fetch_scales(words: Registers, w: QTensor, out: EpilogueParams, n0: int, k_tile: int) -> None:
-        """With `scale_acc`, each lane of a quad takes one of four K tiles. Otherwise it takes its own in a stage."""
+        """Past an edge the last scales stand in, and `x` is zero."""
         for i in unrolled(fetches):
-            k = (k_tile + i // slots) * TILE_K + quad_lane() * (TILE_K if scale_acc else THREAD_K)
-            n = min(i32(n0 + slot_n(i % slots)), i32(out.n - 1))  # past an edge, `x` is zero
-            decoder.fetch_scales(part(words, i * row_words), w, n, min(i32(k), i32(w.columns - THREAD_K)))
+            k = (k_tile + i // slots) * TILE_K + quad_lane() * (TILE_K if by_quad else THREAD_K)
+            n, k = rows.weight_row(out, 0, n0 + slot_n(i % slots)), min(i32(k), i32(w.columns - fetcher.vec_size))
+            if packed:
+                fetcher.fetch_packed_scales(part(words, i * fetch_words), w, n, k)
+            else:
+                fetcher.fetch_scales(part(words, i * fetch_words), w, n, k)
 
     @device
     def to_affine(affine: Registers, words: Registers) -> None:
@@ -119,89 +212,89 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy) -> Any:
             affine[2 * slot + 1] = decoder.zero_point(part(words, slot * row_words), 0)
 
     @device
-    def read_codes(words: Registers, first_vector: int, k_inner: int) -> None:
-        """`first_vector` is the address of this thread's codes in its first row of the stage's first K tile."""
-        for slot in unrolled(slots):
-            for i in unrolled(4 * bits // load_bytes):
-                address = codes_tile.offset_address(first_vector, 0, k_inner * 16 * bits + i * load_bytes)
-                load_codes(part(words, slot * row_words + 4 * i), address + slot * 8 * codes_tile.swizzle)
-
-    @device
     def consumer(
         acc: Registers, x: Any, w: QTensor, out: EpilogueParams, k_slice: int, n0: int, k_begin: int, k_end: int
     ) -> None:
-        words, next_scales = registers(fetches * row_words, u32), registers(fetches * row_words, u32)
+        scales, next_scales = registers(fetches * fetch_words, u32), registers(fetches * fetch_words, u32)
         b, affine, quad_affine = registers(b_words, u32), registers(2 * slots, f32), registers(2 * slots, f32)
 
         # Prologue
-        fill(next_scales, fetches * row_words, 0)
-        prepare_x(x, out.m, w.columns)
+        fill(next_scales, fetches * fetch_words, 0)
         fetch_scales(next_scales, w, out, n0, k_begin)
+        prepare_x(x, out.m, w.columns)
         sync.bar_sync(1, LANES * k_slices * warps_n)
-        if not blockwise:
+        if scale_acc and not blockwise:
             to_affine(affine, next_scales)
 
-        codes_offset, k_iter, k_tile = codes_tile.address(0, slot_n(0), quad_lane() * 4 * bits), k_slice, k_begin
+        k_iter, k_tile = k_slice, k_begin
         while k_tile < k_end:
             # Take the scales that were fetched ahead, and fetch the next
-            if scale_acc and blockwise and k_tile - k_begin & QUAD_K_TILES - stage_k_tiles == 0:
-                to_affine(quad_affine, next_scales)
-                fetch_scales(next_scales, w, out, n0, k_tile + QUAD_K_TILES)
-            if not scale_acc:
-                for i in unrolled(fetches * row_words):
-                    words[i] = next_scales[i]
-                fetch_scales(next_scales, w, out, n0, k_tile + stage_k_tiles)
+            k_in_fetch = k_tile - k_begin & lookahead - stage_k_tiles
+            if (blockwise or not scale_acc) and k_in_fetch == 0:
+                if scale_acc:
+                    to_affine(quad_affine, next_scales)
+                for i in unrolled(0 if scale_acc else fetches * fetch_words):
+                    scales[i] = next_scales[i]
+                fetch_scales(next_scales, w, out, n0, k_tile + lookahead)
 
             # Multiply a stage
             stage = pipeline.consumer_wait(k_iter)
             for k_inner in unrolled(stage_k_tiles):
-                for slot in unrolled(slots * scale_acc * blockwise):
-                    holder = quad_leader() | k_tile - k_begin & QUAD_K_TILES - stage_k_tiles | k_inner
-                    _shfl_scale_and_zero(part(affine, 2 * slot), part(quad_affine, 2 * slot), holder)
-                rows = part(words, k_inner * slots % fetches * row_words)
+                holder = quad_leader() | k_in_fetch | k_inner
+                words = registers(slots * row_words, u32) if by_quad else part(scales, k_inner * slots * row_words)
                 read_x(b, stage, k_inner, k_tile + k_inner, i32(out.m - 1))
-                read_codes(rows, i32(smem.codes(stage) + codes_offset), k_inner)
+                for slot in unrolled(slots):
+                    row = part(words, slot * row_words)
+                    if scale_acc and blockwise:
+                        _shfl_scale_and_zero(part(affine, 2 * slot), part(quad_affine, 2 * slot), holder)
+                    if packed:
+                        quad_scales.take(row, part(scales, slot * fetch_words), holder)
+                    low.read(row, smem.codes(stage), slot_n(0), slot, k_inner)
+                    if high_bits:
+                        high.read(part(row, bits), smem.high_codes(stage), slot_n(0), slot, k_inner)
                 for tile in unrolled(tiles):
                     mma_tile(
-                        part(acc, tile * tile_count), part(rows, 2 * tile * row_words), part(affine, 4 * tile), b, w
+                        part(acc, tile * tile_count), part(words, 2 * tile * row_words), part(affine, 4 * tile), b, w
                     )
             pipeline.consumer_release_fenced(k_iter)
             k_iter, k_tile = i32(k_iter + k_slices), i32(k_tile + stage_k_tiles)
 
     @device
-    def reduce_and_store(plain_x: Any, w: QTensor, out: EpilogueParams, n0: int, rows: int) -> None:
+    def reduce_and_store(plain_x: Any, w: QTensor, out: EpilogueParams, n0: int, count: int) -> None:
         """The whole block adds up the slices' partials, in order, and applies the epilogue."""
-        value, index = registers(1, f32), i32(cuda.threadIdx.x)
+        value, index = registers(2, f32), i32(cuda.threadIdx.x)
         while index < out.m * block_n:
             m, n = divide(index, block_n)
             value[0] = 0
-            if n < rows:
+            if n < count:
                 for i in unrolled(k_slices * columns_per_m):
                     column = i // columns_per_m * block_m + m * columns_per_m + i % columns_per_m
                     value[0] += _partial.read(smem.partials() + 4 * (column * pitch + n))
             if redoes:
-                value[0] = redo.mended(value[0], plain_x, w, m, n0 + n, 0, w.columns)
-            if n < rows:
-                if x_is_scaled:
-                    value[0] *= scale_at(out.a_scales, m, out.m, 0)
-                epilogue.finish(value, out, 0, m, n0 + n)
+                value[0] = redo.mended(value[0], plain_x, w, m, rows.weight_row(out, 0, n0 + n), 0, w.columns)
+            value[0] *= rows.scale(out, 0, m)
+            rows.finish_lanes(value, out, 0, m, n0 + n, n < count)
             index = i32(index + threads)
 
     @device
     def body(x: Any, work: SmallMParams, w: QTensor, out: EpilogueParams, plain_x: Any) -> None:
-        # Initialise the barriers
+        # Find the work. The last block moves inside, since TMA is slow past an edge
+        is_producer = warp() >= k_slices * warps_n
+        k_slice = i32(warp() - k_slices * warps_n) if is_producer else divide(warp(), warps_n)[0]
+        n0 = min(i32(cuda.blockIdx.x * work.rows_per_block), i32(rows.n(out) - work.rows_per_block))
+        k_begin = i32(k_slice * work.k_tiles_per_slice)
+        k_end = min(i32(k_begin + work.k_tiles_per_slice), divide(w.columns + TILE_K - 1, TILE_K)[0])
+
+        # Initialise the barriers, and prefetch
         if cuda.threadIdx.x == threads - 1:
             tma.prefetch_tensormap(work.codes)
             pipeline.init()
         cuda.syncthreads()
+        if is_producer and lane() == 0:
+            prefetch(work, w, out, n0, k_begin, k_end)
         sync.griddepcontrol_wait()
 
-        # Specialize the warps. The last block moves inside, since TMA is slow past an edge
-        is_producer = warp() >= k_slices * warps_n
-        k_slice = i32(warp() - k_slices * warps_n) if is_producer else divide(warp(), warps_n)[0]
-        n0 = min(i32(cuda.blockIdx.x * work.rows_per_block), i32(out.n - work.rows_per_block))
-        k_begin = i32(k_slice * work.k_tiles_per_slice)
-        k_end = min(i32(k_begin + work.k_tiles_per_slice), divide(w.columns + TILE_K - 1, TILE_K)[0])
+        # Specialize the warps
         acc = acc_tile.registers()
         acc_tile.zero(acc)
         if not is_producer:
@@ -289,7 +382,8 @@ _LIMB_BIAS = 0x808080
 _STATS_OFFSET = _LIMBS * TILE_K
 """A K tile of a row is (half of a vector, limb, vector, 4 fragments), then a scale and a sum for each quad lane."""
 _quad_max = Reduction(device(lambda a, b: maximum(a, b)), dtypes.FLOAT32, 4)
-_quad_sum = Reduction(add, dtypes.FLOAT32, 4)
+_quad_sum, _warp_sum = Reduction(add, dtypes.FLOAT32, 4), Reduction(add, dtypes.FLOAT32)
+_SHRINK = f32(2.0**-80)
 
 
 def build_int8(traits: SmallMTraits) -> Any:
@@ -302,10 +396,13 @@ def build_int8(traits: SmallMTraits) -> Any:
 
     With `scale_acc`, the eight columns of B are the four limbs of two rows. If a scale holds only for a vector, they
     are two limbs of each vector, with zeros against the other vectors' codes, and a second B has the other two.
+
+    With a `norm`, x is one row, and is first replaced by `x / sqrt(mean(x²) + eps) * weight`, rounded to its dtype.
     """
     config, bits, scale_acc = traits.config, traits.dequant.bits, traits.dequant.scale_acc
     decoder, smem = Decoder(traits.dequant.codes), SharedMemory(traits.smem)
-    x_vector = Elements(traits.dequant.dtype, 8)
+    x_vector, normed = Elements(traits.dequant.dtype, 8), traits.norm is not None
+    norm_vector = Elements(traits.norm or dtypes.FLOAT32, 8)
     per_byte, mask, gain = 8 // bits, 0x01010101 * ((1 << bits) - 1), f32(decoder.format.gain)
     consumer_threads, mmas = LANES * config.k_slices * config.warps_n, 1 if scale_acc else 2
 
@@ -350,9 +447,42 @@ def build_int8(traits: SmallMTraits) -> Any:
         _store_8(target + _STATS_OFFSET + 8 * vector, stats)
 
     @device
-    def prepare_x(x: Tensor1, m: int, k: int) -> None:
+    def inverse_rms(x: Tensor1, norm: NormParams, k: int) -> float:
+        """The squares are summed twice: as they are, and shrunk, in case those overflow."""
+        loaded, sums, column = registers(8, x_vector.value), registers(2, f32), i32(8 * cuda.threadIdx.x)
+        fill(sums, 2, 0)
+        while column < k:
+            x_vector.load(loaded, x.address + column * x_vector.size)
+            memory.prefetch_to_l2(norm.weight + column * norm_vector.size)
+            for i in unrolled(8):
+                value = f32(loaded[i])
+                sums[0], sums[1] = sums[0] + value * value, sums[1] + (value * _SHRINK) * (value * _SHRINK)
+            column = i32(column + 8 * consumer_threads)
+        sums[0], sums[1] = _warp_sum.in_warp(sums[0]), _warp_sum.in_warp(sums[1])
+        if lane() == 0:
+            _store_8(smem.squares() + 8 * warp_index(), sums)
+        sync.bar_sync(1, consumer_threads)
+        plain, shrunk = f32(0), f32(0)
+        for i in unrolled(consumer_threads // LANES):
+            _load_8(sums, smem.squares() + 8 * i)
+            plain, shrunk = plain + sums[0], shrunk + sums[1]
+        return rsqrt(plain / f32(k) + norm.eps) if math.isfinite(plain) else rsqrt(shrunk / f32(k)) * _SHRINK
+
+    @device
+    def normalize(values: Registers, norm: NormParams, factor: float, column: int) -> None:
+        scaled, halves = registers(8, f32), registers(x_vector.words, u32)
+        for i in unrolled(THREAD_K // 8):
+            norm_vector.load(scaled, norm.weight + (column + 8 * i) * norm_vector.size)
+            for j in unrolled(8):
+                scaled[j] *= values[8 * i + j] * factor
+            x_vector.pack(halves, scaled)
+            x_vector.unpack(part(values, 8 * i), halves)
+
+    @device
+    def prepare_x(source: tuple[Tensor1, NormParams], m: int, k: int) -> None:
         """Split all of `x` into limbs, with zeros up to a whole number of vectors for each warp."""
-        loaded, values = registers(THREAD_K, x_vector.value), registers(THREAD_K, f32)
+        (x, norm), loaded, values = source, registers(THREAD_K, x_vector.value), registers(THREAD_K, f32)
+        factor = inverse_rms(x, norm, k) if normed else f32(1)
         vectors = divide(k + LIMB_WARP_K - 1, LIMB_WARP_K)[0] * (LIMB_WARP_K // THREAD_K) * m
         index = i32(cuda.threadIdx.x)
         while index < vectors:
@@ -361,13 +491,15 @@ def build_int8(traits: SmallMTraits) -> Any:
             address = at(x, row) + min(column, i32(k - THREAD_K)) * x_vector.size
             for i in unrolled(THREAD_K // 8):
                 x_vector.load(part(loaded, 8 * i), address + i * x_vector.nbytes)
+            if normed:
+                normalize(loaded, norm, factor, min(column, i32(k - THREAD_K)))
             for i in unrolled(THREAD_K):
                 values[i] = f32(loaded[i]) if column < k else f32(0)
             write_vector(limbs_at(k_tile, row, i32(m - 1)), vector, values)
             index = i32(index + consumer_threads)
 
     @device
-    def load_x(x: Tensor1, stage: int, full_barrier: int, k_tile: int) -> None:
+    def load_x(x: Any, stage: int, full_barrier: int, k_tile: int) -> None:
         """All of `x` is in shared memory already."""
 
     @device
@@ -415,7 +547,7 @@ def build_int8(traits: SmallMTraits) -> Any:
     body = _kernel_body(traits, _MathPolicy(prepare_x, load_x, read_x, mma_tile, 2 + mmas * _FRAGMENTS, 4 * mmas))
 
     @cuda.jit(launch_bounds=(config.threads, 1))
-    def small_m_int8(x: Tensor1, work: SmallMParams, w: QTensor, out: EpilogueParams) -> None:
-        body(x, work, w, out, None)
+    def small_m_int8(x: Tensor1, work: SmallMParams, w: QTensor, out: EpilogueParams, norm: NormParams) -> None:
+        body((x, norm), work, w, out, None)
 
     return small_m_int8

@@ -11,7 +11,7 @@ from numbakern.base.integers import ceil_div, round_up
 from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
-from numbakern.call.view import View
+from numbakern.call.view import VECTOR_BYTES, View
 from numbakern.compiler.parameters import Arguments
 from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.quantized import params
@@ -22,11 +22,14 @@ from numbakern.gemm.quantized.params import (
     DequantTraits,
     SmallMConfig,
 )
-from numbakern.gemm.quantized.plans import Operands, Problem, declines_tma, mixed_input, scales_accumulator, ungated
-from numbakern.quantization.params import code_traits
+from numbakern.gemm.quantized.plans import Operands, Problem, declines_tma, mixed_input, scales_accumulator
+from numbakern.quantization.params import CodeTraits, code_traits
 
 if TYPE_CHECKING:
     import numbakern.gemm.quantized.small_m
+
+
+_PREFETCH_BYTES, _PREFETCH_SCALES = 64 * KIB, 1
 
 
 class _SmallM(Kernel[Problem, SmallMConfig]):
@@ -50,8 +53,8 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if problem.m > self.max_m:
             return f"it takes up to {self.max_m} rows"
-        if problem.weight.format.high_bits:
-            return "it takes codes of 1, 2, 4 or 8 bits"
+        if problem.k * problem.weight.format.high_bits % (8 * VECTOR_BYTES):
+            return f"a row of the codes' high bits must be a multiple of {VECTOR_BYTES} bytes"
         if problem.k % params.X_BOX_COLUMNS:
             return f"K must be a multiple of {params.X_BOX_COLUMNS}"
         return declines_tma(problem, hardware)
@@ -62,41 +65,54 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[SmallMConfig]:
         """Each shape with the longest stages of which a slice of K can have two."""
-        many_scales = not scales_accumulator(problem.weight) or (problem.m > 8 and problem.blockwise)
+        format, many_scales = problem.weight.format, not scales_accumulator(problem.weight) or problem.blockwise
         for shape in self.shapes:
             for k_tiles in (QUAD_K_TILES, 2, 1):
                 config = SmallMConfig(*shape, k_tiles, 1, round_up(problem.m, 8))
-                smem = config.smem(problem.bits, self.x_stage_bytes(config.block_m, k_tiles))
-                room = hardware.shared_per_block - smem["barriers"].nbytes - self.limb_bytes(problem)
+                smem = config.smem(format, self.x_stage_bytes(config.block_m, k_tiles))
+                room = hardware.shared_per_block - (smem.nbytes - smem["reused"].nbytes) - self.limb_bytes(problem)
                 stages = min(min(room, self.max_pipeline_bytes) // smem["stage"].nbytes, params.SMALL_M_MAX_STAGES)
-                spills = config.threads > 384 and k_tiles > 1 and many_scales
-                rows_fit = 32 <= config.row_bytes(problem.bits) <= self.max_row_bytes
-                if stages >= 2 * config.k_slices and rows_fit and not spills:
+                spills = config.threads > 384 and k_tiles > 1 and many_scales and problem.m > 8
+                low, high = config.row_bytes(format.low_bits), config.row_bytes(format.high_bits or format.low_bits)
+                if stages >= 2 * config.k_slices and high >= 32 and low <= self.max_row_bytes and not spills:
                     yield replace(config, stages=stages - stages % config.k_slices)
                     break
 
     def launch(self, program: Program, problem: Problem, config: SmallMConfig, operands: Operands) -> None:
-        with ungated(program, operands) as sums:
-            self._launch(program, problem, config, sums)
-
-    def _launch(self, program: Program, problem: Problem, config: SmallMConfig, operands: Operands) -> None:
-        matrix, w, codes, dequant, output = mixed_input(program, problem, operands)
+        matrix, w, codes, dequant, output, high_codes = mixed_input(program, problem, operands)
         x, last, dequant = self.x_arguments(program, matrix, dequant)
+        format, halves, norm = problem.weight.format, 1 + output.glu, operands.norm
+        if norm:
+            last["norm"] = params.NormParams(weight=norm.weight.address, eps=norm.eps)
         rows = ceil_div(problem.n, _waves(problem, program.hardware, config) * program.hardware.multiprocessors)
-        row_bytes, x_bytes = config.row_bytes(problem.bits), self.x_stage_bytes(config.block_m, config.stage_k_tiles)
+        rows, x_bytes = round_up(rows, halves), self.x_stage_bytes(config.block_m, config.stage_k_tiles)
+
+        def tensor_map(plane: View, bits: int) -> Any:
+            swizzle = params.swizzle_bytes(config.row_bytes(bits))
+            if not output.glu:
+                return plane.tensor_map((rows, swizzle), swizzle)
+            return plane.reshape(2, problem.n // 2, -1).swapaxes(0, 1).tensor_map((rows // 2, 2, swizzle), swizzle)
+
+        k_tile_bytes = config.k_slices * rows * TILE_K * format.bits // 8
         work = params.SmallMParams(
-            codes=codes.tensor_map((rows, params.swizzle_bytes(row_bytes)), params.swizzle_bytes(row_bytes)),
+            codes=tensor_map(codes, format.low_bits),
+            high_codes=high_codes and tensor_map(high_codes, format.high_bits),
             rows_per_block=rows,
             k_tiles_per_slice=round_up(ceil_div(problem.k_tiles, config.k_slices), config.stage_k_tiles),
-            transaction_bytes=rows * row_bytes + self.x_stage_bytes(problem.m, config.stage_k_tiles),
+            transaction_bytes=rows * config.row_bytes(format.bits)
+            + self.x_stage_bytes(problem.m, config.stage_k_tiles),
+            prefetch_k_tiles=_PREFETCH_BYTES // k_tile_bytes,
+            prefetch_scales=_PREFETCH_SCALES,
         )
+        epilogue, tile_scales = output.epilogue.narrowed(1), _tile_scales(problem, dequant)
+        traits = params.SmallMTraits(config, dequant, problem.blockwise, x_bytes, epilogue, tile_scales)
         program.launch(
             self.builder,
-            params.SmallMTraits(config, dequant, problem.blockwise, x_bytes, output.epilogue.narrowed(1)),
+            replace(traits, norm=norm.weight.dtype) if norm else traits,
             Arguments(x=x, work=work, w=w, out=output.params, **last),
             grid=ceil_div(problem.n, rows),
             block=config.threads,
-            shared=config.smem(problem.bits, x_bytes, self.limb_bytes(problem)).nbytes,
+            shared=config.smem(format, x_bytes, self.limb_bytes(problem)).nbytes,
         )
 
 
@@ -109,8 +125,8 @@ class SmallMInt8(_SmallM):
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if reason := super().declines(problem, hardware):
             return reason
-        if problem.weight.format.code != dtypes.UINT8:
-            return "it takes unsigned codes"
+        if problem.weight.format.code != dtypes.UINT8 or problem.bits not in (1, 2, 4):
+            return "it takes unsigned codes of 1, 2 or 4 bits"
         by_thread = problem.m <= 1 and code_traits(problem.weight, THREAD_K).scale_vec_size == THREAD_K
         if not scales_accumulator(problem.weight) and not by_thread:
             return f"a scale must hold for {TILE_K} columns, with no minimum, or for {THREAD_K} if x has one row"
@@ -122,13 +138,13 @@ class SmallMInt8(_SmallM):
     def x_arguments(self, program: Program, x: View, dequant: DequantTraits) -> tuple[Any, Any, DequantTraits]:
         if not x.vectorizable(THREAD_K):
             x = copies.repack(program, x, x.dtype)
-        return x.tensor(1), {}, replace(dequant, dtype=x.dtype, redo=None)
+        return x.tensor(1), {"norm": params.NormParams()}, replace(dequant, dtype=x.dtype, redo=None)
 
 
 class SmallMHalf(_SmallM):
     builder = KernelRef("dequant_small_m_half", lambda: numbakern.gemm.quantized.small_m.build_half)
     name, max_m, max_row_bytes, max_pipeline_bytes = "streaming_halves", 16, 128, 226 * KIB
-    shapes = ((2, 2, 4), (2, 1, 8), (2, 1, 4))
+    shapes = ((2, 8, 1), (2, 4, 2), (2, 2, 4), (2, 1, 8), (2, 1, 4))
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         """It saves a launch or two, but the wgmma kernels dequantize with fewer instructions."""
@@ -148,3 +164,11 @@ class SmallMHalf(_SmallM):
 
 def _waves(problem: Problem, hardware: Hardware, config: SmallMConfig) -> int:
     return ceil_div(problem.n, config.block_n * hardware.multiprocessors)
+
+
+def _tile_scales(problem: Problem, dequant: DequantTraits) -> CodeTraits | None:
+    """They must be neighbours, and a thread's must lie in one word."""
+    tile, width = code_traits(problem.weight, TILE_K), problem.weight.group[1]
+    neighbours = tile.scale_vec_size in (width, TILE_K) and not tile.ragged
+    fits = THREAD_K // tile.scale_vec_size * tile.format.scale_bytes <= 4 and tile.scale_vec_size >= 16
+    return replace(tile, format=dequant.codes.format) if neighbours and fits and not dequant.scale_acc else None

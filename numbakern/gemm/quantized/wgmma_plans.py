@@ -162,7 +162,7 @@ def launch_dequantizing(
     groups: Groups = NO_GROUPS,
 ) -> None:
     """Record `dequant_wgmma.py`, and just before it the launch that permutes `x`."""
-    x, w, codes, dequant, output = mixed
+    x, w, codes, dequant, output, _ = mixed
     bits, grouped, halves = problem.weight.format.low_bits, problem.grouping is not None, 1 + output.glu
     swizzle = params.swizzle_bytes(config.row_bytes(bits))
     if grouped or output.glu:
@@ -219,7 +219,7 @@ def _launch_raw(
     grid: tuple[int, int],
 ) -> None:
     """Record `raw_wgmma.py`, and just before it the launch that permutes `x`."""
-    x, w, codes, dequant, output = mixed
+    x, w, codes, dequant, output, _ = mixed
     traits, swizzle = (
         _raw_traits(problem, config, dequant.dtype, output),
         params.swizzle_bytes(config.row_bytes(problem.bits)),

@@ -46,7 +46,7 @@ def rms_norm(
     >>> nk.rms_norm([1.0, -7.0], weight=[10.0, 10.0]).round(3)
     array([  2., -14.])
     """
-    settings: Settings = ("formula", "rms_norm"), ("eps", _eps(eps)), ("return_sum", bool(return_sum))
+    settings: Settings = ("formula", "rms_norm"), ("eps", as_eps(eps)), ("return_sum", bool(return_sum))
     if gate is not None or group_size is not None:
         settings += tuple(gate_settings(gate, gate_first, group_size).items())
     return _NORM.apply((x, weight, None, residual, gate), settings, out, stream)
@@ -71,7 +71,7 @@ def layer_norm(
     >>> nk.layer_norm([1.0, 2.0, 3.0]).round(3)
     array([-1.225,  0.   ,  1.225])
     """
-    settings = ("formula", "layer_norm"), ("eps", _eps(eps)), ("return_sum", bool(return_sum))
+    settings = ("formula", "layer_norm"), ("eps", as_eps(eps)), ("return_sum", bool(return_sum))
     return _NORM.apply((x, weight, bias, residual, None), settings, out, stream)
 
 
@@ -102,10 +102,10 @@ def normalize(x: Any, axis: int = -1, *, eps: float = 1e-12, out: Any = None, st
     >>> nk.normalize([3.0, 4.0]).round(3)
     array([0.6, 0.8])
     """
-    return _NORMALIZE.apply_to_one(x, (("axis", as_integer("axis", axis)), ("eps", _eps(eps))), out, stream)
+    return _NORMALIZE.apply_to_one(x, (("axis", as_integer("axis", axis)), ("eps", as_eps(eps))), out, stream)
 
 
-def _eps(eps: Any) -> float:
+def as_eps(eps: Any) -> float:
     if type(eps) is not float and not isinstance(eps := as_number(eps), numbers.Real):
         raise TypeError(f"eps is {eps!r}; expected a number")
     if not 0.0 <= (number := float(eps)) < math.inf:

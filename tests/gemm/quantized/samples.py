@@ -12,9 +12,11 @@ F16, F32 = np.float16, np.float32
 
 def quantized(rng, shape, format, group_size=None):
     """With rows and parts of K of different sizes, so that a scale from the wrong place shows."""
-    if not FORMATS[format].rule:  # random bits would give NaN for some of the float16 factors
-        parts = random_bits(rng, format, shape)._parts
-        parts = (part if part is None or part.dtype != F16 else random(rng, part.shape, F16) for part in parts)
+    if not FORMATS[format].rule:  # random bits would give NaN for some of the factors
+        described, parts = FORMATS[format], random_bits(rng, format, shape)._parts
+        size = 2.0**-described.bits / (64 if described.block_scales else 1) / (16 if described.codebook else 1)
+        floats = [part is not None and part.dtype in (F16, F32) for part in parts]
+        parts = [random(rng, x.shape, x.dtype) * size if wanted else x for x, wanted in zip(parts, floats, strict=True)]
         return nk.QuantizedArray(format, shape, *parts)
     values = rng.standard_normal(shape) * rng.uniform(0.3, 1, (*shape[:-1], 1)) * np.linspace(0.3, 1, shape[-1])
     with nk.options(backend="numpy"):

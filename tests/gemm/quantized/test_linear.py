@@ -17,6 +17,7 @@ from tests.support.checks import assert_close, epsilon, guarded, hardware, rando
 from tests.support.compiling import compiled, float64_arithmetic
 
 BF16, F16, F32, F64 = nk.bfloat16, np.float16, np.float32, np.float64
+HOPPER_KERNELS = "streaming_halves", "decoding_wgmma"
 exhaustive = pytest.mark.exhaustive
 
 
@@ -111,6 +112,9 @@ def test_persistent_blocks_end_on_a_wave_of_stream_k(backend, rng, last_wave):
     ("kernel", "format", "dtype", "m", "config"),
     [
         ("decoding_wgmma", "q4_k", BF16, 90, wide_tile(96)),
+        ("streaming_halves", "q5_k", BF16, 5, None),
+        pytest.param("streaming_halves", "int4", F16, 11, None, marks=exhaustive),
+        pytest.param("streaming_digits", "int4", BF16, 1, None, marks=exhaustive),
         pytest.param("decoding_wgmma", "q4_k", F16, 40, WgmmaConfig(64, splits=2), marks=exhaustive),
         pytest.param("decoding_wgmma", "int4", BF16, 5, None, marks=exhaustive),
         pytest.param("decoding_mma", "q6_k", BF16, 20, None, marks=exhaustive),
@@ -119,7 +123,7 @@ def test_persistent_blocks_end_on_a_wave_of_stream_k(backend, rng, last_wave):
     ],
 )
 def test_a_gated_epilogue(backend, rng, kernel, format, dtype, m, config):
-    if kernel == "decoding_wgmma":
+    if kernel.endswith(("wgmma", "halves", "digits")):
         skip_unless_hopper()
     x, weight = random(rng, (m, 1024), dtype), quantized(rng, (2 * 75, 1024), format)
     bias, residual = random(rng, 2 * 75, dtype), random(rng, (m, 75), dtype)
@@ -192,6 +196,12 @@ def test_stream_k(backend, rng, format, group_size, m, config):
         ("streaming_digits", "int4", None, BF16, (1, 75, 2624), None),
         ("streaming_halves", "int4", 128, BF16, (13, 170, 3648), SmallMConfig(2, 2, 4, 2, 8, 16)),
         ("streaming_halves", "int4", None, F16, (5, 75, 576), None),
+        ("streaming_halves", "q6_k", None, BF16, (3, 75, 2816), None),
+        ("streaming_digits", "q4_k", None, BF16, (1, 75, 2816), None),
+        pytest.param("streaming_halves", "q5_1", None, F16, (9, 300, 1152), None, marks=exhaustive),
+        pytest.param("streaming_halves", "int4", 64, BF16, (3, 40, 1152), None, marks=exhaustive),
+        pytest.param("streaming_halves", "int4", 48, BF16, (3, 40, 1152), None, marks=exhaustive),
+        pytest.param("streaming_halves", "int8", (16, 32), BF16, (3, 40, 1152), None, marks=exhaustive),
         pytest.param("streaming_digits", "q4_1", None, F16, (1, 200, 1216), None, marks=exhaustive),
         pytest.param("streaming_digits", "binary", 32, BF16, (1, 20, 1152), None, marks=exhaustive),
         pytest.param("streaming_digits", "binary", 128, BF16, (2, 3, 5248), None, marks=exhaustive),
@@ -359,7 +369,13 @@ def test_a_large_product_repeats_its_bits(format, group_size, m, n):
 )
 @pytest.mark.parametrize(
     ("kernel", "dtype", "rms"),
-    [(None, BF16, 5e-3), ("decoding_wgmma", BF16, 5e-3), ("decoding_mma", BF16, 5e-3), ("decoding_gemv", F32, 5e-7)],
+    [
+        (None, BF16, 5e-3),
+        pytest.param(None, F16, 6e-4, marks=exhaustive),
+        ("decoding_wgmma", BF16, 5e-3),
+        ("decoding_mma", BF16, 5e-3),
+        ("decoding_gemv", F32, 5e-7),
+    ],
 )
 def test_every_format(backend, rng, format, kernel, dtype, rms):
     if kernel == "decoding_wgmma":
@@ -368,6 +384,26 @@ def test_every_format(backend, rng, format, kernel, dtype, rms):
     check(kernel, x, weight, rms)
     if kernel is None:
         check(kernel, x[:1], weight, rms)
+
+
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(F16, marks=exhaustive)])
+@pytest.mark.parametrize("format", ["q4_1", *(pytest.param(name, marks=exhaustive) for name in ("q5_k", "iq4_xs"))])
+def test_each_weight_is_in_effect_rounded_once(backend, rng, format, dtype):
+    """Rounding a scale or a minimum would shift a whole group, and most of all its values near 0."""
+    weight, x = quantized(rng, (40, 256), format), np.eye(256, dtype=dtype)[::8]
+    with options.override(kernel="decoding_mma"):
+        got, want = wide(nk.linear(x, weight, out_dtype=F32)), values(weight).T[::8]
+    step = np.abs(values(weight)).reshape(40, -1, 32).max(-1).repeat(4, -1).T / 2 ** (FORMATS[format].bits - 1)
+    assert (np.abs(got - want) <= epsilon(dtype) * (np.abs(want) + step)).all()
+
+
+@pytest.mark.parametrize("kernel", ["decoding_mma", *(pytest.param(name, marks=exhaustive) for name in HOPPER_KERNELS)])
+def test_zero_points_of_8_bits_under_one_scale_for_a_k_tile(backend, rng, kernel):
+    if kernel in HOPPER_KERNELS:
+        skip_unless_hopper()
+    codes, zeros = rng.integers(256, size=(40, 640), dtype=np.uint8), rng.integers(256, size=(40, 5), dtype=np.uint8)
+    weight = nk.QuantizedArray("uint8", (40, 640), codes, random(rng, (40, 5), F32), zeros, group_size=128)
+    check(kernel, random(rng, (3, 640), BF16), weight, epsilon(BF16) * 0.6)
 
 
 @pytest.mark.targets("sm_75")
