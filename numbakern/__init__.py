@@ -25,6 +25,8 @@ from numbakern.base.version import __version__
 from numbakern.call.capture import capture
 from numbakern.call.creation import asarray, asnumpy, empty, full, ones, zeros
 from numbakern.call.explain import explain
+from numbakern.checkpoints.folder import load_checkpoint
+from numbakern.checkpoints.gguf_file import load_gguf
 from numbakern.gemm.dense.op import addmm, linear, matmul
 from numbakern.gemm.einsum.op import einsum
 from numbakern.gemm.grouped.op import grouped_linear, moe, route
@@ -37,6 +39,7 @@ from numbakern.inline.user_elementwise import elementwise
 from numbakern.nn.activations.op import gelu, gelu_and_mul, relu, silu, silu_and_mul
 from numbakern.nn.norm_softmax.op import layer_norm, log_softmax, normalize, rms_norm, softmax
 from numbakern.nn.sampling.op import sample
+from numbakern.quantization import rows as _rows  # noqa: F401 (it gives QuantizedArray its indexing)
 from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.files import load_quantized, save_quantized
 from numbakern.quantization.op import dequantize, quantize
@@ -96,6 +99,8 @@ __all__ = [
     "linear_attention",
     "linear_recurrence",
     "linspace",
+    "load_checkpoint",
+    "load_gguf",
     "load_quantized",
     "log_softmax",
     "logcumsumexp",

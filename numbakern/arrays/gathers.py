@@ -1,6 +1,6 @@
 """`take` and `take_along_axis`, and the checked arithmetic on indices that scatters share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 _BUILDER = KernelRef("gather", lambda: numbakern.arrays.gather_kernels.build)
 OUT_OF_RANGE = "indices holds {value}, which is out of bounds for an axis with size {limit}"
+CONTAINERS: dict[type, Callable[..., Any]] = {}
+"""The `take` of each class that holds arrays."""
 
 
 class OutOfRangeError(IndexError, ValueError):
@@ -54,11 +56,13 @@ def take(
     """`np.take`: `axis` of `x` is replaced by the axes of `indices`. With no axis, `x` is flattened.
 
     Negative indices count from the end. An index that is out of range gives `fill_value`, or with none an `IndexError`.
-    If `indices` is on the GPU, that is raised at the next wait.
+    If `indices` is on the GPU, that is raised at the next wait. Of a `QuantizedArray` it gives rows, as float32.
 
     >>> nk.take(np.array([10, 20, 30]), [2, -3, 7], fill_value=0)
     array([30, 10,  0])
     """
+    if type(x) in CONTAINERS:
+        return CONTAINERS[type(x)](x, indices, as_axis_or_none(axis), fill_value, out, stream)
     x, indices, axis = adopt("x", x), as_indices(indices), as_axis_or_none(axis)
     axis = None if axis is None else normalize_axis_index(axis, len(x.shape))
     lengths = (x.size if axis is None else x.shape[axis],)

@@ -1,7 +1,7 @@
 """`concatenate`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -18,6 +18,9 @@ from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
 
+CONTAINERS: dict[type, Callable[..., Any]] = {}
+"""The `concatenate` of each class that holds arrays."""
+
 
 def _shape(arrays: Any, *, axis: int | None) -> Lengths:
     shapes = arrays if isinstance(arrays, list) else [arrays[1:]] * arrays[0]  # one array is a sequence of its rows
@@ -32,6 +35,8 @@ def concatenate(
 ) -> Any:
     """`np.concatenate`: join arrays along an axis that they have, or flattened if `axis` is None.
 
+    Quantized arrays of one format are joined as they are stored, along any axis but the last.
+
     >>> nk.concatenate([np.ones(2), np.zeros(1)])
     array([1., 1., 0.])
     """
@@ -39,8 +44,11 @@ def concatenate(
         raise TypeError(f"arrays is {type(arrays).__name__}; expected a sequence of arrays")
     if not len(arrays):
         raise ValueError("arrays is empty; expected at least one array")
+    arrays = tuple(arrays)
+    if type(arrays[0]) in CONTAINERS:
+        return CONTAINERS[type(arrays[0])](arrays, as_axis_or_none(axis), dtype, out, stream)
     dtype = None if dtype is None else dtypes.as_dtype("dtype", dtype)
-    return _CONCATENATE.apply(tuple(arrays), (("axis", as_axis_or_none(axis)), ("dtype", dtype)), out, stream)
+    return _CONCATENATE.apply(arrays, (("axis", as_axis_or_none(axis)), ("dtype", dtype)), out, stream)
 
 
 def _result_dtype(found: list[DType], dtype: DType | None) -> DType:

@@ -22,7 +22,7 @@ def storages(*trees: Any) -> set[Storage]:
     found = set()
     for leaf in present(trees):
         if isinstance(leaf, QuantizedArray):
-            found |= storages(leaf._parts)
+            found |= storages(leaf._arrays)
         elif isinstance(leaf, Array):
             found.add(leaf._storage)
     return found

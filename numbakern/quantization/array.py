@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from numbakern.base.dtypes import UINT8, require_dtype
+from numbakern.base.dtypes import INT32, UINT8, require_dtype
 from numbakern.base.integers import as_shape
 from numbakern.call import creation
-from numbakern.quantization import gguf_blocks
+from numbakern.quantization import gguf_blocks, gptq
 from numbakern.quantization.formats import SYMMETRIC, Format, GroupSize, format_named
 from numbakern.quantization.scheme import Parts, Scheme, scheme_for
 from numbakern.runtime.array import Array
@@ -28,11 +28,14 @@ class QuantizedArray:
     ('int8', (4, 64), dtype('int8'))
     """
 
-    __slots__ = ("__weakref__", "_parts", "_scheme")
+    __slots__ = ("__weakref__", "_column_order", "_parts", "_scheme")
     __module__ = "numbakern"
 
     _scheme: Scheme
     _parts: Parts
+    _column_order: Any
+    _rows: ClassVar[Callable[..., Any]]
+    """rows.py supplies it, since indexing calls ops."""
 
     def __init__(
         self,
@@ -45,6 +48,7 @@ class QuantizedArray:
         high_codes: Any = None,
         block_scales: Any = None,
         group_size: GroupSize | None = None,
+        column_order: Any = None,
     ) -> None:
         described = format_named(format)
         if zeros is None:
@@ -53,16 +57,26 @@ class QuantizedArray:
         self._parts = Parts(*(None if part is None else adopt(name, part) for name, part in given.items()))
         self._scheme = scheme_for(described, as_shape(shape), group_size, "the array")
         self._scheme.check(self._parts)
+        self._column_order = None if column_order is None else as_column_order(column_order, self.shape[-1])
 
     @classmethod
-    def _assemble(cls, scheme: Scheme, parts: Parts) -> Self:
+    def _assemble(cls, scheme: Scheme, parts: Parts, column_order: Any = None) -> Self:
         """An array from parts that are known to fit."""
         self = object.__new__(cls)
-        self._scheme, self._parts = scheme, parts
+        self._scheme, self._parts, self._column_order = scheme, parts, column_order
         return self
 
+    @property
+    def _arrays(self) -> tuple[Any, ...]:
+        return *self._parts, self._column_order
+
     def _mapped(self, change: Callable[[Any], Any]) -> Self:
-        return self._assemble(self._scheme, Parts(*(None if part is None else change(part) for part in self._parts)))
+        *parts, order = (None if array is None else change(array) for array in self._arrays)
+        return self._assemble(self._scheme, Parts(*parts), order)
+
+    def _as_stored(self) -> Self:
+        """The array whose columns are in the order of the codes."""
+        return self._assemble(self._scheme, self._parts)
 
     @property
     def format(self) -> str:
@@ -127,9 +141,63 @@ class QuantizedArray:
         return self._parts.block_scales
 
     @property
+    def column_order(self) -> Any:
+        """For GPTQ's activation order, the column that each of a row's codes stands for. Otherwise None."""
+        return self._column_order
+
+    @property
     def nbytes(self) -> int:
         """The bytes of all the parts."""
-        return sum(part.nbytes for part in self._parts if part is not None)
+        return sum(array.nbytes for array in self._arrays if array is not None)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> Self:
+        """Entries of the first axis, still quantized, by an integer, a slice or an array of integers.
+
+        >>> nk.quantize(np.ones((4, 64), np.float32), "int8")[1:3]
+        QuantizedArray('int8', shape=(2, 64), group_size='row')
+        """
+        return self._rows(key)
+
+    @classmethod
+    def from_gptq(
+        cls,
+        qweight: Any,
+        qzeros: Any,
+        scales: Any,
+        g_idx: Any = None,
+        *,
+        bits: int = 4,
+        group_size: int | None = None,
+        checkpoint_format: str = "gptq",
+    ) -> Self:
+        """A layer of a GPTQ checkpoint, of 2, 3, 4 or 8 bits, as an (N, K) weight on the host.
+
+        `checkpoint_format` is that of its config: `"gptq"` stores each zero point less 1, and `"gptq_v2"` as it is.
+        `group_size` is needed only where `g_idx` is absent and the shapes leave it in doubt.
+
+        >>> qweight, qzeros = np.full((1, 8), 0x76543210, np.int32), np.zeros((1, 1), np.int32)
+        >>> nk.dequantize(nk.QuantizedArray.from_gptq(qweight, qzeros, np.ones((1, 8), np.float16)))[0]
+        array([-1.,  0.,  1.,  2.,  3.,  4.,  5.,  6.], dtype=float32)
+        """
+        arrays = _on_host(qweight=qweight, qzeros=qzeros, scales=scales)
+        order = None if g_idx is None else _on_host(g_idx=g_idx)[0]
+        return cls._assemble(
+            *gptq.from_gptq(arrays[0], arrays[1], arrays[2], order, bits, group_size, checkpoint_format)
+        )
+
+    @classmethod
+    def from_awq(cls, qweight: Any, qzeros: Any, scales: Any, *, group_size: int | None = None) -> Self:
+        """A layer of an AWQ checkpoint of the version `gemm`, as an (N, K) weight on the host.
+
+        >>> qweight, qzeros = np.full((8, 1), 0x76543210, np.int32), np.zeros((1, 1), np.int32)
+        >>> nk.dequantize(nk.QuantizedArray.from_awq(qweight, qzeros, np.ones((1, 8), np.float16)))[:, 0]
+        array([0., 4., 1., 5., 2., 6., 3., 7.], dtype=float32)
+        """
+        qweight, qzeros, scales = _on_host(qweight=qweight, qzeros=qzeros, scales=scales)
+        return cls._assemble(*gptq.from_awq(qweight, qzeros, scales, group_size))
 
     @classmethod
     def from_gguf(cls, data: Any, format: str, shape: Any) -> Self:
@@ -155,6 +223,8 @@ class QuantizedArray:
         (2, 68)
         """
         _in_gguf(self._scheme.format, "the array's format")
+        if self._column_order is not None:
+            raise ValueError("the array has a column_order, which GGUF cannot hold")
         return gguf_blocks.join(self.to_host()._parts, self._scheme)
 
     def to_host(self) -> Self:
@@ -169,11 +239,24 @@ class QuantizedArray:
         raise TypeError(f"a QuantizedArray ({self._scheme}) is not a dense array; nk.dequantize gives its values")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.format, self.shape, *self._parts, self.group_size)
+        return type(self), (self.format, self.shape, *self._parts, self.group_size, self._column_order)
 
     def __repr__(self) -> str:
         where = f", on {self.codes._storage.device}" if isinstance(self.codes, Array) else ""
         return f"QuantizedArray({self.format!r}, shape={self.shape}, group_size={self.group_size!r}{where})"
+
+
+def as_column_order(given: Any, columns: int) -> Any:
+    order = adopt("column_order", given)
+    require_dtype("column_order", order.dtype, (INT32,))
+    on_host = isinstance(order, np.ndarray)
+    if order.shape != (columns,) or (on_host and not np.array_equal(np.sort(order), np.arange(columns))):
+        raise ValueError(f"column_order has shape {order.shape}; expected each of the {columns} columns once")
+    return order
+
+
+def _on_host(**arrays: Any) -> list[NDArray[Any]]:
+    return [creation.asnumpy(adopt(name, array)) for name, array in arrays.items()]
 
 
 def _in_gguf(format: Format, name: str) -> Format:
@@ -187,4 +270,4 @@ def _move(x: QuantizedArray, dtype: Any, device: int | None, stream: Any) -> Qua
     if dtype is not None:
         raise TypeError(f"dtype is {dtype!r}; expected None for a QuantizedArray. nk.dequantize gives its values")
     moved = x._mapped(lambda part: creation.asarray(part, device=device, stream=stream))
-    return x if all(new is old for new, old in zip(moved._parts, x._parts, strict=True)) else moved
+    return x if all(new is old for new, old in zip(moved._arrays, x._arrays, strict=True)) else moved

@@ -12,19 +12,23 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from numbakern.base.dtypes import FLOAT16, FLOAT32, INT8, UINT8, DType
+from numbakern.base.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from numbakern.base.files import user_path, write_atomically
+from numbakern.call.creation import asnumpy
 from numbakern.call.view import Spec
-from numbakern.quantization.array import QuantizedArray
+from numbakern.quantization.array import QuantizedArray, as_column_order
 from numbakern.quantization.formats import format_named
 from numbakern.quantization.scheme import Parts, Scheme, scheme_for
 
-VERSION = 1
+VERSION = 2
+_VERSION_1_FORMATS = {"int8", "int4", "fp8_e4m3", "fp8_e5m2", "nvfp4", "mxfp4", "ternary", "binary"}
+_VERSION_1_FORMATS |= {"q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k"}
+"""A file with only these, and no `column_order`, is written as version 1, which every release reads."""
 
 _VERSION_KEY, _ARRAYS_KEY, _CHECKSUM_KEY = "numbakern.version", "numbakern.arrays", "numbakern.crc32"
 _FIELDS = ("format", "shape", "group_size", "symmetric")
 _MOST_AXES, _MOST_ELEMENTS = 64, 2**60
-_DTYPE_NAMES = {FLOAT32: "F32", FLOAT16: "F16", INT8: "I8", UINT8: "U8"}
+_DTYPE_NAMES = {FLOAT32: "F32", FLOAT16: "F16", INT32: "I32", INT8: "I8", UINT8: "U8"}
 
 
 def save_quantized(path: str | os.PathLike[str], arrays: Mapping[str, QuantizedArray]) -> None:
@@ -34,10 +38,10 @@ def save_quantized(path: str | os.PathLike[str], arrays: Mapping[str, QuantizedA
     >>> list(nk.load_quantized("model.safetensors"))
     ['w']
     """
-    path = _as_path(path)
+    path = as_path(path)
     if not isinstance(arrays, Mapping):
         raise TypeError(f"arrays is {type(arrays).__name__}; expected a dictionary from names to QuantizedArrays")
-    tensors, descriptions = {}, {}
+    tensors, descriptions, version = {}, {}, 1
     for name, array in arrays.items():
         if not isinstance(name, str):
             raise TypeError(f"arrays has the key {name!r}; expected a string")
@@ -47,7 +51,11 @@ def save_quantized(path: str | os.PathLike[str], arrays: Mapping[str, QuantizedA
         for part_name, part, spec in zip(Parts._fields, array.to_host()._parts, array._scheme.specs, strict=True):
             if spec is not None:
                 tensors[f"{name}.{part_name}"] = np.asarray(part, spec.dtype, order="C").view(_stored(spec.dtype))
-    metadata = {_VERSION_KEY: str(VERSION), _ARRAYS_KEY: json.dumps(descriptions), _CHECKSUM_KEY: _checksum(tensors)}
+        if array.column_order is not None:
+            tensors[f"{name}.column_order"] = np.ascontiguousarray(asnumpy(array.column_order))
+        if array.column_order is not None or array.format not in _VERSION_1_FORMATS:
+            version = VERSION
+    metadata = {_VERSION_KEY: str(version), _ARRAYS_KEY: json.dumps(descriptions), _CHECKSUM_KEY: _checksum(tensors)}
     write_atomically(path, safetensors.numpy.save(tensors, metadata))
 
 
@@ -61,7 +69,7 @@ def load_quantized(path: str | os.PathLike[str]) -> dict[str, QuantizedArray]:
     >>> nk.load_quantized("model.safetensors")["w"].shape
     (2, 2)
     """
-    path = _as_path(path)
+    path = as_path(path)
     path.open("rb").close()  # for Python's own errors, which name the file
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -78,7 +86,7 @@ def load_quantized(path: str | os.PathLike[str]) -> dict[str, QuantizedArray]:
         raise ValueError(f"{path} cannot be loaded: {error}") from None
 
 
-def _as_path(path: Any) -> Path:
+def as_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path is {type(path).__name__}; expected a string or a path")
     return user_path(path)
@@ -100,10 +108,10 @@ def _schemes(metadata: dict[str, str]) -> dict[str, Scheme]:
     version = metadata.get(_VERSION_KEY)
     if version is None:
         raise ValueError(f"its metadata has no {_VERSION_KEY}, so save_quantized did not write it")
-    if version != str(VERSION):
+    if version not in ("1", str(VERSION)):
         newer = version.isdecimal() and int(version) > VERSION
         remedy = ", so it needs a newer numbakern" if newer else ""
-        raise ValueError(f"its format version is {version!r}; expected {VERSION}{remedy}")
+        raise ValueError(f"its format version is {version!r}; expected 1 or {VERSION}{remedy}")
     try:
         descriptions = json.loads(metadata.get(_ARRAYS_KEY, ""))
     except (ValueError, RecursionError):
@@ -131,7 +139,8 @@ def _check_tensors(file: Any, schemes: dict[str, Scheme]) -> None:
     """Compare the header with the descriptions. safetensors has compared it with the file's length."""
     unclaimed = set(file.keys())
     for name, scheme in schemes.items():
-        for key, spec in _tensors(name, scheme).items():
+        order = {f"{name}.column_order": Spec(scheme.shape[-1:], INT32)}
+        for key, spec in (_tensors(name, scheme) | (order if order.keys() <= unclaimed else {})).items():
             if spec is None:
                 continue
             if key not in unclaimed:
@@ -152,4 +161,6 @@ def _tensors(name: str, scheme: Scheme) -> dict[str, Spec | None]:
 
 def _assemble(tensors: Mapping[str, Any], name: str, scheme: Scheme) -> QuantizedArray:
     parts = (spec and tensors[key].view(spec.dtype) for key, spec in _tensors(name, scheme).items())
-    return QuantizedArray._assemble(scheme, Parts(*parts))
+    order = tensors.get(f"{name}.column_order")
+    order = None if order is None else as_column_order(order, scheme.shape[-1])
+    return QuantizedArray._assemble(scheme, Parts(*parts), order)

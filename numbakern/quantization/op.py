@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from numbakern.arrays.gathers import take
+from numbakern.arrays.sort.op import argsort
 from numbakern.base.axes import as_number
 from numbakern.base.dtypes import FLOATS, FP8_E4M3, FP8_E5M2, INTEGERS, DType, as_dtype, require_dtype
 from numbakern.call.declaration import Arguments, Lengths, declare
@@ -76,6 +78,8 @@ def quantize(
         return QuantizedArray._assemble(scheme, parts)
     if not isinstance(out, QuantizedArray):
         raise TypeError(f"out is {type(out).__name__}; expected a QuantizedArray, as the result is")
+    if out.column_order is not None:
+        raise ValueError("out has a column_order; expected none, as the result has")
     if out._scheme != scheme:
         raise ValueError(f"out is {out._scheme}; expected {scheme}")
     _QUANTIZE(x, row_counts, scheme=scheme, threshold=threshold, scale=scale, out=out._parts, stream=stream)
@@ -91,7 +95,23 @@ def dequantize(q: QuantizedArray, dtype: Any = np.float32, *, out: Any = None, s
     """
     if not isinstance(q, QuantizedArray):
         raise TypeError(f"q is {type(q).__name__}; expected a QuantizedArray")
+    if q._column_order is not None:
+        return from_stored_order(dequantize(q._as_stored(), dtype, stream=stream), q, out=out, stream=stream)
     return _DEQUANTIZE(*q._parts, scheme=q._scheme, dtype=as_dtype("dtype", dtype, FLOATS), out=out, stream=stream)
+
+
+def in_stored_order(name: str, x: Any, q: QuantizedArray, stream: Any = None) -> Any:
+    """`x`, with its last axis in the `column_order` of `q`, so that it can meet the codes as they lie."""
+    x = dequantize(x, stream=stream) if isinstance(x, QuantizedArray) else adopt(name, x)
+    if x.shape[-1:] != q.shape[-1:]:
+        raise ValueError(f"{name} has shape {x.shape}; expected a last axis of {q.shape[-1]}, as in {q._scheme}")
+    return take(x, q.column_order, -1, stream=stream)
+
+
+def from_stored_order(x: Any, q: QuantizedArray, *, out: Any = None, stream: Any = None) -> Any:
+    order = q.column_order
+    inverse = np.argsort(order) if isinstance(order, np.ndarray) else argsort(order, stream=stream)
+    return take(x, inverse, -1, out=out, stream=stream)
 
 
 def _as_threshold(threshold: Any, format: Format) -> float:

@@ -11,11 +11,13 @@ except ModuleNotFoundError as error:
 
 from numbakern.torch.backward import set_deterministic
 from numbakern.torch.library import define as _define
+from numbakern.torch.modules import Linear
 from numbakern.torch.quantized import QuantizedTensor
+from numbakern.torch.transformers_attention import register_with_transformers
 
 globals().update({op.__name__: _define(op) for op in _DECLARED})
 
-__all__ = ["QuantizedTensor", "set_deterministic"]
+__all__ = ["Linear", "QuantizedTensor", "register_with_transformers", "set_deterministic"]
 __all__ += [op.__name__ for op in _DECLARED]
 
 if _typing.TYPE_CHECKING:

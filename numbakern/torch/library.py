@@ -9,6 +9,7 @@ import torch
 from numbakern.autodiff import rules
 from numbakern.base.trees import present
 from numbakern.call.declaration import invoke, variadic
+from numbakern.quantization.array import QuantizedArray
 from numbakern.runtime.array import Array
 from numbakern.torch import calls, operators, shapes, updates
 from numbakern.torch.backward import Gradient
@@ -111,6 +112,8 @@ def _returning(interface: Interface) -> Any:
 
     def work(arrays: Sequence[Any], *settings: Any) -> list[Array]:
         result = invoke(op, interface.arguments(arrays, settings))
+        if isinstance(result, QuantizedArray) and not declared.quantized:
+            raise TypeError(f"{name} was given a QuantizedTensor; expected tensors. nk.{name} takes quantized arrays")
         flat = result._parts if declared.quantized else present(result)
         return distinct(flat, arrays, len(flat))
 

@@ -20,14 +20,15 @@ class QuantizedTensor(NamedTuple):
     high_codes: Any = None
     block_scales: Any = None
     group_size: Any = None
+    column_order: Any = None
 
     @classmethod
     def from_array(cls, q: QuantizedArray, device: Any = "cuda") -> "QuantizedTensor":
         """A copy of `q`, such as one from `nk.load_quantized`, on a PyTorch device."""
         if not isinstance(q, QuantizedArray):
             raise TypeError(f"q is {type(q).__name__}; expected a QuantizedArray")
-        parts = [None if part is None else from_host(part.copy()) for part in q.to_host()._parts]
-        return cls._make((q.format, q.shape, *parts, q.group_size)).to(device)
+        *parts, order = (None if part is None else from_host(part.copy()) for part in q.to_host()._arrays)
+        return cls._make((q.format, q.shape, *parts, q.group_size, order)).to(device)
 
     def to(self, device: Any, dtype: None = None, *, non_blocking: bool = False) -> "QuantizedTensor":
         """The same parts on another device. The format fixes their dtypes, so a dtype is an error."""

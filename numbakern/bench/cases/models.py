@@ -12,6 +12,7 @@ import numpy as np
 
 import numbakern as nk
 from numbakern.bench import State, Target, benchmark
+from numbakern.bench.cases.quantized_layers import seeded
 from numbakern.bench.peers import to_torch
 
 Config = Mapping[str, Any]
@@ -42,6 +43,16 @@ SMOLLM: Config = {
     "rope_theta": 100000,
     "tie_word_embeddings": True,
     "vocab_size": 49152,
+}
+
+LLAMA_8B: Config = {
+    **SMOLLM,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_hidden_layers": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
 }
 
 _EXAMPLES = Path(nk.__file__).parents[1] / "examples"
@@ -188,3 +199,41 @@ def smollm(state: State) -> None:
     state.check(lambda logits: (logits, in_one_pass), _TOLERANCES["bfloat16"])
     state.elements = _STEPS
     state.exec(decode, mode="wall")
+
+
+def _q4_k_m(name: str) -> str:
+    """llama.cpp keeps q6_k for the head, and for the values and the down projection of half the layers."""
+    layers, index = LLAMA_8B["num_hidden_layers"], int(name.split(".")[2]) if ".layers." in name else -1
+    more_bits = not layers // 8 <= index < 7 * layers // 8 or (index - layers // 8) % 3 == 2
+    return "q6_k" if "lm_head" in name or (more_bits and ("v_proj" in name or "down_proj" in name)) else "q4_k"
+
+
+@benchmark(axes={"weights": ["int4", "Q4_K_M"]}, tunable=False)
+def llama_8b(state: State) -> None:
+    """One captured step of one sequence, with 1024 keys. The bytes are those of the weights and the cache."""
+    keys, int4 = 1024, state["weights"] == "int4"
+    state.target = Target("An 8B decoder", floor=0.58 if int4 else 0.5, goal=0.78)
+    shapes = llama_shapes(LLAMA_8B)
+    shapes["lm_head.weight"] = shapes["model.embed_tokens.weight"]
+    weights = {
+        name: seeded(state, "int4/128" if int4 else _q4_k_m(name), shape)
+        if len(shape) == 2
+        else state.normal(shape, nk.bfloat16, mean=1, std=0.04)
+        for name, shape in shapes.items()
+    }
+    decoder = _example(state, "text_generation", "Decoder")(LLAMA_8B, weights, nk.bfloat16, keys)
+    tokens = state.uniform(keys, np.int64, 0, LLAMA_8B["vocab_size"])
+    decoder.prefill(tokens)
+    in_one_pass = decoder.logits.copy()
+
+    def step(launch: Any) -> nk.Array:
+        decoder.length[...], decoder.token[...] = keys - 1, tokens[-1:]
+        decoder.step()
+        return decoder.logits
+
+    del weights["model.embed_tokens.weight"]
+    state.bytes = sum(x.nbytes for x in (*weights.values(), *(x for layer in decoder.layers for x in layer["cache"])))
+    state.elements = 1
+    state.copy_peer()
+    state.check(lambda logits: (logits, in_one_pass), _TOLERANCES["bfloat16"])
+    state.exec(step)

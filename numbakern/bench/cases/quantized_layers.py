@@ -18,7 +18,7 @@ _FORMATS = ["int4/128", *(name for name, format in FORMATS.items() if format.bit
 _CHECKED = 16
 
 
-def seeded(state: State, name: str, shape: tuple[int, int]) -> nk.QuantizedArray:
+def seeded(state: State, name: str, shape: tuple[int, ...]) -> nk.QuantizedArray:
     """A weight whose products have a variance of about 1. `name` is a format, and perhaps a group after a slash."""
     name, _, group = name.partition("/")
     format, std = FORMATS[name], shape[1] ** -0.5
@@ -33,7 +33,9 @@ def seeded(state: State, name: str, shape: tuple[int, int]) -> nk.QuantizedArray
         return state.uniform(spec.shape, np.uint8, 0, top).astype(spec.dtype)
 
     tops = 64, 2**format.bits if format.has_zero_points else 64, 0, 256, 0
-    return nk.QuantizedArray(name, shape, part(codes, 256), *(x and part(x, top) for x, top in zip(rest, tops, strict=True)))
+    return nk.QuantizedArray(
+        name, shape, part(codes, 256), *(x and part(x, top) for x, top in zip(rest, tops, strict=True))
+    )
 
 
 def _layer(state: State, format: str, prepare: Callable[[Any], Any] = lambda x: x, tolerance: float = 4e-3) -> None:

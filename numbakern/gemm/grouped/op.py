@@ -119,6 +119,8 @@ def _flattened(x: Any, weights: dict[str, Any], rest: tuple[Any, ...], settings:
     for name, weight in weights.items():
         if weight is None:
             raise TypeError(f"{name} is None; expected an array")
+        if type(weight) is QuantizedArray and weight.column_order is not None:
+            raise ValueError(f"{name} has a column_order; expected none. `linear` takes such experts one at a time")
     if QuantizedArray not in map(type, weights.values()):
         return (x, *weights.values(), *rest), settings
     operands = [

@@ -26,6 +26,7 @@ from numbakern.gemm.pairwise.nearest_plans import (
 )
 from numbakern.gemm.pairwise.problem import as_metric, check_points
 from numbakern.quantization.array import QuantizedArray
+from numbakern.quantization.op import in_stored_order
 from numbakern.quantization.reference import dequantize
 from numbakern.quantization.scheme import Parts, Scheme, operand_names
 from numbakern.quantization.streaming import part_axes
@@ -55,6 +56,8 @@ def nearest(
     k, metric = as_integer("k", k), as_metric(metric)
     if y is None:
         raise TypeError("y is None; expected an array")
+    if isinstance(y, QuantizedArray) and y.column_order is not None:
+        x = in_stored_order("x", x, y, stream)
     scheme, corpus = (y._scheme, (None, *y._parts)) if isinstance(y, QuantizedArray) else (None, (y, *_ABSENT))
     settings = ("k", k), ("metric", metric), ("scheme", scheme), ("block_of_k", None)
     return _NEAREST.apply((x, *corpus), settings, out, stream)

@@ -43,6 +43,7 @@ from numbakern.nn.norm_softmax.reference import norm
 from numbakern.quantization import reference
 from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.formats import FORMATS
+from numbakern.quantization.op import dequantize, from_stored_order, in_stored_order
 from numbakern.quantization.plans import record_quantize
 from numbakern.quantization.scheme import Parts, Scheme, operand_names, scheme_for
 from numbakern.quantization.streaming import part_axes
@@ -61,7 +62,8 @@ def quantized_linear(x: Any, weight: Any, bias: Any, residual: Any, **settings: 
 
 def float16_matmul(x: Any, weight: QuantizedArray) -> Any:
     """`x @ weight` for a float16 matrix `x`, whatever the weight's range. The weight's leading axes are its rows."""
-    return _MATMUL(x, *weight._parts, scheme=weight._scheme)
+    y = _MATMUL(x, *weight._parts, scheme=weight._scheme)
+    return y if weight.column_order is None else from_stored_order(y, weight)
 
 
 @declare(lambda x, weight, *, gated: (*x[:-1], weight[0] // 2 if gated else weight[0]))
@@ -123,6 +125,11 @@ def bitlinear(
 
 
 def _call(x: Any, weight: Any, bias: Any, residual: Any, *norm_weight: Any, **settings: Any) -> Any:
+    if type(x) is QuantizedArray and x._column_order is not None:
+        x = dequantize(x, getattr(weight, "dtype", np.float32), stream=settings["stream"])
+    if type(weight) is QuantizedArray and weight._column_order is not None:
+        x = in_stored_order("x", x, weight, settings["stream"])
+        norm_weight = tuple(in_stored_order("norm_weight", each, weight, settings["stream"]) for each in norm_weight)
     arrays: list[Any] = []
     schemes = []
     for name, operand in (("x", x), ("weight", weight)):
