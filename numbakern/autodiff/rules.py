@@ -30,7 +30,7 @@ def find(op: Any) -> Rule:
 
 def _refusal(rule: Rule, arguments: Arguments) -> str | None:
     """Why these arguments have no gradient, if so."""
-    if DECLARED[rule.op].state and arguments["state"] is not None:
+    if arguments.get("state") is not None and DECLARED[rule.op].state:
         return "state is given, which is updated in place; expected initial_state and return_state"
     return rule.refuses(arguments)
 

@@ -36,7 +36,7 @@ class Yield:
 Action = Handler | WaitUntil | Yield
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)  # the repr of a graph would grow exponentially
 class BasicBlock:
     """Instructions that run one after another, with no label or wait between them."""
 

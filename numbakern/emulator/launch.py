@@ -32,7 +32,7 @@ def coordinates(index: Any, extent: Dimensions) -> tuple[Any, Any, Any]:
     return index % extent[0], index // extent[0] % extent[1], index // (extent[0] * extent[1])
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False)
 class Launch:
     """One run of a kernel."""
 

@@ -41,7 +41,7 @@ def test_bad_lengths(forced, rng):
 def test_bad_lengths_in_the_backward_pass(forced, rng):
     call = backward(*inputs(rng, 3, 1, 1, 4, 20))
     for *lengths, message in BAD_LENGTHS[::3]:
-        assert_refused(message, lambda a, b: call.func(*call.args[:8], a, b, **call.keywords), *lengths)
+        assert_refused(message, lambda a, b: call.func(*call.args[:9], a, b, **call.keywords), *lengths)
 
 
 @pytest.mark.parametrize("kernel", ["wgmma", "mma", pytest.param("tiled", marks=exhaustive)])
@@ -114,7 +114,7 @@ def test_attention_with_an_empty_result_is_checked_too(backend, heads, kv_heads,
     assert_refused("kv_lengths holds 6;", lambda lengths: attention(q, k, k, kv_lengths=lengths), [1, 6])
     assert_refused("q_lengths holds 3;", lambda lengths: attention(q, k, k, q_lengths=lengths), [0, 3])
     call = backward(q, k, k)
-    assert_refused("kv_lengths holds 6;", lambda bad: call.func(*call.args[:9], bad, **call.keywords), [1, 6])
+    assert_refused("kv_lengths holds 6;", lambda bad: call.func(*call.args[:10], bad, **call.keywords), [1, 6])
     packed = [x[0].swapaxes(0, 1) for x in (q, k, k)]
     assert_refused("cu_seqlens_k falls", lambda bad: nk.varlen_attention(*packed, [0, 0, 0], bad), [0, 4, 3])
 

@@ -9,6 +9,7 @@ import pytest
 
 import numbakern as nk
 from numbakern.autodiff import rules
+from numbakern.gemm.grouped.op import Route
 from numbakern.runtime import backends
 from numbakern.runtime.array import overlap
 from tests.hardening.catalogue import OPS, leaves, mapped, resident, same_bits
@@ -30,6 +31,8 @@ def call_of(op, choice, **sizes):
 
 
 def cotangents_for(rng, result):
+    if isinstance(result, Route):  # the experts' numbers have none
+        result = result.weights
     return mapped(lambda x: nk.asarray(random(rng, x.shape, x.dtype)), result if type(result) is tuple else (result,))
 
 

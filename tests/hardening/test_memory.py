@@ -119,6 +119,8 @@ FINITE = {
     "bench.dry_run.dry_run_device": "one for each kind of card",
     "call.copies.copy_params": "one for each number of axes",
     "call.declaration.variadic": "one for each op",
+    "call.host_sums._adding": "one for each of our terms",
+    "compiler.host._own_loop": "one for each of our loops",
     "compiler.instruction.instruction": "one for each variant of a PTX instruction",
     "compiler.sources._closure": "one for each of our modules",
     "compiler.sources._locate": "one for each of our modules",
@@ -132,6 +134,7 @@ FINITE = {
     "quantization.encoder._packer": "one for each 8-bit float",
     "scans.prefix.plans.scan_tensor_type": "one for each number of axes",
     "scans.prefix.reference._loop_of": "one for each of our steps",
+    "tiles.thread_groups.exclusive_sum_of": "one for each dtype",
 }
 
 

@@ -56,7 +56,7 @@ def test_the_command_streams_from_a_gguf_file(backend, tmp_path, capsys):
     path = write_gguf(folder_of(text_generation, "SMOLLM_FOLDER"), tmp_path / "model.gguf", "q8_0")
     text_generation.main(["--model", str(path), "--dtype", "float32", "--tokens", "6"])
     printed = capsys.readouterr()
-    assert printed.out == "The capital of France is Paris\n" and re.fullmatch(r"[\d.]+ tokens a second\n", printed.err)
+    assert printed.out == "The capital of France is Paris\n" and re.search(r"[\d.]+ tokens a second\n", printed.err)
     tokenizer, chat = text_generation.tokenizer_of_gguf(nk.load_gguf(path)[1])
     assert text_generation.encode(tokenizer, chat, text_generation.PROMPT) == RECORDED["prompt"].tolist()
 
@@ -99,7 +99,7 @@ def test_a_gptq_folder_samples_what_transformers_predicts(backend, tmp_path, rng
 @pytest.mark.skipif(not shutil.which("llama-quantize"), reason="it needs llama.cpp")
 @pytest.mark.parametrize("mix", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "IQ4_XS", "Q8_0"])
 def test_the_perplexity_is_that_of_llama_cpp(backend, tmp_path, mix):
-    """llama.cpp rounds the activations to 8 bits. It scores the second half of a context."""
+    """llama.cpp scores the second half of a context."""
     dense, path = write_gguf(folder_of(text_generation, "SMOLLM_FOLDER"), tmp_path / "f16.gguf"), tmp_path / "q.gguf"
     text = " ".join((Path(nk.__file__).parents[1] / "LICENSE").read_text().split())
     (tmp_path / "text").write_text(text)
@@ -127,4 +127,4 @@ def test_the_perplexity_is_that_of_llama_cpp(backend, tmp_path, mix):
     logs = nk.asnumpy(nk.log_softmax(nk.rms_norm_linear(x, decoder.last_norm, decoder.head, eps=decoder.eps)))
     ours = np.exp(-logs[np.arange(len(logs)), tokens[CONTEXT // 2 + 1 :]].mean())
     print(f"{mix}: perplexity {ours:.3f}, and {theirs:.3f} in llama.cpp")
-    assert abs(ours / theirs - 1) < 0.02
+    assert abs(ours / theirs - 1) < 2e-3

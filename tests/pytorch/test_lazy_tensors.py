@@ -22,7 +22,7 @@ def negated(x):
 
 def check_negative_bits(op, compiler):
     function, tensors = through_torch(op), tensors_for(op)
-    lazy = {name: x if x.dtype == torch.bool else negated(x) for name, x in tensors.items()}
+    lazy = {name: x if x.dtype in (torch.bool, torch.float8_e4m3fn) else negated(x) for name, x in tensors.items()}
     got, want = compiled(function, compiler)(lazy), function(tensors)
     torch.testing.assert_close(got, want)
     cotangents = [torch.arange(x.numel()).view(x.shape).to(x).cos() for x in leaves(want)]

@@ -32,7 +32,9 @@ def assert_equal(tensors, arrays):
 def test_it_is_the_op_and_passes_pytorchs_checks(backend, device, name):
     tensors, state, want = tensors_for(name, device)
     with Operators() as operators:
-        y = getattr(nkt, name)(**tensors, state=state, state_indices=torch.tensor(INDICES, device=device))
+        y = getattr(nkt, BY_NAME[name].function.__name__)(
+            **tensors, state=state, state_indices=torch.tensor(INDICES, device=device)
+        )
     assert_equal([y, *leaves(state)], want)
     assert all(part._version for part in leaves(state))
     if name in ("causal_conv1d", "rwkv8"):

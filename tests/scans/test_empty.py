@@ -16,7 +16,7 @@ def test_bad_borders_with_no_result(backend, op, empty):
     if empty == "channels":
         axis = next(iter(op.arrays.values())).axes[2]
         arrays = op.inputs(np.float32, B=1, T=2, **{axis: 0})
-    with pytest.raises(ValueError, match=f"{op.name}: cu_seqlens holds 3"):
+    with pytest.raises(ValueError, match=f"{op.function.__name__}: cu_seqlens holds 3"):
         op.function(**resident(arrays), cu_seqlens=nk.asarray([0, 3]))
         nk.synchronize()
     assert not op.function(**resident(arrays), cu_seqlens=nk.asarray([0, 0])).size

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import numbakern as nk
+from numbakern.base.trees import present
 from tests.scans import sequence_ops as ops
 from tests.support.checks import assert_close, epsilon, random, wide
-from tests.support.gradients import leaves
 
 pytestmark = pytest.mark.gpu
 halves = pytest.mark.parametrize("dtype", [nk.bfloat16, np.float16], ids=["bfloat16", "float16"])
@@ -121,5 +121,5 @@ def test_more_rows_than_a_grid_has_and_the_same_bits(rng, model):
     first, second = pullback(repeated(dy)), pullback(repeated(dy))
     for name in timed:
         assert_close(first[name][-1:], alone[name], 1e-4, 1e-2)
-    for ours, again in zip(leaves(tuple(first.values())), leaves(tuple(second.values())), strict=True):
+    for ours, again in zip(present(tuple(first.values())), present(tuple(second.values())), strict=True):
         assert nk.asnumpy(nk.sum(ours != again)) == 0

@@ -37,7 +37,7 @@ def build(kernel: KernelTraits[ProcessConfig]) -> Any:
     plain, scheduler, value = PlainPath(traits), BackwardScheduler(block_m, traits.packed), traits.accumulator.type
     single, four, sinks = Elements(traits.accumulator), Elements(traits.accumulator, 4), plain.sinks
 
-    @cuda.jit(launch_bounds=PROCESS_THREADS)
+    @cuda.jit(launch_bounds=(PROCESS_THREADS, 1))
     def attention_bwd_overflow(args: OverflowArguments) -> None:
         # Look for a mark on any block of this KV head's queries
         seqlens, workspace = args.seqlens, args.workspace

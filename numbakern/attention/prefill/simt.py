@@ -11,6 +11,7 @@ a double buffer, a chunk of columns at a time, so a large head needs little more
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from numba import cuda
@@ -86,7 +87,7 @@ def _attend(kernel: KernelTraits[SimtConfig], listed: bool) -> tuple[SplitSchedu
     p_tile, gemm = PaddedTile(accumulator, config.block_m, block_n), SimtMma(thread_rows, kv_tile)
     kv_rows, fp8 = CacheRows(kv_tile, traits.kv_dtype), traits.fp8 is not None
     outputs = Elements(accumulator if split_kv else dtype, vector)
-    scheduler = SplitScheduler.of(kernel)
+    scheduler = replace(SplitScheduler.of(kernel), listed=listed)
     blocks, cache, overflow = scheduler.blocks, KVCache(traits.paged), Overflow(traits)
     mask, epilogue = Mask(traits), Epilogue(traits)
     reduce_max, reduce_sum = Reduction(larger, accumulator, ROW_THREADS), Reduction(add, accumulator, ROW_THREADS)
@@ -214,8 +215,8 @@ def _attend(kernel: KernelTraits[SimtConfig], listed: bool) -> tuple[SplitSchedu
             scale_all(acc_o, thread_rows * thread_columns, inputs.v_scale, tile)
         own_sum = value(0)
         for i in unrolled(thread_rows):
-            row_sum[i] = reduce_sum.in_warp(row_sum[i])
-            own_sum = row_sum[i] if thread == i else own_sum
+            whole = reduce_sum.in_warp(row_sum[i])
+            row_sum[i], own_sum = whole, whole if thread == i else own_sum
         for i in unrolled(thread_rows):
             row = gqa_row(seqlens, tile, row0 + i)
             if row.exists:

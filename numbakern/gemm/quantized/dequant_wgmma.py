@@ -76,7 +76,7 @@ class _Tile(NamedTuple):
 
 def build(traits: WgmmaTraits) -> Any:
     config, dtype, scale_acc = traits.config, traits.dequant.dtype, traits.dequant.scale_acc
-    bits, permutes, ordered = traits.dequant.codes.format.low_bits, config.permutes, config.ordered
+    bits, permutes = traits.dequant.codes.format.low_bits, config.permutes
     block_m, block_n, consumers, tiles = config.block_m, config.block_n, config.consumers, config.consumer_tiles
     buffers, stage_k_tiles, units = config.register_buffers, config.stage_k_tiles, config.stage_k_tiles * tiles
     rows = Rows(traits.grouping, block_m, traits.epilogue, memory.PAST_L1)
@@ -262,11 +262,7 @@ def build(traits: WgmmaTraits) -> Any:
                 read_codes(words, first_vector, unit + 1)
             target = part(partial, buffer * count) if promotes else part(acc, n_tile * count)
             b = smem.x(stage) + k_inner * x_tile.nbytes
-            if ordered:
-                sync.bar_sync(1 + warpgroup(), 256)
             mma.mma_async(target, part(a, buffer * _A_WORDS), 0, b, not promotes)
-            if ordered:
-                sync.bar_arrive(2 - warpgroup(), 256)
 
             # Wait for the unit before, and at the end for this one
             if buffers > 1 and unit > 0:
@@ -361,8 +357,6 @@ def build(traits: WgmmaTraits) -> Any:
         tile = locate(work, out, mine, index)
         fill(scales, fetches * row_words, 0)
         fetch_scales(scales, w, out, tile.first, tile.k_begin)
-        if ordered and warpgroup() == 1:
-            sync.bar_arrive(1, 256)
         while index < mine.tile_end:
             next_tile = locate(work, out, mine, min(i32(index + 1), i32(mine.tile_end - 1)))
             k_iter = mainloop(acc, scales, k_iter, w, out, tile, next_tile)
@@ -381,8 +375,6 @@ def build(traits: WgmmaTraits) -> Any:
                     mend_tile(acc, plain_x, w, tile_out, groups, _Tile(first, m0, m_end, k_begin, k_end))
                 store_tile(acc, tile_out, tile)
             index, tile = i32(index + 1), next_tile
-        if ordered and warpgroup() == 0:
-            sync.bar_sync(1, 256)
 
     @cuda.jit(launch_bounds=(config.threads, 1))
     def dequant_wgmma(

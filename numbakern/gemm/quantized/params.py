@@ -269,7 +269,6 @@ class WgmmaConfig:
     splits: int = 1
     permutes: bool = True
     """Whether `x` is permuted first. Otherwise the codes are, by `Dequantizer.dequantize_in_order`."""
-    ordered: bool = False
 
     @property
     def block_n(self) -> int:

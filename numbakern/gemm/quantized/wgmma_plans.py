@@ -47,7 +47,8 @@ _RAW_WGMMA = KernelRef("dequant_raw_wgmma", lambda: numbakern.gemm.quantized.raw
 _PERMUTE_ROWS = KernelRef("dequant_permute_rows", lambda: numbakern.gemm.quantized.permute.build_rows)
 _PERMUTE_RAW = KernelRef("dequant_permute_raw", lambda: numbakern.gemm.quantized.permute.build_raw)
 
-_WGMMA_MAX_M = 4096
+_WGMMA_MAX_M, _IN_ORDER_MAX_M = 1536, 4096
+"""With more rows, a dense copy and a dense GEMM are quicker."""
 _RAW_SHAPES = (4, 1, 1), (2, 1, 2)
 """Each is `consumers`, `consumer_tiles` and `register_buffers`. Four consumers have too few registers to dequantize."""
 _SCALE_ACC_MAX_M = 64
@@ -69,7 +70,7 @@ class DequantWgmma(Kernel[Problem, WgmmaConfig]):
         return declines_tma(problem, hardware)
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
-        return too_many_rows(problem, _WGMMA_MAX_M)
+        return too_many_rows(problem, _IN_ORDER_MAX_M if _takes_x_in_order(problem) else _WGMMA_MAX_M)
 
     def choose(self, problem: Problem, hardware: Hardware) -> WgmmaConfig:
         return min(self.candidates(problem, hardware), key=lambda config: _cycles(problem, hardware, config))

@@ -124,7 +124,7 @@ def test_packed_sequences(backend, rng, kernel):
         assert bits(x[:140] for x in call()) == bits(x[:140] for x in got)
         for wild in ([7, 900, -4, 100, 50, 2**40, 3], [0, 0, 0, 300, 10, 310, 310]):  # they must not hang or overrun
             with pytest.raises(ValueError, match="cu_seqlens_"):
-                nk.asnumpy(call.func(*call.args[:7], nk.asarray(wild), nk.asarray(wild), **call.keywords)[0])
+                nk.asnumpy(call.func(*call.args[:8], nk.asarray(wild), nk.asarray(wild), **call.keywords)[0])
 
 
 @pytest.mark.targets("sm_75")

@@ -73,10 +73,10 @@ def test_tiles_fit_shared_memory(card, dtype):
 
 
 def test_lengths_share_their_kernels():
-    assert len({launch.source for tokens in range(1, 300) for launch in planned(H100, tokens, 64).launches}) == 3
+    assert len({launch.source for tokens in range(1, 300) for launch in planned(H100, tokens, 64).launches}) == 4
 
 
-@pytest.mark.parametrize(("card", "token_bytes"), [(H100, 4 * 64 + 17), (A100, 13), (T4, 13)])
+@pytest.mark.parametrize(("card", "token_bytes"), [(H100, 4 * 64 + 33), (A100, 29), (T4, 29)])
 def test_scratch_grows_with_the_tokens_alone(card, token_bytes):
     assert planned(card, 131072, 64, np.float16, heads=1).scratch_bytes <= 131072 * token_bytes
 

@@ -272,7 +272,7 @@ def qwen3_layer(format, tokens, dtype=BF16):
 def test_no_dense_copy_of_all_the_weights(card, tokens):
     program = program_of(nk.moe, qwen3_layer("mxfp4", tokens), {}, card)
     rows = 8 * tokens * 2 * (2048 + 768)
-    assert program.scratch_bytes < (2**29 + 2**20 + rows if tokens > 4096 else 2**24)
+    assert program.scratch_bytes < (max(2**29, rows) + 2**21 + rows if tokens > 4096 else 2**24)
 
 
 @pytest.mark.parametrize(

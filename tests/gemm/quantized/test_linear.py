@@ -253,7 +253,7 @@ def test_int8_limbs_turn_what_is_not_finite_into_nan_in_its_own_row(backend, rng
         ((16, 4096, 4096), 128, ("dequant_small_m_half",)),
         ((16, 28672, 8192), 128, ("dequant_permute_raw", "dequant_raw_wgmma")),
         ((16, 28672, 8192), 32, ("dequant_permute_raw", "dequant_raw_wgmma")),
-        ((17, 4096, 4096), 128, ("dequant_permute_rows", "dequant_wgmma", "split_k_reduce")),
+        ((17, 4096, 4096), 128, ("dequant_wgmma", "split_k_reduce")),
     ],
 )
 def test_the_launches_for_a_few_rows_on_hopper(shape, group_size, launches):
