@@ -72,13 +72,17 @@ class Mask(WithTraits):
         return self.value(1) if self.prescaled else scalar(params.scale, self.value)
 
     @device
-    def apply(self, s: Registers, params: ScoreParams, batch: int, queries: tuple[Query, Query], block: int) -> None:
-        """Finish the scores of one of `KeyBlocks`. Only a partial one pays for the mask."""
+    def apply(self, s: Registers, params: ScoreParams, batch: int, queries: tuple[Query, Query], block: int) -> bool:
+        """Finish the scores of one of `KeyBlocks`. Only a partial one pays for the mask.
+
+        Returns whether the scores are `unguarded`, as `OnlineSoftmax.update` takes it.
+        """
         edge = self.prepare(s, params, batch, queries, block)
         if self.masked and self.blocks.is_partial(block):
             self._apply_global(s, params, batch, queries, i32(self.blocks.key(block) + fragment_column()))
         if edge:
             self.hide_edges(s, queries, block)
+        return not edge
 
     @device
     def prepare(self, s: Registers, params: ScoreParams, batch: int, queries: tuple[Query, Query], block: int) -> bool:
@@ -93,7 +97,7 @@ class Mask(WithTraits):
                 for slot in unrolled(self.S.thread_columns):
                     i = self.S.index(row, slot)
                     s[i] = self.modified(s[i], params, batch, queries[row], i32(key + self.S.slot_column(slot)))
-        else:
+        elif not self.guards_late:
             self._scale_and_guard_rows(s, params)
         return edge
 
@@ -201,6 +205,11 @@ class Mask(WithTraits):
         if self._narrows:  # a finite entry must stay finite
             return score + self.value(_LOWEST if -math.inf < entry < _LOWEST else entry)
         return score + self.value(entry)
+
+    @property
+    def guards_late(self) -> bool:
+        """Whether the softmax guards the blocks that have no edge. Here, that would delay its exponentials."""
+        return self.traits.dtype in dtypes.HALVES and not (self.traits.masked or self.traits.prescaled)
 
     @property
     def _transforms(self) -> bool:

@@ -212,6 +212,7 @@ class Overflow(PlainPath):
                 _shfl_idx(theirs, mine, source)
                 if theirs[0]:
                     self._attend(call, tile, Row(tile.batch, theirs[1], theirs[2], True, True), column)
+            syncwarp()  # without it, ptxas keeps none of the caller's loops in uniform registers
 
     @device
     def _attend(self, call: Call, tile: WorkTile, row: Row, column: int) -> None:

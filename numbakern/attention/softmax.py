@@ -28,7 +28,7 @@ from numbakern.compiler.language import (
     u32,
     unrolled,
 )
-from numbakern.ptx.arithmetic import LOG2_E, exp2, log2, maximum, reciprocal
+from numbakern.ptx.arithmetic import LOG2_E, exp2, log2, maximum, reciprocal, selp
 from numbakern.ptx.sync import bar_sync
 from numbakern.ptx.warp import LANES, lane, shfl, vote_any
 from numbakern.tiles.accumulator import Accumulator, quad_lane, quad_sum
@@ -56,6 +56,8 @@ _shfl_bfly = shfl("bfly", 1)
 class OnlineSoftmax(Static):
     S: Accumulator
     O: Accumulator  # noqa: E741
+    guards: bool
+    """It is `Mask.guards_late`."""
 
     @device
     def reset(self, state: Registers) -> None:
@@ -64,8 +66,11 @@ class OnlineSoftmax(Static):
             state[_THRESHOLD + row] = reinterpret(i32(_ALWAYS), f32)
 
     @device
-    def update(self, state: Registers, s: Registers, softmax_scale: float) -> bool:
+    def update(self, state: Registers, s: Registers, softmax_scale: float, unguarded: bool) -> bool:
         """Replace s by p, in place. Returns whether `acc_o` needs `rescale`.
+
+        If s is `unguarded`, a -inf in it hides no key, and makes its row's sum NaN. The products of the exponents in
+        pairs show one, and cost no time beside the exponentials.
 
         Floats compare with a threshold that is not negative as their bits do, and Hopper has a three-integer maximum.
         """
@@ -79,10 +84,15 @@ class OnlineSoftmax(Static):
         moved = vote_any(passed)
         if moved:
             self._raise_row_max(state, s, shifts, scale)
-        for i in unrolled(self.S.count):
-            row = self.S.row_slot(i)
-            s[i] = exp2(s[i] * scale - shifts[row])
-            state[ROW_SUM + row] += s[i]
+        products = registers(2, f32)
+        products[0], products[1] = 0, 0
+        for pair in unrolled(self.S.count // 2):
+            row = self.S.row_slot(2 * pair)
+            first, second = s[2 * pair] * scale - shifts[row], s[2 * pair + 1] * scale - shifts[row]
+            s[2 * pair], s[2 * pair + 1], products[row] = exp2(first), exp2(second), first * second + products[row]
+            state[ROW_SUM + row] = state[ROW_SUM + row] + s[2 * pair] + s[2 * pair + 1]
+        for row in unrolled(2 * self.guards):
+            state[ROW_SUM + row] += selp(unguarded, products[row], f32(0)) * f32(0)
         return moved
 
     @device

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from numba import cuda
+
 from numbakern.base.dtypes import FP8_E4M3, FP8_E5M2
 from numbakern.compiler.language import (
     Registers,
@@ -47,10 +49,16 @@ def _prefetch_range(array: int, begin: int, end: int, size: int) -> None:
 
 
 @device
+def _table(entries: int) -> int:
+    """A constant for `prmt`, made to look as if it varied. ptxas would move a constant into a register at every use."""
+    return u32(entries ^ cuda.threadIdx.z)
+
+
+@device
 def look_up_four(word: int) -> int:
     """The codebook's levels plus 128, a byte each, for the four codes of a word's low 16 bits."""
     index = word & 0x7777
-    low, high = prmt(_CODEBOOK[0], _CODEBOOK[1], index), prmt(_CODEBOOK[2], _CODEBOOK[3], index)
+    low, high = prmt(_table(_CODEBOOK[0]), _CODEBOOK[1], index), prmt(_table(_CODEBOOK[2]), _CODEBOOK[3], index)
     return prmt(low, high, lop3_and_or(word >> 1, 0x4444, 0x3210))
 
 
@@ -241,10 +249,10 @@ class Decoder(Static):
         if self.format.high_bits == 1:
             spread = u32(u32(u32(high & 0x55) * 0x410410) & 0x10101010)
         else:
-            spread = prmt(0x30201000, 0, high & 0x3333)
+            spread = prmt(_table(0x30201000), 0, high & 0x3333)
         if self.format.low_bits == 2:
             low = u32(words[eight >> 1] >> 16 * (eight & 1) + 2 * odd)
-            return u32(prmt(0x03020100, 0, low & 0x3333) | spread >> 2)
+            return u32(prmt(_table(0x03020100), 0, low & 0x3333) | spread >> 2)
         return lop3_and_or(words[eight] >> 4 * odd, 0x0F0F0F0F, spread)
 
     @property

@@ -84,7 +84,8 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
         scheduler = DecodeScheduler(block_n, heads, traits.windowed, kernel.decode_rows, config.prefill_cost / 100)
     sequence_tile = packed_sequence if mixed else whole_sequence
     blocks, overflow = KeyBlocks(block_n, traits.masked), Overflow(traits)
-    mask, softmax, epilogue = Mask(traits, warp_keys), OnlineSoftmax(S, O), Epilogue(traits)
+    mask, epilogue = Mask(traits, warp_keys), Epilogue(traits)
+    softmax = OnlineSoftmax(S, O, mask.guards_late)
     warp_combine = WarpCombine(O, heads * warps_m, warps_n, smem)
 
     @cuda.jit(launch_bounds=(LANES * (consumer_warps + producers), 1))
@@ -281,8 +282,8 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
             gemm_qk(s, q_fragments, k_smem, head * headed[0], key0)
             if fp8:
                 S.scale(s, k_scale)
-            mask.apply(s, params, tile.batch, queries, block)
-            if softmax.update(state, s, softmax_scale):
+            unguarded = mask.apply(s, params, tile.batch, queries, block)
+            if softmax.update(state, s, softmax_scale, unguarded):
                 softmax.rescale(state, acc_o)
             gemm_pv(acc_o, s, k_smem + k_tile.nbytes, head * headed[1], key0, tile.kv_length - blocks.key(block))
             pipeline.consumer_release_fenced(k_iter + n_block)

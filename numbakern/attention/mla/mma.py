@@ -51,7 +51,8 @@ def build(kernel: KernelTraits[MlaMmaConfig]) -> Any:
     v_tile = replace(k_tile, transposed=True)
     S, O = Accumulator(16, block_n, dtype), Accumulator(16, columns, dtype)  # noqa: E741
     scheduler, cache = MlaScheduler(block_n, 1, False, config.block_m), KVCache(True)
-    mask, softmax, epilogue = Mask(traits, block_n), OnlineSoftmax(S, O), SlicedEpilogue(traits, columns)
+    mask, epilogue = Mask(traits, block_n), SlicedEpilogue(traits, columns)
+    softmax = OnlineSoftmax(S, O, mask.guards_late)
     wait_for_q = memory.cp_async_wait(stages - 1)
 
     @cuda.jit(launch_bounds=(threads, 1))
@@ -102,8 +103,8 @@ def build(kernel: KernelTraits[MlaMmaConfig]) -> Any:
             sum_slices(s, warp_m, warp_k)
 
             # The online softmax
-            mask.apply(s, args.params, tile.batch, queries, i32(first_key + n_block * block_n))
-            if softmax.update(state, s, softmax_scale):
+            unguarded = mask.apply(s, args.params, tile.batch, queries, i32(first_key + n_block * block_n))
+            if softmax.update(state, s, softmax_scale, unguarded):
                 softmax.rescale(state, acc_o)
 
             # acc_o += p @ v

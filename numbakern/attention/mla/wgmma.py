@@ -66,7 +66,8 @@ def build(kernel: KernelTraits[MlaWgmmaConfig]) -> Any:
     qk, pv = Wgmma(q_tile, k_tile), Wgmma(None, v_tile, b_transposed=True)
     S, O = qk.accumulator, pv.accumulator  # noqa: E741
     scheduler = MlaScheduler(block_n, 1, False, config.block_m)
-    mask, softmax, epilogue = Mask(traits, block_n), OnlineSoftmax(S, O), SlicedEpilogue(traits, columns)
+    mask, epilogue = Mask(traits, block_n), SlicedEpilogue(traits, columns)
+    softmax = OnlineSoftmax(S, O, mask.guards_late)
     fence_p, tma_load = wgmma.fence_operand(S.operand_words, dtype), tma.load(4)
 
     @cuda.jit(launch_bounds=(config.threads, 1))
@@ -202,9 +203,9 @@ def build(kernel: KernelTraits[MlaWgmmaConfig]) -> Any:
             qk.fence_operand(s)
 
             # The online softmax, whose results go to the other warpgroup too
-            mask.apply(s, args.params, tile.batch, queries, i32(first_key + n_block * block_n))
+            unguarded = mask.apply(s, args.params, tile.batch, queries, i32(first_key + n_block * block_n))
             fill(row_stats, ROW_STATS, 1)
-            if softmax.update(state, s, softmax_scale):
+            if softmax.update(state, s, softmax_scale, unguarded):
                 row_stats[0], row_stats[1] = state[RESCALE], state[RESCALE + 1]
             S.to_operand(p, s)
             for i in unrolled(S.operand_words // 4):

@@ -52,7 +52,8 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
     S, O = Accumulator(16, warp_keys, dtype), Accumulator(16, head_dim_v, dtype)  # noqa: E741
     scheduler = SplitScheduler.of(kernel)
     blocks, cache, overflow = scheduler.blocks, KVCache(traits.paged), Overflow(traits)
-    mask, softmax, epilogue = Mask(traits, warp_keys), OnlineSoftmax(S, O), Epilogue(traits)
+    mask, epilogue = Mask(traits, warp_keys), Epilogue(traits)
+    softmax = OnlineSoftmax(S, O, mask.guards_late)
     warp_combine = WarpCombine(O, warps_m, warps_n, smem)
     wait_for_q, wait_for_kv, wait_for_all = map(memory.cp_async_wait, (stages - 1, stages - 2, 0))
 
@@ -134,8 +135,10 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
                 S.scale(s, k_scale)
 
             # The online softmax
-            mask.apply(s, params, tile.batch, queries, i32(blocks.block(start, n_block, n_blocks) + warp_n * warp_keys))
-            if softmax.update(state, s, softmax_scale):
+            unguarded = mask.apply(
+                s, params, tile.batch, queries, i32(blocks.block(start, n_block, n_blocks) + warp_n * warp_keys)
+            )
+            if softmax.update(state, s, softmax_scale, unguarded):
                 softmax.rescale(state, acc_o)
 
             # acc_o += p @ v

@@ -114,7 +114,8 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
     pv = Wgmma(None, v_tile, b_transposed=True)  # a transposed operand comes in whole boxes
     S, scheduler = qk.accumulator, TileScheduler(block_m * cluster, traits.packed, paged=paged)
     work = PrefillScheduler(block_m, kernel.decode_rows) if mixed else scheduler
-    mask, softmax = Mask(traits, block_n), OnlineSoftmax(S, Accumulator(16, head_dim_v))
+    mask = Mask(traits, block_n)
+    softmax = OnlineSoftmax(S, Accumulator(16, head_dim_v), mask.guards_late)
     epilogue, o_store, o_subtiles = Epilogue(traits), TmaStore(dtype, rank=4), v_tile.columns // BOX_COLUMNS
     blocks, overflow = KeyBlocks(block_n, listed), Overflow(traits)
     fence_p = wgmma.fence_operand(S.operand_words, dtype)
@@ -413,8 +414,8 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
             if n_blocks > 0:
                 if fp8:
                     S.scale(s, k_scale)
-                mask_iter = apply_mask(s, params, tile.batch, queries, block, mask_iter)
-                softmax.update(state, s, softmax_scale)
+                mask_iter, unguarded = apply_mask(s, params, tile.batch, queries, block, mask_iter)
+                softmax.update(state, s, softmax_scale, unguarded)
             wait_for_pv(s, acc_o, p, k_iter)
             S.to_operand(p, s)
 
@@ -435,8 +436,8 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
                     pipeline_q.consumer_release(tile_iter)
                 if fp8:
                     S.scale(s, k_scale)
-                mask_iter = apply_mask(s, params, tile.batch, queries, block, mask_iter)
-                row_max_moved = softmax.update(state, s, softmax_scale)
+                mask_iter, unguarded = apply_mask(s, params, tile.batch, queries, block, mask_iter)
+                row_max_moved = softmax.update(state, s, softmax_scale, unguarded)
                 wait_for_pv(s, acc_o, p, k_iter)
                 S.to_operand(p, s)
                 if row_max_moved:
@@ -450,11 +451,12 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
             o_store.store_tail()
 
     @device
-    def apply_mask(s: Registers, params: ScoreParams, batch: int, queries: Any, block: int, mask_iter: int) -> int:
-        """Returns the new `mask_iter`."""
+    def apply_mask(
+        s: Registers, params: ScoreParams, batch: int, queries: Any, block: int, mask_iter: int
+    ) -> tuple[int, bool]:
+        """Returns the new `mask_iter`, and what `Mask.apply` does."""
         if not staged:
-            mask.apply(s, params, batch, queries, block)
-            return mask_iter
+            return mask_iter, mask.apply(s, params, batch, queries, block)
         edge = mask.prepare(s, params, batch, queries, block)
         if blocks.is_partial(block):
             row, step = (thread_row() & wgmma.ROWS - 1, 8) if params.mask.strides[2] else (0, 0)
@@ -463,7 +465,7 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
             mask_iter = i32(mask_iter + consumers)
         if edge:
             mask.hide_edges(s, queries, block)
-        return mask_iter
+        return mask_iter, False
 
     @device
     def issue_gemms(

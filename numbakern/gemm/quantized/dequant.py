@@ -158,15 +158,22 @@ class Dequantizer(Static):
 
         Two codes, 16 bits apart, are masked into the mantissas of a magic number. One fma undoes their shift.
         """
-        shift = first % (self._mantissa // self._bits) * self._bits
+        magic, step, room = self._bias_for_bytes()
+        shift = first % (room // self._bits) * self._bits
         mask, factor = 0x10001 * ((1 << self._bits) - 1) << shift, f32(1) / f32(1 << shift)
-        biased = lop3_and_or(word >> first * self._bits - shift, mask, self._splat(self._magic))
-        return self._fma(biased, self._splat(factor), self._splat(-self._magic * factor - zero_point))
+        biased = lop3_and_or(word >> first * self._bits - shift, mask, self._splat(magic))
+        offset = -magic * factor - zero_point / self._levels_gain
+        return self._fma(biased, self._splat(step * factor), self._splat(offset))
+
+    @device
+    def _bias_for_bytes(self) -> tuple[float, float, int]:
+        """The magic number, the factor that makes its last place a level, and the bits that it has room for."""
+        return (f32(0), f32(2.0**127), 8) if self._levels_gain > 1 else (self._magic, f32(1), self._mantissa)
 
     @device
     def _convert_bytes(self, word: int, selector: int, zero_point: float) -> int:
-        """Two of a word's bytes become the low bytes of a magic number or, if they need 8 bits, of subnormal ones."""
-        magic, step = (f32(0), f32(2.0**127)) if self._levels_gain > 1 else (self._magic, f32(1))
+        """Two of a word's bytes become the low bytes of the magic number."""
+        magic, step, _ = self._bias_for_bytes()
         biased = prmt(word, self._splat(magic) >> 8, selector)
         return self._fma(biased, self._splat(step), self._splat(-magic - zero_point / self._levels_gain))
 
@@ -233,7 +240,10 @@ class Dequantizer(Static):
 
     @property
     def _levels_gain(self) -> float:
-        return self.in_order_gain if self.traits.codes.format.codebook else f32(1)
+        """bfloat16 takes whole bytes as subnormal numbers, where the scale has the range to make up for it."""
+        format = self.traits.codes.format
+        bytewise = format.bits == 4 and format.scale in (dtypes.FLOAT16, dtypes.UINT8, dtypes.INT8)
+        return self.in_order_gain if bytewise and not self.traits.scale_acc else f32(1)
 
     @property
     def _exact_scales(self) -> bool:

@@ -158,7 +158,7 @@ class MmaTraits:
 
 X_BOX_COLUMNS = 64
 """Halves of `x` are folded into rows of so many, which lets lanes read their elements from different banks."""
-LIMB_TILE_BYTES = 4 * TILE_K + 32
+LIMB_TILE_BYTES = 4 * TILE_K + 64
 """One K tile of one row of `x`, as int8 limbs, takes so much shared memory."""
 LIMB_WARP_K = 32 * THREAD_K
 """A warp splits so many elements of `x` into limbs at once."""
@@ -177,6 +177,8 @@ class SmallMConfig:
     stages: int
     """Each slice of K has an equal part of the stages to itself."""
     block_m: int = 8
+    blocks_per_sm: int = 1
+    """With room for two, a block of the next launch can start and prefetch while this one runs."""
 
     @property
     def block_n(self) -> int:

@@ -57,7 +57,7 @@ from numbakern.ptx.arithmetic import divide, maximum, power_of_two, rsqrt
 from numbakern.ptx.bits import prmt
 from numbakern.ptx.convert import round_to_int32
 from numbakern.ptx.warp import LANES, lane, shfl, warp
-from numbakern.quantization.decoder import Decoder
+from numbakern.quantization.decoder import Decoder, look_up_four
 from numbakern.quantization.params import QTensor
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane, quad_leader
 from numbakern.tiles.elements import Elements, fill
@@ -367,7 +367,7 @@ def build_half(traits: SmallMTraits) -> Any:
 
     body = _kernel_body(traits, _MathPolicy(prepare_x, load_x, read_x, mma_tile, block_m // 8 * PAIRS, 1))
 
-    @cuda.jit(launch_bounds=(traits.config.threads, 1))
+    @cuda.jit(launch_bounds=(traits.config.threads, traits.config.blocks_per_sm))
     def small_m_half(x: TensorMap, work: SmallMParams, w: QTensor, out: EpilogueParams, plain_x: Tensor2) -> None:
         body(x, work, w, out, plain_x)
 
@@ -379,8 +379,9 @@ _TOP_EXPONENT = 28
 """The exponent that is given to the largest element of a K tile."""
 _LIMB_BIAS = 0x808080
 """Adding it, and then flipping its bits, makes the three low bytes signed."""
-_STATS_OFFSET = _LIMBS * TILE_K
-"""A K tile of a row is (half of a vector, limb, vector, 4 fragments), then a scale and a sum for each quad lane."""
+_STATS, _STATS_OFFSET = 4, _LIMBS * TILE_K
+"""A K tile of a row is (half of a vector, limb, vector, 4 fragments), then each quad lane's `_STATS`: a scale, and the
+sum of each group."""
 _quad_max = Reduction(device(lambda a, b: maximum(a, b)), dtypes.FLOAT32, 4)
 _quad_sum, _warp_sum = Reduction(add, dtypes.FLOAT32, 4), Reduction(add, dtypes.FLOAT32)
 _SHRINK = f32(2.0**-80)
@@ -396,14 +397,18 @@ def build_int8(traits: SmallMTraits) -> Any:
 
     With `scale_acc`, the eight columns of B are the four limbs of two rows. If a scale holds only for a vector, they
     are two limbs of each vector, with zeros against the other vectors' codes, and a second B has the other two.
+    Codes with high bits, and a codebook's levels, are first put together as whole bytes.
 
     With a `norm`, x is one row, and is first replaced by `x / sqrt(mean(x²) + eps) * weight`, rounded to its dtype.
     """
     config, bits, scale_acc = traits.config, traits.dequant.bits, traits.dequant.scale_acc
     decoder, smem = Decoder(traits.dequant.codes), SharedMemory(traits.smem)
+    codebook, joined, groups = decoder.format.codebook, decoder.format.high_bits > 0, decoder.num_scales
     x_vector, normed = Elements(traits.dequant.dtype, 8), traits.norm is not None
     norm_vector = Elements(traits.norm or dtypes.FLOAT32, 8)
-    per_byte, mask, gain = 8 // bits, 0x01010101 * ((1 << bits) - 1), f32(decoder.format.gain)
+    per_byte, step = (1, 0) if codebook else (2, 0) if joined else (8 // bits, bits)
+    load_stats = _load_8 if groups == 1 else _load_16
+    mask, gain = 0x01010101 * ((1 << bits) - 1), f32(decoder.format.gain)
     consumer_threads, mmas = LANES * config.k_slices * config.warps_n, 1 if scale_acc else 2
 
     @device
@@ -415,7 +420,7 @@ def build_int8(traits: SmallMTraits) -> Any:
         """Fragment `f` has the elements whose codes are number `f % per_byte` in the bytes of word `f // per_byte`."""
         fixed, limbs = registers(4, u32), registers(_LIMBS * _FRAGMENTS, u32)
         for f in unrolled(_FRAGMENTS):
-            factor = power_of_two(127 + _TOP_EXPONENT - f % per_byte * bits)
+            factor = power_of_two(127 + _TOP_EXPONENT - f % per_byte * step)
             for i in unrolled(4):
                 fixed[i] = (
                     round_to_int32(values[(f // per_byte * 4 + i) * per_byte + f % per_byte] * factor) + _LIMB_BIAS
@@ -431,20 +436,23 @@ def build_int8(traits: SmallMTraits) -> Any:
     @device
     def write_vector(target: int, vector: int, values: Registers) -> None:
         """A quad has the four vectors of a K tile."""
-        absmax, x_sum, stats = f32(0), f32(0), registers(2, f32)
+        absmax, stats = f32(0), registers(_STATS, f32)
+        fill(stats, _STATS, 0)
         for i in unrolled(THREAD_K):
             absmax = maximum(absmax, abs(values[i]))
         exponent = min(max(reinterpret(_quad_max.in_warp(absmax), i32) >> 23, _TOP_EXPONENT - 22), 253)
         for i in unrolled(THREAD_K):
             values[i] *= power_of_two(254 - exponent)
-            x_sum += values[i]
+            stats[1 + i * groups // THREAD_K] += values[i]
         write_limbs(target + 16 * vector, values)
         if scale_acc:  # an even lane has the low limbs and no part in the sum, and an odd one the high limbs
-            x_sum = _quad_sum.in_warp(x_sum) * f32(vector & 1)
+            stats[1] = _quad_sum.in_warp(stats[1]) * f32(vector & 1)
         shift = 16 if not scale_acc or vector & 1 else 0
         stats[0] = power_of_two(exponent) * (power_of_two(127 - _TOP_EXPONENT + shift) * gain)
-        stats[1] = x_sum * (power_of_two(127 + _TOP_EXPONENT - 16) / gain) + (x_sum - x_sum)  # NaN for an infinity too
-        _store_8(target + _STATS_OFFSET + 8 * vector, stats)
+        for i in unrolled(groups):
+            x_sum = stats[1 + i]  # an infinity gives NaN too
+            stats[1 + i] = x_sum * (power_of_two(127 + _TOP_EXPONENT - 16) / gain) + (x_sum - x_sum)
+        _store_16(target + _STATS_OFFSET + 16 * vector, stats)
 
     @device
     def inverse_rms(x: Tensor1, norm: NormParams, k: int) -> float:
@@ -504,10 +512,10 @@ def build_int8(traits: SmallMTraits) -> Any:
 
     @device
     def read_x(b: Registers, stage: int, k_inner: int, k_tile: int, last_m: int) -> None:
-        """`b` has the lane's scale and sum, then its fragments. It supplies one column, and gets the results of two."""
-        _load_8(b, limbs_at(k_tile, quad_lane() >> 1, last_m) + _STATS_OFFSET + 8 * quad_lane())
+        """`b` has the lane's `_STATS`, then its fragments. It supplies one column, and gets the results of two."""
+        load_stats(b, limbs_at(k_tile, quad_lane() >> 1, last_m) + _STATS_OFFSET + 16 * quad_lane())
         for i in unrolled(2 * mmas):
-            words, half = part(b, 2 + 4 * i), 256 * (i & 1)
+            words, half = part(b, _STATS + 4 * i), 256 * (i & 1)
             if scale_acc:
                 _load_16(words, limbs_at(k_tile, fragment_row() >> 2, last_m) + half + 16 * lane_in_group(16))
             else:
@@ -520,33 +528,42 @@ def build_int8(traits: SmallMTraits) -> Any:
         return f32(i32(partial[0] + 256 * partial[1]))
 
     @device
+    def fragment(row: Registers, f: int) -> int:
+        if codebook:
+            return look_up_four(row[f >> 1] >> 16 * (f & 1))
+        return decoder.join_planes(row, f >> 1, f & 1) if joined else row[f // per_byte] & mask << f % per_byte * bits
+
+    @device
     def mma_tile(acc: Registers, words: Registers, affine: Registers, b: Registers, w: QTensor) -> None:
-        # Mask the codes, and multiply in int32
-        a, partial = registers(4, u32), registers(4 * mmas, i32)
-        fill(partial, 4 * mmas, 0)
-        for k_step in unrolled(_FRAGMENTS // 2):
-            for i in unrolled(4):
-                f = 2 * k_step + (i >> 1)
-                a[i] = words[(i & 1) * decoder.words + f // per_byte] & mask << f % per_byte * bits
-            for i in unrolled(mmas):
-                mma.mma_sync_unsigned(part(partial, 4 * i), a, part(b, 2 + i * _FRAGMENTS + 2 * k_step))
+        a, partial, x_scale = registers(4, u32), registers(4 * mmas, i32), reinterpret(b[0], f32)
+        for group in unrolled(groups):
+            # Multiply in int32
+            fill(partial, 4 * mmas, 0)
+            for k_step in unrolled(_FRAGMENTS // 2 // groups):
+                f = group * _FRAGMENTS // groups + 2 * k_step
+                for i in unrolled(4):
+                    a[i] = fragment(part(words, (i & 1) * decoder.words), f + (i >> 1))
+                for i in unrolled(mmas):
+                    mma.mma_sync_unsigned(part(partial, 4 * i), a, part(b, _STATS + i * _FRAGMENTS + f))
 
-        # Join the limbs, and apply the zero point and the scales
-        x_scale, x_sum = reinterpret(b[0], f32), reinterpret(b[1], f32)
-        for slot in unrolled(2):
-            dot, row = join_limbs(part(partial, 2 * slot)), part(words, slot * decoder.words)
-            if scale_acc:
-                scale, zero_point = affine[2 * slot], affine[2 * slot + 1]
-            else:
-                (scale, minimum), zero_point = decoder.affine(row, 0), decoder.zero_point(row, 0)
-                dot = dot * f32(2**-16) + join_limbs(part(partial, 4 + 2 * slot))
-                if decoder.has_minimum:
-                    acc[2 * slot] += x_sum * x_scale * minimum
-            acc[2 * slot] += (dot - zero_point * x_sum) * x_scale * scale
+            # Join the limbs, and apply the zero point and the scales
+            x_sum = reinterpret(b[1 + group], f32)
+            for slot in unrolled(2):
+                dot, row = join_limbs(part(partial, 2 * slot)), part(words, slot * decoder.words)
+                if scale_acc:
+                    scale, zero_point = affine[2 * slot], affine[2 * slot + 1]
+                else:
+                    (scale, minimum), zero_point = decoder.affine(row, group), decoder.zero_point(row, group)
+                    dot = dot * f32(2**-16) + join_limbs(part(partial, 4 + 2 * slot))
+                    if decoder.has_minimum:
+                        acc[2 * slot] += x_sum * x_scale * minimum
+                if scale_acc or not decoder.has_minimum:
+                    dot -= (f32(0x80) if codebook else zero_point) * x_sum
+                acc[2 * slot] += dot * x_scale * scale
 
-    body = _kernel_body(traits, _MathPolicy(prepare_x, load_x, read_x, mma_tile, 2 + mmas * _FRAGMENTS, 4 * mmas))
+    body = _kernel_body(traits, _MathPolicy(prepare_x, load_x, read_x, mma_tile, _STATS + mmas * _FRAGMENTS, 4 * mmas))
 
-    @cuda.jit(launch_bounds=(config.threads, 1))
+    @cuda.jit(launch_bounds=(config.threads, config.blocks_per_sm))
     def small_m_int8(x: Tensor1, work: SmallMParams, w: QTensor, out: EpilogueParams, norm: NormParams) -> None:
         body((x, norm), work, w, out, None)
 

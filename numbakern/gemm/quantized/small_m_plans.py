@@ -23,13 +23,14 @@ from numbakern.gemm.quantized.params import (
     SmallMConfig,
 )
 from numbakern.gemm.quantized.plans import Operands, Problem, declines_tma, mixed_input, scales_accumulator
+from numbakern.gemm.quantized.wgmma_plans import has_raw_codes
 from numbakern.quantization.params import CodeTraits, code_traits
 
 if TYPE_CHECKING:
     import numbakern.gemm.quantized.small_m
 
 
-_PREFETCH_BYTES, _PREFETCH_SCALES = 64 * KIB, 1
+_PREFETCH_BYTES, _PREFETCH_SCALES, _BLOCKS = 0, 1, 1
 
 
 class _SmallM(Kernel[Problem, SmallMConfig]):
@@ -68,9 +69,14 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
         format, many_scales = problem.weight.format, not scales_accumulator(problem.weight) or problem.blockwise
         for shape in self.shapes:
             for k_tiles in (QUAD_K_TILES, 2, 1):
-                config = SmallMConfig(*shape, k_tiles, 1, round_up(problem.m, 8))
+                config = SmallMConfig(*shape, k_tiles, 1, round_up(problem.m, 8), _BLOCKS)
                 smem = config.smem(format, self.x_stage_bytes(config.block_m, k_tiles))
-                room = hardware.shared_per_block - (smem.nbytes - smem["reused"].nbytes) - self.limb_bytes(problem)
+                room = (
+                    (hardware.shared_per_block + KIB) // _BLOCKS
+                    - KIB
+                    - (smem.nbytes - smem["reused"].nbytes)
+                    - self.limb_bytes(problem)
+                )
                 stages = min(min(room, self.max_pipeline_bytes) // smem["stage"].nbytes, params.SMALL_M_MAX_STAGES)
                 spills = config.threads > 384 and k_tiles > 1 and many_scales and problem.m > 8
                 low, high = config.row_bytes(format.low_bits), config.row_bytes(format.high_bits or format.low_bits)
@@ -110,7 +116,7 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
             self.builder,
             replace(traits, norm=norm.weight.dtype) if norm else traits,
             Arguments(x=x, work=work, w=w, out=output.params, **last),
-            grid=ceil_div(problem.n, rows),
+            grid=max(ceil_div(problem.n, rows), program.hardware.multiprocessors * (_BLOCKS - 1)),
             block=config.threads,
             shared=config.smem(format, x_bytes, self.limb_bytes(problem)).nbytes,
         )
@@ -120,16 +126,16 @@ class SmallMInt8(_SmallM):
     builder = KernelRef("dequant_small_m_int8", lambda: numbakern.gemm.quantized.small_m.build_int8)
     name, max_m, max_row_bytes = "streaming_digits", 2, 256
     max_pipeline_bytes = 128 * KIB  # with more in flight, the loads of `x` and of the scales wait longer behind it
-    shapes = ((2, 8, 1), (2, 4, 2), (2, 2, 4), (1, 2, 4))
+    shapes = ((2, 8, 1), (2, 4, 2), (2, 2, 4), (1, 3, 4), (1, 2, 4))
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         if reason := super().declines(problem, hardware):
             return reason
-        if problem.weight.format.code != dtypes.UINT8 or problem.bits not in (1, 2, 4):
-            return "it takes unsigned codes of 1, 2 or 4 bits"
-        by_thread = problem.m <= 1 and code_traits(problem.weight, THREAD_K).scale_vec_size == THREAD_K
+        if not (format := problem.weight.format).codebook and (format.code != dtypes.UINT8 or problem.bits == 8):
+            return "it takes unsigned codes of under 8 bits"
+        by_thread = problem.m <= 1 and code_traits(problem.weight, THREAD_K).scale_vec_size >= THREAD_K // 2
         if not scales_accumulator(problem.weight) and not by_thread:
-            return f"a scale must hold for {TILE_K} columns, with no minimum, or for {THREAD_K} if x has one row"
+            return f"a scale must hold for {TILE_K} columns, with no minimum, or for {THREAD_K // 2} if x has one row"
         return None if any(self.candidates(problem, hardware)) else "x must fit in shared memory"
 
     def limb_bytes(self, problem: Problem) -> int:
@@ -144,12 +150,13 @@ class SmallMInt8(_SmallM):
 class SmallMHalf(_SmallM):
     builder = KernelRef("dequant_small_m_half", lambda: numbakern.gemm.quantized.small_m.build_half)
     name, max_m, max_row_bytes, max_pipeline_bytes = "streaming_halves", 16, 128, 226 * KIB
-    shapes = ((2, 8, 1), (2, 4, 2), (2, 2, 4), (2, 1, 8), (2, 1, 4))
+    shapes = ((2, 8, 1), (2, 4, 2), (2, 2, 4), (1, 3, 4), (2, 1, 8), (2, 1, 4))
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
-        """It saves a launch or two, but the wgmma kernels dequantize with fewer instructions."""
+        """It saves a launch or two, but the wgmma kernels take raw codes, or 16 rows, with fewer instructions."""
         large = problem.n > 64 * hardware.multiprocessors or problem.n * problem.k > 2**26
-        return "a weight this large is quicker on wgmma" if large else None
+        quicker = large and (problem.m > 8 or has_raw_codes(problem))
+        return "a weight this large is quicker on wgmma" if quicker else None
 
     def x_stage_bytes(self, rows: int, k_tiles: int) -> int:
         return rows * k_tiles * TILE_K * 2

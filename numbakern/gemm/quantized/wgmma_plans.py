@@ -239,13 +239,18 @@ def _launch_raw(
     program.launch(_RAW_WGMMA, traits, arguments, grid=grid, block=config.threads, shared=traits.smem.nbytes)
 
 
+def has_raw_codes(problem: Problem) -> bool:
+    """Whether `raw_wgmma.py` reads the format."""
+    scheme, group_k = problem.weight, code_traits(problem.weight, TILE_K).scale_vec_size
+    small = scheme.format.code == dtypes.UINT8 and problem.bits in (1, 2, 4)
+    short_groups = problem.bits == 4 and scheme.group[1] == group_k >= THREAD_K and problem.k % TILE_K == 0
+    return small and (group_k == TILE_K or short_groups)
+
+
 def _is_raw(problem: Problem, config: WgmmaConfig) -> bool:
     """Raw codes cost less for each element but more for each accumulator, so they suit one tile of a small M."""
-    scheme, group_k = problem.weight, code_traits(problem.weight, TILE_K).scale_vec_size
-    small = scheme.format.code == dtypes.UINT8 and problem.bits <= 4
-    short_groups = problem.bits == 4 and scheme.group[1] == group_k >= THREAD_K and problem.k % TILE_K == 0
     shaped = problem.m <= config.block_m <= 16 and (config.consumer_tiles, config.stage_k_tiles) == (1, QUAD_K_TILES)
-    return small and shaped and (group_k == TILE_K or short_groups)
+    return shaped and has_raw_codes(problem)
 
 
 def _raw_traits(problem: Problem, config: WgmmaConfig, dtype: DType, output: Output) -> params.RawTraits:
