@@ -46,8 +46,10 @@ class PlainPath(Mask):
     def dot(self, a: int, b: int, count: int) -> Score:
         """Large products that cancel leave the sum of the small ones as it is."""
         small, large, column = self.value(0), self.value(0), lane()
-        while column < count:
-            x, y = self._entries.read(a + column * self._entries.size), self._cached(b, column)
+        while vote_any(column < count):
+            x, y = self.value(0), self.value(0)
+            if column < count:
+                x, y = self._entries.read(a + column * self._entries.size), self._cached(b, column)
             product, (larger, smaller) = self._multiply(x, y), (x, y) if abs(x) > abs(y) else (y, x)
             if abs(product) < self._large:
                 small += product
@@ -212,10 +214,11 @@ class Overflow(PlainPath):
                 _shfl_idx(theirs, mine, source)
                 if theirs[0]:
                     self._attend(call, tile, Row(tile.batch, theirs[1], theirs[2], True, True), column)
-            syncwarp()  # without it, ptxas keeps none of the caller's loops in uniform registers
+            syncwarp()
 
     @device
     def _attend(self, call: Call, tile: WorkTile, row: Row, column: int) -> None:
+        """Its loops end on votes. One that ptxas took for divergent would cost the caller its uniform registers."""
         inputs, out, params, seqlens = call
         query = query_of(seqlens, tile, row.head, row.token - tile.q_start)
         keys = WorkTile(
@@ -225,7 +228,7 @@ class Overflow(PlainPath):
         acc_o, missing = registers(self.lane_columns, self.value), registers(1, i32)
         fill(acc_o, self.lane_columns, 0)
         row_max, row_sum, empty, key, missing[0] = self.no_score(), self.value(0), True, query.first_key, -1
-        while (key < query.end_key) & (row_sum == row_sum):
+        while vote_any((key < query.end_key) & (row_sum == row_sum)):
             k, v, exists = self._cache.find(inputs, keys, key, missing)
             qk = self.dot(at(inputs.q, row.batch, row.head, row.token), k, inputs.head_dim if exists else 0)
             if self._fp8:

@@ -159,6 +159,8 @@ class SplitScheduler(TileScheduler):
     block_n: int
     split_kv: bool
     listed: bool
+    cluster: int = 1
+    """The splits, if they are the blocks of a cluster."""
 
     @classmethod
     def of(cls, kernel: KernelTraits[Any]) -> "SplitScheduler":
@@ -173,7 +175,9 @@ class SplitScheduler(TileScheduler):
     def work(self, args: SplitKVArguments) -> tuple[WorkTile, int, int, int]:
         """The block's work tile and its split, with the start and the count of that split's `blocks`."""
         split, index = divide(cuda.blockIdx.x, args.schedule.tiles) if self.split_kv else (i32(0), i32(cuda.blockIdx.x))
-        splits = args.out.splits if self.split_kv else 1
+        splits = args.out.splits if self.split_kv else self.cluster
+        if self.cluster > 1:
+            index, split = divide(cuda.blockIdx.x, self.cluster)
         if self.listed:
             tile, count = self.listed_tile(args.seqlens, args.schedule, index)
             first, n_blocks = split_range(0, count, 1, split, splits)

@@ -48,7 +48,7 @@ _LAG = 8
 _ALWAYS = -(2**31)
 _LN_2 = f32(math.log(2))
 _EXCHANGE_BARRIER = 1
-_PAIR, _VECTOR = Elements(dtypes.FLOAT32, 2), Elements(dtypes.FLOAT32, 4, "shared")
+_VECTOR = Elements(dtypes.FLOAT32, 4, "shared")
 _shfl_bfly = shfl("bfly", 1)
 
 
@@ -181,6 +181,9 @@ def gqa_row(seqlens: SeqlenInfo, tile: WorkTile, row: int) -> Row:
 class Epilogue(WithTraits):
     """Stores a warp's `acc_o` and `row_stats` to global memory. `rows` are the thread's two."""
 
+    partials_in: str = "global"
+    """The memory that a split's partial result goes to."""
+
     @device
     def normalize(
         self, acc_o: Registers, row_stats: Registers, softmax_scale: float, out: Output, rows: tuple[Row, Row]
@@ -223,13 +226,20 @@ class Epilogue(WithTraits):
         self, acc_o: Registers, row_stats: Registers, out: Output, rows: tuple[Row, Row], split: int
     ) -> None:
         """Store one split's unnormalised result in float32, for the combine kernel."""
+        (upper, lower), offset = rows, split * out.split_stride
+        addresses = at(out.o, upper.batch, upper.head, upper.token), at(out.o, lower.batch, lower.head, lower.token)
+        self.store_partial_at(acc_o, row_stats, rows, (addresses[0] + offset, addresses[1] + offset))
+
+    @device
+    def store_partial_at(
+        self, acc_o: Registers, row_stats: Registers, rows: tuple[Row, Row], addresses: tuple[int, int]
+    ) -> None:
         self._clear_dead_rows(acc_o, row_stats, rows)
         for slot in unrolled(2):
-            row = rows[slot]
-            if row.exists:
-                address = at(out.o, row.batch, row.head, row.token) + split * out.split_stride
+            if rows[slot].exists:
+                address = addresses[slot]
                 for i in unrolled(self.head_dim_v // 8):
-                    _PAIR.store(address + 32 * i + _PAIR.nbytes * quad_lane(), part(acc_o, 4 * i + 2 * slot))
+                    self._pair.store(address + 32 * i + 8 * quad_lane(), part(acc_o, 4 * i + 2 * slot))
                 if quad_lane() == 0:
                     self.store_stats(address, row_stats[ROW_MAX + slot], row_stats[ROW_SUM + slot])
 
@@ -263,7 +273,11 @@ class Epilogue(WithTraits):
 
     @property
     def _single(self) -> Elements:
-        return Elements(self.accumulator)
+        return Elements(self.accumulator, 1, self.partials_in)
+
+    @property
+    def _pair(self) -> Elements:
+        return Elements(dtypes.FLOAT32, 2, self.partials_in)
 
     @property
     def _two(self) -> Elements:

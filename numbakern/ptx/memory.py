@@ -11,7 +11,7 @@ Load = Callable[[Registers, int], None]
 Store = Callable[[int, Registers], None]
 
 _UNITS = {1: ("u8", "b"), 2: ("b16", "h"), 4: ("b32", "r"), 8: ("f64", "d")}
-_ADDRESSES = {"global": "l", "shared": "r"}
+_ADDRESSES = {"global": "l", "shared": "r", "shared::cluster": "r"}
 
 
 def _accesses(nbytes: int, unit: int, operand: int) -> tuple[str, list[tuple[str, str, int]]]:

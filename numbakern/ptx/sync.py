@@ -22,6 +22,8 @@ griddepcontrol_launch_dependents: Callable[[], None] = instruction("griddepcontr
 """Let the next launch start. It is for a kernel that runs beside the one before it, and waits only at its end."""
 
 cluster_rank: Callable[[], int] = instruction("mov.u32 $0, %cluster_ctarank;", returns="i", pure=True)
+mapa: Callable[[int, int], int] = instruction("mapa.shared::cluster.u32 $0, $1, $2;", "r r", "r", pure=True)
+"""`mapa(address, rank)` is the `shared::cluster` address of the same place in another block's shared memory."""
 cluster_sync: Callable[[], None] = instruction("barrier.cluster.arrive; barrier.cluster.wait;")
 cluster_arrive: Callable[[], None] = instruction("barrier.cluster.arrive.relaxed;")
 """The first half of `cluster_sync`, without its slow fence. It releases only what `mbarrier.fence_init` has."""

@@ -49,7 +49,8 @@ _ROOM_FOR_COMBINE = 4 * KIB
 _MOST_ITERATIONS = 2**30
 _MOST_SEQUENCES = 1024
 _LEAST_KEYS = 1024
-_PREFILL_COST = 120
+_PREFILL_COST = 170
+_CLUSTER, _CLUSTER_KEYS = 8, range(257, 2049)
 _LEAST_BUSY = 0.9
 """The fraction of the multiprocessors that is enough to keep memory busy."""
 
@@ -58,11 +59,24 @@ def _warps_m(rows: int) -> int:
     return 1 if rows <= 16 else 2 if rows <= 32 else 4
 
 
+def _suits_clusters(problem: Problem, hardware: Hardware) -> bool:
+    """Whether one wave of clusters takes all the tiles, each in a few iterations."""
+    few = problem.batch * problem.kv_heads * _CLUSTER <= hardware.multiprocessors and problem.seqlen_k in _CLUSTER_KEYS
+    small = problem.seqlen_q * problem.group <= 16 and problem.traits.largest_head <= 128
+    return hardware.hopper and few and small and not problem.traits.packed
+
+
 class Decode(Mma):
     name = "decode"
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         return _TOO_MANY_ROWS if problem.typical_queries * problem.group > _MOST_ROWS else None
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[MmaConfig]:
+        for config in super().candidates(problem, hardware):
+            if _suits_clusters(problem, hardware):
+                yield replace(config, splits=1, cluster=_CLUSTER)
+            yield config
 
     def tiles(self, problem: Problem) -> Iterator[MmaConfig]:
         warps_m = _warps_m(problem.typical_queries * problem.group)
@@ -122,6 +136,8 @@ class Stream(Kernel[Problem, StreamConfig]):
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         if problem.typical_keys < _LEAST_KEYS:
             return "the sequences are too short to fill its pipeline"
+        if _suits_clusters(problem, hardware):
+            return "`decode` combines so few keys with no second launch"
         return _defers_streaming(problem)
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[StreamConfig]:

@@ -64,8 +64,6 @@ class MlaArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class MlaWgmmaConfig:
-    prefetch: int = 2
-    """How many blocks of keys are on their way to L2, beyond the one that is being loaded."""
     blocks: int = 0
     """The blocks that divide the keys among them, for each tile of rows."""
 

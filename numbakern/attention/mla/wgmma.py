@@ -13,8 +13,7 @@ The heads are the tile's 64 rows, and one copy of the keys in shared memory serv
 | The first warp of warpgroup 2 | The producer: it looks up pages, and fills the pipeline of K |
 | The second | Checks the lengths |
 
-Q and two stages of K fill shared memory. That is too little in flight to keep device memory busy, so the producer also
-prefetches later blocks into L2. `segments.py` divides the work.
+Q and two stages of K fill shared memory. Prefetching more into L2 only slows it. `segments.py` divides the work.
 """
 
 from dataclasses import replace
@@ -47,13 +46,13 @@ from numbakern.tiles.wgmma import Wgmma, wait_all
 _CONSUMERS = 2
 _Q_BARRIER = 1
 _VECTOR = Elements(dtypes.FLOAT32, 4, "shared")
-_tma_prefetch, _wait_for_q = tma.prefetch(4), memory.cp_async_wait(0)
+_wait_for_q = memory.cp_async_wait(0)
 _setmaxnreg_dec, _setmaxnreg_inc = sync.setmaxnreg_dec(56), sync.setmaxnreg_inc(224)
 
 
 def build(kernel: KernelTraits[MlaWgmmaConfig]) -> Any:
     traits, config, box_rows = kernel.traits, kernel.config, kernel.page_rows
-    dtype, block_n, columns, prefetch = traits.dtype, config.block_n, traits.head_dim_v // _CONSUMERS, config.prefetch
+    dtype, block_n, columns = traits.dtype, config.block_n, traits.head_dim_v // _CONSUMERS
     boxes = block_n // box_rows  # down one block of keys
     iters_per_lookup = LANES // boxes
 
@@ -118,7 +117,6 @@ def build(kernel: KernelTraits[MlaWgmmaConfig]) -> Any:
         while first < n_blocks:
             key = i32(segment.start + first * block_n + lane() * box_rows)
             matrix, row = find_box(args, k, segment.batch, key, end_key)
-            later_matrix, later_row = find_box(args, k, segment.batch, i32(key + prefetch * block_n), end_key)
             for n_block in range(first, min(i32(first + iters_per_lookup), n_blocks)):
                 mine, valid = n_block == first + lane_iter, i32(end_key - segment.start - n_block * block_n)
                 stage = pipeline_k.producer_wait(k_iter + n_block)
@@ -130,9 +128,6 @@ def build(kernel: KernelTraits[MlaWgmmaConfig]) -> Any:
                     for i in unrolled(k_boxes):
                         target = smem.k(stage) + i * k_tile.box_bytes + lane_box * box_rows * k_tile.swizzle
                         tma_load(target, k.map, barrier, i * BOX_COLUMNS, row, 0, matrix)
-                    if prefetch > 0 and later_matrix >= 0:
-                        for i in unrolled(k_boxes):
-                            _tma_prefetch(k.map, i * BOX_COLUMNS, later_row, 0, later_matrix)
                 syncwarp()
                 if valid < block_n:
                     mbarrier.wait(barrier, ragged_iter & 1)

@@ -10,12 +10,17 @@ Tiles are pack-GQA, so a group of query heads reads its keys once. All warps loa
 all multiply. They form a grid of `warps_m`, with 16 rows each, by `warps_n`, with a part of each block of keys. Prefill
 has one column of warps. Decoding has few rows, so it divides the keys among warps, and among blocks too
 (Flash-Decoding's split-KV), whose partial results `decode/combine.py` combines.
+
+Decoding from a small cache is bound by latency. A tile's splits are then the blocks of a cluster, which need no second
+launch to combine, and which ask L2 for their keys while the previous kernel is still running.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from numba import cuda
 
+from numbakern.attention.decode.combine import ClusterCombine
 from numbakern.attention.fp8 import scale_of
 from numbakern.attention.mask import Mask
 from numbakern.attention.overflow import Call, Overflow
@@ -39,7 +44,7 @@ from numbakern.tiles.shared import SharedMemory
 def build(kernel: KernelTraits[MmaConfig]) -> Any:
     traits, config, split_kv = kernel.traits, kernel.config, kernel.split_kv
     dtype, head_dim, head_dim_v = traits.dtype, traits.head_dim, traits.head_dim_v
-    block_n, stages, threads = config.block_n, config.stages, config.threads
+    block_n, stages, threads, cluster = config.block_n, config.stages, config.threads, config.cluster
     warps_m, warps_n, warp_keys = config.warps_m, config.warps_n, block_n // config.warps_n
     rows_per_copy = threads // COPY_THREADS
     copies = ceil_div(block_n, rows_per_copy)
@@ -50,11 +55,11 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
     v_tile = PaddedTile(dtype, block_n, head_dim_v, transposed=True)
     k_rows, v_rows, fp8 = CacheRows(k_tile, traits.kv_dtype), CacheRows(v_tile, traits.kv_dtype), traits.fp8 is not None
     S, O = Accumulator(16, warp_keys, dtype), Accumulator(16, head_dim_v, dtype)  # noqa: E741
-    scheduler = SplitScheduler.of(kernel)
+    scheduler = replace(SplitScheduler.of(kernel), cluster=cluster)
     blocks, cache, overflow = scheduler.blocks, KVCache(traits.paged), Overflow(traits)
     mask, epilogue = Mask(traits, warp_keys), Epilogue(traits)
     softmax = OnlineSoftmax(S, O, mask.guards_late)
-    warp_combine = WarpCombine(O, warps_m, warps_n, smem)
+    warp_combine, cluster_combine = WarpCombine(O, warps_m, warps_n, smem), ClusterCombine(traits, config, smem)
     wait_for_q, wait_for_kv, wait_for_all = map(memory.cp_async_wait, (stages - 1, stages - 2, 0))
 
     @device
@@ -152,18 +157,22 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
         if fp8:
             O.scale(acc_o, scale_of(inputs.v_scale, tile.head))
         softmax.finalize(row_stats, state)
-        if warps_n > 1:
+        rows = gqa_row(seqlens, tile, row), gqa_row(seqlens, tile, row + 8)
+        if cluster > 1:
             wait_for_all()
-            warp_combine.combine(acc_o, row_stats, softmax_scale, warp_n, warp_m)
-        if warp_n == 0:
-            rows = gqa_row(seqlens, tile, row), gqa_row(seqlens, tile, row + 8)
+            cluster_combine.share(acc_o, row_stats, rows)
+            cluster_combine.combine(out, seqlens, tile, softmax_scale)
+        else:
+            if warps_n > 1:
+                wait_for_all()
+                warp_combine.combine(acc_o, row_stats, softmax_scale, warp_n, warp_m)
+                if warp_n > 0:
+                    return
             if split_kv:
                 epilogue.store_partial(acc_o, row_stats, out, rows, split)
             else:
                 epilogue.normalize(acc_o, row_stats, softmax_scale, out, rows)
                 epilogue.store(acc_o, out, rows)
-            overflow.redo(
-                Call(inputs, final, params, seqlens), tile, overflow.quads_row(rows, part(row_stats, ROW_SUM))
-            )
+        overflow.redo(Call(inputs, final, params, seqlens), tile, overflow.quads_row(rows, part(row_stats, ROW_SUM)))
 
     return attention_mma

@@ -12,6 +12,7 @@ from numbakern.attention.problem import (
     BOX_COLUMNS,
     LARGEST_SPLIT_SCORE,
     NO_TMA,
+    PARTIAL_EXTRAS,
     ROW_THREADS,
     KernelTraits,
     Launch,
@@ -263,6 +264,8 @@ class MmaConfig:
     block_n: int
     stages: int
     splits: int = 1
+    cluster: int = 1
+    """The blocks that split a tile's keys and combine their results in the same launch. `splits` is then 1."""
 
     @property
     def block_m(self) -> int:
@@ -276,7 +279,10 @@ class MmaConfig:
         qk_row, v_row = padded_pitch(traits.head_dim, 2), padded_pitch(traits.head_dim_v, 2)
         stage = Repeated(self.stages, k=self.block_n * qk_row, v=self.block_n * v_row)
         mainloop = SharedLayout(q=self.block_m * qk_row, stage=stage)
-        return Union(mainloop=mainloop, exchange=exchange_bytes(traits, self.block_m, self.warps_n))
+        exchange = exchange_bytes(traits, self.block_m, self.warps_n)
+        if self.cluster > 1:
+            exchange = self.warps_n * self.block_m * (traits.head_dim_v + PARTIAL_EXTRAS) * 4
+        return Union(mainloop=mainloop, exchange=exchange)
 
 
 def exchange_bytes(traits: Traits, rows: int, warps_n: int) -> int:
@@ -366,11 +372,13 @@ class SplitKV(Kernel[Problem, Config], Generic[Config]):
 def _launch_tiles(
     program: Program, builder: KernelRef[Any], problem: Problem, config: Any, args: SplitKVArguments, **rest: Redo
 ) -> None:
+    cluster = config.cluster if isinstance(config, MmaConfig) else 1
     program.launch(
         builder,
         KernelTraits(problem.traits, replace(config, splits=1), split_kv=config.splits > 1),
         Arguments(args=args, **rest),
-        grid=args.schedule.tiles * config.splits,
+        grid=args.schedule.tiles * config.splits * cluster,
+        cluster=cluster,
         block=config.threads,
         shared=config.layout(problem.traits).nbytes,
     )

@@ -60,20 +60,21 @@ class Dequantizer(Static):
     def dequantize(self, halves: Registers, words: Registers, zero_point: float, w: QTensor, k: int) -> None:
         if self._checks_scales:
             self._inflate_tiny_scales(words)
-        if self._traits.in_pairs and self._traits.scale_acc:
-            for i in unrolled(PAIRS):
-                halves[i] = self._levels(words, i, zero_point)
-        elif self._traits.in_pairs:
+        if self._traits.in_pairs:
             for group in unrolled(self.decoder.num_scales):
-                scale, zero, rest = self._centred(words, group)
+                scale, zero, rest = (
+                    (f32(1), zero_point, f32(0)) if self._traits.scale_acc else self._centred(words, group)
+                )
                 for j in unrolled(self._group_pairs):
                     i = group * self._group_pairs + j
-                    halves[i] = self._scaled(self._levels(words, i, zero), scale * self._levels_gain, rest)
+                    halves[i] = self._levels(words, i, zero)
+                    if self._levels_gain > self._scale_gain:
+                        halves[i] = self._fma(halves[i], self._splat(self._levels_gain), 0)
+                    if not self._traits.scale_acc:
+                        halves[i] = self._scaled(halves[i], scale * self._scale_gain, rest)
         else:
             values = registers(THREAD_K, f32)
             if self._traits.scale_acc:
-                if self.decoder.format.has_zero_points:
-                    words[self.decoder.zeros_at] = reinterpret(zero_point + f32(MAGIC), u32)
                 self.decoder.levels(values, words)
             else:
                 self.decoder.decode(values, words, w, k)
@@ -147,6 +148,9 @@ class Dequantizer(Static):
             return self._convert_e2m1(words[i >> 2] >> 4 * (i & 2), 4 * (i & 1))
         if self.decoder.format.codebook:
             return self._convert_bytes(look_up_four(words[i >> 2] >> 8 * (i & 2)), 0x4140 + 0x202 * (i & 1), f32(0x80))
+        if self._bits == 8:
+            flip, zero = (0, zero_point) if self.decoder.format.has_zero_points else (0x80808080, f32(0x80))
+            return self._convert_bytes(words[i >> 1] ^ flip, 0x4140 + 0x202 * (i & 1), zero)
         if self.decoder.format.high_bits:
             codes = self.decoder.join_planes(words, i >> 2, i & 1)
             return self._convert_bytes(codes, 0x4240 + 0x101 * (i >> 1 & 1), zero_point)
@@ -239,11 +243,16 @@ class Dequantizer(Static):
         return self.decoder.scale_vec_size // 2
 
     @property
-    def _levels_gain(self) -> float:
-        """bfloat16 takes whole bytes as subnormal numbers, where the scale has the range to make up for it."""
+    def _scale_gain(self) -> float:
+        """The part of `_levels_gain` that the scale makes up for. That of float32 may not have the range."""
         format = self.traits.codes.format
-        bytewise = format.bits == 4 and format.scale in (dtypes.FLOAT16, dtypes.UINT8, dtypes.INT8)
-        return self.in_order_gain if bytewise and not self.traits.scale_acc else f32(1)
+        small = format.bits in (4, 8) and format.scale in (dtypes.FLOAT16, dtypes.UINT8, dtypes.INT8)
+        return self.in_order_gain if small and not self.traits.scale_acc else f32(1)
+
+    @property
+    def _levels_gain(self) -> float:
+        """bfloat16 takes codes as subnormal numbers where they need 8 bits, or where that costs nothing."""
+        return self.in_order_gain if self._bits == 8 or self.traits.codes.format.codebook else self._scale_gain
 
     @property
     def _exact_scales(self) -> bool:

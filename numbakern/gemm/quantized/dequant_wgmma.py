@@ -16,7 +16,7 @@ Where 4-bit codes have one scale in a K tile, `x` may stay as it is: a thread th
 and picks out the codes that wgmma assigns to it.
 
 A consumer's *unit* of work is one K tile of 64 rows. It dequantizes one unit while its last one is multiplied or, with
-one register buffer, while the other consumer's is.
+one register buffer, while the other consumer's is. Then it issues the first half of a unit before it starts the second.
 """
 
 import math
@@ -93,7 +93,9 @@ def build(traits: WgmmaTraits) -> Any:
     rank, swizzle = 4 if grouped or glu else 2, swizzle_bytes(row_bytes)
     codes_tile = SwizzledTile(dtypes.UINT8, block_n, row_bytes, rank, swizzle, evict_first=traits.evict_first)
     x_stage, x_tile = (SwizzledTile(dtype, block_m, k_tiles * TILE_K) for k_tiles in (stage_k_tiles, 1))
-    mma = Wgmma(None, x_tile)
+    parts = 2 if buffers == 1 and permutes and traits.dequant.in_pairs else 1
+    mma, part_words = Wgmma(None, SwizzledTile(dtype, block_m, TILE_K // parts)), _A_WORDS // parts
+    fence_part, fence_codes = (wgmma.fence_operand(words, dtype) for words in (part_words, traits.dequant.bits))
     acc_tile, count = mma.accumulator, mma.count
     load_codes, fence_a = memory.load("shared", load_bytes), wgmma.fence_operand(_A_WORDS, dtype)
     fixup = Fixup(pipeline, smem.stage, consumers * WARPGROUP, tiles * count, config.fixup_stages(bits))
@@ -200,22 +202,24 @@ def build(traits: WgmmaTraits) -> Any:
 
     @device
     def dequantize(
-        a: Registers, words: Registers, affine: Registers, w: QTensor, k: int, first_vector: int, unit: int
+        a: Registers, words: Registers, affine: Registers, w: QTensor, k: int, first_vector: int, unit: int, index: int
     ) -> None:
-        """`affine` has the scale and the zero point of each of the two rows."""
+        """One of a unit's `parts`. `affine` has the scale and the zero point of each of the two rows."""
         halves = registers(PAIRS, u32)
         for slot in unrolled(2):
             row = part(words, (2 * unit + slot) * row_words)
             zero_point = affine[2 * slot + 1] if scale_acc else decoder.zero_point(row, 0)
+            if index:  # or else the compiler would do this part's work with the first's
+                fence_codes(row)
             if permutes:
                 dequantizer.dequantize(halves, row, zero_point, w, k)
             else:
                 codes = registers(PAIRS, u32)
                 read_row(codes, first_vector, unit, slot)
                 dequantizer.dequantize_in_order(halves, codes, row, zero_point)
-            for i in unrolled(PAIRS):
-                a[2 * i + slot] = halves[i]
-        fence_a(a)
+            for i in unrolled(PAIRS // parts):
+                a[2 * i + slot] = halves[index * PAIRS // parts + i]
+        fence_part(a)
 
     @device
     def promote(acc: Registers, partial: Registers, a: Registers, affine: Registers, unit: int) -> None:
@@ -257,12 +261,14 @@ def build(traits: WgmmaTraits) -> Any:
                     unit_affine[2 * slot + 1] = held[1]
 
             # Dequantize, and issue the wgmma. The next unit's loads run while the tensor cores work
-            dequantize(part(a, buffer * _A_WORDS), words, unit_affine, w, k, first_vector, unit)
-            if unit < units - 1:
-                read_codes(words, first_vector, unit + 1)
             target = part(partial, buffer * count) if promotes else part(acc, n_tile * count)
-            b = smem.x(stage) + k_inner * x_tile.nbytes
-            mma.mma_async(target, part(a, buffer * _A_WORDS), 0, b, not promotes)
+            for index in unrolled(parts):
+                fragments = part(a, buffer * _A_WORDS + index * part_words)
+                dequantize(fragments, words, unit_affine, w, k, first_vector, unit, index)
+                if unit < units - 1 and index == parts - 1:
+                    read_codes(words, first_vector, unit + 1)
+                b = smem.x(stage) + k_inner * x_tile.nbytes + index * (x_tile.nbytes // parts)
+                mma.mma_async(target, fragments, 0, b, not promotes or index > 0)
 
             # Wait for the unit before, and at the end for this one
             if buffers > 1 and unit > 0:

@@ -56,13 +56,19 @@ class DequantTraits:
         """Whether codes become halves two at a time, with no float32 between. A word's codes must share a scale."""
         format = self.codes.format
         whole_words = self.codes.scale_vec_size * format.low_bits >= 32
-        return 1 < format.bits < 8 and whole_words and not (format.codebook and self.scale_acc)
+        return format.bits > 1 and whole_words and format.code not in (dtypes.FP8_E4M3, dtypes.FP8_E5M2)
 
     @property
     def pair_distance(self) -> int:
         """How far apart the two elements that share a register are."""
         format = self.codes.format
-        return 1 if format.codebook or not self.in_pairs else 4 if format.high_bits else 16 // format.bits
+        return (
+            4
+            if format.high_bits
+            else 16 // format.bits
+            if self.in_pairs and format.bits < 8 and not format.codebook
+            else 1
+        )
 
 
 # permute.py
@@ -177,8 +183,6 @@ class SmallMConfig:
     stages: int
     """Each slice of K has an equal part of the stages to itself."""
     block_m: int = 8
-    blocks_per_sm: int = 1
-    """With room for two, a block of the next launch can start and prefetch while this one runs."""
 
     @property
     def block_n(self) -> int:
@@ -239,9 +243,6 @@ class SmallMParams(NamedTuple):
     k_tiles_per_slice: I32
     transaction_bytes: I32
     """TMA loads so much into each stage."""
-    prefetch_k_tiles: I32
-    """Each slice asks L2 for so many K tiles while the launch before is still running."""
-    prefetch_scales: I32
 
 
 # dequant_wgmma.py

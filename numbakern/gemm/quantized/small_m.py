@@ -8,8 +8,8 @@ its own stages, of 1, 2 or 4 K tiles, and its own warps. The slices' partials ar
     producer warp     one thread loads the slice's codes by TMA, and their high bits
     consumer warps    each takes `warp_tiles` tiles of 16 rows. A thread reads 32 neighbouring codes of each of its rows
 
-Scales come straight from global memory. Before the launch before it has ended, a block already asks L2 for its first
-codes and its scales, which is harmless even if that launch is writing them.
+Scales come straight from global memory. A block asks L2 for them before the launch before it has ended, which is
+harmless even if that launch is writing them. Doing so for the codes too gains nothing on an H200.
 
 `_kernel_body` is that much. `build_half` and `build_int8` give it their way to load `x` and to multiply.
 """
@@ -70,7 +70,6 @@ from numbakern.tiles.swizzled import SwizzledTile
 _partial, _shfl_scale_and_zero = Elements(dtypes.FLOAT32, 1, "shared"), shfl("idx", 2)
 _load_16, _store_16 = memory.load("shared", 16), memory.store("shared", 16)
 _load_8, _store_8 = memory.load("shared", 8), memory.store("shared", 8)
-_prefetch_2d, _prefetch_3d = tma.prefetch(2), tma.prefetch(3)
 
 
 @dataclass(frozen=True)
@@ -87,15 +86,6 @@ class _Plane(Static):
             self._tile.load(target, source, full_barrier, 0, k_tile * self._k_tile_bytes, (n0 >> 1,))
         else:
             self._tile.load(target, source, full_barrier, n0, k_tile * self._k_tile_bytes, ())
-
-    @device
-    def prefetch(self, source: int, n0: int, k_tile: int) -> None:
-        for box in unrolled(self._tile.columns // self._tile.swizzle):
-            column = k_tile * self._k_tile_bytes + box * self._tile.swizzle
-            if self.glu:
-                _prefetch_3d(source, column, 0, n0 >> 1)
-            else:
-                _prefetch_2d(source, column, n0)
 
     @device
     def read(self, words: Registers, stage: int, first_row: int, slot: int, k_inner: int) -> None:
@@ -171,17 +161,10 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy) -> Any:
         return i32((warp_n * slots + slot) * 8 + ((g & 1) << 2 | g & 2 | g >> 2))
 
     @device
-    def prefetch(work: SmallMParams, w: QTensor, out: EpilogueParams, n0: int, k_begin: int, k_end: int) -> None:
-        if k_begin == 0 and work.prefetch_scales:
-            for half in unrolled(1 + glu):
-                last = n0 + work.rows_per_block - 1 - glu + half
-                decoder.prefetch_rows(w, rows.weight_row(out, 0, n0 + half), rows.weight_row(out, 0, last))
-        k_tile = k_begin
-        while k_tile < min(k_end, i32(k_begin + work.prefetch_k_tiles)):
-            low.prefetch(work.codes, n0, k_tile)
-            if high_bits:
-                high.prefetch(work.high_codes, n0, k_tile)
-            k_tile = i32(k_tile + stage_k_tiles)
+    def prefetch_scales(w: QTensor, out: EpilogueParams, n0: int, count: int) -> None:
+        for half in unrolled(1 + glu):
+            last = n0 + count - 1 - glu + half
+            decoder.prefetch_rows(w, rows.weight_row(out, 0, n0 + half), rows.weight_row(out, 0, last))
 
     @device
     def producer(x: Any, work: SmallMParams, k_slice: int, n0: int, k_begin: int, k_end: int) -> None:
@@ -289,9 +272,9 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy) -> Any:
         if cuda.threadIdx.x == threads - 1:
             tma.prefetch_tensormap(work.codes)
             pipeline.init()
+        if cuda.threadIdx.x == 0:
+            prefetch_scales(w, out, n0, work.rows_per_block)
         cuda.syncthreads()
-        if is_producer and lane() == 0:
-            prefetch(work, w, out, n0, k_begin, k_end)
         sync.griddepcontrol_wait()
 
         # Specialize the warps
@@ -367,7 +350,7 @@ def build_half(traits: SmallMTraits) -> Any:
 
     body = _kernel_body(traits, _MathPolicy(prepare_x, load_x, read_x, mma_tile, block_m // 8 * PAIRS, 1))
 
-    @cuda.jit(launch_bounds=(traits.config.threads, traits.config.blocks_per_sm))
+    @cuda.jit(launch_bounds=(traits.config.threads, 1))
     def small_m_half(x: TensorMap, work: SmallMParams, w: QTensor, out: EpilogueParams, plain_x: Tensor2) -> None:
         body(x, work, w, out, plain_x)
 
@@ -563,7 +546,7 @@ def build_int8(traits: SmallMTraits) -> Any:
 
     body = _kernel_body(traits, _MathPolicy(prepare_x, load_x, read_x, mma_tile, _STATS + mmas * _FRAGMENTS, 4 * mmas))
 
-    @cuda.jit(launch_bounds=(config.threads, config.blocks_per_sm))
+    @cuda.jit(launch_bounds=(config.threads, 1))
     def small_m_int8(x: Tensor1, work: SmallMParams, w: QTensor, out: EpilogueParams, norm: NormParams) -> None:
         body((x, norm), work, w, out, None)
 

@@ -30,9 +30,6 @@ if TYPE_CHECKING:
     import numbakern.gemm.quantized.small_m
 
 
-_PREFETCH_BYTES, _PREFETCH_SCALES, _BLOCKS = 0, 1, 1
-
-
 class _SmallM(Kernel[Problem, SmallMConfig]):
     builder: KernelRef[params.SmallMTraits]
     max_m: int
@@ -69,14 +66,9 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
         format, many_scales = problem.weight.format, not scales_accumulator(problem.weight) or problem.blockwise
         for shape in self.shapes:
             for k_tiles in (QUAD_K_TILES, 2, 1):
-                config = SmallMConfig(*shape, k_tiles, 1, round_up(problem.m, 8), _BLOCKS)
+                config = SmallMConfig(*shape, k_tiles, 1, round_up(problem.m, 8))
                 smem = config.smem(format, self.x_stage_bytes(config.block_m, k_tiles))
-                room = (
-                    (hardware.shared_per_block + KIB) // _BLOCKS
-                    - KIB
-                    - (smem.nbytes - smem["reused"].nbytes)
-                    - self.limb_bytes(problem)
-                )
+                room = hardware.shared_per_block - (smem.nbytes - smem["reused"].nbytes) - self.limb_bytes(problem)
                 stages = min(min(room, self.max_pipeline_bytes) // smem["stage"].nbytes, params.SMALL_M_MAX_STAGES)
                 spills = config.threads > 384 and k_tiles > 1 and many_scales and problem.m > 8
                 low, high = config.row_bytes(format.low_bits), config.row_bytes(format.high_bits or format.low_bits)
@@ -99,7 +91,6 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
                 return plane.tensor_map((rows, swizzle), swizzle)
             return plane.reshape(2, problem.n // 2, -1).swapaxes(0, 1).tensor_map((rows // 2, 2, swizzle), swizzle)
 
-        k_tile_bytes = config.k_slices * rows * TILE_K * format.bits // 8
         work = params.SmallMParams(
             codes=tensor_map(codes, format.low_bits),
             high_codes=high_codes and tensor_map(high_codes, format.high_bits),
@@ -107,8 +98,6 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
             k_tiles_per_slice=round_up(ceil_div(problem.k_tiles, config.k_slices), config.stage_k_tiles),
             transaction_bytes=rows * config.row_bytes(format.bits)
             + self.x_stage_bytes(problem.m, config.stage_k_tiles),
-            prefetch_k_tiles=_PREFETCH_BYTES // k_tile_bytes,
-            prefetch_scales=_PREFETCH_SCALES,
         )
         epilogue, tile_scales = output.epilogue.narrowed(1), _tile_scales(problem, dequant)
         traits = params.SmallMTraits(config, dequant, problem.blockwise, x_bytes, epilogue, tile_scales)
@@ -116,7 +105,7 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
             self.builder,
             replace(traits, norm=norm.weight.dtype) if norm else traits,
             Arguments(x=x, work=work, w=w, out=output.params, **last),
-            grid=max(ceil_div(problem.n, rows), program.hardware.multiprocessors * (_BLOCKS - 1)),
+            grid=ceil_div(problem.n, rows),
             block=config.threads,
             shared=config.smem(format, x_bytes, self.limb_bytes(problem)).nbytes,
         )

@@ -84,6 +84,7 @@ _OPERANDS = ("q", "k", "v", "z", "a", "b")
 _SHORTEST_CHUNKED = 4
 """The least mean length for the chunked kernel. Below it, the time goes on moving the state."""
 _SHORTEST_CHUNKED_SEGMENT, _SHORTEST_RECURRENT_SEGMENT = 256, 64
+_STEP_BLOCKS = 4
 _BUSY_THREADS = 512
 """The threads on a multiprocessor that hide the recurrent kernel's wait for each token's loads."""
 
@@ -292,6 +293,13 @@ class Chunked(SegmentedKernel[ChunkedConfig]):
         config = next(self._shapes(problem, hardware))
         spare = hardware.multiprocessors // (problem.heads * ceil_div(problem.dim_v, WARP_ROWS * config.state_warps))
         segments = choose_segments(problem, spare, _SHORTEST_CHUNKED_SEGMENT)
+        if (
+            problem.traits.dplr
+            and not problem.packed
+            and 4 <= spare // problem.sequences <= 5
+            and config.state_warps > 4
+        ):
+            return replace(config, state_warps=ceil_div(config.state_warps, 4))  # so few segments do not repay probes
         if segments == 1 and spare >= 2 * problem.sequences and config.state_warps > 4:
             return replace(config, state_warps=ceil_div(config.state_warps, 2))
         return replace(config, segments=segments)
@@ -419,10 +427,11 @@ class Recurrent(SegmentedKernel[RecurrentConfig], SlotKernel[Problem, RecurrentC
         matrices = [view for view in (operands.initial.matrix, operands.final.matrix) if view is not None]
         axes = (axis for axis in (3, 2) if all(view.vectorizable(RUN, axis) for view in matrices))
         state_axis = next(axes, None) if config.segments == 1 else None
-        blocks = _BUSY_THREADS // THREADS if _is_light(traits) and vectors and runs <= 2 and lanes <= 32 else 1
+        steps = problem.mean_length < _SHORTEST_CHUNKED and traits.accumulator == dtypes.FLOAT32
+        light = (steps or _is_light(traits)) and vectors and runs <= 2 and lanes <= 32
+        blocks = (_STEP_BLOCKS if steps else _BUSY_THREADS // THREADS) if light else 1
         threads, buffers = recurrent_threads(rows, lanes, thread_rows), 8 if traits.normalize_qk else 4
-        steps = state_axis == 2 and problem.mean_length < _SHORTEST_CHUNKED and traits.accumulator == dtypes.FLOAT32
-        interleave = threads // lanes if steps and threads == THREADS and 4 <= lanes <= 32 else 1
+        interleave = threads // lanes if steps and state_axis == 2 and threads == THREADS and 4 <= lanes <= 32 else 1
         shared = max(
             buffers * REDUCTION_BYTES * (lanes > 32), GroupShape(lanes, interleave).shared_bytes * (interleave > 1)
         )
