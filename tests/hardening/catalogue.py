@@ -211,6 +211,8 @@ OPS = [
        {"x": Arg("BTE"), "weight": Arg("FE", unit), "bias": Arg("F", optional=True),
         "residual": Arg("BTD", optional=True)},
        {"activation": ["silu", None]}, function=functools.partial(nk.linear, gated=True)),
+    Op("rms_norm_linear", "BTE", X | {"norm_weight": Arg("D"), "weight": Arg("ED", unit)} | TERMS,
+       {"activation": [None, "silu"]}),
     Op("einsum", "BTE", X | {"y": Arg("BED", unit)}, function=_contracted),
     Op("bitlinear", "BTE", X | {"weight": Arg("ED", unit)} | TERMS, {"weight_format": ["ternary", "binary", "int8"]},
        finest=np.float32),

@@ -209,6 +209,8 @@ def quantized_gemm() -> None:
         for format in formats:
             product(kernel, m, format)
     product("dequantized", 64, "q8_0")
+    normed = x(1, 1024), x(1024), Quantized("q4_k", (128, 1024))
+    add("quantized_gemm.normed", nk.rms_norm_linear, *normed, activation="silu", gated=True)
     halves = x(8, 1024, dtype=F16), Quantized("mxfp4", (128, 1024))
     for kernel in ("streaming_halves", "decoding_wgmma", "decoding_mma", "dequantized"):
         add(f"quantized_gemm.{kernel}.float16", nk.linear, *halves, kernel=kernel)
@@ -267,6 +269,7 @@ def attention() -> None:
     for dim, causal in ((64, False), (128, True)):
         large = [x(4, 2048 // dim, 4096, dim)] * 3
         add(f"attention.large.dim{dim}", sdpa, *large, causal=causal, grad=True, on=AMPERE, large=True)
+    add("attention.decode.cluster", sdpa, x(1, 32, 1, 128), *[x(1, 8, 1024, 128)] * 2)
     add("attention.large.decode", sdpa, x(32, 32, 1, 128), *[x(32, 8, 8192, 128)] * 2, on=AMPERE, large=True)
     latent = x(2, 20, 1, 576, dtype=F16), x(6, 64, 576, dtype=F16), ints([4, 0, 2], [1, 5, 3]), ints(150, 70)
     for kernel, on in (("mla_wgmma", ("h100",)), ("mla_mma", ALL)):
