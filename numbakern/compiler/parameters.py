@@ -41,6 +41,20 @@ Tensor4 = Annotated[Tensor, 4]
 """A `Tensor` with that many strides. Where the config gives the number, write `Annotated[Tensor, rank]`."""
 
 
+class FastDivmod(NamedTuple):
+    """Division by a multiplication, as in CUTLASS. For `0 <= n < 2**31`, `n // divisor == n * multiplier >> shift`."""
+
+    divisor: I32
+    multiplier: I64
+    shift: I32
+
+
+def divmod_by(divisor: int) -> FastDivmod:
+    divisor = max(divisor, 1)
+    shift = 31 + (divisor - 1).bit_length()
+    return FastDivmod(divisor=divisor, multiplier=-(-(1 << shift) // divisor), shift=shift)
+
+
 class Arguments(tuple[Any, ...]):
     """A launch's arguments, by the names of the kernel's parameters and in their order."""
 

@@ -15,7 +15,7 @@ from numbakern.base.dtypes import FLOAT32, INT32
 from numbakern.compiler.language import Registers, Static, at, device, f32, i32, part, registers, u32, u64, unrolled
 from numbakern.compiler.parameters import Tensor3
 from numbakern.gemm.params import EpilogueConfig, EpilogueParams, ScaleParams, Scaling
-from numbakern.ptx.arithmetic import divide, mul_hi
+from numbakern.ptx.arithmetic import divide, fast_divmod, mul_hi
 from numbakern.ptx.memory import prefetch_to_l2
 from numbakern.tiles.accumulator import Accumulator, fragment_column
 from numbakern.tiles.activations import activation_function
@@ -223,9 +223,9 @@ class Scaler(Static):
     def fetch(self, scales: Registers, out: EpilogueParams, m0: int, n0: int, k0: int) -> None:
         """Start loading the blockwise scales of the K tile that starts at `k0`."""
         if self._a_blockwise:
-            self._fetch_rows(scales, out, m0, divide(k0, out.a_scales.group_k)[0])
+            self._fetch_rows(scales, out, m0, fast_divmod(k0, out.a_scales.group_k)[0])
         if self._b_blockwise:
-            self._fetch_columns(scales, out, n0, divide(k0, out.b_scales.group_k)[0])
+            self._fetch_columns(scales, out, n0, fast_divmod(k0, out.b_scales.group_k)[0])
 
     @device
     def promote(self, acc: Registers, partial: Registers, scales: Registers) -> None:

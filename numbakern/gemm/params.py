@@ -19,7 +19,7 @@ from numbakern.base.shared_layout import SharedLayout
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call.program import Program
 from numbakern.call.view import View, tensor_of
-from numbakern.compiler.parameters import I32, Address, Arguments, Scalar, Tensor3, as_scalar
+from numbakern.compiler.parameters import I32, Address, Arguments, FastDivmod, Scalar, Tensor3, as_scalar, divmod_by
 
 if TYPE_CHECKING:
     import numbakern.gemm.mirror
@@ -55,7 +55,7 @@ class ScaleParams(NamedTuple):
     """It is 0 for an operand that is not quantized."""
     row_shift: I32 = 0
     groups: I32 = 0
-    group_k: I32 = 1
+    group_k: FastDivmod = divmod_by(1)
 
 
 @stable_ids(vector_width="run")

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Callable
 
 from numbakern.compiler.language import device, f32, i32, i64, instruction, reinterpret, u32, u64
+from numbakern.compiler.parameters import FastDivmod
 
 Unary = Callable[[float], float]
 
@@ -60,6 +61,13 @@ def divide_wide(count: int, size: int) -> tuple[int, int]:
     """`divmod` for any values that are not negative. It is as quick as `divide` while they fit in 32 bits."""
     quotient = i64(u64(count) // u64(size))
     return quotient, count - quotient * size
+
+
+@device
+def fast_divmod(n: int, by: FastDivmod) -> tuple[int, int]:
+    """`divmod`, for `n` from 0 to 2³¹ - 1."""
+    quotient = i32(u64(u32(n)) * u64(u32(by.multiplier)) >> u64(by.shift & 63))
+    return quotient, i32(n - quotient * by.divisor)
 
 
 mad_wide: Callable[[int, int, int], int] = instruction("mad.wide.s32 $0, $2, $3, $1;", "l i i", "l", pure=True)

@@ -20,13 +20,14 @@ from numbakern.compiler.language import (
     unrolled,
 )
 from numbakern.ptx import exact
+from numbakern.ptx.arithmetic import fast_divmod
 from numbakern.ptx.bits import load_word, lop3_and_or, prmt
 from numbakern.ptx.convert import unpack_float16
 from numbakern.ptx.memory import prefetch_bulk, prefetch_to_l2
 from numbakern.quantization.formats import E2M1, IQ4_LEVELS, SUPER_BLOCK
 from numbakern.quantization.params import CodeTraits, QTensor
 from numbakern.quantization.small_floats import MAGIC, MAGIC_BITS, unpack_e2m1, unpack_e4m3, unpack_e5m2
-from numbakern.quantization.storage import Constant, GroupMap, PackedCodes, ScaleType, ScaleVector, fast_divmod
+from numbakern.quantization.storage import Constant, GroupMap, PackedCodes, ScaleType, ScaleVector
 
 _UNPACK_FOUR = {FP8_E4M3: unpack_e4m3, FP8_E5M2: unpack_e5m2, E2M1: unpack_e2m1}
 _CODEBOOK = tuple(

@@ -10,9 +10,9 @@ from typing import Any
 from numba import cuda
 
 from numbakern.compiler.language import at, f32, i32, i64, part, registers, u32, unrolled
-from numbakern.compiler.parameters import I32, Tensor1
+from numbakern.compiler.parameters import I32, FastDivmod, Tensor1
 from numbakern.quantization.decoder import Decoder
-from numbakern.quantization.params import FastDivmod, QTensor
+from numbakern.quantization.params import QTensor
 from numbakern.quantization.plans import THREADS, ElementwiseTraits
 from numbakern.quantization.storage import ThreadMap
 from numbakern.tiles.elements import Elements

@@ -6,23 +6,9 @@ from typing import NamedTuple
 
 from numbakern.call import copies
 from numbakern.call.program import Program
-from numbakern.compiler.parameters import I32, I64, Address
+from numbakern.compiler.parameters import I32, Address, FastDivmod, divmod_by
 from numbakern.quantization.formats import Format
 from numbakern.quantization.scheme import Parts, Scheme
-
-
-class FastDivmod(NamedTuple):
-    """Division by a multiplication, as in CUTLASS. For `0 <= n < 2**31`, `n // divisor == n * multiplier >> shift`."""
-
-    divisor: I32
-    multiplier: I64
-    shift: I32
-
-
-def divmod_by(divisor: int) -> FastDivmod:
-    divisor = max(divisor, 1)
-    shift = 31 + (divisor - 1).bit_length()
-    return FastDivmod(divisor=divisor, multiplier=-(-(1 << shift) // divisor), shift=shift)
 
 
 class QTensor(NamedTuple):

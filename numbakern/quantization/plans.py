@@ -17,7 +17,7 @@ from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
-from numbakern.compiler.parameters import F32, I32, I64, Address, Arguments
+from numbakern.compiler.parameters import F32, I32, I64, Address, Arguments, FastDivmod, divmod_by
 from numbakern.dispatch.kernel import Kernel
 from numbakern.quantization.formats import (
     BAD_ROW_COUNT,
@@ -28,7 +28,7 @@ from numbakern.quantization.formats import (
     TOO_SMALL,
     Format,
 )
-from numbakern.quantization.params import CodeTraits, FastDivmod, code_traits, contiguous_parts, divmod_by, qtensor
+from numbakern.quantization.params import CodeTraits, code_traits, contiguous_parts, qtensor
 from numbakern.quantization.scheme import Parts, Scheme
 
 if TYPE_CHECKING:

@@ -13,15 +13,15 @@ from typing import Any
 from numba import cuda
 
 from numbakern.compiler.language import device, f32, i32, part, registers, u32, unrolled
-from numbakern.compiler.parameters import F32, I32, Address, Tensor, Tensor1
-from numbakern.ptx.arithmetic import divide
+from numbakern.compiler.parameters import F32, I32, Address, FastDivmod, Tensor, Tensor1
+from numbakern.ptx.arithmetic import divide, fast_divmod
 from numbakern.quantization.check_range import range_checker
 from numbakern.quantization.encoder import DenseLoader, Encoder
-from numbakern.quantization.params import FastDivmod, QTensor
+from numbakern.quantization.params import QTensor
 from numbakern.quantization.plans import OnePassTraits, RangeCheck, RowCounts
 from numbakern.quantization.row_counts import RowMask
 from numbakern.quantization.scales import ScaleRule
-from numbakern.quantization.storage import GroupMap, fast_divmod
+from numbakern.quantization.storage import GroupMap
 
 
 def build(traits: OnePassTraits) -> Any:

@@ -12,12 +12,12 @@ from typing import Any
 from numba import cuda
 
 from numbakern.compiler.language import f32, i32, i64, part, registers, u32, unrolled
-from numbakern.compiler.parameters import F32, I32, Address, Tensor1
+from numbakern.compiler.parameters import F32, I32, Address, FastDivmod, Tensor1
 from numbakern.ptx import memory
-from numbakern.ptx.arithmetic import divide, divide_wide
+from numbakern.ptx.arithmetic import divide, divide_wide, fast_divmod
 from numbakern.quantization.decoder import Decoder
 from numbakern.quantization.encoder import DenseLoader, Encoder
-from numbakern.quantization.params import FastDivmod, QTensor
+from numbakern.quantization.params import QTensor
 from numbakern.quantization.plans import (
     STATS_BYTES,
     STATS_VECTORS,
@@ -29,7 +29,7 @@ from numbakern.quantization.plans import (
 )
 from numbakern.quantization.row_counts import RowMask
 from numbakern.quantization.scales import ScaleRule
-from numbakern.quantization.storage import GroupMap, ThreadMap, fast_divmod
+from numbakern.quantization.storage import GroupMap, ThreadMap
 
 _group_map = GroupMap(multirow=True)
 _load_stats, _store_stats = memory.load("global", STATS_BYTES), memory.store("global", STATS_BYTES)

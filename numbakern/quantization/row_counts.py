@@ -11,8 +11,8 @@ from numba import cuda
 from numbakern.base.dtypes import INT32, DType
 from numbakern.compiler.language import Static, at, device, i32, i64
 from numbakern.compiler.parameters import I32, Address, Tensor1
+from numbakern.ptx.arithmetic import fast_divmod
 from numbakern.quantization.plans import THREADS, RowCounts
-from numbakern.quantization.storage import fast_divmod
 from numbakern.tiles.elements import Elements
 from numbakern.tiles.status import report
 

@@ -20,7 +20,7 @@ from numbakern.compiler.language import (
     unrolled,
 )
 from numbakern.ptx import exact, pairs
-from numbakern.ptx.arithmetic import minimum
+from numbakern.ptx.arithmetic import fast_divmod, minimum
 from numbakern.ptx.convert import pack_float16
 from numbakern.quantization.formats import (
     ABSMAX_OF_ZEROS,
@@ -33,7 +33,7 @@ from numbakern.quantization.formats import (
 from numbakern.quantization.params import QTensor
 from numbakern.quantization.plans import REDUCTION_SMEM
 from numbakern.quantization.small_floats import MAGIC, Float8
-from numbakern.quantization.storage import Constant, ScaleType, fast_divmod
+from numbakern.quantization.storage import Constant, ScaleType
 from numbakern.tiles.elements import Elements, fill
 from numbakern.tiles.reductions import Reduction, add
 from numbakern.tiles.shared import SharedMemory

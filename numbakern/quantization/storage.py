@@ -17,15 +17,15 @@ from numbakern.compiler.language import (
     registers,
     reinterpret,
     u32,
-    u64,
     unrolled,
 )
+from numbakern.compiler.parameters import FastDivmod
 from numbakern.ptx import memory
-from numbakern.ptx.arithmetic import divide_wide
+from numbakern.ptx.arithmetic import divide_wide, fast_divmod
 from numbakern.ptx.bits import load_word, store_word
 from numbakern.ptx.convert import unpack_float16
 from numbakern.quantization.formats import E8M0
-from numbakern.quantization.params import FastDivmod, QTensor
+from numbakern.quantization.params import QTensor
 from numbakern.quantization.small_floats import MAGIC, MAGIC_BITS, unpack_e4m3
 
 _store_byte = store_word(1)
@@ -39,13 +39,6 @@ class Constant(Static):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "record"), name)
-
-
-@device
-def fast_divmod(n: int, by: FastDivmod) -> tuple[int, int]:
-    """`divmod`, for `n` from 0 to 2³¹ - 1."""
-    quotient = i32(u64(u32(n)) * u64(u32(by.multiplier)) >> u64(by.shift & 63))
-    return quotient, i32(n - quotient * by.divisor)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import View, tensor_of
-from numbakern.compiler.parameters import Arguments
+from numbakern.compiler.parameters import Arguments, divmod_by
 from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.pairwise.nearest_params import (
     BLOCK_N,
@@ -57,7 +57,7 @@ from numbakern.gemm.pairwise.nearest_params import (
     frame_layout,
     merge_layout,
 )
-from numbakern.quantization.params import QTensor, code_traits, contiguous_parts, divmod_by, qtensor
+from numbakern.quantization.params import QTensor, code_traits, contiguous_parts, qtensor
 from numbakern.quantization.scheme import Parts, Scheme
 
 if TYPE_CHECKING:

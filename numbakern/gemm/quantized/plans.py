@@ -15,7 +15,7 @@ from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
-from numbakern.compiler.parameters import Arguments
+from numbakern.compiler.parameters import Arguments, divmod_by
 from numbakern.dispatch.kernel import Kernel
 from numbakern.gemm.dense import plans as dense
 from numbakern.gemm.dense.lowering import multiply
@@ -98,7 +98,7 @@ class Operand(NamedTuple):
         (group_rows, group_k), (matrices, scale_rows, groups) = self.scheme.group, self.scheme.groups
         shift = 31 if matrices * scale_rows == 1 else group_rows.bit_length() - 1
         address = copies.contiguous(program, self.parts.scales).address
-        return ScaleParams(address=address, row_shift=shift, groups=groups, group_k=group_k)
+        return ScaleParams(address=address, row_shift=shift, groups=groups, group_k=divmod_by(group_k))
 
 
 class Norm(NamedTuple):

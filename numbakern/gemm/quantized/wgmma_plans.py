@@ -137,7 +137,7 @@ def dequantizing_tiles(problem: Problem, block_m: int) -> Iterator[WgmmaConfig]:
             yield config if scale_acc and fits else replace(config, stage_k_tiles=2)
         elif tiles * block_m <= 256 and (problem.x is None or scale_acc):
             config = WgmmaConfig(block_m, 2, tiles, 1, stage_k_tiles=2 if bits == 1 else 1)
-            if config.stages(bits, grouped) >= 3:
+            if config.stages(bits, grouped) >= (2 if block_m == 256 else 3):  # so long a stage covers the next's load
                 yield config
 
 

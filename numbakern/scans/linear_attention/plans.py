@@ -84,7 +84,8 @@ _OPERANDS = ("q", "k", "v", "z", "a", "b")
 _SHORTEST_CHUNKED = 4
 """The least mean length for the chunked kernel. Below it, the time goes on moving the state."""
 _SHORTEST_CHUNKED_SEGMENT, _SHORTEST_RECURRENT_SEGMENT = 256, 64
-_STEP_BLOCKS = 4
+_STEP_BLOCKS = 6
+"""The blocks on a multiprocessor that keep enough of the state's loads in flight, in a step of few tokens."""
 _BUSY_THREADS = 512
 """The threads on a multiprocessor that hide the recurrent kernel's wait for each token's loads."""
 
