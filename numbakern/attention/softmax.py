@@ -7,7 +7,7 @@ every `row_max` alone, and need neither the maximum across lanes nor a rescaling
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from numbakern.attention.mask import WithTraits
@@ -181,7 +181,7 @@ def gqa_row(seqlens: SeqlenInfo, tile: WorkTile, row: int) -> Row:
 class Epilogue(WithTraits):
     """Stores a warp's `acc_o` and `row_stats` to global memory. `rows` are the thread's two."""
 
-    partials_in: str = "global"
+    partials_in: str = field(default="global", kw_only=True)
     """The memory that a split's partial result goes to."""
 
     @device

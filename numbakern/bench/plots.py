@@ -1,8 +1,10 @@
 """Plots, by matplotlib, which is optional. The path's suffix chooses the format."""
 
+import contextlib
 import importlib.util
 import io
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ SUFFIXES = (".svg", ".png", ".pdf")
 _COLOURS = {targets.GOAL: "#0072b2", targets.FLOOR: "#009e73", targets.UNDER: "#d55e00"}
 _GREY = "#777777"
 _WIDTH, _ROW_HEIGHT, _MARGINS = 12, 0.22, 1.6
+_PANELS_ACROSS, _PANEL_HEIGHT = 6, 1.8
 
 
 def check(path: Path) -> None:
@@ -28,14 +31,10 @@ def check(path: Path) -> None:
 
 def draw(path: Path, run: Run) -> None:
     """Ratios against their targets if any were measured, or else the times."""
-    import matplotlib
-    from matplotlib.figure import Figure
-
     rows = targets.score(run.cases)
     by_target = any(row.ratio for row in rows)
     labels = [row.label for row in rows] if by_target else [case.name for case in run.cases if case.measurement]
-    with matplotlib.rc_context({"font.size": 9, "svg.hashsalt": "numbakern", "text.parse_math": False}):
-        figure = Figure(figsize=(_WIDTH, _MARGINS + _ROW_HEIGHT * len(labels)), layout="constrained")
+    with _figure(path, _MARGINS + _ROW_HEIGHT * len(labels)) as figure:
         axes = figure.subplots()
         axes.set_xscale("log")
         _draw_ratios(axes, rows) if by_target else _draw_times(axes, run)
@@ -51,6 +50,48 @@ def draw(path: Path, run: Run) -> None:
         legend = dict(zip(names, handles, strict=True))
         if legend:
             figure.legend(legend.values(), legend, loc="outside upper right", ncols=6, frameon=False)
+
+
+def by_rows(run: Run) -> dict[str, dict[Any, list[tuple[Any, float]]]]:
+    """For each peer and each format of quantized weights, the counts of rows with their ratios."""
+    found: dict[str, dict[Any, list[tuple[Any, float]]]] = {}
+    for case in run.cases:
+        if case.axes.keys() == {"format", "rows"} and case.best_peer and case.ratio:
+            points = found.setdefault(case.best_peer.name, {}).setdefault(case.axes["format"], [])
+            points.append((case.axes["rows"], case.ratio))
+    return found
+
+
+def draw_by_rows(path: Path, run: Run) -> None:
+    """A panel for each format, with a line for each peer."""
+    peers = by_rows(run)
+    formats = list(dict.fromkeys(format for lines in peers.values() for format in lines))
+    down = math.ceil(len(formats) / _PANELS_ACROSS)
+    with _figure(path, _MARGINS + _PANEL_HEIGHT * down) as figure:
+        grid = figure.subplots(down, _PANELS_ACROSS, sharex=True, sharey=True, squeeze=False)
+        for axes in grid.flat[len(formats) :]:
+            axes.remove()
+        for axes, format in zip(grid.flat, formats, strict=False):
+            axes.axhline(1, color="black", linewidth=0.8)
+            for number, (peer, lines) in enumerate(peers.items()):
+                axes.plot(*zip(*sorted(lines.get(format, ())), strict=True), "o-", color=f"C{number}", label=peer)
+            axes.set(xscale="log", title=format)
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.tick_params(labelbottom=True)
+            axes.grid(color="#eeeeee")
+        figure.supxlabel("Rows of x")
+        figure.supylabel(f"The peer's time over ours, on {run.card}")
+        figure.legend(*grid.flat[0].get_legend_handles_labels(), loc="outside upper right", ncols=6, frameon=False)
+
+
+@contextlib.contextmanager
+def _figure(path: Path, height: float) -> Iterator[Any]:
+    """A figure to draw on, which is then written to `path`."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context({"font.size": 9, "svg.hashsalt": "numbakern", "text.parse_math": False}):
+        yield (figure := Figure(figsize=(_WIDTH, height), layout="constrained"))
         drawing, format = io.BytesIO(), path.suffix.lower().removeprefix(".")
         figure.savefig(drawing, format=format, dpi=130, metadata={"Date": None} if format == "svg" else None)
     write_atomically(path, drawing.getvalue())

@@ -27,12 +27,19 @@ _METHOD = """\
 
 
 def write(path: Path, run: Run) -> None:
-    """The page, and its plot beside it."""
-    plots.draw(path.with_suffix(".svg"), run)
-    write_atomically(path, render(run, path.with_suffix(".svg").name).encode())
+    """The page, and its plots beside it."""
+    plot, rows_plot = plot_paths(path)
+    plots.draw(plot, run)
+    if plots.by_rows(run):
+        plots.draw_by_rows(rows_plot, run)
+    write_atomically(path, render(run, plot.name, rows_plot.name).encode())
 
 
-def render(run: Run, plot: str) -> str:
+def plot_paths(page: Path) -> tuple[Path, Path]:
+    return page.with_suffix(".svg"), page.with_name(f"{page.stem}-rows.svg")
+
+
+def render(run: Run, plot: str, rows_plot: str) -> str:
     rows = targets.score(run.cases)
     counts = collections.Counter(row.verdict for row in rows)
     tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in targets.VERDICTS if counts[verdict])
@@ -51,6 +58,8 @@ def render(run: Run, plot: str) -> str:
             f"Of {len(rows)} targets: {tally}.\n",
             tables.markdown_table(list(map(_summary, rows))),
         ]
+    if plots.by_rows(run):
+        parts += ["## Quantized weights\n", f"![Each format's ratio, against the count of rows]({rows_plot})\n"]
     for family in dict.fromkeys(_family(result) for result in run.cases):
         members = [_detail(result) for result in run.cases if _family(result) == family]
         parts += [f"## Cases: {family}\n", tables.markdown_table(members)]

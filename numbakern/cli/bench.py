@@ -45,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--markdown", type=Path, help="the tables that are printed")
     add("--csv", type=Path, help="the summaries, in seconds and bytes")
     add("--plot", type=Path, help="an .svg, .png or .pdf; it needs matplotlib")
-    add("--report", type=Path, help="a page of ratios, floors and goals, with its plot beside it")
+    add("--report", type=Path, help="a page of ratios, floors and goals, with its plots beside it")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -79,9 +79,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:
-    from numbakern.bench import plots
+    from numbakern.bench import plots, report
 
-    drawings = [path for path in (arguments.plot, arguments.report and arguments.report.with_suffix(".svg")) if path]
+    beside_report = report.plot_paths(arguments.report) if arguments.report else ()
+    drawings = [path for path in (arguments.plot, *beside_report) if path]
     paths = [path for path in (arguments.json, arguments.markdown, arguments.csv, arguments.report, *drawings) if path]
     for path in drawings:
         plots.check(path)

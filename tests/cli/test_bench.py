@@ -65,6 +65,16 @@ def test_bench_writes_every_form(gpu_clock, tmp_path, capsys):
     assert (tmp_path / "again" / "page.md").read_text(encoding="utf-8") == page
 
 
+def test_the_report_plots_each_format_against_its_rows(gpu_clock, tmp_path):
+    saved = json.loads(spin(tmp_path, "a.json", 100e-6).read_text())
+    for rows, case in enumerate(saved["cases"], 1):
+        case["axes"] = {"format": "q4_k", "rows": rows}
+    (tmp_path / "a.json").write_text(json.dumps(saved))
+    assert run(bench, "--load", tmp_path / "a.json", "--report", tmp_path / "page.md") == 0
+    assert "(page-rows.svg)" in (tmp_path / "page.md").read_text(encoding="utf-8")
+    assert "q4_k" in (tmp_path / "page-rows.svg").read_text(encoding="utf-8")
+
+
 def test_compare_flags_a_slowed_kernel(gpu_clock, tmp_path, capsys):
     old, new = spin(tmp_path, "old.json", 100e-6), spin(tmp_path, "new.json", 110e-6, "-a", "n=2,3")
     assert run(compare, old, new, "--fail-on-regression") == 1

@@ -109,7 +109,7 @@ def survives(path, contents, read, use):
 
 
 def use_results(run):
-    (tables.as_markdown(run.cases) + tables.as_csv(run.cases) + report.render(run, "plot.svg")).encode()
+    (tables.as_markdown(run.cases) + tables.as_csv(run.cases) + report.render(run, "a.svg", "b.svg")).encode()
     for old, new in ((run, results.load(RESULTS)), (results.load(RESULTS), run)):
         comparison.compare(old, new, 0.05)
 

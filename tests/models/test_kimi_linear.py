@@ -1,7 +1,5 @@
 """Kimi Linear's delta attention, built from our ops, against transformers' own module on seeded weights."""
 
-import inspect
-
 import numpy as np
 import pytest
 
@@ -13,9 +11,8 @@ HIDDEN, HEADS, HEAD_DIM = 48, 2, 24
 
 
 @pytest.fixture
-def modeling():
-    pytest.importorskip("torch")
-    return pytest.importorskip("transformers.models.kimi_linear.modeling_kimi_linear")
+def modeling(plain_modeling):
+    return plain_modeling("kimi_linear")
 
 
 def delta_attention(w, x, eps, state=(None, None)):
@@ -70,7 +67,7 @@ def test_a_prompt_and_then_steps_match_transformers(backend, rng, modeling):
 
 @pytest.mark.targets("numpy")
 def test_the_gradients_match_autograd(backend, rng, modeling):
-    torch, rule = modeling.torch, inspect.unwrap(modeling.recurrent_kimi_delta_attention)
+    torch, rule = modeling.torch, modeling.recurrent_kimi_delta_attention
     given = with_random_state(rng, "kimi", inputs(rng, "kimi", np.float32, batch=2, keys=24, values=24))
     tensors = {name: torch.tensor(value, requires_grad=True) for name, value in given.items()}
     results = rule(*tensors.values(), True)

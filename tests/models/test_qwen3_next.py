@@ -10,10 +10,10 @@ WIDTH, KEY_HEADS, VALUE_HEADS, KEYS, VALUES, TAPS, SLOTS = 48, 2, 4, 32, 16, 4, 
 CHANNELS = 2 * KEY_HEADS * KEYS + VALUE_HEADS * VALUES
 
 
-def seeded_layer(rng):
+def seeded_layer(rng, modeling):
     """Its weights, and a function that runs it on one whole sequence."""
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    config = transformers.Qwen3NextConfig(
+    torch = modeling.torch
+    config = modeling.Qwen3NextConfig(
         hidden_size=WIDTH,
         num_hidden_layers=1,
         linear_num_key_heads=KEY_HEADS,
@@ -22,13 +22,12 @@ def seeded_layer(rng):
         linear_value_head_dim=VALUES,
         linear_conv_kernel_dim=TAPS,
     )
-    layer = pytest.importorskip("transformers.models.qwen3_next.modeling_qwen3_next").Qwen3NextGatedDeltaNet(config, 0)
+    layer = modeling.Qwen3NextGatedDeltaNet(config, 0)
     weights = {name: rng.normal(0, x.shape[-1] ** -0.5, x.shape).astype("f") for name, x in layer.state_dict().items()}
     weights["A_log"] -= 2  # so that a state lasts for many tokens
     layer.load_state_dict({name: torch.from_numpy(x) for name, x in weights.items()})
-    device = "cuda" if torch.cuda.is_available() else "cpu"  # where it finds GPU kernels, it takes no host tensors
-    layer = layer.eval().requires_grad_(False).to(device)
-    return weights, lambda hidden: layer(torch.from_numpy(hidden).to(device)[None])[0].cpu().numpy()
+    layer = layer.eval().requires_grad_(False)
+    return weights, lambda hidden: layer(torch.from_numpy(hidden)[None])[0].numpy()
 
 
 def gated_delta_net(weights, hidden, pools, **sequences):
@@ -51,8 +50,8 @@ def gated_delta_net(weights, hidden, pools, **sequences):
 
 
 @pytest.mark.targets("numpy", exhaustive=["sm_90"])
-def test_packed_prompts_and_then_decoding_on_slots(backend, rng):
-    weights, whole = seeded_layer(rng)
+def test_packed_prompts_and_then_decoding_on_slots(backend, rng, plain_modeling):
+    weights, whole = seeded_layer(rng, plain_modeling("qwen3_next"))
     prompts, slots, steps = np.array([21, 2, 9]), np.array([3, 0, 4]), 4
     requests = [rng.standard_normal((length + steps, WIDTH), np.float32) for length in prompts]
     pools = nk.zeros((SLOTS, TAPS - 1, CHANNELS), "f"), nk.zeros((SLOTS, VALUE_HEADS, KEYS, VALUES), "f")
