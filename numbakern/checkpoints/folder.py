@@ -102,7 +102,8 @@ def _quantization_settings(folder: Path, config: dict[str, Any]) -> tuple[Path, 
 def _find_shards(folder: Path) -> tuple[list[Path], dict[str, str]]:
     """The files, and the file of each tensor that an index lists."""
     present = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    names, listed = [name for name in present if name.endswith(".safetensors")], {}
+    names = [name for name in present if name.endswith(".safetensors")]
+    listed: Any = {}
     if _INDEX in present:
         listed = _read_object(folder / _INDEX).get("weight_map")
         if not isinstance(listed, dict) or not all(

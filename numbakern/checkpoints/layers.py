@@ -126,8 +126,8 @@ def _compressed_tensors(arrays: Arrays, settings: Settings) -> Iterator[tuple[st
         if shape is None or shape.size != 2:
             raise ValueError("weight_shape is missing or is not a matrix's")
         words, (n, k) = gptq.as_words("weight_packed", packed), shape.ravel().tolist()
-        fitting = {each.get("num_bits") for each in weights} & set(range(1, 9))
-        fitting = {bits for bits in fitting if words.shape == (n, ceil_div(k * bits, 32))}
+        stated = [each.get("num_bits") for each in weights]
+        fitting = {bits for bits in range(1, 9) if bits in stated and words.shape == (n, ceil_div(k * bits, 32))}
         if len(fitting) != 1:
             raise ValueError(f"weight_packed has shape {words.shape}, which fits no one num_bits for {n} by {k}")
         bits, (scales, group) = fitting.pop(), _grouped((n, k), scales, blocks)

@@ -8,7 +8,7 @@ import torch
 
 from numbakern.autodiff import rules
 from numbakern.base.trees import present
-from numbakern.call.declaration import invoke, variadic
+from numbakern.call.declaration import DECLARED, invoke, variadic
 from numbakern.quantization.array import QuantizedArray
 from numbakern.runtime.array import Array
 from numbakern.torch import calls, operators, shapes, updates
@@ -178,3 +178,6 @@ def _updating(interface: Interface, name: str, updated: tuple[str, ...], *, retu
     operators.LIBRARY.impl(name, differentiated, "Autograd")
     in_graphs = operators.define_composite(f"{name}_views({parameters}) -> {result}", through_bases)
     return lambda *given: in_graphs(*given) if torch.compiler.is_compiling() else operator(*given, [])
+
+
+FUNCTIONS = {op.__name__: define(op) for op in DECLARED}

@@ -5,17 +5,18 @@ from typing import Any
 
 import torch
 
-from numbakern import torch as nkt
 from numbakern.base.dtypes import INT32
 from numbakern.call.view import Spec
 from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.formats import format_named
 from numbakern.quantization.scheme import Parts, scheme_for
+from numbakern.torch.library import FUNCTIONS
 from numbakern.torch.memory import TORCH_DTYPES
 from numbakern.torch.quantized import QuantizedTensor
 
 _PARTS = (*Parts._fields, "column_order")
 _SCHEME = "weight_scheme"
+_linear, _quantize = FUNCTIONS["linear"], FUNCTIONS["quantize"]
 
 
 class Linear(torch.nn.Linear):
@@ -56,7 +57,7 @@ class Linear(torch.nn.Linear):
         """Replace the dense weight by `quantize(weight, format, **settings)`."""
         if self.weight is None:
             raise ValueError(f"the layer is {self}; expected one whose weight is still dense")
-        self._hold(nkt.quantize(self.weight.detach(), format, **settings))
+        self._hold(_quantize(self.weight.detach(), format, **settings))
         return self
 
     @property
@@ -71,7 +72,7 @@ class Linear(torch.nn.Linear):
         return QuantizedTensor(format, (self.out_features, self.in_features), group_size=group_size, **parts)
 
     def forward(self, x: Any) -> Any:
-        return nkt.linear(x, self.quantized if self.weight is None else self.weight, self.bias)
+        return _linear(x, self.quantized if self.weight is None else self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from numbakern import torch as nkt
+from numbakern.torch.library import FUNCTIONS
 
 NAME = "numbakern"
+_sdpa = FUNCTIONS["scaled_dot_product_attention"]
 
 
 def register_with_transformers() -> None:
@@ -47,5 +48,5 @@ def _attention(
         )
     batch = torch.broadcast_shapes(query.shape[:1], key.shape[:1])
     q, k, v = (x.expand(*batch, -1, -1, -1) for x in (query, key[:, :, :keys], value[:, :, :keys]))
-    y = nkt.scaled_dot_product_attention(q, k, v, causal=causal, mask=mask, scale=scaling, softcap=softcap, sinks=s_aux)
+    y = _sdpa(q, k, v, causal=causal, mask=mask, scale=scaling, softcap=softcap, sinks=s_aux)
     return y.transpose(1, 2).contiguous(), None

@@ -107,7 +107,7 @@ def test_every_cut_is_refused(path):
     ("change", "cause"),
     [
         (lambda tensors, metadata, w: metadata.clear(), "save_quantized did not write it"),
-        (lambda tensors, metadata, w: metadata.update({"numbakern.version": "2"}), "'2'.*newer numbakern"),
+        (lambda tensors, metadata, w: metadata.update({"numbakern.version": "3"}), "'3'.*newer numbakern"),
         (lambda tensors, metadata, w: metadata.update({"numbakern.version": "one"}), "version is 'one'"),
         (lambda tensors, metadata, w: metadata.update({"numbakern.arrays": "[" * 10**5}), "JSON object"),
         (lambda tensors, metadata, w: w.update(format="int3"), "format is 'int3'"),

@@ -33,9 +33,8 @@ def seeded(state: State, name: str, shape: tuple[int, ...]) -> nk.QuantizedArray
         return state.uniform(spec.shape, np.uint8, 0, top).astype(spec.dtype)
 
     tops = 64, 2**format.bits if format.has_zero_points else 64, 0, 256, 0
-    return nk.QuantizedArray(
-        name, shape, part(codes, 256), *(x and part(x, top) for x, top in zip(rest, tops, strict=True))
-    )
+    others: list[Any] = [x and part(x, top) for x, top in zip(rest, tops, strict=True)]
+    return nk.QuantizedArray(name, shape, part(codes, 256), *others)
 
 
 def _layer(state: State, format: str, prepare: Callable[[Any], Any] = lambda x: x, tolerance: float = 4e-3) -> None:

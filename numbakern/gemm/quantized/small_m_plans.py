@@ -91,9 +91,10 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
                 return plane.tensor_map((rows, swizzle), swizzle)
             return plane.reshape(2, problem.n // 2, -1).swapaxes(0, 1).tensor_map((rows // 2, 2, swizzle), swizzle)
 
+        high_map: Any = high_codes and tensor_map(high_codes, format.high_bits)
         work = params.SmallMParams(
             codes=tensor_map(codes, format.low_bits),
-            high_codes=high_codes and tensor_map(high_codes, format.high_bits),
+            high_codes=high_map,
             rows_per_block=rows,
             k_tiles_per_slice=round_up(ceil_div(problem.k_tiles, config.k_slices), config.stage_k_tiles),
             transaction_bytes=rows * config.row_bytes(format.bits)

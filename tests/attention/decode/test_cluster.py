@@ -17,7 +17,7 @@ exhaustive = pytest.mark.exhaustive
 
 
 def test_a_step_of_one_sequence_takes_one_launch(rng):
-    with options.override(hardware=H100):
+    with options.override(backend="numpy", hardware=H100):
         found = nk.explain(attention, *inputs(rng, 1, 32, 8, 1, 1024, 128), kv_lengths=[700])
     assert found.launches == ("attention_mma",) and found.config == CLUSTER
 

@@ -159,12 +159,13 @@ def test_the_choice_of_kernel(rng, card, dtype, sizes, kernel, segmented):
         assert (len(program.launches), program.scratch_bytes) == (1, 0)
 
 
-def test_lengths_share_one_binary(rng):
+def test_lengths_share_their_binaries(rng):
+    """They are a step's, the chunked kernel's, and that of the heads which it gives up."""
     programs = (
         program_of(nk.rwkv7, (), stand_ins(rng, "rwkv7", BF16, 2, n, 4, 64, 64), hardware.H100)
         for n in range(1, 300, 7)
     )
-    assert len({launch.source for program in programs for launch in program.launches}) == 2
+    assert len({launch.source for program in programs for launch in program.launches}) == 3
 
 
 HEADS = {
