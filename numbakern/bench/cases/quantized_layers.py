@@ -26,6 +26,8 @@ def seeded(state: State, name: str, shape: tuple[int, ...]) -> nk.QuantizedArray
         return nk.quantize(state.normal(shape, nk.bfloat16, std=std), name, group_size=int(group) if group else None)
     codes, *rest = scheme_for(format, shape).specs
     std /= 2 ** (8 if format.codebook else format.bits) / 3 * (32 if format.block_scales else 1)
+    if format.has_zeros and not format.has_zero_points:  # a random minimum does not centre the levels
+        std /= 2
 
     def part(spec: Any, top: int) -> nk.Array:
         if spec.dtype.kind == "f":
