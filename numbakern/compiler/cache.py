@@ -8,6 +8,7 @@ import contextlib
 import gc
 import hashlib
 import json
+import os
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -23,6 +24,7 @@ from numbakern.compiler import guard, sources, toolchain
 
 _SUFFIX = ".kernel"
 _CHECKSUM_BYTES = 32
+_MOST_BYTES = 1 << 30
 _FORMAT = tuple(Binary.__annotations__)
 _FROZEN_BY_PYTHON = 1000
 """Python 3.12 starts with a few hundred frozen objects. With more, the program has called `gc.freeze` itself."""
@@ -131,6 +133,8 @@ def _read(path: Path) -> Binary | None:
     checksum, body = contents[:_CHECKSUM_BYTES], contents[_CHECKSUM_BYTES:]
     if _checksum(path, body) != checksum:
         return None
+    with contextlib.suppress(OSError):  # the folder may be read-only
+        os.utime(path)
     header, _, cubin = body.partition(b"\n")
     fields = json.loads(header)
     resources = Resources(**fields["resources"] | {"warnings": tuple(fields["resources"]["warnings"])})
@@ -147,6 +151,7 @@ def _write(path: Path, binary: Binary) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, _checksum(path, body), body)
+        _trim()
     except OSError as error:
         warnings.warn(
             f"Compiled kernels cannot be kept in {path.parent} ({error.strerror}), so each process compiles again. "
@@ -154,6 +159,18 @@ def _write(path: Path, binary: Binary) -> None:
             RuntimeWarning,
             stacklevel=1,
         )
+
+
+def _trim() -> None:
+    """Remove the entries that were used longest ago, until the rest fit. Another process may be doing the same."""
+    found, total = [], 0
+    for path in entries():
+        with contextlib.suppress(FileNotFoundError):
+            found.append((path.stat(), path))
+    for status, path in sorted(found, key=lambda entry: -entry[0].st_mtime_ns):
+        if (total := total + status.st_size) > _MOST_BYTES:
+            with contextlib.suppress(OSError):  # in a shared folder it may be another user's
+                path.unlink()
 
 
 def _checksum(path: Path, body: bytes) -> bytes:

@@ -1,6 +1,7 @@
 """The cubin cache never races and never goes stale."""
 
 import math
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,6 +42,21 @@ def test_an_edited_helper_is_compiled_again(folder, tmp_path):
     helper = tmp_path / "numbakern/tiles/elements.py"
     helper.write_text(helper.read_text().replace("[i] = values[i].real", "[i] = -values[i].real"))
     assert run_python(code, **EMULATOR).stdout == "[-1.0, -2.0] True\n"
+
+
+def test_the_entries_that_were_used_longest_ago_make_room(folder, monkeypatch):
+    made = []
+
+    def fetch(name):
+        cache.stored(name, lambda: made.append(name) or BINARY)
+        for path in cache.entries():  # a second passes
+            os.utime(path, (path.stat().st_mtime - 1,) * 2)
+
+    fetch("a")
+    monkeypatch.setattr(cache, "_MOST_BYTES", 2 * cache.entries()[0].stat().st_size)
+    for name in "bacab":
+        fetch(name)
+    assert made == ["a", "b", "c", "b"] and len(cache.entries()) == 2
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"", lambda data: data.replace(b"32", b"33")])
