@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from numbakern.base.dtypes import FLOATS, INT32, INTEGERS, UINT32, require_dtype
 from numbakern.base.integers import ceil_div
+from numbakern.compiler import host
 from numbakern.quantization.formats import FORMATS, SYMMETRIC, GroupSize
-from numbakern.quantization.repacking import Bytes, in_pieces, transpose_nibbles, transposed
+from numbakern.quantization.repacking import Bytes, transpose_nibbles, transposed
 from numbakern.quantization.scheme import Parts, Scheme, scheme_for
 
 Words = NDArray[np.uint32]
@@ -110,17 +111,21 @@ def repacked(words: Words, k: int, bits: int, order: Indices | None) -> Words:
     if bits in (4, 8) and order is None:
         return words
     wide, positions = 4 if bits <= 4 else 8, np.arange(k) if order is None else order
-    per_word = 32 // wide
-    result = np.zeros((ceil_div(k, per_word), words.shape[1]), np.uint32)
-
-    def work(rows: slice) -> None:
-        for i in range(per_word):
-            codes = fields(words, positions[i::per_word][rows], bits)
-            codes <<= wide * i
-            result[rows][: len(codes)] |= codes
-
-    in_pieces(work, len(result), 2 * result[:1].nbytes)
+    result = np.zeros((ceil_div(k * wide, 32), words.shape[1]), np.uint32)
+    source, target = np.divmod(positions.astype(np.int64) * bits, 32), np.divmod(np.arange(k) * wide, 32)
+    host.for_each(_move_field, k, result, words, np.stack([*source, *target, np.full(k, bits)], axis=1))
     return result
+
+
+def _move_field(i: int, result: Any, words: Any, moves: Any) -> None:
+    """A field of 3 bits may run on into the next word."""
+    source, shift, target, place = moves[i, 0], moves[i, 1] & 31, moves[i, 2], moves[i, 3] & 31
+    mask = (1 << (moves[i, 4] & 15)) - 1
+    for n in range(result.shape[1]):
+        result[target, n] |= np.uint32((words[source, n] >> shift & mask) << place & 0xFFFFFFFF)
+    if shift + moves[i, 4] > 32:
+        for n in range(result.shape[1]):
+            result[target, n] |= np.uint32((words[source + 1, n] << (32 - shift & 31) & mask) << place & 0xFFFFFFFF)
 
 
 def grouping(k: int, groups: int, group_size: int | None, g_idx: Any = None) -> tuple[int, Indices | None]:
