@@ -93,10 +93,6 @@ class CacheRows(Static):
         """Those that share a row. In a swizzled tile they take one box at a time, or they would meet in its banks."""
         return self.shape.box_columns * self.size // 16 if isinstance(self.shape, SwizzledTile) else COPY_THREADS
 
-    @property
-    def widens(self) -> bool:
-        return self.stored != self.shape.dtype
-
     @device
     def copy(self, tile: int, row: int, source: int, columns: int, valid: bool) -> None:
         """As `copy_row`."""

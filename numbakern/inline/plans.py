@@ -12,7 +12,7 @@ from numbakern.base.kernel_ref import KernelRef
 from numbakern.call import copies
 from numbakern.call.program import Program
 from numbakern.call.view import VECTOR_BYTES, View
-from numbakern.compiler.parameters import I32, I64, Arguments, Tensor
+from numbakern.compiler.parameters import I32, I64, Arguments, Tensor, divmod_by
 from numbakern.runtime import strides as arithmetic
 from numbakern.runtime.strides import Shape
 
@@ -158,5 +158,4 @@ def _access(view: View, vec_size: int) -> Access:
 
 
 def _fast_divmod(divisor: int) -> FastDivmod:
-    shift = _NARROW_BITS + (divisor - 1).bit_length()
-    return FastDivmod(divisor=divisor, multiplier=ceil_div(1 << shift, divisor), shift=shift)
+    return FastDivmod(*divmod_by(divisor))

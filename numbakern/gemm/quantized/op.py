@@ -83,7 +83,7 @@ def rms_norm_linear(
 ) -> Any:
     """`linear(rms_norm(x, norm_weight, eps=eps), weight, ...)`, as a decoder calls it. It has no gradient.
 
-    For one row and a weight of 4 bits or fewer on Hopper, the norm costs no launch of its own.
+    For one row on Hopper, with a weight of integer codes under 8 bits, the norm usually costs no launch of its own.
 
     >>> nk.rms_norm_linear([1.0, -7.0], [10.0, 10.0], [[1.0, 1.0]]).round(3)
     array([-12.])

@@ -62,13 +62,9 @@ class DequantTraits:
     def pair_distance(self) -> int:
         """How far apart the two elements that share a register are."""
         format = self.codes.format
-        return (
-            4
-            if format.high_bits
-            else 16 // format.bits
-            if self.in_pairs and format.bits < 8 and not format.codebook
-            else 1
-        )
+        if format.high_bits:
+            return 4
+        return 16 // format.bits if self.in_pairs and format.bits < 8 and not format.codebook else 1
 
 
 # permute.py
