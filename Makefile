@@ -8,7 +8,7 @@ TORCH ?= $(if $(filter cu13,$(CUDA)),torch==2.13.0)
 TRANSFORMERS ?= transformers>=5.17,<6
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-gpu test-properties sanitize install-check toolchain-check asv-quick snapshot lint format clean
+.PHONY: demo docs test test-all test-gpu test-properties sanitize install-check toolchain-check asv-quick snapshot lint format clean
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -76,6 +76,10 @@ asv-quick: $(VENV)/.installed
 SNAPSHOT ?= build/snapshot.json
 snapshot: $(VENV)/.installed
 	$(BIN)/python -m tools.snapshot take $(SNAPSHOT) --jobs $$(getconf _NPROCESSORS_ONLN)
+
+# The site, in build/docs. A broken link or a page that no table of contents names is an error.
+docs: $(VENV)/.installed
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --keep-going docs build/docs
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
