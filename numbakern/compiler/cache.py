@@ -25,6 +25,8 @@ from numbakern.compiler import guard, sources, toolchain
 _SUFFIX = ".kernel"
 _CHECKSUM_BYTES = 32
 _MOST_BYTES = 1 << 30
+_TRIMS_PER_FILL = 64
+"""A trim reads the whole folder, so it follows about this many of the writes that add up to `_MOST_BYTES`."""
 _FORMAT = tuple(Binary.__annotations__)
 _FROZEN_BY_PYTHON = 1000
 """Python 3.12 starts with a few hundred frozen objects. With more, the program has called `gc.freeze` itself."""
@@ -150,8 +152,9 @@ def _write(path: Path, binary: Binary) -> None:
     body = b"\n".join((json.dumps(fields | {"cubin": None}).encode(), binary.cubin))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, _checksum(path, body), body)
-        _trim()
+        write_atomically(path, checksum := _checksum(path, body), body)
+        if int.from_bytes(checksum, "big") % _MOST_BYTES < _TRIMS_PER_FILL * len(body):  # a draw that needs no state
+            _trim()
     except OSError as error:
         warnings.warn(
             f"Compiled kernels cannot be kept in {path.parent} ({error.strerror}), so each process compiles again. "

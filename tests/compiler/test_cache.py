@@ -59,6 +59,17 @@ def test_the_entries_that_were_used_longest_ago_make_room(folder, monkeypatch):
     assert made == ["a", "b", "c", "b"] and len(cache.entries()) == 2
 
 
+def test_few_writes_trim_and_the_cache_stays_bounded(folder, monkeypatch):
+    cache.stored("first", lambda: BINARY)
+    trims, trim = [], cache._trim
+    monkeypatch.setattr(cache, "_trim", lambda: trims.append(trim()))
+    monkeypatch.setattr(cache, "_MOST_BYTES", 100 * cache.entries()[0].stat().st_size)
+    monkeypatch.setattr(cache, "_TRIMS_PER_FILL", 20)
+    for name in range(400):
+        cache.stored(str(name), lambda: BINARY)
+    assert 20 < len(trims) < 140 and 100 <= len(cache.entries()) < 200
+
+
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"", lambda data: data.replace(b"32", b"33")])
 def test_a_damaged_entry_is_made_again(folder, damage):
     made = []
