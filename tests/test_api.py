@@ -1,4 +1,4 @@
-"""docs/api.md pins the public names and their signatures. What it lists is released: add to it, and change nothing."""
+"""api.txt pins the public names and their signatures. What it lists is released: add to it, and change nothing."""
 
 import inspect
 import re
@@ -52,27 +52,39 @@ def described(module, prefix=""):
             yield from (prefix + name + member for member in members(value))
 
 
-def documented():
-    """A line that starts with a space continues the one before."""
-    blocks = re.findall(r"```text\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
-    return re.sub(r"\n +", " ", "".join(blocks)).splitlines()
+def pinned():
+    return (ROOT / "tests/api.txt").read_text().splitlines()
 
 
-def test_the_page_has_every_public_name_and_signature():
-    listed = [line for line in documented() if not line.startswith("torch.")]
+def test_every_public_name_and_signature_is_pinned():
+    listed = [line for line in pinned() if not line.startswith("torch.")]
     assert sorted(listed) == sorted([*described(nk), *described(nk.bench, "bench."), *described(nk.random, "random.")])
 
 
 def test_the_names_for_pytorch():
     module, ending = pytest.importorskip("numbakern.torch"), ", out=None, stream=None)"
-    ops = {line.removesuffix(ending).removesuffix(", *") + ")" for line in documented() if line.endswith(ending)}
-    others = {line.removeprefix("torch.") for line in documented() if line.startswith("torch.")}
+    ops = {line.removesuffix(ending).removesuffix(", *") + ")" for line in pinned() if line.endswith(ending)}
+    others = {line.removeprefix("torch.") for line in pinned() if line.startswith("torch.")}
     found = {name + spelled(getattr(module, name)) for name in module.__all__}
     for name in vars(module.QuantizedTensor).keys() - module.QuantizedTensor._fields:
         if name[0] != "_":
             method = getattr(module.QuantizedTensor, name)
             found.add(f"QuantizedTensor.{name}{spelled(method, bound=inspect.isfunction(method))}")
     assert found == {line for line in ops if not line.startswith("Array.")} | others
+
+
+@pytest.mark.parametrize("name", ["numbakern", "numbakern.bench", "numbakern.random", "numbakern.torch"])
+def test_the_reference_has_every_public_name_with_a_docstring(name):
+    """The ops of `numbakern.torch` are described once, under `numbakern`."""
+    module, entries = pytest.importorskip(name), {}
+    for directive, entry in re.findall(r"^\.\. (\w+):: ([\w.]+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE):
+        if directive.endswith("module"):
+            current = entry
+        elif current == name:
+            entries[entry] = directive
+    elsewhere = {"numbakern": ["random"], "numbakern.torch": nk.__all__}.get(name, [])
+    assert entries.keys() == {*module.__all__} - {*elsewhere}
+    assert [entry for entry in entries if entries[entry] != "data" and not getattr(module, entry).__doc__] == []
 
 
 def test_nothing_else_is_public():

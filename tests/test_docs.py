@@ -8,23 +8,27 @@ import pytest
 import numbakern as nk
 from tests.support.processes import ROOT, finish, start_python
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 NEEDS_GPU = ("nk.cuda_kernel(", "nk.bench.measure(", '"cuda"', ".cuda()")
-TESTED_APART = ("emulator.md", "kernels.md")
+TESTED_APART = ("docs/internals/emulator.md", "docs/kernels.md")
 NEEDS_KERNELS = "@nk.kernel"
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def samples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
     targets = re.findall(r"\]\(([\w./-]+\.(?:md|py|png|svg))[#)]", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name_of)
 def test_links_to_headings(page):
     def anchors(path):
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
@@ -35,7 +39,7 @@ def test_links_to_headings(page):
 
 
 def test_the_emulators_sample_is_quoted_from_its_source():
-    (sample,) = samples(ROOT / "docs/emulator.md")
+    (sample,) = samples(ROOT / "docs/internals/emulator.md")
     assert any(sample in path.read_text() for path in ROOT.glob("numbakern/emulator/instructions/*.py"))
 
 
@@ -53,7 +57,7 @@ def test_the_tutorial_builds_an_op_that_passes_its_tests(tmp_path, monkeypatch, 
 
 @pytest.mark.targets("numpy")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if samples(page) and page.name not in TESTED_APART], ids=lambda page: page.name
+    "page", [page for page in PAGES if samples(page) and name_of(page) not in TESTED_APART], ids=name_of
 )
 def test_samples_run(backend, page, tmp_path, monkeypatch):
     """Those of a page share their names. One that needs a GPU, or PyTorch, is only parsed where there is none."""
