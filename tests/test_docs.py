@@ -9,7 +9,7 @@ import numbakern as nk
 from tests.support.processes import ROOT, finish, start_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-NEEDS_GPU = ("nk.cuda_kernel(", "nk.bench.measure(", '"cuda"', ".cuda()")
+NEEDS_GPU = ("nk.cuda_kernel(", "nk.bench.measure(", 'device="cuda"', ".cuda()")
 TESTED_APART = ("docs/internals/emulator.md", "docs/kernels.md")
 NEEDS_KERNELS = "@nk.kernel"
 
@@ -62,13 +62,15 @@ def test_the_tutorial_builds_an_op_that_passes_its_tests(tmp_path, monkeypatch, 
 def test_samples_run(backend, page, tmp_path, monkeypatch):
     """Those of a page share their names. One that needs a GPU, or PyTorch, is only parsed where there is none."""
     monkeypatch.chdir(tmp_path)
+    for package in re.findall(r"^import (dask|gguf)", page.read_text(), re.MULTILINE):
+        pytest.importorskip(package)
     emulate = backend == "numpy" and NEEDS_KERNELS in "".join(samples(page))
     scope = {"__name__": page.stem}
     with nk.options(backend="emulator:sm_90" if emulate else backend):
         for sample in samples(page):
             code = compile(sample, page.name, "exec")
             lacks_gpu = backend != "cuda" and any(sign in sample for sign in NEEDS_GPU)
-            lacks_torch = re.search(r"\btorch\.|import torch", sample) and not importlib.util.find_spec("torch")
+            lacks_torch = re.search(r"\b(torch|nkt)\.", sample) and not importlib.util.find_spec("torch")
             if not (lacks_gpu or lacks_torch):
                 exec(code, scope)
         nk.synchronize()

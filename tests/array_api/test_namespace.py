@@ -1,4 +1,4 @@
-"""What `numbakern.array_api` adds to NumPy's functions. docs/array-api.md tells how to run the standard's own suite."""
+"""What `numbakern.array_api` adds to NumPy's functions. docs/internals/other-projects.md has the standard's suite."""
 
 import numpy as np
 import pytest

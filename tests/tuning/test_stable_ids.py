@@ -21,7 +21,7 @@ DATA = Path(__file__).with_name("data")
 SHIPPED = tables.shipped_path(H100)
 ADVICE = (
     'Above the class of each renamed field, write @stable_ids(new_name="id"), with the last part of the lost id. '
-    'Give each new field a default. See "Changing a problem or a config" in docs/tuning.md.'
+    'Give each new field a default. See "Changing a problem or a config" in docs/internals/tuning.md.'
 )
 
 
