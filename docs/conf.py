@@ -22,6 +22,7 @@ html_show_copyright = False
 
 myst_heading_anchors = 4  # the anchors that GitHub gives to headings
 highlight_language = "none"
+smartquotes = False  # a docstring quotes the strings that a parameter takes
 default_role = "code"  # a docstring marks code as Markdown does
 toc_object_entries_show_parents = "hide"
 

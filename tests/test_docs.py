@@ -55,10 +55,15 @@ def test_the_tutorial_builds_an_op_that_passes_its_tests(tmp_path, monkeypatch, 
     assert "4096" in finish(start_python("-m", "numbakern", "bench", "--file", "relu2/bench.py", mode)).stdout
 
 
+def pages_to_run():
+    """Importing PyTorch takes longer than all the other pages' samples do."""
+    for page in PAGES:
+        if samples(page) and name_of(page) not in TESTED_APART:
+            yield pytest.param(page, marks=[pytest.mark.exhaustive] if page.name == "torch.md" else [])
+
+
 @pytest.mark.targets("numpy")
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if samples(page) and name_of(page) not in TESTED_APART], ids=name_of
-)
+@pytest.mark.parametrize("page", list(pages_to_run()), ids=name_of)
 def test_samples_run(backend, page, tmp_path, monkeypatch):
     """Those of a page share their names. One that needs a GPU, or PyTorch, is only parsed where there is none."""
     monkeypatch.chdir(tmp_path)
