@@ -88,7 +88,17 @@ class Plan:
         return array
 
 
-plans: FifoCache[tuple[Any, ...], Plan] = FifoCache(2048)
+replays: FifoCache[tuple[Any, ...], Any] = FifoCache(2048)
+"""The calls of `numbakern.torch`, which hold the launches of plans."""
+
+
+class _Plans(FifoCache[tuple[Any, ...], Plan]):
+    def clear(self) -> None:
+        super().clear()
+        replays.clear()
+
+
+plans = _Plans(2048)
 """Under `(op, options, settings, *signatures, device)`, or `Op._key_on_host` on the `numpy` back end.
 
 No key's options capture, so a captured call finds none.

@@ -14,6 +14,7 @@ from numbakern.call.plan import Plan, Scalars, plans
 from numbakern.call.view import Spec
 from numbakern.runtime import streams
 from numbakern.runtime.array import Array, overlap
+from numbakern.runtime.importing import adopt, tensor_types
 
 _find_plan, _current_options = plans.get, options.current.get  # bound once, as each look-up would show
 
@@ -42,6 +43,8 @@ class Repeats(Definition):
             elif array is None:
                 key.append(None)
                 addresses.append(0)
+            elif type(array) in tensor_types and array.is_cuda:
+                return self.apply(self._viewed(given), settings, out, stream, scalars)
             else:
                 device = None
                 break
@@ -57,6 +60,9 @@ class Repeats(Definition):
             if fits and (not self.updated or self._updates_directly(given, dict(settings))):
                 arrays = plan.run(given, () if out is None else (out,), handle, scalars)
                 return arrays[0] if type(plan.template) is Spec else results.rebuild(plan.template, iter(arrays))
+            if type(out) in tensor_types and out.is_cuda:
+                self.apply(given, settings, adopt("out", out), stream, scalars)
+                return out
         return self._call_generally(given, settings, out, stream, scalars)
 
     def apply_to_one(self, x: Any, settings: Settings, out: Any, stream: Any, scalars: Scalars = ()) -> Any:
@@ -87,6 +93,10 @@ class Repeats(Definition):
                     plan.device.run(plan.launches, addresses, plan.stream, reads, (first,))
                     return out
         return self.apply((x1, x2), (), out, stream)
+
+    def _viewed(self, given: Sequence[Any]) -> list[Any]:
+        """The operands, with an `Array` for each of PyTorch's CUDA tensors."""
+        return [adopt(self.name_of(i), x) if type(x) in tensor_types and x.is_cuda else x for i, x in enumerate(given)]
 
     def _fits(self, out: Any, plan: Plan, operands: Sequence[Any]) -> bool:
         """Whether `out` needs none of the general path's checks and copies."""

@@ -47,6 +47,8 @@ class Sharer(NamedTuple):
     """Gives the streams that it works on now."""
     wrote: Callable[[], None] = lambda: None
     """Tells it that we have written to the memory."""
+    held_bytes: float = math.inf
+    """How much of its memory we keep from it, for as long as we hold the storage's owner."""
 
 
 class Storage:

@@ -18,15 +18,21 @@ from numbakern.runtime.strides import Shape
 
 Operand = Array | NDArray[Any]
 
+tensor_types: set[type] = set()
+"""The classes of PyTorch's tensors that have been seen, which is the quickest test for one."""
+
 
 def adopt(name: str, value: Any) -> Operand:
     """The argument `name` where it lies, never copied between the host and a GPU."""
     if isinstance(value, Array):
         return value
-    if not isinstance(value, np.ndarray | np.generic | list | tuple | float | int):
+    if type(value) in tensor_types:
+        return _from_torch(name, value)
+    if not isinstance(value, (np.ndarray, np.generic, list, tuple, float, int)):
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(value, torch.Tensor):
-            return _from_torch(name, value, torch)
+            tensor_types.add(type(value))
+            return _from_torch(name, value)
         if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.MANAGED):
             return _from_dlpack(name, value)
         if hasattr(value, "__cuda_array_interface__"):
@@ -51,8 +57,9 @@ def _from_array_like(name: str, value: Any) -> NDArray[Any]:
     return array
 
 
-def _from_torch(name: str, tensor: Any, torch: Any) -> Operand:
+def _from_torch(name: str, tensor: Any) -> Operand:
     """Read a tensor's fields ourselves: `StridedMemoryView` misses its lazy flags, and refuses fp8."""
+    torch = sys.modules["torch"]
     if tensor.requires_grad:
         raise ValueError(
             f"{name} is a tensor that requires a gradient, which this call would lose; expected `{name}.detach()`. "
@@ -62,20 +69,35 @@ def _from_torch(name: str, tensor: Any, torch: Any) -> Operand:
         raise ValueError(f"{name} is lazily conjugated or negated; expected `{name}.resolve_conj().resolve_neg()`")
     if tensor.layout != torch.strided or not (tensor.is_cuda or tensor.is_cpu):
         raise TypeError(f"{name} is a {tensor.layout} tensor on {tensor.device}; expected a dense one, on CUDA or CPU")
-    dtype = as_dtype(name, str(tensor.dtype).removeprefix("torch."))
     if tensor.is_cpu:
+        dtype = _torch_dtype(name, tensor.dtype)
         bits = {1: torch.uint8, 2: torch.int16}.get(dtype.itemsize, tensor.dtype)
         return tensor.view(bits).numpy().view(dtype)
-    index = tensor.get_device()
-    strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
-
-    sharer = Sharer(
-        lambda: [torch._C._cuda_getCurrentRawStream(index)],
-        functools.partial(torch.autograd.graph.increment_version, tensor),
+    device, their_streams, shape, strides, dtype, nbytes = _torch_layout(
+        name, backends.backend(), tensor.get_device(), tensor.shape, tensor.stride(), tensor.dtype
     )
     # The storage, and not the tensor, which can be given other memory while our work is queued.
-    shape, memory = tuple(tensor.shape), tensor.untyped_storage()
-    return _foreign(name, memory, index, tensor.data_ptr(), shape, strides, dtype, sharer)
+    address, memory = tensor.data_ptr(), tensor.untyped_storage()
+    if nbytes > (held_bytes := memory.nbytes()):
+        raise ValueError(f"{name} has a freed storage; expected a tensor with its values")
+    storage = device.borrow(address, nbytes, memory)
+    wrote = functools.partial(torch.autograd.graph.increment_version, tensor)
+    storage.sharer = tuple.__new__(Sharer, (their_streams, wrote, held_bytes))  # quicker than a call of `Sharer`
+    return Array(storage, address, shape, strides, dtype)
+
+
+def _torch_dtype(name: str, dtype: Any) -> DType:
+    return as_dtype(name, str(dtype).removeprefix("torch."))
+
+
+@functools.lru_cache(arithmetic.REMEMBERED)
+def _torch_layout(name: str, backend: str, index: int, shape: Shape, steps: Shape, torch_dtype: Any) -> tuple[Any, ...]:
+    """All of a CUDA tensor's `Array` that does not depend on its memory. `backend` is the one in force."""
+    dtype, current_stream = _torch_dtype(name, torch_dtype), sys.modules["torch"]._C._cuda_getCurrentRawStream
+    _require_cuda(name)
+    shape, strides = tuple(shape), tuple(step * dtype.itemsize for step in steps)
+    nbytes = arithmetic.span(shape, strides, dtype.itemsize)[1]
+    return backends.device(index), lambda: (current_stream(index),), shape, strides, dtype, nbytes
 
 
 def note_write(array: NDArray[Any]) -> None:

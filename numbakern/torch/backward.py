@@ -36,6 +36,10 @@ def set_deterministic(deterministic: bool) -> None:
     _deterministic = deterministic
 
 
+def _is_deterministic() -> bool:
+    return _deterministic or torch.are_deterministic_algorithms_enabled()
+
+
 class _Call(NamedTuple):
     """What autograd needs to know of a call, whatever its tensors."""
 
@@ -63,7 +67,7 @@ class Gradient:
         )
         self.backward = operators.define(
             f"{self.name}_backward(Tensor?[] tensors, {calls.SCHEMA}, int given, str[] wanted) -> Tensor[]",
-            functools.partial(operators.run, self._backward),
+            lambda tensors, *rest: operators.run(self._backward, tensors, *rest, _is_deterministic()),
             self._traced_backward,
         )
         self._described = functools.lru_cache(maxsize=256)(self._describe)
@@ -106,7 +110,7 @@ class Gradient:
 
     def _backward(self, arrays: Sequence[Any], *rest: Any) -> list[Array]:
         """`arrays` are the `given` ones of the call, its results, what was saved, and the cotangents."""
-        *settings, given, wanted = rest
+        *settings, given, wanted, deterministic = rest
         arguments, count = self.interface.arguments(arrays, settings), self.describe(given, *settings).results
         outputs, cotangents = arrays[given:-count], list(arrays[-count:])
         if cotangents[0] is None:
@@ -114,14 +118,13 @@ class Gradient:
         result, cotangent = (self.interface.assemble(arguments, flat) for flat in (outputs[:count], cotangents))
         if count > 2 and len(cotangent) == 2 and not present(cotangent[1]):  # a whole state that was not used
             cotangent = cotangent[0], None
-        deterministic = _deterministic or torch.are_deterministic_algorithms_enabled()
         step = Backward(arguments, result, tuple(outputs[count:]), cotangent, frozenset(wanted), deterministic)
         found = rules.run_backward(self.rule, step)
         gradients = [leaf for name in wanted for leaf in present(found[name])]
         return distinct(gradients, arrays, len(gradients))
 
     def _traced_backward(self, tensors: Sequence[Any], *rest: Any) -> list[Any]:
-        shapes.dry_run(self._backward, tensors, *rest)
+        shapes.dry_run(self._backward, tensors, *rest, _is_deterministic())
         *settings, given, wanted = rest
         arguments = [tensors[place] for place in self.describe(given, *settings).places(wanted)]
         return [argument.new_empty(argument.shape) for argument in arguments]
@@ -141,7 +144,8 @@ class _Numbakern(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, described: tuple[Gradient, _Call, Settings], *tensors: Any) -> tuple[Any, ...]:
         gradient, (_, _, count, unread), settings = described
-        outputs = resolved(gradient.forward(tensors, *settings), tensors, count)
+        flat = operators.directly(gradient._forward, tensors, *settings) or gradient.forward(tensors, *settings)
+        outputs = resolved(flat, tensors, count)
         needed = [*tensors, *outputs]
         context.call = *described, backends.backend()
         context.forms = {place: (needed[place].shape, needed[place].dtype, needed[place].device) for place in unread}
@@ -162,6 +166,7 @@ class _Numbakern(torch.autograd.Function):
         wanted = list(dict.fromkeys(name for name, needed in zip(call.owners, needs, strict=True) if needed))
         # Autograd's own threads know nothing of the caller's options.
         with _UNCHANGED if backend == backends.backend() else options.override(backend=backend):
-            found = gradient.backward(tensors, *settings, len(needs), wanted)
+            given: Any = tensors, *settings, len(needs), wanted
+            found = operators.directly(gradient._backward, *given, _is_deterministic()) or gradient.backward(*given)
         by_place = dict(zip(call.places(wanted), found, strict=True))
         return None, *[by_place[place] if needed else None for place, needed in enumerate(needs)]

@@ -4,6 +4,7 @@
 then its kinds, in prefix order, and its leaves lie in the other lists. `flatten` is traced by `torch.compile`.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -46,16 +47,16 @@ def flatten(name: str, value: Any, lists: tuple[list[Any], list[str], list[int],
             layout.append("True" if value else "False")
         elif isinstance(value, float):
             layout.append("float")
-            floats.append(value)
+            floats.append(float(value))
         elif -_INT64 <= value < _INT64:
             layout.append("int")
-            integers.append(value)
+            integers.append(int(value))
         else:
             layout.append("wide int")
             integers.append(value % _INT64)
             flatten(name, value // _INT64, lists)
     elif isinstance(value, str):
-        layout.extend(["str", value])
+        layout.extend(["str", value[:]])  # a plain string, as the dispatcher would make of a subclass
     elif isinstance(value, (tuple, list)):
         layout.append("quantized" if isinstance(value, QuantizedTensor) else "tuple")
         for member in value:
@@ -93,6 +94,11 @@ def _register(name: str, function: Any, traced: bool) -> str:
     key = f"{UserFunction(name, function).digest} {id(function) if traced else None}"
     _functions[key] = function
     return key
+
+
+def is_fixed(layout: Sequence[str]) -> bool:
+    """Whether equal settings mean equal work. A graph's function may capture other values than when it was traced."""
+    return all(key.endswith(" None") for kind, key in itertools.pairwise(layout) if kind == "function")
 
 
 def unflatten(arrays: Sequence[Any], settings: Settings, quantized: Any = QuantizedArray) -> dict[str, Any]:

@@ -15,7 +15,9 @@ from numbakern.torch import calls, operators, shapes, updates
 from numbakern.torch.backward import Gradient
 from numbakern.torch.calls import flatten
 from numbakern.torch.interface import Interface
+from numbakern.torch.observers import reaches_autograd, unobserved
 from numbakern.torch.quantized import QuantizedTensor
+from numbakern.torch.replays import replayed
 from numbakern.torch.results import distinct, resolved
 
 
@@ -62,11 +64,7 @@ def define(op: Callable[..., Any]) -> Callable[..., Any]:
         if updated:
             chosen = operator if arguments.get(returns_if) is None else with_result
             return chosen(*[arguments.get(key) for key in updated], tensors[len(changed) :], layout, integers, floats)
-        if torch.compiler.is_compiling() or _tracked(tensors):
-            flat = operator(tensors, layout, integers, floats)
-        else:
-            with torch._C._AutoDispatchBelowAutograd():  # which spares a trip through the dispatcher and back
-                flat = operator(tensors, layout, integers, floats)
+        flat = operator(tensors, layout, integers, floats)
         if quantized is not None:
             format, shape, group_size = quantized({**defaults, **arguments})
             fields: list[Any] = [format, shape, *resolved(flat, ()), group_size]
@@ -133,7 +131,15 @@ def _returning(interface: Interface) -> Any:
     schema = f"{name}(Tensor[] tensors, {calls.SCHEMA}) -> Tensor[]"
     operator = operators.define(schema, functools.partial(operators.run, work), traced)
     operators.LIBRARY.impl(name, differentiated, "Autograd")
-    return operator
+
+    def call(tensors: Sequence[Any], *settings: Any) -> list[Any]:
+        if torch.compiler.is_compiling():
+            return operator(tensors, *settings)
+        if _tracked(tensors):
+            return (differentiated if reaches_autograd(tensors) else operator)(tensors, *settings)
+        return (unobserved() and replayed(work, tensors, settings)) or differentiated(tensors, *settings)
+
+    return call
 
 
 def _updating(interface: Interface, name: str, updated: tuple[str, ...], *, returns: bool = False) -> Any:
@@ -177,7 +183,18 @@ def _updating(interface: Interface, name: str, updated: tuple[str, ...], *, retu
     operator = operators.define(f"{name}({parameters}, SymInt[] views) -> {result}", real, traced)
     operators.LIBRARY.impl(name, differentiated, "Autograd")
     in_graphs = operators.define_composite(f"{name}_views({parameters}) -> {result}", through_bases)
-    return lambda *given: in_graphs(*given) if torch.compiler.is_compiling() else operator(*given, [])
+
+    def call(*given: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return in_graphs(*given)
+        changed = [tensor for tensor in given[:count] if tensor is not None]
+        tensors = changed + given[count]
+        direct = not _tracked(tensors) and unobserved()
+        if direct and (results := replayed(work, tensors, given[count + 1 :], len(changed))) is not None:
+            return results[0] if returns else None
+        return operator(*given, [])
+
+    return call
 
 
 FUNCTIONS = {op.__name__: define(op) for op in DECLARED}

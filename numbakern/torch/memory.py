@@ -48,11 +48,11 @@ def _bytes_of(memory: Any) -> Bytes:
     return np.asarray(holder()) if memory.nbytes() else np.empty(0, np.uint8)
 
 
-class _Lent(Device):
+class Lent(Device):
     """A device of ours that works in PyTorch's memory. It is the only one of a private back end."""
 
-    def __init__(self, inner: Device, place: Any) -> None:
-        self.backend, self.index, self.hardware = f"torch:{inner!r}", inner.index, inner.hardware
+    def __init__(self, inner: Device, place: Any, family: str = "torch") -> None:
+        self.backend, self.index, self.hardware = f"{family}:{inner!r}", inner.index, inner.hardware
         self._inner, self._place, self.status = inner, place, inner.status
 
     def adopt(self, memory: Any) -> Storage:
@@ -70,8 +70,12 @@ class _Lent(Device):
     def run(self, launches: Sequence[Launch], addresses: Sequence[int], stream: int, reads: Any, writes: Any) -> None:
         self._inner.run(launches, addresses, stream, (), ())
 
+    def run_on(self, launches: Sequence[Launch], addresses: list[int], stream: int, tensors: Any, writes: Any) -> None:
+        """`run` for addresses that lie in `tensors`, of which some may be None. `writes` are places in that list."""
+        self._inner.run(launches, addresses, stream, (), ())
 
-class _Emulated(_Lent):
+
+class _Emulated(Lent):
     """The emulator has memory of its own, so each call's buffers are copied into it and back."""
 
     def run(self, launches: Sequence[Launch], addresses: Sequence[int], stream: int, reads: Any, writes: Any) -> None:
@@ -90,6 +94,10 @@ class _Emulated(_Lent):
                 _bytes_of(storage.owner)[:] = twins[storage.address][0]
         self.status.check(0)  # copying back is a wait
 
+    def run_on(self, launches: Sequence[Launch], addresses: list[int], stream: int, tensors: Any, writes: Any) -> None:
+        storages = {n: self.adopt(x.untyped_storage()) for n, x in enumerate(tensors) if x is not None}
+        self.run(launches, addresses, stream, storages.values(), [storages[n] for n in writes if n])
+
 
 class Place:
     """Where the tensors of a call lie, and the device that works on them."""
@@ -100,15 +108,24 @@ class Place:
             raise ValueError(
                 f"the tensors are on {place}; expected {expected} on the {backend} back end, which nk.options chooses"
             )
-        self.place, self.device = place, backends.device(place.index)
+        self.place, self._index, self.device = place, place.index, backends.device(place.index)
+        self._status = self.device.status
         self._borrow: Callable[[Any], Storage] = lambda memory: backends.HOST.adopt(_bytes_of(memory))
         if self.device.hardware is not None:
-            lent = self.device = (_Lent if backend == "cuda" else _Emulated)(self.device, place)
+            lent = self.device = (Lent if backend == "cuda" else _Emulated)(self.device, place)
             self._borrow = lent.adopt
+            self.launch = lent.run_on
             backends.install(lent)
 
-    def options(self) -> options.Options:
-        stream = 0 if self.place.index is None else torch._C._cuda_getCurrentRawStream(self.place.index)
+    def begin(self, tensors: Sequence[Any], updated: int) -> int:
+        """Start a call that changes its first `updated` tensors in place, and return its stream."""
+        if self._status.words:
+            self._status.check(0)  # PyTorch's waits know nothing of an error that an earlier kernel found
+        if updated:  # here, as autograd's own key is skipped in inference mode
+            torch.autograd.graph.increment_version(tensors[:updated])
+        return 0 if self._index is None else torch._C._cuda_getCurrentRawStream(self._index)
+
+    def options(self, stream: int) -> options.Options:
         return _options_for(options.current.get(), self.device.backend, stream)
 
     def array(self, tensor: Any) -> Any:

@@ -7,6 +7,8 @@ import torch
 
 from numbakern.base import options
 from numbakern.torch.memory import place_of
+from numbakern.torch.observers import unobserved
+from numbakern.torch.replays import replayed
 from numbakern.torch.results import Work
 
 LIBRARY = torch.library.Library("numbakern", "DEF")
@@ -29,6 +31,11 @@ def define_composite(schema: str, function: Callable[..., Any]) -> Any:
     return getattr(torch.ops.numbakern, name).default
 
 
+def directly(work: Work, tensors: Sequence[Any], *settings: Any) -> list[Any] | None:
+    """The results of `run` with no trip through the dispatcher, or None if the operator must be called."""
+    return replayed(work, tensors, settings) if unobserved() else None
+
+
 def _materialized(tensor: Any) -> Any:
     """A tensor whose memory holds its values. A lazy conjugate or negative's does not, and a lazy zero has none."""
     if tensor is None or not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()):
@@ -39,12 +46,11 @@ def _materialized(tensor: Any) -> Any:
 
 def run(work: Work, tensors: Sequence[Any], *settings: Any, updated: int = 0) -> list[Any]:
     """`work` changes the first `updated` tensors in place."""
+    if (results := replayed(work, tensors, settings, updated)) is not None:
+        return results
     place = place_of(tensors)
-    place.device.status.check(0)  # PyTorch's waits know nothing of an error that an earlier kernel found
     plain = [_materialized(tensor) for tensor in tensors]
-    if updated:  # here, as autograd's own key is skipped in inference mode
-        torch.autograd.graph.increment_version(tensors[:updated])
-    token = options.current.set(place.options())
+    token = options.current.set(place.options(place.begin(tensors, updated)))
     try:
         arrays = work([None if tensor is None else place.array(tensor) for tensor in plain], *settings)
     finally:

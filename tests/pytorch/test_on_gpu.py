@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 
+import numbakern as nk
 import numbakern.torch as nkt
 from numbakern.runtime import backends
 
@@ -60,3 +61,33 @@ def test_a_cuda_graph_replays_both_passes(inputs):
 def test_floats_on_the_cpu_are_not_moved_unasked(inputs):
     with pytest.raises(ValueError, match="a tensor is on cpu; expected it on cuda:0"):
         nkt.rms_norm(inputs[0], torch.ones(48))
+
+
+@pytest.mark.parametrize("library", [nk, nkt], ids=["nk", "nkt"])
+def test_repeats_follow_the_current_stream_and_their_own_tensors(library):
+    x, weight = torch.ones(2, 64, 64, device="cuda")
+    for value, stream in enumerate([torch.cuda.default_stream(), torch.cuda.Stream()] * 2):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            late = torch.zeros_like(x)
+            torch.cuda._sleep(DELAY)
+            y = library.linear(late.fill_(value), weight)
+            late.fill_(-1)
+            assert (torch.from_dlpack(y) == 64 * value).all()
+
+
+def test_an_input_of_another_streams_pool_outlives_our_read():
+    side = torch.cuda.Stream()
+    for delay in (1, DELAY):  # the first turn loads every kernel
+        with torch.cuda.stream(side):
+            x = torch.ones(64, 64, device="cuda")
+        torch.cuda.synchronize()
+        torch.cuda._sleep(delay)
+        y = nk.relu(x)
+        del x
+        other = torch.ones(64, 64, device="cuda")
+        for _ in range(100):
+            nk.relu(other)
+        with torch.cuda.stream(side):
+            reusing = [torch.zeros(64, 64, device="cuda") for _ in range(20)]
+        assert (nk.asnumpy(y) == 1).all() and not reusing[0].any()

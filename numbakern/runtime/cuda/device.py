@@ -72,6 +72,7 @@ class CudaDevice(Device):
     def download(self, storage: Storage, address: int, nbytes: int, stream: int, into: Bytes | None = None) -> Bytes:
         with self.context.current():
             releases.collect()
+            self.pool.fence_borrowed()
             ordering.before(self.context, stream, [storage], ())
             result = self.transfers.download(address, nbytes, stream, into)
             self.pool.return_borrowed()
@@ -128,7 +129,7 @@ class CudaDevice(Device):
             return recordings[stream].note(self, launches, addresses, reads, writes)
         for storage in reads:
             status |= storage.status
-            if storage.usage is not None or storage.sharer is not None:
+            if storage.usage is not None or (storage.sharer is not None and (ordered or any(storage.sharer.streams()))):
                 ordered = True
         for storage in writes:
             if storage.usage is not None or storage.sharer is not None:
@@ -170,6 +171,7 @@ class CudaDevice(Device):
     def synchronize(self) -> None:
         with self.context.current():
             self.pool.collect()
+            self.pool.fence_borrowed()
             driver.checked(cu.cuCtxSynchronize())
             self.pool.return_borrowed()
 

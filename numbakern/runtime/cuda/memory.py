@@ -18,6 +18,8 @@ _SMALLEST_BITS, _LARGEST_BITS = 9, 20
 _BLOCKS_OF_A_SIZE = 16
 _MEDIUM_BYTES, _MEDIUM_BLOCKS = 16 << 20, 8
 """Larger blocks keep their exact size. Up to this one a kernel can be quicker than the driver's allocation."""
+_BATCH_OWNERS, _BATCH_BYTES = 64, 4 << 20
+"""An event costs as much as a launch, so other libraries' arrays wait to share one until they reach either."""
 _OUT_OF_MEMORY = cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
 
 
@@ -57,6 +59,11 @@ class Pool:
         self._medium = collections.deque[tuple[int, int]]()
         """The sizes and addresses of the last that were freed."""
         self._borrowed: collections.deque[tuple[Event, Any]] = collections.deque()
+        self._batch = collections.deque[Any]()
+        """The owners of borrowed memory that only the default stream has used, and that have no event yet."""
+        self._batch_bytes = 0.0
+        self._holds_much = False
+        """Whether much memory may be waiting for its event, which is then asked for at every chance."""
         self._handle = None
         if driver.attribute(index, "MEMORY_POOLS_SUPPORTED"):
             properties = cu.CUmemPoolProps()
@@ -143,7 +150,16 @@ class Pool:
     def give(self, storage: Storage) -> None:
         """Free our own memory, or let go of another library's, after the work that uses it."""
         address = storage.address
-        if storage.usage is None and storage.owner is None and 1 << _LARGEST_BITS < storage.nbytes <= _MEDIUM_BYTES:
+        if storage.usage is None and storage.owner is not None:
+            self._batch.append(storage.owner)
+            self._batch_bytes += storage.sharer.held_bytes if storage.sharer else _BATCH_BYTES
+            if self._batch_bytes >= _BATCH_BYTES or len(self._batch) >= _BATCH_OWNERS:
+                self.fence_borrowed()
+            elif self._holds_much:
+                with self._context.current():
+                    self.return_borrowed()
+            return
+        if storage.usage is None and 1 << _LARGEST_BITS < storage.nbytes <= _MEDIUM_BYTES:
             self._medium.append((storage.nbytes, address))
             if len(self._medium) <= _MEDIUM_BLOCKS:
                 return
@@ -159,6 +175,7 @@ class Pool:
             else:
                 self.return_borrowed()
                 self._borrowed.append((Event(self._context, stream), storage.owner))
+                self._holds_much = True
         finally:
             if pushed:
                 self._context.leave()
@@ -181,6 +198,18 @@ class Pool:
         else:
             cu.cuMemFreeAsync(address, stream or LEGACY)
 
+    def fence_borrowed(self) -> None:
+        """Record the event that the batch waits for. Its owners are taken first, so the event follows their uses."""
+        owners, nbytes, self._batch_bytes = [], self._batch_bytes, 0
+        with contextlib.suppress(IndexError):
+            while True:
+                owners.append(self._batch.popleft())
+        if owners:
+            with self._context.current():
+                self.return_borrowed()
+                self._borrowed.append((Event(self._context, 0), owners))
+                self._holds_much |= nbytes >= _BATCH_BYTES
+
     def return_borrowed(self) -> None:
         """Drop the foreign arrays that the GPU has finished with."""
         while self._borrowed:
@@ -191,6 +220,7 @@ class Pool:
             if not oldest[0].reached():
                 self._borrowed.appendleft(oldest)
                 return
+        self._holds_much = False
 
     def drop_spares(self) -> None:
         self.collect(keep=0)
@@ -199,6 +229,7 @@ class Pool:
 
     def trim(self) -> None:
         self.drop_spares()
+        self.fence_borrowed()
         for stream in (LEGACY, self._reclaiming):  # all that is freed is freed on these
             checked(cu.cuStreamSynchronize(stream))
         self.return_borrowed()
