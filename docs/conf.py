@@ -30,7 +30,11 @@ autodoc_typehints = "none"  # an array-like is `Any`, which tells a reader nothi
 autodoc_preserve_defaults = True
 autodoc_member_order = "groupwise"
 autodoc_inherit_docstrings = False
-autodoc_mock_imports = ["torch", "numbakern.torch.library"]  # so the site builds without PyTorch
+
+# The site builds without PyTorch, so the modules that register operators with it are mocked too.
+TORCH_MODULES = {path.stem for path in Path(numbakern.__file__).parent.glob("torch/[!_]*.py")}
+DOCUMENTED = {"backward", "modules", "quantized", "transformers_attention"}
+autodoc_mock_imports = ["torch", *(f"numbakern.torch.{name}" for name in sorted(TORCH_MODULES - DOCUMENTED))]
 
 
 def as_restructured_text(app: Sphinx, kind: str, name: str, value: object, options: object, lines: list[str]) -> None:
