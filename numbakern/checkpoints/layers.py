@@ -11,7 +11,6 @@ from numbakern.base.integers import ceil_div
 from numbakern.quantization import gptq
 from numbakern.quantization.array import QuantizedArray
 from numbakern.quantization.formats import E8M0, GroupSize
-from numbakern.quantization.repacking import transposed
 
 Arrays = Mapping[str, Any]
 Settings = Mapping[str, Any]
@@ -137,7 +136,7 @@ def _compressed_tensors(arrays: Arrays, settings: Settings) -> Iterator[tuple[st
         elif (zeros := gptq.as_words("weight_zero_point", zeros)).shape == (ceil_div(n * bits, 32), scales.shape[-1]):
             zeros = gptq.fields(zeros, np.arange(n), bits)
         plain = bits in (4, 8) and order is None
-        codes = words.copy() if plain else transposed(gptq.repacked(transposed(words), k, bits, order))
+        codes = words.copy() if plain else gptq.repacked(words.T, k, bits, order)
         return QuantizedArray._assemble(*gptq.integer_weight(codes, k, bits, scales, zeros, group, order))
 
     optional = ".weight_shape", ".weight_zero_point", ".weight_g_idx", ".weight_global_scale"

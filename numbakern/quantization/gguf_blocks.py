@@ -72,9 +72,10 @@ def split(data: Bytes, scheme: Scheme) -> Parts:
             raw = blocks[piece, start : start + field.nbytes]
             start += field.nbytes
             target = targets.setdefault(field.part, np.empty(raw.shape, np.uint8))
-            as_records(target)[...] = as_records(raw)
-            if field.interleave > 1:
-                deinterleave(target, target.copy(), _bits(format, field), field.interleave)
+            copy = target if field.interleave == 1 else np.empty_like(target)
+            as_records(copy)[...] = as_records(raw)
+            if copy is not target:
+                deinterleave(target, copy, _bits(format, field), field.interleave)
         _split_scales(targets)
         if format.global_scale:  # GGUF's e4m3 has no sign, and reads NaN's code as zero
             scales = targets["scales"]
@@ -124,8 +125,10 @@ def _split_scales(blocks: dict[str, Bytes]) -> None:
     elif _NIBBLES in blocks:
         blocks["scales"][...], blocks["zeros"][...] = blocks[_NIBBLES] & 15, blocks[_NIBBLES] >> 4
     elif "low scales" in blocks:
-        low, high = (unpack(blocks[name].reshape(-1), bits) for name, bits in _SCALE_BITS.items())
-        blocks["scales"].reshape(-1)[...] = (low | high * 16) - _SCALE_BIAS
+        low, high = blocks["low scales"].astype("<u2"), blocks["high scales"].astype("<u4")
+        high = (high | high << 12) & 0x000F000F
+        low, high = (low | low << 4) & 0x0F0F, (high << 4 | high << 10) & 0x30303030
+        blocks["scales"][...] = (low.view(np.uint8) | high.view(np.uint8)) - _SCALE_BIAS
 
 
 def _joined_scales(part: str, blocks: dict[str, Bytes]) -> Bytes:

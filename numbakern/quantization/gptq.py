@@ -16,7 +16,7 @@ from numbakern.base.dtypes import FLOATS, INT32, INTEGERS, UINT32, require_dtype
 from numbakern.base.integers import ceil_div
 from numbakern.compiler import host
 from numbakern.quantization.formats import FORMATS, SYMMETRIC, GroupSize
-from numbakern.quantization.repacking import Bytes, transpose_nibbles, transposed
+from numbakern.quantization.repacking import Bytes, in_pieces, transpose_nibbles
 from numbakern.quantization.scheme import Parts, Scheme, scheme_for
 
 Words = NDArray[np.uint32]
@@ -51,7 +51,7 @@ def from_gptq(
     if less_one and by_words:
         qzeros = qzeros + np.uint32(0xFFFFFFFF // (2**bits - 1))
     zeros = (fields(qzeros.T, np.arange(n), bits) + (less_one and not by_words)) & 2**bits - 1
-    return integer_weight(transposed(repacked(qweight, k, bits, order)), k, bits, scales.T, zeros, group, order)
+    return integer_weight(repacked(qweight, k, bits, order), k, bits, scales.T, zeros, group, order)
 
 
 def from_awq(qweight: Any, qzeros: Any, scales: Any, group_size: int | None) -> Weight:
@@ -62,13 +62,16 @@ def from_awq(qweight: Any, qzeros: Any, scales: Any, group_size: int | None) -> 
     _require_shape("qweight", qweight, (k, n // 8), scales)
     _require_shape("qzeros", qzeros, (groups, n // 8), scales)
 
-    def along_k(band: Words) -> Words:
-        words = band.reshape(len(band), 8, n // 8).copy()
-        transpose_nibbles(words)
-        return words.reshape(band.shape)
+    codes = np.empty((n, k // 8), np.uint32)
 
+    def along_k(band: slice) -> None:
+        words = qweight.reshape(k // 8, 8, n // 8)[band].copy()
+        host.for_each(transpose_nibbles, len(words), words)
+        for column, nibble in enumerate(_AWQ_NIBBLES):
+            host.copy_transposed(codes[column::8, band], words[:, nibble])
+
+    in_pieces(along_k, k // 8, 4 * n, multiple=32)
     word, nibble = np.arange(n) // 8, _AWQ_NIBBLES[np.arange(n) % 8]
-    codes = transposed(qweight.reshape(k // 8, n), along_k)[nibble * (n // 8) + word]
     zeros = fields(qzeros.T, 8 * word + nibble, 4)
     return integer_weight(codes, k, 4, scales.T, zeros, grouping(k, groups, group_size)[0])
 
@@ -78,13 +81,17 @@ def integer_weight(
 ) -> Weight:
     """The cheapest format that holds the values exactly. Each row of `words` has codes of 4 bits, or 8 if need be."""
     codes: Bytes = np.ascontiguousarray(words.view(np.uint8)[..., : k if bits > 4 else ceil_div(k, 2)])
-    zeros, scales = (np.array(part, dtype, order="C") for part, dtype in ((zeros, np.uint8), (scales, np.float32)))
+    is_half = bits <= 4 and scales.dtype == np.float16
+    zeros, scales = (
+        np.array(zeros, np.uint8, order="C"),
+        np.array(scales, np.float16 if is_half else np.float32, order="C"),
+    )
     with np.errstate(over="ignore"):
         halves = scales.astype(np.float16)
     if bits > 4 and (zeros == 128).all():
         codes ^= 0x80
         format, parts = FORMATS["int8"], Parts(codes.view(np.int8), scales)
-    elif bits > 4 or not np.array_equal(halves, scales, equal_nan=True):
+    elif bits > 4 or not (is_half or np.array_equal(halves, scales, equal_nan=True)):
         format, parts = FORMATS["uint8" if bits > 4 else "uint4"], Parts(codes, scales, zeros)
     elif (zeros == SYMMETRIC["int4"].bias).all():
         format, parts = SYMMETRIC["int4"], Parts(codes, halves)
@@ -107,25 +114,39 @@ def fields(words: Words, positions: Indices, bits: int) -> Words:
 
 
 def repacked(words: Words, k: int, bits: int, order: Indices | None) -> Words:
-    """Streams of bits down the columns, with their codes put in `order`, and widened to 4 or 8 bits."""
-    if bits in (4, 8) and order is None:
-        return words
+    """A row for each stream of bits down a column, with its codes put in `order`, and widened to 4 or 8 bits."""
     wide, positions = 4 if bits <= 4 else 8, np.arange(k) if order is None else order
-    result = np.zeros((ceil_div(k * wide, 32), words.shape[1]), np.uint32)
+    result = np.empty((words.shape[1], ceil_div(k * wide, 32)), np.uint32)
     source, target = np.divmod(positions.astype(np.int64) * bits, 32), np.divmod(np.arange(k) * wide, 32)
-    host.for_each(_move_field, k, result, words, np.stack([*source, *target, np.full(k, bits)], axis=1))
+    moves = np.stack([*source, *target, np.full(k, bits)], axis=1)
+
+    def work(columns: slice) -> None:
+        # A vectorized loop leaves at least one element to scalar code, so one more column spares it a whole round.
+        given = words[:, columns]
+        slab = moved = np.empty((len(words), given.shape[1] + 1), np.uint32)
+        if given.strides[0] == given.itemsize:
+            host.copy_transposed(slab[:, :-1], given.T)
+        else:
+            slab[:, :-1] = given
+        if bits != wide or order is not None:
+            moved = np.zeros((result.shape[1], slab.shape[1]), np.uint32)
+            host.for_each(_move_field, k, moved, slab, moves)
+        host.copy_transposed(result[columns], moved[:, :-1])
+
+    in_pieces(work, len(result), result[:1].nbytes, multiple=128)
     return result
 
 
 def _move_field(i: int, result: Any, words: Any, moves: Any) -> None:
     """A field of 3 bits may run on into the next word."""
-    source, shift, target, place = moves[i, 0], moves[i, 1] & 31, moves[i, 2], moves[i, 3] & 31
-    mask = (1 << (moves[i, 4] & 15)) - 1
-    for n in range(result.shape[1]):
-        result[target, n] |= np.uint32((words[source, n] >> shift & mask) << place & 0xFFFFFFFF)
+    source, shift, target, place = moves[i, 0], np.uint32(moves[i, 1] & 31), moves[i, 2], np.uint32(moves[i, 3] & 31)
+    mask, rest = np.uint32((1 << (moves[i, 4] & 15)) - 1), np.uint32(32 - moves[i, 1] & 31)
+    columns = min(result.shape[1], words.shape[1])  # they are equal, but this rules out the checks of `n`
+    for n in range(columns):
+        result[target, n] |= np.uint32((words[source, n] >> shift & mask) << place)
     if shift + moves[i, 4] > 32:
-        for n in range(result.shape[1]):
-            result[target, n] |= np.uint32((words[source + 1, n] << (32 - shift & 31) & mask) << place & 0xFFFFFFFF)
+        for n in range(columns):
+            result[target, n] |= np.uint32((words[source + 1, n] << rest & mask) << place)
 
 
 def grouping(k: int, groups: int, group_size: int | None, g_idx: Any = None) -> tuple[int, Indices | None]:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
+from numbakern.quantization import repacking
 from tests.checkpoints import writers
 from tests.support.checks import assert_close, random, wide
 
@@ -35,6 +36,15 @@ def test_gptq(backend, tmp_path, rng, bits, format, shuffled, symmetric):
     q = loaded(tmp_path, writers.gptq(*layer, bits, format == "gptq"), settings)
     assert_holds(q, want)
     assert (q.column_order is not None, q.symmetric) == (shuffled, symmetric and bits >= 4)
+
+
+@pytest.mark.parametrize("bits", [3, 4])
+@pytest.mark.parametrize("layout", [np.asfortranarray, lambda x: x.repeat(2, 1)[:, ::2]], ids=["F", "strided"])
+def test_words_of_any_strides_in_several_pieces(backend, rng, monkeypatch, bits, layout):
+    monkeypatch.setattr(repacking, "_PIECE_BYTES", 1)
+    *layer, want = writers.integers(rng, 160, 96, bits, 32, shuffled=bits == 3)
+    packed = writers.gptq(*layer, bits)
+    assert_holds(nk.QuantizedArray.from_gptq(**packed | {"qweight": layout(packed["qweight"])}, bits=bits), want)
 
 
 def test_a_zero_point_of_0_borrows_in_the_first_format(backend, rng):
