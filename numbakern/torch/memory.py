@@ -51,8 +51,8 @@ def _bytes_of(memory: Any) -> Bytes:
 class Lent(Device):
     """A device of ours that works in PyTorch's memory. It is the only one of a private back end."""
 
-    def __init__(self, inner: Device, place: Any, family: str = "torch") -> None:
-        self.backend, self.index, self.hardware = f"{family}:{inner!r}", inner.index, inner.hardware
+    def __init__(self, inner: Device, place: Any) -> None:
+        self.backend, self.index, self.hardware = f"torch:{inner!r}:{id(self):x}", inner.index, inner.hardware
         self._inner, self._place, self.status = inner, place, inner.status
 
     def adopt(self, memory: Any) -> Storage:

@@ -83,7 +83,7 @@ class _Tracer(Lent):
 
 @functools.cache
 def _tracer_for(place: Place) -> _Tracer:
-    tracer = _Tracer(backends.device(place.place.index), place.place, "torch:notes")
+    tracer = _Tracer(backends.device(place.place.index), place.place)
     backends.install(tracer)
     return tracer
 
