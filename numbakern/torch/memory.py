@@ -126,7 +126,7 @@ class Place:
         return 0 if self._index is None else torch._C._cuda_getCurrentRawStream(self._index)
 
     def options(self, stream: int) -> options.Options:
-        return _options_for(options.current.get(), self.device.backend, stream)
+        return options_for(options.current.get(), self.device.backend, stream)
 
     def array(self, tensor: Any) -> Any:
         """Integers may be on the CPU beside CUDA tensors, as lengths often are. They are then checked, and copied."""
@@ -155,7 +155,7 @@ _place = functools.cache(Place)
 
 
 @functools.lru_cache(maxsize=64)
-def _options_for(current: options.Options, backend: str, stream: int) -> options.Options:
+def options_for(current: options.Options, backend: str, stream: int) -> options.Options:
     return current._replace(backend=backend, stream=stream, capture=None)
 
 

@@ -8,7 +8,7 @@ which tells them from the runtime scalars that travel with them, and names the b
 import functools
 import marshal
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from numbakern.runtime.array import Array
 from numbakern.runtime.device import Bytes, Launch, Storage
 from numbakern.runtime.strides import span
 from numbakern.torch import calls
-from numbakern.torch.memory import TORCH_DTYPES, Lent, Place, dtype_of, from_host, place_of
+from numbakern.torch.memory import TORCH_DTYPES, Lent, Place, dtype_of, from_host, options_for, place_of
 from numbakern.torch.observers import is_plain
 from numbakern.torch.results import Work
 
@@ -102,12 +102,10 @@ class Replay:
         tracer, notes = _tracer_for(place), _Notes(len(tensors))
         # Tensors at one address share a buffer, since an op may notice that, as `matmul` does in `x.T @ x`.
         arrays = [x if x is None else tracer.stand_in(x, starts.index(starts[n])) for n, x in enumerate(tensors, 1)]
-        token = _notes.set(notes)
-        try:
-            with options.override(backend=tracer.backend, stream=0, capture=None):
-                results = work(arrays, *settings)
-        finally:
-            _notes.reset(token)
+        context = copy_context()
+        context.run(_notes.set, notes)
+        context.run(options.current.set, options_for(options.current.get(), tracer.backend, 0))
+        results = context.run(work, arrays, *settings)
         self._place, self._updated, self._results = place, updated, [x._storage.owner for x in results]
         for x in results:
             notes.shapes[x._storage.owner] = x.shape, TORCH_DTYPES[x.dtype]
