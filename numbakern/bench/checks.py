@@ -27,12 +27,17 @@ class Check(NamedTuple):
     def error(self, result: Any) -> float:
         """The relative RMS error. It raises if that, or the worst element, is beyond the tolerance."""
         rms, worst = errors(*self.pair(result))
-        if not (rms <= self.tolerance and worst <= _WORST_ALLOWANCE * self.tolerance):
+        if not within(rms, worst, self.tolerance):
             raise WrongResult(
                 f"the result differs from {self.against} by {rms:.2e} (RMS) and {worst:.2e} (worst element); "
                 f"expected at most {self.tolerance:.2e} and {_WORST_ALLOWANCE * self.tolerance:.2e}"
             )
         return rms
+
+
+def within(rms: float, worst: float, tolerance: float) -> bool:
+    """Whether what `errors` gave is small enough. NaN is not."""
+    return rms <= tolerance and worst <= _WORST_ALLOWANCE * tolerance
 
 
 def errors(got: Any, want: Any) -> tuple[float, float]:

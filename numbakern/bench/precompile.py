@@ -30,20 +30,27 @@ def compile_ahead(requests: Iterable[Request], hardware: Hardware, jobs: int, sa
     """Compile what the cache lacks, the timer's kernels too. What fails here fails again, with its error, when used."""
     from numbakern.bench import cuda_timer
 
+    with compiling(itertools.chain(cuda_timer.requests(hardware), requests), jobs) as futures:
+        if futures:
+            say(f"Compiling {len(futures)} kernels in {min(jobs, len(futures))} processes")
+        failures = sum(future.exception() is not None for future in futures)
+    if failures:
+        say(f"{failures} of them could not be compiled ahead")
+
+
+@contextlib.contextmanager
+def compiling(requests: Iterable[Request], jobs: int) -> Iterator[list[Future[None]]]:
+    """A future for each kernel that the cache lacks. Those that have not begun by the end of the block are dropped."""
     futures: dict[Request, Future[None]] = {}
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))  # it starts processes as it needs them
     try:
         with contextlib.suppress(BrokenExecutor):
-            for request in itertools.chain(cuda_timer.requests(hardware), requests):
+            for request in requests:
                 if request not in futures and not cache.has(request):
                     futures[request] = pool.submit(_compile, request)
-        if futures:
-            say(f"Compiling {len(futures)} kernels in {min(jobs, len(futures))} processes")
-        failures = sum(future.exception() is not None for future in futures.values())
+        yield list(futures.values())
     finally:
         pool.shutdown(cancel_futures=True)
-    if failures:
-        say(f"{failures} of them could not be compiled ahead")
 
 
 def _compile(request: Request) -> None:

@@ -166,8 +166,8 @@ def recover() -> bool:
         return True
     from cuda.bindings import driver as cu
 
-    device: Any = backends.device()
     try:
+        device: Any = backends.device()
         device.synchronize()
     except DeviceError:
         return False

@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 import datetime
+import functools
 import importlib.metadata
-import multiprocessing
 import platform
-import signal
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numbakern.base import options
 from numbakern.base.hardware import H100, Hardware
 from numbakern.base.version import __version__
 from numbakern.bench import runner
@@ -18,6 +17,7 @@ from numbakern.bench.definition import Case
 from numbakern.bench.dry_run import target_of
 from numbakern.bench.results import Result, Run
 from numbakern.bench.runner import RunOptions
+from numbakern.bench.worker import Worker, WorkerLost
 from numbakern.runtime import backends
 
 _PACKAGES = ("numpy", "numba-cuda", "torch", "cupy-cuda12x", "cupy-cuda13x", "fla-core", "transformers")
@@ -69,49 +69,21 @@ class ChildProcess:
     """A worker process that runs cases by name. It starts at once, to import its peers while kernels compile."""
 
     def __init__(self, selection: Selection, run_options: RunOptions, case_timeout: float) -> None:
-        self._arguments, self._case_timeout = (selection, run_options, backends.backend()), case_timeout
-        self._process: Any = None
-        self._start()
-
-    def _start(self) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, *self._arguments))
-        self._process.start()
-        theirs.close()
+        self._worker = Worker(functools.partial(_case_runner, selection, run_options), case_timeout)
 
     def run(self, case: Case) -> Result:
-        if self._process is None:
-            self._start()
         try:
-            self._pipe.send(case.name)
-            if self._pipe.poll(self._case_timeout):
-                result, healthy = self._pipe.recv()
-                if not healthy:
-                    self.close()
-                return result
-            reason = f"it did not end in {self._case_timeout:g} s"
-        except (EOFError, OSError):
-            self._process.join(self._case_timeout)
-            reason = f"its process ended with status {self._process.exitcode}"
-        self.close()
-        return without_result(case, "failed", reason)
+            return self._worker.run(case.name)
+        except WorkerLost as reason:
+            return without_result(case, "failed", str(reason))
 
     def close(self) -> None:
-        if self._process is not None:
-            self._process.kill()
-            self._process.join()
-            self._pipe.close()
-            self._process = None
+        self._worker.close()
 
 
-def _serve(pipe: Any, selection: Selection, run_options: RunOptions, backend: str) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
+def _case_runner(selection: Selection, run_options: RunOptions) -> Callable[[str], Result]:
     cases = {case.name: case for case in selection.cases()}
-    if run_options.peers and backend == "cuda" and "torch" not in run_options.without:
+    if run_options.peers and backends.backend() == "cuda" and "torch" not in run_options.without:
         with contextlib.suppress(Exception):  # each peer reports it
             importlib.import_module("torch")
-    with options.override(backend=backend), contextlib.suppress(EOFError):
-        while True:
-            result = runner.run_case(cases[pipe.recv()], run_options)
-            pipe.send((result, runner.recover()))
+    return lambda name: runner.run_case(cases[name], run_options)
