@@ -20,38 +20,54 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    for label, text in (facts() | {"cache": summary()}).items():
+        print(f"{label:<10} {text}")
+    return 0
+
+
+def facts() -> dict[str, str]:
+    """The versions, the cards and the tools. For one that is missing, it gives the reason."""
     lines: dict[str, Callable[[], str]] = {
         "numbakern": lambda: f"{__version__}, on Python {platform.python_version()}",
+        "system": lambda: " ".join((platform.system(), platform.machine(), *platform.libc_ver())).strip(),
         "packages": lambda: ", ".join(f"{name} {metadata.version(name)}" for name in _PACKAGES),
         "back end": backends.backend,
         "GPU": _cards,
+        "driver": _driver,
         "compiler": _compiler,
         "assembler": _assembler,
-        "cache": summary,
     }
     warnings.simplefilter("ignore", BackendWarning)
+    found = {}
     for label, describe in lines.items():
         try:
-            text = describe()
+            found[label] = describe()
         except (DeviceError, ImportError) as error:
-            text = f"missing. {error}"
-        print(f"{label:<10} {text}")
-    return 0
+            found[label] = f"missing. {error}"
+    if found["driver"] == found["GPU"]:  # one reason for both
+        del found["driver"]
+    return found
 
 
 def _cards() -> str:
     from numbakern.runtime.cuda import driver
 
     driver.start()
-    cards = [
+    return "; ".join(
         f"{index}: {card.name}, {card.architecture}, {card.multiprocessors} multiprocessors"
         for index, card in enumerate(map(driver.describe, range(driver.count())))
-    ]
+    )
+
+
+def _driver() -> str:
+    from numbakern.runtime.cuda import driver
+
+    driver.start()
     major, minor = divmod(driver.version() // 10, 100)
     advice = ""
     if metadata.version("cuda-bindings").partition(".")[0] > str(major):
         advice = ". That is older than the installed wheels: update it, or install numbakern with its `cu12` extra."
-    return "; ".join(cards) + f"\n{'driver':<10} for CUDA {major}.{minor}{advice}"
+    return f"for CUDA {major}.{minor}{advice}"
 
 
 def _compiler() -> str:

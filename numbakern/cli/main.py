@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from numbakern.base.errors import DeviceError
 from numbakern.base.version import __version__
 
-COMMANDS = ("demo", "info", "bench", "compare", "tune", "cache")
+COMMANDS = ("demo", "info", "check", "bench", "compare", "tune", "cache")
 
 
 def main(words: Sequence[str] | None = None) -> int:
