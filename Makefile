@@ -8,7 +8,7 @@ TORCH ?= $(if $(filter cu13,$(CUDA)),torch==2.13.0)
 TRANSFORMERS ?= transformers>=5.17,<6
 BIN := $(VENV)/bin
 
-.PHONY: demo docs test test-all test-gpu test-properties sanitize install-check toolchain-check asv-quick snapshot lint format clean
+.PHONY: demo docs test test-all test-gpu test-properties sanitize install-check toolchain-check asv snapshot lint format clean
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -41,12 +41,20 @@ sanitize: $(VENV)/.installed
 	compute-sanitizer --tool $(TOOL) --error-exitcode 1 --report-api-errors no --kernel-name regex=^nk_ \
 		$(BIN)/python -m pytest -q -m "gpu and not exhaustive" -k cuda
 
-# Builds the wheel, and runs the demo from it outside the checkout.
+# Installs $(1) in a temporary folder outside the checkout, and runs the demo on that copy.
+define demo_from
+	site=$$(mktemp -d) && trap 'rm -rf "$$site"' EXIT && \
+	$(BIN)/python -m pip install --quiet --no-deps --target "$$site" $(1) && cd "$$site" && test -f numbakern/py.typed && \
+	"$(abspath $(BIN))/python" -c 'import numbakern, os; assert os.path.samefile(numbakern.__path__[0], "numbakern")' && \
+	"$(abspath $(BIN))/python" -m numbakern demo --size 256
+endef
+
+# From the wheel of the working tree, and from a git URL of the last commit.
 install-check: $(VENV)/.installed
 	rm -rf build/install-check
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir build/install-check .
-	$(BIN)/python -m pip install --quiet --no-deps --target build/install-check/site build/install-check/*.whl
-	cd build/install-check/site && test -f numbakern/py.typed && $(abspath $(BIN))/python -m numbakern demo --size 256
+	$(call demo_from,build/install-check/*.whl)
+	$(call demo_from,"git+file://$(CURDIR)@$$(git rev-parse HEAD)")
 
 # Compiles kernels from the wheel, with nothing but its own dependencies. Its arguments are a Python, the extra, uv's
 # resolution, and the oldest NumPy to accept. Only requirements read from pyproject.toml itself count as direct.
@@ -65,12 +73,13 @@ toolchain-check: install-check
 	$(call compile_with,$(PYTHON),cu12,lowest-direct,2.2.0)
 	$(call compile_with,$(PYTHON),cu13,lowest-direct,2.2.0)
 
-# A sample of each part of the asv suite, run once and not saved. asv keeps its file about the machine in HOME.
-asv-quick: $(VENV)/.installed
+# The whole asv suite, or with BENCH=regex a part, in this environment and not saved. asv describes the machine in HOME.
+asv: $(VENV)/.installed
 	mkdir -p .asv/home
 	HOME=$(CURDIR)/.asv/home $(BIN)/python -m asv machine --yes > /dev/null
-	HOME=$(CURDIR)/.asv/home ASV_PYTHONPATH=$(CURDIR) $(BIN)/python -m asv run --environment existing:same \
-		--quick --dry-run --show-stderr --bench 'startup|gpu.gemm_int8|kernels.*\bgemv'
+	NUMBAKERN_CACHE_DIR=$$($(BIN)/python -c 'from numbakern.base import files; print(files.cache_directory().resolve())') \
+		HOME=$(CURDIR)/.asv/home ASV_PYTHONPATH=$(CURDIR) OPENBLAS_NUM_THREADS=1 $(BIN)/python -m asv run \
+		--environment existing:same --quick --dry-run --show-stderr --bench '$(BENCH)'
 
 # Each kernel's plans and cubin hashes, with no GPU. docs/snapshot.md says how to compare two.
 SNAPSHOT ?= build/snapshot.json

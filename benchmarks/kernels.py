@@ -1,49 +1,117 @@
 """Compile time, registers and spills of each kernel, as the first case that uses it builds it. No GPU is needed.
 
-Each series is named by its kernel's stable id.
+Each series is named by its kernel's stable id. A kernel that no case uses has no figures.
 """
 
 import contextlib
-import time
+import gc
+import importlib
+import itertools
+import multiprocessing
+import re
+import resource
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
 
 from numbakern.base import options
-from numbakern.base.hardware import A100, H100
+from numbakern.base.hardware import A100, H100, Hardware
 from numbakern.bench import catalogue
 from numbakern.bench.dry_run import dry_run, requests_of
+from numbakern.bench.precompile import default_jobs
+from numbakern.bench.runner import describe
 from numbakern.bench.state import Skipped
 from numbakern.compiler import cache
 
+from .series import SETUP_TIMEOUT, Figure, is_selected, trackers
 
-def _kernels() -> dict[str, cache.Request]:
+_CASES = catalogue.select(catalogue.built_in())
+_FORK = multiprocessing.get_context("fork")
+_SOURCES = (Path(__file__).parents[1] / "numbakern").rglob("*.py")
+_IDS = sorted({id for path in _SOURCES for id in re.findall(r'KernelRef\(\s*"(\w+)"', path.read_text("utf-8"))})
+"""From this checkout and not the commit being measured: asv names a parameter by its place in the list."""
+
+
+class _Compiled(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    seconds: float
+
+
+_FIGURES = {
+    "track_registers": Figure(
+        lambda found: found.registers, "registers", "a58a6418099c7b362083d3833ae941d7814ee189923860be18d465960d4b951f"
+    ),
+    "track_spills": Figure(
+        lambda found: found.spilled_bytes, "bytes", "441f519964e3187e170f9e639930578d090327181df7042b2b19cfe25ed1b9b9"
+    ),
+    "track_compile_time": Figure(
+        lambda found: found.seconds, "seconds", "5f41b6e948c23a8bc32bea89afdc5dc837c76573e062831dabc272c7bfc34831"
+    ),
+}
+
+_Outcome = _Compiled | str | None
+"""Text is why the kernel did not compile, and None means that no case uses it."""
+
+
+def setup_cache() -> dict[str, _Outcome]:
+    return _measure({id for id in _IDS if is_selected("kernels.Kernels", _FIGURES, [id])})
+
+
+setup_cache.timeout = SETUP_TIMEOUT
+
+
+def _measure(ids: set[str]) -> dict[str, _Outcome]:
+    """Each kernel is the first that its process compiles, so that its time does not depend on the others."""
+    requests = _first_requests(ids)
+    importlib.import_module("numbakern.compiler.frontend")
+    gc.freeze()  # or each fork would visit, and so copy, all of Numba's objects
+    with _FORK.Pool(default_jobs(), maxtasksperchild=1) as pool:
+        return dict.fromkeys(ids) | dict(zip(requests, pool.map(_compile, requests.values(), 1), strict=True))
+
+
+def _first_requests(ids: set[str]) -> dict[str, cache.Request]:
     """Planned for an H100, and then for an A100, which brings in the kernels that Hopper has no use for."""
     found: dict[str, cache.Request] = {}
-    for hardware in (H100, A100):
-        for case in catalogue.select(catalogue.built_in()):
-            with contextlib.suppress(Skipped), options.override(pins=()):
-                for request in requests_of(dry_run(case, hardware).timed):
+    with ProcessPoolExecutor(default_jobs(), _FORK) as pool:
+        for requests in pool.map(_plan, itertools.product((H100, A100), range(len(_CASES)))):
+            for request in requests:
+                if request.builder.id in ids:
                     found.setdefault(request.builder.id, request)
-    return dict(sorted(found.items()))
+            if len(found) == len(ids):
+                pool.shutdown(cancel_futures=True)
+                break
+    return found
 
 
-_KERNELS = _kernels()
+def _plan(task: tuple[Hardware, int]) -> list[cache.Request]:
+    hardware, index = task
+    with contextlib.suppress(Skipped), options.override(pins=()):
+        return requests_of(dry_run(_CASES[index], hardware).timed)
+    return []
 
 
-class Kernels:
-    params = (list(_KERNELS),)
-    param_names = ("kernel",)
+def _compile(request: cache.Request) -> _Outcome:
+    """A kernel that the disk cache lacks is left in it."""
+    compile_kernel = cache.compile_afresh if cache.has(request) else cache.load
+    began = _cpu_seconds()
+    try:
+        resources = compile_kernel(request).resources
+    except Exception as error:
+        return describe(error)
+    return _Compiled(resources.registers, resources.spilled_bytes, _cpu_seconds() - began)
 
-    def track_registers(self, kernel: str) -> int:
-        return cache.load(_KERNELS[kernel]).resources.registers
 
-    def track_spills(self, kernel: str) -> int:
-        return cache.load(_KERNELS[kernel]).resources.spilled_bytes
+def _cpu_seconds() -> float:
+    """With ptxas's. Unlike the time on the wall, it leaves out waiting for a core."""
+    return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
 
-    def track_compile_time(self, kernel: str) -> float:
-        """With the import of Numba, as a user's first call has."""
-        began = time.perf_counter()
-        cache.compile_afresh(_KERNELS[kernel])
-        return time.perf_counter() - began
 
-    track_registers.unit = "registers"
-    track_spills.unit = "bytes"
-    track_compile_time.unit = "seconds"
+def _look_up(measured: dict[str, _Outcome], kernel: str) -> _Compiled | None:
+    found = (measured if kernel in measured else _measure({kernel}))[kernel]
+    if isinstance(found, str):
+        raise RuntimeError(found)
+    return found
+
+
+Kernels = type("Kernels", (), trackers(_FIGURES, _look_up) | {"params": [_IDS], "param_names": ["kernel"]})
