@@ -10,12 +10,11 @@ import itertools
 import multiprocessing
 import re
 import resource
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from numbakern.base import options
-from numbakern.base.hardware import A100, H100, Hardware
+from numbakern.base.hardware import A100, H100
 from numbakern.bench import catalogue
 from numbakern.bench.dry_run import dry_run, requests_of
 from numbakern.bench.precompile import default_jobs
@@ -25,11 +24,11 @@ from numbakern.compiler import cache
 
 from .series import SETUP_TIMEOUT, Figure, is_selected, trackers
 
-_CASES = catalogue.select(catalogue.built_in())
-_FORK = multiprocessing.get_context("fork")
 _SOURCES = (Path(__file__).parents[1] / "numbakern").rglob("*.py")
 _IDS = sorted({id for path in _SOURCES for id in re.findall(r'KernelRef\(\s*"(\w+)"', path.read_text("utf-8"))})
 """From this checkout and not the commit being measured: asv names a parameter by its place in the list."""
+_requests: dict[str, cache.Request] = {}
+"""Forks inherit these. One that holds a user's function could not be pickled."""
 
 
 class _Compiled(NamedTuple):
@@ -63,36 +62,27 @@ setup_cache.timeout = SETUP_TIMEOUT
 
 def _measure(ids: set[str]) -> dict[str, _Outcome]:
     """Each kernel is the first that its process compiles, so that its time does not depend on the others."""
-    requests = _first_requests(ids)
+    _plan(ids)
+    used = sorted(ids & _requests.keys())
     importlib.import_module("numbakern.compiler.frontend")
     gc.freeze()  # or each fork would visit, and so copy, all of Numba's objects
-    with _FORK.Pool(default_jobs(), maxtasksperchild=1) as pool:
-        return dict.fromkeys(ids) | dict(zip(requests, pool.map(_compile, requests.values(), 1), strict=True))
+    with multiprocessing.get_context("fork").Pool(default_jobs(), maxtasksperchild=1) as pool:
+        return dict.fromkeys(ids) | dict(zip(used, pool.map(_compile, used, chunksize=1), strict=True))
 
 
-def _first_requests(ids: set[str]) -> dict[str, cache.Request]:
-    """Planned for an H100, and then for an A100, which brings in the kernels that Hopper has no use for."""
-    found: dict[str, cache.Request] = {}
-    with ProcessPoolExecutor(default_jobs(), _FORK) as pool:
-        for requests in pool.map(_plan, itertools.product((H100, A100), range(len(_CASES)))):
-            for request in requests:
-                if request.builder.id in ids:
-                    found.setdefault(request.builder.id, request)
-            if len(found) == len(ids):
-                pool.shutdown(cancel_futures=True)
-                break
-    return found
+def _plan(ids: set[str]) -> None:
+    """For an H100, and then for an A100, which brings in the kernels that Hopper has no use for."""
+    for hardware, case in itertools.product((H100, A100), catalogue.select(catalogue.built_in())):
+        if ids <= _requests.keys():
+            return
+        with contextlib.suppress(Skipped), options.override(pins=()):
+            for request in requests_of(dry_run(case, hardware).timed):
+                _requests.setdefault(request.builder.id, request)
 
 
-def _plan(task: tuple[Hardware, int]) -> list[cache.Request]:
-    hardware, index = task
-    with contextlib.suppress(Skipped), options.override(pins=()):
-        return requests_of(dry_run(_CASES[index], hardware).timed)
-    return []
-
-
-def _compile(request: cache.Request) -> _Outcome:
+def _compile(kernel: str) -> _Outcome:
     """A kernel that the disk cache lacks is left in it."""
+    request = _requests[kernel]
     compile_kernel = cache.compile_afresh if cache.has(request) else cache.load
     began = _cpu_seconds()
     try:

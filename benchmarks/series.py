@@ -4,7 +4,7 @@ import argparse
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,10 +46,13 @@ def _patterns() -> list[str]:
 
     A wrong answer costs only time: a tracker measures its own case if that was not measured ahead.
     """
-    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
-    parser.add_argument("--bench", "-b", action="append")
     try:
-        words = os.fsdecode(Path(f"/proc/{os.getppid()}/cmdline").read_bytes()).split("\0")
-        return parser.parse_known_args(words)[0].bench or [""]
+        return patterns_among(os.fsdecode(Path(f"/proc/{os.getppid()}/cmdline").read_bytes()).split("\0"))
     except (OSError, argparse.ArgumentError):
         return [""]
+
+
+def patterns_among(words: Sequence[str]) -> list[str]:
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+    parser.add_argument("--bench", "-b", action="append")
+    return parser.parse_known_args(words)[0].bench or [""]
