@@ -49,12 +49,17 @@ define demo_from
 	"$(abspath $(BIN))/python" -m numbakern demo --size 256
 endef
 
-# From the wheel of the working tree, and from a git URL of the last commit.
+# From the wheel of the working tree, and from a git URL of the last commit. That is copied to a new repository, because
+# pip hangs on a shallow clone, such as GitHub's runners make.
 install-check: $(VENV)/.installed
 	rm -rf build/install-check
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir build/install-check .
 	$(call demo_from,build/install-check/*.whl)
-	$(call demo_from,"git+file://$(CURDIR)@$$(git rev-parse HEAD)")
+	git init --quiet build/install-check/repo
+	git archive HEAD | tar -x -C build/install-check/repo
+	cd build/install-check/repo && git add --all && \
+		git -c user.name=CI -c user.email=ci@invalid -c commit.gpgsign=false commit --quiet --no-verify --message Copy
+	$(call demo_from,"git+file://$(CURDIR)/build/install-check/repo")
 
 # Compiles kernels from the wheel, with nothing but its own dependencies. Its arguments are a Python, the extra, uv's
 # resolution, and the oldest NumPy to accept. Only requirements read from pyproject.toml itself count as direct.
