@@ -269,7 +269,7 @@ def _seconds(problem: Problem, hardware: Hardware, config: OzakiConfig) -> float
     panels, share = batches * count_m * count_n * count_k, _share(problem)
 
     # The int8 products run in whole waves of tiles, each with an epilogue
-    rate, block_n = (6.2e12, 256) if hardware.hopper else (0.6e12 if hardware.capability < (8, 0) else 1.2e12, 128)
+    rate, block_n = (6.2e12, 256) if hardware.hopper else (0.42 * hardware.rates.int8 * hardware.clock, 128)
     tiles = config.batch * ceil_div(m, 128) * ceil_div(n, block_n)
     waves = sum(math.ceil(share * planes * tiles / hardware.multiprocessors) for planes in (1, _PLANES))
     products = panels * waves * 128 * block_n * (k + 384) / rate
@@ -288,7 +288,7 @@ def _share(problem: Problem) -> float:
 
 def _too_small(problem: Problem, hardware: Hardware, config: OzakiConfig, most: float) -> str | None:
     """Why it does not pay, if it takes over `most` of the time of float64 arithmetic."""
-    rate = hardware.multiprocessors * (4e9 if hardware.slow_float64 else 220e9)
+    rate = hardware.multiprocessors * (220e9 if hardware.hopper else hardware.rates.float64 * hardware.clock)
     plain = problem.batch * problem.m * problem.n * problem.k / rate / (1 + problem.symmetric)
     if _seconds(problem, hardware, config) > most * plain:
         return "the matrices are too small to repay the passes over them"

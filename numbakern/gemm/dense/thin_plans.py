@@ -158,7 +158,7 @@ _SHORT_RUN_BYTES = 64
 
 def _has_quick_tiles(problem: Problem, hardware: Hardware) -> bool:
     """Whether tensor cores run the tiled kernels, which then overtake these at a smaller width."""
-    return problem.dtype == FLOAT64 and hardware.capability in ((8, 0), (9, 0))
+    return problem.dtype == FLOAT64 and hardware.float64_tensor_cores
 
 
 def _odd_vectors(nbytes: int) -> int:

@@ -111,6 +111,7 @@ def describe(index: int) -> Hardware:
         l2_bytes=attribute(index, "L2_CACHE_SIZE"),
         # The clock is in kHz, the width in bits, and data moves on both edges.
         bandwidth=attribute(index, "MEMORY_CLOCK_RATE") * 1e3 * attribute(index, "GLOBAL_MEMORY_BUS_WIDTH") / 4,
+        clock=attribute(index, "CLOCK_RATE") * 1e3,
     )
 
 

@@ -360,7 +360,7 @@ class ChunkedBf16x6(Chunked):
         return [(4, 1), (3, 1), (2, 1)]
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
-        if hardware.capability not in ((8, 0), (9, 0), (10, 0)):
+        if not hardware.splits_float32:
             return "this card's tensor cores are under six times as fast as its float32 units"
         side = 64 if problem.traits.dplr or problem.traits.per_key_decay or problem.traits.rotates else 32
         if min(problem.dim_k, problem.dim_v) < WARP_ROWS or problem.dim_k * problem.dim_v < side * side:
