@@ -101,3 +101,17 @@ def padded_pitch(columns: int, itemsize: int, transposed: bool = False) -> int:
     `ldmatrix` reads 8 rows of 16 bytes at once. Where it cannot be used, a load reads 4 rows of 32 bytes.
     """
     return columns * itemsize + (32 if itemsize == 8 or (itemsize == 4 and transposed) else 16)
+
+
+def is_swizzled(columns: int, itemsize: int, transposed: bool = False) -> bool:
+    """Whether a `PaddedTile` that may go without padding does: `ldmatrix` reads it, and its rows are whole lines."""
+    return columns * itemsize % 128 == 0 and (itemsize == 2 or (itemsize != 8 and not transposed))
+
+
+def tight_pitch(columns: int, itemsize: int, transposed: bool = False) -> int:
+    """`padded_pitch` for a tile that is `tight`."""
+    return (
+        columns * itemsize
+        if is_swizzled(columns, itemsize, transposed)
+        else padded_pitch(columns, itemsize, transposed)
+    )

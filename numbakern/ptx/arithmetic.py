@@ -96,6 +96,9 @@ add_128: Callable[[int, int, int, int], tuple[int, int]] = instruction(
 opaque: Callable[[int], int] = instruction("mov.b64 $0, $1;", "l", "l")
 """An int64, worked out here and once. NVVM otherwise rebuilds an address from its terms in each branch that uses it."""
 
+opaque_word: Callable[[int], int] = instruction("mov.b32 $0, $1;", "i", "i", pure=True)
+"""An int32 whose bits NVVM cannot see. It would merge a constant into them, which then is no instruction's offset."""
+
 
 HIGH_WORD_OF_2_TO_52 = u32(0x43300000)
 

@@ -271,26 +271,38 @@ class Accumulator(Static):
 
     @device
     def mma_step(self, acc: Registers, a: Registers, b_tile: Any, b: int, n0: int, k_step: int) -> None:
-        """The same for 16 rows, with B in a `PaddedTile` at the address `b`: from `n0` along N, at one step of K."""
+        """The same with B in a `PaddedTile` at the address `b`: from `n0` along N, at one step of K."""
         fragment = registers(4, u32)
         for n in unrolled(self.columns // 16):
             b_tile.load_b(fragment, b, n0 + 16 * n, k_step)
-            self._mma(part(acc, 8 * n), a, fragment)
-            self._mma(part(acc, 8 * n + 4), a, part(fragment, 2))
+            for m in unrolled(self.rows // 16):
+                first = m * (self.columns // 2) + 8 * n
+                self._mma(part(acc, first), part(a, 4 * m), fragment)
+                self._mma(part(acc, first + 4), part(a, 4 * m), part(fragment, 2))
 
     @device
     def mma(self, acc: Registers, a: Registers, b_tile: Any, b: int, n0: int) -> None:
-        """`mma_step` over all of the tile's K. `a` has 4 words for each step, as `to_operand` leaves them."""
+        """`mma_step` over all of the tile's K. `a` is as `to_operand` leaves it: by 16 rows, and then by steps."""
+        fragments = registers(self.rows // 4, u32)
         for k_step in unrolled(b_tile.k_steps):
-            self.mma_step(acc, part(a, 4 * k_step), b_tile, b, n0, k_step)
+            for i in unrolled(self.rows // 4):
+                fragments[i] = a[4 * (i // 4 * b_tile.k_steps + k_step) + i % 4]
+            self.mma_step(acc, fragments, b_tile, b, n0, k_step)
 
     @device
     def mma_shared(self, acc: Registers, a_tile: Any, a: int, m0: int, b_tile: Any, b: int, n0: int) -> None:
         """`mma` with A in shared memory too, from `m0` along M."""
-        fragment = registers(4, u32)
+        fragments = registers(self.rows // 4, u32)
         for k_step in unrolled(b_tile.k_steps):
-            a_tile.load_a(fragment, a, m0, k_step)
-            self.mma_step(acc, fragment, b_tile, b, n0, k_step)
+            for m in unrolled(self.rows // 16):
+                a_tile.load_a(part(fragments, 4 * m), a, m0 + 16 * m, k_step)
+            self.mma_step(acc, fragments, b_tile, b, n0, k_step)
+
+    @device
+    def load_operand(self, words: Registers, a_tile: Any, a: int, m0: int) -> None:
+        """Load all of A's K from shared memory, as `mma` takes it."""
+        for i in unrolled(self.rows // 16 * a_tile.k_steps):
+            a_tile.load_a(part(words, 4 * i), a, m0 + 16 * (i // a_tile.k_steps), i % a_tile.k_steps)
 
     @property
     def _rounded(self) -> Elements:

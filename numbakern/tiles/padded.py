@@ -6,10 +6,10 @@ from numba import cuda
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.base.shared_layout import padded_pitch
+from numbakern.base.shared_layout import is_swizzled, padded_pitch, tight_pitch
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part, reinterpret, unrolled
 from numbakern.ptx import convert, memory, mma
-from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.arithmetic import divide, opaque_word
 from numbakern.ptx.warp import lane
 
 _ldmatrix, _load_transposed = mma.ldmatrix(), mma.ldmatrix(transposed=True)
@@ -26,6 +26,8 @@ class PaddedTile(Static):
     rows: int
     columns: int
     transposed: bool = False
+    tight: bool = False
+    """Whether rows of whole 128-byte lines are swizzled and not padded. `cp.async` fills an aligned line quicker."""
 
     @property
     def size(self) -> int:
@@ -33,7 +35,7 @@ class PaddedTile(Static):
 
     @property
     def pitch(self) -> int:
-        return padded_pitch(self.columns, self.size, self.transposed)
+        return (tight_pitch if self.tight else padded_pitch)(self.columns, self.size, self.transposed)
 
     @property
     def nbytes(self) -> int:
@@ -46,7 +48,16 @@ class PaddedTile(Static):
 
     @device
     def address(self, tile: int, row: int, column: int) -> int:
+        if self._swizzled:
+            return i32(tile + row * self.pitch + (column * self.size ^ (row & 7) << 4))
         return i32(tile + row * self.pitch + column * self.size)
+
+    @device
+    def _moved(self, tile: int, offset: int, rows: int, columns: int) -> int:
+        """The address of what lies further on than `offset` by a multiple of 8 rows, and of 32 bytes in a row."""
+        if self._swizzled:
+            return i32(tile + (offset ^ columns * self.size & 96) + rows * self.pitch + (columns * self.size & -128))
+        return i32(tile + offset + rows * self.pitch + columns * self.size)
 
     @device
     def load(self, tile: int, source: int, stride: int, rows: int, columns: int, threads: int) -> None:
@@ -56,14 +67,14 @@ class PaddedTile(Static):
         """
         vectors = self.columns * self.size // 16
         for i in unrolled((self.rows * vectors + threads - 1) // threads):
-            if threads % vectors == 0:  # the same sums, but in a form whose constants fold
-                row, vector = divide(cuda.threadIdx.x, vectors)
-                row = i32(row + i * (threads // vectors))
-            else:
-                row, vector = divide(cuda.threadIdx.x + i * threads, vectors)
-            if self.rows * vectors % threads == 0 or row < self.rows:
-                valid = (row < rows) & (vector * (16 // self.size) < columns)
-                memory.cp_async(tile + row * self.pitch + 16 * vector, source + row * stride + 16 * vector, valid)
+            # Where the threads cover whole rows, each copy lies a constant count of rows after the thread's first.
+            later = i * (threads // vectors) if threads % vectors == 0 else 0
+            row, vector = divide(cuda.threadIdx.x + i * threads - later * vectors, vectors)
+            if self.rows * vectors % threads == 0 or row + later < self.rows:
+                valid = (i32(rows - row) > later) & (i32(vector * (16 // self.size)) < i32(columns))
+                offset = opaque_word(self.address(0, row + (later & 7), vector * (16 // self.size)))
+                target = self._moved(tile, offset, later & -8, 0)
+                memory.cp_async(target, source + (row * stride + 16 * vector) + later * stride, valid)
 
     @device
     def load_a(self, words: Registers, tile: int, first: int, k_step: int) -> None:
@@ -81,11 +92,13 @@ class PaddedTile(Static):
         half, k = 16 // self.size, k_step * (mma.MMA_K_BYTES // self.size)
         if self._by_matrices:
             odd, upper = lane() >> 3 & 1, lane() >> 4
-            first, k = first + 8 * (upper if k_first else odd), k + half * (odd if k_first else upper)
+            lane_mn, lane_k = 8 * (upper if k_first else odd), half * (odd if k_first else upper)
             if self.transposed:
-                _load_transposed(words, self.address(tile, k + (lane() & 7), first))
+                lane_offset = opaque_word(self.address(0, lane_k + (lane() & 7), lane_mn))
+                _load_transposed(words, self._moved(tile, lane_offset, k, first))
             else:
-                _ldmatrix(words, self.address(tile, first + (lane() & 7), k))
+                lane_offset = opaque_word(self.address(0, lane_mn + (lane() & 7), lane_k))
+                _ldmatrix(words, self._moved(tile, lane_offset, first, k))
         else:
             for i in unrolled(half):
                 far, deep = (i >> 1, i & 1) if k_first and self.size == 4 else (i & 1, i >> 1)
@@ -95,6 +108,10 @@ class PaddedTile(Static):
         if self._tf32:
             for i in unrolled(4):
                 words[i] = convert.round_to_tf32(reinterpret(words[i], f32))
+
+    @property
+    def _swizzled(self) -> bool:
+        return self.tight and is_swizzled(self.columns, self.size, self.transposed)
 
     @property
     def _by_matrices(self) -> bool:
