@@ -28,7 +28,7 @@ from numbakern.attention.classify_plans import (
     Tiling,
 )
 from numbakern.attention.paged_kv import find_page, report_page
-from numbakern.attention.problem import LONGEST, PagedKV, SeqlenInfo
+from numbakern.attention.params import LONGEST, PagedKV, SeqlenInfo
 from numbakern.attention.scheduler import WorkTile, clamp, dense_tile, keys_between, transposed
 from numbakern.base.dtypes import BOOL, INT32, UINT8, DType
 from numbakern.call.view import VECTOR_BYTES

@@ -14,7 +14,8 @@ The list ends with a block beyond every sequence, which may be loaded like any o
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from numbakern.attention.problem import BlockLists, Operands, Problem, SeqlenInfo
+from numbakern.attention.params import BlockLists, SeqlenInfo
+from numbakern.attention.problem import Operands, Problem
 from numbakern.base.dtypes import INT32, UINT8
 from numbakern.base.hardware import KIB
 from numbakern.base.integers import ceil_div

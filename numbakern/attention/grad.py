@@ -10,20 +10,15 @@ from typing import Any
 
 from numbakern.arrays.reductions.lowering import lower_reduction
 from numbakern.attention import checks, reference
-from numbakern.attention.backward.plans import BackwardOperands, BackwardProblem, Bf16x6, Mma, Tiled, Wgmma
+from numbakern.attention.backward.launches import BackwardOperands, BackwardProblem
+from numbakern.attention.backward.plans import Bf16x6, Mma, Tiled
+from numbakern.attention.backward.wgmma_plans import Wgmma
 from numbakern.attention.checks import indexed_op
 from numbakern.attention.kv_scales import FP8
+from numbakern.attention.launches import launch_if_empty, with_unused_key
 from numbakern.attention.op import DENSE, PACKED, scaled_dot_product_attention, varlen_attention
-from numbakern.attention.problem import (
-    Operands,
-    Problem,
-    Settings,
-    as_one_batch,
-    as_settings,
-    launch_if_empty,
-    pose,
-    with_unused_key,
-)
+from numbakern.attention.problem import Operands, Problem, as_one_batch, pose
+from numbakern.attention.settings import Settings, as_settings
 from numbakern.base import dtypes
 from numbakern.call import copies
 from numbakern.call.declaration import Arguments

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.attention.problem import ScoreParams, Traits
+from numbakern.attention.params import ScoreParams
+from numbakern.attention.problem import Traits
 from numbakern.attention.scheduler import KeyBlocks, Query, clamp
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, at, device, f32, i32, part, registers, unrolled

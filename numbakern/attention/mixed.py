@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from numba import cuda
 
 from numbakern.attention.decode.scheduler import Cursor, Segment, StreamKScheduler
-from numbakern.attention.problem import Schedule, SeqlenInfo
+from numbakern.attention.params import Schedule, SeqlenInfo
 from numbakern.attention.scheduler import SequenceSearch, WorkTile, length_of, start_and_length
 from numbakern.base import dtypes
 from numbakern.compiler.language import device, f32, i32

@@ -8,17 +8,11 @@ from numbakern.attention import checks, reference
 from numbakern.attention.checks import check_indices, check_page_table, count_sequences, indexed_op
 from numbakern.attention.decode.plans import Decode, Mixed, Stream
 from numbakern.attention.kv_scales import CACHE_DTYPES, FP8, NO_SCALES, check_scale, result_dtype, split_scales
+from numbakern.attention.launches import launch_if_empty, with_unused_key
+from numbakern.attention.params import LONGEST
 from numbakern.attention.prefill.plans import Bf16x6Mma, Bf16x6Wgmma, Dmma, Mma, Tiled, Wgmma
-from numbakern.attention.problem import (
-    LONGEST,
-    Operands,
-    Settings,
-    as_one_batch,
-    as_settings,
-    launch_if_empty,
-    pose,
-    with_unused_key,
-)
+from numbakern.attention.problem import Operands, as_one_batch, pose
+from numbakern.attention.settings import Settings, as_settings
 from numbakern.base import dtypes
 from numbakern.call.declaration import declare, second_result_if
 from numbakern.call.op import Op

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from numbakern.attention.fp8 import Fp8, scale_of
 from numbakern.attention.mask import Mask
-from numbakern.attention.problem import LARGE_PRODUCT, Inputs, Output, ScoreParams, SeqlenInfo
+from numbakern.attention.params import LARGE_PRODUCT, Inputs, Output, ScoreParams, SeqlenInfo
 from numbakern.attention.scheduler import Query, Row, WorkTile, query_of
 from numbakern.attention.sinks import Sinks
 from numbakern.attention.tiles import KVCache

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from numba import cuda
 
 from numbakern.attention.checks import Faults, LengthFaults
-from numbakern.attention.problem import Indices, PagedKV, SeqlenInfo
+from numbakern.attention.params import Indices, PagedKV, SeqlenInfo
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, at, device, i32, i64, part
 from numbakern.ptx.arithmetic import divide

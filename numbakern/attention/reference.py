@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.attention.kv_scales import FP8, NO_SCALES, result_dtype, scale_on_host
-from numbakern.attention.problem import LARGE_PRODUCT, Settings, as_one_batch
+from numbakern.attention.params import LARGE_PRODUCT
+from numbakern.attention.problem import as_one_batch
+from numbakern.attention.settings import Settings
 from numbakern.base import dtypes
 
 Floats = NDArray[Any]

@@ -10,7 +10,8 @@ from numba import cuda
 
 from numbakern.attention.classify_plans import COUNT, ENTRIES, ENTRY_BYTES, PARTIAL, SCHEDULED
 from numbakern.attention.paged_kv import index_at
-from numbakern.attention.problem import Indices, KernelTraits, Schedule, SeqlenInfo, SplitKVArguments
+from numbakern.attention.params import Indices, Schedule, SeqlenInfo, SplitKVArguments
+from numbakern.attention.problem import KernelTraits
 from numbakern.base.dtypes import INT32
 from numbakern.compiler.language import Static, at, device, i32, registers, unrolled
 from numbakern.ptx.arithmetic import divide, divide_wide

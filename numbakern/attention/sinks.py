@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from numbakern.attention.problem import Output
+from numbakern.attention.params import Output
 from numbakern.attention.scheduler import Row
 from numbakern.base.dtypes import FLOAT32, DType
 from numbakern.compiler.language import Static, at, device

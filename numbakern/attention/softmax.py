@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from numbakern.attention.mask import WithTraits
-from numbakern.attention.problem import Output, SeqlenInfo
+from numbakern.attention.params import Output, SeqlenInfo
 from numbakern.attention.scheduler import Row, WorkTile, unpack_gqa
 from numbakern.attention.sinks import Sinks
 from numbakern.base import dtypes

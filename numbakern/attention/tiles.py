@@ -8,7 +8,7 @@ from numba import cuda
 from numbakern.attention.checks import Faults
 from numbakern.attention.fp8 import Fp8
 from numbakern.attention.paged_kv import find_page, report_page
-from numbakern.attention.problem import BOX_COLUMNS, ROW_THREADS, Inputs, SeqlenInfo
+from numbakern.attention.params import BOX_COLUMNS, ROW_THREADS, Inputs, SeqlenInfo
 from numbakern.attention.scheduler import WorkTile, unpack_gqa
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType

@@ -18,8 +18,10 @@ from numbakern.attention.checks import (
     on_host,
 )
 from numbakern.attention.kv_scales import FP8, KVScale, Numbers
-from numbakern.attention.problem import Indices, as_flag, as_heads, as_indices, as_one_batch, as_paged_kv
+from numbakern.attention.params import Indices, as_heads, as_indices, as_paged_kv
+from numbakern.attention.problem import as_one_batch
 from numbakern.attention.rope import op as rope
+from numbakern.attention.settings import as_flag
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div

@@ -20,7 +20,7 @@ from numbakern.attention.append_kv.op import THREADS, AppendConfig, Copy, Extent
 from numbakern.attention.fp8 import scale_of
 from numbakern.attention.kv_scales import FP8
 from numbakern.attention.paged_kv import check_entry, exact_index_at, fetch_page, fetched_page
-from numbakern.attention.problem import Indices, PagedKV
+from numbakern.attention.params import Indices, PagedKV
 from numbakern.compiler.language import (
     Registers,
     Static,

@@ -26,21 +26,21 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.attention.backward.plans import (
+from numbakern.attention.backward.params import (
     DELTA,
-    K_COLUMNS,
     LOG_SUM,
     PLANES,
     ROW_MAX,
-    Bf16x6Sweep,
     Gradient,
     Sides,
     SweepArguments,
     Workspace,
 )
+from numbakern.attention.backward.plans import K_COLUMNS, Bf16x6Sweep
 from numbakern.attention.backward.scheduler import Sweep, SweepWork, redo_flags
 from numbakern.attention.mask import Mask
-from numbakern.attention.problem import LARGEST_SPLIT_SCORE, KernelTraits
+from numbakern.attention.params import LARGEST_SPLIT_SCORE
+from numbakern.attention.problem import KernelTraits
 from numbakern.attention.scheduler import WorkTile
 from numbakern.attention.sinks import Sinks
 from numbakern.attention.tiles import COPY_THREADS, interleaved_row

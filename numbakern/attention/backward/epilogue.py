@@ -5,7 +5,7 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.attention.backward.plans import (
+from numbakern.attention.backward.params import (
     CONSUMERS,
     DQ_PART_BYTES,
     POSTPROCESS_LAYOUT,
@@ -15,7 +15,8 @@ from numbakern.attention.backward.plans import (
     Workspace,
 )
 from numbakern.attention.backward.scheduler import BackwardScheduler
-from numbakern.attention.problem import BOX_COLUMNS, KernelTraits, Schedule, SeqlenInfo
+from numbakern.attention.params import BOX_COLUMNS, Schedule, SeqlenInfo
+from numbakern.attention.problem import KernelTraits
 from numbakern.attention.scheduler import WorkTile
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType

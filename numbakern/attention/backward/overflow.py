@@ -14,7 +14,7 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.attention.backward.plans import PROCESS_THREADS, OverflowArguments, ProcessConfig
+from numbakern.attention.backward.params import PROCESS_THREADS, OverflowArguments, ProcessConfig
 from numbakern.attention.backward.scheduler import BackwardScheduler, visible
 from numbakern.attention.overflow import PlainPath, Score
 from numbakern.attention.problem import KernelTraits

@@ -10,7 +10,7 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.attention.backward.plans import (
+from numbakern.attention.backward.params import (
     CONSUMERS,
     DELTA,
     DQ_PART_BYTES,
@@ -27,7 +27,8 @@ from numbakern.attention.backward.softmax import HUGE
 from numbakern.attention.checks import Faults
 from numbakern.attention.mask import Mask
 from numbakern.attention.paged_kv import check_lengths
-from numbakern.attention.problem import KernelTraits, Schedule, ScoreParams, SeqlenInfo
+from numbakern.attention.params import Schedule, ScoreParams, SeqlenInfo
+from numbakern.attention.problem import KernelTraits
 from numbakern.attention.scheduler import WorkTile
 from numbakern.attention.sinks import Sinks
 from numbakern.attention.softmax import LARGEST_SHIFT

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from numbakern.attention.backward.plans import PLANES, SWEEP_BLOCK_M, Side, Sides, Workspace
+from numbakern.attention.backward.params import PLANES, SWEEP_BLOCK_M, Side, Sides, Workspace
 from numbakern.attention.backward.softmax import SoftmaxBackward
 from numbakern.attention.mask import WithTraits
-from numbakern.attention.problem import Schedule, ScoreParams, SeqlenInfo
+from numbakern.attention.params import Schedule, ScoreParams, SeqlenInfo
 from numbakern.attention.scheduler import (
     KeyBlocks,
     TileScheduler,
@@ -140,7 +140,7 @@ class Sweep(WithTraits):
     @device
     def coordinates(self, sides: Sides, work: SweepWork, k_iter: int) -> tuple[int, int, bool]:
         """The query head and the first column of an iteration, and whether a mask must be read."""
-        head, index = divide(k_iter, work.iters_per_head)
+        head, index = divide(k_iter, work.iters_per_head) if self.keys_resident else (i32(0), i32(k_iter))
         block = self._streamed.block(work.start, index, index)
         return (
             i32(work.tile.head * sides.heads_per_tile + head),
@@ -151,14 +151,16 @@ class Sweep(WithTraits):
     @device
     def load_resident(self, shape: PaddedTile, target: int, sides: Sides, tile: WorkTile, dov: bool, dim: int) -> None:
         """Start copying a tile of the side's `qk` or `dov`, from entry `dim` of each row on."""
-        origin = tile.batch, i32(tile.head * sides.heads_per_tile), i32(tile.q_start + tile.first_row), dim
+        head = divide(tile.head * sides.heads_per_tile, sides.resident.group)[0]
+        origin = tile.batch, head, i32(tile.q_start + tile.first_row), dim
         self._load(shape, target, sides, sides.resident, dov, origin, tile.q_length - tile.first_row)
 
     @device
     def load_streamed(
         self, shape: PaddedTile, target: int, sides: Sides, tile: WorkTile, dov: bool, dim: int, coords: tuple[int, ...]
     ) -> None:
-        origin = tile.batch, coords[0], i32(tile.k_start + coords[1]), dim
+        head = coords[0] if self.keys_resident else divide(coords[0], sides.streamed.group)[0]
+        origin = tile.batch, head, i32(tile.k_start + coords[1]), dim
         self._load(shape, target, sides, sides.streamed, dov, origin, tile.kv_length - coords[1])
 
     @device
@@ -227,7 +229,7 @@ class Sweep(WithTraits):
     ) -> None:
         batch, head, token, dim = origin
         array, head_dim = (side.dov, sides.head_dim_v) if dov else (side.qk, sides.head_dim)
-        source = at(array, batch, divide(head, side.group)[0], token) + dim * shape.size
+        source = at(array, batch, head, token) + dim * shape.size
         if self.unrolled:
             shape.load(target, source, array.strides[2], i32(valid), i32(head_dim - dim), self.threads)
             return

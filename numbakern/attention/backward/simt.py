@@ -15,10 +15,12 @@ from typing import Any
 
 from numba import cuda
 
-from numbakern.attention.backward.plans import PLANES, Gradient, Sides, SimtSweep, SweepArguments, Workspace
+from numbakern.attention.backward.params import PLANES, Gradient, Sides, SweepArguments, Workspace
+from numbakern.attention.backward.plans import SimtSweep
 from numbakern.attention.backward.scheduler import Sweep, SweepWork, redo_flags, visible
 from numbakern.attention.backward.softmax import SoftmaxBackward
-from numbakern.attention.problem import ROW_THREADS, KernelTraits, ScoreParams, SeqlenInfo
+from numbakern.attention.params import ROW_THREADS, ScoreParams, SeqlenInfo
+from numbakern.attention.problem import KernelTraits
 from numbakern.attention.scheduler import WorkTile, clamp
 from numbakern.attention.tiles import SimtMma
 from numbakern.base.dtypes import INT64

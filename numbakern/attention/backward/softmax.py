@@ -18,9 +18,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from numbakern.attention.backward.plans import DELTA, LOG_SUM, LSE_LOG2, PLANES, ROW_MAX
+from numbakern.attention.backward.params import DELTA, LOG_SUM, LSE_LOG2, PLANES, ROW_MAX
 from numbakern.attention.mask import Mask
-from numbakern.attention.problem import ScoreParams
+from numbakern.attention.params import ScoreParams
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, at, device, f32, i32, part, registers, reinterpret, u32, unrolled
 from numbakern.ptx.arithmetic import LOG2_E, exp2, opaque, reciprocal

@@ -10,17 +10,18 @@ A work tile is 128 keys, whose K, V, dK and dV stay on chip. For each block i of
 | Warps | Role |
 |---|---|
 | 2 consumer warpgroups | Each has 64 keys, and computes a 64×64 part of each block's dQ |
-| Warps 0 and 1 of the last warpgroup | The dQ writers: one thread of each adds a consumer's parts by TMA |
-| Warp 2 | The producer: it draws work tiles, and fills the pipelines of K with V, and of Q with dO and the statistics |
+| Warps 0 to 2 of the last warpgroup | The dQ writers: one thread of each adds every third part by TMA |
+| Warp 3 | The producer: it draws work tiles, and fills the pipelines of K with V, and of Q with dO and the statistics |
 
 s and dp are computed transposed, so p and ds are the A operands of dV and dK just as they lie in registers. dQ needs
 the ds of both warpgroups, through shared memory. It is computed an iteration late, so that neither waits for the other:
 one multiplies while the other takes exponentials. Queries go from last to first. All the causal tiles of a head then
 start at the same block, which they share in L2.
 
-To repeat its bits, a dQ writer waits at a semaphore until the previous tile of keys has added to the same part. The
-first tile to reach a part stores it, so `dq_accum` then needs no zeros. `preprocess.py` runs before this kernel, and
-the postprocess kernel of `epilogue.py` after it. Tiles and lengths here are those of the `transposed` problem.
+To repeat its bits, a dQ writer waits at a semaphore until the previous tile of keys has added to the same part. Its
+round trips to L2 take longer than an iteration, which is why three writers serve two consumers. The first tile to reach
+a part stores it, so `dq_accum` then needs no zeros. `preprocess.py` runs before this kernel, and the postprocess kernel
+of `epilogue.py` after it. Tiles and lengths here are those of the `transposed` problem.
 
 With a mask, a tile takes only the blocks on its list, and the previous tile is the last one that has the same block.
 """
@@ -31,25 +32,26 @@ from typing import Any, NamedTuple
 from numba import cuda
 
 from numbakern.attention.backward.epilogue import GradientStore
-from numbakern.attention.backward.plans import (
+from numbakern.attention.backward.params import (
     BLOCK_N,
     CONSUMERS,
     DQ_EMPTY,
     DQ_FULL,
     DQ_PART_BYTES,
+    DQ_WRITERS,
     DS_FULL,
     RAGGED,
     ROW_MAX,
     Gradient,
     TmaSources,
-    WgmmaConfig,
     Workspace,
-    shared_planes,
 )
 from numbakern.attention.backward.scheduler import BackwardScheduler, visible
 from numbakern.attention.backward.softmax import SoftmaxBackward
+from numbakern.attention.backward.wgmma_plans import WgmmaConfig, shared_planes
 from numbakern.attention.classify_plans import ENTRY_BYTES
-from numbakern.attention.problem import BOX_COLUMNS, KernelTraits, Schedule, ScoreParams, SeqlenInfo, TmaSource
+from numbakern.attention.params import BOX_COLUMNS, Schedule, ScoreParams, SeqlenInfo, TmaSource
+from numbakern.attention.problem import KernelTraits
 from numbakern.attention.scheduler import KeyBlocks, TileQueue, WorkTile, transposed
 from numbakern.attention.tiles import commit_ragged
 from numbakern.base import dtypes
@@ -129,8 +131,9 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
             tma.prefetch_tensormap(sources.do.map)
             mbarrier.init(smem.barrier(DS_FULL), 4 * CONSUMERS)
             mbarrier.init(smem.barrier(RAGGED), 1)
-            for i in unrolled(CONSUMERS):
+            for i in unrolled(CONSUMERS * DQ_WRITERS):
                 mbarrier.init(smem.barrier(DQ_FULL + i), 4)
+            for i in unrolled(CONSUMERS):
                 mbarrier.init(smem.barrier(DQ_EMPTY + i), 1)
             pipeline_kv.init()
             pipeline_q.init()
@@ -141,9 +144,9 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
         if wg == CONSUMERS:
             _setmaxnreg_dec()
             role = i32(warp() & 3)
-            if role == CONSUMERS:
+            if role == DQ_WRITERS:
                 producer(sources, workspace, transposed(seqlens), schedule)
-            elif dq_by_tma and (role < CONSUMERS) & (lane() == 0):
+            elif dq_by_tma and lane() == 0:
                 dq_writer(workspace, role)
         else:
             _setmaxnreg_inc()
@@ -190,10 +193,11 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
                 tile_iter = i32(tile_iter + 1)
             index = warp_atomic_inc(workspace.tile_counter)
 
-        # End with a tile of -1 iterations, and a block of slot -1
+        # End with a tile of -1 iterations, and two blocks of slot -1
         full_barrier = pipeline_kv.full_barrier(pipeline_kv.producer_wait(tile_iter))
         if lane() == 0:
-            put_block(q_iter, QBlock(0, 0, 0, -1, 0, 0, 0))
+            for i in unrolled(2):
+                put_block(q_iter + i, QBlock(0, 0, 0, -1, 0, 0, 0))
             tile_queue.put_tile(tile_iter, (0, 0, 0, 0, 0, 0, 0, 0), -1, 0)
             mbarrier.arrive(full_barrier)
 
@@ -358,10 +362,11 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
             dkv_store.store(acc_dk, dk, tile, (row, 0), True, buffer)
             tile_iter = i32(tile_iter + 1)
 
-        # Lead the dQ writer to the entry that follows the last block
+        # Lead the dQ writers to the entries that follow the last block
         if dq_by_tma and lane() == 0:
             mbarrier.wait(smem.barrier(DQ_EMPTY + wg), q_iter & 1 ^ 1)
-            mbarrier.arrive(smem.barrier(DQ_FULL + wg))
+            for i in unrolled(2):
+                mbarrier.arrive(dq_full((q_iter + i) * CONSUMERS + wg)[0])
 
     @device
     def iteration(
@@ -494,7 +499,7 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
             for i in unrolled(DQ.count // 4):
                 bulk.red_add_v4(target + i * _WARPGROUP_BYTES, part(acc_dq, 4 * i))
         elif lane() == 0:
-            mbarrier.arrive(smem.barrier(DQ_FULL + wg))
+            mbarrier.arrive(dq_full(q_iter * CONSUMERS + wg)[0])
 
     @device
     def last_dq(workspace: Workspace, k: int, wg: int, tile_iter: int, q_iter: int) -> None:
@@ -524,10 +529,16 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
     # The dQ writers
 
     @device
-    def dq_writer(workspace: Workspace, wg: int) -> None:
-        q_iter = i32(0)
+    def dq_full(number: int) -> tuple[int, int]:
+        """The barrier and the parity of a block's part with that number. Each has one consumer and one writer."""
+        phase, barrier = divide(number, CONSUMERS * DQ_WRITERS)
+        return i32(smem.barrier(DQ_FULL + barrier)), i32(phase & 1)
+
+    @device
+    def dq_writer(workspace: Workspace, number: int) -> None:
         while True:
-            mbarrier.wait(smem.barrier(DQ_FULL + wg), q_iter & 1)
+            (barrier, parity), (q_iter, wg) = dq_full(number), divide(number, CONSUMERS)
+            mbarrier.wait(barrier, parity)
             block = get_block(q_iter)
             if block.slot < 0:
                 break
@@ -545,6 +556,6 @@ def build(kernel: KernelTraits[WgmmaConfig]) -> Any:
             mbarrier.arrive(smem.barrier(DQ_EMPTY + wg))
             if ordered:
                 bulk.semaphore_release(semaphore, block.n_block + 1)
-            q_iter = i32(q_iter + 1)
+            number = i32(number + DQ_WRITERS)
 
     return attention_bwd_wgmma

@@ -12,17 +12,10 @@ from typing import Any
 
 from numba import cuda
 
+from numbakern.attention.launches import CombineConfig
+from numbakern.attention.params import COMBINE_THREADS, PARTIAL_EXTRAS, Indices, Output, Partials, SeqlenInfo
 from numbakern.attention.prefill.plans import MmaConfig
-from numbakern.attention.problem import (
-    COMBINE_THREADS,
-    PARTIAL_EXTRAS,
-    CombineConfig,
-    Indices,
-    Output,
-    Partials,
-    SeqlenInfo,
-    Traits,
-)
+from numbakern.attention.problem import Traits
 from numbakern.attention.scheduler import Row, WorkTile, length_of, start_and_length
 from numbakern.attention.sinks import Sinks
 from numbakern.attention.softmax import Epilogue, gqa_row

@@ -6,23 +6,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from numbakern.attention.classify_plans import Tiling, with_lists
+from numbakern.attention.launches import Launch, launch_combine, output, with_output
+from numbakern.attention.params import BOX_COLUMNS, NO_TMA, PARTIAL_EXTRAS, Output, mappable, tma_source
 from numbakern.attention.prefill.plans import Mma, MmaConfig, Wgmma, WgmmaConfig, exchange_bytes
-from numbakern.attention.problem import (
-    BOX_COLUMNS,
-    NO_TMA,
-    PARTIAL_EXTRAS,
-    KernelTraits,
-    Launch,
-    Operands,
-    Output,
-    Problem,
-    Traits,
-    launch_combine,
-    mappable,
-    output,
-    tma_source,
-    with_output,
-)
+from numbakern.attention.problem import KernelTraits, Operands, Problem, Traits
 from numbakern.base import dtypes
 from numbakern.base.hardware import KIB, Hardware
 from numbakern.base.integers import ceil_div, round_up
@@ -71,6 +58,9 @@ class Decode(Mma):
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         return _TOO_MANY_ROWS if problem.typical_queries * problem.group > _MOST_ROWS else None
+
+    def choose(self, problem: Problem, hardware: Hardware) -> MmaConfig:
+        return next(self.candidates(problem, hardware))
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[MmaConfig]:
         for config in super().candidates(problem, hardware):

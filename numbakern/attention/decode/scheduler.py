@@ -14,7 +14,7 @@ from typing import NamedTuple
 from numba import cuda
 
 from numbakern.attention.classify_plans import ENTRY_BYTES
-from numbakern.attention.problem import SeqlenInfo
+from numbakern.attention.params import SeqlenInfo
 from numbakern.attention.scheduler import Row, SequenceSearch, WorkTile, dense_tile, length_of, list_at, list_length
 from numbakern.base import dtypes
 from numbakern.compiler.language import device, i32, registers

@@ -28,16 +28,8 @@ from numbakern.attention.mask import Mask
 from numbakern.attention.mixed import DecodeScheduler, packed_sequence
 from numbakern.attention.overflow import Call, Overflow
 from numbakern.attention.paged_kv import PageLookup, check_lengths, fetch_page, fetched_page, report_page
-from numbakern.attention.problem import (
-    BOX_COLUMNS,
-    Inputs,
-    KernelTraits,
-    Output,
-    PagedKV,
-    ScoreParams,
-    SeqlenInfo,
-    TmaSource,
-)
+from numbakern.attention.params import BOX_COLUMNS, Inputs, Output, PagedKV, ScoreParams, SeqlenInfo, TmaSource
+from numbakern.attention.problem import KernelTraits
 from numbakern.attention.scheduler import KeyBlocks, Row, WorkTile, gqa_queries, start_and_length
 from numbakern.attention.softmax import ROW_STATS, ROW_SUM, STATE, Epilogue, OnlineSoftmax, WarpCombine, gqa_row
 from numbakern.attention.tiles import CacheRows, KVCache

@@ -20,7 +20,8 @@ from numbakern.attention.mask import Mask
 from numbakern.attention.mla.plans import SLICES, MlaArguments, MlaMmaConfig
 from numbakern.attention.mla.segments import MlaScheduler, SlicedEpilogue
 from numbakern.attention.paged_kv import check_lengths
-from numbakern.attention.problem import Inputs, KernelTraits
+from numbakern.attention.params import Inputs
+from numbakern.attention.problem import KernelTraits
 from numbakern.attention.scheduler import WorkTile, gqa_queries
 from numbakern.attention.softmax import ROW_STATS, STATE, OnlineSoftmax
 from numbakern.attention.tiles import COPY_THREADS, KVCache, copy_row, load_q

@@ -7,7 +7,8 @@ from numbakern.attention import reference
 from numbakern.attention.checks import check_pages, indexed_op
 from numbakern.attention.kv_scales import NO_SCALES
 from numbakern.attention.mla.plans import MlaMma, MlaWgmma
-from numbakern.attention.problem import Operands, Settings, as_settings
+from numbakern.attention.problem import Operands
+from numbakern.attention.settings import Settings, as_settings
 from numbakern.base import dtypes
 from numbakern.base.axes import as_integer
 from numbakern.call.declaration import declare, second_result_if

@@ -7,23 +7,18 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from numbakern.attention.checks import Faults
-from numbakern.attention.problem import (
+from numbakern.attention.launches import launch_combine, output, with_output
+from numbakern.attention.params import (
     BOX_COLUMNS,
     PARTIAL_EXTRAS,
     Inputs,
-    KernelTraits,
-    Operands,
     Output,
-    Problem,
     ScoreParams,
     SeqlenInfo,
-    Traits,
-    launch_combine,
     mappable,
-    output,
     tma_source,
-    with_output,
 )
+from numbakern.attention.problem import KernelTraits, Operands, Problem, Traits
 from numbakern.base import dtypes
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, round_up

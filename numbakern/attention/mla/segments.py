@@ -13,7 +13,7 @@ from numbakern.attention.decode.scheduler import Segment, StreamKScheduler, in_s
 from numbakern.attention.mask import WithTraits
 from numbakern.attention.mla.plans import MlaArguments
 from numbakern.attention.overflow import Call, Overflow
-from numbakern.attention.problem import Output, SeqlenInfo
+from numbakern.attention.params import Output, SeqlenInfo
 from numbakern.attention.scheduler import TileScheduler, WorkTile
 from numbakern.attention.softmax import ROW_MAX, ROW_SUM, Epilogue, gqa_row
 from numbakern.compiler.language import Registers, at, device, i32, part, unrolled

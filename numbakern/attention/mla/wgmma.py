@@ -26,7 +26,8 @@ from numbakern.attention.mask import Mask
 from numbakern.attention.mla.plans import MlaArguments, MlaWgmmaConfig
 from numbakern.attention.mla.segments import MlaScheduler, SlicedEpilogue
 from numbakern.attention.paged_kv import check_lengths, find_page, report_page
-from numbakern.attention.problem import BOX_COLUMNS, KernelTraits, TmaSource
+from numbakern.attention.params import BOX_COLUMNS, TmaSource
+from numbakern.attention.problem import KernelTraits
 from numbakern.attention.scheduler import WorkTile, gqa_queries
 from numbakern.attention.softmax import RESCALE, ROW_STATS, STATE, OnlineSoftmax
 from numbakern.attention.tiles import commit_ragged, load_q

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from numbakern.attention.problem import Inputs, Output, Redo, SeqlenInfo
+from numbakern.attention.params import Inputs, Output, Redo, SeqlenInfo
 from numbakern.attention.scheduler import Row, WorkTile, unpack_gqa
 from numbakern.attention.softmax import ROW_MAX, ROW_SUM, Epilogue
 from numbakern.attention.tiles import COPY_THREADS, KVCache, interleaved_row

@@ -22,9 +22,10 @@ from numba import cuda
 
 from numbakern.attention.mask import Mask
 from numbakern.attention.paged_kv import check_lengths
+from numbakern.attention.params import BOX_COLUMNS, Redo, SplitKVArguments
 from numbakern.attention.prefill.bf16x6 import ExactSoftmax, GuardedEpilogue, PlaneTile
 from numbakern.attention.prefill.plans import Bf16x6WgmmaConfig
-from numbakern.attention.problem import BOX_COLUMNS, KernelTraits, Redo, SplitKVArguments
+from numbakern.attention.problem import KernelTraits
 from numbakern.attention.scheduler import SplitScheduler, gqa_queries
 from numbakern.attention.softmax import ROW_STATS, gqa_row
 from numbakern.attention.tiles import KVCache

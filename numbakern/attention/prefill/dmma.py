@@ -24,8 +24,9 @@ from numba import cuda
 from numbakern.attention.mask import Mask
 from numbakern.attention.overflow import Call, Overflow
 from numbakern.attention.paged_kv import check_lengths
+from numbakern.attention.params import Inputs, Output, SplitKVArguments
 from numbakern.attention.prefill.plans import DmmaConfig
-from numbakern.attention.problem import Inputs, KernelTraits, Output, SplitKVArguments
+from numbakern.attention.problem import KernelTraits
 from numbakern.attention.scheduler import Row, SplitScheduler, WorkTile, gqa_queries
 from numbakern.attention.softmax import Epilogue, gqa_row
 from numbakern.attention.tiles import COPY_THREADS, KVCache, interleaved_row, load_q

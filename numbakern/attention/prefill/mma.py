@@ -7,9 +7,11 @@ For one work tile, and for each block j of its split of the keys:
     acc_o += p @ v[j]                               [block_m, head_dim_v]
 
 Tiles are pack-GQA, so a group of query heads reads its keys once. All warps load, through a `cp.async` pipeline, and
-all multiply. They form a grid of `warps_m`, with 16 rows each, by `warps_n`, with a part of each block of keys. Prefill
-has one column of warps. Decoding has few rows, so it divides the keys among warps, and among blocks too
+all multiply. They form a grid of `warps_m`, with 16 or 32 rows each, by `warps_n`, with a part of each block of keys.
+Prefill has one column of warps. Decoding has few rows, so it divides the keys among warps, and among blocks too
 (Flash-Decoding's split-KV), whose partial results `decode/combine.py` combines.
+
+With one stage, which leaves room for a second block on an A100, V is loaded during q @ k.T, and the next K after that.
 
 Decoding from a small cache is bound by latency. A tile's splits are then the blocks of a cluster, which need no second
 launch to combine, and which ask L2 for their keys while the previous kernel is still running.
@@ -25,8 +27,9 @@ from numbakern.attention.fp8 import scale_of
 from numbakern.attention.mask import Mask
 from numbakern.attention.overflow import Call, Overflow
 from numbakern.attention.paged_kv import check_lengths
+from numbakern.attention.params import Inputs, SplitKVArguments
 from numbakern.attention.prefill.plans import MmaConfig
-from numbakern.attention.problem import Inputs, KernelTraits, SplitKVArguments
+from numbakern.attention.problem import KernelTraits
 from numbakern.attention.scheduler import SplitScheduler, WorkTile, gqa_queries
 from numbakern.attention.softmax import ROW_STATS, ROW_SUM, STATE, Epilogue, OnlineSoftmax, WarpCombine, gqa_row
 from numbakern.attention.tiles import COPY_THREADS, CacheRows, KVCache, load_q
@@ -47,36 +50,51 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
     block_n, stages, threads, cluster = config.block_n, config.stages, config.threads, config.cluster
     warps_m, warps_n, warp_keys = config.warps_m, config.warps_n, block_n // config.warps_n
     rows_per_copy = threads // COPY_THREADS
-    copies = ceil_div(block_n, rows_per_copy)
-    q_in_registers = head_dim + head_dim_v <= 256
+    by_rows = traits.paged or traits.fp8 is not None  # otherwise a block of K or V is copied as one tile
+    copies = ceil_div(block_n, rows_per_copy) if by_rows else 1
+    warp_rows, slabs = config.warp_rows, config.warp_rows // 16  # the softmax takes a slab of 16 rows at a time
+    q_in_registers = slabs * (head_dim + head_dim_v) <= 256
 
-    smem, pipeline = SharedMemory(config.layout(traits)), CpAsyncPipeline(stages)
-    q_tile, k_tile = PaddedTile(dtype, config.block_m, head_dim), PaddedTile(dtype, block_n, head_dim)
-    v_tile = PaddedTile(dtype, block_n, head_dim_v, transposed=True)
+    smem, pipeline = SharedMemory(config.layout(traits)), CpAsyncPipeline(max(stages, 2))
+    q_tile, k_tile = (PaddedTile(dtype, rows, head_dim, tight=True) for rows in (config.block_m, block_n))
+    v_tile, warp_v = (PaddedTile(dtype, keys, head_dim_v, True, tight=True) for keys in (block_n, warp_keys))
     k_rows, v_rows, fp8 = CacheRows(k_tile, traits.kv_dtype), CacheRows(v_tile, traits.kv_dtype), traits.fp8 is not None
-    S, O = Accumulator(16, warp_keys, dtype), Accumulator(16, head_dim_v, dtype)  # noqa: E741
+    S, O = Accumulator(warp_rows, warp_keys, dtype), Accumulator(warp_rows, head_dim_v, dtype)  # noqa: E741
+    slab_s, slab_o = replace(S, rows=16), replace(O, rows=16)
     scheduler = replace(SplitScheduler.of(kernel), cluster=cluster)
     blocks, cache, overflow = scheduler.blocks, KVCache(traits.paged), Overflow(traits)
     mask, epilogue = Mask(traits, warp_keys), Epilogue(traits)
-    softmax = OnlineSoftmax(S, O, mask.guards_late)
-    warp_combine, cluster_combine = WarpCombine(O, warps_m, warps_n, smem), ClusterCombine(traits, config, smem)
-    wait_for_q, wait_for_kv, wait_for_all = map(memory.cp_async_wait, (stages - 1, stages - 2, 0))
+    softmax = OnlineSoftmax(slab_s, slab_o, mask.guards_late)
+    warp_combine, cluster_combine = WarpCombine(slab_o, warps_m, warps_n, smem), ClusterCombine(traits, config, smem)
+    wait_for_q, wait_for_kv, wait_for_all = map(memory.cp_async_wait, (stages - 1, max(stages - 2, 0), 0))
 
     @device
     def find_kv(
         sources: Registers, valid: Registers, missing: Registers, inputs: Inputs, tile: WorkTile, first: int
     ) -> None:
         for i in unrolled(copies):
-            key = i32(first + i * rows_per_copy + cuda.threadIdx.x // COPY_THREADS)
-            sources[2 * i], sources[2 * i + 1], valid[i] = cache.find(inputs, tile, key, missing)
+            key = i32(first + i * rows_per_copy + cuda.threadIdx.x // COPY_THREADS) if by_rows else first
+            sources[2 * i], sources[2 * i + 1], exists = cache.find(inputs, tile, key, missing)
+            valid[i] = exists if by_rows else tile.kv_length - key  # the rows that may be read
+
+    @device
+    def load_k(stage: int, sources: Registers, valid: Registers, inputs: Inputs) -> None:
+        k_tile.load(smem.k(stage), sources[0], inputs.k.strides[2], valid[0], inputs.head_dim, threads)
+
+    @device
+    def load_v(stage: int, sources: Registers, valid: Registers, inputs: Inputs) -> None:
+        v_tile.load(smem.v(stage), sources[1], inputs.v.strides[2], valid[0], inputs.head_dim_v, threads)
 
     @device
     def load_kv(sources: Registers, valid: Registers, inputs: Inputs, n_block: int, n_blocks: int) -> None:
         if n_block < n_blocks:
-            for i in unrolled(copies):
+            stage = pipeline.stage(n_block)
+            if not by_rows:
+                load_k(stage, sources, valid, inputs)
+                load_v(stage, sources, valid, inputs)
+            for i in unrolled(copies * by_rows):
                 row, readable = i * rows_per_copy + cuda.threadIdx.x // COPY_THREADS, valid[i] != 0
                 if block_n % rows_per_copy == 0 or row < block_n:
-                    stage = pipeline.stage(n_block)
                     k_rows.copy(smem.k(stage), row, sources[2 * i], inputs.head_dim, readable)
                     v_rows.copy(smem.v(stage), row, sources[2 * i + 1], inputs.head_dim_v, readable)
         pipeline.producer_commit()
@@ -106,20 +124,24 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
         for n_block in range(stages - 1):
             find_kv(sources, valid, missing, inputs, tile, blocks.key_at(start, n_block, n_blocks))
             load_kv(sources, valid, inputs, n_block, n_blocks)
+        if stages == 1:
+            find_kv(sources, valid, missing, inputs, tile, blocks.key_at(start, 0, n_blocks))
+            load_k(0, sources, valid, inputs)
+            pipeline.producer_commit()
 
-        warp_n, warp_m = divide(warp(), warps_m)
-        row, softmax_scale = 16 * warp_m + fragment_row(), mask.softmax_scale(params)
-        queries = gqa_queries(seqlens, tile, row)
-        s, p, acc_o, state = S.registers(), S.operand(), O.registers(), registers(STATE, f32)
-        q, row_stats = registers(head_dim // 4, u32), registers(ROW_STATS, f32)
+        warp_n, warp_m = divide(warp(), warps_m) if warps_n > 1 else (i32(0), warp())
+        row, softmax_scale = warp_rows * warp_m + fragment_row(), mask.softmax_scale(params)
+        queries = gqa_queries(seqlens, tile, row), gqa_queries(seqlens, tile, row + warp_rows - 16)
+        s, p, acc_o, state = S.registers(), S.operand(), O.registers(), registers(slabs * STATE, f32)
+        q, row_stats = registers(slabs * head_dim // 4, u32), registers(ROW_STATS, f32)
         k_scale = scale_of(inputs.k_scale, tile.head) if fp8 else f32(1)
         O.zero(acc_o)
-        softmax.reset(state)
+        for slab in unrolled(slabs):
+            softmax.reset(part(state, slab * STATE))
         wait_for_q()
         cuda.syncthreads()
         if q_in_registers:
-            for k_step in unrolled(q_tile.k_steps):
-                q_tile.load_a(part(q, 4 * k_step), smem.q(), 16 * warp_m, k_step)
+            S.load_operand(q, q_tile, smem.q(), warp_rows * warp_m)
 
         for n_block in range(n_blocks):
             # Load ahead. Pages are looked up first, while the loads that are in flight hide the delay
@@ -127,52 +149,64 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
             if fp8:
                 widen_kv(pipeline.stage(n_block))
             pipeline.consumer_wait()
-            load_kv(sources, valid, inputs, n_block + stages - 1, n_blocks)
+            if stages == 1:
+                load_v(0, sources, valid, inputs)
+                pipeline.producer_commit()
+            else:
+                load_kv(sources, valid, inputs, n_block + stages - 1, n_blocks)
 
             # s = q @ k.T
-            stage = pipeline.stage(n_block)
+            stage = pipeline.stage(n_block) if stages > 1 else 0
             S.zero(s)
             if q_in_registers:
                 S.mma(s, q, k_tile, smem.k(stage), warp_n * warp_keys)
             else:
-                S.mma_shared(s, q_tile, smem.q(), 16 * warp_m, k_tile, smem.k(stage), warp_n * warp_keys)
+                S.mma_shared(s, q_tile, smem.q(), warp_rows * warp_m, k_tile, smem.k(stage), warp_n * warp_keys)
             if fp8:
                 S.scale(s, k_scale)
+            if stages == 1:
+                pipeline.consumer_wait()
+                if n_block + 1 < n_blocks:
+                    find_kv(sources, valid, missing, inputs, tile, blocks.key_at(start, n_block + 1, n_blocks))
+                    load_k(0, sources, valid, inputs)
+                pipeline.producer_commit()
 
             # The online softmax
-            unguarded = mask.apply(
-                s, params, tile.batch, queries, i32(blocks.block(start, n_block, n_blocks) + warp_n * warp_keys)
-            )
-            if softmax.update(state, s, softmax_scale, unguarded):
-                softmax.rescale(state, acc_o)
+            block = i32(blocks.block(start, n_block, n_blocks) + warp_n * warp_keys)
+            for slab in unrolled(slabs):
+                scores, slab_state = part(s, slab * slab_s.count), part(state, slab * STATE)
+                unguarded = mask.apply(scores, params, tile.batch, queries[1] if slab else queries[0], block)
+                if softmax.update(slab_state, scores, softmax_scale, unguarded):
+                    softmax.rescale(slab_state, part(acc_o, slab * slab_o.count))
 
             # acc_o += p @ v
             S.to_operand(p, s)
-            for k_step in unrolled(warp_keys // 16):
-                v = v_tile.address(smem.v(stage), warp_n * warp_keys, 0)
-                O.mma_step(acc_o, part(p, 4 * k_step), v_tile, v, 0, k_step)
+            O.mma(acc_o, p, warp_v, v_tile.address(smem.v(stage), warp_n * warp_keys, 0), 0)
 
         # Epilogue
         cache.report(inputs, seqlens, faults, tile, missing)
         if fp8:
             O.scale(acc_o, scale_of(inputs.v_scale, tile.head))
-        softmax.finalize(row_stats, state)
-        rows = gqa_row(seqlens, tile, row), gqa_row(seqlens, tile, row + 8)
-        if cluster > 1:
-            wait_for_all()
-            cluster_combine.share(acc_o, row_stats, rows)
-            cluster_combine.combine(out, seqlens, tile, softmax_scale)
-        else:
-            if warps_n > 1:
+        for slab in unrolled(slabs):
+            o = part(acc_o, slab * slab_o.count)
+            rows = gqa_row(seqlens, tile, row + 16 * slab), gqa_row(seqlens, tile, row + 16 * slab + 8)
+            softmax.finalize(row_stats, part(state, slab * STATE))
+            if cluster > 1:
                 wait_for_all()
-                warp_combine.combine(acc_o, row_stats, softmax_scale, warp_n, warp_m)
-                if warp_n > 0:
-                    return
-            if split_kv:
-                epilogue.store_partial(acc_o, row_stats, out, rows, split)
+                cluster_combine.share(o, row_stats, rows)
+                cluster_combine.combine(out, seqlens, tile, softmax_scale)
             else:
-                epilogue.normalize(acc_o, row_stats, softmax_scale, out, rows)
-                epilogue.store(acc_o, out, rows)
-        overflow.redo(Call(inputs, final, params, seqlens), tile, overflow.quads_row(rows, part(row_stats, ROW_SUM)))
+                if warps_n > 1:
+                    wait_for_all()
+                    warp_combine.combine(o, row_stats, softmax_scale, warp_n, warp_m)
+                    if warp_n > 0:
+                        return
+                if split_kv:
+                    epilogue.store_partial(o, row_stats, out, rows, split)
+                else:
+                    epilogue.normalize(o, row_stats, softmax_scale, out, rows)
+                    epilogue.store(o, out, rows)
+            marked = overflow.quads_row(rows, part(row_stats, ROW_SUM))
+            overflow.redo(Call(inputs, final, params, seqlens), tile, marked)
 
     return attention_mma

@@ -8,26 +8,21 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from numbakern.attention.classify_plans import Tiling, with_lists
-from numbakern.attention.problem import (
+from numbakern.attention.launches import Launch, output, with_output
+from numbakern.attention.params import (
     BOX_COLUMNS,
     LARGEST_SPLIT_SCORE,
     NO_TMA,
     PARTIAL_EXTRAS,
     ROW_THREADS,
-    KernelTraits,
-    Launch,
-    Operands,
     Output,
-    Problem,
     Redo,
     SplitKVArguments,
-    Traits,
     as_heads,
     mappable,
-    output,
     tma_source,
-    with_output,
 )
+from numbakern.attention.problem import KernelTraits, Operands, Problem, Traits
 from numbakern.base import dtypes
 from numbakern.base.dtypes import FLOAT32, FLOAT64, UINT8, DType
 from numbakern.base.hardware import Hardware
@@ -41,6 +36,7 @@ from numbakern.base.shared_layout import (
     aligned,
     padded_pitch,
     pipeline_barriers,
+    tight_pitch,
 )
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
@@ -258,7 +254,7 @@ def _scores_computed(problem: Problem, hardware: Hardware, config: WgmmaConfig) 
 @dataclass(frozen=True)
 class MmaConfig:
     warps_m: int
-    """The warps that each take 16 rows."""
+    """The warps that each take `warp_rows` rows."""
     warps_n: int
     """The warps that each take a part of every block of keys, for the same rows."""
     block_n: int
@@ -266,17 +262,19 @@ class MmaConfig:
     splits: int = 1
     cluster: int = 1
     """The blocks that split a tile's keys and combine their results in the same launch. `splits` is then 1."""
+    warp_rows: int = 16
+    """With 32, each read of K and V from shared memory serves twice the MMAs. `warps_n` and `cluster` are then 1."""
 
     @property
     def block_m(self) -> int:
-        return 16 * self.warps_m
+        return self.warp_rows * self.warps_m
 
     @property
     def threads(self) -> int:
         return 32 * self.warps_m * self.warps_n
 
     def layout(self, traits: Traits) -> SharedLayout:
-        qk_row, v_row = padded_pitch(traits.head_dim, 2), padded_pitch(traits.head_dim_v, 2)
+        qk_row, v_row = tight_pitch(traits.head_dim, 2), tight_pitch(traits.head_dim_v, 2)
         stage = Repeated(self.stages, k=self.block_n * qk_row, v=self.block_n * v_row)
         mainloop = SharedLayout(q=self.block_m * qk_row, stage=stage)
         exchange = exchange_bytes(traits, self.block_m, self.warps_n)
@@ -399,6 +397,11 @@ def _splits(problem: Problem, block_m: int, wave: int) -> int:
     return min(range(1, most + 1), key=cost)
 
 
+def fills_multiprocessor(tile: Any, traits: Traits, hardware: Hardware) -> bool:
+    """Whether shared memory has room for the eight warps of an `mma.sync` tile that keep the tensor cores busy."""
+    return bool(hardware.blocks_per_sm(tile.threads, tile.layout(traits).nbytes) * tile.threads >= 8 * 32)
+
+
 class Mma(SplitKV[MmaConfig]):
     name = "mma"
     builder = KernelRef("attention_mma", lambda: numbakern.attention.prefill.mma.build)
@@ -406,8 +409,16 @@ class Mma(SplitKV[MmaConfig]):
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         return problem.declines_tensor_cores(hardware)
 
+    def choose(self, problem: Problem, hardware: Hardware) -> MmaConfig:
+        configs = self.candidates(problem, hardware)
+        return max(configs, key=lambda tile: tile.block_n > 16 and fills_multiprocessor(tile, problem.traits, hardware))
+
     def tiles(self, problem: Problem) -> Iterator[MmaConfig]:
-        if problem.traits.head_dim_v <= 128:
+        traits = problem.traits
+        plain = not (traits.masked or traits.prescaled or traits.paged or traits.fp8)  # the others need more registers
+        if plain and traits.largest_head <= 128 and problem.typical_queries * problem.group > 64:
+            yield from (MmaConfig(warps, 1, 64, 1, warp_rows=32) for warps in (4, 8))
+        if traits.head_dim_v <= 128:
             yield MmaConfig(4, 1, 64, 2)
             yield MmaConfig(8, 1, 64, 2)
         yield MmaConfig(4, 1, 32, 2)
@@ -510,7 +521,7 @@ class Bf16x6(SplitKV[Config]):
     """The kernel flags the rows that it cannot vouch for, and a launch of the plain one then redoes their tiles."""
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
-        if hardware.capability not in ((8, 0), (9, 0), (10, 0)):
+        if not hardware.splits_float32:
             return "this card's tensor cores are too slow for six products to pay"
         if problem.typical_queries * problem.group < _LEAST_ROWS or problem.typical_keys < _LEAST_KEYS:
             return "so few queries or keys would leave most of a tile empty"
@@ -580,7 +591,7 @@ class Dmma(SplitKV[DmmaConfig]):
         return _declines_dtype(problem, hardware, FLOAT64)
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
-        if hardware.capability not in ((8, 0), (9, 0)):
+        if not hardware.float64_tensor_cores:
             return "this card's tensor cores are no faster in float64 than its ordinary cores"
         if problem.typical_queries * problem.group < _LEAST_FLOAT64_ROWS:
             return "so few queries would leave most of a tile empty"

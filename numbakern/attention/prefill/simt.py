@@ -21,8 +21,9 @@ from numbakern.attention.kv_scales import KVScale
 from numbakern.attention.mask import Mask
 from numbakern.attention.overflow import Call, Overflow
 from numbakern.attention.paged_kv import check_lengths
+from numbakern.attention.params import ROW_THREADS, Inputs, Output, Redo, SplitKVArguments
 from numbakern.attention.prefill.plans import SimtConfig
-from numbakern.attention.problem import ROW_THREADS, Inputs, KernelTraits, Output, Redo, SplitKVArguments
+from numbakern.attention.problem import KernelTraits
 from numbakern.attention.scheduler import Row, SplitScheduler, WorkTile, query_of, unpack_gqa
 from numbakern.attention.softmax import Epilogue, gqa_row
 from numbakern.attention.tiles import COPY_THREADS, CacheRows, KVCache, SimtMma, load_q

@@ -36,17 +36,9 @@ from numbakern.attention.mask import Mask
 from numbakern.attention.mixed import PrefillScheduler
 from numbakern.attention.overflow import Call, Overflow
 from numbakern.attention.paged_kv import PageLookup, check_lengths, find_page, report_page
+from numbakern.attention.params import BOX_COLUMNS, Inputs, Output, Schedule, ScoreParams, SeqlenInfo, TmaSource
 from numbakern.attention.prefill.plans import WgmmaConfig, gathers
-from numbakern.attention.problem import (
-    BOX_COLUMNS,
-    Inputs,
-    KernelTraits,
-    Output,
-    Schedule,
-    ScoreParams,
-    SeqlenInfo,
-    TmaSource,
-)
+from numbakern.attention.problem import KernelTraits
 from numbakern.attention.scheduler import KeyBlocks, TileQueue, TileScheduler, WorkTile, query_of
 from numbakern.attention.softmax import ROW_STATS, ROW_SUM, STATE, Epilogue, OnlineSoftmax, row_of
 from numbakern.attention.tiles import CacheRows, KVCache, commit_ragged, commit_without_load

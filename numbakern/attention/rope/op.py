@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from numbakern.attention.checks import Range, check_indices, indexed_op, on_host
-from numbakern.attention.problem import as_flag, as_heads, as_indices
+from numbakern.attention.params import as_heads, as_indices
+from numbakern.attention.settings import as_flag
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
 from numbakern.base.integers import ceil_div

@@ -11,7 +11,7 @@ from typing import Any
 from numba import cuda
 
 from numbakern.attention.paged_kv import exact_index_at, index_at
-from numbakern.attention.problem import Indices
+from numbakern.attention.params import Indices
 from numbakern.attention.rope.op import HEADS, THREADS, Extents, RopeConfig, TableExtents
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType

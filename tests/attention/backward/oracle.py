@@ -8,7 +8,7 @@ import numpy as np
 import numbakern as nk
 from numbakern.attention import op as forward
 from numbakern.attention.grad import DENSE_BACKWARD, PACKED_BACKWARD
-from numbakern.attention.problem import as_settings
+from numbakern.attention.settings import as_settings
 from numbakern.base import dtypes
 from tests.attention.oracle import forcing
 from tests.support.checks import assert_close, epsilon, guarded, random, wide

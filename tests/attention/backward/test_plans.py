@@ -8,7 +8,7 @@ import pytest
 
 import numbakern as nk
 from numbakern.attention.grad import DENSE_BACKWARD
-from numbakern.attention.problem import as_settings
+from numbakern.attention.settings import as_settings
 from numbakern.base import dtypes, options
 from numbakern.base.hardware import A100, H100, KIB, KNOWN, RTX_4090, T4
 from numbakern.call.explain import program_of
@@ -55,7 +55,7 @@ def planned(card, *args, **kwargs):
         (RTX_4090, 64, np.float32, "tiled"),
         (RTX_4090, 256, nk.bfloat16, "mma"),
         (T4, 128, np.float16, "mma"),
-        (T4, 256, np.float16, "tiled"),
+        (T4, 256, np.float16, "mma"),
         (T4, 64, nk.bfloat16, "tiled"),
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 
 import numbakern as nk
 from numbakern.base import options
+from numbakern.base.hardware import A100
 from numbakern.call.explain import program_of
 from tests.attention.oracle import KERNELS, check, expected, forcing, in_pages, inputs
 from tests.support.checks import assert_close, hardware, random
@@ -221,6 +222,14 @@ def test_the_oldest_card(backend, rng, dtype, head_dim, head_dim_v):
 @on("wgmma")
 def test_head_sizes(backend, rng, kernel, head_dim):
     check(kernel, attention, *inputs(rng, 2, 2, 1, 200, 270, head_dim), causal=True, kv_lengths=[270, 100])
+
+
+def test_the_tile_of_an_a100_with_32_rows_to_a_warp_and_one_stage(backend, rng):
+    arrays, settings = inputs(rng, 2, 2, 1, 150, 200, 128), {"causal": True, "kv_lengths": [200, 70]}
+    config = program_of(attention, tuple(arrays), settings, A100).choices[0].config
+    assert (config.warp_rows, config.stages) == (32, 1)
+    with options.override(config=config):
+        check("mma", attention, *arrays, **settings)
 
 
 @exhaustive
