@@ -23,6 +23,7 @@ from numbakern.gemm.dense.plans import (
     SimtConfig,
     Traits,
     is_transposed,
+    repack_cycles,
     tma_operand,
     vectorized,
 )
@@ -217,7 +218,7 @@ class Bf16x6(DenseKernel[Config]):
         if problem.k < _SHORTEST_K or problem.batch * problem.m * problem.n * problem.k < _FEWEST_PRODUCTS:
             return f"it is for large products, with K from {_SHORTEST_K}"
         plain, config = _plain_cycles(problem, hardware), self.choose(problem, hardware)
-        if plain < self.cycles(problem, hardware, config):
+        if plain < self.cycles(problem, hardware, config) + repack_cycles(problem, hardware):
             return "plain float32 is quicker"
         if config.screened and _screen_cycles(problem) > _MOST_SCREEN * plain:
             return "data that defeats it would cost over 1.5 times plain float32"
@@ -313,9 +314,8 @@ class Bf16x6Mma(Bf16x6[Bf16x6MmaConfig]):
         return super().declines(problem, hardware)
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
-        # Only the A100 and its kin run `mma.sync` at 16 times their float32 rate.
-        if hardware.capability != (8, 0):
-            return "it pays only on compute capability 8.0"
+        if hardware.hopper or hardware.rates.half < 12 * hardware.rates.float32:
+            return "it pays only where `mma.sync` runs at 12 times the float32 rate, as on the A100"
         return super().defers(problem, hardware)
 
     def tiles(self, problem: Problem, hardware: Hardware) -> list[Bf16x6MmaConfig]:

@@ -128,16 +128,20 @@ class Dmma(DenseKernel[DmmaConfig]):
         return "mma is quicker for matrices as thin or as small" if min(extents) <= 16 or max(extents) <= 64 else None
 
     def cycles(self, problem: Problem, hardware: Hardware, config: DmmaConfig) -> float:
-        """The time, less the launch. It was fitted on an H200, to squares from 256 to 2560."""
+        """The time, less the launch. It was fitted on an H200 to squares, and on an H100 to 50 random shapes."""
         area = config.block_m * config.block_n
         tiles = problem.visited_tiles(config.block_m, config.block_n) * config.splits
         rate = _PRODUCTS_PER_CYCLE * _TILES[replace(config, splits=1, stream_k=False)]
-        tile = ceil_div(problem.k, BLOCK_K * config.splits) * BLOCK_K * area / rate + area / 6 + 300
+        rows = problem.m if problem.a_transposed else problem.k, problem.n if problem.b_transposed else problem.k
+        row_cycles = 9 if any(row % 16 for row in rows) else 6  # L2 is slower for a row that straddles two lines
+        loads = row_cycles * (config.block_m + config.block_n) * min(tiles / hardware.multiprocessors, 1)
+        tile = ceil_div(problem.k, BLOCK_K * config.splits) * max(BLOCK_K * area / rate, loads) + area / 3 + 300
         if config.stream_k:
             return tiles / hardware.multiprocessors * tile + 3000 + 0.7 * area * config.blocks_per_sm
-        reduction = 4000 + 80 * config.splits + tiles * area / 200
+        reduction = 4000 + 80 * config.splits + tiles * area / 350
         per_sm = ceil_div(tiles, hardware.multiprocessors)  # a multiprocessor's blocks may each have one tile more
-        return (round_up(per_sm, config.blocks_per_sm) if per_sm > 1 else 1) * tile + reduction * (config.splits > 1)
+        turns = (per_sm + round_up(per_sm, config.blocks_per_sm)) / 2 if per_sm > 1 else 1
+        return turns * tile + reduction * (config.splits > 1)
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[DmmaConfig]:
         """Stream-K evens out more than one wave of tiles, and split-K makes whole waves of less than one."""

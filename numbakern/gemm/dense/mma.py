@@ -3,7 +3,8 @@
     result[m, n] = activation(alpha * sum over k of a[m, k] * b[n, k] + bias[m, n]) + beta * residual[m, n]
 
 A block takes one tile of `block_m` by `block_n`, in K tiles of `block_k_bytes`. Its warps form a grid of `warps_m` by
-`warps_n`. Each of them loads, multiplies, and stores its own tile straight from registers.
+`warps_n`. Each of them loads, multiplies, and stores its own tile straight from registers. It reads the fragments of
+each MMA step during the step before, also across the barrier between two K tiles.
 
 For a gated linear unit, B's tile has two halves, which start N rows apart in B, and each warp takes columns of both.
 """
@@ -21,8 +22,10 @@ from numbakern.gemm.epilogue import Epilogue, Scaler
 from numbakern.gemm.grouped.scheduler import Gather, TileScheduler
 from numbakern.gemm.params import EpilogueParams
 from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.memory import cp_async_wait
 from numbakern.ptx.warp import warp
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row
+from numbakern.tiles.elements import fill
 from numbakern.tiles.padded import PaddedTile
 from numbakern.tiles.pipeline import CpAsyncPipeline
 from numbakern.tiles.shared import SharedMemory
@@ -42,7 +45,7 @@ def build(traits: Traits[MmaConfig]) -> Any:
     epilogue, scaler = Epilogue(traits.epilogue, 2), Scaler(traits.epilogue.scaling, warp_n)
     scheduler = TileScheduler(traits.grouping, block_m, block_k, traits.triangle)
     gather = Gather(scheduler, A.tile, config.threads)
-    b_offset = smem.layout["b"].offset
+    b_offset, fragment_words, wait_for_loads = smem.layout["b"].offset, 4 * mmas_m + 2 * mmas_n, cp_async_wait(0)
     acc_type = epilogue.value if promote else C.value
 
     @cuda.jit(launch_bounds=(config.threads, 1))
@@ -55,37 +58,44 @@ def build(traits: Traits[MmaConfig]) -> Any:
         n0 = i32(tile.tile_n * (block_n // halves))
         warp_i, warp_j = divide(warp(), warps_n)
         warp_m0, warp_n0 = warp_i * warp_m, warp_j * (warp_n // halves)
+        sources = registers(gather.rows_per_thread, i32)
         if scheduler.gathered:
-            sources = registers(gather.rows_per_thread, i32)
             gather.find_sources(sources, schedule, m0, out.m)
         acc = registers(C.count, acc_type)
         C.zero(acc)
 
-        # Mainloop: each iteration loads one K tile, and multiplies the one that was loaded `stages - 1` before
-        for k_iter in range(i32(tile.k_tiles + stages - 1)):
-            pipeline.consumer_wait()
-            if k_iter < tile.k_tiles:
-                k_tile = tile.first_k_tile + k_iter
-                if scheduler.gathered:
-                    gather.load(stage_address(k_iter), sources, a.address, a.strides[1], k_tile, k)
-                else:
-                    A.load(stage_address(k_iter), a, tile.batch, m0, out.m, k_tile, k)
-                B.load(stage_address(k_iter) + b_offset, b, tile.batch, n0, out.n, k_tile, k)
-                if glu:
-                    up = stage_address(k_iter) + b_offset + B.tile.nbytes
-                    B.load(up, b, tile.batch, out.n + n0, 2 * out.n, k_tile, k)
+        # Prologue: fill all the stages but one. Past the split's last K tile, loads bring only zeros
+        k = min(k, i32((tile.first_k_tile + tile.k_tiles) * block_k))
+        for k_iter in range(stages - 1):
+            load_a(stage_address(k_iter), a, sources, tile.batch, m0, out.m, tile.first_k_tile + k_iter, k)
+            load_b(stage_address(k_iter), b, tile.batch, n0, out.n, tile.first_k_tile + k_iter, k)
             pipeline.producer_commit()
-            if k_iter >= stages - 1:
-                if promote:  # the K tile is summed apart, and then scaled and added outside the tensor cores
-                    partial, scales = C.registers(), registers(scaler.count, f32)
-                    C.zero(partial)
-                    mma_k_tile(partial, stage_address(k_iter + 1), warp_m0, warp_n0)
-                    k0 = (tile.first_k_tile + k_iter - (stages - 1)) * block_k
-                    for i in unrolled(mmas_m):
-                        scaler.fetch(scales, out, m0 + warp_m0 + 16 * i, n0 + warp_n0, k0)
-                        scaler.promote(part(acc, C.index(2 * i, 0)), part(partial, C.index(2 * i, 0)), scales)
-                else:
-                    mma_k_tile(acc, stage_address(k_iter + 1), warp_m0, warp_n0)
+
+        # Mainloop. Fragments are double-buffered, so a K tile's last MMAs come after the next one's barrier
+        fragments = registers(2 * fragment_words, u32)
+        fill(fragments, 2 * fragment_words, 0)
+        for k_iter in range(tile.k_tiles):
+            stage, free = stage_address(k_iter), stage_address(k_iter + stages - 1)
+            k_tile, sums = i32(tile.first_k_tile + k_iter), C.registers() if promote else acc
+            if promote:  # the K tile is summed apart, and then scaled and added outside the tensor cores
+                C.zero(sums)
+            pipeline.consumer_wait()
+            for k_step in unrolled(A.tile.k_steps):
+                load_fragments(part(fragments, (k_step & 1) * fragment_words), stage, warp_m0, warp_n0, k_step)
+                if k_step == 0:
+                    load_a(free, a, sources, tile.batch, m0, out.m, k_tile + stages - 1, k)
+                if k_step == (stages > 2):
+                    load_b(free, b, tile.batch, n0, out.n, k_tile + stages - 1, k)
+                    pipeline.producer_commit()
+                multiply(sums, fragments, k_step if promote else k_step + 1)
+            if promote:
+                scales = registers(scaler.count, f32)
+                for i in unrolled(mmas_m):
+                    scaler.fetch(scales, out, m0 + warp_m0 + 16 * i, n0 + warp_n0, k_tile * block_k)
+                    scaler.promote(part(acc, C.index(2 * i, 0)), part(sums, C.index(2 * i, 0)), scales)
+        if not promote:
+            multiply(acc, fragments, 1)
+        wait_for_loads()
 
         # Epilogue: scale 16 rows at a time, and store each of the thread's rows in pairs of neighbours
         values = registers(4 * mmas_n, epilogue.value)
@@ -107,16 +117,30 @@ def build(traits: Traits[MmaConfig]) -> Any:
         return i32(smem.stage(pipeline.stage(k_iter)))
 
     @device
-    def mma_k_tile(acc: Registers, stage: int, warp_m0: int, warp_n0: int) -> None:
-        a, b = registers(4 * mmas_m, u32), registers(2 * mmas_n, u32)
-        for k_step in unrolled(A.tile.k_steps):
-            for i in unrolled(mmas_m):
-                A.tile.load_a(part(a, 4 * i), stage, warp_m0 + 16 * i, k_step)
-            for j in unrolled(stored_mmas // 2):
-                B.tile.load_b(part(b, 4 * j), stage + b_offset, warp_n0 + 16 * j, k_step)
-                if glu:
-                    B.tile.load_b(part(b, mmas_n + 4 * j), stage + b_offset + B.tile.nbytes, warp_n0 + 16 * j, k_step)
-            C.mma_fragments(acc, a, b)
+    def load_a(stage: int, a: Tensor3, sources: Registers, batch: int, m0: int, m: int, k_tile: int, k: int) -> None:
+        if scheduler.gathered:
+            gather.load(stage, sources, a.address, a.strides[1], i32(k_tile), k)
+        else:
+            A.load(stage, a, batch, m0, m, i32(k_tile), k)
+
+    @device
+    def load_b(stage: int, b: Tensor3, batch: int, n0: int, n: int, k_tile: int, k: int) -> None:
+        for half in unrolled(halves):
+            B.load(stage + b_offset + half * B.tile.nbytes, b, batch, n0 + half * n, n + half * n, i32(k_tile), k)
+
+    @device
+    def load_fragments(words: Registers, stage: int, warp_m0: int, warp_n0: int, k_step: int) -> None:
+        """A's, and then B's."""
+        for i in unrolled(mmas_m):
+            A.tile.load_a(part(words, 4 * i), stage, warp_m0 + 16 * i, k_step)
+        for j in unrolled(mmas_n // 2):
+            half, n = j // (stored_mmas // 2), 16 * (j % (stored_mmas // 2))
+            B.tile.load_b(part(words, 4 * (mmas_m + j)), stage + b_offset + half * B.tile.nbytes, warp_n0 + n, k_step)
+
+    @device
+    def multiply(acc: Registers, fragments: Registers, buffer: int) -> None:
+        words = part(fragments, (buffer & 1) * fragment_words)
+        C.mma_fragments(acc, words, part(words, 4 * mmas_m))
 
     return gemm_mma
 
@@ -134,7 +158,7 @@ class Operand(Static):
     @property
     def tile(self) -> PaddedTile:
         shape = (self.block_k, self.block_mn) if self.transposed else (self.block_mn, self.block_k)
-        return PaddedTile(self.dtype, *shape, self.transposed)
+        return PaddedTile(self.dtype, *shape, self.transposed, tight=True)
 
     @device
     def load(self, tile: int, source: Tensor3, batch: int, mn0: int, mn: int, k_tile: int, k: int) -> None:

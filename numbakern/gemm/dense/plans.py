@@ -13,7 +13,7 @@ from numbakern.base.dtypes import INT8, DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two
 from numbakern.base.kernel_ref import KernelRef
-from numbakern.base.shared_layout import Repeated, SharedLayout, padded_pitch
+from numbakern.base.shared_layout import Repeated, SharedLayout, tight_pitch
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
@@ -65,6 +65,10 @@ class Problem:
         """Whether each K tile's sum must leave the tensor cores: for accuracy, to be scaled, or before int32 wraps."""
         scaling = self.epilogue.scaling
         return scaling is not None and (scaling.blockwise or self.dtype != INT8 or self.k > _LONGEST_INT8_SUM)
+
+    def transposed(self) -> "Problem":
+        """The product with A and B in each other's places."""
+        return replace(self, m=self.n, n=self.m, a_transposed=self.b_transposed, b_transposed=self.a_transposed)
 
     def tiles(self, block_m: int, block_n: int) -> int:
         return self.batch * ceil_div(self.m, block_m) * ceil_div(self.n, block_n)
@@ -126,6 +130,11 @@ def fitting_splits(k: int, block_k: int, splits: int) -> int:
     """The most splits, up to `splits`, that leave none of them empty."""
     k_tiles = ceil_div(k, block_k)
     return ceil_div(k_tiles, ceil_div(k_tiles, max(splits, 1)))
+
+
+def group_tiles(block_m: int, tiles_m: int) -> int:
+    """The `group_m` of a schedule."""
+    return max(1, min(_GROUP_ROWS // block_m, tiles_m))
 
 
 def cast(program: Program, view: View, dtype: DType) -> View:
@@ -208,14 +217,15 @@ class DenseKernel(Kernel[Problem, Config]):
         problem = replace(problem, symmetric=problem.symmetric and self.triangular)
         block_m, block_n, block_k = self.tile_shape(problem, config)
         splits = fitting_splits(problem.k, block_k, config.splits)
-        output = operands.output if splits == 1 else partial_output(program, operands.output, splits)
+        staged = splits > 1 and not self.sums_splits(config)
+        output = partial_output(program, operands.output, splits) if staged else operands.output
         tiles_m, k_tiles = ceil_div(problem.m, block_m), ceil_div(problem.k, block_k)
         schedule = SchedulerParams(
             tiles=problem.visited_tiles(block_m, block_n) * splits,
             batches=problem.batch,
             tiles_m=tiles_m,
             tiles_n=ceil_div(problem.n, block_n),
-            group_m=max(1, min(_GROUP_ROWS // block_m, tiles_m)),
+            group_m=group_tiles(block_m, tiles_m),
             k_tiles=k_tiles,
             k_tiles_per_split=ceil_div(k_tiles, splits),
         )
@@ -224,7 +234,7 @@ class DenseKernel(Kernel[Problem, Config]):
         traits = Traits(replace(config, splits=1), problem.dtype, *transposed, output.epilogue, problem.promotes)
         traits = replace(traits, triangle=problem.triangle(block_m, block_n))
         self.multiply(problem, Gemm(program, traits, Operands(a, b, output), schedule))
-        if splits > 1:
+        if staged:
             reduce_partials(program, output.result, operands.output, lower=problem.symmetric)
 
     def choose(self, problem: Problem, hardware: Hardware) -> Config:
@@ -233,6 +243,10 @@ class DenseKernel(Kernel[Problem, Config]):
     def cycles(self, problem: Problem, hardware: Hardware, config: Config) -> float:
         """The cost model. Without one, the first candidate is chosen."""
         return 0
+
+    def sums_splits(self, config: Config) -> bool:
+        """Whether the kernel adds up its splits itself."""
+        return False
 
     def with_split_k(self, problem: Problem, hardware: Hardware, config: Config) -> Iterator[Config]:
         """The config, and if its tiles leave multiprocessors idle, the same with K split to fill them twice over."""
@@ -258,15 +272,26 @@ class DenseKernel(Kernel[Problem, Config]):
         """Record the kernel's launch."""
 
 
-def _tiled_cycles(problem: Problem, hardware: Hardware, config: Any, block_k: int, rate: float) -> float:
-    """The time of a kernel that gives each block one tile. A multiprocessor does `rate` multiply-adds a cycle."""
+def _tiled_cycles(problem: Problem, hardware: Hardware, config: Any, block_k: int, rate: float, latency: int) -> float:
+    """The time of a kernel that gives each block one tile. It was fitted on an H100, to 150 random shapes.
+
+    A multiprocessor does `rate` multiply-adds a cycle, and a lone block waits for `latency` cycles in each K tile.
+    """
     blocks = ceil_div(problem.visited_tiles(config.block_m, config.block_n) * config.splits, hardware.multiprocessors)
     k_tiles = ceil_div(ceil_div(problem.k, block_k), config.splits)
     area, edges = config.block_m * config.block_n, config.block_m + config.block_n
-    # A small tile spends more of its time loading, and a lone block waits out each load's latency.
-    k_tile = max(area * block_k / rate * (1 + 16 * edges / area), edges * block_k * problem.dtype.itemsize / 24)
-    reduction = 3000 + config.splits * problem.batch * problem.m * problem.n / 500
-    return k_tiles * (blocks * k_tile + 150) + blocks * area / 8 + reduction * (config.splits > 1)
+    # A small tile spends more of its time loading.
+    k_tile = max(area * block_k / rate * (1 + 15 * edges / area), edges * block_k * problem.dtype.itemsize / 32)
+    partial_bytes = 2 * problem.batch * problem.m * problem.n * problem.epilogue.accumulator.itemsize
+    reduction = 2500 + config.splits * (150 + partial_bytes / hardware.bytes_per_cycle / 1.5)
+    return k_tiles * (blocks * k_tile + latency) + blocks * area / 5 + reduction * (config.splits > 1)
+
+
+def repack_cycles(problem: Problem, hardware: Hardware) -> float:
+    """The time that `vectorized` takes over contiguous operands whose rows are not whole vectors."""
+    size, sides = problem.dtype.itemsize, ((problem.m, problem.a_transposed), (problem.n, problem.b_transposed))
+    odd = [rows for rows, transposed in sides if (rows if transposed else problem.k) * size % VECTOR_BYTES]
+    return sum(4500 + 2.4 * problem.batch * rows * problem.k * size / hardware.bytes_per_cycle for rows in odd)
 
 
 # mma
@@ -290,16 +315,21 @@ class MmaConfig:
     def layout(self, dtype: DType, a_transposed: bool, b_transposed: bool, glu: bool = False) -> SharedLayout:
         size, block_k, halves = dtype.itemsize, self.block_k_bytes // dtype.itemsize, 2 if glu else 1
         a, b = (
-            block_k * padded_pitch(block_mn, size, True) if transposed else block_mn * padded_pitch(block_k, size)
+            block_k * tight_pitch(block_mn, size, True) if transposed else block_mn * tight_pitch(block_k, size)
             for block_mn, transposed in ((self.block_m, a_transposed), (self.block_n // halves, b_transposed))
         )
         return SharedLayout(stage=Repeated(self.stages, a=a, b=halves * b))
 
 
 _SMALL_MMA_TILES = (MmaConfig(64, 64, 2, 2, 128, 3), MmaConfig(16, 64, 1, 4, 128, 4))
-_MMA_TILES = (MmaConfig(128, 128, 2, 2), *_SMALL_MMA_TILES)
-_WIDE_MMA_TILES = (MmaConfig(128, 128, 2, 4, 128, 4), MmaConfig(128, 64, 2, 2, 128, 3), *_SMALL_MMA_TILES)
-"""These are for accumulators that take twice the registers: float64's, and the two of a kernel that promotes."""
+_MMA_TILES = (
+    MmaConfig(128, 256, 2, 4, 128, 3),
+    MmaConfig(128, 128, 2, 2, 128, 3),
+    MmaConfig(128, 64, 2, 2, 128, 3),
+    *_SMALL_MMA_TILES,
+)
+_CROWDED_MMA_TILES = (MmaConfig(128, 128, 2, 4, 128, 4), MmaConfig(128, 64, 2, 2, 128, 3), *_SMALL_MMA_TILES)
+"""These leave registers for float64's accumulator, for a second one, or for the loads of a card with no `cp.async`."""
 
 
 class Mma(DenseKernel[MmaConfig]):
@@ -314,13 +344,14 @@ class Mma(DenseKernel[MmaConfig]):
         return None
 
     def cycles(self, problem: Problem, hardware: Hardware, config: MmaConfig) -> float:
-        rate = 128 if problem.dtype == dtypes.FLOAT64 else 2048 / problem.dtype.itemsize
-        # With two blocks on a multiprocessor, one multiplies while the other is at its barrier.
-        rate *= 1.2 if 2 * self._most_shared(problem, config) < hardware.shared_per_multiprocessor else 1
-        return _tiled_cycles(problem, hardware, config, self.tile_shape(problem, config)[2], rate)
+        rates, size = hardware.rates, problem.dtype.itemsize
+        rate = rates.float64 if size == 8 else rates.int8 if problem.dtype == INT8 else 2 * rates.half / size
+        rate *= 0.75 if hardware.hopper and size < 8 else 1  # the rest of its peak needs wgmma
+        return _tiled_cycles(problem, hardware, config, self.tile_shape(problem, config)[2], rate, 150)
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[MmaConfig]:
-        for tile in _WIDE_MMA_TILES if problem.dtype == dtypes.FLOAT64 or problem.promotes else _MMA_TILES:
+        crowded = problem.dtype == dtypes.FLOAT64 or problem.promotes or hardware.capability < (8, 0)
+        for tile in _CROWDED_MMA_TILES if crowded else _MMA_TILES:
             if problem.epilogue.glu:  # a warp takes at least 16 columns of each half
                 tile = replace(tile, warps_n=min(tile.warps_n, tile.block_n // 32))
             while tile.stages >= 2 and self._most_shared(problem, tile) > hardware.shared_per_block:
@@ -388,8 +419,11 @@ class Simt(DenseKernel[SimtConfig]):
 
     def cycles(self, problem: Problem, hardware: Hardware, config: SimtConfig) -> float:
         # Each multiply-add needs its operands from shared memory, and a larger thread tile needs fewer.
-        rate = 128 / (1 + 1 / config.thread_m + 1 / config.thread_n) / (1 if config.vectorized else 1.3)
-        return _tiled_cycles(problem, hardware, config, config.block_k, rate)
+        peak = hardware.rates.float64 if problem.dtype == dtypes.FLOAT64 else hardware.rates.float32
+        rate = peak / (1 + 1 / config.thread_m + 1 / config.thread_n)
+        tiled = _tiled_cycles(problem, hardware, config, config.block_k, rate, 400)
+        handicap = 2000 * (config.block_m > 16)  # a larger tile must repay one more compile
+        return tiled + handicap + repack_cycles(problem, hardware) * config.vectorized
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[SimtConfig]:
         large = problem.epilogue.accumulator.itemsize == 4 and min(problem.m, problem.n) >= 64
@@ -438,11 +472,7 @@ _GEMV_BLOCKS_PER_SM, _MOST_GEMV_SPLITS = 4, 512
 
 def _few_rows(problem: Problem) -> Problem:
     """A product with few columns is run as its transpose."""
-    if problem.m <= problem.n:
-        return problem
-    return replace(
-        problem, m=problem.n, n=problem.m, a_transposed=problem.b_transposed, b_transposed=problem.a_transposed
-    )
+    return problem if problem.m <= problem.n else problem.transposed()
 
 
 class Gemv(DenseKernel[GemvConfig]):

@@ -10,19 +10,22 @@ A block takes work tiles of `block_m` by `block_n`, one after another. A K tile 
   ping-pong schedule two take alternate tiles, so that one's epilogue overlaps the other's mainloop.
 - Each consumer warp stores its own rows by TMA, an epilogue subtile of 16 rows by up to 128 bytes at a time.
 
+With swap-AB the launch computes the transposed product, so that M can be cut into tiles of any multiple of 8. The
+result's rows then run down the accumulator, and threads store it straight from their registers.
+
 For most quantized operands, each K tile's sum is promoted: it is scaled, and added to the accumulator outside the
-tensor cores, as in DeepGEMM. Under split-K, gemm/split_k.py applies the epilogue.
+tensor cores, as in DeepGEMM. Under split-K, either a tile's splits are one cluster, which adds them up in shared
+memory, or gemm/split_k.py adds them and applies the epilogue.
 
 In a grouped product, a warp whose 16 rows run past its expert's last stores from registers instead, and a consumer with
 no rows skips its wgmmas. Where A is gathered, the producer's whole warpgroup loads it by `cp.async`. For a gated linear
 unit, B's tile has two halves, which start N rows apart in B.
 """
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
 from numbakern.base.dtypes import FLOAT32, DType
@@ -32,7 +35,6 @@ from numbakern.compiler.language import (
     device,
     f32,
     i32,
-    i64,
     part,
     registers,
     shared_memory,
@@ -41,28 +43,24 @@ from numbakern.compiler.language import (
 )
 from numbakern.compiler.parameters import TensorMap
 from numbakern.gemm.dense.plans import Traits
+from numbakern.gemm.dense.wgmma_epilogues import ClusterSum, Origin, SubtileEpilogue, SwappedEpilogue
 from numbakern.gemm.dense.wgmma_plans import WGMMA_BLOCK_K_BYTES, Edges, TmaOperand, WgmmaConfig
-from numbakern.gemm.epilogue import Epilogue, Scaler
+from numbakern.gemm.dense.wgmma_repair import OverflowRepair
+from numbakern.gemm.epilogue import Scaler
 from numbakern.gemm.grouped.scheduler import Gather, TileScheduler
-from numbakern.gemm.params import EpilogueConfig, EpilogueParams
+from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.scheduler import WorkTile
 from numbakern.ptx import mbarrier, sync, tma
-from numbakern.ptx.arithmetic import divide, selp
-from numbakern.ptx.warp import WARPGROUP, lane, shfl, uniform, warp, warpgroup
-from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane
-from numbakern.tiles.elements import Elements
+from numbakern.ptx.arithmetic import divide
+from numbakern.ptx.warp import WARPGROUP, uniform, warp, warpgroup
 from numbakern.tiles.pipeline import TmaPipeline
 from numbakern.tiles.prefetch import prefetch_block_slice
 from numbakern.tiles.shared import SharedMemory
 from numbakern.tiles.swizzled import SwizzledTile
 from numbakern.tiles.wgmma import TmaStore, Wgmma, wait_all, wait_all_but_one
 
-Origin = tuple[int, int, int]
-"""The matrix, row and column of the result at which a warp's tile, or one of its subtiles, starts."""
-
 _WORKING_REGISTERS = 56
 """The registers that a consumer needs beside its accumulator and the terms that it has fetched."""
-_ONE_FLOAT, _FOUR_FLOATS = Elements(FLOAT32), Elements(FLOAT32, 4)
 
 
 def build(traits: Traits[WgmmaConfig]) -> Any:
@@ -90,6 +88,8 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
     subtiles, subtiles_n = warpgroup_m // 64 * stored_n // tma_store.columns, stored_n // tma_store.columns
     subtiles_start = config.layout["subtiles"].start  # as a bare constant, it folds into each store's address
     acc_type = epilogue.pairs.value if promote else C.value
+    swapped, swapped_epilogue = config.swapped, SwappedEpilogue(traits.epilogue, C)
+    sums_in_cluster, cluster_sum = config.sums_in_cluster, ClusterSum(np.dtype(acc_type), C.count, consumers)
 
     # The register budget: the consumers get what the producer gives up
     even_split, producer_registers = 512 // (consumers + 1) & -8, 40 if promote or C.count > 176 else 56
@@ -113,7 +113,8 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
         if is_producer:
             tma.prefetch_tensormap(a.map)
             tma.prefetch_tensormap(b.map)
-            tma.prefetch_tensormap(result_map)
+            if not swapped:
+                tma.prefetch_tensormap(result_map)
             pipeline.init()
         if cluster > 1:
             sync.cluster_arrive()
@@ -139,6 +140,13 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
             consumer(a, b, result_map, out, schedule, edges, group)
 
     @device
+    def first_index(edges: Edges) -> int:
+        if sums_in_cluster:
+            tile, split = divide(cuda.blockIdx.x, edges.splits)
+            return i32(split * divide(cuda.gridDim.x, edges.splits)[0] + tile)
+        return i32(cuda.blockIdx.x // cluster)
+
+    @device
     def block_origin(schedule: Any, tile: WorkTile, out: EpilogueParams, edges: Edges) -> tuple[int, int, Any]:
         """The row and column at which this block's part of the cluster's tile starts, and the tile's own `out`."""
         rank = sync.cluster_rank() if cluster > 1 else 0
@@ -156,7 +164,7 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
     @device
     def producer(a: TmaOperand, b: TmaOperand, out: EpilogueParams, schedule: Any, edges: Edges, leads: bool) -> None:
         """Only the thread that `leads` uses TMA."""
-        index, k_iter, tiles = i32(cuda.blockIdx.x // cluster), i32(0), scheduler.count(schedule)
+        index, k_iter, tiles = first_index(edges), i32(0), scheduler.count(schedule)
         while index < tiles:
             tile = scheduler.work_tile(schedule, index)
             m0, n0, tile_out = block_origin(schedule, tile, out, edges)
@@ -206,7 +214,7 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
     ) -> None:
         acc = registers(C.count, acc_type)
         group_row = 0 if pingpong else group * warpgroup_m
-        index, k_iter, tile_iter, tiles_stored = i32(cuda.blockIdx.x // cluster), i32(0), i32(0), i32(0)
+        index, k_iter, tile_iter, tiles_stored = first_index(edges), i32(0), i32(0), i32(0)
         tiles = scheduler.count(schedule)
         while index < tiles:
             tile = scheduler.work_tile(schedule, index)
@@ -215,10 +223,11 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
                 # Start the loads of the epilogue's terms, which are the bias and the residual
                 m0, n0, out = block_origin(schedule, tile, whole_out, edges)
                 terms = registers(subtiles * epilogue.words, u32)
-                origin = tile.out_batch, m0 + warp_row(group_row), n0
+                origin = tile.batch if sums_in_cluster else tile.out_batch, m0 + warp_row(group_row), n0
                 if not promote:
                     fetch_first_terms(terms, out, origin)
-                epilogue.pairs.prefetch(out, tile.out_batch, m0 + group_row, n0, warpgroup_m, stored_n, WARPGROUP)
+                if not swapped:
+                    epilogue.pairs.prefetch(out, origin[0], m0 + group_row, n0, warpgroup_m, stored_n, WARPGROUP)
 
                 # Mainloop. In ping-pong, an order barrier holds it until the other consumer has issued all its wgmmas
                 if pingpong and tile_iter > 0:
@@ -245,9 +254,15 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
                     repair.apply(acc, a, b, tile.batch, origin, k_begin, k_end)
 
                 # Epilogue
-                store_tile(acc, terms, result_map, out, origin, tiles_stored)
+                if cluster_sum.gather(acc, smem.stage(0), edges.splits) if sums_in_cluster else True:
+                    if swapped:
+                        swapped_epilogue.finish(acc, out, origin)
+                    else:
+                        store_tile(acc, terms, result_map, out, origin, tiles_stored)
                 tiles_stored = i32(tiles_stored + 1)
             k_iter, tile_iter = i32(k_iter + tile.k_tiles), i32(tile_iter + 1)
+        if sums_in_cluster:  # a block's shared memory must outlive the others' reads
+            sync.cluster_wait()
         tma_store.store_tail()
 
     @device
@@ -386,184 +401,3 @@ class Operand(Static):
         """
         k0 = i32(k_range[0] + k_tile * self.block_k)
         self.tile.load(tile, source.map, full_barrier, min(k_range[1] - k0 - self.block_k, 0), mn0, (k0,))
-
-
-@dataclass(frozen=True)
-class SubtileEpilogue(Static):
-    """The epilogue of a warp's subtile, with few and early loads: `fetch` its raw terms, and `apply` them later.
-
-    A lane fetches one pair of the bias, and 16-byte vectors of the residual. Unless `config.coalesced`, nothing is
-    fetched, and each lane reads the terms of its own values when it needs them.
-    """
-
-    config: EpilogueConfig
-    tma_store: TmaStore
-
-    @property
-    def pairs(self) -> Epilogue:
-        return Epilogue(self.config, 2)
-
-    @property
-    def words(self) -> int:
-        """The registers that a lane fetches for one subtile."""
-        return max(self._bias_words + 4 * self._vectors, 1)
-
-    @device
-    def fetch(self, terms: Registers, subtile: int, out: EpilogueParams, origin: Origin) -> None:
-        words, (batch, m0, n0) = part(terms, subtile * self.words), origin
-        if self._bias_words > 0:
-            self._bias.fetch(words, self.pairs.clamped(out.bias, self._bias, out, batch, 0, n0 + 2 * lane()))
-        if self._vectors > 0:
-            for i in unrolled(self._vectors):
-                row, column = self.tma_store.vector(i)
-                address = self.pairs.clamped(out.residual, self._residual, out, batch, m0 + row, n0 + column)
-                self._residual.fetch(part(words, self._bias_words + 4 * i), address)
-
-    @device
-    def apply(
-        self, values: Registers, words: Registers, buffer: int, store_iter: int, out: EpilogueParams, origin: Origin
-    ) -> None:
-        """Apply the epilogue in place. `buffer` and `store_iter` are those of the subtile's TMA store."""
-        if self._coalesced:
-            if self._vectors > 0:  # this comes first, as its branch keeps the assembler from putting off the loads
-                self.tma_store.to_accumulator_order(buffer, store_iter, part(words, self._bias_words))
-            self._activate(values, words, out)
-            if self._vectors > 0:
-                self._add_residual(values, part(words, self._bias_words), out)
-        elif not self.pairs.is_identity:
-            for i in unrolled(self._tile.count // 2):
-                row, column = self._tile.slot_row(i & 1), self._tile.slot_column(i & -2)
-                self.pairs.apply(part(values, 2 * i), out, origin[0], origin[1] + row, origin[2] + column)
-
-    @device
-    def apply_glu(self, gate: Registers, up: Registers, out: EpilogueParams, origin: Origin) -> None:
-        for i in unrolled(self._tile.count // 2):
-            row, column = origin[1] + self._tile.row(2 * i), origin[2] + self._tile.column(2 * i)
-            self.pairs.apply_glu(part(gate, 2 * i), part(up, 2 * i), out, origin[0], row, column)
-
-    @device
-    def store_ragged(self, values: Registers, out: EpilogueParams, origin: Origin) -> None:
-        """Store the rows before `out.m` without TMA, which would stop only at the tensor's edge."""
-        for i in unrolled(self._tile.count // 2):
-            row, column = origin[1] + self._tile.row(2 * i), origin[2] + self._tile.column(2 * i)
-            self._aligned_pairs.store(part(values, 2 * i), out, origin[0], row, column)
-
-    @device
-    def _activate(self, values: Registers, words: Registers, out: EpilogueParams) -> None:
-        for fragment in unrolled(self._tile.count // 4):
-            bias = registers(2, self.pairs.value)
-            if self._bias_words > 0:
-                packed, unpacked = registers(self._bias_words, u32), registers(2, self._bias.value)
-                self._shfl_idx(packed, words, 4 * fragment + quad_lane())
-                self._bias.unpack(unpacked, packed)
-                bias[0], bias[1] = unpacked[0], unpacked[1]
-            for i in unrolled(4):
-                values[4 * fragment + i] = self.pairs.activated(values[4 * fragment + i], bias[i & 1], out)
-
-    @device
-    def _add_residual(self, values: Registers, words: Registers, out: EpilogueParams) -> None:
-        residual = registers(8, self._residual.value)
-        for i in unrolled(self._vectors):
-            self._residual.unpack(residual, part(words, 4 * i))
-            for j in unrolled(8):
-                values[8 * i + j] = self.pairs.with_residual(values[8 * i + j], residual[j], out)
-
-    @property
-    def _aligned_pairs(self) -> Epilogue:
-        return Epilogue(replace(self.config, vector_width=2), 2)
-
-    @property
-    def _tile(self) -> Accumulator:
-        return Accumulator(16, self.tma_store.columns)
-
-    @property
-    def _coalesced(self) -> bool:
-        return self.config.coalesced
-
-    @property
-    def _bias_words(self) -> int:
-        return self._bias.words if self._coalesced and self.config.bias is not None else 0
-
-    @property
-    def _vectors(self) -> int:
-        return self._tile.count // 8 if self._coalesced and self.config.residual is not None else 0
-
-    @property
-    def _bias(self) -> Elements:
-        assert self.config.bias is not None
-        return Elements(self.config.bias, 2)
-
-    @property
-    def _residual(self) -> Elements:
-        assert self.config.residual is not None
-        return Elements(self.config.residual, 8)
-
-    @property
-    def _shfl_idx(self) -> Callable[[Registers, Registers, int], None]:
-        return shfl("idx", self._bias_words)
-
-
-@dataclass(frozen=True)
-class OverflowRepair(Static):
-    """Mends those of a thread's `count` accumulators in which TMA rounded a finite float32 to infinity.
-
-    TMA rounds to the nearest tf32 as it loads, and cannot saturate, so the top 2⁻¹² of float32's last binade overflows.
-    Truncating instead would more than double the error of every product, and clamping first would take a pass over both
-    operands. So each thread adds up its accumulators, and only if that is not finite looks for those that are not. It
-    computes these again from global memory, in float32.
-    """
-
-    count: int
-    block_n: int
-    glu: bool
-
-    @device
-    def apply(
-        self, acc: Registers, a: TmaOperand, b: TmaOperand, batch: int, origin: Origin, k_begin: int, k_end: int
-    ) -> None:
-        sums = registers(4, f32)
-        for i in unrolled(self.count):
-            sums[i & 3] = acc[i] if i < 4 else sums[i & 3] + acc[i]
-        if not math.isfinite(sums[0] + sums[1] + (sums[2] + sums[3])):
-            for word in unrolled((self.count + 31) // 32):
-                wrong, index = u32(0), i32(32 * word)  # a bit for each of 32 accumulators, from `index` on
-                for i in unrolled(32):
-                    if 32 * word + i < self.count:
-                        wrong = u32(wrong | u32(not math.isfinite(acc[32 * word + i])) << i)
-                while wrong:
-                    row, column = self._coordinates(origin, index, b.rows)
-                    if wrong & 1 and row < a.rows and column < b.rows:
-                        a_row = a.address + batch * a.batch_stride + row * a.row_stride
-                        value = _dot(a_row, b.address + batch * b.batch_stride + column * b.row_stride, k_begin, k_end)
-                        for i in unrolled(32):  # an index that is not constant would move `acc` to memory
-                            if 32 * word + i < self.count:
-                                acc[32 * word + i] = selp(index == 32 * word + i, value, acc[32 * word + i])
-                    wrong, index = u32(wrong >> 1), i32(index + 1)
-
-    @device
-    def _coordinates(self, origin: Origin, index: int, b_rows: int) -> tuple[int, int]:
-        """The rows of A and of B for an accumulator register whose `index` is known only at run time."""
-        wgmma_m, within = divide(index, self.block_n // 2)
-        row = origin[1] + 64 * wgmma_m + fragment_row() + 4 * (within & 2)
-        column = i32(origin[2] + 2 * (within & -4) + fragment_column() + (within & 1))
-        if self.glu:
-            return i32(row), i32(column + (b_rows - self.block_n >> 1 if within >= self.block_n // 4 else 0))
-        return i32(row), column
-
-
-@device
-def _dot(a_row: int, b_row: int, k_begin: int, k_end: int) -> float:
-    """The dot product of two aligned rows of float32. A NaN ends it early."""
-    acc, k = f32(0), k_begin
-    a, b = registers(4, f32), registers(4, f32)
-    while k < k_end and acc == acc:
-        if k + 4 <= k_end:
-            _FOUR_FLOATS.load(a, a_row + 4 * i64(k))
-            _FOUR_FLOATS.load(b, b_row + 4 * i64(k))
-            for i in unrolled(4):
-                acc += a[i] * b[i]
-            k = i32(k + 4)
-        else:
-            acc += _ONE_FLOAT.read(a_row + 4 * i64(k)) * _ONE_FLOAT.read(b_row + 4 * i64(k))
-            k = i32(k + 1)
-    return acc

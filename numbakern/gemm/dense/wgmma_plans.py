@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
@@ -18,9 +18,11 @@ from numbakern.compiler.parameters import I32, I64, Address, Arguments, TensorMa
 from numbakern.gemm.dense.plans import (
     DenseKernel,
     Gemm,
+    Operands,
     Problem,
     declines_tensor_cores,
     fitting_splits,
+    group_tiles,
     is_transposed,
     tma_operand,
 )
@@ -47,6 +49,10 @@ class WgmmaConfig:
     """The cluster's shape. Its blocks multicast the operand that they have in common."""
     splits: int = 1
     blocks_per_sm: int = 1
+    swapped: bool = False
+    """Whether A and B change places (swap-AB). The fields above then describe the transposed product."""
+    sums_in_cluster: bool = False
+    """Whether a tile's splits are a cluster, which adds them up itself. There is then no multicast."""
 
     @property
     def warpgroup_m(self) -> int:
@@ -77,14 +83,15 @@ class WgmmaConfig:
     def _layout(self, stages: int) -> SharedLayout:
         return SharedLayout(
             stage=Repeated(stages, a=self.block_m * WGMMA_BLOCK_K_BYTES, b=self.block_n * WGMMA_BLOCK_K_BYTES),
-            subtiles=4 * self.consumers * 2 * 16 * self._widest_subtile,  # each consumer warp has two, of 16 rows
+            # Each consumer warp has two subtiles, of 16 rows.
+            subtiles=0 if self.swapped else 4 * self.consumers * 2 * 16 * self._widest_subtile,
             barriers=pipeline_barriers(_MOST_STAGES),
         )
 
     @property
     def _widest_subtile(self) -> int:
-        """Three consumers make do with narrower subtiles, to keep a fourth stage."""
-        return 64 if self.consumers == 3 and self.block_n > 160 else 128
+        """Tall tiles make do with narrower subtiles, to keep a fourth stage."""
+        return 64 if self.block_m > 128 and self.block_m + self.block_n > 352 else 128
 
 
 class TmaOperand(NamedTuple):
@@ -113,55 +120,72 @@ class Edges(NamedTuple):
     tma_bytes: I32
     """The bytes that a stage's full barrier expects."""
     k: I32
+    splits: I32
 
 
 # The cost model
 
-_ROW_CYCLES = {16: 3.35, 32: 1.4, 64: 1.2, 128: 0.8}
+_ROW_CYCLES = {16: 3.41, 32: 1.71, 64: 1.42, 128: 0.88}
 """The cycles that L2 takes for a row of a K tile while every multiprocessor loads, by the rows' alignment."""
+_COUPLING = {(1, 1): 1, (2, 1): 1.04, (1, 2): 1.04, (2, 2): 1.067, (4, 1): 1.003, (1, 4): 1.003}
+"""A block's mainloop is so much slower for waiting on the others of its cluster."""
+
+
+def _as_run(problem: Problem, config: WgmmaConfig) -> Problem:
+    return problem.transposed() if config.swapped else problem
 
 
 def _work_tiles(problem: Problem, config: WgmmaConfig) -> int:
-    """The number of work tiles, in whole clusters."""
+    """The number of work tiles, in whole clusters, for the problem as it is run."""
     clusters = problem.visited_tiles(config.block_m * config.cluster_m, config.block_n * config.cluster_n)
     return clusters * config.cluster * config.splits
 
 
 def _wave_size(hardware: Hardware, config: WgmmaConfig) -> int:
-    """The blocks that run at once. A cluster lies within one GPC, so of 132 multiprocessors, clusters of 4 use 120."""
-    usable = hardware.multiprocessors if config.cluster <= 2 else hardware.multiprocessors * 10 // 11
-    return config.blocks_per_sm * config.cluster * max(usable // config.cluster, 1)
+    """The blocks that run at once.
+
+    A cluster lies within one GPC, so 132 multiprocessors hold 39 of 3, 30 of 4 or 14 of 8.
+    """
+    cluster = config.splits if config.sums_in_cluster else config.cluster
+    usable = hardware.multiprocessors if cluster <= 2 else hardware.multiprocessors * 10 // 11 - (cluster != 4)
+    return config.blocks_per_sm * cluster * max(usable // cluster, 1)
 
 
 def _wgmma_cycles(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> float:
-    """The time, less the launch. It was fitted on an H100 and an H200, to none of the benchmark's random shapes."""
-    (m, n), k_bytes = (problem.m, problem.n), problem.k * problem.dtype.itemsize
+    """The time of the problem as it is run, less the launch. It was fitted on an H100, to 750 random shapes.
+
+    None of them is one of the benchmark's.
+    """
+    (m, n), k_bytes, tiles = (problem.m, problem.n), problem.k * problem.dtype.itemsize, _work_tiles(problem, config)
     block_m, block_n, area = config.block_m, config.block_n, config.block_m * config.block_n
-    waves = ceil_div(_work_tiles(problem, config), _wave_size(hardware, config))
-    busy = _work_tiles(problem, config) / waves / hardware.multiprocessors
+    waves = ceil_div(tiles, _wave_size(hardware, config))
+    busy, staged = tiles / waves / hardware.multiprocessors, config.splits > 1 and not config.sums_in_cluster
 
     # One K tile waits on the tensor cores, on their reads of shared memory, or on the loads.
-    requests = min(block_m / config.cluster_n, m) * _row_cycles(problem, m, problem.a_transposed)
-    requests += block_n / config.cluster_m * _row_cycles(problem, n, problem.b_transposed)
-    loads = busy * requests + 1.35 * (min(block_m, m) + block_n)
-    k_tiles = ceil_div(k_bytes, WGMMA_BLOCK_K_BYTES * config.splits)
-    mainloop = k_tiles * _slowest(area / 31, 1.25 * (block_m + area / 64), loads)
+    requests = min(block_m / config.cluster_n**1.86, m) * _row_cycles(problem, m, problem.a_transposed)
+    requests += block_n / config.cluster_m**1.86 * _row_cycles(problem, n, problem.b_transposed)
+    loads = busy * requests + 1.2 * (min(block_m, m) + block_n)
+    tensor_cores = area / 32.2 * (1 - 0.142 * (1 - busy))  # idle multiprocessors leave power for a higher clock
+    k_tile = _slowest(tensor_cores, block_m + area / 64, loads) + 41
+    mainloop = (
+        ceil_div(k_bytes, WGMMA_BLOCK_K_BYTES * config.splits) * k_tile * _COUPLING[config.cluster_m, config.cluster_n]
+    )
 
-    size = problem.epilogue.dtype.itemsize if config.splits == 1 else 4
+    size = 4 if staged else problem.epilogue.dtype.itemsize
     terms = 0.062 * (problem.epilogue.activation is not None) + 0.072 * (problem.epilogue.residual is not None)
-    stores = 128 // math.gcd(block_n * size, 128)  # for each cache line of the result
-    epilogue = area * (size / 26 + 0.033 * (stores - 1) + terms * (config.splits == 1))
-    epilogue /= 2 if problem.epilogue.glu and config.splits == 1 else 1
+    pieces = 2.4 if config.swapped else 128 // math.gcd(block_n * size, 128)  # the stores for each cache line
+    epilogue = area * (size / 25.4 + 0.019 * (pieces - 1) + terms * (not staged))
+    epilogue /= 2 if problem.epilogue.glu and not staged else 1
     if config.pingpong:  # one warpgroup's epilogue runs beside the other's mainloop
-        working = waves * max(mainloop, (mainloop + 2.9 * epilogue) / 2) + 1.4 * epilogue
+        working = waves * max(mainloop, (mainloop + 2.5 * epilogue) / 2) + epilogue
     else:
         working = waves * (mainloop + epilogue)
 
-    reduction = 2600 + config.splits * (82 + problem.batch * m * n / 285)
-    streaming = problem.batch * (m + n) * k_bytes / 2270
-    if config.cluster > 1 and waves > 2:  # a late load from memory holds up the whole cluster
-        streaming *= 1.13
-    return _slowest(working, streaming) + reduction * (config.splits > 1) + 1200 * (config.cluster > 1)
+    streaming = problem.batch * ((m + n) * k_bytes + 1.55 * m * n * problem.epilogue.dtype.itemsize) / 1640
+    reduction = 2770 + config.splits * (192 + problem.batch * m * n / 497) if staged else 0
+    if config.sums_in_cluster:
+        reduction = 310 + 420 * config.splits + 0.42 * area * busy
+    return _slowest(working, streaming) + reduction + 700 * (config.cluster > 1)
 
 
 def _row_cycles(problem: Problem, rows: int, transposed: bool) -> float:
@@ -172,7 +196,7 @@ def _row_cycles(problem: Problem, rows: int, transposed: bool) -> float:
 
 def _slowest(*limits: float) -> float:
     """A little more than the largest limit, where others come near it."""
-    return float(sum(limit**4 for limit in limits) ** 0.25)
+    return float(sum(limit**6 for limit in limits) ** (1 / 6))
 
 
 # The plan
@@ -194,10 +218,11 @@ _WGMMA_TILES = (
     WgmmaConfig(64, 64, consumers=1),
 )
 _FILLING_TILES = (
-    *(WgmmaConfig(192, block_n, consumers=3) for block_n in (192, 176, 160, 128, 96)),
+    *(WgmmaConfig(192, block_n, consumers=3) for block_n in (192, 176, 160, 144, 128, 96)),
+    *(WgmmaConfig(256, block_n) for block_n in (160, 144, 128, 96)),
     WgmmaConfig(128, 160, pingpong=True),
-    *(WgmmaConfig(128, block_n) for block_n in (240, 224, 160, 96)),
-    *(WgmmaConfig(64, block_n, consumers=1) for block_n in (192, 160, 96, 32)),
+    *(WgmmaConfig(128, block_n) for block_n in (240, 224, 208, 176, 160, 144, 112, 96, 80, 48)),
+    *(WgmmaConfig(64, block_n, consumers=1) for block_n in (192, 160, 96, 80, 48, 32)),
 )
 """Further shapes fill the last wave. A transposed B, and blockwise scales, come in multiples of 64."""
 
@@ -208,20 +233,48 @@ def _clustered(tiles: tuple[WgmmaConfig, ...], *clusters: tuple[int, int]) -> li
     return [each for each in every if each.block_n % (8 * each.cluster_m) == 0]
 
 
-_USUAL = dict.fromkeys(_clustered(_WGMMA_TILES, (1, 1), (2, 1), (1, 2)), 0)
-_RARE = dict.fromkeys(
-    _clustered(_FILLING_TILES, (1, 1), (2, 1), (1, 2))
-    + _clustered(tuple(tile for tile in _WGMMA_TILES + _FILLING_TILES if not tile.pingpong), (2, 2), (4, 1), (1, 4)),
-    200,
-)
-"""Each config has a handicap: the cycles that it must save to repay one more compile."""
+_USUAL = _clustered(_WGMMA_TILES, (1, 1), (2, 1), (1, 2))
+_RARE = [
+    *_clustered(_FILLING_TILES, (1, 1), (2, 1), (1, 2)),
+    *_clustered(tuple(tile for tile in _WGMMA_TILES + _FILLING_TILES if not tile.pingpong), (2, 2), (4, 1), (1, 4)),
+]
+_HANDICAP = 200
+"""The cycles that any config but a usual one must save, to repay one more compile."""
+_SWAPPED_TILES = {64: (1, 256), 128: (2, 256), 192: (3, 192), 256: (2, 168)}
+"""For each `block_m`, its consumers, and the widest tile that they have the registers for."""
+_CLUSTER_SPLITS = (2, 3, 4, 8)
+"""The sizes of cluster that fill most of a GPC."""
+
+
+def _swapped_tiles(problem: Problem) -> Iterator[WgmmaConfig]:
+    """Those that cut M evenly. A transposed A would come only in multiples of 64."""
+    epilogue = problem.epilogue
+    if not (problem.a_transposed or problem.symmetric or epilogue.scaling or epilogue.glu or epilogue.moduli):
+        for block_m, (consumers, widest) in _SWAPPED_TILES.items():
+            fewest = ceil_div(problem.m, widest)
+            exact = (ceil_div(problem.m, count) for count in range(fewest, 3 * fewest + 3))
+            widths = {round_up(n, 16 if 8 < n < 64 else 8) for n in exact}  # so that short lengths share kernels
+            tiles = tuple(WgmmaConfig(block_m, n, consumers, swapped=True) for n in sorted(widths))
+            yield from _clustered(tiles, (1, 1), (1, 2), (1, 4))
+
+
+def _split(problem: Problem, hardware: Hardware, tile: WgmmaConfig, least_k: int) -> Iterator[WgmmaConfig]:
+    """The tile with as many splits of K as one wave has room for: summed by a second launch, and in a cluster."""
+    count = _work_tiles(problem, tile)
+    splits = fitting_splits(problem.k, least_k, _wave_size(hardware, tile) // count)
+    if splits > 1 and not tile.pingpong and tile.cluster <= 2:
+        yield replace(tile, splits=splits)
+        if tile.cluster == 1 and 4 * tile.block_m * tile.block_n <= tile.layout["stage"].nbytes * tile.stages:
+            fitting = (n for n in _CLUSTER_SPLITS if n <= min(splits, hardware.max_cluster))
+            summed = [replace(tile, splits=n, sums_in_cluster=True) for n in fitting]
+            yield from [each for each in summed if count * each.splits <= _wave_size(hardware, each)][-2:]
 
 
 def _suits(problem: Problem, config: WgmmaConfig) -> bool:
     if problem.promotes and (config.warpgroup_m > 64 or config.block_n > 192 or config.consumers > 2):
         return False  # it keeps two accumulators
     epilogue = problem.epilogue
-    crowded = (config.pingpong and config.block_n > 160) or (config.consumers == 3 and config.block_n > 176)
+    crowded = (config.warpgroup_m > 64 and config.block_n > 160) or (config.consumers == 3 and config.block_n > 176)
     unaligned_bias = epilogue.bias if epilogue.vector_width == 1 else None
     terms = epilogue.activation, epilogue.residual, epilogue.scaling, unaligned_bias
     if crowded and (epilogue.glu or any(term is not None for term in terms)):
@@ -264,6 +317,14 @@ def _tma_operand(
     )
 
 
+def _swapped(gemm: Gemm[WgmmaConfig]) -> Gemm[WgmmaConfig]:
+    (a, b, output), traits, tiles_m = gemm.operands, gemm.traits, gemm.schedule.tiles_n
+    group_m = group_tiles(traits.config.block_m * traits.config.cluster_m, tiles_m)
+    schedule = gemm.schedule._replace(tiles_m=tiles_m, tiles_n=gemm.schedule.tiles_m, group_m=group_m)
+    traits = replace(traits, a_transposed=traits.b_transposed, b_transposed=traits.a_transposed)
+    return Gemm(gemm.program, traits, Operands(b, a, output.transposed()), schedule)
+
+
 class Wgmma(DenseKernel[WgmmaConfig]):
     name = "wgmma"
 
@@ -272,43 +333,56 @@ class Wgmma(DenseKernel[WgmmaConfig]):
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
         """The model's best, and the usual configs whatever it makes of them."""
-        handicaps = dict(self._handicapped(problem, hardware))
-        ranked = sorted(handicaps, key=lambda config: _wgmma_cycles(problem, hardware, config) + handicaps[config])
-        for rank, config in enumerate(ranked):
+        ranked = sorted(self._timed(problem, hardware), key=lambda pair: pair[1])
+        for rank, (config, _) in enumerate(ranked):
             if rank < _BEST_CANDIDATES or config in _USUAL:
                 yield config
 
     def valid(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
-        return (config for config, _ in self._handicapped(problem, hardware))
+        return (config for config, _ in self._timed(problem, hardware))
 
-    def _handicapped(self, problem: Problem, hardware: Hardware) -> Iterator[tuple[WgmmaConfig, int]]:
-        four_k_tiles = 4 * WGMMA_BLOCK_K_BYTES // problem.dtype.itemsize
-        # With a shorter K, one more kernel would not repay its compile.
-        fills = problem.k >= four_k_tiles and not problem.b_transposed and problem.epilogue.scaling is None
-        for config, handicap in (_USUAL | _RARE if fills else _USUAL).items():
-            if config.cluster <= hardware.max_cluster and _suits(problem, config):
-                yield config, handicap
-                spare = _wave_size(hardware, config) // _work_tiles(problem, config)
-                if spare > 1 and not config.pingpong:
-                    yield replace(config, splits=fitting_splits(problem.k, four_k_tiles, spare)), handicap
+    def _timed(self, problem: Problem, hardware: Hardware) -> Iterator[tuple[WgmmaConfig, float]]:
+        """Each valid config, with its time and its handicap."""
+        four_k_tiles, tiles = 4 * WGMMA_BLOCK_K_BYTES // problem.dtype.itemsize, list(_USUAL)
+        if problem.k >= four_k_tiles and problem.epilogue.scaling is None:  # else it would not repay its compile
+            tiles += (tile for tile in _RARE if not (problem.b_transposed and tile.block_n % 64))
+            tiles += _swapped_tiles(problem)
+        either_way = problem, problem.transposed()
+        for index, tile in enumerate(tiles):
+            as_run, handicap = either_way[tile.swapped], _HANDICAP * (index >= len(_USUAL))
+            if tile.cluster <= hardware.max_cluster and _suits(as_run, tile):
+                for config in (tile, *_split(as_run, hardware, tile, four_k_tiles)):
+                    yield config, _wgmma_cycles(as_run, hardware, config) + handicap
 
     def tile_shape(self, problem: Problem, config: WgmmaConfig) -> tuple[int, int, int]:
         block_k = WGMMA_BLOCK_K_BYTES // problem.dtype.itemsize
-        return config.block_m * config.cluster_m, config.block_n * config.cluster_n, block_k
+        m, n = config.block_m * config.cluster_m, config.block_n * config.cluster_n
+        return (n, m, block_k) if config.swapped else (m, n, block_k)
+
+    def sums_splits(self, config: WgmmaConfig) -> bool:
+        return config.sums_in_cluster
 
     def prepare(self, program: Program, problem: Problem, config: WgmmaConfig, view: View) -> View:
         return tma_operand(program, view, problem.dtype, is_transposed(view) and problem.dtype in dtypes.HALVES)
 
     def multiply(self, problem: Problem, gemm: Gemm[WgmmaConfig]) -> None:
-        program, config, (a, b, output) = gemm.program, gemm.traits.config, gemm.operands
-        # TMA stores the result. One that it cannot describe goes through scratch memory.
+        # TMA stores the result, and threads a swapped one. One that they cannot store goes through scratch memory.
+        program, config, output = gemm.program, gemm.traits.config, gemm.operands.output
         result = stored = output.result
-        if not result.storable or (result.itemsize not in (2, 4) and not output.moduli):
+        storable = result.unit_stride() if config.swapped else result.storable
+        if not storable or (result.itemsize not in (2, 4) and not output.moduli):
             dtype = result.dtype if result.itemsize in (2, 4) else output.accumulator
             stored = program.scratch(result.shape, dtype, aligned_rows=True)
-        output, subtile_bytes = output._replace(result=stored), config.subtile_bytes(stored.dtype, output.glu)
+        gemm = replace(gemm, operands=gemm.operands._replace(output=output._replace(result=stored)))
+        self._launch(_as_run(problem, config), _swapped(gemm) if config.swapped else gemm)
+        copy_back(program, (result, stored))
+
+    def _launch(self, problem: Problem, gemm: Gemm[WgmmaConfig]) -> None:
+        program, config, (a, b, output) = gemm.program, gemm.traits.config, gemm.operands
+        stored, subtile_bytes = output.result, config.subtile_bytes(output.result.dtype, output.glu)
         reads = output.bias is not None or output.residual is not None
-        epilogue = replace(output.epilogue.narrowed(2 if reads else 1), coalesced=output.coalesced)
+        coalesced = stored.itemsize == 2 and stored.mT.vectorizable(4) if config.swapped else output.coalesced
+        epilogue = replace(output.epilogue.narrowed(2 if reads else 1), coalesced=coalesced)
 
         grouping, halves = gemm.traits.grouping, 2 if output.glu else 1
         a_tile = a, gemm.traits.a_transposed, config.block_m, config.cluster_n
@@ -317,26 +391,34 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         ragged, a_rows = grouping is not None and grouping.axis == "k", _loaded_rows(*a_tile)
         tma_rows = (0 if grouping and grouping.gathered else a_rows) + halves * _loaded_rows(*b_tile)
         n_alignment = max(_BOX_ALIGNMENT, epilogue.scaling.granularity_n if epilogue.scaling else 1)
+        m_alignment = _BOX_ALIGNMENT if is_transposed(a) or config.swapped else 1
+        result_map: Any = (
+            None if config.swapped else stored.tensor_map((1, 16, subtile_bytes // stored.itemsize), subtile_bytes)
+        )
+        cluster, wave = config.cluster, _wave_size(program.hardware, config)
+        grid = min(cluster * gemm.schedule.tiles, wave)
+        if config.sums_in_cluster:
+            cluster, grid = ceil_div(gemm.schedule.k_tiles, gemm.schedule.k_tiles_per_split), gemm.schedule.tiles
         arguments = Arguments(
             a=_tma_operand(problem, *a_tile, prefetch, ragged),
             b=_tma_operand(problem, *b_tile, prefetch, ragged),
-            result_map=stored.tensor_map((1, 16, subtile_bytes // stored.itemsize), subtile_bytes),
+            result_map=result_map,
             out=output.params,
             schedule=gemm.schedule,
             edges=Edges(
-                last_m0=round_up(max(problem.m - config.block_m, 0), _BOX_ALIGNMENT if is_transposed(a) else 1),
+                last_m0=round_up(max(problem.m - config.block_m, 0), m_alignment),
                 last_n0=round_up(max(problem.n - config.block_n, 0) // halves, n_alignment),
                 tma_bytes=WGMMA_BLOCK_K_BYTES * tma_rows,
                 k=problem.k,
+                splits=cluster,
             ),
         )
         program.launch(
             _GEMM_WGMMA,
             replace(gemm.traits, epilogue=epilogue),
             arguments,
-            grid=config.cluster * min(gemm.schedule.tiles, _wave_size(program.hardware, config) // config.cluster),
+            grid=grid,
             block=config.threads,
             shared=config.layout.nbytes,
-            cluster=config.cluster,
+            cluster=cluster,
         )
-        copy_back(program, (result, stored))

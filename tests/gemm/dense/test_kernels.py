@@ -56,6 +56,10 @@ def check(kernel, config, a, b, precision="highest"):
         (WgmmaConfig(192, 176, consumers=3, cluster_m=2, cluster_n=2), BF16, "mk"),
         (WgmmaConfig(64, 96, consumers=1, cluster_n=4), F16, "kk"),
         (WgmmaConfig(128, 192, pingpong=True, cluster_n=2), F16, "kn"),
+        (WgmmaConfig(256, 136, cluster_n=2, swapped=True), BF16, "kn"),
+        (WgmmaConfig(64, 128, consumers=1, splits=4, sums_in_cluster=True), BF16, "kn"),
+        (WgmmaConfig(64, 24, consumers=1, splits=2, swapped=True), F16, "kk"),
+        pytest.param(WgmmaConfig(256, 144, cluster_m=2), BF16, "mk", marks=exhaustive),
         pytest.param(WgmmaConfig(128, 192, pingpong=True), np.int8, "kk", marks=exhaustive),
         pytest.param(WgmmaConfig(128, 160, pingpong=True, cluster_m=2), BF16, "mk", marks=exhaustive),
         pytest.param(WgmmaConfig(192, 192, consumers=3, cluster_n=4), BF16, "kk", marks=exhaustive),
@@ -65,6 +69,23 @@ def check(kernel, config, a, b, precision="highest"):
 def test_wgmma(backend, rng, config, dtype, layout):
     check("wgmma", config, *operands(rng, dtype, 392, 328, 328, layout))
     check("wgmma", config, *operands(rng, dtype, 17, 65, 329, layout, batch=(2,)))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        WgmmaConfig(128, 64, splits=3, sums_in_cluster=True),
+        WgmmaConfig(128, 40, swapped=True),
+        pytest.param(WgmmaConfig(64, 24, 1, splits=8, swapped=True, sums_in_cluster=True), marks=exhaustive),
+    ],
+)
+def test_the_epilogue_after_a_swap_or_a_sum_in_a_cluster(backend, rng, config):
+    skip_unless_hopper()
+    for m, n, k in ((150, 200, 1032), (9, 140, 40)):
+        x, weight, bias, residual = (random(rng, shape, BF16) for shape in ((m, k), (n, k), n, (m, n)))
+        with options.override(kernel="wgmma", config=config), guarded((m, n), BF16) as out:
+            nk.linear(x, weight, bias, activation="relu", residual=residual, out=out)
+        assert_close(out, np.maximum(wide(x) @ wide(weight).T + wide(bias), 0) + wide(residual), bound(BF16, k))
 
 
 def test_a_single_row_is_not_stored_past_its_end(backend, rng):
@@ -80,7 +101,7 @@ def test_tf32(backend, rng, kernel):
 @pytest.mark.parametrize(
     ("config", "dtype", "layout"),
     [
-        (MmaConfig(128, 128, 2, 2), BF16, "kk"),
+        (MmaConfig(128, 256, 2, 4, 128, 3), BF16, "kk"),
         (MmaConfig(64, 64, 2, 2, 128, 3), F16, "mn"),
         (MmaConfig(16, 64, 1, 4, 128, 4, splits=2), np.int8, "kn"),
         (MmaConfig(128, 64, 2, 2, 128, 3), F64, "kn"),
