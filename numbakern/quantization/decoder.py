@@ -151,6 +151,10 @@ class Decoder(Static):
             words[self.super_at] = self._load_super(q.block_scales + block * 2 * self.format.block_scales)
 
     @device
+    def prefetch_codes(self, q: QTensor, row: int, column: int) -> None:
+        prefetch_to_l2(self._low.address(q.codes, q.columns, row, column))
+
+    @device
     def prefetch_scales(self, q: QTensor, row: int, column: int) -> None:
         """Ask L2 for what `fetch_scales` starts with."""
         group = i64(self._groups.first_of_row(q, row) + fast_divmod(column, q.group_columns)[0])

@@ -92,6 +92,11 @@ class PackedCodes(Static):
             self._store_wide(address, words)
 
     @device
+    def address(self, start: int, columns: int, row: int, column: int) -> int:
+        length, offset = self._locate(columns, column)
+        return start + i64(row) * length + offset
+
+    @device
     def _locate(self, columns: int, column: int) -> tuple[int, int]:
         """A row's length, and a column's offset in it, in bytes."""
         per_byte = u32(8 // self.bits)

@@ -75,7 +75,7 @@ def build_copy(codes: CodeTraits) -> Any:
 
 def build_redo(traits: tuple[CodeTraits, EpilogueConfig, Grouping | None]) -> Any:
     """Each flagged row's column of the result is computed again. A block takes 32 columns, and its warps some rows."""
-    redo, rows = Float32Redo(traits[0]), Rows(traits[2], 0, traits[1])
+    redo, rows = Float32Redo(traits[0], FLOAT16), Rows(traits[2], 0, traits[1])
 
     @cuda.jit(launch_bounds=COPY_THREADS)
     def dequant_redo(x: Tensor2, flags: Tensor1, w: QTensor, out: EpilogueParams, groups: Groups) -> None:

@@ -2,14 +2,17 @@
 
 A weight that is rounded to float16 may lie outside its range. One that is too large becomes infinite, and one that is
 too small is made infinite or NaN, so its sums are not finite. `Float32Redo` then computes those again.
+It also serves the kernels that take zero points off whole sums, where an infinity in `x` would give inf - inf.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from numbakern.base import dtypes
+from numbakern.base.dtypes import DType
 from numbakern.compiler.language import (
     Registers,
     Static,
@@ -23,7 +26,6 @@ from numbakern.compiler.language import (
     u32,
     unrolled,
 )
-from numbakern.compiler.parameters import Tensor2
 from numbakern.gemm.quantized.params import LEAST_NORMAL, THREAD_K, VEC_SIZE, DequantTraits, may_underflow
 from numbakern.ptx import convert, exact, pairs
 from numbakern.ptx.arithmetic import maximum, minimum, reciprocal
@@ -42,7 +44,7 @@ PAIRS = THREAD_K // 2
 """The registers that a thread's elements of one row fill, in a K tile."""
 
 _EXPONENT_BITS, _NAN, _MAGNITUDE_BITS = 0x7C007C00, 0x7FFF7FFF, 0x7F7F7F7F
-_half, _warp_sum, _shfl_task = Elements(dtypes.FLOAT16), Reduction(add, dtypes.FLOAT32), shfl("idx", 3)
+_warp_sum, _shfl_task = Reduction(add, dtypes.FLOAT32), shfl("idx", 3)
 _shfl_word = shfl("idx", 1)
 
 
@@ -315,12 +317,36 @@ class QuadScales(Static):
 
 @dataclass(frozen=True)
 class Float32Redo(Static):
-    """Computes sums again from global memory, where `x` is float16, and rounds no weight."""
+    """Computes sums again from global memory, and rounds no weight."""
 
     codes: CodeTraits | None
+    dtype: DType
+    read_x: Callable[[Any, int, int], float] | None = None
+    """`read_x(x, m, k)` gives one element. Without it, `x` is a matrix of `dtype`."""
+    count: int = 1
+    locate: Callable[[Any, int], tuple[int, int, bool]] | None = None
+    """For `mend`, `locate(place, i)` gives the rows of `x` and `w` of one of `count` sums, and whether those exist."""
+
+    @property
+    def needed(self) -> bool:
+        return self.codes is not None
 
     @device
-    def mended(self, value: float, x: Tensor2, w: QTensor, m: int, n: int, k_begin: int, k_end: int) -> float:
+    def mend(self, acc: Registers, x: Any, w: QTensor, place: Any, k_begin: int, k_end: int) -> None:
+        """`mended` for all a thread's sums. Each moves through `acc[0]` in turn, since an index must be constant."""
+        checksum = f32(0)
+        for i in unrolled(self.count):
+            checksum += acc[i]
+        if vote_any(not math.isfinite(checksum)):
+            for index in range(self.count):
+                m, n, exists = self.locate(place, index)  # type: ignore[misc]
+                value = self.mended(acc[0] if exists else f32(0), x, w, m, n, k_begin, k_end)
+                for j in unrolled(self.count - 1):
+                    acc[j] = acc[j + 1]
+                acc[self.count - 1] = value
+
+    @device
+    def mended(self, value: float, x: Any, w: QTensor, m: int, n: int, k_begin: int, k_end: int) -> float:
         """`value` if it is finite, and else `x[m] @ w[n]` over that part of K. The whole warp takes each in turn."""
         mine, task = registers(3, i32), registers(3, i32)
         mine[0], mine[1], mine[2] = not math.isfinite(value), m, n
@@ -333,7 +359,7 @@ class Float32Redo(Static):
         return value
 
     @device
-    def _dot(self, x: Tensor2, w: QTensor, m: int, n: int, k0: int, k_end: int) -> float:
+    def _dot(self, x: Any, w: QTensor, m: int, n: int, k0: int, k_end: int) -> float:
         """A NaN ends it early."""
         acc, words, values = f32(0), registers(self._decoder.words, u32), registers(VEC_SIZE, f32)
         while k0 < k_end and not vote_any(acc != acc):
@@ -342,10 +368,15 @@ class Float32Redo(Static):
                 self._decoder.fetch(words, w, n, k)
                 self._decoder.decode(values, words, w, k)
                 for i in unrolled(VEC_SIZE):
-                    acc += values[i] * (_half.read(at(x, m, k + i)) if k + i < k_end else f32(0))
+                    acc += values[i] * (self._read(x, m, k + i) if k + i < k_end else f32(0))
         return _warp_sum.in_warp(acc)
 
     @property
     def _decoder(self) -> Decoder:
         assert self.codes is not None
         return Decoder(self.codes)
+
+    @cached_property
+    def _read(self) -> Callable[[Any, int, int], float]:
+        element = Elements(self.dtype)
+        return self.read_x or device(lambda x, m, k: element.read(at(x, m, k)))

@@ -1,11 +1,12 @@
-"""A mixed-input GEMM on `mma.sync`, with swap-AB, for any format from sm_80 on.
+"""A mixed-input GEMM on `mma.sync`, with swap-AB, for any format and any tensor cores.
 
     acc[n, m] += scale[n, k_tile] * (levels[n, :] @ x[m, :])      for each K tile, with `scale_acc`
     acc[n, m] += half(dequantize(w)[n, :]) @ x[m, :]              otherwise
 
-A warp computes 32 of N by `block_m` (8, 16 or 32), over a slice of K (sliced-K). A block is `warps_n` by `warps_k` such
-warps. A thread loads 32 neighbouring codes of each of its 4 rows straight into registers, and permute.py has stored `x`
-as B fragments in the matching order. Warps run alone until they add up their partials in shared memory.
+A warp computes 32 of N by `block_m` (8 to 64), over a slice of K (sliced-K). A block is `warps_n` by `warps_k` such
+warps. A thread loads 32 neighbouring codes of each of its 4 rows straight into registers. permute.py has stored `x` as
+B fragments in the matching order, and the warps of a slice bring those to shared memory through a `cp.async` pipeline.
+At the end the slices add up their partials there.
 """
 
 from typing import Any
@@ -13,30 +14,39 @@ from typing import Any
 from numba import cuda
 
 from numbakern.base import dtypes
-from numbakern.compiler.language import Registers, device, f32, i32, part, registers, u32, unrolled
+from numbakern.compiler.language import Registers, architecture, device, f32, i32, part, registers, u32, unrolled
 from numbakern.compiler.parameters import I32, Address, Tensor2
 from numbakern.gemm.grouped.params import Groups
 from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer, Float32Redo
-from numbakern.gemm.quantized.params import MMA_PARTIALS_PITCH, MMA_WARP_N, QUAD_K_TILES, THREAD_K, TILE_K, MmaTraits
+from numbakern.gemm.quantized.params import (
+    MMA_PARTIALS_PITCH,
+    MMA_STAGES,
+    MMA_WARP_N,
+    QUAD_K_TILES,
+    THREAD_K,
+    TILE_K,
+    MmaTraits,
+)
 from numbakern.gemm.quantized.rows import Row, Rows
-from numbakern.ptx import memory
+from numbakern.ptx import memory, sync
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import LANES, lane, shfl, warp
 from numbakern.quantization.params import QTensor
 from numbakern.tiles.accumulator import Accumulator, fragment_column, quad_lane, quad_leader
 from numbakern.tiles.elements import Elements, fill
+from numbakern.tiles.pipeline import CpAsyncPipeline
 from numbakern.tiles.shared import SharedMemory
 
-_X_TILE_BYTES = 8 * TILE_K * 2
-_partial, _load_b = Elements(dtypes.FLOAT32, 1, "shared"), memory.load("global", 16)
+_X_TILE_BYTES, _QUARTER_BYTES = 8 * TILE_K * 2, 16 * LANES
+_partial, _load_b = Elements(dtypes.FLOAT32, 1, "shared"), memory.load("shared", 16)
 
 
 def build(traits: MmaTraits) -> Any:
     block_m, scale_acc = traits.config.block_m, traits.dequant.scale_acc
     dequantizer, rows = Dequantizer(traits.dequant), Rows(traits.grouping, block_m, traits.epilogue)
-    decoder, smem = dequantizer.decoder, SharedMemory(traits.config.smem)
-    redo, redoes = Float32Redo(traits.dequant.redo), traits.dequant.redo is not None
+    decoder, smem, pipeline = dequantizer.decoder, SharedMemory(traits.config.smem), CpAsyncPipeline(MMA_STAGES)
+    redo = Float32Redo(traits.dequant.redo, traits.dequant.dtype)
     # The accumulator is one such tile for every 8 rows of x.
     tile, m_tiles = Accumulator(MMA_WARP_N, 8, traits.dequant.dtype), block_m // 8
     count, slots, row_words, code_words = m_tiles * tile.count, tile.thread_rows, decoder.words, traits.dequant.bits
@@ -64,7 +74,26 @@ def build(traits: MmaTraits) -> Any:
             decoder.fetch_scales(part(words, slot * row_words), w, n, k)
 
     @device
-    def mma_k_tile(acc: Registers, words: Registers, x: int, x_stride: int, w: QTensor, k: int) -> None:
+    def prefetch(w: QTensor, row: int, k_tile: int, k_end: int) -> None:
+        if k_tile < k_end:
+            decoder.prefetch_codes(w, row, i32(k_tile * TILE_K))
+
+    @device
+    def x_stage(warp_k: int, k_tile: int) -> int:
+        return i32(smem.x(warp_k * MMA_STAGES + pipeline.stage(k_tile)) + 16 * lane())
+
+    @device
+    def load_x(fragments: int, x_stride: int, warps: tuple[int, int, int], k_tile: int, k_end: int) -> None:
+        """`warps` is the slice, this warp's place in it, and its count of warps. They take 512 bytes in turn."""
+        stage, piece = x_stage(warps[0], k_tile), warps[1] if k_tile < k_end else i32(4 * m_tiles)
+        while piece < 4 * m_tiles:
+            source = fragments + i32((piece >> 2) * x_stride + k_tile * _X_TILE_BYTES + (piece & 3) * _QUARTER_BYTES)
+            memory.cp_async(stage + piece * _QUARTER_BYTES, source, True)
+            piece = i32(piece + warps[2])
+        pipeline.producer_commit()
+
+    @device
+    def mma_k_tile(acc: Registers, words: Registers, x: int, w: QTensor, k: int) -> None:
         partial, a, b = registers(count, f32) if scale_acc else acc, registers(16, u32), registers(4, u32)
         if scale_acc:
             fill(partial, count, 0)
@@ -80,7 +109,7 @@ def build(traits: MmaTraits) -> Any:
             for i in unrolled(16):  # 2 MMA steps by 2 tiles of 16 rows, of 4 words each
                 a[i] = halves[((i >> 1 & 2) + (i & 1)) * PAIRS + 4 * quarter + 2 * (i >> 3) + (i >> 1 & 1)]
             for m in unrolled(m_tiles):
-                _load_b(b, x + m * x_stride + 16 * LANES * quarter)
+                _load_b(b, x + m * _X_TILE_BYTES + quarter * _QUARTER_BYTES)
                 for k_step in unrolled(2):
                     tile.mma_fragments(part(partial, m * tile.count), part(a, 8 * k_step), part(b, 2 * k_step))
 
@@ -109,36 +138,48 @@ def build(traits: MmaTraits) -> Any:
         first, out = Row(expert, n0), rows.until(whole, m_end)
         k_end, x_stride = min(k_tiles, i32(k_tile + k_tiles_per_warp)), k_tiles * _X_TILE_BYTES
         fragments = x + tile_m * m_tiles * x_stride + 16 * lane()
-        acc, words = registers(count, f32), registers(2 * slots * row_words, u32)
+        acc, lane_row = registers(count, f32), rows.weight_row(out, expert, n0 + lane())
+        words, next_words = registers(slots * row_words, u32), registers(slots * row_words, u32)
         scales, next_scales = registers(slots * row_words, u32), registers(slots * row_words, u32)
         fill(acc, count, 0)
+        fill(next_words, slots * row_words, 0)
         fill(next_scales, slots * row_words, 0)
 
-        # Prologue: the codes are double-buffered in registers, two K tiles ahead of their use
-        for buffer in unrolled(2):
-            fetch(part(words, slots * row_words * buffer), w, out, first, k_tile + buffer)
+        # Prologue. The weight is older than the launch that permutes `x`
+        fetch(next_words, w, out, first, k_tile)
         if scale_acc:
             fetch_quad_scales(next_scales, w, out, first, k_tile)
+        prefetch(w, lane_row, i32(k_tile + 1), k_end)
+        if architecture() >= 90:
+            sync.griddepcontrol_wait()
+        for i in range(MMA_STAGES - 1):
+            load_x(fragments, x_stride, (warp_k, warp_n, warps_n), i32(k_tile + i), k_end)
 
-        # Main loop
-        while k_tile < k_end:
-            if scale_acc and k_tile & QUAD_K_TILES - 1 == 0:
-                for i in unrolled(slots * row_words):
-                    scales[i] = next_scales[i]
-                fetch_quad_scales(next_scales, w, out, first, k_tile + QUAD_K_TILES)
-            for buffer in unrolled(2):
-                current = part(words, slots * row_words * buffer)
-                if scale_acc:
-                    for slot in unrolled(slots):
-                        word = slot * row_words + code_words
-                        shfl_scales(part(current, word), part(scales, word), quad_leader() | k_tile & QUAD_K_TILES - 1)
-                if k_tile < k_end:
-                    k = k_tile * TILE_K + quad_lane() * THREAD_K
-                    mma_k_tile(acc, current, fragments + k_tile * _X_TILE_BYTES, x_stride, w, k)
-                fetch(current, w, out, first, min(i32(k_tile + 2), i32(k_end - 1)))
-                k_tile = i32(k_tile + 1)
+        # Main loop. Every slice passes as many barriers
+        for _ in range(k_tiles_per_warp):
+            # Take the codes and scales that were fetched ahead, and fetch the next. L2 is asked for the one after
+            for i in unrolled(slots * row_words):
+                words[i] = next_words[i]
+            if scale_acc:
+                if k_tile & QUAD_K_TILES - 1 == 0:
+                    for i in unrolled(slots * row_words):
+                        scales[i] = next_scales[i]
+                    fetch_quad_scales(next_scales, w, out, first, k_tile + QUAD_K_TILES)
+                for slot in unrolled(slots):
+                    word = slot * row_words + code_words
+                    shfl_scales(part(words, word), part(scales, word), quad_leader() | k_tile & QUAD_K_TILES - 1)
+            fetch(next_words, w, out, first, min(i32(k_tile + 1), i32(k_end - 1)))
+            prefetch(w, lane_row, i32(k_tile + 2), k_end)
+
+            # Multiply
+            pipeline.consumer_wait()
+            load_x(fragments, x_stride, (warp_k, warp_n, warps_n), i32(k_tile + MMA_STAGES - 1), k_end)
+            if k_tile < k_end:
+                mma_k_tile(acc, words, x_stage(warp_k, k_tile), w, k_tile * TILE_K + quad_lane() * THREAD_K)
+            k_tile = i32(k_tile + 1)
 
         # Reduce the slices of K in shared memory, transposed so that a warp stores along a row of the result
+        pipeline.producer_tail()
         for i in unrolled(count):
             m = 8 * (i // tile.count) + fragment_column() + tile.column_slot(i % tile.count)
             n = tile.slot_row(tile.row_slot(i % tile.count))
@@ -152,9 +193,10 @@ def build(traits: MmaTraits) -> Any:
             for k_slice in range(warps_k):
                 index = ((k_slice * warps_n + warp_n) * block_m + row) * MMA_PARTIALS_PITCH + lane()
                 value[0] += _partial.read(smem.partials() + 4 * index)
-            if redoes:
-                x_row, w_row = rows.x_row(groups, m0 + row, m_end), rows.weight_row(out, expert, n0 + lane())
-                value[0] = redo.mended(value[0], plain_x, w, x_row, w_row, 0, w.columns)
+            if redo.needed:
+                value[0] = redo.mended(
+                    value[0], plain_x, w, rows.x_row(groups, m0 + row, m_end), lane_row, 0, w.columns
+                )
             value[0] *= rows.scale(out, expert, m0 + row)
             rows.finish_lanes(value, out, expert, m0 + row, n0 + lane(), True)
             row += warps_k

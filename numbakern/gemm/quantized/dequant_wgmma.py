@@ -44,7 +44,7 @@ from numbakern.gemm.quantized.rows import Row, Rows
 from numbakern.gemm.quantized.stream_k import Fixup, WorkRange, first_n, work_range
 from numbakern.ptx import memory, sync, tma, wgmma
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import WARPGROUP, shfl, vote_any, warpgroup
+from numbakern.ptx.warp import WARPGROUP, shfl, warpgroup
 from numbakern.quantization.params import QTensor
 from numbakern.tiles.accumulator import fragment_column, fragment_row, quad_lane, quad_leader
 from numbakern.tiles.elements import Elements, assign, fill
@@ -82,7 +82,6 @@ def build(traits: WgmmaTraits) -> Any:
     rows = Rows(traits.grouping, block_m, traits.epilogue, memory.PAST_L1)
     grouped, glu, dequantizer = rows.grouped, rows.glu, Dequantizer(traits.dequant)
     decoder, epilogue = dequantizer.decoder, Epilogue(traits.epilogue, 1 if glu else 2)
-    redo, redoes = Float32Redo(traits.dequant.redo), traits.dequant.redo is not None
     promotes, has_zero_points = traits.blockwise and scale_acc, decoder.format.has_zero_points
     row_words, slots, load_bytes = decoder.words, 2 * tiles, min(4 * bits, 16)
     lookahead, fetches = (QUAD_K_TILES, slots) if scale_acc else (stage_k_tiles, 2 * units)
@@ -314,21 +313,13 @@ def build(traits: WgmmaTraits) -> Any:
         return k_iter
 
     @device
-    def mend_tile(acc: Registers, x: Tensor2, w: QTensor, out: EpilogueParams, groups: Groups, tile: _Tile) -> None:
-        """Redo the sums that are not finite. Each moves through `acc[0]` in turn, since an index must be constant."""
-        checksum, k_begin, k_end = f32(0), tile.k_begin * TILE_K, min(i32(tile.k_end * TILE_K), w.columns)
-        for i in unrolled(tiles * count):
-            checksum += acc[i]
-        if vote_any(not math.isfinite(checksum)):
-            for index in range(tiles * count):
-                n_tile, i = divide(index, count)
-                m, n = tile.m0 + acc_tile.column(i), tile.first.n + slot_n(2 * n_tile + acc_tile.row_slot(i))
-                x_row, w_row = rows.x_row(groups, m, out.m), rows.weight_row(out, tile.first.expert, n)
-                value = acc[0] if m < out.m and n < rows.n(out) else f32(0)
-                value = redo.mended(value, x, w, x_row, w_row, k_begin, k_end)
-                for j in unrolled(tiles * count - 1):
-                    acc[j] = acc[j + 1]
-                acc[tiles * count - 1] = value
+    def locate_sum(place: tuple[EpilogueParams, Groups, _Tile], index: int) -> tuple[int, int, bool]:
+        (out, groups, tile), (n_tile, i) = place, divide(index, count)
+        m, n = tile.m0 + acc_tile.column(i), tile.first.n + slot_n(2 * n_tile + acc_tile.row_slot(i))
+        exists = (m < out.m) & (n < rows.n(out))
+        return rows.x_row(groups, m, out.m), rows.weight_row(out, tile.first.expert, n), exists
+
+    redo = Float32Redo(traits.dequant.redo, dtype, count=tiles * count, locate=locate_sum)
 
     @device
     def store_tile(acc: Registers, out: EpilogueParams, tile: _Tile) -> None:
@@ -368,7 +359,7 @@ def build(traits: WgmmaTraits) -> Any:
             k_iter = mainloop(acc, scales, k_iter, w, out, tile, next_tile)
 
             # Stream-K's fixup
-            (first, m0, m_end, k_begin, k_end), complete = tile, True
+            (_, _, m_end, k_begin, k_end), complete = tile, True
             if not grouped and index >= mine.tile_begin:
                 fixup.store_partials(work, index, acc)
                 complete = index + 1 == mine.tile_end and fixup.finish(work, acc, k_iter)
@@ -377,8 +368,9 @@ def build(traits: WgmmaTraits) -> Any:
             # Epilogue
             if complete:
                 tile_out = rows.until(out, m_end)
-                if redoes:
-                    mend_tile(acc, plain_x, w, tile_out, groups, _Tile(first, m0, m_end, k_begin, k_end))
+                if redo.needed:
+                    k_stop = min(k_end * TILE_K, w.columns)
+                    redo.mend(acc, plain_x, w, (tile_out, groups, tile), k_begin * TILE_K, k_stop)
                 store_tile(acc, tile_out, tile)
             index, tile = i32(index + 1), next_tile
 

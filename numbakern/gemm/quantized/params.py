@@ -45,7 +45,7 @@ class DequantTraits:
     scale_acc: bool
     """Whether scales are applied to the accumulator, and not to each element."""
     redo: CodeTraits | None = None
-    """If weights are rounded to float16, whose range they may exceed, `dequant.Float32Redo` reads them by these."""
+    """Where `dequant.Float32Redo` is needed, it reads the weight by these."""
 
     @property
     def bits(self) -> int:
@@ -124,7 +124,7 @@ class GemvTraits:
 
 # dequant_mma.py
 
-MMA_WARP_N = 32
+MMA_WARP_N, MMA_STAGES = 32, 3
 MMA_PARTIALS_PITCH = MMA_WARP_N + 4
 
 
@@ -132,20 +132,21 @@ MMA_PARTIALS_PITCH = MMA_WARP_N + 4
 @dataclass(frozen=True)
 class MmaConfig:
     block_m: int
-    """A block takes 8, 16 or 32 rows of `x`."""
+    """A block takes 8, 16, 32 or 64 rows of `x`."""
     warps_n: int = 1
-    """These warps take different rows of the weight, and share their reads of `x` in L1."""
+    """These warps take different rows of the weight, and share their stages of `x`."""
     warps_k: int = 1
     """These warps take slices of K for the same rows."""
 
     @property
     def max_warps(self) -> int:
         """The warps that a multiprocessor has the registers for."""
-        return {8: 16, 16: 12, 32: 8}[self.block_m]
+        return {8: 16, 16: 12, 32: 8, 64: 8}[self.block_m]
 
     @property
     def smem(self) -> SharedLayout:
-        return SharedLayout(partials=self.warps_k * self.warps_n * self.block_m * MMA_PARTIALS_PITCH * 4)
+        partials = self.warps_k * self.warps_n * self.block_m * MMA_PARTIALS_PITCH * 4
+        return Union(x=Repeated(self.warps_k * MMA_STAGES, self.block_m * TILE_K * 2), partials=partials)
 
 
 @dataclass(frozen=True)
@@ -203,7 +204,8 @@ class SmallMConfig:
         return SharedLayout(
             reused=Union(stage=stages, partials=self.k_slices * self.block_m * self.partials_pitch * 4),
             barriers=pipeline_barriers(SMALL_M_MAX_STAGES),
-            squares=8 * 32,
+            squares=8 * 30,
+            norm_factor=16,
             limbs=limb_bytes,
         )
 
@@ -370,6 +372,7 @@ class RawTraits:
     blockwise: bool
     """Whether a row's scale changes along K."""
     epilogue: EpilogueConfig
+    redo: CodeTraits | None
 
     @property
     def table_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """A `linear` with a quantized operand: its problem, its operands, and the plans of the kernels for any card."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,8 +53,11 @@ _GEMV = KernelRef("dequant_gemv", lambda: numbakern.gemm.quantized.dequant_gemv.
 _MMA = KernelRef("dequant_mma", lambda: numbakern.gemm.quantized.dequant_mma.build)
 _PERMUTE_FRAGMENTS = KernelRef("dequant_permute_fragments", lambda: numbakern.gemm.quantized.permute.build_fragments)
 
-_MAX_M = 128
-"""Up to here a matrix is dequantized in registers. With more rows, a dense copy and a dense GEMM are quicker."""
+_MOST_FUSED_ROWS, _FEW_ROWS = 512, 128
+_DEQUANTIZING = 1 / 700
+"""The cycles that `decoding_mma` adds to each multiply-add of its widest tile."""
+_MOST_MMA_RATE = 1260
+"""The multiply-adds in a cycle that `mma.sync` reaches, even where the peak is higher."""
 _AS_INT8 = ("ternary", "binary")
 NO_GROUPS = Groups(table=0, most_tiles=0, experts=1)
 
@@ -171,6 +175,11 @@ class Problem:
         """Whether the scale of a row of the weight changes along K."""
         return self.weight.groups[2] > 1
 
+    @property
+    def redo(self) -> CodeTraits | None:
+        """The `DequantTraits.redo` of a kernel that multiplies raw codes. A quantized `x` holds no infinity."""
+        return None if self.x else code_traits(self.weight, VEC_SIZE)
+
 
 def scales_accumulator(scheme: Scheme) -> bool:
     """Whether the accumulator can be scaled: a row's scale is the same over each K tile, with no minimum beside it."""
@@ -187,6 +196,15 @@ def _shiftable_rows(scheme: Scheme) -> bool:
 
 def too_many_rows(problem: Problem, max_m: int) -> str | None:
     return f"past {max_m} rows it would dequantize the weight too often" if problem.rows_per_expert > max_m else None
+
+
+def _break_even(problem: Problem, hardware: Hardware, fused: float, dense: float) -> int:
+    """The rows past which a dense copy and a dense GEMM are quicker than dequantizing in registers.
+
+    `fused` and `dense` are the multiply-adds of a multiprocessor in a cycle. The copy is written once and read once.
+    """
+    copy_cycles = 2.2 * problem.dtype.itemsize / hardware.bytes_per_cycle * hardware.multiprocessors
+    return min(round_up(int(copy_cycles / (1 / fused - 1 / dense)), 8), _MOST_FUSED_ROWS)
 
 
 def _declines_tensor_cores(problem: Problem) -> str | None:
@@ -354,7 +372,7 @@ class Scaled(Dequantized):
         return None
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
-        if problem.weight.format.name in _AS_INT8 and problem.m <= _MAX_M:
+        if problem.weight.format.name in _AS_INT8 and problem.m <= _FEW_ROWS:
             return "few rows do not repay widening the weight to int8"
         return None
 
@@ -378,7 +396,8 @@ class DequantGemv(Kernel[Problem, GemvConfig]):
     name = "decoding_gemv"
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
-        return too_many_rows(problem, _MAX_M)
+        rate = hardware.rates.float64 if problem.dtype == dtypes.FLOAT64 else hardware.rates.float32
+        return too_many_rows(problem, _break_even(problem, hardware, 0.33 * rate, rate))
 
     def choose(self, problem: Problem, hardware: Hardware) -> GemvConfig:
         rows = problem.tile_rows
@@ -406,29 +425,36 @@ class DequantMma(Kernel[Problem, MmaConfig]):
     name = "decoding_mma"
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
-        return "it needs compute capability 8.0" if hardware.capability < (8, 0) else _declines_tensor_cores(problem)
+        if hardware.capability < (8, 0) and problem.dtype != dtypes.FLOAT16:
+            return "below compute capability 8.0 it takes only float16"
+        return _declines_tensor_cores(problem)
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
-        return too_many_rows(problem, _MAX_M)
+        rate = 0.85 * hardware.rates.half
+        return too_many_rows(problem, _break_even(problem, hardware, 1 / (1 / rate + _DEQUANTIZING), rate))
 
     def choose(self, problem: Problem, hardware: Hardware) -> MmaConfig:
         def cycles(config: MmaConfig) -> float:
             blocks = ceil_div(problem.n, params.MMA_WARP_N * config.warps_n) * problem.tiles_m(config.block_m)
-            warps = config.warps_n * config.warps_k
             k_tiles = round_up(ceil_div(problem.k_tiles, config.warps_k), QUAD_K_TILES)
-            # A K tile costs its issue slots, with `x` coming through L2, or else its own latency.
-            issue = 60 + 3 * config.block_m + 6 * min(config.block_m, problem.tile_rows) / config.warps_n
-            each = ceil_div(blocks, hardware.multiprocessors)
-            return (k_tiles + 2) * max(each * warps * issue, ceil_div(each, config.max_warps // warps) * 900)
+            # Each of four schedulers dequantizes, multiplies and loads `x` for its warps. One warp cannot keep it busy.
+            mma = 4 * params.MMA_WARP_N * TILE_K / min(hardware.rates.half, _MOST_MMA_RATE)
+            k_tile = 680 + config.block_m * (7 + mma + 10 / config.warps_n)
+            warps = config.warps_n * config.warps_k
+            each, resident = ceil_div(blocks, hardware.multiprocessors), config.max_warps // warps
+            turns = max(ceil_div(min(each, resident) * warps, 4), 1.5) * max(each / resident, 1)
+            return (k_tiles + 2) * (k_tile * turns + 20 * each * warps)
 
         return min(self.candidates(problem, hardware), key=cycles)
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[MmaConfig]:
-        base = MmaConfig(min(max(next_power_of_two(problem.tile_rows), 8), 32))
-        for warps_n in range(1, 9):
+        widest = min(max(next_power_of_two(problem.tile_rows), 8), 64)
+        for block_m, warps_n in itertools.product(sorted({widest, max(widest // 2, min(widest, 16))}), range(1, 9)):
+            base = MmaConfig(block_m, warps_n)
             most = min(base.max_warps // warps_n, ceil_div(problem.k_tiles, QUAD_K_TILES))
             for warps_k in sorted({most, 1 << most.bit_length() - 1, max(most // 2, 1)}):
-                yield replace(base, warps_n=warps_n, warps_k=warps_k)
+                if (config := replace(base, warps_k=warps_k)).smem.nbytes <= hardware.shared_per_block:
+                    yield config
 
     def launch(self, program: Program, problem: Problem, config: MmaConfig, operands: Operands) -> None:
         x, w, _, dequant, output, _ = mixed_input(program, problem, operands)

@@ -24,10 +24,10 @@ from numba import cuda
 
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, reinterpret, u32, unrolled
-from numbakern.compiler.parameters import Address, TensorMap
+from numbakern.compiler.parameters import Address, Tensor2, TensorMap
 from numbakern.gemm.epilogue import Epilogue, scale_at
 from numbakern.gemm.params import EpilogueParams
-from numbakern.gemm.quantized.dequant import PAIRS
+from numbakern.gemm.quantized.dequant import PAIRS, Float32Redo
 from numbakern.gemm.quantized.params import (
     QUAD_K_TILES,
     RAW_BLOCK_K,
@@ -265,6 +265,13 @@ def build(traits: RawTraits) -> Any:
             acc[i] += stage_acc[i] * x_scale[acc_tile.column_slot(i)]
 
     @device
+    def locate(place: tuple[EpilogueParams, int], i: int) -> tuple[int, int, bool]:
+        out, m, n = place[0], acc_tile.column(i), i32(place[1] + 8 * acc_tile.row_slot(i))
+        return m, n, (m < out.m) & (n < out.n)
+
+    redo = Float32Redo(traits.redo, dtype, count=count, locate=locate)
+
+    @device
     def store_tile(acc: Registers, out: EpilogueParams, n0: int) -> None:
         for storing in unrolled(2):
             for i in unrolled(count):
@@ -273,11 +280,11 @@ def build(traits: RawTraits) -> Any:
                 if storing:
                     epilogue.store(part(acc, i), out, cuda.blockIdx.y, m, n)
                 else:
-                    acc[i] = acc[i] * gain * (scale_at(out.a_scales, m, out.m, 0) if x_is_scaled else f32(1))
+                    acc[i] *= scale_at(out.a_scales, m, out.m, 0) if x_is_scaled else f32(1)
                     epilogue.apply(part(acc, i), out, cuda.blockIdx.y, m, n)
 
     @device
-    def consumer(w: QTensor, out: EpilogueParams, work: StreamKParams, mine: WorkRange) -> None:
+    def consumer(w: QTensor, out: EpilogueParams, work: StreamKParams, mine: WorkRange, plain_x: Tensor2) -> None:
         acc, scales = acc_tile.registers(), registers(scale_table.words, u32)
         tile, k_iter, k_end = mine.tile_begin, i32(0), i32(mine.k_begin + mine.k_tiles)
         wg = warpgroup()
@@ -307,10 +314,16 @@ def build(traits: RawTraits) -> Any:
 
         # Stream-K's fixup, and the epilogue
         if fixup.finish(work, acc, k_iter):
+            acc_tile.scale(acc, gain)
+            if redo.needed:
+                k_begin = 0 if work.sk_blocks > 0 else mine.k_begin * TILE_K
+                redo.mend(acc, plain_x, w, (out, thread_n(out, tile - 1)), k_begin, min(k_end * TILE_K, w.columns))
             store_tile(acc, out, thread_n(out, tile - 1))
 
     @cuda.jit(launch_bounds=(threads, 1))
-    def raw_wgmma(x: Address, codes: TensorMap, w: QTensor, out: EpilogueParams, work: StreamKParams) -> None:
+    def raw_wgmma(
+        x: Address, codes: TensorMap, w: QTensor, out: EpilogueParams, work: StreamKParams, plain_x: Tensor2
+    ) -> None:
         # Initialise the barriers
         elected = cuda.threadIdx.x == consumers * WARPGROUP
         if elected:
@@ -327,6 +340,6 @@ def build(traits: RawTraits) -> Any:
                 producer(x, codes, work, out, work_range(work))
         else:
             setmaxnreg_inc()
-            consumer(w, out, work, work_range(work))
+            consumer(w, out, work, work_range(work), plain_x)
 
     return raw_wgmma

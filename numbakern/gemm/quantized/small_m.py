@@ -134,7 +134,7 @@ class _MathPolicy(NamedTuple):
     """So many columns of the accumulator add up to one row of the result."""
 
 
-def _kernel_body(traits: SmallMTraits, policy: _MathPolicy) -> Any:
+def _kernel_body(traits: SmallMTraits, policy: _MathPolicy, redo: Float32Redo) -> Any:
     config, blockwise, scale_acc = traits.config, traits.blockwise, traits.dequant.scale_acc
     block_m, block_n, tiles, warps_n = config.block_m, config.block_n, config.warp_tiles, config.warps_n
     k_slices, stage_k_tiles = config.k_slices, config.stage_k_tiles
@@ -143,7 +143,6 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy) -> Any:
     decoder, rows = Decoder(traits.dequant.codes), Rows(None, block_m, traits.epilogue)
     acc_tile, glu = Accumulator(16 * tiles, block_m), rows.glu
     row_words, slots, tile_count = decoder.words, acc_tile.thread_rows, block_m // 2
-    redo, redoes = Float32Redo(traits.dequant.redo), traits.dequant.redo is not None
 
     # With `scale_acc` or `tile_scales`, a lane fetches the scales of one of four K tiles. Otherwise its own in a stage
     fetcher, packed = Decoder(traits.tile_scales or traits.dequant.codes), traits.tile_scales is not None
@@ -246,14 +245,14 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy) -> Any:
     def reduce_and_store(plain_x: Any, w: QTensor, out: EpilogueParams, n0: int, count: int) -> None:
         """The whole block adds up the slices' partials, in order, and applies the epilogue."""
         value, index = registers(2, f32), i32(cuda.threadIdx.x)
-        while index < out.m * block_n:
+        while index & -LANES < out.m * block_n:  # the redo takes whole warps
             m, n = divide(index, block_n)
             value[0] = 0
-            if n < count:
+            if (m < out.m) & (n < count):
                 for i in unrolled(k_slices * columns_per_m):
                     column = i // columns_per_m * block_m + m * columns_per_m + i % columns_per_m
                     value[0] += _partial.read(smem.partials() + 4 * (column * pitch + n))
-            if redoes:
+            if redo.needed:
                 value[0] = redo.mended(value[0], plain_x, w, m, rows.weight_row(out, 0, n0 + n), 0, w.columns)
             value[0] *= rows.scale(out, 0, m)
             rows.finish_lanes(value, out, 0, m, n0 + n, n < count)
@@ -348,7 +347,8 @@ def build_half(traits: SmallMTraits) -> Any:
         for i in unrolled(acc_tile.count * scale_acc):
             acc[i] += partial[i] * affine[2 * acc_tile.row_slot(i)]
 
-    body = _kernel_body(traits, _MathPolicy(prepare_x, load_x, read_x, mma_tile, block_m // 8 * PAIRS, 1))
+    policy = _MathPolicy(prepare_x, load_x, read_x, mma_tile, block_m // 8 * PAIRS, 1)
+    body = _kernel_body(traits, policy, Float32Redo(traits.dequant.redo, dtype))
 
     @cuda.jit(launch_bounds=(traits.config.threads, 1))
     def small_m_half(x: TensorMap, work: SmallMParams, w: QTensor, out: EpilogueParams, plain_x: Tensor2) -> None:
@@ -433,7 +433,7 @@ def build_int8(traits: SmallMTraits) -> Any:
         shift = 16 if not scale_acc or vector & 1 else 0
         stats[0] = power_of_two(exponent) * (power_of_two(127 - _TOP_EXPONENT + shift) * gain)
         for i in unrolled(groups):
-            x_sum = stats[1 + i]  # an infinity gives NaN too
+            x_sum = stats[1 + i]  # an infinity gives NaN too, which brings in the redo
             stats[1 + i] = x_sum * (power_of_two(127 + _TOP_EXPONENT - 16) / gain) + (x_sum - x_sum)
         _store_16(target + _STATS_OFFSET + 16 * vector, stats)
 
@@ -461,19 +461,21 @@ def build_int8(traits: SmallMTraits) -> Any:
 
     @device
     def normalize(values: Registers, norm: NormParams, factor: float, column: int) -> None:
+        """Eight values, in place."""
         scaled, halves = registers(8, f32), registers(x_vector.words, u32)
-        for i in unrolled(THREAD_K // 8):
-            norm_vector.load(scaled, norm.weight + (column + 8 * i) * norm_vector.size)
-            for j in unrolled(8):
-                scaled[j] *= values[8 * i + j] * factor
-            x_vector.pack(halves, scaled)
-            x_vector.unpack(part(values, 8 * i), halves)
+        norm_vector.load(scaled, norm.weight + column * norm_vector.size)
+        for j in unrolled(8):
+            scaled[j] *= values[j] * factor
+        x_vector.pack(halves, scaled)
+        x_vector.unpack(values, halves)
 
     @device
     def prepare_x(source: tuple[Tensor1, NormParams], m: int, k: int) -> None:
         """Split all of `x` into limbs, with zeros up to a whole number of vectors for each warp."""
         (x, norm), loaded, values = source, registers(THREAD_K, x_vector.value), registers(THREAD_K, f32)
         factor = inverse_rms(x, norm, k) if normed else f32(1)
+        if normed and cuda.threadIdx.x == 0:
+            _partial.write(smem.norm_factor(), factor)
         vectors = divide(k + LIMB_WARP_K - 1, LIMB_WARP_K)[0] * (LIMB_WARP_K // THREAD_K) * m
         index = i32(cuda.threadIdx.x)
         while index < vectors:
@@ -482,8 +484,8 @@ def build_int8(traits: SmallMTraits) -> Any:
             address = at(x, row) + min(column, i32(k - THREAD_K)) * x_vector.size
             for i in unrolled(THREAD_K // 8):
                 x_vector.load(part(loaded, 8 * i), address + i * x_vector.nbytes)
-            if normed:
-                normalize(loaded, norm, factor, min(column, i32(k - THREAD_K)))
+            for i in unrolled(normed * THREAD_K // 8):
+                normalize(part(loaded, 8 * i), norm, factor, min(column, i32(k - THREAD_K)) + 8 * i)
             for i in unrolled(THREAD_K):
                 values[i] = f32(loaded[i]) if column < k else f32(0)
             write_vector(limbs_at(k_tile, row, i32(m - 1)), vector, values)
@@ -544,10 +546,22 @@ def build_int8(traits: SmallMTraits) -> Any:
                     dot -= (f32(0x80) if codebook else zero_point) * x_sum
                 acc[2 * slot] += dot * x_scale * scale
 
-    body = _kernel_body(traits, _MathPolicy(prepare_x, load_x, read_x, mma_tile, _STATS + mmas * _FRAGMENTS, 4 * mmas))
+    @device
+    def read_element(source: tuple[Tensor1, NormParams], m: int, k: int) -> float:
+        (x, norm), values = source, registers(8, x_vector.value)
+        x_vector.load(values, at(x, m) + (k & -8) * x_vector.size)
+        if normed:
+            normalize(values, norm, _partial.read(smem.norm_factor()), k & -8)
+        value = values[0]
+        for i in unrolled(8):
+            value = values[i] if k & 7 == i else value
+        return f32(value)
+
+    policy = _MathPolicy(prepare_x, load_x, read_x, mma_tile, _STATS + mmas * _FRAGMENTS, 4 * mmas)
+    body = _kernel_body(traits, policy, Float32Redo(traits.dequant.redo, traits.dequant.dtype, read_element))
 
     @cuda.jit(launch_bounds=(config.threads, 1))
     def small_m_int8(x: Tensor1, work: SmallMParams, w: QTensor, out: EpilogueParams, norm: NormParams) -> None:
-        body((x, norm), work, w, out, None)
+        body((x, norm), work, w, out, (x, norm))
 
     return small_m_int8

@@ -45,7 +45,9 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
         return 0
 
     @abstractmethod
-    def x_arguments(self, program: Program, x: View, dequant: DequantTraits) -> tuple[Any, Any, DequantTraits]:
+    def x_arguments(
+        self, program: Program, problem: Problem, x: View, dequant: DequantTraits
+    ) -> tuple[Any, Any, DequantTraits]:
         """The kernel's first argument, its last ones, and what it is compiled for."""
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
@@ -78,7 +80,7 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
 
     def launch(self, program: Program, problem: Problem, config: SmallMConfig, operands: Operands) -> None:
         matrix, w, codes, dequant, output, high_codes = mixed_input(program, problem, operands)
-        x, last, dequant = self.x_arguments(program, matrix, dequant)
+        x, last, dequant = self.x_arguments(program, problem, matrix, dequant)
         format, halves, norm = problem.weight.format, 1 + output.glu, operands.norm
         if norm:
             last["norm"] = params.NormParams(weight=norm.weight.address, eps=norm.eps)
@@ -131,10 +133,12 @@ class SmallMInt8(_SmallM):
     def limb_bytes(self, problem: Problem) -> int:
         return problem.m * round_up(problem.k, params.LIMB_WARP_K) // TILE_K * params.LIMB_TILE_BYTES
 
-    def x_arguments(self, program: Program, x: View, dequant: DequantTraits) -> tuple[Any, Any, DequantTraits]:
+    def x_arguments(
+        self, program: Program, problem: Problem, x: View, dequant: DequantTraits
+    ) -> tuple[Any, Any, DequantTraits]:
         if not x.vectorizable(THREAD_K):
             x = copies.repack(program, x, x.dtype)
-        return x.tensor(1), {"norm": params.NormParams()}, replace(dequant, dtype=x.dtype, redo=None)
+        return x.tensor(1), {"norm": params.NormParams()}, replace(dequant, dtype=x.dtype, redo=problem.redo)
 
 
 class SmallMHalf(_SmallM):
@@ -151,7 +155,9 @@ class SmallMHalf(_SmallM):
     def x_stage_bytes(self, rows: int, k_tiles: int) -> int:
         return rows * k_tiles * TILE_K * 2
 
-    def x_arguments(self, program: Program, x: View, dequant: DequantTraits) -> tuple[Any, Any, DequantTraits]:
+    def x_arguments(
+        self, program: Program, problem: Problem, x: View, dequant: DequantTraits
+    ) -> tuple[Any, Any, DequantTraits]:
         if not x.mappable or x.dtype != dequant.dtype or x.distinct().shape != x.shape:
             x = copies.repack(program, x, dequant.dtype)
         (m, k), columns = x.shape, params.X_BOX_COLUMNS

@@ -235,7 +235,7 @@ def _launch_raw(
         block=PERMUTE_THREADS,
     )
     codes_map = codes.tensor_map((TILE_N, swizzle), swizzle)
-    arguments = Arguments(x=permuted.address, codes=codes_map, w=w, out=output.params, work=work)
+    arguments = Arguments(x=permuted.address, codes=codes_map, w=w, out=output.params, work=work, plain_x=x.tensor())
     program.launch(_RAW_WGMMA, traits, arguments, grid=grid, block=config.threads, shared=traits.smem.nbytes)
 
 
@@ -258,7 +258,9 @@ def _raw_traits(problem: Problem, config: WgmmaConfig, dtype: DType, output: Out
     scheme, group_k = problem.weight, code_traits(problem.weight, TILE_K).scale_vec_size
     x = params.RawX(dtype, config.block_m, problem.bits, TILE_K // group_k)
     vec_size = math.gcd(scheme.groups[2], 4) * group_k if problem.bits == 4 and scheme.group[1] == group_k else TILE_K
-    return params.RawTraits(config, x, code_traits(scheme, vec_size), problem.blockwise, output.epilogue.narrowed(1))
+    return params.RawTraits(
+        config, x, code_traits(scheme, vec_size), problem.blockwise, output.epilogue.narrowed(1), problem.redo
+    )
 
 
 def _tiles(problem: Problem, config: WgmmaConfig) -> int:

@@ -38,6 +38,7 @@ def check(kernel, x, weight, rms, config=None):
     ("format", "group_size", "dtype", "shape", "config"),
     [
         ("int4", 128, BF16, (13, 75, 1216), MmaConfig(16, 2, 2)),
+        ("int4", 128, BF16, (70, 107, 1216), MmaConfig(64, 3, 2)),
         ("int4", 128, F16, (70, 40, 576), None),
         ("ternary", None, BF16, (1, 75, 333), None),
         ("fp8_e4m3", (16, 128), F16, (5, 40, 576), None),
@@ -238,11 +239,12 @@ def test_int8_limbs_keep_the_range_and_precision_of_x(backend, rng, size):
 
 
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
-def test_int8_limbs_turn_what_is_not_finite_into_nan_in_its_own_row(backend, rng, value):
-    x = np.zeros((2, 512), BF16)
+def test_int8_limbs_keep_what_is_not_finite_as_the_definition_does(backend, rng, value):
+    x, weight = np.zeros((2, 512), BF16), quantized(rng, (40, 512), "int4", 128)
     x[1, 300] = value
-    got = limbs_in_float32(x, quantized(rng, (40, 512), "int4", 128))
-    assert (got[0] == 0).all() and np.isnan(got[1]).all()
+    with np.errstate(invalid="ignore"):
+        want = wide(x[:, 300, None]) * wide(nk.dequantize(weight, dtype=F32))[:, 300]
+    np.testing.assert_array_equal(limbs_in_float32(x, weight), want)
 
 
 @pytest.mark.parametrize(
@@ -285,13 +287,43 @@ def test_raw_codes_keep_the_range_and_precision_of_x(backend, rng, dtype, sizes,
     assert (zero == 0).all()
 
 
-@pytest.mark.parametrize("value", [np.inf, np.nan])
-def test_raw_codes_keep_what_is_not_finite_in_its_own_row(backend, rng, value):
-    x, weight = np.ones((3, 3584), BF16), quantized(rng, (300, 3584), "int4", 128)
-    x[1, 700] = value
-    got = raw_in_float32(x, weight)
-    assert not np.isfinite(got[1]).any()
-    assert_close(got[::2], wide(x[::2]) @ values(weight).T, 5e-5)
+def with_infinities(rng, m, k):
+    """Row 0 has one infinity, row 1 two of opposite signs, row 2 a NaN, and any other row neither."""
+    x = random(rng, (max(m, 3), k), BF16)
+    x[0, 700], x[1, 5], x[1, -3], x[2, 900] = np.inf, np.inf, -np.inf, np.nan
+    return x[:m]
+
+
+def assert_same_infinities(got, x, weight):
+    with np.errstate(invalid="ignore"):
+        want = (wide(x)[:, None] * values(weight)).sum(-1)
+    assert {np.inf, -np.inf} <= set(want[0])
+    np.testing.assert_allclose(wide(got), want, atol=1e-4 * np.abs(values(weight)).sum(-1).max())
+
+
+@pytest.mark.parametrize(
+    ("kernel", "format", "shape", "config"),
+    [
+        ("streaming_digits", "int4", (2, 150, 1024), None),
+        ("streaming_digits", "q4_k", (1, 150, 1024), None),
+        ("decoding_wgmma", "int4", (4, 300, 3584), WIDE),
+        ("decoding_wgmma", "int4", (4, 40, 1024), replace(WIDE, splits=2)),
+        ("decoding_mma", "int4", (4, 40, 1024), None),
+    ],
+)
+def test_infinities_in_x_spread_as_in_a_plain_sum(backend, rng, kernel, format, shape, config):
+    skip_unless_hopper()
+    m, n, k = shape
+    x, weight = with_infinities(rng, m, k), quantized(rng, (n, k), format, 128 if format == "int4" else None)
+    with options.override(kernel=kernel, config=config):
+        assert_same_infinities(nk.linear(x, weight, out_dtype=F32), x, weight)
+
+
+def test_an_infinity_that_a_fused_norm_makes_spreads_too(backend, rng):
+    x, norm_weight = random(rng, (1, 1024), BF16), with_infinities(rng, 1, 1024)[0]
+    weight = quantized(rng, (150, 1024), "int4", 128)
+    got = nk.rms_norm_linear(x, norm_weight, weight, out_dtype=F32)
+    assert_same_infinities(got, wide(x) * wide(norm_weight), weight)
 
 
 @pytest.mark.parametrize(
@@ -494,10 +526,18 @@ def test_bad_arguments(backend, rng, call, error, message):
 
 @pytest.mark.parametrize("hardware", [T4, A100, RTX_4090, H100, B200], ids=lambda card: card.architecture)
 @pytest.mark.parametrize("dtype", [BF16, F32])
-def test_up_to_128_rows_make_no_dense_copy(rng, hardware, dtype):
+def test_few_rows_make_no_dense_copy(rng, hardware, dtype):
     weight = quantized(rng, (2048, 512), "int4", 128)
     with options.override(hardware=hardware):
-        assert nk.explain(nk.linear, np.empty((128, 512), dtype), weight).scratch_bytes <= 128 * 512 * 2
+        assert nk.explain(nk.linear, np.empty((24, 512), dtype), weight).scratch_bytes <= 128 * 512 * 2
+
+
+@pytest.mark.parametrize(("dtype", "m", "fused"), [(BF16, 400, "decoding_mma"), (F32, 100, "decoding_gemv")])
+def test_a_card_with_slower_memory_dequantizes_in_registers_for_more_rows(rng, dtype, m, fused):
+    x, weight = np.empty((m, 512), dtype), quantized(rng, (2048, 512), "int4", 128)
+    for hardware, kernel in ((RTX_4090, fused), (A100, "dequantized")):
+        with options.override(hardware=hardware):
+            assert nk.explain(nk.linear, x, weight).kernel == kernel
 
 
 @pytest.mark.parametrize(
