@@ -16,7 +16,6 @@ from numbakern.bench.stream_timer import Reading, StreamTimer
 from numbakern.compiler import cache
 from numbakern.compiler.assembler import assemble
 from numbakern.runtime import backends
-from numbakern.runtime.cuda import driver
 from numbakern.runtime.cuda.driver import checked
 from numbakern.runtime.cuda.releases import Deferred
 from numbakern.runtime.streams import LEGACY
@@ -80,7 +79,7 @@ class CudaEventTimer(StreamTimer):
     def __init__(self, stream: int) -> None:
         device: Any = backends.device()
         self._device, self.stream = device, stream
-        self.full_clock = driver.attribute(device.index, "CLOCK_RATE") * 1e3
+        self.full_clock = device.hardware.clock
         self.peak_bandwidth = device.hardware.bandwidth
         kept = vars(_per_thread)
         if str(device) not in kept:

@@ -17,16 +17,10 @@ PERIOD = 262_139
 """A prime, so that the rows of a matrix do not repeat until there are this many."""
 
 
-@functools.cache
-def _draws(uniform: bool) -> NDArray[np.float64]:
-    generator = np.random.default_rng(0)
-    return generator.random(2 * PERIOD) if uniform else generator.standard_normal(2 * PERIOD)
-
-
 @functools.lru_cache(maxsize=32)  # the tuner dry-runs a case once for each candidate
 def _block(size: int, dtype: DType, uniform: bool, scale: float, shift: float, seed: int) -> NDArray[Any]:
-    start = int(np.random.default_rng(seed).integers(PERIOD))
-    values = shift + scale * _draws(uniform)[start : start + size]
+    generator = np.random.default_rng(seed)
+    values = shift + scale * (generator.random(size) if uniform else generator.standard_normal(size))
     return (np.floor(values) if dtype.kind in "iub" else values).astype(dtype)
 
 

@@ -68,10 +68,3 @@ def large_copy() -> tuple[Callable[[], None], int]:
             checked(cu.cuMemcpyDtoDAsync(target._address, source._address, nbytes, cu.CU_STREAM_LEGACY))
 
     return copy, 2 * nbytes
-
-
-def clock_rate() -> float:
-    """The multiprocessors' full clock in Hz, for a computed limit."""
-    from numbakern.runtime.cuda import driver
-
-    return driver.attribute(backends.device().index, "CLOCK_RATE") * 1e3

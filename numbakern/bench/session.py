@@ -20,7 +20,17 @@ from numbakern.bench.runner import RunOptions
 from numbakern.bench.worker import Worker, WorkerLost
 from numbakern.runtime import backends
 
-_PACKAGES = ("numpy", "numba-cuda", "torch", "cupy-cuda12x", "cupy-cuda13x", "fla-core", "transformers")
+_PACKAGES = (
+    "numpy",
+    "numba-cuda",
+    "torch",
+    "cupy-cuda12x",
+    "cupy-cuda13x",
+    "fla-core",
+    "flashinfer-python",
+    "nvidia-cudnn-frontend",
+    "transformers",
+)
 
 
 def present_card() -> Hardware | None:

@@ -116,7 +116,7 @@ class State:
     def limit_in_cycles(self, name: str, cycles: float) -> None:
         """A `limit` in cycles of the card's full clock."""
         if backends.backend() == "cuda":
-            self.limit(name, cycles / peers.clock_rate())
+            self.limit(name, cycles / self.hardware.clock)
 
     def _add(self, peer: Peer) -> None:
         self._require_unexecuted(f"the peer {peer.name}")

@@ -1,5 +1,6 @@
-"""Attention's forward pass and decoding, in bfloat16, beside PyTorch's fused back ends."""
+"""Attention's forward pass and decoding, in bfloat16, beside PyTorch's fused back ends and FlashInfer."""
 
+import functools
 import random
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import numbakern as nk
 from numbakern.base.dtypes import FP8_E4M3
 from numbakern.bench import State, Target, benchmark
 from numbakern.bench.inputs import log_uniform
+from numbakern.bench.peers import to_torch
 
 _TOKENS, _MODEL_WIDTH = 16384, 2048
 _HEADS, _KV_HEADS, _DEPTH, _PAGE_SIZE = 32, 8, 128, 16
@@ -20,7 +22,9 @@ _TOLERANCE = 5e-3
 _CHECKED_QUERIES = 16
 
 
-def _add_peers(state: State, q: nk.Array, k: nk.Array, v: nk.Array, *, causal: bool = False) -> None:
+def _add_peers(
+    state: State, q: nk.Array, k: nk.Array, v: nk.Array, *, causal: bool = False, cudnn: bool = True
+) -> None:
     def on(backend: str) -> Callable[..., Any]:
         def attend(torch: Any, q: Any, k: Any, v: Any) -> Any:
             with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, backend)):
@@ -29,7 +33,8 @@ def _add_peers(state: State, q: nk.Array, k: nk.Array, v: nk.Array, *, causal: b
 
         return attend
 
-    state.torch_peer("cuDNN", on("CUDNN_ATTENTION"), q, k, v, tolerance=_TOLERANCE)
+    if cudnn:
+        state.torch_peer("cuDNN", on("CUDNN_ATTENTION"), q, k, v, tolerance=_TOLERANCE)
     state.torch_peer("FlashAttention-2", on("FLASH_ATTENTION"), q, k, v)
 
 
@@ -48,12 +53,20 @@ def check_last_queries(
     state.check(pair, tolerance)
 
 
-def _prefill(state: State, shape: tuple[int, int, int, int], causal: bool) -> list[nk.Array]:
+def _flash_attention_3(q: nk.Array, k: nk.Array, v: nk.Array, causal: bool, flashinfer: Any) -> Callable[[], Any]:
+    """It takes one sequence, with tokens first, so the batch becomes more heads."""
+    arrays = [to_torch(x).flatten(0, 1).transpose(0, 1).contiguous() for x in (q, k, v)]
+    return lambda: flashinfer.single_prefill_with_kv_cache(*arrays, causal=causal, backend="fa3")
+
+
+def prefill(state: State, shape: tuple[int, ...], causal: bool, *, cudnn: bool = True) -> list[nk.Array]:
     batch, heads, length, depth = shape
     q, k, v = (state.normal(shape, nk.bfloat16) for _ in range(3))
     state.flops = (2 if causal else 4) * batch * heads * length**2 * depth
     state.bytes = 4 * q.nbytes
-    _add_peers(state, q, k, v, causal=causal)
+    _add_peers(state, q, k, v, causal=causal, cudnn=cudnn)
+    if cudnn and depth == _DEPTH:  # FlashInfer takes minutes to build each head size
+        state.peer("FlashInfer FA3", functools.partial(_flash_attention_3, q, k, v, causal), needs="flashinfer")
     check_last_queries(state, q, k, v, causal=causal)
     return [q, k, v]
 
@@ -64,11 +77,11 @@ def _prefill(state: State, shape: tuple[int, int, int, int], causal: bool) -> li
 )
 def forward(state: State) -> None:
     depth, length, causal = state["head_size"], state["length"], state["causal"]
-    q, k, v = _prefill(state, (max(_TOKENS // length, 1), _MODEL_WIDTH // depth, length, depth), causal)
+    q, k, v = prefill(state, (max(_TOKENS // length, 1), _MODEL_WIDTH // depth, length, depth), causal)
     state.exec(lambda launch: nk.scaled_dot_product_attention(q, k, v, causal=causal))
 
 
-def _random_shape(seed: int) -> str:
+def random_shape(seed: int) -> str:
     """Batch, heads, length and head size: any length from 256 to 16384, and about 2048 to 32768 tokens."""
     draw = random.Random(seed)
     length, tokens, heads = log_uniform(draw, 256, 16384), log_uniform(draw, 2048, 32768), log_uniform(draw, 4, 48)
@@ -76,22 +89,26 @@ def _random_shape(seed: int) -> str:
     return f"{max(round(tokens / length), 1)}x{heads}x{length}x{depth}" + ":causal" * (seed % 2)
 
 
+def parsed(shape: str) -> tuple[tuple[int, ...], bool]:
+    extents, _, causal = shape.partition(":")
+    return tuple(map(int, extents.split("x"))), bool(causal)
+
+
 @benchmark(
-    axes={"shape": map(_random_shape, range(20))},
+    axes={"shape": map(random_shape, range(20))},
     target=Target("Attention forward, random shapes", floor=0.92, goal=1.1, worst=(0.75, 0.75)),
     tunable=False,
 )
 def random_shapes(state: State) -> None:
-    extents, _, causal = state["shape"].partition(":")
-    batch, heads, length, depth = map(int, extents.split("x"))
-    q, k, v = _prefill(state, (batch, heads, length, depth), bool(causal))
-    state.exec(lambda launch: nk.scaled_dot_product_attention(q, k, v, causal=bool(causal)))
+    shape, causal = parsed(state["shape"])
+    q, k, v = prefill(state, shape, causal)
+    state.exec(lambda launch: nk.scaled_dot_product_attention(q, k, v, causal=causal))
 
 
 @benchmark(axes={"length": [131072]})
 def long_context(state: State) -> None:
     """Four causal heads, whose scores alone would take 128 GiB."""
-    q, k, v = _prefill(state, (1, 4, state["length"], _DEPTH), causal=True)
+    q, k, v = prefill(state, (1, 4, state["length"], _DEPTH), causal=True)
     state.exec(lambda launch: nk.scaled_dot_product_attention(q, k, v, causal=True), batched=False)
 
 

@@ -17,7 +17,7 @@ _FLOAT32_TOLERANCE = 1.5e-6
 _CHECKED_QUERIES = 16
 
 
-def _add_peers(state: State, arrays: list[nk.Array], causal: bool) -> None:
+def _add_peers(state: State, arrays: list[nk.Array], causal: bool, cudnn: bool) -> None:
     def on(backend: str) -> Callable[[Any], Callable[[], Any]]:
         def make(torch: Any) -> Callable[[], Any]:
             *inputs, dy = map(to_torch, arrays)
@@ -31,7 +31,8 @@ def _add_peers(state: State, arrays: list[nk.Array], causal: bool) -> None:
     if arrays[0].dtype == np.float32:
         state.peer("PyTorch efficient", on("EFFICIENT_ATTENTION"), needs="torch")
     else:
-        state.peer("cuDNN", on("CUDNN_ATTENTION"), needs="torch", tolerance=_TOLERANCE)
+        if cudnn:
+            state.peer("cuDNN", on("CUDNN_ATTENTION"), needs="torch", tolerance=_TOLERANCE)
         state.peer("FlashAttention-2", on("FLASH_ATTENTION"), needs="torch")
 
 
@@ -49,16 +50,23 @@ def _check_last_queries(state: State, arrays: list[nk.Array], causal: bool) -> N
     state.check(pair, _FLOAT32_TOLERANCE if arrays[0].dtype == np.float32 else _TOLERANCE)
 
 
-def _time(state: State, *, deterministic: bool, dtype: Any = nk.bfloat16, tokens: int = _TOKENS) -> None:
-    depth, length, causal = state["head_size"], state["length"], state["causal"]
-    batch, heads = max(tokens // length, 1), _MODEL_WIDTH // depth
-    q, k, v, dy = arrays = [state.normal((batch, heads, length, depth), dtype) for _ in range(4)]
-    state.flops = (5 if causal else 10) * batch * heads * length**2 * depth
-    state.bytes = 8 * q.nbytes
-    _add_peers(state, arrays, causal)
+def backward(
+    state: State, shape: tuple[int, ...], causal: bool, dtype: Any = nk.bfloat16, *, cudnn: bool = True, **settings: Any
+) -> Callable[[], Any]:
+    """Our call, once the case has its peers and its check."""
+    q, k, v, dy = arrays = [state.normal(shape, dtype) for _ in range(4)]
+    state.flops, state.bytes = (5 if causal else 10) * q.size * shape[2], 8 * q.nbytes
+    _add_peers(state, arrays, causal, cudnn)
     _check_last_queries(state, arrays, causal)
     pullback = nk.vjp(nk.scaled_dot_product_attention, q, k, v, causal=causal)[1]
-    state.exec(lambda launch: tuple(pullback(dy, deterministic=deterministic).values()))
+    return lambda: tuple(pullback(dy, **settings).values())
+
+
+def _time(state: State, *, deterministic: bool, dtype: Any = nk.bfloat16, tokens: int = _TOKENS) -> None:
+    depth, length = state["head_size"], state["length"]
+    shape = max(tokens // length, 1), _MODEL_WIDTH // depth, length, depth
+    call = backward(state, shape, state["causal"], dtype, deterministic=deterministic)
+    state.exec(lambda launch: call())
 
 
 @benchmark(axes=_AXES, target=Target("Attention backward", floor=0.75, goal=1.05))
@@ -67,7 +75,7 @@ def unordered(state: State) -> None:
     _time(state, deterministic=False)
 
 
-@benchmark(axes=_AXES)
+@benchmark(axes=_AXES, target=Target("Attention backward, deterministic", floor=1, goal=1.2, worst=(1, 1.2)))
 def deterministic(state: State) -> None:
     """The default, which repeats its bits, beside peers that do not."""
     _time(state, deterministic=True)

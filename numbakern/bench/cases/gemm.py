@@ -36,9 +36,9 @@ _TOLERANCES = {"bfloat16": 4e-3, "float16": 5e-4, "float32": 4e-6, "float64": 1e
 _CHECKED_LINES = 24
 
 
-def _operands(state: State, dtype: Any) -> tuple[nk.Array, nk.Array]:
+def _operands(state: State, dtype: Any, shape: str = "") -> tuple[nk.Array, nk.Array]:
     """(..., M, K) and (..., K, N), whose product has entries of about 1."""
-    shape, _, layout = state["shape"].partition(":")
+    shape, _, layout = (shape or state["shape"]).partition(":")
     *batch, m, n, k = map(int, shape.split("x"))
     if layout not in ("", "a@b", "a.T@b"):
         raise ValueError(f"the layout is {layout!r}; expected a@b or a.T@b")
@@ -88,13 +88,23 @@ def _cublas(state: State, a: nk.Array, b: nk.Array, *, tf32: bool = False) -> No
     state.torch_peer(f"cuBLAS {'tf32' if tf32 else a.dtype.name}", product, a, b)
 
 
+def beside_cublas(state: State, dtype: str, shape: str = "", precision: str = "highest") -> tuple[nk.Array, nk.Array]:
+    """The operands of a product, with its peer and its check."""
+    a, b = _operands(state, dtype, shape)
+    _cublas(state, a, b, tf32=precision == "tf32")
+    _check_product(state, a, b, _TOLERANCES[dtype if precision == "highest" else precision])
+    return a, b
+
+
+def _plain(state: State, dtype: str, precision: str = "highest") -> None:
+    a, b = beside_cublas(state, dtype, precision=precision)
+    state.exec(lambda launch: nk.matmul(a, b, precision=precision))
+
+
 @benchmark(axes={"dtype": ["bfloat16", "float16"], "shape": GEMM_SET})
 def half(state: State) -> None:
     state.target = Target(f"{state['dtype']} GEMM", floor=0.95, goal=1.05, worst=(0.75, 0.95))
-    a, b = _operands(state, state["dtype"])
-    _cublas(state, a, b)
-    _check_product(state, a, b, _TOLERANCES[state["dtype"]])
-    state.exec(lambda launch: nk.matmul(a, b))
+    _plain(state, state["dtype"])
 
 
 def _random_shape(seed: int) -> str:
@@ -105,15 +115,12 @@ def _random_shape(seed: int) -> str:
 
 
 @benchmark(
-    axes={"shape": map(_random_shape, range(20))},
-    target=Target("bfloat16 GEMM, random shapes", floor=0.95, goal=1.05, worst=(0.75, 0.95)),
+    axes={"shape": map(_random_shape, range(100))},
+    target=Target("bfloat16 GEMM, random shapes", floor=1, goal=1.05, worst=(0.88, 0.95)),
     tunable=False,
 )
 def random_shapes(state: State) -> None:
-    a, b = _operands(state, "bfloat16")
-    _cublas(state, a, b)
-    _check_product(state, a, b, _TOLERANCES["bfloat16"])
-    state.exec(lambda launch: nk.matmul(a, b))
+    _plain(state, "bfloat16")
 
 
 @benchmark(axes={"shape": ["4096x14336x4096", "8192x1536x384"]})
@@ -134,13 +141,6 @@ def linear(state: State) -> None:
     state.torch_peer("PyTorch eager", eager, x, weight, bias, residual)
     _check_product(state, x, b, _TOLERANCES["bfloat16"], finish)
     state.exec(lambda launch: nk.linear(x, weight, bias, activation="gelu", residual=residual))
-
-
-def _plain(state: State, dtype: str, precision: str = "highest") -> None:
-    a, b = _operands(state, dtype)
-    _cublas(state, a, b, tf32=precision == "tf32")
-    _check_product(state, a, b, _TOLERANCES[dtype if precision == "highest" else precision])
-    state.exec(lambda launch: nk.matmul(a, b, precision=precision))
 
 
 @benchmark(axes={"shape": [CUBE, "8192x8192x8192:a@b", "2048x2048x2048:a@b", "2048x2048x1024"]})

@@ -21,7 +21,7 @@ def _host_target(name: str) -> Target:
     return Target(f"Host time of a small {name}", floor=0.8, goal=1.0)
 
 
-def _check(state: State, op: Callable[..., Any], *arrays: nk.Array, tolerance: float = _HALF_ERROR) -> None:
+def check_rows(state: State, op: Callable[..., Any], *arrays: nk.Array, tolerance: float = _HALF_ERROR) -> None:
     """Some rows, against the `numpy` back end in float64. Operands with one axis are shared by the rows."""
     count = len(arrays[0])
     rows = slice(None, None, -max(count // _CHECKED, 1))
@@ -44,7 +44,7 @@ def _rowwise(
     state.bytes = int(traffic * arrays[0].nbytes)
     state.copy_peer()
     state.torch_peer("PyTorch", lambda torch, *tensors: eager(torch.nn.functional, *tensors), *arrays, counts=False)
-    _check(state, op, *arrays)
+    check_rows(state, op, *arrays)
     state.exec(lambda launch: op(*arrays))
 
 
@@ -67,7 +67,7 @@ def gated_rms_norm(state: State) -> None:
     arrays = [state.normal(extents, nk.bfloat16) for extents in (shape, shape, shape[-1])]
     state.bytes = 3 * arrays[0].nbytes
     state.copy_peer()
-    _check(state, fused, *arrays)
+    check_rows(state, fused, *arrays)
     state.exec(lambda launch: fused(*arrays))
 
 
@@ -80,7 +80,7 @@ def add_rms_norm(state: State) -> None:
     arrays = [state.normal(extents, nk.bfloat16) for extents in (shape, shape, shape[-1])]
     state.bytes = 4 * arrays[0].nbytes
     state.copy_peer()
-    _check(state, fused, *arrays)
+    check_rows(state, fused, *arrays)
     state.exec(lambda launch: fused(*arrays))
 
 
@@ -108,7 +108,7 @@ def sum_along(state: State) -> None:
     x, axis = state.normal(state.extents(), np.float32), int(state["axis"])
     state.bytes = x.nbytes
     state.torch_peer("PyTorch", lambda torch, x: x.sum(axis), x)
-    _check(state, lambda lines: nk.sum(lines, 1), x if axis else x.T, tolerance=_SUM_ERROR)
+    check_rows(state, lambda lines: nk.sum(lines, 1), x if axis else x.T, tolerance=_SUM_ERROR)
     state.exec(lambda launch: nk.sum(x, axis))
 
 
@@ -117,7 +117,7 @@ def topk(state: State) -> None:
     x, k = state.normal(state.extents(), nk.bfloat16), int(state["k"])
     state.bytes = x.nbytes
     state.torch_peer("PyTorch", lambda torch, x: x.topk(k).values, x)
-    _check(state, lambda rows: nk.topk(rows, k).values, x, tolerance=0)
+    check_rows(state, lambda rows: nk.topk(rows, k).values, x, tolerance=0)
     state.exec(lambda launch: nk.topk(x, k).values)
 
 
@@ -125,7 +125,7 @@ def topk(state: State) -> None:
 def host_time_softmax(state: State) -> None:
     x = state.normal(state.extents(), np.float32)
     state.torch_peer("PyTorch", lambda torch, x: torch.softmax(x, -1), x)
-    _check(state, nk.softmax, x, tolerance=_SUM_ERROR)
+    check_rows(state, nk.softmax, x, tolerance=_SUM_ERROR)
     state.exec(lambda launch: nk.softmax(x), mode="host")
 
 
@@ -134,5 +134,5 @@ def host_time_rms_norm(state: State) -> None:
     rows, width = state.extents()
     x, weight = state.normal((rows, width), np.float32), state.normal(width, np.float32)
     state.torch_peer("PyTorch", lambda torch, x, weight: torch.rms_norm(x, (width,), weight, 1e-6), x, weight)
-    _check(state, nk.rms_norm, x, weight, tolerance=_SUM_ERROR)
+    check_rows(state, nk.rms_norm, x, weight, tolerance=_SUM_ERROR)
     state.exec(lambda launch: nk.rms_norm(x, weight), mode="host")

@@ -11,7 +11,7 @@ from numbakern.bench import State, Target, benchmark
 from numbakern.bench.cases import recurrences as forward
 from numbakern.bench.cases.recurrences import DELTA, MAMBA, RWKV
 
-_TARGET = Target("Scans' backward", floor=0.2, goal=0.4)
+_TARGET = Target("Recurrences' backward", floor=0.28, goal=0.4)
 _TOLERANCES = {"bfloat16": 2e-2, "float32": 1e-5}
 """A decay's gradient is the difference of two sums, each with the rounding error of a forward pass."""
 _CHECKED = 160

@@ -113,6 +113,16 @@ def mamba3(state: State) -> None:
 @benchmark(axes={"shape": [DELTA]}, target=Target("Gated delta rule", floor=1.0, goal=2))
 def gated_delta_rule(state: State) -> None:
     arguments = delta_inputs(state)
+
+    def cudnn(torch: Any, ops: Any) -> Callable[[], Any]:
+        """It takes packed sequences."""
+        (batch, length), packed = arguments[0].shape[:2], [to_torch(x).flatten(0, 1) for x in arguments]
+        starts = torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device="cuda")
+        return lambda: ops.gated_delta_net(*packed, starts, plan_name="gdn_hopper_cuda")[0].unflatten(
+            0, (batch, length)
+        )
+
+    state.peer("cuDNN", cudnn, needs=("torch", "cudnn.linear_attention.ops"), tolerance=_PEER_TOLERANCE)
     _fla_peer(state, "gated_delta_rule", lambda: arguments)
     _run(state, nk.gated_delta_rule, arguments)
 
