@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
+from numbakern.bench.peers import to_torch
 from numbakern.runtime.cuda import driver
 from tests.hardening.catalogue import SIZES, each_op, has_out, leaves, mapped, resident, same_bits
 
@@ -34,7 +35,7 @@ def usual_result(op):
 
 
 def tensors(torch, arrays):
-    return {name: torch.from_numpy(x).cuda() for name, x in arrays.items()}
+    return {name: to_torch(nk.asarray(x)).clone() for name, x in arrays.items()}
 
 
 @each_op()
@@ -105,7 +106,7 @@ def test_offsets_beyond_32_bits(op, far_rows):
     want = op.oracle(op.inputs(F16))
     arrays |= {name: spread(x) for name, x in arrays.items() if op.arrays[name].axes[0] == "B"}
     op.assert_close(result := op(arrays), want, F16)
-    if has_out(op):
+    if has_out(op) and op.result[0] == "B":
         assert same_bits(op(arrays, out=mapped(lambda x: spread(np.zeros_like(x)), result)), result)
 
 
