@@ -14,7 +14,6 @@ import numbakern.numpy_api  # it gives Array the rest of its methods
 project = "numbakern"
 release = numbakern.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
-exclude_patterns = ["performance-scans.md"]
 
 html_theme = "furo"
 html_title = f"numbakern {release}"

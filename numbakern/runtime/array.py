@@ -25,8 +25,7 @@ Signature = tuple[Shape, Shape, DType, int]
 class Array(Strided):
     """An array on the GPU, or in the memory of another back end. Make one with `nk.asarray` or `nk.empty`.
 
-    Views share memory, as NumPy's do, and `strides` are in bytes. The methods that run kernels are added by the
-    layers above, through `register`.
+    Views share memory, as NumPy's do, and `strides` are in bytes.
 
     A result with no axes, such as `x.sum()` or `x[0]`, stands for NumPy's scalar: `total += 1` makes a new one, and it
     hashes by its value. An array with no axes that was created or is a view is written in place, as any other.
