@@ -535,8 +535,8 @@ def test_few_rows_make_no_dense_copy(rng, hardware, dtype):
 @pytest.mark.parametrize(("dtype", "m", "fused"), [(BF16, 400, "decoding_mma"), (F32, 100, "decoding_gemv")])
 def test_a_card_with_slower_memory_dequantizes_in_registers_for_more_rows(rng, dtype, m, fused):
     x, weight = np.empty((m, 512), dtype), quantized(rng, (2048, 512), "int4", 128)
-    for hardware, kernel in ((RTX_4090, fused), (A100, "dequantized")):
-        with options.override(hardware=hardware):
+    for card, kernel in ((RTX_4090, fused), (A100, "dequantized")):
+        with options.override(hardware=card):
             assert nk.explain(nk.linear, x, weight).kernel == kernel
 
 
