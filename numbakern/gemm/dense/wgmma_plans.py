@@ -253,8 +253,9 @@ def _swapped_tiles(problem: Problem) -> Iterator[WgmmaConfig]:
         for block_m, (consumers, widest) in _SWAPPED_TILES.items():
             fewest = ceil_div(problem.m, widest)
             exact = (ceil_div(problem.m, count) for count in range(fewest, 3 * fewest + 3))
-            widths = {round_up(n, 16 if 8 < n < 64 else 8) for n in exact}  # so that short lengths share kernels
-            tiles = tuple(WgmmaConfig(block_m, n, consumers, swapped=True) for n in sorted(widths))
+            # Integer wgmma has only every other width. Short lengths take those too, so that they share kernels.
+            widths = {round_up(n, 16 if n > 8 and (n < 64 or problem.dtype == dtypes.INT8) else 8) for n in exact}
+            tiles = tuple(WgmmaConfig(block_m, n, consumers, swapped=True) for n in sorted(widths) if n <= widest)
             yield from _clustered(tiles, (1, 1), (1, 2), (1, 4))
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import numbakern as nk
 from numbakern.base import options
+from numbakern.base.hardware import H100
 from numbakern.call.explain import program_of
 from numbakern.gemm.dense.plans import GemvConfig, MmaConfig, SimtConfig
 from numbakern.gemm.dense.wgmma_plans import WgmmaConfig
@@ -86,6 +87,21 @@ def test_the_epilogue_after_a_swap_or_a_sum_in_a_cluster(backend, rng, config):
         with options.override(kernel="wgmma", config=config), guarded((m, n), BF16) as out:
             nk.linear(x, weight, bias, activation="relu", residual=residual, out=out)
         assert_close(out, np.maximum(wide(x) @ wide(weight).T + wide(bias), 0) + wide(residual), bound(BF16, k))
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=exhaustive) for seed in range(1, 48))])
+def test_swaps_and_sums_in_clusters_that_the_model_offers(backend, seed):
+    skip_unless_hopper()
+    rng, dtype = np.random.default_rng(seed), (np.int8, BF16, F32, F16)[seed % 4]
+    (m, n), k, layout = rng.integers(9, 340, 2).tolist(), int(rng.integers(1100, 1400)), ("kk", "kn", "mn")[seed % 3]
+    a, b = operands(rng, dtype, m, n, k, layout, batch=(2,) * (seed % 5 == 4))
+    precision = "tf32" if dtype == F32 else "highest"
+    with options.override(kernel="wgmma"):
+        choice = program_of(nk.matmul, (a, b), {"precision": precision}, H100).choices[-1]
+    offered = list(choice.kernel.valid(choice.problem, H100))
+    for kind in ([each for each in offered if each.swapped], [each for each in offered if each.sums_in_cluster]):
+        if kind:
+            check("wgmma", kind[rng.integers(len(kind))], a, b, precision)
 
 
 def test_a_single_row_is_not_stored_past_its_end(backend, rng):

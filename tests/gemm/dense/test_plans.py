@@ -86,6 +86,12 @@ def test_every_candidate_fits_shared_memory(hardware, dtype):
             assert max(launch.geometry.shared_bytes for launch in launches) <= hardware.shared_per_block
 
 
+def test_int8_tiles_have_only_the_widths_of_integer_wgmma():
+    for m in (24, 100, 168, 777, 4096):
+        choice = program_of(nk.matmul, pair(np.int8, m, 4096, 4096), {}, H100).choices[0]
+        assert all(each.block_n == 8 or each.block_n % 16 == 0 for each in choice.kernel.valid(choice.problem, H100))
+
+
 def test_lengths_share_a_few_kernels():
     programs = [program_of(nk.matmul, pair(BF16, m, 1024, 1024), {}, H100) for m in range(1, 301)]
     assert len({launch.source for program in programs for launch in program.launches}) <= 8
