@@ -78,9 +78,10 @@ class MmaSweep:
     def layout(self, traits: Traits) -> SharedLayout:
         qk, dov, columns = tight_pitch(traits.head_dim, 2), tight_pitch(traits.head_dim_v, 2), self.columns
         resident = {"resident_qk": self.rows * qk, "resident_dov": self.rows * dov}
-        buffers = 1 if self.wanted == "q" else 2
-        streamed = {"streamed_qk": Repeated(buffers, columns * qk), "streamed_dov": columns * dov}
-        mainloop = SharedLayout(**resident, **streamed, statistics=4 * PLANES * columns)
+        buffers = Repeated(1 if self.wanted == "q" else 2, columns * qk)
+        mainloop = SharedLayout(
+            **resident, streamed_qk=buffers, streamed_dov=columns * dov, statistics=4 * PLANES * columns
+        )
         return Union(mainloop=mainloop, store=Repeated(self.warps, STORE_BYTES))
 
 
