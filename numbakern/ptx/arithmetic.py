@@ -99,6 +99,9 @@ opaque: Callable[[int], int] = instruction("mov.b64 $0, $1;", "l", "l")
 opaque_word: Callable[[int], int] = instruction("mov.b32 $0, $1;", "i", "i", pure=True)
 """An int32 whose bits NVVM cannot see. It would merge a constant into them, which then is no instruction's offset."""
 
+opaque_float: Callable[[float], float] = instruction("mov.f32 $0, $1;", "f", "f", pure=True)
+"""A float32 that NVVM must hold as one. It would keep a float that is only stored in an integer register."""
+
 
 HIGH_WORD_OF_2_TO_52 = u32(0x43300000)
 

@@ -15,8 +15,17 @@ def compiled(hardware, op, *args, **kwargs):
         assert (resources.spilled_bytes, resources.stack_bytes, resources.warnings) == (0, 0, ()), binary.name
         assert launch.geometry.shared_bytes + resources.static_shared_bytes <= hardware.shared_per_block
         assert resources.registers * x * y * z <= 65536
+        assert not copies_accumulators_in_flight(binary), binary.name
         binaries.append(binary)
     return binaries
+
+
+def copies_accumulators_in_flight(binary):
+    """Whether a wgmma's floats go to integer registers before its group is committed, which ptxas may get wrong."""
+    groups = re.findall(r"wgmma\.fence.*?wgmma\.commit_group", binary.ptx, re.DOTALL)
+    accumulators = ({*re.findall(r"%f\d+", "".join(re.findall(r"mma_async\S* \{(.*?)\}", group)))} for group in groups)
+    moved = (re.findall(r"mov\.b32\s+%r\d+, (%f\d+)", group) for group in groups)
+    return any(floats.intersection(sources) for floats, sources in zip(accumulators, moved, strict=True))
 
 
 def float64_arithmetic(binary):

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from numbakern.base.dtypes import DType
+from numbakern.base.dtypes import FLOAT32, DType
 from numbakern.compiler.language import (
     Registers,
     Static,
     at,
     device,
+    f32,
     i32,
     part,
     registers,
@@ -18,7 +19,7 @@ from numbakern.compiler.language import (
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueConfig, EpilogueParams
 from numbakern.ptx import sync
-from numbakern.ptx.arithmetic import divide, opaque
+from numbakern.ptx.arithmetic import divide, opaque, opaque_float
 from numbakern.ptx.warp import LANES, WARPGROUP, lane, movmatrix, shfl, warp
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, quad_lane
 from numbakern.tiles.elements import Elements, fill
@@ -28,6 +29,30 @@ Origin = tuple[int, int, int]
 """The matrix, row and column of the result at which a warp's tile, or one of its subtiles, starts."""
 
 _shfl_bfly = shfl("bfly", 1)
+
+
+@dataclass(frozen=True)
+class AccumulatorStore(Static):
+    """Stores `elements` straight from an accumulator of `dtype`.
+
+    Were a float stored as it is, NVVM would carry the accumulator through the mainloop as integers. ptxas then either
+    serializes the wgmmas, or copies registers that they are still writing.
+    """
+
+    elements: Elements
+    dtype: DType
+
+    @device
+    def store(self, address: int, acc: Registers) -> None:
+        values = registers(self.elements.count, f32) if self._floats else acc
+        if self._floats:
+            for i in unrolled(self.elements.count):
+                values[i] = opaque_float(acc[i])
+        self.elements.store(address, values)
+
+    @property
+    def _floats(self) -> bool:
+        return bool(self.dtype == FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -170,7 +195,7 @@ class SwappedEpilogue(Static):
             slot = self.C.row_slot(i)
             down, across = 8 * (slot & 1) + self.C.row_step * (slot >> 1), self.C.column_offset(self.C.column_slot(i))
             address, inside = (
-                first + across * out.result.strides[2] + down * self._one.size,
+                first + across * out.result.strides[2] + down * self._one.elements.size,
                 (down < rows) & (across < columns),
             )
             if not self._in_vectors:
@@ -194,8 +219,8 @@ class SwappedEpilogue(Static):
         return Epilogue(self.config, 1)
 
     @property
-    def _one(self) -> Elements:
-        return Elements(self.config.dtype)
+    def _one(self) -> AccumulatorStore:
+        return AccumulatorStore(Elements(self.config.dtype), self.config.accumulator)
 
     @property
     def _four(self) -> Elements:
@@ -219,7 +244,7 @@ class ClusterSum(Static):
         mine = i32(buffer + (warp() * self.count // 4 * LANES + lane()) * self._own.nbytes)
         sync.bar_sync(1, self.consumers * WARPGROUP)
         for i in unrolled(self.count // 4):
-            self._own.store(mine + i * LANES * self._own.nbytes, part(acc, 4 * i))
+            self._published.store(mine + i * LANES * self._own.nbytes, part(acc, 4 * i))
         sync.cluster_sync()
 
         sums_here, partial = divide(warp(), splits)[1] == sync.cluster_rank(), registers(4, self._own.value)
@@ -237,6 +262,10 @@ class ClusterSum(Static):
     @property
     def _own(self) -> Elements:
         return Elements(self.dtype, 4, "shared")
+
+    @property
+    def _published(self) -> AccumulatorStore:
+        return AccumulatorStore(self._own, self.dtype)
 
     @property
     def _remote(self) -> Elements:

@@ -7,6 +7,7 @@ import numbakern as nk
 from numbakern.base import options
 from numbakern.base.hardware import A100, B200, H100, KNOWN, RTX_4090, RTX_5090, T4
 from numbakern.call.explain import program_of
+from numbakern.gemm.dense.wgmma_plans import WgmmaConfig
 from tests.support.compiling import compiled, float64_arithmetic
 
 BF16, F16, F32, F64 = nk.bfloat16, np.float16, np.float32, np.float64
@@ -90,6 +91,18 @@ def test_int8_tiles_have_only_the_widths_of_integer_wgmma():
     for m in (24, 100, 168, 777, 4096):
         choice = program_of(nk.matmul, pair(np.int8, m, 4096, 4096), {}, H100).choices[0]
         assert all(each.block_n == 8 or each.block_n % 16 == 0 for each in choice.kernel.valid(choice.problem, H100))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "config"),
+    [
+        (F32, WgmmaConfig(256, 88, splits=4, swapped=True, sums_in_cluster=True)),
+        (BF16, WgmmaConfig(64, 24, consumers=1, splits=2, swapped=True)),
+    ],
+)
+def test_an_accumulator_that_is_stored_as_it_is_stays_in_float_registers(dtype, config):
+    with options.override(kernel="wgmma", config=config):
+        assert compiled(H100, nk.matmul, *pair(dtype, 176, 304, 1024), precision="tf32" if dtype == F32 else "highest")
 
 
 def test_lengths_share_a_few_kernels():
