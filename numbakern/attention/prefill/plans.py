@@ -398,8 +398,12 @@ def _splits(problem: Problem, block_m: int, wave: int) -> int:
 
 
 def fills_multiprocessor(tile: Any, traits: Traits, hardware: Hardware) -> bool:
-    """Whether shared memory has room for the eight warps of an `mma.sync` tile that keep the tensor cores busy."""
-    return bool(hardware.blocks_per_sm(tile.threads, tile.layout(traits).nbytes) * tile.threads >= 8 * 32)
+    """Whether shared memory has room for enough warps of an `mma.sync` tile to keep the tensor cores busy.
+
+    Fast ones need two warps each, so that one multiplies while the other is in its softmax.
+    """
+    warps = 8 if hardware.rates.half >= 1024 else 4
+    return bool(hardware.blocks_per_sm(tile.threads, tile.layout(traits).nbytes) * tile.threads >= 32 * warps)
 
 
 class Mma(SplitKV[MmaConfig]):

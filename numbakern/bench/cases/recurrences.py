@@ -115,12 +115,11 @@ def gated_delta_rule(state: State) -> None:
     arguments = delta_inputs(state)
 
     def cudnn(torch: Any, ops: Any) -> Callable[[], Any]:
-        """It takes packed sequences."""
-        (batch, length), packed = arguments[0].shape[:2], [to_torch(x).flatten(0, 1) for x in arguments]
+        """It takes packed sequences, and both gates in float32."""
+        shape, packed = arguments[0].shape[:2], [to_torch(x).flatten(0, 1) for x in arguments]
+        (batch, length), packed[3:] = shape, [gate.float() for gate in packed[3:]]
         starts = torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device="cuda")
-        return lambda: ops.gated_delta_net(*packed, starts, plan_name="gdn_hopper_cuda")[0].unflatten(
-            0, (batch, length)
-        )
+        return lambda: ops.gated_delta_net(*packed, starts, plan_name="gdn_hopper_cuda")[0].unflatten(0, shape)
 
     state.peer("cuDNN", cudnn, needs=("torch", "cudnn.linear_attention.ops"), tolerance=_PEER_TOLERANCE)
     _fla_peer(state, "gated_delta_rule", lambda: arguments)

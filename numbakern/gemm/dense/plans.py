@@ -347,6 +347,7 @@ class Mma(DenseKernel[MmaConfig]):
         rates, size = hardware.rates, problem.dtype.itemsize
         rate = rates.float64 if size == 8 else rates.int8 if problem.dtype == INT8 else 2 * rates.half / size
         rate *= 0.75 if hardware.hopper and size < 8 else 1  # the rest of its peak needs wgmma
+        rate *= 0.9 if config.stages == 2 else 1  # a load then has less than one K tile's time to arrive
         return _tiled_cycles(problem, hardware, config, self.tile_shape(problem, config)[2], rate, 150)
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[MmaConfig]:

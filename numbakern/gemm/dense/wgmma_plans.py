@@ -167,9 +167,8 @@ def _wgmma_cycles(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> 
     loads = busy * requests + 1.2 * (min(block_m, m) + block_n)
     tensor_cores = area / 32.2 * (1 - 0.142 * (1 - busy))  # idle multiprocessors leave power for a higher clock
     k_tile = _slowest(tensor_cores, block_m + area / 64, loads) + 41
-    mainloop = (
-        ceil_div(k_bytes, WGMMA_BLOCK_K_BYTES * config.splits) * k_tile * _COUPLING[config.cluster_m, config.cluster_n]
-    )
+    coupling = 1 if problem.promotes else _COUPLING[config.cluster_m, config.cluster_n]  # promotion hides the waits
+    mainloop = ceil_div(k_bytes, WGMMA_BLOCK_K_BYTES * config.splits) * k_tile * coupling
 
     size = 4 if staged else problem.epilogue.dtype.itemsize
     terms = 0.062 * (problem.epilogue.activation is not None) + 0.072 * (problem.epilogue.residual is not None)

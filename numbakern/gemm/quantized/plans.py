@@ -443,7 +443,7 @@ class DequantMma(Kernel[Problem, MmaConfig]):
             warps = config.warps_n * config.warps_k
             each, resident = ceil_div(blocks, hardware.multiprocessors), config.max_warps // warps
             turns = max(ceil_div(min(each, resident) * warps, 4), 1.5) * max(each / resident, 1)
-            return (k_tiles + 2) * (k_tile * turns + 20 * each * warps)
+            return (k_tiles + 2) * (k_tile * turns + 40 * each * warps)
 
         return min(self.candidates(problem, hardware), key=cycles)
 
