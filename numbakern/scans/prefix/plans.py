@@ -244,6 +244,8 @@ class OnePass(Kernel[Problem, ScanConfig]):
             return ScanConfig(4, 1, min(accesses, 2)) if problem.rows else ScanConfig(1, 1, accesses)
         if problem.rows and problem.length <= _MEDIUM_LINE:
             by_warp = ScanConfig(LANES, 1, min(accesses, 2))
+            if 2 * problem.length <= by_warp.tile(problem):  # most of a warp's lanes would be idle
+                return replace(by_warp, lanes_along=8)
             if problem.length <= 2 * by_warp.tile(problem) or groups >= WARPS * hardware.multiprocessors:
                 return by_warp
         across = 1 if problem.rows else min(next_power_of_two(groups), _LANES_PER_CACHE_LINE)

@@ -297,3 +297,10 @@ def test_the_cpu_keeps_no_copy_of_a_large_array(backend, rng, call):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1.5 * x.nbytes
+
+
+def test_rows_that_would_leave_most_of_a_warp_idle_share_one(backend, rng):
+    for length in (44, 100):
+        x = rng.integers(-9, 9, (75, length)).astype(np.float32)
+        assert nk.explain(nk.cumsum, x, axis=1).config.lanes_along == 8
+        np.testing.assert_array_equal(nk.cumsum(x, axis=1), x.cumsum(axis=1))
