@@ -134,7 +134,7 @@ CHECKS = (
     Check("gemm.float16_linear", _FLOAT16, _linear, (300,)),
     Check("gemm.float16_one_row", _FLOAT16, _linear, (1,)),
     Check("gemm.float32", _FLOAT32, _matmul, (np.float32, 1031, 1544, 264)),
-    Check("gemm.float64", _FLOAT64, _matmul, (np.float64, 776, 776, 776)),
+    Check("gemm.float64", _FLOAT64, _matmul, (np.float64, 904, 904, 904)),
     Check("gemm.complex64", _FLOAT32, _matmul, (np.complex64, 1031, 772, 132)),
     Check("gemm.int4_one_row", _CHAINED_BFLOAT16, _quantized_linear, ("int4", 1)),
     Check("gemm.int4_few_rows", _CHAINED_BFLOAT16, _quantized_linear, ("int4", 16)),

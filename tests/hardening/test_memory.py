@@ -132,9 +132,11 @@ FINITE = {
     "ptx.mma.mma_sync": "one for each dtype",
     "ptx.mma.mma_sync_f64": "three",
     "quantization.encoder._packer": "one for each 8-bit float",
+    "quantization.repacking._deinterleaver": "one for each width and order of codes",
     "scans.prefix.plans.scan_tensor_type": "one for each number of axes",
     "scans.prefix.reference._loop_of": "one for each of our steps",
     "tiles.thread_groups.exclusive_sum_of": "one for each dtype",
+    "torch.replays._tracer_for": "one for each GPU",
 }
 
 

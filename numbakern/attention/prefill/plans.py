@@ -319,7 +319,7 @@ Config = TypeVar("Config", bound=Any)
 
 _LEAST_KEYS_IN_SPLIT = 256
 _REGISTERS = 168
-"""About what a thread of these kernels takes."""
+"""About what a thread of these kernels takes. With 32 rows to a warp, it takes all that it can have."""
 _MOST_WAVES = 4
 _LEAST_WAVE = 0.75
 """The time of a wave that is nearly empty, as a fraction of a full one's."""
@@ -342,7 +342,8 @@ class SplitKV(Kernel[Problem, Config], Generic[Config]):
         for tile in self.tiles(problem):
             shared = tile.layout(problem.traits).nbytes
             if shared <= hardware.shared_per_block:
-                blocks_per_sm = max(hardware.blocks_per_sm(tile.threads, shared, _REGISTERS), 1)
+                registers = 255 if getattr(tile, "warp_rows", 16) > 16 else _REGISTERS
+                blocks_per_sm = max(hardware.blocks_per_sm(tile.threads, shared, registers), 1)
                 yield replace(tile, splits=_splits(problem, tile.block_m, blocks_per_sm * hardware.multiprocessors))
 
     def launch(self, program: Program, problem: Problem, config: Config, operands: Operands) -> None:

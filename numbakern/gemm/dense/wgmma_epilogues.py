@@ -4,18 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from numbakern.base.dtypes import FLOAT32, DType
-from numbakern.compiler.language import (
-    Registers,
-    Static,
-    at,
-    device,
-    f32,
-    i32,
-    part,
-    registers,
-    u32,
-    unrolled,
-)
+from numbakern.compiler.language import Registers, Static, at, device, f32, i32, part, registers, u32, unrolled
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.params import EpilogueConfig, EpilogueParams
 from numbakern.ptx import sync

@@ -4,17 +4,7 @@ import math
 from dataclasses import dataclass
 
 from numbakern.base.dtypes import FLOAT32
-from numbakern.compiler.language import (
-    Registers,
-    Static,
-    device,
-    f32,
-    i32,
-    i64,
-    registers,
-    u32,
-    unrolled,
-)
+from numbakern.compiler.language import Registers, Static, device, f32, i32, i64, registers, u32, unrolled
 from numbakern.gemm.dense.wgmma_epilogues import Origin
 from numbakern.gemm.dense.wgmma_plans import TmaOperand
 from numbakern.ptx.arithmetic import divide, selp

@@ -196,7 +196,7 @@ def test_high_keeps_about_16_bits(backend, rng, config):
 @pytest.mark.parametrize("card", [A100, H100], ids=["a100", "h100"])
 def test_the_planes_and_the_scratch_of_each_precision(card, precision, planes):
     chosen = plan(card, F32, precision=precision)
-    assert chosen.config.planes == planes and chosen.config.screened == (card is A100)
+    assert chosen.config.planes == planes and chosen.config.screened == (card is A100 and planes == 3)
     assert chosen.scratch_bytes == 4096 * 4096 // 1024 + 128 * chosen.config.screened
 
 
