@@ -318,8 +318,6 @@ Config = TypeVar("Config", bound=Any)
 """It has `block_m`, `threads`, `splits` and `layout`."""
 
 _LEAST_KEYS_IN_SPLIT = 256
-_REGISTERS = 168
-"""About what a thread of these kernels takes. With 32 rows to a warp, it takes all that it can have."""
 _MOST_WAVES = 4
 _LEAST_WAVE = 0.75
 """The time of a wave that is nearly empty, as a fraction of a full one's."""
@@ -338,12 +336,15 @@ class SplitKV(Kernel[Problem, Config], Generic[Config]):
     def tiles(self, problem: Problem) -> Iterator[Config]:
         """The best tile first, and then smaller ones for cards with less shared memory."""
 
+    def registers(self, tile: Config) -> int:
+        """About what a thread takes."""
+        return 168
+
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[Config]:
         for tile in self.tiles(problem):
             shared = tile.layout(problem.traits).nbytes
             if shared <= hardware.shared_per_block:
-                registers = 255 if getattr(tile, "warp_rows", 16) > 16 else _REGISTERS
-                blocks_per_sm = max(hardware.blocks_per_sm(tile.threads, shared, registers), 1)
+                blocks_per_sm = max(hardware.blocks_per_sm(tile.threads, shared, self.registers(tile)), 1)
                 yield replace(tile, splits=_splits(problem, tile.block_m, blocks_per_sm * hardware.multiprocessors))
 
     def launch(self, program: Program, problem: Problem, config: Config, operands: Operands) -> None:
@@ -413,6 +414,9 @@ class Mma(SplitKV[MmaConfig]):
 
     def declines(self, problem: Problem, hardware: Hardware) -> str | None:
         return problem.declines_tensor_cores(hardware)
+
+    def registers(self, tile: MmaConfig) -> int:
+        return 255 if tile.warp_rows > 16 else super().registers(tile)
 
     def choose(self, problem: Problem, hardware: Hardware) -> MmaConfig:
         configs = self.candidates(problem, hardware)

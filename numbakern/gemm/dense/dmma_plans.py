@@ -89,7 +89,6 @@ _TILES = {
     DmmaConfig(32, 32, 2, 2, blocks_per_sm=2): 0.73,
 }
 """The share of the tensor cores' rate that each tile's mainloop reaches on an H200."""
-_PRODUCTS_PER_CYCLE = 128
 _FEWEST_K_TILES, _MOST_SPLIT_WAVES = 4, 4
 _MOST_STREAMED_K = 1 << 26
 """Stream-K counts the K tiles of two waves in 32 bits."""
@@ -131,9 +130,8 @@ class Dmma(DenseKernel[DmmaConfig]):
         """The time, less the launch. It was fitted on an H200 to squares, and on an H100 to 50 random shapes."""
         area = config.block_m * config.block_n
         tiles = problem.visited_tiles(config.block_m, config.block_n) * config.splits
-        rate = _PRODUCTS_PER_CYCLE * _TILES[replace(config, splits=1, stream_k=False)]
-        rows = problem.m if problem.a_transposed else problem.k, problem.n if problem.b_transposed else problem.k
-        row_cycles = 9 if any(row % 16 for row in rows) else 6  # L2 is slower for a row that straddles two lines
+        rate = hardware.rates.float64 * _TILES[replace(config, splits=1, stream_k=False)]
+        row_cycles = 9 if any(n % 128 for n in problem.row_bytes) else 6  # L2 is slower for a row across two lines
         loads = row_cycles * (config.block_m + config.block_n) * min(tiles / hardware.multiprocessors, 1)
         tile = ceil_div(problem.k, BLOCK_K * config.splits) * max(BLOCK_K * area / rate, loads) + area / 3 + 300
         if config.stream_k:

@@ -66,6 +66,12 @@ class Problem:
         scaling = self.epilogue.scaling
         return scaling is not None and (scaling.blockwise or self.dtype != INT8 or self.k > _LONGEST_INT8_SUM)
 
+    @property
+    def row_bytes(self) -> tuple[int, int]:
+        """The lengths of A and of B along their contiguous axes."""
+        a, b = self.m if self.a_transposed else self.k, self.n if self.b_transposed else self.k
+        return a * self.dtype.itemsize, b * self.dtype.itemsize
+
     def transposed(self) -> "Problem":
         """The product with A and B in each other's places."""
         return replace(self, m=self.n, n=self.m, a_transposed=self.b_transposed, b_transposed=self.a_transposed)
@@ -289,8 +295,8 @@ def _tiled_cycles(problem: Problem, hardware: Hardware, config: Any, block_k: in
 
 def repack_cycles(problem: Problem, hardware: Hardware) -> float:
     """The time that `vectorized` takes over contiguous operands whose rows are not whole vectors."""
-    size, sides = problem.dtype.itemsize, ((problem.m, problem.a_transposed), (problem.n, problem.b_transposed))
-    odd = [rows for rows, transposed in sides if (rows if transposed else problem.k) * size % VECTOR_BYTES]
+    size, sides = problem.dtype.itemsize, zip((problem.m, problem.n), problem.row_bytes, strict=True)
+    odd = [rows for rows, row_bytes in sides if row_bytes % VECTOR_BYTES]
     return sum(4500 + 2.4 * problem.batch * rows * problem.k * size / hardware.bytes_per_cycle for rows in odd)
 
 

@@ -162,8 +162,8 @@ def _wgmma_cycles(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> 
     busy, staged = tiles / waves / hardware.multiprocessors, config.splits > 1 and not config.sums_in_cluster
 
     # One K tile waits on the tensor cores, on their reads of shared memory, or on the loads.
-    requests = min(block_m / config.cluster_n**1.86, m) * _row_cycles(problem, m, problem.a_transposed)
-    requests += block_n / config.cluster_m**1.86 * _row_cycles(problem, n, problem.b_transposed)
+    a_row, b_row = map(_row_cycles, problem.row_bytes)
+    requests = min(block_m / config.cluster_n**1.86, m) * a_row + block_n / config.cluster_m**1.86 * b_row
     loads = busy * requests + 1.2 * (min(block_m, m) + block_n)
     tensor_cores = area / 32.2 * (1 - 0.142 * (1 - busy))  # idle multiprocessors leave power for a higher clock
     k_tile = _slowest(tensor_cores, block_m + area / 64, loads) + 41
@@ -187,10 +187,9 @@ def _wgmma_cycles(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> 
     return _slowest(working, streaming) + reduction + 700 * (config.cluster > 1)
 
 
-def _row_cycles(problem: Problem, rows: int, transposed: bool) -> float:
+def _row_cycles(row_bytes: int) -> float:
     """Rows that are not aligned even to 16 bytes are repacked."""
-    alignment = math.gcd((rows if transposed else problem.k) * problem.dtype.itemsize, 128)
-    return _ROW_CYCLES.get(alignment, _ROW_CYCLES[128])
+    return _ROW_CYCLES.get(math.gcd(row_bytes, 128), _ROW_CYCLES[128])
 
 
 def _slowest(*limits: float) -> float:
@@ -333,16 +332,17 @@ class Wgmma(DenseKernel[WgmmaConfig]):
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
         """The model's best, and the usual configs whatever it makes of them."""
-        ranked = sorted(self._timed(problem, hardware), key=lambda pair: pair[1])
-        for rank, (config, _) in enumerate(ranked):
+        either_way, handicaps = (problem, problem.transposed()), dict(self._handicapped(problem, hardware))
+        ranked = sorted(handicaps, key=lambda c: _wgmma_cycles(either_way[c.swapped], hardware, c) + handicaps[c])
+        for rank, config in enumerate(ranked):
             if rank < _BEST_CANDIDATES or config in _USUAL:
                 yield config
 
     def valid(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
-        return (config for config, _ in self._timed(problem, hardware))
+        return (config for config, _ in self._handicapped(problem, hardware))
 
-    def _timed(self, problem: Problem, hardware: Hardware) -> Iterator[tuple[WgmmaConfig, float]]:
-        """Each valid config, with its time and its handicap."""
+    def _handicapped(self, problem: Problem, hardware: Hardware) -> Iterator[tuple[WgmmaConfig, int]]:
+        """Each valid config, with its handicap."""
         four_k_tiles, tiles = 4 * WGMMA_BLOCK_K_BYTES // problem.dtype.itemsize, list(_USUAL)
         if problem.k >= four_k_tiles and problem.epilogue.scaling is None:  # else it would not repay its compile
             tiles += (tile for tile in _RARE if not (problem.b_transposed and tile.block_n % 64))
@@ -352,7 +352,7 @@ class Wgmma(DenseKernel[WgmmaConfig]):
             as_run, handicap = either_way[tile.swapped], _HANDICAP * (index >= len(_USUAL))
             if tile.cluster <= hardware.max_cluster and _suits(as_run, tile):
                 for config in (tile, *_split(as_run, hardware, tile, four_k_tiles)):
-                    yield config, _wgmma_cycles(as_run, hardware, config) + handicap
+                    yield config, handicap
 
     def tile_shape(self, problem: Problem, config: WgmmaConfig) -> tuple[int, int, int]:
         block_k = WGMMA_BLOCK_K_BYTES // problem.dtype.itemsize

@@ -198,13 +198,13 @@ def too_many_rows(problem: Problem, max_m: int) -> str | None:
     return f"past {max_m} rows it would dequantize the weight too often" if problem.rows_per_expert > max_m else None
 
 
-def _break_even(problem: Problem, hardware: Hardware, fused: float, dense: float) -> int:
+def _break_even(problem: Problem, hardware: Hardware, dequantizing: float) -> int:
     """The rows past which a dense copy and a dense GEMM are quicker than dequantizing in registers.
 
-    `fused` and `dense` are the multiply-adds of a multiprocessor in a cycle. The copy is written once and read once.
+    `dequantizing` is the cycles that this adds to each multiply-add. The copy is written once and read once.
     """
     copy_cycles = 2.2 * problem.dtype.itemsize / hardware.bytes_per_cycle * hardware.multiprocessors
-    return min(round_up(int(copy_cycles / (1 / fused - 1 / dense)), 8), _MOST_FUSED_ROWS)
+    return min(round_up(int(copy_cycles / dequantizing), 8), _MOST_FUSED_ROWS)
 
 
 def _declines_tensor_cores(problem: Problem) -> str | None:
@@ -397,7 +397,7 @@ class DequantGemv(Kernel[Problem, GemvConfig]):
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
         rate = hardware.rates.float64 if problem.dtype == dtypes.FLOAT64 else hardware.rates.float32
-        return too_many_rows(problem, _break_even(problem, hardware, 0.33 * rate, rate))
+        return too_many_rows(problem, _break_even(problem, hardware, (1 / 0.33 - 1) / rate))  # at 0.33 of the peak
 
     def choose(self, problem: Problem, hardware: Hardware) -> GemvConfig:
         rows = problem.tile_rows
@@ -430,8 +430,7 @@ class DequantMma(Kernel[Problem, MmaConfig]):
         return _declines_tensor_cores(problem)
 
     def defers(self, problem: Problem, hardware: Hardware) -> str | None:
-        rate = 0.85 * hardware.rates.half
-        return too_many_rows(problem, _break_even(problem, hardware, 1 / (1 / rate + _DEQUANTIZING), rate))
+        return too_many_rows(problem, _break_even(problem, hardware, _DEQUANTIZING))
 
     def choose(self, problem: Problem, hardware: Hardware) -> MmaConfig:
         def cycles(config: MmaConfig) -> float:
