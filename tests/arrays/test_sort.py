@@ -134,3 +134,13 @@ def test_with_no_gpu_integers_of_any_spread_are_sorted_stably(backend, rng, dtyp
     for x in wide, few, few + dtype(least), repeated, some_close, outlier:
         np.testing.assert_array_equal(nk.argsort(x), np.argsort(x, stable=True))
         np.testing.assert_array_equal(nk.argsort(x, descending=True), np.argsort(~x, stable=True))
+
+
+@pytest.mark.targets("numpy", gpu=False)
+@pytest.mark.parametrize("dtype", [np.int32, np.uint64])
+@pytest.mark.parametrize("shape", [(140_000,), (7000, 20)])
+def test_with_no_gpu_a_few_integers_are_counted(backend, rng, dtype, shape):
+    few = rng.integers(0, 8, shape, dtype)
+    for x in few + 252, few + np.iinfo(dtype).min, np.iinfo(dtype).max - few, (few // 4).T, few * 0:
+        np.testing.assert_array_equal(nk.argsort(x), np.argsort(x, stable=True))
+        np.testing.assert_array_equal(nk.argsort(x, descending=True), np.argsort(~x, stable=True))

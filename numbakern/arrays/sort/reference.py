@@ -12,6 +12,8 @@ _CHUNK = 1 << 15
 _POSITION_BITS = 32
 _SHORTEST = 17
 """For shorter rows the stable sort is as quick."""
+_MOST_COUNTED = 8
+"""Integers in a range of up to so many values get a counting sort."""
 
 
 def sort(x: NDArray[Any], descending: bool) -> NDArray[Any]:
@@ -39,8 +41,12 @@ def argsort(x: NDArray[Any], descending: bool) -> NDArray[Any]:
     x = _reversed(x) if descending else x
     if x.dtype.kind == "c" or x.itemsize <= 2 or not x.size or not _SHORTEST <= width < 1 << _POSITION_BITS - 1:
         return np.argsort(x, kind="stable")
-    if x.dtype.kind in "iu" and (order := _argsort_packed(x)) is not None:
-        return order
+    if x.dtype.kind in "iu":
+        least, most = x.min(), x.max()
+        if int(most) - int(least) < _MOST_COUNTED and x.size >= host.WORTH_COMPILING:
+            return group(most.astype(np.uint8) - x.astype(np.uint8), None)
+        if (order := _argsort_packed(x, least, most)) is not None:
+            return order
     order = np.ascontiguousarray(np.argsort(x))
     rows, lanes = x.reshape(-1, width), order.reshape(-1, width)
     step = max(_CHUNK // width, 1)
@@ -73,14 +79,14 @@ def _distribute(i: int, result: Any, groups: Any, source: Any, cursors: Any) -> 
         target[place], cursors[row[k]] = source[i, k] if len(source) else k, place + 1
 
 
-def _argsort_packed(x: NDArray[Any]) -> NDArray[Any] | None:
+def _argsort_packed(x: NDArray[Any], least: Any, most: Any) -> NDArray[Any] | None:
     """Sort words that have an integer's offset from the least in their high bits, and its position in their low ones.
 
     In one row, an offset that does not fit loses its low bits. The result is None if that leaves many out of order.
     """
-    width, least = x.shape[-1], x.min()
+    width = x.shape[-1]
     position_bits = (width - 1).bit_length()
-    bits = (int(x.max()) - int(least)).bit_length() + position_bits
+    bits = (int(most) - int(least)).bit_length() + position_bits
     lost = max(bits - 64, 0)
     if lost and x.ndim > 1:
         return None
