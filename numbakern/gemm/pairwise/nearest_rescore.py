@@ -59,8 +59,12 @@ _shfl_idx = shfl("idx", 2)
 def build(traits: RescoreTraits) -> Any:
     pairs, distance_at = Pairs(traits.pairs, FLOAT64), Elements(traits.distances)
     dot, cosine = traits.pairs.metric == "dot", traits.pairs.metric == "cosine"
+    plain = all(
+        each.vectorized and not each.codes and each.dtype.itemsize < 8 for each in (pairs.x.traits, pairs.y.traits)
+    )
 
-    @cuda.jit(launch_bounds=(THREADS, 1))
+    # Its loads depend on each other, so it gains from more blocks, where their share of the registers is enough
+    @cuda.jit(launch_bounds=(THREADS, 8 if plain and not cosine else 1))
     def nearest_rescore(
         x: PointsParams,
         y: PointsParams,
