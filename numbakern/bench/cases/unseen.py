@@ -75,6 +75,18 @@ def scans(state: State) -> None:
     recurrences.long_sequence.function(state)
 
 
+def delta_rule_shape(seed: int) -> str:
+    """The heads are a model's, as flash-linear-attention takes a minute to tune itself for each count of them."""
+    draw = random.Random(seed)
+    length, tokens = log_uniform(draw, 256, 16384), log_uniform(draw, 4096, 32768)
+    return f"{max(round(tokens / length), 1)}x{length}x32x128x128"
+
+
+@benchmark(axes={"shape": map(delta_rule_shape, range(8))}, tunable=False)
+def delta_rule(state: State) -> None:
+    recurrences.gated_delta_rule.function(state)
+
+
 _ROW_OPS: dict[str, tuple[Any, int]] = {
     "softmax": (nk.softmax, 2),
     "rms_norm": (nk.rms_norm, 2),
