@@ -10,6 +10,9 @@ prmt: Callable[[int, int, int], int] = instruction("prmt.b32 $0, $1, $2, $3;", "
 lop3_and_or: Callable[[int, int, int], int] = instruction("lop3.b32 $0, $1, $2, $3, 0xEA;", "r r r", "r", pure=True)
 """`lop3_and_or(word, mask, bits)`: `word & mask | bits`, in one instruction."""
 
+lop3_select: Callable[[int, int, int], int] = instruction("lop3.b32 $0, $1, $2, $3, 0xCA;", "r r r", "r", pure=True)
+"""`lop3_select(mask, ones, zeros)`: `ones & mask | zeros & ~mask`, in one instruction."""
+
 funnel_shift_left: Callable[[int, int, int], int] = instruction(
     "shf.l.wrap.b32 $0, $2, $1, $3;", "r r r", "r", pure=True
 )

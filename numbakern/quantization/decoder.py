@@ -21,7 +21,7 @@ from numbakern.compiler.language import (
 )
 from numbakern.ptx import exact
 from numbakern.ptx.arithmetic import fast_divmod
-from numbakern.ptx.bits import load_word, lop3_and_or, prmt
+from numbakern.ptx.bits import load_word, lop3_and_or, lop3_select, prmt
 from numbakern.ptx.convert import unpack_float16
 from numbakern.ptx.memory import prefetch_bulk, prefetch_to_l2
 from numbakern.quantization.formats import E2M1, IQ4_LEVELS, SUPER_BLOCK
@@ -228,9 +228,8 @@ class Decoder(Static):
                 values[i] = _byte_plus_magic(words[i >> 2] ^ 0x80808080, i & 3) - f32(MAGIC + 0x80)
         elif self.format.high_bits:
             for i in unrolled(self.vec_size):
-                values[i] = _byte_plus_magic(self.join_planes(words, i >> 3, i & 1), i >> 1 & 3) - f32(
-                    MAGIC + self.format.bias
-                )
+                codes = self.join_planes(words, i >> 4, i & 3)
+                values[i] = _byte_plus_magic(codes, i >> 2 & 3) - f32(MAGIC + self.format.bias)
         elif self.format.bits == 1:
             for i in unrolled(self.vec_size):
                 sign = u32(u32(words[0] ^ 0xFFFFFFFF) << 31 - i)
@@ -247,18 +246,22 @@ class Decoder(Static):
                 )
 
     @device
-    def join_planes(self, words: Registers, eight: int, odd: int) -> int:
-        """The even or the odd ones of eight neighbouring codes that have high bits, a byte each."""
-        first = (8 * eight + odd) * self.format.high_bits
-        high = u32(words[self._low.words + (first >> 5)] >> (first & 31))
-        if self.format.high_bits == 1:
-            spread = u32(u32(u32(high & 0x55) * 0x410410) & 0x10101010)
+    def join_planes(self, words: Registers, sixteen: int, j: int) -> int:
+        """Codes j, j + 4, j + 8 and j + 12 of sixteen neighbours that have high bits, a byte each.
+
+        A vector of eight has only the first two. Most of the steps are the same for several j, and are compiled once.
+        """
+        low_bits, high = self.format.low_bits, words[self._low.words + (sixteen * self.format.high_bits >> 1)]
+        if self.format.high_bits == 1:  # each nibble selects from a table
+            table = _table((0x01010000 if j & 1 else 0x01000100) << low_bits)
+            high = prmt(table, 0, high >> 16 * (sixteen & 1) + (j & 2) & 0x3333)
         else:
-            spread = prmt(_table(0x30201000), 0, high & 0x3333)
-        if self.format.low_bits == 2:
-            low = u32(words[eight >> 1] >> 16 * (eight & 1) + 2 * odd)
-            return u32(prmt(_table(0x03020100), 0, low & 0x3333) | spread >> 2)
-        return lop3_and_or(words[eight] >> 4 * odd, 0x0F0F0F0F, spread)
+            high = u32(high & 0x33333333 << 2 * (j & 1))
+            high = u32(high >> 2 if j == 3 else high << 4 - 2 * j)
+        low = words[sixteen]
+        if low_bits == 4:
+            low = prmt(words[2 * sixteen], words[2 * sixteen + 1], 0x7531 if j & 2 else 0x6420)
+        return lop3_select(0x01010101 * ((1 << low_bits) - 1), low >> j * low_bits % 8, high)
 
     @property
     def format(self) -> Any:

@@ -154,8 +154,8 @@ class Dequantizer(Static):
             flip, zero = (0, zero_point) if self.decoder.format.has_zero_points else (0x80808080, f32(0x80))
             return self._convert_bytes(words[i >> 1] ^ flip, 0x4140 + 0x202 * (i & 1), zero)
         if self.decoder.format.high_bits:
-            codes = self.decoder.join_planes(words, i >> 2, i & 1)
-            return self._convert_bytes(codes, 0x4240 + 0x101 * (i >> 1 & 1), zero_point)
+            codes = self.decoder.join_planes(words, i >> 3, i & 3)
+            return self._convert_bytes(codes, 0x4140 + 0x202 * (i >> 2 & 1), zero_point)
         return self._convert_masked(words[i // self._traits.pair_distance], i % self._traits.pair_distance, zero_point)
 
     @device

@@ -389,7 +389,7 @@ def build_int8(traits: SmallMTraits) -> Any:
     codebook, joined, groups = decoder.format.codebook, decoder.format.high_bits > 0, decoder.num_scales
     x_vector, normed = Elements(traits.dequant.dtype, 8), traits.norm is not None
     norm_vector = Elements(traits.norm or dtypes.FLOAT32, 8)
-    per_byte, step = (1, 0) if codebook else (2, 0) if joined else (8 // bits, bits)
+    per_byte, step = (1, 0) if codebook else (4, 0) if joined else (8 // bits, bits)
     load_stats = _load_8 if groups == 1 else _load_16
     mask, gain = 0x01010101 * ((1 << bits) - 1), f32(decoder.format.gain)
     consumer_threads, mmas = LANES * config.k_slices * config.warps_n, 1 if scale_acc else 2
@@ -516,7 +516,7 @@ def build_int8(traits: SmallMTraits) -> Any:
     def fragment(row: Registers, f: int) -> int:
         if codebook:
             return look_up_four(row[f >> 1] >> 16 * (f & 1))
-        return decoder.join_planes(row, f >> 1, f & 1) if joined else row[f // per_byte] & mask << f % per_byte * bits
+        return decoder.join_planes(row, f >> 2, f & 3) if joined else row[f // per_byte] & mask << f % per_byte * bits
 
     @device
     def mma_tile(acc: Registers, words: Registers, affine: Registers, b: Registers, w: QTensor) -> None:
