@@ -108,8 +108,8 @@ def is_swizzled(columns: int, itemsize: int, transposed: bool = False) -> bool:
     return columns * itemsize % 128 == 0 and (itemsize == 2 or (itemsize != 8 and not transposed))
 
 
-def tight_pitch(columns: int, itemsize: int, transposed: bool = False) -> int:
-    """`padded_pitch` for a tile that is `tight`."""
+def swizzled_pitch(columns: int, itemsize: int, transposed: bool = False) -> int:
+    """`padded_pitch` for a tile that is `swizzled`."""
     return (
         columns * itemsize
         if is_swizzled(columns, itemsize, transposed)

@@ -12,11 +12,13 @@ from typing import Any
 from numba import cuda
 
 from numbakern.base.dtypes import FLOAT32, INT32
+from numbakern.base.integers import ceil_div
 from numbakern.compiler.language import Registers, Static, at, device, f32, i32, part, registers, u32, u64, unrolled
 from numbakern.compiler.parameters import Tensor3
 from numbakern.gemm.params import EpilogueConfig, EpilogueParams, ScaleParams, Scaling
 from numbakern.ptx.arithmetic import divide, fast_divmod, mul_hi
 from numbakern.ptx.memory import prefetch_to_l2
+from numbakern.ptx.warp import LANES, lane, shfl_idx
 from numbakern.tiles.accumulator import Accumulator, fragment_column
 from numbakern.tiles.activations import activation_function
 from numbakern.tiles.elements import Elements, scalar
@@ -198,17 +200,28 @@ class Epilogue(Static):
 
 
 @device
-def scale_at(scales: ScaleParams, row: int, rows: int, group: int) -> float:
-    """The scale of one group along K of a row. Past the last row it is that row's."""
-    clamped = min(i32(row), i32(rows - 1))
-    return _SCALE.read(scales.address + 4 * ((clamped >> scales.row_shift) * scales.groups + group))
+def _first_scale(scales: ScaleParams, row: int, rows: int) -> int:
+    """The index of a row's first scale. Past the last row it is that row's."""
+    return i32((min(i32(row), i32(rows - 1)) >> scales.row_shift) * scales.row_stride)
+
+
+@device
+def _group_offset(scales: ScaleParams, k: int) -> int:
+    return i32(fast_divmod(k, scales.group_k)[0] * scales.group_stride)
+
+
+@device
+def row_scale(scales: ScaleParams, row: int, rows: int) -> float:
+    """That of an operand whose scales do not change along K."""
+    return _SCALE.read(scales.address + _SCALE.size * _first_scale(scales, row, rows))
 
 
 @dataclass(frozen=True)
 class Scaler(Static):
     """Scales a warp's 16 rows by `columns`. Blockwise scales go on each K tile's partial sum, and others at the end.
 
-    With no `scaling` it only copies.
+    Where each column has its own scale, a lane loads one of each 32, and shuffles hand them round. With no `scaling`
+    it only copies.
     """
 
     scaling: Scaling | None
@@ -216,55 +229,63 @@ class Scaler(Static):
 
     @property
     def count(self) -> int:
-        """The scales that a thread holds: those of its two rows, and then those of its columns."""
-        return 2 + self._column_scales
+        """The scales that a thread loads: those of its two rows, and then those of columns."""
+        return 2 + ceil_div(self.columns, self._column_step)
 
     @device
-    def fetch(self, scales: Registers, out: EpilogueParams, m0: int, n0: int, k0: int) -> None:
+    def locate(self, firsts: Registers, out: EpilogueParams, m0: int, n0: int) -> None:
+        """The index of the first scale along K, for each of the thread's `count`."""
+        for slot in unrolled(2):
+            firsts[slot] = _first_scale(out.a_scales, m0 + self._tile.slot_row(slot), out.m)
+        for i in unrolled(self.count - 2):
+            firsts[2 + i] = _first_scale(out.b_scales, n0 + i * self._column_step + lane() * self._per_column, out.n)
+
+    @device
+    def fetch(self, scales: Registers, firsts: Registers, out: EpilogueParams, k0: int) -> None:
         """Start loading the blockwise scales of the K tile that starts at `k0`."""
-        if self._a_blockwise:
-            self._fetch_rows(scales, out, m0, fast_divmod(k0, out.a_scales.group_k)[0])
-        if self._b_blockwise:
-            self._fetch_columns(scales, out, n0, fast_divmod(k0, out.b_scales.group_k)[0])
+        steps = _group_offset(out.a_scales, k0), _group_offset(out.b_scales, k0)
+        self._load(scales, firsts, out, steps, self._a_blockwise, self._b_blockwise)
 
     @device
     def promote(self, acc: Registers, partial: Registers, scales: Registers) -> None:
         """`acc += partial * scales`, in ordinary arithmetic."""
+        factors = registers(self._tile.count, f32)
+        self._outer_product(factors, scales, self._a_blockwise, self._b_blockwise)
         for i in unrolled(self._tile.count):
-            acc[i] += f32(partial[i]) * self._product(scales, i, self._a_blockwise, self._b_blockwise)
+            acc[i] += f32(partial[i]) * factors[i]
 
     @device
     def apply(self, values: Registers, acc: Registers, out: EpilogueParams, m0: int, n0: int) -> None:
         """`values = acc * scales`, with the scales that are the same all along K."""
-        scales = registers(self.count, f32)
-        if self._a_at_end:
-            self._fetch_rows(scales, out, m0, 0)
-        if self._b_at_end:
-            self._fetch_columns(scales, out, n0, 0)
+        firsts, scales = registers(self.count, i32), registers(self.count, f32)
+        factors = registers(self._tile.count, f32)
+        self.locate(firsts, out, m0, n0)
+        self._load(scales, firsts, out, (0, 0), self._a_at_end, self._b_at_end)
+        self._outer_product(factors, scales, self._a_at_end, self._b_at_end)
         for i in unrolled(self._tile.count):
             if self._scaled:
-                values[i] = f32(acc[i]) * self._product(scales, i, self._a_at_end, self._b_at_end)
+                values[i] = f32(acc[i]) * factors[i]
             else:
                 values[i] = acc[i]
 
     @device
-    def _product(self, scales: Registers, i: int, by_row: bool, by_column: bool) -> float:
-        slot = self._tile.column_slot(i) if self._granularity == 1 else i // 4 * 8 // self._granularity
-        return (scales[self._tile.row_slot(i)] if by_row else f32(1)) * (scales[2 + slot] if by_column else f32(1))
+    def _load(
+        self, scales: Registers, firsts: Registers, out: EpilogueParams, steps: tuple[int, int], of_a: bool, of_b: bool
+    ) -> None:
+        for i in unrolled(self.count):
+            if of_a if i < 2 else of_b:
+                address, step = (out.a_scales.address, steps[0]) if i < 2 else (out.b_scales.address, steps[1])
+                scales[i] = _SCALE.read(address + _SCALE.size * i32(firsts[i] + step))
 
     @device
-    def _fetch_rows(self, scales: Registers, out: EpilogueParams, m0: int, group: int) -> None:
-        for slot in unrolled(2):
-            scales[slot] = scale_at(out.a_scales, m0 + self._tile.slot_row(slot), out.m, group)
-
-    @device
-    def _fetch_columns(self, scales: Registers, out: EpilogueParams, n0: int, group: int) -> None:
-        for slot in unrolled(self._column_scales):
-            # This is `slot_column`, but the order of its terms changes how ptxas schedules the loads.
-            column = (
-                8 * (slot >> 1) + fragment_column() + (slot & 1) if self._granularity == 1 else slot * self._granularity
-            )
-            scales[2 + slot] = scale_at(out.b_scales, n0 + column, out.n, group)
+    def _outer_product(self, factors: Registers, scales: Registers, of_a: bool, of_b: bool) -> None:
+        for slot in unrolled(self._tile.thread_columns):
+            index, within = divide(self._tile.column_offset(slot), self._column_step)
+            scale = scales[2 + index] if of_b else f32(1)
+            if of_b and self._per_column:
+                scale = shfl_idx(scale, fragment_column() + within)
+            for row in unrolled(2):
+                factors[self._tile.index(row, slot)] = (scales[row] if of_a else f32(1)) * scale
 
     @property
     def _tile(self) -> Accumulator:
@@ -291,9 +312,10 @@ class Scaler(Static):
         return self._scaled and not self._b_blockwise
 
     @property
-    def _granularity(self) -> int:
-        return 1 if self.scaling is None else self.scaling.granularity_n
+    def _per_column(self) -> bool:
+        return self.scaling is not None and self.scaling.granularity_n == 1
 
     @property
-    def _column_scales(self) -> int:
-        return self._tile.thread_columns if self._granularity == 1 else max(self.columns // self._granularity, 1)
+    def _column_step(self) -> int:
+        """The columns between two of a thread's scales."""
+        return LANES if self.scaling is None or self._per_column else self.scaling.granularity_n

@@ -47,14 +47,21 @@ class Scaling:
     def blockwise(self) -> bool:
         return self.a_blockwise or self.b_blockwise
 
+    @property
+    def blockwise_by_column(self) -> bool:
+        """Whether each column has its own scale in each K tile, which takes the most registers."""
+        return self.b_blockwise and self.granularity_n == 1
+
 
 class ScaleParams(NamedTuple):
-    """An operand's float32 scales. That of element (row, k) is number `(row >> row_shift) * groups + k // group_k`."""
+    """An operand's float32 scales. That of element (row, k) is at `[row >> row_shift, k // group_k]`."""
 
     address: Address = 0
     """It is 0 for an operand that is not quantized."""
     row_shift: I32 = 0
-    groups: I32 = 0
+    row_stride: I32 = 0
+    group_stride: I32 = 0
+    """It is 0 where a row has one scale."""
     group_k: FastDivmod = divmod_by(1)
 
 
@@ -167,7 +174,7 @@ class Output(NamedTuple):
         width = next(count for count in (4, 2, 1) if all(view.vectorizable(count) for view in views))
         bias, residual = (None if view is None else view.dtype for view in (self.bias, self.residual))
         scaled, a, b = self.alpha != 1 or self.beta != 1, self.a_scales, self.b_scales
-        scaling = Scaling(a.groups > 1, b.groups > 1, 64 if b.row_shift >= 6 else 1) if a.address else None
+        scaling = Scaling(a.group_stride > 0, b.group_stride > 0, 64 if b.row_shift >= 6 else 1) if a.address else None
         dtype = self.result.dtype
         config = EpilogueConfig(self.accumulator, dtype, bias, residual, self.activation, scaled, width, scaling)
         return replace(config, moduli=self.moduli, gate=self.gate.sign if self.gate else 0, glu=self.glu)

@@ -6,7 +6,7 @@ from numba import cuda
 
 from numbakern.base import dtypes
 from numbakern.base.dtypes import DType
-from numbakern.base.shared_layout import is_swizzled, padded_pitch, tight_pitch
+from numbakern.base.shared_layout import is_swizzled, padded_pitch, swizzled_pitch
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part, reinterpret, unrolled
 from numbakern.ptx import convert, memory, mma
 from numbakern.ptx.arithmetic import divide, opaque_word
@@ -26,7 +26,7 @@ class PaddedTile(Static):
     rows: int
     columns: int
     transposed: bool = False
-    tight: bool = False
+    swizzled: bool = False
     """Whether rows of whole 128-byte lines are swizzled and not padded. `cp.async` fills an aligned line quicker."""
 
     @property
@@ -35,7 +35,7 @@ class PaddedTile(Static):
 
     @property
     def pitch(self) -> int:
-        return (tight_pitch if self.tight else padded_pitch)(self.columns, self.size, self.transposed)
+        return (swizzled_pitch if self.swizzled else padded_pitch)(self.columns, self.size, self.transposed)
 
     @property
     def nbytes(self) -> int:
@@ -48,14 +48,14 @@ class PaddedTile(Static):
 
     @device
     def address(self, tile: int, row: int, column: int) -> int:
-        if self._swizzled:
+        if self._is_swizzled:
             return i32(tile + row * self.pitch + (column * self.size ^ (row & 7) << 4))
         return i32(tile + row * self.pitch + column * self.size)
 
     @device
     def _moved(self, tile: int, offset: int, rows: int, columns: int) -> int:
         """The address of what lies further on than `offset` by a multiple of 8 rows, and of 32 bytes in a row."""
-        if self._swizzled:
+        if self._is_swizzled:
             return i32(tile + (offset ^ columns * self.size & 96) + rows * self.pitch + (columns * self.size & -128))
         return i32(tile + offset + rows * self.pitch + columns * self.size)
 
@@ -110,8 +110,8 @@ class PaddedTile(Static):
                 words[i] = convert.round_to_tf32(reinterpret(words[i], f32))
 
     @property
-    def _swizzled(self) -> bool:
-        return self.tight and is_swizzled(self.columns, self.size, self.transposed)
+    def _is_swizzled(self) -> bool:
+        return self.swizzled and is_swizzled(self.columns, self.size, self.transposed)
 
     @property
     def _by_matrices(self) -> bool:

@@ -192,7 +192,7 @@ class CpAsyncPipeline(Static):
     @device
     def producer_tail(self) -> None:
         """Wait for every load, so that the stages can be put to another use."""
-        self._wait_for_all()
+        self.wait_for_all()
         cuda.syncthreads()
 
     @property
@@ -200,5 +200,6 @@ class CpAsyncPipeline(Static):
         return memory.cp_async_wait(self.stages - 2)
 
     @property
-    def _wait_for_all(self) -> Callable[[], None]:
+    def wait_for_all(self) -> Callable[[], None]:
+        """`wait_for_all()` waits for this thread's own loads, with no barrier."""
         return memory.cp_async_wait(0)

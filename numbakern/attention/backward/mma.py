@@ -36,10 +36,10 @@ def build(kernel: KernelTraits[MmaSweep]) -> Any:
     keys_resident, wants_d_qk, wants_dv = config.wanted != "q", config.wanted != "v", "v" in config.wanted
 
     smem, pipeline = SharedMemory(config.layout(traits)), CpAsyncPipeline(2)
-    resident_qk, resident_dov = (PaddedTile(dtype, config.rows, size, tight=True) for size in head_dims)
-    streamed_qk, streamed_dov = (PaddedTile(dtype, columns, size, tight=True) for size in head_dims)
+    resident_qk, resident_dov = (PaddedTile(dtype, config.rows, size, swizzled=True) for size in head_dims)
+    streamed_qk, streamed_dov = (PaddedTile(dtype, columns, size, swizzled=True) for size in head_dims)
     transposed_qk, transposed_dov = (replace(tile, transposed=True) for tile in (streamed_qk, streamed_dov))
-    warp_rows, slabs = config.warp_rows, config.warp_rows // 16  # p and the stores take a slab of 16 rows at a time
+    warp_rows, mmas_m = config.warp_rows, config.warp_rows // 16  # p and the stores take one MMA tile at a time
     S, DQK, DV = (Accumulator(warp_rows, size, dtype) for size in (columns, *head_dims))
     sweep = Sweep(traits, keys_resident, config.rows, columns, config.threads, traits.masked, unrolled=True)
     d_qk_store, dv_store = (GradientStore(dtype, n) for n in head_dims)
@@ -105,8 +105,8 @@ def build(kernel: KernelTraits[MmaSweep]) -> Any:
             S.mma_shared(s, resident_qk, smem.resident_qk(), row0, streamed_qk, qk_buffer(k_iter), 0)
 
             # p and ds, in their registers
-            for slab in unrolled(slabs):
-                first, rows = slab * (S.count // slabs), lower if slab else upper
+            for mma_m in unrolled(mmas_m):
+                first, rows = mma_m * (S.count // mmas_m), lower if mma_m else upper
                 sweep.p_and_ds(part(s, first), part(dp, first), params, tile, rows, block, smem.statistics())
 
             # The gradients
@@ -125,11 +125,11 @@ def build(kernel: KernelTraits[MmaSweep]) -> Any:
         pipeline.producer_commit()
         pipeline.producer_tail()
         buffer = smem.store(warp())
-        for slab in unrolled(slabs):
-            corner = i32(row0 + 16 * slab), 0
+        for mma_m in unrolled(mmas_m):
+            corner = i32(row0 + 16 * mma_m), 0
             if wants_d_qk:
-                d_qk_store.store(part(acc_d_qk, slab * (DQK.count // slabs)), d_qk, tile, corner, True, buffer)
+                d_qk_store.store(part(acc_d_qk, mma_m * (DQK.count // mmas_m)), d_qk, tile, corner, True, buffer)
             if wants_dv:
-                dv_store.store(part(acc_dv, slab * (DV.count // slabs)), dv, tile, corner, True, buffer)
+                dv_store.store(part(acc_dv, mma_m * (DV.count // mmas_m)), dv, tile, corner, True, buffer)
 
     return attention_bwd_mma

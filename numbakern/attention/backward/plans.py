@@ -39,7 +39,7 @@ from numbakern.base.shared_layout import (
     SharedLayout,
     Union,
     padded_pitch,
-    tight_pitch,
+    swizzled_pitch,
 )
 from numbakern.call import copies
 from numbakern.call.program import Program
@@ -76,7 +76,7 @@ class MmaSweep:
         return 1
 
     def layout(self, traits: Traits) -> SharedLayout:
-        qk, dov, columns = tight_pitch(traits.head_dim, 2), tight_pitch(traits.head_dim_v, 2), self.columns
+        qk, dov, columns = swizzled_pitch(traits.head_dim, 2), swizzled_pitch(traits.head_dim_v, 2), self.columns
         resident = {"resident_qk": self.rows * qk, "resident_dov": self.rows * dov}
         buffers = Repeated(1 if self.wanted == "q" else 2, columns * qk)
         mainloop = SharedLayout(

@@ -52,20 +52,20 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
     rows_per_copy = threads // COPY_THREADS
     by_rows = traits.paged or traits.fp8 is not None  # otherwise a block of K or V is copied as one tile
     copies = ceil_div(block_n, rows_per_copy) if by_rows else 1
-    warp_rows, slabs = config.warp_rows, config.warp_rows // 16  # the softmax takes a slab of 16 rows at a time
-    q_in_registers = slabs * (head_dim + head_dim_v) <= 256
+    warp_rows, mmas_m = config.warp_rows, config.warp_rows // 16  # the softmax takes one MMA tile of 16 rows at a time
+    q_in_registers = mmas_m * (head_dim + head_dim_v) <= 256
 
     smem, pipeline = SharedMemory(config.layout(traits)), CpAsyncPipeline(max(stages, 2))
-    q_tile, k_tile = (PaddedTile(dtype, rows, head_dim, tight=True) for rows in (config.block_m, block_n))
-    v_tile, warp_v = (PaddedTile(dtype, keys, head_dim_v, True, tight=True) for keys in (block_n, warp_keys))
+    q_tile, k_tile = (PaddedTile(dtype, rows, head_dim, swizzled=True) for rows in (config.block_m, block_n))
+    v_tile, warp_v = (PaddedTile(dtype, keys, head_dim_v, True, swizzled=True) for keys in (block_n, warp_keys))
     k_rows, v_rows, fp8 = CacheRows(k_tile, traits.kv_dtype), CacheRows(v_tile, traits.kv_dtype), traits.fp8 is not None
     S, O = Accumulator(warp_rows, warp_keys, dtype), Accumulator(warp_rows, head_dim_v, dtype)  # noqa: E741
-    slab_s, slab_o = replace(S, rows=16), replace(O, rows=16)
+    S16, O16 = replace(S, rows=16), replace(O, rows=16)
     scheduler = replace(SplitScheduler.of(kernel), cluster=cluster)
     blocks, cache, overflow = scheduler.blocks, KVCache(traits.paged), Overflow(traits)
     mask, epilogue = Mask(traits, warp_keys), Epilogue(traits)
-    softmax = OnlineSoftmax(slab_s, slab_o, mask.guards_late)
-    warp_combine, cluster_combine = WarpCombine(slab_o, warps_m, warps_n, smem), ClusterCombine(traits, config, smem)
+    softmax = OnlineSoftmax(S16, O16, mask.guards_late)
+    warp_combine, cluster_combine = WarpCombine(O16, warps_m, warps_n, smem), ClusterCombine(traits, config, smem)
     wait_for_q, wait_for_kv, wait_for_all = map(memory.cp_async_wait, (stages - 1, max(stages - 2, 0), 0))
 
     @device
@@ -132,12 +132,12 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
         warp_n, warp_m = divide(warp(), warps_m) if warps_n > 1 else (i32(0), warp())
         row, softmax_scale = warp_rows * warp_m + fragment_row(), mask.softmax_scale(params)
         queries = gqa_queries(seqlens, tile, row), gqa_queries(seqlens, tile, row + warp_rows - 16)
-        s, p, acc_o, state = S.registers(), S.operand(), O.registers(), registers(slabs * STATE, f32)
-        q, row_stats = registers(slabs * head_dim // 4, u32), registers(ROW_STATS, f32)
+        s, p, acc_o, state = S.registers(), S.operand(), O.registers(), registers(mmas_m * STATE, f32)
+        q, row_stats = registers(mmas_m * head_dim // 4, u32), registers(ROW_STATS, f32)
         k_scale = scale_of(inputs.k_scale, tile.head) if fp8 else f32(1)
         O.zero(acc_o)
-        for slab in unrolled(slabs):
-            softmax.reset(part(state, slab * STATE))
+        for mma_m in unrolled(mmas_m):
+            softmax.reset(part(state, mma_m * STATE))
         wait_for_q()
         cuda.syncthreads()
         if q_in_registers:
@@ -173,11 +173,11 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
 
             # The online softmax
             block = i32(blocks.block(start, n_block, n_blocks) + warp_n * warp_keys)
-            for slab in unrolled(slabs):
-                scores, slab_state = part(s, slab * slab_s.count), part(state, slab * STATE)
-                unguarded = mask.apply(scores, params, tile.batch, queries[1] if slab else queries[0], block)
-                if softmax.update(slab_state, scores, softmax_scale, unguarded):
-                    softmax.rescale(slab_state, part(acc_o, slab * slab_o.count))
+            for mma_m in unrolled(mmas_m):
+                scores, mma_state = part(s, mma_m * S16.count), part(state, mma_m * STATE)
+                unguarded = mask.apply(scores, params, tile.batch, queries[1] if mma_m else queries[0], block)
+                if softmax.update(mma_state, scores, softmax_scale, unguarded):
+                    softmax.rescale(mma_state, part(acc_o, mma_m * O16.count))
 
             # acc_o += p @ v
             S.to_operand(p, s)
@@ -187,10 +187,10 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
         cache.report(inputs, seqlens, faults, tile, missing)
         if fp8:
             O.scale(acc_o, scale_of(inputs.v_scale, tile.head))
-        for slab in unrolled(slabs):
-            o = part(acc_o, slab * slab_o.count)
-            rows = gqa_row(seqlens, tile, row + 16 * slab), gqa_row(seqlens, tile, row + 16 * slab + 8)
-            softmax.finalize(row_stats, part(state, slab * STATE))
+        for mma_m in unrolled(mmas_m):
+            o = part(acc_o, mma_m * O16.count)
+            rows = gqa_row(seqlens, tile, row + 16 * mma_m), gqa_row(seqlens, tile, row + 16 * mma_m + 8)
+            softmax.finalize(row_stats, part(state, mma_m * STATE))
             if cluster > 1:
                 wait_for_all()
                 cluster_combine.share(o, row_stats, rows)

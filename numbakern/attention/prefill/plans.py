@@ -36,7 +36,7 @@ from numbakern.base.shared_layout import (
     aligned,
     padded_pitch,
     pipeline_barriers,
-    tight_pitch,
+    swizzled_pitch,
 )
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
@@ -274,7 +274,7 @@ class MmaConfig:
         return 32 * self.warps_m * self.warps_n
 
     def layout(self, traits: Traits) -> SharedLayout:
-        qk_row, v_row = tight_pitch(traits.head_dim, 2), tight_pitch(traits.head_dim_v, 2)
+        qk_row, v_row = swizzled_pitch(traits.head_dim, 2), swizzled_pitch(traits.head_dim_v, 2)
         stage = Repeated(self.stages, k=self.block_n * qk_row, v=self.block_n * v_row)
         mainloop = SharedLayout(q=self.block_m * qk_row, stage=stage)
         exchange = exchange_bytes(traits, self.block_m, self.warps_n)

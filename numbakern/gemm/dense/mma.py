@@ -22,7 +22,6 @@ from numbakern.gemm.epilogue import Epilogue, Scaler
 from numbakern.gemm.grouped.scheduler import Gather, TileScheduler
 from numbakern.gemm.params import EpilogueParams
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.memory import cp_async_wait
 from numbakern.ptx.warp import warp
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row
 from numbakern.tiles.elements import fill
@@ -45,7 +44,7 @@ def build(traits: Traits[MmaConfig]) -> Any:
     epilogue, scaler = Epilogue(traits.epilogue, 2), Scaler(traits.epilogue.scaling, warp_n)
     scheduler = TileScheduler(traits.grouping, block_m, block_k, traits.triangle)
     gather = Gather(scheduler, A.tile, config.threads)
-    b_offset, fragment_words, wait_for_loads = smem.layout["b"].offset, 4 * mmas_m + 2 * mmas_n, cp_async_wait(0)
+    b_offset, fragment_words = smem.layout["b"].offset, 4 * mmas_m + 2 * mmas_n
     acc_type = epilogue.value if promote else C.value
 
     @cuda.jit(launch_bounds=(config.threads, 1))
@@ -89,13 +88,14 @@ def build(traits: Traits[MmaConfig]) -> Any:
                     pipeline.producer_commit()
                 multiply(sums, fragments, k_step if promote else k_step + 1)
             if promote:
-                scales = registers(scaler.count, f32)
+                firsts, scales = registers(scaler.count, i32), registers(scaler.count, f32)
                 for i in unrolled(mmas_m):
-                    scaler.fetch(scales, out, m0 + warp_m0 + 16 * i, n0 + warp_n0, k_tile * block_k)
+                    scaler.locate(firsts, out, m0 + warp_m0 + 16 * i, n0 + warp_n0)
+                    scaler.fetch(scales, firsts, out, k_tile * block_k)
                     scaler.promote(part(acc, C.index(2 * i, 0)), part(sums, C.index(2 * i, 0)), scales)
         if not promote:
             multiply(acc, fragments, 1)
-        wait_for_loads()
+        pipeline.wait_for_all()
 
         # Epilogue: scale 16 rows at a time, and store each of the thread's rows in pairs of neighbours
         values = registers(4 * mmas_n, epilogue.value)
@@ -158,7 +158,7 @@ class Operand(Static):
     @property
     def tile(self) -> PaddedTile:
         shape = (self.block_k, self.block_mn) if self.transposed else (self.block_mn, self.block_k)
-        return PaddedTile(self.dtype, *shape, self.transposed, tight=True)
+        return PaddedTile(self.dtype, *shape, self.transposed, swizzled=True)
 
     @device
     def load(self, tile: int, source: Tensor3, batch: int, mn0: int, mn: int, k_tile: int, k: int) -> None:

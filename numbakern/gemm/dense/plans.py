@@ -13,7 +13,7 @@ from numbakern.base.dtypes import INT8, DType
 from numbakern.base.hardware import Hardware
 from numbakern.base.integers import ceil_div, next_power_of_two
 from numbakern.base.kernel_ref import KernelRef
-from numbakern.base.shared_layout import Repeated, SharedLayout, tight_pitch
+from numbakern.base.shared_layout import Repeated, SharedLayout, swizzled_pitch
 from numbakern.base.stable_ids import stable_ids
 from numbakern.call import copies
 from numbakern.call.program import Program
@@ -321,7 +321,7 @@ class MmaConfig:
     def layout(self, dtype: DType, a_transposed: bool, b_transposed: bool, glu: bool = False) -> SharedLayout:
         size, block_k, halves = dtype.itemsize, self.block_k_bytes // dtype.itemsize, 2 if glu else 1
         a, b = (
-            block_k * tight_pitch(block_mn, size, True) if transposed else block_mn * tight_pitch(block_k, size)
+            block_k * swizzled_pitch(block_mn, size, True) if transposed else block_mn * swizzled_pitch(block_k, size)
             for block_mn, transposed in ((self.block_m, a_transposed), (self.block_n // halves, b_transposed))
         )
         return SharedLayout(stage=Repeated(self.stages, a=a, b=halves * b))

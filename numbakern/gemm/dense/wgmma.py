@@ -43,7 +43,7 @@ from numbakern.compiler.language import (
 )
 from numbakern.compiler.parameters import TensorMap
 from numbakern.gemm.dense.plans import Traits
-from numbakern.gemm.dense.wgmma_epilogues import ClusterSum, Origin, SubtileEpilogue, SwappedEpilogue
+from numbakern.gemm.dense.wgmma_epilogues import ClusterReduce, Origin, SubtileEpilogue, SwapAbEpilogue
 from numbakern.gemm.dense.wgmma_plans import WGMMA_BLOCK_K_BYTES, Edges, TmaOperand, WgmmaConfig
 from numbakern.gemm.dense.wgmma_repair import OverflowRepair
 from numbakern.gemm.epilogue import Scaler
@@ -52,7 +52,7 @@ from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.scheduler import WorkTile
 from numbakern.ptx import mbarrier, sync, tma
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import WARPGROUP, uniform, warp, warpgroup
+from numbakern.ptx.warp import WARPGROUP, lane, shfl, uniform, warp, warpgroup
 from numbakern.tiles.pipeline import TmaPipeline
 from numbakern.tiles.prefetch import prefetch_block_slice
 from numbakern.tiles.shared import SharedMemory
@@ -80,6 +80,7 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
     gemm = Wgmma(A.tile, B.tile, warpgroup_m, A.transposed, B.transposed)
     gather, half_b = Gather(scheduler, A.tile, WARPGROUP), replace(B, block_mn=stored_n)
     C, scaler = gemm.accumulator, Scaler(scaling, block_n)
+    blockwise, shfl_firsts = scaling is not None and scaling.blockwise, shfl("idx", scaler.count)
     tma_rounds, repair = traits.dtype == FLOAT32, OverflowRepair(C.count, block_n, glu)
 
     # The epilogue's tiles
@@ -88,8 +89,8 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
     subtiles, subtiles_n = warpgroup_m // 64 * stored_n // tma_store.columns, stored_n // tma_store.columns
     subtiles_start = config.layout["subtiles"].start  # as a bare constant, it folds into each store's address
     acc_type = epilogue.pairs.value if promote else C.value
-    swapped, swapped_epilogue = config.swapped, SwappedEpilogue(traits.epilogue, C)
-    sums_in_cluster, cluster_sum = config.sums_in_cluster, ClusterSum(np.dtype(acc_type), C.count, consumers)
+    swap_ab, swap_ab_epilogue = config.swap_ab, SwapAbEpilogue(traits.epilogue, C)
+    cluster_split_k, cluster_reduce = config.cluster_split_k, ClusterReduce(np.dtype(acc_type), C.count, consumers)
 
     # The register budget: the consumers get what the producer gives up
     even_split, producer_registers = 512 // (consumers + 1) & -8, 40 if promote or C.count > 176 else 56
@@ -97,7 +98,7 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
     setmaxnreg_dec, setmaxnreg_inc = sync.setmaxnreg_dec(producer_registers), sync.setmaxnreg_inc(consumer_registers)
     spare_registers = consumer_registers - C.count - _WORKING_REGISTERS
     lookahead = min(max(spare_registers // epilogue.words, 2), subtiles)  # subtiles whose terms are in flight
-    partials_in_flight = 2 if block_n <= 128 and scaler.count <= 4 else 1
+    partials_in_flight = 2 if block_n <= 128 and not (scaling and scaling.blockwise_by_column) else 1
 
     @cuda.jit(launch_bounds=(config.threads, config.blocks_per_sm))
     def gemm_wgmma(
@@ -113,7 +114,7 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
         if is_producer:
             tma.prefetch_tensormap(a.map)
             tma.prefetch_tensormap(b.map)
-            if not swapped:
+            if not swap_ab:
                 tma.prefetch_tensormap(result_map)
             pipeline.init()
         if cluster > 1:
@@ -141,7 +142,7 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
 
     @device
     def first_index(edges: Edges) -> int:
-        if sums_in_cluster:
+        if cluster_split_k:
             tile, split = divide(cuda.blockIdx.x, edges.splits)
             return i32(split * divide(cuda.gridDim.x, edges.splits)[0] + tile)
         return i32(cuda.blockIdx.x // cluster)
@@ -223,10 +224,10 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
                 # Start the loads of the epilogue's terms, which are the bias and the residual
                 m0, n0, out = block_origin(schedule, tile, whole_out, edges)
                 terms = registers(subtiles * epilogue.words, u32)
-                origin = tile.batch if sums_in_cluster else tile.out_batch, m0 + warp_row(group_row), n0
+                origin = tile.batch if cluster_split_k else tile.out_batch, m0 + warp_row(group_row), n0
                 if not promote:
                     fetch_first_terms(terms, out, origin)
-                if not swapped:
+                if not swap_ab:
                     epilogue.pairs.prefetch(out, origin[0], m0 + group_row, n0, warpgroup_m, stored_n, WARPGROUP)
 
                 # Mainloop. In ping-pong, an order barrier holds it until the other consumer has issued all its wgmmas
@@ -254,14 +255,14 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
                     repair.apply(acc, a, b, tile.batch, origin, k_begin, k_end)
 
                 # Epilogue
-                if cluster_sum.gather(acc, smem.stage(0), edges.splits) if sums_in_cluster else True:
-                    if swapped:
-                        swapped_epilogue.finish(acc, out, origin)
+                if cluster_reduce.gather(acc, smem.stage(0), edges.splits) if cluster_split_k else True:
+                    if swap_ab:
+                        swap_ab_epilogue.finish(acc, out, origin)
                     else:
                         store_tile(acc, terms, result_map, out, origin, tiles_stored)
                 tiles_stored = i32(tiles_stored + 1)
             k_iter, tile_iter = i32(k_iter + tile.k_tiles), i32(tile_iter + 1)
-        if sums_in_cluster:  # a block's shared memory must outlive the others' reads
+        if cluster_split_k:  # a block's shared memory must outlive the others' reads
             sync.cluster_wait()
         tma_store.store_tail()
 
@@ -291,26 +292,47 @@ def build(traits: Traits[WgmmaConfig]) -> Any:
         acc: Registers, group_row: int, first_iter: int, tile: WorkTile, m0: int, n0: int, out: EpilogueParams
     ) -> None:
         C.zero(acc)
-        origin, done = (tile.out_batch, m0 + warp_row(group_row), n0), i32(0)
+        firsts, ahead = registers(scaler.count, i32), registers(partials_in_flight * scaler.count, f32)
+        scaler.locate(firsts, out, m0 + warp_row(group_row), n0)
+        if blockwise:  # a shuffle's result stays in a register. ptxas would work these out again for each K tile
+            shfl_firsts(firsts, firsts, lane())
+        fetch_scales(ahead, firsts, out, tile, i32(0))
+        done = i32(0)
         while done + partials_in_flight <= tile.k_tiles:
-            promote_several(acc, group_row, first_iter + done, origin, (tile.first_k_tile + done) * block_k, out)
+            promote_several(acc, group_row, first_iter + done, ahead, firsts, out, tile, done)
             done = i32(done + partials_in_flight)
         if partials_in_flight > 1:  # noqa: SIM102 (the outer test is folded away)
             if done < tile.k_tiles:
-                promote_one(acc, group_row, first_iter + done, origin, (tile.first_k_tile + done) * block_k, out)
+                promote_one(acc, group_row, first_iter + done, ahead, firsts, out, tile, done)
+
+    @device
+    def fetch_scales(scales: Registers, firsts: Registers, out: EpilogueParams, tile: WorkTile, done: int) -> None:
+        """Those of the K tiles after the first `done`. Past the end, the last one's stand in."""
+        for i in unrolled(partials_in_flight):
+            k_tile = i32(tile.first_k_tile + min(i32(done + i), i32(tile.k_tiles - 1)))
+            scaler.fetch(part(scales, i * scaler.count), firsts, out, k_tile * block_k)
 
     def promotion_of(count: int) -> Any:
         @device
         def promotion(
-            acc: Registers, group_row: int, k_iter: int, origin: Origin, k0: int, out: EpilogueParams
+            acc: Registers,
+            group_row: int,
+            k_iter: int,
+            ahead: Registers,
+            firsts: Registers,
+            out: EpilogueParams,
+            tile: WorkTile,
+            done: int,
         ) -> None:
             """`count` K tiles are summed apart, and each sum is scaled and added while the next one's wgmmas run."""
             partials, scales = registers(count * C.count, C.value), registers(count * scaler.count, f32)
             for i in unrolled(count):
-                scaler.fetch(part(scales, i * scaler.count), out, origin[1], origin[2], k0 + i * block_k)
-            for i in unrolled(count):
                 stage = pipeline.consumer_wait(k_iter + i)
                 gemm.mma_async(part(partials, i * C.count), i32(smem.a(stage)), group_row, smem.b(stage), False)
+            for i in unrolled(count * scaler.count):
+                scales[i] = ahead[i]
+            if count == partials_in_flight:
+                fetch_scales(ahead, firsts, out, tile, done + count)
             for i in unrolled(count):
                 if i < count - 1:
                     wait_all_but_one()

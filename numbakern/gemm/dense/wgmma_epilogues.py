@@ -160,7 +160,7 @@ class SubtileEpilogue(Static):
 
 
 @dataclass(frozen=True)
-class SwappedEpilogue(Static):
+class SwapAbEpilogue(Static):
     """The epilogue of a warp's tile `C` under swap-AB, where a column of the tile is contiguous in the result.
 
     With `config.coalesced`, the result has a half type and takes vectors of 4. Each 16×8 fragment is then transposed
@@ -217,7 +217,7 @@ class SwappedEpilogue(Static):
 
 
 @dataclass(frozen=True)
-class ClusterSum(Static):
+class ClusterReduce(Static):
     """Split-K within a cluster. Warp w of the block of rank `w % splits` adds up the accumulators of every warp w."""
 
     dtype: DType

@@ -49,9 +49,9 @@ class WgmmaConfig:
     """The cluster's shape. Its blocks multicast the operand that they have in common."""
     splits: int = 1
     blocks_per_sm: int = 1
-    swapped: bool = False
+    swap_ab: bool = False
     """Whether A and B change places (swap-AB). The fields above then describe the transposed product."""
-    sums_in_cluster: bool = False
+    cluster_split_k: bool = False
     """Whether a tile's splits are a cluster, which adds them up itself. There is then no multicast."""
 
     @property
@@ -84,7 +84,7 @@ class WgmmaConfig:
         return SharedLayout(
             stage=Repeated(stages, a=self.block_m * WGMMA_BLOCK_K_BYTES, b=self.block_n * WGMMA_BLOCK_K_BYTES),
             # Each consumer warp has two subtiles, of 16 rows.
-            subtiles=0 if self.swapped else 4 * self.consumers * 2 * 16 * self._widest_subtile,
+            subtiles=0 if self.swap_ab else 4 * self.consumers * 2 * 16 * self._widest_subtile,
             barriers=pipeline_barriers(_MOST_STAGES),
         )
 
@@ -132,7 +132,7 @@ _COUPLING = {(1, 1): 1, (2, 1): 1.04, (1, 2): 1.04, (2, 2): 1.067, (4, 1): 1.003
 
 
 def _as_run(problem: Problem, config: WgmmaConfig) -> Problem:
-    return problem.transposed() if config.swapped else problem
+    return problem.transposed() if config.swap_ab else problem
 
 
 def _work_tiles(problem: Problem, config: WgmmaConfig) -> int:
@@ -146,7 +146,7 @@ def _wave_size(hardware: Hardware, config: WgmmaConfig) -> int:
 
     A cluster lies within one GPC, so 132 multiprocessors hold 39 of 3, 30 of 4 or 14 of 8.
     """
-    cluster = config.splits if config.sums_in_cluster else config.cluster
+    cluster = config.splits if config.cluster_split_k else config.cluster
     usable = hardware.multiprocessors if cluster <= 2 else hardware.multiprocessors * 10 // 11 - (cluster != 4)
     return config.blocks_per_sm * cluster * max(usable // cluster, 1)
 
@@ -159,7 +159,7 @@ def _wgmma_cycles(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> 
     (m, n), k_bytes, tiles = (problem.m, problem.n), problem.k * problem.dtype.itemsize, _work_tiles(problem, config)
     block_m, block_n, area = config.block_m, config.block_n, config.block_m * config.block_n
     waves = ceil_div(tiles, _wave_size(hardware, config))
-    busy, staged = tiles / waves / hardware.multiprocessors, config.splits > 1 and not config.sums_in_cluster
+    busy, staged = tiles / waves / hardware.multiprocessors, config.splits > 1 and not config.cluster_split_k
 
     # One K tile waits on the tensor cores, on their reads of shared memory, or on the loads.
     a_row, b_row = map(_row_cycles, problem.row_bytes)
@@ -172,7 +172,7 @@ def _wgmma_cycles(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> 
 
     size = 4 if staged else problem.epilogue.dtype.itemsize
     terms = 0.062 * (problem.epilogue.activation is not None) + 0.072 * (problem.epilogue.residual is not None)
-    pieces = 2.4 if config.swapped else 128 // math.gcd(block_n * size, 128)  # the stores for each cache line
+    pieces = 2.4 if config.swap_ab else 128 // math.gcd(block_n * size, 128)  # the stores for each cache line
     epilogue = area * (size / 25.4 + 0.019 * (pieces - 1) + terms * (not staged))
     epilogue /= 2 if problem.epilogue.glu and not staged else 1
     if config.pingpong:  # one warpgroup's epilogue runs beside the other's mainloop
@@ -182,7 +182,7 @@ def _wgmma_cycles(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> 
 
     streaming = problem.batch * ((m + n) * k_bytes + 1.55 * m * n * problem.epilogue.dtype.itemsize) / 1640
     reduction = 2770 + config.splits * (192 + problem.batch * m * n / 497) if staged else 0
-    if config.sums_in_cluster:
+    if config.cluster_split_k:
         reduction = 310 + 420 * config.splits + 0.42 * area * busy
     return _slowest(working, streaming) + reduction + 700 * (config.cluster > 1)
 
@@ -244,7 +244,7 @@ _CLUSTER_SPLITS = (2, 3, 4, 8)
 """The sizes of cluster that fill most of a GPC."""
 
 
-def _swapped_tiles(problem: Problem) -> Iterator[WgmmaConfig]:
+def _swap_ab_tiles(problem: Problem) -> Iterator[WgmmaConfig]:
     """Those that cut M evenly. A transposed A would come only in multiples of 64."""
     epilogue = problem.epilogue
     if not (problem.a_transposed or problem.symmetric or epilogue.scaling or epilogue.glu or epilogue.moduli):
@@ -253,7 +253,7 @@ def _swapped_tiles(problem: Problem) -> Iterator[WgmmaConfig]:
             exact = (ceil_div(problem.m, count) for count in range(fewest, 3 * fewest + 3))
             # Integer wgmma has only every other width. Short lengths take those too, so that they share kernels.
             widths = {round_up(n, 16 if n > 8 and (n < 64 or problem.dtype == dtypes.INT8) else 8) for n in exact}
-            tiles = tuple(WgmmaConfig(block_m, n, consumers, swapped=True) for n in sorted(widths) if n <= widest)
+            tiles = tuple(WgmmaConfig(block_m, n, consumers, swap_ab=True) for n in sorted(widths) if n <= widest)
             yield from _clustered(tiles, (1, 1), (1, 2), (1, 4))
 
 
@@ -265,14 +265,15 @@ def _split(problem: Problem, hardware: Hardware, tile: WgmmaConfig, least_k: int
         yield replace(tile, splits=splits)
         if tile.cluster == 1 and 4 * tile.block_m * tile.block_n <= tile.layout["stage"].nbytes * tile.stages:
             fitting = (n for n in _CLUSTER_SPLITS if n <= min(splits, hardware.max_cluster))
-            summed = [replace(tile, splits=n, sums_in_cluster=True) for n in fitting]
+            summed = [replace(tile, splits=n, cluster_split_k=True) for n in fitting]
             yield from [each for each in summed if count * each.splits <= _wave_size(hardware, each)][-2:]
 
 
 def _suits(problem: Problem, config: WgmmaConfig) -> bool:
-    if problem.promotes and (config.warpgroup_m > 64 or config.block_n > 192 or config.consumers > 2):
-        return False  # it keeps two accumulators
     epilogue = problem.epilogue
+    widest = 128 if epilogue.scaling and epilogue.scaling.blockwise_by_column else 192
+    if problem.promotes and (config.warpgroup_m > 64 or config.block_n > widest or config.consumers > 2):
+        return False  # it keeps two accumulators
     crowded = (config.warpgroup_m > 64 and config.block_n > 160) or (config.consumers == 3 and config.block_n > 176)
     unaligned_bias = epilogue.bias if epilogue.vector_width == 1 else None
     terms = epilogue.activation, epilogue.residual, epilogue.scaling, unaligned_bias
@@ -333,7 +334,7 @@ class Wgmma(DenseKernel[WgmmaConfig]):
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
         """The model's best, and the usual configs whatever it makes of them."""
         either_way, handicaps = (problem, problem.transposed()), dict(self._handicapped(problem, hardware))
-        ranked = sorted(handicaps, key=lambda c: _wgmma_cycles(either_way[c.swapped], hardware, c) + handicaps[c])
+        ranked = sorted(handicaps, key=lambda c: _wgmma_cycles(either_way[c.swap_ab], hardware, c) + handicaps[c])
         for rank, config in enumerate(ranked):
             if rank < _BEST_CANDIDATES or config in _USUAL:
                 yield config
@@ -346,10 +347,10 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         four_k_tiles, tiles = 4 * WGMMA_BLOCK_K_BYTES // problem.dtype.itemsize, list(_USUAL)
         if problem.k >= four_k_tiles and problem.epilogue.scaling is None:  # else it would not repay its compile
             tiles += (tile for tile in _RARE if not (problem.b_transposed and tile.block_n % 64))
-            tiles += _swapped_tiles(problem)
+            tiles += _swap_ab_tiles(problem)
         either_way = problem, problem.transposed()
         for index, tile in enumerate(tiles):
-            as_run, handicap = either_way[tile.swapped], _HANDICAP * (index >= len(_USUAL))
+            as_run, handicap = either_way[tile.swap_ab], _HANDICAP * (index >= len(_USUAL))
             if tile.cluster <= hardware.max_cluster and _suits(as_run, tile):
                 for config in (tile, *_split(as_run, hardware, tile, four_k_tiles)):
                     yield config, handicap
@@ -357,10 +358,10 @@ class Wgmma(DenseKernel[WgmmaConfig]):
     def tile_shape(self, problem: Problem, config: WgmmaConfig) -> tuple[int, int, int]:
         block_k = WGMMA_BLOCK_K_BYTES // problem.dtype.itemsize
         m, n = config.block_m * config.cluster_m, config.block_n * config.cluster_n
-        return (n, m, block_k) if config.swapped else (m, n, block_k)
+        return (n, m, block_k) if config.swap_ab else (m, n, block_k)
 
     def sums_splits(self, config: WgmmaConfig) -> bool:
-        return config.sums_in_cluster
+        return config.cluster_split_k
 
     def prepare(self, program: Program, problem: Problem, config: WgmmaConfig, view: View) -> View:
         return tma_operand(program, view, problem.dtype, is_transposed(view) and problem.dtype in dtypes.HALVES)
@@ -369,19 +370,19 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         # TMA stores the result, and threads a swapped one. One that they cannot store goes through scratch memory.
         program, config, output = gemm.program, gemm.traits.config, gemm.operands.output
         result = stored = output.result
-        storable = result.unit_stride() if config.swapped else result.storable
+        storable = result.unit_stride() if config.swap_ab else result.storable
         if not storable or (result.itemsize not in (2, 4) and not output.moduli):
             dtype = result.dtype if result.itemsize in (2, 4) else output.accumulator
             stored = program.scratch(result.shape, dtype, aligned_rows=True)
         gemm = replace(gemm, operands=gemm.operands._replace(output=output._replace(result=stored)))
-        self._launch(_as_run(problem, config), _swapped(gemm) if config.swapped else gemm)
+        self._launch(_as_run(problem, config), _swapped(gemm) if config.swap_ab else gemm)
         copy_back(program, (result, stored))
 
     def _launch(self, problem: Problem, gemm: Gemm[WgmmaConfig]) -> None:
         program, config, (a, b, output) = gemm.program, gemm.traits.config, gemm.operands
         stored, subtile_bytes = output.result, config.subtile_bytes(output.result.dtype, output.glu)
         reads = output.bias is not None or output.residual is not None
-        coalesced = stored.itemsize == 2 and stored.mT.vectorizable(4) if config.swapped else output.coalesced
+        coalesced = stored.itemsize == 2 and stored.mT.vectorizable(4) if config.swap_ab else output.coalesced
         epilogue = replace(output.epilogue.narrowed(2 if reads else 1), coalesced=coalesced)
 
         grouping, halves = gemm.traits.grouping, 2 if output.glu else 1
@@ -391,13 +392,13 @@ class Wgmma(DenseKernel[WgmmaConfig]):
         ragged, a_rows = grouping is not None and grouping.axis == "k", _loaded_rows(*a_tile)
         tma_rows = (0 if grouping and grouping.gathered else a_rows) + halves * _loaded_rows(*b_tile)
         n_alignment = max(_BOX_ALIGNMENT, epilogue.scaling.granularity_n if epilogue.scaling else 1)
-        m_alignment = _BOX_ALIGNMENT if is_transposed(a) or config.swapped else 1
+        m_alignment = _BOX_ALIGNMENT if is_transposed(a) or config.swap_ab else 1
         result_map: Any = (
-            None if config.swapped else stored.tensor_map((1, 16, subtile_bytes // stored.itemsize), subtile_bytes)
+            None if config.swap_ab else stored.tensor_map((1, 16, subtile_bytes // stored.itemsize), subtile_bytes)
         )
         cluster, wave = config.cluster, _wave_size(program.hardware, config)
         grid = min(cluster * gemm.schedule.tiles, wave)
-        if config.sums_in_cluster:
+        if config.cluster_split_k:
             cluster, grid = ceil_div(gemm.schedule.k_tiles, gemm.schedule.k_tiles_per_split), gemm.schedule.tiles
         arguments = Arguments(
             a=_tma_operand(problem, *a_tile, prefetch, ragged),

@@ -17,6 +17,7 @@ and picks out the codes that wgmma assigns to it.
 
 A consumer's *unit* of work is one K tile of 64 rows. It dequantizes one unit while its last one is multiplied or, with
 one register buffer, while the other consumer's is. Then it issues the first half of a unit before it starts the second.
+Codes with high bits take longest to dequantize, so there a stage's last wgmmas stay in flight as the next one starts.
 """
 
 import math
@@ -30,7 +31,7 @@ from numbakern.compiler.parameters import Tensor2, TensorMap
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.grouped.params import ENTRY_BYTES, Groups
 from numbakern.gemm.params import EpilogueParams
-from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer, Float32Redo
+from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer, Float32Redo, QuadScales
 from numbakern.gemm.quantized.params import (
     QUAD_K_TILES,
     THREAD_K,
@@ -45,6 +46,7 @@ from numbakern.gemm.quantized.stream_k import Fixup, WorkRange, first_n, work_ra
 from numbakern.ptx import memory, sync, tma, wgmma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import WARPGROUP, shfl, warpgroup
+from numbakern.quantization.decoder import Decoder
 from numbakern.quantization.params import QTensor
 from numbakern.tiles.accumulator import fragment_column, fragment_row, quad_lane, quad_leader
 from numbakern.tiles.elements import Elements, assign, fill
@@ -84,7 +86,11 @@ def build(traits: WgmmaTraits) -> Any:
     decoder, epilogue = dequantizer.decoder, Epilogue(traits.epilogue, 1 if glu else 2)
     promotes, has_zero_points = traits.blockwise and scale_acc, decoder.format.has_zero_points
     row_words, slots, load_bytes = decoder.words, 2 * tiles, min(4 * bits, 16)
-    lookahead, fetches = (QUAD_K_TILES, slots) if scale_acc else (stage_k_tiles, 2 * units)
+
+    # With `scale_acc` or `tile_scales`, a lane fetches the scales of one of four K tiles. Otherwise its own in a stage
+    fetcher, packed = Decoder(traits.tile_scales or traits.dequant.codes), traits.tile_scales is not None
+    by_quad, quad_scales, fetch_words = scale_acc or packed, QuadScales(fetcher, decoder), fetcher.words
+    fetches, lookahead = (slots, QUAD_K_TILES) if by_quad else (2 * units, stage_k_tiles)
 
     layout, row_bytes = config.smem(bits, grouped), config.row_bytes(bits)
     smem, stage_bytes = SharedMemory(layout), layout["stage"].nbytes
@@ -93,6 +99,7 @@ def build(traits: WgmmaTraits) -> Any:
     codes_tile = SwizzledTile(dtypes.UINT8, block_n, row_bytes, rank, swizzle, evict_first=traits.evict_first)
     x_stage, x_tile = (SwizzledTile(dtype, block_m, k_tiles * TILE_K) for k_tiles in (stage_k_tiles, 1))
     parts = 2 if buffers == 1 and permutes and traits.dequant.in_pairs else 1
+    overlaps = decoder.format.high_bits > 0 and buffers * parts == 2 and units * parts % 2 == 0
     mma, part_words = Wgmma(None, SwizzledTile(dtype, block_m, TILE_K // parts)), _A_WORDS // parts
     fence_part, fence_codes = (wgmma.fence_operand(words, dtype) for words in (part_words, traits.dequant.bits))
     acc_tile, count = mma.accumulator, mma.count
@@ -116,7 +123,7 @@ def build(traits: WgmmaTraits) -> Any:
     @device
     def clamp(w: QTensor, out: EpilogueParams, first: Row, n: int, k: int) -> tuple[int, int]:
         """Past an edge, the last vector's scales stand in, and `x` is zero."""
-        return rows.weight_row(out, first.expert, first.n + n), min(i32(k), i32(w.columns - 1 & -THREAD_K))
+        return rows.weight_row(out, first.expert, first.n + n), min(i32(k), i32(w.columns - 1 & -fetcher.vec_size))
 
     @device
     def list_tiles(work: StreamKParams, out: EpilogueParams, groups: Groups) -> WorkRange:
@@ -179,12 +186,14 @@ def build(traits: WgmmaTraits) -> Any:
 
     @device
     def fetch_scales(words: Registers, w: QTensor, out: EpilogueParams, first: Row, k_tile: int) -> None:
-        """With `scale_acc`, each lane of a quad takes one of four K tiles. Otherwise it takes its own in a stage."""
         for i in unrolled(fetches):
-            k = (k_tile + i // slots) * TILE_K + quad_lane() * (TILE_K if scale_acc else THREAD_K)
+            k = (k_tile + i // slots) * TILE_K + quad_lane() * (TILE_K if by_quad else THREAD_K)
             row, column = clamp(w, out, first, slot_n(i % slots), k)
-            decoder.fetch_scales(part(words, i * row_words), w, row, column)
-            decoder.fetch_high_codes(part(words, i * row_words), w, row, column)
+            if packed:
+                fetcher.fetch_packed_scales(part(words, i * fetch_words), w, row, column)
+            else:
+                decoder.fetch_scales(part(words, i * row_words), w, row, column)
+                decoder.fetch_high_codes(part(words, i * row_words), w, row, column)
 
     @device
     def read_row(codes: Registers, first_vector: int, unit: int, slot: int) -> None:
@@ -236,12 +245,14 @@ def build(traits: WgmmaTraits) -> Any:
         acc: Registers,
         words: Registers,
         quad_affine: Registers,
-        stage: int,
+        k_iter: int,
         k_tile: int,
+        k_begin: int,
         w: QTensor,
         codes_offset: int,
     ) -> None:
         """Multiply one stage. `words` has its elements' scales, or `quad_affine` its accumulators'."""
+        stage = pipeline.consumer_wait(k_iter)
         a, partial = registers(buffers * _A_WORDS, u32), registers(buffers * count, f32)
         affine, first_vector = registers(4 * buffers, f32), i32(smem.codes(stage) + codes_offset)
         read_codes(words, first_vector, 0)
@@ -268,16 +279,27 @@ def build(traits: WgmmaTraits) -> Any:
                     read_codes(words, first_vector, unit + 1)
                 b = smem.x(stage) + k_inner * x_tile.nbytes + index * (x_tile.nbytes // parts)
                 mma.mma_async(target, fragments, 0, b, not promotes or index > 0)
+                if overlaps:  # the wgmmas before these are done, and with the first of a stage so is the stage before
+                    wait_all_but_one()
+                    if unit == 0 and index == 0 and k_tile > k_begin:
+                        pipeline.consumer_release(k_iter - 1)
 
             # Wait for the unit before, and at the end for this one
-            if buffers > 1 and unit > 0:
+            if not overlaps and buffers > 1 and unit > 0:
                 wait_all_but_one()
                 promote(acc, partial, a, affine, unit - 1)
-            if buffers == 1 or unit == units - 1:
+            if not overlaps and (buffers == 1 or unit == units - 1):
                 wait_all()
                 promote(acc, partial, a, affine, unit)
+        if not overlaps:
+            release(acc, k_iter)
+
+    @device
+    def release(acc: Registers, k_iter: int) -> None:
+        """Free a stage, after the wait for its last wgmma."""
         for n_tile in unrolled(0 if promotes else tiles):
             mma.fence_operand(part(acc, n_tile * count))
+        pipeline.consumer_release(k_iter)
 
     @device
     def mainloop(
@@ -285,9 +307,10 @@ def build(traits: WgmmaTraits) -> Any:
     ) -> int:
         """Multiply one output tile, and return the next `k_iter`. At its end, the next tile's scales are fetched."""
         words, quad_affine = registers(2 * units * row_words, u32), registers(2 * slots, f32)
+        fetched = registers(fetches * fetch_words, u32) if packed else words
         codes_offset, k_tile = codes_tile.address(0, slot_n(0), quad_lane() * 4 * bits * permutes), tile.k_begin
         fill(acc, tiles * count, 0)
-        while k_tile < tile.k_end:
+        while True:  # a loop that might not run would copy `acc`, for which ptxas waits for each group of wgmmas
             wraps = i32(k_tile + lookahead) >= tile.k_end
             ahead = next_tile.first if wraps else tile.first, next_tile.k_begin if wraps else i32(k_tile + lookahead)
             if scale_acc and (not promotes or k_tile & QUAD_K_TILES - stage_k_tiles == 0):
@@ -296,13 +319,21 @@ def build(traits: WgmmaTraits) -> Any:
                     quad_affine[2 * slot + 1] = decoder.zero_point(part(scales, slot * row_words), 0)
                 if promotes:
                     fetch_scales(scales, w, out, ahead[0], ahead[1])
-            if not scale_acc:  # within the stage, ptxas would put these loads off until its end
-                for i in unrolled(fetches * row_words):
-                    words[i] = scales[i]
+            k_in_fetch = i32(k_tile - tile.k_begin & lookahead - stage_k_tiles)
+            if not scale_acc and k_in_fetch == 0:  # within the stage, ptxas would put these loads off until its end
+                for i in unrolled(fetches * fetch_words):
+                    fetched[i] = scales[i]
                 fetch_scales(scales, w, out, ahead[0], ahead[1])
-            mma_stage(acc, words, quad_affine, pipeline.consumer_wait(k_iter), k_tile, w, codes_offset)
-            pipeline.consumer_release(k_iter)
+            for i in unrolled(2 * units * packed):
+                holder = quad_leader() | k_in_fetch | i // slots
+                quad_scales.take(part(words, i * row_words), part(fetched, i % slots * fetch_words), holder)
+            mma_stage(acc, words, quad_affine, k_iter, k_tile, tile.k_begin, w, codes_offset)
             k_iter, k_tile = i32(k_iter + 1), i32(k_tile + stage_k_tiles)
+            if k_tile >= tile.k_end:
+                break
+        if overlaps:
+            wait_all()
+            release(acc, k_iter - 1)
 
         # A scale that is the same all along K is applied once
         if scale_acc and not promotes:
@@ -349,10 +380,10 @@ def build(traits: WgmmaTraits) -> Any:
     def consumer(
         w: QTensor, out: EpilogueParams, work: StreamKParams, mine: WorkRange, plain_x: Tensor2, groups: Groups
     ) -> None:
-        scales = registers(fetches * row_words, u32)
+        scales = registers(fetches * fetch_words, u32)
         acc, index, k_iter = registers(tiles * count, f32), first_index(work, mine), i32(0)
         tile = locate(work, out, mine, index)
-        fill(scales, fetches * row_words, 0)
+        fill(scales, fetches * fetch_words, 0)
         fetch_scales(scales, w, out, tile.first, tile.k_begin)
         while index < mine.tile_end:
             next_tile = locate(work, out, mine, min(i32(index + 1), i32(mine.tile_end - 1)))

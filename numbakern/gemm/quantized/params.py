@@ -315,6 +315,8 @@ class WgmmaTraits:
     """Whether one block has all the rows of `x`, so that no other reads the same codes."""
     epilogue: EpilogueConfig
     grouping: Grouping | None = None
+    tile_scales: CodeTraits | None = None
+    """As in `SmallMTraits`."""
 
 
 class StreamKParams(NamedTuple):

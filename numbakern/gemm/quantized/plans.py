@@ -58,6 +58,8 @@ _DEQUANTIZING = 1 / 700
 """The cycles that `decoding_mma` adds to each multiply-add of its widest tile."""
 _MOST_MMA_RATE = 1260
 """The multiply-adds in a cycle that `mma.sync` reaches, even where the peak is higher."""
+_LEAST_TRANSPOSING = 1 << 33
+"""The multiply-adds that repay transposing the scales, where each row of the weight has its own for each K tile."""
 _AS_INT8 = ("ternary", "binary")
 NO_GROUPS = Groups(table=0, most_tiles=0, experts=1)
 
@@ -96,13 +98,23 @@ class Operand(NamedTuple):
         """8-bit codes as a matrix."""
         return copies.reshape(program, self.parts.codes, math.prod(self.shape[:-1]), self.shape[-1])
 
-    def scales(self, program: Program) -> ScaleParams:
-        """The float32 scales of a scheme that has `scales_accumulator` and `_shiftable_rows`."""
+    def scales(self, program: Program, transposes: bool = False) -> ScaleParams:
+        """The float32 scales of a scheme that has `scales_accumulator` and `_shiftable_rows`.
+
+        With `transposes`, those of neighbouring rows are copied side by side, so that a warp's load takes one line.
+        """
         assert self.scheme is not None
         (group_rows, group_k), (matrices, scale_rows, groups) = self.scheme.group, self.scheme.groups
         shift = 31 if matrices * scale_rows == 1 else group_rows.bit_length() - 1
-        address = copies.contiguous(program, self.parts.scales).address
-        return ScaleParams(address=address, row_shift=shift, groups=groups, group_k=divmod_by(group_k))
+        scales = copies.reshape(program, self.parts.scales, matrices * scale_rows, groups)
+        transposes = transposes and group_rows == 1 and groups > 1
+        return ScaleParams(
+            address=copies.contiguous(program, scales.mT if transposes else scales).address,
+            row_shift=shift,
+            row_stride=1 if transposes else groups,
+            group_stride=scales.shape[0] if transposes else int(groups > 1),
+            group_k=divmod_by(group_k),
+        )
 
 
 class Norm(NamedTuple):
@@ -249,11 +261,19 @@ def mixed_input(program: Program, problem: Problem, operands: Operands, may_scal
             # Without that scale float16 holds nvfp4 exactly, so it is applied to the sums, as one of `x` would be.
             codes = replace(codes, format=replace(codes.format, global_scale=False))
             shift = 31 if problem.grouping is None else 0
-            output = output._replace(a_scales=ScaleParams(parts.global_scale.address, row_shift=shift, groups=1))
+            output = output._replace(a_scales=ScaleParams(parts.global_scale.address, row_shift=shift, row_stride=1))
         else:
             redo = code_traits(problem.weight, VEC_SIZE)
     dequant = DequantTraits(dtype, codes, scale_acc, redo)
     return MixedInput(matrix, qtensor(parts, problem.weight), parts.codes, dequant, output, parts.high_codes)
+
+
+def tile_scales(problem: Problem, dequant: DequantTraits) -> CodeTraits | None:
+    """How a lane fetches a whole K tile's scales. They must be neighbours, and a thread's must lie in one word."""
+    tile, width = code_traits(problem.weight, TILE_K), problem.weight.group[1]
+    neighbours = tile.scale_vec_size in (width, TILE_K) and not tile.ragged
+    fits = THREAD_K // tile.scale_vec_size * tile.format.scale_bytes <= 4 and tile.scale_vec_size >= 16
+    return replace(tile, format=dequant.codes.format) if neighbours and fits and not dequant.scale_acc else None
 
 
 @contextmanager
@@ -385,7 +405,10 @@ class Scaled(Dequantized):
         else:
             b = weight.codes(program)
         with ungated(program, operands) as sums:
-            output = sums.output._replace(a_scales=x.scales(program), b_scales=weight.scales(program))
+            by_column = problem.blockwise and problem.weight.group[0] == 1
+            transposes = by_column and problem.m * problem.n * problem.k >= _LEAST_TRANSPOSING
+            a_scales, b_scales = (each.scales(program, transposes) for each in (x, weight))
+            output = sums.output._replace(a_scales=a_scales, b_scales=b_scales)
             multiply(program, dense.Operands(x.codes(program)[None], b[None], output), b.dtype, "highest")
 
 

@@ -25,7 +25,7 @@ from numba import cuda
 from numbakern.base import dtypes
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part, registers, reinterpret, u32, unrolled
 from numbakern.compiler.parameters import Address, Tensor2, TensorMap
-from numbakern.gemm.epilogue import Epilogue, scale_at
+from numbakern.gemm.epilogue import Epilogue, row_scale
 from numbakern.gemm.params import EpilogueParams
 from numbakern.gemm.quantized.dequant import PAIRS, Float32Redo
 from numbakern.gemm.quantized.params import (
@@ -280,7 +280,7 @@ def build(traits: RawTraits) -> Any:
                 if storing:
                     epilogue.store(part(acc, i), out, cuda.blockIdx.y, m, n)
                 else:
-                    acc[i] *= scale_at(out.a_scales, m, out.m, 0) if x_is_scaled else f32(1)
+                    acc[i] *= row_scale(out.a_scales, m, out.m) if x_is_scaled else f32(1)
                     epilogue.apply(part(acc, i), out, cuda.blockIdx.y, m, n)
 
     @device

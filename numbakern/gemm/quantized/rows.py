@@ -14,7 +14,7 @@ from numba import cuda
 
 from numbakern.base.dtypes import FLOAT32
 from numbakern.compiler.language import Registers, Static, device, f32, i32, part
-from numbakern.gemm.epilogue import Epilogue, scale_at
+from numbakern.gemm.epilogue import Epilogue, row_scale
 from numbakern.gemm.grouped.params import Grouping, Groups
 from numbakern.gemm.grouped.scheduler import RowTiles, cut_off
 from numbakern.gemm.params import EpilogueConfig, EpilogueParams
@@ -96,7 +96,7 @@ class Rows(Static):
         """A factor of the sums: that of a quantized `x`'s row, or the global scale of a weight's matrix."""
         if not self._scaled:
             return f32(1)
-        return scale_at(out.a_scales, expert, expert + 1, 0) if self.grouped else scale_at(out.a_scales, m, out.m, 0)
+        return row_scale(out.a_scales, expert, expert + 1) if self.grouped else row_scale(out.a_scales, m, out.m)
 
     @device
     def finish(self, values: Registers, out: EpilogueParams, expert: int, m: int, n: int) -> None:

@@ -22,9 +22,9 @@ from numbakern.gemm.quantized.params import (
     DequantTraits,
     SmallMConfig,
 )
-from numbakern.gemm.quantized.plans import Operands, Problem, declines_tma, mixed_input, scales_accumulator
+from numbakern.gemm.quantized.plans import Operands, Problem, declines_tma, mixed_input, scales_accumulator, tile_scales
 from numbakern.gemm.quantized.wgmma_plans import has_raw_codes
-from numbakern.quantization.params import CodeTraits, code_traits
+from numbakern.quantization.params import code_traits
 
 if TYPE_CHECKING:
     import numbakern.gemm.quantized.small_m
@@ -102,8 +102,8 @@ class _SmallM(Kernel[Problem, SmallMConfig]):
             transaction_bytes=rows * config.row_bytes(format.bits)
             + self.x_stage_bytes(problem.m, config.stage_k_tiles),
         )
-        epilogue, tile_scales = output.epilogue.narrowed(1), _tile_scales(problem, dequant)
-        traits = params.SmallMTraits(config, dequant, problem.blockwise, x_bytes, epilogue, tile_scales)
+        epilogue, scales = output.epilogue.narrowed(1), tile_scales(problem, dequant)
+        traits = params.SmallMTraits(config, dequant, problem.blockwise, x_bytes, epilogue, scales)
         program.launch(
             self.builder,
             replace(traits, norm=norm.weight.dtype) if norm else traits,
@@ -167,11 +167,3 @@ class SmallMHalf(_SmallM):
 
 def _waves(problem: Problem, hardware: Hardware, config: SmallMConfig) -> int:
     return ceil_div(problem.n, config.block_n * hardware.multiprocessors)
-
-
-def _tile_scales(problem: Problem, dequant: DequantTraits) -> CodeTraits | None:
-    """They must be neighbours, and a thread's must lie in one word."""
-    tile, width = code_traits(problem.weight, TILE_K), problem.weight.group[1]
-    neighbours = tile.scale_vec_size in (width, TILE_K) and not tile.ragged
-    fits = THREAD_K // tile.scale_vec_size * tile.format.scale_bytes <= 4 and tile.scale_vec_size >= 16
-    return replace(tile, format=dequant.codes.format) if neighbours and fits and not dequant.scale_acc else None

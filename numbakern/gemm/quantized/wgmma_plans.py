@@ -33,6 +33,7 @@ from numbakern.gemm.quantized.plans import (
     declines_tma,
     mixed_input,
     scales_accumulator,
+    tile_scales,
     too_many_rows,
 )
 from numbakern.quantization.params import code_traits
@@ -193,9 +194,10 @@ def launch_dequantizing(
 
     evict_first = (1 + grouped) * problem.rows_per_expert <= config.block_m
     epilogue = output.epilogue.narrowed(2 // halves)
+    scales = None if problem.weight.format.high_bits else tile_scales(problem, dequant)  # these come with the high bits
     program.launch(
         _WGMMA,
-        params.WgmmaTraits(config, dequant, problem.blockwise, evict_first, epilogue, problem.grouping),
+        params.WgmmaTraits(config, dequant, problem.blockwise, evict_first, epilogue, problem.grouping, scales),
         Arguments(
             x=ordered.tensor_map((config.block_m, 64)),
             codes=codes_map,

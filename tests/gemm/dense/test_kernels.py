@@ -57,9 +57,9 @@ def check(kernel, config, a, b, precision="highest"):
         (WgmmaConfig(192, 176, consumers=3, cluster_m=2, cluster_n=2), BF16, "mk"),
         (WgmmaConfig(64, 96, consumers=1, cluster_n=4), F16, "kk"),
         (WgmmaConfig(128, 192, pingpong=True, cluster_n=2), F16, "kn"),
-        (WgmmaConfig(256, 136, cluster_n=2, swapped=True), BF16, "kn"),
-        (WgmmaConfig(64, 128, consumers=1, splits=4, sums_in_cluster=True), BF16, "kn"),
-        (WgmmaConfig(64, 24, consumers=1, splits=2, swapped=True), F16, "kk"),
+        (WgmmaConfig(256, 136, cluster_n=2, swap_ab=True), BF16, "kn"),
+        (WgmmaConfig(64, 128, consumers=1, splits=4, cluster_split_k=True), BF16, "kn"),
+        (WgmmaConfig(64, 24, consumers=1, splits=2, swap_ab=True), F16, "kk"),
         pytest.param(WgmmaConfig(256, 144, cluster_m=2), BF16, "mk", marks=exhaustive),
         pytest.param(WgmmaConfig(128, 192, pingpong=True), np.int8, "kk", marks=exhaustive),
         pytest.param(WgmmaConfig(128, 160, pingpong=True, cluster_m=2), BF16, "mk", marks=exhaustive),
@@ -75,9 +75,9 @@ def test_wgmma(backend, rng, config, dtype, layout):
 @pytest.mark.parametrize(
     "config",
     [
-        WgmmaConfig(128, 64, splits=3, sums_in_cluster=True),
-        WgmmaConfig(128, 40, swapped=True),
-        pytest.param(WgmmaConfig(64, 24, 1, splits=8, swapped=True, sums_in_cluster=True), marks=exhaustive),
+        WgmmaConfig(128, 64, splits=3, cluster_split_k=True),
+        WgmmaConfig(128, 40, swap_ab=True),
+        pytest.param(WgmmaConfig(64, 24, 1, splits=8, swap_ab=True, cluster_split_k=True), marks=exhaustive),
     ],
 )
 def test_the_epilogue_after_a_swap_or_a_sum_in_a_cluster(backend, rng, config):
@@ -90,7 +90,7 @@ def test_the_epilogue_after_a_swap_or_a_sum_in_a_cluster(backend, rng, config):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=exhaustive) for seed in range(1, 48))])
-def test_swaps_and_sums_in_clusters_that_the_model_offers(backend, seed):
+def test_swap_ab_and_cluster_split_k_configs_that_the_model_offers(backend, seed):
     skip_unless_hopper()
     rng, dtype = np.random.default_rng(seed), (np.int8, BF16, F32, F16)[seed % 4]
     (m, n), k, layout = rng.integers(9, 340, 2).tolist(), int(rng.integers(1100, 1400)), ("kk", "kn", "mn")[seed % 3]
@@ -99,7 +99,7 @@ def test_swaps_and_sums_in_clusters_that_the_model_offers(backend, seed):
     with options.override(kernel="wgmma"):
         choice = program_of(nk.matmul, (a, b), {"precision": precision}, H100).choices[-1]
     offered = list(choice.kernel.valid(choice.problem, H100))
-    for kind in ([each for each in offered if each.swapped], [each for each in offered if each.sums_in_cluster]):
+    for kind in ([each for each in offered if each.swap_ab], [each for each in offered if each.cluster_split_k]):
         if kind:
             check("wgmma", kind[rng.integers(len(kind))], a, b, precision)
 

@@ -96,8 +96,8 @@ def test_int8_tiles_have_only_the_widths_of_integer_wgmma():
 @pytest.mark.parametrize(
     ("dtype", "config"),
     [
-        (F32, WgmmaConfig(256, 88, splits=4, swapped=True, sums_in_cluster=True)),
-        (BF16, WgmmaConfig(64, 24, consumers=1, splits=2, swapped=True)),
+        (F32, WgmmaConfig(256, 88, splits=4, swap_ab=True, cluster_split_k=True)),
+        (BF16, WgmmaConfig(64, 24, consumers=1, splits=2, swap_ab=True)),
     ],
 )
 def test_an_accumulator_that_is_stored_as_it_is_stays_in_float_registers(dtype, config):

@@ -110,6 +110,17 @@ def test_persistent_blocks_end_on_a_wave_of_stream_k(backend, rng, last_wave):
 
 
 @pytest.mark.parametrize(
+    "format", ["q5_1", *(pytest.param(name, marks=exhaustive) for name in FORMATS if name not in ("q5_1", "binary"))]
+)
+def test_scales_and_high_bits_are_fetched_across_tiles(backend, rng, format):
+    """A lane fetches for four K tiles at once. Neither K nor Stream-K's part of it is a multiple of that."""
+    skip_unless_hopper()
+    tiles_n = hardware().multiprocessors * 3 // 4
+    x, weight = random(rng, (300, 2816), BF16), quantized(rng, (128 * tiles_n - 37, 2816), format)
+    check("decoding_wgmma", x, weight, epsilon(BF16) * 0.6, wide_tile(160))
+
+
+@pytest.mark.parametrize(
     ("kernel", "format", "dtype", "m", "config"),
     [
         ("decoding_wgmma", "q4_k", BF16, 90, wide_tile(96)),
@@ -387,6 +398,7 @@ def test_the_gradient_through_weights_beyond_the_range_of_float16(backend, rng):
         ("int4", 32, 8),
         ("int4", 32, 16),
         ("int4", 32, 64),
+        ("int4", 32, 256),
         ("ternary", "tensor", 1),
     ],
 )
@@ -459,6 +471,7 @@ def test_many_rows_go_through_a_dense_copy(backend, rng):
         ("int8", "row", "row", 3e-7),
         ("int8", 128, 256, 3e-7),
         ("fp8_e4m3", 128, (128, 128), 3e-4),
+        pytest.param("fp8_e4m3", "row", 128, 3e-4, marks=exhaustive),
         ("fp8_e5m2", "tensor", "row", 3e-4),
     ],
 )
@@ -468,6 +481,16 @@ def test_both_sides_quantized(backend, rng, format, x_group, weight_group, rms):
     check("scaled", x, weight, rms)
     if backend == "cuda":
         check("mma", x, weight, rms)
+
+
+@pytest.mark.parametrize("x_group", [128, pytest.param("row", marks=exhaustive)])
+@pytest.mark.targets("sm_89", "sm_90")
+def test_a_large_product_transposes_its_scales(backend, rng, monkeypatch, x_group):
+    x, weight = quantized(rng, (2, 36, 640), "int8", x_group), quantized(rng, (200, 640), "int8", 128)
+    before = len(program_of(nk.linear, (x, weight), {}).launches)
+    monkeypatch.setattr("numbakern.gemm.quantized.plans._LEAST_TRANSPOSING", 0)
+    assert len(program_of(nk.linear, (x, weight), {}).launches) == before + 1 + (x_group == 128)
+    check("scaled", x, weight, 3e-7)
 
 
 @pytest.mark.targets("numpy", "sm_90")
