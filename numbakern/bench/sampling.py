@@ -81,6 +81,8 @@ class Sampler:
         self._hold = 0.0 if launcher.sync else deadlock_timeout
         self._began = self._ended = 0.0
         self._calls = 1
+        self._has_waited = False
+        """One wait is forgiven. A call may happen to unload a dead kernel, which waits for the GPU."""
 
     def warm_up(self) -> None:
         """The first call compiles and allocates. The second sizes a batch."""
@@ -103,13 +105,15 @@ class Sampler:
         cpu_seconds = self._stream_timer.now() - self._began
         if not reading.deadlocked:
             return Sample(reading.seconds / self._calls, cpu_seconds / self._calls, reading.clock)
-        if not self._launcher.may_sync:
+        if self._launcher.may_sync:
+            self._hold = 0.0
+        elif self._has_waited:
             raise DeadlockError(
                 f"The timer held the stream for {self._hold:g} s and the callable did not return. It probably waits "
                 "for the GPU, as a copy to the host does, or queues more work than the driver holds. "
                 "Pass sync=True to time it with no hold, or raise deadlock_timeout."
             )
-        self._hold = 0.0
+        self._has_waited = True
         return self.sample()
 
     def _start(self) -> None:

@@ -61,6 +61,17 @@ def test_a_callable_that_waits_is_a_deadlock_unless_it_says_so(gpu_clock):
     assert measure(waits, sync=True, samples=3).median == approx(200e-6 + LAUNCH_SECONDS)
 
 
+def test_a_callable_that_waits_once_is_timed_again(gpu_clock):
+    calls = itertools.count()
+
+    def waits_once():
+        gpu_clock.kernel(100e-6)
+        if next(calls) == 3:
+            gpu_clock.synchronize()
+
+    assert measure(waits_once, samples=5).samples == approx([200e-6] * 5)
+
+
 def test_an_error_in_the_callable_releases_the_stream(gpu_clock):
     def fails_when_held():
         if gpu_clock.held:
