@@ -1,5 +1,6 @@
 """Holding a contest: check every candidate, time them all briefly, then time the leaders against the heuristic."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,28 +51,37 @@ def hold(contest: Contest) -> Outcome:
 def _hold(pins: list[Pin], state: State, exec_call: ExecCall) -> Outcome:
     heuristic, rejected = pins[0], {}
     launchers = {pin: _pinned(exec_call.launcher, pin) for pin in pins}
-    checks = state._checks or [_agreement(launchers[heuristic].run())]
-    for pin in pins:
+    agreement = _agreement(launchers[heuristic].run())
+    checks = state._checks or agreement
+    if not checks:
+        raise ValueError("the case has no check and returns no array, so its candidates cannot be checked")
+
+    def is_right(pin: Pin, enough: list[Check]) -> bool:
+        """A result that passes the checks that are `enough` is spared the case's own, which may take seconds."""
         try:
-            _check(launchers[pin].run(), checks)
+            _check(launchers[pin].run(), checks, enough)
         except Exception as error:
             backends.synchronize()  # after a fault this raises, as nothing more can run
             if pin is heuristic:
                 raise
             rejected[pin] = str(error) if isinstance(error, WrongResult) else f"{type(error).__name__}: {error}"
+        return pin not in rejected
 
     def race(entrants: list[Pin], settings: Settings) -> dict[Pin, float]:
         found = time_in_turn(timer_for(0), [launchers[pin] for pin in entrants], exec_call.mode, settings)
         return {pin: measurement.median for pin, measurement in zip(entrants, found, strict=True)}
 
-    heats = race([pin for pin in pins if pin not in rejected], _HEATS)
+    heats = race([pin for pin in pins if is_right(pin, [] if pin is heuristic else agreement)], _HEATS)
     leaders = sorted(heats, key=heats.__getitem__)[:_FINALISTS]
-    final = race(list(dict.fromkeys([heuristic, *leaders])), _FINAL)
-    best = min(final, key=final.__getitem__)
-    if final[best] * MARGIN > final[heuristic]:
-        best = heuristic
+    final, best = race(list(dict.fromkeys([heuristic, *leaders])), _FINAL), heuristic
+    for pin in sorted(final, key=final.__getitem__):
+        if final[pin] * MARGIN <= final[heuristic]:
+            _spoil(launchers[pin].run())
+            if is_right(pin, []):
+                best = pin
+                break
     entry = Entry(tables.describe(best.problem), best.pick(), heuristic.pick(), final[heuristic] / final[best])
-    return Outcome(entry, heats | final, rejected)
+    return Outcome(entry, {pin: time for pin, time in (heats | final).items() if pin not in rejected}, rejected)
 
 
 def _pinned(launcher: Launcher, pin: Pin) -> Launcher:
@@ -82,8 +92,12 @@ def _pinned(launcher: Launcher, pin: Pin) -> Launcher:
     return launcher._replace(call=call)
 
 
-def _check(result: Any, checks: list[Check]) -> None:
+def _check(result: Any, checks: list[Check], enough: list[Check]) -> None:
     try:
+        for check in enough:
+            with contextlib.suppress(WrongResult):
+                check.error(result)
+                return
         for check in checks:
             check.error(result)
     finally:
@@ -97,20 +111,16 @@ def _spoil(result: Any) -> None:
             array[...] = array.dtype.type(1 if array.dtype.kind in "iub" else np.nan)
 
 
-def _agreement(expected: Any) -> Check:
-    """For a case with no check of its own: a spread of the elements that the heuristic's config gives."""
+def _agreement(expected: Any) -> list[Check]:
+    """A check against a spread of the elements that the heuristic's config gives, if it returns any array."""
 
     def spread(result: Any) -> list[Any]:
         return [asnumpy(x.reshape(-1)[:: x.size // _COMPARED_ELEMENTS | 1]) for x in _arrays(result)]
 
-    want = spread(expected)
-    if not want:
-        raise ValueError("the case has no check and returns no array, so its candidates cannot be checked")
-    return Check(
-        lambda result: (spread(result), want),
-        max(_TOLERANCES.get(x.itemsize, _HALF_TOLERANCE) for x in want),
-        "that of the heuristic's config",
-    )
+    if not (want := spread(expected)):
+        return []
+    tolerance = max(_TOLERANCES.get(x.itemsize, _HALF_TOLERANCE) for x in want)
+    return [Check(lambda result: (spread(result), want), tolerance, "that of the heuristic's config")]
 
 
 def _arrays(result: Any) -> Iterator[Array]:

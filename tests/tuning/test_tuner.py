@@ -38,7 +38,7 @@ class Copy(Kernel):
         return Config("plain")
 
     def candidates(self, problem, hardware):
-        return map(Config, ("plain", "idle", "quick", "invalid", "slow"))
+        return map(Config, ("plain", "idle", "quick", "invalid", "slow", "close"))
 
     def launch(self, program, problem, config, operands):
         if config.way == "invalid":
@@ -62,11 +62,10 @@ def copying(quick, checked):
         x = state.normal(64, np.float32)
 
         def call(launch):
-            for pin in options.current.get().pins:
-                timing.timer_for(0).kernel(
-                    {"plain": 1e-4, "idle": 1e-6, "quick": quick, "slow": 2e-4}.get(pin.config.way, 0)
-                )
-            return COPY(x)
+            ways = [pin.config.way for pin in options.current.get().pins]
+            for way in ways:
+                timing.timer_for(0).kernel({"plain": 1e-4, "idle": 1e-6, "quick": quick, "close": 1e-5}.get(way, 2e-4))
+            return COPY(x) * 1.000001 if ways == ["close"] else COPY(x)
 
         if checked:
             state.check(lambda y: (y, x), 0)
@@ -76,9 +75,10 @@ def copying(quick, checked):
 
 
 @pytest.mark.parametrize(
-    ("quick", "checked", "best"), [(5e-5, True, "quick"), (5e-5, False, "quick"), (0.99e-4, True, "plain")]
+    ("quick", "checked", "best"), [(5e-5, True, "quick"), (5e-5, False, "close"), (0.99e-4, True, "plain")]
 )
 def test_the_fastest_right_config_is_saved_and_used(folders, monkeypatch, capsys, quick, checked, best):
+    """The config "close" agrees with the heuristic's, and only the case's own check tells that it is wrong."""
     monkeypatch.setattr(catalogue, "built_in", lambda: [copying(quick, checked)])
     monkeypatch.setattr("numbakern.bench.precompile.compile_ahead", lambda *_: None)
     with nk.options(backend="emulator:sm_90"), simulated():
@@ -86,11 +86,12 @@ def test_the_fastest_right_config_is_saved_and_used(folders, monkeypatch, capsys
         assert run(tune) == 0
         told = capsys.readouterr().err
         assert "Rejected copy(way=idle): the result differs" in told and "(way=invalid): ValueError" in told
+        assert ("Rejected copy(way=close)" in told) == checked
         assert nk.explain(COPY, x).config == Config(best)
         assert run(tune) == run(tune, "--show") == 0
         assert f"copy(way={best})" in capsys.readouterr().out
         (entry,) = tables.read(tables.user_path(backends.device().hardware)).entries
-        assert entry.speedup == (2 if best == "quick" else 1)
+        assert entry.speedup == pytest.approx({"plain": 1, "quick": 2, "close": 10}[best])
         assert run(tune, "--clear") == 0
         assert nk.explain(COPY, x).config == Config("plain")
 
