@@ -24,6 +24,8 @@ _FEW_DIMENSIONS, _FEW_POINTS = 2, 6
 """With no more, differences cost less than a product."""
 _FEW_DIRECTIONS = 32
 """With no more points on one side, unit vectors cost more than the product."""
+_SHORT_POINTS = 8
+"""With up to so many coordinates, one compiled pass is quicker than NumPy's several."""
 _UNDERFLOW = 2.0**-960
 
 
@@ -85,6 +87,11 @@ def _cosines(x: Floats, y: Floats) -> Floats:
     """By the definition, and from unit vectors only for the points of a pair that cancels or leaves the range."""
     if len(x) > len(y):  # NumPy's loops are slow along a short last axis
         return _cosines(y, x).T
+    if 0 < x.shape[1] <= _SHORT_POINTS:
+        distances = np.empty((len(y), len(x)))
+        host.for_each(_short_cosines, len(y), distances, y, widened(x, "cosine"))
+        if distances.min() > 2.0**-60:  # no pair is parallel, and no point leaves the range
+            return distances.T
     x_norms, y_norms = (_squared_norms(each) for each in (x, y))
     distances = x @ y.T
     for norms in (x_norms[:, None], y_norms):
@@ -140,6 +147,18 @@ def _score(i: int, keys: Any, x: Any, y: Any, rows: Any, columns: Any, dot: Any)
         for k in range(min(len(point), len(other))):
             total += (np.float64(point[k]) - other[k]) ** 2
     keys[i] = total
+
+
+def _short_cosines(i: int, distances: Any, points: Any, units: Any) -> None:
+    point, norm = points[i], 0.0
+    for value in point:
+        norm += value * value
+    inverse = 1 / math.sqrt(norm) if _UNDERFLOW < norm < 1 / _UNDERFLOW else math.nan
+    for j in range(len(units)):
+        total, other = 0.0, units[j]
+        for k in range(min(len(point), len(other))):
+            total += (point[k] * inverse - other[k]) ** 2
+        distances[i, j] = 2.0 if total > 4 else total / 2
 
 
 def _recompute(i: int, squares: Any, limits: Any, x: Any, y: Any) -> None:

@@ -360,3 +360,16 @@ def test_cosines_to_a_few_points_are_as_exact_as_to_many(backend, rng, kind):
     assert_distances(nk.cdist(x, y, "cosine"), x, y, "cosine")
     for scale in (1, 2.0**-600, 2.0**600):
         assert_distances(nk.cdist(scale * x[:3], y, "cosine"), x[:3], y, "cosine")
+
+
+@pytest.mark.targets("numpy", gpu=False)
+@pytest.mark.parametrize("d", [1, 3, 8])
+def test_cosines_of_short_points(backend, rng, d):
+    x, y = rng.standard_normal((2, d)), rng.standard_normal((50, d))
+    for many in y, np.concatenate([y, 4 * x]), np.concatenate([y, -x]):
+        for scale in 1, 2.0**-600, 2.0**600:
+            assert_distances(nk.cdist(x, scale * many, "cosine"), x, many, "cosine")
+            assert_distances(nk.cdist(many, scale * x, "cosine"), many, x, "cosine")
+    assert not nk.cdist(x, np.concatenate([y, 4 * x]), "cosine")[:, -2:].diagonal().any()
+    y[7] = 0
+    np.testing.assert_array_equal(np.isnan(nk.cdist(x, y, "cosine")), [np.arange(50) == 7] * 2)
