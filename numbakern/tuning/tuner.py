@@ -52,14 +52,14 @@ def _hold(pins: list[Pin], state: State, exec_call: ExecCall) -> Outcome:
     heuristic, rejected = pins[0], {}
     launchers = {pin: _pinned(exec_call.launcher, pin) for pin in pins}
     agreement = _agreement(launchers[heuristic].run())
-    checks = state._checks or agreement
+    checks = state._checks or ([agreement] if agreement else [])
     if not checks:
         raise ValueError("the case has no check and returns no array, so its candidates cannot be checked")
 
-    def is_right(pin: Pin, enough: list[Check]) -> bool:
-        """A result that passes the checks that are `enough` is spared the case's own, which may take seconds."""
+    def is_right(pin: Pin, shortcut: Check | None = None) -> bool:
+        """A result that passes the `shortcut` is spared the case's own checks, which may take seconds."""
         try:
-            _check(launchers[pin].run(), checks, enough)
+            _check(launchers[pin].run(), checks, shortcut)
         except Exception as error:
             backends.synchronize()  # after a fault this raises, as nothing more can run
             if pin is heuristic:
@@ -71,13 +71,13 @@ def _hold(pins: list[Pin], state: State, exec_call: ExecCall) -> Outcome:
         found = time_in_turn(timer_for(0), [launchers[pin] for pin in entrants], exec_call.mode, settings)
         return {pin: measurement.median for pin, measurement in zip(entrants, found, strict=True)}
 
-    heats = race([pin for pin in pins if is_right(pin, [] if pin is heuristic else agreement)], _HEATS)
+    heats = race([pin for pin in pins if is_right(pin, None if pin is heuristic else agreement)], _HEATS)
     leaders = sorted(heats, key=heats.__getitem__)[:_FINALISTS]
     final, best = race(list(dict.fromkeys([heuristic, *leaders])), _FINAL), heuristic
     for pin in sorted(final, key=final.__getitem__):
         if final[pin] * MARGIN <= final[heuristic]:
             _spoil(launchers[pin].run())
-            if is_right(pin, []):
+            if is_right(pin):
                 best = pin
                 break
     entry = Entry(tables.describe(best.problem), best.pick(), heuristic.pick(), final[heuristic] / final[best])
@@ -92,11 +92,11 @@ def _pinned(launcher: Launcher, pin: Pin) -> Launcher:
     return launcher._replace(call=call)
 
 
-def _check(result: Any, checks: list[Check], enough: list[Check]) -> None:
+def _check(result: Any, checks: list[Check], shortcut: Check | None) -> None:
     try:
-        for check in enough:
+        if shortcut:
             with contextlib.suppress(WrongResult):
-                check.error(result)
+                shortcut.error(result)
                 return
         for check in checks:
             check.error(result)
@@ -111,16 +111,16 @@ def _spoil(result: Any) -> None:
             array[...] = array.dtype.type(1 if array.dtype.kind in "iub" else np.nan)
 
 
-def _agreement(expected: Any) -> list[Check]:
+def _agreement(expected: Any) -> Check | None:
     """A check against a spread of the elements that the heuristic's config gives, if it returns any array."""
 
     def spread(result: Any) -> list[Any]:
         return [asnumpy(x.reshape(-1)[:: x.size // _COMPARED_ELEMENTS | 1]) for x in _arrays(result)]
 
     if not (want := spread(expected)):
-        return []
+        return None
     tolerance = max(_TOLERANCES.get(x.itemsize, _HALF_TOLERANCE) for x in want)
-    return [Check(lambda result: (spread(result), want), tolerance, "that of the heuristic's config")]
+    return Check(lambda result: (spread(result), want), tolerance, "that of the heuristic's config")
 
 
 def _arrays(result: Any) -> Iterator[Array]:

@@ -77,9 +77,8 @@ def scans(state: State) -> None:
 
 def delta_rule_shape(seed: int) -> str:
     """The heads are a model's, as flash-linear-attention takes a minute to tune itself for each count of them."""
-    draw = random.Random(seed)
-    length, tokens = log_uniform(draw, 256, 16384), log_uniform(draw, 4096, 32768)
-    return f"{max(round(tokens / length), 1)}x{length}x32x128x128"
+    batch, length, *_ = recurrence_case(seed).split("x")
+    return f"{batch}x{length}x32x128x128"
 
 
 @benchmark(axes={"shape": map(delta_rule_shape, range(8))}, tunable=False)
