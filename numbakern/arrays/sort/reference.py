@@ -1,4 +1,4 @@
-"""A stable sort in NumPy. Its default sort is several times as quick as its stable one, so these mend its ties."""
+"""A stable sort in NumPy. Its default sort is several times as quick as its stable one, so these fix its ties."""
 
 from typing import Any
 

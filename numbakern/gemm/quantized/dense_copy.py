@@ -87,7 +87,7 @@ def build_redo(traits: tuple[CodeTraits, EpilogueConfig, Grouping | None]) -> An
             flagged = n < rows.n(out) and (flagged or _flag.read(at(flags, rows.weight_row(out, expert, n ^ 1))) != 0)
         while m < m_end and vote_any(flagged):
             x_row = rows.x_row(groups, m, m_end)
-            value[0] = redo.mended(f32(math.nan) if flagged else f32(0), x, w, x_row, w_row, 0, w.columns)
+            value[0] = redo.recompute(f32(math.nan) if flagged else f32(0), x, w, x_row, w_row, 0, w.columns)
             rows.finish_lanes(value, out, expert, m, n, flagged)
             m = i32(m + cuda.gridDim.y * _WARPS)
 

@@ -20,7 +20,6 @@ from numbakern.compiler.language import (
     device,
     f32,
     i32,
-    part,
     registers,
     reinterpret,
     u32,
@@ -45,7 +44,6 @@ PAIRS = THREAD_K // 2
 
 _EXPONENT_BITS, _NAN, _MAGNITUDE_BITS = 0x7C007C00, 0x7FFF7FFF, 0x7F7F7F7F
 _warp_sum, _shfl_task = Reduction(add, dtypes.FLOAT32), shfl("idx", 3)
-_shfl_word = shfl("idx", 1)
 
 
 @dataclass(frozen=True)
@@ -287,35 +285,6 @@ class Dequantizer(Static):
 
 
 @dataclass(frozen=True)
-class QuadScales(Static):
-    """Each lane of a quad fetches all the scales of one of four K tiles, in a few wide loads, and hands them round."""
-
-    tile: Decoder
-    """Its vector is a K tile."""
-    thread: Decoder
-
-    @device
-    def take(self, words: Registers, fetched: Registers, holder: int) -> None:
-        """Put this thread's scales, from the K tile of the lane `holder`, among the `words` of its decoder."""
-        tile, thread = self.tile, self.thread
-        self._pick(part(words, thread.scales_at), part(fetched, tile.scales_at), thread.format.scale_bytes, holder)
-        if thread.format.has_zeros:
-            self._pick(part(words, thread.zeros_at), part(fetched, tile.zeros_at), thread.format.zeros_bytes, holder)
-        if thread.words > thread.super_at:
-            _shfl_word(part(words, thread.super_at), part(fetched, tile.super_at), holder)
-
-    @device
-    def _pick(self, entries: Registers, packed: Registers, size: int, holder: int) -> None:
-        word, other, first = registers(1, u32), registers(1, u32), quad_lane() * self.tile.num_scales // 4 * size
-        _shfl_word(word, packed, holder)
-        for i in unrolled((self.tile.num_scales * size - 1) // 4):
-            _shfl_word(other, part(packed, i + 1), holder)
-            word[0] = other[0] if first >> 2 > i else word[0]
-        for i in unrolled(self.thread.num_scales):
-            entries[i] = u32(word[0] >> 8 * ((first & 3) + i * size)) & u32((1 << 8 * size) - 1)
-
-
-@dataclass(frozen=True)
 class Float32Redo(Static):
     """Computes sums again from global memory, and rounds no weight."""
 
@@ -325,28 +294,28 @@ class Float32Redo(Static):
     """`read_x(x, m, k)` gives one element. Without it, `x` is a matrix of `dtype`."""
     count: int = 1
     locate: Callable[[Any, int], tuple[int, int, bool]] | None = None
-    """For `mend`, `locate(place, i)` gives the rows of `x` and `w` of one of `count` sums, and whether those exist."""
+    """`locate(place, i)` gives the rows of `x` and `w` of one of a thread's `count` sums, and whether those exist."""
 
     @property
     def needed(self) -> bool:
         return self.codes is not None
 
     @device
-    def mend(self, acc: Registers, x: Any, w: QTensor, place: Any, k_begin: int, k_end: int) -> None:
-        """`mended` for all a thread's sums. Each moves through `acc[0]` in turn, since an index must be constant."""
+    def recompute_all(self, acc: Registers, x: Any, w: QTensor, place: Any, k_begin: int, k_end: int) -> None:
+        """`recompute` for all a thread's sums. Each moves through `acc[0]` in turn, since an index must be constant."""
         checksum = f32(0)
         for i in unrolled(self.count):
             checksum += acc[i]
         if vote_any(not math.isfinite(checksum)):
             for index in range(self.count):
                 m, n, exists = self.locate(place, index)  # type: ignore[misc]
-                value = self.mended(acc[0] if exists else f32(0), x, w, m, n, k_begin, k_end)
+                value = self.recompute(acc[0] if exists else f32(0), x, w, m, n, k_begin, k_end)
                 for j in unrolled(self.count - 1):
                     acc[j] = acc[j + 1]
                 acc[self.count - 1] = value
 
     @device
-    def mended(self, value: float, x: Any, w: QTensor, m: int, n: int, k_begin: int, k_end: int) -> float:
+    def recompute(self, value: float, x: Any, w: QTensor, m: int, n: int, k_begin: int, k_end: int) -> float:
         """`value` if it is finite, and else `x[m] @ w[n]` over that part of K. The whole warp takes each in turn."""
         mine, task = registers(3, i32), registers(3, i32)
         mine[0], mine[1], mine[2] = not math.isfinite(value), m, n

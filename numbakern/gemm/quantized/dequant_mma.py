@@ -194,7 +194,7 @@ def build(traits: MmaTraits) -> Any:
                 index = ((k_slice * warps_n + warp_n) * block_m + row) * MMA_PARTIALS_PITCH + lane()
                 value[0] += _partial.read(smem.partials() + 4 * index)
             if redo.needed:
-                value[0] = redo.mended(
+                value[0] = redo.recompute(
                     value[0], plain_x, w, rows.x_row(groups, m0 + row, m_end), lane_row, 0, w.columns
                 )
             value[0] *= rows.scale(out, expert, m0 + row)

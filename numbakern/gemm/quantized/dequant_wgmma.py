@@ -31,7 +31,7 @@ from numbakern.compiler.parameters import Tensor2, TensorMap
 from numbakern.gemm.epilogue import Epilogue
 from numbakern.gemm.grouped.params import ENTRY_BYTES, Groups
 from numbakern.gemm.params import EpilogueParams
-from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer, Float32Redo, QuadScales
+from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer, Float32Redo
 from numbakern.gemm.quantized.params import (
     QUAD_K_TILES,
     THREAD_K,
@@ -42,11 +42,11 @@ from numbakern.gemm.quantized.params import (
     swizzle_bytes,
 )
 from numbakern.gemm.quantized.rows import Row, Rows
+from numbakern.gemm.quantized.scale_loader import ScaleLoader
 from numbakern.gemm.quantized.stream_k import Fixup, WorkRange, first_n, work_range
 from numbakern.ptx import memory, sync, tma, wgmma
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import WARPGROUP, shfl, warpgroup
-from numbakern.quantization.decoder import Decoder
 from numbakern.quantization.params import QTensor
 from numbakern.tiles.accumulator import fragment_column, fragment_row, quad_lane, quad_leader
 from numbakern.tiles.elements import Elements, assign, fill
@@ -87,11 +87,6 @@ def build(traits: WgmmaTraits) -> Any:
     promotes, has_zero_points = traits.blockwise and scale_acc, decoder.format.has_zero_points
     row_words, slots, load_bytes = decoder.words, 2 * tiles, min(4 * bits, 16)
 
-    # With `scale_acc` or `tile_scales`, a lane fetches the scales of one of four K tiles. Otherwise its own in a stage
-    fetcher, packed = Decoder(traits.tile_scales or traits.dequant.codes), traits.tile_scales is not None
-    by_quad, quad_scales, fetch_words = scale_acc or packed, QuadScales(fetcher, decoder), fetcher.words
-    fetches, lookahead = (slots, QUAD_K_TILES) if by_quad else (2 * units, stage_k_tiles)
-
     layout, row_bytes = config.smem(bits, grouped), config.row_bytes(bits)
     smem, stage_bytes = SharedMemory(layout), layout["stage"].nbytes
     pipeline = TmaPipeline(config.stages(bits, grouped), layout["barriers"], 4 * consumers)
@@ -121,9 +116,12 @@ def build(traits: WgmmaTraits) -> Any:
         return i32(first + (slot >> 1) * TILE_N + (slot & 1))
 
     @device
-    def clamp(w: QTensor, out: EpilogueParams, first: Row, n: int, k: int) -> tuple[int, int]:
-        """Past an edge, the last vector's scales stand in, and `x` is zero."""
-        return rows.weight_row(out, first.expert, first.n + n), min(i32(k), i32(w.columns - 1 & -fetcher.vec_size))
+    def weight_row(place: tuple[EpilogueParams, Row], slot: int) -> int:
+        out, first = place
+        return rows.weight_row(out, first.expert, first.n + slot_n(slot))
+
+    loader = ScaleLoader(traits.dequant, traits.tile_scales, slots, stage_k_tiles, weight_row, high_codes=True)
+    packed, lookahead = loader.packed, loader.lookahead
 
     @device
     def list_tiles(work: StreamKParams, out: EpilogueParams, groups: Groups) -> WorkRange:
@@ -172,7 +170,8 @@ def build(traits: WgmmaTraits) -> Any:
             first, m0, _, k_tile, k_end = locate(work, out, mine, index)
             for half in unrolled(grouped * (1 + glu)):
                 last = min(i32(first.n + block_n), rows.n(out)) - 1 - glu + half
-                decoder.prefetch_rows(w, clamp(w, out, first, half, 0)[0], rows.weight_row(out, first.expert, last))
+                first_row = rows.weight_row(out, first.expert, first.n + half)
+                decoder.prefetch_rows(w, first_row, rows.weight_row(out, first.expert, last))
             while k_tile < k_end:
                 stage, full_barrier = pipeline.producer_acquire(k_iter, stage_bytes)
                 load_codes_tile(stage, codes, full_barrier, first, k_tile)
@@ -183,17 +182,6 @@ def build(traits: WgmmaTraits) -> Any:
             index = i32(index + 1)
         if not grouped:
             fixup.load_partials(work, mine.tile_begin, k_iter)
-
-    @device
-    def fetch_scales(words: Registers, w: QTensor, out: EpilogueParams, first: Row, k_tile: int) -> None:
-        for i in unrolled(fetches):
-            k = (k_tile + i // slots) * TILE_K + quad_lane() * (TILE_K if by_quad else THREAD_K)
-            row, column = clamp(w, out, first, slot_n(i % slots), k)
-            if packed:
-                fetcher.fetch_packed_scales(part(words, i * fetch_words), w, row, column)
-            else:
-                decoder.fetch_scales(part(words, i * row_words), w, row, column)
-                decoder.fetch_high_codes(part(words, i * row_words), w, row, column)
 
     @device
     def read_row(codes: Registers, first_vector: int, unit: int, slot: int) -> None:
@@ -307,7 +295,7 @@ def build(traits: WgmmaTraits) -> Any:
     ) -> int:
         """Multiply one output tile, and return the next `k_iter`. At its end, the next tile's scales are fetched."""
         words, quad_affine = registers(2 * units * row_words, u32), registers(2 * slots, f32)
-        fetched = registers(fetches * fetch_words, u32) if packed else words
+        fetched = registers(loader.words, u32) if packed else words
         codes_offset, k_tile = codes_tile.address(0, slot_n(0), quad_lane() * 4 * bits * permutes), tile.k_begin
         fill(acc, tiles * count, 0)
         while True:  # a loop that might not run would copy `acc`, for which ptxas waits for each group of wgmmas
@@ -318,15 +306,15 @@ def build(traits: WgmmaTraits) -> Any:
                     quad_affine[2 * slot] = decoder.affine(part(scales, slot * row_words), 0)[0] * level_gain
                     quad_affine[2 * slot + 1] = decoder.zero_point(part(scales, slot * row_words), 0)
                 if promotes:
-                    fetch_scales(scales, w, out, ahead[0], ahead[1])
+                    loader.load(scales, w, (out, ahead[0]), ahead[1])
             k_in_fetch = i32(k_tile - tile.k_begin & lookahead - stage_k_tiles)
             if not scale_acc and k_in_fetch == 0:  # within the stage, ptxas would put these loads off until its end
-                for i in unrolled(fetches * fetch_words):
+                for i in unrolled(loader.words):
                     fetched[i] = scales[i]
-                fetch_scales(scales, w, out, ahead[0], ahead[1])
+                loader.load(scales, w, (out, ahead[0]), ahead[1])
             for i in unrolled(2 * units * packed):
                 holder = quad_leader() | k_in_fetch | i // slots
-                quad_scales.take(part(words, i * row_words), part(fetched, i % slots * fetch_words), holder)
+                loader.unpack(part(words, i * row_words), fetched, i % slots, holder)
             mma_stage(acc, words, quad_affine, k_iter, k_tile, tile.k_begin, w, codes_offset)
             k_iter, k_tile = i32(k_iter + 1), i32(k_tile + stage_k_tiles)
             if k_tile >= tile.k_end:
@@ -340,7 +328,7 @@ def build(traits: WgmmaTraits) -> Any:
             for i in unrolled(tiles * count):
                 row = part(scales, (i // count * 2 + acc_tile.row_slot(i)) * row_words)
                 acc[i] *= decoder.affine(row, 0)[0] * level_gain
-            fetch_scales(scales, w, out, next_tile.first, next_tile.k_begin)
+            loader.load(scales, w, (out, next_tile.first), next_tile.k_begin)
         return k_iter
 
     @device
@@ -380,11 +368,11 @@ def build(traits: WgmmaTraits) -> Any:
     def consumer(
         w: QTensor, out: EpilogueParams, work: StreamKParams, mine: WorkRange, plain_x: Tensor2, groups: Groups
     ) -> None:
-        scales = registers(fetches * fetch_words, u32)
+        scales = registers(loader.words, u32)
         acc, index, k_iter = registers(tiles * count, f32), first_index(work, mine), i32(0)
         tile = locate(work, out, mine, index)
-        fill(scales, fetches * fetch_words, 0)
-        fetch_scales(scales, w, out, tile.first, tile.k_begin)
+        fill(scales, loader.words, 0)
+        loader.load(scales, w, (out, tile.first), tile.k_begin)
         while index < mine.tile_end:
             next_tile = locate(work, out, mine, min(i32(index + 1), i32(mine.tile_end - 1)))
             k_iter = mainloop(acc, scales, k_iter, w, out, tile, next_tile)
@@ -401,7 +389,7 @@ def build(traits: WgmmaTraits) -> Any:
                 tile_out = rows.until(out, m_end)
                 if redo.needed:
                     k_stop = min(k_end * TILE_K, w.columns)
-                    redo.mend(acc, plain_x, w, (tile_out, groups, tile), k_begin * TILE_K, k_stop)
+                    redo.recompute_all(acc, plain_x, w, (tile_out, groups, tile), k_begin * TILE_K, k_stop)
                 store_tile(acc, tile_out, tile)
             index, tile = i32(index + 1), next_tile
 
@@ -424,8 +412,8 @@ def build(traits: WgmmaTraits) -> Any:
         mine = list_tiles(work, out, groups) if grouped else work_range(work)
         if not grouped and cuda.threadIdx.x < block_n:
             tile = locate(work, out, mine, first_index(work, mine))
-            n, k = clamp(w, out, tile.first, cuda.threadIdx.x, tile.k_begin * TILE_K)
-            decoder.prefetch_scales(w, n, k)
+            n = rows.weight_row(out, 0, tile.first.n + cuda.threadIdx.x)
+            decoder.prefetch_scales(w, n, min(i32(tile.k_begin * TILE_K), i32(w.columns - 1)))
         cuda.syncthreads()
         if grouped and mine.tile_end == 0:
             sync.griddepcontrol_wait()  # the next launch relies on this one outlasting the one before

@@ -325,7 +325,7 @@ class _Lost(NamedTuple):
     def redo(
         self, program: Program, x: View, output: Output, grouping: Grouping | None = None, groups: Groups = NO_GROUPS
     ) -> None:
-        """Mend the `output` of `x @ copy.T`."""
+        """Correct the `output` of `x @ copy.T`."""
         arguments = Arguments(x=x.tensor(), flags=self.flags.tensor(), w=self.w, out=output.params, groups=groups)
         grid = self._grid(program, output.result.shape[1], self.flags.size // groups.experts, groups)
         program.launch(
@@ -335,7 +335,7 @@ class _Lost(NamedTuple):
     def add(
         self, program: Program, y: View, x: View, grouping: Grouping | None = None, groups: Groups = NO_GROUPS
     ) -> None:
-        """Mend `y = x @ copy`."""
+        """Correct `y = x @ copy`."""
         inputs = {"x": x.tensor(), "flags": self.flags.tensor(), "w": self.w, "y": y.tensor()}
         arguments = Arguments(**inputs, rows=y.shape[0], w_rows=x.shape[1], groups=groups)
         grid = self._grid(program, y.shape[0], ceil_div(y.shape[1], VEC_SIZE), groups)

@@ -317,7 +317,9 @@ def build(traits: RawTraits) -> Any:
             acc_tile.scale(acc, gain)
             if redo.needed:
                 k_begin = 0 if work.sk_blocks > 0 else mine.k_begin * TILE_K
-                redo.mend(acc, plain_x, w, (out, thread_n(out, tile - 1)), k_begin, min(k_end * TILE_K, w.columns))
+                redo.recompute_all(
+                    acc, plain_x, w, (out, thread_n(out, tile - 1)), k_begin, min(k_end * TILE_K, w.columns)
+                )
             store_tile(acc, out, thread_n(out, tile - 1))
 
     @cuda.jit(launch_bounds=(threads, 1))

@@ -37,11 +37,10 @@ from numbakern.compiler.language import (
 )
 from numbakern.compiler.parameters import Tensor1, Tensor2, TensorMap
 from numbakern.gemm.params import EpilogueParams
-from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer, Float32Redo, QuadScales
+from numbakern.gemm.quantized.dequant import PAIRS, Dequantizer, Float32Redo
 from numbakern.gemm.quantized.params import (
     LIMB_TILE_BYTES,
     LIMB_WARP_K,
-    QUAD_K_TILES,
     THREAD_K,
     TILE_K,
     X_BOX_COLUMNS,
@@ -52,6 +51,7 @@ from numbakern.gemm.quantized.params import (
     swizzle_bytes,
 )
 from numbakern.gemm.quantized.rows import Rows
+from numbakern.gemm.quantized.scale_loader import ScaleLoader
 from numbakern.ptx import memory, mma, sync, tma
 from numbakern.ptx.arithmetic import divide, maximum, power_of_two, rsqrt
 from numbakern.ptx.bits import prmt
@@ -144,11 +144,6 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy, redo: Float32Redo) -
     acc_tile, glu = Accumulator(16 * tiles, block_m), rows.glu
     row_words, slots, tile_count = decoder.words, acc_tile.thread_rows, block_m // 2
 
-    # With `scale_acc` or `tile_scales`, a lane fetches the scales of one of four K tiles. Otherwise its own in a stage
-    fetcher, packed = Decoder(traits.tile_scales or traits.dequant.codes), traits.tile_scales is not None
-    by_quad, quad_scales, fetch_words = scale_acc or packed, QuadScales(fetcher, decoder), fetcher.words
-    fetches, lookahead = (slots, QUAD_K_TILES) if by_quad else (slots * stage_k_tiles, stage_k_tiles)
-
     smem, bits, high_bits = SharedMemory(traits.smem), decoder.format.low_bits, decoder.format.high_bits
     pipeline = TmaPipeline(config.stages, traits.smem["barriers"], warps_n)
     low, high = (_Plane(config, each, glu) for each in (bits, high_bits))
@@ -158,6 +153,14 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy, redo: Float32Redo) -
         """A thread's rows within the block. The rows of each eight are permuted so that lanes read different banks."""
         g, warp_n = fragment_row(), divide(warp_index(), warps_n)[1]
         return i32((warp_n * slots + slot) * 8 + ((g & 1) << 2 | g & 2 | g >> 2))
+
+    @device
+    def weight_row(place: tuple[EpilogueParams, int], slot: int) -> int:
+        out, n0 = place
+        return rows.weight_row(out, 0, n0 + slot_n(slot))
+
+    loader = ScaleLoader(traits.dequant, traits.tile_scales, slots, stage_k_tiles, weight_row)
+    packed, by_quad, lookahead = loader.packed, loader.by_quad, loader.lookahead
 
     @device
     def prefetch_scales(w: QTensor, out: EpilogueParams, n0: int, count: int) -> None:
@@ -177,17 +180,6 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy, redo: Float32Redo) -
             k_iter, k_tile = i32(k_iter + k_slices), i32(k_tile + stage_k_tiles)
 
     @device
-    def fetch_scales(words: Registers, w: QTensor, out: EpilogueParams, n0: int, k_tile: int) -> None:
-        """Past an edge the last scales stand in, and `x` is zero."""
-        for i in unrolled(fetches):
-            k = (k_tile + i // slots) * TILE_K + quad_lane() * (TILE_K if by_quad else THREAD_K)
-            n, k = rows.weight_row(out, 0, n0 + slot_n(i % slots)), min(i32(k), i32(w.columns - fetcher.vec_size))
-            if packed:
-                fetcher.fetch_packed_scales(part(words, i * fetch_words), w, n, k)
-            else:
-                fetcher.fetch_scales(part(words, i * fetch_words), w, n, k)
-
-    @device
     def to_affine(affine: Registers, words: Registers) -> None:
         for slot in unrolled(slots):
             affine[2 * slot] = decoder.affine(part(words, slot * row_words), 0)[0]
@@ -197,12 +189,12 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy, redo: Float32Redo) -
     def consumer(
         acc: Registers, x: Any, w: QTensor, out: EpilogueParams, k_slice: int, n0: int, k_begin: int, k_end: int
     ) -> None:
-        scales, next_scales = registers(fetches * fetch_words, u32), registers(fetches * fetch_words, u32)
+        scales, next_scales = registers(loader.words, u32), registers(loader.words, u32)
         b, affine, quad_affine = registers(b_words, u32), registers(2 * slots, f32), registers(2 * slots, f32)
 
         # Prologue
-        fill(next_scales, fetches * fetch_words, 0)
-        fetch_scales(next_scales, w, out, n0, k_begin)
+        fill(next_scales, loader.words, 0)
+        loader.load(next_scales, w, (out, n0), k_begin)
         prepare_x(x, out.m, w.columns)
         sync.bar_sync(1, LANES * k_slices * warps_n)
         if scale_acc and not blockwise:
@@ -215,9 +207,9 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy, redo: Float32Redo) -
             if (blockwise or not scale_acc) and k_in_fetch == 0:
                 if scale_acc:
                     to_affine(quad_affine, next_scales)
-                for i in unrolled(0 if scale_acc else fetches * fetch_words):
+                for i in unrolled(0 if scale_acc else loader.words):
                     scales[i] = next_scales[i]
-                fetch_scales(next_scales, w, out, n0, k_tile + lookahead)
+                loader.load(next_scales, w, (out, n0), k_tile + lookahead)
 
             # Multiply a stage
             stage = pipeline.consumer_wait(k_iter)
@@ -230,7 +222,7 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy, redo: Float32Redo) -
                     if scale_acc and blockwise:
                         _shfl_scale_and_zero(part(affine, 2 * slot), part(quad_affine, 2 * slot), holder)
                     if packed:
-                        quad_scales.take(row, part(scales, slot * fetch_words), holder)
+                        loader.unpack(row, scales, slot, holder)
                     low.read(row, smem.codes(stage), slot_n(0), slot, k_inner)
                     if high_bits:
                         high.read(part(row, bits), smem.high_codes(stage), slot_n(0), slot, k_inner)
@@ -253,7 +245,7 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy, redo: Float32Redo) -
                     column = i // columns_per_m * block_m + m * columns_per_m + i % columns_per_m
                     value[0] += _partial.read(smem.partials() + 4 * (column * pitch + n))
             if redo.needed:
-                value[0] = redo.mended(value[0], plain_x, w, m, rows.weight_row(out, 0, n0 + n), 0, w.columns)
+                value[0] = redo.recompute(value[0], plain_x, w, m, rows.weight_row(out, 0, n0 + n), 0, w.columns)
             value[0] *= rows.scale(out, 0, m)
             rows.finish_lanes(value, out, 0, m, n0 + n, n < count)
             index = i32(index + threads)

@@ -281,7 +281,7 @@ def test_tf32_does_not_round_to_infinity(backend, rng, kernel):
         pytest.param(WgmmaConfig(192, 176, consumers=3, splits=2), marks=pytest.mark.exhaustive),
     ],
 )
-def test_every_accumulator_is_mended(backend, rng, config):
+def test_every_accumulator_is_repaired(backend, rng, config):
     skip_unless_hopper()
     with options.override(kernel="wgmma", config=config):
         check_near_the_largest(*near_the_largest(rng, 200, 196, 67))
