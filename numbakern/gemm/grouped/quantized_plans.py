@@ -6,6 +6,7 @@ gradient of x, a few experts at a time are dequantized for the dense kernels.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from numbakern.base.activations import Activation
 from numbakern.base.dtypes import DType
@@ -33,8 +34,12 @@ class GroupedWgmma(wgmma_plans.DequantWgmma):
         return min(self.candidates(problem, hardware), key=lambda config: _cycles(problem, hardware, config))
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterator[WgmmaConfig]:
+        """With no Stream-K, the last wave may be nearly empty. Blocks of 192 rows lose less to that than of 256."""
         for block_m in (8,) if problem.is_unsorted else (8, 16, *range(32, 257, 32)):
-            yield from wgmma_plans.dequantizing_tiles(problem, block_m)
+            for config in wgmma_plans.dequantizing_tiles(problem, block_m):
+                yield config
+                if block_m <= 16 and config.consumer_tiles == 2:
+                    yield replace(config, consumers=3, consumer_tiles=1)
 
     def launch(self, program: Program, problem: Problem, config: WgmmaConfig, operands: Operands) -> None:
         mixed = plans.mixed_input(program, problem, operands, wgmma_plans.scales_acc(problem, config.block_m))
@@ -49,7 +54,7 @@ def _cycles(problem: Problem, hardware: Hardware, config: WgmmaConfig) -> float:
     used = problem.m if problem.is_unsorted else -problem.experts * math.expm1(-problem.m / problem.experts)
     tiles_m = max(used, problem.m / config.block_m + used / 2)
     waves = tiles_m * ceil_div(problem.n, config.block_n) / hardware.multiprocessors
-    unit = max(260 + 2 * config.block_m, 4.4 * config.block_m) * (1.1 if config.consumer_tiles == 1 else 1)
+    unit = max(260 + 2 * config.block_m, 4.4 * config.block_m) * (1.1 if config.block_n == 2 * TILE_N else 1)
     return max(waves + 0.5, 1) * config.block_n // TILE_N * unit
 
 

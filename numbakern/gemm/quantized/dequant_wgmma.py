@@ -3,7 +3,7 @@
     acc[n, m] += scale[n, k_tile] * (levels[n, :] @ x[m, :])      for each K tile, with `scale_acc`
     acc[n, m] += half(dequantize(w)[n, :]) @ x[m, :]              otherwise
 
-An output tile is 128 or 256 of N by `block_m` (8 to 256), and a stage is 1, 2 or 4 K tiles. The kernel is persistent,
+An output tile is 128 to 256 of N by `block_m` (8 to 256), and a stage is 1, 2 or 4 K tiles. The kernel is persistent,
 and its pipeline runs on from one output tile to the next. The last wave is that of stream_k.py, and the splits of
 split-K lie along y. In a grouped launch each block lists its output tiles in shared memory instead.
 
@@ -347,7 +347,7 @@ def build(traits: WgmmaTraits) -> Any:
         The last tile along N leaves out what it shares with the one before, which may have summed in another order.
         """
         values, batch = registers(2 * store_batch, f32), tile.first.expert if grouped else cuda.blockIdx.y
-        own_n = i32(tile.first.n + block_n - 1 & -block_n)
+        own_n = i32(divide(tile.first.n + block_n - 1, block_n)[0] * block_n)
         for step in unrolled(tiles * count // store_batch):
             for i in unrolled(store_batch):
                 index, pair = (step >> 1) * store_batch + i, part(values, 2 * i)
