@@ -134,12 +134,16 @@ class Stream(Kernel[Problem, StreamConfig]):
         traits, rows = problem.traits, problem.typical_queries * problem.group
         # Packed sequences with more rows than this on average are mostly a prefill, beside decodes of one token.
         warps_m = _warps_m(problem.group if traits.packed and rows > _MOST_ROWS // 2 else rows)
-        warps, warp_keys = _WARPS // warps_m, (64 if traits.largest_head <= 64 else 32) // traits.kv_dtype.itemsize
+        # Widening fp8 takes twice the warps to hide, which there are registers for if heads are small.
+        narrow = 2 // traits.kv_dtype.itemsize
+        doubled = narrow if traits.largest_head <= 128 else 1
+        warps, warp_keys = doubled * _WARPS // warps_m, (32 if traits.largest_head <= 64 else 16) * narrow // doubled
         # Two heads read longer runs of a page and halve a block's segments, but double the splits of a long sequence.
         many = problem.batch * problem.kv_heads > 2 * hardware.multiprocessors
-        for heads in (2, 1, 4) if many or (traits.paged and problem.batch > 1) else (1, 2):
+        for heads in (2, 1, 4) if many or (traits.paged and problem.batch * narrow > 1) else (1, 2):
             if warps % heads == 0 and problem.kv_heads % heads == 0:
-                tile = StreamConfig(warps_m, warps // heads, heads, warp_keys * warps // heads, _WARP_STAGES // warps)
+                stages = doubled * _WARP_STAGES // warps
+                tile = StreamConfig(warps_m, warps // heads, heads, warp_keys * warps // heads, stages)
                 while tile.layout(traits).nbytes > hardware.shared_per_block - _ROOM_FOR_COMBINE:
                     tile = replace(tile, stages=tile.stages - 1)
                 yield replace(tile, blocks=_blocks(problem, hardware, tile))
