@@ -14,7 +14,7 @@ Prefill has one column of warps. Decoding has few rows, so it divides the keys a
 With one stage, which leaves room for a second block on an A100, V is loaded during q @ k.T, and the next K after that.
 
 Decoding from a small cache is bound by latency. A tile's splits are then the blocks of a cluster, which need no second
-launch to combine, and which ask L2 for their keys while the previous kernel is still running.
+launch to combine, and which ask L2 for a dense cache's keys while the previous kernel is still running.
 """
 
 from dataclasses import replace
@@ -27,15 +27,15 @@ from numbakern.attention.fp8 import scale_of
 from numbakern.attention.mask import Mask
 from numbakern.attention.overflow import Call, Overflow
 from numbakern.attention.paged_kv import check_lengths
-from numbakern.attention.params import Inputs, SplitKVArguments
+from numbakern.attention.params import Inputs, SeqlenInfo, SplitKVArguments
 from numbakern.attention.prefill.plans import MmaConfig
 from numbakern.attention.problem import KernelTraits
 from numbakern.attention.scheduler import SplitScheduler, WorkTile, gqa_queries
 from numbakern.attention.softmax import ROW_STATS, ROW_SUM, STATE, Epilogue, OnlineSoftmax, WarpCombine, gqa_row
 from numbakern.attention.tiles import COPY_THREADS, CacheRows, KVCache, load_q
 from numbakern.base.integers import ceil_div
-from numbakern.compiler.language import Registers, device, f32, i32, i64, part, registers, u32, unrolled
-from numbakern.ptx import memory
+from numbakern.compiler.language import Registers, at, device, f32, i32, i64, part, registers, u32, unrolled
+from numbakern.ptx import memory, sync
 from numbakern.ptx.arithmetic import divide
 from numbakern.ptx.warp import warp
 from numbakern.tiles.accumulator import Accumulator, fragment_row
@@ -54,6 +54,8 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
     copies = ceil_div(block_n, rows_per_copy) if by_rows else 1
     warp_rows, mmas_m = config.warp_rows, config.warp_rows // 16  # the softmax takes one MMA tile of 16 rows at a time
     q_in_registers = mmas_m * (head_dim + head_dim_v) <= 256
+    prefetches = cluster > 1 and not traits.paged
+    prefetched_lines = max(min(head_dim, head_dim_v) * traits.kv_dtype.itemsize // 128, 1)
 
     smem, pipeline = SharedMemory(config.layout(traits)), CpAsyncPipeline(max(stages, 2))
     q_tile, k_tile = (PaddedTile(dtype, rows, head_dim, swizzled=True) for rows in (config.block_m, block_n))
@@ -108,10 +110,24 @@ def build(kernel: KernelTraits[MmaConfig]) -> Any:
                 k_rows.widen(smem.k(stage), row)
                 v_rows.widen(smem.v(stage), row)
 
+    @device
+    def prefetch_kv(inputs: Inputs, seqlens: SeqlenInfo, heads: int) -> None:
+        """A cluster takes all its head's room, a key for each thread, since the length may not be written yet."""
+        batch_head, rank = divide(cuda.blockIdx.x, cluster)
+        (batch, head), key = divide(batch_head, heads), i32(rank * threads + cuda.threadIdx.x)
+        while (key < seqlens.seqlen_k) & (batch < seqlens.batch):
+            for line in unrolled(prefetched_lines):
+                memory.prefetch_to_l2(at(inputs.k, batch, head, key) + 128 * line)
+                memory.prefetch_to_l2(at(inputs.v, batch, head, key) + 128 * line)
+            key = i32(key + cluster * threads)
+
     @cuda.jit(launch_bounds=(threads, 1))
     def attention_mma(args: SplitKVArguments) -> None:
         # Find the work tile, and this split's keys
         inputs, out, params, seqlens, _, faults, final = args
+        if prefetches:
+            prefetch_kv(inputs, seqlens, args.schedule.heads)
+            sync.griddepcontrol_wait()
         check_lengths(seqlens, faults, cuda.threadIdx.x, threads)
         tile, split, start, n_blocks = scheduler.work(args)
         if tile.first_row >= tile.rows:

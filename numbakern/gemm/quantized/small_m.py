@@ -9,7 +9,7 @@ its own stages, of 1, 2 or 4 K tiles, and its own warps. The slices' partials ar
     consumer warps    each takes `warp_tiles` tiles of 16 rows. A thread reads 32 neighbouring codes of each of its rows
 
 Scales come straight from global memory. A block asks L2 for them before the launch before it has ended, which is
-harmless even if that launch is writing them. Doing so for the codes too gains nothing on an H200.
+harmless even if that launch is writing them. Doing so for the codes too is slower on an H200.
 
 `_kernel_body` is that much. `build_half` and `build_int8` give it their way to load `x` and to multiply.
 """
@@ -118,8 +118,8 @@ class _Plane(Static):
 class _MathPolicy(NamedTuple):
     """The device functions in which the two kernels differ."""
 
-    prepare_x: Callable[..., None]
-    """`(x, m, k)` is called once by the consumers. A barrier follows."""
+    prepare_x: Any
+    """`(x, m, k)` is called once by the consumers, and a barrier follows. It is None if `x` comes with each stage."""
     load_x: Callable[..., None]
     """`(x, stage, full_barrier, k_tile)` is called by the producer for each stage."""
     read_x: Callable[..., None]
@@ -138,7 +138,7 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy, redo: Float32Redo) -
     config, blockwise, scale_acc = traits.config, traits.blockwise, traits.dequant.scale_acc
     block_m, block_n, tiles, warps_n = config.block_m, config.block_n, config.warp_tiles, config.warps_n
     k_slices, stage_k_tiles = config.k_slices, config.stage_k_tiles
-    threads, pitch = config.threads, config.partials_pitch
+    threads, pitch, prepares = config.threads, config.partials_pitch, policy.prepare_x is not None
     prepare_x, load_x, read_x, mma_tile, b_words, columns_per_m = policy
     decoder, rows = Decoder(traits.dequant.codes), Rows(None, block_m, traits.epilogue)
     acc_tile, glu = Accumulator(16 * tiles, block_m), rows.glu
@@ -169,8 +169,7 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy, redo: Float32Redo) -
             decoder.prefetch_rows(w, rows.weight_row(out, 0, n0 + half), rows.weight_row(out, 0, last))
 
     @device
-    def producer(x: Any, work: SmallMParams, k_slice: int, n0: int, k_begin: int, k_end: int) -> None:
-        k_iter, k_tile = k_slice, k_begin
+    def producer(x: Any, work: SmallMParams, k_iter: int, n0: int, k_tile: int, k_end: int) -> None:
         while k_tile < k_end:
             stage, full_barrier = pipeline.producer_acquire(k_iter, work.transaction_bytes)
             low.load(smem.codes(stage), work.codes, full_barrier, n0, k_tile)
@@ -187,16 +186,17 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy, redo: Float32Redo) -
 
     @device
     def consumer(
-        acc: Registers, x: Any, w: QTensor, out: EpilogueParams, k_slice: int, n0: int, k_begin: int, k_end: int
+        acc: Registers,
+        next_scales: Registers,
+        w: QTensor,
+        out: EpilogueParams,
+        k_slice: int,
+        n0: int,
+        k_begin: int,
+        k_end: int,
     ) -> None:
-        scales, next_scales = registers(loader.words, u32), registers(loader.words, u32)
+        scales = registers(loader.words, u32)
         b, affine, quad_affine = registers(b_words, u32), registers(2 * slots, f32), registers(2 * slots, f32)
-
-        # Prologue
-        fill(next_scales, loader.words, 0)
-        loader.load(next_scales, w, (out, n0), k_begin)
-        prepare_x(x, out.m, w.columns)
-        sync.bar_sync(1, LANES * k_slices * warps_n)
         if scale_acc and not blockwise:
             to_affine(affine, next_scales)
 
@@ -268,13 +268,25 @@ def _kernel_body(traits: SmallMTraits, policy: _MathPolicy, redo: Float32Redo) -
         cuda.syncthreads()
         sync.griddepcontrol_wait()
 
+        # Prepare `x` while only the first stages load. Its loads would wait for a whole pipeline's, or the scales'
+        first_scales = registers(loader.words, u32)
+        fill(first_scales, loader.words, 0)
+        if not is_producer:
+            if prepares:
+                prepare_x(x, out.m, w.columns)
+            loader.load(first_scales, w, (out, n0), k_begin)
+        elif prepares and lane() == 0:
+            producer(x, work, k_slice, n0, k_begin, min(i32(k_begin + stage_k_tiles), k_end))
+        if prepares:
+            cuda.syncthreads()
+
         # Specialize the warps
         acc = acc_tile.registers()
         acc_tile.zero(acc)
         if not is_producer:
-            consumer(acc, x, w, out, k_slice, n0, k_begin, k_end)
+            consumer(acc, first_scales, w, out, k_slice, n0, k_begin, k_end)
         elif lane() == 0:
-            producer(x, work, k_slice, n0, k_begin, k_end)
+            producer(x, work, i32(k_slice + prepares * k_slices), n0, i32(k_begin + prepares * stage_k_tiles), k_end)
 
         # Reduce the slices where the stages were, transposed so that a warp stores along a row of the result
         cuda.syncthreads()
@@ -296,10 +308,6 @@ def build_half(traits: SmallMTraits) -> Any:
     dequantizer, smem, mma_sync = Dequantizer(traits.dequant), SharedMemory(traits.smem), mma.mma_sync(dtype)
     decoder, acc_tile = dequantizer.decoder, Accumulator(16, block_m, dtype)
     x_tile = SwizzledTile(dtype, block_m * folds, X_BOX_COLUMNS, rank=3)
-
-    @device
-    def prepare_x(x: int, m: int, k: int) -> None:
-        """`x` arrives with each stage."""
 
     @device
     def load_x(x: int, stage: int, full_barrier: int, k_tile: int) -> None:
@@ -339,7 +347,7 @@ def build_half(traits: SmallMTraits) -> Any:
         for i in unrolled(acc_tile.count * scale_acc):
             acc[i] += partial[i] * affine[2 * acc_tile.row_slot(i)]
 
-    policy = _MathPolicy(prepare_x, load_x, read_x, mma_tile, block_m // 8 * PAIRS, 1)
+    policy = _MathPolicy(None, load_x, read_x, mma_tile, block_m // 8 * PAIRS, 1)
     body = _kernel_body(traits, policy, Float32Redo(traits.dequant.redo, dtype))
 
     @cuda.jit(launch_bounds=(traits.config.threads, 1))
@@ -436,7 +444,6 @@ def build_int8(traits: SmallMTraits) -> Any:
         fill(sums, 2, 0)
         while column < k:
             x_vector.load(loaded, x.address + column * x_vector.size)
-            memory.prefetch_to_l2(norm.weight + column * norm_vector.size)
             for i in unrolled(8):
                 value = f32(loaded[i])
                 sums[0], sums[1] = sums[0] + value * value, sums[1] + (value * _SHRINK) * (value * _SHRINK)
@@ -554,6 +561,8 @@ def build_int8(traits: SmallMTraits) -> Any:
 
     @cuda.jit(launch_bounds=(config.threads, 1))
     def small_m_int8(x: Tensor1, work: SmallMParams, w: QTensor, out: EpilogueParams, norm: NormParams) -> None:
+        if normed and cuda.threadIdx.x == 0:
+            memory.prefetch_bulk(norm.weight, w.columns * norm_vector.size)
         body((x, norm), work, w, out, (x, norm))
 
     return small_m_int8
