@@ -74,7 +74,7 @@ class PlainPath(Mask):
             admitted = (score.value != self.value(-math.inf)) | (self.value(before) == self.value(-math.inf))
         if self.masked:
             bias = self._apply_mask(self.value(0), self.mask_entry(params, batch, query.head, query.token, key))
-            score = self._mended(score.value + bias, score.shrunk + self._shrink(bias))
+            score = self._reconciled(score.value + bias, score.shrunk + self._shrink(bias))
             admitted &= bias != self.value(-math.inf)
         return score, d_softcap, admitted
 
@@ -121,11 +121,11 @@ class PlainPath(Mask):
     def _times(self, score: Score, factor: Any) -> Score:
         if math.isfinite(score.value):
             shrunk = self._multiply(score.value, self._inverse_unit) * self._multiply(factor, self._inverse_unit)
-            return self._mended(score.value * factor, shrunk)
-        return self._mended(score.shrunk * self._unit * factor * self._unit, score.shrunk * factor)
+            return self._reconciled(score.value * factor, shrunk)
+        return self._reconciled(score.shrunk * self._unit * factor * self._unit, score.shrunk * factor)
 
     @device
-    def _mended(self, value: Any, shrunk: Any) -> Score:
+    def _reconciled(self, value: Any, shrunk: Any) -> Score:
         """Each form from the other, where it has over- or underflowed on the way."""
         return Score(value, self._shrink(value)) if math.isfinite(value) else Score(self._grow(shrunk), shrunk)
 

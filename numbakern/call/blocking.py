@@ -215,7 +215,7 @@ def _search(call: Call, hardware: Hardware, limit: float, overlaps: bool) -> tup
     whole = Schedule(split, [() if x is None else _cuts(each, x.shape) for each, x in axes], split.lengths)
     shapes = _candidates(whole)
     cost, footprint = _model(call, whole, shapes)
-    cost += cost.max() * 2 * (shapes != shapes[0])[:, list(split.mended)].any(1)
+    cost += cost.max() * 2 * (shapes != shapes[0])[:, list(split.finished_loops)].any(1)
     best = _preferred(split, shapes, cost, footprint) if overlaps else 0
     while True:
         found, nbytes = undivided

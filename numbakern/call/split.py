@@ -58,9 +58,9 @@ class Split(NamedTuple):
     """The settings that change with a block's shape."""
     check: Callable[..., None] | None = None
     """`check(*operands)` raises for what only the whole arrays can show. It is called before the first block."""
-    mended: Sequence[int] = ()
-    """The loops that are cut only where memory is short, because `mend(*results)` must then follow the last block."""
-    mend: Callable[..., None] | None = None
+    finished_loops: Sequence[int] = ()
+    """The loops that are cut only where memory is short, because `finish(*results)` must follow the last block."""
+    finish: Callable[..., None] | None = None
 
 
 def loops(ndim: int, whole: Iterable[int] = ()) -> Axes:

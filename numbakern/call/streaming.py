@@ -49,8 +49,8 @@ def run(call: Call, schedule: Schedule, device: Device, stream: int) -> list[Any
             finally:  # after an error or Ctrl-C too, or a late copy could land in the next result's memory
                 device.fence(downloads)()
         split = schedule.split
-        if split.mend and any(schedule.block_shape[loop] < split.lengths[loop] for loop in split.mended):
-            split.mend(*outputs)
+        if split.finish and any(schedule.block_shape[loop] < split.lengths[loop] for loop in split.finished_loops):
+            split.finish(*outputs)
         for output, target in zip(outputs, call.targets, strict=True):
             if target is not None and target is not output:
                 target[...] = output

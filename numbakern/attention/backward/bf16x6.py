@@ -9,7 +9,7 @@ warps load a streamed block as float32, and split it into planes in shared memor
 
 - Every operand is multiplied by 2¹⁶ before it is split, so that three planes hold even a subnormal number exactly.
 - Sums leave the tensor cores every 32 or 64 of K, and go to global memory every `_SEGMENT` streamed rows.
-- s and dp are not rounded as in the forward pass, so its statistics do not quite fit them. The sweep for dQ mends that:
+- s and dp are not rounded as in the forward pass, so its statistics do not quite fit them. The sweep for dQ fixes that:
 
       row_sum = Σ p,    residual = Σ p * (dp - delta) / row_sum - d_lse                 1 and 0, but for rounding
       dq = (dq - residual * p @ k) / row_sum                                            one product is enough for p @ k

@@ -275,7 +275,9 @@ def _split(
         return [EPILOGUE(acc, bias, residual, dtype=dtype, **epilogue) if block.last else None], acc
 
     mirrored = [m, n] if symmetric and are_uniform(*added) else []
-    return Split(lengths, operands, [result], [k], step, settings=settings, mended=mirrored, mend=reference.mirror)
+    return Split(
+        lengths, operands, [result], [k], step, settings=settings, finished_loops=mirrored, finish=reference.mirror
+    )
 
 
 def _lower_epilogue(

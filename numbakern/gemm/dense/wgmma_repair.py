@@ -16,7 +16,7 @@ _ONE_FLOAT, _FOUR_FLOATS = Elements(FLOAT32), Elements(FLOAT32, 4)
 
 @dataclass(frozen=True)
 class OverflowRepair(Static):
-    """Mends those of a thread's `count` accumulators in which TMA rounded a finite float32 to infinity.
+    """Fixes those of a thread's `count` accumulators in which TMA rounded a finite float32 to infinity.
 
     TMA rounds to the nearest tf32 as it loads, and cannot saturate, so the top 2⁻¹² of float32's last binade overflows.
     Truncating instead would more than double the error of every product, and clamping first would take a pass over both
