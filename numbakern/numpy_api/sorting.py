@@ -98,18 +98,24 @@ class _Lanes:
         self.x = a.transpose(*kept, *axes).reshape(*self.shape, self.length)
         self.inexact = dtypes.computed_as(a.dtype).kind in "fc"
         self.skips_nan = skips_nan and self.inexact
-        self.count = self.length - np.isnan(self.x).sum(-1) if self.skips_nan else self.length
+        self.count: Any = self.length
+        self.cuts: list[slice] = []
+        if self.skips_nan and self.shape and self.x.size > _HOST_BLOCK and self.x._storage.device is HOST:
+            # The `numpy` back end takes a few lanes at a time, as NumPy does, in place of a copy of them all
+            step = max(_HOST_BLOCK * len(self.x) // self.x.size, 1)
+            self.cuts = [slice(first, first + step) for first in range(0, len(self.x), step)]
+            self.count -= np.concatenate([np.isnan(self.x[cut]).sum(-1) for cut in self.cuts])
+        elif self.skips_nan:
+            self.count -= np.isnan(self.x).sum(-1)
 
     def ranked(self, *ranks: Any) -> list[Any]:
         """A rank broadcasts with the lanes, and is clipped to them. A lane that has a NaN gives it, unless it skips."""
         last = np.maximum(self.count - 1, 0)
         ranks = tuple(np.minimum(np.maximum(rank, 0), last).astype(np.int64) for rank in ranks)
-        if not (self.skips_nan and self.shape and self.x.size > _HOST_BLOCK and self.x._storage.device is HOST):
+        if not self.cuts:
             return self._select(self.x, ranks)
-        # The `numpy` back end sorts a few lanes at a time, as NumPy does, in place of a copy of them all
-        step, rest = max(_HOST_BLOCK * len(self.x) // self.x.size, 1), (slice(None),) * (len(self.shape) - 1)
-        cuts = (slice(first, first + step) for first in range(0, len(self.x), step))
-        parts = [self._select(self.x[cut], [rank[(..., cut, *rest)] for rank in ranks]) for cut in cuts]
+        rest = (slice(None),) * (len(self.shape) - 1)
+        parts = [self._select(self.x[cut], [rank[(..., cut, *rest)] for rank in ranks]) for cut in self.cuts]
         return [np.concatenate(each, -len(self.shape)) for each in zip(*parts, strict=True)]
 
     def _select(self, x: Array, ranks: Sequence[Any]) -> list[Any]:

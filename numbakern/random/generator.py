@@ -17,7 +17,7 @@ from numbakern.call.creation import asarray, zeros
 from numbakern.inline.scalars import is_scalar
 from numbakern.random.op import DRAW
 from numbakern.random.params import Draw
-from numbakern.random.reference import first_distinct, scaled_wide
+from numbakern.random.reference import argsort_in_place, first_distinct, scaled_wide
 from numbakern.runtime.array import Array, host_view
 from numbakern.runtime.backends import HOST
 from numbakern.runtime.importing import adopt
@@ -25,8 +25,8 @@ from numbakern.scans.prefix.op import cummax
 
 _FLOATS = (dtypes.FLOAT64, dtypes.FLOAT32)
 _UINT64 = np.dtype(np.uint64)
-_LEAST_HASHED = 1 << 15
-"""From this size on, the `numpy` back end finds a sample's repeats with a hash table, and not by sorting."""
+_LEAST_DRAWS = 1 << 15
+"""From this size on, the `numpy` back end finds a sample's repeats with a hash table, and sorts keys in place."""
 _AS_DOUBLES, _AS_INT64 = struct.Struct("dd"), struct.Struct("qq")
 
 
@@ -165,7 +165,11 @@ class Generator:
         [0 1 2 3 4]
         """
         if isinstance(x, int | np.integer):
-            return np.argsort(self._words((max(int(x), 0),)))
+            keys = self._words((max(int(x), 0),))
+            if not _has_host_values(keys):
+                return np.argsort(keys)
+            argsort_in_place(host_view(keys))
+            return keys.view(np.int64)
         x = self._array(x)
         return np.take(x, self.permutation(x.shape[normalize_axis_index(axis, x.ndim, "axis")]), axis)
 
@@ -223,7 +227,7 @@ class Generator:
         if 4 * expected > 3 * population:
             return self.permutation(population)[:count].copy()
         draws = self.integers(population, size=math.ceil(-population * math.log1p(-expected / population)))
-        if draws._storage.device is HOST and count >= _LEAST_HASHED and options.current.get().capture is None:
+        if _has_host_values(draws):
             return self._array(first_distinct(host_view(draws), population, count))
         order = np.argsort(draws, stable=True)
         ordered = draws[order]
@@ -256,7 +260,7 @@ class Generator:
         return array if array.dtype.kind in "iu" else array.astype(np.int64)
 
     def _words(self, shape: tuple[int, ...]) -> Array:
-        return self._draw(Draw("wide_integers", _UINT64), shape, (0, 0))
+        return self._draw(Draw("integers", _UINT64), shape, (0, 0))
 
     def _standard(self, distribution: str, size: Any, dtype: Any, out: Any) -> Any:
         dtype = dtypes.as_dtype("dtype", dtype, _FLOATS)
@@ -286,6 +290,11 @@ class Generator:
     def _draw(self, draw: Draw, shape: tuple[int, ...], shift_and_scale: Any, out: Any = None) -> Any:
         scalars = (*self._key, *shift_and_scale)
         return DRAW.apply((self._position,), (("draw", draw), ("shape", shape)), out, None, scalars)
+
+
+def _has_host_values(draws: Array) -> bool:
+    """Whether NumPy may read them now, and they are enough for that to pay."""
+    return draws._storage.device is HOST and draws.size >= _LEAST_DRAWS and options.current.get().capture is None
 
 
 def _check(condition: Any, error: type[Exception], message: str) -> None:

@@ -157,13 +157,13 @@ def _doubles(distribution: str, scaled: bool) -> Any:
 
 @device
 def _integers(values: Registers, words: Registers, stream: Stream) -> None:
+    """Here and for wide integers, a scale of 0 stands for 2⁶⁴."""
     for j in unrolled(2):
-        values[j] = u64(stream.shift) + u64(mul_hi_64(words[j], stream.scale))
+        values[j] = u64(stream.shift) + u64(mul_hi_64(words[j], stream.scale) if stream.scale else words[j])
 
 
 @device
 def _wide_integers(values: Registers, words: Registers, stream: Stream) -> None:
-    """A scale of 0 stands for 2⁶⁴."""
     high, low = _multiply(words[0], stream.scale)
     carry = u64(low) + u64(mul_hi_64(words[1], stream.scale)) < u64(low)
     values[0] = u64(stream.shift) + (u64(high) + u64(carry) if stream.scale else u64(words[0]))

@@ -42,8 +42,8 @@ def draw_on_host(position: Values, *, draw: Draw, shape: tuple[int, ...], scalar
 def _convert(draw: Draw, words: Values, shift: Any, scale: Any, compiled: bool) -> Values:
     if draw.distribution.endswith("integers"):
         wide = draw.distribution == "wide_integers"
-        if wide and not scale:
-            return shift + words[::2]
+        if not scale:
+            return shift + words[:: 1 + wide]
         if not compiled:
             return shift + (scaled_wide(words[::2], words[1::2], scale) if wide else _scaled(words, scale))
         values = np.empty(len(words) >> wide, np.uint64)
@@ -82,9 +82,25 @@ def _scaled(word: Any, scale: Any) -> Any:
     return high * factor + high + (low * factor + low >> 32) >> 32
 
 
+def argsort_in_place(keys: Values) -> None:
+    """Replace uniform 64-bit keys by their stable order. While they are sorted, positions stand in their low bits."""
+    mask = np.uint64(next_power_of_two(len(keys)) - 1)
+    low, starts = keys.astype(np.min_scalar_type(mask)), range(0, len(keys), _ELEMENTS_PER_BLOCK)
+    for start in starts:
+        block = keys[start : start + _ELEMENTS_PER_BLOCK]
+        block &= ~mask
+        block |= np.arange(start, start + len(block), dtype=np.uint64)
+    keys.sort()
+    blocks = ((start, keys[start : start + _ELEMENTS_PER_BLOCK + 1]) for start in starts)
+    pairs = np.concatenate([start + np.flatnonzero(block[1:] ^ block[:-1] <= mask) for start, block in blocks])
+    tied = np.union1d(pairs, pairs + 1)
+    keys[tied] = keys[tied][np.argsort(keys[tied] & ~mask | low[keys[tied] & mask] & mask, kind="stable")]
+    keys &= mask
+
+
 def first_distinct(draws: Values, population: int, count: int) -> Values:
     """Of draws that are uniform below `population`, and so need no hashing."""
-    result, slots = np.empty(count, np.int64), next_power_of_two(min(population, 3 * count))
+    result, slots = np.empty(count, np.int64), next_power_of_two(min(population, 2 * count))
     host.for_each(_keep_new, 1, result, draws, np.full(slots, -1, np.int32 if population < 2**31 else np.int64))
     return result
 

@@ -5,6 +5,7 @@ import numbakern as nk
 from numbakern.base.hardware import H100, T4
 from tests.support.checks import assert_close, guarded, random, wide
 from tests.support.compiling import compiled, float64_arithmetic
+from tests.support.memory import with_peak
 from tests.support.strategies import assert_same
 
 everywhere = pytest.mark.targets("numpy", "sm_90")
@@ -35,6 +36,15 @@ def test_any_skew(backend, rng, skew, rows, width, count):
 def test_a_large_result_by_definition(backend, rng):
     x, ids = rng.integers(99, size=(50, 9)).astype("f4"), rng.integers(20, size=50) * 1000
     assert_same(nk.segment_sum(x, ids, 20_000), added(x, ids, 20_000))
+
+
+@pytest.mark.targets("numpy", gpu=False)
+@pytest.mark.parametrize(("shape", "count"), [((140_000,), 100_001), ((50_000, 3), 70_000), ((2**18,), 1)])
+def test_with_no_gpu_float32_adds_in_float64_within_twice_its_memory(backend, rng, shape, count):
+    x, ids = rng.random(shape, "f4"), rng.integers(count, size=shape[0], dtype="i4")
+    y, peak = with_peak(lambda: nk.segment_sum(x, ids, count))
+    assert_same(y, added(wide(x), ids, count).astype("f4"))
+    assert peak < 2 * y.nbytes + 300_000
 
 
 @everywhere

@@ -144,3 +144,12 @@ def test_with_no_gpu_a_few_integers_are_counted(backend, rng, dtype, shape):
     for x in few + 252, few + np.iinfo(dtype).min, np.iinfo(dtype).max - few, (few // 4).T, few * 0:
         np.testing.assert_array_equal(nk.argsort(x), np.argsort(x, stable=True))
         np.testing.assert_array_equal(nk.argsort(x, descending=True), np.argsort(~x, stable=True))
+
+
+@pytest.mark.targets("numpy", gpu=False)
+@pytest.mark.parametrize("rare", [[], [7], [np.nan], range(30)])
+def test_with_no_gpu_a_few_distant_values_are_counted_even_if_a_sample_misses_some(backend, rng, rare):
+    x = rng.choice([-np.inf, -0.0, 0.0, 1e30], 140_000).astype("f4")
+    x[99_999 : 99_999 + len(rare)] = rare
+    np.testing.assert_array_equal(nk.argsort(x), np.argsort(x, stable=True))
+    np.testing.assert_array_equal(nk.argsort(x, descending=True), np.argsort(-x, stable=True))

@@ -9,9 +9,11 @@ from scipy import stats
 
 import numbakern as nk
 from numbakern.base.hardware import H100, T4
+from numbakern.random.reference import argsort_in_place
 from numbakern.random.stateless import philox
 from tests.support.checks import guarded
 from tests.support.compiling import compiled, float64_arithmetic
+from tests.support.memory import with_peak
 
 on_host = pytest.mark.targets("numpy")
 """With a GPU, these run there too."""
@@ -267,8 +269,28 @@ def test_with_no_gpu_a_large_draw_of_integers_is_the_small_ones_in_a_row(backend
 @pytest.mark.parametrize("population", [60_000, 10**6, 10**15])
 def test_a_hash_table_finds_the_sample_that_sorting_does(backend, monkeypatch, population):
     hashed = nk.asnumpy(nk.random.default_rng(0).choice(population, 40_000, replace=False))
-    monkeypatch.setattr("numbakern.random.generator._LEAST_HASHED", 10**6)
+    monkeypatch.setattr("numbakern.random.generator._LEAST_DRAWS", 10**6)
     np.testing.assert_array_equal(
         hashed, nk.asnumpy(nk.random.default_rng(0).choice(population, 40_000, replace=False))
     )
     assert len(set(hashed)) == 40_000
+
+
+@on_host
+@pytest.mark.parametrize("size", [100, 2**16, 300_001])
+def test_a_permutation_is_the_order_of_the_streams_words(backend, size):
+    found = nk.asnumpy(nk.random.default_rng(5).permutation(size))
+    np.testing.assert_array_equal(found, np.argsort(np.random.Philox(5).random_raw(size), stable=True))
+
+
+def test_keys_that_tie_in_their_high_bits_are_ordered_by_their_low_ones(rng):
+    keys = rng.integers(2**34, size=70_000, dtype=np.uint64) & ~np.uint64(0xFFF)
+    expected = np.argsort(keys, stable=True)
+    argsort_in_place(keys)
+    np.testing.assert_array_equal(keys, expected)
+
+
+@pytest.mark.targets("numpy", gpu=False)
+def test_with_no_gpu_a_permutation_takes_under_twice_its_memory(backend):
+    order, peak = with_peak(lambda: nk.random.default_rng(0).permutation(500_000))
+    assert peak < 2 * order.nbytes

@@ -26,6 +26,7 @@ from numbakern.call.declaration import declare, with_axis
 from numbakern.call.op import Op
 from numbakern.call.program import Program
 from numbakern.call.view import Spec, View
+from numbakern.compiler import host
 from numbakern.runtime.importing import Operand
 from numbakern.runtime.strides import Shape
 
@@ -106,11 +107,37 @@ def _check_segment_sum(x: View, ids: View, *, count: int) -> Spec:
 def _segment_sum_on_host(x: NDArray[Any], ids: NDArray[Any], *, count: int) -> NDArray[Any]:
     """It adds in 64 bits, so a large result is worked out a few columns at a time."""
     shape, width = (count, *x.shape[ids.ndim :]), math.prod(x.shape[ids.ndim :])
-    y, x, ids = np.empty((count, width), result_dtype("sum", x.dtype)), x.reshape(ids.size, width), ids.reshape(-1)
+    x, ids = x.reshape(ids.size, width), ids.reshape(-1)
+    if x.dtype == dtypes.FLOAT32 and x.size >= host.WORTH_COMPILING:
+        return _added_float32(x, ids, shape)
+    y = np.empty((count, width), result_dtype("sum", x.dtype))
     step = max(_CHUNK // max(count, 1), width // 4, 1)
     for first in range(0, width, step):
         y[:, first : first + step] = _added(x[:, first : first + step], ids, count)
     return y.reshape(shape)
+
+
+def _added_float32(x: NDArray[Any], ids: NDArray[Any], shape: Shape) -> NDArray[Any]:
+    """The float64 sums are rounded where they lie, and the other half of their memory is then given back."""
+    y = np.zeros(2 * math.prod(shape), x.dtype)
+    sums = y.view(np.float64)
+    host.for_each(_add_element if x.shape[1] == 1 else _add_row, len(ids), sums.reshape(-1, x.shape[1]), x, ids)
+    for first in range(0, len(sums), _CHUNK):
+        y[: len(sums)][first : first + _CHUNK] = sums[first : first + _CHUNK]
+    del sums
+    y.resize(shape, refcheck=False)
+    return y
+
+
+def _add_element(i: int, sums: Any, x: Any, ids: Any) -> None:
+    """With no inner loop, the CPU overlaps more of the cache's misses."""
+    sums[ids[i], 0] += x[i, 0]
+
+
+def _add_row(i: int, sums: Any, x: Any, ids: Any) -> None:
+    own, row = sums[ids[i]], x[i]
+    for k in range(min(len(own), len(row))):
+        own[k] += row[k]
 
 
 def _added(x: NDArray[Any], ids: NDArray[Any], count: int) -> NDArray[Any]:

@@ -6,14 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbakern.base import dtypes
+from numbakern.base.host_blocks import blocks_of
 from numbakern.compiler import host
 
 _CHUNK = 1 << 15
 _POSITION_BITS = 32
 _SHORTEST = 17
 """For shorter rows the stable sort is as quick."""
-_MOST_COUNTED = 8
-"""Integers in a range of up to so many values get a counting sort."""
+_MOST_COUNTED, _SAMPLE = 16, 1024
+"""Up to so many distinct values get a counting sort, and a sample of this size shows whether to try."""
 
 
 def sort(x: NDArray[Any], descending: bool) -> NDArray[Any]:
@@ -41,18 +42,33 @@ def argsort(x: NDArray[Any], descending: bool) -> NDArray[Any]:
     x = _reversed(x) if descending else x
     if x.dtype.kind == "c" or x.itemsize <= 2 or not x.size or not _SHORTEST <= width < 1 << _POSITION_BITS - 1:
         return np.argsort(x, kind="stable")
-    if x.dtype.kind in "iu":
-        least, most = x.min(), x.max()
-        if int(most) - int(least) < _MOST_COUNTED and x.size >= host.WORTH_COMPILING:
-            return group(most.astype(np.uint8) - x.astype(np.uint8), None)
-        if (order := _argsort_packed(x, least, most)) is not None:
-            return order
+    if x.size >= host.WORTH_COMPILING and (groups := _groups_of_few(x)) is not None:
+        return group(groups, None)
+    if x.dtype.kind in "iu" and (order := _argsort_packed(x, x.min(), x.max())) is not None:
+        return order
     order = np.ascontiguousarray(np.argsort(x))
     rows, lanes = x.reshape(-1, width), order.reshape(-1, width)
     step = max(_CHUNK // width, 1)
     for first in range(0, len(rows), step):
         _order_ties(rows[first : first + step], lanes[first : first + step])
     return order
+
+
+def _groups_of_few(x: NDArray[Any]) -> NDArray[Any] | None:
+    """How many of the distinct values lie above each element, if there are few and none is NaN."""
+    values, groups = np.unique(x.flat[:: x.size // _SAMPLE | 1]), np.zeros(x.shape, np.uint8)
+    while len(values) <= _MOST_COUNTED and (values == values).all():
+        for block in blocks_of(x, 2 * _CHUNK):
+            part, ranks = x[block], groups[block]
+            ranks[...] = 0
+            for value in values[1:]:
+                ranks += (part < value).view(np.uint8)
+            if sum(np.count_nonzero(part == value) for value in values) < part.size:
+                values = np.union1d(values, part)
+                break
+        else:
+            return groups
+    return None
 
 
 def group(groups: NDArray[Any], x: NDArray[Any] | None) -> NDArray[Any]:
