@@ -65,7 +65,10 @@ def test_every_format_on_the_host(backend, rng, format):
 @pytest.mark.parametrize(
     ("kernel", "format", "group_size", "dtype", "n", "k", "gated", "config"),
     [
-        case("decoding_wgmma", "mxfp4", None, BF16, 300, 352, True, WgmmaConfig(8), default=True),
+        case("decoding_wgmma", "mxfp4", None, BF16, 400, 352, True, WgmmaConfig(8, 3, 1), default=True),
+        case("decoding_wgmma", "q6_k", None, F16, 451, 256, False, WgmmaConfig(16, 3, 1)),
+        case("decoding_wgmma", "int4", 128, BF16, 200, 1024, True, WgmmaConfig(8, 3, 1, stage_k_tiles=4)),
+        case("decoding_wgmma", "mxfp4", None, BF16, 300, 352, True, WgmmaConfig(8)),
         case("decoding_wgmma", "int4", 128, BF16, 141, 736, False, WgmmaConfig(16, 2, 1)),
         case("decoding_wgmma", "int4", None, BF16, 270, 288, False, WgmmaConfig(128, 2, 2, 1, 1)),
         case("decoding_wgmma", "fp8_e4m3", (16, 128), F16, 72, 272, True, WgmmaConfig(128, 2, 1, 1, 1)),
