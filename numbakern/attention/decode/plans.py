@@ -29,7 +29,10 @@ _MOST_ROWS = 64
 _TOO_MANY_ROWS = f"a group's heads have more than {_MOST_ROWS} queries between them"
 _WARPS = 4
 _WARP_STAGES = 16
-"""The pipeline's stages times the warps along its keys and heads. On an H200, a deeper pipeline gains nothing."""
+"""The pipeline's stages times the warps along its keys and heads. On an H200, a deeper pipeline gains nothing.
+
+It is twice as many for fp8, which keeps as many bytes in flight.
+"""
 _MOST_STAGES = 32
 _ROOM_FOR_COMBINE = 4 * KIB
 """The shared memory that is left free, so that the combine kernel's blocks can wait beside these."""
@@ -136,13 +139,13 @@ class Stream(Kernel[Problem, StreamConfig]):
         warps_m = _warps_m(problem.group if traits.packed and rows > _MOST_ROWS // 2 else rows)
         # Widening fp8 takes twice the warps to hide, which there are registers for if heads are small.
         narrow = 2 // traits.kv_dtype.itemsize
-        doubled = narrow if traits.largest_head <= 128 else 1
-        warps, warp_keys = doubled * _WARPS // warps_m, (32 if traits.largest_head <= 64 else 16) * narrow // doubled
+        warps = (narrow if traits.largest_head <= 128 else 1) * _WARPS // warps_m
+        warp_keys = 32 if traits.largest_head <= 64 else 16
         # Two heads read longer runs of a page and halve a block's segments, but double the splits of a long sequence.
         many = problem.batch * problem.kv_heads > 2 * hardware.multiprocessors
         for heads in (2, 1, 4) if many or (traits.paged and problem.batch * narrow > 1) else (1, 2):
             if warps % heads == 0 and problem.kv_heads % heads == 0:
-                stages = doubled * _WARP_STAGES // warps
+                stages = narrow * _WARP_STAGES // warps
                 tile = StreamConfig(warps_m, warps // heads, heads, warp_keys * warps // heads, stages)
                 while tile.layout(traits).nbytes > hardware.shared_per_block - _ROOM_FOR_COMBINE:
                     tile = replace(tile, stages=tile.stages - 1)

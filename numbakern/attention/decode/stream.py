@@ -38,7 +38,7 @@ from numbakern.compiler.language import Registers, at, device, f32, i32, i64, pa
 from numbakern.compiler.parameters import I32, Address, Tensor3
 from numbakern.ptx import mbarrier, memory, mma, sync, tma
 from numbakern.ptx.arithmetic import divide
-from numbakern.ptx.warp import LANES, lane, syncwarp, warp
+from numbakern.ptx.warp import LANES, lane, syncwarp, uniform, warp
 from numbakern.tiles.accumulator import Accumulator, fragment_column, fragment_row, ldmatrix_a, ldmatrix_b, quad_lane
 from numbakern.tiles.elements import fill
 from numbakern.tiles.pipeline import TmaPipeline
@@ -252,11 +252,8 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
         k_iter: int,
     ) -> None:
         # Find this warp's rows, and load their queries
-        warp_n, head_and_m = divide(warp(), heads * warps_m)
-        head, warp_m = divide(head_and_m, warps_m)
-        tile = sequence_tile(seqlens, segment.batch, i32(segment.head + head))
-        row, softmax_scale, key0 = 16 * warp_m + fragment_row(), mask.softmax_scale(params), i32(warp_n * warp_keys)
-        rows = gqa_row(seqlens, tile, row), gqa_row(seqlens, tile, row + 8)
+        warp_n, head_and_m, head, tile, row, rows = find_rows(seqlens, segment.batch, segment.head)
+        softmax_scale, key0 = mask.softmax_scale(params), i32(warp_n * warp_keys)
         queries = gqa_queries(seqlens, tile, row)
         s, acc_o, state = S.registers(), O.registers(), registers(STATE, f32)
         q_fragments, row_stats = registers(head_dim // 4, u32), registers(ROW_STATS, f32)
@@ -280,8 +277,11 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
             gemm_pv(acc_o, s, k_smem + k_tile.nbytes, head * headed[1], key0, tile.kv_length - blocks.key(block))
             pipeline.consumer_release_fenced(k_iter + n_block)
 
-        # Epilogue
+        # Epilogue. With large heads the rows are found again, as the mainloop has no registers to keep them in
         out, partials = outputs
+        if head_dim > 128:
+            warp_n, head_and_m, head, tile, row, rows = find_rows(seqlens, uniform(segment.batch), segment.head)
+            v_scale = scale_of(inputs.v_scale, tile.head) if fp8 else f32(1)
         softmax.finalize(row_stats, state)
         if warps_n > 1:
             warp_combine.combine(acc_o, row_stats, softmax_scale, warp_n, head_and_m)
@@ -300,6 +300,14 @@ def build(kernel: KernelTraits[StreamConfig]) -> Any:
                 slot_rows = in_slot(own_rows[0], slot, first_head), in_slot(own_rows[1], slot, first_head)
                 epilogue.store_partial(acc_o, row_stats, partials, slot_rows, 0)
             overflow.redo(Call(inputs, out, params, seqlens), tile, overflow.quads_row(rows, part(row_stats, ROW_SUM)))
+
+    @device
+    def find_rows(seqlens: SeqlenInfo, batch: int, first_head: int) -> Any:
+        """This warp's place in the block, its work tile, and the thread's two rows of that."""
+        warp_n, head_and_m = divide(warp(), heads * warps_m)
+        head, warp_m = divide(head_and_m, warps_m)
+        tile, row = sequence_tile(seqlens, batch, i32(first_head + head)), 16 * warp_m + fragment_row()
+        return warp_n, head_and_m, head, tile, row, (gqa_row(seqlens, tile, row), gqa_row(seqlens, tile, row + 8))
 
     @device
     def load_q(fragments: Registers, q: Tensor3, q_columns: int, rows: tuple[Row, Row]) -> None:
