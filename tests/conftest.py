@@ -5,6 +5,7 @@ is a GPU it runs there too, and `-m gpu` selects those runs.
 """
 
 import functools
+import gc
 
 import hypothesis
 import numpy as np
@@ -59,6 +60,13 @@ def _needs_gpu(request):
 def _lending_warns_anew():
     """The warning is an error in tests, so that a test of one of our functions fails if that function is lent."""
     lending.warned.clear()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_survivors():
+    """Numba keeps millions of objects for what it has compiled, which every full collection would otherwise walk."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
