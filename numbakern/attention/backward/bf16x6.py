@@ -86,7 +86,7 @@ def build(kernel: KernelTraits[Bf16x6Sweep]) -> Any:
     transposed_qk, transposed_dov = (replace(tile, transposed=True) for tile in (plane_qk, plane_dov))
     S, DQK, DV = (Accumulator(16, size, BFLOAT16) for size in (columns, *head_dims))
     sweep, mask = Sweep(traits, keys_resident, config.rows, columns, threads, traits.masked, True), Mask(traits)
-    sink, looks_up = Sinks(FLOAT32, traits.sinks), traits.packed or traits.masked
+    sink = Sinks(FLOAT32, traits.sinks)
 
     @cuda.jit(launch_bounds=(threads, 1))
     def attention_bwd_bf16x6(args: SweepArguments, redo: Tensor2, d_lse: Tensor3, sinks: Tensor1) -> None:
@@ -120,13 +120,12 @@ def build(kernel: KernelTraits[Bf16x6Sweep]) -> Any:
             end, segment_sums = min(i32(k_iter + segment_iters), work.iters), registers(4, f32)
             fill(segment_sums, 4, 0)
             while k_iter < end:
-                # Split the streamed block, and start loading the next. Finding the work again saves a spill
+                # Split the streamed block, and start loading the next
                 pipeline.consumer_wait()
                 split_streamed(loaded_qk, smem.loaded_qk(), plane_qk, smem.planes_qk())
                 split_streamed(loaded_dov, smem.loaded_dov(), plane_dov, smem.planes_dov())
                 cuda.syncthreads()
-                found = work if looks_up else sweep.work(sides, seqlens, schedule, uniform(cuda.blockIdx.x))
-                load_streamed(sides, workspace, found, k_iter + 1)
+                load_streamed(sides, workspace, work, k_iter + 1)
                 block = sweep.coordinates(sides, work, k_iter)
 
                 # s and dp
