@@ -73,7 +73,7 @@ def test_every_entry_matches_its_benchmark_problem_and_is_what_dispatch_picks(ch
     described = [(tables.describe(choice.problem), choice) for choice in choices]
     # "tf32x3" runs the kernels of the default precision, so nothing poses that entry's problem.
     entries = [entry for entry in tables.read(path).entries if entry.problem.traits.get("precision") != "tf32x3"]
-    assert len(entries) >= (156 if source == "user" else 187)
+    assert len(entries) >= (156 if source == "user" else 207)
     for entry in entries:
         own = [choice for problem, choice in described if problem.distance(entry.problem) == 0]
         assert own, f"No benchmark poses {entry.problem}. Was a field, or a string that one holds, renamed? {ADVICE}"
