@@ -17,6 +17,7 @@ from numbakern.runtime import backends
 
 pytest.register_assert_rewrite("tests.support", "tests.hardening.catalogue")
 hypothesis.settings.register_profile("long", max_examples=1000)  # ten times the examples of every `seeded` test
+gc.set_threshold(10_000)  # compiling and emulating make many short-lived objects, and few cycles
 
 
 @functools.cache

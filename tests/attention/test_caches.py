@@ -212,6 +212,7 @@ def test_prefill_and_decode_share_a_call(backend, rng, kernel, dtype):
 
 
 @pytest.mark.parametrize("page_size", [3, rarely(16)])
+@pytest.mark.targets(exhaustive=["sm_90"])
 def test_everything_at_once(backend, rng, page_size):
     arrays, packing = step(rng, [2, 135, 1], [500, 300, 77], page_size, padding=1, fp8=FP8_E4M3)
     arrays[3][0, : 250 // page_size] = -1  # behind the window
@@ -219,6 +220,7 @@ def test_everything_at_once(backend, rng, page_size):
     check("mixed", paged, *arrays, **packing, **settings, **SCALES)
 
 
+@pytest.mark.targets(exhaustive=["sm_90"])
 def test_one_graph_serves_every_step(backend, rng):
     """The steps have only prefills, both kinds, only decodes, and nothing. The cache is written by the same graph."""
     tokens, batch = 170, 40

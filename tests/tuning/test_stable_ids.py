@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,8 @@ from numbakern.dispatch.selection import select
 from numbakern.tuning import tuner
 
 DATA = Path(__file__).with_name("data")
+H200 = replace(H100, l2_bytes=60 << 20)
+"""The shipped table's card. The norms' distance of prefetch follows the size of L2."""
 SHIPPED = tables.shipped_path(H100)
 ADVICE = (
     'Above the class of each renamed field, write @stable_ids(new_name="id"), with the last part of the lost id. '
@@ -77,7 +80,7 @@ def test_every_entry_matches_its_benchmark_problem_and_is_what_dispatch_picks(ch
     for entry in entries:
         own = [choice for problem, choice in described if problem.distance(entry.problem) == 0]
         assert own, f"No benchmark poses {entry.problem}. Was a field, or a string that one holds, renamed? {ADVICE}"
-        choice = select(own[0].kernels, own[0].problem, H100, Options())
+        choice = select(own[0].kernels, own[0].problem, H200 if source == "shipped" else H100, Options())
         picked = tables.Pick.of(choice.kernel.name, choice.config)
         assert choice.table == source and picked.matches(entry.best), f"{picked} is not {entry.best}. {ADVICE}"
 

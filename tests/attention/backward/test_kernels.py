@@ -70,6 +70,7 @@ def test_a_cap_and_a_boolean_mask(backend, rng, kernel):
 
 @on("wgmma")
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=exhaustive)])
+@pytest.mark.targets(exhaustive=["sm_90"])
 def test_additive_mask_counts_every_finite_score(backend, rng, kernel, dtype):
     """A row that is masked throughout by the lowest float keeps its even weights."""
     mask = random(rng, (2, 20, 91), dtype)
@@ -141,6 +142,7 @@ def test_the_oldest_card(backend, rng, kernel, dtype, head_dim, head_dim_v):
     check(kernel, *inputs(rng, 1, 1, 1, 37, 50, head_dim, head_dim_v, dtype), causal=True)
 
 
+@pytest.mark.targets(exhaustive=["sm_90"])
 def test_large_heads_take_a_sweep_for_each_gradient(backend, rng):
     q, k, v = (x[0].swapaxes(0, 1) for x in inputs(rng, 1, 2, 1, 90, 110, 176, 96))
     check("mma", q, k, v, [0, 70, 70, 85], [0, 67, 69, 110], causal=True)

@@ -58,11 +58,13 @@ def test_ragged_shapes(backend, rng, kernel, shape, settings):
     "sizes",
     [(128, 128), *(pytest.param(sizes, marks=exhaustive) for sizes in ((1, 3), (16, 128), (96, 80), (112, 30)))],
 )
+@pytest.mark.targets(exhaustive=["sm_90"])
 def test_head_sizes(backend, rng, kernel, sizes):
     check_fast(kernel, attention, *floats(rng, 1, 4, 4, 70, 520, *sizes), causal=True)
 
 
 @wgmma_first
+@pytest.mark.targets(exhaustive=["sm_90"])
 def test_a_window_a_cap_and_a_mask_on_odd_heads(backend, rng, kernel):
     q, k, v = floats(rng, 1, 2, 1, 140, 300, 37, 78)
     mask = rng.random((140, 300)) < 0.7
@@ -112,6 +114,7 @@ def test_pages(backend, rng, kernel):
 
 
 @wgmma_first
+@pytest.mark.targets(exhaustive=["sm_90"])
 def test_split_keys(backend, rng, kernel):
     q, k, v = floats(rng, 1, 1, 1, 100, 2000)
     with forcing(kernel):

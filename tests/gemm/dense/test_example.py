@@ -18,6 +18,7 @@ def minilm_weights():
         pytest.skip(f"the model cannot be downloaded: {error}")
 
 
+@pytest.mark.targets(exhaustive=["sm_90"])
 def test_a_real_layer_matches_float64_on_the_tuned_path(backend):
     script, tokens = ROOT / "examples/minilm_feed_forward.py", 4096 if backend == "cuda" else 128
     text = finish(start_python(script, minilm_weights(), "--tokens", tokens, NUMBAKERN_BACKEND=backend)).stdout

@@ -64,6 +64,7 @@ def test_only_a_view_of_the_same_elements_counts(backend):
         assert not is_symmetric(nk.linear, x[0], x[0].T) and not is_symmetric(nk.matmul, x, x.view(np.int32).mT)
 
 
+@pytest.mark.targets(exhaustive=["sm_90"])
 def test_terms_that_differ_between_the_triangles(backend, rng):
     x, c = random(rng, (1030, 72), F32), random(rng, (72, 72), F32)
     with options.override(kernel="simt", config=SimtConfig(16, 32, 8, 4, 4, 1, splits=3)):

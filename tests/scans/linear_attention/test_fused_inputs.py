@@ -119,6 +119,7 @@ def test_normalize_qk_has_gradients_and_its_padding_none(backend, rng, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(BF16, marks=exhaustive)])
+@pytest.mark.targets(exhaustive=["sm_90"])
 def test_a_clipped_step_has_no_gradient(backend, rng, dtype):
     given = inputs(rng, "mamba2", dtype, keys=24, values=24) | {"dt_limit": LIMIT}
     gradients = grad_bounds.check("mamba2", with_random_state(rng, "mamba2", given))

@@ -46,6 +46,7 @@ def test_packed_sequences_start_inside_chunks_and_intervals(backend, rng, model,
 
 
 @pytest.mark.parametrize("model", ["mamba3", "delta"])
+@pytest.mark.targets(exhaustive=["sm_90"])
 def test_shared_inputs_sum_their_gradients(backend, rng, model, dtype):
     given = inputs(rng, model, dtype, length=19, heads=4, groups=2, **SIZE)
     if model == "mamba3":
@@ -137,6 +138,7 @@ def test_float16_with_more_values_than_a_warp_can_carry(backend, rng):
 
 @pytest.mark.parametrize("model", [pytest.param(name, marks=() if name == "mamba3" else exhaustive) for name in OPS])
 @pytest.mark.parametrize(("keys", "values"), [(0, 6), (6, 0)])
+@pytest.mark.targets(exhaustive=["sm_90"])
 def test_a_head_with_no_keys_or_no_values(backend, rng, model, keys, values):
     given = inputs(rng, model, np.float32, length=3, keys=keys, values=values)
     check(model, given)

@@ -84,6 +84,7 @@ def test_a_score_may_outgrow_float16(backend, rng, model, large):
 @pytest.mark.parametrize("kernel", some(("chunked", "recurrent"), "chunked"))
 @pytest.mark.parametrize("model", some(("linear", "keyed", "delta", "kimi", "mamba2", "mamba3"), "linear"))
 @pytest.mark.parametrize("retried", [False, True])
+@pytest.mark.targets(exhaustive=["sm_90"])
 def test_only_the_sum_over_a_group_must_fit_float16(backend, rng, model, kernel, retried):
     """Two heads are alike but for their cotangents, which cancel by three quarters. Each head's part is too large."""
     given = inputs(rng, model, np.float16, length=20, heads=1, **SIZE)

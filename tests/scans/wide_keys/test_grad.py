@@ -72,6 +72,7 @@ def test_triangle_with_two_keys_a_thread(backend, rng, choose, model, dtype):
 @pytest.mark.parametrize(
     "dtype", [nk.bfloat16, *(pytest.param(dtype, marks=exhaustive) for dtype in (np.float16, np.float32, np.float64))]
 )
+@pytest.mark.targets(exhaustive=["sm_90"])
 def test_panels(backend, rng, choose, dtype):
     given = ops.recurrent_attention(rng, dtype, 2, 43, keys=24, values=24, value_heads=1)
     with choose(PanelsBackward, PanelsConfig(24)):
