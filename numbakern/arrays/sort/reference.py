@@ -55,8 +55,13 @@ def argsort(x: NDArray[Any], descending: bool) -> NDArray[Any]:
 
 
 def _groups_of_few(x: NDArray[Any]) -> NDArray[Any] | None:
-    """How many of the distinct values lie above each element, if there are few and none is NaN."""
-    values, groups = np.unique(x.flat[:: x.size // _SAMPLE | 1]), np.zeros(x.shape, np.uint8)
+    """A byte for each element that falls as its value rises, if there are few distinct values and none is NaN."""
+    values = np.unique(x.flat[:: x.size // _SAMPLE | 1])
+    if x.dtype.kind in "iu" and int(values[-1]) - int(values[0]) < _MOST_COUNTED:
+        most = x.max()
+        if int(most) - int(x.min()) < _MOST_COUNTED:  # one subtraction then does for all the comparisons
+            return most.astype(np.uint8) - x.astype(np.uint8)
+    groups = np.empty(x.shape, np.uint8)
     while len(values) <= _MOST_COUNTED and (values == values).all():
         for block in blocks_of(x, 2 * _CHUNK):
             part, ranks = x[block], groups[block]
