@@ -138,14 +138,14 @@ class Stream(Kernel[Problem, StreamConfig]):
         # Packed sequences with more rows than this on average are mostly a prefill, beside decodes of one token.
         warps_m = _warps_m(problem.group if traits.packed and rows > _MOST_ROWS // 2 else rows)
         # Widening fp8 takes twice the warps to hide, which there are registers for if heads are small.
-        narrow = 2 // traits.kv_dtype.itemsize
-        warps = (narrow if traits.largest_head <= 128 else 1) * _WARPS // warps_m
+        fp8 = traits.fp8 is not None
+        warps = (2 if fp8 and traits.largest_head <= 128 else 1) * _WARPS // warps_m
         warp_keys = 32 if traits.largest_head <= 64 else 16
         # Two heads read longer runs of a page and halve a block's segments, but double the splits of a long sequence.
         many = problem.batch * problem.kv_heads > 2 * hardware.multiprocessors
-        for heads in (2, 1, 4) if many or (traits.paged and problem.batch * narrow > 1) else (1, 2):
+        for heads in (2, 1, 4) if many or (traits.paged and (fp8 or problem.batch > 1)) else (1, 2):
             if warps % heads == 0 and problem.kv_heads % heads == 0:
-                stages = narrow * _WARP_STAGES // warps
+                stages = (2 if fp8 else 1) * _WARP_STAGES // warps
                 tile = StreamConfig(warps_m, warps // heads, heads, warp_keys * warps // heads, stages)
                 while tile.layout(traits).nbytes > hardware.shared_per_block - _ROOM_FOR_COMBINE:
                     tile = replace(tile, stages=tile.stages - 1)
